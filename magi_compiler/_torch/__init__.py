@@ -1,0 +1,4 @@
+"""Torch's private names, and their differences between versions.
+
+`state`, `library` and `kernels` load neither Dynamo nor Inductor, so a warm start may use them.
+"""

@@ -1,0 +1,197 @@
+"""Capturing one call with Dynamo."""
+
+import builtins
+import inspect
+import itertools
+import pickle
+import sys
+import traceback
+import types
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._dynamo import config, convert_frame, exc, pgo, source, symbolic_convert, utils
+from torch._dynamo.variables.builder import VariableBuilder
+from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
+from torch._guards import CompileContext, compile_context
+
+from magi_compiler._torch.patches import environment, replaced
+
+_SETTINGS = {
+    "skip_nnmodule_hook_guards": False,
+    "skip_no_tensor_aliasing_guards_on_parameters": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "capture_scalar_outputs": True,
+    "capture_dynamic_output_shape_ops": True,
+    "allow_unspec_int_on_nn_module": True,
+    "automatic_dynamic_shapes": True,
+    "assume_static_by_default": True,
+    "specialize_float": False,
+    "specialize_int": False,
+    "record_runtime_overhead": False,
+    "automatic_dynamic_local_pgo": False,
+    "suppress_errors": False,
+}
+_MARKS = ("_dynamo_weak_dynamic_indices", "_has_dynamo_dim_marking")
+_serial = itertools.count()
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """Exclude other compiles, keep the user's saved-tensor hooks from fake tensors, and restore the environment."""
+    with (
+        convert_frame.compile_lock,
+        environment(dict.fromkeys(["TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"])),
+        utils._disable_saved_tensors_hooks_during_tracing(),
+    ):
+        yield
+
+
+def run_compile(work: Callable[[], Any]) -> Any:
+    """Run a trace and its compiles. Grad mode, the random generators and the like are afterwards as they were."""
+    with compiling(), config.patch(_SETTINGS), utils.get_metrics_context():
+        with compile_context(CompileContext(convert_frame.get_compile_id({}))):
+            return convert_frame.preserve_global_state(work)()
+
+
+@dataclass
+class Capture:
+    output: Any
+    entry: types.FunctionType
+    history: bytes
+
+    @property
+    def module(self) -> torch.fx.GraphModule | None:
+        """None if the call does no tensor work."""
+        return self.output.backend_input and self.output.backend_input.graph_module  # type: ignore[no-any-return]
+
+    @property
+    def graph_name(self) -> str | None:
+        return self.output.backend_input and self.output.backend_input.backend_id  # type: ignore[no-any-return]
+
+    @property
+    def state(self) -> Any:
+        return self.output.graph_capture_output.output_graph
+
+    @property
+    def bytecode(self) -> types.CodeType:
+        return self.output.graph_capture_output.bytecode  # type: ignore[no-any-return]
+
+    @property
+    def traced_code(self) -> list[types.CodeType]:
+        return [code for code in self.output.graph_capture_output.traced_code if code is not self.entry.__code__]
+
+    def inputs(self) -> list[tuple[Any, Any]]:
+        """The source and the real value of each input of the graph."""
+        if self.module is None:
+            return []
+        sources = [node._dynamo_source for node in self.module.graph.find_nodes(op="placeholder")]
+        return list(zip(sources, self.output.backend_input.example_inputs, strict=True))
+
+    def pinned_at(self, tensor: torch.Tensor, dim: int) -> str | None:
+        """If the trace fixed this dim to one size, the line that did."""
+        names = {each.name for each, value in self.inputs() if value is tensor}
+        for where, stack in self.state.shape_env.specialization_stacks.items():
+            if isinstance(where, source.TensorPropertySource) and where.prop is source.TensorProperty.SIZE:
+                if where.base.name in names and where.idx == dim:
+                    return user_line(stack) or "a kernel's requirements"
+        return None
+
+
+def capture(
+    entry: types.FunctionType,
+    roots: Sequence[Any],
+    dynamic: Iterable[tuple[torch.Tensor, int]],
+    histories: Iterable[bytes],
+    make_scope: Callable[[dict[str, Any]], Any],
+) -> Capture:
+    """Trace `entry(*roots)`. What differs from the `histories` of earlier traces becomes dynamic."""
+    # Dynamo keeps sizes seen before under the code's name, and writes into the code's globals.
+    code = entry.__code__.replace(co_name=f"magi_entry_{next(_serial)}")
+    entry = types.FunctionType(code, {"__builtins__": builtins})
+    code_id = pgo.CodeId.make(code)
+    seen = pgo.get_code_state()[code_id].automatic_dynamic
+    for history in histories:
+        for name, sizes in pickle.loads(history).items():
+            seen[name] |= sizes
+    try:
+        with _marked(dynamic), _true_globals(make_scope), torch_function_mode_stack_state_mgr:
+            output = convert_frame.fullgraph_capture(entry, tuple(roots), {})
+    finally:
+        pgo.get_code_state().pop(code_id, None)
+    return Capture(output, entry, pickle.dumps(dict(seen)))
+
+
+@contextmanager
+def _marked(dynamic: Iterable[tuple[torch.Tensor, int]]) -> Iterator[None]:
+    """Marks go on the caller's own tensors, because an alias would break `a is b` and the links from containers."""
+    with ExitStack() as stack:
+        for tensor, dim in dynamic:
+            before = {name: vars(tensor)[name] for name in _MARKS if name in vars(tensor)}
+            stack.callback(_restore_marks, tensor, before)
+            vars(tensor).update({name: set(value) for name, value in before.items() if isinstance(value, set)})
+            torch._dynamo.maybe_mark_dynamic(tensor, dim)
+        yield
+
+
+def _restore_marks(tensor: torch.Tensor, before: dict[str, Any]) -> None:
+    for name in _MARKS:
+        vars(tensor).pop(name, None)
+    vars(tensor).update(before)
+
+
+@contextmanager
+def _true_globals(make_scope: Callable[[dict[str, Any]], Any]) -> Iterator[None]:
+    """Make an inlined function read its own globals.
+
+    Dynamo reads those of the module that `__name__` names. For code run by `exec`, `runpy` or an unregistered
+    import, that is another module or none.
+    """
+    translator = symbolic_convert.InliningInstructionTranslator
+    original = translator.get_globals_source_and_value
+    scopes: dict[int, Any] = {}
+
+    def lookup(self: Any, name: str) -> Any:
+        names = self.f_globals
+        module_name = names.get("__name__", "")
+        is_module = getattr(sys.modules.get(module_name), "__dict__", None) is names
+        if (
+            is_module
+            or module_name.startswith("namedtuple_")
+            or "magi_entry_" not in self.output.root_tx.f_code.co_name
+        ):
+            return original(self, name)
+        scope = scopes.setdefault(id(names), make_scope(names))
+        where = source.GlobalSource(self.output.install_global_by_id("___magi_scope", scope))
+        return scope, VariableBuilder(self, where)(scope), source.AttrSource(where, name)
+
+    with replaced(translator, "get_globals_source_and_value", lookup):
+        yield
+
+
+def may_be_users_error(error: Exception) -> bool:
+    """Whether the trace stopped at something that would also stop an eager call."""
+    raised_by_code = isinstance(error, exc.Unsupported) and "Observed exception" in str(error)
+    return raised_by_code or not isinstance(error, exc.Unsupported | exc.UserError | exc.UncapturedHigherOrderOpError)
+
+
+def user_line(stack: Iterable[traceback.FrameSummary] | None) -> str | None:
+    """The innermost line outside torch and this package."""
+    homes = tuple(inspect.getfile(module).rpartition("__init__")[0] for module in (torch, __import__("magi_compiler")))
+    frames = [frame for frame in stack or () if not frame.filename.startswith((*homes, "<magi_compiler"))]
+    if not frames:
+        return None
+    return f"{frames[-1].filename}:{frames[-1].lineno}" + (f" (`{frames[-1].line}`)" if frames[-1].line else "")
+
+
+def failure(error: Exception) -> tuple[str, str | None]:
+    """Dynamo's account of a failed trace without its advice for its own users, and the user's line."""
+    lines = str(error).split("\nfrom user code")[0].strip().splitlines()
+    kept = itertools.takewhile(
+        lambda line: not line.strip().startswith(("Hint:", "Developer debug", "For more")), lines
+    )
+    cause = " ".join(line.strip() for line in itertools.islice(kept, 4) if line.strip())
+    return cause or type(error).__name__, user_line(getattr(error, "real_stack", None))

@@ -1,0 +1,191 @@
+"""Running Inductor and AOTAutograd on one piece, and loading what they serialise."""
+
+import functools
+import os
+import shlex
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable as Bundled
+from torch._functorch import config as autograd_config
+from torch._guards import TracingContext, tracing
+from torch._inductor import config, cpp_builder, cpu_vec_isa, exc
+from torch._inductor.async_compile import AsyncCompile
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from magi_compiler._torch import library
+from magi_compiler._torch.patches import environment, replaced
+
+KernelHook = Callable[[Sequence[str], str], Callable[..., None]]  # (argument types, C++ source) -> kernel
+NoCompiler = exc.InvalidCxxCompiler
+
+_NO_CACHES = {"fx_graph_cache": False, "fx_graph_remote_cache": False}
+_BUNDLE = {
+    "bundled_autograd_cache": True,
+    "force_autograd_cache": True,
+    "strict_autograd_cache": True,
+    "bypass_autograd_cache_key": True,
+    "enable_autograd_cache": True,
+}
+
+
+def setting_names() -> list[str]:
+    return list(config._config)  # type: ignore[attr-defined]
+
+
+def mode_settings(mode: str) -> dict[str, Any]:
+    return dict(torch._inductor.list_mode_options(mode))
+
+
+@contextmanager
+def settings(values: dict[str, Any], trust_cpu_flags: bool) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(config.patch(values))
+        if trust_cpu_flags and (isa := _instruction_set()) is not None:
+            stack.enter_context(replaced(cpu_vec_isa, "valid_vec_isa_list", lambda: [isa]))
+        yield
+
+
+@functools.cache
+def _instruction_set() -> Any:
+    """The set that torch's own kernels use on this CPU.
+
+    Inductor compiles and loads a test program for every set, which takes seconds. Only the matrix templates of
+    max-autotune gain from the sets above these two.
+    """
+    base: Any = {"AVX512": cpu_vec_isa.VecAVX512, "AVX2": cpu_vec_isa.VecAVX2}.get(
+        torch.backends.cpu.get_cpu_capability()
+    )
+    if base is None or config.cpp.simdlen is not None or config.cpp.vec_isa_ok is not None:
+        return None
+    return type(base.__name__, (base,), {"__bool__": lambda self: True})()
+
+
+@dataclass(frozen=True)
+class CompilerCommand:
+    compiler: str
+    flags: tuple[str, ...]  # what decides the code; holds no path
+    includes: tuple[str, ...]
+    linking: tuple[str, ...]
+
+
+def compiler_command() -> CompilerCommand:
+    """How Inductor would build a kernel under the present settings."""
+    options = cpp_builder.CppTorchDeviceOptions(vec_isa=cpu_vec_isa.pick_vec_isa(), device_type="cpu", shared=True)
+    flags = [
+        *(f"-D{name.strip()}" for name in options.get_definitions() if name.strip()),
+        *(word for flag in options.get_cflags() for word in shlex.split(f"-{flag}")),
+        *(word for text in options.get_passthrough_args() for word in shlex.split(text)),
+    ]
+    linking = [
+        *(word for flag in options.get_ldflags() for word in shlex.split(f"-{flag}")),
+        *(f"-L{folder}" for folder in options.get_libraries_dirs()),
+        *(f"-l{name}" for name in options.get_libraries()),
+    ]
+    includes = tuple(f"-I{folder}" for folder in options.get_include_dirs())
+    return CompilerCommand(options.get_compiler(), tuple(flags), includes, tuple(linking))
+
+
+def wanted_compiler() -> str:
+    names = config.cpp.cxx
+    return " or ".join(filter(None, names if isinstance(names, tuple | list) else [names]))
+
+
+@contextmanager
+def _isolated(folder: str, on_kernel: KernelHook) -> Iterator[None]:
+    """Inductor keeps its files in `folder`, and hands this thread's C++ kernels to us instead of building them."""
+    thread, original = threading.get_ident(), AsyncCompile.cpp_pybinding
+
+    def cpp_pybinding(self: Any, argtypes: list[str], source: str) -> Any:
+        return on_kernel(argtypes, source) if threading.get_ident() == thread else original(self, argtypes, source)
+
+    variables = {"TORCHINDUCTOR_CACHE_DIR": folder, "TRITON_CACHE_DIR": os.path.join(folder, "triton")}
+    with environment(variables), replaced(AsyncCompile, "cpp_pybinding", cpp_pybinding):
+        yield
+
+
+@dataclass
+class Compiled:
+    function: Any = None
+    graphs: list[Any] = field(default_factory=list)  # forward, then backward if there is one
+    ops: set[Any] = field(default_factory=set)  # the ops outside torch that these graphs call
+    metadata: Any = None
+
+    def serialise(self) -> bytes:
+        return Bundled.serialize_compile_artifacts(Bundled(self.function))
+
+    def bare_call(self, inputs: int, outputs: int) -> "BareCall | None":
+        """The generated `call`, if AOTAutograd's wrappers around it have nothing to do."""
+        meta = self.metadata
+        if len(self.graphs) != 1 or meta is None or meta.tokens or meta.grad_enabled_mutation is not None:
+            return None
+        if len(meta.input_info) != inputs or len(meta.output_info) != outputs or meta.num_mutated_inp_runtime_indices:
+            return None
+        graph = self.graphs[0]
+        is_plain = all(each.output_type.name in ("non_alias", "unsafe_view_alias") for each in meta.output_info)
+        if (
+            not is_plain
+            or any(each.requires_grad for each in meta.output_info)
+            or getattr(graph, "device_types", {"?"}) - {"cpu"}
+        ):
+            return None
+        written = [index for index, each in enumerate(meta.input_info) if each.mutates_data]
+        return BareCall(graph.source_code, dict(graph.constants or {}), written)
+
+
+@dataclass
+class BareCall:
+    source: str
+    constants: dict[str, torch.Tensor]
+    written: list[int]
+
+
+def compile_module(
+    module: torch.fx.GraphModule, examples: Any, folder: str, on_kernel: KernelHook, serialisable: bool
+) -> Compiled:
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+
+    result = Compiled()
+
+    def inner(graph_module: torch.fx.GraphModule, inputs: Any, **options: Any) -> Any:
+        result.metadata = result.metadata or TracingContext.get().fw_metadata
+        for part in graph_module.modules():
+            for node in part.graph.nodes:  # type: ignore[union-attr]
+                named = (node.target, *node.args[:2])  # a mutating op is an argument of the op that wraps it
+                result.ops.update(op for op in named if library.is_op(op) and not library.is_builtin_op(op))
+        result.graphs.append(compile_fx_inner(graph_module, inputs, **options))
+        return result.graphs[-1]
+
+    autograd_settings = {
+        "force_non_lazy_backward_lowering": True,  # or a process that never ran backward would not store it
+        "donated_buffer": False,  # or a backward compiled ahead would refuse retain_graph=True
+        "enable_remote_autograd_cache": False,
+        **(_BUNDLE if serialisable else {"enable_autograd_cache": False}),
+    }
+    inductor_settings = {**_NO_CACHES, "fx_graph_cache": serialisable}
+    if serialisable:
+        inductor_settings["triton.autotune_at_compile_time"] = True
+    with (
+        _isolated(folder, on_kernel),
+        config.patch(inductor_settings),
+        autograd_config.patch(autograd_settings),
+        tracing(TracingContext(examples.mode)),
+    ):
+        result.function = compile_fx(module, examples.values, inner_compile=inner)
+    return result
+
+
+def deserialise(data: bytes, folder: str, on_kernel: KernelHook) -> Callable[..., Any]:
+    with _isolated(folder, on_kernel), tracing(None):
+        return Bundled.deserialize_compile_artifacts(data).compiled_fn  # type: ignore[no-any-return]
+
+
+def needs_unknown_size(error: BaseException | None) -> bool:
+    """Whether a compile failed for want of a fact about a data-dependent size."""
+    while error is not None and not isinstance(error, GuardOnDataDependentSymNode):
+        error = getattr(error, "inner_exception", None) or error.__cause__ or error.__context__
+    return error is not None

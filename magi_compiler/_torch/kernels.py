@@ -1,0 +1,74 @@
+"""What the code that Inductor and Dynamo generate expects to find, without importing either."""
+
+import importlib
+import math
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+_guards = _C._dynamo.guards
+
+DATA_POINTER_FUNCTION: int = _guards._torchinductor_pyobject_tensor_data_ptr
+assert_size_stride: Callable[..., Any] = _guards.assert_size_stride
+
+EXTERN_KERNELS = SimpleNamespace(
+    mm=torch.mm,
+    bmm=torch.bmm,
+    addmm=torch.addmm,
+    baddbmm=torch.baddbmm,
+    convolution=torch.convolution,
+    _int_mm=torch._int_mm,
+)
+
+WRAPPER_NAMES: dict[str, Any] = {
+    "torch": torch,
+    "aten": torch.ops.aten,
+    "math": math,
+    "inf": math.inf,
+    "nan": math.nan,
+    "device": torch.device,
+    "empty_strided": torch.empty_strided,
+    "extern_kernels": EXTERN_KERNELS,
+    "assert_size_stride": assert_size_stride,
+    "assert_alignment": _guards.assert_alignment,
+    "empty_strided_cpu": _guards._empty_strided_cpu,
+    "reinterpret_tensor": _guards._reinterpret_tensor,
+    "autocast_disabled": _C._DisableAutocast,
+    "increment_version": _C._increment_version,
+}
+
+
+def float_as_tensor(value: float) -> torch.Tensor:
+    return torch._as_tensor_fullprec(value)  # type: ignore[no-any-return]
+
+
+class _DynamoUtils:
+    """Stands in for `torch._dynamo.utils` in Dynamo's bytecode, and imports it only for a helper not known here."""
+
+    object_new = staticmethod(object.__new__)
+    dict_getitem = staticmethod(dict.__getitem__)
+    list_getitem = staticmethod(list.__getitem__)
+    call_size = staticmethod(torch.Tensor.size)
+    call_stride = staticmethod(torch.Tensor.stride)
+    call_storage_offset = staticmethod(torch.Tensor.storage_offset)
+
+    @staticmethod
+    def object_setattr_ignore_descriptor(owner: Any, name: str, value: Any) -> None:
+        try:
+            members = object.__getattribute__(owner, "__dict__")
+        except AttributeError:  # threading.local hides its dict from `object`
+            members = vars(owner)
+        members[name] = value
+
+    @staticmethod
+    def dict_keys_getitem(mapping: dict[Any, Any], index: int) -> Any:
+        return list(mapping)[index]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(importlib.import_module("torch._dynamo.utils"), name)
+
+
+STAND_IN_MODULES = {"torch._dynamo.utils:": _DynamoUtils()}

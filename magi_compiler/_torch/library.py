@@ -1,0 +1,136 @@
+"""Ops and their registrations."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._library import custom_ops, simple_registry
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+
+CustomOpDef = custom_ops.CustomOpDef
+
+_BUILTIN_NAMESPACES = {
+    *("aten", "prim", "prims", "higher_order", "inductor", "mkldnn", "mkl", "onednn", "quantized", "_quantized"),
+    *("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "profiler", "streams", "magi_compiler"),
+}
+
+
+def is_op(value: Any) -> bool:
+    return isinstance(value, OpOverload | OpOverloadPacket | HigherOrderOperator)
+
+
+def is_op_definition(value: Any) -> bool:
+    return isinstance(value, CustomOpDef)
+
+
+def op_path(op: Any) -> str:
+    """Where the op stands under `torch.ops`."""
+    return f"higher_order.{op.name()}" if isinstance(op, HigherOrderOperator) else str(op)
+
+
+def qualified_name(op: Any) -> str:
+    """`namespace::name`, without the overload."""
+    return op._qualname if is_op_definition(op) else "::".join(op_path(op).split(".")[:2])
+
+
+def is_builtin_op(op: Any) -> bool:
+    return op_path(op).partition(".")[0] in _BUILTIN_NAMESPACES
+
+
+def schemas_of(name: str) -> list[Any]:
+    return list(torch._C._jit_get_schemas_for_operator(name))
+
+
+def schema_of(op: Any) -> Any:
+    """The op's schema; for a packet, its first overload's. None for anything else."""
+    if isinstance(op, OpOverloadPacket):
+        return next(iter(op._schemas.values()), None)
+    return op._schema if isinstance(op, OpOverload) else None
+
+
+def op_exists(name: str) -> bool:
+    return bool(schemas_of(name))
+
+
+def op_names() -> set[str]:
+    return {name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names()}
+
+
+def definition_of(name: str) -> Any:
+    return custom_ops.OPDEFS.get(name)
+
+
+def defined_op_names() -> list[str]:
+    return list(custom_ops.OPDEFS)
+
+
+def traced_parts(name: str) -> list[Any]:
+    """Everything about an op that tracing bakes into compiled code. Its kernels are looked up on each call."""
+    fake = simple_registry.singleton.find(name).fake_impl.kernel
+    parts: list[Any] = [sorted(map(str, schemas_of(name))), fake and fake.func]
+    if (op := definition_of(name)) is not None:
+        parts += [op._abstract_fn, op._setup_context_fn, op._backward_fn, op._vmap_fn, _autocast_rules(op)]
+        parts += [list(op._torch_dispatch_fns.values()), getattr(op, "declaration", None)]
+    return parts
+
+
+def _autocast_rules(op: Any) -> list[Any]:
+    if hasattr(op, "_autocast_dtype"):
+        return list(op._autocast_dtype.items())
+    return [op._autocast_cpu_dtype, op._autocast_cuda_dtype]  # before torch 2.13
+
+
+def registration(name: str) -> tuple[Any, ...]:
+    """A value that changes when the op, or a part of it that tracing bakes in, is registered again. Quick to take."""
+    op = custom_ops.OPDEFS.get(name)
+    if op is None:
+        return (simple_registry.singleton.find(name).fake_impl.kernel,)
+    return (op, op._abstract_fn, op._setup_context_fn, op._backward_fn, _autocast_rules(op))
+
+
+def has_hidden_parts(name: str, with_backward: bool) -> bool:
+    """Whether tracing runs code of this op that `traced_parts` cannot reach, as for ops made with `Library.impl`."""
+    if definition_of(name) is not None:
+        return False
+    keys = ["CompositeImplicitAutograd", *(["Autograd", "AutogradCPU", "AutogradCUDA"] if with_backward else [])]
+    if simple_registry.singleton.find(name).fake_impl.kernel is None:
+        keys.append("Meta")
+    overloads = [f"{name}.{schema.overload_name}".rstrip(".") for schema in schemas_of(name)]
+    return any(torch._C._dispatch_has_kernel_for_dispatch_key(overload, key) for overload in overloads for key in keys)
+
+
+def replace_kernel(op: Any, device_type: str | None, kernel: Callable[..., Any]) -> None:
+    """Call `kernel` without importing Dynamo.
+
+    `custom_op` hides each kernel from Dynamo with a wrapper that imports it on the first call, which costs a warm
+    start over a second. Where Dynamo is not loaded there is nothing to hide from.
+    """
+    hidden = op._backend_fns[device_type]
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if "torch._dynamo" in sys.modules or op._disabled_kernel:
+            return hidden(*args, **kwargs)
+        return kernel(*args, **kwargs)
+
+    op._backend_fns[device_type] = call
+
+
+def places_of_builtin(name: str | None) -> list[str]:
+    """Where torch's native functions stand; their `__module__` often does not say."""
+    owners = (
+        "_C._VariableFunctions",
+        "_C._nn",
+        "_C._fft",
+        "_C._linalg",
+        "_C._special",
+        "_C._functorch",
+        "_C",
+        "Tensor",
+    )
+    return [f"torch:{owner}.{name}" for owner in owners]
+
+
+def was_defined_in_python(name: str) -> bool:
+    """Whether `custom_op` defined the name, in which case it may define it again."""
+    return name in custom_ops.OPDEF_TO_LIB

@@ -1,0 +1,224 @@
+"""Fake tensors and symbolic sizes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental import symbolic_shapes
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils._sympy.printers import PythonPrinter
+
+FLOAT_TENSOR = object()  # the example for a Python float that a piece takes as a 0-d float64 tensor
+
+
+def expression(size: Any) -> Any:
+    """A sympy expression, or an int where the size is fixed."""
+    if isinstance(size, int):
+        return size
+    return int(size.node.expr) if size.node.expr.is_Integer else size.node.expr
+
+
+def as_symbol(value: Any) -> Any:
+    is_symbol = isinstance(value, torch.SymInt) and value.node.is_symbolic() and value.node.expr.is_Symbol
+    return value.node.expr if is_symbol else None
+
+
+def _sorted_symbols(expr: Any) -> list[Any]:
+    return [] if isinstance(expr, int) else sorted(expr.free_symbols, key=str)
+
+
+def _extents(example: Any) -> list[Any]:
+    if isinstance(example, torch.Tensor):
+        return [*example.shape, *example.stride(), *(e for inner in _inner(example).values() for e in _extents(inner))]
+    return [example] if isinstance(example, torch.SymInt) else []
+
+
+def _inner(tensor: Any) -> dict[str, Any]:
+    names = tensor.__tensor_flatten__()[0] if is_traceable_wrapper_subclass(tensor) else []
+    return {name: getattr(tensor, name) for name in names}
+
+
+def symbols_in(example: Any) -> list[Any]:
+    return list(dict.fromkeys(s for extent in _extents(example) for s in _sorted_symbols(expression(extent))))
+
+
+def depends_on_data(value: Any) -> bool:
+    """Whether the value has no example, even where an assertion has since tied it to one that has."""
+    if isinstance(value, tuple | list):
+        return any(map(depends_on_data, value))
+    return hasattr(value, "node") and bool(symbolic_shapes.free_unbacked_symbols(value.node._expr))
+
+
+def is_plain_tensor(example: Any) -> bool:
+    return type(example) is FakeTensor and example.layout is torch.strided and not example.is_nested
+
+
+def can_be_input(example: Any) -> bool:
+    if isinstance(example, torch.Tensor) and is_traceable_wrapper_subclass(example) and not example.is_nested:
+        return all(isinstance(inner, torch.Tensor) and can_be_input(inner) for inner in _inner(example).values())
+    return example is FLOAT_TENSOR or type(example) in (int, torch.SymInt) or is_plain_tensor(example)
+
+
+def is_broadcast(tensor: torch.Tensor) -> bool:
+    return any(expression(stride) == 0 for stride in tensor.stride())
+
+
+def storage_id(tensor: torch.Tensor) -> int | None:
+    try:
+        return int(tensor.untyped_storage()._cdata)
+    except (RuntimeError, NotImplementedError):  # sparse, or inside a torch.func transform
+        return None
+
+
+def was_written(tensor: torch.Tensor) -> bool:
+    return not tensor.is_inference() and tensor._version > 0
+
+
+def subgraph_options(module: torch.fx.GraphModule) -> dict[str, Any]:
+    """What a higher-order op keeps beside its subgraph, such as the policy of a selective checkpoint."""
+    return {
+        key: value for key, value in module.meta.items() if key in ("_checkpoint_context_fn", "nested_region_config")
+    }
+
+
+def python_template(expr: Any) -> tuple[str, list[Any]]:
+    """Python source for the expression, with `{0}` for the math module and `{1}`, `{2}`, ... for its symbols."""
+    symbols = _sorted_symbols(expr)
+    fields = {symbol: sympy.Symbol(f"{{{index + 1}}}", **symbol.assumptions0) for index, symbol in enumerate(symbols)}
+    return PythonPrinter().doprint(expr.xreplace(fields)).replace("math.", "{0}."), symbols
+
+
+def _hint(symbol: torch.SymInt) -> int | None:
+    return None if depends_on_data(symbol) else symbol.node.hint  # type: ignore[no-any-return]
+
+
+def _bounds(symbol: torch.SymInt) -> Any:
+    return symbol.node.shape_env.var_to_range[symbol.node.expr]
+
+
+def _is_size(symbol: torch.SymInt) -> bool:
+    return bool(_bounds(symbol).lower >= 2)
+
+
+def _facts(symbols: Sequence[torch.SymInt]) -> list[Any]:
+    """What the program has asserted about the data-dependent sizes among `symbols`, and about no others."""
+    own = {symbol.node.expr for symbol in symbols}
+    asserts = (symbol.node.shape_env.deferred_runtime_asserts.get(symbol.node.expr, ()) for symbol in symbols)
+    return [each.expr for group in asserts for each in group if each.expr.free_symbols <= own]
+
+
+def describe_inputs(examples: Sequence[Any], symbols: Sequence[torch.SymInt]) -> list[str]:
+    """All that `Examples` hands to a compiler, except the symbols' present values."""
+    names = {s.node.expr: sympy.Symbol(f"t{index}", **s.node.expr.assumptions0) for index, s in enumerate(symbols)}
+
+    def extent(size: Any) -> str:
+        expr = expression(size)
+        return str(expr if isinstance(expr, int) else expr.xreplace(names))
+
+    def describe(example: Any) -> str:
+        if not can_be_input(example) or example is FLOAT_TENSOR:
+            return type(example).__name__
+        if not isinstance(example, torch.Tensor):
+            return extent(example)
+        text = (
+            f"{example.dtype} {example.device} {list(map(extent, example.shape))} {list(map(extent, example.stride()))}"
+        )
+        text += f" grad={example.requires_grad} conj={example.is_conj()} neg={example.is_neg()}"
+        if inner := _inner(example):
+            context = example.__tensor_flatten__()[1]  # type: ignore[attr-defined]
+            text += f" {type(example)} {context!r} { ({name: describe(each) for name, each in inner.items()}) }"
+        return text
+
+    kinds = [str(_bounds(symbol)) if _hint(symbol) is None else f"size={_is_size(symbol)}" for symbol in symbols]
+    return [*kinds, *map(describe, examples), *(str(fact.xreplace(names)) for fact in _facts(symbols))]
+
+
+class Examples:
+    """A piece's inputs, made again in a shape environment of their own.
+
+    A compiler then knows nothing of the program around the piece, so all that it assumes shows up as a guard here.
+    """
+
+    def __init__(self, examples: Sequence[Any], symbols: Sequence[torch.SymInt]) -> None:
+        self.shape_env = ShapeEnv(duck_shape=False)
+        self.mode = FakeTensorMode(shape_env=self.shape_env, allow_non_fake_inputs=True)
+        self._symbols = [self._symbol(index, symbol) for index, symbol in enumerate(symbols)]
+        self._renamed = {old.node.expr: new.node.expr for old, new in zip(symbols, self._symbols, strict=True)}
+        self._by_expression = {new.node.expr: new for new in self._symbols}
+        for fact in _facts(symbols):
+            self.shape_env.guard_or_defer_runtime_assert(fact.xreplace(self._renamed), "asserted by the program")
+        with self.mode, torch.inference_mode(False), torch.enable_grad():
+            self.values = [self._value(example) for example in examples]
+
+    def _symbol(self, index: int, old: torch.SymInt) -> Any:
+        from torch._dynamo.source import LocalSource
+
+        if (hint := _hint(old)) is None:
+            with self.shape_env.ignore_fresh_unbacked_symbols():
+                new = self.shape_env.create_unbacked_symint()
+            self.shape_env.constrain_symbol_range(new.node.expr, _bounds(old).lower, _bounds(old).upper)
+            return new
+        source = LocalSource(f"t{index}")
+        create = self.shape_env.create_symbol if _is_size(old) else self.shape_env.create_unspecified_symbol
+        return self.shape_env.create_symintnode(create(hint, source, DimDynamic.DYNAMIC), hint=hint, source=source)
+
+    def _extent(self, size: Any) -> Any:
+        expr = expression(size)
+        if isinstance(expr, int):
+            return expr
+        expr = expr.xreplace(self._renamed)
+        if expr not in self._by_expression:
+            self._by_expression[expr] = self.shape_env.create_symintnode(expr, hint=None)
+        return self._by_expression[expr]
+
+    def _value(self, example: Any) -> Any:
+        if example is FLOAT_TENSOR:
+            return torch.empty((), dtype=torch.float64, device="cpu")
+        if not isinstance(example, torch.Tensor):
+            return self._extent(example)
+        sizes, strides = [tuple(map(self._extent, extents)) for extents in (example.shape, example.stride())]
+        if inner := _inner(example):
+            subclass: Any = example
+            parts = {name: self._value(each) for name, each in inner.items()}
+            made = type(subclass).__tensor_unflatten__(parts, subclass.__tensor_flatten__()[1], sizes, strides)
+        else:
+            made = torch.empty_strided(sizes, strides, dtype=example.dtype, device=example.device)
+            torch._C._set_conj(made, example.is_conj())
+            torch._C._set_neg(made, example.is_neg())
+        made.requires_grad_(example.requires_grad)
+        # Autograd allows a write to an intermediate value, but not to a leaf.
+        return _NonLeaf.apply(made) if example.requires_grad and not example.is_leaf and was_written(example) else made
+
+    def assumptions(self) -> str:
+        """A Python condition on t0, t1, ..., which are the symbols that have values."""
+        backed = [symbol for symbol in self._symbols if _hint(symbol) is not None]
+        guards = self.shape_env.get_pruned_guards(backed)
+        return self.shape_env.produce_guards_expression(backed, guards=guards) or "True"
+
+
+class _NonLeaf(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.new_empty_strided(tensor.shape, tensor.stride()) if is_plain_tensor(tensor) else tensor.clone()
+
+
+def hints(symbols: Sequence[torch.SymInt]) -> tuple[int | None, ...]:
+    return tuple(map(_hint, symbols))
+
+
+def assumptions_hold(assumptions: str, symbols: Sequence[torch.SymInt]) -> bool:
+    values = [hint for hint in hints(symbols) if hint is not None]
+    return _evaluate(assumptions, values)
+
+
+def adopt_assumptions(assumptions: str, symbols: Sequence[torch.SymInt]) -> None:
+    """Add them to the guards of the trace that the symbols belong to."""
+    _evaluate(assumptions, [symbol for symbol in symbols if _hint(symbol) is not None])
+
+
+def _evaluate(assumptions: str, values: Sequence[Any]) -> bool:
+    scope = {**symbolic_shapes.SYMPY_INTERP, "L": {f"t{index}": value for index, value in enumerate(values)}}
+    return bool(eval(assumptions, scope))

@@ -1,0 +1,148 @@
+"""Torch's global and thread-local state, and its native checkers for that state and for tensors."""
+
+import functools
+import importlib
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.utils._device import DeviceContext
+
+_C: Any = torch._C
+_guards = _C._dynamo.guards
+
+Sizes = Sequence[int | None]
+
+# State that changes what tracing records, and that torch's own GlobalStateGuard leaves out.
+PROBES: dict[str, Callable[[], Any]] = {
+    "inference mode": torch.is_inference_mode_enabled,
+    "dispatch modes": _C._len_torch_dispatch_stack,
+    "function modes": _C._len_torch_function_stack,
+    "function transforms": _C._are_functorch_transforms_active,
+    "jit tracing": _C._is_tracing,
+    "forward AD level": functools.partial(vars(forward_ad).get, "_current_level"),
+    "flash attention": _C._get_flash_sdp_enabled,
+    "efficient attention": _C._get_mem_efficient_sdp_enabled,
+    "math attention": _C._get_math_sdp_enabled,
+    "cuDNN attention": _C._get_cudnn_sdp_enabled,
+    "oneDNN": _C._get_mkldnn_enabled,
+}
+
+
+function_mode_at = _C._get_function_stack_at
+
+
+def function_modes() -> list[str]:
+    modes = map(function_mode_at, range(_C._len_torch_function_stack()))
+    return [f"default device {m.device}" if isinstance(m, DeviceContext) else type(m).__name__ for m in modes]
+
+
+def describe_state() -> dict[str, Any]:
+    """All the state that compiled code depends on, as JSON values under readable names."""
+    native = json.loads(_guards.GlobalStateGuard().__getstate__())
+    autocast = {
+        f"autocast on {device}": str(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else "off"
+        for device in ("cpu", "cuda")
+    }
+    return {
+        **autocast,
+        "default dtype": str(torch.get_default_dtype()),
+        **{name.replace("_", " "): value for name, value in native.items() if name != "default_dtype"},
+        **{name: probe() for name, probe in PROBES.items()},
+        "function modes": function_modes(),
+    }
+
+
+def state_checker() -> Callable[[], bool]:
+    """A check that GlobalStateGuard's share of the state is still what it is now."""
+    return _guards.GlobalStateGuard().check  # type: ignore[no-any-return]
+
+
+def interceptor() -> str | None:
+    """What is watching or rewriting each op in this thread. It would not see inside compiled code."""
+    if _C._len_torch_dispatch_stack():
+        return f"the dispatch mode {type(_C._get_dispatch_stack_at(0)).__name__}"
+    if _C._are_functorch_transforms_active():
+        return "a torch.func transform"
+    if _C._is_tracing():
+        return "torch.jit.trace"
+    if forward_ad._current_level >= 0:
+        return "forward-mode AD"
+    foreign = [mode for mode in function_modes() if not mode.startswith("default device")]
+    return f"the function mode {foreign[0]}" if foreign else None
+
+
+def is_fake_tracing() -> bool:
+    return any(_C._get_dispatch_mode(key) is not None for key in _C._TorchDispatchModeKey.__members__.values())
+
+
+@contextmanager
+def hidden_from_dynamo() -> Iterator[None]:
+    """Keep an enclosing `torch.compile` from tracing our own frames."""
+    callback = _C._dynamo.eval_frame.set_eval_frame(None)
+    try:
+        yield
+    finally:
+        _C._dynamo.eval_frame.set_eval_frame(callback)
+
+
+def tensor_checker(
+    tensors: Sequence[torch.Tensor], sizes: Sequence[Sizes], strides: Sequence[Sizes]
+) -> Callable[..., bool]:
+    """A check that its arguments are distinct, and like these in all but the sizes and strides given as None."""
+    native = _guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=[list(s) for s in sizes], dynamic_dims_strides=[list(s) for s in strides]
+    )
+    return native.check  # type: ignore[no-any-return]
+
+
+_KINDS: dict[int, str] = {}
+
+
+def tensor_kind(tensor: torch.Tensor) -> str:
+    """The dispatch keys that say how a tensor's bytes are to be read: sparse, conjugate, quantised and so on."""
+    keys = _C._dispatch_keys(tensor)
+    raw = keys.raw_repr()
+    if raw not in _KINDS:
+        names = str(keys).removeprefix("DispatchKeySet(").removesuffix(")").split(", ")
+        _KINDS[raw] = " ".join(name for name in names if not name.startswith(("Autograd", "Autocast", "ADInplace")))
+    return _KINDS[raw]
+
+
+_SETTINGS_MODULES = ("torch._inductor.config", "torch._functorch.config")
+_SETTINGS_VARIABLES = ("TORCHINDUCTOR_", "INDUCTOR_", "ATEN_CPU_CAPABILITY")
+_HARMLESS = ("cache", "compile_threads", "worker", "cxx", "trace.", "progress")
+
+
+def compiler_settings() -> dict[str, Any]:
+    """Inductor's and AOTAutograd's settings where they are not the defaults.
+
+    A settings module that nobody imported can differ from its defaults only through the environment.
+    """
+    found: dict[str, Any] = {name: text for name, text in os.environ.items() if name.startswith(_SETTINGS_VARIABLES)}
+    for module_name in _SETTINGS_MODULES:
+        for name, entry in getattr(sys.modules.get(module_name), "_config", {}).items():
+            override = entry.user_override
+            value = override.get() if type(override).__name__ == "ContextVar" else override
+            if type(value) is not object and value != entry.default:  # a bare object marks "unset"
+                found[f"{module_name}.{name}"] = value
+    return {name: value for name, value in found.items() if not any(word in name.lower() for word in _HARMLESS)}
+
+
+def describe_gpu(index: int) -> str:
+    if index >= torch.cuda.device_count():
+        return "absent"
+    found = torch.cuda.get_device_properties(index)
+    return f"{found.name} sm_{found.major}{found.minor}, {found.multi_processor_count} SMs, Triton {_triton_version()}"
+
+
+def _triton_version() -> str:
+    try:
+        return str(importlib.import_module("triton").__version__)
+    except ImportError:
+        return "absent"

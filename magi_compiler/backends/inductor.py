@@ -1,0 +1,188 @@
+"""The default backend. Inductor generates the code; the C++ kernels are built and stored by us."""
+
+import ctypes
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Any
+
+import torch
+
+from magi_compiler._torch import inductor, library, shapes
+from magi_compiler.backends import scratch, toolchain, wrapper
+from magi_compiler.backends.bindings import Kernel
+from magi_compiler.backends.eager import uncompiled
+from magi_compiler.backends.general import source_digest
+from magi_compiler.backends.protocol import Pending
+from magi_compiler.config import CompileConfig
+from magi_compiler.errors import CompileError, ConfigError, MagiError, suggest, warn
+from magi_compiler.graph.piece import Piece
+from magi_compiler.naming.digests import digest
+from magi_compiler.naming.literals import to_source
+from magi_compiler.runtime import loaders
+from magi_compiler.runtime.program import Artifact
+
+# A trace that lasts this long is of a model whose kernels are worth a precompiled header.
+_HEADER_DELAY_SECONDS = 1.0
+# Each of these would give wrong results: they bake in weights or reuse outputs, while layers share a piece.
+_REFUSED = ("freezing", "triton.cudagraphs")
+
+
+def inductor_settings(config: CompileConfig) -> dict[str, Any]:
+    options = config.inductor_options
+    chosen = (
+        inductor.mode_settings(options)
+        if isinstance(options, str)
+        else {k.replace("-", "_"): v for k, v in options.items()}
+    )
+    for name in chosen:
+        if name not in inductor.setting_names():
+            raise ConfigError(
+                f"inductor_options names {name!r}, which Inductor does not have.{suggest(name, inductor.setting_names())}"
+            )
+    for name in filter(chosen.get, _REFUSED):
+        warn(f"inductor_options turns on {name}, which is ignored: it is not safe for pieces that layers share.")
+    switches = {
+        "max_autotune": config.enable_inductor_max_autotune,
+        "coordinate_descent_tuning": config.enable_inductor_coordinate_descent_tuning,
+    }
+    return {
+        "fallback_random": True,  # draw eager's random numbers
+        "benchmark_harness": False,
+        **{name: True for name, is_on in switches.items() if is_on},
+        **chosen,
+        **dict.fromkeys(_REFUSED, False),
+    }
+
+
+class InductorBackend:
+    def __init__(self, config: CompileConfig) -> None:
+        self._values = inductor_settings(config)
+
+    def _settings(self) -> AbstractContextManager[None]:
+        uses_templates = any(self._values.get(name) for name in ("max_autotune", "max_autotune_gemm"))
+        return inductor.settings(self._values, trust_cpu_flags=not uses_templates)
+
+    @contextmanager
+    def while_tracing(self) -> Iterator[None]:
+        timer = None
+        if toolchain.cores() > 1 and not torch.cuda.is_initialized():
+            with self._settings(), suppress(inductor.NoCompiler):
+                delay = 0 if toolchain.has_built() else _HEADER_DELAY_SECONDS
+                timer = threading.Timer(delay, toolchain.start_header, [inductor.compiler_command()])
+                timer.start()
+        try:
+            yield
+        finally:
+            if timer is not None:
+                timer.cancel()
+
+    def compile(self, piece: Piece, dependencies: Mapping[str, str]) -> Pending:
+        if piece.obstacle is not None:
+            return uncompiled(piece, [f"A piece runs op by op, because {piece.obstacle}."])
+        try:
+            with self._settings(), piece.in_modes():
+                return _Job(piece, dependencies).run()
+        except MagiError:
+            raise
+        except Exception as error:
+            if inductor.needs_unknown_size(error):
+                return uncompiled(
+                    piece, ["A piece runs op by op, because Inductor needs a data-dependent size's value."]
+                )
+            raise _explained(error) from error
+
+
+def _explained(error: Exception) -> CompileError:
+    if "InvalidCxxCompiler" in f"{type(error).__name__} {error}":
+        return CompileError(
+            f"There is no working C++ compiler ({inductor.wanted_compiler()} was tried), and CPU kernels need one. "
+            "Install g++, set CXX to a compiler, use a cache built on a like machine, or set backend='eager'."
+        )
+    cause = "\n".join(str(error).strip().splitlines()[:8])
+    return CompileError(
+        f"Inductor could not compile a piece: {type(error).__name__}: {cause}\nSet backend='eager' to run the same "
+        "pieces uncompiled, or list the op at fault in splitting_ops to keep it out of them."
+    )
+
+
+class _Job:
+    """The compile of one piece."""
+
+    def __init__(self, piece: Piece, dependencies: Mapping[str, str]) -> None:
+        self.piece, self.dependencies = piece, dependencies
+        self.kernels: dict[str, Kernel] = {}  # by the digest of their source
+        self.command: inductor.CompilerCommand | None = None
+
+    def run(self) -> Pending:
+        tensors = [example for example in self.piece.examples if isinstance(example, torch.Tensor)]
+        is_simple = all(shapes.is_plain_tensor(tensor) and tensor.device.type == "cpu" for tensor in tensors)
+        artifact = self._as_wrapper() if is_simple and not (self.piece.needs_grad and torch.is_grad_enabled()) else None
+        artifact = artifact or self._as_bundle()
+        builds = toolchain.build(self.command, list(self.kernels.values())) if self.command else []
+        artifact.code["libraries"] = [keys for keys, _ in builds]
+
+        def finish() -> None:
+            artifact.blobs[:0] = [future.result() for _, future in builds]
+
+        return Pending(artifact, finish)
+
+    def _defer_kernel(self, argument_types: Sequence[str], source: str) -> Callable[..., None]:
+        self.command = self.command or inductor.compiler_command()
+        name = source_digest(argument_types, source)
+        key = digest(name, *self.command.flags)
+        self.kernels[name] = Kernel(key, tuple(argument_types), source)
+        return lambda *args: loaders.kernel(key)(*args)
+
+    def _compile(self, loader: str) -> tuple[inductor.Compiled, Artifact]:
+        self.kernels.clear()
+        examples = shapes.Examples(self.piece.examples, self.piece.symbols)
+        folder = scratch.new_folder()
+        compiled = inductor.compile_module(
+            self.piece.module(), examples, folder, self._defer_kernel, loader == "autograd"
+        )
+        used = {name: self.dependencies[name] for name in sorted(map(library.qualified_name, compiled.ops))}
+        return compiled, Artifact(loader, {}, assumptions=examples.assumptions(), dependencies=used)
+
+    def _as_wrapper(self) -> Artifact | None:
+        compiled, artifact = self._compile("wrapper")
+        outputs = self.piece.graph.find_nodes(op="output")[0].args[0]
+        if (bare := compiled.bare_call(len(self.piece.examples), len(outputs))) is None:
+            return None
+        found = wrapper.extract(
+            bare.source,
+            bare.constants,
+            lambda *kernel: self.kernels[source_digest(*kernel)].key,
+            bare.written,
+            self._contexts(),
+        )
+        if found is None or any(tensor.layout is not torch.strided for tensor in bare.constants.values()):
+            return None
+        layouts = {
+            name: to_source((t.dtype, tuple(t.shape), t.stride(), t.storage_offset()))
+            for name, t in bare.constants.items()
+        }
+        artifact.code.update(source=found.source, kernels=found.kernels, constants=layouts)
+        storages = [tensor.untyped_storage() for tensor in bare.constants.values()]
+        artifact.blobs += [ctypes.string_at(storage.data_ptr(), storage.nbytes()) for storage in storages]
+        return artifact
+
+    def _contexts(self) -> list[str]:
+        """The generated code has its casts built in, and calls `out=` kernels that autograd would refuse."""
+        tracks_grad = torch.is_grad_enabled() and any(
+            getattr(each, "requires_grad", False) for each in self.piece.examples
+        )
+        return [
+            *(["autocast_disabled()"] if torch.is_autocast_enabled("cpu") else []),
+            *(["torch.no_grad()"] if tracks_grad else []),
+        ]
+
+    def _as_bundle(self) -> Artifact:
+        compiled, artifact = self._compile("autograd")
+        artifact.code["kernels"] = {name: kernel.key for name, kernel in self.kernels.items()}
+        try:
+            artifact.blobs.append(compiled.serialise())
+        except Exception as error:  # pickle raises whatever the object at fault raises
+            artifact.live.append(compiled.function)
+            artifact.notes.append(f"A piece is not cached, because torch cannot serialise it: {error}")
+        return artifact

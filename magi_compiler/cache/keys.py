@@ -1,0 +1,59 @@
+"""A key is a set of named ingredients, so that a miss can be explained against the nearest key."""
+
+import functools
+import hashlib
+import platform
+import sys
+import sysconfig
+from collections.abc import Mapping
+from pathlib import Path
+
+from magi_compiler._version import __version__
+
+Ingredients = dict[str, str]
+
+# The CPU flags that a compiler may use. The rest, such as mitigations, differ between hosts of one kind.
+_INSTRUCTION_FLAGS = (
+    *("sse", "ssse", "avx", "amx", "fma", "f16c", "bmi", "abm", "adx", "popcnt", "movbe", "gfni", "aes", "vaes"),
+    *("pclmul", "vpclmul", "sha", "xop", "apx", "asimd", "sve", "sme", "bf16", "i8mm", "fp", "atomics", "lrcpc", "vx"),
+)
+
+
+def differences(stored: Mapping[str, str], current: Mapping[str, str]) -> list[str]:
+    return [
+        _difference(name, stored.get(name, "unset"), current.get(name, "unset"))
+        for name in sorted({*stored, *current})
+        if stored.get(name) != current.get(name)
+    ]
+
+
+def _difference(name: str, old: str, new: str) -> str:
+    if name == "CPU features":
+        had, has = set(old.split()), set(new.split())
+        old, new = " ".join(sorted(had - has)) or "fewer", " ".join(sorted(has - had)) or "fewer"
+    return f"{name}: {old} -> {new}"
+
+
+@functools.cache
+def machine_ingredients() -> Ingredients:
+    return {
+        "magi_compiler": f"{__version__} #{_package_digest()}",
+        "Python": f"{sys.implementation.name} {platform.python_version()}{getattr(sys, 'abiflags', '')}",
+        "platform": sysconfig.get_platform(),
+        "CPU features": _cpu_features(),
+    }
+
+
+def _package_digest() -> str:
+    """An install from a git URL changes the code without changing the version."""
+    sources = sorted(Path(__file__).parent.parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
+
+
+def _cpu_features() -> str:
+    try:
+        with open("/proc/cpuinfo") as lines:
+            listed = next(line for line in lines if line.lower().startswith(("flags", "features")))
+    except (OSError, StopIteration):
+        return f"{platform.machine()} on {platform.node()}"  # with no list to compare, only this host is known to fit
+    return " ".join(sorted(flag for flag in listed.split() if flag.startswith(_INSTRUCTION_FLAGS)))

@@ -1,0 +1,72 @@
+"""A tag's list of stored programs, newest first.
+
+Data: {"tag": str, "programs": [{"id": str, "ingredients": {name: text}, "needs": [entry names]}]}.
+"""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+
+from magi_compiler.cache import layout
+from magi_compiler.cache.entries import BadEntry, Entry
+from magi_compiler.cache.store import Store
+
+MAX_PROGRAMS = 256
+
+
+@dataclass(frozen=True)
+class Listing:
+    id: str
+    ingredients: dict[str, str]
+    needs: list[str]  # the pieces and other entries that travel with the program
+
+
+@dataclass(frozen=True)
+class Manifest:
+    tag: str
+    listings: list[Listing]
+
+    def entry(self) -> Entry:
+        return Entry({"tag": self.tag, "programs": [asdict(listing) for listing in self.listings]})
+
+
+def parse(name: str, entry: Entry) -> Manifest:
+    try:
+        manifest = Manifest(entry.data["tag"], [Listing(**fields) for fields in entry.data["programs"]])
+        if layout.manifest_name(manifest.tag) == name and all(_is_sound(manifest.tag, x) for x in manifest.listings):
+            return manifest
+    except (KeyError, TypeError, AttributeError):
+        pass
+    raise BadEntry("malformed")
+
+
+def _is_sound(tag: str, listing: Listing) -> bool:
+    return (
+        isinstance(listing.needs, list)
+        and all(map(layout.is_entry_name, [layout.program_name(tag, listing.id), *listing.needs]))
+        and all(isinstance(text, str) for text in listing.ingredients.values())
+    )
+
+
+def read(store: Store, tag: str) -> Manifest:
+    name = layout.manifest_name(tag)
+    return parse(name, store.read(name))
+
+
+def merged(store: Store, tag: str, listings: Sequence[Listing]) -> tuple[Manifest, list[Listing]]:
+    """The stored manifest with `listings` in front, and what no longer fits. Call it with the tag locked."""
+    try:
+        stored = read(store, tag).listings
+    except BadEntry:
+        stored = []
+    new = {listing.id for listing in listings}
+    present = set(store.names_in(layout.tag_folder(tag)))
+    kept = [*listings, *(x for x in stored if x.id not in new and layout.program_name(tag, x.id) in present)]
+    return Manifest(tag, kept[:MAX_PROGRAMS]), kept[MAX_PROGRAMS:]
+
+
+def add(store: Store, tag: str, listing: Listing) -> None:
+    with store.locked("tag", [layout.tag_folder(tag)]):
+        manifest, dropped = merged(store, tag, [listing])
+        if store.write(layout.manifest_name(tag), manifest.entry()):
+            for old in dropped:
+                store.remove(layout.program_name(tag, old.id))

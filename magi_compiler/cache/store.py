@@ -1,0 +1,145 @@
+"""A folder of checked entries that many processes share."""
+
+import hashlib
+import os
+import stat
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from magi_compiler.cache import entries, layout
+from magi_compiler.cache.entries import BadEntry, Entry
+from magi_compiler.errors import warn
+
+TEMPORARY_PREFIX = ".writing-"
+# A lock dies with its process, so only a holder that hangs is waited for this long. Locks merely save work.
+_LOCK_TIMEOUT_SECONDS = 600
+
+_warned: set[Path] = set()
+
+
+class Store:
+    def __init__(self, root: Path, trust_shared: bool = False) -> None:
+        self.root = root
+        self.trust_shared = trust_shared
+
+    def read(self, name: str) -> Entry:
+        """Raises BadEntry, with the cause, for anything but a whole entry."""
+        return entries.decode(name, self.read_bytes(name))
+
+    def read_bytes(self, name: str) -> bytes:
+        path = self.root / name
+        try:
+            if not self._is_private(path.parent):
+                raise BadEntry("in a folder that every user can write")
+            status = path.stat()
+            if not stat.S_ISREG(status.st_mode):
+                raise BadEntry("not a file")
+            if self._is_shared(status):
+                raise BadEntry("writable by every user, and trust_shared_cache is not set")
+            return path.read_bytes()
+        except (FileNotFoundError, NotADirectoryError):
+            raise BadEntry("missing") from None
+        except OSError as error:
+            raise BadEntry(f"unreadable: {error.strerror}") from None
+
+    def touch(self, names: Iterable[str]) -> None:
+        """Mark entries as just used. A read-only cache keeps no such record."""
+        for name in names:
+            with suppress(OSError):
+                os.utime(self.root / name)
+
+    def write(self, name: str, entry: Entry) -> bool:
+        """Whether the entry was stored. A cache that cannot be written earns one warning."""
+        try:
+            if self._is_private((self.root / name).parent):
+                self.write_bytes(name, entries.encode(name, entry))
+                return True
+        except OSError as error:
+            self._warn_once(
+                f"The cache at {self.root} cannot be written ({error.strerror}), so the next process will compile "
+                "again. Make room there, or set cache_root_dir to another folder."
+            )
+        return False
+
+    def write_bytes(self, name: str, raw: bytes) -> None:
+        """Readers see the old file or the new one. There is no fsync: the checksum catches what a crash tears."""
+        path = self.root / name
+        make_folder(path.parent)
+        descriptor, temporary = tempfile.mkstemp(prefix=TEMPORARY_PREFIX, dir=path.parent)
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                file.write(raw)
+            os.chmod(temporary, 0o644)
+            os.replace(temporary, path)
+        except BaseException:
+            with suppress(OSError):
+                os.unlink(temporary)
+            raise
+
+    def remove(self, name: str) -> None:
+        with suppress(OSError):
+            (self.root / name).unlink()
+
+    def names_in(self, folder: str) -> list[str]:
+        try:
+            names = [f"{folder}/{leaf}" for leaf in os.listdir(self.root / folder)]
+        except OSError:
+            return []
+        return sorted(filter(layout.is_entry_name, names))
+
+    def files(self) -> Iterator[tuple[str, os.stat_result]]:
+        """Every file in the folders that hold entries, whoever wrote it."""
+        for top in layout.FOLDERS:
+            for folder, _, leaves in os.walk(self.root / top):
+                for leaf in leaves:
+                    with suppress(OSError):
+                        path = Path(folder, leaf)
+                        yield path.relative_to(self.root).as_posix(), path.lstat()
+
+    @contextmanager
+    def locked(self, kind: str, keys: Iterable[str]) -> Iterator[None]:
+        """Hold the keys against other processes, where the folder allows it.
+
+        Keys share 4,096 files of each kind, which are never deleted. Taking them in order rules out deadlock.
+        """
+        import filelock  # brings in asyncio, which a warm start need not pay for
+
+        with ExitStack() as stack:
+            with suppress(OSError, NotImplementedError):
+                if self._is_private(self.root / "locks"):
+                    make_folder(self.root / "locks")
+                    for bucket in sorted({hashlib.sha256(key.encode()).hexdigest()[:3] for key in keys}):
+                        path = self.root / "locks" / f"{kind}-{bucket}.lock"
+                        stack.enter_context(filelock.FileLock(path, timeout=_LOCK_TIMEOUT_SECONDS))
+            yield
+
+    def _is_shared(self, status: os.stat_result) -> bool:
+        return not self.trust_shared and os.name == "posix" and bool(status.st_mode & stat.S_IWOTH)
+
+    def _is_private(self, folder: Path) -> bool:
+        for path in (folder, *folder.parents):
+            with suppress(FileNotFoundError, NotADirectoryError):
+                if self._is_shared(status := path.stat()) and stat.S_ISDIR(status.st_mode):
+                    self._warn_once(
+                        f"The cache at {self.root} is not used: its entries are code, and every user can write to "
+                        f"{path}. Take that right away (chmod -R o-w), or set trust_shared_cache if you trust them all."
+                    )
+                    return False
+            if path == self.root:
+                break
+        return True
+
+    def _warn_once(self, message: str) -> None:
+        if self.root not in _warned:
+            _warned.add(self.root)
+            warn(message)
+
+
+def make_folder(path: Path) -> None:
+    """Like `mkdir -p`, with every new level writable by its owner alone, whatever the umask."""
+    if not path.is_dir():
+        if not path.parent.exists():
+            make_folder(path.parent)
+        path.mkdir(mode=0o755, exist_ok=True)

@@ -1,0 +1,1 @@
+"""`magi-compiler demo`, and the model that it and the benchmarks run."""

@@ -1,0 +1,57 @@
+"""Every error and warning that the package raises."""
+
+import difflib
+import warnings
+from collections.abc import Iterable
+
+
+class MagiError(Exception):
+    """The base of every error that the package raises."""
+
+
+class TargetError(MagiError, TypeError):
+    """`magi_compile` was given something that it cannot decorate."""
+
+
+class DimsError(MagiError, ValueError):
+    """`dynamic_arg_dims` does not fit the signature or the arguments."""
+
+
+class ConfigError(MagiError, ValueError):
+    """A setting is unknown or has a bad value."""
+
+
+class OpError(MagiError, ValueError):
+    """A custom op is badly declared, or its kernel broke the declaration."""
+
+
+class CaptureError(MagiError, RuntimeError):
+    """The target could not be captured as one graph."""
+
+    eager_may_fail_too = False  # the trace may merely have met an exception of the target's own
+
+
+class CompileError(MagiError, RuntimeError):
+    """A backend could not compile a piece."""
+
+
+class CacheMissError(MagiError, RuntimeError):
+    """`assert_cache_hit` is set and the cache has no program for this call."""
+
+
+class BundleError(MagiError, ValueError):
+    """A cache bundle cannot be written or read."""
+
+
+class MagiWarning(UserWarning):
+    """The result is right, but it was reached in a slower way than the user asked for."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, MagiWarning, stacklevel=2)
+
+
+def suggest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    """A sentence that offers the nearest known name, or nothing."""
+    near = difflib.get_close_matches(name, list(known), n=1, cutoff=cutoff)
+    return f" Did you mean {near[0]!r}?" if near else ""

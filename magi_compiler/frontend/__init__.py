@@ -1,0 +1,1 @@
+"""From a decorated target to a variant that can run the call."""

@@ -1,0 +1,153 @@
+"""Putting a wrapper in place on each kind of target."""
+
+import dataclasses
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from magi_compiler import dims
+from magi_compiler.errors import TargetError, suggest
+from magi_compiler.frontend.target import Family, Options, Target
+from magi_compiler.frontend.wrappers import BoundMethod, CompiledFunction, InstanceMethod
+
+_METHODS_ATTRIBUTE = "_magi_methods"
+_KINDS = "a class, an instance with a `forward` method, a Python function or a bound method"
+
+
+def decorate(target: Any, options: Options, method_name: str | None) -> Any:
+    """An empty `options.tag` stands for the target's own name."""
+    if isinstance(target, type):
+        return _decorate_class(target, _tagged(options, target.__name__), method_name or "forward")
+    if isinstance(target, staticmethod | classmethod):
+        return type(target)(decorate(target.__func__, options, method_name))
+    if isinstance(target, types.FunctionType | CompiledFunction | types.MethodType | BoundMethod | InstanceMethod):
+        if method_name not in (None, target.__name__):
+            raise TargetError(
+                f"method_name is for classes and instances, and {target.__name__} is a function. Leave it out."
+            )
+        if isinstance(target, types.FunctionType | CompiledFunction):
+            return _decorate_function(target, _tagged(options, target.__name__))
+        function = target.__func__ if isinstance(target, types.MethodType) else target.parts()[1]
+        return _method(target.__self__, function.__name__, function, _tagged(options, type(target.__self__).__name__))
+    return _decorate_instance(target, _tagged(options, type(target).__name__), method_name or "forward")
+
+
+def _tagged(options: Options, name: str) -> Options:
+    return options if options.tag else dataclasses.replace(options, tag=name)
+
+
+def _checked(function: Any, options: Options) -> Callable[..., Any]:
+    function = function.original if isinstance(function, CompiledFunction) else function
+    if (
+        inspect.iscoroutinefunction(function)
+        or inspect.isgeneratorfunction(function)
+        or inspect.isasyncgenfunction(function)
+    ):
+        raise TargetError(
+            f"{function.__qualname__} is a generator or a coroutine. Decorate the tensor work that it calls."
+        )
+    dims.check_names(function, options.dims or ())
+    return function  # type: ignore[no-any-return]
+
+
+def _decorate_function(function: Any, options: Options) -> CompiledFunction:
+    return CompiledFunction(_checked(function, options), options, options.config())
+
+
+def _method(instance: Any, name: str, function: Any, options: Options) -> InstanceMethod:
+    checked = _checked(function or getattr(type(instance), name), options)
+    return InstanceMethod(instance, name, function and checked, Target(Family(options), options.config()))
+
+
+def _find_method(kind: type, name: str) -> Any:
+    method = inspect.getattr_static(kind, name, None)
+    if method is None or method is inspect.getattr_static(torch.nn.Module, "forward"):
+        methods = [
+            each
+            for each in dir(kind)
+            if inspect.isfunction(getattr(kind, each, None)) and not hasattr(torch.nn.Module, each)
+        ]
+        raise TargetError(
+            f"magi_compile takes {_KINDS}, but {kind.__name__} has no method {name!r}.{suggest(name, methods)} "
+            "Name the method to compile with method_name, or wrap the call in a function."
+        )
+    if not isinstance(method, types.FunctionType | CompiledFunction | staticmethod | classmethod):
+        raise TargetError(
+            f"{kind.__name__}.{name} is not a Python method. Wrap the call in a function, and decorate that."
+        )
+    return method
+
+
+def _decorate_instance(instance: Any, options: Options, name: str) -> Any:
+    members = getattr(instance, "__dict__", None)
+    own = (members or {}).get(name)
+    wrapper: Any
+    if isinstance(own, InstanceMethod):
+        wrapper = _method(own.__self__, own.name, own.function, options)
+    elif callable(own):  # set on the object itself, as Accelerate's hooks do
+        is_method = isinstance(own, types.MethodType | BoundMethod)
+        wrapper = decorate(own, options, None) if is_method else _decorate_function(own, options)
+    elif isinstance(_find_method(type(instance), name), staticmethod | classmethod):
+        wrapper = decorate(getattr(instance, name), options, None)
+    else:
+        wrapper = _method(instance, name, None, options)
+    if members is None or name.startswith("__"):
+        raise TargetError(
+            f"Python does not let one {type(instance).__name__} have its own {name}. Decorate the class instead."
+        )
+    members[name] = wrapper
+    return instance
+
+
+def _decorate_class(kind: type, options: Options, name: str) -> type:
+    method = _find_method(kind, name)
+    if isinstance(method, staticmethod | classmethod):
+        setattr(kind, name, decorate(method, options, None))
+        return kind
+    _install(kind, name, _checked(method, options), options)
+    if _METHODS_ATTRIBUTE not in vars(kind):
+        setattr(kind, _METHODS_ATTRIBUTE, {})
+        _attach_on_init(kind)
+    vars(kind)[_METHODS_ATTRIBUTE][name] = options
+    return kind
+
+
+def _install(kind: type, name: str, function: Callable[..., Any], options: Options) -> CompiledFunction:
+    wrapper = CompiledFunction(function, options, None)
+    wrapper.__set_name__(kind, name)
+    setattr(kind, name, wrapper)
+    return wrapper
+
+
+def _attach_on_init(kind: Any) -> None:
+    """Each instance takes its copy of the settings when it is built."""
+    own = vars(kind).get("__init__")
+
+    @functools.wraps(kind.__init__)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        if own is not None:
+            own(self, *args, **kwargs)
+        elif super(kind, type(self)).__init__ is not object.__init__ or type(self).__new__ is object.__new__:
+            super(kind, self).__init__(*args, **kwargs)
+        if not is_dynamo_compiling():
+            for name, options in vars(kind)[_METHODS_ATTRIBUTE].items():
+                if (wrapper := _wrapper_in(type(self), name, options)) is not None:
+                    wrapper.target_for(self)
+
+    kind.__init__ = __init__
+
+
+def _wrapper_in(kind: type, name: str, options: Options) -> CompiledFunction | None:
+    """A subclass's own version of the method is compiled too, with the dims that its signature still has."""
+    method = inspect.getattr_static(kind, name)
+    if not isinstance(method, types.FunctionType):
+        return method if isinstance(method, CompiledFunction) else None
+    specs = options.dims and (tuple(spec for spec in options.dims if dims.accepts(method, spec)) or None)
+    owner = next(base for base in kind.__mro__ if name in vars(base))
+    is_overridden = _METHODS_ATTRIBUTE not in vars(owner) or name not in vars(owner)[_METHODS_ATTRIBUTE]
+    return _install(kind, name, method, dataclasses.replace(options, dims=specs)) if is_overridden else None

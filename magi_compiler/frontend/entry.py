@@ -1,0 +1,68 @@
+"""Turning Dynamo's bytecode into data."""
+
+import builtins
+import dis
+import marshal
+import types
+from dataclasses import dataclass, field
+from typing import Any
+
+from magi_compiler._torch.dynamo import Capture
+from magi_compiler.frontend.places import Places
+from magi_compiler.naming.references import Reference, keep_live, reference_to
+from magi_compiler.runtime.link import Scope
+
+
+@dataclass
+class Entry:
+    code: bytes = b""
+    globals: dict[str, Reference] = field(default_factory=dict)
+    constants: list[list[Any]] = field(default_factory=list)
+
+
+def store_entry(capture: Capture, places: Places) -> Entry:
+    """Objects that the bytecode uses are replaced by references, which `link` resolves."""
+    entry = Entry()
+    scope = capture.entry.__globals__
+    renamed = {}
+    loaded = (step.argval for step in dis.get_instructions(capture.bytecode) if step.opname == "LOAD_GLOBAL")
+    for name in dict.fromkeys(name for name in loaded if name in scope):
+        renamed[name] = f"global{len(renamed)}"  # Dynamo's names hold addresses
+        entry.globals[renamed[name]] = ["glue", None] if name == capture.graph_name else _reference(scope[name], places)
+    constants = list(capture.bytecode.co_consts)
+    for index, value in enumerate(constants):
+        if isinstance(value, types.CodeType) and id(value) not in places.slots:
+            constants[index] = _without_path(value)
+        elif not _is_immutable(value):
+            entry.constants.append([index, _reference(value, places)])
+            constants[index] = None
+    names = tuple(renamed.get(name, name) for name in capture.bytecode.co_names)
+    named = {"co_qualname": "entry"} if hasattr(capture.bytecode, "co_qualname") else {}
+    entry.code = marshal.dumps(
+        capture.bytecode.replace(co_consts=tuple(constants), co_names=names, co_name="entry", **named)
+    )
+    return entry
+
+
+def _is_immutable(value: Any) -> bool:
+    if type(value) in (tuple, frozenset):
+        return all(map(_is_immutable, value))
+    return type(value) in (type(None), bool, int, float, complex, str, bytes, type(...))
+
+
+def _without_path(code: types.CodeType) -> types.CodeType:
+    constants = tuple(_without_path(item) if isinstance(item, types.CodeType) else item for item in code.co_consts)
+    return code.replace(co_filename="<magi_compiler>", co_consts=constants)
+
+
+def _reference(value: Any, places: Places) -> Reference:
+    if value is vars(builtins):
+        return ["builtins", None]
+    if isinstance(value, Scope) and id(vars(value)) in places.slots:
+        return ["scope", places.slots[id(vars(value))]]
+    if id(value) in places.slots and not isinstance(value, types.ModuleType):
+        return ["slot", places.slots[id(value)]]
+    if (reference := reference_to(value)) is not None:
+        return reference
+    places.obstacles.append(f"its result or side effects use a {type(value).__qualname__} that has no name")
+    return keep_live(value, places.live)

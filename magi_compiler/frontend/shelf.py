@@ -1,0 +1,138 @@
+"""A tag's programs and pieces: those in memory, and those on disk."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+
+from magi_compiler import backends
+from magi_compiler._torch import state
+from magi_compiler.cache import eviction, keys, layout, manifest
+from magi_compiler.cache.entries import BadEntry, Entry
+from magi_compiler.cache.keys import Ingredients
+from magi_compiler.cache.manifest import Listing
+from magi_compiler.cache.store import Store
+from magi_compiler.config import CompileConfig
+from magi_compiler.dims import DimSpec
+from magi_compiler.naming.digests import behaviour, digest
+from magi_compiler.naming.literals import try_source
+from magi_compiler.runtime.loaders import PieceFunction
+from magi_compiler.runtime.program import Artifact, Malformed, Program
+
+
+def _text(value: object) -> str:
+    uuid = getattr(value, "uuid", None)  # how Inductor's custom passes say what they are
+    return (
+        try_source(value)
+        or getattr(value, "name", None)
+        or f"#{behaviour(value, uuid() if callable(uuid) else None)[:12]}"
+    )
+
+
+def piece_ingredients(config: CompileConfig) -> Ingredients:
+    """What decides a piece's code, besides the piece itself."""
+    settings = {**config.keyed_fields(), **state.compiler_settings()}
+    if isinstance(config.inductor_options, dict):
+        settings.update(
+            {f"inductor_options[{name!r}]": value for name, value in settings.pop("inductor_options").items()}
+        )
+    build = f"{torch.__version__} ({torch.version.git_version[:10]}, CUDA {torch.version.cuda})"
+    return {**keys.machine_ingredients(), "torch": build, **{name: _text(value) for name, value in settings.items()}}
+
+
+def program_ingredients(config: CompileConfig, specs: Sequence[DimSpec]) -> Ingredients:
+    """Also what Dynamo takes for constants, and so does not guard."""
+    dims = ", ".join(f"{spec.path}{list(spec.dims)}{spec.span or ''}" for spec in specs)
+    found = {**piece_ingredients(config), "dynamic dims": dims or "none", "CUDA": str(torch.cuda.is_available())}
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        found["rank"] = f"{torch.distributed.get_rank()} of {torch.distributed.get_world_size()}"
+    return found
+
+
+class Shelf:
+    """The instances of a class share one, so a program that one of them traced or read serves the others."""
+
+    def __init__(self, tag: str, config: CompileConfig) -> None:
+        self.tag = tag
+        self.store = None if config.disable_cache else Store(config.cache_root_dir, config.trust_shared_cache)
+        self._programs: dict[str, tuple[Ingredients, Program]] = {}
+        self._artifacts: dict[str, Artifact] = {}
+        self._functions: dict[str, PieceFunction] = {}
+
+    def known_programs(self, ingredients: Ingredients) -> list[Program]:
+        """Those that have been linked in this process, newest first."""
+        return [program for made_of, program in reversed(self._programs.values()) if made_of == ingredients]
+
+    def listings(self) -> list[Listing]:
+        """The stored programs that are not yet in memory. Raises BadEntry if the manifest cannot be read."""
+        stored = [] if self.store is None else manifest.read(self.store, self.tag).listings
+        return [listing for listing in stored if listing.id not in self._programs]
+
+    def read_program(self, listing: Listing) -> Program:
+        assert self.store is not None
+        entry = self.store.read(layout.program_name(self.tag, listing.id))
+        return Program.from_parts(entry.data, entry.blobs)
+
+    def note_hit(self, listing: Listing, program: Program) -> None:
+        assert self.store is not None
+        self._programs[listing.id] = (listing.ingredients, program)
+        self.store.touch([*listing.needs, layout.program_name(self.tag, listing.id), layout.manifest_name(self.tag)])
+
+    def add_program(self, program: Program, ingredients: Ingredients, is_storable: bool, max_bytes: int) -> None:
+        data, blobs = program.to_parts()
+        identity = [json.dumps([data, ingredients]), program.entry.hex(), "" if is_storable else str(id(program))]
+        program_id = digest(*identity)
+        self._programs[program_id] = (ingredients, program)
+        if self.store is None:
+            return
+        if is_storable and self._store_missing(program.pieces):
+            if self.store.write(layout.program_name(self.tag, program_id), Entry(data, blobs)):
+                manifest.add(self.store, self.tag, Listing(program_id, ingredients, program.pieces))
+        eviction.evict(self.store, max_bytes)
+
+    def _store_missing(self, names: Sequence[str]) -> bool:
+        """A piece that this process has held in memory may since have been evicted or damaged on disk."""
+        assert self.store is not None
+        for name in names:
+            try:
+                self.store.read(name)
+            except BadEntry:
+                if not self.store.write(name, Entry(*self._artifacts[name].to_parts())):
+                    return False
+        self.store.touch(names)
+        return True
+
+    def locked(self, piece_keys: Sequence[str]) -> AbstractContextManager[None]:
+        return nullcontext() if self.store is None else self.store.locked("piece", piece_keys)
+
+    def artifacts_for(self, key: str, notes: list[str]) -> Iterator[tuple[str, Artifact]]:
+        folder = layout.piece_folder(key)
+        names = [name for name in self._artifacts if name.startswith(folder)]
+        for name in dict.fromkeys(names + ([] if self.store is None else self.store.names_in(folder))):
+            try:
+                yield name, self.artifact(name)
+            except BadEntry as problem:
+                notes.append(f"A stored piece is {problem}, so it is compiled again.")
+
+    def artifact(self, name: str) -> Artifact:
+        if name not in self._artifacts:
+            if self.store is None or not layout.is_entry_name(name):
+                raise BadEntry("missing")
+            entry = self.store.read(name)
+            try:
+                self._artifacts[name] = Artifact.from_parts(entry.data, entry.blobs)
+            except Malformed:
+                raise BadEntry("malformed") from None
+        return self._artifacts[name]
+
+    def add_piece(self, name: str, artifact: Artifact, is_storable: bool) -> None:
+        self._artifacts[name] = artifact
+        if self.store is not None and is_storable:
+            self.store.write(name, Entry(*artifact.to_parts()))
+
+    def load_piece(self, name: str) -> PieceFunction:
+        artifact = self.artifact(name)
+        if name not in self._functions or artifact.loader == "script":  # a script holds its ops, which may be new
+            self._functions[name] = backends.load(artifact)
+        return self._functions[name]

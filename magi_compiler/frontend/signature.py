@@ -1,0 +1,58 @@
+"""Binding a call's arguments to roots, so that `f(x, y=1)`, `f(x, 1)` and `f(x)` share a variant."""
+
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+_Parameter = inspect.Parameter
+_FUNCTION = "magi_function"
+_ANYTHING = inspect.Signature(
+    [_Parameter("args", _Parameter.VAR_POSITIONAL), _Parameter("kwargs", _Parameter.VAR_KEYWORD)]
+)
+_PASSED = {_Parameter.VAR_POSITIONAL: "*{0}", _Parameter.KEYWORD_ONLY: "{0}={0}", _Parameter.VAR_KEYWORD: "**{0}"}
+
+
+class Signature:
+    """The roots of a call are the function and then one value for each of its parameters."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        is_plain = isinstance(function, types.FunctionType)
+        # A function made from the code alone shows the true parameters, whatever `__signature__` or `__wrapped__` claim.
+        self.code = function.__code__ if is_plain else None
+        self.defaults = function.__defaults__ if is_plain else None
+        self.keyword_defaults = function.__kwdefaults__ if is_plain else None
+        names, bind, self.entry = _generated(self.code)
+        self.names = [getattr(function, "__name__", "function"), *names]
+        self.bind = types.FunctionType(bind.__code__, {_FUNCTION: function}, None, self.defaults)
+        self.bind.__kwdefaults__ = self.keyword_defaults
+        self.bind.__qualname__ = getattr(function, "__qualname__", "function")  # for the TypeError of a bad call
+
+    def is_current(self, function: Any) -> bool:
+        return function is self.function and (
+            self.code is None
+            or (
+                function.__code__ is self.code
+                and function.__defaults__ is self.defaults
+                and function.__kwdefaults__ is self.keyword_defaults
+            )
+        )
+
+
+@functools.lru_cache(maxsize=256)
+def _generated(code: types.CodeType | None) -> tuple[list[str], types.FunctionType, types.FunctionType]:
+    """The parameter names, a function from arguments to roots, and one from roots to the call, for Dynamo to trace."""
+    signature = _ANYTHING
+    if code is not None:
+        signature = inspect.signature(
+            types.FunctionType(code, {}, closure=tuple(types.CellType() for _ in code.co_freevars))
+        )
+    names = list(signature.parameters)
+    roots = ", ".join([_FUNCTION, *names])
+    passed = ", ".join(_PASSED.get(p.kind, "{0}").format(p.name) for p in signature.parameters.values())
+    scope: dict[str, Any] = {}
+    source = f"def bind{signature}: return ({roots},)\ndef entry({roots}): return {_FUNCTION}({passed})"
+    exec(compile(source, "<magi_compiler entry>", "exec"), scope)
+    return names, scope["bind"], scope["entry"]

@@ -1,0 +1,272 @@
+"""The callables that stand in for decorated functions and methods.
+
+Each passes straight to the original while Dynamo traces it, so a target inside another trace is inlined.
+"""
+
+import copy
+import dataclasses
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+
+from magi_compiler.config import CompileConfig, chosen_fields, get_compile_config
+from magi_compiler.dims import DimSpec
+from magi_compiler.errors import MagiError
+from magi_compiler.frontend.target import Family, Options, Target
+
+PICKLE_VERSION = 1
+TARGETS_ATTRIBUTE = "_magi_targets"
+
+
+class CompiledFunction:
+    """A decorated function. In a class it binds like one, and each instance then has its own variants."""
+
+    def __init__(self, function: Callable[..., Any], options: Options, config: CompileConfig | None) -> None:
+        """Without a `config`, each instance takes its own copy of the global settings."""
+        functools.update_wrapper(self, function, updated=())
+        vars(self).update(
+            {
+                name: value
+                for name, value in vars(function).items()
+                if name not in vars(self) and not name.startswith("_torchdynamo")
+            }
+        )
+        self.original = function
+        self.family = Family(options)
+        self.config = config
+        self.key = f"{self.__module__}.{getattr(function, '__qualname__', options.tag)}".replace(
+            "__mp_main__", "__main__"
+        )
+        self._target: Target | None = None
+        self._owner: type | None = None
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._owner = owner
+        self.key = f"{owner.__module__}.{owner.__qualname__}.{name}".replace("__mp_main__", "__main__")
+
+    @property
+    def target(self) -> Target:
+        if self._target is None:
+            with self.family.lock:
+                self._target = self._target or Target(self.family, self.config or self.family.options.config())
+        return self._target
+
+    def target_for(self, instance: Any) -> Target:
+        try:
+            target = instance.__dict__[TARGETS_ATTRIBUTE].targets[self.key]
+            if target.family is self.family:
+                return target  # type: ignore[no-any-return]
+        except (AttributeError, KeyError):
+            pass
+        if type(getattr(instance, "__dict__", None)) is not dict:
+            return self.target
+        with self.family.lock:
+            return instance.__dict__.setdefault(TARGETS_ATTRIBUTE, InstanceTargets()).attach(self)  # type: ignore[no-any-return]
+
+    def _target_of_call(self, args: tuple[Any, ...]) -> Target:
+        is_method_call = self._owner is not None and args and isinstance(args[0], self._owner)
+        return self.target_for(args[0]) if is_method_call else self._target or self.target
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return self.original(*args, **kwargs)
+        return self._target_of_call(args).call(self.original, args, kwargs)
+
+    def compiled(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Call the compiled code, whatever `enable_if` says."""
+        if is_dynamo_compiling():
+            return self.original(*args, **kwargs)
+        return self._target_of_call(args).call_compiled(self.original, args, kwargs)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if instance is None:
+            return self
+        if is_dynamo_compiling():
+            return self.original.__get__(instance)
+        return BoundMethod(self, instance)
+
+    def __repr__(self) -> str:
+        return f"<magi_compile of {self.original!r}>"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledFunction":
+        return self  # as for any function
+
+    def __reduce__(self) -> Any:
+        found: Any = sys.modules.get(self.__module__)
+        for name in getattr(self, "__qualname__", "").split("."):
+            found = getattr(found, name, None)
+        if found is self:
+            return self.__qualname__
+        return restore_function, (self.original, _saved(self.target))
+
+
+class _Method:
+    """What the two kinds of bound wrapper share."""
+
+    __self__: Any
+
+    def parts(self) -> tuple[Target, Callable[..., Any]]:
+        """The target, and the function that takes the instance first."""
+        raise NotImplementedError
+
+    @property
+    def original(self) -> Callable[..., Any]:
+        return types.MethodType(self.parts()[1], self.__self__)
+
+    __wrapped__ = original
+
+    def compiled(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Call the compiled code, whatever `enable_if` says."""
+        if is_dynamo_compiling():
+            return self(*args, **kwargs)
+        target, function = self.parts()
+        return target.call_compiled(function, (self.__self__, *args), kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("__name__", "__qualname__", "__annotations__", "__code__", "__defaults__", "__kwdefaults__"):
+            return getattr(self.parts()[1], name)
+        raise AttributeError(f"a compiled method has no attribute {name!r}")
+
+    def __init_subclass__(cls) -> None:
+        cls.__doc__ = property(lambda self: self.parts()[1].__doc__)  # type: ignore[assignment]
+
+    def __repr__(self) -> str:
+        return f"<magi_compile of {type(self.__self__).__name__}.{self.__name__}>"
+
+
+class BoundMethod(_Method):
+    # What `instance.forward` gives where the class holds a CompiledFunction.
+
+    def __init__(self, function: CompiledFunction, instance: Any) -> None:
+        self.__func__ = function
+        self.__self__ = instance
+
+    def parts(self) -> tuple[Target, Callable[..., Any]]:
+        return self.__func__.target_for(self.__self__), self.__func__.original
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        function, instance = self.__func__, self.__self__
+        if is_dynamo_compiling():
+            return function.original(instance, *args, **kwargs)
+        return function.target_for(instance).call(function.original, (instance, *args), kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, BoundMethod) and other.__func__ is self.__func__ and other.__self__ is self.__self__
+
+    def __hash__(self) -> int:
+        return hash((self.__func__, id(self.__self__)))
+
+    def __reduce__(self) -> Any:
+        return BoundMethod, (self.__func__, self.__self__)
+
+
+class InstanceMethod(_Method):
+    # The method of one object. With no `function` it follows the class's method, as the undecorated object would.
+
+    def __init__(self, instance: Any, name: str, function: Callable[..., Any] | None, target: Target) -> None:
+        self.__self__ = instance
+        self.name = name
+        self.function = function
+        self.target = target
+
+    def _function(self) -> Callable[..., Any]:
+        function = self.function or getattr(type(self.__self__), self.name)
+        return function.original if isinstance(function, CompiledFunction) else function
+
+    def parts(self) -> tuple[Target, Callable[..., Any]]:
+        return self.target, self._function()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return self._function()(self.__self__, *args, **kwargs)
+        return self.target.call(self._function(), (self.__self__, *args), kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "InstanceMethod":
+        twin = memo[id(self)] = InstanceMethod(
+            None, self.name, self.function, Target(self.target.family, self.target.config)
+        )
+        twin.__self__ = copy.deepcopy(self.__self__, memo)
+        return twin
+
+    def __reduce__(self) -> Any:
+        on_class = inspect.getattr_static(type(self.__self__), self.name, None)
+        function = None if self.function in (on_class, getattr(on_class, "original", None)) else self.function
+        return restore_method, (self.__self__, self.name, function, _saved(self.target))
+
+
+class InstanceTargets:
+    """An instance's targets, kept in its `__dict__`. A copy or a pickle keeps their settings, and finds programs anew."""
+
+    def __init__(self, version: int = PICKLE_VERSION, chosen: dict[str, dict[str, Any]] | None = None) -> None:
+        _check_version(version)
+        self.targets: dict[str, Target] = {}
+        self.chosen = chosen or {}
+
+    def attach(self, function: CompiledFunction) -> Target:
+        target = self.targets.get(function.key)
+        if target is None or target.family is not function.family:
+            if function.key in self.chosen:
+                config = _restored_config(self.chosen.pop(function.key))
+            else:
+                config = function.config or function.family.options.config()
+            target = self.targets[function.key] = Target(function.family, config)
+        return target
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "InstanceTargets":
+        twin = InstanceTargets(chosen=dict(self.chosen))
+        twin.targets = {key: Target(target.family, target.config) for key, target in self.targets.items()}
+        return twin
+
+    def __reduce__(self) -> Any:
+        chosen = {key: chosen_fields(target.config) for key, target in self.targets.items()}
+        return InstanceTargets, (PICKLE_VERSION, {**self.chosen, **chosen})
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, InstanceTargets)  # so that comparing two objects' `__dict__`s ignores it
+
+    __hash__ = None  # type: ignore[assignment]
+
+
+def _saved(target: Target) -> dict[str, Any]:
+    options = target.family.options
+    specs = None if options.dims is None else [dataclasses.astuple(spec) for spec in options.dims]
+    config = chosen_fields(target.config)
+    return {
+        "version": PICKLE_VERSION,
+        "tag": options.tag,
+        "dims": specs,
+        "enable_if": options.enable_if,
+        "config": config,
+    }
+
+
+def _check_version(version: int) -> None:
+    if version != PICKLE_VERSION:
+        raise MagiError(f"This object was pickled by a later magi_compiler (format {version}). Upgrade to load it.")
+
+
+def _restored_config(chosen: dict[str, Any]) -> CompileConfig:
+    return CompileConfig(**{**get_compile_config().model_dump(), **chosen})
+
+
+def _restored_target(saved: dict[str, Any]) -> Target:
+    _check_version(saved["version"])
+    specs = None if saved["dims"] is None else tuple(DimSpec(*fields) for fields in saved["dims"])
+    return Target(Family(Options(saved["tag"], specs, saved["enable_if"], None)), _restored_config(saved["config"]))
+
+
+# Pickles name these two functions, BoundMethod and InstanceTargets: their names and parameters must stay.
+def restore_function(function: Callable[..., Any], saved: dict[str, Any]) -> CompiledFunction:
+    target = _restored_target(saved)
+    return CompiledFunction(function, target.family.options, target.config)
+
+
+def restore_method(
+    instance: Any, name: str, function: Callable[..., Any] | None, saved: dict[str, Any]
+) -> InstanceMethod:
+    return InstanceMethod(instance, name, function, _restored_target(saved))

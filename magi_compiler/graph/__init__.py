@@ -1,0 +1,1 @@
+"""From Dynamo's graph to pieces, and the glue that calls them."""

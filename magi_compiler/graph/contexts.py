@@ -1,0 +1,58 @@
+"""The `with` blocks that Dynamo recorded as pairs of nodes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from magi_compiler.graph import nodes
+
+# Contexts that the glue can hold open across a cut, by the name of the node that enters them.
+MANAGERS: dict[str, Callable[..., Any]] = {
+    "_set_grad_enabled": torch.set_grad_enabled,
+    "_enter_autocast": torch.autocast,
+    "_enter_inference_mode": torch.inference_mode,
+}
+_EXITS = ("_exit_autocast", "_exit_inference_mode")
+_STATELESS = ("_assert", "_check", "sym_constrain_range", "_constrain_as", "getitem")
+
+
+@dataclass
+class Contexts:
+    # Each entering node, with the node that leaves its context. A bare `set_grad_enabled(...)` has none.
+    exits: dict[Node, Node | None] = field(default_factory=dict)
+    # First and last node of each stretch under any other state, such as vmap or sdpa_kernel. It is never cut.
+    zones: list[tuple[Node, Node]] = field(default_factory=list)
+
+
+def find_contexts(graph: Graph) -> Contexts:
+    found = Contexts()
+    stack: list[Node] = []
+    zones: dict[str, tuple[Node, Node]] = {}
+    for node in graph.nodes:
+        name = nodes.name_of(node) if node.op == "call_function" else None
+        if name in _EXITS:
+            enter = node.args[0]
+            assert isinstance(enter, Node)
+            found.exits[enter] = node
+            del stack[stack.index(enter) :]
+        elif name == "_set_grad_enabled" and stack and stack[-1].target is node.target and stack[-1].args != node.args:
+            found.exits[stack.pop()] = node
+        elif name in MANAGERS:
+            found.exits[node] = None
+            stack.append(node)
+        elif name is not None and not name.startswith(_STATELESS) and _changes_state(node):
+            # A `with` block ends in the module call in which it began.
+            call = next(reversed(nodes.module_calls(node)), "")
+            zones[call] = (zones.get(call, (node,))[0], node)
+    found.zones = list(zones.values())
+    return found
+
+
+def _changes_state(node: Node) -> bool:
+    if "_nesting" in nodes.name_of(node) or "_dual_level" in nodes.name_of(node):
+        return True
+    involved = (node, *node.all_input_nodes)
+    return not nodes.is_scalar(node) and not any(nodes.tensors_in(nodes.value_of(each)) for each in involved)

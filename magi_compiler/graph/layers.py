@@ -1,0 +1,62 @@
+"""Finding the repeats of a layer from the module calls that Dynamo recorded."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.fx import Node
+
+from magi_compiler.graph import nodes
+
+# Inside a repeated layer, its own repeats are cut only if they are most of it: blocks in a stage, not norms in a block.
+_INNER_SHARE = 0.7
+_IN_CONTAINER = re.compile(r"(\]|\.\d+|'\d+'\))$")
+
+
+@dataclass
+class _Call:
+    path: str
+    kind: Any
+    start: int
+    end: int
+    children: dict[str, "_Call"] = field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        return self.end - self.start
+
+
+def layer_cuts(order: Sequence[Node]) -> set[int]:
+    """The positions in `order` before which to cut."""
+    root = _Call("", None, 0, len(order))
+    for position, node in enumerate(order):
+        call = root
+        for key, (path, kind) in nodes.module_calls(node).items():
+            if key not in call.children:
+                call.children[key] = _Call(path, kind, position, position)
+            call = call.children[key]
+            call.end = position + 1
+    return _cuts(root, inside_layer=False)
+
+
+def _cuts(parent: _Call, inside_layer: bool) -> set[int]:
+    by_kind = defaultdict(list)
+    for call in parent.children.values():
+        by_kind[call.kind].append(call)
+    cuts: set[int] = set()
+    for calls in by_kind.values():
+        is_layer = _are_layers(calls) and (not inside_layer or sum(c.size for c in calls) >= _INNER_SHARE * parent.size)
+        if is_layer:  # what runs between two repeats goes with the earlier one
+            cuts |= {call.start for call in calls} | {calls[-1].end}
+        for call in calls:
+            cuts |= _cuts(call, inside_layer or is_layer)
+    return cuts
+
+
+def _are_layers(calls: list[_Call]) -> bool:
+    """Repeats that are worth a piece each. Two norms or three projections under their own names are not."""
+    if len(calls) < 2 or any(call.size < 2 for call in calls):
+        return False
+    return all(call.children or _IN_CONTAINER.search(call.path) for call in calls) or len({c.path for c in calls}) == 1

@@ -1,0 +1,124 @@
+"""What can be told about one node of Dynamo's graph."""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from magi_compiler._torch import library
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+SCALARS = (*SYMBOLIC, int, float)
+
+_SHAPE_QUERIES = {
+    *("size", "stride", "numel", "nelement", "storage_offset", "dim", "len", "getattr"),
+    *("sym_size", "sym_stride", "sym_numel", "sym_storage_offset"),
+}
+_IN_PLACE_OPERATORS = {
+    *("setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "imatmul"),
+    *("iand", "ior", "ixor", "ilshift", "irshift"),
+}
+_METADATA_WRITES = {
+    *("t_", "transpose_", "squeeze_", "unsqueeze_", "resize_", "resize_as_", "as_strided_", "set_", "swapaxes_"),
+    *("swapdims_", "requires_grad_", "detach_", "_set_data", "retain_grad"),
+}
+_RANDOM = (
+    "rand",
+    "dropout",
+    "bernoulli",
+    "normal",
+    "uniform",
+    "multinomial",
+    "poisson",
+    "exponential",
+    "gumbel",
+    "rrelu",
+)
+
+
+def value_of(node: Node) -> Any:
+    return node.meta.get("example_value", node.meta.get("val"))
+
+
+def name_of(node: Node) -> str:
+    if library.is_op(node.target):
+        return library.qualified_name(node.target).partition("::")[2]
+    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+
+
+def op_name(node: Node) -> str | None:
+    """The qualified name of the op that the node calls. `F.gelu` and `x.softmax()` count as ATen's ops."""
+    if library.is_op(node.target):
+        return library.qualified_name(node.target)
+    module = getattr(node.target, "__module__", None) or ""
+    is_torchs = node.op == "call_function" and module.startswith(("torch", "_operator"))
+    return f"aten::{name_of(node)}" if is_torchs or node.op == "call_method" else None
+
+
+def is_tensor(node: Node) -> bool:
+    return isinstance(value_of(node), torch.Tensor)
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, tuple | list):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
+def is_item_access(node: Node) -> bool:
+    """`results[0]`, on the tuple that another node returned."""
+    if node.target is not operator.getitem or not isinstance(node.args[0], Node):
+        return False
+    return isinstance(value_of(node.args[0]), tuple | list) and isinstance(node.args[1], int)
+
+
+def is_scalar(node: Node) -> bool:
+    """A number, or a tuple of them such as a shape."""
+    value = value_of(node)
+    if isinstance(value, tuple | list):
+        return all(isinstance(item, SCALARS) for item in value) and (bool(value) or isinstance(value, torch.Size))
+    return isinstance(value, SCALARS)
+
+
+def reads_data(node: Node) -> bool:
+    """Whether a scalar comes from the values of a tensor, as with `.item()`, or from some other op."""
+    if name_of(node) in _SHAPE_QUERIES:
+        return False
+    is_foreign = library.is_op(node.target) and not library.is_builtin_op(node.target)
+    return is_foreign or any(tensors_in(value_of(source)) for source in node.all_input_nodes)
+
+
+def written_by(node: Node) -> list[Node]:
+    """The arguments that the node's name or schema says it writes to."""
+    if node.op not in ("call_function", "call_method"):
+        return []
+    written: list[Any] = [node.kwargs.get("out")]
+    name = name_of(node)
+    if (schema := library.schema_of(node.target)) is not None:
+        given = {**dict(zip((argument.name for argument in schema.arguments), node.args, strict=False)), **node.kwargs}
+        written += [given.get(each.name) for each in schema.arguments if each.alias_info and each.alias_info.is_write]
+    elif name in _IN_PLACE_OPERATORS or (
+        name.endswith("_") and name not in ("and_", "or_", "not_") and name[-2] != "_"
+    ):
+        written += node.args[:1]
+    elif name in ("batch_norm", "instance_norm"):  # their running statistics change without a new version
+        written += node.args[1:3] if any(each is True for each in (*node.args[5:6], *node.kwargs.values())) else ()
+    if node.kwargs.get("inplace"):
+        written += node.args[:1]
+    found: list[Node] = []
+    torch.fx.map_arg(written, found.append)  # type: ignore[arg-type]
+    return found
+
+
+def writes_metadata(node: Node) -> bool:
+    return node.op != "placeholder" and name_of(node) in _METADATA_WRITES
+
+
+def may_draw_random(node: Node) -> bool:
+    return any(word in name_of(node) for word in _RANDOM)
+
+
+def module_calls(node: Node) -> dict[str, tuple[str, Any]]:
+    """The module calls that the node is inside, outermost first: call id to (path, class)."""
+    return node.meta.get("nn_module_stack") or {}

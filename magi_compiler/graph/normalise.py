@@ -1,0 +1,72 @@
+"""Rewrites that make Dynamo's graph safe to cut anywhere."""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from magi_compiler._torch import shapes
+from magi_compiler.graph import nodes
+from magi_compiler.graph.nodes import value_of
+
+_NO_OPS_WHEN_SAME = {"to", "contiguous", "float", "half", "bfloat16", "double", "long", "type", "type_as", "dropout"}
+
+
+def normalise(graph: Graph) -> None:
+    for node in list(graph.nodes):
+        if node.op == "call_function" and nodes.name_of(node) == "_log_api_usage_once":
+            graph.erase_node(node)
+        elif isinstance(value_of(node), tuple | list) and not nodes.is_scalar(node):
+            _unpack(graph, node)
+    _bypass_returned_arguments(graph)
+
+
+def _unpack(graph: Graph, node: Node) -> None:
+    """Take the items of a tuple right after its producer, so that no tuple crosses a cut."""
+    for user in list(node.users):
+        if nodes.is_item_access(user):
+            node.append(user)
+            user.meta["nn_module_stack"] = nodes.module_calls(node)
+        else:
+            items = tuple(
+                _follow(graph, node, item, operator.getitem, index) for index, item in enumerate(value_of(node))
+            )
+            user.args, user.kwargs = torch.fx.map_arg((user.args, user.kwargs), lambda n: items if n is node else n)  # noqa: B023
+
+
+def _follow(graph: Graph, node: Node, value: Any, function: Any, index: int) -> Node:
+    with graph.inserting_after(node):
+        added = graph.call_function(function, (node, index))
+    added.meta.update(example_value=value, nn_module_stack=nodes.module_calls(node))
+    return added
+
+
+def _bypass_returned_arguments(graph: Graph) -> None:
+    """`x.add_(1)` and an idle `x.to(...)` return `x` itself. Use `x`, so that every alias left is a true view."""
+    first: dict[int, Node] = {}
+    for node in list(graph.nodes):
+        if nodes.is_tensor(node) and (original := first.setdefault(id(value_of(node)), node)) is not node:
+            if node.op != "placeholder":
+                node.replace_all_uses_with(original)
+                if nodes.name_of(node) in _NO_OPS_WHEN_SAME and not nodes.written_by(node):
+                    graph.erase_node(node)
+
+
+def define_symbols(graph: Graph) -> dict[Any, Node]:
+    """For each size symbol, the node whose value it is. One is added where a tensor's shape introduces the symbol."""
+    definitions: dict[Any, Node] = {}
+    inputs = [node for node in graph.find_nodes(op="placeholder") if not nodes.is_tensor(node)]
+    for node in [*inputs, *graph.nodes]:
+        value = value_of(node)
+        if (symbol := shapes.as_symbol(value)) is not None:
+            definitions.setdefault(symbol, node)
+        elif isinstance(value, torch.Tensor) and value.layout is torch.strided:
+            for query, extents in (
+                (torch.ops.aten.sym_size.int, value.shape),
+                (torch.ops.aten.sym_stride.int, value.stride()),
+            ):
+                for dim, extent in enumerate(extents):
+                    if (symbol := shapes.as_symbol(extent)) is not None and symbol not in definitions:
+                        definitions[symbol] = _follow(graph, node, extent, query, dim)
+    return definitions

@@ -1,0 +1,117 @@
+"""A piece, and the fingerprint that equal pieces share."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from magi_compiler._torch import shapes, state
+from magi_compiler.graph.printer import Constant, print_graph
+from magi_compiler.naming.digests import digest
+from magi_compiler.naming.references import Script, dependency_of, reference_to
+
+Mode = tuple[Any, tuple[Any, ...]]  # a context manager and its arguments
+
+
+@dataclass
+class Piece:
+    graph: Graph
+    examples: list[Any]  # a fake value for each input; the first are the size symbols
+    symbols: list[torch.SymInt]
+    modes: tuple[Mode, ...]  # the contexts that the glue holds open around it
+    needs_grad: bool
+    obstacle: str | None = None  # why no compiler can take it
+
+    @contextmanager
+    def in_modes(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for manager, arguments in self.modes:
+                stack.enter_context(manager(*arguments))
+            yield
+
+    @functools.cached_property
+    def printed(self) -> tuple[str, dict[str, Any]]:
+        return print_graph(self.graph, boxed=True)
+
+    def script(self) -> Script:
+        return Script.of(*self.printed, [])
+
+    def callees(self) -> list[Any]:
+        return list(_callees(self.printed[1]))
+
+    def dependencies(self) -> set[str]:
+        return {name for name in map(dependency_of, self.callees()) if name is not None}
+
+    def fingerprint(self, dependencies: Mapping[str, str]) -> str | None:
+        """Covers the code, the inputs' metadata and the modes. None if the piece uses an object that has no name."""
+        names = [_name(value) for value in self.printed[1].values()]
+        if None in names:
+            return None
+        with self.in_modes():
+            ambient = sorted(state.describe_state().items())
+        digests = [dependencies[name] for name in sorted(self.dependencies())]
+        return digest(
+            self.printed[0], repr((names, digests, ambient)), *shapes.describe_inputs(self.examples, self.symbols)
+        )
+
+    def module(self) -> GraphModule:
+        return _as_module(self.graph)
+
+
+def _printed_subgraph(module: GraphModule) -> tuple[str, dict[str, Any]]:
+    return print_graph(_with_constants(module), boxed=False)
+
+
+def _with_constants(module: GraphModule) -> Graph:
+    graph = Graph()
+    copies: dict[Node, Node] = {}
+    for node in module.graph.nodes:
+        copies[node] = copy_node(graph, node, copies.__getitem__, module)
+    return graph
+
+
+def copy_node(graph: Graph, node: Node, argument: Any, owner: GraphModule) -> Node:
+    """Copy without Dynamo's metadata, whose fake values belong to another trace than the backend's."""
+    if node.op == "get_attr":
+        assert isinstance(node.target, str)
+        return graph.call_function(Constant(functools.reduce(getattr, node.target.split("."), owner)))
+    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), argument)
+    return graph.create_node(node.op, node.target, args, kwargs, name="v")
+
+
+def _as_module(source: Graph) -> GraphModule:
+    root, graph = torch.nn.Module(), Graph()
+    copies: dict[Node, Node] = {}
+    for index, node in enumerate(source.nodes):
+        if isinstance(node.target, Constant):
+            value = node.target.value
+            if isinstance(value, GraphModule):
+                value = _as_module(_with_constants(value))
+                value.meta.update(shapes.subgraph_options(node.target.value))
+            setattr(root, f"constant{index}", value)
+            copies[node] = graph.get_attr(f"constant{index}")
+        elif node.op == "placeholder":
+            copies[node] = graph.placeholder(f"input{index}")
+        else:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+    return GraphModule(root, graph)
+
+
+def _callees(objects: dict[str, Any]) -> Iterator[Any]:
+    for value in objects.values():
+        if isinstance(value, GraphModule):
+            yield from _callees(_printed_subgraph(value)[1])
+        else:
+            yield value
+
+
+def _name(value: Any) -> Any:
+    if not isinstance(value, GraphModule):
+        return reference_to(value)
+    source, objects = _printed_subgraph(value)
+    names = [_name(inner) for inner in objects.values()]
+    return None if None in names or shapes.subgraph_options(value) else [source, names]

@@ -1,0 +1,211 @@
+"""Deciding where each node runs: in a piece, in the glue between pieces, or again wherever it is needed."""
+
+import enum
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Graph, Node
+
+from magi_compiler._torch import shapes
+from magi_compiler.graph import nodes
+from magi_compiler.graph.contexts import find_contexts
+from magi_compiler.graph.layers import layer_cuts
+from magi_compiler.graph.memory import Memory
+from magi_compiler.graph.nodes import value_of
+from magi_compiler.graph.normalise import define_symbols, normalise
+
+# With a 0-d tensor in place of a Python float, these give the same values and the same dtype.
+_TAKE_FLOAT_TENSORS = {
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "div",
+    "iadd",
+    "isub",
+    "imul",
+    "itruediv",
+    "add_",
+    "sub_",
+    "mul_",
+    "div_",
+}
+
+
+class Role(enum.Enum):
+    INPUT = enum.auto()
+    COMPUTE = enum.auto()  # stays where it is, in a piece
+    GLUE = enum.auto()  # stays where it is, and runs as in eager
+    SIZE = enum.auto()  # an expression of the input sizes, which the glue evaluates
+    HOST = enum.auto()  # arithmetic on a Python float that changes between calls, which the glue repeats exactly
+    DERIVED = enum.auto()  # a view or a scalar with no effect, made again in each piece that uses it
+
+
+@dataclass
+class Segment:
+    nodes: list[Node]
+    is_piece: bool
+
+
+class Plan:
+    """Views are DERIVED so that a piece receives each storage once, and may write to it as eager would."""
+
+    def __init__(
+        self, graph: Graph, boundaries: Collection[str], split_layers: bool, aliased: Iterable[set[int]]
+    ) -> None:
+        """`aliased` lists the sets of input positions whose memory overlaps."""
+        # After `x.t_()` or `x.requires_grad_()`, a node's example no longer shows what it was when it was made.
+        is_cuttable = not any(map(nodes.writes_metadata, graph.nodes))
+        self.contexts = find_contexts(graph)
+        if is_cuttable:
+            normalise(graph)
+        self.definitions = define_symbols(graph)
+        self.memory = Memory(graph)
+        self.inputs: list[Node] = graph.find_nodes(op="placeholder")
+        self.output: Node = graph.find_nodes(op="output")[0]
+        self.order = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
+        self.needs_grad = any(t.requires_grad for node in self.order for t in nodes.tensors_in(value_of(node)))
+        self._position = {node: position for position, node in enumerate(self.order)}
+        self._boundaries = boundaries if is_cuttable else ()
+        self._contested = self._contested_storages(aliased)
+        self._from_data: set[Node] = set()
+        self._host_floats: set[Node] = set()
+        self.roles = dict.fromkeys(self.inputs, Role.INPUT)
+        for node in self.order:
+            self.roles[node] = self._role(node)
+        cuts = layer_cuts(self.order) if split_layers else set()
+        zones = [range(self._position[first], self._position[last] + 1) for first, last in self.contexts.zones]
+        self._settle_zones(zones if is_cuttable else [range(len(self.order))], cuts)
+        self._lift_contexts(cuts)
+        self.segments = self._segments(cuts)
+        self.segment_of = {node: index for index, segment in enumerate(self.segments) for node in segment.nodes}
+        self._keep_sole_views()
+
+    def written_inputs(self) -> list[int]:
+        return [position for position, node in enumerate(self.inputs) if self.memory.is_written(node)]
+
+    def _contested_storages(self, aliased: Iterable[set[int]]) -> set[int]:
+        """Memory that is written and arrives through several inputs. Compiled code would take them for separate."""
+        groups = [[self.inputs[position] for position in group] for group in aliased]
+        written = (group for group in groups if any(map(self.memory.is_written, group)))
+        return {self.memory.storage[node] for group in written for node in group if node in self.memory.storage}
+
+    def _role(self, node: Node) -> Role:
+        if node.op == "get_attr":
+            return Role.DERIVED
+        is_boundary = nodes.op_name(node) in self._boundaries
+        if nodes.is_item_access(node) and not nodes.is_scalar(node.all_input_nodes[0]):
+            self._note_scalar(node)
+            return self.roles[node.all_input_nodes[0]]
+        if nodes.is_scalar(node) and not is_boundary:
+            return self._scalar_role(node)
+        if node in self.memory.views and not is_boundary and nodes.name_of(node) != "as_strided":
+            # A view of a weight taken under no_grad passes no gradient on, and one taken again outside would.
+            toggles_grad = self.needs_grad and any(nodes.name_of(n) != "_enter_autocast" for n in self.contexts.exits)
+            base = value_of(self.memory.owner[self.memory.storage[node]])
+            if not (toggles_grad and base.requires_grad and self._under_other_grad_mode(node)):
+                return Role.DERIVED
+        self._note_scalar(node)
+        must_run_eagerly = (
+            nodes.name_of(node) == "as_strided"  # its offset counts from the start of the real storage
+            or self.memory.touches(node, self._contested)
+            or (not self._host_floats.isdisjoint(node.all_input_nodes) and not self._takes_float_tensor(node))
+        )
+        return Role.GLUE if is_boundary or must_run_eagerly else Role.COMPUTE
+
+    def _under_other_grad_mode(self, node: Node) -> bool:
+        return any(
+            self._position[enter] < self._position[node] < (self._position[leave] if leave else len(self.order))
+            for enter, leave in self.contexts.exits.items()
+            if nodes.name_of(enter) != "_enter_autocast"
+        )
+
+    def _note_scalar(self, node: Node) -> None:
+        if nodes.is_scalar(node):
+            self._from_data.add(node)
+            if isinstance(value_of(node), torch.SymFloat):
+                self._host_floats.add(node)
+
+    def _scalar_role(self, node: Node) -> Role:
+        value, sources = value_of(node), node.all_input_nodes
+        if nodes.reads_data(node):
+            self._note_scalar(node)
+            if not isinstance(value, torch.SymFloat):
+                return Role.GLUE if self.memory.touches(node, self._contested) else Role.COMPUTE
+            is_argument = all(source.op == "placeholder" and not self.memory.is_written(source) for source in sources)
+            return Role.HOST if is_argument else Role.GLUE
+        if not self._host_floats.isdisjoint(sources):
+            self._host_floats.add(node)
+            return Role.HOST
+        if (symbol := shapes.as_symbol(value)) is not None and self.definitions.get(symbol) is node:
+            self._from_data.add(node)
+            source_role = self.roles[sources[0]]
+            return {Role.INPUT: Role.HOST, Role.DERIVED: Role.COMPUTE}.get(source_role, source_role)
+        if not self._from_data.isdisjoint(sources) or shapes.depends_on_data(value):
+            self._from_data.add(node)
+            return Role.DERIVED
+        sizes = value if isinstance(value, tuple | list) else [value]
+        return Role.SIZE if all(type(size) in (int, torch.SymInt) for size in sizes) else Role.DERIVED
+
+    def _takes_float_tensor(self, node: Node) -> bool:
+        if nodes.name_of(node) not in _TAKE_FLOAT_TENSORS or len(node.all_input_nodes) != 2 or node.kwargs:
+            return False
+        values = [value_of(source) for source in node.all_input_nodes]
+        tensors = nodes.tensors_in(values)
+        has_float = any(isinstance(value, torch.SymFloat) for value in values)
+        return has_float and len(tensors) == 1 and tensors[0].is_floating_point() and tensors[0].dim() > 0
+
+    def _settle_zones(self, zones: list[range], cuts: set[int]) -> None:
+        """A zone is compiled whole or not at all."""
+        changed = True
+        while changed:
+            changed = False
+            for zone in zones:
+                cuts -= set(zone[1:])
+                members = [self.order[position] for position in zone]
+                role = Role.GLUE if any(self.roles[node] is Role.GLUE for node in members) else Role.COMPUTE
+                for node in members:
+                    is_movable = node in self.memory.views and self.roles[node] is Role.DERIVED
+                    if (is_movable or self.roles[node] is Role.COMPUTE) and self.roles[node] is not role:
+                        self.roles[node], changed = role, True
+
+    def _lift_contexts(self, cuts: set[int]) -> None:
+        """A context with a cut inside it is entered and left by the glue. Inner ones are settled first."""
+        spans = []
+        for enter, leave in self.contexts.exits.items():
+            if leave is None:
+                self.roles[enter] = Role.GLUE
+            else:
+                spans.append(range(self._position[enter], self._position[leave] + 1))
+        for span in sorted(spans, key=len):
+            if not cuts.isdisjoint(span[1:]) or any(self.roles[self.order[position]] is Role.GLUE for position in span):
+                self.roles[self.order[span[0]]] = self.roles[self.order[span[-1]]] = Role.GLUE
+
+    def _segments(self, cuts: set[int]) -> list[Segment]:
+        segments = [Segment([], is_piece=True)]
+        for position, node in enumerate(self.order):
+            role = self.roles[node]
+            if role in (Role.GLUE, Role.COMPUTE) and segments[-1].is_piece != (role is Role.COMPUTE):
+                segments.append(Segment([], is_piece=role is Role.COMPUTE))
+            elif position in cuts or (role is Role.DERIVED and not segments[-1].is_piece):
+                segments.append(Segment([], is_piece=True))
+            segments[-1].nodes.append(node)
+        return segments
+
+    def _keep_sole_views(self) -> None:
+        """A piece returns a view itself, not its base, when nothing else of that storage leaves the piece."""
+        leaving = defaultdict(set)
+        for user in (*self.order, self.output):
+            for node in user.all_input_nodes:
+                storage = self.memory.storage.get(node)
+                if storage is None or storage in self.memory.written:
+                    continue
+                owner = self.memory.owner[storage]
+                home = self.segment_of.get(owner)
+                if self.roles[owner] is Role.COMPUTE and self.segment_of.get(node) == home != self.segment_of.get(user):
+                    leaving[storage].add(node)
+        for node, *others in leaving.values():
+            if not others and nodes.is_tensor(node) and not shapes.is_broadcast(value_of(node)):
+                self.roles[node] = Role.COMPUTE

@@ -1,0 +1,67 @@
+"""Plain values as Python source, and back."""
+
+import math
+from typing import Any
+
+import torch
+
+_ATOMS = (type(None), bool, int, str, bytes, type(...), range)
+_TORCH_SINGLETONS = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
+NAMESPACE: dict[str, Any] = {"torch": torch}
+
+
+class NotLiteral(Exception):
+    pass
+
+
+def to_source(value: Any) -> str:
+    """An expression for `value` that is the same in every process."""
+    kind = type(value)
+    if kind in _ATOMS or kind in _TORCH_SINGLETONS:
+        return repr(value)
+    if kind is float:
+        return repr(value) if math.isfinite(value) else f"float('{value}')"
+    if kind is complex:
+        return f"complex({to_source(value.real)}, {to_source(value.imag)})"
+    if kind is torch.device:
+        return f"torch.device('{value}')"
+    if kind is slice:
+        return f"slice{to_source((value.start, value.stop, value.step))}"
+    if kind is tuple:
+        return f"({', '.join(map(to_source, value))}{',' if len(value) == 1 else ''})"
+    if kind is list:
+        return f"[{', '.join(map(to_source, value))}]"
+    if kind is torch.Size:
+        return f"torch.Size({to_source(list(value))})"
+    if kind in (set, frozenset):
+        return f"{kind.__name__}([{', '.join(sorted(map(to_source, value)))}])"
+    if kind is dict:
+        return "{" + ", ".join(f"{to_source(key)}: {to_source(item)}" for key, item in value.items()) + "}"
+    raise NotLiteral(kind.__qualname__)
+
+
+def try_source(value: Any) -> str | None:
+    try:
+        return to_source(value)
+    except (NotLiteral, RecursionError):
+        return None
+
+
+def from_source(source: str) -> Any:
+    if source[0] == source[-1] == "'" and "\\" not in source:
+        return source[1:-1]
+    return eval(source, NAMESPACE)
+
+
+def same_value(left: Any, right: Any) -> bool:
+    """Equality as compiled code sees it: 1, 1.0 and True differ, as do 0.0 and -0.0, while NaN equals itself."""
+    kind = type(left)
+    if kind is not type(right):
+        return False
+    if kind is float:
+        return left.hex() == right.hex()
+    if kind in (tuple, list):
+        return len(left) == len(right) and all(map(same_value, left, right))
+    if kind in (complex, slice, dict):
+        return try_source(left) == try_source(right)
+    return bool(left == right)

@@ -1,0 +1,96 @@
+"""References: how stored code names the objects that it uses."""
+
+import importlib
+import types
+from dataclasses import dataclass, field
+from typing import Any
+
+from magi_compiler._torch import library
+from magi_compiler.naming import literals
+from magi_compiler.naming.digests import behaviour, is_versioned_module
+
+Reference = list[Any]  # [kind, payload], as JSON gives it back
+
+
+def reference_to(value: Any) -> Reference | None:
+    """A reference that resolves to an equal object in any process, if there is one."""
+    if (source := literals.try_source(value)) is not None:
+        return ["literal", source]
+    if library.is_op(value):
+        return ["name", f"torch:ops.{library.op_path(value)}"]
+    if isinstance(value, types.ModuleType):
+        candidates = [f"{value.__name__}:"]
+    else:
+        module = getattr(value, "__module__", None) or getattr(type(value), "__module__", None)
+        name, qualname = getattr(value, "__name__", None), getattr(value, "__qualname__", None)
+        candidates = [
+            f"{module}:{name}",
+            f"{module}:{qualname}",
+            f"{module}:{type(value).__qualname__}.{getattr(value, 'name', None)}",
+            f"builtins:{qualname}",
+            *library.places_of_builtin(name),
+        ]
+    return next((["name", path] for path in candidates if _find(path) is value), None)
+
+
+def _find(path: str) -> Any:
+    try:
+        return resolve_name(path)
+    except (ImportError, AttributeError):
+        return None
+
+
+def resolve_name(path: str) -> Any:
+    module, _, attributes = path.partition(":")
+    value = importlib.import_module(module)
+    for name in filter(None, attributes.split(".")):
+        value = getattr(value, name)
+    return value
+
+
+def resolve(reference: Reference, live: list[Any]) -> Any:
+    kind, payload = reference
+    if kind == "live":
+        return live[payload]
+    return literals.from_source(payload) if kind == "literal" else resolve_name(payload)
+
+
+def dependency_of(value: Any) -> str | None:
+    """The name of a graph's callee whose meaning is set outside torch, and so may change between processes."""
+    if library.is_op(value):
+        return None if library.is_builtin_op(value) else library.qualified_name(value)
+    reference = reference_to(value) if callable(value) else None
+    if reference is None or is_versioned_module(reference[1].partition(":")[0]):
+        return None
+    return str(reference[1])
+
+
+class Dependencies(dict[str, str]):
+    """What each op or function means now, by name. Each digest is taken once, when first asked for."""
+
+    def __missing__(self, name: str) -> str:
+        if "::" not in name:
+            self[name] = behaviour(_find(name))
+        else:
+            self[name] = behaviour(*library.traced_parts(name)) if library.op_exists(name) else "not registered"
+        return self[name]
+
+
+@dataclass
+class Script:
+    """The source of a function `run`, and the objects that its global names stand for."""
+
+    source: str
+    names: dict[str, Reference]
+    live: list[Any] = field(default_factory=list)  # objects with no reference, which tie the script to this process
+
+    @classmethod
+    def of(cls, source: str, objects: dict[str, Any], live: list[Any]) -> "Script":
+        return cls(
+            source, {name: reference_to(value) or keep_live(value, live) for name, value in objects.items()}, live
+        )
+
+
+def keep_live(value: Any, live: list[Any]) -> Reference:
+    live.append(value)
+    return ["live", len(live) - 1]

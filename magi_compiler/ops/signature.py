@@ -1,0 +1,156 @@
+"""An op's Python signature, and the flat one that torch's schemas can express."""
+
+import dataclasses
+import inspect
+import typing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from magi_compiler.errors import OpError, suggest
+
+_Parameter = inspect.Parameter
+
+
+@dataclass(frozen=True)
+class Argument:
+    """A parameter, or a field of a dataclass parameter."""
+
+    path: str
+    annotation: Any
+    fields: tuple["Argument", ...] | None  # of a dataclass
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition(".")[2]
+
+    @property
+    def flat_name(self) -> str:
+        return self.path.replace(".", "__")
+
+    @property
+    def holds_tensors(self) -> bool:
+        return _mentions_tensor(_schema_annotation(self.annotation))
+
+    def leaves(self) -> Iterator["Argument"]:
+        if self.fields is None:
+            yield self
+        for field in self.fields or ():
+            yield from field.leaves()
+
+    def rebuild(self, leaves: Iterator[Any]) -> Any:
+        if self.fields is None:
+            value = next(leaves)
+            return tuple(value) if typing.get_origin(self.annotation) is tuple else value
+        # Not through __init__: a __post_init__ has already run once, on the caller's instance.
+        instance = object.__new__(self.annotation)
+        for field in self.fields:
+            object.__setattr__(instance, field.name, field.rebuild(leaves))
+        return instance
+
+    def flatten_gradient(self, gradient: Any) -> Iterator[Any]:
+        if self.fields is None:
+            yield gradient
+        for field in self.fields or ():
+            inner = gradient.get(field.name) if isinstance(gradient, Mapping) else getattr(gradient, field.name, None)
+            yield from field.flatten_gradient(inner if field.fields or isinstance(inner, torch.Tensor | list) else None)
+
+
+def _mentions_tensor(annotation: Any) -> bool:
+    return annotation is torch.Tensor or any(map(_mentions_tensor, typing.get_args(annotation)))
+
+
+def _argument(path: str, annotation: Any) -> Argument:
+    if not (isinstance(annotation, type) and dataclasses.is_dataclass(annotation)):
+        return Argument(path, annotation, None)
+    hints = typing.get_type_hints(annotation, localns={"torch": torch, "Tensor": torch.Tensor})
+    fields = tuple(_argument(f"{path}.{field.name}", hints[field.name]) for field in dataclasses.fields(annotation))
+    return Argument(path, annotation, fields)
+
+
+def _schema_annotation(annotation: Any) -> Any:
+    """Schemas have lists but no tuples among their arguments, and no shapes on their tensors."""
+    if getattr(annotation, "array_type", None) is torch.Tensor or type(annotation) is type(torch.LongTensor):
+        return torch.Tensor
+    items = set(typing.get_args(annotation)) - {...}
+    if typing.get_origin(annotation) is tuple and len(items) == 1:
+        return list[items.pop()]  # type: ignore[misc]
+    return annotation
+
+
+class OpSignature:
+    def __init__(self, name: str, fn: Callable[..., Any], scope: Mapping[str, Any]) -> None:
+        self.op_name = name
+        self.signature = inspect.signature(fn)
+        try:
+            hints = typing.get_type_hints(fn, localns={"torch": torch, "Tensor": torch.Tensor, **scope})
+            self.arguments = [_argument(p, hints.get(p, _Parameter.empty)) for p in self.signature.parameters]
+        except (NameError, AttributeError, TypeError) as error:
+            raise OpError(f"An annotation of {name} cannot be resolved ({error}). Import it at run time.") from None
+        returns = hints.get("return", _Parameter.empty)
+        self.returns = None if returns is type(None) else returns
+        self.leaves = [leaf for argument in self.arguments for leaf in argument.leaves()]
+        self.is_flat = all(argument.fields is None for argument in self.arguments)
+        self.positional = sum(p.kind is not p.KEYWORD_ONLY for p in self.signature.parameters.values())
+
+    def schema(self, mutated: Sequence[str]) -> str:
+        def prototype() -> None: ...
+
+        parameters = [
+            _Parameter(leaf.flat_name, _Parameter.POSITIONAL_OR_KEYWORD, annotation=_schema_annotation(leaf.annotation))
+            for leaf in self.leaves
+        ]
+        if self.is_flat:
+            originals = self.signature.parameters.values()
+            parameters = [p.replace(annotation=flat.annotation) for p, flat in zip(originals, parameters, strict=True)]
+        returns = torch.Tensor if _schema_annotation(self.returns) is torch.Tensor else self.returns
+        prototype.__signature__ = inspect.Signature(parameters, return_annotation=returns)  # type: ignore[attr-defined]
+        try:
+            return torch.library.infer_schema(prototype, mutates_args=mutated)
+        except (ValueError, TypeError, AssertionError) as error:
+            cause = str(error).removeprefix("infer_schema(func): ").split(" The valid types")[0].split(" Got func")[0]
+            raise OpError(
+                f"The signature of {self.op_name} cannot be an op's: {cause} Annotate every parameter and the return "
+                "type with Tensor, int, float, bool, str, dtype, device, lists or Optionals of these, or a dataclass."
+            ) from None
+
+    def tensor_leaves(self, option: str, path: str) -> list[Argument]:
+        """The tensor leaves at or under the `path` that the user gave in `option`."""
+        tensors = [leaf for leaf in self.leaves if leaf.holds_tensors]
+        found = [leaf for leaf in tensors if leaf.path == path or leaf.path.startswith(f"{path}.")]
+        if not found:
+            known = [leaf.path for leaf in tensors]
+            raise OpError(
+                f"{option} of {self.op_name} names {path!r}, which is not a tensor parameter."
+                f"{suggest(str(path), known)} Its tensor parameters are: {', '.join(known) or 'none'}."
+            )
+        return found
+
+    def flattener(self) -> Callable[..., tuple[Any, ...]]:
+        """A function with the op's signature that returns the leaves. It is plain code, so Dynamo can trace it."""
+        bare = [p.replace(annotation=p.empty, default=p.empty) for p in self.signature.parameters.values()]
+        scope: dict[str, Any] = {}
+        exec(f"def flatten{inspect.Signature(bare)}: return ({''.join(f'{x.path}, ' for x in self.leaves)})", scope)
+        defaults = [p for p in self.signature.parameters.values() if p.default is not p.empty]
+        flatten = scope["flatten"]
+        flatten.__defaults__ = tuple(p.default for p in defaults if p.kind is not p.KEYWORD_ONLY)
+        flatten.__kwdefaults__ = {p.name: p.default for p in defaults if p.kind is p.KEYWORD_ONLY}
+        return flatten  # type: ignore[no-any-return]
+
+    def rebuild(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
+        stream = iter(leaves)
+        return tuple(argument.rebuild(stream) for argument in self.arguments)
+
+    def on_leaves(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """Adapt a function with the op's Python signature to the flat one."""
+        if self.is_flat:
+            return fn
+        keywords = [argument.name for argument in self.arguments[self.positional :]]
+
+        def adapted(*leaves: Any) -> Any:
+            values = self.rebuild(leaves)
+            return fn(*values[: self.positional], **dict(zip(keywords, values[self.positional :], strict=True)))
+
+        return adapted

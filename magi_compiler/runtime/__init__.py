@@ -1,0 +1,1 @@
+"""From stored data to a callable. Nothing here imports Dynamo or Inductor."""

@@ -1,0 +1,304 @@
+"""Binding a program's stored guards to the objects of one call.
+
+A step is [kind, register, operand]. The kinds in `loads` fill the next register; each other kind is a method of
+`_Binder`. Binding checks every step against its description, so it works across processes and can say what differs.
+It yields instructions that check the same by identity, which is what later calls run.
+"""
+
+import collections
+import enum
+import functools
+import importlib
+import math
+import re
+import sys
+import types
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from magi_compiler._torch import library, state
+from magi_compiler.naming import literals
+from magi_compiler.naming.identity import describe, describe_scope
+from magi_compiler.runtime import loads, tensors
+from magi_compiler.runtime.instructions import ABSENCE, Instruction, Op, compiled
+from magi_compiler.runtime.program import Malformed, Program
+
+_NOT_IMPORTED = object()
+_PERMANENT = (type, types.CodeType, types.ModuleType, types.BuiltinFunctionType, enum.Enum)
+SHAPE_NAMES = {"math": math, "torch": torch, "inf": math.inf}
+
+
+class Mismatch(Exception):
+    """A guard does not hold. `progress` ranks programs by how near they came."""
+
+    def __init__(self, progress: int, reason: str) -> None:
+        super().__init__(reason)
+        self.progress = progress
+        self.reason = reason
+
+
+@dataclass
+class Binding:
+    instructions: list[Instruction]
+    objects: dict[int, Any]  # what each identity slot of the program stands for here
+
+
+def bind(program: Program, roots: Sequence[Any], dependencies: Mapping[str, str]) -> Binding:
+    binder = _Binder(program, roots, dependencies)
+    binder.run()
+    if binder.not_imported:
+        # The traced code imports these as it runs. Everything else matches, so an eager call would import them too.
+        for name in binder.not_imported:
+            try:
+                importlib.import_module(name)
+            except ImportError:
+                raise Mismatch(len(program.guards), f"module {name}: cannot be imported") from None
+        return bind(program, roots, dependencies)
+    return Binding(binder.instructions, binder.objects)
+
+
+def show(value: Any) -> str:
+    text = literals.try_source(value) or describe(value) or f"a {type(value).__name__}"
+    return text if len(text) <= 120 else f"{text[:117]}..."
+
+
+def _keys(mapping: Any) -> tuple[Any, ...]:
+    if isinstance(mapping, collections.OrderedDict):
+        return tuple(collections.OrderedDict.keys(mapping))
+    return tuple(dict.keys(mapping) if isinstance(mapping, dict) else mapping)
+
+
+class _Binder:
+    def __init__(self, program: Program, roots: Sequence[Any], dependencies: Mapping[str, str]) -> None:
+        self.program = program
+        self.dependencies = dependencies
+        self.values = list(roots)
+        self.instructions: list[Instruction] = []
+        self.objects: dict[int, Any] = {}
+        self.slots: dict[int, int] = {}
+        self.tensors: dict[int, list[Any]] = {}
+        self.not_imported: list[str] = []
+        self.position = 0
+
+    def run(self) -> None:
+        if len(self.values) != len(self.program.roots):
+            raise Mismatch(0, "the function's parameters changed")
+        for self.position, (kind, register, operand) in enumerate(self.program.guards):
+            value = self.values[register]
+            if kind in loads.KINDS:
+                self.values.append(self._load(kind, register, value, operand))
+            elif value is not _NOT_IMPORTED:
+                if (check := getattr(self, f"check_{kind}", None)) is None:
+                    raise Malformed
+                check(register, value, operand)
+
+    def _load(self, kind: str, register: int, base: Any, operand: Any) -> Any:
+        if kind == "module":
+            module = sys.modules.get(operand, _NOT_IMPORTED)
+            if module is _NOT_IMPORTED:
+                self.not_imported.append(operand)
+            self.emit(Op.CONST, 0, module)
+            return module
+        if base is _NOT_IMPORTED:
+            return base
+        op, operand = loads.lower(kind, operand, base)
+        self.emit(op, register, operand)
+        try:
+            return loads.perform(op, operand, base)
+        except ABSENCE:
+            raise Mismatch(self.position, f"{self.name(len(self.values))}: present -> absent") from None
+
+    def emit(self, op: Op, register: int, operand: Any) -> None:
+        self.instructions.append((op, register, operand))
+
+    def emit_call(self, predicate: Callable[..., Any], *registers: int) -> None:
+        self.emit(Op.CALL, 0, (predicate, registers))
+
+    def name(self, register: int) -> str:
+        return loads.spell(register, self.program.roots, self.program.guards)
+
+    def changed(self, register: int, old: Any, new: Any, pattern: str = "{}") -> Mismatch:
+        return Mismatch(self.position, f"{pattern.format(self.name(register))}: {old} -> {new}")
+
+    def available(self, registers: Sequence[int]) -> bool:
+        return all(self.values[register] is not _NOT_IMPORTED for register in registers)
+
+    def _fill_slot(self, register: int, value: Any, operand: list[Any], describer: Any, pattern: str = "{}") -> None:
+        """Objects that were one in the trace must be one now, and two must be two, even if they look alike."""
+        slot, expected = operand
+        if slot in self.objects and self.objects[slot] is value:
+            return
+        if (found := describer(value)) != expected:
+            raise self.changed(register, expected, found or show(value), pattern)
+        if slot in self.objects or id(value) in self.slots:
+            raise self.changed(register, expected, "another object like it", pattern)
+        self.objects[slot], self.slots[id(value)] = value, slot
+
+    def _emit_identity(self, register: int, value: Any) -> None:
+        if isinstance(value, _PERMANENT) or not type(value).__weakrefoffset__:
+            self.emit(Op.IS, register, value)
+        else:  # a guard must not keep a model alive
+            alive = weakref.ref(value)
+            self.emit_call(lambda found: found is alive() and found is not None, register)
+
+    def check_state(self, register: int, value: Any, expected: dict[str, Any]) -> None:
+        for name, found in state.describe_state().items():
+            if found != expected.get(name):
+                raise Mismatch(self.position, f"{name}: {expected.get(name)} -> {found}")
+        self.emit_call(state.state_checker())
+        for probe in [*state.PROBES.values(), *([state.function_modes] if expected["function modes"] else [])]:
+            self.emit(Op.PROBE, 0, (probe, probe()))
+
+    def check_gpu(self, register: int, value: Any, operand: list[Any]) -> None:
+        index, expected = operand
+        if (found := state.describe_gpu(index)) != expected:
+            raise Mismatch(self.position, f"GPU {index}: {expected} -> {found}")
+
+    def check_dependency(self, register: int, value: Any, operand: list[str]) -> None:
+        name, expected = operand
+        if self.not_imported:  # such a module may register the op
+            return
+        if self.dependencies[name] != expected:
+            raise Mismatch(
+                self.position, f"{name}: its declaration, its fake or backward function, or their code changed"
+            )
+        if "::" in name:
+            self.emit(Op.PROBE, 0, (functools.partial(library.registration, name), library.registration(name)))
+
+    def check_identity(self, register: int, value: Any, operand: list[Any]) -> None:
+        self._fill_slot(register, value, operand, describe)
+        self._emit_identity(register, value)
+
+    def check_scope(self, register: int, value: Any, operand: list[Any]) -> None:
+        self._fill_slot(register, value, operand, describe_scope)
+        self.emit(Op.IS, register, value)
+
+    def check_type_is(self, register: int, value: Any, operand: list[Any]) -> None:
+        self._fill_slot(register, type(value), operand, describe, "type({})")
+        self.emit(Op.TYPE_IS, register, type(value))
+
+    def check_live_identity(self, register: int, value: Any, index: int) -> None:
+        if self.program.live[index]() is not value or value is None:
+            raise self.changed(register, "one object", "another")
+        self._emit_identity(register, value)
+
+    def check_live_predicate(self, register: int, value: Any, index: int) -> None:
+        """Dynamo's own checker, for the guards that have no step."""
+        if reason := self.program.live[index].explain(*self.values[: len(self.program.roots)]):
+            raise Mismatch(self.position, reason)
+        self.emit_call(self.program.live[index], *range(len(self.program.roots)))
+
+    def check_equals(self, register: int, value: Any, source: str) -> None:
+        expected = literals.from_source(source)
+        if not literals.same_value(value, expected):
+            raise self.changed(register, show(expected), show(value))
+        if value is None or type(value) is bool:
+            self.emit(Op.IS, register, value)
+        else:  # the live value, where it is immutable, passes on identity alone
+            self.emit(Op.SAME_VALUE, register, value if type(value) in (int, float, str) else expected)
+
+    def check_not_none(self, register: int, value: Any, operand: None) -> None:
+        if value is None:
+            raise self.changed(register, "a value", None)
+        self.emit_call(lambda found: found is not None, register)
+
+    def check_length(self, register: int, value: Any, expected: int) -> None:
+        found = len(value) if hasattr(value, "__len__") else None
+        if found != expected:
+            raise self.changed(register, expected, found, "len({})")
+        self.emit(Op.LENGTH, register, expected)
+
+    def check_keys(self, register: int, value: Any, operand: list[Any]) -> None:
+        source, ordered = operand
+        expected, found = literals.from_source(source), _keys(value) if isinstance(value, Mapping) else None
+        if found is None or (found != expected if ordered else set(found) != set(expected)):
+            raise self.changed(register, show(expected), show(found), "keys of {}")
+        if type(value) not in loads.PLAIN_CONTAINERS or (ordered and len(expected) > 1):
+            arrange: Any = tuple if ordered else set
+            wanted = arrange(expected)
+            self.emit_call(lambda mapping: arrange(_keys(mapping)) == wanted, register)
+            return
+        self.emit(Op.LENGTH, register, len(found))
+        for key in found:
+            self.emit(Op.CONTAINS, register, key)
+
+    def check_contains(self, register: int, value: Any, operand: list[Any]) -> None:
+        key, expected = literals.from_source(operand[0]), operand[1]
+        base: Any = next((kind for kind in loads.PLAIN_CONTAINERS if isinstance(value, kind)), None)
+        if base is None or base.__contains__(value, key) != expected:
+            raise Mismatch(self.position, f"{operand[0]} in {self.name(register)}: {expected} -> {not expected}")
+        if type(value) in loads.PLAIN_CONTAINERS:
+            self.emit(Op.CONTAINS if expected else Op.LACKS, register, key)
+        else:
+            self.emit_call(lambda found: base.__contains__(found, key) == expected, register)
+
+    def check_has_member(self, register: int, value: Any, operand: list[Any]) -> None:
+        key, expected = operand
+        if self.available([key]) and (self.values[key] in value) != expected:
+            raise Mismatch(
+                self.position, f"{show(self.values[key])} in {self.name(register)}: {expected} -> {not expected}"
+            )
+        self.emit_call(lambda members, member: (member in members) == expected, register, key)
+
+    def check_has_attr(self, register: int, value: Any, operand: list[Any]) -> None:
+        name, expected = operand
+        if hasattr(value, name) != expected:
+            old, new = ("present", "absent") if expected else ("absent", "present")
+            raise Mismatch(self.position, f"{self.name(register)}.{name}: {old} -> {new}")
+        self.emit(Op.HAS_ATTR if expected else Op.LACKS_ATTR, register, name)
+
+    def check_same_as(self, register: int, value: Any, other: int) -> None:
+        if self.available([other]) and value is not self.values[other]:
+            raise Mismatch(self.position, f"{self.name(register)} is no longer the same object as {self.name(other)}")
+        self.emit(Op.SAME_AS, register, other)
+
+    def check_tensor(self, register: int, value: Any, expected: list[Any]) -> None:
+        if difference := tensors.difference(expected, value):
+            suffix, old, new = difference
+            raise self.changed(register, old, new, "{}" + suffix)
+        self.tensors[register] = expected
+
+    def check_tensors(self, register: int, value: Any, operand: None) -> None:
+        """All the tensors so far are distinct objects. One native call then checks that and each one's description."""
+        first: dict[int, int] = {}
+        for each in self.tensors:
+            if (other := first.setdefault(id(self.values[each]), each)) != each:
+                raise Mismatch(self.position, f"{self.name(each)} is now the same tensor as {self.name(other)}")
+        if self.tensors:
+            self.emit_call(
+                tensors.checker([self.values[r] for r in self.tensors], self.tensors.values()), *self.tensors
+            )
+
+    def check_shapes(self, register: int, value: Any, operand: list[Any]) -> None:
+        conditions, registers = operand
+        if not self.available(registers):
+            return
+        parameters = ", ".join(f"r{each}" for each in registers)
+        scope: dict[str, Any] = dict(SHAPE_NAMES)
+        exec(compiled(f"def holds({parameters}): return {' and '.join(f'({c})' for c in conditions)}", "shapes"), scope)
+        holds = scope.pop("holds")
+        if not holds(*(self.values[each] for each in registers)):
+            scope = {**scope, **{f"r{each}": self.values[each] for each in registers}}
+            raise self._failed_condition(next(c for c in conditions if not eval(c, scope)), scope)
+        self.emit_call(holds, *registers)
+
+    def _failed_condition(self, condition: str, scope: dict[str, Any]) -> Mismatch:
+        terms = dict.fromkeys(re.findall(r"\br\d+(?:\.\w+\(\)(?:\[\d+\])?)?", condition))
+        text = f"{condition} no longer holds: {', '.join(f'{term} is {eval(term, scope)}' for term in terms)}"
+        return Mismatch(self.position, re.sub(r"\br(\d+)", lambda match: self.name(int(match[1])), text))
+
+    def check_overlaps(self, register: int, value: Any, operand: list[Any]) -> None:
+        registers, written, pairs = operand
+        if not self.available(registers):
+            return
+        expected = {tuple(pair) for pair in pairs}
+        for pair in expected ^ tensors.overlaps([self.values[each] for each in registers], written):
+            one, other = (self.name(registers[index]) for index in pair)
+            raise Mismatch(
+                self.position, f"{one} and {other} {'no longer' if pair in expected else 'now'} share memory"
+            )
+        self.emit_call(lambda *found: tensors.overlaps(found, written) == expected, *registers)

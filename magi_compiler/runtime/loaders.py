@@ -1,0 +1,87 @@
+"""Loading the pieces that need nothing but torch's core: Python scripts, and Inductor's code for CPU inference."""
+
+import importlib.machinery
+import importlib.util
+import os
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from magi_compiler._torch.kernels import DATA_POINTER_FUNCTION, WRAPPER_NAMES
+from magi_compiler.errors import CompileError
+from magi_compiler.naming import references
+from magi_compiler.naming.literals import NAMESPACE, from_source
+from magi_compiler.naming.references import Script
+from magi_compiler.runtime.instructions import compiled
+from magi_compiler.runtime.program import Artifact
+
+# A piece empties the list that it is given, so that each input is freed after its last use.
+PieceFunction = Callable[[list[Any]], Sequence[Any]]
+
+LIBRARY_MODULE = "magi_kernels"
+
+_kernels: dict[str, Callable[..., None]] = {}  # by the digest of their source and build flags
+
+
+def instantiate(script: Script, extra: Mapping[str, Any]) -> Callable[..., Any]:
+    scope = {
+        **NAMESPACE,
+        **extra,
+        **{name: references.resolve(each, script.live) for name, each in script.names.items()},
+    }
+    exec(compiled(script.source, "graph"), scope)
+    return scope.pop("run")  # type: ignore[no-any-return]
+
+
+def load_script(artifact: Artifact) -> PieceFunction:
+    return instantiate(Script(artifact.code["source"], artifact.code["names"], artifact.live), {})
+
+
+def load_wrapper(artifact: Artifact) -> PieceFunction:
+    """The blobs are the kernel libraries, then the constants."""
+    code = artifact.code
+    load_libraries(code["libraries"], artifact.blobs)
+    scope = {**WRAPPER_NAMES, **{name: kernel(key) for name, key in code["kernels"].items()}}
+    for (name, layout), raw in zip(code["constants"].items(), artifact.blobs[len(code["libraries"]) :], strict=True):
+        dtype, sizes, strides, offset = from_source(layout)
+        storage = torch.UntypedStorage.from_buffer(raw, dtype=torch.uint8)
+        scope[name] = torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, sizes, strides)
+    return instantiate(Script(code["source"], {}), scope)
+
+
+def kernel(key: str) -> Callable[..., None]:
+    return _kernels[key]
+
+
+def load_libraries(contents: Sequence[Sequence[str]], binaries: Sequence[bytes]) -> None:
+    for keys, binary in zip(contents, binaries, strict=False):
+        if not all(key in _kernels for key in keys):
+            module = _import_binary(binary)
+            module.set_data_pointer_function(DATA_POINTER_FUNCTION)
+            _kernels.update({key: getattr(module, f"k{key}") for key in keys})
+
+
+def _import_binary(binary: bytes) -> Any:
+    """Load a private copy of the checked bytes, so that nothing can change them between the check and the load."""
+    try:
+        with tempfile.NamedTemporaryFile(prefix="magi-", suffix=".so") as file:
+            file.write(binary)
+            file.flush()
+            return _import_file(file.name)
+    except (OSError, ImportError) as error:  # the folder may be full, read-only or mounted noexec
+        if not hasattr(os, "memfd_create"):
+            raise CompileError(
+                f"A kernel cannot be loaded: {error}. Set TMPDIR to a folder that can hold code."
+            ) from None
+    # The descriptor stays open: the dynamic loader knows a library by its path, so the number must not be used again.
+    descriptor = os.memfd_create(LIBRARY_MODULE)
+    with open(descriptor, "wb", closefd=False) as memory:
+        memory.write(binary)
+    return _import_file(f"/proc/self/fd/{descriptor}")
+
+
+def _import_file(path: str) -> Any:
+    loader = importlib.machinery.ExtensionFileLoader(LIBRARY_MODULE, path)
+    return importlib.util.module_from_spec(importlib.machinery.ModuleSpec(LIBRARY_MODULE, loader, origin=path))
