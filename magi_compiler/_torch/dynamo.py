@@ -52,7 +52,7 @@ def compiling() -> Iterator[None]:
 
 def run_compile(work: Callable[[], Any]) -> Any:
     """Run a trace and its compiles. Grad mode, the random generators and the like are afterwards as they were."""
-    with compiling(), config.patch(_SETTINGS), utils.get_metrics_context():
+    with compiling(), config.patch(_SETTINGS), utils.get_metrics_context(), utils.dynamo_timed("magi_compile"):
         with compile_context(CompileContext(convert_frame.get_compile_id({}))):
             return convert_frame.preserve_global_state(work)()
 

@@ -18,7 +18,7 @@ class EagerBackend:
     def __init__(self, config: CompileConfig) -> None:
         pass
 
-    def while_tracing(self) -> AbstractContextManager[None]:
+    def session(self) -> AbstractContextManager[None]:
         return nullcontext()
 
     def compile(self, piece: Piece, dependencies: Mapping[str, str]) -> Pending:

@@ -58,26 +58,32 @@ def inductor_settings(config: CompileConfig) -> dict[str, Any]:
 class InductorBackend:
     def __init__(self, config: CompileConfig) -> None:
         self._values = inductor_settings(config)
+        self._header_timer: threading.Timer | None = None
 
     def _settings(self) -> AbstractContextManager[None]:
         uses_templates = any(self._values.get(name) for name in ("max_autotune", "max_autotune_gemm"))
         return inductor.settings(self._values, trust_cpu_flags=not uses_templates)
 
     @contextmanager
-    def while_tracing(self) -> Iterator[None]:
-        timer = None
+    def session(self) -> Iterator[None]:
         if toolchain.cores() > 1 and not torch.cuda.is_initialized():
             with self._settings(), suppress(inductor.NoCompiler):
-                delay = 0 if toolchain.has_built() else _HEADER_DELAY_SECONDS
-                timer = threading.Timer(delay, toolchain.start_header, [inductor.compiler_command()])
-                timer.start()
+                command = inductor.compiler_command()
+                self._header_timer = threading.Timer(_HEADER_DELAY_SECONDS, toolchain.start_header, [command])
+                self._header_timer.start()
         try:
             yield
         finally:
-            if timer is not None:
-                timer.cancel()
+            self._cancel_header_timer()
+            toolchain.abandon_headers()
+
+    def _cancel_header_timer(self) -> None:
+        if self._header_timer is not None:
+            self._header_timer.cancel()
+            self._header_timer.join()
 
     def compile(self, piece: Piece, dependencies: Mapping[str, str]) -> Pending:
+        self._cancel_header_timer()
         if piece.obstacle is not None:
             return uncompiled(piece, [f"A piece runs op by op, because {piece.obstacle}."])
         try:

@@ -20,7 +20,7 @@ class Pending:
 
 
 class Backend(Protocol):
-    def while_tracing(self) -> AbstractContextManager[None]:
-        """Held around the trace, for work that can go on beside it."""
+    def session(self) -> AbstractContextManager[None]:
+        """Held from the start of the trace until the last piece is finished."""
 
     def compile(self, piece: "Piece", dependencies: Mapping[str, str]) -> Pending: ...

@@ -1,11 +1,9 @@
 """Building kernels with the C++ compiler, side by side and behind the caller's back."""
 
-import atexit
 import functools
 import os
 import signal
 import subprocess
-import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -53,30 +51,31 @@ class _Header:
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
-        atexit.register(self._stop, os.getpid())
 
-    def _stop(self, owner: int) -> None:
-        if os.getpid() == owner and self.process.poll() is None:
+    def is_ready(self) -> bool:
+        return self.process.poll() == 0 and self.path.exists()
+
+    def stop(self) -> None:
+        if self.process.poll() is None:
             with suppress(OSError):
                 os.killpg(self.process.pid, signal.SIGTERM)
             self.process.wait()
 
-    def flags(self) -> list[str]:
-        return ["-include", str(self.path)] if self.process.poll() == 0 and self.path.exists() else []
-
 
 _headers: dict[CompilerCommand, _Header] = {}
-_headers_lock = threading.Lock()
 
 
 def start_header(command: CompilerCommand) -> None:
-    with _headers_lock, suppress(OSError):
-        if command not in _headers:
+    if command not in _headers:
+        with suppress(OSError, CompileError):
             _headers[command] = _Header(command)
 
 
-def has_built() -> bool:
-    return _build.cache_info().currsize > 0
+def abandon_headers() -> None:
+    """Stop those that are not ready. A compiler left running would stall the OpenMP threads of the first calls."""
+    for command, header in list(_headers.items()):
+        if not header.is_ready():
+            _headers.pop(command).stop()
 
 
 def build(command: CompilerCommand, kernels: Sequence[Kernel]) -> list[tuple[list[str], "Future[bytes]"]]:
@@ -90,7 +89,8 @@ def build(command: CompilerCommand, kernels: Sequence[Kernel]) -> list[tuple[lis
 def _build(command: CompilerCommand, kernels: tuple[Kernel, ...]) -> bytes:
     folder = Path(scratch.new_folder())
     source, binary = folder / "kernels.cpp", folder / "kernels.so"
-    header = _headers[command].flags() if command in _headers else []
+    ready = _headers.get(command)
+    header = ["-include", str(ready.path)] if ready is not None and ready.is_ready() else []
     arguments = [
         command.compiler,
         *header,

@@ -118,18 +118,23 @@ class Store:
     def _is_shared(self, status: os.stat_result) -> bool:
         return not self.trust_shared and os.name == "posix" and bool(status.st_mode & stat.S_IWOTH)
 
-    def _is_private(self, folder: Path) -> bool:
+    def shared_folder(self, folder: Path) -> Path | None:
+        """The first folder, from this one up to the root, that is not to be trusted."""
         for path in (folder, *folder.parents):
-            with suppress(FileNotFoundError, NotADirectoryError):
+            with suppress(OSError):
                 if self._is_shared(status := path.stat()) and stat.S_ISDIR(status.st_mode):
-                    self._warn_once(
-                        f"The cache at {self.root} is not used: its entries are code, and every user can write to "
-                        f"{path}. Take that right away (chmod -R o-w), or set trust_shared_cache if you trust them all."
-                    )
-                    return False
+                    return path
             if path == self.root:
                 break
-        return True
+        return None
+
+    def _is_private(self, folder: Path) -> bool:
+        if (path := self.shared_folder(folder)) is not None:
+            self._warn_once(
+                f"The cache at {self.root} is not used: its entries are code, and every user can write to {path}. "
+                "Take that right away (chmod -R o-w), or set trust_shared_cache if you trust them all."
+            )
+        return path is None
 
     def _warn_once(self, message: str) -> None:
         if self.root not in _warned:

@@ -67,11 +67,7 @@ def _method(instance: Any, name: str, function: Any, options: Options) -> Instan
 def _find_method(kind: type, name: str) -> Any:
     method = inspect.getattr_static(kind, name, None)
     if method is None or method is inspect.getattr_static(torch.nn.Module, "forward"):
-        methods = [
-            each
-            for each in dir(kind)
-            if inspect.isfunction(getattr(kind, each, None)) and not hasattr(torch.nn.Module, each)
-        ]
+        methods = [each for each in dir(kind) if inspect.isfunction(getattr(kind, each, None))]
         raise TargetError(
             f"magi_compile takes {_KINDS}, but {kind.__name__} has no method {name!r}.{suggest(name, methods)} "
             "Name the method to compile with method_name, or wrap the call in a function."
@@ -145,7 +141,7 @@ def _attach_on_init(kind: Any) -> None:
 def _wrapper_in(kind: type, name: str, options: Options) -> CompiledFunction | None:
     """A subclass's own version of the method is compiled too, with the dims that its signature still has."""
     method = inspect.getattr_static(kind, name)
-    if not isinstance(method, types.FunctionType):
+    if type(method) is not types.FunctionType:
         return method if isinstance(method, CompiledFunction) else None
     specs = options.dims and (tuple(spec for spec in options.dims if dims.accepts(method, spec)) or None)
     owner = next(base for base in kind.__mro__ if name in vars(base))

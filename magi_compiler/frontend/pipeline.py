@@ -7,6 +7,7 @@ from typing import Any
 from magi_compiler import backends
 from magi_compiler._torch import dynamo, library
 from magi_compiler._torch.dynamo import Capture
+from magi_compiler.backends.protocol import Backend
 from magi_compiler.cache.keys import Ingredients
 from magi_compiler.config import CompileConfig
 from magi_compiler.dims import Mark
@@ -60,14 +61,18 @@ def compile_variant(request: Request, progress: Progress) -> Variant:
 
 
 def _make_program(request: Request, progress: Progress) -> tuple[Program, list[str]]:
+    backend = backends.backend_for(request.config)
+    with backend.session():
+        return _run_stages(request, backend, progress)
+
+
+def _run_stages(request: Request, backend: Backend, progress: Progress) -> tuple[Program, list[str]]:
     config, shelf, record = request.config, request.shelf, request.record
     boundaries = registry.boundary_names(config.splitting_ops)
     ingredients = piece_ingredients(config)
-    backend = backends.backend_for(config)
 
     progress.stage("tracing")
-    with backend.while_tracing():
-        capture = _capture(request)
+    capture = _capture(request)
     record.traces += 1
     record.reasons.append(request.reason)
 

@@ -13,7 +13,8 @@ from typing import Any
 
 from magi_compiler._torch.guards import Untranslatable
 from magi_compiler.frontend.places import Place, Places
-from magi_compiler.naming.digests import is_versioned_file, nested_code
+from magi_compiler.frontend.wrappers import CompiledFunction
+from magi_compiler.naming.digests import cell_values, is_versioned_file, nested_code
 
 _Path = tuple[tuple[str, Any], ...]
 _MAX_WRAPPERS = 12
@@ -94,24 +95,27 @@ class _Search:
         self.places.pin_function(place)
 
 
-def _paths(value: Any, wanted: dict[int, Any], depth: int = 0) -> Iterator[_Path]:
+def _paths(value: Any, wanted: dict[int, Any], seen: frozenset[int] = frozenset()) -> Iterator[_Path]:
     """The ways from a member of a class or module, through its wrappers, to functions whose code is wanted."""
+    if type(value) is types.FunctionType and id(value.__code__) in wanted:
+        yield ()
+    if id(value) not in seen and len(seen) < _MAX_WRAPPERS:
+        for path, inner in _wrapped_by(value):
+            yield from ((*path, *rest) for rest in _paths(inner, wanted, seen | {id(value)}))
+
+
+def _wrapped_by(value: Any) -> Iterator[tuple[_Path, Any]]:
     kind = type(value)
-    inner: list[tuple[_Path, Any]] = []
+    names: tuple[str, ...] = ()
     if kind is types.FunctionType:
-        if id(value.__code__) in wanted:
-            yield ()  # what it calls through its closure, Dynamo guards
-            return
-        if is_versioned_file(value.__code__.co_filename) and "__wrapped__" in vars(value):
-            inner = [((("attr", "__wrapped__"),), value.__wrapped__)]
+        for index, inner in enumerate(cell_values(value)):
+            yield (("attr", "__closure__"), ("item", index), ("attr", "cell_contents")), inner
     elif issubclass(kind, property):
-        inner = [((("attr", name),), getattr(value, name)) for name in ("fget", "fset")]
+        names = ("fget", "fset")
     elif issubclass(kind, staticmethod | classmethod | types.MethodType):
-        inner = [((("attr", "__func__"),), value.__func__)]
+        names = ("__func__",)
     elif issubclass(kind, functools.partial | functools.partialmethod | functools.cached_property):
-        inner = [((("attr", "func"),), value.func)]
-    elif kind is functools._lru_cache_wrapper or kind.__module__.startswith("magi_compiler.frontend"):
-        inner = [((("attr", "__wrapped__"),), getattr(value, "__wrapped__", None))]
-    if depth < _MAX_WRAPPERS:
-        for path, item in inner:
-            yield from ((*path, *rest) for rest in _paths(item, wanted, depth + 1))
+        names = ("func",)
+    elif kind is functools._lru_cache_wrapper or kind is CompiledFunction:
+        names = ("__wrapped__",)
+    yield from (((("attr", name),), getattr(value, name)) for name in names)

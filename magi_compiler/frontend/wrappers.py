@@ -21,6 +21,7 @@ from magi_compiler.frontend.target import Family, Options, Target
 
 PICKLE_VERSION = 1
 TARGETS_ATTRIBUTE = "_magi_targets"
+_FUNCTION_ATTRIBUTES = {"__name__", "__qualname__", "__annotations__", "__code__", "__defaults__", "__kwdefaults__", "__globals__", "__closure__"}
 
 
 class CompiledFunction:
@@ -36,7 +37,7 @@ class CompiledFunction:
                 if name not in vars(self) and not name.startswith("_torchdynamo")
             }
         )
-        self.original = function
+        self.original = self._torchdynamo_inline = function
         self.family = Family(options)
         self.config = config
         self.key = f"{self.__module__}.{getattr(function, '__qualname__', options.tag)}".replace(
@@ -44,6 +45,16 @@ class CompiledFunction:
         )
         self._target: Target | None = None
         self._owner: type | None = None
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Pass for the function. Dynamo follows `super().forward(...)` only to something that is one."""
+        return types.FunctionType if type(self.original) is types.FunctionType else CompiledFunction
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _FUNCTION_ATTRIBUTES:
+            return getattr(self.original, name)
+        raise AttributeError(f"a compiled function has no attribute {name!r}")
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._owner = owner
@@ -96,6 +107,9 @@ class CompiledFunction:
     def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledFunction":
         return self  # as for any function
 
+    def __copy__(self) -> "CompiledFunction":
+        return self
+
     def __reduce__(self) -> Any:
         found: Any = sys.modules.get(self.__module__)
         for name in getattr(self, "__qualname__", "").split("."):
@@ -128,7 +142,7 @@ class _Method:
         return target.call_compiled(function, (self.__self__, *args), kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("__name__", "__qualname__", "__annotations__", "__code__", "__defaults__", "__kwdefaults__"):
+        if name in _FUNCTION_ATTRIBUTES:
             return getattr(self.parts()[1], name)
         raise AttributeError(f"a compiled method has no attribute {name!r}")
 

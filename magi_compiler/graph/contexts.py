@@ -16,7 +16,7 @@ MANAGERS: dict[str, Callable[..., Any]] = {
     "_enter_inference_mode": torch.inference_mode,
 }
 _EXITS = ("_exit_autocast", "_exit_inference_mode")
-_STATELESS = ("_assert", "_check", "sym_constrain_range", "_constrain_as", "getitem")
+_STATELESS = ("_assert", "_check", "sym_constrain_range", "_constrain_as", "getitem", "_log_api_usage")
 
 
 @dataclass

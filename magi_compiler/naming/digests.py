@@ -95,13 +95,13 @@ class _Walk:
         if is_versioned_file(code.co_filename):
             # A library decorator still has the user's function in its closure.
             self.parts.append(f"{fn.__module__}.{fn.__qualname__}")
-            for inner in _cell_values(fn):
+            for inner in cell_values(fn):
                 if isinstance(inner, types.FunctionType):
                     self.visit(inner, 0)
             return
         self.parts.append(code_digest(code))
         names = sorted({name for inner in nested_code(code) for name in inner.co_names})
-        used = [*_cell_values(fn), *self._named(fn.__globals__, names, set())]
+        used = [*cell_values(fn), *self._named(fn.__globals__, names, set())]
         if _is_installed(code.co_filename):  # a library's containers are mostly caches, which fill as it runs
             used = [value for value in used if not isinstance(value, dict | list | set)]
         for value in (fn.__defaults__, fn.__kwdefaults__, *used):
@@ -151,7 +151,7 @@ def _is_behaviour(name: str, member: Any) -> bool:
     return isinstance(member, types.FunctionType) or not (name.startswith("__") or name == "_abc_impl")
 
 
-def _cell_values(fn: types.FunctionType) -> Iterator[Any]:
+def cell_values(fn: types.FunctionType) -> Iterator[Any]:
     for cell in fn.__closure__ or ():
         try:
             yield cell.cell_contents

@@ -85,7 +85,7 @@ def _fit(value: Any, model: Any, origin: str) -> Any:
     if not isinstance(model, torch.Tensor):
         return _fit_all(value, model, [origin] * len(model), origin)
     strides = model.stride() if model.is_contiguous() else torch.empty_like(model).stride()
-    return conform(value, model.shape, strides, model.dtype, origin)
+    return conform(value, tuple(model.shape), strides, model.dtype, origin)
 
 
 def _fit_all(values: Any, models: Sequence[Any], origins: Sequence[str], whole: str) -> list[Any]:

@@ -1,0 +1,64 @@
+import os
+
+import pytest
+import torch
+from support import Project
+
+from magi_compiler import config as config_module
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_folders(tmp_path_factory):
+    """Nothing under test may reach the user's caches, whichever fixture it uses."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("MAGI_COMPILE_")]:
+            patch.delenv(name)
+        patch.setenv("MAGI_COMPILE_CACHE_ROOT_DIR", str(tmp_path_factory.mktemp("session-cache")))
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("inductor")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    """Each test starts with default settings, an empty cache, and the eager backend unless it asks for `inductor`."""
+    monkeypatch.setattr(config_module._Global, "config", None)
+    monkeypatch.setenv("MAGI_COMPILE_CACHE_ROOT_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("MAGI_COMPILE_BACKEND", "eager")
+    torch.manual_seed(0)
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def precompiled_header():
+    """Built once and shared, it takes about two seconds off every kernel build in this process."""
+    from magi_compiler._torch import inductor
+    from magi_compiler.backends import toolchain
+
+    with inductor.settings({}, trust_cpu_flags=True):
+        command = inductor.compiler_command()
+    toolchain.start_header(command)
+    assert toolchain._headers[command].process.wait() == 0
+
+
+@pytest.fixture
+def inductor(cache, monkeypatch, precompiled_header):
+    monkeypatch.setenv("MAGI_COMPILE_BACKEND", "inductor")
+
+
+@pytest.fixture(params=["eager", "inductor"])
+def backend(request, cache):
+    if request.param == "inductor":
+        request.getfixturevalue("inductor")
+    return request.param
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path / "project")
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if "gpu" in item.keywords:
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))

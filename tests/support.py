@@ -1,0 +1,146 @@
+"""Models, ops and helpers that the tests share."""
+
+import copy
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from magi_compiler import explain, magi_compile, magi_register_custom_op
+
+
+def settings(**values):
+    def patch(config):
+        for name, value in values.items():
+            setattr(config, name, value)
+        return config
+
+    return patch
+
+
+def close(actual, expected, **tolerances):
+    torch.testing.assert_close(actual, expected, **{"rtol": 1e-4, "atol": 1e-5, "equal_nan": True, **tolerances})
+
+
+def compiled_only(target, **counts):
+    """The report of a target that has run, and never eagerly."""
+    report = explain(target)
+    assert report.eager_calls == 0, report
+    assert report.unique_pieces > 0, report
+    assert not [note for note in report.notes if "op by op" in note], report
+    assert {name: getattr(report, name) for name in counts} == counts, report
+    return report
+
+
+def agrees(fn, *args, **kwargs):
+    """Call a decorated function and its original on separate copies, and compare results and arguments."""
+    twin_args, twin_kwargs = copy.deepcopy((args, kwargs))
+    torch.manual_seed(1)
+    expected = fn.original(*twin_args, **twin_kwargs)
+    torch.manual_seed(1)
+    actual = fn(*args, **kwargs)
+    close(actual, expected)
+    for mine, theirs in zip(args, twin_args, strict=True):
+        if isinstance(mine, Tensor):
+            close(mine, theirs)
+    return actual
+
+
+def twins(model, **options):
+    """A compiled model and an eager copy."""
+    eager = copy.deepcopy(model)
+    return magi_compile(model, **options), eager
+
+
+def gradients(model, *args):
+    model.zero_grad()
+    torch.manual_seed(1)
+    output = model(*args)
+    output.square().sum().backward()
+    return output, [parameter.grad for parameter in model.parameters()]
+
+
+def _save_input(ctx, inputs, output):
+    ctx.save_for_backward(inputs[0])
+
+
+@magi_register_custom_op(
+    "support::wave",
+    is_subgraph_boundary=True,
+    setup_context_fn=_save_input,
+    backward_fn=lambda ctx, grad: grad * ctx.saved_tensors[0].cos(),
+)
+def wave(x: Tensor) -> Tensor:
+    return x.sin()
+
+
+class Block(nn.Module):
+    def __init__(self, width=8, boundary=False):
+        super().__init__()
+        self.linear = nn.Linear(width, width)
+        self.scale = 0.5
+        self.boundary = boundary
+
+    def forward(self, x: Tensor):
+        h = self.linear(x).tanh()
+        return x + self.scale * (wave(h) if self.boundary else h)
+
+
+class Stack(nn.Module):
+    def __init__(self, depth=3, width=8, boundary=False):
+        super().__init__()
+        self.layers = nn.ModuleList(Block(width, boundary) for _ in range(depth))
+        self.head = nn.Linear(width, 2)
+
+    def forward(self, x: Tensor):
+        for layer in self.layers:
+            x = layer(x)
+        return self.head(x)
+
+
+class Project:
+    """A folder of scripts, run in child processes. A script prints its findings with `emit(target, ...)`."""
+
+    PRELUDE = """\
+        import json, os, sys, torch
+        from torch import Tensor, nn
+        from magi_compiler import explain, get_compile_config, magi_compile, magi_register_custom_op
+
+        def emit(target, **more):
+            print(json.dumps({**explain(target).to_dict(), **more}))
+
+        def same(actual, expected):
+            assert torch.allclose(actual, expected, rtol=1e-4, atol=1e-5), (actual, expected)
+
+        torch.manual_seed(int(os.environ.get("SEED", 0)))
+    """
+
+    def __init__(self, folder):
+        self.folder = Path(folder)
+        self.folder.mkdir(parents=True, exist_ok=True)
+
+    def write(self, name, source):
+        (self.folder / name).write_text(textwrap.dedent(self.PRELUDE) + textwrap.dedent(source))
+
+    def start(self, *arguments, cwd=None, **variables):
+        environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1", **{k: str(v) for k, v in variables.items()}}
+        command = [sys.executable, *(map(str, arguments or [self.folder / "main.py"]))]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen(command, cwd=cwd or self.folder, env=environment, **pipes)
+
+    def finish(self, process):
+        output, errors = process.communicate(timeout=900)
+        assert process.returncode == 0, errors
+        return {**json.loads(output.splitlines()[-1]), "stderr": errors}
+
+    def run(self, *arguments, **options):
+        return self.finish(self.start(*arguments, **options))
+
+
+def is_hit(found):
+    return (found["traces"], found["piece_compiles"], found["eager_calls"]) == (0, 0, 0) and found["cache_hits"] > 0

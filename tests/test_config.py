@@ -1,0 +1,93 @@
+import pytest
+
+from magi_compiler import CompileConfig, CompileMode, MagiError, MagiWarning, get_compile_config, magi_compile
+from magi_compiler.config import config_for_target
+
+
+def test_order_of_precedence(monkeypatch):
+    assert config_for_target(None).max_variants == 32
+    monkeypatch.setenv("MAGI_COMPILE_MAX_VARIANTS", "5")
+    assert config_for_target(None).max_variants == 5
+    get_compile_config().max_variants = 6
+    monkeypatch.setenv("MAGI_COMPILE_MAX_VARIANTS", "9")
+    assert config_for_target(None).max_variants == 6
+    assert config_for_target(lambda config: config.model_copy(update={"max_variants": 7})).max_variants == 7
+
+
+def test_a_patch_cannot_reach_the_global_settings():
+    patched = config_for_target(lambda config: config.splitting_ops.append("aten::sin"))
+    assert patched.splitting_ops == ["aten::sin"] and get_compile_config().splitting_ops == []
+
+
+@pytest.mark.parametrize(
+    "field, text, expected",
+    [
+        ("compile_mode", " none ", CompileMode.NONE),
+        ("compile_mode", "Torch-Compile", CompileMode.TORCH_COMPILE),
+        ("splitting_ops", "a::b, c::d,", ["a::b", "c::d"]),
+        ("splitting_ops", '["a::b"]', ["a::b"]),
+        ("disable_cache", "Yes", True),
+        ("disable_cache", "", False),
+        ("cache_max_bytes", "2 GiB", 2**31),
+        ("cache_max_bytes", "1000", 1000),
+        ("inductor_options", '{"unroll_reductions_threshold": 4}', {"unroll_reductions_threshold": 4}),
+        ("inductor_options", "max-autotune", "max-autotune"),
+    ],
+)
+def test_environment(monkeypatch, field, text, expected):
+    monkeypatch.setenv(f"MAGI_COMPILE_{field.upper()}", text)
+    assert getattr(CompileConfig(), field) == expected
+
+
+def test_the_cache_folder_is_made_absolute(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    assert CompileConfig(cache_root_dir="~/a").cache_root_dir == CompileConfig(cache_root_dir="a").cache_root_dir
+    monkeypatch.delenv("MAGI_COMPILE_CACHE_ROOT_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", "/somewhere")
+    assert str(CompileConfig().cache_root_dir) == "/somewhere/magi_compiler"
+
+
+@pytest.mark.parametrize(
+    "action, message",
+    [
+        (lambda: CompileConfig(bakend="eager"), "Did you mean 'backend'"),
+        (lambda: setattr(get_compile_config(), "max_variant", 3), "Did you mean 'max_variants'"),
+        (lambda: setattr(get_compile_config(), "max_variants", 0), "max_variants cannot be 0"),
+        (lambda: setattr(get_compile_config(), "compile_mode", "fast"), "MAGI_COMPILE.*TORCH_COMPILE"),
+        (lambda: setattr(get_compile_config(), "inductor_options", "fast"), "max-autotune"),
+        (lambda: config_for_target(lambda config: config.model_copy(update={"bakend": 1})), "Did you mean"),
+        (lambda: config_for_target(lambda config: 3), "Return the CompileConfig"),
+        (lambda: magi_compile(lambda: 0, config_patch=lambda c: setattr(c, "backend", "inducter")), "'inductor'"),
+    ],
+)
+def test_bad_settings(action, message):
+    with pytest.raises(MagiError, match=message):
+        action()
+    assert get_compile_config().max_variants == 32
+
+
+@pytest.mark.parametrize(
+    "name, text, message",
+    [
+        ("MAX_VARIANTS", "many", "MAGI_COMPILE_MAX_VARIANTS cannot be 'many'"),
+        ("SPLITTING_OPS", "[oops", "MAGI_COMPILE_SPLITTING_OPS cannot be"),
+        ("BAKEND", "eager", "MAGI_COMPILE_BAKEND names no setting. Did you mean 'backend'"),
+        ("BACKEND__NAME", "eager", "backend has no fields"),
+    ],
+)
+def test_bad_variables(monkeypatch, name, text, message):
+    monkeypatch.setenv(f"MAGI_COMPILE_{name}", text)
+    with pytest.raises(MagiError, match=message):
+        CompileConfig()
+
+
+def test_a_foreign_variable_only_warns(monkeypatch):
+    monkeypatch.setenv("MAGI_COMPILE_QUUX", "1")
+    with pytest.warns(MagiWarning, match="MAGI_COMPILE_QUUX"):
+        CompileConfig()
+
+
+def test_argv_is_not_read(monkeypatch):
+    monkeypatch.setattr("sys.argv", ["train.py", "--max_variants", "3", "--help"])
+    assert CompileConfig().max_variants == 32
