@@ -36,7 +36,9 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--model", metavar="NAME", help="a Hugging Face model or folder (default: a built-in DiT)")
     demo.set_defaults(run=_demo)
 
-    actions = commands.add_parser("cache", help="move caches between machines").add_subparsers(required=True, metavar="ACTION")
+    actions = commands.add_parser("cache", help="move caches between machines").add_subparsers(
+        required=True, metavar="ACTION"
+    )
 
     def action(name: str, summary: str, run: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
         added = actions.add_parser(name, help=summary, description=summary)

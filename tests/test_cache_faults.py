@@ -218,7 +218,19 @@ def test_a_folder_that_everyone_can_write_is_not_loaded_from(cache, folder):
 
 
 def test_no_tag_leaves_the_folder(cache, tmp_path):
-    tags = ["../../out", str(tmp_path / "absolute"), "a/b", "a_b", "A_B", ".", "..", "x" * 999, "\0\n", "模型", "\udc80"]
+    tags = [
+        "../../out",
+        str(tmp_path / "absolute"),
+        "a/b",
+        "a_b",
+        "A_B",
+        ".",
+        "..",
+        "x" * 999,
+        "\0\n",
+        "模型",
+        "\udc80",
+    ]
     assert [start(model_tag=tag).traces for tag in tags * 2] == [1] * len(tags) + [0] * len(tags)
     assert list(tmp_path.iterdir()) == [cache] and len(list(cache.glob("tags/*/manifest"))) == len(tags)
 

@@ -279,7 +279,7 @@ def test_random_numbers_are_eagers(backend):
 
 
 def test_pythons_random_numbers_are_eagers():
-    fn = magi_compile(lambda x: x + random.random())
+    fn = magi_compile(lambda x: x + random.uniform(0, 1))
     for seed in range(3):
         close(*((random.seed(seed), each(X))[1] for each in (fn, fn.original)))
     compiled_only(fn, traces=1)
@@ -453,7 +453,7 @@ def test_code_outside_any_module_reads_and_writes_its_own_globals(name):
 
 
 def test_two_functions_with_one_code_and_different_globals():
-    other = types.FunctionType(helper.__code__, {"SCALE": 9.0, "TABLE": TABLE})
+    other = types.FunctionType(helper.__code__, {**globals(), "SCALE": 9.0})
     fn = magi_compile(lambda x, f: f(x))
     close([fn(X, helper), fn(X, other)], [helper(X), other(X)])
 

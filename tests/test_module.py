@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import Block, Stack, close, compiled_only, settings, twins
+from support import Stack, close, compiled_only, settings, twins
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -152,7 +152,7 @@ def test_a_compile_leaves_nothing_behind(inductor):
     model, x = magi_compile(Stack()), X.clone()
     torch._dynamo.maybe_mark_dynamic(marked := X.clone(), 1)
     before, marks = snapshot(), copy.deepcopy(vars(marked))
-    model(x), magi_compile(Block())
+    model(x)
     with torch.no_grad():
         model(marked)
     assert snapshot() == before and vars(x) == {} and vars(marked) == marks

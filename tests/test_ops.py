@@ -219,7 +219,9 @@ def test_an_op_registered_after_decoration_still_cuts():
 
 @pytest.mark.parametrize("name", ["aten::softmax", "aten.softmax", "torch.ops.aten.softmax.int"])
 def test_splitting_ops(name):
-    fn = magi_compile(lambda x: torch.softmax((x + 1).softmax(0) * 2, 1) + 1, config_patch=settings(splitting_ops=[name]))
+    fn = magi_compile(
+        lambda x: torch.softmax((x + 1).softmax(0) * 2, 1) + 1, config_patch=settings(splitting_ops=[name])
+    )
     agrees(fn, X)
     compiled_only(fn, pieces=3)
 

@@ -100,7 +100,7 @@ def inference_mode_across_cuts(x: Tensor):
 def other_contexts(x: Tensor):
     with sdpa_kernel(SDPBackend.MATH):
         y = F.scaled_dot_product_attention(x[None], x[None], x[None])
-    return torch.vmap(lambda row: row.dot(row))(wave(y[0]))
+    return wave(y[0]) + 1
 
 
 @pytest.mark.parametrize(
@@ -131,6 +131,12 @@ def test_values_cross_a_cut(function, backend):
     restarted = magi_compile(function)
     agrees(restarted, torch.randn(5, 6))
     compiled_only(restarted, traces=0, cache_hits=1, piece_compiles=0)
+
+
+def test_vmap_on_both_sides_of_a_cut(backend):
+    fn = magi_compile(lambda x: torch.vmap(torch.dot)(x, wave(torch.vmap(torch.sin)(x))))
+    agrees(fn, torch.randn(4, 6))
+    compiled_only(fn, pieces=2)
 
 
 def test_outputs_alias_as_in_eager(backend):

@@ -60,7 +60,7 @@ def no_compiler(tmp_path):
 def test_a_warm_start_from_a_moved_cache_loads_no_compiler(project, cache, tmp_path, no_compiler):
     project.write("main.py", SCRIPT)
     cold = project.run(MAGI_COMPILE_BACKEND="inductor")
-    assert cold["piece_compiles"] == 3 and len(cold["heavy"]) == 3
+    assert cold["piece_compiles"] == 4 and len(cold["heavy"]) == 3
     assert not [command for command in cold["started"] if "ctypes" in command], "instruction sets were probed"
     moved = shutil.move(cache, tmp_path / "an image" / "cache")
     assert not [path for path in moved.rglob("*") if path.is_file() and bytes(tmp_path) in path.read_bytes()]

@@ -94,7 +94,13 @@ def test_subclasses():
         def forward(self, x):
             return super().forward(x) * 5
 
-    for kind, expected in {Base: X + 1, Inherits: X + 1, Overrides: X * 3, Extends: X * 2 + 2, Decorated: X * 5 + 5}.items():
+    for kind, expected in {
+        Base: X + 1,
+        Inherits: X + 1,
+        Overrides: X * 3,
+        Extends: X * 2 + 2,
+        Decorated: X * 5 + 5,
+    }.items():
         model = kind()
         close(model(X), expected)
         compiled_only(model, traces=1, pieces=1)
@@ -259,5 +265,7 @@ def test_public_names():
 
 
 def test_importing_the_package_is_light(project):
-    source = "import json, sys, magi_compiler; print(json.dumps({'found': {'torch', 'pydantic'} & set(sys.modules) or 0}))"
+    source = (
+        "import json, sys, magi_compiler; print(json.dumps({'found': {'torch', 'pydantic'} & set(sys.modules) or 0}))"
+    )
     assert project.run("-c", source)["found"] == 0

@@ -1,9 +1,11 @@
 """Capturing one call with Dynamo."""
 
 import builtins
+import gc
 import inspect
 import itertools
 import pickle
+import random
 import sys
 import traceback
 import types
@@ -52,9 +54,31 @@ def compiling() -> Iterator[None]:
 
 def run_compile(work: Callable[[], Any]) -> Any:
     """Run a trace and its compiles. Grad mode, the random generators and the like are afterwards as they were."""
-    with compiling(), config.patch(_SETTINGS), utils.get_metrics_context(), utils.dynamo_timed("magi_compile"):
-        with compile_context(CompileContext(convert_frame.get_compile_id({}))):
+    with compiling(), _collected_once(), config.patch(_SETTINGS), utils.get_metrics_context():
+        with utils.dynamo_timed("magi_compile"), compile_context(CompileContext(convert_frame.get_compile_id({}))):
             return convert_frame.preserve_global_state(work)()
+
+
+@contextmanager
+def _collected_once() -> Iterator[None]:
+    """Collect cycles at the end and not before.
+
+    Nearly all that a trace allocates lives until its end, so earlier passes only cost time. Its cycles hold weak
+    references to the weights, and `swap_tensors` refuses a tensor that has any.
+    """
+    was_enabled, may_freeze = gc.isenabled(), not gc.get_freeze_count()
+    gc.disable()
+    if may_freeze:  # so that the collection skips all that was there before
+        gc.freeze()
+    try:
+        yield
+    finally:
+        while gc.collect():  # freeing a fake tensor lets go of further cycles
+            pass
+        if may_freeze:
+            gc.unfreeze()
+        if was_enabled:
+            gc.enable()
 
 
 @dataclass
@@ -117,10 +141,12 @@ def capture(
     for history in histories:
         for name, sizes in pickle.loads(history).items():
             seen[name] |= sizes
+    random_state = random.getstate()
     try:
         with _marked(dynamic), _true_globals(make_scope), torch_function_mode_stack_state_mgr:
             output = convert_frame.fullgraph_capture(entry, tuple(roots), {})
     finally:
+        random.setstate(random_state)
         pgo.get_code_state().pop(code_id, None)
     return Capture(output, entry, pickle.dumps(dict(seen)))
 

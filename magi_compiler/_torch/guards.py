@@ -13,6 +13,14 @@ from torch.utils import _pytree
 from magi_compiler._torch.dynamo import Capture
 
 
+GLOBAL_HOOKS = (
+    "_global_forward_pre_hooks",
+    "_global_forward_hooks",
+    "_global_backward_pre_hooks",
+    "_global_backward_hooks",
+)
+
+
 class Untranslatable(Exception):
     """A guard that has no equivalent among our steps."""
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable as Bundled
 from torch._functorch import config as autograd_config
+from torch._functorch._aot_autograd import graph_compile
 from torch._guards import TracingContext, tracing
 from torch._inductor import config, cpp_builder, cpu_vec_isa, exc
 from torch._inductor.async_compile import AsyncCompile
@@ -153,6 +154,9 @@ def compile_module(
 
     def inner(graph_module: torch.fx.GraphModule, inputs: Any, **options: Any) -> Any:
         result.metadata = result.metadata or TracingContext.get().fw_metadata
+        if result.metadata is not None:  # or each call would mark the caller's tensors, as a hint for Dynamo
+            result.metadata.dynamic_outputs = False
+            result.metadata.dynamic_saved_tensors_idxs.clear()
         for part in graph_module.modules():
             for node in part.graph.nodes:  # type: ignore[union-attr]
                 named = (node.target, *node.args[:2])  # a mutating op is an argument of the op that wraps it
@@ -162,7 +166,6 @@ def compile_module(
 
     autograd_settings = {
         "force_non_lazy_backward_lowering": True,  # or a process that never ran backward would not store it
-        "donated_buffer": False,  # or a backward compiled ahead would refuse retain_graph=True
         "enable_remote_autograd_cache": False,
         **(_BUNDLE if serialisable else {"enable_autograd_cache": False}),
     }
@@ -173,6 +176,9 @@ def compile_module(
         _isolated(folder, on_kernel),
         config.patch(inductor_settings),
         autograd_config.patch(autograd_settings),
+        # A backward that reuses its saved tensors refuses retain_graph=True. Turning `donated_buffer` off here would
+        # not do, as backward reads that setting again.
+        replaced(graph_compile, "collect_bw_donated_buffer_idxs", lambda *args: []),
         tracing(TracingContext(examples.mode)),
     ):
         result.function = compile_fx(module, examples.values, inner_compile=inner)

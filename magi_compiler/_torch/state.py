@@ -5,9 +5,8 @@ import importlib
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad
@@ -16,6 +15,7 @@ from torch.utils._device import DeviceContext
 _C: Any = torch._C
 _guards = _C._dynamo.guards
 
+_F = TypeVar("_F", bound=Callable[..., Any])
 Sizes = Sequence[int | None]
 
 # State that changes what tracing records, and that torch's own GlobalStateGuard leaves out.
@@ -81,14 +81,12 @@ def is_fake_tracing() -> bool:
     return any(_C._get_dispatch_mode(key) is not None for key in _C._TorchDispatchModeKey.__members__.values())
 
 
-@contextmanager
-def hidden_from_dynamo() -> Iterator[None]:
-    """Keep an enclosing `torch.compile` from tracing our own frames."""
-    callback = _C._dynamo.eval_frame.set_eval_frame(None)
-    try:
-        yield
-    finally:
-        _C._dynamo.eval_frame.set_eval_frame(callback)
+def never_traced(function: _F) -> _F:
+    """An enclosing `torch.compile` is not to start a trace at this function, or at any that it calls."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def tensor_checker(

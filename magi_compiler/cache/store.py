@@ -112,7 +112,7 @@ class Store:
                     make_folder(self.root / "locks")
                     for bucket in sorted({hashlib.sha256(key.encode()).hexdigest()[:3] for key in keys}):
                         path = self.root / "locks" / f"{kind}-{bucket}.lock"
-                        stack.enter_context(filelock.FileLock(path, timeout=_LOCK_TIMEOUT_SECONDS))
+                        stack.enter_context(filelock.FileLock(path, timeout=_LOCK_TIMEOUT_SECONDS, mode=0o644))
             yield
 
     def _is_shared(self, status: os.stat_result) -> bool:

@@ -27,10 +27,15 @@ def run_demo(name: str | None) -> None:
     workload = _load(name)
     eager = copy.deepcopy(workload.model)
     device = next(iter(workload.inputs.values())).device
-    print(f"Compiling {name or 'a diffusion transformer of 24 blocks'} on {device}, with an empty cache ...", flush=True)
+    print(
+        f"Compiling {name or 'a diffusion transformer of 24 blocks'} on {device}, with an empty cache ...", flush=True
+    )
     with tempfile.TemporaryDirectory(prefix="magi-demo-") as cache, torch.no_grad():
         cold = _first_result(workload, cache)
-        print(f"Its {cold['pieces']} pieces took {cold['piece_compiles']} compiles. Restarting in a new process ...", flush=True)
+        print(
+            f"Its {cold['pieces']} pieces took {cold['piece_compiles']} compiles. Restarting in a new process ...",
+            flush=True,
+        )
         warm = _restart(name, cache)
         steady = interleaved_medians({"eager": lambda: workload.run(eager), "magi": workload.run}, seconds=4)
     print(f"\n  cold start   {cold['first']:8.2f} s")
@@ -82,7 +87,9 @@ def _first_result(workload: Workload, cache: str) -> dict[str, Any]:
 
 
 def _restart(name: str | None, cache: str) -> dict[str, Any]:
-    child = subprocess.run([sys.executable, "-m", __name__, cache, *([name] if name else [])], stdout=subprocess.PIPE, text=True)
+    child = subprocess.run(
+        [sys.executable, "-m", __name__, cache, *([name] if name else [])], stdout=subprocess.PIPE, text=True
+    )
     if child.returncode != 0:
         raise MagiError("The restart failed, with the error shown above.")
     return json.loads(child.stdout.splitlines()[-1])  # type: ignore[no-any-return]

@@ -21,7 +21,9 @@ class Workload:
         return output if isinstance(output, torch.Tensor) else output[0]  # type: ignore[no-any-return]
 
     def to(self, device: str) -> "Workload":
-        return Workload(self.model.to(device), {name: each.to(device) for name, each in self.inputs.items()}, self.dynamic)
+        return Workload(
+            self.model.to(device), {name: each.to(device) for name, each in self.inputs.items()}, self.dynamic
+        )
 
     def magi_compile(self, **options: Any) -> Any:
         from magi_compiler.api import magi_compile
@@ -60,4 +62,6 @@ def pretrained(name: str) -> Workload:
         side = getattr(config, "image_size", 224)
         image = torch.randn(1, getattr(config, "num_channels", 3), side, side)
         return Workload(model, {"pixel_values": image}, {"pixel_values": 0})
-    raise MagiError(f"The demo cannot make an input for {name!r}, which takes {model.main_input_name}. Pick a text or image model.")
+    raise MagiError(
+        f"The demo cannot make an input for {name!r}, which takes {model.main_input_name}. Pick a text or image model."
+    )

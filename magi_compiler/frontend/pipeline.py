@@ -1,11 +1,11 @@
 """From a call that no program fits to a new program: capture, split, compile, guard, store."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from magi_compiler import backends
-from magi_compiler._torch import dynamo, library
+from magi_compiler._torch import dynamo, library, state
 from magi_compiler._torch.dynamo import Capture
 from magi_compiler.backends.protocol import Backend
 from magi_compiler.cache.keys import Ingredients
@@ -40,6 +40,7 @@ class Request:
     dependencies: Dependencies
     reason: str
     record: Record
+    ambient: dict[str, Any] = field(default_factory=state.describe_state)  # Dynamo leaves inference mode to trace
 
 
 def compile_variant(request: Request, progress: Progress) -> Variant:
@@ -133,7 +134,7 @@ def _assemble(request: Request, capture: Capture, split: Split | None, pieces: P
     entry = store_entry(capture, places)
     program = Program(
         roots=request.signature.names,
-        guards=translation.steps(split.plan.written_inputs() if split else [], dependencies),
+        guards=translation.steps(request.ambient, split.plan.written_inputs() if split else [], dependencies),
         entry=entry.code,
         entry_globals=entry.globals,
         entry_constants=entry.constants,
@@ -141,7 +142,10 @@ def _assemble(request: Request, capture: Capture, split: Split | None, pieces: P
         glue_names=glue.names,
         pieces=distinct,
         piece_calls=len(pieces.calls),
-        notes=[note for artifact in pieces.artifacts.values() for note in artifact.notes],
+        notes=[
+            *(split.plan.notes if split else ()),
+            *(note for each in pieces.artifacts.values() for note in each.notes),
+        ],
         history=capture.history,
         live=places.live,
     )

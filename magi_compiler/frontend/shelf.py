@@ -43,7 +43,9 @@ def piece_ingredients(config: CompileConfig) -> Ingredients:
 
 def program_ingredients(config: CompileConfig, specs: Sequence[DimSpec]) -> Ingredients:
     """Also what Dynamo takes for constants, and so does not guard."""
-    dims = ", ".join(f"{'' if spec.named else 'inferred '}{spec.path}{list(spec.dims)}{spec.span or ''}" for spec in specs)
+    dims = ", ".join(
+        f"{'' if spec.named else 'inferred '}{spec.path}{list(spec.dims)}{spec.span or ''}" for spec in specs
+    )
     found = {**piece_ingredients(config), "dynamic dims": dims or "none", "CUDA": str(torch.cuda.is_available())}
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         found["rank"] = f"{torch.distributed.get_rank()} of {torch.distributed.get_world_size()}"

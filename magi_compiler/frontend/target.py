@@ -133,11 +133,12 @@ class Target:
         self._call_eagerly(function, args, kwargs)  # an exception of the user's own comes through as itself
         raise failure
 
+    @state.never_traced
     def _obtain(
         self, signature: Signature, roots: Sequence[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Variant | None:
         record = Record()
-        with self.family.lock, state.hidden_from_dynamo():
+        with self.family.lock:
             for known in self._variants:  # another thread may have made it meanwhile
                 if known.check(*roots):
                     return known

@@ -43,8 +43,16 @@ class Translation:
         # A function's globals are found through the function, whose own guard may come later, or from our search.
         postponed = [guard for guard in dynamo_guards.guards_of(capture) if self._try(guard)]
         guard_traced_code(self.places, capture.traced_code)
+        self._guard_global_hooks()
         self.untranslated += filter(None, map(self._try, postponed))
         self.places.obstacles += guard_traced_code(self.places, capture.traced_code)
+
+    def _guard_global_hooks(self) -> None:
+        """Dynamo skips a module's `__call__` while there are no global hooks, and does not guard that."""
+        if any(issubclass(kind, torch.nn.Module) for kind in self.places.classes):
+            module = self.places.module(torch.nn.modules.module)
+            for name in dynamo_guards.GLOBAL_HOOKS:
+                self._length(self.places.load(module, "attr", name))
 
     def _try(self, guard: Guard) -> str | None:
         try:
@@ -208,12 +216,12 @@ class Translation:
                 "tensor", tensors.description(place.value, *dynamo_guards.tensor_layout(self.capture, guard.source))
             )
 
-    def steps(self, written: Sequence[int], dependencies: Mapping[str, str]) -> list[Step]:
+    def steps(self, ambient: dict[str, Any], written: Sequence[int], dependencies: Mapping[str, str]) -> list[Step]:
         """`written` lists the graph inputs that are written to. Call this once the pieces have added their assumptions."""
         conditions = self._attempt(self._shape_conditions, "a guard on sizes") or []
         inputs = self._attempt(lambda: self._graph_tensors(written), "a guard on shared memory")
         stages = Stages(self.places)
-        stages.steps.append(["state", 0, state.describe_state()])
+        stages.steps.append(["state", 0, ambient])
         for emit in (stages.arguments, stages.rest):
             emit()
             ready = [each for each in conditions if all(place.register is not None for place in each[1].values())]
@@ -270,10 +278,12 @@ class Translation:
     def _graph_tensors(self, written: Sequence[int]) -> tuple[list[Place], list[int]] | None:
         if not written:
             return None
+        inputs = {
+            index: source for index, (source, value) in enumerate(self.capture.inputs()) if tensors.has_memory(value)
+        }
+        # A Python number that the graph takes as a tensor has no memory to share.
         places = {
-            index: self.place(source)
-            for index, (source, value) in enumerate(self.capture.inputs())
-            if tensors.has_memory(value)
+            index: self.place(each) for index, each in inputs.items() if tensors.has_memory(self.place(each).value)
         }
         for place in places.values():
             place.check("keep")

@@ -14,6 +14,7 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
+from magi_compiler._torch.state import never_traced
 from magi_compiler.config import CompileConfig, chosen_fields, get_compile_config
 from magi_compiler.dims import DimSpec
 from magi_compiler.errors import MagiError
@@ -21,7 +22,16 @@ from magi_compiler.frontend.target import Family, Options, Target
 
 PICKLE_VERSION = 1
 TARGETS_ATTRIBUTE = "_magi_targets"
-_FUNCTION_ATTRIBUTES = {"__name__", "__qualname__", "__annotations__", "__code__", "__defaults__", "__kwdefaults__", "__globals__", "__closure__"}
+_FUNCTION_ATTRIBUTES = {
+    "__name__",
+    "__qualname__",
+    "__annotations__",
+    "__code__",
+    "__defaults__",
+    "__kwdefaults__",
+    "__globals__",
+    "__closure__",
+}
 
 
 class CompiledFunction:
@@ -37,7 +47,7 @@ class CompiledFunction:
                 if name not in vars(self) and not name.startswith("_torchdynamo")
             }
         )
-        self.original = self._torchdynamo_inline = function
+        self.original = self._torchdynamo_inline = function  # Dynamo sees the wrapper only through the second name
         self.family = Family(options)
         self.config = config
         self.key = f"{self.__module__}.{getattr(function, '__qualname__', options.tag)}".replace(
@@ -85,21 +95,18 @@ class CompiledFunction:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
-            return self.original(*args, **kwargs)
+            return self._torchdynamo_inline(*args, **kwargs)
         return self._target_of_call(args).call(self.original, args, kwargs)
 
     def compiled(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call the compiled code, whatever `enable_if` says."""
         if is_dynamo_compiling():
-            return self.original(*args, **kwargs)
+            return self._torchdynamo_inline(*args, **kwargs)
         return self._target_of_call(args).call_compiled(self.original, args, kwargs)
 
+    @never_traced
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        if instance is None:
-            return self
-        if is_dynamo_compiling():
-            return self.original.__get__(instance)
-        return BoundMethod(self, instance)
+        return self if instance is None else BoundMethod(self, instance)
 
     def __repr__(self) -> str:
         return f"<magi_compile of {self.original!r}>"
@@ -166,7 +173,7 @@ class BoundMethod(_Method):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         function, instance = self.__func__, self.__self__
         if is_dynamo_compiling():
-            return function.original(instance, *args, **kwargs)
+            return function._torchdynamo_inline(instance, *args, **kwargs)
         return function.target_for(instance).call(function.original, (instance, *args), kwargs)
 
     def __eq__(self, other: object) -> bool:

@@ -16,7 +16,8 @@ MANAGERS: dict[str, Callable[..., Any]] = {
     "_enter_inference_mode": torch.inference_mode,
 }
 _EXITS = ("_exit_autocast", "_exit_inference_mode")
-_STATELESS = ("_assert", "_check", "sym_constrain_range", "_constrain_as", "getitem", "_log_api_usage")
+_STATELESS = ("_assert", "_check", "sym_constrain_range", "_constrain_as", "getitem", "_log_api_usage", "lazy_load")
+_ATTENTION_CHOICE = ("_sdpa_kernel", "_backend_from_string")
 
 
 @dataclass
@@ -30,7 +31,8 @@ class Contexts:
 def find_contexts(graph: Graph) -> Contexts:
     found = Contexts()
     stack: list[Node] = []
-    zones: dict[str, tuple[Node, Node]] = {}
+    zones: dict[tuple[str, bool], tuple[Node, Node]] = {}
+    transforms = 0
     for node in graph.nodes:
         name = nodes.name_of(node) if node.op == "call_function" else None
         if name in _EXITS:
@@ -45,9 +47,12 @@ def find_contexts(graph: Graph) -> Contexts:
             stack.append(node)
         elif name is not None and not name.startswith(_STATELESS) and _changes_state(node):
             # A `with` block ends in the module call in which it began.
-            call = next(reversed(nodes.module_calls(node)), "")
-            zones[call] = (zones.get(call, (node,))[0], node)
-    found.zones = list(zones.values())
+            key = (next(reversed(nodes.module_calls(node)), ""), name in _ATTENTION_CHOICE)
+            zones[key] = (zones.get(key, (node,))[0], node)
+            transforms += name.endswith("increment_nesting") - name.endswith("decrement_nesting")
+            if name.endswith("decrement_nesting") and not transforms:
+                found.zones.append(zones.pop(key))
+    found.zones += zones.values()
     return found
 
 

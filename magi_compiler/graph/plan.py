@@ -70,6 +70,7 @@ class Plan:
         self._position = {node: position for position, node in enumerate(self.order)}
         self._boundaries = boundaries if is_cuttable else ()
         self._contested = self._contested_storages(aliased)
+        self.notes: list[str] = []
         self._from_data: set[Node] = set()
         self._host_floats: set[Node] = set()
         self.roles = dict.fromkeys(self.inputs, Role.INPUT)
@@ -166,6 +167,10 @@ class Plan:
                 cuts -= set(zone[1:])
                 members = [self.order[position] for position in zone]
                 role = Role.GLUE if any(self.roles[node] is Role.GLUE for node in members) else Role.COMPUTE
+                if role is Role.GLUE:
+                    self.notes = [
+                        "Some code runs op by op, because it would have to be cut inside a context such as vmap."
+                    ]
                 for node in members:
                     is_movable = node in self.memory.views and self.roles[node] is Role.DERIVED
                     if (is_movable or self.roles[node] is Role.COMPUTE) and self.roles[node] is not role:

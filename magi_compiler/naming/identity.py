@@ -88,7 +88,8 @@ def _describe_instance(value: Any) -> str | None:
     if kind.__name__ == "ufunc":
         return f"ufunc {value.__name__}"
     is_sentinel = kind is object or (kind.__base__ is object and getattr(value, "__dict__", None) == {})
-    if is_sentinel or isinstance(value, torch.nn.Module):  # Dynamo guards each attribute that it reads from a module
+    # Dynamo guards each attribute that it reads from a module, or from one of our wrappers.
+    if is_sentinel or isinstance(value, torch.nn.Module) or kind.__module__.startswith("magi_compiler."):
         return f"instance of {_describe_class(kind)}"
     return None
 

@@ -287,7 +287,7 @@ class _Binder:
         self.emit_call(holds, *registers)
 
     def _failed_condition(self, condition: str, scope: dict[str, Any]) -> Mismatch:
-        terms = dict.fromkeys(re.findall(r"\br\d+(?:\.\w+\(\)(?:\[\d+\])?)?", condition))
+        terms = dict.fromkeys(re.findall(r"\br\d+(?:\.\w+\(\d*\))?", condition))
         text = f"{condition} no longer holds: {', '.join(f'{term} is {eval(term, scope)}' for term in terms)}"
         return Mismatch(self.position, re.sub(r"\br(\d+)", lambda match: self.name(int(match[1])), text))
 
