@@ -7,7 +7,7 @@ from magi_compiler._version import __version__
 
 if TYPE_CHECKING:
     from magi_compiler.api import magi_compile, magi_register_custom_op
-    from magi_compiler.config import CompileConfig, CompileMode, get_compile_config
+    from magi_compiler.config import CompileConfig, CompileMode, PassConfig, get_compile_config
     from magi_compiler.dims import Dynamic
     from magi_compiler.errors import MagiError, MagiWarning
     from magi_compiler.report import Report, explain
@@ -18,6 +18,7 @@ __all__ = [
     "Dynamic",
     "MagiError",
     "MagiWarning",
+    "PassConfig",
     "Report",
     "__version__",
     "explain",
@@ -33,6 +34,7 @@ _HOMES = {
     "Dynamic": "dims",
     "MagiError": "errors",
     "MagiWarning": "errors",
+    "PassConfig": "config",
     "Report": "report",
     "explain": "report",
     "get_compile_config": "config",

@@ -126,6 +126,14 @@ def _explained(origin: str = "") -> Iterator[None]:
         raise ConfigError(f"{name} cannot be {first['input']!r}: {first['msg']}.") from None
 
 
+class PassConfig(Settings):
+    """A switch for each pass. They rewrite CPU inference pieces."""
+
+    matrix_kernels: bool = True
+    horizontal_fusion: bool = True
+    activation_fusion: bool = True
+
+
 class CompileConfig(Settings):
     """The settings of one target. A field that is not given comes from `MAGI_COMPILE_<FIELD>`, else its default."""
 
@@ -142,11 +150,14 @@ class CompileConfig(Settings):
 
     splitting_ops: Annotated[list[str], BeforeValidator(_parse_list)] = []
     split_repeated_layers: bool = True
+    compile_sizes: Annotated[list[Annotated[int, Field(ge=0)]], BeforeValidator(_parse_list)] = []
     max_variants: Annotated[int, Field(ge=1), _Unkeyed] = 32
 
     enable_inductor_max_autotune: bool = False
     enable_inductor_coordinate_descent_tuning: bool = False
     inductor_options: Annotated[dict[str, Any] | str, BeforeValidator(_parse_options)] = {}
+    frozen_weights: bool = False
+    pass_config: PassConfig = Field(default_factory=PassConfig)
 
     def __init__(self, **values: Any) -> None:
         super().__init__(**values)

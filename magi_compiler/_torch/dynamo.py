@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 from torch._dynamo import config, convert_frame, exc, pgo, source, symbolic_convert, utils
-from torch._dynamo.variables.builder import VariableBuilder
+from torch._dynamo.variables.builder import GraphArg, VariableBuilder
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 from torch._guards import CompileContext, compile_context
 
@@ -37,7 +37,7 @@ _SETTINGS = {
     "automatic_dynamic_local_pgo": False,
     "suppress_errors": False,
 }
-_MARKS = ("_dynamo_weak_dynamic_indices", "_has_dynamo_dim_marking")
+_MARKS = ("_dynamo_static_indices", "_dynamo_weak_dynamic_indices", "_has_dynamo_dim_marking")
 _serial = itertools.count()
 
 
@@ -86,6 +86,7 @@ class Capture:
     output: Any
     entry: types.FunctionType
     history: bytes
+    weights: list[Any]  # the sources of what the bytecode expects in its last argument
 
     @property
     def module(self) -> torch.fx.GraphModule | None:
@@ -115,6 +116,13 @@ class Capture:
         sources = [node._dynamo_source for node in self.module.graph.find_nodes(op="placeholder")]
         return list(zip(sources, self.output.backend_input.example_inputs, strict=True))
 
+    def exclude_sizes(self, tensor: torch.Tensor, dim: int, sizes: Iterable[int]) -> None:
+        """If the dim is dynamic, guard that it has none of these sizes."""
+        for node, (_, value) in zip(self.module.graph.nodes if self.module else (), self.inputs(), strict=False):
+            if value is tensor:
+                for size in sizes:
+                    bool(node.meta["example_value"].shape[dim] == size)
+
     def pinned_at(self, tensor: torch.Tensor, dim: int) -> str | None:
         """If the trace fixed this dim to one size, the line that did."""
         names = {each.name for each, value in self.inputs() if value is tensor}
@@ -128,11 +136,16 @@ class Capture:
 def capture(
     entry: types.FunctionType,
     roots: Sequence[Any],
-    dynamic: Iterable[tuple[torch.Tensor, int]],
+    dims: Iterable[tuple[torch.Tensor, int, bool]],
     histories: Iterable[bytes],
     make_scope: Callable[[dict[str, Any]], Any],
+    can_gather: Callable[[Any], bool],
 ) -> Capture:
-    """Trace `entry(*roots)`. What differs from the `histories` of earlier traces becomes dynamic."""
+    """Trace `entry(*roots, weights)`.
+
+    Each of `dims` is made dynamic or static, as its flag says. What differs from the `histories` of earlier traces
+    becomes dynamic too.
+    """
     # Dynamo keeps sizes seen before under the code's name, and writes into the code's globals.
     code = entry.__code__.replace(co_name=f"magi_entry_{next(_serial)}")
     entry = types.FunctionType(code, {"__builtins__": builtins})
@@ -143,23 +156,24 @@ def capture(
             seen[name] |= sizes
     random_state = random.getstate()
     try:
-        with _marked(dynamic), _true_globals(make_scope), torch_function_mode_stack_state_mgr:
-            output = convert_frame.fullgraph_capture(entry, tuple(roots), {})
+        with _marked(dims), _true_globals(make_scope), _gathered_weights(code, can_gather) as weights:
+            with torch_function_mode_stack_state_mgr:
+                output = convert_frame.fullgraph_capture(entry, (*roots, None), {})
     finally:
         random.setstate(random_state)
         pgo.get_code_state().pop(code_id, None)
-    return Capture(output, entry, pickle.dumps(dict(seen)))
+    return Capture(output, entry, pickle.dumps(dict(seen)), list(weights))
 
 
 @contextmanager
-def _marked(dynamic: Iterable[tuple[torch.Tensor, int]]) -> Iterator[None]:
+def _marked(dims: Iterable[tuple[torch.Tensor, int, bool]]) -> Iterator[None]:
     """Marks go on the caller's own tensors, because an alias would break `a is b` and the links from containers."""
     with ExitStack() as stack:
-        for tensor, dim in dynamic:
+        for tensor, dim, is_dynamic in dims:
             before = {name: vars(tensor)[name] for name in _MARKS if name in vars(tensor)}
             stack.callback(_restore_marks, tensor, before)
             vars(tensor).update({name: set(value) for name, value in before.items() if isinstance(value, set)})
-            torch._dynamo.maybe_mark_dynamic(tensor, dim)
+            (torch._dynamo.maybe_mark_dynamic if is_dynamic else torch._dynamo.mark_static)(tensor, dim)
         yield
 
 
@@ -167,6 +181,24 @@ def _restore_marks(tensor: torch.Tensor, before: dict[str, Any]) -> None:
     for name in _MARKS:
         vars(tensor).pop(name, None)
     vars(tensor).update(before)
+
+
+@contextmanager
+def _gathered_weights(code: types.CodeType, can_gather: Callable[[Any], bool]) -> Iterator[dict[Any, int]]:
+    """Have the bytecode take parameters from its last argument. The guards have just walked to each of them."""
+    positions: dict[Any, int] = {}
+    original = GraphArg.reconstruct
+    weights = source.LocalSource(code.co_varnames[code.co_argcount - 1])
+
+    def reconstruct(self: Any, codegen: Any) -> None:
+        is_ours = codegen.tx.output.root_tx.f_code is code
+        if is_ours and type(self.example) is torch.nn.Parameter and can_gather(self.source):
+            codegen(source.GetItemSource(weights, positions.setdefault(self.source, len(positions))))
+        else:
+            original(self, codegen)
+
+    with replaced(GraphArg, "reconstruct", reconstruct):
+        yield positions
 
 
 @contextmanager

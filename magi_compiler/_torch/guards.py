@@ -112,6 +112,20 @@ def loads_of(source: Any) -> list[tuple[str, Any]]:
     raise Untranslatable(kind)
 
 
+def is_plain_path(source: Any) -> bool:
+    """Whether the source is an argument followed by attributes and items with simple keys."""
+    try:
+        while (root := root_of(source)) is None:
+            if not all(
+                kind in ("attr", "item", "dict_item") and type(key) in (str, int) for kind, key in loads_of(source)
+            ):
+                return False
+            source = source.base
+    except Untranslatable:
+        return False
+    return root[0] == "local"
+
+
 def is_node_registry(value: Any) -> bool:
     """The pytree registry, which grows with what a process happens to import."""
     return value is _pytree.SUPPORTED_NODES
@@ -164,7 +178,7 @@ class DynamoChecker:
 
     def __init__(self, capture: Capture) -> None:
         code = capture.entry.__code__
-        self._names = code.co_varnames[: code.co_argcount]
+        self._names = code.co_varnames[: code.co_argcount - 1]  # the last is for the weights
         self._manager = capture.output.graph_capture_output.build_guards(code).guard_manager
 
     def _locals(self, roots: Sequence[Any]) -> dict[str, Any]:

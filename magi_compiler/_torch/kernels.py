@@ -2,7 +2,7 @@
 
 import importlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,6 +13,7 @@ _guards = _C._dynamo.guards
 
 DATA_POINTER_FUNCTION: int = _guards._torchinductor_pyobject_tensor_data_ptr
 assert_size_stride: Callable[..., Any] = _guards.assert_size_stride
+empty_strided_cpu: Callable[..., Any] = _guards._empty_strided_cpu
 
 EXTERN_KERNELS = SimpleNamespace(
     mm=torch.mm,
@@ -34,11 +35,29 @@ WRAPPER_NAMES: dict[str, Any] = {
     "extern_kernels": EXTERN_KERNELS,
     "assert_size_stride": assert_size_stride,
     "assert_alignment": _guards.assert_alignment,
-    "empty_strided_cpu": _guards._empty_strided_cpu,
+    "empty_strided_cpu": empty_strided_cpu,
     "reinterpret_tensor": _guards._reinterpret_tensor,
     "autocast_disabled": _C._DisableAutocast,
     "increment_version": _C._increment_version,
 }
+
+
+def has_onednn(dtype: torch.dtype) -> bool:
+    if not (torch.backends.mkldnn.is_available() and _C._get_mkldnn_enabled()):
+        return False
+    return dtype is torch.float32 or (dtype is torch.bfloat16 and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported()))
+
+
+def onednn_op(name: str) -> Callable[..., Any]:
+    return getattr(torch.ops.mkldnn, name).default._op  # type: ignore[no-any-return]
+
+
+def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """How often each tensor has been written to. One made in inference mode keeps no count."""
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:
+        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
 def float_as_tensor(value: float) -> torch.Tensor:

@@ -1,11 +1,12 @@
 """Ops and their registrations."""
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._library import custom_ops, simple_registry
+from torch._library import custom_ops, simple_registry, utils
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 
 CustomOpDef = custom_ops.CustomOpDef
@@ -114,6 +115,24 @@ def replace_kernel(op: Any, device_type: str | None, kernel: Callable[..., Any])
         return kernel(*args, **kwargs)
 
     op._backend_fns[device_type] = call
+
+
+def overload_of(op: Any) -> Any:
+    return op._opoverload
+
+
+def has_disabled_kernel(op: Any) -> bool:
+    return bool(op._disabled_kernel)
+
+
+def is_plain_function(op: Any) -> bool:
+    """Whether, with autograd off, the dispatcher does nothing for this op but call its kernel."""
+    return not op._opoverload._schema.is_mutable and not any(_autocast_rules(op))
+
+
+def aliasing_check(op: Any) -> Callable[[Any, Any, Any], None]:
+    """Torch's own check that a kernel returned new tensors."""
+    return functools.partial(utils._c_check_aliasing_constraint, op._name)
 
 
 def places_of_builtin(name: str | None) -> list[str]:

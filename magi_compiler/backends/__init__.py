@@ -8,6 +8,7 @@ from magi_compiler.errors import ConfigError, suggest
 from magi_compiler.runtime import loaders
 from magi_compiler.runtime.loaders import PieceFunction
 from magi_compiler.runtime.program import Artifact, Malformed
+from magi_compiler.runtime.tuning import Tuner
 
 _BACKENDS = {"inductor": "InductorBackend", "eager": "EagerBackend"}
 
@@ -23,11 +24,11 @@ def backend_for(config: CompileConfig) -> Backend:
     return getattr(module, _BACKENDS[config.backend])(config)  # type: ignore[no-any-return]
 
 
-def load(artifact: Artifact) -> PieceFunction:
+def load(artifact: Artifact, tuner: Tuner) -> PieceFunction:
     if artifact.loader == "script":
         return loaders.load_script(artifact)
     if artifact.loader == "wrapper":
-        return loaders.load_wrapper(artifact)
+        return loaders.load_wrapper(artifact, tuner)
     if artifact.loader == "autograd":
         from magi_compiler.backends.general import load_general
 

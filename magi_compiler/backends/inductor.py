@@ -3,6 +3,7 @@
 import ctypes
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
@@ -16,6 +17,7 @@ from magi_compiler.backends.general import source_digest
 from magi_compiler.backends.protocol import Pending
 from magi_compiler.config import CompileConfig
 from magi_compiler.errors import CompileError, ConfigError, MagiError, suggest, warn
+from magi_compiler.graph import passes
 from magi_compiler.graph.piece import Piece
 from magi_compiler.naming.digests import digest
 from magi_compiler.naming.literals import to_source
@@ -57,7 +59,7 @@ def inductor_settings(config: CompileConfig) -> dict[str, Any]:
 
 class InductorBackend:
     def __init__(self, config: CompileConfig) -> None:
-        self._values = inductor_settings(config)
+        self._config, self._values = config, inductor_settings(config)
         self._header_timer: threading.Timer | None = None
 
     def _settings(self) -> AbstractContextManager[None]:
@@ -88,7 +90,7 @@ class InductorBackend:
             return uncompiled(piece, [f"A piece runs op by op, because {piece.obstacle}."])
         try:
             with self._settings(), piece.in_modes():
-                return _Job(piece, dependencies).run()
+                return _Job(piece, dependencies, self._config).run()
         except MagiError:
             raise
         except Exception as error:
@@ -112,11 +114,20 @@ def _explained(error: Exception) -> CompileError:
     )
 
 
+def _add_matrix_library(artifact: Artifact, build: "Future[bytes]") -> None:
+    try:
+        artifact.blobs.append(build.result())
+        artifact.code["has_matrix_library"] = True
+    except CompileError as error:  # it is one candidate among several
+        artifact.notes.append(f"Matrix products use only torch's kernels. {error}")
+
+
 class _Job:
     """The compile of one piece."""
 
-    def __init__(self, piece: Piece, dependencies: Mapping[str, str]) -> None:
-        self.piece, self.dependencies = piece, dependencies
+    def __init__(self, piece: Piece, dependencies: Mapping[str, str], config: CompileConfig) -> None:
+        self.piece, self.dependencies, self.config = piece, dependencies, config
+        self.matrix_library: Future[bytes] | None = None
         self.kernels: dict[str, Kernel] = {}  # by the digest of their source
         self.command: inductor.CompilerCommand | None = None
 
@@ -130,6 +141,8 @@ class _Job:
 
         def finish() -> None:
             artifact.blobs[:0] = [future.result() for _, future in builds]
+            if self.matrix_library is not None and artifact.loader == "wrapper":
+                _add_matrix_library(artifact, self.matrix_library)
 
         return Pending(artifact, finish)
 
@@ -140,13 +153,16 @@ class _Job:
         self.kernels[name] = Kernel(key, tuple(argument_types), source)
         return lambda *args: loaders.kernel(key)(*args)
 
+    def _run_passes(self, graph: torch.fx.Graph) -> None:
+        if passes.run_passes(graph, self.config):
+            self.matrix_library = toolchain.build_matrix_library(inductor.compiler_command())
+
     def _compile(self, loader: str) -> tuple[inductor.Compiled, Artifact]:
         self.kernels.clear()
         examples = shapes.Examples(self.piece.examples, self.piece.symbols)
         folder = scratch.new_folder()
-        compiled = inductor.compile_module(
-            self.piece.module(), examples, folder, self._defer_kernel, loader == "autograd"
-        )
+        module = self.piece.module(self._run_passes if loader == "wrapper" else None)
+        compiled = inductor.compile_module(module, examples, folder, self._defer_kernel, loader == "autograd")
         used = {name: self.dependencies[name] for name in sorted(map(library.qualified_name, compiled.ops))}
         return compiled, Artifact(loader, {}, assumptions=examples.assumptions(), dependencies=used)
 
@@ -161,6 +177,7 @@ class _Job:
             lambda *kernel: self.kernels[source_digest(*kernel)].key,
             bare.written,
             self._contexts(),
+            self.config.pass_config.matrix_kernels,
         )
         if found is None or any(tensor.layout is not torch.strided for tensor in bare.constants.values()):
             return None
@@ -168,7 +185,7 @@ class _Job:
             name: to_source((t.dtype, tuple(t.shape), t.stride(), t.storage_offset()))
             for name, t in bare.constants.items()
         }
-        artifact.code.update(source=found.source, kernels=found.kernels, constants=layouts)
+        artifact.code.update(source=found.source, kernels=found.kernels, sites=found.sites, constants=layouts)
         storages = [tensor.untyped_storage() for tensor in bare.constants.values()]
         artifact.blobs += [ctypes.string_at(storage.data_ptr(), storage.nbytes()) for storage in storages]
         return artifact

@@ -82,19 +82,33 @@ def build(command: CompilerCommand, kernels: Sequence[Kernel]) -> list[tuple[lis
     """Start building. Returns each module's kernel keys and its future binary."""
     count = min(cores(), -(-len(kernels) // _KERNELS_PER_MODULE))
     groups = [tuple(kernels[start::count]) for start in range(count)]
-    return [([k.key for k in group], _workers(os.getpid()).submit(_build, command, group)) for group in groups]
+    return [
+        ([k.key for k in group], _workers(os.getpid()).submit(_build, command, bindings.module_source(group), ()))
+        for group in groups
+    ]
+
+
+def build_matrix_library(command: CompilerCommand) -> "Future[bytes]":
+    return _build_matrix_library(command, os.getpid())
+
+
+@functools.cache
+def _build_matrix_library(command: CompilerCommand, pid: int) -> "Future[bytes]":
+    source = Path(__file__).with_name("matmul.cpp").read_text()
+    return _workers(pid).submit(_build, command, source, ("-ffp-contract=fast",))  # Inductor's flags forbid FMA
 
 
 @functools.lru_cache(maxsize=128)
-def _build(command: CompilerCommand, kernels: tuple[Kernel, ...]) -> bytes:
+def _build(command: CompilerCommand, text: str, extra_flags: tuple[str, ...]) -> bytes:
     folder = Path(scratch.new_folder())
     source, binary = folder / "kernels.cpp", folder / "kernels.so"
-    ready = _headers.get(command)
+    ready = _headers.get(command) if text.startswith(bindings.HEADER) else None
     header = ["-include", str(ready.path)] if ready is not None and ready.is_ready() else []
     arguments = [
         command.compiler,
         *header,
         *command.flags,
+        *extra_flags,
         *command.includes,
         source.name,
         "-o",
@@ -102,7 +116,7 @@ def _build(command: CompilerCommand, kernels: tuple[Kernel, ...]) -> bytes:
         *command.linking,
     ]
     try:
-        source.write_text(bindings.module_source(kernels))
+        source.write_text(text)
         result = subprocess.run(
             arguments, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
         )

@@ -10,6 +10,7 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -58,6 +59,9 @@ def export_bundle(store: Store, path: Path, tags: list[str]) -> Summary:
             with zipfile.ZipFile(Path(scratch, "bundle"), "w", zipfile.ZIP_DEFLATED) as archive:
                 for tag in dict.fromkeys(tags or found):
                     _export_tag(store, found[tag], archive, summary)
+                for name in store.names_in("tuning"):
+                    with suppress(BadEntry):
+                        archive.writestr(name, entries.encode(name, store.read(name)))
                 summary.entries = len(archive.namelist())
                 archive.writestr(
                     _INDEX, json.dumps({"format": FORMAT, "version": FORMAT_VERSION, "entries": archive.namelist()})

@@ -46,7 +46,7 @@ def machine_ingredients() -> Ingredients:
 
 def _package_digest() -> str:
     """An install from a git URL changes the code without changing the version."""
-    sources = sorted(Path(__file__).parent.parent.rglob("*.py"))
+    sources = sorted(path for path in Path(__file__).parent.parent.rglob("*") if path.suffix in (".py", ".cpp"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
 
 

@@ -50,13 +50,15 @@ class Store:
             with suppress(OSError):
                 os.utime(self.root / name)
 
-    def write(self, name: str, entry: Entry) -> bool:
+    def write(self, name: str, entry: Entry, quietly: bool = False) -> bool:
         """Whether the entry was stored. A cache that cannot be written earns one warning."""
         try:
             if self._is_private((self.root / name).parent):
                 self.write_bytes(name, entries.encode(name, entry))
                 return True
         except OSError as error:
+            if quietly:
+                return False
             self._warn_once(
                 f"The cache at {self.root} cannot be written ({error.strerror}), so the next process will compile "
                 "again. Make room there, or set cache_root_dir to another folder."

@@ -20,10 +20,10 @@ class Workload:
         output = (model or self.model)(**self.inputs)
         return output if isinstance(output, torch.Tensor) else output[0]  # type: ignore[no-any-return]
 
-    def to(self, device: str) -> "Workload":
-        return Workload(
-            self.model.to(device), {name: each.to(device) for name, each in self.inputs.items()}, self.dynamic
-        )
+    def to(self, device: str, dtype: torch.dtype = torch.float32) -> "Workload":
+        model = self.model.to(device, dtype) if isinstance(self.model, torch.nn.Module) else self.model
+        inputs = {name: x.to(device, dtype if x.is_floating_point() else None) for name, x in self.inputs.items()}
+        return Workload(model, inputs, self.dynamic)
 
     def magi_compile(self, **options: Any) -> Any:
         from magi_compiler.api import magi_compile

@@ -1,11 +1,14 @@
 """From a call that no program fits to a new program: capture, split, compile, guard, store."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from magi_compiler import backends
-from magi_compiler._torch import dynamo, library, state
+from magi_compiler._torch import dynamo, guards, library, state
 from magi_compiler._torch.dynamo import Capture
 from magi_compiler.backends.protocol import Backend
 from magi_compiler.cache.keys import Ingredients
@@ -17,7 +20,7 @@ from magi_compiler.frontend.pieces import PieceSet
 from magi_compiler.frontend.progress import Progress
 from magi_compiler.frontend.record import Record
 from magi_compiler.frontend.shelf import Shelf, piece_ingredients
-from magi_compiler.frontend.signature import Signature
+from magi_compiler.runtime.signature import Signature
 from magi_compiler.frontend.translate import Translation
 from magi_compiler.graph.plan import Plan
 from magi_compiler.graph.split import Split
@@ -78,14 +81,10 @@ def _run_stages(request: Request, backend: Backend, progress: Progress) -> tuple
     record.reasons.append(request.reason)
 
     progress.stage("splitting")
-    split = None
-    if capture.module is not None:
-        aliased = tensors.overlapping_groups([value for _, value in capture.inputs()])
-        boundaries |= registry.boundary_names(())  # tracing may have imported more ops
-        split = Split(capture.module, Plan(capture.module.graph, boundaries, config.split_repeated_layers, aliased))
+    split = _split(capture, config, boundaries | registry.boundary_names(()))  # tracing may have imported more ops
     pieces = PieceSet(split.pieces if split else [], shelf, ingredients, request.dependencies)
 
-    progress.stage("waiting for another process")
+    progress.stage("taking the cache's locks")
     with shelf.locked(pieces.keys):
         pieces.start(backend, record, progress)
         progress.stage("guarding")  # while the kernels build
@@ -96,10 +95,11 @@ def _run_stages(request: Request, backend: Backend, progress: Progress) -> tuple
 
 
 def _capture(request: Request) -> Capture:
-    dynamic = [(mark.tensor, mark.dim) for mark in request.marks]
+    sizes = request.config.compile_sizes
+    dims = [(mark.tensor, mark.dim, mark.tensor.shape[mark.dim] not in sizes) for mark in request.marks]
     histories = [program.history for program in request.shelf.known_programs(request.ingredients)]
     try:
-        return dynamo.capture(request.signature.entry, request.roots, dynamic, histories, Scope)
+        capture = dynamo.capture(request.signature.entry, request.roots, dims, histories, Scope, guards.is_plain_path)
     except MagiError:
         raise
     except Exception as error:
@@ -111,6 +111,18 @@ def _capture(request: Request) -> Capture:
         )
         failure.eager_may_fail_too = dynamo.may_be_users_error(error)
         raise failure from error
+    for mark in request.marks:
+        capture.exclude_sizes(mark.tensor, mark.dim, sizes)  # so that they reach their static versions
+    return capture
+
+
+def _split(capture: Capture, config: CompileConfig, boundaries: set[str]) -> Split | None:
+    if capture.module is None:
+        return None
+    inputs = [value for _, value in capture.inputs()]
+    plan = Plan(capture.module.graph, boundaries, config.split_repeated_layers, tensors.overlapping_groups(inputs))
+    is_frozen = [config.frozen_weights and type(value) is torch.nn.Parameter for value in inputs]
+    return Split(capture.module, plan, itertools.compress(itertools.count(), is_frozen))
 
 
 def _assemble(request: Request, capture: Capture, split: Split | None, pieces: PieceSet) -> tuple[Program, list[str]]:
@@ -135,6 +147,7 @@ def _assemble(request: Request, capture: Capture, split: Split | None, pieces: P
     program = Program(
         roots=request.signature.names,
         guards=translation.steps(request.ambient, split.plan.written_inputs() if split else [], dependencies),
+        weights=translation.weight_registers(),
         entry=entry.code,
         entry_globals=entry.globals,
         entry_constants=entry.constants,

@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any
 
 import torch
 
@@ -19,6 +20,7 @@ from magi_compiler.naming.digests import behaviour, digest
 from magi_compiler.naming.literals import try_source
 from magi_compiler.runtime.loaders import PieceFunction
 from magi_compiler.runtime.program import Artifact, Malformed, Program
+from magi_compiler.runtime.tuning import Tuner
 
 
 def _text(value: object) -> str:
@@ -52,6 +54,10 @@ def program_ingredients(config: CompileConfig, specs: Sequence[DimSpec]) -> Ingr
     return found
 
 
+def _tuning_name(question: str) -> str:
+    return layout.tuning_name(digest(question, torch.__version__, *keys.machine_ingredients().values()))
+
+
 class Shelf:
     """The instances of a class share one, so a program that one of them traced or read serves the others."""
 
@@ -61,6 +67,19 @@ class Shelf:
         self._programs: dict[str, tuple[Ingredients, Program]] = {}
         self._artifacts: dict[str, Artifact] = {}
         self._functions: dict[str, PieceFunction] = {}
+        self.tuner = Tuner(self._read_choice, self._write_choice)
+
+    def _read_choice(self, question: str) -> Any:
+        with suppress(BadEntry):
+            if self.store is not None:
+                choice = self.store.read(_tuning_name(question)).data
+                self.store.touch([_tuning_name(question)])
+                return choice
+        return None
+
+    def _write_choice(self, question: str, choice: str) -> None:
+        if self.store is not None:  # a read-only cache costs a few milliseconds here, which is not worth a warning
+            self.store.write(_tuning_name(question), Entry(choice), quietly=True)
 
     def known_programs(self, ingredients: Ingredients) -> list[Program]:
         """Those that have been linked in this process, newest first."""
@@ -136,5 +155,5 @@ class Shelf:
     def load_piece(self, name: str) -> PieceFunction:
         artifact = self.artifact(name)
         if name not in self._functions or artifact.loader == "script":  # a script holds its ops, which may be new
-            self._functions[name] = backends.load(artifact)
+            self._functions[name] = backends.load(artifact, self.tuner)
         return self._functions[name]

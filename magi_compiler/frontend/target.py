@@ -1,5 +1,6 @@
 """A target: one decorated function, or one method of one instance. It picks the variant for each call."""
 
+import functools
 import logging
 import os
 import threading
@@ -20,8 +21,9 @@ from magi_compiler.frontend.progress import Progress
 from magi_compiler.frontend.record import Record
 from magi_compiler.frontend.search import Search
 from magi_compiler.frontend.shelf import Shelf, program_ingredients
-from magi_compiler.frontend.signature import Signature
+from magi_compiler.runtime.signature import Signature
 from magi_compiler.naming.references import Dependencies
+from magi_compiler.runtime.dispatch import MISS, Dispatcher, always_miss, make_dispatcher
 from magi_compiler.runtime.link import Variant
 
 log = logging.getLogger("magi_compiler")
@@ -78,43 +80,44 @@ class Target:
         self.config = config
         self.record = Record()
         self._signature: Signature | None = None
-        self._variants: tuple[Variant, ...] = ()  # replaced whole, so that a call needs no lock
+        self._variants: tuple[Variant, ...] = ()
+        self._dispatch: Dispatcher = always_miss
+        self._enable_if = family.options.enable_if
         self._torch_compiled: Callable[..., Any] | None = None
         self._warned: set[str] = set()
 
-    def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        enable_if = self.family.options.enable_if
-        if enable_if is not None and not enable_if():
+    def call(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], always: bool = False
+    ) -> Any:
+        if self._enable_if is not None and not (always or self._enable_if()):
             return self._call_eagerly(function, args, kwargs)
-        return self.call_compiled(function, args, kwargs)
+        result = self._dispatch(function, args, kwargs)
+        return result if result is not MISS else self._miss(function, args, kwargs)
 
-    def call_compiled(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        signature = self._signature
-        if signature is None or not signature.is_current(function):
-            signature = self._adopt(function)
-        roots = signature.bind(*args, **kwargs)
-        for variant in self._variants:
-            if variant.check(*roots):
-                return variant.run(*roots)
-        return self._miss(signature, roots, args, kwargs)
+    def _signature_of(self, function: Callable[..., Any]) -> Signature:
+        """The function may have been patched, or given other defaults, since the last call."""
+        if self._signature is None or not self._signature.is_current(function):
+            with self.family.lock:
+                before, self._signature, self._torch_compiled = self._signature, Signature(function), None
+                self._publish(self._variants if before and before.entry is self._signature.entry else ())
+        return self._signature
 
-    def _adopt(self, function: Callable[..., Any]) -> Signature:
-        signature = Signature(function)
-        if self._signature is None or self._signature.entry is not signature.entry:
-            self._variants = ()
-        self._signature, self._torch_compiled = signature, None
-        return signature
+    def _publish(self, variants: tuple[Variant, ...]) -> None:
+        """The dispatcher is replaced whole, so that a call needs no lock."""
+        assert self._signature is not None
+        self._variants = variants
+        self._dispatch = make_dispatcher(self._signature, tuple((each.check, each.run) for each in variants))
 
     def _call_eagerly(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.record.eager_calls += 1
         self.family.record.eager_calls += 1
         return function(*args, **kwargs)
 
-    def _miss(self, signature: Signature, roots: Sequence[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        function = signature.function
+    def _miss(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.config.compile_mode is CompileMode.NONE:
             return self._call_eagerly(function, args, kwargs)
         if self.config.compile_mode is CompileMode.TORCH_COMPILE:
+            self._signature_of(function)
             self._torch_compiled = self._torch_compiled or torch.compile(function)
             return self._torch_compiled(*args, **kwargs)
         if state.is_fake_tracing():  # someone else's trace, into which the target is inlined
@@ -123,33 +126,40 @@ class Target:
             self._warn_once(f"runs eagerly under {interceptor}, which must see each op")
             return self._call_eagerly(function, args, kwargs)
         try:
-            variant = self._obtain(signature, roots, args, kwargs)
+            run = self._obtain(function, args, kwargs)
         except CaptureError as error:
             if not error.eager_may_fail_too:
                 raise
             failure = error
         else:
-            return self._call_eagerly(function, args, kwargs) if variant is None else variant.run(*roots)
+            return self._call_eagerly(function, args, kwargs) if run is None else run()
         self._call_eagerly(function, args, kwargs)  # an exception of the user's own comes through as itself
         raise failure
 
     @state.never_traced
     def _obtain(
-        self, signature: Signature, roots: Sequence[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Variant | None:
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Callable[[], Any] | None:
+        """This call, ready to run on a variant. None if it is to run eagerly."""
         record = Record()
         with self.family.lock:
+            signature = self._signature_of(function)
+            roots = signature.bind(*args, **kwargs)
             for known in self._variants:  # another thread may have made it meanwhile
-                if known.check(*roots):
-                    return known
+                if (weights := known.check(*roots)) is not None:
+                    return functools.partial(known.run, *roots, weights)
             try:
-                variant = self._find_or_compile(signature, roots, args, kwargs, record)
-                if variant is not None:
-                    self._keep(variant, record)
-                return variant
+                if (variant := self._find_or_compile(signature, roots, args, kwargs, record)) is None:
+                    return None
+                self._keep(variant, record)
             finally:
                 self.record.absorb(record)
                 self.family.record.absorb(record)
+        if (weights := variant.check(*roots)) is None:
+            raise CaptureError(
+                f"What {self.family.options.tag} reads changed while it was being loaded. Call it again."
+            )
+        return functools.partial(variant.run, *roots, weights)
 
     def _find_or_compile(
         self, signature: Signature, roots: Sequence[Any], args: tuple[Any, ...], kwargs: dict[str, Any], record: Record
@@ -207,7 +217,7 @@ class Target:
     def _keep(self, variant: Variant, record: Record) -> None:
         program = variant.program
         stale = [each for each in self._variants if each.program is program][_BINDINGS_PER_PROGRAM - 1 :]
-        self._variants = (variant, *(each for each in self._variants if each not in stale))
+        self._publish((variant, *(each for each in self._variants if each not in stale)))
         record.pieces, record.unique_pieces = program.piece_calls, len(program.pieces)
         record.notes += program.notes
 
@@ -218,7 +228,3 @@ class Target:
             self.record.note(message)
             self.family.record.note(message)
             warn(message)
-
-    @property
-    def variants(self) -> int:
-        return len(self._variants)

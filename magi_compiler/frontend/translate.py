@@ -220,6 +220,8 @@ class Translation:
         """`written` lists the graph inputs that are written to. Call this once the pieces have added their assumptions."""
         conditions = self._attempt(self._shape_conditions, "a guard on sizes") or []
         inputs = self._attempt(lambda: self._graph_tensors(written), "a guard on shared memory")
+        for source in self.capture.weights:
+            self.place(source).check("keep")
         stages = Stages(self.places)
         stages.steps.append(["state", 0, ambient])
         for emit in (stages.arguments, stages.rest):
@@ -242,6 +244,10 @@ class Translation:
             self.places.live.append(dynamo_guards.DynamoChecker(self.capture))
             steps.append(["live_predicate", 0, len(self.places.live) - 1])
         return steps
+
+    def weight_registers(self) -> list[Any]:
+        """Where the checker finds the weights that it gathers for the entry. Call this after `steps`."""
+        return [self.place(source).register for source in self.capture.weights]
 
     def _attempt(self, work: Callable[[], Any], what: str) -> Any:
         try:

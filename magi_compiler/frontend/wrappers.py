@@ -96,13 +96,14 @@ class CompiledFunction:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return self._torchdynamo_inline(*args, **kwargs)
-        return self._target_of_call(args).call(self.original, args, kwargs)
+        target = self._target if self._owner is None else None
+        return (target or self._target_of_call(args)).call(self.original, args, kwargs)
 
     def compiled(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call the compiled code, whatever `enable_if` says."""
         if is_dynamo_compiling():
             return self._torchdynamo_inline(*args, **kwargs)
-        return self._target_of_call(args).call_compiled(self.original, args, kwargs)
+        return self._target_of_call(args).call(self.original, args, kwargs, always=True)
 
     @never_traced
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -146,7 +147,7 @@ class _Method:
         if is_dynamo_compiling():
             return self(*args, **kwargs)
         target, function = self.parts()
-        return target.call_compiled(function, (self.__self__, *args), kwargs)
+        return target.call(function, (self.__self__, *args), kwargs, always=True)
 
     def __getattr__(self, name: str) -> Any:
         if name in _FUNCTION_ATTRIBUTES:

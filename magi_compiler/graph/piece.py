@@ -1,7 +1,7 @@
 """A piece, and the fingerprint that equal pieces share."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +10,13 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from magi_compiler._torch import shapes, state
+from magi_compiler.graph.nodes import value_of
 from magi_compiler.graph.printer import Constant, print_graph
 from magi_compiler.naming.digests import digest
 from magi_compiler.naming.references import Script, dependency_of, reference_to
+
+TRACED = "magi_traced"  # in a node's meta: its fake value in the trace, for passes to read
+IS_WEIGHT = "magi_is_weight"  # in a placeholder's meta: it is a frozen parameter that the graph does not write to
 
 Mode = tuple[Any, tuple[Any, ...]]  # a context manager and its arguments
 
@@ -53,13 +57,17 @@ class Piece:
             return None
         with self.in_modes():
             ambient = sorted(state.describe_state().items())
+        weights = [bool(node.meta.get(IS_WEIGHT)) for node in self.graph.find_nodes(op="placeholder")]
         digests = [dependencies[name] for name in sorted(self.dependencies())]
         return digest(
-            self.printed[0], repr((names, digests, ambient)), *shapes.describe_inputs(self.examples, self.symbols)
+            self.printed[0],
+            repr((names, digests, ambient, weights)),
+            *shapes.describe_inputs(self.examples, self.symbols),
         )
 
-    def module(self) -> GraphModule:
-        return _as_module(self.graph)
+    def module(self, rewrite: Callable[[Graph], Any] | None = None) -> GraphModule:
+        """A new copy, which a compiler may change."""
+        return _as_module(self.graph, rewrite)
 
 
 def _printed_subgraph(module: GraphModule) -> tuple[str, dict[str, Any]]:
@@ -80,10 +88,12 @@ def copy_node(graph: Graph, node: Node, argument: Any, owner: GraphModule) -> No
         assert isinstance(node.target, str)
         return graph.call_function(Constant(functools.reduce(getattr, node.target.split("."), owner)))
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), argument)
-    return graph.create_node(node.op, node.target, args, kwargs, name="v")
+    copied = graph.create_node(node.op, node.target, args, kwargs, name="v")
+    copied.meta[TRACED] = value_of(node)
+    return copied
 
 
-def _as_module(source: Graph) -> GraphModule:
+def _as_module(source: Graph, rewrite: Callable[[Graph], Any] | None = None) -> GraphModule:
     root, graph = torch.nn.Module(), Graph()
     copies: dict[Node, Node] = {}
     for index, node in enumerate(source.nodes):
@@ -96,8 +106,13 @@ def _as_module(source: Graph) -> GraphModule:
             copies[node] = graph.get_attr(f"constant{index}")
         elif node.op == "placeholder":
             copies[node] = graph.placeholder(f"input{index}")
+            copies[node].meta.update(node.meta)
         else:
             copies[node] = graph.node_copy(node, copies.__getitem__)
+    if rewrite is not None:
+        rewrite(graph)
+    for node in graph.nodes:
+        node.meta.clear()
     return GraphModule(root, graph)
 
 

@@ -67,6 +67,7 @@ class Plan:
         self.output: Node = graph.find_nodes(op="output")[0]
         self.order = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
         self.needs_grad = any(t.requires_grad for node in self.order for t in nodes.tensors_in(value_of(node)))
+        self.toggles_grad = any(nodes.name_of(node) == "_set_grad_enabled" for node in self.contexts.exits)
         self._position = {node: position for position, node in enumerate(self.order)}
         self._boundaries = boundaries if is_cuttable else ()
         self._contested = self._contested_storages(aliased)
@@ -90,6 +91,10 @@ class Plan:
     def _contested_storages(self, aliased: Iterable[set[int]]) -> set[int]:
         """Memory that is written and arrives through several inputs. Compiled code would take them for separate."""
         groups = [[self.inputs[position] for position in group] for group in aliased]
+        by_storage = defaultdict(list)  # empty views of one tensor overlap nowhere, yet share a storage
+        for node in filter(self.memory.storage.__contains__, self.inputs):
+            by_storage[self.memory.storage[node]].append(node)
+        groups += [group for group in by_storage.values() if len(group) > 1]
         written = (group for group in groups if any(map(self.memory.is_written, group)))
         return {self.memory.storage[node] for group in written for node in group if node in self.memory.storage}
 
@@ -104,9 +109,8 @@ class Plan:
             return self._scalar_role(node)
         if node in self.memory.views and not is_boundary and nodes.name_of(node) != "as_strided":
             # A view of a weight taken under no_grad passes no gradient on, and one taken again outside would.
-            toggles_grad = self.needs_grad and any(nodes.name_of(n) != "_enter_autocast" for n in self.contexts.exits)
             base = value_of(self.memory.owner[self.memory.storage[node]])
-            if not (toggles_grad and base.requires_grad and self._under_other_grad_mode(node)):
+            if not (base.requires_grad and self._under_other_grad_mode(node)):
                 return Role.DERIVED
         self._note_scalar(node)
         must_run_eagerly = (

@@ -35,7 +35,7 @@ class Boxed:
 
 @dataclass(frozen=True, eq=False)
 class Constant:
-    """Carries any object through a graph's arguments. Use it as the callee."""
+    """Carries any object through a graph, as a callee. With no arguments the node is the object; with some, its call."""
 
     value: Any
     __name__ = "constant"
@@ -83,14 +83,15 @@ class _Printer:
         return [result + self._expression(node), *free]
 
     def _expression(self, node: Node) -> str:
-        if isinstance(node.target, Constant):
+        if isinstance(node.target, Constant) and not node.args:
             return self._object(node.target.value)
         arguments = [self._argument(each) for each in node.args]
         if isinstance(node.target, Inline):
             return node.target.template.format(*arguments)
         if node.target is operator.getitem:
             return "{}[{}]".format(*arguments)
-        callee = f"{arguments.pop(0)}.{node.target}" if node.op == "call_method" else self._object(node.target)
+        target = node.target.value if isinstance(node.target, Constant) else node.target
+        callee = f"{arguments.pop(0)}.{target}" if node.op == "call_method" else self._object(target)
         arguments += [f"{name}={self._argument(each)}" for name, each in node.kwargs.items()]
         return f"{callee}({', '.join(arguments)})"
 

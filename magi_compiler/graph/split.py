@@ -2,20 +2,23 @@
 
 import math
 import operator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from magi_compiler._torch import shapes
+from magi_compiler._torch import library, shapes
 from magi_compiler._torch.kernels import float_as_tensor
 from magi_compiler.graph import nodes
 from magi_compiler.graph.contexts import MANAGERS
 from magi_compiler.graph.nodes import value_of
-from magi_compiler.graph.piece import Mode, Piece, copy_node
+from magi_compiler.graph.piece import IS_WEIGHT, TRACED, Mode, Piece, copy_node
 from magi_compiler.graph.plan import Plan, Role
 from magi_compiler.graph.printer import Boxed, Constant, Inline, print_graph
+from magi_compiler.naming.references import Made
+from magi_compiler.ops import direct
 from magi_compiler.ops.outputs import conform
 
 
@@ -35,8 +38,10 @@ _Input = Node | _Size | _FloatTensor
 class Split:
     """`pieces` has one item for each call that the glue makes."""
 
-    def __init__(self, module: GraphModule, plan: Plan) -> None:
+    def __init__(self, module: GraphModule, plan: Plan, weights: Iterable[int]) -> None:
+        """`weights` lists the positions of the inputs that are frozen parameters."""
         self.module, self.plan = module, plan
+        self.weights = {plan.inputs[position] for position in weights}
         self.exported: set[Node] = set()  # values that are used outside their segment
         self.feeds_a_piece: set[Node] = set()
         self._builders: dict[int, _PieceBuilder] = {}
@@ -133,6 +138,8 @@ class _PieceBuilder:
     def _input(self, key: _Input, example: Any) -> Node:
         if key not in self.placeholders:
             self.placeholders[key], self.examples[key] = self.graph.placeholder("v"), example
+            is_weight = isinstance(key, Node) and key in self.split.weights and not self.plan.memory.is_written(key)
+            self.placeholders[key].meta.update({TRACED: example, IS_WEIGHT: is_weight})
         return self.placeholders[key]
 
     def _ordered_inputs(self) -> list[_Input]:
@@ -232,10 +239,30 @@ class _GlueBuilder:
         elif node in self.leaving:
             self.graph.call_function(Inline("pass", indent=-1))
         else:
-            self.values[node] = copy_node(self.graph, node, self.value, self.split.module)
+            self.values[node] = self._direct_call(node) or copy_node(self.graph, node, self.value, self.split.module)
             producer = node.all_input_nodes[0] if nodes.is_item_access(node) else node
             if node.users:
                 self._conform(node, f"An output of {nodes.op_name(producer) or nodes.name_of(producer)}")
+
+    def _direct_call(self, node: Node) -> Node | None:
+        tensors = nodes.tensors_in([value_of(each) for each in node.all_input_nodes])
+        devices = {tensor.device.type for tensor in tensors}
+        # With autograd on, a kernel that used a weight of its own would start a graph that the dispatcher cuts off.
+        is_inference = not torch.is_grad_enabled() and not self.plan.toggles_grad
+        if not (is_inference and library.is_op(node.target) and len(devices) == 1 and devices != {"meta"}):
+            return None
+        if not all(shapes.is_plain_tensor(each) and not (each.is_conj() or each.is_neg()) for each in tensors):
+            return None
+        name = library.qualified_name(node.target)
+        found = direct.direct_arguments(
+            name, node.args, dict(node.kwargs), lambda x: value_of(x) if isinstance(x, Node) else x
+        )
+        if found is None or shapes.depends_on_data([each.shape for each in nodes.tensors_in(value_of(node))]):
+            return None
+        args, kwargs = torch.fx.map_arg(found, self.value)
+        return self.graph.call_function(
+            Constant(Made(direct.kernel_caller, (name, devices.pop()))), tuple(args), kwargs
+        )
 
     def _conform(self, node: Node, origin: str) -> None:
         """Pieces are compiled for the layouts that tracing predicted, which a kernel need not have returned."""

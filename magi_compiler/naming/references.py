@@ -2,6 +2,7 @@
 
 import importlib
 import types
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,8 +13,18 @@ from magi_compiler.naming.digests import behaviour, is_versioned_module
 Reference = list[Any]  # [kind, payload], as JSON gives it back
 
 
+@dataclass(frozen=True)
+class Made:
+    """Stands for `factory(*arguments)`, called when the script is linked."""
+
+    factory: Callable[..., Any]
+    arguments: tuple[Any, ...]
+
+
 def reference_to(value: Any) -> Reference | None:
     """A reference that resolves to an equal object in any process, if there is one."""
+    if isinstance(value, Made):
+        return ["made", [reference_to(value.factory), literals.to_source(value.arguments)]]
     if (source := literals.try_source(value)) is not None:
         return ["literal", source]
     if library.is_op(value):
@@ -52,11 +63,15 @@ def resolve(reference: Reference, live: list[Any]) -> Any:
     kind, payload = reference
     if kind == "live":
         return live[payload]
+    if kind == "made":
+        return resolve(payload[0], live)(*literals.from_source(payload[1]))
     return literals.from_source(payload) if kind == "literal" else resolve_name(payload)
 
 
 def dependency_of(value: Any) -> str | None:
     """The name of a graph's callee whose meaning is set outside torch, and so may change between processes."""
+    if isinstance(value, Made):
+        return str(value.arguments[0])  # the glue makes only callers of ops
     if library.is_op(value):
         return None if library.is_builtin_op(value) else library.qualified_name(value)
     reference = reference_to(value) if callable(value) else None

@@ -27,6 +27,7 @@ class CustomOp(library.CustomOpDef):
         self.declaration = declaration
         self._python_signature = signature
         self._like = like
+        self.kernels: dict[str | None, Function] = {}  # by device type, without the check of their outputs
         self.__name__, self.__doc__, self.__signature__ = name, fn.__doc__, signature.signature
         if like is not None:
             super().register_fake(like.fake)
@@ -44,6 +45,7 @@ class CustomOp(library.CustomOpDef):
         for device_type in [device_types] if device_types is None or isinstance(device_types, str) else device_types:
             super().register_kernel(device_type, kernel)
             library.replace_kernel(self, device_type, kernel)
+            self.kernels[device_type] = flat
         return fn
 
     def register_fake(self, fn: Function, /) -> Function:

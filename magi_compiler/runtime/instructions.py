@@ -34,6 +34,7 @@ class Op(enum.IntEnum):
 
 
 Instruction = tuple[Op, int, Any]
+Checker = Callable[..., tuple[Any, ...] | None]  # takes the roots; gives the weights if every check holds, else None
 
 _LOADS = {Op.CONST: "{c}", Op.ATTR: "getattr({v}, {c})", Op.ITEM: "{v}[{c}]", Op.APPLY: "{c}({v})"}
 _FAILURES = {
@@ -49,8 +50,7 @@ _FAILURES = {
 }
 
 
-def python_checker(instructions: Sequence[Instruction], roots: int) -> Callable[..., bool]:
-    """A function of the roots that says whether every check holds."""
+def python_checker(instructions: Sequence[Instruction], roots: int, weights: Sequence[int]) -> Checker:
     scope: dict[str, Any] = {"ABSENCE": ABSENCE, "same_value": same_value}
     lines = []
     registers = roots
@@ -61,14 +61,14 @@ def python_checker(instructions: Sequence[Instruction], roots: int) -> Callable[
             lines.append(f"r{registers} = {_LOADS[op].format(v=value, c=constant)}")
             registers += 1
         elif op is Op.SAME_AS:
-            lines.append(f"if {value} is not r{operand}: return False")
+            lines.append(f"if {value} is not r{operand}: return None")
         elif op is Op.CALL:
-            lines.append(f"if not {constant}({', '.join(f'r{each}' for each in operand[1])}): return False")
+            lines.append(f"if not {constant}({', '.join(f'r{each}' for each in operand[1])}): return None")
         else:
-            lines.append(f"if {_FAILURES[op].format(v=value, c=constant)}: return False")
+            lines.append(f"if {_FAILURES[op].format(v=value, c=constant)}: return None")
     parameters = ", ".join(f"r{each}" for each in range(roots))
-    body = "\n  ".join([*lines, "return True"])
-    exec(compiled(f"def check({parameters}):\n try:\n  {body}\n except ABSENCE:\n  return False", "guards"), scope)
+    body = "\n  ".join([*lines, f"return ({''.join(f'r{each}, ' for each in weights)})"])
+    exec(compiled(f"def check({parameters}):\n try:\n  {body}\n except ABSENCE:\n  return None", "guards"), scope)
     return scope.pop("check")  # type: ignore[no-any-return]
 
 

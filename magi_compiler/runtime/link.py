@@ -11,17 +11,18 @@ from magi_compiler._torch.kernels import STAND_IN_MODULES
 from magi_compiler.naming import references
 from magi_compiler.naming.references import Reference
 from magi_compiler.runtime import guards
-from magi_compiler.runtime.instructions import python_checker
+from magi_compiler.runtime.dispatch import make_checker
+from magi_compiler.runtime.instructions import Checker
 from magi_compiler.runtime.loaders import PieceFunction, instantiate
 from magi_compiler.runtime.program import Program
 
 
 @dataclass(frozen=True, eq=False)
 class Variant:
-    """A linked program. Both functions take the roots."""
+    """A linked program. `run` takes the roots, and then the weights that `check` gathered."""
 
     program: Program
-    check: Callable[..., bool]
+    check: Checker
     run: Callable[..., Any]
 
 
@@ -57,4 +58,4 @@ def link(
         constants[index] = resolve(reference)
     names = {"__builtins__": builtins, **{name: resolve(each) for name, each in program.entry_globals.items()}}
     entry = types.FunctionType(code.replace(co_consts=tuple(constants)), names)
-    return Variant(program, python_checker(binding.instructions, len(roots)), entry)
+    return Variant(program, make_checker(binding.instructions, len(roots), program.weights), entry)

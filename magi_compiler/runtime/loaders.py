@@ -1,5 +1,6 @@
 """Loading the pieces that need nothing but torch's core: Python scripts, and Inductor's code for CPU inference."""
 
+import functools
 import importlib.machinery
 import importlib.util
 import os
@@ -14,13 +15,16 @@ from magi_compiler.errors import CompileError
 from magi_compiler.naming import references
 from magi_compiler.naming.literals import NAMESPACE, from_source
 from magi_compiler.naming.references import Script
+from magi_compiler.runtime import matrix
 from magi_compiler.runtime.instructions import compiled
 from magi_compiler.runtime.program import Artifact
+from magi_compiler.runtime.tuning import Tuner
 
 # A piece empties the list that it is given, so that each input is freed after its last use.
 PieceFunction = Callable[[list[Any]], Sequence[Any]]
 
 LIBRARY_MODULE = "magi_kernels"
+_LINEAR_SITES = {"linear": matrix.Linear, "frozen_linear": matrix.FrozenLinear}
 
 _kernels: dict[str, Callable[..., None]] = {}  # by the digest of their source and build flags
 
@@ -39,16 +43,25 @@ def load_script(artifact: Artifact) -> PieceFunction:
     return instantiate(Script(artifact.code["source"], artifact.code["names"], artifact.live), {})
 
 
-def load_wrapper(artifact: Artifact) -> PieceFunction:
-    """The blobs are the kernel libraries, then the constants."""
+def load_wrapper(artifact: Artifact, tuner: Tuner) -> PieceFunction:
+    """The blobs are the kernel libraries, then the constants, then the matrix library if there is one."""
     code = artifact.code
     load_libraries(code["libraries"], artifact.blobs)
     scope = {**WRAPPER_NAMES, **{name: kernel(key) for name, key in code["kernels"].items()}}
-    for (name, layout), raw in zip(code["constants"].items(), artifact.blobs[len(code["libraries"]) :], strict=True):
+    for (name, layout), raw in zip(code["constants"].items(), artifact.blobs[len(code["libraries"]) :], strict=False):
         dtype, sizes, strides, offset = from_source(layout)
         storage = torch.UntypedStorage.from_buffer(raw, dtype=torch.uint8)
         scope[name] = torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, sizes, strides)
+    library = matrix_library(artifact.blobs[-1]) if code.get("has_matrix_library") else None
+    for name, (kind, activation) in code["sites"].items():
+        site = matrix.Convolution(tuner) if kind == "convolution" else _LINEAR_SITES[kind](activation, library, tuner)
+        scope[name] = site.run
     return instantiate(Script(code["source"], {}), scope)
+
+
+@functools.cache
+def matrix_library(binary: bytes) -> Any:
+    return _import_binary(binary)
 
 
 def kernel(key: str) -> Callable[..., None]:
@@ -59,7 +72,6 @@ def load_libraries(contents: Sequence[Sequence[str]], binaries: Sequence[bytes])
     for keys, binary in zip(contents, binaries, strict=False):
         if not all(key in _kernels for key in keys):
             module = _import_binary(binary)
-            module.set_data_pointer_function(DATA_POINTER_FUNCTION)
             _kernels.update({key: getattr(module, f"k{key}") for key in keys})
 
 
@@ -84,4 +96,6 @@ def _import_binary(binary: bytes) -> Any:
 
 def _import_file(path: str) -> Any:
     loader = importlib.machinery.ExtensionFileLoader(LIBRARY_MODULE, path)
-    return importlib.util.module_from_spec(importlib.machinery.ModuleSpec(LIBRARY_MODULE, loader, origin=path))
+    module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(LIBRARY_MODULE, loader, origin=path))
+    module.set_data_pointer_function(DATA_POINTER_FUNCTION)
+    return module

@@ -18,6 +18,7 @@ class Program:
 
     roots: list[str]  # the target's function, then its parameters: the first registers of the guards
     guards: list[Step]
+    weights: list[int]  # the registers of the weights, which the checker hands to the entry
     entry_globals: dict[str, Reference]
     entry_constants: list[list[Any]]  # [index, reference] for the constants that marshal cannot hold
     glue_source: str  # calls the pieces and boundary ops in order

@@ -24,8 +24,9 @@ class Signature:
         self.code = function.__code__ if is_plain else None
         self.defaults = function.__defaults__ if is_plain else None
         self.keyword_defaults = function.__kwdefaults__ if is_plain else None
-        names, bind, self.entry = _generated(self.code)
-        self.names = [getattr(function, "__name__", "function"), *names]
+        parameters, bind, self.entry = _generated(self.code)
+        self.kinds = [parameter.kind for parameter in parameters]
+        self.names = [getattr(function, "__name__", "function"), *(parameter.name for parameter in parameters)]
         self.bind = types.FunctionType(bind.__code__, {_FUNCTION: function}, None, self.defaults)
         self.bind.__kwdefaults__ = self.keyword_defaults
         self.bind.__qualname__ = getattr(function, "__qualname__", "function")  # for the TypeError of a bad call
@@ -42,8 +43,8 @@ class Signature:
 
 
 @functools.lru_cache(maxsize=256)
-def _generated(code: types.CodeType | None) -> tuple[list[str], types.FunctionType, types.FunctionType]:
-    """The parameter names, a function from arguments to roots, and one from roots to the call, for Dynamo to trace."""
+def _generated(code: types.CodeType | None) -> tuple[list[_Parameter], types.FunctionType, types.FunctionType]:
+    """The parameters, a function from arguments to roots, and one from roots to the call, for Dynamo to trace."""
     signature = _ANYTHING
     if code is not None:
         signature = inspect.signature(
@@ -53,6 +54,6 @@ def _generated(code: types.CodeType | None) -> tuple[list[str], types.FunctionTy
     roots = ", ".join([_FUNCTION, *names])
     passed = ", ".join(_PASSED.get(p.kind, "{0}").format(p.name) for p in signature.parameters.values())
     scope: dict[str, Any] = {}
-    source = f"def bind{signature}: return ({roots},)\ndef entry({roots}): return {_FUNCTION}({passed})"
+    source = f"def bind{signature}: return ({roots},)\ndef entry({roots}, magi_weights): return {_FUNCTION}({passed})"
     exec(compile(source, "<magi_compiler entry>", "exec"), scope)
-    return names, scope["bind"], scope["entry"]
+    return list(signature.parameters.values()), scope["bind"], scope["entry"]

@@ -1,0 +1,397 @@
+/* The native dispatcher: binds a call's arguments, checks guards, gathers weights and runs the variant that fits.
+ *
+ * It is the twin of `magi_compiler/runtime/dispatch.py` and `instructions.py`, which say what each part means. It uses
+ * only CPython's API, so one build serves every version of torch.
+ */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <stddef.h>
+
+#define INTERFACE_VERSION 1
+#define ON_STACK 32
+
+/* The same numbers as `instructions.Op`. */
+enum { CONST, ATTR, ITEM, APPLY, IS, TYPE_IS, SAME_VALUE, LENGTH, CONTAINS, LACKS, HAS_ATTR, LACKS_ATTR, SAME_AS, PROBE, CALL };
+
+typedef struct {
+    int op;
+    Py_ssize_t source;  /* the register to look at */
+    Py_ssize_t number;  /* a length, another register, or how many registers a call takes */
+    PyObject *operand;  /* borrowed from Checker.instructions, as is `expected` */
+    PyObject *expected;
+    Py_ssize_t *registers;
+} Instruction;
+
+typedef struct {
+    PyObject_HEAD
+    vectorcallfunc vectorcall;
+    PyObject *instructions, *same_value, *absence;
+    Instruction *code;
+    Py_ssize_t length, roots, registers, weight_count, *weights;
+} Checker;
+
+static PyTypeObject CheckerType;
+
+static PyObject **take_slots(Py_ssize_t count, PyObject **stack) {
+    PyObject **slots = count <= ON_STACK ? stack : PyMem_New(PyObject *, count);
+    if (!slots) PyErr_NoMemory();
+    return slots;
+}
+
+static void return_slots(PyObject **slots, PyObject **stack) {
+    if (slots != stack) PyMem_Free(slots);
+}
+
+/* These return 1 if the check holds, 0 if not, and -1 with an exception. They take over `result`. */
+static int truth_of(PyObject *result) {
+    if (!result) return -1;
+    int holds = result == Py_True || PyObject_IsTrue(result);
+    Py_DECREF(result);
+    return holds && PyErr_Occurred() ? -1 : holds;
+}
+
+static int equals(PyObject *result, PyObject *expected) {
+    if (!result) return -1;
+    int holds = PyObject_RichCompareBool(result, expected, Py_EQ);
+    Py_DECREF(result);
+    return holds;
+}
+
+static int has_attribute(PyObject *value, PyObject *name) {
+    PyObject *found = PyObject_GetAttr(value, name);
+    if (found) {
+        Py_DECREF(found);
+        return 1;
+    }
+    if (!PyErr_ExceptionMatches(PyExc_AttributeError)) return -1;
+    PyErr_Clear();
+    return 0;
+}
+
+static int negated(int holds) { return holds < 0 ? holds : !holds; }
+
+static int call_predicate(const Instruction *step, PyObject **values) {
+    PyObject *stack[ON_STACK], **arguments = take_slots(step->number, stack);
+    if (!arguments) return -1;
+    for (Py_ssize_t i = 0; i < step->number; i++) arguments[i] = values[step->registers[i]];
+    PyObject *result = PyObject_Vectorcall(step->operand, arguments, step->number, NULL);
+    return_slots(arguments, stack);
+    return truth_of(result);
+}
+
+static PyObject *load(const Instruction *step, PyObject *value) {
+    switch (step->op) {
+    case CONST: return Py_NewRef(step->operand);
+    case ATTR: return PyObject_GetAttr(value, step->operand);
+    case ITEM: return PyObject_GetItem(value, step->operand);
+    default: return PyObject_CallOneArg(step->operand, value);
+    }
+}
+
+static int holds(const Checker *self, const Instruction *step, PyObject **values) {
+    PyObject *value = values[step->source];
+    switch (step->op) {
+    case IS: return value == step->operand;
+    case TYPE_IS: return (PyObject *)Py_TYPE(value) == step->operand;
+    case SAME_VALUE:
+        if (value == step->operand) return 1;
+        return truth_of(PyObject_CallFunctionObjArgs(self->same_value, value, step->operand, NULL));
+    case LENGTH: {
+        Py_ssize_t length = PyObject_Length(value);
+        return length < 0 ? -1 : length == step->number;
+    }
+    case CONTAINS: return PySequence_Contains(value, step->operand);
+    case LACKS: return negated(PySequence_Contains(value, step->operand));
+    case HAS_ATTR: return has_attribute(value, step->operand);
+    case LACKS_ATTR: return negated(has_attribute(value, step->operand));
+    case SAME_AS: return value == values[step->number];
+    case PROBE: return equals(PyObject_CallNoArgs(step->operand), step->expected);
+    default: return call_predicate(step, values);
+    }
+}
+
+/* The tuple of weights if every check holds, else None. */
+static PyObject *check(Checker *self, PyObject *const *roots) {
+    PyObject *stack[ON_STACK], **values = take_slots(self->registers, stack), *result = NULL;
+    if (!values) return NULL;
+    Py_ssize_t filled = self->roots;
+    memcpy(values, roots, filled * sizeof(PyObject *));
+    int status = 1;
+    for (const Instruction *step = self->code, *end = step + self->length; step < end && status > 0; step++) {
+        if (step->op > APPLY) status = holds(self, step, values);
+        else if ((values[filled] = load(step, values[step->source]))) filled++;
+        else status = -1;
+    }
+    if (status < 0 && PyErr_ExceptionMatches(self->absence)) {
+        PyErr_Clear();
+        status = 0;
+    }
+    if (status == 0) result = Py_NewRef(Py_None);
+    if (status > 0 && (result = PyTuple_New(self->weight_count))) {
+        for (Py_ssize_t i = 0; i < self->weight_count; i++) PyTuple_SET_ITEM(result, i, Py_NewRef(values[self->weights[i]]));
+    }
+    while (filled > self->roots) Py_DECREF(values[--filled]);
+    return_slots(values, stack);
+    return result;
+}
+
+static PyObject *Checker_vectorcall(PyObject *self, PyObject *const *args, size_t flags, PyObject *names) {
+    if (names || PyVectorcall_NARGS(flags) != ((Checker *)self)->roots) {
+        return PyErr_Format(PyExc_TypeError, "a checker takes the %zd roots, by position", ((Checker *)self)->roots);
+    }
+    return check((Checker *)self, args);
+}
+
+static int is_register(Py_ssize_t index, Py_ssize_t filled) {
+    if (index >= 0 && index < filled) return 1;
+    if (!PyErr_Occurred()) PyErr_SetString(PyExc_ValueError, "an instruction reads a register that is not filled");
+    return 0;
+}
+
+static int read_registers(PyObject *tuple, Py_ssize_t filled, Py_ssize_t **into, Py_ssize_t *count) {
+    *count = PyTuple_GET_SIZE(tuple);
+    if (!(*into = PyMem_New(Py_ssize_t, *count + 1))) return PyErr_NoMemory(), 0;
+    for (Py_ssize_t i = 0; i < *count; i++) {
+        if (!is_register((*into)[i] = PyLong_AsSsize_t(PyTuple_GET_ITEM(tuple, i)), filled)) return 0;
+    }
+    return 1;
+}
+
+static int is_tuple(PyObject *value) {
+    if (!PyTuple_Check(value)) PyErr_SetString(PyExc_TypeError, "an instruction and its parts must be tuples");
+    return PyTuple_Check(value);
+}
+
+static int decode(PyObject *tuple, Instruction *step, Py_ssize_t *filled) {
+    if (!is_tuple(tuple) || !PyArg_ParseTuple(tuple, "inO", &step->op, &step->source, &step->operand)) return 0;
+    if (!is_register(step->source, *filled)) return 0;
+    PyObject *operand = step->operand, *registers;
+    switch (step->op) {
+    case CONST: case ATTR: case ITEM: case APPLY: return ++*filled, 1;
+    case IS: case TYPE_IS: case SAME_VALUE: case CONTAINS: case LACKS: case HAS_ATTR: case LACKS_ATTR: return 1;
+    case LENGTH: return step->number = PyLong_AsSsize_t(operand), !PyErr_Occurred();
+    case SAME_AS: return is_register(step->number = PyLong_AsSsize_t(operand), *filled);
+    case PROBE: return is_tuple(operand) && PyArg_ParseTuple(operand, "OO", &step->operand, &step->expected);
+    case CALL:
+        return is_tuple(operand) && PyArg_ParseTuple(operand, "OO!", &step->operand, &PyTuple_Type, &registers) &&
+               read_registers(registers, *filled, &step->registers, &step->number);
+    default: return PyErr_Format(PyExc_ValueError, "unknown instruction %d", step->op), 0;
+    }
+}
+
+/* Checker(instructions, roots, weights, same_value, absence) */
+static PyObject *Checker_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    PyObject *instructions, *weights, *same_value, *absence;
+    Py_ssize_t roots;
+    if (!PyArg_ParseTuple(args, "O!nO!OO", &PyTuple_Type, &instructions, &roots, &PyTuple_Type, &weights, &same_value, &absence)) {
+        return NULL;
+    }
+    if (!is_register(0, roots)) return NULL;
+    Checker *self = (Checker *)type->tp_alloc(type, 0);
+    if (!self) return NULL;
+    self->vectorcall = Checker_vectorcall;
+    self->instructions = Py_NewRef(instructions);
+    self->same_value = Py_NewRef(same_value);
+    self->absence = Py_NewRef(absence);
+    self->roots = self->registers = roots;
+    self->code = PyMem_Calloc(PyTuple_GET_SIZE(instructions) + 1, sizeof(Instruction));
+    int is_sound = self->code != NULL || PyErr_NoMemory();
+    while (is_sound && self->length < PyTuple_GET_SIZE(instructions)) {
+        Py_ssize_t index = self->length++;
+        is_sound = decode(PyTuple_GET_ITEM(instructions, index), &self->code[index], &self->registers);
+    }
+    if (is_sound && read_registers(weights, self->registers, &self->weights, &self->weight_count)) return (PyObject *)self;
+    Py_DECREF(self);
+    return NULL;
+}
+
+/* Both types are immutable, so like tuples they need no tp_clear: a cycle through one also runs through a dict. */
+static int Checker_traverse(Checker *self, visitproc visit, void *arg) {
+    Py_VISIT(self->instructions);
+    Py_VISIT(self->same_value);
+    Py_VISIT(self->absence);
+    return 0;
+}
+
+static void Checker_dealloc(Checker *self) {
+    PyObject_GC_UnTrack(self);
+    for (Py_ssize_t i = 0; i < self->length; i++) PyMem_Free(self->code[i].registers);
+    PyMem_Free(self->code);
+    PyMem_Free(self->weights);
+    Py_XDECREF(self->instructions);
+    Py_XDECREF(self->same_value);
+    Py_XDECREF(self->absence);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyTypeObject CheckerType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "magi_compiler._native.Checker",
+    .tp_basicsize = sizeof(Checker),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
+    .tp_new = Checker_new,
+    .tp_call = PyVectorcall_Call,
+    .tp_vectorcall_offset = offsetof(Checker, vectorcall),
+    .tp_traverse = (traverseproc)Checker_traverse,
+    .tp_dealloc = (destructor)Checker_dealloc,
+};
+
+/* The roots are: the function, its positional parameters, *args, its keyword-only parameters, **kwargs. */
+typedef struct {
+    PyObject_HEAD
+    vectorcallfunc vectorcall;
+    PyObject *code;      /* of the function; None for a callable that takes anything */
+    PyObject *positions; /* name -> root, for the parameters that take a keyword */
+    PyObject *names;     /* of the roots */
+    PyObject *variants;  /* of (checker, run) */
+    PyObject *miss;
+    Py_ssize_t positional, roots;
+    int has_args, has_kwargs;
+} Dispatcher;
+
+static int bind_keywords(Dispatcher *self, PyObject *keywords, PyObject **roots) {
+    PyObject *name, *value;
+    for (Py_ssize_t cursor = 0; PyDict_Next(keywords, &cursor, &name, &value);) {
+        PyObject *position = PyDict_GetItemWithError(self->positions, name);
+        if (position) {
+            Py_ssize_t index = PyLong_AsSsize_t(position);
+            if (!is_register(index, self->roots)) return -1;
+            if (roots[index]) return 0;
+            roots[index] = Py_NewRef(value);
+        } else if (PyErr_Occurred()) return -1;
+        else if (!self->has_kwargs) return 0;
+        else if (PyDict_SetItem(roots[self->roots - 1], name, value) < 0) return -1;
+    }
+    return 1;
+}
+
+static PyObject *default_of(Dispatcher *self, PyObject *function, Py_ssize_t root) {
+    if (self->code == Py_None) return NULL;
+    if (root > self->positional) {
+        PyObject *defaults = PyFunction_GET_KW_DEFAULTS(function);
+        return defaults ? PyDict_GetItemWithError(defaults, PyTuple_GET_ITEM(self->names, root)) : NULL;
+    }
+    PyObject *defaults = PyFunction_GET_DEFAULTS(function);
+    Py_ssize_t index = defaults ? PyTuple_GET_SIZE(defaults) - 1 - (self->positional - root) : -1;
+    return index >= 0 ? PyTuple_GET_ITEM(defaults, index) : NULL;
+}
+
+/* Fills `roots` with new references. 0 means that the call is wrong, and Python is left to say how. */
+static int bind(Dispatcher *self, PyObject *function, PyObject *args, PyObject *keywords, PyObject **roots) {
+    Py_ssize_t given = PyTuple_GET_SIZE(args);
+    if (self->code != Py_None && !(PyFunction_Check(function) && PyFunction_GET_CODE(function) == self->code)) return 0;
+    if (given > self->positional && !self->has_args) return 0;
+    roots[0] = Py_NewRef(function);
+    for (Py_ssize_t i = 0; i < given && i < self->positional; i++) roots[1 + i] = Py_NewRef(PyTuple_GET_ITEM(args, i));
+    if (self->has_args && !(roots[1 + self->positional] = PyTuple_GetSlice(args, self->positional, given))) return -1;
+    if (self->has_kwargs && !(roots[self->roots - 1] = PyDict_New())) return -1;
+    int status = bind_keywords(self, keywords, roots);
+    for (Py_ssize_t i = 1; status > 0 && i < self->roots; i++) {
+        if (!roots[i] && !(roots[i] = Py_XNewRef(default_of(self, function, i)))) status = PyErr_Occurred() ? -1 : 0;
+    }
+    return status;
+}
+
+static PyObject *run_first_fit(Dispatcher *self, PyObject **roots) {
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(self->variants); i++) {
+        PyObject *variant = PyTuple_GET_ITEM(self->variants, i);
+        PyObject *weights = check((Checker *)PyTuple_GET_ITEM(variant, 0), roots);
+        if (weights != Py_None) {
+            roots[self->roots] = weights;
+            return weights ? PyObject_Vectorcall(PyTuple_GET_ITEM(variant, 1), roots, self->roots + 1, NULL) : NULL;
+        }
+        Py_DECREF(weights);
+    }
+    return Py_NewRef(self->miss);
+}
+
+/* dispatcher(function, args, kwargs): the result, or `miss`. */
+static PyObject *Dispatcher_vectorcall(PyObject *object, PyObject *const *args, size_t flags, PyObject *names) {
+    Dispatcher *self = (Dispatcher *)object;
+    if (names || PyVectorcall_NARGS(flags) != 3 || !PyTuple_Check(args[1]) || !PyDict_Check(args[2])) {
+        return PyErr_Format(PyExc_TypeError, "a dispatcher takes a function, a tuple and a dict");
+    }
+    PyObject *stack[ON_STACK], **roots = take_slots(self->roots + 1, stack);
+    if (!roots) return NULL;
+    memset(roots, 0, (self->roots + 1) * sizeof(PyObject *));
+    Py_INCREF(self); /* another thread may replace the target's dispatcher during the call */
+    int status = bind(self, args[0], args[1], args[2], roots);
+    PyObject *result = status < 0 ? NULL : status ? run_first_fit(self, roots) : Py_NewRef(self->miss);
+    for (Py_ssize_t i = 0; i <= self->roots; i++) Py_XDECREF(roots[i]);
+    return_slots(roots, stack);
+    Py_DECREF(self);
+    return result;
+}
+
+/* Dispatcher(code, names, positions, positional, has_args, has_kwargs, variants, miss) */
+static PyObject *Dispatcher_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    PyObject *code, *names, *positions, *variants, *miss, *checker, *run;
+    Py_ssize_t positional;
+    int has_args, has_kwargs;
+    if (!PyArg_ParseTuple(args, "OO!O!nppO!O", &code, &PyTuple_Type, &names, &PyDict_Type, &positions, &positional, &has_args,
+                          &has_kwargs, &PyTuple_Type, &variants, &miss)) {
+        return NULL;
+    }
+    Py_ssize_t roots = PyTuple_GET_SIZE(names);
+    if (!is_register(positional, roots - has_args - has_kwargs)) return NULL;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(variants); i++) {
+        PyObject *variant = PyTuple_GET_ITEM(variants, i);
+        if (!is_tuple(variant) || !PyArg_ParseTuple(variant, "O!O", &CheckerType, &checker, &run)) return NULL;
+        if (((Checker *)checker)->roots != roots) return PyErr_Format(PyExc_ValueError, "a variant has other roots");
+    }
+    Dispatcher *self = (Dispatcher *)type->tp_alloc(type, 0);
+    if (!self) return NULL;
+    self->vectorcall = Dispatcher_vectorcall;
+    self->code = Py_NewRef(code);
+    self->names = Py_NewRef(names);
+    self->positions = Py_NewRef(positions);
+    self->variants = Py_NewRef(variants);
+    self->miss = Py_NewRef(miss);
+    self->positional = positional;
+    self->roots = roots;
+    self->has_args = has_args;
+    self->has_kwargs = has_kwargs;
+    return (PyObject *)self;
+}
+
+static int Dispatcher_traverse(Dispatcher *self, visitproc visit, void *arg) {
+    Py_VISIT(self->code);
+    Py_VISIT(self->names);
+    Py_VISIT(self->positions);
+    Py_VISIT(self->variants);
+    Py_VISIT(self->miss);
+    return 0;
+}
+
+static void Dispatcher_dealloc(Dispatcher *self) {
+    PyObject_GC_UnTrack(self);
+    Py_XDECREF(self->code);
+    Py_XDECREF(self->names);
+    Py_XDECREF(self->positions);
+    Py_XDECREF(self->variants);
+    Py_XDECREF(self->miss);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyTypeObject DispatcherType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "magi_compiler._native.Dispatcher",
+    .tp_basicsize = sizeof(Dispatcher),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
+    .tp_new = Dispatcher_new,
+    .tp_call = PyVectorcall_Call,
+    .tp_vectorcall_offset = offsetof(Dispatcher, vectorcall),
+    .tp_traverse = (traverseproc)Dispatcher_traverse,
+    .tp_dealloc = (destructor)Dispatcher_dealloc,
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "magi_compiler._native", .m_size = -1};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    PyObject *module = PyModule_Create(&definition);
+    if (module && (PyModule_AddType(module, &CheckerType) < 0 || PyModule_AddType(module, &DispatcherType) < 0 ||
+                   PyModule_AddIntMacro(module, INTERFACE_VERSION) < 0)) {
+        Py_CLEAR(module);
+    }
+    return module;
+}

@@ -1,0 +1,66 @@
+"""Calling a registered op's kernel from the glue, past the dispatcher's layers of Python."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from magi_compiler._torch import library
+
+_CONVERSIONS: dict[str, Callable[[Any], Any]] = {"float": float, "bool": bool, "Device": torch.device}
+_UNCHANGED: dict[str, Any] = {
+    "Tensor": torch.Tensor,
+    "int": (int, torch.SymInt),
+    "SymInt": (int, torch.SymInt),
+    "str": str,
+    "ScalarType": torch.dtype,
+}
+
+
+def kernel_caller(name: str, device_type: str) -> Callable[..., Any]:
+    """For inference, where the op's other layers do nothing. The glue checks the layout of what it returns."""
+    op = library.definition_of(name)
+    kernels, check_aliasing = op.kernels, library.aliasing_check(op)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if library.has_disabled_kernel(op):
+            return library.overload_of(op)(*args, **kwargs)
+        result = (kernels.get(device_type) or kernels[None])(*args, **kwargs)
+        check_aliasing(args, kwargs, result)
+        return result
+
+    return call
+
+
+def direct_arguments(
+    name: str, args: Sequence[Any], kwargs: dict[str, Any], example_of: Callable[[Any], Any]
+) -> tuple[list[Any], dict[str, Any]] | None:
+    """The arguments as the dispatcher would hand them to the kernel. None if the op needs the dispatcher."""
+    op = library.definition_of(name)
+    if not hasattr(op, "kernels") or not library.is_plain_function(op):
+        return None
+    parameters = library.schema_of(library.overload_of(op)).arguments
+    given = {**dict(zip((each.name for each in parameters), args, strict=False)), **kwargs}
+    try:
+        values = {p.name: _converted(given.get(p.name, p.default_value), p.real_type, example_of) for p in parameters}
+    except TypeError:
+        return None
+    return [values[p.name] for p in parameters if not p.kwarg_only], {
+        p.name: values[p.name] for p in parameters if p.kwarg_only
+    }
+
+
+def _converted(value: Any, kind: Any, example_of: Callable[[Any], Any]) -> Any:
+    """Raises TypeError where only the dispatcher can do the conversion."""
+    if value is None:
+        return None
+    if isinstance(kind, torch.OptionalType):
+        return _converted(value, kind.getElementType(), example_of)
+    if isinstance(kind, torch.ListType) and isinstance(value, list | tuple):
+        return [_converted(item, kind.getElementType(), example_of) for item in value]
+    example = example_of(value)
+    if example is value and str(kind) in _CONVERSIONS:
+        return _CONVERSIONS[str(kind)](value)
+    if isinstance(example, _UNCHANGED.get(str(kind), ())) and not isinstance(example, bool):
+        return value
+    raise TypeError(kind)
