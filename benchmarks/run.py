@@ -23,7 +23,12 @@ COLUMNS = {"cold_s": "cold s", "warm_s": "warm s", "steady_ms": "steady ms", "co
 
 def measure(folder: Path, *arguments: str) -> dict[str, Any]:
     folder.mkdir(exist_ok=True)
-    places = {"TMPDIR": "", "TORCHINDUCTOR_CACHE_DIR": "inductor", "TRITON_CACHE_DIR": "triton", "MAGI_COMPILE_CACHE_ROOT_DIR": "magi"}
+    places = {
+        "TMPDIR": "",
+        "TORCHINDUCTOR_CACHE_DIR": "inductor",
+        "TRITON_CACHE_DIR": "triton",
+        "MAGI_COMPILE_CACHE_ROOT_DIR": "magi",
+    }
     environment = {**os.environ, **{name: str(folder / place) for name, place in places.items()}}
     command = [sys.executable, str(Path(__file__).with_name("measure.py")), *arguments]
     child = subprocess.run(command, env=environment, capture_output=True, text=True)
@@ -43,7 +48,9 @@ def benchmark(workload: str, systems: list[str], parts: list[str]) -> dict[str, 
             for state in ("cold", "warm"):
                 print(f"{workload}: {system}, {state}", file=sys.stderr)
                 if found := measure(folder, "start", workload, system):
-                    rows[system].update({f"{state}_s": found.pop("seconds"), f"{state}_mb": found.pop("peak_mb"), state: found})
+                    rows[system].update(
+                        {f"{state}_s": found.pop("seconds"), f"{state}_mb": found.pop("peak_mb"), state: found}
+                    )
             shutil.copytree(folder, shared, dirs_exist_ok=True)
         if "steady" in parts:
             print(f"{workload}: steady", file=sys.stderr)
@@ -67,7 +74,9 @@ def table(results: dict[str, dict[str, dict[str, Any]]]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     known = [name + suffix for suffix in ("", ":bfloat16") for name in (*WORKLOADS, "dit240")]
-    parser.add_argument("--workloads", nargs="+", default=WORKLOADS, choices=known, metavar="NAME", help=" ".join(known))
+    parser.add_argument(
+        "--workloads", nargs="+", default=WORKLOADS, choices=known, metavar="NAME", help=" ".join(known)
+    )
     parser.add_argument("--systems", nargs="+", default=SYSTEMS, choices=SYSTEMS)
     parser.add_argument("--parts", nargs="+", default=["start", "steady"], choices=["start", "steady"])
     parser.add_argument("--json", type=Path, default=Path("benchmark.json"), help="where to write the results")

@@ -89,7 +89,7 @@ class _MainOutput(torch.nn.Module):
 
 
 def onnx_runtime(workload: Workload) -> Any:
-    """Optional: it needs onnxruntime and onnxscript. It is exported at the input's sizes, with the main output alone."""
+    """Optional: it needs onnxruntime and onnxscript. It gets static sizes, and only the main output."""
     try:
         import onnxruntime
         import onnxscript  # noqa: F401

@@ -5,6 +5,7 @@ import torch
 from support import Project
 
 from magi_compiler import config as config_module
+from magi_compiler.runtime import dispatch
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -62,3 +63,13 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if "gpu" in item.keywords:
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(params=["native", "python"])
+def dispatcher(request, monkeypatch):
+    if request.param == "python":
+        monkeypatch.setattr(dispatch, "native", lambda: None)
+    elif dispatch.native() is None:
+        assert not os.environ.get("CI"), "the native dispatcher was not built"
+        pytest.skip("the native dispatcher was not built")
+    return request.param

@@ -20,6 +20,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from magi_compiler import MagiWarning, explain, magi_compile
 
+pytestmark = pytest.mark.usefixtures("dispatcher")
+
 X = torch.randn(4, 8)
 
 

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 import magi_compiler
 from magi_compiler import MagiError, explain, get_compile_config, magi_compile
 
+pytestmark = pytest.mark.usefixtures("dispatcher")
+
 X = torch.randn(4, 8)
 
 

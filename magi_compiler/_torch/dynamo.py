@@ -116,6 +116,15 @@ class Capture:
         sources = [node._dynamo_source for node in self.module.graph.find_nodes(op="placeholder")]
         return list(zip(sources, self.output.backend_input.example_inputs, strict=True))
 
+    def release(self) -> None:
+        """Torch's caches keep the shape environment, which through its fakes holds weak references to the weights."""
+        shape_env = self.state.shape_env
+        for mode in {getattr(each.fake, "fake_mode", None) for each in shape_env.tracked_fakes or ()} - {None}:
+            describer = mode.fake_tensor_converter.meta_converter.describer  # type: ignore[union-attr]
+            describer.lookup_tensor.clear()
+            describer.lookup_storage.clear()
+        shape_env.tracked_fakes = []
+
     def exclude_sizes(self, tensor: torch.Tensor, dim: int, sizes: Iterable[int]) -> None:
         """If the dim is dynamic, guard that it has none of these sizes."""
         for node, (_, value) in zip(self.module.graph.nodes if self.module else (), self.inputs(), strict=False):

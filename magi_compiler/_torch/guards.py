@@ -12,7 +12,6 @@ from torch.utils import _pytree
 
 from magi_compiler._torch.dynamo import Capture
 
-
 GLOBAL_HOOKS = (
     "_global_forward_pre_hooks",
     "_global_forward_hooks",

@@ -44,7 +44,8 @@ template <typename Body> PyObject* guarded(bool arguments_fit, Body body) {
     if (worker_error) std::rethrow_exception(worker_error);
     Py_RETURN_NONE;
   } catch (const std::exception& error) {
-    PyErr_SetString(std::strstr(error.what(), "index out of bounds") ? PyExc_IndexError : PyExc_RuntimeError, error.what());
+    const bool is_index = std::strstr(error.what(), "index out of bounds");
+    PyErr_SetString(is_index ? PyExc_IndexError : PyExc_RuntimeError, error.what());
     return nullptr;
   }
 }

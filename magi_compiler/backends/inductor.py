@@ -39,9 +39,8 @@ def inductor_settings(config: CompileConfig) -> dict[str, Any]:
     )
     for name in chosen:
         if name not in inductor.setting_names():
-            raise ConfigError(
-                f"inductor_options names {name!r}, which Inductor does not have.{suggest(name, inductor.setting_names())}"
-            )
+            hint = suggest(name, inductor.setting_names())
+            raise ConfigError(f"inductor_options names {name!r}, which Inductor does not have.{hint}")
     for name in filter(chosen.get, _REFUSED):
         warn(f"inductor_options turns on {name}, which is ignored: it is not safe for pieces that layers share.")
     switches = {

@@ -12,8 +12,13 @@ from magi_compiler.errors import CompileError
 @functools.cache
 def _root(pid: int) -> str:
     root = tempfile.mkdtemp(prefix="magi-compiler-")
-    atexit.register(lambda: os.getpid() == pid and shutil.rmtree(root, ignore_errors=True))
+    atexit.register(_remove, root, pid)
     return root
+
+
+def _remove(root: str, owner: int) -> None:
+    if os.getpid() == owner:  # and not a forked child
+        shutil.rmtree(root, ignore_errors=True)
 
 
 def new_folder() -> str:

@@ -102,7 +102,8 @@ def import_bundle(store: Store, path: Path, max_bytes: int) -> Summary:
     """Add a bundle's programs to the cache, once all of it has been checked."""
     if (folder := store.shared_folder(store.root)) is not None:
         raise BundleError(
-            f"Every user can write to {folder}, so nothing would be loaded from it. Run chmod -R o-w on it, or set trust_shared_cache."
+            f"Every user can write to {folder}, so nothing would be loaded from it. "
+            "Run chmod -R o-w on it, or set trust_shared_cache."
         )
     try:
         archive = zipfile.ZipFile(path)

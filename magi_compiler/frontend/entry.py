@@ -24,7 +24,7 @@ def store_entry(capture: Capture, places: Places) -> Entry:
     """Objects that the bytecode uses are replaced by references, which `link` resolves."""
     entry = Entry()
     scope = capture.entry.__globals__
-    renamed = {}
+    renamed: dict[str, str] = {}
     loaded = (step.argval for step in dis.get_instructions(capture.bytecode) if step.opname == "LOAD_GLOBAL")
     for name in dict.fromkeys(name for name in loaded if name in scope):
         renamed[name] = f"global{len(renamed)}"  # Dynamo's names hold addresses
@@ -37,7 +37,7 @@ def store_entry(capture: Capture, places: Places) -> Entry:
             entry.constants.append([index, _reference(value, places)])
             constants[index] = None
     names = tuple(renamed.get(name, name) for name in capture.bytecode.co_names)
-    named = {"co_qualname": "entry"} if hasattr(capture.bytecode, "co_qualname") else {}
+    named: dict[str, Any] = {"co_qualname": "entry"} if hasattr(capture.bytecode, "co_qualname") else {}
     entry.code = marshal.dumps(
         capture.bytecode.replace(co_consts=tuple(constants), co_names=names, co_name="entry", **named)
     )

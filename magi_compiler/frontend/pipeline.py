@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +11,6 @@ import torch
 from magi_compiler import backends
 from magi_compiler._torch import dynamo, guards, library, state
 from magi_compiler._torch.dynamo import Capture
-from magi_compiler.backends.protocol import Backend
 from magi_compiler.cache.keys import Ingredients
 from magi_compiler.config import CompileConfig
 from magi_compiler.dims import Mark
@@ -20,7 +20,6 @@ from magi_compiler.frontend.pieces import PieceSet
 from magi_compiler.frontend.progress import Progress
 from magi_compiler.frontend.record import Record
 from magi_compiler.frontend.shelf import Shelf, piece_ingredients
-from magi_compiler.runtime.signature import Signature
 from magi_compiler.frontend.translate import Translation
 from magi_compiler.graph.plan import Plan
 from magi_compiler.graph.split import Split
@@ -30,6 +29,7 @@ from magi_compiler.runtime import tensors
 from magi_compiler.runtime.guards import Mismatch
 from magi_compiler.runtime.link import Scope, Variant, link
 from magi_compiler.runtime.program import Program
+from magi_compiler.runtime.signature import Signature
 
 
 @dataclass
@@ -65,32 +65,29 @@ def compile_variant(request: Request, progress: Progress) -> Variant:
 
 
 def _make_program(request: Request, progress: Progress) -> tuple[Program, list[str]]:
-    backend = backends.backend_for(request.config)
-    with backend.session():
-        return _run_stages(request, backend, progress)
-
-
-def _run_stages(request: Request, backend: Backend, progress: Progress) -> tuple[Program, list[str]]:
+    """The program, and the reasons why it cannot be stored, if any."""
     config, shelf, record = request.config, request.shelf, request.record
     boundaries = registry.boundary_names(config.splitting_ops)
     ingredients = piece_ingredients(config)
+    backend = backends.backend_for(config)
+    with backend.session(), ExitStack() as cleanup:
+        progress.stage("tracing")
+        capture = _capture(request)
+        cleanup.callback(capture.release)
+        record.traces += 1
+        record.reasons.append(request.reason)
 
-    progress.stage("tracing")
-    capture = _capture(request)
-    record.traces += 1
-    record.reasons.append(request.reason)
+        progress.stage("splitting")
+        split = _split(capture, config, boundaries | registry.boundary_names(()))  # tracing may have imported more ops
+        pieces = PieceSet(split.pieces if split else [], shelf, ingredients, request.dependencies)
 
-    progress.stage("splitting")
-    split = _split(capture, config, boundaries | registry.boundary_names(()))  # tracing may have imported more ops
-    pieces = PieceSet(split.pieces if split else [], shelf, ingredients, request.dependencies)
-
-    progress.stage("taking the cache's locks")
-    with shelf.locked(pieces.keys):
-        pieces.start(backend, record, progress)
-        progress.stage("guarding")  # while the kernels build
-        program, obstacles = _assemble(request, capture, split, pieces)
-        pieces.finish(progress)
-    _warn_of_pinned_dims(request, capture)
+        progress.stage("taking the cache's locks")
+        with shelf.locked(pieces.keys):
+            pieces.start(backend, record, progress)
+            progress.stage("guarding")  # while the kernels build
+            program, obstacles = _assemble(request, capture, split, pieces)
+            pieces.finish(progress)
+        _warn_of_pinned_dims(request, capture)
     return program, obstacles + pieces.obstacles
 
 

@@ -21,10 +21,10 @@ from magi_compiler.frontend.progress import Progress
 from magi_compiler.frontend.record import Record
 from magi_compiler.frontend.search import Search
 from magi_compiler.frontend.shelf import Shelf, program_ingredients
-from magi_compiler.runtime.signature import Signature
 from magi_compiler.naming.references import Dependencies
 from magi_compiler.runtime.dispatch import MISS, Dispatcher, always_miss, make_dispatcher
 from magi_compiler.runtime.link import Variant
+from magi_compiler.runtime.signature import Signature
 
 log = logging.getLogger("magi_compiler")
 
@@ -192,7 +192,8 @@ class Target:
         if is_full:
             advice = "Keep that value fixed or pass it as a tensor, or raise max_variants"
             self._warn_once(
-                f"has {config.max_variants} variants, and runs new cases eagerly. What keeps changing: {search.reason}. {advice}",
+                f"has {config.max_variants} variants, and runs new cases eagerly. "
+                f"What keeps changing: {search.reason}. {advice}",
                 "max_variants",
             )
             return None

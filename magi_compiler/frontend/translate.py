@@ -217,7 +217,7 @@ class Translation:
             )
 
     def steps(self, ambient: dict[str, Any], written: Sequence[int], dependencies: Mapping[str, str]) -> list[Step]:
-        """`written` lists the graph inputs that are written to. Call this once the pieces have added their assumptions."""
+        """`written` lists the inputs that are written to. Call this once the pieces have added their assumptions."""
         conditions = self._attempt(self._shape_conditions, "a guard on sizes") or []
         inputs = self._attempt(lambda: self._graph_tensors(written), "a guard on shared memory")
         for source in self.capture.weights:

@@ -132,6 +132,9 @@ class _Method:
 
     __self__: Any
 
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
     def parts(self) -> tuple[Target, Callable[..., Any]]:
         """The target, and the function that takes the instance first."""
         raise NotImplementedError
@@ -222,7 +225,7 @@ class InstanceMethod(_Method):
 
 
 class InstanceTargets:
-    """An instance's targets, kept in its `__dict__`. A copy or a pickle keeps their settings, and finds programs anew."""
+    """An instance's targets, in its `__dict__`. A copy or a pickle keeps their settings, and finds programs anew."""
 
     def __init__(self, version: int = PICKLE_VERSION, chosen: dict[str, dict[str, Any]] | None = None) -> None:
         _check_version(version)

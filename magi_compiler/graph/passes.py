@@ -54,7 +54,7 @@ def find_products(graph: Graph, config: CompileConfig) -> None:
 
 
 def _is_supported(node: Node, x: Node, weight: Node, bias: Node | None) -> bool:
-    values = [each.meta.get(TRACED) for each in (node, x, weight, bias) if each is not None]
+    values: list[Any] = [each.meta.get(TRACED) for each in (node, x, weight, bias) if each is not None]
     if not all(shapes.is_plain_tensor(value) and value.dtype == values[0].dtype for value in values):
         return False  # autocast, for one, changes the dtype on the way
     result, rows, matrix, *vector = values

@@ -35,7 +35,7 @@ class Boxed:
 
 @dataclass(frozen=True, eq=False)
 class Constant:
-    """Carries any object through a graph, as a callee. With no arguments the node is the object; with some, its call."""
+    """Carries any object as a callee. With no arguments the node is the object; with some, its call."""
 
     value: Any
     __name__ = "constant"

@@ -23,7 +23,7 @@ def conform(value: Any, sizes: tuple[int, ...], strides: tuple[int, ...], dtype:
     except AttributeError:
         raise OpError(f"{origin} is {value!r}, but a tensor was declared. Return a tensor.") from None
     raise OpError(
-        f"{origin} has shape {tuple(value.shape)} and dtype {value.dtype}, but was declared with shape {tuple(sizes)} and "
+        f"{origin} has shape {tuple(value.shape)} and dtype {value.dtype}, but was declared with shape {sizes} and "
         f"dtype {dtype}. Fix the kernel, or pass an infer_output_meta_fn that describes what it returns."
     )
 
@@ -57,7 +57,8 @@ class LikeInputs:
         for index, model in enumerate(models):
             if model is None:
                 raise OpError(
-                    f"{self.origins[index]} is modelled on an argument that is None. Name another in infer_output_meta_fn."
+                    f"{self.origins[index]} is modelled on an argument that is None. "
+                    "Name another in infer_output_meta_fn."
                 )
             if isinstance(model, torch.Tensor) == self.are_lists[index]:
                 models[index] = [model] if self.are_lists[index] else model[0]

@@ -35,7 +35,8 @@ class Report:
     def __str__(self) -> str:
         lines = [
             f"{self.tag}",
-            f"  traces {self.traces}, cache hits {self.cache_hits}, piece compiles {self.piece_compiles}, eager calls {self.eager_calls}",
+            f"  traces {self.traces}, cache hits {self.cache_hits}, piece compiles {self.piece_compiles}, "
+            f"eager calls {self.eager_calls}",
             f"  pieces {self.pieces}, of which distinct {self.unique_pieces}",
             *(f"  trace {number}: {reason}" for number, reason in enumerate(self.reasons, 1)),
             *(f"  note: {note}" for note in self.notes),

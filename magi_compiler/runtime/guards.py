@@ -87,8 +87,8 @@ class _Binder:
     def run(self) -> None:
         if len(self.values) != len(self.program.roots):
             raise Mismatch(0, "the function's parameters changed")
-        for self.position, (kind, register, operand) in enumerate(self.program.guards):
-            value = self.values[register]
+        for position, (kind, register, operand) in enumerate(self.program.guards):
+            self.position, value = position, self.values[register]
             if kind in loads.KINDS:
                 self.values.append(self._load(kind, register, value, operand))
             elif value is not _NOT_IMPORTED:

@@ -59,7 +59,7 @@ def _in_place(multiply: Callable[..., None], like: Tensor, act: _Activation) -> 
     strides, empty = (n, 1), kernels.empty_strided_cpu
 
     def kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        rows = len(x)
+        rows = x.size(0)
         out = empty((rows, n), strides, dtype)
         multiply(x if x.is_contiguous() else x.contiguous(), weight, bias, out, rows, n, k, number, threads)
         return out  # type: ignore[no-any-return]

@@ -47,7 +47,7 @@ class Form:
 
 
 def _drop_with_storages(key: tuple[Any, ...], sources: Sequence[Tensor]) -> None:
-    """Another weight may get a freed one's address. Storages are watched, as `swap_tensors` refuses a watched tensor."""
+    """Another weight may get a freed one's address. This watches storages: `swap_tensors` refuses a watched tensor."""
     for source in sources:
         storage = source.untyped_storage()
         if (watch := (key, id(storage))) not in _watched:

@@ -11,7 +11,11 @@ _FUNCTION = "magi_function"
 _ANYTHING = inspect.Signature(
     [_Parameter("args", _Parameter.VAR_POSITIONAL), _Parameter("kwargs", _Parameter.VAR_KEYWORD)]
 )
-_PASSED = {_Parameter.VAR_POSITIONAL: "*{0}", _Parameter.KEYWORD_ONLY: "{0}={0}", _Parameter.VAR_KEYWORD: "**{0}"}
+_PASSED: dict[Any, str] = {
+    _Parameter.VAR_POSITIONAL: "*{0}",
+    _Parameter.KEYWORD_ONLY: "{0}={0}",
+    _Parameter.VAR_KEYWORD: "**{0}",
+}
 
 
 class Signature:
@@ -20,7 +24,7 @@ class Signature:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         is_plain = isinstance(function, types.FunctionType)
-        # A function made from the code alone shows the true parameters, whatever `__signature__` or `__wrapped__` claim.
+        # The code shows the true parameters, whatever `__signature__` or `__wrapped__` claim.
         self.code = function.__code__ if is_plain else None
         self.defaults = function.__defaults__ if is_plain else None
         self.keyword_defaults = function.__kwdefaults__ if is_plain else None
