@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import functools
 import math
+import os
 import random
 import sys
 import types
@@ -407,6 +408,74 @@ def test_a_global_is_rebound_or_a_helper_is_patched(owner, name, value, restart,
     fn = magi_compile(uses_helpers) if restart else fn
     assert not torch.equal(agrees(fn, X), before)
     compiled_only(fn)
+
+
+class Plain:
+    def __init__(self, amount=1):
+        self.amount = amount
+
+
+class Child(nn.Module):
+    def forward(self, x):
+        return x + 1
+
+
+PLAIN, CHILD, SETTINGS = Plain(), Child(), {"a": 1}
+
+
+def with_fallback(x):
+    try:
+        return x + SETTINGS["b"]
+    except KeyError:
+        return x + 1
+
+
+def with_optional_attribute(x):
+    try:
+        return x + CHILD.new
+    except AttributeError:
+        return x + 1
+
+
+APPEARANCES = {
+    "environ": (lambda x: x + int(os.environ.get("AMOUNT", 1)), lambda patch: patch.setenv("AMOUNT", "5")),
+    "getenv": (lambda x: x + int(os.getenv("AMOUNT", 1)), lambda patch: patch.setenv("AMOUNT", "5")),
+    "caught KeyError": (with_fallback, lambda patch: patch.setitem(SETTINGS, "b", 5)),
+    "module's hasattr": (lambda x: x + hasattr(HERE, "NEW"), lambda patch: patch.setattr(HERE, "NEW", 5, False)),
+    "module's getattr": (lambda x: x + getattr(HERE, "NEW", 1), lambda patch: patch.setattr(HERE, "NEW", 5, False)),
+    "class attribute": (lambda x: x + getattr(Plain(), "new", 1), lambda patch: patch.setattr(Plain, "new", 5, False)),
+    "__bool__": (
+        lambda x: x + (1 if PLAIN else 5),
+        lambda patch: patch.setattr(Plain, "__bool__", lambda _: False, False),
+    ),
+    "__call__": (lambda x: CHILD(x), lambda patch: patch.setattr(Child, "__call__", lambda _, x: x * 5, False)),
+    "caught AttributeError": (with_optional_attribute, lambda patch: patch.setattr(CHILD, "new", 5, False)),
+    "function's attribute": (
+        lambda x: x + getattr(helper, "new", 1),
+        lambda patch: patch.setattr(helper, "new", 5, False),
+    ),
+    "vars": (lambda x: x + len(vars(PLAIN)), lambda patch: patch.setattr(PLAIN, "new", 5, False)),
+    "__dict__": (lambda x: x + ("new" in PLAIN.__dict__), lambda patch: patch.setattr(PLAIN, "new", 5, False)),
+    "default": (lambda x: x + Plain().amount, lambda patch: patch.setattr(Plain.__init__, "__defaults__", (5,))),
+}
+
+
+@pytest.mark.parametrize("case", APPEARANCES)
+@pytest.mark.parametrize("restart", [False, True])
+def test_something_that_was_absent_appears(case, restart, monkeypatch):
+    function, change = APPEARANCES[case]
+    fn = magi_compile(function)
+    before = fn(X)
+    change(monkeypatch)
+    fn = magi_compile(function) if restart else fn
+    assert not torch.equal(agrees(fn, X), before)
+    assert not compiled_only(fn).notes
+
+
+def test_code_that_asks_whether_a_tensor_is_a_leaf():
+    fn, leaf = magi_compile(lambda x: x + x.is_leaf), X.clone().requires_grad_()
+    close([fn(leaf), fn(leaf * 1)], [X + 1, X])
+    compiled_only(fn, traces=2)
 
 
 @pytest.mark.parametrize("kind", [Stack, Block, nn.Linear])

@@ -252,6 +252,11 @@ def test_a_function_with_no_tensor_work():
     assert result[0] is X and result[1] == 2 and explain(fn).traces == 1
 
 
+def test_a_function_whose_graph_is_empty():
+    fn = magi_compile(lambda x: x)
+    assert fn(X) is X and fn(X) is X and explain(fn).traces == 1
+
+
 def test_the_report():
     model = magi_compile(Stack().requires_grad_(False))
     model(X)

@@ -6,7 +6,6 @@ import inspect
 import itertools
 import pickle
 import random
-import sys
 import traceback
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,12 +14,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._dynamo import config, convert_frame, exc, pgo, source, symbolic_convert, utils
-from torch._dynamo.variables.builder import GraphArg, VariableBuilder
+from torch._dynamo import config, convert_frame, exc, pgo, source, utils
+from torch._dynamo.variables.builder import GraphArg
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 from torch._guards import CompileContext, compile_context
 
 from magi_compiler._torch.patches import environment, replaced
+from magi_compiler._torch.repairs import repaired
 
 _SETTINGS = {
     "skip_nnmodule_hook_guards": False,
@@ -165,7 +165,7 @@ def capture(
             seen[name] |= sizes
     random_state = random.getstate()
     try:
-        with _marked(dims), _true_globals(make_scope), _gathered_weights(code, can_gather) as weights:
+        with _marked(dims), repaired(make_scope), _gathered_weights(code, can_gather) as weights:
             with torch_function_mode_stack_state_mgr:
                 output = convert_frame.fullgraph_capture(entry, (*roots, None), {})
     finally:
@@ -208,35 +208,6 @@ def _gathered_weights(code: types.CodeType, can_gather: Callable[[Any], bool]) -
 
     with replaced(GraphArg, "reconstruct", reconstruct):
         yield positions
-
-
-@contextmanager
-def _true_globals(make_scope: Callable[[dict[str, Any]], Any]) -> Iterator[None]:
-    """Make an inlined function read its own globals.
-
-    Dynamo reads those of the module that `__name__` names. For code run by `exec`, `runpy` or an unregistered
-    import, that is another module or none.
-    """
-    translator = symbolic_convert.InliningInstructionTranslator
-    original = translator.get_globals_source_and_value
-    scopes: dict[int, Any] = {}
-
-    def lookup(self: Any, name: str) -> Any:
-        names = self.f_globals
-        module_name = names.get("__name__", "")
-        is_module = getattr(sys.modules.get(module_name), "__dict__", None) is names
-        if (
-            is_module
-            or module_name.startswith("namedtuple_")
-            or "magi_entry_" not in self.output.root_tx.f_code.co_name
-        ):
-            return original(self, name)
-        scope = scopes.setdefault(id(names), make_scope(names))
-        where = source.GlobalSource(self.output.install_global_by_id("___magi_scope", scope))
-        return scope, VariableBuilder(self, where)(scope), source.AttrSource(where, name)
-
-    with replaced(translator, "get_globals_source_and_value", lookup):
-        yield
 
 
 def may_be_users_error(error: Exception) -> bool:

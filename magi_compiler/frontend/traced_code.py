@@ -15,6 +15,7 @@ from magi_compiler._torch.guards import Untranslatable
 from magi_compiler.frontend.places import Place, Places
 from magi_compiler.frontend.wrappers import CompiledFunction
 from magi_compiler.naming.digests import cell_values, is_versioned_file, nested_code
+from magi_compiler.naming.literals import try_source
 
 _Path = tuple[tuple[str, Any], ...]
 _MAX_WRAPPERS = 12
@@ -93,6 +94,10 @@ class _Search:
         except Untranslatable:
             return
         self.places.pin_function(place)
+        if not is_versioned_file(place.value.__code__.co_filename):
+            for name in ("__defaults__", "__kwdefaults__"):  # Dynamo does not guard those of a constructor
+                if (defaults := getattr(place.value, name)) and (source := try_source(defaults)) is not None:
+                    self.places.load(place, "attr", name).check("equals", source)
 
 
 def _paths(value: Any, wanted: dict[int, Any], seen: frozenset[int] = frozenset()) -> Iterator[_Path]:

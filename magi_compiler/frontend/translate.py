@@ -2,6 +2,7 @@
 
 import builtins
 import re
+import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -44,6 +45,7 @@ class Translation:
         postponed = [guard for guard in dynamo_guards.guards_of(capture) if self._try(guard)]
         guard_traced_code(self.places, capture.traced_code)
         self._guard_global_hooks()
+        self._guard_leaves()
         self.untranslated += filter(None, map(self._try, postponed))
         self.places.obstacles += guard_traced_code(self.places, capture.traced_code)
 
@@ -53,6 +55,12 @@ class Translation:
             module = self.places.module(torch.nn.modules.module)
             for name in dynamo_guards.GLOBAL_HOOKS:
                 self._length(self.places.load(module, "attr", name))
+
+    def _guard_leaves(self) -> None:
+        """Dynamo takes `is_leaf` for a constant. Guarding it always would cost most models a second variant."""
+        if any({"is_leaf", "grad_fn"}.intersection(code.co_names) for code in self.capture.traced_code):
+            for place in self._tensors.values():
+                self._constant(self.places.load(place, "attr", "is_leaf"))
 
     def _try(self, guard: Guard) -> str | None:
         try:
@@ -80,7 +88,7 @@ class Translation:
 
     def _root(self, kind: str, name: Any) -> Place:
         if kind == "local":
-            return self._locals[name]
+            return self._locals.get(name) or Place(None, name, is_internal=True)  # the entry's last parameter
         if kind == "mode":  # only a default device gets this far, and the state step checks that
             return Place(state.function_mode_at(name), "mode", is_internal=True)
         value = __import__(name, fromlist=["_"]) if kind == "module" else self.capture.entry.__globals__[name]
@@ -191,7 +199,14 @@ class Translation:
 
     def _class(self, kind: type) -> Place:
         if kind not in self.places.classes:
-            raise Untranslatable(f"no guard leads to the class {kind.__name__}")
+            module = sys.modules.get(kind.__module__)
+            if (
+                module is None
+                or getattr(module, kind.__name__, None) is not kind
+                or self.places.module(module).is_internal
+            ):
+                raise Untranslatable(f"no guard leads to the class {kind.__name__}")
+            self.places.load(self.places.module(module), "attr", kind.__name__)
         return self.places.classes[kind]
 
     def _absent_from_dict(self, place: Place, guard: Guard) -> None:

@@ -51,15 +51,28 @@ def _class_name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}".replace("__mp_main__.", "__main__.")
 
 
+def own_bases(kind: type) -> list[type]:
+    """The class and its bases, but for those that the versions of Python and torch fix."""
+    return [base for base in kind.__mro__ if not is_versioned_module(base.__module__)]
+
+
+def _is_declared(name: str, member: Any) -> bool:
+    """Python adds some special names as a class is used, such as `__slotnames__` when an instance is copied."""
+    return isinstance(member, _METHODS) or not name.startswith(("__", "_abc_", "_magi_"))
+
+
 def _describe_class(kind: type) -> str:
-    """The bases and the names of the methods. Traced methods have guards of their own, on their code."""
+    """The bases and the names of the members, as traced code may depend on one being absent.
+
+    The members that it used have guards of their own.
+    """
     parts = [_class_name(base) for base in kind.__mro__]
-    own = [base for base in kind.__mro__ if not is_versioned_module(base.__module__)]
+    own = own_bases(kind)
     if not own:
         return f"class {parts[0]}"
     for base in own:
         members = vars(base)
-        parts += sorted(name for name, member in members.items() if isinstance(member, _METHODS))
+        parts += sorted(name for name, member in members.items() if _is_declared(name, member))
         parts += [*members.get("__dataclass_fields__", ()), str(try_source(members.get("_fields")))]
     if issubclass(kind, enum.Enum):
         parts += [behaviour(*kind)]

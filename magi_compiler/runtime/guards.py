@@ -22,7 +22,7 @@ import torch
 
 from magi_compiler._torch import library, state
 from magi_compiler.naming import literals
-from magi_compiler.naming.identity import describe, describe_scope
+from magi_compiler.naming.identity import describe, describe_scope, own_bases
 from magi_compiler.runtime import loads, tensors
 from magi_compiler.runtime.instructions import ABSENCE, Instruction, Op, compiled
 from magi_compiler.runtime.program import Malformed, Program
@@ -80,6 +80,7 @@ class _Binder:
         self.instructions: list[Instruction] = []
         self.objects: dict[int, Any] = {}
         self.slots: dict[int, int] = {}
+        self.counted: set[type] = set()
         self.tensors: dict[int, list[Any]] = {}
         self.not_imported: list[str] = []
         self.position = 0
@@ -137,6 +138,10 @@ class _Binder:
         if slot in self.objects or id(value) in self.slots:
             raise self.changed(register, expected, "another object like it", pattern)
         self.objects[slot], self.slots[id(value)] = value, slot
+        if isinstance(value, type):  # a class that gains a member is described again
+            for base in set(own_bases(value)) - self.counted:
+                self.counted.add(base)
+                self.emit(Op.PROBE, 0, (vars(base).__len__, len(vars(base))))
 
     def _emit_identity(self, register: int, value: Any) -> None:
         if isinstance(value, _PERMANENT) or not type(value).__weakrefoffset__:
