@@ -20,7 +20,7 @@ def start(workload_name: str, system: str) -> dict[str, Any]:
 
     def first() -> Any:
         model = SYSTEMS[system](workload)
-        return model and (model, workload.run(model))
+        return None if model is None else (model, workload.run(model))
 
     made, seconds = timed(first)
     if made is None:

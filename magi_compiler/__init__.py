@@ -7,39 +7,82 @@ from magi_compiler._version import __version__
 
 if TYPE_CHECKING:
     from magi_compiler.api import magi_compile, magi_register_custom_op
-    from magi_compiler.config import CompileConfig, CompileMode, PassConfig, get_compile_config
+    from magi_compiler.backends import register_backend
+    from magi_compiler.backends.protocol import Backend
+    from magi_compiler.config import (
+        CompileConfig,
+        CompileMode,
+        CudaGraphMode,
+        OffloadConfig,
+        OffloadPolicy,
+        PassConfig,
+        RecomputeConfig,
+        RecomputePolicy,
+        get_compile_config,
+    )
     from magi_compiler.dims import Dynamic
     from magi_compiler.errors import MagiError, MagiWarning
+    from magi_compiler.frontend.user_passes import register_pass, unregister_pass
     from magi_compiler.report import Report, explain
+    from magi_compiler.runtime.program import Artifact
+    from magi_compiler.switches import can_compile, disabled, is_enabled, set_enabled
 
 __all__ = [
+    "Artifact",
+    "Backend",
     "CompileConfig",
     "CompileMode",
+    "CudaGraphMode",
     "Dynamic",
     "MagiError",
     "MagiWarning",
+    "OffloadConfig",
+    "OffloadPolicy",
     "PassConfig",
+    "RecomputeConfig",
+    "RecomputePolicy",
     "Report",
     "__version__",
+    "can_compile",
+    "disabled",
     "explain",
     "get_compile_config",
+    "is_enabled",
     "magi_compile",
     "magi_register_custom_op",
+    "register_backend",
+    "register_pass",
+    "set_enabled",
+    "unregister_pass",
 ]
 
 # Names resolve on first use, so that importing the package imports neither torch nor pydantic.
 _HOMES = {
+    "Artifact": "runtime.program",
+    "Backend": "backends.protocol",
     "CompileConfig": "config",
     "CompileMode": "config",
+    "CudaGraphMode": "config",
     "Dynamic": "dims",
     "MagiError": "errors",
     "MagiWarning": "errors",
+    "OffloadConfig": "config",
+    "OffloadPolicy": "config",
     "PassConfig": "config",
+    "RecomputeConfig": "config",
+    "RecomputePolicy": "config",
     "Report": "report",
+    "can_compile": "switches",
+    "disabled": "switches",
     "explain": "report",
     "get_compile_config": "config",
+    "is_enabled": "switches",
     "magi_compile": "api",
     "magi_register_custom_op": "api",
+    "register_backend": "backends",
+    "register_pass": "frontend.user_passes",
+    "set_enabled": "switches",
+    "unregister_pass": "frontend.user_passes",
 }
 
 

@@ -1,49 +1,58 @@
 """Settings, and how they are read from the environment. Imports no torch."""
 
 import copy
-import enum
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
 
-from magi_compiler.errors import ConfigError, suggest, warn
+from magi_compiler.errors import ConfigError, warn
+from magi_compiler.settings import Choice, Names, Settings, Unkeyed, apply_variable, parse_list
 
 ENV_PREFIX = "MAGI_COMPILE_"
+_SWITCHES = ("MAGI_COMPILE_ENABLE", "MAGI_COMPILE_DISABLE")  # not settings: `switches` reads them on each call
 INDUCTOR_MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
-_S = TypeVar("_S", bound="Settings")
 
-
-class _Choice(enum.Enum):
-    """An enum that also takes its members' names, in any case."""
-
-    @classmethod
-    def _missing_(cls, value: object) -> Any:
-        return cls.__members__.get(value.strip().upper().replace("-", "_")) if isinstance(value, str) else None
-
-
-class CompileMode(_Choice):
+class CompileMode(Choice):
     MAGI_COMPILE = "MAGI_COMPILE"
     TORCH_COMPILE = "TORCH_COMPILE"
     NONE = "NONE"
 
 
-class _Unkeyed:
-    """Marks a field that does not affect the compiled code. Every other field is part of the cache key."""
+class RecomputePolicy(Choice):
+    HEURISTIC = "HEURISTIC"
+    HANDCRAFT = "HANDCRAFT"
+    AUTOSEARCH = "AUTOSEARCH"
 
 
-def _parse_list(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    if value.lstrip().startswith("["):
-        return json.loads(value)
-    return [item.strip() for item in value.split(",") if item.strip()]
+class CudaGraphMode(Choice):
+    NONE = "NONE"
+    PIECEWISE = "PIECEWISE"
+    FULL = "FULL"
+
+
+class OffloadPolicy(Choice):
+    COST_EFFECTIVE = "COST_EFFECTIVE"
+    BASE = "BASE"
+    HEURISTIC = "HEURISTIC"
+
+
+def _lower_case(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _parse_switch_or_names(value: Any) -> Any:
+    is_switch = _lower_case(value) in ("1", "true", "yes", "on", "0", "false", "no", "off")
+    return _lower_case(value) if is_switch else parse_list(value)
+
+
+def _parse_share(value: Any) -> Any:
+    return float(value.strip()[:-1]) / 100 if isinstance(value, str) and value.strip().endswith("%") else value
 
 
 def _parse_options(value: Any) -> Any:
@@ -58,7 +67,7 @@ def _parse_options(value: Any) -> Any:
 
 def _parse_folder(value: Any) -> Any:
     if isinstance(value, str) and not value.strip():
-        raise ValueError("give a folder; to keep no cache, set disable_cache")
+        raise ValueError("give a folder (to keep no cache, set disable_cache)")
     return value
 
 
@@ -72,66 +81,36 @@ _Folder = Annotated[
 ]
 
 
-class Settings(BaseModel):
-    """A model whose assignments are validated, and whose errors are `ConfigError`s."""
-
-    model_config = ConfigDict(extra="forbid", validate_assignment=True, validate_default=True)
-
-    def __init__(self, **values: Any) -> None:
-        for name in values:
-            self._require_field(name)
-        with _explained():
-            super().__init__(**values)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        self._require_field(name)
-        with _explained():
-            super().__setattr__(name, value)
-
-    @classmethod
-    def _require_field(cls, name: str) -> None:
-        if name not in cls.model_fields:
-            known = ", ".join(cls.model_fields)
-            raise ConfigError(
-                f"{cls.__name__} has no field {name!r}.{suggest(name, cls.model_fields)} Fields: {known}."
-            )
-
-    def validated_copy(self: _S) -> _S:
-        """A deep copy. It also checks what went round validation: `model_copy`, or a list changed in place."""
-        values = {
-            name: value.validated_copy() if isinstance(value, Settings) else copy.copy(value)
-            for name, value in vars(self).items()
-        }
-        return type(self)(**values)
-
-    def keyed_fields(self) -> dict[str, Any]:
-        """The settings that affect the compiled code, by dotted name."""
-        found = {}
-        for name, field in type(self).model_fields.items():
-            value = getattr(self, name)
-            if isinstance(value, Settings):
-                found.update({f"{name}.{inner}": item for inner, item in value.keyed_fields().items()})
-            elif _Unkeyed not in field.metadata:
-                found[name] = value
-        return found
-
-
-@contextmanager
-def _explained(origin: str = "") -> Iterator[None]:
-    try:
-        yield
-    except ValidationError as error:
-        first = error.errors()[0]
-        name = origin or ".".join(map(str, first["loc"][:1]))
-        raise ConfigError(f"{name} cannot be {first['input']!r}: {first['msg']}.") from None
+_Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_parse_share)]
 
 
 class PassConfig(Settings):
-    """A switch for each pass. They rewrite CPU inference pieces."""
+    """A switch for each pass, and what is fused."""
 
     matrix_kernels: bool = True
     horizontal_fusion: bool = True
     activation_fusion: bool = True
+    singleton_fusion: bool = True
+    skip_ops: Names = []
+    skip_passes: Names = []
+
+
+class RecomputeConfig(Settings):
+    """What forward keeps for backward."""
+
+    recompute_policy: RecomputePolicy = RecomputePolicy.HEURISTIC
+    memory_budget: _Share = 0.5
+    memory_budget_bytes: Annotated[ByteSize, Field(ge=0)] | None = None
+    custom_compute_sensitive_ops: Names = []
+
+
+class OffloadConfig(Settings):
+    """Weights that stay on the host, and are copied to the GPU as their turn comes."""
+
+    model_cpu_offload: bool = False
+    gpu_resident_weight_ratio: Annotated[_Share, Unkeyed] = 0.3
+    offload_policy: Annotated[OffloadPolicy, Unkeyed] = OffloadPolicy.COST_EFFECTIVE
+    bandwidth_safety_factor: Annotated[_Share, Field(gt=0), Unkeyed] = 0.9
 
 
 class CompileConfig(Settings):
@@ -140,24 +119,37 @@ class CompileConfig(Settings):
     compile_mode: CompileMode = CompileMode.MAGI_COMPILE
     backend: str = "inductor"
 
-    cache_root_dir: Annotated[_Folder, _Unkeyed] = Field(default_factory=_default_cache_dir)
-    disable_cache: Annotated[bool, _Unkeyed] = False
-    cache_max_bytes: Annotated[ByteSize, Field(gt=0), _Unkeyed] = ByteSize(10 * 2**30)
-    trust_shared_cache: Annotated[bool, _Unkeyed] = False
-    assert_cache_hit: Annotated[bool, _Unkeyed] = False
-    compile_on_miss: Annotated[bool, _Unkeyed] = True
-    aot: Annotated[bool, _Unkeyed] = True
+    cache_root_dir: Annotated[_Folder, Unkeyed] = Field(default_factory=_default_cache_dir)
+    disable_cache: Annotated[bool, Unkeyed] = False
+    cache_max_bytes: Annotated[ByteSize, Field(gt=0), Unkeyed] = ByteSize(10 * 2**30)
+    trust_shared_cache: Annotated[bool, Unkeyed] = False
+    assert_cache_hit: Annotated[bool, Unkeyed] = False
+    compile_on_miss: Annotated[bool, Unkeyed] = True
+    aot: Annotated[bool, Unkeyed] = True
 
-    splitting_ops: Annotated[list[str], BeforeValidator(_parse_list)] = []
+    splitting_ops: Names = []
     split_repeated_layers: bool = True
-    compile_sizes: Annotated[list[Annotated[int, Field(ge=0)]], BeforeValidator(_parse_list)] = []
-    max_variants: Annotated[int, Field(ge=1), _Unkeyed] = 32
+    compile_sizes: Annotated[list[Annotated[int, Field(ge=0)]], BeforeValidator(parse_list)] = []
+    max_variants: Annotated[int, Field(ge=1), Unkeyed] = 32
+    fullgraph: Annotated[bool, Unkeyed] = True
+    on_error: Annotated[Literal["raise", "eager"], BeforeValidator(_lower_case), Unkeyed] = "raise"
+    guard_mode: Annotated[Literal["full", "unsafe_inputs_only"], BeforeValidator(_lower_case), Unkeyed] = "full"
+
+    contiguous_inputs: Annotated[bool, Unkeyed] = False
+    clone_outputs: Annotated[bool, Unkeyed] = False
+    log_shapes: Annotated[bool | list[str], BeforeValidator(_parse_switch_or_names), Unkeyed] = False
+    dump_dir: Annotated[_Folder | None, Unkeyed] = None
 
     enable_inductor_max_autotune: bool = False
     enable_inductor_coordinate_descent_tuning: bool = False
     inductor_options: Annotated[dict[str, Any] | str, BeforeValidator(_parse_options)] = {}
     frozen_weights: bool = False
     pass_config: PassConfig = Field(default_factory=PassConfig)
+    recompute_config: RecomputeConfig = Field(default_factory=RecomputeConfig)
+
+    cudagraph_mode: Annotated[CudaGraphMode, Unkeyed] = CudaGraphMode.NONE
+    cudagraph_max_sizes: Annotated[int, Field(ge=1), Unkeyed] = 16
+    offload_config: OffloadConfig = Field(default_factory=OffloadConfig)
 
     def __init__(self, **values: Any) -> None:
         super().__init__(**values)
@@ -165,31 +157,25 @@ class CompileConfig(Settings):
         for variable, text in _environment().items():
             path = variable.removeprefix(ENV_PREFIX).lower().split("__")
             if path[0] not in given:
-                _apply_variable(self, path, variable, text)
+                apply_variable(self, path, variable, text)
         object.__setattr__(self, "__pydantic_fields_set__", given)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "log_shapes" and self is _Global.config:
+            Live.log_shapes = self.log_shapes
+
+
+class Live:
+    """The one global setting that targets keep following after they have taken their copy."""
+
+    log_shapes: bool | list[str] = False
 
 
 def _environment() -> dict[str, str]:
     """Our variables that are set. Blank counts as unset."""
-    names = sorted(name for name in os.environ if name.startswith(ENV_PREFIX))
+    names = sorted(name for name in os.environ if name.startswith(ENV_PREFIX) and name not in _SWITCHES)
     return {name: os.environ[name].strip() for name in names if os.environ[name].strip()}
-
-
-def _apply_variable(settings: Settings, path: list[str], variable: str, text: str) -> None:
-    name, *rest = path
-    fields = type(settings).model_fields
-    if name not in fields:
-        # A name far from every field may belong to another release, which is no reason to stop a job.
-        if hint := suggest(name, fields, cutoff=0.85):
-            raise ConfigError(f"{variable} names no setting.{hint}")
-        warn(f"{variable} names no setting and is ignored.")
-    elif not rest:
-        with _explained(variable):
-            BaseModel.__setattr__(settings, name, text)
-    elif isinstance(inner := getattr(settings, name), Settings):
-        _apply_variable(inner, rest, variable, text)
-    else:
-        raise ConfigError(f"{variable} names no setting: {name} has no fields. Set it whole, as JSON if it is a dict.")
 
 
 class _Global:
@@ -209,6 +195,7 @@ def get_compile_config() -> CompileConfig:
             if after != before and current[name] == before and name not in _Global.config.model_fields_set:
                 current[name] = copy.deepcopy(after)
     _Global.from_environment = vars(fresh)
+    Live.log_shapes = _Global.config.log_shapes
     return _Global.config
 
 
@@ -218,12 +205,37 @@ ConfigPatch = Callable[[CompileConfig], CompileConfig | None]
 def config_for_target(patch: ConfigPatch | None) -> CompileConfig:
     """A private copy of the global settings, with the target's patch applied."""
     config = get_compile_config().validated_copy()
-    if patch is None:
-        return config
-    patched = patch(config)
-    if patched is not None and not isinstance(patched, CompileConfig):
-        raise ConfigError(f"config_patch returned {patched!r}. Return the CompileConfig that it was given.")
-    return (patched or config).validated_copy()
+    if patch is not None:
+        patched = patch(config)
+        if patched is not None and not isinstance(patched, CompileConfig):
+            raise ConfigError(f"config_patch returned {patched!r}. Return the CompileConfig that it was given.")
+        config = (patched or config).validated_copy()
+    _check_combinations(config)
+    return config
+
+
+def _check_combinations(config: CompileConfig) -> None:
+    recompute = config.recompute_config
+    policy, has_bytes = recompute.recompute_policy, recompute.memory_budget_bytes is not None
+    if policy is RecomputePolicy.AUTOSEARCH and not has_bytes:
+        raise ConfigError("AUTOSEARCH needs recompute_config.memory_budget_bytes. Set it, to '2GiB' for example.")
+    if policy is RecomputePolicy.HEURISTIC and (
+        has_bytes or recompute.memory_budget != RecomputeConfig().memory_budget
+    ):
+        warn("The HEURISTIC policy has no budget. Use HANDCRAFT for memory_budget, AUTOSEARCH for memory_budget_bytes.")
+    if config.offload_config.model_cpu_offload:
+        for name, clashes, why in (
+            ("cudagraph_mode", config.cudagraph_mode is not CudaGraphMode.NONE, "a replay needs weights that stay put"),
+            ("fullgraph=False", not config.fullgraph, "the code between graphs would meet weights on the host"),
+        ):
+            if clashes:
+                raise ConfigError(f"model_cpu_offload cannot be combined with {name}: {why}. Turn one of them off.")
+    for name, is_set in (
+        ("assert_cache_hit", config.assert_cache_hit),
+        ("compile_on_miss=False", not config.compile_on_miss),
+    ):
+        if is_set and not config.fullgraph:
+            raise ConfigError(f"{name} cannot hold with fullgraph=False, which traces at every start. Turn one off.")
 
 
 def chosen_fields(config: CompileConfig) -> dict[str, Any]:

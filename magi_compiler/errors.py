@@ -35,11 +35,31 @@ class CompileError(MagiError, RuntimeError):
     """A backend could not compile a piece."""
 
 
+class Uncompilable(CompileError):
+    """A backend declines a piece, which then runs op by op. The message completes "because ..."."""
+
+
+class BudgetError(CompileError):
+    """No plan fits `memory_budget_bytes`."""
+
+    def __init__(self, message: str, smallest: int = 0) -> None:
+        super().__init__(message)
+        self.smallest = smallest
+
+
+class OffloadError(MagiError, RuntimeError):
+    """`model_cpu_offload` cannot serve this call."""
+
+
 class CacheMissError(MagiError, RuntimeError):
     """`assert_cache_hit` is set and the cache has no program for this call."""
 
 
-class BundleError(MagiError, ValueError):
+class CacheError(MagiError, ValueError):
+    """A cache command cannot do what it was asked."""
+
+
+class BundleError(CacheError):
     """A cache bundle cannot be written or read."""
 
 

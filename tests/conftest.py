@@ -1,18 +1,22 @@
 import os
 
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # test processes run side by side, and must not spin
+
 import pytest
 import torch
+from simulator import Simulator
 from support import Project
 
 from magi_compiler import config as config_module
-from magi_compiler.runtime import dispatch
+from magi_compiler import switches
+from magi_compiler.runtime import devices, dispatch
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_folders(tmp_path_factory):
     """Nothing under test may reach the user's caches, whichever fixture it uses."""
     with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith("MAGI_COMPILE_")]:
+        for name in [name for name in os.environ if name.startswith(("MAGI_COMPILE_", "TORCH_COMPILE_"))]:
             patch.delenv(name)
         patch.setenv("MAGI_COMPILE_CACHE_ROOT_DIR", str(tmp_path_factory.mktemp("session-cache")))
         patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("inductor")))
@@ -23,6 +27,8 @@ def private_folders(tmp_path_factory):
 def cache(tmp_path, monkeypatch):
     """Each test starts with default settings, an empty cache, and the eager backend unless it asks for `inductor`."""
     monkeypatch.setattr(config_module._Global, "config", None)
+    monkeypatch.setattr(config_module.Live, "log_shapes", False)
+    monkeypatch.setattr(switches._Chosen, "value", None)
     monkeypatch.setenv("MAGI_COMPILE_CACHE_ROOT_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("MAGI_COMPILE_BACKEND", "eager")
     torch.manual_seed(0)
@@ -73,3 +79,13 @@ def dispatcher(request, monkeypatch):
         assert not os.environ.get("CI"), "the native dispatcher was not built"
         pytest.skip("the native dispatcher was not built")
     return request.param
+
+
+@pytest.fixture(params=["simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def gpu(request, monkeypatch):
+    """The same test runs on the simulator and on a real device. `where` is the device to put tensors on."""
+    if request.param == "cuda":
+        return devices.find("cuda:0")
+    simulator = Simulator()
+    monkeypatch.setattr(devices, "find", lambda name: simulator)
+    return simulator

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -144,3 +145,31 @@ class Project:
 
 def is_hit(found):
     return (found["traces"], found["piece_compiles"], found["eager_calls"]) == (0, 0, 0) and found["cache_hits"] > 0
+
+
+def kept_bytes(model, *args):
+    """What a forward keeps for backward, as saved-tensor hooks see it, apart from weights."""
+    weights = {each.untyped_storage().data_ptr() for each in getattr(model, "parameters", list)()}
+    kept = {}
+
+    def pack(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        output = model(*args)
+    del output
+    return sum(size for address, size in kept.items() if address not in weights)
+
+
+def torchrun(script, *arguments, **variables):
+    """Two ranks, on a free port of the loopback interface."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", **variables}
+    command = [sys.executable, *launcher, script, *arguments]
+    done = subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, "\n".join(line for line in done.stderr.splitlines() if "[rank" in line) or done.stderr
+    return done.stdout

@@ -212,7 +212,15 @@ def test_another_gpu_is_a_miss(monkeypatch):
     from magi_compiler.runtime import guards
     from magi_compiler.runtime.program import Program
 
-    program = Program(["f"], [["gpu", 0, [0, "A100 sm_80"]]], [], {}, [], "", {}, [], 0, [], b"", b"")
+    program = Program(
+        roots=["f"],
+        guards=[["gpu", 0, [0, "A100 sm_80"]]],
+        weights=[],
+        entry_globals={},
+        entry_constants=[],
+        entry=b"",
+        history=b"",
+    )
     monkeypatch.setattr(state, "describe_gpu", lambda index: "H100 sm_90")
     with pytest.raises(guards.Mismatch, match="GPU 0: A100 sm_80 -> H100 sm_90"):
         guards.bind(program, [None], {})

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch._dynamo import config, convert_frame, exc, pgo, source, utils
+from torch._dynamo.variables import builder
 from torch._dynamo.variables.builder import GraphArg
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 from torch._guards import CompileContext, compile_context
@@ -37,6 +38,7 @@ _SETTINGS = {
     "automatic_dynamic_local_pgo": False,
     "suppress_errors": False,
 }
+BackendFailed = exc.BackendCompilerFailed
 _MARKS = ("_dynamo_static_indices", "_dynamo_weak_dynamic_indices", "_has_dynamo_dim_marking")
 _serial = itertools.count()
 
@@ -165,7 +167,7 @@ def capture(
             seen[name] |= sizes
     random_state = random.getstate()
     try:
-        with _marked(dims), repaired(make_scope), _gathered_weights(code, can_gather) as weights:
+        with marked(dims), repaired(make_scope), _gathered_weights(code, can_gather) as weights:
             with torch_function_mode_stack_state_mgr:
                 output = convert_frame.fullgraph_capture(entry, (*roots, None), {})
     finally:
@@ -175,7 +177,7 @@ def capture(
 
 
 @contextmanager
-def _marked(dims: Iterable[tuple[torch.Tensor, int, bool]]) -> Iterator[None]:
+def marked(dims: Iterable[tuple[torch.Tensor, int, bool]]) -> Iterator[None]:
     """Marks go on the caller's own tensors, because an alias would break `a is b` and the links from containers."""
     with ExitStack() as stack:
         for tensor, dim, is_dynamic in dims:
@@ -210,10 +212,44 @@ def _gathered_weights(code: types.CodeType, can_gather: Callable[[Any], bool]) -
         yield positions
 
 
+@contextmanager
+def weights_seen_on(device: torch.device | None) -> Iterator[list[torch.Tensor]]:
+    """Trace as if parameters and buffers had been moved there. Yields those that the trace meets."""
+    met: list[torch.Tensor] = []
+    original = builder.wrap_to_fake_tensor_and_record
+
+    def wrap(value: Any, *args: Any, **kwargs: Any) -> Any:
+        is_buffer = isinstance(value, torch.Tensor) and "_buffers[" in getattr(kwargs.get("source"), "name", "")
+        if (is_buffer or isinstance(value, torch.nn.Parameter)) and value.device in (torch.device("cpu"), device):
+            met.append(value)
+            if type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided:
+                with torch.inference_mode(value.is_inference()):  # one at a time: it is freed once it has been faked
+                    twin = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=device)
+                    value = twin if type(value) is torch.Tensor else torch.nn.Parameter(twin, value.requires_grad)
+        return original(value, *args, **kwargs)
+
+    with replaced(builder, "wrap_to_fake_tensor_and_record", original if device is None else wrap):
+        yield met
+
+
+def compile_with_breaks(function: Any, backend: Callable[..., Any], max_variants: int) -> Callable[..., Any]:
+    compiled = torch.compile(function, backend=backend)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with config.patch(recompile_limit=max_variants, allow_unspec_int_on_nn_module=True):
+            return compiled(*args, **kwargs)
+
+    return call
+
+
 def may_be_users_error(error: Exception) -> bool:
     """Whether the trace stopped at something that would also stop an eager call."""
     raised_by_code = isinstance(error, exc.Unsupported) and "Observed exception" in str(error)
     return raised_by_code or not isinstance(error, exc.Unsupported | exc.UserError | exc.UncapturedHigherOrderOpError)
+
+
+def met_fsdp(error: Exception) -> bool:
+    return any(word in str(error) for word in ("FSDPState", "_fsdp_", "distributed/fsdp"))
 
 
 def user_line(stack: Iterable[traceback.FrameSummary] | None) -> str | None:

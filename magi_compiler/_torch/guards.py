@@ -169,7 +169,16 @@ def shape_conditions(capture: Capture, spell: Callable[[Any], str]) -> list[str]
         ignore_static=True,
         langs=("python",),
     )
-    return list(produced[0].exprs)
+    # Dynamo leaves fixed sizes to the tensors' own guards, but wrote those before a backend could fix any.
+    fixed_since = [
+        f"{spell(each.source)}.{query}({dim}) == {extent.node.expr}"
+        for each in fakes
+        if isinstance(each.fake, torch.Tensor) and each.fake.layout is torch.strided
+        for query in ("size", "stride")
+        for dim, extent in enumerate(getattr(each.fake, query)())
+        if isinstance(extent, torch.SymInt) and not extent.node.is_nested_int() and extent.node.expr.is_Integer
+    ]
+    return [*produced[0].exprs, *fixed_since]
 
 
 class DynamoChecker:

@@ -91,11 +91,6 @@ def compiler_command() -> CompilerCommand:
     return CompilerCommand(options.get_compiler(), tuple(flags), includes, tuple(linking))
 
 
-def wanted_compiler() -> str:
-    names = config.cpp.cxx
-    return " or ".join(filter(None, names if isinstance(names, tuple | list) else [names]))
-
-
 @contextmanager
 def _isolated(folder: str, on_kernel: KernelHook) -> Iterator[None]:
     """Inductor keeps its files in `folder`, and hands this thread's C++ kernels to us instead of building them."""
@@ -118,6 +113,14 @@ class Compiled:
 
     def serialise(self) -> bytes:
         return Bundled.serialize_compile_artifacts(Bundled(self.function))
+
+    def sources(self) -> dict[str, str]:
+        names = ["generated code"] if len(self.graphs) == 1 else ["generated forward", "generated backward"]
+        return {name: graph.source_code or "" for name, graph in zip(names, self.graphs, strict=False)}
+
+    def multiplies_on_cpu(self) -> bool:
+        on_cpu = [graph.source_code or "" for graph in self.graphs if "cpu" in getattr(graph, "device_types", ())]
+        return any(f"extern_kernels.{name}(" in source for source in on_cpu for name in ("mm", "addmm"))
 
     def bare_call(self, inputs: int, outputs: int) -> "BareCall | None":
         """The generated `call`, if AOTAutograd's wrappers around it have nothing to do."""
@@ -185,8 +188,12 @@ def compile_module(
     return result
 
 
-def deserialise(data: bytes, folder: str, on_kernel: KernelHook) -> Callable[..., Any]:
-    with _isolated(folder, on_kernel), tracing(None):
+def deserialise(data: bytes, folder: str, on_kernel: KernelHook, externs: Callable[[Any], Any]) -> Callable[..., Any]:
+    """`externs` is given the library kernels that generated code imports, and returns what it is to get instead."""
+    from torch._inductor import select_algorithm
+
+    kernels = externs(select_algorithm.extern_kernels)
+    with _isolated(folder, on_kernel), tracing(None), replaced(select_algorithm, "extern_kernels", kernels):
         return Bundled.deserialize_compile_artifacts(data).compiled_fn  # type: ignore[no-any-return]
 
 

@@ -13,6 +13,7 @@ _guards = _C._dynamo.guards
 
 DATA_POINTER_FUNCTION: int = _guards._torchinductor_pyobject_tensor_data_ptr
 assert_size_stride: Callable[..., Any] = _guards.assert_size_stride
+increment_version: Callable[..., Any] = _C._increment_version
 empty_strided_cpu: Callable[..., Any] = _guards._empty_strided_cpu
 
 EXTERN_KERNELS = SimpleNamespace(
@@ -38,7 +39,7 @@ WRAPPER_NAMES: dict[str, Any] = {
     "empty_strided_cpu": empty_strided_cpu,
     "reinterpret_tensor": _guards._reinterpret_tensor,
     "autocast_disabled": _C._DisableAutocast,
-    "increment_version": _C._increment_version,
+    "increment_version": increment_version,
 }
 
 

@@ -1,5 +1,6 @@
 """Fake tensors and symbolic sizes."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._sympy.printers import PythonPrinter
 
 FLOAT_TENSOR = object()  # the example for a Python float that a piece takes as a 0-d float64 tensor
+_UNKNOWN_SIZE = 1024  # what plans take a data-dependent size to be
 
 
 def expression(size: Any) -> Any:
@@ -62,6 +64,10 @@ def can_be_input(example: Any) -> bool:
     return example is FLOAT_TENSOR or type(example) in (int, torch.SymInt) or is_plain_tensor(example)
 
 
+def fake_mode_of(examples: Sequence[Any]) -> Any:
+    return next((each.fake_mode for each in examples if isinstance(each, FakeTensor)), None) or FakeTensorMode()
+
+
 def is_broadcast(tensor: torch.Tensor) -> bool:
     return any(expression(stride) == 0 for stride in tensor.stride())
 
@@ -93,6 +99,19 @@ def python_template(expr: Any) -> tuple[str, list[Any]]:
 
 def _hint(symbol: torch.SymInt) -> int | None:
     return None if depends_on_data(symbol) else symbol.node.hint  # type: ignore[no-any-return]
+
+
+def guess(size: Any) -> int:
+    """The value of a size in the call that is being traced."""
+    if isinstance(size, int):
+        return size
+    expr, shape_env = size.node.expr, size.node.shape_env
+    known = shape_env.backed_var_to_val if hasattr(shape_env, "backed_var_to_val") else shape_env.var_to_val
+    return int(expr.xreplace({each: known.get(each, sympy.Integer(_UNKNOWN_SIZE)) for each in expr.free_symbols}))
+
+
+def evaluate_formula(formula: str, symbols: Sequence[torch.SymInt]) -> int:
+    return int(eval(formula, {"math": math, **{f"t{index}": guess(symbol) for index, symbol in enumerate(symbols)}}))
 
 
 def _bounds(symbol: torch.SymInt) -> Any:
@@ -191,6 +210,12 @@ class Examples:
         made.requires_grad_(example.requires_grad)
         # Autograd allows a write to an intermediate value, but not to a leaf.
         return _NonLeaf.apply(made) if example.requires_grad and not example.is_leaf and was_written(example) else made
+
+    def formula(self, size: Any) -> str:
+        """A size as Python source in t0, t1, ..., for `evaluate_formula`."""
+        template, used = python_template(expression(size)) if not isinstance(expression(size), int) else (str(size), [])
+        names = {symbol.node.expr: f"t{index}" for index, symbol in enumerate(self._symbols)}
+        return template.format("math", *(names.get(symbol, _UNKNOWN_SIZE) for symbol in used))
 
     def assumptions(self) -> str:
         """A Python condition on t0, t1, ..., which are the symbols that have values."""

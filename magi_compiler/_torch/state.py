@@ -34,6 +34,7 @@ PROBES: dict[str, Callable[[], Any]] = {
 }
 
 
+is_profiling: Callable[[], bool] = _C._autograd._profiler_enabled
 function_mode_at = _C._get_function_stack_at
 
 

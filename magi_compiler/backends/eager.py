@@ -1,25 +1,24 @@
 """The backend that runs a piece op by op, as eager would."""
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING
 
-from magi_compiler.backends.protocol import Pending
-from magi_compiler.config import CompileConfig
-from magi_compiler.graph.piece import Piece
+from magi_compiler.backends.protocol import Backend
+from magi_compiler.naming.references import Script
+from magi_compiler.runtime import loaders
 from magi_compiler.runtime.program import Artifact
 
-
-def uncompiled(piece: Piece, notes: list[str]) -> Pending:
-    script = piece.script()
-    return Pending(Artifact("script", {"source": script.source, "names": script.names}, notes=notes, live=script.live))
+if TYPE_CHECKING:
+    from magi_compiler.graph.piece import Piece
 
 
-class EagerBackend:
-    def __init__(self, config: CompileConfig) -> None:
-        pass
+class EagerBackend(Backend):
+    takes_list = True
 
-    def session(self) -> AbstractContextManager[None]:
-        return nullcontext()
+    def compile(self, piece: "Piece") -> Script:
+        return piece.script()
 
-    def compile(self, piece: Piece, dependencies: Mapping[str, str]) -> Pending:
-        return uncompiled(piece, [])
+    def save(self, compiled: Script) -> Artifact:
+        return Artifact({"source": compiled.source, "names": compiled.names}, live=compiled.live)
+
+    def load(self, saved: Artifact) -> loaders.PieceFunction:
+        return loaders.load_script(saved)

@@ -5,33 +5,42 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from magi_compiler._torch import dynamo, inductor
-from magi_compiler.backends import scratch
+from magi_compiler.backends import scratch, taking_list
 from magi_compiler.naming.digests import digest
+from magi_compiler.ops import repeats
 from magi_compiler.runtime import loaders
 from magi_compiler.runtime.loaders import PieceFunction
+from magi_compiler.runtime.products import Products
 from magi_compiler.runtime.program import Artifact
+from magi_compiler.runtime.tuning import Tuner
 
 
 def source_digest(argument_types: Sequence[str], source: str) -> str:
     return digest(source, *argument_types)
 
 
-def load_general(artifact: Artifact) -> PieceFunction:
-    """The blobs are the kernel libraries, then AOTAutograd's bundle, unless the piece could not be serialised."""
-    loaders.load_libraries(artifact.code["libraries"], artifact.blobs)
+def load_general(artifact: Artifact, tuner: Tuner) -> PieceFunction:
+    """The blobs are the kernel libraries, AOTAutograd's bundle unless it is live, and the matrix library if any."""
+    code = artifact.code
+    loaders.load_libraries(code["libraries"], artifact.blobs)
 
     def stored_kernel(argument_types: Sequence[str], source: str) -> Callable[..., None]:
-        return loaders.kernel(artifact.code["kernels"][source_digest(argument_types, source)])
+        return loaders.kernel(code["kernels"][source_digest(argument_types, source)])
+
+    def externs(torchs: Any) -> Any:
+        return Products(torchs, loaders.matrix_library_of(artifact), tuner) if code["tunes_products"] else torchs
 
     if artifact.live:
         function = artifact.live[0]
     else:
         with dynamo.compiling():
-            function = inductor.deserialise(artifact.blobs[-1], scratch.new_folder(), stored_kernel)
-    return functools.partial(_call, function)
+            bundle = artifact.blobs[len(code["libraries"])]
+            function = inductor.deserialise(bundle, scratch.new_folder(), stored_kernel, externs)
+    if code["repeated_ops"]:
+        function = functools.partial(_watched, frozenset(code["repeated_ops"]), function)
+    return taking_list(function)
 
 
-def _call(function: Callable[..., Any], args: list[Any]) -> Any:
-    inputs = tuple(args)
-    args.clear()
-    return function(*inputs)
+def _watched(ops: frozenset[str], function: Callable[..., Any], *inputs: Any) -> Any:
+    with repeats.watching(ops):
+        return function(*inputs)

@@ -9,16 +9,16 @@ import os
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from magi_compiler.cache import entries, layout, manifest
 from magi_compiler.cache.entries import BadEntry
+from magi_compiler.cache.inventory import Inventory
 from magi_compiler.cache.manifest import Manifest
 from magi_compiler.cache.store import Store
-from magi_compiler.errors import BundleError, suggest
+from magi_compiler.errors import BundleError
 
 FORMAT = "magi-compiler bundle"
 FORMAT_VERSION = 1
@@ -34,31 +34,16 @@ class Summary:
     skipped: list[str] = field(default_factory=list)
 
 
-def _manifests(store: Store, summary: Summary) -> Iterator[Manifest]:
-    for name in sorted(name for name, _ in store.files() if name.endswith("/manifest") and layout.is_entry_name(name)):
-        try:
-            yield manifest.parse(name, store.read(name))
-        except BadEntry as problem:
-            summary.skipped.append(f"{name} is {problem}")
-
-
-def _names_for(tag: str, listing: manifest.Listing) -> list[str]:
-    return [*listing.needs, layout.program_name(tag, listing.id)]
-
-
 def export_bundle(store: Store, path: Path, tags: list[str]) -> Summary:
     """Write the given tags, or all. A program that lacks an entry is left out and named in the summary."""
-    summary = Summary()
-    found = {each.tag: each for each in _manifests(store, summary)}
-    for tag in tags:
-        if tag not in found:
-            known = ", ".join(map(repr, found)) or "none"
-            raise BundleError(f"The cache at {store.root} has no tag {tag!r}.{suggest(tag, found)} Its tags: {known}.")
+    found = Inventory(store)
+    summary = Summary(skipped=[f"{name} is {problem}" for name, problem in found.unreadable.items()])
+    manifests = list(map(found.require, dict.fromkeys(tags or found.tags)))
     try:
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
             with zipfile.ZipFile(Path(scratch, "bundle"), "w", zipfile.ZIP_DEFLATED) as archive:
-                for tag in dict.fromkeys(tags or found):
-                    _export_tag(store, found[tag], archive, summary)
+                for each in manifests:
+                    _export_tag(store, each, archive, summary)
                 for name in store.names_in("tuning"):
                     with suppress(BadEntry):
                         archive.writestr(name, entries.encode(name, store.read(name)))
@@ -81,7 +66,7 @@ def _export_tag(store: Store, source: Manifest, archive: zipfile.ZipFile, summar
     for listing in source.listings:
         members = {}
         try:
-            for name in _names_for(source.tag, listing):
+            for name in listing.entries(source.tag):
                 if name not in archive.NameToInfo:
                     members[name] = store.read_bytes(name)
                     entries.decode(name, members[name])
@@ -100,11 +85,7 @@ def _export_tag(store: Store, source: Manifest, archive: zipfile.ZipFile, summar
 
 def import_bundle(store: Store, path: Path, max_bytes: int) -> Summary:
     """Add a bundle's programs to the cache, once all of it has been checked."""
-    if (folder := store.shared_folder(store.root)) is not None:
-        raise BundleError(
-            f"Every user can write to {folder}, so nothing would be loaded from it. "
-            "Run chmod -R o-w on it, or set trust_shared_cache."
-        )
+    store.require_private()
     try:
         archive = zipfile.ZipFile(path)
     except OSError as error:
@@ -160,7 +141,7 @@ def _verify(archive: zipfile.ZipFile, max_bytes: int) -> tuple[list[str], list[M
                 manifests.append(manifest.parse(name, entry))
         except BadEntry as problem:
             raise BundleError(f"holds {name}, which is {problem}. Export it again.") from None
-    needed = {name for each in manifests for listing in each.listings for name in _names_for(each.tag, listing)}
+    needed = {name for each in manifests for listing in each.listings for name in listing.entries(each.tag)}
     if missing := needed - set(names):
         raise BundleError(f"lacks {min(missing)}, which one of its programs needs. Export it again.")
     return [name for name in names if not name.endswith("/manifest")], manifests

@@ -19,6 +19,9 @@ class Listing:
     ingredients: dict[str, str]
     needs: list[str]  # the pieces and other entries that travel with the program
 
+    def entries(self, tag: str) -> list[str]:
+        return [*self.needs, layout.program_name(tag, self.id)]
+
 
 @dataclass(frozen=True)
 class Manifest:
@@ -42,7 +45,7 @@ def parse(name: str, entry: Entry) -> Manifest:
 def _is_sound(tag: str, listing: Listing) -> bool:
     return (
         isinstance(listing.needs, list)
-        and all(map(layout.is_entry_name, [layout.program_name(tag, listing.id), *listing.needs]))
+        and all(map(layout.is_entry_name, listing.entries(tag)))
         and all(isinstance(text, str) for text in listing.ingredients.values())
     )
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from magi_compiler.cache import entries, layout
 from magi_compiler.cache.entries import BadEntry, Entry
-from magi_compiler.errors import warn
+from magi_compiler.errors import CacheError, warn
 
 TEMPORARY_PREFIX = ".writing-"
 # A lock dies with its process, so only a holder that hangs is waited for this long. Locks merely save work.
@@ -129,6 +129,13 @@ class Store:
             if path == self.root:
                 break
         return None
+
+    def require_private(self) -> None:
+        if (folder := self.shared_folder(self.root)) is not None:
+            raise CacheError(
+                f"Every user can write to {folder}, so nothing would be loaded from it. "
+                "Run chmod -R o-w on it, or set trust_shared_cache."
+            )
 
     def _is_private(self, folder: Path) -> bool:
         if (path := self.shared_folder(folder)) is not None:

@@ -17,7 +17,7 @@ class Workload:
 
     def run(self, model: Any = None) -> torch.Tensor:
         """The model's main output."""
-        output = (model or self.model)(**self.inputs)
+        output = (self.model if model is None else model)(**self.inputs)
         return output if isinstance(output, torch.Tensor) else output[0]  # type: ignore[no-any-return]
 
     def to(self, device: str, dtype: torch.dtype = torch.float32) -> "Workload":

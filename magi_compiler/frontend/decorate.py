@@ -12,7 +12,9 @@ from torch.compiler import is_dynamo_compiling
 
 from magi_compiler import dims
 from magi_compiler.errors import TargetError, suggest
-from magi_compiler.frontend.target import Family, Options, Target
+from magi_compiler.frontend import offloading
+from magi_compiler.frontend.family import Family, Options, qualified_name
+from magi_compiler.frontend.target import Target
 from magi_compiler.frontend.wrappers import BoundMethod, CompiledFunction, InstanceMethod
 
 _METHODS_ATTRIBUTE = "_magi_methods"
@@ -61,7 +63,14 @@ def _decorate_function(function: Any, options: Options) -> CompiledFunction:
 
 def _method(instance: Any, name: str, function: Any, options: Options) -> InstanceMethod:
     checked = _checked(function or getattr(type(instance), name), options)
-    return InstanceMethod(instance, name, function and checked, Target(Family(options), options.config()))
+    target = Target(Family(options, qualified_name(type(instance), name)), options.config())
+    _prepare_offload(instance, target)
+    return InstanceMethod(instance, name, function and checked, target)
+
+
+def _prepare_offload(instance: Any, target: Target) -> None:
+    if target.config.offload_config.model_cpu_offload and not isinstance(instance, type):
+        offloading.keep_on_host(instance)
 
 
 def _find_method(kind: type, name: str) -> Any:
@@ -97,6 +106,8 @@ def _decorate_instance(instance: Any, options: Options, name: str) -> Any:
             f"Python does not let one {type(instance).__name__} have its own {name}. Decorate the class instead."
         )
     members[name] = wrapper
+    if isinstance(wrapper, CompiledFunction):
+        _prepare_offload(instance, wrapper.target)
     return instance
 
 
@@ -133,7 +144,7 @@ def _attach_on_init(kind: Any) -> None:
         if not is_dynamo_compiling():
             for name, options in vars(kind)[_METHODS_ATTRIBUTE].items():
                 if (wrapper := _wrapper_in(type(self), name, options)) is not None:
-                    wrapper.target_for(self)
+                    _prepare_offload(self, wrapper.target_for(self))
 
     kind.__init__ = __init__
 

@@ -2,18 +2,21 @@
 
 import json
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
+from magi_compiler import backends
 from magi_compiler._torch import library, shapes, state
-from magi_compiler.backends.protocol import Backend, Pending
+from magi_compiler.backends.eager import EagerBackend
+from magi_compiler.backends.protocol import Backend
 from magi_compiler.cache import layout
-from magi_compiler.cache.keys import Ingredients
-from magi_compiler.frontend.progress import Progress
-from magi_compiler.frontend.record import Record
-from magi_compiler.frontend.shelf import Shelf
+from magi_compiler.errors import CompileError, MagiError, Uncompilable
+from magi_compiler.frontend.job import Job
+from magi_compiler.frontend.shelf import piece_ingredients
 from magi_compiler.graph.piece import Piece
 from magi_compiler.naming.digests import digest
 from magi_compiler.runtime.program import Artifact
@@ -21,79 +24,114 @@ from magi_compiler.runtime.program import Artifact
 
 @dataclass
 class _Build:
-    name: str
-    pending: Pending
+    backend: Backend
+    compiled: Any
     is_storable: bool
 
 
+def hidden_ops(names: Iterable[str], with_backward: bool) -> list[str]:
+    """One reason against storing for each such op."""
+    hidden = (name for name in names if "::" in name and library.has_hidden_parts(name, with_backward))
+    return [f"the op {name} is traced through code that cannot be checked for changes" for name in hidden]
+
+
 class PieceSet:
-    def __init__(
-        self, pieces: Sequence[Piece], shelf: Shelf, ingredients: Ingredients, dependencies: Mapping[str, str]
-    ) -> None:
-        self._pieces, self._shelf, self._dependencies = pieces, shelf, dependencies
-        self._builds: list[_Build] = []
+    def __init__(self, pieces: Sequence[Piece], job: Job) -> None:
+        self._pieces, self._job = pieces, job
+        self._builds: dict[str, _Build] = {}
         self._unstorable: set[str] = set()
         self._salt = uuid.uuid4().hex
         self.obstacles: list[str] = []  # why the program cannot be stored
-        self.keys = [self._key(piece, json.dumps(ingredients, sort_keys=True)) for piece in pieces]
+        ingredients = json.dumps(piece_ingredients(job.config), sort_keys=True)
+        self.keys = [self._key(piece, ingredients) for piece in pieces]
         self.calls: list[str] = []  # the entry name of each piece, in the order of the calls
-        self.artifacts: dict[str, Artifact] = {}
+        self.artifacts: dict[str, Artifact] = {}  # a new one gets its code in `finish`
 
     def _key(self, piece: Piece, ingredients: str) -> str:
-        fingerprint = piece.fingerprint(self._dependencies)
+        fingerprint = piece.fingerprint(self._job.dependencies)
         obstacles = [] if fingerprint is not None else ["a piece uses an object that has no name"]
-        for name in piece.dependencies():
-            if "::" in name and library.has_hidden_parts(name, piece.needs_grad):
-                obstacles.append(f"the op {name} is traced through code that cannot be checked for changes")
+        obstacles += hidden_ops(piece.dependencies(), piece.needs_grad)
         gpus = sorted({each.device.index for each in piece.examples if isinstance(each, torch.Tensor) and each.is_cuda})
         # A key of its own keeps such a piece from ever meeting one of an earlier trace.
         salt = self._salt if obstacles else ""
-        key = digest(fingerprint or uuid.uuid4().hex, salt, ingredients, *map(state.describe_gpu, gpus))
+        kept = "" if piece.keep is None else repr((piece.keep, shapes.hints(piece.symbols)))
+        key = digest(fingerprint or uuid.uuid4().hex, salt, kept, ingredients, *map(state.describe_gpu, gpus))
         if obstacles:
             self.obstacles += obstacles
             self._unstorable.add(key)
         return key
 
-    def start(self, backend: Backend, record: Record, progress: Progress) -> None:
+    def start(self, backend: Backend) -> None:
         """Generate the code of what is new, and add every piece's assumptions to the trace's guards."""
         distinct = list(dict.fromkeys(self.keys))
         chosen: dict[tuple[str, str], str] = {}
         for piece, key in zip(self._pieces, self.keys, strict=True):
             use = (key, str(piece.symbols))
             if use not in chosen:
-                progress.stage("compiling", f"piece {distinct.index(key) + 1} of {len(distinct)}")
-                chosen[use] = self._find(piece, key, record) or self._compile(piece, key, backend, record)
+                self._job.progress.stage("compiling", f"piece {distinct.index(key) + 1} of {len(distinct)}")
+                chosen[use] = self._find(piece, key) or self._compile(piece, key, backend)
                 shapes.adopt_assumptions(self.artifacts[chosen[use]].assumptions, piece.symbols)
             self.calls.append(chosen[use])
 
-    def _find(self, piece: Piece, key: str, record: Record) -> str | None:
-        building = [
-            (name, artifact) for name, artifact in self.artifacts.items() if name.startswith(layout.piece_folder(key))
-        ]
-        for name, artifact in [*building, *self._shelf.artifacts_for(key, record.notes)]:
-            is_current = all(self._dependencies[op] == known for op, known in artifact.dependencies.items())
+    def _find(self, piece: Piece, key: str) -> str | None:
+        building = [item for item in self.artifacts.items() if item[0].startswith(layout.piece_folder(key))]
+        for name, artifact in [*building, *self._job.shelf.artifacts_for(key, self._job.record.notes)]:
+            is_current = all(self._job.dependencies[op] == known for op, known in artifact.dependencies.items())
             if is_current and shapes.assumptions_hold(artifact.assumptions, piece.symbols):
                 self.artifacts[name] = artifact
                 return name
         return None
 
-    def _compile(self, piece: Piece, key: str, backend: Backend, record: Record) -> str:
-        pending = backend.compile(piece, self._dependencies)
-        record.piece_compiles += 1
-        artifact = pending.artifact
+    def _compile(self, piece: Piece, key: str, backend: Backend) -> str:
+        artifact = Artifact(backend=self._job.config.backend, texts={"graph": piece.readable()})
+        eager = EagerBackend(backend.config, backend.tuner)
+        if piece.size == 1 and not self._job.config.pass_config.singleton_fusion:
+            backend, artifact.backend = eager, "eager"
+        try:
+            if piece.obstacle is not None and artifact.backend != "eager":
+                raise Uncompilable(piece.obstacle)
+            with self._explained():
+                compiled = backend.compile(piece)
+            artifact.assumptions = piece.assumptions()
+        except Uncompilable as why:
+            artifact.notes.append(f"A piece runs op by op, because {why}.")
+            backend, artifact.backend, compiled = eager, "eager", eager.compile(piece)
+        self._job.record.piece_compiles += 1
+        artifact.dependencies = {op: self._job.dependencies[op] for op in sorted(piece.lowered_ops)}
         name = layout.piece_name(key, digest(artifact.assumptions, json.dumps(artifact.dependencies)))
         self.artifacts[name] = artifact
-        self._builds.append(_Build(name, pending, key not in self._unstorable and not artifact.live))
+        self._builds[name] = _Build(backend, compiled, key not in self._unstorable)
         return name
 
-    def finish(self, progress: Progress) -> None:
+    def finish(self) -> None:
         """Wait for the binaries, and store them."""
-        for index, build in enumerate(self._builds):
-            progress.stage("building kernels", f"of piece {index + 1} of {len(self._builds)}")
-            build.pending.finish()
-            self._shelf.add_piece(build.name, build.pending.artifact, build.is_storable)
+        for index, (name, build) in enumerate(self._builds.items()):
+            self._job.progress.stage("building kernels", f"of piece {index + 1} of {len(self._builds)}")
+            with self._explained():
+                saved, artifact = backends.save(build.backend, build.compiled), self.artifacts[name]
+            artifact.code, artifact.blobs, artifact.live, artifact.kept = (
+                saved.code,
+                saved.blobs,
+                saved.live,
+                saved.kept,
+            )
+            artifact.texts.update(saved.texts)
+            artifact.notes += saved.notes
+            self._job.shelf.add_piece(name, artifact, build.is_storable and not artifact.live)
         if any(artifact.live for artifact in self.artifacts.values()):
             self.obstacles.append("one of its pieces cannot be stored")
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except MagiError:
+            raise
+        except Exception as error:  # a registered backend may raise anything
+            raise CompileError(
+                f"The backend {self._job.config.backend!r} could not compile a piece: {type(error).__name__}: {error}\n"
+                "Set backend='eager' to run the same pieces uncompiled, or list the op at fault in skip_ops."
+            ) from error
 
     def dependencies(self) -> set[str]:
         by_name = dict(zip(self.calls, self._pieces, strict=True))

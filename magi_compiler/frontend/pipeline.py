@@ -1,172 +1,141 @@
 """From a call that no program fits to a new program: capture, split, compile, guard, store."""
 
-import itertools
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 from magi_compiler import backends
-from magi_compiler._torch import dynamo, guards, library, state
+from magi_compiler._torch import dynamo, guards, state
 from magi_compiler._torch.dynamo import Capture
 from magi_compiler.cache.keys import Ingredients
-from magi_compiler.config import CompileConfig
 from magi_compiler.dims import Mark
 from magi_compiler.errors import CaptureError, MagiError, warn
+from magi_compiler.frontend import offloading
+from magi_compiler.frontend.build import Build
 from magi_compiler.frontend.entry import store_entry
-from magi_compiler.frontend.pieces import PieceSet
-from magi_compiler.frontend.progress import Progress
-from magi_compiler.frontend.record import Record
-from magi_compiler.frontend.shelf import Shelf, piece_ingredients
+from magi_compiler.frontend.job import Job
 from magi_compiler.frontend.translate import Translation
-from magi_compiler.graph.plan import Plan
-from magi_compiler.graph.split import Split
-from magi_compiler.naming.references import Dependencies, Script, dependency_of
 from magi_compiler.ops import registry
-from magi_compiler.runtime import tensors
+from magi_compiler.runtime.devices import Device
 from magi_compiler.runtime.guards import Mismatch
-from magi_compiler.runtime.link import Scope, Variant, link
-from magi_compiler.runtime.program import Program
+from magi_compiler.runtime.link import Scope, Variant
+from magi_compiler.runtime.program import Glue, Program
 from magi_compiler.runtime.signature import Signature
+
+_REMEDY = (
+    "Rewrite that code with tensor ops, move it out of the decorated function, wrap it with magi_register_custom_op "
+    "so that it is called rather than traced, or set fullgraph=False."
+)
+_ABOVE_SHARDS = (
+    "It calls modules that fully_shard has wrapped, whose collectives must stay outside compiled code. Decorate the "
+    "blocks that are sharded, and not the module above them."
+)
 
 
 @dataclass
-class Request:
+class Call:
     signature: Signature
     roots: Sequence[Any]
     marks: list[Mark]
-    config: CompileConfig
-    shelf: Shelf
     ingredients: Ingredients
-    dependencies: Dependencies
-    reason: str
-    record: Record
+    offload_to: Device | None
     ambient: dict[str, Any] = field(default_factory=state.describe_state)  # Dynamo leaves inference mode to trace
 
 
-def compile_variant(request: Request, progress: Progress) -> Variant:
+def compile_variant(call: Call, job: Job) -> Variant:
     for name in registry.declared_ops():
-        request.dependencies[name]  # taken before tracing runs fake functions, which may change what they refer to
-    program, obstacles = dynamo.run_compile(lambda: _make_program(request, progress))
-    progress.stage("storing")
+        job.dependencies[name]  # taken before tracing runs fake functions, which may change what they refer to
+    program, obstacles = dynamo.run_compile(lambda: _make_program(call, job))
+    job.progress.stage("storing")
     if obstacles:
         program.notes.append(f"This program is kept in memory only, so each process traces it again: {obstacles[0]}.")
     try:
-        variant = link(program, request.roots, request.dependencies, request.shelf.load_piece)
+        variant = job.shelf.linker(job.config, job.dependencies).link(program, call.roots)
     except Mismatch as mismatch:
         raise CaptureError(
-            f"{request.shelf.tag} changed while it was being traced ({mismatch.reason}). Call it again; if another "
+            f"{job.shelf.tag} changed while it was being traced ({mismatch.reason}). Call it again; if another "
             "thread changes it, finish that first."
         ) from None
-    request.shelf.add_program(program, request.ingredients, not obstacles, request.config.cache_max_bytes)
+    job.shelf.add_program(program, call.ingredients, not obstacles, job.config.cache_max_bytes)
     return variant
 
 
-def _make_program(request: Request, progress: Progress) -> tuple[Program, list[str]]:
+def _make_program(call: Call, job: Job) -> tuple[Program, list[str]]:
     """The program, and the reasons why it cannot be stored, if any."""
-    config, shelf, record = request.config, request.shelf, request.record
-    boundaries = registry.boundary_names(config.splitting_ops)
-    ingredients = piece_ingredients(config)
-    backend = backends.backend_for(config)
+    registry.check_names(job.config)
+    backend = backends.find(job.config.backend)(job.config, job.shelf.tuner)
     with backend.session(), ExitStack() as cleanup:
-        progress.stage("tracing")
-        capture = _capture(request)
+        job.progress.stage("tracing")
+        with dynamo.weights_seen_on(call.offload_to.where if call.offload_to else None) as weights:
+            capture = _capture(call, job)
         cleanup.callback(capture.release)
-        record.traces += 1
-        record.reasons.append(request.reason)
+        job.record.traces += 1
+        job.record.reasons.append(job.reason)
 
-        progress.stage("splitting")
-        split = _split(capture, config, boundaries | registry.boundary_names(()))  # tracing may have imported more ops
-        pieces = PieceSet(split.pieces if split else [], shelf, ingredients, request.dependencies)
+        inputs = [value for _, value in capture.inputs()]
+        build = None if capture.module is None else Build(capture.module, inputs, backend, job)
+        plan = None if build is None else build.split.plan
+        streamed = offloading.streamed(job.shelf.tag, weights, inputs, plan, call.offload_to)
+        with nullcontext() if build is None else build.compiling():
+            job.progress.stage("guarding")
+            program, obstacles = _assemble(call, job, capture, build, streamed)
+        if build is not None:
+            build.annotate(program)
+            obstacles += build.pieces.obstacles
+        _warn_of_pinned_dims(call, job, capture)
+    return program, obstacles
 
-        progress.stage("taking the cache's locks")
-        with shelf.locked(pieces.keys):
-            pieces.start(backend, record, progress)
-            progress.stage("guarding")  # while the kernels build
-            program, obstacles = _assemble(request, capture, split, pieces)
-            pieces.finish(progress)
-        _warn_of_pinned_dims(request, capture)
-    return program, obstacles + pieces.obstacles
 
-
-def _capture(request: Request) -> Capture:
-    sizes = request.config.compile_sizes
-    dims = [(mark.tensor, mark.dim, mark.tensor.shape[mark.dim] not in sizes) for mark in request.marks]
-    histories = [program.history for program in request.shelf.known_programs(request.ingredients)]
+def _capture(call: Call, job: Job) -> Capture:
+    sizes = job.config.compile_sizes
+    dims = [(mark.tensor, mark.dim, mark.tensor.shape[mark.dim] not in sizes) for mark in call.marks]
+    histories = [program.history for program in job.shelf.known_programs(call.ingredients)]
     try:
-        capture = dynamo.capture(request.signature.entry, request.roots, dims, histories, Scope, guards.is_plain_path)
+        capture = dynamo.capture(call.signature.entry, call.roots, dims, histories, Scope, guards.is_plain_path)
     except MagiError:
         raise
     except Exception as error:
         cause, line = dynamo.failure(error)
-        failure = CaptureError(
-            f"{request.shelf.tag} cannot be captured as one graph{f', at {line}' if line else ''}: {cause}\n"
-            "Rewrite that code with tensor ops, move it out of the decorated function, or wrap it with "
-            "magi_register_custom_op so that it is called rather than traced."
-        )
+        where, remedy = f", at {line}" if line else "", _ABOVE_SHARDS if dynamo.met_fsdp(error) else _REMEDY
+        failure = CaptureError(f"{job.shelf.tag} cannot be captured as one graph{where}: {cause}\n{remedy}")
         failure.eager_may_fail_too = dynamo.may_be_users_error(error)
         raise failure from error
-    for mark in request.marks:
+    for mark in call.marks:
         capture.exclude_sizes(mark.tensor, mark.dim, sizes)  # so that they reach their static versions
     return capture
 
 
-def _split(capture: Capture, config: CompileConfig, boundaries: set[str]) -> Split | None:
-    if capture.module is None:
-        return None
-    inputs = [value for _, value in capture.inputs()]
-    plan = Plan(capture.module.graph, boundaries, config.split_repeated_layers, tensors.overlapping_groups(inputs))
-    is_frozen = [config.frozen_weights and type(value) is torch.nn.Parameter for value in inputs]
-    return Split(capture.module, plan, itertools.compress(itertools.count(), is_frozen))
-
-
-def _assemble(request: Request, capture: Capture, split: Split | None, pieces: PieceSet) -> tuple[Program, list[str]]:
-    distinct = list(dict.fromkeys(pieces.calls))
-    source, objects = (
-        split.glue([f"piece{distinct.index(name)}" for name in pieces.calls]) if split else ("run = None", {})
-    )
-    translation = Translation(capture, request.signature.names, request.roots)
+def _assemble(
+    call: Call, job: Job, capture: Capture, build: Build | None, streamed: dict[int, str]
+) -> tuple[Program, list[str]]:
+    translation = Translation(capture, call.signature.names, call.roots, streamed)
     places = translation.places
-    glue = Script.of(source, objects, places.live)
-    in_glue = {name for name in map(dependency_of, objects.values()) if name is not None}
-    obstacles = (
-        ["its glue uses an object that has no name"] if any(kind == "live" for kind, _ in glue.names.values()) else []
-    )
-    obstacles += [
-        f"the op {name} is traced through code that cannot be checked for changes"
-        for name in in_glue
-        if "::" in name and library.has_hidden_parts(name, with_backward=False)
-    ]
-    dependencies = {name: request.dependencies[name] for name in sorted(in_glue | pieces.dependencies())}
+    if build is None:
+        glue, used, obstacles, written = Glue(live=places.live), set[str](), list[str](), []
+    else:
+        positions = [position for position, value in enumerate(build.inputs) if id(value) in streamed]
+        glue, used, obstacles = build.print_glue(positions, places.live)
+        written = build.split.plan.written_inputs()
     entry = store_entry(capture, places)
     program = Program(
-        roots=request.signature.names,
-        guards=translation.steps(request.ambient, split.plan.written_inputs() if split else [], dependencies),
+        **vars(glue),
+        roots=call.signature.names,
+        guards=translation.steps(call.ambient, written, {name: job.dependencies[name] for name in sorted(used)}),
         weights=translation.weight_registers(),
         entry=entry.code,
         entry_globals=entry.globals,
         entry_constants=entry.constants,
-        glue_source=glue.source,
-        glue_names=glue.names,
-        pieces=distinct,
-        piece_calls=len(pieces.calls),
-        notes=[
-            *(split.plan.notes if split else ()),
-            *(note for each in pieces.artifacts.values() for note in each.notes),
-        ],
         history=capture.history,
-        live=places.live,
     )
     return program, obstacles + places.obstacles
 
 
-def _warn_of_pinned_dims(request: Request, capture: Capture) -> None:
-    for mark in request.marks:
+def _warn_of_pinned_dims(call: Call, job: Job, capture: Capture) -> None:
+    for mark in call.marks:
         size = mark.tensor.shape[mark.dim]
         if mark.spec.named and size > 1 and (line := capture.pinned_at(mark.tensor, mark.dim)):
             warn(
-                f"{request.shelf.tag}: dim {mark.dim} of {mark.spec.path!r} was asked to be dynamic, but is fixed to "
+                f"{job.shelf.tag}: dim {mark.dim} of {mark.spec.path!r} was asked to be dynamic, but is fixed to "
                 f"{size} by {line}. Each other size will compile again."
             )

@@ -8,6 +8,9 @@ import time
 from contextlib import suppress
 from typing import TextIO
 
+from magi_compiler.frontend.record import Record
+from magi_compiler.tables import printable
+
 log = logging.getLogger("magi_compiler")
 
 QUIET_SECONDS = 3.0
@@ -17,9 +20,9 @@ _REDRAW_SECONDS = 0.25
 class Progress:
     """After `QUIET_SECONDS`, one line that rewrites itself on a terminal, or else a log line for each step."""
 
-    def __init__(self, tag: str, seconds: dict[str, float]) -> None:
-        self._tag = "".join(letter if letter.isprintable() else "?" for letter in tag)
-        self._seconds = seconds
+    def __init__(self, tag: str, record: Record) -> None:
+        self._tag = printable(tag)
+        self._record = record
         self._stream: TextIO | None = sys.stderr if sys.stderr is not None and sys.stderr.isatty() else None
         self._started = self._stage_started = time.perf_counter()
         self._stage = self._text = self._shown = ""
@@ -49,7 +52,7 @@ class Progress:
     def _close_stage(self) -> None:
         now = time.perf_counter()
         if self._stage:
-            self._seconds[self._stage] = self._seconds.get(self._stage, 0.0) + now - self._stage_started
+            self._record.spend(self._stage, self._stage_started, self._text)
         self._stage_started = now
 
     def _watch(self) -> None:

@@ -1,6 +1,17 @@
 """What has happened to a target in this process."""
 
+import time
 from dataclasses import dataclass, field
+
+_REMEMBERED = 200  # misses and stages; a server that never compiles may miss on every call
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    detail: str
+    started: float  # seconds, on this process's clock
+    seconds: float
 
 
 @dataclass
@@ -12,8 +23,15 @@ class Record:
     pieces: int = 0
     unique_pieces: int = 0
     reasons: list[str] = field(default_factory=list)
+    misses: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
+    timeline: list[Stage] = field(default_factory=list)
+
+    def spend(self, stage: str, started: float, detail: str = "") -> None:
+        """The time from `started` until now."""
+        self.timeline.append(Stage(stage, detail or stage, started, time.perf_counter() - started))
+        self.seconds[stage] = self.seconds.get(stage, 0.0) + self.timeline[-1].seconds
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -26,6 +44,8 @@ class Record:
         if other.pieces:
             self.pieces, self.unique_pieces = other.pieces, other.unique_pieces
         self.reasons += other.reasons
+        self.misses = list(dict.fromkeys(self.misses + other.misses))[-_REMEMBERED:]
+        self.timeline += other.timeline[: max(_REMEMBERED - len(self.timeline), 0)]
         for text in other.notes:
             self.note(text)
         for stage, seconds in other.seconds.items():

@@ -9,9 +9,8 @@ from magi_compiler.cache.keys import Ingredients
 from magi_compiler.cache.manifest import Listing
 from magi_compiler.frontend.record import Record
 from magi_compiler.frontend.shelf import Shelf
-from magi_compiler.naming.references import Dependencies
 from magi_compiler.runtime.guards import Mismatch
-from magi_compiler.runtime.link import Variant, link
+from magi_compiler.runtime.link import Linker, Variant
 from magi_compiler.runtime.program import Malformed, Program
 
 # How near a miss came: by its rank here, then by how far its guards got or how few ingredients differ.
@@ -19,12 +18,9 @@ _NOTHING_STORED, _OTHER_KEY, _STORED_GUARD, _LIVE_GUARD, _DAMAGE = range(5)
 
 
 class Search:
-    def __init__(
-        self, shelf: Shelf, ingredients: Ingredients, roots: Sequence[Any], dependencies: Dependencies
-    ) -> None:
-        self.shelf, self.ingredients, self.roots, self.dependencies = shelf, ingredients, roots, dependencies
+    def __init__(self, shelf: Shelf, ingredients: Ingredients, roots: Sequence[Any], linker: Linker) -> None:
+        self.shelf, self.ingredients, self.roots, self.linker = shelf, ingredients, roots, linker
         self._misses: list[tuple[tuple[int, float], str]] = []
-        self._tried: set[Any] = set()
 
     @property
     def reason(self) -> str:
@@ -32,9 +28,8 @@ class Search:
         return max(self._misses, key=lambda miss: miss[0])[1] if self._misses else "first call"
 
     def run(self, record: Record) -> Variant | None:
-        """May be run again, and then tries only the programs that have appeared since."""
         for program in self.shelf.known_programs(self.ingredients):
-            if self._is_new(id(program)) and (variant := self._link(program, _LIVE_GUARD)):
+            if variant := self._link(program, _LIVE_GUARD):
                 return variant
         try:
             listings = self.shelf.listings()
@@ -47,15 +42,10 @@ class Search:
                 self._damage(record, f"the manifest is {problem}")
             return None
         for listing in listings:
-            if self._is_new(listing.id) and (variant := self._link_stored(listing, record)):
+            if variant := self._link_stored(listing, record):
                 record.cache_hits += 1
                 return variant
         return None
-
-    def _is_new(self, key: Any) -> bool:
-        is_new = key not in self._tried
-        self._tried.add(key)
-        return is_new
 
     def _link_stored(self, listing: Listing, record: Record) -> Variant | None:
         if differences := keys.differences(listing.ingredients, self.ingredients):
@@ -75,7 +65,7 @@ class Search:
 
     def _link(self, program: Program, rank: int) -> Variant | None:
         try:
-            return link(program, self.roots, self.dependencies, self.shelf.load_piece)
+            return self.linker.link(program, self.roots)
         except Mismatch as mismatch:
             self._miss(rank, mismatch.progress, mismatch.reason)
             return None

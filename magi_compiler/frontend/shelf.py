@@ -1,7 +1,8 @@
 """A tag's programs and pieces: those in memory, and those on disk."""
 
+import functools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
@@ -16,8 +17,10 @@ from magi_compiler.cache.manifest import Listing
 from magi_compiler.cache.store import Store
 from magi_compiler.config import CompileConfig
 from magi_compiler.dims import DimSpec
+from magi_compiler.frontend import user_passes
 from magi_compiler.naming.digests import behaviour, digest
 from magi_compiler.naming.literals import try_source
+from magi_compiler.runtime.link import Linker
 from magi_compiler.runtime.loaders import PieceFunction
 from magi_compiler.runtime.program import Artifact, Malformed, Program
 from magi_compiler.runtime.tuning import Tuner
@@ -40,7 +43,13 @@ def piece_ingredients(config: CompileConfig) -> Ingredients:
             {f"inductor_options[{name!r}]": value for name, value in settings.pop("inductor_options").items()}
         )
     build = f"{torch.__version__} ({torch.version.git_version[:10]}, CUDA {torch.version.cuda})"
-    return {**keys.machine_ingredients(), "torch": build, **{name: _text(value) for name, value in settings.items()}}
+    return {
+        **keys.machine_ingredients(),
+        "torch": build,
+        **{name: _text(value) for name, value in settings.items()},
+        "backend": backends.identity(config.backend),
+        **user_passes.ingredients(config),
+    }
 
 
 def program_ingredients(config: CompileConfig, specs: Sequence[DimSpec]) -> Ingredients:
@@ -102,7 +111,11 @@ class Shelf:
 
     def add_program(self, program: Program, ingredients: Ingredients, is_storable: bool, max_bytes: int) -> None:
         data, blobs = program.to_parts()
-        identity = [json.dumps([data, ingredients]), program.entry.hex(), "" if is_storable else str(id(program))]
+        identity = [
+            json.dumps([{**data, "outline": None}, ingredients]),
+            program.entry.hex(),
+            "" if is_storable else str(id(program)),
+        ]
         program_id = digest(*identity)
         self._programs[program_id] = (ingredients, program)
         if self.store is None:
@@ -110,7 +123,11 @@ class Shelf:
         if is_storable and self._store_missing(program.pieces):
             if self.store.write(layout.program_name(self.tag, program_id), Entry(data, blobs)):
                 manifest.add(self.store, self.tag, Listing(program_id, ingredients, program.pieces))
-        eviction.evict(self.store, max_bytes)
+        self.evict(max_bytes)
+
+    def evict(self, max_bytes: int) -> None:
+        if self.store is not None:
+            eviction.evict(self.store, max_bytes)
 
     def _store_missing(self, names: Sequence[str]) -> bool:
         """A piece that this process has held in memory may since have been evicted or damaged on disk."""
@@ -152,8 +169,11 @@ class Shelf:
         if self.store is not None and is_storable:
             self.store.write(name, Entry(*artifact.to_parts()))
 
-    def load_piece(self, name: str) -> PieceFunction:
+    def load_piece(self, config: CompileConfig, name: str) -> PieceFunction:
         artifact = self.artifact(name)
-        if name not in self._functions or artifact.loader == "script":  # a script holds its ops, which may be new
-            self._functions[name] = backends.load(artifact, self.tuner)
+        if name not in self._functions or artifact.backend == "eager":  # a script holds its ops, which may be new
+            self._functions[name] = backends.load(artifact, config, self.tuner)
         return self._functions[name]
+
+    def linker(self, config: CompileConfig, dependencies: Mapping[str, str]) -> Linker:
+        return Linker(config, dependencies, functools.partial(self.load_piece, config))

@@ -1,231 +1,237 @@
-"""A target: one decorated function, or one method of one instance. It picks the variant for each call."""
+"""A target: one decorated function, or one method of one instance. It decides how each call runs."""
 
 import functools
-import logging
-import os
-import threading
-import time
-import weakref
+import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack
 from typing import Any
 
 import torch
+from torch.autograd.profiler import record_function
 
-from magi_compiler import backends, dims
-from magi_compiler._torch import state
-from magi_compiler.config import CompileConfig, CompileMode, ConfigPatch, config_for_target
-from magi_compiler.dims import DimSpec
-from magi_compiler.errors import CacheMissError, CaptureError, warn
-from magi_compiler.frontend.progress import Progress
+from magi_compiler import switches
+from magi_compiler._torch import state, versions
+from magi_compiler._torch.state import is_profiling
+from magi_compiler.config import CompileConfig, CompileMode, CudaGraphMode, Live
+from magi_compiler.errors import CaptureError, CompileError, warn
+from magi_compiler.frontend import adapters, dump, offloading, shape_log
+from magi_compiler.frontend.family import Family
+from magi_compiler.frontend.obtain import Refusal, obtain
 from magi_compiler.frontend.record import Record
-from magi_compiler.frontend.search import Search
-from magi_compiler.frontend.shelf import Shelf, program_ingredients
-from magi_compiler.naming.references import Dependencies
+from magi_compiler.runtime import devices
 from magi_compiler.runtime.dispatch import MISS, Dispatcher, always_miss, make_dispatcher
+from magi_compiler.runtime.glue import LinkedGlue
 from magi_compiler.runtime.link import Variant
 from magi_compiler.runtime.signature import Signature
+from magi_compiler.switches import are_untouched
 
-log = logging.getLogger("magi_compiler")
+Function = Callable[..., Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 
 # A program may be bound more than once, to objects that only look alike. More than this many is churn.
 _BINDINGS_PER_PROGRAM = 4
 
 
-@dataclass(frozen=True)
-class Options:
-    tag: str
-    dims: tuple[DimSpec, ...] | None  # None: infer them
-    enable_if: Callable[[], bool] | None
-    config_patch: ConfigPatch | None
-
-    def config(self) -> CompileConfig:
-        config = config_for_target(self.config_patch)
-        backends.check_name(config.backend)
-        return config
-
-
-class Family:
-    """What the targets of one decoration share: the options, the programs and the totals."""
-
-    def __init__(self, options: Options) -> None:
-        self.options = options
-        self.record = Record()
-        self.lock = threading.RLock()
-        self._shelves: dict[tuple[Any, ...], Shelf] = {}
-        _families.add(self)
-
-    def shelf(self, config: CompileConfig) -> Shelf:
-        place = (config.cache_root_dir, config.disable_cache, config.trust_shared_cache)
-        if place not in self._shelves:
-            self._shelves[place] = Shelf(self.options.tag, config)
-        return self._shelves[place]
-
-
-_families: "weakref.WeakSet[Family]" = weakref.WeakSet()
-
-
-def _release_locks() -> None:
-    """In a forked child, the thread that held a lock does not exist."""
-    for family in _families:
-        family.lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_release_locks)
-
-
 class Target:
     def __init__(self, family: Family, config: CompileConfig) -> None:
-        self.family = family
-        self.config = config
+        self.family, self.config = family, config
+        self.tag = family.options.tag
         self.record = Record()
+        self.variants: tuple[Variant, ...] = ()  # the newest first
+        self.graphs: list[LinkedGlue] = []  # what stands for them with fullgraph=False
         self._signature: Signature | None = None
-        self._variants: tuple[Variant, ...] = ()
         self._dispatch: Dispatcher = always_miss
-        self._enable_if = family.options.enable_if
-        self._torch_compiled: Callable[..., Any] | None = None
+        self._dispatch_with_ranges: Dispatcher = always_miss
+        self._torch_compiled: Function | None = None
+        self._failures: set[Any] = set()  # the kinds of call that on_error has sent to eager
         self._warned: set[str] = set()
+        self._own_log_shapes = None if config.log_shapes == Live.log_shapes else config.log_shapes
+        is_wrapped = config.contiguous_inputs or config.clone_outputs or self._own_log_shapes
+        self._is_plain = family.options.enable_if is None and not is_wrapped
+        family.targets[self] = None
 
-    def call(
-        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], always: bool = False
-    ) -> Any:
-        if self._enable_if is not None and not (always or self._enable_if()):
-            return self._call_eagerly(function, args, kwargs)
-        result = self._dispatch(function, args, kwargs)
-        return result if result is not MISS else self._miss(function, args, kwargs)
+    @functools.cached_property
+    def settings_key(self) -> str:
+        return repr(self.config)
 
-    def _signature_of(self, function: Callable[..., Any]) -> Signature:
+    def call(self, function: Function, args: Args, kwargs: Kwargs, always: bool = False) -> Any:
+        if self._is_plain and are_untouched() and not (Live.log_shapes or is_profiling()):
+            result = self._dispatch(function, args, kwargs)
+            return result if result is not MISS else self._miss(function, args, kwargs)
+        return self._call_wrapped(function, args, kwargs, always)
+
+    def _call_wrapped(self, function: Function, args: Args, kwargs: Kwargs, always: bool) -> Any:
+        if watched := (Live.log_shapes if self._own_log_shapes is None else self._own_log_shapes):
+            self._log_shapes(function, args, kwargs, watched)
+        with ExitStack() as stack:
+            if is_profiling():
+                stack.enter_context(record_function(self.tag))
+            if self.config.contiguous_inputs:
+                args, kwargs = stack.enter_context(adapters.contiguous(args, kwargs))
+            if not self._is_on(always):
+                result = self._call_eagerly(function, args, kwargs)
+            elif (
+                result := (self._dispatch_with_ranges if is_profiling() else self._dispatch)(function, args, kwargs)
+            ) is MISS:
+                result = self._miss(function, args, kwargs)
+            return adapters.cloned(result) if self.config.clone_outputs else result
+
+    def _is_on(self, always: bool) -> bool:
+        if always:
+            return are_untouched() or not switches.is_forbidden()
+        enable_if = self.family.options.enable_if
+        return (are_untouched() or switches.is_enabled()) and (enable_if is None or bool(enable_if()))
+
+    def _log_shapes(self, function: Function, args: Args, kwargs: Kwargs, watched: bool | list[str]) -> None:
+        signature = self._signature_of(function)
+        names, roots = signature.names[1:], signature.bind(*args, **kwargs)[1:]
+        arguments = dict(zip(names, roots, strict=True))
+        if inspect.Parameter.VAR_KEYWORD in signature.kinds:
+            arguments.update(arguments.pop(names[-1]))
+        elif watched is self._own_log_shapes:  # the global list is for all targets, whatever each of them takes
+            shape_log.check_names(watched, names)
+        self.family.shape_log.add(arguments, watched)
+
+    def _signature_of(self, function: Function) -> Signature:
         """The function may have been patched, or given other defaults, since the last call."""
         if self._signature is None or not self._signature.is_current(function):
             with self.family.lock:
                 before, self._signature, self._torch_compiled = self._signature, Signature(function), None
-                self._publish(self._variants if before and before.entry is self._signature.entry else ())
+                self._publish(self.variants if before and before.entry is self._signature.entry else ())
         return self._signature
 
     def _publish(self, variants: tuple[Variant, ...]) -> None:
-        """The dispatcher is replaced whole, so that a call needs no lock."""
+        """A dispatcher is replaced whole, so that a call needs no lock."""
         assert self._signature is not None
-        self._variants = variants
+        self.variants = variants
         self._dispatch = make_dispatcher(self._signature, tuple((each.check, each.run) for each in variants))
+        with_ranges = tuple((each.check, each.run_with_ranges) for each in variants)
+        self._dispatch_with_ranges = make_dispatcher(self._signature, with_ranges)
 
-    def _call_eagerly(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call_eagerly(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
         self.record.eager_calls += 1
         self.family.record.eager_calls += 1
+        if self.config.offload_config.model_cpu_offload:
+            return offloading.refuse_eager(self.tag, function, args, kwargs)
         return function(*args, **kwargs)
 
-    def _miss(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.config.compile_mode is CompileMode.NONE:
-            return self._call_eagerly(function, args, kwargs)
+    def _miss(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        if state.is_fake_tracing():  # someone else's trace, into which the target is inlined
+            return function(*args, **kwargs)
         if self.config.compile_mode is CompileMode.TORCH_COMPILE:
             self._signature_of(function)
             self._torch_compiled = self._torch_compiled or torch.compile(function)
             return self._torch_compiled(*args, **kwargs)
-        if state.is_fake_tracing():  # someone else's trace, into which the target is inlined
-            return function(*args, **kwargs)
-        if (interceptor := state.interceptor()) is not None:
-            self._warn_once(f"runs eagerly under {interceptor}, which must see each op")
-            return self._call_eagerly(function, args, kwargs)
         try:
-            run = self._obtain(function, args, kwargs)
-        except CaptureError as error:
-            if not error.eager_may_fail_too:
-                raise
+            run = self._prepare(function, args, kwargs)
+        except (CaptureError, CompileError) as error:
             failure = error
         else:
             return self._call_eagerly(function, args, kwargs) if run is None else run()
-        self._call_eagerly(function, args, kwargs)  # an exception of the user's own comes through as itself
-        raise failure
+        return self._after_failure(failure, function, args, kwargs)
+
+    def _after_failure(
+        self, failure: CaptureError | CompileError, function: Function, args: Args, kwargs: Kwargs
+    ) -> Any:
+        """Tracing has no side effects, so the original runs as if nothing had been tried."""
+        if self.config.on_error == "raise" and not getattr(failure, "eager_may_fail_too", False):
+            raise failure
+        result = self._call_eagerly(function, args, kwargs)  # an exception of the user's own comes through as itself
+        if self.config.on_error == "raise":
+            raise failure
+        self._failures.add(_kind_of_call(args, kwargs))
+        self.warn_once(f"runs eagerly, as on_error is 'eager': {str(failure).rstrip('.')}", "on_error")
+        return result
 
     @state.never_traced
-    def _obtain(
-        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Callable[[], Any] | None:
-        """This call, ready to run on a variant. None if it is to run eagerly."""
-        record = Record()
-        with self.family.lock:
-            signature = self._signature_of(function)
-            roots = signature.bind(*args, **kwargs)
-            for known in self._variants:  # another thread may have made it meanwhile
-                if (weights := known.check(*roots)) is not None:
-                    return functools.partial(known.run, *roots, weights)
-            try:
-                if (variant := self._find_or_compile(signature, roots, args, kwargs, record)) is None:
-                    return None
-                self._keep(variant, record)
-            finally:
-                self.record.absorb(record)
-                self.family.record.absorb(record)
-        if (weights := variant.check(*roots)) is None:
-            raise CaptureError(
-                f"What {self.family.options.tag} reads changed while it was being loaded. Call it again."
-            )
-        return functools.partial(variant.run, *roots, weights)
+    def _prepare(self, function: Function, args: Args, kwargs: Kwargs) -> Callable[[], Any] | None:
+        """This call, ready to run compiled. None if it is to run eagerly."""
+        if self.config.compile_mode is CompileMode.NONE:
+            return None
+        if (interceptor := state.interceptor()) is not None:
+            self.warn_once(f"runs eagerly under {interceptor}, which must see each op")
+            return None
+        if len(self._failures) >= self.config.max_variants or (
+            self._failures and _kind_of_call(args, kwargs) in self._failures
+        ):
+            return None
+        versions.warn_if_untested()
+        with versions.explaining_missing_names():
+            if not self.config.fullgraph:
+                from magi_compiler.frontend import breaks
 
-    def _find_or_compile(
-        self, signature: Signature, roots: Sequence[Any], args: tuple[Any, ...], kwargs: dict[str, Any], record: Record
-    ) -> Variant | None:
-        options, config = self.family.options, self.config
-        is_full = len({id(variant.program) for variant in self._variants}) >= config.max_variants
+                return breaks.prepare(self, function, args, kwargs)
+            with self.family.lock:
+                signature = self._signature_of(function)
+                roots = signature.bind(*args, **kwargs)
+                # Another thread may have made one meanwhile.
+                known = next(filter(None, (_ready(variant, roots) for variant in self.variants)), None)
+                return known or self._add_variant(signature, roots, args, kwargs)
+
+    def _add_variant(
+        self, signature: Signature, roots: Sequence[Any], args: Args, kwargs: Kwargs
+    ) -> Callable[[], Any] | None:
+        is_full = len({id(variant.program) for variant in self.variants}) >= self.config.max_variants
         if is_full and "max_variants" in self._warned:
             return None
-        specs = dims.infer(signature.function) if options.dims is None else options.dims
-        marks = dims.marks_for_call(signature.function, specs, args, kwargs)
-        started = time.perf_counter()
-        search = Search(self.family.shelf(config), program_ingredients(config, specs), roots, Dependencies())
-        variant = search.run(record)
-        record.seconds["loading"] = time.perf_counter() - started
-        if variant is not None:
-            return variant
-        if config.assert_cache_hit:
-            raise CacheMissError(
-                f"{options.tag} would have to compile, and assert_cache_hit is set. Against the nearest entry: "
-                f"{search.reason}. Warm the cache with this call, or turn assert_cache_hit off."
-            )
-        if not config.compile_on_miss:
-            log.log(
-                logging.INFO if self.record.eager_calls else logging.WARNING,
-                "%s runs eagerly, as compile_on_miss is off: %s",
-                options.tag,
-                search.reason,
-            )
-            return None
-        if is_full:
-            advice = "Keep that value fixed or pass it as a tensor, or raise max_variants"
-            self._warn_once(
-                f"has {config.max_variants} variants, and runs new cases eagerly. "
-                f"What keeps changing: {search.reason}. {advice}",
-                "max_variants",
-            )
-            return None
-        log.info("%s: compiling, because %s", options.tag, search.reason)
-        with Progress(options.tag, record.seconds) as progress:
-            progress.stage("importing the compiler")
-            from magi_compiler.frontend.pipeline import Request, compile_variant
+        record = Record()
+        try:
+            found = obtain(self.family, self.config, signature, roots, (args, kwargs), is_full, record)
+            if isinstance(found, Refusal):
+                if found.warning:
+                    self.warn_once(found.warning, "max_variants")
+                return None
+            stale = [each for each in self.variants if each.program is found.program][_BINDINGS_PER_PROGRAM - 1 :]
+            self._publish((found, *(each for each in self.variants if each not in stale)))
+            self.welcome(found.glue, record)
+        finally:
+            self.absorb(record)
+        if (run := _ready(found, roots)) is None:
+            raise CaptureError(f"What {self.tag} reads changed while it was being loaded. Call it again.")
+        return run
 
-            request = Request(
-                signature,
-                roots,
-                marks,
-                config,
-                search.shelf,
-                search.ingredients,
-                search.dependencies,
-                search.reason,
-                record,
-            )
-            return compile_variant(request, progress)
+    def welcome(self, linked: LinkedGlue, record: Record) -> None:
+        glue, config = linked.glue, self.config
+        record.pieces, record.unique_pieces = len(glue.calls), len(glue.pieces)
+        record.notes += glue.notes
+        if config.dump_dir is not None:
+            dump.write(config.dump_dir, self.tag, glue, self.family.shelf(config).artifact)
+        settings = {
+            "cudagraph_mode": config.cudagraph_mode is not CudaGraphMode.NONE,
+            "offload_config.model_cpu_offload": config.offload_config.model_cpu_offload,
+        }
+        for name in filter(settings.get, settings) if devices.find(glue.device) is None else ():
+            self.warn_once(f"has {name} set, which has no effect on {glue.device} tensors")
 
-    def _keep(self, variant: Variant, record: Record) -> None:
-        program = variant.program
-        stale = [each for each in self._variants if each.program is program][_BINDINGS_PER_PROGRAM - 1 :]
-        self._publish((variant, *(each for each in self._variants if each not in stale)))
-        record.pieces, record.unique_pieces = program.piece_calls, len(program.pieces)
-        record.notes += program.notes
+    def absorb(self, record: Record) -> None:
+        self.record.absorb(record)
+        self.family.record.absorb(record)
 
-    def _warn_once(self, what: str, key: str | None = None) -> None:
-        if (key or what) not in self._warned:
-            self._warned.add(key or what)
-            message = f"{self.family.options.tag} {what}."
-            self.record.note(message)
-            self.family.record.note(message)
-            warn(message)
+    def warn_once(self, what: str, key: str | None = None) -> None:
+        """The instances of a class warn as one."""
+        message, key = f"{self.tag} {what}.", key or what
+        if key not in self._warned:
+            is_first = key not in self.family.warned
+            self._warned.add(key)
+            self.family.warned.add(key)
+            self.absorb(Record(notes=[message]))
+            if is_first:
+                warn(message)
+
+
+def _ready(variant: Variant, roots: Sequence[Any]) -> Callable[[], Any] | None:
+    weights = variant.check(*roots)
+    run = variant.run_with_ranges if is_profiling() else variant.run
+    return None if weights is None else functools.partial(run, *roots, weights)
+
+
+def _kind_of_call(args: Args, kwargs: Kwargs) -> Any:
+    """Calls that are alike in this are taken to fail alike, which saves a trace on each."""
+
+    def kind(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value.dtype, value.device, value.dim()
+        return value.training if isinstance(value, torch.nn.Module) else value if type(value) is bool else type(value)
+
+    return torch.is_grad_enabled(), *kwargs, *map(kind, (*args, *kwargs.values()))

@@ -31,8 +31,11 @@ _BY_IDENTITY = {"ID_MATCH", "FUNCTION_MATCH", "CLASS_MATCH", "MODULE_MATCH", "BU
 
 
 class Translation:
-    def __init__(self, capture: Capture, names: Sequence[str], roots: Sequence[Any]) -> None:
-        self.capture = capture
+    def __init__(
+        self, capture: Capture, names: Sequence[str], roots: Sequence[Any], streamed: Mapping[int, str]
+    ) -> None:
+        """`streamed` gives the device of each offloaded weight, by its id."""
+        self.capture, self._streamed = capture, streamed
         self.places = Places(names, roots)
         self.untranslated: list[str] = []
         self._locals = dict(zip(capture.entry.__code__.co_varnames, self.places.roots, strict=False))
@@ -227,9 +230,8 @@ class Translation:
         if first is not place:
             self._same_object(first, place)
         else:
-            place.check(
-                "tensor", tensors.description(place.value, *dynamo_guards.tensor_layout(self.capture, guard.source))
-            )
+            layout = dynamo_guards.tensor_layout(self.capture, guard.source)
+            place.check("tensor", tensors.description(place.value, *layout, self._streamed.get(id(place.value))))
 
     def steps(self, ambient: dict[str, Any], written: Sequence[int], dependencies: Mapping[str, str]) -> list[Step]:
         """`written` lists the inputs that are written to. Call this once the pieces have added their assumptions."""

@@ -18,7 +18,9 @@ from magi_compiler._torch.state import never_traced
 from magi_compiler.config import CompileConfig, chosen_fields, get_compile_config
 from magi_compiler.dims import DimSpec
 from magi_compiler.errors import MagiError
-from magi_compiler.frontend.target import Family, Options, Target
+from magi_compiler.frontend import offloading
+from magi_compiler.frontend.family import Family, Options, qualified_name
+from magi_compiler.frontend.target import Target
 
 PICKLE_VERSION = 1
 TARGETS_ATTRIBUTE = "_magi_targets"
@@ -48,11 +50,9 @@ class CompiledFunction:
             }
         )
         self.original = self._torchdynamo_inline = function  # Dynamo sees the wrapper only through the second name
-        self.family = Family(options)
+        self.key = qualified_name(function)
+        self.family = Family(options, self.key)
         self.config = config
-        self.key = f"{self.__module__}.{getattr(function, '__qualname__', options.tag)}".replace(
-            "__mp_main__", "__main__"
-        )
         self._target: Target | None = None
         self._owner: type | None = None
 
@@ -68,7 +68,9 @@ class CompiledFunction:
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._owner = owner
-        self.key = f"{owner.__module__}.{owner.__qualname__}.{name}".replace("__mp_main__", "__main__")
+        self.key = self.family.name = qualified_name(owner, name)
+        if self.config is not None and self.config.offload_config.model_cpu_offload:
+            offloading.keep_on_host(owner)
 
     @property
     def target(self) -> Target:
@@ -100,7 +102,7 @@ class CompiledFunction:
         return (target or self._target_of_call(args)).call(self.original, args, kwargs)
 
     def compiled(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Call the compiled code, whatever `enable_if` says."""
+        """Call the compiled code, whatever `enable_if`, `disabled` and `set_enabled` say."""
         if is_dynamo_compiling():
             return self._torchdynamo_inline(*args, **kwargs)
         return self._target_of_call(args).call(self.original, args, kwargs, always=True)
@@ -146,7 +148,7 @@ class _Method:
     __wrapped__ = original
 
     def compiled(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Call the compiled code, whatever `enable_if` says."""
+        """Call the compiled code, whatever `enable_if`, `disabled` and `set_enabled` say."""
         if is_dynamo_compiling():
             return self(*args, **kwargs)
         target, function = self.parts()
@@ -279,19 +281,21 @@ def _restored_config(chosen: dict[str, Any]) -> CompileConfig:
     return CompileConfig(**{**get_compile_config().model_dump(), **chosen})
 
 
-def _restored_target(saved: dict[str, Any]) -> Target:
+def _restored_target(saved: dict[str, Any], name: str) -> Target:
     _check_version(saved["version"])
     specs = None if saved["dims"] is None else tuple(DimSpec(*fields) for fields in saved["dims"])
-    return Target(Family(Options(saved["tag"], specs, saved["enable_if"], None)), _restored_config(saved["config"]))
+    return Target(
+        Family(Options(saved["tag"], specs, saved["enable_if"], None), name), _restored_config(saved["config"])
+    )
 
 
 # Pickles name these two functions, BoundMethod and InstanceTargets: their names and parameters must stay.
 def restore_function(function: Callable[..., Any], saved: dict[str, Any]) -> CompiledFunction:
-    target = _restored_target(saved)
+    target = _restored_target(saved, qualified_name(function))
     return CompiledFunction(function, target.family.options, target.config)
 
 
 def restore_method(
     instance: Any, name: str, function: Callable[..., Any] | None, saved: dict[str, Any]
 ) -> InstanceMethod:
-    return InstanceMethod(instance, name, function, _restored_target(saved))
+    return InstanceMethod(instance, name, function, _restored_target(saved, qualified_name(type(instance), name)))

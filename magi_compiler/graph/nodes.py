@@ -23,6 +23,10 @@ _METADATA_WRITES = {
     *("t_", "transpose_", "squeeze_", "unsqueeze_", "resize_", "resize_as_", "as_strided_", "set_", "swapaxes_"),
     *("swapdims_", "requires_grad_", "detach_", "_set_data", "retain_grad"),
 }
+_OPERATORS = {
+    **{"truediv": "div", "floordiv": "floor_divide", "mod": "remainder", "invert": "bitwise_not"},
+    **{"and_": "bitwise_and", "or_": "bitwise_or", "iadd": "add_", "isub": "sub_", "imul": "mul_", "itruediv": "div_"},
+}
 _RANDOM = (
     "rand",
     "dropout",
@@ -53,7 +57,7 @@ def op_name(node: Node) -> str | None:
         return library.qualified_name(node.target)
     module = getattr(node.target, "__module__", None) or ""
     is_torchs = node.op == "call_function" and module.startswith(("torch", "_operator"))
-    return f"aten::{name_of(node)}" if is_torchs or node.op == "call_method" else None
+    return f"aten::{_OPERATORS.get(name_of(node), name_of(node))}" if is_torchs or node.op == "call_method" else None
 
 
 def is_tensor(node: Node) -> bool:

@@ -1,4 +1,4 @@
-"""Rewrites of a CPU inference piece, before Inductor sees it. They run in the order of `PASSES`."""
+"""Our rewrites of a CPU inference piece, before Inductor sees it. They run in the order of `PASSES`."""
 
 import functools
 from collections import defaultdict

@@ -1,9 +1,10 @@
 """A piece, and the fingerprint that equal pieces share."""
 
 import functools
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -16,19 +17,64 @@ from magi_compiler.naming.digests import digest
 from magi_compiler.naming.references import Script, dependency_of, reference_to
 
 TRACED = "magi_traced"  # in a node's meta: its fake value in the trace, for passes to read
-IS_WEIGHT = "magi_is_weight"  # in a placeholder's meta: it is a frozen parameter that the graph does not write to
+IS_WEIGHT = "magi_is_weight"  # in a placeholder's meta: it is a parameter that the call does not write to
+IS_WRITTEN = "magi_is_written"  # likewise: this piece or another writes to its memory
 
 Mode = tuple[Any, tuple[Any, ...]]  # a context manager and its arguments
 
 
 @dataclass
 class Piece:
+    """The graph between two cuts. A registered backend needs only `module`, `example_inputs` and `needs_grad`."""
+
     graph: Graph
     examples: list[Any]  # a fake value for each input; the first are the size symbols
     symbols: list[torch.SymInt]
     modes: tuple[Mode, ...]  # the contexts that the glue holds open around it
     needs_grad: bool
+    size: int  # its ops, without views and arithmetic on sizes
     obstacle: str | None = None  # why no compiler can take it
+    keep: tuple[str, ...] | None = None  # what a memory budget has it keep for backward
+    lowered_ops: set[str] = field(default_factory=set)  # custom ops that the backend met, such as those of backward
+    _compiled_for: shapes.Examples | None = None
+
+    def module(self) -> GraphModule:
+        """A new copy, which a compiler or a pass may change. It returns a tuple."""
+        module = _as_module(self.graph)
+        for node in module.graph.nodes:
+            if TRACED in node.meta:
+                node.meta["example_value"] = node.meta[TRACED]
+        return module
+
+    def readable(self) -> str:
+        inputs = shapes.describe_inputs(self.examples, self.symbols)[len(self.symbols) :]
+        legend = [f"# input{index}: {text}" for index, text in enumerate(inputs[: len(self.examples)])]
+        return "\n".join([*legend, re.sub(r";  [\w =]+ = None$", "", self.bare_module().code.strip(), flags=re.M), ""])
+
+    def example_inputs(self) -> list[Any]:
+        """Fake tensors and sizes. Whatever is assumed of a dynamic size, by `int(size)` say, becomes a guard."""
+        return self.new_examples().values
+
+    def new_examples(self) -> shapes.Examples:
+        self._compiled_for = shapes.Examples(self.examples, self.symbols)
+        return self._compiled_for
+
+    def assumptions(self) -> str:
+        return "True" if self._compiled_for is None else self._compiled_for.assumptions()
+
+    def formula(self, size: Any) -> str:
+        assert self._compiled_for is not None
+        return self._compiled_for.formula(size)
+
+    def with_graph_of(self, module: GraphModule) -> "Piece":
+        graph = _with_constants(module)
+        for new, old in zip(graph.find_nodes(op="placeholder"), self.graph.find_nodes(op="placeholder"), strict=True):
+            new.meta.update(old.meta)
+        return replace(self, graph=graph, lowered_ops=set())
+
+    def positions(self, flag: str) -> frozenset[int]:
+        inputs = self.graph.find_nodes(op="placeholder")
+        return frozenset(position for position, node in enumerate(inputs) if node.meta.get(flag))
 
     @contextmanager
     def in_modes(self) -> Iterator[None]:
@@ -57,17 +103,21 @@ class Piece:
             return None
         with self.in_modes():
             ambient = sorted(state.describe_state().items())
-        weights = [bool(node.meta.get(IS_WEIGHT)) for node in self.graph.find_nodes(op="placeholder")]
+        flags = [sorted(self.positions(IS_WEIGHT)), self.needs_grad and sorted(self.positions(IS_WRITTEN))]
         digests = [dependencies[name] for name in sorted(self.dependencies())]
         return digest(
             self.printed[0],
-            repr((names, digests, ambient, weights)),
+            repr((names, digests, ambient, flags)),
             *shapes.describe_inputs(self.examples, self.symbols),
         )
 
-    def module(self, rewrite: Callable[[Graph], Any] | None = None) -> GraphModule:
-        """A new copy, which a compiler may change."""
-        return _as_module(self.graph, rewrite)
+    def bare_module(self, rewrite: Callable[[Graph], Any] | None = None) -> GraphModule:
+        """A new copy without the trace's fake values, which torch's compilers would mix with their own."""
+        module = _as_module(self.graph, rewrite)
+        for part in module.modules():
+            for node in part.graph.nodes if isinstance(part, GraphModule) else ():
+                node.meta.clear()
+        return module
 
 
 def _printed_subgraph(module: GraphModule) -> tuple[str, dict[str, Any]]:
@@ -111,8 +161,6 @@ def _as_module(source: Graph, rewrite: Callable[[Graph], Any] | None = None) -> 
             copies[node] = graph.node_copy(node, copies.__getitem__)
     if rewrite is not None:
         rewrite(graph)
-    for node in graph.nodes:
-        node.meta.clear()
     return GraphModule(root, graph)
 
 

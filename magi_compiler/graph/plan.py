@@ -2,7 +2,7 @@
 
 import enum
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -49,12 +49,19 @@ class Segment:
     is_piece: bool
 
 
+@dataclass(frozen=True)
+class Cutting:
+    """Where the settings ask for cuts."""
+
+    boundaries: Collection[str]
+    between_layers: bool
+    why_eager: Callable[[Node], str | None]  # for a node that is not to be compiled
+
+
 class Plan:
     """Views are DERIVED so that a piece receives each storage once, and may write to it as eager would."""
 
-    def __init__(
-        self, graph: Graph, boundaries: Collection[str], split_layers: bool, aliased: Iterable[set[int]]
-    ) -> None:
+    def __init__(self, graph: Graph, cutting: Cutting, aliased: Iterable[set[int]]) -> None:
         """`aliased` lists the sets of input positions whose memory overlaps."""
         # After `x.t_()` or `x.requires_grad_()`, a node's example no longer shows what it was when it was made.
         is_cuttable = not any(map(nodes.writes_metadata, graph.nodes))
@@ -69,7 +76,8 @@ class Plan:
         self.needs_grad = any(t.requires_grad for node in self.order for t in nodes.tensors_in(value_of(node)))
         self.toggles_grad = any(nodes.name_of(node) == "_set_grad_enabled" for node in self.contexts.exits)
         self._position = {node: position for position, node in enumerate(self.order)}
-        self._boundaries = boundaries if is_cuttable else ()
+        self._boundaries, self._why_eager = cutting.boundaries if is_cuttable else (), cutting.why_eager
+        self.why: dict[Node, str] = {}  # for the nodes that are the cause of their being in the glue
         self._contested = self._contested_storages(aliased)
         self.notes: list[str] = []
         self._from_data: set[Node] = set()
@@ -77,13 +85,17 @@ class Plan:
         self.roles = dict.fromkeys(self.inputs, Role.INPUT)
         for node in self.order:
             self.roles[node] = self._role(node)
-        cuts = layer_cuts(self.order) if split_layers else set()
+        cuts = layer_cuts(self.order) if cutting.between_layers else set()
         zones = [range(self._position[first], self._position[last] + 1) for first, last in self.contexts.zones]
         self._settle_zones(zones if is_cuttable else [range(len(self.order))], cuts)
         self._lift_contexts(cuts)
         self.segments = self._segments(cuts)
         self.segment_of = {node: index for index, segment in enumerate(self.segments) for node in segment.nodes}
         self._keep_sole_views()
+
+    @property
+    def is_training(self) -> bool:
+        return self.needs_grad and (torch.is_grad_enabled() or self.toggles_grad)
 
     def written_inputs(self) -> list[int]:
         return [position for position, node in enumerate(self.inputs) if self.memory.is_written(node)]
@@ -101,10 +113,14 @@ class Plan:
     def _role(self, node: Node) -> Role:
         if node.op == "get_attr":
             return Role.DERIVED
-        is_boundary = nodes.op_name(node) in self._boundaries
         if nodes.is_item_access(node) and not nodes.is_scalar(node.all_input_nodes[0]):
             self._note_scalar(node)
             return self.roles[node.all_input_nodes[0]]
+        if nodes.op_name(node) in self._boundaries:
+            self.why[node] = "a boundary op"
+        elif (not nodes.is_scalar(node) or nodes.reads_data(node)) and (why := self._why_eager(node)):
+            self.why[node] = why
+        is_boundary = node in self.why
         if nodes.is_scalar(node) and not is_boundary:
             return self._scalar_role(node)
         if node in self.memory.views and not is_boundary and nodes.name_of(node) != "as_strided":
@@ -113,12 +129,13 @@ class Plan:
             if not (base.requires_grad and self._under_other_grad_mode(node)):
                 return Role.DERIVED
         self._note_scalar(node)
-        must_run_eagerly = (
-            nodes.name_of(node) == "as_strided"  # its offset counts from the start of the real storage
-            or self.memory.touches(node, self._contested)
-            or (not self._host_floats.isdisjoint(node.all_input_nodes) and not self._takes_float_tensor(node))
-        )
-        return Role.GLUE if is_boundary or must_run_eagerly else Role.COMPUTE
+        if nodes.name_of(node) == "as_strided":
+            self.why.setdefault(node, "its offset counts from the start of the real storage")
+        elif self.memory.touches(node, self._contested):
+            self.why.setdefault(node, "it uses memory that is written to and that several inputs share")
+        elif not self._host_floats.isdisjoint(node.all_input_nodes) and not self._takes_float_tensor(node):
+            self.why.setdefault(node, "it takes a Python float that changes between calls")
+        return Role.GLUE if node in self.why else Role.COMPUTE
 
     def _under_other_grad_mode(self, node: Node) -> bool:
         return any(

@@ -68,6 +68,11 @@ def resolve(reference: Reference, live: list[Any]) -> Any:
     return literals.from_source(payload) if kind == "literal" else resolve_name(payload)
 
 
+def op_called_by(reference: Reference) -> str | None:
+    """The op whose kernel a `Made` calls."""
+    return str(literals.from_source(reference[1][1])[0]) if reference[0] == "made" else None
+
+
 def dependency_of(value: Any) -> str | None:
     """The name of a graph's callee whose meaning is set outside torch, and so may change between processes."""
     if isinstance(value, Made):

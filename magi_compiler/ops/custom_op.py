@@ -10,6 +10,7 @@ from typing import Any
 
 from magi_compiler._torch import library
 from magi_compiler.errors import OpError
+from magi_compiler.ops import repeats
 from magi_compiler.ops.outputs import LikeInputs
 from magi_compiler.ops.signature import OpSignature
 
@@ -36,17 +37,24 @@ class CustomOp(library.CustomOpDef):
     def register_kernel(self, device_types: Any, fn: Function | None = None, /) -> Any:
         if fn is None:
             return lambda fn: self.register_kernel(device_types, fn)
-        flat = self._python_signature.on_leaves(fn)
+        name, flat = self._python_signature.op_name, self._python_signature.on_leaves(fn)
         checked = flat if self._like is None else self._like.checked(flat)
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
-            return (flat if self._like is None else checked)(*args, **kwargs)
+            return repeats.run_kernel(name, flat if self._like is None else checked, args, kwargs)
 
         for device_type in [device_types] if device_types is None or isinstance(device_types, str) else device_types:
             super().register_kernel(device_type, kernel)
             library.replace_kernel(self, device_type, kernel)
             self.kernels[device_type] = flat
         return fn
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "CustomOp":
+        return self  # as for a function, so that a module may hold one
+
+    @property
+    def is_repeatable(self) -> bool:
+        return all(map(repeats.looks_repeatable, self.kernels.values()))
 
     def register_fake(self, fn: Function, /) -> Function:
         self._like = None

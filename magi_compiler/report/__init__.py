@@ -1,62 +1,40 @@
-"""`explain`: what the compiler did for a target, as data."""
+"""`explain`: what the compiler did for a target, as data. Text and HTML are views of it."""
 
-import dataclasses
-import json
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, overload
 
 from magi_compiler.errors import TargetError
-from magi_compiler.frontend.record import Record
-from magi_compiler.frontend.target import Family, Target
+from magi_compiler.frontend.family import Family, live_families
+from magi_compiler.frontend.target import Target
 from magi_compiler.frontend.wrappers import BoundMethod, CompiledFunction, InstanceMethod
+from magi_compiler.report.collect import report_of
+from magi_compiler.report.model import Report, Reports
+
+__all__ = ["Report", "Reports", "explain"]
+
+_ALL: Any = object()
 
 
-@dataclass(frozen=True)
-class Report:
-    """Counts are for this process."""
-
-    tag: str
-    traces: int
-    cache_hits: int  # programs read from disk
-    piece_compiles: int
-    eager_calls: int
-    pieces: int  # calls of compiled pieces in the latest program
-    unique_pieces: int
-    reasons: list[str]  # why each trace happened, in order
-    notes: list[str]  # what could not be compiled or stored, and damage found in the cache
-    seconds: dict[str, float]  # by stage
-
-    def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
-
-    def to_json(self) -> str:
-        return json.dumps(self.to_dict(), indent=2)
-
-    def __str__(self) -> str:
-        lines = [
-            f"{self.tag}",
-            f"  traces {self.traces}, cache hits {self.cache_hits}, piece compiles {self.piece_compiles}, "
-            f"eager calls {self.eager_calls}",
-            f"  pieces {self.pieces}, of which distinct {self.unique_pieces}",
-            *(f"  trace {number}: {reason}" for number, reason in enumerate(self.reasons, 1)),
-            *(f"  note: {note}" for note in self.notes),
-        ]
-        if stages := [f"{stage} {seconds:.2f} s" for stage, seconds in self.seconds.items() if seconds >= 0.005]:
-            lines.append(f"  time: {', '.join(stages)}")
-        return "\n".join(lines)
+@overload
+def explain() -> Reports: ...
+@overload
+def explain(target: Any) -> Report: ...
 
 
-def explain(target: Any) -> Report:
-    """The report for a decorated function, method or instance. For a class it covers all the instances."""
-    found = _sources(target)
-    if not found:
+def explain(target: Any = _ALL) -> Report | Reports:
+    """The report for a decorated function, method or instance; for a class, one that covers all its instances.
+
+    With no target, the reports of all that are alive, by qualified name.
+    """
+    if target is _ALL:
+        reports = Reports()
+        for family in live_families():
+            names = (f"{family.name} #{number}" if number > 1 else family.name for number in range(1, len(reports) + 2))
+            reports[next(name for name in names if name not in reports)] = report_of([family])
+        return reports
+    if not (found := _sources(target)):
         name = getattr(target, "__name__", type(target).__name__)
         raise TargetError(f"{name} is not decorated with magi_compile. Pass the class, instance or function that is.")
-    total = Record()
-    for source in found:
-        total.absorb(source.record)
-    first = found[0]
-    return Report((first if isinstance(first, Family) else first.family).options.tag, **vars(total))
+    return report_of(found)
 
 
 def _sources(target: Any) -> list[Family | Target]:

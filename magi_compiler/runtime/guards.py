@@ -45,6 +45,7 @@ class Mismatch(Exception):
 class Binding:
     instructions: list[Instruction]
     objects: dict[int, Any]  # what each identity slot of the program stands for here
+    values: list[Any]  # what each register held
 
 
 def bind(program: Program, roots: Sequence[Any], dependencies: Mapping[str, str]) -> Binding:
@@ -58,7 +59,7 @@ def bind(program: Program, roots: Sequence[Any], dependencies: Mapping[str, str]
             except ImportError:
                 raise Mismatch(len(program.guards), f"module {name}: cannot be imported") from None
         return bind(program, roots, dependencies)
-    return Binding(binder.instructions, binder.objects)
+    return Binding(binder.instructions, binder.objects, binder.values)
 
 
 def show(value: Any) -> str:

@@ -36,7 +36,7 @@ class Op(enum.IntEnum):
 Instruction = tuple[Op, int, Any]
 Checker = Callable[..., tuple[Any, ...] | None]  # takes the roots; gives the weights if every check holds, else None
 
-_LOADS = {Op.CONST: "{c}", Op.ATTR: "getattr({v}, {c})", Op.ITEM: "{v}[{c}]", Op.APPLY: "{c}({v})"}
+LOADS = {Op.CONST: "{c}", Op.ATTR: "getattr({v}, {c})", Op.ITEM: "{v}[{c}]", Op.APPLY: "{c}({v})"}
 _FAILURES = {
     Op.IS: "{v} is not {c}",
     Op.TYPE_IS: "type({v}) is not {c}",
@@ -57,8 +57,8 @@ def python_checker(instructions: Sequence[Instruction], roots: int, weights: Seq
     for index, (op, register, operand) in enumerate(instructions):
         value, constant = f"r{register}", f"c{index}"
         scope[constant] = operand[0] if op is Op.CALL else operand
-        if op in _LOADS:
-            lines.append(f"r{registers} = {_LOADS[op].format(v=value, c=constant)}")
+        if op in LOADS:
+            lines.append(f"r{registers} = {LOADS[op].format(v=value, c=constant)}")
             registers += 1
         elif op is Op.SAME_AS:
             lines.append(f"if {value} is not r{operand}: return None")

@@ -1,4 +1,4 @@
-"""`link`: the one way from a program, fresh or stored, to something that can be called."""
+"""The one way from a program, fresh or stored, to something that can be called."""
 
 import builtins
 import marshal
@@ -8,13 +8,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from magi_compiler._torch.kernels import STAND_IN_MODULES
+from magi_compiler.config import CompileConfig
 from magi_compiler.naming import references
 from magi_compiler.naming.references import Reference
-from magi_compiler.runtime import guards
+from magi_compiler.runtime import guards, inputs_only
 from magi_compiler.runtime.dispatch import make_checker
+from magi_compiler.runtime.glue import LinkedGlue
 from magi_compiler.runtime.instructions import Checker
-from magi_compiler.runtime.loaders import PieceFunction, instantiate
-from magi_compiler.runtime.program import Program
+from magi_compiler.runtime.loaders import PieceFunction
+from magi_compiler.runtime.program import Glue, Program
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,8 +24,10 @@ class Variant:
     """A linked program. `run` takes the roots, and then the weights that `check` gathered."""
 
     program: Program
+    glue: LinkedGlue
     check: Checker
     run: Callable[..., Any]
+    run_with_ranges: Callable[..., Any]  # the same, for a profiler to see
 
 
 class Scope:
@@ -33,13 +37,27 @@ class Scope:
         self.__dict__ = names
 
 
-def link(
-    program: Program, roots: Sequence[Any], dependencies: Mapping[str, str], load_piece: Callable[[str], PieceFunction]
-) -> Variant:
-    """Raises `guards.Mismatch`, before any piece is loaded, if the program does not fit these roots."""
-    binding = guards.bind(program, roots, dependencies)
-    glue = instantiate(program.glue, {f"piece{index}": load_piece(name) for index, name in enumerate(program.pieces)})
+@dataclass(frozen=True)
+class Linker:
+    config: CompileConfig
+    dependencies: Mapping[str, str]
+    load_piece: Callable[[str], PieceFunction]
 
+    def link_glue(self, glue: Glue) -> LinkedGlue:
+        return LinkedGlue(glue, self.load_piece, self.config)
+
+    def link(self, program: Program, roots: Sequence[Any]) -> Variant:
+        """Raises `guards.Mismatch`, before any piece is loaded, if the program does not fit these roots."""
+        binding = guards.bind(program, roots, self.dependencies)
+        instructions, weights = binding.instructions, program.weights
+        if self.config.guard_mode == "unsafe_inputs_only":
+            instructions, weights = inputs_only.prune(instructions, binding.values, len(roots), weights)
+        glue = self.link_glue(program)
+        entries = (_entry(program, binding.objects, function) for function in (glue.run, glue.run_with_ranges))
+        return Variant(program, glue, make_checker(instructions, len(roots), weights), *entries)
+
+
+def _entry(program: Program, objects: dict[int, Any], glue: Callable[..., Any]) -> Callable[..., Any]:
     def resolve(reference: Reference) -> Any:
         kind, payload = reference
         if kind == "glue":
@@ -47,7 +65,7 @@ def link(
         if kind == "builtins":
             return vars(builtins)
         if kind in ("slot", "scope"):
-            return binding.objects[payload] if kind == "slot" else Scope(binding.objects[payload])
+            return objects[payload] if kind == "slot" else Scope(objects[payload])
         if kind == "name" and payload in STAND_IN_MODULES:
             return STAND_IN_MODULES[payload]
         return references.resolve(reference, program.live)
@@ -57,5 +75,4 @@ def link(
     for index, reference in program.entry_constants:
         constants[index] = resolve(reference)
     names = {"__builtins__": builtins, **{name: resolve(each) for name, each in program.entry_globals.items()}}
-    entry = types.FunctionType(code.replace(co_consts=tuple(constants)), names)
-    return Variant(program, make_checker(binding.instructions, len(roots), program.weights), entry)
+    return types.FunctionType(code.replace(co_consts=tuple(constants)), names)

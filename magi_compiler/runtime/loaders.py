@@ -32,8 +32,8 @@ _kernels: dict[str, Callable[..., None]] = {}  # by the digest of their source a
 def instantiate(script: Script, extra: Mapping[str, Any]) -> Callable[..., Any]:
     scope = {
         **NAMESPACE,
-        **extra,
         **{name: references.resolve(each, script.live) for name, each in script.names.items()},
+        **extra,
     }
     exec(compiled(script.source, "graph"), scope)
     return scope.pop("run")  # type: ignore[no-any-return]
@@ -52,11 +52,15 @@ def load_wrapper(artifact: Artifact, tuner: Tuner) -> PieceFunction:
         dtype, sizes, strides, offset = from_source(layout)
         storage = torch.UntypedStorage.from_buffer(raw, dtype=torch.uint8)
         scope[name] = torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, sizes, strides)
-    library = matrix_library(artifact.blobs[-1]) if code.get("has_matrix_library") else None
+    library = matrix_library_of(artifact)
     for name, (kind, activation) in code["sites"].items():
         site = matrix.Convolution(tuner) if kind == "convolution" else _LINEAR_SITES[kind](activation, library, tuner)
         scope[name] = site.run
     return instantiate(Script(code["source"], {}), scope)
+
+
+def matrix_library_of(artifact: Artifact) -> Any:
+    return matrix_library(artifact.blobs[-1]) if artifact.code.get("has_matrix_library") else None
 
 
 @functools.cache

@@ -12,8 +12,30 @@ class Malformed(Exception):
     """Data that does not have the form of what it is read as."""
 
 
-@dataclass
-class Program:
+@dataclass(kw_only=True)
+class Glue:
+    """The function that stands for a whole graph. It calls the pieces and the ops between them, in order."""
+
+    source: str = "run = None"  # where the call does no tensor work
+    names: dict[str, Reference] = field(default_factory=dict)
+    pieces: list[str] = field(default_factory=list)  # the entry names of the distinct pieces
+    # For each call, which the source makes as piece0, piece1, ...: {"piece": its position in `pieces`, "where": the
+    # module that it belongs to, "capture": what a CUDA graph must know of it}.
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    capture: dict[str, Any] = field(default_factory=dict)  # likewise, for the whole function
+    device: str = "cpu"
+    turns: list[list[int]] = field(default_factory=list)  # under offload, the weights that each fetch brings
+    outline: dict[str, Any] = field(default_factory=dict)  # for the report alone
+    notes: list[str] = field(default_factory=list)
+    live: list[Any] = field(default_factory=list)  # objects that tie it to this process
+
+    @property
+    def script(self) -> Script:
+        return Script(self.source, self.names, self.live)
+
+
+@dataclass(kw_only=True)
+class Program(Glue):
     """One trace of a target. It holds no weights."""
 
     roots: list[str]  # the target's function, then its parameters: the first registers of the guards
@@ -21,18 +43,8 @@ class Program:
     weights: list[int]  # the registers of the weights, which the checker hands to the entry
     entry_globals: dict[str, Reference]
     entry_constants: list[list[Any]]  # [index, reference] for the constants that marshal cannot hold
-    glue_source: str  # calls the pieces and boundary ops in order
-    glue_names: dict[str, Reference]
-    pieces: list[str]  # entry names of the distinct pieces, which the glue calls as piece0, piece1, ...
-    piece_calls: int
-    notes: list[str]
     entry: bytes  # Dynamo's bytecode, which gathers inputs, calls the glue, rebuilds outputs and replays side effects
     history: bytes  # the sizes and scalars seen so far, from which a later trace learns what varies
-    live: list[Any] = field(default_factory=list)  # objects that tie the program to this process
-
-    @property
-    def glue(self) -> Script:
-        return Script(self.glue_source, self.glue_names, self.live)
 
     def to_parts(self) -> tuple[dict[str, Any], list[bytes]]:
         data = {name: value for name, value in vars(self).items() if name not in ("entry", "history", "live")}
@@ -56,13 +68,16 @@ class Program:
 class Artifact:
     """A compiled piece."""
 
-    loader: str
-    code: dict[str, Any]  # whatever the loader needs besides the blobs
+    code: dict[str, Any] = field(default_factory=dict)  # JSON: whatever the backend needs besides the blobs
     blobs: list[bytes] = field(default_factory=list)
-    assumptions: str = "True"  # about the piece's symbolic sizes t0, t1, ..., beyond what its key says
-    dependencies: dict[str, str] = field(default_factory=dict)  # digests of the custom ops that it calls
+    texts: dict[str, str] = field(default_factory=dict)  # for people to read in the report, by title
     notes: list[str] = field(default_factory=list)
     live: list[Any] = field(default_factory=list)
+    kept: list[list[Any]] = field(default_factory=list)  # for backward: [what, bytes as a formula, side, position]
+    # The pipeline fills in the rest.
+    backend: str = ""
+    assumptions: str = "True"  # about the piece's symbolic sizes t0, t1, ..., beyond what its key says
+    dependencies: dict[str, str] = field(default_factory=dict)  # digests of the custom ops that it calls
 
     def to_parts(self) -> tuple[dict[str, Any], list[bytes]]:
         return {name: value for name, value in vars(self).items() if name not in ("blobs", "live")}, self.blobs

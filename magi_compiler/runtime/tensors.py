@@ -17,9 +17,10 @@ def _properties(tensor: torch.Tensor) -> list[Any]:
     return [name, dtype, str(tensor.device), tensor.requires_grad, state.tensor_kind(tensor)]
 
 
-def description(tensor: torch.Tensor, sizes: state.Sizes, strides: state.Sizes) -> list[Any]:
-    """None stands for a dynamic size or stride."""
-    return [*_properties(tensor), list(sizes), list(strides)]
+def description(tensor: torch.Tensor, sizes: state.Sizes, strides: state.Sizes, streamed_to: str | None) -> list[Any]:
+    """None stands for a dynamic size or stride. A streamed weight may be on the host or already on the device."""
+    name, dtype, device, *rest = _properties(tensor)
+    return [name, dtype, device if streamed_to is None else f"cpu or {streamed_to}", *rest, list(sizes), list(strides)]
 
 
 def difference(expected: list[Any], value: Any) -> tuple[str, Any, Any] | None:
@@ -28,7 +29,7 @@ def difference(expected: list[Any], value: Any) -> tuple[str, Any, Any] | None:
         return "", "a tensor", None if value is None else f"a {type(value).__name__}"
     *properties, sizes, strides = expected
     for name, old, new in zip(_PROPERTIES, properties, _properties(value), strict=True):
-        if old != new:
+        if old != new and not (name == ".device" and new in old.split(" or ")):
             return name, old, new
     for name, old, new in ((".shape", sizes, value.shape), (".stride()", strides, value.stride())):
         if len(old) != len(new) or any(fixed is not None and fixed != now for fixed, now in zip(old, new, strict=True)):
@@ -79,3 +80,18 @@ def _are_disjoint(spans: list[tuple[int, int]]) -> bool:
             return False
         reached = end
     return True
+
+
+def span(tensor: torch.Tensor) -> int:
+    """The number of elements from its first to its last."""
+    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return reach + 1 if tensor.numel() else 0
+
+
+def flat(tensor: torch.Tensor) -> torch.Tensor:
+    """Those elements. Copying them keeps any layout, even one with gaps or repeats."""
+    return tensor.as_strided((span(tensor),), (1,))
+
+
+def unbroadcast(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]

@@ -1,0 +1,126 @@
+"""The point at which AOTAutograd decides what forward keeps for backward."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._functorch import partitioners
+from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from magi_compiler._torch.patches import replaced
+
+# Torch lists these as recomputable, but with repeated indices their result depends on timing.
+_RACY = ("scatter", "scatter_add", "index_put", "index_add")
+
+
+@dataclass
+class Joint:
+    """Forward and backward as one graph."""
+
+    graph: Graph
+    forward: set[Node]  # what the outputs need
+    backward: set[Node]  # what depends on the incoming gradients
+    gradients: set[Node]  # what backward returns
+    inputs: dict[Node, int]  # positions among the piece's inputs; a tensor subclass gives several nodes one position
+    outputs: dict[Node, int]
+
+
+@contextmanager
+def choosing(choose: Callable[[Joint], list[Node] | None]) -> Iterator[None]:
+    """Have `choose` name the nodes to keep. None leaves it to torch, which also decides for the bodies of branches."""
+    original = partitioners.choose_saved_values_set
+
+    def saved_values(graph: Graph, info: Any, *args: Any, **kwargs: Any) -> Any:
+        output = graph.find_nodes(op="output")[0]
+        inputs = _positions(info.inputs, [node.meta.get("desc") for node in info.inputs], "PlainAOTInput")
+        if not inputs:
+            return original(graph, info, *args, **kwargs)
+        outputs = _positions(output.args[0], output.meta.get("desc", ()), "PlainAOTOutput")  # type: ignore[arg-type]
+        backward = _depending_on_gradients(graph)
+        gradients = set(info.required_bw_nodes) - backward
+        chosen = choose(Joint(graph, set(info.required_fw_nodes), backward, gradients, inputs, outputs))
+        return original(graph, info, *args, **kwargs) if chosen is None else chosen
+
+    with replaced(partitioners, "choose_saved_values_set", saved_values):
+        yield
+
+
+def _positions(values: Sequence[Any], descriptors: Sequence[Any], kind: str) -> dict[Node, int]:
+    found = {}
+    for value, descriptor in zip(values, descriptors, strict=False):
+        while type(descriptor).__name__.startswith("SubclassGetAttr"):
+            descriptor = descriptor.base
+        if isinstance(value, Node) and type(descriptor).__name__ == kind:
+            found[value] = descriptor.idx
+    return found
+
+
+def _depending_on_gradients(graph: Graph) -> set[Node]:
+    found: set[Node] = set()
+    for node in graph.nodes:
+        is_gradient = node.op == "placeholder" and "tangents" in str(node.target)
+        if is_gradient or partitioners._must_be_in_backward(node) or not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+def must_recompute(node: Node) -> bool:
+    """Whether it stands in the user's own `checkpoint`."""
+    return bool(partitioners.must_recompute(node))
+
+
+def must_save(node: Node) -> bool:
+    return node.meta.get("recompute") == CheckpointPolicy.MUST_SAVE
+
+
+def is_view(node: Node) -> bool:
+    if node.target is operator.getitem:
+        return is_view(node.all_input_nodes[0])
+    return getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default
+
+
+def is_cheap(op: Any) -> bool:
+    """Whether one of torch's ops is deterministic and costs about a pass over its operands."""
+    if torch.Tag.nondeterministic_seeded in op.tags or torch.Tag.nondeterministic_bitwise in op.tags:
+        return False
+    return not op._schema.is_mutable and (torch.Tag.pointwise in op.tags or op.overloadpacket in _cheap_ops())
+
+
+@functools.cache
+def _cheap_ops() -> set[Any]:
+    aten = torch.ops.aten
+    listed = {op for op in partitioners.get_default_op_list().recomputable_ops if op.__name__ not in _RACY}
+    return listed | {
+        aten.cat,
+        aten.embedding,
+        aten.lift_fresh_copy,
+        aten.sym_stride,
+        aten.sym_numel,
+        aten.constant_pad_nd,
+    }
+
+
+def is_opaque(value: Any) -> bool:
+    """An object such as a process group, which backward may hold at no cost."""
+    return type(value).__name__ in ("BackwardState", "FakeScriptObject")
+
+
+def kept_by(results: Sequence[torch.Tensor], operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """What eager's autograd has saved on the way from the operands to the results."""
+    seen: set[Any] = {None, *(tensor.grad_fn for tensor in operands)}
+    pending: list[Any] = [tensor.grad_fn for tensor in results]
+    found: list[Any] = []
+    while pending:
+        if (step := pending.pop()) not in seen:
+            seen.add(step)
+            pending += [earlier for earlier, _ in step.next_functions]
+            for name in (name for name in dir(step) if name.startswith("_saved_") or name == "saved_tensors"):
+                with suppress(RuntimeError):  # it has since been written to
+                    value = getattr(step, name)
+                    found += value if isinstance(value, tuple | list) else [value]
+    return [value for value in found if isinstance(value, torch.Tensor)]

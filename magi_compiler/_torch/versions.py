@@ -1,0 +1,60 @@
+"""Which releases of torch are known to work, and what to say of the others."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from magi_compiler.errors import CompileError, MagiError, warn
+
+OLDEST, NEWEST = (2, 11), (2, 16)
+
+
+def release() -> tuple[int, ...]:
+    return tuple(int(part) for part in torch.__version__.split(".")[:2])
+
+
+def tested_range() -> str:
+    return "{}.{} to {}.{}".format(*OLDEST, *NEWEST)
+
+
+@functools.cache
+def warn_if_untested() -> None:
+    if release() > NEWEST:
+        warn(
+            f"magi_compiler is tested with torch {tested_range()}, and this is {torch.__version__}. It relies on "
+            "private parts of torch, so compare your results with eager's, or upgrade magi_compiler."
+        )
+
+
+def missing_name(error: BaseException | None) -> CompileError | None:
+    """The error to raise if this one, or its cause, says that one of torch's names has gone."""
+    while error is not None:
+        owner = getattr(error, "obj", None)
+        home = getattr(error, "name", None) if isinstance(error, ImportError) else getattr(owner, "__module__", None)
+        is_ours = _raised_in(error).startswith("magi_compiler")
+        if isinstance(error, ImportError | AttributeError) and is_ours and "torch" in f"{home} {error}":
+            return CompileError(
+                f"torch {torch.__version__} lacks a private name that magi_compiler needs: {error}. Install torch "
+                f"{tested_range()}, upgrade magi_compiler, or set on_error='eager' to run uncompiled."
+            )
+        error = error.__cause__ or error.__context__
+    return None
+
+
+def _raised_in(error: BaseException) -> str:
+    trace, name = error.__traceback__, ""
+    while trace is not None:
+        name, trace = trace.tb_frame.f_globals.get("__name__", ""), trace.tb_next
+    return name
+
+
+@contextmanager
+def explaining_missing_names() -> Iterator[None]:
+    try:
+        yield
+    except (ImportError, AttributeError, MagiError) as error:
+        if (explained := missing_name(error)) is not None:
+            raise explained from error
+        raise

@@ -1,0 +1,104 @@
+"""Looking over a cache, and removing from it. Only files that have the names of our entries are ever removed."""
+
+import stat
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from magi_compiler.cache import eviction, layout, manifest
+from magi_compiler.cache.entries import BadEntry
+from magi_compiler.cache.manifest import Listing, Manifest
+from magi_compiler.cache.store import Store
+from magi_compiler.errors import CacheError, suggest
+
+
+@dataclass(frozen=True)
+class Removal:
+    entries: int
+    bytes: int
+
+
+class Inventory:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        if store.root.exists() and not store.root.is_dir():
+            raise CacheError(f"{store.root} is not a folder. Give the cache's folder.")
+        store.require_private()
+        self.files = {
+            name: status
+            for name, status in store.files()
+            if layout.is_entry_name(name) and stat.S_ISREG(status.st_mode)
+        }
+        self.tags: dict[str, Manifest] = {}
+        self.unreadable: dict[str, str] = {}  # manifests, with what is wrong
+        for name in sorted(name for name in self.files if name.endswith("/manifest")):
+            try:
+                found = manifest.parse(name, store.read(name))
+                self.tags[found.tag] = found
+            except BadEntry as problem:
+                self.unreadable[name] = str(problem)
+
+    def require(self, tag: str) -> Manifest:
+        if tag not in self.tags:
+            known = ", ".join(map(repr, self.tags)) or "none"
+            raise CacheError(
+                f"The cache at {self.store.root} has no tag {tag!r}.{suggest(tag, self.tags)} Its tags: {known}."
+            )
+        return self.tags[tag]
+
+    def names_of(self, tag: str, listings: Iterable[Listing] | None = None) -> set[str]:
+        """The entries that these programs need; by default all the tag's, with its manifest."""
+        found = {layout.manifest_name(tag)} if listings is None else set()
+        for listing in self.tags[tag].listings if listings is None else listings:
+            found.update(listing.entries(tag))
+        return found
+
+    def size(self, names: Iterable[str]) -> int:
+        return sum(self.files[name].st_size for name in names if name in self.files)
+
+    def last_used(self, names: Iterable[str]) -> float:
+        return max((self.files[name].st_mtime for name in names if name in self.files), default=0.0)
+
+    def problems(self) -> dict[str, str]:
+        """What is wrong, by entry. An entry that was evicted is not among them: its program is simply a miss."""
+        found = dict(self.unreadable)
+        for name in sorted(self.files):
+            try:
+                self.store.read(name)
+            except BadEntry as problem:
+                found[name] = str(problem)
+        return {name: problem for name, problem in found.items() if problem != "missing"}
+
+    def incomplete(self) -> list[tuple[str, Listing]]:
+        return [
+            (tag, listing)
+            for tag, found in self.tags.items()
+            for listing in found.listings
+            if not all(name in self.files for name in listing.entries(tag))
+        ]
+
+    def clear(self, tags: list[str]) -> Removal:
+        """These tags, with the pieces that no other tag needs. With no tags, everything."""
+        doomed = {name for tag in tags for name in self.names_of(self.require(tag).tag)} if tags else set(self.files)
+        doomed -= {name for tag in self.tags if tags and tag not in tags for name in self.names_of(tag)}
+        return self._remove(doomed)
+
+    def prune(self, max_bytes: int, unused_seconds: float | None) -> Removal:
+        """What is damaged, what has been unused for that long, and then the least recently used until the rest fit."""
+        limit = 0 if unused_seconds is None else time.time() - unused_seconds
+        damaged = {name for name, problem in self.problems().items() if not problem.startswith(("of format", "unread"))}
+        for name in damaged | {name for name, status in self.files.items() if status.st_mtime < limit}:
+            self.store.remove(name)
+        eviction.evict(self.store, max_bytes)
+        return self._remove({name for name in self.files if not (self.store.root / name).exists()})
+
+    def _remove(self, names: set[str]) -> Removal:
+        for name in names:
+            try:
+                (self.store.root / name).unlink(missing_ok=True)
+            except OSError as error:
+                raise CacheError(f"{self.store.root / name} cannot be removed: {error.strerror}.") from None
+            with suppress(OSError):
+                (self.store.root / name).parent.rmdir()
+        return Removal(len(names & self.files.keys()), self.size(names))

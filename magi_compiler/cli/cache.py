@@ -1,0 +1,159 @@
+"""`magi-compiler cache ...`"""
+
+import argparse
+import dataclasses
+import re
+import sys
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from pydantic import ByteSize, TypeAdapter, ValidationError
+
+from magi_compiler.cache import bundle, keys, layout
+from magi_compiler.cache.inventory import Inventory, Removal
+from magi_compiler.cache.manifest import Listing
+from magi_compiler.cache.store import Store
+from magi_compiler.cli.outcome import Outcome
+from magi_compiler.config import CompileConfig
+from magi_compiler.tables import byte_size, table
+
+_SECONDS = {
+    "seconds": 1,
+    "secs": 1,
+    "minutes": 60,
+    "mins": 60,
+    "hours": 3600,
+    "hrs": 3600,
+    "days": 86400,
+    "weeks": 604800,
+}
+
+
+def size(text: str) -> int:
+    try:
+        return TypeAdapter(ByteSize).validate_python(re.sub(r"(?i)(\d\s*[kmgt]i?)$", r"\1b", text.strip()))
+    except ValidationError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size. Write it like 500MB or 2GiB.") from None
+
+
+def duration(text: str) -> float:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([a-z]*)", text.strip().lower())
+    units = [seconds for name, seconds in _SECONDS.items() if match and name.startswith(match[2] or "days")]
+    if not (match and units):
+        raise argparse.ArgumentTypeError(f"{text!r} is not an age. Write it like 30d, 12h or 2w; a number is days.")
+    return float(match[1]) * units[0]
+
+
+def config_of(arguments: argparse.Namespace) -> CompileConfig:
+    return CompileConfig() if arguments.cache_dir is None else CompileConfig(cache_root_dir=arguments.cache_dir)
+
+
+def store_of(arguments: argparse.Namespace) -> Store:
+    config = config_of(arguments)
+    return Store(config.cache_root_dir, config.trust_shared_cache)
+
+
+def _when(timestamp: float) -> str:
+    return datetime.fromtimestamp(timestamp).isoformat(" ", "seconds") if timestamp else "never"
+
+
+def _count(number: int, one: str, many: str = "") -> str:
+    return f"{number} {one if number == 1 else many or one + 's'}"
+
+
+def _table(rows: list[dict[str, Any]], *columns: str) -> str:
+    cells = [[byte_size(row[name]) if name == "bytes" else row[name] for name in columns] for row in rows]
+    return table([["size" if name == "bytes" else name.replace("_", " ") for name in columns], *cells])
+
+
+def list_tags(arguments: argparse.Namespace) -> Outcome:
+    found = Inventory(store_of(arguments))
+    rows = [
+        {
+            "tag": tag,
+            "programs": len(manifest.listings),
+            "pieces": len({name for listing in manifest.listings for name in listing.needs}),
+            "bytes": found.size(found.names_of(tag)),
+            "last_used": _when(found.last_used([layout.manifest_name(tag)])),
+        }
+        for tag, manifest in sorted(found.tags.items())
+    ]
+    total = found.size(found.files)
+    lines = [_table(rows, "tag", "programs", "pieces", "bytes", "last_used"), ""] if rows else []
+    lines.append(f"{found.store.root}: {_count(len(rows), 'tag')}, {byte_size(total)}")
+    lines += [f"{name} is {problem}" for name, problem in found.unreadable.items()]
+    return Outcome({"root": str(found.store.root), "bytes": total, "tags": rows}, "\n".join(lines))
+
+
+def show(arguments: argparse.Namespace) -> Outcome:
+    found = Inventory(store_of(arguments))
+    manifest = found.require(arguments.tag)
+    rows = [_program(found, manifest.tag, listing) for listing in manifest.listings]
+    short = [{**row, "id": row["id"][:12]} for row in rows]
+    text = _table(short, "id", "pieces", "bytes", "last_used", "torch", "backend", "dynamic_dims", "state")
+    return Outcome({"tag": manifest.tag, "programs": rows}, text)
+
+
+def _program(found: Inventory, tag: str, listing: Listing) -> dict[str, Any]:
+    made_of, here = listing.ingredients, keys.machine_ingredients()
+    foreign = [name for name in here if made_of.get(name) != here[name]]
+    state = f"for another {' and '.join(foreign)}" if foreign else "whole"
+    return {
+        "id": listing.id,
+        "pieces": len(listing.needs),
+        "bytes": found.size(listing.entries(tag)),
+        "last_used": _when(found.last_used([layout.program_name(tag, listing.id)])),
+        "torch": made_of.get("torch", "").partition(" ")[0],
+        "backend": made_of.get("backend", "").replace("'", ""),
+        "dynamic_dims": made_of.get("dynamic dims", ""),
+        "state": state if all(name in found.files for name in listing.entries(tag)) else "partly evicted",
+        "ingredients": made_of,
+    }
+
+
+def verify(arguments: argparse.Namespace) -> Outcome:
+    found = Inventory(store_of(arguments))
+    problems, incomplete = found.problems(), [f"{listing.id} of {tag!r}" for tag, listing in found.incomplete()]
+    lines = [f"{name} is {problem}" for name, problem in problems.items()]
+    lines += [f"The program {name} lacks an entry, and will be compiled again" for name in incomplete]
+    verdict = f"{len(problems)} damaged. `magi-compiler cache prune` removes them." if problems else "none damaged."
+    lines.append(f"Checked {_count(len(found.files), 'entry', 'entries')} in {found.store.root}: {verdict}")
+    data = {"entries": len(found.files), "damaged": problems, "incomplete": incomplete}
+    return Outcome(data, "\n".join(lines), is_success=not problems)
+
+
+def prune(arguments: argparse.Namespace) -> Outcome:
+    limit = config_of(arguments).cache_max_bytes if arguments.max_bytes is None else arguments.max_bytes
+    store = store_of(arguments)
+    return _removed(Inventory(store).prune(limit, arguments.older_than), store)
+
+
+def clear(arguments: argparse.Namespace) -> Outcome:
+    store = store_of(arguments)
+    return _removed(Inventory(store).clear([*arguments.tags, *arguments.tag]), store)
+
+
+def _removed(removal: Removal, store: Store) -> Outcome:
+    what = f"{_count(removal.entries, 'entry', 'entries')} ({byte_size(removal.bytes)})"
+    return Outcome(dataclasses.asdict(removal), f"Removed {what} from {store.root}")
+
+
+def export(arguments: argparse.Namespace) -> Outcome:
+    return _moved(bundle.export_bundle(store_of(arguments), arguments.file, arguments.tag), "Exported", arguments.file)
+
+
+def import_(arguments: argparse.Namespace) -> Outcome:
+    store = store_of(arguments)
+    return _moved(
+        bundle.import_bundle(store, arguments.file, config_of(arguments).cache_max_bytes), "Imported", store.root
+    )
+
+
+def _moved(summary: bundle.Summary, verb: str, destination: Path) -> Outcome:
+    for line in summary.skipped:
+        print(f"Left out {line}", file=sys.stderr)
+    tags = ", ".join(map(repr, summary.tags))
+    return Outcome(
+        dataclasses.asdict(summary), f"{verb} {_count(summary.programs, 'program')} of {tags} to {destination}"
+    )

@@ -1,0 +1,66 @@
+"""Reaching the tensors inside nested tuples, lists, dicts and dataclasses."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+
+def children(value: Any) -> dict[Any, Any]:
+    """Empty for anything but those containers."""
+    if isinstance(value, dict):
+        return dict(value.items())
+    if isinstance(value, tuple | list):
+        return dict(enumerate(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type | torch.nn.Module | torch.Tensor):
+        return {each.name: getattr(value, each.name) for each in dataclasses.fields(value) if hasattr(value, each.name)}
+    return {}
+
+
+def tensors_in(value: Any, path: str = "", inside: tuple[int, ...] = ()) -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(value, torch.Tensor):
+        yield path, value
+    elif id(value) not in inside:
+        for key, child in children(value).items():
+            yield from tensors_in(child, f"{path}.{key}" if path else str(key), (*inside, id(value)))
+
+
+def write(container: Any, items: dict[Any, Any]) -> None:
+    """Make a list, dict or dataclass hold these."""
+    if isinstance(container, list):
+        container[:] = items.values()
+    elif isinstance(container, dict):
+        for key in container.keys() - items.keys():
+            del container[key]
+        for key, item in items.items():
+            container[key] = item
+    else:
+        for key, item in items.items():
+            object.__setattr__(container, key, item)  # it may be frozen
+
+
+class Mapped:
+    """Applies a function to each tensor once. A container whose contents change is made anew, as its own type."""
+
+    def __init__(self, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        self._function = function
+        self.results: dict[int, tuple[Any, Any]] = {}  # (old, new), by the id of the old
+
+    def __call__(self, value: Any) -> Any:
+        if id(value) not in self.results:
+            self.results[id(value)] = (value, value)  # for a container that holds itself
+            made = self._function(value) if isinstance(value, torch.Tensor) else self._container(value)
+            self.results[id(value)] = (value, made)
+        return self.results[id(value)][1]
+
+    def _container(self, value: Any) -> Any:
+        old = children(value)
+        new = {key: self(child) for key, child in old.items()}
+        if all(new[key] is child for key, child in old.items()):
+            return value
+        if isinstance(value, tuple):
+            return getattr(type(value), "_make", type(value))(new.values())
+        write(made := copy.copy(value), new)
+        return made

@@ -1,0 +1,55 @@
+"""Sharing one memory budget among the pieces of a model."""
+
+import heapq
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeVar
+
+
+class Priced(Protocol):
+    @property
+    def bytes(self) -> int: ...
+    @property
+    def work(self) -> int: ...
+
+
+_P = TypeVar("_P", bound=Priced)
+
+
+def frontier(choices: Sequence[_P]) -> list[_P]:
+    """From the fastest to the smallest, without those that another beats in both."""
+    found: list[_P] = []
+    for choice in sorted(choices, key=lambda each: (each.work, each.bytes)):
+        if not found or choice.bytes < found[-1].bytes:
+            found.append(choice)
+    return found
+
+
+def fit(menus: Sequence[Sequence[_P]], total: Callable[[list[_P]], int], budget: int) -> list[_P]:
+    """One choice from each menu: the least work found whose `total` fits the budget, or else the smallest of all.
+
+    Memory is given up where a byte costs least. What the last step frees beyond the need is then spent again.
+    """
+    ladders = [frontier(menu) for menu in menus]
+    rungs = [0] * len(ladders)
+
+    def chosen() -> list[_P]:
+        return [ladder[rung] for ladder, rung in zip(ladders, rungs, strict=True)]
+
+    def price(index: int, rung: int) -> float:
+        larger, smaller = ladders[index][rung : rung + 2]
+        return (smaller.work - larger.work) / (larger.bytes - smaller.bytes)
+
+    steps = sorted((price(index, 0), index) for index, ladder in enumerate(ladders) if len(ladder) > 1)
+    while steps and total(chosen()) > budget:
+        _, index = heapq.heappop(steps)
+        rungs[index] += 1
+        if rungs[index] + 1 < len(ladders[index]):
+            heapq.heappush(steps, (price(index, rungs[index]), index))
+    moved = [index for index, rung in enumerate(rungs) if rung]
+    for index in sorted(moved, key=lambda index: -price(index, rungs[index] - 1)):
+        while rungs[index]:
+            rungs[index] -= 1
+            if total(chosen()) > budget:
+                rungs[index] += 1
+                break
+    return chosen()

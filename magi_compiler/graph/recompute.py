@@ -1,0 +1,232 @@
+"""What one piece keeps for backward, and what backward computes again.
+
+Given a price for a kept byte, the plan that minimises `price * bytes + work` is a minimum cut. Raising the price step
+by step gives the plans from the fastest to the smallest. Work is estimated in floating-point operations.
+"""
+
+import enum
+import heapq
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import networkx
+import torch
+from torch.fx import Node
+
+from magi_compiler._torch import library, partition, shapes
+from magi_compiler._torch.partition import Joint
+from magi_compiler.graph import nodes
+from magi_compiler.graph.nodes import value_of
+
+_CHEAP_WORK = 8  # for each element that a cheap op touches
+_OP_WORK = {"boundary": 2**12, "sensitive": 2**30}  # likewise, for ops that we cannot look into
+# The work that one kept byte is worth: for speed alone (it is written and read back), by default, and for memory alone.
+_FASTEST, _DEFAULT, _SMALLEST = Fraction(4), Fraction(64), Fraction(2**100)
+_MAX_PLANS = 40
+_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # the position of the left factor
+
+
+class Cost(enum.Enum):
+    CHEAP = enum.auto()
+    HEAVY = enum.auto()  # run again only to meet a budget
+    ONCE = enum.auto()  # never run again
+
+
+@dataclass(frozen=True)
+class Kept:
+    what: str
+    size: Any  # in bytes, perhaps symbolic
+    side: str  # "input", "output" or "inner"
+    position: int
+
+
+@dataclass(frozen=True)
+class Choice:
+    names: tuple[str, ...]  # of the joint graph's nodes that are kept
+    kept: tuple[Kept, ...]  # the tensors among them, but for weights
+    bytes: int
+    work: int
+    repeated_ops: tuple[str, ...]  # the custom ops that backward runs again
+
+
+@dataclass(frozen=True)
+class Inputs:
+    weights: frozenset[int]  # these are held anyway
+    written: frozenset[int]  # these may have changed by the time backward runs
+
+
+class Recomputation:
+    def __init__(self, joint: Joint, inputs: Inputs, op_kinds: Mapping[str, str]) -> None:
+        """`op_kinds` gives "cheap", "boundary" or "sensitive" for the ops that are not to be judged here."""
+        self.joint, self.op_kinds = joint, op_kinds
+        self.nodes = [node for node in joint.graph.nodes if node not in joint.backward and node.op != "output"]
+        self.costs = {node: self._cost(node, order) for order, node in enumerate(self.nodes)}
+        self.free = {node for node, position in joint.inputs.items() if position in inputs.weights}
+        self.written = {node for node, position in joint.inputs.items() if position in inputs.written}
+        self.sizes = {node: 0 if node in self.free else shapes.guess(_size(node)) for node in self.nodes}
+
+    def default(self) -> Choice | None:
+        """Keep what is heavy. None if there is no cut, as when a checkpoint holds an op that must be kept."""
+        return self._solve(_DEFAULT, lambda node: self.costs[node][0] is Cost.CHEAP)
+
+    def choices(self) -> list[Choice]:
+        """The default, then the plans that no other beats in both bytes and work."""
+        default, fastest, smallest = self.default(), self._at(_FASTEST), self._at(_SMALLEST)
+        if default is None or fastest is None or smallest is None:
+            return []
+        found = [default, fastest, smallest]
+        gaps = [(0, 0, fastest, smallest)]
+        while gaps and len(found) < _MAX_PLANS:
+            _, _, large, small = heapq.heappop(gaps)
+            if 100 * (large.bytes - small.bytes) > default.bytes:
+                middle = self._at(Fraction(max(small.work - large.work, 1), large.bytes - small.bytes))
+                if middle is not None and small.bytes < middle.bytes < large.bytes:
+                    found.append(middle)
+                    heapq.heappush(gaps, (middle.bytes - large.bytes, len(found), large, middle))
+                    heapq.heappush(gaps, (small.bytes - middle.bytes, -len(found), middle, small))
+        return found
+
+    def named(self, names: Iterable[str]) -> Choice:
+        wanted = set(names)
+        return self._choice([node for node in self.nodes if node.name in wanted])
+
+    def nodes_of(self, choice: Choice) -> list[Node]:
+        return [node for node in self.nodes if node.name in choice.names]
+
+    def _at(self, price: Fraction) -> Choice | None:
+        return self._solve(price, lambda node: self.costs[node][0] is not Cost.ONCE)
+
+    def _solve(self, price: Fraction, may_repeat: Callable[[Node], bool]) -> Choice | None:
+        for avoided in (self.written, set()):  # if backward itself needs a written input, eager's would too
+            try:
+                _, (before, _) = networkx.minimum_cut(self._network(price, may_repeat, avoided), -1, -2)
+            except networkx.NetworkXUnbounded:
+                continue
+            cut = [node for order, node in enumerate(self.nodes) if 2 * order in before and 2 * order + 1 not in before]
+            return self._choice(cut)
+        return None
+
+    def _network(self, price: Fraction, may_repeat: Callable[[Node], bool], avoided: set[Node]) -> Any:
+        """A node is an edge, which is cut to keep it. An edge from the source is cut to compute it again."""
+        source, sink = -1, -2
+        entry = {node: 2 * order for order, node in enumerate(self.nodes)}
+        network = networkx.DiGraph()
+        network.add_nodes_from([source, sink])
+        for node, start in entry.items():  # an edge with no capacity cannot be cut
+            if partition.must_recompute(node):
+                network.add_edge(start, sink)
+                continue
+            if not may_repeat(node):
+                network.add_edge(source, start)
+            elif work := self.costs[node][1]:
+                network.add_edge(source, start, capacity=work * price.denominator)
+            if _can_be_kept(node) and node not in avoided:
+                size = self.sizes[node] * 3 // 4 if node.op == "placeholder" else self.sizes[node]  # others may hold it
+                network.add_edge(start, start + 1, capacity=size * price.numerator + 1)
+            else:
+                network.add_edge(start, start + 1)
+            users = [entry.get(user, sink) for user in node.users if user.op != "output"]
+            network.add_edges_from((start + 1, user) for user in users + [sink] * (node in self.joint.gradients))
+        return network
+
+    def _choice(self, saved: list[Node]) -> Choice:
+        needed = [node for user in self.joint.backward if user.op != "output" for node in user.all_input_nodes]
+        pending, seen, repeated = [*needed, *self.joint.gradients], {*saved, *self.joint.backward}, []
+        while pending:
+            if (node := pending.pop()) not in seen:
+                seen.add(node)
+                pending += node.all_input_nodes
+                repeated += [node] if node in self.joint.forward else []
+        ops = {node.target for node in repeated if library.is_op(node.target) and not partition.must_recompute(node)}
+        return Choice(
+            names=tuple(node.name for node in saved),
+            kept=tuple(self._kept(node) for node in saved if self.sizes[node]),
+            bytes=sum(self.sizes[node] for node in saved),
+            work=sum(self.costs[node][1] for node in repeated),
+            repeated_ops=tuple(sorted(library.qualified_name(op) for op in ops if not library.is_builtin_op(op))),
+        )
+
+    def _kept(self, node: Node) -> Kept:
+        if node in self.joint.inputs:
+            return Kept("an input", _size(node), "input", self.joint.inputs[node])
+        producer = node.all_input_nodes[0] if nodes.is_item_access(node) else node
+        what = nodes.op_name(producer) or nodes.name_of(producer)
+        for output, position in self.joint.outputs.items():
+            while partition.is_view(output):
+                output = output.all_input_nodes[0]
+            if output is node:
+                return Kept(what, _size(node), "output", position)
+        return Kept(what, _size(node), "inner", self.nodes.index(node))
+
+    def _cost(self, node: Node, order: int) -> tuple[Cost, int]:
+        if node.op == "placeholder":
+            return Cost.ONCE, 0
+        if node not in self.joint.forward or node.op == "get_attr" or partition.is_view(node):
+            return Cost.CHEAP, 0
+        if partition.must_save(node):
+            return Cost.ONCE, 0
+        if not library.is_op(node.target):  # an item of a tuple, or arithmetic on sizes
+            return Cost.CHEAP, 0
+        cost, work = self._cost_of_op(node)
+        return cost, work + work * order // 10_000  # so that equal products give way one at a time
+
+    def _cost_of_op(self, node: Node) -> tuple[Cost, int]:
+        elements = max(_elements(each) for each in (node, *node.all_input_nodes)) if _elements(node) else 0
+        kind = None if library.is_builtin_op(node.target) else self.op_kinds.get(library.qualified_name(node.target))
+        if library.is_builtin_op(node.target) and library.schema_of(node.target) is not None:
+            if (work := _product_work(node)) is not None:
+                return Cost.HEAVY, work if self._origin(node) != "sensitive" else elements * _OP_WORK["sensitive"]
+            if partition.is_cheap(node.target):
+                kind = self._origin(node) or "cheap"
+        if kind == "cheap":
+            is_lookup = nodes.name_of(node) in ("embedding", "index", "gather")
+            return Cost.CHEAP, _CHEAP_WORK * (_elements(node) if is_lookup else elements)
+        return (Cost.ONCE, 0) if kind is None else (Cost.HEAVY, elements * _OP_WORK[kind])
+
+    def _origin(self, node: Node) -> str | None:
+        """The kind of the op that the node is a part of."""
+        origin = node.meta.get("original_aten", node.target)
+        return self.op_kinds.get(library.qualified_name(origin)) if library.is_op(origin) else None
+
+
+def _elements(node: Node) -> int:
+    return sum(shapes.guess(tensor.numel()) for tensor in nodes.tensors_in(value_of(node)))
+
+
+def _size(node: Node) -> Any:
+    value = value_of(node)
+    return value.numel() * value.element_size() if isinstance(value, torch.Tensor) else 0
+
+
+def _can_be_kept(node: Node) -> bool:
+    """A view would keep all of its base."""
+    value = value_of(node)
+    if isinstance(value, torch.Tensor):
+        return not partition.is_view(node)
+    return (
+        isinstance(value, torch.SymInt) or partition.is_opaque(value) or node.op == "placeholder" or _reads_data(node)
+    )
+
+
+def _reads_data(node: Node) -> bool:
+    return isinstance(value_of(node), nodes.SYMBOLIC) and nodes.reads_data(node)
+
+
+def _product_work(node: Node) -> int | None:
+    """For a matrix product, a convolution, or attention without dropout."""
+    name, sizes = nodes.name_of(node), []
+    for operand in node.args[:2]:
+        if isinstance(operand, Node) and nodes.is_tensor(operand):
+            sizes.append([shapes.guess(size) for size in value_of(operand).shape])
+    if name in _PRODUCTS:
+        return 2 * _elements(node) * sizes[_PRODUCTS[name]][-1]
+    if name == "convolution":
+        return 2 * _elements(node) * math.prod(sizes[1][1:])
+    if name.startswith("_scaled_dot_product"):
+        names = [argument.name for argument in library.schema_of(node.target).arguments]
+        has_dropout = {**dict(zip(names, node.args, strict=False)), **node.kwargs}.get("dropout_p")
+        return None if has_dropout else 4 * math.prod(sizes[0]) * sizes[1][-2]
+    return None

@@ -1,0 +1,44 @@
+"""Keeping a graph's example values true while a user's pass changes it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Interpreter, Node
+
+from magi_compiler._torch import shapes
+from magi_compiler.graph import nodes
+from magi_compiler.graph.nodes import value_of
+
+
+@contextmanager
+def rewritten(module: GraphModule) -> Iterator[None]:
+    graph = module.graph
+    inputs, results = graph.find_nodes(op="placeholder"), _results(module)
+    before = {node: _call_of(node) for node in graph.nodes}
+    mode = shapes.fake_mode_of(nodes.tensors_in([value_of(node) for node in graph.nodes]))
+    yield
+    graph.lint()
+    if module.graph is not graph or graph.find_nodes(op="placeholder") != inputs:
+        raise ValueError("it changed the graph's inputs")
+    for node in graph.nodes:
+        if node.op not in ("placeholder", "output") and before.get(node) != _call_of(node):
+            node.meta.setdefault("nn_module_stack", nodes.module_calls(next(iter(node.users), node.prev)))
+            interpreter = Interpreter(module, garbage_collect_values=False)
+            interpreter.env = {source: value_of(source) for source in node.all_input_nodes}
+            with mode:
+                node.meta["example_value"] = interpreter.run_node(node)
+    if _results(module) != results:
+        raise ValueError("it changed the number, shapes or dtypes of the graph's outputs")
+    module.recompile()
+
+
+def _call_of(node: Node) -> tuple[Any, ...]:
+    return node.op, node.target, repr(node.args), repr(node.kwargs)
+
+
+def _results(module: GraphModule) -> list[Any]:
+    found: list[Node] = []
+    torch.fx.map_arg(module.graph.find_nodes(op="output")[0].args, found.append)
+    return [(each.dtype, str(each.shape)) for each in nodes.tensors_in(list(map(value_of, found)))]

@@ -1,0 +1,85 @@
+"""Filling in a report from live targets."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from magi_compiler.frontend.dump import readable_glue
+from magi_compiler.frontend.family import Family
+from magi_compiler.frontend.record import Record
+from magi_compiler.frontend.shelf import Shelf
+from magi_compiler.frontend.target import Target
+from magi_compiler.report.model import KeptReport, PieceReport, Report, StepReport, VariantReport
+from magi_compiler.runtime import loads
+from magi_compiler.runtime.glue import LinkedGlue
+from magi_compiler.runtime.program import Glue, Program
+
+
+def report_of(sources: Sequence[Family | Target]) -> Report:
+    total = Record()
+    for source in sources:
+        total.absorb(source.record)
+    families = [source if isinstance(source, Family) else source.family for source in sources]
+    targets = [
+        each for source in sources for each in (list(source.targets) if isinstance(source, Family) else [source])
+    ]
+    uses: dict[int, tuple[Shelf, list[LinkedGlue]]] = {}  # instances share programs
+    for target in targets:
+        for linked in (*target.graphs, *(variant.glue for variant in reversed(target.variants))):
+            uses.setdefault(id(linked.glue), (target.family.shelf(target.config), []))[1].append(linked)
+            total.absorb(Record(notes=linked.notes))
+    variants = [_variant(shelf, linked) for shelf, linked in uses.values()]
+    choices = [item for family in families for shelf in family.shelves.values() for item in shelf.tuner.choices.items()]
+    return Report(
+        name=families[0].name,
+        tag=families[0].options.tag,
+        kept_bytes=next((each.kept_bytes for each in reversed(variants) if each.kept), 0),
+        kernels={question.rpartition(":")[0]: choice for question, choice in choices},
+        variants=variants,
+        **vars(total),
+    )
+
+
+def _variant(shelf: Shelf, linked: list[LinkedGlue]) -> VariantReport:
+    glue = linked[0].glue
+    called = [call["piece"] + 1 for call in glue.calls]
+    numbers = iter(called)
+    artifacts = dict(enumerate(map(shelf.artifact, glue.pieces), 1))
+    kept = [KeptReport(*fields) for fields in glue.outline.get("kept", ())]
+    recorders = [recorder for each in linked for recorder in each.recorders]
+    arguments = dict(_tensor_arguments(glue)) if isinstance(glue, Program) else {}
+    dynamic = {name: [dim for dim, size in enumerate(sizes) if size is None] for name, (_, sizes) in arguments.items()}
+    return VariantReport(
+        reason=glue.outline.get("reason", "it does no tensor work"),
+        mode=_mode(glue),
+        inputs={name: f"{dtype}{list(sizes)}".replace("None", "*") for name, (dtype, sizes) in arguments.items()},
+        dynamic_dims={name: dims for name, dims in dynamic.items() if dims},
+        steps=[
+            StepReport(piece=None if step["op"] else next(numbers), **step) for step in glue.outline.get("steps", ())
+        ],
+        pieces=[PieceReport(n, called.count(n), each.backend, dict(each.texts)) for n, each in artifacts.items()],
+        kept=kept,
+        kept_bytes=sum(each.bytes for each in kept),
+        captures=sum(len(recorder.captures) for recorder in recorders),
+        replays=sum(recorder.replays for recorder in recorders),
+        glue=readable_glue(glue),
+    )
+
+
+def _tensor_arguments(program: Program) -> Iterator[tuple[str, tuple[str, list[Any]]]]:
+    """Also any other tensor that has a dynamic dim. The guards on arguments end with the first "tensors" step."""
+    is_argument = True
+    for kind, register, operand in program.guards:
+        is_argument = is_argument and kind != "tensors"
+        if kind == "tensor" and (is_argument or None in operand[-2]):
+            yield loads.spell(register, program.roots, program.guards), (operand[1], operand[-2])
+
+
+def _mode(glue: Glue) -> str:
+    if not isinstance(glue, Program):
+        return glue.device
+    state = glue.guards[0][2]
+    gradients = "inference_mode" if state["inference mode"] else "grad mode" if state["grad mode"] else "no_grad"
+    autocast = [
+        f"autocast to {value}" for name, value in state.items() if name.startswith("autocast on") and value != "off"
+    ]
+    return ", ".join([glue.device, gradients, *autocast, *["weights offloaded"] * bool(glue.turns)])

@@ -1,0 +1,64 @@
+"""The report as text."""
+
+import collections
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from magi_compiler.tables import byte_size
+
+if TYPE_CHECKING:
+    from magi_compiler.report.model import Report, VariantReport
+
+_MOST = 12  # lines of one kind; JSON and HTML have them all
+
+
+def counters(report: "Report") -> str:
+    return (
+        f"traces {report.traces}, cache hits {report.cache_hits}, piece compiles {report.piece_compiles}, "
+        f"eager calls {report.eager_calls}"
+    )
+
+
+def render(report: "Report") -> str:
+    lines = [
+        counters(report),
+        f"pieces {report.pieces}, of which distinct {report.unique_pieces}",
+        *(f"trace {number}: {reason}" for number, reason in enumerate(report.reasons, 1)),
+        *_some([f"miss: {reason}" for reason in report.misses if reason not in report.reasons]),
+        *(f"note: {note}" for note in report.notes),
+    ]
+    for number, variant in list(enumerate(report.variants, 1))[-_MOST:]:
+        inputs = "; ".join(f"{name} {shape}" for name, shape in list(variant.inputs.items())[:_MOST])
+        lines += [f"variant {number} ({variant.mode}): {inputs}", *(f"  {line}" for line in _variant(variant))]
+    if kernels := collections.Counter(report.kernels.values()):
+        lines.append(f"matrix kernels: {', '.join(f'{name} for {count}' for name, count in kernels.most_common())}")
+    if stages := [f"{stage} {seconds:.2f} s" for stage, seconds in report.seconds.items() if seconds >= 0.005]:
+        lines.append(f"time: {', '.join(stages)}")
+    return "\n  ".join([report.tag, *lines])
+
+
+def _variant(variant: "VariantReport") -> Iterator[str]:
+    places = collections.defaultdict(list)
+    for step in variant.steps:
+        places[step.op or f"piece {step.piece}, {step.size} op{'s' * (step.size != 1)}"].append(step)
+    lines = []
+    for name, (first, *others) in places.items():
+        shared = f" and {len(others)} more" if others else ""
+        lines.append(f"{name}, in {first.where or 'the target'}{shared}: {first.why}")
+    yield from _some(lines)
+    if variant.kept:
+        parts = ", ".join(f"{what} {byte_size(size)}" for what, size in kept_by_kind(variant)[:6])
+        yield f"kept for backward: {variant.kept_bytes:,} bytes ({parts})"
+    if variant.captures:
+        yield f"CUDA graphs: {variant.captures} captures, {variant.replays} replays"
+
+
+def kept_by_kind(variant: "VariantReport") -> list[tuple[str, int]]:
+    sizes: collections.Counter[str] = collections.Counter()
+    for each in variant.kept:
+        sizes[each.what] += each.bytes
+    return sizes.most_common()
+
+
+def _some(lines: list[str]) -> list[str]:
+    return lines[:_MOST] + [f"and {len(lines) - _MOST} more"] * (len(lines) > _MOST)

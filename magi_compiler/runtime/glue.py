@@ -1,0 +1,67 @@
+"""Joining the glue to its pieces, with CUDA graphs, offload or a profiler's ranges around them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch.autograd.profiler import record_function
+
+from magi_compiler.config import CompileConfig, CudaGraphMode
+from magi_compiler.naming import references
+from magi_compiler.runtime import devices
+from magi_compiler.runtime.cudagraphs import Recorder
+from magi_compiler.runtime.loaders import PieceFunction, instantiate
+from magi_compiler.runtime.offload import Streamer
+from magi_compiler.runtime.program import Glue
+
+
+class LinkedGlue:
+    def __init__(self, glue: Glue, load_piece: Callable[[str], PieceFunction], config: CompileConfig) -> None:
+        self.glue = glue
+        self.notes: list[str] = []  # added to as it runs
+        self.recorders: list[Recorder] = []
+        self.streamer: Streamer | None = None
+        self._whole: Recorder | None = None
+        loaded = [load_piece(name) for name in glue.pieces]
+        self._calls = [loaded[call["piece"]] for call in glue.calls]
+        if (device := devices.find(glue.device)) is not None:
+            self._attach(device, config)
+        self.run = self._function(with_ranges=False)
+        self._ranged: Callable[..., Any] | None = None
+
+    def _attach(self, device: devices.Device, config: CompileConfig) -> None:
+        if self.glue.turns:
+            self.streamer = Streamer(self.glue.turns, device, config.offload_config)
+        if config.cudagraph_mode is CudaGraphMode.FULL and self.glue.capture:
+            self._whole = Recorder("The call", self.glue.capture, device, config.cudagraph_max_sizes, self.notes)
+            self.recorders.append(self._whole)
+        elif config.cudagraph_mode is CudaGraphMode.PIECEWISE:
+            for index, call in enumerate(self.glue.calls):
+                name = f"Piece {call['piece'] + 1}"
+                self.recorders.append(Recorder(name, call["capture"], device, config.cudagraph_max_sizes, self.notes))
+                self._calls[index] = functools.partial(self.recorders[-1].call, self._calls[index])
+
+    def run_with_ranges(self, *inputs: Any) -> Any:
+        self._ranged = self._ranged or self._function(with_ranges=True)
+        return self._ranged(*inputs)
+
+    def _function(self, with_ranges: bool) -> Callable[..., Any]:
+        scope: dict[str, Any] = {f"piece{index}": call for index, call in enumerate(self._calls)}
+        if with_ranges:
+            for name, call in zip(list(scope), self.glue.calls, strict=True):
+                scope[name] = _in_range(f"piece {call['piece'] + 1} {call['where']}".strip(), scope[name])
+            for name, reference in self.glue.names.items():
+                if (op := references.op_called_by(reference)) is not None:  # the dispatcher gives the others theirs
+                    scope[name] = _in_range(op, references.resolve(reference, self.glue.live))
+        function = instantiate(self.glue.script, {**scope, "stream": self.streamer and self.streamer.begin})
+        if (whole := self._whole) is None:
+            return function
+        return lambda *inputs: whole.call(lambda args: function(*args), list(inputs))
+
+
+def _in_range(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with record_function(name):
+            return function(*args, **kwargs)
+
+    return call

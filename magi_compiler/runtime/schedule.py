@@ -1,0 +1,86 @@
+"""The decisions of offload, as pure functions: which weights stay on the device, and when each copy starts.
+
+A turn is one piece or op. `sizes[i]` is the bytes that turn i must be sent. `starts[i]` is the turn at whose beginning
+that copy is issued; its buffer lives from then until turn i ends. Copies run one at a time, in the order of the turns.
+"""
+
+import bisect
+import itertools
+from collections.abc import Collection, Sequence
+
+DISTANCE = 2  # how many turns with weights a fixed look-ahead covers
+_WINDOW = 6  # a measured schedule holds at most this many times the largest turn
+
+
+def residents(
+    turns: Sequence[Sequence[int]],
+    sizes: Sequence[int],
+    seconds: Sequence[float],
+    present: Collection[int],
+    ratio: float,
+) -> set[int]:
+    """The weights to keep on the device: those already `present`, then whole turns, the most bytes a second first.
+
+    `turns` lists each turn's weights, and here `sizes` is by weight. Equal turns are picked evenly over the model, so
+    that the copy stream is never idle for long.
+    """
+    density = {i: sum(sizes[w] for w in turn) / max(seconds[i], 1e-9) for i, turn in enumerate(turns) if turn}
+    groups: list[list[int]] = []
+    for turn in sorted(density, key=lambda turn: -density[turn]):
+        if not groups or density[turn] < 0.8 * density[groups[-1][0]]:  # nearer than this is noise
+            groups.append([])
+        groups[-1].append(turn)
+    chosen = set(present)
+    room = ratio * sum(sizes) - sum(sizes[weight] for weight in chosen)
+    for group in groups:
+        wanted = sum(sizes[w] for w in {w for turn in group for w in turns[turn]} - chosen)
+        share, credit = min(1, room / wanted) if wanted else 0, 0.0
+        for turn in sorted(group):
+            missing = set(turns[turn]) - chosen
+            size = sum(sizes[weight] for weight in missing)
+            credit += share * size
+            if 2 * credit >= size and size <= room:
+                chosen, room, credit = chosen | missing, room - size, credit - size
+    return chosen
+
+
+def fixed_starts(sizes: Sequence[int]) -> list[int]:
+    """Each copy starts as soon as the turn that was sent weights `DISTANCE` copies earlier does."""
+    loaded = [turn for turn, size in enumerate(sizes) if size]
+    starts = [
+        loaded[max(bisect.bisect_left(loaded, turn) - DISTANCE, 0)] if loaded else 0 for turn in range(len(sizes))
+    ]
+    return _within([min(start, turn) for turn, start in enumerate(starts)], sizes, sum(sizes))
+
+
+def latest_starts(sizes: Sequence[int], seconds: Sequence[float], bandwidth: float) -> list[int]:
+    """Each copy starts as late as it can without making any turn wait longer than the earliest starts would."""
+    earliest = _within([0] * len(sizes), sizes, _WINDOW * max(sizes))
+    begins = timeline(earliest, sizes, seconds, bandwidth)
+    reached = [0.0, *(begin + length for begin, length in zip(begins, seconds, strict=True))]
+    starts, deadline = list(range(len(sizes))), float("inf")
+    for turn in reversed(starts):
+        if sizes[turn]:
+            deadline = min(deadline, begins[turn]) - sizes[turn] / bandwidth
+            starts[turn] = max(earliest[turn], min(turn, bisect.bisect_right(reached, deadline + 1e-9) - 1))
+    return starts
+
+
+def timeline(starts: Sequence[int], sizes: Sequence[int], seconds: Sequence[float], bandwidth: float) -> list[float]:
+    """When each turn begins."""
+    reached, begins, copied = [0.0], [], 0.0
+    for turn, start in enumerate(starts):
+        if sizes[turn]:
+            copied = max(copied, reached[start]) + sizes[turn] / bandwidth
+        begins.append(max(reached[turn], copied if sizes[turn] else 0))
+        reached.append(begins[-1] + seconds[turn])
+    return begins
+
+
+def _within(starts: Sequence[int], sizes: Sequence[int], limit: int) -> list[int]:
+    """Put copies off until no more than `limit` bytes are held at once, and never all of them."""
+    limit = min(limit, sum(sizes) - 1)
+    before = [0, *itertools.accumulate(sizes)]
+    return [
+        max(start, min(turn, bisect.bisect_left(before, before[turn + 1] - limit))) for turn, start in enumerate(starts)
+    ]

@@ -1,0 +1,108 @@
+"""What all groups of settings share: validation, and the reading of text. Imports no torch."""
+
+import copy
+import enum
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+
+from magi_compiler.errors import ConfigError, suggest, warn
+
+_S = TypeVar("_S", bound="Settings")
+
+
+class Choice(enum.Enum):
+    """An enum that also takes its members' names, in any case."""
+
+    @classmethod
+    def _missing_(cls, value: object) -> Any:
+        return cls.__members__.get(value.strip().upper().replace("-", "_")) if isinstance(value, str) else None
+
+
+class Unkeyed:
+    """Marks a field that does not affect the compiled code. Every other field is part of the cache key."""
+
+
+def parse_list(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if value.lstrip().startswith("["):
+        return json.loads(value)
+    return [item.strip() for item in value.split(",") if item.strip()]
+
+
+Names = Annotated[list[str], BeforeValidator(parse_list)]
+
+
+class Settings(BaseModel):
+    """A model whose assignments are validated, and whose errors are `ConfigError`s."""
+
+    model_config = ConfigDict(extra="forbid", validate_assignment=True, validate_default=True)
+
+    def __init__(self, **values: Any) -> None:
+        for name in values:
+            self._require_field(name)
+        with _explained():
+            super().__init__(**values)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._require_field(name)
+        with _explained():
+            super().__setattr__(name, value)
+
+    @classmethod
+    def _require_field(cls, name: str) -> None:
+        if name not in cls.model_fields:
+            known = ", ".join(cls.model_fields)
+            raise ConfigError(
+                f"{cls.__name__} has no field {name!r}.{suggest(name, cls.model_fields)} Fields: {known}."
+            )
+
+    def validated_copy(self: _S) -> _S:
+        """A deep copy. It also checks what went round validation: `model_copy`, or a list changed in place."""
+        values = {
+            name: value.validated_copy() if isinstance(value, Settings) else copy.copy(value)
+            for name, value in vars(self).items()
+        }
+        return type(self)(**values)
+
+    def keyed_fields(self) -> dict[str, Any]:
+        """The settings that affect the compiled code, by dotted name."""
+        found = {}
+        for name, field in type(self).model_fields.items():
+            value = getattr(self, name)
+            if isinstance(value, Settings):
+                found.update({f"{name}.{inner}": item for inner, item in value.keyed_fields().items()})
+            elif Unkeyed not in field.metadata:
+                found[name] = value
+        return found
+
+
+@contextmanager
+def _explained(origin: str = "") -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = origin or ".".join(map(str, first["loc"][:1]))
+        raise ConfigError(f"{name} cannot be {first['input']!r}: {first['msg']}.") from None
+
+
+def apply_variable(settings: Settings, path: list[str], variable: str, text: str) -> None:
+    name, *rest = path
+    fields = type(settings).model_fields
+    if name not in fields:
+        # A name far from every field may belong to another release, which is no reason to stop a job.
+        if hint := suggest(name, fields, cutoff=0.85):
+            raise ConfigError(f"{variable} names no setting.{hint}")
+        warn(f"{variable} names no setting and is ignored.")
+    elif not rest:
+        with _explained(variable):
+            BaseModel.__setattr__(settings, name, text)
+    elif isinstance(inner := getattr(settings, name), Settings):
+        apply_variable(inner, rest, variable, text)
+    else:
+        raise ConfigError(f"{variable} names no setting: {name} has no fields. Set it whole, as JSON if it is a dict.")

@@ -1,0 +1,161 @@
+"""A strict stand-in for `runtime.devices.Device`, on real CPU tensors.
+
+Kernels run at once, in the order of the compute stream. Everything else is as late and as hostile as CUDA allows:
+
+- A copy lands only when something waits for it, and reads its source only then.
+- New and freed memory holds NaN. A copy into memory that has been freed, or for which the copy stream has not waited,
+  is an error.
+- A capture runs nothing. A replay reads the tensors seen at capture, and overwrites the pool's other outputs.
+
+It also keeps a clock for each stream, and counts the bytes on the device.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class Violation(AssertionError):
+    pass
+
+
+@dataclass(frozen=True)
+class Event:
+    stream: str
+    position: int  # how much had been issued on its stream
+    time: float
+
+
+def poison(tensor):
+    tensor.untyped_storage().fill_(255)
+
+
+def address(tensor):
+    return tensor.untyped_storage()._cdata
+
+
+class NoHostWaits(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default):
+            raise RuntimeError("called a synchronizing CUDA operation")
+        return op(*args, **(kwargs or {}))
+
+
+class Simulator:
+    def __init__(self, where="cpu", bandwidth=1e9, weights_on_host=False):
+        """With `weights_on_host`, a tensor is on the device only if it was allocated here."""
+        self.where, self.bandwidth, self.weights_on_host = torch.device(where), bandwidth, weights_on_host
+        self.live, self.pinned = {}, {}  # by address: (the buffer, its place among the allocations); the tensor
+        self.allocations = self.copy_has_waited_for = 0
+        self.copies, self.landed = [], 0
+        self.clock = {"compute": 0.0, "copy": 0.0}
+        self.intervals = []  # (stream, start, end)
+        self.bytes = self.peak_bytes = self.uploaded_bytes = 0
+        self.memory = []  # (time, bytes)
+        self.captured, self.capturing = [], False
+
+    def work(self, seconds, stream="compute"):
+        self.intervals.append((stream, self.clock[stream], self.clock[stream] + seconds))
+        self.clock[stream] += seconds
+
+    def holds(self, tensor):
+        return not self.weights_on_host or address(tensor) in self.live
+
+    def is_pinned(self, tensor):
+        return address(tensor) in self.pinned
+
+    def pin(self, tensor):
+        copy = tensor.clone()
+        self.pinned[address(copy)] = copy
+        return copy
+
+    def _count(self, change):
+        self.bytes += change
+        self.peak_bytes = max(self.peak_bytes, self.bytes)
+        self.memory.append((self.clock["compute"], self.bytes))
+
+    def allocate(self, count, dtype):
+        buffer = torch.empty(count, dtype=dtype, device=self.where)
+        self.allocations += 1
+        self.live[address(buffer)] = (buffer, self.allocations)
+        self._count(buffer.nbytes)
+        self._poison(buffer)
+        return buffer
+
+    def _poison(self, buffer):
+        if not buffer.is_meta:
+            poison(buffer)
+
+    def free(self, buffer):
+        if any(address(each) == address(buffer) for each, _ in self.copies[self.landed :]):
+            raise Violation("a buffer was freed while a copy into it was under way")
+        del self.live[address(buffer)]
+        self._count(-buffer.nbytes)
+        self._poison(buffer)
+
+    def upload(self, buffer, pinned):
+        if pinned.numel() and not self.is_pinned(pinned):
+            raise Violation("a copy from memory that is not pinned would block the host")
+        if self.live[address(buffer)][1] > self.copy_has_waited_for:
+            raise Violation("the copy stream did not wait for the kernels that last used this memory")
+        self.copies.append((buffer, pinned))
+        self.uploaded_bytes += buffer.nbytes
+        self.work(buffer.nbytes / self.bandwidth, "copy")
+
+    def record(self, stream, timed=False):
+        return Event(stream, len(self.copies) if stream == "copy" else self.allocations, self.clock[stream])
+
+    def wait(self, stream, event):
+        self.clock[stream] = max(self.clock[stream], event.time)
+        if (stream, event.stream) == ("copy", "compute"):
+            self.copy_has_waited_for = max(self.copy_has_waited_for, event.position)
+        while (stream, event.stream) == ("compute", "copy") and self.landed < event.position:
+            (buffer, pinned), self.copies[self.landed] = self.copies[self.landed], None
+            with torch.inference_mode(buffer.is_inference()):
+                buffer.copy_(pinned)
+            self.landed += 1
+
+    def wait_on_host(self, event):
+        self.wait("compute", event)
+
+    def seconds(self, start, end):
+        return end.time - start.time
+
+    def is_capturing(self):
+        return self.capturing
+
+    def _run(self, function, inputs):
+        self.capturing = True
+        try:
+            with NoHostWaits():
+                return function(list(inputs))
+        finally:
+            self.capturing = False
+
+    def capture(self, function, inputs, pool):
+        seen = [each.data if isinstance(each, torch.Tensor) else each for each in inputs]
+        storages = [each.untyped_storage() for each in seen if isinstance(each, torch.Tensor)]
+        before = [storage.clone() for storage in storages]
+        try:
+            with torch.random.fork_rng([]):
+                outputs = self._run(function, seen)
+        finally:
+            for storage, saved in zip(storages, before, strict=True):
+                storage.copy_(saved)
+        tensors = [each for each in outputs if isinstance(each, torch.Tensor)]
+        self.captured += [(pool, tensor) for tensor in tensors]
+
+        def poison_the_pool():
+            for owner, tensor in self.captured:
+                if owner is pool:
+                    poison(tensor)
+
+        def replay():
+            poison_the_pool()
+            results = [each for each in self._run(function, seen) if isinstance(each, torch.Tensor)]
+            for tensor, result in zip(tensors, results, strict=True):
+                tensor.untyped_storage().copy_(result.untyped_storage())
+
+        poison_the_pool()
+        return outputs, replay

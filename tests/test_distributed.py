@@ -1,0 +1,59 @@
+"""Two gloo ranks on loopback. The cases are in ranks.py, and compare their losses with eager's."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import is_hit, torchrun
+
+from magi_compiler.cache import manifest
+from magi_compiler.cache.store import Store
+
+CASES = ["ddp", "fsdp", "fsdp_instances", "tensor_parallel", "groups", "own_shards"]
+
+
+@pytest.fixture
+def ranks(tmp_path):
+    def run(*cases, **variables):
+        torchrun(Path(__file__).with_name("ranks.py"), tmp_path, *cases, **variables)
+        return [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1)]
+
+    return run
+
+
+@pytest.mark.parametrize("backend_name", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_every_kind_of_parallelism_cold_and_warm(ranks, backend_name):
+    cold = ranks(*CASES, MAGI_COMPILE_BACKEND=backend_name)
+    for found in cold:
+        assert all(report["eager_calls"] == 0 and report["pieces"] for report in found.values()), found
+        assert {name: report["notes"] for name, report in found.items() if report["notes"]} == {}
+    assert sum(found["ddp"]["piece_compiles"] for found in cold) == cold[0]["ddp"]["unique_pieces"]
+    assert [found["own_shards"]["piece_compiles"] for found in cold] == [1, 1]
+    assert all(found["groups"]["traces"] == 3 for found in cold)
+    for found in ranks(*CASES, MAGI_COMPILE_BACKEND=backend_name):
+        assert {name: report["reasons"] for name, report in found.items() if report["traces"]} == {}
+        assert all(is_hit(found[name]) for name in CASES if name != "fsdp_instances")
+
+
+def test_other_groups_under_the_same_names_and_one_rank_cold(ranks, cache):
+    ranks("groups", "ddp")
+    store = Store(cache)
+    listing = next(each for each in manifest.read(store, "ddp").listings if each.ingredients["rank"] == "1 of 2")
+    store.remove(listing.entries("ddp")[-1])
+    found = ranks("groups", "ddp", "reversed")
+    assert [each["ddp"]["traces"] for each in found] == [0, 1]
+    assert all(each["groups"]["eager_calls"] == 0 for each in found)
+
+
+def test_a_neighbour_that_died_holding_the_locks(ranks):
+    dying = f"""
+import os, runpy, sys, torch.distributed as dist
+from magi_compiler.frontend.pieces import PieceSet
+PieceSet.start = lambda *_: os.kill(os.getpid(), 9)
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+runpy.run_path({str(Path(__file__).with_name("ranks.py"))!r})["ddp"]()
+"""
+    assert subprocess.run([sys.executable, "-c", dying]).returncode == -9
+    assert sum(found["ddp"]["piece_compiles"] for found in ranks("ddp")) > 0
