@@ -96,6 +96,8 @@ def tensor_parallel():
     for block in (*model, *eager):
         parallelize_module(block, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
     train_alike(magi_compile(model, model_tag="tp"), eager, same_data=True)
+    with torch.no_grad():
+        torch.testing.assert_close(model(x := torch.ones(3, 8)), eager(x))
     return model
 
 

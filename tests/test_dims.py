@@ -122,3 +122,20 @@ def test_a_near_miss_among_keyword_arguments_warns():
     fn = magi_compile(lambda input_ids, **kwargs: input_ids + 1, dynamic_arg_dims={"input_idz": 0})
     with pytest.warns(MagiWarning, match="Did you mean 'input_ids'"):
         fn(torch.ones(2))
+
+
+class Store:
+    def __init__(self, max_len):
+        self.max_len, self.values = max_len, torch.randn(3, max_len)
+
+
+def test_masks_positions_and_lengths_vary_with_a_named_dim():
+    def function(tokens, positions, store, scale):
+        return (tokens * scale + positions).sum() + store.values.sum(0) / store.max_len
+
+    compiled = magi_compile(function, dynamic_arg_dims={"tokens": 0})
+    for size, max_len in ((4, 9), (6, 11), (5, 20)):
+        arguments = (torch.randn(size), torch.arange(size), Store(max_len), torch.ones(1))
+        torch.testing.assert_close(compiled(*arguments), function(*arguments))
+    assert explain(compiled).traces == 1
+    assert explain(compiled).variants[0].dynamic_dims == {"tokens": [0], "positions": [0], "store.values": [1]}

@@ -9,7 +9,7 @@ import random
 import traceback
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -186,6 +186,13 @@ def marked(dims: Iterable[tuple[torch.Tensor, int, bool]]) -> Iterator[None]:
             vars(tensor).update({name: set(value) for name, value in before.items() if isinstance(value, set)})
             (torch._dynamo.maybe_mark_dynamic if is_dynamic else torch._dynamo.mark_static)(tensor, dim)
         yield
+
+
+def dynamic_attributes(names: Iterable[str]) -> AbstractContextManager[None]:
+    """Int attributes of these names start dynamic, unless they are a module's."""
+    patterns = [rf"L\['(?!self')(?!.*_modules).*\.{name}$" for name in sorted(names)]
+    settings: Any = torch.compiler.config
+    return settings.patch(dynamic_sources=",".join(filter(None, [settings.dynamic_sources, *patterns])))  # type: ignore[no-any-return]
 
 
 def _restore_marks(tensor: torch.Tensor, before: dict[str, Any]) -> None:

@@ -12,6 +12,8 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._sympy.printers import PythonPrinter
 
+from magi_compiler._torch import distributed
+
 FLOAT_TENSOR = object()  # the example for a Python float that a piece takes as a 0-d float64 tensor
 _UNKNOWN_SIZE = 1024  # what plans take a data-dependent size to be
 
@@ -58,10 +60,17 @@ def is_plain_tensor(example: Any) -> bool:
     return type(example) is FakeTensor and example.layout is torch.strided and not example.is_nested
 
 
+def real_object(example: Any) -> Any:
+    """The group or mesh that an example stands for, if any."""
+    found = getattr(example, "real_obj", None) if type(example).__name__ == "FakeScriptObject" else example
+    return found if distributed.is_group_or_mesh(found) else None
+
+
 def can_be_input(example: Any) -> bool:
     if isinstance(example, torch.Tensor) and is_traceable_wrapper_subclass(example) and not example.is_nested:
-        return all(isinstance(inner, torch.Tensor) and can_be_input(inner) for inner in _inner(example).values())
-    return example is FLOAT_TENSOR or type(example) in (int, torch.SymInt) or is_plain_tensor(example)
+        return all(map(can_be_input, _inner(example).values()))
+    is_number = example is FLOAT_TENSOR or type(example) in (int, torch.SymInt)
+    return is_number or is_plain_tensor(example) or real_object(example) is not None
 
 
 def fake_mode_of(examples: Sequence[Any]) -> Any:
@@ -141,14 +150,14 @@ def describe_inputs(examples: Sequence[Any], symbols: Sequence[torch.SymInt]) ->
         if not can_be_input(example) or example is FLOAT_TENSOR:
             return type(example).__name__
         if not isinstance(example, torch.Tensor):
-            return extent(example)
+            return distributed.describe(real_object(example)) or extent(example)
         text = (
             f"{example.dtype} {example.device} {list(map(extent, example.shape))} {list(map(extent, example.stride()))}"
         )
         text += f" grad={example.requires_grad} conj={example.is_conj()} neg={example.is_neg()}"
         if inner := _inner(example):
-            context = example.__tensor_flatten__()[1]  # type: ignore[attr-defined]
-            text += f" {type(example)} {context!r} { ({name: describe(each) for name, each in inner.items()}) }"
+            context = distributed.describe(getattr(example, "_spec", None)) or repr(example.__tensor_flatten__()[1])  # type: ignore[attr-defined]
+            text += f" {type(example)} {context} { ({name: describe(each) for name, each in inner.items()}) }"
         return text
 
     kinds = [str(_bounds(symbol)) if _hint(symbol) is None else f"size={_is_size(symbol)}" for symbol in symbols]
@@ -197,7 +206,7 @@ class Examples:
         if example is FLOAT_TENSOR:
             return torch.empty((), dtype=torch.float64, device="cpu")
         if not isinstance(example, torch.Tensor):
-            return self._extent(example)
+            return self._extent(example) if real_object(example) is None else real_object(example)
         sizes, strides = [tuple(map(self._extent, extents)) for extents in (example.shape, example.stride())]
         if inner := _inner(example):
             subclass: Any = example

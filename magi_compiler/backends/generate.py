@@ -157,6 +157,7 @@ class _Job:
     def run(self) -> Pending:
         tensors = [example for example in self.piece.examples if isinstance(example, torch.Tensor)]
         is_simple = all(shapes.is_plain_tensor(tensor) and tensor.device.type == "cpu" for tensor in tensors)
+        is_simple = is_simple and all(shapes.real_object(each) is None for each in self.piece.examples)
         artifact = self._as_wrapper() if is_simple and not (self.piece.needs_grad and torch.is_grad_enabled()) else None
         artifact = artifact or self._as_bundle()
         builds = toolchain.build(self.command, list(self.kernels.values())) if self.command else []

@@ -11,7 +11,7 @@ from magi_compiler._torch.dynamo import Capture
 from magi_compiler.cache.keys import Ingredients
 from magi_compiler.dims import Mark
 from magi_compiler.errors import CaptureError, MagiError, warn
-from magi_compiler.frontend import offloading
+from magi_compiler.frontend import companions, offloading
 from magi_compiler.frontend.build import Build
 from magi_compiler.frontend.entry import store_entry
 from magi_compiler.frontend.job import Job
@@ -89,10 +89,13 @@ def _make_program(call: Call, job: Job) -> tuple[Program, list[str]]:
 
 def _capture(call: Call, job: Job) -> Capture:
     sizes = job.config.compile_sizes
-    dims = [(mark.tensor, mark.dim, mark.tensor.shape[mark.dim] not in sizes) for mark in call.marks]
+    guessed = companions.guess(call.marks, call.roots[1:])
+    varying = [*((mark.tensor, mark.dim) for mark in call.marks), *guessed.dims]
+    dims = [(tensor, dim, tensor.shape[dim] not in sizes) for tensor, dim in varying]
     histories = [program.history for program in job.shelf.known_programs(call.ingredients)]
     try:
-        capture = dynamo.capture(call.signature.entry, call.roots, dims, histories, Scope, guards.is_plain_path)
+        with dynamo.dynamic_attributes(guessed.lengths):
+            capture = dynamo.capture(call.signature.entry, call.roots, dims, histories, Scope, guards.is_plain_path)
     except MagiError:
         raise
     except Exception as error:

@@ -15,6 +15,7 @@ from magi_compiler._torch.dynamo import Capture
 from magi_compiler._torch.guards import Guard, Untranslatable
 from magi_compiler.frontend.places import Place, Places, Stages
 from magi_compiler.frontend.traced_code import guard_traced_code
+from magi_compiler.naming.contents import contents
 from magi_compiler.naming.digests import is_versioned_module
 from magi_compiler.naming.literals import try_source
 from magi_compiler.runtime import tensors
@@ -168,7 +169,16 @@ class Translation:
         ):
             self.places.pin(place)
         else:
-            raise Untranslatable(f"a {type(value).__qualname__} is not a plain value")
+            self._contents(place)
+
+    def _contents(self, place: Place, guard: Guard | None = None) -> None:
+        if (text := contents(place.value)) is None:
+            raise Untranslatable(f"a {type(place.value).__qualname__} is not a plain value")
+        self.places.type_of(place)
+        place.check("contents", text)
+
+    def _subclass_metadata(self, place: Place, guard: Guard) -> None:
+        self._contents(self.places.load(place, "subclass_metadata"))
 
     def _length(self, place: Place, guard: Guard | None = None) -> None:
         if not isinstance(place.value, dict):
@@ -323,6 +333,10 @@ _RULES: dict[str, Callable[[Translation, Place, Guard], None]] = {
     "TYPE_MATCH": Translation._type,
     "CLOSURE_MATCH": Translation._function,
     "TENSOR_MATCH": Translation._tensor,
+    "TENSOR_SUBCLASS_METADATA_MATCH": Translation._subclass_metadata,
+    **dict.fromkeys(
+        ("DTENSOR_SPEC_MATCH", "FAKE_SCRIPT_TYPE_MATCH", "OPAQUE_OBJ_GUARD_FN_MATCH"), Translation._contents
+    ),
     "HASATTR": Translation._has_attr,
     "NOT_PRESENT_IN_GENERIC_DICT": Translation._absent_from_dict,
     **dict.fromkeys(("CONSTANT_MATCH", "EQUALS_MATCH", "BOOL_MATCH", "NONE_MATCH"), Translation._constant),

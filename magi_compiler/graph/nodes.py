@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from magi_compiler._torch import library
+from magi_compiler._torch import library, triton
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 SCALARS = (*SYMBOLIC, int, float)
@@ -99,7 +99,9 @@ def written_by(node: Node) -> list[Node]:
         return []
     written: list[Any] = [node.kwargs.get("out")]
     name = name_of(node)
-    if (schema := library.schema_of(node.target)) is not None:
+    if name == triton.LAUNCH:  # only Triton's compiler can tell which
+        written += [each for each in node.all_input_nodes if is_tensor(each)]
+    elif (schema := library.schema_of(node.target)) is not None:
         given = {**dict(zip((argument.name for argument in schema.arguments), node.args, strict=False)), **node.kwargs}
         written += [given.get(each.name) for each in schema.arguments if each.alias_info and each.alias_info.is_write]
     elif name in _IN_PLACE_OPERATORS or (

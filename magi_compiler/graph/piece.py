@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from magi_compiler._torch import shapes, state
-from magi_compiler.graph.nodes import value_of
+from magi_compiler._torch import distributed, shapes, state
+from magi_compiler.graph.nodes import op_name, value_of
 from magi_compiler.graph.printer import Constant, print_graph
 from magi_compiler.naming.digests import digest
 from magi_compiler.naming.references import Script, dependency_of, reference_to
@@ -107,9 +107,14 @@ class Piece:
         digests = [dependencies[name] for name in sorted(self.dependencies())]
         return digest(
             self.printed[0],
-            repr((names, digests, ambient, flags)),
+            repr((names, digests, ambient, flags, self._groups())),
             *shapes.describe_inputs(self.examples, self.symbols),
         )
+
+    def _groups(self) -> list[str]:
+        """The members of the groups that its collectives name."""
+        calls = [node for node in self.graph.nodes if "c10d" in (op_name(node) or "")]
+        return [distributed.describe_named_group(each) for node in calls for each in node.args if isinstance(each, str)]
 
     def bare_module(self, rewrite: Callable[[Graph], Any] | None = None) -> GraphModule:
         """A new copy without the trace's fake values, which torch's compilers would mix with their own."""

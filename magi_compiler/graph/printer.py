@@ -7,6 +7,8 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
+from magi_compiler._torch import triton
+from magi_compiler.graph import launches, nodes
 from magi_compiler.naming.literals import try_source
 
 
@@ -92,7 +94,8 @@ class _Printer:
             return "{}[{}]".format(*arguments)
         target = node.target.value if isinstance(node.target, Constant) else node.target
         callee = f"{arguments.pop(0)}.{target}" if node.op == "call_method" else self._object(target)
-        arguments += [f"{name}={self._argument(each)}" for name, each in node.kwargs.items()]
+        keywords = launches.portable(dict(node.kwargs)) if nodes.name_of(node) == triton.LAUNCH else node.kwargs
+        arguments += [f"{name}={self._argument(each)}" for name, each in keywords.items()]
         return f"{callee}({', '.join(arguments)})"
 
     def _argument(self, value: Any) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from magi_compiler._torch import library
+from magi_compiler._torch import library, triton
 from magi_compiler.naming.literals import try_source
 
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
@@ -120,6 +120,8 @@ class _Walk:
     def _contents(self, value: Any) -> list[Any]:
         if library.is_op_definition(value):
             return library.traced_parts(library.qualified_name(value))
+        if triton.is_kernel(value):
+            return triton.parts_of(value)
         if isinstance(value, types.ModuleType):
             return [value.__name__]
         if isinstance(value, enum.Enum):

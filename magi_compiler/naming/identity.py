@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from magi_compiler._torch import library
+from magi_compiler._torch import distributed, library, triton
 from magi_compiler.naming.digests import behaviour, code_digest, digest, is_versioned_file, is_versioned_module
 from magi_compiler.naming.literals import try_source
 
@@ -43,7 +43,9 @@ def describe(value: Any) -> str | None:
         return f"{_class_name(type(value))}.{value.name} #{behaviour(value, type(value))[:16]}"
     if library.is_op(value) or library.is_op_definition(value):
         return f"op {value}"
-    return try_source(value) or _describe_instance(value)
+    if triton.is_kernel(value):
+        return f"Triton kernel {triton.function_of(value).__name__} #{behaviour(value)[:16]}"
+    return try_source(value) or distributed.describe(value) or _describe_instance(value)
 
 
 def _class_name(kind: type) -> str:

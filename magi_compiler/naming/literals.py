@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from magi_compiler._torch import distributed
+
 _ATOMS = (type(None), bool, int, str, bytes, type(...), range)
 _TORCH_SINGLETONS = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
 NAMESPACE: dict[str, Any] = {"torch": torch}
@@ -37,6 +39,8 @@ def to_source(value: Any) -> str:
         return f"{kind.__name__}([{', '.join(sorted(map(to_source, value)))}])"
     if kind is dict:
         return "{" + ", ".join(f"{to_source(key)}: {to_source(item)}" for key, item in value.items()) + "}"
+    if (source := distributed.placement_source(value)) is not None:
+        return source
     raise NotLiteral(kind.__qualname__)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from magi_compiler._torch import library
+from magi_compiler._torch import library, triton
 from magi_compiler.naming import literals
 from magi_compiler.naming.digests import behaviour, is_versioned_module
 
@@ -41,10 +41,10 @@ def reference_to(value: Any) -> Reference | None:
             f"builtins:{qualname}",
             *library.places_of_builtin(name),
         ]
-    return next((["name", path] for path in candidates if _find(path) is value), None)
+    return next((["name", path] for path in candidates if find_name(path) is value), None)
 
 
-def _find(path: str) -> Any:
+def find_name(path: str) -> Any:
     try:
         return resolve_name(path)
     except (ImportError, AttributeError):
@@ -59,6 +59,10 @@ def resolve_name(path: str) -> Any:
     return value
 
 
+def triton_kernel_index(path: str) -> int:
+    return triton.index_of_kernel(resolve_name(path))
+
+
 def resolve(reference: Reference, live: list[Any]) -> Any:
     kind, payload = reference
     if kind == "live":
@@ -70,13 +74,14 @@ def resolve(reference: Reference, live: list[Any]) -> Any:
 
 def op_called_by(reference: Reference) -> str | None:
     """The op whose kernel a `Made` calls."""
-    return str(literals.from_source(reference[1][1])[0]) if reference[0] == "made" else None
+    subject = literals.from_source(reference[1][1])[0] if reference[0] == "made" else None
+    return subject if isinstance(subject, str) and "::" in subject else None
 
 
 def dependency_of(value: Any) -> str | None:
     """The name of a graph's callee whose meaning is set outside torch, and so may change between processes."""
     if isinstance(value, Made):
-        return str(value.arguments[0])  # the glue makes only callers of ops
+        return value.arguments[0] if isinstance(value.arguments[0], str) else None  # an op, or a Triton kernel
     if library.is_op(value):
         return None if library.is_builtin_op(value) else library.qualified_name(value)
     reference = reference_to(value) if callable(value) else None
@@ -90,7 +95,7 @@ class Dependencies(dict[str, str]):
 
     def __missing__(self, name: str) -> str:
         if "::" not in name:
-            self[name] = behaviour(_find(name))
+            self[name] = behaviour(find_name(name))
         else:
             self[name] = behaviour(*library.traced_parts(name)) if library.op_exists(name) else "not registered"
         return self[name]

@@ -28,7 +28,8 @@ def render(report: "Report") -> str:
         *(f"note: {note}" for note in report.notes),
     ]
     for number, variant in list(enumerate(report.variants, 1))[-_MOST:]:
-        inputs = "; ".join(f"{name} {shape}" for name, shape in list(variant.inputs.items())[:_MOST])
+        inputs = "; ".join(f"{name} {shape}" for name, shape in list(variant.inputs.items())[:4])
+        inputs += "; ..." * (len(variant.inputs) > 4)
         lines += [f"variant {number} ({variant.mode}): {inputs}", *(f"  {line}" for line in _variant(variant))]
     if kernels := collections.Counter(report.kernels.values()):
         lines.append(f"matrix kernels: {', '.join(f'{name} for {count}' for name, count in kernels.most_common())}")

@@ -6,6 +6,7 @@ It yields instructions that check the same by identity, which is what later call
 """
 
 import collections
+import copy
 import enum
 import functools
 import importlib
@@ -20,8 +21,9 @@ from typing import Any
 
 import torch
 
-from magi_compiler._torch import library, state
+from magi_compiler._torch import distributed, library, state
 from magi_compiler.naming import literals
+from magi_compiler.naming.contents import contents
 from magi_compiler.naming.identity import describe, describe_scope, own_bases
 from magi_compiler.runtime import loads, tensors
 from magi_compiler.runtime.instructions import ABSENCE, Instruction, Op, compiled
@@ -206,6 +208,16 @@ class _Binder:
             self.emit(Op.IS, register, value)
         else:  # the live value, where it is immutable, passes on identity alone
             self.emit(Op.SAME_VALUE, register, value if type(value) in (int, float, str) else expected)
+
+    def check_contents(self, register: int, value: Any, expected: str) -> None:
+        if (found := contents(value)) != expected:
+            raise self.changed(register, expected, found or show(value))
+        if distributed.describe(value) is None:
+            twin = copy.deepcopy(value)
+            self.emit_call(lambda found: found == twin or contents(found) == expected, register)
+        else:  # these never change, and a guard must not keep a group alive
+            bound = weakref.ref(value)
+            self.emit_call(lambda found: found is bound() or contents(found) == expected, register)
 
     def check_not_none(self, register: int, value: Any, operand: None) -> None:
         if value is None:

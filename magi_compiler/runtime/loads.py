@@ -40,6 +40,7 @@ _HELPERS: dict[str, Callable[[Any, Any], Any]] = {
     "dataclass_fields": lambda _, instance: dataclasses.fields(instance),
     "float_tensor": lambda _, number: float_as_tensor(number),
     "from_numpy": _from_numpy,
+    "subclass_metadata": lambda _, tensor: tensor.__tensor_flatten__()[1],
     "int": lambda _, number: int(number),
 }
 KINDS = {"module", "attr", "item", "dict_item", "type", *_HELPERS}
@@ -74,6 +75,7 @@ _SPELLINGS = {
     "value_at": "list({base}.values())[{operand}]",
     "type": "type({base})",
     "call": "{base}()",
+    "subclass_metadata": "the metadata of {base}",
 }
 _PLUMBING = re.compile(r"\.(?:__dict__|__globals__|_modules|_parameters|_buffers)\['(\w+)'\]")
 

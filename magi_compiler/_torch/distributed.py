@@ -1,0 +1,59 @@
+"""Process groups, meshes and tensor placements. Nothing here imports torch.distributed's heavier parts."""
+
+import sys
+from typing import Any
+
+import torch
+
+
+def _is(value: Any, module: str, name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(f"torch.distributed{module}"), name, ()))
+
+
+def is_group_or_mesh(value: Any) -> bool:
+    return _is(value, "", "ProcessGroup") or _is(value, ".device_mesh", "DeviceMesh")
+
+
+def is_placement(value: Any) -> bool:
+    return _is(value, ".tensor.placement_types", "Placement")
+
+
+def placement_source(value: Any) -> str | None:
+    """An expression for one of torch's own plain placements."""
+    kind, home = type(value), sys.modules.get("torch.distributed.tensor.placement_types")
+    fields = {"Replicate": (), "Shard": ("dim",), "Partial": ("reduce_op",)}.get(kind.__name__)
+    if fields is None or kind is not getattr(home, kind.__name__, None):
+        return None
+    arguments = ", ".join(repr(getattr(value, name)) for name in fields)
+    return f"__import__('torch.distributed.tensor', fromlist='_').{kind.__name__}({arguments})"
+
+
+def describe_group(group: Any) -> str:
+    """A group's name is only a count of the groups made before it, so its members are what tells it from another."""
+    try:
+        ranks = torch.distributed.get_process_group_ranks(group)
+    except (KeyError, ValueError, RuntimeError):
+        return "a process group that is gone"
+    return f"process group {group.group_name!r} of ranks {ranks} on {torch.distributed.get_backend(group)}"
+
+
+def describe_named_group(name: str) -> str:
+    try:
+        return describe_group(torch._C._distributed_c10d._resolve_process_group(name))  # type: ignore[arg-type]
+    except RuntimeError:
+        return "no group"
+
+
+def describe(value: Any) -> str | None:
+    """All that traced code can learn of a group, a mesh or a DTensor's layout. None for anything else."""
+    if _is(value, "", "ProcessGroup"):
+        return describe_group(value)
+    if _is(value, ".device_mesh", "DeviceMesh"):
+        with torch._subclasses.fake_tensor.unset_fake_temporarily():
+            ranks = value.mesh.tolist()
+        groups = ", ".join(map(describe_named_group, getattr(value, "_dim_group_names", ())))
+        return f"{value.device_type} mesh {ranks} named {value.mesh_dim_names}, at {value.get_coordinate()}: {groups}"
+    if _is(value, ".tensor._dtensor_spec", "DTensorSpec"):
+        dtype, mesh = value.tensor_meta and value.tensor_meta.dtype, getattr(value.mesh, "real_obj", value.mesh)
+        return f"{dtype} as {value.placements} in order {getattr(value, 'shard_order', None)} on {describe(mesh)}"
+    return None

@@ -1,0 +1,25 @@
+"""Naming a Triton launch so that it means the same in another process."""
+
+from typing import Any
+
+from magi_compiler._torch import triton
+from magi_compiler.naming.literals import try_source
+from magi_compiler.naming.references import Made, find_name, triton_kernel_index
+
+
+class _Local(int):
+    """An index that has no name. It prints as an object, which ties the code to this process."""
+
+
+def portable(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A launch's keyword arguments, with its two table indices replaced by what finds them again."""
+    kernel, constants = triton.kernel_at(arguments["kernel_idx"]), triton.constants_at(arguments["constant_args_idx"])
+    function = triton.function_of(kernel)
+    path = f"{function.__module__}:{function.__qualname__}"
+    found = {name: _Local(arguments[name]) for name in ("kernel_idx", "constant_args_idx")}
+    named: dict[str, Any] = {}
+    if find_name(path) is kernel:
+        named["kernel_idx"] = Made(triton_kernel_index, (path,))
+    if try_source(constants) is not None:
+        named["constant_args_idx"] = Made(triton.index_of_constants, (constants,))
+    return {**arguments, **found, **named}
