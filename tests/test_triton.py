@@ -49,6 +49,8 @@ DIRECT = """
         tl.store(out + at, tl.load(x + at, at < size) * 2, at < size)
 
     if DEVICE == "cpu":  # Dynamo does not trace an interpreted kernel, so only the launch is interpreted
+        import torch.utils._triton
+        torch.utils._triton.has_triton = lambda: True
         from triton.runtime.interpreter import InterpretedFunction
         triton.JITFunction.run = lambda self, *args, **kwargs: InterpretedFunction(self.fn).run(*args, **kwargs)
         triton.JITFunction.__call__ = lambda self, *args: self.fn(*args)
@@ -81,4 +83,5 @@ def test_a_kernel_called_directly_is_traced_and_editing_it_is_a_miss(project, de
     assert is_hit(project.run(**variables))
     project.write("main.py", DIRECT.format(amount=2))
     edited = project.run(**variables)
-    assert (edited["traces"], edited["piece_compiles"]) == (1, 1) and "Triton kernel add" in edited["reasons"][0]
+    assert (edited["traces"], edited["piece_compiles"]) == (1, 1), edited["reasons"]
+    assert "Triton kernel add" in edited["reasons"][0]

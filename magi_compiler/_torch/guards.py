@@ -38,6 +38,11 @@ def guards_of(capture: Capture) -> Iterator[Guard]:
         kind = guard.create_fn_name()
         if "invert" in options:  # before torch 2.13, one kind served both senses
             kind = kind.replace("_CONTAINS", "_NOT_CONTAINS") if options["invert"] else kind
+        if kind == "HASATTR" and "attr" not in options:  # before torch 2.13, its source was the attribute itself
+            member = guard.originating_source
+            member = member.base if isinstance(member, sources.NNModuleSource) else member
+            yield Guard(kind, member.base, {"attr": getattr(member, "member", "__code__")})
+            continue
         is_by_identity = kind == "TENSOR_MATCH" and torch._dynamo.guards.match_on_id_for_tensor(guard)
         yield Guard("ID_MATCH" if is_by_identity else kind, guard.originating_source, options)
 

@@ -18,6 +18,7 @@ from torch._dynamo.symbolic_convert import (
 from torch._dynamo.variables import ConstDictVariable, PythonModuleVariable, UserFunctionVariable, dicts
 from torch._dynamo.variables.builder import VariableBuilder
 
+from magi_compiler._torch import versions
 from magi_compiler._torch.patches import replaced
 
 
@@ -85,7 +86,9 @@ def _guard_missing_key(original: Any, mapping: Any, frame: Any, key: Any) -> Any
 
 
 def _guard_presence(owner: Any, name: str) -> None:
-    if owner.source is not None:
+    if owner.source is not None and versions.release() < (2, 13):
+        install_guard(source.AttrSource(owner.source, name).make_guard(GuardBuilder.HASATTR))
+    elif owner.source is not None:
         install_guard(owner.source.make_guard(functools.partial(GuardBuilder.HASATTR, attr=name)))
 
 

@@ -113,7 +113,8 @@ class _Walk:
             if name in scope:
                 value = scope[name]
                 yield value
-                is_module = isinstance(value, types.ModuleType)
+                # Triton's version is part of a GPU's description.
+                is_module = isinstance(value, types.ModuleType) and value.__name__.partition(".")[0] != "triton"
                 if is_module and not is_versioned_module(value.__name__) and id(vars(value)) not in entered:
                     yield from self._named(vars(value), names, entered)
 

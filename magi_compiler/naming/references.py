@@ -28,7 +28,9 @@ def reference_to(value: Any) -> Reference | None:
     if (source := literals.try_source(value)) is not None:
         return ["literal", source]
     if library.is_op(value):
-        return ["name", f"torch:ops.{library.op_path(value)}"]
+        # A higher-order op stands under torch.ops only once its module has been imported.
+        at_home = f"{type(value).__module__}:{library.op_path(value).rpartition('.')[2]}"
+        return ["name", at_home if find_name(at_home) is value else f"torch:ops.{library.op_path(value)}"]
     if isinstance(value, types.ModuleType):
         candidates = [f"{value.__name__}:"]
     else:

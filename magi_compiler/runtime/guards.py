@@ -87,6 +87,7 @@ class _Binder:
         self.tensors: dict[int, list[Any]] = {}
         self.not_imported: list[str] = []
         self.position = 0
+        self.resized: Mismatch | None = None
 
     def run(self) -> None:
         if len(self.values) != len(self.program.roots):
@@ -277,11 +278,16 @@ class _Binder:
     def check_tensor(self, register: int, value: Any, expected: list[Any]) -> None:
         if difference := tensors.difference(expected, value):
             suffix, old, new = difference
-            raise self.changed(register, old, new, "{}" + suffix)
+            mismatch = self.changed(register, old, new, "{}" + suffix)
+            if suffix != ".shape":
+                raise mismatch
+            self.resized = self.resized or mismatch  # a program that differs in sizes alone is the nearest
         self.tensors[register] = expected
 
     def check_tensors(self, register: int, value: Any, operand: None) -> None:
         """All the tensors so far are distinct objects. One native call then checks that and each one's description."""
+        if self.resized is not None:
+            raise Mismatch(self.position, self.resized.reason)
         first: dict[int, int] = {}
         for each in self.tensors:
             if (other := first.setdefault(id(self.values[each]), each)) != each:
