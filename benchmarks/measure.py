@@ -63,7 +63,9 @@ def steady(workload_name: str, *systems: str) -> dict[str, Any]:
             calls[system] = functools.partial(model, **workload.inputs)
             errors[system] = _checked_error(workload_name, system, workload.run(model))
     medians = interleaved_medians(calls, seconds=12)
-    found = {system: {"steady_ms": seconds * 1e3, "error": errors[system]} for system, seconds in medians.items()}
+    found = {
+        system: {"steady_ms": seconds * 1e3, "steady": {"error": errors[system]}} for system, seconds in medians.items()
+    }
     if (seconds := limit(load(workload_name))) > 0:
         found["limit"] = {"steady_ms": seconds * 1e3}
     return found

@@ -4,12 +4,11 @@ Each figure is the difference between chains of two lengths, on four numbers, di
 """
 
 import functools
-import os
-import tempfile
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from common import private_caches
 
 from magi_compiler import magi_compile, magi_register_custom_op
 from magi_compiler.demo.run import interleaved_medians
@@ -54,8 +53,7 @@ CHAINS: dict[str, Callable[[int], Any]] = {
 }
 
 if __name__ == "__main__":
-    with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
-        os.environ.update(MAGI_COMPILE_CACHE_ROOT_DIR=folder, TORCHINDUCTOR_CACHE_DIR=folder)
+    with torch.no_grad(), private_caches():
         x = torch.ones(4)
         calls = {f"{name} {n}": functools.partial(make(n), x) for name, make in CHAINS.items() for n in (SHORT, LONG)}
         for name, call in calls.items():

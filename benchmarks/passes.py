@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from systems import load
 
-from magi_compiler import CompileConfig, PassConfig
+from magi_compiler import CompileConfig
 from magi_compiler.demo.run import interleaved_medians, relative_error
+from magi_compiler.graph.passes import PASSES
 
 
 def call_without(name: str, switch: str | None, cache: str) -> Any:
@@ -28,9 +29,9 @@ def call_without(name: str, switch: str | None, cache: str) -> Any:
 if __name__ == "__main__":
     for workload_name in sys.argv[1:]:
         with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
-            calls = {switch: call_without(workload_name, switch, folder) for switch in (None, *PassConfig.model_fields)}
+            calls = {switch: call_without(workload_name, switch, folder) for switch in (None, *PASSES)}
             seconds = interleaved_medians(calls, seconds=8)
         print(
             workload_name,
-            ", ".join(f"{switch} {seconds[switch] / seconds[None]:.2f}x" for switch in PassConfig.model_fields),
+            ", ".join(f"{switch} {seconds[switch] / seconds[None]:.2f}x" for switch in PASSES),
         )

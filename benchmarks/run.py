@@ -7,29 +7,23 @@ the systems take turns in one more process. Every output is checked against eage
 import argparse
 import json
 import os
-import platform
 import shutil
 import subprocess
 import sys
 import tempfile
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from common import cache_variables, table, write_json
+
 WORKLOADS = ["dit", "smol", "minilm", "vit", "thin", "tiny"]
 SYSTEMS = ["eager", "compile", "compile-blocks", "compile-frozen", "onnxruntime", "magi", "magi-frozen"]
-COLUMNS = {"cold_s": "cold s", "warm_s": "warm s", "steady_ms": "steady ms", "cold_mb": "cold MB", "warm_mb": "warm MB"}
+GPU_SYSTEMS = ["compile-graphs", "magi-graphs"]
 
 
 def measure(folder: Path, *arguments: str) -> dict[str, Any]:
     folder.mkdir(exist_ok=True)
-    places = {
-        "TMPDIR": "",
-        "TORCHINDUCTOR_CACHE_DIR": "inductor",
-        "TRITON_CACHE_DIR": "triton",
-        "MAGI_COMPILE_CACHE_ROOT_DIR": "magi",
-    }
-    environment = {**os.environ, **{name: str(folder / place) for name, place in places.items()}}
+    environment = {**os.environ, **cache_variables(folder), "TMPDIR": str(folder)}
     command = [sys.executable, str(Path(__file__).with_name("measure.py")), *arguments]
     child = subprocess.run(command, env=environment, capture_output=True, text=True)
     if child.returncode != 0:
@@ -59,33 +53,20 @@ def benchmark(workload: str, systems: list[str], parts: list[str]) -> dict[str, 
     return {system: row for system, row in rows.items() if row}
 
 
-def table(results: dict[str, dict[str, dict[str, Any]]]) -> str:
-    def cell(value: float | None) -> str:
-        return "" if value is None else f"{value:.0f}" if value >= 100 else f"{value:.3g}"
-
-    lines = [["workload", "system", *COLUMNS.values()]]
-    for workload, rows in results.items():
-        lines += [[workload, system, *(cell(row.get(column)) for column in COLUMNS)] for system, row in rows.items()]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
-    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     known = [name + suffix for suffix in ("", ":bfloat16") for name in (*WORKLOADS, "dit240")]
     parser.add_argument(
         "--workloads", nargs="+", default=WORKLOADS, choices=known, metavar="NAME", help=" ".join(known)
     )
-    parser.add_argument("--systems", nargs="+", default=SYSTEMS, choices=SYSTEMS)
+    parser.add_argument("--systems", nargs="+", default=SYSTEMS, choices=[*SYSTEMS, *GPU_SYSTEMS])
     parser.add_argument("--parts", nargs="+", default=["start", "steady"], choices=["start", "steady"])
     parser.add_argument("--json", type=Path, default=Path("benchmark.json"), help="where to write the results")
     arguments = parser.parse_args()
-    setting = {"torch": version("torch"), "python": platform.python_version(), "cores": os.cpu_count()}
     results = {}
     for workload in arguments.workloads:
         results[workload] = benchmark(workload, arguments.systems, arguments.parts)
-        arguments.json.write_text(json.dumps({**setting, "results": results}, indent=1))
+        write_json(results, arguments.json)
     print(table(results))
     print(f"\nThe same as JSON: {arguments.json}")
 

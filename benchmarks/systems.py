@@ -49,9 +49,9 @@ def _attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tenso
     return dit.attention(q, k, v).contiguous()
 
 
-def torch_compile(workload: Workload) -> Any:
+def torch_compile(workload: Workload, mode: str | None = None) -> Any:
     _prepare_for_torch(workload)
-    return torch.compile(workload.model, fullgraph=True)
+    return torch.compile(workload.model, fullgraph=True, mode=mode)
 
 
 def torch_compile_blocks(workload: Workload) -> Any:
@@ -68,7 +68,8 @@ def torch_compile_blocks(workload: Workload) -> Any:
 def torch_compile_frozen(workload: Workload) -> Any:
     from torch._inductor import config
 
-    compiled = torch_compile(workload)
+    _prepare_for_torch(workload)
+    compiled = torch.compile(workload.model, fullgraph=True, options={"freezing": True})  # a backend of its own
     with config.patch(freezing=True):
         workload.run(compiled)
     return compiled
@@ -76,6 +77,10 @@ def torch_compile_frozen(workload: Workload) -> Any:
 
 def magi_frozen(workload: Workload) -> Any:
     return workload.magi_compile(config_patch=lambda config: setattr(config, "frozen_weights", True))
+
+
+def magi_with_graphs(workload: Workload) -> Any:
+    return workload.magi_compile(config_patch=lambda config: setattr(config, "cudagraph_mode", "FULL"))
 
 
 class _MainOutput(torch.nn.Module):
@@ -117,4 +122,6 @@ SYSTEMS: dict[str, Callable[[Workload], Any]] = {
     "onnxruntime": onnx_runtime,
     "magi": Workload.magi_compile,
     "magi-frozen": magi_frozen,
+    "compile-graphs": lambda workload: torch_compile(workload, "reduce-overhead") if DEVICE == "cuda" else None,
+    "magi-graphs": lambda workload: magi_with_graphs(workload) if DEVICE == "cuda" else None,
 }

@@ -1,11 +1,12 @@
 import os
+import sys
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # test processes run side by side, and must not spin
 
 import pytest
 import torch
 from simulator import Simulator
-from support import Project
+from support import Project, copy_of_source, install, run
 
 from magi_compiler import config as config_module
 from magi_compiler import switches
@@ -89,3 +90,11 @@ def gpu(request, monkeypatch):
     simulator = Simulator()
     monkeypatch.setattr(devices, "find", lambda name: simulator)
     return simulator
+
+
+@pytest.fixture(scope="session")
+def installed(tmp_path_factory):
+    """A folder into which a wheel has been installed. The wheel is built from the sdist."""
+    folder = tmp_path_factory.mktemp("installed")
+    run(sys.executable, "-m", "build", "--outdir", folder / "dist", copy_of_source(folder))
+    return install(next((folder / "dist").glob("*.whl")), folder / "site")

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -173,3 +174,22 @@ def torchrun(script, *arguments, **variables):
     done = subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, "\n".join(line for line in done.stderr.splitlines() if "[rank" in line) or done.stderr
     return done.stdout
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def copy_of_source(folder):
+    unwanted = shutil.ignore_patterns(".*", "*.so", "*.egg-info", "__pycache__", "build", "dist")
+    return shutil.copytree(Path(__file__).parent.parent, folder / "source", ignore=unwanted)
+
+
+def install(requirement, site, **variables):
+    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-cache-dir"]
+    run(*pip, "--target", site, requirement, env={**os.environ, **variables})
+    options = {"cwd": site.parent, "env": {**os.environ, "PYTHONPATH": str(site)}}
+    assert run(sys.executable, "-c", "import magi_compiler as m; print(m.__file__)", **options).startswith(str(site))
+    return site

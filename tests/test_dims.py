@@ -137,4 +137,8 @@ def test_masks_positions_and_lengths_vary_with_a_named_dim():
     for size, max_len in ((4, 9), (6, 11), (5, 20)):
         arguments = (torch.randn(size), torch.arange(size), Store(max_len), torch.ones(1))
         torch.testing.assert_close(compiled(*arguments), function(*arguments))
-    assert compiled_only(compiled, traces=1).variants[0].dynamic_dims == {"tokens": [0], "positions": [0], "store.values": [1]}
+    assert compiled_only(compiled, traces=1).variants[0].dynamic_dims == {
+        "tokens": [0],
+        "positions": [0],
+        "store.values": [1],
+    }

@@ -39,7 +39,7 @@ def guards_of(capture: Capture) -> Iterator[Guard]:
         if "invert" in options:  # before torch 2.13, one kind served both senses
             kind = kind.replace("_CONTAINS", "_NOT_CONTAINS") if options["invert"] else kind
         if kind == "HASATTR" and "attr" not in options:  # before torch 2.13, its source was the attribute itself
-            member = guard.originating_source
+            member: Any = guard.originating_source
             member = member.base if isinstance(member, sources.NNModuleSource) else member
             yield Guard(kind, member.base, {"attr": getattr(member, "member", "__code__")})
             continue

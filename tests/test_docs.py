@@ -1,0 +1,87 @@
+"""The docs: their snippets run, their links lead somewhere, and they name every setting and public name."""
+
+import enum
+import re
+import runpy
+import typing
+from pathlib import Path
+
+import pytest
+
+import magi_compiler
+from magi_compiler import CompileConfig, backends
+from magi_compiler.frontend import user_passes
+from magi_compiler.settings import Settings, Unkeyed
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def snippets(page):
+    return re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text())
+
+
+@pytest.mark.filterwarnings("ignore:.*has no effect on cpu tensors")
+@pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=lambda page: page.name)
+def test_a_pages_snippets_run_in_order(page, tmp_path, monkeypatch, inductor):
+    monkeypatch.setattr(backends, "_registered", {})
+    monkeypatch.setattr(user_passes, "_passes", {})
+    monkeypatch.chdir(tmp_path)
+    script = tmp_path / f"{page.stem.replace('-', '_')}_snippets.py"
+    script.write_text("\n".join(snippets(page)))
+    before = magi_compiler.explain().keys()
+    scope = runpy.run_path(str(script), run_name=script.stem)
+    assert scope and any(report.pieces for name, report in magi_compiler.explain().items() if name not in before)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            titles = re.findall(r"(?m)^#+ (.*)", path.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles], anchor
+    assert page.name == "README.md" or f"docs/{page.name}" in (ROOT / "README.md").read_text()
+
+
+def fields(settings, prefix=""):
+    for name, field in type(settings).model_fields.items():
+        if isinstance(value := getattr(settings, name), Settings):
+            yield from fields(value, f"{name}.")
+        else:
+            yield prefix + name, field, value
+
+
+def test_the_configuration_page_matches_the_model(monkeypatch):
+    for name in ("MAGI_COMPILE_BACKEND", "MAGI_COMPILE_CACHE_ROOT_DIR", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    text = (ROOT / "docs" / "configuration.md").read_text()
+    rows = {name: rest for name, *rest in re.findall(r"(?m)^\| `([\w.]+)` \| `(.*?)` \| (yes|no) \| (.*) \|$", text)}
+    model = list(fields(CompileConfig()))
+    assert sorted(rows) == sorted(name for name, _, _ in model)
+    for name, field, value in model:
+        default, is_keyed, meaning = rows[name]
+        if isinstance(value, Path):
+            assert value.name == Path(default).name
+        else:
+            assert default == (
+                value.name
+                if isinstance(value, enum.Enum)
+                else value.human_readable()
+                if hasattr(value, "human_readable")
+                else repr(value).replace("'", '"')
+            ), name
+        assert (is_keyed == "yes") == (Unkeyed not in field.metadata), name
+        is_literal = typing.get_origin(field.annotation) is typing.Literal
+        choices = (
+            [each.name for each in type(value)]
+            if isinstance(value, enum.Enum)
+            else typing.get_args(field.annotation) * is_literal
+        )
+        assert all(choice in default + meaning for choice in choices), name
+
+
+def test_the_api_page_has_every_public_name():
+    text = (ROOT / "docs" / "api.md").read_text()
+    assert [name for name in magi_compiler.__all__ if f"`{name}" not in text] == []

@@ -1,0 +1,42 @@
+"""What users stored with a release must open in every later one. Never change the files under released/."""
+
+import json
+import pickle
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from released_models import make
+from support import close, compiled_only
+
+from magi_compiler import explain
+from magi_compiler.cache.inventory import Inventory
+from magi_compiler.cache.store import Store
+from magi_compiler.cli import main
+
+RELEASES = sorted((Path(__file__).parent / "released").iterdir())
+pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+
+
+def test_pickled_modules(release):
+    modules = pickle.loads((release / "modules.pickle").read_bytes())
+    x = torch.arange(12.0).view(3, 4)
+    for name, fresh in make().items():
+        close(modules[name](x), getattr(fresh, "forward", fresh).original(x))
+        report = compiled_only(modules[name])
+        assert report.tag == name and report.variants[0].dynamic_dims == {"x": [0]}
+        assert report.variants[0].steps[1].why == "it is in skip_ops"
+
+
+def test_a_bundle_imports_and_is_an_explained_miss_elsewhere(release, cache):
+    index = json.loads((release / "index.json").read_text())
+    with zipfile.ZipFile(release / "cache.bundle") as bundle:
+        assert json.loads(bundle.read("index.json")) == index
+    assert main(["cache", "import", str(release / "cache.bundle")]) == 0
+    found = Inventory(Store(cache))
+    assert sorted(found.files) == sorted(index["entries"]) and found.problems() == {} and not found.incomplete()
+    model, x = make()["instance"], torch.ones(3, 4)
+    close(model(x), model.forward.original(x))
+    report = explain(model)
+    assert report.notes == [] and (report.cache_hits == 1 or " -> " in report.reasons[0])
