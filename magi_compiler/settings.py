@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, ValidationError
 
 from magi_compiler.errors import ConfigError, suggest, warn
 
@@ -77,7 +77,7 @@ class Settings(BaseModel):
             if isinstance(value, Settings):
                 found.update({f"{name}.{inner}": item for inner, item in value.keyed_fields().items()})
             elif Unkeyed not in field.metadata:
-                found[name] = value
+                found[name] = int(value) if isinstance(value, ByteSize) else value
         return found
 
 

@@ -91,3 +91,14 @@ def test_a_foreign_variable_only_warns(monkeypatch):
 def test_argv_is_not_read(monkeypatch):
     monkeypatch.setattr("sys.argv", ["train.py", "--max_variants", "3", "--help"])
     assert CompileConfig().max_variants == 32
+
+
+def test_numbers_of_other_types_are_in_the_key():
+    from magi_compiler.frontend.shelf import piece_ingredients
+
+    class Size(int):
+        pass
+
+    budgets = [CompileConfig(recompute_config={"memory_budget_bytes": size}) for size in (1, 2)]
+    options = [CompileConfig(inductor_options={"unroll_reductions_threshold": Size(size)}) for size in (1, 2)]
+    assert len({str(piece_ingredients(config)) for config in budgets + options}) == 4

@@ -463,6 +463,8 @@ APPEARANCES = {
 @pytest.mark.parametrize("case", APPEARANCES)
 @pytest.mark.parametrize("restart", [False, True])
 def test_something_that_was_absent_appears(case, restart, monkeypatch):
+    if case == "vars" and torch.__version__ < "2.13":
+        pytest.skip("a graph break in this torch")
     function, change = APPEARANCES[case]
     fn = magi_compile(function)
     before = fn(X)

@@ -9,7 +9,7 @@ import random
 import traceback
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ from torch._dynamo.variables.builder import GraphArg
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 from torch._guards import CompileContext, compile_context
 
+from magi_compiler._torch import versions
 from magi_compiler._torch.patches import environment, replaced
 from magi_compiler._torch.repairs import repaired
 
@@ -58,7 +59,26 @@ def run_compile(work: Callable[[], Any]) -> Any:
     """Run a trace and its compiles. Grad mode, the random generators and the like are afterwards as they were."""
     with compiling(), _collected_once(), config.patch(_SETTINGS), utils.get_metrics_context():
         with utils.dynamo_timed("magi_compile"), compile_context(CompileContext(convert_frame.get_compile_id({}))):
-            return convert_frame.preserve_global_state(work)()
+            return _preserving_state(work)
+
+
+def _preserving_state(work: Callable[[], Any]) -> Any:
+    if versions.release() > (2, 11):
+        return convert_frame.preserve_global_state(work)()
+    # Torch 2.11 also sets the function modes aside here, in one slot that the trace would then overwrite.
+    modes = torch.overrides._get_current_function_mode_stack()
+
+    def under_the_modes() -> Any:
+        utils.set_torch_function_mode_stack(modes)
+        try:
+            return work()
+        finally:
+            utils.set_torch_function_mode_stack([])
+
+    try:
+        return convert_frame.preserve_global_state(under_the_modes)()
+    finally:
+        utils.set_torch_function_mode_stack(modes)
 
 
 @contextmanager
@@ -168,7 +188,8 @@ def capture(
     random_state = random.getstate()
     try:
         with marked(dims), repaired(make_scope), _gathered_weights(code, can_gather) as weights:
-            with torch_function_mode_stack_state_mgr:
+            # Torch 2.11 enters this itself, and entering it twice would empty the caller's stack of modes.
+            with torch_function_mode_stack_state_mgr if versions.release() > (2, 11) else nullcontext():
                 output = convert_frame.fullgraph_capture(entry, (*roots, None), {})
     finally:
         random.setstate(random_state)
@@ -252,6 +273,9 @@ def compile_with_breaks(function: Any, backend: Callable[..., Any], max_variants
 def may_be_users_error(error: Exception) -> bool:
     """Whether the trace stopped at something that would also stop an eager call."""
     raised_by_code = isinstance(error, exc.Unsupported) and "Observed exception" in str(error)
+    raised_by_code |= any(
+        "reprlib" in frame.filename for frame in getattr(error, "real_stack", None) or ()
+    )  # its message
     return raised_by_code or not isinstance(error, exc.Unsupported | exc.UserError | exc.UncapturedHigherOrderOpError)
 
 

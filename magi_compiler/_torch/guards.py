@@ -20,6 +20,15 @@ GLOBAL_HOOKS = (
 )
 
 
+# The first step of every program checks the state that these cover, and more.
+IN_THE_STATE_STEP = {
+    *("GLOBAL_STATE", "GRAD_MODE", "DETERMINISTIC_ALGORITHMS", "DEFAULT_DEVICE", "TORCH_FUNCTION_STATE"),
+    *("DUAL_LEVEL", "FUNCTORCH_STACK_MATCH", "NO_TANGENT_MATCH"),
+    "FX_ANNOTATION",  # this only labels nodes, and pieces carry no labels
+}
+BY_IDENTITY = {"ID_MATCH", "FUNCTION_MATCH", "CLASS_MATCH", "MODULE_MATCH", "BUILTIN_MATCH", "NATIVE_METHOD_MATCH"}
+
+
 class Untranslatable(Exception):
     """A guard that has no equivalent among our steps."""
 

@@ -15,7 +15,13 @@ from torch._dynamo.symbolic_convert import (
     InstructionTranslator,
     InstructionTranslatorBase,
 )
-from torch._dynamo.variables import ConstDictVariable, PythonModuleVariable, UserFunctionVariable, dicts
+from torch._dynamo.variables import (
+    ConstDictVariable,
+    PythonModuleVariable,
+    UserDefinedObjectVariable,
+    UserFunctionVariable,
+    dicts,
+)
 from torch._dynamo.variables.builder import VariableBuilder
 
 from magi_compiler._torch import versions
@@ -41,6 +47,8 @@ def repaired(make_scope: Callable[[dict[str, Any]], Any]) -> Iterator[None]:
     if (instance_dict := getattr(dicts, "DunderDictVariable", None)) is not None:
         names = ("install_dict_keys_match_guard", "install_dict_contains_guard")
         repairs += [(instance_dict, name, _guard_instance_dict) for name in names]
+    else:  # before torch 2.13
+        repairs += [(UserDefinedObjectVariable, "has_key_in_generic_dict", _guard_instance_key)]
     with ExitStack() as stack:
         for owner, name, repair in repairs:
             if hasattr(owner, name):  # some of these are one method's names in different versions
@@ -114,3 +122,11 @@ def _guard_instance_dict(original: Any, members: Any, *args: Any) -> None:
     reader = InstructionTranslator.current_tx().output.current_tx.f_globals.get("__name__", "")
     if members.source is not None and not reader.startswith("torch."):
         install_guard(members.source.make_guard(GuardBuilder.DICT_KEYS_MATCH))
+
+
+def _guard_instance_key(original: Any, owner: Any, frame: Any, key: str) -> Any:
+    if owner.source is not None and key not in vars(owner.value):
+        install_guard(owner.source.make_guard(functools.partial(GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr=key)))
+    else:
+        _guard_presence(owner, key)
+    return original(owner, frame, key)

@@ -62,7 +62,7 @@ def live_families() -> list[Family]:
 
 def qualified_name(owner: Any, *members: str) -> str:
     named = owner if hasattr(owner, "__qualname__") else type(owner)
-    return ".".join([named.__module__, named.__qualname__, *members]).replace("__mp_main__", "__main__")
+    return ".".join([str(named.__module__), named.__qualname__, *members]).replace("__mp_main__", "__main__")
 
 
 def _release_locks() -> None:

@@ -23,13 +23,6 @@ from magi_compiler.runtime.guards import SHAPE_NAMES
 from magi_compiler.runtime.link import Scope
 from magi_compiler.runtime.program import Step
 
-# The first step of every program checks the state that these cover, and more.
-_IN_THE_STATE_STEP = {
-    *("GLOBAL_STATE", "GRAD_MODE", "DETERMINISTIC_ALGORITHMS", "DEFAULT_DEVICE", "TORCH_FUNCTION_STATE"),
-    *("DUAL_LEVEL", "FUNCTORCH_STACK_MATCH"),
-}
-_BY_IDENTITY = {"ID_MATCH", "FUNCTION_MATCH", "CLASS_MATCH", "MODULE_MATCH", "BUILTIN_MATCH"}
-
 
 class Translation:
     def __init__(
@@ -112,7 +105,7 @@ class Translation:
         return self.places.scopes[id(names)]
 
     def _translate(self, guard: Guard) -> None:
-        if guard.kind in _IN_THE_STATE_STEP or guard.kind == "SHAPE_ENV":
+        if guard.kind in dynamo_guards.IN_THE_STATE_STEP or guard.kind == "SHAPE_ENV":
             return
         if guard.kind == "AUTOGRAD_SAVED_TENSORS_HOOKS":
             if dynamo_guards.bakes_in_saved_tensor_hooks():
@@ -123,7 +116,7 @@ class Translation:
             self._same_object(place, self.place(guard.options["source_b"]))
         elif place.is_internal:
             return
-        elif guard.kind in _BY_IDENTITY:
+        elif guard.kind in dynamo_guards.BY_IDENTITY:
             self.places.pin(place)
         elif (rule := _RULES.get(guard.kind)) is not None:
             rule(self, place, guard)
@@ -331,7 +324,8 @@ def _shape_steps(conditions: Sequence[tuple[str, dict[str, Place]]]) -> list[Ste
 
 _RULES: dict[str, Callable[[Translation, Place, Guard], None]] = {
     "TYPE_MATCH": Translation._type,
-    "CLOSURE_MATCH": Translation._function,
+    **dict.fromkeys(("CLOSURE_MATCH", "FUNCTION_CODE_MATCH"), Translation._function),
+    **dict.fromkeys(("ORDERED_DICT_KEYS_MATCH", "ORDERED_DICT_ORDER_MATCH"), Translation._keys),
     "TENSOR_MATCH": Translation._tensor,
     "TENSOR_SUBCLASS_METADATA_MATCH": Translation._subclass_metadata,
     **dict.fromkeys(

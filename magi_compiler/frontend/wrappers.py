@@ -170,14 +170,13 @@ class BoundMethod(_Method):
     # What `instance.forward` gives where the class holds a CompiledFunction.
 
     def __init__(self, function: CompiledFunction, instance: Any) -> None:
-        self.__func__ = function
-        self.__self__ = instance
+        self.__func__, self.__self__ = self._pair = function, instance
 
     def parts(self) -> tuple[Target, Callable[..., Any]]:
         return self.__func__.target_for(self.__self__), self.__func__.original
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        function, instance = self.__func__, self.__self__
+        function, instance = self._pair  # torch 2.11 would take `__func__` for a descriptor of this class
         if is_dynamo_compiling():
             return function._torchdynamo_inline(instance, *args, **kwargs)
         return function.target_for(instance).call(function.original, (instance, *args), kwargs)
@@ -210,7 +209,7 @@ class InstanceMethod(_Method):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
-            return self._function()(self.__self__, *args, **kwargs)
+            return (self.function or getattr(type(self.__self__), self.name))(self.__self__, *args, **kwargs)
         return self.target.call(self._function(), (self.__self__, *args), kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "InstanceMethod":

@@ -127,6 +127,9 @@ class _Walk:
             return [value.__name__]
         if isinstance(value, enum.Enum):
             return [value.name, value.value]
+        for plain in (int, float, str, bytes):  # a subclass, such as a NumPy float
+            if isinstance(value, plain):
+                return [plain.__repr__(value), type(value)]  # type: ignore[arg-type]
         if isinstance(value, type):
             owners = [owner for owner in value.__mro__ if not is_versioned_module(owner.__module__)]
             members = [item for owner in owners for item in vars(owner).items() if _is_behaviour(*item)]
