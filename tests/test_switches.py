@@ -162,6 +162,17 @@ def test_a_private_name_that_is_gone(monkeypatch):
         close(magi_compile(lambda x: x + 1, config_patch=settings(on_error="eager"))(X), X + 1)
 
 
+def test_a_name_that_is_gone_before_the_import(project):
+    (project.folder / "main.py").write_text(
+        "import json, torch\n"
+        "del torch._C._dynamo.guards.assert_alignment, torch._C._dynamo.eval_frame._FrameAction\n"
+        "from magi_compiler import magi_compile\n"
+        "print(json.dumps({'found': magi_compile(lambda x: x + 1)(torch.ones(1)).item()}))"
+    )
+    found = project.run(MAGI_COMPILE_ON_ERROR="eager")
+    assert found["found"] == 2 and "lacks a private name that magi_compiler needs: torch._C._dynamo" in found["stderr"]
+
+
 def test_an_untested_torch_gets_one_warning(monkeypatch):
     monkeypatch.setattr(versions, "NEWEST", (2, 0))
     versions.warn_if_untested.cache_clear()

@@ -190,7 +190,7 @@ def compile_module(
 
 def deserialise(data: bytes, folder: str, on_kernel: KernelHook, externs: Callable[[Any], Any]) -> Callable[..., Any]:
     """`externs` is given the library kernels that generated code imports, and returns what it is to get instead."""
-    from torch._inductor import select_algorithm
+    from torch._inductor import lowering, select_algorithm  # noqa: F401 (it registers the kernels as it is imported)
 
     kernels = externs(select_algorithm.extern_kernels)
     with _isolated(folder, on_kernel), tracing(None), replaced(select_algorithm, "extern_kernels", kernels):

@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
-_C: Any = torch._C
-_guards = _C._dynamo.guards
+from magi_compiler._torch.versions import private
 
-DATA_POINTER_FUNCTION: int = _guards._torchinductor_pyobject_tensor_data_ptr
-assert_size_stride: Callable[..., Any] = _guards.assert_size_stride
-increment_version: Callable[..., Any] = _C._increment_version
-empty_strided_cpu: Callable[..., Any] = _guards._empty_strided_cpu
+_C: Any = torch._C
+
+DATA_POINTER_FUNCTION: int = private("_C._dynamo.guards._torchinductor_pyobject_tensor_data_ptr")
+assert_size_stride: Callable[..., Any] = private("_C._dynamo.guards.assert_size_stride")
+increment_version: Callable[..., Any] = private("_C._increment_version")
+empty_strided_cpu: Callable[..., Any] = private("_C._dynamo.guards._empty_strided_cpu")
 
 EXTERN_KERNELS = SimpleNamespace(
     mm=torch.mm,
@@ -22,7 +23,7 @@ EXTERN_KERNELS = SimpleNamespace(
     addmm=torch.addmm,
     baddbmm=torch.baddbmm,
     convolution=torch.convolution,
-    _int_mm=torch._int_mm,
+    _int_mm=private("_int_mm"),
 )
 
 WRAPPER_NAMES: dict[str, Any] = {
@@ -35,10 +36,10 @@ WRAPPER_NAMES: dict[str, Any] = {
     "empty_strided": torch.empty_strided,
     "extern_kernels": EXTERN_KERNELS,
     "assert_size_stride": assert_size_stride,
-    "assert_alignment": _guards.assert_alignment,
+    "assert_alignment": private("_C._dynamo.guards.assert_alignment"),
     "empty_strided_cpu": empty_strided_cpu,
-    "reinterpret_tensor": _guards._reinterpret_tensor,
-    "autocast_disabled": _C._DisableAutocast,
+    "reinterpret_tensor": private("_C._dynamo.guards._reinterpret_tensor"),
+    "autocast_disabled": private("_C._DisableAutocast"),
     "increment_version": increment_version,
 }
 

@@ -12,8 +12,10 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 
+from magi_compiler._torch.versions import private
+
 _C: Any = torch._C
-_guards = _C._dynamo.guards
+_guards = private("_C._dynamo.guards")
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 Sizes = Sequence[int | None]
@@ -21,21 +23,21 @@ Sizes = Sequence[int | None]
 # State that changes what tracing records, and that torch's own GlobalStateGuard leaves out.
 PROBES: dict[str, Callable[[], Any]] = {
     "inference mode": torch.is_inference_mode_enabled,
-    "dispatch modes": _C._len_torch_dispatch_stack,
-    "function modes": _C._len_torch_function_stack,
-    "function transforms": _C._are_functorch_transforms_active,
-    "jit tracing": _C._is_tracing,
+    "dispatch modes": private("_C._len_torch_dispatch_stack"),
+    "function modes": private("_C._len_torch_function_stack"),
+    "function transforms": private("_C._are_functorch_transforms_active"),
+    "jit tracing": private("_C._is_tracing"),
     "forward AD level": functools.partial(vars(forward_ad).get, "_current_level"),
-    "flash attention": _C._get_flash_sdp_enabled,
-    "efficient attention": _C._get_mem_efficient_sdp_enabled,
-    "math attention": _C._get_math_sdp_enabled,
-    "cuDNN attention": _C._get_cudnn_sdp_enabled,
-    "oneDNN": _C._get_mkldnn_enabled,
+    "flash attention": private("_C._get_flash_sdp_enabled"),
+    "efficient attention": private("_C._get_mem_efficient_sdp_enabled"),
+    "math attention": private("_C._get_math_sdp_enabled"),
+    "cuDNN attention": private("_C._get_cudnn_sdp_enabled"),
+    "oneDNN": private("_C._get_mkldnn_enabled"),
 }
 
 
-is_profiling: Callable[[], bool] = _C._autograd._profiler_enabled
-function_mode_at = _C._get_function_stack_at
+is_profiling: Callable[[], bool] = private("_C._autograd._profiler_enabled") or bool
+function_mode_at = private("_C._get_function_stack_at")
 
 
 def function_modes() -> list[str]:
@@ -84,9 +86,10 @@ def is_fake_tracing() -> bool:
 
 def never_traced(function: _F) -> _F:
     """An enclosing `torch.compile` is not to start a trace at this function, or at any that it calls."""
-    frames = _C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    names = ("set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction.SKIP")
+    apply, strategy, skip = found = [private(f"_C._dynamo.eval_frame.{name}") for name in names]
+    if all(each is not None for each in found):
+        apply(function.__code__, strategy(skip, skip))
     return function
 
 

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -13,6 +14,10 @@ OLDEST, NEWEST = (2, 11), (2, 16)
 
 def release() -> tuple[int, ...]:
     return tuple(int(part) for part in torch.__version__.split(".")[:2])
+
+
+# Dynamo reads attributes of its empty stand-in for an object that traced code builds, and stops if one raises.
+TRIPS_ON_HALF_BUILT_OBJECTS = release() < (2, 13)
 
 
 def tested_range() -> str:
@@ -28,17 +33,33 @@ def warn_if_untested() -> None:
         )
 
 
-def missing_name(error: BaseException | None) -> CompileError | None:
+_gone: list[str] = []
+
+
+def private(path: str) -> Any:
+    """One of torch's private names, for a module that is imported before any target's `on_error` is known."""
+    try:
+        return functools.reduce(getattr, path.split("."), torch)
+    except AttributeError:
+        _gone.append(f"torch.{path}")
+        return None
+
+
+def _lacks(what: object) -> CompileError:
+    return CompileError(
+        f"torch {torch.__version__} lacks a private name that magi_compiler needs: {what}. Install torch "
+        f"{tested_range()}, upgrade magi_compiler, or set on_error='eager' to run uncompiled."
+    )
+
+
+def _missing_name(error: BaseException | None) -> CompileError | None:
     """The error to raise if this one, or its cause, says that one of torch's names has gone."""
     while error is not None:
         owner = getattr(error, "obj", None)
         home = getattr(error, "name", None) if isinstance(error, ImportError) else getattr(owner, "__module__", None)
         is_ours = _raised_in(error).startswith("magi_compiler")
         if isinstance(error, ImportError | AttributeError) and is_ours and "torch" in f"{home} {error}":
-            return CompileError(
-                f"torch {torch.__version__} lacks a private name that magi_compiler needs: {error}. Install torch "
-                f"{tested_range()}, upgrade magi_compiler, or set on_error='eager' to run uncompiled."
-            )
+            return _lacks(error)
         error = error.__cause__ or error.__context__
     return None
 
@@ -52,9 +73,11 @@ def _raised_in(error: BaseException) -> str:
 
 @contextmanager
 def explaining_missing_names() -> Iterator[None]:
+    if _gone:
+        raise _lacks(_gone[0])
     try:
         yield
     except (ImportError, AttributeError, MagiError) as error:
-        if (explained := missing_name(error)) is not None:
+        if (explained := _missing_name(error)) is not None:
             raise explained from error
         raise

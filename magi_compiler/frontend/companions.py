@@ -7,6 +7,7 @@ Each would otherwise cost a trace of its own when it first changes:
 """
 
 import re
+import types
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -50,7 +51,7 @@ def _dims_among(tensor: torch.Tensor, sizes: set[int]) -> list[tuple[torch.Tenso
 
 
 def _objects(value: Any, seen: set[int], depth: int) -> Iterator[Any]:
-    if id(value) in seen or depth > _MAX_DEPTH or callable(value) or isinstance(value, torch.Tensor):
+    if id(value) in seen or depth > _MAX_DEPTH or callable(value) or isinstance(value, torch.Tensor | types.ModuleType):
         return
     seen.add(id(value))
     members = containers.children(value)

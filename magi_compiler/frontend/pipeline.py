@@ -10,7 +10,7 @@ from magi_compiler._torch import dynamo, guards, state
 from magi_compiler._torch.dynamo import Capture
 from magi_compiler.cache.keys import Ingredients
 from magi_compiler.dims import Mark
-from magi_compiler.errors import CaptureError, MagiError, warn
+from magi_compiler.errors import CaptureError, CompileError, MagiError, warn
 from magi_compiler.frontend import companions, offloading
 from magi_compiler.frontend.build import Build
 from magi_compiler.frontend.entry import store_entry
@@ -46,7 +46,15 @@ class Call:
 def compile_variant(call: Call, job: Job) -> Variant:
     for name in registry.declared_ops():
         job.dependencies[name]  # taken before tracing runs fake functions, which may change what they refer to
-    program, obstacles = dynamo.run_compile(lambda: _make_program(call, job))
+    try:
+        program, obstacles = dynamo.run_compile(lambda: _make_program(call, job))
+    except (MagiError, Warning):
+        raise
+    except Exception as error:  # so that on_error covers it
+        raise CompileError(
+            f"magi_compiler failed while compiling {job.shelf.tag}: {type(error).__name__}: {error}\n"
+            "Please report this. Meanwhile, on_error='eager' runs the target uncompiled."
+        ) from error
     job.progress.stage("storing")
     if obstacles:
         program.notes.append(f"This program is kept in memory only, so each process traces it again: {obstacles[0]}.")

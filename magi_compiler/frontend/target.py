@@ -117,8 +117,6 @@ class Target:
         return function(*args, **kwargs)
 
     def _miss(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
-        if state.is_fake_tracing():  # someone else's trace, into which the target is inlined
-            return function(*args, **kwargs)
         if self.config.compile_mode is CompileMode.TORCH_COMPILE:
             self._signature_of(function)
             self._torch_compiled = self._torch_compiled or torch.compile(function)
@@ -147,17 +145,15 @@ class Target:
     @state.never_traced
     def _prepare(self, function: Function, args: Args, kwargs: Kwargs) -> Callable[[], Any] | None:
         """This call, ready to run compiled. None if it is to run eagerly."""
-        if self.config.compile_mode is CompileMode.NONE:
-            return None
-        if (interceptor := state.interceptor()) is not None:
-            self.warn_once(f"runs eagerly under {interceptor}, which must see each op")
-            return None
-        if len(self._failures) >= self.config.max_variants or (
-            self._failures and _kind_of_call(args, kwargs) in self._failures
-        ):
+        if self.config.compile_mode is CompileMode.NONE or self._has_failed(args, kwargs):
             return None
         versions.warn_if_untested()
         with versions.explaining_missing_names():
+            if state.is_fake_tracing():  # someone else's trace, into which the target is inlined
+                return functools.partial(function, *args, **kwargs)
+            if (interceptor := state.interceptor()) is not None:
+                self.warn_once(f"runs eagerly under {interceptor}, which must see each op")
+                return None
             if not self.config.fullgraph:
                 from magi_compiler.frontend import breaks
 
@@ -168,6 +164,10 @@ class Target:
                 # Another thread may have made one meanwhile.
                 known = next(filter(None, (_ready(variant, roots) for variant in self.variants)), None)
                 return known or self._add_variant(signature, roots, args, kwargs)
+
+    def _has_failed(self, args: Args, kwargs: Kwargs) -> bool:
+        is_hopeless = len(self._failures) >= self.config.max_variants
+        return is_hopeless or bool(self._failures and _kind_of_call(args, kwargs) in self._failures)
 
     def _add_variant(
         self, signature: Signature, roots: Sequence[Any], args: Args, kwargs: Kwargs

@@ -15,6 +15,7 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 from magi_compiler._torch.state import never_traced
+from magi_compiler._torch.versions import TRIPS_ON_HALF_BUILT_OBJECTS
 from magi_compiler.config import CompileConfig, chosen_fields, get_compile_config
 from magi_compiler.dims import DimSpec
 from magi_compiler.errors import MagiError
@@ -109,6 +110,8 @@ class CompiledFunction:
 
     @never_traced
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if TRIPS_ON_HALF_BUILT_OBJECTS and is_dynamo_compiling() and instance is not None:
+            return functools.partial(self._torchdynamo_inline, instance)
         return self if instance is None else BoundMethod(self, instance)
 
     def __repr__(self) -> str:

@@ -125,12 +125,12 @@ class Stream:
             self.device.wait_on_host(self.copies[max(self.copies)].done)
         for copy in self.copies.values():
             self._free(copy)
-        if self.is_timed and self.copies and kind is None:
+        if self.is_timed and kind is None:
             seconds = list(map(self.device.seconds, self.marks[::2], self.marks[1::2]))
             copying = sum(self.device.seconds(copy.begun, copy.done) for copy in self.copies.values())
             self.sources.clear()
             with _lock:
-                self.streamer.settle(self.weights, _Timings(seconds, sum(self.sizes) / max(copying, 1e-9)))
+                self.streamer.settle(self.weights, _Timings(seconds, max(sum(self.sizes), 1) / max(copying, 1e-9)))
 
 
 def _upload(device: Device, sources: dict[int, Tensor], timed: bool) -> _Copy:
