@@ -50,7 +50,7 @@ DIRECT = """
 
     if DEVICE == "cpu":  # Dynamo does not trace an interpreted kernel, so only the launch is interpreted
         import torch.utils._triton
-        torch.utils._triton.has_triton = lambda: True
+        torch.utils._triton.has_triton = lambda **_: True
         from triton.runtime.interpreter import InterpretedFunction
         triton.JITFunction.run = lambda self, *args, **kwargs: InterpretedFunction(self.fn).run(*args, **kwargs)
         triton.JITFunction.__call__ = lambda self, *args: self.fn(*args)

@@ -118,6 +118,8 @@ def loads_of(source: Any) -> list[tuple[str, Any]]:
     if kind in ("DictGetItemSource", "DictSubclassGetItemSource"):
         by_position = isinstance(source.index, sources.ConstDictKeySource)
         return [("value_at", source.index.index) if by_position else ("dict_item", source.index)]
+    if kind == "ContextVarGetSource" and not source.has_default:
+        return [("attr", "get"), ("call", None)]
     if kind == "CallMethodItemSource":
         return [("attr", "item"), ("call", None)]
     if kind == "SubclassAttrListSource":

@@ -17,6 +17,15 @@ assert_size_stride: Callable[..., Any] = private("_C._dynamo.guards.assert_size_
 increment_version: Callable[..., Any] = private("_C._increment_version")
 empty_strided_cpu: Callable[..., Any] = private("_C._dynamo.guards._empty_strided_cpu")
 
+
+def assert_tensor_metadata(tensor: Any, sizes: Any, strides: Any, dtype: torch.dtype, op: str | None = None) -> None:
+    """How generated code checks what an op returned, from torch 2.16."""
+    if tensor is not None:
+        assert_size_stride(tensor, sizes, strides, op)
+        if tensor.dtype != dtype:
+            raise AssertionError(f"{op} returned {tensor.dtype}, and its meta function promised {dtype}")
+
+
 EXTERN_KERNELS = SimpleNamespace(
     mm=torch.mm,
     bmm=torch.bmm,
@@ -36,6 +45,7 @@ WRAPPER_NAMES: dict[str, Any] = {
     "empty_strided": torch.empty_strided,
     "extern_kernels": EXTERN_KERNELS,
     "assert_size_stride": assert_size_stride,
+    "assert_tensor_metadata": assert_tensor_metadata,
     "assert_alignment": private("_C._dynamo.guards.assert_alignment"),
     "empty_strided_cpu": empty_strided_cpu,
     "reinterpret_tensor": private("_C._dynamo.guards._reinterpret_tensor"),

@@ -1,6 +1,7 @@
 """Repairs to Dynamo that last for one trace. Each closes a way to a wrong result, and can go when Dynamo has it."""
 
 import functools
+import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -39,11 +40,12 @@ def repaired(make_scope: Callable[[dict[str, Any]], Any]) -> Iterator[None]:
             functools.partial(_own_globals, make_scope, {}),
         ),
         (InstructionTranslatorBase, "_load_attr", _guard_missing_attribute),
-        (ConstDictVariable, "getitem_const_raise_exception_if_absent", _guard_missing_key),
         *((owner, "call_obj_hasattr", _guard_hasattr) for owner in (PythonModuleVariable, UserFunctionVariable)),
         *((PythonModuleVariable, name, _guard_missing_member) for name in ("var_getattr", "tp_getattro_impl")),
         (UserFunctionVariable, "tp_getattro_impl", _guard_missing_member),
     ]
+    if "key_present" not in inspect.signature(ConstDictVariable.install_dict_contains_guard).parameters:  # before 2.16
+        repairs += [(ConstDictVariable, "getitem_const_raise_exception_if_absent", _guard_missing_key)]
     if (instance_dict := getattr(dicts, "DunderDictVariable", None)) is not None:
         names = ("install_dict_keys_match_guard", "install_dict_contains_guard")
         repairs += [(instance_dict, name, _guard_instance_dict) for name in names]
@@ -117,7 +119,7 @@ def _guard_missing_attribute(original: Any, frame: Any, name: str) -> Any:
     return _guard_missing_member(lambda *_: original(frame, name), frame.stack[-1], frame, name)
 
 
-def _guard_instance_dict(original: Any, members: Any, *args: Any) -> None:
+def _guard_instance_dict(original: Any, members: Any, *args: Any, **kwargs: Any) -> None:
     """Torch's own code reads a module's `__dict__` only on the way to an attribute, which is guarded."""
     reader = InstructionTranslator.current_tx().output.current_tx.f_globals.get("__name__", "")
     if members.source is not None and not reader.startswith("torch."):

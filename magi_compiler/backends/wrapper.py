@@ -53,6 +53,8 @@ def _checked_name(statement: ast.stmt) -> str | None:
     match statement:
         case ast.Expr(ast.Call(ast.Name(function), [ast.Name(name), *_])) if function.startswith("assert_"):
             return name
+        case ast.Expr(ast.Call(ast.Name("assert_size_stride_grouped"), [ast.Tuple([ast.Name(name), *_]), *_])):
+            return name  # a group holds only inputs
     return None
 
 

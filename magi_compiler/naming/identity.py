@@ -1,5 +1,6 @@
 """Descriptions by which another process recognises an object that this one knows by identity."""
 
+import contextvars
 import enum
 import functools
 import logging
@@ -92,6 +93,8 @@ def _describe_instance(value: Any) -> str | None:
     kind = type(value)
     if isinstance(value, logging.Logger):
         return f"logger {value.name}"
+    if isinstance(value, contextvars.ContextVar):  # what it holds is guarded where it is read
+        return f"context variable {value.name}"
     if isinstance(value, re.Pattern):
         return f"pattern {value.pattern!r} {value.flags}"
     if kind.__module__ in ("typing", "typing_extensions") or kind in (types.UnionType, types.GenericAlias):
