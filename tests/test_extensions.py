@@ -186,5 +186,5 @@ def test_singleton_fusion(is_on, inductor):
     options = {"singleton_fusion": is_on, "skip_ops": "div"}
     function = magi_compile(lambda x: (x.t().sin() / 3).cos().exp(), config_patch=settings(pass_config=options))
     agrees(function, torch.randn(4, 2))
-    pieces = compiled_only(function).variants[0].pieces
+    pieces = compiled_only(function, piece_compiles=1 + is_on).variants[0].pieces
     assert [piece.backend for piece in pieces] == ["inductor" if is_on else "eager", "inductor"]

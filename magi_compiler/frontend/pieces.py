@@ -85,7 +85,8 @@ class PieceSet:
     def _compile(self, piece: Piece, key: str, backend: Backend) -> str:
         artifact = Artifact(backend=self._job.config.backend, texts={"graph": piece.readable()})
         eager = EagerBackend(backend.config, backend.tuner)
-        if piece.size == 1 and not self._job.config.pass_config.singleton_fusion:
+        is_only_called = piece.size == 1 and not self._job.config.pass_config.singleton_fusion
+        if is_only_called:
             backend, artifact.backend = eager, "eager"
         try:
             if piece.obstacle is not None and artifact.backend != "eager":
@@ -96,7 +97,7 @@ class PieceSet:
         except Uncompilable as why:
             artifact.notes.append(f"A piece runs op by op, because {why}.")
             backend, artifact.backend, compiled = eager, "eager", eager.compile(piece)
-        self._job.record.piece_compiles += 1
+        self._job.record.piece_compiles += not is_only_called
         artifact.dependencies = {op: self._job.dependencies[op] for op in sorted(piece.lowered_ops)}
         name = layout.piece_name(key, digest(artifact.assumptions, json.dumps(artifact.dependencies)))
         self.artifacts[name] = artifact
