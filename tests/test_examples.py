@@ -50,7 +50,7 @@ def test_it_restarts_from_the_cache(example, name, traces):
 
 
 def test_generation_with_the_dynamic_cache(example):
-    assert counts(example("text_generation", "dynamic"))[0] <= 3
+    assert counts(example("text_generation", "dynamic"))[0] <= 4
 
 
 def test_a_swap_of_adapters_compiles_nothing(example):

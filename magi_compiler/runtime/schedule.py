@@ -47,10 +47,8 @@ def residents(
 def fixed_starts(sizes: Sequence[int]) -> list[int]:
     """Each copy starts as soon as the turn that was sent weights `DISTANCE` copies earlier does."""
     loaded = [turn for turn, size in enumerate(sizes) if size]
-    starts = [
-        loaded[max(bisect.bisect_left(loaded, turn) - DISTANCE, 0)] if loaded else 0 for turn in range(len(sizes))
-    ]
-    return _within([min(start, turn) for turn, start in enumerate(starts)], sizes, sum(sizes))
+    behind = [bisect.bisect_left(loaded, turn) - DISTANCE for turn in range(len(sizes))]
+    return _within([loaded[index] if index >= 0 else 0 for index in behind], sizes, sum(sizes))
 
 
 def latest_starts(sizes: Sequence[int], seconds: Sequence[float], bandwidth: float) -> list[int]:
