@@ -107,6 +107,7 @@ def test_a_process_killed_in_a_write(project, write):
 
 
 @pytest.mark.parametrize("name", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_eight_processes_race(project, name):
     project.write("main.py", WORKER)
     found = [project.finish(each) for each in [project.start(MAGI_COMPILE_BACKEND=name) for _ in range(8)]]

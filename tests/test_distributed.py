@@ -39,6 +39,7 @@ def test_every_kind_of_parallelism_cold_and_warm(ranks, backend_name):
         assert all(is_hit(found[name]) for name in stored if name != "fsdp_instances")
 
 
+@pytest.mark.slow
 def test_other_groups_under_the_same_names_and_one_rank_cold(ranks, cache):
     ranks("groups", "ddp")
     store = Store(cache)
@@ -49,6 +50,7 @@ def test_other_groups_under_the_same_names_and_one_rank_cold(ranks, cache):
     assert all(each["groups"]["eager_calls"] == 0 for each in found)
 
 
+@pytest.mark.slow
 def test_a_neighbour_that_died_holding_the_locks(ranks):
     dying = f"""
 import os, runpy, sys, torch.distributed as dist

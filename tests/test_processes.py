@@ -97,6 +97,7 @@ def test_what_must_hit(app, tmp_path):
     assert is_hit(app.run(moved / "main.py", cwd=moved))
 
 
+@pytest.mark.slow
 def test_changed_values_miss(app):
     app.run()
     cases = {
