@@ -63,11 +63,15 @@ def test_a_backend_takes_some_nodes_and_restarts():
     assert explain(model).reasons[0].startswith("backend: 'pickling' #")
 
 
-def test_what_a_backend_assumes_of_a_size_is_guarded():
+@pytest.mark.parametrize("asks_again", [False, True])
+def test_what_a_backend_assumes_of_a_size_is_guarded(asks_again):
     @register_backend("static")
     class Static(Backend):
         def compile(self, piece):
-            return int(piece.example_inputs()[-1].shape[0])
+            size = int(piece.example_inputs()[-1].shape[0])
+            if asks_again:
+                piece.example_inputs()
+            return size
 
         def save(self, compiled):
             return bytes([compiled])

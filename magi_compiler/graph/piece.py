@@ -53,7 +53,7 @@ class Piece:
 
     def example_inputs(self) -> list[Any]:
         """Fake tensors and sizes. Whatever is assumed of a dynamic size, by `int(size)` say, becomes a guard."""
-        return self.new_examples().values
+        return list((self._compiled_for or self.new_examples()).values)  # the same each time, or guards would be lost
 
     def new_examples(self) -> shapes.Examples:
         self._compiled_for = shapes.Examples(self.examples, self.symbols)
