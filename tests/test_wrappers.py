@@ -61,6 +61,7 @@ def test_gradients_pass_both_wrappers():
     x = torch.randn(3, 2, requires_grad=True)
     function(x.t()).sum().backward()
     close(x.grad, x.cos())
+    compiled_only(function, traces=1)
 
 
 def test_clone_outputs_keeps_the_containers():
@@ -75,6 +76,7 @@ def test_clone_outputs_keeps_the_containers():
     assert extra["more"].default_factory is int and extra["more"]["a"][1] == 3 and extra["pair"].right is None
     for (path, new), (old_path, old) in zip(containers.tensors_in(items), containers.tensors_in(given), strict=True):
         assert path == old_path and torch.equal(new, old) and new.data_ptr() != old.data_ptr()
+    compiled_only(function, traces=1)
 
 
 def test_clone_outputs_of_a_hugging_face_model():

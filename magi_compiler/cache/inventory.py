@@ -47,12 +47,9 @@ class Inventory:
             )
         return self.tags[tag]
 
-    def names_of(self, tag: str, listings: Iterable[Listing] | None = None) -> set[str]:
-        """The entries that these programs need; by default all the tag's, with its manifest."""
-        found = {layout.manifest_name(tag)} if listings is None else set()
-        for listing in self.tags[tag].listings if listings is None else listings:
-            found.update(listing.entries(tag))
-        return found
+    def names_of(self, tag: str) -> set[str]:
+        """The tag's manifest, and the entries that its programs need."""
+        return {layout.manifest_name(tag), *(name for each in self.tags[tag].listings for name in each.entries(tag))}
 
     def size(self, names: Iterable[str]) -> int:
         return sum(self.files[name].st_size for name in names if name in self.files)

@@ -32,10 +32,7 @@ def prepare(target: "Target", function: Any, args: tuple[Any, ...], kwargs: dict
         registry.check_names(target.config)
         # Dynamo reuses a trace only for the same backend object, so instances with equal settings share one.
         compiled = dynamo.compile_with_breaks(function, functools.partial(_compile), target.config.max_variants)
-        family.with_breaks[key] = (
-            compiled,
-            dims.infer(function) if family.options.dims is None else family.options.dims,
-        )
+        family.with_breaks[key] = (compiled, family.options.dims_for(function))
     compiled, specs = family.with_breaks[key]
     marks = [(mark.tensor, mark.dim, True) for mark in dims.marks_for_call(function, specs, args, kwargs)]
     return functools.partial(_run, target, compiled, marks, args, kwargs)

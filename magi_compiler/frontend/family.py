@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from magi_compiler import backends
 from magi_compiler.config import CompileConfig, ConfigPatch, config_for_target
-from magi_compiler.dims import DimSpec
+from magi_compiler.dims import DimSpec, infer
 from magi_compiler.frontend.record import Record
 from magi_compiler.frontend.shape_log import ShapeLog
 from magi_compiler.frontend.shelf import Shelf
@@ -29,6 +29,9 @@ class Options:
         config = config_for_target(self.config_patch)
         backends.find(config.backend)
         return config
+
+    def dims_for(self, function: Callable[..., Any]) -> tuple[DimSpec, ...]:
+        return infer(function) if self.dims is None else self.dims
 
 
 class Family:

@@ -40,7 +40,7 @@ def obtain(
     record: Record,
 ) -> Variant | Refusal:
     started, shelf, dependencies = time.perf_counter(), family.shelf(config), Dependencies()
-    specs = dims.infer(signature.function) if family.options.dims is None else family.options.dims
+    specs = family.options.dims_for(signature.function)
     marks = dims.marks_for_call(signature.function, specs, *arguments)
     search = Search(shelf, program_ingredients(config, specs), roots, shelf.linker(config, dependencies))
     variant = search.run(record)

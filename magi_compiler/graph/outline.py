@@ -68,13 +68,13 @@ def held_by_piece(split: Split, step: Step, kept: Iterable[tuple[str, int, str, 
 
 def held_eagerly(split: Split, step: Step) -> Iterator[Held]:
     """What a step that runs op by op keeps."""
-    weights = {split.plan.memory.storage.get(node) for node in split.weights}
+    place, weights = where(step), {split.plan.memory.storage.get(node) for node in split.weights}
     for node in step.members:
         operands = nodes.tensors_in([value_of(each) for each in node.all_input_nodes])
         for tensor in partition.kept_by(nodes.tensors_in(value_of(node)), operands):
             if (storage := shapes.storage_id(tensor)) not in weights and storage is not None:
                 what = f"saved by {nodes.op_name(node) or nodes.name_of(node)}"
-                yield Held(storage, where(step), what, shapes.guess(tensor.untyped_storage().nbytes()))
+                yield Held(storage, place, what, shapes.guess(tensor.untyped_storage().nbytes()))
 
 
 def distinct(held: Iterable[Held]) -> list[Held]:
