@@ -5,6 +5,7 @@ import copy
 import itertools
 import random
 
+import numpy
 import pytest
 import torch
 from support import Stack, close, compiled_only, gradients, kept_bytes, settings, twins, wave
@@ -82,10 +83,15 @@ def test_the_default_keeps_products_and_recomputes_the_rest():
     assert f"kept for backward: {report.kept_bytes:,} bytes" in str(report)
 
 
-def test_a_compute_sensitive_op_runs_once_and_another_twice():
-    assert runs_in_a_step("cheap", cheap) == 2
+def test_by_default_no_op_of_the_users_runs_twice():
+    assert runs_in_a_step("cheap", cheap) == 1
     assert runs_in_a_step("costly", costly) == 1
-    assert runs_in_a_step("cheap", cheap, **policy(custom_compute_sensitive_ops=["recompute::cheap"])) == 1
+
+
+def test_under_a_budget_an_op_runs_twice_unless_it_is_listed_as_sensitive():
+    assert runs_in_a_step("cheap", cheap, **policy("HANDCRAFT", memory_budget=0.7)) == 2
+    listed = policy("HANDCRAFT", memory_budget=0.7, custom_compute_sensitive_ops=["recompute::cheap"])
+    assert runs_in_a_step("cheap", cheap, **listed) == 1
 
 
 def test_one_of_torchs_ops_can_be_listed_as_sensitive():
@@ -162,8 +168,8 @@ def test_a_draw_that_cannot_be_seen_in_the_code_is_an_error():
     def secretly(x: Tensor) -> Tensor:
         return x + hidden["f"](x)
 
-    model = magi_compile(Mlp(lambda h: secretly(h).square() + h.square()))
-    with pytest.raises(MagiError, match="secretly draws random numbers.*is_compute_sensitive"):
+    model = magi_compile(Mlp(lambda h: secretly(h).square() + h.square()), **policy("HANDCRAFT", memory_budget=0))
+    with pytest.raises(MagiError, match="secretly draws random numbers.*HEURISTIC"):
         model(torch.randn(8, 32))
     assert model.forward.original(torch.randn(8, 32)).shape == (8, 32)
 
@@ -175,6 +181,9 @@ def _helper(x):
 def test_which_kernels_look_repeatable():
     assert looks_repeatable(lambda x: F.layer_norm(x, (3,)))
     assert not looks_repeatable(lambda x: _helper(x))
+    for source in (torch.Generator(), numpy.random.default_rng(), numpy.random.RandomState(), random.Random()):
+        assert not looks_repeatable(lambda x, own=source: x.cauchy_(own))
+    assert not looks_repeatable(lambda x: x.cauchy_(generator=x.source))
     assert not looks_repeatable(lambda x: x.index_add(0, x, x))
     assert not looks_repeatable(lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.1))
 

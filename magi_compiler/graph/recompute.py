@@ -22,7 +22,7 @@ from magi_compiler.graph import nodes
 from magi_compiler.graph.nodes import value_of
 
 _CHEAP_WORK = 8  # for each element that a cheap op touches
-_OP_WORK = {"boundary": 2**12, "sensitive": 2**30}  # likewise, for ops that we cannot look into
+_OP_WORK = {"plain": _CHEAP_WORK, "boundary": 2**12, "sensitive": 2**30}  # likewise, for ops that we cannot look into
 # The work that one kept byte is worth: for speed alone (it is written and read back), by default, and for memory alone.
 _FASTEST, _DEFAULT, _SMALLEST = Fraction(4), Fraction(64), Fraction(2**100)
 _MAX_PLANS = 40
@@ -60,7 +60,7 @@ class Inputs:
 
 class Recomputation:
     def __init__(self, joint: Joint, inputs: Inputs, op_kinds: Mapping[str, str]) -> None:
-        """`op_kinds` gives "cheap", "boundary" or "sensitive" for the ops that are not to be judged here."""
+        """`op_kinds` gives "plain", "boundary" or "sensitive" for the ops that are not to be judged here."""
         self.joint, self.op_kinds = joint, op_kinds
         self.nodes = [node for node in joint.graph.nodes if node not in joint.backward and node.op != "output"]
         self.costs = {node: self._cost(node, order) for order, node in enumerate(self.nodes)}

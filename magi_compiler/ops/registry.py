@@ -21,7 +21,7 @@ def boundary_names(splitting_ops: Iterable[str]) -> set[str]:
 
 
 def op_kinds(config: CompileConfig) -> dict[str, str]:
-    """The ops that backward may run again, as "cheap", "boundary" or "sensitive". It runs no other custom op twice."""
+    """The ops that a memory budget may have backward run again, as "plain", "boundary" or "sensitive"."""
     listed = op_names("custom_compute_sensitive_ops", config.recompute_config.custom_compute_sensitive_ops)
     boundaries = boundary_names(config.splitting_ops)
     kinds = {name: "sensitive" for name in listed if name.startswith("aten::")}
@@ -29,7 +29,7 @@ def op_kinds(config: CompileConfig) -> dict[str, str]:
         op = library.definition_of(name)
         if library.has_backward(op) and op.is_repeatable:
             is_sensitive = declaration["is_compute_sensitive"] or name in listed
-            kinds[name] = "sensitive" if is_sensitive else "boundary" if name in boundaries else "cheap"
+            kinds[name] = "sensitive" if is_sensitive else "boundary" if name in boundaries else "plain"
     return kinds
 
 

@@ -1,5 +1,6 @@
-"""Whether backward may run a custom op a second time."""
+"""Whether a memory budget may have backward run a custom op a second time. Without a budget, none is."""
 
+import random
 import threading
 import types
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from magi_compiler.naming.digests import cell_values, is_versioned_file, nested_
 
 _TELLTALES = (
     *("rand", "dropout", "bernoulli", "normal_", "uniform", "multinomial", "poisson", "gumbel", "exponential_"),
+    "generator",
     *("distributed", "all_reduce", "all_gather", "all_to_all", "reduce_scatter", "send", "recv"),
     *("atomic", "scatter_add", "scatter_reduce", "index_add", "index_put"),
 )
@@ -33,10 +35,12 @@ def looks_repeatable(kernel: Callable[..., Any]) -> bool:
         function = pending.pop()
         for name in ("__func__", "fn", "fn"):  # a method; a Triton kernel, perhaps autotuned
             function = getattr(function, name, function) if callable(function) else function
+        if _is_a_generator(function):
+            return False
         if type(function) is not types.FunctionType or function in seen:
             continue
         seen.add(function)
-        pending += cell_values(function)
+        pending += [*cell_values(function), *(function.__defaults__ or ())]
         if not is_versioned_file(function.__code__.co_filename):
             codes = list(nested_code(function.__code__))
             names = {name for code in codes for name in code.co_names}
@@ -45,6 +49,10 @@ def looks_repeatable(kernel: Callable[..., Any]) -> bool:
                 return False
             pending += [function.__globals__.get(name) for name in names]  # type: ignore[misc]
     return True
+
+
+def _is_a_generator(value: Any) -> bool:
+    return isinstance(value, torch.Generator | random.Random) or type(value).__module__.startswith("numpy.random")
 
 
 @contextmanager
@@ -65,8 +73,8 @@ def run_kernel(name: str, kernel: Callable[..., Any], args: tuple[Any, ...], kwa
     result = kernel(*args, **kwargs)
     if not all(map(torch.equal, before, _generator_states())):
         raise OpError(
-            f"{name} draws random numbers, so backward cannot run it again to get its outputs. Register it with "
-            "is_compute_sensitive=True and use the HEURISTIC policy, or pass it its random numbers as a tensor."
+            f"{name} draws random numbers, so backward cannot run it again to get its outputs. Use the "
+            "HEURISTIC policy, which runs no op twice, or pass it its random numbers as a tensor."
         )
     return result
 
