@@ -168,6 +168,33 @@ def test_layers_that_differ_are_not_shared():
     compiled_only(model, pieces=5, unique_pieces=3)
 
 
+@magi_register_custom_op("t::named")
+def named(x: Tensor, layer: str) -> Tensor:
+    return x + len(layer)
+
+
+def test_layers_that_pass_their_names_to_an_op_are_shared():
+    class Named(nn.Linear):
+        def forward(self, x):
+            return named(super().forward(x).tanh(), self.name) * 0.5
+
+    model = nn.Sequential(*(Named(8, 8) for _ in range(12))).requires_grad_(False)
+    for index, layer in enumerate(model):
+        layer.name = f"layers.{index}"
+    model, eager = twins(model)
+    close(model(x := torch.randn(4, 8)), eager(x))
+    compiled_only(model, unique_pieces=2)
+
+
+def test_a_float_that_is_an_ops_parameter_is_not_pinned_unless_it_decides_a_shape():
+    fn = magi_compile(lambda x, t: F.huber_loss(x * t, F.leaky_relu(x, t), reduction="none", delta=t / 2).clamp(max=t))
+    sized = magi_compile(lambda x, t: torch.arange(0, 3, t).sum() + F.dropout(x, t / 2))
+    for step in range(4):
+        agrees(fn, torch.randn(8) * 3, 0.5 + step / 4)
+        agrees(sized, torch.randn(8), 0.5 + step / 4)
+    compiled_only(fn, traces=2)
+
+
 def test_splitting_at_layers_can_be_turned_off():
     model = magi_compile(Stack(4), config_patch=settings(split_repeated_layers=False))
     model(torch.randn(4, 8))

@@ -115,8 +115,11 @@ class Compiled:
         return Bundled.serialize_compile_artifacts(Bundled(self.function))
 
     def sources(self) -> dict[str, str]:
+        """A graph with nothing to do is not compiled, and has no source."""
         names = ["generated code"] if len(self.graphs) == 1 else ["generated forward", "generated backward"]
-        return {name: graph.source_code or "" for name, graph in zip(names, self.graphs, strict=False)}
+        return {
+            name: getattr(graph, "source_code", None) or "" for name, graph in zip(names, self.graphs, strict=False)
+        }
 
     def multiplies_on_cpu(self) -> bool:
         on_cpu = [graph.source_code or "" for graph in self.graphs if "cpu" in getattr(graph, "device_types", ())]

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._sympy.printers import PythonPrinter
 
 from magi_compiler._torch import distributed
+from magi_compiler._torch.memory import storage_id as storage_id
 
 FLOAT_TENSOR = object()  # the example for a Python float that a piece takes as a 0-d float64 tensor
 _UNKNOWN_SIZE = 1024  # what plans take a data-dependent size to be
@@ -79,13 +80,6 @@ def fake_mode_of(examples: Sequence[Any]) -> Any:
 
 def is_broadcast(tensor: torch.Tensor) -> bool:
     return any(expression(stride) == 0 for stride in tensor.stride())
-
-
-def storage_id(tensor: torch.Tensor) -> int | None:
-    try:
-        return int(tensor.untyped_storage()._cdata)
-    except (RuntimeError, NotImplementedError):  # sparse, or inside a torch.func transform
-        return None
 
 
 def was_written(tensor: torch.Tensor) -> bool:

@@ -12,13 +12,14 @@ import torch
 from torch.fx import Node
 
 from magi_compiler import machine
-from magi_compiler._torch import inductor, library, partition, shapes
+from magi_compiler._torch import inductor, inductor_repairs, library, partition, shapes
 from magi_compiler.backends import scratch, toolchain, wrapper
 from magi_compiler.backends.bindings import Kernel
 from magi_compiler.backends.general import source_digest
 from magi_compiler.config import CompileConfig
 from magi_compiler.errors import CompileError, ConfigError, MagiError, Uncompilable, suggest, warn
 from magi_compiler.graph import passes
+from magi_compiler.graph.effects import effects_of
 from magi_compiler.graph.piece import IS_WEIGHT, IS_WRITTEN, Piece
 from magi_compiler.graph.recompute import Choice, Inputs, Recomputation
 from magi_compiler.naming.digests import digest
@@ -104,6 +105,9 @@ class Generator:
         if self._header_timer is not None:
             self._header_timer.cancel()
             self._header_timer.join()
+
+    def supports(self, node: Node) -> bool:
+        return all(op.overloadpacket in inductor_repairs.COMPILED_DRAWS for op in effects_of(node).draws)
 
     def compile(self, piece: Piece) -> Pending:
         self._cancel_header_timer()
@@ -200,9 +204,10 @@ class _Job:
         self.matrix_library = None
         examples = self.piece.new_examples()
         module = self.piece.bare_module(self._run_passes if form == "wrapper" else None)
-        compiled = inductor.compile_module(
-            module, examples, scratch.new_folder(), self._defer_kernel, form != "wrapper"
-        )
+        with inductor_repairs.repaired(self.piece.opaque_ops(), self.piece.touches_written_memory()):
+            compiled = inductor.compile_module(
+                module, examples, scratch.new_folder(), self._defer_kernel, form != "wrapper"
+            )
         self.piece.lowered_ops.update(map(library.qualified_name, compiled.ops))
         return compiled, Artifact({"form": form}, texts=compiled.sources())
 

@@ -9,6 +9,8 @@ from magi_compiler.runtime import loaders
 from magi_compiler.runtime.program import Artifact
 
 if TYPE_CHECKING:
+    from torch.fx import Node
+
     from magi_compiler.backends.generate import Generator, Pending
     from magi_compiler.graph.piece import Piece
     from magi_compiler.graph.recompute import Choice
@@ -25,6 +27,9 @@ class InductorBackend(Backend):
 
     def session(self) -> AbstractContextManager[None]:
         return self._generator.session()
+
+    def supports(self, node: "Node") -> bool:
+        return self._generator.supports(node)
 
     def recomputations(self, piece: "Piece") -> "list[Choice]":
         return self._generator.recomputations(piece)

@@ -9,7 +9,7 @@ import torch
 from torch.fx import GraphModule
 
 from magi_compiler import backends, dims
-from magi_compiler._torch import dynamo, state
+from magi_compiler._torch import dynamo, state, watch
 from magi_compiler.errors import CompileError, MagiError
 from magi_compiler.frontend.build import Build
 from magi_compiler.frontend.job import Job
@@ -41,7 +41,7 @@ def prepare(target: "Target", function: Any, args: tuple[Any, ...], kwargs: dict
 def _run(target: "Target", compiled: Any, marks: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     token = _caller.set(target)
     try:
-        with dynamo.marked(marks):
+        with dynamo.marked(marks), watch.watching():
             return compiled(*args, **kwargs)
     except dynamo.BackendFailed as error:
         raise error.inner_exception if isinstance(error.inner_exception, MagiError) else error from None

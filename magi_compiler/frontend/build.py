@@ -90,6 +90,7 @@ class Build:
             {
                 "piece": distinct.index(name),
                 "where": outline.where(step),
+                "owners": None if self.pieces.artifacts[name].backend == "eager" else step.owners,
                 "capture": outline.capture_facts(split, step.members, step.inputs, device),
             }
             for name, step in zip(names, (step for step in split.steps if step.piece is not None), strict=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from magi_compiler import backends
-from magi_compiler._torch import dynamo, guards, state
+from magi_compiler._torch import dynamo, guards, state, watch
 from magi_compiler._torch.dynamo import Capture
 from magi_compiler.cache.keys import Ingredients
 from magi_compiler.dims import Mark
@@ -102,7 +102,7 @@ def _capture(call: Call, job: Job) -> Capture:
     dims = [(tensor, dim, tensor.shape[dim] not in sizes) for tensor, dim in varying]
     histories = [program.history for program in job.shelf.known_programs(call.ingredients)]
     try:
-        with dynamo.dynamic_attributes(guessed.lengths):
+        with dynamo.dynamic_attributes(guessed.lengths), watch.watching():
             capture = dynamo.capture(call.signature.entry, call.roots, dims, histories, Scope, guards.is_plain_path)
     except MagiError:
         raise

@@ -56,6 +56,14 @@ def find_contexts(graph: Graph) -> Contexts:
     return found
 
 
+def is_autocast(enter: Node) -> bool:
+    return nodes.name_of(enter) == "_enter_autocast"
+
+
+def is_inference_mode(enter: Node) -> bool:
+    return nodes.name_of(enter) == "_enter_inference_mode"
+
+
 def _changes_state(node: Node) -> bool:
     if "_nesting" in nodes.name_of(node) or "_dual_level" in nodes.name_of(node):
         return True

@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 
 from magi_compiler._torch import library, shapes
 from magi_compiler._torch.kernels import float_as_tensor
+from magi_compiler._torch.regions import ModesRestoredOnError
 from magi_compiler.graph import nodes
 from magi_compiler.graph.contexts import MANAGERS
 from magi_compiler.graph.nodes import value_of
@@ -53,6 +54,10 @@ class _GlueBuilder:
         self.streamed = {self.plan.inputs[position]: number for number, position in enumerate(streamed)}
         self.streamed_storages = {self.plan.memory.storage[node] for node in self.streamed}
         self.turns: list[list[int]] = []
+        compiled_in = (node for node in self.plan.contexts.exits if self.plan.roles[node] is Role.COMPUTE)
+        if self.plan.contexts.zones or any(compiled_in):
+            restoring = self.graph.call_function(ModesRestoredOnError)
+            self.graph.call_function(Inline("with {0}:", indent=1), (restoring,))
         if streamed:
             self.stream = self.graph.call_function(Boxed("stream"), tuple(self.values[node] for node in self.streamed))
             self.graph.call_function(Inline("with {0}:", indent=1), (self.stream,))

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.fx import Node
 
+from magi_compiler._torch import library
 from magi_compiler.graph import nodes
 
 # Inside a repeated layer, its own repeats are cut only if they are most of it: blocks in a stage, not norms in a block.
@@ -39,6 +40,20 @@ def layer_cuts(order: Sequence[Node]) -> set[int]:
             call = call.children[key]
             call.end = position + 1
     return _cuts(root, inside_layer=False)
+
+
+def calls_named_for_their_layer(order: Sequence[Node]) -> set[Node]:
+    """The calls of custom ops that are given a string, such as a layer's name, which differs from call to call."""
+    calls: dict[Any, list[Node]] = defaultdict(list)
+    for node in order:
+        if library.is_op(node.target) and not library.is_builtin_op(node.target) and nodes.module_calls(node):
+            calls[node.target].append(node)
+
+    def strings(node: Node) -> tuple[str, ...]:
+        return tuple(each for each in (*node.args, *node.kwargs.values()) if isinstance(each, str))
+
+    named = (group for group in calls.values() if len(set(map(strings, group))) > max(2, len(group) // 2))
+    return {node for group in named for node in group}
 
 
 def _cuts(parent: _Call, inside_layer: bool) -> set[int]:

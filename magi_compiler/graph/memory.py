@@ -6,6 +6,7 @@ from torch.fx import Graph, Node
 
 from magi_compiler._torch import shapes
 from magi_compiler.graph import nodes
+from magi_compiler.graph.effects import written_by
 from magi_compiler.graph.nodes import value_of
 
 
@@ -17,7 +18,7 @@ class Memory:
         self.views: set[Node] = set()  # including a node such as `split`, whose result is a tuple of views
         for node in graph.nodes:
             self._add(node)
-            self.written.update(self.storage[each] for each in nodes.written_by(node) if each in self.storage)
+            self.written.update(self.storage[each] for each in written_by(node) if each in self.storage)
 
     def _add(self, node: Node) -> None:
         value = value_of(node)
@@ -29,7 +30,7 @@ class Memory:
         else:
             returns_argument = any(value_of(source) is tensor for source in sources for tensor in tensors)
             shared = {self.storage[source] for source in sources if source in self.storage}
-            is_view = bool(storages) and storages <= shared and not returns_argument and not nodes.written_by(node)
+            is_view = bool(storages) and storages <= shared and not returns_argument and not written_by(node)
         if is_view:
             self.views.add(node)
         if (nodes.is_tensor(node) or is_view) and (storage := storages.pop() if storages else None) is not None:

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from magi_compiler._torch import library, triton
+from magi_compiler._torch import library
 
+TRACED = "magi_traced"  # in the meta of a piece's node: its fake value in the trace
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 SCALARS = (*SYMBOLIC, int, float)
 
@@ -15,34 +16,14 @@ _SHAPE_QUERIES = {
     *("size", "stride", "numel", "nelement", "storage_offset", "dim", "len", "getattr"),
     *("sym_size", "sym_stride", "sym_numel", "sym_storage_offset"),
 }
-_IN_PLACE_OPERATORS = {
-    *("setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "imatmul"),
-    *("iand", "ior", "ixor", "ilshift", "irshift"),
-}
-_METADATA_WRITES = {
-    *("t_", "transpose_", "squeeze_", "unsqueeze_", "resize_", "resize_as_", "as_strided_", "set_", "swapaxes_"),
-    *("swapdims_", "requires_grad_", "detach_", "_set_data", "retain_grad"),
-}
 _OPERATORS = {
     **{"truediv": "div", "floordiv": "floor_divide", "mod": "remainder", "invert": "bitwise_not"},
     **{"and_": "bitwise_and", "or_": "bitwise_or", "iadd": "add_", "isub": "sub_", "imul": "mul_", "itruediv": "div_"},
 }
-_RANDOM = (
-    "rand",
-    "dropout",
-    "bernoulli",
-    "normal",
-    "uniform",
-    "multinomial",
-    "poisson",
-    "exponential",
-    "gumbel",
-    "rrelu",
-)
 
 
 def value_of(node: Node) -> Any:
-    return node.meta.get("example_value", node.meta.get("val"))
+    return node.meta.get("example_value", node.meta.get("val", node.meta.get(TRACED)))
 
 
 def name_of(node: Node) -> str:
@@ -91,38 +72,6 @@ def reads_data(node: Node) -> bool:
         return False
     is_foreign = library.is_op(node.target) and not library.is_builtin_op(node.target)
     return is_foreign or any(tensors_in(value_of(source)) for source in node.all_input_nodes)
-
-
-def written_by(node: Node) -> list[Node]:
-    """The arguments that the node's name or schema says it writes to."""
-    if node.op not in ("call_function", "call_method"):
-        return []
-    written: list[Any] = [node.kwargs.get("out")]
-    name = name_of(node)
-    if name == triton.LAUNCH:  # only Triton's compiler can tell which
-        written += [each for each in node.all_input_nodes if is_tensor(each)]
-    elif (schema := library.schema_of(node.target)) is not None:
-        given = {**dict(zip((argument.name for argument in schema.arguments), node.args, strict=False)), **node.kwargs}
-        written += [given.get(each.name) for each in schema.arguments if each.alias_info and each.alias_info.is_write]
-    elif name in _IN_PLACE_OPERATORS or (
-        name.endswith("_") and name not in ("and_", "or_", "not_") and name[-2] != "_"
-    ):
-        written += node.args[:1]
-    elif name in ("batch_norm", "instance_norm"):  # their running statistics change without a new version
-        written += node.args[1:3] if any(each is True for each in (*node.args[5:6], *node.kwargs.values())) else ()
-    if node.kwargs.get("inplace"):
-        written += node.args[:1]
-    found: list[Node] = []
-    torch.fx.map_arg(written, found.append)  # type: ignore[arg-type]
-    return found
-
-
-def writes_metadata(node: Node) -> bool:
-    return node.op != "placeholder" and name_of(node) in _METADATA_WRITES
-
-
-def may_draw_random(node: Node) -> bool:
-    return any(word in name_of(node) for word in _RANDOM)
 
 
 def module_calls(node: Node) -> dict[str, tuple[str, Any]]:

@@ -8,9 +8,13 @@ from torch.fx import Graph, Node
 
 from magi_compiler._torch import shapes
 from magi_compiler.graph import nodes
+from magi_compiler.graph.effects import effects_of
 from magi_compiler.graph.nodes import value_of
 
 _NO_OPS_WHEN_SAME = {"to", "contiguous", "float", "half", "bfloat16", "double", "long", "type", "type_as", "dropout"}
+_IN_PLACE_OPERATORS: dict[Any, Any] = {
+    getattr(operator, f"i{name}"): getattr(operator, name) for name in ("add", "sub", "mul", "truediv")
+}
 
 
 def normalise(graph: Graph) -> None:
@@ -19,7 +23,12 @@ def normalise(graph: Graph) -> None:
             graph.erase_node(node)
         elif isinstance(value_of(node), tuple | list) and not nodes.is_scalar(node):
             _unpack(graph, node)
+        elif node.target in _IN_PLACE_OPERATORS and not (
+            isinstance(left := node.args[0], Node) and nodes.is_tensor(left)
+        ):
+            node.target = _IN_PLACE_OPERATORS[node.target]  # `total += x` makes a new tensor if `total` is a number
     _bypass_returned_arguments(graph)
+    _drop_dead_nodes(graph)
 
 
 def _unpack(graph: Graph, node: Node) -> None:
@@ -49,8 +58,17 @@ def _bypass_returned_arguments(graph: Graph) -> None:
         if nodes.is_tensor(node) and (original := first.setdefault(id(value_of(node)), node)) is not node:
             if node.op != "placeholder":
                 node.replace_all_uses_with(original)
-                if nodes.name_of(node) in _NO_OPS_WHEN_SAME and not nodes.written_by(node):
+                if nodes.name_of(node) in _NO_OPS_WHEN_SAME and effects_of(node).is_pure:
                     graph.erase_node(node)
+
+
+def _drop_dead_nodes(graph: Graph) -> None:
+    """Such as a model's head whose result the caller ignores. Assertions and contexts return no tensor, and stay."""
+    for node in reversed(graph.nodes):
+        is_torchs = nodes.op_name(node) is not None  # any other function may do more than the ops that it dispatches
+        if not node.users and is_torchs and nodes.tensors_in(value_of(node)) and effects_of(node).is_pure:
+            if effects_of(node).ops or nodes.is_item_access(node):
+                graph.erase_node(node)
 
 
 def define_symbols(graph: Graph) -> dict[Any, Node]:

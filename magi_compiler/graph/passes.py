@@ -11,8 +11,9 @@ from torch.nn import functional as F
 
 from magi_compiler._torch import shapes
 from magi_compiler.config import CompileConfig
-from magi_compiler.graph import nodes
-from magi_compiler.graph.piece import IS_WEIGHT, TRACED
+from magi_compiler.graph.effects import effects_of
+from magi_compiler.graph.nodes import TRACED
+from magi_compiler.graph.piece import IS_WEIGHT
 
 _ACTIVATIONS = {F.relu: "relu", torch.relu: "relu", "relu": "relu", F.silu: "silu", F.gelu: "gelu"}
 
@@ -78,7 +79,7 @@ def _is_frozen(node: Node, config: CompileConfig) -> bool:
 
 def merge_siblings(graph: Graph, config: CompileConfig) -> None:
     """Frozen projections of one input, such as q, k and v, become one product."""
-    if any(map(nodes.written_by, graph.nodes)):  # the input may change between them
+    if any(effects_of(node).written for node in graph.nodes):  # the input may change between them
         return
     siblings: dict[Any, list[Any]] = defaultdict(list)
     for node in _products(graph):
@@ -104,7 +105,7 @@ def fuse_activations(graph: Graph, config: CompileConfig) -> None:
     for node in _products(graph):
         user, *others = node.users or [node]
         activation = _ACTIVATIONS.get(user.target)
-        if activation is not None and not others and user.args == (node,) and not user.kwargs.get("inplace"):
+        if activation is not None and not others and user.args == (node,) and not effects_of(user).written:
             node.update_arg(3, "gelu_tanh" if user.kwargs.get("approximate") == "tanh" else activation)
             user.replace_all_uses_with(node)
             graph.erase_node(user)

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from magi_compiler._torch import distributed, shapes, state
-from magi_compiler.graph.nodes import op_name, value_of
+from magi_compiler._torch import distributed, library, shapes, state
+from magi_compiler.graph.effects import EFFECTS, effects_of
+from magi_compiler.graph.nodes import TRACED, op_name, value_of
 from magi_compiler.graph.printer import Constant, print_graph
 from magi_compiler.naming.digests import digest
 from magi_compiler.naming.references import Script, dependency_of, reference_to
 
-TRACED = "magi_traced"  # in a node's meta: its fake value in the trace, for passes to read
 IS_WEIGHT = "magi_is_weight"  # in a placeholder's meta: it is a parameter that the call does not write to
 IS_WRITTEN = "magi_is_written"  # likewise: this piece or another writes to its memory
 
@@ -71,6 +71,16 @@ class Piece:
         for new, old in zip(graph.find_nodes(op="placeholder"), self.graph.find_nodes(op="placeholder"), strict=True):
             new.meta.update(old.meta)
         return replace(self, graph=graph, lowered_ops=set())
+
+    def opaque_ops(self) -> set[Any]:
+        """The ops from outside torch that it calls."""
+        ops = {op for node in self.graph.nodes for op in effects_of(node).ops}
+        return {op for op in ops if library.is_op(op) and not library.is_builtin_op(op)}
+
+    def touches_written_memory(self) -> bool:
+        """Whether memory that it reads may change before it has finished, which in training is after backward."""
+        is_saved_and_written = self.needs_grad and bool(self.positions(IS_WRITTEN))
+        return is_saved_and_written or any(effects_of(node).written for node in self.graph.nodes)
 
     def positions(self, flag: str) -> frozenset[int]:
         inputs = self.graph.find_nodes(op="placeholder")
@@ -144,7 +154,7 @@ def copy_node(graph: Graph, node: Node, argument: Any, owner: GraphModule) -> No
         return graph.call_function(Constant(functools.reduce(getattr, node.target.split("."), owner)))
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), argument)
     copied = graph.create_node(node.op, node.target, args, kwargs, name="v")
-    copied.meta[TRACED] = value_of(node)
+    copied.meta.update({TRACED: value_of(node), EFFECTS: effects_of(node)})
     return copied
 
 

@@ -1,6 +1,7 @@
 """Deciding where each node runs: in a piece, in the glue between pieces, or again wherever it is needed."""
 
 import enum
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
@@ -8,10 +9,11 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Graph, Node
 
-from magi_compiler._torch import shapes
-from magi_compiler.graph import nodes
-from magi_compiler.graph.contexts import find_contexts
-from magi_compiler.graph.layers import layer_cuts
+from magi_compiler._torch import library, shapes
+from magi_compiler.graph import gradient_cuts, nodes
+from magi_compiler.graph.contexts import find_contexts, is_autocast, is_inference_mode
+from magi_compiler.graph.effects import effects_of
+from magi_compiler.graph.layers import calls_named_for_their_layer, layer_cuts
 from magi_compiler.graph.memory import Memory
 from magi_compiler.graph.nodes import value_of
 from magi_compiler.graph.normalise import define_symbols, normalise
@@ -32,6 +34,9 @@ _TAKE_FLOAT_TENSORS = {
     "mul_",
     "div_",
 }
+
+
+_MAX_DERIVATION = 64  # a longer chain of views is not made again from its start
 
 
 class Role(enum.Enum):
@@ -64,7 +69,7 @@ class Plan:
     def __init__(self, graph: Graph, cutting: Cutting, aliased: Iterable[set[int]]) -> None:
         """`aliased` lists the sets of input positions whose memory overlaps."""
         # After `x.t_()` or `x.requires_grad_()`, a node's example no longer shows what it was when it was made.
-        is_cuttable = not any(map(nodes.writes_metadata, graph.nodes))
+        is_cuttable = not any(effects_of(node).changes_metadata for node in graph.nodes)
         self.contexts = find_contexts(graph)
         if is_cuttable:
             normalise(graph)
@@ -78,17 +83,24 @@ class Plan:
         self._position = {node: position for position, node in enumerate(self.order)}
         self._boundaries, self._why_eager = cutting.boundaries if is_cuttable else (), cutting.why_eager
         self.why: dict[Node, str] = {}  # for the nodes that are the cause of their being in the glue
+        self._named = calls_named_for_their_layer(self.order) if is_cuttable and cutting.between_layers else set()
         self._contested = self._contested_storages(aliased)
         self.notes: list[str] = []
         self._from_data: set[Node] = set()
         self._host_floats: set[Node] = set()
+        self._reach = gradient_cuts.find_reach(self.order, self.output, self.memory) if self.is_training else {}
+        self._mode_bound = self._views_bound_to_their_mode()
+        self._depth: dict[Node, int] = {}
         self.roles = dict.fromkeys(self.inputs, Role.INPUT)
         for node in self.order:
-            self.roles[node] = self._role(node)
+            self.roles[node] = self._shallow(node, self._role(node))
         cuts = layer_cuts(self.order) if cutting.between_layers else set()
+        if is_cuttable and self._reach:
+            cuts |= self._separate_outputs(cuts)
         zones = [range(self._position[first], self._position[last] + 1) for first, last in self.contexts.zones]
-        self._settle_zones(zones if is_cuttable else [range(len(self.order))], cuts)
-        self._lift_contexts(cuts)
+        zones = zones if is_cuttable else [range(len(self.order))]
+        self._settle_zones(zones, cuts)
+        self._lift_contexts(cuts, zones)
         self.segments = self._segments(cuts)
         self.segment_of = {node: index for index, segment in enumerate(self.segments) for node in segment.nodes}
         self._keep_sole_views()
@@ -118,18 +130,22 @@ class Plan:
             return self.roles[node.all_input_nodes[0]]
         if nodes.op_name(node) in self._boundaries:
             self.why[node] = "a boundary op"
+        elif node in self._named:
+            self.why[node] = "its string argument would make each layer a piece of its own"
         elif (not nodes.is_scalar(node) or nodes.reads_data(node)) and (why := self._why_eager(node)):
             self.why[node] = why
         is_boundary = node in self.why
         if nodes.is_scalar(node) and not is_boundary:
             return self._scalar_role(node)
         if node in self.memory.views and not is_boundary and nodes.name_of(node) != "as_strided":
-            # A view of a weight taken under no_grad passes no gradient on, and one taken again outside would.
-            base = value_of(self.memory.owner[self.memory.storage[node]])
-            if not (base.requires_grad and self._under_other_grad_mode(node)):
+            if self.output in node.users and any(user in self._reach for user in node.users):
+                self.why[node] = "it is returned, and the gradient of another output passes through it"
+            elif node not in self._mode_bound:
                 return Role.DERIVED
         self._note_scalar(node)
-        if nodes.name_of(node) == "as_strided":
+        if _is_only_an_effect(node):
+            self.why.setdefault(node, "its result is unused, so a compiler would drop what else it does")
+        elif nodes.name_of(node) == "as_strided":
             self.why.setdefault(node, "its offset counts from the start of the real storage")
         elif self.memory.touches(node, self._contested):
             self.why.setdefault(node, "it uses memory that is written to and that several inputs share")
@@ -137,12 +153,56 @@ class Plan:
             self.why.setdefault(node, "it takes a Python float that changes between calls")
         return Role.GLUE if node in self.why else Role.COMPUTE
 
-    def _under_other_grad_mode(self, node: Node) -> bool:
-        return any(
-            self._position[enter] < self._position[node] < (self._position[leave] if leave else len(self.order))
-            for enter, leave in self.contexts.exits.items()
-            if nodes.name_of(enter) != "_enter_autocast"
-        )
+    def _shallow(self, node: Node, role: Role) -> Role:
+        if role is Role.DERIVED:
+            depth = 1 + max((self._depth.get(source, 0) for source in node.all_input_nodes), default=0)
+            if (
+                depth > _MAX_DERIVATION
+                and not isinstance(value_of(node), tuple | list)
+                and not nodes.is_item_access(node)
+            ):
+                return Role.COMPUTE
+            self._depth[node] = depth
+        return role
+
+    def _views_bound_to_their_mode(self) -> set[Node]:
+        """The views that cannot be made again where they are used, because gradients are on in only one place."""
+        switches = {enter: leave for enter, leave in self.contexts.exits.items() if not is_autocast(enter)}
+        if not switches:
+            return set()
+        mode: dict[Node, frozenset[Node]] = {}
+        held: frozenset[Node] = frozenset()
+        for node in (*self.order, self.output):
+            held = frozenset(enter for enter in (*held, node) if enter in switches and switches[enter] is not node)
+            mode[node] = held
+        bound = set()
+        for node in self.memory.views:
+            if node in self.memory.storage and value_of(self.memory.owner[self.memory.storage[node]]).requires_grad:
+                if any(mode[user] != mode[node] for user in node.users if not nodes.is_scalar(user)):
+                    # An item is made with the rest of its tuple.
+                    bound.add(node.all_input_nodes[0] if nodes.is_item_access(node) else node)
+        return bound
+
+    def _separate_outputs(self, cuts: set[int]) -> set[int]:
+        """Reorders the nodes, and returns the cuts that `gradient_cuts` calls for."""
+        reach = {
+            node: bits
+            for node, bits in self._reach.items()
+            if self.roles[node] is Role.COMPUTE and not nodes.is_item_access(node)
+        }
+        glue = {position for position, node in enumerate(self.order) if self.roles[node] is Role.GLUE}
+        fixed = glue | {position for position, node in enumerate(self.order) if not self._can_move(node)}
+        edges = sorted({0, len(self.order), *cuts, *fixed, *(position + 1 for position in fixed)})
+        for start, end in itertools.pairwise(edges):
+            self.order[start:end] = gradient_cuts.grouped(self.order[start:end], reach)
+        self._position = {node: position for position, node in enumerate(self.order)}
+        return gradient_cuts.cuts_between_groups(self.order, reach, cuts | glue)
+
+    def _can_move(self, node: Node) -> bool:
+        producer = node.all_input_nodes[0] if nodes.is_item_access(node) else node
+        sizes = [tensor.shape for tensor in nodes.tensors_in(value_of(producer))]
+        is_tensor_work = bool(sizes) and effects_of(producer).is_pure and not shapes.depends_on_data(sizes)
+        return is_tensor_work or self.roles[node] is Role.SIZE
 
     def _note_scalar(self, node: Node) -> None:
         if nodes.is_scalar(node):
@@ -197,8 +257,11 @@ class Plan:
                     if (is_movable or self.roles[node] is Role.COMPUTE) and self.roles[node] is not role:
                         self.roles[node], changed = role, True
 
-    def _lift_contexts(self, cuts: set[int]) -> None:
-        """A context with a cut inside it is entered and left by the glue. Inner ones are settled first."""
+    def _lift_contexts(self, cuts: set[int], zones: list[range]) -> None:
+        """A context with a cut inside it is entered and left by the glue. Inner ones are settled first.
+
+        So is inference mode, which only a `with` statement can leave after an exception.
+        """
         spans = []
         for enter, leave in self.contexts.exits.items():
             if leave is None:
@@ -206,7 +269,8 @@ class Plan:
             else:
                 spans.append(range(self._position[enter], self._position[leave] + 1))
         for span in sorted(spans, key=len):
-            if not cuts.isdisjoint(span[1:]) or any(self.roles[self.order[position]] is Role.GLUE for position in span):
+            is_cut = not cuts.isdisjoint(span[1:]) or any(self.roles[self.order[at]] is Role.GLUE for at in span)
+            if is_cut or (is_inference_mode(self.order[span[0]]) and not any(span[0] in zone for zone in zones)):
                 self.roles[self.order[span[0]]] = self.roles[self.order[span[-1]]] = Role.GLUE
 
     def _segments(self, cuts: set[int]) -> list[Segment]:
@@ -235,3 +299,11 @@ class Plan:
         for node, *others in leaving.values():
             if not others and nodes.is_tensor(node) and not shapes.is_broadcast(value_of(node)):
                 self.roles[node] = Role.COMPUTE
+
+
+def _is_only_an_effect(node: Node) -> bool:
+    """A draw still advances the generator when nothing reads its values, and a user's op may do anything."""
+    effects = effects_of(node)
+    is_foreign = any(library.is_op(op) and not library.is_builtin_op(op) for op in effects.ops)
+    is_read = any(not nodes.is_scalar(user) or nodes.reads_data(user) for user in node.users)
+    return (bool(effects.draws) or is_foreign) and not effects.written and not is_read

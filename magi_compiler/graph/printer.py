@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from magi_compiler._torch import triton
+from magi_compiler._torch import regions, triton
 from magi_compiler.graph import launches, nodes
 from magi_compiler.naming.literals import try_source
 
@@ -93,7 +93,7 @@ class _Printer:
         if node.target is operator.getitem:
             return "{}[{}]".format(*arguments)
         target = node.target.value if isinstance(node.target, Constant) else node.target
-        callee = f"{arguments.pop(0)}.{target}" if node.op == "call_method" else self._object(target)
+        callee = f"{arguments.pop(0)}.{target}" if node.op == "call_method" else self._object(regions.for_eager(target))
         keywords = launches.portable(dict(node.kwargs)) if nodes.name_of(node) == triton.LAUNCH else node.kwargs
         arguments += [f"{name}={self._argument(each)}" for name, each in keywords.items()]
         return f"{callee}({', '.join(arguments)})"

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Interpreter, Node
 
-from magi_compiler._torch import shapes
+from magi_compiler._torch import shapes, watch
 from magi_compiler.graph import nodes
+from magi_compiler.graph.effects import EFFECTS
 from magi_compiler.graph.nodes import value_of
 
 
@@ -27,7 +28,8 @@ def rewritten(module: GraphModule) -> Iterator[None]:
             node.meta.setdefault("nn_module_stack", nodes.module_calls(next(iter(node.users), node.prev)))
             interpreter = Interpreter(module, garbage_collect_values=False)
             interpreter.env = {source: value_of(source) for source in node.all_input_nodes}
-            with mode:
+            node.meta.pop(EFFECTS, None)
+            with mode, watch.observing(node, mode, list(interpreter.env.values())):
                 node.meta["example_value"] = interpreter.run_node(node)
     if _results(module) != results:
         raise ValueError("it changed the number, shapes or dtypes of the graph's outputs")

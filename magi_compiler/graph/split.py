@@ -10,8 +10,9 @@ from torch.fx import Graph, GraphModule, Node
 from magi_compiler._torch import shapes
 from magi_compiler.graph import nodes
 from magi_compiler.graph.contexts import MANAGERS
-from magi_compiler.graph.nodes import value_of
-from magi_compiler.graph.piece import IS_WEIGHT, IS_WRITTEN, TRACED, Mode, Piece, copy_node
+from magi_compiler.graph.effects import written_by
+from magi_compiler.graph.nodes import TRACED, value_of
+from magi_compiler.graph.piece import IS_WEIGHT, IS_WRITTEN, Mode, Piece, copy_node
 from magi_compiler.graph.plan import Plan, Role
 
 
@@ -36,6 +37,8 @@ class Step:
     inputs: list[Input]
     outputs: list[Node] = field(default_factory=list)
     piece: Piece | None = None
+    # Count the inputs and then the outputs. For each output of a piece, the first value that has its memory.
+    owners: list[int] = field(default_factory=list)
 
 
 class Split:
@@ -49,7 +52,8 @@ class Split:
         modes: dict[Node, Mode] = {}
         entered_by = {leave: enter for enter, leave in plan.contexts.exits.items()}
         for index, segment in enumerate(plan.segments):
-            if any(plan.roles[node] is Role.COMPUTE for node in segment.nodes):
+            members = (node for node in segment.nodes if plan.roles[node] is Role.COMPUTE)
+            if any(node not in plan.contexts.exits and node not in entered_by for node in members):
                 found.append(_PieceBuilder(self, index, tuple(modes.values())))
             for node in (node for node in segment.nodes if plan.roles[node] is Role.GLUE):
                 self.export_sources(node)
@@ -100,7 +104,7 @@ class _PieceBuilder:
         memory, plan = self.plan.memory, self.plan
         if not plan.needs_grad or any(manager is not torch.autocast for manager, _ in self.modes):
             return []
-        written = dict.fromkeys(memory.storage.get(each) for node in self.members for each in nodes.written_by(node))
+        written = dict.fromkeys(memory.storage.get(each) for node in self.members for each in written_by(node))
         owners = [memory.owner[storage] for storage in written if storage is not None]
         fixed = (
             {memory.storage[view] for view in memory.views if plan.roles[view] is not Role.DERIVED} if owners else ()
@@ -158,26 +162,22 @@ class _PieceBuilder:
         return list({**symbols, **self.placeholders})
 
     def finish(self) -> Step:
-        # An unused random draw still advances the generator, so it is returned to keep the compiler from dropping it.
-        draws = [n for n in self.members if nodes.is_tensor(n) and nodes.may_draw_random(n) and not self._is_used(n)]
-        self.outputs = [*self.cloned, *(n for n in self.members if n in self.split.exported or n in draws)]
+        self.outputs = [*self.cloned, *(node for node in self.members if node in self.split.exported)]
         self.graph.output(tuple(self.local[node] for node in self.outputs))
         for key in reversed(self.inputs):
             if (first := next(iter(self.graph.nodes))) is not self.placeholders[key]:
                 first.prepend(self.placeholders[key])
-        changed = [*self.outputs, *(each for node in self.members for each in nodes.written_by(node))]
+        changed = [*self.outputs, *(each for node in self.members for each in written_by(node))]
         needs_grad = any(tensor.requires_grad for node in changed for tensor in nodes.tensors_in(value_of(node)))
         examples = [self.examples[key] for key in self.inputs]
         size = sum(not nodes.is_item_access(node) and node not in self.plan.memory.views for node in self.members)
         piece = Piece(self.graph, examples, self.symbols, self.modes, needs_grad, size, self.obstacle)
-        return Step(self.members, self.inputs, self.outputs, piece)
+        return Step(self.members, self.inputs, self.outputs, piece, self._owners())
 
-    def _is_used(self, node: Node) -> bool:
-        pending, seen = [node], {node}
-        while pending:
-            node = pending.pop()
-            if node in self.split.exported or nodes.written_by(node):
-                return True
-            pending += [user for user in node.users if user not in seen]
-            seen.update(node.users)
-        return False
+    def _owners(self) -> list[int]:
+        inputs = [None if key in self.cloned else key for key in self.inputs]
+        storages = [self.plan.memory.storage.get(each) for each in (*inputs, *self.outputs)]  # type: ignore[arg-type]
+        return [
+            position if storage is None else storages.index(storage)
+            for position, storage in enumerate(storages[len(inputs) :], len(inputs))
+        ]

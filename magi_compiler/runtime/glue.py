@@ -8,7 +8,7 @@ from torch.autograd.profiler import record_function
 
 from magi_compiler.config import CompileConfig, CudaGraphMode
 from magi_compiler.naming import references
-from magi_compiler.runtime import devices
+from magi_compiler.runtime import aliasing, devices
 from magi_compiler.runtime.cudagraphs import Recorder
 from magi_compiler.runtime.loaders import PieceFunction, instantiate
 from magi_compiler.runtime.offload import Streamer
@@ -22,12 +22,26 @@ class LinkedGlue:
         self.recorders: list[Recorder] = []
         self.streamer: Streamer | None = None
         self._whole: Recorder | None = None
+        self._scope: dict[str, Any] = {}  # the globals of `run`
         loaded = [load_piece(name) for name in glue.pieces]
-        self._calls = [loaded[call["piece"]] for call in glue.calls]
+        self._calls = [self._checked(index, loaded[call["piece"]]) for index, call in enumerate(glue.calls)]
         if (device := devices.find(glue.device)) is not None:
             self._attach(device, config)
         self.run = self._function(with_ranges=False)
         self._ranged: Callable[..., Any] | None = None
+
+    def _checked(self, index: int, function: PieceFunction) -> PieceFunction:
+        """After its first call the check steps aside, unless a CUDA graph's recorder holds it."""
+        call, name = self.glue.calls[index], f"piece{index}"
+        if call["owners"] is None:
+            return function
+
+        def settle(settled: PieceFunction) -> None:
+            if self._scope.get(name) is checked:
+                self._scope[name] = settled
+
+        checked = aliasing.checked_once(function, call["owners"], f"Piece {call['piece'] + 1}", settle)
+        return checked
 
     def _attach(self, device: devices.Device, config: CompileConfig) -> None:
         if self.glue.turns:
@@ -54,6 +68,8 @@ class LinkedGlue:
                 if (op := references.op_called_by(reference)) is not None:  # the dispatcher gives the others theirs
                     scope[name] = _in_range(op, references.resolve(reference, self.glue.live))
         function = instantiate(self.glue.script, {**scope, "stream": self.streamer and self.streamer.begin})
+        if function is not None and not with_ranges:
+            self._scope = function.__globals__
         if (whole := self._whole) is None:
             return function
         return lambda *inputs: whole.call(lambda args: function(*args), list(inputs))

@@ -1,0 +1,156 @@
+"""Repairs to AOTAutograd and Inductor that last for the compile of one piece.
+
+Each closes a way to a result that is not eager's. tests/test_eager_semantics.py has an input for each, and a repair can
+go when that test passes without it on the oldest torch that is supported.
+"""
+
+import functools
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch._functorch import compile_utils
+from torch._functorch import config as autograd_config
+from torch._inductor import config, decomposition, lowering
+from torch._inductor.fx_passes import post_grad, reinplace
+from torch.fx import Graph, Node
+
+from magi_compiler._torch import library, shapes
+from magi_compiler._torch.patches import replaced
+from magi_compiler._torch.watch import idle_dropout_returns_its_input
+
+aten = torch.ops.aten
+
+_LIKE_DRAWS = (aten.rand_like, aten.randn_like, aten.randint_like)
+# The draws that compiled code is known to make just as eager does. Others run between pieces: made functional or
+# decomposed, they fill memory in another order or by another method.
+COMPILED_DRAWS = {
+    *(aten.native_dropout, aten.rand, aten.randn, aten.randint, *_LIKE_DRAWS),
+    *(aten._scaled_dot_product_flash_attention, aten._scaled_dot_product_efficient_attention),
+    aten._scaled_dot_product_cudnn_attention,
+}
+
+
+@contextmanager
+def repaired(opaque_ops: Collection[Any], writes: bool) -> Iterator[None]:
+    """`opaque_ops` are the piece's ops that may have hidden effects. `writes` is whether any of its memory changes."""
+    with ExitStack() as stack:
+        for repair in (
+            idle_dropout_returns_its_input(),
+            # It answers `x + 0` with `x` itself, which a later write then changes.
+            config.patch(joint_graph_constant_folding=False),
+            # Eager's backward runs outside autocast, so a float32 island stays float32.
+            autograd_config.patch(backward_pass_autocast="off"),
+            replaced(compile_utils, "rand_ops", _NeverMerged(compile_utils.rand_ops)),
+            replaced(post_grad, "reinplace_inplaceable_ops", _copying_overlaps(post_grad.reinplace_inplaceable_ops)),
+            _draws_in_eagers_layout(),
+            _zero_factors_ignore_nan(),
+            *map(_treated_as_a_draw, opaque_ops),
+            *[_copies_kept()] * writes,
+        ):
+            stack.enter_context(repair)
+        yield
+
+
+class _NeverMerged(list[Any]):
+    """The ops whose equal calls common-subexpression elimination leaves alone. Torch lists only some draws."""
+
+    def __contains__(self, op: object) -> bool:
+        return super().__contains__(op) or (library.is_op(op) and _may_differ_between_calls(op))
+
+
+@functools.cache
+def _may_differ_between_calls(op: Any) -> bool:
+    overloads = [getattr(op, name) for name in op.overloads()] if hasattr(op, "overloads") else [op]
+    is_seeded = any(torch.Tag.nondeterministic_seeded in getattr(each, "tags", ()) for each in overloads)
+    return is_seeded or not library.is_builtin_op(op) or op.__name__.startswith("auto_functionalized")
+
+
+@contextmanager
+def _treated_as_a_draw(op: Any) -> Iterator[None]:
+    """A user's kernel may draw random numbers, so its calls must keep their order, and none may be dropped."""
+    with (
+        replaced(op, "_tags", [*op.tags, torch.Tag.nondeterministic_seeded]),
+        replaced(op, "_nondeterministic_seeded", True),
+    ):
+        yield
+
+
+@contextmanager
+def _updated(table: dict[Any, Any], changes: dict[Any, Any]) -> Iterator[None]:
+    """None removes a key. The table is changed in place, since other modules have imported it by name."""
+    before = {key: table.get(key) for key in changes}
+
+    def apply(values: dict[Any, Any]) -> None:
+        for key, value in values.items():
+            table.pop(key, None) if value is None else table.update({key: value})
+
+    apply(changes)
+    try:
+        yield
+    finally:
+        apply(before)
+
+
+def _draws_in_eagers_layout() -> Any:
+    """These fill their result in the order of their operand's memory, which Inductor may make channels-last."""
+    ops = [getattr(packet, name) for packet in (aten.native_dropout, *_LIKE_DRAWS) for name in packet.overloads()]
+    return _updated(lowering._maybe_layout_constraints, dict.fromkeys(ops, lowering.constrain_to_fx_strides))
+
+
+def _zero_factors_ignore_nan() -> Any:
+    """With `beta=0`, eager does not read the addend, which is often uninitialised. Inductor multiplies it by 0."""
+
+    def without_addend(product: Callable[..., Any], op: Any) -> Callable[..., Any]:
+        original = decomposition.decompositions.get(op)
+
+        def decomposed(addend: Any, left: Any, right: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
+            if beta == 0:
+                return product(left, right) if alpha == 1 else product(left, right) * alpha
+            return NotImplemented if original is None else original(addend, left, right, beta=beta, alpha=alpha)
+
+        return decomposed
+
+    products: dict[Any, Any] = {
+        aten.addmm.default: torch.mm,
+        aten.baddbmm.default: torch.bmm,
+        aten.addmv.default: torch.mv,
+    }
+    return _updated(decomposition.decompositions, {op: without_addend(each, op) for op, each in products.items()})
+
+
+def _copies_kept() -> Any:
+    """Inductor drops a `clone` and reads the original instead, which may have been written to by then."""
+    return _updated(post_grad.noop_registry, {op: None for op in post_grad.noop_registry if not op.is_view})
+
+
+def _copying_overlaps(reinplace_ops: Callable[..., Any]) -> Callable[..., Any]:
+    """Inductor makes `scatter` and its kin work in place even if another operand is a view of the same memory."""
+
+    def run(*args: Any) -> Any:
+        graph: Graph = args[-1]
+        for node in list(graph.nodes):
+            if node.target in reinplace.inplaceable_ops or node.target in reinplace._SCATTER_OP_TO_VIEW:
+                _copy_overlapping_operands(graph, node)
+        return reinplace_ops(*args)
+
+    return run
+
+
+def _copy_overlapping_operands(graph: Graph, node: Node) -> None:
+    def storage(each: Any) -> int | None:
+        value = each.meta.get("val") if isinstance(each, Node) else None
+        return shapes.storage_id(value) if isinstance(value, torch.Tensor) else None
+
+    def copied(operand: Node) -> Node:
+        if storage(operand) != written:
+            return operand
+        value = operand.meta["val"]
+        with graph.inserting_before(node), value.fake_mode:
+            copy = graph.call_function(aten.clone.default, (operand,))
+            copy.meta["val"] = value.clone()
+        return copy
+
+    if (written := storage(node.args[0])) is not None:
+        node.args = (node.args[0], *torch.fx.map_arg(node.args[1:], copied))

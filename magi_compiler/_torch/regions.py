@@ -1,0 +1,57 @@
+"""Running, op by op, the regions that Dynamo has flattened into nodes. Nothing here imports Dynamo."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+_C: Any = torch._C
+_ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
+_AUTOCAST_DEVICES = ("cpu", "cuda")
+
+
+class ModesRestoredOnError:
+    """A `with` block is a pair of nodes in the graph, so an exception between them would skip the second."""
+
+    def __enter__(self) -> None:
+        self._grad = torch.is_grad_enabled()
+        self._autocast = [(torch.is_autocast_enabled(on), torch.get_autocast_dtype(on)) for on in _AUTOCAST_DEVICES]
+        self._caches_casts = torch.is_autocast_cache_enabled()
+        torch.autocast_increment_nesting()  # the only way to read the depth
+        self._autocast_depth = torch.autocast_decrement_nesting()
+        self._attention = [getattr(_C, f"_get_{name}_sdp_enabled")() for name in _ATTENTION_KERNELS]
+        self._transforms = _C._functorch.get_dynamic_layer_stack_depth()
+        self._dual_level = forward_ad._current_level
+
+    def __exit__(self, kind: Any, *error: Any) -> None:
+        if kind is None:
+            return
+        _C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(self._transforms)
+        while forward_ad._current_level > self._dual_level:
+            forward_ad.exit_dual_level()
+        for name, was_on in zip(_ATTENTION_KERNELS, self._attention, strict=True):
+            getattr(_C, f"_set_sdp_use_{name}")(was_on)
+        torch.autocast_increment_nesting()
+        while torch.autocast_decrement_nesting() > self._autocast_depth:
+            pass
+        if not self._autocast_depth:
+            torch.clear_autocast_cache()
+        torch.set_autocast_cache_enabled(self._caches_casts)
+        for device, (was_on, dtype) in zip(_AUTOCAST_DEVICES, self._autocast, strict=True):
+            torch.set_autocast_enabled(device, was_on)
+            torch.set_autocast_dtype(device, dtype)
+        torch.set_grad_enabled(self._grad)
+
+
+def checkpointed(region: Any, *args: Any, **options: Any) -> Any:
+    from torch.utils.checkpoint import checkpoint
+
+    if "_checkpoint_context_fn" in region.meta:
+        options["context_fn"] = region.meta["_checkpoint_context_fn"]
+    return checkpoint(region, *args, **{**options, "use_reentrant": False})
+
+
+def for_eager(callee: Any) -> Callable[..., Any]:
+    """Dynamo's op for a checkpoint leaves it to a compiler to draw the same random numbers in backward."""
+    return checkpointed if getattr(callee, "__name__", None) == "tag_activation_checkpoint" else callee  # type: ignore[no-any-return]

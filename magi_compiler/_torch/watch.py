@@ -1,0 +1,179 @@
+"""Learning what each node of Dynamo's graph does, by watching it run on fake tensors.
+
+A node calls a Python function such as `F.dropout`, whose name and arguments say little. Underneath, it dispatches ops
+whose schemas and tags say what they write and whether they draw random numbers.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch._dynamo import utils as dynamo_utils
+from torch._ops import OpOverload
+from torch.fx import Node
+from torch.utils._pytree import tree_leaves, tree_map
+
+from magi_compiler._torch import shapes
+from magi_compiler._torch.patches import replaced
+
+OBSERVED = "magi_observed"  # the key in a node's meta
+_FUNCTIONS = ("torch", "torch.nn.functional", "torch._C._nn")
+
+
+@dataclass
+class Observed:
+    """What one node did when it ran on fake tensors."""
+
+    ops: list[Any] = field(default_factory=list)  # those that it dispatched, in order
+    written: set[int | None] = field(default_factory=set)  # the ids of the storages that they write to
+    draws: list[Any] = field(default_factory=list)  # those among `ops` that take numbers from a generator
+    changes_metadata: bool = False  # of an argument: its sizes, its storage, or its part in autograd
+
+
+class _Hook:
+    """Dynamo's `run_node` is replaced for as long as any thread is inside `watching`."""
+
+    lock = threading.Lock()
+    users = 0
+    undo = ExitStack()
+    local = threading.local()
+
+
+@contextmanager
+def watching() -> Iterator[None]:
+    """Each node that Dynamo runs in this thread gets an `Observed` in its meta."""
+    with _Hook.lock:
+        if not _Hook.users:
+            hook = functools.partial(_run_node, dynamo_utils.run_node)
+            _Hook.undo.enter_context(replaced(dynamo_utils, "run_node", hook))
+        _Hook.users += 1
+    was_watching, _Hook.local.is_watching = getattr(_Hook.local, "is_watching", False), True
+    try:
+        yield
+    finally:
+        _Hook.local.is_watching = was_watching
+        with _Hook.lock:
+            _Hook.users -= 1
+            if not _Hook.users:
+                _Hook.undo.close()
+
+
+def _run_node(original: Callable[..., Any], tracer: Any, node: Node, args: Any, kwargs: Any, *rest: Any) -> Any:
+    if not getattr(_Hook.local, "is_watching", False):
+        return original(tracer, node, args, kwargs, *rest)
+
+    def run(args: Any, kwargs: Any) -> Any:
+        with observing(node, tracer.fake_mode, (args, kwargs)):
+            return original(tracer, node, args, kwargs, *rest)
+
+    # Most ops take a float parameter by its value, which pins it, so each new value would be traced again. Where the
+    # value cannot change the result's shape, the trace needs only an example; the glue passes the real one.
+    if any(map(_is_changing_float, (*args, *kwargs.values()))) and getattr(node.target, "__module__", "") in _FUNCTIONS:
+        result = run(*tree_map(lambda each: each.node.hint if _is_changing_float(each) else each, (args, kwargs)))
+        if (ops := node.meta[OBSERVED].ops) and all(map(_is_elementwise, ops)):
+            return result
+    return run(args, kwargs)
+
+
+def _is_changing_float(value: Any) -> bool:
+    return isinstance(value, torch.SymFloat) and value.node.hint is not None
+
+
+def _is_elementwise(op: Any) -> bool:
+    """Losses count too: they are elementwise up to the reduction that they are asked for."""
+    if not isinstance(op, OpOverload) or _declared(op)[1]:
+        return False
+    return (
+        op.is_view or torch.Tag.pointwise in op.tags or any(each.name == "reduction" for each in op._schema.arguments)
+    )
+
+
+@contextmanager
+def observing(node: Node, fake_mode: Any, arguments: Any) -> Iterator[None]:
+    """Run the node inside this block. Only the outermost ops count, since a fake mode caches what is inside them."""
+    seen, dispatch, depth = Observed(), fake_mode.dispatch, 0
+    tensors = _tensors(arguments)
+    before, layouts = list(map(_role_of, tensors)), list[Any]()
+
+    def watched(op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        nonlocal depth
+        if depth or op is torch.ops.prim.device.default:
+            return dispatch(op, types, args, kwargs)
+        if note_op(seen, op, args, kwargs or {}) and not layouts:  # these are slow to read, so only now
+            layouts.extend(map(_layout_of, tensors))
+        depth += 1
+        try:
+            return dispatch(op, types, args, kwargs)
+        finally:
+            depth -= 1
+
+    with replaced(fake_mode, "dispatch", watched), idle_dropout_returns_its_input():
+        yield
+    seen.changes_metadata = bool(layouts) and layouts != list(map(_layout_of, tensors))
+    for tensor, role in zip(tensors, before, strict=True):
+        # A write of values that need gradients makes its target need them too, which is no change of metadata.
+        seen.changes_metadata |= role[0] not in seen.written and _role_of(tensor) != role
+    node.meta[OBSERVED] = seen
+
+
+def note_op(seen: Observed, op: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """Add what the op's schema and tags declare. Returns the tensors that it writes to."""
+    seen.ops.append(op)
+    if not isinstance(op, OpOverload):
+        return []
+    mutable, is_seeded = _declared(op)
+    if not (mutable or is_seeded):
+        return []
+    given = {each.name: each.default_value for each in op._schema.arguments}
+    given.update(zip(list(given), args, strict=False), **kwargs)
+    if is_seeded and given.get("dropout_p") != 0:  # attention carries the tag whether or not it drops
+        seen.draws.append(op)
+    info = torch._C._SchemaInfo(op._schema)  # type: ignore[attr-defined]
+    info.add_argument_values({name: value for name, value in given.items() if type(value) is bool})
+    written = _tensors([given[name] for name in mutable if info.is_mutable(name)])
+    seen.written.update(map(shapes.storage_id, written))
+    return written
+
+
+@functools.cache
+def _declared(op: OpOverload) -> tuple[list[str], bool]:
+    """`SchemaInfo` also knows the writes that schemas leave out, such as those to a batch norm's statistics."""
+    info = torch._C._SchemaInfo(op._schema)  # type: ignore[attr-defined]
+    mutable = [each.name for each in op._schema.arguments if info.is_mutable(each.name)]
+    return mutable, torch.Tag.nondeterministic_seeded in op.tags
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def _role_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return shapes.storage_id(tensor), tensor.requires_grad, tensor.retains_grad
+
+
+def _layout_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    strides = tensor.stride() if tensor.layout is torch.strided else ()
+    return shapes.storage_id(tensor), *map(shapes.expression, (*tensor.shape, *strides))
+
+
+@contextmanager
+def idle_dropout_returns_its_input() -> Iterator[None]:
+    """Eager's dropout returns its input when it has nothing to drop, so a write to the result reaches the input.
+
+    The Python version that tracing uses returns a copy. This can go when it returns the input too.
+    """
+    op = torch.ops.aten.dropout.default
+
+    def dropout(tensor: torch.Tensor, p: float, train: bool) -> torch.Tensor:
+        return torch.ops.aten.native_dropout(tensor, p, train)[0] if train and p != 0 else tensor  # type: ignore[no-any-return]
+
+    op._dispatch_cache.clear()
+    try:
+        with replaced(op, "py_kernels", dict.fromkeys(op.py_kernels, dropout)):
+            yield
+    finally:
+        op._dispatch_cache.clear()

@@ -1,0 +1,86 @@
+"""What a node does besides returning a value: what it writes to, and whether it may be dropped or moved.
+
+It is all learned from the ops that the node dispatched during the trace. A node about which nothing is known is taken
+to write to every tensor that it is given.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from magi_compiler._torch import library, shapes, watch
+from magi_compiler._torch.watch import Observed
+from magi_compiler.graph import nodes
+from magi_compiler.graph.nodes import value_of
+
+EFFECTS = "magi_effects"  # the key in a node's meta
+
+
+@dataclass(frozen=True)
+class Effects:
+    ops: tuple[Any, ...] = ()  # those that it dispatches, in its subgraphs too
+    written: frozenset[int | None] = frozenset()  # storage ids
+    draws: tuple[Any, ...] = ()  # the ops that take numbers from one of torch's generators
+    changes_metadata: bool = False  # of an argument, as `x.t_()` and `x.requires_grad_()` do
+    is_opaque: bool = False  # it runs a kernel of the user's or another library's, which may do anything
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether it may be dropped when its result is unused, and moved past other pure nodes."""
+        return not (self.written or self.draws or self.changes_metadata or self.is_opaque)
+
+
+def effects_of(node: Node) -> Effects:
+    if EFFECTS not in node.meta:
+        node.meta[EFFECTS] = _find(node) if node.op in ("call_function", "call_method") else Effects()
+    return node.meta[EFFECTS]  # type: ignore[no-any-return]
+
+
+def written_by(node: Node) -> list[Node]:
+    """The arguments whose memory the node writes to."""
+    written = effects_of(node).written
+    return [each for each in node.all_input_nodes if written & _storages(each)] if written else []
+
+
+def _storages(node: Node) -> set[int | None]:
+    return set(map(shapes.storage_id, nodes.tensors_in(value_of(node))))
+
+
+def _find(node: Node) -> Effects:
+    given = frozenset(storage for source in node.all_input_nodes for storage in _storages(source))
+    inner = [effects_of(each) for subgraph in _subgraphs(node) for each in subgraph.graph.nodes]
+    seen = node.meta.get(watch.OBSERVED) or _declared(node)
+    is_higher_order = library.is_op(node.target) and library.schema_of(node.target) is None
+    if not inner and (is_higher_order or (seen is None and given and not nodes.is_item_access(node))):
+        return Effects(written=given, is_opaque=True)  # such as a Triton launch
+    seen = seen or Observed()
+    return Effects(
+        ops=(*seen.ops, *(op for each in inner for op in each.ops)),
+        written=given & seen.written.union(*(each.written for each in inner)),
+        draws=(*seen.draws, *(op for each in inner for op in each.draws)),
+        changes_metadata=seen.changes_metadata,
+        is_opaque=any(map(_is_opaque, seen.ops)) or any(each.is_opaque for each in inner),
+    )
+
+
+def _is_opaque(op: Any) -> bool:
+    """Only ATen's schemas are known to tell the whole story. A higher-order op is judged by its subgraphs."""
+    return library.schema_of(op) is not None and op.namespace not in ("aten", "prim", "prims")
+
+
+def _declared(node: Node) -> Observed | None:
+    """For a node that Dynamo added without running it."""
+    if library.schema_of(node.target) is None or not hasattr(node.target, "tags"):
+        return None
+    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), value_of)
+    seen = Observed(changes_metadata=torch.Tag.inplace_view in node.target.tags)
+    watch.note_op(seen, node.target, args, dict(kwargs))
+    return seen
+
+
+def _subgraphs(node: Node) -> list[GraphModule]:
+    owner = node.graph.owning_module
+    found = [getattr(owner, str(each.target), None) for each in node.all_input_nodes if each.op == "get_attr"]
+    return [each for each in found if isinstance(each, GraphModule)]

@@ -1,0 +1,85 @@
+"""The cuts that keep a target's outputs apart in backward.
+
+Autograd sees a compiled piece as one step, and runs all of it as soon as any of its outputs has a gradient. Weights
+that only an unused output depends on would then get zeros or NaN where eager leaves `None`. And an output that another
+is computed from would get no gradient by that way. Neither can happen in a piece whose nodes all lead to the same
+outputs.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+from torch.fx import Node
+
+from magi_compiler.graph import nodes
+from magi_compiler.graph.effects import written_by
+from magi_compiler.graph.memory import Memory
+from magi_compiler.graph.nodes import value_of
+
+Reach = dict[Node, int]  # for each node on the way to a differentiable output, one bit for each such output
+
+
+def find_reach(order: Sequence[Node], output: Node, memory: Memory) -> Reach:
+    """Empty if there is only one differentiable output. An argument that is written to counts as an output."""
+    arguments = output.graph.find_nodes(op="placeholder")
+    ends = list(filter(_needs_grad, [*output.all_input_nodes, *filter(memory.is_written, arguments)]))
+    if len(ends) < 2:
+        return {}
+    reach: dict[Node, int] = defaultdict(int)
+    read_later: dict[int | None, int] = defaultdict(int)  # by storage: what a write to it would lead to
+
+    def leads_to(node: Node, bits: int) -> None:
+        reach[node] |= bits
+        read_later[memory.storage.get(node)] |= bits
+
+    for number, node in enumerate(ends):
+        leads_to(node, 1 << number)
+    found = {}
+    for node in reversed(order):
+        written = list(filter(_needs_grad, written_by(node)))
+        for each in written:
+            reach[node] |= read_later[memory.storage.get(each)]
+        if reach[node] and (written or _needs_grad(node)):
+            found[node] = reach[node]
+            for source in node.all_input_nodes:
+                leads_to(source, reach[node])
+    return found
+
+
+def _needs_grad(node: Node) -> bool:
+    return any(tensor.requires_grad for tensor in nodes.tensors_in(value_of(node)))
+
+
+def grouped(window: Sequence[Node], reach: Reach) -> list[Node]:
+    """Pure nodes, reordered so that those with one reach stand together and need few cuts."""
+    groups = sorted(dict.fromkeys(reach[node] for node in window if node in reach), key=lambda bits: -bits.bit_count())
+    if len(groups) < 2:
+        return list(window)
+    waiting, placed = set(window), []
+    for bits in groups:
+        needed = _with_sources([node for node in waiting if reach.get(node) == bits], waiting)
+        placed += [node for node in window if node in needed]
+        waiting -= needed
+    return placed + [node for node in window if node in waiting]
+
+
+def _with_sources(pending: list[Node], among: Collection[Node]) -> set[Node]:
+    """The items of a tuple come along with its producer, since no tuple may cross a cut."""
+    found: set[Node] = set()
+    while pending:
+        if (node := pending.pop()) in among and node not in found:
+            found.add(node)
+            pending += [*node.all_input_nodes, *filter(nodes.is_item_access, node.users)]
+    return found
+
+
+def cuts_between_groups(order: Sequence[Node], reach: Reach, starts: Collection[int]) -> set[int]:
+    """The positions at which the reach changes inside a piece. `starts` holds those at which a piece begins."""
+    found, current = set(), 0
+    for position, node in enumerate(order):
+        current = 0 if position in starts else current
+        if node in reach:
+            if current not in (0, reach[node]):
+                found.add(position)
+            current = reach[node]
+    return found

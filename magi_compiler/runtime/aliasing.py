@@ -1,0 +1,70 @@
+"""Checking that a compiled piece's outputs share memory with its inputs, and with each other, just as eager's do.
+
+A compiler may answer `x + 0` with `x` itself, or two equal results with one tensor. Their values are right, but a later
+write to one would change the other. Generated code aliases alike on every call, so only the first is looked at.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from magi_compiler._torch.memory import storage_id
+from magi_compiler.errors import warn
+from magi_compiler.runtime import tensors
+from magi_compiler.runtime.loaders import PieceFunction
+
+
+def checked_once(
+    function: PieceFunction, owners: Sequence[int], name: str, settle: Callable[[PieceFunction], None]
+) -> PieceFunction:
+    """`function`, which after its first call hands `settle` what is to be called from then on.
+
+    Count the inputs and then the outputs. For each output, `owners` gives the first value that has its memory in eager.
+    """
+    settled: list[PieceFunction] = []
+
+    def first_call(args: list[Any]) -> Sequence[Any]:
+        if settled:
+            return settled[0](args)
+        inputs = list(args)  # held, so that no output can be given the address of one that was freed
+        outputs = function(args)
+        strays = _strays([*inputs, *outputs], owners, name)
+        settled.append((lambda args: _with_copies(function(args), strays)) if strays else function)
+        settle(settled[0])
+        return _with_copies(outputs, strays) if strays else outputs
+
+    return first_call
+
+
+def _strays(values: list[Any], owners: Sequence[int], name: str) -> dict[int, list[int]]:
+    """The outputs that should have memory of their own and do not, each with the later outputs that are its views."""
+    storages = [storage_id(value) if tensors.has_memory(value) else None for value in values]
+    inputs = len(values) - len(owners)
+    strays: dict[int, list[int]] = {}
+    for position, owner in enumerate(owners, inputs):
+        if storages[position] is None or storages[owner] is None:
+            continue
+        if owner == position and storages[position] in storages[:position]:
+            strays[position - inputs] = []
+        elif storages[position] != storages[owner]:
+            warn(
+                f"{name} returns a copy where eager returns a view, so a write to one will not reach the other. "
+                "Fix the backend, or have its `supports` decline that view."
+            )
+        elif owner - inputs in strays:
+            strays[owner - inputs].append(position - inputs)
+    return strays
+
+
+def _with_copies(outputs: Sequence[Any], strays: dict[int, list[int]]) -> list[Any]:
+    outputs = list(outputs)
+    for first, views in strays.items():
+        if not views and outputs[first].is_contiguous():
+            outputs[first] = outputs[first].clone()
+            continue
+        family = [outputs[position] for position in (first, *views)]
+        start = min(each.storage_offset() for each in family)
+        end = max(each.storage_offset() + tensors.span(each) for each in family)
+        base = family[0].as_strided((end - start,), (1,), start).clone()
+        for position, each in zip((first, *views), family, strict=True):
+            outputs[position] = base.as_strided(each.shape, each.stride(), each.storage_offset() - start)
+    return outputs
