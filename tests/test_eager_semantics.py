@@ -198,6 +198,19 @@ def test_a_zero_factor_ignores_the_addend(inductor):
     same_as_eager(function, (1, 5), (5, 5))
 
 
+def test_a_cast_and_its_inverse_still_round(inductor):
+    same_as_eager(lambda x: ((x - x.bfloat16().float()) * 1000, (x * 1e5).to(torch.half).to(x.dtype) + 1), (8, 8))
+
+
+def test_attention_that_is_written_out_gives_nan_for_a_wholly_masked_row(inductor):
+    def function(q, mask):
+        mask = torch.where(mask[..., :1] > 0, mask, -torch.inf)
+        return torch.matmul(q, q.transpose(-2, -1)).div(2.0).add(mask).softmax(dim=-1).matmul(q)
+
+    with torch.no_grad():
+        same_as_eager(function, (1, 2, 4, 8), (1, 2, 4, 4))
+
+
 class Rewriting(Backend):
     def compile(self, piece):
         return b""
@@ -294,7 +307,7 @@ def draws_keep_their_order(x, w):
 
 
 def equal_calls(x, w):
-    half = torch.full_like(x, 0.5)
+    half = F.dropout(x, 1.0) + 0.5
     return (noise(x) - noise(x)) * (own_noise(w) - own_noise(w)).sin() + half.bernoulli() - half.bernoulli()
 
 

@@ -14,11 +14,12 @@ from torch._functorch import compile_utils
 from torch._functorch import config as autograd_config
 from torch._inductor import config, decomposition, lowering
 from torch._inductor.fx_passes import post_grad, reinplace
+from torch._inductor.pattern_matcher import ReplacementPatternEntry
 from torch.fx import Graph, Node
 
 from magi_compiler._torch import library, shapes
 from magi_compiler._torch.patches import replaced
-from magi_compiler._torch.watch import idle_dropout_returns_its_input
+from magi_compiler._torch.watch import eagers_dropout
 
 aten = torch.ops.aten
 
@@ -33,21 +34,27 @@ COMPILED_DRAWS = {
 
 
 @contextmanager
-def repaired(opaque_ops: Collection[Any], writes: bool) -> Iterator[None]:
-    """`opaque_ops` are the piece's ops that may have hidden effects. `writes` is whether any of its memory changes."""
+def repaired(opaque_ops: Collection[Any], writes: bool, rounds: bool) -> Iterator[None]:
+    """Some repairs cost speed, and are made only for a piece that needs them.
+
+    `opaque_ops` are its ops that may have hidden effects. `writes` is whether any memory that it reads changes, and
+    `rounds` whether it casts to a narrower type and straight back.
+    """
     with ExitStack() as stack:
         for repair in (
-            idle_dropout_returns_its_input(),
+            eagers_dropout(),
             # It answers `x + 0` with `x` itself, which a later write then changes.
             config.patch(joint_graph_constant_folding=False),
             # Eager's backward runs outside autocast, so a float32 island stays float32.
             autograd_config.patch(backward_pass_autocast="off"),
             replaced(compile_utils, "rand_ops", _NeverMerged(compile_utils.rand_ops)),
             replaced(post_grad, "reinplace_inplaceable_ops", _copying_overlaps(post_grad.reinplace_inplaceable_ops)),
+            replaced(ReplacementPatternEntry, "apply", _sparing_masked_attention(ReplacementPatternEntry.apply)),
             _draws_in_eagers_layout(),
             _zero_factors_ignore_nan(),
             *map(_treated_as_a_draw, opaque_ops),
             *[_copies_kept()] * writes,
+            *[config.patch(emulate_precision_casts=True)] * rounds,  # or the two casts cancel
         ):
             stack.enter_context(repair)
         yield
@@ -118,6 +125,19 @@ def _zero_factors_ignore_nan() -> Any:
         aten.addmv.default: torch.mv,
     }
     return _updated(decomposition.decompositions, {op: without_addend(each, op) for op, each in products.items()})
+
+
+def _sparing_masked_attention(apply: Callable[..., None]) -> Callable[..., None]:
+    """Inductor replaces attention that is written out with the fused op, which gives 0 for a row that is wholly
+    masked where softmax gives NaN, and on a GPU drops other weights."""
+
+    def checked(entry: Any, match: Any, *args: Any) -> None:
+        is_attention = "query" in match.kwargs or "q" in match.kwargs
+        is_masked = any(name.endswith("mask") for name in match.kwargs)
+        if not (is_attention and (is_masked or match.kwargs.get("dropout_p"))):
+            apply(entry, match, *args)
+
+    return checked
 
 
 def _copies_kept() -> Any:

@@ -111,7 +111,7 @@ def observing(node: Node, fake_mode: Any, arguments: Any) -> Iterator[None]:
         finally:
             depth -= 1
 
-    with replaced(fake_mode, "dispatch", watched), idle_dropout_returns_its_input():
+    with replaced(fake_mode, "dispatch", watched), eagers_dropout():
         yield
     seen.changes_metadata = bool(layouts) and layouts != list(map(_layout_of, tensors))
     for tensor, role in zip(tensors, before, strict=True):
@@ -161,15 +161,17 @@ def _layout_of(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 @contextmanager
-def idle_dropout_returns_its_input() -> Iterator[None]:
-    """Eager's dropout returns its input when it has nothing to drop, so a write to the result reaches the input.
+def eagers_dropout() -> Iterator[None]:
+    """Eager's dropout returns its input when it has nothing to drop, and draws nothing when it drops everything.
 
-    The Python version that tracing uses returns a copy. This can go when it returns the input too.
+    The Python version that tracing uses returns a copy, and draws. This can go when the two agree.
     """
     op = torch.ops.aten.dropout.default
 
     def dropout(tensor: torch.Tensor, p: float, train: bool) -> torch.Tensor:
-        return torch.ops.aten.native_dropout(tensor, p, train)[0] if train and p != 0 else tensor  # type: ignore[no-any-return]
+        if not train or p == 0:
+            return tensor
+        return tensor * 0 if p == 1 else torch.ops.aten.native_dropout(tensor, p, train)[0]  # type: ignore[no-any-return]
 
     op._dispatch_cache.clear()
     try:

@@ -204,7 +204,8 @@ class _Job:
         self.matrix_library = None
         examples = self.piece.new_examples()
         module = self.piece.bare_module(self._run_passes if form == "wrapper" else None)
-        with inductor_repairs.repaired(self.piece.opaque_ops(), self.piece.touches_written_memory()):
+        piece = self.piece
+        with inductor_repairs.repaired(piece.opaque_ops(), piece.touches_written_memory(), piece.rounds_on_purpose()):
             compiled = inductor.compile_module(
                 module, examples, scratch.new_folder(), self._defer_kernel, form != "wrapper"
             )

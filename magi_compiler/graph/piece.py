@@ -82,6 +82,11 @@ class Piece:
         is_saved_and_written = self.needs_grad and bool(self.positions(IS_WRITTEN))
         return is_saved_and_written or any(effects_of(node).written for node in self.graph.nodes)
 
+    def rounds_on_purpose(self) -> bool:
+        """Whether it has a cast such as `x.half().float()`, whose whole point is the precision that it loses."""
+        narrowing = (node for node in self.graph.nodes if _widening(node) < 0)
+        return any(_widening(user) > 0 for node in narrowing for user in node.users)
+
     def positions(self, flag: str) -> frozenset[int]:
         inputs = self.graph.find_nodes(op="placeholder")
         return frozenset(position for position, node in enumerate(inputs) if node.meta.get(flag))
@@ -133,6 +138,14 @@ class Piece:
             for node in part.graph.nodes if isinstance(part, GraphModule) else ():
                 node.meta.clear()
         return module
+
+
+def _widening(node: Node) -> int:
+    """The bytes that each element gains, if the node is a cast from one floating-point type to another."""
+    if effects_of(node).ops != (torch.ops.aten._to_copy.default,):
+        return 0
+    before, after = value_of(node.all_input_nodes[0]).dtype, value_of(node).dtype
+    return int(after.itemsize - before.itemsize) if before.is_floating_point and after.is_floating_point else 0
 
 
 def _printed_subgraph(module: GraphModule) -> tuple[str, dict[str, Any]]:
