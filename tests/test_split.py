@@ -327,7 +327,7 @@ def test_a_stored_piece_brings_its_assumptions_to_a_new_program(inductor):
     fn = magi_compile(second)
     agrees(fn, torch.randn(8))
     assert explain(fn).piece_compiles == 0
-    agrees(fn, torch.rand(2**21))
+    agrees(fn, torch.rand(2**21).round())  # a sum of zeros and ones is exact in any order, so on any CPU
     assert "no longer holds" in compiled_only(fn, traces=2, piece_compiles=1).reasons[1]
 
 
