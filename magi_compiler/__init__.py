@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from magi_compiler.report import Report, explain
     from magi_compiler.runtime.program import Artifact
     from magi_compiler.switches import can_compile, disabled, is_enabled, set_enabled
+    from magi_compiler.verification import Verification, verify
 
 __all__ = [
     "Artifact",
@@ -42,6 +43,7 @@ __all__ = [
     "RecomputeConfig",
     "RecomputePolicy",
     "Report",
+    "Verification",
     "__version__",
     "can_compile",
     "disabled",
@@ -54,6 +56,7 @@ __all__ = [
     "register_pass",
     "set_enabled",
     "unregister_pass",
+    "verify",
 ]
 
 # Names resolve on first use, so that importing the package imports neither torch nor pydantic.
@@ -72,6 +75,7 @@ _HOMES = {
     "RecomputeConfig": "config",
     "RecomputePolicy": "config",
     "Report": "report",
+    "Verification": "verification",
     "can_compile": "switches",
     "disabled": "switches",
     "explain": "report",
@@ -83,6 +87,7 @@ _HOMES = {
     "register_pass": "frontend.user_passes",
     "set_enabled": "switches",
     "unregister_pass": "frontend.user_passes",
+    "verify": "verification",
 }
 
 

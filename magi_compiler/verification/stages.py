@@ -1,0 +1,165 @@
+"""Finding what causes a difference: turn everything off, then turn one stage on at a time until it appears."""
+
+import bisect
+import dataclasses
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from magi_compiler.backends.protocol import Backend
+from magi_compiler.config import CompileConfig, CudaGraphMode
+from magi_compiler.errors import MagiWarning, Uncompilable
+from magi_compiler.report import Report
+from magi_compiler.verification.judge import Judge
+from magi_compiler.verification.result import Stage
+from magi_compiler.verification.runs import Call, Trial, run_compiled
+from magi_compiler.verification.subject import active_passes, derived_backend
+
+_COMPILING_AFRESH = {
+    "disable_cache": True,
+    "assert_cache_hit": False,
+    "compile_on_miss": True,
+    "on_error": "raise",
+    "dump_dir": None,
+    "log_shapes": False,
+}
+_SHOWN = 3  # modules that share a piece
+
+
+@dataclasses.dataclass(frozen=True)
+class Fault:
+    stage: Stage
+    cause: str
+    piece: int | None = None
+    where: list[str] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Step:
+    stage: Stage
+    what: str
+    remedy: str
+    before: dict[str, Any]  # the settings that hold until this step is turned on, by dotted name
+    is_in_pieces: bool = False
+
+
+def _steps(config: CompileConfig) -> Iterator[_Step]:
+    """In the order in which they are turned on. Those that these settings do not use are left out by the caller."""
+    yield _Step(
+        "cuts",
+        "the cuts between pieces",
+        "Set split_repeated_layers=False, or shorten splitting_ops and skip_ops.",
+        {"split_repeated_layers": False, "splitting_ops": [], "pass_config.skip_ops": []},
+    )
+    passes = active_passes(config)
+    for position, name in enumerate(passes):
+        skipped = {"pass_config.skip_passes": [*config.pass_config.skip_passes, *passes[position:]]}
+        yield _Step("pass", f"the pass {name}", "Fix it, or list it in pass_config.skip_passes.", skipped)
+    remedy = "List the op at fault in pass_config.skip_ops; the report has the piece's graph."
+    yield _Step("backend", f"the compile by the backend {config.backend!r}", remedy, {"backend": "eager"}, True)
+    switches: list[tuple[Stage, str, str, Any]] = [
+        ("matrix kernel", "a matrix kernel", "pass_config.matrix_kernels", False),
+        ("pass", "the pass horizontal_fusion", "pass_config.horizontal_fusion", False),
+        ("pass", "the pass activation_fusion", "pass_config.activation_fusion", False),
+        ("matrix kernel", "a matrix kernel on packed weights", "frozen_weights", False),
+        ("runtime", "the CUDA graphs", "cudagraph_mode", CudaGraphMode.NONE),
+    ]
+    for stage, what, name, off in switches:
+        yield _Step(stage, what, f"Set {name}={getattr(off, 'name', off)}.", {name: off}, stage != "runtime")
+
+
+def find_fault(call: Call, judge: Judge) -> Fault:
+    """The call is known to differ from eager under its own settings."""
+    if not judge.is_repeatable():
+        cause = "Two eager runs differ from each other. Look for uninitialised memory, a clock, or an unseeded draw."
+        return Fault("eager", cause)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", MagiWarning)  # they would be about settings that the user did not choose
+        return _first_wrong_step(call, judge)
+
+
+def _first_wrong_step(call: Call, judge: Judge) -> Fault:
+    full = _changed(call.subject.config, _COMPILING_AFRESH)
+    steps = [step for step in _steps(full) if _changed(full, step.before) != full]
+    for count in range(len(steps) + 1):
+        config = full
+        for step in reversed(steps[count:]):
+            config = _changed(config, step.before)
+        if not judge.differences(trial := run_compiled(call, config)):
+            continue
+        if count == 0:
+            return _fault_of_trace(trial)
+        step = steps[count - 1]
+        piece, where = _first_wrong_piece(call, judge, config) if step.is_in_pieces else (None, [])
+        places = ", ".join([*where[:_SHOWN], *["..."] * (len(where) > _SHOWN)]) or "at the top level of the target"
+        located = "" if piece is None else f", in piece {piece} ({places})"
+        return Fault(step.stage, f"The first stage that differs is {step.what}{located}. {step.remedy}", piece, where)
+    if call.subject.config.disable_cache:
+        return Fault("runtime", "A second compile with the same settings agrees, so the fault comes and goes.")
+    return Fault(
+        "cache",
+        "The first stage that differs is the cache: a fresh compile agrees with eager. "
+        "Set disable_cache=True, or clear the cache.",
+    )
+
+
+def _fault_of_trace(trial: Trial) -> Fault:
+    ops = sorted({step.op for variant in trial.report.variants for step in variant.steps if step.op})
+    cuts = f", or the cuts that no setting removes (at {', '.join(ops)})" if ops else ""
+    return Fault(
+        "trace",
+        f"The first stage that differs is the trace{cuts}: it differs with nothing compiled. "
+        "Move the code at fault out of the target, or make it a custom op.",
+    )
+
+
+def _first_wrong_piece(call: Call, judge: Judge, config: CompileConfig) -> tuple[int | None, list[str]]:
+    """Bisect on how many pieces are compiled. The rest run op by op between the same cuts."""
+    trial, graphs = _compile_first(call, config, 0)
+    if not graphs or judge.differences(trial):
+        return None, []
+
+    def is_wrong(count: int) -> bool:
+        return bool(judge.differences(_compile_first(call, config, count)[0]))
+
+    count = 1 + bisect.bisect_left(range(1, len(graphs)), True, key=is_wrong)
+    return _locate(trial.report, graphs[:count])
+
+
+def _compile_first(call: Call, config: CompileConfig, count: int) -> tuple[Trial, list[str]]:
+    """Also returns the graph of every piece that the backend was offered."""
+    offered: list[str] = []
+
+    def derive(backend: Any) -> type[Backend]:
+        class Declining(backend):
+            def compile(self, piece: Any) -> Any:
+                offered.append(piece.readable())
+                if len(offered) > count:
+                    raise Uncompilable("verify is looking for the piece at fault")
+                return super().compile(piece)
+
+        return Declining
+
+    with derived_backend(config.backend, derive) as name:
+        return run_compiled(call, _changed(config, {"backend": name})), offered
+
+
+def _locate(report: Report, graphs: list[str]) -> tuple[int | None, list[str]]:
+    """The number and the modules of the last of these pieces. The report also has some that were not offered."""
+    remaining = list(graphs)
+    for variant in report.variants:
+        for piece in variant.pieces:
+            if piece.texts.get("graph") == remaining[0]:
+                remaining.pop(0)
+            if not remaining:
+                places = (step.where for step in variant.steps if step.piece == piece.number and step.where)
+                return piece.number, list(dict.fromkeys(places))
+    return None, []
+
+
+def _changed(config: CompileConfig, values: dict[str, Any]) -> CompileConfig:
+    config = config.validated_copy()
+    for name, value in values.items():
+        group, _, field = name.rpartition(".")
+        setattr(getattr(config, group) if group else config, field, value)
+    return config

@@ -1,0 +1,135 @@
+"""The target that is being verified. All that `verify` knows of the front end's insides is in this file."""
+
+import contextlib
+import dataclasses
+import inspect
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from magi_compiler import backends
+from magi_compiler.backends.protocol import Backend
+from magi_compiler.config import CompileConfig
+from magi_compiler.errors import TargetError
+from magi_compiler.frontend import user_passes
+from magi_compiler.frontend.decorate import decorate
+from magi_compiler.frontend.family import Options, live_families
+from magi_compiler.frontend.wrappers import BoundMethod, CompiledFunction, InstanceMethod
+
+Function = Callable[..., Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    """A target taken apart, so that a copy can be decorated again with other settings."""
+
+    function: Function  # never compiled
+    options: Options
+    config: CompileConfig
+    instance: Any = None  # the function's first argument, if it is a method
+    module: torch.nn.Module | None = None  # if set, the function is its `forward`, and its hooks run too
+
+    @classmethod
+    def of(cls, target: Any) -> "Subject":
+        if isinstance(target, type):
+            raise TargetError(f"verify was given the class {target.__name__}. Pass an instance of it.")
+        if isinstance(target, BoundMethod | InstanceMethod):
+            found, function = target.parts()
+            return cls(function, found.family.options, found.config, target.__self__)
+        if isinstance(target, CompiledFunction):
+            return cls(target.original, target.family.options, target.config or target.family.options.config())
+        if isinstance(target, types.MethodType):
+            subject = cls.of(target.__func__)
+            return dataclasses.replace(subject, instance=target.__self__)
+        if isinstance(target, types.FunctionType):
+            options = Options(target.__name__, None, None, None)
+            return cls(target, options, options.config())
+        name = _method_to_verify(target)
+        method = getattr(target, name) if name else target
+        subject = cls.of(method if inspect.isfunction(method) or _is_method(method) else _as_function(method))
+        if not _is_decorated(method):
+            options = dataclasses.replace(subject.options, tag=getattr(target, "__name__", type(target).__name__))
+            subject = dataclasses.replace(subject, options=options)
+        is_forward = name == "forward" and isinstance(target, torch.nn.Module)
+        return dataclasses.replace(subject, module=target) if is_forward else subject
+
+    @property
+    def name(self) -> str:
+        return self.options.tag
+
+    def decorated(self, function: Function, config: CompileConfig) -> Function:
+        """A new target, which shares neither programs nor counters with the user's."""
+        wrapper: Function = decorate(function, dataclasses.replace(self.options, config_patch=lambda _: config), None)
+        return wrapper
+
+
+def _is_method(value: Any) -> bool:
+    return isinstance(value, types.MethodType | BoundMethod | InstanceMethod)
+
+
+def _is_decorated(value: Any) -> bool:
+    return isinstance(getattr(value, "__func__", value), CompiledFunction | InstanceMethod)
+
+
+def _method_to_verify(instance: Any) -> str | None:
+    """None for a callable that has no Python method to compile, such as a partial or a builtin."""
+    scopes = [getattr(instance, "__dict__", {}), *map(vars, type(instance).__mro__)]
+    names = {name for scope in scopes for name, value in scope.items() if _is_wrapper(value)}
+    if len(names) > 1 and "forward" not in names:
+        raise TargetError(
+            f"{type(instance).__name__} has several decorated methods: {', '.join(sorted(names))}. "
+            f"Pass one of them, as in verify(model.{min(names)}, ...)."
+        )
+    if names:
+        return "forward" if "forward" in names else names.pop()
+    if callable(getattr(instance, "forward", None)):
+        return "forward"
+    if not callable(instance):
+        raise TargetError(f"verify cannot call a {type(instance).__name__}. Pass a module, a function or a method.")
+    return "__call__" if isinstance(instance.__call__, types.MethodType) else None
+
+
+def _is_wrapper(member: Any) -> bool:
+    member = member.__func__ if isinstance(member, staticmethod | classmethod) else member
+    return isinstance(member, CompiledFunction | InstanceMethod)
+
+
+def _as_function(callee: Function) -> Function:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return callee(*args, **kwargs)
+
+    return call
+
+
+def undecorated(value: Any) -> Any:
+    """What a wrapper stands for. Anything else is returned as it is."""
+    return value.original if isinstance(value, CompiledFunction | BoundMethod | InstanceMethod) else value
+
+
+def active_passes(config: CompileConfig) -> list[str]:
+    """The registered passes that these settings run, in the order in which they run."""
+    return [*user_passes.active(config, "graph"), *user_passes.active(config, "piece")]
+
+
+@contextlib.contextmanager
+def derived_backend(name: str, derive: Callable[[type[Backend]], type[Backend]]) -> Iterator[str]:
+    """Register a subclass of the named backend for the length of the block, and yield its name."""
+    derived = f"{name}, under verify"
+    backends.register_backend(derived, derive(backends.find(name)))
+    try:
+        yield derived
+    finally:
+        del backends._registered[derived]
+
+
+@contextlib.contextmanager
+def uncounted() -> Iterator[None]:
+    """An eager run passes through the user's inner targets, whose reports are not to show it."""
+    families = live_families()
+    records = [family.record for family in families] + [each.record for family in families for each in family.targets]
+    with contextlib.ExitStack() as stack:
+        for record in records:
+            stack.callback(setattr, record, "eager_calls", record.eager_calls)
+        yield
