@@ -130,6 +130,18 @@ def test_an_undecorated_target_is_compiled_and_stays_undecorated():
     assert verify(model.forward, X) and verify(torch.sin, X) and verify(functools.partial(F.linear, weight=X), X)
 
 
+def test_under_inference_mode_and_with_graph_breaks():
+    def broken(x):
+        y = x.cos()
+        torch._dynamo.graph_break()
+        return y.tanh()
+
+    model = Net().eval()
+    with torch.inference_mode():
+        assert verify(model, X.clone(), counts=torch.zeros(2))
+    assert verify(magi_compile(broken, config_patch=settings(fullgraph=False)), X)
+
+
 def count(x):
     global CALLS
     CALLS += 1

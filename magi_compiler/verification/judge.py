@@ -38,26 +38,29 @@ class Judge:
             return [f"The compiled call raised {trial.error}"]
         return list(self._differences(trial.outcome))
 
+    @functools.cached_property
     def is_repeatable(self) -> bool:
-        return not any(self._differences(run_eagerly(self._call)))
+        return not any(self._differences(run_eagerly(self._call), is_strict=True))
 
-    def _differences(self, outcome: Outcome) -> Iterator[str]:
+    def _differences(self, outcome: Outcome, is_strict: bool = False) -> Iterator[str]:
         for kind in _KINDS:
             mine, theirs = getattr(outcome, kind), getattr(self._eager, kind)
             for path in {**theirs, **mine}:
                 actual, expected = mine.get(path, _ABSENT), theirs.get(path, _ABSENT)
-                if (text := self._difference(kind, path, actual, expected)) is not None:
+                if (text := self._difference(kind, path, actual, expected, is_strict)) is not None:
                     yield f"{path}: {text}"
         for name, state in self._eager.generators.items():
             if not torch.equal(outcome.generators[name], state):
                 yield f"{name}: it is left in another state than eager leaves it in"
 
-    def _difference(self, kind: str, path: str, actual: Any, expected: Any) -> str | None:
+    def _difference(self, kind: str, path: str, actual: Any, expected: Any, is_strict: bool) -> str | None:
         if isinstance(actual, torch.Tensor) and isinstance(expected, torch.Tensor):
             if (text := numerics.form_difference(actual, expected)) is not None:
                 return text
             text = numerics.value_difference(actual, expected)
-            return None if text is None or self._is_rounding(kind, path, actual, expected) else text
+            if text is None or is_strict or not self.is_repeatable:  # else chance would pass for eager's own error
+                return text
+            return None if self._is_rounding(kind, path, actual, expected) else text
         if torch.is_tensor(actual) or torch.is_tensor(expected):
             return f"it is {_describe(actual)}, and eager's is {_describe(expected)}"
         if kind == "state" and (actual is _ABSENT or expected is _ABSENT) and not path.endswith("]"):

@@ -70,7 +70,7 @@ def _steps(config: CompileConfig) -> Iterator[_Step]:
 
 def find_fault(call: Call, judge: Judge) -> Fault:
     """The call is known to differ from eager under its own settings."""
-    if not judge.is_repeatable():
+    if not judge.is_repeatable:
         cause = "Two eager runs differ from each other. Look for uninitialised memory, a clock, or an unseeded draw."
         return Fault("eager", cause)
     with warnings.catch_warnings():
