@@ -58,7 +58,7 @@ def without_grad(self, x):
 def written_halves(self, x):
     y = x.clone()
     left, right = y[..., :2], y[..., 2:]
-    left.add_(wave(right))
+    left.add_(wave(right * 2))
     return y
 
 
