@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +12,17 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
 
 from magi_compiler.errors import ConfigError, warn
-from magi_compiler.settings import Choice, Names, Settings, Unkeyed, apply_variable, parse_list
+from magi_compiler.settings import (
+    Choice,
+    Names,
+    Settings,
+    Size,
+    Unkeyed,
+    apply_variable,
+    parse_count,
+    parse_list,
+    parse_size,
+)
 
 ENV_PREFIX = "MAGI_COMPILE_"
 _SWITCHES = ("MAGI_COMPILE_ENABLE", "MAGI_COMPILE_DISABLE")  # not settings: `switches` reads them on each call
@@ -48,6 +59,8 @@ def _lower_case(value: Any) -> Any:
 
 def _parse_switch_or_names(value: Any) -> Any:
     is_switch = _lower_case(value) in ("1", "true", "yes", "on", "0", "false", "no", "off")
+    if isinstance(value, str) and re.search(r"\w\s+\w", value):
+        raise ValueError("part the names of arguments with commas")
     return _lower_case(value) if is_switch else parse_list(value)
 
 
@@ -68,6 +81,8 @@ def _parse_options(value: Any) -> Any:
 def _parse_folder(value: Any) -> Any:
     if isinstance(value, str) and not value.strip():
         raise ValueError("give a folder (to keep no cache, set disable_cache)")
+    if isinstance(value, str) and value.startswith(("'", '"', "$")):  # as from an env file, which no shell has read
+        raise ValueError("give the folder with no quotes or variables, or with ./ before it if that is its name")
     return value
 
 
@@ -82,6 +97,8 @@ _Folder = Annotated[
 
 
 _Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_parse_share)]
+_Count = Annotated[int, Field(ge=0), BeforeValidator(parse_count)]
+_Limit = Annotated[int, Field(ge=1), BeforeValidator(parse_count)]
 
 
 class PassConfig(Settings):
@@ -100,7 +117,7 @@ class RecomputeConfig(Settings):
 
     recompute_policy: RecomputePolicy = RecomputePolicy.HEURISTIC
     memory_budget: _Share = 0.5
-    memory_budget_bytes: Annotated[ByteSize, Field(ge=0)] | None = None
+    memory_budget_bytes: Size | None = None
     custom_compute_sensitive_ops: Names = []
 
 
@@ -121,7 +138,7 @@ class CompileConfig(Settings):
 
     cache_root_dir: Annotated[_Folder, Unkeyed] = Field(default_factory=_default_cache_dir)
     disable_cache: Annotated[bool, Unkeyed] = False
-    cache_max_bytes: Annotated[ByteSize, Field(gt=0), Unkeyed] = ByteSize(10 * 2**30)
+    cache_max_bytes: Annotated[ByteSize, Field(gt=0), BeforeValidator(parse_size), Unkeyed] = ByteSize(10 * 2**30)
     trust_shared_cache: Annotated[bool, Unkeyed] = False
     assert_cache_hit: Annotated[bool, Unkeyed] = False
     compile_on_miss: Annotated[bool, Unkeyed] = True
@@ -129,8 +146,8 @@ class CompileConfig(Settings):
 
     splitting_ops: Names = []
     split_repeated_layers: bool = True
-    compile_sizes: Annotated[list[Annotated[int, Field(ge=0)]], BeforeValidator(parse_list)] = []
-    max_variants: Annotated[int, Field(ge=1), Unkeyed] = 32
+    compile_sizes: Annotated[list[_Count], BeforeValidator(parse_list)] = []
+    max_variants: Annotated[_Limit, Unkeyed] = 32
     fullgraph: Annotated[bool, Unkeyed] = True
     on_error: Annotated[Literal["raise", "eager"], BeforeValidator(_lower_case), Unkeyed] = "raise"
     guard_mode: Annotated[Literal["full", "unsafe_inputs_only"], BeforeValidator(_lower_case), Unkeyed] = "full"
@@ -148,7 +165,7 @@ class CompileConfig(Settings):
     recompute_config: RecomputeConfig = Field(default_factory=RecomputeConfig)
 
     cudagraph_mode: Annotated[CudaGraphMode, Unkeyed] = CudaGraphMode.NONE
-    cudagraph_max_sizes: Annotated[int, Field(ge=1), Unkeyed] = 16
+    cudagraph_max_sizes: Annotated[_Limit, Unkeyed] = 16
     offload_config: OffloadConfig = Field(default_factory=OffloadConfig)
 
     def __init__(self, **values: Any) -> None:

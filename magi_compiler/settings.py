@@ -3,6 +3,7 @@
 import copy
 import enum
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any, TypeVar
@@ -12,6 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Validatio
 from magi_compiler.errors import ConfigError, suggest, warn
 
 _S = TypeVar("_S", bound="Settings")
+_SIZE = re.compile(r"\+?(?P<number>[0-9]+(_[0-9]+)*|[0-9]*\.[0-9]+)\s*(?P<unit>[a-z]*)")
 
 
 class Choice(enum.Enum):
@@ -31,10 +33,30 @@ def parse_list(value: Any) -> Any:
         return value
     if value.lstrip().startswith("["):
         return json.loads(value)
+    if stray := re.search(r"""[;\n'"()\[\]]""", value.strip()):
+        raise ValueError(f"it holds {stray[0]!r}; part the items with commas alone, or give a JSON list")
     return [item.strip() for item in value.split(",") if item.strip()]
 
 
+def parse_size(value: Any) -> Any:
+    """Check all of a size's text. Pydantic reads only as far as it understands, and takes `1,5GB` for 1 byte."""
+    if not isinstance(value, str | bytes | bytearray | bool):
+        return value
+    match = _SIZE.fullmatch(value.strip().lower()) if isinstance(value, str) else None
+    if match is None or ("." in match["number"] and match["unit"] in ("", "b")):
+        raise ValueError("write a size like 500MB, 1.5GiB or 10000000, with no commas and nothing after the unit")
+    return match["number"].replace("_", "") + match["unit"] + ("b" if match["unit"].endswith("i") else "")
+
+
+def parse_count(value: Any) -> Any:
+    """Refuse what is left of a thousands separator: pydantic takes `1.000` for 1, and the list `1,024` ends in 24."""
+    if isinstance(value, str) and re.fullmatch(r"0\d\d|.*\.\d{3}", value.strip()):
+        raise ValueError("write whole numbers with no thousands separator and no leading zero, like 1024")
+    return value
+
+
 Names = Annotated[list[str], BeforeValidator(parse_list)]
+Size = Annotated[ByteSize, BeforeValidator(parse_size)]
 
 
 class Settings(BaseModel):

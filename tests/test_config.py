@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 
 from magi_compiler import CompileConfig, CompileMode, MagiError, MagiWarning, get_compile_config, magi_compile
@@ -30,6 +32,10 @@ def test_a_patch_cannot_reach_the_global_settings():
         ("disable_cache", "", False),
         ("cache_max_bytes", "2 GiB", 2**31),
         ("cache_max_bytes", "1000", 1000),
+        ("cache_max_bytes", "10_000_000", 10**7),
+        ("cache_max_bytes", "1.5Gi", 3 * 2**29),
+        ("cache_max_bytes", ".5g", 5 * 10**8),
+        ("compile_sizes", "0,1, 1024", [0, 1, 1024]),
         ("inductor_options", '{"unroll_reductions_threshold": 4}', {"unroll_reductions_threshold": 4}),
         ("inductor_options", "max-autotune", "max-autotune"),
     ],
@@ -80,6 +86,32 @@ def test_bad_variables(monkeypatch, name, text, message):
     monkeypatch.setenv(f"MAGI_COMPILE_{name}", text)
     with pytest.raises(MagiError, match=message):
         CompileConfig()
+
+
+MISTYPED = {
+    "cache_max_bytes": ["1,5GB", "10,000,000", "10.000", "10.000.000", "10 000", "1 500MB", "2GB free", "2GB;", "1e9"],
+    "recompute_config.memory_budget_bytes": ["1,5GB", "1.5", "2*1024", "1/2GB", "1GB 500MB", "-1"],
+    "recompute_config.memory_budget": ["0,3", "30", "30,5%", "30%%", "nan", "nan%", "1/2"],
+    "max_variants": ["1.000", "1,000", "1k", "2.5"],
+    "compile_sizes": ["1,024", "1,000", "1.000", "8 16", "8;16", "8-16"],
+    "pass_config.skip_passes": ["a;b", "'a','b'", "(a, b)", "['a']"],
+    "log_shapes": ["x y", "x;y", '"true"'],
+    "cache_root_dir": ['"/data/cache"', "$HOME/cache"],
+    "disable_cache": ["yes please", "2"],
+}
+
+
+@pytest.mark.parametrize("path", MISTYPED)
+def test_text_that_could_be_misread_is_an_error(path, monkeypatch):
+    *groups, name = path.split(".")
+    variable = f"MAGI_COMPILE_{path.upper().replace('.', '__')}"
+    for text in MISTYPED[path]:
+        owner = functools.reduce(getattr, groups, CompileConfig())
+        with pytest.raises(MagiError, match=f"{name} cannot be"):
+            setattr(owner, name, text)
+        with monkeypatch.context() as patch, pytest.raises(MagiError, match=f"{variable} cannot be"):
+            patch.setenv(variable, text)
+            CompileConfig()
 
 
 def test_a_foreign_variable_only_warns(monkeypatch):

@@ -8,7 +8,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from pydantic import ByteSize, TypeAdapter, ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from magi_compiler.cache import bundle, keys, layout
 from magi_compiler.cache.inventory import Inventory, Removal
@@ -16,6 +16,7 @@ from magi_compiler.cache.manifest import Listing
 from magi_compiler.cache.store import Store
 from magi_compiler.cli.outcome import Outcome
 from magi_compiler.config import CompileConfig
+from magi_compiler.settings import Size
 from magi_compiler.tables import byte_size, table
 
 _SECONDS = {
@@ -32,12 +33,14 @@ _SECONDS = {
 
 def size(text: str) -> int:
     try:
-        return TypeAdapter(ByteSize).validate_python(re.sub(r"(?i)(\d\s*[kmgt]i?)$", r"\1b", text.strip()))
+        return TypeAdapter(Size).validate_python(text)
     except ValidationError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size. Write it like 500MB or 2GiB.") from None
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size. Write it like 500MB or 1.5GiB.") from None
 
 
 def duration(text: str) -> float:
+    if re.fullmatch(r"[\d.\s]+M\s*", text):
+        raise argparse.ArgumentTypeError(f"{text!r} may mean minutes or months. Write it like 90min or 30d.")
     match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([a-z]*)", text.strip().lower())
     units = [seconds for name, seconds in _SECONDS.items() if match and name.startswith(match[2] or "days")]
     if not (match and units):
