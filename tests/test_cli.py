@@ -4,12 +4,17 @@ import json
 import os
 import subprocess
 import sys
+import zipfile
+from unittest.mock import Mock
 
 import pytest
 import torch
 from support import Stack
 
 from magi_compiler import explain, machine, magi_compile
+from magi_compiler.cache import layout, manifest
+from magi_compiler.cache.entries import Entry
+from magi_compiler.cache.store import Store
 from magi_compiler.cli import cache as commands
 from magi_compiler.cli import main
 
@@ -98,6 +103,43 @@ def test_the_doctor(run, monkeypatch):
 def test_bad_usage(arguments):
     with pytest.raises(SystemExit, match="2"):
         main(arguments)
+
+
+def test_a_mistyped_limit_removes_nothing(run):
+    before = run("cache", "list", "--json")["bytes"]
+    for flag, texts in (("--max-bytes", ["1,5GB", "10,000,000", "10.000", "5 GB!"]), ("--older-than", ["1,5d", "1M"])):
+        for text in texts:
+            with pytest.raises(SystemExit, match="2"):
+                main(["cache", "prune", flag, text])
+    assert run("cache", "list", "--json")["bytes"] == before > 0
+
+
+def test_an_import_keeps_a_tag_within_its_bound(run, cache, tmp_path, monkeypatch):
+    run("cache", "export", str(tmp_path / "bundle"), "--tag", "one")
+    run("cache", "clear", "one")
+    traces("one", 16)
+    monkeypatch.setattr(manifest, "MAX_PROGRAMS", 1)
+    run("cache", "import", str(tmp_path / "bundle"))
+    assert len(list(cache.glob("tags/one*/*.program"))) == 1 and traces("one") == 0
+
+
+@pytest.mark.parametrize("has_manifest", [True, False])
+def test_clear_removes_programs_that_no_manifest_lists(run, cache, has_manifest):
+    Store(cache).write(layout.program_name("one", "0" * 32), Entry({}))
+    if not has_manifest:
+        (cache / layout.manifest_name("one")).write_bytes(b"damaged")
+    run("cache", "clear", "one")
+    assert not list(cache.glob("tags/one*")) and traces(ODD) == 0
+
+
+def test_an_oversized_bundle_is_refused(run, tmp_path, monkeypatch):
+    path = str(tmp_path / "bundle")
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("index.json", b" " * 2**20)
+    assert "far larger" in run("cache", "import", path, code=1)
+    run("cache", "export", path)
+    monkeypatch.setattr(zipfile.ZipFile, "read", Mock(side_effect=MemoryError))
+    assert "does not fit in memory" in run("cache", "import", path, code=1)
 
 
 def test_sizes_and_ages():

@@ -23,6 +23,7 @@ from magi_compiler.errors import BundleError
 FORMAT = "magi-compiler bundle"
 FORMAT_VERSION = 1
 _INDEX = "index.json"
+_INDEX_BYTES_PER_MEMBER = 4096  # an entry's name has about a hundred
 _UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, KeyError, TypeError, OSError)
 
 
@@ -87,6 +88,13 @@ def import_bundle(store: Store, path: Path, max_bytes: int) -> Summary:
     """Add a bundle's programs to the cache, once all of it has been checked."""
     store.require_private()
     try:
+        return _import(store, path, max_bytes)
+    except MemoryError:
+        raise BundleError(f"{path} has a member that does not fit in memory. Export it again, or free some.") from None
+
+
+def _import(store: Store, path: Path, max_bytes: int) -> Summary:
+    try:
         archive = zipfile.ZipFile(path)
     except OSError as error:
         raise BundleError(f"{path} cannot be read: {error.strerror}.") from None
@@ -105,9 +113,10 @@ def import_bundle(store: Store, path: Path, max_bytes: int) -> Summary:
             for each in manifests:
                 with store.locked("tag", [layout.tag_folder(each.tag)]):
                     name = layout.manifest_name(each.tag)
-                    store.write_bytes(
-                        name, entries.encode(name, manifest.merged(store, each.tag, each.listings)[0].entry())
-                    )
+                    merged, dropped = manifest.merged(store, each.tag, each.listings)
+                    store.write_bytes(name, entries.encode(name, merged.entry()))
+                    for listing in dropped:
+                        store.remove(layout.program_name(each.tag, listing.id))
         except OSError as error:
             raise BundleError(f"The cache at {store.root} cannot be written: {error.strerror}.") from None
     return Summary(
@@ -123,6 +132,8 @@ def _verify(archive: zipfile.ZipFile, max_bytes: int) -> tuple[list[str], list[M
         raise BundleError(f"unpacks to {size:,} bytes, and cache_max_bytes is {max_bytes:,}. Raise that limit.")
     if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in members):
         raise BundleError("is compressed in a way that bundles are not. Export it again.")
+    if archive.getinfo(_INDEX).file_size > _INDEX_BYTES_PER_MEMBER * len(members):
+        raise BundleError("has an index that is far larger than a list of its entries. Export it again.")
     index = json.loads(archive.read(_INDEX))
     if index["format"] != FORMAT or index["version"] != FORMAT_VERSION:
         raise BundleError(

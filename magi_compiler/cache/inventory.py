@@ -77,9 +77,16 @@ class Inventory:
 
     def clear(self, tags: list[str]) -> Removal:
         """These tags, with the pieces that no other tag needs. With no tags, everything."""
-        doomed = {name for tag in tags for name in self.names_of(self.require(tag).tag)} if tags else set(self.files)
+        doomed = {name for tag in tags for name in self._traces_of(tag)} if tags else set(self.files)
         doomed -= {name for tag in self.tags if tags and tag not in tags for name in self.names_of(tag)}
         return self._remove(doomed)
+
+    def _traces_of(self, tag: str) -> set[str]:
+        """Also the programs that the manifest does not list, as when it is damaged or has been evicted."""
+        in_folder = {name for name in self.files if name.startswith(f"{layout.tag_folder(tag)}/")}
+        if in_folder and tag not in self.tags:
+            return in_folder
+        return in_folder | self.names_of(self.require(tag).tag)
 
     def prune(self, max_bytes: int, unused_seconds: float | None) -> Removal:
         """What is damaged, what has been unused for that long, and then the least recently used until the rest fit."""

@@ -3,6 +3,8 @@
 Data: {"tag": str, "programs": [{"id": str, "ingredients": {name: text}, "needs": [entry names]}]}.
 """
 
+import random
+import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
@@ -11,6 +13,7 @@ from magi_compiler.cache.entries import BadEntry, Entry
 from magi_compiler.cache.store import Store
 
 MAX_PROGRAMS = 256
+_IDLE_AFTER_SECONDS = 86400
 
 
 @dataclass(frozen=True)
@@ -63,8 +66,26 @@ def merged(store: Store, tag: str, listings: Sequence[Listing]) -> tuple[Manifes
         stored = []
     new = {listing.id for listing in listings}
     present = set(store.names_in(layout.tag_folder(tag)))
-    kept = [*listings, *(x for x in stored if x.id not in new and layout.program_name(tag, x.id) in present)]
-    return Manifest(tag, kept[:MAX_PROGRAMS]), kept[MAX_PROGRAMS:]
+    old = [x for x in stored if x.id not in new and layout.program_name(tag, x.id) in present]
+    dropped = [*_to_drop(store, tag, old, len(listings) + len(old) - MAX_PROGRAMS), *listings[MAX_PROGRAMS:]]
+    gone = {listing.id for listing in dropped}
+    return Manifest(tag, [x for x in (*listings, *old) if x.id not in gone]), dropped
+
+
+def _to_drop(store: Store, tag: str, listings: list[Listing], count: int) -> list[Listing]:
+    """Idle programs go first, the least recently used before the others. Then some of the newer half go, by chance.
+
+    A job that needs more programs than fit asks for them in the same order at each start. Dropping the oldest would
+    always drop the one that it needs next, and every call would miss.
+    """
+    if count <= 0:
+        return []
+    used = {x.id: store.last_used(layout.program_name(tag, x.id)) for x in listings}
+    limit = time.time() - _IDLE_AFTER_SECONDS
+    idle = sorted((x for x in listings if used[x.id] < limit), key=lambda x: used[x.id])
+    active = [x for x in listings if used[x.id] >= limit]
+    half = len(active) // 2
+    return [*idle, *random.Random().sample(active[:half], half), *active[half:]][:count]
 
 
 def add(store: Store, tag: str, listing: Listing) -> None:

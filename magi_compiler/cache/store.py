@@ -15,6 +15,7 @@ from magi_compiler.errors import CacheError, warn
 TEMPORARY_PREFIX = ".writing-"
 # A lock dies with its process, so only a holder that hangs is waited for this long. Locks merely save work.
 _LOCK_TIMEOUT_SECONDS = 600
+_FOLDER_ATTEMPTS = 10
 
 _warned: set[Path] = set()
 
@@ -44,6 +45,12 @@ class Store:
         except OSError as error:
             raise BadEntry(f"unreadable: {error.strerror}") from None
 
+    def last_used(self, name: str) -> float:
+        try:
+            return (self.root / name).stat().st_mtime
+        except OSError:
+            return 0.0
+
     def touch(self, names: Iterable[str]) -> None:
         """Mark entries as just used. A read-only cache keeps no such record."""
         for name in names:
@@ -68,8 +75,7 @@ class Store:
     def write_bytes(self, name: str, raw: bytes) -> None:
         """Readers see the old file or the new one. There is no fsync: the checksum catches what a crash tears."""
         path = self.root / name
-        make_folder(path.parent)
-        descriptor, temporary = tempfile.mkstemp(prefix=TEMPORARY_PREFIX, dir=path.parent)
+        descriptor, temporary = _new_file_in(path.parent)
         try:
             with os.fdopen(descriptor, "wb") as file:
                 file.write(raw)
@@ -149,6 +155,19 @@ class Store:
         if self.root not in _warned:
             _warned.add(self.root)
             warn(message)
+
+
+def _new_file_in(folder: Path) -> tuple[int, str]:
+    """Another process's `clear` or eviction removes empty folders, so this one may vanish until it holds a file."""
+
+    def attempt() -> tuple[int, str]:
+        make_folder(folder)
+        return tempfile.mkstemp(prefix=TEMPORARY_PREFIX, dir=folder)
+
+    for _ in range(_FOLDER_ATTEMPTS - 1):
+        with suppress(FileNotFoundError, FileExistsError):  # `mkdir` raises the second if it loses the race midway
+            return attempt()
+    return attempt()
 
 
 def make_folder(path: Path) -> None:
