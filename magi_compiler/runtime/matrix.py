@@ -1,7 +1,7 @@
 """The places in a CPU piece that multiply matrices. Each picks its kernel for each class of sizes."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +11,10 @@ from torch.nn import functional as F
 
 from magi_compiler._torch import kernels
 from magi_compiler.runtime import packed
-from magi_compiler.runtime.tuning import Tuner
+from magi_compiler.runtime.tuning import Tuner, probe
 
 _MEASURED_ROWS = 512  # more rows than this rank the kernels the same
+_REMEMBERED_GEOMETRIES = 1024  # for each convolution
 _Kernel = Callable[[Tensor, Any, Any], Tensor]  # (rows, weight, bias)
 
 
@@ -37,11 +38,14 @@ def linear_kernels(weight: Tensor, bias: Tensor | None, activation: str, library
     """Every kernel that can take weights like this one. ATen's comes first."""
     act = ACTIVATIONS[activation]
     found: dict[str, _Kernel] = {"ATen": lambda x, weight, bias: act.function(F.linear(x, weight, bias))}
-    if kernels.has_onednn(weight.dtype):
+    # The others read memory directly. oneDNN ignores a bias's stride, and takes a weight by rows or by columns.
+    if weight.is_neg() or not (bias is None or (bias.stride() == (1,) and not bias.is_neg())):
+        return found
+    n, k = weight.shape
+    if kernels.has_onednn(weight.dtype) and weight.stride() in ((k, 1), (1, n)):
         found["oneDNN"] = _onednn(act)
     own = getattr(library, str(weight.dtype).removeprefix("torch."), None)
-    is_dense = weight.is_contiguous() and (bias is None or bias.is_contiguous())
-    if own is not None and is_dense and weight.shape[1] * weight.element_size() % 4 == 0:
+    if own is not None and weight.is_contiguous() and k * weight.element_size() % 4 == 0:
         found["in-place"] = _in_place(own, weight, act)
     return found
 
@@ -67,6 +71,18 @@ def _in_place(multiply: Callable[..., None], like: Tensor, act: _Activation) -> 
     return kernel
 
 
+def _trials(
+    candidates: Mapping[str, Callable[..., Tensor]], form: tuple[Any, Any, torch.dtype], *others: Any, **options: Any
+) -> dict[str, Callable[[], Tensor]]:
+    """Each candidate, ready to run on an input of these sizes, strides and dtype. It is made only if one is run."""
+    sample = functools.cache(lambda: probe(*form))
+
+    def run(kernel: Callable[..., Tensor]) -> Tensor:
+        return kernel(sample(), *others, **options)
+
+    return {name: functools.partial(run, kernel) for name, kernel in candidates.items()}
+
+
 class Linear:
     """`activation(x @ weight.T + bias)` for a 2-d `x`. Guards fix the weight's shape, layout and dtype."""
 
@@ -79,12 +95,11 @@ class Linear:
 
     def _choose(self, x: Tensor, weight: Any, bias: Any) -> _Kernel:
         problem, candidates = self.candidates(weight, bias)
-        sample = x[:_MEASURED_ROWS]
         name = "ATen"
-        if rows := len(sample):
+        if rows := min(len(x), _MEASURED_ROWS):
             low = 2 ** (rows.bit_length() - 1)
             size = f"{low} or more" if low == _MEASURED_ROWS else f"{low} to {2 * low - 1}"
-            trials = {name: functools.partial(kernel, sample, weight, bias) for name, kernel in candidates.items()}
+            trials = _trials(candidates, ((rows, x.size(1)), (x.size(1), 1), x.dtype), weight, bias)
             name = self.tuner.choose(f"{problem}, {x.dtype}, {self.activation}, {size} rows", trials)
             self.settle(name, weight, bias)
         self.chosen[len(x).bit_length()] = candidates[name]
@@ -122,32 +137,66 @@ class FrozenLinear(Linear):
 
 
 class Convolution:
-    """Stands where Inductor calls `torch.convolution`, which it gives channels-last operands where that pays."""
+    """Stands where Inductor calls `torch.convolution`, which it gives channels-last operands where that pays.
+
+    One measurement serves a class of sizes, but which kernels are fit is decided for each geometry in the class.
+    """
 
     def __init__(self, tuner: Tuner) -> None:
         self.tuner = tuner
-        self.chosen: dict[int, Callable[..., Tensor]] = {}
+        self.chosen: dict[tuple[Any, ...], Callable[..., Tensor]] = {}
 
     def run(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor:
-        size = x.numel().bit_length()
-        if size not in self.chosen:
-            candidates = convolution_kernels(x, weight, options)
-            problem = f"convolution {tuple(weight.shape)} {options}, {x.dtype}, under 2^{size} inputs"
-            trials = {name: functools.partial(each, x, weight, bias, **options) for name, each in candidates.items()}
-            self.chosen[size] = candidates[self.tuner.choose(problem, trials)]
-        return self.chosen[size](x, weight, bias, **options)
+        geometry = (x.shape, x.stride(), weight.shape, weight.stride(), *options.values())
+        if (kernel := self.chosen.get(geometry)) is None:
+            if len(self.chosen) >= _REMEMBERED_GEOMETRIES:
+                self.chosen.clear()
+            kernel = self.chosen[geometry] = self._choose(x, weight, bias, options)
+        return kernel(x, weight, bias, **options)
+
+    def _choose(self, x: Tensor, weight: Tensor, bias: Any, options: dict[str, Any]) -> Callable[..., Tensor]:
+        candidates = convolution_kernels(x, weight, options)
+        problem = f"convolution {tuple(weight.shape)} {options}, {x.dtype}, under 2^{x.numel().bit_length()} inputs"
+        trials = _trials(candidates, (x.shape, x.stride(), x.dtype), weight, bias, **options)
+        return candidates[self.tuner.choose(problem, trials)]
 
 
 def convolution_kernels(x: Tensor, weight: Tensor, options: dict[str, Any]) -> dict[str, Callable[..., Tensor]]:
+    """Every kernel that can take exactly these operands. ATen's comes first."""
     found: dict[str, Callable[..., Tensor]] = {"ATen": torch.convolution}
-    # Only then do both return the layout that the code after them was generated for.
-    is_channels_last = x.dim() == 4 and x.shape[1] > 1 and x.stride(1) == 1 and x.stride(3) == x.shape[1]
-    if is_channels_last and x.numel() and not options["transposed"] and kernels.has_onednn(x.dtype):
+    if _is_channels_last(x) and _is_usual_convolution(x, weight, options) and kernels.has_onednn(x.dtype):
         convolve = kernels.onednn_op("_convolution_pointwise")
 
         def onednn(x: Tensor, weight: Tensor, bias: Tensor | None, **given: Any) -> Tensor:
             geometry = (given["padding"], given["stride"], given["dilation"], given["groups"])
-            return convolve(x, weight, bias, *geometry, "none", [], "")  # type: ignore[no-any-return]
+            dense = None if bias is None else bias.contiguous()  # oneDNN ignores a bias's stride
+            return convolve(x, weight, dense, *geometry, "none", [], "")  # type: ignore[no-any-return]
 
         found["oneDNN"] = onednn
     return found
+
+
+def _is_channels_last(x: Tensor) -> bool:
+    """Whether the strides say so beyond doubt. Only then does ATen return channels-last, as oneDNN always does."""
+    if x.dim() != 4 or not x.numel():
+        return False
+    _, channels, height, width = x.shape
+    strides = (height * width * channels, 1, width * channels, channels)
+    return channels > 1 and height * width > 1 and x.stride() == strides
+
+
+def _is_usual_convolution(x: Tensor, weight: Tensor, options: dict[str, Any]) -> bool:
+    """Whether the weight is dense, its window fits in the input, and no window lies in the padding alone.
+
+    Outside these bounds some of oneDNN's kernels read out of bounds and crash the process, as for a padded and
+    dilated 1 x 1 window.
+    """
+    is_dense = weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last)
+    steps = (options["padding"], options["dilation"], options["stride"])
+    if options["transposed"] or not (is_dense and weight.numel()) or any(len(each) != 2 for each in steps):
+        return False
+    for size, taps, padding, dilation, _ in zip(x.shape[2:], weight.shape[2:], *steps, strict=True):
+        window = dilation * (taps - 1) + 1
+        if not (padding < window <= size and (taps > 1 or dilation == 1)):
+            return False
+    return True

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from magi_compiler._torch import kernels
 from magi_compiler.runtime import matrix
-from magi_compiler.runtime.tuning import Tuner
+from magi_compiler.runtime.tuning import Tuner, probe
 
 _Product = Callable[[Tensor | None, Tensor, Tensor, Tensor], Any]  # (bias, left, right, out)
 _SMALL = 2**16  # multiplications; the choice is then not worth its time
@@ -39,8 +39,9 @@ class Products:
         (m, k), n = left.shape, right.shape[1]
         layouts = (_layout(left), _layout(right), _layout(out))
         key = (m.bit_length(), k.bit_length(), n.bit_length(), k % 2, layouts, out.dtype, out.is_cpu)
-        if key not in self._chosen:
+        if key not in self._chosen:  # the key holds all that decides which kernels are fit
             is_usual = out.is_cpu and "other" not in layouts and m * k * n >= _SMALL
+            is_usual = is_usual and min(k, n) > 1  # a dim of size 1 may have any stride, which oneDNN would believe
             self._chosen[key] = self._choose(left, right, layouts) if is_usual else _aten
         self._chosen[key](bias, left, right, out)
 
@@ -49,14 +50,19 @@ class Products:
         limits = (_MEASURED[0], _MEASURED[1], _MEASURED[1])
         m, k, n = sizes = list(map(min, (*left.shape, right.shape[1]), limits))
 
-        @functools.cache
-        def operands() -> list[Tensor]:
-            shapes = zip(((m, k), (k, n), (m, n)), layouts, strict=True)
-            return [left.new_ones(shape) if by == "rows" else left.new_ones(shape[::-1]).t() for shape, by in shapes]
+        def made(rows: int, columns: int, layout: str) -> Tensor:
+            return probe((rows, columns), (columns, 1) if layout == "rows" else (1, rows), left.dtype)
+
+        operands = functools.cache(lambda: (made(1, n, "rows")[0], made(m, k, layouts[0]), made(k, n, layouts[1])))
+        result_of = functools.cache(lambda name: made(m, n, layouts[2]))  # apart, so that they can be compared
+
+        def trial(name: str) -> Tensor:
+            candidates[name](*operands(), result_of(name))
+            return result_of(name)
 
         bounds = " x ".join(str(2 ** (size.bit_length() - 1)) for size in sizes)
-        trials = {name: lambda kernel=kernel: kernel(None, *operands()) for name, kernel in candidates.items()}
-        return candidates[self._tuner.choose(f"product from {bounds}, by {', '.join(layouts)}, {left.dtype}", trials)]  # type: ignore[arg-type]
+        trials = {name: functools.partial(trial, name) for name in candidates}
+        return candidates[self._tuner.choose(f"product from {bounds}, by {', '.join(layouts)}, {left.dtype}", trials)]
 
 
 def _layout(matrix: Tensor) -> str:

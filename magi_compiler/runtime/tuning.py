@@ -1,13 +1,19 @@
-"""Choosing among kernels by timing them, once for each machine."""
+"""Choosing among kernels by checking and timing them, once for each machine."""
 
+import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
+from torch import Tensor
 
-_ROUNDS = 5
-_OUT_OF_THE_RACE = 1.5  # times the best, after three rounds
+_ROUNDS = 4
+_OUT_OF_THE_RACE = 1.5  # times the best, after two rounds
+# How far a kernel may be from ATen, as a share of the largest result. Another order of summing stays well within it.
+_TOLERANCES = {torch.bfloat16: 2**-5, torch.float16: 2**-8}
+_USUAL_TOLERANCE = 1e-4
 
 
 class Tuner:
@@ -16,17 +22,63 @@ class Tuner:
         self.choices: dict[str, str] = {}
 
     def choose(self, problem: str, candidates: Mapping[str, Callable[[], Any]]) -> str:
-        """The name of the fastest candidate for this class of problem; the first, where timing may not decide."""
+        """The name of the fastest candidate that returns what the first does; the first, where timing may not decide.
+
+        Offer only candidates that are known to take the operands. A stored choice counts only if it is among them.
+        """
         if len(candidates) == 1 or torch.are_deterministic_algorithms_enabled():
             return next(iter(candidates))
         question = f"{problem}, {torch.get_num_threads()} threads: {' or '.join(candidates)}"
         if question not in self.choices:
             choice = self._read(question)
             if not (isinstance(choice, str) and choice in candidates):
-                choice = fastest(candidates)
+                choice = fastest(agreeing(candidates))
                 self._write(question, choice)
             self.choices[question] = choice
         return self.choices[question]
+
+
+def probe(sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """An operand to try kernels on. A caller's own may be all zeros, on which a wrong kernel would look right."""
+    empty = torch.empty_strided(sizes, strides, dtype=dtype, device="cpu")
+    return empty.uniform_(-1, 1, generator=torch.Generator("cpu").manual_seed(0))
+
+
+def agreeing(candidates: Mapping[str, Callable[[], Any]]) -> dict[str, Callable[[], Any]]:
+    """The first candidate, and the others that run and give its result in its layout."""
+    (first, reference), *others = candidates.items()
+    expected = reference()
+    found = {first: reference}
+    for name, candidate in others:
+        with suppress(RuntimeError):  # how a library declines operands
+            if _matches(candidate(), expected):
+                found[name] = candidate
+    return found
+
+
+def _matches(found: Any, expected: Any) -> bool:
+    if not isinstance(expected, Tensor):  # a registered backend may time candidates that return something else
+        return True
+    if _form(found) != _form(expected):
+        return False
+    if not (expected.is_floating_point() and expected.numel()):
+        return torch.equal(found, expected)
+    tolerance = _TOLERANCES.get(expected.dtype, _USUAL_TOLERANCE)
+    if math.isfinite(scale := _largest(expected)):
+        return _largest(found - expected) <= tolerance * scale
+    scale = _largest(expected.nan_to_num(0, 0, 0))
+    return torch.allclose(found, expected, rtol=0, atol=tolerance * scale, equal_nan=True)
+
+
+def _largest(tensor: Tensor) -> float:
+    """The largest magnitude, or NaN if there is one. Unlike `abs().max()`, it needs no copy."""
+    return max(tensor.amax().item(), -tensor.amin().item())
+
+
+def _form(tensor: Tensor) -> tuple[Any, ...]:
+    """The stride of a dim of size 1 is never used, so kernels may differ in it."""
+    strides = [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+    return tensor.dtype, tensor.shape, strides
 
 
 def fastest(candidates: Mapping[str, Callable[[], Any]]) -> str:
@@ -37,6 +89,6 @@ def fastest(candidates: Mapping[str, Callable[[], Any]]) -> str:
             started = time.perf_counter()
             candidates[name]()
             best[name] = min(best[name], time.perf_counter() - started)
-        if finished > 2:
+        if finished > 1:
             best = {name: seconds for name, seconds in best.items() if seconds < _OUT_OF_THE_RACE * min(best.values())}
     return min(best, key=best.__getitem__)
