@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from magi_compiler import MagiError, magi_compile, magi_register_custom_op
 from magi_compiler._torch import inductor as torch_inductor
 from magi_compiler.backends import toolchain
+from magi_compiler.cache import keys
 from magi_compiler.demo import dit
 from magi_compiler.runtime import loaders, matrix, packed, tuning
 
@@ -48,7 +49,10 @@ def error_of(actual, exact):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_every_kernel_is_as_accurate_as_eager(library, dtype):
+def test_every_kernel_is_as_accurate_as_eager(library, dtype, request):
+    if dtype is torch.bfloat16:
+        if "native" not in request.node.name or "avx512_bf16" not in keys.machine_ingredients()["CPU features"]:
+            pytest.skip("our bfloat16 kernel needs AVX512-BF16, which this CPU or this build lacks")
     activations = itertools.cycle(REFERENCES)
     for m, n, k in itertools.product([1, 4, 5, 17, 33, 50, 197, 530], [1, 16, 47, 100], [1, 6, 32, 130]):
         activation = next(activations)
@@ -58,7 +62,7 @@ def test_every_kernel_is_as_accurate_as_eager(library, dtype):
         rounding = torch.finfo(dtype).eps * (1 + exact.abs().max().item()) * (8 if dtype is torch.float32 else 0.5)
         allowed = 2 * error_of(REFERENCES[activation](F.linear(x, weight, bias)), exact) + rounding
         kernels = matrix.linear_kernels(weight, bias, activation, library)
-        assert "in-place" in kernels or dtype is torch.bfloat16
+        assert ("in-place" in kernels) == (k * dtype.itemsize % 4 == 0)
         for name, kernel in kernels.items():
             assert error_of(kernel(x, weight, bias), exact) <= allowed, (name, m, n, k, activation)
 
@@ -70,6 +74,20 @@ def test_extreme_values(library, activation):
         torch.testing.assert_close(
             kernel(x, torch.ones(1, 1), None), REFERENCES[activation](x), equal_nan=True, msg=name
         )
+
+
+def test_inductors_arithmetic_flags_do_not_reach_our_kernel():
+    def built(values):
+        with torch_inductor.settings(values, trust_cpu_flags=True):
+            command = torch_inductor.compiler_command()
+        return command.flags, toolchain.build_matrix_library(command)
+
+    usual_flags, usual = built({})
+    flags, build = built({"cpp.enable_unsafe_math_opt_flag": True, "cpp.enable_floating_point_contract_flag": "on"})
+    assert flags != usual_flags and build is usual
+    x, weight = torch.randn(9, 8), torch.randn(7, 8)
+    kernel = matrix.linear_kernels(weight, None, "silu", loaders.matrix_library(build.result()))["in-place"]
+    close(kernel(x, weight, None), F.silu(x @ weight.T))
 
 
 class Mixer(nn.Module):
@@ -169,6 +187,13 @@ def test_each_pass_has_a_switch(switch, sites, inductor, monkeypatch):
     assert sorted(map(tuple, found)) == sites
 
 
+def fused_step(*weights):
+    """It leaves the weights' versions as they were."""
+    for weight in weights:
+        weight.grad = torch.ones_like(weight)
+    torch.optim.AdamW(weights, lr=0.1, fused=True).step()
+
+
 VISIBLE_CHANGES = [
     lambda m: m.q.weight.mul_(2),
     lambda m: m.k.bias.add_(1),
@@ -176,6 +201,8 @@ VISIBLE_CHANGES = [
     lambda m: setattr(m.up.weight, "data", m.up.weight * 0.5),
     lambda m: m.load_state_dict({name: value * 0.5 for name, value in m.state_dict().items()}),
     lambda m: torch.utils.swap_tensors(m.q.weight, nn.Parameter(torch.eye(16))),
+    lambda m: fused_step(m.q.weight),
+    lambda m: fused_step(m.k.bias, m.weight),
 ]
 
 

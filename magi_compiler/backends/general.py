@@ -2,7 +2,10 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+
+import torch
 
 from magi_compiler._torch import dynamo, inductor
 from magi_compiler.backends import scratch, taking_list
@@ -33,12 +36,17 @@ def load_general(artifact: Artifact, tuner: Tuner) -> PieceFunction:
     if artifact.live:
         function = artifact.live[0]
     else:
-        with dynamo.compiling():
-            bundle = artifact.blobs[len(code["libraries"])]
-            function = inductor.deserialise(bundle, scratch.new_folder(), stored_kernel, externs)
+        with dynamo.compiling(), _folder_for(artifact) as folder:
+            function = inductor.deserialise(artifact.blobs[len(code["libraries"])], folder, stored_kernel, externs)
     if code["repeated_ops"]:
         function = functools.partial(_watched, frozenset(code["repeated_ops"]), function)
     return taking_list(function)
+
+
+def _folder_for(artifact: Artifact) -> AbstractContextManager[str]:
+    """Torch writes the generated code to files in order to import it. Only GPU kernels read theirs again later."""
+    keeps_files = torch.cuda.is_initialized() or any("async_compile.triton(" in t for t in artifact.texts.values())
+    return nullcontext(scratch.new_folder()) if keeps_files else scratch.temporary_folder()
 
 
 def _watched(ops: frozenset[str], function: Callable[..., Any], *inputs: Any) -> Any:

@@ -1,24 +1,58 @@
 """A private folder for the files of a compile, which goes when the process does."""
 
-import atexit
+import fcntl
 import functools
+import multiprocessing.util
 import os
 import shutil
 import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from magi_compiler.errors import CompileError
+
+_PREFIX = "magi-compiler-scratch-"
+_ABANDONED_AFTER_SECONDS = 3600
 
 
 @functools.cache
 def _root(pid: int) -> str:
-    root = tempfile.mkdtemp(prefix="magi-compiler-")
-    atexit.register(_remove, root, pid)
+    root = tempfile.mkdtemp(prefix=_PREFIX)
+    # Unlike atexit, this also runs as a worker of multiprocessing ends. It does not run in a forked child.
+    multiprocessing.util.Finalize(None, remove, [root], exitpriority=-100)
+    with suppress(OSError):  # the descriptor stays open, so the lock says that this process is alive
+        fcntl.flock(os.open(root, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    _remove_abandoned(Path(root).parent)
     return root
 
 
-def _remove(root: str, owner: int) -> None:
-    if os.getpid() == owner:  # and not a forked child
-        shutil.rmtree(root, ignore_errors=True)
+def _remove_abandoned(parent: Path) -> None:
+    """A process that is killed, as the workers of a pool are, cannot remove its own folder."""
+    for folder in parent.glob(f"{_PREFIX}*"):
+        with suppress(OSError):
+            status = folder.lstat()
+            if status.st_uid == os.getuid() and time.time() - status.st_mtime > _ABANDONED_AFTER_SECONDS:
+                descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+                try:
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    remove(str(folder))
+                finally:
+                    os.close(descriptor)
+
+
+def remove(folder: str) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def temporary_folder() -> Iterator[str]:
+    folder = new_folder()
+    try:
+        yield folder
+    finally:
+        remove(folder)
 
 
 def new_folder() -> str:

@@ -1,7 +1,9 @@
 """Building kernels with the C++ compiler, side by side and behind the caller's back."""
 
+import dataclasses
 import functools
 import os
+import re
 import signal
 import subprocess
 from collections.abc import Sequence
@@ -16,6 +18,15 @@ from magi_compiler.errors import CompileError
 
 # Parsing torch's headers costs as much as this many kernels, so a smaller module is not worth its own process.
 _KERNELS_PER_MODULE = 10
+# The flags that change what floating-point arithmetic means, which some of Inductor's settings turn on.
+_ARITHMETIC_FLAG = re.compile(r"-Ofast|-f.*(math|signed-zeros|fp-|excess-precision|honor-|denormal|approx-func).*")
+_ERROR_AT_A_LINE = re.compile(r":\d+:\d+: (fatal )?error: (?!error (writing|closing))")
+_BINARY = "kernels.so"
+_CTRL_C = (-signal.SIGINT, 128 + signal.SIGINT)  # exit codes, of a compiler and of a shell around it
+
+
+class BuildInterrupted(CompileError):
+    """A build failed, and the compiler did not blame the source. It was killed, say, so another try may succeed."""
 
 
 def cores() -> int:
@@ -63,6 +74,16 @@ class _Header:
 
 
 _headers: dict[CompilerCommand, _Header] = {}
+_matrix_libraries: "dict[CompilerCommand, Future[bytes]]" = {}
+
+
+def _forget_the_parents_builds() -> None:
+    """A forked child cannot wait for its parent's processes or threads."""
+    _headers.clear()
+    _matrix_libraries.clear()
+
+
+os.register_at_fork(after_in_child=_forget_the_parents_builds)
 
 
 def start_header(command: CompilerCommand) -> None:
@@ -89,19 +110,46 @@ def build(command: CompilerCommand, kernels: Sequence[Kernel]) -> list[tuple[lis
 
 
 def build_matrix_library(command: CompilerCommand) -> "Future[bytes]":
-    return _build_matrix_library(command, os.getpid())
+    """Start building matmul.cpp, unless an earlier build serves.
 
-
-@functools.cache
-def _build_matrix_library(command: CompilerCommand, pid: int) -> "Future[bytes]":
-    source = Path(__file__).with_name("matmul.cpp").read_text()
-    return _workers(pid).submit(_build, command, source, ("-ffp-contract=fast",))  # Inductor's flags forbid FMA
+    Its exponential rounds by adding and subtracting a constant, which a compiler that may reassociate would remove.
+    """
+    flags = tuple(flag for flag in command.flags if not _ARITHMETIC_FLAG.fullmatch(flag))
+    command = dataclasses.replace(command, flags=flags)
+    known = _matrix_libraries.get(command)
+    if known is None or (known.done() and isinstance(known.exception(), BuildInterrupted)):
+        source = Path(__file__).with_name("matmul.cpp").read_text()
+        fused = ("-ffp-contract=fast",)  # multiply and add in one instruction
+        known = _matrix_libraries[command] = _workers(os.getpid()).submit(_build, command, source, fused)
+    return known
 
 
 @functools.lru_cache(maxsize=128)
 def _build(command: CompilerCommand, text: str, extra_flags: tuple[str, ...]) -> bytes:
-    folder = Path(scratch.new_folder())
-    source, binary = folder / "kernels.cpp", folder / "kernels.so"
+    try:
+        with scratch.temporary_folder() as folder:
+            result = _run_compiler(command, text, extra_flags, Path(folder))
+            if result.returncode not in (0, *_CTRL_C) and not _ERROR_AT_A_LINE.search(result.stderr):
+                result = _run_compiler(command, text, extra_flags, Path(folder))  # it may have run out of memory
+            if result.returncode == 0:
+                return Path(folder, _BINARY).read_bytes()
+    except (OSError, CompileError) as error:
+        raise BuildInterrupted(f"A kernel cannot be built: {error}. Check CXX, and that TMPDIR has room.") from None
+    if "Python.h" in result.stderr:
+        raise CompileError("A kernel cannot be built without Python's headers. Install them (Debian: python3-dev).")
+    errors = [line for line in result.stderr.splitlines() if "error" in line][:5] or result.stderr.splitlines()[-5:]
+    raise (CompileError if _ERROR_AT_A_LINE.search(result.stderr) else BuildInterrupted)(
+        f"{command.compiler} could not build a kernel:\n"
+        + "\n".join(errors or [f"It ended with the code {result.returncode}."])
+        + "\nSet CXX to a compiler that supports C++20 and OpenMP, or set backend='eager'."
+    )
+
+
+def _run_compiler(
+    command: CompilerCommand, text: str, extra_flags: tuple[str, ...], folder: Path
+) -> "subprocess.CompletedProcess[str]":
+    source = folder / "kernels.cpp"
+    source.write_text(text)
     ready = _headers.get(command) if text.startswith(bindings.HEADER) else None
     header = ["-include", str(ready.path)] if ready is not None and ready.is_ready() else []
     arguments = [
@@ -112,22 +160,9 @@ def _build(command: CompilerCommand, text: str, extra_flags: tuple[str, ...]) ->
         *command.includes,
         source.name,
         "-o",
-        binary.name,
+        _BINARY,
         *command.linking,
     ]
-    try:
-        source.write_text(text)
-        result = subprocess.run(
-            arguments, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
-        )
-        if result.returncode == 0:
-            return binary.read_bytes()
-    except OSError as error:
-        raise CompileError(f"A kernel cannot be built: {error}. Check CXX, and that TMPDIR has room.") from None
-    if "Python.h" in result.stderr:
-        raise CompileError("A kernel cannot be built without Python's headers. Install them (Debian: python3-dev).")
-    errors = [line for line in result.stderr.splitlines() if "error" in line][:5] or result.stderr.splitlines()[-5:]
-    raise CompileError(
-        f"{command.compiler} could not build a kernel:\n" + "\n".join(errors) + "\nSet CXX to a compiler that "
-        "supports C++20 and OpenMP, or set backend='eager'."
+    return subprocess.run(
+        arguments, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
     )
