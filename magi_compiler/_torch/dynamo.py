@@ -1,15 +1,13 @@
 """Capturing one call with Dynamo."""
 
 import builtins
-import gc
 import inspect
 import itertools
 import pickle
-import random
 import traceback
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,9 +18,10 @@ from torch._dynamo.variables.builder import GraphArg
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 from torch._guards import CompileContext, compile_context
 
-from magi_compiler._torch import versions
+from magi_compiler._torch import draws, isolation, versions
 from magi_compiler._torch.patches import environment, replaced
 from magi_compiler._torch.repairs import repaired
+from magi_compiler.errors import CompileError
 
 _SETTINGS = {
     "skip_nnmodule_hook_guards": False,
@@ -48,7 +47,7 @@ _serial = itertools.count()
 def compiling() -> Iterator[None]:
     """Exclude other compiles, keep the user's saved-tensor hooks from fake tensors, and restore the environment."""
     with (
-        convert_frame.compile_lock,
+        isolation.compile_lock(),
         environment(dict.fromkeys(["TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"])),
         utils._disable_saved_tensors_hooks_during_tracing(),
     ):
@@ -56,10 +55,11 @@ def compiling() -> Iterator[None]:
 
 
 def run_compile(work: Callable[[], Any]) -> Any:
-    """Run a trace and its compiles. Grad mode, the random generators and the like are afterwards as they were."""
-    with compiling(), _collected_once(), config.patch(_SETTINGS), utils.get_metrics_context():
-        with utils.dynamo_timed("magi_compile"), compile_context(CompileContext(convert_frame.get_compile_id({}))):
-            return _preserving_state(work)
+    """Run a trace and its compiles. Grad mode, autocast, the generators and the like are afterwards as they were."""
+    with compiling(), isolation.collected_once(), isolation.autocast_restored(), draws.kept_apart():
+        with config.patch(_SETTINGS), utils.get_metrics_context(), utils.dynamo_timed("magi_compile"):
+            with compile_context(CompileContext(convert_frame.get_compile_id({}))):
+                return _preserving_state(work)
 
 
 def _preserving_state(work: Callable[[], Any]) -> Any:
@@ -79,28 +79,6 @@ def _preserving_state(work: Callable[[], Any]) -> Any:
         return convert_frame.preserve_global_state(under_the_modes)()
     finally:
         utils.set_torch_function_mode_stack(modes)
-
-
-@contextmanager
-def _collected_once() -> Iterator[None]:
-    """Collect cycles at the end and not before.
-
-    Nearly all that a trace allocates lives until its end, so earlier passes only cost time. Its cycles hold weak
-    references to the weights, and `swap_tensors` refuses a tensor that has any.
-    """
-    was_enabled, may_freeze = gc.isenabled(), not gc.get_freeze_count()
-    gc.disable()
-    if may_freeze:  # so that the collection skips all that was there before
-        gc.freeze()
-    try:
-        yield
-    finally:
-        while gc.collect():  # freeing a fake tensor lets go of further cycles
-            pass
-        if may_freeze:
-            gc.unfreeze()
-        if was_enabled:
-            gc.enable()
 
 
 @dataclass
@@ -183,16 +161,15 @@ def capture(
     code_id = pgo.CodeId.make(code)
     seen = pgo.get_code_state()[code_id].automatic_dynamic
     for history in histories:
-        for name, sizes in pickle.loads(history).items():
-            seen[name] |= sizes
-    random_state = random.getstate()
+        with suppress(Exception):  # a history is only a hint, and unpickling a bad one may raise anything
+            for name, sizes in pickle.loads(history).items():
+                seen[name] |= sizes
     try:
         with marked(dims), repaired(make_scope), _gathered_weights(code, can_gather) as weights:
             # Torch 2.11 enters this itself, and entering it twice would empty the caller's stack of modes.
             with torch_function_mode_stack_state_mgr if versions.release() > (2, 11) else nullcontext():
                 output = convert_frame.fullgraph_capture(entry, (*roots, None), {})
     finally:
-        random.setstate(random_state)
         pgo.get_code_state().pop(code_id, None)
     return Capture(output, entry, pickle.dumps(dict(seen)), list(weights))
 
@@ -261,7 +238,15 @@ def weights_seen_on(device: torch.device | None) -> Iterator[list[torch.Tensor]]
 
 
 def compile_with_breaks(function: Any, backend: Callable[..., Any], max_variants: int) -> Callable[..., Any]:
-    compiled = torch.compile(function, backend=backend)
+    def compile_graph(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        try:
+            return backend(module, inputs)
+        except CompileError as error:
+            if getattr(error, "is_cured_by_compiling_again", False):
+                raise exc.TensorifyScalarRestartAnalysis from None  # the one way for a backend to ask for a new trace
+            raise
+
+    compiled = torch.compile(function, backend=compile_graph)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         with config.patch(recompile_limit=max_variants, allow_unspec_int_on_nn_module=True):

@@ -1,34 +1,71 @@
 """Changes to global state that last for one `with` block."""
 
 import os
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
+
+_open: dict[object, tuple[int, Callable[[], None]]] = {}  # each open block's thread and undoing, the oldest first
+
+
+@contextmanager
+def undone_in_forks(undo: Callable[[], None]) -> Iterator[None]:
+    """If another thread forks meanwhile, the child calls `undo`, since this block never ends there."""
+    token = object()
+    _open[token] = (threading.get_ident(), undo)
+    try:
+        yield
+    finally:
+        _open.pop(token, None)
+
+
+def _undo_other_threads() -> None:
+    for token, (thread, undo) in reversed(list(_open.items())):
+        if thread != threading.get_ident():
+            del _open[token]
+            undo()
+
+
+os.register_at_fork(after_in_child=_undo_other_threads)
+
+
+@contextmanager
+def undone(undo: Callable[[], None]) -> Iterator[None]:
+    """Call `undo` as the block ends, and in a child that another thread forks meanwhile. It may be called twice."""
+    with undone_in_forks(undo):
+        try:
+            yield
+        finally:
+            undo()
 
 
 @contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     original, is_inherited = getattr(owner, name), name not in vars(owner)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
+
+    def undo() -> None:
+        setattr(owner, name, original)
         if is_inherited:
             delattr(owner, name)
-        else:
-            setattr(owner, name, original)
+
+    with undone(undo):
+        setattr(owner, name, value)
+        yield
 
 
 @contextmanager
 def environment(values: Mapping[str, str | None]) -> Iterator[None]:
     """Set these variables, and put them back afterwards. None leaves one as it is, but still puts it back."""
     before = {name: os.environ.get(name) for name in values}
-    os.environ.update({name: text for name, text in values.items() if text is not None})
-    try:
-        yield
-    finally:
+
+    def undo() -> None:
         for name, text in before.items():
             if text is None:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = text
+
+    with undone(undo):
+        os.environ.update({name: text for name, text in values.items() if text is not None})
+        yield

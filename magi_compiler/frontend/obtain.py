@@ -9,7 +9,7 @@ from typing import Any
 from magi_compiler import dims
 from magi_compiler.config import CompileConfig
 from magi_compiler.errors import CacheMissError
-from magi_compiler.frontend import offloading
+from magi_compiler.frontend import forks, offloading
 from magi_compiler.frontend.family import Family
 from magi_compiler.frontend.job import Job
 from magi_compiler.frontend.progress import Progress
@@ -30,6 +30,7 @@ class Refusal:
     warning: str = ""
 
 
+@forks.waiting_for_imports()
 def obtain(
     family: Family,
     config: CompileConfig,

@@ -1,0 +1,104 @@
+"""What a compile borrows of the process, and gives back when it ends, fails, or is cut off by a fork."""
+
+import gc
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch._dynamo import convert_frame
+from torch.fx import _symbolic_trace
+
+from magi_compiler._torch.patches import undone, undone_in_forks
+
+_MAX_COLLECTIONS = 5  # a compile's own garbage takes fewer, and other threads may make more for ever
+_AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
+# What torch sets for the whole process while it traces, by module. Releases differ in which of these they have.
+_TRACING_STATE = {
+    "torch.compiler": ("_is_compiling_flag",),
+    "torch.fx._symbolic_trace": ("_is_fx_tracing_flag", "CURRENT_PATCHER"),
+    "torch.fx.graph_module": ("_forward_from_src",),
+    "torch.fx.traceback": ("should_preserve_node_meta", "current_meta"),
+    "torch.fx.experimental.proxy_tensor": ("CURRENT_DECOMPOSITION_TABLE", "_CURRENT_MAKE_FX_TRACER", "ORIGINAL_ATEN"),
+    "torch.utils._python_dispatch": (
+        "_is_in_torch_dispatch_mode",
+        "_is_in_non_infra_torch_dispatch_mode",
+        "_is_in_any_mode_without_ignore_compile_internals",
+    ),
+}
+
+
+@contextmanager
+def compile_lock() -> Iterator[None]:
+    """Exclude other compiles. A child that another thread forks meanwhile starts as if none were under way."""
+    with convert_frame.compile_lock:
+        scopes = [(vars(sys.modules[home]), names) for home, names in _TRACING_STATE.items() if home in sys.modules]
+        before = [(scope, {name: scope[name] for name in names if name in scope}) for scope, names in scopes]
+
+        def abandon() -> None:
+            if _symbolic_trace.CURRENT_PATCHER is not None:  # FX replaces methods of nn.Module as it traces
+                _symbolic_trace.CURRENT_PATCHER.revert_all_patches()
+            for scope, values in before:
+                scope.update(values)
+
+        with undone_in_forks(abandon):
+            yield
+
+
+def _free_the_lock() -> None:
+    """Torch does not do this for its lock. It can go when torch does."""
+    if not convert_frame.compile_lock._is_owned():  # type: ignore[attr-defined]
+        convert_frame.compile_lock._at_fork_reinit()  # type: ignore[attr-defined]
+
+
+os.register_at_fork(after_in_child=_free_the_lock)
+
+
+@contextmanager
+def collected_once() -> Iterator[None]:
+    """Collect cycles at the end and not before.
+
+    Nearly all that a trace allocates lives until its end, so earlier passes only cost time. Its cycles hold weak
+    references to the weights, and `swap_tensors` refuses a tensor that has any.
+    """
+    was_enabled, may_freeze = gc.isenabled(), not gc.get_freeze_count()
+
+    def resume() -> None:
+        if may_freeze:
+            gc.unfreeze()
+        if was_enabled:
+            gc.enable()
+
+    with undone(resume):
+        gc.disable()
+        if may_freeze:  # so that the collection skips all that was there before
+            gc.freeze()
+        try:
+            yield
+        finally:
+            for _ in range(_MAX_COLLECTIONS):  # freeing a fake tensor lets go of further cycles
+                if not gc.collect():
+                    break
+
+
+@contextmanager
+def autocast_restored() -> Iterator[None]:
+    """A graph enters and leaves autocast in separate nodes, so a backend that fails between them stays inside."""
+    devices = [(each, torch.is_autocast_enabled(each), torch.get_autocast_dtype(each)) for each in _AUTOCAST_DEVICES]
+    caches, depth = torch.is_autocast_cache_enabled(), _autocast_depth()
+    try:
+        yield
+    finally:
+        for device, is_enabled, dtype in devices:
+            torch.set_autocast_enabled(device, is_enabled)
+            torch.set_autocast_dtype(device, dtype)
+        torch.set_autocast_cache_enabled(caches)
+        for _ in range(_autocast_depth() - depth):  # casts of weights are cached until the depth is back at 0
+            if torch.autocast_decrement_nesting() == 0:
+                torch.clear_autocast_cache()
+
+
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
