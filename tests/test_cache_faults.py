@@ -4,6 +4,7 @@ import random
 import shutil
 import stat
 import time
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,10 +13,12 @@ from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 from support import Stack, close, compiled_only, is_hit, settings, twins
 
-from magi_compiler import MagiWarning, magi_compile
+from magi_compiler import MagiError, MagiWarning, magi_compile
 from magi_compiler.cache import entries, eviction, layout, manifest
+from magi_compiler.cache import store as store_module
 from magi_compiler.cache.entries import BadEntry, Entry
 from magi_compiler.cache.store import Store
+from magi_compiler.runtime import loaders
 from magi_compiler.runtime.program import Artifact, Malformed, Program
 
 X = torch.randn(4, 8)
@@ -198,6 +201,107 @@ def test_manifests_are_bounded(cache, monkeypatch):
     for length in range(6):
         fn(X, "a" * length)
     assert len(manifest.read(Store(cache), "tag").listings) == len(list(cache.rglob("*.program"))) == 3
+
+
+def test_a_job_with_too_many_programs_still_finds_most(cache, monkeypatch):
+    monkeypatch.setattr(manifest, "MAX_PROGRAMS", 4)
+    for _ in range(2):
+        fn = magi_compile(lambda x, name: x + len(name), model_tag="tag")
+        for name in "abcde":
+            fn(X, name)
+    assert compiled_only(fn).cache_hits >= 2
+
+
+def test_an_idle_program_makes_room_first(cache, monkeypatch):
+    monkeypatch.setattr(manifest, "MAX_PROGRAMS", 4)
+    store = Store(cache)
+    for digit in "01234":
+        store.write(name := layout.program_name("tag", digit * 32), Entry({}))
+        if digit == "1":
+            os.utime(cache / name, (1, 1))
+        manifest.add(store, "tag", manifest.Listing(digit * 32, {}, []))
+    assert [listing.id[0] for listing in manifest.read(store, "tag").listings] == list("4320")
+
+
+def test_a_write_survives_the_removal_of_its_empty_folder(cache, monkeypatch):
+    make_folder, races = store_module.make_folder, [1, 2]
+    name = layout.piece_name("0" * 32, "0" * 32)
+
+    def make_and_lose(path):
+        make_folder(path)
+        if path == (cache / name).parent and races and races.pop():
+            path.rmdir()  # as `clear` and `prune` do in another process
+
+    monkeypatch.setattr(store_module, "make_folder", make_and_lose)
+    assert Store(cache).write(name, Entry(1)) and Store(cache).read(name).data == 1 and not races
+
+
+def rewrite(cache, pattern, change):
+    """The entries stay whole, with a right checksum."""
+    for path in cache.rglob(pattern):
+        entry = Store(cache).read(name := path.relative_to(cache).as_posix())
+        change(entry)
+        Store(cache).write(name, entry)
+
+
+def spoil_code(entry):
+    entry.blobs[:] = [b"nonsense" for _ in entry.blobs]
+    if not entry.blobs:
+        entry.data["code"]["source"] = "def run("
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_a_piece_that_does_not_load_is_a_reported_miss_that_heals(cache, backend, is_training, monkeypatch):
+    def run():
+        monkeypatch.setattr(loaders, "_kernels", {})  # as in a new process
+        model, eager = twins(torch.nn.Sequential(torch.nn.LayerNorm(8)).requires_grad_(is_training))
+        close(model(X), eager(X))
+        return compiled_only(model)
+
+    run()
+    rewrite(cache, "*.piece", spoil_code)
+    report = run()
+    assert (report.traces, report.piece_compiles) == (1, 1) and "not loadable" in report.reasons[0]
+    assert any("not loadable" in note for note in report.notes)
+    report = run()
+    assert (report.traces, report.notes) == (0, [])
+
+
+@pytest.mark.parametrize("fullgraph", [True, False])
+def test_a_new_program_replaces_the_stored_pieces_that_do_not_load(cache, fullgraph):
+    start()
+    rewrite(cache, "*.piece", spoil_code)
+    report = start(model_tag="another", config_patch=settings(fullgraph=fullgraph))
+    assert report.piece_compiles == 2 and any("not loadable" in note for note in report.notes)
+    assert start().traces == 0
+
+
+def test_a_piece_that_did_not_load_once_is_tried_again(cache, monkeypatch):
+    start()
+    model = magi_compile(Stack().requires_grad_(False), config_patch=settings(assert_cache_hit=True))
+    with monkeypatch.context() as patch, pytest.raises(MagiError, match="not loadable .MemoryError"):
+        patch.setattr(loaders, "instantiate", Mock(side_effect=MemoryError))
+        model(X)
+    model(X)
+    compiled_only(model, cache_hits=1, traces=0)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda entry: entry.blobs.__setitem__(0, b"nonsense"),
+        lambda entry: entry.data["entry_globals"].update(gone=["name", "no_such_module:name"]),
+        lambda entry: entry.data.update(source="def run("),
+    ],
+    ids=["bytecode", "name", "glue"],
+)
+def test_a_program_that_does_not_link_is_a_reported_miss_that_heals(cache, change):
+    start()
+    rewrite(cache, "*.program", change)
+    report = start()
+    assert (report.traces, report.piece_compiles) == (1, 0) and "cannot be linked" in report.notes[0]
+    report = start()
+    assert (report.traces, report.notes) == (0, [])
 
 
 def test_only_the_owner_can_write_entries(cache):

@@ -1,7 +1,7 @@
 """From a call that no program fits to a new program: capture, split, compile, guard, store."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +15,7 @@ from magi_compiler.frontend import companions, offloading
 from magi_compiler.frontend.build import Build
 from magi_compiler.frontend.entry import store_entry
 from magi_compiler.frontend.job import Job
+from magi_compiler.frontend.shelf import UnloadablePiece
 from magi_compiler.frontend.translate import Translation
 from magi_compiler.ops import registry
 from magi_compiler.runtime.devices import Device
@@ -44,6 +45,13 @@ class Call:
 
 
 def compile_variant(call: Call, job: Job) -> Variant:
+    while True:
+        # The new program may have taken up a stored piece that does not load. Each such piece is offered only once.
+        with suppress(UnloadablePiece):
+            return _compile_and_link(call, job)
+
+
+def _compile_and_link(call: Call, job: Job) -> Variant:
     for name in registry.declared_ops():
         job.dependencies[name]  # taken before tracing runs fake functions, which may change what they refer to
     try:

@@ -8,7 +8,7 @@ from magi_compiler.cache.entries import BadEntry
 from magi_compiler.cache.keys import Ingredients
 from magi_compiler.cache.manifest import Listing
 from magi_compiler.frontend.record import Record
-from magi_compiler.frontend.shelf import Shelf
+from magi_compiler.frontend.shelf import Shelf, UnloadablePiece, first_line
 from magi_compiler.runtime.guards import Mismatch
 from magi_compiler.runtime.link import Linker, Variant
 from magi_compiler.runtime.program import Malformed, Program
@@ -28,8 +28,9 @@ class Search:
         return max(self._misses, key=lambda miss: miss[0])[1] if self._misses else "first call"
 
     def run(self, record: Record) -> Variant | None:
+        self.shelf.forget_failures()
         for program in self.shelf.known_programs(self.ingredients):
-            if variant := self._link(program, _LIVE_GUARD):
+            if variant := self._link(program, _LIVE_GUARD, record):
                 return variant
         try:
             listings = self.shelf.listings()
@@ -51,24 +52,30 @@ class Search:
         if differences := keys.differences(listing.ingredients, self.ingredients):
             self._miss(_OTHER_KEY, -len(differences), "; ".join(differences))
             return None
-        what = "a stored program"
         try:
             program = self.shelf.read_program(listing)
-            what = "a piece of the stored program"
-            variant = self._link(program, _STORED_GUARD)
         except (BadEntry, Malformed) as problem:
-            self._damage(record, f"{what} is {str(problem) or 'malformed'}")
+            self._damage(record, f"a stored program is {str(problem) or 'malformed'}")
             return None
+        variant = self._link(program, _STORED_GUARD, record)
         if variant is not None:
             self.shelf.note_hit(listing, program)
         return variant
 
-    def _link(self, program: Program, rank: int) -> Variant | None:
+    def _link(self, program: Program, rank: int, record: Record) -> Variant | None:
         try:
             return self.linker.link(program, self.roots)
         except Mismatch as mismatch:
             self._miss(rank, mismatch.progress, mismatch.reason)
-            return None
+        except BadEntry as problem:
+            self._damage(record, f"a piece of the stored program is {problem}")
+        except UnloadablePiece as problem:
+            self._damage(record, f"a piece of the stored program is not loadable ({problem.cause})")
+        except Warning:  # the user has made it an error
+            raise
+        except Exception as error:  # if the cause is not in what was stored, linking the new program raises it again
+            self._damage(record, f"a stored program cannot be linked ({first_line(error)})")
+        return None
 
     def _miss(self, rank: int, nearness: float, reason: str) -> None:
         self._misses.append(((rank, nearness), reason))

@@ -17,6 +17,7 @@ from magi_compiler.cache.manifest import Listing
 from magi_compiler.cache.store import Store
 from magi_compiler.config import CompileConfig
 from magi_compiler.dims import DimSpec
+from magi_compiler.errors import CompileError, MagiError
 from magi_compiler.frontend import user_passes
 from magi_compiler.naming.digests import behaviour, digest
 from magi_compiler.naming.literals import try_source
@@ -24,6 +25,20 @@ from magi_compiler.runtime.link import Linker
 from magi_compiler.runtime.loaders import PieceFunction
 from magi_compiler.runtime.program import Artifact, Malformed, Program
 from magi_compiler.runtime.tuning import Tuner
+
+
+class UnloadablePiece(CompileError):
+    """A piece from an earlier compile is whole, but its backend cannot load it. The shelf no longer offers it."""
+
+    is_cured_by_compiling_again = True
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"A stored piece is not loadable ({cause}). The next call compiles it again.")
+        self.cause = cause
+
+
+def first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0].rstrip(".")
 
 
 def _text(value: object) -> str:
@@ -76,6 +91,8 @@ class Shelf:
         self._programs: dict[str, tuple[Ingredients, Program]] = {}
         self._artifacts: dict[str, Artifact] = {}
         self._functions: dict[str, PieceFunction] = {}
+        self._untried: set[str] = set()  # the pieces that were just compiled, and have not been loaded yet
+        self._unloadable: dict[str, str] = {}  # with the cause
         self.tuner = Tuner(self._read_choice, self._write_choice)
 
     def _read_choice(self, question: str) -> Any:
@@ -136,7 +153,7 @@ class Shelf:
             try:
                 self.store.read(name)
             except BadEntry:
-                if not self.store.write(name, Entry(*self._artifacts[name].to_parts())):
+                if not self._store_piece(name):
                     return False
         self.store.touch(names)
         return True
@@ -153,7 +170,13 @@ class Shelf:
             except BadEntry as problem:
                 notes.append(f"A stored piece is {problem}, so it is compiled again.")
 
+    def forget_failures(self) -> None:
+        """A piece may have failed to load for a cause that has passed, such as a lack of memory."""
+        self._unloadable.clear()
+
     def artifact(self, name: str) -> Artifact:
+        if name in self._unloadable:
+            raise BadEntry(f"not loadable ({self._unloadable[name]})")
         if name not in self._artifacts:
             if self.store is None or not layout.is_entry_name(name):
                 raise BadEntry("missing")
@@ -166,13 +189,30 @@ class Shelf:
 
     def add_piece(self, name: str, artifact: Artifact, is_storable: bool) -> None:
         self._artifacts[name] = artifact
-        if self.store is not None and is_storable:
-            self.store.write(name, Entry(*artifact.to_parts()))
+        self._untried.add(name)
+        self._unloadable.pop(name, None)
+        if is_storable:
+            self._store_piece(name)
+
+    def _store_piece(self, name: str) -> bool:
+        """A provisional piece lacks a part whose build was interrupted, so a later process is to try again."""
+        artifact = self._artifacts[name]
+        if self.store is None or artifact.code.get("is_provisional"):
+            return False
+        return self.store.write(name, Entry(*artifact.to_parts()))
 
     def load_piece(self, config: CompileConfig, name: str) -> PieceFunction:
-        artifact = self.artifact(name)
+        artifact, is_new = self.artifact(name), name in self._untried
+        self._untried.discard(name)
         if name not in self._functions or artifact.backend == "eager":  # a script holds its ops, which may be new
-            self._functions[name] = backends.load(artifact, config, self.tuner)
+            try:
+                self._functions[name] = backends.load(artifact, config, self.tuner)
+            except MagiError as error:
+                del self._artifacts[name]
+                self._unloadable[name] = first_line(error.__cause__ or error)
+                if is_new:  # compiling it once more would not help
+                    raise
+                raise UnloadablePiece(self._unloadable[name]) from error
         return self._functions[name]
 
     def linker(self, config: CompileConfig, dependencies: Mapping[str, str]) -> Linker:

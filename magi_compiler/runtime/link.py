@@ -9,6 +9,7 @@ from typing import Any
 
 from magi_compiler._torch.kernels import STAND_IN_MODULES
 from magi_compiler.config import CompileConfig
+from magi_compiler.errors import CompileError
 from magi_compiler.naming import references
 from magi_compiler.naming.references import Reference
 from magi_compiler.runtime import guards, inputs_only
@@ -44,7 +45,16 @@ class Linker:
     load_piece: Callable[[str], PieceFunction]
 
     def link_glue(self, glue: Glue) -> LinkedGlue:
-        return LinkedGlue(glue, self.load_piece, self.config)
+        """Every piece is tried before a failure is raised, so that one compile can replace all that fail."""
+        loaded, failures = {}, []
+        for name in glue.pieces:
+            try:
+                loaded[name] = self.load_piece(name)
+            except CompileError as error:
+                failures.append(error)
+        if failures:
+            raise failures[0]
+        return LinkedGlue(glue, loaded.__getitem__, self.config)
 
     def link(self, program: Program, roots: Sequence[Any]) -> Variant:
         """Raises `guards.Mismatch`, before any piece is loaded, if the program does not fit these roots."""
