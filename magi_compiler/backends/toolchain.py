@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -22,6 +23,7 @@ _KERNELS_PER_MODULE = 10
 _ARITHMETIC_FLAG = re.compile(r"-Ofast|-f.*(math|signed-zeros|fp-|excess-precision|honor-|denormal|approx-func).*")
 _ERROR_AT_A_LINE = re.compile(r":\d+:\d+: (fatal )?error: (?!error (writing|closing))")
 _BINARY = "kernels.so"
+_TORCH_LIBRARY = "torch_python"
 _CTRL_C = (-signal.SIGINT, 128 + signal.SIGINT)  # exit codes, of a compiler and of a shell around it
 
 
@@ -161,8 +163,29 @@ def _run_compiler(
         source.name,
         "-o",
         _BINARY,
-        *command.linking,
+        *_linking(command, folder),
     ]
+    return _run(arguments, folder)
+
+
+def _linking(command: CompilerCommand, folder: Path) -> Sequence[str]:
+    """Reading the symbols of torch's libraries takes the linker as long as a small module takes to compile.
+
+    So it gets an empty library of the same name. The real one, which needs all the others, is loaded with torch.
+    """
+    if sys.platform != "linux" or f"-l{_TORCH_LIBRARY}" not in command.linking:
+        return command.linking
+    name = f"lib{_TORCH_LIBRARY}.so"
+    (folder / "empty.cpp").touch()
+    if _run(
+        [command.compiler, "-shared", "-nostdlib", "empty.cpp", f"-Wl,-soname,{name}", "-o", name], folder
+    ).returncode:
+        return command.linking
+    others = [word for word in command.linking if not word.startswith(("-ltorch", "-lc10"))]
+    return ["-Wl,--push-state,--no-as-needed", name, "-Wl,--pop-state", *others]
+
+
+def _run(arguments: Sequence[str], folder: Path) -> "subprocess.CompletedProcess[str]":
     return subprocess.run(
         arguments, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
     )
