@@ -1,3 +1,4 @@
+import logging
 import os
 import sys
 
@@ -22,6 +23,17 @@ def private_folders(tmp_path_factory):
         patch.setenv("MAGI_COMPILE_CACHE_ROOT_DIR", str(tmp_path_factory.mktemp("session-cache")))
         patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("inductor")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_structured_logs():
+    """Pytest gives every logger a handler, and torch then prints each graph that it compiles into this one."""
+    logging.getLogger("torch.__trace").handlers = _NoHandlers()
+
+
+class _NoHandlers(list):
+    def append(self, handler):
+        pass
 
 
 @pytest.fixture(autouse=True)
