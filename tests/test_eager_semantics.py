@@ -144,6 +144,16 @@ def test_writes_and_aliases(function, inductor):
     same_as_eager(function, (8, 8))
 
 
+def test_a_shape_that_changes_after_an_op_between_pieces():
+    def function(x):
+        y = x.clone()
+        return y.sin(), y.t_()
+
+    compiled = magi_compile(function, config_patch=settings(pass_config={"skip_ops": ["sin"]}))
+    close(compiled(x := torch.randn(1, 2)), function(x))
+    assert explain(compiled).traces == 1 and not explain(compiled).eager_calls
+
+
 def test_a_long_chain_of_views():
     same_as_eager(long_chain_of_views, (8, 8))
 

@@ -162,7 +162,9 @@ class _GlueBuilder:
         is_own_storage = memory.owner.get(memory.storage.get(node, 0)) is node
         if not (shapes.is_plain_tensor(example) and (is_own_storage or not memory.is_written(node))):
             return
-        if node not in memory.storage or (node in memory.views and self.plan.roles[node] is Role.GLUE):
+        if node not in memory.storage or (self.plan.roles[node] is Role.GLUE and not is_own_storage):
+            return
+        if not self.plan.is_cuttable:  # its example may show a later shape, and no piece follows
             return
         for symbol in shapes.symbols_in(example):
             definition = self.plan.definitions.get(symbol)

@@ -69,7 +69,7 @@ class Plan:
     def __init__(self, graph: Graph, cutting: Cutting, aliased: Iterable[set[int]]) -> None:
         """`aliased` lists the sets of input positions whose memory overlaps."""
         # After `x.t_()` or `x.requires_grad_()`, a node's example no longer shows what it was when it was made.
-        is_cuttable = not any(effects_of(node).changes_metadata for node in graph.nodes)
+        self.is_cuttable = is_cuttable = not any(effects_of(node).changes_metadata for node in graph.nodes)
         self.contexts = find_contexts(graph)
         if is_cuttable:
             normalise(graph)
