@@ -67,8 +67,9 @@ def convolution(dtype):
     for height, width in (sizes, sizes[::-1], (sizes[0] * sizes[1], 1)):  # all in one class of sizes
         if all(a + 2 * b >= c for a, b, c in zip((height, width), options["padding"], windows, strict=True)):
             x = tensor((pick([1, 2]), groups * inputs, height, width), dtype, (0, 2, 3, 1))
-            if is_hazard:  # eager itself can crash or read garbage where a window lies in the padding alone
-                assert list(matrix.convolution_kernels(x, weight, options)) == ["ATen"]
+            is_only_aten = list(matrix.convolution_kernels(x, weight, options)) == ["ATen"]
+            assert is_only_aten or not is_hazard
+            if is_only_aten:  # eager itself can crash on these, or read garbage
                 continue
             found = site.run(x, weight, bias, **options)
             exact = torch.convolution(*doubled(x, weight, bias), **options)

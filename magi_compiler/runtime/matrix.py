@@ -191,7 +191,10 @@ def _is_usual_convolution(x: Tensor, weight: Tensor, options: dict[str, Any]) ->
     Outside these bounds some of oneDNN's kernels read out of bounds and crash the process, as for a padded and
     dilated 1 x 1 window.
     """
-    is_dense = weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last)
+    _, inputs, height, width = weight.shape
+    each_filter = inputs * height * width  # oneDNN believes even the stride of a dim of size 1
+    dense_strides = ((each_filter, height * width, width, 1), (each_filter, 1, width * inputs, inputs))
+    is_dense = weight.stride() in dense_strides
     steps = (options["padding"], options["dilation"], options["stride"])
     if options["transposed"] or not (is_dense and weight.numel()) or any(len(each) != 2 for each in steps):
         return False
