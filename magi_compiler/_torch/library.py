@@ -1,6 +1,7 @@
 """Ops and their registrations."""
 
 import functools
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 import torch
 from torch._library import custom_ops, simple_registry, utils
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+
+from magi_compiler._torch.versions import private
 
 CustomOpDef = custom_ops.CustomOpDef
 
@@ -67,14 +70,39 @@ def defined_op_names() -> list[str]:
 
 
 def traced_parts(name: str) -> list[Any]:
-    """Everything about an op that tracing bakes into compiled code. Its kernels are looked up on each call."""
+    """What tracing a call of the op bakes into compiled code. Its kernels are looked up on each call."""
     fake = simple_registry.singleton.find(name).fake_impl.kernel
     parts: list[Any] = [sorted(map(str, schemas_of(name))), fake and fake.func]
     if (op := definition_of(name)) is not None:
-        parts += [op._abstract_fn, op._setup_context_fn, op._backward_fn, op._vmap_fn, _autocast_rules(op)]
+        parts += [op._abstract_fn, op._vmap_fn, _autocast_rules(op), _foreign_traced_keys(op)]
         parts += [list(op._torch_dispatch_fns.values()), getattr(op, "declaration", None)]
         parts += [has_backward(op) and getattr(op, "is_repeatable", None)]
     return parts
+
+
+def backward_parts(name: str) -> list[Any]:
+    """What tracing bakes in besides, if the call needs a gradient."""
+    op = definition_of(name)
+    return [] if op is None else [op._setup_context_fn, op._backward_fn]
+
+
+def foreign_keys(op: Any) -> list[str]:
+    """The dispatch keys at which something other than the op's own methods has registered a kernel."""
+    own = {path.rpartition("/")[2] for path in op._lib._op_impls}
+    listed = re.findall(r"^([A-Z]\w+)(?:\[alias\])?( \(inactive\))?: ", _kernel_table(op._qualname), re.MULTILINE)
+    # Torch registers these two for a mutating op and for autocast rules, and does not record them with the others.
+    own |= {"ADInplaceOrView", *(key for key, _ in listed if key.startswith("Autocast") and any(_autocast_rules(op)))}
+    return sorted({key for key, is_overridden in listed if is_overridden or key not in own})
+
+
+def _foreign_traced_keys(op: Any) -> list[str]:
+    """Those whose kernels run during a trace, rather than on each call."""
+    return [key for key in foreign_keys(op) if key.startswith(("Autograd", "Autocast", "CompositeImplicit", "Func"))]
+
+
+_kernel_table: Callable[[str], str] = private("_C._dispatch_dump")
+# Grows when Python code registers a kernel for any op, and is far quicker to take than an op's table.
+count_of_kernels: Callable[[], int] = functools.partial(len, private("library._impls"))
 
 
 def _autocast_rules(op: Any) -> list[Any]:
@@ -88,13 +116,13 @@ def registration(name: str) -> tuple[Any, ...]:
     op = custom_ops.OPDEFS.get(name)
     if op is None:
         return (simple_registry.singleton.find(name).fake_impl.kernel,)
-    return (op, op._abstract_fn, op._setup_context_fn, op._backward_fn, _autocast_rules(op))
+    return (op, op._abstract_fn, op._setup_context_fn, op._backward_fn, _autocast_rules(op), _kernel_table(name))
 
 
 def has_hidden_parts(name: str, with_backward: bool) -> bool:
     """Whether tracing runs code of this op that `traced_parts` cannot reach, as for ops made with `Library.impl`."""
-    if definition_of(name) is not None:
-        return False
+    if (op := definition_of(name)) is not None:
+        return bool(_foreign_traced_keys(op))
     keys = ["CompositeImplicitAutograd", *(["Autograd", "AutogradCPU", "AutogradCUDA"] if with_backward else [])]
     if simple_registry.singleton.find(name).fake_impl.kernel is None:
         keys.append("Meta")

@@ -1,5 +1,7 @@
 """Torch's global and thread-local state, and its native checkers for that state and for tensors."""
 
+import copy
+import ctypes
 import functools
 import importlib
 import json
@@ -80,6 +82,10 @@ def interceptor() -> str | None:
     return f"the function mode {foreign[0]}" if foreign else None
 
 
+def is_transforming() -> bool:
+    return bool(_C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
+
+
 def is_fake_tracing() -> bool:
     return any(_C._get_dispatch_mode(key) is not None for key in _C._TorchDispatchModeKey.__members__.values())
 
@@ -116,24 +122,98 @@ def tensor_kind(tensor: torch.Tensor) -> str:
     return _KINDS[raw]
 
 
-_SETTINGS_MODULES = ("torch._inductor.config", "torch._functorch.config")
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its sizes, strides and bytes say all there is to say about it."""
+    is_special = tensor.is_quantized or tensor.is_nested or has_own_dispatch(type(tensor))
+    return tensor.layout is torch.strided and not is_special and not torch.nn.parameter.is_lazy(tensor)
+
+
+def has_own_dispatch(kind: type[torch.Tensor]) -> bool:
+    """Whether it is a subclass that runs code of its own for each op, which a compiler then traces."""
+    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def bytes_of(tensor: torch.Tensor) -> bytes:
+    """A dense tensor's values, even in the middle of a trace."""
+    with torch.utils._python_dispatch._disable_current_modes(), _C.DisableTorchFunction():
+        values = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
+        return ctypes.string_at(values.data_ptr(), values.nbytes)
+
+
+def is_bookkeeping(owner: Any, name: str) -> bool:
+    """Whether torch or this package sets the attribute as the object is used, with no effect on what it does next."""
+    is_context = isinstance(owner, torch.autocast | torch.utils._contextlib._DecoratorContextManager)
+    return name.startswith(("_magi_", "_dynamo_")) or (is_context and name.startswith("prev"))
+
+
+# Dynamo's settings that trade correctness for speed, or change what the traced code means. Every trace runs with these
+# values, whatever the process has chosen.
+PINNED_DYNAMO_SETTINGS = {
+    "replay_side_effects": True,
+    "guard_nn_modules": True,
+    "skip_guards_on_constant_func_defaults": False,
+    "_unsafe_skip_fsdp_module_guards": False,
+    "do_not_emit_runtime_asserts": False,
+    "install_free_tensors": False,
+    "prepare_freezing": False,
+    "capture_autograd_function": True,
+    "enable_faithful_generator_behavior": True,
+    "skip_fwd_side_effects_in_bwd_under_checkpoint": False,
+    "graph_break_on_nn_param_ctor": True,
+    "constant_fold_autograd_profiler_enabled": False,
+    "numpy_default_float": "float64",
+    "numpy_default_complex": "complex128",
+    "numpy_default_int": "int64",
+}
+_DYNAMO = "torch._dynamo.config"
+# These have no say in a program: they concern logs and limits, or `dynamo.run_compile` sets them.
+_IDLE_IN_DYNAMO = (
+    *("limit", "verbose", "log_", "repro_", "debug_dir", "profil", "suppress_errors", "error_on_recompile"),
+    *("capture_scalar_outputs", "capture_dynamic_output_shape_ops", "allow_unspec_int_on_nn_module", "specialize_"),
+    *("automatic_dynamic_local_pgo", "assume_static_by_default", "record_runtime_overhead", "skip_nnmodule_hook"),
+    *("skip_no_tensor_aliasing", "skip_tensor_guards"),
+)
+_SETTINGS_MODULES = ("torch._inductor.config", "torch._functorch.config", "torch.fx.experimental._config")
 _SETTINGS_VARIABLES = ("TORCHINDUCTOR_", "INDUCTOR_", "ATEN_CPU_CAPABILITY")
 _HARMLESS = ("cache", "compile_threads", "worker", "cxx", "trace.", "progress")
 
 
 def compiler_settings() -> dict[str, Any]:
-    """Inductor's and AOTAutograd's settings where they are not the defaults.
+    """The settings of Dynamo, AOTAutograd and Inductor where they are not the defaults.
 
     A settings module that nobody imported can differ from its defaults only through the environment.
     """
     found: dict[str, Any] = {name: text for name, text in os.environ.items() if name.startswith(_SETTINGS_VARIABLES)}
     for module_name in _SETTINGS_MODULES:
-        for name, entry in getattr(sys.modules.get(module_name), "_config", {}).items():
-            override = entry.user_override
-            value = override.get() if type(override).__name__ == "ContextVar" else override
-            if type(value) is not object and value != entry.default:  # a bare object marks "unset"
-                found[f"{module_name}.{name}"] = value
+        found.update({f"{module_name}.{name}": value for name, value in _changed_settings(module_name).items()})
+    found.update({f"{_DYNAMO}.{name}": value for name, value in _changed_in_dynamo().items()})
     return {name: value for name, value in found.items() if not any(word in name.lower() for word in _HARMLESS)}
+
+
+def dynamo_setting_probes() -> list[tuple[Callable[[], Any], Any]]:
+    """For each keyed setting of Dynamo's that is not at its default, a function that reads it, and its value now."""
+    return [
+        (functools.partial(getattr, sys.modules[_DYNAMO], name), copy.copy(value))
+        for name, value in _changed_in_dynamo().items()
+    ]
+
+
+def _changed_in_dynamo() -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in _changed_settings(_DYNAMO).items()
+        if name not in PINNED_DYNAMO_SETTINGS and not any(word in name for word in (*_IDLE_IN_DYNAMO, *_HARMLESS))
+    }
+
+
+def _changed_settings(module_name: str) -> dict[str, Any]:
+    found = {}
+    for name, entry in getattr(sys.modules.get(module_name), "_config", {}).items():
+        override = entry.user_override
+        value = override.get() if type(override).__name__ == "ContextVar" else override
+        if type(value) is not object and value != entry.default:  # a bare object marks "unset"
+            found[name] = value
+    return found
 
 
 def describe_gpu(index: int) -> str:

@@ -1,6 +1,8 @@
 """Which releases of torch are known to work, and what to say of the others."""
 
 import functools
+import os
+import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +12,9 @@ import torch
 from magi_compiler.errors import CompileError, MagiError, warn
 
 OLDEST, NEWEST = (2, 11), (2, 16)
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def release() -> tuple[int, ...]:
@@ -18,6 +23,17 @@ def release() -> tuple[int, ...]:
 
 # Dynamo reads attributes of its empty stand-in for an object that traced code builds, and stops if one raises.
 TRIPS_ON_HALF_BUILT_OBJECTS = release() < (2, 13)
+
+
+def is_installed_file(filename: str) -> bool:
+    return "site-packages" in filename or "dist-packages" in filename
+
+
+def is_versioned_file(filename: str) -> bool:
+    """Whether the file belongs to Python, torch or this package, whose versions are in every key."""
+    if filename.startswith((_TORCH, _OURS, "<frozen ")):
+        return True
+    return filename.startswith(_STDLIB) and not is_installed_file(filename)
 
 
 def tested_range() -> str:
@@ -45,7 +61,7 @@ def private(path: str) -> Any:
         return None
 
 
-def _lacks(what: object) -> CompileError:
+def lacks(what: object) -> CompileError:
     return CompileError(
         f"torch {torch.__version__} lacks a private name that magi_compiler needs: {what}. Install torch "
         f"{tested_range()}, upgrade magi_compiler, or set on_error='eager' to run uncompiled."
@@ -59,7 +75,7 @@ def _missing_name(error: BaseException | None) -> CompileError | None:
         home = getattr(error, "name", None) if isinstance(error, ImportError) else getattr(owner, "__module__", None)
         is_ours = _raised_in(error).startswith("magi_compiler")
         if isinstance(error, ImportError | AttributeError) and is_ours and "torch" in f"{home} {error}":
-            return _lacks(error)
+            return lacks(error)
         error = error.__cause__ or error.__context__
     return None
 
@@ -74,7 +90,7 @@ def _raised_in(error: BaseException) -> str:
 @contextmanager
 def explaining_missing_names() -> Iterator[None]:
     if _gone:
-        raise _lacks(_gone[0])
+        raise lacks(_gone[0])
     try:
         yield
     except (ImportError, AttributeError, MagiError) as error:

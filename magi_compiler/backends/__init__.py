@@ -9,7 +9,7 @@ from magi_compiler.backends.inductor import InductorBackend
 from magi_compiler.backends.protocol import Backend
 from magi_compiler.config import CompileConfig
 from magi_compiler.errors import CompileError, ConfigError, MagiError, suggest
-from magi_compiler.naming.digests import behaviour
+from magi_compiler.naming.behaviour import behaviour
 from magi_compiler.runtime.loaders import PieceFunction
 from magi_compiler.runtime.program import Artifact
 from magi_compiler.runtime.tuning import Tuner

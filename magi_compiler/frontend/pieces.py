@@ -17,8 +17,10 @@ from magi_compiler.cache import layout
 from magi_compiler.errors import CompileError, MagiError, Uncompilable
 from magi_compiler.frontend.job import Job
 from magi_compiler.frontend.shelf import piece_ingredients
-from magi_compiler.graph.piece import Piece
-from magi_compiler.naming.digests import digest
+from magi_compiler.graph.piece import TRACED, Piece
+from magi_compiler.naming.behaviour import PARTIAL, behaviour, gaps
+from magi_compiler.naming.digests import digest, is_versioned_module
+from magi_compiler.naming.references import BACKWARD, dependency_of
 from magi_compiler.runtime.program import Artifact
 
 
@@ -35,6 +37,16 @@ def hidden_ops(names: Iterable[str], with_backward: bool) -> list[str]:
     return [f"the op {name} is traced through code that cannot be checked for changes" for name in hidden]
 
 
+def _subclass_tensors(piece: Piece) -> list[Any]:
+    """Its tensors whose classes come from outside torch and handle each op themselves, with code that is traced."""
+    found, pending = [], [*piece.examples, *(node.meta.get(TRACED) for node in piece.graph.nodes)]
+    for value in pending:
+        if isinstance(value, torch.Tensor) and hasattr(value, "__tensor_flatten__"):
+            pending += [getattr(value, name) for name in value.__tensor_flatten__()[0]]
+            found += [] if is_versioned_module(type(value).__module__) else [value]
+    return found
+
+
 class PieceSet:
     def __init__(self, pieces: Sequence[Piece], job: Job) -> None:
         self._pieces, self._job = pieces, job
@@ -42,20 +54,34 @@ class PieceSet:
         self._unstorable: set[str] = set()
         self._salt = uuid.uuid4().hex
         self.obstacles: list[str] = []  # why the program cannot be stored
-        ingredients = json.dumps(piece_ingredients(job.config), sort_keys=True)
-        self.keys = [self._key(piece, ingredients) for piece in pieces]
+        ingredients = piece_ingredients(job.config)
+        self._partial = [
+            f"the {name} reads something that cannot be checked for changes"
+            for name, text in ingredients.items()
+            if f"#{PARTIAL}" in text
+        ]
+        self._traced: set[str] = set()  # the dependencies of all the pieces
+        self.keys = [self._key(piece, json.dumps(ingredients, sort_keys=True)) for piece in pieces]
         self.calls: list[str] = []  # the entry name of each piece, in the order of the calls
         self.artifacts: dict[str, Artifact] = {}  # a new one gets its code in `finish`
 
     def _key(self, piece: Piece, ingredients: str) -> str:
         fingerprint = piece.fingerprint(self._job.dependencies)
         obstacles = [] if fingerprint is not None else ["a piece uses an object that has no name"]
-        obstacles += hidden_ops(piece.dependencies(), piece.needs_grad)
+        called, subclasses = piece.dependencies(), _subclass_tensors(piece)
+        classes = {dependency_of(type(each)) for each in subclasses}
+        obstacles += ["a piece uses a tensor subclass that has no name"] * (None in classes)
+        backwards = {BACKWARD + name for name in called if "::" in name and piece.needs_grad}
+        self._traced |= (traced := called | backwards | set(filter(None, classes)))
+        covered = [(name, self._job.dependencies[name]) for name in sorted(traced)]
+        covered += [("a tensor subclass", behaviour(each.__tensor_flatten__()[1])) for each in subclasses]
+        obstacles += [*self._partial, *hidden_ops(called, piece.needs_grad), *gaps(covered)]
         gpus = sorted({each.device.index for each in piece.examples if isinstance(each, torch.Tensor) and each.is_cuda})
         # A key of its own keeps such a piece from ever meeting one of an earlier trace.
         salt = self._salt if obstacles else ""
         kept = "" if piece.keep is None else repr((piece.keep, shapes.hints(piece.symbols)))
-        key = digest(fingerprint or uuid.uuid4().hex, salt, kept, ingredients, *map(state.describe_gpu, gpus))
+        more = [*(found for _, found in covered), *map(state.describe_gpu, gpus)]
+        key = digest(fingerprint or uuid.uuid4().hex, salt, kept, ingredients, *more)
         if obstacles:
             self.obstacles += obstacles
             self._unstorable.add(key)
@@ -101,7 +127,8 @@ class PieceSet:
         artifact.dependencies = {op: self._job.dependencies[op] for op in sorted(piece.lowered_ops)}
         name = layout.piece_name(key, digest(artifact.assumptions, json.dumps(artifact.dependencies)))
         self.artifacts[name] = artifact
-        self._builds[name] = _Build(backend, compiled, key not in self._unstorable)
+        is_storable = key not in self._unstorable and not gaps(artifact.dependencies.items())
+        self._builds[name] = _Build(backend, compiled, is_storable)
         return name
 
     def finish(self) -> None:
@@ -135,6 +162,4 @@ class PieceSet:
             ) from error
 
     def dependencies(self) -> set[str]:
-        by_name = dict(zip(self.calls, self._pieces, strict=True))
-        traced = {name for piece in by_name.values() for name in piece.dependencies()}
-        return traced | {name for artifact in self.artifacts.values() for name in artifact.dependencies}
+        return self._traced | {name for artifact in self.artifacts.values() for name in artifact.dependencies}

@@ -19,7 +19,8 @@ from magi_compiler.config import CompileConfig
 from magi_compiler.dims import DimSpec
 from magi_compiler.errors import CompileError, MagiError
 from magi_compiler.frontend import user_passes
-from magi_compiler.naming.digests import behaviour, digest
+from magi_compiler.naming.behaviour import behaviour
+from magi_compiler.naming.digests import digest
 from magi_compiler.naming.literals import try_source
 from magi_compiler.runtime.link import Linker
 from magi_compiler.runtime.loaders import PieceFunction

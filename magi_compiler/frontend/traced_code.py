@@ -12,9 +12,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from magi_compiler._torch.guards import Untranslatable
+from magi_compiler._torch.versions import is_versioned_file
 from magi_compiler.frontend.places import Place, Places
 from magi_compiler.frontend.wrappers import CompiledFunction
-from magi_compiler.naming.digests import cell_values, is_versioned_file, nested_code
+from magi_compiler.naming.digests import cell_values, nested_code
 from magi_compiler.naming.literals import try_source
 
 _Path = tuple[tuple[str, Any], ...]

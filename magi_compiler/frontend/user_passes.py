@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from magi_compiler.config import CompileConfig
 from magi_compiler.errors import CompileError, ConfigError, suggest
-from magi_compiler.naming.digests import behaviour
+from magi_compiler.naming.behaviour import behaviour
 
 Stage = Literal["graph", "piece"]
 Pass = Callable[[Any], Any]

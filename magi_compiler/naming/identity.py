@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 from magi_compiler._torch import distributed, library, triton
-from magi_compiler.naming.digests import behaviour, code_digest, digest, is_versioned_file, is_versioned_module
+from magi_compiler.naming.behaviour import behaviour, outline
+from magi_compiler.naming.digests import code_digest, digest, is_versioned_module
 from magi_compiler.naming.literals import try_source
 
 _NATIVE_CALLABLES = (
@@ -35,17 +36,16 @@ def describe(value: Any) -> str | None:
     if isinstance(value, types.ModuleType):
         return f"module {value.__name__}"
     if isinstance(value, types.FunctionType):
-        versioned = is_versioned_file(value.__code__.co_filename)
-        contents = code_digest(value.__code__) if versioned else behaviour(value)
-        return f"function {value.__module__}.{value.__qualname__} #{contents[:16]}"
+        return f"function {value.__module__}.{value.__qualname__} #{outline(value)[:16]}"
     if isinstance(value, _NATIVE_CALLABLES):
         return _describe_native(value)
     if isinstance(value, enum.Enum):
-        return f"{_class_name(type(value))}.{value.name} #{behaviour(value, type(value))[:16]}"
+        held = behaviour(value.value)
+        return None if held.gap else f"{_class_name(type(value))}.{value.name} #{digest(held, outline(value))[:16]}"
     if library.is_op(value) or library.is_op_definition(value):
         return f"op {value}"
     if triton.is_kernel(value):
-        return f"Triton kernel {triton.function_of(value).__name__} #{behaviour(value)[:16]}"
+        return f"Triton kernel {triton.function_of(value).__name__} #{outline(value)[:16]}"
     return try_source(value) or distributed.describe(value) or _describe_instance(value)
 
 
@@ -78,7 +78,7 @@ def _describe_class(kind: type) -> str:
         parts += sorted(name for name, member in members.items() if _is_declared(name, member))
         parts += [*members.get("__dataclass_fields__", ()), str(try_source(members.get("_fields")))]
     if issubclass(kind, enum.Enum):
-        parts += [behaviour(*kind)]
+        parts += [outline(*kind)]
     return f"class {parts[0]} #{digest(*parts)[:16]}"
 
 

@@ -66,6 +66,6 @@ def same_value(left: Any, right: Any) -> bool:
         return left.hex() == right.hex()
     if kind in (tuple, list):
         return len(left) == len(right) and all(map(same_value, left, right))
-    if kind in (complex, slice, dict):
+    if kind in (complex, slice, dict, set, frozenset):
         return try_source(left) == try_source(right)
     return bool(left == right)

@@ -6,9 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from magi_compiler._torch import library, triton
 from magi_compiler.naming import literals
-from magi_compiler.naming.digests import behaviour, is_versioned_module
+from magi_compiler.naming.behaviour import Fingerprint, behaviour, outline
+from magi_compiler.naming.digests import is_versioned_module
 
 Reference = list[Any]  # [kind, payload], as JSON gives it back
 
@@ -92,14 +95,24 @@ def dependency_of(value: Any) -> str | None:
     return str(reference[1])
 
 
-class Dependencies(dict[str, str]):
-    """What each op or function means now, by name. Each digest is taken once, when first asked for."""
+BACKWARD = "the backward of "  # before an op's name, it makes the name of another dependency
 
-    def __missing__(self, name: str) -> str:
-        if "::" not in name:
+
+class Dependencies(dict[str, Fingerprint]):
+    """What each op, backward, function or class means now, by name. Each is looked at once, when first asked for."""
+
+    def __missing__(self, name: str) -> Fingerprint:
+        if name.startswith(BACKWARD):
+            self[name] = behaviour(*library.backward_parts(name.removeprefix(BACKWARD)))
+        elif "::" not in name:
             self[name] = behaviour(find_name(name))
+        elif library.op_exists(name):
+            # A backward that is only called, or never runs, is not compiled in, so it need not be described in full.
+            self[name] = behaviour(*library.traced_parts(name), outline(*library.backward_parts(name)))
+            if torch.is_grad_enabled():
+                self[BACKWARD + name]  # now, before a trace runs it and so changes what it refers to
         else:
-            self[name] = behaviour(*library.traced_parts(name)) if library.op_exists(name) else "not registered"
+            self[name] = Fingerprint("not registered")
         return self[name]
 
 

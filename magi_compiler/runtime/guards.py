@@ -11,6 +11,7 @@ import enum
 import functools
 import importlib
 import math
+import operator
 import re
 import sys
 import types
@@ -24,7 +25,9 @@ import torch
 from magi_compiler._torch import distributed, library, state
 from magi_compiler.naming import literals
 from magi_compiler.naming.contents import contents
+from magi_compiler.naming.digests import is_versioned_module
 from magi_compiler.naming.identity import describe, describe_scope, own_bases
+from magi_compiler.naming.references import BACKWARD, reference_to
 from magi_compiler.runtime import loads, tensors
 from magi_compiler.runtime.instructions import ABSENCE, Instruction, Op, compiled
 from magi_compiler.runtime.program import Malformed, Program
@@ -148,7 +151,10 @@ class _Binder:
                 self.emit(Op.PROBE, 0, (vars(base).__len__, len(vars(base))))
 
     def _emit_identity(self, register: int, value: Any) -> None:
-        if isinstance(value, _PERMANENT) or not type(value).__weakrefoffset__:
+        is_torchs = (
+            isinstance(value, types.FunctionType) and reference_to(value) and is_versioned_module(value.__module__)
+        )
+        if is_torchs or isinstance(value, _PERMANENT) or not type(value).__weakrefoffset__:
             self.emit(Op.IS, register, value)
         else:  # a guard must not keep a model alive
             alive = weakref.ref(value)
@@ -161,6 +167,8 @@ class _Binder:
         self.emit_call(state.state_checker())
         for probe in [*state.PROBES.values(), *([state.function_modes] if expected["function modes"] else [])]:
             self.emit(Op.PROBE, 0, (probe, probe()))
+        for setting in state.dynamo_setting_probes():  # they are in the key, so the program was traced with them
+            self.emit(Op.PROBE, 0, setting)
 
     def check_gpu(self, register: int, value: Any, operand: list[Any]) -> None:
         index, expected = operand
@@ -175,7 +183,7 @@ class _Binder:
             raise Mismatch(
                 self.position, f"{name}: its declaration, its fake or backward function, or their code changed"
             )
-        if "::" in name:
+        if "::" in name and not name.startswith(BACKWARD):
             self.emit(Op.PROBE, 0, (functools.partial(library.registration, name), library.registration(name)))
 
     def check_identity(self, register: int, value: Any, operand: list[Any]) -> None:
@@ -234,12 +242,16 @@ class _Binder:
     def check_keys(self, register: int, value: Any, operand: list[Any]) -> None:
         source, ordered = operand
         expected, found = literals.from_source(source), _keys(value) if isinstance(value, Mapping) else None
-        if found is None or (found != expected if ordered else set(found) != set(expected)):
+        if found is None or not (literals.same_value(found, expected) if ordered else set(found) == set(expected)):
             raise self.changed(register, show(expected), show(found), "keys of {}")
-        if type(value) not in loads.PLAIN_CONTAINERS or (ordered and len(expected) > 1):
-            arrange: Any = tuple if ordered else set
-            wanted = arrange(expected)
-            self.emit_call(lambda mapping: arrange(_keys(mapping)) == wanted, register)
+        if any(type(key) is not str for key in expected):  # 1, 1.0 and True are equal keys
+            self.emit_call(lambda mapping: literals.same_value(_keys(mapping), expected), register)
+            return
+        if type(value) not in loads.PLAIN_CONTAINERS:
+            self.emit_call(lambda mapping: _keys(mapping) == found, register)
+            return
+        if ordered and len(found) > 1:
+            self.emit_call(lambda mapping: tuple(mapping) == found, register)
             return
         self.emit(Op.LENGTH, register, len(found))
         for key in found:
@@ -274,6 +286,29 @@ class _Binder:
         if self.available([other]) and value is not self.values[other]:
             raise Mismatch(self.position, f"{self.name(register)} is no longer the same object as {self.name(other)}")
         self.emit(Op.SAME_AS, register, other)
+
+    def check_distinct(self, register: int, value: Any, operand: list[list[int]]) -> None:
+        """Each of the first registers holds an object that none of the others holds. The rest may share objects."""
+        apart, rest = ([each for each in part if self.available([each])] for part in operand)
+        first: dict[int, int] = {}
+        for each in (*apart, *rest):
+            if (other := first.setdefault(id(self.values[each]), each)) != each and other in apart:
+                raise Mismatch(self.position, f"{self.name(each)} is now the same object as {self.name(other)}")
+        count = len(apart)
+
+        def are_distinct(*found: Any) -> bool:
+            own = set(map(id, found[:count]))
+            return len(own) == count and own.isdisjoint(map(id, found[count:]))
+
+        self.emit_call(operator.is_not if count + len(rest) == 2 else are_distinct, *apart, *rest)
+
+    def check_class_test(self, register: int, value: Any, operand: list[Any]) -> None:
+        name, base, expected = operand
+        test: Any = isinstance if name == "isinstance" else issubclass
+        if self.available([base]) and test(value, self.values[base]) != expected:
+            asked = f"{name}({self.name(register)}, {self.name(base)})"
+            raise Mismatch(self.position, f"{asked}: {expected} -> {not expected}")
+        self.emit_call(lambda tested, kind: test(tested, kind) == expected, register, base)
 
     def check_tensor(self, register: int, value: Any, expected: list[Any]) -> None:
         if difference := tensors.difference(expected, value):

@@ -23,6 +23,11 @@ def _stored_item(key: Any, mapping: dict[Any, Any]) -> Any:
     return dict.__getitem__(mapping, key)
 
 
+def _reordering(_: None, mapping: collections.OrderedDict[Any, Any]) -> tuple[int, ...]:
+    """Where each key stands in the underlying dict, which keeps the order of insertion."""
+    return tuple(map(list(dict.keys(mapping)).index, collections.OrderedDict.keys(mapping)))
+
+
 def _from_numpy(_: None, array: Any) -> Any:
     import torch
 
@@ -36,6 +41,8 @@ _HELPERS: dict[str, Callable[[Any, Any], Any]] = {
     "key_at": lambda index, mapping: list(dict.keys(mapping))[index],
     "value_at": lambda index, mapping: list(dict.values(mapping))[index],
     "member_at": lambda index, members: list(members)[index],
+    "members": lambda _, members: tuple(members),
+    "reordering": _reordering,
     "call": lambda _, function: function(),
     "dataclass_fields": lambda _, instance: dataclasses.fields(instance),
     "float_tensor": lambda _, number: float_as_tensor(number),
@@ -73,6 +80,8 @@ _SPELLINGS = {
     "key_at": "list({base})[{operand}]",
     "member_at": "list({base})[{operand}]",
     "value_at": "list({base}.values())[{operand}]",
+    "members": "tuple({base})",
+    "reordering": "the order of {base}",
     "type": "type({base})",
     "call": "{base}()",
     "subclass_metadata": "the metadata of {base}",
