@@ -101,6 +101,38 @@ def test_generated_names():
     close(torch.ops._3_my_model_v2.gruf6udfe(X), X + 1)
 
 
+def test_functions_that_would_get_one_name_get_their_own():
+    def define(package, factor):
+        scope = {"Tensor": Tensor}
+        exec(compile(f"def scale(x: Tensor) -> Tensor: return x * {factor}", f"/{package}/kernels.py", "exec"), scope)
+        return magi_register_custom_op(scope["scale"])
+
+    ops = [define(package, factor) for factor, package in enumerate(["vision", "audio", "old/audio"])]
+    close([op(X) for op in ops], [X * 0, X * 1, X * 2])
+    define("audio", 5)  # as when its module is reloaded
+    named = [torch.ops.kernels.scale, torch.ops.audio_kernels.scale, torch.ops.audio_kernels.scale_2]
+    close([op(X) for op in named], [X * 0, X * 5, X * 2])
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
+@pytest.mark.parametrize("key", ["CPU", "CompositeExplicitAutograd", "AutogradCPU"])
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_kernel_that_is_registered_with_the_dispatcher_is_used(key, is_late):
+    @magi_register_custom_op("t::overridden", is_subgraph_boundary=True)
+    def op(x: Tensor) -> Tensor:
+        return x + 1
+
+    fn = magi_compile(lambda x: op(x) * 2)
+    with torch.no_grad(), torch.library._scoped_library("t", "FRAGMENT") as library:
+        if is_late:
+            close(fn(X), (X + 1) * 2)
+        library.impl("overridden", lambda x: x + 5, key, allow_override=True)
+        close(fn(X), (X + 5) * 2)
+    with torch.no_grad():
+        close(fn(X), (X + 1) * 2)
+    compiled_only(fn)
+
+
 @pytest.mark.parametrize("meta", [None, ["x"]])
 def test_a_kernel_may_return_another_layout(meta, boundary, backend):
     @magi_register_custom_op("t::columns", infer_output_meta_fn=meta, is_subgraph_boundary=boundary)

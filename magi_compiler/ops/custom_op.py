@@ -1,6 +1,7 @@
 """`magi_register_custom_op`."""
 
 import inspect
+import itertools
 import keyword
 import re
 import sys
@@ -26,6 +27,7 @@ class CustomOp(library.CustomOpDef):
         namespace, name = signature.op_name.split("::")
         super().__init__(namespace, name, schema, fn)
         self.declaration = declaration
+        self.origin = _origin(fn)
         self._python_signature = signature
         self._like = like
         self.kernels: dict[str | None, Function] = {}  # by device type, without the check of their outputs
@@ -114,7 +116,8 @@ def magi_register_custom_op(
     """Register the decorated function as an op that compilers call but do not look into.
 
     Args:
-        name: `"namespace::op"`. The default is `<source file's stem>::<function name>`.
+        name: `"namespace::op"`. The default is `<source file's stem>::<function name>`, with the file's folder in
+            front if another function has taken that.
         mutates_args: the parameters that the function writes to.
         infer_output_meta_fn: what the outputs look like. None: output i is like tensor input i. A list of parameter
             names: output i is like that parameter. Or a function with the op's signature that returns empty tensors.
@@ -196,7 +199,17 @@ def _checked_name(name: Any) -> str:
 
 
 def _generated_name(fn: Function) -> str:
-    return f"{_identifier(Path(inspect.unwrap(fn).__code__.co_filename).stem)}::{_identifier(fn.__name__)}"
+    """A function that is defined again replaces its op. Another function that would get the same name must not."""
+    origin = _origin(fn)
+    stem, name = _identifier(origin[0].stem), _identifier(fn.__name__)
+    longer = f"{_identifier(origin[0].parent.name)}_{stem}::{name}"
+    candidates = itertools.chain([f"{stem}::{name}", longer], (f"{longer}_{number}" for number in itertools.count(2)))
+    return next(each for each in candidates if getattr(library.definition_of(each), "origin", origin) == origin)
+
+
+def _origin(fn: Function) -> tuple[Path, str]:
+    """The file that defines the function, and its qualified name there."""
+    return Path(inspect.unwrap(fn).__code__.co_filename).absolute(), fn.__qualname__
 
 
 def _identifier(text: str) -> str:

@@ -18,12 +18,19 @@ _UNCHANGED: dict[str, Any] = {
 
 
 def kernel_caller(name: str, device_type: str) -> Callable[..., Any]:
-    """For inference, where the op's other layers do nothing. The glue checks the layout of what it returns."""
+    """For inference, where the op's other layers do nothing. The glue checks the layout of what it returns.
+
+    A kernel that was registered with the dispatcher directly, as by `Library.impl`, can be reached only through it.
+    """
     op = library.definition_of(name)
     kernels, check_aliasing = op.kernels, library.aliasing_check(op)
+    counted, is_overridden = -1, False
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if library.has_disabled_kernel(op):
+        nonlocal counted, is_overridden
+        if counted != (count := library.count_of_kernels()):
+            is_overridden, counted = bool(library.foreign_keys(op)), count
+        if is_overridden or library.has_disabled_kernel(op):
             return library.overload_of(op)(*args, **kwargs)
         result = (kernels.get(device_type) or kernels[None])(*args, **kwargs)
         check_aliasing(args, kwargs, result)
