@@ -18,7 +18,7 @@ GLOBAL_HOOKS = (
     "_global_backward_pre_hooks",
     "_global_backward_hooks",
 )
-
+MEMBER_DICTS = ("_parameters", "_buffers", "_modules")
 
 # The first step of every program checks the state that these cover, and more.
 IN_THE_STATE_STEP = {
@@ -146,8 +146,9 @@ def is_node_registry(value: Any) -> bool:
     return value is _pytree.SUPPORTED_NODES
 
 
-def ordered_dict_sources(capture: Capture) -> set[str]:
-    return {each.name for each in capture.state.guard_on_key_order}
+def is_module_plumbing(label: str) -> bool:
+    """Whether the attribute of this name is one of the dicts in which a module keeps its members."""
+    return (name := label.strip("'")) in MEMBER_DICTS or name == "__dict__" or "_hooks" in name
 
 
 def tensor_layout(capture: Capture, source: Any) -> tuple[list[int | None], list[int | None]]:

@@ -8,24 +8,29 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch._dynamo import source
+from torch._dynamo import config, source
 from torch._dynamo.exc import ObservedAttributeError
 from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.symbolic_convert import (
     InliningInstructionTranslator,
     InstructionTranslator,
     InstructionTranslatorBase,
 )
+from torch._dynamo.utils import proxy_args_kwargs
 from torch._dynamo.variables import (
+    AutogradFunctionVariable,
+    BuiltinVariable,
     ConstDictVariable,
     PythonModuleVariable,
     UserDefinedObjectVariable,
     UserFunctionVariable,
+    builder,
     dicts,
 )
 from torch._dynamo.variables.builder import VariableBuilder
 
-from magi_compiler._torch import versions
+from magi_compiler._torch import encoder, notes, state, versions
 from magi_compiler._torch.patches import replaced
 
 
@@ -33,29 +38,59 @@ from magi_compiler._torch.patches import replaced
 def repaired(make_scope: Callable[[dict[str, Any]], Any]) -> Iterator[None]:
     """Dynamo's lock must be held, so that no other trace runs meanwhile."""
     _forget_special_methods()
-    repairs: list[tuple[type, str, Any]] = [
-        (
-            InliningInstructionTranslator,
-            "get_globals_source_and_value",
-            functools.partial(_own_globals, make_scope, {}),
-        ),
-        (InstructionTranslatorBase, "_load_attr", _guard_missing_attribute),
-        *((owner, "call_obj_hasattr", _guard_hasattr) for owner in (PythonModuleVariable, UserFunctionVariable)),
-        *((PythonModuleVariable, name, _guard_missing_member) for name in ("var_getattr", "tp_getattro_impl")),
-        (UserFunctionVariable, "tp_getattro_impl", _guard_missing_member),
-    ]
-    if "key_present" not in inspect.signature(ConstDictVariable.install_dict_contains_guard).parameters:  # before 2.16
-        repairs += [(ConstDictVariable, "getitem_const_raise_exception_if_absent", _guard_missing_key)]
-    if (instance_dict := getattr(dicts, "DunderDictVariable", None)) is not None:
-        names = ("install_dict_keys_match_guard", "install_dict_contains_guard")
-        repairs += [(instance_dict, name, _guard_instance_dict) for name in names]
-    else:  # before torch 2.13
-        repairs += [(UserDefinedObjectVariable, "has_key_in_generic_dict", _guard_instance_key)]
     with ExitStack() as stack:
-        for owner, name, repair in repairs:
-            if hasattr(owner, name):  # some of these are one method's names in different versions
-                stack.enter_context(replaced(owner, name, _around(getattr(owner, name), repair)))
+        pinned = {name: value for name, value in state.PINNED_DYNAMO_SETTINGS.items() if hasattr(config, name)}
+        stack.enter_context(config.patch(pinned))  # a setting that this torch lacks cannot have been changed
+        for owner, name, repair in _repairs(make_scope):
+            if not hasattr(owner, name):
+                raise versions.lacks(f"{owner.__name__}.{name}, without whose repair results could be wrong")
+            stack.enter_context(replaced(owner, name, _around(getattr(owner, name), repair)))
         yield
+
+
+def _repairs(make_scope: Callable[[dict[str, Any]], Any]) -> list[tuple[Any, str, Any]]:
+    """Each owner, the name of its function that is wrapped, and the wrapper, for this release of torch."""
+    release = versions.release()
+    get_attribute = "var_getattr" if release < (2, 14) else "tp_getattro_impl"
+    own_globals = functools.partial(_own_globals, make_scope, {})
+    addresses = notes.Addresses()
+    repairs: list[tuple[Any, str, Any]] = [
+        (InliningInstructionTranslator, "get_globals_source_and_value", own_globals),
+        (InstructionTranslatorBase, "_load_attr", _guard_missing_attribute),
+        (PythonModuleVariable, "call_obj_hasattr", _guard_hasattr),
+        (UserFunctionVariable, "call_obj_hasattr", _guard_hasattr),
+        (PythonModuleVariable, get_attribute, _guard_missing_member),
+        (UserFunctionVariable, "bind_args", _guard_closure_and_defaults),
+        (InstructionTranslatorBase, "inline_user_function_return", _trace_encoder_as_eager),
+        (AutogradFunctionVariable, "call_apply", _keep_custom_rules),
+        (VariableBuilder, "_wrap", notes.callable_read),
+        (builder, "make_dupe_guard", notes.met_again),
+        (SideEffects, "mutation", notes.written),
+        (SideEffects, "store_attr", notes.written),
+        (InstructionTranslatorBase, "step", notes.instruction),
+        (InstructionTranslatorBase, "call_function", notes.call),
+        (BuiltinVariable, "call_function", notes.builtin_call),
+        (BuiltinVariable, "call_function", addresses.taken),
+        (InstructionTranslatorBase, "step", addresses.instruction),
+        (InstructionTranslatorBase, "call_function", addresses.call),
+    ]
+    if release >= (2, 14):
+        repairs += [(UserFunctionVariable, get_attribute, _guard_missing_member)]
+    if not _guards_missing_keys():  # before 2.16
+        repairs += [(ConstDictVariable, "getitem_const_raise_exception_if_absent", _guard_missing_key)]
+    if hasattr(dicts, "DunderDictVariable"):
+        names = ("install_dict_keys_match_guard", "install_dict_contains_guard")
+        repairs += [(dicts.DunderDictVariable, name, _guard_instance_dict) for name in names]
+    elif release < (2, 13):
+        repairs += [(UserDefinedObjectVariable, "has_key_in_generic_dict", _guard_instance_key)]
+    else:
+        raise versions.lacks("DunderDictVariable, without whose repair results could be wrong")
+    return repairs
+
+
+def _guards_missing_keys() -> bool:
+    install = getattr(ConstDictVariable, "install_dict_contains_guard", None)
+    return install is not None and "key_present" in inspect.signature(install).parameters
 
 
 def _forget_special_methods() -> None:
@@ -132,3 +167,39 @@ def _guard_instance_key(original: Any, owner: Any, frame: Any, key: str) -> Any:
     else:
         _guard_presence(owner, key)
     return original(owner, frame, key)
+
+
+def _guard_closure_and_defaults(original: Any, function: Any, frame: Any, args: Any, kwargs: Any) -> Any:
+    """Dynamo reaches a constructor, among others, with no source, and then guards neither closure nor defaults."""
+    fn = function.fn
+    is_fixed = versions.is_versioned_file(fn.__code__.co_filename)
+    is_fixed |= fn.__globals__.get("__name__", "").startswith("namedtuple_")
+    has_values = fn.__defaults__ or fn.__kwdefaults__ or set(fn.__code__.co_freevars) - {"__class__"}
+    if function.get_source() is None and has_values and not is_fixed:
+        where = source.GlobalSource(frame.output.install_global_by_id("___magi_function", fn))
+        function = UserFunctionVariable(fn, source=where)
+    notes.shared_cells(function, frame.output.side_effects)
+    return original(function, frame, args, kwargs)
+
+
+def _trace_encoder_as_eager(original: Any, frame: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    if getattr(function, "fn", None) is encoder.ORIGINAL and frame.f_code is not encoder.forward.__code__:
+        frame.output.tracing_context.traced_code.append(encoder.ORIGINAL.__code__)  # so that a patch of it is noticed
+        function = UserFunctionVariable(encoder.forward)  # type: ignore[arg-type]
+    return original(frame, function, *args, **kwargs)
+
+
+def _keep_custom_rules(original: Any, function: Any, frame: Any, args: Any, kwargs: Any) -> Any:
+    """Under a `torch.func` transform or forward-mode AD, put the call of an `autograd.Function` itself in the graph.
+
+    Dynamo would trace only its `forward`, and so lose its own `backward`, `jvp` and `vmap`.
+    """
+    if not state.is_transforming():
+        return original(function, frame, args, kwargs)
+    kind = function.fn_cls
+
+    def apply(*args: Any, **kwargs: Any) -> Any:
+        return kind.apply(*args, **kwargs)
+
+    call = frame.output.create_proxy("call_function", apply, *proxy_args_kwargs(args, kwargs))
+    return builder.wrap_fx_proxy(frame, call)

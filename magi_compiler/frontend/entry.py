@@ -60,6 +60,8 @@ def _reference(value: Any, places: Places) -> Reference:
         return ["builtins", None]
     if isinstance(value, Scope) and id(vars(value)) in places.slots:
         return ["scope", places.slots[id(vars(value))]]
+    if isinstance(value, types.FunctionType) and id(value) in places.functions and reference_to(value) is None:
+        places.pin(places.functions[id(value)])  # which gives it a slot
     if id(value) in places.slots and not isinstance(value, types.ModuleType):
         return ["slot", places.slots[id(value)]]
     if (reference := reference_to(value)) is not None:

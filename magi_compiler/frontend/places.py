@@ -5,13 +5,13 @@ import functools
 import sys
 import types
 import weakref
-from collections import deque
-from collections.abc import Sequence
+from collections import OrderedDict, deque
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from magi_compiler._torch.guards import Untranslatable
+from magi_compiler._torch.guards import MEMBER_DICTS, Untranslatable
 from magi_compiler.naming.identity import describe, describe_scope, module_of_scope
 from magi_compiler.naming.literals import try_source
 from magi_compiler.runtime import loads
@@ -30,9 +30,13 @@ class Place:
         self.children: dict[tuple[str, Any], Place] = {}
         self.checks: dict[str, tuple[str, Any]] = {}
         self.register: int | None = None
+        self.instance_dict: Place | None = None  # for a module's dict of members, the module's `__dict__`
 
     def check(self, kind: str, operand: Any = None) -> None:
         self.checks[f"{kind} {operand}"] = (kind, operand)
+
+    def checks_kind(self, *kinds: str) -> bool:
+        return any(kind in kinds for kind, _ in self.checks.values())
 
     @functools.cached_property
     def is_needed(self) -> bool:
@@ -44,6 +48,7 @@ class Places:
         self.roots = [Place(value, name) for name, value in zip(names, roots, strict=True)]
         self.modules: dict[str, Place] = {}
         self.classes: dict[type, Place] = {}
+        self.functions: dict[int, Place] = {}  # by the id of the function
         self.scopes: dict[int, Place] = {}
         self.slots: dict[int, int] = {}
         self.pinned_code: dict[int, types.CodeType] = {}
@@ -67,7 +72,10 @@ class Places:
         if kind == "type":
             return self.type_of(base)
         if kind == "attr" and _is_plain_member(base.value, operand):
-            return self.load(self.load(base, "attr", "__dict__"), "dict_item", operand)
+            member = self.load(members := self.load(base, "attr", "__dict__"), "dict_item", operand)
+            member.instance_dict = members if operand in MEMBER_DICTS else None
+            return member
+        self._guard_way_to(base, kind, operand)
         if kind in ("item", "dict_item") and (operand := try_source(operand)) is None:
             raise Untranslatable(f"an item of {base.label} whose key is not a plain value")
         if (kind, operand) not in base.children:
@@ -87,6 +95,31 @@ class Places:
             return self.classes.setdefault(place.value, place)
         return place
 
+    def _guard_way_to(self, base: Place, kind: str, operand: Any) -> None:
+        """Guard what Dynamo assumed when it chose to look here."""
+        if base.instance_dict is not None and isinstance(operand, str) and operand.isidentifier():
+            if operand not in base.instance_dict.value:  # Python would find it there before it asked the module
+                base.instance_dict.check("contains", [repr(operand), False])
+        elif kind in ("key_at", "value_at") and isinstance(base.value, OrderedDict) and len(base.value) > 1:
+            order = self.load(base, "reordering")  # positions ignore `move_to_end`
+            order.check("equals", repr(order.value))
+
+    def class_place(self, kind: type) -> Place:
+        if kind not in self.classes:
+            module = sys.modules.get(kind.__module__)
+            if module is None or getattr(module, kind.__name__, None) is not kind or self.module(module).is_internal:
+                raise Untranslatable(f"no guard leads to the class {kind.__name__}")
+            self.load(self.module(module), "attr", kind.__name__)
+        return self.classes[kind]
+
+    def used(self) -> Iterator[Place]:
+        """Those that have been given a register."""
+        pending = [*self.roots, *self.modules.values()]
+        for place in pending:
+            if place.register is not None:
+                yield place
+                pending += place.children.values()
+
     def type_of(self, place: Place) -> Place:
         kind = type(place.value)
         if place.is_internal:
@@ -99,7 +132,7 @@ class Places:
     def pin(self, place: Place) -> None:
         """Require the very same object in this process, and its like in another."""
         value = place.value
-        if place.is_internal or any(kind.endswith("identity") for kind, _ in place.checks.values()):
+        if place.is_internal or place.checks_kind("identity", "live_identity"):
             return
         if isinstance(value, types.MethodType):  # made anew on each access
             self.pin(self.load(place, "attr", "__func__"))
@@ -107,11 +140,22 @@ class Places:
         elif (description := self._describe(value)) is not None:
             place.check("identity", self._slot(value, description))
         else:
+            self.pin_address(place)
+        if isinstance(value, type):
+            self.classes.setdefault(value, place)
+        elif isinstance(value, types.CodeType):
+            self.pinned_code[id(value)] = value
+
+    def pin_address(self, place: Place) -> None:
+        """Require the very same object, which ties the program to this process."""
+        value = place.value
+        if not place.checks_kind("live_identity"):
             self.obstacles.append(f"it depends on the identity of {place.label}, a {type(value).__qualname__}")
             self.live.append(weakref.ref(value) if type(value).__weakrefoffset__ else lambda: value)
             place.check("live_identity", len(self.live) - 1)
-        if isinstance(value, types.CodeType):
-            self.pinned_code[id(value)] = value
+
+    def can_describe(self, value: Any) -> bool:
+        return self._describe(value) is not None
 
     def pin_function(self, place: Place) -> None:
         """Require the same code and globals. The closure is checked where it is read, so a fresh lambda passes."""
@@ -122,6 +166,7 @@ class Places:
         self.pin(self.load(place, "attr", "__code__"))
         scope = self.load(place, "attr", "__globals__")
         if not place.is_internal:
+            self.functions.setdefault(id(place.value), place)
             scope.check("scope", self._slot(scope.value, describe_scope(scope.value)))
             self.scopes.setdefault(id(scope.value), scope)
             if (module := module_of_scope(scope.value)) is not None and not self.module(module).is_internal:

@@ -1,8 +1,8 @@
 """Translating Dynamo's guards into steps that can be stored. A guard with no translation is never dropped."""
 
 import builtins
+import inspect
 import re
-import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,10 +14,13 @@ from magi_compiler._torch import state
 from magi_compiler._torch.dynamo import Capture
 from magi_compiler._torch.guards import Guard, Untranslatable
 from magi_compiler.frontend.places import Place, Places, Stages
+from magi_compiler.frontend.relations import Relations, sees_keyword_order
 from magi_compiler.frontend.traced_code import guard_traced_code
+from magi_compiler.naming.behaviour import gaps
 from magi_compiler.naming.contents import contents
 from magi_compiler.naming.digests import is_versioned_module
 from magi_compiler.naming.literals import try_source
+from magi_compiler.naming.references import reference_to
 from magi_compiler.runtime import tensors
 from magi_compiler.runtime.guards import SHAPE_NAMES
 from magi_compiler.runtime.link import Scope
@@ -34,17 +37,32 @@ class Translation:
         self.untranslated: list[str] = []
         self._locals = dict(zip(capture.entry.__code__.co_varnames, self.places.roots, strict=False))
         self._by_source: dict[int, tuple[Any, Place]] = {}
-        self._same: list[tuple[Place, Place]] = []
+        self._relations = Relations(self.places, self.place, capture.bytecode)
         self._pairs: list[tuple[Place, Place, bool]] = []
         self._tensors: dict[int, Place] = {}
-        self._ordered = dynamo_guards.ordered_dict_sources(capture)
+        found = list(dynamo_guards.guards_of(capture))
+        notes = [guard for guard in found if guard.kind == "NOTE"]
+        self._keywords = self._unordered_keywords(notes)
         # A function's globals are found through the function, whose own guard may come later, or from our search.
-        postponed = [guard for guard in dynamo_guards.guards_of(capture) if self._try(guard)]
+        postponed = [guard for guard in found if guard.kind != "NOTE" and self._try(guard)]
         guard_traced_code(self.places, capture.traced_code)
         self._guard_global_hooks()
         self._guard_leaves()
-        self.untranslated += filter(None, map(self._try, postponed))
+        # A postponed guard may lead to a class, in which the search then finds the function that another one needs.
+        postponed = [guard for guard in postponed if self._try(guard)]
         self.places.obstacles += guard_traced_code(self.places, capture.traced_code)
+        self.untranslated += filter(None, map(self._try, postponed))
+        for note in notes:
+            if note.options["what"] != "keywords":
+                self._relations.add(note)
+
+    def _unordered_keywords(self, notes: Sequence[Guard]) -> Place | None:
+        """The target's `**kwargs`, if it has any and the traced code cannot tell in which order they came."""
+        code = getattr(self.places.roots[0].value, "__code__", None)
+        if code is None or not code.co_flags & inspect.CO_VARKEYWORDS:
+            return None
+        is_seen = any(note.options["what"] == "keywords" for note in notes)
+        return None if is_seen or sees_keyword_order(self.capture.traced_code) else self.places.roots[-1]
 
     def _guard_global_hooks(self) -> None:
         """Dynamo skips a module's `__call__` while there are no global hooks, and does not guard that."""
@@ -93,6 +111,10 @@ class Translation:
             return self.places.module(value)
         if isinstance(value, Scope):
             return Place(value, "globals", is_internal=True)
+        if isinstance(value, types.FunctionType):  # one that Dynamo reached with no source, such as a constructor
+            if id(value) not in self.places.functions:
+                raise Untranslatable(f"no guard leads to the function {value.__qualname__}")
+            return self.places.functions[id(value)]
         if value is vars(builtins):
             return self.places.builtins()
         if isinstance(value, dict) and str(value.get("__name__")).startswith("namedtuple_"):
@@ -113,7 +135,7 @@ class Translation:
             return
         place = self.place(guard.source)
         if guard.kind == "DUPLICATE_INPUT":
-            self._same_object(place, self.place(guard.options["source_b"]))
+            self._relations.same_object(place, self.place(guard.options["source_b"]))
         elif place.is_internal:
             return
         elif guard.kind in dynamo_guards.BY_IDENTITY:
@@ -128,15 +150,6 @@ class Translation:
             self.places.obstacles.append(
                 f"the result of {place.value.__name__}, which is assumed constant, is compiled in"
             )
-
-    def _same_object(self, one: Place, other: Place) -> None:
-        if one.is_internal or other.is_internal or isinstance(one.value, types.MethodType):
-            self.places.pin(one)
-            self.places.pin(other)
-        elif one is not other:
-            one.check("keep")
-            other.check("keep")
-            self._same.append((one, other))
 
     def _type(self, place: Place, guard: Guard) -> None:
         self.places.type_of(place)
@@ -184,7 +197,7 @@ class Translation:
             raise Untranslatable("the pytree registry differs between processes")
         keys = tuple(mapping.keys() if type(mapping) is not dict and hasattr(mapping, "move_to_end") else mapping)
         if (source := try_source(keys)) is not None:
-            place.check("keys", [source, guard.kind != "DICT_KEYS_MATCH" or guard.source.name in self._ordered])
+            place.check("keys", [source, place is not self._keywords])
         elif isinstance(mapping, dict):
             self._length(place)
             for index in range(len(mapping)):
@@ -197,23 +210,11 @@ class Translation:
         if (source := try_source(key)) is not None:
             place.check("contains", [source, expected])
         elif isinstance(key, type) and isinstance(place.value, set | frozenset | dict):
-            self._pairs.append((place, self._class(key), expected))
+            self._pairs.append((place, self.places.class_place(key), expected))
             place.check("keep")
-            self._class(key).check("keep")
+            self.places.class_place(key).check("keep")
         else:
             raise Untranslatable("its key is not a plain value")
-
-    def _class(self, kind: type) -> Place:
-        if kind not in self.places.classes:
-            module = sys.modules.get(kind.__module__)
-            if (
-                module is None
-                or getattr(module, kind.__name__, None) is not kind
-                or self.places.module(module).is_internal
-            ):
-                raise Untranslatable(f"no guard leads to the class {kind.__name__}")
-            self.places.load(self.places.module(module), "attr", kind.__name__)
-        return self.places.classes[kind]
 
     def _absent_from_dict(self, place: Place, guard: Guard) -> None:
         self.places.load(place, "attr" if isinstance(place.value, type) else "generic_attr", "__dict__").check(
@@ -231,10 +232,21 @@ class Translation:
             raise Untranslatable("not a dense tensor")
         first = self._tensors.setdefault(id(place.value), place)
         if first is not place:
-            self._same_object(first, place)
+            self._relations.same_object(first, place)
         else:
             layout = dynamo_guards.tensor_layout(self.capture, guard.source)
             place.check("tensor", tensors.description(place.value, *layout, self._streamed.get(id(place.value))))
+            if state.has_own_dispatch(kind := type(place.value)) and not is_versioned_module(kind.__module__):
+                self._subclass(place)
+
+    def _subclass(self, tensor: Place) -> None:
+        """Its handling of each op is compiled in. Between processes, the pieces' dependencies cover that by name."""
+        kind = self.places.type_of(tensor)
+        handler = self.places.load(kind, "attr", "__torch_dispatch__")
+        is_method = isinstance(handler.value, types.MethodType)
+        self.places.pin_function(self.places.load(handler, "attr", "__func__") if is_method else handler)
+        if reference_to(kind.value) is None:
+            self.places.pin_address(kind)
 
     def steps(self, ambient: dict[str, Any], written: Sequence[int], dependencies: Mapping[str, str]) -> list[Step]:
         """`written` lists the inputs that are written to. Call this once the pieces have added their assumptions."""
@@ -250,13 +262,14 @@ class Translation:
             conditions = [each for each in conditions if each not in ready]
             stages.steps += [["tensors", 0, None], *_shape_steps(ready)]
         steps = stages.steps
-        steps += [["same_as", one.register, other.register] for one, other in self._same]
+        steps += self._relations.steps()
         steps += [["has_member", where.register, [key.register, expected]] for where, key, expected in self._pairs]
         if inputs:
             places, positions = inputs
             pairs = sorted(tensors.overlaps([place.value for place in places], positions))
             steps.append(["overlaps", 0, [[place.register for place in places], positions, pairs]])
         steps += [["dependency", 0, [name, digest]] for name, digest in dependencies.items()]
+        self.places.obstacles += gaps(dependencies.items())
         gpus = {place.value.device.index for place in self._tensors.values() if place.value.is_cuda}
         steps += [["gpu", 0, [index, state.describe_gpu(index)]] for index in sorted(gpus)]
         if self.untranslated:

@@ -1,0 +1,194 @@
+"""Repairs that note what a trace depends on where Dynamo has no guard for it.
+
+A note travels among Dynamo's guards, so it is dropped with them if the trace starts again. Dynamo's own checker
+ignores it, and `frontend/relations.py` turns it into steps. Each can go when Dynamo guards the same.
+"""
+
+import abc
+import functools
+import operator
+import types
+from typing import Any
+
+from torch._dynamo import source as sources
+from torch._dynamo import variables
+from torch._dynamo.guards import install_guard
+from torch._dynamo.variables.functions import BaseUserFunctionVariable
+
+_CALLED = (type, types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType, types.BuiltinFunctionType)
+_ITERATING = {"GET_ITER", "LIST_EXTEND", "UNPACK_SEQUENCE", "UNPACK_EX", "GET_YIELD_FROM_ITER"}
+_COMPARING = {"IS_OP", "COMPARE_OP", "CONTAINS_OP"}
+_COMPUTING = ("BINARY_", "INPLACE_", "UNARY_", "FORMAT_", "CONVERT_", "BUILD_TUPLE", "COMPARE_OP", "CONTAINS_OP")
+_BLIND_TO_ORDER = (len, sorted, bool, isinstance, type, set, frozenset, min, max, any, all, hasattr, getattr)
+_CLASS_TESTS = (isinstance, issubclass)
+
+
+def NOTE(builder: Any, guard: Any, **details: Any) -> None:
+    """Named like Dynamo's kinds of guard, among which it is listed."""
+
+
+def _note(source: Any, what: str, **details: Any) -> None:
+    if source is not None and not sources.is_constant_source(source):
+        install_guard(source.make_guard(functools.partial(NOTE, what=what, **details)))
+
+
+def _note_on_the_call(frame: Any, what: str, **details: Any) -> None:
+    _note(sources.LocalSource(frame.output.root_tx.f_code.co_varnames[0]), what, **details)
+
+
+def callable_read(original: Any, builder: Any, value: Any) -> Any:
+    """Dynamo guards a function that it does not trace by its code alone.
+
+    It does not guard a method of `Tensor` at all, nor a class in a closure, nor the mode of a `no_grad` decorator.
+    """
+    variable = original(builder, value)
+    if isinstance(value, types.MethodType):
+        _note(builder.source, "method", value=value)
+    elif isinstance(value, _CALLED) and not isinstance(variable, BaseUserFunctionVariable):
+        _note(builder.source, "called", value=value)
+    return variable
+
+
+def met_again(original: Any, source: Any, first: Any) -> Any:
+    """Dynamo takes two paths to one object for the same, but checks that only if both or neither start at a global."""
+    guard = original(source, first)
+    if guard is None and first is not None and first != source:
+        _note(source, "same", first=first)
+    return guard
+
+
+def shared_cells(function: Any, effects: Any) -> None:
+    """Dynamo guards a closure variable only through the first function that it met it in."""
+    if (source := function.get_source()) is not None:
+        for index, cell in enumerate(function.fn.__closure__ or ()):
+            if cell in effects and effects[cell].source and function.fn.__code__.co_freevars[index] != "__class__":
+                here = sources.GetItemSource(sources.AttrSource(source, "__closure__"), index)
+                _note(here, "same", first=effects[cell].source)
+
+
+def written(original: Any, effects: Any, variable: Any, *args: Any, **kwargs: Any) -> Any:
+    """A write to one object would show through another, should a later call pass the same object for both."""
+    _note(variable.source, "written")
+    return original(effects, variable, *args, **kwargs)
+
+
+def instruction(original: Any, frame: Any) -> Any:
+    """Dynamo does not guard which objects were compared by identity, or the order in which a set was iterated."""
+    name = _next_instruction(frame)
+    if name in _ITERATING:
+        _iterated(frame.stack[-1])
+    elif name in _COMPARING:
+        one, other = frame.stack[-2:]
+        _compared(one, other, name == "CONTAINS_OP")
+    return original(frame)
+
+
+def _next_instruction(frame: Any) -> str:
+    return "" if frame.instruction_pointer is None else str(frame.instructions[frame.instruction_pointer].opname)
+
+
+def _compared(one: Any, other: Any, is_membership: bool) -> None:
+    if one.source is None or type(one) is variables.ConstantVariable:
+        return
+    members = getattr(other.realize(), "items", None) if is_membership else [other]
+    for member in members if isinstance(members, list | dict) else ():
+        variable = member.vt if isinstance(members, dict) else member  # Dynamo wraps the keys of dicts and sets
+        if variable.source is not None:
+            _note(one.source, "compared", other=variable.source)
+
+
+def _iterated(variable: Any) -> None:
+    if variable.source is not None:
+        _note(variable.source, "iterated")
+
+
+def call(original: Any, frame: Any, function: Any, args: Any, kwargs: Any) -> Any:
+    """A callee that is not traced may see the order of a set or of keywords, with no instruction to show for it."""
+    function = function.realize()
+    is_traced = isinstance(function, BaseUserFunctionVariable | variables.UnspecializedNNModuleVariable)
+    is_op = isinstance(function, variables.TorchInGraphFunctionVariable)
+    if not (is_traced or is_op or any(getattr(function, "fn", None) is each for each in _BLIND_TO_ORDER)):
+        for argument in args:
+            _iterated(argument)
+        if len(kwargs) > 1 and frame.current_instruction.opname == "CALL_FUNCTION_EX":
+            _note_on_the_call(frame, "keywords")
+    return original(frame, function, args, kwargs)
+
+
+def builtin_call(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
+    """Dynamo compiles in what a metaclass says about instances and subclasses."""
+    result = original(builtin, frame, args, kwargs)
+    if builtin.fn in (operator.is_, operator.is_not):
+        _compared(args[0], args[1], is_membership=False)
+    elif builtin.fn in _CLASS_TESTS and args[1].is_python_constant():
+        tested = args[0].python_type() if builtin.fn is isinstance else _constant(args[0])
+        for kind in _classes_in(args[1].as_python_constant()):
+            if isinstance(tested, type) and kind not in tested.__mro__:
+                if type(kind).__instancecheck__ is abc.ABCMeta.__instancecheck__ or builtin.fn is issubclass:
+                    _note_on_the_call(frame, "subclass", tested=tested, base=kind)
+                else:
+                    _note(args[0].source, "instance", base=kind)
+    return result
+
+
+def _constant(variable: Any) -> Any:
+    return variable.as_python_constant() if variable.is_python_constant() else None
+
+
+def _classes_in(spelling: Any) -> list[type]:
+    """Those that decide for themselves what their instances are."""
+    if isinstance(spelling, tuple | types.UnionType):
+        parts = spelling if isinstance(spelling, tuple) else spelling.__args__
+        return [kind for each in parts for kind in _classes_in(each)]
+    kind = getattr(spelling, "__origin__", spelling)
+    is_own = isinstance(kind, type) and type(kind).__instancecheck__ is not type.__instancecheck__
+    return [kind] if is_own else []
+
+
+class Addresses:
+    """Follows the results of `id` and `hash` through one trace, because Dynamo compiles them in as plain numbers.
+
+    As the key of a dict or set that the traced code made, a number only tells objects apart, and any process can do
+    that. Any other use ties the program to the very object.
+    """
+
+    def __init__(self) -> None:
+        self._sources: dict[int, Any] = {}
+
+    def taken(self, original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
+        result = original(builtin, frame, args, kwargs)
+        if builtin.fn is hash and args[0].python_type() in (str, bytes):
+            _note_on_the_call(frame, "salted")
+        elif builtin.fn is id or (builtin.fn is hash and args[0].python_type().__hash__ is object.__hash__):
+            if args[0].source is not None and isinstance(result, variables.ConstantVariable):
+                self._sources[result.value] = args[0].source
+                _note(args[0].source, "address", number=result.value)
+        return result
+
+    def instruction(self, original: Any, frame: Any) -> Any:
+        if self._sources and (name := _next_instruction(frame)).startswith(_COMPUTING):
+            step = frame.instructions[frame.instruction_pointer]
+            operands = frame.stack[-(step.arg or 1 if name == "BUILD_TUPLE" else 2) :]
+            if name in ("BINARY_SUBSCR", "CONTAINS_OP"):
+                is_harmless = all(each.source is None for each in operands)
+            else:
+                is_harmless = name == "COMPARE_OP" and len(self._among(operands)) == 2
+            self._escape([] if is_harmless else operands)
+        return original(frame)
+
+    def call(self, original: Any, frame: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        if self._sources and not isinstance(function.realize(), BaseUserFunctionVariable):
+            container = getattr(function, "obj", None)  # if it is a method
+            is_local = (
+                isinstance(container, variables.ConstDictVariable | variables.SetVariable) and not container.source
+            )
+            self._escape([] if is_local else [*args, *kwargs.values()])
+        return original(frame, function, args, kwargs)
+
+    def _among(self, operands: list[Any]) -> list[Any]:
+        numbers = (each.value for each in operands if type(each) is variables.ConstantVariable)
+        return [self._sources[number] for number in numbers if type(number) is int and number in self._sources]
+
+    def _escape(self, operands: list[Any]) -> None:
+        for source in self._among(operands):
+            _note(source, "escaped")

@@ -1,0 +1,122 @@
+"""Where a trace by Dynamo alone would mean something other than the eager call."""
+
+import copy
+
+import pytest
+import torch
+from support import close, compiled_only
+from torch import nn
+from torch._dynamo import config
+
+from magi_compiler import MagiError, magi_compile
+from magi_compiler._torch import repairs, state
+
+X = torch.tensor([-1.0, 0.5, 2.0, 3.0])
+
+
+def test_a_repair_whose_target_has_gone_is_an_error(monkeypatch):
+    for owner, name, _ in repairs._repairs(dict):
+        with monkeypatch.context() as patch:
+            for holder in getattr(owner, "__mro__", [owner]):
+                if name in vars(holder):
+                    patch.delattr(holder, name)
+            with pytest.raises(MagiError, match=rf"lacks .*\.{name}\b.*Install torch"):
+                with repairs.repaired(dict):
+                    pass
+    close(magi_compile(lambda x: x + 1)(X), X + 1)  # the repairs before the missing one were undone
+
+
+def test_the_pinned_settings_are_dynamos_defaults():
+    known = {name: value for name, value in state.PINNED_DYNAMO_SETTINGS.items() if name in config._config}
+    assert len(known) > 10 and known == {name: getattr(config, name) for name in known}
+
+
+def test_side_effects_are_replayed_whatever_dynamo_is_set_to():
+    def function(x, log):
+        log.append(1)
+        return x + 1
+
+    with config.patch(replay_side_effects=False):
+        magi_compile(function)(X, changed := [])
+    (fn := magi_compile(function))(X, default := [])
+    assert changed == default == [1]
+    compiled_only(fn, traces=0)
+
+
+def test_a_program_serves_only_the_settings_that_it_was_traced_with():
+    seen = []
+
+    def report(x):
+        seen.append(1)
+
+    def function(x):
+        report(x)
+        return x + 1
+
+    fn = magi_compile(function)
+    with config.patch(ignore_logging_functions={report}):
+        fn(X), fn(X)
+    assert not seen
+    fn(X)
+    assert seen == [1] and compiled_only(fn, traces=2)
+    with config.patch(recompile_limit=99, verbose=True, capture_scalar_outputs=True):
+        seen.clear()
+        (restarted := magi_compile(function))(X)
+    compiled_only(restarted, traces=0)
+
+
+MASKS = {
+    "at the end": [[0, 0, 0, 1], [0, 0, 1, 1]],
+    "a whole row": [[0, 0, 0, 0], [1, 1, 1, 1]],
+    "in the middle": [[0, 1, 0, 0], [0, 0, 1, 1]],
+    "none": [[0, 0, 0, 0], [0, 0, 0, 0]],
+}
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize(
+    "options, mode",
+    [
+        ({}, torch.no_grad),
+        ({}, torch.enable_grad),
+        ({"norm": nn.LayerNorm(8)}, torch.inference_mode),
+        ({"mask_check": False}, torch.no_grad),
+        ({"enable_nested_tensor": False}, torch.no_grad),
+    ],
+)
+def test_an_encoder_gives_eagers_values_at_padded_positions(options, mode):
+    eager = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2, **options).eval()
+    for traces in (1, 0):
+        model, x = magi_compile(copy.deepcopy(eager)), torch.randn(2, 4, 8)
+        for rows in MASKS.values():
+            mask = torch.tensor(rows, dtype=torch.bool)
+            with mode():
+                close(model(x, src_key_padding_mask=mask), eager(x, src_key_padding_mask=mask))
+        compiled_only(model, traces=traces)
+
+
+class Clipped(torch.autograd.Function):
+    """Each of its rules differs from what its forward implies."""
+
+    forward = staticmethod(lambda x: x * 10)
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+    backward = staticmethod(lambda ctx, grad: (grad * 10).clamp(-1, 1))
+    jvp = staticmethod(lambda ctx, tangent: tangent * 3)
+    vmap = staticmethod(lambda info, dims, x: (x * 7, dims[0]))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: torch.func.grad(lambda y: Clipped.apply(y).sum())(x),
+        lambda x: torch.func.vjp(Clipped.apply, x)[1](x)[0],
+        lambda x: torch.func.jvp(Clipped.apply, (x,), (x + 1,))[1],
+        lambda x: torch.vmap(lambda y: Clipped.apply(y))(x),
+    ],
+    ids=["grad", "vjp", "jvp", "vmap"],
+)
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)], indirect=True)
+def test_a_functions_own_rules_hold_under_a_transform(function, backend):
+    fn = magi_compile(function)
+    close(fn(X), function(X))
+    compiled_only(fn)
