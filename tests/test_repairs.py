@@ -120,3 +120,12 @@ def test_a_functions_own_rules_hold_under_a_transform(function, backend):
     fn = magi_compile(function)
     close(fn(X), function(X))
     compiled_only(fn)
+
+
+def test_functions_that_look_alike_keep_their_own_rules():
+    def make(slope):
+        return type("Sloped", (Clipped,), {"backward": staticmethod(lambda ctx, grad: grad * slope)})
+
+    fn = magi_compile(lambda x, kind: torch.func.grad(lambda y: kind.apply(y).sum())(x))
+    close([fn(X, make(2)), fn(X, make(3))], [torch.full((4,), 2.0), torch.full((4,), 3.0)])
+    compiled_only(fn, traces=2)

@@ -8,6 +8,7 @@ import abc
 import functools
 import operator
 import types
+from collections.abc import Callable
 from typing import Any
 
 from torch._dynamo import source as sources
@@ -16,8 +17,23 @@ from torch._dynamo.guards import install_guard
 from torch._dynamo.variables.functions import BaseUserFunctionVariable
 
 _CALLED = (type, types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType, types.BuiltinFunctionType)
-_ITERATING = {"GET_ITER", "LIST_EXTEND", "UNPACK_SEQUENCE", "UNPACK_EX", "GET_YIELD_FROM_ITER"}
+_ITERATING = {
+    "GET_ITER",
+    "LIST_EXTEND",
+    "UNPACK_SEQUENCE",
+    "UNPACK_EX",
+    "GET_YIELD_FROM_ITER",
+    "FORMAT_VALUE",
+    "FORMAT_SIMPLE",
+}
 _COMPARING = {"IS_OP", "COMPARE_OP", "CONTAINS_OP"}
+# Where on the stack an instruction finds the keys that it puts into a dict or set, given its argument.
+_KEYS: dict[str, Callable[[int], slice]] = {
+    "BUILD_SET": lambda count: slice(-count, None) if count else slice(0),
+    "BUILD_MAP": lambda count: slice(-2 * count, None, 2) if count else slice(0),
+    "MAP_ADD": lambda _: slice(-2, -1),
+    **dict.fromkeys(("SET_ADD", "STORE_SUBSCR"), lambda _: slice(-1, None)),
+}
 _COMPUTING = ("BINARY_", "INPLACE_", "UNARY_", "FORMAT_", "CONVERT_", "BUILD_TUPLE", "COMPARE_OP", "CONTAINS_OP")
 _BLIND_TO_ORDER = (len, sorted, bool, isinstance, type, set, frozenset, min, max, any, all, hasattr, getattr)
 _CLASS_TESTS = (isinstance, issubclass)
@@ -66,6 +82,11 @@ def shared_cells(function: Any, effects: Any) -> None:
                 _note(here, "same", first=effects[cell].source)
 
 
+def tie_to_process(variable: Any) -> None:
+    """The program is to serve only this very object."""
+    _note(variable.source, "escaped")
+
+
 def written(original: Any, effects: Any, variable: Any, *args: Any, **kwargs: Any) -> Any:
     """A write to one object would show through another, should a later call pass the same object for both."""
     _note(variable.source, "written")
@@ -80,6 +101,9 @@ def instruction(original: Any, frame: Any) -> Any:
     elif name in _COMPARING:
         one, other = frame.stack[-2:]
         _compared(one, other, name == "CONTAINS_OP")
+    elif name in _KEYS:
+        for key in frame.stack[_KEYS[name](frame.instructions[frame.instruction_pointer].arg)]:
+            _note(key.source, "key")
     return original(frame)
 
 
@@ -108,8 +132,11 @@ def call(original: Any, frame: Any, function: Any, args: Any, kwargs: Any) -> An
     is_traced = isinstance(function, BaseUserFunctionVariable | variables.UnspecializedNNModuleVariable)
     is_op = isinstance(function, variables.TorchInGraphFunctionVariable)
     if not (is_traced or is_op or any(getattr(function, "fn", None) is each for each in _BLIND_TO_ORDER)):
-        for argument in args:
+        method, owner = getattr(function, "name", None), getattr(function, "obj", None)
+        for argument in [owner] if method == "pop" and owner is not None and not args else args:
             _iterated(argument)
+        if method in ("add", "setdefault") and args:
+            _note(args[0].source, "key")
         if len(kwargs) > 1 and frame.current_instruction.opname == "CALL_FUNCTION_EX":
             _note_on_the_call(frame, "keywords")
     return original(frame, function, args, kwargs)

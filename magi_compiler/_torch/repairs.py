@@ -197,6 +197,7 @@ def _keep_custom_rules(original: Any, function: Any, frame: Any, args: Any, kwar
     if not state.is_transforming():
         return original(function, frame, args, kwargs)
     kind = function.fn_cls
+    notes.tie_to_process(function)
 
     def apply(*args: Any, **kwargs: Any) -> Any:
         return kind.apply(*args, **kwargs)

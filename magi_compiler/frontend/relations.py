@@ -69,15 +69,18 @@ class Relations:
     def _on_method(self, place: Place, note: dict[str, Any]) -> None:
         if isinstance(place.value, types.MethodType) and place.value.__self__ is note["value"].__self__:
             self._places.pin_function(self._places.load(place, "attr", "__func__"))
-            self._places.type_of(self._places.load(place, "attr", "__self__"))
+            self._places.type_of(owner := self._places.load(place, "attr", "__self__"))
+            if isinstance(owner.value, torch.inference_mode | torch.set_grad_enabled):
+                self._places.load(owner, "attr", "mode").check("equals", repr(owner.value.mode))
 
     def _on_written(self, place: Place, note: dict[str, Any]) -> None:
         if _has_identity(place.value):
             self._written[_kept(place)] = None
-        # Dynamo replays some writes by filling the dict again, with the keys that it had in the trace.
-        if type(place.value) in (dict, collections.OrderedDict) and not place.checks_kind("scope"):
-            if (source := try_source(tuple(place.value))) is not None and not is_module_plumbing(place.label):
-                place.check("keys", [source, True])
+        _guard_keys(place)  # Dynamo replays some writes by filling the dict again, with the keys that it had then
+
+    def _on_key(self, place: Place, note: dict[str, Any]) -> None:
+        if type(place.value).__hash__ is object.__hash__ and _has_identity(place.value):
+            self._addressed[_kept(place)] = None
 
     def _on_compared(self, place: Place, note: dict[str, Any]) -> None:
         other = self._find(note["other"])
@@ -102,6 +105,7 @@ class Relations:
     def _on_iterated(self, place: Place, note: dict[str, Any]) -> None:
         if isinstance(place.value, set | frozenset) and (source := try_source(tuple(place.value))) is not None:
             self._places.load(place, "members").check("equals", source)
+        _guard_keys(place)
 
     def _on_subclass(self, _: Place, note: dict[str, Any]) -> None:
         """A class can be registered with an abstract base class at any time."""
@@ -144,6 +148,12 @@ def _kept(place: Place) -> Place:
         raise Untranslatable(f"{place.label}, which is inside the compiler")
     place.check("keep")
     return place
+
+
+def _guard_keys(place: Place) -> None:
+    if type(place.value) in (dict, collections.OrderedDict) and not place.checks_kind("scope"):
+        if (source := try_source(tuple(place.value))) is not None and not is_module_plumbing(place.label):
+            place.check("keys", [source, True])
 
 
 def _is_versioned(kind: type) -> bool:
