@@ -63,6 +63,10 @@ class BundleError(CacheError):
     """A cache bundle cannot be written or read."""
 
 
+class Malformed(Exception):
+    """Stored data does not have the form of what it is read as. It is a cache miss, and never reaches the user."""
+
+
 class MagiWarning(UserWarning):
     """The result is right, but it was reached in a slower way than the user asked for."""
 

@@ -18,8 +18,9 @@ from magi_compiler.cache import entries, eviction, layout, manifest
 from magi_compiler.cache import store as store_module
 from magi_compiler.cache.entries import BadEntry, Entry
 from magi_compiler.cache.store import Store
+from magi_compiler.errors import Malformed
 from magi_compiler.runtime import loaders
-from magi_compiler.runtime.program import Artifact, Malformed, Program
+from magi_compiler.runtime.program import Artifact, Program
 
 X = torch.randn(4, 8)
 
@@ -290,8 +291,8 @@ def test_a_piece_that_did_not_load_once_is_tried_again(cache, monkeypatch):
     "change",
     [
         lambda entry: entry.blobs.__setitem__(0, b"nonsense"),
-        lambda entry: entry.data["entry_globals"].update(gone=["name", "no_such_module:name"]),
-        lambda entry: entry.data.update(source="def run("),
+        lambda entry: entry.data["bytecode"]["globals"].update(gone=["name", "no_such_module:name"]),
+        lambda entry: entry.data["glue"]["script"][1].append(["Return", ["("]]),
     ],
     ids=["bytecode", "name", "glue"],
 )

@@ -54,8 +54,8 @@ def test_other_groups_under_the_same_names_and_one_rank_cold(ranks, cache):
 def test_a_neighbour_that_died_holding_the_locks(ranks):
     dying = f"""
 import os, runpy, sys, torch.distributed as dist
-from magi_compiler.frontend.pieces import PieceSet
-PieceSet.start = lambda *_: os.kill(os.getpid(), 9)
+from magi_compiler.compiler import artifacts
+artifacts._start = lambda *_: os.kill(os.getpid(), 9)
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 runpy.run_path({str(Path(__file__).with_name("ranks.py"))!r})["ddp"]()
 """

@@ -14,8 +14,8 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from magi_compiler import MagiError, MagiWarning, explain, magi_compile, magi_register_custom_op
-from magi_compiler.graph import budget
 from magi_compiler.ops.repeats import looks_repeatable
+from magi_compiler.recompute import knapsack
 from magi_compiler.runtime import tuning
 
 pytestmark = pytest.mark.usefixtures("inductor")
@@ -302,7 +302,7 @@ def test_a_shared_budget_is_met_at_near_the_least_work(seed):
         return sum(plan.bytes for plan in plans)
 
     limit = draw.randint(20, total(menu[0] for menu in menus))
-    chosen = budget.fit(menus, total, limit)
+    chosen = knapsack.fit(menus, total, limit)
     best = min(sum(plan.work for plan in plans) for plans in itertools.product(*menus) if total(plans) <= limit)
     one_step = max(b.work - a.work for menu in menus for a, b in itertools.pairwise(menu))
     assert total(chosen) <= limit and sum(plan.work for plan in chosen) <= best + one_step

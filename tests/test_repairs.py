@@ -129,3 +129,17 @@ def test_functions_that_look_alike_keep_their_own_rules():
     fn = magi_compile(lambda x, kind: torch.func.grad(lambda y: kind.apply(y).sum())(x))
     close([fn(X, make(2)), fn(X, make(3))], [torch.full((4,), 2.0), torch.full((4,), 3.0)])
     compiled_only(fn, traces=2)
+
+
+class Doubling(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            result = function(*args, **(kwargs or {}))
+            return result * 2 if function is torch.sin else result
+
+
+def test_a_subclass_handles_each_op_once(backend):
+    fn = magi_compile(lambda x: torch.sin(x) + 1)
+    close(fn(X.as_subclass(Doubling)), X.sin() * 2 + 1)
+    compiled_only(fn)

@@ -1,6 +1,7 @@
 """Capturing one call with Dynamo."""
 
 import builtins
+import functools
 import inspect
 import itertools
 import pickle
@@ -9,7 +10,7 @@ import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch._dynamo import config, convert_frame, exc, pgo, source, utils
@@ -21,7 +22,6 @@ from torch._guards import CompileContext, compile_context
 from magi_compiler._torch import draws, isolation, versions
 from magi_compiler._torch.patches import environment, replaced
 from magi_compiler._torch.repairs import repaired
-from magi_compiler.errors import CompileError
 
 _SETTINGS = {
     "skip_nnmodule_hook_guards": False,
@@ -41,6 +41,8 @@ _SETTINGS = {
 BackendFailed = exc.BackendCompilerFailed
 _MARKS = ("_dynamo_static_indices", "_dynamo_weak_dynamic_indices", "_has_dynamo_dim_marking")
 _serial = itertools.count()
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
 @contextmanager
@@ -54,12 +56,23 @@ def compiling() -> Iterator[None]:
         yield
 
 
-def run_compile(work: Callable[[], Any]) -> Any:
-    """Run a trace and its compiles. Grad mode, autocast, the generators and the like are afterwards as they were."""
+@contextmanager
+def compile_session() -> Iterator[None]:
+    """Held around a trace and its compiles. Autocast and the generators are afterwards as they were."""
     with compiling(), isolation.collected_once(), isolation.autocast_restored(), draws.kept_apart():
         with config.patch(_SETTINGS), utils.get_metrics_context(), utils.dynamo_timed("magi_compile"):
             with compile_context(CompileContext(convert_frame.get_compile_id({}))):
-                return _preserving_state(work)
+                yield
+
+
+def preserving_state(stage: Callable[_P, _R]) -> Callable[_P, _R]:
+    """For a stage that runs the user's code on fake tensors. Grad mode and the like are afterwards as they were."""
+
+    @functools.wraps(stage)
+    def run(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        return _preserving_state(lambda: stage(*args, **kwargs))  # type: ignore[no-any-return]
+
+    return run
 
 
 def _preserving_state(work: Callable[[], Any]) -> Any:
@@ -238,15 +251,7 @@ def weights_seen_on(device: torch.device | None) -> Iterator[list[torch.Tensor]]
 
 
 def compile_with_breaks(function: Any, backend: Callable[..., Any], max_variants: int) -> Callable[..., Any]:
-    def compile_graph(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        try:
-            return backend(module, inputs)
-        except CompileError as error:
-            if getattr(error, "is_cured_by_compiling_again", False):
-                raise exc.TensorifyScalarRestartAnalysis from None  # the one way for a backend to ask for a new trace
-            raise
-
-    compiled = torch.compile(function, backend=compile_graph)
+    compiled = torch.compile(function, backend=backend)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         with config.patch(recompile_limit=max_variants, allow_unspec_int_on_nn_module=True):

@@ -133,6 +133,16 @@ def has_own_dispatch(kind: type[torch.Tensor]) -> bool:
     return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
+def without_torch_function(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, with tensor subclasses treated as plain tensors while it runs."""
+
+    def call(*args: Any) -> Any:
+        with _C.DisableTorchFunctionSubclass():
+            return function(*args)
+
+    return call
+
+
 def bytes_of(tensor: torch.Tensor) -> bytes:
     """A dense tensor's values, even in the middle of a trace."""
     with torch.utils._python_dispatch._disable_current_modes(), _C.DisableTorchFunction():
@@ -166,7 +176,7 @@ PINNED_DYNAMO_SETTINGS = {
     "numpy_default_int": "int64",
 }
 _DYNAMO = "torch._dynamo.config"
-# These have no say in a program: they concern logs and limits, or `dynamo.run_compile` sets them.
+# These have no say in a program: they concern logs and limits, or `dynamo.compile_session` sets them.
 _IDLE_IN_DYNAMO = (
     *("limit", "verbose", "log_", "repro_", "debug_dir", "profil", "suppress_errors", "error_on_recompile"),
     *("capture_scalar_outputs", "capture_dynamic_output_shape_ops", "allow_unspec_int_on_nn_module", "specialize_"),

@@ -23,9 +23,8 @@ def source_digest(argument_types: Sequence[str], source: str) -> str:
 
 
 def load_general(artifact: Artifact, tuner: Tuner) -> PieceFunction:
-    """The blobs are the kernel libraries, AOTAutograd's bundle unless it is live, and the matrix library if any."""
     code = artifact.code
-    loaders.load_libraries(code["libraries"], artifact.blobs)
+    loaders.load_libraries(artifact)
 
     def stored_kernel(argument_types: Sequence[str], source: str) -> Callable[..., None]:
         return loaders.kernel(code["kernels"][source_digest(argument_types, source)])
@@ -37,7 +36,7 @@ def load_general(artifact: Artifact, tuner: Tuner) -> PieceFunction:
         function = artifact.live[0]
     else:
         with dynamo.compiling(), _folder_for(artifact) as folder:
-            function = inductor.deserialise(artifact.blobs[len(code["libraries"])], folder, stored_kernel, externs)
+            function = inductor.deserialise(artifact.files["bundle"], folder, stored_kernel, externs)
     if code["repeated_ops"]:
         function = functools.partial(_watched, frozenset(code["repeated_ops"]), function)
     return taking_list(function)

@@ -16,6 +16,7 @@ from magi_compiler._torch import inductor, inductor_repairs, library, partition,
 from magi_compiler.backends import scratch, toolchain, wrapper
 from magi_compiler.backends.bindings import Kernel
 from magi_compiler.backends.general import source_digest
+from magi_compiler.backends.protocol import CompileRequest
 from magi_compiler.config import CompileConfig
 from magi_compiler.errors import CompileError, ConfigError, MagiError, Uncompilable, suggest, warn
 from magi_compiler.graph import passes
@@ -26,7 +27,7 @@ from magi_compiler.naming.digests import digest
 from magi_compiler.naming.literals import to_source
 from magi_compiler.ops import registry
 from magi_compiler.runtime import loaders
-from magi_compiler.runtime.program import Artifact
+from magi_compiler.runtime.program import Artifact, Saved
 
 # A trace that lasts this long is of a model whose kernels are worth a precompiled header.
 _HEADER_DELAY_SECONDS = 1.0
@@ -67,15 +68,16 @@ class Pending:
     artifact: Artifact
     builds: "list[Future[bytes]]"
     matrix_library: "Future[bytes] | None"
+    custom_ops: set[str]
 
     def finish(self) -> Artifact:
-        self.artifact.blobs[:0] = [build.result() for build in self.builds]
+        self.artifact.files.update({f"library {number}": build.result() for number, build in enumerate(self.builds)})
         try:
             if self.matrix_library is not None:
-                self.artifact.blobs.append(self.matrix_library.result())
-                self.artifact.code["has_matrix_library"] = True
+                self.artifact.files["matrix library"] = self.matrix_library.result()
         except CompileError as error:  # it is one candidate among several
             self.artifact.notes.append(f"Matrix products use only torch's kernels. {error}")
+            self.artifact.is_provisional = isinstance(error, toolchain.BuildInterrupted)
         return self.artifact
 
 
@@ -109,14 +111,14 @@ class Generator:
     def supports(self, node: Node) -> bool:
         return all(op.overloadpacket in inductor_repairs.COMPILED_DRAWS for op in effects_of(node).draws)
 
-    def compile(self, piece: Piece) -> Pending:
+    def compile(self, request: CompileRequest) -> Pending:
         self._cancel_header_timer()
-        with self._working_on(piece):
-            return _Job(piece, self._config).run()
+        with self._working_on(request.piece):
+            return _PieceCompiler(request, self._config).run()
 
-    def recomputations(self, piece: Piece) -> list[Choice]:
-        with self._working_on(piece):
-            return _Job(piece, self._config).recomputations()
+    def recomputations(self, request: CompileRequest) -> list[Choice]:
+        with self._working_on(request.piece):
+            return _PieceCompiler(request, self._config).recomputations()
 
     @contextmanager
     def _working_on(self, piece: Piece) -> Iterator[None]:
@@ -148,11 +150,12 @@ class _Planned(BaseException):
     """Ends a compile that has gone far enough, past the handlers that would wrap an error."""
 
 
-class _Job:
+class _PieceCompiler:
     """The compile of one piece."""
 
-    def __init__(self, piece: Piece, config: CompileConfig) -> None:
-        self.piece, self.config = piece, config
+    def __init__(self, request: CompileRequest, config: CompileConfig) -> None:
+        self.request, self.piece, self.config = request, request.piece, config
+        self.custom_ops: set[str] = set()
         self.matrix_library: Future[bytes] | None = None
         self.kernels: dict[str, Kernel] = {}  # by the digest of their source
         self.command: inductor.CompilerCommand | None = None
@@ -166,7 +169,7 @@ class _Job:
         artifact = artifact or self._as_bundle()
         builds = toolchain.build(self.command, list(self.kernels.values())) if self.command else []
         artifact.code["libraries"] = [keys for keys, _ in builds]
-        return Pending(artifact, [future for _, future in builds], self.matrix_library)
+        return Pending(artifact, [future for _, future in builds], self.matrix_library, self.custom_ops)
 
     def recomputations(self) -> list[Choice]:
         found: list[Choice] = []
@@ -202,14 +205,14 @@ class _Job:
     def _compile(self, form: str) -> tuple[inductor.Compiled, Artifact]:
         self.kernels.clear()
         self.matrix_library = None
-        examples = self.piece.new_examples()
+        examples = self.examples = self.request.new_examples()
         module = self.piece.bare_module(self._run_passes if form == "wrapper" else None)
         piece = self.piece
         with inductor_repairs.repaired(piece.opaque_ops(), piece.touches_written_memory(), piece.rounds_on_purpose()):
             compiled = inductor.compile_module(
                 module, examples, scratch.new_folder(), self._defer_kernel, form != "wrapper"
             )
-        self.piece.lowered_ops.update(map(library.qualified_name, compiled.ops))
+        self.custom_ops.update(map(library.qualified_name, compiled.ops))
         return compiled, Artifact({"form": form}, texts=compiled.sources())
 
     def _as_wrapper(self) -> Artifact | None:
@@ -232,8 +235,9 @@ class _Job:
             for name, t in bare.constants.items()
         }
         artifact.code.update(source=found.source, kernels=found.kernels, sites=found.sites, constants=layouts)
-        storages = [tensor.untyped_storage() for tensor in bare.constants.values()]
-        artifact.blobs += [ctypes.string_at(storage.data_ptr(), storage.nbytes()) for storage in storages]
+        for name, tensor in bare.constants.items():
+            storage = tensor.untyped_storage()
+            artifact.files[f"constant {name}"] = ctypes.string_at(storage.data_ptr(), storage.nbytes())
         return artifact
 
     def _contexts(self) -> list[str]:
@@ -258,9 +262,9 @@ class _Job:
             repeated_ops=list(self.choice.repeated_ops if self.choice else ()),
         )
         for kept in self.choice.kept if self.choice else ():
-            artifact.kept.append([kept.what, self.piece.formula(kept.size), kept.side, kept.position])
+            artifact.kept.append(Saved(kept.what, self.examples.formula(kept.size), kept.side, kept.position))
         try:
-            artifact.blobs.append(compiled.serialise())
+            artifact.files["bundle"] = compiled.serialise()
         except Exception as error:  # pickle raises whatever the object at fault raises
             artifact.live.append(compiled.function)
             artifact.notes.append(f"A piece is not cached, because torch cannot serialise it: {error}")

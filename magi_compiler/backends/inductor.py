@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from magi_compiler.backends.protocol import Backend
+from magi_compiler.backends.protocol import Backend, CompileRequest
 from magi_compiler.runtime import loaders
 from magi_compiler.runtime.program import Artifact
 
@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     from torch.fx import Node
 
     from magi_compiler.backends.generate import Generator, Pending
-    from magi_compiler.graph.piece import Piece
     from magi_compiler.graph.recompute import Choice
 
 
@@ -31,11 +30,14 @@ class InductorBackend(Backend):
     def supports(self, node: "Node") -> bool:
         return self._generator.supports(node)
 
-    def recomputations(self, piece: "Piece") -> "list[Choice]":
+    def recomputations(self, piece: CompileRequest) -> "list[Choice]":
         return self._generator.recomputations(piece)
 
-    def compile(self, piece: "Piece") -> "Pending":
+    def compile(self, piece: CompileRequest) -> "Pending":
         return self._generator.compile(piece)
+
+    def custom_ops_in(self, compiled: "Pending") -> set[str]:
+        return compiled.custom_ops
 
     def save(self, compiled: "Pending") -> Artifact:
         return compiled.finish()

@@ -1,7 +1,7 @@
 """What the pipeline asks of a backend. Inductor, eager and registered backends all derive from `Backend`."""
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -9,10 +9,37 @@ from magi_compiler.config import CompileConfig
 from magi_compiler.runtime.tuning import Tuner
 
 if TYPE_CHECKING:
-    from torch.fx import Node
+    from torch.fx import GraphModule, Node
 
+    from magi_compiler._torch.shapes import Examples
     from magi_compiler.graph.piece import Piece
     from magi_compiler.graph.recompute import Choice
+
+
+class CompileRequest:
+    """What a backend's `compile` is given: one piece, and example inputs whose sizes record what is assumed of them."""
+
+    def __init__(self, piece: "Piece") -> None:
+        self.piece, self.needs_grad = piece, piece.needs_grad
+        self._examples: Examples | None = None
+
+    def module(self) -> "GraphModule":
+        """A new copy of the graph, which the backend may change. It returns a tuple."""
+        return self.piece.module()
+
+    def example_inputs(self) -> list[Any]:
+        """Fake tensors and sizes. Whatever is assumed of a dynamic size, by `int(size)` say, becomes a guard."""
+        return list((self._examples or self.new_examples()).values)  # the same each time, or guards would be lost
+
+    def new_examples(self) -> "Examples":
+        """Start again, and forget what has been assumed so far."""
+        from magi_compiler._torch.shapes import Examples
+
+        self._examples = Examples(self.piece.examples, self.piece.symbols)
+        return self._examples
+
+    def assumptions(self) -> str:
+        return "True" if self._examples is None else self._examples.assumptions()
 
 
 class Backend(abc.ABC):
@@ -29,7 +56,7 @@ class Backend(abc.ABC):
         return True
 
     @abc.abstractmethod
-    def compile(self, piece: "Piece") -> Any:
+    def compile(self, piece: CompileRequest) -> Any:
         """Compile `piece.module()` for inputs like `piece.example_inputs()`. The result goes to `save` alone."""
 
     @abc.abstractmethod
@@ -40,10 +67,14 @@ class Backend(abc.ABC):
     def load(self, saved: Any) -> Callable[..., Sequence[Any]]:
         """From what `save` returned, a function that takes the piece's inputs and returns a tuple of its outputs."""
 
+    def custom_ops_in(self, compiled: Any) -> Collection[str]:
+        """The custom ops that the compiled code calls besides those of the graph, such as the ops of a backward."""
+        return ()
+
     def session(self) -> AbstractContextManager[None]:
         """Held from the start of the trace until the last piece is saved."""
         return nullcontext()
 
-    def recomputations(self, piece: "Piece") -> "list[Choice]":
-        """The ways in which it could keep less for backward, its default first. The pick arrives in `piece.keep`."""
+    def recomputations(self, piece: CompileRequest) -> "list[Choice]":
+        """The ways in which it could keep less for backward, its default first. The pick arrives as `Piece.keep`."""
         return []

@@ -7,18 +7,19 @@ from magi_compiler.cache import layout
 from magi_compiler.errors import warn
 from magi_compiler.naming.digests import digest
 from magi_compiler.runtime.program import Artifact, Glue
+from magi_compiler.runtime.script import to_python
 
 
 def readable_glue(glue: Glue) -> str:
-    legend = [f"# {name} is {payload}" for name, (_, payload) in glue.names.items()]
+    legend = [f"# {name} is {payload}" for name, (_, payload) in glue.script.names.items()]
     legend += [
-        f"# piece{index} is piece {call['piece'] + 1} {call['where']}".strip() for index, call in enumerate(glue.calls)
+        f"# piece{index} is piece {call.piece + 1} {call.where}".strip() for index, call in enumerate(glue.calls)
     ]
-    return "\n".join([*legend, glue.source])
+    return "\n".join([*legend, to_python(glue.script)])
 
 
 def write(root: Path, tag: str, glue: Glue, artifact: Callable[[str], Artifact]) -> None:
-    folder = root / Path(layout.tag_folder(tag)).name / digest(glue.source, *glue.pieces)[:12]
+    folder = root / Path(layout.tag_folder(tag)).name / digest(to_python(glue.script), *glue.pieces)[:12]
     files = {"glue.py": readable_glue(glue)}
     for number, name in enumerate(glue.pieces, 1):
         for title, text in artifact(name).texts.items():

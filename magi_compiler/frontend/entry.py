@@ -4,44 +4,45 @@ import builtins
 import dis
 import marshal
 import types
-from dataclasses import dataclass, field
 from typing import Any
 
 from magi_compiler._torch.dynamo import Capture
+from magi_compiler._torch.versions import is_versioned_file
 from magi_compiler.frontend.places import Places
 from magi_compiler.naming.references import Reference, keep_live, reference_to
 from magi_compiler.runtime.link import Scope
+from magi_compiler.runtime.program import Bytecode
 
 
-@dataclass
-class Entry:
-    code: bytes = b""
-    globals: dict[str, Reference] = field(default_factory=dict)
-    constants: list[list[Any]] = field(default_factory=list)
-
-
-def store_entry(capture: Capture, places: Places) -> Entry:
+def store_bytecode(capture: Capture, places: Places) -> Bytecode:
     """Objects that the bytecode uses are replaced by references, which `link` resolves."""
-    entry = Entry()
+    references: dict[str, Reference] = {}
+    unmarshallable: list[tuple[int, Reference]] = []
     scope = capture.entry.__globals__
+    glue: Reference = ["glue", _has_traced_torch_function(capture)]
     renamed: dict[str, str] = {}
     loaded = (step.argval for step in dis.get_instructions(capture.bytecode) if step.opname == "LOAD_GLOBAL")
     for name in dict.fromkeys(name for name in loaded if name in scope):
         renamed[name] = f"global{len(renamed)}"  # Dynamo's names hold addresses
-        entry.globals[renamed[name]] = ["glue", None] if name == capture.graph_name else _reference(scope[name], places)
+        references[renamed[name]] = glue if name == capture.graph_name else _reference(scope[name], places)
     constants = list(capture.bytecode.co_consts)
     for index, value in enumerate(constants):
         if isinstance(value, types.CodeType) and id(value) not in places.slots:
             constants[index] = _without_path(value)
         elif not _is_immutable(value):
-            entry.constants.append([index, _reference(value, places)])
+            unmarshallable.append((index, _reference(value, places)))
             constants[index] = None
     names = tuple(renamed.get(name, name) for name in capture.bytecode.co_names)
     named: dict[str, Any] = {"co_qualname": "entry"} if hasattr(capture.bytecode, "co_qualname") else {}
-    entry.code = marshal.dumps(
-        capture.bytecode.replace(co_consts=tuple(constants), co_names=names, co_name="entry", **named)
+    code = marshal.dumps(capture.bytecode.replace(co_consts=tuple(constants), co_names=names, co_name="entry", **named))
+    return Bytecode(code, references, unmarshallable)
+
+
+def _has_traced_torch_function(capture: Capture) -> bool:
+    """If so, the graph already holds what a subclass does for each op, and running that again would do it twice."""
+    return any(
+        code.co_name == "__torch_function__" and not is_versioned_file(code.co_filename) for code in capture.traced_code
     )
-    return entry
 
 
 def _is_immutable(value: Any) -> bool:

@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from magi_compiler import backends
 from magi_compiler.config import CompileConfig, ConfigPatch, config_for_target
@@ -13,9 +13,6 @@ from magi_compiler.dims import DimSpec, infer
 from magi_compiler.frontend.record import Record
 from magi_compiler.frontend.shape_log import ShapeLog
 from magi_compiler.frontend.shelf import Shelf
-
-if TYPE_CHECKING:
-    from magi_compiler.frontend.target import Target
 
 
 @dataclass(frozen=True)
@@ -43,7 +40,7 @@ class Family:
         self.warned: set[str] = set()
         self.lock = threading.RLock()
         self.shape_log = ShapeLog(options.tag)
-        self.targets: weakref.WeakKeyDictionary[Target, None] = weakref.WeakKeyDictionary()
+        self.targets: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
         self.shelves: dict[tuple[Any, ...], Shelf] = {}
         self.with_breaks: dict[Any, Any] = {}  # for fullgraph=False, by settings
         _families[self] = None

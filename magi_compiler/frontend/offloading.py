@@ -1,50 +1,18 @@
-"""The front end's share of `model_cpu_offload`: which weights are streamed, and keeping them on the host."""
+"""The front end's share of `model_cpu_offload`: keeping weights on the host, and out of eager calls."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from magi_compiler.errors import OffloadError
-from magi_compiler.frontend.containers import tensors_in
-from magi_compiler.runtime import devices, tensors
-from magi_compiler.runtime.devices import Device
-
-if TYPE_CHECKING:
-    from magi_compiler.graph.plan import Plan
-
-
-def device_of_call(args: Sequence[Any], kwargs: dict[str, Any]) -> Device | None:
-    found = (devices.find(str(tensor.device)) for _, tensor in tensors_in((args, kwargs)))
-    return next(filter(None, found), None)
-
-
-def streamed(
-    tag: str, weights: list[Tensor], inputs: list[Any], plan: "Plan | None", device: Device | None
-) -> dict[int, str]:
-    """The device for each weight that a trace met and that is to be streamed, by id."""
-    if device is None:
-        return {}
-    if plan is not None and plan.is_training:
-        raise OffloadError(
-            f"{tag} computes gradients, and model_cpu_offload is for inference: backward would need every weight "
-            "again. Call it under torch.no_grad(), or turn offload off."
-        )
-    written = {id(inputs[position]) for position in (plan.written_inputs() if plan is not None else ())}
-    for weight in weights:
-        if not device.holds(weight) and (id(weight) in written or not tensors.has_memory(weight)):
-            why = "writes to" if id(weight) in written else f"has a {type(weight).__name__} as"
-            raise OffloadError(
-                f"{tag} {why} a weight or buffer of shape {tuple(weight.shape)}, which therefore cannot be streamed "
-                f"from the host. Move that tensor to {device.where}."
-            )
-    return {id(each): str(device.where) for each in weights if id(each) not in written and tensors.has_memory(each)}
+from magi_compiler.runtime import devices
 
 
 def refuse_eager(tag: str, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Run the original, unless it would meet weights that are on the host."""
-    device = device_of_call(args, kwargs)
+    device = devices.of_call(args, kwargs)
     if device is None:
         return function(*args, **kwargs)
     problem = OffloadError(

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from magi_compiler._torch.guards import MEMBER_DICTS, Untranslatable
+from magi_compiler.guards.steps import Step
 from magi_compiler.naming.identity import describe, describe_scope, module_of_scope
 from magi_compiler.naming.literals import try_source
 from magi_compiler.runtime import loads
 from magi_compiler.runtime.instructions import ABSENCE
-from magi_compiler.runtime.program import Step
 
 # A warm start must not import these. What they hold is fixed by torch's version.
 _COMPILER_MODULES = ("torch._dynamo", "torch._inductor")

@@ -15,9 +15,9 @@ import torch
 
 from magi_compiler._torch.guards import Guard, Untranslatable, is_module_plumbing
 from magi_compiler.frontend.places import Place, Places
+from magi_compiler.guards.steps import Step
 from magi_compiler.naming.digests import is_versioned_module
 from magi_compiler.naming.literals import try_source
-from magi_compiler.runtime.program import Step
 
 # Other guards already tell these apart, or Python makes them anew on each access.
 _NO_IDENTITY = (torch.Tensor, type, types.ModuleType, enum.Enum, types.MethodType, types.BuiltinFunctionType, tuple)

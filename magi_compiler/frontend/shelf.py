@@ -17,21 +17,19 @@ from magi_compiler.cache.manifest import Listing
 from magi_compiler.cache.store import Store
 from magi_compiler.config import CompileConfig
 from magi_compiler.dims import DimSpec
-from magi_compiler.errors import CompileError, MagiError
+from magi_compiler.errors import CompileError, MagiError, Malformed
 from magi_compiler.frontend import user_passes
 from magi_compiler.naming.behaviour import behaviour
 from magi_compiler.naming.digests import digest
 from magi_compiler.naming.literals import try_source
 from magi_compiler.runtime.link import Linker
 from magi_compiler.runtime.loaders import PieceFunction
-from magi_compiler.runtime.program import Artifact, Malformed, Program
+from magi_compiler.runtime.program import Artifact, Program
 from magi_compiler.runtime.tuning import Tuner
 
 
 class UnloadablePiece(CompileError):
     """A piece from an earlier compile is whole, but its backend cannot load it. The shelf no longer offers it."""
-
-    is_cured_by_compiling_again = True
 
     def __init__(self, cause: str) -> None:
         super().__init__(f"A stored piece is not loadable ({cause}). The next call compiles it again.")
@@ -130,17 +128,17 @@ class Shelf:
     def add_program(self, program: Program, ingredients: Ingredients, is_storable: bool, max_bytes: int) -> None:
         data, blobs = program.to_parts()
         identity = [
-            json.dumps([{**data, "outline": None}, ingredients]),
-            program.entry.hex(),
+            json.dumps([{**data, "glue": {**data["glue"], "outline": None}}, ingredients]),
+            program.bytecode.code.hex(),
             "" if is_storable else str(id(program)),
         ]
         program_id = digest(*identity)
         self._programs[program_id] = (ingredients, program)
         if self.store is None:
             return
-        if is_storable and self._store_missing(program.pieces):
+        if is_storable and self._store_missing(program.glue.pieces):
             if self.store.write(layout.program_name(self.tag, program_id), Entry(data, blobs)):
-                manifest.add(self.store, self.tag, Listing(program_id, ingredients, program.pieces))
+                manifest.add(self.store, self.tag, Listing(program_id, ingredients, program.glue.pieces))
         self.evict(max_bytes)
 
     def evict(self, max_bytes: int) -> None:
@@ -198,7 +196,7 @@ class Shelf:
     def _store_piece(self, name: str) -> bool:
         """A provisional piece lacks a part whose build was interrupted, so a later process is to try again."""
         artifact = self._artifacts[name]
-        if self.store is None or artifact.code.get("is_provisional"):
+        if self.store is None or artifact.is_provisional:
             return False
         return self.store.write(name, Entry(*artifact.to_parts()))
 

@@ -9,15 +9,17 @@ from typing import Any
 import torch
 from torch.autograd.profiler import record_function
 
-from magi_compiler import switches
+from magi_compiler import dims, switches
 from magi_compiler._torch import state, versions
 from magi_compiler._torch.state import is_profiling
+from magi_compiler.compiler.context import Miss
+from magi_compiler.compiler.driver import Refusal, handle_miss
 from magi_compiler.config import CompileConfig, CompileMode, CudaGraphMode, Live
 from magi_compiler.errors import CaptureError, CompileError, warn
 from magi_compiler.frontend import adapters, dump, offloading, shape_log
 from magi_compiler.frontend.family import Family
-from magi_compiler.frontend.obtain import Refusal, obtain
 from magi_compiler.frontend.record import Record
+from magi_compiler.frontend.shelf import Shelf
 from magi_compiler.runtime import devices
 from magi_compiler.runtime.dispatch import MISS, Dispatcher, always_miss, make_dispatcher
 from magi_compiler.runtime.glue import LinkedGlue
@@ -34,6 +36,11 @@ _BINDINGS_PER_PROGRAM = 4
 
 
 class Target:
+    """One decorated function, or one method of one instance. Every call of its wrapper arrives at `call`.
+
+    It holds the variants that have been linked so far. A call that fits none goes to the driver, or runs eagerly.
+    """
+
     def __init__(self, family: Family, config: CompileConfig) -> None:
         self.family, self.config = family, config
         self.tag = family.options.tag
@@ -50,6 +57,10 @@ class Target:
         is_wrapped = config.contiguous_inputs or config.clone_outputs or self._own_log_shapes
         self._is_plain = family.options.enable_if is None and not is_wrapped
         family.targets[self] = None
+
+    @property
+    def shelf(self) -> Shelf:
+        return self.family.shelf(self.config)
 
     @functools.cached_property
     def settings_key(self) -> str:
@@ -155,15 +166,23 @@ class Target:
                 self.warn_once(f"runs eagerly under {interceptor}, which must see each op")
                 return None
             if not self.config.fullgraph:
-                from magi_compiler.frontend import breaks
-
-                return breaks.prepare(self, function, args, kwargs)
+                return self._prepare_with_breaks(function, args, kwargs)
             with self.family.lock:
                 signature = self._signature_of(function)
                 roots = signature.bind(*args, **kwargs)
                 # Another thread may have made one meanwhile.
                 known = next(filter(None, (_ready(variant, roots) for variant in self.variants)), None)
                 return known or self._add_variant(signature, roots, args, kwargs)
+
+    def _prepare_with_breaks(self, function: Function, args: Args, kwargs: Kwargs) -> Callable[[], Any]:
+        from magi_compiler.compiler import graph_breaks
+
+        known, key = self.family.with_breaks, (function, self.settings_key)
+        if key not in known:
+            known[key] = (graph_breaks.wrap(function, self.config), self.family.options.dims_for(function))
+        wrapped, specs = known[key]
+        marks = dims.marks_for_call(function, specs, args, kwargs)
+        return functools.partial(graph_breaks.run, self, wrapped, marks, args, kwargs)
 
     def _has_failed(self, args: Args, kwargs: Kwargs) -> bool:
         is_hopeless = len(self._failures) >= self.config.max_variants
@@ -175,9 +194,10 @@ class Target:
         is_full = len({id(variant.program) for variant in self.variants}) >= self.config.max_variants
         if is_full and "max_variants" in self._warned:
             return None
-        record = Record()
+        specs, record = self.family.options.dims_for(signature.function), Record()
+        miss = Miss(signature, roots, args, kwargs, specs, is_full, self.family.record.eager_calls)
         try:
-            found = obtain(self.family, self.config, signature, roots, (args, kwargs), is_full, record)
+            found = handle_miss(miss, self.config, self.shelf, record)
             if isinstance(found, Refusal):
                 if found.warning:
                     self.warn_once(found.warning, "max_variants")
@@ -196,7 +216,7 @@ class Target:
         record.pieces, record.unique_pieces = len(glue.calls), len(glue.pieces)
         record.notes += glue.notes
         if config.dump_dir is not None:
-            dump.write(config.dump_dir, self.tag, glue, self.family.shelf(config).artifact)
+            dump.write(config.dump_dir, self.tag, glue, self.shelf.artifact)
         settings = {
             "cudagraph_mode": config.cudagraph_mode is not CudaGraphMode.NONE,
             "offload_config.model_cpu_offload": config.offload_config.model_cpu_offload,

@@ -16,6 +16,7 @@ from magi_compiler._torch.guards import Guard, Untranslatable
 from magi_compiler.frontend.places import Place, Places, Stages
 from magi_compiler.frontend.relations import Relations, sees_keyword_order
 from magi_compiler.frontend.traced_code import guard_traced_code
+from magi_compiler.guards.steps import Step
 from magi_compiler.naming.behaviour import gaps
 from magi_compiler.naming.contents import contents
 from magi_compiler.naming.digests import is_versioned_module
@@ -24,7 +25,6 @@ from magi_compiler.naming.references import reference_to
 from magi_compiler.runtime import tensors
 from magi_compiler.runtime.guards import SHAPE_NAMES
 from magi_compiler.runtime.link import Scope
-from magi_compiler.runtime.program import Step
 
 
 class Translation:

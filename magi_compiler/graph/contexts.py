@@ -56,6 +56,11 @@ def find_contexts(graph: Graph) -> Contexts:
     return found
 
 
+def manager_of(enter: Node) -> Callable[..., Any]:
+    """The context manager that takes the node's arguments."""
+    return MANAGERS[nodes.name_of(enter)]
+
+
 def is_autocast(enter: Node) -> bool:
     return nodes.name_of(enter) == "_enter_autocast"
 

@@ -1,6 +1,7 @@
 """Which nodes share a storage, and which storages the graph writes to."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 from torch.fx import Graph, Node
 
@@ -10,37 +11,42 @@ from magi_compiler.graph.effects import written_by
 from magi_compiler.graph.nodes import value_of
 
 
+@dataclass(frozen=True)
 class Memory:
-    def __init__(self, graph: Graph) -> None:
-        self.storage: dict[Node, int] = {}
-        self.owner: dict[int, Node] = {}  # the first node that has the storage
-        self.written: set[int] = set()
-        self.views: set[Node] = set()  # including a node such as `split`, whose result is a tuple of views
-        for node in graph.nodes:
-            self._add(node)
-            self.written.update(self.storage[each] for each in written_by(node) if each in self.storage)
+    """The aliasing of one graph, as its fake tensors show it. A storage is known by its id."""
 
-    def _add(self, node: Node) -> None:
-        value = value_of(node)
-        tensors = nodes.tensors_in(value)
-        storages = {shapes.storage_id(tensor) for tensor in tensors}
-        sources = node.all_input_nodes
-        if nodes.is_item_access(node):
-            is_view = node.args[0] in self.views
-        else:
-            returns_argument = any(value_of(source) is tensor for source in sources for tensor in tensors)
-            shared = {self.storage[source] for source in sources if source in self.storage}
-            is_view = bool(storages) and storages <= shared and not returns_argument and not written_by(node)
-        if is_view:
-            self.views.add(node)
-        if (nodes.is_tensor(node) or is_view) and (storage := storages.pop() if storages else None) is not None:
-            self.storage[node] = storage
-            self.owner.setdefault(storage, node)
-            if any(map(shapes.was_written, tensors)):
-                self.written.add(storage)
+    storage: dict[Node, int] = field(default_factory=dict)
+    owner: dict[int, Node] = field(default_factory=dict)  # the first node that has the storage
+    written: set[int] = field(default_factory=set)
+    views: set[Node] = field(default_factory=set)  # including a node such as `split`, whose result is a tuple of views
 
     def is_written(self, node: Node) -> bool:
         return self.storage.get(node) in self.written
 
     def touches(self, node: Node, storages: Iterable[int]) -> bool:
         return not {self.storage.get(source) for source in node.all_input_nodes}.isdisjoint(storages)
+
+
+def find_memory(graph: Graph) -> Memory:
+    memory = Memory()
+    for node in graph.nodes:
+        tensors = nodes.tensors_in(value_of(node))
+        if is_view := _is_view(node, memory):
+            memory.views.add(node)
+        if tensors and (nodes.is_tensor(node) or is_view) and (storage := shapes.storage_id(tensors[0])) is not None:
+            memory.storage[node] = storage
+            memory.owner.setdefault(storage, node)
+            if any(map(shapes.was_written, tensors)):
+                memory.written.add(storage)
+        memory.written.update(memory.storage[each] for each in written_by(node) if each in memory.storage)
+    return memory
+
+
+def _is_view(node: Node, so_far: Memory) -> bool:
+    if nodes.is_item_access(node):
+        return node.args[0] in so_far.views
+    tensors, sources = nodes.tensors_in(value_of(node)), node.all_input_nodes
+    storages = set(map(shapes.storage_id, tensors))
+    returns_argument = any(value_of(source) is tensor for source in sources for tensor in tensors)
+    shared = {so_far.storage[source] for source in sources if source in so_far.storage}
+    return bool(storages) and storages <= shared and not returns_argument and not written_by(node)

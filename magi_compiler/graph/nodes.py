@@ -1,6 +1,8 @@
 """What can be told about one node of Dynamo's graph."""
 
 import operator
+import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,6 +18,8 @@ _SHAPE_QUERIES = {
     *("size", "stride", "numel", "nelement", "storage_offset", "dim", "len", "getattr"),
     *("sym_size", "sym_stride", "sym_numel", "sym_storage_offset"),
 }
+_PATH_PART = re.compile(r"\['([^']+)'\]|\[(\d+)\]|\.(\w+)")
+_PLUMBING = ("_modules", "__dict__", "self")
 _OPERATORS = {
     **{"truediv": "div", "floordiv": "floor_divide", "mod": "remainder", "invert": "bitwise_not"},
     **{"and_": "bitwise_and", "or_": "bitwise_or", "iadd": "add_", "isub": "sub_", "imul": "mul_", "itruediv": "div_"},
@@ -58,6 +62,15 @@ def is_item_access(node: Node) -> bool:
     return isinstance(value_of(node.args[0]), tuple | list) and isinstance(node.args[1], int)
 
 
+def producer_of(node: Node) -> Node:
+    """The node that did the work: for an item of a tuple, the one that returned the tuple."""
+    return node.all_input_nodes[0] if is_item_access(node) else node
+
+
+def switches_grad_mode(node: Node) -> bool:
+    return name_of(node) == "_set_grad_enabled"
+
+
 def is_scalar(node: Node) -> bool:
     """A number, or a tuple of them such as a shape."""
     value = value_of(node)
@@ -72,6 +85,14 @@ def reads_data(node: Node) -> bool:
         return False
     is_foreign = library.is_op(node.target) and not library.is_builtin_op(node.target)
     return is_foreign or any(tensors_in(value_of(source)) for source in node.all_input_nodes)
+
+
+def where(members: Sequence[Node]) -> str:
+    """The innermost module that holds most of these nodes, such as `layers.3`."""
+    stacks = [[path for path, _ in module_calls(node).values()] for node in members]
+    paths = [path for path in stacks[len(stacks) // 2] if 3 * sum(path in each for each in stacks) > 2 * len(stacks)]
+    parts = ["".join(part) for part in _PATH_PART.findall(paths[-1] if paths else "")]
+    return ".".join(part for part in parts if part not in _PLUMBING)
 
 
 def module_calls(node: Node) -> dict[str, tuple[str, Any]]:

@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,9 +13,10 @@ from torch.fx import Graph, GraphModule, Node
 from magi_compiler._torch import distributed, library, shapes, state
 from magi_compiler.graph.effects import EFFECTS, effects_of
 from magi_compiler.graph.nodes import TRACED, op_name, value_of
-from magi_compiler.graph.printer import Constant, print_graph
+from magi_compiler.graph.writer import Constant, Draft, write_graph
 from magi_compiler.naming.digests import digest
-from magi_compiler.naming.references import Script, dependency_of, reference_to
+from magi_compiler.naming.references import dependency_of, reference_to
+from magi_compiler.runtime.script import to_python
 
 IS_WEIGHT = "magi_is_weight"  # in a placeholder's meta: it is a parameter that the call does not write to
 IS_WRITTEN = "magi_is_written"  # likewise: this piece or another writes to its memory
@@ -23,9 +24,12 @@ IS_WRITTEN = "magi_is_written"  # likewise: this piece or another writes to its 
 Mode = tuple[Any, tuple[Any, ...]]  # a context manager and its arguments
 
 
-@dataclass
+@dataclass(frozen=True, eq=False)
 class Piece:
-    """The graph between two cuts. A registered backend needs only `module`, `example_inputs` and `needs_grad`."""
+    """The graph between two cuts, with all that decides how it compiles. `split_graph` makes one for each call.
+
+    Pieces with equal fingerprints share their compiled code. A backend gets one inside a `CompileRequest`.
+    """
 
     graph: Graph
     examples: list[Any]  # a fake value for each input; the first are the size symbols
@@ -35,8 +39,6 @@ class Piece:
     size: int  # its ops, without views and arithmetic on sizes
     obstacle: str | None = None  # why no compiler can take it
     keep: tuple[str, ...] | None = None  # what a memory budget has it keep for backward
-    lowered_ops: set[str] = field(default_factory=set)  # custom ops that the backend met, such as those of backward
-    _compiled_for: shapes.Examples | None = None
 
     def module(self) -> GraphModule:
         """A new copy, which a compiler or a pass may change. It returns a tuple."""
@@ -51,26 +53,11 @@ class Piece:
         legend = [f"# input{index}: {text}" for index, text in enumerate(inputs[: len(self.examples)])]
         return "\n".join([*legend, re.sub(r";  [\w =]+ = None$", "", self.bare_module().code.strip(), flags=re.M), ""])
 
-    def example_inputs(self) -> list[Any]:
-        """Fake tensors and sizes. Whatever is assumed of a dynamic size, by `int(size)` say, becomes a guard."""
-        return list((self._compiled_for or self.new_examples()).values)  # the same each time, or guards would be lost
-
-    def new_examples(self) -> shapes.Examples:
-        self._compiled_for = shapes.Examples(self.examples, self.symbols)
-        return self._compiled_for
-
-    def assumptions(self) -> str:
-        return "True" if self._compiled_for is None else self._compiled_for.assumptions()
-
-    def formula(self, size: Any) -> str:
-        assert self._compiled_for is not None
-        return self._compiled_for.formula(size)
-
     def with_graph_of(self, module: GraphModule) -> "Piece":
         graph = _with_constants(module)
         for new, old in zip(graph.find_nodes(op="placeholder"), self.graph.find_nodes(op="placeholder"), strict=True):
             new.meta.update(old.meta)
-        return replace(self, graph=graph, lowered_ops=set())
+        return replace(self, graph=graph)
 
     def opaque_ops(self) -> set[Any]:
         """The ops from outside torch that it calls."""
@@ -99,21 +86,19 @@ class Piece:
             yield
 
     @functools.cached_property
-    def printed(self) -> tuple[str, dict[str, Any]]:
-        return print_graph(self.graph, boxed=True)
-
-    def script(self) -> Script:
-        return Script.of(*self.printed, [])
+    def draft(self) -> Draft:
+        """The piece as a script, which runs it op by op."""
+        return write_graph(self.graph)
 
     def callees(self) -> list[Any]:
-        return list(_callees(self.printed[1]))
+        return list(_callees(self.draft.objects))
 
     def dependencies(self) -> set[str]:
         return {name for name in map(dependency_of, self.callees()) if name is not None}
 
     def fingerprint(self, dependencies: Mapping[str, str]) -> str | None:
         """Covers the code, the inputs' metadata and the modes. None if the piece uses an object that has no name."""
-        names = [_name(value) for value in self.printed[1].values()]
+        names = [_name(value) for value in self.draft.objects.values()]
         if None in names:
             return None
         with self.in_modes():
@@ -121,7 +106,7 @@ class Piece:
         flags = [sorted(self.positions(IS_WEIGHT)), self.needs_grad and sorted(self.positions(IS_WRITTEN))]
         digests = [dependencies[name] for name in sorted(self.dependencies())]
         return digest(
-            self.printed[0],
+            to_python(self.draft.script),
             repr((names, digests, ambient, flags, self._groups())),
             *shapes.describe_inputs(self.examples, self.symbols),
         )
@@ -146,10 +131,6 @@ def _widening(node: Node) -> int:
         return 0
     before, after = value_of(node.all_input_nodes[0]).dtype, value_of(node).dtype
     return int(after.itemsize - before.itemsize) if before.is_floating_point and after.is_floating_point else 0
-
-
-def _printed_subgraph(module: GraphModule) -> tuple[str, dict[str, Any]]:
-    return print_graph(_with_constants(module), boxed=False)
 
 
 def _with_constants(module: GraphModule) -> Graph:
@@ -195,7 +176,7 @@ def _as_module(source: Graph, rewrite: Callable[[Graph], Any] | None = None) -> 
 def _callees(objects: dict[str, Any]) -> Iterator[Any]:
     for value in objects.values():
         if isinstance(value, GraphModule):
-            yield from _callees(_printed_subgraph(value)[1])
+            yield from _callees(write_graph(_with_constants(value)).objects)
         else:
             yield value
 
@@ -203,6 +184,6 @@ def _callees(objects: dict[str, Any]) -> Iterator[Any]:
 def _name(value: Any) -> Any:
     if not isinstance(value, GraphModule):
         return reference_to(value)
-    source, objects = _printed_subgraph(value)
-    names = [_name(inner) for inner in objects.values()]
-    return None if None in names or shapes.subgraph_options(value) else [source, names]
+    draft = write_graph(_with_constants(value))
+    names = [_name(inner) for inner in draft.objects.values()]
+    return None if None in names or shapes.subgraph_options(value) else [to_python(draft.script), names]

@@ -2,8 +2,8 @@
 
 import importlib
 import types
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -68,7 +68,7 @@ def triton_kernel_index(path: str) -> int:
     return triton.index_of_kernel(resolve_name(path))
 
 
-def resolve(reference: Reference, live: list[Any]) -> Any:
+def resolve(reference: Reference, live: Sequence[Any]) -> Any:
     kind, payload = reference
     if kind == "live":
         return live[payload]
@@ -114,21 +114,6 @@ class Dependencies(dict[str, Fingerprint]):
         else:
             self[name] = Fingerprint("not registered")
         return self[name]
-
-
-@dataclass
-class Script:
-    """The source of a function `run`, and the objects that its global names stand for."""
-
-    source: str
-    names: dict[str, Reference]
-    live: list[Any] = field(default_factory=list)  # objects with no reference, which tie the script to this process
-
-    @classmethod
-    def of(cls, source: str, objects: dict[str, Any], live: list[Any]) -> "Script":
-        return cls(
-            source, {name: reference_to(value) or keep_live(value, live) for name, value in objects.items()}, live
-        )
 
 
 def keep_live(value: Any, live: list[Any]) -> Reference:

@@ -8,10 +8,11 @@ from magi_compiler.frontend.family import Family
 from magi_compiler.frontend.record import Record
 from magi_compiler.frontend.shelf import Shelf
 from magi_compiler.frontend.target import Target
+from magi_compiler.guards.steps import Guards
 from magi_compiler.report.model import KeptReport, PieceReport, Report, StepReport, VariantReport
 from magi_compiler.runtime import loads
 from magi_compiler.runtime.glue import LinkedGlue
-from magi_compiler.runtime.program import Glue, Program
+from magi_compiler.runtime.program import Glue
 
 
 def report_of(sources: Sequence[Family | Target]) -> Report:
@@ -22,12 +23,13 @@ def report_of(sources: Sequence[Family | Target]) -> Report:
     targets = [
         each for source in sources for each in (list(source.targets) if isinstance(source, Family) else [source])
     ]
-    uses: dict[int, tuple[Shelf, list[LinkedGlue]]] = {}  # instances share programs
+    uses: dict[int, tuple[Shelf, Guards | None, list[LinkedGlue]]] = {}  # instances share programs
     for target in targets:
-        for linked in (*target.graphs, *(variant.glue for variant in reversed(target.variants))):
-            uses.setdefault(id(linked.glue), (target.family.shelf(target.config), []))[1].append(linked)
+        with_breaks = [(None, linked) for linked in target.graphs]
+        for guards, linked in (*with_breaks, *((each.program.guards, each.glue) for each in reversed(target.variants))):
+            uses.setdefault(id(linked.glue), (target.shelf, guards, []))[2].append(linked)
             total.absorb(Record(notes=linked.notes))
-    variants = [_variant(shelf, linked) for shelf, linked in uses.values()]
+    variants = [_variant(*use) for use in uses.values()]
     choices = [item for family in families for shelf in family.shelves.values() for item in shelf.tuner.choices.items()]
     return Report(
         name=families[0].name,
@@ -39,23 +41,21 @@ def report_of(sources: Sequence[Family | Target]) -> Report:
     )
 
 
-def _variant(shelf: Shelf, linked: list[LinkedGlue]) -> VariantReport:
+def _variant(shelf: Shelf, guards: Guards | None, linked: list[LinkedGlue]) -> VariantReport:
     glue = linked[0].glue
-    called = [call["piece"] + 1 for call in glue.calls]
+    called = [call.piece + 1 for call in glue.calls]
     numbers = iter(called)
     artifacts = dict(enumerate(map(shelf.artifact, glue.pieces), 1))
-    kept = [KeptReport(*fields) for fields in glue.outline.get("kept", ())]
+    kept = [KeptReport(*fields) for fields in glue.outline.kept]
     recorders = [recorder for each in linked for recorder in each.recorders]
-    arguments = dict(_tensor_arguments(glue)) if isinstance(glue, Program) else {}
+    arguments = {} if guards is None else dict(_tensor_arguments(guards))
     dynamic = {name: [dim for dim, size in enumerate(sizes) if size is None] for name, (_, sizes) in arguments.items()}
     return VariantReport(
-        reason=glue.outline.get("reason", "it does no tensor work"),
-        mode=_mode(glue),
+        reason=glue.outline.reason,
+        mode=_mode(glue, guards),
         inputs={name: f"{dtype}{list(sizes)}".replace("None", "*") for name, (dtype, sizes) in arguments.items()},
         dynamic_dims={name: dims for name, dims in dynamic.items() if dims},
-        steps=[
-            StepReport(piece=None if step["op"] else next(numbers), **step) for step in glue.outline.get("steps", ())
-        ],
+        steps=[StepReport(None if row.op else next(numbers), *row) for row in glue.outline.rows],
         pieces=[PieceReport(n, called.count(n), each.backend, dict(each.texts)) for n, each in artifacts.items()],
         kept=kept,
         kept_bytes=sum(each.bytes for each in kept),
@@ -65,19 +65,19 @@ def _variant(shelf: Shelf, linked: list[LinkedGlue]) -> VariantReport:
     )
 
 
-def _tensor_arguments(program: Program) -> Iterator[tuple[str, tuple[str, list[Any]]]]:
+def _tensor_arguments(guards: Guards) -> Iterator[tuple[str, tuple[str, list[Any]]]]:
     """Also any other tensor that has a dynamic dim. The guards on arguments end with the first "tensors" step."""
     is_argument = True
-    for kind, register, operand in program.guards:
+    for kind, register, operand in guards.steps:
         is_argument = is_argument and kind != "tensors"
         if kind == "tensor" and (is_argument or None in operand[-2]):
-            yield loads.spell(register, program.roots, program.guards), (operand[1], operand[-2])
+            yield loads.spell(register, guards.roots, guards.steps), (operand[1], operand[-2])
 
 
-def _mode(glue: Glue) -> str:
-    if not isinstance(glue, Program):
+def _mode(glue: Glue, guards: Guards | None) -> str:
+    if guards is None:
         return glue.device
-    state = glue.guards[0][2]
+    state = guards.steps[0][2]
     gradients = "inference_mode" if state["inference mode"] else "grad mode" if state["grad mode"] else "no_grad"
     autocast = [
         f"autocast to {value}" for name, value in state.items() if name.startswith("autocast on") and value != "off"

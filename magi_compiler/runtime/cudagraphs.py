@@ -18,6 +18,7 @@ from magi_compiler._torch import kernels
 from magi_compiler.runtime import tensors
 from magi_compiler.runtime.devices import Device, Pool
 from magi_compiler.runtime.loaders import PieceFunction
+from magi_compiler.runtime.program import CaptureFacts
 
 _MOVES_FORGIVEN = 2  # a weight that has moved more often is copied like any other input
 _SIZES_REMEMBERED = 1024  # of those seen once
@@ -36,17 +37,17 @@ class _Capture:
 class Recorder:
     """The captures of one place in the glue. Layers that share a piece have other weights, so each has its own."""
 
-    def __init__(self, name: str, facts: dict[str, Any], device: Device, max_sizes: int, notes: list[str]) -> None:
+    def __init__(self, name: str, facts: CaptureFacts, device: Device, max_sizes: int, notes: list[str]) -> None:
         self.name, self.device, self.max_sizes, self.notes = name, device, max_sizes, notes
-        self.lasting, self.written = facts["lasting"], facts["written"]
+        self.lasting, self.written = facts.lasting, facts.written
         self.pool = _pools.setdefault(device, Pool())
         self.captures: dict[Any, _Capture] = {}
         self.replays = 0
         self._warmed: dict[Any, dict[int, int]] = {}  # the lasting inputs' addresses at the first call of each size
         self._moves: collections.Counter[int] = collections.Counter()
         self._is_capturable = True
-        if facts["obstacle"]:
-            self._give_up(facts["obstacle"])
+        if facts.obstacle:
+            self._give_up(facts.obstacle)
 
     def call(self, function: PieceFunction, args: list[Any]) -> Sequence[Any]:
         if self._is_capturable and not self.device.is_capturing():

@@ -10,6 +10,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from magi_compiler.frontend.containers import tensors_in
+
 Stream = Literal["compute", "copy"]  # the first is whichever stream is current
 
 
@@ -111,3 +113,8 @@ def _nothing_from_the_host() -> Iterator[None]:
 def find(name: str) -> Device | None:
     """None for a device that has neither CUDA graphs nor a copy stream."""
     return Device(torch.device(name)) if name.startswith("cuda") else None
+
+
+def of_call(args: Sequence[Any], kwargs: dict[str, Any]) -> Device | None:
+    """The first such device that one of the arguments is on."""
+    return next(filter(None, (find(str(tensor.device)) for _, tensor in tensors_in((args, kwargs)))), None)

@@ -10,12 +10,15 @@ from magi_compiler.config import CompileConfig, CudaGraphMode
 from magi_compiler.naming import references
 from magi_compiler.runtime import aliasing, devices
 from magi_compiler.runtime.cudagraphs import Recorder
-from magi_compiler.runtime.loaders import PieceFunction, instantiate
+from magi_compiler.runtime.loaders import PieceFunction, load_script
 from magi_compiler.runtime.offload import Streamer
 from magi_compiler.runtime.program import Glue
+from magi_compiler.runtime.script import STREAM
 
 
 class LinkedGlue:
+    """The glue as a function, `run`, that takes the graph's inputs and returns its outputs."""
+
     def __init__(self, glue: Glue, load_piece: Callable[[str], PieceFunction], config: CompileConfig) -> None:
         self.glue = glue
         self.notes: list[str] = []  # added to as it runs
@@ -24,7 +27,7 @@ class LinkedGlue:
         self._whole: Recorder | None = None
         self._scope: dict[str, Any] = {}  # the globals of `run`
         loaded = [load_piece(name) for name in glue.pieces]
-        self._calls = [self._checked(index, loaded[call["piece"]]) for index, call in enumerate(glue.calls)]
+        self._calls = [self._checked(index, loaded[call.piece]) for index, call in enumerate(glue.calls)]
         if (device := devices.find(glue.device)) is not None:
             self._attach(device, config)
         self.run = self._function(with_ranges=False)
@@ -33,26 +36,26 @@ class LinkedGlue:
     def _checked(self, index: int, function: PieceFunction) -> PieceFunction:
         """After its first call the check steps aside, unless a CUDA graph's recorder holds it."""
         call, name = self.glue.calls[index], f"piece{index}"
-        if call["owners"] is None:
+        if call.owners is None:
             return function
 
         def settle(settled: PieceFunction) -> None:
             if self._scope.get(name) is checked:
                 self._scope[name] = settled
 
-        checked = aliasing.checked_once(function, call["owners"], f"Piece {call['piece'] + 1}", settle)
+        checked = aliasing.checked_once(function, call.owners, f"Piece {call.piece + 1}", settle)
         return checked
 
     def _attach(self, device: devices.Device, config: CompileConfig) -> None:
         if self.glue.turns:
             self.streamer = Streamer(self.glue.turns, device, config.offload_config)
-        if config.cudagraph_mode is CudaGraphMode.FULL and self.glue.capture:
+        if config.cudagraph_mode is CudaGraphMode.FULL:
             self._whole = Recorder("The call", self.glue.capture, device, config.cudagraph_max_sizes, self.notes)
             self.recorders.append(self._whole)
         elif config.cudagraph_mode is CudaGraphMode.PIECEWISE:
             for index, call in enumerate(self.glue.calls):
-                name = f"Piece {call['piece'] + 1}"
-                self.recorders.append(Recorder(name, call["capture"], device, config.cudagraph_max_sizes, self.notes))
+                name = f"Piece {call.piece + 1}"
+                self.recorders.append(Recorder(name, call.capture, device, config.cudagraph_max_sizes, self.notes))
                 self._calls[index] = functools.partial(self.recorders[-1].call, self._calls[index])
 
     def run_with_ranges(self, *inputs: Any) -> Any:
@@ -63,12 +66,12 @@ class LinkedGlue:
         scope: dict[str, Any] = {f"piece{index}": call for index, call in enumerate(self._calls)}
         if with_ranges:
             for name, call in zip(list(scope), self.glue.calls, strict=True):
-                scope[name] = _in_range(f"piece {call['piece'] + 1} {call['where']}".strip(), scope[name])
-            for name, reference in self.glue.names.items():
+                scope[name] = _in_range(f"piece {call.piece + 1} {call.where}".strip(), scope[name])
+            for name, reference in self.glue.script.names.items():
                 if (op := references.op_called_by(reference)) is not None:  # the dispatcher gives the others theirs
-                    scope[name] = _in_range(op, references.resolve(reference, self.glue.live))
-        function = instantiate(self.glue.script, {**scope, "stream": self.streamer and self.streamer.begin})
-        if function is not None and not with_ranges:
+                    scope[name] = _in_range(op, references.resolve(reference, self.glue.script.live))
+        function = load_script(self.glue.script, {**scope, STREAM: self.streamer and self.streamer.begin})
+        if not with_ranges:
             self._scope = function.__globals__
         if (whole := self._whole) is None:
             return function

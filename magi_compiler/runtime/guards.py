@@ -23,6 +23,8 @@ from typing import Any
 import torch
 
 from magi_compiler._torch import distributed, library, state
+from magi_compiler.errors import Malformed
+from magi_compiler.guards.steps import Guards
 from magi_compiler.naming import literals
 from magi_compiler.naming.contents import contents
 from magi_compiler.naming.digests import is_versioned_module
@@ -30,7 +32,6 @@ from magi_compiler.naming.identity import describe, describe_scope, own_bases
 from magi_compiler.naming.references import BACKWARD, reference_to
 from magi_compiler.runtime import loads, tensors
 from magi_compiler.runtime.instructions import ABSENCE, Instruction, Op, compiled
-from magi_compiler.runtime.program import Malformed, Program
 
 _NOT_IMPORTED = object()
 _PERMANENT = (type, types.CodeType, types.ModuleType, types.BuiltinFunctionType, enum.Enum)
@@ -53,8 +54,8 @@ class Binding:
     values: list[Any]  # what each register held
 
 
-def bind(program: Program, roots: Sequence[Any], dependencies: Mapping[str, str]) -> Binding:
-    binder = _Binder(program, roots, dependencies)
+def bind(guards: Guards, roots: Sequence[Any], dependencies: Mapping[str, str]) -> Binding:
+    binder = _Binder(guards, roots, dependencies)
     binder.run()
     if binder.not_imported:
         # The traced code imports these as it runs. Everything else matches, so an eager call would import them too.
@@ -62,8 +63,8 @@ def bind(program: Program, roots: Sequence[Any], dependencies: Mapping[str, str]
             try:
                 importlib.import_module(name)
             except ImportError:
-                raise Mismatch(len(program.guards), f"module {name}: cannot be imported") from None
-        return bind(program, roots, dependencies)
+                raise Mismatch(len(guards.steps), f"module {name}: cannot be imported") from None
+        return bind(guards, roots, dependencies)
     return Binding(binder.instructions, binder.objects, binder.values)
 
 
@@ -79,8 +80,8 @@ def _keys(mapping: Any) -> tuple[Any, ...]:
 
 
 class _Binder:
-    def __init__(self, program: Program, roots: Sequence[Any], dependencies: Mapping[str, str]) -> None:
-        self.program = program
+    def __init__(self, guards: Guards, roots: Sequence[Any], dependencies: Mapping[str, str]) -> None:
+        self.guards = guards
         self.dependencies = dependencies
         self.values = list(roots)
         self.instructions: list[Instruction] = []
@@ -93,9 +94,9 @@ class _Binder:
         self.resized: Mismatch | None = None
 
     def run(self) -> None:
-        if len(self.values) != len(self.program.roots):
+        if len(self.values) != len(self.guards.roots):
             raise Mismatch(0, "the function's parameters changed")
-        for position, (kind, register, operand) in enumerate(self.program.guards):
+        for position, (kind, register, operand) in enumerate(self.guards.steps):
             self.position, value = position, self.values[register]
             if kind in loads.KINDS:
                 self.values.append(self._load(kind, register, value, operand))
@@ -127,7 +128,7 @@ class _Binder:
         self.emit(Op.CALL, 0, (predicate, registers))
 
     def name(self, register: int) -> str:
-        return loads.spell(register, self.program.roots, self.program.guards)
+        return loads.spell(register, self.guards.roots, self.guards.steps)
 
     def changed(self, register: int, old: Any, new: Any, pattern: str = "{}") -> Mismatch:
         return Mismatch(self.position, f"{pattern.format(self.name(register))}: {old} -> {new}")
@@ -199,15 +200,15 @@ class _Binder:
         self.emit(Op.TYPE_IS, register, type(value))
 
     def check_live_identity(self, register: int, value: Any, index: int) -> None:
-        if self.program.live[index]() is not value or value is None:
+        if self.guards.live[index]() is not value or value is None:
             raise self.changed(register, "one object", "another")
         self._emit_identity(register, value)
 
     def check_live_predicate(self, register: int, value: Any, index: int) -> None:
         """Dynamo's own checker, for the guards that have no step."""
-        if reason := self.program.live[index].explain(*self.values[: len(self.program.roots)]):
+        if reason := self.guards.live[index].explain(*self.values[: len(self.guards.roots)]):
             raise Mismatch(self.position, reason)
-        self.emit_call(self.program.live[index], *range(len(self.program.roots)))
+        self.emit_call(self.guards.live[index], *range(len(self.guards.roots)))
 
     def check_equals(self, register: int, value: Any, source: str) -> None:
         expected = literals.from_source(source)

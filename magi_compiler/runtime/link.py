@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from magi_compiler._torch.kernels import STAND_IN_MODULES
+from magi_compiler._torch.state import without_torch_function
 from magi_compiler.config import CompileConfig
 from magi_compiler.errors import CompileError
 from magi_compiler.naming import references
@@ -40,6 +41,8 @@ class Scope:
 
 @dataclass(frozen=True)
 class Linker:
+    """Turns programs into variants: it binds the guards to one call's objects, and loads the pieces."""
+
     config: CompileConfig
     dependencies: Mapping[str, str]
     load_piece: Callable[[str], PieceFunction]
@@ -58,31 +61,33 @@ class Linker:
 
     def link(self, program: Program, roots: Sequence[Any]) -> Variant:
         """Raises `guards.Mismatch`, before any piece is loaded, if the program does not fit these roots."""
-        binding = guards.bind(program, roots, self.dependencies)
-        instructions, weights = binding.instructions, program.weights
+        binding = guards.bind(program.guards, roots, self.dependencies)
+        instructions, weights = binding.instructions, program.guards.weights
         if self.config.guard_mode == "unsafe_inputs_only":
             instructions, weights = inputs_only.prune(instructions, binding.values, len(roots), weights)
-        glue = self.link_glue(program)
-        entries = (_entry(program, binding.objects, function) for function in (glue.run, glue.run_with_ranges))
-        return Variant(program, glue, make_checker(instructions, len(roots), weights), *entries)
+        glue = self.link_glue(program.glue)
+        functions = (
+            _bytecode_function(program, binding.objects, function) for function in (glue.run, glue.run_with_ranges)
+        )
+        return Variant(program, glue, make_checker(instructions, len(roots), weights), *functions)
 
 
-def _entry(program: Program, objects: dict[int, Any], glue: Callable[..., Any]) -> Callable[..., Any]:
+def _bytecode_function(program: Program, objects: dict[int, Any], glue: Callable[..., Any]) -> Callable[..., Any]:
     def resolve(reference: Reference) -> Any:
         kind, payload = reference
         if kind == "glue":
-            return glue
+            return without_torch_function(glue) if payload else glue
         if kind == "builtins":
             return vars(builtins)
         if kind in ("slot", "scope"):
             return objects[payload] if kind == "slot" else Scope(objects[payload])
         if kind == "name" and payload in STAND_IN_MODULES:
             return STAND_IN_MODULES[payload]
-        return references.resolve(reference, program.live)
+        return references.resolve(reference, program.guards.live)
 
-    code = marshal.loads(program.entry)
+    code = marshal.loads(program.bytecode.code)
     constants = list(code.co_consts)
-    for index, reference in program.entry_constants:
+    for index, reference in program.bytecode.constants:
         constants[index] = resolve(reference)
-    names = {"__builtins__": builtins, **{name: resolve(each) for name, each in program.entry_globals.items()}}
+    names = {"__builtins__": builtins, **{name: resolve(each) for name, each in program.bytecode.globals.items()}}
     return types.FunctionType(code.replace(co_consts=tuple(constants)), names)

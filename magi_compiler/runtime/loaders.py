@@ -14,10 +14,10 @@ from magi_compiler._torch.kernels import DATA_POINTER_FUNCTION, WRAPPER_NAMES
 from magi_compiler.errors import CompileError
 from magi_compiler.naming import references
 from magi_compiler.naming.literals import NAMESPACE, from_source
-from magi_compiler.naming.references import Script
 from magi_compiler.runtime import matrix
 from magi_compiler.runtime.instructions import compiled
 from magi_compiler.runtime.program import Artifact
+from magi_compiler.runtime.script import Script, to_python
 from magi_compiler.runtime.tuning import Tuner
 
 # A piece empties the list that it is given, so that each input is freed after its last use.
@@ -29,38 +29,36 @@ _LINEAR_SITES = {"linear": matrix.Linear, "frozen_linear": matrix.FrozenLinear}
 _kernels: dict[str, Callable[..., None]] = {}  # by the digest of their source and build flags
 
 
-def instantiate(script: Script, extra: Mapping[str, Any]) -> Callable[..., Any]:
-    scope = {
-        **NAMESPACE,
-        **{name: references.resolve(each, script.live) for name, each in script.names.items()},
-        **extra,
-    }
-    exec(compiled(script.source, "graph"), scope)
+def load_script(script: Script, extra: Mapping[str, Any], takes_list: bool = False) -> Callable[..., Any]:
+    """`extra` gives further globals, or replaces some of the script's."""
+    names = {name: references.resolve(each, script.live) for name, each in script.names.items()}
+    return instantiate(to_python(script, takes_list), {**names, **extra})
+
+
+def instantiate(source: str, names: Mapping[str, Any]) -> Callable[..., Any]:
+    """The function `run` that the source defines."""
+    scope = {**NAMESPACE, **names}
+    exec(compiled(source, "graph"), scope)
     return scope.pop("run")  # type: ignore[no-any-return]
 
 
-def load_script(artifact: Artifact) -> PieceFunction:
-    return instantiate(Script(artifact.code["source"], artifact.code["names"], artifact.live), {})
-
-
 def load_wrapper(artifact: Artifact, tuner: Tuner) -> PieceFunction:
-    """The blobs are the kernel libraries, then the constants, then the matrix library if there is one."""
     code = artifact.code
-    load_libraries(code["libraries"], artifact.blobs)
+    load_libraries(artifact)
     scope = {**WRAPPER_NAMES, **{name: kernel(key) for name, key in code["kernels"].items()}}
-    for (name, layout), raw in zip(code["constants"].items(), artifact.blobs[len(code["libraries"]) :], strict=False):
+    for name, layout in code["constants"].items():
         dtype, sizes, strides, offset = from_source(layout)
-        storage = torch.UntypedStorage.from_buffer(raw, dtype=torch.uint8)
+        storage = torch.UntypedStorage.from_buffer(artifact.files[f"constant {name}"], dtype=torch.uint8)
         scope[name] = torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, sizes, strides)
     library = matrix_library_of(artifact)
     for name, (kind, activation) in code["sites"].items():
         site = matrix.Convolution(tuner) if kind == "convolution" else _LINEAR_SITES[kind](activation, library, tuner)
         scope[name] = site.run
-    return instantiate(Script(code["source"], {}), scope)
+    return instantiate(code["source"], scope)
 
 
 def matrix_library_of(artifact: Artifact) -> Any:
-    return matrix_library(artifact.blobs[-1]) if artifact.code.get("has_matrix_library") else None
+    return matrix_library(artifact.files["matrix library"]) if "matrix library" in artifact.files else None
 
 
 @functools.cache
@@ -72,10 +70,10 @@ def kernel(key: str) -> Callable[..., None]:
     return _kernels[key]
 
 
-def load_libraries(contents: Sequence[Sequence[str]], binaries: Sequence[bytes]) -> None:
-    for keys, binary in zip(contents, binaries, strict=False):
+def load_libraries(artifact: Artifact) -> None:
+    for number, keys in enumerate(artifact.code["libraries"]):
         if not all(key in _kernels for key in keys):
-            module = _import_binary(binary)
+            module = _import_binary(artifact.files[f"library {number}"])
             _kernels.update({key: getattr(module, f"k{key}") for key in keys})
 
 

@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from magi_compiler._torch.kernels import float_as_tensor
+from magi_compiler.guards.steps import Step
 from magi_compiler.naming.literals import from_source
 from magi_compiler.runtime.instructions import Op
-from magi_compiler.runtime.program import Step
 
 PLAIN_CONTAINERS = (dict, collections.OrderedDict, types.MappingProxyType, set, frozenset)
 

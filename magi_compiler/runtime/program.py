@@ -1,98 +1,175 @@
-"""A program and its compiled pieces, as plain data."""
+"""A program and its compiled pieces, as plain data.
 
+Each record is stored as JSON beside a few blobs. `from_parts` raises `Malformed` for data of any other form.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, NamedTuple
 
-from magi_compiler.naming.references import Reference, Script
-
-Step = list[Any]  # [kind, register, operand]; see `guards`
-
-
-class Malformed(Exception):
-    """Data that does not have the form of what it is read as."""
+from magi_compiler.errors import Malformed
+from magi_compiler.guards.steps import Guards
+from magi_compiler.naming.references import Reference
+from magi_compiler.runtime.script import Script
 
 
-@dataclass(kw_only=True)
-class Glue:
-    """The function that stands for a whole graph. It calls the pieces and the ops between them, in order."""
+class CaptureFacts(NamedTuple):
+    """What a CUDA graph must know of a piece's call, or of the whole glue. Inputs are given by position."""
 
-    source: str = "run = None"  # where the call does no tensor work
-    names: dict[str, Reference] = field(default_factory=dict)
-    pieces: list[str] = field(default_factory=list)  # the entry names of the distinct pieces
-    # For each call, which the source makes as piece0, piece1, ...: {"piece": its position in `pieces`, "where": the
-    # module that it belongs to, "capture": what a CUDA graph must know of it}.
-    calls: list[dict[str, Any]] = field(default_factory=list)
-    capture: dict[str, Any] = field(default_factory=dict)  # likewise, for the whole function
-    device: str = "cpu"
-    turns: list[list[int]] = field(default_factory=list)  # under offload, the weights that each fetch brings
-    outline: dict[str, Any] = field(default_factory=dict)  # for the report alone
-    notes: list[str] = field(default_factory=list)
-    live: list[Any] = field(default_factory=list)  # objects that tie it to this process
-
-    @property
-    def script(self) -> Script:
-        return Script(self.source, self.names, self.live)
+    lasting: list[int]  # those that outlive the call, such as weights
+    written: list[int]
+    obstacle: str  # why it cannot be captured, or empty
 
 
-@dataclass(kw_only=True)
-class Program(Glue):
-    """One trace of a target. It holds no weights."""
+class PieceCall(NamedTuple):
+    """One place at which the glue calls a piece."""
 
-    roots: list[str]  # the target's function, then its parameters: the first registers of the guards
-    guards: list[Step]
-    weights: list[int]  # the registers of the weights, which the checker hands to the entry
-    entry_globals: dict[str, Reference]
-    entry_constants: list[list[Any]]  # [index, reference] for the constants that marshal cannot hold
-    entry: bytes  # Dynamo's bytecode, which gathers inputs, calls the glue, rebuilds outputs and replays side effects
+    piece: int  # its position in `Glue.pieces`
+    where: str  # the module that it belongs to
+    capture: CaptureFacts
+    owners: list[int] | None  # which outputs share memory, for `aliasing`. None if the piece runs op by op
+
+
+class OutlineRow(NamedTuple):
+    """A call of a piece, or an op that runs between pieces."""
+
+    op: str | None  # None for a piece
+    where: str
+    why: str  # why the graph is cut here
+    size: int  # in ops
+
+
+class KeptRow(NamedTuple):
+    """A tensor that is kept for backward."""
+
+    where: str
+    what: str
+    bytes: int
+
+
+class Outline(NamedTuple):
+    """What only the report reads. It is no part of a program's identity."""
+
+    reason: str  # why it was traced
+    rows: list[OutlineRow]
+    kept: list[KeptRow]
+
+
+class Glue(NamedTuple):
+    """What stands for a whole graph: a script that calls the pieces and the ops between them, in order."""
+
+    script: Script
+    pieces: list[str]  # the entry names of the distinct pieces
+    calls: list[PieceCall]  # by the number in each `CallPiece` instruction
+    capture: CaptureFacts
+    device: str
+    turns: list[list[int]]  # under offload, the weights that each fetch brings
+    notes: list[str]
+    outline: Outline
+
+    def to_json(self) -> dict[str, Any]:
+        return {**self._asdict(), "script": self.script.to_json()}
+
+    @classmethod
+    def from_json(cls, data: Any) -> "Glue":
+        glue = cls(**data)
+        reason, rows, kept = glue.outline
+        return glue._replace(
+            script=Script.from_json(glue.script),
+            pieces=list(map(str, glue.pieces)),
+            calls=[PieceCall(piece, where, CaptureFacts(*facts), owners) for piece, where, facts, owners in glue.calls],
+            capture=CaptureFacts(*glue.capture),
+            outline=Outline(reason, [OutlineRow(*row) for row in rows], [KeptRow(*row) for row in kept]),
+        )
+
+
+class Bytecode(NamedTuple):
+    """Dynamo's code around the graph: it gathers inputs, calls the glue, rebuilds outputs and replays side effects."""
+
+    code: bytes  # marshalled
+    globals: dict[str, Reference]
+    constants: list[tuple[int, Reference]]  # by index, those that marshal cannot hold
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """One trace of a target. It holds no weights and no paths, and `Linker.link` turns it into a variant that runs."""
+
+    guards: Guards
+    bytecode: Bytecode
+    glue: Glue
     history: bytes  # the sizes and scalars seen so far, from which a later trace learns what varies
 
     def to_parts(self) -> tuple[dict[str, Any], list[bytes]]:
-        data = {name: value for name, value in vars(self).items() if name not in ("entry", "history", "live")}
-        return data, [self.entry, self.history]
+        data = {
+            "guards": self.guards.to_json(),
+            "bytecode": {"globals": self.bytecode.globals, "constants": self.bytecode.constants},
+            "glue": self.glue.to_json(),
+        }
+        return _packed(data, {"bytecode": self.bytecode.code, "history": self.history})
 
     @classmethod
-    def from_parts(cls, data: Any, blobs: list[bytes]) -> "Program":
-        try:
-            entry, history = blobs
-            program = cls(**data, entry=entry, history=history, live=[])
-        except (TypeError, ValueError):
-            raise Malformed from None
-        _check_types(program)
-        steps_are_whole = all(type(step) is list and len(step) == 3 for step in program.guards)
-        if not (steps_are_whole and all(type(text) is str for text in (*program.roots, *program.pieces))):
-            raise Malformed
-        return program
+    def from_parts(cls, data: Any, blobs: Sequence[bytes]) -> "Program":
+        with _well_formed():
+            files = _unpacked(data, blobs)
+            bytecode = Bytecode(files["bytecode"], **data["bytecode"])
+            return cls(Guards.from_json(data["guards"]), bytecode, Glue.from_json(data["glue"]), files["history"])
+
+
+class Saved(NamedTuple):
+    """A tensor that a compiled piece keeps for backward."""
+
+    what: str
+    size: str  # its bytes, as a formula in the piece's symbolic sizes t0, t1, ...
+    side: str  # "input", "output" or "inner"
+    position: int
 
 
 @dataclass
 class Artifact:
-    """A compiled piece."""
+    """A compiled piece, as a backend's `save` returns it and its `load` gets it back."""
 
-    code: dict[str, Any] = field(default_factory=dict)  # JSON: whatever the backend needs besides the blobs
-    blobs: list[bytes] = field(default_factory=list)
+    code: dict[str, Any] = field(default_factory=dict)  # JSON: whatever the backend needs besides its binary data
+    blobs: list[bytes] = field(default_factory=list)  # binary data, by position
     texts: dict[str, str] = field(default_factory=dict)  # for people to read in the report, by title
     notes: list[str] = field(default_factory=list)
-    live: list[Any] = field(default_factory=list)
-    kept: list[list[Any]] = field(default_factory=list)  # for backward: [what, bytes as a formula, side, position]
-    # The pipeline fills in the rest.
+    live: list[Any] = field(default_factory=list)  # objects that tie it to this process, so that it is not stored
+    kept: list[Saved] = field(default_factory=list)
+    # The compiler fills in these three.
     backend: str = ""
     assumptions: str = "True"  # about the piece's symbolic sizes t0, t1, ..., beyond what its key says
-    dependencies: dict[str, str] = field(default_factory=dict)  # digests of the custom ops that it calls
+    dependencies: dict[str, str] = field(default_factory=dict)  # fingerprints of the custom ops that it calls
+    files: dict[str, bytes] = field(default_factory=dict)  # binary data, by name
+    is_provisional: bool = False  # it lacks a part whose build was interrupted, so it is used but not stored
 
     def to_parts(self) -> tuple[dict[str, Any], list[bytes]]:
-        return {name: value for name, value in vars(self).items() if name not in ("blobs", "live")}, self.blobs
+        data = {name: value for name, value in vars(self).items() if name not in ("blobs", "files", "live")}
+        data, files = _packed(data, self.files)
+        return data, [*files, *self.blobs]
 
     @classmethod
-    def from_parts(cls, data: Any, blobs: list[bytes]) -> "Artifact":
-        try:
-            artifact = cls(**data, blobs=blobs, live=[])
-        except TypeError:
-            raise Malformed from None
-        _check_types(artifact)
+    def from_parts(cls, data: Any, blobs: Sequence[bytes]) -> "Artifact":
+        with _well_formed():
+            count = len(data["files"])
+            parts = {"files": _unpacked(data, blobs[:count]), "blobs": list(blobs[count:])}
+            artifact = cls(**{**data, **parts, "kept": [Saved(*row) for row in data["kept"]]})
+        if any(type(getattr(artifact, f.name)) is not getattr(f.type, "__origin__", f.type) for f in fields(cls)):
+            raise Malformed
         return artifact
 
 
-def _check_types(record: Program | Artifact) -> None:
-    for each in fields(record):
-        if type(getattr(record, each.name)) is not getattr(each.type, "__origin__", each.type):
-            raise Malformed
+def _packed(data: dict[str, Any], files: dict[str, bytes]) -> tuple[dict[str, Any], list[bytes]]:
+    return {**data, "files": list(files)}, list(files.values())
+
+
+def _unpacked(data: Any, blobs: Sequence[bytes]) -> dict[str, bytes]:
+    return dict(zip(data["files"], blobs, strict=True))
+
+
+@contextmanager
+def _well_formed() -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError, LookupError, AttributeError, OverflowError):
+        raise Malformed from None

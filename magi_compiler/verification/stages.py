@@ -133,7 +133,7 @@ def _compile_first(call: Call, config: CompileConfig, count: int) -> tuple[Trial
     def derive(backend: Any) -> type[Backend]:
         class Declining(backend):
             def compile(self, piece: Any) -> Any:
-                offered.append(piece.readable())
+                offered.append(piece.piece.readable())
                 if len(offered) > count:
                     raise Uncompilable("verify is looking for the piece at fault")
                 return super().compile(piece)

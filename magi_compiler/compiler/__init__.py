@@ -1,0 +1,1 @@
+"""What happens on a miss. Start at `driver.py`, which calls each stage in turn."""

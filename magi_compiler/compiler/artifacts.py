@@ -1,0 +1,155 @@
+"""The compile stage: finding or compiling an artifact for each piece of a trace."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from magi_compiler import backends
+from magi_compiler._torch import dynamo, shapes
+from magi_compiler.backends.eager import EagerBackend
+from magi_compiler.backends.protocol import Backend, CompileRequest
+from magi_compiler.cache import layout
+from magi_compiler.compiler.context import CompileContext
+from magi_compiler.compiler.piece_keys import PieceKey, piece_keys
+from magi_compiler.errors import CompileError, MagiError, Uncompilable
+from magi_compiler.frontend.shelf import piece_ingredients
+from magi_compiler.graph.piece import Piece
+from magi_compiler.naming.behaviour import gaps
+from magi_compiler.naming.digests import digest
+from magi_compiler.runtime.program import Artifact
+
+
+class CompiledPieces(NamedTuple):
+    calls: list[str]  # the entry name of each piece, in the order of the calls
+    artifacts: dict[str, Artifact]  # by name, in the order of their first calls
+    obstacles: list[str]  # why a program that uses them cannot be stored, if so
+
+
+class _Unsaved(NamedTuple):
+    """What a backend's `compile` returned, which its `save` has yet to see."""
+
+    backend: Backend
+    compiled: Any
+    is_storable: bool
+
+
+@dataclass(frozen=True)
+class Building:
+    """The pieces of one trace, with their code generated. Their binaries may still be building until `finish`."""
+
+    context: CompileContext
+    keys: list[PieceKey]
+    calls: list[str]
+    artifacts: dict[str, Artifact]  # a new one lacks what `save` returns
+    unsaved: dict[str, _Unsaved]
+
+    @property
+    def dependencies(self) -> set[str]:
+        """The custom ops, backward functions and classes that the compiled code depends on."""
+        return set().union(
+            *(each.dependencies for each in self.keys), *(a.dependencies for a in self.artifacts.values())
+        )
+
+    def finish(self) -> CompiledPieces:
+        """Wait for the binaries, and store them."""
+        artifacts = dict(self.artifacts)
+        for number, (name, (backend, compiled, is_storable)) in enumerate(self.unsaved.items(), 1):
+            self.context.progress.stage("building kernels", f"of piece {number} of {len(self.unsaved)}")
+            with _explained(self.context):
+                artifacts[name] = _merged(artifacts[name], backends.save(backend, compiled))
+            self.context.shelf.add_piece(name, artifacts[name], is_storable and not artifacts[name].live)
+        obstacles = [obstacle for key in self.keys for obstacle in key.obstacles]
+        obstacles += ["one of its pieces cannot be stored"] * any(each.live for each in artifacts.values())
+        return CompiledPieces(self.calls, artifacts, obstacles)
+
+
+@contextmanager
+def compiling(pieces: Sequence[Piece], backend: Backend, context: CompileContext) -> Iterator[Building]:
+    """Compiles what is new, and adds what each artifact assumes of sizes to the trace's guards.
+
+    Inside the block the pieces are locked, so that another process waits for them rather than compile them too.
+    """
+    keys = piece_keys(pieces, piece_ingredients(context.config), context.dependencies)
+    context.progress.stage("taking the cache's locks")
+    with context.shelf.locked([key.digest for key in keys]):
+        yield _start(pieces, keys, backend, context)
+
+
+@dynamo.preserving_state
+def _start(pieces: Sequence[Piece], keys: list[PieceKey], backend: Backend, context: CompileContext) -> Building:
+    distinct = list(dict.fromkeys(key.digest for key in keys))
+    artifacts: dict[str, Artifact] = {}
+    unsaved: dict[str, _Unsaved] = {}
+    chosen: dict[tuple[str, str], str] = {}  # an artifact serves equal pieces only at the sizes that it assumed
+    calls = []
+    for piece, key in zip(pieces, keys, strict=True):
+        if (use := (key.digest, str(piece.symbols))) not in chosen:
+            context.progress.stage("compiling", f"piece {distinct.index(key.digest) + 1} of {len(distinct)}")
+            if (found := _find(piece, key.digest, artifacts, context)) is not None:
+                name, artifact = found
+            else:
+                name, artifact, unsaved[name] = _compile(piece, key, backend, context)
+            chosen[use], artifacts[name] = name, artifact
+            shapes.adopt_assumptions(artifact.assumptions, piece.symbols)
+        calls.append(chosen[use])
+    return Building(context, keys, calls, artifacts, unsaved)
+
+
+def _find(piece: Piece, key: str, new: Mapping[str, Artifact], context: CompileContext) -> tuple[str, Artifact] | None:
+    candidates = [item for item in new.items() if item[0].startswith(layout.piece_folder(key))]
+    for name, artifact in [*candidates, *context.shelf.artifacts_for(key, context.record.notes)]:
+        is_current = all(context.dependencies[op] == known for op, known in artifact.dependencies.items())
+        if is_current and shapes.assumptions_hold(artifact.assumptions, piece.symbols):
+            return name, artifact
+    return None
+
+
+def _compile(piece: Piece, key: PieceKey, backend: Backend, context: CompileContext) -> tuple[str, Artifact, _Unsaved]:
+    eager, name, notes = EagerBackend(backend.config, backend.tuner), context.config.backend, []
+    is_only_called = piece.size == 1 and not context.config.pass_config.singleton_fusion
+    if is_only_called:
+        backend, name = eager, "eager"
+    try:
+        if piece.obstacle is not None and name != "eager":
+            raise Uncompilable(piece.obstacle)
+        with _explained(context):
+            compiled = backend.compile(request := CompileRequest(piece))
+    except Uncompilable as why:
+        notes.append(f"A piece runs op by op, because {why}.")
+        backend, name, compiled = eager, "eager", eager.compile(request := CompileRequest(piece))
+    context.record.piece_compiles += not is_only_called
+    artifact = Artifact(
+        texts={"graph": piece.readable()},
+        notes=notes,
+        backend=name,
+        assumptions=request.assumptions(),
+        dependencies={op: context.dependencies[op] for op in sorted(backend.custom_ops_in(compiled))},
+    )
+    entry_name = layout.piece_name(key.digest, digest(artifact.assumptions, json.dumps(artifact.dependencies)))
+    return entry_name, artifact, _Unsaved(backend, compiled, not (key.obstacles or gaps(artifact.dependencies.items())))
+
+
+def _merged(ours: Artifact, saved: Artifact) -> Artifact:
+    return replace(
+        saved,
+        texts={**ours.texts, **saved.texts},
+        notes=[*ours.notes, *saved.notes],
+        backend=ours.backend,
+        assumptions=ours.assumptions,
+        dependencies=ours.dependencies,
+    )
+
+
+@contextmanager
+def _explained(context: CompileContext) -> Iterator[None]:
+    try:
+        yield
+    except MagiError:
+        raise
+    except Exception as error:  # a registered backend may raise anything
+        raise CompileError(
+            f"The backend {context.config.backend!r} could not compile a piece: {type(error).__name__}: {error}\n"
+            "Set backend='eager' to run the same pieces uncompiled, or list the op at fault in skip_ops."
+        ) from error

@@ -1,0 +1,38 @@
+"""What the stages of one compile are given."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from magi_compiler.config import CompileConfig
+from magi_compiler.dims import DimSpec
+from magi_compiler.frontend.progress import Progress
+from magi_compiler.frontend.record import Record
+from magi_compiler.frontend.shelf import Shelf
+from magi_compiler.naming.references import Dependencies
+from magi_compiler.runtime.signature import Signature
+
+
+@dataclass(frozen=True)
+class Miss:
+    """A call that none of a target's variants fits."""
+
+    signature: Signature
+    roots: Sequence[Any]  # the function, then one value for each of its parameters
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    dims: Sequence[DimSpec]  # those that are to be dynamic
+    is_full: bool  # the target has `max_variants` already
+    eager_calls: int  # so far, of all the targets of its decoration
+
+
+@dataclass(frozen=True)
+class CompileContext:
+    """The settings and the cache of the target that is being compiled, and where to report on it."""
+
+    config: CompileConfig
+    shelf: Shelf
+    dependencies: Dependencies  # the fingerprints of custom ops, each taken once for the whole compile
+    record: Record
+    progress: Progress
+    reason: str  # why the compile is needed

@@ -1,0 +1,102 @@
+"""The driver: from a call that no variant fits to a variant that does."""
+
+import logging
+from contextlib import suppress
+from dataclasses import dataclass
+
+from magi_compiler import dims
+from magi_compiler.compiler.context import CompileContext, Miss
+from magi_compiler.config import CompileConfig
+from magi_compiler.errors import CacheMissError, CaptureError
+from magi_compiler.frontend import forks
+from magi_compiler.frontend.progress import Progress
+from magi_compiler.frontend.record import Record
+from magi_compiler.frontend.search import look_up
+from magi_compiler.frontend.shelf import Shelf, UnloadablePiece, program_ingredients
+from magi_compiler.naming.references import Dependencies
+from magi_compiler.runtime.guards import Mismatch
+from magi_compiler.runtime.link import Linker, Variant
+from magi_compiler.runtime.program import Program
+
+log = logging.getLogger("magi_compiler")
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """The call is to run eagerly."""
+
+    warning: str = ""
+
+
+@forks.waiting_for_imports()
+def handle_miss(miss: Miss, config: CompileConfig, shelf: Shelf, record: Record) -> Variant | Refusal:
+    shelf.forget_failures()
+    while True:
+        # A new program may take up a stored piece that does not load. The cache offers such a piece only once.
+        with suppress(UnloadablePiece):
+            return load_or_compile(miss, config, shelf, record)
+
+
+def load_or_compile(miss: Miss, config: CompileConfig, shelf: Shelf, record: Record) -> Variant | Refusal:
+    """Look up, trace, split, compile, guard, link and store."""
+    marks = dims.marks_for_call(miss.signature.function, miss.dims, miss.args, miss.kwargs)
+    key, dependencies = program_ingredients(config, miss.dims), Dependencies()
+    linker = shelf.linker(config, dependencies)
+
+    variant, reason = look_up(shelf, key, miss.roots, linker, record)
+    if found := variant or _refusal(miss, config, shelf.tag, reason):
+        return found
+
+    log.info("%s: compiling, because %s", shelf.tag, reason)
+    with Progress(shelf.tag, record) as progress:
+        progress.stage("importing the compiler")  # only now, so that a warm start imports neither Dynamo nor Inductor
+        from magi_compiler.compiler import artifacts, glue, guarding, lower, session, streaming, tracing
+
+        context = CompileContext(config, shelf, dependencies, record, progress, reason)
+        with session.compiling(context) as backend, tracing.traced(miss, marks, key, context) as trace:
+            split = lower.split(trace.module, trace.inputs, backend, context)
+            streamed = streaming.choose_weights(trace, split, shelf.tag)
+            with artifacts.compiling(split.pieces, backend, context) as building:
+                # The C++ compiler runs meanwhile. The guards include what the backend has assumed of sizes.
+                script = glue.write(split, streamed.positions)
+                used = building.dependencies | script.dependencies
+                guarded = guarding.guard(miss, trace, split, streamed.devices, used, context)
+                pieces = building.finish()
+            obstacles = [*script.obstacles, *guarded.obstacles, *pieces.obstacles]
+            program = Program(
+                guarded.guards, guarded.bytecode, glue.assemble(split, script, pieces, reason, obstacles), trace.history
+            )
+
+        progress.stage("storing")
+        variant = _link_new(program, miss, linker, shelf.tag)
+        shelf.add_program(program, key, not obstacles, config.cache_max_bytes)
+        return variant
+
+
+def _refusal(miss: Miss, config: CompileConfig, tag: str, reason: str) -> Refusal | None:
+    if config.assert_cache_hit:
+        raise CacheMissError(
+            f"{tag} would have to compile, and assert_cache_hit is set. Against the nearest entry: {reason}. "
+            "Warm the cache with this call, or turn assert_cache_hit off."
+        )
+    if not config.compile_on_miss:
+        level = logging.INFO if miss.eager_calls else logging.WARNING
+        log.log(level, "%s runs eagerly, as compile_on_miss is off: %s", tag, reason)
+        return Refusal()
+    if miss.is_full:
+        return Refusal(
+            f"has {config.max_variants} variants, and runs new cases eagerly. What keeps changing: {reason}. "
+            "Keep that value fixed or pass it as a tensor, or raise max_variants"
+        )
+    return None
+
+
+def _link_new(program: Program, miss: Miss, linker: Linker, tag: str) -> Variant:
+    """A fresh program is linked exactly as a loaded one is, so its guards are checked too."""
+    try:
+        return linker.link(program, miss.roots)
+    except Mismatch as mismatch:
+        raise CaptureError(
+            f"{tag} changed while it was being traced ({mismatch.reason}). Call it again; if another thread changes "
+            "it, finish that first."
+        ) from None

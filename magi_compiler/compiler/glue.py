@@ -1,0 +1,55 @@
+"""The glue stage: the script that calls the pieces, and all that the runtime and the report need to know of it."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from magi_compiler.compiler import outline
+from magi_compiler.compiler.artifacts import CompiledPieces
+from magi_compiler.compiler.glue_writer import write_glue
+from magi_compiler.compiler.piece_keys import hidden_ops
+from magi_compiler.graph.split import Split
+from magi_compiler.naming.references import dependency_of
+from magi_compiler.recompute import saved
+from magi_compiler.runtime.program import Glue, Outline, PieceCall
+from magi_compiler.runtime.script import Script
+
+
+class GlueScript(NamedTuple):
+    script: Script
+    turns: list[list[int]]  # under offload, the weights that each fetch brings
+    dependencies: set[str]  # the custom ops and functions that it calls
+    obstacles: list[str]  # why it cannot be stored, if so
+
+
+def write(split: Split, streamed: Collection[int] = ()) -> GlueScript:
+    """`streamed` lists the positions of the inputs that are offloaded."""
+    draft, turns = write_glue(split, streamed)
+    used = {name for name in map(dependency_of, draft.objects.values()) if name is not None}
+    unnamed = ["its glue uses an object that has no name"] * bool(draft.script.live)
+    return GlueScript(draft.script, turns, used, unnamed + hidden_ops(used, with_backward=False))
+
+
+def assemble(
+    split: Split, script: GlueScript, pieces: CompiledPieces, reason: str, obstacles: Sequence[str] = ()
+) -> Glue:
+    """`reason` is why it was traced, and `obstacles` why its program will not be stored, if so."""
+    device, distinct = outline.device_of(split), list(pieces.artifacts)
+    calls = [
+        PieceCall(
+            piece=distinct.index(name),
+            where=part.where,
+            capture=outline.capture_facts(split, part.members, part.inputs, device),
+            owners=None if pieces.artifacts[name].backend == "eager" else part.owners,
+        )
+        for name, part in zip(pieces.calls, split.piece_calls, strict=True)
+    ]
+    notes = [
+        *split.plan.notes,
+        *(note for artifact in pieces.artifacts.values() for note in artifact.notes),
+        *(f"This program is kept in memory only, so each process traces it again: {why}." for why in obstacles[:1]),
+    ]
+    kept = saved.kept_rows(split, [pieces.artifacts[name] for name in pieces.calls])
+    whole = outline.capture_facts(split, split.graph.order, split.graph.inputs, device)
+    return Glue(
+        script.script, distinct, calls, whole, device, script.turns, notes, Outline(reason, outline.rows(split), kept)
+    )

@@ -1,0 +1,31 @@
+"""The guard stage: writing down what must hold for a trace to be valid, and the bytecode that may then run."""
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from magi_compiler.compiler.context import CompileContext, Miss
+from magi_compiler.compiler.tracing import Trace
+from magi_compiler.frontend.entry import store_bytecode
+from magi_compiler.frontend.translate import Translation
+from magi_compiler.graph.split import Split
+from magi_compiler.guards.steps import Guards
+from magi_compiler.runtime.program import Bytecode
+
+
+class Guarded(NamedTuple):
+    guards: Guards
+    bytecode: Bytecode  # it names objects by their slots in the guards
+    obstacles: list[str]  # why they cannot be stored, if so
+
+
+def guard(
+    miss: Miss, trace: Trace, split: Split, streamed: Mapping[int, str], used: Collection[str], context: CompileContext
+) -> Guarded:
+    """`used` names the custom ops and functions that the compiled code depends on."""
+    context.progress.stage("guarding")
+    translation = Translation(trace.capture, miss.signature.names, miss.roots, streamed)
+    bytecode = store_bytecode(trace.capture, translation.places)
+    dependencies = {name: context.dependencies[name] for name in sorted(used)}
+    steps = translation.steps(trace.state, split.graph.written_inputs(), dependencies)
+    guards = Guards(miss.signature.names, steps, translation.weight_registers(), translation.places.live)
+    return Guarded(guards, bytecode, translation.places.obstacles)

@@ -1,0 +1,94 @@
+"""The split stage: from Dynamo's graph to pieces for a backend, within the memory budget if there is one."""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from magi_compiler._torch import dynamo, shapes
+from magi_compiler.backends.protocol import Backend, CompileRequest
+from magi_compiler.compiler.context import CompileContext
+from magi_compiler.config import CompileConfig
+from magi_compiler.errors import BudgetError, CompileError, Uncompilable, warn
+from magi_compiler.frontend import user_passes
+from magi_compiler.graph import nodes
+from magi_compiler.graph.analysis import analyse
+from magi_compiler.graph.piece import Piece
+from magi_compiler.graph.plan import plan_cuts
+from magi_compiler.graph.recompute import Choice
+from magi_compiler.graph.roles import CutRules
+from magi_compiler.graph.split import Split, split_graph
+from magi_compiler.ops import registry
+from magi_compiler.recompute import budget
+from magi_compiler.runtime import tensors
+
+
+@dynamo.preserving_state
+def split(module: GraphModule, inputs: Sequence[Any], backend: Backend, context: CompileContext) -> Split:
+    """`inputs` holds the real value of each input of the graph, which is changed in place."""
+    config = context.config
+    context.progress.stage("splitting")
+    user_passes.run(config, "graph", module)
+    boundaries = registry.boundary_names(config.splitting_ops)
+    found = _cut(module, inputs, boundaries, backend)
+    if not (found.graph.is_training and budget.has_budget(config.recompute_config)):
+        return found
+    if type(backend).recomputations is Backend.recomputations:
+        warn(f"recompute_config has no effect with the backend {config.backend!r}, which recomputes nothing.")
+        return found
+    if any(nodes.op_name(node) in boundaries for node in found.graph.order):
+        try:  # nothing is recomputed across a cut, so what a boundary op keeps would be beyond the budget's reach
+            return _within_budget(_cut(module, inputs, (), backend), backend, context, is_strict=True)
+        except BudgetError:
+            raise
+        except CompileError as error:
+            note = f"Boundary ops keep what they save, because they cannot be traced through: {error}".splitlines()[0]
+            found = dataclasses.replace(found, plan=dataclasses.replace(found.plan, notes=[note, *found.plan.notes]))
+    return _within_budget(found, backend, context, is_strict=False)
+
+
+def _cut(module: GraphModule, inputs: Sequence[Any], boundaries: Collection[str], backend: Backend) -> Split:
+    config = backend.config
+    skipped = registry.op_names("skip_ops", config.pass_config.skip_ops)
+    rules = CutRules(boundaries, config.split_repeated_layers, functools.partial(_why_eager, skipped, backend))
+    plan = plan_cuts(analyse(module.graph), rules, tensors.overlapping_groups(inputs))
+    weights = [position for position, each in enumerate(inputs) if isinstance(each, torch.nn.Parameter)]
+    found = split_graph(module, plan, weights)
+    if user_passes.active(config, "piece"):
+        return found.with_pieces([_after_passes(piece, config) for piece in found.pieces])
+    return found
+
+
+def _why_eager(skipped: Collection[str], backend: Backend, node: Node) -> str | None:
+    if nodes.op_name(node) in skipped:
+        return "it is in skip_ops"
+    return None if backend.supports(node) else f"the backend {backend.config.backend!r} does not take it"
+
+
+def _after_passes(piece: Piece, config: CompileConfig) -> Piece:
+    with piece.in_modes():
+        user_passes.run(config, "piece", module := piece.module())
+    return piece.with_graph_of(module)
+
+
+def _within_budget(found: Split, backend: Backend, context: CompileContext, is_strict: bool) -> Split:
+    """With `is_strict`, a piece that the backend declines is an error. Otherwise it keeps what eager does."""
+    known: dict[Any, list[Choice]] = {}
+
+    def plans_for(piece: Piece) -> list[Choice]:
+        key = (piece.fingerprint(context.dependencies) or id(piece), shapes.hints(piece.symbols))
+        try:
+            if piece.obstacle is not None:
+                raise Uncompilable(piece.obstacle)
+            if key not in known:
+                context.progress.stage("planning memory", f"for piece {len(known) + 1}")
+                known[key] = backend.recomputations(CompileRequest(piece))
+        except Uncompilable:
+            if is_strict:
+                raise
+        return known.setdefault(key, [])
+
+    return budget.meet_budget(found, plans_for, context.config.recompute_config, context.shelf.tag)

@@ -1,0 +1,70 @@
+"""Facts about a split graph that are stored beside its glue, for the report and for CUDA graphs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from magi_compiler._torch import library, shapes
+from magi_compiler.graph import nodes
+from magi_compiler.graph.nodes import value_of
+from magi_compiler.graph.roles import Role
+from magi_compiler.graph.split import FloatTensor, Split
+from magi_compiler.runtime.program import CaptureFacts, OutlineRow
+
+
+def rows(split: Split) -> list[OutlineRow]:
+    """One for each piece, and for each op that runs between pieces."""
+    found: list[OutlineRow] = []
+    for part in split.parts:
+        node = part.members[0]
+        if part.piece is not None:
+            found.append(
+                OutlineRow(None, part.where, _why_cut(found, node in split.plan.after_output_cuts), part.piece.size)
+            )
+        elif not nodes.is_item_access(node) and (node in split.plan.why or nodes.tensors_in(value_of(node))):
+            why = split.plan.why.get(node, "it stands in a context that cannot be cut")
+            found.append(OutlineRow(nodes.op_name(node) or nodes.name_of(node), part.where, why, 1))
+    return found
+
+
+def _why_cut(before: list[OutlineRow], parts_outputs: bool) -> str:
+    if not before:
+        return "the start of the graph"
+    if parts_outputs:
+        return "from here on, gradients come from other outputs"
+    return f"after {before[-1].op}" if before[-1].op else "a repeat of a layer begins or ends here"
+
+
+def device_of(split: Split) -> str:
+    values = nodes.tensors_in([value_of(node) for node in (*split.graph.inputs, *split.graph.order)])
+    return next((str(tensor.device) for tensor in values if tensor.device.type != "cpu"), "cpu")
+
+
+def capture_facts(split: Split, members: Sequence[Node], inputs: Sequence[Any], device: str) -> CaptureFacts:
+    positions = [(position, node) for position, node in enumerate(inputs) if isinstance(node, Node)]
+    obstacles = (_obstacle(split, each, device) for each in (*members, *inputs))
+    return CaptureFacts(
+        lasting=[position for position, node in positions if split.plan.roles[node] is Role.INPUT],
+        written=[position for position, node in positions if split.graph.memory.is_written(node)],
+        obstacle=next(filter(None, obstacles), ""),
+    )
+
+
+def _obstacle(split: Split, node: Any, device: str) -> str | None:
+    value = value_of(node) if isinstance(node, Node) else None
+    if isinstance(node, FloatTensor) or isinstance(value, torch.SymFloat):
+        return "it uses a Python float that changes between calls"
+    if not isinstance(node, Node):
+        return None
+    tensors, name = nodes.tensors_in(value), nodes.op_name(node) or "an input"
+    if split.graph.is_training and any(tensor.requires_grad for tensor in tensors):
+        return "it computes gradients"
+    if (nodes.is_scalar(node) and nodes.reads_data(node)) or shapes.depends_on_data([each.shape for each in tensors]):
+        return f"{name} makes the host wait for a value from the device"
+    if any(str(tensor.device) != device for tensor in tensors):
+        return f"{name} is a tensor that is not on {device}"
+    if library.is_op(node.target) and "c10d" in name:
+        return f"{name} is a collective"
+    return None if all(map(shapes.is_plain_tensor, tensors)) else f"{name} is a tensor subclass"

@@ -1,0 +1,70 @@
+"""The cache key of a piece: its content, and all else that decides its compiled code."""
+
+import json
+import uuid
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from magi_compiler._torch import library, shapes, state
+from magi_compiler.cache.keys import Ingredients
+from magi_compiler.graph.nodes import TRACED
+from magi_compiler.graph.piece import Piece
+from magi_compiler.naming.behaviour import PARTIAL, behaviour, gaps
+from magi_compiler.naming.digests import digest, is_versioned_module
+from magi_compiler.naming.references import BACKWARD, Dependencies, dependency_of
+
+
+class PieceKey(NamedTuple):
+    digest: str  # equal for pieces that may share their compiled code
+    dependencies: set[str]  # the custom ops, backward functions and classes that it covers
+    obstacles: list[str]  # why the piece cannot be stored, if so
+
+
+def piece_keys(pieces: Sequence[Piece], ingredients: Ingredients, dependencies: Dependencies) -> list[PieceKey]:
+    """A piece that cannot be stored gets a key of this trace's own, so that it never meets one of an earlier trace."""
+    partial = [name for name, text in ingredients.items() if f"#{PARTIAL}" in text]
+    shared = [f"the {name} reads something that cannot be checked for changes" for name in partial]
+    settings, salt = json.dumps(ingredients, sort_keys=True), uuid.uuid4().hex
+    keys = [_content_key(piece, dependencies) for piece in pieces]
+    return [
+        PieceKey(digest(content, settings, salt if own or shared else ""), used, own + shared)
+        for content, used, own in keys
+    ]
+
+
+def _content_key(piece: Piece, dependencies: Dependencies) -> PieceKey:
+    fingerprint = piece.fingerprint(dependencies)
+    called, subclasses = piece.dependencies(), _subclass_tensors(piece)
+    classes = {dependency_of(type(each)) for each in subclasses}
+    backwards = {BACKWARD + name for name in called if "::" in name and piece.needs_grad}
+    traced = called | backwards | set(filter(None, classes))
+    covered = [(name, dependencies[name]) for name in sorted(traced)]
+    covered += [("a tensor subclass", behaviour(each.__tensor_flatten__()[1])) for each in subclasses]
+    obstacles = [
+        *["a piece uses an object that has no name"] * (fingerprint is None),
+        *["a piece uses a tensor subclass that has no name"] * (None in classes),
+        *hidden_ops(called, piece.needs_grad),
+        *gaps(covered),
+    ]
+    gpus = sorted({each.device.index for each in piece.examples if isinstance(each, torch.Tensor) and each.is_cuda})
+    kept = "" if piece.keep is None else repr((piece.keep, shapes.hints(piece.symbols)))
+    parts = [fingerprint or uuid.uuid4().hex, kept, *(found for _, found in covered), *map(state.describe_gpu, gpus)]
+    return PieceKey(digest(*parts), traced, obstacles)
+
+
+def hidden_ops(names: Iterable[str], with_backward: bool) -> list[str]:
+    """One reason against storing for each such op."""
+    hidden = (name for name in names if "::" in name and library.has_hidden_parts(name, with_backward))
+    return [f"the op {name} is traced through code that cannot be checked for changes" for name in hidden]
+
+
+def _subclass_tensors(piece: Piece) -> list[Any]:
+    """Its tensors whose classes come from outside torch and handle each op themselves, with code that is traced."""
+    found, pending = [], [*piece.examples, *(node.meta.get(TRACED) for node in piece.graph.nodes)]
+    for value in pending:
+        if isinstance(value, torch.Tensor) and hasattr(value, "__tensor_flatten__"):
+            pending += [getattr(value, name) for name in value.__tensor_flatten__()[0]]
+            found += [] if is_versioned_module(type(value).__module__) else [value]
+    return found

@@ -1,0 +1,34 @@
+"""What is held from the start of a trace until its last piece is saved."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from magi_compiler import backends
+from magi_compiler._torch import dynamo
+from magi_compiler.backends.protocol import Backend
+from magi_compiler.compiler.context import CompileContext
+from magi_compiler.errors import CompileError, MagiError
+from magi_compiler.ops import registry
+
+
+@contextmanager
+def compiling(context: CompileContext) -> Iterator[Backend]:
+    """Excludes other compiles, and yields the backend. A fault of ours becomes an error that `on_error` covers."""
+    for name in registry.declared_ops():
+        context.dependencies[name]  # taken before tracing runs fake functions, which may change what they refer to
+    try:
+        with dynamo.compile_session():
+            registry.check_names(context.config)
+            with (backend := backend_for(context)).session():
+                yield backend
+    except (MagiError, Warning):
+        raise
+    except Exception as error:
+        raise CompileError(
+            f"magi_compiler failed while compiling {context.shelf.tag}: {type(error).__name__}: {error}\n"
+            "Please report this. Meanwhile, on_error='eager' runs the target uncompiled."
+        ) from error
+
+
+def backend_for(context: CompileContext) -> Backend:
+    return backends.find(context.config.backend)(context.config, context.shelf.tuner)

@@ -1,0 +1,105 @@
+"""The trace stage: running a call under Dynamo, with the right dims dynamic."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule
+
+from magi_compiler._torch import dynamo, guards, state, watch
+from magi_compiler._torch.dynamo import Capture
+from magi_compiler.cache.keys import Ingredients
+from magi_compiler.compiler.context import CompileContext, Miss
+from magi_compiler.dims import Mark
+from magi_compiler.errors import CaptureError, MagiError, warn
+from magi_compiler.frontend import companions
+from magi_compiler.runtime import devices
+from magi_compiler.runtime.link import Scope
+
+_REMEDY = (
+    "Rewrite that code with tensor ops, move it out of the decorated function, wrap it with magi_register_custom_op "
+    "so that it is called rather than traced, or set fullgraph=False."
+)
+_ABOVE_SHARDS = (
+    "It calls modules that fully_shard has wrapped, whose collectives must stay outside compiled code. Decorate the "
+    "blocks that are sharded, and not the module above them."
+)
+
+
+@dataclass(frozen=True)
+class Trace:
+    """What Dynamo made of one call. It refers to the real weights, so it must not outlive the compile."""
+
+    capture: Capture  # Dynamo's guards and bytecode
+    module: GraphModule  # the graph, which is empty if the call does no tensor work
+    inputs: list[Any]  # the real value of each of its inputs
+    state: dict[str, Any]  # grad mode, autocast and so on, as they were at the call
+    offload_to: devices.Device | None
+    weights: list[torch.Tensor]  # under offload, those that were traced as if they were on that device
+
+    @property
+    def history(self) -> bytes:
+        return self.capture.history
+
+
+@contextmanager
+def traced(miss: Miss, marks: Sequence[Mark], key: Ingredients, context: CompileContext) -> Iterator[Trace]:
+    """Yields the trace, and lets go of the weights afterwards. A backend may pin a dim, so that is reported last."""
+    context.progress.stage("tracing")
+    is_offloaded, ambient = context.config.offload_config.model_cpu_offload, state.describe_state()
+    device = devices.of_call(miss.args, miss.kwargs) if is_offloaded else None
+    with dynamo.weights_seen_on(device.where if device else None) as weights:
+        capture = _capture(miss, marks, key, context)
+    context.record.traces += 1
+    context.record.reasons.append(context.reason)
+    try:
+        module = _empty_module() if capture.module is None else capture.module
+        yield Trace(capture, module, [value for _, value in capture.inputs()], ambient, device, weights)
+        _warn_of_pinned_dims(marks, capture, context.shelf.tag)
+    finally:
+        capture.release()
+
+
+@dynamo.preserving_state
+def _capture(miss: Miss, marks: Sequence[Mark], key: Ingredients, context: CompileContext) -> Capture:
+    sizes = context.config.compile_sizes
+    guessed = companions.guess(marks, miss.roots[1:])
+    varying = [*((mark.tensor, mark.dim) for mark in marks), *guessed.dims]
+    dims = [(tensor, dim, tensor.shape[dim] not in sizes) for tensor, dim in varying]
+    histories = [program.history for program in context.shelf.known_programs(key)]
+    try:
+        with dynamo.dynamic_attributes(guessed.lengths), watch.watching():
+            capture = dynamo.capture(miss.signature.entry, miss.roots, dims, histories, Scope, guards.is_plain_path)
+    except MagiError:
+        raise
+    except Exception as error:
+        raise _explained(error, context.shelf.tag) from error
+    for mark in marks:
+        capture.exclude_sizes(mark.tensor, mark.dim, sizes)  # so that they reach their static versions
+    return capture
+
+
+def _explained(error: Exception, tag: str) -> CaptureError:
+    cause, line = dynamo.failure(error)
+    where, remedy = f", at {line}" if line else "", _ABOVE_SHARDS if dynamo.met_fsdp(error) else _REMEDY
+    failure = CaptureError(f"{tag} cannot be captured as one graph{where}: {cause}\n{remedy}")
+    failure.eager_may_fail_too = dynamo.may_be_users_error(error)
+    return failure
+
+
+def _empty_module() -> GraphModule:
+    graph = Graph()
+    graph.output(())
+    return GraphModule(torch.nn.Module(), graph)
+
+
+def _warn_of_pinned_dims(marks: Sequence[Mark], capture: Capture, tag: str) -> None:
+    for mark in marks:
+        size = mark.tensor.shape[mark.dim]
+        if mark.spec.named and size > 1 and (line := capture.pinned_at(mark.tensor, mark.dim)):
+            warn(
+                f"{tag}: dim {mark.dim} of {mark.spec.path!r} was asked to be dynamic, but is fixed to {size} by "
+                f"{line}. Each other size will compile again."
+            )

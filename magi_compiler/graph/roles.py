@@ -1,0 +1,211 @@
+"""Deciding where each node runs: in a piece, in the glue between pieces, or again wherever it is needed."""
+
+import enum
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch.fx import Node
+
+from magi_compiler._torch import library, shapes
+from magi_compiler.graph import nodes
+from magi_compiler.graph.analysis import Analysis
+from magi_compiler.graph.contexts import is_autocast
+from magi_compiler.graph.effects import effects_of
+from magi_compiler.graph.layers import calls_named_for_their_layer
+from magi_compiler.graph.nodes import value_of
+
+# With a 0-d tensor in place of a Python float, these give the same values and the same dtype.
+_TAKE_FLOAT_TENSORS = {
+    *("add", "sub", "mul", "truediv", "div"),
+    *("iadd", "isub", "imul", "itruediv", "add_", "sub_", "mul_", "div_"),
+}
+_MAX_DERIVATION = 64  # a longer chain of views is not made again from its start
+
+
+class Role(enum.Enum):
+    """Views are DERIVED so that a piece receives each storage once, and may write to it as eager would."""
+
+    INPUT = enum.auto()
+    COMPUTE = enum.auto()  # stays where it is, in a piece
+    GLUE = enum.auto()  # stays where it is, and runs as in eager
+    SIZE = enum.auto()  # an expression of the input sizes, which the glue evaluates
+    HOST = enum.auto()  # arithmetic on a Python float that changes between calls, which the glue repeats exactly
+    DERIVED = enum.auto()  # a view or a scalar with no effect, made again in each piece that uses it
+
+
+@dataclass(frozen=True)
+class CutRules:
+    """Where the settings and the backend ask for cuts."""
+
+    boundaries: Collection[str]  # the qualified names of the boundary ops
+    between_layers: bool
+    why_eager: Callable[[Node], str | None]  # for a node that is not to be compiled
+
+
+def assign_roles(
+    graph: Analysis, rules: CutRules, aliased: Iterable[set[int]], differentiated: Collection[Node]
+) -> tuple[dict[Node, Role], dict[Node, str]]:
+    """Each node's role, and the reason for each node that is the cause of its being in the glue.
+
+    `aliased` lists the sets of input positions whose memory overlaps. `differentiated` holds the nodes through which
+    gradients pass, if the graph has several outputs to tell apart.
+    """
+    is_layered = graph.is_cuttable and rules.between_layers
+    assigner = _Assigner(
+        graph,
+        rules,
+        differentiated,
+        named=calls_named_for_their_layer(graph.order) if is_layered else set(),
+        contested=_contested_storages(graph, aliased),
+        mode_bound=_views_bound_to_their_mode(graph),
+        roles=dict.fromkeys(graph.inputs, Role.INPUT),
+    )
+    for node in graph.order:
+        assigner.assign(node)
+    return assigner.roles, assigner.why
+
+
+@dataclass
+class _Assigner:
+    """Takes the nodes in order, since a node's role depends on those of its operands."""
+
+    graph: Analysis
+    rules: CutRules
+    differentiated: Collection[Node]
+    named: set[Node]
+    contested: set[int]
+    mode_bound: set[Node]
+    roles: dict[Node, Role]
+    why: dict[Node, str] = field(default_factory=dict)
+    from_data: set[Node] = field(default_factory=set)  # the scalars that depend on the values of a tensor
+    host_floats: set[Node] = field(default_factory=set)
+    depths: dict[Node, int] = field(default_factory=dict)  # of the chain of DERIVED nodes that ends at each
+
+    def assign(self, node: Node) -> None:
+        role = self._role(node)
+        if role is Role.DERIVED:
+            depth = 1 + max((self.depths.get(source, 0) for source in node.all_input_nodes), default=0)
+            is_whole = not (isinstance(value_of(node), tuple | list) or nodes.is_item_access(node))
+            if depth > _MAX_DERIVATION and is_whole:
+                role = Role.COMPUTE
+            else:
+                self.depths[node] = depth
+        self.roles[node] = role
+
+    def _role(self, node: Node) -> Role:
+        if node.op == "get_attr":
+            return Role.DERIVED
+        if nodes.is_item_access(node) and not nodes.is_scalar(node.all_input_nodes[0]):
+            self._note_scalar(node)
+            return self.roles[node.all_input_nodes[0]]
+        why = self._why_asked_for(node)
+        if why is None and nodes.is_scalar(node):
+            return self._scalar_role(node)
+        if why is None and node in self.graph.memory.views and not _counts_from_the_storage(node):
+            if self.graph.output in node.users and any(user in self.differentiated for user in node.users):
+                why = "it is returned, and the gradient of another output passes through it"
+            elif node not in self.mode_bound:
+                return Role.DERIVED
+        self._note_scalar(node)
+        if (why := why or self._why_unsafe(node)) is None:
+            return Role.COMPUTE
+        self.why[node] = why
+        return Role.GLUE
+
+    def _why_asked_for(self, node: Node) -> str | None:
+        if self.graph.is_cuttable and nodes.op_name(node) in self.rules.boundaries:
+            return "a boundary op"
+        if node in self.named:
+            return "its string argument would make each layer a piece of its own"
+        return self.rules.why_eager(node) if not nodes.is_scalar(node) or nodes.reads_data(node) else None
+
+    def _why_unsafe(self, node: Node) -> str | None:
+        if _is_only_an_effect(node):
+            return "its result is unused, so a compiler would drop what else it does"
+        if _counts_from_the_storage(node):
+            return "its offset counts from the start of the real storage"
+        if self.graph.memory.touches(node, self.contested):
+            return "it uses memory that is written to and that several inputs share"
+        if not self.host_floats.isdisjoint(node.all_input_nodes) and not _takes_float_tensor(node):
+            return "it takes a Python float that changes between calls"
+        return None
+
+    def _note_scalar(self, node: Node) -> None:
+        if nodes.is_scalar(node):
+            self.from_data.add(node)
+            if isinstance(value_of(node), torch.SymFloat):
+                self.host_floats.add(node)
+
+    def _scalar_role(self, node: Node) -> Role:
+        value, sources, memory = value_of(node), node.all_input_nodes, self.graph.memory
+        if nodes.reads_data(node):
+            self._note_scalar(node)
+            if not isinstance(value, torch.SymFloat):
+                return Role.GLUE if memory.touches(node, self.contested) else Role.COMPUTE
+            is_argument = all(source.op == "placeholder" and not memory.is_written(source) for source in sources)
+            return Role.HOST if is_argument else Role.GLUE
+        if not self.host_floats.isdisjoint(sources):
+            self.host_floats.add(node)
+            return Role.HOST
+        if (symbol := shapes.as_symbol(value)) is not None and self.graph.definitions.get(symbol) is node:
+            self.from_data.add(node)
+            source_role = self.roles[sources[0]]
+            return {Role.INPUT: Role.HOST, Role.DERIVED: Role.COMPUTE}.get(source_role, source_role)
+        if not self.from_data.isdisjoint(sources) or shapes.depends_on_data(value):
+            self.from_data.add(node)
+            return Role.DERIVED
+        sizes = value if isinstance(value, tuple | list) else [value]
+        return Role.SIZE if all(type(size) in (int, torch.SymInt) for size in sizes) else Role.DERIVED
+
+
+def _contested_storages(graph: Analysis, aliased: Iterable[set[int]]) -> set[int]:
+    """Memory that is written and arrives through several inputs. Compiled code would take them for separate."""
+    memory = graph.memory
+    groups = [[graph.inputs[position] for position in group] for group in aliased]
+    by_storage = defaultdict(list)  # empty views of one tensor overlap nowhere, yet share a storage
+    for node in filter(memory.storage.__contains__, graph.inputs):
+        by_storage[memory.storage[node]].append(node)
+    groups += [group for group in by_storage.values() if len(group) > 1]
+    written = (group for group in groups if any(map(memory.is_written, group)))
+    return {memory.storage[node] for group in written for node in group if node in memory.storage}
+
+
+def _views_bound_to_their_mode(graph: Analysis) -> set[Node]:
+    """The views that cannot be made again where they are used, because gradients are on in only one place."""
+    switches = {enter: leave for enter, leave in graph.contexts.exits.items() if not is_autocast(enter)}
+    if not switches:
+        return set()
+    mode: dict[Node, frozenset[Node]] = {}
+    held: frozenset[Node] = frozenset()
+    for node in (*graph.order, graph.output):
+        held = frozenset(enter for enter in (*held, node) if enter in switches and switches[enter] is not node)
+        mode[node] = held
+    memory, bound = graph.memory, set()
+    for node in memory.views:
+        if node in memory.storage and value_of(memory.owner[memory.storage[node]]).requires_grad:
+            if any(mode[user] != mode[node] for user in node.users if not nodes.is_scalar(user)):
+                bound.add(nodes.producer_of(node))  # an item is made with the rest of its tuple
+    return bound
+
+
+def _counts_from_the_storage(node: Node) -> bool:
+    return nodes.name_of(node) in ("as_strided", "as_strided_copy", "as_strided_scatter")
+
+
+def _is_only_an_effect(node: Node) -> bool:
+    """A draw still advances the generator when nothing reads its values, and a user's op may do anything."""
+    effects = effects_of(node)
+    is_foreign = any(library.is_op(op) and not library.is_builtin_op(op) for op in effects.ops)
+    is_read = any(not nodes.is_scalar(user) or nodes.reads_data(user) for user in node.users)
+    return (bool(effects.draws) or is_foreign) and not effects.written and not is_read
+
+
+def _takes_float_tensor(node: Node) -> bool:
+    if nodes.name_of(node) not in _TAKE_FLOAT_TENSORS or len(node.all_input_nodes) != 2 or node.kwargs:
+        return False
+    values = [value_of(source) for source in node.all_input_nodes]
+    tensors = nodes.tensors_in(values)
+    has_float = any(isinstance(value, torch.SymFloat) for value in values)
+    return has_float and len(tensors) == 1 and tensors[0].is_floating_point() and tensors[0].dim() > 0

@@ -1,0 +1,158 @@
+"""Writing nodes down as a script. That gives the glue, an uncompiled piece, and the text that names a piece."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from magi_compiler._torch import regions, triton
+from magi_compiler.graph import launches, nodes
+from magi_compiler.naming.literals import try_source
+from magi_compiler.naming.references import keep_live, reference_to
+from magi_compiler.runtime.script import (
+    CallFunction,
+    CallMethod,
+    CallPiece,
+    Enter,
+    Free,
+    GetItem,
+    Group,
+    Instruction,
+    Leave,
+    Operand,
+    Return,
+    Script,
+    values_in,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    """The target of a node whose value is an object, such as a subgraph. It stands for a `get_attr` in a piece."""
+
+    value: Any
+    __name__ = "constant"
+
+    def __call__(self) -> Any:
+        return self.value
+
+
+@dataclass(frozen=True)
+class Value:
+    """A value of the script that is being written, as opposed to a constant int."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A script with the real objects behind its global names, which only this process has."""
+
+    script: Script
+    objects: dict[str, Any]
+
+
+class Writer:
+    """Collects instructions, whose arguments are `Value`s and any other Python objects. `finish` adds the frees."""
+
+    def __init__(self, inputs: int) -> None:
+        self.inputs = [Value(number) for number in range(inputs)]
+        self._count = inputs
+        self._instructions: list[Instruction] = []
+        self._objects: dict[int, tuple[str, Any]] = {}
+
+    def add(self, instruction: Instruction) -> None:
+        self._instructions.append(instruction)
+
+    def new_value(self) -> Value:
+        self._count += 1
+        return Value(self._count - 1)
+
+    def call(self, function: Any, *args: Any, **kwargs: Any) -> Value:
+        return self.call_with(function, args, kwargs)
+
+    def call_with(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Value:
+        """`function` is any callable, or the name of a method of the first argument."""
+        result, operands = self.new_value(), self.operands(args)
+        keywords = {name: self.operand(each) for name, each in kwargs.items()}
+        if function is operator.getitem:
+            self.add(GetItem(result.number, operands))
+        elif isinstance(function, str):
+            self.add(CallMethod(result.number, function, operands, keywords))
+        else:
+            self.add(CallFunction(result.number, self._global(regions.for_eager(function)), operands, keywords))
+        return result
+
+    def copy(self, node: Node, value_of: Any) -> Any:
+        """Write the node's call. `value_of` gives what stands for each of its operands."""
+        if isinstance(node.target, Constant):
+            return node.target.value
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), value_of)
+        keywords = launches.portable(dict(kwargs)) if nodes.name_of(node) == triton.LAUNCH else kwargs
+        return self.call_with(node.target, args, keywords)
+
+    def operands(self, values: Sequence[Any]) -> list[Operand]:
+        return list(map(self.operand, values))
+
+    def operand(self, value: Any) -> Operand:
+        if isinstance(value, Value):
+            return value.number
+        if (source := try_source(value)) is not None:
+            return source
+        if isinstance(value, slice):
+            return Group("slice", self.operands((value.start, value.stop, value.step)))
+        if isinstance(value, dict):
+            return Group("dict", self.operands([each for item in value.items() for each in item]))
+        if isinstance(value, list):
+            return Group("list", self.operands(value))
+        if isinstance(value, tuple):
+            return Group(self._global(type(value)) if hasattr(value, "_fields") else "tuple", self.operands(value))
+        return self._global(value)
+
+    def _global(self, value: Any) -> str:
+        """Names follow from the order of first use alone, so equal graphs give equal scripts."""
+        return self._objects.setdefault(id(value), (f"g{len(self._objects)}", value))[0]
+
+    def finish(self, result: Any) -> Draft:
+        self.add(Return([self.operand(result)]))
+        objects, live = dict(self._objects.values()), list[Any]()
+        names = {name: reference_to(value) or keep_live(value, live) for name, value in objects.items()}
+        return Draft(Script(len(self.inputs), _with_frees(self._instructions), names, live), objects)
+
+
+def _with_frees(instructions: Sequence[Instruction]) -> list[Instruction]:
+    """Each value is freed after its last use, and one that has none is not kept at all."""
+    last_use = {
+        value: position
+        for position, each in enumerate(instructions)
+        for value in values_in([*each.args, *getattr(each, "kwargs", {}).values()])
+    }
+    dying = defaultdict(list)
+    for value, position in last_use.items():
+        dying[position].append(value)
+    found: list[Instruction] = []
+    for position, each in enumerate(instructions):
+        dead = dying[position]
+        if isinstance(each, CallPiece):
+            each, dead = each._replace(frees=dead), [value for value in each.results if value not in last_use]
+        elif isinstance(each, Enter | Leave | Free | Return):
+            dead = []
+        elif each.result not in last_use:
+            each = each._replace(result=None)
+        found += [each, Free(dead)] if dead else [each]
+    return found
+
+
+def write_graph(graph: Graph) -> Draft:
+    """The graph's `get_attr` nodes must have become `Constant`s."""
+    inputs = graph.find_nodes(op="placeholder")
+    writer = Writer(len(inputs))
+    values: dict[Node, Any] = dict(zip(inputs, writer.inputs, strict=True))
+    for node in graph.nodes:
+        if node.op not in ("placeholder", "output"):
+            values[node] = writer.copy(node, values.__getitem__)
+    return writer.finish(torch.fx.map_arg(graph.find_nodes(op="output")[0].args[0], values.__getitem__))

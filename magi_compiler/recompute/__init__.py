@@ -1,0 +1,1 @@
+"""What forward keeps for backward, and what backward computes again."""

@@ -1,0 +1,47 @@
+"""Choosing what each piece keeps for backward, so that the whole model meets `recompute_config`'s budget."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from magi_compiler._torch import shapes
+from magi_compiler.config import RecomputeConfig, RecomputePolicy
+from magi_compiler.errors import BudgetError
+from magi_compiler.graph.piece import Piece
+from magi_compiler.graph.recompute import Choice
+from magi_compiler.graph.split import Split
+from magi_compiler.recompute import knapsack, saved
+
+
+def has_budget(config: RecomputeConfig) -> bool:
+    policy = config.recompute_policy
+    return policy is RecomputePolicy.AUTOSEARCH or (policy is RecomputePolicy.HANDCRAFT and config.memory_budget < 1)
+
+
+def meet_budget(split: Split, plans_for: Callable[[Piece], list[Choice]], config: RecomputeConfig, tag: str) -> Split:
+    """The split with each piece's `keep` chosen. `plans_for` gives the plans of a piece, its default first, or none."""
+    offers = [(part, plans_for(part.piece) if part.piece and part.piece.needs_grad else []) for part in split.parts]
+    fixed = [held for part, menu in offers if not menu for held in saved.held_eagerly(split, part)]
+    parts, menus = [part for part, menu in offers if menu], [menu for _, menu in offers if menu]
+    held: dict[tuple[int, int], dict[Any, int]] = {}
+
+    def total(plans: Sequence[Choice]) -> int:
+        sizes = {each.identity: each.bytes for each in fixed}
+        for part, plan in zip(parts, plans, strict=True):
+            if (key := (id(part), id(plan))) not in held:
+                kept = [(each.what, shapes.guess(each.size), each.side, each.position) for each in plan.kept]
+                held[key] = {each.identity: each.bytes for each in saved.held_by_piece(split, part, kept)}
+            sizes.update(held[key])
+        return sum(sizes.values())
+
+    is_search = config.recompute_policy is RecomputePolicy.AUTOSEARCH
+    limit = int((config.memory_budget_bytes or 0) if is_search else config.memory_budget * total([m[0] for m in menus]))
+    chosen = knapsack.fit(menus, total, limit)
+    if is_search and (smallest := total(chosen)) > limit:
+        raise BudgetError(
+            f"{tag} cannot keep as little as memory_budget_bytes={limit} for backward at these sizes. "
+            f"The smallest budget that fits is {smallest} bytes. Raise it to that, or use a smaller batch.",
+            smallest,
+        )
+    keep = {id(part.piece): plan.names for part, plan in zip(parts, chosen, strict=True)}
+    return split.with_pieces(replace(piece, keep=keep.get(id(piece))) for piece in split.pieces)

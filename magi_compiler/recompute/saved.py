@@ -1,0 +1,57 @@
+"""Counting what the parts of a split graph keep for backward."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import Node
+
+from magi_compiler._torch import partition, shapes
+from magi_compiler.graph import nodes
+from magi_compiler.graph.nodes import value_of
+from magi_compiler.graph.split import Part, Split
+from magi_compiler.runtime.program import Artifact, KeptRow
+
+
+@dataclass(frozen=True)
+class Held:
+    """A tensor that is kept for backward. Several parts may hold the same one."""
+
+    identity: Any
+    what: str
+    bytes: int
+
+
+def kept_rows(split: Split, artifacts: Sequence[Artifact]) -> list[KeptRow]:
+    """Each kept tensor once, apart from weights. `artifacts` has one for each call of a piece."""
+    found: dict[Any, KeptRow] = {}
+    remaining = iter(artifacts)
+    for part in split.parts if split.graph.is_training else ():
+        if part.piece is None or (artifact := next(remaining)).backend == "eager":
+            held = held_eagerly(split, part)
+        else:
+            symbols = part.piece.symbols
+            kept = [(what, shapes.evaluate_formula(size, symbols), side, at) for what, size, side, at in artifact.kept]
+            held = held_by_piece(split, part, kept)
+        for each in held:
+            found.setdefault(each.identity, KeptRow(part.where, each.what, each.bytes))
+    return list(found.values())
+
+
+def held_by_piece(split: Split, part: Part, kept: Iterable[tuple[str, int, str, int]]) -> Iterator[Held]:
+    """`kept` has (what, bytes, side, position) for each tensor, as the backend gave them."""
+    for what, size, side, position in kept:
+        node = None if side == "inner" else (part.inputs if side == "input" else part.outputs)[position]
+        storage = split.graph.memory.storage.get(node) if isinstance(node, Node) else None
+        yield Held(storage or (id(part), side, position, size), what, size)
+
+
+def held_eagerly(split: Split, part: Part) -> Iterator[Held]:
+    """What a part that runs op by op keeps."""
+    weights = {split.graph.memory.storage.get(node) for node in split.weights}
+    for node in part.members:
+        operands = nodes.tensors_in([value_of(each) for each in node.all_input_nodes])
+        for tensor in partition.kept_by(nodes.tensors_in(value_of(node)), operands):
+            if (storage := shapes.storage_id(tensor)) not in weights and storage is not None:
+                what = f"saved by {nodes.op_name(node) or nodes.name_of(node)}"
+                yield Held(storage, what, shapes.guess(tensor.untyped_storage().nbytes()))
