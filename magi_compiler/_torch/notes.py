@@ -132,7 +132,7 @@ def call(original: Any, frame: Any, function: Any, args: Any, kwargs: Any) -> An
     is_traced = isinstance(function, BaseUserFunctionVariable | variables.UnspecializedNNModuleVariable)
     is_op = isinstance(function, variables.TorchInGraphFunctionVariable)
     if not (is_traced or is_op or any(getattr(function, "fn", None) is each for each in _BLIND_TO_ORDER)):
-        method, owner = getattr(function, "name", None), getattr(function, "obj", None)
+        method, owner = _method_name(function), getattr(function, "obj", None)
         for argument in [owner] if method == "pop" and owner is not None and not args else args:
             _iterated(argument)
         if method in ("add", "setdefault") and args:
@@ -140,6 +140,12 @@ def call(original: Any, frame: Any, function: Any, args: Any, kwargs: Any) -> An
         if len(kwargs) > 1 and frame.current_instruction.opname == "CALL_FUNCTION_EX":
             _note_on_the_call(frame, "keywords")
     return original(frame, function, args, kwargs)
+
+
+def _method_name(function: Any) -> str | None:
+    """Releases of torch have three kinds of variable for a method of a builtin type."""
+    names = vars(function)
+    return names.get("name") or names.get("method_name") or getattr(names.get("descriptor"), "__name__", None)
 
 
 def builtin_call(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:

@@ -159,14 +159,15 @@ class _Walk:
     def _function(self, fn: types.FunctionType) -> list[Any]:
         code = fn.__code__
         reads, used = reads_of(code), dict(zip(code.co_freevars, cell_values(fn), strict=True))
-        used.update({name: fn.__globals__[name] for name in reads.globals if name in fn.__globals__})
+        names = reads.globals if self._is_thorough else reads.names
+        used.update({name: fn.__globals__[name] for name in names if name in fn.__globals__})
         imported = self._imported(fn, reads)
         self._words |= reads.words
         if is_installed_file(code.co_filename):
             values = _without_caches(used, reads)
         else:
             values = list(used.values())
-            for name in _unfollowable(reads):
+            for name in _unfollowable(reads) if self._is_thorough else ():
                 self._give_up(fn, f"whatever {fn.__qualname__} gets from {name}()")
         members = [each for module in (*values, *imported) for each in _library_members(module, reads, set())]
         if not self._is_thorough:  # a library's other objects are mostly the state of the process
