@@ -75,7 +75,8 @@ def limit(workload: Workload) -> float:
     """The model's linear layers alone, each shape at the best rate of any kernel here, with its weight in cache."""
     if not isinstance(workload.model, torch.nn.Module) or next(workload.model.parameters()).device.type != "cpu":
         return 0
-    from magi_compiler.runtime import matrix, packed
+    from magi_compiler.kernels import matrix
+    from magi_compiler.kernels import packed_weights as packed
 
     counts: collections.Counter[Any] = collections.Counter()
     for module in workload.model.modules():
@@ -96,8 +97,8 @@ def limit(workload: Workload) -> float:
 @functools.cache
 def _matrix_library() -> Any:
     from magi_compiler._torch import inductor
-    from magi_compiler.backends import toolchain
-    from magi_compiler.runtime import loaders
+    from magi_compiler.backends.inductor import load_call as loaders
+    from magi_compiler.backends.inductor import toolchain
 
     with inductor.settings({}, trust_cpu_flags=True):
         return loaders.matrix_library(toolchain.build_matrix_library(inductor.compiler_command()).result())

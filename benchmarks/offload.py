@@ -13,7 +13,7 @@ import torch
 from common import arguments, finish
 
 from magi_compiler.config import OffloadConfig, OffloadPolicy
-from magi_compiler.runtime.offload import Streamer
+from magi_compiler.runtime.cuda.streamer import Streamer
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from simulator import Simulator

@@ -10,7 +10,7 @@ from systems import load
 
 from magi_compiler import CompileConfig
 from magi_compiler.demo.run import interleaved_medians, relative_error
-from magi_compiler.graph.passes import PASSES
+from magi_compiler.passes.products import PASSES
 
 
 def call_without(name: str, switch: str | None, cache: str) -> Any:

@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from systems import load
 
+from magi_compiler.backends.inductor import load_call as loaders
+from magi_compiler.kernels import matrix
 from magi_compiler.ops import direct
-from magi_compiler.runtime import dispatch, loaders, matrix
+from magi_compiler.runtime import dispatch
 
 spent: collections.Counter[str] = collections.Counter()
 

@@ -1,6 +1,6 @@
 /* The native dispatcher: binds a call's arguments, checks guards, gathers weights and runs the variant that fits.
  *
- * It is the twin of `magi_compiler/runtime/dispatch.py` and `instructions.py`, which say what each part means. It uses
+ * It is the twin of `magi_compiler/runtime/dispatch.py` and `guards/checker.py`, which say what each part means. It uses
  * only CPython's API, so one build serves every version of torch.
  */
 #define PY_SSIZE_T_CLEAN
@@ -10,7 +10,7 @@
 #define INTERFACE_VERSION 1
 #define ON_STACK 32
 
-/* The same numbers as `instructions.Op`. */
+/* The same numbers as `checker.Op`. */
 enum { CONST, ATTR, ITEM, APPLY, IS, TYPE_IS, SAME_VALUE, LENGTH, CONTAINS, LACKS, HAS_ATTR, LACKS_ATTR, SAME_AS, PROBE, CALL };
 
 typedef struct {

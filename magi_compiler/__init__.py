@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     )
     from magi_compiler.dims import Dynamic
     from magi_compiler.errors import MagiError, MagiWarning
-    from magi_compiler.frontend.user_passes import register_pass, unregister_pass
+    from magi_compiler.passes.manager import register_pass, unregister_pass
     from magi_compiler.report import Report, explain
     from magi_compiler.runtime.program import Artifact
     from magi_compiler.switches import can_compile, disabled, is_enabled, set_enabled
@@ -84,9 +84,9 @@ _HOMES = {
     "magi_compile": "api",
     "magi_register_custom_op": "api",
     "register_backend": "backends",
-    "register_pass": "frontend.user_passes",
+    "register_pass": "passes.manager",
     "set_enabled": "switches",
-    "unregister_pass": "frontend.user_passes",
+    "unregister_pass": "passes.manager",
     "verify": "verification",
 }
 

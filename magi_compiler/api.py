@@ -8,7 +8,7 @@ from magi_compiler.config import ConfigPatch
 from magi_compiler.dims import DimsArgument
 from magi_compiler.errors import TargetError
 from magi_compiler.frontend.decorate import decorate
-from magi_compiler.frontend.family import Options
+from magi_compiler.frontend.decoration import Options
 from magi_compiler.ops.custom_op import magi_register_custom_op
 
 __all__ = ["magi_compile", "magi_register_custom_op"]

@@ -11,7 +11,8 @@ from support import Project, copy_of_source, install, run
 
 from magi_compiler import config as config_module
 from magi_compiler import switches
-from magi_compiler.runtime import devices, dispatch
+from magi_compiler.runtime import dispatch
+from magi_compiler.runtime.cuda import devices
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -52,7 +53,7 @@ def cache(tmp_path, monkeypatch):
 def precompiled_header():
     """Built once and shared, it takes about two seconds off every kernel build in this process."""
     from magi_compiler._torch import inductor
-    from magi_compiler.backends import toolchain
+    from magi_compiler.backends.inductor import toolchain
 
     with inductor.settings({}, trust_cpu_flags=True):
         command = inductor.compiler_command()

@@ -15,6 +15,9 @@ from torch import Tensor, nn
 
 from magi_compiler import explain, magi_compile, magi_register_custom_op
 
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+
 
 def settings(**values):
     def patch(config):
@@ -184,7 +187,7 @@ def run(*command, **options):
 
 def copy_of_source(folder):
     unwanted = shutil.ignore_patterns(".*", "*.so", "*.egg-info", "__pycache__", "build", "dist")
-    return shutil.copytree(Path(__file__).parent.parent, folder / "source", ignore=unwanted)
+    return shutil.copytree(ROOT, folder / "source", ignore=unwanted)
 
 
 def install(requirement, site, **variables):

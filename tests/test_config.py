@@ -126,7 +126,7 @@ def test_argv_is_not_read(monkeypatch):
 
 
 def test_numbers_of_other_types_are_in_the_key():
-    from magi_compiler.frontend.shelf import piece_ingredients
+    from magi_compiler.cache.ingredients import piece_ingredients
 
     class Size(int):
         pass

@@ -10,7 +10,7 @@ import pytest
 
 import magi_compiler
 from magi_compiler import CompileConfig, backends
-from magi_compiler.frontend import user_passes
+from magi_compiler.passes import manager as user_passes
 from magi_compiler.settings import Settings, Unkeyed
 
 ROOT = Path(__file__).parent.parent

@@ -1,7 +1,7 @@
 """Repairs to AOTAutograd and Inductor that last for the compile of one piece.
 
-Each closes a way to a result that is not eager's. tests/test_eager_semantics.py has an input for each, and a repair can
-go when that test passes without it on the oldest torch that is supported.
+Each closes a way to a result that is not eager's. tests/graph/test_eager_semantics.py has an input for each, and a
+repair can go when that test passes without it on the oldest torch that is supported.
 """
 
 import functools

@@ -1,7 +1,7 @@
 """Repairs that note what a trace depends on where Dynamo has no guard for it.
 
 A note travels among Dynamo's guards, so it is dropped with them if the trace starts again. Dynamo's own checker
-ignores it, and `frontend/relations.py` turns it into steps. Each can go when Dynamo guards the same.
+ignores it, and `guards/relations.py` turns it into steps. Each can go when Dynamo guards the same.
 """
 
 import abc

@@ -1,18 +1,17 @@
 """Backends compile pieces. This module finds them by name."""
 
 import inspect
-from collections.abc import Callable, Sequence
 from typing import Any
 
 from magi_compiler.backends.eager import EagerBackend
-from magi_compiler.backends.inductor import InductorBackend
+from magi_compiler.backends.inductor.backend import InductorBackend
 from magi_compiler.backends.protocol import Backend
 from magi_compiler.config import CompileConfig
 from magi_compiler.errors import CompileError, ConfigError, MagiError, suggest
-from magi_compiler.naming.behaviour import behaviour
-from magi_compiler.runtime.loaders import PieceFunction
+from magi_compiler.fingerprint.behaviour import behaviour
+from magi_compiler.kernels.autotune import Tuner
+from magi_compiler.runtime.functions import PieceFunction, taking_list
 from magi_compiler.runtime.program import Artifact
-from magi_compiler.runtime.tuning import Tuner
 
 ENTRY_POINTS = "magi_compiler.backends"
 _BUILT_IN: dict[str, type[Backend]] = {"inductor": InductorBackend, "eager": EagerBackend}
@@ -80,12 +79,3 @@ def load(artifact: Artifact, config: CompileConfig, tuner: Tuner) -> PieceFuncti
             "Set backend='eager' to run the same pieces uncompiled."
         ) from error
     return function if backend.takes_list else taking_list(function)
-
-
-def taking_list(function: Callable[..., Sequence[Any]]) -> PieceFunction:
-    def call(args: list[Any]) -> Sequence[Any]:
-        inputs = tuple(args)
-        args.clear()
-        return function(*inputs)
-
-    return call

@@ -1,7 +1,7 @@
 """The backend that runs a piece op by op, as eager would."""
 
 from magi_compiler.backends.protocol import Backend, CompileRequest
-from magi_compiler.runtime import loaders
+from magi_compiler.runtime.functions import PieceFunction, load_script
 from magi_compiler.runtime.program import Artifact
 from magi_compiler.runtime.script import Script
 
@@ -15,5 +15,5 @@ class EagerBackend(Backend):
     def save(self, compiled: Script) -> Artifact:
         return Artifact({"script": compiled.to_json()}, live=list(compiled.live))
 
-    def load(self, saved: Artifact) -> loaders.PieceFunction:
-        return loaders.load_script(Script.from_json(saved.code["script"], saved.live), {}, takes_list=True)
+    def load(self, saved: Artifact) -> PieceFunction:
+        return load_script(Script.from_json(saved.code["script"], saved.live), {}, takes_list=True)

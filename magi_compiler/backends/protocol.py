@@ -6,14 +6,14 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from magi_compiler.config import CompileConfig
-from magi_compiler.runtime.tuning import Tuner
+from magi_compiler.kernels.autotune import Tuner
 
 if TYPE_CHECKING:
     from torch.fx import GraphModule, Node
 
     from magi_compiler._torch.shapes import Examples
     from magi_compiler.graph.piece import Piece
-    from magi_compiler.graph.recompute import Choice
+    from magi_compiler.recompute.min_cut import Choice
 
 
 class CompileRequest:

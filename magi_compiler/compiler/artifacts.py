@@ -11,13 +11,13 @@ from magi_compiler._torch import dynamo, shapes
 from magi_compiler.backends.eager import EagerBackend
 from magi_compiler.backends.protocol import Backend, CompileRequest
 from magi_compiler.cache import layout
+from magi_compiler.cache.ingredients import piece_ingredients
 from magi_compiler.compiler.context import CompileContext
 from magi_compiler.compiler.piece_keys import PieceKey, piece_keys
 from magi_compiler.errors import CompileError, MagiError, Uncompilable
-from magi_compiler.frontend.shelf import piece_ingredients
+from magi_compiler.fingerprint.behaviour import gaps
+from magi_compiler.fingerprint.digests import digest
 from magi_compiler.graph.piece import Piece
-from magi_compiler.naming.behaviour import gaps
-from magi_compiler.naming.digests import digest
 from magi_compiler.runtime.program import Artifact
 
 

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from magi_compiler.cache.program_cache import Shelf
 from magi_compiler.config import CompileConfig
+from magi_compiler.diagnostics.progress import Progress
+from magi_compiler.diagnostics.stats import Record
 from magi_compiler.dims import DimSpec
-from magi_compiler.frontend.progress import Progress
-from magi_compiler.frontend.record import Record
-from magi_compiler.frontend.shelf import Shelf
-from magi_compiler.naming.references import Dependencies
+from magi_compiler.fingerprint.references import Dependencies
 from magi_compiler.runtime.signature import Signature
 
 

@@ -5,16 +5,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from magi_compiler import dims
+from magi_compiler.cache.ingredients import program_ingredients
+from magi_compiler.cache.lookup import look_up
+from magi_compiler.cache.program_cache import Shelf, UnloadablePiece
+from magi_compiler.compiler import forks
 from magi_compiler.compiler.context import CompileContext, Miss
 from magi_compiler.config import CompileConfig
+from magi_compiler.diagnostics.progress import Progress
+from magi_compiler.diagnostics.stats import Record
 from magi_compiler.errors import CacheMissError, CaptureError
-from magi_compiler.frontend import forks
-from magi_compiler.frontend.progress import Progress
-from magi_compiler.frontend.record import Record
-from magi_compiler.frontend.search import look_up
-from magi_compiler.frontend.shelf import Shelf, UnloadablePiece, program_ingredients
-from magi_compiler.naming.references import Dependencies
-from magi_compiler.runtime.guards import Mismatch
+from magi_compiler.fingerprint.references import Dependencies
+from magi_compiler.guards.bind import Mismatch
 from magi_compiler.runtime.link import Linker, Variant
 from magi_compiler.runtime.program import Program
 

@@ -7,8 +7,8 @@ from magi_compiler.compiler import outline
 from magi_compiler.compiler.artifacts import CompiledPieces
 from magi_compiler.compiler.glue_writer import write_glue
 from magi_compiler.compiler.piece_keys import hidden_ops
+from magi_compiler.fingerprint.references import dependency_of
 from magi_compiler.graph.split import Split
-from magi_compiler.naming.references import dependency_of
 from magi_compiler.recompute import saved
 from magi_compiler.runtime.program import Glue, Outline, PieceCall
 from magi_compiler.runtime.script import Script

@@ -11,15 +11,15 @@ import torch
 from torch.fx import Node
 
 from magi_compiler._torch import library, shapes
-from magi_compiler._torch.kernels import float_as_tensor
+from magi_compiler._torch.generated import float_as_tensor
 from magi_compiler._torch.regions import ModesRestoredOnError
+from magi_compiler.fingerprint.references import Made
 from magi_compiler.graph import nodes
 from magi_compiler.graph.contexts import manager_of
 from magi_compiler.graph.nodes import value_of
 from magi_compiler.graph.roles import Role
 from magi_compiler.graph.split import FloatTensor, Input, Part, Size, Split
 from magi_compiler.graph.writer import Draft, Value, Writer
-from magi_compiler.naming.references import Made
 from magi_compiler.ops import direct
 from magi_compiler.ops.outputs import conform
 from magi_compiler.runtime.script import STREAM, CallFunction, CallPiece, Enter, Evaluate, Leave

@@ -9,18 +9,18 @@ from typing import Any, Protocol
 import torch
 from torch.fx import GraphModule
 
+from magi_compiler import tensors
 from magi_compiler._torch import dynamo, state, watch
+from magi_compiler.cache.program_cache import Shelf, UnloadablePiece
 from magi_compiler.compiler import artifacts, glue, lower, session
 from magi_compiler.compiler.context import CompileContext
 from magi_compiler.config import CompileConfig
+from magi_compiler.diagnostics.progress import Progress
+from magi_compiler.diagnostics.stats import Record
 from magi_compiler.dims import Mark
 from magi_compiler.errors import CompileError, MagiError
-from magi_compiler.frontend.progress import Progress
-from magi_compiler.frontend.record import Record
-from magi_compiler.frontend.shelf import Shelf, UnloadablePiece
-from magi_compiler.naming.references import Dependencies
+from magi_compiler.fingerprint.references import Dependencies
 from magi_compiler.ops import registry
-from magi_compiler.runtime import tensors
 from magi_compiler.runtime.glue import LinkedGlue
 
 _REASON = "fullgraph=False traces each graph at every start"

@@ -3,12 +3,12 @@
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
+from magi_compiler.compiler.bytecode import store_bytecode
 from magi_compiler.compiler.context import CompileContext, Miss
 from magi_compiler.compiler.tracing import Trace
-from magi_compiler.frontend.entry import store_bytecode
-from magi_compiler.frontend.translate import Translation
 from magi_compiler.graph.split import Split
 from magi_compiler.guards.steps import Guards
+from magi_compiler.guards.translate import Translation
 from magi_compiler.runtime.program import Bytecode
 
 

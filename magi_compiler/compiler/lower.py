@@ -8,22 +8,22 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from magi_compiler import tensors
 from magi_compiler._torch import dynamo, shapes
 from magi_compiler.backends.protocol import Backend, CompileRequest
 from magi_compiler.compiler.context import CompileContext
 from magi_compiler.config import CompileConfig
 from magi_compiler.errors import BudgetError, CompileError, Uncompilable, warn
-from magi_compiler.frontend import user_passes
 from magi_compiler.graph import nodes
 from magi_compiler.graph.analysis import analyse
 from magi_compiler.graph.piece import Piece
 from magi_compiler.graph.plan import plan_cuts
-from magi_compiler.graph.recompute import Choice
 from magi_compiler.graph.roles import CutRules
 from magi_compiler.graph.split import Split, split_graph
 from magi_compiler.ops import registry
+from magi_compiler.passes import manager as user_passes
 from magi_compiler.recompute import budget
-from magi_compiler.runtime import tensors
+from magi_compiler.recompute.min_cut import Choice
 
 
 @dynamo.preserving_state

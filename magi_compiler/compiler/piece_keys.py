@@ -9,11 +9,11 @@ import torch
 
 from magi_compiler._torch import library, shapes, state
 from magi_compiler.cache.keys import Ingredients
+from magi_compiler.fingerprint.behaviour import PARTIAL, behaviour, gaps
+from magi_compiler.fingerprint.digests import digest, is_versioned_module
+from magi_compiler.fingerprint.references import BACKWARD, Dependencies, dependency_of
 from magi_compiler.graph.nodes import TRACED
 from magi_compiler.graph.piece import Piece
-from magi_compiler.naming.behaviour import PARTIAL, behaviour, gaps
-from magi_compiler.naming.digests import digest, is_versioned_module
-from magi_compiler.naming.references import BACKWARD, Dependencies, dependency_of
 
 
 class PieceKey(NamedTuple):

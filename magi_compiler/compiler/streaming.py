@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
+from magi_compiler import tensors
 from magi_compiler.compiler.tracing import Trace
 from magi_compiler.errors import OffloadError
 from magi_compiler.graph.split import Split
-from magi_compiler.runtime import tensors
 
 
 class Streamed(NamedTuple):

@@ -11,12 +11,12 @@ from torch.fx import Graph, GraphModule
 from magi_compiler._torch import dynamo, guards, state, watch
 from magi_compiler._torch.dynamo import Capture
 from magi_compiler.cache.keys import Ingredients
+from magi_compiler.compiler import implied_dims as companions
 from magi_compiler.compiler.context import CompileContext, Miss
 from magi_compiler.dims import Mark
 from magi_compiler.errors import CaptureError, MagiError, warn
-from magi_compiler.frontend import companions
-from magi_compiler.runtime import devices
-from magi_compiler.runtime.link import Scope
+from magi_compiler.guards.scope import Scope
+from magi_compiler.runtime.cuda import devices
 
 _REMEDY = (
     "Rewrite that code with tensor ops, move it out of the decorated function, wrap it with magi_register_custom_op "

@@ -1,1 +1,1 @@
-"""From a decorated target to a variant that can run the call."""
+"""What is decorated, and how each call of it runs."""

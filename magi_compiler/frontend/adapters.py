@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from magi_compiler._torch import kernels
-from magi_compiler.frontend import containers
-from magi_compiler.frontend.containers import Mapped
+from magi_compiler import containers
+from magi_compiler._torch import generated as kernels
+from magi_compiler.containers import Mapped
 
 
 def cloned(result: Any) -> Any:

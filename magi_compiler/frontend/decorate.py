@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from magi_compiler import dims
 from magi_compiler.errors import TargetError, suggest
 from magi_compiler.frontend import offloading
-from magi_compiler.frontend.family import Family, Options, qualified_name
+from magi_compiler.frontend.decoration import Family, Options, qualified_name
 from magi_compiler.frontend.target import Target
 from magi_compiler.frontend.wrappers import BoundMethod, CompiledFunction, InstanceMethod
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from magi_compiler.errors import OffloadError
-from magi_compiler.runtime import devices
+from magi_compiler.runtime.cuda import devices
 
 
 def refuse_eager(tag: str, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

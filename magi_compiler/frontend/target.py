@@ -12,15 +12,17 @@ from torch.autograd.profiler import record_function
 from magi_compiler import dims, switches
 from magi_compiler._torch import state, versions
 from magi_compiler._torch.state import is_profiling
+from magi_compiler.cache import layout
+from magi_compiler.cache.program_cache import Shelf
 from magi_compiler.compiler.context import Miss
 from magi_compiler.compiler.driver import Refusal, handle_miss
 from magi_compiler.config import CompileConfig, CompileMode, CudaGraphMode, Live
+from magi_compiler.diagnostics import dump, shape_log
+from magi_compiler.diagnostics.stats import Record
 from magi_compiler.errors import CaptureError, CompileError, warn
-from magi_compiler.frontend import adapters, dump, offloading, shape_log
-from magi_compiler.frontend.family import Family
-from magi_compiler.frontend.record import Record
-from magi_compiler.frontend.shelf import Shelf
-from magi_compiler.runtime import devices
+from magi_compiler.frontend import adapters, offloading
+from magi_compiler.frontend.decoration import Family
+from magi_compiler.runtime.cuda import devices
 from magi_compiler.runtime.dispatch import MISS, Dispatcher, always_miss, make_dispatcher
 from magi_compiler.runtime.glue import LinkedGlue
 from magi_compiler.runtime.link import Variant
@@ -216,7 +218,7 @@ class Target:
         record.pieces, record.unique_pieces = len(glue.calls), len(glue.pieces)
         record.notes += glue.notes
         if config.dump_dir is not None:
-            dump.write(config.dump_dir, self.tag, glue, self.shelf.artifact)
+            dump.write(config.dump_dir, layout.tag_folder(self.tag), glue, self.shelf.artifact)
         settings = {
             "cudagraph_mode": config.cudagraph_mode is not CudaGraphMode.NONE,
             "offload_config.model_cpu_offload": config.offload_config.model_cpu_offload,

@@ -20,7 +20,7 @@ from magi_compiler.config import CompileConfig, chosen_fields, get_compile_confi
 from magi_compiler.dims import DimSpec
 from magi_compiler.errors import MagiError
 from magi_compiler.frontend import offloading
-from magi_compiler.frontend.family import Family, Options, qualified_name
+from magi_compiler.frontend.decoration import Family, Options, qualified_name
 from magi_compiler.frontend.target import Target
 
 PICKLE_VERSION = 1
@@ -39,6 +39,8 @@ _FUNCTION_ATTRIBUTES = {
 
 class CompiledFunction:
     """A decorated function. In a class it binds like one, and each instance then has its own variants."""
+
+    stands_for_a_function = True  # so guards look for traced code behind its `__wrapped__`
 
     def __init__(self, function: Callable[..., Any], options: Options, config: CompileConfig | None) -> None:
         """Without a `config`, each instance takes its own copy of the global settings."""

@@ -1,1 +1,1 @@
-"""From Dynamo's graph to pieces, and the glue that calls them."""
+"""Cutting Dynamo's graph into pieces: `analyse`, then `plan_cuts`, then `split_graph`."""

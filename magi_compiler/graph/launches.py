@@ -3,8 +3,8 @@
 from typing import Any
 
 from magi_compiler._torch import triton
-from magi_compiler.naming.literals import try_source
-from magi_compiler.naming.references import Made, find_name, triton_kernel_index
+from magi_compiler.fingerprint.literals import try_source
+from magi_compiler.fingerprint.references import Made, find_name, triton_kernel_index
 
 
 class _Local(int):

@@ -11,11 +11,11 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from magi_compiler._torch import distributed, library, shapes, state
+from magi_compiler.fingerprint.digests import digest
+from magi_compiler.fingerprint.references import dependency_of, reference_to
 from magi_compiler.graph.effects import EFFECTS, effects_of
 from magi_compiler.graph.nodes import TRACED, op_name, value_of
 from magi_compiler.graph.writer import Constant, Draft, write_graph
-from magi_compiler.naming.digests import digest
-from magi_compiler.naming.references import dependency_of, reference_to
 from magi_compiler.runtime.script import to_python
 
 IS_WEIGHT = "magi_is_weight"  # in a placeholder's meta: it is a parameter that the call does not write to

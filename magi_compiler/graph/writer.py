@@ -10,9 +10,9 @@ import torch
 from torch.fx import Graph, Node
 
 from magi_compiler._torch import regions, triton
+from magi_compiler.fingerprint.literals import try_source
+from magi_compiler.fingerprint.references import keep_live, reference_to
 from magi_compiler.graph import launches, nodes
-from magi_compiler.naming.literals import try_source
-from magi_compiler.naming.references import keep_live, reference_to
 from magi_compiler.runtime.script import (
     CallFunction,
     CallMethod,

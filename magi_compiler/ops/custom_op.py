@@ -11,9 +11,9 @@ from typing import Any
 
 from magi_compiler._torch import library
 from magi_compiler.errors import OpError
-from magi_compiler.ops import repeats
 from magi_compiler.ops.outputs import LikeInputs
 from magi_compiler.ops.signature import OpSignature
+from magi_compiler.recompute import repeats
 
 Function = Callable[..., Any]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from magi_compiler._torch.kernels import assert_size_stride
+from magi_compiler._torch.generated import assert_size_stride
 from magi_compiler.errors import OpError
 from magi_compiler.ops.signature import OpSignature
 

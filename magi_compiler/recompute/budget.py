@@ -8,9 +8,9 @@ from magi_compiler._torch import shapes
 from magi_compiler.config import RecomputeConfig, RecomputePolicy
 from magi_compiler.errors import BudgetError
 from magi_compiler.graph.piece import Piece
-from magi_compiler.graph.recompute import Choice
 from magi_compiler.graph.split import Split
 from magi_compiler.recompute import knapsack, saved
+from magi_compiler.recompute.min_cut import Choice
 
 
 def has_budget(config: RecomputeConfig) -> bool:

@@ -3,7 +3,7 @@
 from typing import Any, overload
 
 from magi_compiler.errors import TargetError
-from magi_compiler.frontend.family import Family, live_families
+from magi_compiler.frontend.decoration import Family, live_families
 from magi_compiler.frontend.target import Target
 from magi_compiler.frontend.wrappers import BoundMethod, CompiledFunction, InstanceMethod
 from magi_compiler.report.collect import report_of

@@ -3,14 +3,15 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from magi_compiler.frontend.dump import readable_glue
-from magi_compiler.frontend.family import Family
-from magi_compiler.frontend.record import Record
-from magi_compiler.frontend.shelf import Shelf
+from magi_compiler.cache.program_cache import Shelf
+from magi_compiler.diagnostics.dump import readable_glue
+from magi_compiler.diagnostics.stats import Record
+from magi_compiler.frontend.decoration import Family
 from magi_compiler.frontend.target import Target
+from magi_compiler.guards import accessors as loads
 from magi_compiler.guards.steps import Guards
-from magi_compiler.report.model import KeptReport, PieceReport, Report, StepReport, VariantReport
-from magi_compiler.runtime import loads
+from magi_compiler.report.data import KeptReport, PieceReport, StepReport, VariantReport
+from magi_compiler.report.model import Report
 from magi_compiler.runtime.glue import LinkedGlue
 from magi_compiler.runtime.program import Glue
 

@@ -4,13 +4,10 @@ import collections
 from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from magi_compiler.report.data import ReportData, StepReport, VariantReport
 from magi_compiler.report.text import kept_by_kind
 from magi_compiler.tables import byte_size
-
-if TYPE_CHECKING:
-    from magi_compiler.report.model import Report, StepReport, VariantReport
 
 
 class _Markup(str):
@@ -31,7 +28,7 @@ def _table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> _Markup:
     return _tag("table", _tag("tr", *(_tag("th", cell) for cell in head)), *body)
 
 
-def page(reports: Sequence["Report"], path: str | Path | None) -> str:
+def page(reports: Sequence[ReportData], path: str | Path | None) -> str:
     style = _Markup(Path(__file__).with_name("page.css").read_text())
     title = reports[0].tag if len(reports) == 1 else "all targets"
     meta = _Markup('<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">')
@@ -43,7 +40,7 @@ def page(reports: Sequence["Report"], path: str | Path | None) -> str:
     return text
 
 
-def _report(report: "Report", anchor: str) -> _Markup:
+def _report(report: ReportData, anchor: str) -> _Markup:
     names = ("traces", "cache_hits", "piece_compiles", "eager_calls", "pieces", "unique_pieces")
     counters = (_tag("div", _tag("b", getattr(report, name)), name.replace("_", " ")) for name in names)
     parts = [_tag("h1", report.tag), _tag("p", report.name, class_="muted"), _tag("div", *counters, class_="counters")]
@@ -60,7 +57,7 @@ def _report(report: "Report", anchor: str) -> _Markup:
     return _join(parts)
 
 
-def _timeline(report: "Report") -> _Markup:
+def _timeline(report: ReportData) -> _Markup:
     """The stages end to end, without the time between compiles."""
     total, elapsed, cells = sum(stage.seconds for stage in report.timeline) or 1, 0.0, []
     for stage in report.timeline:
@@ -72,7 +69,7 @@ def _timeline(report: "Report") -> _Markup:
     return _tag("div", *cells, class_="timeline")
 
 
-def _box(step: "StepReport", anchor: str) -> _Markup:
+def _box(step: StepReport, anchor: str) -> _Markup:
     title = f"{step.op or f'piece {step.piece}'} in {step.where or 'the target'}: {step.why}"
     if step.piece is None:
         return _tag("span", "◆", class_="step op", title=title)
@@ -80,7 +77,7 @@ def _box(step: "StepReport", anchor: str) -> _Markup:
     return _tag("a", step.piece, class_="step", style=colour, title=title, href=f"#{anchor}p{step.piece}")
 
 
-def _variant(variant: "VariantReport", anchor: str) -> _Markup:
+def _variant(variant: VariantReport, anchor: str) -> _Markup:
     groups = collections.defaultdict(list)
     for step in variant.steps:
         groups[step.piece, step.op, step.why].append(step)

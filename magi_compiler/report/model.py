@@ -1,76 +1,16 @@
-"""The report's data."""
+"""What `explain` returns: the report's data, with its views."""
 
 import dataclasses
 import json
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from magi_compiler.frontend.record import Stage
 from magi_compiler.report import html, text
+from magi_compiler.report.data import ReportData
 
 
-@dataclass(frozen=True)
-class StepReport:
-    """A call of a piece, or an op that runs between pieces."""
-
-    piece: int | None  # the number of the distinct piece, from 1
-    op: str | None
-    where: str  # the module that it belongs to
-    why: str  # why the graph is cut here
-    size: int  # in ops
-
-
-@dataclass(frozen=True)
-class PieceReport:
-    number: int
-    calls: int  # more than one if it is shared
-    backend: str
-    texts: dict[str, str]  # its graph and generated code, by title
-
-
-@dataclass(frozen=True)
-class KeptReport:
-    where: str
-    what: str
-    bytes: int  # at the sizes of the call that was traced
-
-
-@dataclass(frozen=True)
-class VariantReport:
-    reason: str  # why it was traced, here or in the process that stored it
-    mode: str  # such as "cpu, no_grad"
-    inputs: dict[str, str]  # the shape and dtype of each tensor argument, with * for a dynamic dim
-    dynamic_dims: dict[str, list[int]]
-    steps: list[StepReport]
-    pieces: list[PieceReport]
-    kept: list[KeptReport]  # for backward, apart from weights
-    kept_bytes: int
-    captures: int  # CUDA graphs
-    replays: int
-    glue: str
-
-
-@dataclass(frozen=True)
-class Report:
-    """Counts are for this process."""
-
-    name: str
-    tag: str
-    traces: int
-    cache_hits: int  # programs read from disk
-    piece_compiles: int
-    eager_calls: int
-    pieces: int  # calls of compiled pieces in the latest program
-    unique_pieces: int
-    kept_bytes: int  # for backward, by the latest program that keeps anything
-    reasons: list[str]  # why each trace happened, in order
-    misses: list[str]  # why no program fitted, whether or not a trace followed
-    notes: list[str]  # what could not be compiled, captured or stored, and damage found in the cache
-    seconds: dict[str, float]  # by stage
-    timeline: list[Stage]
-    kernels: dict[str, str]  # the matrix kernel chosen for each class of product
-    variants: list[VariantReport]  # the oldest first
+class Report(ReportData):
+    """What the compiler did for one target. Print it, read its fields, or write it as JSON or HTML."""
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

@@ -2,24 +2,21 @@
 
 import collections
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
+from magi_compiler.report.data import ReportData, VariantReport
 from magi_compiler.tables import byte_size
-
-if TYPE_CHECKING:
-    from magi_compiler.report.model import Report, VariantReport
 
 _MOST = 12  # lines of one kind; JSON and HTML have them all
 
 
-def counters(report: "Report") -> str:
+def counters(report: ReportData) -> str:
     return (
         f"traces {report.traces}, cache hits {report.cache_hits}, piece compiles {report.piece_compiles}, "
         f"eager calls {report.eager_calls}"
     )
 
 
-def render(report: "Report") -> str:
+def render(report: ReportData) -> str:
     lines = [
         counters(report),
         f"pieces {report.pieces}, of which distinct {report.unique_pieces}",
@@ -38,7 +35,7 @@ def render(report: "Report") -> str:
     return "\n  ".join([report.tag, *lines])
 
 
-def _variant(variant: "VariantReport") -> Iterator[str]:
+def _variant(variant: VariantReport) -> Iterator[str]:
     places = collections.defaultdict(list)
     for step in variant.steps:
         places[step.op or f"piece {step.piece}, {step.size} op{'s' * (step.size != 1)}"].append(step)
@@ -54,7 +51,7 @@ def _variant(variant: "VariantReport") -> Iterator[str]:
         yield f"CUDA graphs: {variant.captures} captures, {variant.replays} replays"
 
 
-def kept_by_kind(variant: "VariantReport") -> list[tuple[str, int]]:
+def kept_by_kind(variant: VariantReport) -> list[tuple[str, int]]:
     sizes: collections.Counter[str] = collections.Counter()
     for each in variant.kept:
         sizes[each.what] += each.bytes

@@ -7,10 +7,10 @@ write to one would change the other. Generated code aliases alike on every call,
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from magi_compiler import tensors
 from magi_compiler._torch.memory import storage_id
 from magi_compiler.errors import warn
-from magi_compiler.runtime import tensors
-from magi_compiler.runtime.loaders import PieceFunction
+from magi_compiler.runtime.functions import PieceFunction
 
 
 def checked_once(

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from magi_compiler.errors import warn
-from magi_compiler.naming.literals import same_value
-from magi_compiler.runtime.instructions import ABSENCE, Checker, Instruction, python_checker
+from magi_compiler.fingerprint.literals import same_value
+from magi_compiler.guards.checker import ABSENCE, Checker, Instruction, python_checker
 from magi_compiler.runtime.signature import Signature
 
 INTERFACE_VERSION = 1

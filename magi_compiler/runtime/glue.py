@@ -7,11 +7,12 @@ from typing import Any
 from torch.autograd.profiler import record_function
 
 from magi_compiler.config import CompileConfig, CudaGraphMode
-from magi_compiler.naming import references
-from magi_compiler.runtime import aliasing, devices
-from magi_compiler.runtime.cudagraphs import Recorder
-from magi_compiler.runtime.loaders import PieceFunction, load_script
-from magi_compiler.runtime.offload import Streamer
+from magi_compiler.fingerprint import references
+from magi_compiler.runtime import aliasing
+from magi_compiler.runtime.cuda import devices
+from magi_compiler.runtime.cuda.graphs import Recorder
+from magi_compiler.runtime.cuda.streamer import Streamer
+from magi_compiler.runtime.functions import PieceFunction, load_script
 from magi_compiler.runtime.program import Glue
 from magi_compiler.runtime.script import STREAM
 

@@ -7,17 +7,19 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from magi_compiler._torch.kernels import STAND_IN_MODULES
+from magi_compiler._torch.generated import STAND_IN_MODULES
 from magi_compiler._torch.state import without_torch_function
 from magi_compiler.config import CompileConfig
 from magi_compiler.errors import CompileError
-from magi_compiler.naming import references
-from magi_compiler.naming.references import Reference
-from magi_compiler.runtime import guards, inputs_only
+from magi_compiler.fingerprint import references
+from magi_compiler.fingerprint.references import Reference
+from magi_compiler.guards import bind as guards
+from magi_compiler.guards import inputs_only
+from magi_compiler.guards.checker import Checker
+from magi_compiler.guards.scope import Scope
 from magi_compiler.runtime.dispatch import make_checker
+from magi_compiler.runtime.functions import PieceFunction
 from magi_compiler.runtime.glue import LinkedGlue
-from magi_compiler.runtime.instructions import Checker
-from magi_compiler.runtime.loaders import PieceFunction
 from magi_compiler.runtime.program import Glue, Program
 
 
@@ -30,13 +32,6 @@ class Variant:
     check: Checker
     run: Callable[..., Any]
     run_with_ranges: Callable[..., Any]  # the same, for a profiler to see
-
-
-class Scope:
-    """Gives attribute access to a function's globals, as its module would if it had one."""
-
-    def __init__(self, names: dict[str, Any]) -> None:
-        self.__dict__ = names
 
 
 @dataclass(frozen=True)

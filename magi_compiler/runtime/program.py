@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 from magi_compiler.errors import Malformed
+from magi_compiler.fingerprint.references import Reference
 from magi_compiler.guards.steps import Guards
-from magi_compiler.naming.references import Reference
 from magi_compiler.runtime.script import Script
 
 

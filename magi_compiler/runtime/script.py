@@ -6,7 +6,7 @@ Values are numbered, and each is assigned once. `to_python` prints the function 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Union
 
-from magi_compiler.naming.references import Reference
+from magi_compiler.fingerprint.references import Reference
 
 
 class Group(NamedTuple):

@@ -13,10 +13,10 @@ from magi_compiler import backends
 from magi_compiler.backends.protocol import Backend
 from magi_compiler.config import CompileConfig
 from magi_compiler.errors import TargetError
-from magi_compiler.frontend import user_passes
 from magi_compiler.frontend.decorate import decorate
-from magi_compiler.frontend.family import Options, live_families
+from magi_compiler.frontend.decoration import Options, live_families
 from magi_compiler.frontend.wrappers import BoundMethod, CompiledFunction, InstanceMethod
+from magi_compiler.passes import manager as user_passes
 
 Function = Callable[..., Any]
 

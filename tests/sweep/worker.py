@@ -41,7 +41,7 @@ def _exit_with_parent():
 
 def _precompile_header():
     from magi_compiler._torch import inductor
-    from magi_compiler.backends import toolchain
+    from magi_compiler.backends.inductor import toolchain
 
     with inductor.settings({}, trust_cpu_flags=True):
         command = inductor.compiler_command()

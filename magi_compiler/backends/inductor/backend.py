@@ -1,0 +1,51 @@
+"""The default backend. Loading a piece for CPU inference must not import Inductor, so the rest is imported on use."""
+
+from contextlib import AbstractContextManager
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from magi_compiler.backends.inductor import load_call as loaders
+from magi_compiler.backends.protocol import Backend, CompileRequest
+from magi_compiler.runtime.functions import PieceFunction
+from magi_compiler.runtime.program import Artifact
+
+if TYPE_CHECKING:
+    from torch.fx import Node
+
+    from magi_compiler.backends.inductor.compile import Generator, Pending
+    from magi_compiler.recompute.min_cut import Choice
+
+
+class InductorBackend(Backend):
+    takes_list = True
+
+    @cached_property
+    def _generator(self) -> "Generator":
+        from magi_compiler.backends.inductor.compile import Generator
+
+        return Generator(self.config)
+
+    def session(self) -> AbstractContextManager[None]:
+        return self._generator.session()
+
+    def supports(self, node: "Node") -> bool:
+        return self._generator.supports(node)
+
+    def recomputations(self, piece: CompileRequest) -> "list[Choice]":
+        return self._generator.recomputations(piece)
+
+    def compile(self, piece: CompileRequest) -> "Pending":
+        return self._generator.compile(piece)
+
+    def custom_ops_in(self, compiled: "Pending") -> set[str]:
+        return compiled.custom_ops
+
+    def save(self, compiled: "Pending") -> Artifact:
+        return compiled.finish()
+
+    def load(self, saved: Artifact) -> PieceFunction:
+        if saved.code["form"] == "wrapper":
+            return loaders.load_wrapper(saved, self.tuner)
+        from magi_compiler.backends.inductor.load_bundle import load_general
+
+        return load_general(saved, self.tuner)

@@ -1,0 +1,97 @@
+"""Taking the function `call` out of the module that Inductor generates, so that it runs without Inductor."""
+
+import ast
+import builtins
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+from magi_compiler._torch.generated import EXTERN_KERNELS, WRAPPER_NAMES
+
+_OUR_OPS = "torch.ops.magi_compiler."
+# Ops in these namespaces may exist only once Inductor has been imported.
+_INDUCTORS_OPS = ("torch.ops.inductor", "torch.ops.prims", "torch.ops.higher_order", "torch._inductor", "torch._dynamo")
+
+
+@dataclass
+class Wrapper:
+    source: str
+    kernels: dict[str, str]  # the key of each kernel, by the name that the source calls it
+    sites: dict[str, list[str]]  # [kind, activation] of each matrix product, likewise
+
+
+def extract(
+    module_source: str,
+    constants: Collection[str],
+    key_of: Callable[[Sequence[str], str], str],
+    written: Sequence[int],
+    contexts: Sequence[str],
+    tune_convolutions: bool,
+) -> Wrapper | None:
+    """None if `call` needs something that only Inductor's own loader provides."""
+    module = ast.parse(module_source)
+    calls = [node for node in ast.walk(module) if isinstance(node, ast.FunctionDef) and node.name == "call"]
+    if len(calls) != 1:
+        return None
+    kernels = {}
+    for node in module.body:
+        match node:
+            case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(attr="cpp_pybinding"), [types, source])):
+                kernels[name] = key_of(ast.literal_eval(types), ast.literal_eval(source))
+    sites: dict[str, list[str]] = {}
+    body = _with_sites(_without_input_checks(calls[0].body), sites, tune_convolutions)
+    if not _is_self_contained(body, {*kernels, *constants, *sites}):
+        return None
+    lines = "\n".join(map(ast.unparse, body)).split("\n")
+    if contexts:
+        lines = [f"with {', '.join(contexts)}:", *(f"    {line}" for line in lines)]
+    if written:  # autograd must see that the kernels change these
+        lines.insert(0, f"increment_version([{', '.join(f'args[{index}]' for index in written)}])")
+    return Wrapper("def run(args):\n" + "".join(f"    {line}\n" for line in lines), kernels, sites)
+
+
+def _checked_name(statement: ast.stmt) -> str | None:
+    match statement:
+        case ast.Expr(ast.Call(ast.Name(function), [ast.Name(name), *_])) if function.startswith("assert_"):
+            return name
+        case ast.Expr(ast.Call(ast.Name("assert_size_stride_grouped"), [ast.Tuple([ast.Name(name), *_]), *_])):
+            return name  # a group holds only inputs
+    return None
+
+
+def _without_input_checks(body: list[ast.stmt]) -> list[ast.stmt]:
+    """The guards and the glue have already checked the layout of every input."""
+    inputs = {node.id for node in ast.walk(body[0]) if isinstance(node, ast.Name)}
+    return [statement for statement in body if _checked_name(statement) not in inputs]
+
+
+def _with_sites(body: list[ast.stmt], sites: dict[str, list[str]], tune_convolutions: bool) -> list[ast.stmt]:
+    """Give each matrix product a callee of its own. What our linear kernels return needs no check."""
+    results = set()
+    for statement in body:
+        match statement:
+            case ast.Assign([ast.Name(name)], ast.Name(source)) if source in results:
+                results.add(name)
+            case ast.Assign([ast.Name(name)], ast.Call() as call):
+                callee, site = ast.unparse(call.func), f"site{len(sites)}"
+                if callee.startswith(_OUR_OPS):
+                    sites[site] = [callee.split(".")[3], ast.literal_eval(call.args.pop())]
+                    results.add(name)
+                elif callee == "extern_kernels.convolution" and tune_convolutions:
+                    sites[site] = ["convolution", "none"]
+                else:
+                    continue
+                call.func = ast.Name(site, ast.Load())
+    return [statement for statement in body if _checked_name(statement) not in results]
+
+
+def _is_self_contained(body: list[ast.stmt], provided: set[str]) -> bool:
+    nodes = [node for statement in body for node in ast.walk(statement)]
+    names = [node for node in nodes if isinstance(node, ast.Name)]
+    known = {"args", *provided, *WRAPPER_NAMES, *vars(builtins), *(n.id for n in names if isinstance(n.ctx, ast.Store))}
+    paths = {ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute)}
+    externs = {path.split(".")[1] for path in paths if path.startswith("extern_kernels.")}
+    return (
+        all(node.id in known for node in names)
+        and externs <= set(vars(EXTERN_KERNELS))
+        and not any(path.startswith((*_INDUCTORS_OPS, _OUR_OPS)) for path in paths)
+    )

@@ -1,0 +1,53 @@
+"""Loading a piece through torch's own loader: for training, tensor subclasses and GPUs. It imports Inductor."""
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from magi_compiler._torch import dynamo, inductor
+from magi_compiler.backends.inductor import load_call as loaders
+from magi_compiler.backends.inductor import scratch
+from magi_compiler.fingerprint.digests import digest
+from magi_compiler.kernels.autotune import Tuner
+from magi_compiler.kernels.products import Products
+from magi_compiler.recompute import repeats
+from magi_compiler.runtime.functions import PieceFunction, taking_list
+from magi_compiler.runtime.program import Artifact
+
+
+def source_digest(argument_types: Sequence[str], source: str) -> str:
+    return digest(source, *argument_types)
+
+
+def load_general(artifact: Artifact, tuner: Tuner) -> PieceFunction:
+    code = artifact.code
+    loaders.load_libraries(artifact)
+
+    def stored_kernel(argument_types: Sequence[str], source: str) -> Callable[..., None]:
+        return loaders.kernel(code["kernels"][source_digest(argument_types, source)])
+
+    def externs(torchs: Any) -> Any:
+        return Products(torchs, loaders.matrix_library_of(artifact), tuner) if code["tunes_products"] else torchs
+
+    if artifact.live:
+        function = artifact.live[0]
+    else:
+        with dynamo.compiling(), _folder_for(artifact) as folder:
+            function = inductor.deserialise(artifact.files["bundle"], folder, stored_kernel, externs)
+    if code["repeated_ops"]:
+        function = functools.partial(_watched, frozenset(code["repeated_ops"]), function)
+    return taking_list(function)
+
+
+def _folder_for(artifact: Artifact) -> AbstractContextManager[str]:
+    """Torch writes the generated code to files in order to import it. Only GPU kernels read theirs again later."""
+    keeps_files = torch.cuda.is_initialized() or any("async_compile.triton(" in t for t in artifact.texts.values())
+    return nullcontext(scratch.new_folder()) if keeps_files else scratch.temporary_folder()
+
+
+def _watched(ops: frozenset[str], function: Callable[..., Any], *inputs: Any) -> Any:
+    with repeats.watching(ops):
+        return function(*inputs)

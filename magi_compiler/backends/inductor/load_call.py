@@ -1,0 +1,85 @@
+"""Loading Inductor's code for CPU inference, which needs nothing but torch's core."""
+
+import functools
+import importlib.machinery
+import importlib.util
+import os
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from magi_compiler._torch.generated import DATA_POINTER_FUNCTION, WRAPPER_NAMES
+from magi_compiler.errors import CompileError
+from magi_compiler.fingerprint.literals import from_source
+from magi_compiler.kernels import matrix
+from magi_compiler.kernels.autotune import Tuner
+from magi_compiler.runtime.functions import PieceFunction, instantiate
+from magi_compiler.runtime.program import Artifact
+
+LIBRARY_MODULE = "magi_kernels"
+_LINEAR_SITES = {"linear": matrix.Linear, "frozen_linear": matrix.FrozenLinear}
+
+_kernels: dict[str, Callable[..., None]] = {}  # by the digest of their source and build flags
+
+
+def load_wrapper(artifact: Artifact, tuner: Tuner) -> PieceFunction:
+    code = artifact.code
+    load_libraries(artifact)
+    scope = {**WRAPPER_NAMES, **{name: kernel(key) for name, key in code["kernels"].items()}}
+    for name, layout in code["constants"].items():
+        dtype, sizes, strides, offset = from_source(layout)
+        storage = torch.UntypedStorage.from_buffer(artifact.files[f"constant {name}"], dtype=torch.uint8)
+        scope[name] = torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, sizes, strides)
+    library = matrix_library_of(artifact)
+    for name, (kind, activation) in code["sites"].items():
+        site = matrix.Convolution(tuner) if kind == "convolution" else _LINEAR_SITES[kind](activation, library, tuner)
+        scope[name] = site.run
+    return instantiate(code["source"], scope)
+
+
+def matrix_library_of(artifact: Artifact) -> Any:
+    return matrix_library(artifact.files["matrix library"]) if "matrix library" in artifact.files else None
+
+
+@functools.cache
+def matrix_library(binary: bytes) -> Any:
+    return _import_binary(binary)
+
+
+def kernel(key: str) -> Callable[..., None]:
+    return _kernels[key]
+
+
+def load_libraries(artifact: Artifact) -> None:
+    for number, keys in enumerate(artifact.code["libraries"]):
+        if not all(key in _kernels for key in keys):
+            module = _import_binary(artifact.files[f"library {number}"])
+            _kernels.update({key: getattr(module, f"k{key}") for key in keys})
+
+
+def _import_binary(binary: bytes) -> Any:
+    """Load a private copy of the checked bytes, so that nothing can change them between the check and the load."""
+    try:
+        with tempfile.NamedTemporaryFile(prefix="magi-", suffix=".so") as file:
+            file.write(binary)
+            file.flush()
+            return _import_file(file.name)
+    except (OSError, ImportError) as error:  # the folder may be full, read-only or mounted noexec
+        if not hasattr(os, "memfd_create"):
+            raise CompileError(
+                f"A kernel cannot be loaded: {error}. Set TMPDIR to a folder that can hold code."
+            ) from None
+    # The descriptor stays open: the dynamic loader knows a library by its path, so the number must not be used again.
+    descriptor = os.memfd_create(LIBRARY_MODULE)
+    with open(descriptor, "wb", closefd=False) as memory:
+        memory.write(binary)
+    return _import_file(f"/proc/self/fd/{descriptor}")
+
+
+def _import_file(path: str) -> Any:
+    loader = importlib.machinery.ExtensionFileLoader(LIBRARY_MODULE, path)
+    module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(LIBRARY_MODULE, loader, origin=path))
+    module.set_data_pointer_function(DATA_POINTER_FUNCTION)
+    return module

@@ -1,0 +1,192 @@
+"""Building kernels with the C++ compiler, side by side and behind the caller's back."""
+
+import dataclasses
+import functools
+import os
+import re
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import magi_compiler.kernels
+from magi_compiler._torch.inductor import CompilerCommand
+from magi_compiler.backends.inductor import bindings, scratch
+from magi_compiler.backends.inductor.bindings import Kernel
+from magi_compiler.errors import CompileError
+
+# Parsing torch's headers costs as much as this many kernels, so a smaller module is not worth its own process.
+_KERNELS_PER_MODULE = 10
+# The flags that change what floating-point arithmetic means, which some of Inductor's settings turn on.
+_ARITHMETIC_FLAG = re.compile(r"-Ofast|-f.*(math|signed-zeros|fp-|excess-precision|honor-|denormal|approx-func).*")
+_ERROR_AT_A_LINE = re.compile(r":\d+:\d+: (fatal )?error: (?!error (writing|closing))")
+_BINARY = "kernels.so"
+_TORCH_LIBRARY = "torch_python"
+_CTRL_C = (-signal.SIGINT, 128 + signal.SIGINT)  # exit codes, of a compiler and of a shell around it
+
+
+class BuildInterrupted(CompileError):
+    """A build failed, and the compiler did not blame the source. It was killed, say, so another try may succeed."""
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def _workers(pid: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(min(cores(), 16), thread_name_prefix="magi-build")
+
+
+class _Header:
+    """A precompiled header. It takes as long as four modules to build, so no build ever waits for it."""
+
+    def __init__(self, command: CompilerCommand) -> None:
+        self.path = Path(scratch.new_folder(), "prefix.h")
+        self.path.write_text(bindings.HEADER)
+        flags = [flag for flag in command.flags if flag != "-shared"]
+        arguments = [
+            command.compiler,
+            *flags,
+            *command.includes,
+            "-x",
+            "c++-header",
+            str(self.path),
+            "-o",
+            f"{self.path}.gch",
+        ]
+        self.process = subprocess.Popen(
+            arguments,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+
+    def is_ready(self) -> bool:
+        return self.process.poll() == 0 and self.path.exists()
+
+    def stop(self) -> None:
+        if self.process.poll() is None:
+            with suppress(OSError):
+                os.killpg(self.process.pid, signal.SIGTERM)
+            self.process.wait()
+
+
+_headers: dict[CompilerCommand, _Header] = {}
+_matrix_libraries: "dict[CompilerCommand, Future[bytes]]" = {}
+
+
+def _forget_the_parents_builds() -> None:
+    """A forked child cannot wait for its parent's processes or threads."""
+    _headers.clear()
+    _matrix_libraries.clear()
+
+
+os.register_at_fork(after_in_child=_forget_the_parents_builds)
+
+
+def start_header(command: CompilerCommand) -> None:
+    if command not in _headers:
+        with suppress(OSError, CompileError):
+            _headers[command] = _Header(command)
+
+
+def abandon_headers() -> None:
+    """Stop those that are not ready. A compiler left running would stall the OpenMP threads of the first calls."""
+    for command, header in list(_headers.items()):
+        if not header.is_ready():
+            _headers.pop(command).stop()
+
+
+def build(command: CompilerCommand, kernels: Sequence[Kernel]) -> list[tuple[list[str], "Future[bytes]"]]:
+    """Start building. Returns each module's kernel keys and its future binary."""
+    count = min(cores(), -(-len(kernels) // _KERNELS_PER_MODULE))
+    groups = [tuple(kernels[start::count]) for start in range(count)]
+    return [
+        ([k.key for k in group], _workers(os.getpid()).submit(_build, command, bindings.module_source(group), ()))
+        for group in groups
+    ]
+
+
+def build_matrix_library(command: CompilerCommand) -> "Future[bytes]":
+    """Start building gemm.cpp, unless an earlier build serves.
+
+    Its exponential rounds by adding and subtracting a constant, which a compiler that may reassociate would remove.
+    """
+    flags = tuple(flag for flag in command.flags if not _ARITHMETIC_FLAG.fullmatch(flag))
+    command = dataclasses.replace(command, flags=flags)
+    known = _matrix_libraries.get(command)
+    if known is None or (known.done() and isinstance(known.exception(), BuildInterrupted)):
+        source = Path(magi_compiler.kernels.__file__).with_name("gemm.cpp").read_text()
+        fused = ("-ffp-contract=fast",)  # multiply and add in one instruction
+        known = _matrix_libraries[command] = _workers(os.getpid()).submit(_build, command, source, fused)
+    return known
+
+
+@functools.lru_cache(maxsize=128)
+def _build(command: CompilerCommand, text: str, extra_flags: tuple[str, ...]) -> bytes:
+    try:
+        with scratch.temporary_folder() as folder:
+            result = _run_compiler(command, text, extra_flags, Path(folder))
+            if result.returncode not in (0, *_CTRL_C) and not _ERROR_AT_A_LINE.search(result.stderr):
+                result = _run_compiler(command, text, extra_flags, Path(folder))  # it may have run out of memory
+            if result.returncode == 0:
+                return Path(folder, _BINARY).read_bytes()
+    except (OSError, CompileError) as error:
+        raise BuildInterrupted(f"A kernel cannot be built: {error}. Check CXX, and that TMPDIR has room.") from None
+    if "Python.h" in result.stderr:
+        raise CompileError("A kernel cannot be built without Python's headers. Install them (Debian: python3-dev).")
+    errors = [line for line in result.stderr.splitlines() if "error" in line][:5] or result.stderr.splitlines()[-5:]
+    raise (CompileError if _ERROR_AT_A_LINE.search(result.stderr) else BuildInterrupted)(
+        f"{command.compiler} could not build a kernel:\n"
+        + "\n".join(errors or [f"It ended with the code {result.returncode}."])
+        + "\nSet CXX to a compiler that supports C++20 and OpenMP, or set backend='eager'."
+    )
+
+
+def _run_compiler(
+    command: CompilerCommand, text: str, extra_flags: tuple[str, ...], folder: Path
+) -> "subprocess.CompletedProcess[str]":
+    source = folder / "kernels.cpp"
+    source.write_text(text)
+    ready = _headers.get(command) if text.startswith(bindings.HEADER) else None
+    header = ["-include", str(ready.path)] if ready is not None and ready.is_ready() else []
+    arguments = [
+        command.compiler,
+        *header,
+        *command.flags,
+        *extra_flags,
+        *command.includes,
+        source.name,
+        "-o",
+        _BINARY,
+        *_linking(command, folder),
+    ]
+    return _run(arguments, folder)
+
+
+def _linking(command: CompilerCommand, folder: Path) -> Sequence[str]:
+    """Reading the symbols of torch's libraries takes the linker as long as a small module takes to compile.
+
+    So it gets an empty library of the same name. The real one, which needs all the others, is loaded with torch.
+    """
+    if sys.platform != "linux" or f"-l{_TORCH_LIBRARY}" not in command.linking:
+        return command.linking
+    name = f"lib{_TORCH_LIBRARY}.so"
+    (folder / "empty.cpp").touch()
+    if _run(
+        [command.compiler, "-shared", "-nostdlib", "empty.cpp", f"-Wl,-soname,{name}", "-o", name], folder
+    ).returncode:
+        return command.linking
+    others = [word for word in command.linking if not word.startswith(("-ltorch", "-lc10"))]
+    return ["-Wl,--push-state,--no-as-needed", name, "-Wl,--pop-state", *others]
+
+
+def _run(arguments: Sequence[str], folder: Path) -> "subprocess.CompletedProcess[str]":
+    return subprocess.run(
+        arguments, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+    )

@@ -1,0 +1,52 @@
+"""What goes into the keys of pieces and programs, each ingredient under a name that a miss can be explained by."""
+
+from collections.abc import Sequence
+
+import torch
+
+from magi_compiler import backends
+from magi_compiler._torch import state
+from magi_compiler.cache import keys
+from magi_compiler.cache.keys import Ingredients
+from magi_compiler.config import CompileConfig
+from magi_compiler.dims import DimSpec
+from magi_compiler.fingerprint.behaviour import behaviour
+from magi_compiler.fingerprint.literals import try_source
+from magi_compiler.passes import manager as user_passes
+
+
+def _text(value: object) -> str:
+    uuid = getattr(value, "uuid", None)  # how Inductor's custom passes say what they are
+    return (
+        try_source(value)
+        or getattr(value, "name", None)
+        or f"#{behaviour(value, uuid() if callable(uuid) else None)[:12]}"
+    )
+
+
+def piece_ingredients(config: CompileConfig) -> Ingredients:
+    """What decides a piece's code, besides the piece itself."""
+    settings = {**config.keyed_fields(), **state.compiler_settings()}
+    if isinstance(config.inductor_options, dict):
+        settings.update(
+            {f"inductor_options[{name!r}]": value for name, value in settings.pop("inductor_options").items()}
+        )
+    build = f"{torch.__version__} ({torch.version.git_version[:10]}, CUDA {torch.version.cuda})"
+    return {
+        **keys.machine_ingredients(),
+        "torch": build,
+        **{name: _text(value) for name, value in settings.items()},
+        "backend": backends.identity(config.backend),
+        **user_passes.ingredients(config),
+    }
+
+
+def program_ingredients(config: CompileConfig, specs: Sequence[DimSpec]) -> Ingredients:
+    """Also what Dynamo takes for constants, and so does not guard."""
+    dims = ", ".join(
+        f"{'' if spec.named else 'inferred '}{spec.path}{list(spec.dims)}{spec.span or ''}" for spec in specs
+    )
+    found = {**piece_ingredients(config), "dynamic dims": dims or "none", "CUDA": str(torch.cuda.is_available())}
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        found["rank"] = f"{torch.distributed.get_rank()} of {torch.distributed.get_world_size()}"
+    return found

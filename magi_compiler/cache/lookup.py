@@ -1,0 +1,91 @@
+"""Looking for a program that fits a call, and saying why none does."""
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from magi_compiler.cache import keys
+from magi_compiler.cache.entries import BadEntry
+from magi_compiler.cache.keys import Ingredients
+from magi_compiler.cache.manifest import Listing
+from magi_compiler.cache.program_cache import Shelf, UnloadablePiece, first_line
+from magi_compiler.diagnostics.stats import Record
+from magi_compiler.errors import Malformed
+from magi_compiler.guards.bind import Mismatch
+from magi_compiler.runtime.link import Linker, Variant
+from magi_compiler.runtime.program import Program
+
+_NOTHING_STORED, _OTHER_KEY, _STORED_GUARD, _LIVE_GUARD, _DAMAGE = range(5)
+
+
+class _Misfit(NamedTuple):
+    """Why one program does not serve. The greatest by its first two fields is the one to tell the user of."""
+
+    rank: int
+    nearness: float  # how far its guards got, or how few ingredients of its key differ
+    reason: str
+
+
+def look_up(
+    shelf: Shelf, key: Ingredients, roots: Sequence[Any], linker: Linker, record: Record
+) -> tuple[Variant | None, str]:
+    """A variant from a program in memory or on disk. If there is none, the difference from the nearest program."""
+    started, misfits = time.perf_counter(), []
+    try:
+        for found in _attempts(shelf, key, roots, linker, record):
+            if isinstance(found, Variant):
+                return found, ""
+            misfits.append(found)
+            if found.rank == _DAMAGE:
+                record.note(f"In the cache, {found.reason}.")
+    finally:
+        record.spend("loading", started)
+    reason = max(misfits, key=lambda each: each[:2]).reason if misfits else "first call"
+    record.misses.append(reason)
+    return None, reason
+
+
+def _attempts(
+    shelf: Shelf, key: Ingredients, roots: Sequence[Any], linker: Linker, record: Record
+) -> Iterator[Variant | _Misfit]:
+    for program in shelf.known_programs(key):
+        yield _link(program, roots, linker, _LIVE_GUARD)
+    try:
+        listings = shelf.listings()
+    except BadEntry as problem:
+        nothing = _Misfit(_NOTHING_STORED, 0, f"first call, and the cache has nothing under the tag {shelf.tag!r}")
+        yield nothing if str(problem) == "missing" else _Misfit(_DAMAGE, 0, f"the manifest is {problem}")
+        return
+    for listing in listings:
+        found = _link_stored(shelf, listing, key, roots, linker)
+        record.cache_hits += isinstance(found, Variant)
+        yield found
+
+
+def _link_stored(
+    shelf: Shelf, listing: Listing, key: Ingredients, roots: Sequence[Any], linker: Linker
+) -> Variant | _Misfit:
+    if differences := keys.differences(listing.ingredients, key):
+        return _Misfit(_OTHER_KEY, -len(differences), "; ".join(differences))
+    try:
+        program = shelf.read_program(listing)
+    except (BadEntry, Malformed) as problem:
+        return _Misfit(_DAMAGE, 0, f"a stored program is {str(problem) or 'malformed'}")
+    if isinstance(found := _link(program, roots, linker, _STORED_GUARD), Variant):
+        shelf.note_hit(listing, program)
+    return found
+
+
+def _link(program: Program, roots: Sequence[Any], linker: Linker, rank: int) -> Variant | _Misfit:
+    try:
+        return linker.link(program, roots)
+    except Mismatch as mismatch:
+        return _Misfit(rank, mismatch.progress, mismatch.reason)
+    except BadEntry as problem:
+        return _Misfit(_DAMAGE, 0, f"a piece of the stored program is {problem}")
+    except UnloadablePiece as problem:
+        return _Misfit(_DAMAGE, 0, f"a piece of the stored program is not loadable ({problem.cause})")
+    except Warning:  # the user has made it an error
+        raise
+    except Exception as error:  # if the cause is not in what was stored, linking the new program raises it again
+        return _Misfit(_DAMAGE, 0, f"a stored program cannot be linked ({first_line(error)})")

@@ -1,0 +1,176 @@
+"""A tag's programs and pieces: those in memory, and those on disk."""
+
+import functools
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any
+
+import torch
+
+from magi_compiler import backends
+from magi_compiler.cache import eviction, keys, layout, manifest
+from magi_compiler.cache.entries import BadEntry, Entry
+from magi_compiler.cache.keys import Ingredients
+from magi_compiler.cache.manifest import Listing
+from magi_compiler.cache.store import Store
+from magi_compiler.config import CompileConfig
+from magi_compiler.errors import CompileError, MagiError, Malformed
+from magi_compiler.fingerprint.digests import digest
+from magi_compiler.kernels.autotune import Tuner
+from magi_compiler.runtime.functions import PieceFunction
+from magi_compiler.runtime.link import Linker
+from magi_compiler.runtime.program import Artifact, Program
+
+
+class UnloadablePiece(CompileError):
+    """A piece from an earlier compile is whole, but its backend cannot load it. The shelf no longer offers it."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"A stored piece is not loadable ({cause}). The next call compiles it again.")
+        self.cause = cause
+
+
+def first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0].rstrip(".")
+
+
+def _tuning_name(question: str) -> str:
+    return layout.tuning_name(digest(question, torch.__version__, *keys.machine_ingredients().values()))
+
+
+class Shelf:
+    """The instances of a class share one, so a program that one of them traced or read serves the others."""
+
+    def __init__(self, tag: str, config: CompileConfig) -> None:
+        self.tag = tag
+        self.store = None if config.disable_cache else Store(config.cache_root_dir, config.trust_shared_cache)
+        self._programs: dict[str, tuple[Ingredients, Program]] = {}
+        self._artifacts: dict[str, Artifact] = {}
+        self._functions: dict[str, PieceFunction] = {}
+        self._untried: set[str] = set()  # the pieces that were just compiled, and have not been loaded yet
+        self._unloadable: dict[str, str] = {}  # with the cause
+        self.tuner = Tuner(self._read_choice, self._write_choice)
+
+    def _read_choice(self, question: str) -> Any:
+        with suppress(BadEntry):
+            if self.store is not None:
+                choice = self.store.read(_tuning_name(question)).data
+                self.store.touch([_tuning_name(question)])
+                return choice
+        return None
+
+    def _write_choice(self, question: str, choice: str) -> None:
+        if self.store is not None:  # a read-only cache costs a few milliseconds here, which is not worth a warning
+            self.store.write(_tuning_name(question), Entry(choice), quietly=True)
+
+    def known_programs(self, ingredients: Ingredients) -> list[Program]:
+        """Those that have been linked in this process, newest first."""
+        return [program for made_of, program in reversed(self._programs.values()) if made_of == ingredients]
+
+    def listings(self) -> list[Listing]:
+        """The stored programs that are not yet in memory. Raises BadEntry if the manifest cannot be read."""
+        stored = [] if self.store is None else manifest.read(self.store, self.tag).listings
+        return [listing for listing in stored if listing.id not in self._programs]
+
+    def read_program(self, listing: Listing) -> Program:
+        assert self.store is not None
+        entry = self.store.read(layout.program_name(self.tag, listing.id))
+        return Program.from_parts(entry.data, entry.blobs)
+
+    def note_hit(self, listing: Listing, program: Program) -> None:
+        assert self.store is not None
+        self._programs[listing.id] = (listing.ingredients, program)
+        self.store.touch([*listing.needs, layout.program_name(self.tag, listing.id), layout.manifest_name(self.tag)])
+
+    def add_program(self, program: Program, ingredients: Ingredients, is_storable: bool, max_bytes: int) -> None:
+        data, blobs = program.to_parts()
+        identity = [
+            json.dumps([{**data, "glue": {**data["glue"], "outline": None}}, ingredients]),
+            program.bytecode.code.hex(),
+            "" if is_storable else str(id(program)),
+        ]
+        program_id = digest(*identity)
+        self._programs[program_id] = (ingredients, program)
+        if self.store is None:
+            return
+        if is_storable and self._store_missing(program.glue.pieces):
+            if self.store.write(layout.program_name(self.tag, program_id), Entry(data, blobs)):
+                manifest.add(self.store, self.tag, Listing(program_id, ingredients, program.glue.pieces))
+        self.evict(max_bytes)
+
+    def evict(self, max_bytes: int) -> None:
+        if self.store is not None:
+            eviction.evict(self.store, max_bytes)
+
+    def _store_missing(self, names: Sequence[str]) -> bool:
+        """A piece that this process has held in memory may since have been evicted or damaged on disk."""
+        assert self.store is not None
+        for name in names:
+            try:
+                self.store.read(name)
+            except BadEntry:
+                if not self._store_piece(name):
+                    return False
+        self.store.touch(names)
+        return True
+
+    def locked(self, piece_keys: Sequence[str]) -> AbstractContextManager[None]:
+        return nullcontext() if self.store is None else self.store.locked("piece", piece_keys)
+
+    def artifacts_for(self, key: str, notes: list[str]) -> Iterator[tuple[str, Artifact]]:
+        folder = layout.piece_folder(key)
+        names = [name for name in self._artifacts if name.startswith(folder)]
+        for name in dict.fromkeys(names + ([] if self.store is None else self.store.names_in(folder))):
+            try:
+                yield name, self.artifact(name)
+            except BadEntry as problem:
+                notes.append(f"A stored piece is {problem}, so it is compiled again.")
+
+    def forget_failures(self) -> None:
+        """A piece may have failed to load for a cause that has passed, such as a lack of memory."""
+        self._unloadable.clear()
+
+    def artifact(self, name: str) -> Artifact:
+        if name in self._unloadable:
+            raise BadEntry(f"not loadable ({self._unloadable[name]})")
+        if name not in self._artifacts:
+            if self.store is None or not layout.is_entry_name(name):
+                raise BadEntry("missing")
+            entry = self.store.read(name)
+            try:
+                self._artifacts[name] = Artifact.from_parts(entry.data, entry.blobs)
+            except Malformed:
+                raise BadEntry("malformed") from None
+        return self._artifacts[name]
+
+    def add_piece(self, name: str, artifact: Artifact, is_storable: bool) -> None:
+        self._artifacts[name] = artifact
+        self._untried.add(name)
+        self._unloadable.pop(name, None)
+        if is_storable:
+            self._store_piece(name)
+
+    def _store_piece(self, name: str) -> bool:
+        """A provisional piece lacks a part whose build was interrupted, so a later process is to try again."""
+        artifact = self._artifacts[name]
+        if self.store is None or artifact.is_provisional:
+            return False
+        return self.store.write(name, Entry(*artifact.to_parts()))
+
+    def load_piece(self, config: CompileConfig, name: str) -> PieceFunction:
+        artifact, is_new = self.artifact(name), name in self._untried
+        self._untried.discard(name)
+        if name not in self._functions or artifact.backend == "eager":  # a script holds its ops, which may be new
+            try:
+                self._functions[name] = backends.load(artifact, config, self.tuner)
+            except MagiError as error:
+                del self._artifacts[name]
+                self._unloadable[name] = first_line(error.__cause__ or error)
+                if is_new:  # compiling it once more would not help
+                    raise
+                raise UnloadablePiece(self._unloadable[name]) from error
+        return self._functions[name]
+
+    def linker(self, config: CompileConfig, dependencies: Mapping[str, str]) -> Linker:
+        return Linker(config, dependencies, functools.partial(self.load_piece, config))

@@ -1,0 +1,71 @@
+"""Turning Dynamo's bytecode into data."""
+
+import builtins
+import dis
+import marshal
+import types
+from typing import Any
+
+from magi_compiler._torch.dynamo import Capture
+from magi_compiler._torch.versions import is_versioned_file
+from magi_compiler.fingerprint.references import Reference, keep_live, reference_to
+from magi_compiler.guards.scope import Scope
+from magi_compiler.guards.tree import Places
+from magi_compiler.runtime.program import Bytecode
+
+
+def store_bytecode(capture: Capture, places: Places) -> Bytecode:
+    """Objects that the bytecode uses are replaced by references, which `link` resolves."""
+    references: dict[str, Reference] = {}
+    unmarshallable: list[tuple[int, Reference]] = []
+    scope = capture.entry.__globals__
+    glue: Reference = ["glue", _has_traced_torch_function(capture)]
+    renamed: dict[str, str] = {}
+    loaded = (step.argval for step in dis.get_instructions(capture.bytecode) if step.opname == "LOAD_GLOBAL")
+    for name in dict.fromkeys(name for name in loaded if name in scope):
+        renamed[name] = f"global{len(renamed)}"  # Dynamo's names hold addresses
+        references[renamed[name]] = glue if name == capture.graph_name else _reference(scope[name], places)
+    constants = list(capture.bytecode.co_consts)
+    for index, value in enumerate(constants):
+        if isinstance(value, types.CodeType) and id(value) not in places.slots:
+            constants[index] = _without_path(value)
+        elif not _is_immutable(value):
+            unmarshallable.append((index, _reference(value, places)))
+            constants[index] = None
+    names = tuple(renamed.get(name, name) for name in capture.bytecode.co_names)
+    named: dict[str, Any] = {"co_qualname": "entry"} if hasattr(capture.bytecode, "co_qualname") else {}
+    code = marshal.dumps(capture.bytecode.replace(co_consts=tuple(constants), co_names=names, co_name="entry", **named))
+    return Bytecode(code, references, unmarshallable)
+
+
+def _has_traced_torch_function(capture: Capture) -> bool:
+    """If so, the graph already holds what a subclass does for each op, and running that again would do it twice."""
+    return any(
+        code.co_name == "__torch_function__" and not is_versioned_file(code.co_filename) for code in capture.traced_code
+    )
+
+
+def _is_immutable(value: Any) -> bool:
+    if type(value) in (tuple, frozenset):
+        return all(map(_is_immutable, value))
+    return type(value) in (type(None), bool, int, float, complex, str, bytes, type(...))
+
+
+def _without_path(code: types.CodeType) -> types.CodeType:
+    constants = tuple(_without_path(item) if isinstance(item, types.CodeType) else item for item in code.co_consts)
+    return code.replace(co_filename="<magi_compiler>", co_consts=constants)
+
+
+def _reference(value: Any, places: Places) -> Reference:
+    if value is vars(builtins):
+        return ["builtins", None]
+    if isinstance(value, Scope) and id(vars(value)) in places.slots:
+        return ["scope", places.slots[id(vars(value))]]
+    if isinstance(value, types.FunctionType) and id(value) in places.functions and reference_to(value) is None:
+        places.pin(places.functions[id(value)])  # which gives it a slot
+    if id(value) in places.slots and not isinstance(value, types.ModuleType):
+        return ["slot", places.slots[id(value)]]
+    if (reference := reference_to(value)) is not None:
+        return reference
+    places.obstacles.append(f"its result or side effects use a {type(value).__qualname__} that has no name")
+    return keep_live(value, places.live)

@@ -1,0 +1,62 @@
+"""Guessing which other sizes vary along with the dims that the user named. A wrong guess is only slower.
+
+Each would otherwise cost a trace of its own when it first changes:
+
+- A dim of an integer or boolean argument, such as positions or a mask, that is as long as a named dim.
+- An int called `...len` or `...length` in an argument object, such as a KV cache, and that object's dims of that size.
+"""
+
+import re
+import types
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from magi_compiler import containers
+from magi_compiler.dims import Mark
+
+_LENGTH = re.compile(r"(\w+_)?(len|length)")
+_MAX_DEPTH = 5
+
+
+@dataclass
+class Companions:
+    dims: list[tuple[torch.Tensor, int]] = field(default_factory=list)
+    lengths: set[str] = field(default_factory=set)  # the names of the int attributes
+
+
+def guess(marks: Sequence[Mark], arguments: Sequence[Any]) -> Companions:
+    found = Companions()
+    sizes = {mark.tensor.shape[mark.dim] for mark in marks if mark.spec.named}
+    if not sizes:
+        return found
+    for owner in _objects(arguments, set(), 0):
+        lengths = {name: size for name, size in vars(owner).items() if type(size) is int and _LENGTH.fullmatch(name)}
+        found.lengths.update(lengths)
+        sizes.update(lengths.values())
+        for tensor in (each for each in vars(owner).values() if isinstance(each, torch.Tensor)):
+            found.dims += _dims_among(tensor, set(lengths.values()))
+    named = {id(mark.tensor) for mark in marks if mark.spec.named}
+    for _, tensor in containers.tensors_in(arguments):
+        if not (tensor.is_floating_point() or tensor.is_complex() or id(tensor) in named):
+            found.dims += _dims_among(tensor, sizes)
+    return found
+
+
+def _dims_among(tensor: torch.Tensor, sizes: set[int]) -> list[tuple[torch.Tensor, int]]:
+    shape = () if tensor.is_nested else tensor.shape
+    return [(tensor, dim) for dim, size in enumerate(shape) if size > 1 and size in sizes]
+
+
+def _objects(value: Any, seen: set[int], depth: int) -> Iterator[Any]:
+    if id(value) in seen or depth > _MAX_DEPTH or callable(value) or isinstance(value, torch.Tensor | types.ModuleType):
+        return
+    seen.add(id(value))
+    members = containers.children(value)
+    if not isinstance(value, dict | list | tuple) and type(getattr(value, "__dict__", None)) is dict:
+        members = vars(value)
+        yield value
+    for member in list(members.values()):
+        yield from _objects(member, seen, depth + 1)

@@ -1,0 +1,395 @@
+"""Fingerprints of code that tracing runs but Dynamo does not guard: an op's meta and backward functions, a pass.
+
+A fingerprint follows all that the code can reach by name: globals, closures, defaults, imports, attributes, the
+values of tensors and environment variables. The versions of Python, torch and this package stand for their own code.
+A function of another installed library that the code calls is covered by that library's version and an `outline`.
+"""
+
+import argparse
+import collections
+import contextvars
+import copyreg
+import enum
+import functools
+import hashlib
+import logging
+import os
+import sys
+import threading
+import types
+import uuid
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from magi_compiler._torch import distributed, library, state, triton
+from magi_compiler._torch.versions import is_installed_file, is_versioned_file
+from magi_compiler.fingerprint.digests import cell_values, digest, is_versioned_module
+from magi_compiler.fingerprint.literals import try_source
+from magi_compiler.fingerprint.reads import Reads, reads_of
+
+PARTIAL = "?"  # how a fingerprint starts if it does not cover everything
+MAX_OBJECTS = 100_000
+MAX_TENSOR_BYTES = 64 * 2**20
+_OUTLINE_DEPTH = 4
+
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
+_CACHES = (dict, list, set, weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet)
+_NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
+_DESCRIPTORS = (
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    types.GetSetDescriptorType,
+    types.MemberDescriptorType,
+    types.ClassMethodDescriptorType,
+)
+_WRITING_MODES = {"w", "a", "wb", "ab"}
+_READS_EVERY_FIELD = {"vars", "__dict__", "getattr", "str", "repr"}
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # bits of `type.__flags__`
+
+
+class Fingerprint(str):
+    """Equal in two processes if the values behave alike in both.
+
+    If `gap` is set, it names something that could not be described. The fingerprint then starts with `PARTIAL` and
+    equals none of another process, and what depends on it must not be stored.
+    """
+
+    gap: str | None = None
+
+
+def behaviour(*values: Any) -> Fingerprint:
+    walk = _Walk(values, is_thorough=True)
+    if not walk.gaps:
+        return Fingerprint(digest(*walk.parts))
+    found = Fingerprint(PARTIAL + digest(*walk.parts, *(_token(value) for value, _ in walk.gaps)))
+    found.gap = walk.gaps[0][1]
+    return found
+
+
+def gaps(named: Iterable[tuple[str, str]]) -> list[str]:
+    """One reason against storing for each of these named fingerprints that is partial."""
+    return [
+        f"{name} reads {found.gap}, which cannot be checked for changes"
+        for name, found in named
+        if isinstance(found, Fingerprint) and found.gap
+    ]
+
+
+def outline(*values: Any) -> str:
+    """A quicker digest, to tell apart objects whose contents are checked elsewhere.
+
+    It leaves out the values of tensors, deep data and whatever cannot be described, and it imports nothing.
+    """
+    return digest(*_Walk(values, is_thorough=False).parts)
+
+
+_tokens: dict[int, tuple[Any, str]] = {}
+
+
+def _token(value: Any) -> str:
+    """Stands for this very object, and for none that later has its address."""
+    key = id(value)
+    if key not in _tokens:
+        holder = weakref.ref(value, lambda _: _tokens.pop(key, None)) if type(value).__weakrefoffset__ else value
+        _tokens[key] = (holder, uuid.uuid4().hex)
+    return _tokens[key][1]
+
+
+class _Walk:
+    """Writes down each object once, breadth first. An object that is met again is written as its number."""
+
+    def __init__(self, values: Iterable[Any], is_thorough: bool) -> None:
+        self.parts: list[str] = []
+        self.gaps: list[tuple[Any, str]] = []
+        self._is_thorough = is_thorough
+        self._seen: dict[int, tuple[int, Any]] = {}
+        self._words: set[str] = set()
+        self._namespaces: list[tuple[dict[str, Any], set[str], bool]] = []  # each with the names already taken
+        self._pending = collections.deque[tuple[Any, int, str | None]]((value, 0, None) for value in values)
+        while self._pending:
+            while self._pending:
+                self._visit(*self._pending.popleft())
+            self._pending += ((value, 0, "") for value in self._newly_named())
+        if self._words & {"environ", "getenv"}:
+            self.parts += [f"{name}={os.environ[name]}" for name in sorted(self._words.intersection(os.environ))]
+
+    def _visit(self, value: Any, depth: int, package: str | None) -> None:
+        """`package` is that of the nearest function on the way here, leaving aside torch's, Python's and ours."""
+        if (source := try_source(value)) is not None:
+            self.parts.append(source)
+            self._words.update([value] if type(value) is str else ())
+        elif id(value) in self._seen:
+            self.parts.append(f"object {self._seen[id(value)][0]}")
+        elif len(self._seen) >= MAX_OBJECTS:
+            self._pending.clear()
+            self._give_up(value, f"more than {MAX_OBJECTS} objects")
+        elif self._is_thorough or depth <= _OUTLINE_DEPTH:
+            self._seen[id(value)] = (len(self._seen), value)
+            if type(value) is not types.FunctionType:
+                inner, depth = self._contents(value), depth + 1
+            elif is_versioned_file(value.__code__.co_filename):
+                inner, depth = _versioned_function(value), 0
+            else:
+                home = str(value.__globals__.get("__name__")).partition(".")[0]
+                is_library = is_installed_file(value.__code__.co_filename) and package not in (None, home)
+                inner = (
+                    [_version_of(home), outline(value)] if is_library and self._is_thorough else self._function(value)
+                )
+                depth, package = 0, home
+            self.parts.append(f"{type(value).__qualname__} of {len(inner)}")
+            self._pending += ((each, depth, package) for each in inner)
+
+    def _give_up(self, value: Any, what: str) -> list[Any]:
+        self.gaps.append((value, what))
+        return []
+
+    def _newly_named(self) -> Iterator[Any]:
+        """Of a module, or a namespace of options, only the members that some code names can matter."""
+        for members, taken, is_module in self._namespaces:
+            is_whole = not is_module and self._words & _READS_EVERY_FIELD
+            for name in sorted((members.keys() if is_whole else self._words.intersection(members)) - taken):
+                taken.add(name)
+                if not name.startswith("__"):
+                    yield from (name, members[name])
+
+    def _function(self, fn: types.FunctionType) -> list[Any]:
+        code = fn.__code__
+        reads, used = reads_of(code), dict(zip(code.co_freevars, cell_values(fn), strict=True))
+        names = reads.globals if self._is_thorough else reads.names
+        used.update({name: fn.__globals__[name] for name in names if name in fn.__globals__})
+        imported = self._imported(fn, reads)
+        self._words |= reads.words
+        if is_installed_file(code.co_filename):
+            values = _without_caches(used, reads)
+        else:
+            values = list(used.values())
+            for name in _unfollowable(reads) if self._is_thorough else ():
+                self._give_up(fn, f"whatever {fn.__qualname__} gets from {name}()")
+        members = [each for module in (*values, *imported) for each in _library_members(module, reads, set())]
+        if not self._is_thorough:  # a library's other objects are mostly the state of the process
+            members = list(filter(_is_code_or_constant, members))
+            values = list(filter(_is_code_or_constant, values)) if is_installed_file(code.co_filename) else values
+        attributes = {name: value for name, value in vars(fn).items() if not name.startswith(("__", "_magi_"))}
+        return [reads.digest, fn.__defaults__, fn.__kwdefaults__, attributes, *values, *imported, *members]
+
+    def _imported(self, fn: types.FunctionType, reads: Reads) -> list[Any]:
+        """The modules that its `import` statements give. A library's version stands for those of its own code."""
+        if not self._is_thorough or is_installed_file(fn.__code__.co_filename):
+            return []
+        found: list[Any] = []
+        for name, level, taken in reads.imports:
+            if level or not _is_opaque_module(name):
+                try:
+                    found.append(__import__(name, fn.__globals__, None, taken, level))
+                except Exception as error:  # the module's own code may raise anything, as it would for the function
+                    found.append(type(error).__name__)
+        return found
+
+    def _contents(self, value: Any) -> list[Any]:
+        kind = type(value)
+        if library.is_op_definition(value):
+            return library.traced_parts(library.qualified_name(value))
+        if library.is_op(value):
+            return [str(value)]
+        if triton.is_kernel(value):
+            return triton.parts_of(value)
+        if isinstance(value, types.ModuleType):
+            return self._module(value)
+        if isinstance(value, type):
+            return _class(value)
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value)
+        if kind in _NAMESPACES:
+            self._namespaces.append((vars(value), set(), False))
+            return []
+        if (parts := _callable(value)) is not None or (parts := _ambient(value)) is not None:
+            return parts
+        if kind.__module__.startswith("magi_compiler."):
+            return [getattr(value, "__wrapped__", None)]
+        if isinstance(value, enum.Enum):
+            return [value.name, value.value, kind]
+        return [kind, *self._native_state(value), *_attributes(value)]
+
+    def _module(self, module: types.ModuleType) -> list[Any]:
+        if _is_opaque_module(module.__name__):
+            return [module.__name__]
+        if _is_library(module):
+            return [module.__name__, _version_of(module.__name__)]
+        self._namespaces.append((vars(module), set(), True))
+        return [module.__name__]
+
+    def _tensor(self, tensor: torch.Tensor) -> list[Any]:
+        if hasattr(tensor, "__tensor_flatten__"):
+            names, context = tensor.__tensor_flatten__()
+            return [type(tensor), tuple(tensor.shape), context, *(getattr(tensor, name) for name in names)]
+        if not state.is_dense(tensor):
+            return self._give_up(tensor, "a tensor that is not dense")
+        parts = [type(tensor), tensor.dtype, tensor.device, tensor.shape, tensor.stride(), tensor.requires_grad]
+        if not self._is_thorough or tensor.is_meta:
+            return parts
+        if tensor.nbytes > MAX_TENSOR_BYTES:
+            return self._give_up(tensor, f"a tensor of more than {MAX_TENSOR_BYTES >> 20} MiB")
+        return [*parts, hashlib.sha256(state.bytes_of(tensor)).hexdigest(), *_attributes(tensor)]
+
+    def _native_state(self, value: Any) -> list[Any]:
+        """What an object holds besides its attributes."""
+        if isinstance(value, dict | types.MappingProxyType):
+            base: Any = collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
+            items = base.items(value) if isinstance(value, dict) else value.items()
+            factory = value.default_factory if isinstance(value, collections.defaultdict) else None
+            return [factory, *(each for item in items for each in item)]
+        if isinstance(value, list | tuple | collections.deque):
+            return list(value)
+        if isinstance(value, set | frozenset):  # their own order depends on addresses and on the hash seed
+            return sorted(value, key=_sort_key)
+        if isinstance(value, threading.local) or all(map(_is_written_in_python, type(value).__mro__[:-1])):
+            return []
+        if not self._is_thorough and not isinstance(value, int | float | str | bytes):
+            return []
+        try:
+            reducer = copyreg.dispatch_table.get(type(value))
+            reduced = reducer(value) if reducer else value.__reduce_ex__(4)
+        except Exception:  # any class may refuse in its own way
+            return self._give_up(value, f"the state of a {type(value).__qualname__}")
+        if isinstance(reduced, str):
+            return [reduced]
+        return [list(each) if isinstance(each, Iterator) else each for each in reduced]
+
+
+def _versioned_function(fn: types.FunctionType) -> list[Any]:
+    """A decorator of torch's still has the user's function in its closure."""
+    reads, used = reads_of(fn.__code__), dict(zip(fn.__code__.co_freevars, cell_values(fn), strict=True))
+    return [f"{fn.__module__}.{fn.__qualname__}", reads.digest, *_without_caches(used, reads)]
+
+
+def _is_code_or_constant(value: Any) -> bool:
+    return callable(value) or isinstance(value, int | float | str | tuple | enum.Enum | torch.dtype | torch.Tensor)
+
+
+def _unfollowable(reads: Reads) -> list[str]:
+    """The calls by which code reads what none of its names shows."""
+    found = {"globals", "__import__", "open"}.intersection(reads.globals) | {"import_module"} & reads.words
+    return sorted(found - {"open"} if reads.words & _WRITING_MODES else found)
+
+
+def _is_opaque_module(name: str) -> bool:
+    """Triton's version is part of a GPU's description."""
+    return is_versioned_module(name) or name.partition(".")[0] == "triton"
+
+
+def _is_library(module: types.ModuleType) -> bool:
+    return is_installed_file(str(vars(module).get("__file__")))
+
+
+def _version_of(module_name: str | None) -> str:
+    package = sys.modules.get((module_name or "").partition(".")[0])
+    return str(getattr(package, "__dict__", {}).get("__version__"))
+
+
+def _library_members(value: Any, reads: Reads, entered: set[int]) -> Iterator[Any]:
+    """What one function takes from an installed module. Matching all words against all modules would never end."""
+    if isinstance(value, types.ModuleType) and id(value) not in entered:
+        entered.add(id(value))
+        if _is_library(value) and not _is_opaque_module(value.__name__):
+            for name in sorted(reads.words.intersection(vars(value))):
+                if isinstance(member := vars(value)[name], types.ModuleType):
+                    yield from _library_members(member, reads, entered)
+                elif not name.startswith("__"):
+                    yield member
+
+
+def _without_caches(used: dict[str, Any], reads: Reads) -> list[Any]:
+    """What a library's function writes to is a cache, which fills as it runs and does not change its results."""
+    return [
+        value
+        for name, value in used.items()
+        if name not in reads.rebound and not (reads.fills_containers and isinstance(value, _CACHES))
+    ]
+
+
+def _class(kind: type) -> list[Any]:
+    parts: list[Any] = [kind.__qualname__]
+    for base in kind.__mro__:
+        if is_versioned_module(base.__module__):
+            parts.append(f"{base.__module__}.{base.__qualname__}")
+        elif not _is_written_in_python(base):
+            parts += [base.__qualname__, _version_of(base.__module__)]
+        else:
+            parts += [each for item in vars(base).items() if _is_behaviour(*item) for each in item]
+    return parts
+
+
+def _is_behaviour(name: str, member: Any) -> bool:
+    """Python keeps its own records of a class under special names, and adds to them as the class is used."""
+    is_method = isinstance(member, types.FunctionType | staticmethod | classmethod | property)
+    return is_method or not name.startswith(("__", "_abc_", "_magi_"))
+
+
+def _is_written_in_python(kind: type) -> bool:
+    is_native = isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)
+    return kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE and not is_native
+
+
+def _callable(value: Any) -> list[Any] | None:
+    """The parts of Python's own wrappers around functions. None for anything else."""
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, types.MethodType):
+        return [value.__func__, value.__self__]
+    if isinstance(value, staticmethod | classmethod | functools._lru_cache_wrapper):
+        return [value.__wrapped__]
+    if isinstance(value, property):
+        return [value.fget, value.fset]
+    if isinstance(value, _DESCRIPTORS):
+        return [value.__qualname__]
+    if isinstance(value, types.BuiltinFunctionType | types.MethodWrapperType):
+        owner, module = value.__self__, getattr(value, "__module__", None)
+        is_free = isinstance(owner, types.ModuleType) or "pybind" in type(owner).__module__
+        is_free |= type(owner).__name__ == "PyCapsule"
+        return [module, value.__name__, _version_of(module) if is_free else owner]
+    return [reads_of(value).digest] if isinstance(value, types.CodeType) else None
+
+
+def _ambient(value: Any) -> list[Any] | None:
+    """The parts of objects that belong to the process rather than to the code. None for anything else."""
+    if isinstance(value, _LOCKS) or value is os.environ or value is sys.stdout or value is sys.stderr:
+        return []
+    if type(value).__name__ == "PyCapsule":  # a named pointer into an extension module
+        return [repr(value).rpartition(" at ")[0]]
+    if isinstance(value, logging.Logger):
+        return [value.name]
+    if isinstance(value, contextvars.ContextVar):
+        with suppress(LookupError):
+            return [value.name, value.get()]
+        return [value.name]
+    if isinstance(value, weakref.ref):
+        return [value()]
+    if type(value).__module__ in ("typing", "typing_extensions") or type(value) in (
+        types.UnionType,
+        types.GenericAlias,
+    ):
+        return [str(value)]
+    return None if (text := distributed.describe(value)) is None else [text]
+
+
+def _attributes(value: Any) -> list[Any]:
+    found: dict[str, Any] = {}
+    with suppress(AttributeError):
+        found.update(vars(value) if isinstance(value, threading.local) else object.__getattribute__(value, "__dict__"))
+    for base in filter(_is_written_in_python, type(value).__mro__):
+        for name, slot in vars(base).items():
+            if isinstance(slot, types.MemberDescriptorType):
+                with suppress(AttributeError):  # not assigned yet
+                    found[name] = slot.__get__(value)
+    return [each for item in found.items() if not state.is_bookkeeping(value, item[0]) for each in item]
+
+
+def _sort_key(member: Any) -> str:
+    """Members that tie may come in another order in another process, which costs a miss and nothing worse."""
+    named = member if isinstance(member, type | types.FunctionType | types.BuiltinFunctionType) else type(member)
+    label = str(member) if library.is_op(member) or isinstance(member, enum.Enum) else ""
+    return try_source(member) or f"{named.__module__}.{named.__qualname__} {label}"

@@ -1,0 +1,42 @@
+"""The contents of value-like objects as text, for objects that guards compare rather than walk."""
+
+import dataclasses
+import enum
+import types
+from typing import Any
+
+import torch
+
+from magi_compiler._torch import distributed
+from magi_compiler.fingerprint.identity import describe
+from magi_compiler.fingerprint.literals import NotLiteral, try_source
+
+_MAX_DEPTH = 12
+
+
+def contents(value: Any) -> str | None:
+    """Equal in any process for equal values. None if the object may hold more than can be seen."""
+    try:
+        return _contents(value, 0)
+    except NotLiteral:
+        return None
+
+
+def _contents(value: Any, depth: int) -> str:
+    if (text := try_source(value) or distributed.describe(value)) is not None:
+        return text
+    if isinstance(value, type | enum.Enum | types.FunctionType) and (text := describe(value)) is not None:
+        return text
+    if distributed.is_placement(value):
+        return f"{type(value).__qualname__} {value!r}"
+    if isinstance(value, dict):
+        parts: Any = value.items()
+    elif isinstance(value, tuple | list):
+        parts = value
+    elif dataclasses.is_dataclass(value) and not isinstance(value, torch.Tensor):
+        parts = [getattr(value, each.name) for each in dataclasses.fields(value)]
+    else:
+        raise NotLiteral
+    if depth > _MAX_DEPTH:
+        raise NotLiteral
+    return f"{type(value).__qualname__}({', '.join(_contents(part, depth + 1) for part in parts)})"

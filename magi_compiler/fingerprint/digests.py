@@ -1,0 +1,48 @@
+"""Digests of the code that is loaded, which may differ from the code in its file."""
+
+import hashlib
+import os
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from magi_compiler._torch.versions import is_versioned_file
+from magi_compiler.fingerprint.literals import try_source
+
+
+def digest(*parts: str) -> str:
+    return hashlib.sha256("\0".join(parts).encode(errors="backslashreplace")).hexdigest()[:32]
+
+
+def code_digest(code: types.CodeType) -> str:
+    """Covers what the code does; not its file or line, so a moved checkout still matches."""
+    constants = (
+        code_digest(item) if isinstance(item, types.CodeType) else try_source(item) or repr(item)
+        for item in code.co_consts
+    )
+    shape = (code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags)
+    names = (code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars)
+    return digest(code.co_code.hex(), getattr(code, "co_exceptiontable", b"").hex(), repr((shape, names)), *constants)
+
+
+def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for item in code.co_consts:
+        if isinstance(item, types.CodeType):
+            yield from nested_code(item)
+
+
+def is_versioned_module(name: str | None) -> bool:
+    top = (name or "").partition(".")[0]
+    if top in ("torch", "magi_compiler", "builtins"):
+        return True
+    return top in sys.stdlib_module_names and is_versioned_file(getattr(sys.modules.get(top), "__file__", os.__file__))
+
+
+def cell_values(fn: types.FunctionType) -> Iterator[Any]:
+    for cell in fn.__closure__ or ():
+        try:
+            yield cell.cell_contents
+        except ValueError:  # not assigned yet
+            yield None

@@ -1,0 +1,121 @@
+"""References: how stored code names the objects that it uses."""
+
+import importlib
+import types
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from magi_compiler._torch import library, triton
+from magi_compiler.fingerprint import literals
+from magi_compiler.fingerprint.behaviour import Fingerprint, behaviour, outline
+from magi_compiler.fingerprint.digests import is_versioned_module
+
+Reference = list[Any]  # [kind, payload], as JSON gives it back
+
+
+@dataclass(frozen=True)
+class Made:
+    """Stands for `factory(*arguments)`, called when the script is linked."""
+
+    factory: Callable[..., Any]
+    arguments: tuple[Any, ...]
+
+
+def reference_to(value: Any) -> Reference | None:
+    """A reference that resolves to an equal object in any process, if there is one."""
+    if isinstance(value, Made):
+        return ["made", [reference_to(value.factory), literals.to_source(value.arguments)]]
+    if (source := literals.try_source(value)) is not None:
+        return ["literal", source]
+    if library.is_op(value):
+        # A higher-order op stands under torch.ops only once its module has been imported.
+        at_home = f"{type(value).__module__}:{library.op_path(value).rpartition('.')[2]}"
+        return ["name", at_home if find_name(at_home) is value else f"torch:ops.{library.op_path(value)}"]
+    if isinstance(value, types.ModuleType):
+        candidates = [f"{value.__name__}:"]
+    else:
+        module = getattr(value, "__module__", None) or getattr(type(value), "__module__", None)
+        name, qualname = getattr(value, "__name__", None), getattr(value, "__qualname__", None)
+        candidates = [
+            f"{module}:{name}",
+            f"{module}:{qualname}",
+            f"{module}:{type(value).__qualname__}.{getattr(value, 'name', None)}",
+            f"builtins:{qualname}",
+            *library.places_of_builtin(name),
+        ]
+    return next((["name", path] for path in candidates if find_name(path) is value), None)
+
+
+def find_name(path: str) -> Any:
+    try:
+        return resolve_name(path)
+    except (ImportError, AttributeError):
+        return None
+
+
+def resolve_name(path: str) -> Any:
+    module, _, attributes = path.partition(":")
+    value = importlib.import_module(module)
+    for name in filter(None, attributes.split(".")):
+        value = getattr(value, name)
+    return value
+
+
+def triton_kernel_index(path: str) -> int:
+    return triton.index_of_kernel(resolve_name(path))
+
+
+def resolve(reference: Reference, live: Sequence[Any]) -> Any:
+    kind, payload = reference
+    if kind == "live":
+        return live[payload]
+    if kind == "made":
+        return resolve(payload[0], live)(*literals.from_source(payload[1]))
+    return literals.from_source(payload) if kind == "literal" else resolve_name(payload)
+
+
+def op_called_by(reference: Reference) -> str | None:
+    """The op whose kernel a `Made` calls."""
+    subject = literals.from_source(reference[1][1])[0] if reference[0] == "made" else None
+    return subject if isinstance(subject, str) and "::" in subject else None
+
+
+def dependency_of(value: Any) -> str | None:
+    """The name of a graph's callee whose meaning is set outside torch, and so may change between processes."""
+    if isinstance(value, Made):
+        return value.arguments[0] if isinstance(value.arguments[0], str) else None  # an op, or a Triton kernel
+    if library.is_op(value):
+        return None if library.is_builtin_op(value) else library.qualified_name(value)
+    reference = reference_to(value) if callable(value) else None
+    if reference is None or is_versioned_module(reference[1].partition(":")[0]):
+        return None
+    return str(reference[1])
+
+
+BACKWARD = "the backward of "  # before an op's name, it makes the name of another dependency
+
+
+class Dependencies(dict[str, Fingerprint]):
+    """What each op, backward, function or class means now, by name. Each is looked at once, when first asked for."""
+
+    def __missing__(self, name: str) -> Fingerprint:
+        if name.startswith(BACKWARD):
+            self[name] = behaviour(*library.backward_parts(name.removeprefix(BACKWARD)))
+        elif "::" not in name:
+            self[name] = behaviour(find_name(name))
+        elif library.op_exists(name):
+            # A backward that is only called, or never runs, is not compiled in, so it need not be described in full.
+            self[name] = behaviour(*library.traced_parts(name), outline(*library.backward_parts(name)))
+            if torch.is_grad_enabled():
+                self[BACKWARD + name]  # now, before a trace runs it and so changes what it refers to
+        else:
+            self[name] = Fingerprint("not registered")
+        return self[name]
+
+
+def keep_live(value: Any, live: list[Any]) -> Reference:
+    live.append(value)
+    return ["live", len(live) - 1]

@@ -1,0 +1,74 @@
+"""What the targets of one decoration share."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from magi_compiler import backends
+from magi_compiler.cache.program_cache import Shelf
+from magi_compiler.config import CompileConfig, ConfigPatch, config_for_target
+from magi_compiler.diagnostics.shape_log import ShapeLog
+from magi_compiler.diagnostics.stats import Record
+from magi_compiler.dims import DimSpec, infer
+
+
+@dataclass(frozen=True)
+class Options:
+    tag: str
+    dims: tuple[DimSpec, ...] | None  # None: infer them
+    enable_if: Callable[[], bool] | None
+    config_patch: ConfigPatch | None
+
+    def config(self) -> CompileConfig:
+        config = config_for_target(self.config_patch)
+        backends.find(config.backend)
+        return config
+
+    def dims_for(self, function: Callable[..., Any]) -> tuple[DimSpec, ...]:
+        return infer(function) if self.dims is None else self.dims
+
+
+class Family:
+    """The options, the programs and the totals."""
+
+    def __init__(self, options: Options, name: str) -> None:
+        self.options, self.name = options, name
+        self.record = Record()
+        self.warned: set[str] = set()
+        self.lock = threading.RLock()
+        self.shape_log = ShapeLog(options.tag)
+        self.targets: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
+        self.shelves: dict[tuple[Any, ...], Shelf] = {}
+        self.with_breaks: dict[Any, Any] = {}  # for fullgraph=False, by settings
+        _families[self] = None
+
+    def shelf(self, config: CompileConfig) -> Shelf:
+        place = (config.cache_root_dir, config.disable_cache, config.trust_shared_cache)
+        if place not in self.shelves:
+            self.shelves[place] = Shelf(self.options.tag, config)
+        return self.shelves[place]
+
+
+_families: "weakref.WeakKeyDictionary[Family, None]" = weakref.WeakKeyDictionary()
+
+
+def live_families() -> list[Family]:
+    """In the order of their decoration."""
+    return [family for reference in _families.keyrefs() if (family := reference()) is not None]
+
+
+def qualified_name(owner: Any, *members: str) -> str:
+    named = owner if hasattr(owner, "__qualname__") else type(owner)
+    return ".".join([str(named.__module__), named.__qualname__, *members]).replace("__mp_main__", "__main__")
+
+
+def _release_locks() -> None:
+    """In a forked child, the thread that held a lock does not exist."""
+    for family in live_families():
+        family.lock, family.shape_log = threading.RLock(), ShapeLog(family.options.tag)
+
+
+os.register_at_fork(after_in_child=_release_locks)

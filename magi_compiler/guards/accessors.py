@@ -1,0 +1,103 @@
+"""The steps of a guard that say where to look."""
+
+import collections
+import dataclasses
+import functools
+import re
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from magi_compiler._torch.generated import float_as_tensor
+from magi_compiler.fingerprint.literals import from_source
+from magi_compiler.guards.checker import Op
+from magi_compiler.guards.steps import Step
+
+PLAIN_CONTAINERS = (dict, collections.OrderedDict, types.MappingProxyType, set, frozenset)
+
+
+def _stored_item(key: Any, mapping: dict[Any, Any]) -> Any:
+    """Goes past a subclass's `__getitem__` and `__missing__`, as Dynamo did."""
+    if not dict.__contains__(mapping, key):
+        raise KeyError(key)
+    return dict.__getitem__(mapping, key)
+
+
+def _reordering(_: None, mapping: collections.OrderedDict[Any, Any]) -> tuple[int, ...]:
+    """Where each key stands in the underlying dict, which keeps the order of insertion."""
+    return tuple(map(list(dict.keys(mapping)).index, collections.OrderedDict.keys(mapping)))
+
+
+def _from_numpy(_: None, array: Any) -> Any:
+    import torch
+
+    return torch.as_tensor(array)
+
+
+# Each takes the step's operand and the value to look into.
+_HELPERS: dict[str, Callable[[Any, Any], Any]] = {
+    "generic_attr": lambda name, owner: object.__getattribute__(owner, name),
+    "list_item": lambda index, items: list.__getitem__(items, index),
+    "key_at": lambda index, mapping: list(dict.keys(mapping))[index],
+    "value_at": lambda index, mapping: list(dict.values(mapping))[index],
+    "member_at": lambda index, members: list(members)[index],
+    "members": lambda _, members: tuple(members),
+    "reordering": _reordering,
+    "call": lambda _, function: function(),
+    "dataclass_fields": lambda _, instance: dataclasses.fields(instance),
+    "float_tensor": lambda _, number: float_as_tensor(number),
+    "from_numpy": _from_numpy,
+    "subclass_metadata": lambda _, tensor: tensor.__tensor_flatten__()[1],
+    "int": lambda _, number: int(number),
+}
+KINDS = {"module", "attr", "item", "dict_item", "type", *_HELPERS}
+
+
+def lower(kind: str, operand: Any, base: Any) -> tuple[Op, Any]:
+    """The instruction for a load from `base`, whose type an earlier check has fixed."""
+    if kind == "attr" or (kind == "generic_attr" and type(base).__getattribute__ is object.__getattribute__):
+        return Op.ATTR, operand
+    if kind == "item" or (kind == "dict_item" and type(base) in PLAIN_CONTAINERS):
+        return Op.ITEM, from_source(operand)
+    if kind == "dict_item":
+        return Op.APPLY, functools.partial(_stored_item, from_source(operand))
+    return Op.APPLY, type if kind == "type" else functools.partial(_HELPERS[kind], operand)
+
+
+def perform(op: Op, operand: Any, base: Any) -> Any:
+    if op is Op.ATTR:
+        return getattr(base, operand)
+    return base[operand] if op is Op.ITEM else operand(base)
+
+
+_SPELLINGS = {
+    "module": "{operand}",
+    "attr": "{base}.{operand}",
+    "generic_attr": "{base}.{operand}",
+    "item": "{base}[{operand}]",
+    "dict_item": "{base}[{operand}]",
+    "list_item": "{base}[{operand}]",
+    "key_at": "list({base})[{operand}]",
+    "member_at": "list({base})[{operand}]",
+    "value_at": "list({base}.values())[{operand}]",
+    "members": "tuple({base})",
+    "reordering": "the order of {base}",
+    "type": "type({base})",
+    "call": "{base}()",
+    "subclass_metadata": "the metadata of {base}",
+}
+_PLUMBING = re.compile(r"\.(?:__dict__|__globals__|_modules|_parameters|_buffers)\['(\w+)'\]")
+
+
+def spell(register: int, roots: Sequence[str], steps: Sequence[Step]) -> str:
+    """A register's place as the user would write it, such as `self.layers.3.eps`."""
+    loads = [step for step in steps if step[0] in KINDS]
+
+    def raw(register: int) -> str:
+        if register < len(roots):
+            return roots[register]
+        kind, base, operand = loads[register - len(roots)]
+        return _SPELLINGS.get(kind, "{base}").format(base=raw(base), operand=operand)
+
+    text = _PLUMBING.sub(r".\1", _PLUMBING.sub(r".\1", raw(register)))
+    return re.sub(r"^kwargs\['(\w+)'\]", r"\1", text)

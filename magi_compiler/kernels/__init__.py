@@ -1,0 +1,1 @@
+"""The kernels for matrix products and convolutions, and choosing among them by measuring."""

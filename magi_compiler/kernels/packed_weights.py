@@ -1,0 +1,83 @@
+"""Merged and packed copies of frozen weights.
+
+A copy is made again when a weight's address or version changes, and after an optimizer has stepped the weight.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from magi_compiler._torch import generated as kernels
+from magi_compiler.tensors import has_memory
+
+Pair = tuple[Tensor, Tensor | None]
+
+# Shared by all pieces, so that the variants of one model hold one copy between them.
+_copies: dict[tuple[Any, ...], tuple[list[int], Pair]] = {}
+_watched: set[tuple[Any, ...]] = set()  # (the key of a copy, the id of a storage that it was made from)
+
+
+def merge(weights: Sequence[Tensor], biases: Sequence[Tensor]) -> Pair:
+    return torch.cat(list(weights)).contiguous(), torch.cat(list(biases)) if biases else None
+
+
+def pack(weights: Sequence[Tensor], biases: Sequence[Tensor]) -> Pair:
+    weight, bias = merge(weights, biases)
+    return kernels.onednn_op("_reorder_linear_weight")(weight, None), bias
+
+
+class Form:
+    def __init__(self, layout: str, make: Callable[[Sequence[Tensor], Sequence[Tensor]], Pair]) -> None:
+        self._name, self._make = f"{make.__name__} {layout}", make
+
+    def _key(self, sources: Sequence[Tensor]) -> tuple[Any, ...]:
+        return (self._name, *map(Tensor.data_ptr, sources))
+
+    def of(self, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> Pair:
+        sources = [*weights, *biases]
+        key, versions = self._key(sources), kernels.versions(sources)
+        known = _copies.get(key)
+        if known is None or known[0] != versions:
+            with torch.no_grad():
+                known = _copies[key] = (versions, self._make(weights, biases))
+            _drop_with_storages(key, sources)
+            _follow_optimizers()
+        return known[1]
+
+    def forget(self, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> None:
+        _copies.pop(self._key([*weights, *biases]), None)
+
+
+def _drop_with_storages(key: tuple[Any, ...], sources: Sequence[Tensor]) -> None:
+    """Another weight may get a freed one's address. This watches storages: `swap_tensors` refuses a watched tensor."""
+    for source in sources:
+        storage = source.untyped_storage()
+        if (watch := (key, id(storage))) not in _watched:
+            _watched.add(watch)
+            weakref.finalize(storage, _drop, watch)
+
+
+@functools.cache
+def _follow_optimizers() -> None:
+    """A fused optimizer, and one that writes through `.data`, change weights and leave their versions as they were."""
+    register_optimizer_step_post_hook(_drop_stepped)
+
+
+def _drop_stepped(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    if torch.compiler.is_dynamo_compiling() or not _copies:  # a compiled step counts its writes
+        return
+    weights = (weight for group in optimizer.param_groups for weight in group["params"])
+    stepped = {id(weight.untyped_storage()) for weight in weights if has_memory(weight)}
+    for key, storage in list(_watched):
+        if storage in stepped:
+            _copies.pop(key, None)
+
+
+def _drop(watch: tuple[Any, ...]) -> None:
+    _watched.discard(watch)
+    _copies.pop(watch[0], None)

@@ -1,0 +1,34 @@
+"""Making functions from scripts and from generated source."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from magi_compiler.fingerprint import references
+from magi_compiler.fingerprint.literals import NAMESPACE
+from magi_compiler.guards.checker import compiled
+from magi_compiler.runtime.script import Script, to_python
+
+# A piece empties the list that it is given, so that each input is freed after its last use.
+PieceFunction = Callable[[list[Any]], Sequence[Any]]
+
+
+def load_script(script: Script, extra: Mapping[str, Any], takes_list: bool = False) -> Callable[..., Any]:
+    """`extra` gives further globals, or replaces some of the script's."""
+    names = {name: references.resolve(each, script.live) for name, each in script.names.items()}
+    return instantiate(to_python(script, takes_list), {**names, **extra})
+
+
+def instantiate(source: str, names: Mapping[str, Any]) -> Callable[..., Any]:
+    """The function `run` that the source defines."""
+    scope = {**NAMESPACE, **names}
+    exec(compiled(source, "graph"), scope)
+    return scope.pop("run")  # type: ignore[no-any-return]
+
+
+def taking_list(function: Callable[..., Sequence[Any]]) -> PieceFunction:
+    def call(args: list[Any]) -> Sequence[Any]:
+        inputs = tuple(args)
+        args.clear()
+        return function(*inputs)
+
+    return call

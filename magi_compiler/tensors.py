@@ -1,0 +1,61 @@
+"""The memory of real tensors: its extent, and which of them share some."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+
+def has_memory(value: Any) -> bool:
+    return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
+
+
+def overlapping_groups(values: Sequence[Any]) -> list[set[int]]:
+    """The sets of positions in `values` whose memory is connected by overlaps."""
+    positions = [index for index, value in enumerate(values) if has_memory(value)]
+    groups = {position: {position} for position in positions}
+    for one, other in overlaps([values[position] for position in positions], range(len(positions))):
+        joined = groups[positions[one]] | groups[positions[other]]
+        groups.update(dict.fromkeys(joined, joined))
+    return [group for position, group in groups.items() if len(group) > 1 and position == min(group)]
+
+
+def overlaps(tensors: Sequence[torch.Tensor], written: Iterable[int]) -> set[tuple[int, int]]:
+    """The pairs of positions whose storages overlap, where the first of the pair is written to."""
+    spans = []
+    for tensor in tensors:
+        storage = tensor.untyped_storage()
+        start = storage.data_ptr()
+        spans.append((start, start + storage.nbytes() if start else 0))
+    if _are_disjoint(spans):
+        return set()
+    return {
+        (one, other)
+        for one in written
+        for other, (start, end) in enumerate(spans)
+        if other != one and max(start, spans[one][0]) < min(end, spans[one][1])
+    }
+
+
+def _are_disjoint(spans: list[tuple[int, int]]) -> bool:
+    reached = 0
+    for start, end in sorted(spans):
+        if start < reached:
+            return False
+        reached = end
+    return True
+
+
+def span(tensor: torch.Tensor) -> int:
+    """The number of elements from its first to its last."""
+    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return reach + 1 if tensor.numel() else 0
+
+
+def flat(tensor: torch.Tensor) -> torch.Tensor:
+    """Those elements. Copying them keeps any layout, even one with gaps or repeats."""
+    return tensor.as_strided((span(tensor),), (1,))
+
+
+def unbroadcast(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]

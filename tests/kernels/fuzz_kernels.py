@@ -1,0 +1,132 @@
+"""Runs each kernel that is offered for random operands against float64. The argument is the number of cases."""
+
+import collections
+import random
+import sys
+
+import torch
+from torch.nn import functional as F
+
+from magi_compiler._torch import generated as kernels
+from magi_compiler._torch import inductor
+from magi_compiler.backends.inductor import load_call as loaders
+from magi_compiler.backends.inductor import toolchain
+from magi_compiler.kernels import matrix, products
+
+chance = random.Random(0)
+pick = chance.choice
+offered = collections.Counter()
+
+
+class LastWins:
+    """Stands for a tuner that has a stored choice, and so checks nothing."""
+
+    def choose(self, problem, names):
+        offered[problem.split()[0], list(names)[-1]] += 1
+        return list(names)[-1]
+
+
+def tensor(sizes, dtype, order=None):
+    """Mostly dense in the given order of dims. Else in any order, sliced, expanded, or with odd unused strides."""
+    style = pick(["dense"] * 6 + ["shuffled", "sliced", "expanded", "odd"])
+    order = chance.sample(range(len(sizes)), len(sizes)) if style == "shuffled" else order or range(len(sizes))
+    strides, step = [0] * len(sizes), 1
+    for dim in reversed(order):
+        step *= pick([1, 2]) if style == "sliced" else 1
+        strides[dim], step = step, step * sizes[dim]
+    if style == "expanded":
+        strides[chance.randrange(len(sizes))] = 0
+    if style == "odd":
+        strides = [pick([0, 1, 7]) if size == 1 else stride for size, stride in zip(sizes, strides, strict=True)]
+    offset = pick([0, 0, 1])
+    return torch.randn(step + offset).to(dtype).as_strided(sizes, strides, offset)
+
+
+def check(found, eager, exact, *case):
+    allowed = (1e-4 if found.dtype is torch.float32 else 2**-5) * (1 + exact.abs().max())
+    assert found.dtype == eager.dtype and (found - exact).abs().max() <= allowed, case
+    dims = zip(found.stride(), eager.stride(), found.shape, strict=True)
+    assert all(ours == theirs or size == 1 for ours, theirs, size in dims), case
+
+
+def doubled(*operands):
+    return [None if each is None else each.double() for each in operands]
+
+
+def convolution(dtype):
+    def pair(values):
+        return (first := pick(values), pick([first, first, pick(values)]))
+
+    groups = pick([1, 1, 1, 2, 3, 16])
+    inputs, outputs, taps = pick([1, 2, 3, 16]), groups * pick([1, 2, 5, 16]), pair([1, 1, 2, 3, 3, 7])
+    options = {"stride": pair([1, 1, 2, 3, 4]), "padding": pair([0, 0, 1, 1, 2, 3]), "dilation": pair([1, 1, 1, 2, 3])}
+    windows = [step * (count - 1) + 1 for step, count in zip(options["dilation"], taps, strict=True)]
+    is_hazard = any(pad >= window for pad, window in zip(options["padding"], windows, strict=True))
+    options.update(transposed=False, output_padding=(0, 0), groups=groups)
+    weight = tensor((outputs, inputs, *taps), dtype, pick([None, (0, 2, 3, 1)]))
+    bias, site = pick([None, tensor((outputs,), dtype)]), matrix.Convolution(LastWins())
+    sizes = pair([1, 2, 3, 5, 8, 13])
+    for height, width in (sizes, sizes[::-1], (sizes[0] * sizes[1], 1)):  # all in one class of sizes
+        if all(a + 2 * b >= c for a, b, c in zip((height, width), options["padding"], windows, strict=True)):
+            x = tensor((pick([1, 2]), groups * inputs, height, width), dtype, (0, 2, 3, 1))
+            is_only_aten = list(matrix.convolution_kernels(x, weight, options)) == ["ATen"]
+            assert is_only_aten or not is_hazard
+            if is_only_aten:  # eager itself can crash on these, or read garbage
+                continue
+            found = site.run(x, weight, bias, **options)
+            exact = torch.convolution(*doubled(x, weight, bias), **options)
+            case = (x.shape, x.stride(), weight.shape, weight.stride(), options)
+            check(found, torch.convolution(x, weight, bias, **options), exact, *case)
+
+
+def padded_pointwise_convolution():
+    """On one thread ATen has its own kernel for this, and oneDNN's crashes."""
+    x, weight = torch.randn(1, 8, 1, 2).permute(0, 3, 1, 2), torch.randn(5, 2, 1, 1)
+    options = {"stride": (2, 2), "padding": (1, 1), "dilation": (2, 2), "transposed": False, "output_padding": (0, 0)}
+    found = matrix.Convolution(LastWins()).run(x, weight, None, groups=1, **options)
+    torch.testing.assert_close(found, torch.convolution(x, weight, None, groups=1, **options))
+
+
+def linear(dtype, library):
+    m, n, k = (pick([1, 2, 5, 16, 33, 70]) for _ in range(3))
+    x, weight = tensor((m, k), dtype).contiguous(), tensor((n, k), dtype, pick([None, (1, 0)]))
+    bias = pick([None, tensor((n,), dtype)])
+    eager, exact = F.linear(x, weight, bias), F.linear(*doubled(x, weight, bias))
+    for each in (None, library):
+        case = (x.shape, x.stride(), weight.shape, weight.stride())
+        check(matrix.Linear("none", each, LastWins()).run(x, weight, bias), eager, exact, *case)
+        frozen = matrix.FrozenLinear("none", each, LastWins())
+        check(frozen.run(x, [weight], [] if bias is None else [bias]), eager, exact, *case)
+
+
+def product(dtype, sites):
+    m, n, k = (pick([1, 33, 64, 300]) for _ in range(3))
+    left, right = (tensor(sizes, dtype, pick([None, (1, 0)])) for sizes in ((m, k), (k, n)))
+    bias = tensor((n,), dtype)
+    for site in sites:
+        site.addmm(bias, left, right, out=(out := torch.empty(m, n, dtype=dtype)))
+        check(out, out, torch.addmm(*doubled(bias, left, right)), m, n, k, left.stride(), right.stride())
+
+
+def main(cases):
+    with inductor.settings({}, trust_cpu_flags=True):
+        library = loaders.matrix_library(toolchain.build_matrix_library(inductor.compiler_command()).result())
+    dtypes = [torch.float32, *([torch.bfloat16] if kernels.has_onednn(torch.bfloat16) else [])]
+    torch.set_num_threads(1)
+    padded_pointwise_convolution()
+    for threads in (1, 2):
+        torch.set_num_threads(threads)
+        sites = [products.Products(None, each, LastWins()) for each in (None, library)]
+        for _ in range(cases // 2):
+            dtype = pick(dtypes)
+            convolution(dtype), linear(dtype, library), product(dtype, sites)
+    wanted = [(kind, "in-place") for kind in ("linear", "frozen", "product")]
+    if kernels.has_onednn(torch.float32):
+        wanted += [(kind, "oneDNN") for kind in ("convolution", "linear", "frozen", "product")]
+    assert all(offered[each] for each in wanted), offered
+    print("ok", dict(offered))
+
+
+if __name__ == "__main__":
+    with torch.no_grad():
+        main(int(sys.argv[1]))

@@ -1,0 +1,306 @@
+"""Measured kernels, frozen weights, direct calls and static sizes give eager's answer."""
+
+import copy
+import gc
+import itertools
+import math
+
+import pytest
+import torch
+from support import agrees, close, compiled_only, settings, twins
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from magi_compiler import MagiError, magi_compile, magi_register_custom_op
+from magi_compiler._torch import inductor as torch_inductor
+from magi_compiler.backends.inductor import load_call as loaders
+from magi_compiler.backends.inductor import toolchain
+from magi_compiler.cache import keys
+from magi_compiler.demo import dit
+from magi_compiler.kernels import autotune as tuning
+from magi_compiler.kernels import matrix
+from magi_compiler.kernels import packed_weights as packed
+
+
+@pytest.fixture(autouse=True)
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture(params=[(), ("-mno-avx512f",), ("-mno-avx",)], ids=["native", "8 lanes", "4 lanes"])
+def library(request):
+    if request.param and "AVX" not in torch.backends.cpu.get_cpu_capability():
+        pytest.skip("these flags are x86's")
+    with torch_inductor.settings({}, trust_cpu_flags=True):
+        command = torch_inductor.compiler_command()
+    narrowed = type(command)(command.compiler, (*command.flags, *request.param), command.includes, command.linking)
+    return loaders.matrix_library(toolchain.build_matrix_library(narrowed).result())
+
+
+REFERENCES = {
+    "none": lambda x: x,
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "silu": F.silu,
+}
+
+
+def error_of(actual, exact):
+    return (actual.double() - exact).abs().max().item()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_every_kernel_is_as_accurate_as_eager(library, dtype, request):
+    if dtype is torch.bfloat16:
+        if "native" not in request.node.name or "avx512_bf16" not in keys.machine_ingredients()["CPU features"]:
+            pytest.skip("our bfloat16 kernel needs AVX512-BF16, which this CPU or this build lacks")
+    activations = itertools.cycle(REFERENCES)
+    for m, n, k in itertools.product([1, 4, 5, 17, 33, 50, 197, 530], [1, 16, 47, 100], [1, 6, 32, 130]):
+        activation = next(activations)
+        x, weight, bias = (torch.randn(size).to(dtype) for size in ((m, k), (n, k), (n,)))
+        bias = None if (m + n) % 3 == 0 else bias
+        exact = REFERENCES[activation](F.linear(x.double(), weight.double(), None if bias is None else bias.double()))
+        rounding = torch.finfo(dtype).eps * (1 + exact.abs().max().item()) * (8 if dtype is torch.float32 else 0.5)
+        allowed = 2 * error_of(REFERENCES[activation](F.linear(x, weight, bias)), exact) + rounding
+        kernels = matrix.linear_kernels(weight, bias, activation, library)
+        assert ("in-place" in kernels) == (k * dtype.itemsize % 4 == 0)
+        for name, kernel in kernels.items():
+            assert error_of(kernel(x, weight, bias), exact) <= allowed, (name, m, n, k, activation)
+
+
+@pytest.mark.parametrize("activation", REFERENCES)
+def test_extreme_values(library, activation):
+    x = torch.tensor([math.nan, 1e30, -1e30, 100, -100, 88.5, -88.5, 9, -9, 0, 1e-30, -3.0])[:, None]
+    for name, kernel in matrix.linear_kernels(torch.ones(1, 1), None, activation, library).items():
+        torch.testing.assert_close(
+            kernel(x, torch.ones(1, 1), None), REFERENCES[activation](x), equal_nan=True, msg=name
+        )
+
+
+def test_inductors_arithmetic_flags_do_not_reach_our_kernel():
+    def built(values):
+        with torch_inductor.settings(values, trust_cpu_flags=True):
+            command = torch_inductor.compiler_command()
+        return command.flags, toolchain.build_matrix_library(command)
+
+    usual_flags, usual = built({})
+    flags, build = built({"cpp.enable_unsafe_math_opt_flag": True, "cpp.enable_floating_point_contract_flag": "on"})
+    assert flags != usual_flags and build is usual
+    x, weight = torch.randn(9, 8), torch.randn(7, 8)
+    kernel = matrix.linear_kernels(weight, None, "silu", loaders.matrix_library(build.result()))["in-place"]
+    close(kernel(x, weight, None), F.silu(x @ weight.T))
+
+
+class Mixer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 16, 3, padding=1)
+        self.q, self.k, self.v = nn.Linear(16, 16), nn.Linear(16, 8), nn.Linear(16, 8, bias=False)
+        self.up, self.weight, self.bias = (
+            nn.Linear(16, 32),
+            nn.Parameter(torch.randn(32, 6)),
+            nn.Parameter(torch.randn(6)),
+        )
+
+    def forward(self, x: Tensor):
+        x = self.conv(x).flatten(2).transpose(1, 2)
+        x = self.q(x).view(-1, 16) * torch.cat([self.k(x), self.v(x)], -1).view(-1, 16)
+        return torch.addmm(self.bias, F.gelu(self.up(x)), self.weight)
+
+
+@pytest.fixture
+def races(monkeypatch):
+    """The candidates of each measurement that is made."""
+    held, real = [], tuning.fastest
+    monkeypatch.setattr(tuning, "fastest", lambda candidates: held.append(list(candidates)) or real(candidates))
+    return held
+
+
+def run(model, eager, batches=(2,)):
+    for batch in batches:
+        close(model(x := torch.randn(batch, 3, 5, 5)), eager(x))
+    return compiled_only(model)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_whichever_kernel_wins_is_right(frozen, inductor, monkeypatch, cache):
+    for winner in ("ATen", "oneDNN", "in-place"):
+        monkeypatch.setattr(tuning, "fastest", lambda names, w=winner: w if w in names else "ATen")
+        run(*twins(Mixer(), config_patch=settings(frozen_weights=frozen)), batches=(2, 40, 0))
+        stored = list(cache.glob("tuning/*"))
+        assert any(winner.encode() in path.read_bytes() for path in stored)
+        for path in stored:
+            path.unlink()
+
+
+def test_kernels_are_measured_once_for_each_class_and_machine(inductor, races):
+    run(*twins(Mixer()), batches=(3, 4))
+    assert ["ATen", "oneDNN", "in-place"] in races and ["ATen", "oneDNN"] in races
+    races.clear()
+    assert run(*twins(Mixer(), model_tag="another"), batches=(4, 3)).piece_compiles == 0 and not races
+    run(*twins(Mixer()), batches=(64,))
+    assert races
+
+
+def test_the_fastest_candidate_wins(monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(tuning.time, "perf_counter", lambda: clock[0])
+    costs = {"slow": iter([9] * 5), "slow to start": iter([99, 2, 2, 2, 2]), "steady": iter([2.5] * 5)}
+    trials = {name: lambda each=each: clock.append(clock.pop() + next(each)) for name, each in costs.items()}
+    assert tuning.fastest(trials) == "slow to start"
+
+
+def test_nothing_is_timed_under_deterministic_algorithms(inductor, races):
+    torch.use_deterministic_algorithms(True)
+    try:
+        run(*twins(Mixer()))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert not races
+
+
+def test_by_default_no_weight_is_copied(inductor):
+    gc.collect()
+    model, eager = twins(Mixer())
+    run(model, eager)
+    for each in (model, eager):
+        each.q.weight.data.mul_(2)
+    assert run(model, eager).traces == 1 and not packed._copies
+
+
+@pytest.mark.parametrize(
+    "switch, sites",
+    [
+        (None, [("convolution", "none"), *[("frozen_linear", act) for act in ("gelu", "none", "none", "none")]]),
+        ("horizontal_fusion", [("convolution", "none"), *[("frozen_linear", act) for act in ("gelu", *["none"] * 4)]]),
+        ("activation_fusion", [("convolution", "none"), *[("frozen_linear", "none")] * 4]),
+        ("matrix_kernels", []),
+    ],
+)
+def test_each_pass_has_a_switch(switch, sites, inductor, monkeypatch):
+    found, real = [], loaders.load_wrapper
+    monkeypatch.setattr(
+        loaders, "load_wrapper", lambda a, *rest: found.extend(a.code["sites"].values()) or real(a, *rest)
+    )
+    if switch:
+        monkeypatch.setenv(f"MAGI_COMPILE_PASS_CONFIG__{switch.upper()}", "off")
+    run(*twins(Mixer(), config_patch=settings(frozen_weights=True, splitting_ops=[])))
+    assert sorted(map(tuple, found)) == sites
+
+
+def fused_step(*weights):
+    """It leaves the weights' versions as they were."""
+    for weight in weights:
+        weight.grad = torch.ones_like(weight)
+    torch.optim.AdamW(weights, lr=0.1, fused=True).step()
+
+
+VISIBLE_CHANGES = [
+    lambda m: m.q.weight.mul_(2),
+    lambda m: m.k.bias.add_(1),
+    lambda m: setattr(m.k, "weight", nn.Parameter(m.k.weight * 3)),
+    lambda m: setattr(m.up.weight, "data", m.up.weight * 0.5),
+    lambda m: m.load_state_dict({name: value * 0.5 for name, value in m.state_dict().items()}),
+    lambda m: torch.utils.swap_tensors(m.q.weight, nn.Parameter(torch.eye(16))),
+    lambda m: fused_step(m.q.weight),
+    lambda m: fused_step(m.k.bias, m.weight),
+]
+
+
+@pytest.mark.parametrize("winner", ["oneDNN", "in-place"])
+def test_frozen_weights_are_packed_again_after_a_visible_change(winner, inductor, monkeypatch):
+    monkeypatch.setattr(tuning, "fastest", lambda names: winner if winner in names else "ATen")
+    model, eager = twins(Mixer(), config_patch=settings(frozen_weights=True))
+    run(model, eager)
+    copies = len(packed._copies)
+    for change in VISIBLE_CHANGES:
+        change(model), change(eager)
+        assert run(model, eager).traces == 1
+    assert len(packed._copies) == copies > 0
+    del model
+    gc.collect()
+    assert not packed._copies
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_bfloat16_layers_share_pieces_restart_and_are_as_accurate_as_eager(frozen, inductor):
+    eager = dit.DiT(4, 32, 2).bfloat16()
+    inputs = {name: value.bfloat16() for name, value in eager.example(2, 9).items()}
+    exact = copy.deepcopy(eager).double()(**{name: value.double() for name, value in inputs.items()})
+    for traces in (1, 0):
+        model = magi_compile(copy.deepcopy(eager), config_patch=settings(frozen_weights=frozen))
+        assert error_of(model(**inputs), exact) <= 1.5 * error_of(eager(**inputs), exact)
+        compiled_only(model, traces=traces, pieces=5, unique_pieces=2)
+
+
+def test_a_boundarys_kernel_is_called_directly_with_the_dispatchers_arguments():
+    seen = []
+
+    @magi_register_custom_op("t::direct", is_subgraph_boundary=True)
+    def direct(x: Tensor, scale: float, dims: list[int], other: Tensor | None = None, *, name: str = "a") -> Tensor:
+        seen.append((repr((scale, dims, other, name)), torch._C._dispatch_tls_local_exclude_set()))
+        return x if name == "alias" else x[:1] if name == "short" else (x * scale).T.contiguous().T
+
+    fn = magi_compile(
+        lambda x, name: direct(x + 1, dims=(1, x.shape[0]), scale=2, name=name) + 1, dynamic_arg_dims={"x": 0}
+    )
+    agrees(fn, torch.randn(3, 4), "a")
+    (eager_arguments, below_autograd), (arguments, plain) = seen
+    assert arguments == eager_arguments and plain == torch._C._dispatch_tls_local_exclude_set() != below_autograd
+    with pytest.raises(RuntimeError, match="must not also be an input"):
+        fn(torch.randn(3, 4), "alias")
+    with pytest.raises((MagiError, RuntimeError), match="direct"):
+        fn(torch.randn(3, 4), "short")
+    direct.register_kernel("cpu")(lambda x, *args, **kwargs: -x)
+    close(fn(torch.ones(3, 4), "a"), -torch.ones(3, 4))
+    with direct.set_kernel_enabled("cpu", False):
+        close(fn(torch.ones(3, 4), "a"), torch.full((3, 4), 5.0))
+
+
+def test_values_are_freed_after_their_last_use(backend):
+    from torch.multiprocessing.reductions import StorageWeakRef
+
+    earlier, alive = [], []
+
+    @magi_register_custom_op("t::watch", is_subgraph_boundary=True)
+    def watch(x: Tensor) -> Tensor:
+        alive.append(sum(not each.expired() for each in earlier))
+        earlier.append(StorageWeakRef(x.untyped_storage()))
+        return x + 1
+
+    magi_compile(lambda x: watch(watch(watch(x.sin()).sin()).sin()))(torch.randn(4))
+    assert alive == [0, 0, 0]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_compile_sizes_with_several_dynamic_dims(order, backend):
+    def function(x):
+        return x.softmax(1) * x.shape[0]
+
+    options = {"dynamic_arg_dims": {"x": [0, 1]}, "config_patch": settings(compile_sizes=[8])}
+    for traces in (4, 0):
+        fn = magi_compile(function, **options)
+        for shape in [(3, 5), (3, 8), (6, 8), (8, 8), (8, 3), (8, 6), (7, 9)][::order]:
+            agrees(fn, torch.randn(shape))
+        compiled_only(fn, traces=traces, piece_compiles=traces)
+
+
+def test_inductors_settings_reach_it(inductor, monkeypatch):
+    from torch._inductor import config
+
+    seen, real = [], torch_inductor.compile_module
+
+    def compile_module(*args):
+        seen.append((config.max_autotune, config.coordinate_descent_tuning, config.unroll_reductions_threshold))
+        return real(*args)
+
+    monkeypatch.setattr(torch_inductor, "compile_module", compile_module)
+    for values in (
+        {"enable_inductor_coordinate_descent_tuning": True, "inductor_options": {"unroll_reductions_threshold": 3}},
+        {"enable_inductor_max_autotune": True},
+        {"inductor_options": "max-autotune-no-cudagraphs"},
+    ):
+        agrees(magi_compile(lambda x: x.sum(1), config_patch=settings(**values)), torch.randn(3, 4))
+    assert seen == [(False, True, 3), (True, False, 8), (True, True, 8)]

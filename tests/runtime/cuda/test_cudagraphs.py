@@ -1,0 +1,169 @@
+"""CUDA graphs, on the simulator and on a real device."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from simulator import Simulator
+from support import Stack, close, compiled_only, gradients, settings, twins, wave
+from torch import Tensor, nn
+
+from magi_compiler import MagiWarning, explain, magi_compile, magi_register_custom_op
+from magi_compiler.runtime.cuda import devices
+from magi_compiler.runtime.cuda import graphs as cudagraphs
+
+
+@pytest.fixture(params=["PIECEWISE", "FULL"])
+def mode(request):
+    with torch.no_grad():
+        yield request.param
+
+
+def graphed(mode, **more):
+    return {"config_patch": settings(cudagraph_mode=mode, **more)}
+
+
+def counts(target):
+    variants = compiled_only(target).variants
+    return sum(each.captures for each in variants), sum(each.replays for each in variants)
+
+
+def test_one_capture_for_each_size_and_outputs_stay_valid(gpu, mode, backend):
+    model, eager = twins(Stack(boundary=True).to(gpu.where), **graphed(mode))
+    inputs = [torch.randn(rows, 8, device=gpu.where) for rows in (4, 4, 6, 4, 6, 6, 4)]
+    originals = [x.clone() for x in inputs]
+    outputs = [model(x) for x in inputs]
+    close(outputs, [eager(x) for x in originals])
+    close(inputs, originals, rtol=0, atol=0)
+    places = explain(model).pieces if mode == "PIECEWISE" else 1
+    assert counts(model) == (2 * places, 5 * places) and not explain(model).notes
+
+
+def test_the_number_of_captures_is_bounded(gpu, mode):
+    function = magi_compile(lambda x: x.sin() + 1, dynamic_arg_dims={"x": 0}, **graphed(mode, cudagraph_max_sizes=2))
+    for size in [2, 3, 4, 5] * 3:
+        close(function(x := torch.randn(size, device=gpu.where)), x.sin() + 1)
+    assert counts(function) == (2, 4) and "Raise cudagraph_max_sizes" in explain(function).notes[0]
+
+
+def test_weights_that_are_written_moved_or_replaced(gpu, mode):
+    pair = twins(Stack().to(gpu.where), **graphed(mode))
+    x = torch.randn(4, 8, device=gpu.where)
+    changes = [
+        lambda linear: linear.weight.data.mul_(2),
+        lambda linear: setattr(linear.weight, "data", linear.weight.data + 1),
+        lambda linear: setattr(linear, "bias", nn.Parameter(linear.bias - 1)),
+    ]
+    for change in changes * 4:
+        for _ in range(2):
+            close(pair[0](x), pair[1](x))
+        for model in pair:
+            change(model.layers[1].linear)
+    assert counts(pair[0])[1] >= 23 and explain(pair[0]).traces == 1
+
+
+def test_inputs_that_are_written(gpu, mode, backend):
+    def step(cache, x):
+        cache[:, 0].add_(x)
+        return wave(cache * 2).sum(1)
+
+    function = magi_compile(step, **graphed(mode))
+    wide = [torch.zeros(3, 4, device=gpu.where) for _ in range(3)]
+    expected = [each.clone() for each in wide]
+    for index in (0, 0, 0, 1, 2, 0, 1):
+        x, version = torch.randn(3, device=gpu.where), wide[index]._version
+        close(function(wide[index][:, ::2], x), step(expected[index][:, ::2], x))
+        close(wide, expected)
+        assert wide[index]._version > version
+    assert counts(function)[1] >= 6
+
+
+def test_random_numbers_and_outputs_that_share_memory(gpu, mode):
+    def noisy(x):
+        y = x + torch.rand_like(x)
+        return y, y[1:], y
+
+    function = magi_compile(noisy, **graphed(mode))
+    found = []
+    for each in (function, noisy):
+        torch.manual_seed(0)
+        found.append([each(torch.ones(4, device=gpu.where)) for _ in range(4)])
+    close(*found)
+    whole, tail, same = found[0][-1]
+    assert same is whole and whole.zero_() is not None and not tail.any() and counts(function)[1] == 3
+
+
+@magi_register_custom_op("graphs::waits", is_subgraph_boundary=True)
+def waits(x: Tensor) -> Tensor:
+    return x * x.max().item()
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        (lambda x: x[x > 0].sum() + x, "makes the host wait"),
+        (lambda x: x + (x > 0).sum().item(), "makes the host wait"),
+        (lambda x: waits(x + 1) * 2, "capture failed: called a synchronizing"),
+        (lambda x: (x[1:], x + 1), "an output shares its memory with an input"),
+    ],
+)
+@torch.no_grad()
+def test_what_cannot_be_captured_runs_and_is_explained(gpu, body, reason):
+    function = magi_compile(body, **graphed("FULL"))
+    for _ in range(4):
+        close(function(x := torch.randn(6, device=gpu.where)), body(x))
+    assert counts(function) == (0, 0) and reason in explain(function).notes[0]
+
+
+def test_a_boundary_op_may_wait_between_pieces(gpu):
+    function = magi_compile(lambda x: waits(x + 1) * 2, **graphed("PIECEWISE"))
+    for _ in range(3):
+        close(function(x := torch.randn(6, device=gpu.where)), function.original(x))
+    assert counts(function) == (2, 4)
+
+
+def test_gradients_run_uncaptured(gpu, mode):
+    model, eager = twins(Stack().to(gpu.where), **graphed(mode))
+    with torch.enable_grad():
+        for _ in range(3):
+            x = torch.randn(4, 8, device=gpu.where)
+            close(gradients(model, x), gradients(eager, x))
+    assert counts(model) == (0, 0) and "because it computes gradients" in explain(model).notes[0]
+
+
+def test_inference_mode_then_no_grad(gpu, mode):
+    model, eager = twins(Stack().to(gpu.where), **graphed(mode))
+    for context in [torch.inference_mode] * 3 + [torch.no_grad] * 3:
+        with context():
+            close(model(x := torch.randn(4, 8, device=gpu.where)), eager(x))
+    assert counts(model)[1] >= 4
+
+
+def test_threads(gpu):
+    model, eager = twins(Stack().to(gpu.where).requires_grad_(False), **graphed("PIECEWISE"))
+    inputs = [torch.randn(4, 8, device=gpu.where) for _ in range(60)]
+    for x in inputs[:2]:
+        model(x)
+    with ThreadPoolExecutor(4) as pool:
+        close(list(pool.map(model, inputs)), list(map(eager, inputs)))
+    assert counts(model)[1] > 4
+
+
+def test_the_simulator_catches_an_output_that_is_not_copied(monkeypatch, mode):
+    simulator = Simulator()
+    monkeypatch.setattr(devices, "find", lambda name: simulator)
+    monkeypatch.setattr(cudagraphs, "_copies", tuple)
+    function = magi_compile(lambda x: x + 1, **graphed(mode))
+    outputs = [function(torch.full((2,), float(number))) for number in range(3)]
+    assert outputs[1][0] != 2
+
+
+@pytest.mark.parametrize("name", ["cudagraph_mode", "offload_config"])
+def test_a_gpu_setting_with_cpu_tensors_warns_once(name):
+    value = "piecewise" if name == "cudagraph_mode" else {"model_cpu_offload": True}
+    model, eager = twins(Stack(), config_patch=settings(**{name: value}))
+    with pytest.warns(MagiWarning, match=f"has {name}.* set, which has no effect on cpu tensors") as caught:
+        for rows in (4, 1, 4):
+            x = torch.randn(rows, 8)
+            close(gradients(model, x), gradients(eager, x))
+    assert len([each for each in caught if each.category is MagiWarning]) == 1 and counts(model) == (0, 0)
