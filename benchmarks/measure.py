@@ -75,8 +75,7 @@ def limit(workload: Workload) -> float:
     """The model's linear layers alone, each shape at the best rate of any kernel here, with its weight in cache."""
     if not isinstance(workload.model, torch.nn.Module) or next(workload.model.parameters()).device.type != "cpu":
         return 0
-    from magi_compiler.kernels import matrix
-    from magi_compiler.kernels import packed_weights as packed
+    from magi_compiler.kernels import matrix, packed_weights
 
     counts: collections.Counter[Any] = collections.Counter()
     for module in workload.model.modules():
@@ -89,7 +88,7 @@ def limit(workload: Workload) -> float:
         kernels = matrix.linear_kernels(weight, None, "none", _matrix_library())
         trials = [functools.partial(kernel, x, weight, None) for kernel in kernels.values()]
         if "oneDNN" in kernels:
-            trials.append(functools.partial(kernels["oneDNN"], x, *packed.pack([weight], [])))
+            trials.append(functools.partial(kernels["oneDNN"], x, *packed_weights.pack([weight], [])))
         total += count * min(timed(trial)[1] for trial in trials for _ in range(30))
     return total
 
@@ -97,11 +96,10 @@ def limit(workload: Workload) -> float:
 @functools.cache
 def _matrix_library() -> Any:
     from magi_compiler._torch import inductor
-    from magi_compiler.backends.inductor import load_call as loaders
-    from magi_compiler.backends.inductor import toolchain
+    from magi_compiler.backends.inductor import load_call, toolchain
 
     with inductor.settings({}, trust_cpu_flags=True):
-        return loaders.matrix_library(toolchain.build_matrix_library(inductor.compiler_command()).result())
+        return load_call.matrix_library(toolchain.build_matrix_library(inductor.compiler_command()).result())
 
 
 if __name__ == "__main__":

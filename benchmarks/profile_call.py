@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from systems import load
 
-from magi_compiler.backends.inductor import load_call as loaders
+from magi_compiler.backends.inductor import load_call
 from magi_compiler.kernels import matrix
 from magi_compiler.ops import direct
 from magi_compiler.runtime import dispatch
@@ -31,8 +31,8 @@ def counted(kind: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 def instrument() -> None:
     """Each timer adds about 0.2 microseconds, which lands in the rest."""
-    kernel, caller = loaders.kernel, direct.kernel_caller
-    loaders.kernel = lambda key: counted("fused kernels", kernel(key))
+    kernel, caller = load_call.kernel, direct.kernel_caller
+    load_call.kernel = lambda key: counted("fused kernels", kernel(key))
     direct.kernel_caller = lambda *op: counted("attention", caller(*op))
     matrix.Linear.run = counted("matrix products", matrix.Linear.run)
     matrix.Convolution.run = counted("matrix products", matrix.Convolution.run)

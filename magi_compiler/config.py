@@ -13,7 +13,7 @@ from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
 
 from magi_compiler.errors import ConfigError, warn
 from magi_compiler.settings import (
-    Choice,
+    NamedEnum,
     Names,
     Settings,
     Size,
@@ -29,25 +29,25 @@ _SWITCHES = ("MAGI_COMPILE_ENABLE", "MAGI_COMPILE_DISABLE")  # not settings: `sw
 INDUCTOR_MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
-class CompileMode(Choice):
+class CompileMode(NamedEnum):
     MAGI_COMPILE = "MAGI_COMPILE"
     TORCH_COMPILE = "TORCH_COMPILE"
     NONE = "NONE"
 
 
-class RecomputePolicy(Choice):
+class RecomputePolicy(NamedEnum):
     HEURISTIC = "HEURISTIC"
     HANDCRAFT = "HANDCRAFT"
     AUTOSEARCH = "AUTOSEARCH"
 
 
-class CudaGraphMode(Choice):
+class CudaGraphMode(NamedEnum):
     NONE = "NONE"
     PIECEWISE = "PIECEWISE"
     FULL = "FULL"
 
 
-class OffloadPolicy(Choice):
+class OffloadPolicy(NamedEnum):
     COST_EFFECTIVE = "COST_EFFECTIVE"
     BASE = "BASE"
     HEURISTIC = "HEURISTIC"

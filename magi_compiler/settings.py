@@ -16,7 +16,7 @@ _S = TypeVar("_S", bound="Settings")
 _SIZE = re.compile(r"\+?(?P<number>[0-9]+(_[0-9]+)*|[0-9]*\.[0-9]+)\s*(?P<unit>[a-z]*)")
 
 
-class Choice(enum.Enum):
+class NamedEnum(enum.Enum):
     """An enum that also takes its members' names, in any case."""
 
     @classmethod

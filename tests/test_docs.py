@@ -10,7 +10,7 @@ import pytest
 
 import magi_compiler
 from magi_compiler import CompileConfig, backends
-from magi_compiler.passes import manager as user_passes
+from magi_compiler.passes import manager
 from magi_compiler.settings import Settings, Unkeyed
 
 ROOT = Path(__file__).parent.parent
@@ -25,7 +25,7 @@ def snippets(page):
 @pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=lambda page: page.name)
 def test_a_pages_snippets_run_in_order(page, tmp_path, monkeypatch, inductor):
     monkeypatch.setattr(backends, "_registered", {})
-    monkeypatch.setattr(user_passes, "_passes", {})
+    monkeypatch.setattr(manager, "_passes", {})
     monkeypatch.chdir(tmp_path)
     script = tmp_path / f"{page.stem.replace('-', '_')}_snippets.py"
     script.write_text("\n".join(snippets(page)))

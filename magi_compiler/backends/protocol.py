@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
     from magi_compiler._torch.shapes import Examples
     from magi_compiler.graph.piece import Piece
-    from magi_compiler.recompute.min_cut import Choice
+    from magi_compiler.recompute.min_cut import SavePlan
 
 
 class CompileRequest:
@@ -75,6 +75,6 @@ class Backend(abc.ABC):
         """Held from the start of the trace until the last piece is saved."""
         return nullcontext()
 
-    def recomputations(self, piece: CompileRequest) -> "list[Choice]":
+    def recomputations(self, piece: CompileRequest) -> "list[SavePlan]":
         """The ways in which it could keep less for backward, its default first. The pick arrives as `Piece.keep`."""
         return []

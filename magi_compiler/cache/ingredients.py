@@ -12,7 +12,7 @@ from magi_compiler.config import CompileConfig
 from magi_compiler.dims import DimSpec
 from magi_compiler.fingerprint.behaviour import behaviour
 from magi_compiler.fingerprint.literals import try_source
-from magi_compiler.passes import manager as user_passes
+from magi_compiler.passes import manager
 
 
 def _text(value: object) -> str:
@@ -37,12 +37,12 @@ def piece_ingredients(config: CompileConfig) -> Ingredients:
         "torch": build,
         **{name: _text(value) for name, value in settings.items()},
         "backend": backends.identity(config.backend),
-        **user_passes.ingredients(config),
+        **manager.ingredients(config),
     }
 
 
 def program_ingredients(config: CompileConfig, specs: Sequence[DimSpec]) -> Ingredients:
-    """Also what Dynamo takes for constants, and so does not guard."""
+    """A piece's ingredients, and the facts that tracing bakes in with no guard: the dynamic dims, CUDA and the rank."""
     dims = ", ".join(
         f"{'' if spec.named else 'inferred '}{spec.path}{list(spec.dims)}{spec.span or ''}" for spec in specs
     )

@@ -8,8 +8,8 @@ from magi_compiler.cache import keys
 from magi_compiler.cache.entries import BadEntry
 from magi_compiler.cache.keys import Ingredients
 from magi_compiler.cache.manifest import Listing
-from magi_compiler.cache.program_cache import Shelf, UnloadablePiece, first_line
-from magi_compiler.diagnostics.stats import Record
+from magi_compiler.cache.program_cache import ProgramCache, UnloadablePiece, first_line
+from magi_compiler.diagnostics.stats import Stats
 from magi_compiler.errors import Malformed
 from magi_compiler.guards.bind import Mismatch
 from magi_compiler.runtime.link import Linker, Variant
@@ -27,52 +27,52 @@ class _Misfit(NamedTuple):
 
 
 def look_up(
-    shelf: Shelf, key: Ingredients, roots: Sequence[Any], linker: Linker, record: Record
+    cache: ProgramCache, key: Ingredients, roots: Sequence[Any], linker: Linker, stats: Stats
 ) -> tuple[Variant | None, str]:
     """A variant from a program in memory or on disk. If there is none, the difference from the nearest program."""
     started, misfits = time.perf_counter(), []
     try:
-        for found in _attempts(shelf, key, roots, linker, record):
+        for found in _attempts(cache, key, roots, linker, stats):
             if isinstance(found, Variant):
                 return found, ""
             misfits.append(found)
             if found.rank == _DAMAGE:
-                record.note(f"In the cache, {found.reason}.")
+                stats.note(f"In the cache, {found.reason}.")
     finally:
-        record.spend("loading", started)
+        stats.spend("loading", started)
     reason = max(misfits, key=lambda each: each[:2]).reason if misfits else "first call"
-    record.misses.append(reason)
+    stats.misses.append(reason)
     return None, reason
 
 
 def _attempts(
-    shelf: Shelf, key: Ingredients, roots: Sequence[Any], linker: Linker, record: Record
+    cache: ProgramCache, key: Ingredients, roots: Sequence[Any], linker: Linker, stats: Stats
 ) -> Iterator[Variant | _Misfit]:
-    for program in shelf.known_programs(key):
+    for program in cache.known_programs(key):
         yield _link(program, roots, linker, _LIVE_GUARD)
     try:
-        listings = shelf.listings()
+        listings = cache.listings()
     except BadEntry as problem:
-        nothing = _Misfit(_NOTHING_STORED, 0, f"first call, and the cache has nothing under the tag {shelf.tag!r}")
+        nothing = _Misfit(_NOTHING_STORED, 0, f"first call, and the cache has nothing under the tag {cache.tag!r}")
         yield nothing if str(problem) == "missing" else _Misfit(_DAMAGE, 0, f"the manifest is {problem}")
         return
     for listing in listings:
-        found = _link_stored(shelf, listing, key, roots, linker)
-        record.cache_hits += isinstance(found, Variant)
+        found = _link_stored(cache, listing, key, roots, linker)
+        stats.cache_hits += isinstance(found, Variant)
         yield found
 
 
 def _link_stored(
-    shelf: Shelf, listing: Listing, key: Ingredients, roots: Sequence[Any], linker: Linker
+    cache: ProgramCache, listing: Listing, key: Ingredients, roots: Sequence[Any], linker: Linker
 ) -> Variant | _Misfit:
     if differences := keys.differences(listing.ingredients, key):
         return _Misfit(_OTHER_KEY, -len(differences), "; ".join(differences))
     try:
-        program = shelf.read_program(listing)
+        program = cache.read_program(listing)
     except (BadEntry, Malformed) as problem:
         return _Misfit(_DAMAGE, 0, f"a stored program is {str(problem) or 'malformed'}")
     if isinstance(found := _link(program, roots, linker, _STORED_GUARD), Variant):
-        shelf.note_hit(listing, program)
+        cache.note_hit(listing, program)
     return found
 
 

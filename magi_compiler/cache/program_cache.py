@@ -24,7 +24,7 @@ from magi_compiler.runtime.program import Artifact, Program
 
 
 class UnloadablePiece(CompileError):
-    """A piece from an earlier compile is whole, but its backend cannot load it. The shelf no longer offers it."""
+    """A piece from an earlier compile is whole, but its backend cannot load it. The cache no longer offers it."""
 
     def __init__(self, cause: str) -> None:
         super().__init__(f"A stored piece is not loadable ({cause}). The next call compiles it again.")
@@ -39,8 +39,12 @@ def _tuning_name(question: str) -> str:
     return layout.tuning_name(digest(question, torch.__version__, *keys.machine_ingredients().values()))
 
 
-class Shelf:
-    """The instances of a class share one, so a program that one of them traced or read serves the others."""
+class ProgramCache:
+    """The programs and compiled pieces of one tag: those in memory, in front of those on disk.
+
+    `look_up` reads it and the driver adds to it. The instances of a class share one, so a program that one of them
+    traced or read serves the others.
+    """
 
     def __init__(self, tag: str, config: CompileConfig) -> None:
         self.tag = tag

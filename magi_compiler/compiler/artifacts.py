@@ -59,7 +59,7 @@ class Building:
             self.context.progress.stage("building kernels", f"of piece {number} of {len(self.unsaved)}")
             with _explained(self.context):
                 artifacts[name] = _merged(artifacts[name], backends.save(backend, compiled))
-            self.context.shelf.add_piece(name, artifacts[name], is_storable and not artifacts[name].live)
+            self.context.cache.add_piece(name, artifacts[name], is_storable and not artifacts[name].live)
         obstacles = [obstacle for key in self.keys for obstacle in key.obstacles]
         obstacles += ["one of its pieces cannot be stored"] * any(each.live for each in artifacts.values())
         return CompiledPieces(self.calls, artifacts, obstacles)
@@ -73,7 +73,7 @@ def compiling(pieces: Sequence[Piece], backend: Backend, context: CompileContext
     """
     keys = piece_keys(pieces, piece_ingredients(context.config), context.dependencies)
     context.progress.stage("taking the cache's locks")
-    with context.shelf.locked([key.digest for key in keys]):
+    with context.cache.locked([key.digest for key in keys]):
         yield _start(pieces, keys, backend, context)
 
 
@@ -99,7 +99,7 @@ def _start(pieces: Sequence[Piece], keys: list[PieceKey], backend: Backend, cont
 
 def _find(piece: Piece, key: str, new: Mapping[str, Artifact], context: CompileContext) -> tuple[str, Artifact] | None:
     candidates = [item for item in new.items() if item[0].startswith(layout.piece_folder(key))]
-    for name, artifact in [*candidates, *context.shelf.artifacts_for(key, context.record.notes)]:
+    for name, artifact in [*candidates, *context.cache.artifacts_for(key, context.stats.notes)]:
         is_current = all(context.dependencies[op] == known for op, known in artifact.dependencies.items())
         if is_current and shapes.assumptions_hold(artifact.assumptions, piece.symbols):
             return name, artifact
@@ -119,7 +119,7 @@ def _compile(piece: Piece, key: PieceKey, backend: Backend, context: CompileCont
     except Uncompilable as why:
         notes.append(f"A piece runs op by op, because {why}.")
         backend, name, compiled = eager, "eager", eager.compile(request := CompileRequest(piece))
-    context.record.piece_compiles += not is_only_called
+    context.stats.piece_compiles += not is_only_called
     artifact = Artifact(
         texts={"graph": piece.readable()},
         notes=notes,

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from magi_compiler.cache.program_cache import Shelf
+from magi_compiler.cache.program_cache import ProgramCache
 from magi_compiler.config import CompileConfig
 from magi_compiler.diagnostics.progress import Progress
-from magi_compiler.diagnostics.stats import Record
+from magi_compiler.diagnostics.stats import Stats
 from magi_compiler.dims import DimSpec
 from magi_compiler.fingerprint.references import Dependencies
 from magi_compiler.runtime.signature import Signature
@@ -31,8 +31,8 @@ class CompileContext:
     """The settings and the cache of the target that is being compiled, and where to report on it."""
 
     config: CompileConfig
-    shelf: Shelf
+    cache: ProgramCache
     dependencies: Dependencies  # the fingerprints of custom ops, each taken once for the whole compile
-    record: Record
+    stats: Stats
     progress: Progress
     reason: str  # why the compile is needed

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from magi_compiler import dims
 from magi_compiler.cache.ingredients import program_ingredients
 from magi_compiler.cache.lookup import look_up
-from magi_compiler.cache.program_cache import Shelf, UnloadablePiece
+from magi_compiler.cache.program_cache import ProgramCache, UnloadablePiece
 from magi_compiler.compiler import forks
 from magi_compiler.compiler.context import CompileContext, Miss
 from magi_compiler.config import CompileConfig
 from magi_compiler.diagnostics.progress import Progress
-from magi_compiler.diagnostics.stats import Record
+from magi_compiler.diagnostics.stats import Stats
 from magi_compiler.errors import CacheMissError, CaptureError
 from magi_compiler.fingerprint.references import Dependencies
 from magi_compiler.guards.bind import Mismatch
@@ -30,33 +30,33 @@ class Refusal:
 
 
 @forks.waiting_for_imports()
-def handle_miss(miss: Miss, config: CompileConfig, shelf: Shelf, record: Record) -> Variant | Refusal:
-    shelf.forget_failures()
+def handle_miss(miss: Miss, config: CompileConfig, cache: ProgramCache, stats: Stats) -> Variant | Refusal:
+    cache.forget_failures()
     while True:
         # A new program may take up a stored piece that does not load. The cache offers such a piece only once.
         with suppress(UnloadablePiece):
-            return load_or_compile(miss, config, shelf, record)
+            return load_or_compile(miss, config, cache, stats)
 
 
-def load_or_compile(miss: Miss, config: CompileConfig, shelf: Shelf, record: Record) -> Variant | Refusal:
+def load_or_compile(miss: Miss, config: CompileConfig, cache: ProgramCache, stats: Stats) -> Variant | Refusal:
     """Look up, trace, split, compile, guard, link and store."""
     marks = dims.marks_for_call(miss.signature.function, miss.dims, miss.args, miss.kwargs)
     key, dependencies = program_ingredients(config, miss.dims), Dependencies()
-    linker = shelf.linker(config, dependencies)
+    linker = cache.linker(config, dependencies)
 
-    variant, reason = look_up(shelf, key, miss.roots, linker, record)
-    if found := variant or _refusal(miss, config, shelf.tag, reason):
+    variant, reason = look_up(cache, key, miss.roots, linker, stats)
+    if found := variant or _refusal(miss, config, cache.tag, reason):
         return found
 
-    log.info("%s: compiling, because %s", shelf.tag, reason)
-    with Progress(shelf.tag, record) as progress:
+    log.info("%s: compiling, because %s", cache.tag, reason)
+    with Progress(cache.tag, stats) as progress:
         progress.stage("importing the compiler")  # only now, so that a warm start imports neither Dynamo nor Inductor
         from magi_compiler.compiler import artifacts, glue, guarding, lower, session, streaming, tracing
 
-        context = CompileContext(config, shelf, dependencies, record, progress, reason)
+        context = CompileContext(config, cache, dependencies, stats, progress, reason)
         with session.compiling(context) as backend, tracing.traced(miss, marks, key, context) as trace:
             split = lower.split(trace.module, trace.inputs, backend, context)
-            streamed = streaming.choose_weights(trace, split, shelf.tag)
+            streamed = streaming.choose_weights(trace, split, cache.tag)
             with artifacts.compiling(split.pieces, backend, context) as building:
                 # The C++ compiler runs meanwhile. The guards include what the backend has assumed of sizes.
                 script = glue.write(split, streamed.positions)
@@ -69,8 +69,8 @@ def load_or_compile(miss: Miss, config: CompileConfig, shelf: Shelf, record: Rec
             )
 
         progress.stage("storing")
-        variant = _link_new(program, miss, linker, shelf.tag)
-        shelf.add_program(program, key, not obstacles, config.cache_max_bytes)
+        variant = _link_new(program, miss, linker, cache.tag)
+        cache.add_program(program, key, not obstacles, config.cache_max_bytes)
         return variant
 
 

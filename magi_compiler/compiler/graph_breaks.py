@@ -11,12 +11,12 @@ from torch.fx import GraphModule
 
 from magi_compiler import tensors
 from magi_compiler._torch import dynamo, state, watch
-from magi_compiler.cache.program_cache import Shelf, UnloadablePiece
+from magi_compiler.cache.program_cache import ProgramCache, UnloadablePiece
 from magi_compiler.compiler import artifacts, glue, lower, session
 from magi_compiler.compiler.context import CompileContext
 from magi_compiler.config import CompileConfig
 from magi_compiler.diagnostics.progress import Progress
-from magi_compiler.diagnostics.stats import Record
+from magi_compiler.diagnostics.stats import Stats
 from magi_compiler.dims import Mark
 from magi_compiler.errors import CompileError, MagiError
 from magi_compiler.fingerprint.references import Dependencies
@@ -33,11 +33,11 @@ class Caller(Protocol):
     graphs: list[LinkedGlue]
 
     @property
-    def shelf(self) -> Shelf: ...
+    def cache(self) -> ProgramCache: ...
 
-    def welcome(self, linked: LinkedGlue, record: Record) -> None: ...
+    def note_linked(self, linked: LinkedGlue, stats: Stats) -> None: ...
 
-    def absorb(self, record: Record) -> None: ...
+    def absorb(self, stats: Stats) -> None: ...
 
     def warn_once(self, what: str, key: str | None = None) -> None: ...
 
@@ -64,13 +64,13 @@ def run(caller: Caller, wrapped: Any, marks: Sequence[Mark], args: tuple[Any, ..
 
 def _backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     """What came before a break has already run, so on a failure only this graph can run eagerly."""
-    caller, record = _caller.get(), Record(traces=1, reasons=[_REASON])
+    caller, stats = _caller.get(), Stats(traces=1, reasons=[_REASON])
     try:
-        with dynamo.compiling(), Progress(caller.shelf.tag, record) as progress:
-            context = CompileContext(caller.config, caller.shelf, Dependencies(), record, progress, _REASON)
+        with dynamo.compiling(), Progress(caller.cache.tag, stats) as progress:
+            context = CompileContext(caller.config, caller.cache, Dependencies(), stats, progress, _REASON)
             linked, written = _compile(module, inputs, context)
             caller.graphs.append(linked)
-            caller.welcome(linked, record)
+            caller.note_linked(linked, stats)
         return _guarded(linked, module, inputs, written)
     except CompileError as error:
         if caller.config.on_error == "raise":
@@ -79,18 +79,18 @@ def _backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         module.recompile()
         return module.forward
     finally:
-        caller.absorb(record)
+        caller.absorb(stats)
 
 
 def _compile(module: GraphModule, inputs: Sequence[Any], context: CompileContext) -> tuple[LinkedGlue, list[int]]:
     """Also returns the positions of the inputs that are written to."""
     with (backend := session.backend_for(context)).session():
         split = lower.split(module, inputs, backend, context)
-        linker = context.shelf.linker(context.config, context.dependencies)
+        linker = context.cache.linker(context.config, context.dependencies)
         while True:
             with artifacts.compiling(split.pieces, backend, context) as building:
                 found = glue.assemble(split, glue.write(split), building.finish(), context.reason)
-            context.shelf.evict(context.config.cache_max_bytes)
+            context.cache.evict(context.config.cache_max_bytes)
             with suppress(UnloadablePiece):  # the cache offers such a piece only once
                 return linker.link_glue(found), split.graph.written_inputs()
 

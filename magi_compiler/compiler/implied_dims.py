@@ -22,13 +22,13 @@ _MAX_DEPTH = 5
 
 
 @dataclass
-class Companions:
+class ImpliedDims:
     dims: list[tuple[torch.Tensor, int]] = field(default_factory=list)
     lengths: set[str] = field(default_factory=set)  # the names of the int attributes
 
 
-def guess(marks: Sequence[Mark], arguments: Sequence[Any]) -> Companions:
-    found = Companions()
+def guess(marks: Sequence[Mark], arguments: Sequence[Any]) -> ImpliedDims:
+    found = ImpliedDims()
     sizes = {mark.tensor.shape[mark.dim] for mark in marks if mark.spec.named}
     if not sizes:
         return found

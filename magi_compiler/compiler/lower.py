@@ -21,9 +21,9 @@ from magi_compiler.graph.plan import plan_cuts
 from magi_compiler.graph.roles import CutRules
 from magi_compiler.graph.split import Split, split_graph
 from magi_compiler.ops import registry
-from magi_compiler.passes import manager as user_passes
+from magi_compiler.passes import manager
 from magi_compiler.recompute import budget
-from magi_compiler.recompute.min_cut import Choice
+from magi_compiler.recompute.min_cut import SavePlan
 
 
 @dynamo.preserving_state
@@ -31,7 +31,7 @@ def split(module: GraphModule, inputs: Sequence[Any], backend: Backend, context:
     """`inputs` holds the real value of each input of the graph, which is changed in place."""
     config = context.config
     context.progress.stage("splitting")
-    user_passes.run(config, "graph", module)
+    manager.run(config, "graph", module)
     boundaries = registry.boundary_names(config.splitting_ops)
     found = _cut(module, inputs, boundaries, backend)
     if not (found.graph.is_training and budget.has_budget(config.recompute_config)):
@@ -57,7 +57,7 @@ def _cut(module: GraphModule, inputs: Sequence[Any], boundaries: Collection[str]
     plan = plan_cuts(analyse(module.graph), rules, tensors.overlapping_groups(inputs))
     weights = [position for position, each in enumerate(inputs) if isinstance(each, torch.nn.Parameter)]
     found = split_graph(module, plan, weights)
-    if user_passes.active(config, "piece"):
+    if manager.active(config, "piece"):
         return found.with_pieces([_after_passes(piece, config) for piece in found.pieces])
     return found
 
@@ -70,15 +70,15 @@ def _why_eager(skipped: Collection[str], backend: Backend, node: Node) -> str | 
 
 def _after_passes(piece: Piece, config: CompileConfig) -> Piece:
     with piece.in_modes():
-        user_passes.run(config, "piece", module := piece.module())
+        manager.run(config, "piece", module := piece.module())
     return piece.with_graph_of(module)
 
 
 def _within_budget(found: Split, backend: Backend, context: CompileContext, is_strict: bool) -> Split:
     """With `is_strict`, a piece that the backend declines is an error. Otherwise it keeps what eager does."""
-    known: dict[Any, list[Choice]] = {}
+    known: dict[Any, list[SavePlan]] = {}
 
-    def plans_for(piece: Piece) -> list[Choice]:
+    def plans_for(piece: Piece) -> list[SavePlan]:
         key = (piece.fingerprint(context.dependencies) or id(piece), shapes.hints(piece.symbols))
         try:
             if piece.obstacle is not None:
@@ -91,4 +91,4 @@ def _within_budget(found: Split, backend: Backend, context: CompileContext, is_s
                 raise
         return known.setdefault(key, [])
 
-    return budget.meet_budget(found, plans_for, context.config.recompute_config, context.shelf.tag)
+    return budget.meet_budget(found, plans_for, context.config.recompute_config, context.cache.tag)

@@ -25,10 +25,10 @@ def compiling(context: CompileContext) -> Iterator[Backend]:
         raise
     except Exception as error:
         raise CompileError(
-            f"magi_compiler failed while compiling {context.shelf.tag}: {type(error).__name__}: {error}\n"
+            f"magi_compiler failed while compiling {context.cache.tag}: {type(error).__name__}: {error}\n"
             "Please report this. Meanwhile, on_error='eager' runs the target uncompiled."
         ) from error
 
 
 def backend_for(context: CompileContext) -> Backend:
-    return backends.find(context.config.backend)(context.config, context.shelf.tuner)
+    return backends.find(context.config.backend)(context.config, context.cache.tuner)

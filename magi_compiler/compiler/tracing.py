@@ -11,7 +11,7 @@ from torch.fx import Graph, GraphModule
 from magi_compiler._torch import dynamo, guards, state, watch
 from magi_compiler._torch.dynamo import Capture
 from magi_compiler.cache.keys import Ingredients
-from magi_compiler.compiler import implied_dims as companions
+from magi_compiler.compiler import implied_dims
 from magi_compiler.compiler.context import CompileContext, Miss
 from magi_compiler.dims import Mark
 from magi_compiler.errors import CaptureError, MagiError, warn
@@ -52,12 +52,12 @@ def traced(miss: Miss, marks: Sequence[Mark], key: Ingredients, context: Compile
     device = devices.of_call(miss.args, miss.kwargs) if is_offloaded else None
     with dynamo.weights_seen_on(device.where if device else None) as weights:
         capture = _capture(miss, marks, key, context)
-    context.record.traces += 1
-    context.record.reasons.append(context.reason)
+    context.stats.traces += 1
+    context.stats.reasons.append(context.reason)
     try:
         module = _empty_module() if capture.module is None else capture.module
         yield Trace(capture, module, [value for _, value in capture.inputs()], ambient, device, weights)
-        _warn_of_pinned_dims(marks, capture, context.shelf.tag)
+        _warn_of_pinned_dims(marks, capture, context.cache.tag)
     finally:
         capture.release()
 
@@ -65,17 +65,17 @@ def traced(miss: Miss, marks: Sequence[Mark], key: Ingredients, context: Compile
 @dynamo.preserving_state
 def _capture(miss: Miss, marks: Sequence[Mark], key: Ingredients, context: CompileContext) -> Capture:
     sizes = context.config.compile_sizes
-    guessed = companions.guess(marks, miss.roots[1:])
+    guessed = implied_dims.guess(marks, miss.roots[1:])
     varying = [*((mark.tensor, mark.dim) for mark in marks), *guessed.dims]
     dims = [(tensor, dim, tensor.shape[dim] not in sizes) for tensor, dim in varying]
-    histories = [program.history for program in context.shelf.known_programs(key)]
+    histories = [program.history for program in context.cache.known_programs(key)]
     try:
         with dynamo.dynamic_attributes(guessed.lengths), watch.watching():
             capture = dynamo.capture(miss.signature.entry, miss.roots, dims, histories, Scope, guards.is_plain_path)
     except MagiError:
         raise
     except Exception as error:
-        raise _explained(error, context.shelf.tag) from error
+        raise _explained(error, context.cache.tag) from error
     for mark in marks:
         capture.exclude_sizes(mark.tensor, mark.dim, sizes)  # so that they reach their static versions
     return capture

@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from typing import TextIO
 
-from magi_compiler.diagnostics.stats import Record
+from magi_compiler.diagnostics.stats import Stats
 from magi_compiler.tables import printable
 
 log = logging.getLogger("magi_compiler")
@@ -20,9 +20,9 @@ _REDRAW_SECONDS = 0.25
 class Progress:
     """After `QUIET_SECONDS`, one line that rewrites itself on a terminal, or else a log line for each step."""
 
-    def __init__(self, tag: str, record: Record) -> None:
+    def __init__(self, tag: str, stats: Stats) -> None:
         self._tag = printable(tag)
-        self._record = record
+        self._record = stats
         self._stream: TextIO | None = sys.stderr if sys.stderr is not None and sys.stderr.isatty() else None
         self._started = self._stage_started = time.perf_counter()
         self._stage = self._text = self._shown = ""

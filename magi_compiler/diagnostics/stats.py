@@ -15,7 +15,9 @@ class Stage:
 
 
 @dataclass
-class Record:
+class Stats:
+    """Counts, reasons and timings. Each miss fills in a new one, which its target and decoration then absorb."""
+
     traces: int = 0
     cache_hits: int = 0
     piece_compiles: int = 0
@@ -37,7 +39,7 @@ class Record:
         if text not in self.notes:
             self.notes.append(text)
 
-    def absorb(self, other: "Record") -> None:
+    def absorb(self, other: "Stats") -> None:
         """Add what came later."""
         for counter in ("traces", "cache_hits", "piece_compiles", "eager_calls"):
             setattr(self, counter, getattr(self, counter) + getattr(other, counter))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from magi_compiler import containers
-from magi_compiler._torch import generated as kernels
+from magi_compiler._torch import generated
 from magi_compiler.containers import Mapped
 
 
@@ -46,7 +46,7 @@ def _contiguous(tensor: Tensor) -> Tensor:
 
 def _state(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return kernels.versions([value])
+        return generated.versions([value])
     return [(key, _Same(child)) for key, child in containers.children(value).items()]
 
 

@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from magi_compiler import dims
 from magi_compiler.errors import TargetError, suggest
 from magi_compiler.frontend import offloading
-from magi_compiler.frontend.decoration import Family, Options, qualified_name
+from magi_compiler.frontend.decoration import Decoration, Options, qualified_name
 from magi_compiler.frontend.target import Target
 from magi_compiler.frontend.wrappers import BoundMethod, CompiledFunction, InstanceMethod
 
@@ -63,7 +63,7 @@ def _decorate_function(function: Any, options: Options) -> CompiledFunction:
 
 def _method(instance: Any, name: str, function: Any, options: Options) -> InstanceMethod:
     checked = _checked(function or getattr(type(instance), name), options)
-    target = Target(Family(options, qualified_name(type(instance), name)), options.config())
+    target = Target(Decoration(options, qualified_name(type(instance), name)), options.config())
     _prepare_offload(instance, target)
     return InstanceMethod(instance, name, function and checked, target)
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from magi_compiler import backends
-from magi_compiler.cache.program_cache import Shelf
+from magi_compiler.cache.program_cache import ProgramCache
 from magi_compiler.config import CompileConfig, ConfigPatch, config_for_target
 from magi_compiler.diagnostics.shape_log import ShapeLog
-from magi_compiler.diagnostics.stats import Record
+from magi_compiler.diagnostics.stats import Stats
 from magi_compiler.dims import DimSpec, infer
 
 
@@ -31,33 +31,36 @@ class Options:
         return infer(function) if self.dims is None else self.dims
 
 
-class Family:
-    """The options, the programs and the totals."""
+class Decoration:
+    """One use of `magi_compile`. A decorated class has a target for each instance, and they all share this.
+
+    It holds the options that were given, the caches of programs, and the counts that `explain` shows for the class.
+    """
 
     def __init__(self, options: Options, name: str) -> None:
         self.options, self.name = options, name
-        self.record = Record()
+        self.stats = Stats()
         self.warned: set[str] = set()
         self.lock = threading.RLock()
         self.shape_log = ShapeLog(options.tag)
         self.targets: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
-        self.shelves: dict[tuple[Any, ...], Shelf] = {}
+        self.caches: dict[tuple[Any, ...], ProgramCache] = {}
         self.with_breaks: dict[Any, Any] = {}  # for fullgraph=False, by settings
-        _families[self] = None
+        _decorations[self] = None
 
-    def shelf(self, config: CompileConfig) -> Shelf:
+    def cache(self, config: CompileConfig) -> ProgramCache:
         place = (config.cache_root_dir, config.disable_cache, config.trust_shared_cache)
-        if place not in self.shelves:
-            self.shelves[place] = Shelf(self.options.tag, config)
-        return self.shelves[place]
+        if place not in self.caches:
+            self.caches[place] = ProgramCache(self.options.tag, config)
+        return self.caches[place]
 
 
-_families: "weakref.WeakKeyDictionary[Family, None]" = weakref.WeakKeyDictionary()
+_decorations: "weakref.WeakKeyDictionary[Decoration, None]" = weakref.WeakKeyDictionary()
 
 
-def live_families() -> list[Family]:
+def live_decorations() -> list[Decoration]:
     """In the order of their decoration."""
-    return [family for reference in _families.keyrefs() if (family := reference()) is not None]
+    return [decoration for reference in _decorations.keyrefs() if (decoration := reference()) is not None]
 
 
 def qualified_name(owner: Any, *members: str) -> str:
@@ -67,8 +70,8 @@ def qualified_name(owner: Any, *members: str) -> str:
 
 def _release_locks() -> None:
     """In a forked child, the thread that held a lock does not exist."""
-    for family in live_families():
-        family.lock, family.shape_log = threading.RLock(), ShapeLog(family.options.tag)
+    for decoration in live_decorations():
+        decoration.lock, decoration.shape_log = threading.RLock(), ShapeLog(decoration.options.tag)
 
 
 os.register_at_fork(after_in_child=_release_locks)

@@ -13,15 +13,15 @@ from magi_compiler import dims, switches
 from magi_compiler._torch import state, versions
 from magi_compiler._torch.state import is_profiling
 from magi_compiler.cache import layout
-from magi_compiler.cache.program_cache import Shelf
+from magi_compiler.cache.program_cache import ProgramCache
 from magi_compiler.compiler.context import Miss
 from magi_compiler.compiler.driver import Refusal, handle_miss
 from magi_compiler.config import CompileConfig, CompileMode, CudaGraphMode, Live
 from magi_compiler.diagnostics import dump, shape_log
-from magi_compiler.diagnostics.stats import Record
+from magi_compiler.diagnostics.stats import Stats
 from magi_compiler.errors import CaptureError, CompileError, warn
 from magi_compiler.frontend import adapters, offloading
-from magi_compiler.frontend.decoration import Family
+from magi_compiler.frontend.decoration import Decoration
 from magi_compiler.runtime.cuda import devices
 from magi_compiler.runtime.dispatch import MISS, Dispatcher, always_miss, make_dispatcher
 from magi_compiler.runtime.glue import LinkedGlue
@@ -43,10 +43,10 @@ class Target:
     It holds the variants that have been linked so far. A call that fits none goes to the driver, or runs eagerly.
     """
 
-    def __init__(self, family: Family, config: CompileConfig) -> None:
-        self.family, self.config = family, config
-        self.tag = family.options.tag
-        self.record = Record()
+    def __init__(self, decoration: Decoration, config: CompileConfig) -> None:
+        self.decoration, self.config = decoration, config
+        self.tag = decoration.options.tag
+        self.stats = Stats()
         self.variants: tuple[Variant, ...] = ()  # the newest first
         self.graphs: list[LinkedGlue] = []  # what stands for them with fullgraph=False
         self._signature: Signature | None = None
@@ -57,12 +57,12 @@ class Target:
         self._warned: set[str] = set()
         self._own_log_shapes = None if config.log_shapes == Live.log_shapes else config.log_shapes
         is_wrapped = config.contiguous_inputs or config.clone_outputs or self._own_log_shapes
-        self._is_plain = family.options.enable_if is None and not is_wrapped
-        family.targets[self] = None
+        self._is_plain = decoration.options.enable_if is None and not is_wrapped
+        decoration.targets[self] = None
 
     @property
-    def shelf(self) -> Shelf:
-        return self.family.shelf(self.config)
+    def cache(self) -> ProgramCache:
+        return self.decoration.cache(self.config)
 
     @functools.cached_property
     def settings_key(self) -> str:
@@ -93,7 +93,7 @@ class Target:
     def _is_on(self, always: bool) -> bool:
         if always:
             return are_untouched() or not switches.is_forbidden()
-        enable_if = self.family.options.enable_if
+        enable_if = self.decoration.options.enable_if
         return (are_untouched() or switches.is_enabled()) and (enable_if is None or bool(enable_if()))
 
     def _log_shapes(self, function: Function, args: Args, kwargs: Kwargs, watched: bool | list[str]) -> None:
@@ -104,12 +104,12 @@ class Target:
             arguments.update(arguments.pop(names[-1]))
         elif watched is self._own_log_shapes:  # the global list is for all targets, whatever each of them takes
             shape_log.check_names(watched, names)
-        self.family.shape_log.add(arguments, watched)
+        self.decoration.shape_log.add(arguments, watched)
 
     def _signature_of(self, function: Function) -> Signature:
         """The function may have been patched, or given other defaults, since the last call."""
         if self._signature is None or not self._signature.is_current(function):
-            with self.family.lock:
+            with self.decoration.lock:
                 before, self._signature, self._torch_compiled = self._signature, Signature(function), None
                 self._publish(self.variants if before and before.entry is self._signature.entry else ())
         return self._signature
@@ -123,8 +123,8 @@ class Target:
         self._dispatch_with_ranges = make_dispatcher(self._signature, with_ranges)
 
     def _call_eagerly(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
-        self.record.eager_calls += 1
-        self.family.record.eager_calls += 1
+        self.stats.eager_calls += 1
+        self.decoration.stats.eager_calls += 1
         if self.config.offload_config.model_cpu_offload:
             return offloading.refuse_eager(self.tag, function, args, kwargs)
         return function(*args, **kwargs)
@@ -169,7 +169,7 @@ class Target:
                 return None
             if not self.config.fullgraph:
                 return self._prepare_with_breaks(function, args, kwargs)
-            with self.family.lock:
+            with self.decoration.lock:
                 signature = self._signature_of(function)
                 roots = signature.bind(*args, **kwargs)
                 # Another thread may have made one meanwhile.
@@ -179,9 +179,9 @@ class Target:
     def _prepare_with_breaks(self, function: Function, args: Args, kwargs: Kwargs) -> Callable[[], Any]:
         from magi_compiler.compiler import graph_breaks
 
-        known, key = self.family.with_breaks, (function, self.settings_key)
+        known, key = self.decoration.with_breaks, (function, self.settings_key)
         if key not in known:
-            known[key] = (graph_breaks.wrap(function, self.config), self.family.options.dims_for(function))
+            known[key] = (graph_breaks.wrap(function, self.config), self.decoration.options.dims_for(function))
         wrapped, specs = known[key]
         marks = dims.marks_for_call(function, specs, args, kwargs)
         return functools.partial(graph_breaks.run, self, wrapped, marks, args, kwargs)
@@ -196,29 +196,29 @@ class Target:
         is_full = len({id(variant.program) for variant in self.variants}) >= self.config.max_variants
         if is_full and "max_variants" in self._warned:
             return None
-        specs, record = self.family.options.dims_for(signature.function), Record()
-        miss = Miss(signature, roots, args, kwargs, specs, is_full, self.family.record.eager_calls)
+        specs, stats = self.decoration.options.dims_for(signature.function), Stats()
+        miss = Miss(signature, roots, args, kwargs, specs, is_full, self.decoration.stats.eager_calls)
         try:
-            found = handle_miss(miss, self.config, self.shelf, record)
+            found = handle_miss(miss, self.config, self.cache, stats)
             if isinstance(found, Refusal):
                 if found.warning:
                     self.warn_once(found.warning, "max_variants")
                 return None
             stale = [each for each in self.variants if each.program is found.program][_BINDINGS_PER_PROGRAM - 1 :]
             self._publish((found, *(each for each in self.variants if each not in stale)))
-            self.welcome(found.glue, record)
+            self.note_linked(found.glue, stats)
         finally:
-            self.absorb(record)
+            self.absorb(stats)
         if (run := _ready(found, roots)) is None:
             raise CaptureError(f"What {self.tag} reads changed while it was being loaded. Call it again.")
         return run
 
-    def welcome(self, linked: LinkedGlue, record: Record) -> None:
+    def note_linked(self, linked: LinkedGlue, stats: Stats) -> None:
         glue, config = linked.glue, self.config
-        record.pieces, record.unique_pieces = len(glue.calls), len(glue.pieces)
-        record.notes += glue.notes
+        stats.pieces, stats.unique_pieces = len(glue.calls), len(glue.pieces)
+        stats.notes += glue.notes
         if config.dump_dir is not None:
-            dump.write(config.dump_dir, layout.tag_folder(self.tag), glue, self.shelf.artifact)
+            dump.write(config.dump_dir, layout.tag_folder(self.tag), glue, self.cache.artifact)
         settings = {
             "cudagraph_mode": config.cudagraph_mode is not CudaGraphMode.NONE,
             "offload_config.model_cpu_offload": config.offload_config.model_cpu_offload,
@@ -226,18 +226,18 @@ class Target:
         for name in filter(settings.get, settings) if devices.find(glue.device) is None else ():
             self.warn_once(f"has {name} set, which has no effect on {glue.device} tensors")
 
-    def absorb(self, record: Record) -> None:
-        self.record.absorb(record)
-        self.family.record.absorb(record)
+    def absorb(self, stats: Stats) -> None:
+        self.stats.absorb(stats)
+        self.decoration.stats.absorb(stats)
 
     def warn_once(self, what: str, key: str | None = None) -> None:
         """The instances of a class warn as one."""
         message, key = f"{self.tag} {what}.", key or what
         if key not in self._warned:
-            is_first = key not in self.family.warned
+            is_first = key not in self.decoration.warned
             self._warned.add(key)
-            self.family.warned.add(key)
-            self.absorb(Record(notes=[message]))
+            self.decoration.warned.add(key)
+            self.absorb(Stats(notes=[message]))
             if is_first:
                 warn(message)
 

@@ -20,7 +20,7 @@ from magi_compiler.config import CompileConfig, chosen_fields, get_compile_confi
 from magi_compiler.dims import DimSpec
 from magi_compiler.errors import MagiError
 from magi_compiler.frontend import offloading
-from magi_compiler.frontend.decoration import Family, Options, qualified_name
+from magi_compiler.frontend.decoration import Decoration, Options, qualified_name
 from magi_compiler.frontend.target import Target
 
 PICKLE_VERSION = 1
@@ -54,7 +54,7 @@ class CompiledFunction:
         )
         self.original = self._torchdynamo_inline = function  # Dynamo sees the wrapper only through the second name
         self.key = qualified_name(function)
-        self.family = Family(options, self.key)
+        self.decoration = Decoration(options, self.key)
         self.config = config
         self._target: Target | None = None
         self._owner: type | None = None
@@ -71,27 +71,27 @@ class CompiledFunction:
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._owner = owner
-        self.key = self.family.name = qualified_name(owner, name)
+        self.key = self.decoration.name = qualified_name(owner, name)
         if self.config is not None and self.config.offload_config.model_cpu_offload:
             offloading.keep_on_host(owner)
 
     @property
     def target(self) -> Target:
         if self._target is None:
-            with self.family.lock:
-                self._target = self._target or Target(self.family, self.config or self.family.options.config())
+            with self.decoration.lock:
+                self._target = self._target or Target(self.decoration, self.config or self.decoration.options.config())
         return self._target
 
     def target_for(self, instance: Any) -> Target:
         try:
             target = instance.__dict__[TARGETS_ATTRIBUTE].targets[self.key]
-            if target.family is self.family:
+            if target.decoration is self.decoration:
                 return target  # type: ignore[no-any-return]
         except (AttributeError, KeyError):
             pass
         if type(getattr(instance, "__dict__", None)) is not dict:
             return self.target
-        with self.family.lock:
+        with self.decoration.lock:
             return instance.__dict__.setdefault(TARGETS_ATTRIBUTE, InstanceTargets()).attach(self)  # type: ignore[no-any-return]
 
     def _target_of_call(self, args: tuple[Any, ...]) -> Target:
@@ -219,7 +219,7 @@ class InstanceMethod(_Method):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "InstanceMethod":
         twin = memo[id(self)] = InstanceMethod(
-            None, self.name, self.function, Target(self.target.family, self.target.config)
+            None, self.name, self.function, Target(self.target.decoration, self.target.config)
         )
         twin.__self__ = copy.deepcopy(self.__self__, memo)
         return twin
@@ -240,17 +240,17 @@ class InstanceTargets:
 
     def attach(self, function: CompiledFunction) -> Target:
         target = self.targets.get(function.key)
-        if target is None or target.family is not function.family:
+        if target is None or target.decoration is not function.decoration:
             if function.key in self.chosen:
                 config = _restored_config(self.chosen.pop(function.key))
             else:
-                config = function.config or function.family.options.config()
-            target = self.targets[function.key] = Target(function.family, config)
+                config = function.config or function.decoration.options.config()
+            target = self.targets[function.key] = Target(function.decoration, config)
         return target
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "InstanceTargets":
         twin = InstanceTargets(chosen=dict(self.chosen))
-        twin.targets = {key: Target(target.family, target.config) for key, target in self.targets.items()}
+        twin.targets = {key: Target(target.decoration, target.config) for key, target in self.targets.items()}
         return twin
 
     def __reduce__(self) -> Any:
@@ -264,7 +264,7 @@ class InstanceTargets:
 
 
 def _saved(target: Target) -> dict[str, Any]:
-    options = target.family.options
+    options = target.decoration.options
     specs = None if options.dims is None else [dataclasses.astuple(spec) for spec in options.dims]
     config = chosen_fields(target.config)
     return {
@@ -289,14 +289,14 @@ def _restored_target(saved: dict[str, Any], name: str) -> Target:
     _check_version(saved["version"])
     specs = None if saved["dims"] is None else tuple(DimSpec(*fields) for fields in saved["dims"])
     return Target(
-        Family(Options(saved["tag"], specs, saved["enable_if"], None), name), _restored_config(saved["config"])
+        Decoration(Options(saved["tag"], specs, saved["enable_if"], None), name), _restored_config(saved["config"])
     )
 
 
 # Pickles name these two functions, BoundMethod and InstanceTargets: their names and parameters must stay.
 def restore_function(function: Callable[..., Any], saved: dict[str, Any]) -> CompiledFunction:
     target = _restored_target(saved, qualified_name(function))
-    return CompiledFunction(function, target.family.options, target.config)
+    return CompiledFunction(function, target.decoration.options, target.config)
 
 
 def restore_method(

@@ -30,8 +30,7 @@ from magi_compiler.fingerprint.contents import contents
 from magi_compiler.fingerprint.digests import is_versioned_module
 from magi_compiler.fingerprint.identity import describe, describe_scope, own_bases
 from magi_compiler.fingerprint.references import BACKWARD, reference_to
-from magi_compiler.guards import accessors as loads
-from magi_compiler.guards import tensor_checks
+from magi_compiler.guards import accessors, tensor_checks
 from magi_compiler.guards.checker import ABSENCE, Instruction, Op, compiled
 from magi_compiler.guards.steps import Guards
 
@@ -100,7 +99,7 @@ class _Binder:
             raise Mismatch(0, "the function's parameters changed")
         for position, (kind, register, operand) in enumerate(self.guards.steps):
             self.position, value = position, self.values[register]
-            if kind in loads.KINDS:
+            if kind in accessors.KINDS:
                 self.values.append(self._load(kind, register, value, operand))
             elif value is not _NOT_IMPORTED:
                 if (check := getattr(self, f"check_{kind}", None)) is None:
@@ -116,10 +115,10 @@ class _Binder:
             return module
         if base is _NOT_IMPORTED:
             return base
-        op, operand = loads.lower(kind, operand, base)
+        op, operand = accessors.lower(kind, operand, base)
         self.emit(op, register, operand)
         try:
-            return loads.perform(op, operand, base)
+            return accessors.perform(op, operand, base)
         except ABSENCE:
             raise Mismatch(self.position, f"{self.name(len(self.values))}: present -> absent") from None
 
@@ -130,7 +129,7 @@ class _Binder:
         self.emit(Op.CALL, 0, (predicate, registers))
 
     def name(self, register: int) -> str:
-        return loads.spell(register, self.guards.roots, self.guards.steps)
+        return accessors.spell(register, self.guards.roots, self.guards.steps)
 
     def changed(self, register: int, old: Any, new: Any, pattern: str = "{}") -> Mismatch:
         return Mismatch(self.position, f"{pattern.format(self.name(register))}: {old} -> {new}")
@@ -250,7 +249,7 @@ class _Binder:
         if any(type(key) is not str for key in expected):  # 1, 1.0 and True are equal keys
             self.emit_call(lambda mapping: literals.same_value(_keys(mapping), expected), register)
             return
-        if type(value) not in loads.PLAIN_CONTAINERS:
+        if type(value) not in accessors.PLAIN_CONTAINERS:
             self.emit_call(lambda mapping: _keys(mapping) == found, register)
             return
         if ordered and len(found) > 1:
@@ -262,10 +261,10 @@ class _Binder:
 
     def check_contains(self, register: int, value: Any, operand: list[Any]) -> None:
         key, expected = literals.from_source(operand[0]), operand[1]
-        base: Any = next((kind for kind in loads.PLAIN_CONTAINERS if isinstance(value, kind)), None)
+        base: Any = next((kind for kind in accessors.PLAIN_CONTAINERS if isinstance(value, kind)), None)
         if base is None or base.__contains__(value, key) != expected:
             raise Mismatch(self.position, f"{operand[0]} in {self.name(register)}: {expected} -> {not expected}")
-        if type(value) in loads.PLAIN_CONTAINERS:
+        if type(value) in accessors.PLAIN_CONTAINERS:
             self.emit(Op.CONTAINS if expected else Op.LACKS, register, key)
         else:
             self.emit_call(lambda found: base.__contains__(found, key) == expected, register)

@@ -14,7 +14,7 @@ import torch
 from magi_compiler._torch.guards import MEMBER_DICTS, Untranslatable
 from magi_compiler.fingerprint.identity import describe, describe_scope, module_of_scope
 from magi_compiler.fingerprint.literals import try_source
-from magi_compiler.guards import accessors as loads
+from magi_compiler.guards import accessors
 from magi_compiler.guards.checker import ABSENCE
 from magi_compiler.guards.steps import Step
 
@@ -80,7 +80,7 @@ class Places:
             raise Untranslatable(f"an item of {base.label} whose key is not a plain value")
         if (kind, operand) not in base.children:
             try:
-                value = loads.perform(*loads.lower(kind, operand, base.value), base.value)
+                value = accessors.perform(*accessors.lower(kind, operand, base.value), base.value)
             except ABSENCE as error:
                 raise Untranslatable(f"{base.label}: {error}") from None
             base.children[kind, operand] = Place(value, str(operand), base.is_internal)

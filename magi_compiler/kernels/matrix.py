@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from magi_compiler._torch import generated as kernels
-from magi_compiler.kernels import packed_weights as packed
+from magi_compiler._torch import generated
+from magi_compiler.kernels import packed_weights
 from magi_compiler.kernels.autotune import Tuner, probe
 
 _MEASURED_ROWS = 512  # more rows than this rank the kernels the same
@@ -42,7 +42,7 @@ def linear_kernels(weight: Tensor, bias: Tensor | None, activation: str, library
     if weight.is_neg() or not (bias is None or (bias.stride() == (1,) and not bias.is_neg())):
         return found
     n, k = weight.shape
-    if kernels.has_onednn(weight.dtype) and weight.stride() in ((k, 1), (1, n)):
+    if generated.has_onednn(weight.dtype) and weight.stride() in ((k, 1), (1, n)):
         found["oneDNN"] = _onednn(act)
     own = getattr(library, str(weight.dtype).removeprefix("torch."), None)
     if own is not None and weight.is_contiguous() and k * weight.element_size() % 4 == 0:
@@ -51,7 +51,7 @@ def linear_kernels(weight: Tensor, bias: Tensor | None, activation: str, library
 
 
 def _onednn(act: _Activation) -> _Kernel:
-    linear = kernels.onednn_op("_linear_pointwise")
+    linear = generated.onednn_op("_linear_pointwise")
     if act.onednn is None:
         return lambda x, weight, bias: act.function(linear(x, weight, bias, "none", [], ""))
     post_op, algorithm = act.onednn
@@ -60,7 +60,7 @@ def _onednn(act: _Activation) -> _Kernel:
 
 def _in_place(multiply: Callable[..., None], like: Tensor, act: _Activation) -> _Kernel:
     (n, k), dtype, number, threads = like.shape, like.dtype, act.number, torch.get_num_threads()
-    strides, empty = (n, 1), kernels.empty_strided_cpu
+    strides, empty = (n, 1), generated.empty_strided_cpu
 
     def kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         rows = x.size(0)
@@ -119,7 +119,10 @@ class FrozenLinear(Linear):
     def candidates(self, weight: Sequence[Tensor], bias: Sequence[Tensor]) -> tuple[str, dict[str, _Kernel]]:
         layout = str([(tuple(each.shape), each.stride(), each.dtype) for each in weight])
         self.is_as_is = len(weight) == 1 and weight[0].is_contiguous() and all(b.is_contiguous() for b in bias)
-        self.merged, self.packed = packed.Form(layout, packed.merge), packed.Form(layout, packed.pack)
+        self.merged, self.packed = (
+            packed_weights.Form(layout, packed_weights.merge),
+            packed_weights.Form(layout, packed_weights.pack),
+        )
         found = linear_kernels(*self._dense(weight, bias), self.activation, self.library)
 
         def on(prepare: Callable[..., Any], kernel: _Kernel) -> _Kernel:
@@ -128,7 +131,7 @@ class FrozenLinear(Linear):
         forms = {name: on(self.packed.of if name == "oneDNN" else self._dense, each) for name, each in found.items()}
         return f"frozen linear {[tuple(each.shape) for each in weight]}", forms
 
-    def _dense(self, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> packed.Pair:
+    def _dense(self, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> packed_weights.Pair:
         return (weights[0], biases[0] if biases else None) if self.is_as_is else self.merged.of(weights, biases)
 
     def settle(self, name: str, weight: Any, bias: Any) -> None:
@@ -164,8 +167,8 @@ class Convolution:
 def convolution_kernels(x: Tensor, weight: Tensor, options: dict[str, Any]) -> dict[str, Callable[..., Tensor]]:
     """Every kernel that can take exactly these operands. ATen's comes first."""
     found: dict[str, Callable[..., Tensor]] = {"ATen": torch.convolution}
-    if _is_channels_last(x) and _is_usual_convolution(x, weight, options) and kernels.has_onednn(x.dtype):
-        convolve = kernels.onednn_op("_convolution_pointwise")
+    if _is_channels_last(x) and _is_usual_convolution(x, weight, options) and generated.has_onednn(x.dtype):
+        convolve = generated.onednn_op("_convolution_pointwise")
 
         def onednn(x: Tensor, weight: Tensor, bias: Tensor | None, **given: Any) -> Tensor:
             geometry = (given["padding"], given["stride"], given["dilation"], given["groups"])

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from magi_compiler._torch import generated as kernels
+from magi_compiler._torch import generated
 from magi_compiler.tensors import has_memory
 
 Pair = tuple[Tensor, Tensor | None]
@@ -28,7 +28,7 @@ def merge(weights: Sequence[Tensor], biases: Sequence[Tensor]) -> Pair:
 
 def pack(weights: Sequence[Tensor], biases: Sequence[Tensor]) -> Pair:
     weight, bias = merge(weights, biases)
-    return kernels.onednn_op("_reorder_linear_weight")(weight, None), bias
+    return generated.onednn_op("_reorder_linear_weight")(weight, None), bias
 
 
 class Form:
@@ -40,7 +40,7 @@ class Form:
 
     def of(self, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> Pair:
         sources = [*weights, *biases]
-        key, versions = self._key(sources), kernels.versions(sources)
+        key, versions = self._key(sources), generated.versions(sources)
         known = _copies.get(key)
         if known is None or known[0] != versions:
             with torch.no_grad():

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from magi_compiler._torch import generated as kernels
+from magi_compiler._torch import generated
 from magi_compiler.kernels import matrix
 from magi_compiler.kernels.autotune import Tuner, probe
 
@@ -78,8 +78,8 @@ def _aten(bias: Tensor | None, left: Tensor, right: Tensor, out: Tensor) -> None
 def product_kernels(dtype: torch.dtype, depth: int, layouts: tuple[str, ...], library: Any) -> dict[str, _Product]:
     """Every kernel that can take operands like these. ATen's comes first."""
     found: dict[str, _Product] = {"ATen": _aten}
-    if kernels.has_onednn(dtype):
-        linear = kernels.onednn_op("_linear_pointwise")
+    if generated.has_onednn(dtype):
+        linear = generated.onednn_op("_linear_pointwise")
         found["oneDNN"] = lambda bias, left, right, out: out.copy_(linear(left, right.t(), bias, "none", [], ""))
     own = getattr(library, str(dtype).removeprefix("torch."), None)
     if own is not None and layouts == ("rows", "columns", "rows") and depth * dtype.itemsize % 4 == 0:

@@ -10,7 +10,7 @@ from magi_compiler.errors import BudgetError
 from magi_compiler.graph.piece import Piece
 from magi_compiler.graph.split import Split
 from magi_compiler.recompute import knapsack, saved
-from magi_compiler.recompute.min_cut import Choice
+from magi_compiler.recompute.min_cut import SavePlan
 
 
 def has_budget(config: RecomputeConfig) -> bool:
@@ -18,14 +18,14 @@ def has_budget(config: RecomputeConfig) -> bool:
     return policy is RecomputePolicy.AUTOSEARCH or (policy is RecomputePolicy.HANDCRAFT and config.memory_budget < 1)
 
 
-def meet_budget(split: Split, plans_for: Callable[[Piece], list[Choice]], config: RecomputeConfig, tag: str) -> Split:
+def meet_budget(split: Split, plans_for: Callable[[Piece], list[SavePlan]], config: RecomputeConfig, tag: str) -> Split:
     """The split with each piece's `keep` chosen. `plans_for` gives the plans of a piece, its default first, or none."""
     offers = [(part, plans_for(part.piece) if part.piece and part.piece.needs_grad else []) for part in split.parts]
     fixed = [held for part, menu in offers if not menu for held in saved.held_eagerly(split, part)]
     parts, menus = [part for part, menu in offers if menu], [menu for _, menu in offers if menu]
     held: dict[tuple[int, int], dict[Any, int]] = {}
 
-    def total(plans: Sequence[Choice]) -> int:
+    def total(plans: Sequence[SavePlan]) -> int:
         sizes = {each.identity: each.bytes for each in fixed}
         for part, plan in zip(parts, plans, strict=True):
             if (key := (id(part), id(plan))) not in held:

@@ -44,7 +44,7 @@ class Kept:
 
 
 @dataclass(frozen=True)
-class Choice:
+class SavePlan:
     names: tuple[str, ...]  # of the joint graph's nodes that are kept
     kept: tuple[Kept, ...]  # the tensors among them, but for weights
     bytes: int
@@ -68,11 +68,11 @@ class Recomputation:
         self.written = {node for node, position in joint.inputs.items() if position in inputs.written}
         self.sizes = {node: 0 if node in self.free else shapes.guess(_size(node)) for node in self.nodes}
 
-    def default(self) -> Choice | None:
+    def default(self) -> SavePlan | None:
         """Keep what is heavy. None if there is no cut, as when a checkpoint holds an op that must be kept."""
         return self._solve(_DEFAULT, lambda node: self.costs[node][0] is Cost.CHEAP)
 
-    def choices(self) -> list[Choice]:
+    def choices(self) -> list[SavePlan]:
         """The default, then the plans that no other beats in both bytes and work."""
         default, fastest, smallest = self.default(), self._at(_FASTEST), self._at(_SMALLEST)
         if default is None or fastest is None or smallest is None:
@@ -89,17 +89,17 @@ class Recomputation:
                     heapq.heappush(gaps, (small.bytes - middle.bytes, -len(found), middle, small))
         return found
 
-    def named(self, names: Iterable[str]) -> Choice:
+    def named(self, names: Iterable[str]) -> SavePlan:
         wanted = set(names)
         return self._choice([node for node in self.nodes if node.name in wanted])
 
-    def nodes_of(self, choice: Choice) -> list[Node]:
+    def nodes_of(self, choice: SavePlan) -> list[Node]:
         return [node for node in self.nodes if node.name in choice.names]
 
-    def _at(self, price: Fraction) -> Choice | None:
+    def _at(self, price: Fraction) -> SavePlan | None:
         return self._solve(price, lambda node: self.costs[node][0] is not Cost.ONCE)
 
-    def _solve(self, price: Fraction, may_repeat: Callable[[Node], bool]) -> Choice | None:
+    def _solve(self, price: Fraction, may_repeat: Callable[[Node], bool]) -> SavePlan | None:
         for avoided in (self.written, set()):  # if backward itself needs a written input, eager's would too
             try:
                 _, (before, _) = networkx.minimum_cut(self._network(price, may_repeat, avoided), -1, -2)
@@ -132,7 +132,7 @@ class Recomputation:
             network.add_edges_from((start + 1, user) for user in users + [sink] * (node in self.joint.gradients))
         return network
 
-    def _choice(self, saved: list[Node]) -> Choice:
+    def _choice(self, saved: list[Node]) -> SavePlan:
         needed = [node for user in self.joint.backward if user.op != "output" for node in user.all_input_nodes]
         pending, seen, repeated = [*needed, *self.joint.gradients], {*saved, *self.joint.backward}, []
         while pending:
@@ -141,7 +141,7 @@ class Recomputation:
                 pending += node.all_input_nodes
                 repeated += [node] if node in self.joint.forward else []
         ops = {node.target for node in repeated if library.is_op(node.target) and not partition.must_recompute(node)}
-        return Choice(
+        return SavePlan(
             names=tuple(node.name for node in saved),
             kept=tuple(self._kept(node) for node in saved if self.sizes[node]),
             bytes=sum(self.sizes[node] for node in saved),

@@ -3,7 +3,7 @@
 from typing import Any, overload
 
 from magi_compiler.errors import TargetError
-from magi_compiler.frontend.decoration import Family, live_families
+from magi_compiler.frontend.decoration import Decoration, live_decorations
 from magi_compiler.frontend.target import Target
 from magi_compiler.frontend.wrappers import BoundMethod, CompiledFunction, InstanceMethod
 from magi_compiler.report.collect import report_of
@@ -27,9 +27,12 @@ def explain(target: Any = _ALL) -> Report | Reports:
     """
     if target is _ALL:
         reports = Reports()
-        for family in live_families():
-            names = (f"{family.name} #{number}" if number > 1 else family.name for number in range(1, len(reports) + 2))
-            reports[next(name for name in names if name not in reports)] = report_of([family])
+        for decoration in live_decorations():
+            names = (
+                f"{decoration.name} #{number}" if number > 1 else decoration.name
+                for number in range(1, len(reports) + 2)
+            )
+            reports[next(name for name in names if name not in reports)] = report_of([decoration])
         return reports
     if not (found := _sources(target)):
         name = getattr(target, "__name__", type(target).__name__)
@@ -37,13 +40,13 @@ def explain(target: Any = _ALL) -> Report | Reports:
     return report_of(found)
 
 
-def _sources(target: Any) -> list[Family | Target]:
+def _sources(target: Any) -> list[Decoration | Target]:
     if isinstance(target, CompiledFunction):
-        return [target.family]
+        return [target.decoration]
     if isinstance(target, BoundMethod | InstanceMethod):
         return [target.parts()[0]]
     if isinstance(getattr(target, "__func__", None), CompiledFunction):  # a classmethod or staticmethod
-        return [target.__func__.family]
+        return [target.__func__.decoration]
     kind = target if isinstance(target, type) else type(target)
     in_class = [each for base in kind.__mro__ for each in vars(base).values() if _is_wrapper(each)]
     if isinstance(target, type):
@@ -56,7 +59,7 @@ def _sources(target: Any) -> list[Family | Target]:
         for source in _sources(each)
     ]
     bound = [
-        each.target_for(target) if isinstance(each, CompiledFunction) else each.__func__.family for each in in_class
+        each.target_for(target) if isinstance(each, CompiledFunction) else each.__func__.decoration for each in in_class
     ]
     return [*own, *bound]
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from magi_compiler.cache.program_cache import Shelf
+from magi_compiler.cache.program_cache import ProgramCache
 from magi_compiler.diagnostics.dump import readable_glue
-from magi_compiler.diagnostics.stats import Record
-from magi_compiler.frontend.decoration import Family
+from magi_compiler.diagnostics.stats import Stats
+from magi_compiler.frontend.decoration import Decoration
 from magi_compiler.frontend.target import Target
-from magi_compiler.guards import accessors as loads
+from magi_compiler.guards import accessors
 from magi_compiler.guards.steps import Guards
 from magi_compiler.report.data import KeptReport, PieceReport, StepReport, VariantReport
 from magi_compiler.report.model import Report
@@ -16,25 +16,30 @@ from magi_compiler.runtime.glue import LinkedGlue
 from magi_compiler.runtime.program import Glue
 
 
-def report_of(sources: Sequence[Family | Target]) -> Report:
-    total = Record()
+def report_of(sources: Sequence[Decoration | Target]) -> Report:
+    total = Stats()
     for source in sources:
-        total.absorb(source.record)
-    families = [source if isinstance(source, Family) else source.family for source in sources]
+        total.absorb(source.stats)
+    decorations = [source if isinstance(source, Decoration) else source.decoration for source in sources]
     targets = [
-        each for source in sources for each in (list(source.targets) if isinstance(source, Family) else [source])
+        each for source in sources for each in (list(source.targets) if isinstance(source, Decoration) else [source])
     ]
-    uses: dict[int, tuple[Shelf, Guards | None, list[LinkedGlue]]] = {}  # instances share programs
+    uses: dict[int, tuple[ProgramCache, Guards | None, list[LinkedGlue]]] = {}  # instances share programs
     for target in targets:
         with_breaks = [(None, linked) for linked in target.graphs]
         for guards, linked in (*with_breaks, *((each.program.guards, each.glue) for each in reversed(target.variants))):
-            uses.setdefault(id(linked.glue), (target.shelf, guards, []))[2].append(linked)
-            total.absorb(Record(notes=linked.notes))
+            uses.setdefault(id(linked.glue), (target.cache, guards, []))[2].append(linked)
+            total.absorb(Stats(notes=linked.notes))
     variants = [_variant(*use) for use in uses.values()]
-    choices = [item for family in families for shelf in family.shelves.values() for item in shelf.tuner.choices.items()]
+    choices = [
+        item
+        for decoration in decorations
+        for cache in decoration.caches.values()
+        for item in cache.tuner.choices.items()
+    ]
     return Report(
-        name=families[0].name,
-        tag=families[0].options.tag,
+        name=decorations[0].name,
+        tag=decorations[0].options.tag,
         kept_bytes=next((each.kept_bytes for each in reversed(variants) if each.kept), 0),
         kernels={question.rpartition(":")[0]: choice for question, choice in choices},
         variants=variants,
@@ -42,11 +47,11 @@ def report_of(sources: Sequence[Family | Target]) -> Report:
     )
 
 
-def _variant(shelf: Shelf, guards: Guards | None, linked: list[LinkedGlue]) -> VariantReport:
+def _variant(cache: ProgramCache, guards: Guards | None, linked: list[LinkedGlue]) -> VariantReport:
     glue = linked[0].glue
     called = [call.piece + 1 for call in glue.calls]
     numbers = iter(called)
-    artifacts = dict(enumerate(map(shelf.artifact, glue.pieces), 1))
+    artifacts = dict(enumerate(map(cache.artifact, glue.pieces), 1))
     kept = [KeptReport(*fields) for fields in glue.outline.kept]
     recorders = [recorder for each in linked for recorder in each.recorders]
     arguments = {} if guards is None else dict(_tensor_arguments(guards))
@@ -72,7 +77,7 @@ def _tensor_arguments(guards: Guards) -> Iterator[tuple[str, tuple[str, list[Any
     for kind, register, operand in guards.steps:
         is_argument = is_argument and kind != "tensors"
         if kind == "tensor" and (is_argument or None in operand[-2]):
-            yield loads.spell(register, guards.roots, guards.steps), (operand[1], operand[-2])
+            yield accessors.spell(register, guards.roots, guards.steps), (operand[1], operand[-2])
 
 
 def _mode(glue: Glue, guards: Guards | None) -> str:

@@ -61,10 +61,10 @@ def _with_copies(outputs: Sequence[Any], strays: dict[int, list[int]]) -> list[A
         if not views and outputs[first].is_contiguous():
             outputs[first] = outputs[first].clone()
             continue
-        family = [outputs[position] for position in (first, *views)]
-        start = min(each.storage_offset() for each in family)
-        end = max(each.storage_offset() + tensors.span(each) for each in family)
-        base = family[0].as_strided((end - start,), (1,), start).clone()
-        for position, each in zip((first, *views), family, strict=True):
+        group = [outputs[position] for position in (first, *views)]
+        start = min(each.storage_offset() for each in group)
+        end = max(each.storage_offset() + tensors.span(each) for each in group)
+        base = group[0].as_strided((end - start,), (1,), start).clone()
+        for position, each in zip((first, *views), group, strict=True):
             outputs[position] = base.as_strided(each.shape, each.stride(), each.storage_offset() - start)
     return outputs

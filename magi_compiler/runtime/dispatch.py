@@ -15,7 +15,7 @@ INTERFACE_VERSION = 1
 MISS = object()
 
 Dispatcher = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]  # returns the result, or MISS
-Choice = tuple[Checker, Callable[..., Any]]
+Candidate = tuple[Checker, Callable[..., Any]]
 
 
 @functools.cache
@@ -43,7 +43,7 @@ def always_miss(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dic
     return MISS
 
 
-def make_dispatcher(signature: Signature, variants: tuple[Choice, ...]) -> Dispatcher:
+def make_dispatcher(signature: Signature, variants: tuple[Candidate, ...]) -> Dispatcher:
     if native() is None:
         return functools.partial(_python_dispatch, signature, variants)
     kinds, parameter = signature.kinds, inspect.Parameter
@@ -61,7 +61,7 @@ def make_dispatcher(signature: Signature, variants: tuple[Choice, ...]) -> Dispa
 
 
 def _python_dispatch(
-    signature: Signature, variants: tuple[Choice, ...], function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    signature: Signature, variants: tuple[Candidate, ...], function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     if signature.is_current(function):
         roots = signature.bind(*args, **kwargs)

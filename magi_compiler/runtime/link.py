@@ -13,8 +13,7 @@ from magi_compiler.config import CompileConfig
 from magi_compiler.errors import CompileError
 from magi_compiler.fingerprint import references
 from magi_compiler.fingerprint.references import Reference
-from magi_compiler.guards import bind as guards
-from magi_compiler.guards import inputs_only
+from magi_compiler.guards import bind, inputs_only
 from magi_compiler.guards.checker import Checker
 from magi_compiler.guards.scope import Scope
 from magi_compiler.runtime.dispatch import make_checker
@@ -55,8 +54,8 @@ class Linker:
         return LinkedGlue(glue, loaded.__getitem__, self.config)
 
     def link(self, program: Program, roots: Sequence[Any]) -> Variant:
-        """Raises `guards.Mismatch`, before any piece is loaded, if the program does not fit these roots."""
-        binding = guards.bind(program.guards, roots, self.dependencies)
+        """Raises `bind.Mismatch`, before any piece is loaded, if the program does not fit these roots."""
+        binding = bind.bind(program.guards, roots, self.dependencies)
         instructions, weights = binding.instructions, program.guards.weights
         if self.config.guard_mode == "unsafe_inputs_only":
             instructions, weights = inputs_only.prune(instructions, binding.values, len(roots), weights)

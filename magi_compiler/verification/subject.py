@@ -14,9 +14,9 @@ from magi_compiler.backends.protocol import Backend
 from magi_compiler.config import CompileConfig
 from magi_compiler.errors import TargetError
 from magi_compiler.frontend.decorate import decorate
-from magi_compiler.frontend.decoration import Options, live_families
+from magi_compiler.frontend.decoration import Options, live_decorations
 from magi_compiler.frontend.wrappers import BoundMethod, CompiledFunction, InstanceMethod
-from magi_compiler.passes import manager as user_passes
+from magi_compiler.passes import manager
 
 Function = Callable[..., Any]
 
@@ -37,9 +37,9 @@ class Subject:
             raise TargetError(f"verify was given the class {target.__name__}. Pass an instance of it.")
         if isinstance(target, BoundMethod | InstanceMethod):
             found, function = target.parts()
-            return cls(function, found.family.options, found.config, target.__self__)
+            return cls(function, found.decoration.options, found.config, target.__self__)
         if isinstance(target, CompiledFunction):
-            return cls(target.original, target.family.options, target.config or target.family.options.config())
+            return cls(target.original, target.decoration.options, target.config or target.decoration.options.config())
         if isinstance(target, types.MethodType):
             subject = cls.of(target.__func__)
             return dataclasses.replace(subject, instance=target.__self__)
@@ -110,7 +110,7 @@ def undecorated(value: Any) -> Any:
 
 def active_passes(config: CompileConfig) -> list[str]:
     """The registered passes that these settings run, in the order in which they run."""
-    return [*user_passes.active(config, "graph"), *user_passes.active(config, "piece")]
+    return [*manager.active(config, "graph"), *manager.active(config, "piece")]
 
 
 @contextlib.contextmanager
@@ -127,9 +127,11 @@ def derived_backend(name: str, derive: Callable[[type[Backend]], type[Backend]])
 @contextlib.contextmanager
 def uncounted() -> Iterator[None]:
     """An eager run passes through the user's inner targets, whose reports are not to show it."""
-    families = live_families()
-    records = [family.record for family in families] + [each.record for family in families for each in family.targets]
+    decorations = live_decorations()
+    all_stats = [decoration.stats for decoration in decorations] + [
+        each.stats for decoration in decorations for each in decoration.targets
+    ]
     with contextlib.ExitStack() as stack:
-        for record in records:
-            stack.callback(setattr, record, "eager_calls", record.eager_calls)
+        for stats in all_stats:
+            stack.callback(setattr, stats, "eager_calls", stats.eager_calls)
         yield

@@ -20,13 +20,13 @@ from magi_compiler import (
     register_pass,
     unregister_pass,
 )
-from magi_compiler.passes import manager as user_passes
+from magi_compiler.passes import manager
 
 
 @pytest.fixture(autouse=True)
 def empty_registries(monkeypatch):
     monkeypatch.setattr(backends, "_registered", {})
-    monkeypatch.setattr(user_passes, "_passes", {})
+    monkeypatch.setattr(manager, "_passes", {})
 
 
 class Pickling(Backend):

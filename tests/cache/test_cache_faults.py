@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from support import Stack, close, compiled_only, is_hit, settings, twins
 
 from magi_compiler import MagiError, MagiWarning, magi_compile
-from magi_compiler.backends.inductor import load_call as loaders
+from magi_compiler.backends.inductor import load_call
 from magi_compiler.cache import entries, eviction, layout, manifest
 from magi_compiler.cache import store as store_module
 from magi_compiler.cache.entries import BadEntry, Entry
@@ -255,7 +255,7 @@ def spoil_code(entry):
 @pytest.mark.parametrize("is_training", [False, True])
 def test_a_piece_that_does_not_load_is_a_reported_miss_that_heals(cache, backend, is_training, monkeypatch):
     def run():
-        monkeypatch.setattr(loaders, "_kernels", {})  # as in a new process
+        monkeypatch.setattr(load_call, "_kernels", {})  # as in a new process
         model, eager = twins(torch.nn.Sequential(torch.nn.LayerNorm(8)).requires_grad_(is_training))
         close(model(X), eager(X))
         return compiled_only(model)

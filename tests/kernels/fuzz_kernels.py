@@ -7,10 +7,8 @@ import sys
 import torch
 from torch.nn import functional as F
 
-from magi_compiler._torch import generated as kernels
-from magi_compiler._torch import inductor
-from magi_compiler.backends.inductor import load_call as loaders
-from magi_compiler.backends.inductor import toolchain
+from magi_compiler._torch import generated, inductor
+from magi_compiler.backends.inductor import load_call, toolchain
 from magi_compiler.kernels import matrix, products
 
 chance = random.Random(0)
@@ -110,8 +108,8 @@ def product(dtype, sites):
 
 def main(cases):
     with inductor.settings({}, trust_cpu_flags=True):
-        library = loaders.matrix_library(toolchain.build_matrix_library(inductor.compiler_command()).result())
-    dtypes = [torch.float32, *([torch.bfloat16] if kernels.has_onednn(torch.bfloat16) else [])]
+        library = load_call.matrix_library(toolchain.build_matrix_library(inductor.compiler_command()).result())
+    dtypes = [torch.float32, *([torch.bfloat16] if generated.has_onednn(torch.bfloat16) else [])]
     torch.set_num_threads(1)
     padded_pointwise_convolution()
     for threads in (1, 2):
@@ -121,7 +119,7 @@ def main(cases):
             dtype = pick(dtypes)
             convolution(dtype), linear(dtype, library), product(dtype, sites)
     wanted = [(kind, "in-place") for kind in ("linear", "frozen", "product")]
-    if kernels.has_onednn(torch.float32):
+    if generated.has_onednn(torch.float32):
         wanted += [(kind, "oneDNN") for kind in ("convolution", "linear", "frozen", "product")]
     assert all(offered[each] for each in wanted), offered
     print("ok", dict(offered))

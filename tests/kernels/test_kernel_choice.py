@@ -11,17 +11,16 @@ from support import close, compiled_only, run
 from torch.nn import functional as F
 
 from magi_compiler import magi_compile
-from magi_compiler.kernels import autotune as tuning
-from magi_compiler.kernels import matrix
+from magi_compiler.kernels import autotune, matrix
 
 
 def tuner(stored=None):
-    return tuning.Tuner(lambda question: stored, lambda question, choice: None)
+    return autotune.Tuner(lambda question: stored, lambda question, choice: None)
 
 
 @pytest.fixture
 def last_wins(monkeypatch):
-    monkeypatch.setattr(tuning, "fastest", lambda candidates: list(candidates)[-1])
+    monkeypatch.setattr(autotune, "fastest", lambda candidates: list(candidates)[-1])
 
 
 def declines(result):
@@ -64,7 +63,9 @@ def test_a_stored_choice_does_not_bring_in_an_unfit_kernel():
 
 
 def test_a_strided_bias_in_generated_code(inductor, monkeypatch):
-    monkeypatch.setattr(tuning.Tuner, "choose", lambda self, problem, names: "oneDNN" if "oneDNN" in names else "ATen")
+    monkeypatch.setattr(
+        autotune.Tuner, "choose", lambda self, problem, names: "oneDNN" if "oneDNN" in names else "ATen"
+    )
     x, filters, weight, table = map(torch.randn, [(2, 16, 6, 6), (16, 16, 3, 3), (16, 4), (16, 2)])
 
     def function(x):

@@ -13,13 +13,10 @@ from torch.nn import functional as F
 
 from magi_compiler import MagiError, magi_compile, magi_register_custom_op
 from magi_compiler._torch import inductor as torch_inductor
-from magi_compiler.backends.inductor import load_call as loaders
-from magi_compiler.backends.inductor import toolchain
+from magi_compiler.backends.inductor import load_call, toolchain
 from magi_compiler.cache import keys
 from magi_compiler.demo import dit
-from magi_compiler.kernels import autotune as tuning
-from magi_compiler.kernels import matrix
-from magi_compiler.kernels import packed_weights as packed
+from magi_compiler.kernels import autotune, matrix, packed_weights
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +32,7 @@ def library(request):
     with torch_inductor.settings({}, trust_cpu_flags=True):
         command = torch_inductor.compiler_command()
     narrowed = type(command)(command.compiler, (*command.flags, *request.param), command.includes, command.linking)
-    return loaders.matrix_library(toolchain.build_matrix_library(narrowed).result())
+    return load_call.matrix_library(toolchain.build_matrix_library(narrowed).result())
 
 
 REFERENCES = {
@@ -89,7 +86,7 @@ def test_inductors_arithmetic_flags_do_not_reach_our_kernel():
     flags, build = built({"cpp.enable_unsafe_math_opt_flag": True, "cpp.enable_floating_point_contract_flag": "on"})
     assert flags != usual_flags and build is usual
     x, weight = torch.randn(9, 8), torch.randn(7, 8)
-    kernel = matrix.linear_kernels(weight, None, "silu", loaders.matrix_library(build.result()))["in-place"]
+    kernel = matrix.linear_kernels(weight, None, "silu", load_call.matrix_library(build.result()))["in-place"]
     close(kernel(x, weight, None), F.silu(x @ weight.T))
 
 
@@ -113,8 +110,8 @@ class Mixer(nn.Module):
 @pytest.fixture
 def races(monkeypatch):
     """The candidates of each measurement that is made."""
-    held, real = [], tuning.fastest
-    monkeypatch.setattr(tuning, "fastest", lambda candidates: held.append(list(candidates)) or real(candidates))
+    held, real = [], autotune.fastest
+    monkeypatch.setattr(autotune, "fastest", lambda candidates: held.append(list(candidates)) or real(candidates))
     return held
 
 
@@ -127,7 +124,7 @@ def run(model, eager, batches=(2,)):
 @pytest.mark.parametrize("frozen", [False, True])
 def test_whichever_kernel_wins_is_right(frozen, inductor, monkeypatch, cache):
     for winner in ("ATen", "oneDNN", "in-place"):
-        monkeypatch.setattr(tuning, "fastest", lambda names, w=winner: w if w in names else "ATen")
+        monkeypatch.setattr(autotune, "fastest", lambda names, w=winner: w if w in names else "ATen")
         run(*twins(Mixer(), config_patch=settings(frozen_weights=frozen)), batches=(2, 40, 0))
         stored = list(cache.glob("tuning/*"))
         assert any(winner.encode() in path.read_bytes() for path in stored)
@@ -146,10 +143,10 @@ def test_kernels_are_measured_once_for_each_class_and_machine(inductor, races):
 
 def test_the_fastest_candidate_wins(monkeypatch):
     clock = [0.0]
-    monkeypatch.setattr(tuning.time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(autotune.time, "perf_counter", lambda: clock[0])
     costs = {"slow": iter([9] * 5), "slow to start": iter([99, 2, 2, 2, 2]), "steady": iter([2.5] * 5)}
     trials = {name: lambda each=each: clock.append(clock.pop() + next(each)) for name, each in costs.items()}
-    assert tuning.fastest(trials) == "slow to start"
+    assert autotune.fastest(trials) == "slow to start"
 
 
 def test_nothing_is_timed_under_deterministic_algorithms(inductor, races):
@@ -167,7 +164,7 @@ def test_by_default_no_weight_is_copied(inductor):
     run(model, eager)
     for each in (model, eager):
         each.q.weight.data.mul_(2)
-    assert run(model, eager).traces == 1 and not packed._copies
+    assert run(model, eager).traces == 1 and not packed_weights._copies
 
 
 @pytest.mark.parametrize(
@@ -180,9 +177,9 @@ def test_by_default_no_weight_is_copied(inductor):
     ],
 )
 def test_each_pass_has_a_switch(switch, sites, inductor, monkeypatch):
-    found, real = [], loaders.load_wrapper
+    found, real = [], load_call.load_call
     monkeypatch.setattr(
-        loaders, "load_wrapper", lambda a, *rest: found.extend(a.code["sites"].values()) or real(a, *rest)
+        load_call, "load_call", lambda a, *rest: found.extend(a.code["sites"].values()) or real(a, *rest)
     )
     if switch:
         monkeypatch.setenv(f"MAGI_COMPILE_PASS_CONFIG__{switch.upper()}", "off")
@@ -211,17 +208,17 @@ VISIBLE_CHANGES = [
 
 @pytest.mark.parametrize("winner", ["oneDNN", "in-place"])
 def test_frozen_weights_are_packed_again_after_a_visible_change(winner, inductor, monkeypatch):
-    monkeypatch.setattr(tuning, "fastest", lambda names: winner if winner in names else "ATen")
+    monkeypatch.setattr(autotune, "fastest", lambda names: winner if winner in names else "ATen")
     model, eager = twins(Mixer(), config_patch=settings(frozen_weights=True))
     run(model, eager)
-    copies = len(packed._copies)
+    copies = len(packed_weights._copies)
     for change in VISIBLE_CHANGES:
         change(model), change(eager)
         assert run(model, eager).traces == 1
-    assert len(packed._copies) == copies > 0
+    assert len(packed_weights._copies) == copies > 0
     del model
     gc.collect()
-    assert not packed._copies
+    assert not packed_weights._copies
 
 
 @pytest.mark.parametrize("frozen", [False, True])

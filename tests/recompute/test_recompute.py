@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from magi_compiler import MagiError, MagiWarning, explain, magi_compile, magi_register_custom_op
-from magi_compiler.kernels import autotune as tuning
+from magi_compiler.kernels import autotune
 from magi_compiler.recompute import knapsack
 from magi_compiler.recompute.repeats import looks_repeatable
 
@@ -254,7 +254,7 @@ def test_backward_is_right_with_each_matrix_kernel(monkeypatch, dtype):
 
     for winner in ("ATen", "oneDNN", "in-place"):
         monkeypatch.setattr(
-            tuning.Tuner,
+            autotune.Tuner,
             "choose",
             lambda self, problem, names, w=winner: self.choices.setdefault(f"{problem}:", w if w in names else "ATen"),
         )

@@ -24,7 +24,7 @@ from magi_compiler import (
     register_pass,
     verify,
 )
-from magi_compiler.passes import manager as user_passes
+from magi_compiler.passes import manager
 
 X = torch.linspace(-1, 1, 24).reshape(3, 8)
 CALLS = 0
@@ -35,7 +35,7 @@ TOTAL = torch.zeros(8)
 @pytest.fixture(autouse=True)
 def private_registries(monkeypatch):
     monkeypatch.setattr(backends, "_registered", {})
-    monkeypatch.setattr(user_passes, "_passes", {})
+    monkeypatch.setattr(manager, "_passes", {})
 
 
 def replace(module, old, new):

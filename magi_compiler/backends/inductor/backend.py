@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from magi_compiler.backends.inductor import load_call as loaders
+from magi_compiler.backends.inductor import load_call
 from magi_compiler.backends.protocol import Backend, CompileRequest
 from magi_compiler.runtime.functions import PieceFunction
 from magi_compiler.runtime.program import Artifact
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from torch.fx import Node
 
     from magi_compiler.backends.inductor.compile import Generator, Pending
-    from magi_compiler.recompute.min_cut import Choice
+    from magi_compiler.recompute.min_cut import SavePlan
 
 
 class InductorBackend(Backend):
@@ -31,7 +31,7 @@ class InductorBackend(Backend):
     def supports(self, node: "Node") -> bool:
         return self._generator.supports(node)
 
-    def recomputations(self, piece: CompileRequest) -> "list[Choice]":
+    def recomputations(self, piece: CompileRequest) -> "list[SavePlan]":
         return self._generator.recomputations(piece)
 
     def compile(self, piece: CompileRequest) -> "Pending":
@@ -44,8 +44,8 @@ class InductorBackend(Backend):
         return compiled.finish()
 
     def load(self, saved: Artifact) -> PieceFunction:
-        if saved.code["form"] == "wrapper":
-            return loaders.load_wrapper(saved, self.tuner)
-        from magi_compiler.backends.inductor.load_bundle import load_general
+        if saved.code["form"] == "call":
+            return load_call.load_call(saved, self.tuner)
+        from magi_compiler.backends.inductor.load_bundle import load_bundle
 
-        return load_general(saved, self.tuner)
+        return load_bundle(saved, self.tuner)

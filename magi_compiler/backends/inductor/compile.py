@@ -13,9 +13,7 @@ from torch.fx import Node
 
 from magi_compiler import machine
 from magi_compiler._torch import inductor, inductor_repairs, library, partition, shapes
-from magi_compiler.backends.inductor import extract_call as wrapper
-from magi_compiler.backends.inductor import load_call as loaders
-from magi_compiler.backends.inductor import scratch, toolchain
+from magi_compiler.backends.inductor import extract_call, load_call, scratch, toolchain
 from magi_compiler.backends.inductor.bindings import Kernel
 from magi_compiler.backends.inductor.load_bundle import source_digest
 from magi_compiler.backends.protocol import CompileRequest
@@ -26,8 +24,8 @@ from magi_compiler.fingerprint.literals import to_source
 from magi_compiler.graph.effects import effects_of
 from magi_compiler.graph.piece import IS_WEIGHT, IS_WRITTEN, Piece
 from magi_compiler.ops import registry
-from magi_compiler.passes import products as passes
-from magi_compiler.recompute.min_cut import Choice, Inputs, Recomputation
+from magi_compiler.passes import products
+from magi_compiler.recompute.min_cut import Inputs, Recomputation, SavePlan
 from magi_compiler.runtime.program import Artifact, Saved
 
 # A trace that lasts this long is of a model whose kernels are worth a precompiled header.
@@ -117,7 +115,7 @@ class Generator:
         with self._working_on(request.piece):
             return _PieceCompiler(request, self._config).run()
 
-    def recomputations(self, request: CompileRequest) -> list[Choice]:
+    def recomputations(self, request: CompileRequest) -> list[SavePlan]:
         with self._working_on(request.piece):
             return _PieceCompiler(request, self._config).recomputations()
 
@@ -160,27 +158,29 @@ class _PieceCompiler:
         self.matrix_library: Future[bytes] | None = None
         self.kernels: dict[str, Kernel] = {}  # by the digest of their source
         self.command: inductor.CompilerCommand | None = None
-        self.choice: Choice | None = None
+        self.choice: SavePlan | None = None
 
     def run(self) -> Pending:
         tensors = [example for example in self.piece.examples if isinstance(example, torch.Tensor)]
         is_simple = all(shapes.is_plain_tensor(tensor) and tensor.device.type == "cpu" for tensor in tensors)
         is_simple = is_simple and all(shapes.real_object(each) is None for each in self.piece.examples)
-        artifact = self._as_wrapper() if is_simple and not (self.piece.needs_grad and torch.is_grad_enabled()) else None
+        artifact = (
+            self._as_bare_call() if is_simple and not (self.piece.needs_grad and torch.is_grad_enabled()) else None
+        )
         artifact = artifact or self._as_bundle()
         builds = toolchain.build(self.command, list(self.kernels.values())) if self.command else []
         artifact.code["libraries"] = [keys for keys, _ in builds]
         return Pending(artifact, [future for _, future in builds], self.matrix_library, self.custom_ops)
 
-    def recomputations(self) -> list[Choice]:
-        found: list[Choice] = []
+    def recomputations(self) -> list[SavePlan]:
+        found: list[SavePlan] = []
 
         def stop(joint: partition.Joint) -> None:
             found.extend(self._recomputation(joint).choices())
             raise _Planned
 
         with suppress(_Planned), partition.choosing(stop):
-            self._compile("autograd")
+            self._compile("bundle")
         return found
 
     def _recomputation(self, joint: partition.Joint) -> Recomputation:
@@ -197,31 +197,31 @@ class _PieceCompiler:
         name = source_digest(argument_types, source)
         key = digest(name, *self.command.flags)
         self.kernels[name] = Kernel(key, tuple(argument_types), source)
-        return lambda *args: loaders.kernel(key)(*args)
+        return lambda *args: load_call.kernel(key)(*args)
 
     def _run_passes(self, graph: torch.fx.Graph) -> None:
-        if passes.run_passes(graph, self.config):
+        if products.run_passes(graph, self.config):
             self.matrix_library = toolchain.build_matrix_library(inductor.compiler_command())
 
     def _compile(self, form: str) -> tuple[inductor.Compiled, Artifact]:
         self.kernels.clear()
         self.matrix_library = None
         examples = self.examples = self.request.new_examples()
-        module = self.piece.bare_module(self._run_passes if form == "wrapper" else None)
+        module = self.piece.bare_module(self._run_passes if form == "call" else None)
         piece = self.piece
         with inductor_repairs.repaired(piece.opaque_ops(), piece.touches_written_memory(), piece.rounds_on_purpose()):
             compiled = inductor.compile_module(
-                module, examples, scratch.new_folder(), self._defer_kernel, form != "wrapper"
+                module, examples, scratch.new_folder(), self._defer_kernel, form != "call"
             )
         self.custom_ops.update(map(library.qualified_name, compiled.ops))
         return compiled, Artifact({"form": form}, texts=compiled.sources())
 
-    def _as_wrapper(self) -> Artifact | None:
-        compiled, artifact = self._compile("wrapper")
+    def _as_bare_call(self) -> Artifact | None:
+        compiled, artifact = self._compile("call")
         outputs = self.piece.graph.find_nodes(op="output")[0].args[0]
         if (bare := compiled.bare_call(len(self.piece.examples), len(outputs))) is None:
             return None
-        found = wrapper.extract(
+        found = extract_call.extract(
             bare.source,
             bare.constants,
             lambda *kernel: self.kernels[source_digest(*kernel)].key,
@@ -253,7 +253,7 @@ class _PieceCompiler:
 
     def _as_bundle(self) -> Artifact:
         with partition.choosing(self._choose_kept):
-            compiled, artifact = self._compile("autograd")
+            compiled, artifact = self._compile("bundle")
         tunes_products = self.config.pass_config.matrix_kernels and compiled.multiplies_on_cpu()
         if tunes_products:
             self.matrix_library = toolchain.build_matrix_library(inductor.compiler_command())

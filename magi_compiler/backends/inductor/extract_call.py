@@ -13,7 +13,7 @@ _INDUCTORS_OPS = ("torch.ops.inductor", "torch.ops.prims", "torch.ops.higher_ord
 
 
 @dataclass
-class Wrapper:
+class ExtractedCall:
     source: str
     kernels: dict[str, str]  # the key of each kernel, by the name that the source calls it
     sites: dict[str, list[str]]  # [kind, activation] of each matrix product, likewise
@@ -26,7 +26,7 @@ def extract(
     written: Sequence[int],
     contexts: Sequence[str],
     tune_convolutions: bool,
-) -> Wrapper | None:
+) -> ExtractedCall | None:
     """None if `call` needs something that only Inductor's own loader provides."""
     module = ast.parse(module_source)
     calls = [node for node in ast.walk(module) if isinstance(node, ast.FunctionDef) and node.name == "call"]
@@ -46,7 +46,7 @@ def extract(
         lines = [f"with {', '.join(contexts)}:", *(f"    {line}" for line in lines)]
     if written:  # autograd must see that the kernels change these
         lines.insert(0, f"increment_version([{', '.join(f'args[{index}]' for index in written)}])")
-    return Wrapper("def run(args):\n" + "".join(f"    {line}\n" for line in lines), kernels, sites)
+    return ExtractedCall("def run(args):\n" + "".join(f"    {line}\n" for line in lines), kernels, sites)
 
 
 def _checked_name(statement: ast.stmt) -> str | None:

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from magi_compiler._torch import dynamo, inductor
-from magi_compiler.backends.inductor import load_call as loaders
-from magi_compiler.backends.inductor import scratch
+from magi_compiler.backends.inductor import load_call, scratch
 from magi_compiler.fingerprint.digests import digest
 from magi_compiler.kernels.autotune import Tuner
 from magi_compiler.kernels.products import Products
@@ -22,15 +21,15 @@ def source_digest(argument_types: Sequence[str], source: str) -> str:
     return digest(source, *argument_types)
 
 
-def load_general(artifact: Artifact, tuner: Tuner) -> PieceFunction:
+def load_bundle(artifact: Artifact, tuner: Tuner) -> PieceFunction:
     code = artifact.code
-    loaders.load_libraries(artifact)
+    load_call.load_libraries(artifact)
 
     def stored_kernel(argument_types: Sequence[str], source: str) -> Callable[..., None]:
-        return loaders.kernel(code["kernels"][source_digest(argument_types, source)])
+        return load_call.kernel(code["kernels"][source_digest(argument_types, source)])
 
     def externs(torchs: Any) -> Any:
-        return Products(torchs, loaders.matrix_library_of(artifact), tuner) if code["tunes_products"] else torchs
+        return Products(torchs, load_call.matrix_library_of(artifact), tuner) if code["tunes_products"] else torchs
 
     if artifact.live:
         function = artifact.live[0]

@@ -24,7 +24,7 @@ _LINEAR_SITES = {"linear": matrix.Linear, "frozen_linear": matrix.FrozenLinear}
 _kernels: dict[str, Callable[..., None]] = {}  # by the digest of their source and build flags
 
 
-def load_wrapper(artifact: Artifact, tuner: Tuner) -> PieceFunction:
+def load_call(artifact: Artifact, tuner: Tuner) -> PieceFunction:
     code = artifact.code
     load_libraries(artifact)
     scope = {**WRAPPER_NAMES, **{name: kernel(key) for name, key in code["kernels"].items()}}

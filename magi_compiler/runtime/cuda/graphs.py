@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from magi_compiler import tensors
-from magi_compiler._torch import generated as kernels
+from magi_compiler._torch import generated
 from magi_compiler.runtime.cuda.devices import Device, Pool
 from magi_compiler.runtime.functions import PieceFunction
 from magi_compiler.runtime.program import CaptureFacts
@@ -116,7 +116,7 @@ class Recorder:
                 if position in capture.buffers:
                     tensors.unbroadcast(args[position]).copy_(tensors.unbroadcast(capture.buffers[position]))
                 else:
-                    kernels.increment_version([args[position]])
+                    generated.increment_version([args[position]])
             outputs = _copies(capture.outputs)
         self.pool.last_use = self.device.record("compute")
         self.replays += 1

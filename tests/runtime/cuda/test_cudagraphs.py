@@ -9,8 +9,7 @@ from support import Stack, close, compiled_only, gradients, settings, twins, wav
 from torch import Tensor, nn
 
 from magi_compiler import MagiWarning, explain, magi_compile, magi_register_custom_op
-from magi_compiler.runtime.cuda import devices
-from magi_compiler.runtime.cuda import graphs as cudagraphs
+from magi_compiler.runtime.cuda import devices, graphs
 
 
 @pytest.fixture(params=["PIECEWISE", "FULL"])
@@ -152,7 +151,7 @@ def test_threads(gpu):
 def test_the_simulator_catches_an_output_that_is_not_copied(monkeypatch, mode):
     simulator = Simulator()
     monkeypatch.setattr(devices, "find", lambda name: simulator)
-    monkeypatch.setattr(cudagraphs, "_copies", tuple)
+    monkeypatch.setattr(graphs, "_copies", tuple)
     function = magi_compile(lambda x: x + 1, **graphed(mode))
     outputs = [function(torch.full((2,), float(number))) for number in range(3)]
     assert outputs[1][0] != 2
