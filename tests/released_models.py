@@ -40,3 +40,17 @@ def make():
         "class": Decorated(),
         "function": magi_compile(function, **options("function")),
     }
+
+
+def offload(config):
+    patch(config)
+    config.offload_config.model_cpu_offload = True
+
+
+def make_others():
+    """Those in others.pickle: a method of each kind of decorated object, and a module whose weights stay on the host."""
+    return {
+        "class's method": Decorated().forward,
+        "instance's method": magi_compile(Plain().forward, **options("method")),
+        "offloaded": magi_compile(Plain(), **{**options("offloaded"), "config_patch": offload}),
+    }

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from released_models import make
+from released_models import make, make_others
 from support import close, compiled_only
 
 from magi_compiler import explain
@@ -27,6 +27,18 @@ def test_pickled_modules(release):
         report = compiled_only(modules[name])
         assert report.tag == name and report.variants[0].dynamic_dims == {"x": [0]}
         assert report.variants[0].steps[1].why == "it is in skip_ops"
+
+
+@pytest.mark.filterwarnings("ignore:.*has no effect on cpu tensors")
+def test_pickled_methods_and_an_offloaded_module(release):
+    found = pickle.loads((release / "others.pickle").read_bytes())
+    x = torch.arange(12.0).view(3, 4)
+    for name, fresh in make_others().items():
+        close(found[name](x), getattr(fresh, "forward", fresh).original(x))
+        assert compiled_only(found[name]).variants[0].steps[1].why == "it is in skip_ops"
+    offloaded = found["offloaded"].double()
+    assert offloaded.gain.dtype == torch.float64 and type(vars(offloaded)["_apply"]).__name__ == "KeepOnHost"
+    assert any("model_cpu_offload" in note for note in explain(offloaded).notes)
 
 
 def test_a_bundle_imports_and_is_an_explained_miss_elsewhere(release, cache):
