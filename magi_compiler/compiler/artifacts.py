@@ -71,7 +71,7 @@ def compiling(pieces: Sequence[Piece], backend: Backend, context: CompileContext
 
     Inside the block the pieces are locked, so that another process waits for them rather than compile them too.
     """
-    keys = piece_keys(pieces, piece_ingredients(context.config), context.dependencies)
+    keys = dynamo.preserving_state(piece_keys)(pieces, piece_ingredients(context.config), context.dependencies)
     context.progress.stage("taking the cache's locks")
     with context.cache.locked([key.digest for key in keys]):
         yield _start(pieces, keys, backend, context)

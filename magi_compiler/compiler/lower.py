@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -26,14 +26,21 @@ from magi_compiler.recompute import budget
 from magi_compiler.recompute.min_cut import SavePlan
 
 
-@dynamo.preserving_state
 def split(module: GraphModule, inputs: Sequence[Any], backend: Backend, context: CompileContext) -> Split:
     """`inputs` holds the real value of each input of the graph, which is changed in place."""
+    cut = functools.partial(_cut, module, inputs, backend, torch.is_inference_mode_enabled())
+    return _split(module, cut, backend, context)
+
+
+@dynamo.preserving_state  # which also leaves inference mode
+def _split(
+    module: GraphModule, cut: Callable[[Collection[str]], Split], backend: Backend, context: CompileContext
+) -> Split:
     config = context.config
     context.progress.stage("splitting")
     manager.run(config, "graph", module)
     boundaries = registry.boundary_names(config.splitting_ops)
-    found = _cut(module, inputs, boundaries, backend)
+    found = cut(boundaries)
     if not (found.graph.is_training and budget.has_budget(config.recompute_config)):
         return found
     if type(backend).recomputations is Backend.recomputations:
@@ -41,7 +48,7 @@ def split(module: GraphModule, inputs: Sequence[Any], backend: Backend, context:
         return found
     if any(nodes.op_name(node) in boundaries for node in found.graph.order):
         try:  # nothing is recomputed across a cut, so what a boundary op keeps would be beyond the budget's reach
-            return _within_budget(_cut(module, inputs, (), backend), backend, context, is_strict=True)
+            return _within_budget(cut(()), backend, context, is_strict=True)
         except BudgetError:
             raise
         except CompileError as error:
@@ -50,11 +57,13 @@ def split(module: GraphModule, inputs: Sequence[Any], backend: Backend, context:
     return _within_budget(found, backend, context, is_strict=False)
 
 
-def _cut(module: GraphModule, inputs: Sequence[Any], boundaries: Collection[str], backend: Backend) -> Split:
+def _cut(
+    module: GraphModule, inputs: Sequence[Any], backend: Backend, infers: bool, boundaries: Collection[str]
+) -> Split:
     config = backend.config
     skipped = registry.op_names("skip_ops", config.pass_config.skip_ops)
     rules = CutRules(boundaries, config.split_repeated_layers, functools.partial(_why_eager, skipped, backend))
-    plan = plan_cuts(analyse(module.graph), rules, tensors.overlapping_groups(inputs))
+    plan = plan_cuts(analyse(module.graph, infers), rules, tensors.overlapping_groups(inputs))
     weights = [position for position, each in enumerate(inputs) if isinstance(each, torch.nn.Parameter)]
     found = split_graph(module, plan, weights)
     if manager.active(config, "piece"):

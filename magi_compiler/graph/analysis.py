@@ -27,6 +27,7 @@ class Analysis:
     is_cuttable: bool  # False if the graph must be compiled whole or not at all
     needs_grad: bool  # whether any value requires gradients
     toggles_grad: bool  # whether it switches grad mode itself
+    infers: bool  # whether it is called in inference mode, which its fake values do not show
 
     @property
     def is_training(self) -> bool:
@@ -36,7 +37,7 @@ class Analysis:
         return [position for position, node in enumerate(self.inputs) if self.memory.is_written(node)]
 
 
-def analyse(graph: Graph) -> Analysis:
+def analyse(graph: Graph, infers: bool = False) -> Analysis:
     """Normalises the graph in place, and describes the result."""
     # After `x.t_()` or `x.requires_grad_()`, a node's example no longer shows what it was when it was made.
     is_cuttable = not any(effects_of(node).changes_metadata for node in graph.nodes)
@@ -55,4 +56,5 @@ def analyse(graph: Graph) -> Analysis:
         is_cuttable=is_cuttable,
         needs_grad=any(tensor.requires_grad for node in order for tensor in nodes.tensors_in(value_of(node))),
         toggles_grad=any(map(nodes.switches_grad_mode, contexts.exits)),
+        infers=infers,
     )

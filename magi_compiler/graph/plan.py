@@ -115,7 +115,8 @@ def _with_lifted_contexts(
 ) -> Roles:
     """A context with a cut inside it is entered and left by the glue. Inner ones are settled first.
 
-    So is inference mode, which only a `with` statement can leave after an exception.
+    So is inference mode, which only a `with` statement can leave after an exception, and a switch of grad mode that
+    may stand inside it, where a compiler would think that gradients are recorded.
     """
     roles, position, spans = dict(roles), {node: at for at, node in enumerate(order)}, []
     for enter, leave in graph.contexts.exits.items():
@@ -123,9 +124,12 @@ def _with_lifted_contexts(
             roles[enter] = Role.GLUE
         else:
             spans.append(range(position[enter], position[leave] + 1))
+    infers = graph.infers or any(map(is_inference_mode, graph.contexts.exits))
     for span in sorted(spans, key=len):
         is_cut = not cuts.isdisjoint(span[1:]) or any(roles[order[at]] is Role.GLUE for at in span)
-        if is_cut or (is_inference_mode(order[span[0]]) and not any(span[0] in zone for zone in zones)):
+        enter = order[span[0]]
+        is_wanted = is_inference_mode(enter) or (infers and nodes.switches_grad_mode(enter))
+        if is_cut or (is_wanted and not any(span[0] in zone for zone in zones)):
             roles[order[span[0]]] = roles[order[span[-1]]] = Role.GLUE
     return roles
 

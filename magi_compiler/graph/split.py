@@ -89,7 +89,9 @@ def split_graph(module: GraphModule, plan: Plan, weights: Iterable[int] = ()) ->
     entered_by = {leave: enter for enter, leave in exits.items()}
     crossings = _Crossings(plan, {plan.graph.inputs[position] for position in weights})
     found: list[_PieceBuilder | Part] = []
-    modes: dict[Node, Mode] = {}
+    modes: dict[Node | None, Mode] = {}
+    if plan.graph.infers and plan.graph.is_training:
+        modes[None] = (torch.inference_mode, ())
     for index, segment in enumerate(plan.segments):
         members = [node for node in segment.nodes if plan.roles[node] is Role.COMPUTE]
         if any(node not in exits and node not in entered_by for node in members):

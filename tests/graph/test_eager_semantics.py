@@ -373,6 +373,17 @@ def test_a_view_keeps_the_grad_mode_that_it_was_made_in(function, backend):
     same_as_eager(function, (8,), needs_grad=True)
 
 
+def test_inference_mode_records_nothing_even_inside_enable_grad(inductor):
+    layer = nn.Linear(8, 8)
+
+    def function(x):
+        with torch.enable_grad():
+            return layer(x).tanh()
+
+    with torch.inference_mode():
+        same_as_eager(function, (4, 8))
+
+
 class Heads(nn.Module):
     """`root` has an infinite gradient at 0, which must not reach the trunk unless it is used."""
 
