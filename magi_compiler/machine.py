@@ -9,11 +9,12 @@ import sysconfig
 
 import torch
 
+from magi_compiler._torch import objects
+
 
 def wanted_compiler() -> str:
     """As Inductor picks it, without importing Inductor."""
-    settings = sys.modules.get("torch._inductor.config")
-    names = settings.cpp.cxx if settings else os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
+    names = objects.chosen_compilers() or os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
     return str(names[-1] if isinstance(names, tuple | list) else names)
 
 

@@ -15,6 +15,7 @@ class Declared(NamedTuple):
 
 
 DECLARED: list[Declared] = []
+IN_SOURCE = "#source"
 
 
 def name_in(owner: str, name: str, since: tuple[int, int] = (0, 0), until: tuple[int, int] = (99, 0)) -> str:
@@ -25,3 +26,8 @@ def name_in(owner: str, name: str, since: tuple[int, int] = (0, 0), until: tuple
 
 def names_in(owner: str, *names: str) -> tuple[str, ...]:
     return tuple(name_in(owner, name) for name in names)
+
+
+def word_in(module: str, word: str, since: tuple[int, int] = (0, 0), until: tuple[int, int] = (99, 0)) -> str:
+    """`word`, declared as standing in the source of `module`. It is for a key of a dict, or a mark on an object."""
+    return name_in(f"{module}{IN_SOURCE}", word, since, until)

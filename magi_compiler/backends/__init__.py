@@ -33,6 +33,10 @@ def register_backend(name: str, backend: type[Backend] | None = None) -> Any:
     return backend
 
 
+def forget(name: str) -> None:
+    del _registered[name]
+
+
 def find(name: str) -> type[Backend]:
     if name not in _BUILT_IN and name not in _registered:
         _load_entry_point(name)

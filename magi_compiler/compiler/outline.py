@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from magi_compiler._torch import library, shapes
+from magi_compiler._torch import fx, library, shapes
 from magi_compiler.graph import nodes
 from magi_compiler.graph.nodes import value_of
 from magi_compiler.graph.roles import Role
@@ -65,6 +65,6 @@ def _obstacle(split: Split, node: Any, device: str) -> str | None:
         return f"{name} makes the host wait for a value from the device"
     if any(str(tensor.device) != device for tensor in tensors):
         return f"{name} is a tensor that is not on {device}"
-    if library.is_op(node.target) and "c10d" in name:
+    if library.is_op(node.target) and fx.is_collective(name):
         return f"{name} is a collective"
     return None if all(map(shapes.is_plain_tensor, tensors)) else f"{name} is a tensor subclass"

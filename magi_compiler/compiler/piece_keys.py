@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from magi_compiler._torch import library, shapes, state
+from magi_compiler._torch import library, objects, shapes, state
 from magi_compiler.cache.keys import Ingredients
 from magi_compiler.fingerprint.behaviour import PARTIAL, behaviour, gaps
 from magi_compiler.fingerprint.digests import digest, is_versioned_module
@@ -37,11 +37,11 @@ def piece_keys(pieces: Sequence[Piece], ingredients: Ingredients, dependencies: 
 def _content_key(piece: Piece, dependencies: Dependencies) -> PieceKey:
     fingerprint = piece.fingerprint(dependencies)
     called, subclasses = piece.dependencies(), _subclass_tensors(piece)
-    classes = {dependency_of(type(each)) for each in subclasses}
+    classes = {dependency_of(kind) for kind, _ in subclasses}
     backwards = {BACKWARD + name for name in called if "::" in name and piece.needs_grad}
     traced = called | backwards | set(filter(None, classes))
     covered = [(name, dependencies[name]) for name in sorted(traced)]
-    covered += [("a tensor subclass", behaviour(each.__tensor_flatten__()[1])) for each in subclasses]
+    covered += [("a tensor subclass", behaviour(inner_state)) for _, inner_state in subclasses]
     obstacles = [
         *["a piece uses an object that has no name"] * (fingerprint is None),
         *["a piece uses a tensor subclass that has no name"] * (None in classes),
@@ -60,11 +60,11 @@ def hidden_ops(names: Iterable[str], with_backward: bool) -> list[str]:
     return [f"the op {name} is traced through code that cannot be checked for changes" for name in hidden]
 
 
-def _subclass_tensors(piece: Piece) -> list[Any]:
-    """Its tensors whose classes come from outside torch and handle each op themselves, with code that is traced."""
+def _subclass_tensors(piece: Piece) -> list[tuple[type, Any]]:
+    """The class and state of each tensor that handles ops itself, with code from outside torch that is traced."""
     found, pending = [], [*piece.examples, *(node.meta.get(TRACED) for node in piece.graph.nodes)]
     for value in pending:
-        if isinstance(value, torch.Tensor) and hasattr(value, "__tensor_flatten__"):
-            pending += [getattr(value, name) for name in value.__tensor_flatten__()[0]]
-            found += [] if is_versioned_module(type(value).__module__) else [value]
+        if isinstance(value, torch.Tensor) and (inside := objects.flattened(value)) is not None:
+            pending += inside[0]
+            found += [] if is_versioned_module(type(value).__module__) else [(type(value), inside[1])]
     return found

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from magi_compiler._torch import objects
 from magi_compiler.errors import OffloadError
 from magi_compiler.runtime.cuda import devices
 
@@ -40,7 +41,7 @@ class KeepOnHost:
         self.module = module
 
     def __call__(self, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> nn.Module:
-        return apply_on_host(type(self.module)._apply, self.module, convert, *args, **kwargs)
+        return apply_on_host(getattr(type(self.module), objects.APPLY), self.module, convert, *args, **kwargs)
 
 
 def apply_on_host(apply: Callable[..., Any], module: nn.Module, convert: Any, *args: Any, **kwargs: Any) -> nn.Module:
@@ -61,7 +62,7 @@ def apply_on_host(apply: Callable[..., Any], module: nn.Module, convert: Any, *a
 def keep_on_host(owner: Any) -> None:
     """`owner` is a module, or a class of modules."""
     if isinstance(owner, nn.Module):
-        vars(owner)["_apply"] = KeepOnHost(owner)
+        vars(owner)[objects.APPLY] = KeepOnHost(owner)
     elif isinstance(owner, type) and issubclass(owner, nn.Module):
-        inherited = owner._apply
-        owner._apply = lambda module, *args, **kwargs: apply_on_host(inherited, module, *args, **kwargs)  # type: ignore[method-assign]
+        inherited = getattr(owner, objects.APPLY)
+        setattr(owner, objects.APPLY, lambda module, *args, **kwargs: apply_on_host(inherited, module, *args, **kwargs))

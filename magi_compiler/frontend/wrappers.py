@@ -14,6 +14,7 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
+from magi_compiler._torch.objects import DYNAMO_MARKS, INLINE
 from magi_compiler._torch.state import never_traced
 from magi_compiler._torch.versions import TRIPS_ON_HALF_BUILT_OBJECTS
 from magi_compiler.config import CompileConfig, chosen_fields, get_compile_config
@@ -49,10 +50,10 @@ class CompiledFunction:
             {
                 name: value
                 for name, value in vars(function).items()
-                if name not in vars(self) and not name.startswith("_torchdynamo")
+                if name not in vars(self) and not name.startswith(DYNAMO_MARKS)
             }
         )
-        self.original = self._torchdynamo_inline = function  # Dynamo sees the wrapper only through the second name
+        self.original = vars(self)[INLINE] = function  # Dynamo sees the wrapper only through the second name
         self.key = qualified_name(function)
         self.decoration = Decoration(options, self.key)
         self.config = config
@@ -100,20 +101,20 @@ class CompiledFunction:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
-            return self._torchdynamo_inline(*args, **kwargs)
+            return getattr(self, INLINE)(*args, **kwargs)
         target = self._target if self._owner is None else None
         return (target or self._target_of_call(args)).call(self.original, args, kwargs)
 
     def compiled(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call the compiled code, whatever `enable_if`, `disabled` and `set_enabled` say."""
         if is_dynamo_compiling():
-            return self._torchdynamo_inline(*args, **kwargs)
+            return getattr(self, INLINE)(*args, **kwargs)
         return self._target_of_call(args).call(self.original, args, kwargs, always=True)
 
     @never_traced
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         if TRIPS_ON_HALF_BUILT_OBJECTS and is_dynamo_compiling() and instance is not None:
-            return functools.partial(self._torchdynamo_inline, instance)
+            return functools.partial(getattr(self, INLINE), instance)
         return self if instance is None else BoundMethod(self, instance)
 
     def __repr__(self) -> str:
@@ -183,7 +184,7 @@ class BoundMethod(_Method):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         function, instance = self._pair  # torch 2.11 would take `__func__` for a descriptor of this class
         if is_dynamo_compiling():
-            return function._torchdynamo_inline(instance, *args, **kwargs)
+            return getattr(function, INLINE)(instance, *args, **kwargs)
         return function.target_for(instance).call(function.original, (instance, *args), kwargs)
 
     def __eq__(self, other: object) -> bool:

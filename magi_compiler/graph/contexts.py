@@ -7,17 +7,15 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from magi_compiler._torch import fx
 from magi_compiler.graph import nodes
 
 # Contexts that the glue can hold open across a cut, by the name of the node that enters them.
 MANAGERS: dict[str, Callable[..., Any]] = {
-    "_set_grad_enabled": torch.set_grad_enabled,
-    "_enter_autocast": torch.autocast,
-    "_enter_inference_mode": torch.inference_mode,
+    fx.SET_GRAD_ENABLED: torch.set_grad_enabled,
+    fx.ENTER_AUTOCAST: torch.autocast,
+    fx.ENTER_INFERENCE_MODE: torch.inference_mode,
 }
-_EXITS = ("_exit_autocast", "_exit_inference_mode")
-_STATELESS = ("_assert", "_check", "sym_constrain_range", "_constrain_as", "getitem", "_log_api_usage", "lazy_load")
-_ATTENTION_CHOICE = ("_sdpa_kernel", "_backend_from_string")
 
 
 @dataclass
@@ -35,22 +33,22 @@ def find_contexts(graph: Graph) -> Contexts:
     transforms = 0
     for node in graph.nodes:
         name = nodes.name_of(node) if node.op == "call_function" else None
-        if name in _EXITS:
+        if name in fx.EXITS:
             enter = node.args[0]
             assert isinstance(enter, Node)
             found.exits[enter] = node
             del stack[stack.index(enter) :]
-        elif name == "_set_grad_enabled" and stack and stack[-1].target is node.target and stack[-1].args != node.args:
+        elif name == fx.SET_GRAD_ENABLED and stack and stack[-1].target is node.target and stack[-1].args != node.args:
             found.exits[stack.pop()] = node
         elif name in MANAGERS:
             found.exits[node] = None
             stack.append(node)
-        elif name is not None and not name.startswith(_STATELESS) and _changes_state(node):
+        elif name is not None and not name.startswith((*fx.STATELESS, "getitem")) and _changes_state(node):
             # A `with` block ends in the module call in which it began.
-            key = (next(reversed(nodes.module_calls(node)), ""), name in _ATTENTION_CHOICE)
+            key = (next(reversed(nodes.module_calls(node)), ""), name in fx.ATTENTION_CHOICE)
             zones[key] = (zones.get(key, (node,))[0], node)
-            transforms += name.endswith("increment_nesting") - name.endswith("decrement_nesting")
-            if name.endswith("decrement_nesting") and not transforms:
+            transforms += (name in fx.ENTER_TRANSFORM) - (name in fx.EXIT_TRANSFORM)
+            if name in fx.EXIT_TRANSFORM and not transforms:
                 found.zones.append(zones.pop(key))
     found.zones += zones.values()
     return found
@@ -62,15 +60,15 @@ def manager_of(enter: Node) -> Callable[..., Any]:
 
 
 def is_autocast(enter: Node) -> bool:
-    return nodes.name_of(enter) == "_enter_autocast"
+    return nodes.name_of(enter) == fx.ENTER_AUTOCAST
 
 
 def is_inference_mode(enter: Node) -> bool:
-    return nodes.name_of(enter) == "_enter_inference_mode"
+    return nodes.name_of(enter) == fx.ENTER_INFERENCE_MODE
 
 
 def _changes_state(node: Node) -> bool:
-    if "_nesting" in nodes.name_of(node) or "_dual_level" in nodes.name_of(node):
+    if nodes.name_of(node) in (*fx.ENTER_TRANSFORM, *fx.EXIT_TRANSFORM, *fx.DUAL_LEVEL):
         return True
     involved = (node, *node.all_input_nodes)
     return not nodes.is_scalar(node) and not any(nodes.tensors_in(nodes.value_of(each)) for each in involved)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from magi_compiler._torch import triton
+from magi_compiler._torch import fx, triton
 from magi_compiler.fingerprint.literals import try_source
 from magi_compiler.fingerprint.references import Made, find_name, triton_kernel_index
 
@@ -13,13 +13,13 @@ class _Local(int):
 
 def portable(arguments: dict[str, Any]) -> dict[str, Any]:
     """A launch's keyword arguments, with its two table indices replaced by what finds them again."""
-    kernel, constants = triton.kernel_at(arguments["kernel_idx"]), triton.constants_at(arguments["constant_args_idx"])
+    kernel, constants = triton.kernel_at(arguments[fx.KERNEL_INDEX]), triton.constants_at(arguments[fx.CONSTANTS_INDEX])
     function = triton.function_of(kernel)
     path = f"{function.__module__}:{function.__qualname__}"
-    found = {name: _Local(arguments[name]) for name in ("kernel_idx", "constant_args_idx")}
+    found = {name: _Local(arguments[name]) for name in (fx.KERNEL_INDEX, fx.CONSTANTS_INDEX)}
     named: dict[str, Any] = {}
     if find_name(path) is kernel:
-        named["kernel_idx"] = Made(triton_kernel_index, (path,))
+        named[fx.KERNEL_INDEX] = Made(triton_kernel_index, (path,))
     if try_source(constants) is not None:
-        named["constant_args_idx"] = Made(triton.index_of_constants, (constants,))
+        named[fx.CONSTANTS_INDEX] = Made(triton.index_of_constants, (constants,))
     return {**arguments, **found, **named}

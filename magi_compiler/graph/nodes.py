@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from magi_compiler._torch import library
+from magi_compiler._torch import fx, library, objects
 
 TRACED = "magi_traced"  # in the meta of a piece's node: its fake value in the trace
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -16,10 +16,10 @@ SCALARS = (*SYMBOLIC, int, float)
 
 _SHAPE_QUERIES = {
     *("size", "stride", "numel", "nelement", "storage_offset", "dim", "len", "getattr"),
-    *("sym_size", "sym_stride", "sym_numel", "sym_storage_offset"),
+    *fx.SIZE_QUERIES,
 }
 _PATH_PART = re.compile(r"\['([^']+)'\]|\[(\d+)\]|\.(\w+)")
-_PLUMBING = ("_modules", "__dict__", "self")
+_PLUMBING = (objects.SUBMODULES, "__dict__", "self")
 _OPERATORS = {
     **{"truediv": "div", "floordiv": "floor_divide", "mod": "remainder", "invert": "bitwise_not"},
     **{"and_": "bitwise_and", "or_": "bitwise_or", "iadd": "add_", "isub": "sub_", "imul": "mul_", "itruediv": "div_"},
@@ -27,7 +27,7 @@ _OPERATORS = {
 
 
 def value_of(node: Node) -> Any:
-    return node.meta.get("example_value", node.meta.get("val", node.meta.get(TRACED)))
+    return node.meta.get(fx.EXAMPLE_VALUE, node.meta.get(fx.VALUE, node.meta.get(TRACED)))
 
 
 def name_of(node: Node) -> str:
@@ -68,7 +68,7 @@ def producer_of(node: Node) -> Node:
 
 
 def switches_grad_mode(node: Node) -> bool:
-    return name_of(node) == "_set_grad_enabled"
+    return name_of(node) == fx.SET_GRAD_ENABLED
 
 
 def is_scalar(node: Node) -> bool:
@@ -97,4 +97,4 @@ def where(members: Sequence[Node]) -> str:
 
 def module_calls(node: Node) -> dict[str, tuple[str, Any]]:
     """The module calls that the node is inside, outermost first: call id to (path, class)."""
-    return node.meta.get("nn_module_stack") or {}
+    return node.meta.get(fx.MODULE_STACK) or {}

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from magi_compiler._torch import shapes
+from magi_compiler._torch import fx, shapes
 from magi_compiler.graph import nodes
 from magi_compiler.graph.effects import effects_of
 from magi_compiler.graph.nodes import value_of
@@ -19,7 +19,7 @@ _IN_PLACE_OPERATORS: dict[Any, Any] = {
 
 def normalise(graph: Graph) -> None:
     for node in list(graph.nodes):
-        if node.op == "call_function" and nodes.name_of(node) == "_log_api_usage_once":
+        if node.op == "call_function" and nodes.name_of(node) == fx.LOG_API_USAGE:
             graph.erase_node(node)
         elif isinstance(value_of(node), tuple | list) and not nodes.is_scalar(node):
             _unpack(graph, node)
@@ -36,7 +36,7 @@ def _unpack(graph: Graph, node: Node) -> None:
     for user in list(node.users):
         if nodes.is_item_access(user):
             node.append(user)
-            user.meta["nn_module_stack"] = nodes.module_calls(node)
+            user.meta[fx.MODULE_STACK] = nodes.module_calls(node)
         else:
             items = tuple(
                 _follow(graph, node, item, operator.getitem, index) for index, item in enumerate(value_of(node))
@@ -47,7 +47,7 @@ def _unpack(graph: Graph, node: Node) -> None:
 def _follow(graph: Graph, node: Node, value: Any, function: Any, index: int) -> Node:
     with graph.inserting_after(node):
         added = graph.call_function(function, (node, index))
-    added.meta.update(example_value=value, nn_module_stack=nodes.module_calls(node))
+    added.meta.update({fx.EXAMPLE_VALUE: value, fx.MODULE_STACK: nodes.module_calls(node)})
     return added
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from magi_compiler._torch import distributed, library, shapes, state
+from magi_compiler._torch import distributed, fx, library, shapes, state
 from magi_compiler.fingerprint.digests import digest
 from magi_compiler.fingerprint.references import dependency_of, reference_to
 from magi_compiler.graph.effects import EFFECTS, effects_of
@@ -45,7 +45,7 @@ class Piece:
         module = _as_module(self.graph)
         for node in module.graph.nodes:
             if TRACED in node.meta:
-                node.meta["example_value"] = node.meta[TRACED]
+                node.meta[fx.EXAMPLE_VALUE] = node.meta[TRACED]
         return module
 
     def readable(self) -> str:
@@ -83,6 +83,8 @@ class Piece:
         with ExitStack() as stack:
             for manager, arguments in self.modes:
                 stack.enter_context(manager(*arguments))
+            if torch.is_inference_mode_enabled():  # which records nothing, even inside `enable_grad`
+                stack.enter_context(torch.no_grad())
             yield
 
     @functools.cached_property
@@ -113,7 +115,7 @@ class Piece:
 
     def _groups(self) -> list[str]:
         """The members of the groups that its collectives name."""
-        calls = [node for node in self.graph.nodes if "c10d" in (op_name(node) or "")]
+        calls = [node for node in self.graph.nodes if fx.is_collective(op_name(node))]
         return [distributed.describe_named_group(each) for node in calls for each in node.args if isinstance(each, str)]
 
     def bare_module(self, rewrite: Callable[[Graph], Any] | None = None) -> GraphModule:
@@ -127,7 +129,7 @@ class Piece:
 
 def _widening(node: Node) -> int:
     """The bytes that each element gains, if the node is a cast from one floating-point type to another."""
-    if effects_of(node).ops != (torch.ops.aten._to_copy.default,):
+    if effects_of(node).ops != (fx.CAST,):
         return 0
     before, after = value_of(node.all_input_nodes[0]).dtype, value_of(node).dtype
     return int(after.itemsize - before.itemsize) if before.is_floating_point and after.is_floating_point else 0

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
+from magi_compiler._torch import objects
+
 # Relative, by the size of one real number in bytes; bfloat16 has its own.
 _TOLERANCES = {8: 1e-9, 4: 1e-4, 2: 2e-3, 1: 0.13}
 _BFLOAT16_TOLERANCE = 1.6e-2
@@ -83,8 +85,8 @@ def _numbers(tensor: torch.Tensor) -> torch.Tensor:
         return torch.zeros(0, device="cpu")
     if tensor.is_nested:
         return torch.cat([_numbers(each) for each in tensor.unbind()])
-    if hasattr(tensor, "__tensor_flatten__"):  # a sharded or quantised tensor, which holds plain ones
-        parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    if (inside := objects.flattened(tensor)) is not None:
+        parts = inside[0]
         return torch.cat([_numbers(each).double() for each in parts if isinstance(each, torch.Tensor)])
     tensor = (tensor.dequantize() if tensor.is_quantized else tensor.to_dense()).cpu()
     if tensor.is_complex():

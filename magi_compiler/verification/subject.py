@@ -121,16 +121,15 @@ def derived_backend(name: str, derive: Callable[[type[Backend]], type[Backend]])
     try:
         yield derived
     finally:
-        del backends._registered[derived]
+        backends.forget(derived)
 
 
 @contextlib.contextmanager
 def uncounted() -> Iterator[None]:
     """An eager run passes through the user's inner targets, whose reports are not to show it."""
     decorations = live_decorations()
-    all_stats = [decoration.stats for decoration in decorations] + [
-        each.stats for decoration in decorations for each in decoration.targets
-    ]
+    targets = [target for decoration in decorations for target in decoration.targets]
+    all_stats = [each.stats for each in (*decorations, *targets)]
     with contextlib.ExitStack() as stack:
         for stats in all_stats:
             stack.callback(setattr, stats, "eager_calls", stats.eager_calls)

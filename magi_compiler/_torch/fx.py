@@ -1,0 +1,42 @@
+"""What Dynamo writes into its graph: the keys of a node's meta, and the callees that switch a mode or assert a fact."""
+
+import torch
+
+from magi_compiler._torch.names import name_in, names_in, word_in
+
+EXAMPLE_VALUE = word_in("torch._dynamo.utils", "example_value")  # a node's fake value in Dynamo's graph
+VALUE = word_in("torch.fx.experimental.proxy_tensor", "val")  # likewise, in AOTAutograd's
+MODULE_STACK = word_in("torch._dynamo.output_graph", "nn_module_stack")  # the module calls that a node is inside
+
+SET_GRAD_ENABLED = name_in("torch._C", "_set_grad_enabled")
+ENTER_AUTOCAST = name_in("torch.amp.autocast_mode", "_enter_autocast")
+ENTER_INFERENCE_MODE = name_in("torch.autograd.grad_mode", "_enter_inference_mode")
+EXITS = (
+    name_in("torch.amp.autocast_mode", "_exit_autocast"),
+    name_in("torch.autograd.grad_mode", "_exit_inference_mode"),
+)
+ATTENTION_CHOICE = names_in("torch.nn.attention", "_sdpa_kernel", "_backend_from_string")
+ENTER_TRANSFORM, EXIT_TRANSFORM = (
+    names_in("torch._C._functorch", *(f"_{transform}_{way}_nesting" for transform in ("vmap", "grad", "jvp", "func")))
+    for way in ("increment", "decrement")
+)
+DUAL_LEVEL = names_in("torch._C", "_enter_dual_level", "_exit_dual_level")
+LOG_API_USAGE = name_in("torch._C", "_log_api_usage_once")
+# How the names begin of the callees that return no tensor, and yet change no state.
+STATELESS = (
+    *names_in("torch", "_assert", "_check", "_constrain_as_size", "sym_constrain_range"),
+    name_in("torch._functorch.predispatch", "lazy_load_decompositions"),
+    LOG_API_USAGE,
+)
+SIZE_QUERIES = names_in("torch:ops.aten", "sym_size", "sym_stride", "sym_numel", "sym_storage_offset")
+CAST = torch.ops.aten._to_copy.default
+
+# The arguments of a Triton launch that index this process's table of kernels.
+KERNEL_INDEX = word_in("torch._higher_order_ops.triton_kernel_wrap", "kernel_idx")
+CONSTANTS_INDEX = word_in("torch._higher_order_ops.triton_kernel_wrap", "constant_args_idx")
+
+_COLLECTIVES = name_in("torch:ops", "c10d")  # a part of the name of each namespace that holds them
+
+
+def is_collective(op_name: str | None) -> bool:
+    return _COLLECTIVES in (op_name or "").partition("::")[0]
