@@ -16,7 +16,8 @@ import random
 
 import torch
 
-from magi_compiler import Backend, explain, magi_compile
+from magi_compiler import explain, magi_compile
+from magi_compiler.backends import EagerBackend, InductorBackend
 from magi_compiler.errors import CaptureError
 from magi_compiler.verification import numerics
 from sweep import placements
@@ -28,7 +29,8 @@ UNDEFINED_VALUES = ("empty", "new_empty", "resize_", "resize_as_", "nn.functiona
 UP_TO_SIGN = {"svd", "linalg.svd", "linalg.eig", "linalg.eigh", "svd_lowrank", "pca_lowrank"}
 TRIES = 6  # samples for one case, until eager takes one
 
-Backend.supports = placements.is_compiled
+for _backend in (EagerBackend, InductorBackend):
+    _backend.supports = placements.declining_the_left_out(_backend.supports)
 _serial = itertools.count()
 
 

@@ -36,9 +36,13 @@ def left_out_of_pieces(callee, args, kwargs):
     return callee(*args, **kwargs)
 
 
-def is_compiled(backend, node):
-    """Stands in for `Backend.supports`."""
-    return left_out_of_pieces.__name__ not in (node.meta.get("stack_trace") or "")
+def declining_the_left_out(supports):
+    """Wraps a backend's `supports`."""
+
+    def narrowed(backend, node):
+        return left_out_of_pieces.__name__ not in (node.meta.get("stack_trace") or "") and supports(backend, node)
+
+    return narrowed
 
 
 def placed(before, at, after, token):
