@@ -137,11 +137,10 @@ def _with_lifted_contexts(
 def _segments(order: list[Node], cuts: set[int], roles: Roles) -> list[Segment]:
     segments = [Segment([], is_piece=True)]
     for position, node in enumerate(order):
-        role = roles[node]
-        if role in (Role.GLUE, Role.COMPUTE) and segments[-1].is_piece != (role is Role.COMPUTE):
-            segments.append(Segment([], is_piece=role is Role.COMPUTE))
-        elif position in cuts or (role is Role.DERIVED and not segments[-1].is_piece):
-            segments.append(Segment([], is_piece=True))
+        role, is_piece = roles[node], roles[node] is not Role.GLUE
+        changes_kind = role in (Role.GLUE, Role.COMPUTE, Role.DERIVED) and is_piece != segments[-1].is_piece
+        if changes_kind or position in cuts:
+            segments.append(Segment([], is_piece))
         segments[-1].nodes.append(node)
     return segments
 

@@ -195,6 +195,17 @@ def test_a_float_that_is_an_ops_parameter_is_not_pinned_unless_it_decides_a_shap
     compiled_only(fn, traces=2)
 
 
+def test_a_layer_that_begins_and_ends_with_a_boundary_op_keeps_its_order():
+    class Between(nn.Module):
+        def forward(self, x):
+            return wave(wave(x) * 2 + 1)
+
+    model, eager = twins(nn.Sequential(Between(), Between(), Between()))
+    close(model(x := torch.randn(4, 8)), eager(x))
+    steps = compiled_only(model, pieces=3).variants[0].steps
+    assert [step.op for step in steps] == ["support::wave", None, "support::wave"] * 3
+
+
 def test_splitting_at_layers_can_be_turned_off():
     model = magi_compile(Stack(4), config_patch=settings(split_repeated_layers=False))
     model(torch.randn(4, 8))
