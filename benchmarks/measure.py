@@ -75,7 +75,7 @@ def limit(workload: Workload) -> float:
     """The model's linear layers alone, each shape at the best rate of any kernel here, with its weight in cache."""
     if not isinstance(workload.model, torch.nn.Module) or next(workload.model.parameters()).device.type != "cpu":
         return 0
-    from magi_compiler.kernels import matrix, packed_weights
+    from magi_compiler.kernels import operations, registry
 
     counts: collections.Counter[Any] = collections.Counter()
     for module in workload.model.modules():
@@ -85,21 +85,23 @@ def limit(workload: Workload) -> float:
     total = 0.0
     for (rows, n, k), count in counts.items():
         x, weight = torch.randn(rows, k, dtype=dtype), torch.randn(n, k, dtype=dtype)
-        kernels = matrix.linear_kernels(weight, None, "none", _matrix_library())
-        trials = [functools.partial(kernel, x, weight, None) for kernel in kernels.values()]
-        if "oneDNN" in kernels:
-            trials.append(functools.partial(kernels["oneDNN"], x, *packed_weights.pack([weight], [])))
+        gemm, trials = operations.Gemm.of_linear(weight, None, "none"), []
+        for kernel in registry.offered(gemm, _kernel_libraries()).values():
+            forms = [weight] if kernel.pack is None else [weight, kernel.pack(weight)]
+            trials += [functools.partial(kernel.bind(gemm), x, form, None) for form in forms]
         total += count * min(timed(trial)[1] for trial in trials for _ in range(30))
     return total
 
 
 @functools.cache
-def _matrix_library() -> Any:
+def _kernel_libraries() -> Any:
     from magi_compiler._torch import inductor
     from magi_compiler.backends.inductor import load_call, toolchain
+    from magi_compiler.kernels.operations import Gemm
 
     with inductor.settings({}, trust_cpu_flags=True):
-        return load_call.matrix_library(toolchain.build_matrix_library(inductor.compiler_command()).result())
+        builds = toolchain.build_kernel_libraries(inductor.compiler_command(), Gemm)
+    return {name: load_call.kernel_library(build.result()) for name, build in builds.items()}
 
 
 if __name__ == "__main__":

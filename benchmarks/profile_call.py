@@ -12,7 +12,7 @@ import torch
 from systems import load
 
 from magi_compiler.backends.inductor import load_call
-from magi_compiler.kernels import matrix
+from magi_compiler.kernels import sites
 from magi_compiler.ops import direct
 from magi_compiler.runtime import dispatch
 
@@ -34,8 +34,8 @@ def instrument() -> None:
     kernel, caller = load_call.kernel, direct.kernel_caller
     load_call.kernel = lambda key: counted("fused kernels", kernel(key))
     direct.kernel_caller = lambda *op: counted("attention", caller(*op))
-    matrix.Linear.run = counted("matrix products", matrix.Linear.run)
-    matrix.Convolution.run = counted("matrix products", matrix.Convolution.run)
+    sites.LinearSite.run = counted("matrix products", sites.LinearSite.run)
+    sites.ConvolutionSite.run = counted("matrix products", sites.ConvolutionSite.run)
     attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     attention.default = counted("attention", attention.default)
 

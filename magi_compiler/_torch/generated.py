@@ -10,8 +10,6 @@ import torch
 
 from magi_compiler._torch.versions import private
 
-_C: Any = torch._C
-
 DATA_POINTER_FUNCTION: int = private("_C._dynamo.guards._torchinductor_pyobject_tensor_data_ptr")
 assert_size_stride: Callable[..., Any] = private("_C._dynamo.guards.assert_size_stride")
 increment_version: Callable[..., Any] = private("_C._increment_version")
@@ -52,16 +50,6 @@ WRAPPER_NAMES: dict[str, Any] = {
     "autocast_disabled": private("_C._DisableAutocast"),
     "increment_version": increment_version,
 }
-
-
-def has_onednn(dtype: torch.dtype) -> bool:
-    if not (torch.backends.mkldnn.is_available() and _C._get_mkldnn_enabled()):
-        return False
-    return dtype is torch.float32 or (dtype is torch.bfloat16 and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported()))
-
-
-def onednn_op(name: str) -> Callable[..., Any]:
-    return getattr(torch.ops.mkldnn, name).default._op  # type: ignore[no-any-return]
 
 
 def versions(tensors: Sequence[torch.Tensor]) -> list[int]:

@@ -191,11 +191,22 @@ def compile_module(
     return result
 
 
-def deserialise(data: bytes, folder: str, on_kernel: KernelHook, externs: Callable[[Any], Any]) -> Callable[..., Any]:
-    """`externs` is given the library kernels that generated code imports, and returns what it is to get instead."""
+class _ExternKernels:
+    """Stands for the library kernels that generated code imports, with `mm` and `addmm` taken from another object."""
+
+    def __init__(self, others: Any, matmuls: Any) -> None:
+        self._others, self.mm, self.addmm = others, matmuls.mm, matmuls.addmm
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._others, name)
+
+
+def deserialise(data: bytes, folder: str, on_kernel: KernelHook, matmuls: Any) -> Callable[..., Any]:
+    """Unless `matmuls` is None, the generated code calls its `mm` and `addmm` in place of torch's."""
     from torch._inductor import lowering, select_algorithm  # noqa: F401 (it registers the kernels as it is imported)
 
-    kernels = externs(select_algorithm.extern_kernels)
+    torchs = select_algorithm.extern_kernels
+    kernels = torchs if matmuls is None else _ExternKernels(torchs, matmuls)
     with _isolated(folder, on_kernel), tracing(None), replaced(select_algorithm, "extern_kernels", kernels):
         return Bundled.deserialize_compile_artifacts(data).compiled_fn  # type: ignore[no-any-return]
 

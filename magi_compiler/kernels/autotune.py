@@ -17,6 +17,8 @@ _USUAL_TOLERANCE = 1e-4
 
 
 class Tuner:
+    """The autotuner. Call sites ask it to `choose`, and it stores each answer through `read` and `write`."""
+
     def __init__(self, read: Callable[[str], Any], write: Callable[[str, str], None]) -> None:
         self._read, self._write = read, write
         self.choices: dict[str, str] = {}

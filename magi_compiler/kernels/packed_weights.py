@@ -22,18 +22,18 @@ _copies: dict[tuple[Any, ...], tuple[list[int], Pair]] = {}
 _watched: set[tuple[Any, ...]] = set()  # (the key of a copy, the id of a storage that it was made from)
 
 
-def merge(weights: Sequence[Tensor], biases: Sequence[Tensor]) -> Pair:
-    return torch.cat(list(weights)).contiguous(), torch.cat(list(biases)) if biases else None
-
-
-def pack(weights: Sequence[Tensor], biases: Sequence[Tensor]) -> Pair:
-    weight, bias = merge(weights, biases)
-    return generated.onednn_op("_reorder_linear_weight")(weight, None), bias
-
-
 class Form:
-    def __init__(self, layout: str, make: Callable[[Sequence[Tensor], Sequence[Tensor]], Pair]) -> None:
-        self._name, self._make = f"{make.__name__} {layout}", make
+    """One way to lay out a group of weights: merged into one matrix, and then packed if a kernel asks for that.
+
+    A call site gets the current copy from `of` on each call. Forms with equal names share their copies.
+    """
+
+    def __init__(self, name: str, pack: Callable[[Tensor], Tensor] | None = None) -> None:
+        self._name, self._pack = name, pack
+
+    def _make(self, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> Pair:
+        weight = torch.cat(list(weights)).contiguous()
+        return weight if self._pack is None else self._pack(weight), torch.cat(list(biases)) if biases else None
 
     def _key(self, sources: Sequence[Tensor]) -> tuple[Any, ...]:
         return (self._name, *map(Tensor.data_ptr, sources))

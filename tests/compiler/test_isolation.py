@@ -22,6 +22,7 @@ from magi_compiler._torch import inductor as torch_inductor
 from magi_compiler._torch import state
 from magi_compiler.backends.eager import EagerBackend
 from magi_compiler.backends.inductor import scratch, toolchain
+from magi_compiler.kernels.operations import Gemm
 
 X = torch.randn(4, 8)
 
@@ -216,7 +217,7 @@ def test_a_failed_build_is_remembered_only_if_the_source_is_at_fault(failure, tr
     compiler.chmod(0o755)
     with torch_inductor.settings({}, trust_cpu_flags=True):
         command = dataclasses.replace(torch_inductor.compiler_command(), compiler=str(compiler))
-    assert isinstance(toolchain.build_matrix_library(command).exception(), MagiError)
+    assert isinstance(toolchain.build_kernel_libraries(command, Gemm)["in_place.cpp"].exception(), MagiError)
     assert len((tmp_path / "tries").read_text()) == tries
     compiler.write_text("#!/bin/sh\nprintf built > kernels.so\n")
-    assert (toolchain.build_matrix_library(command).exception() is not None) == is_remembered
+    assert (toolchain.build_kernel_libraries(command, Gemm)["in_place.cpp"].exception() is not None) == is_remembered

@@ -7,9 +7,10 @@ import sys
 import torch
 from torch.nn import functional as F
 
-from magi_compiler._torch import generated, inductor
+from magi_compiler._torch import inductor, onednn
 from magi_compiler.backends.inductor import load_call, toolchain
-from magi_compiler.kernels import matrix, products
+from magi_compiler.kernels import registry, sites
+from magi_compiler.kernels.operations import Convolution, Gemm
 
 chance = random.Random(0)
 pick = chance.choice
@@ -62,12 +63,12 @@ def convolution(dtype):
     is_hazard = any(pad >= window for pad, window in zip(options["padding"], windows, strict=True))
     options.update(transposed=False, output_padding=(0, 0), groups=groups)
     weight = tensor((outputs, inputs, *taps), dtype, pick([None, (0, 2, 3, 1)]))
-    bias, site = pick([None, tensor((outputs,), dtype)]), matrix.Convolution(LastWins())
+    bias, site = pick([None, tensor((outputs,), dtype)]), sites.ConvolutionSite({}, LastWins())
     sizes = pair([1, 2, 3, 5, 8, 13])
     for height, width in (sizes, sizes[::-1], (sizes[0] * sizes[1], 1)):  # all in one class of sizes
         if all(a + 2 * b >= c for a, b, c in zip((height, width), options["padding"], windows, strict=True)):
             x = tensor((pick([1, 2]), groups * inputs, height, width), dtype, (0, 2, 3, 1))
-            is_only_aten = list(matrix.convolution_kernels(x, weight, options)) == ["ATen"]
+            is_only_aten = list(registry.offered(Convolution.of(x, weight, options), {})) == ["ATen"]
             assert is_only_aten or not is_hazard
             if is_only_aten:  # eager itself can crash on these, or read garbage
                 continue
@@ -81,45 +82,46 @@ def padded_pointwise_convolution():
     """On one thread ATen has its own kernel for this, and oneDNN's crashes."""
     x, weight = torch.randn(1, 8, 1, 2).permute(0, 3, 1, 2), torch.randn(5, 2, 1, 1)
     options = {"stride": (2, 2), "padding": (1, 1), "dilation": (2, 2), "transposed": False, "output_padding": (0, 0)}
-    found = matrix.Convolution(LastWins()).run(x, weight, None, groups=1, **options)
+    found = sites.ConvolutionSite({}, LastWins()).run(x, weight, None, groups=1, **options)
     torch.testing.assert_close(found, torch.convolution(x, weight, None, groups=1, **options))
 
 
-def linear(dtype, library):
+def linear(dtype, libraries):
     m, n, k = (pick([1, 2, 5, 16, 33, 70]) for _ in range(3))
     x, weight = tensor((m, k), dtype).contiguous(), tensor((n, k), dtype, pick([None, (1, 0)]))
     bias = pick([None, tensor((n,), dtype)])
     eager, exact = F.linear(x, weight, bias), F.linear(*doubled(x, weight, bias))
-    for each in (None, library):
+    for each in ({}, libraries):
         case = (x.shape, x.stride(), weight.shape, weight.stride())
-        check(matrix.Linear("none", each, LastWins()).run(x, weight, bias), eager, exact, *case)
-        frozen = matrix.FrozenLinear("none", each, LastWins())
+        check(sites.LinearSite("none", each, LastWins()).run(x, weight, bias), eager, exact, *case)
+        frozen = sites.FrozenLinearSite("none", each, LastWins())
         check(frozen.run(x, [weight], [] if bias is None else [bias]), eager, exact, *case)
 
 
-def product(dtype, sites):
+def product(dtype, matmuls):
     m, n, k = (pick([1, 33, 64, 300]) for _ in range(3))
     left, right = (tensor(sizes, dtype, pick([None, (1, 0)])) for sizes in ((m, k), (k, n)))
     bias = tensor((n,), dtype)
-    for site in sites:
+    for site in matmuls:
         site.addmm(bias, left, right, out=(out := torch.empty(m, n, dtype=dtype)))
         check(out, out, torch.addmm(*doubled(bias, left, right)), m, n, k, left.stride(), right.stride())
 
 
 def main(cases):
     with inductor.settings({}, trust_cpu_flags=True):
-        library = load_call.matrix_library(toolchain.build_matrix_library(inductor.compiler_command()).result())
-    dtypes = [torch.float32, *([torch.bfloat16] if generated.has_onednn(torch.bfloat16) else [])]
+        builds = toolchain.build_kernel_libraries(inductor.compiler_command(), Gemm)
+    libraries = {name: load_call.kernel_library(build.result()) for name, build in builds.items()}
+    dtypes = [torch.float32, *([torch.bfloat16] if onednn.supports(torch.bfloat16) else [])]
     torch.set_num_threads(1)
     padded_pointwise_convolution()
     for threads in (1, 2):
         torch.set_num_threads(threads)
-        sites = [products.Products(None, each, LastWins()) for each in (None, library)]
+        matmuls = [sites.MatmulSite(each, LastWins()) for each in ({}, libraries)]
         for _ in range(cases // 2):
             dtype = pick(dtypes)
-            convolution(dtype), linear(dtype, library), product(dtype, sites)
+            convolution(dtype), linear(dtype, libraries), product(dtype, matmuls)
     wanted = [(kind, "in-place") for kind in ("linear", "frozen", "product")]
-    if generated.has_onednn(torch.float32):
+    if onednn.supports(torch.float32):
         wanted += [(kind, "oneDNN") for kind in ("convolution", "linear", "frozen", "product")]
     assert all(offered[each] for each in wanted), offered
     print("ok", dict(offered))

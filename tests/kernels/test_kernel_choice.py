@@ -11,7 +11,7 @@ from support import close, compiled_only, run
 from torch.nn import functional as F
 
 from magi_compiler import magi_compile
-from magi_compiler.kernels import autotune, matrix
+from magi_compiler.kernels import autotune, sites
 
 
 def tuner(stored=None):
@@ -52,14 +52,14 @@ def test_a_first_call_on_zeros_does_not_hide_a_wrong_kernel(last_wins):
         def float32(x, weight, bias, out, *sizes):
             out.zero_()
 
-    site, weight, x = matrix.Linear("none", Library, tuner()), torch.randn(5, 8), torch.randn(3, 8)
+    site, weight, x = sites.LinearSite("none", {"in_place.cpp": Library}, tuner()), torch.randn(5, 8), torch.randn(3, 8)
     site.run(torch.zeros(3, 8), weight, None)
     close(site.run(x, weight, None), x @ weight.T)
 
 
 def test_a_stored_choice_does_not_bring_in_an_unfit_kernel():
     x, weight, bias = torch.randn(3, 8), torch.randn(9, 8), torch.randn(9, 2)[:, 1]
-    close(matrix.Linear("none", None, tuner("oneDNN")).run(x, weight, bias), F.linear(x, weight, bias))
+    close(sites.LinearSite("none", {}, tuner("oneDNN")).run(x, weight, bias), F.linear(x, weight, bias))
 
 
 def test_a_strided_bias_in_generated_code(inductor, monkeypatch):

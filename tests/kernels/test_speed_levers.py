@@ -16,7 +16,8 @@ from magi_compiler._torch import inductor as torch_inductor
 from magi_compiler.backends.inductor import load_call, toolchain
 from magi_compiler.cache import keys
 from magi_compiler.demo import dit
-from magi_compiler.kernels import autotune, matrix, packed_weights
+from magi_compiler.kernels import autotune, packed_weights, registry
+from magi_compiler.kernels.operations import Gemm
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +33,16 @@ def library(request):
     with torch_inductor.settings({}, trust_cpu_flags=True):
         command = torch_inductor.compiler_command()
     narrowed = type(command)(command.compiler, (*command.flags, *request.param), command.includes, command.linking)
-    return load_call.matrix_library(toolchain.build_matrix_library(narrowed).result())
+    return loaded(toolchain.build_kernel_libraries(narrowed, Gemm))
+
+
+def loaded(builds):
+    return {name: load_call.kernel_library(build.result()) for name, build in builds.items()}
+
+
+def linear_kernels(weight, bias, epilogue, libraries):
+    gemm = Gemm.of_linear(weight, bias, epilogue)
+    return {name: kernel.bind(gemm) for name, kernel in registry.offered(gemm, libraries).items()}
 
 
 REFERENCES = {
@@ -61,7 +71,7 @@ def test_every_kernel_is_as_accurate_as_eager(library, dtype, request):
         exact = REFERENCES[activation](F.linear(x.double(), weight.double(), None if bias is None else bias.double()))
         rounding = torch.finfo(dtype).eps * (1 + exact.abs().max().item()) * (8 if dtype is torch.float32 else 0.5)
         allowed = 2 * error_of(REFERENCES[activation](F.linear(x, weight, bias)), exact) + rounding
-        kernels = matrix.linear_kernels(weight, bias, activation, library)
+        kernels = linear_kernels(weight, bias, activation, library)
         assert ("in-place" in kernels) == (k * dtype.itemsize % 4 == 0)
         for name, kernel in kernels.items():
             assert error_of(kernel(x, weight, bias), exact) <= allowed, (name, m, n, k, activation)
@@ -70,7 +80,7 @@ def test_every_kernel_is_as_accurate_as_eager(library, dtype, request):
 @pytest.mark.parametrize("activation", REFERENCES)
 def test_extreme_values(library, activation):
     x = torch.tensor([math.nan, 1e30, -1e30, 100, -100, 88.5, -88.5, 9, -9, 0, 1e-30, -3.0])[:, None]
-    for name, kernel in matrix.linear_kernels(torch.ones(1, 1), None, activation, library).items():
+    for name, kernel in linear_kernels(torch.ones(1, 1), None, activation, library).items():
         torch.testing.assert_close(
             kernel(x, torch.ones(1, 1), None), REFERENCES[activation](x), equal_nan=True, msg=name
         )
@@ -80,13 +90,13 @@ def test_inductors_arithmetic_flags_do_not_reach_our_kernel():
     def built(values):
         with torch_inductor.settings(values, trust_cpu_flags=True):
             command = torch_inductor.compiler_command()
-        return command.flags, toolchain.build_matrix_library(command)
+        return command.flags, toolchain.build_kernel_libraries(command, Gemm)
 
     usual_flags, usual = built({})
     flags, build = built({"cpp.enable_unsafe_math_opt_flag": True, "cpp.enable_floating_point_contract_flag": "on"})
-    assert flags != usual_flags and build is usual
+    assert flags != usual_flags and build == usual
     x, weight = torch.randn(9, 8), torch.randn(7, 8)
-    kernel = matrix.linear_kernels(weight, None, "silu", load_call.matrix_library(build.result()))["in-place"]
+    kernel = linear_kernels(weight, None, "silu", loaded(build))["in-place"]
     close(kernel(x, weight, None), F.silu(x @ weight.T))
 
 

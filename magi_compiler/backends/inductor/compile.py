@@ -23,6 +23,7 @@ from magi_compiler.fingerprint.digests import digest
 from magi_compiler.fingerprint.literals import to_source
 from magi_compiler.graph.effects import effects_of
 from magi_compiler.graph.piece import IS_WEIGHT, IS_WRITTEN, Piece
+from magi_compiler.kernels.operations import Convolution, Gemm
 from magi_compiler.ops import registry
 from magi_compiler.passes import products
 from magi_compiler.recompute.min_cut import Inputs, Recomputation, SavePlan
@@ -66,17 +67,17 @@ class Pending:
 
     artifact: Artifact
     builds: "list[Future[bytes]]"
-    matrix_library: "Future[bytes] | None"
+    kernel_libraries: "dict[str, Future[bytes]]"
     custom_ops: set[str]
 
     def finish(self) -> Artifact:
         self.artifact.files.update({f"library {number}": build.result() for number, build in enumerate(self.builds)})
-        try:
-            if self.matrix_library is not None:
-                self.artifact.files["matrix library"] = self.matrix_library.result()
-        except CompileError as error:  # it is one candidate among several
-            self.artifact.notes.append(f"Matrix products use only torch's kernels. {error}")
-            self.artifact.is_provisional = isinstance(error, toolchain.BuildInterrupted)
+        for name, build in self.kernel_libraries.items():
+            try:
+                self.artifact.files[load_call.KERNEL_LIBRARY + name] = build.result()
+            except CompileError as error:  # it is one candidate among several
+                self.artifact.notes.append(f"Matrix products do without the kernel in {name}. {error}")
+                self.artifact.is_provisional |= isinstance(error, toolchain.BuildInterrupted)
         return self.artifact
 
 
@@ -155,7 +156,7 @@ class _PieceCompiler:
     def __init__(self, request: CompileRequest, config: CompileConfig) -> None:
         self.request, self.piece, self.config = request, request.piece, config
         self.custom_ops: set[str] = set()
-        self.matrix_library: Future[bytes] | None = None
+        self.kernel_libraries: dict[str, Future[bytes]] = {}
         self.kernels: dict[str, Kernel] = {}  # by the digest of their source
         self.command: inductor.CompilerCommand | None = None
         self.choice: SavePlan | None = None
@@ -170,7 +171,7 @@ class _PieceCompiler:
         artifact = artifact or self._as_bundle()
         builds = toolchain.build(self.command, list(self.kernels.values())) if self.command else []
         artifact.code["libraries"] = [keys for keys, _ in builds]
-        return Pending(artifact, [future for _, future in builds], self.matrix_library, self.custom_ops)
+        return Pending(artifact, [future for _, future in builds], self.kernel_libraries, self.custom_ops)
 
     def recomputations(self) -> list[SavePlan]:
         found: list[SavePlan] = []
@@ -201,11 +202,11 @@ class _PieceCompiler:
 
     def _run_passes(self, graph: torch.fx.Graph) -> None:
         if products.run_passes(graph, self.config):
-            self.matrix_library = toolchain.build_matrix_library(inductor.compiler_command())
+            self.kernel_libraries = toolchain.build_kernel_libraries(inductor.compiler_command(), Gemm)
 
     def _compile(self, form: str) -> tuple[inductor.Compiled, Artifact]:
         self.kernels.clear()
-        self.matrix_library = None
+        self.kernel_libraries = {}
         examples = self.examples = self.request.new_examples()
         module = self.piece.bare_module(self._run_passes if form == "call" else None)
         piece = self.piece
@@ -231,6 +232,8 @@ class _PieceCompiler:
         )
         if found is None or any(tensor.layout is not torch.strided for tensor in bare.constants.values()):
             return None
+        if any(kind == "convolution" for kind, _ in found.sites.values()):
+            self.kernel_libraries |= toolchain.build_kernel_libraries(inductor.compiler_command(), Convolution)
         layouts = {
             name: to_source((t.dtype, tuple(t.shape), t.stride(), t.storage_offset()))
             for name, t in bare.constants.items()
@@ -256,7 +259,7 @@ class _PieceCompiler:
             compiled, artifact = self._compile("bundle")
         tunes_products = self.config.pass_config.matrix_kernels and compiled.multiplies_on_cpu()
         if tunes_products:
-            self.matrix_library = toolchain.build_matrix_library(inductor.compiler_command())
+            self.kernel_libraries = toolchain.build_kernel_libraries(inductor.compiler_command(), Gemm)
         artifact.code.update(
             kernels={name: kernel.key for name, kernel in self.kernels.items()},
             tunes_products=tunes_products,

@@ -16,7 +16,7 @@ _INDUCTORS_OPS = ("torch.ops.inductor", "torch.ops.prims", "torch.ops.higher_ord
 class ExtractedCall:
     source: str
     kernels: dict[str, str]  # the key of each kernel, by the name that the source calls it
-    sites: dict[str, list[str]]  # [kind, activation] of each matrix product, likewise
+    sites: dict[str, list[str]]  # [kind, epilogue] of each call site, likewise
 
 
 def extract(

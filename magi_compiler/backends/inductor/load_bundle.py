@@ -11,7 +11,7 @@ from magi_compiler._torch import dynamo, inductor
 from magi_compiler.backends.inductor import load_call, scratch
 from magi_compiler.fingerprint.digests import digest
 from magi_compiler.kernels.autotune import Tuner
-from magi_compiler.kernels.products import Products
+from magi_compiler.kernels.sites import MatmulSite
 from magi_compiler.recompute import repeats
 from magi_compiler.runtime.functions import PieceFunction, taking_list
 from magi_compiler.runtime.program import Artifact
@@ -28,14 +28,12 @@ def load_bundle(artifact: Artifact, tuner: Tuner) -> PieceFunction:
     def stored_kernel(argument_types: Sequence[str], source: str) -> Callable[..., None]:
         return load_call.kernel(code["kernels"][source_digest(argument_types, source)])
 
-    def externs(torchs: Any) -> Any:
-        return Products(torchs, load_call.matrix_library_of(artifact), tuner) if code["tunes_products"] else torchs
-
+    site = MatmulSite(load_call.kernel_libraries(artifact), tuner) if code["tunes_products"] else None
     if artifact.live:
         function = artifact.live[0]
     else:
         with dynamo.compiling(), _folder_for(artifact) as folder:
-            function = inductor.deserialise(artifact.files["bundle"], folder, stored_kernel, externs)
+            function = inductor.deserialise(artifact.files["bundle"], folder, stored_kernel, site)
     if code["repeated_ops"]:
         function = functools.partial(_watched, frozenset(code["repeated_ops"]), function)
     return taking_list(function)

@@ -13,13 +13,15 @@ import torch
 from magi_compiler._torch.generated import DATA_POINTER_FUNCTION, WRAPPER_NAMES
 from magi_compiler.errors import CompileError
 from magi_compiler.fingerprint.literals import from_source
-from magi_compiler.kernels import matrix
+from magi_compiler.kernels import sites
 from magi_compiler.kernels.autotune import Tuner
+from magi_compiler.kernels.registry import Libraries
 from magi_compiler.runtime.functions import PieceFunction, instantiate
 from magi_compiler.runtime.program import Artifact
 
 LIBRARY_MODULE = "magi_kernels"
-_LINEAR_SITES = {"linear": matrix.Linear, "frozen_linear": matrix.FrozenLinear}
+KERNEL_LIBRARY = "kernel library "  # before the name of a registered kernel's source, among an artifact's files
+_LINEAR_SITES = {"linear": sites.LinearSite, "frozen_linear": sites.FrozenLinearSite}
 
 _kernels: dict[str, Callable[..., None]] = {}  # by the digest of their source and build flags
 
@@ -32,19 +34,25 @@ def load_call(artifact: Artifact, tuner: Tuner) -> PieceFunction:
         dtype, sizes, strides, offset = from_source(layout)
         storage = torch.UntypedStorage.from_buffer(artifact.files[f"constant {name}"], dtype=torch.uint8)
         scope[name] = torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, sizes, strides)
-    library = matrix_library_of(artifact)
-    for name, (kind, activation) in code["sites"].items():
-        site = matrix.Convolution(tuner) if kind == "convolution" else _LINEAR_SITES[kind](activation, library, tuner)
-        scope[name] = site.run
+    libraries = kernel_libraries(artifact)
+    for name, (kind, epilogue) in code["sites"].items():
+        if kind == "convolution":
+            scope[name] = sites.ConvolutionSite(libraries, tuner).run
+        else:
+            scope[name] = _LINEAR_SITES[kind](epilogue, libraries, tuner).run
     return instantiate(code["source"], scope)
 
 
-def matrix_library_of(artifact: Artifact) -> Any:
-    return matrix_library(artifact.files["matrix library"]) if "matrix library" in artifact.files else None
+def kernel_libraries(artifact: Artifact) -> Libraries:
+    return {
+        name.removeprefix(KERNEL_LIBRARY): kernel_library(binary)
+        for name, binary in artifact.files.items()
+        if name.startswith(KERNEL_LIBRARY)
+    }
 
 
 @functools.cache
-def matrix_library(binary: bytes) -> Any:
+def kernel_library(binary: bytes) -> Any:
     return _import_binary(binary)
 
 

@@ -12,11 +12,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-import magi_compiler.kernels
 from magi_compiler._torch.inductor import CompilerCommand
 from magi_compiler.backends.inductor import bindings, scratch
 from magi_compiler.backends.inductor.bindings import Kernel
 from magi_compiler.errors import CompileError
+from magi_compiler.kernels import registry
 
 # Parsing torch's headers costs as much as this many kernels, so a smaller module is not worth its own process.
 _KERNELS_PER_MODULE = 10
@@ -77,13 +77,13 @@ class _Header:
 
 
 _headers: dict[CompilerCommand, _Header] = {}
-_matrix_libraries: "dict[CompilerCommand, Future[bytes]]" = {}
+_kernel_libraries: "dict[tuple[CompilerCommand, Path], Future[bytes]]" = {}
 
 
 def _forget_the_parents_builds() -> None:
     """A forked child cannot wait for its parent's processes or threads."""
     _headers.clear()
-    _matrix_libraries.clear()
+    _kernel_libraries.clear()
 
 
 os.register_at_fork(after_in_child=_forget_the_parents_builds)
@@ -112,18 +112,24 @@ def build(command: CompilerCommand, kernels: Sequence[Kernel]) -> list[tuple[lis
     ]
 
 
-def build_matrix_library(command: CompilerCommand) -> "Future[bytes]":
-    """Start building gemm.cpp, unless an earlier build serves.
+def build_kernel_libraries(command: CompilerCommand, operation: type) -> "dict[str, Future[bytes]]":
+    """Start building the source of each registered kernel of the operation. Returns the binaries by file name."""
+    return {source.name: _build_kernel_library(command, source) for source in registry.sources(operation)}
 
-    Its exponential rounds by adding and subtracting a constant, which a compiler that may reassociate would remove.
+
+def _build_kernel_library(command: CompilerCommand, source: Path) -> "Future[bytes]":
+    """An earlier build serves, unless it was interrupted.
+
+    Inductor's arithmetic flags are left out. Our exponential, for one, rounds by adding and subtracting a constant,
+    which a compiler that may reassociate would remove.
     """
     flags = tuple(flag for flag in command.flags if not _ARITHMETIC_FLAG.fullmatch(flag))
     command = dataclasses.replace(command, flags=flags)
-    known = _matrix_libraries.get(command)
+    known = _kernel_libraries.get((command, source))
     if known is None or (known.done() and isinstance(known.exception(), BuildInterrupted)):
-        source = Path(magi_compiler.kernels.__file__).with_name("gemm.cpp").read_text()
         fused = ("-ffp-contract=fast",)  # multiply and add in one instruction
-        known = _matrix_libraries[command] = _workers(os.getpid()).submit(_build, command, source, fused)
+        known = _workers(os.getpid()).submit(_build, command, source.read_text(), fused)
+        _kernel_libraries[command, source] = known
     return known
 
 
