@@ -10,14 +10,16 @@ from systems import load
 
 from magi_compiler import CompileConfig
 from magi_compiler.demo.run import interleaved_medians, relative_error
-from magi_compiler.passes.products import PASSES
+from magi_compiler.passes.manager import BUILT_IN
+
+PASSES = [each.name for each in BUILT_IN]
 
 
 def call_without(name: str, switch: str | None, cache: str) -> Any:
     def patch(config: CompileConfig) -> None:
         config.cache_root_dir, config.frozen_weights = cache, True  # horizontal_fusion acts only on frozen weights
         if switch is not None:
-            setattr(config.pass_config, switch, False)
+            config.pass_config.skip_passes = [switch]
 
     workload = load(name)
     expected = workload.run()

@@ -1,19 +1,41 @@
-"""The passes that users register."""
+"""The pass manager: which passes run, in what order, and how they enter the cache key. It serves ours and users'.
 
+To add a pass of ours, put a function `rewrite(graph, config)` in a file of this folder, and the file's name in
+`BUILT_IN`. The file is imported only when the pass runs, so a warm start does not pay for it.
+"""
+
+import importlib
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from magi_compiler.config import CompileConfig
 from magi_compiler.errors import CompileError, ConfigError, suggest
 from magi_compiler.fingerprint.behaviour import behaviour
 
-Stage = Literal["graph", "piece"]
-Pass = Callable[[Any], Any]
-
-_passes: dict[str, tuple[Stage, Pass]] = {}
+# The whole graph before it is cut; each piece; and each piece for CPU inference, just before Inductor compiles it.
+Stage = Literal["graph", "piece", "inference"]
 
 
-def register_pass(function: Pass | None = None, *, stage: Stage = "piece", name: str | None = None) -> Any:
+class Pass(NamedTuple):
+    """One row of the table of passes. A user's has its function, and one of ours is found by its name."""
+
+    name: str
+    stage: Stage
+    function: Callable[[Any], Any] | None = None
+
+
+# In the order in which they run. The later ones act on the GEMM nodes that the first one makes.
+BUILT_IN = (
+    Pass("matrix_kernels", "inference"),
+    Pass("horizontal_fusion", "inference"),
+    Pass("activation_fusion", "inference"),
+)
+_passes: dict[str, Pass] = {}  # the registered ones
+
+
+def register_pass(
+    function: Callable[[Any], Any] | None = None, *, stage: Literal["graph", "piece"] = "piece", name: str | None = None
+) -> Any:
     """Have `function(module)` rewrite each `torch.fx.GraphModule` in place, in every later trace. Also a decorator.
 
     Args:
@@ -29,43 +51,72 @@ def register_pass(function: Pass | None = None, *, stage: Stage = "piece", name:
         raise ConfigError(
             f"register_pass was given {function!r}. Give a function of a GraphModule; name it with name=."
         )
-    _passes[name or getattr(function, "__name__", type(function).__name__)] = (stage, function)
+    name = name or getattr(function, "__name__", type(function).__name__)
+    _passes[name] = Pass(name, stage, function)
     return function
 
 
 def unregister_pass(name: str) -> None:
-    _require(name)
+    _require(name, list(_passes))
     del _passes[name]
 
 
-def _require(name: str) -> None:
-    if name not in _passes:
-        raise ConfigError(f"There is no pass {name!r}.{suggest(name, _passes)} Passes: {', '.join(_passes) or 'none'}.")
+def _require(name: str, known: list[str]) -> None:
+    if name not in known:
+        raise ConfigError(f"There is no pass {name!r}.{suggest(name, known)} Passes: {', '.join(known) or 'none'}.")
 
 
-def active(config: CompileConfig, stage: Stage | None = None) -> dict[str, tuple[Stage, Pass]]:
-    skipped = config.pass_config.skip_passes
-    for name in skipped:
-        _require(name)
-    return {name: found for name, found in _passes.items() if name not in skipped and stage in (None, found[0])}
+def active(config: CompileConfig, stage: Stage | None = None) -> list[Pass]:
+    """The passes that these settings leave on. Those of one stage are in the order in which they run."""
+    table = [*_passes.values(), *BUILT_IN]
+    for name in config.pass_config.skip_passes:
+        _require(name, [each.name for each in table])
+    return [each for each in table if stage in (None, each.stage) and _is_on(each, config)]
+
+
+def _is_on(each: Pass, config: CompileConfig) -> bool:
+    """`skip_passes` turns off any pass. So does a field of `pass_config` that is named after one of ours."""
+    is_skipped = each.name in config.pass_config.skip_passes
+    if each.function is not None:
+        return not is_skipped
+    is_shadowed = each.name in _passes  # the name in skip_passes then means the user's pass
+    return getattr(config.pass_config, each.name, True) and (is_shadowed or not is_skipped)
+
+
+def tunes_kernels(config: CompileConfig) -> bool:
+    """The switch of `matrix_kernels` also covers the call sites that need no pass: convolutions, and training's."""
+    return Pass("matrix_kernels", "inference") in active(config)
 
 
 def ingredients(config: CompileConfig) -> dict[str, str]:
-    return {
-        f"pass {name}": f"{stage} pass {number} #{behaviour(function)[:12]}"
-        for number, (name, (stage, function)) in enumerate(active(config).items(), 1)
-    }
+    """For the cache key. The code of our own passes is in it already, through the package's digest."""
+    found = {}
+    for number, (name, stage, function) in enumerate(active(config), 1):
+        if function is None:
+            found[f"pass {name}, built in"] = "on"
+        else:
+            found[f"pass {name}"] = f"{stage} pass {number} #{behaviour(function)[:12]}"
+    return found
 
 
-def run(config: CompileConfig, stage: Stage, module: Any) -> None:
+def run(config: CompileConfig, stage: Stage, subject: Any) -> None:
+    """Run the stage's passes on a `GraphModule`, or at the stage "inference" on the bare `Graph` of a piece."""
+    for name, _, function in active(config, stage):
+        try:
+            if function is None:
+                importlib.import_module(f"{__package__}.{name}").rewrite(subject, config)
+            else:
+                _run_checked(function, subject)
+        except Exception as error:  # it may be the user's code
+            remedy = "Report this" if function is None else "Fix it"
+            raise CompileError(
+                f"The pass {name} failed: {type(error).__name__}: {error}\n{remedy}, or list it in skip_passes."
+            ) from error
+
+
+def _run_checked(function: Callable[[Any], Any], module: Any) -> None:
     from magi_compiler.passes.fake_values import rewritten
 
-    for name, (_, function) in active(config, stage).items():
-        try:
-            with rewritten(module):
-                if (result := function(module)) is not None and result is not module and hasattr(result, "graph"):
-                    raise TypeError("it returned another module, but must change the one that it is given")
-        except Exception as error:  # the user's code
-            raise CompileError(
-                f"The pass {name} failed: {type(error).__name__}: {error}\nFix it, or list it in skip_passes."
-            ) from error
+    with rewritten(module):
+        if (result := function(module)) is not None and result is not module and hasattr(result, "graph"):
+            raise TypeError("it returned another module, but must change the one that it is given")

@@ -1,6 +1,5 @@
-"""Backends, passes and the fusion controls."""
+"""Backends and the fusion controls."""
 
-import operator
 import pickle
 import sys
 import textwrap
@@ -17,16 +16,12 @@ from magi_compiler import (
     explain,
     magi_compile,
     register_backend,
-    register_pass,
-    unregister_pass,
 )
-from magi_compiler.passes import manager
 
 
 @pytest.fixture(autouse=True)
-def empty_registries(monkeypatch):
+def no_registered_backends(monkeypatch):
     monkeypatch.setattr(backends, "_registered", {})
-    monkeypatch.setattr(manager, "_passes", {})
 
 
 class Pickling(Backend):
@@ -126,53 +121,6 @@ def test_bad_backends():
         register_backend("mine", type("Failing", (Pickling,), {method: lambda *_: 1 / 0}))
         with pytest.raises(MagiError, match=f"'mine' {message} a piece: ZeroDivisionError"):
             magi_compile(lambda x: x + 1, config_patch=settings(backend="mine"))(torch.ones(2))
-
-
-def scaling_pass(factor):
-    """Changes the meaning, so that the tests can see where it ran."""
-
-    def scale(module):
-        for node in module.graph.find_nodes(op="call_method", target="tanh"):
-            with module.graph.inserting_after(node):
-                scaled = module.graph.call_function(operator.mul, (node, factor))
-            node.replace_all_uses_with(scaled, lambda user, scaled=scaled: user is not scaled)
-
-    return scale
-
-
-@pytest.mark.parametrize("stage", ["graph", "piece"])
-def test_a_pass_runs_and_is_in_the_key(stage, backend):
-    x = torch.randn(4, 8)
-
-    def check(factor, traces, **passes):
-        model, eager = twins(Stack(), config_patch=settings(pass_config=passes))
-        for layer in eager.layers:
-            layer.scale *= factor
-        with torch.no_grad():
-            close(model(x), eager(x))
-        return compiled_only(model, traces=traces, unique_pieces=2)
-
-    register_pass(scaling_pass(2), stage=stage)
-    check(2, traces=1)
-    check(2, traces=0)
-    register_pass(stage=stage)(scaling_pass(3))
-    assert check(3, traces=1).reasons[0].startswith(f"pass scale: {stage} pass 1 #")
-    check(1, traces=1, skip_passes=["scale"])
-    unregister_pass("scale")
-    check(1, traces=1)
-
-
-def test_bad_passes():
-    def widen(module):
-        module.graph.find_nodes(op="call_method", target="sin")[0].target = "double"
-
-    with pytest.raises(MagiError, match="stage cannot be 'early'"):
-        register_pass(widen, stage="early")
-    register_pass(widen)
-    with pytest.raises(MagiError, match="pass widen failed.*dtypes of the graph's outputs"):
-        magi_compile(lambda x: x.sin())(torch.ones(2))
-    with pytest.raises(MagiError, match="no pass 'wide'. Did you mean 'widen'"):
-        magi_compile(lambda x: x.sin(), config_patch=settings(pass_config={"skip_passes": "wide"}))(torch.ones(2))
 
 
 @pytest.mark.parametrize("spelling", ["aten::softmax", "softmax", "torch.softmax", "torch.ops.aten.softmax.int"])

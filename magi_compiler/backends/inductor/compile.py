@@ -25,7 +25,7 @@ from magi_compiler.graph.effects import effects_of
 from magi_compiler.graph.piece import IS_WEIGHT, IS_WRITTEN, Piece
 from magi_compiler.kernels.operations import Convolution, Gemm
 from magi_compiler.ops import registry
-from magi_compiler.passes import products
+from magi_compiler.passes import gemm_nodes, manager
 from magi_compiler.recompute.min_cut import Inputs, Recomputation, SavePlan
 from magi_compiler.runtime.program import Artifact, Saved
 
@@ -125,11 +125,11 @@ class Generator:
         try:
             with self._settings(), piece.in_modes():
                 yield
-        except MagiError:
-            raise
         except Exception as error:
             if inductor.needs_unknown_size(error):
                 raise Uncompilable("Inductor needs a data-dependent size's value") from None
+            if isinstance(error, MagiError):
+                raise
             raise _explained(error) from error
 
 
@@ -201,7 +201,9 @@ class _PieceCompiler:
         return lambda *args: load_call.kernel(key)(*args)
 
     def _run_passes(self, graph: torch.fx.Graph) -> None:
-        if products.run_passes(graph, self.config):
+        manager.run(self.config, "inference", graph)
+        if gemm_nodes.gemms_in(graph):
+            gemm_nodes.lower(graph, self.config)
             self.kernel_libraries = toolchain.build_kernel_libraries(inductor.compiler_command(), Gemm)
 
     def _compile(self, form: str) -> tuple[inductor.Compiled, Artifact]:
@@ -228,7 +230,7 @@ class _PieceCompiler:
             lambda *kernel: self.kernels[source_digest(*kernel)].key,
             bare.written,
             self._contexts(),
-            self.config.pass_config.matrix_kernels,
+            manager.tunes_kernels(self.config),
         )
         if found is None or any(tensor.layout is not torch.strided for tensor in bare.constants.values()):
             return None
@@ -257,7 +259,7 @@ class _PieceCompiler:
     def _as_bundle(self) -> Artifact:
         with partition.choosing(self._choose_kept):
             compiled, artifact = self._compile("bundle")
-        tunes_products = self.config.pass_config.matrix_kernels and compiled.multiplies_on_cpu()
+        tunes_products = manager.tunes_kernels(self.config) and compiled.multiplies_on_cpu()
         if tunes_products:
             self.kernel_libraries = toolchain.build_kernel_libraries(inductor.compiler_command(), Gemm)
         artifact.code.update(

@@ -1,0 +1,44 @@
+"""The pass that turns linear layers into GEMM nodes, whose kernels are then chosen by measuring."""
+
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.nn import functional as F
+
+from magi_compiler._torch import shapes
+from magi_compiler.config import CompileConfig
+from magi_compiler.graph.nodes import TRACED
+from magi_compiler.passes.gemm_nodes import IS_TRANSPOSED, gemm
+
+
+def rewrite(graph: Graph, config: CompileConfig) -> None:
+    for node in list(graph.nodes):
+        if node.target is F.linear:
+            given = {**dict(zip(("input", "weight", "bias"), node.args, strict=False)), **node.kwargs}
+            x, weight, bias = given["input"], given["weight"], given.get("bias")
+        elif node.target is torch.addmm and len(node.args) == 3 and not node.kwargs:
+            bias, x, weight = node.args
+        else:
+            continue
+        if _is_supported(node, x, weight, bias):  # type: ignore[arg-type]
+            node.meta[IS_TRANSPOSED] = node.target is torch.addmm
+            node.target, node.args, node.kwargs = gemm, (x, [weight], [] if bias is None else [bias], "none"), {}
+
+
+def _is_supported(node: Node, x: Node, weight: Node, bias: Node | None) -> bool:
+    values: list[Any] = [each.meta.get(TRACED) for each in (node, x, weight, bias) if each is not None]
+    if not all(shapes.is_plain_tensor(value) and value.dtype == values[0].dtype for value in values):
+        return False  # autocast, for one, changes the dtype on the way
+    result, rows, matrix, *vector = values
+    return bool(
+        result.dtype in (torch.float32, torch.bfloat16)
+        and matrix.dim() == 2
+        and not shapes.symbols_in(matrix)
+        and matrix.numel() > 0
+        and (rows.dim() == 2 or not shapes.depends_on_data(tuple(rows.shape)))
+        and all(
+            each.dim() == 1 and shapes.expression(each.shape[0]) == shapes.expression(result.shape[-1])
+            for each in vector
+        )
+    )
