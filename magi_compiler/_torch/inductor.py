@@ -57,6 +57,11 @@ def _instruction_set() -> Any:
 
     Inductor compiles and loads a test program for every set, which takes seconds. Only the matrix templates of
     max-autotune gain from the sets above these two.
+
+    `settings` patches the list of sets, because the setting `cpp.vec_isa_ok` does not do the job. With it, Inductor
+    still builds its tests for AVX512-BF16, VNNI and AMX, and it remembers the list for the whole process, so the
+    setting would reach the user's own `torch.compile`. The patch can go when that setting covers every test and
+    the list follows it.
     """
     base: Any = {"AVX512": cpu_vec_isa.VecAVX512, "AVX2": cpu_vec_isa.VecAVX2}.get(
         torch.backends.cpu.get_cpu_capability()
@@ -93,7 +98,10 @@ def compiler_command() -> CompilerCommand:
 
 @contextmanager
 def _isolated(folder: str, on_kernel: KernelHook) -> Iterator[None]:
-    """Inductor keeps its files in `folder`, and hands this thread's C++ kernels to us instead of building them."""
+    """Inductor keeps its files in `folder`, and hands this thread's C++ kernels to us instead of building them.
+
+    We build them together, and store the binaries. The patch can go when Inductor has a hook for building a kernel.
+    """
     thread, original = threading.get_ident(), AsyncCompile.cpp_pybinding
 
     def cpp_pybinding(self: Any, argtypes: list[str], source: str) -> Any:
@@ -160,7 +168,8 @@ def compile_module(
 
     def inner(graph_module: torch.fx.GraphModule, inputs: Any, **options: Any) -> Any:
         result.metadata = result.metadata or TracingContext.get().fw_metadata
-        if result.metadata is not None:  # or each call would mark the caller's tensors, as a hint for Dynamo
+        # Or each call would mark the caller's tensors, as a hint for Dynamo. This can go when a setting stops that.
+        if result.metadata is not None:
             result.metadata.dynamic_outputs = False
             result.metadata.dynamic_saved_tensors_idxs.clear()
         for part in graph_module.modules():
@@ -183,7 +192,7 @@ def compile_module(
         config.patch(inductor_settings),
         autograd_config.patch(autograd_settings),
         # A backward that reuses its saved tensors refuses retain_graph=True. Turning `donated_buffer` off here would
-        # not do, as backward reads that setting again.
+        # not do, as backward reads that setting again. The patch can go when backward goes by how it was compiled.
         replaced(graph_compile, "collect_bw_donated_buffer_idxs", lambda *args: []),
         tracing(TracingContext(examples.mode)),
     ):
@@ -202,7 +211,10 @@ class _ExternKernels:
 
 
 def deserialise(data: bytes, folder: str, on_kernel: KernelHook, matmuls: Any) -> Callable[..., Any]:
-    """Unless `matmuls` is None, the generated code calls its `mm` and `addmm` in place of torch's."""
+    """Unless `matmuls` is None, the generated code calls its `mm` and `addmm` in place of torch's.
+
+    That takes a patch, which can go when torch's loader lets its caller supply the names that generated code imports.
+    """
     from torch._inductor import lowering, select_algorithm  # noqa: F401 (it registers the kernels as it is imported)
 
     torchs = select_algorithm.extern_kernels

@@ -32,7 +32,14 @@ class Joint:
 
 @contextmanager
 def choosing(choose: Callable[[Joint], list[Node] | None]) -> Iterator[None]:
-    """Have `choose` name the nodes to keep. None leaves it to torch, which also decides for the bodies of branches."""
+    """Have `choose` name the nodes to keep. None leaves it to torch, which also decides for the bodies of branches.
+
+    This is a patch, because Inductor's hook, `custom_partitioner_fn`, cannot be told what to keep. It replaces the
+    whole partitioner, and from there the only way to steer torch's own is to tag nodes for recomputation. Torch
+    wraps a tagged op that may draw random numbers so that it replays the generator's state, and keeps that state too.
+    Every user's op counts as such an op here, as does attention up to torch 2.13, so a budget would not keep the bytes
+    that it planned. The patch can go when torch has a hook for the saved values themselves.
+    """
     original = partitioners.choose_saved_values_set
 
     def saved_values(graph: Graph, info: Any, *args: Any, **kwargs: Any) -> Any:
