@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from magi_compiler._torch.names import name_in, names_in, word_in
 from magi_compiler._torch.versions import private
 
 DATA_POINTER_FUNCTION: int = private("_C._dynamo.guards._torchinductor_pyobject_tensor_data_ptr")
@@ -17,12 +18,38 @@ empty_strided_cpu: Callable[..., Any] = private("_C._dynamo.guards._empty_stride
 
 
 def assert_tensor_metadata(tensor: Any, sizes: Any, strides: Any, dtype: torch.dtype, op: str | None = None) -> None:
-    """How generated code checks what an op returned, from torch 2.16."""
+    """How generated code checks what an op returned, from torch 2.14."""
     if tensor is not None:
         assert_size_stride(tensor, sizes, strides, op)
         if tensor.dtype != dtype:
             raise AssertionError(f"{op} returned {tensor.dtype}, and its meta function promised {dtype}")
 
+
+# Names in the Python module that Inductor generates.
+_WRAPPER = "torch._inductor.codegen.wrapper"
+_ASYNC_COMPILE = "torch._inductor.async_compile:AsyncCompile"
+ENTRY_POINT = word_in(_WRAPPER, "def call(").removeprefix("def ").removesuffix("(")
+DEFINES_CPP_KERNEL = name_in(_ASYNC_COMPILE, "cpp_pybinding")
+DEFINES_TRITON_KERNEL = f"{word_in(_WRAPPER, 'async_compile')}.{name_in(_ASYNC_COMPILE, 'triton')}("
+EXTERNS = name_in("torch._inductor.select_algorithm", "extern_kernels")
+CONVOLUTION = f"{EXTERNS}.{word_in('torch._inductor.kernel.conv', 'convolution')}"
+LAYOUT_CHECKS = (
+    *names_in("torch._C._dynamo.guards", "assert_size_stride", "assert_alignment"),
+    name_in("torch._inductor.runtime.runtime_utils", "assert_tensor_metadata", since=(2, 14)),
+)
+GROUPED_LAYOUT_CHECK = name_in("torch._C._dynamo.guards", "assert_size_stride_grouped", since=(2, 14))
+# What lies under these paths may exist only once Inductor has been imported.
+NEEDS_INDUCTOR = (
+    *(f"torch.ops.{namespace}" for namespace in names_in("torch:ops", "inductor", "prims")),
+    f"torch.ops.{word_in('torch._ops', 'higher_order')}",
+    *(f"torch.{package}" for package in names_in("torch", "_inductor", "_dynamo")),
+)
+
+# Names in Inductor's C++ kernels, and in the command that builds them.
+CPP_HEADER = word_in("torch._inductor.codecache", "torch/csrc/inductor/cpp_prefix.h")
+CPP_CHECK = word_in("torch._inductor.codegen.cpp", "TORCH_CHECK")
+INDEX_ERROR = word_in("torch._inductor.codegen.common", "index out of bounds")
+PYTHON_LIBRARY = word_in("torch._inductor.cpp_builder", "torch_python")
 
 EXTERN_KERNELS = SimpleNamespace(
     mm=torch.mm,
@@ -41,12 +68,12 @@ WRAPPER_NAMES: dict[str, Any] = {
     "nan": math.nan,
     "device": torch.device,
     "empty_strided": torch.empty_strided,
-    "extern_kernels": EXTERN_KERNELS,
-    "assert_size_stride": assert_size_stride,
-    "assert_tensor_metadata": assert_tensor_metadata,
-    "assert_alignment": private("_C._dynamo.guards.assert_alignment"),
-    "empty_strided_cpu": empty_strided_cpu,
-    "reinterpret_tensor": private("_C._dynamo.guards._reinterpret_tensor"),
+    EXTERNS: EXTERN_KERNELS,
+    word_in(_WRAPPER, "assert_size_stride"): assert_size_stride,
+    word_in(_WRAPPER, "assert_tensor_metadata", since=(2, 14)): assert_tensor_metadata,
+    word_in(_WRAPPER, "assert_alignment"): private("_C._dynamo.guards.assert_alignment"),
+    word_in(_WRAPPER, "empty_strided_cpu"): empty_strided_cpu,
+    word_in(_WRAPPER, "reinterpret_tensor"): private("_C._dynamo.guards._reinterpret_tensor"),
     "autocast_disabled": private("_C._DisableAutocast"),
     "increment_version": increment_version,
 }
@@ -90,4 +117,4 @@ class _DynamoUtils:
         return getattr(importlib.import_module("torch._dynamo.utils"), name)
 
 
-STAND_IN_MODULES = {"torch._dynamo.utils:": _DynamoUtils()}
+STAND_IN_MODULES = {f"torch._dynamo.{name_in('torch._dynamo', 'utils')}:": _DynamoUtils()}

@@ -13,17 +13,32 @@ import torch
 from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable as Bundled
 from torch._functorch import config as autograd_config
 from torch._functorch._aot_autograd import graph_compile
+from torch._functorch._aot_autograd.schemas import OutputType
 from torch._guards import TracingContext, tracing
 from torch._inductor import config, cpp_builder, cpu_vec_isa, exc
 from torch._inductor.async_compile import AsyncCompile
+from torch._inductor.output_code import CompiledFxGraph
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from magi_compiler._torch import library
+from magi_compiler._torch import generated, library
+from magi_compiler._torch.names import name_in, names_in, word_in
 from magi_compiler._torch.patches import environment, replaced
 
 KernelHook = Callable[[Sequence[str], str], Callable[..., None]]  # (argument types, C++ source) -> kernel
 NoCompiler = exc.InvalidCxxCompiler
 
+_CONFIG = "torch._inductor.config"
+MAX_AUTOTUNE, COORDINATE_DESCENT = names_in(_CONFIG, "max_autotune", "coordinate_descent_tuning")
+TEMPLATE_SETTINGS = (MAX_AUTOTUNE, name_in(_CONFIG, "max_autotune_gemm"))  # either brings in its GEMM templates
+# Each of these would give wrong results: they bake in weights or reuse outputs, while layers share a piece.
+UNSAFE_SETTINGS = (name_in(_CONFIG, "freezing"), "triton." + name_in(f"{_CONFIG}:triton", "cudagraphs"))
+DEFAULT_SETTINGS = {
+    name_in(_CONFIG, "fallback_random"): True,  # draw eager's random numbers
+    name_in(_CONFIG, "benchmark_harness"): False,
+}
+_CACHE_FOLDER = word_in("torch._inductor.runtime.cache_dir_utils", "TORCHINDUCTOR_CACHE_DIR")
+
+# Torch refuses to patch a setting that it does not have, so a renamed one among those below cannot go unnoticed.
 _NO_CACHES = {"fx_graph_cache": False, "fx_graph_remote_cache": False}
 _BUNDLE = {
     "bundled_autograd_cache": True,
@@ -107,13 +122,15 @@ def _isolated(folder: str, on_kernel: KernelHook) -> Iterator[None]:
     def cpp_pybinding(self: Any, argtypes: list[str], source: str) -> Any:
         return on_kernel(argtypes, source) if threading.get_ident() == thread else original(self, argtypes, source)
 
-    variables = {"TORCHINDUCTOR_CACHE_DIR": folder, "TRITON_CACHE_DIR": os.path.join(folder, "triton")}
-    with environment(variables), replaced(AsyncCompile, "cpp_pybinding", cpp_pybinding):
+    variables = {_CACHE_FOLDER: folder, "TRITON_CACHE_DIR": os.path.join(folder, "triton")}
+    with environment(variables), replaced(AsyncCompile, generated.DEFINES_CPP_KERNEL, cpp_pybinding):
         yield
 
 
 @dataclass
 class Compiled:
+    """What `compile_module` made of one piece: the callable, and the generated code behind it."""
+
     function: Any = None
     graphs: list[Any] = field(default_factory=list)  # forward, then backward if there is one
     ops: set[Any] = field(default_factory=set)  # the ops outside torch that these graphs call
@@ -125,13 +142,13 @@ class Compiled:
     def sources(self) -> dict[str, str]:
         """A graph with nothing to do is not compiled, and has no source."""
         names = ["generated code"] if len(self.graphs) == 1 else ["generated forward", "generated backward"]
-        return {
-            name: getattr(graph, "source_code", None) or "" for name, graph in zip(names, self.graphs, strict=False)
-        }
+        texts = [graph.source_code if isinstance(graph, CompiledFxGraph) else None for graph in self.graphs]
+        return {name: text or "" for name, text in zip(names, texts, strict=False)}
 
     def multiplies_on_cpu(self) -> bool:
-        on_cpu = [graph.source_code or "" for graph in self.graphs if "cpu" in getattr(graph, "device_types", ())]
-        return any(f"extern_kernels.{name}(" in source for source in on_cpu for name in ("mm", "addmm"))
+        compiled = [graph for graph in self.graphs if isinstance(graph, CompiledFxGraph)]
+        on_cpu = [graph.source_code or "" for graph in compiled if "cpu" in graph.device_types]
+        return any(f"{generated.EXTERNS}.{name}(" in source for source in on_cpu for name in ("mm", "addmm"))
 
     def bare_call(self, inputs: int, outputs: int) -> "BareCall | None":
         """The generated `call`, if AOTAutograd's wrappers around it have nothing to do."""
@@ -141,11 +158,13 @@ class Compiled:
         if len(meta.input_info) != inputs or len(meta.output_info) != outputs or meta.num_mutated_inp_runtime_indices:
             return None
         graph = self.graphs[0]
-        is_plain = all(each.output_type.name in ("non_alias", "unsafe_view_alias") for each in meta.output_info)
+        plain_outputs = (OutputType.non_alias, OutputType.unsafe_view_alias)
+        is_plain = all(each.output_type in plain_outputs for each in meta.output_info)
         if (
             not is_plain
             or any(each.requires_grad for each in meta.output_info)
-            or getattr(graph, "device_types", {"?"}) - {"cpu"}
+            or not isinstance(graph, CompiledFxGraph)
+            or set(graph.device_types) - {"cpu"}
         ):
             return None
         written = [index for index, each in enumerate(meta.input_info) if each.mutates_data]
@@ -154,6 +173,8 @@ class Compiled:
 
 @dataclass
 class BareCall:
+    """Generated code that can run without AOTAutograd. `written` has the positions of the inputs that it changes."""
+
     source: str
     constants: dict[str, torch.Tensor]
     written: list[int]
@@ -219,8 +240,13 @@ def deserialise(data: bytes, folder: str, on_kernel: KernelHook, matmuls: Any) -
 
     torchs = select_algorithm.extern_kernels
     kernels = torchs if matmuls is None else _ExternKernels(torchs, matmuls)
-    with _isolated(folder, on_kernel), tracing(None), replaced(select_algorithm, "extern_kernels", kernels):
+    with _isolated(folder, on_kernel), tracing(None), replaced(select_algorithm, generated.EXTERNS, kernels):
         return Bundled.deserialize_compile_artifacts(data).compiled_fn  # type: ignore[no-any-return]
+
+
+def lacks_compiler(error: BaseException) -> bool:
+    """Inductor wraps the error in others, which name it in their text."""
+    return NoCompiler.__name__ in f"{type(error).__name__} {error}"
 
 
 def needs_unknown_size(error: BaseException | None) -> bool:

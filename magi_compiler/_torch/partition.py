@@ -12,10 +12,28 @@ from torch._functorch import partitioners
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from magi_compiler._torch.names import name_in, names_in, word_in
 from magi_compiler._torch.patches import replaced
 
+_ATEN = "torch:ops.aten"
 # Torch lists these as recomputable, but with repeated indices their result depends on timing.
-_RACY = ("scatter", "scatter_add", "index_put", "index_add")
+_RACY = names_in(_ATEN, "scatter", "scatter_add", "index_put", "index_add")
+_ATTENTION = name_in(_ATEN, "_scaled_dot_product_flash_attention").removesuffix("_flash_attention")  # how all begin
+
+_DESCRIPTORS = "torch._functorch._aot_autograd.descriptors"
+_INPUT, _OUTPUT = names_in(_DESCRIPTORS, "PlainAOTInput", "PlainAOTOutput")
+_PART_OF_SUBCLASS = names_in(_DESCRIPTORS, "SubclassGetAttrAOTInput", "SubclassGetAttrAOTOutput")
+_OPAQUE = (
+    name_in("torch.fx.experimental._backward_state", "BackwardState"),
+    name_in("torch._library.fake_class_registry", "FakeScriptObject"),
+)
+_GRADIENTS = word_in("torch._functorch._aot_autograd.graph_capture_wrappers", "tangents")  # in their inputs' names
+_SAVED = name_in("torch._C._functions:MulBackward0", "_saved_self").removesuffix("self")
+
+# Keys of a node's meta.
+_DESCRIPTOR = word_in("torch._functorch._aot_autograd.graph_capture", "desc")
+_POLICY = word_in("torch._functorch.partitioners", "recompute")
+_ORIGINAL_OP = word_in("torch.fx.experimental.proxy_tensor", "original_aten")
 
 
 @dataclass
@@ -44,10 +62,10 @@ def choosing(choose: Callable[[Joint], list[Node] | None]) -> Iterator[None]:
 
     def saved_values(graph: Graph, info: Any, *args: Any, **kwargs: Any) -> Any:
         output = graph.find_nodes(op="output")[0]
-        inputs = _positions(info.inputs, [node.meta.get("desc") for node in info.inputs], "PlainAOTInput")
+        inputs = _positions(info.inputs, [node.meta.get(_DESCRIPTOR) for node in info.inputs], _INPUT)
         if not inputs:
             return original(graph, info, *args, **kwargs)
-        outputs = _positions(output.args[0], output.meta.get("desc", ()), "PlainAOTOutput")  # type: ignore[arg-type]
+        outputs = _positions(output.args[0], output.meta.get(_DESCRIPTOR, ()), _OUTPUT)  # type: ignore[arg-type]
         backward = _depending_on_gradients(graph)
         gradients = set(info.required_bw_nodes) - backward
         chosen = choose(Joint(graph, set(info.required_fw_nodes), backward, gradients, inputs, outputs))
@@ -60,7 +78,7 @@ def choosing(choose: Callable[[Joint], list[Node] | None]) -> Iterator[None]:
 def _positions(values: Sequence[Any], descriptors: Sequence[Any], kind: str) -> dict[Node, int]:
     found = {}
     for value, descriptor in zip(values, descriptors, strict=False):
-        while type(descriptor).__name__.startswith("SubclassGetAttr"):
+        while type(descriptor).__name__ in _PART_OF_SUBCLASS:
             descriptor = descriptor.base
         if isinstance(value, Node) and type(descriptor).__name__ == kind:
             found[value] = descriptor.idx
@@ -70,7 +88,7 @@ def _positions(values: Sequence[Any], descriptors: Sequence[Any], kind: str) -> 
 def _depending_on_gradients(graph: Graph) -> set[Node]:
     found: set[Node] = set()
     for node in graph.nodes:
-        is_gradient = node.op == "placeholder" and "tangents" in str(node.target)
+        is_gradient = node.op == "placeholder" and _GRADIENTS in str(node.target)
         if is_gradient or partitioners._must_be_in_backward(node) or not found.isdisjoint(node.all_input_nodes):
             found.add(node)
     return found
@@ -82,7 +100,17 @@ def must_recompute(node: Node) -> bool:
 
 
 def must_save(node: Node) -> bool:
-    return node.meta.get("recompute") == CheckpointPolicy.MUST_SAVE
+    return node.meta.get(_POLICY) == CheckpointPolicy.MUST_SAVE
+
+
+def original_op(node: Node) -> Any:
+    """The op that was decomposed into this node and others, or else the node's own target."""
+    return node.meta.get(_ORIGINAL_OP, node.target)
+
+
+def is_attention(name: str) -> bool:
+    """Whether this is the name of one of ATen's fused attention kernels."""
+    return name.startswith(_ATTENTION)
 
 
 def is_view(node: Node) -> bool:
@@ -114,7 +142,7 @@ def _cheap_ops() -> set[Any]:
 
 def is_opaque(value: Any) -> bool:
     """An object such as a process group, which backward may hold at no cost."""
-    return type(value).__name__ in ("BackwardState", "FakeScriptObject")
+    return type(value).__name__ in _OPAQUE
 
 
 def kept_by(results: Sequence[torch.Tensor], operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -126,7 +154,7 @@ def kept_by(results: Sequence[torch.Tensor], operands: Sequence[torch.Tensor]) -
         if (step := pending.pop()) not in seen:
             seen.add(step)
             pending += [earlier for earlier, _ in step.next_functions]
-            for name in (name for name in dir(step) if name.startswith("_saved_") or name == "saved_tensors"):
+            for name in (name for name in dir(step) if name.startswith(_SAVED) or name == "saved_tensors"):
                 with suppress(RuntimeError):  # it has since been written to
                     value = getattr(step, name)
                     found += value if isinstance(value, tuple | list) else [value]

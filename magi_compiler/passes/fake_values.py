@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Interpreter, Node
 
-from magi_compiler._torch import shapes, watch
+from magi_compiler._torch import fx, shapes, watch
 from magi_compiler.graph import nodes
 from magi_compiler.graph.effects import EFFECTS
 from magi_compiler.graph.nodes import value_of
@@ -25,12 +25,12 @@ def rewritten(module: GraphModule) -> Iterator[None]:
         raise ValueError("it changed the graph's inputs")
     for node in graph.nodes:
         if node.op not in ("placeholder", "output") and before.get(node) != _call_of(node):
-            node.meta.setdefault("nn_module_stack", nodes.module_calls(next(iter(node.users), node.prev)))
+            node.meta.setdefault(fx.MODULE_STACK, nodes.module_calls(next(iter(node.users), node.prev)))
             interpreter = Interpreter(module, garbage_collect_values=False)
             interpreter.env = {source: value_of(source) for source in node.all_input_nodes}
             node.meta.pop(EFFECTS, None)
             with mode, watch.observing(node, mode, list(interpreter.env.values())):
-                node.meta["example_value"] = interpreter.run_node(node)
+                node.meta[fx.EXAMPLE_VALUE] = interpreter.run_node(node)
     if _results(module) != results:
         raise ValueError("it changed the number, shapes or dtypes of the graph's outputs")
     module.recompile()

@@ -188,7 +188,7 @@ class Recomputation:
 
     def _origin(self, node: Node) -> str | None:
         """The kind of the op that the node is a part of."""
-        origin = node.meta.get("original_aten", node.target)
+        origin = partition.original_op(node)
         return self.op_kinds.get(library.qualified_name(origin)) if library.is_op(origin) else None
 
 
@@ -225,7 +225,7 @@ def _product_work(node: Node) -> int | None:
         return 2 * _elements(node) * sizes[_PRODUCTS[name]][-1]
     if name == "convolution":
         return 2 * _elements(node) * math.prod(sizes[1][1:])
-    if name.startswith("_scaled_dot_product"):
+    if partition.is_attention(name):
         names = [argument.name for argument in library.schema_of(node.target).arguments]
         has_dropout = {**dict(zip(names, node.args, strict=False)), **node.kwargs}.get("dropout_p")
         return None if has_dropout else 4 * math.prod(sizes[0]) * sizes[1][-2]

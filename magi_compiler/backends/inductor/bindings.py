@@ -7,10 +7,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from magi_compiler._torch import generated
 from magi_compiler.backends.inductor.load_call import LIBRARY_MODULE
 
-HEADER = """\
-#include <torch/csrc/inductor/cpp_prefix.h>
+HEADER = f"""\
+#include <{generated.CPP_HEADER}>
 #include <Python.h>
 #include <cstring>
 #include <exception>
@@ -44,7 +45,7 @@ template <typename Body> PyObject* guarded(bool arguments_fit, Body body) {
     if (worker_error) std::rethrow_exception(worker_error);
     Py_RETURN_NONE;
   } catch (const std::exception& error) {
-    const bool is_index = std::strstr(error.what(), "index out of bounds");
+    const bool is_index = std::strstr(error.what(), INDEX_ERROR);
     PyErr_SetString(is_index ? PyExc_IndexError : PyExc_RuntimeError, error.what());
     return nullptr;
   }
@@ -55,7 +56,7 @@ PyObject* set_data_pointer_function(PyObject*, PyObject* address) {
   Py_RETURN_NONE;
 }
 }
-"""
+""".replace("INDEX_ERROR", f'"{generated.INDEX_ERROR}"')
 
 _KERNEL = """
 namespace space_{key} {{
@@ -107,7 +108,7 @@ def _bound(kernel: Kernel) -> str:
 
 def catch_in_workers(source: str) -> str:
     """A failed bounds check throws, and an exception that leaves an OpenMP loop kills the process. Catch it inside."""
-    if "TORCH_CHECK" not in source:
+    if generated.CPP_CHECK not in source:
         return source
     lines = source.split("\n")
     for start, line in enumerate(lines):

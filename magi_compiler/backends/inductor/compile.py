@@ -31,8 +31,6 @@ from magi_compiler.runtime.program import Artifact, Saved
 
 # A trace that lasts this long is of a model whose kernels are worth a precompiled header.
 _HEADER_DELAY_SECONDS = 1.0
-# Each of these would give wrong results: they bake in weights or reuse outputs, while layers share a piece.
-_REFUSED = ("freezing", "triton.cudagraphs")
 
 
 def inductor_settings(config: CompileConfig) -> dict[str, Any]:
@@ -46,18 +44,17 @@ def inductor_settings(config: CompileConfig) -> dict[str, Any]:
         if name not in inductor.setting_names():
             hint = suggest(name, inductor.setting_names())
             raise ConfigError(f"inductor_options names {name!r}, which Inductor does not have.{hint}")
-    for name in filter(chosen.get, _REFUSED):
+    for name in filter(chosen.get, inductor.UNSAFE_SETTINGS):
         warn(f"inductor_options turns on {name}, which is ignored: it is not safe for pieces that layers share.")
     switches = {
-        "max_autotune": config.enable_inductor_max_autotune,
-        "coordinate_descent_tuning": config.enable_inductor_coordinate_descent_tuning,
+        inductor.MAX_AUTOTUNE: config.enable_inductor_max_autotune,
+        inductor.COORDINATE_DESCENT: config.enable_inductor_coordinate_descent_tuning,
     }
     return {
-        "fallback_random": True,  # draw eager's random numbers
-        "benchmark_harness": False,
+        **inductor.DEFAULT_SETTINGS,
         **{name: True for name, is_on in switches.items() if is_on},
         **chosen,
-        **dict.fromkeys(_REFUSED, False),
+        **dict.fromkeys(inductor.UNSAFE_SETTINGS, False),
     }
 
 
@@ -87,7 +84,7 @@ class Generator:
         self._header_timer: threading.Timer | None = None
 
     def _settings(self) -> AbstractContextManager[None]:
-        uses_templates = any(self._values.get(name) for name in ("max_autotune", "max_autotune_gemm"))
+        uses_templates = any(self._values.get(name) for name in inductor.TEMPLATE_SETTINGS)
         return inductor.settings(self._values, trust_cpu_flags=not uses_templates)
 
     @contextmanager
@@ -134,7 +131,7 @@ class Generator:
 
 
 def _explained(error: Exception) -> CompileError:
-    if "InvalidCxxCompiler" in f"{type(error).__name__} {error}":
+    if inductor.lacks_compiler(error):
         return CompileError(
             f"There is no working C++ compiler ({machine.wanted_compiler()} was tried), and CPU kernels need one. "
             "Install g++, set CXX to a compiler, use a cache built on a like machine, or set backend='eager'."

@@ -5,11 +5,9 @@ import builtins
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from magi_compiler._torch.generated import EXTERN_KERNELS, WRAPPER_NAMES
+from magi_compiler._torch import generated
 
 _OUR_OPS = "torch.ops.magi_compiler."
-# Ops in these namespaces may exist only once Inductor has been imported.
-_INDUCTORS_OPS = ("torch.ops.inductor", "torch.ops.prims", "torch.ops.higher_order", "torch._inductor", "torch._dynamo")
 
 
 @dataclass
@@ -29,13 +27,16 @@ def extract(
 ) -> ExtractedCall | None:
     """None if `call` needs something that only Inductor's own loader provides."""
     module = ast.parse(module_source)
-    calls = [node for node in ast.walk(module) if isinstance(node, ast.FunctionDef) and node.name == "call"]
+    functions = (node for node in ast.walk(module) if isinstance(node, ast.FunctionDef))
+    calls = [node for node in functions if node.name == generated.ENTRY_POINT]
     if len(calls) != 1:
         return None
     kernels = {}
     for node in module.body:
         match node:
-            case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(attr="cpp_pybinding"), [types, source])):
+            case ast.Assign(
+                [ast.Name(name)], ast.Call(ast.Attribute(attr=generated.DEFINES_CPP_KERNEL), [types, source])
+            ):
                 kernels[name] = key_of(ast.literal_eval(types), ast.literal_eval(source))
     sites: dict[str, list[str]] = {}
     body = _with_sites(_without_input_checks(calls[0].body), sites, tune_convolutions)
@@ -51,9 +52,9 @@ def extract(
 
 def _checked_name(statement: ast.stmt) -> str | None:
     match statement:
-        case ast.Expr(ast.Call(ast.Name(function), [ast.Name(name), *_])) if function.startswith("assert_"):
+        case ast.Expr(ast.Call(ast.Name(function), [ast.Name(name), *_])) if function in generated.LAYOUT_CHECKS:
             return name
-        case ast.Expr(ast.Call(ast.Name("assert_size_stride_grouped"), [ast.Tuple([ast.Name(name), *_]), *_])):
+        case ast.Expr(ast.Call(ast.Name(generated.GROUPED_LAYOUT_CHECK), [ast.Tuple([ast.Name(name), *_]), *_])):
             return name  # a group holds only inputs
     return None
 
@@ -76,7 +77,7 @@ def _with_sites(body: list[ast.stmt], sites: dict[str, list[str]], tune_convolut
                 if callee.startswith(_OUR_OPS):
                     sites[site] = [callee.split(".")[3], ast.literal_eval(call.args.pop())]
                     results.add(name)
-                elif callee == "extern_kernels.convolution" and tune_convolutions:
+                elif callee == generated.CONVOLUTION and tune_convolutions:
                     sites[site] = ["convolution", "none"]
                 else:
                     continue
@@ -87,11 +88,12 @@ def _with_sites(body: list[ast.stmt], sites: dict[str, list[str]], tune_convolut
 def _is_self_contained(body: list[ast.stmt], provided: set[str]) -> bool:
     nodes = [node for statement in body for node in ast.walk(statement)]
     names = [node for node in nodes if isinstance(node, ast.Name)]
-    known = {"args", *provided, *WRAPPER_NAMES, *vars(builtins), *(n.id for n in names if isinstance(n.ctx, ast.Store))}
+    assigned = {node.id for node in names if isinstance(node.ctx, ast.Store)}
+    known = {"args", *provided, *generated.WRAPPER_NAMES, *vars(builtins), *assigned}
     paths = {ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute)}
-    externs = {path.split(".")[1] for path in paths if path.startswith("extern_kernels.")}
+    externs = {path.split(".")[1] for path in paths if path.startswith(f"{generated.EXTERNS}.")}
     return (
         all(node.id in known for node in names)
-        and externs <= set(vars(EXTERN_KERNELS))
-        and not any(path.startswith((*_INDUCTORS_OPS, _OUR_OPS)) for path in paths)
+        and externs <= set(vars(generated.EXTERN_KERNELS))
+        and not any(path.startswith((*generated.NEEDS_INDUCTOR, _OUR_OPS)) for path in paths)
     )

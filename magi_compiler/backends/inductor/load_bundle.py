@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from magi_compiler._torch import dynamo, inductor
+from magi_compiler._torch import dynamo, generated, inductor
 from magi_compiler.backends.inductor import load_call, scratch
 from magi_compiler.fingerprint.digests import digest
 from magi_compiler.kernels.autotune import Tuner
@@ -41,7 +41,8 @@ def load_bundle(artifact: Artifact, tuner: Tuner) -> PieceFunction:
 
 def _folder_for(artifact: Artifact) -> AbstractContextManager[str]:
     """Torch writes the generated code to files in order to import it. Only GPU kernels read theirs again later."""
-    keeps_files = torch.cuda.is_initialized() or any("async_compile.triton(" in t for t in artifact.texts.values())
+    has_triton = any(generated.DEFINES_TRITON_KERNEL in text for text in artifact.texts.values())
+    keeps_files = torch.cuda.is_initialized() or has_triton
     return nullcontext(scratch.new_folder()) if keeps_files else scratch.temporary_folder()
 
 

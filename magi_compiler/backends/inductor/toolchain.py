@@ -12,6 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+from magi_compiler._torch.generated import PYTHON_LIBRARY
 from magi_compiler._torch.inductor import CompilerCommand
 from magi_compiler.backends.inductor import bindings, scratch
 from magi_compiler.backends.inductor.bindings import Kernel
@@ -24,7 +25,6 @@ _KERNELS_PER_MODULE = 10
 _ARITHMETIC_FLAG = re.compile(r"-Ofast|-f.*(math|signed-zeros|fp-|excess-precision|honor-|denormal|approx-func).*")
 _ERROR_AT_A_LINE = re.compile(r":\d+:\d+: (fatal )?error: (?!error (writing|closing))")
 _BINARY = "kernels.so"
-_TORCH_LIBRARY = "torch_python"
 _CTRL_C = (-signal.SIGINT, 128 + signal.SIGINT)  # exit codes, of a compiler and of a shell around it
 
 
@@ -180,9 +180,9 @@ def _linking(command: CompilerCommand, folder: Path) -> Sequence[str]:
 
     So it gets an empty library of the same name. The real one, which needs all the others, is loaded with torch.
     """
-    if sys.platform != "linux" or f"-l{_TORCH_LIBRARY}" not in command.linking:
+    if sys.platform != "linux" or f"-l{PYTHON_LIBRARY}" not in command.linking:
         return command.linking
-    name = f"lib{_TORCH_LIBRARY}.so"
+    name = f"lib{PYTHON_LIBRARY}.so"
     (folder / "empty.cpp").touch()
     if _run(
         [command.compiler, "-shared", "-nostdlib", "empty.cpp", f"-Wl,-soname,{name}", "-o", name], folder
