@@ -63,3 +63,9 @@ def lower(graph: Graph, config: CompileConfig) -> None:
         result.meta.update(node.meta)
         node.replace_all_uses_with(result)
         graph.erase_node(node)
+
+
+def has_lowered_gemms(graph: Graph) -> bool:
+    _library()
+    ops = torch.ops.magi_compiler
+    return any(node.target is ops.linear.default or node.target is ops.frozen_linear.default for node in graph.nodes)

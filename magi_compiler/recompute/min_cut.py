@@ -45,6 +45,8 @@ class Kept:
 
 @dataclass(frozen=True)
 class SavePlan:
+    """One way to divide a piece's values into those that are kept and those that backward computes again."""
+
     names: tuple[str, ...]  # of the joint graph's nodes that are kept
     kept: tuple[Kept, ...]  # the tensors among them, but for weights
     bytes: int
@@ -58,138 +60,162 @@ class Inputs:
     written: frozenset[int]  # these may have changed by the time backward runs
 
 
-class Recomputation:
-    def __init__(self, joint: Joint, inputs: Inputs, op_kinds: Mapping[str, str]) -> None:
-        """`op_kinds` gives "plain", "boundary" or "sensitive" for the ops that are not to be judged here."""
-        self.joint, self.op_kinds = joint, op_kinds
-        self.nodes = [node for node in joint.graph.nodes if node not in joint.backward and node.op != "output"]
-        self.costs = {node: self._cost(node, order) for order, node in enumerate(self.nodes)}
-        self.free = {node for node, position in joint.inputs.items() if position in inputs.weights}
-        self.written = {node for node, position in joint.inputs.items() if position in inputs.written}
-        self.sizes = {node: 0 if node in self.free else shapes.guess(_size(node)) for node in self.nodes}
+@dataclass(frozen=True)
+class PricedGraph:
+    """A joint graph, with what it costs to keep each node and to compute it again.
 
-    def default(self) -> SavePlan | None:
-        """Keep what is heavy. None if there is no cut, as when a checkpoint holds an op that must be kept."""
-        return self._solve(_DEFAULT, lambda node: self.costs[node][0] is Cost.CHEAP)
+    `priced` makes one, and `default_plan`, `all_plans` and `named_plan` find plans in it.
+    """
 
-    def choices(self) -> list[SavePlan]:
-        """The default, then the plans that no other beats in both bytes and work."""
-        default, fastest, smallest = self.default(), self._at(_FASTEST), self._at(_SMALLEST)
-        if default is None or fastest is None or smallest is None:
-            return []
-        found = [default, fastest, smallest]
-        gaps = [(0, 0, fastest, smallest)]
-        while gaps and len(found) < _MAX_PLANS:
-            _, _, large, small = heapq.heappop(gaps)
-            if 100 * (large.bytes - small.bytes) > default.bytes:
-                middle = self._at(Fraction(max(small.work - large.work, 1), large.bytes - small.bytes))
-                if middle is not None and small.bytes < middle.bytes < large.bytes:
-                    found.append(middle)
-                    heapq.heappush(gaps, (middle.bytes - large.bytes, len(found), large, middle))
-                    heapq.heappush(gaps, (small.bytes - middle.bytes, -len(found), middle, small))
-        return found
+    joint: Joint
+    nodes: list[Node]  # those that do not depend on the incoming gradients, in order
+    costs: dict[Node, tuple[Cost, int]]  # whether each may run again, and the work that it would take
+    sizes: dict[Node, int]  # in bytes; a weight counts as 0
+    written: set[Node]  # the inputs that may have changed by the time backward runs
 
-    def named(self, names: Iterable[str]) -> SavePlan:
-        wanted = set(names)
-        return self._choice([node for node in self.nodes if node.name in wanted])
 
-    def nodes_of(self, choice: SavePlan) -> list[Node]:
-        return [node for node in self.nodes if node.name in choice.names]
+def priced(joint: Joint, inputs: Inputs, op_kinds: Mapping[str, str]) -> PricedGraph:
+    """`op_kinds` gives "plain", "boundary" or "sensitive" for the ops that are not to be judged here."""
+    members = [node for node in joint.graph.nodes if node not in joint.backward and node.op != "output"]
+    weights = {node for node, position in joint.inputs.items() if position in inputs.weights}
+    return PricedGraph(
+        joint,
+        members,
+        costs={node: _cost(node, order, joint, op_kinds) for order, node in enumerate(members)},
+        sizes={node: 0 if node in weights else shapes.guess(_size(node)) for node in members},
+        written={node for node, position in joint.inputs.items() if position in inputs.written},
+    )
 
-    def _at(self, price: Fraction) -> SavePlan | None:
-        return self._solve(price, lambda node: self.costs[node][0] is not Cost.ONCE)
 
-    def _solve(self, price: Fraction, may_repeat: Callable[[Node], bool]) -> SavePlan | None:
-        for avoided in (self.written, set()):  # if backward itself needs a written input, eager's would too
-            try:
-                _, (before, _) = networkx.minimum_cut(self._network(price, may_repeat, avoided), -1, -2)
-            except networkx.NetworkXUnbounded:
-                continue
-            cut = [node for order, node in enumerate(self.nodes) if 2 * order in before and 2 * order + 1 not in before]
-            return self._choice(cut)
-        return None
+def default_plan(graph: PricedGraph) -> SavePlan | None:
+    """Keep what is heavy. None if there is no cut, as when a checkpoint holds an op that must be kept."""
+    return _solve(graph, _DEFAULT, lambda node: graph.costs[node][0] is Cost.CHEAP)
 
-    def _network(self, price: Fraction, may_repeat: Callable[[Node], bool], avoided: set[Node]) -> Any:
-        """A node is an edge, which is cut to keep it. An edge from the source is cut to compute it again."""
-        source, sink = -1, -2
-        entry = {node: 2 * order for order, node in enumerate(self.nodes)}
-        network = networkx.DiGraph()
-        network.add_nodes_from([source, sink])
-        for node, start in entry.items():  # an edge with no capacity cannot be cut
-            if partition.must_recompute(node):
-                network.add_edge(start, sink)
-                continue
-            if not may_repeat(node):
-                network.add_edge(source, start)
-            elif work := self.costs[node][1]:
-                network.add_edge(source, start, capacity=work * price.denominator)
-            if _can_be_kept(node) and node not in avoided:
-                size = self.sizes[node] * 3 // 4 if node.op == "placeholder" else self.sizes[node]  # others may hold it
-                network.add_edge(start, start + 1, capacity=size * price.numerator + 1)
-            else:
-                network.add_edge(start, start + 1)
-            users = [entry.get(user, sink) for user in node.users if user.op != "output"]
-            network.add_edges_from((start + 1, user) for user in users + [sink] * (node in self.joint.gradients))
-        return network
 
-    def _choice(self, saved: list[Node]) -> SavePlan:
-        needed = [node for user in self.joint.backward if user.op != "output" for node in user.all_input_nodes]
-        pending, seen, repeated = [*needed, *self.joint.gradients], {*saved, *self.joint.backward}, []
-        while pending:
-            if (node := pending.pop()) not in seen:
-                seen.add(node)
-                pending += node.all_input_nodes
-                repeated += [node] if node in self.joint.forward else []
-        ops = {node.target for node in repeated if library.is_op(node.target) and not partition.must_recompute(node)}
-        return SavePlan(
-            names=tuple(node.name for node in saved),
-            kept=tuple(self._kept(node) for node in saved if self.sizes[node]),
-            bytes=sum(self.sizes[node] for node in saved),
-            work=sum(self.costs[node][1] for node in repeated),
-            repeated_ops=tuple(sorted(library.qualified_name(op) for op in ops if not library.is_builtin_op(op))),
-        )
+def all_plans(graph: PricedGraph) -> list[SavePlan]:
+    """The default, then the plans that no other beats in both bytes and work."""
+    default, fastest, smallest = default_plan(graph), _plan_at(graph, _FASTEST), _plan_at(graph, _SMALLEST)
+    if default is None or fastest is None or smallest is None:
+        return []
+    found = [default, fastest, smallest]
+    gaps = [(0, 0, fastest, smallest)]
+    while gaps and len(found) < _MAX_PLANS:
+        _, _, large, small = heapq.heappop(gaps)
+        if 100 * (large.bytes - small.bytes) > default.bytes:
+            middle = _plan_at(graph, Fraction(max(small.work - large.work, 1), large.bytes - small.bytes))
+            if middle is not None and small.bytes < middle.bytes < large.bytes:
+                found.append(middle)
+                heapq.heappush(gaps, (middle.bytes - large.bytes, len(found), large, middle))
+                heapq.heappush(gaps, (small.bytes - middle.bytes, -len(found), middle, small))
+    return found
 
-    def _kept(self, node: Node) -> Kept:
-        if node in self.joint.inputs:
-            return Kept("an input", _size(node), "input", self.joint.inputs[node])
-        producer = node.all_input_nodes[0] if nodes.is_item_access(node) else node
-        what = nodes.op_name(producer) or nodes.name_of(producer)
-        for output, position in self.joint.outputs.items():
-            while partition.is_view(output):
-                output = output.all_input_nodes[0]
-            if output is node:
-                return Kept(what, _size(node), "output", position)
-        return Kept(what, _size(node), "inner", self.nodes.index(node))
 
-    def _cost(self, node: Node, order: int) -> tuple[Cost, int]:
-        if node.op == "placeholder":
-            return Cost.ONCE, 0
-        if node not in self.joint.forward or node.op == "get_attr" or partition.is_view(node):
-            return Cost.CHEAP, 0
-        if partition.must_save(node):
-            return Cost.ONCE, 0
-        if not library.is_op(node.target):  # an item of a tuple, or arithmetic on sizes
-            return Cost.CHEAP, 0
-        cost, work = self._cost_of_op(node)
-        return cost, work + work * order // 10_000  # so that equal products give way one at a time
+def named_plan(graph: PricedGraph, names: Iterable[str]) -> SavePlan:
+    wanted = set(names)
+    return _plan_keeping(graph, [node for node in graph.nodes if node.name in wanted])
 
-    def _cost_of_op(self, node: Node) -> tuple[Cost, int]:
-        elements = max(_elements(each) for each in (node, *node.all_input_nodes)) if _elements(node) else 0
-        kind = None if library.is_builtin_op(node.target) else self.op_kinds.get(library.qualified_name(node.target))
-        if library.is_builtin_op(node.target) and library.schema_of(node.target) is not None:
-            if (work := _product_work(node)) is not None:
-                return Cost.HEAVY, work if self._origin(node) != "sensitive" else elements * _OP_WORK["sensitive"]
-            if partition.is_cheap(node.target):
-                kind = self._origin(node) or "cheap"
-        if kind == "cheap":
-            is_lookup = nodes.name_of(node) in ("embedding", "index", "gather")
-            return Cost.CHEAP, _CHEAP_WORK * (_elements(node) if is_lookup else elements)
-        return (Cost.ONCE, 0) if kind is None else (Cost.HEAVY, elements * _OP_WORK[kind])
 
-    def _origin(self, node: Node) -> str | None:
-        """The kind of the op that the node is a part of."""
-        origin = partition.original_op(node)
-        return self.op_kinds.get(library.qualified_name(origin)) if library.is_op(origin) else None
+def _plan_at(graph: PricedGraph, price: Fraction) -> SavePlan | None:
+    return _solve(graph, price, lambda node: graph.costs[node][0] is not Cost.ONCE)
+
+
+def _solve(graph: PricedGraph, price: Fraction, may_repeat: Callable[[Node], bool]) -> SavePlan | None:
+    for avoided in (graph.written, set()):  # if backward itself needs a written input, eager's would too
+        try:
+            _, (before, _) = networkx.minimum_cut(_network(graph, price, may_repeat, avoided), -1, -2)
+        except networkx.NetworkXUnbounded:
+            continue
+        cut = [node for order, node in enumerate(graph.nodes) if 2 * order in before and 2 * order + 1 not in before]
+        return _plan_keeping(graph, cut)
+    return None
+
+
+def _network(graph: PricedGraph, price: Fraction, may_repeat: Callable[[Node], bool], avoided: set[Node]) -> Any:
+    """A node is an edge, which is cut to keep it. An edge from the source is cut to compute it again."""
+    source, sink = -1, -2
+    entry = {node: 2 * order for order, node in enumerate(graph.nodes)}
+    network = networkx.DiGraph()
+    network.add_nodes_from([source, sink])
+    for node, start in entry.items():  # an edge with no capacity cannot be cut
+        if partition.must_recompute(node):
+            network.add_edge(start, sink)
+            continue
+        if not may_repeat(node):
+            network.add_edge(source, start)
+        elif work := graph.costs[node][1]:
+            network.add_edge(source, start, capacity=work * price.denominator)
+        if _can_be_kept(node) and node not in avoided:
+            size = graph.sizes[node] * 3 // 4 if node.op == "placeholder" else graph.sizes[node]  # others may hold it
+            network.add_edge(start, start + 1, capacity=size * price.numerator + 1)
+        else:
+            network.add_edge(start, start + 1)
+        users = [entry.get(user, sink) for user in node.users if user.op != "output"]
+        network.add_edges_from((start + 1, user) for user in users + [sink] * (node in graph.joint.gradients))
+    return network
+
+
+def _plan_keeping(graph: PricedGraph, saved: list[Node]) -> SavePlan:
+    needed = [node for user in graph.joint.backward if user.op != "output" for node in user.all_input_nodes]
+    pending, seen, repeated = [*needed, *graph.joint.gradients], {*saved, *graph.joint.backward}, []
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending += node.all_input_nodes
+            repeated += [node] if node in graph.joint.forward else []
+    ops = {node.target for node in repeated if library.is_op(node.target) and not partition.must_recompute(node)}
+    return SavePlan(
+        names=tuple(node.name for node in saved),
+        kept=tuple(_kept(graph, node) for node in saved if graph.sizes[node]),
+        bytes=sum(graph.sizes[node] for node in saved),
+        work=sum(graph.costs[node][1] for node in repeated),
+        repeated_ops=tuple(sorted(library.qualified_name(op) for op in ops if not library.is_builtin_op(op))),
+    )
+
+
+def _kept(graph: PricedGraph, node: Node) -> Kept:
+    if node in graph.joint.inputs:
+        return Kept("an input", _size(node), "input", graph.joint.inputs[node])
+    producer = node.all_input_nodes[0] if nodes.is_item_access(node) else node
+    what = nodes.op_name(producer) or nodes.name_of(producer)
+    for output, position in graph.joint.outputs.items():
+        while partition.is_view(output):
+            output = output.all_input_nodes[0]
+        if output is node:
+            return Kept(what, _size(node), "output", position)
+    return Kept(what, _size(node), "inner", graph.nodes.index(node))
+
+
+def _cost(node: Node, order: int, joint: Joint, op_kinds: Mapping[str, str]) -> tuple[Cost, int]:
+    if node.op == "placeholder":
+        return Cost.ONCE, 0
+    if node not in joint.forward or node.op == "get_attr" or partition.is_view(node):
+        return Cost.CHEAP, 0
+    if partition.must_save(node):
+        return Cost.ONCE, 0
+    if not library.is_op(node.target):  # an item of a tuple, or arithmetic on sizes
+        return Cost.CHEAP, 0
+    cost, work = _cost_of_op(node, op_kinds)
+    return cost, work + work * order // 10_000  # so that equal products give way one at a time
+
+
+def _cost_of_op(node: Node, op_kinds: Mapping[str, str]) -> tuple[Cost, int]:
+    elements = max(_elements(each) for each in (node, *node.all_input_nodes)) if _elements(node) else 0
+    kind = None if library.is_builtin_op(node.target) else op_kinds.get(library.qualified_name(node.target))
+    if library.is_builtin_op(node.target) and library.schema_of(node.target) is not None:
+        if (work := _product_work(node)) is not None:
+            return Cost.HEAVY, work if _origin(node, op_kinds) != "sensitive" else elements * _OP_WORK["sensitive"]
+        if partition.is_cheap(node.target):
+            kind = _origin(node, op_kinds) or "cheap"
+    if kind == "cheap":
+        is_lookup = nodes.name_of(node) in ("embedding", "index", "gather")
+        return Cost.CHEAP, _CHEAP_WORK * (_elements(node) if is_lookup else elements)
+    return (Cost.ONCE, 0) if kind is None else (Cost.HEAVY, elements * _OP_WORK[kind])
+
+
+def _origin(node: Node, op_kinds: Mapping[str, str]) -> str | None:
+    """The kind of the op that the node is a part of."""
+    origin = partition.original_op(node)
+    return op_kinds.get(library.qualified_name(origin)) if library.is_op(origin) else None
 
 
 def _elements(node: Node) -> int:

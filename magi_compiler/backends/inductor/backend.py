@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class InductorBackend(Backend):
+    """Compiles through a `Generator`, and loads each piece with the loader of its form, a bare call or a bundle."""
+
     takes_list = True
 
     @cached_property

@@ -84,6 +84,8 @@ _WORKSHARE = re.compile(r"\s*#pragma omp (?:parallel for|for|single)\b(?:.*colla
 
 @dataclass(frozen=True)
 class Kernel:
+    """A C++ function that Inductor generated. Its key is a digest of its source and of the flags that build it."""
+
     key: str
     argument_types: tuple[str, ...]
     source: str

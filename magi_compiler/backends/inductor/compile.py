@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
@@ -26,7 +26,8 @@ from magi_compiler.graph.piece import IS_WEIGHT, IS_WRITTEN, Piece
 from magi_compiler.kernels.operations import Convolution, Gemm
 from magi_compiler.ops import registry
 from magi_compiler.passes import gemm_nodes, manager
-from magi_compiler.recompute.min_cut import Inputs, Recomputation, SavePlan
+from magi_compiler.recompute import min_cut
+from magi_compiler.recompute.min_cut import SavePlan
 from magi_compiler.runtime.program import Artifact, Saved
 
 # A trace that lasts this long is of a model whose kernels are worth a precompiled header.
@@ -60,7 +61,7 @@ def inductor_settings(config: CompileConfig) -> dict[str, Any]:
 
 @dataclass
 class Pending:
-    """An artifact whose binaries may still be building."""
+    """A compiled piece whose binaries may still be building. `finish` waits for them, and returns the artifact."""
 
     artifact: Artifact
     builds: "list[Future[bytes]]"
@@ -79,6 +80,12 @@ class Pending:
 
 
 class Generator:
+    """The compiling half of `InductorBackend`, which makes one on first use and passes its calls on.
+
+    A piece takes one of two forms. A bare call is Inductor's generated function alone, which loads without Inductor.
+    A bundle is what torch serialises, with AOTAutograd's wrappers, and serves the pieces that need those.
+    """
+
     def __init__(self, config: CompileConfig) -> None:
         self._config, self._values = config, inductor_settings(config)
         self._header_timer: threading.Timer | None = None
@@ -111,11 +118,11 @@ class Generator:
     def compile(self, request: CompileRequest) -> Pending:
         self._cancel_header_timer()
         with self._working_on(request.piece):
-            return _PieceCompiler(request, self._config).run()
+            return _as_bare_call(request, self._config) or _as_bundle(request, self._config)
 
     def recomputations(self, request: CompileRequest) -> list[SavePlan]:
         with self._working_on(request.piece):
-            return _PieceCompiler(request, self._config).recomputations()
+            return _save_plans(request, self._config)
 
     @contextmanager
     def _working_on(self, piece: Piece) -> Iterator[None]:
@@ -143,132 +150,155 @@ def _explained(error: Exception) -> CompileError:
     )
 
 
+class _DeferredKernels:
+    """Collects the C++ kernels that Inductor would build one by one, so that we can build them together."""
+
+    def __init__(self) -> None:
+        self.by_source: dict[str, Kernel] = {}  # by the digest of their source
+        self.command: inductor.CompilerCommand | None = None
+
+    def add(self, argument_types: Sequence[str], source: str) -> Callable[..., None]:
+        self.command = self.command or inductor.compiler_command()
+        name = source_digest(argument_types, source)
+        key = digest(name, *self.command.flags)
+        self.by_source[name] = Kernel(key, tuple(argument_types), source)
+        return lambda *args: load_call.kernel(key)(*args)
+
+    def key_of(self, argument_types: Sequence[str], source: str) -> str:
+        return self.by_source[source_digest(argument_types, source)].key
+
+
+class _Generated(NamedTuple):
+    """The result of one run of Inductor, in which nothing has been built yet."""
+
+    compiled: inductor.Compiled
+    kernels: _DeferredKernels
+    examples: shapes.Examples
+
+
+def _generate(request: CompileRequest, module: torch.fx.GraphModule, is_bundle: bool) -> _Generated:
+    piece, examples, kernels = request.piece, request.new_examples(), _DeferredKernels()
+    with inductor_repairs.repaired(piece.opaque_ops(), piece.touches_written_memory(), piece.rounds_on_purpose()):
+        compiled = inductor.compile_module(module, examples, scratch.new_folder(), kernels.add, is_bundle)
+    return _Generated(compiled, kernels, examples)
+
+
+def _start_building(artifact: Artifact, generated: _Generated, libraries: "dict[str, Future[bytes]]") -> Pending:
+    kernels = generated.kernels
+    builds = toolchain.build(kernels.command, list(kernels.by_source.values())) if kernels.command else []
+    artifact.code["libraries"] = [keys for keys, _ in builds]
+    custom_ops = set(map(library.qualified_name, generated.compiled.ops))
+    return Pending(artifact, [future for _, future in builds], libraries, custom_ops)
+
+
+def _libraries_for(operation: type) -> "dict[str, Future[bytes]]":
+    return toolchain.build_kernel_libraries(inductor.compiler_command(), operation)
+
+
+def _as_bare_call(request: CompileRequest, config: CompileConfig) -> Pending | None:
+    """None if the piece needs AOTAutograd's wrappers or Inductor's loader."""
+    piece = request.piece
+    if not _is_cpu_inference(piece):
+        return None
+    module = piece.bare_module(lambda graph: _run_passes(graph, config))
+    libraries = _libraries_for(Gemm) if gemm_nodes.has_lowered_gemms(module.graph) else {}  # built while Inductor runs
+    generated = _generate(request, module, is_bundle=False)
+    outputs = piece.graph.find_nodes(op="output")[0].args[0]
+    if (bare := generated.compiled.bare_call(len(piece.examples), len(outputs))) is None:
+        return None
+    found = extract_call.extract(
+        bare.source,
+        bare.constants,
+        generated.kernels.key_of,
+        bare.written,
+        _contexts(piece),
+        manager.tunes_kernels(config),
+    )
+    if found is None or any(tensor.layout is not torch.strided for tensor in bare.constants.values()):
+        return None
+    if any(kind == "convolution" for kind, _ in found.sites.values()):
+        libraries |= _libraries_for(Convolution)
+    code: dict[str, Any] = {"form": "call", "source": found.source, "kernels": found.kernels, "sites": found.sites}
+    artifact = Artifact({**code, "constants": {}}, texts=generated.compiled.sources())
+    for name, tensor in bare.constants.items():
+        layout, storage = (tuple(tensor.shape), tensor.stride(), tensor.storage_offset()), tensor.untyped_storage()
+        artifact.code["constants"][name] = to_source((tensor.dtype, *layout))
+        artifact.files[f"constant {name}"] = ctypes.string_at(storage.data_ptr(), storage.nbytes())
+    return _start_building(artifact, generated, libraries)
+
+
+def _is_cpu_inference(piece: Piece) -> bool:
+    tensors = [example for example in piece.examples if isinstance(example, torch.Tensor)]
+    return (
+        all(shapes.is_plain_tensor(tensor) and tensor.device.type == "cpu" for tensor in tensors)
+        and all(shapes.real_object(each) is None for each in piece.examples)
+        and not (piece.needs_grad and torch.is_grad_enabled())
+    )
+
+
+def _run_passes(graph: torch.fx.Graph, config: CompileConfig) -> None:
+    manager.run(config, "inference", graph)
+    gemm_nodes.lower(graph, config)
+
+
+def _contexts(piece: Piece) -> list[str]:
+    """The generated code has its casts built in, and calls `out=` kernels that autograd would refuse."""
+    tracks_grad = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in piece.examples)
+    return [
+        *(["autocast_disabled()"] if torch.is_autocast_enabled("cpu") else []),
+        *(["torch.no_grad()"] if tracks_grad else []),
+    ]
+
+
+def _as_bundle(request: CompileRequest, config: CompileConfig) -> Pending:
+    piece = request.piece
+    plan: SavePlan | None = None
+
+    def choose_kept(joint: partition.Joint) -> list[Node] | None:
+        nonlocal plan
+        graph = _priced(joint, piece, config)
+        plan = min_cut.default_plan(graph) if piece.keep is None else min_cut.named_plan(graph, piece.keep)
+        return None if plan is None else [node for node in graph.nodes if node.name in plan.names]
+
+    with partition.choosing(choose_kept):
+        generated = _generate(request, piece.bare_module(), is_bundle=True)
+    compiled = generated.compiled
+    tunes_products = manager.tunes_kernels(config) and compiled.multiplies_on_cpu()
+    libraries = _libraries_for(Gemm) if tunes_products else {}
+    code = {
+        "form": "bundle",
+        "kernels": {name: kernel.key for name, kernel in generated.kernels.by_source.items()},
+        "tunes_products": tunes_products,
+        "repeated_ops": list(plan.repeated_ops if plan else ()),
+    }
+    artifact = Artifact(code, texts=compiled.sources())
+    for kept in plan.kept if plan else ():
+        artifact.kept.append(Saved(kept.what, generated.examples.formula(kept.size), kept.side, kept.position))
+    try:
+        artifact.files["bundle"] = compiled.serialise()
+    except Exception as error:  # pickle raises whatever the object at fault raises
+        artifact.live.append(compiled.function)
+        artifact.notes.append(f"A piece is not cached, because torch cannot serialise it: {error}")
+    return _start_building(artifact, generated, libraries)
+
+
 class _Planned(BaseException):
     """Ends a compile that has gone far enough, past the handlers that would wrap an error."""
 
 
-class _PieceCompiler:
-    """The compile of one piece."""
+def _save_plans(request: CompileRequest, config: CompileConfig) -> list[SavePlan]:
+    """Compile only as far as the joint graph, and list the ways to divide it."""
+    found: list[SavePlan] = []
 
-    def __init__(self, request: CompileRequest, config: CompileConfig) -> None:
-        self.request, self.piece, self.config = request, request.piece, config
-        self.custom_ops: set[str] = set()
-        self.kernel_libraries: dict[str, Future[bytes]] = {}
-        self.kernels: dict[str, Kernel] = {}  # by the digest of their source
-        self.command: inductor.CompilerCommand | None = None
-        self.choice: SavePlan | None = None
+    def stop(joint: partition.Joint) -> None:
+        found.extend(min_cut.all_plans(_priced(joint, request.piece, config)))
+        raise _Planned
 
-    def run(self) -> Pending:
-        tensors = [example for example in self.piece.examples if isinstance(example, torch.Tensor)]
-        is_simple = all(shapes.is_plain_tensor(tensor) and tensor.device.type == "cpu" for tensor in tensors)
-        is_simple = is_simple and all(shapes.real_object(each) is None for each in self.piece.examples)
-        artifact = (
-            self._as_bare_call() if is_simple and not (self.piece.needs_grad and torch.is_grad_enabled()) else None
-        )
-        artifact = artifact or self._as_bundle()
-        builds = toolchain.build(self.command, list(self.kernels.values())) if self.command else []
-        artifact.code["libraries"] = [keys for keys, _ in builds]
-        return Pending(artifact, [future for _, future in builds], self.kernel_libraries, self.custom_ops)
+    with suppress(_Planned), partition.choosing(stop):
+        _generate(request, request.piece.bare_module(), is_bundle=True)
+    return found
 
-    def recomputations(self) -> list[SavePlan]:
-        found: list[SavePlan] = []
 
-        def stop(joint: partition.Joint) -> None:
-            found.extend(self._recomputation(joint).choices())
-            raise _Planned
-
-        with suppress(_Planned), partition.choosing(stop):
-            self._compile("bundle")
-        return found
-
-    def _recomputation(self, joint: partition.Joint) -> Recomputation:
-        inputs = Inputs(self.piece.positions(IS_WEIGHT), self.piece.positions(IS_WRITTEN))
-        return Recomputation(joint, inputs, registry.op_kinds(self.config))
-
-    def _choose_kept(self, joint: partition.Joint) -> list[Node] | None:
-        recomputation = self._recomputation(joint)
-        self.choice = recomputation.default() if self.piece.keep is None else recomputation.named(self.piece.keep)
-        return None if self.choice is None else recomputation.nodes_of(self.choice)
-
-    def _defer_kernel(self, argument_types: Sequence[str], source: str) -> Callable[..., None]:
-        self.command = self.command or inductor.compiler_command()
-        name = source_digest(argument_types, source)
-        key = digest(name, *self.command.flags)
-        self.kernels[name] = Kernel(key, tuple(argument_types), source)
-        return lambda *args: load_call.kernel(key)(*args)
-
-    def _run_passes(self, graph: torch.fx.Graph) -> None:
-        manager.run(self.config, "inference", graph)
-        if gemm_nodes.gemms_in(graph):
-            gemm_nodes.lower(graph, self.config)
-            self.kernel_libraries = toolchain.build_kernel_libraries(inductor.compiler_command(), Gemm)
-
-    def _compile(self, form: str) -> tuple[inductor.Compiled, Artifact]:
-        self.kernels.clear()
-        self.kernel_libraries = {}
-        examples = self.examples = self.request.new_examples()
-        module = self.piece.bare_module(self._run_passes if form == "call" else None)
-        piece = self.piece
-        with inductor_repairs.repaired(piece.opaque_ops(), piece.touches_written_memory(), piece.rounds_on_purpose()):
-            compiled = inductor.compile_module(
-                module, examples, scratch.new_folder(), self._defer_kernel, form != "call"
-            )
-        self.custom_ops.update(map(library.qualified_name, compiled.ops))
-        return compiled, Artifact({"form": form}, texts=compiled.sources())
-
-    def _as_bare_call(self) -> Artifact | None:
-        compiled, artifact = self._compile("call")
-        outputs = self.piece.graph.find_nodes(op="output")[0].args[0]
-        if (bare := compiled.bare_call(len(self.piece.examples), len(outputs))) is None:
-            return None
-        found = extract_call.extract(
-            bare.source,
-            bare.constants,
-            lambda *kernel: self.kernels[source_digest(*kernel)].key,
-            bare.written,
-            self._contexts(),
-            manager.tunes_kernels(self.config),
-        )
-        if found is None or any(tensor.layout is not torch.strided for tensor in bare.constants.values()):
-            return None
-        if any(kind == "convolution" for kind, _ in found.sites.values()):
-            self.kernel_libraries |= toolchain.build_kernel_libraries(inductor.compiler_command(), Convolution)
-        layouts = {
-            name: to_source((t.dtype, tuple(t.shape), t.stride(), t.storage_offset()))
-            for name, t in bare.constants.items()
-        }
-        artifact.code.update(source=found.source, kernels=found.kernels, sites=found.sites, constants=layouts)
-        for name, tensor in bare.constants.items():
-            storage = tensor.untyped_storage()
-            artifact.files[f"constant {name}"] = ctypes.string_at(storage.data_ptr(), storage.nbytes())
-        return artifact
-
-    def _contexts(self) -> list[str]:
-        """The generated code has its casts built in, and calls `out=` kernels that autograd would refuse."""
-        tracks_grad = torch.is_grad_enabled() and any(
-            getattr(each, "requires_grad", False) for each in self.piece.examples
-        )
-        return [
-            *(["autocast_disabled()"] if torch.is_autocast_enabled("cpu") else []),
-            *(["torch.no_grad()"] if tracks_grad else []),
-        ]
-
-    def _as_bundle(self) -> Artifact:
-        with partition.choosing(self._choose_kept):
-            compiled, artifact = self._compile("bundle")
-        tunes_products = manager.tunes_kernels(self.config) and compiled.multiplies_on_cpu()
-        if tunes_products:
-            self.kernel_libraries = toolchain.build_kernel_libraries(inductor.compiler_command(), Gemm)
-        artifact.code.update(
-            kernels={name: kernel.key for name, kernel in self.kernels.items()},
-            tunes_products=tunes_products,
-            repeated_ops=list(self.choice.repeated_ops if self.choice else ()),
-        )
-        for kept in self.choice.kept if self.choice else ():
-            artifact.kept.append(Saved(kept.what, self.examples.formula(kept.size), kept.side, kept.position))
-        try:
-            artifact.files["bundle"] = compiled.serialise()
-        except Exception as error:  # pickle raises whatever the object at fault raises
-            artifact.live.append(compiled.function)
-            artifact.notes.append(f"A piece is not cached, because torch cannot serialise it: {error}")
-        return artifact
+def _priced(joint: partition.Joint, piece: Piece, config: CompileConfig) -> min_cut.PricedGraph:
+    inputs = min_cut.Inputs(piece.positions(IS_WEIGHT), piece.positions(IS_WRITTEN))
+    return min_cut.priced(joint, inputs, registry.op_kinds(config))

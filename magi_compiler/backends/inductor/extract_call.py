@@ -12,6 +12,8 @@ _OUR_OPS = "torch.ops.magi_compiler."
 
 @dataclass
 class ExtractedCall:
+    """The source of a function `run(args)`, and what `load_call` must put in its scope."""
+
     source: str
     kernels: dict[str, str]  # the key of each kernel, by the name that the source calls it
     sites: dict[str, list[str]]  # [kind, epilogue] of each call site, likewise
