@@ -10,11 +10,11 @@ from magi_compiler._torch.dynamo import Capture
 from magi_compiler._torch.versions import is_versioned_file
 from magi_compiler.fingerprint.references import Reference, keep_live, reference_to
 from magi_compiler.guards.scope import Scope
-from magi_compiler.guards.tree import Places
+from magi_compiler.guards.tree import GuardTree
 from magi_compiler.runtime.program import Bytecode
 
 
-def store_bytecode(capture: Capture, places: Places) -> Bytecode:
+def store_bytecode(capture: Capture, tree: GuardTree) -> Bytecode:
     """Objects that the bytecode uses are replaced by references, which `link` resolves."""
     references: dict[str, Reference] = {}
     unmarshallable: list[tuple[int, Reference]] = []
@@ -24,13 +24,13 @@ def store_bytecode(capture: Capture, places: Places) -> Bytecode:
     loaded = (step.argval for step in dis.get_instructions(capture.bytecode) if step.opname == "LOAD_GLOBAL")
     for name in dict.fromkeys(name for name in loaded if name in scope):
         renamed[name] = f"global{len(renamed)}"  # Dynamo's names hold addresses
-        references[renamed[name]] = glue if name == capture.graph_name else _reference(scope[name], places)
+        references[renamed[name]] = glue if name == capture.graph_name else _reference(scope[name], tree)
     constants = list(capture.bytecode.co_consts)
     for index, value in enumerate(constants):
-        if isinstance(value, types.CodeType) and id(value) not in places.slots:
+        if isinstance(value, types.CodeType) and id(value) not in tree.slots:
             constants[index] = _without_path(value)
         elif not _is_immutable(value):
-            unmarshallable.append((index, _reference(value, places)))
+            unmarshallable.append((index, _reference(value, tree)))
             constants[index] = None
     names = tuple(renamed.get(name, name) for name in capture.bytecode.co_names)
     named: dict[str, Any] = {"co_qualname": "entry"} if hasattr(capture.bytecode, "co_qualname") else {}
@@ -56,16 +56,16 @@ def _without_path(code: types.CodeType) -> types.CodeType:
     return code.replace(co_filename="<magi_compiler>", co_consts=constants)
 
 
-def _reference(value: Any, places: Places) -> Reference:
+def _reference(value: Any, tree: GuardTree) -> Reference:
     if value is vars(builtins):
         return ["builtins", None]
-    if isinstance(value, Scope) and id(vars(value)) in places.slots:
-        return ["scope", places.slots[id(vars(value))]]
-    if isinstance(value, types.FunctionType) and id(value) in places.functions and reference_to(value) is None:
-        places.pin(places.functions[id(value)])  # which gives it a slot
-    if id(value) in places.slots and not isinstance(value, types.ModuleType):
-        return ["slot", places.slots[id(value)]]
+    if isinstance(value, Scope) and id(vars(value)) in tree.slots:
+        return ["scope", tree.slots[id(vars(value))]]
+    if isinstance(value, types.FunctionType) and id(value) in tree.functions and reference_to(value) is None:
+        tree.pin(tree.functions[id(value)])  # which gives it a slot
+    if id(value) in tree.slots and not isinstance(value, types.ModuleType):
+        return ["slot", tree.slots[id(value)]]
     if (reference := reference_to(value)) is not None:
         return reference
-    places.obstacles.append(f"its result or side effects use a {type(value).__qualname__} that has no name")
-    return keep_live(value, places.live)
+    tree.obstacles.append(f"its result or side effects use a {type(value).__qualname__} that has no name")
+    return keep_live(value, tree.live)

@@ -24,8 +24,8 @@ def guard(
     """`used` names the custom ops and functions that the compiled code depends on."""
     context.progress.stage("guarding")
     translation = Translation(trace.capture, miss.signature.names, miss.roots, streamed)
-    bytecode = store_bytecode(trace.capture, translation.places)
+    bytecode = store_bytecode(trace.capture, translation.tree)
     dependencies = {name: context.dependencies[name] for name in sorted(used)}
     steps = translation.steps(trace.state, split.graph.written_inputs(), dependencies)
-    guards = Guards(miss.signature.names, steps, translation.weight_registers(), translation.places.live)
-    return Guarded(guards, bytecode, translation.places.obstacles)
+    guards = Guards(miss.signature.names, steps, translation.weight_registers(), translation.tree.live)
+    return Guarded(guards, bytecode, translation.tree.obstacles)

@@ -11,7 +11,7 @@ from typing import Any
 from magi_compiler._torch.generated import float_as_tensor
 from magi_compiler.fingerprint.literals import from_source
 from magi_compiler.guards.checker import Op
-from magi_compiler.guards.steps import Step
+from magi_compiler.guards.steps import GuardStep
 
 PLAIN_CONTAINERS = (dict, collections.OrderedDict, types.MappingProxyType, set, frozenset)
 
@@ -89,7 +89,7 @@ _SPELLINGS = {
 _PLUMBING = re.compile(r"\.(?:__dict__|__globals__|_modules|_parameters|_buffers)\['(\w+)'\]")
 
 
-def spell(register: int, roots: Sequence[str], steps: Sequence[Step]) -> str:
+def spell(register: int, roots: Sequence[str], steps: Sequence[GuardStep]) -> str:
     """A register's place as the user would write it, such as `self.layers.3.eps`."""
     loads = [step for step in steps if step[0] in KINDS]
 

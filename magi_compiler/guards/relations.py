@@ -16,144 +16,144 @@ import torch
 from magi_compiler._torch.guards import Guard, Untranslatable, is_module_plumbing
 from magi_compiler.fingerprint.digests import is_versioned_module
 from magi_compiler.fingerprint.literals import try_source
-from magi_compiler.guards.steps import Step
-from magi_compiler.guards.tree import Place, Places
+from magi_compiler.guards.steps import GuardStep
+from magi_compiler.guards.tree import GuardNode, GuardTree
 
 # Other guards already tell these apart, or Python makes them anew on each access.
 _NO_IDENTITY = (torch.Tensor, type, types.ModuleType, enum.Enum, types.MethodType, types.BuiltinFunctionType, tuple)
 
 
 class Relations:
-    def __init__(self, places: Places, find: Callable[[Any], Place], bytecode: types.CodeType) -> None:
-        """`find` gives the place of one of Dynamo's sources. `bytecode` is what Dynamo wrote around the graph."""
-        self._places, self._find = places, find
+    def __init__(self, tree: GuardTree, find: Callable[[Any], GuardNode], bytecode: types.CodeType) -> None:
+        """`find` gives the node of one of Dynamo's sources. `bytecode` is what Dynamo wrote around the graph."""
+        self._tree, self._find = tree, find
         self._constants = " ".join(try_source(each) or "" for each in bytecode.co_consts)
-        self._same: dict[tuple[Place, Place], None] = {}
-        self._distinct: dict[tuple[Place, Place], None] = {}
-        self._written: dict[Place, None] = {}
-        self._addressed: dict[Place, None] = {}
-        self._class_tests: dict[tuple[str, Place, Place], bool] = {}
+        self._same: dict[tuple[GuardNode, GuardNode], None] = {}
+        self._distinct: dict[tuple[GuardNode, GuardNode], None] = {}
+        self._written: dict[GuardNode, None] = {}
+        self._addressed: dict[GuardNode, None] = {}
+        self._class_tests: dict[tuple[str, GuardNode, GuardNode], bool] = {}
 
     def add(self, note: Guard) -> None:
         """Dynamo makes some sources that lead nowhere, for values that it never guards. A note on one says nothing."""
         try:
-            place = self._find(note.source)
+            node = self._find(note.source)
         except Untranslatable:
             return
-        if not place.is_internal:
+        if not node.is_internal:
             try:
-                getattr(self, f"_on_{note.options['what']}")(place, note.options)
+                getattr(self, f"_on_{note.options['what']}")(node, note.options)
             except Untranslatable as error:
-                self._places.obstacles.append(f"a guard cannot be written down ({error})")
+                self._tree.obstacles.append(f"a guard cannot be written down ({error})")
 
-    def same_object(self, one: Place, other: Place) -> None:
+    def same_object(self, one: GuardNode, other: GuardNode) -> None:
         if one.is_internal or other.is_internal or isinstance(one.value, types.MethodType):
-            self._places.pin(one)
-            self._places.pin(other)
+            self._tree.pin(one)
+            self._tree.pin(other)
         elif one is not other:
             self._same[_kept(one), _kept(other)] = None
 
-    def _on_same(self, place: Place, note: dict[str, Any]) -> None:
-        if (first := self._find(note["first"])).value is place.value:
-            self.same_object(place, first)
+    def _on_same(self, node: GuardNode, note: dict[str, Any]) -> None:
+        if (first := self._find(note["first"])).value is node.value:
+            self.same_object(node, first)
 
-    def _on_called(self, place: Place, note: dict[str, Any]) -> None:
+    def _on_called(self, node: GuardNode, note: dict[str, Any]) -> None:
         """The trace used this very function or class, without looking into it."""
-        value = place.value
+        value = node.value
         if value is note["value"]:
             if isinstance(value, types.FunctionType) and not value.__closure__:
-                self._places.pin_function(place)
-            elif self._places.can_describe(value):
-                self._places.pin(place)
+                self._tree.pin_function(node)
+            elif self._tree.can_describe(value):
+                self._tree.pin(node)
 
-    def _on_method(self, place: Place, note: dict[str, Any]) -> None:
-        if isinstance(place.value, types.MethodType) and place.value.__self__ is note["value"].__self__:
-            self._places.pin_function(self._places.load(place, "attr", "__func__"))
-            self._places.type_of(owner := self._places.load(place, "attr", "__self__"))
+    def _on_method(self, node: GuardNode, note: dict[str, Any]) -> None:
+        if isinstance(node.value, types.MethodType) and node.value.__self__ is note["value"].__self__:
+            self._tree.pin_function(self._tree.load(node, "attr", "__func__"))
+            self._tree.type_of(owner := self._tree.load(node, "attr", "__self__"))
             if isinstance(owner.value, torch.inference_mode | torch.set_grad_enabled):
-                self._places.load(owner, "attr", "mode").check("equals", repr(owner.value.mode))
+                self._tree.load(owner, "attr", "mode").check("equals", repr(owner.value.mode))
 
-    def _on_written(self, place: Place, note: dict[str, Any]) -> None:
-        if _has_identity(place.value):
-            self._written[_kept(place)] = None
-        _guard_keys(place)  # Dynamo replays some writes by filling the dict again, with the keys that it had then
+    def _on_written(self, node: GuardNode, note: dict[str, Any]) -> None:
+        if _has_identity(node.value):
+            self._written[_kept(node)] = None
+        _guard_keys(node)  # Dynamo replays some writes by filling the dict again, with the keys that it had then
 
-    def _on_key(self, place: Place, note: dict[str, Any]) -> None:
-        if type(place.value).__hash__ is object.__hash__ and _has_identity(place.value):
-            self._addressed[_kept(place)] = None
+    def _on_key(self, node: GuardNode, note: dict[str, Any]) -> None:
+        if type(node.value).__hash__ is object.__hash__ and _has_identity(node.value):
+            self._addressed[_kept(node)] = None
 
-    def _on_compared(self, place: Place, note: dict[str, Any]) -> None:
+    def _on_compared(self, node: GuardNode, note: dict[str, Any]) -> None:
         other = self._find(note["other"])
-        if type(place.value) is type(other.value) and _has_identity(place.value) and not other.is_internal:
-            if place.value is other.value:
-                self.same_object(place, other)
+        if type(node.value) is type(other.value) and _has_identity(node.value) and not other.is_internal:
+            if node.value is other.value:
+                self.same_object(node, other)
             else:
-                self._distinct[_kept(place), _kept(other)] = None
+                self._distinct[_kept(node), _kept(other)] = None
 
-    def _on_address(self, place: Place, note: dict[str, Any]) -> None:
+    def _on_address(self, node: GuardNode, note: dict[str, Any]) -> None:
         if str(note["number"]) in self._constants:  # it is returned, or stored in something that outlives the call
-            self._places.pin_address(place)
-        elif _has_identity(place.value):
-            self._addressed[_kept(place)] = None
+            self._tree.pin_address(node)
+        elif _has_identity(node.value):
+            self._addressed[_kept(node)] = None
 
-    def _on_escaped(self, place: Place, note: dict[str, Any]) -> None:
-        self._places.pin_address(place)
+    def _on_escaped(self, node: GuardNode, note: dict[str, Any]) -> None:
+        self._tree.pin_address(node)
 
-    def _on_salted(self, place: Place, note: dict[str, Any]) -> None:
-        self._places.obstacles.append("it uses the hash of a string, which differs between processes")
+    def _on_salted(self, node: GuardNode, note: dict[str, Any]) -> None:
+        self._tree.obstacles.append("it uses the hash of a string, which differs between processes")
 
-    def _on_iterated(self, place: Place, note: dict[str, Any]) -> None:
-        if isinstance(place.value, set | frozenset) and (source := try_source(tuple(place.value))) is not None:
-            self._places.load(place, "members").check("equals", source)
-        _guard_keys(place)
+    def _on_iterated(self, node: GuardNode, note: dict[str, Any]) -> None:
+        if isinstance(node.value, set | frozenset) and (source := try_source(tuple(node.value))) is not None:
+            self._tree.load(node, "members").check("equals", source)
+        _guard_keys(node)
 
-    def _on_subclass(self, _: Place, note: dict[str, Any]) -> None:
+    def _on_subclass(self, _: GuardNode, note: dict[str, Any]) -> None:
         """A class can be registered with an abstract base class at any time."""
         tested, base = note["tested"], note["base"]
         if tested is not type(None) and not (is_versioned_module(tested.__module__) and _is_versioned(base)):
-            key = ("issubclass", _kept(self._places.class_place(tested)), _kept(self._places.class_place(base)))
+            key = ("issubclass", _kept(self._tree.class_node(tested)), _kept(self._tree.class_node(base)))
             self._class_tests[key] = issubclass(tested, base)
 
-    def _on_instance(self, place: Place, note: dict[str, Any]) -> None:
+    def _on_instance(self, node: GuardNode, note: dict[str, Any]) -> None:
         if not _is_versioned(base := note["base"]):
-            key = ("isinstance", _kept(place), _kept(self._places.class_place(base)))
-            self._class_tests[key] = isinstance(place.value, base)
+            key = ("isinstance", _kept(node), _kept(self._tree.class_node(base)))
+            self._class_tests[key] = isinstance(node.value, base)
 
-    def steps(self) -> list[Step]:
-        """Call this once the places have their registers."""
+    def steps(self) -> list[GuardStep]:
+        """Call this once the nodes have their registers."""
         same = dict(self._same)
         groups = [([one], [other]) for one, other in self._distinct] + [(list(self._addressed), [])]
         if self._written:
-            kinds = {type(place.value) for place in self._written}
-            alike = [each for each in self._places.used() if type(each.value) in kinds]
+            kinds = {type(node.value) for node in self._written}
+            alike = [each for each in self._tree.used() if type(each.value) in kinds]
             groups.append((list(self._written), [each for each in alike if not is_module_plumbing(each.label)]))
-        steps: list[Step] = []
+        steps: list[GuardStep] = []
         for own, others in groups:
-            first: dict[int, Place] = {}
-            for place in (*own, *others):
-                if first.setdefault(id(place.value), place) is not place and first[id(place.value)] in own:
-                    same[place, first[id(place.value)]] = None
-            apart = [first[key] for key in dict.fromkeys(id(place.value) for place in own)]
-            rest = [place for place in others if first[id(place.value)] not in own]
+            first: dict[int, GuardNode] = {}
+            for node in (*own, *others):
+                if first.setdefault(id(node.value), node) is not node and first[id(node.value)] in own:
+                    same[node, first[id(node.value)]] = None
+            apart = [first[key] for key in dict.fromkeys(id(node.value) for node in own)]
+            rest = [node for node in others if first[id(node.value)] not in own]
             if apart and len(apart) + len(rest) > 1:
                 steps.append(["distinct", 0, [[each.register for each in apart], [each.register for each in rest]]])
         steps += [["same_as", one.register, other.register] for one, other in same]
-        for (test, place, base), expected in self._class_tests.items():
-            steps.append(["class_test", place.register, [test, base.register, expected]])
+        for (test, node, base), expected in self._class_tests.items():
+            steps.append(["class_test", node.register, [test, base.register, expected]])
         return steps
 
 
-def _kept(place: Place) -> Place:
-    if place.is_internal:
-        raise Untranslatable(f"{place.label}, which is inside the compiler")
-    place.check("keep")
-    return place
+def _kept(node: GuardNode) -> GuardNode:
+    if node.is_internal:
+        raise Untranslatable(f"{node.label}, which is inside the compiler")
+    node.check("keep")
+    return node
 
 
-def _guard_keys(place: Place) -> None:
-    if type(place.value) in (dict, collections.OrderedDict) and not place.checks_kind("scope"):
-        if (source := try_source(tuple(place.value))) is not None and not is_module_plumbing(place.label):
-            place.check("keys", [source, True])
+def _guard_keys(node: GuardNode) -> None:
+    if type(node.value) in (dict, collections.OrderedDict) and not node.checks_kind("scope"):
+        if (source := try_source(tuple(node.value))) is not None and not is_module_plumbing(node.label):
+            node.check("keys", [source, True])
 
 
 def _is_versioned(kind: type) -> bool:

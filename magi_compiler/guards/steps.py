@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-Step = list[Any]  # [kind, register, operand]
+GuardStep = list[Any]  # [kind, register, operand]
 
 
 class Guards(NamedTuple):
     roots: list[str]  # the target's function, then its parameters: the first registers
-    steps: list[Step]
+    steps: list[GuardStep]
     weights: list[int]  # the registers of the weights, which the checker hands to the bytecode
     live: Sequence[Any] = ()  # objects that tie the guards and the bytecode to this process
 

@@ -15,21 +15,21 @@ from magi_compiler._torch.guards import Untranslatable
 from magi_compiler._torch.versions import is_versioned_file
 from magi_compiler.fingerprint.digests import cell_values, nested_code
 from magi_compiler.fingerprint.literals import try_source
-from magi_compiler.guards.tree import Place, Places
+from magi_compiler.guards.tree import GuardNode, GuardTree
 
 _Path = tuple[tuple[str, Any], ...]
 _MAX_WRAPPERS = 12
 
 
-def guard_traced_code(places: Places, traced: Iterable[types.CodeType]) -> list[str]:
+def guard_traced_code(tree: GuardTree, traced: Iterable[types.CodeType]) -> list[str]:
     """Returns one sentence for each code object that could not be found."""
-    search = _Search(places, traced)
+    search = _Search(tree, traced)
     search.in_classes()
     for filename in {code.co_filename for code in search.unguarded()}:
         for module in list(sys.modules.values()):
             if isinstance(module, types.ModuleType) and vars(module).get("__file__") == filename:
-                search.in_scope(places.load(places.module(module), "attr", "__dict__"))
-    for scope in list(places.scopes.values()):
+                search.in_scope(tree.load(tree.module(module), "attr", "__dict__"))
+    for scope in list(tree.scopes.values()):
         if search.unguarded():
             search.in_scope(scope)
         search.guard_builtins(scope)
@@ -37,45 +37,45 @@ def guard_traced_code(places: Places, traced: Iterable[types.CodeType]) -> list[
 
 
 class _Search:
-    def __init__(self, places: Places, traced: Iterable[types.CodeType]) -> None:
-        self.places = places
+    def __init__(self, tree: GuardTree, traced: Iterable[types.CodeType]) -> None:
+        self.tree = tree
         self.traced = {id(code): code for code in traced}
 
     def unguarded(self) -> list[types.CodeType]:
-        guarded = {id(inner) for code in self.places.pinned_code.values() for inner in nested_code(code)}
+        guarded = {id(inner) for code in self.tree.pinned_code.values() for inner in nested_code(code)}
         return [
             code for key, code in self.traced.items() if key not in guarded and not is_versioned_file(code.co_filename)
         ]
 
     def in_classes(self) -> None:
-        for kind, place in list(self.places.classes.items()):
-            self._in_class(kind, place, self.traced)
+        for kind, node in list(self.tree.classes.items()):
+            self._in_class(kind, node, self.traced)
 
-    def _in_class(self, kind: type, place: Place, wanted: dict[int, Any]) -> None:
+    def _in_class(self, kind: type, node: GuardNode, wanted: dict[int, Any]) -> None:
         seen = set()
         for depth, base in enumerate(kind.__mro__):
             for name, member in list(vars(base).items()):
                 for path in _paths(member, wanted):
                     # The first definition is also looked up by name, which notices a subclass gaining an override.
                     if name not in seen and getattr(kind, name, None) is member:
-                        self._pin(place, (("attr", name), *path))
+                        self._pin(node, (("attr", name), *path))
                     else:
                         self._pin(
-                            place, (("attr", "__mro__"), ("item", depth), ("attr", "__dict__"), ("item", name), *path)
+                            node, (("attr", "__mro__"), ("item", depth), ("attr", "__dict__"), ("item", name), *path)
                         )
                 seen.add(name)
 
-    def in_scope(self, scope: Place) -> None:
+    def in_scope(self, scope: GuardNode) -> None:
         wanted = {id(code): code for code in self.unguarded()}
         for name, member in list(scope.value.items()):
             if isinstance(member, type):
                 if any(True for base in member.__mro__ for item in vars(base).values() for _ in _paths(item, wanted)):
-                    self._in_class(member, self.places.load(scope, "dict_item", name), wanted)
+                    self._in_class(member, self.tree.load(scope, "dict_item", name), wanted)
             else:
                 for path in _paths(member, wanted):
                     self._pin(scope, (("dict_item", name), *path))
 
-    def guard_builtins(self, scope: Place) -> None:
+    def guard_builtins(self, scope: GuardNode) -> None:
         """A new global would hide the builtin of the same name."""
         filename = scope.value.get("__file__")
         if filename is not None and is_versioned_file(filename):
@@ -84,20 +84,20 @@ class _Search:
             name for code in self.traced.values() if filename in (None, code.co_filename) for name in code.co_names
         }
         for name in sorted(names - scope.value.keys()):
-            if ("dict_item", repr(name)) in self.places.builtins().children:
+            if ("dict_item", repr(name)) in self.tree.builtins().children:
                 scope.check("contains", [repr(name), False])
 
-    def _pin(self, place: Place, path: _Path) -> None:
+    def _pin(self, node: GuardNode, path: _Path) -> None:
         try:
             for kind, operand in path:
-                place = self.places.load(place, kind, operand)
+                node = self.tree.load(node, kind, operand)
         except Untranslatable:
             return
-        self.places.pin_function(place)
-        if not is_versioned_file(place.value.__code__.co_filename):
+        self.tree.pin_function(node)
+        if not is_versioned_file(node.value.__code__.co_filename):
             for name in ("__defaults__", "__kwdefaults__"):  # Dynamo does not guard those of a constructor
-                if (defaults := getattr(place.value, name)) and (source := try_source(defaults)) is not None:
-                    self.places.load(place, "attr", name).check("equals", source)
+                if (defaults := getattr(node.value, name)) and (source := try_source(defaults)) is not None:
+                    self.tree.load(node, "attr", name).check("equals", source)
 
 
 def _paths(value: Any, wanted: dict[int, Any], seen: frozenset[int] = frozenset()) -> Iterator[_Path]:

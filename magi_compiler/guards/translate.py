@@ -23,9 +23,9 @@ from magi_compiler.guards import tensor_checks
 from magi_compiler.guards.bind import SHAPE_NAMES
 from magi_compiler.guards.relations import Relations, sees_keyword_order
 from magi_compiler.guards.scope import Scope
-from magi_compiler.guards.steps import Step
+from magi_compiler.guards.steps import GuardStep
 from magi_compiler.guards.traced_code import guard_traced_code
-from magi_compiler.guards.tree import Place, Places, Stages
+from magi_compiler.guards.tree import Flattener, GuardNode, GuardTree
 
 
 class Translation:
@@ -34,49 +34,49 @@ class Translation:
     ) -> None:
         """`streamed` gives the device of each offloaded weight, by its id."""
         self.capture, self._streamed = capture, streamed
-        self.places = Places(names, roots)
+        self.tree = GuardTree(names, roots)
         self.untranslated: list[str] = []
-        self._locals = dict(zip(capture.entry.__code__.co_varnames, self.places.roots, strict=False))
-        self._by_source: dict[int, tuple[Any, Place]] = {}
-        self._relations = Relations(self.places, self.place, capture.bytecode)
-        self._pairs: list[tuple[Place, Place, bool]] = []
-        self._tensors: dict[int, Place] = {}
+        self._locals = dict(zip(capture.entry.__code__.co_varnames, self.tree.roots, strict=False))
+        self._by_source: dict[int, tuple[Any, GuardNode]] = {}
+        self._relations = Relations(self.tree, self.node, capture.bytecode)
+        self._pairs: list[tuple[GuardNode, GuardNode, bool]] = []
+        self._tensors: dict[int, GuardNode] = {}
         found = list(dynamo_guards.guards_of(capture))
         notes = [guard for guard in found if guard.kind == "NOTE"]
         self._keywords = self._unordered_keywords(notes)
         # A function's globals are found through the function, whose own guard may come later, or from our search.
         postponed = [guard for guard in found if guard.kind != "NOTE" and self._try(guard)]
-        guard_traced_code(self.places, capture.traced_code)
+        guard_traced_code(self.tree, capture.traced_code)
         self._guard_global_hooks()
         self._guard_leaves()
         # A postponed guard may lead to a class, in which the search then finds the function that another one needs.
         postponed = [guard for guard in postponed if self._try(guard)]
-        self.places.obstacles += guard_traced_code(self.places, capture.traced_code)
+        self.tree.obstacles += guard_traced_code(self.tree, capture.traced_code)
         self.untranslated += filter(None, map(self._try, postponed))
         for note in notes:
             if note.options["what"] != "keywords":
                 self._relations.add(note)
 
-    def _unordered_keywords(self, notes: Sequence[Guard]) -> Place | None:
+    def _unordered_keywords(self, notes: Sequence[Guard]) -> GuardNode | None:
         """The target's `**kwargs`, if it has any and the traced code cannot tell in which order they came."""
-        code = getattr(self.places.roots[0].value, "__code__", None)
+        code = getattr(self.tree.roots[0].value, "__code__", None)
         if code is None or not code.co_flags & inspect.CO_VARKEYWORDS:
             return None
         is_seen = any(note.options["what"] == "keywords" for note in notes)
-        return None if is_seen or sees_keyword_order(self.capture.traced_code) else self.places.roots[-1]
+        return None if is_seen or sees_keyword_order(self.capture.traced_code) else self.tree.roots[-1]
 
     def _guard_global_hooks(self) -> None:
         """Dynamo skips a module's `__call__` while there are no global hooks, and does not guard that."""
-        if any(issubclass(kind, torch.nn.Module) for kind in self.places.classes):
-            module = self.places.module(torch.nn.modules.module)
+        if any(issubclass(kind, torch.nn.Module) for kind in self.tree.classes):
+            module = self.tree.module(torch.nn.modules.module)
             for name in dynamo_guards.GLOBAL_HOOKS:
-                self._length(self.places.load(module, "attr", name))
+                self._length(self.tree.load(module, "attr", name))
 
     def _guard_leaves(self) -> None:
         """Dynamo takes `is_leaf` for a constant. Guarding it always would cost most models a second variant."""
         if any({"is_leaf", "grad_fn"}.intersection(code.co_names) for code in self.capture.traced_code):
-            for place in self._tensors.values():
-                self._constant(self.places.load(place, "attr", "is_leaf"))
+            for node in self._tensors.values():
+                self._constant(self.tree.load(node, "attr", "is_leaf"))
 
     def _try(self, guard: Guard) -> str | None:
         try:
@@ -85,47 +85,47 @@ class Translation:
             return f"{guard.kind} on {guard.source.name} ({error})"
         return None
 
-    def place(self, source: Any) -> Place:
+    def node(self, source: Any) -> GuardNode:
         if id(source) not in self._by_source:
             self._by_source[id(source)] = (source, self._find(source))
         return self._by_source[id(source)][1]
 
-    def _find(self, source: Any) -> Place:
+    def _find(self, source: Any) -> GuardNode:
         if (root := dynamo_guards.root_of(source)) is not None:
             return self._root(*root)
-        place = self.place(source.base)
+        node = self.node(source.base)
         for kind, operand in dynamo_guards.loads_of(source):
-            if isinstance(place.value, Scope) and kind in ("attr", "generic_attr"):
-                scope = self._scope(vars(place.value))
-                place = scope if operand == "__dict__" else self.places.load(scope, "dict_item", operand)
+            if isinstance(node.value, Scope) and kind in ("attr", "generic_attr"):
+                scope = self._scope(vars(node.value))
+                node = scope if operand == "__dict__" else self.tree.load(scope, "dict_item", operand)
             else:
-                place = self.places.load(place, kind, operand)
-        return place
+                node = self.tree.load(node, kind, operand)
+        return node
 
-    def _root(self, kind: str, name: Any) -> Place:
+    def _root(self, kind: str, name: Any) -> GuardNode:
         if kind == "local":
-            return self._locals.get(name) or Place(None, name, is_internal=True)  # the entry's last parameter
+            return self._locals.get(name) or GuardNode(None, name, is_internal=True)  # the entry's last parameter
         if kind == "mode":  # only a default device gets this far, and the state step checks that
-            return Place(state.function_mode_at(name), "mode", is_internal=True)
+            return GuardNode(state.function_mode_at(name), "mode", is_internal=True)
         value = __import__(name, fromlist=["_"]) if kind == "module" else self.capture.entry.__globals__[name]
         if isinstance(value, types.ModuleType):
-            return self.places.module(value)
+            return self.tree.module(value)
         if isinstance(value, Scope):
-            return Place(value, "globals", is_internal=True)
+            return GuardNode(value, "globals", is_internal=True)
         if isinstance(value, types.FunctionType):  # one that Dynamo reached with no source, such as a constructor
-            if id(value) not in self.places.functions:
+            if id(value) not in self.tree.functions:
                 raise Untranslatable(f"no guard leads to the function {value.__qualname__}")
-            return self.places.functions[id(value)]
+            return self.tree.functions[id(value)]
         if value is vars(builtins):
-            return self.places.builtins()
+            return self.tree.builtins()
         if isinstance(value, dict) and str(value.get("__name__")).startswith("namedtuple_"):
-            return Place(value, "namedtuple", is_internal=True)
+            return GuardNode(value, "namedtuple", is_internal=True)
         return self._scope(value)
 
-    def _scope(self, names: Any) -> Place:
-        if id(names) not in self.places.scopes:
+    def _scope(self, names: Any) -> GuardNode:
+        if id(names) not in self.tree.scopes:
             raise Untranslatable("globals that no guarded function leads to")
-        return self.places.scopes[id(names)]
+        return self.tree.scopes[id(names)]
 
     def _translate(self, guard: Guard) -> None:
         if guard.kind in dynamo_guards.IN_THE_STATE_STEP or guard.kind == "SHAPE_ENV":
@@ -134,154 +134,156 @@ class Translation:
             if dynamo_guards.bakes_in_saved_tensor_hooks():
                 raise Untranslatable("the hooks are compiled in")
             return
-        place = self.place(guard.source)
+        node = self.node(guard.source)
         if guard.kind == "DUPLICATE_INPUT":
-            self._relations.same_object(place, self.place(guard.options["source_b"]))
-        elif place.is_internal:
+            self._relations.same_object(node, self.node(guard.options["source_b"]))
+        elif node.is_internal:
             return
         elif guard.kind in dynamo_guards.BY_IDENTITY:
-            self.places.pin(place)
+            self.tree.pin(node)
         elif (rule := _RULES.get(guard.kind)) is not None:
-            rule(self, place, guard)
+            rule(self, node, guard)
         else:
             raise Untranslatable("a kind of guard that cannot be stored")
-        if getattr(place.value, "_dynamo_marked_constant", False) is True and not is_versioned_module(
-            place.value.__module__
+        if getattr(node.value, "_dynamo_marked_constant", False) is True and not is_versioned_module(
+            node.value.__module__
         ):
-            self.places.obstacles.append(
-                f"the result of {place.value.__name__}, which is assumed constant, is compiled in"
+            self.tree.obstacles.append(
+                f"the result of {node.value.__name__}, which is assumed constant, is compiled in"
             )
 
-    def _type(self, place: Place, guard: Guard) -> None:
-        self.places.type_of(place)
+    def _type(self, node: GuardNode, guard: Guard) -> None:
+        self.tree.type_of(node)
 
-    def _function(self, place: Place, guard: Guard) -> None:
-        self.places.pin_function(place)
+    def _function(self, node: GuardNode, guard: Guard) -> None:
+        self.tree.pin_function(node)
 
-    def _constant(self, place: Place, guard: Guard | None = None) -> None:
-        value = place.value
+    def _constant(self, node: GuardNode, guard: Guard | None = None) -> None:
+        value = node.value
         if (source := try_source(value)) is not None:
-            place.check("equals", source)
+            node.check("equals", source)
         elif type(value) in (tuple, list):
-            self._length(place)
+            self._length(node)
             for index in range(len(value)):
-                self._constant(self.places.load(place, "item", index))
+                self._constant(self.tree.load(node, "item", index))
         elif type(value).__module__ == "numpy" and hasattr(value, "item"):
-            self.places.type_of(place)
-            self._constant(self.places.load(self.places.load(place, "attr", "item"), "call"))
+            self.tree.type_of(node)
+            self._constant(self.tree.load(self.tree.load(node, "attr", "item"), "call"))
         elif (
             type(value).__eq__ is object.__eq__
             or isinstance(value, types.CodeType)
             or hasattr(type(value), "__members__")
         ):
-            self.places.pin(place)
+            self.tree.pin(node)
         else:
-            self._contents(place)
+            self._contents(node)
 
-    def _contents(self, place: Place, guard: Guard | None = None) -> None:
-        if (text := contents(place.value)) is None:
-            raise Untranslatable(f"a {type(place.value).__qualname__} is not a plain value")
-        self.places.type_of(place)
-        place.check("contents", text)
+    def _contents(self, node: GuardNode, guard: Guard | None = None) -> None:
+        if (text := contents(node.value)) is None:
+            raise Untranslatable(f"a {type(node.value).__qualname__} is not a plain value")
+        self.tree.type_of(node)
+        node.check("contents", text)
 
-    def _subclass_metadata(self, place: Place, guard: Guard) -> None:
-        self._contents(self.places.load(place, "subclass_metadata"))
+    def _subclass_metadata(self, node: GuardNode, guard: Guard) -> None:
+        self._contents(self.tree.load(node, "subclass_metadata"))
 
-    def _length(self, place: Place, guard: Guard | None = None) -> None:
-        if not isinstance(place.value, dict):
-            self.places.type_of(place)
-        place.check("length", len(place.value))
+    def _length(self, node: GuardNode, guard: Guard | None = None) -> None:
+        if not isinstance(node.value, dict):
+            self.tree.type_of(node)
+        node.check("length", len(node.value))
 
-    def _keys(self, place: Place, guard: Guard) -> None:
-        mapping = place.value
+    def _keys(self, node: GuardNode, guard: Guard) -> None:
+        mapping = node.value
         if dynamo_guards.is_node_registry(mapping):
             raise Untranslatable("the pytree registry differs between processes")
         keys = tuple(mapping.keys() if type(mapping) is not dict and hasattr(mapping, "move_to_end") else mapping)
         if (source := try_source(keys)) is not None:
-            place.check("keys", [source, place is not self._keywords])
+            node.check("keys", [source, node is not self._keywords])
         elif isinstance(mapping, dict):
-            self._length(place)
+            self._length(node)
             for index in range(len(mapping)):
-                self._constant(self.places.load(place, "key_at", index))
+                self._constant(self.tree.load(node, "key_at", index))
         else:
             raise Untranslatable("its keys are not plain values")
 
-    def _contains(self, place: Place, guard: Guard) -> None:
+    def _contains(self, node: GuardNode, guard: Guard) -> None:
         key, expected = guard.options["key"], "NOT" not in guard.kind
         if (source := try_source(key)) is not None:
-            place.check("contains", [source, expected])
-        elif isinstance(key, type) and isinstance(place.value, set | frozenset | dict):
-            self._pairs.append((place, self.places.class_place(key), expected))
-            place.check("keep")
-            self.places.class_place(key).check("keep")
+            node.check("contains", [source, expected])
+        elif isinstance(key, type) and isinstance(node.value, set | frozenset | dict):
+            self._pairs.append((node, self.tree.class_node(key), expected))
+            node.check("keep")
+            self.tree.class_node(key).check("keep")
         else:
             raise Untranslatable("its key is not a plain value")
 
-    def _absent_from_dict(self, place: Place, guard: Guard) -> None:
-        self.places.load(place, "attr" if isinstance(place.value, type) else "generic_attr", "__dict__").check(
+    def _absent_from_dict(self, node: GuardNode, guard: Guard) -> None:
+        self.tree.load(node, "attr" if isinstance(node.value, type) else "generic_attr", "__dict__").check(
             "contains", [repr(guard.options["attr"]), False]
         )
 
-    def _has_attr(self, place: Place, guard: Guard) -> None:
-        place.check("has_attr", [guard.options["attr"], hasattr(place.value, guard.options["attr"])])
+    def _has_attr(self, node: GuardNode, guard: Guard) -> None:
+        node.check("has_attr", [guard.options["attr"], hasattr(node.value, guard.options["attr"])])
 
-    def _not_none(self, place: Place, guard: Guard) -> None:
-        place.check("not_none")
+    def _not_none(self, node: GuardNode, guard: Guard) -> None:
+        node.check("not_none")
 
-    def _tensor(self, place: Place, guard: Guard) -> None:
-        if not isinstance(place.value, torch.Tensor) or place.value.layout is not torch.strided:
+    def _tensor(self, node: GuardNode, guard: Guard) -> None:
+        if not isinstance(node.value, torch.Tensor) or node.value.layout is not torch.strided:
             raise Untranslatable("not a dense tensor")
-        first = self._tensors.setdefault(id(place.value), place)
-        if first is not place:
-            self._relations.same_object(first, place)
+        first = self._tensors.setdefault(id(node.value), node)
+        if first is not node:
+            self._relations.same_object(first, node)
         else:
             layout = dynamo_guards.tensor_layout(self.capture, guard.source)
-            place.check("tensor", tensor_checks.description(place.value, *layout, self._streamed.get(id(place.value))))
-            if state.has_own_dispatch(kind := type(place.value)) and not is_versioned_module(kind.__module__):
-                self._subclass(place)
+            node.check("tensor", tensor_checks.description(node.value, *layout, self._streamed.get(id(node.value))))
+            if state.has_own_dispatch(kind := type(node.value)) and not is_versioned_module(kind.__module__):
+                self._subclass(node)
 
-    def _subclass(self, tensor: Place) -> None:
+    def _subclass(self, tensor: GuardNode) -> None:
         """Its handling of each op is compiled in. Between processes, the pieces' dependencies cover that by name."""
-        kind = self.places.type_of(tensor)
-        handler = self.places.load(kind, "attr", "__torch_dispatch__")
+        kind = self.tree.type_of(tensor)
+        handler = self.tree.load(kind, "attr", "__torch_dispatch__")
         is_method = isinstance(handler.value, types.MethodType)
-        self.places.pin_function(self.places.load(handler, "attr", "__func__") if is_method else handler)
+        self.tree.pin_function(self.tree.load(handler, "attr", "__func__") if is_method else handler)
         if reference_to(kind.value) is None:
-            self.places.pin_address(kind)
+            self.tree.pin_address(kind)
 
-    def steps(self, ambient: dict[str, Any], written: Sequence[int], dependencies: Mapping[str, str]) -> list[Step]:
+    def steps(
+        self, ambient: dict[str, Any], written: Sequence[int], dependencies: Mapping[str, str]
+    ) -> list[GuardStep]:
         """`written` lists the inputs that are written to. Call this once the pieces have added their assumptions."""
         conditions = self._attempt(self._shape_conditions, "a guard on sizes") or []
         inputs = self._attempt(lambda: self._graph_tensors(written), "a guard on shared memory")
         for source in self.capture.weights:
-            self.place(source).check("keep")
-        stages = Stages(self.places)
-        stages.steps.append(["state", 0, ambient])
-        for emit in (stages.arguments, stages.rest):
+            self.node(source).check("keep")
+        flattener = Flattener(self.tree)
+        flattener.steps.append(["state", 0, ambient])
+        for emit in (flattener.arguments, flattener.rest):
             emit()
-            ready = [each for each in conditions if all(place.register is not None for place in each[1].values())]
+            ready = [each for each in conditions if all(node.register is not None for node in each[1].values())]
             conditions = [each for each in conditions if each not in ready]
-            stages.steps += [["tensors", 0, None], *_shape_steps(ready)]
-        steps = stages.steps
+            flattener.steps += [["tensors", 0, None], *_shape_steps(ready)]
+        steps = flattener.steps
         steps += self._relations.steps()
         steps += [["has_member", where.register, [key.register, expected]] for where, key, expected in self._pairs]
         if inputs:
-            places, positions = inputs
-            pairs = sorted(tensors.overlaps([place.value for place in places], positions))
-            steps.append(["overlaps", 0, [[place.register for place in places], positions, pairs]])
+            nodes, positions = inputs
+            pairs = sorted(tensors.overlaps([node.value for node in nodes], positions))
+            steps.append(["overlaps", 0, [[node.register for node in nodes], positions, pairs]])
         steps += [["dependency", 0, [name, digest]] for name, digest in dependencies.items()]
-        self.places.obstacles += gaps(dependencies.items())
-        gpus = {place.value.device.index for place in self._tensors.values() if place.value.is_cuda}
+        self.tree.obstacles += gaps(dependencies.items())
+        gpus = {node.value.device.index for node in self._tensors.values() if node.value.is_cuda}
         steps += [["gpu", 0, [index, state.describe_gpu(index)]] for index in sorted(gpus)]
         if self.untranslated:
-            self.places.obstacles.append(f"only Dynamo can check {self.untranslated[0]}")
-            self.places.live.append(dynamo_guards.DynamoChecker(self.capture))
-            steps.append(["live_predicate", 0, len(self.places.live) - 1])
+            self.tree.obstacles.append(f"only Dynamo can check {self.untranslated[0]}")
+            self.tree.live.append(dynamo_guards.DynamoChecker(self.capture))
+            steps.append(["live_predicate", 0, len(self.tree.live) - 1])
         return steps
 
     def weight_registers(self) -> list[Any]:
         """Where the checker finds the weights that it gathers for the entry. Call this after `steps`."""
-        return [self.place(source).register for source in self.capture.weights]
+        return [self.node(source).register for source in self.capture.weights]
 
     def _attempt(self, work: Callable[[], Any], what: str) -> Any:
         try:
@@ -290,19 +292,19 @@ class Translation:
             self.untranslated.append(f"{what} ({error})")
             return None
 
-    def _shape_conditions(self) -> list[tuple[str, dict[str, Place]]]:
-        variables: dict[str, Place] = {}
+    def _shape_conditions(self) -> list[tuple[str, dict[str, GuardNode]]]:
+        variables: dict[str, GuardNode] = {}
 
         def spell(source: Any) -> str:
-            place = self.place(source)
-            place.check("keep")
-            variables[f"place{id(place)}"] = place
-            return f"place{id(place)}"
+            node = self.node(source)
+            node.check("keep")
+            variables[f"node{id(node)}"] = node
+            return f"node{id(node)}"
 
         conditions = []
         for text in dict.fromkeys(dynamo_guards.shape_conditions(self.capture, spell)):
             text = text.replace("__math_isnan", "math.isnan")
-            used = {name: variables[name] for name in re.findall(r"place\d+", text)}
+            used = {name: variables[name] for name in re.findall(r"node\d+", text)}
             called = set(re.findall(r"(?<![\w.])([A-Za-z_]\w*)\(", text)) - {
                 *SHAPE_NAMES,
                 *vars(builtins),
@@ -310,33 +312,31 @@ class Translation:
                 "and",
                 "or",
             }
-            if called or any(place.is_internal for place in used.values()):
+            if called or any(node.is_internal for node in used.values()):
                 raise Untranslatable(text)
             conditions.append((text, used))
         return conditions
 
-    def _graph_tensors(self, written: Sequence[int]) -> tuple[list[Place], list[int]] | None:
+    def _graph_tensors(self, written: Sequence[int]) -> tuple[list[GuardNode], list[int]] | None:
         if not written:
             return None
         inputs = {
             index: source for index, (source, value) in enumerate(self.capture.inputs()) if tensors.has_memory(value)
         }
         # A Python number that the graph takes as a tensor has no memory to share.
-        places = {
-            index: self.place(each) for index, each in inputs.items() if tensors.has_memory(self.place(each).value)
-        }
-        for place in places.values():
-            place.check("keep")
-        return list(places.values()), [position for position, index in enumerate(places) if index in written]
+        nodes = {index: self.node(each) for index, each in inputs.items() if tensors.has_memory(self.node(each).value)}
+        for node in nodes.values():
+            node.check("keep")
+        return list(nodes.values()), [position for position, index in enumerate(nodes) if index in written]
 
 
-def _shape_steps(conditions: Sequence[tuple[str, dict[str, Place]]]) -> list[Step]:
-    registers = {name: place.register for _, used in conditions for name, place in used.items()}
-    texts = [re.sub(r"place\d+", lambda match: f"r{registers[match[0]]}", text) for text, _ in conditions]
+def _shape_steps(conditions: Sequence[tuple[str, dict[str, GuardNode]]]) -> list[GuardStep]:
+    registers = {name: node.register for _, used in conditions for name, node in used.items()}
+    texts = [re.sub(r"node\d+", lambda match: f"r{registers[match[0]]}", text) for text, _ in conditions]
     return [["shapes", 0, [texts, list(registers.values())]]] if texts else []
 
 
-_RULES: dict[str, Callable[[Translation, Place, Guard], None]] = {
+_RULES: dict[str, Callable[[Translation, GuardNode, Guard], None]] = {
     "TYPE_MATCH": Translation._type,
     **dict.fromkeys(("CLOSURE_MATCH", "FUNCTION_CODE_MATCH"), Translation._function),
     **dict.fromkeys(("ORDERED_DICT_KEYS_MATCH", "ORDERED_DICT_ORDER_MATCH"), Translation._keys),

@@ -1,4 +1,4 @@
-"""The tree of places that guards look at, and its flattening into steps."""
+"""The tree of nodes that guards look at, and its flattening into steps."""
 
 import builtins
 import functools
@@ -16,21 +16,21 @@ from magi_compiler.fingerprint.identity import describe, describe_scope, module_
 from magi_compiler.fingerprint.literals import try_source
 from magi_compiler.guards import accessors
 from magi_compiler.guards.checker import ABSENCE
-from magi_compiler.guards.steps import Step
+from magi_compiler.guards.steps import GuardStep
 
 # A warm start must not import these. What they hold is fixed by torch's version.
 _COMPILER_MODULES = ("torch._dynamo", "torch._inductor")
 
 
-class Place:
+class GuardNode:
     def __init__(self, value: Any, label: str, is_internal: bool = False) -> None:
         self.value = value
         self.label = label
         self.is_internal = is_internal  # inside the compiler, where nothing is checked
-        self.children: dict[tuple[str, Any], Place] = {}
+        self.children: dict[tuple[str, Any], GuardNode] = {}
         self.checks: dict[str, tuple[str, Any]] = {}
         self.register: int | None = None
-        self.instance_dict: Place | None = None  # for a module's dict of members, the module's `__dict__`
+        self.instance_dict: GuardNode | None = None  # for a module's dict of members, the module's `__dict__`
 
     def check(self, kind: str, operand: Any = None) -> None:
         self.checks[f"{kind} {operand}"] = (kind, operand)
@@ -43,32 +43,32 @@ class Place:
         return bool(self.checks) or any(child.is_needed for child in self.children.values())
 
 
-class Places:
+class GuardTree:
     def __init__(self, names: Sequence[str], roots: Sequence[Any]) -> None:
-        self.roots = [Place(value, name) for name, value in zip(names, roots, strict=True)]
-        self.modules: dict[str, Place] = {}
-        self.classes: dict[type, Place] = {}
-        self.functions: dict[int, Place] = {}  # by the id of the function
-        self.scopes: dict[int, Place] = {}
+        self.roots = [GuardNode(value, name) for name, value in zip(names, roots, strict=True)]
+        self.modules: dict[str, GuardNode] = {}
+        self.classes: dict[type, GuardNode] = {}
+        self.functions: dict[int, GuardNode] = {}  # by the id of the function
+        self.scopes: dict[int, GuardNode] = {}
         self.slots: dict[int, int] = {}
         self.pinned_code: dict[int, types.CodeType] = {}
         self.live: list[Any] = []
         self.obstacles: list[str] = []  # why the guards cannot be stored
         self._descriptions: dict[int, tuple[Any, str | None]] = {}
 
-    def module(self, module: types.ModuleType) -> Place:
+    def module(self, module: types.ModuleType) -> GuardNode:
         name = module.__name__
         if sys.modules.get(name) is not module:
             raise Untranslatable(f"the module {name}, which is not imported under its name")
         if name not in self.modules:
-            self.modules[name] = Place(module, name, is_internal=name.startswith(_COMPILER_MODULES))
+            self.modules[name] = GuardNode(module, name, is_internal=name.startswith(_COMPILER_MODULES))
         return self.modules[name]
 
-    def builtins(self) -> Place:
+    def builtins(self) -> GuardNode:
         return self.load(self.module(builtins), "attr", "__dict__")
 
-    def load(self, base: Place, kind: str, operand: Any = None) -> Place:
-        """Classes and modules get one place each, however many paths reach them, so their members are checked once."""
+    def load(self, base: GuardNode, kind: str, operand: Any = None) -> GuardNode:
+        """Classes and modules get one node each, however many paths reach them, so their members are checked once."""
         if kind == "type":
             return self.type_of(base)
         if kind == "attr" and _is_plain_member(base.value, operand):
@@ -83,19 +83,19 @@ class Places:
                 value = accessors.perform(*accessors.lower(kind, operand, base.value), base.value)
             except ABSENCE as error:
                 raise Untranslatable(f"{base.label}: {error}") from None
-            base.children[kind, operand] = Place(value, str(operand), base.is_internal)
-        place = base.children[kind, operand]
-        if isinstance(place.value, types.ModuleType) and sys.modules.get(place.value.__name__) is place.value:
-            home = self.module(place.value)
-            self.pin(place)
+            base.children[kind, operand] = GuardNode(value, str(operand), base.is_internal)
+        node = base.children[kind, operand]
+        if isinstance(node.value, types.ModuleType) and sys.modules.get(node.value.__name__) is node.value:
+            home = self.module(node.value)
+            self.pin(node)
             self.pin(home)
             return home
-        if isinstance(place.value, type) and not place.is_internal:
-            self.pin(place)
-            return self.classes.setdefault(place.value, place)
-        return place
+        if isinstance(node.value, type) and not node.is_internal:
+            self.pin(node)
+            return self.classes.setdefault(node.value, node)
+        return node
 
-    def _guard_way_to(self, base: Place, kind: str, operand: Any) -> None:
+    def _guard_way_to(self, base: GuardNode, kind: str, operand: Any) -> None:
         """Guard what Dynamo assumed when it chose to look here."""
         if base.instance_dict is not None and isinstance(operand, str) and operand.isidentifier():
             if operand not in base.instance_dict.value:  # Python would find it there before it asked the module
@@ -104,7 +104,7 @@ class Places:
             order = self.load(base, "reordering")  # positions ignore `move_to_end`
             order.check("equals", repr(order.value))
 
-    def class_place(self, kind: type) -> Place:
+    def class_node(self, kind: type) -> GuardNode:
         if kind not in self.classes:
             module = sys.modules.get(kind.__module__)
             if module is None or getattr(module, kind.__name__, None) is not kind or self.module(module).is_internal:
@@ -112,61 +112,61 @@ class Places:
             self.load(self.module(module), "attr", kind.__name__)
         return self.classes[kind]
 
-    def used(self) -> Iterator[Place]:
+    def used(self) -> Iterator[GuardNode]:
         """Those that have been given a register."""
         pending = [*self.roots, *self.modules.values()]
-        for place in pending:
-            if place.register is not None:
-                yield place
-                pending += place.children.values()
+        for node in pending:
+            if node.register is not None:
+                yield node
+                pending += node.children.values()
 
-    def type_of(self, place: Place) -> Place:
-        kind = type(place.value)
-        if place.is_internal:
-            return Place(kind, kind.__name__, is_internal=True)
-        place.check("type_is", self._slot(kind, self._describe(kind)))
+    def type_of(self, node: GuardNode) -> GuardNode:
+        kind = type(node.value)
+        if node.is_internal:
+            return GuardNode(kind, kind.__name__, is_internal=True)
+        node.check("type_is", self._slot(kind, self._describe(kind)))
         if kind not in self.classes:
-            self.classes[kind] = place.children["type", None] = Place(kind, kind.__name__)
+            self.classes[kind] = node.children["type", None] = GuardNode(kind, kind.__name__)
         return self.classes[kind]
 
-    def pin(self, place: Place) -> None:
+    def pin(self, node: GuardNode) -> None:
         """Require the very same object in this process, and its like in another."""
-        value = place.value
-        if place.is_internal or place.checks_kind("identity", "live_identity"):
+        value = node.value
+        if node.is_internal or node.checks_kind("identity", "live_identity"):
             return
         if isinstance(value, types.MethodType):  # made anew on each access
-            self.pin(self.load(place, "attr", "__func__"))
-            self.pin(self.load(place, "attr", "__self__"))
+            self.pin(self.load(node, "attr", "__func__"))
+            self.pin(self.load(node, "attr", "__self__"))
         elif (description := self._describe(value)) is not None:
-            place.check("identity", self._slot(value, description))
+            node.check("identity", self._slot(value, description))
         else:
-            self.pin_address(place)
+            self.pin_address(node)
         if isinstance(value, type):
-            self.classes.setdefault(value, place)
+            self.classes.setdefault(value, node)
         elif isinstance(value, types.CodeType):
             self.pinned_code[id(value)] = value
 
-    def pin_address(self, place: Place) -> None:
+    def pin_address(self, node: GuardNode) -> None:
         """Require the very same object, which ties the program to this process."""
-        value = place.value
-        if not place.checks_kind("live_identity"):
-            self.obstacles.append(f"it depends on the identity of {place.label}, a {type(value).__qualname__}")
+        value = node.value
+        if not node.checks_kind("live_identity"):
+            self.obstacles.append(f"it depends on the identity of {node.label}, a {type(value).__qualname__}")
             self.live.append(weakref.ref(value) if type(value).__weakrefoffset__ else lambda: value)
-            place.check("live_identity", len(self.live) - 1)
+            node.check("live_identity", len(self.live) - 1)
 
     def can_describe(self, value: Any) -> bool:
         return self._describe(value) is not None
 
-    def pin_function(self, place: Place) -> None:
+    def pin_function(self, node: GuardNode) -> None:
         """Require the same code and globals. The closure is checked where it is read, so a fresh lambda passes."""
-        if not isinstance(place.value, types.FunctionType):
-            self.pin(place)
+        if not isinstance(node.value, types.FunctionType):
+            self.pin(node)
             return
-        self.type_of(place)
-        self.pin(self.load(place, "attr", "__code__"))
-        scope = self.load(place, "attr", "__globals__")
-        if not place.is_internal:
-            self.functions.setdefault(id(place.value), place)
+        self.type_of(node)
+        self.pin(self.load(node, "attr", "__code__"))
+        scope = self.load(node, "attr", "__globals__")
+        if not node.is_internal:
+            self.functions.setdefault(id(node.value), node)
             scope.check("scope", self._slot(scope.value, describe_scope(scope.value)))
             self.scopes.setdefault(id(scope.value), scope)
             if (module := module_of_scope(scope.value)) is not None and not self.module(module).is_internal:
@@ -194,42 +194,42 @@ def _is_plain_member(owner: Any, name: str) -> bool:
     )
 
 
-class Stages:
+class Flattener:
     """Flattens the tree: first the arguments, which tell variants apart soonest, then models and imported modules."""
 
-    def __init__(self, places: Places) -> None:
-        self.steps: list[Step] = []
-        self._places = places
-        self._registers = len(places.roots)
-        self._later: deque[Place] = deque()
-        for register, root in enumerate(places.roots):
+    def __init__(self, tree: GuardTree) -> None:
+        self.steps: list[GuardStep] = []
+        self._tree = tree
+        self._registers = len(tree.roots)
+        self._later: deque[GuardNode] = deque()
+        for register, root in enumerate(tree.roots):
             root.register = register
 
     def arguments(self) -> None:
-        function, *arguments = self._places.roots
+        function, *arguments = self._tree.roots
         self._later.append(function)
-        for place in arguments:
-            self._emit(place, defer_models=True)
+        for node in arguments:
+            self._emit(node, defer_models=True)
 
     def rest(self) -> None:
-        for place in self._later:
-            self._emit(place, defer_models=False)
-        for name, place in self._places.modules.items():
-            if place.is_needed and not place.is_internal:
-                self._load(place, "module", 0, name)
-                self._emit(place, defer_models=False)
+        for node in self._later:
+            self._emit(node, defer_models=False)
+        for name, node in self._tree.modules.items():
+            if node.is_needed and not node.is_internal:
+                self._load(node, "module", 0, name)
+                self._emit(node, defer_models=False)
 
-    def _load(self, place: Place, kind: str, base: int | None, operand: Any) -> None:
+    def _load(self, node: GuardNode, kind: str, base: int | None, operand: Any) -> None:
         self.steps.append([kind, base, operand])
-        place.register, self._registers = self._registers, self._registers + 1
+        node.register, self._registers = self._registers, self._registers + 1
 
-    def _emit(self, place: Place, defer_models: bool) -> None:
-        if defer_models and isinstance(place.value, torch.nn.Module):
-            self._later.append(place)
+    def _emit(self, node: GuardNode, defer_models: bool) -> None:
+        if defer_models and isinstance(node.value, torch.nn.Module):
+            self._later.append(node)
             return
-        ordered = sorted(place.checks.values(), key=lambda check: check[0] != "type_is")
-        self.steps += [[kind, place.register, operand] for kind, operand in ordered if kind != "keep"]
-        for (kind, operand), child in place.children.items():
+        ordered = sorted(node.checks.values(), key=lambda check: check[0] != "type_is")
+        self.steps += [[kind, node.register, operand] for kind, operand in ordered if kind != "keep"]
+        for (kind, operand), child in node.children.items():
             if child.is_needed:
-                self._load(child, kind, place.register, operand)
+                self._load(child, kind, node.register, operand)
                 self._emit(child, defer_models)
