@@ -19,7 +19,7 @@ def store_bytecode(capture: Capture, tree: GuardTree) -> Bytecode:
     references: dict[str, Reference] = {}
     unmarshallable: list[tuple[int, Reference]] = []
     scope = capture.entry.__globals__
-    glue: Reference = ["glue", _has_traced_torch_function(capture)]
+    glue = Reference("glue", _has_traced_torch_function(capture))
     renamed: dict[str, str] = {}
     loaded = (step.argval for step in dis.get_instructions(capture.bytecode) if step.opname == "LOAD_GLOBAL")
     for name in dict.fromkeys(name for name in loaded if name in scope):
@@ -58,13 +58,13 @@ def _without_path(code: types.CodeType) -> types.CodeType:
 
 def _reference(value: Any, tree: GuardTree) -> Reference:
     if value is vars(builtins):
-        return ["builtins", None]
+        return Reference("builtins", None)
     if isinstance(value, Scope) and id(vars(value)) in tree.slots:
-        return ["scope", tree.slots[id(vars(value))]]
+        return Reference("scope", tree.slots[id(vars(value))])
     if isinstance(value, types.FunctionType) and id(value) in tree.functions and reference_to(value) is None:
         tree.pin(tree.functions[id(value)])  # which gives it a slot
     if id(value) in tree.slots and not isinstance(value, types.ModuleType):
-        return ["slot", tree.slots[id(value)]]
+        return Reference("slot", tree.slots[id(value)])
     if (reference := reference_to(value)) is not None:
         return reference
     tree.obstacles.append(f"its result or side effects use a {type(value).__qualname__} that has no name")

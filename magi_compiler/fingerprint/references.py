@@ -4,7 +4,7 @@ import importlib
 import types
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -13,7 +13,30 @@ from magi_compiler.fingerprint import literals
 from magi_compiler.fingerprint.behaviour import Fingerprint, behaviour, outline
 from magi_compiler.fingerprint.digests import is_versioned_module
 
-Reference = list[Any]  # [kind, payload], as JSON gives it back
+
+class Reference(NamedTuple):
+    """How stored code names an object. `reference_to` makes one, and `resolve` finds the object again.
+
+    The payload of each kind is:
+
+    - "literal": the value's Python source.
+    - "name": "module:attribute.attribute".
+    - "made": the reference of a factory, and the Python source of its arguments.
+    - "live": a position in a list of objects that only this process has.
+
+    Only a program's bytecode uses the other kinds, and the linker resolves them:
+
+    - "slot": the slot of an object that the guards have pinned. "scope" is the same for a dict of globals.
+    - "glue": whether `__torch_function__` is to be off while the glue runs.
+    - "builtins": None.
+    """
+
+    kind: Literal["literal", "name", "made", "live", "slot", "scope", "glue", "builtins"]
+    payload: Any
+
+
+def references_from_json(data: Any) -> dict[str, Reference]:
+    return {name: Reference(*each) for name, each in dict(data).items()}
 
 
 @dataclass(frozen=True)
@@ -27,13 +50,13 @@ class Made:
 def reference_to(value: Any) -> Reference | None:
     """A reference that resolves to an equal object in any process, if there is one."""
     if isinstance(value, Made):
-        return ["made", [reference_to(value.factory), literals.to_source(value.arguments)]]
+        return Reference("made", [list(reference_to(value.factory) or ()), literals.to_source(value.arguments)])
     if (source := literals.try_source(value)) is not None:
-        return ["literal", source]
+        return Reference("literal", source)
     if library.is_op(value):
         # A higher-order op stands under torch.ops only once its module has been imported.
         at_home = f"{type(value).__module__}:{library.op_path(value).rpartition('.')[2]}"
-        return ["name", at_home if find_name(at_home) is value else f"torch:ops.{library.op_path(value)}"]
+        return Reference("name", at_home if find_name(at_home) is value else f"torch:ops.{library.op_path(value)}")
     if isinstance(value, types.ModuleType):
         candidates = [f"{value.__name__}:"]
     else:
@@ -46,7 +69,7 @@ def reference_to(value: Any) -> Reference | None:
             f"builtins:{qualname}",
             *library.places_of_builtin(name),
         ]
-    return next((["name", path] for path in candidates if find_name(path) is value), None)
+    return next((Reference("name", path) for path in candidates if find_name(path) is value), None)
 
 
 def find_name(path: str) -> Any:
@@ -73,13 +96,13 @@ def resolve(reference: Reference, live: Sequence[Any]) -> Any:
     if kind == "live":
         return live[payload]
     if kind == "made":
-        return resolve(payload[0], live)(*literals.from_source(payload[1]))
+        return resolve(Reference(*payload[0]), live)(*literals.from_source(payload[1]))
     return literals.from_source(payload) if kind == "literal" else resolve_name(payload)
 
 
 def op_called_by(reference: Reference) -> str | None:
     """The op whose kernel a `Made` calls."""
-    subject = literals.from_source(reference[1][1])[0] if reference[0] == "made" else None
+    subject = literals.from_source(reference.payload[1])[0] if reference.kind == "made" else None
     return subject if isinstance(subject, str) and "::" in subject else None
 
 
@@ -90,9 +113,9 @@ def dependency_of(value: Any) -> str | None:
     if library.is_op(value):
         return None if library.is_builtin_op(value) else library.qualified_name(value)
     reference = reference_to(value) if callable(value) else None
-    if reference is None or is_versioned_module(reference[1].partition(":")[0]):
+    if reference is None or is_versioned_module(reference.payload.partition(":")[0]):
         return None
-    return str(reference[1])
+    return str(reference.payload)
 
 
 BACKWARD = "the backward of "  # before an op's name, it makes the name of another dependency
@@ -118,4 +141,4 @@ class Dependencies(dict[str, Fingerprint]):
 
 def keep_live(value: Any, live: list[Any]) -> Reference:
     live.append(value)
-    return ["live", len(live) - 1]
+    return Reference("live", len(live) - 1)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 from magi_compiler.errors import Malformed
-from magi_compiler.fingerprint.references import Reference
+from magi_compiler.fingerprint.references import Reference, references_from_json
 from magi_compiler.guards.steps import Guards
 from magi_compiler.runtime.script import Script
 
@@ -113,7 +113,8 @@ class Program:
     def from_parts(cls, data: Any, blobs: Sequence[bytes]) -> "Program":
         with _well_formed():
             files = _unpacked(data, blobs)
-            bytecode = Bytecode(files["bytecode"], **data["bytecode"])
+            constants = [(index, Reference(*each)) for index, each in data["bytecode"]["constants"]]
+            bytecode = Bytecode(files["bytecode"], references_from_json(data["bytecode"]["globals"]), constants)
             return cls(Guards.from_json(data["guards"]), bytecode, Glue.from_json(data["glue"]), files["history"])
 
 

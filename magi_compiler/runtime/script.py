@@ -6,7 +6,7 @@ Values are numbered, and each is assigned once. `to_python` prints the function 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Union
 
-from magi_compiler.fingerprint.references import Reference
+from magi_compiler.fingerprint.references import Reference, references_from_json
 
 
 class Group(NamedTuple):
@@ -96,7 +96,7 @@ class Script(NamedTuple):
     def from_json(cls, data: Any, live: Sequence[Any] = ()) -> "Script":
         """Raises TypeError, ValueError or KeyError for data of another form."""
         inputs, rows, names = data
-        return cls(int(inputs), [_instruction(*row) for row in rows], dict(names), live)
+        return cls(int(inputs), [_instruction(*row) for row in rows], references_from_json(names), live)
 
 
 def _instruction(kind: str, *fields: Any) -> Instruction:
