@@ -10,7 +10,9 @@ from torch._dynamo import source as sources
 from torch._functorch._aot_autograd import utils as autograd_utils
 from torch.utils import _pytree
 
+from magi_compiler._torch import notes
 from magi_compiler._torch.dynamo import Capture
+from magi_compiler._torch.names import name_in
 
 GLOBAL_HOOKS = (
     "_global_forward_pre_hooks",
@@ -20,13 +22,42 @@ GLOBAL_HOOKS = (
 )
 MEMBER_DICTS = ("_parameters", "_buffers", "_modules")
 
-# The first step of every program checks the state that these cover, and more.
-IN_THE_STATE_STEP = {
-    *("GLOBAL_STATE", "GRAD_MODE", "DETERMINISTIC_ALGORITHMS", "DEFAULT_DEVICE", "TORCH_FUNCTION_STATE"),
-    *("DUAL_LEVEL", "FUNCTORCH_STACK_MATCH", "NO_TANGENT_MATCH"),
-    "FX_ANNOTATION",  # this only labels nodes, and pieces carry no labels
+
+def _kinds(meaning: str, *names: str, since: tuple[int, int] = (0, 0)) -> dict[str, str]:
+    return {name_in("torch._dynamo.guards:GuardBuilder", name, since): meaning for name in names}
+
+
+# What each of Dynamo's kinds of guard requires. `guards/rules.py` has a rule for each meaning. A kind that is not here
+# is left to Dynamo's own checker, so that the program is not stored.
+_MEANINGS = {
+    # The first step of every program checks the state that these cover, and more.
+    **_kinds("torch state", "GLOBAL_STATE", "GRAD_MODE", "DETERMINISTIC_ALGORITHMS", "DEFAULT_DEVICE"),
+    **_kinds("torch state", "TORCH_FUNCTION_STATE", "DUAL_LEVEL", "FUNCTORCH_STACK_MATCH"),
+    **_kinds("torch state", "NO_TANGENT_MATCH", since=(2, 16)),
+    **_kinds("torch state", "FX_ANNOTATION", since=(2, 16)),  # this only labels nodes, and pieces carry no labels
+    **_kinds("shapes", "SHAPE_ENV"),
+    **_kinds("saved tensor hooks", "AUTOGRAD_SAVED_TENSORS_HOOKS"),
+    **_kinds("same object", "DUPLICATE_INPUT"),
+    **_kinds("identity", "ID_MATCH", "FUNCTION_MATCH", "CLASS_MATCH", "MODULE_MATCH", "BUILTIN_MATCH"),
+    **_kinds("identity", "NATIVE_METHOD_MATCH", since=(2, 16)),
+    **_kinds("type", "TYPE_MATCH"),
+    **_kinds("function", "CLOSURE_MATCH"),
+    **_kinds("function", "FUNCTION_CODE_MATCH", since=(2, 16)),
+    **_kinds("constant", "CONSTANT_MATCH", "EQUALS_MATCH", "BOOL_MATCH", "NONE_MATCH"),
+    **_kinds("contents", "DTENSOR_SPEC_MATCH", "OPAQUE_OBJ_GUARD_FN_MATCH"),
+    **_kinds("contents", "FAKE_SCRIPT_TYPE_MATCH", since=(2, 13)),
+    **_kinds("not none", "NOT_NONE_MATCH", "WEAKREF_ALIVE"),
+    **_kinds("length", "SEQUENCE_LENGTH", "EMPTY_NN_MODULE_HOOKS_DICT"),
+    **_kinds("keys", "DICT_KEYS_MATCH", "MAPPING_KEYS_CHECK"),
+    **_kinds("keys", "ORDERED_DICT_KEYS_MATCH", "ORDERED_DICT_ORDER_MATCH", since=(2, 16)),
+    **_kinds("contains", "DICT_CONTAINS", "SET_CONTAINS"),
+    **_kinds("lacks", "DICT_NOT_CONTAINS", "SET_NOT_CONTAINS", since=(2, 13)),
+    **_kinds("has attribute", "HASATTR"),
+    **_kinds("absent from dict", "NOT_PRESENT_IN_GENERIC_DICT"),
+    **_kinds("tensor", "TENSOR_MATCH"),
+    **_kinds("subclass metadata", "TENSOR_SUBCLASS_METADATA_MATCH"),
+    notes.NOTE.__name__: "note",
 }
-BY_IDENTITY = {"ID_MATCH", "FUNCTION_MATCH", "CLASS_MATCH", "MODULE_MATCH", "BUILTIN_MATCH", "NATIVE_METHOD_MATCH"}
 
 
 class Untranslatable(Exception):
@@ -35,7 +66,10 @@ class Untranslatable(Exception):
 
 @dataclass(frozen=True)
 class Guard:
-    kind: str
+    """One of Dynamo's guards: what it requires of the value at `source`."""
+
+    kind: str  # Dynamo's name for it, for messages
+    meaning: str | None  # ours, from `_MEANINGS`
     source: Any
     options: dict[str, Any]
 
@@ -45,15 +79,22 @@ def guards_of(capture: Capture) -> Iterator[Guard]:
         create = guard.create_fn
         options = dict(create.keywords) if isinstance(create, functools.partial) else {}
         kind = guard.create_fn_name()
-        if "invert" in options:  # before torch 2.13, one kind served both senses
-            kind = kind.replace("_CONTAINS", "_NOT_CONTAINS") if options["invert"] else kind
-        if kind == "HASATTR" and "attr" not in options:  # before torch 2.13, its source was the attribute itself
-            member: Any = guard.originating_source
-            member = member.base if isinstance(member, sources.NNModuleSource) else member
-            yield Guard(kind, member.base, {"attr": getattr(member, "member", "__code__")})
-            continue
-        is_by_identity = kind == "TENSOR_MATCH" and torch._dynamo.guards.match_on_id_for_tensor(guard)
-        yield Guard("ID_MATCH" if is_by_identity else kind, guard.originating_source, options)
+        meaning = _MEANINGS.get(kind)
+        source: Any = guard.originating_source
+        # The first two cases can go with torch 2.12.
+        if meaning == "contains" and options.get("invert"):  # one kind served both senses
+            meaning = "lacks"
+        elif meaning == "has attribute" and "attr" not in options:  # its source was the attribute itself
+            member: Any = source.base if isinstance(source, sources.NNModuleSource) else source
+            source, options = member.base, {"attr": getattr(member, "member", "__code__")}
+        elif meaning == "tensor" and torch._dynamo.guards.match_on_id_for_tensor(guard):
+            meaning = "identity"
+        yield Guard(kind, meaning, source, options)
+
+
+def is_assumed_constant(value: Any) -> bool:
+    """Whether it is a function that `torch.compiler.assume_constant_result` has marked."""
+    return getattr(value, "_dynamo_marked_constant", False) is True
 
 
 _TRANSPARENT = {
@@ -164,17 +205,20 @@ def bakes_in_saved_tensor_hooks() -> bool:
     return bool(autograd_utils.saved_tensors_hooks_are_inlineable(autograd_utils.top_saved_tensors_hooks()))
 
 
-def shape_conditions(capture: Capture, spell: Callable[[Any], str]) -> list[str]:
-    """Python conditions on the symbolic sizes and scalars. `spell` gives the variable that holds a source's value."""
+def shape_conditions(capture: Capture, spell: Callable[[Any, str], str]) -> list[str]:
+    """Python conditions on the symbolic sizes and scalars.
+
+    `spell` gives the text that stands for a term: a source and what is asked of its value, such as ".size(0)" or "".
+    """
 
     def reference(source: Any) -> str:
         kind = type(source).__name__
         if kind == "TensorPropertySource":
             query = source.prop.name.lower()
-            return f"{spell(source.base)}.{query}({'' if source.idx is None else source.idx})"
+            return spell(source.base, f".{query}({'' if source.idx is None else source.idx})")
         if kind == "CallMethodItemSource" and type(source.base).__name__ == "FloatTensorSource":
-            return spell(source.base.base)
-        return f"(-{reference(source.base)})" if kind == "NegateSource" else spell(source)
+            return spell(source.base.base, "")
+        return f"(-{reference(source.base)})" if kind == "NegateSource" else spell(source, "")
 
     shape_env = capture.state.shape_env
     fakes = shape_env.tracked_fakes or []
@@ -188,14 +232,14 @@ def shape_conditions(capture: Capture, spell: Callable[[Any], str]) -> list[str]
     )
     # Dynamo leaves fixed sizes to the tensors' own guards, but wrote those before a backend could fix any.
     fixed_since = [
-        f"{spell(each.source)}.{query}({dim}) == {extent.node.expr}"
+        spell(each.source, f".{query}({dim})") + f" == {extent.node.expr}"
         for each in fakes
         if isinstance(each.fake, torch.Tensor) and each.fake.layout is torch.strided
         for query in ("size", "stride")
         for dim, extent in enumerate(getattr(each.fake, query)())
         if isinstance(extent, torch.SymInt) and not extent.node.is_nested_int() and extent.node.expr.is_Integer
     ]
-    return [*produced[0].exprs, *fixed_since]
+    return [text.replace("__math_isnan", "math.isnan") for text in (*produced[0].exprs, *fixed_since)]
 
 
 class DynamoChecker:

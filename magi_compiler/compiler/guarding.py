@@ -7,8 +7,9 @@ from magi_compiler.compiler.bytecode import store_bytecode
 from magi_compiler.compiler.context import CompileContext, Miss
 from magi_compiler.compiler.tracing import Trace
 from magi_compiler.graph.split import Split
+from magi_compiler.guards.assemble import assemble
 from magi_compiler.guards.steps import Guards
-from magi_compiler.guards.translate import Translation
+from magi_compiler.guards.translate import translate
 from magi_compiler.runtime.program import Bytecode
 
 
@@ -23,9 +24,8 @@ def guard(
 ) -> Guarded:
     """`used` names the custom ops and functions that the compiled code depends on."""
     context.progress.stage("guarding")
-    translation = Translation(trace.capture, miss.signature.names, miss.roots, streamed)
+    translation = translate(trace.capture, miss.signature.names, miss.roots, streamed)
     bytecode = store_bytecode(trace.capture, translation.tree)
     dependencies = {name: context.dependencies[name] for name in sorted(used)}
-    steps = translation.steps(trace.state, split.graph.written_inputs(), dependencies)
-    guards = Guards(miss.signature.names, steps, translation.weight_registers(), translation.tree.live)
-    return Guarded(guards, bytecode, translation.tree.obstacles)
+    guards, obstacles = assemble(translation, trace.state, split.graph.written_inputs(), dependencies)
+    return Guarded(guards, bytecode, obstacles)

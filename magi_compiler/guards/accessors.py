@@ -1,4 +1,4 @@
-"""The steps of a guard that say where to look."""
+"""Accessors: the ways in which a `Load` step looks into a value, and how each is spelled for the user."""
 
 import collections
 import dataclasses
@@ -11,7 +11,7 @@ from typing import Any
 from magi_compiler._torch.generated import float_as_tensor
 from magi_compiler.fingerprint.literals import from_source
 from magi_compiler.guards.checker import Op
-from magi_compiler.guards.steps import GuardStep
+from magi_compiler.guards.steps import GuardStep, Load, LoadModule
 
 PLAIN_CONTAINERS = (dict, collections.OrderedDict, types.MappingProxyType, set, frozenset)
 
@@ -50,7 +50,6 @@ _HELPERS: dict[str, Callable[[Any, Any], Any]] = {
     "subclass_metadata": lambda _, tensor: tensor.__tensor_flatten__()[1],
     "int": lambda _, number: int(number),
 }
-KINDS = {"module", "attr", "item", "dict_item", "type", *_HELPERS}
 
 
 def lower(kind: str, operand: Any, base: Any) -> tuple[Op, Any]:
@@ -71,7 +70,6 @@ def perform(op: Op, operand: Any, base: Any) -> Any:
 
 
 _SPELLINGS = {
-    "module": "{operand}",
     "attr": "{base}.{operand}",
     "generic_attr": "{base}.{operand}",
     "item": "{base}[{operand}]",
@@ -90,14 +88,16 @@ _PLUMBING = re.compile(r"\.(?:__dict__|__globals__|_modules|_parameters|_buffers
 
 
 def spell(register: int, roots: Sequence[str], steps: Sequence[GuardStep]) -> str:
-    """A register's place as the user would write it, such as `self.layers.3.eps`."""
-    loads = [step for step in steps if step[0] in KINDS]
+    """Where a register's value is found, as the user would write it, such as `self.layers.3.eps`."""
+    loads = [step for step in steps if isinstance(step, Load | LoadModule)]
 
     def raw(register: int) -> str:
         if register < len(roots):
             return roots[register]
-        kind, base, operand = loads[register - len(roots)]
-        return _SPELLINGS.get(kind, "{base}").format(base=raw(base), operand=operand)
+        step = loads[register - len(roots)]
+        if isinstance(step, LoadModule):
+            return step.name
+        return _SPELLINGS.get(step.accessor, "{base}").format(base=raw(step.register), operand=step.key)
 
     text = _PLUMBING.sub(r".\1", _PLUMBING.sub(r".\1", raw(register)))
     return re.sub(r"^kwargs\['(\w+)'\]", r"\1", text)

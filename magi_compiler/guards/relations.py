@@ -4,11 +4,9 @@ Most concern how objects relate: which are one and which are two, and in what or
 """
 
 import collections
-import dis
 import enum
-import inspect
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -16,6 +14,7 @@ import torch
 from magi_compiler._torch.guards import Guard, Untranslatable, is_module_plumbing
 from magi_compiler.fingerprint.digests import is_versioned_module
 from magi_compiler.fingerprint.literals import try_source
+from magi_compiler.guards import steps
 from magi_compiler.guards.steps import GuardStep
 from magi_compiler.guards.tree import GuardNode, GuardTree
 
@@ -24,6 +23,11 @@ _NO_IDENTITY = (torch.Tensor, type, types.ModuleType, enum.Enum, types.MethodTyp
 
 
 class Relations:
+    """Collects the checks that involve several nodes, and so belong to none.
+
+    `add` takes each note, and passes it to the `_on_` method of its kind. `to_steps` writes the checks down.
+    """
+
     def __init__(self, tree: GuardTree, find: Callable[[Any], GuardNode], bytecode: types.CodeType) -> None:
         """`find` gives the node of one of Dynamo's sources. `bytecode` is what Dynamo wrote around the graph."""
         self._tree, self._find = tree, find
@@ -32,6 +36,7 @@ class Relations:
         self._distinct: dict[tuple[GuardNode, GuardNode], None] = {}
         self._written: dict[GuardNode, None] = {}
         self._addressed: dict[GuardNode, None] = {}
+        self._members: list[tuple[GuardNode, GuardNode, bool]] = []
         self._class_tests: dict[tuple[str, GuardNode, GuardNode], bool] = {}
 
     def add(self, note: Guard) -> None:
@@ -53,6 +58,11 @@ class Relations:
         elif one is not other:
             self._same[_kept(one), _kept(other)] = None
 
+    def has_member(self, container: GuardNode, member: GuardNode, expected: bool) -> None:
+        self._members.append((container, member, expected))
+        container.keep()
+        member.keep()
+
     def _on_same(self, node: GuardNode, note: dict[str, Any]) -> None:
         if (first := self._find(note["first"])).value is node.value:
             self.same_object(node, first)
@@ -71,7 +81,7 @@ class Relations:
             self._tree.pin_function(self._tree.load(node, "attr", "__func__"))
             self._tree.type_of(owner := self._tree.load(node, "attr", "__self__"))
             if isinstance(owner.value, torch.inference_mode | torch.set_grad_enabled):
-                self._tree.load(owner, "attr", "mode").check("equals", repr(owner.value.mode))
+                self._tree.load(owner, "attr", "mode").check(steps.Equals(repr(owner.value.mode)))
 
     def _on_written(self, node: GuardNode, note: dict[str, Any]) -> None:
         if _has_identity(node.value):
@@ -104,7 +114,7 @@ class Relations:
 
     def _on_iterated(self, node: GuardNode, note: dict[str, Any]) -> None:
         if isinstance(node.value, set | frozenset) and (source := try_source(tuple(node.value))) is not None:
-            self._tree.load(node, "members").check("equals", source)
+            self._tree.load(node, "members").check(steps.Equals(source))
         _guard_keys(node)
 
     def _on_subclass(self, _: GuardNode, note: dict[str, Any]) -> None:
@@ -119,15 +129,14 @@ class Relations:
             key = ("isinstance", _kept(node), _kept(self._tree.class_node(base)))
             self._class_tests[key] = isinstance(node.value, base)
 
-    def steps(self) -> list[GuardStep]:
-        """Call this once the nodes have their registers."""
+    def to_steps(self, registers: Mapping[GuardNode, int]) -> list[GuardStep]:
         same = dict(self._same)
         groups = [([one], [other]) for one, other in self._distinct] + [(list(self._addressed), [])]
         if self._written:
             kinds = {type(node.value) for node in self._written}
-            alike = [each for each in self._tree.used() if type(each.value) in kinds]
+            alike = [each for each in self._tree.nodes() if each in registers and type(each.value) in kinds]
             groups.append((list(self._written), [each for each in alike if not is_module_plumbing(each.label)]))
-        steps: list[GuardStep] = []
+        found: list[GuardStep] = []
         for own, others in groups:
             first: dict[int, GuardNode] = {}
             for node in (*own, *others):
@@ -136,24 +145,26 @@ class Relations:
             apart = [first[key] for key in dict.fromkeys(id(node.value) for node in own)]
             rest = [node for node in others if first[id(node.value)] not in own]
             if apart and len(apart) + len(rest) > 1:
-                steps.append(["distinct", 0, [[each.register for each in apart], [each.register for each in rest]]])
-        steps += [["same_as", one.register, other.register] for one, other in same]
+                found.append(steps.Distinct([registers[each] for each in apart], [registers[each] for each in rest]))
+        found += [steps.SameAs(registers[other]).at(registers[one]) for one, other in same]
         for (test, node, base), expected in self._class_tests.items():
-            steps.append(["class_test", node.register, [test, base.register, expected]])
-        return steps
+            found.append(steps.ClassTest(test, registers[base], expected).at(registers[node]))
+        for node, member, expected in self._members:
+            found.append(steps.HasMember(registers[member], expected).at(registers[node]))
+        return found
 
 
 def _kept(node: GuardNode) -> GuardNode:
     if node.is_internal:
         raise Untranslatable(f"{node.label}, which is inside the compiler")
-    node.check("keep")
+    node.keep()
     return node
 
 
 def _guard_keys(node: GuardNode) -> None:
-    if type(node.value) in (dict, collections.OrderedDict) and not node.checks_kind("scope"):
+    if type(node.value) in (dict, collections.OrderedDict) and not node.checks_kind(steps.GlobalsOf):
         if (source := try_source(tuple(node.value))) is not None and not is_module_plumbing(node.label):
-            node.check("keys", [source, True])
+            node.check(steps.Keys(source, True))
 
 
 def _is_versioned(kind: type) -> bool:
@@ -163,34 +174,3 @@ def _is_versioned(kind: type) -> bool:
 def _has_identity(value: Any) -> bool:
     is_mutable = isinstance(value, list | dict | set | collections.deque)
     return is_mutable or (not isinstance(value, _NO_IDENTITY) and try_source(value) is None)
-
-
-def sees_keyword_order(traced: Iterable[types.CodeType]) -> bool:
-    """Whether any function does more with its `**kwargs` than look up single keys or pass them on."""
-    for code in set(traced):
-        if code.co_flags & inspect.CO_VARKEYWORDS:
-            name = code.co_varnames[
-                code.co_argcount + code.co_kwonlyargcount + bool(code.co_flags & inspect.CO_VARARGS)
-            ]
-            steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-            uses = (index for index, step in enumerate(steps) if _loads(step, name))
-            if name in code.co_cellvars or not all(_ignores_order(steps[index:][:3], name) for index in uses):
-                return True
-    return False
-
-
-def _loads(step: dis.Instruction, name: str) -> bool:
-    """From Python 3.13, one instruction may load two variables."""
-    return "LOAD_FAST" in step.opname and name in (step.argval if isinstance(step.argval, tuple) else [step.argval])
-
-
-def _ignores_order(steps: list[dis.Instruction], name: str) -> bool:
-    """`steps` are the load of the variable and the instructions that follow it."""
-    load, use, last = steps[0], steps[1], steps[-1]
-    if isinstance(load.argval, tuple) and load.argval[0] == name:
-        return False
-    if use.opname == "LOAD_CONST":
-        return last.opname == "BINARY_SUBSCR" or last.argrepr == "[]"
-    if use.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-        return use.argval in ("get", "pop", "setdefault")
-    return use.opname in ("DICT_MERGE", "CONTAINS_OP", "TO_BOOL") or use.opname.endswith(("_IF_FALSE", "_IF_TRUE"))

@@ -15,6 +15,7 @@ from magi_compiler._torch.guards import Untranslatable
 from magi_compiler._torch.versions import is_versioned_file
 from magi_compiler.fingerprint.digests import cell_values, nested_code
 from magi_compiler.fingerprint.literals import try_source
+from magi_compiler.guards import steps
 from magi_compiler.guards.tree import GuardNode, GuardTree
 
 _Path = tuple[tuple[str, Any], ...]
@@ -85,7 +86,7 @@ class _Search:
         }
         for name in sorted(names - scope.value.keys()):
             if ("dict_item", repr(name)) in self.tree.builtins().children:
-                scope.check("contains", [repr(name), False])
+                scope.check(steps.Contains(repr(name), False))
 
     def _pin(self, node: GuardNode, path: _Path) -> None:
         try:
@@ -97,7 +98,7 @@ class _Search:
         if not is_versioned_file(node.value.__code__.co_filename):
             for name in ("__defaults__", "__kwdefaults__"):  # Dynamo does not guard those of a constructor
                 if (defaults := getattr(node.value, name)) and (source := try_source(defaults)) is not None:
-                    self.tree.load(node, "attr", name).check("equals", source)
+                    self.tree.load(node, "attr", name).check(steps.Equals(source))
 
 
 def _paths(value: Any, wanted: dict[int, Any], seen: frozenset[int] = frozenset()) -> Iterator[_Path]:

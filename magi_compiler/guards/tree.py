@@ -1,12 +1,11 @@
-"""The tree of nodes that guards look at, and its flattening into steps."""
+"""The guard tree: every value that guards look at, under the value through which it is reached."""
 
 import builtins
-import functools
 import sys
 import types
 import weakref
-from collections import OrderedDict, deque
-from collections.abc import Iterator, Sequence
+from collections import OrderedDict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ import torch
 from magi_compiler._torch.guards import MEMBER_DICTS, Untranslatable
 from magi_compiler.fingerprint.identity import describe, describe_scope, module_of_scope
 from magi_compiler.fingerprint.literals import try_source
-from magi_compiler.guards import accessors
+from magi_compiler.guards import accessors, steps
 from magi_compiler.guards.checker import ABSENCE
 from magi_compiler.guards.steps import GuardStep
 
@@ -23,34 +22,44 @@ _COMPILER_MODULES = ("torch._dynamo", "torch._inductor")
 
 
 class GuardNode:
+    """One value that the trace saw, such as `self.norm.eps`, with the checks on it.
+
+    Get one from `GuardTree.load`, and call `check` on it. A node with no check on or below it is left out of the steps.
+    """
+
     def __init__(self, value: Any, label: str, is_internal: bool = False) -> None:
         self.value = value
         self.label = label
         self.is_internal = is_internal  # inside the compiler, where nothing is checked
         self.children: dict[tuple[str, Any], GuardNode] = {}
-        self.checks: dict[str, tuple[str, Any]] = {}
-        self.register: int | None = None
+        self.checks: dict[str, GuardStep] = {}  # by their text, so that each is there once
+        self.is_kept = False
         self.instance_dict: GuardNode | None = None  # for a module's dict of members, the module's `__dict__`
 
-    def check(self, kind: str, operand: Any = None) -> None:
-        self.checks[f"{kind} {operand}"] = (kind, operand)
+    def check(self, step: GuardStep) -> None:
+        self.checks[repr(step)] = step
 
-    def checks_kind(self, *kinds: str) -> bool:
-        return any(kind in kinds for kind, _ in self.checks.values())
+    def keep(self) -> None:
+        """Load it even if it has no check of its own, because a step or the bytecode needs its register."""
+        self.is_kept = True
 
-    @functools.cached_property
-    def is_needed(self) -> bool:
-        return bool(self.checks) or any(child.is_needed for child in self.children.values())
+    def checks_kind(self, *kinds: type[GuardStep]) -> bool:
+        return any(isinstance(step, kinds) for step in self.checks.values())
 
 
 class GuardTree:
+    """The guards of one trace while they are collected. It starts at the call's roots and at imported modules.
+
+    Walk it with `load`, and require an object with `pin` or its type with `type_of`. `flatten.py` turns it into steps.
+    """
+
     def __init__(self, names: Sequence[str], roots: Sequence[Any]) -> None:
         self.roots = [GuardNode(value, name) for name, value in zip(names, roots, strict=True)]
         self.modules: dict[str, GuardNode] = {}
         self.classes: dict[type, GuardNode] = {}
         self.functions: dict[int, GuardNode] = {}  # by the id of the function
-        self.scopes: dict[int, GuardNode] = {}
-        self.slots: dict[int, int] = {}
+        self.scopes: dict[int, GuardNode] = {}  # dicts of globals, by their id
+        self.slots: dict[int, int] = {}  # by the id of the pinned object
         self.pinned_code: dict[int, types.CodeType] = {}
         self.live: list[Any] = []
         self.obstacles: list[str] = []  # why the guards cannot be stored
@@ -99,10 +108,10 @@ class GuardTree:
         """Guard what Dynamo assumed when it chose to look here."""
         if base.instance_dict is not None and isinstance(operand, str) and operand.isidentifier():
             if operand not in base.instance_dict.value:  # Python would find it there before it asked the module
-                base.instance_dict.check("contains", [repr(operand), False])
+                base.instance_dict.check(steps.Contains(repr(operand), False))
         elif kind in ("key_at", "value_at") and isinstance(base.value, OrderedDict) and len(base.value) > 1:
             order = self.load(base, "reordering")  # positions ignore `move_to_end`
-            order.check("equals", repr(order.value))
+            order.check(steps.Equals(repr(order.value)))
 
     def class_node(self, kind: type) -> GuardNode:
         if kind not in self.classes:
@@ -112,19 +121,18 @@ class GuardTree:
             self.load(self.module(module), "attr", kind.__name__)
         return self.classes[kind]
 
-    def used(self) -> Iterator[GuardNode]:
-        """Those that have been given a register."""
-        pending = [*self.roots, *self.modules.values()]
-        for node in pending:
-            if node.register is not None:
-                yield node
-                pending += node.children.values()
+    def nodes(self) -> list[GuardNode]:
+        """All of them, breadth first."""
+        found = [*self.roots, *self.modules.values()]
+        for node in found:
+            found += node.children.values()
+        return found
 
     def type_of(self, node: GuardNode) -> GuardNode:
         kind = type(node.value)
         if node.is_internal:
             return GuardNode(kind, kind.__name__, is_internal=True)
-        node.check("type_is", self._slot(kind, self._describe(kind)))
+        node.check(steps.TypeIs(*self._slot(kind, self._describe(kind))))
         if kind not in self.classes:
             self.classes[kind] = node.children["type", None] = GuardNode(kind, kind.__name__)
         return self.classes[kind]
@@ -132,13 +140,13 @@ class GuardTree:
     def pin(self, node: GuardNode) -> None:
         """Require the very same object in this process, and its like in another."""
         value = node.value
-        if node.is_internal or node.checks_kind("identity", "live_identity"):
+        if node.is_internal or node.checks_kind(steps.Identity, steps.LiveIdentity):
             return
         if isinstance(value, types.MethodType):  # made anew on each access
             self.pin(self.load(node, "attr", "__func__"))
             self.pin(self.load(node, "attr", "__self__"))
         elif (description := self._describe(value)) is not None:
-            node.check("identity", self._slot(value, description))
+            node.check(steps.Identity(*self._slot(value, description)))
         else:
             self.pin_address(node)
         if isinstance(value, type):
@@ -149,10 +157,10 @@ class GuardTree:
     def pin_address(self, node: GuardNode) -> None:
         """Require the very same object, which ties the program to this process."""
         value = node.value
-        if not node.checks_kind("live_identity"):
+        if not node.checks_kind(steps.LiveIdentity):
             self.obstacles.append(f"it depends on the identity of {node.label}, a {type(value).__qualname__}")
             self.live.append(weakref.ref(value) if type(value).__weakrefoffset__ else lambda: value)
-            node.check("live_identity", len(self.live) - 1)
+            node.check(steps.LiveIdentity(len(self.live) - 1))
 
     def can_describe(self, value: Any) -> bool:
         return self._describe(value) is not None
@@ -167,11 +175,11 @@ class GuardTree:
         scope = self.load(node, "attr", "__globals__")
         if not node.is_internal:
             self.functions.setdefault(id(node.value), node)
-            scope.check("scope", self._slot(scope.value, describe_scope(scope.value)))
+            scope.check(steps.GlobalsOf(*self._slot(scope.value, describe_scope(scope.value))))
             self.scopes.setdefault(id(scope.value), scope)
             if (module := module_of_scope(scope.value)) is not None and not self.module(module).is_internal:
                 self.load(self.module(module), "attr", "__dict__").check(
-                    "scope", self._slot(scope.value, describe_scope(scope.value))
+                    steps.GlobalsOf(*self._slot(scope.value, describe_scope(scope.value)))
                 )
 
     def _describe(self, value: Any) -> str | None:
@@ -179,8 +187,8 @@ class GuardTree:
             self._descriptions[id(value)] = (value, describe(value))
         return self._descriptions[id(value)][1]
 
-    def _slot(self, value: Any, description: str | None) -> list[Any]:
-        return [self.slots.setdefault(id(value), len(self.slots)), description]
+    def _slot(self, value: Any, description: str | None) -> tuple[int, str | None]:
+        return self.slots.setdefault(id(value), len(self.slots)), description
 
 
 def _is_plain_member(owner: Any, name: str) -> bool:
@@ -192,44 +200,3 @@ def _is_plain_member(owner: Any, name: str) -> bool:
         and name in vars(owner)
         and not any(name in vars(base) for base in kind.__mro__)
     )
-
-
-class Flattener:
-    """Flattens the tree: first the arguments, which tell variants apart soonest, then models and imported modules."""
-
-    def __init__(self, tree: GuardTree) -> None:
-        self.steps: list[GuardStep] = []
-        self._tree = tree
-        self._registers = len(tree.roots)
-        self._later: deque[GuardNode] = deque()
-        for register, root in enumerate(tree.roots):
-            root.register = register
-
-    def arguments(self) -> None:
-        function, *arguments = self._tree.roots
-        self._later.append(function)
-        for node in arguments:
-            self._emit(node, defer_models=True)
-
-    def rest(self) -> None:
-        for node in self._later:
-            self._emit(node, defer_models=False)
-        for name, node in self._tree.modules.items():
-            if node.is_needed and not node.is_internal:
-                self._load(node, "module", 0, name)
-                self._emit(node, defer_models=False)
-
-    def _load(self, node: GuardNode, kind: str, base: int | None, operand: Any) -> None:
-        self.steps.append([kind, base, operand])
-        node.register, self._registers = self._registers, self._registers + 1
-
-    def _emit(self, node: GuardNode, defer_models: bool) -> None:
-        if defer_models and isinstance(node.value, torch.nn.Module):
-            self._later.append(node)
-            return
-        ordered = sorted(node.checks.values(), key=lambda check: check[0] != "type_is")
-        self.steps += [[kind, node.register, operand] for kind, operand in ordered if kind != "keep"]
-        for (kind, operand), child in node.children.items():
-            if child.is_needed:
-                self._load(child, kind, node.register, operand)
-                self._emit(child, defer_models)

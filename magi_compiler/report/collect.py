@@ -1,7 +1,6 @@
 """Filling in a report from live targets."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from magi_compiler.cache.program_cache import ProgramCache
 from magi_compiler.diagnostics.dump import readable_glue
@@ -9,7 +8,7 @@ from magi_compiler.diagnostics.stats import Stats
 from magi_compiler.frontend.decoration import Decoration
 from magi_compiler.frontend.target import Target
 from magi_compiler.guards import accessors
-from magi_compiler.guards.steps import Guards
+from magi_compiler.guards.steps import Guards, TensorMatch, TensorsEnd
 from magi_compiler.report.data import KeptReport, PieceReport, StepReport, VariantReport
 from magi_compiler.report.model import Report
 from magi_compiler.runtime.glue import LinkedGlue
@@ -55,11 +54,11 @@ def _variant(cache: ProgramCache, guards: Guards | None, linked: list[LinkedGlue
     kept = [KeptReport(*fields) for fields in glue.outline.kept]
     recorders = [recorder for each in linked for recorder in each.recorders]
     arguments = {} if guards is None else dict(_tensor_arguments(guards))
-    dynamic = {name: [dim for dim, size in enumerate(sizes) if size is None] for name, (_, sizes) in arguments.items()}
+    dynamic = {name: [dim for dim, size in enumerate(each.sizes) if size is None] for name, each in arguments.items()}
     return VariantReport(
         reason=glue.outline.reason,
         mode=_mode(glue, guards),
-        inputs={name: f"{dtype}{list(sizes)}".replace("None", "*") for name, (dtype, sizes) in arguments.items()},
+        inputs={name: f"{each.dtype}{each.sizes}".replace("None", "*") for name, each in arguments.items()},
         dynamic_dims={name: dims for name, dims in dynamic.items() if dims},
         steps=[StepReport(None if row.op else next(numbers), *row) for row in glue.outline.rows],
         pieces=[PieceReport(n, called.count(n), each.backend, dict(each.texts)) for n, each in artifacts.items()],
@@ -71,19 +70,19 @@ def _variant(cache: ProgramCache, guards: Guards | None, linked: list[LinkedGlue
     )
 
 
-def _tensor_arguments(guards: Guards) -> Iterator[tuple[str, tuple[str, list[Any]]]]:
-    """Also any other tensor that has a dynamic dim. The guards on arguments end with the first "tensors" step."""
+def _tensor_arguments(guards: Guards) -> Iterator[tuple[str, TensorMatch]]:
+    """Also any other tensor that has a dynamic dim. The guards on arguments end with the first `TensorsEnd`."""
     is_argument = True
-    for kind, register, operand in guards.steps:
-        is_argument = is_argument and kind != "tensors"
-        if kind == "tensor" and (is_argument or None in operand[-2]):
-            yield accessors.spell(register, guards.roots, guards.steps), (operand[1], operand[-2])
+    for step in guards.steps:
+        is_argument = is_argument and not isinstance(step, TensorsEnd)
+        if isinstance(step, TensorMatch) and (is_argument or None in step.sizes):
+            yield accessors.spell(step.register, guards.roots, guards.steps), step
 
 
 def _mode(glue: Glue, guards: Guards | None) -> str:
     if guards is None:
         return glue.device
-    state = guards.steps[0][2]
+    state = guards.torch_state
     gradients = "inference_mode" if state["inference mode"] else "grad mode" if state["grad mode"] else "no_grad"
     autocast = [
         f"autocast to {value}" for name, value in state.items() if name.startswith("autocast on") and value != "off"

@@ -211,9 +211,9 @@ def test_another_torch_is_an_explained_miss(monkeypatch):
 def test_another_gpu_is_a_miss(monkeypatch):
     from magi_compiler._torch import state
     from magi_compiler.guards import bind
-    from magi_compiler.guards.steps import Guards
+    from magi_compiler.guards.steps import Gpu, Guards
 
-    stored = Guards(["f"], [["gpu", 0, [0, "A100 sm_80"]]], [])
+    stored = Guards(["f"], [Gpu(0, "A100 sm_80")], [])
     monkeypatch.setattr(state, "describe_gpu", lambda index: "H100 sm_90")
     with pytest.raises(bind.Mismatch, match="GPU 0: A100 sm_80 -> H100 sm_90"):
         bind.bind(stored, [None], {})

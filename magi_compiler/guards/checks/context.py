@@ -1,0 +1,64 @@
+"""What the checks of one binding share."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from magi_compiler.fingerprint import literals
+from magi_compiler.fingerprint.identity import describe
+from magi_compiler.guards import accessors, steps
+from magi_compiler.guards.checker import Instruction, Op
+from magi_compiler.guards.steps import Guards
+
+NOT_IMPORTED = object()  # what a register holds if it is reached through a module that is not imported yet
+
+
+class Mismatch(Exception):
+    """A guard does not hold. `progress` ranks programs by how near they came."""
+
+    def __init__(self, progress: int, reason: str) -> None:
+        super().__init__(reason)
+        self.progress = progress
+        self.reason = reason
+
+
+def show(value: Any) -> str:
+    text = literals.try_source(value) or describe(value) or f"a {type(value).__name__}"
+    return text if len(text) <= 120 else f"{text[:117]}..."
+
+
+class BindContext:
+    """The registers of one call while its guards are bound, and the instructions that have been emitted so far.
+
+    `bind` makes one and passes it to the check of each step, which reads `values` and calls `emit`.
+    """
+
+    def __init__(self, guards: Guards, roots: Sequence[Any], dependencies: Mapping[str, str]) -> None:
+        self.guards = guards
+        self.dependencies = dependencies
+        self.position = 0  # of the step that is being checked
+        self.values = list(roots)
+        self.instructions: list[Instruction] = []
+        self.objects: dict[int, Any] = {}  # by slot
+        self.slots: dict[int, int] = {}  # by the id of the object
+        self.counted: set[type] = set()  # the classes whose number of members is checked
+        self.tensors: dict[int, steps.TensorMatch] = {}  # by register
+        self.not_imported: list[str] = []
+        self.resized: Mismatch | None = None  # the first tensor that differs only in its sizes
+
+    def mismatch(self, reason: str) -> Mismatch:
+        return Mismatch(self.position, reason)
+
+    def emit(self, op: Op, register: int, operand: Any) -> None:
+        self.instructions.append((op, register, operand))
+
+    def emit_call(self, predicate: Callable[..., Any], *registers: int) -> None:
+        self.emit(Op.CALL, 0, (predicate, registers))
+
+    def name(self, register: int) -> str:
+        return accessors.spell(register, self.guards.roots, self.guards.steps)
+
+    def changed(self, register: int, old: Any, new: Any, pattern: str = "{}") -> Mismatch:
+        return Mismatch(self.position, f"{pattern.format(self.name(register))}: {old} -> {new}")
+
+    def available(self, registers: Sequence[int]) -> bool:
+        return all(self.values[register] is not NOT_IMPORTED for register in registers)

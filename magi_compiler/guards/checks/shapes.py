@@ -1,0 +1,36 @@
+"""The check of conditions on dynamic sizes and scalars."""
+
+import math
+import string
+from typing import Any
+
+import torch
+
+from magi_compiler.guards import steps
+from magi_compiler.guards.checker import compiled
+from magi_compiler.guards.checks.context import BindContext
+
+# What a condition may use besides its terms and Python's builtins.
+SHAPE_NAMES = {"math": math, "torch": torch, "inf": math.inf}
+
+
+def fields_of(condition: str) -> list[str]:
+    return list(dict.fromkeys(field for _, field, _, _ in string.Formatter().parse(condition) if field))
+
+
+def conditions_hold(context: BindContext, step: steps.Shapes, register: int, value: Any) -> None:
+    registers = list(dict.fromkeys(each for each, _ in step.terms.values()))
+    if not context.available(registers):
+        return
+    code = {field: f"r{each}{query}" for field, (each, query) in step.terms.items()}
+    variables = {f"r{each}": context.values[each] for each in registers}
+    body = " and ".join(f"({condition.format_map(code)})" for condition in step.conditions)
+    scope: dict[str, Any] = dict(SHAPE_NAMES)
+    exec(compiled(f"def holds({', '.join(variables)}): return {body}", "shapes"), scope)
+    holds = scope.pop("holds")
+    if not holds(*variables.values()):
+        failed = next(each for each in step.conditions if not eval(each.format_map(code), scope, variables))
+        names = {field: context.name(each) + query for field, (each, query) in step.terms.items()}
+        found = ", ".join(f"{names[field]} is {eval(code[field], scope, variables)}" for field in fields_of(failed))
+        raise context.mismatch(f"{failed.format_map(names)} no longer holds: {found}")
+    context.emit_call(holds, *registers)

@@ -1,0 +1,80 @@
+"""Checks of tensors' metadata and memory. They never read a tensor's values."""
+
+from typing import Any
+
+import torch
+
+from magi_compiler._torch import state
+from magi_compiler.guards import steps
+from magi_compiler.guards.checks.context import BindContext, Mismatch
+from magi_compiler.tensors import overlaps
+
+
+def describe_tensor(
+    tensor: torch.Tensor, sizes: state.Sizes, strides: state.Sizes, streamed_to: str | None
+) -> steps.TensorMatch:
+    """A weight that is streamed to a device may be on the host or already there."""
+    name, dtype, device, requires_grad, keys = _properties(tensor)
+    device = device if streamed_to is None else f"cpu or {streamed_to}"
+    return steps.TensorMatch(name, dtype, device, requires_grad, keys, list(sizes), list(strides))
+
+
+def tensor_match(context: BindContext, step: steps.TensorMatch, register: int, value: Any) -> None:
+    if difference := _difference(step, value):
+        suffix, old, new = difference
+        mismatch = context.changed(register, old, new, "{}" + suffix)
+        if suffix != ".shape":
+            raise mismatch
+        context.resized = context.resized or mismatch  # a program that differs in sizes alone is the nearest
+    context.tensors[register] = step
+
+
+def tensors_end(context: BindContext, step: steps.TensorsEnd, register: int, value: Any) -> None:
+    if context.resized is not None:
+        raise context.mismatch(context.resized.reason)
+    first: dict[int, int] = {}
+    for each in context.tensors:
+        if (other := first.setdefault(id(context.values[each]), each)) != each:
+            raise context.mismatch(f"{context.name(each)} is now the same tensor as {context.name(other)}")
+    if context.tensors:
+        # One native call checks each tensor's description, and that they are distinct.
+        sizes, strides = zip(*((each.sizes, each.strides) for each in context.tensors.values()), strict=True)
+        native = state.tensor_checker([context.values[each] for each in context.tensors], sizes, strides)
+        context.emit_call(native, *context.tensors)
+
+
+def same_overlaps(context: BindContext, step: steps.Overlaps, register: int, value: Any) -> None:
+    registers, written, pairs = step.registers, step.written, step.pairs
+    if not context.available(registers):
+        return
+    expected = {tuple(pair) for pair in pairs}
+    for pair in expected ^ overlaps([context.values[each] for each in registers], written):
+        one, other = (context.name(registers[index]) for index in pair)
+        raise Mismatch(context.position, f"{one} and {other} {'no longer' if pair in expected else 'now'} share memory")
+    context.emit_call(lambda *found: overlaps(found, written) == expected, *registers)
+
+
+_PROPERTIES = ("'s type", ".dtype", ".device", ".requires_grad", "'s kind")
+
+
+def _properties(tensor: torch.Tensor) -> tuple[str, str, str, bool, str]:
+    kind = type(tensor)
+    name = kind.__name__ if kind in (torch.Tensor, torch.nn.Parameter) else f"{kind.__module__}.{kind.__qualname__}"
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return (name, dtype, str(tensor.device), tensor.requires_grad, state.tensor_kind(tensor))
+
+
+def _difference(step: steps.TensorMatch, value: Any) -> tuple[str, Any, Any] | None:
+    """The first property that differs, with its old and new value."""
+    if not isinstance(value, torch.Tensor):
+        return "", "a tensor", None if value is None else f"a {type(value).__name__}"
+    expected: tuple[Any, ...] = (step.type_name, step.dtype, step.device, step.requires_grad, step.dispatch_keys)
+    for name, old, new in zip(_PROPERTIES, expected, _properties(value), strict=True):
+        if old != new and not (name == ".device" and new in old.split(" or ")):
+            return name, old, new
+    for name, was, found in ((".shape", step.sizes, value.shape), (".stride()", step.strides, value.stride())):
+        if len(was) != len(found) or any(
+            fixed is not None and fixed != now for fixed, now in zip(was, found, strict=True)
+        ):
+            return name, str(tuple(was)).replace("None", "*"), tuple(found)
+    return None

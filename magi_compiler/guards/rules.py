@@ -1,0 +1,186 @@
+"""How each kind of Dynamo's guards becomes checks on the guard tree. `RULES`, at the end, lists them."""
+
+import types
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+from magi_compiler._torch import guards as dynamo_guards
+from magi_compiler._torch import state
+from magi_compiler._torch.dynamo import Capture
+from magi_compiler._torch.guards import Guard, Untranslatable
+from magi_compiler.fingerprint.contents import contents
+from magi_compiler.fingerprint.digests import is_versioned_module
+from magi_compiler.fingerprint.literals import try_source
+from magi_compiler.fingerprint.references import reference_to
+from magi_compiler.guards import steps
+from magi_compiler.guards.checks.tensors import describe_tensor
+from magi_compiler.guards.relations import Relations
+from magi_compiler.guards.sources import SourceNodes
+from magi_compiler.guards.tree import GuardNode, GuardTree
+
+
+@dataclass
+class Translation:
+    """The guards of one trace, as a tree. `translate` returns one, which the rules here have filled in."""
+
+    capture: Capture
+    tree: GuardTree
+    sources: SourceNodes
+    relations: Relations
+    streamed: Mapping[int, str]  # the device of each offloaded weight, by its id
+    keywords: GuardNode | None  # the target's `**kwargs`, if the traced code cannot tell in which order they came
+    tensors: dict[int, GuardNode] = field(default_factory=dict)  # the first node of each, by its id
+    untranslated: list[str] = field(default_factory=list)  # the guards that only Dynamo can check
+
+
+def apply_rule(translation: Translation, guard: Guard) -> None:
+    """Raises `Untranslatable` if the guard has no equivalent among the steps."""
+    if guard.meaning in ("torch state", "shapes"):  # these have steps of their own, outside the tree
+        return
+    if guard.meaning == "saved tensor hooks":
+        if dynamo_guards.bakes_in_saved_tensor_hooks():
+            raise Untranslatable("the hooks are compiled in")
+        return
+    node = translation.sources.node(guard.source)
+    if guard.meaning == "same object":
+        translation.relations.same_object(node, translation.sources.node(guard.options["source_b"]))
+    elif node.is_internal:
+        return
+    elif guard.meaning in RULES:
+        RULES[guard.meaning](translation, node, guard)
+    else:
+        raise Untranslatable("a kind of guard that cannot be stored")
+    if dynamo_guards.is_assumed_constant(node.value) and not is_versioned_module(node.value.__module__):
+        name = node.value.__name__
+        translation.tree.obstacles.append(f"the result of {name}, which is assumed constant, is compiled in")
+
+
+def _identity(translation: Translation, node: GuardNode, guard: Guard) -> None:
+    translation.tree.pin(node)
+
+
+def _type(translation: Translation, node: GuardNode, guard: Guard) -> None:
+    translation.tree.type_of(node)
+
+
+def _function(translation: Translation, node: GuardNode, guard: Guard) -> None:
+    translation.tree.pin_function(node)
+
+
+def guard_constant(translation: Translation, node: GuardNode, guard: Guard | None = None) -> None:
+    value = node.value
+    if (source := try_source(value)) is not None:
+        node.check(steps.Equals(source))
+    elif type(value) in (tuple, list):
+        guard_length(translation, node)
+        for index in range(len(value)):
+            guard_constant(translation, translation.tree.load(node, "item", index))
+    elif type(value).__module__ == "numpy" and hasattr(value, "item"):
+        translation.tree.type_of(node)
+        guard_constant(translation, translation.tree.load(translation.tree.load(node, "attr", "item"), "call"))
+    elif (
+        type(value).__eq__ is object.__eq__ or isinstance(value, types.CodeType) or hasattr(type(value), "__members__")
+    ):
+        translation.tree.pin(node)
+    else:
+        _contents(translation, node)
+
+
+def _contents(translation: Translation, node: GuardNode, guard: Guard | None = None) -> None:
+    if (text := contents(node.value)) is None:
+        raise Untranslatable(f"a {type(node.value).__qualname__} is not a plain value")
+    translation.tree.type_of(node)
+    node.check(steps.Contents(text))
+
+
+def _subclass_metadata(translation: Translation, node: GuardNode, guard: Guard) -> None:
+    _contents(translation, translation.tree.load(node, "subclass_metadata"))
+
+
+def guard_length(translation: Translation, node: GuardNode, guard: Guard | None = None) -> None:
+    if not isinstance(node.value, dict):
+        translation.tree.type_of(node)
+    node.check(steps.Length(len(node.value)))
+
+
+def _keys(translation: Translation, node: GuardNode, guard: Guard) -> None:
+    mapping = node.value
+    if dynamo_guards.is_node_registry(mapping):
+        raise Untranslatable("the pytree registry differs between processes")
+    keys = tuple(mapping.keys() if type(mapping) is not dict and hasattr(mapping, "move_to_end") else mapping)
+    if (source := try_source(keys)) is not None:
+        node.check(steps.Keys(source, node is not translation.keywords))
+    elif isinstance(mapping, dict):
+        guard_length(translation, node)
+        for index in range(len(mapping)):
+            guard_constant(translation, translation.tree.load(node, "key_at", index))
+    else:
+        raise Untranslatable("its keys are not plain values")
+
+
+def _contains(translation: Translation, node: GuardNode, guard: Guard) -> None:
+    key, expected = guard.options["key"], guard.meaning == "contains"
+    if (source := try_source(key)) is not None:
+        node.check(steps.Contains(source, expected))
+    elif isinstance(key, type) and isinstance(node.value, set | frozenset | dict):
+        translation.relations.has_member(node, translation.tree.class_node(key), expected)
+    else:
+        raise Untranslatable("its key is not a plain value")
+
+
+def _absent_from_dict(translation: Translation, node: GuardNode, guard: Guard) -> None:
+    translation.tree.load(node, "attr" if isinstance(node.value, type) else "generic_attr", "__dict__").check(
+        steps.Contains(repr(guard.options["attr"]), False)
+    )
+
+
+def _has_attr(translation: Translation, node: GuardNode, guard: Guard) -> None:
+    node.check(steps.HasAttr(guard.options["attr"], hasattr(node.value, guard.options["attr"])))
+
+
+def _not_none(translation: Translation, node: GuardNode, guard: Guard) -> None:
+    node.check(steps.NotNone())
+
+
+def _tensor(translation: Translation, node: GuardNode, guard: Guard) -> None:
+    if not isinstance(node.value, torch.Tensor) or node.value.layout is not torch.strided:
+        raise Untranslatable("not a dense tensor")
+    first = translation.tensors.setdefault(id(node.value), node)
+    if first is not node:
+        translation.relations.same_object(first, node)
+    else:
+        layout = dynamo_guards.tensor_layout(translation.capture, guard.source)
+        node.check(describe_tensor(node.value, *layout, translation.streamed.get(id(node.value))))
+        if state.has_own_dispatch(kind := type(node.value)) and not is_versioned_module(kind.__module__):
+            _subclass(translation, node)
+
+
+def _subclass(translation: Translation, tensor: GuardNode) -> None:
+    """Its handling of each op is compiled in. Between processes, the pieces' dependencies cover that by name."""
+    kind = translation.tree.type_of(tensor)
+    handler = translation.tree.load(kind, "attr", "__torch_dispatch__")
+    is_method = isinstance(handler.value, types.MethodType)
+    translation.tree.pin_function(translation.tree.load(handler, "attr", "__func__") if is_method else handler)
+    if reference_to(kind.value) is None:
+        translation.tree.pin_address(kind)
+
+
+# By `Guard.meaning`. `_torch/guards.py` says which of Dynamo's kinds have each meaning.
+RULES: dict[str, Callable[[Translation, GuardNode, Guard], None]] = {
+    "identity": _identity,
+    "type": _type,
+    "function": _function,
+    "constant": guard_constant,
+    "contents": _contents,
+    "not none": _not_none,
+    "length": guard_length,
+    "keys": _keys,
+    "contains": _contains,
+    "lacks": _contains,
+    "has attribute": _has_attr,
+    "absent from dict": _absent_from_dict,
+    "tensor": _tensor,
+    "subclass metadata": _subclass_metadata,
+}

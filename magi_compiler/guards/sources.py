@@ -1,0 +1,67 @@
+"""Finding the node of the guard tree that one of Dynamo's sources leads to."""
+
+import builtins
+import types
+from typing import Any
+
+from magi_compiler._torch import guards as dynamo_guards
+from magi_compiler._torch import state
+from magi_compiler._torch.dynamo import Capture
+from magi_compiler._torch.guards import Untranslatable
+from magi_compiler.guards.scope import Scope
+from magi_compiler.guards.tree import GuardNode, GuardTree
+
+
+class SourceNodes:
+    """Dynamo says where a value came from by a chain of sources. `node` follows one, and adds it to the tree.
+
+    It raises `Untranslatable` for a chain that another process could not follow.
+    """
+
+    def __init__(self, capture: Capture, tree: GuardTree) -> None:
+        self.tree = tree
+        self._globals = capture.entry.__globals__
+        self._locals = dict(zip(capture.entry.__code__.co_varnames, tree.roots, strict=False))
+        self._by_source: dict[int, tuple[Any, GuardNode]] = {}
+
+    def node(self, source: Any) -> GuardNode:
+        if id(source) not in self._by_source:
+            self._by_source[id(source)] = (source, self._find(source))
+        return self._by_source[id(source)][1]
+
+    def _find(self, source: Any) -> GuardNode:
+        if (root := dynamo_guards.root_of(source)) is not None:
+            return self._root(*root)
+        node = self.node(source.base)
+        for kind, operand in dynamo_guards.loads_of(source):
+            if isinstance(node.value, Scope) and kind in ("attr", "generic_attr"):
+                scope = self._scope(vars(node.value))
+                node = scope if operand == "__dict__" else self.tree.load(scope, "dict_item", operand)
+            else:
+                node = self.tree.load(node, kind, operand)
+        return node
+
+    def _root(self, kind: str, name: Any) -> GuardNode:
+        if kind == "local":
+            return self._locals.get(name) or GuardNode(None, name, is_internal=True)  # the entry's last parameter
+        if kind == "mode":  # only a default device gets this far, and the state step checks that
+            return GuardNode(state.function_mode_at(name), "mode", is_internal=True)
+        value = __import__(name, fromlist=["_"]) if kind == "module" else self._globals[name]
+        if isinstance(value, types.ModuleType):
+            return self.tree.module(value)
+        if isinstance(value, Scope):
+            return GuardNode(value, "globals", is_internal=True)
+        if isinstance(value, types.FunctionType):  # one that Dynamo reached with no source, such as a constructor
+            if id(value) not in self.tree.functions:
+                raise Untranslatable(f"no guard leads to the function {value.__qualname__}")
+            return self.tree.functions[id(value)]
+        if value is vars(builtins):
+            return self.tree.builtins()
+        if isinstance(value, dict) and str(value.get("__name__")).startswith("namedtuple_"):
+            return GuardNode(value, "namedtuple", is_internal=True)
+        return self._scope(value)
+
+    def _scope(self, names: Any) -> GuardNode:
+        if id(names) not in self.tree.scopes:
+            raise Untranslatable("globals that no guarded function leads to")
+        return self.tree.scopes[id(names)]
