@@ -5,6 +5,10 @@ from typing import Any
 
 import torch
 
+from magi_compiler._torch.names import name_in
+
+_SPEC = name_in("torch.distributed.tensor._dtensor_spec", "DTensorSpec")
+
 
 def _is(value: Any, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(f"torch.distributed{module}"), name, ()))
@@ -53,7 +57,7 @@ def describe(value: Any) -> str | None:
             ranks = value.mesh.tolist()
         groups = ", ".join(map(describe_named_group, getattr(value, "_dim_group_names", ())))
         return f"{value.device_type} mesh {ranks} named {value.mesh_dim_names}, at {value.get_coordinate()}: {groups}"
-    if _is(value, ".tensor._dtensor_spec", "DTensorSpec"):
+    if _is(value, ".tensor._dtensor_spec", _SPEC):
         dtype, mesh = value.tensor_meta and value.tensor_meta.dtype, getattr(value.mesh, "real_obj", value.mesh)
         return f"{dtype} as {value.placements} in order {getattr(value, 'shard_order', None)} on {describe(mesh)}"
     return None

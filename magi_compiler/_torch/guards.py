@@ -10,17 +10,9 @@ from torch._dynamo import source as sources
 from torch._functorch._aot_autograd import utils as autograd_utils
 from torch.utils import _pytree
 
-from magi_compiler._torch import notes
+from magi_compiler._torch import attributes, notes
 from magi_compiler._torch.dynamo import Capture
-from magi_compiler._torch.names import name_in
-
-GLOBAL_HOOKS = (
-    "_global_forward_pre_hooks",
-    "_global_forward_hooks",
-    "_global_backward_pre_hooks",
-    "_global_backward_hooks",
-)
-MEMBER_DICTS = ("_parameters", "_buffers", "_modules")
+from magi_compiler._torch.names import name_in, names_in
 
 
 def _kinds(meaning: str, *names: str, since: tuple[int, int] = (0, 0)) -> dict[str, str]:
@@ -97,46 +89,56 @@ def is_assumed_constant(value: Any) -> bool:
     return getattr(value, "_dynamo_marked_constant", False) is True
 
 
+_SOURCES = "torch._dynamo.source"
+
+
+def _source(name: str, since: tuple[int, int] = (0, 0)) -> str:
+    return name_in(_SOURCES, name, since)
+
+
+# Sources are told apart by the names of their exact classes, because a subclass often means another load.
 _TRANSPARENT = {
-    *("NNModuleSource", "UnspecializedNNModuleSource", "UnspecializedBuiltinNNModuleSource", "FSDPNNModuleSource"),
-    *("OptimizerSource", "SkipGuardSource"),
+    *names_in(_SOURCES, "NNModuleSource", "UnspecializedNNModuleSource", "UnspecializedBuiltinNNModuleSource"),
+    *names_in(_SOURCES, "FSDPNNModuleSource", "OptimizerSource", "SkipGuardSource"),
 }
-_ATTRIBUTES = {"AttrSource", "CellContentsSource", "ParamBufferSource", "UnspecializedParamBufferSource", "GradSource"}
+_ATTRIBUTES = names_in(
+    _SOURCES, "AttrSource", "CellContentsSource", "ParamBufferSource", "UnspecializedParamBufferSource", "GradSource"
+)
+_CONTEXT_VARIABLE = _source("ContextVarGetSource", since=(2, 14))
 _FIXED_LOADS = {
-    "TypeSource": ("type", None),
-    "TypeDictSource": ("attr", "__dict__"),
-    "TypeMROSource": ("attr", "__mro__"),
-    "CodeSource": ("attr", "__code__"),
-    "ClosureSource": ("attr", "__closure__"),
-    "NamedTupleFieldsSource": ("attr", "_fields"),
-    "DataclassFieldsSource": ("dataclass_fields", None),
-    "WeakRefCallSource": ("call", None),
-    "CallFunctionNoArgsSource": ("call", None),
-    "FloatTensorSource": ("float_tensor", None),
-    "NumpyTensorSource": ("from_numpy", None),
-    "DynamicScalarSource": ("int", None),
+    _source("TypeSource"): ("type", None),
+    _source("TypeDictSource"): ("attr", "__dict__"),
+    _source("TypeMROSource"): ("attr", "__mro__"),
+    _source("CodeSource"): ("attr", "__code__"),
+    _source("ClosureSource"): ("attr", "__closure__"),
+    _source("NamedTupleFieldsSource"): ("attr", "_fields"),
+    _source("DataclassFieldsSource"): ("dataclass_fields", None),
+    _source("WeakRefCallSource"): ("call", None),
+    _source("CallFunctionNoArgsSource"): ("call", None),
+    _source("FloatTensorSource"): ("float_tensor", None),
+    _source("NumpyTensorSource"): ("from_numpy", None),
+    _source("DynamicScalarSource"): ("int", None),
 }
 _INDEXED_LOADS = {
-    "ListGetItemSource": "list_item",
-    "ConstDictKeySource": "key_at",
-    "NonSerializableSetGetItemSource": "member_at",
+    _source("ListGetItemSource"): "list_item",
+    _source("ConstDictKeySource"): "key_at",
+    _source("NonSerializableSetGetItemSource"): "member_at",
 }
 
 
 def root_of(source: Any) -> tuple[str, Any] | None:
     """("local" | "global" | "module" | "mode", its name), or None if the source is a load from another."""
-    kind = type(source).__name__
     if isinstance(source, sources.ChainedSource):
         return None
-    if kind == "LocalSource":
+    if type(source) is sources.LocalSource:
         return "local", source.local_name
-    if kind == "GlobalSource":
+    if type(source) is sources.GlobalSource:
         return "global", source.global_name
-    if kind in ("ImportSource", "TorchSource"):
-        return "module", getattr(source, "module_name", "torch")
-    if kind == "TorchFunctionModeStackSource":
+    if type(source) is sources.ImportSource:
+        return "module", source.module_name
+    if type(source) is sources.TorchFunctionModeStackSource:
         return "mode", source.ind
-    raise Untranslatable(kind)
+    raise Untranslatable(type(source).__name__)
 
 
 def loads_of(source: Any) -> list[tuple[str, Any]]:
@@ -150,21 +152,21 @@ def loads_of(source: Any) -> list[tuple[str, Any]]:
         return [_FIXED_LOADS[kind]]
     if kind in _INDEXED_LOADS:
         return [(_INDEXED_LOADS[kind], source.index)]
-    if kind == "GenericAttrSource":
+    if type(source) is sources.GenericAttrSource:
         return [("generic_attr", source.member)]
-    if kind == "DefaultsSource":
+    if type(source) is sources.DefaultsSource:
         return [("attr", source.field), ("item", source.idx_key)]
-    if kind == "GetItemSource":
+    if type(source) is sources.GetItemSource:
         return [("item", source.unpack_slice() if source.index_is_slice else source.index)]
-    if kind in ("DictGetItemSource", "DictSubclassGetItemSource"):
+    if type(source) in (sources.DictGetItemSource, sources.DictSubclassGetItemSource):
         by_position = isinstance(source.index, sources.ConstDictKeySource)
         return [("value_at", source.index.index) if by_position else ("dict_item", source.index)]
-    if kind == "ContextVarGetSource" and not source.has_default:
+    if kind == _CONTEXT_VARIABLE and not source.has_default:
         return [("attr", "get"), ("call", None)]
-    if kind == "CallMethodItemSource":
+    if type(source) is sources.CallMethodItemSource:
         return [("attr", "item"), ("call", None)]
-    if kind == "SubclassAttrListSource":
-        return [("attr", "__tensor_flatten__"), ("call", None), ("item", 0)]
+    if type(source) is sources.SubclassAttrListSource:
+        return [("attr", attributes.TENSOR_FLATTEN), ("call", None), ("item", 0)]
     raise Untranslatable(kind)
 
 
@@ -187,11 +189,6 @@ def is_node_registry(value: Any) -> bool:
     return value is _pytree.SUPPORTED_NODES
 
 
-def is_module_plumbing(label: str) -> bool:
-    """Whether the attribute of this name is one of the dicts in which a module keeps its members."""
-    return (name := label.strip("'")) in MEMBER_DICTS or name == "__dict__" or "_hooks" in name
-
-
 def tensor_layout(capture: Capture, source: Any) -> tuple[list[int | None], list[int | None]]:
     """Sizes and strides, with None where they are symbolic."""
     layout = capture.state.input_source_to_sizes_strides[source]
@@ -212,13 +209,12 @@ def shape_conditions(capture: Capture, spell: Callable[[Any, str], str]) -> list
     """
 
     def reference(source: Any) -> str:
-        kind = type(source).__name__
-        if kind == "TensorPropertySource":
+        if type(source) is sources.TensorPropertySource:
             query = source.prop.name.lower()
             return spell(source.base, f".{query}({'' if source.idx is None else source.idx})")
-        if kind == "CallMethodItemSource" and type(source.base).__name__ == "FloatTensorSource":
+        if type(source) is sources.CallMethodItemSource and type(source.base) is sources.FloatTensorSource:
             return spell(source.base.base, "")
-        return f"(-{reference(source.base)})" if kind == "NegateSource" else spell(source, "")
+        return f"(-{reference(source.base)})" if type(source) is sources.NegateSource else spell(source, "")
 
     shape_env = capture.state.shape_env
     fakes = shape_env.tracked_fakes or []

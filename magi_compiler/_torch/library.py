@@ -108,7 +108,7 @@ count_of_kernels: Callable[[], int] = functools.partial(len, private("library._i
 def _autocast_rules(op: Any) -> list[Any]:
     if hasattr(op, "_autocast_dtype"):
         return list(op._autocast_dtype.items())
-    return [op._autocast_cpu_dtype, op._autocast_cuda_dtype]  # before torch 2.13
+    return [op._autocast_cpu_dtype, op._autocast_cuda_dtype]  # this can go with torch 2.12
 
 
 def registration(name: str) -> tuple[Any, ...]:
@@ -134,7 +134,8 @@ def replace_kernel(op: Any, device_type: str | None, kernel: Callable[..., Any])
     """Call `kernel` without importing Dynamo.
 
     `custom_op` hides each kernel from Dynamo with a wrapper that imports it on the first call, which costs a warm
-    start over a second. Where Dynamo is not loaded there is nothing to hide from.
+    start over a second. Where Dynamo is not loaded there is nothing to hide from. This can go when that wrapper stops
+    importing Dynamo.
     """
     hidden = op._backend_fns[device_type]
 

@@ -76,7 +76,7 @@ def _repairs(make_scope: Callable[[dict[str, Any]], Any]) -> list[tuple[Any, str
     ]
     if release >= (2, 14):
         repairs += [(UserFunctionVariable, get_attribute, _guard_missing_member)]
-    if not _guards_missing_keys():  # before 2.16
+    if not _guards_missing_keys():  # this can go with torch 2.15
         repairs += [(ConstDictVariable, "getitem_const_raise_exception_if_absent", _guard_missing_key)]
     if hasattr(dicts, "DunderDictVariable"):
         names = ("install_dict_keys_match_guard", "install_dict_contains_guard")
@@ -131,6 +131,7 @@ def _guard_missing_key(original: Any, mapping: Any, frame: Any, key: Any) -> Any
 
 
 def _guard_presence(owner: Any, name: str) -> None:
+    """Guard whether the attribute exists. The first form can go with torch 2.12."""
     if owner.source is not None and versions.release() < (2, 13):
         install_guard(source.AttrSource(owner.source, name).make_guard(GuardBuilder.HASATTR))
     elif owner.source is not None:
@@ -138,11 +139,13 @@ def _guard_presence(owner: Any, name: str) -> None:
 
 
 def _guard_hasattr(original: Any, owner: Any, frame: Any, name: str) -> Any:
+    """Dynamo compiles in what `hasattr` says of a module or a function, with no guard."""
     _guard_presence(owner, name)
     return original(owner, frame, name)
 
 
 def _guard_missing_member(original: Any, owner: Any, frame: Any, name: str) -> Any:
+    """Code that catches the AttributeError depends on the attribute staying absent."""
     try:
         return original(owner, frame, name)
     except ObservedAttributeError:
@@ -162,6 +165,7 @@ def _guard_instance_dict(original: Any, members: Any, *args: Any, **kwargs: Any)
 
 
 def _guard_instance_key(original: Any, owner: Any, frame: Any, key: str) -> Any:
+    """Dynamo does not guard what `key in vars(instance)` said. This can go with torch 2.12."""
     if owner.source is not None and key not in vars(owner.value):
         install_guard(owner.source.make_guard(functools.partial(GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr=key)))
     else:
@@ -183,6 +187,7 @@ def _guard_closure_and_defaults(original: Any, function: Any, frame: Any, args: 
 
 
 def _trace_encoder_as_eager(original: Any, frame: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Trace `encoder.forward` in place of torch's. That file says why, and when this can go."""
     if getattr(function, "fn", None) is encoder.ORIGINAL and frame.f_code is not encoder.forward.__code__:
         frame.output.tracing_context.traced_code.append(encoder.ORIGINAL.__code__)  # so that a patch of it is noticed
         function = UserFunctionVariable(encoder.forward)  # type: ignore[arg-type]

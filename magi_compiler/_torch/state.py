@@ -14,6 +14,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 
+from magi_compiler._torch.names import name_in
 from magi_compiler._torch.versions import private
 
 _C: Any = torch._C
@@ -29,7 +30,7 @@ PROBES: dict[str, Callable[[], Any]] = {
     "function modes": private("_C._len_torch_function_stack"),
     "function transforms": private("_C._are_functorch_transforms_active"),
     "jit tracing": private("_C._is_tracing"),
-    "forward AD level": functools.partial(vars(forward_ad).get, "_current_level"),
+    "forward AD level": functools.partial(vars(forward_ad).get, name_in(forward_ad.__name__, "_current_level")),
     "flash attention": private("_C._get_flash_sdp_enabled"),
     "efficient attention": private("_C._get_mem_efficient_sdp_enabled"),
     "math attention": private("_C._get_math_sdp_enabled"),
@@ -176,6 +177,7 @@ PINNED_DYNAMO_SETTINGS = {
     "numpy_default_int": "int64",
 }
 _DYNAMO = "torch._dynamo.config"
+_ENTRIES = name_in(_DYNAMO, "_config")  # every module of settings keeps them under this name
 # These have no say in a program: they concern logs and limits, or `dynamo.compile_session` sets them.
 _IDLE_IN_DYNAMO = (
     *("limit", "verbose", "log_", "repro_", "debug_dir", "profil", "suppress_errors", "error_on_recompile"),
@@ -218,7 +220,7 @@ def _changed_in_dynamo() -> dict[str, Any]:
 
 def _changed_settings(module_name: str) -> dict[str, Any]:
     found = {}
-    for name, entry in getattr(sys.modules.get(module_name), "_config", {}).items():
+    for name, entry in getattr(sys.modules.get(module_name), _ENTRIES, {}).items():
         override = entry.user_override
         value = override.get() if type(override).__name__ == "ContextVar" else override
         if type(value) is not object and value != entry.default:  # a bare object marks "unset"

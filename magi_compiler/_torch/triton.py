@@ -3,7 +3,9 @@
 import sys
 from typing import Any
 
-LAUNCH = "triton_kernel_wrapper_mutation"
+from magi_compiler._torch.names import name_in
+
+LAUNCH = name_in("torch._higher_order_ops.triton_kernel_wrap", "triton_kernel_wrapper_mutation")
 
 
 def is_kernel(value: Any) -> bool:

@@ -6,6 +6,7 @@ import marshal
 import types
 from typing import Any
 
+from magi_compiler._torch.attributes import TORCH_FUNCTION
 from magi_compiler._torch.dynamo import Capture
 from magi_compiler._torch.versions import is_versioned_file
 from magi_compiler.fingerprint.references import Reference, keep_live, reference_to
@@ -41,7 +42,7 @@ def store_bytecode(capture: Capture, tree: GuardTree) -> Bytecode:
 def _has_traced_torch_function(capture: Capture) -> bool:
     """If so, the graph already holds what a subclass does for each op, and running that again would do it twice."""
     return any(
-        code.co_name == "__torch_function__" and not is_versioned_file(code.co_filename) for code in capture.traced_code
+        code.co_name == TORCH_FUNCTION and not is_versioned_file(code.co_filename) for code in capture.traced_code
     )
 
 

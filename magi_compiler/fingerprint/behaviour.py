@@ -26,6 +26,7 @@ from typing import Any
 import torch
 
 from magi_compiler._torch import distributed, library, state, triton
+from magi_compiler._torch.attributes import flatten_subclass, is_wrapper_subclass
 from magi_compiler._torch.versions import is_installed_file, is_versioned_file
 from magi_compiler.fingerprint.digests import cell_values, digest, is_versioned_module
 from magi_compiler.fingerprint.literals import try_source
@@ -223,8 +224,8 @@ class _Walk:
         return [module.__name__]
 
     def _tensor(self, tensor: torch.Tensor) -> list[Any]:
-        if hasattr(tensor, "__tensor_flatten__"):
-            names, context = tensor.__tensor_flatten__()
+        if is_wrapper_subclass(tensor):
+            names, context = flatten_subclass(tensor)
             return [type(tensor), tuple(tensor.shape), context, *(getattr(tensor, name) for name in names)]
         if not state.is_dense(tensor):
             return self._give_up(tensor, "a tensor that is not dense")

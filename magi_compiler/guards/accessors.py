@@ -8,6 +8,7 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from magi_compiler._torch import attributes
 from magi_compiler._torch.generated import float_as_tensor
 from magi_compiler.fingerprint.literals import from_source
 from magi_compiler.guards.checker import Op
@@ -47,7 +48,7 @@ _HELPERS: dict[str, Callable[[Any, Any], Any]] = {
     "dataclass_fields": lambda _, instance: dataclasses.fields(instance),
     "float_tensor": lambda _, number: float_as_tensor(number),
     "from_numpy": _from_numpy,
-    "subclass_metadata": lambda _, tensor: tensor.__tensor_flatten__()[1],
+    "subclass_metadata": lambda _, tensor: attributes.flatten_subclass(tensor)[1],
     "int": lambda _, number: int(number),
 }
 
@@ -84,7 +85,7 @@ _SPELLINGS = {
     "call": "{base}()",
     "subclass_metadata": "the metadata of {base}",
 }
-_PLUMBING = re.compile(r"\.(?:__dict__|__globals__|_modules|_parameters|_buffers)\['(\w+)'\]")
+_PLUMBING = re.compile(rf"\.(?:__dict__|__globals__|{'|'.join(attributes.MEMBER_DICTS)})\['(\w+)'\]")
 
 
 def spell(register: int, roots: Sequence[str], steps: Sequence[GuardStep]) -> str:

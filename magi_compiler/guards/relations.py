@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from magi_compiler._torch.guards import Guard, Untranslatable, is_module_plumbing
+from magi_compiler._torch.attributes import is_module_plumbing
+from magi_compiler._torch.guards import Guard, Untranslatable
 from magi_compiler.fingerprint.digests import is_versioned_module
 from magi_compiler.fingerprint.literals import try_source
 from magi_compiler.guards import steps

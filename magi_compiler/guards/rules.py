@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import torch
 
+from magi_compiler._torch import attributes, state
 from magi_compiler._torch import guards as dynamo_guards
-from magi_compiler._torch import state
 from magi_compiler._torch.dynamo import Capture
 from magi_compiler._torch.guards import Guard, Untranslatable
 from magi_compiler.fingerprint.contents import contents
@@ -160,7 +160,7 @@ def _tensor(translation: Translation, node: GuardNode, guard: Guard) -> None:
 def _subclass(translation: Translation, tensor: GuardNode) -> None:
     """Its handling of each op is compiled in. Between processes, the pieces' dependencies cover that by name."""
     kind = translation.tree.type_of(tensor)
-    handler = translation.tree.load(kind, "attr", "__torch_dispatch__")
+    handler = translation.tree.load(kind, "attr", attributes.TORCH_DISPATCH)
     is_method = isinstance(handler.value, types.MethodType)
     translation.tree.pin_function(translation.tree.load(handler, "attr", "__func__") if is_method else handler)
     if reference_to(kind.value) is None:

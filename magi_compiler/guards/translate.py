@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from magi_compiler._torch import attributes
 from magi_compiler._torch import guards as dynamo_guards
 from magi_compiler._torch.dynamo import Capture
 from magi_compiler._torch.guards import Guard, Untranslatable
@@ -63,7 +64,7 @@ def _guard_global_hooks(translation: Translation) -> None:
     """Dynamo skips a module's `__call__` while there are no global hooks, and does not guard that."""
     if any(issubclass(kind, torch.nn.Module) for kind in translation.tree.classes):
         module = translation.tree.module(torch.nn.modules.module)
-        for name in dynamo_guards.GLOBAL_HOOKS:
+        for name in attributes.GLOBAL_HOOKS:
             guard_length(translation, translation.tree.load(module, "attr", name))
 
 

@@ -10,15 +10,13 @@ from typing import Any
 
 import torch
 
-from magi_compiler._torch.guards import MEMBER_DICTS, Untranslatable
+from magi_compiler._torch import attributes
+from magi_compiler._torch.guards import Untranslatable
 from magi_compiler.fingerprint.identity import describe, describe_scope, module_of_scope
 from magi_compiler.fingerprint.literals import try_source
 from magi_compiler.guards import accessors, steps
 from magi_compiler.guards.checker import ABSENCE
 from magi_compiler.guards.steps import GuardStep
-
-# A warm start must not import these. What they hold is fixed by torch's version.
-_COMPILER_MODULES = ("torch._dynamo", "torch._inductor")
 
 
 class GuardNode:
@@ -70,7 +68,8 @@ class GuardTree:
         if sys.modules.get(name) is not module:
             raise Untranslatable(f"the module {name}, which is not imported under its name")
         if name not in self.modules:
-            self.modules[name] = GuardNode(module, name, is_internal=name.startswith(_COMPILER_MODULES))
+            # A warm start must not import the compiler's modules. What they hold is fixed by torch's version.
+            self.modules[name] = GuardNode(module, name, is_internal=name.startswith(attributes.COMPILER_MODULES))
         return self.modules[name]
 
     def builtins(self) -> GuardNode:
@@ -82,7 +81,7 @@ class GuardTree:
             return self.type_of(base)
         if kind == "attr" and _is_plain_member(base.value, operand):
             member = self.load(members := self.load(base, "attr", "__dict__"), "dict_item", operand)
-            member.instance_dict = members if operand in MEMBER_DICTS else None
+            member.instance_dict = members if operand in attributes.MEMBER_DICTS else None
             return member
         self._guard_way_to(base, kind, operand)
         if kind in ("item", "dict_item") and (operand := try_source(operand)) is None:

@@ -85,7 +85,7 @@ class DataclassOp(CustomOp):
     _flatten: Callable[..., tuple[Any, ...]]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._opoverload(*self._flatten(*args, **kwargs))
+        return library.overload_of(self)(*self._flatten(*args, **kwargs))
 
     def register_autograd(self, backward: Function, /, *, setup_context: Function | None = None) -> None:
         signature = self._python_signature

@@ -1,0 +1,37 @@
+"""Private attributes of torch's modules and tensors that guards and fingerprints read. Nothing here imports Dynamo."""
+
+from typing import Any
+
+from magi_compiler._torch.names import name_in, names_in
+
+# The dicts in which a module keeps its members, and those of the hooks that apply to every module.
+MEMBER_DICTS = names_in("torch.nn:Module()", "_parameters", "_buffers", "_modules")
+GLOBAL_HOOKS = names_in(
+    "torch.nn.modules.module",
+    "_global_forward_pre_hooks",
+    "_global_forward_hooks",
+    "_global_backward_pre_hooks",
+    "_global_backward_hooks",
+)
+# The packages of torch that a warm start must not import.
+COMPILER_MODULES = tuple(f"torch.{name}" for name in names_in("torch", "_dynamo", "_inductor"))
+
+TORCH_FUNCTION = name_in("torch:Tensor", "__torch_function__")
+TORCH_DISPATCH = name_in("torch:Tensor", "__torch_dispatch__")
+TENSOR_FLATTEN = name_in("torch.nested._internal.nested_tensor:NestedTensor", "__tensor_flatten__")
+
+
+def is_module_plumbing(label: str) -> bool:
+    """Whether the attribute of this name is one of the dicts in which a module keeps its members or hooks."""
+    return (name := label.strip("'")) in MEMBER_DICTS or name == "__dict__" or "_hooks" in name
+
+
+def is_wrapper_subclass(tensor: Any) -> bool:
+    """Whether it keeps its data in inner tensors, as a DTensor does."""
+    return hasattr(tensor, TENSOR_FLATTEN)
+
+
+def flatten_subclass(tensor: Any) -> tuple[list[str], Any]:
+    """The names of a wrapper subclass's inner tensors, and the rest of what describes it."""
+    names, metadata = getattr(tensor, TENSOR_FLATTEN)()
+    return names, metadata
