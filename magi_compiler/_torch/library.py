@@ -101,8 +101,8 @@ def _foreign_traced_keys(op: Any) -> list[str]:
 
 
 _kernel_table: Callable[[str], str] = private("_C._dispatch_dump")
-# Grows when Python code registers a kernel for any op, and is far quicker to take than an op's table.
-count_of_kernels: Callable[[], int] = functools.partial(len, private("library._impls"))
+# Grows when Python code registers a kernel for any op. Its length is far quicker to take than an op's table.
+PYTHON_KERNELS: set[str] = private("library._impls")
 
 
 def _autocast_rules(op: Any) -> list[Any]:
@@ -155,8 +155,9 @@ def has_backward(op: Any) -> bool:
     return op._backward_fn is not None
 
 
-def has_disabled_kernel(op: Any) -> bool:
-    return bool(op._disabled_kernel)
+def disabled_kernels(op: Any) -> set[str]:
+    """The device types whose kernels are switched off. Torch changes this very set."""
+    return op._disabled_kernel
 
 
 def is_plain_function(op: Any) -> bool:

@@ -1,6 +1,9 @@
 """Plain values as Python source, and back."""
 
+import functools
 import math
+import sys
+from types import CodeType
 from typing import Any
 
 import torch
@@ -53,8 +56,13 @@ def try_source(value: Any) -> str | None:
 
 def from_source(source: str) -> Any:
     if source[0] == source[-1] == "'" and "\\" not in source:
-        return source[1:-1]
-    return eval(source, NAMESPACE)
+        return sys.intern(source[1:-1])  # a dict finds an interned key without comparing its characters
+    return eval(_compiled(source), NAMESPACE)
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiled(source: str) -> CodeType:
+    return compile(source, "<magi_compiler literal>", "eval")
 
 
 def same_value(left: Any, right: Any) -> bool:

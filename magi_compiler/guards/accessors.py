@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import re
+import sys
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -56,7 +57,7 @@ _HELPERS: dict[str, Callable[[Any, Any], Any]] = {
 def lower(kind: str, operand: Any, base: Any) -> tuple[Op, Any]:
     """The instruction for a load from `base`, whose type an earlier check has fixed."""
     if kind == "attr" or (kind == "generic_attr" and type(base).__getattribute__ is object.__getattribute__):
-        return Op.ATTR, operand
+        return Op.ATTR, sys.intern(operand)
     if kind == "item" or (kind == "dict_item" and type(base) in PLAIN_CONTAINERS):
         return Op.ITEM, from_source(operand)
     if kind == "dict_item":

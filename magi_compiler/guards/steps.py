@@ -22,7 +22,7 @@ else:
         return lambda kind: kind
 
 
-KINDS: dict[str, type["GuardStep"]] = {}  # by name
+KINDS: dict[tuple[str, int], type["GuardStep"]] = {}  # by the name and the length of a stored step
 _new = tuple.__new__
 
 
@@ -34,10 +34,11 @@ class GuardStep(tuple[Any, ...]):
     also how it is stored. A named tuple or a dataclass for each kind would add milliseconds to a warm start.
     """
 
-    _size = 0
+    # Where the value that it looks at is. A step that looks at none, or at several, leaves it at 0.
+    register = property(operator.itemgetter(1))
 
     def __init_subclass__(cls) -> None:
-        KINDS[cls.__name__], cls._size = cls, 2 + len(cls.__annotations__)
+        KINDS[cls.__name__, 2 + len(cls.__annotations__)] = cls
         for position, name in enumerate(cls.__annotations__, 2):
             setattr(cls, name, property(operator.itemgetter(position)))
 
@@ -45,15 +46,14 @@ class GuardStep(tuple[Any, ...]):
         return _new(cls, (cls.__name__, 0, *fields))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return step_from_json, (list(self),)
-
-    @property
-    def register(self) -> int:
-        """Where the value that it looks at is. A step that looks at none, or at several, leaves it at 0."""
-        return self[1]
+        return _restored, (tuple(self),)
 
     def at(self, register: int) -> "GuardStep":
         return _new(type(self), (self[0], register, *self[2:]))
+
+
+def _restored(row: tuple[Any, ...]) -> GuardStep:
+    return _new(KINDS[row[0], len(row)], row)
 
 
 # Loads
@@ -239,13 +239,6 @@ class DynamoCheck(GuardStep):
     position: int  # in `Guards.live`
 
 
-def step_from_json(row: Sequence[Any]) -> GuardStep:
-    kind = KINDS[row[0]]
-    if len(row) != kind._size:
-        raise ValueError(f"a {kind.__name__} step has {kind._size} parts, not {len(row)}")
-    return _new(kind, row)
-
-
 class Guards(NamedTuple):
     """All that must hold for one program to give eager's answer. `bind.bind` checks it against a call."""
 
@@ -265,4 +258,4 @@ class Guards(NamedTuple):
     def from_json(cls, data: Any) -> "Guards":
         """Raises TypeError, ValueError or LookupError for data of another form."""
         roots, steps, weights = data
-        return cls(list(map(str, roots)), list(map(step_from_json, steps)), list(weights))
+        return cls(list(map(str, roots)), [_new(KINDS[row[0], len(row)], row) for row in steps], list(weights))

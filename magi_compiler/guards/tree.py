@@ -79,6 +79,8 @@ class GuardTree:
         """Classes and modules get one node each, however many paths reach them, so their members are checked once."""
         if kind == "type":
             return self.type_of(base)
+        if kind == "generic_attr" and operand == "__dict__" and _is_plain_module(base.value):
+            kind = "attr"  # which is the same here, and is loaded anyway
         if kind == "attr" and _is_plain_member(base.value, operand):
             member = self.load(members := self.load(base, "attr", "__dict__"), "dict_item", operand)
             member.instance_dict = members if operand in attributes.MEMBER_DICTS else None
@@ -192,10 +194,10 @@ class GuardTree:
 
 def _is_plain_member(owner: Any, name: str) -> bool:
     """Reading a module's `__dict__` is several times quicker than going through its `__getattr__` slot."""
-    kind = type(owner)
     return (
-        isinstance(owner, torch.nn.Module)
-        and kind.__getattribute__ is object.__getattribute__
-        and name in vars(owner)
-        and not any(name in vars(base) for base in kind.__mro__)
+        _is_plain_module(owner) and name in vars(owner) and not any(name in vars(base) for base in type(owner).__mro__)
     )
+
+
+def _is_plain_module(value: Any) -> bool:
+    return isinstance(value, torch.nn.Module) and type(value).__getattribute__ is object.__getattribute__

@@ -24,13 +24,14 @@ def kernel_caller(name: str, device_type: str) -> Callable[..., Any]:
     """
     op = library.definition_of(name)
     kernels, check_aliasing = op.kernels, library.aliasing_check(op)
+    registered, disabled = library.PYTHON_KERNELS, library.disabled_kernels(op)
     counted, is_overridden = -1, False
 
     def call(*args: Any, **kwargs: Any) -> Any:
         nonlocal counted, is_overridden
-        if counted != (count := library.count_of_kernels()):
+        if counted != (count := len(registered)):
             is_overridden, counted = bool(library.foreign_keys(op)), count
-        if is_overridden or library.has_disabled_kernel(op):
+        if is_overridden or disabled:
             return library.overload_of(op)(*args, **kwargs)
         result = (kernels.get(device_type) or kernels[None])(*args, **kwargs)
         check_aliasing(args, kwargs, result)

@@ -71,7 +71,9 @@ def keys(context: BindContext, step: steps.Keys, register: int, value: Any) -> N
 
 def contains(context: BindContext, step: steps.Contains, register: int, value: Any) -> None:
     key, expected = literals.from_source(step.source), step.expected
-    base: Any = next((kind for kind in accessors.PLAIN_CONTAINERS if isinstance(value, kind)), None)
+    base: Any = dict
+    if not isinstance(value, dict):
+        base = next((kind for kind in accessors.PLAIN_CONTAINERS if isinstance(value, kind)), None)
     if base is None or base.__contains__(value, key) != expected:
         raise context.mismatch(f"{step.source} in {context.name(register)}: {expected} -> {not expected}")
     if type(value) in accessors.PLAIN_CONTAINERS:
