@@ -16,6 +16,8 @@ from torch._dynamo import variables
 from torch._dynamo.guards import install_guard
 from torch._dynamo.variables.functions import BaseUserFunctionVariable
 
+from magi_compiler._torch import versions
+
 _CALLED = (type, types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType, types.BuiltinFunctionType)
 _ITERATING = {
     "GET_ITER",
@@ -153,6 +155,10 @@ def builtin_call(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any
     result = original(builtin, frame, args, kwargs)
     if builtin.fn in (operator.is_, operator.is_not):
         _compared(args[0], args[1], is_membership=False)
+    elif builtin.fn is operator.or_ and versions.release() < (2, 13):  # later releases guard both orders themselves
+        for operand in args:
+            if isinstance(operand, variables.ConstDictVariable):
+                _iterated(operand)
     elif builtin.fn in _CLASS_TESTS and args[1].is_python_constant():
         tested = args[0].python_type() if builtin.fn is isinstance else _constant(args[0])
         for kind in _classes_in(args[1].as_python_constant()):

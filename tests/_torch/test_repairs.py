@@ -9,7 +9,7 @@ from torch import nn
 from torch._dynamo import config
 
 from magi_compiler import MagiError, magi_compile
-from magi_compiler._torch import repairs, state
+from magi_compiler._torch import repairs, state, versions
 
 X = torch.tensor([-1.0, 0.5, 2.0, 3.0])
 
@@ -28,6 +28,8 @@ def test_a_repair_whose_target_has_gone_is_an_error(monkeypatch):
 
 def test_the_pinned_settings_are_dynamos_defaults():
     known = {name: value for name, value in state.PINNED_DYNAMO_SETTINGS.items() if name in config._config}
+    if versions.release() < (2, 13):
+        del known["skip_guards_on_constant_func_defaults"]  # the unsafe value was the default
     assert len(known) > 10 and known == {name: getattr(config, name) for name in known}
 
 
@@ -85,6 +87,8 @@ MASKS = {
     ],
 )
 def test_an_encoder_gives_eagers_values_at_padded_positions(options, mode):
+    if versions.release() < (2, 13) and mode is not torch.enable_grad:
+        pytest.skip("this torch cannot trace the fused encoder layer, which has no fake kernel")
     eager = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2, **options).eval()
     for traces in (1, 0):
         model, x = magi_compile(copy.deepcopy(eager)), torch.randn(2, 4, 8)

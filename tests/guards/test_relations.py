@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from magi_compiler import magi_compile
+from magi_compiler._torch import versions
 
 X = torch.tensor([-1.0, 0.5, 2.0, 3.0])
 AB, BA = {"a": 1, "b": 2}, {"b": 2, "a": 1}
@@ -183,6 +184,8 @@ GAIN = torch.ones(4, requires_grad=True)
 @pytest.mark.parametrize("case", CASES)
 def test_two_calls_that_look_alike(case):
     """A second decoration stands for a restart: it links what the first one stored."""
+    if case == "order of attributes" and versions.release() < (2, 13):
+        pytest.skip("this Dynamo cannot trace the unpacking of an instance's dict")
     function, make_calls = CASES[case]
     for order in (1, -1):
         fn = magi_compile(function, model_tag=str(order))
