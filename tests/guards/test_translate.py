@@ -24,11 +24,12 @@ def scaled(x, options):
 def test_a_trace_becomes_guards_with_no_compile():
     signature, x = Signature(scaled), torch.ones(6, 3)
     roots = signature.bind(x, {"scale": 2})
-    capture = dynamo.capture(signature.entry, roots, [(x, 0, True)], [], Scope, guards.is_plain_path)
-    translation = translate(capture, signature.names, roots, {})
-    made, obstacles = assemble(translation, state.describe_state(), [], {})
-    assert not obstacles and assemble(translation, state.describe_state(), [], {}) == (made, [])
-    capture.release()
+    with dynamo.compile_session():
+        capture = dynamo.capture(signature.entry, roots, [(x, 0, True)], [], Scope, guards.is_plain_path)
+        translation = translate(capture, signature.names, roots, {})
+        made, obstacles = assemble(translation, state.describe_state(), [], {})
+        assert not obstacles and assemble(translation, state.describe_state(), [], {}) == (made, [])
+        capture.release()
 
     stored = steps.Guards.from_json(json.loads(json.dumps(made.to_json())))
     [tensor] = [step for step in stored.steps if isinstance(step, steps.TensorMatch)]

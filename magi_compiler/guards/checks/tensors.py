@@ -6,7 +6,7 @@ import torch
 
 from magi_compiler._torch import state
 from magi_compiler.guards import steps
-from magi_compiler.guards.checks.context import BindContext, Mismatch
+from magi_compiler.guards.checks.context import BindContext
 from magi_compiler.tensors import overlaps
 
 
@@ -50,7 +50,7 @@ def same_overlaps(context: BindContext, step: steps.Overlaps, register: int, val
     expected = {tuple(pair) for pair in pairs}
     for pair in expected ^ overlaps([context.values[each] for each in registers], written):
         one, other = (context.name(registers[index]) for index in pair)
-        raise Mismatch(context.position, f"{one} and {other} {'no longer' if pair in expected else 'now'} share memory")
+        raise context.mismatch(f"{one} and {other} {'no longer' if pair in expected else 'now'} share memory")
     context.emit_call(lambda *found: overlaps(found, written) == expected, *registers)
 
 
