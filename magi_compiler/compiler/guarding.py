@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
+from magi_compiler._torch import dynamo
 from magi_compiler.compiler.bytecode import store_bytecode
 from magi_compiler.compiler.context import CompileContext, Miss
 from magi_compiler.compiler.tracing import Trace
@@ -19,6 +20,7 @@ class Guarded(NamedTuple):
     obstacles: list[str]  # why they cannot be stored, if so
 
 
+@dynamo.preserving_state
 def guard(
     miss: Miss, trace: Trace, split: Split, streamed: Mapping[int, str], used: Collection[str], context: CompileContext
 ) -> Guarded:
