@@ -48,7 +48,7 @@ def offload(config):
 
 
 def make_others():
-    """Those in others.pickle: a method of each kind of decorated object, and a module whose weights stay on the host."""
+    """Those in others.pickle: a method of each kind of decorated object, and an offloaded module."""
     return {
         "class's method": Decorated().forward,
         "instance's method": magi_compile(Plain().forward, **options("method")),

@@ -7,6 +7,7 @@ import typing
 from pathlib import Path
 
 import pytest
+import torch
 
 import magi_compiler
 from magi_compiler import CompileConfig, backends
@@ -32,6 +33,23 @@ def test_a_pages_snippets_run_in_order(page, tmp_path, monkeypatch, inductor):
     before = magi_compiler.explain().keys()
     scope = runpy.run_path(str(script), run_name=script.stem)
     assert scope and any(report.pieces for name, report in magi_compiler.explain().items() if name not in before)
+
+
+@pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="other releases order and print graphs otherwise")
+def test_the_architecture_page_shows_what_its_snippet_prints(tmp_path, capsys, inductor):
+    page = ROOT / "docs" / "architecture.md"
+    (tmp_path / "two.py").write_text(snippets(page)[0])
+    runpy.run_path(str(tmp_path / "two.py"))
+    printed = re.sub(r"[0-9a-f]{12,}", "<digest>", capsys.readouterr().out)
+    assert printed == re.search(r"(?ms)^```text\n(.*?)^```", page.read_text())[1]
+
+
+def test_the_files_that_the_architecture_page_names_exist():
+    named = re.findall(r"`([\w/]+(?:/|\.py|\.c))`", (ROOT / "docs" / "architecture.md").read_text())
+    assert (
+        named
+        and [name for name in named if not ((ROOT / name).exists() or (ROOT / "magi_compiler" / name).exists())] == []
+    )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

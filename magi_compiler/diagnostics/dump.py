@@ -12,7 +12,8 @@ from magi_compiler.runtime.script import to_python
 def readable_glue(glue: Glue) -> str:
     legend = [f"# {name} is {payload}" for name, (_, payload) in glue.script.names.items()]
     legend += [
-        f"# piece{index} is piece {call.piece + 1} {call.where}".strip() for index, call in enumerate(glue.calls)
+        f"# piece{index} is piece {call.piece + 1}, in {call.where or 'the target'}"
+        for index, call in enumerate(glue.calls)
     ]
     return "\n".join([*legend, to_python(glue.script)])
 
