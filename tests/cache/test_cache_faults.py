@@ -249,7 +249,7 @@ def rewrite(cache, pattern, change):
 def spoil_code(entry):
     entry.blobs[:] = [b"nonsense" for _ in entry.blobs]
     if not entry.blobs:
-        entry.data["code"]["source"] = "def run("
+        entry.data["code"]["script"][1].append(["Return", ["("]])
 
 
 @pytest.mark.parametrize("is_training", [False, True])
