@@ -150,19 +150,31 @@ class Compiled:
         on_cpu = [graph.source_code or "" for graph in compiled if "cpu" in graph.device_types]
         return any(f"{generated.EXTERNS}.{name}(" in source for source in on_cpu for name in ("mm", "addmm"))
 
+    def is_direct(self, inputs: int, outputs: int) -> bool:
+        """Whether AOTAutograd's wrappers hand the piece's inputs and outputs through one for one."""
+        meta = self.metadata
+        if (
+            meta is None
+            or meta.tokens
+            or meta.grad_enabled_mutation is not None
+            or meta.num_mutated_inp_runtime_indices
+        ):
+            return False
+        is_plain = all(
+            each.output_type in (OutputType.non_alias, OutputType.unsafe_view_alias) for each in meta.output_info
+        )
+        return is_plain and (len(meta.input_info), len(meta.output_info)) == (inputs, outputs)
+
+    def differentiable_outputs(self) -> list[int]:
+        return [position for position, each in enumerate(self.metadata.output_info) if each.requires_grad]
+
     def bare_call(self, inputs: int, outputs: int) -> "BareCall | None":
         """The generated `call`, if AOTAutograd's wrappers around it have nothing to do."""
-        meta = self.metadata
-        if len(self.graphs) != 1 or meta is None or meta.tokens or meta.grad_enabled_mutation is not None:
+        if len(self.graphs) != 1 or not self.is_direct(inputs, outputs):
             return None
-        if len(meta.input_info) != inputs or len(meta.output_info) != outputs or meta.num_mutated_inp_runtime_indices:
-            return None
-        graph = self.graphs[0]
-        plain_outputs = (OutputType.non_alias, OutputType.unsafe_view_alias)
-        is_plain = all(each.output_type in plain_outputs for each in meta.output_info)
+        meta, graph = self.metadata, self.graphs[0]
         if (
-            not is_plain
-            or any(each.requires_grad for each in meta.output_info)
+            any(each.requires_grad for each in meta.output_info)
             or not isinstance(graph, CompiledFxGraph)
             or set(graph.device_types) - {"cpu"}
         ):

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -73,6 +73,21 @@ class Piece:
         """Whether it has a cast such as `x.half().float()`, whose whole point is the precision that it loses."""
         narrowing = (node for node in self.graph.nodes if _widening(node) < 0)
         return any(_widening(user) > 0 for node in narrowing for user in node.users)
+
+    @property
+    def outputs(self) -> Sequence[Node]:
+        return self.graph.find_nodes(op="output")[0].args[0]  # type: ignore[no-any-return]
+
+    def outputs_fed(self) -> list[set[int]]:
+        """For each input, the positions of the outputs that it may lead to."""
+        everywhere = set(range(len(self.outputs))) if any(effects_of(n).written for n in self.graph.nodes) else set()
+        fed = {node: set(everywhere) for node in self.graph.nodes}
+        for position, node in enumerate(self.outputs):
+            fed[node].add(position)
+        for node in reversed(self.graph.nodes):
+            for source in node.all_input_nodes:
+                fed[source] |= fed[node]
+        return [fed[node] for node in self.graph.find_nodes(op="placeholder")]
 
     def positions(self, flag: str) -> frozenset[int]:
         inputs = self.graph.find_nodes(op="placeholder")

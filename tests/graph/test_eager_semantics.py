@@ -414,6 +414,18 @@ def test_outputs_are_independent_in_backward(backend):
     compiled_only(model, traces=1)
 
 
+@magi_register_custom_op("semantics::gated", backward_fn=lambda ctx, grad: (grad, None), is_subgraph_boundary=True)
+def gated(x: Tensor, gate: Tensor) -> Tensor:
+    return x * gate
+
+
+def test_a_gradient_that_a_backward_withholds_stays_none(inductor):
+    def function(x: Tensor, w):
+        return gated(x.sin(), (w.cos() * 2).sum(0)) + 1
+
+    same_as_eager(function, (4, 8), (4, 8), needs_grad=True)
+
+
 def test_backward_of_a_float32_island_under_autocast(inductor):
     def function(x, w):
         with torch.autocast("cpu", enabled=False):

@@ -1,6 +1,7 @@
 """Compiling a piece with Inductor, which generates the code. The C++ kernels are built and stored by us."""
 
 import ctypes
+import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -21,6 +22,7 @@ from magi_compiler.config import CompileConfig
 from magi_compiler.errors import CompileError, ConfigError, MagiError, Uncompilable, suggest, warn
 from magi_compiler.fingerprint.digests import digest
 from magi_compiler.fingerprint.literals import to_source
+from magi_compiler.graph import nodes
 from magi_compiler.graph.effects import effects_of
 from magi_compiler.graph.piece import IS_WEIGHT, IS_WRITTEN, Piece
 from magi_compiler.kernels.operations import Convolution, Gemm
@@ -28,6 +30,7 @@ from magi_compiler.ops import registry
 from magi_compiler.passes import gemm_nodes, manager
 from magi_compiler.recompute import min_cut
 from magi_compiler.recompute.min_cut import SavePlan
+from magi_compiler.runtime.absent_gradients import Flow
 from magi_compiler.runtime.program import Artifact, Saved
 
 # A trace that lasts this long is of a model whose kernels are worth a precompiled header.
@@ -203,8 +206,7 @@ def _as_bare_call(request: CompileRequest, config: CompileConfig) -> Pending | N
     module = piece.bare_module(lambda graph: _run_passes(graph, config))
     libraries = _libraries_for(Gemm) if gemm_nodes.has_lowered_gemms(module.graph) else {}  # built while Inductor runs
     generated = _generate(request, module, is_bundle=False)
-    outputs = piece.graph.find_nodes(op="output")[0].args[0]
-    if (bare := generated.compiled.bare_call(len(piece.examples), len(outputs))) is None:
+    if (bare := generated.compiled.bare_call(len(piece.examples), len(piece.outputs))) is None:
         return None
     found = extract_call.extract(
         bare.source,
@@ -270,6 +272,7 @@ def _as_bundle(request: CompileRequest, config: CompileConfig) -> Pending:
         "kernels": {name: kernel.key for name, kernel in generated.kernels.by_source.items()},
         "tunes_products": tunes_products,
         "repeated_ops": list(plan.repeated_ops if plan else ()),
+        "gradient_flow": _gradient_flow(piece, compiled),
     }
     artifact = Artifact(code, texts=compiled.sources())
     for kept in plan.kept if plan else ():
@@ -280,6 +283,17 @@ def _as_bundle(request: CompileRequest, config: CompileConfig) -> Pending:
         artifact.live.append(compiled.function)
         artifact.notes.append(f"A piece is not cached, because torch cannot serialise it: {error}")
     return _start_building(artifact, generated, libraries)
+
+
+def _gradient_flow(piece: Piece, compiled: inductor.Compiled) -> Flow | None:
+    is_tensor = [each is shapes.FLOAT_TENSOR or isinstance(each, torch.Tensor) for each in piece.examples]
+    values = nodes.tensors_in([*piece.examples, *map(nodes.value_of, piece.outputs)])
+    if not (all(map(shapes.is_plain_tensor, values)) and compiled.is_direct(len(piece.examples), len(piece.outputs))):
+        return None
+    if not (differentiable := compiled.differentiable_outputs()):
+        return None
+    feeds = [sorted(fed.intersection(differentiable)) for fed in itertools.compress(piece.outputs_fed(), is_tensor)]
+    return Flow(differentiable, feeds)
 
 
 class _Planned(BaseException):

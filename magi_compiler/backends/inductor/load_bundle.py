@@ -13,6 +13,7 @@ from magi_compiler.fingerprint.digests import digest
 from magi_compiler.kernels.autotune import Tuner
 from magi_compiler.kernels.sites import MatmulSite
 from magi_compiler.recompute import repeats
+from magi_compiler.runtime.absent_gradients import Flow, keeping_none
 from magi_compiler.runtime.functions import PieceFunction, taking_list
 from magi_compiler.runtime.program import Artifact
 
@@ -34,6 +35,8 @@ def load_bundle(artifact: Artifact, tuner: Tuner) -> PieceFunction:
     else:
         with dynamo.compiling(), _folder_for(artifact) as folder:
             function = inductor.deserialise(artifact.files["bundle"], folder, stored_kernel, site)
+    if code["gradient_flow"] is not None:
+        function = keeping_none(function, Flow(*code["gradient_flow"]))
     if code["repeated_ops"]:
         function = functools.partial(_watched, frozenset(code["repeated_ops"]), function)
     return taking_list(function)
