@@ -9,12 +9,12 @@ import sysconfig
 
 import torch
 
-from magi_compiler._torch import objects
+from magi_compiler._torch import attributes
 
 
 def wanted_compiler() -> str:
     """As Inductor picks it, without importing Inductor."""
-    names = objects.chosen_compilers() or os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
+    names = attributes.chosen_compilers() or os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
     return str(names[-1] if isinstance(names, tuple | list) else names)
 
 

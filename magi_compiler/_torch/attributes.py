@@ -1,11 +1,13 @@
-"""Private attributes of torch's modules and tensors that guards and fingerprints read. Nothing here imports Dynamo."""
+"""Private attributes of torch's modules, tensors and functions. Nothing here imports Dynamo."""
 
+import sys
 from typing import Any
 
-from magi_compiler._torch.names import name_in, names_in
+from magi_compiler._torch.names import name_in, names_in, word_in
 
 # The dicts in which a module keeps its members, and those of the hooks that apply to every module.
 MEMBER_DICTS = names_in("torch.nn:Module()", "_parameters", "_buffers", "_modules")
+SUBMODULES = MEMBER_DICTS[-1]
 GLOBAL_HOOKS = names_in(
     "torch.nn.modules.module",
     "_global_forward_pre_hooks",
@@ -13,6 +15,12 @@ GLOBAL_HOOKS = names_in(
     "_global_backward_pre_hooks",
     "_global_backward_hooks",
 )
+APPLY = name_in("torch.nn:Module", "_apply")  # through which `.to()` and `.cuda()` convert a module's tensors
+
+INLINE = word_in("torch._dynamo.variables.builder", "_torchdynamo_inline")  # what Dynamo traces in a wrapper's place
+DYNAMO_MARKS = word_in("torch._dynamo.eval_frame", "_torchdynamo")  # how the names of its marks on a function begin
+
+_INDUCTOR_SETTINGS = "torch._inductor." + name_in("torch._inductor", "config")
 # The packages of torch that a warm start must not import.
 COMPILER_MODULES = tuple(f"torch.{name}" for name in names_in("torch", "_dynamo", "_inductor"))
 
@@ -35,3 +43,9 @@ def flatten_subclass(tensor: Any) -> tuple[list[str], Any]:
     """The names of a wrapper subclass's inner tensors, and the rest of what describes it."""
     names, metadata = getattr(tensor, TENSOR_FLATTEN)()
     return names, metadata
+
+
+def chosen_compilers() -> Any:
+    """Inductor's setting for the C++ compiler, or None if nobody has imported its settings."""
+    settings = sys.modules.get(_INDUCTOR_SETTINGS)
+    return settings and settings.cpp.cxx

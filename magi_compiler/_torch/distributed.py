@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 
-from magi_compiler._torch.names import name_in
+from magi_compiler._torch.names import name_in, word_in
 
 _SPEC = name_in("torch.distributed.tensor._dtensor_spec", "DTensorSpec")
+
+_GROUP_NAMES = word_in("torch.distributed.device_mesh", "_dim_group_names")
 
 
 def _is(value: Any, module: str, name: str) -> bool:
@@ -55,7 +57,7 @@ def describe(value: Any) -> str | None:
     if _is(value, ".device_mesh", "DeviceMesh"):
         with torch._subclasses.fake_tensor.unset_fake_temporarily():
             ranks = value.mesh.tolist()
-        groups = ", ".join(map(describe_named_group, getattr(value, "_dim_group_names", ())))
+        groups = ", ".join(map(describe_named_group, getattr(value, _GROUP_NAMES, ())))
         return f"{value.device_type} mesh {ranks} named {value.mesh_dim_names}, at {value.get_coordinate()}: {groups}"
     if _is(value, ".tensor._dtensor_spec", _SPEC):
         dtype, mesh = value.tensor_meta and value.tensor_meta.dtype, getattr(value.mesh, "real_obj", value.mesh)

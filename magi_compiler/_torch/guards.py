@@ -12,7 +12,7 @@ from torch.utils import _pytree
 
 from magi_compiler._torch import attributes, notes
 from magi_compiler._torch.dynamo import Capture
-from magi_compiler._torch.names import name_in, names_in
+from magi_compiler._torch.names import name_in, names_in, word_in
 
 
 def _kinds(meaning: str, *names: str, since: tuple[int, int] = (0, 0)) -> dict[str, str]:
@@ -52,6 +52,10 @@ _MEANINGS = {
 }
 
 
+_MARKED_CONSTANT = word_in("torch._dynamo.decorators", "_dynamo_marked_constant")
+_IS_NAN = word_in("torch._dynamo.guards", "__math_isnan")
+
+
 class Untranslatable(Exception):
     """A guard that has no equivalent among our steps."""
 
@@ -86,7 +90,7 @@ def guards_of(capture: Capture) -> Iterator[Guard]:
 
 def is_assumed_constant(value: Any) -> bool:
     """Whether it is a function that `torch.compiler.assume_constant_result` has marked."""
-    return getattr(value, "_dynamo_marked_constant", False) is True
+    return getattr(value, _MARKED_CONSTANT, False) is True
 
 
 _SOURCES = "torch._dynamo.source"
@@ -235,7 +239,7 @@ def shape_conditions(capture: Capture, spell: Callable[[Any, str], str]) -> list
         for dim, extent in enumerate(getattr(each.fake, query)())
         if isinstance(extent, torch.SymInt) and not extent.node.is_nested_int() and extent.node.expr.is_Integer
     ]
-    return [text.replace("__math_isnan", "math.isnan") for text in (*produced[0].exprs, *fixed_since)]
+    return [text.replace(_IS_NAN, "math.isnan") for text in (*produced[0].exprs, *fixed_since)]
 
 
 class DynamoChecker:

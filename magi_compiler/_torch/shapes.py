@@ -14,8 +14,10 @@ from torch.utils._sympy.printers import PythonPrinter
 
 from magi_compiler._torch import distributed
 from magi_compiler._torch.memory import storage_id as storage_id
+from magi_compiler._torch.names import word_in
 
 FLOAT_TENSOR = object()  # the example for a Python float that a piece takes as a 0-d float64 tensor
+_PLACEMENT = word_in("torch.distributed.tensor._api", "_spec")  # of a DTensor
 _UNKNOWN_SIZE = 1024  # what plans take a data-dependent size to be
 
 
@@ -150,7 +152,7 @@ def describe_inputs(examples: Sequence[Any], symbols: Sequence[torch.SymInt]) ->
         )
         text += f" grad={example.requires_grad} conj={example.is_conj()} neg={example.is_neg()}"
         if inner := _inner(example):
-            context = distributed.describe(getattr(example, "_spec", None)) or repr(example.__tensor_flatten__()[1])  # type: ignore[attr-defined]
+            context = distributed.describe(getattr(example, _PLACEMENT, None)) or repr(example.__tensor_flatten__()[1])  # type: ignore[attr-defined]
             text += f" {type(example)} {context} { ({name: describe(each) for name, each in inner.items()}) }"
         return text
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from magi_compiler._torch import library, objects, shapes, state
+from magi_compiler._torch import attributes, library, shapes, state
 from magi_compiler.cache.keys import Ingredients
 from magi_compiler.fingerprint.behaviour import PARTIAL, behaviour, gaps
 from magi_compiler.fingerprint.digests import digest, is_versioned_module
@@ -64,7 +64,8 @@ def _subclass_tensors(piece: Piece) -> list[tuple[type, Any]]:
     """The class and state of each tensor that handles ops itself, with code from outside torch that is traced."""
     found, pending = [], [*piece.examples, *(node.meta.get(TRACED) for node in piece.graph.nodes)]
     for value in pending:
-        if isinstance(value, torch.Tensor) and (inside := objects.flattened(value)) is not None:
-            pending += inside[0]
-            found += [] if is_versioned_module(type(value).__module__) else [(type(value), inside[1])]
+        if isinstance(value, torch.Tensor) and attributes.is_wrapper_subclass(value):
+            names, metadata = attributes.flatten_subclass(value)
+            pending += [getattr(value, name) for name in names]
+            found += [] if is_versioned_module(type(value).__module__) else [(type(value), metadata)]
     return found

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from magi_compiler._torch import objects
+from magi_compiler._torch import attributes
 from magi_compiler.errors import OffloadError
 from magi_compiler.runtime.cuda import devices
 
@@ -41,7 +41,7 @@ class KeepOnHost:
         self.module = module
 
     def __call__(self, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> nn.Module:
-        return apply_on_host(getattr(type(self.module), objects.APPLY), self.module, convert, *args, **kwargs)
+        return apply_on_host(getattr(type(self.module), attributes.APPLY), self.module, convert, *args, **kwargs)
 
 
 def apply_on_host(apply: Callable[..., Any], module: nn.Module, convert: Any, *args: Any, **kwargs: Any) -> nn.Module:
@@ -62,7 +62,9 @@ def apply_on_host(apply: Callable[..., Any], module: nn.Module, convert: Any, *a
 def keep_on_host(owner: Any) -> None:
     """`owner` is a module, or a class of modules."""
     if isinstance(owner, nn.Module):
-        vars(owner)[objects.APPLY] = KeepOnHost(owner)
+        vars(owner)[attributes.APPLY] = KeepOnHost(owner)
     elif isinstance(owner, type) and issubclass(owner, nn.Module):
-        inherited = getattr(owner, objects.APPLY)
-        setattr(owner, objects.APPLY, lambda module, *args, **kwargs: apply_on_host(inherited, module, *args, **kwargs))
+        inherited = getattr(owner, attributes.APPLY)
+        setattr(
+            owner, attributes.APPLY, lambda module, *args, **kwargs: apply_on_host(inherited, module, *args, **kwargs)
+        )

@@ -14,7 +14,7 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from magi_compiler._torch.objects import DYNAMO_MARKS, INLINE
+from magi_compiler._torch.attributes import DYNAMO_MARKS, INLINE
 from magi_compiler._torch.state import never_traced
 from magi_compiler._torch.versions import TRIPS_ON_HALF_BUILT_OBJECTS
 from magi_compiler.config import CompileConfig, chosen_fields, get_compile_config

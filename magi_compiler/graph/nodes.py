@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from magi_compiler._torch import fx, library, objects
+from magi_compiler._torch import attributes, fx, library
 
 TRACED = "magi_traced"  # in the meta of a piece's node: its fake value in the trace
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -19,7 +19,7 @@ _SHAPE_QUERIES = {
     *fx.SIZE_QUERIES,
 }
 _PATH_PART = re.compile(r"\['([^']+)'\]|\[(\d+)\]|\.(\w+)")
-_PLUMBING = (objects.SUBMODULES, "__dict__", "self")
+_PLUMBING = (attributes.SUBMODULES, "__dict__", "self")
 _OPERATORS = {
     **{"truediv": "div", "floordiv": "floor_divide", "mod": "remainder", "invert": "bitwise_not"},
     **{"and_": "bitwise_and", "or_": "bitwise_or", "iadd": "add_", "isub": "sub_", "imul": "mul_", "itruediv": "div_"},

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from magi_compiler._torch import objects
+from magi_compiler._torch import attributes
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device, np.generic)
 _CLOSED = (*PLAIN, type, types.ModuleType, types.FunctionType, torch.Tensor, logging.Logger)
-_MODULE_TABLES = (objects.PARAMETERS, objects.BUFFERS, objects.SUBMODULES)
+_MODULE_TABLES = attributes.MEMBER_DICTS
 _MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"}
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from magi_compiler._torch import objects
+from magi_compiler._torch import attributes
 
 # Relative, by the size of one real number in bytes; bfloat16 has its own.
 _TOLERANCES = {8: 1e-9, 4: 1e-4, 2: 2e-3, 1: 0.13}
@@ -85,8 +85,8 @@ def _numbers(tensor: torch.Tensor) -> torch.Tensor:
         return torch.zeros(0, device="cpu")
     if tensor.is_nested:
         return torch.cat([_numbers(each) for each in tensor.unbind()])
-    if (inside := objects.flattened(tensor)) is not None:
-        parts = inside[0]
+    if attributes.is_wrapper_subclass(tensor):
+        parts = [getattr(tensor, name) for name in attributes.flatten_subclass(tensor)[0]]
         return torch.cat([_numbers(each).double() for each in parts if isinstance(each, torch.Tensor)])
     tensor = (tensor.dequantize() if tensor.is_quantized else tensor.to_dense()).cpu()
     if tensor.is_complex():

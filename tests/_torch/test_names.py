@@ -15,6 +15,7 @@ from magi_compiler import _torch
 from magi_compiler._torch import names, versions
 
 PACKAGE = ROOT / "magi_compiler"
+importlib.import_module("torch._dynamo")  # some names are declared as attributes that its import adds
 for module in pkgutil.iter_modules(_torch.__path__):
     importlib.import_module(f"{_torch.__name__}.{module.name}")
 
@@ -44,10 +45,10 @@ def test_a_name_that_has_gone_is_noticed(owner):
     assert not exists(names.Declared(owner, "_renamed_since", (0, 0), (99, 0)))
 
 
-# Underscored names that are Python's or pydantic's, or that a released pickle holds.
+# Underscored names that are Python's or our own.
 NOT_TORCHS = {
     *("_replace", "_asdict", "_make", "_fields", "_getframe", "_current_frames", "_data", "_lru_cache_wrapper"),
-    *("_abc_", "_abc_impl", "_operator", "_magi_", "_magi_targets", "_magi_methods"),
+    *("_IF_TRUE", "_IF_FALSE", "_on_", "_abc_", "_abc_impl", "_operator", "_magi_", "_magi_targets", "_magi_methods"),
 }
 PRIVATE = re.compile(r"_[A-Za-z]\w+|__t(ensor|orch)_\w+__|torch(\.\w+)*\._\w[\w.]*")
 
