@@ -1,5 +1,7 @@
 """What Dynamo writes into its graph: the keys of a node's meta, and the callees that switch a mode or assert a fact."""
 
+from typing import Any
+
 import torch
 
 from magi_compiler._torch.names import name_in, names_in, word_in
@@ -40,3 +42,8 @@ _COLLECTIVES = name_in("torch:ops", "c10d")  # a part of the name of each namesp
 
 def is_collective(op_name: str | None) -> bool:
     return _COLLECTIVES in (op_name or "").partition("::")[0]
+
+
+def reads_values(op: Any) -> bool:
+    """Whether the op gives a Python number from a tensor's values, as `.item()` does."""
+    return torch.Tag.data_dependent_output in getattr(op, "tags", ())

@@ -1,11 +1,14 @@
 """Running, op by op, the regions that Dynamo has flattened into nodes. Nothing here imports Dynamo."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
+from magi_compiler._torch.names import name_in, word_in
+
+_CHECKPOINT = name_in("torch._higher_order_ops.wrap", "tag_activation_checkpoint")
+_POLICY = word_in("torch._higher_order_ops.wrap", "_checkpoint_context_fn")  # of a selective checkpoint
 _C: Any = torch._C
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
 _AUTOCAST_DEVICES = ("cpu", "cuda")
@@ -47,11 +50,23 @@ class ModesRestoredOnError:
 def checkpointed(region: Any, *args: Any, **options: Any) -> Any:
     from torch.utils.checkpoint import checkpoint
 
-    if "_checkpoint_context_fn" in region.meta:
-        options["context_fn"] = region.meta["_checkpoint_context_fn"]
-    return checkpoint(region, *args, **{**options, "use_reentrant": False})
+    if _POLICY in region.meta:
+        options["context_fn"] = region.meta[_POLICY]
+    # Dynamo has made arguments of the buffers too. `checkpoint` would save them, and then refuse the writes to them.
+    others = {position: each for position, each in enumerate(args) if not getattr(each, "requires_grad", False)}
+    count, saved = len(args), [each for position, each in enumerate(args) if position not in others]
+
+    def run(*given: Any) -> Any:
+        remaining = iter(given)
+        return region(*(others[position] if position in others else next(remaining) for position in range(count)))
+
+    return checkpoint(run, *saved, **{**options, "use_reentrant": False})
 
 
-def for_eager(callee: Any) -> Callable[..., Any]:
+def is_checkpoint(callee: Any) -> bool:
+    return getattr(callee, "__name__", None) == _CHECKPOINT
+
+
+def for_eager(callee: Any) -> Any:
     """Dynamo's op for a checkpoint leaves it to a compiler to draw the same random numbers in backward."""
-    return checkpointed if getattr(callee, "__name__", None) == "tag_activation_checkpoint" else callee  # type: ignore[no-any-return]
+    return checkpointed if is_checkpoint(callee) else callee

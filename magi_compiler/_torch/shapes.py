@@ -84,6 +84,11 @@ def is_broadcast(tensor: torch.Tensor) -> bool:
     return any(expression(stride) == 0 for stride in tensor.stride())
 
 
+def has_own_history(tensor: torch.Tensor) -> bool:
+    """Whether it needs gradients, and autograd does not know it for a view of another tensor."""
+    return tensor.requires_grad and tensor._base is None
+
+
 def was_written(tensor: torch.Tensor) -> bool:
     return not tensor.is_inference() and tensor._version > 0
 

@@ -74,7 +74,8 @@ def _run_node(original: Callable[..., Any], tracer: Any, node: Node, args: Any, 
     # value cannot change the result's shape, the trace needs only an example; the glue passes the real one.
     if any(map(_is_changing_float, (*args, *kwargs.values()))) and getattr(node.target, "__module__", "") in _FUNCTIONS:
         result = run(*tree_map(lambda each: each.node.hint if _is_changing_float(each) else each, (args, kwargs)))
-        if (ops := node.meta[OBSERVED].ops) and all(map(_is_elementwise, ops)):
+        has_values = any(getattr(each, "constant", None) is not None for each in _tensors(result))  # the example's
+        if (ops := node.meta[OBSERVED].ops) and all(map(_is_elementwise, ops)) and not has_values:
             return result
     return run(args, kwargs)
 

@@ -20,6 +20,8 @@ EFFECTS = "magi_effects"  # the key in a node's meta
 
 @dataclass(frozen=True)
 class Effects:
+    """What one node does. `effects_of` finds it once, and keeps it in the node's meta."""
+
     ops: tuple[Any, ...] = ()  # those that it dispatches, in its subgraphs too
     written: frozenset[int | None] = frozenset()  # storage ids
     draws: tuple[Any, ...] = ()  # the ops that take numbers from one of torch's generators
@@ -41,15 +43,15 @@ def effects_of(node: Node) -> Effects:
 def written_by(node: Node) -> list[Node]:
     """The arguments whose memory the node writes to."""
     written = effects_of(node).written
-    return [each for each in node.all_input_nodes if written & _storages(each)] if written else []
+    return [each for each in node.all_input_nodes if written & storages_of(each)] if written else []
 
 
-def _storages(node: Node) -> set[int | None]:
+def storages_of(node: Node) -> set[int | None]:
     return set(map(shapes.storage_id, nodes.tensors_in(value_of(node))))
 
 
 def _find(node: Node) -> Effects:
-    given = frozenset(storage for source in node.all_input_nodes for storage in _storages(source))
+    given = frozenset(storage for source in node.all_input_nodes for storage in storages_of(source))
     inner = [effects_of(each) for subgraph in _subgraphs(node) for each in subgraph.graph.nodes]
     seen = node.meta.get(watch.OBSERVED) or _declared(node)
     is_higher_order = library.is_op(node.target) and library.schema_of(node.target) is None

@@ -7,7 +7,7 @@ outputs.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from torch.fx import Node
 
@@ -20,11 +20,9 @@ Reach = dict[Node, int]  # for each node on the way to a differentiable output, 
 
 
 def find_reach(order: Sequence[Node], output: Node, memory: Memory) -> Reach:
-    """Empty if there is only one differentiable output. An argument that is written to counts as an output."""
+    """An argument that is written to counts as an output."""
     arguments = output.graph.find_nodes(op="placeholder")
     ends = list(filter(_needs_grad, [*output.all_input_nodes, *filter(memory.is_written, arguments)]))
-    if len(ends) < 2:
-        return {}
     reach: dict[Node, int] = defaultdict(int)
     read_later: dict[int | None, int] = defaultdict(int)  # by storage: what a write to it would lead to
 
@@ -44,6 +42,11 @@ def find_reach(order: Sequence[Node], output: Node, memory: Memory) -> Reach:
             for source in node.all_input_nodes:
                 leads_to(source, reach[node])
     return found
+
+
+def parts_outputs(members: Iterable[Node], reach: Reach) -> bool:
+    """Whether these nodes lead to different outputs, and so may not share a piece."""
+    return len({reach[node] for node in members if node in reach}) > 1
 
 
 def _needs_grad(node: Node) -> bool:

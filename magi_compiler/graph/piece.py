@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from torch.fx import Graph, GraphModule, Node
 from magi_compiler._torch import distributed, fx, library, shapes, state
 from magi_compiler.fingerprint.digests import digest
 from magi_compiler.fingerprint.references import dependency_of, reference_to
-from magi_compiler.graph.effects import EFFECTS, effects_of
+from magi_compiler.graph.effects import EFFECTS, effects_of, storages_of
 from magi_compiler.graph.nodes import TRACED, op_name, value_of
 from magi_compiler.graph.writer import Constant, Draft, write_graph
 from magi_compiler.runtime.script import to_python
@@ -70,9 +71,9 @@ class Piece:
         return is_saved_and_written or any(effects_of(node).written for node in self.graph.nodes)
 
     def rounds_on_purpose(self) -> bool:
-        """Whether it has a cast such as `x.half().float()`, whose whole point is the precision that it loses."""
-        narrowing = (node for node in self.graph.nodes if _widening(node) < 0)
-        return any(_widening(user) > 0 for node in narrowing for user in node.users)
+        """Whether it has a cast such as `x - x.half()`, whose whole point is the precision that it loses."""
+        casts = (node for node in self.graph.nodes if effects_of(node).ops == (fx.CAST,))
+        return any(0 < _precision(node) < _precision(node.all_input_nodes[0]) and _is_widened(node) for node in casts)
 
     @property
     def outputs(self) -> Sequence[Node]:
@@ -80,13 +81,20 @@ class Piece:
 
     def outputs_fed(self) -> list[set[int]]:
         """For each input, the positions of the outputs that it may lead to."""
-        everywhere = set(range(len(self.outputs))) if any(effects_of(n).written for n in self.graph.nodes) else set()
-        fed = {node: set(everywhere) for node in self.graph.nodes}
+        fed: dict[Node, set[int]] = defaultdict(set)
+        read_later: dict[int | None, set[int]] = defaultdict(set)  # by storage: what a write to it would lead to
+
+        def leads_to(node: Node, positions: set[int]) -> None:
+            fed[node] |= positions
+            for storage in storages_of(node):
+                read_later[storage] |= positions
+
         for position, node in enumerate(self.outputs):
-            fed[node].add(position)
+            leads_to(node, {position})
         for node in reversed(self.graph.nodes):
+            fed[node].update(*(read_later[storage] for storage in effects_of(node).written))
             for source in node.all_input_nodes:
-                fed[source] |= fed[node]
+                leads_to(source, fed[node])
         return [fed[node] for node in self.graph.find_nodes(op="placeholder")]
 
     def positions(self, flag: str) -> frozenset[int]:
@@ -142,12 +150,16 @@ class Piece:
         return module
 
 
-def _widening(node: Node) -> int:
-    """The bytes that each element gains, if the node is a cast from one floating-point type to another."""
-    if effects_of(node).ops != (fx.CAST,):
-        return 0
-    before, after = value_of(node.all_input_nodes[0]).dtype, value_of(node).dtype
-    return int(after.itemsize - before.itemsize) if before.is_floating_point and after.is_floating_point else 0
+def _precision(node: Node) -> int:
+    """The bytes in each element of a floating-point result, or else 0."""
+    value = value_of(node)
+    return value.dtype.itemsize if isinstance(value, torch.Tensor) and value.is_floating_point() else 0
+
+
+def _is_widened(node: Node) -> bool:
+    """Whether it, or a view of it, is an operand of something more precise."""
+    views = (user for user in node.users if storages_of(user) == storages_of(node))
+    return any(_precision(user) > _precision(node) for user in node.users) or any(map(_is_widened, views))
 
 
 def _with_constants(module: GraphModule) -> Graph:

@@ -17,6 +17,10 @@ from magi_compiler.graph.nodes import value_of
 from magi_compiler.graph.roles import CutRules, Role, assign_roles
 
 Roles = dict[Node, Role]
+_EAGER_ZONE = (
+    "Some code runs op by op, because it would have to be cut inside a context such as vmap, or in a graph that "
+    "changes a shape in place."
+)
 
 
 @dataclass(frozen=True)
@@ -37,22 +41,24 @@ class Plan:
     roles: Roles
     why: dict[Node, str]  # for the nodes that are the cause of their being in the glue
     after_output_cuts: set[Node]  # the first node after each cut that only keeps outputs apart in backward
+    differentiated: set[Node]  # those through which a gradient may pass on its way back from an output
     notes: list[str]  # for the report
 
 
 def plan_cuts(graph: Analysis, rules: CutRules, aliased: Iterable[set[int]] = ()) -> Plan:
     """`aliased` lists the sets of input positions whose memory overlaps. A cut is the position of the node after it."""
     reach = gradient_cuts.find_reach(graph.order, graph.output, graph.memory) if graph.is_training else {}
-    roles, why = assign_roles(graph, rules, aliased, reach)
+    has_several_outputs = gradient_cuts.parts_outputs(graph.order, reach)
+    roles, why = assign_roles(graph, rules, aliased, reach if has_several_outputs else ())
     order, cuts = graph.order, layer_cuts(graph.order) if rules.between_layers else set()
     output_cuts: set[int] = set()
-    if graph.is_cuttable and reach:
+    if graph.is_cuttable and has_several_outputs:
         order, output_cuts = _with_outputs_apart(order, cuts, roles, reach)
     zones = _zones(graph, order)
     cuts = cuts.union(output_cuts).difference(*(zone[1:] for zone in zones))
-    roles = _with_whole_zones(graph, [order[zone.start : zone.stop] for zone in zones], roles)
+    roles = _with_whole_zones(graph, [order[zone.start : zone.stop] for zone in zones], roles, reach)
     is_zone_eager = any(roles[order[position]] is Role.GLUE for zone in zones for position in zone)
-    notes = ["Some code runs op by op, because it would have to be cut inside a context such as vmap."] * is_zone_eager
+    notes = [_EAGER_ZONE] * is_zone_eager
     roles = _with_lifted_contexts(graph, order, cuts, zones, roles)
     segments = _segments(order, cuts, roles)
     segment_of = {node: index for index, segment in enumerate(segments) for node in segment.nodes}
@@ -63,6 +69,7 @@ def plan_cuts(graph: Analysis, rules: CutRules, aliased: Iterable[set[int]] = ()
         _with_sole_views(graph, segment_of, roles),
         why,
         {order[at] for at in output_cuts},
+        set(reach),
         notes,
     )
 
@@ -96,13 +103,16 @@ def _zones(graph: Analysis, order: list[Node]) -> list[range]:
     return [range(order.index(first), order.index(last) + 1) for first, last in graph.contexts.zones]
 
 
-def _with_whole_zones(graph: Analysis, zones: list[list[Node]], roles: Roles) -> Roles:
+def _with_whole_zones(graph: Analysis, zones: list[list[Node]], roles: Roles, reach: gradient_cuts.Reach) -> Roles:
     """A zone is compiled whole or not at all. Zones may overlap, so this goes on until nothing changes."""
     roles, changed = dict(roles), True
     while changed:
         changed = False
         for members in zones:
-            role = Role.GLUE if any(roles[node] is Role.GLUE for node in members) else Role.COMPUTE
+            needs_a_cut = any(roles[node] is Role.GLUE for node in members) or gradient_cuts.parts_outputs(
+                members, reach
+            )
+            role = Role.GLUE if needs_a_cut else Role.COMPUTE
             for node in members:
                 is_movable = node in graph.memory.views and roles[node] is Role.DERIVED
                 if (is_movable or roles[node] is Role.COMPUTE) and roles[node] is not role:
@@ -113,10 +123,11 @@ def _with_whole_zones(graph: Analysis, zones: list[list[Node]], roles: Roles) ->
 def _with_lifted_contexts(
     graph: Analysis, order: list[Node], cuts: set[int], zones: list[range], roles: Roles
 ) -> Roles:
-    """A context with a cut inside it is entered and left by the glue. Inner ones are settled first.
+    """Has the glue, rather than a piece, enter and leave each of these contexts. Inner ones are settled first.
 
-    So is inference mode, which only a `with` statement can leave after an exception, and a switch of grad mode that
-    may stand inside it, where a compiler would think that gradients are recorded.
+    - One that has a cut inside it.
+    - Inference mode, which only a `with` statement can leave after an exception.
+    - A switch of grad mode that may stand inside inference mode, where a compiler would record gradients.
     """
     roles, position, spans = dict(roles), {node: at for at, node in enumerate(order)}, []
     for enter, leave in graph.contexts.exits.items():

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch.fx import Node
 
-from magi_compiler._torch import library, shapes
+from magi_compiler._torch import fx, library, regions, shapes
 from magi_compiler.graph import nodes
 from magi_compiler.graph.analysis import Analysis
 from magi_compiler.graph.contexts import is_autocast
@@ -25,7 +25,10 @@ _MAX_DERIVATION = 64  # a longer chain of views is not made again from its start
 
 
 class Role(enum.Enum):
-    """Views are DERIVED so that a piece receives each storage once, and may write to it as eager would."""
+    """Where a node of the graph runs.
+
+    A view is usually DERIVED, so that a piece receives each storage once, and may write to it as eager would.
+    """
 
     INPUT = enum.auto()
     COMPUTE = enum.auto()  # stays where it is, in a piece
@@ -104,9 +107,7 @@ class _Assigner:
         if why is None and nodes.is_scalar(node):
             return self._scalar_role(node)
         if why is None and node in self.graph.memory.views and not _counts_from_the_storage(node):
-            if self.graph.output in node.users and any(user in self.differentiated for user in node.users):
-                why = "it is returned, and the gradient of another output passes through it"
-            elif node not in self.mode_bound:
+            if (why := self._why_made_once(node)) is None and node not in self.mode_bound:
                 return Role.DERIVED
         self._note_scalar(node)
         if (why := why or self._why_unsafe(node)) is None:
@@ -121,9 +122,22 @@ class _Assigner:
             return "its string argument would make each layer a piece of its own"
         return self.rules.why_eager(node) if not nodes.is_scalar(node) or nodes.reads_data(node) else None
 
+    def _why_made_once(self, view: Node) -> str | None:
+        """Why the same call, made again from the view's base, would not give an equal view."""
+        memory, sources = self.graph.memory, view.all_input_nodes
+        if self.graph.output in view.users and any(user in self.differentiated for user in view.users):
+            return "it is returned, and the gradient of another output passes through it"
+        if memory.is_written(view) and any(map(shapes.has_own_history, nodes.tensors_in(value_of(view)))):
+            return "it is detached from its base, and a write gives it a gradient of its own"
+        if any(map(memory.is_written, sources)) and any(map(fx.reads_values, effects_of(view).ops)):
+            return "where it starts is read from memory that is written to"
+        return None
+
     def _why_unsafe(self, node: Node) -> str | None:
         if _is_only_an_effect(node):
             return "its result is unused, so a compiler would drop what else it does"
+        if self.graph.is_training and regions.is_checkpoint(node.target) and effects_of(node).written:
+            return "it is a checkpoint that writes, which backward must do again"
         if _counts_from_the_storage(node):
             return "its offset counts from the start of the real storage"
         if self.graph.memory.touches(node, self.contested):

@@ -44,7 +44,7 @@ class Part:
     inputs: list[Input]
     outputs: list[Node]
     piece: Piece | None = None
-    # Count the inputs and then the outputs. For each output of a piece, the first value that has its memory.
+    # For each output of a piece, the position in `[*inputs, *outputs]` of the first value that has the same memory.
     owners: list[int] = field(default_factory=list)
 
     @functools.cached_property
@@ -151,6 +151,7 @@ class _PieceBuilder:
         self.cloned = self._values_to_clone(segment)
         for node in self.cloned:
             self.local[node] = self.graph.call_method("clone", (self._value(node),))
+            self.local[node].meta[TRACED] = value_of(node)
         for node in self.members:
             self.local[node] = copy_node(self.graph, node, self._value, self.module)
         self._take_symbols()
@@ -159,7 +160,11 @@ class _PieceBuilder:
             self.obstacle = "memory that is written to reaches it through two inputs"
 
     def _values_to_clone(self, segment: int) -> list[Node]:
-        """An earlier piece may have saved a value for backward that eager did not, so this one writes to a copy."""
+        """The values from earlier pieces that this one writes to, in training.
+
+        The piece that made such a value may have saved it for backward where eager saves something else. Writing to a
+        copy leaves the saved one intact.
+        """
         memory, plan = self.memory, self.plan
         if not plan.graph.needs_grad or any(manager is not torch.autocast for manager, _ in self.modes):
             return []
@@ -215,11 +220,18 @@ class _PieceBuilder:
     def finish(self) -> Part:
         inputs = list({**self.symbols, **self.placeholders})  # symbols first, in the order in which they appear
         outputs = [*self.cloned, *(node for node in self.members if node in self.crossings.exported)]
-        self.graph.output(tuple(self.local[node] for node in outputs))
+        detached = {node for node in outputs if self._gets_no_gradient(node, [*inputs, *outputs])}
+        results = [self.local[node] for node in outputs]
+        self.graph.output(
+            tuple(
+                self.graph.call_method("detach", (each,)) if node in detached else each
+                for node, each in zip(outputs, results, strict=True)
+            )
+        )
         for key in reversed(inputs):
             if (first := next(iter(self.graph.nodes))) is not self.placeholders[key]:
                 first.prepend(self.placeholders[key])
-        changed = [*outputs, *(each for node in self.members for each in written_by(node))]
+        changed = [*(set(outputs) - detached), *(each for node in self.members for each in written_by(node))]
         piece = Piece(
             graph=self.graph,
             examples=[self.placeholders[key].meta[TRACED] for key in inputs],
@@ -230,6 +242,14 @@ class _PieceBuilder:
             obstacle=self.obstacle,
         )
         return Part(self.members, inputs, outputs, piece, self._owners(inputs, outputs))
+
+    def _gets_no_gradient(self, node: Node, crossing: list[Any]) -> bool:
+        """A statistic that is only logged, say. Backward would give it zeros, and zero times infinity is NaN."""
+        example = value_of(node)
+        if not (self.plan.graph.is_training and shapes.is_plain_tensor(example) and example.requires_grad):
+            return False
+        sharing = [each for each in crossing if self.memory.storage.get(each) == self.memory.storage.get(node)]
+        return node not in self.plan.differentiated and sharing == [node]
 
     def _owners(self, inputs: list[Input], outputs: list[Node]) -> list[int]:
         given = [self.memory.storage.get(k) if isinstance(k, Node) and k not in self.cloned else None for k in inputs]

@@ -154,6 +154,25 @@ def test_a_shape_that_changes_after_an_op_between_pieces():
     assert explain(compiled).traces == 1 and not explain(compiled).eager_calls
 
 
+def test_a_view_whose_index_changes_afterwards():
+    def function(table, step):
+        row = table[step]
+        step += 1
+        return row * 2
+
+    compiled, table, step = magi_compile(function), torch.randn(4, 3), torch.tensor(0)
+    for expected in table[:2]:
+        close(compiled(table, step), expected * 2)
+    compiled_only(compiled)
+
+
+def test_a_float_that_becomes_a_tensor_is_not_baked_in():
+    compiled, x = magi_compile(lambda x, scale: x * torch.as_tensor(scale).item() + 1), torch.randn(4)
+    for scale in (0.5, 0.75, 1.5, 2.5):
+        close(compiled(x, scale), x * scale + 1)
+    compiled_only(compiled)
+
+
 def test_a_long_chain_of_views():
     same_as_eager(long_chain_of_views, (8, 8))
 
@@ -209,7 +228,7 @@ def test_a_zero_factor_ignores_the_addend(inductor):
 
 
 def test_a_cast_and_its_inverse_still_round(inductor):
-    same_as_eager(lambda x: ((x - x.bfloat16().float()) * 1000, (x * 1e5).to(torch.half).to(x.dtype) + 1), (8, 8))
+    same_as_eager(lambda x: ((x - x.bfloat16()) * 1000, (x * 1e5).half().view(-1).to(x.dtype) + 1), (8, 8))
 
 
 def test_attention_that_is_written_out_gives_nan_for_a_wholly_masked_row(inductor):
@@ -373,6 +392,42 @@ def test_a_view_keeps_the_grad_mode_that_it_was_made_in(function, backend):
     same_as_eager(function, (8,), needs_grad=True)
 
 
+def statistic_that_is_only_logged(x, w):
+    hidden = x.relu() * w
+    statistic = hidden.abs().sqrt().sum()
+    statistic /= 2
+    return hidden.sum(), statistic.detach()
+
+
+def write_to_a_detached_value(x, w):
+    hard = (x * 2).detach()
+    hard += w
+    return wave(hard) + hard + w, hard
+
+
+@pytest.mark.parametrize("function", [statistic_that_is_only_logged, write_to_a_detached_value], ids=name)
+def test_gradients_around_detach(function, backend):
+    same_as_eager(function, (8,), (8,), needs_grad=True)
+
+
+def test_outputs_that_cannot_be_cut_apart_run_op_by_op(inductor):
+    def function(x, w):
+        hidden = (x.relu() * 2).unsqueeze_(0)
+        return hidden.sum(), (hidden * w).abs().sqrt().sum()
+
+    compiled, inputs = magi_compile(function), [torch.randn(8), torch.randn(8)]
+    close(observe(compiled, inputs, needs_grad=True), observe(function, inputs, needs_grad=True))
+    assert "op by op" in explain(compiled).notes[0]
+
+
+def test_a_checkpoint_updates_statistics_as_often_as_in_eager(inductor):
+    def step(norm, decorate):
+        function = decorate(lambda x: checkpoint(norm, x * 2, use_reentrant=False).sin())
+        return observe(function, [torch.arange(12.0).view(3, 4)], needs_grad=True), norm.state_dict()
+
+    close(step(nn.BatchNorm1d(4), magi_compile), step(nn.BatchNorm1d(4), lambda function: function))
+
+
 def test_inference_mode_records_nothing_even_inside_enable_grad(inductor):
     layer = nn.Linear(8, 8)
 
@@ -421,7 +476,7 @@ def gated(x: Tensor, gate: Tensor) -> Tensor:
 
 def test_a_gradient_that_a_backward_withholds_stays_none(inductor):
     def function(x: Tensor, w):
-        return gated(x.sin(), (w.cos() * 2).sum(0)) + 1
+        return gated(x.sin(), (w.cos() * 2).relu_().sum(0)) + 1
 
     same_as_eager(function, (4, 8), (4, 8), needs_grad=True)
 
