@@ -28,6 +28,8 @@ class Dynamic:
 
 @dataclass(frozen=True)
 class DimSpec:
+    """The dynamic dims of one argument, or of a tensor inside it. Pickles hold its fields in this order."""
+
     path: str
     dims: tuple[int, ...]
     named: bool  # the user asked for it, so a misfit is an error and pinning earns a warning

@@ -20,8 +20,8 @@ from torch._dynamo.variables.torch_function import torch_function_mode_stack_sta
 from torch._guards import CompileContext, compile_context
 
 from magi_compiler._torch import draws, isolation, versions
+from magi_compiler._torch.dynamo_repairs import repaired
 from magi_compiler._torch.patches import environment, replaced
-from magi_compiler._torch.repairs import repaired
 
 _SETTINGS = {
     "skip_nnmodule_hook_guards": False,
@@ -96,6 +96,8 @@ def _preserving_state(work: Callable[[], Any]) -> Any:
 
 @dataclass
 class Capture:
+    """What Dynamo returned for one traced call: its graph, guards and bytecode. `capture` makes one."""
+
     output: Any
     entry: types.FunctionType
     history: bytes

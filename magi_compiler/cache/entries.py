@@ -26,6 +26,8 @@ class BadEntry(Exception):
 
 @dataclass
 class Entry:
+    """The contents of one file of the cache: JSON data, and binary data beside it."""
+
     data: Any
     blobs: list[bytes] = field(default_factory=list)
 

@@ -28,6 +28,8 @@ class Listing:
 
 @dataclass(frozen=True)
 class Manifest:
+    """The programs that are stored under one tag, with their keys, so that a lookup opens only those that may fit."""
+
     tag: str
     listings: list[Listing]
 

@@ -21,6 +21,8 @@ _warned: set[Path] = set()
 
 
 class Store:
+    """The cache's folder, as named entries to read and write. A read gives a whole entry or raises `BadEntry`."""
+
     def __init__(self, root: Path, trust_shared: bool = False) -> None:
         self.root = root
         self.trust_shared = trust_shared

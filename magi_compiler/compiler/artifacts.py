@@ -12,7 +12,7 @@ from magi_compiler.backends.eager import EagerBackend
 from magi_compiler.backends.protocol import Backend, CompileRequest
 from magi_compiler.cache import layout
 from magi_compiler.cache.ingredients import piece_ingredients
-from magi_compiler.compiler.context import CompileContext
+from magi_compiler.compiler.miss import CompileContext
 from magi_compiler.compiler.piece_keys import PieceKey, piece_keys
 from magi_compiler.errors import CompileError, MagiError, Uncompilable
 from magi_compiler.fingerprint.behaviour import gaps

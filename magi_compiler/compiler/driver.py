@@ -9,7 +9,7 @@ from magi_compiler.cache.ingredients import program_ingredients
 from magi_compiler.cache.lookup import look_up
 from magi_compiler.cache.program_cache import ProgramCache, UnloadablePiece
 from magi_compiler.compiler import forks
-from magi_compiler.compiler.context import CompileContext, Miss
+from magi_compiler.compiler.miss import CompileContext, Miss
 from magi_compiler.config import CompileConfig
 from magi_compiler.diagnostics.progress import Progress
 from magi_compiler.diagnostics.stats import Stats
@@ -51,17 +51,17 @@ def load_or_compile(miss: Miss, config: CompileConfig, cache: ProgramCache, stat
     log.info("%s: compiling, because %s", cache.tag, reason)
     with Progress(cache.tag, stats) as progress:
         progress.stage("importing the compiler")  # only now, so that a warm start imports neither Dynamo nor Inductor
-        from magi_compiler.compiler import artifacts, glue, guarding, lower, session, streaming, tracing
+        from magi_compiler.compiler import artifacts, glue, guard_stage, lower, offloaded_weights, session, tracing
 
         context = CompileContext(config, cache, dependencies, stats, progress, reason)
         with session.compiling(context) as backend, tracing.traced(miss, marks, key, context) as trace:
             split = lower.split(trace.module, trace.inputs, backend, context)
-            streamed = streaming.choose_weights(trace, split, cache.tag)
+            streamed = offloaded_weights.choose(trace, split, cache.tag)
             with artifacts.compiling(split.pieces, backend, context) as building:
                 # The C++ compiler runs meanwhile. The guards include what the backend has assumed of sizes.
                 script = glue.write(split, streamed.positions)
                 used = building.dependencies | script.dependencies
-                guarded = guarding.guard(miss, trace, split, streamed.devices, used, context)
+                guarded = guard_stage.guard(miss, trace, split, streamed.devices, used, context)
                 pieces = building.finish()
             obstacles = [*script.obstacles, *guarded.obstacles, *pieces.obstacles]
             program = Program(

@@ -1,4 +1,4 @@
-"""The glue stage: the script that calls the pieces, and all that the runtime and the report need to know of it."""
+"""The glue: the script that calls the pieces, and all that the runtime and the report need to know of it."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple

@@ -26,7 +26,10 @@ from magi_compiler.runtime.script import STREAM, CallFunction, CallPiece, Enter,
 
 
 def write_glue(split: Split, streamed: Collection[int] = ()) -> tuple[Draft, list[list[int]]]:
-    """The glue, and the weights that each of its turns fetches. `streamed` lists the inputs that are offloaded."""
+    """The glue, and the weights that each of its turns fetches. `streamed` lists the inputs that are offloaded.
+
+    A turn is one piece or op, for which the weights that it uses are brought to the device.
+    """
     glue = _GlueWriter(split, streamed)
     glue.begin()
     calls = 0

@@ -13,7 +13,7 @@ from magi_compiler import tensors
 from magi_compiler._torch import dynamo, state, watch
 from magi_compiler.cache.program_cache import ProgramCache, UnloadablePiece
 from magi_compiler.compiler import artifacts, glue, lower, session
-from magi_compiler.compiler.context import CompileContext
+from magi_compiler.compiler.miss import CompileContext
 from magi_compiler.config import CompileConfig
 from magi_compiler.diagnostics.progress import Progress
 from magi_compiler.diagnostics.stats import Stats

@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 from magi_compiler import tensors
 from magi_compiler._torch import dynamo, shapes
 from magi_compiler.backends.protocol import Backend, CompileRequest
-from magi_compiler.compiler.context import CompileContext
+from magi_compiler.compiler.miss import CompileContext
 from magi_compiler.config import CompileConfig
 from magi_compiler.errors import BudgetError, CompileError, Uncompilable, warn
 from magi_compiler.graph import nodes

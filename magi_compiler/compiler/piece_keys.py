@@ -17,6 +17,8 @@ from magi_compiler.graph.piece import Piece
 
 
 class PieceKey(NamedTuple):
+    """Where a piece is looked for in the cache, and what that name stands for."""
+
     digest: str  # equal for pieces that may share their compiled code
     dependencies: set[str]  # the custom ops, backward functions and classes that it covers
     obstacles: list[str]  # why the piece cannot be stored, if so

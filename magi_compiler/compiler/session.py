@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from magi_compiler import backends
 from magi_compiler._torch import dynamo
 from magi_compiler.backends.protocol import Backend
-from magi_compiler.compiler.context import CompileContext
+from magi_compiler.compiler.miss import CompileContext
 from magi_compiler.errors import CompileError, MagiError
 from magi_compiler.ops import registry
 

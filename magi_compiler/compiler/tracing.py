@@ -12,7 +12,7 @@ from magi_compiler._torch import dynamo, guards, state, watch
 from magi_compiler._torch.dynamo import Capture
 from magi_compiler.cache.keys import Ingredients
 from magi_compiler.compiler import implied_dims
-from magi_compiler.compiler.context import CompileContext, Miss
+from magi_compiler.compiler.miss import CompileContext, Miss
 from magi_compiler.dims import Mark
 from magi_compiler.errors import CaptureError, MagiError, warn
 from magi_compiler.guards.scope import Scope

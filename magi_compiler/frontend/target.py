@@ -14,8 +14,8 @@ from magi_compiler._torch import state, versions
 from magi_compiler._torch.state import is_profiling
 from magi_compiler.cache import layout
 from magi_compiler.cache.program_cache import ProgramCache
-from magi_compiler.compiler.context import Miss
 from magi_compiler.compiler.driver import Refusal, handle_miss
+from magi_compiler.compiler.miss import Miss
 from magi_compiler.config import CompileConfig, CompileMode, CudaGraphMode, Live
 from magi_compiler.diagnostics import dump, shape_log
 from magi_compiler.diagnostics.stats import Stats

@@ -20,6 +20,8 @@ MANAGERS: dict[str, Callable[..., Any]] = {
 
 @dataclass
 class Contexts:
+    """The `with` blocks of one graph. The glue can hold some open across a cut, and the others forbid cuts."""
+
     # Each entering node, with the node that leaves its context. A bare `set_grad_enabled(...)` has none.
     exits: dict[Node, Node | None] = field(default_factory=dict)
     # First and last node of each stretch under any other state, such as vmap or sdpa_kernel. It is never cut.

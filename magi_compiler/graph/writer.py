@@ -2,7 +2,7 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -87,11 +87,11 @@ class Writer:
             self.add(CallFunction(result.number, self._global(regions.for_eager(function)), operands, keywords))
         return result
 
-    def copy(self, node: Node, value_of: Any) -> Any:
-        """Write the node's call. `value_of` gives what stands for each of its operands."""
+    def copy(self, node: Node, substitute: Callable[[Node], Any]) -> Any:
+        """Write the node's call. `substitute` gives what stands for each of its operands."""
         if isinstance(node.target, Constant):
             return node.target.value
-        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), value_of)
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), substitute)
         keywords = launches.portable(dict(kwargs)) if nodes.name_of(node) == triton.LAUNCH else kwargs
         return self.call_with(node.target, args, keywords)
 

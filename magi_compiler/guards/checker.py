@@ -16,6 +16,8 @@ ABSENCE = (AttributeError, LookupError, TypeError, ValueError)
 
 
 class Op(enum.IntEnum):
+    """What an instruction does. csrc/dispatcher.c has the same numbers, so a new one goes in both."""
+
     CONST = 0
     ATTR = 1
     ITEM = 2

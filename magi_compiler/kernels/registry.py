@@ -49,6 +49,8 @@ class Kernel(abc.ABC, Generic[_Operation]):
 
 
 class GemmKernel(Kernel[Gemm]):
+    """A kernel for a matrix product, with an optional bias and activation as its epilogue."""
+
     operation = Gemm
     # Optionally, makes the copy of a frozen weight that the kernel's function then gets in the weight's place.
     pack: Callable[[Tensor], Tensor] | None = None
@@ -60,6 +62,8 @@ class GemmKernel(Kernel[Gemm]):
 
 
 class ConvolutionKernel(Kernel[Convolution]):
+    """A kernel that can stand where Inductor calls `torch.convolution`."""
+
     operation = Convolution
 
 

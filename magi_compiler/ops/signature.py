@@ -81,6 +81,8 @@ def _schema_annotation(annotation: Any) -> Any:
 
 
 class OpSignature:
+    """Maps between a kernel's Python parameters, which may be dataclasses, and the flat arguments of its schema."""
+
     def __init__(self, name: str, fn: Callable[..., Any], scope: Mapping[str, Any]) -> None:
         self.op_name = name
         self.signature = inspect.signature(fn)

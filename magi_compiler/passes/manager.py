@@ -1,7 +1,9 @@
 """The pass manager: which passes run, in what order, and how they enter the cache key. It serves ours and users'.
 
 To add a pass of ours, put a function `rewrite(graph, config)` in a file of this folder, and the file's name in
-`BUILT_IN`. The file is imported only when the pass runs, so a warm start does not pay for it.
+`BUILT_IN`. The file is imported only when the pass runs, so a warm start does not pay for it. A pass of the
+stage "inference" gets a `Graph`, and any other a `GraphModule`. For `verify` to blame it, give it a switch
+in `PassConfig`, and list that in `verification/stages.py`.
 """
 
 import importlib

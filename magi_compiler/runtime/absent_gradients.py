@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 
 class Flow(NamedTuple):
-    """Of a piece that is one step of autograd, whose outputs are given by their positions."""
+    """Which of a piece's inputs get their gradients from which of its outputs. Outputs are given by position."""
 
     differentiable: list[int]
     feeds: list[list[int]]  # for each tensor input, those among them that it leads to

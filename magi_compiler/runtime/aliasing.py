@@ -18,7 +18,7 @@ def checked_once(
 ) -> PieceFunction:
     """`function`, which after its first call hands `settle` what is to be called from then on.
 
-    Count the inputs and then the outputs. For each output, `owners` gives the first value that has its memory in eager.
+    For each output, `owners` gives the position in `[*inputs, *outputs]` of the first value that shares its memory.
     """
     settled: list[PieceFunction] = []
 

@@ -9,19 +9,19 @@ from torch import nn
 from torch._dynamo import config
 
 from magi_compiler import MagiError, magi_compile
-from magi_compiler._torch import repairs, state, versions
+from magi_compiler._torch import dynamo_repairs, state, versions
 
 X = torch.tensor([-1.0, 0.5, 2.0, 3.0])
 
 
 def test_a_repair_whose_target_has_gone_is_an_error(monkeypatch):
-    for owner, name, _ in repairs._repairs(dict):
+    for owner, name, _ in dynamo_repairs._repairs(dict):
         with monkeypatch.context() as patch:
             for holder in getattr(owner, "__mro__", [owner]):
                 if name in vars(holder):
                     patch.delattr(holder, name)
             with pytest.raises(MagiError, match=rf"lacks .*\.{name}\b.*Install torch"):
-                with repairs.repaired(dict):
+                with dynamo_repairs.repaired(dict):
                     pass
     close(magi_compile(lambda x: x + 1)(X), X + 1)  # the repairs before the missing one were undone
 

@@ -12,32 +12,32 @@ from magi_compiler.runtime.program import Artifact
 if TYPE_CHECKING:
     from torch.fx import Node
 
-    from magi_compiler.backends.inductor.compile import Generator, Pending
+    from magi_compiler.backends.inductor.compile import InductorCompiler, Pending
     from magi_compiler.recompute.min_cut import SavePlan
 
 
 class InductorBackend(Backend):
-    """Compiles through a `Generator`, and loads each piece with the loader of its form, a bare call or a bundle."""
+    """Compiles through an `InductorCompiler`, and loads each piece by its form: a bare call, or a bundle."""
 
     takes_list = True
 
     @cached_property
-    def _generator(self) -> "Generator":
-        from magi_compiler.backends.inductor.compile import Generator
+    def _compiler(self) -> "InductorCompiler":
+        from magi_compiler.backends.inductor.compile import InductorCompiler
 
-        return Generator(self.config)
+        return InductorCompiler(self.config)
 
     def session(self) -> AbstractContextManager[None]:
-        return self._generator.session()
+        return self._compiler.session()
 
     def supports(self, node: "Node") -> bool:
-        return self._generator.supports(node)
+        return self._compiler.supports(node)
 
     def recomputations(self, piece: CompileRequest) -> "list[SavePlan]":
-        return self._generator.recomputations(piece)
+        return self._compiler.recomputations(piece)
 
     def compile(self, piece: CompileRequest) -> "Pending":
-        return self._generator.compile(piece)
+        return self._compiler.compile(piece)
 
     def custom_ops_in(self, compiled: "Pending") -> set[str]:
         return compiled.custom_ops

@@ -82,7 +82,7 @@ class Pending:
         return self.artifact
 
 
-class Generator:
+class InductorCompiler:
     """The compiling half of `InductorBackend`, which makes one on first use and passes its calls on.
 
     A piece takes one of two forms. A bare call is Inductor's generated function alone, which loads without Inductor.

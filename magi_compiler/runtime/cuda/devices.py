@@ -26,6 +26,8 @@ class Pool:
 
 
 class Device:
+    """One GPU: its two streams, its memory and its graph capture. `find` gives the one for a device's name."""
+
     def __init__(self, where: torch.device) -> None:
         self.where = where
 

@@ -37,6 +37,8 @@ class _Timings:
 
 @dataclass
 class Streamer:
+    """The offload of one variant, from call to call. It learns timings, and `begin` gives each call its `Stream`."""
+
     turns: list[list[int]]
     device: Device
     config: OffloadConfig

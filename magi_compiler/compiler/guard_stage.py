@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from magi_compiler._torch import dynamo
 from magi_compiler.compiler.bytecode import store_bytecode
-from magi_compiler.compiler.context import CompileContext, Miss
+from magi_compiler.compiler.miss import CompileContext, Miss
 from magi_compiler.compiler.tracing import Trace
 from magi_compiler.graph.split import Split
 from magi_compiler.guards.assemble import assemble

@@ -13,7 +13,7 @@ class Streamed(NamedTuple):
     positions: list[int]  # of those weights among the graph's inputs
 
 
-def choose_weights(trace: Trace, split: Split, tag: str) -> Streamed:
+def choose(trace: Trace, split: Split, tag: str) -> Streamed:
     if (device := trace.offload_to) is None:
         return Streamed({}, [])
     if split.graph.is_training:
