@@ -1,6 +1,7 @@
 """The docs: their snippets run, their links lead somewhere, and they name every setting and public name."""
 
 import enum
+import gc
 import re
 import runpy
 import typing
@@ -30,6 +31,7 @@ def test_a_pages_snippets_run_in_order(page, tmp_path, monkeypatch, inductor):
     monkeypatch.chdir(tmp_path)
     script = tmp_path / f"{page.stem.replace('-', '_')}_snippets.py"
     script.write_text("\n".join(snippets(page)))
+    gc.collect()  # or a target that dies meanwhile would hand its name to one of the page's
     before = magi_compiler.explain().keys()
     scope = runpy.run_path(str(script), run_name=script.stem)
     assert scope and any(report.pieces for name, report in magi_compiler.explain().items() if name not in before)

@@ -220,7 +220,8 @@ def test_it_names_the_cache(monkeypatch):
     from magi_compiler.backends.eager import EagerBackend
 
     def save(self, compiled):
-        return original(self, dataclasses.replace(compiled, source=compiled.source.replace("tanh", "sin")))
+        spoilt = [each._replace(method="sin") if "tanh" in each else each for each in compiled.instructions]
+        return original(self, compiled._replace(instructions=spoilt))
 
     original, model = EagerBackend.save, magi_compile(Block())
     with monkeypatch.context() as patch:
