@@ -31,6 +31,9 @@ COMPILED_DRAWS = {
     *(aten._scaled_dot_product_flash_attention, aten._scaled_dot_product_efficient_attention),
     aten._scaled_dot_product_cudnn_attention,
 }
+# Their kernels return contiguous results, while their meta functions promise the input's layout. Where the two differ,
+# generated code would fail its check of the result, so the op runs between pieces.
+ALWAYS_CONTIGUOUS = (aten._transformer_encoder_layer_fwd.default,)
 
 
 @contextmanager

@@ -80,6 +80,12 @@ def fake_mode_of(examples: Sequence[Any]) -> Any:
     return next((each.fake_mode for each in examples if isinstance(each, FakeTensor)), None) or FakeTensorMode()
 
 
+def is_plainly_contiguous(tensor: torch.Tensor) -> bool:
+    """At the sizes of the call that is being traced. Unlike `is_contiguous`, asking adds no guard."""
+    sizes, strides = ([guess(each) for each in extents] for extents in (tensor.shape, tensor.stride()))
+    return all(stride == math.prod(sizes[dim + 1 :]) for dim, stride in enumerate(strides) if sizes[dim] > 1)
+
+
 def is_broadcast(tensor: torch.Tensor) -> bool:
     return any(expression(stride) == 0 for stride in tensor.stride())
 

@@ -240,6 +240,13 @@ def test_attention_that_is_written_out_gives_nan_for_a_wholly_masked_row(inducto
         same_as_eager(function, (1, 2, 4, 8), (1, 2, 4, 4))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="the fused layer has no meta function before")
+def test_a_fused_encoder_layer_on_a_transposed_input(inductor):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+    with torch.no_grad():
+        same_as_eager(lambda x: layer(x.transpose(0, 1)) + 1, (3, 2, 8))
+
+
 class Rewriting(Backend):
     def compile(self, piece):
         return b""

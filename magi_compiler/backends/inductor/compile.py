@@ -116,7 +116,10 @@ class InductorCompiler:
             self._header_timer.join()
 
     def supports(self, node: Node) -> bool:
-        return all(op.overloadpacket in inductor_repairs.COMPILED_DRAWS for op in effects_of(node).draws)
+        effects = effects_of(node)
+        if any(op in inductor_repairs.ALWAYS_CONTIGUOUS for op in effects.ops):
+            return all(shapes.is_plainly_contiguous(each) for each in nodes.tensors_in(nodes.value_of(node)))
+        return all(op.overloadpacket in inductor_repairs.COMPILED_DRAWS for op in effects.draws)
 
     def compile(self, request: CompileRequest) -> Pending:
         self._cancel_header_timer()
