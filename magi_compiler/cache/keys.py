@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import os
 import platform
 import sys
 import sysconfig
@@ -46,8 +47,13 @@ def machine_ingredients() -> Ingredients:
 
 def _package_digest() -> str:
     """An install from a git URL changes the code without changing the version."""
-    sources = sorted(path for path in Path(__file__).parent.parent.rglob("*") if path.suffix in (".py", ".cpp"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
+    found = hashlib.sha256()
+    for folder, inner, names in os.walk(Path(__file__).parent.parent):
+        inner[:] = sorted(name for name in inner if name != "__pycache__")
+        for name in sorted(name for name in names if name.endswith((".py", ".cpp"))):
+            with open(os.path.join(folder, name), "rb", buffering=0) as source:
+                found.update(source.readall())
+    return found.hexdigest()[:12]
 
 
 def _cpu_features() -> str:
