@@ -18,8 +18,8 @@ from torch._inductor.pattern_matcher import ReplacementPatternEntry
 from torch.fx import Graph, Node
 
 from magi_compiler._torch import library, shapes
+from magi_compiler._torch.fake_repairs import fakes_repaired
 from magi_compiler._torch.patches import replaced
-from magi_compiler._torch.watch import eagers_dropout
 
 aten = torch.ops.aten
 
@@ -45,7 +45,7 @@ def repaired(opaque_ops: Collection[Any], writes: bool, rounds: bool) -> Iterato
     """
     with ExitStack() as stack:
         for repair in (
-            eagers_dropout(),
+            fakes_repaired(),
             # It answers `x + 0` with `x` itself, which a later write then changes.
             config.patch(joint_graph_constant_folding=False),
             # Eager's backward runs outside autocast, so a float32 island stays float32.

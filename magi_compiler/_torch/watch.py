@@ -18,6 +18,7 @@ from torch.fx import Node
 from torch.utils._pytree import tree_leaves, tree_map
 
 from magi_compiler._torch import shapes
+from magi_compiler._torch.fake_repairs import fakes_repaired
 from magi_compiler._torch.patches import replaced
 
 OBSERVED = "magi_observed"  # the key in a node's meta
@@ -112,7 +113,7 @@ def observing(node: Node, fake_mode: Any, arguments: Any) -> Iterator[None]:
         finally:
             depth -= 1
 
-    with replaced(fake_mode, "dispatch", watched), eagers_dropout():
+    with replaced(fake_mode, "dispatch", watched), fakes_repaired():
         yield
     seen.changes_metadata = bool(layouts) and layouts != list(map(_layout_of, tensors))
     for tensor, role in zip(tensors, before, strict=True):
@@ -159,24 +160,3 @@ def _role_of(tensor: torch.Tensor) -> tuple[Any, ...]:
 def _layout_of(tensor: torch.Tensor) -> tuple[Any, ...]:
     strides = tensor.stride() if tensor.layout is torch.strided else ()
     return shapes.storage_id(tensor), *map(shapes.expression, (*tensor.shape, *strides))
-
-
-@contextmanager
-def eagers_dropout() -> Iterator[None]:
-    """Eager's dropout returns its input when it has nothing to drop, and draws nothing when it drops everything.
-
-    The Python version that tracing uses returns a copy, and draws. This can go when the two agree.
-    """
-    op = torch.ops.aten.dropout.default
-
-    def dropout(tensor: torch.Tensor, p: float, train: bool) -> torch.Tensor:
-        if not train or p == 0:
-            return tensor
-        return tensor * 0 if p == 1 else torch.ops.aten.native_dropout(tensor, p, train)[0]  # type: ignore[no-any-return]
-
-    op._dispatch_cache.clear()
-    try:
-        with replaced(op, "py_kernels", dict.fromkeys(op.py_kernels, dropout)):
-            yield
-    finally:
-        op._dispatch_cache.clear()
