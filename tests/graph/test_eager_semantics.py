@@ -247,6 +247,10 @@ def test_a_fused_encoder_layer_on_a_transposed_input(inductor):
         same_as_eager(lambda x: layer(x.transpose(0, 1)) + 1, (3, 2, 8))
 
 
+def test_a_mask_that_is_larger_than_its_input(inductor):
+    same_as_eager(lambda x, mask: x.masked_select(mask > -1) * 2, (4,), (5, 4))
+
+
 class Rewriting(Backend):
     def compile(self, piece):
         return b""
@@ -433,6 +437,14 @@ def test_a_checkpoint_updates_statistics_as_often_as_in_eager(inductor):
         return observe(function, [torch.arange(12.0).view(3, 4)], needs_grad=True), norm.state_dict()
 
     close(step(nn.BatchNorm1d(4), magi_compile), step(nn.BatchNorm1d(4), lambda function: function))
+
+
+def test_a_reentrant_checkpoint_warns_only_where_eager_gives_no_gradient():
+    layer = nn.Linear(4, 4)
+    compiled = magi_compile(lambda x: checkpoint(layer, x, use_reentrant=True))
+    compiled(torch.ones(2, 4, requires_grad=True))
+    with pytest.warns(MagiWarning, match="Pass use_reentrant=False"):
+        compiled(torch.ones(2, 4))
 
 
 def test_inference_mode_records_nothing_even_inside_enable_grad(inductor):
