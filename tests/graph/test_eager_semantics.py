@@ -443,6 +443,7 @@ def test_a_reentrant_checkpoint_warns_only_where_eager_gives_no_gradient():
     layer = nn.Linear(4, 4)
     compiled = magi_compile(lambda x: checkpoint(layer, x, use_reentrant=True))
     compiled(torch.ones(2, 4, requires_grad=True))
+    magi_compile(lambda x: checkpoint(layer, x, use_reentrant=False))(torch.ones(2, 4))
     with pytest.warns(MagiWarning, match="Pass use_reentrant=False"):
         compiled(torch.ones(2, 4))
 
