@@ -176,12 +176,11 @@ class GuardTree:
         scope = self.load(node, "attr", "__globals__")
         if not node.is_internal:
             self.functions.setdefault(id(node.value), node)
-            scope.check(steps.GlobalsOf(*self._slot(scope.value, describe_scope(scope.value))))
+            same_globals = steps.GlobalsOf(*self._slot(scope.value, describe_scope(scope.value)))
+            scope.check(same_globals)
             self.scopes.setdefault(id(scope.value), scope)
             if (module := module_of_scope(scope.value)) is not None and not self.module(module).is_internal:
-                self.load(self.module(module), "attr", "__dict__").check(
-                    steps.GlobalsOf(*self._slot(scope.value, describe_scope(scope.value)))
-                )
+                self.load(self.module(module), "attr", "__dict__").check(same_globals)
 
     def _describe(self, value: Any) -> str | None:
         if id(value) not in self._descriptions:
