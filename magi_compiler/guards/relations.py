@@ -121,7 +121,7 @@ class Relations:
     def _on_subclass(self, _: GuardNode, note: dict[str, Any]) -> None:
         """A class can be registered with an abstract base class at any time."""
         tested, base = note["tested"], note["base"]
-        if tested is not type(None) and not (is_versioned_module(tested.__module__) and _is_versioned(base)):
+        if tested is not type(None) and not (_is_versioned(tested) and _is_versioned(base)):
             key = ("issubclass", _kept(self._tree.class_node(tested)), _kept(self._tree.class_node(base)))
             self._class_tests[key] = issubclass(tested, base)
 
