@@ -64,6 +64,10 @@ def _parse_switch_or_names(value: Any) -> Any:
     return _lower_case(value) if is_switch else parse_list(value)
 
 
+def _parse_none(value: Any) -> Any:
+    return None if _lower_case(value) in ("none", "null") else _lower_case(value)
+
+
 def _parse_share(value: Any) -> Any:
     return float(value.strip()[:-1]) / 100 if isinstance(value, str) and value.strip().endswith("%") else value
 
@@ -148,7 +152,7 @@ class CompileConfig(Settings):
     split_repeated_layers: bool = True
     compile_sizes: Annotated[list[_Count], BeforeValidator(parse_list)] = []
     max_variants: Annotated[_Limit, Unkeyed] = 32
-    fullgraph: Annotated[bool, Unkeyed] = True
+    fullgraph: Annotated[bool | None, BeforeValidator(_parse_none), Unkeyed] = None
     on_error: Annotated[Literal["raise", "eager"], BeforeValidator(_lower_case), Unkeyed] = "raise"
     guard_mode: Annotated[Literal["full", "unsafe_inputs_only"], BeforeValidator(_lower_case), Unkeyed] = "full"
 
@@ -243,16 +247,10 @@ def _check_combinations(config: CompileConfig) -> None:
     if config.offload_config.model_cpu_offload:
         for name, clashes, why in (
             ("cudagraph_mode", config.cudagraph_mode is not CudaGraphMode.NONE, "a replay needs weights that stay put"),
-            ("fullgraph=False", not config.fullgraph, "the code between graphs would meet weights on the host"),
+            ("fullgraph=False", config.fullgraph is False, "the code between graphs would meet weights on the host"),
         ):
             if clashes:
                 raise ConfigError(f"model_cpu_offload cannot be combined with {name}: {why}. Turn one of them off.")
-    for name, is_set in (
-        ("assert_cache_hit", config.assert_cache_hit),
-        ("compile_on_miss=False", not config.compile_on_miss),
-    ):
-        if is_set and not config.fullgraph:
-            raise ConfigError(f"{name} cannot hold with fullgraph=False, which traces at every start. Turn one off.")
 
 
 def chosen_fields(config: CompileConfig) -> dict[str, Any]:

@@ -167,7 +167,7 @@ class Target:
             if (interceptor := state.interceptor()) is not None:
                 self.warn_once(f"runs eagerly under {interceptor}, which must see each op")
                 return None
-            if not self.config.fullgraph:
+            if self.config.fullgraph is False:
                 return self._prepare_with_breaks(function, args, kwargs)
             with self.decoration.lock:
                 signature = self._signature_of(function)
