@@ -4,22 +4,22 @@ import builtins
 import functools
 import inspect
 import itertools
-import pickle
 import traceback
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
 import torch
-from torch._dynamo import config, convert_frame, exc, pgo, source, utils
+from torch._dynamo import config, convert_frame, exc, source, utils
 from torch._dynamo.variables import builder
 from torch._dynamo.variables.builder import GraphArg
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 from torch._guards import CompileContext, compile_context
 
 from magi_compiler._torch import draws, isolation, versions
+from magi_compiler._torch.dynamic_dims import SeenSizes
 from magi_compiler._torch.dynamo_repairs import repaired
 from magi_compiler._torch.patches import environment, replaced
 
@@ -39,7 +39,6 @@ _SETTINGS = {
     "suppress_errors": False,
 }
 BackendFailed = exc.BackendCompilerFailed
-_MARKS = ("_dynamo_static_indices", "_dynamo_weak_dynamic_indices", "_has_dynamo_dim_marking")
 _serial = itertools.count()
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -160,58 +159,19 @@ class Capture:
 def capture(
     entry: types.FunctionType,
     roots: Sequence[Any],
-    dims: Iterable[tuple[torch.Tensor, int, bool]],
-    histories: Iterable[bytes],
+    seen: SeenSizes,
     make_scope: Callable[[dict[str, Any]], Any],
     can_gather: Callable[[Any], bool],
 ) -> Capture:
-    """Trace `entry(*roots, weights)`.
-
-    Each of `dims` is made dynamic or static, as its flag says. What differs from the `histories` of earlier traces
-    becomes dynamic too.
-    """
+    """Trace `entry(*roots, weights)`. What differs from the sizes `seen` in earlier traces becomes dynamic."""
     # Dynamo keeps sizes seen before under the code's name, and writes into the code's globals.
     code = entry.__code__.replace(co_name=f"magi_entry_{next(_serial)}")
     entry = types.FunctionType(code, {"__builtins__": builtins})
-    code_id = pgo.CodeId.make(code)
-    seen = pgo.get_code_state()[code_id].automatic_dynamic
-    for history in histories:
-        with suppress(Exception):  # a history is only a hint, and unpickling a bad one may raise anything
-            for name, sizes in pickle.loads(history).items():
-                seen[name] |= sizes
-    try:
-        with marked(dims), repaired(make_scope), _gathered_weights(code, can_gather) as weights:
-            # Torch 2.11 enters this itself, and entering it twice would empty the caller's stack of modes.
-            with torch_function_mode_stack_state_mgr if versions.release() > (2, 11) else nullcontext():
-                output = convert_frame.fullgraph_capture(entry, (*roots, None), {})
-    finally:
-        pgo.get_code_state().pop(code_id, None)
-    return Capture(output, entry, pickle.dumps(dict(seen)), list(weights))
-
-
-@contextmanager
-def marked(dims: Iterable[tuple[torch.Tensor, int, bool]]) -> Iterator[None]:
-    """Marks go on the caller's own tensors, because an alias would break `a is b` and the links from containers."""
-    with ExitStack() as stack:
-        for tensor, dim, is_dynamic in dims:
-            before = {name: vars(tensor)[name] for name in _MARKS if name in vars(tensor)}
-            stack.callback(_restore_marks, tensor, before)
-            vars(tensor).update({name: set(value) for name, value in before.items() if isinstance(value, set)})
-            (torch._dynamo.maybe_mark_dynamic if is_dynamic else torch._dynamo.mark_static)(tensor, dim)
-        yield
-
-
-def dynamic_attributes(names: Iterable[str]) -> AbstractContextManager[None]:
-    """Int attributes of these names start dynamic, unless they are a module's."""
-    patterns = [rf"L\['(?!self')(?!.*_modules).*\.{name}$" for name in sorted(names)]
-    settings: Any = torch.compiler.config
-    return settings.patch(dynamic_sources=",".join(filter(None, [settings.dynamic_sources, *patterns])))  # type: ignore[no-any-return]
-
-
-def _restore_marks(tensor: torch.Tensor, before: dict[str, Any]) -> None:
-    for name in _MARKS:
-        vars(tensor).pop(name, None)
-    vars(tensor).update(before)
+    with seen.lent_to(code), repaired(make_scope), _gathered_weights(code, can_gather) as weights:
+        # Torch 2.11 enters this itself, and entering it twice would empty the caller's stack of modes.
+        with torch_function_mode_stack_state_mgr if versions.release() > (2, 11) else nullcontext():
+            output = convert_frame.fullgraph_capture(entry, (*roots, None), {})
+    return Capture(output, entry, seen.history(), list(weights))
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import torch
 from torch.fx import GraphModule
 
 from magi_compiler import tensors
-from magi_compiler._torch import dynamo, state, watch
+from magi_compiler._torch import dynamic_dims, dynamo, state, watch
 from magi_compiler.cache.program_cache import ProgramCache, UnloadablePiece
 from magi_compiler.compiler import artifacts, glue, lower, session
 from magi_compiler.compiler.miss import CompileContext
@@ -54,7 +54,7 @@ def wrap(function: Callable[..., Any], config: CompileConfig) -> Callable[..., A
 def run(caller: Caller, wrapped: Any, marks: Sequence[Mark], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     token = _caller.set(caller)
     try:
-        with dynamo.marked((mark.tensor, mark.dim, True) for mark in marks), watch.watching():
+        with dynamic_dims.marked((mark.tensor, mark.dim, True) for mark in marks), watch.watching():
             return wrapped(*args, **kwargs)
     except dynamo.BackendFailed as error:
         raise error.inner_exception if isinstance(error.inner_exception, MagiError) else error from None

@@ -11,7 +11,7 @@ from torch.fx import Graph, GraphModule
 from magi_compiler._torch import dynamo, guards, state, watch
 from magi_compiler._torch.dynamo import Capture
 from magi_compiler.cache.keys import Ingredients
-from magi_compiler.compiler import implied_dims
+from magi_compiler.compiler import dim_choice
 from magi_compiler.compiler.miss import CompileContext, Miss
 from magi_compiler.dims import Mark
 from magi_compiler.errors import CaptureError, MagiError, warn
@@ -64,20 +64,16 @@ def traced(miss: Miss, marks: Sequence[Mark], key: Ingredients, context: Compile
 
 @dynamo.preserving_state
 def _capture(miss: Miss, marks: Sequence[Mark], key: Ingredients, context: CompileContext) -> Capture:
-    sizes = context.config.compile_sizes
-    guessed = implied_dims.guess(marks, miss.roots[1:])
-    varying = [*((mark.tensor, mark.dim) for mark in marks), *guessed.dims]
-    dims = [(tensor, dim, tensor.shape[dim] not in sizes) for tensor, dim in varying]
     histories = [program.history for program in context.cache.known_programs(key)]
     try:
-        with dynamo.dynamic_attributes(guessed.lengths), watch.watching():
-            capture = dynamo.capture(miss.signature.entry, miss.roots, dims, histories, Scope, guards.is_plain_path)
+        with dim_choice.chosen(miss, marks, context, histories) as seen, watch.watching():
+            capture = dynamo.capture(miss.signature.entry, miss.roots, seen, Scope, guards.is_plain_path)
     except MagiError:
         raise
     except Exception as error:
         raise _explained(error, context.cache.tag) from error
     for mark in marks:
-        capture.exclude_sizes(mark.tensor, mark.dim, sizes)  # so that they reach their static versions
+        capture.exclude_sizes(mark.tensor, mark.dim, context.config.compile_sizes)  # they have static versions
     return capture
 
 

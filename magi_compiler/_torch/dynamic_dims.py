@@ -1,0 +1,62 @@
+"""Telling Dynamo which dims and ints of one call are dynamic."""
+
+import pickle
+import types
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+from torch._dynamo import pgo
+
+_MARKS = ("_dynamo_static_indices", "_dynamo_weak_dynamic_indices", "_has_dynamo_dim_marking")
+
+
+class SeenSizes:
+    """The sizes and ints of a target's earlier traces. What differs from them in the next trace becomes dynamic."""
+
+    def __init__(self, histories: Iterable[bytes]) -> None:
+        self._by_source: dict[str, Any] = defaultdict(pgo.FrameStateSizeEntry)
+        for history in histories:
+            with suppress(Exception):  # a history is only a hint, and unpickling a bad one may raise anything
+                for name, sizes in pickle.loads(history).items():
+                    self._by_source[name] |= sizes
+
+    @contextmanager
+    def lent_to(self, code: types.CodeType) -> Iterator[None]:
+        """Held while Dynamo traces the code, which adds this call's sizes."""
+        code_id = pgo.CodeId.make(code)
+        pgo.get_code_state()[code_id].automatic_dynamic = self._by_source  # type: ignore[assignment]
+        try:
+            yield
+        finally:
+            pgo.get_code_state().pop(code_id, None)
+
+    def history(self) -> bytes:
+        return pickle.dumps(dict(self._by_source))
+
+
+@contextmanager
+def marked(dims: Iterable[tuple[torch.Tensor, int, bool]]) -> Iterator[None]:
+    """Marks go on the caller's own tensors, because an alias would break `a is b` and the links from containers."""
+    with ExitStack() as stack:
+        for tensor, dim, is_dynamic in dims:
+            before = {name: vars(tensor)[name] for name in _MARKS if name in vars(tensor)}
+            stack.callback(_restore_marks, tensor, before)
+            vars(tensor).update({name: set(value) for name, value in before.items() if isinstance(value, set)})
+            (torch._dynamo.maybe_mark_dynamic if is_dynamic else torch._dynamo.mark_static)(tensor, dim)
+        yield
+
+
+def dynamic_attributes(names: Iterable[str]) -> AbstractContextManager[None]:
+    """Int attributes of these names start dynamic, unless they are a module's."""
+    patterns = [rf"L\['(?!self')(?!.*_modules).*\.{name}$" for name in sorted(names)]
+    settings: Any = torch.compiler.config
+    return settings.patch(dynamic_sources=",".join(filter(None, [settings.dynamic_sources, *patterns])))  # type: ignore[no-any-return]
+
+
+def _restore_marks(tensor: torch.Tensor, before: dict[str, Any]) -> None:
+    for name in _MARKS:
+        vars(tensor).pop(name, None)
+    vars(tensor).update(before)
