@@ -1,0 +1,90 @@
+"""The measurements of one architecture. Each returns its columns of the row."""
+
+import copy
+import traceback
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from architectures import flops, outputs, subjects
+from architectures.subjects import SIZES, Subject
+from magi_compiler import MagiWarning, explain, magi_compile
+
+Row = dict[str, Any]
+_BYSTANDERS = ("transformers/bert", "transformers/llama", "transformers/vit")
+
+
+def builds(name: str, gradients: bool) -> Row:
+    try:
+        subject = subjects.build(name, training=gradients)
+        outputs.run(subject.model, subject.inputs(0))
+    except Exception as error:
+        return {"builds": False, "reason": _describe(error)}
+    return {"builds": True}
+
+
+def cold(name: str, gradients: bool) -> Row:
+    """With an empty cache."""
+    subject = subjects.build(name, training=gradients)
+    eager = copy.deepcopy(subject.model)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("always", MagiWarning)
+        row = _compare(subject, eager, magi_compile)
+        report = explain(subject.model)
+        if row["matches"]:
+            row["compiled_share"] = flops.compiled_share(subject.model, eager, subject.inputs(0))
+    return row | {
+        "traces": report.traces,
+        "eager_calls": report.eager_calls,
+        "breaks": [str(each) for each in getattr(report, "breaks", ())],
+        "reasons": report.reasons,
+        "notes": report.notes,
+        "warnings": [str(each.message) for each in caught],
+    }
+
+
+def restart(name: str, gradients: bool) -> Row:
+    """With the cache that `cold` left, and other weights."""
+    subject = subjects.build(name, seed=1, training=gradients)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        found = _compare(subject, copy.deepcopy(subject.model), magi_compile)
+    report = explain(subject.model)
+    if not found["matches"]:
+        return found | {"reason": f"after a restart, {found['reason']}", "restarts": False}
+    if report.traces or report.piece_compiles or not report.cache_hits:
+        return {"restarts": False, "reason": "; ".join(report.reasons[:3]) or "no program was loaded"}
+    return {"restarts": True}
+
+
+def peer(name: str, gradients: bool) -> Row:
+    """Whether `torch.compile` can capture the model at all."""
+    subject = subjects.build(name, training=gradients)
+    found = _compare(subject, copy.deepcopy(subject.model), lambda model: model.compile(backend="eager"))
+    return {"torch_compile_matches": found["matches"]}
+
+
+def use_other_models() -> None:
+    """Building and calling a model leaves traces in its library's registries, which must not cause a miss."""
+    for name in _BYSTANDERS:
+        subjects.build(name)
+
+
+def _compare(subject: Subject, eager: nn.Module, compile_in_place: Callable[[nn.Module], Any]) -> Row:
+    compile_in_place(subject.model)
+    for size in SIZES:
+        expected = outputs.run(eager, subject.inputs(size))
+        try:
+            actual = outputs.run(subject.model, subject.inputs(size))
+        except Exception as error:
+            return {"matches": False, "reason": _describe(error), "traceback": traceback.format_exc()[-6000:]}
+        if difference := outputs.difference(actual, expected):
+            return {"matches": False, "reason": f"at size {size}, {difference}"}
+    return {"matches": True}
+
+
+def _describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"[:1000]

@@ -1,0 +1,66 @@
+"""Running a model once, and comparing what it gave with eager's result."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+TOLERANCE = 1e-3  # of the largest magnitude in the tensor
+
+
+def tensors_in(value: Any, path: str = "output") -> dict[str, Tensor]:
+    """By path. This reaches into KV caches and diffusers' distributions too."""
+    if isinstance(value, Tensor):
+        return {path: value}
+    if isinstance(value, Mapping):
+        items = value.items()
+    elif isinstance(value, list | tuple):
+        items = enumerate(value)
+    elif dataclasses.is_dataclass(value) or type(value).__name__.endswith(("Cache", "Layer", "Distribution")):
+        items = vars(value).items()
+    else:
+        return {}
+    return {where: tensor for key, each in items for where, tensor in tensors_in(each, f"{path}.{key}").items()}
+
+
+def run(model: nn.Module, inputs: dict[str, Any]) -> dict[str, Tensor]:
+    """The outputs, and in training the parameters' gradients and the buffers too."""
+    torch.manual_seed(0)
+    with torch.set_grad_enabled(model.training):
+        found = tensors_in(model(**inputs))
+    if model.training:
+        model.zero_grad()
+        sum(_loss(each) for each in found.values() if each.requires_grad).backward()
+        gradients = {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
+        found |= tensors_in(gradients, "gradient") | tensors_in(dict(model.named_buffers()), "buffer")
+    return found
+
+
+def _loss(output: Tensor) -> Tensor:
+    """The weights differ, since a plain sum has no gradient through a normalisation."""
+    return (output.flatten() * torch.arange(output.numel()).cos()).sum()
+
+
+def difference(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> str | None:
+    """The first thing that differs by more than rounding, in words."""
+    if odd := actual.keys() ^ expected.keys():
+        return f"only {'eager' if min(odd) in expected else 'the compiled model'} gives {min(odd)}"
+    # A gradient that is zero in exact arithmetic, as a key's bias has, holds only the rounding of the larger ones.
+    largest_gradient = max((_magnitude(v) for path, v in expected.items() if path.startswith("gradient")), default=0)
+    for path, tensor in expected.items():
+        scale = max(_magnitude(tensor), 0.01 * largest_gradient if path.startswith("gradient") else 0)
+        allowed = TOLERANCE * scale if tensor.is_floating_point() else 0
+        try:
+            torch.testing.assert_close(actual[path], tensor, rtol=0, atol=allowed, equal_nan=True)
+        except AssertionError as error:
+            return f"{path}: {' '.join(str(error).split())}"
+    return None
+
+
+def _magnitude(tensor: Tensor) -> float:
+    """Masks hold huge numbers, which must not set the scale."""
+    values = tensor.detach().flatten().abs() if tensor.is_floating_point() else torch.zeros(0)
+    values = values[values < 1e30]
+    return values.max().item() if len(values) else 0.0
