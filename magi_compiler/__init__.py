@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING, Any
 from magi_compiler._version import __version__
 
 if TYPE_CHECKING:
+    from magi_compiler import api as api
+    from magi_compiler import config as config
+    from magi_compiler import errors as errors
     from magi_compiler.api import magi_compile, magi_register_custom_op
     from magi_compiler.backends import register_backend
     from magi_compiler.backends.protocol import Backend
@@ -89,9 +92,12 @@ _HOMES = {
     "unregister_pass": "passes.manager",
     "verify": "verification",
 }
+_SUBMODULES = ("api", "backends", "config", "dims", "errors", "ops", "passes", "report", "switches", "verification")
 
 
 def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
