@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
 
+from magi_compiler import flags, foreign_settings
 from magi_compiler.errors import ConfigError, warn
 from magi_compiler.settings import (
     NamedEnum,
@@ -174,12 +175,16 @@ class CompileConfig(Settings):
 
     def __init__(self, **values: Any) -> None:
         super().__init__(**values)
-        given = set(values)
+        given = set(values) & set(type(self).model_fields)
         for variable, text in _environment().items():
             path = variable.removeprefix(ENV_PREFIX).lower().split("__")
             if path[0] not in given:
                 apply_variable(self, path, variable, text)
         object.__setattr__(self, "__pydantic_fields_set__", given)
+        flags.warn_of_flags(self, ENV_PREFIX)
+        for variable, instead in foreign_settings.VARIABLES.items():
+            if os.environ.get(variable):
+                foreign_settings.warn_ignored(variable, instead)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)

@@ -5,11 +5,12 @@ import enum
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Annotated, Any, TypeVar
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, ValidationError
 
+from magi_compiler import foreign_settings
 from magi_compiler.errors import ConfigError, suggest, warn
 
 _S = TypeVar("_S", bound="Settings")
@@ -65,23 +66,34 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", validate_assignment=True, validate_default=True)
 
     def __init__(self, **values: Any) -> None:
-        for name in values:
-            self._require_field(name)
+        values = {name: value for name, value in values.items() if self._takes(name)}
         with _explained():
             super().__init__(**values)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        self._require_field(name)
-        with _explained():
-            super().__setattr__(name, value)
+        if self._takes(name):
+            with _explained():
+                super().__setattr__(name, value)
+
+    if not TYPE_CHECKING:  # or type checkers would accept every misspelt field
+
+        def __getattr__(self, name: str) -> Any:
+            if instead := foreign_settings.remedy(type(self), name):
+                raise foreign_settings.ForeignFieldError(
+                    f"{name} is a setting of SandAI's MagiCompiler, and does not exist here. {instead}"
+                )
+            return super().__getattr__(name)
 
     @classmethod
-    def _require_field(cls, name: str) -> None:
-        if name not in cls.model_fields:
-            known = ", ".join(cls.model_fields)
-            raise ConfigError(
-                f"{cls.__name__} has no field {name!r}.{suggest(name, cls.model_fields)} Fields: {known}."
-            )
+    def _takes(cls, name: str) -> bool:
+        """True for a field. One that only MagiCompiler has is a warning, and any other name an error."""
+        if name in cls.model_fields:
+            return True
+        if instead := foreign_settings.remedy(cls, name):
+            foreign_settings.warn_ignored(name, instead)
+            return False
+        known = ", ".join(cls.model_fields)
+        raise ConfigError(f"{cls.__name__} has no field {name!r}.{suggest(name, cls.model_fields)} Fields: {known}.")
 
     def validated_copy(self: _S) -> _S:
         """A deep copy. It also checks what went round validation: `model_copy`, or a list changed in place."""
@@ -113,14 +125,26 @@ def _explained(origin: str = "") -> Iterator[None]:
         raise ConfigError(f"{name} cannot be {first['input']!r}: {first['msg']}.") from None
 
 
+def _parse_group(variable: str, text: str) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(values := json.loads(text), dict):
+            return values
+    raise ConfigError(f"{variable} cannot be {text!r}: give a JSON object, or set {variable}__<FIELD> for each field.")
+
+
 def apply_variable(settings: Settings, path: list[str], variable: str, text: str) -> None:
     name, *rest = path
     fields = type(settings).model_fields
-    if name not in fields:
+    if instead := foreign_settings.remedy(type(settings), name):
+        foreign_settings.warn_ignored(variable, instead)
+    elif name not in fields:
         # A name far from every field may belong to another release, which is no reason to stop a job.
         if hint := suggest(name, fields, cutoff=0.85):
             raise ConfigError(f"{variable} names no setting.{hint}")
         warn(f"{variable} names no setting and is ignored.")
+    elif not rest and isinstance(group := getattr(settings, name), Settings):
+        for field, value in _parse_group(variable, text).items():
+            setattr(group, field, value)
     elif not rest:
         with _explained(variable):
             BaseModel.__setattr__(settings, name, text)

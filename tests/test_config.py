@@ -122,7 +122,14 @@ def test_a_foreign_variable_only_warns(monkeypatch):
 
 def test_argv_is_not_read(monkeypatch):
     monkeypatch.setattr("sys.argv", ["train.py", "--max_variants", "3", "--help"])
-    assert CompileConfig().max_variants == 32
+    with pytest.warns(MagiWarning, match="MAGI_COMPILE_MAX_VARIANTS=3"):
+        assert CompileConfig().max_variants == 32
+
+
+@pytest.mark.parametrize("setting", [{"assert_cache_hit": True}, {"compile_on_miss": False}])
+def test_the_cache_settings_go_with_graph_breaks(setting):
+    config = config_for_target(lambda config: config.model_copy(update={"fullgraph": False, **setting}))
+    assert config.fullgraph is False and setting.items() <= vars(config).items()
 
 
 def test_numbers_of_other_types_are_in_the_key():

@@ -1,0 +1,64 @@
+"""Settings of SandAI's MagiCompiler that this package lacks, and what to use in their place.
+
+None of them changes what a model computes, so setting one is a warning and the program goes on.
+"""
+
+from magi_compiler.errors import ConfigError, warn
+
+_FSDP = "Apply fully_shard, which overlaps its collectives with compute, and decorate the blocks that it shards."
+
+# By the class that has them there. A name may be a whole group, such as `fsdp_config`.
+_FIELDS = {
+    "CompileConfig": {
+        "custom_partitioner_fn": "Choose what backward keeps with recompute_config.",
+        "cutlass_root": "Give Inductor's own CUTLASS settings in inductor_options.",
+        "disable_graph_split": (
+            "For one piece, set split_repeated_layers=False, leave splitting_ops empty, and register your ops "
+            "without is_subgraph_boundary."
+        ),
+        "fsdp_config": _FSDP,
+        "post_grad_pass": "Add a pass of your own with register_pass.",
+        "topology_key": "Remove it: layouts, meshes and process groups are guarded, so topologies can share a cache.",
+    },
+    "PassConfig": {
+        "enable_conv_channels_last": (
+            "Inductor chooses the layout of convolutions: use 'layout_optimization' or 'force_layout_optimization' "
+            "in inductor_options."
+        ),
+        "enable_mm_epilogue_fusion": (
+            "On a GPU, use enable_inductor_max_autotune. On the CPU, pass_config.activation_fusion is on by default."
+        ),
+        "enable_nd_tiling_workaround": (
+            "Use inductor_options={'triton.prefer_nd_tiling': True, 'triton.max_tiles': 3, "
+            "'triton.tile_reductions': True}."
+        ),
+        "enable_sage_attn": "Register that attention with magi_register_custom_op, and call it in the model.",
+    },
+}
+_DUMP = "Set MAGI_COMPILE_DUMP_DIR, or look at explain(target)."
+
+# Its variables that stand for no field.
+VARIABLES = {
+    "MAGI_ENABLE_FX_GRAPH_VIZ": _DUMP,
+    "MAGI_FX_GRAPH_VIZ_NODE_DESC": _DUMP,
+    "MAGI_LOGGING_LEVEL": "Set the level of the logger 'magi_compiler'.",
+    "MAGI_PATTERN_MATCH_DEBUG": "Set TORCHINDUCTOR_PATTERN_MATCH_DEBUG.",
+}
+
+_warned: set[str] = set()
+
+
+class ForeignFieldError(ConfigError, AttributeError):
+    """Such a field was read. It is an `AttributeError` too, so that `hasattr` answers."""
+
+
+def remedy(owner: type, name: str) -> str | None:
+    """What to use in place of this field of a class of settings. None if MagiCompiler has no such field either."""
+    return next((_FIELDS[cls.__name__].get(name) for cls in owner.__mro__ if cls.__name__ in _FIELDS), None)
+
+
+def warn_ignored(given_as: str, instead: str) -> None:
+    """Warns once in a process, because the environment is read again for every target."""
+    if given_as not in _warned:
+        _warned.add(given_as)
+        warn(f"{given_as} is a setting of SandAI's MagiCompiler, and is ignored here. {instead}")

@@ -1,0 +1,126 @@
+"""Settings as the users of SandAI's MagiCompiler give them."""
+
+import shlex
+import sys
+import warnings
+
+import pytest
+from support import run
+
+from magi_compiler import CompileConfig, MagiError, MagiWarning, OffloadPolicy, PassConfig, flags, foreign_settings
+from magi_compiler.config import config_for_target
+
+
+@pytest.fixture(autouse=True)
+def nothing_said_yet(monkeypatch):
+    monkeypatch.setattr(flags, "_examined", set())
+    monkeypatch.setattr(foreign_settings, "_warned", set())
+
+
+def said(patch=None):
+    """The warnings from configuring two targets."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        config_for_target(patch), config_for_target(patch)
+    assert all(each.category is MagiWarning for each in caught)
+    return [str(each.message) for each in caught]
+
+
+def test_submodules_resolve_after_a_bare_import():
+    code = """if True:
+        import sys, magi_compiler
+        assert not {"pydantic", "torch", "magi_compiler.config"} & set(sys.modules)
+        assert magi_compiler.config.CompileConfig is magi_compiler.CompileConfig
+        assert magi_compiler.errors.MagiError is magi_compiler.MagiError
+        assert "torch" not in sys.modules and not hasattr(magi_compiler, "missing")
+    """
+    run(sys.executable, "-c", code)
+
+
+def test_flags_give_one_warning_whose_variables_work(monkeypatch):
+    line = (
+        "--offload_config.model_cpu_offload clip.mp4 --seed 3 --offload_config.gpu_resident_weight_ratio 0.35 "
+        "--offload-config.offload-policy=HEURISTIC --compile_sizes 8 --compile_sizes 16 --no-aot --disable_cache"
+    )
+    monkeypatch.setattr("sys.argv", ["entry.py", *line.split()])
+    (message,) = said()
+    assert "--offload_config.model_cpu_offload" in message and "--seed" not in message
+    assert not CompileConfig().offload_config.model_cpu_offload
+    for assignment in shlex.split(message.partition("Set ")[2].partition(" in the environment")[0]):
+        monkeypatch.setenv(*assignment.split("="))
+    flags._examined.clear()
+    assert said() == []
+    config = CompileConfig()
+    assert (config.compile_sizes, config.aot, config.disable_cache) == ([8, 16], False, True)
+    assert list(vars(config.offload_config).values())[:3] == [True, 0.35, OffloadPolicy.HEURISTIC]
+
+
+@pytest.mark.parametrize(
+    "line", ["--backend nccl", "--compile_mode max-autotune", "--dump_dir out", "--backend eager", "--a.b 1 -- --"]
+)
+def test_a_programs_own_flags_and_those_already_in_effect_are_left_alone(monkeypatch, line):
+    monkeypatch.setattr("sys.argv", ["entry.py", *line.split()])
+    assert said() == []
+
+
+@pytest.mark.parametrize(
+    "path, remedy",
+    [
+        ("pass_config.enable_sage_attn", "magi_register_custom_op"),
+        ("pass_config.enable_conv_channels_last", "layout_optimization"),
+        ("pass_config.enable_nd_tiling_workaround", "triton.prefer_nd_tiling"),
+        ("pass_config.enable_mm_epilogue_fusion", "enable_inductor_max_autotune"),
+        ("disable_graph_split", "split_repeated_layers"),
+        ("cutlass_root", "inductor_options"),
+        ("post_grad_pass", "register_pass"),
+        ("custom_partitioner_fn", "recompute_config"),
+        ("fsdp_config", "fully_shard"),
+    ],
+)
+@pytest.mark.parametrize("way", ["attribute", "keyword", "copy", "variable", "flag"])
+def test_a_field_that_we_lack_says_what_to_use(monkeypatch, path, remedy, way):
+    group, _, name = path.rpartition(".")
+
+    def patch(config):
+        owner = getattr(config, group) if group else config
+        assert not hasattr(owner, name)
+        with pytest.raises(MagiError, match=remedy):
+            getattr(owner, name)
+        if way == "attribute":
+            setattr(owner, name, True)
+        elif way == "keyword":
+            return CompileConfig(pass_config=PassConfig(**{name: True})) if group else CompileConfig(**{name: True})
+        elif way == "copy":
+            return config.model_copy(update={group: {name: True}} if group else {name: True})
+
+    if way == "variable":
+        monkeypatch.setenv(f"MAGI_COMPILE_{path.upper().replace('.', '__')}", "1")
+    elif way == "flag":
+        monkeypatch.setattr("sys.argv", ["entry.py", f"--{path}"])
+    (message,) = said(patch)
+    assert name in message.lower() and remedy in message
+    assert config_for_target(patch).model_dump() == CompileConfig().model_dump()
+
+
+@pytest.mark.parametrize(
+    "variable, remedy",
+    [
+        ("MAGI_COMPILE_FSDP_CONFIG__ENABLE_FSDP", "fully_shard"),
+        ("MAGI_COMPILE_TOPOLOGY_KEY", "guarded"),
+        ("MAGI_ENABLE_FX_GRAPH_VIZ", "MAGI_COMPILE_DUMP_DIR"),
+    ],
+)
+def test_other_variables(monkeypatch, variable, remedy):
+    monkeypatch.setenv(variable, "1")
+    (message,) = said()
+    assert variable in message and remedy in message
+
+
+def test_a_group_may_be_given_as_json(monkeypatch):
+    monkeypatch.setenv("MAGI_COMPILE_OFFLOAD_CONFIG", '{"model_cpu_offload": true, "offload_policy": "BASE"}')
+    monkeypatch.setenv("MAGI_COMPILE_OFFLOAD_CONFIG__OFFLOAD_POLICY", "heuristic")
+    offload = CompileConfig().offload_config
+    assert offload.model_cpu_offload and offload.offload_policy is OffloadPolicy.HEURISTIC
+    monkeypatch.setenv("MAGI_COMPILE_OFFLOAD_CONFIG", "1")
+    with pytest.raises(MagiError, match="MAGI_COMPILE_OFFLOAD_CONFIG cannot be '1'"):
+        CompileConfig()
