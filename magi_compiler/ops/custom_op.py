@@ -80,7 +80,7 @@ def _by_position(setup_context: Function) -> Function:
 
 
 class DataclassOp(CustomOp):
-    """An op with dataclass parameters. Torch sees their fields as separate arguments."""
+    """An op with dataclass or enum parameters. Torch sees fields as separate arguments, and members as names."""
 
     _flatten: Callable[..., tuple[Any, ...]]
 

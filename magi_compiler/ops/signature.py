@@ -1,6 +1,7 @@
 """An op's Python signature, and the flat one that torch's schemas can express."""
 
 import dataclasses
+import enum
 import inspect
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -34,6 +35,11 @@ class Argument:
     def holds_tensors(self) -> bool:
         return _mentions_tensor(_schema_annotation(self.annotation))
 
+    @property
+    def is_enum(self) -> bool:
+        """Torch sees the member's name."""
+        return _is_enum(self.annotation)
+
     def leaves(self) -> Iterator["Argument"]:
         if self.fields is None:
             yield self
@@ -43,6 +49,8 @@ class Argument:
     def rebuild(self, leaves: Iterator[Any]) -> Any:
         if self.fields is None:
             value = next(leaves)
+            if self.is_enum:
+                return self.annotation[value]
             return tuple(value) if typing.get_origin(self.annotation) is tuple else value
         # Not through __init__: a __post_init__ has already run once, on the caller's instance.
         instance = object.__new__(self.annotation)
@@ -58,6 +66,14 @@ class Argument:
             yield from field.flatten_gradient(inner if field.fields or isinstance(inner, torch.Tensor | list) else None)
 
 
+def _is_enum(annotation: Any) -> bool:
+    return isinstance(annotation, enum.EnumMeta) and not issubclass(annotation, enum.Flag)
+
+
+def _member_name(kind: type[enum.Enum], given: Any) -> str:
+    return given.name if isinstance(given, kind) else kind(given).name
+
+
 def _mentions_tensor(annotation: Any) -> bool:
     return annotation is torch.Tensor or any(map(_mentions_tensor, typing.get_args(annotation)))
 
@@ -71,7 +87,12 @@ def _argument(path: str, annotation: Any) -> Argument:
 
 
 def _schema_annotation(annotation: Any) -> Any:
-    """Schemas have lists but no tuples among their arguments, and no shapes on their tensors."""
+    """Schemas have lists but no tuples among their arguments, no shapes on their tensors, and no choices of values."""
+    if _is_enum(annotation):
+        return str
+    kinds = set(map(type, typing.get_args(annotation)))
+    if typing.get_origin(annotation) is typing.Literal and len(kinds) == 1:
+        return kinds.pop()
     if getattr(annotation, "array_type", None) is torch.Tensor or type(annotation) is type(torch.LongTensor):
         return torch.Tensor
     items = set(typing.get_args(annotation)) - {...}
@@ -94,7 +115,7 @@ class OpSignature:
         returns = hints.get("return", _Parameter.empty)
         self.returns = None if returns is type(None) else returns
         self.leaves = [leaf for argument in self.arguments for leaf in argument.leaves()]
-        self.is_flat = all(argument.fields is None for argument in self.arguments)
+        self.is_flat = all(argument.fields is None and not argument.is_enum for argument in self.arguments)
         self.positional = sum(p.kind is not p.KEYWORD_ONLY for p in self.signature.parameters.values())
 
     def schema(self, mutated: Sequence[str]) -> str:
@@ -115,7 +136,8 @@ class OpSignature:
             cause = str(error).removeprefix("infer_schema(func): ").split(" The valid types")[0].split(" Got func")[0]
             raise OpError(
                 f"The signature of {self.op_name} cannot be an op's: {cause} Annotate every parameter and the return "
-                "type with Tensor, int, float, bool, str, dtype, device, lists or Optionals of these, or a dataclass."
+                "type with Tensor, int, float, bool, str, dtype, device, lists or Optionals of these, a Literal, "
+                "an enum or a dataclass."
             ) from None
 
     def tensor_leaves(self, option: str, path: str) -> list[Argument]:
@@ -133,8 +155,10 @@ class OpSignature:
     def flattener(self) -> Callable[..., tuple[Any, ...]]:
         """A function with the op's signature that returns the leaves. It is plain code, so Dynamo can trace it."""
         bare = [p.replace(annotation=p.empty, default=p.empty) for p in self.signature.parameters.values()]
-        scope: dict[str, Any] = {}
-        exec(f"def flatten{inspect.Signature(bare)}: return ({''.join(f'{x.path}, ' for x in self.leaves)})", scope)
+        scope: dict[str, Any] = {"_member_name": _member_name}
+        scope |= {f"_enum_{leaf.flat_name}": leaf.annotation for leaf in self.leaves if leaf.is_enum}
+        values = (f"_member_name(_enum_{x.flat_name}, {x.path}), " if x.is_enum else f"{x.path}, " for x in self.leaves)
+        exec(f"def flatten{inspect.Signature(bare)}: return ({''.join(values)})", scope)
         defaults = [p for p in self.signature.parameters.values() if p.default is not p.empty]
         flatten = scope["flatten"]
         flatten.__defaults__ = tuple(p.default for p in defaults if p.kind is not p.KEYWORD_ONLY)
