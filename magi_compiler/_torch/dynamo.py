@@ -18,7 +18,7 @@ from torch._dynamo.variables.builder import GraphArg
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 from torch._guards import CompileContext, compile_context
 
-from magi_compiler._torch import draws, isolation, versions
+from magi_compiler._torch import draws, isolation, silent_logging, versions
 from magi_compiler._torch.dynamic_dims import SeenSizes
 from magi_compiler._torch.dynamo_repairs import repaired
 from magi_compiler._torch.patches import environment, replaced
@@ -38,7 +38,7 @@ _SETTINGS = {
     "automatic_dynamic_local_pgo": False,
     "suppress_errors": False,
 }
-BackendFailed = exc.BackendCompilerFailed
+_LIMITS_OF_TRACING = (exc.Unsupported, exc.UserError, exc.UncapturedHigherOrderOpError)
 _serial = itertools.count()
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -169,7 +169,8 @@ def capture(
     entry = types.FunctionType(code, {"__builtins__": builtins})
     with seen.lent_to(code), repaired(make_scope), _gathered_weights(code, can_gather) as weights:
         # Torch 2.11 enters this itself, and entering it twice would empty the caller's stack of modes.
-        with torch_function_mode_stack_state_mgr if versions.release() > (2, 11) else nullcontext():
+        modes = torch_function_mode_stack_state_mgr if versions.release() > (2, 11) else nullcontext()
+        with modes, silent_logging.traced_through():
             output = convert_frame.fullgraph_capture(entry, (*roots, None), {})
     return Capture(output, entry, seen.history(), list(weights))
 
@@ -212,23 +213,11 @@ def weights_seen_on(device: torch.device | None) -> Iterator[list[torch.Tensor]]
         yield met
 
 
-def compile_with_breaks(function: Any, backend: Callable[..., Any], max_variants: int) -> Callable[..., Any]:
-    compiled = torch.compile(function, backend=backend)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with config.patch(recompile_limit=max_variants, allow_unspec_int_on_nn_module=True):
-            return compiled(*args, **kwargs)
-
-    return call
-
-
 def may_be_users_error(error: Exception) -> bool:
     """Whether the trace stopped at something that would also stop an eager call."""
-    raised_by_code = isinstance(error, exc.Unsupported) and "Observed exception" in str(error)
-    raised_by_code |= any(
-        "reprlib" in frame.filename for frame in getattr(error, "real_stack", None) or ()
-    )  # its message
-    return raised_by_code or not isinstance(error, exc.Unsupported | exc.UserError | exc.UncapturedHigherOrderOpError)
+    is_raised_by_code = isinstance(error, exc.Unsupported) and "Observed exception" in str(error)
+    is_in_a_message = any("reprlib" in frame.filename for frame in traced_stack(error))
+    return is_raised_by_code or is_in_a_message or not isinstance(error, _LIMITS_OF_TRACING)
 
 
 def met_fsdp(error: Exception) -> bool:
@@ -244,11 +233,18 @@ def user_line(stack: Iterable[traceback.FrameSummary] | None) -> str | None:
     return f"{frames[-1].filename}:{frames[-1].lineno}" + (f" (`{frames[-1].line}`)" if frames[-1].line else "")
 
 
-def failure(error: Exception) -> tuple[str, str | None]:
-    """Dynamo's account of a failed trace without its advice for its own users, and the user's line."""
+def traced_stack(error: Exception) -> list[traceback.FrameSummary]:
+    """The frames that were being traced, from the function that the entry calls to the one that failed."""
+    stack = list(getattr(error, "real_stack", None) or ())
+    entries = [index for index, frame in enumerate(stack) if frame.filename == "<magi_compiler entry>"]
+    return stack[entries[-1] + 1 :] if entries else stack
+
+
+def cause_of(error: Exception) -> str:
+    """Dynamo's account of a failed trace, without its advice for its own users."""
     lines = str(error).split("\nfrom user code")[0].strip().splitlines()
     kept = itertools.takewhile(
         lambda line: not line.strip().startswith(("Hint:", "Developer debug", "For more")), lines
     )
     cause = " ".join(line.strip() for line in itertools.islice(kept, 4) if line.strip())
-    return cause or type(error).__name__, user_line(getattr(error, "real_stack", None))
+    return cause or type(error).__name__

@@ -4,11 +4,16 @@ import logging
 from contextlib import suppress
 from dataclasses import dataclass
 
-from magi_compiler import dims
+import torch
+
+from magi_compiler import containers, dims
+from magi_compiler.cache import break_cache
+from magi_compiler.cache.break_cache import GraphBreak
 from magi_compiler.cache.ingredients import program_ingredients
+from magi_compiler.cache.keys import Ingredients
 from magi_compiler.cache.lookup import look_up
 from magi_compiler.cache.program_cache import ProgramCache, UnloadablePiece
-from magi_compiler.compiler import forks
+from magi_compiler.compiler import forks, graph_breaks
 from magi_compiler.compiler.miss import CompileContext, Miss
 from magi_compiler.config import CompileConfig
 from magi_compiler.diagnostics.progress import Progress
@@ -20,6 +25,7 @@ from magi_compiler.runtime.link import Linker, Variant
 from magi_compiler.runtime.program import Program
 
 log = logging.getLogger("magi_compiler")
+_PART = "part of the target"
 
 
 @dataclass(frozen=True)
@@ -30,7 +36,8 @@ class Refusal:
 
 
 @forks.waiting_for_imports()
-def handle_miss(miss: Miss, config: CompileConfig, cache: ProgramCache, stats: Stats) -> Variant | Refusal:
+def handle_miss(miss: Miss, config: CompileConfig, cache: ProgramCache, stats: Stats) -> Variant | Refusal | GraphBreak:
+    """Raises `BrokenGraph` at a break that is new, or not accepted."""
     cache.forget_failures()
     while True:
         # A new program may take up a stored piece that does not load. The cache offers such a piece only once.
@@ -38,15 +45,27 @@ def handle_miss(miss: Miss, config: CompileConfig, cache: ProgramCache, stats: S
             return load_or_compile(miss, config, cache, stats)
 
 
-def load_or_compile(miss: Miss, config: CompileConfig, cache: ProgramCache, stats: Stats) -> Variant | Refusal:
+def remember_break(miss: Miss, config: CompileConfig, cache: ProgramCache, found: GraphBreak) -> None:
+    break_cache.add(cache, graph_breaks.key_of(miss, _key(miss, config)), found)
+
+
+def load_or_compile(
+    miss: Miss, config: CompileConfig, cache: ProgramCache, stats: Stats
+) -> Variant | Refusal | GraphBreak:
     """Look up, trace, split, compile, guard, link and store."""
-    marks = dims.marks_for_call(miss.signature.function, miss.dims, miss.args, miss.kwargs)
-    key, dependencies = program_ingredients(config, miss.dims), Dependencies()
+    marks = dims.marks_for_call(miss.signature.function, miss.dims, miss.args, miss.kwargs) + _inherited_marks(miss)
+    key, dependencies = _key(miss, config), Dependencies()
     linker = cache.linker(config, dependencies)
 
     variant, reason = look_up(cache, key, miss.roots, linker, stats)
-    if found := variant or _refusal(miss, config, cache.tag, reason):
-        return found
+    if variant is not None:
+        return variant
+    if miss.accepts_breaks and (known := break_cache.find(cache, graph_breaks.key_of(miss, key))) is not None:
+        stats.misses.pop()
+        return known
+    stats.misses[-1] = reason = _in_users_terms(reason, miss)
+    if (refusal := _refusal(miss, config, cache.tag, reason)) is not None:
+        return refusal
 
     log.info("%s: compiling, because %s", cache.tag, reason)
     with Progress(cache.tag, stats) as progress:
@@ -72,6 +91,28 @@ def load_or_compile(miss: Miss, config: CompileConfig, cache: ProgramCache, stat
         variant = _link_new(program, miss, linker, cache.tag)
         cache.add_program(program, key, not obstacles, config.cache_max_bytes)
         return variant
+
+
+def _key(miss: Miss, config: CompileConfig) -> Ingredients:
+    return {**program_ingredients(config, miss.dims), **({_PART: miss.part} if miss.part else {})}
+
+
+def _inherited_marks(miss: Miss) -> list[dims.Mark]:
+    """A part's dims start dynamic where they are as long as a dynamic dim of the target's own call."""
+    tensors = containers.tensors_in((miss.args, miss.kwargs)) if miss.varying_sizes else ()
+    return [
+        dims.Mark(dims.DimSpec("", (dim,), named=False), tensor, dim)
+        for _, tensor in tensors
+        if not (tensor.is_nested or isinstance(tensor, torch.nn.Parameter))
+        for dim, size in enumerate(tensor.shape)
+        if size in miss.varying_sizes
+    ]
+
+
+def _in_users_terms(reason: str, miss: Miss) -> str:
+    """The nearest entry of a tag may be that of another part, or a record of a break, which explains nothing."""
+    reason = "first call" if _PART in reason or graph_breaks.KIND in reason else reason
+    return f"{reason}, in {miss.part}" if miss.part else reason
 
 
 def _refusal(miss: Miss, config: CompileConfig, tag: str, reason: str) -> Refusal | None:

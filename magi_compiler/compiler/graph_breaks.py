@@ -1,113 +1,83 @@
-"""`fullgraph=False`: plain `torch.compile`, with our split and compile stages as its backend."""
+"""Describing a graph break: where it is, and what its user can do about it."""
 
-import contextvars
-import functools
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import Any, Protocol
+import linecache
+import sys
+import traceback
+import types
+from collections.abc import Sequence
+from typing import Any
 
-import torch
-from torch.fx import GraphModule
+from magi_compiler._torch.versions import is_installed_file, is_versioned_file
+from magi_compiler.cache.break_cache import GraphBreak, Place
+from magi_compiler.cache.keys import Ingredients
+from magi_compiler.compiler import call_kinds
+from magi_compiler.compiler.miss import Miss
+from magi_compiler.errors import CaptureError
+from magi_compiler.fingerprint.digests import code_digest, digest
 
-from magi_compiler import tensors
-from magi_compiler._torch import dynamic_dims, dynamo, state, watch
-from magi_compiler.cache.program_cache import ProgramCache, UnloadablePiece
-from magi_compiler.compiler import artifacts, glue, lower, session
-from magi_compiler.compiler.miss import CompileContext
-from magi_compiler.config import CompileConfig
-from magi_compiler.diagnostics.progress import Progress
-from magi_compiler.diagnostics.stats import Stats
-from magi_compiler.dims import Mark
-from magi_compiler.errors import CompileError, MagiError
-from magi_compiler.fingerprint.references import Dependencies
-from magi_compiler.ops import registry
-from magi_compiler.runtime.glue import LinkedGlue
-
-_REASON = "fullgraph=False traces each graph at every start"
-
-
-class Caller(Protocol):
-    """What this module needs of the target whose call is being compiled."""
-
-    config: CompileConfig
-    graphs: list[LinkedGlue]
-
-    @property
-    def cache(self) -> ProgramCache: ...
-
-    def note_linked(self, linked: LinkedGlue, stats: Stats) -> None: ...
-
-    def absorb(self, stats: Stats) -> None: ...
-
-    def warn_once(self, what: str, key: str | None = None) -> None: ...
+KIND = "kind of call that breaks"
+NO_TENSOR_WORK = GraphBreak(None, "", "", [])
+_IN_OWN_CODE = (
+    "To have one graph, rewrite that code with tensor ops, move it out of the decorated function, or wrap it with "
+    "magi_register_custom_op so that it is called rather than traced."
+)
+_IN_A_LIBRARY = (
+    "That code belongs to {}, and nothing needs to be done. To have one graph, see whether an option or a later "
+    "release of it avoids that code."
+)
+_ABOVE_SHARDS = (
+    "It calls modules that fully_shard has wrapped, whose collectives must stay outside compiled code. Decorate the "
+    "blocks that are sharded, and not the module above them."
+)
 
 
-_caller: contextvars.ContextVar[Caller] = contextvars.ContextVar("magi_compiler_caller")
+class BrokenGraph(CaptureError):
+    """The trace met a graph break. Unless the target must be one graph, it catches this and splits its function."""
+
+    def __init__(self, tag: str, found: GraphBreak) -> None:
+        super().__init__(
+            f"{tag} cannot be captured as one graph{where(found)}: {found.cause}\n{found.remedy} Graph breaks are "
+            "accepted unless fullgraph=True or model_cpu_offload is set."
+        )
+        self.tag, self.found = tag, found
+
+    def __reduce__(self) -> Any:
+        return BrokenGraph, (self.tag, self.found)
 
 
-def wrap(function: Callable[..., Any], config: CompileConfig) -> Callable[..., Any]:
-    """Dynamo reuses a trace only for the same backend object, so targets with equal settings share the result."""
-    registry.check_names(config)
-    return dynamo.compile_with_breaks(function, functools.partial(_backend), config.max_variants)
+def where(found: GraphBreak) -> str:
+    if not found.stack:
+        return ""
+    place = found.stack[-1]
+    return f", at {place.file}:{place.line}" + (f" (`{place.text}`)" if place.text else "")
 
 
-def run(caller: Caller, wrapped: Any, marks: Sequence[Mark], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    token = _caller.set(caller)
-    try:
-        with dynamic_dims.marked((mark.tensor, mark.dim, True) for mark in marks), watch.watching():
-            return wrapped(*args, **kwargs)
-    except dynamo.BackendFailed as error:
-        raise error.inner_exception if isinstance(error.inner_exception, MagiError) else error from None
-    finally:
-        _caller.reset(token)
+def key_of(miss: Miss, program_key: Ingredients) -> Ingredients:
+    """Under what a break of this call is kept."""
+    code = miss.signature.code
+    function = type(miss.signature.function).__qualname__ if code is None else code_digest(code)
+    return {**program_key, KIND: digest(function, call_kinds.describe_call(miss.args, miss.kwargs))}
 
 
-def _backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    """What came before a break has already run, so on a failure only this graph can run eagerly."""
-    caller, stats = _caller.get(), Stats(traces=1, reasons=[_REASON])
-    try:
-        with dynamo.compiling(), Progress(caller.cache.tag, stats) as progress:
-            context = CompileContext(caller.config, caller.cache, Dependencies(), stats, progress, _REASON)
-            linked, written = _compile(module, inputs, context)
-            caller.graphs.append(linked)
-            caller.note_linked(linked, stats)
-        return _guarded(linked, module, inputs, written)
-    except CompileError as error:
-        if caller.config.on_error == "raise":
-            raise
-        caller.warn_once(f"runs a graph eagerly, as on_error is 'eager': {str(error).rstrip('.')}", "on_error")
-        module.recompile()
-        return module.forward
-    finally:
-        caller.absorb(stats)
+def describe(
+    code: types.CodeType | None, cause: str, stack: Sequence[traceback.FrameSummary], is_sharded: bool
+) -> GraphBreak:
+    """`stack` runs from the traced function, whose code is given, to the break."""
+    is_known = code is not None and stack and (stack[0].filename, stack[0].name) == (code.co_filename, code.co_name)
+    offset = (stack[0].lineno or 0) - code.co_firstlineno if code and is_known else None
+    lines = [(frame.filename, frame.lineno or 0) for frame in stack]
+    lines = lines or ([(code.co_filename, code.co_firstlineno)] if code else [])
+    places = [_place(*each) for each in lines if not is_versioned_file(each[0]) and "<magi_compiler" not in each[0]]
+    if is_sharded:
+        remedy = _ABOVE_SHARDS
+    elif places and not is_installed_file(places[-1].file):
+        remedy = _IN_OWN_CODE
+    else:
+        remedy = _IN_A_LIBRARY.format(places[-1].module.partition(".")[0] or "a library" if places else "torch")
+    return GraphBreak(offset, cause, remedy, places or [_place(*each) for each in lines[-1:]])
 
 
-def _compile(module: GraphModule, inputs: Sequence[Any], context: CompileContext) -> tuple[LinkedGlue, list[int]]:
-    """Also returns the positions of the inputs that are written to."""
-    with (backend := session.backend_for(context)).session():
-        split = lower.split(module, inputs, backend, context)
-        linker = context.cache.linker(context.config, context.dependencies)
-        while True:
-            with artifacts.compiling(split.pieces, backend, context) as building:
-                found = glue.assemble(split, glue.write(split), building.finish(), context.reason)
-            context.cache.evict(context.config.cache_max_bytes)
-            with suppress(UnloadablePiece):  # the cache offers such a piece only once
-                return linker.link_glue(found), split.graph.written_inputs()
-
-
-def _guarded(linked: LinkedGlue, module: GraphModule, inputs: Sequence[Any], written: list[int]) -> Callable[..., Any]:
-    """Dynamo leaves it to AOTAutograd to check which inputs share memory that is written to."""
-    expected = _overlaps(inputs, written)
-    module.recompile()
-
-    def call(*args: Any) -> Any:
-        if written and _overlaps(args, written) != expected:
-            return module.forward(*args)
-        return (linked.run_with_ranges if state.is_profiling() else linked.run)(*args)
-
-    return call
-
-
-def _overlaps(values: Sequence[Any], written: list[int]) -> set[tuple[int, int]]:
-    nothing = torch.empty(0, device="cpu")
-    return tensors.overlaps([each if tensors.has_memory(each) else nothing for each in values], written)
+def _place(filename: str, line: int) -> Place:
+    modules = ((name, each) for name, each in list(sys.modules.items()) if isinstance(each, types.ModuleType))
+    module = next((name for name, each in modules if vars(each).get("__file__") == filename), "")
+    return Place(module, "" if module else filename, line, linecache.getline(filename, line).strip())

@@ -24,6 +24,9 @@ class Miss:
     dims: Sequence[DimSpec]  # those that are to be dynamic
     is_full: bool  # the target has `max_variants` already
     eager_calls: int  # so far, of all the targets of its decoration
+    accepts_breaks: bool = False
+    part: str = ""  # the name of the function, if it is one that a target with graph breaks calls
+    varying_sizes: frozenset[int] = frozenset()  # for a part, the sizes of the dynamic dims of the target's own call
 
 
 @dataclass(frozen=True)

@@ -11,21 +11,13 @@ from torch.fx import Graph, GraphModule
 from magi_compiler._torch import dynamo, guards, state, watch
 from magi_compiler._torch.dynamo import Capture
 from magi_compiler.cache.keys import Ingredients
-from magi_compiler.compiler import dim_choice
+from magi_compiler.compiler import dim_choice, graph_breaks
+from magi_compiler.compiler.graph_breaks import BrokenGraph
 from magi_compiler.compiler.miss import CompileContext, Miss
 from magi_compiler.dims import Mark
-from magi_compiler.errors import CaptureError, MagiError, warn
+from magi_compiler.errors import MagiError, warn
 from magi_compiler.guards.scope import Scope
 from magi_compiler.runtime.cuda import devices
-
-_REMEDY = (
-    "Rewrite that code with tensor ops, move it out of the decorated function, wrap it with magi_register_custom_op "
-    "so that it is called rather than traced, or set fullgraph=False."
-)
-_ABOVE_SHARDS = (
-    "It calls modules that fully_shard has wrapped, whose collectives must stay outside compiled code. Decorate the "
-    "blocks that are sharded, and not the module above them."
-)
 
 
 @dataclass(frozen=True)
@@ -52,6 +44,9 @@ def traced(miss: Miss, marks: Sequence[Mark], key: Ingredients, context: Compile
     device = devices.of_call(miss.args, miss.kwargs) if is_offloaded else None
     with dynamo.weights_seen_on(device.where if device else None) as weights:
         capture = _capture(miss, marks, key, context)
+    if miss.part and capture.module is None:
+        capture.release()
+        raise BrokenGraph(context.cache.tag, graph_breaks.NO_TENSOR_WORK)
     context.stats.traces += 1
     context.stats.reasons.append(context.reason)
     try:
@@ -71,16 +66,15 @@ def _capture(miss: Miss, marks: Sequence[Mark], key: Ingredients, context: Compi
     except MagiError:
         raise
     except Exception as error:
-        raise _explained(error, context.cache.tag) from error
+        raise _explained(error, miss, context.cache.tag) from error
     for mark in marks:
         capture.exclude_sizes(mark.tensor, mark.dim, context.config.compile_sizes)  # they have static versions
     return capture
 
 
-def _explained(error: Exception, tag: str) -> CaptureError:
-    cause, line = dynamo.failure(error)
-    where, remedy = f", at {line}" if line else "", _ABOVE_SHARDS if dynamo.met_fsdp(error) else _REMEDY
-    failure = CaptureError(f"{tag} cannot be captured as one graph{where}: {cause}\n{remedy}")
+def _explained(error: Exception, miss: Miss, tag: str) -> BrokenGraph:
+    cause, stack = dynamo.cause_of(error), dynamo.traced_stack(error)
+    failure = BrokenGraph(tag, graph_breaks.describe(miss.signature.code, cause, stack, dynamo.met_fsdp(error)))
     failure.eager_may_fail_too = dynamo.may_be_users_error(error)
     return failure
 

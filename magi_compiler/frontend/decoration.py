@@ -45,7 +45,6 @@ class Decoration:
         self.shape_log = ShapeLog(options.tag)
         self.targets: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
         self.caches: dict[tuple[Any, ...], ProgramCache] = {}
-        self.with_breaks: dict[Any, Any] = {}  # for fullgraph=False, by settings
         _decorations[self] = None
 
     def cache(self, config: CompileConfig) -> ProgramCache:

@@ -1,7 +1,9 @@
 """A target: one decorated function, or one method of one instance. It decides how each call runs."""
 
+import dataclasses
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -13,15 +15,21 @@ from magi_compiler import dims, switches
 from magi_compiler._torch import state, versions
 from magi_compiler._torch.state import is_profiling
 from magi_compiler.cache import layout
+from magi_compiler.cache.break_cache import GraphBreak
 from magi_compiler.cache.program_cache import ProgramCache
-from magi_compiler.compiler.driver import Refusal, handle_miss
+from magi_compiler.compiler import graph_breaks
+from magi_compiler.compiler.call_kinds import kind_of_call
+from magi_compiler.compiler.driver import Refusal, handle_miss, remember_break
+from magi_compiler.compiler.graph_breaks import BrokenGraph
 from magi_compiler.compiler.miss import Miss
 from magi_compiler.config import CompileConfig, CompileMode, CudaGraphMode, Live
 from magi_compiler.diagnostics import dump, shape_log
 from magi_compiler.diagnostics.stats import Stats
 from magi_compiler.errors import CaptureError, CompileError, warn
-from magi_compiler.frontend import adapters, offloading
+from magi_compiler.frontend import adapters, offloading, parts
 from magi_compiler.frontend.decoration import Decoration
+from magi_compiler.frontend.frames import rewrite
+from magi_compiler.frontend.parts import Parts, Runner
 from magi_compiler.runtime.cuda import devices
 from magi_compiler.runtime.dispatch import MISS, Dispatcher, always_miss, make_dispatcher
 from magi_compiler.runtime.glue import LinkedGlue
@@ -41,38 +49,49 @@ class Target:
     """One decorated function, or one method of one instance. Every call of its wrapper arrives at `call`.
 
     It holds the variants that have been linked so far. A call that fits none goes to the driver, or runs eagerly.
+    If it has graph breaks, each of its parts is a target too, with this one as its `whole`.
     """
 
-    def __init__(self, decoration: Decoration, config: CompileConfig) -> None:
-        self.decoration, self.config = decoration, config
+    def __init__(self, decoration: Decoration, config: CompileConfig, whole: "Target | None" = None) -> None:
+        self.decoration, self.config, self.whole = decoration, config, whole
         self.tag = decoration.options.tag
-        self.stats = Stats()
+        self.stats: Stats = whole.stats if whole else Stats()
         self.variants: tuple[Variant, ...] = ()  # the newest first
-        self.graphs: list[LinkedGlue] = []  # what stands for them with fullgraph=False
+        self.breaks: list[tuple[GraphBreak, str]] = whole.breaks if whole else []  # each with what it leaves to Python
+        self._splits: dict[Any, Runner] = {}  # how each kind of call that has a break runs
         self._signature: Signature | None = None
         self._dispatch: Dispatcher = always_miss
         self._dispatch_with_ranges: Dispatcher = always_miss
         self._torch_compiled: Function | None = None
         self._failures: set[Any] = set()  # the kinds of call that on_error has sent to eager
-        self._warned: set[str] = set()
+        self._warned: set[str] = whole._warned if whole else set()
+        self._is_refusing = False  # it has `max_variants`, and has said so
         self._own_log_shapes = None if config.log_shapes == Live.log_shapes else config.log_shapes
         is_wrapped = config.contiguous_inputs or config.clone_outputs or self._own_log_shapes
         self._is_plain = decoration.options.enable_if is None and not is_wrapped
-        decoration.targets[self] = None
+        if whole is None:
+            decoration.targets[self] = None
 
     @property
     def cache(self) -> ProgramCache:
         return self.decoration.cache(self.config)
 
     @functools.cached_property
-    def settings_key(self) -> str:
-        return repr(self.config)
+    def parts(self) -> Parts:
+        # What passes between parts need not be an argument, so their guards cannot be pruned.
+        config = self.config.model_copy(update={"guard_mode": "full"})
+        return Parts(functools.partial(Target, self.decoration, config, self))
 
     def call(self, function: Function, args: Args, kwargs: Kwargs, always: bool = False) -> Any:
         if self._is_plain and are_untouched() and not (Live.log_shapes or is_profiling()):
             result = self._dispatch(function, args, kwargs)
             return result if result is not MISS else self._miss(function, args, kwargs)
         return self._call_wrapped(function, args, kwargs, always)
+
+    def call_as_part(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        """The switches and the adapters have been applied to the whole call."""
+        result = (self._dispatch_with_ranges if is_profiling() else self._dispatch)(function, args, kwargs)
+        return result if result is not MISS else self._miss(function, args, kwargs)
 
     def _call_wrapped(self, function: Function, args: Args, kwargs: Kwargs, always: bool) -> Any:
         if watched := (Live.log_shapes if self._own_log_shapes is None else self._own_log_shapes):
@@ -134,6 +153,8 @@ class Target:
             self._signature_of(function)
             self._torch_compiled = self._torch_compiled or torch.compile(function)
             return self._torch_compiled(*args, **kwargs)
+        if self._splits and (runner := self._splits.get(_split_key(function, args, kwargs))) is not None:
+            return self._call_split(runner, function, args, kwargs)
         try:
             run = self._prepare(function, args, kwargs)
         except (CaptureError, CompileError) as error:
@@ -141,6 +162,9 @@ class Target:
         else:
             return self._call_eagerly(function, args, kwargs) if run is None else run()
         return self._after_failure(failure, function, args, kwargs)
+
+    def _call_split(self, runner: Runner, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        return runner(function, args, kwargs) if self.whole else self.parts.run(runner, function, args, kwargs)
 
     def _after_failure(
         self, failure: CaptureError | CompileError, function: Function, args: Args, kwargs: Kwargs
@@ -151,7 +175,7 @@ class Target:
         result = self._call_eagerly(function, args, kwargs)  # an exception of the user's own comes through as itself
         if self.config.on_error == "raise":
             raise failure
-        self._failures.add(_kind_of_call(args, kwargs))
+        self._failures.add(kind_of_call(args, kwargs))
         self.warn_once(f"runs eagerly, as on_error is 'eager': {str(failure).rstrip('.')}", "on_error")
         return result
 
@@ -167,53 +191,91 @@ class Target:
             if (interceptor := state.interceptor()) is not None:
                 self.warn_once(f"runs eagerly under {interceptor}, which must see each op")
                 return None
-            if self.config.fullgraph is False:
-                return self._prepare_with_breaks(function, args, kwargs)
+            if self.whole and not parts.can_reach_tensors(function, args, kwargs):
+                self._splits[_split_key(function, args, kwargs)] = parts.call_plainly
+                return functools.partial(function, *args, **kwargs)
             with self.decoration.lock:
                 signature = self._signature_of(function)
                 roots = signature.bind(*args, **kwargs)
                 # Another thread may have made one meanwhile.
                 known = next(filter(None, (_ready(variant, roots) for variant in self.variants)), None)
-                return known or self._add_variant(signature, roots, args, kwargs)
-
-    def _prepare_with_breaks(self, function: Function, args: Args, kwargs: Kwargs) -> Callable[[], Any]:
-        from magi_compiler.compiler import graph_breaks
-
-        known, key = self.decoration.with_breaks, (function, self.settings_key)
-        if key not in known:
-            known[key] = (graph_breaks.wrap(function, self.config), self.decoration.options.dims_for(function))
-        wrapped, specs = known[key]
-        marks = dims.marks_for_call(function, specs, args, kwargs)
-        return functools.partial(graph_breaks.run, self, wrapped, marks, args, kwargs)
+                try:
+                    return known or self._add_variant(signature, roots, args, kwargs)
+                finally:
+                    if self.whole and function.__closure__:
+                        self._signature_of(rewrite.hollow(function))  # type: ignore[arg-type]
 
     def _has_failed(self, args: Args, kwargs: Kwargs) -> bool:
         is_hopeless = len(self._failures) >= self.config.max_variants
-        return is_hopeless or bool(self._failures and _kind_of_call(args, kwargs) in self._failures)
+        return is_hopeless or bool(self._failures and kind_of_call(args, kwargs) in self._failures)
 
     def _add_variant(
         self, signature: Signature, roots: Sequence[Any], args: Args, kwargs: Kwargs
     ) -> Callable[[], Any] | None:
-        is_full = len({id(variant.program) for variant in self.variants}) >= self.config.max_variants
-        if is_full and "max_variants" in self._warned:
+        if (living := tuple(filter(_is_alive, self.variants))) != self.variants:
+            self._publish(living)
+            self._is_refusing = False
+        miss, stats = self._describe_miss(signature, roots, args, kwargs), Stats()
+        if miss.is_full and self._is_refusing:
             return None
-        specs, stats = self.decoration.options.dims_for(signature.function), Stats()
-        miss = Miss(signature, roots, args, kwargs, specs, is_full, self.decoration.stats.eager_calls)
         try:
-            found = handle_miss(miss, self.config, self.cache, stats)
+            try:
+                found = handle_miss(miss, self.config, self.cache, stats)
+            except BrokenGraph as error:
+                if not miss.accepts_breaks:
+                    raise
+                stats.misses.clear()
+                if error.eager_may_fail_too and not self.whole:
+                    return functools.partial(self._try_eagerly, miss, error.found)
+                remember_break(miss, self.config, self.cache, found := error.found)
+            if isinstance(found, GraphBreak):
+                return functools.partial(self._call_split, self._split(miss, found), signature.function, args, kwargs)
             if isinstance(found, Refusal):
                 if found.warning:
+                    self._is_refusing = True
                     self.warn_once(found.warning, "max_variants")
                 return None
             stale = [each for each in self.variants if each.program is found.program][_BINDINGS_PER_PROGRAM - 1 :]
             self._publish((found, *(each for each in self.variants if each not in stale)))
-            self.note_linked(found.glue, stats)
+            self._note_linked(found.glue, stats)
         finally:
-            self.absorb(stats)
+            self._absorb(stats)
         if (run := _ready(found, roots)) is None:
             raise CaptureError(f"What {self.tag} reads changed while it was being loaded. Call it again.")
         return run
 
-    def note_linked(self, linked: LinkedGlue, stats: Stats) -> None:
+    def _describe_miss(self, signature: Signature, roots: Sequence[Any], args: Args, kwargs: Kwargs) -> Miss:
+        options, config = self.decoration.options, self.config
+        is_full = len({id(variant.program) for variant in self.variants}) >= config.max_variants
+        accepts_breaks = not (config.fullgraph or config.offload_config.model_cpu_offload)
+        specs = () if self.whole else options.dims_for(signature.function)
+        miss = Miss(signature, roots, args, kwargs, specs, is_full, self.decoration.stats.eager_calls, accepts_breaks)
+        if self.whole is None:
+            return miss
+        _, function, *arguments = parts.outer_call.get() or (None, None)
+        marks = dims.marks_for_call(function, options.dims_for(function), *arguments) if function else []
+        sizes = frozenset(mark.tensor.shape[mark.dim] for mark in marks) - {0, 1}
+        return dataclasses.replace(miss, part=parts.name_of(signature.function), varying_sizes=sizes)
+
+    def _try_eagerly(self, miss: Miss, found: GraphBreak) -> Any:
+        """The trace stopped at what looks like an error of the user's. If it is one, it is raised here."""
+        result = self._call_eagerly(miss.signature.function, miss.args, miss.kwargs)
+        remember_break(miss, self.config, self.cache, found)
+        return result
+
+    def _split(self, miss: Miss, found: GraphBreak) -> Runner:
+        function = miss.signature.function
+        runner, in_python = parts.split(function, found, miss.args)
+        self._splits[_split_key(function, miss.args, miss.kwargs)] = runner
+        if found.cause and (found, in_python) not in self.breaks:
+            self.breaks.append((found, in_python))
+            if self.config.fullgraph is None:
+                what = f"has a graph break{graph_breaks.where(found)}: {found.cause.rstrip('.')}. The code around it is"
+                rest = "explain() lists every break, and fullgraph=False accepts them with no warning"
+                self.warn_once(f"{what} still compiled. {found.remedy} {rest}", "graph break")
+        return runner
+
+    def _note_linked(self, linked: LinkedGlue, stats: Stats) -> None:
         glue, config = linked.glue, self.config
         stats.pieces, stats.unique_pieces = len(glue.calls), len(glue.pieces)
         stats.notes += glue.notes
@@ -226,7 +288,7 @@ class Target:
         for name in filter(settings.get, settings) if devices.find(glue.device) is None else ():
             self.warn_once(f"has {name} set, which has no effect on {glue.device} tensors")
 
-    def absorb(self, stats: Stats) -> None:
+    def _absorb(self, stats: Stats) -> None:
         self.stats.absorb(stats)
         self.decoration.stats.absorb(stats)
 
@@ -237,7 +299,7 @@ class Target:
             is_first = key not in self.decoration.warned
             self._warned.add(key)
             self.decoration.warned.add(key)
-            self.absorb(Stats(notes=[message]))
+            self._absorb(Stats(notes=[message]))
             if is_first:
                 warn(message)
 
@@ -248,12 +310,11 @@ def _ready(variant: Variant, roots: Sequence[Any]) -> Callable[[], Any] | None:
     return None if weights is None else functools.partial(run, *roots, weights)
 
 
-def _kind_of_call(args: Args, kwargs: Kwargs) -> Any:
-    """Calls that are alike in this are taken to fail alike, which saves a trace on each."""
+def _is_alive(variant: Variant) -> bool:
+    """A variant that is tied to an object can never fit again once that object is gone."""
+    return not any(isinstance(each, weakref.ref) and each() is None for each in variant.program.guards.live)
 
-    def kind(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return value.dtype, value.device, value.dim()
-        return value.training if isinstance(value, torch.nn.Module) else value if type(value) is bool else type(value)
 
-    return torch.is_grad_enabled(), *kwargs, *map(kind, (*args, *kwargs.values()))
+def _split_key(function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """The code of a function that has been split is kept, so its id is never used again."""
+    return id(getattr(function, "__code__", None)), kind_of_call(args, kwargs)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from magi_compiler._torch.versions import is_versioned_file
 from magi_compiler.cache.program_cache import ProgramCache
 from magi_compiler.diagnostics.dump import readable_glue
 from magi_compiler.diagnostics.stats import Stats
@@ -9,7 +10,7 @@ from magi_compiler.frontend.decoration import Decoration
 from magi_compiler.frontend.target import Target
 from magi_compiler.guards import accessors
 from magi_compiler.guards.steps import Guards, TensorMatch, TensorsEnd
-from magi_compiler.report.data import KeptReport, PieceReport, StepReport, VariantReport
+from magi_compiler.report.data import BreakReport, KeptReport, PieceReport, StepReport, VariantReport
 from magi_compiler.report.model import Report
 from magi_compiler.runtime.glue import LinkedGlue
 from magi_compiler.runtime.program import Glue
@@ -23,12 +24,14 @@ def report_of(sources: Sequence[Decoration | Target]) -> Report:
     targets = [
         each for source in sources for each in (list(source.targets) if isinstance(source, Decoration) else [source])
     ]
-    uses: dict[int, tuple[ProgramCache, Guards | None, list[LinkedGlue]]] = {}  # instances share programs
-    for target in targets:
-        with_breaks = [(None, linked) for linked in target.graphs]
-        for guards, linked in (*with_breaks, *((each.program.guards, each.glue) for each in reversed(target.variants))):
-            uses.setdefault(id(linked.glue), (target.cache, guards, []))[2].append(linked)
-            total.absorb(Stats(notes=linked.notes))
+    uses: dict[int, tuple[ProgramCache, Guards, list[LinkedGlue]]] = {}  # instances share programs
+    for target in (each for whole in targets for each in (whole, *whole.parts)):
+        for variant in reversed(target.variants):
+            uses.setdefault(id(variant.program), (target.cache, variant.program.guards, []))[2].append(variant.glue)
+            total.absorb(Stats(notes=variant.glue.notes))
+    if latest := [part.variants[0].program.glue for whole in targets[-1:] for part in whole.parts if part.variants]:
+        total.pieces = sum(len(glue.calls) for glue in latest)
+        total.unique_pieces = len({name for glue in latest for name in glue.pieces})
     variants = [_variant(*use) for use in uses.values()]
     choices = [
         item
@@ -42,18 +45,34 @@ def report_of(sources: Sequence[Decoration | Target]) -> Report:
         kept_bytes=next((each.kept_bytes for each in reversed(variants) if each.kept), 0),
         kernels={question.rpartition(":")[0]: choice for question, choice in choices},
         variants=variants,
+        breaks=_breaks(targets),
         **vars(total),
     )
 
 
-def _variant(cache: ProgramCache, guards: Guards | None, linked: list[LinkedGlue]) -> VariantReport:
+def _breaks(targets: Sequence[Target]) -> list[BreakReport]:
+    """A break is met once in each function on the way to it."""
+    reports: dict[tuple[str, int], BreakReport] = {}
+    for found, in_python in (each for target in targets for each in target.breaks):
+        file, line = (found.stack[-1].file, found.stack[-1].line) if found.stack else ("", 0)
+        same_cause = [each for each in reports.values() if each.cause == found.cause]
+        if same_cause and is_versioned_file(file):  # it has been listed under the line that called into torch
+            report = same_cause[-1]
+        else:
+            report = reports.setdefault((file, line), BreakReport(file, line, found.cause, found.remedy, []))
+        if in_python and in_python not in report.in_python:
+            report.in_python.append(in_python)
+    return list(reports.values())
+
+
+def _variant(cache: ProgramCache, guards: Guards, linked: list[LinkedGlue]) -> VariantReport:
     glue = linked[0].glue
     called = [call.piece + 1 for call in glue.calls]
     numbers = iter(called)
     artifacts = dict(enumerate(map(cache.artifact, glue.pieces), 1))
     kept = [KeptReport(*fields) for fields in glue.outline.kept]
     recorders = [recorder for each in linked for recorder in each.recorders]
-    arguments = {} if guards is None else dict(_tensor_arguments(guards))
+    arguments = dict(_tensor_arguments(guards))
     dynamic = {name: [dim for dim, size in enumerate(each.sizes) if size is None] for name, each in arguments.items()}
     return VariantReport(
         reason=glue.outline.reason,
@@ -79,9 +98,7 @@ def _tensor_arguments(guards: Guards) -> Iterator[tuple[str, TensorMatch]]:
             yield accessors.spell(step.register, guards.roots, guards.steps), step
 
 
-def _mode(glue: Glue, guards: Guards | None) -> str:
-    if guards is None:
-        return glue.device
+def _mode(glue: Glue, guards: Guards) -> str:
     state = guards.torch_state
     gradients = "inference_mode" if state["inference mode"] else "grad mode" if state["grad mode"] else "no_grad"
     autocast = [

@@ -1,6 +1,6 @@
 """The report's data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from magi_compiler.diagnostics.stats import Stage
 
@@ -47,6 +47,15 @@ class VariantReport:
 
 
 @dataclass(frozen=True)
+class BreakReport:
+    file: str
+    line: int
+    cause: str
+    remedy: str
+    in_python: list[str]  # what runs in Python because of it, from the outermost function inwards
+
+
+@dataclass(frozen=True)
 class ReportData:
     """The fields of a `Report`, which the text and HTML views read. Counts are for this process."""
 
@@ -65,4 +74,5 @@ class ReportData:
     seconds: dict[str, float]  # by stage
     timeline: list[Stage]
     kernels: dict[str, str]  # the matrix kernel chosen for each class of product
-    variants: list[VariantReport]  # the oldest first
+    variants: list[VariantReport]  # the oldest first; with graph breaks, those of each part
+    breaks: list[BreakReport] = field(default_factory=list)

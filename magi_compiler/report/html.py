@@ -48,6 +48,9 @@ def _report(report: ReportData, anchor: str) -> _Markup:
     for title, lines in (("Why it was traced", report.reasons), ("Other misses", misses), ("Notes", report.notes)):
         if lines:
             parts += [_tag("h2", title), _tag("ol", *(_tag("li", line) for line in lines))]
+    if report.breaks:
+        rows = ((f"{b.file}:{b.line}", b.cause, "; ".join(b.in_python), b.remedy) for b in report.breaks)
+        parts += [_tag("h2", "Graph breaks"), _table(("where", "cause", "in Python", "remedy"), rows)]
     if report.timeline:
         parts += [_tag("h2", "Timeline"), _timeline(report)]
     for number, variant in enumerate(report.variants, 1):

@@ -24,6 +24,9 @@ def render(report: ReportData) -> str:
         *_some([f"miss: {reason}" for reason in report.misses if reason not in report.reasons]),
         *(f"note: {note}" for note in report.notes),
     ]
+    for each in report.breaks:
+        lines += [f"graph break at {each.file}:{each.line}: {each.cause}", f"  in Python: {'; '.join(each.in_python)}"]
+        lines.append(f"  {each.remedy}")
     for number, variant in list(enumerate(report.variants, 1))[-_MOST:]:
         inputs = "; ".join(f"{name} {shape}" for name, shape in list(variant.inputs.items())[:4])
         inputs += "; ..." * (len(variant.inputs) > 4)

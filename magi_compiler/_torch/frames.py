@@ -1,0 +1,57 @@
+"""What to do with torch's own Python functions, when code beside a graph break calls them."""
+
+import enum
+import os
+import types
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as modules
+
+from magi_compiler._torch import attributes
+from magi_compiler._torch.names import names_in, word_in
+from magi_compiler._torch.versions import is_versioned_file
+
+MODULE_CALL = nn.Module.__call__
+_DISABLED = word_in("torch._dynamo.eval_frame", "_torchdynamo_disable")
+_COMPILED_CALL, *_CALLS = names_in("torch.nn:Module", "_compiled_call_impl", "_wrapped_call_impl", "_call_impl")
+_HOOKS = names_in("torch.nn:Module()", "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+# The functions that lie between a call and the user's code that it runs, by file.
+_PASSING = {
+    "nn/modules/module.py": {*_CALLS, "inner"},
+    "nn/parallel/distributed.py": {"forward", word_in("torch.nn.parallel.distributed", "_run_ddp_forward")},
+    "utils/_contextlib.py": {"decorate_context"},
+    "amp/autocast_mode.py": {"decorate_autocast"},
+}
+
+
+class Treatment(enum.Enum):
+    TRACE = enum.auto()
+    PASS_THROUGH = enum.auto()  # it runs in Python, and what it calls may be compiled
+    CALL = enum.auto()  # it is left as it is, with all that it calls
+
+
+def treatment_of(function: types.FunctionType) -> Treatment:
+    """Only the `forward` of torch's layers is worth a trace. Its other functions are single ops, or bookkeeping."""
+    code = function.__code__
+    if vars(function).get(_DISABLED):
+        return Treatment.CALL
+    if not is_versioned_file(code.co_filename):
+        return Treatment.TRACE
+    file = code.co_filename.removeprefix(_TORCH).replace(os.sep, "/")
+    if code.co_name in _PASSING.get(file, ()):
+        return Treatment.PASS_THROUGH
+    is_layer = file.startswith("nn/modules/") and code.co_name.startswith(("forward", "magi_region"))
+    return Treatment.TRACE if is_layer else Treatment.CALL
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any(map(vars(module).get, _HOOKS))
+
+
+def only_calls_forward(module: Any) -> bool:
+    """Whether `nn.Module.__call__` would do nothing else."""
+    is_hooked = has_hooks(module) or any(map(vars(modules).get, attributes.GLOBAL_HOOKS))
+    return not is_hooked and getattr(module, _COMPILED_CALL) is None

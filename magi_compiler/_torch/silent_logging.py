@@ -1,0 +1,57 @@
+"""Tracing through a call of a logger that is switched off, where Dynamo would break the graph.
+
+The levels that keep it silent are guarded. This can go when Dynamo does the same.
+"""
+
+import functools
+import logging
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource, TypeSource
+from torch._dynamo.variables import ConstantVariable
+from torch._dynamo.variables.misc import LoggingLoggerVariable
+
+from magi_compiler._torch.patches import replaced
+
+_LEVELS = {name: getattr(logging, name.upper()) for name in ("debug", "info", "warning", "error", "critical")}
+_ASKS = "isEnabledFor"
+
+
+def traced_through() -> AbstractContextManager[None]:
+    original = LoggingLoggerVariable.call_method
+
+    def call_method(logger: Any, frame: Any, name: str, args: Any, kwargs: Any) -> Any:
+        level = _level(name, args)
+        if level is not None and logger.source is not None and _is_stock(logger.value, name):
+            is_on = logger.value.isEnabledFor(level)
+            if name == _ASKS or not is_on:
+                _guard(logger.value, logger.source, name)
+                return ConstantVariable.create(is_on if name == _ASKS else None)
+        return original(logger, frame, name, args, kwargs)
+
+    return replaced(LoggingLoggerVariable, "call_method", call_method)
+
+
+def _level(name: str, args: Any) -> int | None:
+    if name in ("log", _ASKS) and args and args[0].is_python_constant():
+        return level if type(level := args[0].as_python_constant()) is int else None
+    return _LEVELS.get(name)
+
+
+def _is_stock(logger: logging.Logger, name: str) -> bool:
+    methods = (getattr(getattr(logger, each), "__code__", None) for each in (name, _ASKS, "getEffectiveLevel"))
+    return all(code is not None and code.co_filename == logging.getLogger.__code__.co_filename for code in methods)
+
+
+def _guard(logger: Any, source: Any, name: str) -> None:
+    install_guard(source.make_guard(functools.partial(GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr=name)))
+    install_guard(AttrSource(TypeSource(source), name).make_guard(GuardBuilder.CLOSURE_MATCH))
+    constants = [AttrSource(source, "disabled"), AttrSource(AttrSource(source, "manager"), "disable")]
+    while logger is not None and not logger.level:  # it takes the level of its nearest ancestor that has one
+        constants.append(AttrSource(source, "level"))
+        logger, source = logger.parent, AttrSource(source, "parent")
+    constants.append(source if logger is None else AttrSource(source, "level"))
+    for each in constants:
+        install_guard(each.make_guard(GuardBuilder.CONSTANT_MATCH))

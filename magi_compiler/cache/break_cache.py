@@ -1,0 +1,71 @@
+"""The graph breaks that traces have met, kept so that a later process need not trace to meet them again.
+
+A record only says where to split a function, and a split function gives the same result wherever it is split. So a
+record needs no guards: one that no longer applies costs speed, and never an answer.
+"""
+
+import json
+import linecache
+import sys
+import weakref
+from contextlib import suppress
+from typing import NamedTuple
+
+from magi_compiler.cache import layout, manifest
+from magi_compiler.cache.entries import BadEntry, Entry
+from magi_compiler.cache.keys import Ingredients
+from magi_compiler.cache.manifest import Listing
+from magi_compiler.cache.program_cache import ProgramCache
+from magi_compiler.fingerprint.digests import digest
+
+
+class Place(NamedTuple):
+    """A line of code. It names its module where it has one, so that a record holds no path."""
+
+    module: str
+    unimported_file: str  # for code that belongs to no module
+    line: int
+    text: str
+
+    @property
+    def file(self) -> str:
+        return self.unimported_file or getattr(sys.modules.get(self.module), "__file__", None) or self.module
+
+    def is_current(self) -> bool:
+        """A line that cannot be read, as in a module that is yet to be imported, is taken to be unchanged."""
+        return linecache.getline(self.file, self.line).strip() in ("", self.text)
+
+
+class GraphBreak(NamedTuple):
+    """Why a function cannot be traced as one graph, for one kind of call."""
+
+    offset: int | None  # of the function's own line that leads to the break, from its first line; None if unknown
+    cause: str  # empty if the trace went through but found no tensor work, which is then best left to Python
+    remedy: str
+    stack: list[Place]  # the lines outside torch that lead to the break, the innermost last
+
+
+_known: "weakref.WeakKeyDictionary[ProgramCache, dict[str, GraphBreak]]" = weakref.WeakKeyDictionary()
+
+
+def find(cache: ProgramCache, key: Ingredients) -> GraphBreak | None:
+    known, name = _known.setdefault(cache, {}), _name(key)
+    if name not in known and cache.store is not None:
+        with suppress(BadEntry, TypeError, ValueError):  # the trace that follows replaces a damaged record
+            offset, cause, remedy, stack = cache.store.read(entry := layout.program_name(cache.tag, name)).data
+            places = [Place(str(module), str(file), int(line), str(text)) for module, file, line, text in stack]
+            if all(place.is_current() for place in places):
+                known[name] = GraphBreak(None if offset is None else int(offset), str(cause), str(remedy), places)
+                cache.store.touch([entry, layout.manifest_name(cache.tag)])
+    return known.get(name)
+
+
+def add(cache: ProgramCache, key: Ingredients, found: GraphBreak) -> None:
+    """It is filed among the tag's programs, so that it is exported, evicted and cleared with them."""
+    _known.setdefault(cache, {})[name := _name(key)] = found
+    if cache.store is not None and cache.store.write(layout.program_name(cache.tag, name), Entry(found)):
+        manifest.add(cache.store, cache.tag, Listing(name, key, []))
+
+
+def _name(key: Ingredients) -> str:
+    return digest(json.dumps(key, sort_keys=True))

@@ -1,0 +1,37 @@
+"""Kinds of call. Calls of one kind are taken to break or fail alike, which saves a trace on each."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from magi_compiler._torch import frames
+from magi_compiler.fingerprint.digests import digest
+
+
+def kind_of_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+    """Quick enough to ask on every call."""
+    return torch.is_grad_enabled(), *kwargs, *map(_kind, args), *map(_kind, kwargs.values())
+
+
+def _kind(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.dtype, value.device, value.dim()
+    if type(value) is dict:
+        return tuple(key for key, item in value.items() if item is True and type(key) is str)
+    if isinstance(value, nn.Module):
+        return type(value), vars(value).get("training")
+    return value if type(value) is bool else type(value)
+
+
+def describe_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+    """The kind in another process's terms. It also covers what most often switches a break on or off in a module."""
+    modules = [each for value in (*args, *kwargs.values()) if isinstance(value, nn.Module) for each in value.modules()]
+    kind = repr(kind_of_call(args, kwargs)).replace("__mp_main__", "__main__")
+    return digest(kind, *sorted(set(map(_switches, modules))))
+
+
+def _switches(module: nn.Module) -> str:
+    flags = [name for name, value in vars(module).items() if value is True and not name.startswith("_")]
+    return repr((type(module).__qualname__, frames.has_hooks(module), "forward" in vars(module), sorted(flags)))

@@ -1,0 +1,160 @@
+"""Which variables the statements of a function bind and read, and which of them are live where."""
+
+import ast
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+Names = frozenset[str]
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+SCOPES = (*_DEFINITIONS, ast.Lambda)
+TRIES: tuple[Any, ...] = (ast.Try, getattr(ast, "TryStar", ast.Try))
+
+
+class Exits(NamedTuple):
+    """The variables that are live at each place to which control may go from a statement."""
+
+    after: Names = frozenset()
+    on_break: Names = frozenset()
+    on_continue: Names = frozenset()
+    on_raise: Names = frozenset()  # also those that a `finally` reads, which a `return` reaches too
+
+
+def own_nodes(*roots: ast.AST) -> Iterator[ast.AST]:
+    """All nodes but those in the body of a nested function or class, and the targets of comprehensions."""
+    for node in roots:
+        yield node
+        for field, value in ast.iter_fields(node):
+            if (field == "body" and isinstance(node, SCOPES)) or (field, type(node)) == ("target", ast.comprehension):
+                continue
+            children = value if isinstance(value, list) else [value]
+            yield from own_nodes(*(each for each in children if isinstance(each, ast.AST)))
+
+
+def bound(*roots: ast.AST) -> Names:
+    """The names that these may bind or unbind."""
+    found: set[str | None] = set()
+    for node in own_nodes(*roots):
+        if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
+            found.add(node.id)
+        elif isinstance(node, ast.alias):
+            found.add(node.asname or node.name.partition(".")[0])
+        elif isinstance(node, (*_DEFINITIONS, ast.ExceptHandler, ast.MatchAs, ast.MatchStar)):
+            found.add(node.name)
+        elif isinstance(node, ast.MatchMapping):
+            found.add(node.rest)
+    return frozenset(filter(None, found))
+
+
+def read(*roots: ast.AST | None) -> Names:
+    """The names that these may read. Those of nested scopes are counted too, which errs on the safe side."""
+    found = set()
+    for node in (node for root in roots if root is not None for node in ast.walk(root)):
+        if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Store):
+            found.add(node.id)
+        elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+            found.add(node.target.id)
+    return frozenset(found)
+
+
+def _assigned(*targets: ast.expr | None) -> Names:
+    """The names that an assignment to these targets is sure to bind."""
+    found: set[str] = set()
+    for target in targets:
+        if isinstance(target, ast.Name):
+            found.add(target.id)
+        elif isinstance(target, ast.Tuple | ast.List):
+            found |= _assigned(*target.elts)
+        elif isinstance(target, ast.Starred):
+            found |= _assigned(target.value)
+    return frozenset(found)
+
+
+def live_before(statements: Sequence[ast.stmt], exits: Exits) -> Names:
+    """The names whose values at the start of these statements may still be read."""
+    live = exits.after
+    for statement in reversed(statements):
+        live = _live_before(statement, exits._replace(after=live)) | exits.on_raise
+    return live
+
+
+def _live_before(node: Any, exits: Exits) -> Names:
+    if isinstance(node, ast.Break | ast.Continue):
+        return exits.on_break if isinstance(node, ast.Break) else exits.on_continue
+    if isinstance(node, ast.Return | ast.Raise):
+        return read(node)
+    if isinstance(node, ast.Assign) or (isinstance(node, ast.AnnAssign) and node.value):
+        return read(node) | (exits.after - _assigned(*getattr(node, "targets", None) or [node.target]))
+    if isinstance(node, (*_DEFINITIONS, ast.Import, ast.ImportFrom)):
+        return read(node) | (exits.after - (bound(node) if not isinstance(node, _DEFINITIONS) else {node.name}))
+    if not (inner := blocks(node, exits)):
+        return read(node) | exits.after
+    live = [live_before(block, after) for block, after in inner]
+    if isinstance(node, ast.For):
+        live[0] -= _assigned(node.target)
+    if isinstance(node, TRIES):  # the other blocks are reached only through the body
+        return live[0]
+    is_skippable = isinstance(node, ast.With | ast.Match)
+    return read(*header(node)).union(*live, exits.after if is_skippable else ())
+
+
+def header(node: Any) -> list[Any]:
+    """The parts of a compound statement that are in none of its blocks."""
+    found = [getattr(node, field, None) for field in ("test", "target", "iter", "subject")]
+    found += [*getattr(node, "items", ()), *(handler.type for handler in getattr(node, "handlers", ()))]
+    found += [part for case in getattr(node, "cases", ()) for part in (case.pattern, case.guard)]
+    return [each for each in found if each is not None]
+
+
+def blocks(node: Any, exits: Exits) -> list[tuple[list[ast.stmt], Exits]]:
+    """Each block of a compound statement, with what is live where it ends. A simple statement has none."""
+    if isinstance(node, ast.If):
+        return [(node.body, exits), (node.orelse, exits)]
+    if isinstance(node, ast.Match):
+        return [(case.body, exits) for case in node.cases]
+    if isinstance(node, ast.With):  # a context manager may swallow an exception
+        return [(node.body, exits._replace(on_raise=exits.on_raise | exits.after))]
+    if isinstance(node, ast.For | ast.While):
+        last = live_before(node.orelse, exits) | read(getattr(node, "test", None), getattr(node, "target", None))
+        again = live_before(node.body, Exits(last, exits.after, last, exits.on_raise))
+        top = last | (again - _assigned(getattr(node, "target", None)))
+        return [(node.body, Exits(top, exits.after, top, exits.on_raise)), (node.orelse, exits)]
+    if isinstance(node, TRIES):
+        final = live_before(node.finalbody, Exits())
+        inner = Exits(*(names | final for names in exits))
+        handlers = [(handler.body, inner) for handler in node.handlers]
+        needed = (live_before(handler.body, inner) - _caught_as(handler) for handler in node.handlers)
+        caught = inner.on_raise.union(read(*header(node)), *needed)
+        body = inner._replace(after=live_before(node.orelse, inner), on_raise=caught)
+        anywhere = exits._replace(after=exits.after.union(*exits))
+        return [(node.body, body), *handlers, (node.orelse, inner), (node.finalbody, anywhere)]
+    return []
+
+
+def needing_cells(body: Sequence[ast.stmt], parameters: Names, captured: Names) -> Names:
+    """The locals that cannot be handed on by value. `captured` are those that a nested scope refers to.
+
+    They are the ones that may be unbound, and those that a closure may see change.
+    """
+    nodes = list(own_nodes(*body))
+    unbound = (live_before(body, Exits()) - parameters).union(*_read_after_deletion(body, Exits()))
+    closures = [node for node in nodes if isinstance(node, (*SCOPES, ast.GeneratorExp))]
+    inner = [node for closure in closures for node in ast.walk(closure)]
+    rebound = {name for node in inner if isinstance(node, ast.Nonlocal) for name in node.names}
+    rebound |= bound(*(node for node in closures if isinstance(node, ast.GeneratorExp)))
+    seen = {name for name in read(*closures) & bound(*body) if name in captured or name.startswith("__")}
+    return (bound(*body) | parameters) & (unbound | rebound | seen)
+
+
+def _read_after_deletion(statements: Sequence[ast.stmt], exits: Exits) -> Iterator[Names]:
+    """`del` unbinds a name, and so does the end of `except ... as name`."""
+    for statement in reversed(statements):
+        if isinstance(statement, ast.Delete):
+            yield bound(statement) & (exits.after | exits.on_raise)
+        yield _caught_as(*getattr(statement, "handlers", ())) & exits.after.union(*exits)
+        for block, after in blocks(statement, exits):
+            yield from _read_after_deletion(block, after)
+        exits = exits._replace(after=live_before([statement], exits))
+
+
+def _caught_as(*handlers: ast.ExceptHandler) -> Names:
+    return frozenset(handler.name for handler in handlers if handler.name)

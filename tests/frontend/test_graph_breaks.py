@@ -1,0 +1,284 @@
+import contextlib
+import copy
+import gc
+import logging
+import warnings
+import weakref
+
+import pytest
+import torch
+from support import Block, Stack, agrees, close, compiled_only, gradients, is_hit, settings, twins
+from torch import Tensor, nn
+
+from magi_compiler import MagiWarning, explain, get_compile_config, magi_compile
+from magi_compiler.errors import CaptureError
+
+X = torch.arange(1.0, 13).reshape(3, 4) / 10
+log = logging.getLogger("tests.graph_breaks")
+
+
+@pytest.fixture(autouse=True)
+def quiet(cache):
+    get_compile_config().fullgraph = False
+
+
+def branch(x: Tensor):
+    y = x.sin()
+    if y.sum() > 0:
+        return y * 2
+    return y - 1
+
+
+def choice(x: Tensor):
+    return x.sin() if x.sum() > 0 else x.cos()
+
+
+def loop(x: Tensor):
+    while x.abs().sum() < 100:
+        x = x * 2
+    return x + 1
+
+
+def experts(x: Tensor):
+    out = torch.zeros_like(x)
+    for expert in range(3):
+        rows = (x[:, 0] * 10).long() % 4 == expert
+        if not rows.any():
+            continue
+        out[rows] += x[rows] * (expert + 2)
+    return out
+
+
+def sampling(x: Tensor):
+    mean, spread = x * 2, x.abs() + 1
+    normal = torch.distributions.Normal(mean, spread)
+    return normal.log_prob(normal.sample()) + torch.distributions.Categorical(logits=x).sample()[:, None]
+
+
+@torch.compiler.disable
+def disabled_helper(x):
+    assert not torch.compiler.is_compiling()
+    return x + 1
+
+
+def with_a_disabled_helper(x: Tensor):
+    with torch.no_grad(), contextlib.nullcontext():
+        y = x.sin()
+        y = disabled_helper(y)
+        y = y.cos()
+    return y * 2
+
+
+def through_numpy(x: Tensor):
+    x.mul_(2)
+    x.numpy().flat[1] = 7
+    return x + 1
+
+
+@pytest.mark.parametrize("function", [branch, choice, loop, experts, sampling, with_a_disabled_helper, through_numpy])
+def test_code_with_breaks_agrees_and_is_stored(function):
+    for start in ("cold", "warm"):
+        compiled = magi_compile(function)
+        for x in (X, -X, torch.randn(5, 4), torch.randn(9, 4)):
+            agrees(compiled, x.clone())
+        report = compiled_only(compiled)
+        assert report.breaks and (report.traces == 0) == (start == "warm"), report
+
+
+def test_side_effects_happen_once_and_in_order(capsys):
+    def noisy(x: Tensor, events):
+        events.append("first")
+        x = x + 1
+        print("sum", x.sum().item(), events)
+        events.append("second")
+        warnings.warn("careful", stacklevel=1)
+        print(events)
+        return x * 2
+
+    compiled = magi_compile(noisy)
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="careful") as caught:
+            close(compiled(torch.zeros(2), events := []), torch.full((2,), 2.0))
+        assert [each.filename for each in caught] == [__file__] and events == ["first", "second"]
+        assert capsys.readouterr().out == "sum 2.0 ['first']\n['first', 'second']\n"
+    assert len(compiled_only(compiled).breaks) == 3
+
+
+def test_the_first_break_is_warned_of_once_and_all_are_listed():
+    get_compile_config().fullgraph = None
+    compiled = magi_compile(branch)
+    with pytest.warns(MagiWarning, match=r"graph break, at .*test_graph_breaks.py:\d+ \(`if y.sum") as caught:
+        compiled(X), compiled(-X), compiled(X.double())
+    (found,) = explain(compiled).breaks
+    line = branch.__code__.co_firstlineno + 2
+    assert len(caught) == 1 and (found.file, found.line, found.in_python) == (
+        __file__,
+        line,
+        [f"line {line} of branch"],
+    )
+    assert "rewrite that code" in found.remedy and found.cause in str(explain(compiled))
+    assert f":{line}" in explain(compiled).to_html() and explain(compiled).to_dict()["breaks"][0]["line"] == line
+
+
+def test_fullgraph_is_an_error_even_where_the_break_is_stored():
+    magi_compile(branch)(X)
+    with pytest.raises(CaptureError, match="cannot be captured as one graph, at .*if y.sum"):
+        magi_compile(branch, config_patch=settings(fullgraph=True))(X)
+
+
+def test_dynamic_dims_reach_the_parts():
+    compiled = magi_compile(branch)
+    for rows in (3, 5, 8):
+        agrees(compiled, torch.ones(rows, 4))
+    compiled_only(compiled, traces=2)
+
+
+class Talker(Block):
+    def forward(self, x: Tensor):
+        h = super().forward(x)
+        if h.isnan().any():
+            raise ValueError("not a number")
+        return h * self.scale
+
+
+def test_a_break_in_one_layer_leaves_the_others_compiled(backend):
+    model = Stack(depth=6)
+    model.layers[2] = Talker()
+    model, eager = twins(model)
+    x = torch.randn(4, 8)
+    close(gradients(model, x), gradients(eager, x))
+    report = compiled_only(model, traces=5, pieces=8)  # the first layer's input needs no gradient
+    assert report.piece_compiles <= 4 and len(report.breaks) == 1
+    model.layers[4].scale = eager.layers[4].scale = 3
+    for each in (model, eager):
+        each.layers[5].register_forward_hook(lambda module, args, output: output + 1)
+    with torch.no_grad():
+        close(model(x), eager(x))
+        with pytest.raises(ValueError, match="not a number"):
+            model(x * torch.nan)
+
+
+class Dropping(Stack):
+    def forward(self, x: Tensor):
+        for layer in self.layers:
+            if torch.rand([]) < 0.5:
+                continue
+            x = layer(x)
+        return self.head(x)
+
+
+def test_layer_drop_draws_eagers_numbers_and_layers_share_a_program():
+    model, eager = twins(Dropping(depth=8))
+    x = torch.randn(4, 8)
+    close(gradients(model, x), gradients(eager, x))
+    compiled_only(model, traces=3)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.lstm, self.head = nn.Linear(4, 8), nn.LSTM(8, 8), nn.Linear(8, 2)
+
+    def forward(self, x: Tensor):
+        x = self.embed(x).relu()
+        x, _ = self.lstm(x)
+        return self.head(x)
+
+
+def test_an_lstm_runs_between_compiled_parts():
+    model, eager = twins(Recurrent())
+    close(gradients(model, X), gradients(eager, X))
+    assert len(compiled_only(model, traces=2).breaks) == 1
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.SGD])
+def test_a_whole_training_step(optimizer):
+    def step(model, optimizer, x: Tensor):
+        optimizer.zero_grad()
+        loss = model(x).square().mean()
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    compiled, models = magi_compile(step), [model := Stack(), copy.deepcopy(model), copy.deepcopy(model)]
+    optimizers = [optimizer(each.parameters(), lr=0.01) for each in models]
+    magi_compile(optimizers[2], method_name="step")
+    for _ in range(4):
+        x = torch.randn(4, 8)
+        losses = [f(*pair, x) for f, *pair in zip((step, compiled, step), models, optimizers, strict=True)]
+        close(losses[1:], losses[:1] * 2)
+    for other in models[1:]:
+        close(list(other.parameters()), list(model.parameters()))
+    assert compiled_only(compiled).breaks
+
+
+def test_a_logger_that_is_off_is_no_break_until_it_is_on(caplog):
+    def logs(x: Tensor):
+        log.debug("the shape is %s", x.shape)
+        return x + log.isEnabledFor(logging.INFO)
+
+    for start in ("cold", "warm"):
+        agrees(compiled := magi_compile(logs), X)
+        assert not compiled_only(compiled, traces=start == "cold").breaks
+    with caplog.at_level(logging.DEBUG, log.name):
+        close(compiled(X), X + 1)
+    assert [(each.funcName, each.getMessage()) for each in caplog.records] == [("logs", f"the shape is {X.shape}")]
+
+
+def test_a_users_error_comes_through_with_nothing_compiled():
+    def wrong(x: Tensor):
+        y = x.sin()
+        return y @ y
+
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        (compiled := magi_compile(wrong))(X)
+    assert explain(compiled).piece_compiles == 0 and not explain(compiled).breaks
+
+
+def test_a_function_with_no_source_runs_in_python_and_says_so():
+    exec("def f(x):\n    return x + 1 if x.sum() > 0 else x", scope := {})
+    agrees(compiled := magi_compile(scope["f"]), X)
+    assert "its source cannot be found" in explain(compiled).breaks[0].in_python[0]
+
+
+def test_parts_keep_no_tensor_alive():
+    def keeps(x: Tensor):
+        if x.sum() > 0:
+            y = x * 2
+        return y + 1
+
+    (compiled := magi_compile(keeps))(x := torch.ones(3))
+    seen = weakref.ref(x)
+    del x
+    gc.collect()
+    assert seen() is None and compiled_only(compiled)
+
+
+SCRIPT = """
+    @magi_compile
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))
+
+        def forward(self, x: Tensor):
+            for layer in self.layers:
+                x = layer(x).tanh()
+                print(end="")
+            return x * 2
+
+    model, x = Model(), torch.randn(int(os.environ.get("ROWS", 3)), 4)
+    with torch.no_grad():
+        same(model(x), model.forward.original(x))
+    emit(model, dynamo="torch._dynamo" in sys.modules)
+"""
+
+
+def test_a_restart_with_breaks_needs_no_dynamo_and_notices_that_a_break_is_gone(project, inductor):
+    project.write("main.py", SCRIPT)
+    assert project.run()["traces"] == 2
+    warm = project.run(ROWS=7, MAGI_COMPILE_ASSERT_CACHE_HIT=1)
+    assert is_hit(warm) and not warm["dynamo"] and warm["stderr"].count("has a graph break") == 1
+    assert warm["breaks"][0]["file"] == str(project.folder / "main.py")
+    project.write("main.py", SCRIPT.replace('print(end="")', "pass"))
+    assert project.run(MAGI_COMPILE_BACKEND="eager")["breaks"] == []
