@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule
 
-from magi_compiler._torch import dynamo, guards, state, watch
+from magi_compiler._torch import dynamo, guards, state, versions, watch
 from magi_compiler._torch.dynamo import Capture
 from magi_compiler.cache.keys import Ingredients
 from magi_compiler.compiler import dim_choice, graph_breaks
@@ -42,7 +42,7 @@ def traced(miss: Miss, marks: Sequence[Mark], key: Ingredients, context: Compile
     context.progress.stage("tracing")
     is_offloaded, ambient = context.config.offload_config.model_cpu_offload, state.describe_state()
     device = devices.of_call(miss.args, miss.kwargs) if is_offloaded else None
-    with dynamo.weights_seen_on(device.where if device else None) as weights:
+    with dynamo.weights_seen_on(device.where if device else None) as weights, versions.explaining_missing_names():
         capture = _capture(miss, marks, key, context)
     if miss.part and capture.module is None:
         capture.release()

@@ -81,7 +81,7 @@ def test_a_graph_break_names_the_line_and_runs_nothing(cache):
             return x
         return -x
 
-    @magi_compile
+    @magi_compile(config_patch=settings(fullgraph=True))
     def fn(x, branch):
         ran.append(1)
         with torch.no_grad():

@@ -4,6 +4,7 @@ import gc
 import logging
 import warnings
 import weakref
+import zlib
 
 import pytest
 import torch
@@ -69,13 +70,13 @@ def with_a_disabled_helper(x: Tensor):
     return y * 2
 
 
-def through_numpy(x: Tensor):
-    x.mul_(2)
-    x.numpy().flat[1] = 7
+def through_a_view(x: Tensor):
+    row = x.mul_(2)[0]
+    row[1] = zlib.crc32(b"any C function") % 7
     return x + 1
 
 
-@pytest.mark.parametrize("function", [branch, choice, loop, experts, sampling, with_a_disabled_helper, through_numpy])
+@pytest.mark.parametrize("function", [branch, choice, loop, experts, sampling, with_a_disabled_helper, through_a_view])
 def test_code_with_breaks_agrees_and_is_stored(function):
     for start in ("cold", "warm"):
         compiled = magi_compile(function)

@@ -125,7 +125,7 @@ def breaking(x: Tensor, log):
 
 
 def test_on_error_warns_once_and_has_each_effect_once():
-    function = magi_compile(breaking, config_patch=settings(on_error=" Eager"))
+    function = magi_compile(breaking, config_patch=settings(on_error=" Eager", fullgraph=True))
     x, log = torch.zeros(3), []
     with pytest.warns(MagiWarning, match="runs eagerly, as on_error is 'eager'.*cannot be captured") as caught:
         results = [function(x, log) for _ in range(3)]
@@ -182,7 +182,6 @@ def test_an_untested_torch_gets_one_warning(monkeypatch):
 
 
 def test_graph_breaks_with_fullgraph_off(backend):
-    torch._dynamo.reset()
     for start in ("cold", "warm"):
         function = magi_compile(breaking, config_patch=settings(fullgraph=False))
         for size in (3, 5, 9):
@@ -190,12 +189,11 @@ def test_graph_breaks_with_fullgraph_off(backend):
             close(function(x, log), size * torch.tensor(2.0).sin())
             assert log == ["before"] and x[0] == 1 and not vars(x)
         report = compiled_only(function)
-        assert 2 <= report.traces <= 3 and (report.piece_compiles == 0) == (start == "warm")
+        assert (report.traces, report.piece_compiles) == ((2, 3) if start == "cold" else (0, 0))
         assert "support::wave" in str(report)
 
 
 def test_fullgraph_off_shares_layers_trains_and_notices_aliasing(backend):
-    torch._dynamo.reset()
     model, eager = twins(Stack(depth=5), config_patch=settings(fullgraph=False))
     for rows in (4, 7):
         x = torch.randn(rows, 8)
