@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from magi_compiler._torch.arrays import as_numpy
 from magi_compiler._torch.names import name_in, names_in, word_in
 from magi_compiler._torch.versions import private
 
@@ -97,6 +98,7 @@ class _DynamoUtils:
     object_new = staticmethod(object.__new__)
     dict_getitem = staticmethod(dict.__getitem__)
     list_getitem = staticmethod(list.__getitem__)
+    to_numpy_helper = staticmethod(as_numpy)
     call_size = staticmethod(torch.Tensor.size)
     call_stride = staticmethod(torch.Tensor.stride)
     call_storage_offset = staticmethod(torch.Tensor.storage_offset)

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from magi_compiler._torch import regions, triton
+from magi_compiler._torch import arrays, regions, triton
 from magi_compiler.fingerprint.literals import try_source
-from magi_compiler.fingerprint.references import keep_live, reference_to
+from magi_compiler.fingerprint.references import Made, keep_live, reference_to
 from magi_compiler.graph import launches, nodes
 from magi_compiler.runtime.script import (
     CallFunction,
@@ -84,7 +84,7 @@ class Writer:
         elif isinstance(function, str):
             self.add(CallMethod(result.number, function, operands, keywords))
         else:
-            self.add(CallFunction(result.number, self._global(regions.for_eager(function)), operands, keywords))
+            self.add(CallFunction(result.number, self._global(_portable(function)), operands, keywords))
         return result
 
     def copy(self, node: Node, substitute: Callable[[Node], Any]) -> Any:
@@ -122,6 +122,12 @@ class Writer:
         objects, live = dict(self._objects.values()), list[Any]()
         names = {name: reference_to(value) or keep_live(value, live) for name, value in objects.items()}
         return Draft(Script(len(self.inputs), _with_frees(self._instructions), names, live), objects)
+
+
+def _portable(function: Any) -> Any:
+    """What a script calls in place of a callee that Dynamo put in the graph."""
+    recipe = arrays.recipe_of(function)
+    return regions.for_eager(function) if recipe is None else Made(arrays.numpy_call, (recipe,))
 
 
 def _with_frees(instructions: Sequence[Instruction]) -> list[Instruction]:
