@@ -27,10 +27,12 @@ from torch._dynamo.variables import (
     UserFunctionVariable,
     builder,
     dicts,
+    functions,
 )
 from torch._dynamo.variables.builder import VariableBuilder
+from torch._dynamo.variables.lists import BaseListVariable
 
-from magi_compiler._torch import encoder, notes, state, versions
+from magi_compiler._torch import containers, encoder, libraries, notes, state, versions
 from magi_compiler._torch.patches import replaced
 
 
@@ -38,10 +40,13 @@ from magi_compiler._torch.patches import replaced
 def repaired(make_scope: Callable[[dict[str, Any]], Any]) -> Iterator[None]:
     """Dynamo's lock must be held, so that no other trace runs meanwhile."""
     _forget_special_methods()
+    libraries.set_up()
     with ExitStack() as stack:
         pinned = {name: value for name, value in state.PINNED_DYNAMO_SETTINGS.items() if hasattr(config, name)}
         stack.enter_context(config.patch(pinned))  # a setting that this torch lacks cannot have been changed
-        for owner, name, repair in _repairs(make_scope):
+        appends = containers.Appends()
+        stack.enter_context(appends.watching())
+        for owner, name, repair in [*_repairs(make_scope), *_sparing_guards(appends)]:
             if not hasattr(owner, name):
                 raise versions.lacks(f"{owner.__name__}.{name}, without whose repair results could be wrong")
             stack.enter_context(replaced(owner, name, _around(getattr(owner, name), repair)))
@@ -70,6 +75,7 @@ def _repairs(make_scope: Callable[[dict[str, Any]], Any]) -> list[tuple[Any, str
         (InstructionTranslatorBase, "step", notes.instruction),
         (InstructionTranslatorBase, "call_function", notes.call),
         (BuiltinVariable, "call_function", notes.builtin_call),
+        (functions, "invoke_and_store_as_constant", notes.constant_call),
         (BuiltinVariable, "call_function", addresses.taken),
         (InstructionTranslatorBase, "step", addresses.instruction),
         (InstructionTranslatorBase, "call_function", addresses.call),
@@ -86,6 +92,23 @@ def _repairs(make_scope: Callable[[dict[str, Any]], Any]) -> list[tuple[Any, str
     else:
         raise versions.lacks("DunderDictVariable, without whose repair results could be wrong")
     return repairs
+
+
+def _sparing_guards(appends: containers.Appends) -> list[tuple[Any, str, Any]]:
+    """As `_repairs`, for those that spare a trace rather than correct one."""
+    lookups = containers.Lookups()
+    return [
+        (VariableBuilder, "_wrap", lookups.built),
+        (source.ConstDictKeySource, "reconstruct", lookups.key_loaded),
+        (ConstDictVariable, "install_dict_contains_guard", lookups.tested),
+        (ConstDictVariable, "getitem_const", lookups.item_read),
+        (ConstDictVariable, "getitem_const_raise_exception_if_absent", lookups.item_read),
+        (VariableBuilder, "_wrap", appends.built),
+        (BaseListVariable, "clone", appends.cloned),
+        (InstructionTranslatorBase, "call_function", appends.call),
+        (InstructionTranslatorBase, "step", appends.instruction),
+        (SideEffects, "codegen_update_mutated", appends.replayed),
+    ]
 
 
 def _guards_missing_keys() -> bool:

@@ -10,8 +10,8 @@ from torch._dynamo import source as sources
 from torch._functorch._aot_autograd import utils as autograd_utils
 from torch.utils import _pytree
 
-from magi_compiler._torch import attributes, notes
-from magi_compiler._torch.dynamo import Capture
+from magi_compiler._torch import attributes, notes, versions
+from magi_compiler._torch.dynamo import Capture, user_line
 from magi_compiler._torch.names import name_in, names_in, word_in
 
 
@@ -52,7 +52,6 @@ _MEANINGS = {
 }
 
 
-_MARKED_CONSTANT = word_in("torch._dynamo.decorators", "_dynamo_marked_constant")
 _IS_NAN = word_in("torch._dynamo.guards", "__math_isnan")
 
 
@@ -68,6 +67,12 @@ class Guard:
     meaning: str | None  # ours, from `_MEANINGS`
     source: Any
     options: dict[str, Any]
+    stack: Any = None  # the traced frames that caused it
+
+    def place(self) -> str:
+        """The end of a sentence about it, which names the user's line if there is one."""
+        line = user_line([frame for frame in self.stack or () if not versions.is_versioned_file(frame.filename)])
+        return f", at {line}" if line else ""
 
 
 def guards_of(capture: Capture) -> Iterator[Guard]:
@@ -85,12 +90,7 @@ def guards_of(capture: Capture) -> Iterator[Guard]:
             source, options = member.base, {"attr": getattr(member, "member", "__code__")}
         elif meaning == "tensor" and torch._dynamo.guards.match_on_id_for_tensor(guard):
             meaning = "identity"
-        yield Guard(kind, meaning, source, options)
-
-
-def is_assumed_constant(value: Any) -> bool:
-    """Whether it is a function that `torch.compiler.assume_constant_result` has marked."""
-    return getattr(value, _MARKED_CONSTANT, False) is True
+        yield Guard(kind, meaning, source, options, guard.user_stack)
 
 
 _SOURCES = "torch._dynamo.source"

@@ -5,18 +5,23 @@ ignores it, and `guards/relations.py` turns it into steps. Each can go when Dyna
 """
 
 import abc
+import enum
 import functools
 import operator
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch._dynamo import source as sources
 from torch._dynamo import variables
 from torch._dynamo.guards import install_guard
+from torch._dynamo.variables import builtin as builtin_variables
+from torch._dynamo.variables import functions
 from torch._dynamo.variables.functions import BaseUserFunctionVariable
 
 from magi_compiler._torch import versions
+from magi_compiler._torch.patches import replaced
 
 _CALLED = (type, types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType, types.BuiltinFunctionType)
 _ITERATING = {
@@ -37,7 +42,9 @@ _KEYS: dict[str, Callable[[int], slice]] = {
     **dict.fromkeys(("SET_ADD", "STORE_SUBSCR"), lambda _: slice(-1, None)),
 }
 _COMPUTING = ("BINARY_", "INPLACE_", "UNARY_", "FORMAT_", "CONVERT_", "BUILD_TUPLE", "COMPARE_OP", "CONTAINS_OP")
-_BLIND_TO_ORDER = (len, sorted, bool, isinstance, type, set, frozenset, min, max, any, all, hasattr, getattr)
+_BLIND_TO_ORDER = (len, sorted, bool, isinstance, type, set, frozenset, min, max, any, all, hasattr, getattr, super)
+_LOOKING_UP = ("get", "__getitem__", "__contains__", "__getattribute__")
+_BLIND_TO_ITEMS = (len, bool, isinstance, type, id, set, frozenset, list, tuple, zip, enumerate, dict)
 _CLASS_TESTS = (isinstance, issubclass)
 
 
@@ -89,6 +96,11 @@ def tie_to_process(variable: Any) -> None:
     _note(variable.source, "escaped")
 
 
+def read_by_key(source: Any) -> None:
+    """The items of this dict are to be found by their keys, although their sources give positions."""
+    _note(source, "keyed")
+
+
 def written(original: Any, effects: Any, variable: Any, *args: Any, **kwargs: Any) -> Any:
     """A write to one object would show through another, should a later call pass the same object for both."""
     _note(variable.source, "written")
@@ -134,9 +146,10 @@ def call(original: Any, frame: Any, function: Any, args: Any, kwargs: Any) -> An
     is_traced = isinstance(function, BaseUserFunctionVariable | variables.UnspecializedNNModuleVariable)
     is_op = isinstance(function, variables.TorchInGraphFunctionVariable)
     if not (is_traced or is_op or any(getattr(function, "fn", None) is each for each in _BLIND_TO_ORDER)):
-        method, owner = _method_name(function), getattr(function, "obj", None)
+        method, owner = method_name(function), getattr(function, "obj", None)
         for argument in [owner] if method == "pop" and owner is not None and not args else args:
-            _iterated(argument)
+            if method not in _LOOKING_UP:
+                _iterated(argument)
         if method in ("add", "setdefault") and args:
             _note(args[0].source, "key")
         if len(kwargs) > 1 and frame.current_instruction.opname == "CALL_FUNCTION_EX":
@@ -144,7 +157,7 @@ def call(original: Any, frame: Any, function: Any, args: Any, kwargs: Any) -> An
     return original(frame, function, args, kwargs)
 
 
-def _method_name(function: Any) -> str | None:
+def method_name(function: Any) -> str | None:
     """Releases of torch have three kinds of variable for a method of a builtin type."""
     names = vars(function)
     return names.get("name") or names.get("method_name") or getattr(names.get("descriptor"), "__name__", None)
@@ -184,6 +197,54 @@ def _classes_in(spelling: Any) -> list[type]:
     return [kind] if is_own else []
 
 
+def constant_call(original: Any, frame: Any, function: Any, name: str, args: Any, kwargs: Any) -> Any:
+    """Dynamo calls a function that is assumed constant, and compiles in the result for as long as the process lives.
+
+    It would also guard the address of each object that is passed. The step that calls the function again covers that.
+    """
+    if not isinstance(function, types.FunctionType | types.MethodType):  # an operator on constant tensors
+        return original(frame, function, name, args, kwargs)
+    origins = [each.source for each in (*args, *kwargs.values())]
+
+    def call_and_note(*values: Any, **keywords: Any) -> Any:
+        result = function(*values, **keywords)
+        arguments = list(zip((*values, *keywords.values()), origins, strict=True))
+        _note_on_the_call(
+            frame, "constant", function=function, arguments=arguments, keywords=list(keywords), result=result
+        )
+        return result
+
+    if any(each.is_tensor() for each in (*args, *kwargs.values()) if hasattr(each, "is_tensor")):  # it is not stored
+        return original(frame, call_and_note, name, args, kwargs)
+    with _withheld_guards(functions):
+        return original(frame, call_and_note, name, args, kwargs)
+
+
+@contextmanager
+def _withheld_guards(module: types.ModuleType) -> Iterator[list[Any]]:
+    """Collects the guards that one module of Dynamo would install."""
+    withheld: list[Any] = []
+    with replaced(module, "install_guard", lambda *guards, **_: withheld.extend(guards)):
+        yield withheld
+
+
+def _is_numeric(variable: Any) -> bool:
+    if isinstance(variable, variables.TupleVariable):
+        return all(map(_is_numeric, variable.items))
+    return variable.python_type() in (int, float, bool)
+
+
+def _is_own_sequence(variable: Any) -> bool:
+    return type(variable) in (variables.ListVariable, variables.TupleVariable) and variable.source is None
+
+
+def _is_told_apart(variable: Any) -> bool:
+    """Whether the note on its address is enough. Dynamo guards all that it reads from these, so any like one serves."""
+    kinds = (variables.UserDefinedObjectVariable, variables.ListVariable, variables.ConstDictVariable)
+    is_value = issubclass(variable.python_type(), enum.Enum | tuple | frozenset | int | float | str | bytes)
+    return isinstance(variable, (*kinds, variables.TensorVariable)) and not is_value
+
+
 class Addresses:
     """Follows the results of `id` and `hash` through one trace, because Dynamo compiles them in as plain numbers.
 
@@ -195,13 +256,26 @@ class Addresses:
         self._sources: dict[int, Any] = {}
 
     def taken(self, original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
-        result = original(builtin, frame, args, kwargs)
-        if builtin.fn is hash and args[0].python_type() in (str, bytes):
-            _note_on_the_call(frame, "salted")
-        elif builtin.fn is id or (builtin.fn is hash and args[0].python_type().__hash__ is object.__hash__):
+        if builtin.fn is id and len(args) == 1 and args[0].source is not None:
+            result = self._unpinned(original, builtin, frame, args[0].realize())
+        else:
+            result = original(builtin, frame, args, kwargs)
+        if builtin.fn is hash and args[0].python_type().__hash__ is not object.__hash__:
+            # Inside `__hash__` it only serves a dict or a set. If the code asks for that hash, it is noted there.
+            if frame.f_code.co_name != "__hash__" and not _is_numeric(args[0]):
+                _note_on_the_call(frame, "salted")
+        elif builtin.fn in (id, hash):
             if args[0].source is not None and isinstance(result, variables.ConstantVariable):
                 self._sources[result.value] = args[0].source
                 _note(args[0].source, "address", number=result.value)
+        return result
+
+    def _unpinned(self, original: Any, builtin: Any, frame: Any, variable: Any) -> Any:
+        """Dynamo guards the address itself, which would tie every `copy.deepcopy` of a config to one process."""
+        with _withheld_guards(builtin_variables) as guards:
+            result = original(builtin, frame, [variable], {})
+        if guards and not (isinstance(result, variables.ConstantVariable) and _is_told_apart(variable)):
+            install_guard(*guards)
         return result
 
     def instruction(self, original: Any, frame: Any) -> Any:
@@ -211,7 +285,7 @@ class Addresses:
             if name in ("BINARY_SUBSCR", "CONTAINS_OP"):
                 is_harmless = all(each.source is None for each in operands)
             else:
-                is_harmless = name == "COMPARE_OP" and len(self._among(operands)) == 2
+                is_harmless = name == "COMPARE_OP" and step.argval in ("==", "!=") and len(self._among(operands)) == 2
             self._escape([] if is_harmless else operands)
         return original(frame)
 
@@ -222,6 +296,8 @@ class Addresses:
                 isinstance(container, variables.ConstDictVariable | variables.SetVariable) and not container.source
             )
             self._escape([] if is_local else [*args, *kwargs.values()])
+            if not is_local and not any(vars(function.realize()).get("fn") is each for each in _BLIND_TO_ITEMS):
+                self._escape([item for each in args if _is_own_sequence(each) for item in each.items])
         return original(frame, function, args, kwargs)
 
     def _among(self, operands: list[Any]) -> list[Any]:

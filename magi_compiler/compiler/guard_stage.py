@@ -7,6 +7,7 @@ from magi_compiler._torch import dynamo
 from magi_compiler.compiler.bytecode import store_bytecode
 from magi_compiler.compiler.miss import CompileContext, Miss
 from magi_compiler.compiler.tracing import Trace
+from magi_compiler.fingerprint.behaviour import Fingerprint
 from magi_compiler.graph.split import Split
 from magi_compiler.guards.assemble import assemble
 from magi_compiler.guards.steps import Guards
@@ -27,6 +28,8 @@ def guard(
     """`used` names the custom ops and functions that the compiled code depends on."""
     context.progress.stage("guarding")
     translation = translate(trace.capture, miss.signature.names, miss.roots, streamed)
+    # Linking the new program need not call these again, and so cannot fail if one of them is not quite constant.
+    context.dependencies.update({key: Fingerprint(call.result) for key, call in translation.constant_calls.items()})
     bytecode = store_bytecode(trace.capture, translation.tree)
     dependencies = {name: context.dependencies[name] for name in sorted(used)}
     guards, obstacles = assemble(translation, trace.state, split.graph.written_inputs(), dependencies)

@@ -62,8 +62,9 @@ class Fingerprint(str):
     gap: str | None = None
 
 
-def behaviour(*values: Any) -> Fingerprint:
-    walk = _Walk(values, is_thorough=True)
+def behaviour(*values: Any, with_tensors: bool = True) -> Fingerprint:
+    """Without `with_tensors`, a tensor is a gap. That is for objects that may hold weights, which change freely."""
+    walk = _Walk(values, is_thorough=True, with_tensors=with_tensors)
     if not walk.gaps:
         return Fingerprint(digest(*walk.parts))
     found = Fingerprint(PARTIAL + digest(*walk.parts, *(_token(value) for value, _ in walk.gaps)))
@@ -103,10 +104,10 @@ def _token(value: Any) -> str:
 class _Walk:
     """Writes down each object once, breadth first. An object that is met again is written as its number."""
 
-    def __init__(self, values: Iterable[Any], is_thorough: bool) -> None:
+    def __init__(self, values: Iterable[Any], is_thorough: bool, with_tensors: bool = True) -> None:
         self.parts: list[str] = []
         self.gaps: list[tuple[Any, str]] = []
-        self._is_thorough = is_thorough
+        self._is_thorough, self._with_tensors = is_thorough, with_tensors
         self._seen: dict[int, tuple[int, Any]] = {}
         self._words: set[str] = set()
         self._namespaces: list[tuple[dict[str, Any], set[str], bool]] = []  # each with the names already taken
@@ -203,7 +204,7 @@ class _Walk:
         if isinstance(value, type):
             return _class(value)
         if isinstance(value, torch.Tensor):
-            return self._tensor(value)
+            return self._tensor(value) if self._with_tensors else self._give_up(value, "a tensor")
         if kind in _NAMESPACES:
             self._namespaces.append((vars(value), set(), False))
             return []

@@ -29,6 +29,8 @@ def _contents(value: Any, depth: int) -> str:
         return text
     if distributed.is_placement(value):
         return f"{type(value).__qualname__} {value!r}"
+    if type(value) in (set, frozenset):
+        return f"{type(value).__name__}({', '.join(sorted(_contents(member, depth + 1) for member in value))})"
     if isinstance(value, dict):
         parts: Any = value.items()
     elif isinstance(value, tuple | list):

@@ -24,6 +24,7 @@ _NATIVE_CALLABLES = (
     types.MemberDescriptorType,
     types.ClassMethodDescriptorType,
 )
+WHOLE = "an object of "  # how a description from `describe_whole` starts
 _METHODS = (types.FunctionType, property, staticmethod, classmethod)
 
 
@@ -47,6 +48,12 @@ def describe(value: Any) -> str | None:
     if triton.is_kernel(value):
         return f"Triton kernel {triton.function_of(value).__name__} #{outline(value)[:16]}"
     return try_source(value) or distributed.describe(value) or _describe_instance(value)
+
+
+def describe_whole(value: Any) -> str | None:
+    """For an object that `describe` does not know: its class, with a fingerprint of all that it holds and can run."""
+    found = behaviour(value, with_tensors=False)
+    return None if found.gap else f"{WHOLE}{_class_name(type(value))} #{found[:16]}"
 
 
 def _class_name(kind: type) -> str:
@@ -86,6 +93,8 @@ def _describe_native(value: Any) -> str | None:
     owner = getattr(value, "__self__", None)
     if owner is None or isinstance(owner, types.ModuleType | type) or "pybind" in type(owner).__module__:
         return f"builtin {getattr(value, '__module__', None)}.{value.__qualname__}"
+    if type(owner) in (frozenset, str, bytes) and (source := try_source(owner)) is not None:  # as `keyword.iskeyword`
+        return f"builtin {value.__qualname__} #{digest(source)[:16]}"
     return f"builtin {value.__module__}.{value.__name__}" if type(owner).__name__ == "PyCapsule" else None
 
 
@@ -105,6 +114,8 @@ def _describe_instance(value: Any) -> str | None:
         return f"{_class_name(kind)}.{value.name}"
     if kind.__name__ == "ufunc":
         return f"ufunc {value.__name__}"
+    if kind.__module__ == "numpy" and callable(value) and hasattr(value, "__name__"):  # one that arrays may override
+        return f"function {value.__module__}.{value.__name__}"
     is_sentinel = kind is object or (kind.__base__ is object and getattr(value, "__dict__", None) == {})
     # Dynamo guards each attribute that it reads from a module, or from one of our wrappers.
     if is_sentinel or isinstance(value, torch.nn.Module) or kind.__module__.startswith("magi_compiler."):

@@ -12,6 +12,7 @@ from typing import Any
 from magi_compiler._torch import attributes
 from magi_compiler._torch.generated import float_as_tensor
 from magi_compiler.fingerprint.literals import from_source
+from magi_compiler.fingerprint.references import find_name
 from magi_compiler.guards.checker import Op
 from magi_compiler.guards.steps import GuardStep, Load, LoadModule
 
@@ -62,6 +63,8 @@ def lower(kind: str, operand: Any, base: Any) -> tuple[Op, Any]:
         return Op.ITEM, from_source(operand)
     if kind == "dict_item":
         return Op.APPLY, functools.partial(_stored_item, from_source(operand))
+    if kind == "named_item":
+        return Op.APPLY, functools.partial(_stored_item, find_name(operand))
     return Op.APPLY, type if kind == "type" else functools.partial(_HELPERS[kind], operand)
 
 
@@ -76,6 +79,7 @@ _SPELLINGS = {
     "generic_attr": "{base}.{operand}",
     "item": "{base}[{operand}]",
     "dict_item": "{base}[{operand}]",
+    "named_item": "{base}[{operand}]",
     "list_item": "{base}[{operand}]",
     "key_at": "list({base})[{operand}]",
     "member_at": "list({base})[{operand}]",
@@ -99,7 +103,15 @@ def spell(register: int, roots: Sequence[str], steps: Sequence[GuardStep]) -> st
         step = loads[register - len(roots)]
         if isinstance(step, LoadModule):
             return step.name
-        return _SPELLINGS.get(step.accessor, "{base}").format(base=raw(step.register), operand=step.key)
+        return extended(raw(step.register), step.accessor, step.key)
 
-    text = _PLUMBING.sub(r".\1", _PLUMBING.sub(r".\1", raw(register)))
+    return without_plumbing(raw(register))
+
+
+def extended(path: str, accessor: str, key: Any) -> str:
+    return _SPELLINGS.get(accessor, "{base}").format(base=path, operand=key)
+
+
+def without_plumbing(path: str) -> str:
+    text = _PLUMBING.sub(r".\1", _PLUMBING.sub(r".\1", path))
     return re.sub(r"^kwargs\['(\w+)'\]", r"\1", text)

@@ -45,6 +45,7 @@ def assemble(
         steps.TensorsEnd(),
         *shape_steps(late, flat.registers),
         *translation.relations.to_steps(flat.registers),
+        *(call.to_step(flat.registers) for call in translation.constant_calls.values()),
         *([_overlaps(inputs, written, flat.registers)] if inputs else []),
         *(steps.Dependency(name, fingerprint) for name, fingerprint in dependencies.items()),
         *(steps.Gpu(index, state.describe_gpu(index)) for index in sorted(gpus)),

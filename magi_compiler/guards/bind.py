@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from magi_compiler._torch import libraries
 from magi_compiler.guards import accessors, steps
 from magi_compiler.guards.checker import ABSENCE, Instruction, Op
 from magi_compiler.guards.checks import objects, process, shapes, tensors, values
@@ -40,6 +41,7 @@ CHECKS: dict[type[steps.GuardStep], Callable[[BindContext, Any, int, Any], None]
     steps.TorchState: process.torch_state,
     steps.Gpu: process.gpu,
     steps.Dependency: process.dependency,
+    steps.ConstantResult: process.constant_result,
     steps.DynamoCheck: process.dynamo_check,
 }
 
@@ -93,5 +95,6 @@ def _load_module(context: BindContext, name: str) -> Any:
     module = sys.modules.get(name, NOT_IMPORTED)
     if module is NOT_IMPORTED:
         context.not_imported.append(name)
+    libraries.set_up(name)
     context.emit(Op.CONST, 0, module)
     return module

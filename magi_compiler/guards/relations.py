@@ -16,6 +16,7 @@ from magi_compiler._torch.guards import Guard, Untranslatable
 from magi_compiler.fingerprint.digests import is_versioned_module
 from magi_compiler.fingerprint.literals import try_source
 from magi_compiler.guards import steps
+from magi_compiler.guards.mappings import guard_simple_keys
 from magi_compiler.guards.steps import GuardStep
 from magi_compiler.guards.tree import GuardNode, GuardTree
 
@@ -87,7 +88,7 @@ class Relations:
     def _on_written(self, node: GuardNode, note: dict[str, Any]) -> None:
         if _has_identity(node.value):
             self._written[_kept(node)] = None
-        _guard_keys(node)  # Dynamo replays some writes by filling the dict again, with the keys that it had then
+        self._guard_keys(node)  # Dynamo replays some writes by filling the dict again, with the keys that it had then
 
     def _on_key(self, node: GuardNode, note: dict[str, Any]) -> None:
         if type(node.value).__hash__ is object.__hash__ and _has_identity(node.value):
@@ -111,12 +112,17 @@ class Relations:
         self._tree.pin_address(node)
 
     def _on_salted(self, node: GuardNode, note: dict[str, Any]) -> None:
-        self._tree.obstacles.append("it uses the hash of a string, which differs between processes")
+        self._tree.obstacles.append("it uses the hash of a string or of an object, which may differ between processes")
 
     def _on_iterated(self, node: GuardNode, note: dict[str, Any]) -> None:
         if isinstance(node.value, set | frozenset) and (source := try_source(tuple(node.value))) is not None:
             self._tree.load(node, "members").check(steps.Equals(source))
-        _guard_keys(node)
+        self._guard_keys(node)
+
+    def _guard_keys(self, node: GuardNode) -> None:
+        if isinstance(node.value, dict) and not node.checks_kind(steps.GlobalsOf):
+            if not is_module_plumbing(node.label):
+                guard_simple_keys(self._tree, node)
 
     def _on_subclass(self, _: GuardNode, note: dict[str, Any]) -> None:
         """A class can be registered with an abstract base class at any time."""
@@ -160,12 +166,6 @@ def _kept(node: GuardNode) -> GuardNode:
         raise Untranslatable(f"{node.label}, which is inside the compiler")
     node.keep()
     return node
-
-
-def _guard_keys(node: GuardNode) -> None:
-    if type(node.value) in (dict, collections.OrderedDict) and not node.checks_kind(steps.GlobalsOf):
-        if (source := try_source(tuple(node.value))) is not None and not is_module_plumbing(node.label):
-            node.check(steps.Keys(source, True))
 
 
 def _is_versioned(kind: type) -> bool:

@@ -1,5 +1,6 @@
 """How each kind of Dynamo's guards becomes checks on the guard tree. `RULES`, at the end, lists them."""
 
+import enum
 import types
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -16,6 +17,8 @@ from magi_compiler.fingerprint.literals import try_source
 from magi_compiler.fingerprint.references import reference_to
 from magi_compiler.guards import steps
 from magi_compiler.guards.checks.tensors import describe_tensor
+from magi_compiler.guards.constant_calls import ConstantCall
+from magi_compiler.guards.mappings import guard_simple_keys, key_node
 from magi_compiler.guards.relations import Relations
 from magi_compiler.guards.sources import SourceNodes
 from magi_compiler.guards.tree import GuardNode, GuardTree
@@ -32,6 +35,7 @@ class Translation:
     streamed: Mapping[int, str]  # the device of each offloaded weight, by its id
     keywords: GuardNode | None  # the target's `**kwargs`, if the traced code cannot tell in which order they came
     tensors: dict[int, GuardNode] = field(default_factory=dict)  # the first node of each, by its id
+    constant_calls: dict[str, ConstantCall] = field(default_factory=dict)  # by their keys
     untranslated: list[str] = field(default_factory=list)  # the guards that only Dynamo can check
 
 
@@ -52,9 +56,6 @@ def apply_rule(translation: Translation, guard: Guard) -> None:
         RULES[guard.meaning](translation, node, guard)
     else:
         raise Untranslatable("a kind of guard that cannot be stored")
-    if dynamo_guards.is_assumed_constant(node.value) and not is_versioned_module(node.value.__module__):
-        name = node.value.__name__
-        translation.tree.obstacles.append(f"the result of {name}, which is assumed constant, is compiled in")
 
 
 def _identity(translation: Translation, node: GuardNode, guard: Guard) -> None:
@@ -109,23 +110,21 @@ def _keys(translation: Translation, node: GuardNode, guard: Guard) -> None:
     mapping = node.value
     if dynamo_guards.is_node_registry(mapping):
         raise Untranslatable("the pytree registry differs between processes")
-    keys = tuple(mapping.keys() if type(mapping) is not dict and hasattr(mapping, "move_to_end") else mapping)
-    if (source := try_source(keys)) is not None:
-        node.check(steps.Keys(source, node is not translation.keywords))
-    elif isinstance(mapping, dict):
-        guard_length(translation, node)
-        for index in range(len(mapping)):
-            guard_constant(translation, translation.tree.load(node, "key_at", index))
-    else:
+    if guard_simple_keys(translation.tree, node, is_ordered=node is not translation.keywords):
+        return
+    if not isinstance(mapping, dict):
         raise Untranslatable("its keys are not plain values")
+    guard_length(translation, node)
+    for index in range(len(mapping)):
+        guard_constant(translation, translation.tree.load(node, "key_at", index))
 
 
 def _contains(translation: Translation, node: GuardNode, guard: Guard) -> None:
     key, expected = guard.options["key"], guard.meaning == "contains"
     if (source := try_source(key)) is not None:
         node.check(steps.Contains(source, expected))
-    elif isinstance(key, type) and isinstance(node.value, set | frozenset | dict):
-        translation.relations.has_member(node, translation.tree.class_node(key), expected)
+    elif isinstance(key, type | enum.Enum) and isinstance(node.value, set | frozenset | dict):
+        translation.relations.has_member(node, key_node(translation.tree, key), expected)
     else:
         raise Untranslatable("its key is not a plain value")
 

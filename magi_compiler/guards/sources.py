@@ -1,13 +1,16 @@
 """Finding the node of the guard tree that one of Dynamo's sources leads to."""
 
 import builtins
+import enum
 import types
+from collections.abc import Collection
 from typing import Any
 
 from magi_compiler._torch import guards as dynamo_guards
 from magi_compiler._torch import state
 from magi_compiler._torch.dynamo import Capture
 from magi_compiler._torch.guards import Untranslatable
+from magi_compiler.guards.mappings import BareKey, key_node, load_by_key
 from magi_compiler.guards.scope import Scope
 from magi_compiler.guards.tree import GuardNode, GuardTree
 
@@ -18,8 +21,9 @@ class SourceNodes:
     It raises `Untranslatable` for a chain that another process could not follow.
     """
 
-    def __init__(self, capture: Capture, tree: GuardTree) -> None:
-        self.tree = tree
+    def __init__(self, capture: Capture, tree: GuardTree, keyed: Collection[Any]) -> None:
+        """`keyed` holds the sources of the dicts whose items are to be found by key, where Dynamo gives a position."""
+        self.tree, self._keyed = tree, keyed
         self._globals = capture.entry.__globals__
         self._locals = dict(zip(capture.entry.__code__.co_varnames, tree.roots, strict=False))
         self._by_source: dict[int, tuple[Any, GuardNode]] = {}
@@ -34,9 +38,13 @@ class SourceNodes:
             return self._root(*root)
         node = self.node(source.base)
         for kind, operand in dynamo_guards.loads_of(source):
+            if isinstance(node, BareKey) and isinstance(node.value, type | enum.Enum):
+                node = key_node(self.tree, node.value)
             if isinstance(node.value, Scope) and kind in ("attr", "generic_attr"):
                 scope = self._scope(vars(node.value))
                 node = scope if operand == "__dict__" else self.tree.load(scope, "dict_item", operand)
+            elif kind in ("key_at", "value_at") and source.base in self._keyed:
+                node = load_by_key(self.tree, node, kind, operand)
             else:
                 node = self.tree.load(node, kind, operand)
         return node

@@ -233,6 +233,14 @@ class Dependency(GuardStep):
     fingerprint: str
 
 
+class ConstantResult(GuardStep):
+    """The value is a function that is assumed constant, and it returns the same. Only linking calls it."""
+
+    arguments: list[int | str]  # an object's register or a literal's source, with the keyword arguments last
+    keywords: list[str]
+    result: str
+
+
 class DynamoCheck(GuardStep):
     """Dynamo's own checker accepts the roots. It stands in for guards that have no step, and cannot be stored."""
 

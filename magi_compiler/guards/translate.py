@@ -1,7 +1,8 @@
 """Translating Dynamo's guards into a guard tree. A guard with no translation is never dropped."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from magi_compiler._torch import attributes
 from magi_compiler._torch import guards as dynamo_guards
 from magi_compiler._torch.dynamo import Capture
 from magi_compiler._torch.guards import Guard, Untranslatable
+from magi_compiler.fingerprint.digests import is_versioned_module
+from magi_compiler.guards.constant_calls import constant_call
 from magi_compiler.guards.keyword_order import sees_keyword_order
 from magi_compiler.guards.relations import Relations
 from magi_compiler.guards.rules import Translation, apply_rule, guard_constant, guard_length
@@ -23,7 +26,7 @@ def translate(capture: Capture, names: Sequence[str], roots: Sequence[Any], stre
     found = list(dynamo_guards.guards_of(capture))
     notes = [guard for guard in found if guard.meaning == "note"]
     tree = GuardTree(names, roots)
-    sources = SourceNodes(capture, tree)
+    sources = SourceNodes(capture, tree, {note.source for note in notes if note.options["what"] == "keyed"})
     relations = Relations(tree, sources.node, capture.bytecode)
     translation = Translation(capture, tree, sources, relations, streamed, _unordered_keywords(capture, tree, notes))
 
@@ -37,17 +40,40 @@ def translate(capture: Capture, names: Sequence[str], roots: Sequence[Any], stre
     tree.obstacles += guard_traced_code(tree, capture.traced_code)
     translation.untranslated += [failure for guard in postponed if (failure := _try(translation, guard))]
     for note in notes:
-        if note.options["what"] != "keywords":
-            relations.add(note)
+        with _located(tree, note):
+            if note.options["what"] == "constant":
+                _guard_constant_call(translation, note)
+            elif note.options["what"] not in ("keywords", "keyed"):
+                relations.add(note)
     return translation
+
+
+@contextmanager
+def _located(tree: GuardTree, guard: Guard) -> Iterator[None]:
+    """Add the guard's line to each obstacle that it gives."""
+    known = len(tree.obstacles)
+    yield
+    tree.obstacles[known:] = [obstacle + guard.place() for obstacle in tree.obstacles[known:]]
+
+
+def _guard_constant_call(translation: Translation, note: Guard) -> None:
+    function = note.options["function"]
+    if not is_versioned_module(function.__module__):
+        try:
+            call = constant_call(translation.sources, note.options)
+            translation.constant_calls[call.key] = call
+        except Untranslatable as error:
+            why = f"{function.__qualname__} is assumed constant, and cannot be checked by calling it again ({error})"
+            translation.tree.obstacles.append(why)
 
 
 def _try(translation: Translation, guard: Guard) -> str | None:
     """Returns why the guard cannot be translated, or None if it has been."""
     try:
-        apply_rule(translation, guard)
+        with _located(translation.tree, guard):
+            apply_rule(translation, guard)
     except Untranslatable as error:
-        return f"{guard.kind} on {guard.source.name} ({error})"
+        return f"{guard.kind} on {guard.source.name} ({error}){guard.place()}"
     return None
 
 

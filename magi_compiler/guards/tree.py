@@ -12,7 +12,7 @@ import torch
 
 from magi_compiler._torch import attributes
 from magi_compiler._torch.guards import Untranslatable
-from magi_compiler.fingerprint.identity import describe, describe_scope, module_of_scope
+from magi_compiler.fingerprint.identity import describe, describe_scope, describe_whole, module_of_scope
 from magi_compiler.fingerprint.literals import try_source
 from magi_compiler.guards import accessors, steps
 from magi_compiler.guards.checker import ABSENCE
@@ -25,9 +25,10 @@ class GuardNode:
     Get one from `GuardTree.load`, and call `check` on it. A node with no check on or below it is left out of the steps.
     """
 
-    def __init__(self, value: Any, label: str, is_internal: bool = False) -> None:
+    def __init__(self, value: Any, label: str, is_internal: bool = False, path: str | None = None) -> None:
         self.value = value
         self.label = label
+        self.path = path or label  # all the way from a root or a module
         self.is_internal = is_internal  # inside the compiler, where nothing is checked
         self.children: dict[tuple[str, Any], GuardNode] = {}
         self.checks: dict[str, GuardStep] = {}  # by their text, so that each is there once
@@ -93,7 +94,8 @@ class GuardTree:
                 value = accessors.perform(*accessors.lower(kind, operand, base.value), base.value)
             except ABSENCE as error:
                 raise Untranslatable(f"{base.label}: {error}") from None
-            base.children[kind, operand] = GuardNode(value, str(operand), base.is_internal)
+            path = accessors.extended(base.path, kind, operand)
+            base.children[kind, operand] = GuardNode(value, str(operand), base.is_internal, path)
         node = base.children[kind, operand]
         if isinstance(node.value, types.ModuleType) and sys.modules.get(node.value.__name__) is node.value:
             home = self.module(node.value)
@@ -117,10 +119,23 @@ class GuardTree:
     def class_node(self, kind: type) -> GuardNode:
         if kind not in self.classes:
             module = sys.modules.get(kind.__module__)
-            if module is None or getattr(module, kind.__name__, None) is not kind or self.module(module).is_internal:
+            if module is builtins and not hasattr(builtins, kind.__name__):  # such as the class of None
+                module, name = types, next((name for name, each in vars(types).items() if each is kind), "")
+            else:
+                name = kind.__name__
+            if module is None or getattr(module, name, None) is not kind or self.module(module).is_internal:
                 raise Untranslatable(f"no guard leads to the class {kind.__name__}")
-            self.load(self.module(module), "attr", kind.__name__)
+            self.load(self.module(module), "attr", name)
         return self.classes[kind]
+
+    def named(self, module: str, path: str) -> GuardNode:
+        """What an imported module has under a dotted name."""
+        node = self.module(sys.modules[module])
+        for name in filter(None, path.split(".")):
+            node = self.load(node, "attr", name)
+        if node.is_internal:
+            raise Untranslatable(f"{module}.{path}, which is inside the compiler")
+        return node
 
     def nodes(self) -> list[GuardNode]:
         """All of them, breadth first."""
@@ -146,7 +161,7 @@ class GuardTree:
         if isinstance(value, types.MethodType):  # made anew on each access
             self.pin(self.load(node, "attr", "__func__"))
             self.pin(self.load(node, "attr", "__self__"))
-        elif (description := self._describe(value)) is not None:
+        elif (description := self._describe(value) or describe_whole(value)) is not None:
             node.check(steps.Identity(*self._slot(value, description)))
         else:
             self.pin_address(node)
@@ -159,7 +174,8 @@ class GuardTree:
         """Require the very same object, which ties the program to this process."""
         value = node.value
         if not node.checks_kind(steps.LiveIdentity):
-            self.obstacles.append(f"it depends on the identity of {node.label}, a {type(value).__qualname__}")
+            name = accessors.without_plumbing(node.path)
+            self.obstacles.append(f"it depends on the identity of {name}, a {type(value).__qualname__}")
             self.live.append(weakref.ref(value) if type(value).__weakrefoffset__ else lambda: value)
             node.check(steps.LiveIdentity(len(self.live) - 1))
 

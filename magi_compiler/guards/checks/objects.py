@@ -7,7 +7,7 @@ import weakref
 from typing import Any
 
 from magi_compiler.fingerprint.digests import is_versioned_module
-from magi_compiler.fingerprint.identity import describe, describe_scope, own_bases
+from magi_compiler.fingerprint.identity import WHOLE, describe, describe_scope, describe_whole, own_bases
 from magi_compiler.fingerprint.references import reference_to
 from magi_compiler.guards import steps
 from magi_compiler.guards.checker import Op
@@ -17,8 +17,9 @@ _PERMANENT = (type, types.CodeType, types.ModuleType, types.BuiltinFunctionType,
 
 
 def identity(context: BindContext, step: steps.Identity, register: int, value: Any) -> None:
-    _fill_slot(context, register, value, step.slot, step.description, describe)
-    _emit_identity(context, register, value)
+    describer = describe_whole if str(step.description).startswith(WHOLE) else describe
+    _fill_slot(context, register, value, step.slot, step.description, describer)
+    emit_identity(context, register, value)
 
 
 def globals_of(context: BindContext, step: steps.GlobalsOf, register: int, value: Any) -> None:
@@ -34,7 +35,7 @@ def type_is(context: BindContext, step: steps.TypeIs, register: int, value: Any)
 def live_identity(context: BindContext, step: steps.LiveIdentity, register: int, value: Any) -> None:
     if context.guards.live[step.position]() is not value or value is None:
         raise context.changed(register, "one object", "another")
-    _emit_identity(context, register, value)
+    emit_identity(context, register, value)
 
 
 def same_as(context: BindContext, step: steps.SameAs, register: int, value: Any) -> None:
@@ -91,7 +92,7 @@ def _fill_slot(
             context.emit(Op.PROBE, 0, (vars(base).__len__, len(vars(base))))
 
 
-def _emit_identity(context: BindContext, register: int, value: Any) -> None:
+def emit_identity(context: BindContext, register: int, value: Any) -> None:
     is_torchs = isinstance(value, types.FunctionType) and reference_to(value) and is_versioned_module(value.__module__)
     if is_torchs or isinstance(value, _PERMANENT) or not type(value).__weakrefoffset__:
         context.emit(Op.IS, register, value)

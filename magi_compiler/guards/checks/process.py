@@ -1,13 +1,17 @@
 """Checks of the process around a call: torch's state, the GPUs and what is registered."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from magi_compiler._torch import library, state
+from magi_compiler.fingerprint.identity import describe_whole
+from magi_compiler.fingerprint.literals import from_source, try_source
 from magi_compiler.fingerprint.references import BACKWARD
 from magi_compiler.guards import steps
 from magi_compiler.guards.checker import Op
 from magi_compiler.guards.checks.context import BindContext, Mismatch
+from magi_compiler.guards.checks.objects import emit_identity
 
 
 def torch_state(context: BindContext, step: steps.TorchState, register: int, value: Any) -> None:
@@ -38,6 +42,34 @@ def dependency(context: BindContext, step: steps.Dependency, register: int, valu
         )
     if "::" in name and not name.startswith(BACKWARD):
         context.emit(Op.PROBE, 0, (functools.partial(library.registration, name), library.registration(name)))
+
+
+def constant_result(context: BindContext, step: steps.ConstantResult, register: int, value: Any) -> None:
+    objects = [each for each in step.arguments if isinstance(each, int)]
+    if not context.available(objects):
+        return
+    given = [context.values[each] if isinstance(each, int) else from_source(each) for each in step.arguments]
+    found = context.dependencies.get(call_key(value, given, step.keywords))  # known if a trace has just made the call
+    if found is None:
+        count = len(given) - len(step.keywords)
+        try:
+            found = describe_result(value(*given[:count], **dict(zip(step.keywords, given[count:], strict=True))))
+        except Exception as error:  # the user's function may raise anything, and the next trace will meet it too
+            found = type(error).__name__
+    if found != step.result:
+        raise context.mismatch(f"the result of {value.__qualname__}: {step.result} -> {found}")
+    for each in (register, *objects):  # another closure or another object may give another result
+        emit_identity(context, each, context.values[each])
+
+
+def call_key(function: Any, arguments: Sequence[Any], keywords: Sequence[str]) -> str:
+    """Names one call among the dependencies of one miss, during which its objects stay alive."""
+    return f"call of {id(function)} with {[try_source(each) or id(each) for each in arguments]} {list(keywords)}"
+
+
+def describe_result(result: Any) -> str | None:
+    """Dynamo guards nothing that it reads from the result, so all of it counts."""
+    return try_source(result) or describe_whole(result)
 
 
 def dynamo_check(context: BindContext, step: steps.DynamoCheck, register: int, value: Any) -> None:

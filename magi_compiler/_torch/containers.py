@@ -1,0 +1,217 @@
+"""Repairs that keep Dynamo from guarding more of a dict or a list than the traced code read.
+
+Without them, a registry that gains an entry and a log that gains a line would each cost a trace. Each can go when
+Dynamo is as sparing.
+"""
+
+import collections
+import enum
+import functools
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._dynamo import variables
+from torch._dynamo.bytecode_transformation import create_instruction
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.variables.lists import BaseListVariable
+
+from magi_compiler._torch import notes
+from magi_compiler._torch.patches import undone
+
+_LITERAL_KEYS = (str, bytes, int, float, bool, type(None), torch.dtype, torch.device)
+_IN_PLACE_ADD = 13  # the argument of BINARY_OP for `+=`
+
+
+def is_simple_key(key: Any) -> bool:
+    """Whether a guard can look it up by itself, rather than by its position among the keys."""
+    return isinstance(key, type | enum.Enum) or _is_literal(key)
+
+
+def _is_literal(key: Any) -> bool:
+    return all(map(_is_literal, key)) if type(key) is tuple else type(key) in _LITERAL_KEYS and key == key
+
+
+def has_simple_keys(value: Any) -> bool:
+    return isinstance(value, dict) and all(map(is_simple_key, dict.keys(value)))
+
+
+def _built_without_length(original: Any, builder: Any, value: Any) -> tuple[Any, bool]:
+    """The value's variable, and whether Dynamo would have guarded its length."""
+    withheld = []
+
+    def install_guards(*guards: Any) -> Any:
+        withheld.extend(each for each in guards if each is GuardBuilder.SEQUENCE_LENGTH)
+        kept = (GuardBuilder.TYPE_MATCH if each is GuardBuilder.SEQUENCE_LENGTH else each for each in guards)
+        return type(builder).install_guards(builder, *kept)
+
+    builder.install_guards = install_guards
+    try:
+        return original(builder, value), bool(withheld)
+    finally:
+        vars(builder).pop("install_guards", None)
+
+
+class Lookups:
+    """Has a dict with simple keys read by key, in one trace.
+
+    Dynamo reads by position if the dict is a subclass or has a class for a key. It then guards the length of a
+    subclass, and all the keys if one that came from a variable was absent. Code that sees the whole dict still gets a
+    guard on all its keys, from Dynamo or from a note.
+    """
+
+    def __init__(self) -> None:
+        self._keys: dict[Any, list[Any]] = {}  # by the source of the dict
+        self._by_position: set[Any] = set()  # the sources of those that Dynamo reads by position
+
+    def built(self, original: Any, builder: Any, value: Any) -> Any:
+        if not has_simple_keys(value):
+            return original(builder, value)
+        self._keys[builder.source] = list(dict.keys(value))
+        variable, is_subclass = _built_without_length(original, builder, value)
+        if is_subclass or not all(map(variables.ConstantVariable.is_literal, dict.keys(value))):
+            self._by_position.add(builder.source)
+            notes.read_by_key(builder.source)
+        return variable
+
+    def key_loaded(self, original: Any, source: Any, codegen: Any) -> None:
+        """The bytecode must find an item where the guards did."""
+        if source.base in self._by_position:
+            codegen.append_output(codegen.create_load_const_unchecked(self._keys[source.base][source.index]))
+        else:
+            original(source, codegen)
+
+    def item_read(self, original: Any, mapping: Any, frame: Any, key: Any) -> Any:
+        """The code depends on the key being there, even if it never uses the value."""
+        if mapping.source in self._by_position and key in mapping:
+            mapping.install_dict_contains_guard(frame, [key])
+        return original(mapping, frame, key)
+
+    def tested(self, original: Any, mapping: Any, frame: Any, args: Any, *more: Any, **options: Any) -> None:
+        if mapping.source in self._keys and not frame.output.side_effects.is_modified(mapping):
+            key = args[0].realize()
+            constant = key.as_python_constant() if key.is_python_constant() else object()
+            if not is_simple_key(constant):
+                if mapping.source in self._by_position:  # such an object may still equal one of the keys
+                    mapping.install_dict_keys_match_guard()
+            elif key.source is not None and _is_literal(constant):
+                args = [variables.ConstantVariable.create(constant)]
+            elif key.source is not None:
+                install_guard(key.source.make_guard(GuardBuilder.ID_MATCH))
+                args = [_sourceless(key)]
+        original(mapping, frame, args, *more, **options)
+
+
+def _sourceless(variable: Any) -> Any:
+    twin = object.__new__(type(variable))
+    vars(twin).update(vars(variable), source=None)
+    return twin
+
+
+class Appends:
+    """Guards the length of a list or a deque only once the trace has looked at its items.
+
+    Dynamo guards it on sight, and replays an `append` by writing all the items again. Here, what was added to a list
+    that nothing has looked at is replayed by `extend`.
+    """
+
+    def __init__(self) -> None:
+        self._unread: dict[int, Any] = {}  # the variables, by their id
+        self._added: collections.Counter[int] = collections.Counter()
+        self._growing: Any = None
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Whatever Dynamo does with a list, it gets the items from this attribute. Its bookkeeping uses `__dict__`."""
+
+        def get(variable: Any) -> Any:
+            if variable is not self._growing:
+                self._read(variable)
+            return vars(variable)["items"]
+
+        def put(variable: Any, items: Any) -> None:
+            if variable is not self._growing:
+                self._read(variable)
+            vars(variable)["items"] = items
+
+        def undo() -> None:
+            if "items" in vars(BaseListVariable):
+                del BaseListVariable.items
+
+        with undone(undo):
+            BaseListVariable.items = property(get, put)  # type: ignore[assignment]
+            yield
+
+    def _read(self, variable: Any) -> None:
+        if self._unread.pop(id(variable), None) is not None:
+            install_guard(variable.source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
+
+    def built(self, original: Any, builder: Any, value: Any) -> Any:
+        if type(value) not in (list, collections.deque):
+            return original(builder, value)
+        variable, is_withheld = _built_without_length(original, builder, value)
+        if is_withheld and isinstance(variable, BaseListVariable) and variable.source is not None:
+            self._unread[id(variable)] = variable
+        elif is_withheld:
+            builder.install_guards(GuardBuilder.SEQUENCE_LENGTH)
+        return variable
+
+    def cloned(self, original: Any, variable: Any, **changes: Any) -> Any:
+        self._read(variable)
+        return original(variable, **changes)
+
+    def call(self, original: Any, frame: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        function = function.realize()
+        owner, method = vars(function).get("obj"), notes.method_name(function)
+        proceed = functools.partial(original, frame, function, args, kwargs)
+        if method in ("append", "extend") and owner is not None and len(args) == 1 and not kwargs:
+            return self._grow(owner, args if method == "append" else _items(args[0]), proceed)
+        return proceed()
+
+    def instruction(self, original: Any, frame: Any) -> Any:
+        if self._unread and frame.instruction_pointer is not None:
+            step = frame.instructions[frame.instruction_pointer]
+            if step.opname == "INPLACE_ADD" or (step.opname == "BINARY_OP" and step.arg == _IN_PLACE_ADD):
+                owner, other = frame.stack[-2:]
+                if isinstance(owner.realize(), BaseListVariable):
+                    return self._grow(owner, _items(other), functools.partial(original, frame))
+        return original(frame)
+
+    def _grow(self, owner: Any, added: Any, proceed: Any) -> Any:
+        owner = owner.realize()
+        if added is None or id(owner) not in self._unread:
+            return proceed()
+        self._added[id(owner)] += len(added)
+        self._growing = owner
+        try:
+            return proceed()
+        finally:
+            self._growing = None
+
+    def replayed(self, original: Any, effects: Any, codegen: Any, *args: Any, **kwargs: Any) -> Any:
+        """Dynamo generates the bytecode twice, so the lists stay marked as changed."""
+        changed = {id(each) for each in effects._get_modified_vars()}
+        grown = [each for key, each in self._unread.items() if key in changed]
+        for variable in grown:
+            added = list(itertools.islice(reversed(vars(variable)["items"]), self._added[id(variable)]))[::-1]
+            codegen(variable.source)
+            codegen.load_method("extend")
+            codegen.foreach(added)
+            codegen.append_output(create_instruction("BUILD_TUPLE", arg=len(added)))
+            codegen.call_method(1)
+            codegen.append_output(create_instruction("POP_TOP"))
+            variable.mutation_type.is_modified = False
+        try:
+            return original(effects, codegen, *args, **kwargs)
+        finally:
+            for variable in grown:
+                variable.mutation_type.is_modified = True
+
+
+def _items(variable: Any) -> list[Any] | None:
+    """None unless it is a plain sequence. Any other could run code as it is iterated."""
+    variable = variable.realize()
+    is_plain = isinstance(variable, variables.ListVariable | variables.TupleVariable)
+    return list(variable.items) if is_plain else None

@@ -1,0 +1,29 @@
+"""What other libraries set up on their first call, done ahead of it.
+
+A trace that saw the set-up would serve only a first call, and one that did not would miss in a new process. These are
+hints: the guards still check all that the trace read.
+"""
+
+import sys
+import types
+from collections.abc import Callable
+
+import torch
+
+
+def _einops_backend(backends: types.ModuleType) -> None:
+    """einops remembers its backend for each class of array that it has met."""
+    if (get_backend := getattr(backends, "get_backend", None)) is not None:
+        tensor = torch.empty(0, device="cpu")
+        get_backend(tensor)
+        get_backend(torch.nn.Parameter(tensor))
+
+
+_SET_UPS: dict[str, Callable[[types.ModuleType], None]] = {"einops._backends": _einops_backend}
+
+
+def set_up(*names: str) -> None:
+    """For these modules, or else for all that have a set-up. One that is not imported is left alone."""
+    for name in names or _SET_UPS:
+        if name in _SET_UPS and name in sys.modules:
+            _SET_UPS[name](sys.modules[name])

@@ -1,0 +1,75 @@
+"""Guards on the keys of a dict: on one that the code looked up, or on all of them if it saw the whole dict."""
+
+import enum
+from typing import Any
+
+from magi_compiler._torch.containers import has_simple_keys
+from magi_compiler._torch.guards import Untranslatable
+from magi_compiler.fingerprint.literals import try_source
+from magi_compiler.fingerprint.references import reference_to
+from magi_compiler.guards import steps
+from magi_compiler.guards.tree import GuardNode, GuardTree
+
+
+class BareKey(GuardNode):
+    """A key that Dynamo guards merely because it hashed it. Nothing is checked on it, as the dict may well lose it."""
+
+    def __init__(self, key: Any) -> None:
+        super().__init__(key, "a key", is_internal=True)
+
+
+def load_by_key(tree: GuardTree, mapping: GuardNode, kind: str, position: int) -> GuardNode:
+    """The key ("key_at") or the value ("value_at") that Dynamo found by position, wherever it stands in later calls."""
+    key = list(dict.keys(mapping.value))[position]
+    if kind == "key_at":
+        return BareKey(key)
+    if mapping.is_internal:
+        return tree.load(mapping, kind, position)
+    if try_source(key) is not None:
+        return tree.load(mapping, "dict_item", key)
+    if (name := _name_of(tree, key)) is not None:
+        return tree.load(mapping, "named_item", name)
+    tree.pin(tree.load(mapping, "key_at", position))
+    return tree.load(mapping, kind, position)
+
+
+def _name_of(tree: GuardTree, key: Any) -> str | None:
+    """The name under which a class or an enum member is found. Whatever then has that name must be the traced key."""
+    if (reference := reference_to(key)) is None:
+        return None
+    module, _, path = reference.payload.partition(":")
+    try:
+        tree.pin(tree.named(module, path))
+    except Untranslatable:
+        return None
+    return str(reference.payload)
+
+
+def key_node(tree: GuardTree, key: type | enum.Enum) -> GuardNode:
+    if isinstance(key, type):
+        return tree.class_node(key)
+    tree.pin(member := tree.load(tree.class_node(type(key)), "attr", key.name))
+    return member
+
+
+def guard_simple_keys(tree: GuardTree, mapping: GuardNode, is_ordered: bool = True) -> bool:
+    """Require all the keys, in their order. Returns False, and adds nothing, if they are not all simple."""
+    value = mapping.value
+    keys = tuple(value.keys() if type(value) is not dict and hasattr(value, "move_to_end") else _stored_keys(value))
+    if (source := try_source(keys)) is not None:
+        mapping.check(steps.Keys(source, is_ordered))
+        return True
+    if not has_simple_keys(value):
+        return False
+    mapping.check(steps.Length(len(keys)))
+    for position in range(len(keys)):
+        key = tree.load(mapping, "key_at", position)
+        if (source := try_source(key.value)) is None:
+            tree.pin(key)
+        else:
+            key.check(steps.Equals(source))
+    return True
+
+
+def _stored_keys(mapping: Any) -> Any:
+    return dict.keys(mapping) if isinstance(mapping, dict) else mapping
