@@ -10,6 +10,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
 import torch
 from torch import Tensor, nn
 
@@ -17,6 +18,9 @@ from magi_compiler import explain, magi_compile, magi_register_custom_op
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
+
+# For a test whose program cannot be stored. Any other warning of ours is still an error.
+unstored = pytest.mark.filterwarnings("ignore:A program of .* is kept in memory only")
 
 
 def settings(**values):

@@ -15,12 +15,15 @@ from magi_compiler.cache.keys import Ingredients
 from magi_compiler.cache.manifest import Listing
 from magi_compiler.cache.store import Store
 from magi_compiler.config import CompileConfig
-from magi_compiler.errors import CompileError, MagiError, Malformed
+from magi_compiler.errors import CompileError, MagiError, Malformed, warn
 from magi_compiler.fingerprint.digests import digest
 from magi_compiler.kernels.autotune import Tuner
 from magi_compiler.runtime.functions import PieceFunction
 from magi_compiler.runtime.link import Linker
 from magi_compiler.runtime.program import Artifact, Program
+
+IN_MEMORY_ONLY = "is kept in memory only, so each process traces it again"
+_REMEDY = "Results are right. To have it stored, do that outside the compiled code and pass in the outcome."
 
 
 class UnloadablePiece(CompileError):
@@ -54,6 +57,7 @@ class ProgramCache:
         self._functions: dict[str, PieceFunction] = {}
         self._untried: set[str] = set()  # the pieces that were just compiled, and have not been loaded yet
         self._unloadable: dict[str, str] = {}  # with the cause
+        self._has_warned = False  # of a program that cannot be stored
         self.tuner = Tuner(self._read_choice, self._write_choice)
 
     def _read_choice(self, question: str) -> Any:
@@ -102,6 +106,10 @@ class ProgramCache:
             if self.store.write(layout.program_name(self.tag, program_id), Entry(data, blobs)):
                 manifest.add(self.store, self.tag, Listing(program_id, ingredients, program.glue.pieces))
         self.evict(max_bytes)
+        if not is_storable and not self._has_warned:
+            self._has_warned = True
+            notes = (note.removeprefix("This program ") for note in program.glue.notes if IN_MEMORY_ONLY in note)
+            warn(f"A program of {self.tag} {next(notes, IN_MEMORY_ONLY + '.')} {_REMEDY}")
 
     def evict(self, max_bytes: int) -> None:
         if self.store is not None:

@@ -3,9 +3,11 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from magi_compiler.cache.program_cache import IN_MEMORY_ONLY
 from magi_compiler.compiler import outline
 from magi_compiler.compiler.artifacts import CompiledPieces
 from magi_compiler.compiler.glue_writer import write_glue
+from magi_compiler.compiler.obstacles import located, unnamed_objects
 from magi_compiler.compiler.piece_keys import hidden_ops
 from magi_compiler.fingerprint.references import dependency_of
 from magi_compiler.graph.split import Split
@@ -25,7 +27,7 @@ def write(split: Split, streamed: Collection[int] = ()) -> GlueScript:
     """`streamed` lists the positions of the inputs that are offloaded."""
     draft, turns = write_glue(split, streamed)
     used = {name for name in map(dependency_of, draft.objects.values()) if name is not None}
-    unnamed = ["its glue uses an object that has no name"] * bool(draft.script.live)
+    unnamed = unnamed_objects(draft.script.live)
     return GlueScript(draft.script, turns, used, unnamed + hidden_ops(used, with_backward=False))
 
 
@@ -46,7 +48,7 @@ def assemble(
     notes = [
         *split.plan.notes,
         *(note for artifact in pieces.artifacts.values() for note in artifact.notes),
-        *(f"This program is kept in memory only, so each process traces it again: {why}." for why in obstacles[:1]),
+        *(f"This program {IN_MEMORY_ONLY}: {located(why, split)}." for why in obstacles[:1]),
     ]
     kept = saved.kept_rows(split, [pieces.artifacts[name] for name in pieces.calls])
     whole = outline.capture_facts(split, split.graph.order, split.graph.inputs, device)

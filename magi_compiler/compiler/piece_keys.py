@@ -9,6 +9,7 @@ import torch
 
 from magi_compiler._torch import attributes, library, shapes, state
 from magi_compiler.cache.keys import Ingredients
+from magi_compiler.compiler.obstacles import unnamed_objects
 from magi_compiler.fingerprint.behaviour import PARTIAL, behaviour, gaps
 from magi_compiler.fingerprint.digests import digest, is_versioned_module
 from magi_compiler.fingerprint.references import BACKWARD, Dependencies, dependency_of
@@ -45,7 +46,7 @@ def _content_key(piece: Piece, dependencies: Dependencies) -> PieceKey:
     covered = [(name, dependencies[name]) for name in sorted(traced)]
     covered += [("a tensor subclass", behaviour(inner_state)) for _, inner_state in subclasses]
     obstacles = [
-        *["a piece uses an object that has no name"] * (fingerprint is None),
+        *(unnamed_objects(piece.draft.script.live) if fingerprint is None else []),
         *["a piece uses a tensor subclass that has no name"] * (None in classes),
         *hidden_ops(called, piece.needs_grad),
         *gaps(covered),

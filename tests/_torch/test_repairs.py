@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support import close, compiled_only
+from support import close, compiled_only, unstored
 from torch import nn
 from torch._dynamo import config
 
@@ -120,12 +120,14 @@ class Clipped(torch.autograd.Function):
     ids=["grad", "vjp", "jvp", "vmap"],
 )
 @pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)], indirect=True)
+@unstored
 def test_a_functions_own_rules_hold_under_a_transform(function, backend):
     fn = magi_compile(function)
     close(fn(X), function(X))
     compiled_only(fn)
 
 
+@unstored
 def test_functions_that_look_alike_keep_their_own_rules():
     def make(slope):
         return type("Sloped", (Clipped,), {"backward": staticmethod(lambda ctx, grad: grad * slope)})

@@ -6,7 +6,7 @@ import types
 
 import pytest
 import torch
-from support import close, compiled_only, gradients
+from support import close, compiled_only, gradients, unstored
 from torch import Tensor, nn
 
 from magi_compiler import magi_compile, magi_register_custom_op, register_pass, unregister_pass
@@ -182,6 +182,7 @@ def test_functions_with_one_code_are_described_apart():
     assert describe(nn.functional.max_pool2d) != describe(nn.functional.adaptive_max_pool2d)
 
 
+@unstored
 def test_what_a_backward_hides_keeps_only_training_from_the_cache(cache):
     slopes = memoryview(b"\x02")
 
@@ -202,6 +203,7 @@ def test_what_a_backward_hides_keeps_only_training_from_the_cache(cache):
     assert list(cache.rglob("*.program")) and list(cache.rglob("*.piece"))
 
 
+@unstored
 def test_what_a_pass_hides_keeps_its_results_from_the_cache(cache):
     hidden = memoryview(b"a")
     register_pass(lambda module: hidden[0], name="opaque")

@@ -13,7 +13,7 @@ import types
 import numpy
 import pytest
 import torch
-from support import Block, Stack, agrees, close, compiled_only, gradients, settings, twins, wave
+from support import Block, Stack, agrees, close, compiled_only, gradients, settings, twins, unstored, wave
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrize
@@ -281,6 +281,7 @@ def test_random_numbers_are_eagers(backend):
     compiled_only(fn, traces=1)
 
 
+@unstored
 def test_pythons_random_numbers_are_eagers():
     fn = magi_compile(lambda x: x + random.uniform(0, 1))
     for seed in range(3):
@@ -544,6 +545,7 @@ def test_objects_that_only_look_alike_are_told_apart():
     close(magi_compile(function)(X, one(), other()), X - 1)
 
 
+@unstored
 def test_a_guard_with_no_translation_is_still_checked(cache):
     def function(x, steps):
         return x + next(steps)

@@ -9,7 +9,7 @@ import typing
 
 import pytest
 import torch
-from support import close, compiled_only
+from support import close, compiled_only, unstored
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -230,6 +230,7 @@ GAINS = {}
         lambda x, m: (x + 1, id(m)),
     ],
 )
+@unstored
 def test_an_address_ties_a_program_to_its_object(function, monkeypatch):
     fn, modules = magi_compile(function), [nn.ReLU(), nn.ReLU()]
     monkeypatch.setitem(GAINS, id(modules[0]), 2.0)
