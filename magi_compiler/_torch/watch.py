@@ -15,14 +15,13 @@ import torch
 from torch._dynamo import utils as dynamo_utils
 from torch._ops import OpOverload
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves
 
-from magi_compiler._torch import shapes
+from magi_compiler._torch import floats, shapes
 from magi_compiler._torch.fake_repairs import fakes_repaired
 from magi_compiler._torch.patches import replaced
 
 OBSERVED = "magi_observed"  # the key in a node's meta
-_FUNCTIONS = ("torch", "torch.nn.functional", "torch._C._nn")
 
 
 @dataclass
@@ -71,18 +70,10 @@ def _run_node(original: Callable[..., Any], tracer: Any, node: Node, args: Any, 
         with observing(node, tracer.fake_mode, (args, kwargs)):
             return original(tracer, node, args, kwargs, *rest)
 
-    # Most ops take a float parameter by its value, which pins it, so each new value would be traced again. Where the
-    # value cannot change the result's shape, the trace needs only an example; the glue passes the real one.
-    if any(map(_is_changing_float, (*args, *kwargs.values()))) and getattr(node.target, "__module__", "") in _FUNCTIONS:
-        result = run(*tree_map(lambda each: each.node.hint if _is_changing_float(each) else each, (args, kwargs)))
-        has_values = any(getattr(each, "constant", None) is not None for each in _tensors(result))  # the example's
-        if (ops := node.meta[OBSERVED].ops) and all(map(_is_elementwise, ops)) and not has_values:
-            return result
-    return run(args, kwargs)
+    def is_elementwise() -> bool:
+        return bool(ops := node.meta[OBSERVED].ops) and all(map(_is_elementwise, ops))
 
-
-def _is_changing_float(value: Any) -> bool:
-    return isinstance(value, torch.SymFloat) and value.node.hint is not None
+    return floats.run_with_examples(node.target, args, kwargs, run, is_elementwise)
 
 
 def _is_elementwise(op: Any) -> bool:
