@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch.fx import Node
+from torch.fx.node import map_aggregate
 
 from magi_compiler._torch import library
 from magi_compiler.graph import nodes
@@ -49,11 +50,25 @@ def calls_named_for_their_layer(order: Sequence[Node]) -> set[Node]:
         if library.is_op(node.target) and not library.is_builtin_op(node.target) and nodes.module_calls(node):
             calls[node.target].append(node)
 
-    def strings(node: Node) -> tuple[str, ...]:
-        return tuple(each for each in (*node.args, *node.kwargs.values()) if isinstance(each, str))
+    return {node for group in calls.values() if _are_named(group) for node in group}
 
-    named = (group for group in calls.values() if len(set(map(strings, group))) > max(2, len(group) // 2))
-    return {node for group in named for node in group}
+
+def _are_named(calls: list[Node]) -> bool:
+    """Whether the modules of one class mostly pass strings of their own. A few that take turns are kinds of layer."""
+    by_class: dict[Any, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
+    for node in calls:
+        path, kind = list(nodes.module_calls(node).values())[-1]
+        by_class[kind][path].append(_strings(node))
+    counts = [(len(set(map(tuple, modules.values()))), len(modules)) for modules in by_class.values()]
+    if any(distinct == total > 1 or distinct > max(2, total // 2) for distinct, total in counts):
+        return True
+    return len(set(map(_strings, calls))) > max(2, len(calls) // 2)  # as when the layers share one module
+
+
+def _strings(node: Node) -> tuple[str, ...]:
+    leaves: list[Any] = []
+    map_aggregate((node.args, node.kwargs), leaves.append)
+    return tuple(each for each in leaves if isinstance(each, str))
 
 
 def _cuts(parent: _Call, inside_layer: bool) -> set[int]:
