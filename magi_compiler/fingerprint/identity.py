@@ -4,6 +4,7 @@ import contextvars
 import enum
 import functools
 import logging
+import random
 import re
 import sys
 import types
@@ -24,6 +25,7 @@ _NATIVE_CALLABLES = (
     types.MemberDescriptorType,
     types.ClassMethodDescriptorType,
 )
+_SHARED_GENERATOR = getattr(random.random, "__self__", None)
 WHOLE = "an object of "  # how a description from `describe_whole` starts
 _METHODS = (types.FunctionType, property, staticmethod, classmethod)
 
@@ -93,6 +95,8 @@ def _describe_native(value: Any) -> str | None:
     owner = getattr(value, "__self__", None)
     if owner is None or isinstance(owner, types.ModuleType | type) or "pybind" in type(owner).__module__:
         return f"builtin {getattr(value, '__module__', None)}.{value.__qualname__}"
+    if owner is _SHARED_GENERATOR:
+        return f"builtin random.{value.__name__}"
     if type(owner) in (frozenset, str, bytes) and (source := try_source(owner)) is not None:  # as `keyword.iskeyword`
         return f"builtin {value.__qualname__} #{digest(source)[:16]}"
     return f"builtin {value.__module__}.{value.__name__}" if type(owner).__name__ == "PyCapsule" else None
@@ -104,6 +108,8 @@ def _describe_instance(value: Any) -> str | None:
         return f"logger {value.name}"
     if isinstance(value, contextvars.ContextVar):  # what it holds is guarded where it is read
         return f"context variable {value.name}"
+    if value is _SHARED_GENERATOR:  # a program draws from it on each call
+        return "the generator of random"
     if isinstance(value, re.Pattern):
         return f"pattern {value.pattern!r} {value.flags}"
     if kind.__module__ in ("typing", "typing_extensions") or kind in (types.UnionType, types.GenericAlias):

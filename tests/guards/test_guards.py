@@ -281,7 +281,6 @@ def test_random_numbers_are_eagers(backend):
     compiled_only(fn, traces=1)
 
 
-@unstored
 def test_pythons_random_numbers_are_eagers():
     fn = magi_compile(lambda x: x + random.uniform(0, 1))
     for seed in range(3):

@@ -4,15 +4,18 @@ import collections
 import copy
 import enum
 import keyword
+import random
 import warnings
 
 import numpy as np
 import pytest
 import torch
-from support import close, compiled_only, is_hit, settings
+from support import agrees, close, compiled_only, is_hit, settings, twins
+from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.utils import _pytree
 
-from magi_compiler import explain, magi_compile
+from magi_compiler import explain, magi_compile, magi_register_custom_op
 from magi_compiler.errors import MagiWarning
 
 X = torch.arange(8.0).reshape(2, 4)
@@ -71,6 +74,18 @@ def test_a_new_process_needs_neither_a_trace_nor_dynamo(project):
 def test_stored(function):
     restarted(function, X, traces=1)
     restarted(function, X)
+
+
+def test_pythons_random_numbers_are_drawn_by_a_stored_program():
+    def function(x):
+        return x * random.uniform(1, 2) + random.random()
+
+    for seed, traces in enumerate([1, 0]):
+        random.seed(seed)
+        actual = (fn := magi_compile(function))(X)
+        random.seed(seed)
+        close(actual, function(X))
+        compiled_only(fn, traces=traces)
 
 
 class Config:
@@ -254,3 +269,51 @@ def test_an_append_shows_through_another_name_for_the_list():
     fn, shared = magi_compile(function), []
     close(fn(X, [], []), X)
     close(fn(X, shared, shared), X + 1)
+
+
+@magi_register_custom_op("ordinary::scaled")
+def scaled(x: Tensor, gain: float, name: str = "") -> Tensor:
+    return x * gain
+
+
+@torch.library.custom_op("ordinary::head", mutates_args=())
+def head(x: Tensor, share: float) -> Tensor:
+    return x[:, : int(x.shape[1] * share)].clone()
+
+
+head.register_fake(lambda x, share: x.new_empty(x.shape[0], int(x.shape[1] * share)))
+
+
+def test_a_float_that_is_an_ops_parameter_settles():
+    def function(x, rate):
+        x = F.layer_norm(F.pad(x + 1, (1, 1), value=rate), (6,), eps=rate)[None]
+        return scaled(F.dropout(F.scaled_dot_product_attention(x, x, x, scale=rate), rate).add_(1), rate)
+
+    fn = magi_compile(function)
+    for rate in (0.1, 0.2, 0.3, 0.4):
+        agrees(fn, X, rate)
+    compiled_only(fn, traces=2)
+
+
+def test_a_float_that_decides_a_shape_or_an_alias_is_guarded():
+    fn = magi_compile(lambda x, rate: (head(x, rate) + 1, F.dropout(x, rate).add_(1), x + 1))
+    for rate in (0.25, 0.5, 0.75, 0.0, 1.0):
+        agrees(fn, X.clone(), rate)
+    compiled_only(fn)
+
+
+@pytest.mark.parametrize("depth", [2, 5])
+def test_layers_that_pass_their_name_several_times_share_pieces(depth):
+    class Layer(nn.Module):
+        def __init__(self, name):
+            super().__init__()
+            self.name = name
+
+        def forward(self, x):
+            for _ in range(3):
+                x = scaled(x.sin() + 1, 2.0, self.name)
+            return x
+
+    model, eager = twins(nn.Sequential(*(Layer(f"layers.{index}") for index in range(depth))))
+    close(model(X), eager(X))
+    compiled_only(model, unique_pieces=1)

@@ -1,0 +1,32 @@
+"""Calls of Python's `random` in traced code, by name.
+
+Dynamo's bytecode makes them all before the graph runs, through a closure that has no name. So stored code holds a
+recipe, from which `python_draws` makes the like.
+"""
+
+import inspect
+import random
+import types
+from collections.abc import Callable
+from typing import Any
+
+from magi_compiler._torch.names import word_in
+
+_CLOSURE = word_in("torch._dynamo.output_graph", "_gen_rand_values")
+
+Recipe = tuple[tuple[str, tuple[Any, ...], dict[str, Any]], ...]  # each function of `random`, with its arguments
+
+
+def recipe_of(value: Any) -> Recipe | None:
+    """None unless it is that closure, and draws only from the generator that the module `random` shares."""
+    if not isinstance(value, types.FunctionType) or value.__name__ != _CLOSURE:
+        return None
+    [calls] = inspect.getclosurevars(inspect.unwrap(value)).nonlocals.values()
+    if any(getattr(random, getattr(function, "__name__", ""), None) != function for function, _, _ in calls):
+        return None
+    return tuple((function.__name__, tuple(args), dict(kwargs)) for function, args, kwargs in calls)
+
+
+def python_draws(recipe: Recipe) -> Callable[[], list[Any]]:
+    calls = [(getattr(random, name), args, kwargs) for name, args, kwargs in recipe]
+    return lambda: [function(*args, **kwargs) for function, args, kwargs in calls]
