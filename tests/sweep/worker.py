@@ -22,7 +22,6 @@ def start(options, folder):
         del os.environ[name]
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.update(
-        MAGI_COMPILE_FULLGRAPH="1",  # a break would leave the op under test to Python
         MAGI_COMPILE_BACKEND=options.backend,
         MAGI_COMPILE_FULLGRAPH="1",  # so that what Dynamo cannot capture is an error, and is counted apart
         MAGI_COMPILE_CACHE_ROOT_DIR=os.path.join(folder, "cache"),
