@@ -13,7 +13,8 @@ from magi_compiler.cache.ingredients import program_ingredients
 from magi_compiler.cache.keys import Ingredients
 from magi_compiler.cache.lookup import look_up
 from magi_compiler.cache.program_cache import ProgramCache, UnloadablePiece
-from magi_compiler.compiler import forks, graph_breaks
+from magi_compiler.compiler import forks, graph_breaks, set_up
+from magi_compiler.compiler.graph_breaks import BrokenGraph
 from magi_compiler.compiler.miss import CompileContext, Miss
 from magi_compiler.config import CompileConfig
 from magi_compiler.diagnostics.progress import Progress
@@ -42,7 +43,23 @@ def handle_miss(miss: Miss, config: CompileConfig, cache: ProgramCache, stats: S
     while True:
         # A new program may take up a stored piece that does not load. The cache offers such a piece only once.
         with suppress(UnloadablePiece):
-            return load_or_compile(miss, config, cache, stats)
+            try:
+                found = load_or_compile(miss, config, cache, stats)
+            except BrokenGraph as error:
+                if not _avoid(miss, config, cache, error.found):
+                    raise
+                stats.misses.clear()
+            else:
+                if found is not None:
+                    return found
+
+
+def _avoid(miss: Miss, config: CompileConfig, cache: ProgramCache, found: GraphBreak) -> bool:
+    """If the break is a library's set-up, do that now, and store the break so that a restart does it with no trace."""
+    if not set_up.is_cause_of(found):
+        return False
+    remember_break(miss, config, cache, found)  # first, because the set-up changes the kind of call
+    return set_up.do((*miss.args, *miss.kwargs.values()))
 
 
 def remember_break(miss: Miss, config: CompileConfig, cache: ProgramCache, found: GraphBreak) -> None:
@@ -51,8 +68,8 @@ def remember_break(miss: Miss, config: CompileConfig, cache: ProgramCache, found
 
 def load_or_compile(
     miss: Miss, config: CompileConfig, cache: ProgramCache, stats: Stats
-) -> Variant | Refusal | GraphBreak:
-    """Look up, trace, split, compile, guard, link and store."""
+) -> Variant | Refusal | GraphBreak | None:
+    """Look up, trace, split, compile, guard, link and store. None says to start again."""
     marks = dims.marks_for_call(miss.signature.function, miss.dims, miss.args, miss.kwargs) + _inherited_marks(miss)
     key, dependencies = _key(miss, config), Dependencies()
     linker = cache.linker(config, dependencies)
@@ -60,12 +77,16 @@ def load_or_compile(
     variant, reason = look_up(cache, key, miss.roots, linker, stats)
     if variant is not None:
         return variant
-    if miss.accepts_breaks and (known := break_cache.find(cache, graph_breaks.key_of(miss, key))) is not None:
-        stats.misses.pop()
-        return known
+    if (known := break_cache.find(cache, graph_breaks.key_of(miss, key))) is not None:
+        is_avoided = set_up.is_cause_of(known) and set_up.do((*miss.args, *miss.kwargs.values()))
+        if is_avoided or miss.accepts_breaks:
+            stats.misses.pop()
+            return None if is_avoided else known
     stats.misses[-1] = reason = _in_users_terms(reason, miss)
     if (refusal := _refusal(miss, config, cache.tag, reason)) is not None:
         return refusal
+    if miss.expected_break is not None:
+        raise BrokenGraph(cache.tag, miss.expected_break)
 
     log.info("%s: compiling, because %s", cache.tag, reason)
     with Progress(cache.tag, stats) as progress:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from magi_compiler.cache.break_cache import GraphBreak
 from magi_compiler.cache.program_cache import ProgramCache
 from magi_compiler.config import CompileConfig
 from magi_compiler.diagnostics.progress import Progress
@@ -26,6 +27,7 @@ class Miss:
     eager_calls: int  # so far, of all the targets of its decoration
     accepts_breaks: bool = False
     part: str = ""  # the name of the function, if it is one that a target with graph breaks calls
+    expected_break: GraphBreak | None = None  # for a part, what its trace is already known to meet
     varying_sizes: frozenset[int] = frozenset()  # for a part, the sizes of the dynamic dims of the target's own call
 
 

@@ -21,6 +21,7 @@ from magi_compiler._torch.frames import Treatment
 from magi_compiler._torch.state import never_traced
 from magi_compiler._torch.versions import is_versioned_file
 from magi_compiler.cache.break_cache import GraphBreak
+from magi_compiler.compiler import set_up
 from magi_compiler.fingerprint.digests import cell_values
 from magi_compiler.frontend.frames import rewrite
 
@@ -50,7 +51,16 @@ class Parts:
 
     def __init__(self, make: Callable[[], Part]) -> None:
         self._make = make
+        self.expected: dict[types.CodeType | None, GraphBreak] = {}  # each serves the next miss of that code
         self._parts: dict[tuple[int, ...], tuple[Any, list[Any]]] = {}  # with what keeps the ids in each key valid
+
+    def expect(self, wrapper: Any, found: GraphBreak) -> None:
+        """If a decorator's break lies in the function that it wraps, that need not be traced to find it again."""
+        code = getattr(getattr(wrapper, "__wrapped__", None), "__code__", None)
+        if code is not None and found.offset is not None and len(found.stack) > 1:
+            place = found.stack[1]
+            if place.file == code.co_filename and any(line == place.line for *_, line in code.co_lines()):
+                self.expected[code] = found._replace(offset=place.line - code.co_firstlineno, stack=found.stack[1:])
 
     def __iter__(self) -> Iterator[Any]:
         return iter(dict.fromkeys(part for part, _ in list(self._parts.values())))
@@ -102,12 +112,16 @@ def stand_in(callee: Any) -> Any:
         return stand_in(bound[0].forward)
     if type(function) is not types.FunctionType or rewrite.suspends(function.__code__):
         return callee
-    treatment = frames.treatment_of(function)
+    treatment = _treatment(function)
     if treatment is Treatment.TRACE:
         return functools.partial(outer.parts.call, function, *bound)
     if treatment is Treatment.PASS_THROUGH and (code := _code(function, rewrite.NO_REGIONS)) is not None:
         return functools.partial(rewrite.with_code(function, code), *bound)
     return callee
+
+
+def _treatment(function: types.FunctionType) -> Treatment:
+    return Treatment.PASS_THROUGH if set_up.must_stay_whole(function) else frames.treatment_of(function)
 
 
 def call_plainly(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -118,7 +132,7 @@ def split(function: Any, found: GraphBreak, args: Sequence[Any]) -> tuple[Runner
     """How to run a function that has this break, and words for what then runs in Python."""
     if type(function) is not types.FunctionType:
         return lambda function, args, kwargs: stand_in(function)(*args, **kwargs), ""
-    name, treatment = function.__qualname__.partition(f".<locals>.{rewrite.REGION}")[0], frames.treatment_of(function)
+    name, treatment = name_of(function).partition(" (region")[0], _treatment(function)
     if treatment is Treatment.CALL or (is_versioned_file(function.__code__.co_filename) and _is_leaf(args)):
         return call_plainly, f"all of {name}"
     if treatment is Treatment.PASS_THROUGH:
@@ -136,6 +150,8 @@ def split(function: Any, found: GraphBreak, args: Sequence[Any]) -> tuple[Runner
 
 def name_of(function: Any) -> str:
     name, *regions = function.__qualname__.split(f".<locals>.{rewrite.REGION}")
+    if function.__code__.co_name != function.__name__:  # a decorator has given it the name of what it wraps
+        return f"{function.__code__.co_name} around {name}"
     return f"{name} (region {'.'.join(regions)})" if regions else str(name)
 
 

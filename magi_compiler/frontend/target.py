@@ -255,7 +255,8 @@ class Target:
         _, function, *arguments = parts.outer_call.get() or (None, None)
         marks = dims.marks_for_call(function, options.dims_for(function), *arguments) if function else []
         sizes = frozenset(mark.tensor.shape[mark.dim] for mark in marks) - {0, 1}
-        return dataclasses.replace(miss, part=parts.name_of(signature.function), varying_sizes=sizes)
+        name, expected = parts.name_of(signature.function), self.whole.parts.expected.pop(signature.code, None)
+        return dataclasses.replace(miss, part=name, varying_sizes=sizes, expected_break=expected)
 
     def _try_eagerly(self, miss: Miss, found: GraphBreak) -> Any:
         """The trace stopped at what looks like an error of the user's. If it is one, it is raised here."""
@@ -267,6 +268,7 @@ class Target:
         function = miss.signature.function
         runner, in_python = parts.split(function, found, miss.args)
         self._splits[_split_key(function, miss.args, miss.kwargs)] = runner
+        (self.whole or self).parts.expect(function, found)
         if found.cause and (found, in_python) not in self.breaks:
             self.breaks.append((found, in_python))
             if self.config.fullgraph is None:

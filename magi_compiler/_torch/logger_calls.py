@@ -1,6 +1,7 @@
-"""Tracing through a call of a logger that is switched off, where Dynamo would break the graph.
+"""Tracing through calls of a logger, where Dynamo would break the graph. This can go when Dynamo does the same.
 
-The levels that keep it silent are guarded. This can go when Dynamo does the same.
+A call that is switched off is dropped, under guards on the levels. A cached one, such as transformers' `warning_once`,
+is made after the graph, with the other side effects. Any other is still a break, so that its record has the right line.
 """
 
 import functools
@@ -11,7 +12,7 @@ from typing import Any
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, TypeSource
 from torch._dynamo.variables import ConstantVariable
-from torch._dynamo.variables.misc import LoggingLoggerVariable
+from torch._dynamo.variables.misc import DebuggingVariable, LoggingLoggerVariable
 
 from magi_compiler._torch.patches import replaced
 
@@ -29,6 +30,10 @@ def traced_through() -> AbstractContextManager[None]:
             if name == _ASKS or not is_on:
                 _guard(logger.value, logger.source, name)
                 return ConstantVariable.create(is_on if name == _ASKS else None)
+        if _can_wait(logger, frame, name, args) and not kwargs:
+            method = DebuggingVariable(getattr(logger.value, name), source=AttrSource(logger.source, name))
+            frame.output.root_tx.debug_locals.append((method, list(args)))
+            return ConstantVariable.create(None)
         return original(logger, frame, name, args, kwargs)
 
     return replaced(LoggingLoggerVariable, "call_method", call_method)
@@ -38,6 +43,12 @@ def _level(name: str, args: Any) -> int | None:
     if name in ("log", _ASKS) and args and args[0].is_python_constant():
         return level if type(level := args[0].as_python_constant()) is int else None
     return _LEVELS.get(name)
+
+
+def _can_wait(logger: Any, frame: Any, name: str, args: Any) -> bool:
+    is_cached = name.endswith("_once") and hasattr(getattr(logger.value, name, None), "cache_info")
+    is_fixed = all(each.is_python_constant() and type(each.as_python_constant()) is str for each in args)
+    return is_cached and is_fixed and logger.source is not None and frame.output.current_tracer.parent is None
 
 
 def _is_stock(logger: logging.Logger, name: str) -> bool:

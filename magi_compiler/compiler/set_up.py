@@ -1,0 +1,47 @@
+"""A library's one-time set-up, which cannot be traced but can be done beforehand.
+
+transformers installs the hooks behind `output_hidden_states` and its kin under a lock, in the first call that needs
+them. Once a trace has stopped there, we call the library's own installer and trace again, and so have one graph.
+"""
+
+import sys
+import types
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from magi_compiler.cache.break_cache import GraphBreak
+
+_HOME = "transformers.utils.output_capturing"
+_INSTALLER = "maybe_install_capturing_hooks"
+_IS_DONE = "_output_capturing_hooks_installed"
+
+
+def is_cause_of(found: GraphBreak) -> bool:
+    return any(place.module == _HOME and place.text.startswith(f"{_INSTALLER}(") for place in found.stack)
+
+
+def do(arguments: Iterable[Any]) -> bool:
+    """Set up the models among the arguments, the outermost first as eager would. Returns whether any needed it."""
+    if (home := sys.modules.get(_HOME)) is None:
+        return False
+    modules = (each for value in arguments if isinstance(value, nn.Module) for each in value.modules())
+    waiting = [each for each in modules if not getattr(each, _IS_DONE, False) and _captures(type(each).forward, home)]
+    for model in waiting:
+        getattr(home, _INSTALLER)(model)
+    return any(getattr(each, _IS_DONE, False) for each in waiting)
+
+
+def must_stay_whole(function: types.FunctionType) -> bool:
+    """Traced, the code around those hooks keeps its state in a global. Other threads would see that between parts."""
+    return function.__globals__.get("__name__") == _HOME
+
+
+def _captures(function: Any, home: Any) -> bool:
+    """Whether one of the function's decorators calls the installer."""
+    while function is not None:
+        if getattr(function, "__globals__", None) is vars(home) and _INSTALLER in function.__code__.co_names:
+            return True
+        function = getattr(function, "__wrapped__", None)
+    return False

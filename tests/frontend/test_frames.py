@@ -1,0 +1,136 @@
+"""A rewritten function does what the original does, wherever it is split. Nothing here is traced."""
+
+import random
+import runpy
+import textwrap
+
+import pytest
+
+from magi_compiler.frontend.frames import rewrite, sources
+
+NAMES = "abcde"
+SIMPLE = [
+    "{0} = note({1}) + 1",
+    "{0} = {1} * 2 % 7",
+    "{0} += {1}",
+    "{0}, {1} = note({2}), 3",
+    "{0}: int = note(2)",
+    "{0} = note(1) if {1} % 2 else note({2})",
+    "note(({0} := {1} + 1))",
+    "note([{0} + {1} for {0} in range(2)])",
+    "note(sum({0} for _ in range(2)))",
+    "later = lambda: {0}",
+    "def later():\n    return note({0})",
+    "note(later())",
+    "note(6 // ({0} % 3))",
+    "outer = note(outer + 1)",
+    "shared = note(shared + {0})",
+    "del {0}",
+    "if {0} % 3 == 0: return note({1})",
+]
+COMPOUND = [
+    "if note({0}) % 2:\n{body}",
+    "if {0} > {1}:\n{body}\nelse:\n{other}",
+    "for {0} in range(note(2)):\n{loop}",
+    "for {0} in range({1} % 3):\n{loop}\nelse:\n{other}",
+    "while more():\n{loop}",
+    "with suppress(ZeroDivisionError, NameError):\n{body}",
+    "try:\n{body}\nexcept (ZeroDivisionError, NameError) as {0}:\n    {0} = 1\n{other}",
+    "try:\n{body}\nexcept ZeroDivisionError:\n{other}\nelse:\n    note({0})\nfinally:\n    note({1})",
+    "match {0} % 3:\n    case 0:\n        note({1})\n    case {2}:\n        note({2})",
+]
+FRAME = """\
+from contextlib import suppress
+events, shared = [], 0
+def note(value):
+    events.append(value)
+    return value
+def more():
+    return note(len(events) < 12)
+def make():
+    outer = 0
+    def function(a, b=2, *, c=3, later=int):
+        global shared
+        nonlocal outer
+{}
+        return note(a) + b
+    return function
+"""
+
+
+def block(rng, depth, is_in_loop):
+    lines = []
+    for _ in range(rng.randint(1, 4) + 3 * (depth == 0)):
+        names = rng.choices(NAMES, weights=(4, 4, 4, 1, 1), k=3)
+        if depth < 2 and rng.random() < 0.35:
+            inner = {"body": is_in_loop, "other": is_in_loop, "loop": True}
+            blocks = {name: textwrap.indent(block(rng, depth + 1, flag), "    ") for name, flag in inner.items()}
+            lines.append(rng.choice(COMPOUND).format(*names, **blocks))
+        else:
+            jumps = ["if note({0}) % 2: break", "if note({0}) % 3: continue"] * 2 * is_in_loop
+            lines.append(rng.choice(SIMPLE + jumps).format(*names))
+    return "\n".join(lines)
+
+
+def split_at_random(function, rng, regions):
+    def hook(callee):
+        if not getattr(callee, "__name__", "").startswith(rewrite.REGION):
+            return callee
+        regions.append(callee)
+        return split_at_random(callee, rng, regions) if rng.random() < 0.4 else callee
+
+    lines = [line for *_, line in function.__code__.co_lines() if line]
+    return rewrite.with_code(function, rewrite.rewritten(function, rng.choice([*lines, 0]), hook))
+
+
+def outcome(path, argument, change):
+    function = runpy.run_path(path)["make"]()
+    try:
+        result = change(function)(argument)
+    except (NameError, ZeroDivisionError) as error:
+        result = isinstance(error, NameError)
+    return result, function.__globals__["events"], function.__globals__["shared"]
+
+
+def test_random_functions_do_the_same_when_split(tmp_path, count=25):
+    regions = []
+    for seed in range(count):
+        rng, path = random.Random(seed), tmp_path / f"case{seed}.py"
+        path.write_text(FRAME.format(textwrap.indent(block(rng, 0, False), " " * 8)))
+        for argument in range(3):
+            actual = outcome(str(path), argument, lambda function: split_at_random(function, rng, regions))  # noqa: B023
+            assert actual == outcome(str(path), argument, lambda function: function), path.read_text()
+    assert len(regions) > count
+
+
+class Base:
+    def value(self, x):
+        return x + 1
+
+
+class Derived(Base):
+    __hidden = 10
+
+    def value(self, x, *rest, **options):
+        __local = super().value(x) * self.__hidden
+        abs(x)
+        return __local + super().value(len(rest) + len(options))
+
+    def names(self, x):
+        y = x + 1
+        abs(y)
+        return sorted(locals())
+
+
+@pytest.mark.parametrize("method", [Derived.value, Derived.names])
+def test_methods_keep_super_private_names_and_their_locals(method):
+    code = rewrite.rewritten(method, method.__code__.co_firstlineno + 2, lambda callee: callee)
+    assert rewrite.with_code(method, code)(Derived(), 3) == method(Derived(), 3)
+
+
+def test_a_source_that_was_edited_after_the_import_is_not_used(tmp_path):
+    (path := tmp_path / "edited.py").write_text("def function(x):\n    return x + 1\n")
+    function = runpy.run_path(str(path))["function"]
+    path.write_text("def function(x):\n    return x + 2\n")
+    assert sources.source_of(function) is None
+    assert sources.source_of(runpy.run_path(str(path))["function"]) is not None
