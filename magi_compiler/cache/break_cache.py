@@ -26,6 +26,7 @@ class Place(NamedTuple):
     unimported_file: str  # for code that belongs to no module
     line: int
     text: str
+    columns: list[int]  # where the instruction starts and ends, if that is known
 
     @property
     def file(self) -> str:
@@ -53,7 +54,7 @@ def find(cache: ProgramCache, key: Ingredients) -> GraphBreak | None:
     if name not in known and cache.store is not None:
         with suppress(BadEntry, TypeError, ValueError):  # the trace that follows replaces a damaged record
             offset, cause, remedy, stack = cache.store.read(entry := layout.program_name(cache.tag, name)).data
-            places = [Place(str(module), str(file), int(line), str(text)) for module, file, line, text in stack]
+            places = [Place(str(a), str(b), int(c), str(d), list(map(int, e))) for a, b, c, d, e in stack]
             if all(place.is_current() for place in places):
                 known[name] = GraphBreak(None if offset is None else int(offset), str(cause), str(remedy), places)
                 cache.store.touch([entry, layout.manifest_name(cache.tag)])

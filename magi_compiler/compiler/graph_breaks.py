@@ -65,19 +65,21 @@ def describe(
     """`stack` runs from the traced function, whose code is given, to the break."""
     is_known = code is not None and stack and (stack[0].filename, stack[0].name) == (code.co_filename, code.co_name)
     offset = (stack[0].lineno or 0) - code.co_firstlineno if code and is_known else None
-    lines = [(frame.filename, frame.lineno or 0) for frame in stack]
-    lines = lines or ([(code.co_filename, code.co_firstlineno)] if code else [])
-    places = [_place(*each) for each in lines if not is_versioned_file(each[0]) and "<magi_compiler" not in each[0]]
+    if code is not None and not stack:
+        stack = [traceback.FrameSummary(code.co_filename, code.co_firstlineno, code.co_name)]
+    places = [_place(each) for each in stack if not is_versioned_file(each.filename) and "<magi" not in each.filename]
     if is_sharded:
         remedy = _ABOVE_SHARDS
     elif places and not is_installed_file(places[-1].file):
         remedy = _IN_OWN_CODE
     else:
         remedy = _IN_A_LIBRARY.format(places[-1].module.partition(".")[0] or "a library" if places else "torch")
-    return GraphBreak(offset, cause, remedy, places or [_place(*each) for each in lines[-1:]])
+    return GraphBreak(offset, cause, remedy, places or list(map(_place, stack[-1:])))
 
 
-def _place(filename: str, line: int) -> Place:
+def _place(frame: traceback.FrameSummary) -> Place:
+    filename, line = frame.filename, frame.lineno or 0
+    columns = [each for name in ("colno", "end_colno") if (each := getattr(frame, name, None)) is not None]
     modules = ((name, each) for name, each in list(sys.modules.items()) if isinstance(each, types.ModuleType))
     module = next((name for name, each in modules if vars(each).get("__file__") == filename), "")
-    return Place(module, "" if module else filename, line, linecache.getline(filename, line).strip())
+    return Place(module, "" if module else filename, line, linecache.getline(filename, line).strip(), columns)

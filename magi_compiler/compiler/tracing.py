@@ -16,6 +16,7 @@ from magi_compiler.compiler.graph_breaks import BrokenGraph
 from magi_compiler.compiler.miss import CompileContext, Miss
 from magi_compiler.dims import Mark
 from magi_compiler.errors import MagiError, warn
+from magi_compiler.graph import nodes
 from magi_compiler.guards.scope import Scope
 from magi_compiler.runtime.cuda import devices
 
@@ -44,7 +45,7 @@ def traced(miss: Miss, marks: Sequence[Mark], key: Ingredients, context: Compile
     device = devices.of_call(miss.args, miss.kwargs) if is_offloaded else None
     with dynamo.weights_seen_on(device.where if device else None) as weights, versions.explaining_missing_names():
         capture = _capture(miss, marks, key, context)
-    if miss.part and capture.module is None:
+    if miss.part and not _has_tensor_work(capture.module):
         capture.release()
         raise BrokenGraph(context.cache.tag, graph_breaks.NO_TENSOR_WORK)
     context.stats.traces += 1
@@ -77,6 +78,11 @@ def _explained(error: Exception, miss: Miss, tag: str) -> BrokenGraph:
     failure = BrokenGraph(tag, graph_breaks.describe(miss.signature.code, cause, stack, dynamo.met_fsdp(error)))
     failure.eager_may_fail_too = dynamo.may_be_users_error(error)
     return failure
+
+
+def _has_tensor_work(module: GraphModule | None) -> bool:
+    calls = (node for node in (module.graph.nodes if module else ()) if node.op.startswith("call"))
+    return any(not nodes.is_scalar(node) or nodes.reads_data(node) for node in calls)
 
 
 def _empty_module() -> GraphModule:

@@ -24,6 +24,7 @@ from magi_compiler.cache.break_cache import GraphBreak
 from magi_compiler.compiler import set_up
 from magi_compiler.fingerprint.digests import cell_values
 from magi_compiler.frontend.frames import rewrite
+from magi_compiler.frontend.frames.operands import Position
 
 Function = Callable[..., Any]
 Runner = Callable[[Function, tuple[Any, ...], dict[str, Any]], Any]  # makes one call of a function
@@ -115,7 +116,7 @@ def stand_in(callee: Any) -> Any:
     treatment = _treatment(function)
     if treatment is Treatment.TRACE:
         return functools.partial(outer.parts.call, function, *bound)
-    if treatment is Treatment.PASS_THROUGH and (code := _code(function, rewrite.NO_REGIONS)) is not None:
+    if treatment is Treatment.PASS_THROUGH and (code := _code(function, Position(rewrite.NO_REGIONS))) is not None:
         return functools.partial(rewrite.with_code(function, code), *bound)
     return callee
 
@@ -139,7 +140,8 @@ def split(function: Any, found: GraphBreak, args: Sequence[Any]) -> tuple[Runner
         line = rewrite.NO_REGIONS
     else:
         line = rewrite.EVERY_STATEMENT if found.offset is None else function.__code__.co_firstlineno + found.offset
-    if (code := _code(function, line)) is None:
+    columns = tuple(found.stack[0].columns) if found.stack and found.stack[0].line == line else ()
+    if (code := _code(function, Position(line, columns))) is None:
         return call_plainly, f"all of {name} and what it calls, as its source cannot be found"
 
     def run(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -159,13 +161,13 @@ def _is_leaf(args: Sequence[Any]) -> bool:
     return bool(args) and isinstance(args[0], nn.Module) and next(args[0].children(), None) is None
 
 
-_codes: dict[tuple[int, int], tuple[types.CodeType, types.CodeType | None]] = {}
+_codes: dict[tuple[int, Position], tuple[types.CodeType, types.CodeType | None]] = {}
 
 
-def _code(function: types.FunctionType, line: int) -> types.CodeType | None:
+def _code(function: types.FunctionType, where: Position) -> types.CodeType | None:
     """Each split is made once, so that equal layers run the same regions."""
-    if (key := (id(function.__code__), line)) not in _codes:
-        _codes.setdefault(key, (function.__code__, rewrite.rewritten(function, line, stand_in)))
+    if (key := (id(function.__code__), where)) not in _codes:
+        _codes.setdefault(key, (function.__code__, rewrite.rewritten(function, where, stand_in)))
     return _codes[key][1]
 
 

@@ -163,6 +163,7 @@ class Target:
             return self._call_eagerly(function, args, kwargs) if run is None else run()
         return self._after_failure(failure, function, args, kwargs)
 
+    @state.never_traced
     def _call_split(self, runner: Runner, function: Function, args: Args, kwargs: Kwargs) -> Any:
         return runner(function, args, kwargs) if self.whole else self.parts.run(runner, function, args, kwargs)
 

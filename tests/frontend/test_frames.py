@@ -1,5 +1,6 @@
 """A rewritten function does what the original does, wherever it is split. Nothing here is traced."""
 
+import dis
 import random
 import runpy
 import textwrap
@@ -7,6 +8,7 @@ import textwrap
 import pytest
 
 from magi_compiler.frontend.frames import rewrite, sources
+from magi_compiler.frontend.frames.operands import Position
 
 NAMES = "abcde"
 SIMPLE = [
@@ -25,6 +27,9 @@ SIMPLE = [
     "note(6 // ({0} % 3))",
     "outer = note(outer + 1)",
     "shared = note(shared + {0})",
+    "{0} = shared + bump({1} * 2) - shared * note(note({2}) + 1)",
+    "{0} += max(note({1}), bump(2), key=note(abs)).bit_length()",
+    "note((shared, bump(1), *[note(shared)], bump(shared)))",
     "del {0}",
     "if {0} % 3 == 0: return note({1})",
 ]
@@ -45,6 +50,10 @@ events, shared = [], 0
 def note(value):
     events.append(value)
     return value
+def bump(value):
+    global shared
+    shared += 1
+    return note(value)
 def more():
     return note(len(events) < 12)
 def make():
@@ -79,8 +88,11 @@ def split_at_random(function, rng, regions):
         regions.append(callee)
         return split_at_random(callee, rng, regions) if rng.random() < 0.4 else callee
 
-    lines = [line for *_, line in function.__code__.co_lines() if line]
-    return rewrite.with_code(function, rewrite.rewritten(function, rng.choice([*lines, 0]), hook))
+    code = function.__code__
+    places = [Position(line) for *_, line in code.co_lines() if line] + [Position(rewrite.EVERY_STATEMENT)]
+    calls = [step for step in dis.get_instructions(code) if step.opname == "CALL"]  # from Python 3.11
+    places += [Position(step.positions.lineno, step.positions[2:]) for step in calls] * 8
+    return rewrite.with_code(function, rewrite.rewritten(function, rng.choice(places), hook))
 
 
 def outcome(path, argument, change):
@@ -124,7 +136,7 @@ class Derived(Base):
 
 @pytest.mark.parametrize("method", [Derived.value, Derived.names])
 def test_methods_keep_super_private_names_and_their_locals(method):
-    code = rewrite.rewritten(method, method.__code__.co_firstlineno + 2, lambda callee: callee)
+    code = rewrite.rewritten(method, Position(method.__code__.co_firstlineno + 2), lambda callee: callee)
     assert rewrite.with_code(method, code)(Derived(), 3) == method(Derived(), 3)
 
 

@@ -2,6 +2,7 @@ import contextlib
 import copy
 import gc
 import logging
+import sys
 import warnings
 import weakref
 import zlib
@@ -12,6 +13,7 @@ from support import Block, Stack, agrees, close, compiled_only, gradients, is_hi
 from torch import Tensor, nn
 
 from magi_compiler import MagiWarning, explain, get_compile_config, magi_compile
+from magi_compiler._torch import versions
 from magi_compiler.errors import CaptureError
 
 X = torch.arange(1.0, 13).reshape(3, 4) / 10
@@ -86,6 +88,13 @@ def test_code_with_breaks_agrees_and_is_stored(function):
         assert report.breaks and (report.traces == 0) == (start == "warm"), report
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11) or versions.release() < (2, 13), reason="traces record no columns")
+def test_the_work_in_the_statement_with_the_break_is_compiled():
+    agrees(compiled := magi_compile(lambda x: x.add(disabled_helper(x.sin() * 2)).cos()), X)
+    graphs = [piece.texts["graph"] for variant in compiled_only(compiled).variants for piece in variant.pieces]
+    assert ["sin" in each for each in graphs] == [True, False] and "cos" in graphs[1]
+
+
 def test_side_effects_happen_once_and_in_order(capsys):
     def noisy(x: Tensor, events):
         events.append("first")
@@ -149,7 +158,7 @@ def test_a_break_in_one_layer_leaves_the_others_compiled(backend):
     x = torch.randn(4, 8)
     close(gradients(model, x), gradients(eager, x))
     report = compiled_only(model, traces=5, pieces=8)  # the first layer's input needs no gradient
-    assert report.piece_compiles <= 4 and len(report.breaks) == 1
+    assert report.piece_compiles == 5 and len(report.breaks) == 1
     model.layers[4].scale = eager.layers[4].scale = 3
     for each in (model, eager):
         each.layers[5].register_forward_hook(lambda module, args, output: output + 1)
@@ -172,7 +181,7 @@ def test_layer_drop_draws_eagers_numbers_and_layers_share_a_program():
     model, eager = twins(Dropping(depth=8))
     x = torch.randn(4, 8)
     close(gradients(model, x), gradients(eager, x))
-    compiled_only(model, traces=3)
+    compiled_only(model, traces=4)  # the draw, a layer whose input needs gradients, one whose does not, and the head
 
 
 class Recurrent(nn.Module):
@@ -275,6 +284,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.slow
 def test_a_restart_with_breaks_needs_no_dynamo_and_notices_that_a_break_is_gone(project, inductor):
     project.write("main.py", SCRIPT)
     assert project.run()["traces"] == 2

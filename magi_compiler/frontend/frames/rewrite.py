@@ -19,34 +19,35 @@ A region that has a further break is rewritten in the same way. The file and the
 import ast
 import copy
 import inspect
+import itertools
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from magi_compiler.fingerprint.digests import nested_code
-from magi_compiler.frontend.frames import sources, variables
+from magi_compiler.frontend.frames import operands, sources, variables
+from magi_compiler.frontend.frames.operands import Position
 from magi_compiler.frontend.frames.sources import Source
 from magi_compiler.frontend.frames.variables import Exits, Names
 
-EVERY_STATEMENT = 0  # for `line`: the outermost statements stay in Python, and the blocks inside them are regions
-NO_REGIONS = -1  # for `line`: everything stays in Python
+EVERY_STATEMENT = 0  # as a line: the outermost statements stay in Python, and the blocks inside them are regions
+NO_REGIONS = -1  # as a line: everything stays in Python
 REGION = "magi_region"  # how the name of each region begins
 _HOOK = "<the hook of magi_compiler>"  # a constant that stands for the hook until the code has been compiled
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _SEES_LOCALS = {"locals", "eval", "exec", "_getframe", "currentframe"}
-_WORK = (ast.Call, ast.BinOp, ast.AugAssign, ast.Subscript)
 
 
 def suspends(code: types.CodeType) -> bool:
     return bool(code.co_flags & _SUSPENDS)
 
 
-def rewritten(function: types.FunctionType, line: int, hook: Callable[[Any], Any]) -> types.CodeType | None:
+def rewritten(function: types.FunctionType, where: Position, hook: Callable[[Any], Any]) -> types.CodeType | None:
     """The new code, for `with_code`. None if the function cannot be rewritten."""
     code, source = function.__code__, sources.source_of(function)
     if source is None or suspends(code):
         return None
-    tree = _Rewriter(copy.deepcopy(source.node), code, line).function()
+    tree = _Rewriter(copy.deepcopy(source.node), code, where).function()
     outer = _definition("magi_outer", code.co_freevars, [tree], tree)
     if source.class_name is not None:
         outer = _parsed(f"class {source.class_name}: pass", tree, body=[outer])
@@ -92,8 +93,8 @@ def _renamed(code: types.CodeType, old: str, new: str) -> types.CodeType:
 
 
 class _Rewriter:
-    def __init__(self, node: sources.Function, code: types.CodeType, line: int) -> None:
-        self.node, self.code = node, code
+    def __init__(self, node: sources.Function, code: types.CodeType, where: Position) -> None:
+        self.node, self.code, line = node, code, where.line
         body = node.body if isinstance(node.body, list) else [ast.copy_location(ast.Return(node.body), node.body)]
         self.line = NO_REGIONS if _sees_locals(body) else line
         if self.line > 0 and not any(_covers(statement, line) for statement in body):
@@ -104,10 +105,29 @@ class _Rewriter:
             for kind in (ast.Global, ast.Nonlocal)
         )
         self.body = [_Normaliser(code).visit(statement) for statement in body]
+        self.staying: ast.stmt | None = None  # if set, the one statement on that line that has the break
         self.parameters = frozenset(each.arg for each in ast.iter_child_nodes(node.args) if isinstance(each, ast.arg))
         self.locals = (variables.bound(*self.body) | self.parameters) - self.globals - self.nonlocals
         self.cells = variables.needing_cells(self.body, self.parameters, frozenset(code.co_cellvars)) & self.locals
+        if self.line > 0:
+            self._take_apart(self.body, where)
+            self.locals |= variables.bound(*self.body) - self.globals - self.nonlocals
         self.regions = 0
+
+    def _take_apart(self, block: list[ast.stmt], where: Position) -> None:
+        fixed = self.locals - self.cells
+        taken = {*self.code.co_varnames, *self.code.co_cellvars, *self.code.co_freevars}
+        names = (name for number in itertools.count() if (name := f"magi_value{number}") not in taken)
+        for index, statement in enumerate(block):
+            if self.staying is None and _covers(statement, where.line):
+                if (found := operands.lowered(statement, where, fixed, names.__next__)) is not None:
+                    block[index : index + 1], self.staying = found
+                    return
+                for inner, _ in variables.blocks(statement, Exits()):
+                    self._take_apart(inner, where)
+
+    def _has_break(self, statement: ast.stmt) -> bool:
+        return _covers(statement, self.line) if self.staying is None else self.staying in ast.walk(statement)
 
     def function(self) -> Any:
         # An annotation makes a name local without binding it, so that a region can declare it nonlocal.
@@ -125,7 +145,7 @@ class _Rewriter:
         runs: list[tuple[bool, list[ast.stmt]]] = []
         for statement in statements:
             stays = self.line == NO_REGIONS or isinstance(statement, variables.SCOPES)
-            stays |= is_outermost if self.line == EVERY_STATEMENT else is_marked and _covers(statement, self.line)
+            stays |= is_outermost if self.line == EVERY_STATEMENT else is_marked and self._has_break(statement)
             if stays or not runs or runs[-1][0]:
                 runs.append((stays, []))
             runs[-1][1].append(statement)
@@ -141,6 +161,7 @@ class _Rewriter:
             return _Hooker().visit(statement)
         header = variables.header(statement)
         is_inside = self.line != statement.lineno and not any(_covers(part, self.line) for part in header)
+        is_inside |= self.staying is not None
         contents = [self._block(block, after, False, is_inside) for block, after in blocks]
         for block, _ in blocks:
             block.clear()
@@ -150,7 +171,7 @@ class _Rewriter:
         return statement
 
     def _region(self, run: list[ast.stmt], exits: Exits) -> list[ast.stmt]:
-        if not any(isinstance(node, _WORK) for node in variables.own_nodes(*run)):
+        if not any(isinstance(node, operands.WORK) for node in variables.own_nodes(*run)):
             return run
         written, jumps = variables.bound(*run), _jumps(run)
         # What a handler reads must be written at once, since the region may never return.
