@@ -39,7 +39,7 @@ class Lowered(NamedTuple):
 
 
 def lowered(statement: Any, where: Position, fixed: Collection[str], new_name: Callable[[], str]) -> Lowered | None:
-    """`fixed` are the names that are sure to be bound, and that no callee can rebind. None if nothing can be taken out."""
+    """`fixed` are the names that are sure to be bound, and that no callee can rebind."""
     own = statement.test if isinstance(statement, ast.If) else statement
     if any(isinstance(node, ast.NamedExpr) for node in ast.walk(own)):
         return None
