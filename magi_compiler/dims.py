@@ -43,6 +43,15 @@ class Mark:
     dim: int
 
 
+class Inferred(tuple[DimSpec, ...]):
+    """The specs of a target that was given no `dynamic_arg_dims`."""
+
+
+def are_left_open(specs: Sequence[DimSpec]) -> bool:
+    """Whether the user has said nothing of which dims vary, not even that none does."""
+    return isinstance(specs, Inferred) and not any(spec.named for spec in specs)
+
+
 def parse(dynamic_arg_dims: DimsArgument | None) -> tuple[DimSpec, ...] | None:
     if dynamic_arg_dims is None:
         return None
@@ -83,7 +92,7 @@ def _name(fn: Callable[..., Any]) -> str:
 def infer(fn: Callable[..., Any]) -> tuple[DimSpec, ...]:
     scope = _Scope(inspect.unwrap(fn))
     found = (_from_annotation(name, p.annotation, scope) for name, p in inspect.signature(fn).parameters.items())
-    return tuple(spec for spec in found if spec is not None)
+    return Inferred(spec for spec in found if spec is not None)
 
 
 class _Scope(dict[str, Any]):
@@ -141,7 +150,7 @@ def marks_for_call(
     fn: Callable[..., Any], specs: Sequence[DimSpec], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> list[Mark]:
     """The dims of this call's tensors that the specs make dynamic."""
-    arguments = _arguments_by_name(fn, args, kwargs)
+    arguments = arguments_by_name(fn, args, kwargs)
     marks = []
     for spec in specs:
         head, *steps = spec.path.split(".")
@@ -154,7 +163,7 @@ def marks_for_call(
     return marks
 
 
-def _arguments_by_name(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def arguments_by_name(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     signature = inspect.signature(fn)
     try:
         bound = signature.bind_partial(*args, **kwargs).arguments

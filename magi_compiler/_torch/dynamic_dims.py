@@ -9,6 +9,11 @@ from typing import Any
 
 import torch
 from torch._dynamo import pgo
+from torch._dynamo.variables import builder
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+from magi_compiler._torch import loose_symbols
+from magi_compiler._torch.patches import replaced
 
 _MARKS = ("_dynamo_static_indices", "_dynamo_weak_dynamic_indices", "_has_dynamo_dim_marking")
 
@@ -46,6 +51,42 @@ def marked(dims: Iterable[tuple[torch.Tensor, int, bool]]) -> Iterator[None]:
             stack.callback(_restore_marks, tensor, before)
             vars(tensor).update({name: set(value) for name, value in before.items() if isinstance(value, set)})
             (torch._dynamo.maybe_mark_dynamic if is_dynamic else torch._dynamo.mark_static)(tensor, dim)
+        yield
+
+
+@contextmanager
+def loosened(dims: Iterable[tuple[torch.Tensor, int]], any_layout: Iterable[torch.Tensor] = ()) -> Iterator[None]:
+    """Those of `dims` that are dynamic may be of size 1. Tensors in `any_layout` have all strides but the last free."""
+    from_one = {(id(tensor), dim) for tensor, dim in dims}
+    strided = set(map(id, any_layout))
+    kinds: dict[str, loose_symbols.Kind] = {}  # by the name of the symbol's source
+    choose, create = builder._automatic_dynamic, ShapeEnv.create_symbol
+
+    def choose_dims(tensor: torch.Tensor, frame: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
+        context: Any = choose(tensor, frame, source, *args, **kwargs)
+        sizes = [dim for dim in range(tensor.dim()) if (id(tensor), dim) in from_one]
+        kinds.update({f"{source.name}.size()[{dim}]": "size from 1" for dim in sizes})
+        for dim in range(tensor.dim()):
+            if id(tensor) in strided and dim < tensor.dim() - 1:
+                context.dynamic_strides[dim] = DimDynamic.DYNAMIC
+                kinds[f"{source.name}.stride()[{dim}]"] = "any stride"
+            elif sizes and tensor.is_contiguous():  # Dynamo mistakes the strides beside a size of 1 for a new layout
+                context.dynamic_strides[dim], context.constraint_strides[dim] = DimDynamic.INFER_STRIDE, None
+        return context
+
+    def create_symbol(shape_env: ShapeEnv, val: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
+        if source.name not in kinds or val == 0:
+            return create(shape_env, val, source, *args, **kwargs)
+        is_new = source.name not in shape_env.source_to_var
+        symbol = create(shape_env, val, source, *args, **{**kwargs, "do_not_specialize_zero_one": True})
+        if is_new and symbol.is_Symbol:
+            loose_symbols.loosen(shape_env, symbol, kinds[source.name])
+        return symbol
+
+    with ExitStack() as stack:
+        if from_one or strided:
+            stack.enter_context(replaced(builder, "_automatic_dynamic", choose_dims))
+            stack.enter_context(replaced(ShapeEnv, "create_symbol", create_symbol))
         yield
 
 

@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._sympy.printers import PythonPrinter
 
-from magi_compiler._torch import distributed
+from magi_compiler._torch import distributed, loose_symbols
 from magi_compiler._torch.memory import storage_id as storage_id
 from magi_compiler._torch.names import word_in
 
@@ -138,6 +138,16 @@ def _is_size(symbol: torch.SymInt) -> bool:
     return bool(_bounds(symbol).lower >= 2)
 
 
+def _looseness(symbol: torch.SymInt) -> loose_symbols.Kind | None:
+    return loose_symbols.kind_of(symbol.node.shape_env, symbol.node.expr)
+
+
+def _kind(symbol: torch.SymInt) -> str:
+    if _hint(symbol) is None:
+        return str(_bounds(symbol))
+    return _looseness(symbol) or f"size={_is_size(symbol)}"
+
+
 def _facts(symbols: Sequence[torch.SymInt]) -> list[Any]:
     """What the program has asserted about the data-dependent sizes among `symbols`, and about no others."""
     own = {symbol.node.expr for symbol in symbols}
@@ -167,8 +177,7 @@ def describe_inputs(examples: Sequence[Any], symbols: Sequence[torch.SymInt]) ->
             text += f" {type(example)} {context} { ({name: describe(each) for name, each in inner.items()}) }"
         return text
 
-    kinds = [str(_bounds(symbol)) if _hint(symbol) is None else f"size={_is_size(symbol)}" for symbol in symbols]
-    return [*kinds, *map(describe, examples), *(str(fact.xreplace(names)) for fact in _facts(symbols))]
+    return [*map(_kind, symbols), *map(describe, examples), *(str(fact.xreplace(names)) for fact in _facts(symbols))]
 
 
 class Examples:
@@ -197,8 +206,13 @@ class Examples:
             self.shape_env.constrain_symbol_range(new.node.expr, _bounds(old).lower, _bounds(old).upper)
             return new
         source = LocalSource(f"t{index}")
-        create = self.shape_env.create_symbol if _is_size(old) else self.shape_env.create_unspecified_symbol
-        return self.shape_env.create_symintnode(create(hint, source, DimDynamic.DYNAMIC), hint=hint, source=source)
+        if kind := _looseness(old):
+            symbol = self.shape_env.create_symbol(hint, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
+            loose_symbols.loosen(self.shape_env, symbol, kind)
+        else:
+            create = self.shape_env.create_symbol if _is_size(old) else self.shape_env.create_unspecified_symbol
+            symbol = create(hint, source, DimDynamic.DYNAMIC)
+        return self.shape_env.create_symintnode(symbol, hint=hint, source=source)
 
     def _extent(self, size: Any) -> Any:
         expr = expression(size)

@@ -1,6 +1,6 @@
-"""Guessing which other sizes vary along with the dims that the user named. A wrong guess is only slower.
+"""Guessing which other sizes vary along with those that are named, by the user or by a convention.
 
-Each would otherwise cost a trace of its own when it first changes:
+A wrong guess is only slower. Each would otherwise cost a trace of its own when it first changes:
 
 - A dim of an integer or boolean argument, such as positions or a mask, that is as long as a named dim.
 - An int called `...len` or `...length` in an argument object, such as a KV cache, and that object's dims of that size.
@@ -15,7 +15,6 @@ from typing import Any
 import torch
 
 from magi_compiler import containers
-from magi_compiler.dims import Mark
 
 _LENGTH = re.compile(r"(\w+_)?(len|length)")
 _MAX_DEPTH = 5
@@ -27,9 +26,9 @@ class ImpliedDims:
     lengths: set[str] = field(default_factory=set)  # the names of the int attributes
 
 
-def guess(marks: Sequence[Mark], arguments: Sequence[Any]) -> ImpliedDims:
+def guess(named: Sequence[tuple[torch.Tensor, int]], arguments: Sequence[Any]) -> ImpliedDims:
     found = ImpliedDims()
-    sizes = {mark.tensor.shape[mark.dim] for mark in marks if mark.spec.named}
+    sizes = {tensor.shape[dim] for tensor, dim in named}
     if not sizes:
         return found
     for owner in _objects(arguments, set(), 0):
@@ -38,9 +37,9 @@ def guess(marks: Sequence[Mark], arguments: Sequence[Any]) -> ImpliedDims:
         sizes.update(lengths.values())
         for tensor in (each for each in vars(owner).values() if isinstance(each, torch.Tensor)):
             found.dims += _dims_among(tensor, set(lengths.values()))
-    named = {id(mark.tensor) for mark in marks if mark.spec.named}
+    settled = {id(tensor) for tensor, _ in named}
     for _, tensor in containers.tensors_in(arguments):
-        if not (tensor.is_floating_point() or tensor.is_complex() or id(tensor) in named):
+        if not (tensor.is_floating_point() or tensor.is_complex() or id(tensor) in settled):
             found.dims += _dims_among(tensor, sizes)
     return found
 

@@ -1,0 +1,66 @@
+"""Symbols whose program serves more calls than torch's would: a size that may be 1, and a stride in any layout.
+
+Torch gives size 1 and each layout a trace of its own, because many ops have a short cut for them. They ask with
+`guard_or_false` or `guard_or_true`, whose default is the way that is always right. Here such a question gets that
+default, with no guard. Every other question, such as a branch in the model, is guarded as usual.
+
+This can go when torch's `backed_size_oblivious` can be set for single dims.
+"""
+
+from typing import Any, Literal
+
+import sympy
+from torch._dynamo.utils import get_current_node
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges
+
+Kind = Literal["size from 1", "any stride"]
+_KINDS = "magi_loose_symbols"
+
+
+def loosen(shape_env: Any, symbol: sympy.Symbol, kind: Kind) -> None:
+    """For a symbol that has just been made with `do_not_specialize_zero_one`."""
+    shape_env.var_to_range[symbol] = ValueRanges(1, int_oo)
+    vars(shape_env).setdefault(_KINDS, {})[symbol] = kind
+    shape_env.__class__ = _ShapeEnv
+
+
+def kind_of(shape_env: Any, symbol: sympy.Symbol) -> Kind | None:
+    """None for an ordinary symbol, and for a size from which a guard has excluded 1 after all."""
+    kind: Kind | None = vars(shape_env).get(_KINDS, {}).get(symbol)
+    return None if kind == "size from 1" and shape_env.var_to_range[symbol].lower > 1 else kind
+
+
+class _ShapeEnv(ShapeEnv):
+    def evaluate_expr(
+        self,
+        orig_expr: Any,
+        hint: Any = None,
+        fx_node: Any = None,
+        size_oblivious: bool = False,
+        fallback_value: bool | None = None,
+        **more: Any,
+    ) -> Any:
+        if fallback_value is not None and self._seeks_short_cut(orig_expr) and not _is_squeezing():
+            return sympy.true if fallback_value else sympy.false
+        return super().evaluate_expr(orig_expr, hint, fx_node, size_oblivious, fallback_value, **more)
+
+    def _seeks_short_cut(self, question: Any) -> bool:
+        """Whether the answer is unknown only because of a layout, or because a size may be 1."""
+        question = self.replace(sympy.sympify(question))
+        kinds = {each: kind_of(self, each) for each in question.free_symbols}
+        if not any(kinds.values()) or self._maybe_evaluate_static(question) is not None:
+            return False
+        if "any stride" in kinds.values():
+            return True
+        from_two: Any = tuple(
+            (each, ValueRanges(2, int_oo) if kind else self.var_to_range[each]) for each, kind in kinds.items()
+        )
+        return self._maybe_evaluate_static(question, var_to_range=from_two) is not None
+
+
+def _is_squeezing() -> bool:
+    """`squeeze` asks in the same way, but its result has another shape at size 1."""
+    target = getattr(get_current_node(), "target", "")
+    return str(getattr(target, "__name__", target)).startswith("squeeze")
