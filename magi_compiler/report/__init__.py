@@ -1,7 +1,14 @@
 """`explain`: what the compiler did for a target, as data. Text and HTML are views of it."""
 
+import functools
+import inspect
+import types
+from collections.abc import Iterator
 from typing import Any, overload
 
+import torch
+
+from magi_compiler import conventions
 from magi_compiler.errors import TargetError
 from magi_compiler.frontend.decoration import Decoration, live_decorations
 from magi_compiler.frontend.target import Target
@@ -12,6 +19,7 @@ from magi_compiler.report.model import Report, Reports
 __all__ = ["Report", "Reports", "explain"]
 
 _ALL: Any = object()
+_MAX_DEPTH = 40  # each hook on a method puts it a few steps further away
 
 
 @overload
@@ -51,17 +59,44 @@ def _sources(target: Any) -> list[Decoration | Target]:
     in_class = [each for base in kind.__mro__ for each in vars(base).values() if _is_wrapper(each)]
     if isinstance(target, type):
         return [source for each in in_class for source in _sources(each)]
-    members = getattr(target, "__dict__", {})
-    own = [
-        source
-        for each in members.values()
-        if isinstance(each, InstanceMethod | CompiledFunction)
-        for source in _sources(each)
-    ]
+    own = [source for each in _own_wrappers(target) for source in _sources(each)]
     bound = [
         each.target_for(target) if isinstance(each, CompiledFunction) else each.__func__.decoration for each in in_class
     ]
-    return [*own, *bound]
+    return list(dict.fromkeys([*own, *bound]))
+
+
+def _own_wrappers(target: Any) -> Iterator[Any]:
+    """Those that an object holds, also behind a library's hooks, and those of the parts that were compiled with it."""
+    members = getattr(target, "__dict__", {})
+    if inspect.isroutine(target) or isinstance(target, functools.partial):
+        yield from _behind(target, set()) if hasattr(target, "__wrapped__") else ()
+        return
+    for name, member in sorted(members.items(), key=lambda item: item[0] != "forward"):
+        if isinstance(member, InstanceMethod | CompiledFunction) or callable(getattr(type(target), name, None)):
+            yield from _behind(member, {id(target)})
+    for part in conventions.modules_run_by_generate(target):
+        if "forward" in vars(part):
+            yield from _behind(part.forward, {id(part)})
+
+
+def _behind(value: Any, seen: set[int], depth: int = 0) -> Iterator[Any]:
+    """A hook keeps the method that it replaces in a closure, in a partial, or in an object that one of them holds."""
+    if id(value) in seen or depth > _MAX_DEPTH or isinstance(value, type | types.ModuleType | torch.nn.Module):
+        return
+    seen.add(id(value))
+    if isinstance(value, InstanceMethod | BoundMethod | CompiledFunction):
+        yield value
+        return
+    held = [each for each in getattr(value, "__dict__", {}).values() if callable(each)]
+    if isinstance(value, functools.partial):
+        held += [value.func, *value.args, *value.keywords.values()]
+    elif isinstance(value, types.MethodType):
+        held += [value.__func__, value.__self__]
+    elif isinstance(value, types.FunctionType):
+        held += [cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType()]
+    for each in held:
+        yield from _behind(each, seen, depth + 1)
 
 
 def _is_wrapper(member: Any) -> bool:
