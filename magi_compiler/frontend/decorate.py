@@ -12,10 +12,10 @@ from torch.compiler import is_dynamo_compiling
 
 from magi_compiler import dims
 from magi_compiler.errors import TargetError, suggest
-from magi_compiler.frontend import offloading
+from magi_compiler.frontend import entries, offloading
 from magi_compiler.frontend.decoration import Decoration, Options, qualified_name
 from magi_compiler.frontend.target import Target
-from magi_compiler.frontend.wrappers import BoundMethod, CompiledFunction, InstanceMethod
+from magi_compiler.frontend.wrappers import BoundMethod, CompiledFunction, InstanceMethod, StandIn
 
 _METHODS_ATTRIBUTE = "_magi_methods"
 _KINDS = "a class, an instance with a `forward` method, a Python function or a bound method"
@@ -23,6 +23,7 @@ _KINDS = "a class, an instance with a `forward` method, a Python function or a b
 
 def decorate(target: Any, options: Options, method_name: str | None) -> Any:
     """An empty `options.tag` stands for the target's own name."""
+    target = target.__wrapped__ if isinstance(target, StandIn) else target
     if isinstance(target, type):
         return _decorate_class(target, _tagged(options, target.__name__), method_name or "forward")
     if isinstance(target, staticmethod | classmethod):
@@ -36,7 +37,11 @@ def decorate(target: Any, options: Options, method_name: str | None) -> Any:
             return _decorate_function(target, _tagged(options, target.__name__))
         function = target.__func__ if isinstance(target, types.MethodType) else target.parts()[1]
         return _method(target.__self__, function.__name__, function, _tagged(options, type(target.__self__).__name__))
-    return _decorate_instance(target, _tagged(options, type(target).__name__), method_name or "forward")
+    options = _tagged(options, type(target).__name__)
+    _decorate_instance(target, options, method_name or "forward")
+    if method_name is None and isinstance(target, torch.nn.Module):
+        entries.cover(target, options)
+    return target
 
 
 def _tagged(options: Options, name: str) -> Options:
@@ -88,9 +93,10 @@ def _find_method(kind: type, name: str) -> Any:
     return method
 
 
-def _decorate_instance(instance: Any, options: Options, name: str) -> Any:
+def _decorate_instance(instance: Any, options: Options, name: str) -> None:
     members = getattr(instance, "__dict__", None)
     own = (members or {}).get(name)
+    own = None if isinstance(own, StandIn) else own
     wrapper: Any
     if isinstance(own, InstanceMethod):
         wrapper = _method(own.__self__, own.name, own.function, options)
@@ -108,7 +114,6 @@ def _decorate_instance(instance: Any, options: Options, name: str) -> Any:
     members[name] = wrapper
     if isinstance(wrapper, CompiledFunction):
         _prepare_offload(instance, wrapper.target)
-    return instance
 
 
 def _decorate_class(kind: type, options: Options, name: str) -> type:

@@ -19,23 +19,15 @@ from magi_compiler._torch.state import never_traced
 from magi_compiler._torch.versions import TRIPS_ON_HALF_BUILT_OBJECTS
 from magi_compiler.config import CompileConfig, chosen_fields, get_compile_config
 from magi_compiler.dims import DimSpec
-from magi_compiler.errors import MagiError
+from magi_compiler.errors import MagiError, TargetError
 from magi_compiler.frontend import offloading
 from magi_compiler.frontend.decoration import Decoration, Options, qualified_name
 from magi_compiler.frontend.target import Target
 
 PICKLE_VERSION = 1
 TARGETS_ATTRIBUTE = "_magi_targets"
-_FUNCTION_ATTRIBUTES = {
-    "__name__",
-    "__qualname__",
-    "__annotations__",
-    "__code__",
-    "__defaults__",
-    "__kwdefaults__",
-    "__globals__",
-    "__closure__",
-}
+_BEHAVIOUR_ATTRIBUTES = {"__code__", "__defaults__", "__kwdefaults__", "__globals__", "__closure__"}
+_FUNCTION_ATTRIBUTES = {"__name__", "__qualname__", "__annotations__", *_BEHAVIOUR_ATTRIBUTES}
 
 
 class CompiledFunction:
@@ -69,6 +61,28 @@ class CompiledFunction:
         if name in _FUNCTION_ATTRIBUTES:
             return getattr(self.original, name)
         raise AttributeError(f"a compiled function has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """IPython's `%autoreload` updates a function in place, by assigning its code, its defaults and its dict."""
+        if name == "__dict__":
+            self._take_over(value)
+        elif name == "__code__" and len(value.co_freevars) != len(self.original.__code__.co_freevars):
+            # After Python's own ValueError, IPython would write into this object's memory as if it were a function.
+            raise TargetError(f"The new code of {self.key} has other free variables. Decorate the new function.")
+        elif name in _BEHAVIOUR_ATTRIBUTES:
+            setattr(self.original, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def _take_over(self, members: dict[str, Any]) -> None:
+        """`members` is the dict of the function's new version, which may have been decorated or not."""
+        if not isinstance(members.get("decoration"), Decoration):
+            vars(self).update(members)
+            return
+        if members["key"] == self.key:  # IPython defines a single method in a scratch class, where `super()` fails
+            self.original = self.__wrapped__ = vars(self)[INLINE] = members["original"]
+        self.decoration = Decoration(members["decoration"].options, self.key)
+        self.config, self._target = members["config"], None
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._owner = owner
@@ -205,6 +219,7 @@ class InstanceMethod(_Method):
         self.name = name
         self.function = function
         self.target = target
+        self._is_unused = True
 
     def _function(self) -> Callable[..., Any]:
         function = self.function or getattr(type(self.__self__), self.name)
@@ -216,12 +231,20 @@ class InstanceMethod(_Method):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return (self.function or getattr(type(self.__self__), self.name))(self.__self__, *args, **kwargs)
+        if self._is_unused:
+            self._note_use()
         return self.target.call(self._function(), (self.__self__, *args), kwargs)
 
+    def _note_use(self) -> None:
+        self._is_unused = False
+        members = getattr(self.__self__, "__dict__", {})
+        for name, member in list(members.items()):
+            if self.name == "forward" and isinstance(member, StandIn) and member.leaves_when_forward_runs:
+                members.pop(name, None)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "InstanceMethod":
-        twin = memo[id(self)] = InstanceMethod(
-            None, self.name, self.function, Target(self.target.decoration, self.target.config)
-        )
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(vars(self), target=Target(self.target.decoration, self.target.config))
         twin.__self__ = copy.deepcopy(self.__self__, memo)
         return twin
 
@@ -229,6 +252,23 @@ class InstanceMethod(_Method):
         on_class = inspect.getattr_static(type(self.__self__), self.name, None)
         function = None if self.function in (on_class, getattr(on_class, "original", None)) else self.function
         return restore_method, (self.__self__, self.name, function, _saved(self.target))
+
+
+class StandIn:
+    """Stands in one object's `__dict__` for a method of its class, which it calls uncompiled."""
+
+    leaves_when_forward_runs = False
+
+    def __init__(self, instance: Any, name: str) -> None:
+        self.__self__, self.__name__ = instance, name
+
+    @property
+    def __wrapped__(self) -> types.MethodType:
+        return types.MethodType(getattr(type(self.__self__), self.__name__), self.__self__)
+
+    @property
+    def __func__(self) -> Any:
+        return self.__wrapped__.__func__
 
 
 class InstanceTargets:

@@ -1,0 +1,155 @@
+"""The ways into a decorated module other than its `forward`.
+
+Those that are known by convention are compiled too. Any other warns if it does the work while `forward` never runs.
+"""
+
+import dataclasses
+import inspect
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from magi_compiler import containers, conventions, switches
+from magi_compiler.errors import warn
+from magi_compiler.frontend.decoration import Decoration, Options, qualified_name
+from magi_compiler.frontend.target import Target
+from magi_compiler.frontend.wrappers import InstanceMethod, StandIn
+
+_PREPARE_STEP = "prepare_inputs_for_generation"
+
+
+def cover(module: torch.nn.Module, options: Options) -> None:
+    """For a module whose `forward` has just been decorated with these options."""
+    parts = conventions.modules_run_by_generate(module)
+    for part in parts:
+        _add_entry(part, "forward", module, options)
+    if conventions.drops_masks(module) and _is_free(module, _PREPARE_STEP):
+        vars(module).pop(_PREPARE_STEP, None)
+        if options.dims is None:
+            vars(module)[_PREPARE_STEP] = MaskKeeper(module, _PREPARE_STEP)
+    can_watch = isinstance(module.forward, InstanceMethod) and not parts
+    for name in _working_methods(module):
+        if conventions.is_entry_method(type(module), name):
+            _add_entry(module, name, module, options)
+        elif can_watch and name not in vars(module):
+            vars(module)[name] = Watcher(module, name)
+
+
+def _is_free(module: torch.nn.Module, name: str) -> bool:
+    """Whether the method is still the class's plain function, apart from what an earlier decoration has added."""
+    is_plain = type(inspect.getattr_static(type(module), name, None)) is types.FunctionType
+    return is_plain and isinstance(vars(module).get(name), EntryMethod | StandIn | None)
+
+
+def _add_entry(owner: torch.nn.Module, name: str, module: torch.nn.Module, options: Options) -> None:
+    if _is_free(owner, name):
+        options = dataclasses.replace(options, dims=None)  # the dims that were named are those of `forward`
+        config = options.config()
+        config.on_error = "eager"  # the user did not ask for this method, so it must go on working
+        target = Target(Decoration(options, qualified_name(type(owner), name)), config)
+        vars(owner)[name] = EntryMethod(InstanceMethod(owner, name, None, target), type(module))
+
+
+def _working_methods(module: torch.nn.Module) -> list[str]:
+    """The model's public methods that mention its layers or weights, themselves or through its other methods."""
+    # What comes after the last `forward` is a library's base class, with methods for saving, moving and the like.
+    classes = [each for each in type(module).__mro__ if not each.__module__.startswith("torch.")]
+    last = max((index for index, each in enumerate(classes) if "forward" in vars(each)), default=len(classes))
+    methods = {
+        name: _behind_decorators(member)
+        for each in reversed(classes[: last + 1])
+        for name, member in vars(each).items()
+        if type(member) is types.FunctionType and name not in ("forward", "__init__")
+    }
+    mentions = {
+        name: {word for each in functions for word in _names(each.__code__)} for name, functions in methods.items()
+    }
+    working = {name for name, _ in (*module.named_children(), *module.named_parameters(recurse=False))}
+    while more := {name for name in methods if name not in working and mentions[name] & working}:
+        working |= more
+    return [
+        name
+        for name, functions in methods.items()
+        if name in working and not name.startswith("_") and _is_free(module, name) and all(map(_returns, functions))
+    ]
+
+
+def _behind_decorators(function: types.FunctionType, depth: int = 4) -> list[types.FunctionType]:
+    """The function and those in its closure, because not every decorator sets `__wrapped__`."""
+    found = [function]
+    for cell in function.__closure__ or () if depth else ():
+        if cell != types.CellType() and type(cell.cell_contents) is types.FunctionType:
+            found += _behind_decorators(cell.cell_contents, depth - 1)
+    return found
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from _names(inner)
+
+
+def _returns(function: types.FunctionType) -> bool:
+    return not function.__code__.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR)
+
+
+def _has_data(*values: Any) -> bool:
+    return any(not isinstance(tensor, torch.nn.Parameter) for _, tensor in containers.tensors_in(values))
+
+
+# Pickles name the three classes below.
+class EntryMethod(InstanceMethod):
+    # A method that is compiled because the `forward` of an `outer` module is.
+
+    def __init__(self, method: InstanceMethod, outer: type[torch.nn.Module]) -> None:
+        super().__init__(method.__self__, method.name, method.function, method.target)
+        self.outer = outer
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or self._is_inside_forward() or not _has_data(args, kwargs):
+            return getattr(type(self.__self__), self.name)(self.__self__, *args, **kwargs)
+        return super().__call__(*args, **kwargs)
+
+    def _is_inside_forward(self) -> bool:
+        """A `forward` that runs eagerly, as `forward.original` does, is eager throughout."""
+        code = getattr(inspect.unwrap(self.outer.forward), "__code__", None)
+        frame: types.FrameType | None = sys._getframe()
+        while frame is not None and frame.f_code is not code:
+            frame = frame.f_back
+        return frame is not None
+
+    def __reduce__(self) -> Any:
+        return EntryMethod, (InstanceMethod(self.__self__, self.name, self.function, self.target), self.outer)
+
+
+class Watcher(StandIn):
+    """Warns if its method computes something, and `forward` has still not run."""
+
+    leaves_when_forward_runs = True
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module, name = self.__self__, self.__name__
+        result = getattr(type(module), name)(module, *args, **kwargs)
+        if not is_dynamo_compiling() and vars(module).get(name) is self and _has_data(result):
+            vars(module).pop(name, None)
+            kind = type(module).__name__
+            warn(
+                f"{kind}.{name} ran uncompiled: magi_compile compiles {kind}.forward, which has not been called. "
+                f"To compile this method, pass method_name={name!r}, or decorate the module that it calls."
+            )
+        return result
+
+
+class MaskKeeper(StandIn):
+    """Gives `generate()` back the mask that it drops, so that batches with and without padding share programs."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if args and switches.is_enabled():
+            if (mask := conventions.dropped_mask(self.__self__, args[0], kwargs)) is not None:
+                kwargs["attention_mask"] = mask
+        return self.__wrapped__(*args, **kwargs)
