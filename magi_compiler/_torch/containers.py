@@ -8,6 +8,8 @@ import collections
 import enum
 import functools
 import itertools
+import sys
+import types
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -27,6 +29,8 @@ _IN_PLACE_ADD = 13  # the argument of BINARY_OP for `+=`
 
 def is_simple_key(key: Any) -> bool:
     """Whether a guard can look it up by itself, rather than by its position among the keys."""
+    if isinstance(key, types.FunctionType):
+        return getattr(sys.modules.get(key.__module__), key.__qualname__, None) is key
     return isinstance(key, type | enum.Enum) or _is_literal(key)
 
 

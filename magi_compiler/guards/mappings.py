@@ -3,7 +3,7 @@
 import enum
 from typing import Any
 
-from magi_compiler._torch.containers import has_simple_keys
+from magi_compiler._torch.containers import has_simple_keys, is_simple_key
 from magi_compiler._torch.guards import Untranslatable
 from magi_compiler.fingerprint.literals import try_source
 from magi_compiler.fingerprint.references import reference_to
@@ -34,7 +34,7 @@ def load_by_key(tree: GuardTree, mapping: GuardNode, kind: str, position: int) -
 
 
 def _name_of(tree: GuardTree, key: Any) -> str | None:
-    """The name under which a class or an enum member is found. Whatever then has that name must be the traced key."""
+    """The name under which a key that is no literal is found. Whatever then has that name must be the traced key."""
     if (reference := reference_to(key)) is None:
         return None
     module, _, path = reference.payload.partition(":")
@@ -45,11 +45,21 @@ def _name_of(tree: GuardTree, key: Any) -> str | None:
     return str(reference.payload)
 
 
-def key_node(tree: GuardTree, key: type | enum.Enum) -> GuardNode:
+def key_node(tree: GuardTree, key: Any) -> GuardNode:
+    """The node of a key that `is_named_key`."""
     if isinstance(key, type):
         return tree.class_node(key)
-    tree.pin(member := tree.load(tree.class_node(type(key)), "attr", key.name))
-    return member
+    if isinstance(key, enum.Enum):
+        node = tree.load(tree.class_node(type(key)), "attr", key.name)
+    else:
+        node = tree.named(key.__module__, key.__qualname__)
+    tree.pin(node)
+    return node
+
+
+def is_named_key(key: Any) -> bool:
+    """Whether it is a class, an enum member or a module's function, which are found by name and not by value."""
+    return is_simple_key(key) and try_source(key) is None
 
 
 def guard_simple_keys(tree: GuardTree, mapping: GuardNode, is_ordered: bool = True) -> bool:

@@ -1,6 +1,5 @@
 """How each kind of Dynamo's guards becomes checks on the guard tree. `RULES`, at the end, lists them."""
 
-import enum
 import types
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -18,7 +17,7 @@ from magi_compiler.fingerprint.references import reference_to
 from magi_compiler.guards import steps
 from magi_compiler.guards.checks.tensors import describe_tensor
 from magi_compiler.guards.constant_calls import ConstantCall
-from magi_compiler.guards.mappings import guard_simple_keys, key_node
+from magi_compiler.guards.mappings import guard_simple_keys, is_named_key, key_node
 from magi_compiler.guards.relations import Relations
 from magi_compiler.guards.sources import SourceNodes
 from magi_compiler.guards.tree import GuardNode, GuardTree
@@ -123,7 +122,7 @@ def _contains(translation: Translation, node: GuardNode, guard: Guard) -> None:
     key, expected = guard.options["key"], guard.meaning == "contains"
     if (source := try_source(key)) is not None:
         node.check(steps.Contains(source, expected))
-    elif isinstance(key, type | enum.Enum) and isinstance(node.value, set | frozenset | dict):
+    elif is_named_key(key) and isinstance(node.value, set | frozenset | dict):
         translation.relations.has_member(node, key_node(translation.tree, key), expected)
     else:
         raise Untranslatable("its key is not a plain value")

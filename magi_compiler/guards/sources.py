@@ -1,7 +1,6 @@
 """Finding the node of the guard tree that one of Dynamo's sources leads to."""
 
 import builtins
-import enum
 import types
 from collections.abc import Collection
 from typing import Any
@@ -10,7 +9,7 @@ from magi_compiler._torch import guards as dynamo_guards
 from magi_compiler._torch import state
 from magi_compiler._torch.dynamo import Capture
 from magi_compiler._torch.guards import Untranslatable
-from magi_compiler.guards.mappings import BareKey, key_node, load_by_key
+from magi_compiler.guards.mappings import BareKey, is_named_key, key_node, load_by_key
 from magi_compiler.guards.scope import Scope
 from magi_compiler.guards.tree import GuardNode, GuardTree
 
@@ -38,7 +37,7 @@ class SourceNodes:
             return self._root(*root)
         node = self.node(source.base)
         for kind, operand in dynamo_guards.loads_of(source):
-            if isinstance(node, BareKey) and isinstance(node.value, type | enum.Enum):
+            if isinstance(node, BareKey) and is_named_key(node.value):
                 node = key_node(self.tree, node.value)
             if isinstance(node.value, Scope) and kind in ("attr", "generic_attr"):
                 scope = self._scope(vars(node.value))

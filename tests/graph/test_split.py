@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import Block, Stack, agrees, close, compiled_only, gradients, settings, twins, unstored, wave
+from support import Block, Stack, agrees, close, compiled_only, gradients, settings, twins, wave
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -133,7 +133,6 @@ def test_values_cross_a_cut(function, backend):
     compiled_only(restarted, traces=0, cache_hits=1, piece_compiles=0)
 
 
-@unstored
 def test_vmap_on_both_sides_of_a_cut(backend):
     fn = magi_compile(lambda x: torch.vmap(torch.dot)(x, wave(torch.vmap(torch.sin)(x))))
     agrees(fn, torch.randn(4, 6))
