@@ -11,6 +11,7 @@ from magi_compiler.compiler.obstacles import located, unnamed_objects
 from magi_compiler.compiler.piece_keys import hidden_ops
 from magi_compiler.fingerprint.references import dependency_of
 from magi_compiler.graph.split import Split
+from magi_compiler.graph.writer import callees_in
 from magi_compiler.recompute import saved
 from magi_compiler.runtime.program import Glue, Outline, PieceCall
 from magi_compiler.runtime.script import Script
@@ -26,7 +27,7 @@ class GlueScript(NamedTuple):
 def write(split: Split, streamed: Collection[int] = ()) -> GlueScript:
     """`streamed` lists the positions of the inputs that are offloaded."""
     draft, turns = write_glue(split, streamed)
-    used = {name for name in map(dependency_of, draft.objects.values()) if name is not None}
+    used = {name for name in map(dependency_of, callees_in(draft.objects)) if name is not None}
     unnamed = unnamed_objects(draft.script.live)
     return GlueScript(draft.script, turns, used, unnamed + hidden_ops(used, with_backward=False))
 

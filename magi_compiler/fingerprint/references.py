@@ -1,6 +1,7 @@
 """References: how stored code names the objects that it uses."""
 
 import importlib
+import re
 import types
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -105,7 +106,7 @@ def resolve(reference: Reference, live: Sequence[Any]) -> Any:
 def op_called_by(reference: Reference) -> str | None:
     """The op whose kernel a `Made` calls."""
     subject = literals.from_source(reference.payload[1])[0] if reference.kind == "made" else None
-    return subject if isinstance(subject, str) and "::" in subject else None
+    return subject if isinstance(subject, str) and re.fullmatch(r"[\w.]+::[\w.]+", subject) else None
 
 
 def dependency_of(value: Any) -> str | None:

@@ -16,7 +16,7 @@ from magi_compiler.fingerprint.digests import digest
 from magi_compiler.fingerprint.references import dependency_of, reference_to
 from magi_compiler.graph.effects import EFFECTS, effects_of, storages_of
 from magi_compiler.graph.nodes import TRACED, op_name, value_of
-from magi_compiler.graph.writer import Constant, Draft, write_graph
+from magi_compiler.graph.writer import Constant, Draft, callees_in, write_graph
 from magi_compiler.runtime.script import to_python
 
 IS_WEIGHT = "magi_is_weight"  # in a placeholder's meta: it is a parameter that the call does not write to
@@ -116,7 +116,7 @@ class Piece:
         return write_graph(self.graph)
 
     def callees(self) -> list[Any]:
-        return list(_callees(self.draft.objects))
+        return list(callees_in(self.draft.objects))
 
     def dependencies(self) -> set[str]:
         return {name for name in map(dependency_of, self.callees()) if name is not None}
@@ -202,17 +202,9 @@ def _as_module(source: Graph, rewrite: Callable[[Graph], Any] | None = None) -> 
     return GraphModule(root, graph)
 
 
-def _callees(objects: dict[str, Any]) -> Iterator[Any]:
-    for value in objects.values():
-        if isinstance(value, GraphModule):
-            yield from _callees(write_graph(_with_constants(value)).objects)
-        else:
-            yield value
-
-
 def _name(value: Any) -> Any:
     if not isinstance(value, GraphModule):
         return reference_to(value)
-    draft = write_graph(_with_constants(value))
+    draft = write_graph(value.graph, value)
     names = [_name(inner) for inner in draft.objects.values()]
     return None if None in names or shapes.subgraph_options(value) else [to_python(draft.script), names]

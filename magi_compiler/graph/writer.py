@@ -1,17 +1,19 @@
 """Writing nodes down as a script. That gives the glue, an uncompiled piece, and the text that names a piece."""
 
+import functools
+import json
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
-from magi_compiler._torch import arrays, regions, triton
+from magi_compiler._torch import arrays, regions, shapes, triton
 from magi_compiler.fingerprint.literals import try_source
-from magi_compiler.fingerprint.references import Made, keep_live, reference_to
+from magi_compiler.fingerprint.references import Made, Reference, keep_live, reference_to
 from magi_compiler.graph import launches, nodes
 from magi_compiler.runtime.script import (
     CallFunction,
@@ -28,6 +30,7 @@ from magi_compiler.runtime.script import (
     Script,
     values_in,
 )
+from magi_compiler.runtime.subgraphs import load_subgraph
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,7 +123,7 @@ class Writer:
     def finish(self, result: Any) -> Draft:
         self.add(Return([self.operand(result)]))
         objects, live = dict(self._objects.values()), list[Any]()
-        names = {name: reference_to(value) or keep_live(value, live) for name, value in objects.items()}
+        names = {name: _reference(value) or keep_live(value, live) for name, value in objects.items()}
         return Draft(Script(len(self.inputs), _with_frees(self._instructions), names, live), objects)
 
 
@@ -128,6 +131,22 @@ def _portable(function: Any) -> Any:
     """What a script calls in place of a callee that Dynamo put in the graph."""
     recipe = arrays.recipe_of(function)
     return regions.for_eager(function) if recipe is None else Made(arrays.numpy_call, (recipe,))
+
+
+def _reference(value: Any) -> Reference | None:
+    """A subgraph is stored as a script of its own, unless its op keeps something beside it."""
+    if not isinstance(value, GraphModule):
+        return reference_to(value)
+    script = write_graph(value.graph, value).script
+    if script.live or shapes.subgraph_options(value):
+        return None
+    return reference_to(Made(load_subgraph, (json.dumps(script.to_json()),)))
+
+
+def callees_in(objects: dict[str, Any]) -> Iterator[Any]:
+    """The objects of a draft, with each subgraph replaced by those that it uses."""
+    for value in objects.values():
+        yield from callees_in(write_graph(value.graph, value).objects) if isinstance(value, GraphModule) else [value]
 
 
 def _with_frees(instructions: Sequence[Instruction]) -> list[Instruction]:
@@ -153,12 +172,14 @@ def _with_frees(instructions: Sequence[Instruction]) -> list[Instruction]:
     return found
 
 
-def write_graph(graph: Graph) -> Draft:
-    """The graph's `get_attr` nodes must have become `Constant`s."""
+def write_graph(graph: Graph, owner: GraphModule | None = None) -> Draft:
+    """Without an `owner`, the graph's `get_attr` nodes must have become `Constant`s."""
     inputs = graph.find_nodes(op="placeholder")
     writer = Writer(len(inputs))
     values: dict[Node, Any] = dict(zip(inputs, writer.inputs, strict=True))
     for node in graph.nodes:
-        if node.op not in ("placeholder", "output"):
+        if node.op == "get_attr":
+            values[node] = functools.reduce(getattr, node.target.split("."), owner)
+        elif node.op not in ("placeholder", "output"):
             values[node] = writer.copy(node, values.__getitem__)
     return writer.finish(torch.fx.map_arg(graph.find_nodes(op="output")[0].args[0], values.__getitem__))

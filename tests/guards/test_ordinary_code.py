@@ -14,6 +14,7 @@ from support import agrees, close, compiled_only, is_hit, settings, twins
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils import _pytree
+from torch.utils.checkpoint import checkpoint
 
 from magi_compiler import explain, magi_compile, magi_register_custom_op
 from magi_compiler.errors import MagiWarning
@@ -69,6 +70,9 @@ def test_a_new_process_needs_neither_a_trace_nor_dynamo(project):
         lambda x: x + torch.from_numpy(np.linalg.norm(np.ones((4, 2)).T, axis=0).astype(np.float32)),
         lambda x: x * keyword.iskeyword("if"),
         lambda x: _pytree.tree_map(lambda a, b: a + b, {"a": [x]}, {"a": [x]}),
+        lambda x: torch.vmap(torch.sin)(x),
+        lambda x: torch.cond(x.sum() > 0, lambda y: y[:, ::2].sin(), lambda y: y[:, ::2].cos(), (x,)) + 1,
+        lambda x: checkpoint(lambda y: checkpoint(torch.sin, y * 2, use_reentrant=False), x, use_reentrant=False),
     ],
 )
 def test_stored(function):
