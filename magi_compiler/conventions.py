@@ -15,7 +15,7 @@ from magi_compiler import containers
 _ENTRY_METHOD = re.compile(r"(en|de)code(_\w+)?|get_\w+_features")
 _TOKEN_IDS = ("input_ids", "decoder_input_ids")
 _EMBEDDINGS = ("inputs_embeds", "decoder_inputs_embeds", "encoder_outputs")
-_MASKS = ("attention_mask", "decoder_attention_mask")
+_PER_TOKEN = ("attention_mask", "decoder_attention_mask", "position_ids", "token_type_ids")
 # From this length on, attention gains more from having no mask than another trace costs.
 _LONG_SEQUENCE = 2048
 
@@ -41,7 +41,7 @@ def varying_dims(function: Any, arguments: Mapping[str, Any]) -> list[Hint]:
     is_stock = _library(function) == "transformers"
     reads_encoder = is_stock and named.get("encoder_outputs") is not None
     hints = []
-    for name in (*_TOKEN_IDS, *_MASKS, *_EMBEDDINGS):
+    for name in (*_TOKEN_IDS, *_PER_TOKEN, *_EMBEDDINGS):
         is_encoded = reads_encoder and name in ("encoder_outputs", "attention_mask")
         for _, tensor in containers.tensors_in(named.get(name)):
             dims = range(0 if tensor.is_nested else tensor.dim() - (name in _EMBEDDINGS))

@@ -1,4 +1,4 @@
-"""Which dims of which arguments are dynamic: as the user named them, or as annotations imply."""
+"""Which dims of which arguments are dynamic: as the user named them, or as annotations and conventions imply."""
 
 import builtins
 import inspect
@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from magi_compiler import conventions
 from magi_compiler.errors import DimsError, suggest, warn
 
 DimsArgument = Mapping[str, int | Sequence[int]]
@@ -41,15 +42,11 @@ class Mark:
     spec: DimSpec
     tensor: torch.Tensor
     dim: int
+    hint: conventions.Hint | None = None  # where a convention, and no spec, makes it dynamic
 
 
 class Inferred(tuple[DimSpec, ...]):
     """The specs of a target that was given no `dynamic_arg_dims`."""
-
-
-def are_left_open(specs: Sequence[DimSpec]) -> bool:
-    """Whether the user has said nothing of which dims vary, not even that none does."""
-    return isinstance(specs, Inferred) and not any(spec.named for spec in specs)
 
 
 def parse(dynamic_arg_dims: DimsArgument | None) -> tuple[DimSpec, ...] | None:
@@ -149,21 +146,24 @@ def _from_jaxtyping(name: str, axes: list[str]) -> DimSpec:
 def marks_for_call(
     fn: Callable[..., Any], specs: Sequence[DimSpec], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> list[Mark]:
-    """The dims of this call's tensors that the specs make dynamic."""
-    arguments = arguments_by_name(fn, args, kwargs)
+    """The dims of this call's tensors that the specs make dynamic and, if the user named none, the conventions."""
+    arguments = _arguments_by_name(fn, args, kwargs)
     marks = []
     for spec in specs:
         head, *steps = spec.path.split(".")
         if head not in arguments:
-            if hint := suggest(head, arguments, cutoff=0.85):
-                warn(f"dynamic_arg_dims names {head!r}, which this call of {_name(fn)} does not pass.{hint}")
+            if advice := suggest(head, arguments, cutoff=0.85):
+                warn(f"dynamic_arg_dims names {head!r}, which this call of {_name(fn)} does not pass.{advice}")
             continue
         for tensor in _tensors(spec, _follow(spec, arguments[head], steps)):
             marks += [Mark(spec, tensor, dim) for dim in _dims_of(spec, tensor)]
+    if isinstance(specs, Inferred) and not any(spec.named for spec in specs):
+        for hint in conventions.varying_dims(fn, arguments):
+            marks.append(Mark(DimSpec("", (hint.dim,), named=False), hint.tensor, hint.dim, hint))
     return marks
 
 
-def arguments_by_name(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def _arguments_by_name(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     signature = inspect.signature(fn)
     try:
         bound = signature.bind_partial(*args, **kwargs).arguments

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from magi_compiler import conventions, dims
 from magi_compiler._torch import dynamic_dims
 from magi_compiler.compiler import implied_dims
 from magi_compiler.compiler.miss import CompileContext, Miss
@@ -15,11 +14,10 @@ def chosen(
     miss: Miss, marks: Sequence[Mark], context: CompileContext, histories: Sequence[bytes]
 ) -> Iterator[dynamic_dims.SeenSizes]:
     """Held around the trace of the call. `histories` are those of the target's earlier programs."""
-    hints = _hints(miss)
-    hinted = [(hint.tensor, hint.dim) for hint in hints]
-    named = [(mark.tensor, mark.dim) for mark in marks if mark.spec.named]
-    guessed = implied_dims.guess([*named, *hinted], miss.roots[1:])
-    varying = [*((mark.tensor, mark.dim) for mark in marks), *hinted, *guessed.dims]
+    hints = [mark.hint for mark in marks if mark.hint]
+    named = [(mark.tensor, mark.dim) for mark in marks if mark.spec.named or mark.hint]
+    guessed = implied_dims.guess(named, miss.roots[1:])
+    varying = [*((mark.tensor, mark.dim) for mark in marks), *guessed.dims]
     static_sizes = context.config.compile_sizes
     with (
         dynamic_dims.marked((tensor, dim, tensor.shape[dim] not in static_sizes) for tensor, dim in varying),
@@ -30,10 +28,3 @@ def chosen(
         dynamic_dims.dynamic_attributes(guessed.lengths),
     ):
         yield dynamic_dims.SeenSizes(histories)
-
-
-def _hints(miss: Miss) -> list[conventions.Hint]:
-    if not dims.are_left_open(miss.dims):
-        return []
-    function = miss.signature.function
-    return conventions.varying_dims(function, dims.arguments_by_name(function, miss.args, miss.kwargs))

@@ -1,5 +1,6 @@
 """A bare `magi_compile(model)` under the ways in which libraries call a model."""
 
+import collections
 import copy
 import importlib
 import os
@@ -28,7 +29,6 @@ SETTINGS = {
     "GPT2LMHeadModel": {"n_embd": 16, "n_layer": 1, "n_head": 2},
     "BartForConditionalGeneration": {"d_model": 16, **LAYERS},
     "T5ForConditionalGeneration": {"d_model": 16, "d_kv": 8, "num_layers": 1, "decoder_start_token_id": 0},
-    "BertModel": LAYER,
 }
 
 
@@ -55,7 +55,7 @@ def logits(model, inputs, **options):
         ("GPT2LMHeadModel", "eager", 3),
         pytest.param("LlamaForCausalLM", "inductor", 3, marks=pytest.mark.slow),
         pytest.param("BartForConditionalGeneration", "inductor", 5, marks=pytest.mark.slow),
-        ("T5ForConditionalGeneration", "eager", 5),
+        pytest.param("T5ForConditionalGeneration", "eager", 5, marks=pytest.mark.slow),
     ],
     indirect=["backend"],
 )
@@ -88,7 +88,7 @@ def test_a_dict_of_tokens_starts_dynamic(dynamic_arg_dims, traces):
 
     compiled = magi_compile(function, dynamic_arg_dims=dynamic_arg_dims)
     for sizes in ((2, 5, 0), (3, 9, 1), (4, 4, 0)):
-        features = {**prompts(*sizes), "token_type_ids": torch.ones(sizes[:2], dtype=torch.long)}
+        features = collections.UserDict(prompts(*sizes), token_type_ids=torch.ones(sizes[:2], dtype=torch.long))
         close(compiled(features), function(features))
     compiled_only(compiled, traces=traces)
 
@@ -149,6 +149,7 @@ def test_encode_and_decode_are_compiled_with_forward(again):
     compiled_only(model, traces=3)
 
 
+@pytest.mark.slow
 def test_a_diffusers_autoencoder_decodes_compiled():
     from diffusers import AutoencoderKL
 
