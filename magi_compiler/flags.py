@@ -24,7 +24,8 @@ def warn_of_flags(settings: Settings, prefix: str) -> None:
     if arguments in _examined:
         return
     _examined.add(arguments)
-    flags, variables, remedies = [], {}, []
+    flags, remedies = [], []
+    variables: dict[str, str] = {}
     for flag, path, text in _flags(arguments):
         variable = prefix + "__".join(path).upper()
         if instead := _foreign_remedy(settings, path):
