@@ -7,12 +7,13 @@ import itertools
 import traceback
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch._dynamo import config, convert_frame, exc, source, utils
+from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.variables import builder
 from torch._dynamo.variables.builder import GraphArg
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
@@ -21,6 +22,7 @@ from torch._guards import CompileContext, compile_context
 from magi_compiler._torch import draws, isolation, logger_calls, versions
 from magi_compiler._torch.dynamic_dims import SeenSizes
 from magi_compiler._torch.dynamo_repairs import repaired
+from magi_compiler._torch.names import name_in
 from magi_compiler._torch.patches import environment, replaced
 
 _SETTINGS = {
@@ -39,6 +41,11 @@ _SETTINGS = {
     "suppress_errors": False,
 }
 _LIMITS_OF_TRACING = (exc.Unsupported, exc.UserError, exc.UncapturedHigherOrderOpError)
+_ITERATORS = {
+    name_in("torch._dynamo.variables.iter", "IteratorVariable"),
+    name_in("torch._dynamo.variables.lists", "ListIteratorVariable"),
+    name_in("torch._dynamo.variables.functions", "LocalGeneratorObjectVariable"),
+}
 _serial = itertools.count()
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -170,9 +177,36 @@ def capture(
     with seen.lent_to(code), repaired(make_scope), _gathered_weights(code, can_gather) as weights:
         # Torch 2.11 enters this itself, and entering it twice would empty the caller's stack of modes.
         modes = torch_function_mode_stack_state_mgr if versions.release() > (2, 11) else nullcontext()
-        with modes, logger_calls.traced_through():
+        with modes, logger_calls.traced_through(), _without_advice():
             output = convert_frame.fullgraph_capture(entry, (*roots, None), {})
     return Capture(output, entry, seen.history(), list(weights))
+
+
+@contextmanager
+def keeping_iterators_in() -> Iterator[None]:
+    """Break the graph where an iterator would leave it. Dynamo rebuilds one over a copy, or runs it to its end."""
+    original = PyCodegen.call_reconstruct
+
+    def call_reconstruct(codegen: Any, value: Any) -> None:
+        if any(kind.__name__ in _ITERATORS for kind in type(value).__mro__):
+            exc.unimplemented(
+                gb_type="An iterator is still in use at a graph break", context="", explanation="", hints=[]
+            )
+        original(codegen, value)
+
+    with replaced(PyCodegen, "call_reconstruct", call_reconstruct):
+        yield
+
+
+def _without_advice() -> AbstractContextManager[None]:
+    """Dynamo also warns of some breaks, with advice for its own users. We report each break ourselves."""
+    original = utils.warn_once
+
+    def warn_once(message: str, *args: Any, **kwargs: Any) -> None:
+        if not message.startswith("Dynamo does not know how to trace"):
+            original(message, *args, **kwargs)
+
+    return replaced(utils, "warn_once", warn_once)
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """The trace stage: running a call under Dynamo, with the right dims dynamic."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,7 +63,8 @@ def _capture(miss: Miss, marks: Sequence[Mark], key: Ingredients, context: Compi
     histories = [program.history for program in context.cache.known_programs(key)]
     try:
         with dim_choice.chosen(miss, marks, context, histories) as seen, watch.watching():
-            capture = dynamo.capture(miss.signature.entry, miss.roots, seen, Scope, guards.is_plain_path)
+            with dynamo.keeping_iterators_in() if miss.part else nullcontext():
+                capture = dynamo.capture(miss.signature.entry, miss.roots, seen, Scope, guards.is_plain_path)
     except MagiError:
         raise
     except Exception as error:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -257,6 +257,8 @@ class Target:
         marks = dims.marks_for_call(function, options.dims_for(function), *arguments) if function else []
         sizes = frozenset(mark.tensor.shape[mark.dim] for mark in marks) - {0, 1}
         name, expected = parts.name_of(signature.function), self.whole.parts.expected.pop(signature.code, None)
+        if any(isinstance(each, Iterator) for each in (*args, *kwargs.values())):  # no guard can see inside one
+            expected = graph_breaks.NO_TENSOR_WORK
         return dataclasses.replace(miss, part=name, varying_sizes=sizes, expected_break=expected)
 
     def _try_eagerly(self, miss: Miss, found: GraphBreak) -> Any:

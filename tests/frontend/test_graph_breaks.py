@@ -78,7 +78,17 @@ def through_a_view(x: Tensor):
     return x + 1
 
 
-@pytest.mark.parametrize("function", [branch, choice, loop, experts, sampling, with_a_disabled_helper, through_a_view])
+def with_iterators(x: Tensor):
+    rows = [x + 1]
+    pairs, doubles, steps = zip(rows, rows, strict=True), (row * 2 for row in rows), iter((2, 3))
+    rows.append(disabled_helper(x))
+    x = x * next(steps) + len(list(pairs)) + sum(doubles)
+    return disabled_helper(x) * next(steps)
+
+
+@pytest.mark.parametrize(
+    "function", [with_iterators, branch, choice, loop, experts, sampling, with_a_disabled_helper, through_a_view]
+)
 def test_code_with_breaks_agrees_and_is_stored(function):
     for start in ("cold", "warm"):
         compiled = magi_compile(function)
