@@ -232,6 +232,24 @@ def test_a_whole_training_step(optimizer):
     assert compiled_only(compiled).breaks
 
 
+def test_a_training_loop_that_updates_the_weights_itself():
+    def train(model, x: Tensor):
+        for clears in (True, False, True):
+            model(x).square().mean().backward()
+            with torch.no_grad():
+                for weight in model.parameters():
+                    weight -= 0.1 * weight.grad
+                    if clears:
+                        weight.grad = None
+                    else:
+                        weight.grad.zero_()
+        return list(model.parameters()), [each.grad for each in model.parameters()]
+
+    compiled, model = magi_compile(train), nn.Linear(4, 1)
+    close(compiled(copy.deepcopy(model), X), train(model, X))
+    compiled_only(compiled, traces=3)
+
+
 def test_a_logger_that_is_off_is_no_break_until_it_is_on(caplog):
     def logs(x: Tensor):
         log.debug("the shape is %s", x.shape)
