@@ -190,7 +190,10 @@ def keeping_iterators_in() -> Iterator[None]:
     def call_reconstruct(codegen: Any, value: Any) -> None:
         if any(kind.__name__ in _ITERATORS for kind in type(value).__mro__):
             exc.unimplemented(
-                gb_type="An iterator is still in use at a graph break", context="", explanation="", hints=[]
+                gb_type="An iterator is still in use at a graph break",
+                context="",
+                explanation="Make a list of it.",
+                hints=[],
             )
         original(codegen, value)
 

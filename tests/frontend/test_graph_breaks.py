@@ -83,7 +83,7 @@ def with_iterators(x: Tensor):
     pairs, doubles, steps = zip(rows, rows, strict=True), (row * 2 for row in rows), iter((2, 3))
     rows.append(disabled_helper(x))
     x = x * next(steps) + len(list(pairs)) + sum(doubles)
-    return disabled_helper(x) * next(steps)
+    return choice(x) * next(steps)
 
 
 @pytest.mark.parametrize(
@@ -191,7 +191,7 @@ def test_layer_drop_draws_eagers_numbers_and_layers_share_a_program():
     model, eager = twins(Dropping(depth=8))
     x = torch.randn(4, 8)
     close(gradients(model, x), gradients(eager, x))
-    compiled_only(model, traces=4)  # the draw, a layer whose input needs gradients, one whose does not, and the head
+    compiled_only(model, traces=3)  # a layer whose input needs gradients, one whose does not, and the head
 
 
 class Recurrent(nn.Module):
@@ -277,6 +277,29 @@ def test_a_function_with_no_source_runs_in_python_and_says_so():
     exec("def f(x):\n    return x + 1 if x.sum() > 0 else x", scope := {})
     agrees(compiled := magi_compile(scope["f"]), X)
     assert "its source cannot be found" in explain(compiled).breaks[0].in_python[0]
+
+
+def test_a_variant_whose_object_is_gone_makes_room():
+    class Token:
+        pass
+
+    compiled = magi_compile(lambda x, token: x + id(token) % 2, config_patch=settings(max_variants=1))
+    with pytest.warns(MagiWarning, match="in memory only"):
+        for _ in range(3):
+            close(compiled(X, token := Token()), X + id(token) % 2)
+    compiled_only(compiled)
+
+
+def test_transformers_needs_no_break_for_hidden_states_or_a_warning():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(vocab_size=9, n_embd=4, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)
+    ids = torch.arange(6).reshape(2, 3)
+    for start in ("cold", "warm"):
+        model, eager = twins(transformers.GPT2LMHeadModel(config).eval(), config_patch=settings(fullgraph=True))
+        with torch.no_grad():
+            actual, expected = (each(ids, labels=ids, output_hidden_states=True) for each in (model, eager))
+        close((actual.loss, actual.hidden_states), (expected.loss, expected.hidden_states))
+        compiled_only(model, traces=start == "cold")
 
 
 def test_parts_keep_no_tensor_alive():

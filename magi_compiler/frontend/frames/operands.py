@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-WORK = (ast.Call, ast.BinOp, ast.AugAssign, ast.Subscript)
 # The fields that each kind of node always evaluates, in order, before it does anything itself.
 _OPERANDS: dict[type, tuple[str, ...]] = {
     **dict.fromkeys((ast.Assign, ast.Return, ast.Expr, ast.Attribute, ast.keyword), ("value",)),
@@ -49,7 +48,7 @@ def lowered(statement: Any, where: Position, fixed: Collection[str], new_name: C
     if (path := _path_to_call(statement, where)) is not None:
         return lowering.around(path)
     is_one_value = isinstance(own, ast.Call | ast.Compare) and len(getattr(own, "ops", ())) < 2
-    if is_one_value and any(isinstance(node, WORK) for node in ast.walk(own)) and own.lineno <= where.line:
+    if is_one_value and _looks_like_tensor_work(own) and own.lineno <= where.line:
         if where.line <= (own.end_lineno or 0) and not any(_is_at(node, where) for node in ast.walk(own)):
             lowering.hoist(statement, own)  # the branch itself is the break
             return Lowered([*lowering.made, statement], statement)
@@ -85,6 +84,13 @@ def _path_to_call(node: ast.AST, where: Position) -> list[Any] | None:
     return None
 
 
+def _looks_like_tensor_work(root: ast.AST) -> bool:
+    """A wrong guess is only slower. The modules and functions that Python calls are compiled either way."""
+    methods = (getattr(node.func, "attr", "") for node in ast.walk(root) if isinstance(node, ast.Call))
+    has_op = any(hasattr(torch.Tensor, name) or hasattr(torch.nn.functional, name) for name in methods)
+    return has_op or any(isinstance(node, ast.BinOp) for node in ast.walk(root))
+
+
 def _can_move(node: Any) -> bool:
     if isinstance(node, ast.keyword):
         return node.arg is not None and _can_move(node.value)
@@ -104,7 +110,7 @@ class _Lowering:
                 self.hoist(parent, operand)
         operands = list(_operands(call))
         movable = operands[: next((i for i, each in enumerate(operands) if not _can_move(each)), None)]
-        while movable and not any(isinstance(node, WORK) for node in ast.walk(movable[-1])):
+        while movable and not _looks_like_tensor_work(movable[-1]):
             movable.pop()
         for operand in movable:
             self.hoist(call, operand)

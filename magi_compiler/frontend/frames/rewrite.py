@@ -35,6 +35,7 @@ NO_REGIONS = -1  # as a line: everything stays in Python
 REGION = "magi_region"  # how the name of each region begins
 _HOOK = "<the hook of magi_compiler>"  # a constant that stands for the hook until the code has been compiled
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_WORK = (ast.Call, ast.BinOp, ast.AugAssign, ast.Subscript)
 _SEES_LOCALS = {"locals", "eval", "exec", "_getframe", "currentframe"}
 
 
@@ -171,7 +172,7 @@ class _Rewriter:
         return statement
 
     def _region(self, run: list[ast.stmt], exits: Exits) -> list[ast.stmt]:
-        if not any(isinstance(node, operands.WORK) for node in variables.own_nodes(*run)):
+        if not any(isinstance(node, _WORK) for node in variables.own_nodes(*run)):
             return run
         written, jumps = variables.bound(*run), _jumps(run)
         # What a handler reads must be written at once, since the region may never return.
