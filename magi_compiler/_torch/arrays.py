@@ -34,8 +34,9 @@ def recipe_of(callee: Any) -> Recipe | None:
         return next((("function", path) for path, function in _functions().items() if function is callee.f), None)
     if kind == _METHOD:
         return "method", callee.method
-    if kind == _OPERATOR and getattr(operator, callee.op.__name__, None) is callee.op:
-        return "operator", callee.op.__name__
+    if kind == _OPERATOR:
+        name = callee.op.__name__
+        return ("operator", name) if getattr(operator, name, None) is callee.op else None
     return ("attribute", "") if getattr(callee, "__name__", None) == _ATTRIBUTE else None
 
 

@@ -44,7 +44,7 @@ def has_simple_keys(value: Any) -> bool:
 
 def _built_without_length(original: Any, builder: Any, value: Any) -> tuple[Any, bool]:
     """The value's variable, and whether Dynamo would have guarded its length."""
-    withheld = []
+    withheld: list[Any] = []
 
     def install_guards(*guards: Any) -> Any:
         withheld.extend(each for each in guards if each is GuardBuilder.SEQUENCE_LENGTH)
@@ -142,7 +142,7 @@ class Appends:
 
         def undo() -> None:
             if "items" in vars(BaseListVariable):
-                del BaseListVariable.items
+                del BaseListVariable.items  # type: ignore[misc]
 
         with undone(undo):
             BaseListVariable.items = property(get, put)  # type: ignore[assignment]
