@@ -156,8 +156,8 @@ class OpSignature:
         """A function with the op's signature that returns the leaves. It is plain code, so Dynamo can trace it."""
         bare = [p.replace(annotation=p.empty, default=p.empty) for p in self.signature.parameters.values()]
         scope: dict[str, Any] = {"_member_name": _member_name}
-        scope |= {f"_enum_{leaf.flat_name}": leaf.annotation for leaf in self.leaves if leaf.is_enum}
-        values = (f"_member_name(_enum_{x.flat_name}, {x.path}), " if x.is_enum else f"{x.path}, " for x in self.leaves)
+        scope |= {f"enum__{leaf.flat_name}": leaf.annotation for leaf in self.leaves if leaf.is_enum}
+        values = (f"_member_name(enum__{x.flat_name}, {x.path}), " if x.is_enum else f"{x.path}, " for x in self.leaves)
         exec(f"def flatten{inspect.Signature(bare)}: return ({''.join(values)})", scope)
         defaults = [p for p in self.signature.parameters.values() if p.default is not p.empty]
         flatten = scope["flatten"]
