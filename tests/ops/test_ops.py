@@ -115,6 +115,7 @@ def test_functions_that_would_get_one_name_get_their_own():
 
 
 @pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
+@pytest.mark.filterwarnings("ignore:.*memory only.*t..overridden is traced")  # as an autograd kernel is
 @pytest.mark.parametrize("key", ["CPU", "CompositeExplicitAutograd", "AutogradCPU"])
 @pytest.mark.parametrize("is_late", [False, True])
 def test_a_kernel_that_is_registered_with_the_dispatcher_is_used(key, is_late):
@@ -189,6 +190,7 @@ class Window:
     shape: tuple[int, ...] = (1, 2)
 
 
+@pytest.mark.filterwarnings("ignore:.*memory only.*__init__ cannot be found")  # that of a local dataclass
 def test_dataclass_arguments(boundary, backend):
     @dataclasses.dataclass
     class Options:
