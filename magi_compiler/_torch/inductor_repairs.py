@@ -80,6 +80,7 @@ def _may_differ_between_calls(op: Any) -> bool:
 @contextmanager
 def _treated_as_a_draw(op: Any) -> Iterator[None]:
     """A user's kernel may draw random numbers, so its calls must keep their order, and none may be dropped."""
+    vars(op).setdefault("_nondeterministic_seeded", False)  # an op with no tags at all lacks it
     with (
         replaced(op, "_tags", [*op.tags, torch.Tag.nondeterministic_seeded]),
         replaced(op, "_nondeterministic_seeded", True),
