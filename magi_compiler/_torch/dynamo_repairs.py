@@ -32,7 +32,15 @@ from torch._dynamo.variables import (
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.lists import BaseListVariable
 
-from magi_compiler._torch import containers, encoder, libraries, notes, state, versions
+from magi_compiler._torch import (
+    containers,
+    encoder,
+    libraries,
+    notes,
+    number_subclasses,
+    state,
+    versions,
+)
 from magi_compiler._torch.patches import replaced
 
 
@@ -79,6 +87,7 @@ def _repairs(make_scope: Callable[[dict[str, Any]], Any]) -> list[tuple[Any, str
         (BuiltinVariable, "call_function", addresses.taken),
         (InstructionTranslatorBase, "step", addresses.instruction),
         (InstructionTranslatorBase, "call_function", addresses.call),
+        *number_subclasses.repairs(),
     ]
     if release >= (2, 14):
         repairs += [(UserFunctionVariable, get_attribute, _guard_missing_member)]
