@@ -39,6 +39,7 @@ from magi_compiler._torch import (
     notes,
     number_subclasses,
     state,
+    symbolic_index,
     versions,
 )
 from magi_compiler._torch.patches import replaced
@@ -87,6 +88,7 @@ def _repairs(make_scope: Callable[[dict[str, Any]], Any]) -> list[tuple[Any, str
         (BuiltinVariable, "call_function", addresses.taken),
         (InstructionTranslatorBase, "step", addresses.instruction),
         (InstructionTranslatorBase, "call_function", addresses.call),
+        *symbolic_index.REPAIRS,
         *number_subclasses.repairs(),
     ]
     if release >= (2, 14):

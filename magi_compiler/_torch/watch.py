@@ -17,7 +17,7 @@ from torch._ops import OpOverload
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
-from magi_compiler._torch import floats, shapes
+from magi_compiler._torch import floats, int_arguments, shapes
 from magi_compiler._torch.fake_repairs import fakes_repaired
 from magi_compiler._torch.patches import replaced
 
@@ -68,7 +68,7 @@ def _run_node(original: Callable[..., Any], tracer: Any, node: Node, args: Any, 
 
     def run(args: Any, kwargs: Any) -> Any:
         with observing(node, tracer.fake_mode, (args, kwargs)):
-            return original(tracer, node, args, kwargs, *rest)
+            return int_arguments.run_node(original, tracer, node, args, kwargs, *rest)
 
     def is_elementwise() -> bool:
         return bool(ops := node.meta[OBSERVED].ops) and all(map(_is_elementwise, ops))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch.fx import Node
 
-from magi_compiler._torch import fx, library, regions, shapes
+from magi_compiler._torch import fx, int_arguments, library, regions, shapes
 from magi_compiler.graph import nodes
 from magi_compiler.graph.analysis import Analysis
 from magi_compiler.graph.contexts import is_autocast
@@ -144,6 +144,8 @@ class _Assigner:
             return "it uses memory that is written to and that several inputs share"
         if not self.host_floats.isdisjoint(node.all_input_nodes) and not _takes_float_tensor(node):
             return "it takes a Python float that changes between calls"
+        if int_arguments.was_left_dynamic(node):
+            return "it takes an int that changes between calls, and its schema has no SymInt for it"
         return None
 
     def _note_scalar(self, node: Node) -> None:
