@@ -40,6 +40,7 @@ from magi_compiler._torch import (
     number_subclasses,
     state,
     symbolic_index,
+    unbacked_strides,
     versions,
 )
 from magi_compiler._torch.patches import replaced
@@ -88,6 +89,7 @@ def _repairs(make_scope: Callable[[dict[str, Any]], Any]) -> list[tuple[Any, str
         (BuiltinVariable, "call_function", addresses.taken),
         (InstructionTranslatorBase, "step", addresses.instruction),
         (InstructionTranslatorBase, "call_function", addresses.call),
+        unbacked_strides.REPAIR,
         *symbolic_index.REPAIRS,
         *number_subclasses.repairs(),
     ]

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from magi_compiler._torch import dynamic_dims
-from magi_compiler.compiler import implied_dims
+from magi_compiler.compiler import implied_dims, size_lists
 from magi_compiler.compiler.miss import CompileContext, Miss
 from magi_compiler.dims import Mark
 
@@ -26,5 +26,6 @@ def chosen(
             [hint.tensor for hint in hints if hint.any_layout],
         ),
         dynamic_dims.dynamic_attributes(guessed.lengths),
+        size_lists.made_dynamic(miss, varying, static_sizes),
     ):
         yield dynamic_dims.SeenSizes(histories)
