@@ -7,6 +7,9 @@ default, with no guard. Every other question, such as a branch in the model, is 
 This can go when torch's `backed_size_oblivious` can be set for single dims.
 """
 
+import itertools
+import sys
+import traceback
 from typing import Any, Literal
 
 import sympy
@@ -15,8 +18,11 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
+from magi_compiler._torch.names import name_in
+
 Kind = Literal["size from 1", "any stride"]
 _KINDS = "magi_loose_symbols"
+_SORT_STRIDES = name_in("torch._inductor.utils", "argsort_sym")
 
 
 def loosen(shape_env: Any, symbol: sympy.Symbol, kind: Kind) -> None:
@@ -44,20 +50,32 @@ class _ShapeEnv(ShapeEnv):
     ) -> Any:
         if fallback_value is not None and self._seeks_short_cut(orig_expr) and not _is_squeezing():
             return sympy.true if fallback_value else sympy.false
+        if _is_sorting_strides() and (answer := self._answer_from_two(orig_expr)) is not None:
+            return answer
         return super().evaluate_expr(orig_expr, hint, fx_node, size_oblivious, fallback_value, **more)
 
     def _seeks_short_cut(self, question: Any) -> bool:
         """Whether the answer is unknown only because of a layout, or because a size may be 1."""
         question = self.replace(sympy.sympify(question))
-        kinds = {each: kind_of(self, each) for each in question.free_symbols}
-        if not any(kinds.values()) or self._maybe_evaluate_static(question) is not None:
+        kinds = {kind_of(self, each) for each in question.free_symbols}
+        if not any(kinds) or self._maybe_evaluate_static(question) is not None:
             return False
-        if "any stride" in kinds.values():
-            return True
-        from_two: Any = tuple(
-            (each, ValueRanges(2, int_oo) if kind else self.var_to_range[each]) for each, kind in kinds.items()
+        return "any stride" in kinds or self._answer_from_two(question) is not None
+
+    def _answer_from_two(self, question: Any) -> Any:
+        """The answer, if it is known for all sizes but 1."""
+        question = self.replace(sympy.sympify(question))
+        ranges: Any = tuple(
+            (each, ValueRanges(2, int_oo) if kind_of(self, each) else self.var_to_range[each])
+            for each in question.free_symbols
         )
-        return self._maybe_evaluate_static(question, var_to_range=from_two) is not None
+        return self._maybe_evaluate_static(question, var_to_range=ranges)
+
+
+def _is_sorting_strides() -> bool:
+    """Inductor sorts strides only to choose a layout. Beside a size of 1 two of them tie, and either order will do."""
+    callers = itertools.islice(traceback.walk_stack(sys._getframe()), 6)
+    return any(frame.f_code.co_name == _SORT_STRIDES for frame, _ in callers)
 
 
 def _is_squeezing() -> bool:
