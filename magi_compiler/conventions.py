@@ -99,7 +99,8 @@ def is_entry_method(kind: type, name: str) -> bool:
 def modules_run_by_generate(model: Any) -> list[torch.nn.Module]:
     """The parts of the model that its `generate()` calls without going through its `forward`."""
     if _is_from(model, "peft.peft_model"):
-        return [inner := model.get_base_model(), *modules_run_by_generate(inner)]
+        inner = model.get_base_model()
+        return [inner, *modules_run_by_generate(inner)]
     if _is_from(model, "transformers.generation.utils") and _is_encoder_decoder(model):
         return [encoder] if (encoder := model.get_encoder()) is not model else []
     return []
