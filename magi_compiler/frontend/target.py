@@ -253,8 +253,9 @@ class Target:
         miss = Miss(signature, roots, args, kwargs, specs, is_full, self.decoration.stats.eager_calls, accepts_breaks)
         if self.whole is None:
             return miss
-        _, function, *arguments = parts.outer_call.get() or (None, None)
-        marks = dims.marks_for_call(function, options.dims_for(function), *arguments) if function else []
+        outer = parts.outer_call.get()
+        named = options.dims_for(outer.function) if outer else ()
+        marks = dims.marks_for_call(outer.function, named, outer.args, outer.kwargs) if outer else []
         sizes = frozenset(mark.tensor.shape[mark.dim] for mark in marks) - {0, 1}
         name, expected = parts.name_of(signature.function), self.whole.parts.expected.pop(signature.code, None)
         if any(isinstance(each, Iterator) for each in (*args, *kwargs.values())):  # no guard can see inside one

@@ -45,10 +45,11 @@ def test_a_name_that_has_gone_is_noticed(owner):
     assert not exists(names.Declared(owner, "_renamed_since", (0, 0), (99, 0)))
 
 
-# Underscored names that are Python's or our own.
+# Underscored names that are Python's, transformers' or our own.
 NOT_TORCHS = {
     *("_replace", "_asdict", "_make", "_fields", "_getframe", "_current_frames", "_data", "_lru_cache_wrapper"),
     *("_IF_TRUE", "_IF_FALSE", "_on_", "_abc_", "_abc_impl", "_operator", "_magi_", "_magi_targets", "_magi_methods"),
+    *("_output_capturing_hooks_installed", "_attn_implementation"),
 }
 PRIVATE = re.compile(r"_[A-Za-z]\w+|__t(ensor|orch)_\w+__|torch(\.\w+)*\._\w[\w.]*")
 

@@ -83,7 +83,7 @@ def _live_before(node: Any, exits: Exits) -> Names:
     if isinstance(node, ast.Return | ast.Raise):
         return read(node)
     if isinstance(node, ast.Assign) or (isinstance(node, ast.AnnAssign) and node.value):
-        return read(node) | (exits.after - _assigned(*getattr(node, "targets", None) or [node.target]))
+        return read(node) | (exits.after - _assigned(*node.targets if isinstance(node, ast.Assign) else [node.target]))
     if isinstance(node, (*_DEFINITIONS, ast.Import, ast.ImportFrom)):
         return read(node) | (exits.after - (bound(node) if not isinstance(node, _DEFINITIONS) else {node.name}))
     if not (inner := blocks(node, exits)):
