@@ -8,6 +8,7 @@ import collections
 import enum
 import functools
 import itertools
+import operator
 import sys
 import types
 from collections.abc import Iterator
@@ -87,6 +88,24 @@ class Lookups:
         else:
             original(source, codegen)
 
+    def seen_whole(self, original: Any, mapping: Any, *args: Any) -> Any:
+        """Dynamo folds `bool(d)`, `any(d)` and `str([d])` to constants, and does not guard that no key is added."""
+        result = original(mapping, *args)
+        if mapping.source in self._keys:
+            mapping.install_dict_keys_match_guard()
+        return result
+
+    def negated(self, original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
+        """Dynamo compiles in `not d` with no guard."""
+        if builtin.fn is operator.not_ and isinstance(mapping := args[0].realize(), variables.ConstDictVariable):
+            mapping.install_dict_keys_match_guard()
+        return original(builtin, frame, args, kwargs)
+
+    def measured(self, original: Any, mapping: Any) -> Any:
+        if mapping.source in self._by_position:
+            mapping.install_dict_keys_match_guard()
+        return original(mapping)
+
     def item_read(self, original: Any, mapping: Any, frame: Any, key: Any) -> Any:
         """The code depends on the key being there, even if it never uses the value."""
         if mapping.source in self._by_position and key in mapping:
@@ -157,7 +176,7 @@ class Appends:
             return original(builder, value)
         variable, is_withheld = _built_without_length(original, builder, value)
         if is_withheld and isinstance(variable, BaseListVariable) and variable.source is not None:
-            self._unread[id(variable)] = variable
+            self._unread[id(variable)], self._added[id(variable)] = variable, 0
         elif is_withheld:
             builder.install_guards(GuardBuilder.SEQUENCE_LENGTH)
         return variable
@@ -187,12 +206,13 @@ class Appends:
         owner = owner.realize()
         if added is None or id(owner) not in self._unread:
             return proceed()
-        self._added[id(owner)] += len(added)
         self._growing = owner
         try:
-            return proceed()
+            result = proceed()
         finally:
             self._growing = None
+        self._added[id(owner)] += len(added)
+        return result
 
     def replayed(self, original: Any, effects: Any, codegen: Any, *args: Any, **kwargs: Any) -> Any:
         """Dynamo generates the bytecode twice, so the lists stay marked as changed."""

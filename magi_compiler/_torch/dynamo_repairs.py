@@ -1,5 +1,6 @@
 """Repairs to Dynamo that last for one trace. Each closes a way to a wrong result, and can go when Dynamo has it."""
 
+import copyreg
 import functools
 import inspect
 import os
@@ -43,7 +44,10 @@ from magi_compiler._torch import (
     unbacked_strides,
     versions,
 )
+from magi_compiler._torch.names import name_in
 from magi_compiler._torch.patches import replaced
+
+_REDUCE = name_in("torch._dynamo.polyfills.copy", "reduce_ex_user_defined_object", since=(2, 13))
 
 
 @contextmanager
@@ -77,6 +81,7 @@ def _repairs(make_scope: Callable[[dict[str, Any]], Any]) -> list[tuple[Any, str
         (PythonModuleVariable, get_attribute, _guard_missing_member),
         (UserFunctionVariable, "bind_args", _guard_closure_and_defaults),
         (InstructionTranslatorBase, "inline_user_function_return", _trace_encoder_as_eager),
+        (InstructionTranslatorBase, "inline_user_function_return", _copy_items_too),
         (AutogradFunctionVariable, "call_apply", _keep_custom_rules),
         (VariableBuilder, "_wrap", notes.callable_read),
         (builder, "make_dupe_guard", notes.met_again),
@@ -110,10 +115,14 @@ def _repairs(make_scope: Callable[[dict[str, Any]], Any]) -> list[tuple[Any, str
 def _sparing_guards(appends: containers.Appends) -> list[tuple[Any, str, Any]]:
     """As `_repairs`, for those that spare a trace rather than correct one."""
     lookups = containers.Lookups()
+    whole = ("as_python_constant", "as_proxy", "repr_impl", "tp_repr_impl")  # the last two come with later releases
     return [
         (VariableBuilder, "_wrap", lookups.built),
         (source.ConstDictKeySource, "reconstruct", lookups.key_loaded),
         (ConstDictVariable, "install_dict_contains_guard", lookups.tested),
+        (ConstDictVariable, "len", lookups.measured),
+        (BuiltinVariable, "call_function", lookups.negated),
+        *((ConstDictVariable, name, lookups.seen_whole) for name in whole if hasattr(ConstDictVariable, name)),
         (ConstDictVariable, "getitem_const", lookups.item_read),
         (ConstDictVariable, "getitem_const_raise_exception_if_absent", lookups.item_read),
         (VariableBuilder, "_wrap", appends.built),
@@ -228,6 +237,20 @@ def _trace_encoder_as_eager(original: Any, frame: Any, function: Any, *args: Any
         frame.output.tracing_context.traced_code.append(encoder.ORIGINAL.__code__)  # so that a patch of it is noticed
         function = UserFunctionVariable(encoder.forward)  # type: ignore[arg-type]
     return original(frame, function, *args, **kwargs)
+
+
+def _copy_items_too(original: Any, frame: Any, function: Any, args: Any, *rest: Any, **options: Any) -> Any:
+    """Dynamo's `__reduce_ex__` gives only the attributes, so a copy of a subclass of dict or list would be empty."""
+    if getattr(getattr(function, "fn", None), "__name__", None) == _REDUCE and issubclass(
+        args[0].python_type(), dict | list
+    ):
+        function = UserFunctionVariable(_reduce_with_items)  # type: ignore[arg-type]
+    return original(frame, function, args, *rest, **options)
+
+
+def _reduce_with_items(instance: Any, protocol: int) -> tuple[Any, ...]:
+    items = (None, iter(instance.items())) if isinstance(instance, dict) else (iter(instance), None)
+    return (copyreg.__newobj__, (type(instance),), instance.__dict__ or None, *items)  # type: ignore[attr-defined]
 
 
 def _keep_custom_rules(original: Any, function: Any, frame: Any, args: Any, kwargs: Any) -> Any:

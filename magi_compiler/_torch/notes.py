@@ -214,8 +214,6 @@ def constant_call(original: Any, frame: Any, function: Any, name: str, args: Any
         )
         return result
 
-    if any(each.is_tensor() for each in (*args, *kwargs.values()) if hasattr(each, "is_tensor")):  # it is not stored
-        return original(frame, call_and_note, name, args, kwargs)
     with _withheld_guards(functions):
         return original(frame, call_and_note, name, args, kwargs)
 

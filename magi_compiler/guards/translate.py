@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from magi_compiler._torch import guards as dynamo_guards
 from magi_compiler._torch.dynamo import Capture
 from magi_compiler._torch.guards import Guard, Untranslatable
 from magi_compiler.fingerprint.digests import is_versioned_module
+from magi_compiler.fingerprint.literals import try_source
 from magi_compiler.guards.constant_calls import constant_call
 from magi_compiler.guards.keyword_order import sees_keyword_order
 from magi_compiler.guards.relations import Relations
@@ -62,9 +63,14 @@ def _guard_constant_call(translation: Translation, note: Guard) -> None:
         try:
             call = constant_call(translation.sources, note.options)
             translation.constant_calls[call.key] = call
+            return
         except Untranslatable as error:
             why = f"{function.__qualname__} is assumed constant, and cannot be checked by calling it again ({error})"
             translation.tree.obstacles.append(why)
+    for value, source in note.options["arguments"]:  # with no call to check, only these very objects will do
+        if source is not None and try_source(value) is None and not isinstance(value, torch.Tensor):
+            with suppress(Untranslatable):
+                translation.tree.pin(translation.sources.node(source))
 
 
 def _try(translation: Translation, guard: Guard) -> str | None:

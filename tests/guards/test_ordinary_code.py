@@ -10,7 +10,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from support import agrees, close, compiled_only, is_hit, settings, twins
+from support import agrees, close, compiled_only, is_hit, settings, twins, unstored
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils import _pytree
@@ -151,6 +151,18 @@ def test_a_constant_method_is_called_again_for_another_object():
     compiled_only(fn, traces=2)
 
 
+@unstored
+def test_a_constant_tensor_serves_only_the_object_that_it_was_made_from():
+    @torch.compiler.assume_constant_result
+    def table(config):
+        return torch.tensor(config.gains["out"])
+
+    fn = magi_compile(lambda x, config: x * table(config))
+    for config in [Config(2.0), Config(3.0)]:
+        close(fn(X, config), X * config.gains["out"][0])
+    compiled_only(fn, traces=2)
+
+
 def test_a_constant_function_that_is_not_constant_is_called_once():
     calls = []
 
@@ -217,13 +229,17 @@ def _write(x, table):
         lambda x, table: x + next(iter(table.values()), 0),
         lambda x, table: x + sum({**table}.values()),
         lambda x, table: x + (table == {"a": 1}),
+        lambda x, table: x + (not table),
+        lambda x, table: x + any(table),
+        lambda x, table: x + sum(copy.deepcopy(table).values()),
         _write,
     ],
 )
-def test_a_dict_that_is_seen_whole_is_guarded_whole(function):
+@pytest.mark.parametrize("kind", [Registry, dict])
+def test_a_dict_that_is_seen_whole_is_guarded_whole(function, kind):
     fn = magi_compile(function)
-    for items in ({"a": 1}, {"b": 5, "a": 1}, {}):
-        mine, theirs = Registry(items), Registry(items)
+    for items in ({}, {"a": 1}, {"b": 5, "a": 1}):
+        mine, theirs = kind(items), kind(items)
         close(fn(X, mine), function(X, theirs))
         assert mine == theirs
 
