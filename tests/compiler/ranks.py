@@ -15,7 +15,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
-from magi_compiler import MagiError, explain, magi_compile
+from magi_compiler import explain, magi_compile
 
 
 class Block(nn.Module):
@@ -81,12 +81,10 @@ def fsdp_instances():
     for block in model:
         magi_compile(block, model_tag="sharded")
     train_alike(model, sharded(stack()))
-    try:
-        magi_compile(sharded(stack()))(torch.ones(4, 8))
-    except MagiError as error:
-        assert "Decorate the blocks" in str(error), error
-    else:
-        raise AssertionError("decorating above sharded blocks was accepted")
+    above = magi_compile(sharded(stack()), config_patch=lambda config: setattr(config, "fullgraph", False))
+    train_alike(above, sharded(stack()))
+    report = explain(above)
+    assert "Decorate the blocks" in report.breaks[0].remedy and report.pieces >= 3 and not report.eager_calls, report
     return model[2]
 
 
