@@ -4,6 +4,7 @@ Those that are known by convention are compiled too. Any other warns if it does 
 """
 
 import dataclasses
+import functools
 import inspect
 import sys
 import types
@@ -17,7 +18,7 @@ from magi_compiler import containers, conventions, switches
 from magi_compiler.errors import warn
 from magi_compiler.frontend.decoration import Decoration, Options, qualified_name
 from magi_compiler.frontend.target import Target
-from magi_compiler.frontend.wrappers import InstanceMethod, StandIn
+from magi_compiler.frontend.wrappers import BoundMethod, InstanceMethod, StandIn
 
 _PREPARE_STEP = "prepare_inputs_for_generation"
 
@@ -37,6 +38,28 @@ def cover(module: torch.nn.Module, options: Options) -> None:
             _add_entry(module, name, module, options)
         elif can_watch and name not in vars(module):
             vars(module)[name] = Watcher(module, name)
+
+
+def watch(module: torch.nn.Module, target: Target) -> None:
+    """For a new instance of a class whose `forward` is decorated. Its other methods are not compiled, but warn."""
+    members = vars(module)
+    if names := [name for name in _working_methods(module) if name not in members]:
+        members.update({name: Watcher(module, name) for name in names})
+        target.on_first_use.append(functools.partial(_stop_watching, members))
+
+
+def _stop_watching(members: dict[str, Any]) -> None:
+    for name in [name for name, member in list(members.items()) if isinstance(member, Watcher)]:
+        members.pop(name, None)
+
+
+def _is_inside_forward(kind: type[torch.nn.Module]) -> bool:
+    """A `forward` that runs eagerly, as `forward.original` does, is eager throughout."""
+    code = getattr(inspect.unwrap(kind.forward), "__code__", None)
+    frame: types.FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not code:
+        frame = frame.f_back
+    return frame is not None
 
 
 def _is_free(module: torch.nn.Module, name: str) -> bool:
@@ -98,6 +121,12 @@ def _returns(function: types.FunctionType) -> bool:
     return not function.__code__.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR)
 
 
+def _has_run(module: torch.nn.Module) -> bool:
+    """A copy of a decorated class's instance keeps its watchers, which `forward` then does not remove."""
+    target = module.forward.parts()[0] if isinstance(module.forward, BoundMethod) else None
+    return target is not None and bool(target.variants or target.breaks or target.stats.eager_calls)
+
+
 def _has_data(*values: Any) -> bool:
     return any(not isinstance(tensor, torch.nn.Parameter) for _, tensor in containers.tensors_in(values))
 
@@ -111,17 +140,9 @@ class EntryMethod(InstanceMethod):
         self.outer = outer
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or self._is_inside_forward() or not _has_data(args, kwargs):
+        if is_dynamo_compiling() or _is_inside_forward(self.outer) or not _has_data(args, kwargs):
             return getattr(type(self.__self__), self.name)(self.__self__, *args, **kwargs)
         return super().__call__(*args, **kwargs)
-
-    def _is_inside_forward(self) -> bool:
-        """A `forward` that runs eagerly, as `forward.original` does, is eager throughout."""
-        code = getattr(inspect.unwrap(self.outer.forward), "__code__", None)
-        frame: types.FrameType | None = sys._getframe()
-        while frame is not None and frame.f_code is not code:
-            frame = frame.f_back
-        return frame is not None
 
     def __reduce__(self) -> Any:
         return EntryMethod, (InstanceMethod(self.__self__, self.name, self.function, self.target), self.outer)
@@ -135,8 +156,10 @@ class Watcher(StandIn):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module, name = self.__self__, self.__name__
         result = getattr(type(module), name)(module, *args, **kwargs)
-        if not is_dynamo_compiling() and vars(module).get(name) is self and _has_data(result):
-            vars(module).pop(name, None)
+        if is_dynamo_compiling() or vars(module).get(name) is not self or not _has_data(result):
+            return result
+        vars(module).pop(name, None)
+        if not (_has_run(module) or _is_inside_forward(type(module))):
             kind = type(module).__name__
             warn(
                 f"{kind}.{name} ran uncompiled: magi_compile compiles {kind}.forward, which has not been called. "

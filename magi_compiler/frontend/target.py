@@ -5,7 +5,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -58,6 +58,7 @@ class Target:
         self.stats: Stats = whole.stats if whole else Stats()
         self.variants: tuple[Variant, ...] = ()  # the newest first
         self.breaks: list[tuple[GraphBreak, str]] = whole.breaks if whole else []  # each with what it leaves to Python
+        self.on_first_use: list[Callable[[], None]] = []  # called before anything is traced or loaded
         self._splits: dict[Any, Runner] = {}  # how each kind of call that has a break runs
         self._signature: Signature | None = None
         self._dispatch: Dispatcher = always_miss
@@ -149,6 +150,9 @@ class Target:
         return function(*args, **kwargs)
 
     def _miss(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        while self.on_first_use:
+            with suppress(IndexError):  # another thread may have been quicker
+                self.on_first_use.pop()()
         if self.config.compile_mode is CompileMode.TORCH_COMPILE:
             self._signature_of(function)
             self._torch_compiled = self._torch_compiled or torch.compile(function)

@@ -183,6 +183,15 @@ def test_another_method_warns_while_forward_has_not_run():
     compiled_only(named, traces=1)
 
 
+def test_the_methods_of_a_decorated_class_warn_while_forward_has_not_run():
+    kind = magi_compile(type("Decorated", (Coder,), {}))
+    with pytest.warns(MagiWarning, match="Decorated.decode ran uncompiled.*method_name='decode'"):
+        kind().decode(torch.ones(2))
+    for used in (kind(), copy.deepcopy(kind())):
+        used(torch.ones(4)), used.sample(2), used.decode(torch.ones(2))
+        compiled_only(used)
+
+
 def accelerate_hook(model):
     from accelerate.hooks import ModelHook, add_hook_to_module
 
