@@ -1,6 +1,7 @@
 """The guard tree: every value that guards look at, under the value through which it is reached."""
 
 import builtins
+import functools
 import sys
 import types
 import weakref
@@ -184,6 +185,10 @@ class GuardTree:
 
     def pin_function(self, node: GuardNode) -> None:
         """Require the same code and globals. The closure is checked where it is read, so a fresh lambda passes."""
+        if type(node.value) is functools.partial:  # like a closure, its arguments are checked where they are read
+            self.type_of(node)
+            self.pin_function(self.load(node, "attr", "func"))
+            return
         if not isinstance(node.value, types.FunctionType):
             self.pin(node)
             return

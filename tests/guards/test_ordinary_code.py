@@ -3,6 +3,7 @@
 import collections
 import copy
 import enum
+import functools
 import keyword
 import random
 import warnings
@@ -337,3 +338,19 @@ def test_layers_that_pass_their_name_several_times_share_pieces(depth):
     model, eager = twins(nn.Sequential(*(Layer(f"layers.{index}") for index in range(depth))))
     close(model(X), eager(X))
     compiled_only(model, unique_pieces=1)
+
+
+def scaled_forward(module, x, by=1):
+    return type(module).forward(module, x) * by
+
+
+def test_a_forward_that_a_hook_has_replaced_with_a_partial_is_stored():
+    x = torch.ones(2)
+    for traces in (1, 0):
+        model = magi_compile(nn.Sequential(layer := nn.Linear(2, 2)))
+        layer.forward = functools.partial(scaled_forward, layer, by=2)
+        close(model(x), layer(x))
+        compiled_only(model, traces=traces)
+    for arguments, keywords in (([layer], {"by": 3}), ([layer], {}), ([nn.Linear(2, 2, bias=False)], {"by": 2})):
+        layer.forward = functools.partial(scaled_forward, *arguments, **keywords)
+        close(model(x), layer(x))
