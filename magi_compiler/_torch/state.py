@@ -172,6 +172,7 @@ PINNED_DYNAMO_SETTINGS = {
     "skip_fwd_side_effects_in_bwd_under_checkpoint": False,
     "graph_break_on_nn_param_ctor": True,
     "constant_fold_autograd_profiler_enabled": False,
+    "use_numpy_random_stream": True,
     "numpy_default_float": "float64",
     "numpy_default_complex": "complex128",
     "numpy_default_int": "int64",
