@@ -162,6 +162,13 @@ class Capture:
                     return user_line(stack) or "a kernel's requirements"
         return None
 
+    def float_pinned_at(self) -> list[traceback.FrameSummary]:
+        """If a float that has been seen to change was fixed to its value, the traced frames that did that."""
+        shape_env = self.state.shape_env
+        floats = (each for each in shape_env.replacements if not each.is_integer)
+        sources = (where for symbol in floats for where in shape_env.var_to_sources.get(symbol, ()))
+        return _below_entry(next(filter(None, map(shape_env.specialization_stacks.get, sources)), ()))
+
 
 def capture(
     entry: types.FunctionType,
@@ -272,7 +279,11 @@ def user_line(stack: Iterable[traceback.FrameSummary] | None) -> str | None:
 
 def traced_stack(error: Exception) -> list[traceback.FrameSummary]:
     """The frames that were being traced, from the function that the entry calls to the one that failed."""
-    stack = list(getattr(error, "real_stack", None) or ())
+    return _below_entry(getattr(error, "real_stack", None) or ())
+
+
+def _below_entry(frames: Iterable[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
+    stack = list(frames)
     entries = [index for index, frame in enumerate(stack) if frame.filename == "<magi_compiler entry>"]
     return stack[entries[-1] + 1 :] if entries else stack
 

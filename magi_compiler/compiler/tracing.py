@@ -10,6 +10,7 @@ from torch.fx import Graph, GraphModule
 
 from magi_compiler._torch import dynamo, guards, state, versions, watch
 from magi_compiler._torch.dynamo import Capture
+from magi_compiler.cache.break_cache import GraphBreak
 from magi_compiler.cache.keys import Ingredients
 from magi_compiler.compiler import dim_choice, graph_breaks
 from magi_compiler.compiler.graph_breaks import BrokenGraph
@@ -19,6 +20,8 @@ from magi_compiler.errors import MagiError, warn
 from magi_compiler.graph import nodes
 from magi_compiler.guards.scope import Scope
 from magi_compiler.runtime.cuda import devices
+
+_TRACES_FOR_A_FLOAT = 3  # a float that takes only a few values is best compiled in
 
 
 @dataclass(frozen=True)
@@ -45,9 +48,9 @@ def traced(miss: Miss, marks: Sequence[Mark], key: Ingredients, context: Compile
     device = devices.of_call(miss.args, miss.kwargs) if is_offloaded else None
     with dynamo.weights_seen_on(device.where if device else None) as weights, versions.explaining_missing_names():
         capture = _capture(miss, marks, key, context)
-    if miss.part and not _has_tensor_work(capture.module):
+    if (found := _better_split(capture, miss, len(context.cache.known_programs(key)))) is not None:
         capture.release()
-        raise BrokenGraph(context.cache.tag, graph_breaks.NO_TENSOR_WORK)
+        raise BrokenGraph(context.cache.tag, found)
     context.stats.traces += 1
     context.stats.reasons.append(context.reason)
     try:
@@ -79,6 +82,16 @@ def _explained(error: Exception, miss: Miss, tag: str) -> BrokenGraph:
     failure = BrokenGraph(tag, graph_breaks.describe(miss.signature.code, cause, stack, dynamo.met_fsdp(error)))
     failure.eager_may_fail_too = dynamo.may_be_users_error(error)
     return failure
+
+
+def _better_split(capture: Capture, miss: Miss, earlier_traces: int) -> GraphBreak | None:
+    """A trace that went through, but is not worth compiling as it is."""
+    if miss.part and not _has_tensor_work(capture.module):
+        return graph_breaks.NO_TENSOR_WORK
+    if miss.accepts_breaks and earlier_traces >= _TRACES_FOR_A_FLOAT and (stack := capture.float_pinned_at()):
+        cause = "It needs the value of a float that keeps changing, and would be traced again for each."
+        return graph_breaks.describe(miss.signature.code, cause, stack, is_sharded=False)
+    return None
 
 
 def _has_tensor_work(module: GraphModule | None) -> bool:

@@ -7,6 +7,7 @@ import warnings
 import weakref
 import zlib
 
+import numpy as np
 import pytest
 import torch
 from support import Block, Stack, agrees, close, compiled_only, gradients, is_hit, settings, twins
@@ -261,6 +262,26 @@ def test_a_logger_that_is_off_is_no_break_until_it_is_on(caplog):
     with caplog.at_level(logging.DEBUG, log.name):
         close(compiled(X), X + 1)
     assert [(each.funcName, each.getMessage()) for each in caplog.records] == [("logs", f"the shape is {X.shape}")]
+
+
+def test_numpy_draws_its_own_random_numbers():
+    compiled = magi_compile(lambda x: x.sin() * np.random.rand())
+    for seed in range(3):
+        np.random.seed(seed)
+        close(compiled(X), X.sin() * np.random.RandomState(seed).rand())
+    assert explain(compiled).breaks
+
+
+def test_a_float_that_must_be_a_constant_stops_costing_traces():
+    def resize(x, factor):
+        x = x.sin()[None]
+        x = nn.functional.interpolate(x, scale_factor=factor)
+        return x.sum()
+
+    compiled = magi_compile(resize)
+    for factor in (1.5, 1.55, 1.6, 1.65, 1.7, 1.72, 1.73):
+        agrees(compiled, X, factor)
+    assert "keeps changing" in compiled_only(compiled, traces=3 + 2).breaks[0].cause
 
 
 def test_a_users_error_comes_through_with_nothing_compiled():

@@ -317,7 +317,9 @@ def test_a_float_that_is_an_ops_parameter_settles():
 
 
 def test_a_float_that_decides_a_shape_or_an_alias_is_guarded():
-    fn = magi_compile(lambda x, rate: (head(x, rate) + 1, F.dropout(x, rate).add_(1), x + 1))
+    fn = magi_compile(
+        lambda x, rate: (head(x, rate) + 1, F.dropout(x, rate).add_(1), x + 1), config_patch=settings(fullgraph=True)
+    )
     for rate in (0.25, 0.5, 0.75, 0.0, 1.0):
         agrees(fn, X.clone(), rate)
     compiled_only(fn)
