@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import inspect
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -43,6 +42,8 @@ Kwargs = dict[str, Any]
 
 # A program may be bound more than once, to objects that only look alike. More than this many is churn.
 _BINDINGS_PER_PROGRAM = 4
+# Dead variants make room for new ones, but a new object in each call must not be traced for ever.
+_SPARE_TRACES = 100
 
 
 class Target:
@@ -217,7 +218,8 @@ class Target:
     def _add_variant(
         self, signature: Signature, roots: Sequence[Any], args: Args, kwargs: Kwargs
     ) -> Callable[[], Any] | None:
-        if (living := tuple(filter(_is_alive, self.variants))) != self.variants:
+        living = tuple(variant for variant in self.variants if variant.is_alive)
+        if living != self.variants and self.stats.traces < self.config.max_variants + _SPARE_TRACES:
             self._publish(living)
             self._is_refusing = False
         miss, stats = self._describe_miss(signature, roots, args, kwargs), Stats()
@@ -318,11 +320,6 @@ def _ready(variant: Variant, roots: Sequence[Any]) -> Callable[[], Any] | None:
     weights = variant.check(*roots)
     run = variant.run_with_ranges if is_profiling() else variant.run
     return None if weights is None else functools.partial(run, *roots, weights)
-
-
-def _is_alive(variant: Variant) -> bool:
-    """A variant that is tied to an object can never fit again once that object is gone."""
-    return not any(isinstance(each, weakref.ref) and each() is None for each in variant.program.guards.live)
 
 
 def _split_key(function: Any, args: Args, kwargs: Kwargs) -> Any:

@@ -6,6 +6,7 @@ instructions that check the same by identity, which is what later calls run.
 
 import importlib
 import sys
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -53,6 +54,7 @@ class Binding:
     instructions: list[Instruction]
     objects: dict[int, Any]  # what each identity slot of the program stands for here
     values: list[Any]  # what each register held
+    referents: list[weakref.ref[Any]]  # the objects that are required, but not kept alive
 
 
 def bind(guards: Guards, roots: Sequence[Any], dependencies: Mapping[str, str]) -> Binding:
@@ -77,7 +79,7 @@ def bind(guards: Guards, roots: Sequence[Any], dependencies: Mapping[str, str]) 
             except ImportError:
                 raise Mismatch(len(guards.steps), f"module {name}: cannot be imported") from None
         return bind(guards, roots, dependencies)
-    return Binding(context.instructions, context.objects, context.values)
+    return Binding(context.instructions, context.objects, context.values, context.referents)
 
 
 def _load(context: BindContext, step: steps.Load, register: int, base: Any) -> Any:

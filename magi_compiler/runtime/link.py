@@ -3,6 +3,7 @@
 import builtins
 import marshal
 import types
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -31,6 +32,12 @@ class Variant:
     check: Checker
     run: Callable[..., Any]
     run_with_ranges: Callable[..., Any]  # the same, for a profiler to see
+    referents: list[weakref.ref[Any]]
+
+    @property
+    def is_alive(self) -> bool:
+        """A variant that is tied to an object can never fit again once that object is gone."""
+        return all(each() is not None for each in self.referents)
 
 
 @dataclass(frozen=True)
@@ -60,10 +67,11 @@ class Linker:
         if self.config.guard_mode == "unsafe_inputs_only":
             instructions, weights = inputs_only.prune(instructions, binding.values, len(roots), weights)
         glue = self.link_glue(program.glue)
-        functions = (
+        run, run_with_ranges = (
             _bytecode_function(program, binding.objects, function) for function in (glue.run, glue.run_with_ranges)
         )
-        return Variant(program, glue, make_checker(instructions, len(roots), weights), *functions)
+        check = make_checker(instructions, len(roots), weights)
+        return Variant(program, glue, check, run, run_with_ranges, binding.referents)
 
 
 def _bytecode_function(program: Program, objects: dict[int, Any], glue: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,5 +1,6 @@
 """What the checks of one binding share."""
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -39,6 +40,7 @@ class BindContext:
         self.values = list(roots)
         self.instructions: list[Instruction] = []
         self.objects: dict[int, Any] = {}  # by slot
+        self.referents: list[weakref.ref[Any]] = []  # the objects that are required, but not kept alive
         self.slots: dict[int, int] = {}  # by the id of the object
         self.counted: set[type] = set()  # the classes whose number of members is checked
         self.tensors: dict[int, steps.TensorMatch] = {}  # by register

@@ -97,5 +97,5 @@ def emit_identity(context: BindContext, register: int, value: Any) -> None:
     if is_torchs or isinstance(value, _PERMANENT) or not type(value).__weakrefoffset__:
         context.emit(Op.IS, register, value)
     else:  # a guard must not keep a model alive
-        alive = weakref.ref(value)
+        context.referents.append(alive := weakref.ref(value))
         context.emit_call(lambda found: found is alive() and found is not None, register)
