@@ -5,6 +5,7 @@ come, and a later run goes on from there. The exit status is 1 if the file holds
 """
 
 import argparse
+import os
 import random
 import re
 import subprocess
@@ -13,12 +14,13 @@ from contextlib import closing
 from importlib.metadata import version
 from pathlib import Path
 
+import magi_compiler
 from architectures import measure, processes, results, subjects
 from architectures.processes import Server
 from architectures.results import Row
 
-_INDUCTOR_TURNS = (False, True, False, False, True, False, False, True, False, False)
-_GRADIENTS_EVERY = 7
+# Inductor and gradients cost several times as much, so they go to small models, whenever they are under their share.
+_INDUCTOR_SHARE, _GRADIENTS_SHARE, _FEW_OPS = 0.27, 0.14, 300
 
 
 def main() -> int:
@@ -33,80 +35,91 @@ def main() -> int:
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("architectures", description=__doc__)
     parser.add_argument("results", type=Path, help="the file of JSON lines to write, and to resume from")
+    parser.add_argument("--libraries", nargs="+", choices=subjects.LIBRARIES, default=subjects.installed())
     parser.add_argument("--name", default="", metavar="REGEX", help="only those that match, such as 'timm/|/bert$'")
     parser.add_argument("--sample", type=int, metavar="N", help="stop once the file holds N that have run")
     parser.add_argument("--seed", type=int, default=0, help="decides the order, and so the sample")
-    parser.add_argument("--backend", choices=["eager", "inductor"], help="for all (default: Inductor for 3 in 10)")
-    parser.add_argument("--gradients", action=argparse.BooleanOptionalAction, help="for all (default: for 1 in 7)")
+    parser.add_argument("--backend", choices=["eager", "inductor"], help="for all (default: Inductor for 27%%)")
+    parser.add_argument("--gradients", action=argparse.BooleanOptionalAction, help="for all (default: for 14%%)")
     parser.add_argument("--limit", type=int, default=120, metavar="SECONDS", help="of CPU for each process")
+    parser.add_argument("--most-ops", type=int, default=1000, metavar="N", help="a model with more has not shrunk")
+    parser.add_argument("--quick", action="store_true", help="on Inductor, vary only the batch size")
     parser.add_argument("--retry", action="store_true", help="first run the file's exceptions again")
     parser.add_argument("--build-only", action="store_true", help="find out which build, and compile none")
     parser.add_argument("--totals", action="store_true", help="run nothing; print the totals and each exception")
     return parser.parse_args()
 
 
-def plan(names: dict[str, list[str]], seed: int) -> list[Row]:
-    """Every case, in an order of which any beginning has a fair mix of libraries, backends and gradients."""
+def order(names: dict[str, list[str]], seed: int) -> list[str]:
+    """Shuffled, so that any beginning holds the same share of each library."""
     places = {}
     for library, members in names.items():
         shuffled = random.Random(seed).sample(sorted(members), len(members))
         places |= {f"{library}/{name}": index / len(members) for index, name in enumerate(shuffled)}
-    return [
-        {
-            "name": name,
-            "backend": "inductor" if _INDUCTOR_TURNS[turn % len(_INDUCTOR_TURNS)] else "eager",
-            "gradients": turn % _GRADIENTS_EVERY == 3,
-        }
-        for turn, name in enumerate(sorted(places, key=places.get))
-    ]
+    return sorted(places, key=places.get)
 
 
-def _cases(given: argparse.Namespace, known: dict[str, Row]) -> list[Row]:
-    again = [row for row in known.values() if given.retry and "matches" in row and results.exception(row)]
+def _names(given: argparse.Namespace, known: dict[str, Row], server: Server) -> list[str]:
+    again = [name for name, row in known.items() if given.retry and "matches" in row and results.exception(row)]
     settled = {name for name, row in known.items() if given.build_only or "matches" in row or not row["builds"]}
-    planned = plan({name: subjects.library(name).names() for name in subjects.installed()}, given.seed)
-    forced = {key: value for key in ("backend", "gradients") if (value := getattr(given, key)) is not None}
-    cases = [{key: row[key] for key in ("name", "backend", "gradients")} for row in again]
-    cases += [case for case in planned if case["name"] not in settled]
-    return [case | forced for case in cases if re.search(given.name, case["name"])]
+    names = order({name: server.names(name) for name in given.libraries}, given.seed)
+    return [name for name in (*again, *(name for name in names if name not in settled)) if re.search(given.name, name)]
 
 
 def _sweep(given: argparse.Namespace) -> None:
     known = results.read(given.results)
-    cases = _cases(given, known)
-    libraries = sorted({case["name"].partition("/")[0] for case in cases})
-    backends = [] if given.build_only else sorted({case["backend"] for case in cases})
+    libraries = given.libraries
+    backends = [] if given.build_only else [given.backend] if given.backend else ["eager", "inductor"]
     setting = {"commit": _commit(), **{name: version(name) for name in ("torch", *libraries)}}
-    ran = {name for name, row in known.items() if "matches" in row}
+    ran = {name: row for name, row in known.items() if "matches" in row}
     with (
         closing(Server(processes.prepare_for_cold_starts, libraries, backends)) as first,
         closing(Server(processes.prepare_for_restarts, libraries)) as second,
     ):
-        for case in cases:
-            if given.sample is not None and len(ran) >= given.sample and case["name"] not in ran:
+        for name in _names(given, known, first):
+            if given.sample is not None and len(ran) >= given.sample and name not in ran:
                 break
-            row = _measure(case, first, second, given) | setting
-            results.append(given.results, row)
-            if "matches" in row:
-                ran.add(row["name"])
+            row = _try_building(name, first, ran, given)
+            if row["builds"] and not given.build_only:
+                ran[name] = row = _measure(row, first, second, given.limit)
                 print(results.label(row), (results.exception(row) or "passes")[:200], flush=True)
+            results.append(given.results, row | setting)
 
 
-def _measure(case: Row, first: Server, second: Server, given: argparse.Namespace) -> Row:
+def _try_building(name: str, server: Server, ran: dict[str, Row], given: argparse.Namespace) -> Row:
+    """This also decides on the backend and on gradients. A retry keeps those of the run before."""
+
+    def probe(gradients: bool) -> Row:
+        case = {"name": name, "backend": "eager", "gradients": gradients, "batch_only": False, "builds": False}
+        return case | server.run(measure.builds, case, os.devnull, given.limit // 8 + 1)
+
+    if name in ran:
+        return {key: ran[name][key] for key in ("name", "backend", "gradients", "batch_only", "builds", "ops")}
+    row = probe(bool(given.gradients))
+    if row["builds"] and row["ops"] > given.most_ops:
+        row |= {"builds": False, "reason": f"it still runs {row['ops']} ops after shrinking"}
+    if not row["builds"] or given.build_only:
+        return row
+    is_small = row["ops"] <= _FEW_OPS
+    lacks_inductor = sum(each["backend"] == "inductor" for each in ran.values()) < _INDUCTOR_SHARE * len(ran)
+    lacks_gradients = sum(each["gradients"] for each in ran.values()) < _GRADIENTS_SHARE * len(ran)
+    if given.gradients is None and is_small and lacks_gradients and (training := probe(True))["builds"]:
+        row = training
+    backend = given.backend or ("inductor" if is_small and lacks_inductor else "eager")
+    return row | {"backend": backend, "batch_only": given.quick and backend == "inductor"}
+
+
+def _measure(row: Row, first: Server, second: Server, limit: int) -> Row:
     with tempfile.TemporaryDirectory() as cache:
-        row = case | {"builds": False} | first.run(measure.builds, case, cache, given.limit // 8 + 1)
-        if not row["builds"] or given.build_only:
-            return row
-        row |= {"matches": False} | first.run(measure.cold, case, cache, given.limit)
+        row = row | {"matches": False} | first.run(measure.cold, row, cache, limit)
         if row["matches"]:
-            row |= second.run(measure.restart, case, cache, given.limit)
+            row |= second.run(measure.restart, row, cache, limit)
         if not row["matches"]:
-            row = first.run(measure.peer, case, cache, given.limit) | row
+            row = first.run(measure.peer, row, cache, limit) | row
         return row
 
 
 def _commit() -> str:
-    done = subprocess.run(
-        ["git", "describe", "--always", "--dirty", "--exclude=*"], cwd=Path(__file__).parent, capture_output=True
-    )
-    return done.stdout.decode().strip()
+    """Of the package that is measured. It is empty if that is not in a checkout."""
+    command = ["git", "describe", "--always", "--dirty", "--exclude=*"]
+    return subprocess.run(command, cwd=magi_compiler.__path__[0], capture_output=True, text=True).stdout.strip()

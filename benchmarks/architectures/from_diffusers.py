@@ -71,12 +71,14 @@ def input_makers(model: nn.Module) -> Iterator[Any]:
                 yield functools.partial(_inputs, model.config, main, wanted, layout, grows)
 
 
-def _inputs(config: Any, main: str, wanted: tuple[str, ...], layout: str, grows: bool, size: int) -> dict[str, Any]:
+def _inputs(
+    config: Any, main: str, wanted: tuple[str, ...], layout: str, grows: bool, batch: int, growth: int
+) -> dict[str, Any]:
     is_autoencoder = "timestep" not in wanted
-    side = (32 if is_autoencoder else 8) * (1 + size * grows)
+    side = (32 if is_autoencoder else 8) * (1 + growth * grows)
     channels = config.get("in_channels") or 3
     extents = {
-        "B": (2, 3, 5)[size],
+        "B": batch,
         "C": channels,
         "F": 1 if is_autoencoder else 2,
         "H": side,

@@ -1,8 +1,10 @@
-"""One small member of each of timm's families, with the repeats in each stage cut down to two blocks."""
+"""One small member of each of timm's families, with most of its repeated blocks left out."""
 
+import copy
 import functools
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import timm
@@ -23,25 +25,35 @@ def _rank(name: str) -> int:
 
 
 def build(name: str) -> nn.Module:
-    model = timm.create_model(name, num_classes=10)
-    for module in list(model.modules()):
-        if isinstance(module, nn.Sequential | nn.ModuleList):
-            _drop_repeats(module)
+    """Those that are made for one resolution are made for a smaller one, if they allow it."""
+    if timm.get_pretrained_cfg_value(name, "fixed_input_size"):
+        with suppress(Exception):
+            model = _shortened(timm.create_model(name, num_classes=10, img_size=_SIDE))
+            copy.deepcopy(model).eval()(**_inputs(3, _SIDE, 2, 0))
+            return model
+    return _shortened(timm.create_model(name, num_classes=10))
+
+
+def _shortened(model: nn.Module) -> nn.Module:
+    """A model of one stage keeps two equal blocks, and a model of several keeps one in each."""
+    stages = [each for each in model.modules() if isinstance(each, nn.Sequential | nn.ModuleList) and _repeats(each)]
+    for stage in stages:
+        for index in reversed(_repeats(stage)[1 if len(stages) == 1 else 0 :]):
+            del stage[index]
     return model
 
 
-def _drop_repeats(stage: nn.Sequential | nn.ModuleList) -> None:
+def _repeats(stage: nn.Sequential | nn.ModuleList) -> list[int]:
     layouts = [[(name, each.shape) for name, each in block.named_parameters()] for block in stage]
-    for index in reversed(range(2, len(layouts))):
-        if len(layouts[index]) > 2 and layouts[index] in layouts[max(index - 2, 0) : index]:
-            del stage[index]
+    return [index for index, layout in enumerate(layouts) if len(layout) > 2 and layout in layouts[:index]]
 
 
 def input_makers(model: nn.Module) -> Iterator[Any]:
+    """Only the batch size varies."""
     channels, native, _ = model.pretrained_cfg.get("input_size", (3, 224, 224))
-    for sides in ((_SIDE, _SIDE + 32, _SIDE + 64), (native,) * 3):
-        yield functools.partial(_inputs, channels, sides)
+    for side in (_SIDE, native):
+        yield functools.partial(_inputs, channels, side)
 
 
-def _inputs(channels: int, sides: tuple[int, ...], size: int) -> dict[str, Any]:
-    return {"x": torch.randn((2, 3, 5)[size], channels, sides[size], sides[size])}
+def _inputs(channels: int, side: int, batch: int, growth: int) -> dict[str, Any]:
+    return {"x": torch.randn(batch, channels, side, side)}

@@ -93,26 +93,26 @@ def _companions(chosen: list[str], accepted: Any) -> list[str]:
     return [name for name in wanted if name in accepted]
 
 
-def _inputs(config: Any, wanted: list[str], layout: int, size: int) -> dict[str, Any]:
-    batch, length = (2, 3, 5)[size], (12, 20, 28)[size]
+def _inputs(config: Any, wanted: list[str], layout: int, batch: int, growth: int) -> dict[str, Any]:
+    length = 12 + 8 * growth
     mask = torch.ones(batch, length, dtype=torch.long)
     mask[0, -3:] = 0
     makers = {
         "input_ids": lambda: torch.randint(4, 28, (batch, length)),
         "attention_mask": lambda: mask,
         "decoder_input_ids": lambda: torch.randint(4, 28, (batch, length - 5)),
-        "pixel_values": lambda: _pixels(getattr(config, "vision_config", config), batch, size, layout),
-        "pixel_values_videos": lambda: _pixels(config, batch, size, 2),
+        "pixel_values": lambda: _pixels(getattr(config, "vision_config", config), batch, growth, layout),
+        "pixel_values_videos": lambda: _pixels(config, batch, growth, 2),
         "input_values": lambda: torch.randn(batch, *[1] * layout, 400 * length),
         "input_features": lambda: _features(config, batch, length, layout),
     }
     return {name: makers[name]() for name in wanted}
 
 
-def _pixels(config: Any, batch: int, size: int, layout: int) -> torch.Tensor:
+def _pixels(config: Any, batch: int, growth: int, layout: int) -> torch.Tensor:
     """Images of a varying resolution, images of the config's own, or videos."""
     side = getattr(config, "image_size", None) or 64
-    sides = [64 + 32 * size] * 2 if layout == 0 else [side, side] if isinstance(side, int) else side
+    sides = [64 + 32 * growth] * 2 if layout == 0 else [side, side] if isinstance(side, int) else side
     frames = [getattr(config, "num_frames", 4)] if layout == 2 else []
     return torch.randn(batch, *frames, getattr(config, "num_channels", 3), *sides)
 

@@ -1,4 +1,7 @@
-"""The measurements of one architecture. Each returns its columns of the row."""
+"""The measurements of one architecture.
+
+Each takes a case, which gives "name", "gradients" and "batch_only", and returns its own columns of the row.
+"""
 
 import copy
 import traceback
@@ -6,7 +9,9 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from architectures import flops, outputs, subjects
 from architectures.subjects import SIZES, Subject
@@ -16,18 +21,28 @@ Row = dict[str, Any]
 _BYSTANDERS = ("transformers/bert", "transformers/llama", "transformers/vit")
 
 
-def builds(name: str, gradients: bool) -> Row:
+class _OpCounter(TorchDispatchMode):
+    ops = 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.ops += 1
+        return op(*args, **(kwargs or {}))
+
+
+def builds(case: Row) -> Row:
     try:
-        subject = subjects.build(name, training=gradients)
+        subject = _subject(case)
         outputs.run(subject.model, subject.inputs(0))
     except Exception as error:
         return {"builds": False, "reason": _describe(error)}
-    return {"builds": True}
+    with torch.no_grad(), _OpCounter() as counter:
+        subject.model(**subject.inputs(0))
+    return {"builds": True, "ops": counter.ops}
 
 
-def cold(name: str, gradients: bool) -> Row:
+def cold(case: Row) -> Row:
     """With an empty cache."""
-    subject = subjects.build(name, training=gradients)
+    subject = _subject(case)
     eager = copy.deepcopy(subject.model)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("ignore")
@@ -41,14 +56,15 @@ def cold(name: str, gradients: bool) -> Row:
         "eager_calls": report.eager_calls,
         "breaks": [str(each) for each in getattr(report, "breaks", ())],
         "reasons": report.reasons,
+        "stage_seconds": {stage: round(seconds, 1) for stage, seconds in report.seconds.items()},
         "notes": report.notes,
         "warnings": [str(each.message) for each in caught],
     }
 
 
-def restart(name: str, gradients: bool) -> Row:
+def restart(case: Row) -> Row:
     """With the cache that `cold` left, and other weights."""
-    subject = subjects.build(name, seed=1, training=gradients)
+    subject = _subject(case, seed=1)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         found = _compare(subject, copy.deepcopy(subject.model), magi_compile)
@@ -60,9 +76,9 @@ def restart(name: str, gradients: bool) -> Row:
     return {"restarts": True}
 
 
-def peer(name: str, gradients: bool) -> Row:
+def peer(case: Row) -> Row:
     """Whether `torch.compile` can capture the model at all."""
-    subject = subjects.build(name, training=gradients)
+    subject = _subject(case)
     found = _compare(subject, copy.deepcopy(subject.model), lambda model: model.compile(backend="eager"))
     return {"torch_compile_matches": found["matches"]}
 
@@ -71,6 +87,12 @@ def use_other_models() -> None:
     """Building and calling a model leaves traces in its library's registries, which must not cause a miss."""
     for name in _BYSTANDERS:
         subjects.build(name)
+
+
+def _subject(case: Row, seed: int = 0) -> Subject:
+    subject = subjects.build(case["name"], seed, training=case["gradients"])
+    subject.batch_only = case["batch_only"]
+    return subject
 
 
 def _compare(subject: Subject, eager: nn.Module, compile_in_place: Callable[[nn.Module], Any]) -> Row:

@@ -31,12 +31,19 @@ class Server:
         context = multiprocessing.get_context("spawn")
         self._pool = ProcessPoolExecutor(1, context, initializer=prepare, initargs=arguments)
 
-    def run(self, step: Callable[[str, bool], Row], case: Row, cache: str, seconds: int) -> Row:
+    def run(self, step: Callable[[Row], Row], case: Row, cache: str, seconds: int) -> Row:
         """The step's columns, or a "reason" if its process died."""
         return self._pool.submit(_forked, step, case, cache, seconds).result()
 
+    def names(self, library: str) -> list[str]:
+        return self._pool.submit(_names, library).result()
+
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
+
+
+def _names(library: str) -> list[str]:
+    return subjects.library(library).names()
 
 
 def prepare_for_restarts(libraries: list[str]) -> None:
@@ -76,7 +83,7 @@ def _configure(config: CompileConfig, backend: str, cache: str) -> None:
     config.backend, config.cache_root_dir = backend, cache
 
 
-def _forked(step: Callable[[str, bool], Row], case: Row, cache: str, seconds: int) -> Row:
+def _forked(step: Callable[[Row], Row], case: Row, cache: str, seconds: int) -> Row:
     reader, writer = multiprocessing.Pipe(duplex=False)
     child = multiprocessing.get_context("fork").Process(target=_child, args=(writer, step, case, cache, seconds))
     child.start()
@@ -92,7 +99,7 @@ def _forked(step: Callable[[str, bool], Row], case: Row, cache: str, seconds: in
         child.join()
 
 
-def _child(writer: Connection, step: Callable[[str, bool], Row], case: Row, cache: str, seconds: int) -> None:
+def _child(writer: Connection, step: Callable[[Row], Row], case: Row, cache: str, seconds: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_CPU, (seconds, seconds + 5))
     signal.alarm(seconds * _WAITING_FACTOR)
@@ -102,5 +109,5 @@ def _child(writer: Connection, step: Callable[[str, bool], Row], case: Row, cach
 
         toolchain._headers.update(_built_headers)
     _configure(get_compile_config(), case["backend"], cache)
-    row = step(case["name"], case["gradients"])
+    row = step(case)
     writer.send(row | {f"{step.__name__}_cpu_seconds": round(sum(os.times()[:4]), 1)})

@@ -19,20 +19,22 @@ from torch import nn
 from architectures.outputs import tensors_in
 
 LIBRARIES = ("transformers", "diffusers", "timm")
-SIZES = (0, 1, 2)  # an input maker turns each into a batch size and, if it can, a length or a resolution
+SIZES = (0, 1, 2)
 _MOST_PARAMETERS = 90_000_000
 
-InputMaker = Callable[[int], dict[str, Any]]
+# It takes a batch size, and by how many steps to raise the length or the resolution, if the model allows that.
+InputMaker = Callable[[int, int], dict[str, Any]]
 
 
 @dataclass
 class Subject:
     model: nn.Module
     make_inputs: InputMaker
+    batch_only: bool = False  # whether the sizes differ in nothing else
 
     def inputs(self, size: int) -> dict[str, Any]:
         torch.manual_seed(size)
-        return self.make_inputs(size)
+        return self.make_inputs((2, 3, 5)[size], 0 if self.batch_only else size)
 
 
 def installed() -> list[str]:
