@@ -20,7 +20,8 @@ from architectures.processes import Server
 from architectures.results import Row
 
 # Inductor and gradients cost several times as much, so they go to small models, whenever they are under their share.
-_INDUCTOR_SHARE, _GRADIENTS_SHARE, _FEW_OPS = 0.27, 0.14, 300
+# The two together cost the most, and are run only if one of them is asked for.
+_INDUCTOR_SHARE, _GRADIENTS_SHARE, _FEW_OPS = 0.27, 0.14, 200
 
 
 def main() -> int:
@@ -103,9 +104,10 @@ def _try_building(name: str, server: Server, ran: dict[str, Row], given: argpars
     is_small = row["ops"] <= _FEW_OPS
     lacks_inductor = sum(each["backend"] == "inductor" for each in ran.values()) < _INDUCTOR_SHARE * len(ran)
     lacks_gradients = sum(each["gradients"] for each in ran.values()) < _GRADIENTS_SHARE * len(ran)
-    if given.gradients is None and is_small and lacks_gradients and (training := probe(True))["builds"]:
-        row = training
     backend = given.backend or ("inductor" if is_small and lacks_inductor else "eager")
+    may_train = given.gradients is None and (given.backend or backend == "eager") and row["ops"] <= 2 * _FEW_OPS
+    if may_train and lacks_gradients and (training := probe(True))["builds"]:
+        row = training
     return row | {"backend": backend, "batch_only": given.quick and backend == "inductor"}
 
 

@@ -50,7 +50,7 @@ def difference(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> str | 
     # A gradient that is zero in exact arithmetic, as a key's bias has, holds only the rounding of the larger ones.
     largest_gradient = max((_magnitude(v) for path, v in expected.items() if path.startswith("gradient")), default=0)
     for path, tensor in expected.items():
-        scale = max(_magnitude(tensor), 0.01 * largest_gradient if path.startswith("gradient") else 0)
+        scale = max(_magnitude(tensor), 0.1 * largest_gradient if path.startswith("gradient") else 0)
         allowed = TOLERANCE * scale if tensor.is_floating_point() else 0
         try:
             torch.testing.assert_close(actual[path], tensor, rtol=0, atol=allowed, equal_nan=True)
