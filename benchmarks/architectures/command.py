@@ -43,7 +43,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--backend", choices=["eager", "inductor"], help="for all (default: Inductor for 27%%)")
     parser.add_argument("--gradients", action=argparse.BooleanOptionalAction, help="for all (default: for 14%%)")
     parser.add_argument("--limit", type=int, default=120, metavar="SECONDS", help="of CPU for each process")
-    parser.add_argument("--most-ops", type=int, default=1000, metavar="N", help="a model with more has not shrunk")
+    parser.add_argument("--most-ops", type=int, default=1000, metavar="N", help="leave out a model with more in a call")
     parser.add_argument("--quick", action="store_true", help="on Inductor, vary only the batch size")
     parser.add_argument("--retry", action="store_true", help="first run the file's exceptions again")
     parser.add_argument("--build-only", action="store_true", help="find out which build, and compile none")
@@ -62,7 +62,7 @@ def order(names: dict[str, list[str]], seed: int) -> list[str]:
 
 def _names(given: argparse.Namespace, known: dict[str, Row], server: Server) -> list[str]:
     again = [name for name, row in known.items() if given.retry and "matches" in row and results.exception(row)]
-    settled = {name for name, row in known.items() if given.build_only or "matches" in row or not row["builds"]}
+    settled = {name for name, row in known.items() if "matches" in row or not _is_wanted(row, given)}
     names = order({name: server.names(name) for name in given.libraries}, given.seed)
     return [name for name in (*again, *(name for name in names if name not in settled)) if re.search(given.name, name)]
 
@@ -81,10 +81,14 @@ def _sweep(given: argparse.Namespace) -> None:
             if given.sample is not None and len(ran) >= given.sample and name not in ran:
                 break
             row = _try_building(name, first, ran, given)
-            if row["builds"] and not given.build_only:
+            if name in ran or _is_wanted(row, given):
                 ran[name] = row = _measure(row, first, second, given.limit)
                 print(results.label(row), (results.exception(row) or "passes")[:200], flush=True)
             results.append(given.results, row | setting)
+
+
+def _is_wanted(row: Row, given: argparse.Namespace) -> bool:
+    return row["builds"] and row["ops"] <= given.most_ops and not given.build_only
 
 
 def _try_building(name: str, server: Server, ran: dict[str, Row], given: argparse.Namespace) -> Row:
@@ -97,9 +101,7 @@ def _try_building(name: str, server: Server, ran: dict[str, Row], given: argpars
     if name in ran:
         return {key: ran[name][key] for key in ("name", "backend", "gradients", "batch_only", "builds", "ops")}
     row = probe(bool(given.gradients))
-    if row["builds"] and row["ops"] > given.most_ops:
-        row |= {"builds": False, "reason": f"it still runs {row['ops']} ops after shrinking"}
-    if not row["builds"] or given.build_only:
+    if not _is_wanted(row, given):
         return row
     is_small = row["ops"] <= _FEW_OPS
     lacks_inductor = sum(each["backend"] == "inductor" for each in ran.values()) < _INDUCTOR_SHARE * len(ran)
@@ -107,7 +109,7 @@ def _try_building(name: str, server: Server, ran: dict[str, Row], given: argpars
     backend = given.backend or ("inductor" if is_small and lacks_inductor else "eager")
     may_train = given.gradients is None and (given.backend or backend == "eager") and row["ops"] <= 2 * _FEW_OPS
     if may_train and lacks_gradients and (training := probe(True))["builds"]:
-        row = training
+        row = training | {"ops": row["ops"]}
     return row | {"backend": backend, "batch_only": given.quick and backend == "inductor"}
 
 
