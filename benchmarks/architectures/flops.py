@@ -11,6 +11,8 @@ import torch
 from torch import nn
 from torch.autograd.profiler import profile
 
+from architectures.outputs import seed_all
+
 
 def compiled_share(compiled: nn.Module, eager: nn.Module, inputs: dict[str, Any]) -> float | None:
     """For one forward call. None if eager does nothing that is counted."""
@@ -19,7 +21,7 @@ def compiled_share(compiled: nn.Module, eager: nn.Module, inputs: dict[str, Any]
 
 
 def _outside_pieces(model: nn.Module, inputs: dict[str, Any]) -> float:
-    torch.manual_seed(0)
+    seed_all()
     with torch.set_grad_enabled(model.training), profile(with_flops=True, record_shapes=True) as profiler:
         model(**inputs)
     return sum(_count(event) for event in profiler.function_events if event.cpu_parent is None)

@@ -1,9 +1,11 @@
 """Running a model once, and comparing what it gave with eager's result."""
 
 import dataclasses
+import random
 from collections.abc import Mapping
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor, nn
 
@@ -25,9 +27,15 @@ def tensors_in(value: Any, path: str = "output") -> dict[str, Tensor]:
     return {where: tensor for key, each in items for where, tensor in tensors_in(each, f"{path}.{key}").items()}
 
 
+def seed_all() -> None:
+    """Some models draw from NumPy or from Python in training, as wav2vec2 does for its masks."""
+    for seed in (torch.manual_seed, numpy.random.seed, random.seed):
+        seed(0)
+
+
 def run(model: nn.Module, inputs: dict[str, Any]) -> dict[str, Tensor]:
     """The outputs, and in training the parameters' gradients and the buffers too."""
-    torch.manual_seed(0)
+    seed_all()
     with torch.set_grad_enabled(model.training):
         found = tensors_in(model(**inputs))
     if model.training:
