@@ -38,6 +38,9 @@ def translate(capture: Capture, names: Sequence[str], roots: Sequence[Any], stre
     _guard_leaves(translation)
     # A postponed guard may lead to a class, in which the search then finds the function that another one needs.
     postponed = [guard for guard in postponed if _try(translation, guard)]
+    for note in (each for each in notes if each.options["what"] == "called"):
+        with suppress(Untranslatable):  # a class in a closure has no other guard, and its constructor may be traced
+            sources.node(note.source)
     tree.obstacles += guard_traced_code(tree, capture.traced_code)
     translation.untranslated += [failure for guard in postponed if (failure := _try(translation, guard))]
     for note in notes:

@@ -55,7 +55,7 @@ def experts(x: Tensor):
 
 def sampling(x: Tensor):
     mean, spread = x * 2, x.abs() + 1
-    normal = torch.distributions.Normal(mean, spread)
+    normal = torch.distributions.Normal(mean, spread, validate_args=True)
     return normal.log_prob(normal.sample()) + torch.distributions.Categorical(logits=x).sample()[:, None]
 
 

@@ -83,7 +83,7 @@ def test_stored(function):
 
 def test_pythons_random_numbers_are_drawn_by_a_stored_program():
     def function(x):
-        return x * random.uniform(1, 2) + random.random()
+        return x * random.uniform(1, 2) + random.randint(1, 99)
 
     for seed, traces in enumerate([1, 0]):
         random.seed(seed)
