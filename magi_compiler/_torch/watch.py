@@ -106,7 +106,8 @@ def observing(node: Node, fake_mode: Any, arguments: Any) -> Iterator[None]:
 
     with replaced(fake_mode, "dispatch", watched), fakes_repaired():
         yield
-    seen.changes_metadata = bool(layouts) and layouts != list(map(_layout_of, tensors))
+    # The op may have found two sizes to be equal, which renames one. So both layouts are spelled only now.
+    seen.changes_metadata = bool(layouts) and _spelled(layouts) != _spelled(map(_layout_of, tensors))
     for tensor, role in zip(tensors, before, strict=True):
         # A write of values that need gradients makes its target need them too, which is no change of metadata.
         seen.changes_metadata |= role[0] not in seen.written and _role_of(tensor) != role
@@ -150,4 +151,8 @@ def _role_of(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 def _layout_of(tensor: torch.Tensor) -> tuple[Any, ...]:
     strides = tensor.stride() if tensor.layout is torch.strided else ()
-    return shapes.storage_id(tensor), *map(shapes.expression, (*tensor.shape, *strides))
+    return shapes.storage_id(tensor), *tensor.shape, *strides
+
+
+def _spelled(layouts: Any) -> list[tuple[Any, ...]]:
+    return [(storage, *map(shapes.expression, sizes)) for storage, *sizes in layouts]

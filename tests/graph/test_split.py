@@ -349,3 +349,14 @@ def test_kernels_are_vectorised_and_threaded(inductor, monkeypatch):
     monkeypatch.setattr(bindings, "catch_in_workers", lambda source: sources.append(source) or source)
     agrees(magi_compile(lambda x: (x * 1.25).relu() + 3), torch.randn(512, 512))
     assert "at::vec::Vectorized" in sources[0] and ("omp parallel" in sources[0]) == (torch.get_num_threads() > 1)
+
+
+def test_a_write_that_makes_two_sizes_equal_is_no_change_of_shape():
+    def masked(x, mask):
+        scores = x.sin()
+        scores += mask
+        return wave(scores) * 2
+
+    compiled = magi_compile(masked, dynamic_arg_dims={"x": 0, "mask": 0})
+    agrees(compiled, torch.randn(5, 4), torch.randn(5, 4))
+    compiled_only(compiled, pieces=2)
