@@ -9,6 +9,7 @@ from typing import Any
 from magi_compiler._torch.attributes import TORCH_FUNCTION
 from magi_compiler._torch.dynamo import Capture
 from magi_compiler._torch.versions import is_versioned_file
+from magi_compiler.fingerprint.identity import module_of_scope
 from magi_compiler.fingerprint.references import Reference, keep_live, reference_to
 from magi_compiler.guards.scope import Scope
 from magi_compiler.guards.tree import GuardTree
@@ -66,6 +67,8 @@ def _reference(value: Any, tree: GuardTree) -> Reference:
         tree.pin(tree.functions[id(value)])  # which gives it a slot
     if id(value) in tree.slots and not isinstance(value, types.ModuleType):
         return Reference("slot", tree.slots[id(value)])
+    if type(value) is dict and (module := module_of_scope(value)) is not None:  # for a function that it makes
+        return Reference("name", f"{module.__name__}:__dict__")
     if (reference := reference_to(value)) is not None:
         return reference
     tree.obstacles.append(f"its result or side effects use a {type(value).__qualname__} that has no name")
