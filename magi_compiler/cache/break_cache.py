@@ -44,6 +44,7 @@ class GraphBreak(NamedTuple):
     cause: str  # empty if the trace went through but found no tensor work, which is then best left to Python
     remedy: str
     stack: list[Place]  # the lines outside torch that lead to the break, the innermost last
+    is_lasting: bool = True  # if not, it is kept only in memory
 
 
 _known: "weakref.WeakKeyDictionary[ProgramCache, dict[str, GraphBreak]]" = weakref.WeakKeyDictionary()
@@ -64,8 +65,9 @@ def find(cache: ProgramCache, key: Ingredients) -> GraphBreak | None:
 def add(cache: ProgramCache, key: Ingredients, found: GraphBreak) -> None:
     """It is filed among the tag's programs, so that it is exported, evicted and cleared with them."""
     _known.setdefault(cache, {})[name := _name(key)] = found
-    if cache.store is not None and cache.store.write(layout.program_name(cache.tag, name), Entry(found)):
-        manifest.add(cache.store, cache.tag, Listing(name, key, []))
+    if found.is_lasting and cache.store is not None:
+        if cache.store.write(layout.program_name(cache.tag, name), Entry(found[:4])):
+            manifest.add(cache.store, cache.tag, Listing(name, key, []))
 
 
 def _name(key: Ingredients) -> str:

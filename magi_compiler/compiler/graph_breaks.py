@@ -52,6 +52,20 @@ def where(found: GraphBreak) -> str:
     return f", at {place.file}:{place.line}" + (f" (`{place.text}`)" if place.text else "")
 
 
+def may_pass(error: BaseException | None) -> bool:
+    """Whether the error came from the machine, or from user code that really ran, such as an op's meta function.
+
+    It may then go away with no change to the traced lines, so it must not be stored.
+    """
+    while error is not None:
+        files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
+        is_users = any(not (is_versioned_file(file) or is_installed_file(file) or file[:1] == "<") for file in files)
+        if is_users or isinstance(error, MemoryError | OSError):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
+
+
 def key_of(miss: Miss, program_key: Ingredients) -> Ingredients:
     """Under what a break of this call is kept."""
     code = miss.signature.code

@@ -79,8 +79,10 @@ def _capture(miss: Miss, marks: Sequence[Mark], key: Ingredients, context: Compi
 
 def _explained(error: Exception, miss: Miss, tag: str) -> BrokenGraph:
     cause, stack = dynamo.cause_of(error), dynamo.traced_stack(error)
-    failure = BrokenGraph(tag, graph_breaks.describe(miss.signature.code, cause, stack, dynamo.met_fsdp(error)))
-    failure.eager_may_fail_too = dynamo.may_be_users_error(error)
+    found = graph_breaks.describe(miss.signature.code, cause, stack, dynamo.met_fsdp(error))
+    is_raised = dynamo.may_be_users_error(error)
+    failure = BrokenGraph(tag, found._replace(is_lasting=not (is_raised and graph_breaks.may_pass(error))))
+    failure.eager_may_fail_too = is_raised
     return failure
 
 

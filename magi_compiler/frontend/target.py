@@ -272,6 +272,7 @@ class Target:
         """The trace stopped at what looks like an error of the user's. If it is one, it is raised here."""
         result = self._call_eagerly(miss.signature.function, miss.args, miss.kwargs)
         remember_break(miss, self.config, self.cache, found)
+        self._split(miss, found)
         return result
 
     def _split(self, miss: Miss, found: GraphBreak) -> Runner:

@@ -30,6 +30,7 @@ def test_the_pinned_settings_are_dynamos_defaults():
     known = {name: value for name, value in state.PINNED_DYNAMO_SETTINGS.items() if name in config._config}
     if versions.release() < (2, 13):
         del known["skip_guards_on_constant_func_defaults"]  # the unsafe value was the default
+    del known["use_numpy_random_stream"]  # by default Dynamo draws other numbers than NumPy
     assert len(known) > 10 and known == {name: getattr(config, name) for name in known}
 
 

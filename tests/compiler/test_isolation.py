@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import close, compiled_only, settings
+from support import close, compiled_only, settings, unstored
 from torch import Tensor, nn
 
 from magi_compiler import MagiError, magi_compile, magi_register_custom_op, register_backend
@@ -64,6 +64,7 @@ def seed():
     torch.manual_seed(5), random.seed(5), np.random.seed(5)
 
 
+@unstored
 def test_a_compile_neither_rewinds_nor_takes_another_threads_random_numbers(backend, hook):
     drawn = []
     with another_thread() as call:
@@ -132,7 +133,7 @@ def test_a_compile_that_raises_leaves_the_modes_as_they_were(error, hook):
     before = modes()
     for op in (hooked, torch.sin):
         with pytest.raises((MagiError, error)):
-            magi_compile(function, config_patch=settings(backend="failing"))(X, op)
+            magi_compile(function, config_patch=settings(backend="failing", fullgraph=True))(X, op)
         assert modes() == before
 
 

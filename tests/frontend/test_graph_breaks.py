@@ -13,7 +13,7 @@ import torch
 from support import Block, Stack, agrees, close, compiled_only, gradients, is_hit, settings, twins
 from torch import Tensor, nn
 
-from magi_compiler import MagiWarning, explain, get_compile_config, magi_compile
+from magi_compiler import MagiWarning, explain, get_compile_config, magi_compile, magi_register_custom_op
 from magi_compiler._torch import versions
 from magi_compiler.errors import CaptureError
 
@@ -79,6 +79,16 @@ def through_a_view(x: Tensor):
     return x + 1
 
 
+def make_shift(by):
+    return lambda x: x + by
+
+
+def with_a_closure(x: Tensor):
+    shift = make_shift(x.sin())
+    x = disabled_helper(x)
+    return shift(x) * 2
+
+
 def with_iterators(x: Tensor):
     rows = [x + 1]
     pairs, doubles, steps = zip(rows, rows, strict=True), (row * 2 for row in rows), iter((2, 3))
@@ -88,7 +98,8 @@ def with_iterators(x: Tensor):
 
 
 @pytest.mark.parametrize(
-    "function", [with_iterators, branch, choice, loop, experts, sampling, with_a_disabled_helper, through_a_view]
+    "function",
+    [with_a_closure, with_iterators, branch, choice, loop, experts, sampling, with_a_disabled_helper, through_a_view],
 )
 def test_code_with_breaks_agrees_and_is_stored(function):
     for start in ("cold", "warm"):
@@ -292,6 +303,18 @@ def test_a_users_error_comes_through_with_nothing_compiled():
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         (compiled := magi_compile(wrong))(X)
     assert explain(compiled).piece_compiles == 0 and not explain(compiled).breaks
+
+
+def test_a_break_from_a_faulty_meta_function_is_reported_at_once_and_not_stored(cache):
+    def meta(x):
+        raise ValueError("not written yet")
+
+    @magi_register_custom_op("breaks::double", infer_output_meta_fn=meta)
+    def double(x: Tensor) -> Tensor:
+        return x * 2
+
+    close((compiled := magi_compile(lambda x: double(x)))(X), X * 2)
+    assert "not written yet" in explain(compiled).breaks[0].cause and not list(cache.rglob("*.program"))
 
 
 def test_a_function_with_no_source_runs_in_python_and_says_so():
