@@ -21,7 +21,7 @@ from architectures.results import Row
 
 # Inductor and gradients cost several times as much, so they go to small models, whenever they are under their share.
 # The two together cost the most, and are run only if one of them is asked for.
-_INDUCTOR_SHARE, _GRADIENTS_SHARE, _FEW_OPS = 0.27, 0.14, 200
+_INDUCTOR_SHARE, _GRADIENTS_SHARE, _FEW_OPS = 0.3, 0.15, 200
 
 
 def main() -> int:
@@ -40,8 +40,8 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--name", default="", metavar="REGEX", help="only those that match, such as 'timm/|/bert$'")
     parser.add_argument("--sample", type=int, metavar="N", help="stop once the file holds N that have run")
     parser.add_argument("--seed", type=int, default=0, help="decides the order, and so the sample")
-    parser.add_argument("--backend", choices=["eager", "inductor"], help="for all (default: Inductor for 27%%)")
-    parser.add_argument("--gradients", action=argparse.BooleanOptionalAction, help="for all (default: for 14%%)")
+    parser.add_argument("--backend", choices=["eager", "inductor"], help="for all (default: Inductor for 30%%)")
+    parser.add_argument("--gradients", action=argparse.BooleanOptionalAction, help="for all (default: for 15%%)")
     parser.add_argument("--limit", type=int, default=120, metavar="SECONDS", help="of CPU for each process")
     parser.add_argument("--most-ops", type=int, default=1000, metavar="N", help="leave out a model with more in a call")
     parser.add_argument("--quick", action="store_true", help="on Inductor, vary only the batch size")
