@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from support import Stack, close, compiled_only, is_hit, settings, twins
+from support import Stack, close, compiled_only, is_hit, settings, twins, unstored
 
 from magi_compiler import explain, magi_compile
 from magi_compiler.cache import keys
@@ -247,6 +247,7 @@ def test_inductors_settings(monkeypatch):
     assert "TORCHINDUCTOR_MAX_AUTOTUNE" in restarted().reasons[0]
 
 
+@unstored
 def test_an_op_whose_traced_code_is_out_of_reach_is_not_stored():
     library = torch.library.Library("hidden", "FRAGMENT")
     library.define("twice(Tensor x) -> Tensor")

@@ -167,7 +167,8 @@ def test_a_view_whose_index_changes_afterwards():
 
 
 def test_a_float_that_becomes_a_tensor_is_not_baked_in():
-    compiled, x = magi_compile(lambda x, scale: x * torch.as_tensor(scale).item() + 1), torch.randn(4)
+    whole, x = settings(fullgraph=True), torch.randn(4)
+    compiled = magi_compile(lambda x, scale: x * torch.as_tensor(scale).item() + 1, config_patch=whole)
     for scale in (0.5, 0.75, 1.5, 2.5):
         close(compiled(x, scale), x * scale + 1)
     compiled_only(compiled)
