@@ -19,10 +19,10 @@ from torch._dynamo.variables.builder import GraphArg
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 from torch._guards import CompileContext, compile_context
 
-from magi_compiler._torch import draws, input_attributes, isolation, logger_calls, versions
+from magi_compiler._torch import draws, generated, input_attributes, isolation, logger_calls, versions
 from magi_compiler._torch.dynamic_dims import SeenSizes
 from magi_compiler._torch.dynamo_repairs import repaired
-from magi_compiler._torch.names import name_in
+from magi_compiler._torch.names import name_in, word_in
 from magi_compiler._torch.patches import environment, replaced
 
 _SETTINGS = {
@@ -46,6 +46,7 @@ _ITERATORS = {
     name_in("torch._dynamo.variables.lists", "ListIteratorVariable"),
     name_in("torch._dynamo.variables.functions", "LocalGeneratorObjectVariable"),
 }
+_UNCOUNT_WRITE = word_in("torch._dynamo.variables.builtin", "_lower_version_count_by_1", until=(2, 13))
 _serial = itertools.count()
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -186,6 +187,9 @@ def capture(
         modes = torch_function_mode_stack_state_mgr if versions.release() > (2, 11) else nullcontext()
         with modes, logger_calls.traced_through(), input_attributes.kept(), _without_advice():
             output = convert_frame.fullgraph_capture(entry, (*roots, None), {})
+    for node in output.backend_input.graph_module.graph.nodes if output.backend_input else ():
+        if getattr(node.target, "__name__", None) == _UNCOUNT_WRITE:  # a local function, which could not be stored
+            node.target = generated.uncount_write
     return Capture(output, entry, seen.history(), list(weights))
 
 

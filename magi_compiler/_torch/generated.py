@@ -88,6 +88,12 @@ def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
         return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
+def uncount_write(tensor: torch.Tensor) -> torch.Tensor:
+    """Follows the write that stands for `tensor.data = ...`, which eager does not count in the tensor's version."""
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (max(tensor._version - 1, 0),))
+    return tensor
+
+
 def float_as_tensor(value: float) -> torch.Tensor:
     return torch._as_tensor_fullprec(value)  # type: ignore[no-any-return]
 

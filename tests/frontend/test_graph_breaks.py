@@ -295,6 +295,16 @@ def test_a_float_that_must_be_a_constant_stops_costing_traces():
     assert "keeps changing" in compiled_only(compiled, traces=3 + 2).breaks[0].cause
 
 
+def test_a_forward_that_casts_its_layer_is_stored(backend):
+    def route(layer, x: Tensor):
+        return layer.to(torch.float32)(x.sin()) * 2
+
+    for start in ("cold", "warm"):
+        with torch.no_grad():
+            agrees(compiled := magi_compile(route), nn.Linear(4, 2), X)
+        assert (explain(compiled).traces == 0) == (start == "warm") and not explain(compiled).eager_calls
+
+
 def test_a_users_error_comes_through_with_nothing_compiled():
     def wrong(x: Tensor):
         y = x.sin()
