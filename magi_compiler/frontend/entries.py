@@ -8,7 +8,6 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,7 +15,9 @@ from torch.compiler import is_dynamo_compiling
 
 from magi_compiler import containers, conventions, switches
 from magi_compiler.errors import warn
+from magi_compiler.fingerprint.digests import cell_values, nested_code
 from magi_compiler.frontend.decoration import Decoration, Options, qualified_name
+from magi_compiler.frontend.frames.rewrite import suspends
 from magi_compiler.frontend.target import Target
 from magi_compiler.frontend.wrappers import BoundMethod, InstanceMethod, StandIn
 
@@ -88,9 +89,7 @@ def _working_methods(module: torch.nn.Module) -> list[str]:
         for name, member in vars(each).items()
         if type(member) is types.FunctionType and name not in ("forward", "__init__")
     }
-    mentions = {
-        name: {word for each in functions for word in _names(each.__code__)} for name, functions in methods.items()
-    }
+    mentions = {name: {word for each in functions for word in _names(each)} for name, functions in methods.items()}
     working = {name for name, _ in (*module.named_children(), *module.named_parameters(recurse=False))}
     while more := {name for name in methods if name not in working and mentions[name] & working}:
         working |= more
@@ -104,21 +103,18 @@ def _working_methods(module: torch.nn.Module) -> list[str]:
 def _behind_decorators(function: types.FunctionType, depth: int = 4) -> list[types.FunctionType]:
     """The function and those in its closure, because not every decorator sets `__wrapped__`."""
     found = [function]
-    for cell in function.__closure__ or () if depth else ():
-        if cell != types.CellType() and type(cell.cell_contents) is types.FunctionType:
-            found += _behind_decorators(cell.cell_contents, depth - 1)
+    for inner in cell_values(function) if depth else ():
+        if type(inner) is types.FunctionType:
+            found += _behind_decorators(inner, depth - 1)
     return found
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _names(inner)
+def _names(function: types.FunctionType) -> set[str]:
+    return {name for code in nested_code(function.__code__) for name in code.co_names}
 
 
 def _returns(function: types.FunctionType) -> bool:
-    return not function.__code__.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR)
+    return not suspends(function.__code__)
 
 
 def _has_run(module: torch.nn.Module) -> bool:

@@ -10,6 +10,7 @@ import torch
 
 from magi_compiler import conventions
 from magi_compiler.errors import TargetError
+from magi_compiler.fingerprint.digests import cell_values
 from magi_compiler.frontend.decoration import Decoration, live_decorations
 from magi_compiler.frontend.target import Target
 from magi_compiler.frontend.wrappers import BoundMethod, CompiledFunction, InstanceMethod
@@ -94,7 +95,7 @@ def _behind(value: Any, seen: set[int], depth: int = 0) -> Iterator[Any]:
     elif isinstance(value, types.MethodType):
         held += [value.__func__, value.__self__]
     elif isinstance(value, types.FunctionType):
-        held += [cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType()]
+        held += cell_values(value)
     for each in held:
         yield from _behind(each, seen, depth + 1)
 
