@@ -222,9 +222,10 @@ class Target:
         if living != self.variants and self.stats.traces < self.config.max_variants + _SPARE_TRACES:
             self._publish(living)
             self._is_refusing = False
-        miss, stats = self._describe_miss(signature, roots, args, kwargs), Stats()
-        if miss.is_full and self._is_refusing:
+        is_full = len({id(variant.program) for variant in self.variants}) >= self.config.max_variants
+        if is_full and self._is_refusing:
             return None
+        miss, stats = self._describe_miss(signature, roots, args, kwargs, is_full), Stats()
         try:
             try:
                 found = handle_miss(miss, self.config, self.cache, stats)
@@ -251,9 +252,10 @@ class Target:
             raise CaptureError(f"What {self.tag} reads changed while it was being loaded. Call it again.")
         return run
 
-    def _describe_miss(self, signature: Signature, roots: Sequence[Any], args: Args, kwargs: Kwargs) -> Miss:
+    def _describe_miss(
+        self, signature: Signature, roots: Sequence[Any], args: Args, kwargs: Kwargs, is_full: bool
+    ) -> Miss:
         options, config = self.decoration.options, self.config
-        is_full = len({id(variant.program) for variant in self.variants}) >= config.max_variants
         accepts_breaks = not (config.fullgraph or config.offload_config.model_cpu_offload)
         specs = () if self.whole else options.dims_for(signature.function)
         miss = Miss(signature, roots, args, kwargs, specs, is_full, self.decoration.stats.eager_calls, accepts_breaks)
