@@ -280,7 +280,7 @@ def test_numpy_draws_its_own_random_numbers():
     for seed in range(3):
         np.random.seed(seed)
         close(compiled(X), X.sin() * np.random.RandomState(seed).rand())
-    assert explain(compiled).breaks
+    assert compiled_only(compiled).breaks
 
 
 def test_a_float_that_must_be_a_constant_stops_costing_traces():
