@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from magi_compiler._torch import onednn
+
 
 def has_memory(value: Any) -> bool:
     return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
@@ -50,6 +52,13 @@ def span(tensor: torch.Tensor) -> int:
     """The number of elements from its first to its last."""
     reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return reach + 1 if tensor.numel() else 0
+
+
+def memory_span(tensor: torch.Tensor) -> tuple[int, int]:
+    """The address of its first element, and the bytes from there to the end of its last."""
+    if tensor.is_mkldnn:
+        return onednn.memory_of(tensor)
+    return tensor.data_ptr(), span(tensor) * tensor.element_size()
 
 
 def flat(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,3 +1,4 @@
+import functools
 import logging
 import os
 import sys
@@ -7,7 +8,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # test processes run side b
 import pytest
 import torch
 from simulator import Simulator
-from support import Project, copy_of_source, install, run
+from support import Project, copy_of_source, install, kernel_libraries, run
 
 from magi_compiler import config as config_module
 from magi_compiler import switches
@@ -111,3 +112,16 @@ def installed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("installed")
     run(sys.executable, "-m", "build", "--outdir", folder / "dist", copy_of_source(folder))
     return install(next((folder / "dist").glob("*.whl")), folder / "site")
+
+
+_WIDTHS = {16: ("-DMAGI_LANES=16", "-Wno-psabi"), 8: ("-mno-avx512f",), 4: ("-mno-avx",)}
+
+
+@pytest.fixture(params=_WIDTHS, ids="{} lanes".format)
+def library(request):
+    """Gives the built libraries of an operation's kernels, for each width of vector. One is this CPU's own."""
+    own = {"AVX512": 16, "AVX2": 8}.get(torch.backends.cpu.get_cpu_capability(), 4)
+    if own == 4 and request.param == 8:
+        pytest.skip("this CPU has no AVX2")
+    flags = () if request.param == own else _WIDTHS[request.param]
+    return functools.cache(lambda operation: kernel_libraries(operation, flags))

@@ -1,6 +1,7 @@
 """Models, ops and helpers that the tests share."""
 
 import copy
+import dataclasses
 import json
 import os
 import shutil
@@ -200,3 +201,14 @@ def install(requirement, site, **variables):
     options = {"cwd": site.parent, "env": {**os.environ, "PYTHONPATH": str(site)}}
     assert run(sys.executable, "-c", "import magi_compiler as m; print(m.__file__)", **options).startswith(str(site))
     return site
+
+
+def kernel_libraries(operation, flags=()):
+    """The libraries of the operation's kernels, built with these flags besides the usual ones."""
+    from magi_compiler._torch import inductor
+    from magi_compiler.backends.inductor import load_call, toolchain
+
+    with inductor.settings({}, trust_cpu_flags=True):
+        command = inductor.compiler_command()
+    builds = toolchain.build_kernel_libraries(dataclasses.replace(command, flags=(*command.flags, *flags)), operation)
+    return {name: load_call.kernel_library(build.result()) for name, build in builds.items()}

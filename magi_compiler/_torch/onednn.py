@@ -12,6 +12,7 @@ _C: Any = torch._C
 _LINEAR, _CONVOLUTION, _PACK = names_in(
     "torch:ops.mkldnn", "_linear_pointwise", "_convolution_pointwise", "_reorder_linear_weight"
 )
+_ADDRESS, _BYTES = names_in("torch:ops.mkldnn", "data_ptr", "_nbytes")
 # The post-op and algorithm for each of our epilogues. ReLU is left out, because oneDNN's turns NaN into 0.
 POST_OPS = {"none": ("none", ""), "gelu": ("gelu", "none"), "gelu_tanh": ("gelu", "tanh"), "silu": ("swish", "")}
 
@@ -34,6 +35,11 @@ def convolution_op() -> Callable[..., Tensor]:
 
 def pack_linear_weight(weight: Tensor) -> Tensor:
     return _op(_PACK)(weight, None)
+
+
+def memory_of(packed: Tensor) -> tuple[int, int]:
+    """The address and the size in bytes of a tensor in oneDNN's own layout."""
+    return int(_op(_ADDRESS)(packed)), int(_op(_BYTES)(packed))
 
 
 def _op(name: str) -> Callable[..., Tensor]:

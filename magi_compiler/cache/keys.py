@@ -50,7 +50,7 @@ def _package_digest() -> str:
     found = hashlib.sha256()
     for folder, inner, names in os.walk(Path(__file__).parent.parent):
         inner[:] = sorted(name for name in inner if name != "__pycache__")
-        for name in sorted(name for name in names if name.endswith((".py", ".cpp"))):
+        for name in sorted(name for name in names if name.endswith((".py", ".cpp", ".h"))):
             with open(os.path.join(folder, name), "rb", buffering=0) as source:
                 found.update(source.readall())
     return found.hexdigest()[:12]

@@ -4,16 +4,38 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 _ROUNDS = 4
-_OUT_OF_THE_RACE = 1.5  # times the best, after two rounds
+_OUT_OF_THE_RACE = 1.5  # times the best
+_ENOUGH_SECONDS = 0.25  # of timing each candidate, after which no further round starts
+# What a kernel that is not native costs in a model and not in a race: its piece must go back to Python and take the
+# GIL, and its result is fresh memory.
+_CALLBACK_SECONDS, _CALLBACK_FACTOR = 20e-6, 1.05
 # How far a kernel may be from ATen, as a share of the largest result. Another order of summing stays well within it.
 _TOLERANCES = {torch.bfloat16: 2**-5, torch.float16: 2**-8}
 _USUAL_TOLERANCE = 1e-4
+
+
+class Trial(NamedTuple):
+    """A candidate that says more about how to time it. Any function of no arguments is a candidate as well."""
+
+    run: Callable[[], Any]
+    prepare: Callable[[], None] = lambda: None  # called before each timing
+    is_native: bool = False
+
+    def __call__(self) -> Any:
+        return self.run()
+
+    def seconds(self) -> float:
+        self.prepare()
+        started = time.perf_counter()
+        self.run()
+        elapsed = time.perf_counter() - started
+        return elapsed if self.is_native else elapsed * _CALLBACK_FACTOR + _CALLBACK_SECONDS
 
 
 class Tuner:
@@ -59,6 +81,8 @@ def agreeing(candidates: Mapping[str, Callable[[], Any]]) -> dict[str, Callable[
 
 
 def _matches(found: Any, expected: Any) -> bool:
+    if isinstance(expected, list | tuple) and all(isinstance(each, Tensor) for each in expected):
+        return len(found) == len(expected) and all(map(_matches, found, expected))
     if not isinstance(expected, Tensor):  # a registered backend may time candidates that return something else
         return True
     if _form(found) != _form(expected):
@@ -85,12 +109,13 @@ def _form(tensor: Tensor) -> tuple[Any, ...]:
 
 def fastest(candidates: Mapping[str, Callable[[], Any]]) -> str:
     """They take turns, and each is judged by its best time, which noise cannot flatter."""
-    best = dict.fromkeys(candidates, float("inf"))
+    trials = {name: each if isinstance(each, Trial) else Trial(each) for name, each in candidates.items()}
+    best = dict.fromkeys(trials, math.inf)
     for finished in range(1, _ROUNDS + 1):
-        for name in best:
-            started = time.perf_counter()
-            candidates[name]()
-            best[name] = min(best[name], time.perf_counter() - started)
-        if finished > 1:
-            best = {name: seconds for name, seconds in best.items() if seconds < _OUT_OF_THE_RACE * min(best.values())}
+        best = {name: min(seconds, trials[name].seconds()) for name, seconds in best.items()}
+        least = min(best.values())
+        if finished > 1 or least > _ENOUGH_SECONDS:
+            best = {name: seconds for name, seconds in best.items() if seconds <= _OUT_OF_THE_RACE * least}
+        if len(best) == 1 or (finished > 1 and finished * least > _ENOUGH_SECONDS):
+            break
     return min(best, key=best.__getitem__)

@@ -18,6 +18,8 @@ EPILOGUES: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
     "silu": functools.partial(F.silu, inplace=True),
 }
+EPILOGUE_NUMBERS = {name: number for number, name in enumerate(EPILOGUES)}  # as `Activation` in simd.h has them
+MAX_SIBLINGS = 8  # GEMMs of one x at one call site; in_place.cpp has the same limit
 
 
 class Gemm(NamedTuple):

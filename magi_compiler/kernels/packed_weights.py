@@ -29,14 +29,14 @@ class Form:
     """
 
     def __init__(self, name: str, pack: Callable[[Tensor], Tensor] | None = None) -> None:
-        self._name, self._pack = name, pack
+        self.name, self._pack = name, pack
 
     def _make(self, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> Pair:
         weight = torch.cat(list(weights)).contiguous()
         return weight if self._pack is None else self._pack(weight), torch.cat(list(biases)) if biases else None
 
     def _key(self, sources: Sequence[Tensor]) -> tuple[Any, ...]:
-        return (self._name, *map(Tensor.data_ptr, sources))
+        return (self.name, *map(Tensor.data_ptr, sources))
 
     def of(self, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> Pair:
         sources = [*weights, *biases]

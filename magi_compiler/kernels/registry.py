@@ -1,17 +1,18 @@
 """The registry of kernels. It is internal, and not a part of the public API.
 
-To add a kernel, put a file in `implementations/` with a subclass of `GemmKernel` or `ConvolutionKernel` under
-`@register`. Every call site of that operation then offers it to the autotuner, in inference and in training.
+To add a kernel, put a file in `implementations/` with a subclass of `Kernel`, such as of `GemmKernel`, under
+`@register`. Every call site of its operation then offers it to the autotuner.
 """
 
 import abc
 import functools
 import importlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
+import torch
 from torch import Tensor
 
 from magi_compiler.kernels.operations import Convolution, Gemm
@@ -20,16 +21,26 @@ REFERENCE = "ATen"  # the kernel that takes all operands, and whose result the o
 
 Libraries = Mapping[str, Any]  # the extension module built from each kernel's source, by the source's file name
 IntoFunction = Callable[[Tensor | None, Tensor, Tensor, Tensor], Any]  # (bias, left, right, out)
-_Operation = TypeVar("_Operation", Gemm, Convolution)
+
+
+class Operation(Protocol):
+    """A record of what is known of the operands at one call site. `operations.py` has them."""
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether any kernel but the reference may be asked about them."""
+
+
+_Operation = TypeVar("_Operation", bound=Operation)
 _KernelClass = TypeVar("_KernelClass", bound="type[Kernel[Any]]")
 
 
 class Kernel(abc.ABC, Generic[_Operation]):
     """One way to compute an operation. A call site asks `takes`, and then keeps the function that `bind` returns.
 
-    `source` names a C++ file that is built with the pieces and stored with them. It must define the extension module
-    `magi_kernels` with a `set_data_pointer_function`, as in_place.cpp does. The module arrives as `self.library`, and
-    the kernel is not offered if the build failed.
+    `source` names a C++ file that is built with the pieces and stored with them. It ends with `MAGI_MODULE`, from
+    module.h. The module arrives as `self.library`, for a `NativeFunction`, and the kernel is not offered if the build
+    failed.
     """
 
     name: ClassVar[str]  # as the report and the stored choices show it
@@ -44,7 +55,7 @@ class Kernel(abc.ABC, Generic[_Operation]):
         """Whether it is known to be right for such operands. It is asked only if `operation.is_plain`."""
 
     @abc.abstractmethod
-    def bind(self, operation: _Operation) -> Callable[..., Tensor]:
+    def bind(self, operation: _Operation) -> Callable[..., Any]:
         """The function that computes the operation. It runs on every call, so work out here whatever is fixed."""
 
 
@@ -54,6 +65,31 @@ class GemmKernel(Kernel[Gemm]):
     operation = Gemm
     # Optionally, makes the copy of a frozen weight that the kernel's function then gets in the weight's place.
     pack: Callable[[Tensor], Tensor] | None = None
+
+    @abc.abstractmethod
+    def bind(self, gemm: Gemm) -> Callable[..., Tensor]:
+        """The function of (x, weight, bias)."""
+
+    def bind_gated(self, gemm: Gemm) -> Callable[..., Tensor]:
+        """The function of (x, weight, bias, gate, residual) that gives `result * gate + residual`. Each may be None."""
+        function = self.bind(gemm)
+
+        def gated(x: Tensor, weight: Tensor, bias: Any, gate: Tensor | None, residual: Tensor | None) -> Tensor:
+            result = function(x, weight, bias)
+            result = result if gate is None else result.mul_(gate)
+            return result if residual is None else result.add_(residual)
+
+        return gated
+
+    def bind_siblings(self, gemms: Sequence[Gemm]) -> Callable[..., list[Tensor]]:
+        """The function of (x, weights, biases) that gives the result of each of several GEMMs of one x."""
+        functions = list(map(self.bind, gemms))
+        return lambda x, weights, biases: [f(x, w, b) for f, w, b in zip(functions, weights, biases, strict=True)]
+
+    def bind_side_by_side(self, gemms: Sequence[Gemm], has_biases: bool) -> Callable[..., Tensor]:
+        """Likewise, with the results joined into one matrix. Without biases, their list is empty."""
+        siblings, absent = self.bind_siblings(gemms), [None] * len(gemms)
+        return lambda x, weights, biases: torch.cat(siblings(x, weights, biases if has_biases else absent), 1)
 
     def bind_into(self, gemm: Gemm) -> IntoFunction:
         """The function that writes `left @ right + bias` into `out`, for training. Override it to save the copy."""
@@ -75,7 +111,7 @@ def register(kernel: _KernelClass) -> _KernelClass:
     return kernel
 
 
-def offered(operation: Gemm | Convolution, libraries: Libraries) -> dict[str, Any]:
+def offered(operation: Operation, libraries: Libraries) -> dict[str, Any]:
     """Each kernel that takes these operands, by name. The reference comes first."""
     found = {}
     for each in _serving(type(operation)):

@@ -1,6 +1,5 @@
 """The nodes that stand for GEMMs while our passes run, and their lowering to the ops that become call sites."""
 
-import functools
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch.fx import Graph, Node
 from magi_compiler.config import CompileConfig
 from magi_compiler.graph.nodes import TRACED
 from magi_compiler.graph.piece import IS_WEIGHT
+from magi_compiler.passes.site_ops import site_op
 
 IS_TRANSPOSED = "magi_is_transposed"  # in a GEMM node's meta: its weights are k by n, as `addmm` takes them
 
@@ -27,22 +27,8 @@ def is_frozen(node: Node, config: CompileConfig) -> bool:
     return config.frozen_weights and all(each.meta.get(IS_WEIGHT) for group in weights for each in group)
 
 
-@functools.cache
-def _library() -> Any:
-    """The ops by which GEMMs reach the generated code, where `extract_call` puts call sites."""
-    library = torch.library.Library("magi_compiler", "FRAGMENT")
-    library.define("linear(Tensor x, Tensor weight, Tensor? bias, str epilogue) -> Tensor")
-    library.define("frozen_linear(Tensor x, Tensor[] weights, Tensor[] biases, str epilogue) -> Tensor")
-    library.impl("linear", lambda x, weight, *_: x.new_empty(x.shape[0], weight.shape[0]), "Meta")
-    library.impl(
-        "frozen_linear", lambda x, weights, *_: x.new_empty(x.shape[0], sum(w.shape[0] for w in weights)), "Meta"
-    )
-    return library
-
-
 def lower(graph: Graph, config: CompileConfig) -> None:
     """Replace each GEMM node with an op that Inductor can trace. This follows the last of the passes."""
-    _library()
     for node in gemms_in(graph):
         x, weights, biases, epilogue = arguments = list[Any](node.args)
         rank, width = x.meta[TRACED].dim(), int(x.meta[TRACED].shape[-1])
@@ -51,21 +37,13 @@ def lower(graph: Graph, config: CompileConfig) -> None:
                 weights = [graph.call_method("t", (weight,)) for weight in weights]
             rows = graph.call_method("contiguous", (x if rank == 2 else graph.call_method("reshape", (x, -1, width)),))
             if is_frozen(node, config):
-                result = graph.call_function(
-                    torch.ops.magi_compiler.frozen_linear.default, (rows, weights, biases, epilogue)
-                )
+                result = graph.call_function(site_op("frozen_linear"), (rows, weights, biases, epilogue))
             else:
-                arguments = [rows, weights[0], biases[0] if biases else None, epilogue]
-                result = graph.call_function(torch.ops.magi_compiler.linear.default, tuple(arguments))
+                arguments = [rows, weights[0], biases[0] if biases else None, None, None, epilogue]
+                result = graph.call_function(site_op("linear"), tuple(arguments))
             if rank != 2:
                 sizes = [graph.call_method("size", (x, dim)) for dim in range(rank - 1)]
                 result = graph.call_method("view", (result, *sizes, graph.call_method("size", (result, 1))))
         result.meta.update(node.meta)
         node.replace_all_uses_with(result)
         graph.erase_node(node)
-
-
-def has_lowered_gemms(graph: Graph) -> bool:
-    _library()
-    ops = torch.ops.magi_compiler
-    return any(node.target is ops.linear.default or node.target is ops.frozen_linear.default for node in graph.nodes)

@@ -9,8 +9,12 @@ from torch.nn import functional as F
 
 from magi_compiler._torch import inductor, onednn
 from magi_compiler.backends.inductor import load_call, toolchain
-from magi_compiler.kernels import registry, sites
+from magi_compiler.kernels import registry
 from magi_compiler.kernels.operations import Convolution, Gemm
+from magi_compiler.kernels.sites.convolution import ConvolutionSite
+from magi_compiler.kernels.sites.frozen_linear import FrozenLinearSite
+from magi_compiler.kernels.sites.linear import LinearSite
+from magi_compiler.kernels.sites.matmul import MatmulSite
 
 chance = random.Random(0)
 pick = chance.choice
@@ -63,7 +67,7 @@ def convolution(dtype):
     is_hazard = any(pad >= window for pad, window in zip(options["padding"], windows, strict=True))
     options.update(transposed=False, output_padding=(0, 0), groups=groups)
     weight = tensor((outputs, inputs, *taps), dtype, pick([None, (0, 2, 3, 1)]))
-    bias, site = pick([None, tensor((outputs,), dtype)]), sites.ConvolutionSite({}, LastWins())
+    bias, site = pick([None, tensor((outputs,), dtype)]), ConvolutionSite("", {}, LastWins())
     sizes = pair([1, 2, 3, 5, 8, 13])
     for height, width in (sizes, sizes[::-1], (sizes[0] * sizes[1], 1)):  # all in one class of sizes
         if all(a + 2 * b >= c for a, b, c in zip((height, width), options["padding"], windows, strict=True)):
@@ -82,7 +86,7 @@ def padded_pointwise_convolution():
     """On one thread ATen has its own kernel for this, and oneDNN's crashes."""
     x, weight = torch.randn(1, 8, 1, 2).permute(0, 3, 1, 2), torch.randn(5, 2, 1, 1)
     options = {"stride": (2, 2), "padding": (1, 1), "dilation": (2, 2), "transposed": False, "output_padding": (0, 0)}
-    found = sites.ConvolutionSite({}, LastWins()).run(x, weight, None, groups=1, **options)
+    found = ConvolutionSite("", {}, LastWins()).run(x, weight, None, groups=1, **options)
     torch.testing.assert_close(found, torch.convolution(x, weight, None, groups=1, **options))
 
 
@@ -93,8 +97,8 @@ def linear(dtype, libraries):
     eager, exact = F.linear(x, weight, bias), F.linear(*doubled(x, weight, bias))
     for each in ({}, libraries):
         case = (x.shape, x.stride(), weight.shape, weight.stride())
-        check(sites.LinearSite("none", each, LastWins()).run(x, weight, bias), eager, exact, *case)
-        frozen = sites.FrozenLinearSite("none", each, LastWins())
+        check(LinearSite("none", each, LastWins()).run(x, weight, bias, None, None), eager, exact, *case)
+        frozen = FrozenLinearSite("none", each, LastWins())
         check(frozen.run(x, [weight], [] if bias is None else [bias]), eager, exact, *case)
 
 
@@ -116,7 +120,7 @@ def main(cases):
     padded_pointwise_convolution()
     for threads in (1, 2):
         torch.set_num_threads(threads)
-        matmuls = [sites.MatmulSite(each, LastWins()) for each in ({}, libraries)]
+        matmuls = [MatmulSite(each, LastWins()) for each in ({}, libraries)]
         for _ in range(cases // 2):
             dtype = pick(dtypes)
             convolution(dtype), linear(dtype, libraries), product(dtype, matmuls)

@@ -11,7 +11,8 @@ from support import close, compiled_only, run
 from torch.nn import functional as F
 
 from magi_compiler import magi_compile
-from magi_compiler.kernels import autotune, sites
+from magi_compiler.kernels import autotune
+from magi_compiler.kernels.sites.linear import LinearSite
 
 
 def tuner(stored=None):
@@ -48,18 +49,20 @@ def test_only_a_candidate_that_agrees_with_the_first_can_win(last_wins, special)
 
 def test_a_first_call_on_zeros_does_not_hide_a_wrong_kernel(last_wins):
     class Library:
-        @staticmethod
-        def float32(x, weight, bias, out, *sizes):
-            out.zero_()
+        address, evict = staticmethod(id), staticmethod(max)
 
-    site, weight, x = sites.LinearSite("none", {"in_place.cpp": Library}, tuner()), torch.randn(5, 8), torch.randn(3, 8)
-    site.run(torch.zeros(3, 8), weight, None)
-    close(site.run(x, weight, None), x @ weight.T)
+        @staticmethod
+        def run(address, parameters, threads, *operands):
+            return operands[-1].zero_() is not None
+
+    site, weight, x = LinearSite("none", {"in_place.cpp": Library}, tuner()), torch.randn(5, 8), torch.randn(3, 8)
+    site.run(torch.zeros(3, 8), weight, None, None, None)
+    close(site.run(x, weight, None, None, None), x @ weight.T)
 
 
 def test_a_stored_choice_does_not_bring_in_an_unfit_kernel():
     x, weight, bias = torch.randn(3, 8), torch.randn(9, 8), torch.randn(9, 2)[:, 1]
-    close(sites.LinearSite("none", {}, tuner("oneDNN")).run(x, weight, bias), F.linear(x, weight, bias))
+    close(LinearSite("none", {}, tuner("oneDNN")).run(x, weight, bias, None, None), F.linear(x, weight, bias))
 
 
 def test_a_strided_bias_in_generated_code(inductor, monkeypatch):

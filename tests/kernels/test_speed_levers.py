@@ -2,8 +2,6 @@
 
 import copy
 import gc
-import itertools
-import math
 
 import pytest
 import torch
@@ -13,11 +11,9 @@ from torch.nn import functional as F
 
 from magi_compiler import MagiError, magi_compile, magi_register_custom_op
 from magi_compiler._torch import inductor as torch_inductor
-from magi_compiler.backends.inductor import load_call, toolchain
-from magi_compiler.cache import keys
+from magi_compiler.backends.inductor import load_call
 from magi_compiler.demo import dit
-from magi_compiler.kernels import autotune, packed_weights, registry
-from magi_compiler.kernels.operations import Gemm
+from magi_compiler.kernels import autotune, packed_weights
 
 
 @pytest.fixture(autouse=True)
@@ -26,78 +22,8 @@ def no_grad():
         yield
 
 
-@pytest.fixture(params=[(), ("-mno-avx512f",), ("-mno-avx",)], ids=["native", "8 lanes", "4 lanes"])
-def library(request):
-    if request.param and "AVX" not in torch.backends.cpu.get_cpu_capability():
-        pytest.skip("these flags are x86's")
-    with torch_inductor.settings({}, trust_cpu_flags=True):
-        command = torch_inductor.compiler_command()
-    narrowed = type(command)(command.compiler, (*command.flags, *request.param), command.includes, command.linking)
-    return loaded(toolchain.build_kernel_libraries(narrowed, Gemm))
-
-
-def loaded(builds):
-    return {name: load_call.kernel_library(build.result()) for name, build in builds.items()}
-
-
-def linear_kernels(weight, bias, epilogue, libraries):
-    gemm = Gemm.of_linear(weight, bias, epilogue)
-    return {name: kernel.bind(gemm) for name, kernel in registry.offered(gemm, libraries).items()}
-
-
-REFERENCES = {
-    "none": lambda x: x,
-    "relu": F.relu,
-    "gelu": F.gelu,
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-    "silu": F.silu,
-}
-
-
 def error_of(actual, exact):
     return (actual.double() - exact).abs().max().item()
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_every_kernel_is_as_accurate_as_eager(library, dtype, request):
-    if dtype is torch.bfloat16:
-        if "native" not in request.node.name or "avx512_bf16" not in keys.machine_ingredients()["CPU features"]:
-            pytest.skip("our bfloat16 kernel needs AVX512-BF16, which this CPU or this build lacks")
-    activations = itertools.cycle(REFERENCES)
-    for m, n, k in itertools.product([1, 4, 5, 17, 33, 50, 197, 530], [1, 16, 47, 100], [1, 6, 32, 130]):
-        activation = next(activations)
-        x, weight, bias = (torch.randn(size).to(dtype) for size in ((m, k), (n, k), (n,)))
-        bias = None if (m + n) % 3 == 0 else bias
-        exact = REFERENCES[activation](F.linear(x.double(), weight.double(), None if bias is None else bias.double()))
-        rounding = torch.finfo(dtype).eps * (1 + exact.abs().max().item()) * (8 if dtype is torch.float32 else 0.5)
-        allowed = 2 * error_of(REFERENCES[activation](F.linear(x, weight, bias)), exact) + rounding
-        kernels = linear_kernels(weight, bias, activation, library)
-        assert ("in-place" in kernels) == (k * dtype.itemsize % 4 == 0)
-        for name, kernel in kernels.items():
-            assert error_of(kernel(x, weight, bias), exact) <= allowed, (name, m, n, k, activation)
-
-
-@pytest.mark.parametrize("activation", REFERENCES)
-def test_extreme_values(library, activation):
-    x = torch.tensor([math.nan, 1e30, -1e30, 100, -100, 88.5, -88.5, 9, -9, 0, 1e-30, -3.0])[:, None]
-    for name, kernel in linear_kernels(torch.ones(1, 1), None, activation, library).items():
-        torch.testing.assert_close(
-            kernel(x, torch.ones(1, 1), None), REFERENCES[activation](x), equal_nan=True, msg=name
-        )
-
-
-def test_inductors_arithmetic_flags_do_not_reach_our_kernel():
-    def built(values):
-        with torch_inductor.settings(values, trust_cpu_flags=True):
-            command = torch_inductor.compiler_command()
-        return command.flags, toolchain.build_kernel_libraries(command, Gemm)
-
-    usual_flags, usual = built({})
-    flags, build = built({"cpp.enable_unsafe_math_opt_flag": True, "cpp.enable_floating_point_contract_flag": "on"})
-    assert flags != usual_flags and build == usual
-    x, weight = torch.randn(9, 8), torch.randn(7, 8)
-    kernel = linear_kernels(weight, None, "silu", loaded(build))["in-place"]
-    close(kernel(x, weight, None), F.silu(x @ weight.T))
 
 
 class Mixer(nn.Module):
@@ -225,7 +151,7 @@ def test_frozen_weights_are_packed_again_after_a_visible_change(winner, inductor
     for change in VISIBLE_CHANGES:
         change(model), change(eager)
         assert run(model, eager).traces == 1
-    assert len(packed_weights._copies) == copies > 0
+    assert len(packed_weights._copies) == copies and bool(copies) == (winner == "oneDNN")  # ours needs no copy
     del model
     gc.collect()
     assert not packed_weights._copies

@@ -279,12 +279,12 @@ def test_a_transformers_output_with_a_cache():
 
 
 def test_with_inductor_it_passes_and_names_a_wrong_matrix_kernel(inductor, monkeypatch):
-    from magi_compiler.kernels import sites
+    from magi_compiler.kernels.sites.linear import LinearSite
 
     model, x = nn.Sequential(nn.Linear(64, 64), nn.Tanh()), torch.randn(32, 64)
-    original = sites.LinearSite.run
+    original = LinearSite.run
     with torch.no_grad():
         assert verify(model, x)
-        monkeypatch.setattr(sites.LinearSite, "run", lambda *args: original(*args) + 0.01)
+        monkeypatch.setattr(LinearSite, "run", lambda *args: original(*args) + 0.01)
         result = verify(model, x)
     assert (result.stage, result.piece) == ("matrix kernel", 1), result

@@ -27,7 +27,7 @@ from magi_compiler.graph.effects import effects_of
 from magi_compiler.graph.piece import IS_WEIGHT, IS_WRITTEN, Piece
 from magi_compiler.kernels.operations import Convolution, Gemm
 from magi_compiler.ops import registry
-from magi_compiler.passes import gemm_nodes, manager
+from magi_compiler.passes import gemm_nodes, manager, site_ops
 from magi_compiler.recompute import min_cut
 from magi_compiler.recompute.min_cut import SavePlan
 from magi_compiler.runtime.absent_gradients import Flow
@@ -77,7 +77,7 @@ class Pending:
             try:
                 self.artifact.files[load_call.KERNEL_LIBRARY + name] = build.result()
             except CompileError as error:  # it is one candidate among several
-                self.artifact.notes.append(f"Matrix products do without the kernel in {name}. {error}")
+                self.artifact.notes.append(f"A piece does without the kernel in {name}. {error}")
                 self.artifact.is_provisional |= isinstance(error, toolchain.BuildInterrupted)
         return self.artifact
 
@@ -197,8 +197,9 @@ def _start_building(artifact: Artifact, generated: _Generated, libraries: "dict[
     return Pending(artifact, [future for _, future in builds], libraries, custom_ops)
 
 
-def _libraries_for(operation: type) -> "dict[str, Future[bytes]]":
-    return toolchain.build_kernel_libraries(inductor.compiler_command(), operation)
+def _libraries_for(*operations: type) -> "dict[str, Future[bytes]]":
+    builds = (toolchain.build_kernel_libraries(inductor.compiler_command(), each) for each in operations)
+    return {name: build for each in builds for name, build in each.items()}
 
 
 def _as_bare_call(request: CompileRequest, config: CompileConfig) -> Pending | None:
@@ -207,7 +208,7 @@ def _as_bare_call(request: CompileRequest, config: CompileConfig) -> Pending | N
     if not _is_cpu_inference(piece):
         return None
     module = piece.bare_module(lambda graph: _run_passes(graph, config))
-    libraries = _libraries_for(Gemm) if gemm_nodes.has_lowered_gemms(module.graph) else {}  # built while Inductor runs
+    libraries = _libraries_for(*site_ops.operations_in(module.graph))  # built while Inductor runs
     generated = _generate(request, module, is_bundle=False)
     if (bare := generated.compiled.bare_call(len(piece.examples), len(piece.outputs))) is None:
         return None

@@ -16,7 +16,7 @@ class ExtractedCall:
 
     source: str
     kernels: dict[str, str]  # the key of each kernel, by the name that the source calls it
-    sites: dict[str, list[str]]  # [kind, epilogue] of each call site, likewise
+    sites: dict[str, list[str]]  # [kind, options] of each call site, likewise
 
 
 def extract(

@@ -11,7 +11,7 @@ from magi_compiler._torch import dynamo, generated, inductor
 from magi_compiler.backends.inductor import load_call, scratch
 from magi_compiler.fingerprint.digests import digest
 from magi_compiler.kernels.autotune import Tuner
-from magi_compiler.kernels.sites import MatmulSite
+from magi_compiler.kernels.sites.matmul import MatmulSite
 from magi_compiler.recompute import repeats
 from magi_compiler.runtime.absent_gradients import Flow, keeping_none
 from magi_compiler.runtime.functions import PieceFunction, taking_list

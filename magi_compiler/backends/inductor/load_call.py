@@ -13,15 +13,14 @@ import torch
 from magi_compiler._torch.generated import DATA_POINTER_FUNCTION, WRAPPER_NAMES
 from magi_compiler.errors import CompileError
 from magi_compiler.fingerprint.literals import from_source
-from magi_compiler.kernels import sites
 from magi_compiler.kernels.autotune import Tuner
 from magi_compiler.kernels.registry import Libraries
+from magi_compiler.kernels.sites import site_class
 from magi_compiler.runtime.functions import PieceFunction, instantiate
 from magi_compiler.runtime.program import Artifact
 
 LIBRARY_MODULE = "magi_kernels"
 KERNEL_LIBRARY = "kernel library "  # before the name of a registered kernel's source, among an artifact's files
-_LINEAR_SITES = {"linear": sites.LinearSite, "frozen_linear": sites.FrozenLinearSite}
 
 _kernels: dict[str, Callable[..., None]] = {}  # by the digest of their source and build flags
 
@@ -35,11 +34,8 @@ def load_call(artifact: Artifact, tuner: Tuner) -> PieceFunction:
         storage = torch.UntypedStorage.from_buffer(artifact.files[f"constant {name}"], dtype=torch.uint8)
         scope[name] = torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, sizes, strides)
     libraries = kernel_libraries(artifact)
-    for name, (kind, epilogue) in code["sites"].items():
-        if kind == "convolution":
-            scope[name] = sites.ConvolutionSite(libraries, tuner).run
-        else:
-            scope[name] = _LINEAR_SITES[kind](epilogue, libraries, tuner).run
+    for name, (kind, options) in code["sites"].items():
+        scope[name] = site_class(kind)(options, libraries, tuner).run
     return instantiate(code["source"], scope)
 
 

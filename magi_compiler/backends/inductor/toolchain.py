@@ -127,8 +127,8 @@ def _build_kernel_library(command: CompilerCommand, source: Path) -> "Future[byt
     command = dataclasses.replace(command, flags=flags)
     known = _kernel_libraries.get((command, source))
     if known is None or (known.done() and isinstance(known.exception(), BuildInterrupted)):
-        fused = ("-ffp-contract=fast",)  # multiply and add in one instruction
-        known = _workers(os.getpid()).submit(_build, command, source.read_text(), fused)
+        extra = ("-O2", "-ffp-contract=fast", f"-I{source.parent}")  # unrolled by hand, with fused multiply-adds
+        known = _workers(os.getpid()).submit(_build, command, source.read_text(), extra)
         _kernel_libraries[command, source] = known
     return known
 

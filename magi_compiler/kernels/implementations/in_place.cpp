@@ -1,289 +1,460 @@
-// out[m, n] = activation(x[m, k] @ weight[n, k]^T + bias[n]), reading the weight where it lies.
+// out = activation(x @ weight^T + bias) * gate + residual, for one or several weights that are read where they lie.
 //
-// A library vectorises along n, so it must first copy the weight into panels, or keep a packed copy. This kernel
-// vectorises along m instead: it transposes x, which is small, and broadcasts single weights from their rows.
-// It is built with the pieces, for this CPU. Whether it is used is decided by measuring.
-#include <Python.h>
-#include <omp.h>
-
-#include <cstdint>
-#include <cstdlib>
-#include <cstring>
-#include <utility>
-#ifdef __AVX512BF16__
-#include <immintrin.h>
-#endif
-
-#define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16")
+// A product needs one operand packed into panels of vectors, while single numbers of the other are broadcast. A library
+// packs the weight, and so must copy it at each call or keep a copy. This kernel packs whichever is cheaper. That is
+// usually x, whose one packing then serves every sibling weight. With very few rows it packs nothing.
+#include "module.h"
+#include "simd.h"
 
 namespace {
 
-#if defined(__AVX512F__)
-constexpr int LANES = 16, MAX_VECTORS = 4;
-#elif defined(__AVX__)
-constexpr int LANES = 8, MAX_VECTORS = 2;
-#else
-constexpr int LANES = 4, MAX_VECTORS = 4;
-#endif
-constexpr int BLOCK = 48;        // columns of `out` in one task
-constexpr int CHUNK_ROWS = 512;  // rows of `x` that are transposed at a time
-constexpr int FEW_ROWS = 4;      // up to here, plain dot products waste fewer lanes
-constexpr int64_t THREAD_WORK = 1 << 18;
+constexpr int PANEL = REGISTERS / 8;  // vectors across a panel
+constexpr int TILE = 6;               // broadcast rows that meet a panel at once; their sums fill the registers
+constexpr int STRIP = 48;             // a multiple of TILE and of LANES
+constexpr int MAX_STRIPS = 2;         // in one task
+constexpr int DEPTH = 512;            // terms that are summed in registers, while the tile's rows stay in L1
+constexpr int GROUP = 128 / LANES;    // packed vectors in one task, which stay in L2 for a whole DEPTH
+constexpr int FEW_ROWS = 4;           // up to here, plain dot products waste fewer lanes
+constexpr int DOT_WIDTH = 16, MAX_WIDTH = 1024;  // columns in a task of each of the two kernels for few rows
+constexpr int MAX_PRODUCTS = 8;
+constexpr int64_t PACKED_BYTES = 4 << 20;  // packed at a time, unless one group is larger
+constexpr int64_t THREAD_WORK = 1 << 17;   // multiplications that are worth a thread
 
-typedef float Vector __attribute__((vector_size(4 * LANES), may_alias));
-typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
-typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
-typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 typedef float Word __attribute__((may_alias, aligned(2)));  // one float32, or two bfloat16
 
-enum Activation { NONE, RELU, GELU, GELU_TANH, SILU };
+struct Singles {
+  INLINE Vector multiply_add(Vector sum, Vector a, Vector b) { return sum + a * b; }
+};
+
+#if defined(__AVX512BF16__) && !defined(MAGI_LANES)
+#define HAS_PAIRS
+struct Pairs {
+  INLINE Vector multiply_add(Vector sum, Vector a, Vector b) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+  }
+};
+#endif
+
+// x or a weight. Its rows are those of x, or the columns of the result. One of the two steps is 1.
+struct Factor {
+  const char* data;
+  int64_t rows, row_step, term_step;
+};
+
+struct Rows {  // a matrix like the result, whose rows are dense
+  char* data;
+  int64_t step;
+};
+
+struct Product {
+  Factor weight;
+  const void* bias;
+  Rows gate, residual, out;
+  int64_t activation;
+};
 
 struct Problem {
-  const Word *x, *weight;
-  const void* bias;
-  void* out;
-  int64_t m, n, k;  // k counts words
-  int activation, threads;
+  Factor x;
+  int64_t terms, count;
+  Product products[MAX_PRODUCTS];
+  int threads;
 };
 
-INLINE Vector splat(float value) {
-  uint32_t bits;
-  std::memcpy(&bits, &value, 4);
-  return (Vector)(Bits{} + bits);
-}
-
-template <typename V> INLINE V load(const void* from, int64_t lanes) {
-  V loaded{};
-  if (lanes >= LANES) std::memcpy(&loaded, from, sizeof(V));
-  else std::memcpy(&loaded, from, lanes * (sizeof(V) / LANES));
-  return loaded;
-}
-
-template <typename V> INLINE void store(void* to, V value, int64_t lanes) {
-  if (lanes >= LANES) std::memcpy(to, &value, sizeof(V));
-  else std::memcpy(to, &value, lanes * (sizeof(V) / LANES));
-}
-
-struct Float32 {
-  using Element = float;
-  INLINE Vector multiply_add(Vector sum, Vector a, Vector b) { return sum + a * b; }
-  INLINE Vector read(const Element* from, int64_t lanes) { return load<Vector>(from, lanes); }
-  INLINE void write(Element* to, Vector value, int64_t lanes) { store(to, value, lanes); }
-};
-
-#ifdef __AVX512BF16__
-struct BFloat16 {
-  using Element = uint16_t;
-  INLINE Vector multiply_add(Vector sum, Vector a, Vector b) {
-    return (Vector)_mm512_dpbf16_ps((__m512)sum, (__m512bh)a, (__m512bh)b);
-  }
-  INLINE Vector read(const Element* from, int64_t lanes) {
-    return (Vector)(__builtin_convertvector(load<Halves>(from, lanes), Bits) << 16);
-  }
-  INLINE void write(Element* to, Vector value, int64_t lanes) { store(to, (Halves)_mm512_cvtneps_pbh((__m512)value), lanes); }
-};
-#endif
-
-template <int FROM, int... I> INLINE Vector interleave(Vector a, Vector b, std::integer_sequence<int, I...>) {
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, (FROM + I / 2 + I % 2 * LANES)...);
-#else
-  return __builtin_shuffle(a, b, Ints{(FROM + I / 2 + I % 2 * LANES)...});
-#endif
-}
-
-// Interleaving the two halves of a square, log2(LANES) times over, transposes it.
-INLINE void transpose(Vector (&rows)[LANES]) {
-  constexpr auto lanes = std::make_integer_sequence<int, LANES>();
-  UNROLLED for (int round = 1; round < LANES; round *= 2) {
-    Vector mixed[LANES];
-    UNROLLED for (int i = 0; i < LANES / 2; i++) {
-      mixed[2 * i] = interleave<0>(rows[i], rows[i + LANES / 2], lanes);
-      mixed[2 * i + 1] = interleave<LANES / 2>(rows[i], rows[i + LANES / 2], lanes);
-    }
-    UNROLLED for (int i = 0; i < LANES; i++) rows[i] = mixed[i];
-  }
-}
-
-// 2^whole times the Taylor series of what remains, which is at most ln(2)/2.
-INLINE Vector exponential(Vector x) {
-  const Vector shifted = x * 1.44269504f + 12582912.0f, whole = shifted - 12582912.0f;  // adding 1.5 * 2^23 rounds
-  const Vector r = (x - whole * 0.693359375f) + whole * 2.12194440e-4f;
-  const Vector series = 1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f + r / 5040))))));
-  const Vector result = series * (Vector)(((Bits)shifted + 127) << 23);
-  return x > 88 ? splat(__builtin_inff()) : x < -87 ? Vector{} : result;
-}
-
-INLINE Vector activate(Vector x, int activation) {
-  if (activation == NONE) return x;
-  if (activation == RELU) return x < 0 ? Vector{} : x;
-  if (activation == GELU) {  // erfc by Abramowitz and Stegun's 7.1.26, within 1.5e-7
-    const Vector z = (x < 0 ? -x : x) * 0.70710678f, t = 1 / (1 + 0.3275911f * z);
-    const Vector series = t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
-    const Vector tail = 0.5f * series * exponential(-z * z);
-    return x * (x < 0 ? tail : 1 - tail);
-  }
-  return x / (1 + exponential(activation == SILU ? -x : -1.59576912f * (x + 0.044715f * x * x * x)));
-}
-
-// Add the bias to `count` rows of sums, apply the activation, and write them at (row, column).
+// The epilogue of `count` sums of one row.
 template <typename T>
-__attribute__((noinline)) void finish(const Problem& p, const Vector* sums, int64_t count, int64_t row, int64_t column) {
+NOT_INLINE void finish(const Product& p, const float* sums, int64_t row, int64_t column, int64_t count) {
   using Element = typename T::Element;
-  const int64_t lanes = p.n - column;
-  const Vector bias = p.bias ? T::read((const Element*)p.bias + column, lanes) : Vector{};
-  Element* out = (Element*)p.out + row * p.n + column;
-  for (int64_t i = 0; i < count; i++) T::write(out + i * p.n, activate(sums[i] + bias, p.activation), lanes);
-}
-
-INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
-INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
-// One task: a panel of VECTORS * LANES rows, laid out as [k][VECTORS], against BLOCK rows of the weight.
-template <typename T, int VECTORS> void multiply_panel(const Problem& p, const Vector* panel, int64_t row, int64_t column) {
-  constexpr int COLUMNS = VECTORS == MAX_VECTORS ? 6 : 8;  // as many sums as the registers hold
-  const int64_t k = p.k, width = smaller(BLOCK, p.n - column);
-  Vector block[VECTORS][BLOCK];
-  for (int64_t first = 0; first < divide_up(width, LANES) * LANES; first += COLUMNS) {
-    Vector sums[COLUMNS][VECTORS] = {};
-    const Word* weights[COLUMNS];
-    UNROLLED for (int c = 0; c < COLUMNS; c++) weights[c] = p.weight + smaller(column + first + c, p.n - 1) * k;
-    const Word* ahead = weights[0] + COLUMNS * k;  // the next rows, fetched at the pace at which these are read
-    for (int64_t i = 0; i < k; i++, ahead += COLUMNS) {
-      __builtin_prefetch(ahead, 0, 2);
-      UNROLLED for (int c = 0; c < COLUMNS; c++) {
-        const Vector weight = splat(weights[c][i]);
-        UNROLLED for (int v = 0; v < VECTORS; v++) sums[c][v] = T::multiply_add(sums[c][v], panel[i * VECTORS + v], weight);
-      }
-    }
-    UNROLLED for (int c = 0; c < COLUMNS; c++) UNROLLED for (int v = 0; v < VECTORS; v++) block[v][first + c] = sums[c][v];
-  }
-  for (int v = 0; v < VECTORS; v++) {
-    for (int64_t first = 0; first < width; first += LANES) {
-      Vector square[LANES];
-      UNROLLED for (int i = 0; i < LANES; i++) square[i] = block[v][first + i];
-      transpose(square);
-      finish<T>(p, square, smaller(LANES, p.m - row - v * LANES), row + v * LANES, column + first);
-    }
+  auto start = [&](const Rows& rows) { return rows.data ? (Element*)rows.data + row * rows.step + column : nullptr; };
+  const Element *bias = p.bias ? (const Element*)p.bias + column : nullptr, *gate = start(p.gate);
+  const Element* residual = start(p.residual);
+  Element* out = start(p.out);
+  const int64_t activation = p.activation;
+  for (int64_t i = 0; i < count; i += LANES) {
+    const int64_t lanes = count - i;
+    Vector value = load<Vector>(sums + i);
+    if (bias) value += T::read(bias + i, lanes);
+    value = activate(value, activation);
+    if (gate) value *= T::read(gate + i, lanes);
+    if (residual) value += T::read(residual + i, lanes);
+    T::write(out + i, value, lanes);
   }
 }
 
-void pack(const Problem& p, int64_t row, int64_t start, Vector* panel, int64_t vectors) {
-  const int64_t count = smaller(LANES, p.k - start);
-  for (int64_t v = 0; v < vectors; v++) {
+// Writes `columns` vectors, each of one column of `rows` rows. The last row stands in for those that are missing.
+template <typename T>
+NOT_INLINE void copy_transposed(const typename T::Element* from, int64_t from_step, int64_t rows, int64_t columns,
+                                Vector* to, int64_t to_step) {
+  int64_t column = 0;
+  for (; rows >= LANES && column + LANES <= columns; column += LANES) {
     Vector square[LANES];
-    UNROLLED for (int i = 0; i < LANES; i++) square[i] = load<Vector>(p.x + smaller(row + v * LANES + i, p.m - 1) * p.k + start, count);
+    UNROLLED for (int i = 0; i < LANES; i++) square[i] = T::read(from + i * from_step + column);
     transpose(square);
-    for (int64_t i = 0; i < count; i++) panel[(start + i) * vectors + v] = square[i];
+    UNROLLED for (int i = 0; i < LANES; i++) to[(column + i) * to_step] = square[i];
+  }
+  for (; column < columns; column += LANES) {
+    const int64_t count = smaller(LANES, columns - column);
+    Vector square[LANES];
+    for (int i = 0; i < LANES; i++) square[i] = T::read(from + smaller(i, rows - 1) * from_step + column, count);
+    transpose(square);
+    for (int64_t i = 0; i < count; i++) to[(column + i) * to_step] = square[i];
   }
 }
 
-template <typename Body> INLINE void in_parallel(int threads, int64_t tasks, Body body) {
-  if (threads == 1) {
-    for (int64_t task = 0; task < tasks; task++) body(task);
+// One panel: `depth` terms of `vectors * LANES` rows, laid out as [term][vector].
+template <typename T>
+void pack_panel(const Factor& f, int64_t row, int64_t term, int64_t depth, int64_t vectors, Vector* panel) {
+  const auto* from = (const typename T::Element*)f.data + row * f.row_step + term * f.term_step;
+  if (f.term_step == 1) {
+    for (int64_t v = 0; v < vectors; v++) {
+      copy_transposed<T>(from + v * LANES * f.row_step, f.row_step, f.rows - row - v * LANES, depth, panel + v, vectors);
+    }
     return;
   }
-  #pragma omp parallel for num_threads(threads) schedule(guided)
-  for (int64_t task = 0; task < tasks; task++) body(task);
+  for (int64_t i = 0; i < depth; i++, from += f.term_step) {
+    __builtin_prefetch(from + 8 * f.term_step + vectors * LANES);
+    for (int64_t v = 0; v < vectors; v++) *panel++ = T::read(from + v * LANES, f.rows - row - v * LANES);
+  }
 }
 
-struct Buffer {
-  Vector* data = nullptr;
-  int64_t size = 0;
-  ~Buffer() { std::free(data); }
-  Vector* with(int64_t wanted) {
-    if (wanted > size) {
-      std::free(data);
-      data = (Vector*)std::aligned_alloc(sizeof(Vector), wanted * sizeof(Vector));
-      size = data ? wanted : 0;
+constexpr int STAGED_STEP = DEPTH + 16;  // the padding keeps the rows in different sets of the cache
+
+// Copies rows that cannot be broadcast where they lie into dense rows of float32.
+template <typename T> void stage(const Factor& f, int64_t row, int64_t rows, int64_t term, int64_t depth, float* to) {
+  const auto* from = (const typename T::Element*)f.data + row * f.row_step + term * f.term_step;
+  if (f.term_step != 1) {
+    for (int64_t i = 0; i < depth; i += LANES, from += LANES * f.term_step) {
+      copy_transposed<T>(from, f.term_step, depth - i, rows, (Vector*)(to + i), STAGED_STEP / LANES);
     }
-    return data;
+    return;
+  }
+  for (int64_t r = 0; r < rows; r++, from += f.row_step, to += STAGED_STEP) {
+    for (int64_t i = 0; i < depth; i += LANES) store(to + i, T::read(from + i, depth - i));
+  }
+}
+
+// Memory that the next tile will need. It is fetched at the pace at which this one is computed.
+struct Ahead {
+  const char* data;
+  int64_t row_bytes, rows, line_bytes;  // `line_bytes` is how far 16 terms go
+};
+
+template <typename Arithmetic, int VECTORS>
+NOT_INLINE void multiply_tile(const Word* const (&tile)[TILE], const Vector* panel, int64_t depth, Vector* out,
+                              bool is_first, Ahead ahead) {
+  Vector sums[TILE][VECTORS] = {};
+  const Word* rows[TILE];
+  UNROLLED for (int r = 0; r < TILE; r++) rows[r] = tile[r];
+  auto add_term = [&](int64_t i) __attribute__((always_inline)) {
+    UNROLLED for (int r = 0; r < TILE; r++) {
+      const Vector number = splat(rows[r][i]);
+      UNROLLED for (int v = 0; v < VECTORS; v++) {
+        sums[r][v] = Arithmetic::multiply_add(sums[r][v], panel[i * VECTORS + v], number);
+      }
+    }
+  };
+  int64_t i = 0;
+  for (; i + 16 <= depth; ahead.data += ahead.line_bytes) {
+    for (int64_t r = 0; r < ahead.rows; r++) __builtin_prefetch(ahead.data + r * ahead.row_bytes, 0, 2);
+    _Pragma("GCC unroll 1") for (const int64_t end = i + 16; i < end; i += 4) {
+      UNROLLED for (int j = 0; j < 4; j++) add_term(i + j);
+    }
+  }
+  _Pragma("GCC unroll 1") for (; i < depth; i++) add_term(i);
+  UNROLLED for (int r = 0; r < TILE; r++) UNROLLED for (int v = 0; v < VECTORS; v++) {
+    out[r * GROUP + v] = is_first ? sums[r][v] : out[r * GROUP + v] + sums[r][v];
+  }
+}
+
+// Some rows of one factor, packed as [block of terms][panel][term][vector].
+struct Packed {
+  Vector* data;
+  int64_t row, rows, vectors, terms, depth;
+
+  Vector* panel(int64_t term, int64_t vector) const {
+    return data + term * vectors + vector * smaller(depth, terms - term);
   }
 };
 
-template <typename T> bool multiply_many_rows(const Problem& p) {
-  static thread_local Buffer buffer;
-  for (int64_t top = 0; top < p.m; top += CHUNK_ROWS) {
-    const int64_t vectors = divide_up(smaller(CHUNK_ROWS, p.m - top), LANES), panels = divide_up(vectors, MAX_VECTORS);
-    const int64_t strips = divide_up(p.k, LANES), blocks = divide_up(p.n, BLOCK);
-    Vector* packed = buffer.with(vectors * p.k);
-    if (!packed) return false;
-    auto begin = [=](int64_t panel) { return panel * vectors / panels; };
-    in_parallel(vectors * p.k > 4096 ? p.threads : 1, panels * strips, [&](int64_t task) {
-      const int64_t panel = task / strips, at = begin(panel);
-      pack(p, top + at * LANES, task % strips * LANES, packed + at * p.k, begin(panel + 1) - at);
-    });
-    in_parallel(p.threads, panels * blocks, [&](int64_t task) {
-      constexpr decltype(&multiply_panel<T, 1>) sizes[] = {
-          multiply_panel<T, 1>, multiply_panel<T, 2>, multiply_panel<T, (MAX_VECTORS > 2 ? 3 : 2)>, multiply_panel<T, MAX_VECTORS>};
-      const int64_t panel = task / blocks, at = begin(panel);
-      sizes[begin(panel + 1) - at - 1](p, packed + at * p.k, top + at * LANES, task % blocks * BLOCK);
-    });
+struct Workspace {  // of one thread
+  Vector sums[MAX_STRIPS * STRIP][GROUP];
+  Vector transposed[LANES][MAX_STRIPS * STRIP / LANES];
+  float staged[MAX_STRIPS * STRIP][STAGED_STEP];
+};
+
+struct Task {  // some broadcast rows against one group of packed vectors
+  int64_t row, rows, vector, vectors;
+};
+
+// `Source` is the type that the factors are read as.
+template <typename Source, typename Arithmetic>
+void multiply_block(const Factor& f, const Packed& packed, const Task& task, Workspace& space) {
+  constexpr int64_t size = sizeof(typename Source::Element);
+  constexpr decltype(&multiply_tile<Arithmetic, 1>) kernels[] = {
+      multiply_tile<Arithmetic, 1>, multiply_tile<Arithmetic, 2>, multiply_tile<Arithmetic, (PANEL > 2 ? 3 : 2)>,
+      multiply_tile<Arithmetic, PANEL>};
+  const bool is_dense = f.term_step == 1, is_staged = !is_dense || size != 4;
+  const int64_t share = is_dense ? divide_up(TILE, divide_up(task.vectors, PANEL)) : 0;  // rows fetched for each panel
+  for (int64_t term = 0; term < packed.terms; term += packed.depth) {
+    const int64_t depth = smaller(packed.depth, packed.terms - term);
+    if (!is_dense) stage<Source>(f, task.row, task.rows, term, depth, space.staged[0]);
+    for (int64_t first = 0; first < task.rows; first += TILE) {
+      const int64_t row = task.row + first, rows = smaller(TILE, task.rows - first);
+      if (is_dense && is_staged) stage<Source>(f, row, rows, term, depth, space.staged[0]);
+      const Word* tile[TILE];
+      for (int r = 0; r < TILE; r++) {
+        const int64_t real = smaller(r, rows - 1);
+        tile[r] = is_staged ? space.staged[(is_dense ? 0 : first) + real]
+                            : (const Word*)f.data + (row + real) * f.row_step + term;
+      }
+      int64_t next = (row + TILE) * f.row_step + term;
+      if (first + TILE >= task.rows) next = term + depth < packed.terms ? task.row * f.row_step + term + depth : next - term;
+      for (int64_t v = 0, fetched = 0; v < task.vectors; v += PANEL, fetched += share) {
+        const Ahead ahead{f.data + (next + fetched * f.row_step) * size, f.row_step * size,
+                          smaller(share, TILE - fetched), 16 * size};
+        kernels[smaller(PANEL, task.vectors - v) - 1](tile, packed.panel(term, task.vector + v), depth,
+                                                      &space.sums[first][v], term == 0, ahead);
+      }
+    }
   }
-  return true;
 }
 
-template <typename T> void multiply_few_rows(const Problem& p) {
-  in_parallel(p.threads, divide_up(p.n, LANES), [&](int64_t task) {
-    const int64_t column = task * LANES, k = p.k;
-    for (int64_t row = 0; row < p.m; row++) {
-      Vector sums[LANES] = {};
-      for (int first = 0; first < LANES; first += 4) {
-        Vector four[4] = {};
-        const Word* weights[4];
-        UNROLLED for (int c = 0; c < 4; c++) weights[c] = p.weight + smaller(column + first + c, p.n - 1) * k;
-        for (int64_t i = 0; i < k; i += LANES) {
-          const Vector x = load<Vector>(p.x + row * k + i, LANES);
-          UNROLLED for (int c = 0; c < 4; c++) {
-            __builtin_prefetch(weights[c] + i + LANES * k, 0, 2);
-            four[c] = T::multiply_add(four[c], x, load<Vector>(weights[c] + i, LANES));
-          }
-        }
-        UNROLLED for (int c = 0; c < 4; c++) sums[first + c] = four[c];
-      }
-      transpose(sums);
-      UNROLLED for (int i = 1; i < LANES; i++) sums[0] += sums[i];
-      finish<T>(p, sums, 1, row, column);
+// `is_of_x` tells which factor was packed. If it was x, then each vector of sums runs down a column of the result.
+template <typename T>
+void finish_block(const Product& p, const Packed& packed, bool is_of_x, const Task& task, Workspace& space) {
+  const int64_t first = packed.row + task.vector * LANES;
+  const int64_t count = smaller(task.vectors * LANES, packed.row + packed.rows - first);
+  if (!is_of_x) {
+    for (int64_t r = 0; r < task.rows; r++) finish<T>(p, (const float*)space.sums[r], task.row + r, first, count);
+    return;
+  }
+  for (int64_t v = 0; v < task.vectors; v++) {
+    for (int64_t r = 0; r < task.rows; r += LANES) {
+      copy_transposed<Float32>((const float*)&space.sums[r][v], GROUP * LANES, task.rows - r, LANES,
+                               &space.transposed[0][r / LANES], MAX_STRIPS * STRIP / LANES);
     }
+    for (int64_t i = 0; i < smaller(LANES, count - v * LANES); i++) {
+      finish<T>(p, (const float*)space.transposed[i], first + v * LANES + i, task.row, task.rows);
+    }
+  }
+}
+
+template <typename Source> void pack(const Factor& f, const Packed& packed, int threads) {
+  const int64_t panels = divide_up(packed.vectors, PANEL), blocks = divide_up(packed.terms, packed.depth);
+  threads = threads_for(packed.vectors * LANES * packed.terms, 1 << 14, threads);
+  in_parallel(threads, panels * blocks, [&](int64_t task, int) {
+    const bool is_dense = f.term_step == 1;  // consecutive tasks read neighbouring memory
+    const int64_t vector = (is_dense ? task / blocks : task % panels) * PANEL;
+    const int64_t term = (is_dense ? task % blocks : task / panels) * packed.depth;
+    pack_panel<Source>(f, packed.row + vector * LANES, term, smaller(packed.depth, packed.terms - term),
+                       smaller(PANEL, packed.vectors - vector), packed.panel(term, vector));
   });
 }
 
-void* (*data_pointer)(PyObject*);
+// Packs x and multiplies it by all the given products' weights, or packs the weight of the one product given.
+template <typename T, typename Source, typename Arithmetic>
+int multiply_packing(const Problem& p, bool is_of_x, const Product* products, int64_t count) {
+  const Factor& factor = is_of_x ? p.x : products->weight;
+  auto other = [&](int64_t i) -> const Factor& { return is_of_x ? products[i].weight : p.x; };
+  const int64_t vector_bytes = p.terms * sizeof(Vector), all_vectors = divide_up(factor.rows, LANES);
+  const int64_t most = smaller(all_vectors, larger(1, PACKED_BYTES / (GROUP * vector_bytes)) * GROUP);
+  Vector* memory = (Vector*)scratch(most * vector_bytes + p.threads * sizeof(Workspace));
+  if (!memory) return NO_MEMORY;
+  Workspace* spaces = (Workspace*)(memory + most * p.terms);
+  const int64_t depth = round_up(divide_up(p.terms, divide_up(p.terms, DEPTH)), 16);
 
-// (x, weight, bias or None, out, m, n, k, activation, threads). The caller has checked dtypes, sizes and contiguity.
-template <typename T> PyObject* call(PyObject*, PyObject* const* args, Py_ssize_t count) {
-  if (count != 9) return PyErr_Format(PyExc_TypeError, "the matrix kernel takes 9 arguments");
-  auto number = [&](int index) { return (int64_t)PyLong_AsLongLong(args[index]); };
-  Problem p{(const Word*)data_pointer(args[0]), (const Word*)data_pointer(args[1]),
-            args[2] == Py_None ? nullptr : data_pointer(args[2]), data_pointer(args[3]),
-            number(4), number(5), number(6) * int64_t(sizeof(typename T::Element)) / 4, int(number(7)), int(number(8))};
-  if (PyErr_Occurred()) return nullptr;
-  const bool is_small = (p.m < LANES ? LANES : p.m) * p.n * p.k < THREAD_WORK;
-  if (is_small) p.threads = 1;
-  PyThreadState* released = is_small ? nullptr : PyEval_SaveThread();
-  bool had_memory = true;
-  if (p.m <= FEW_ROWS && p.k % LANES == 0) multiply_few_rows<T>(p);
-  else had_memory = multiply_many_rows<T>(p);
-  if (released) PyEval_RestoreThread(released);
-  if (!had_memory) return PyErr_NoMemory();
-  Py_RETURN_NONE;
+  for (int64_t done = 0; done < all_vectors; done += most) {
+    const int64_t vectors = smaller(most, all_vectors - done), row = done * LANES;
+    const Packed packed{memory, row, smaller(vectors * LANES, factor.rows - row), vectors, p.terms, depth};
+    pack<Source>(factor, packed, p.threads);
+
+    const int64_t groups = divide_up(vectors, GROUP), width = round_up(divide_up(vectors, groups), PANEL);
+    int64_t all_rows = 0, ends[MAX_PRODUCTS], blocks = 0;
+    for (int64_t i = 0; i < count; i++) all_rows += other(i).rows;
+    const int64_t height = STRIP * (all_rows * groups >= 16 * MAX_STRIPS * STRIP * p.threads ? MAX_STRIPS : 1);
+    for (int64_t i = 0; i < count; i++) ends[i] = blocks += divide_up(other(i).rows, height);
+    in_parallel(p.threads, divide_up(vectors, width) * blocks, [&](int64_t number, int thread) {
+      int64_t i = 0;
+      while (number % blocks >= ends[i]) i++;
+      const int64_t first = (number % blocks - (i ? ends[i - 1] : 0)) * height, vector = number / blocks * width;
+      const Task task{first, smaller(height, other(i).rows - first), vector, smaller(width, vectors - vector)};
+      multiply_block<Source, Arithmetic>(other(i), packed, task, spaces[thread]);
+      finish_block<T>(products[i], packed, is_of_x, task, spaces[thread]);
+    });
+  }
+  return DONE;
 }
 
-PyObject* set_data_pointer_function(PyObject*, PyObject* address) {
-  data_pointer = reinterpret_cast<decltype(data_pointer)>(PyLong_AsVoidPtr(address));
-  Py_RETURN_NONE;
+template <typename T, typename Source, typename Arithmetic> int multiply_many_rows(const Problem& p) {
+  int64_t columns = 0;
+  bool are_dense = true;
+  for (int64_t i = 0; i < p.count; i++) {
+    columns += p.products[i].weight.rows;
+    are_dense &= p.products[i].weight.term_step == 1;
+  }
+  const bool is_x_dense = p.x.term_step == 1;
+  if (are_dense == is_x_dense ? p.x.rows <= (are_dense ? 2 : 1) * columns : are_dense) {
+    return multiply_packing<T, Source, Arithmetic>(p, true, p.products, p.count);
+  }
+  for (int64_t i = 0; i < p.count; i++) {
+    if (const int status = multiply_packing<T, Source, Arithmetic>(p, false, p.products + i, 1)) return status;
+  }
+  return DONE;
 }
 
-PyMethodDef methods[] = {
-    {"float32", (PyCFunction)(void*)call<Float32>, METH_FASTCALL, nullptr},
-#ifdef __AVX512BF16__
-    {"bfloat16", (PyCFunction)(void*)call<BFloat16>, METH_FASTCALL, nullptr},
+// Runs `body(product, column, columns, thread)` on blocks of `width` columns of each product.
+template <typename Body> INLINE void for_columns(const Problem& p, int64_t width, Body body) {
+  int64_t ends[MAX_PRODUCTS], blocks = 0;
+  for (int64_t i = 0; i < p.count; i++) ends[i] = blocks += divide_up(p.products[i].weight.rows, width);
+  in_parallel(p.threads, blocks, [&](int64_t block, int) {
+    int64_t i = 0;
+    while (block >= ends[i]) i++;
+    const int64_t column = (block - (i ? ends[i - 1] : 0)) * width;
+    body(p.products[i], column, smaller(width, p.products[i].weight.rows - column));
+  });
+}
+
+// Dot products of one row of x with four rows of a weight. The time is that of reading the weight.
+template <typename T>
+INLINE void four_dots(const typename T::Element* x, const Factor& f, int64_t column, int64_t terms, float* dots) {
+  const auto* first = (const typename T::Element*)f.data + column * f.row_step;
+  const typename T::Element* rows[4];
+  UNROLLED for (int r = 0; r < 4; r++) rows[r] = first + smaller(r, f.rows - 1 - column) * f.row_step;
+  const char* ahead = (const char*)(first + 4 * f.row_step) + 2048;
+  constexpr int lines = 8 * LANES * sizeof *x / 64;  // read in each round
+  Vector sums[2][4] = {};
+  int64_t i = 0;
+  for (; i + 2 * LANES <= terms; i += 2 * LANES) {
+    UNROLLED for (int line = 0; line < lines; line++, ahead += 64) __builtin_prefetch(ahead, 0, 2);
+    UNROLLED for (int half = 0; half < 2; half++) {
+      const Vector numbers = T::read(x + i + half * LANES);
+      UNROLLED for (int r = 0; r < 4; r++) sums[half][r] += numbers * T::read(rows[r] + i + half * LANES);
+    }
+  }
+  UNROLLED for (int r = 0; r < 4; r++) sums[0][r] += sums[1][r];
+  for (; i < terms; i += LANES) {
+    const Vector numbers = T::read(x + i, terms - i);
+    UNROLLED for (int r = 0; r < 4; r++) sums[0][r] += numbers * T::read(rows[r] + i, terms - i);
+  }
+  UNROLLED for (int r = 0; r < 4; r++) dots[r] = sum_of_lanes(sums[0][r]);
+}
+
+template <typename T> void multiply_few_rows(const Problem& p) {
+  for_columns(p, DOT_WIDTH, [&](const Product& product, int64_t column, int64_t columns) {
+    float dots[FEW_ROWS][DOT_WIDTH] = {};
+    for (int64_t first = 0; first < columns; first += 4) {
+      for (int64_t row = 0; row < p.x.rows; row++) {
+        const auto* x = (const typename T::Element*)p.x.data + row * p.x.row_step;
+        four_dots<T>(x, product.weight, column + first, p.terms, dots[row] + first);
+      }
+    }
+    for (int64_t row = 0; row < p.x.rows; row++) finish<T>(product, dots[row], row, column, columns);
+  });
+}
+
+// The same for weights that are stored term by term, as GPT-2's are: each term adds a multiple of one of their rows.
+template <typename T> void multiply_few_rows_by_terms(const Problem& p) {
+  const int64_t width = smaller(MAX_WIDTH, round_up(divide_up(p.products->weight.rows, p.threads), 16));
+  for_columns(p, width, [&](const Product& product, int64_t column, int64_t columns) {
+    using Element = typename T::Element;
+    Vector sums[FEW_ROWS][MAX_WIDTH / LANES];
+    for (int64_t row = 0; row < p.x.rows; row++) memset(sums[row], 0, round_up(columns, LANES) * sizeof(float));
+    const int64_t step = product.weight.term_step;
+    for (int64_t term = 0; term < p.terms; term += 4) {
+      const Element* weights = (const Element*)product.weight.data + term * step + column;
+      const int64_t count = smaller(4, p.terms - term);
+      for (int64_t row = 0; row < p.x.rows; row++) {
+        const Element* x = (const Element*)p.x.data + row * p.x.row_step + term;
+        for (int64_t i = 0; i < columns; i += LANES) {
+          Vector sum{};
+          for (int64_t t = 0; t < count; t++) {
+            __builtin_prefetch(weights + (t + 4) * step + i, 0, 2);
+            sum += T::widen(x[t]) * T::read(weights + t * step + i, columns - i);
+          }
+          sums[row][i / LANES] += sum;
+        }
+      }
+    }
+    for (int64_t row = 0; row < p.x.rows; row++) finish<T>(product, (const float*)sums[row], row, column, columns);
+  });
+}
+
+// The stride of a dim of size 1 means nothing. Returns false if neither dim is dense.
+bool read_factor(const Operand& matrix, bool is_transposed, Factor& f) {
+  const int rows = is_transposed, terms = !is_transposed;
+  f = {(const char*)matrix.data, matrix.sizes[rows], matrix.strides[rows], matrix.strides[terms]};
+  if (matrix.sizes[terms] == 1) f.term_step = 1;
+  if (f.rows == 1) f.row_step = f.term_step == 1 ? 0 : 1;
+  return f.term_step == 1 || f.row_step == 1;
+}
+
+bool read_rows(const Call& call, int64_t position, int64_t skipped_bytes, Rows& rows) {
+  rows = {nullptr, 0};
+  if (position < 0 || !call.operands[position].data) return true;
+  const Operand& matrix = call.operands[position];
+  rows = {(char*)matrix.data + skipped_bytes, matrix.strides[0]};
+  return matrix.sizes[1] == 1 || matrix.strides[1] == 1;
+}
+
+struct Plan {  // the parameters, as in_place.py writes them
+  int64_t x, are_weights_transposed, count;
+  struct {
+    int64_t weight, bias, gate, residual, out, out_column, activation;  // positions among the operands, or -1
+  } products[MAX_PRODUCTS];
+};
+
+bool read_problem(const Call& call, int64_t element_bytes, Problem& p) {
+  const Plan& plan = *(const Plan*)call.parameters;
+  bool fits = read_factor(call.operands[plan.x], false, p.x);
+  p.terms = call.operands[plan.x].sizes[1];
+  p.count = plan.count;
+  int64_t columns = 0;
+  for (int64_t i = 0; i < p.count; i++) {
+    const auto& given = plan.products[i];
+    Product& product = p.products[i];
+    const Operand* bias = given.bias < 0 ? nullptr : &call.operands[given.bias];
+    product.bias = bias ? bias->data : nullptr;
+    product.activation = given.activation;
+    fits &= read_factor(call.operands[given.weight], plan.are_weights_transposed, product.weight) &&
+            (!product.bias || bias->sizes[0] == 1 || bias->strides[0] == 1) &&
+            read_rows(call, given.gate, 0, product.gate) && read_rows(call, given.residual, 0, product.residual) &&
+            read_rows(call, given.out, given.out_column * element_bytes, product.out);
+    columns += product.weight.rows;
+  }
+  p.threads = threads_for(larger(p.x.rows, 8) * columns * p.terms, THREAD_WORK, call.threads);
+  return fits && p.terms > 0 && columns > 0;
+}
+
+// Reads each two bfloat16 as one word, if every factor allows it.
+[[maybe_unused]] bool pair_up(Problem& p) {
+  auto fits = [](const Factor& f) { return f.term_step == 1 && f.row_step % 2 == 0; };
+  bool all_fit = p.terms % 2 == 0 && fits(p.x);
+  for (int64_t i = 0; i < p.count; i++) all_fit &= fits(p.products[i].weight);
+  if (!all_fit) return false;
+  p.terms /= 2;
+  p.x.row_step /= 2;
+  for (int64_t i = 0; i < p.count; i++) p.products[i].weight.row_step /= 2;
+  return true;
+}
+
+template <typename T> int multiply(const Call* call) {
+  Problem p;
+  if (!read_problem(*call, sizeof(typename T::Element), p)) return DECLINED;
+  if (p.x.rows == 0) return DONE;
+  int64_t dense_weights = 0;
+  for (int64_t i = 0; i < p.count; i++) dense_weights += p.products[i].weight.term_step == 1;
+  if (p.x.rows <= FEW_ROWS && p.x.term_step == 1 && (dense_weights == p.count || dense_weights == 0)) {
+    dense_weights ? multiply_few_rows<T>(p) : multiply_few_rows_by_terms<T>(p);
+    return DONE;
+  }
+#ifdef HAS_PAIRS
+  if constexpr (sizeof(typename T::Element) == 2) {
+    if (pair_up(p)) return multiply_many_rows<T, Float32, Pairs>(p);
+  }
 #endif
-    {"set_data_pointer_function", set_data_pointer_function, METH_O, nullptr},
-    {nullptr, nullptr, 0, nullptr}};
-PyModuleDef definition = {PyModuleDef_HEAD_INIT, "magi_kernels", nullptr, 0, methods};
+  return multiply_many_rows<T, T, Singles>(p);
+}
 
 }  // namespace
 
-PyMODINIT_FUNC PyInit_magi_kernels() { return PyModuleDef_Init(&definition); }
+MAGI_MODULE({"float32", multiply<Float32>}, {"bfloat16", multiply<BFloat16>})

@@ -1,17 +1,30 @@
-"""Our own GEMM, which reads a live weight where it lies instead of packing a copy."""
+"""Our own GEMM, which reads live weights where they lie instead of keeping a packed copy."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from magi_compiler._torch import generated
-from magi_compiler.kernels.operations import Gemm
+from magi_compiler.kernels.implementations.aten import AtenGemm
+from magi_compiler.kernels.native import NativeFunction, dtype_name, empty_matrix
+from magi_compiler.kernels.operations import EPILOGUE_NUMBERS, Gemm
 from magi_compiler.kernels.registry import GemmKernel, IntoFunction, register
 
-_EPILOGUE_NUMBERS = {"none": 0, "relu": 1, "gelu": 2, "gelu_tanh": 3, "silu": 4}  # as the C++ source has them
+_REFERENCE = AtenGemm(None)
+
+
+class _Product(NamedTuple):
+    """Where one product's tensors are among the operands of a call, as `Plan` in the C++ source has it. -1 is none."""
+
+    weight: int
+    bias: int
+    gate: int = -1
+    residual: int = -1
+    out: int = -1
+    out_column: int = 0
+    activation: int = 0
 
 
 @register
@@ -20,30 +33,42 @@ class InPlaceGemm(GemmKernel):
     source = Path(__file__).with_suffix(".cpp")
 
     def takes(self, gemm: Gemm) -> bool:
-        return (
-            self._entry_point(gemm) is not None
-            and gemm.x == gemm.weight == gemm.out == "rows"
-            and gemm.k * gemm.dtype.itemsize % 4 == 0  # it reads rows in words of four bytes
-            and gemm.epilogue in _EPILOGUE_NUMBERS
-        )
+        return self.library.address(dtype_name(gemm.dtype)) is not None and gemm.out == "rows"
 
     def bind(self, gemm: Gemm) -> Callable[..., Tensor]:
-        multiply, number, threads = self._entry_point(gemm), _EPILOGUE_NUMBERS[gemm.epilogue], torch.get_num_threads()
-        n, k, dtype, strides, empty = gemm.n, gemm.k, gemm.dtype, (gemm.n, 1), generated.empty_strided_cpu
+        product = _Product(1, 2, out=3, activation=EPILOGUE_NUMBERS[gemm.epilogue])
+        return self._function(gemm, [product], lambda x, *_: empty_matrix(x, gemm.n), _REFERENCE.bind(gemm))
 
-        def function(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-            rows = x.size(0)
-            out = empty((rows, n), strides, dtype)
-            multiply(x if x.is_contiguous() else x.contiguous(), weight, bias, out, rows, n, k, number, threads)
-            return out  # type: ignore[no-any-return]
+    def bind_gated(self, gemm: Gemm) -> Callable[..., Tensor]:
+        product = _Product(1, 2, 3, 4, out=5, activation=EPILOGUE_NUMBERS[gemm.epilogue])
+        return self._function(gemm, [product], lambda x, *_: empty_matrix(x, gemm.n), _REFERENCE.bind_gated(gemm))
 
-        return function
+    def bind_siblings(self, gemms: Sequence[Gemm]) -> Callable[..., list[Tensor]]:
+        count = len(gemms)
+        products = [
+            _Product(1 + i, 1 + count + i, out=1 + 2 * count + i, activation=EPILOGUE_NUMBERS[gemm.epilogue])
+            for i, gemm in enumerate(gemms)
+        ]
+        reference = _REFERENCE.bind_siblings(gemms)
+        return self._function(gemms[0], products, lambda x, *_: [empty_matrix(x, each.n) for each in gemms], reference)
+
+    def bind_side_by_side(self, gemms: Sequence[Gemm], has_biases: bool) -> Callable[..., Tensor]:
+        count, columns = len(gemms), [0, *itertools.accumulate(gemm.n for gemm in gemms)]
+        out, activation = 1 + count * (1 + has_biases), EPILOGUE_NUMBERS[gemms[0].epilogue]
+        products = [
+            _Product(1 + i, 1 + count + i if has_biases else -1, out=out, out_column=columns[i], activation=activation)
+            for i in range(count)
+        ]
+        reference = _REFERENCE.bind_side_by_side(gemms, has_biases)
+        return self._function(gemms[0], products, lambda x, *_: empty_matrix(x, columns[-1]), reference)
 
     def bind_into(self, gemm: Gemm) -> IntoFunction:
-        multiply, number, threads = self._entry_point(gemm), _EPILOGUE_NUMBERS[gemm.epilogue], torch.get_num_threads()
-        n, k = gemm.n, gemm.k
-        return lambda bias, left, right, out: multiply(left, right, bias, out, left.size(0), n, k, number, threads)
+        """Its operands are (bias, left, right, out), so x is the second and the weight comes transposed."""
+        parameters = [1, True, 1, *_Product(weight=2, bias=0, out=3)]
+        return NativeFunction(self.library, dtype_name(gemm.dtype), parameters, None, _REFERENCE.bind_into(gemm))
 
-    def _entry_point(self, gemm: Gemm) -> Any:
-        """The library has a function for each dtype that this CPU has the instructions for."""
-        return getattr(self.library, str(gemm.dtype).removeprefix("torch."), None)
+    def _function(
+        self, gemm: Gemm, products: Sequence[_Product], outputs: Callable[..., Any], reference: Callable[..., Any]
+    ) -> NativeFunction:
+        parameters = [0, False, len(products), *itertools.chain(*products)]
+        return NativeFunction(self.library, dtype_name(gemm.dtype), parameters, outputs, reference)

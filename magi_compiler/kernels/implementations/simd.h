@@ -1,0 +1,253 @@
+// What the kernels share: vectors of this CPU's width, element types, activations, threads and scratch memory.
+//
+// Vectors are the compiler's own, so one source serves AVX-512, AVX2 and Arm. Defining MAGI_LANES forces a width that
+// the compiler then emulates, which is how the tests cover widths that their machine lacks.
+#pragma once
+#include <omp.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include <utility>
+
+#define INLINE static inline __attribute__((always_inline))
+#define NOT_INLINE __attribute__((noinline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+namespace {
+
+#if defined(MAGI_LANES)
+constexpr int LANES = MAGI_LANES;
+#elif defined(__AVX512F__)
+constexpr int LANES = 16;
+#elif defined(__AVX__)
+constexpr int LANES = 8;
+#else
+constexpr int LANES = 4;
+#endif
+
+#ifdef __aarch64__
+constexpr int REGISTERS = 32;
+#else
+constexpr int REGISTERS = LANES == 16 ? 32 : 16;
+#endif
+
+typedef float Vector __attribute__((vector_size(4 * LANES), may_alias));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES), may_alias));
+typedef uint32_t Bits __attribute__((vector_size(4 * LANES), may_alias));
+typedef uint16_t Halves __attribute__((vector_size(2 * LANES), may_alias));
+
+INLINE constexpr int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE constexpr int64_t larger(int64_t a, int64_t b) { return a < b ? b : a; }
+INLINE constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+INLINE constexpr int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
+
+// A parameter that was bound as a Python float.
+INLINE double as_double(int64_t parameter) {
+  double value;
+  memcpy(&value, &parameter, sizeof value);
+  return value;
+}
+
+INLINE Vector splat(float value) {
+  uint32_t bits;
+  memcpy(&bits, &value, 4);
+  return (Vector)(Bits{} + bits);
+}
+
+// The first `lanes` elements, and then zeros. Nothing beyond those elements is read, and they need no alignment.
+template <typename V> INLINE V load(const void* from, int64_t lanes = LANES) {
+  if (__builtin_expect(lanes >= LANES, 1)) {
+    V whole;
+    memcpy(&whole, from, sizeof(V));
+    return whole;
+  }
+  V part{};
+  memcpy(&part, from, lanes * (sizeof(V) / LANES));
+  return part;
+}
+
+template <typename V> INLINE void store(void* to, V value, int64_t lanes = LANES) {
+  if (__builtin_expect(lanes >= LANES, 1)) {
+    memcpy(to, &value, sizeof(V));
+  } else {
+    const V part = value;  // so that `value` can stay in a register
+    memcpy(to, &part, lanes * (sizeof(V) / LANES));
+  }
+}
+
+// Lane I of the result is lane `Pick::lane(I)` of the two vectors laid end to end.
+template <typename Pick, int... I> INLINE Vector shuffled(Vector a, Vector b, std::integer_sequence<int, I...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Pick::lane(I)...);
+#else
+  return __builtin_shuffle(a, b, Ints{Pick::lane(I)...});
+#endif
+}
+
+template <typename Pick> INLINE Vector shuffled(Vector a, Vector b) {
+  return shuffled<Pick>(a, b, std::make_integer_sequence<int, LANES>());
+}
+
+// The element types of tensors. Arithmetic is in float32 for both.
+struct Float32 {
+  using Element = float;
+  INLINE float widen(Element value) { return value; }
+  INLINE Vector read(const Element* from, int64_t lanes = LANES) { return load<Vector>(from, lanes); }
+  INLINE void write(Element* to, Vector value, int64_t lanes = LANES) { store(to, value, lanes); }
+};
+
+struct BFloat16 {
+  using Element = uint16_t;
+  INLINE float widen(Element value) {
+    const uint32_t bits = uint32_t(value) << 16;
+    float wide;
+    memcpy(&wide, &bits, 4);
+    return wide;
+  }
+  INLINE Vector read(const Element* from, int64_t lanes = LANES) {
+    const Halves halves = load<Halves>(from, lanes);
+#if defined(__AVX2__) && !defined(__AVX512F__) && !defined(MAGI_LANES)
+    Bits wide;  // GCC would widen each half of the vector by itself
+    asm("vpmovzxwd %1, %0" : "=x"(wide) : "xm"(halves));
+#elif defined(__AVX512F__) && !defined(MAGI_LANES)
+    Bits wide;
+    asm("vpmovzxwd %1, %0" : "=v"(wide) : "vm"(halves));
+#else
+    const Bits wide = __builtin_convertvector(halves, Bits);
+#endif
+    return (Vector)(wide << 16);
+  }
+  // Rounds to the nearest, and ties to even, as torch does.
+  INLINE void write(Element* to, Vector value, int64_t lanes = LANES) {
+    const Bits bits = (Bits)value, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    store(to, __builtin_convertvector(value == value ? rounded : Bits{} + 0x7fc0, Halves), lanes);
+  }
+};
+
+template <int HALF> struct Interleaved {  // within each group of four lanes
+  static constexpr int lane(int i) { return i / 4 * 4 + HALF * 2 + i % 4 / 2 + i % 2 * LANES; }
+};
+
+template <int SIZE, int HALF> struct Exchanged {  // the even or the odd blocks of SIZE lanes, from each vector in turn
+  static constexpr int lane(int i) { return (i & SIZE ? LANES + i - SIZE : i) + HALF * SIZE; }
+};
+
+template <int SIZE> INLINE void exchange_blocks(Vector (&rows)[LANES]) {
+  if constexpr (SIZE < LANES) {
+    UNROLLED for (int i = 0; i < LANES; i++) {
+      if (i & SIZE) continue;
+      const Vector a = rows[i], b = rows[i + SIZE];
+      rows[i] = shuffled<Exchanged<SIZE, 0>>(a, b);
+      rows[i + SIZE] = shuffled<Exchanged<SIZE, 1>>(a, b);
+    }
+    exchange_blocks<2 * SIZE>(rows);
+  }
+}
+
+// Transposes each 4 x 4 block and then moves the blocks, so that every shuffle is one instruction.
+INLINE void transpose(Vector (&rows)[LANES]) {
+  UNROLLED for (int round = 0; round < 2; round++) {
+    UNROLLED for (int i = 0; i < LANES; i += 4) {
+      const Vector a = rows[i], b = rows[i + 1], c = rows[i + 2], d = rows[i + 3];
+      rows[i] = shuffled<Interleaved<0>>(a, c);
+      rows[i + 1] = shuffled<Interleaved<1>>(a, c);
+      rows[i + 2] = shuffled<Interleaved<0>>(b, d);
+      rows[i + 3] = shuffled<Interleaved<1>>(b, d);
+    }
+  }
+  exchange_blocks<4>(rows);
+}
+
+template <int SIZE> struct Swapped {
+  static constexpr int lane(int i) { return i ^ SIZE; }
+};
+
+template <int SIZE = LANES / 2> INLINE float sum_of_lanes(Vector x) {
+  if constexpr (SIZE == 0) return x[0];
+  else return sum_of_lanes<SIZE / 2>(x + shuffled<Swapped<SIZE>>(x, x));
+}
+
+// Horner's rule. The coefficients start at the constant term.
+template <typename... Rest> INLINE Vector polynomial(Vector x, float first, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0) return splat(first);
+  else return first + x * polynomial(x, rest...);
+}
+
+constexpr float ROUNDER = 12582912.0f;  // adding 1.5 * 2^23 rounds a float, and leaves the integer in its low bits
+
+// 2^x within 2e-7 of itself, for x from -126 to 127.
+INLINE Vector power_of_two(Vector x) {
+  const Vector shifted = x + ROUNDER, r = x - (shifted - ROUNDER);
+  const Vector series = polynomial(r, 1.f, 0.693146978f, 0.240222421f, 0.0555073375f, 0.00967151321f, 0.00132647269f);
+  return series * (Vector)(((Bits)shifted + 127) << 23);
+}
+
+// e^x for any x, with 0 in place of results that are not normal numbers: 2^whole times a Taylor series of the rest.
+INLINE Vector exponential(Vector x) {
+  const Vector shifted = x * 1.44269504f + ROUNDER, whole = shifted - ROUNDER;
+  const Vector r = (x - whole * 0.693359375f) + whole * 2.12194440e-4f;
+  const Vector series = polynomial(r, 1.f, 1.f, 1 / 2.f, 1 / 6.f, 1 / 24.f, 1 / 120.f, 1 / 720.f, 1 / 5040.f);
+  const Vector result = series * (Vector)(((Bits)shifted + 127) << 23);
+  return x > 88 ? splat(__builtin_inff()) : x < -87 ? Vector{} : result;
+}
+
+enum Activation { NONE, RELU, GELU, GELU_TANH, SILU };  // in the order of EPILOGUES in kernels/operations.py
+
+// The normal distribution's tail is 2 to the power of a minimax polynomial, within 2e-8 up to 6 and under 1e-9 beyond.
+INLINE Vector gelu(Vector x) {
+  const Vector z = (Vector)((Bits)x & 0x7fffffff);
+  const Vector power = polynomial(z, -1.f, -1.15110604f, -0.45919825f, -0.052533732f, 0.0071270676f, -0.000191880432f,
+                                  -0.000161211927f, 3.3718791e-05f, -2.33321163e-06f);
+  const Vector tail = z < 9 ? power_of_two(power) : Vector{};
+  return x * (x < 0 ? tail : 1 - tail);
+}
+
+INLINE Vector activate(Vector x, int64_t activation) {
+  if (activation == NONE) return x;
+  if (activation == RELU) return x < 0 ? Vector{} : x;
+  if (activation == GELU) return gelu(x);
+  return x / (1 + exponential(activation == SILU ? -x : -1.59576912f * (x + 0.044715f * x * x * x)));
+}
+
+// How many threads some work is worth. `share` is the least that pays for waking one, in the same unit.
+INLINE int threads_for(int64_t work, int64_t share, int64_t most) { return larger(1, smaller(most, work / share)); }
+
+// Runs `body(task, thread)` for each task. A thread takes runs of consecutive tasks, which get shorter towards the end.
+template <typename Body> INLINE void in_parallel(int threads, int64_t tasks, Body body) {
+  if (threads == 1 || tasks == 1) {
+    for (int64_t task = 0; task < tasks; task++) body(task, 0);
+    return;
+  }
+  int64_t next = 0;
+  #pragma omp parallel num_threads(threads)
+  for (int64_t first = __atomic_load_n(&next, __ATOMIC_RELAXED); first < tasks;) {
+    const int64_t end = first + divide_up(tasks - first, 2 * threads);
+    if (!__atomic_compare_exchange_n(&next, &first, end, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) continue;
+    for (int64_t task = first; task < end; task++) body(task, omp_get_thread_num());
+    first = __atomic_load_n(&next, __ATOMIC_RELAXED);
+  }
+}
+
+// Memory that the calling thread keeps from call to call, so that it costs no page faults. A kernel must bound what it
+// asks for, and hand a slice to each worker. It is aligned to a cache line, and null if there is not enough.
+inline void* scratch(int64_t bytes) {
+  static thread_local struct Kept {
+    void* data = nullptr;
+    int64_t bytes = 0;
+    ~Kept() { free(data); }
+  } kept;
+  if (bytes > kept.bytes || !kept.data) {
+    const int64_t huge_page = 2 << 20, alignment = bytes > huge_page / 8 ? huge_page : 64;
+    free(kept.data);
+    kept.bytes = round_up(larger(bytes, 1), alignment);
+    kept.data = aligned_alloc(alignment, kept.bytes);
+#ifdef MADV_HUGEPAGE
+    if (kept.data && alignment == huge_page) madvise(kept.data, kept.bytes, MADV_HUGEPAGE);
+#endif
+  }
+  return kept.data;
+}
+
+}  // namespace

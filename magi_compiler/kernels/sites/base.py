@@ -1,0 +1,97 @@
+"""What all call sites share."""
+
+import abc
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from magi_compiler.kernels.autotune import Trial, Tuner, probe
+from magi_compiler.kernels.native import NativeFunction
+from magi_compiler.kernels.operations import Layout
+from magi_compiler.kernels.registry import Libraries
+from magi_compiler.tensors import memory_span
+
+_REMEMBERED_GEOMETRIES = 1024  # at each site
+
+Function = Callable[..., Any]
+
+
+class Site:
+    """A loader makes the sites of each piece, with the libraries that were stored with it."""
+
+    def __init__(self, libraries: Libraries, tuner: Tuner) -> None:
+        self.libraries, self.tuner = libraries, tuner
+        self.by_geometry: dict[tuple[Any, ...], Any] = {}
+
+    def autotune(
+        self,
+        size_class: str,
+        functions: Mapping[str, Function],
+        make_operands: Callable[[], Sequence[Any]],
+        cold: Callable[[str], Iterable[Tensor]] = lambda name: (),
+    ) -> str:
+        """The name of the winner among functions that are all fit. The operands are made only if there is a race.
+
+        `cold` gives the tensors, such as weights, that the named function would not find in the CPU's caches as a
+        model runs. They are evicted before each timing.
+        """
+        operands = functools.cache(make_operands)
+
+        def trial(name: str, function: Function) -> Trial:
+            is_native = isinstance(function, NativeFunction)
+            return Trial(lambda: function(*operands()), lambda: self._evict(cold(name)), is_native)
+
+        return self.tuner.choose(size_class, {name: trial(name, function) for name, function in functions.items()})
+
+    def _evict(self, tensors: Iterable[Tensor]) -> None:
+        """Each of our libraries can do it. If none was built, the race is run with warm caches."""
+        if (library := next(iter(self.libraries.values()), None)) is not None:
+            for tensor in tensors:
+                library.evict(*memory_span(tensor))
+
+    def remember(self, geometry: tuple[Any, ...], function: Any) -> Any:
+        if len(self.by_geometry) >= _REMEMBERED_GEOMETRIES:
+            self.by_geometry.clear()
+        self.by_geometry[geometry] = function
+        return function
+
+
+class PieceSite(Site, abc.ABC):
+    """One call of the op `magi_compiler::<kind>` in a CPU inference piece.
+
+    The op takes tensors, optional tensors and lists of them, and lastly a string of options. Generated code calls `run`
+    with all but the options. Guards fix the dtypes, the ranks and the weights' layouts.
+    """
+
+    schema: ClassVar[str]  # of the op, without its name
+    operation: ClassVar[type]  # the record that its kernels are registered for
+
+    def __init__(self, options: str, libraries: Libraries, tuner: Tuner) -> None:
+        super().__init__(libraries, tuner)
+        self.options = options
+
+    @staticmethod
+    def meta(*arguments: Any) -> Any:
+        """Given all the op's arguments, returns empty tensors with the sizes and strides of its results."""
+        raise NotImplementedError
+
+    @abc.abstractmethod
+    def function_for(self, *operands: Any) -> Function:
+        """The function that won for such operands. It is asked on every call, so it should only look up.
+
+        A caller may keep a `NativeFunction` for as long as the bit lengths of the operands' sizes stay the same.
+        """
+
+    def run(self, *operands: Any) -> Any:
+        return self.function_for(*operands)(*operands)
+
+
+def class_of(size: int) -> int:
+    """The power of two at which this size's class begins."""
+    return 1 << (size.bit_length() - 1)
+
+
+def probe_matrix(rows: int, columns: int, layout: Layout, like: Tensor) -> Tensor:
+    return probe((rows, columns), (columns, 1) if layout == "rows" else (1, rows), like.dtype)

@@ -1,0 +1,37 @@
+"""The call site of a convolution."""
+
+import functools
+from typing import Any
+
+from torch import Tensor
+
+from magi_compiler.kernels import registry
+from magi_compiler.kernels.autotune import probe
+from magi_compiler.kernels.operations import Convolution
+from magi_compiler.kernels.sites.base import Function, PieceSite
+
+
+class ConvolutionSite(PieceSite):
+    """Stands where Inductor calls `torch.convolution`. Inductor gives it channels-last operands where that pays."""
+
+    operation = Convolution
+
+    def run(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any) -> Any:  # type: ignore[override]
+        return self.function_for(x, weight, bias, **options)(x, weight, bias, **options)
+
+    def function_for(self, *operands: Any, **options: Any) -> Function:
+        x, weight, bias = operands
+        geometry = (x.shape, x.stride(), weight.shape, weight.stride(), *options.values())
+        return self.by_geometry.get(geometry) or self.remember(geometry, self._choose(x, weight, bias, options))  # type: ignore[no-any-return]
+
+    def _choose(self, x: Tensor, weight: Tensor, bias: Tensor | None, options: dict[str, Any]) -> Function:
+        convolution = Convolution.of(x, weight, options)
+        kernels = registry.offered(convolution, self.libraries)
+        functions: dict[str, Function] = {name: kernel.bind(convolution) for name, kernel in kernels.items()}
+        name = self.autotune(
+            f"convolution {tuple(weight.shape)} {options}, {x.dtype}, under 2^{x.numel().bit_length()} inputs",
+            {name: functools.partial(function, **options) for name, function in functions.items()},
+            lambda: (probe(x.shape, x.stride(), x.dtype), weight, bias),
+            lambda name: [weight],
+        )
+        return functions[name]

@@ -1,0 +1,116 @@
+"""The call sites of linear layers on live weights. Only the number of rows varies at each."""
+
+import abc
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from magi_compiler.kernels import registry
+from magi_compiler.kernels.autotune import Tuner
+from magi_compiler.kernels.operations import Gemm
+from magi_compiler.kernels.registry import REFERENCE, Libraries
+from magi_compiler.kernels.sites.base import Function, PieceSite, class_of, probe_matrix
+
+_MEASURED_ROWS = 4096  # beyond this, every kernel works through x in blocks that are no larger
+_MEASURED_OUTPUTS = 2**24  # a race on a language model's head must not take the memory of several outputs
+
+
+class RowsSite(PieceSite):
+    """A site whose first operand is a matrix, and which makes one choice for each class of its row counts."""
+
+    operation = Gemm
+
+    def __init__(self, options: str, libraries: Libraries, tuner: Tuner) -> None:
+        super().__init__(options, libraries, tuner)
+        self.chosen: list[Function | None] = [None] * 64  # by the bit length of the row count
+
+    def function_for(self, x: Tensor, *others: Any) -> Function:  # type: ignore[override]
+        return self.chosen[x.size(0).bit_length()] or self._choose(x, others)
+
+    def _choose(self, x: Tensor, others: Sequence[Any]) -> Function:
+        layers, columns, functions = self.candidates(*others)
+        most = min(_MEASURED_ROWS, class_of(max(_MEASURED_OUTPUTS // columns, 256)))
+        name = REFERENCE
+        if rows := min(len(x), most):
+            low = class_of(rows)
+            span = f"{low} or more" if low == most else f"{low} to {2 * low - 1}"
+            name = self.autotune(
+                f"{layers}, {x.dtype}, {self.options}, {span} rows",
+                functions,
+                lambda: (probe_matrix(rows, x.size(1), "rows", x), *self.for_trial(rows, *others)),
+                lambda name: self.weights_read(name, *others),
+            )
+            self.settle(name, *others)
+        self.chosen[len(x).bit_length()] = functions[name]
+        return functions[name]
+
+    @abc.abstractmethod
+    def candidates(self, *others: Any) -> tuple[str, int, dict[str, Function]]:
+        """From the operands after x: a description, the columns of all results, and each fit kernel's function."""
+
+    @abc.abstractmethod
+    def weights_read(self, name: str, *others: Any) -> Iterable[Tensor]:
+        """What the named kernel reads of the weights."""
+
+    def for_trial(self, rows: int, *others: Any) -> Sequence[Any]:
+        """The operands after x, for a race on this many rows."""
+        return others
+
+    def settle(self, winner: str, *others: Any) -> None:
+        """Let go of what only the losers needed."""
+
+
+class LinearSite(RowsSite):
+    """`epilogue(x @ weight.T + bias) * gate + residual`, where the last two are absent or like the result."""
+
+    schema = "(Tensor x, Tensor weight, Tensor? bias, Tensor? gate, Tensor? residual, str epilogue) -> Tensor"
+
+    @staticmethod
+    def meta(*arguments: Any) -> Tensor:
+        x, weight, *_ = arguments
+        return x.new_empty(x.shape[0], weight.shape[0])  # type: ignore[no-any-return]
+
+    def candidates(self, *others: Any) -> tuple[str, int, dict[str, Function]]:
+        weight, bias, gate, residual = others
+        gemm = Gemm.of_linear(weight, bias, self.options)
+        functions = {name: kernel.bind_gated(gemm) for name, kernel in registry.offered(gemm, self.libraries).items()}
+        extras = " with a gate" * (gate is not None) + " with a residual" * (residual is not None)
+        return f"linear {tuple(weight.shape)} by {weight.stride()}{extras}", gemm.n, functions
+
+    def weights_read(self, name: str, *others: Any) -> Iterable[Tensor]:
+        return others[:1]
+
+    def for_trial(self, rows: int, *others: Any) -> Sequence[Any]:
+        weight, bias, *extras = others
+        return (
+            weight,
+            bias,
+            *(each if each is None else probe_matrix(rows, len(weight), "rows", each) for each in extras),
+        )
+
+
+class SiblingLinearSite(RowsSite):
+    """Several linear layers of one x. The options are their epilogues, with spaces between."""
+
+    schema = "(Tensor x, Tensor[] weights, Tensor?[] biases, str epilogues) -> Tensor[]"
+
+    @staticmethod
+    def meta(*arguments: Any) -> list[Tensor]:
+        x, weights, *_ = arguments
+        return [x.new_empty(x.shape[0], weight.shape[0]) for weight in weights]
+
+    def candidates(self, *others: Any) -> tuple[str, int, dict[str, Function]]:
+        weights, biases = others
+        gemms = list(map(Gemm.of_linear, weights, biases, self.options.split()))
+        functions = {name: kernel.bind_siblings(gemms) for name, kernel in offered_for_all(gemms, self.libraries)}
+        layers = " and ".join(f"{tuple(weight.shape)} by {weight.stride()}" for weight in weights)
+        return f"linear {layers}", sum(gemm.n for gemm in gemms), functions
+
+    def weights_read(self, name: str, *others: Any) -> Iterable[Tensor]:
+        return others[0]  # type: ignore[no-any-return]
+
+
+def offered_for_all(gemms: Sequence[Gemm], libraries: Libraries) -> list[tuple[str, Any]]:
+    first, *rest = (registry.offered(gemm, libraries) for gemm in gemms)
+    return [(name, kernel) for name, kernel in first.items() if all(name in each for each in rest)]

@@ -1,0 +1,34 @@
+"""The ops by which a pass asks for a call site. Inductor passes them through, and `extract_call` puts the sites in."""
+
+import functools
+from typing import Any
+
+import torch
+from torch.fx import Graph
+
+from magi_compiler.kernels.sites import site_class
+
+_NAMESPACE = "magi_compiler"
+_kinds: dict[Any, str] = {}  # by op
+
+
+@functools.cache
+def _library() -> Any:
+    return torch.library.Library(_NAMESPACE, "FRAGMENT")
+
+
+@functools.cache
+def site_op(kind: str) -> Any:
+    """The op to call in a graph. Its arguments are those of the site's schema."""
+    site = site_class(kind)
+    _library().define(kind + site.schema)
+    _library().impl(kind, site.meta, "Meta")
+    op = getattr(getattr(torch.ops, _NAMESPACE), kind).default
+    _kinds[op] = kind
+    return op
+
+
+def operations_in(graph: Graph) -> list[type]:
+    """The operations of the graph's sites, whose kernels must be built."""
+    kinds = (_kinds.get(node.target) for node in graph.nodes if node.op == "call_function")
+    return list(dict.fromkeys(site_class(kind).operation for kind in kinds if kind is not None))

@@ -1,0 +1,137 @@
+"""Each GEMM kernel against float64, beside eager's own error, and ours for each width of vector."""
+
+import itertools
+import math
+
+import pytest
+import torch
+from support import close, kernel_libraries
+from torch.nn import functional as F
+
+from magi_compiler._torch import inductor
+from magi_compiler.backends.inductor import toolchain
+from magi_compiler.kernels import registry
+from magi_compiler.kernels.operations import Gemm
+
+REFERENCES = {
+    "none": lambda x: x,
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "silu": F.silu,
+}
+dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+
+
+def kernels_for(weight, bias, epilogue, libraries):
+    gemm = Gemm.of_linear(weight, bias, epilogue)
+    return gemm, registry.offered(gemm, libraries)
+
+
+def never_declining(function):
+    function.reference = lambda *operands: pytest.fail("our kernel declined")
+    return function
+
+
+def check(found, formula, *operands, case=None):
+    exact = formula(*(each if each is None else each.double() for each in operands))
+    eager = formula(*operands)
+    assert (found.shape, found.dtype) == (eager.shape, eager.dtype) and found.is_contiguous(), case
+    if exact.numel():
+        rounding = torch.finfo(found.dtype).eps * (1 + exact.abs().max()) * (8 if found.dtype is torch.float32 else 0.5)
+        assert (found - exact).abs().max() <= 2 * (eager - exact).abs().max() + rounding, case
+
+
+def matrix(rows, columns, dtype, layout="rows"):
+    """The gaps of a padded one hold NaN, which would spread if a kernel used them."""
+    if layout == "columns":
+        return matrix(columns, rows, dtype).T
+    whole = torch.full((rows + 1, columns + 3 * (layout == "padded")), math.nan, dtype=dtype)
+    return whole[:rows, :columns].copy_(torch.randn(rows, columns))
+
+
+@dtypes
+def test_every_kernel_is_as_accurate_as_eager(library, dtype):
+    activations, layouts = itertools.cycle(REFERENCES), itertools.cycle(["rows", "rows", "columns"])
+    for m, n, k in itertools.product([0, 1, 4, 5, 17, 33, 50, 197, 530], [1, 16, 47, 100], [1, 6, 33, 130]):
+        name, x, weight = next(activations), matrix(m, k, dtype), matrix(n, k, dtype, next(layouts))
+        bias = None if (m + n) % 3 == 0 else torch.randn(n).to(dtype)
+        gemm, kernels = kernels_for(weight, bias, name, library(Gemm))
+        never_declining(kernels["in-place"].bind(gemm))(x, weight, bias)
+        for kind, kernel in kernels.items():
+            found = kernel.bind(gemm)(x, weight, bias)
+            check(found, lambda *o, f=REFERENCES[name]: f(F.linear(*o)), x, weight, bias, case=(kind, m, n, k, name))
+
+
+@dtypes
+@pytest.mark.parametrize("sizes", [(3, 1100, 1030), (150, 210, 1030), (140, 70, 8300), (3100, 100, 20), (20, 3100, 20)])
+def test_every_layout_of_a_product_of_several_blocks(library, dtype, sizes):
+    m, n, k = sizes
+    for layouts in itertools.product(["padded", "columns"], ["rows", "columns"]):
+        left, right, bias = matrix(m, k, dtype, layouts[0]), matrix(k, n, dtype, layouts[1]), torch.randn(n).to(dtype)
+        gemm, kernels = kernels_for(right.T, bias, "none", library(Gemm))
+        never_declining(kernels["in-place"].bind_into(gemm))(bias, left, right, out := matrix(m, n, dtype))
+        exact = torch.addmm(bias.double(), left.double(), right.double())
+        assert (out - exact).abs().max() <= exact.abs().max() * (2e-6 if dtype is torch.float32 else 2**-8), layouts
+
+
+@dtypes
+@pytest.mark.parametrize("rows", [0, 2, 19, 300])
+def test_gates_residuals_and_siblings(library, dtype, rows):
+    x, weights = matrix(rows, 40, dtype), [matrix(n, 40, dtype) for n in (53, 8, 17)]
+    biases, epilogues = [torch.randn(len(each)).to(dtype) for each in weights], ["silu", "none", "gelu"]
+    gemms = list(map(Gemm.of_linear, weights, biases, epilogues))
+
+    def gated(x, weight, bias, gate, residual):
+        return F.silu(F.linear(x, weight, bias)) * (1 if gate is None else gate) + (0 if residual is None else residual)
+
+    for name, kernel in registry.offered(gemms[0], library(Gemm)).items():
+        for extras in itertools.product([None, matrix(rows, 53, dtype, "padded")], [None, matrix(rows, 53, dtype)]):
+            operands = (x, weights[0], biases[0], *extras)
+            check(kernel.bind_gated(gemms[0])(*operands), gated, *operands, case=name)
+        some = [biases[0], None, biases[2]]
+        results = kernel.bind_siblings(gemms)(x, weights, some)
+        for found, weight, bias, epilogue in zip(results, weights, some, epilogues, strict=True):
+            check(found, lambda *o, f=REFERENCES[epilogue]: f(F.linear(*o)), x, weight, bias, case=name)
+        for given in ([], biases):
+            plain = [gemm._replace(epilogue="none") for gemm in gemms]
+            found = kernel.bind_side_by_side(plain, bool(given))(x, weights, given)
+            check(found, F.linear, x, torch.cat(weights), torch.cat(given) if given else None, case=name)
+
+
+def test_operands_that_ours_declines_go_to_the_reference():
+    x, weight, gate = torch.randn(9, 16)[:, ::2], torch.randn(7, 8), torch.randn(7, 9).T
+    gemm, kernels = kernels_for(weight, None, "none", kernel_libraries(Gemm))
+    function = kernels["in-place"].bind_gated(gemm)
+    close(function(x, weight, None, None, None), x @ weight.T)
+    close(function(x.contiguous(), weight, None, gate, None), x @ weight.T * gate)
+
+
+@pytest.mark.parametrize("activation", REFERENCES)
+def test_extreme_values(library, activation):
+    special = [math.nan, 1e30, -1e30, 100, -100, 88.5, -88.5, 9, -9, 0, 1e-30]
+    x, one = torch.cat([torch.tensor(special), torch.linspace(-12, 12, 999)])[:, None], torch.ones(1, 1)
+    gemm, kernels = kernels_for(one, None, activation, library(Gemm))
+    for name, kernel in kernels.items():
+        found, exact = kernel.bind(gemm)(x, one, None), REFERENCES[activation](x.double()).float()
+        torch.testing.assert_close(found, exact, rtol=1e-6, atol=2e-6, equal_nan=True, msg=name)
+
+
+@dtypes
+@pytest.mark.parametrize("rows", [3, 21])
+def test_an_infinity_reaches_only_its_own_row_and_column(library, dtype, rows):
+    x, weight = matrix(rows, 19, dtype), matrix(11, 19, dtype)
+    x[-1, -1], weight[-1, 0] = math.inf, math.nan
+    gemm, kernels = kernels_for(weight, None, "none", library(Gemm))
+    close(kernels["in-place"].bind(gemm)(x, weight, None), F.linear(x, weight), rtol=0.02, atol=0.02)
+
+
+def test_inductors_arithmetic_flags_do_not_reach_our_kernel():
+    def built(values):
+        with inductor.settings(values, trust_cpu_flags=True):
+            command = inductor.compiler_command()
+        return command.flags, toolchain.build_kernel_libraries(command, Gemm)
+
+    usual_flags, usual = built({})
+    flags, build = built({"cpp.enable_unsafe_math_opt_flag": True, "cpp.enable_floating_point_contract_flag": "on"})
+    assert flags != usual_flags and build == usual
