@@ -23,15 +23,14 @@ constexpr int64_t THREAD_WORK = 1 << 17;   // multiplications that are worth a t
 typedef float Word __attribute__((may_alias, aligned(2)));  // one float32, or two bfloat16
 
 struct Singles {
-  INLINE Vector multiply_add(Vector sum, Vector a, Vector b) { return sum + a * b; }
+  INLINE void add_product(Vector& sum, Vector a, Vector b) { multiply_add(sum, a, b); }
 };
 
 #if defined(__AVX512BF16__) && !defined(MAGI_LANES)
 #define HAS_PAIRS
 struct Pairs {
-  INLINE Vector multiply_add(Vector sum, Vector a, Vector b) {
-    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-    return sum;
+  INLINE void add_product(Vector& sum, Vector a, Vector b) {
+    asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   }
 };
 #endif
@@ -146,11 +145,11 @@ NOT_INLINE void multiply_tile(const Word* const (&tile)[TILE], const Vector* pan
   const Word* rows[TILE];
   UNROLLED for (int r = 0; r < TILE; r++) rows[r] = tile[r];
   auto add_term = [&](int64_t i) __attribute__((always_inline)) {
+    Vector packed[VECTORS];
+    UNROLLED for (int v = 0; v < VECTORS; v++) packed[v] = panel[i * VECTORS + v];
     UNROLLED for (int r = 0; r < TILE; r++) {
       const Vector number = splat(rows[r][i]);
-      UNROLLED for (int v = 0; v < VECTORS; v++) {
-        sums[r][v] = Arithmetic::multiply_add(sums[r][v], panel[i * VECTORS + v], number);
-      }
+      UNROLLED for (int v = 0; v < VECTORS; v++) Arithmetic::add_product(sums[r][v], packed[v], number);
     }
   };
   int64_t i = 0;

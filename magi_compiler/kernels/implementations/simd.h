@@ -56,6 +56,16 @@ INLINE Vector splat(float value) {
   return (Vector)(Bits{} + bits);
 }
 
+// For the innermost loop of a product. Left to itself, GCC reorders an unrolled loop until it runs out of registers,
+// and then loads operands again and again, which costs a quarter of the speed.
+INLINE void multiply_add(Vector& sum, Vector a, Vector b) {
+#if defined(__FMA__) && defined(__x86_64__) && !defined(MAGI_LANES)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum += a * b;
+#endif
+}
+
 // The first `lanes` elements, and then zeros. Nothing beyond those elements is read, and they need no alignment.
 template <typename V> INLINE V load(const void* from, int64_t lanes = LANES) {
   if (__builtin_expect(lanes >= LANES, 1)) {
