@@ -41,10 +41,25 @@ def private_caches() -> Iterator[None]:
         yield
 
 
+def describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+
+def cpu_name() -> str:
+    """The processor's model, and its widest vector instructions. A virtual machine may give only a family's name."""
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    fields = {name.strip(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
+    flags = fields.get("flags", "").split()
+    widest = [name for flag, name in (("avx512f", "AVX-512"), ("avx2", "AVX2")) if flag in flags][:1]
+    family = [f"family {fields['cpu family']}, model {fields['model']}"] if "cpu family" in fields else []
+    return ", ".join([fields.get("model name") or platform.machine(), *family, *widest])
+
+
 def write_json(results: Results, path: Path | None) -> None:
     if path is not None:
         setting = {"torch": version("torch"), "python": platform.python_version(), "cores": os.cpu_count()}
-        path.write_text(json.dumps({**setting, "results": results}, indent=1))
+        path.write_text(json.dumps({"cpu": cpu_name(), **setting, "results": results}, indent=1))
 
 
 def table(results: Results) -> str:
@@ -55,8 +70,13 @@ def table(results: Results) -> str:
     columns = list(dict.fromkeys(name for *_, row in rows for name, value in row.items() if isinstance(value, float)))
     lines = [["workload", "system", *(name.replace("_", " ") for name in columns)]]
     lines += [[workload, system, *(cell(row.get(column)) for column in columns)] for workload, system, row in rows]
+    return markdown(lines)
+
+
+def markdown(lines: list[list[str]]) -> str:
+    """A table whose first line is its head."""
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
+    lines = [lines[0], ["-" * width for width in widths], *lines[1:]]
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
 
 

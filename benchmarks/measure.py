@@ -1,20 +1,31 @@
 """One measurement, in a process of its own. `run.py` starts it and reads the last line, which is JSON."""
 
-import collections
 import functools
 import json
 import resource
+import statistics
 import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import limits
 import torch
-from systems import SYSTEMS, load
+from common import describe
+from decoding import Decoding
+from reference import reference_for
+from runtimes import RUNTIMES, converted
+from systems import DEVICE, SYSTEMS, load
+from turns import take_turns
 
-from magi_compiler.demo.run import interleaved_medians, relative_error, timed
+from magi_compiler.demo.run import timed
 from magi_compiler.demo.workloads import Workload
 
+Row = dict[str, Any]
 
-def start(workload_name: str, system: str) -> dict[str, Any]:
+
+def start(workload_name: str, system: str) -> Row:
     """The time to the first result: importing the compiler, registering ops, decorating and calling."""
     workload = load(workload_name)
 
@@ -26,84 +37,124 @@ def start(workload_name: str, system: str) -> dict[str, Any]:
     if made is None:
         return {}
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-    found = {"seconds": seconds, "peak_mb": peak, "error": _checked_error(workload_name, system, made[1])}
+    found = {"seconds": seconds, "peak_mb": peak, "error": reference_for(load(workload_name)).check(made[1])}
     if system.startswith("magi"):
-        from magi_compiler import explain
-
-        report = explain(made[0])
-        assert report.eager_calls == 0
+        report = _report(made[0])
         found.update(traces=report.traces, piece_compiles=report.piece_compiles, stages=report.seconds)
     return found
 
 
-@functools.cache
-def _reference(workload_name: str) -> tuple[torch.Tensor, float]:
-    """What to compare with, and the error allowed. Low precision is judged by float64, beside eager's own error."""
+def _report(model: Any) -> Any:
+    from magi_compiler import explain
+
+    report = explain(model)
+    if report.eager_calls:
+        raise RuntimeError(f"{report.eager_calls} calls ran eagerly.")
+    return report
+
+
+def prepare(workload_name: str, system: str, exports: str) -> Row:
+    """Exports or compiles, and times nothing."""
     workload = load(workload_name)
-    eager = workload.run()
-    if eager.dtype == torch.float32:
-        return eager, 1e-4
-    exact = workload.to(eager.device.type, torch.float64).run()
-    return exact, 2 * relative_error(eager, exact)
-
-
-def _checked_error(workload_name: str, system: str, output: torch.Tensor) -> float:
-    expected, allowed = _reference(workload_name)
-    error = relative_error(output, expected)
-    if not error <= allowed:
-        raise SystemExit(f"{system} on {workload_name} is off by {error:.1e}, and {allowed:.1e} is allowed")
-    return error
-
-
-def steady(workload_name: str, *systems: str) -> dict[str, Any]:
-    calls, errors = {}, {}
-    for system in systems:
-        workload = load(workload_name)
+    if system not in RUNTIMES:
         if (model := SYSTEMS[system](workload)) is not None:
-            calls[system] = functools.partial(model, **workload.inputs)
-            errors[system] = _checked_error(workload_name, system, workload.run(model))
-    medians = interleaved_medians(calls, seconds=12)
-    found = {
-        system: {"steady_ms": seconds * 1e3, "steady": {"error": errors[system]}} for system, seconds in medians.items()
-    }
-    if (seconds := limit(load(workload_name))) > 0:
-        found["limit"] = {"steady_ms": seconds * 1e3}
-    return found
+            workload.run(model)
+    elif RUNTIMES[system].applies_to(workload):
+        for route in RUNTIMES[system].routes:
+            converted(workload, Path(exports), route)
+    return {}
 
 
-def limit(workload: Workload) -> float:
-    """The model's linear layers alone, each shape at the best rate of any kernel here, with its weight in cache."""
-    if not isinstance(workload.model, torch.nn.Module) or next(workload.model.parameters()).device.type != "cpu":
-        return 0
-    from magi_compiler.kernels import operations, registry
+@dataclass
+class Entrant:
+    """A system that is ready to be timed, on its own copy of the workload."""
 
-    counts: collections.Counter[Any] = collections.Counter()
-    for module in workload.model.modules():
-        if isinstance(module, torch.nn.Linear):
-            module.register_forward_hook(lambda m, args, _: counts.update([(args[0][..., 0].numel(), *m.weight.shape)]))
-    dtype = workload.run().dtype
-    total = 0.0
-    for (rows, n, k), count in counts.items():
-        x, weight = torch.randn(rows, k, dtype=dtype), torch.randn(n, k, dtype=dtype)
-        gemm, trials = operations.Gemm.of_linear(weight, None, "none"), []
-        for kernel in registry.offered(gemm, _kernel_libraries()).values():
-            forms = [weight] if kernel.pack is None else [weight, kernel.pack(weight)]
-            trials += [functools.partial(kernel.bind(gemm), x, form, None) for form in forms]
-        total += count * min(timed(trial)[1] for trial in trials for _ in range(30))
-    return total
+    workload: Workload
+    model: Any
+    details: Row
+
+    def call(self) -> Callable[[], Any]:
+        if isinstance(self.workload, Decoding):
+            return functools.partial(self.workload.run, self.model)
+        return functools.partial(self.model, **self.workload.inputs)
 
 
-@functools.cache
-def _kernel_libraries() -> Any:
-    from magi_compiler._torch import inductor
-    from magi_compiler.backends.inductor import load_call, toolchain
-    from magi_compiler.kernels.operations import Gemm
+def _entrant(workload: Workload, system: str, exports: Path, check: Callable[[torch.Tensor], float]) -> Entrant | None:
+    model, details = None, {}
+    if system not in RUNTIMES:
+        model = SYSTEMS[system](workload)
+    elif RUNTIMES[system].applies_to(workload):
+        model, details["routes"] = RUNTIMES[system].fastest(workload, exports, check)
+    if model is None:
+        return None
+    details["error"] = check(workload.run(model))
+    if system.startswith("magi"):
+        _report(model)
+    return Entrant(workload, model, details)
 
-    with inductor.settings({}, trust_cpu_flags=True):
-        builds = toolchain.build_kernel_libraries(inductor.compiler_command(), Gemm)
-    return {name: load_call.kernel_library(build.result()) for name, build in builds.items()}
+
+def _median_ms(seconds: list[float]) -> float:
+    return statistics.median(seconds) * 1e3
+
+
+def _time_calls(entrants: dict[str, Entrant], turns: int, flops: int) -> dict[str, Row]:
+    """The limit is the time that the workload's FLOPs would take at the measured rate of multiply-adds."""
+    calls = {system: entrant.call() for system, entrant in entrants.items()}
+    if flops:
+        calls["limit"], limit_flops = limits.multiply_adds()
+    samples = take_turns(calls, turns)
+    if flops:
+        samples["limit"] = [seconds * flops / limit_flops for seconds in samples["limit"]]
+    rows = {system: {"steady_ms": _median_ms(times), "turns_s": times} for system, times in samples.items()}
+    for row in rows.values() if flops else ():
+        row["share_of_limit"] = rows["limit"]["steady_ms"] / row["steady_ms"]
+        row["GFLOP/s"] = flops / row["steady_ms"] / 1e6
+    return rows
+
+
+def _time_decoding(entrants: dict[str, Entrant], turns: int, model: torch.nn.Module) -> dict[str, Row]:
+    """The limit is one read of the weights for each token."""
+    calls = {system: entrant.call() for system, entrant in entrants.items()}
+    if DEVICE == "cpu":
+        read, size = limits.one_read(model.parameters())
+        calls["limit"] = lambda: [read() for _ in range(8)]
+    samples, rows = take_turns(calls, turns), {}
+    for system, entrant in entrants.items():
+        clocks = entrant.workload.clocks[-len(samples[system]) :]
+        rows[system] = {
+            "steady_ms": _median_ms(samples[system]),
+            "first_token_ms": _median_ms([clock[1] - clock[0] for clock in clocks]),
+            "tokens_per_s": 1 / statistics.median(clock.seconds_per_token() for clock in clocks),
+            "turns_s": samples[system],
+        }
+    if "limit" in samples:
+        reads_per_second = 8 / statistics.median(samples["limit"])
+        rows["limit"] = {"tokens_per_s": reads_per_second, "GB/s": size * reads_per_second / 1e9}
+        for row in rows.values():
+            row["share_of_limit"] = row["tokens_per_s"] / reads_per_second
+    return rows
+
+
+def steady(workload_name: str, exports: str, turns: str, *systems: str) -> dict[str, Row]:
+    """Every system's calls, in turns. A system that fails or gives a wrong answer is recorded and left out."""
+    workload = load(workload_name)
+    reference, entrants, failures = reference_for(workload), {}, {}
+    for system in systems:
+        try:
+            if entrant := _entrant(load(workload_name), system, Path(exports), reference.check):
+                entrants[system] = entrant
+        except Exception as error:
+            failures[system] = {"failure": describe(error)}
+    if isinstance(workload, Decoding):
+        rows = _time_decoding(entrants, int(turns), workload.model)
+    else:
+        has_limit = DEVICE == "cpu" and ":" not in workload_name  # the measured rate is that of float32
+        rows = _time_calls(entrants, int(turns), reference.flops if has_limit else 0)
+    for system, entrant in entrants.items():
+        rows[system]["steady"] = entrant.details
+    return rows | failures
 
 
 if __name__ == "__main__":
     with torch.no_grad():
-        print(json.dumps({"start": start, "steady": steady}[sys.argv[1]](*sys.argv[2:])))
+        print(json.dumps({"start": start, "prepare": prepare, "steady": steady}[sys.argv[1]](*sys.argv[2:])))

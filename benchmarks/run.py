@@ -2,6 +2,8 @@
 
 Each start is a new process. Cold has every cache empty, TMPDIR included; warm is the next process. Steady calls of all
 the systems take turns in one more process. Every output is checked against eager's. Run nothing beside it.
+
+A system that fails is recorded, and the run goes on. The exit status is 1 if this package failed.
 """
 
 import argparse
@@ -11,64 +13,124 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
-from common import cache_variables, table, write_json
+from common import cache_variables, cpu_name, table, write_json
+from summary import RUNTIMES, failures, summary
 
-WORKLOADS = ["dit", "smol", "minilm", "vit", "thin", "tiny"]
-SYSTEMS = ["eager", "compile", "compile-blocks", "compile-frozen", "onnxruntime", "magi", "magi-frozen"]
+SMALL = ["dit", "smol", "minilm", "vit", "thin", "tiny"]
+SERVING = ["dit-1k", "smol-512", "minilm-batch", "vit-batch", "resnet", "vae", "decode"]
+COMPILE_MODES = ["compile", "compile-autotune", "compile-blocks", "compile-frozen"]
+SYSTEMS = ["eager", *COMPILE_MODES, *RUNTIMES, "magi", "magi-frozen"]
 GPU_SYSTEMS = ["compile-graphs", "magi-graphs"]
+Rows = dict[str, dict[str, Any]]
 
 
-def measure(folder: Path, *arguments: str) -> dict[str, Any]:
-    folder.mkdir(exist_ok=True)
-    environment = {**os.environ, **cache_variables(folder), "TMPDIR": str(folder)}
-    command = [sys.executable, str(Path(__file__).with_name("measure.py")), *arguments]
+def measure(caches: Path, our_cache: Path, part: str, workload: str, *arguments: str) -> dict[str, Any]:
+    """What `measure.py` prints, or else a failure."""
+    caches.mkdir(parents=True, exist_ok=True)
+    environment = {
+        **os.environ,
+        **cache_variables(caches),
+        "MAGI_COMPILE_CACHE_ROOT_DIR": str(our_cache),
+        "TMPDIR": str(caches),
+        "TORCH_COMPILE_CACHE_KEY_TAG": workload,  # or dit-1k would be given the code that was planned for dit's sizes
+    }
+    command = [sys.executable, str(Path(__file__).with_name("measure.py")), part, workload, *arguments]
     child = subprocess.run(command, env=environment, capture_output=True, text=True)
-    if child.returncode != 0:
-        raise SystemExit(f"{' '.join(arguments)} failed:\n{child.stderr[-3000:]}")
-    return json.loads(child.stdout.splitlines()[-1])
+    if child.returncode == 0:
+        return json.loads(child.stdout.splitlines()[-1])
+    print(child.stderr[-3000:], file=sys.stderr)
+    last_line = child.stderr.strip().rpartition("\n")[2]
+    return {"failure": f"The part {part} ended with status {child.returncode}. {last_line[:300]}"}
 
 
-def benchmark(workload: str, systems: list[str], parts: list[str]) -> dict[str, dict[str, Any]]:
-    rows: dict[str, dict[str, Any]] = {system: {} for system in systems}
-    if ":" in workload:  # ONNX Runtime has no bfloat16 products on the CPU
-        systems = [system for system in systems if system != "onnxruntime"]
-    with tempfile.TemporaryDirectory() as scratch:
-        shared = Path(scratch, "steady")
-        for system in (each for each in systems if "start" in parts and each != "onnxruntime"):
-            folder = Path(scratch, system)
-            for state in ("cold", "warm"):
-                print(f"{workload}: {system}, {state}", file=sys.stderr)
-                if found := measure(folder, "start", workload, system):
-                    rows[system].update(
-                        {f"{state}_s": found.pop("seconds"), f"{state}_mb": found.pop("peak_mb"), state: found}
-                    )
-            shutil.copytree(folder, shared, dirs_exist_ok=True)
-        if "steady" in parts:
-            print(f"{workload}: steady", file=sys.stderr)
-            for system, found in measure(shared, "steady", workload, *systems).items():
-                rows.setdefault(system, {}).update(found)
+def progress(text: str) -> None:
+    print(time.strftime("%H:%M:%S"), text, file=sys.stderr)
+
+
+def starts(workload: str, system: str, folder: Path) -> dict[str, Any]:
+    row: dict[str, Any] = {}
+    for state in ("cold", "warm"):
+        progress(f"{workload}: {system}, {state}")
+        found = measure(folder, folder / "magi", "start", workload, system)
+        if "seconds" not in found:
+            return row | found
+        row |= {f"{state}_s": found.pop("seconds"), f"{state}_mb": found.pop("peak_mb"), state: found}
+    return row
+
+
+def benchmark(workload: str, options: argparse.Namespace, scratch: Path) -> Rows:
+    rows: Rows = {system: {} for system in options.systems}
+    kept, our_cache = options.keep or scratch / "kept", scratch / "ours"
+    exports = str(kept / "exports" / workload)
+    for system in (each for each in options.systems if "start" in options.parts and each not in RUNTIMES):
+        rows[system] |= starts(workload, system, scratch / system)
+        for name, target in (("inductor", kept / "inductor"), ("triton", kept / "triton"), ("magi", our_cache)):
+            if (scratch / system / name).exists():
+                shutil.copytree(scratch / system / name, target, dirs_exist_ok=True)
+    for system in (each for each in options.systems if "prepare" in options.parts):
+        progress(f"{workload}: {system}, prepare")
+        rows[system] |= measure(kept, our_cache, "prepare", workload, system, exports)
+    if "steady" in options.parts:
+        progress(f"{workload}: steady")
+        found = measure(kept, our_cache, "steady", workload, exports, str(options.turns), *options.systems)
+        for system, row in (dict.fromkeys(options.systems, found) if "failure" in found else found).items():
+            rows.setdefault(system, {}).update(row)
     return {system: row for system, row in rows.items() if row}
 
 
-def main() -> None:
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    known = [name + suffix for suffix in ("", ":bfloat16") for name in (*WORKLOADS, "dit240")]
+    names = [*SMALL, *SERVING, "dit240"]
     parser.add_argument(
-        "--workloads", nargs="+", default=WORKLOADS, choices=known, metavar="NAME", help=" ".join(known)
+        "--workloads",
+        nargs="+",
+        default=[*SMALL, *SERVING],
+        choices=[name + suffix for suffix in ("", ":bfloat16") for name in names],
+        metavar="NAME",
+        help=f"any of {', '.join(names)}, each also as NAME:bfloat16 (default: all in float32 but dit240)",
     )
     parser.add_argument("--systems", nargs="+", default=SYSTEMS, choices=[*SYSTEMS, *GPU_SYSTEMS])
-    parser.add_argument("--parts", nargs="+", default=["start", "steady"], choices=["start", "steady"])
+    parser.add_argument(
+        "--parts",
+        nargs="+",
+        default=["start", "steady"],
+        choices=["start", "prepare", "steady"],
+        help="prepare only fills the folder of --keep, so it may run on a busy machine (default: start steady)",
+    )
+    parser.add_argument(
+        "--keep",
+        type=lambda text: Path(text).resolve(),
+        metavar="FOLDER",
+        help="keep the peers' exports and compile caches here for the steady calls of later runs; "
+        "empty it when a workload or a peer's version changes",
+    )
+    parser.add_argument("--turns", type=int, default=5, help="the least number of steady calls of each system")
     parser.add_argument("--json", type=Path, default=Path("benchmark.json"), help="where to write the results")
-    arguments = parser.parse_args()
-    results = {}
-    for workload in arguments.workloads:
-        results[workload] = benchmark(workload, arguments.systems, arguments.parts)
-        write_json(results, arguments.json)
-    print(table(results))
-    print(f"\nThe same as JSON: {arguments.json}")
+    options = parser.parse_args()
+    if "prepare" in options.parts and options.keep is None:
+        parser.error("--parts prepare needs a folder to fill: add --keep FOLDER")
+    if options.turns < 1:
+        parser.error("--turns must be at least 1")
+    return options
+
+
+def main() -> None:
+    options, results = parse_options(), {}
+    for workload in options.workloads:
+        with tempfile.TemporaryDirectory() as scratch:
+            rows = benchmark(workload, options, Path(scratch))
+        if rows:
+            results[workload] = rows
+            write_json(results, options.json)
+            print(table({workload: rows}), end="\n\n", flush=True)
+    if results:
+        print(f"The same as JSON: {options.json}\n\n{summary(results, cpu_name())}")
+    if any(system.startswith("magi") for _, system, _ in failures(results)):
+        sys.exit(1)
 
 
 if __name__ == "__main__":

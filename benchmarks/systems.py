@@ -1,11 +1,10 @@
 """The workloads, and the ways of running them that are compared."""
 
-import os
-import tempfile
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from decoding import Decoding
 
 from magi_compiler.demo import dit, workloads
 from magi_compiler.demo.workloads import Workload
@@ -15,13 +14,59 @@ def tiny(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     return (x * y + 1).relu()
 
 
+def long_dit() -> Workload:
+    workload = workloads.diffusion_transformer()
+    return Workload(workload.model, workload.model.example(1, 1024), workload.dynamic)
+
+
+def text(name: str, batch: int, tokens: int) -> Workload:
+    """A batch of several texts is padded. Their lengths are spread from half of `tokens` to all of it."""
+    model = workloads.pretrained(name).model
+    inputs = {"input_ids": torch.randint(model.config.vocab_size, (batch, tokens))}
+    if batch > 1:
+        mask = (torch.arange(tokens) < torch.linspace(tokens, tokens // 2, batch)[:, None]).long()
+        inputs = {"input_ids": inputs["input_ids"].where(mask == 1, model.config.pad_token_id), "attention_mask": mask}
+    return Workload(model, inputs, dict.fromkeys(inputs, 1))
+
+
+def images(name: str, batch: int) -> Workload:
+    workload = workloads.pretrained(name)
+    pixels = torch.randn(batch, *workload.inputs["pixel_values"].shape[1:])
+    return Workload(workload.model, {"pixel_values": pixels}, workload.dynamic)
+
+
+def vae_decoder() -> Workload:
+    """Stable Diffusion's decoder, with random weights. It gives 256 x 256 pixels."""
+    from diffusers.models.autoencoders.vae import Decoder
+
+    torch.manual_seed(0)
+    model = Decoder(4, 3, ("UpDecoderBlock2D",) * 4, block_out_channels=(128, 256, 512, 512), layers_per_block=2)
+    return Workload(model.eval(), {"sample": torch.randn(1, 4, 32, 32)}, {"sample": 0})
+
+
+def decoding(name: str) -> Decoding:
+    workload = workloads.pretrained(name)
+    prompt = workload.inputs["input_ids"]
+    return Decoding(workload.model, {"input_ids": prompt, "attention_mask": torch.ones_like(prompt)}, {})
+
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+VIT = "google/vit-base-patch16-224"
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     "dit": workloads.diffusion_transformer,
     "thin": lambda: workloads.diffusion_transformer(width=32, heads=2, tokens=4),
-    "smol": lambda: workloads.pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"),
-    "minilm": lambda: workloads.pretrained("sentence-transformers/all-MiniLM-L6-v2"),
-    "vit": lambda: workloads.pretrained("google/vit-base-patch16-224"),
+    "smol": lambda: workloads.pretrained(SMOL),
+    "minilm": lambda: workloads.pretrained(MINILM),
+    "vit": lambda: workloads.pretrained(VIT),
     "tiny": lambda: Workload(tiny, dict(zip("xy", torch.arange(-32.0, 32).view(2, 4, 8).clone(), strict=True)), {}),
+    "dit-1k": long_dit,
+    "smol-512": lambda: text(SMOL, 1, 512),
+    "minilm-batch": lambda: text(MINILM, 32, 128),
+    "vit-batch": lambda: images(VIT, 8),
+    "resnet": lambda: images("microsoft/resnet-50", 8),
+    "vae": vae_decoder,
+    "decode": lambda: decoding(SMOL),
     "dit240": lambda: workloads.diffusion_transformer(depth=240),
 }
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -49,9 +94,12 @@ def _attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tenso
     return dit.attention(q, k, v).contiguous()
 
 
-def torch_compile(workload: Workload, mode: str | None = None) -> Any:
+def torch_compile(workload: Workload, **options: Any) -> Any:
     _prepare_for_torch(workload)
-    return torch.compile(workload.model, fullgraph=True, mode=mode)
+    if isinstance(workload, Decoding):  # `generate` calls the model itself, not a wrapper around it
+        workload.model.forward = torch.compile(workload.model.forward, fullgraph=True, **options)
+        return workload.model
+    return torch.compile(workload.model, fullgraph=True, **options)
 
 
 def torch_compile_blocks(workload: Workload) -> Any:
@@ -68,8 +116,7 @@ def torch_compile_blocks(workload: Workload) -> Any:
 def torch_compile_frozen(workload: Workload) -> Any:
     from torch._inductor import config
 
-    _prepare_for_torch(workload)
-    compiled = torch.compile(workload.model, fullgraph=True, options={"freezing": True})  # a backend of its own
+    compiled = torch_compile(workload, options={"freezing": True})  # a backend of its own
     with config.patch(freezing=True):
         workload.run(compiled)
     return compiled
@@ -83,45 +130,15 @@ def magi_with_graphs(workload: Workload) -> Any:
     return workload.magi_compile(config_patch=lambda config: setattr(config, "cudagraph_mode", "FULL"))
 
 
-class _MainOutput(torch.nn.Module):
-    def __init__(self, workload: Workload) -> None:
-        super().__init__()
-        self.model, self.names = workload.model, list(workload.inputs)
-
-    def forward(self, *inputs: torch.Tensor) -> Any:
-        output = self.model(**dict(zip(self.names, inputs, strict=True)))
-        return output if isinstance(output, torch.Tensor) else output[0]
-
-
-def onnx_runtime(workload: Workload) -> Any:
-    """Optional: it needs onnxruntime and onnxscript. It gets static sizes, and only the main output."""
-    try:
-        import onnxruntime
-        import onnxscript  # noqa: F401
-    except ImportError:
-        return None
-    if DEVICE != "cpu" or not isinstance(workload.model, torch.nn.Module):
-        return None
-    path = os.path.join(tempfile.gettempdir(), "model.onnx")  # the run gives each workload its own TMPDIR
-    if not os.path.exists(path):
-        inputs, names = tuple(workload.inputs.values()), list(workload.inputs)
-        torch.onnx.export(_MainOutput(workload).eval(), inputs, path, input_names=names, dynamo=True, verbose=False)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # or it would slow whoever runs next
-    session = onnxruntime.InferenceSession(path, options)
-    return lambda **inputs: torch.from_numpy(session.run(None, {k: v.numpy() for k, v in inputs.items()})[0])
-
-
-# Each returns what to call, or None where it does not apply.
+# Each returns what to call, or None where it does not apply. The peers that need an export are in `runtimes.py`.
 SYSTEMS: dict[str, Callable[[Workload], Any]] = {
     "eager": lambda workload: workload.model,
     "compile": torch_compile,
+    "compile-autotune": lambda workload: torch_compile(workload, mode="max-autotune"),
     "compile-blocks": torch_compile_blocks,
     "compile-frozen": torch_compile_frozen,
-    "onnxruntime": onnx_runtime,
-    "magi": Workload.magi_compile,
+    "magi": lambda workload: workload.magi_compile(),
     "magi-frozen": magi_frozen,
-    "compile-graphs": lambda workload: torch_compile(workload, "reduce-overhead") if DEVICE == "cuda" else None,
+    "compile-graphs": lambda workload: torch_compile(workload, mode="reduce-overhead") if DEVICE == "cuda" else None,
     "magi-graphs": lambda workload: magi_with_graphs(workload) if DEVICE == "cuda" else None,
 }
