@@ -46,6 +46,10 @@ def test_the_benchmark_runs(tmp_path):
     assert "warm_s" in (tmp_path / "found.json").read_text()
 
 
+def test_the_benchmark_of_matrix_products_runs():
+    assert "magi: geometric mean" in run(sys.executable, ROOT / "benchmarks" / "products.py", "smol-512-square")
+
+
 def test_simulated_offload_is_near_its_lower_bound(tmp_path):
     run(sys.executable, ROOT / "benchmarks" / "offload.py", "--json", tmp_path / "found.json")
     for policies in json.loads((tmp_path / "found.json").read_text())["results"].values():
