@@ -1,66 +1,106 @@
-"""Where one steady call's time goes, by kind of work: python benchmarks/profile_call.py WORKLOAD..."""
+"""Where a steady call's time goes, by library and by function: python benchmarks/profile_call.py WORKLOAD...
+
+It needs Linux's `perf`, since native code is hidden from Python's profilers. Only the calling thread is sampled, so the
+shares are of the call's duration. The operating system's share is missing unless `perf` may sample its kernel.
+"""
 
 import collections
-import statistics
+import shutil
+import signal
+import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
+from common import private_caches
 from systems import load
 
 from magi_compiler.backends.inductor import load_call
-from magi_compiler.kernels import sites
-from magi_compiler.ops import direct
-from magi_compiler.runtime import dispatch
 
-spent: collections.Counter[str] = collections.Counter()
-
-
-def counted(kind: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        started = time.perf_counter()
-        result = function(*args, **kwargs)
-        spent[kind] += time.perf_counter() - started
-        return result
-
-    return call
+SECONDS, FUNCTIONS_SHOWN = 3, 12
+KINDS = {  # by how the name of a library starts
+    "fused": "fused kernels",
+    ("libtorch_cpu", "libmkl", "libopenblas"): "torch's kernels and dispatcher",
+    ("libgomp", "libomp", "libiomp"): "waiting for other threads",
+    ("python", "libpython", "libtorch_python"): "Python",
+    "_native": "native guards and glue",
+    ("libc.", "libc-", "libc10", "libstdc++", "ld-"): "allocating and copying",
+    "[kernel": "the operating system, such as page faults",
+}
 
 
-def instrument() -> None:
-    """Each timer adds about 0.2 microseconds, which lands in the rest."""
-    kernel, caller = load_call.kernel, direct.kernel_caller
-    load_call.kernel = lambda key: counted("fused kernels", kernel(key))
-    direct.kernel_caller = lambda *op: counted("attention", caller(*op))
-    sites.LinearSite.run = counted("matrix products", sites.LinearSite.run)
-    sites.ConvolutionSite.run = counted("matrix products", sites.ConvolutionSite.run)
-    attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    attention.default = counted("attention", attention.default)
+@contextmanager
+def named_libraries(folder: Path) -> Iterator[None]:
+    """Compiled code is loaded from files that are deleted at once. `perf` needs them to stay, and to have names."""
+    names: dict[bytes, str] = {}
+    kernel_libraries = load_call.kernel_libraries
+
+    def noting_names(artifact: Any) -> Any:
+        names.update({binary: name.removeprefix(load_call.KERNEL_LIBRARY) for name, binary in artifact.files.items()})
+        return kernel_libraries(artifact)
+
+    def import_and_keep(binary: bytes) -> Any:
+        file = Path(tempfile.mkdtemp(dir=folder), names.get(binary, "fused"))
+        file.write_bytes(binary)
+        return load_call._import_file(str(file))
+
+    with mock.patch.multiple(load_call, kernel_libraries=noting_names, _import_binary=import_and_keep):
+        yield
 
 
-def profile(name: str, cache: str) -> None:
+def record(call: Callable[[], Any], file: Path) -> float:
+    """Samples calls into `file`, and returns the seconds that one took."""
+    options = ["-q", "-N", "-e", "cpu-clock", "-F", "4000", "-t", str(threading.get_native_id()), "-o", file]
+    with subprocess.Popen(["perf", "record", *options]) as perf:
+        time.sleep(0.5)  # perf attaches meanwhile, and a sleeping thread gives no samples
+        count, started = 0, time.perf_counter()
+        while (seconds := time.perf_counter() - started) < SECONDS:
+            call()
+            count += 1
+        if perf.poll() is not None:
+            sys.exit("perf could not sample this process. Check the setting kernel.perf_event_paranoid.")
+        perf.send_signal(signal.SIGINT)
+    return seconds / count
+
+
+def shares(file: Path) -> collections.Counter[tuple[str, str]]:
+    """By kind of work and function. The kind of one of our own kernels is the name of its source."""
+    command = ["perf", "report", "-q", "-i", file, "--stdio", "--fields", "sample,dso,sym", "-t", "\t"]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    samples: collections.Counter[tuple[str, str]] = collections.Counter()
+    for count, library, function in (map(str.strip, line.split("\t")) for line in lines if line):
+        kind = next((kind for start, kind in KINDS.items() if library.startswith(start)), library)
+        samples[kind, function.partition("] ")[2].replace("(anonymous namespace)::", "")] += int(count)
+    total = samples.total()
+    return collections.Counter({key: count / total for key, count in samples.items()})
+
+
+def profile(name: str, folder: Path) -> None:
     workload = load(name)
-    model = workload.magi_compile(config_patch=lambda config: setattr(config, "cache_root_dir", cache))
-    workload.run(model)
-    samples = []
-    for _ in range(30):
-        spent.clear()
-        counted("whole call", workload.run)(model)
-        samples.append(dict(spent))
-    parts = {kind: statistics.median(sample[kind] for sample in samples) for kind in samples[0]}
-    whole = parts.pop("whole call")
-    parts["guards, glue and allocation"] = whole - sum(parts.values())
-    print(f"{name}: {whole * 1e3:.2f} ms; " + ", ".join(f"{kind} {part / whole:.0%}" for kind, part in parts.items()))
+    model = workload.magi_compile()
+    for _ in range(2):
+        workload.run(model)
+    seconds = record(lambda: workload.run(model), folder / "perf.data")
+    functions, kinds = shares(folder / "perf.data"), collections.Counter()
+    for (kind, _), share in functions.items():
+        kinds[kind] += share
+    print(f"\n{name}: {seconds * 1e3:.2f} ms")
+    print("\n".join(f"{share:7.1%}  {kind}" for kind, share in kinds.most_common() if share >= 0.001))
+    print("  by function:")
+    for (kind, function), share in functions.most_common(FUNCTIONS_SHOWN):
+        print(f"{share:7.1%}  {function[:70]} ({kind})", flush=True)
 
 
 if __name__ == "__main__":
-    with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
-        for workload_name in sys.argv[1:]:  # compiled first, as tracing must see torch's own ops
-            compiled = load(workload_name)
-            compiled.run(compiled.magi_compile(config_patch=lambda config: setattr(config, "cache_root_dir", folder)))
-        instrument()
-        print(f"Dispatcher: {'native' if dispatch.native() else 'Python'}")
+    if len(sys.argv) < 2 or sys.argv[1].startswith("-") or shutil.which("perf") is None:
+        sys.exit(__doc__)
+    with torch.no_grad(), private_caches(), tempfile.TemporaryDirectory() as scratch, named_libraries(Path(scratch)):
         for workload_name in sys.argv[1:]:
-            profile(workload_name, folder)
+            profile(workload_name, Path(scratch))
