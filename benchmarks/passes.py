@@ -1,39 +1,47 @@
 """Each pass's gain, as the time of a call without it over the time with it: python benchmarks/passes.py WORKLOAD..."""
 
+import argparse
 import functools
-import sys
-import tempfile
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from common import private_caches
+from reference import reference_for
 from systems import load
+from turns import median_seconds
 
 from magi_compiler import CompileConfig
-from magi_compiler.demo.run import interleaved_medians, relative_error
 from magi_compiler.passes.manager import BUILT_IN
 
 PASSES = [each.name for each in BUILT_IN]
 
 
-def call_without(name: str, switch: str | None, cache: str) -> Any:
+def call_without(name: str, skipped: str | None, frozen: bool, check: Callable[[torch.Tensor], float]) -> Any:
     def patch(config: CompileConfig) -> None:
-        config.cache_root_dir, config.frozen_weights = cache, True  # horizontal_fusion acts only on frozen weights
-        if switch is not None:
-            config.pass_config.skip_passes = [switch]
+        config.frozen_weights = frozen
+        if skipped is not None:
+            config.pass_config.skip_passes = [skipped]
 
     workload = load(name)
-    expected = workload.run()
     model = workload.magi_compile(config_patch=patch)
-    assert relative_error(workload.run(model), expected) < 1e-4
-    return functools.partial(model, **workload.inputs)
+    check(workload.run(model))
+    return functools.partial(workload.run, model)
+
+
+def gains(name: str, passes: list[str], frozen: bool) -> dict[str, float]:
+    check = reference_for(load(name)).check
+    seconds = median_seconds({skipped: call_without(name, skipped, frozen, check) for skipped in (None, *passes)})
+    return {skipped: seconds[skipped] / seconds[None] for skipped in passes}
 
 
 if __name__ == "__main__":
-    for workload_name in sys.argv[1:]:
-        with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
-            calls = {switch: call_without(workload_name, switch, folder) for switch in (None, *PASSES)}
-            seconds = interleaved_medians(calls, seconds=8)
-        print(
-            workload_name,
-            ", ".join(f"{switch} {seconds[switch] / seconds[None]:.2f}x" for switch in PASSES),
-        )
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="+", metavar="WORKLOAD")
+    parser.add_argument("--passes", nargs="+", default=PASSES, choices=PASSES, help="each costs one more compile")
+    parser.add_argument("--frozen", action="store_true", help="set frozen_weights")
+    options = parser.parse_args()
+    for workload_name in options.workloads:
+        with torch.no_grad(), private_caches():
+            found = gains(workload_name, options.passes, options.frozen)
+        print(workload_name, ", ".join(f"{name} {gain:.2f}x" for name, gain in found.items()), flush=True)
