@@ -1,7 +1,9 @@
 """The operations that a kernel can serve. Each is a record of what is known of the operands at one call site."""
 
 import functools
-from collections.abc import Callable
+import json
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -72,6 +74,64 @@ class Convolution(NamedTuple):
     def is_plain(self) -> bool:
         """Whether neither operand is empty."""
         return all(self.x_shape) and all(self.weight_shape)
+
+
+class ConvolutionOptions(NamedTuple):
+    """What the graph fixes of a convolution and its epilogue. Each tuple has a number for each spatial dim."""
+
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    epsilon: float = 0.0  # of the batch norm
+    activation: str = "none"
+    allows_winograd: bool = True
+
+    def to_text(self) -> str:
+        return json.dumps(self)
+
+    @classmethod
+    def from_text(cls, text: str) -> "ConvolutionOptions":
+        stride, padding, dilation, *others = json.loads(text)
+        return cls(tuple(stride), tuple(padding), tuple(dilation), *others)
+
+    def result_shape(self, x_shape: Sequence[int], weight_shape: Sequence[int]) -> tuple[int, ...]:
+        dims = zip(x_shape[1:-1], weight_shape[2:], self.stride, self.padding, self.dilation, strict=True)
+        sides = [(size + 2 * pad - gap * (taps - 1) - 1) // stride + 1 for size, taps, stride, pad, gap in dims]
+        return x_shape[0], *sides, weight_shape[0]
+
+
+class FusedConvolution(NamedTuple):
+    """`activation(batch_norm(convolution(x, weight, bias)) + residual)` on the CPU, with no groups.
+
+    A kernel's function is called as `function(x, weight, bias, mean, variance, scale, shift, residual)`, where all but
+    the first two may be None. In x, the residual and the new, contiguous result, the channels are the last dim.
+    """
+
+    dtype: torch.dtype
+    x_shape: tuple[int, ...]
+    weight_shape: tuple[int, ...]
+    weight_strides: tuple[int, ...]
+    options: ConvolutionOptions
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether neither operand is empty."""
+        return all(self.x_shape) and all(self.weight_shape)
+
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        return self.options.result_shape(self.x_shape, self.weight_shape)
+
+    def without_epilogue(self) -> Convolution:
+        """The same convolution as torch takes it, for a contiguous x with its channels moved to dim 1."""
+        images, *sides, channels = self.x_shape
+        whole, *strides, unit = (math.prod(self.x_shape[dim + 1 :]) for dim in range(len(self.x_shape)))
+        options = {
+            **{name: getattr(self.options, name) for name in ("stride", "padding", "dilation")},
+            **{"transposed": False, "output_padding": (0,) * len(sides), "groups": 1},
+        }
+        x_layout = (images, channels, *sides), (whole, unit, *strides)
+        return Convolution(self.dtype, *x_layout, self.weight_shape, self.weight_strides, options)
 
 
 def layout_of(matrix: Tensor) -> Layout:

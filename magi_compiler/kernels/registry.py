@@ -15,7 +15,7 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from magi_compiler.kernels.operations import Convolution, Gemm
+from magi_compiler.kernels.operations import Convolution, FusedConvolution, Gemm
 
 REFERENCE = "ATen"  # the kernel that takes all operands, and whose result the others must match
 
@@ -101,6 +101,12 @@ class ConvolutionKernel(Kernel[Convolution]):
     """A kernel that can stand where Inductor calls `torch.convolution`."""
 
     operation = Convolution
+
+
+class FusedConvolutionKernel(Kernel[FusedConvolution]):
+    """A kernel for a convolution with a batch norm, a residual sum and an activation as its epilogue."""
+
+    operation = FusedConvolution
 
 
 _registered: dict[tuple[type, str], type[Kernel[Any]]] = {}

@@ -6,8 +6,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from magi_compiler.kernels.operations import EPILOGUES, Convolution, Gemm
-from magi_compiler.kernels.registry import REFERENCE, ConvolutionKernel, GemmKernel, IntoFunction, register
+from magi_compiler.kernels.operations import EPILOGUES, Convolution, ConvolutionOptions, FusedConvolution, Gemm
+from magi_compiler.kernels.registry import (
+    REFERENCE,
+    ConvolutionKernel,
+    FusedConvolutionKernel,
+    GemmKernel,
+    IntoFunction,
+    register,
+)
 
 
 @register
@@ -38,3 +45,30 @@ class AtenConvolution(ConvolutionKernel):
 
     def bind(self, convolution: Convolution) -> Callable[..., Tensor]:
         return torch.convolution
+
+
+@register
+class AtenFusedConvolution(FusedConvolutionKernel):
+    name = REFERENCE
+
+    def takes(self, convolution: FusedConvolution) -> bool:
+        return True
+
+    def bind(self, convolution: FusedConvolution) -> Callable[..., Tensor]:
+        geometry = convolution.without_epilogue().options
+
+        def function(x: Tensor, weight: Tensor, bias: Tensor | None, *others: Tensor | None) -> Tensor:
+            image = torch.convolution(x.movedim(-1, 1), weight, bias, **geometry)
+            return finish_convolution(image, convolution.options, *others)
+
+        return function
+
+
+def finish_convolution(image: Tensor, options: ConvolutionOptions, *others: Tensor | None) -> Tensor:
+    """The epilogue, which may overwrite the image. That has its channels in dim 1, and the result has them last."""
+    mean, variance, scale, shift, residual = others
+    if mean is not None:
+        image = F.batch_norm(image, mean, variance, scale, shift, eps=options.epsilon)
+    result = image.movedim(1, -1).contiguous()
+    result = EPILOGUES[options.activation](result if residual is None else result.add_(residual))
+    return result.view(-1).view(result.shape)  # with the usual strides even in dims of size 1

@@ -15,6 +15,7 @@ _KINDS = {
     "sibling_linear": "linear.SiblingLinearSite",
     "frozen_linear": "frozen_linear.FrozenLinearSite",
     "convolution": "convolution.ConvolutionSite",
+    "fused_convolution": "fused_convolution.FusedConvolutionSite",
 }
 
 

@@ -1,4 +1,4 @@
-"""The call site of a convolution."""
+"""The call site of a convolution that the pass `convolution_kernels` leaves to Inductor, such as a grouped one."""
 
 import functools
 from typing import Any

@@ -1,0 +1,97 @@
+"""Our own convolutions, which read live weights in any layout and apply the epilogue before they write a result."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from magi_compiler._torch import onednn
+from magi_compiler.kernels.implementations.aten import AtenFusedConvolution, finish_convolution
+from magi_compiler.kernels.implementations.onednn import OneDnnConvolution
+from magi_compiler.kernels.native import NativeFunction
+from magi_compiler.kernels.operations import EPILOGUE_NUMBERS, FusedConvolution
+from magi_compiler.kernels.registry import FusedConvolutionKernel, register
+
+# With fewer input channels, Winograd's transforms cost more than they save, and its error nears four times eager's.
+_WINOGRAD_CHANNELS = 32
+
+
+class _OurConvolution(FusedConvolutionKernel):
+    source = Path(__file__).with_suffix(".cpp")
+    entry: ClassVar[str]
+
+    def takes(self, convolution: FusedConvolution) -> bool:
+        return convolution.dtype in (torch.float32, torch.bfloat16)
+
+    def bind(self, convolution: FusedConvolution) -> Callable[..., Tensor]:
+        def result(x: Tensor, weight: Tensor, *others: Any) -> Tensor:
+            return x.new_empty(convolution.options.result_shape(x.shape, weight.shape))
+
+        reference = AtenFusedConvolution(None).bind(convolution)
+        return NativeFunction(self.library, self.entry, _parameters(convolution), result, reference)
+
+
+@register
+class DirectConvolution(_OurConvolution):
+    name = entry = "direct"
+
+
+@register
+class WinogradConvolution(_OurConvolution):
+    name, entry = "Winograd", "winograd"
+
+    def takes(self, convolution: FusedConvolution) -> bool:
+        """Its error is known to stay near eager's only where eager uses oneDNN."""
+        options, (_, channels, *window) = convolution.options, convolution.weight_shape
+        return (
+            super().takes(convolution)
+            and options.allows_winograd
+            and (*window[-2:], *options.stride[-2:], *options.dilation[-2:]) == (3, 3, 1, 1, 1, 1)
+            and channels >= _WINOGRAD_CHANNELS
+            and onednn.supports(torch.float32)
+        )
+
+
+@register
+class OneDnnFusedConvolution(_OurConvolution):
+    """oneDNN has kernels for a CPU's matrix units. Our epilogue then takes one pass over the result."""
+
+    name, entry = "oneDNN", "epilogue"
+
+    def takes(self, convolution: FusedConvolution) -> bool:
+        return super().takes(convolution) and onednn.supports(convolution.dtype)
+
+    def bind(self, convolution: FusedConvolution) -> Callable[..., Tensor]:
+        options, plain, kernel = convolution.options, convolution.without_epilogue(), OneDnnConvolution(None)
+        convolve = kernel.bind(plain) if kernel.takes(plain) else torch.convolution
+
+        def finish_slowly(sums: Tensor, weight: Tensor, bias: None, *others: Any) -> Tensor:
+            return finish_convolution(sums.movedim(-1, 1), options, *others)
+
+        finish = NativeFunction(
+            self.library, self.entry, _parameters(convolution), lambda sums, *_: sums, finish_slowly
+        )
+
+        def function(x: Tensor, weight: Tensor, bias: Tensor | None, *others: Tensor | None) -> Tensor:
+            image = x.contiguous().movedim(-1, 1)
+            sums = convolve(image, weight, bias, **plain.options).movedim(1, -1).contiguous()
+            is_finished = options.activation == "none" and all(each is None for each in others)
+            return sums if is_finished else finish(sums, weight, None, *others)
+
+        return function
+
+
+def _parameters(convolution: FusedConvolution) -> list[int | float]:
+    """In the order that convolution_problem.h gives, for three spatial dims."""
+    options = convolution.options
+    absent = 3 - len(options.stride)
+    return [
+        convolution.dtype is torch.bfloat16,
+        EPILOGUE_NUMBERS[options.activation],
+        float(options.epsilon),
+        *(*[1] * absent, *options.stride),
+        *(*[0] * absent, *options.padding),
+        *(*[1] * absent, *options.dilation),
+    ]

@@ -1,0 +1,240 @@
+// Winograd's algorithm F(4x4, 3x3), for windows that are 3 high and 3 wide and move by 1. It finds a square of 4 x 4
+// outputs with 36 products for each pair of channels, where the direct algorithm takes 144.
+//
+// A task transforms the inputs of a block of squares. Then, for each panel, it transforms the live filters a few
+// channels at a time, multiplies at each of the 36 points, and transforms the sums back. Taps in depth count as
+// further channels.
+#pragma once
+#include "convolution_problem.h"
+
+namespace {
+
+constexpr int SIDE = 4, SPAN = 6, POINTS = SPAN * SPAN;  // a square of outputs, and the inputs that it needs
+constexpr int CHUNK = 64;                                 // channels that are summed in one go
+constexpr int64_t BLOCK_TILES = 16, BLOCK_BYTES = 8 << 20;
+// The points are 0, infinity, and plus and minus these two. They round several times less than the usual 1 and 2.
+constexpr float A = 0.625f, B = 1.5f, A2 = A * A, B2 = B * B;
+// The rounding error of one large value reaches its whole square, and so does a NaN. Beyond this, the algorithm gives up.
+constexpr float LARGEST_SUM = 1 << 20;
+
+INLINE void transform_inputs(const Vector (&d)[SPAN], Vector* to, int64_t stride) {
+  const Vector even_a = d[4] - B2 * d[2], odd_a = d[3] - B2 * d[1];
+  const Vector even_b = d[4] - A2 * d[2], odd_b = d[3] - A2 * d[1];
+  to[0] = even_a - A2 * (d[2] - B2 * d[0]);
+  to[stride] = even_a + A * odd_a, to[2 * stride] = even_a - A * odd_a;
+  to[3 * stride] = even_b + B * odd_b, to[4 * stride] = even_b - B * odd_b;
+  to[5 * stride] = d[5] - B2 * d[3] - A2 * odd_a;
+}
+
+INLINE void transform_taps(Vector first, Vector middle, Vector last, Vector* to, int64_t stride) {
+  constexpr double a = 1 / (2. * A2 * (A2 - B2)), b = 1 / (2. * B2 * (B2 - A2));
+  const Vector even_a = float(a) * first + float(a * A2) * last, even_b = float(b) * first + float(b * B2) * last;
+  to[0] = first * float(1. / (A2 * B2));
+  to[stride] = even_a + float(a * A) * middle, to[2 * stride] = even_a - float(a * A) * middle;
+  to[3 * stride] = even_b + float(b * B) * middle, to[4 * stride] = even_b - float(b * B) * middle;
+  to[5 * stride] = last;
+}
+
+INLINE void transform_sums(const Vector* m, int64_t from_stride, Vector* to, int64_t stride) {
+  const Vector even_a = m[from_stride] + m[2 * from_stride], odd_a = m[from_stride] - m[2 * from_stride];
+  const Vector even_b = m[3 * from_stride] + m[4 * from_stride], odd_b = m[3 * from_stride] - m[4 * from_stride];
+  to[0] = m[0] + even_a + even_b;
+  to[stride] = A * odd_a + B * odd_b;
+  to[2 * stride] = A2 * even_a + B2 * even_b;
+  to[3 * stride] = m[5 * from_stride] + A2 * A * odd_a + B2 * B * odd_b;
+}
+
+struct Inputs {  // of a tile, at one point, for one chunk
+  alignas(sizeof(Vector)) float rows[ROWS][CHUNK];
+};
+
+NOT_INLINE void multiply_chunk(const Inputs& given, int64_t length, const Step* steps, bool is_first, Tile& tile) {
+  Vector sums[ROWS][VECTORS] = {};
+  const float* inputs[ROWS];
+  UNROLLED for (int row = 0; row < ROWS; row++) inputs[row] = given.rows[row];
+  int64_t i = 0;
+  ROLLED for (; i + 2 <= length; i += 2) {
+    __builtin_prefetch((&given + 1)->rows[0] + i * ROWS);  // the next tile, at the pace at which this one is read
+    add_step(sums, inputs, i, steps[i]);
+    add_step(sums, inputs, i + 1, steps[i + 1]);
+  }
+  if (i < length) add_step(sums, inputs, i, steps[i]);
+  keep_part(sums, is_first, tile);
+}
+
+struct WinogradPlan {
+  int64_t across, down, squares;  // squares in a line, lines of them in a plane, and all of them
+  int64_t chunks, tiles, blocks, groups;
+};
+
+WinogradPlan plan_winograd(const Problem& p) {
+  const int64_t across = divide_up(p.dims[2].out, SIDE), down = divide_up(p.dims[1].out, SIDE);
+  const int64_t squares = p.images * p.dims[0].out * down * across, tiles = divide_up(squares, ROWS);
+  const int64_t chunks = divide_up(p.channels, CHUNK);
+  const int64_t fitting = BLOCK_BYTES / (chunks * p.dims[0].taps * POINTS * sizeof(Inputs));
+  int64_t blocks = divide_up(tiles, smaller(BLOCK_TILES, larger(4, fitting)));
+  if (blocks >= p.threads) blocks = smaller(tiles, divide_up(blocks, p.threads) * p.threads);
+  return {across, down, squares, chunks, tiles, blocks, smaller(p.panels, divide_up(p.threads, blocks))};
+}
+
+struct WinogradWorker {
+  const Problem& p;
+  const WinogradPlan& plan;
+  // The strides from point to point are one cache line longer than needed, or all points would share a cache set.
+  const int64_t input_stride, filter_stride = CHUNK + 1, sum_stride;  // in vectors, steps and steps
+  Vector* inputs;                                                    // [chunk][tap in depth][point][tile]
+  Step *packed, *filters, *sums;                                     // [tap][channel], [point][channel], [point][square]
+  int64_t* pixels;                                                   // [square][row][column]
+  float* copies;
+  int64_t tiles = 0;
+
+  WinogradWorker(const Problem& p, const WinogradPlan& plan, Carver& carver)
+      : p(p), plan(plan), input_stride((divide_up(plan.tiles, plan.blocks) * sizeof(Inputs) + 64) / sizeof(Vector)),
+        sum_stride(divide_up(plan.tiles, plan.blocks) * ROWS + 1) {
+    inputs = carver.take<Vector>(plan.chunks * p.dims[0].taps * POINTS * input_stride);
+    packed = carver.take<Step>(p.taps * CHUNK), filters = carver.take<Step>(POINTS * filter_stride);
+    sums = carver.take<Step>(POINTS * sum_stride), pixels = carver.take<int64_t>(sum_stride * SIDE * SIDE);
+    copies = carver.take<float>(POINTS * CHUNK);
+  }
+
+  int run(int64_t task) {
+    const Range block = share(plan.tiles, plan.blocks, task / plan.groups);
+    const Range panels = share(p.panels, plan.groups, task % plan.groups);
+    tiles = block.size();
+    for (int64_t i = 0; i < tiles * ROWS; i++) take_square(block.begin * ROWS + i, i);
+    for (int64_t panel = panels.begin; panel < panels.end; panel++) {
+      for (int64_t chunk = 0; chunk < plan.chunks; chunk++) {
+        const int64_t length = smaller(CHUNK, p.channels - chunk * CHUNK);
+        pack_filters(p, panel, chunk * CHUNK, length, packed);
+        for (int64_t tap = 0; tap < p.dims[0].taps; tap++) {
+          transform_filters(packed + tap * 9 * length, length);
+          multiply(chunk * p.dims[0].taps + tap, length, panel);
+        }
+      }
+      if (!give_results(panel)) return DECLINED;
+    }
+    return DONE;
+  }
+
+  // Notes the square's pixels, and transforms its inputs. One that only fills up a tile lies beyond the last image.
+  NOT_INLINE void take_square(int64_t square, int64_t slot) {
+    const auto& [depth, height, width] = p.dims;
+    const int64_t line = square / plan.across, plane = line / plan.down, image = plane / depth.out;
+    const int64_t left = square % plan.across * SIDE, top = line % plan.down * SIDE;
+    for (int i = 0; i < SIDE * SIDE; i++) {
+      const int64_t y = top + i / SIDE, x = left + i % SIDE;
+      const bool is_inside = image < p.images && y < height.out && x < width.out;
+      pixels[slot * SIDE * SIDE + i] = is_inside ? (plane * height.out + y) * width.out + x : NOWHERE;
+    }
+    for (int64_t tap = 0; tap < depth.taps; tap++) {
+      const int64_t z = plane % depth.out * depth.stride - depth.padding + tap * depth.dilation;
+      const int64_t first = image * p.operands[X].strides[0] + z * depth.x_stride;
+      int64_t places[POINTS];
+      ROLLED for (int i = 0; i < SPAN; i++) {
+        const int64_t y = top + i - height.padding;
+        const bool has_line = image < p.images && 0 <= z && z < depth.size && 0 <= y && y < height.size;
+        ROLLED for (int j = 0; j < SPAN; j++) {
+          const int64_t x = left + j - width.padding;
+          const bool is_inside = has_line && 0 <= x && x < width.size;
+          places[i * SPAN + j] = is_inside ? first + y * height.x_stride + x * width.x_stride : NOWHERE;
+        }
+      }
+      for (int64_t chunk = 0; chunk < plan.chunks; chunk++) {
+        take_chunk(places, chunk * CHUNK, inputs + (chunk * depth.taps + tap) * POINTS * input_stride + slot * CHUNK / LANES);
+      }
+    }
+  }
+
+  void take_chunk(const int64_t (&places)[POINTS], int64_t channel, Vector* to) const {
+    static const float zeros[CHUNK] = {};
+    const int64_t length = smaller(CHUNK, p.channels - channel), stride = input_stride;
+    const bool is_copied = p.is_bfloat16 || length % LANES;
+    const float* from[POINTS];
+    ROLLED for (int i = 0; i < POINTS; i++) {
+      if (places[i] == NOWHERE) from[i] = zeros;
+      else if (!is_copied) from[i] = (const float*)p.operands[X].data + places[i] + channel;
+      else from[i] = copies + i * CHUNK, copy_inputs(p, places[i] + channel, length, copies + i * CHUNK);
+    }
+    const int64_t vectors = divide_up(length, LANES);
+    Vector half[CHUNK / LANES][SPAN][SPAN];
+    ROLLED for (int column = 0; column < SPAN; column++) {
+      ROLLED for (int64_t v = 0; v < vectors; v++) {
+        Vector given[SPAN];
+        UNROLLED for (int i = 0; i < SPAN; i++) given[i] = load<Vector>(from[i * SPAN + column] + v * LANES, LANES);
+        transform_inputs(given, &half[v][0][column], SPAN);
+      }
+    }
+    ROLLED for (int row = 0; row < SPAN; row++) {
+      ROLLED for (int64_t v = 0; v < vectors; v++) transform_inputs(half[v][row], to + row * SPAN * stride + v, stride);
+    }
+  }
+
+  NOT_INLINE void transform_filters(const Step* taps, int64_t length) const {
+    constexpr int64_t stride = (CHUNK + 1) * VECTORS;
+    const int64_t count = length * VECTORS;
+    Vector* to = filters->vectors;
+    for (const Vector* from = taps->vectors; from < taps->vectors + count; from++, to++) {
+      Vector half[SPAN][3];
+      UNROLLED for (int i = 0; i < 3; i++) {
+        transform_taps(from[i * count], from[(3 + i) * count], from[(6 + i) * count], &half[0][i], 3);
+      }
+      UNROLLED for (int i = 0; i < SPAN; i++) {
+        transform_taps(half[i][0], half[i][1], half[i][2], to + i * SPAN * stride, stride);
+      }
+    }
+  }
+
+  void multiply(int64_t part, int64_t length, int64_t panel) const {
+    const bool is_last = part + 1 == plan.chunks * p.dims[0].taps;
+    const int64_t *ahead = pixels, *end = is_last ? pixels + tiles * ROWS * SIDE * SIDE : pixels;
+    for (int point = 0; point < POINTS; point++) {
+      const Inputs* given = (const Inputs*)(inputs + (part * POINTS + point) * input_stride);
+      Tile* totals = (Tile*)(sums + point * sum_stride);
+      for (int64_t tile = 0; tile < tiles; tile++) {
+        ROLLED for (int i = 0; i < 3 && ahead < end; i++, ahead++) {
+          if (*ahead != NOWHERE) prefetch_results(p, *ahead, panel);
+        }
+        multiply_chunk(given[tile], length, filters + point * filter_stride, part == 0, totals[tile]);
+      }
+    }
+  }
+
+  // Returns whether all the sums were of moderate size.
+  NOT_INLINE bool give_results(int64_t panel) const {
+    Affine affine;
+    find_affine(p, panel, affine);
+    const int64_t stride = sum_stride * VECTORS;
+    Vector energy{};  // the largest sum of squares, or NaN
+    for (int64_t square = 0; square < tiles * ROWS; square++) {
+      Vector half[VECTORS][SIDE][SPAN], squares{};
+      Step results[SIDE][SIDE];
+      ROLLED for (int i = 0; i < SPAN; i++) {
+        UNROLLED for (int v = 0; v < VECTORS; v++) {
+          transform_sums(sums[square].vectors + v + i * stride, SPAN * stride, &half[v][0][i], SPAN);
+        }
+      }
+      ROLLED for (int i = 0; i < SIDE; i++) {
+        UNROLLED for (int v = 0; v < VECTORS; v++) {
+          Vector line[SIDE], sum{};
+          transform_sums(half[v][i], 1, line, 1);
+          UNROLLED for (int j = 0; j < SIDE; j++) results[i][j].vectors[v] = line[j], sum += line[j] * line[j];
+          squares += sum;
+        }
+      }
+      energy = squares <= LARGEST_SUM * LARGEST_SUM ? energy : splat(1);
+      finish(p, results[0], pixels + square * SIDE * SIDE, SIDE * SIDE, panel, affine);
+    }
+    for (int i = 0; i < LANES; i++) {
+      if (energy[i] != 0) return false;
+    }
+    return true;
+  }
+};
+
+// Returns DECLINED, with the output partly written, if it meets a value that is huge or not finite.
+int convolve_by_winograd(const Problem& p) {
+  const WinogradPlan plan = plan_winograd(p);
+  return run_tasks<WinogradWorker>(p, plan, plan.blocks * plan.groups);
+}
+
+}  // namespace

@@ -1,0 +1,172 @@
+"""Each convolution kernel against float64, beside eager's own error, for each width of vector."""
+
+import itertools
+import math
+import random
+
+import pytest
+import torch
+from support import close, kernel_libraries
+from torch.nn import functional as F
+
+from magi_compiler.kernels import registry
+from magi_compiler.kernels.native import NativeFunction
+from magi_compiler.kernels.operations import EPILOGUES, ConvolutionOptions, FusedConvolution
+from magi_compiler.kernels.sites.fused_convolution import FusedConvolutionSite
+
+CONVOLVE = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
+PLAIN = ConvolutionOptions((1, 1), (1, 1), (1, 1))
+NO_EPILOGUE = [None] * 6
+dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="Winograd is offered with oneDNN")
+
+
+def formula(options, x, weight, bias, mean, variance, scale, shift, residual):
+    """As a model runs it, on a contiguous image with its channels first."""
+    convolve = CONVOLVE[len(options.stride)]
+    image = convolve(x.movedim(-1, 1).contiguous(), weight, bias, options.stride, options.padding, options.dilation)
+    if mean is not None:
+        image = F.batch_norm(image, mean, variance, scale, shift, eps=options.epsilon)
+    result = image.movedim(1, -1)
+    return EPILOGUES[options.activation](result if residual is None else result + residual)
+
+
+def functions_for(libraries, options, x, weight):
+    convolution = FusedConvolution(x.dtype, tuple(x.shape), tuple(weight.shape), weight.stride(), options)
+    functions = {name: kernel.bind(convolution) for name, kernel in registry.offered(convolution, libraries).items()}
+    for function in functions.values():
+        if isinstance(function, NativeFunction):
+            function.reference = lambda *operands: pytest.fail("our kernel declined")
+    return functions
+
+
+def check(libraries, options, *operands):
+    """Returns the result of each kernel that takes the operands."""
+    exact = formula(options, *(each if each is None else each.double() for each in operands))
+    eager_error = (formula(options, *operands) - exact).abs().max()
+    rounding = torch.finfo(operands[0].dtype).eps * (1 + exact.abs().max())
+    results = {name: f(*operands) for name, f in functions_for(libraries, options, *operands[:2]).items()}
+    for name, found in results.items():
+        case = (name, options, [each if each is None else (each.shape, each.stride()) for each in operands])
+        assert (found.shape, found.dtype) == (exact.shape, operands[0].dtype) and found.is_contiguous(), case
+        assert (found - exact).abs().max() <= 4 * eager_error + 4 * rounding, case
+    return results
+
+
+def with_gaps(tensor, dims):
+    """The gaps hold NaN, which would spread if a kernel used them."""
+    whole = tensor.new_full([2 * size if dim in dims else size for dim, size in enumerate(tensor.shape)], math.nan)
+    return whole[tuple(slice(None, None, 1 + (dim in dims)) for dim in range(tensor.dim()))].copy_(tensor)
+
+
+def random_operands(pick, dtype, x_shape, weight_shape, options):
+    def vector(low=-1.0):
+        return with_gaps(torch.empty(weight_shape[0], dtype=dtype).uniform_(low, 2), pick([(), (0,)]))
+
+    x = with_gaps(torch.randn(x_shape).to(dtype), pick([(), (), (0,), (len(x_shape) - 2,)]))
+    weight = (torch.randn(weight_shape) / math.prod(weight_shape[1:]) ** 0.5).to(dtype)
+    layouts = [
+        *(weight, weight, weight.movedim(1, -1).contiguous().movedim(-1, 1)),
+        *(weight.transpose(0, -1).contiguous().transpose(0, -1), with_gaps(weight, (0,)), with_gaps(weight, (1, 2))),
+    ]
+    statistics = pick([[None] * 4, [vector(), vector(0.5), None, None], [vector(), vector(0.5), vector(), vector()]])
+    residual = pick([None, torch.randn(options.result_shape(x_shape, weight_shape)).to(dtype)])
+    return x, pick(layouts), pick([None, vector()]), *statistics, residual
+
+
+@dtypes
+def test_every_kernel_on_random_geometries_and_layouts(library, dtype):
+    pick, ran = random.Random(0).choice, set()
+    for rank, activation in itertools.product([1, 2, 2, 3] * 4, EPILOGUES):
+        window, stride, padding, dilation = (
+            tuple(pick(values) for _ in range(rank)) for values in ([1, 2, 3, 5], [1, 1, 2, 3], [0, 1, 4], [1, 1, 2])
+        )
+        spans = zip(window, padding, dilation, strict=True)
+        sides = [max(1, gap * (taps - 1) + 1 - 2 * pad) + pick([0, 1, 6]) for taps, pad, gap in spans]
+        channels, filters = pick([1, 3, 16, 21, 300 // rank**2]), pick([1, 5, 32, 41])
+        options = ConvolutionOptions(stride, padding, dilation, 1e-3, activation)
+        shapes = (pick([1, 3]), *sides, channels), (filters, channels, *window)
+        ran.update(check(library(FusedConvolution), options, *random_operands(pick, dtype, *shapes, options)))
+    assert "direct" in ran
+
+
+@dtypes
+@needs_onednn
+def test_winograd_on_random_geometries_and_layouts(library, dtype):
+    pick = random.Random(0).choice
+    for rank, activation in itertools.product([2, 2, 3], EPILOGUES):
+        depth = [(5, pick([1, 2, 3]), pick([1, 2]), pick([0, 1]), pick([1, 2]))] * (rank - 2)
+        plane = [(pick([3, 4, 9, 26 // rank]), 3, 1, pick([0, 1, 3]), 1) for _ in range(2)]
+        sides, window, *geometry = zip(*depth, *plane, strict=True)
+        channels, filters = pick([32, 37, 64, 131]), pick([3, 32, 41])
+        options = ConvolutionOptions(*geometry, 1e-3, activation)
+        operands = random_operands(pick, dtype, (pick([2, 5]), *sides, channels), (filters, channels, *window), options)
+        assert "Winograd" in check(library(FusedConvolution), options, *operands)
+
+
+@pytest.mark.parametrize("threads", [1, 3, 7])
+def test_the_result_does_not_depend_on_the_threads(threads):
+    operands = torch.randn(3, 30, 30, 40), torch.randn(70, 40, 3, 3), *NO_EPILOGUE
+    functions, before = functions_for(kernel_libraries(FusedConvolution), PLAIN, *operands[:2]), torch.get_num_threads()
+    for function in (each for each in functions.values() if isinstance(each, NativeFunction)):
+        expected = function(*operands)
+        torch.set_num_threads(threads)
+        try:
+            assert torch.equal(function(*operands), expected)
+        finally:
+            torch.set_num_threads(before)
+
+
+@needs_onednn
+@pytest.mark.parametrize("shape", [(2, 28, 28, 32), (1, 20, 20, 64), (2, 7, 7, 256), (1, 7, 7, 256)], ids=str)
+def test_winograd_rounds_at_most_four_times_as_much_as_eager(shape):
+    noise, weight = torch.randn(shape), torch.randn(32, shape[-1], 3, 3)
+    winograd = functions_for(kernel_libraries(FusedConvolution), PLAIN, noise, weight)["Winograd"]
+    for x, filters in [(noise, weight), (noise.relu(), weight), (noise + 100, weight), (noise.relu(), weight + 1)]:
+        exact = formula(PLAIN, x.double(), filters.double(), *NO_EPILOGUE)
+        eager_error = (formula(PLAIN, x, filters, *NO_EPILOGUE) - exact).norm()
+        assert (winograd(x, filters, *NO_EPILOGUE) - exact).norm() <= 4 * eager_error
+
+
+@needs_onednn
+@pytest.mark.parametrize("extreme", [math.nan, math.inf, -math.inf, 3e38, -1e9])
+def test_an_extreme_value_reaches_only_the_outputs_that_it_does_in_eager(library, extreme):
+    x, weight, options = torch.randn(2, 9, 9, 32), torch.randn(32, 32, 3, 3) / 9, PLAIN._replace(activation="relu")
+    functions = functions_for(library(FusedConvolution), options, x, weight)
+    assert not torch.equal(*(functions[name](x, weight, *NO_EPILOGUE) for name in ("Winograd", "direct")))
+    x[1, 4, 5, 7] = extreme
+    for function in functions.values():
+        close(function(x, weight, *NO_EPILOGUE), formula(options, x, weight, *NO_EPILOGUE))
+
+
+@pytest.mark.parametrize("options", [PLAIN._replace(allows_winograd=False), PLAIN._replace(stride=(1, 2))])
+def test_winograd_is_not_offered(options):
+    x, weight = torch.ones(2, 9, 9, 32), torch.ones(8, 32, 3, 3)
+    offered = functions_for(kernel_libraries(FusedConvolution), options, x, weight)
+    assert "direct" in offered and "Winograd" not in offered
+
+
+class Picks:
+    def __init__(self, winner):
+        self.winner, self.shapes = winner, []
+
+    def choose(self, problem, candidates):
+        self.shapes.append(candidates[self.winner]().shape)
+        return self.winner
+
+
+def test_operands_that_our_kernel_declines_go_to_aten():
+    site = FusedConvolutionSite(PLAIN.to_text(), kernel_libraries(FusedConvolution), Picks("direct"))
+    x, weight, residual = torch.randn(2, 5, 5, 4), torch.randn(6, 4, 3, 3), torch.randn(2, 5, 5, 6)
+    function = site.function_for(x, weight, *NO_EPILOGUE[1:], residual)
+    for image, addend in [(with_gaps(x, (3,)), residual), (x, with_gaps(residual, (1,))), (x[:0], residual[:0])]:
+        operands = image, weight, *NO_EPILOGUE[1:], addend
+        close(function(*operands), formula(PLAIN, *operands))
+        close(site.run(*operands), formula(PLAIN, *operands))
+
+
+def test_the_race_is_run_on_a_part_of_a_large_input():
+    tuner = Picks("direct")
+    site = FusedConvolutionSite(PLAIN.to_text(), kernel_libraries(FusedConvolution), tuner)
+    site.function_for(torch.empty(1).expand(4, 256, 256, 128), torch.randn(128, 128, 3, 3), *NO_EPILOGUE)
+    assert tuner.shapes == [(1, 15, 243, 128)]
