@@ -112,6 +112,9 @@ class PassConfig(Settings):
     matrix_kernels: bool = True
     horizontal_fusion: bool = True
     activation_fusion: bool = True
+    convolution_kernels: bool = True
+    winograd: bool = True
+    channels_last: bool = True
     singleton_fusion: bool = True
     skip_ops: Names = []
     skip_passes: Names = []

@@ -166,7 +166,7 @@ class _GlueWriter:
 
     def _conform(self, node: Node, origin: str) -> None:
         """Pieces are compiled for the layouts that tracing predicted, which a kernel need not have returned."""
-        example, memory = value_of(node), self.memory
+        example, memory = self.split.moved.get(node, value_of(node)), self.memory
         # In a graph that is not cut, an example may show a later shape, and no piece follows.
         if not (self.graph.is_cuttable and shapes.is_plain_tensor(example) and node in memory.storage):
             return

@@ -16,6 +16,7 @@ from magi_compiler.config import CompileConfig
 from magi_compiler.errors import BudgetError, CompileError, Uncompilable, warn
 from magi_compiler.graph import nodes
 from magi_compiler.graph.analysis import analyse
+from magi_compiler.graph.channels_last import with_channels_last
 from magi_compiler.graph.piece import Piece
 from magi_compiler.graph.plan import plan_cuts
 from magi_compiler.graph.roles import CutRules
@@ -81,8 +82,8 @@ def _cut(
     weights = [position for position, each in enumerate(inputs) if isinstance(each, torch.nn.Parameter)]
     found = split_graph(module, plan, weights)
     if manager.active(config, "piece"):
-        return found.with_pieces([_after_passes(piece, config) for piece in found.pieces])
-    return found
+        found = found.with_pieces([_after_passes(piece, config) for piece in found.pieces])
+    return with_channels_last(found) if manager.keeps_channels_last(config) else found
 
 
 def _why_eager(skipped: Collection[str], backend: Backend, node: Node) -> str | None:

@@ -11,9 +11,11 @@ from torch.fx.node import map_aggregate
 
 from magi_compiler._torch import library
 from magi_compiler.graph import nodes
+from magi_compiler.graph.convolutions import is_convolution
 
 # Inside a repeated layer, its own repeats are cut only if they are most of it: blocks in a stage, not norms in a block.
 _INNER_SHARE = 0.7
+_CONVOLUTION_OPS = 4  # in a module that only wraps a convolution: with its padding, norm and activation
 _IN_CONTAINER = re.compile(r"(\]|\.\d+|'\d+'\))$")
 
 
@@ -23,6 +25,7 @@ class _Call:
     kind: Any
     start: int
     end: int
+    convolutions: int = 0
     children: dict[str, "_Call"] = field(default_factory=dict)
 
     @property
@@ -40,6 +43,7 @@ def layer_cuts(order: Sequence[Node]) -> set[int]:
                 call.children[key] = _Call(path, kind, position, position)
             call = call.children[key]
             call.end = position + 1
+            call.convolutions += is_convolution(node)
     return _cuts(root, inside_layer=False)
 
 
@@ -77,12 +81,18 @@ def _cuts(parent: _Call, inside_layer: bool) -> set[int]:
         by_kind[call.kind].append(call)
     cuts: set[int] = set()
     for calls in by_kind.values():
-        is_layer = _are_layers(calls) and (not inside_layer or sum(c.size for c in calls) >= _INNER_SHARE * parent.size)
+        is_layer = _are_layers(calls) and (not inside_layer or _are_inner_layers(calls, parent))
         if is_layer:  # what runs between two repeats goes with the earlier one
             cuts |= {call.start for call in calls} | {calls[-1].end}
         for call in calls:
             cuts |= _cuts(call, inside_layer or is_layer)
     return cuts
+
+
+def _are_inner_layers(calls: list[_Call], parent: _Call) -> bool:
+    """The single convolutions of a block are not: a cut would part the last one from the block's residual sum."""
+    are_single_convolutions = all(call.convolutions == 1 and call.size <= _CONVOLUTION_OPS for call in calls)
+    return sum(call.size for call in calls) >= _INNER_SHARE * parent.size and not are_single_convolutions
 
 
 def _are_layers(calls: list[_Call]) -> bool:

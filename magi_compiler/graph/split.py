@@ -61,6 +61,8 @@ class Split:
     parts: list[Part]  # in the order in which they run
     weights: set[Node]  # the inputs that are parameters
     feeds_a_piece: set[Node]  # the values that some piece takes, and so needs in the layout that was traced
+    # The images that cross their cuts with the channels moved to the last dim, and a fake value for each in that form.
+    moved: dict[Node, torch.Tensor] = field(default_factory=dict)
 
     @property
     def graph(self) -> Analysis:

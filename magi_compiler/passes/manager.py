@@ -26,8 +26,9 @@ class Pass(NamedTuple):
     function: Callable[[Any], Any] | None = None
 
 
-# In the order in which they run. The later ones act on the GEMM nodes that the first one makes.
+# In the order in which they run. Those after `matrix_kernels` act on the GEMM nodes that it makes.
 BUILT_IN = (
+    Pass("convolution_kernels", "inference"),
     Pass("matrix_kernels", "inference"),
     Pass("horizontal_fusion", "inference"),
     Pass("activation_fusion", "inference"),
@@ -88,6 +89,12 @@ def _is_on(each: Pass, config: CompileConfig) -> bool:
 def tunes_kernels(config: CompileConfig) -> bool:
     """The switch of `matrix_kernels` also covers the call sites that need no pass: convolutions, and training's."""
     return Pass("matrix_kernels", "inference") in active(config)
+
+
+def keeps_channels_last(config: CompileConfig) -> bool:
+    """Whether images cross cuts with their channels last, which pays only where `convolution_kernels` runs."""
+    has_sites = tunes_kernels(config) and Pass("convolution_kernels", "inference") in active(config)
+    return config.pass_config.channels_last and config.backend == "inductor" and has_sites
 
 
 def ingredients(config: CompileConfig) -> dict[str, str]:

@@ -61,6 +61,9 @@ def _steps(config: CompileConfig) -> Iterator[_Step]:
         ("matrix kernel", "a matrix kernel", "pass_config.matrix_kernels", False),
         ("pass", "the pass horizontal_fusion", "pass_config.horizontal_fusion", False),
         ("pass", "the pass activation_fusion", "pass_config.activation_fusion", False),
+        ("pass", "the pass convolution_kernels", "pass_config.convolution_kernels", False),
+        ("matrix kernel", "a convolution by Winograd's algorithm", "pass_config.winograd", False),
+        ("pass", "the layout of images between pieces", "pass_config.channels_last", False),
         ("matrix kernel", "a matrix kernel on packed weights", "frozen_weights", False),
         ("runtime", "the CUDA graphs", "cudagraph_mode", CudaGraphMode.NONE),
     ]

@@ -69,10 +69,10 @@ def test_a_strided_bias_in_generated_code(inductor, monkeypatch):
     monkeypatch.setattr(
         autotune.Tuner, "choose", lambda self, problem, names: "oneDNN" if "oneDNN" in names else "ATen"
     )
-    x, filters, weight, table = map(torch.randn, [(2, 16, 6, 6), (16, 16, 3, 3), (16, 4), (16, 2)])
+    x, filters, weight, table = map(torch.randn, [(2, 16, 6, 6), (16, 8, 3, 3), (16, 4), (16, 2)])
 
     def function(x):
-        return F.linear(F.conv2d(x, filters, table[:, 0]), weight, table[:, 1])
+        return F.linear(F.conv2d(x, filters, table[:, 0], groups=2), weight, table[:, 1])
 
     compiled = magi_compile(function)
     close(compiled(x), function(x), atol=1e-3)

@@ -29,7 +29,7 @@ def error_of(actual, exact):
 class Mixer(nn.Module):
     def __init__(self):
         super().__init__()
-        self.conv = nn.Conv2d(3, 16, 3, padding=1)
+        self.conv = nn.Conv2d(6, 16, 3, padding=1, groups=2)
         self.q, self.k, self.v = nn.Linear(16, 16), nn.Linear(16, 8), nn.Linear(16, 8, bias=False)
         self.up, self.weight, self.bias = (
             nn.Linear(16, 32),
@@ -38,7 +38,7 @@ class Mixer(nn.Module):
         )
 
     def forward(self, x: Tensor):
-        x = self.conv(x).flatten(2).transpose(1, 2)
+        x = self.conv(x.repeat(1, 2, 1, 1)).flatten(2).transpose(1, 2)
         x = self.q(x).view(-1, 16) * torch.cat([self.k(x), self.v(x)], -1).view(-1, 16)
         return torch.addmm(self.bias, F.gelu(self.up(x)), self.weight)
 

@@ -73,7 +73,8 @@ def test_bad_passes():
 def test_one_of_ours_is_turned_off_by_its_name_or_its_field(switch):
     register_pass(scaling_pass(2))
     usual, config = CompileConfig(), CompileConfig(pass_config=switch)
-    assert [each.name for each in manager.active(config)] == ["scale", "horizontal_fusion", "activation_fusion"]
+    others = [each.name for each in manager.BUILT_IN if each.name != "matrix_kernels"]
+    assert [each.name for each in manager.active(config)] == ["scale", *others]
     assert manager.tunes_kernels(usual) and not manager.tunes_kernels(config)
     assert manager.ingredients(usual) != manager.ingredients(config)
 

@@ -1,0 +1,94 @@
+"""Letting images cross from piece to piece with their channels last, as the convolution kernels take and give them.
+
+The piece that makes such an image ends by moving its channels, and each piece that takes it begins by moving them back.
+So every op still sees eager's strides. The pass `convolution_kernels` then drops the moves that cancel out.
+"""
+
+from collections import Counter
+from dataclasses import replace
+
+import torch
+from torch.fx import Node
+
+from magi_compiler._torch import shapes
+from magi_compiler.graph import convolutions
+from magi_compiler.graph.effects import effects_of
+from magi_compiler.graph.nodes import TRACED, value_of
+from magi_compiler.graph.roles import Role
+from magi_compiler.graph.split import Part, Split
+
+
+def with_channels_last(split: Split) -> Split:
+    """The graphs of the pieces are changed in place."""
+    if split.graph.is_training or not split.graph.is_cuttable or not (images := _images(split)):
+        return split
+    storage = split.graph.memory.storage
+    leaving = Counter(storage.get(node) for part in split.piece_calls for node in part.outputs)
+    last_write = {
+        written: split.plan.segment_of[node] for node in split.graph.order for written in effects_of(node).written
+    }
+    moved = {
+        node: _moved_example(value_of(node))
+        for node in images
+        if node in split.feeds_a_piece
+        and split.plan.roles[node] is Role.COMPUTE
+        and split.graph.memory.owner[storage[node]] is node
+        and leaving[storage[node]] == 1
+        and last_write.get(storage[node], 0) <= split.plan.segment_of[node]
+        and convolutions.channels_dim(node) == 1
+        and _has_channels_and_pixels(value_of(node))
+        and _is_seen_only_by_pieces(node, split)
+    }
+    return replace(split, parts=[_with_moves(part, moved) for part in split.parts], moved=moved)
+
+
+def _images(split: Split) -> set[Node]:
+    """The results of convolutions, and what is computed from them without a view or a change of rank."""
+    found: set[Node] = set()
+    for node in split.graph.order:
+        ranks = {value_of(source).dim() for source in node.all_input_nodes if source in found}
+        is_derived = ranks and node not in split.graph.memory.views and convolutions.are_like(node, node)
+        if (is_derived and value_of(node).dim() in ranks) or convolutions.supported_convolution(node):
+            found.add(node)
+    return found
+
+
+def _has_channels_and_pixels(image: torch.Tensor) -> bool:
+    """Otherwise both layouts are the same in memory."""
+    return shapes.guess(image.shape[1]) > 1 and any(shapes.guess(size) > 1 for size in image.shape[2:])
+
+
+def _is_seen_only_by_pieces(node: Node, split: Split) -> bool:
+    """Neither the caller nor an op between pieces gets it, or a view of it."""
+    roles = [(user, split.plan.roles.get(user)) for user in node.users]
+    return all(
+        role in (Role.COMPUTE, Role.SIZE) or (role is Role.DERIVED and _is_seen_only_by_pieces(user, split))
+        for user, role in roles
+    )
+
+
+def _moved_example(image: torch.Tensor) -> torch.Tensor:
+    with shapes.fake_mode_of([image]):
+        return image.new_empty([image.shape[dim] for dim in convolutions.last_order(image.dim())])
+
+
+def _with_moves(part: Part, moved: dict[Node, torch.Tensor]) -> Part:
+    if part.piece is None:
+        return part
+    graph = part.piece.graph
+    inputs, output = graph.find_nodes(op="placeholder"), graph.find_nodes(op="output")[0]
+    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+        for key, given in zip(part.inputs, inputs, strict=True):
+            if isinstance(key, Node) and key in moved:
+                users, given.meta[TRACED] = list(given.users), moved[key]
+                image = convolutions.channels_to_first(graph, given, value_of(key), 1)
+                for user in users:
+                    user.replace_input_with(given, image)
+    results = list(part.piece.outputs)
+    with graph.inserting_before(output):
+        for position, node in enumerate(part.outputs):
+            if node in moved:
+                results[position] = convolutions.channels_to_last(graph, results[position], value_of(node))
+                results[position].meta[TRACED] = moved[node]
+    output.args = (tuple(results),)
+    return replace(part, piece=replace(part.piece, examples=[given.meta[TRACED] for given in inputs]))

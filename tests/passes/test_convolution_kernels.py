@@ -1,0 +1,232 @@
+"""What is fused with a convolution, and the layout of images between pieces."""
+
+import pytest
+import torch
+from support import agrees, close, compiled_only, twins, unstored, wave
+from torch import nn
+from torch.nn import functional as F
+
+from magi_compiler import explain, magi_compile
+from magi_compiler.backends.eager import EagerBackend
+from magi_compiler.config import CompileConfig
+from magi_compiler.graph.writer import write_graph
+from magi_compiler.kernels import autotune
+from magi_compiler.kernels.operations import ConvolutionOptions
+from magi_compiler.kernels.sites.fused_convolution import FusedConvolutionSite
+from magi_compiler.passes import convolution_kernels, manager
+from magi_compiler.passes.site_ops import site_op
+
+pytestmark = unstored
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def sites(monkeypatch):
+    """Has the eager backend run the pass, with ATen at each site. Lists the epilogue of each site."""
+    found = []
+
+    def rewrite(graph, config):
+        convolution_kernels.rewrite(graph, config)
+        for node in graph.find_nodes(op="call_function", target=site_op("fused_convolution")):
+            *operands, options = node.args
+            steps = ["norm"] * (operands[3] is not None) + ["residual"] * (operands[7] is not None)
+            found.append(" ".join([*steps, ConvolutionOptions.from_text(options).activation]).removesuffix(" none"))
+            node.target, node.args = running(FusedConvolutionSite(options, {}, None)), tuple(operands)
+
+    def running(site):
+        return lambda *operands: site.run(*operands)
+
+    def compile(self, request):
+        return write_graph(request.piece.bare_module(lambda graph: rewrite(graph, self.config)).graph).script
+
+    monkeypatch.setattr(EagerBackend, "compile", compile)
+    monkeypatch.setattr(manager, "keeps_channels_last", lambda config: True)
+    return found
+
+
+def convolve(x, w):
+    return F.conv2d(x, w, padding=1)
+
+
+def norm(x, w, **options):
+    return F.batch_norm(x, w[:, 0, 0, 0], w[:, 0, 0, 1].exp(), w[:, 0, 1, 0], w[:, 0, 1, 1], **options)
+
+
+def all_in_place(x, w):
+    y = norm(convolve(x, w), w, eps=0.5)
+    y += x
+    return F.relu(y, inplace=True)
+
+
+def input_written_before_the_sum(x, w):
+    y = convolve(x, w)
+    x.mul_(2)
+    return y + x
+
+
+def residual_written_before_the_activation(x, w):
+    other = x * 2
+    y = convolve(x, w) + other
+    other.zero_()
+    return y.relu(), other
+
+
+def sum_into_the_input(x, w):
+    x += convolve(x, w)
+    return x.relu()
+
+
+def read_before_it_is_overwritten(x, w):
+    y = convolve(x, w)
+    before = y * 2
+    return y.relu_(), before
+
+
+def written_between_convolutions(x, w):
+    y = convolve(x, w)
+    y[:, 1] = 0
+    return convolve(y, w)
+
+
+def overwritten_and_used_twice(x, w):
+    y = convolve(x, w)
+    y.relu_()
+    return y + convolve(y, w), y
+
+
+@pytest.mark.parametrize(
+    "function, expected",
+    [
+        (all_in_place, ["norm residual relu"]),
+        (lambda x, w: F.silu((x + convolve(x, w)) / 1.0), ["residual silu"]),
+        (lambda x, w: F.gelu(F.conv2d(x, w, w[:, 0, 0, 0], padding="same"), approximate="tanh"), ["gelu_tanh"]),
+        (lambda x, w: (convolve(x, w) + norm(convolve(x * 2, w), w)).relu(), ["norm", "residual relu"]),
+        (lambda x, w: F.conv1d(x[:, :, 0], w[:, :, 0], stride=[2]).relu().view(-1), ["relu"]),
+        (lambda x, w: F.conv3d(x[:, :, None], w[:, :, None], padding="valid", dilation=2), ["none"]),
+        (lambda x, w: convolve(x.contiguous(memory_format=torch.channels_last), w).relu(), ["relu"]),
+        (lambda x, w: F.interpolate(F.conv2d(x[..., :3, :3], w).relu(), scale_factor=2), ["relu"]),
+        (lambda x, w: (convolve(x, w) + x[:1]).relu(), ["none"]),
+        (lambda x, w: torch.add(convolve(x, w), x, alpha=2), ["none"]),
+        (lambda x, w: convolve(x, w) + x.double(), ["none"]),
+        (lambda x, w: convolve(x, w) / 2, ["none"]),
+        (lambda x, w: (y := convolve(x, w)) + y, ["none"]),
+        (lambda x, w: (y := convolve(x, w), y.relu()), ["none"]),
+        (lambda x, w: F.batch_norm(convolve(x, w), None, None, training=True), ["none"]),
+        (input_written_before_the_sum, ["none"]),
+        (residual_written_before_the_activation, ["residual"]),
+        (sum_into_the_input, ["none"]),
+        (read_before_it_is_overwritten, ["none"]),
+        (written_between_convolutions, ["none", "none"]),
+        (overwritten_and_used_twice, ["relu", "residual"]),
+        (lambda x, w: F.conv2d(x, w[:, :2], groups=2), []),
+        (lambda x, w: F.conv2d(x[0], w), []),
+        (lambda x, w: convolve(x.double(), w.double()), []),
+    ],
+)
+def test_what_is_fused(function, expected, sites):
+    x, w = torch.randn(2, 4, 5, 6), torch.randn(4, 4, 3, 3)
+    compiled = magi_compile(function)
+    eager, found = function(x.clone(), w), agrees(compiled, x, w)
+    close(found, eager, check_stride=True)
+    assert sites == expected
+
+
+class Unit(nn.Sequential):
+    def __init__(self, width, window, activation=nn.Identity):
+        super().__init__(nn.Conv2d(width, width, window, padding=window // 2), nn.BatchNorm2d(width), activation())
+        self[1].running_mean.normal_()
+
+
+class Residual(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.units = nn.Sequential(Unit(width, 1, nn.ReLU), Unit(width, 3, nn.ReLU), Unit(width, 1))
+
+    def forward(self, x):
+        y = self.units(x)
+        y += x
+        return y.relu_()
+
+
+class Network(nn.Module):
+    def __init__(self, width=4, peek=lambda x: None):
+        super().__init__()
+        self.stem, self.blocks = nn.Conv2d(3, width, 3, 2), nn.ModuleList(Residual(width) for _ in range(3))
+        self.peek = peek
+        self.eval()
+
+    def forward(self, x):
+        first = self.stem(x)
+        x = first
+        for block in self.blocks:
+            x = block(x)
+        return x, self.peek(first)
+
+
+def moved_images(model):
+    """The images are 4 x 5 x 6, and the glue checks the shape of each that crosses a cut."""
+    return explain(model).variants[0].glue.count(", 5, 6, 4)")
+
+
+@pytest.mark.parametrize(
+    "peek, moved",
+    [
+        (lambda x: None, 3),
+        (lambda x: x.view(-1) * 2, 3),
+        (lambda x: x, 2),
+        (lambda x: x[0], 2),
+        (wave, 2),
+        (lambda x: x.add_(1).sum(), 2),
+        (lambda x: x.as_strided((7,), (3,), 1) * 2, 2),
+    ],
+)
+def test_only_an_image_that_nothing_else_sees_crosses_with_its_channels_last(peek, moved, sites):
+    model, eager = twins(Network(peek=peek))
+    x = torch.randn(2, 3, 11, 13)
+    close(model(x), eager(x), check_stride=True)
+    assert moved_images(model) == moved
+    assert sites[1:4] == ["norm relu", "norm relu", "norm residual relu"]
+
+
+def test_training_keeps_eagers_layout(sites):
+    model, eager = twins(Network())
+    with torch.enable_grad():
+        close(model(x := torch.randn(2, 3, 11, 13)), eager(x))
+    assert moved_images(model) == 0
+
+
+def generated_code(model):
+    return [piece.texts["generated code"] for piece in explain(model).variants[0].pieces]
+
+
+def test_on_inductor_with_live_weights_and_any_size(inductor, monkeypatch):
+    winners = []
+
+    def ours(names):
+        winners.append(next(name for name in ("Winograd", "direct") if name in names))
+        return winners[-1]
+
+    monkeypatch.setattr(autotune, "fastest", ours)
+    model, eager = twins(Network(32), dynamic_arg_dims={"x": [0, 2, 3]})
+    for shape in [(2, 3, 11, 13), (5, 3, 20, 9)]:
+        close(model(x := torch.randn(shape)), eager(x), check_stride=True)
+        for each in (model, eager):
+            each.blocks[1].units[1][0].weight.data.mul_(2)
+            each.blocks[2].units[2][1].running_var.data.add_(1)
+    compiled_only(model, traces=1)
+    assert "direct" in winners and ("Winograd" in winners or not torch.backends.mkldnn.is_available())
+    _, middle, last_block = generated_code(model)
+    assert "cpp_fused" not in middle and "cpp_fused" in last_block
+
+
+@pytest.mark.parametrize("switch", ["matrix_kernels", "convolution_kernels", "channels_last"])
+def test_each_switch_keeps_eagers_layout_between_pieces(switch):
+    config = CompileConfig(backend="inductor")
+    assert manager.keeps_channels_last(config)
+    setattr(config.pass_config, switch, False)
+    assert not manager.keeps_channels_last(config)
