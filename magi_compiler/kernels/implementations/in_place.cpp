@@ -12,9 +12,9 @@ constexpr int PANEL = REGISTERS / 8;  // vectors across a panel
 constexpr int TILE = 6;               // broadcast rows that meet a panel at once; their sums fill the registers
 constexpr int STRIP = 48;             // a multiple of TILE and of LANES
 constexpr int MAX_STRIPS = 2;         // in one task
-constexpr int DEPTH = 512;            // terms that are summed in registers, while the tile's rows stay in L1
-constexpr int GROUP = 128 / LANES;    // packed vectors in one task, which stay in L2 for a whole DEPTH
+constexpr int DEPTH = 768;            // terms that are summed in registers, while the tile's rows stay in L1
 constexpr int FEW_ROWS = 4;           // up to here, plain dot products waste fewer lanes
+constexpr int GROUP = LANES == 16 ? 8 : 96 / LANES;  // packed vectors in a task, which stay in L2 for a whole DEPTH
 constexpr int DOT_WIDTH = 16, MAX_WIDTH = 1024;  // columns in a task of each of the two kernels for few rows
 constexpr int MAX_PRODUCTS = 8;
 constexpr int64_t PACKED_BYTES = 4 << 20;  // packed at a time, unless one group is larger
@@ -116,21 +116,29 @@ void pack_panel(const Factor& f, int64_t row, int64_t term, int64_t depth, int64
   }
 }
 
-constexpr int STAGED_STEP = DEPTH + 16;  // the padding keeps the rows in different sets of the cache
-
-// Copies rows that cannot be broadcast where they lie into dense rows of float32.
-template <typename T> void stage(const Factor& f, int64_t row, int64_t rows, int64_t term, int64_t depth, float* to) {
-  const auto* from = (const typename T::Element*)f.data + row * f.row_step + term * f.term_step;
-  if (f.term_step != 1) {
-    for (int64_t i = 0; i < depth; i += LANES, from += LANES * f.term_step) {
-      copy_transposed<T>(from, f.term_step, depth - i, rows, (Vector*)(to + i), STAGED_STEP / LANES);
+// Copies rows that are stored term by term into dense rows of float32, from which they can be broadcast.
+template <typename T> void make_dense(const Factor& f, int64_t row, int64_t rows, int64_t terms, const Factor& to) {
+  const auto* from = (const typename T::Element*)f.data + row;
+  for (int64_t i = 0; i < terms; i += LANES, from += LANES * f.term_step) {
+    for (int64_t next = LANES; next < 2 * LANES; next++) {
+      for (int64_t r = 0; r < rows + 16; r += 16) __builtin_prefetch(from + next * f.term_step + r);
     }
-    return;
-  }
-  for (int64_t r = 0; r < rows; r++, from += f.row_step, to += STAGED_STEP) {
-    for (int64_t i = 0; i < depth; i += LANES) store(to + i, T::read(from + i, depth - i));
+    copy_transposed<T>(from, f.term_step, terms - i, rows, (Vector*)to.data + i / LANES, to.row_step / LANES);
   }
 }
+
+// Walks over a block of the result, so that it is in the cache when the epilogue writes it.
+struct Lines {
+  const char* row;
+  int64_t row_step, row_bytes, rows, offset = 0;
+
+  void fetch(int64_t count) {
+    for (; count > 0 && rows > 0; count--) {
+      __builtin_prefetch(row + offset, 0, 2);
+      if ((offset += 64) >= row_bytes) offset = 0, row += row_step, rows--;
+    }
+  }
+};
 
 // Memory that the next tile will need. It is fetched at the pace at which this one is computed.
 struct Ahead {
@@ -178,44 +186,52 @@ struct Packed {
 struct Workspace {  // of one thread
   Vector sums[MAX_STRIPS * STRIP][GROUP];
   Vector transposed[LANES][MAX_STRIPS * STRIP / LANES];
-  float staged[MAX_STRIPS * STRIP][STAGED_STEP];
+  Vector widened[TILE][DEPTH / LANES + 1];
+  int64_t dense_block;  // the block of rows that this thread last gave to `make_dense`
 };
 
 struct Task {  // some broadcast rows against one group of packed vectors
   int64_t row, rows, vector, vectors;
 };
 
-// `Source` is the type that the factors are read as.
+// `f` starts at the task's first row, and its rows are dense. `Source` is the type that they are read as.
 template <typename Source, typename Arithmetic>
-void multiply_block(const Factor& f, const Packed& packed, const Task& task, Workspace& space) {
+void multiply_block(const Factor& f, const Packed& packed, const Task& task, Lines result, Workspace& space) {
   constexpr int64_t size = sizeof(typename Source::Element);
   constexpr decltype(&multiply_tile<Arithmetic, 1>) kernels[] = {
       multiply_tile<Arithmetic, 1>, multiply_tile<Arithmetic, 2>, multiply_tile<Arithmetic, (PANEL > 2 ? 3 : 2)>,
       multiply_tile<Arithmetic, PANEL>};
-  const bool is_dense = f.term_step == 1, is_staged = !is_dense || size != 4;
-  const int64_t share = is_dense ? divide_up(TILE, divide_up(task.vectors, PANEL)) : 0;  // rows fetched for each panel
+  const int64_t share = divide_up(TILE, divide_up(task.vectors, PANEL));  // rows fetched beside each panel
   for (int64_t term = 0; term < packed.terms; term += packed.depth) {
     const int64_t depth = smaller(packed.depth, packed.terms - term);
-    if (!is_dense) stage<Source>(f, task.row, task.rows, term, depth, space.staged[0]);
-    for (int64_t first = 0; first < task.rows; first += TILE) {
-      const int64_t row = task.row + first, rows = smaller(TILE, task.rows - first);
-      if (is_dense && is_staged) stage<Source>(f, row, rows, term, depth, space.staged[0]);
+    const bool is_last = term + depth == packed.terms;
+    for (int64_t row = 0; row < task.rows; row += TILE) {
       const Word* tile[TILE];
       for (int r = 0; r < TILE; r++) {
-        const int64_t real = smaller(r, rows - 1);
-        tile[r] = is_staged ? space.staged[(is_dense ? 0 : first) + real]
-                            : (const Word*)f.data + (row + real) * f.row_step + term;
+        const auto* from = (const typename Source::Element*)f.data + smaller(row + r, task.rows - 1) * f.row_step + term;
+        for (int64_t i = 0; size != 4 && i < depth; i += LANES) {
+          space.widened[r][i / LANES] = Source::read(from + i, depth - i);
+        }
+        tile[r] = size == 4 ? (const Word*)from : (const Word*)space.widened[r];
       }
       int64_t next = (row + TILE) * f.row_step + term;
-      if (first + TILE >= task.rows) next = term + depth < packed.terms ? task.row * f.row_step + term + depth : next - term;
+      if (row + TILE >= task.rows) next = is_last ? task.rows * f.row_step : term + depth;
       for (int64_t v = 0, fetched = 0; v < task.vectors; v += PANEL, fetched += share) {
+        if (is_last) result.fetch(TILE * PANEL * LANES / 16 + 1);
         const Ahead ahead{f.data + (next + fetched * f.row_step) * size, f.row_step * size,
                           smaller(share, TILE - fetched), 16 * size};
         kernels[smaller(PANEL, task.vectors - v) - 1](tile, packed.panel(term, task.vector + v), depth,
-                                                      &space.sums[first][v], term == 0, ahead);
+                                                      &space.sums[row][v], term == 0, ahead);
       }
     }
   }
+}
+
+template <typename T> Lines lines_of(const Rows& out, const Packed& packed, bool is_of_x, const Task& task) {
+  constexpr int64_t size = sizeof(typename T::Element);
+  const int64_t first = packed.row + task.vector * LANES, count = task.vectors * LANES;
+  if (is_of_x) return {out.data + (first * out.step + task.row) * size, out.step * size, task.rows * size, count};
+  return {out.data + (task.row * out.step + first) * size, out.step * size, count * size, task.rows};
 }
 
 // `is_of_x` tells which factor was packed. If it was x, then each vector of sums runs down a column of the result.
@@ -255,9 +271,15 @@ template <typename T, typename Source, typename Arithmetic>
 int multiply_packing(const Problem& p, bool is_of_x, const Product* products, int64_t count) {
   const Factor& factor = is_of_x ? p.x : products->weight;
   auto other = [&](int64_t i) -> const Factor& { return is_of_x ? products[i].weight : p.x; };
+  int64_t other_rows = 0;
+  bool are_dense = true;
+  for (int64_t i = 0; i < count; i++) other_rows += other(i).rows, are_dense &= other(i).term_step == 1;
+
   const int64_t vector_bytes = p.terms * sizeof(Vector), all_vectors = divide_up(factor.rows, LANES);
   const int64_t most = smaller(all_vectors, larger(1, PACKED_BYTES / (GROUP * vector_bytes)) * GROUP);
-  Vector* memory = (Vector*)scratch(most * vector_bytes + p.threads * sizeof(Workspace));
+  const int64_t dense_step = round_up(p.terms, 32) + 16;  // an odd number of lines spreads rows over the cache's sets
+  const int64_t dense_floats = are_dense ? 0 : MAX_STRIPS * STRIP * dense_step;
+  Vector* memory = (Vector*)scratch(most * vector_bytes + p.threads * (sizeof(Workspace) + dense_floats * 4));
   if (!memory) return NO_MEMORY;
   Workspace* spaces = (Workspace*)(memory + most * p.terms);
   const int64_t depth = round_up(divide_up(p.terms, divide_up(p.terms, DEPTH)), 16);
@@ -267,18 +289,33 @@ int multiply_packing(const Problem& p, bool is_of_x, const Product* products, in
     const Packed packed{memory, row, smaller(vectors * LANES, factor.rows - row), vectors, p.terms, depth};
     pack<Source>(factor, packed, p.threads);
 
-    const int64_t groups = divide_up(vectors, GROUP), width = round_up(divide_up(vectors, groups), PANEL);
-    int64_t all_rows = 0, ends[MAX_PRODUCTS], blocks = 0;
-    for (int64_t i = 0; i < count; i++) all_rows += other(i).rows;
-    const int64_t height = STRIP * (all_rows * groups >= 16 * MAX_STRIPS * STRIP * p.threads ? MAX_STRIPS : 1);
+    const int64_t width = round_up(divide_up(vectors, divide_up(vectors, GROUP)), PANEL);
+    const int64_t groups = divide_up(vectors, width);
+    const int64_t height = STRIP * (other_rows * groups >= 16 * MAX_STRIPS * STRIP * p.threads ? MAX_STRIPS : 1);
+    int64_t ends[MAX_PRODUCTS], blocks = 0;
     for (int64_t i = 0; i < count; i++) ends[i] = blocks += divide_up(other(i).rows, height);
-    in_parallel(p.threads, divide_up(vectors, width) * blocks, [&](int64_t number, int thread) {
+    for (int thread = 0; thread < p.threads; thread++) spaces[thread].dense_block = -1;
+
+    // A thread's next task has the same group, which is in its L2, or else the same rows, which it has made dense.
+    in_parallel(p.threads, groups * blocks, [&](int64_t number, int thread) {
+      const int64_t block = are_dense ? number % blocks : number / groups;
+      const int64_t vector = (are_dense ? number / blocks : number % groups) * width;
       int64_t i = 0;
-      while (number % blocks >= ends[i]) i++;
-      const int64_t first = (number % blocks - (i ? ends[i - 1] : 0)) * height, vector = number / blocks * width;
-      const Task task{first, smaller(height, other(i).rows - first), vector, smaller(width, vectors - vector)};
-      multiply_block<Source, Arithmetic>(other(i), packed, task, spaces[thread]);
-      finish_block<T>(products[i], packed, is_of_x, task, spaces[thread]);
+      while (block >= ends[i]) i++;
+      const Factor& f = other(i);
+      const int64_t first = (block - (i ? ends[i - 1] : 0)) * height;
+      const Task task{first, smaller(height, f.rows - first), vector, smaller(width, vectors - vector)};
+      const Lines result = lines_of<T>(products[i].out, packed, is_of_x, task);
+      Workspace& space = spaces[thread];
+      if (f.term_step == 1) {
+        const Factor rows{f.data + first * f.row_step * sizeof(typename Source::Element), task.rows, f.row_step, 1};
+        multiply_block<Source, Arithmetic>(rows, packed, task, result, space);
+      } else {
+        const Factor rows{(char*)(spaces + p.threads) + thread * dense_floats * 4, task.rows, dense_step, 1};
+        if (std::exchange(space.dense_block, block) != block) make_dense<Source>(f, first, task.rows, p.terms, rows);
+        multiply_block<Float32, Arithmetic>(rows, packed, task, result, space);
+      }
+      finish_block<T>(products[i], packed, is_of_x, task, space);
     });
   }
   return DONE;
