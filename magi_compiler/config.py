@@ -112,6 +112,7 @@ class PassConfig(Settings):
     matrix_kernels: bool = True
     horizontal_fusion: bool = True
     activation_fusion: bool = True
+    residual_fusion: bool = True
     convolution_kernels: bool = True
     winograd: bool = True
     channels_last: bool = True

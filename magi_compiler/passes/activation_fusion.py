@@ -5,17 +5,15 @@ from torch.fx import Graph
 from torch.nn import functional as F
 
 from magi_compiler.config import CompileConfig
-from magi_compiler.graph.effects import effects_of
-from magi_compiler.passes.gemm_nodes import gemms_in
+from magi_compiler.passes.gemm_nodes import absorb, gemms_in, next_step
 
-_ACTIVATIONS = {F.relu: "relu", torch.relu: "relu", "relu": "relu", F.silu: "silu", F.gelu: "gelu"}
+_RELUS = (F.relu, torch.relu, torch.relu_, "relu", "relu_")
+_ACTIVATIONS = {**dict.fromkeys(_RELUS, "relu"), F.silu: "silu", F.gelu: "gelu"}
 
 
 def rewrite(graph: Graph, config: CompileConfig) -> None:
     for node in gemms_in(graph):
-        user, *others = node.users or [node]
-        activation = _ACTIVATIONS.get(user.target)
-        if activation is not None and not others and user.args == (node,) and not effects_of(user).written:
-            node.update_arg(3, "gelu_tanh" if user.kwargs.get("approximate") == "tanh" else activation)
-            user.replace_all_uses_with(node)
-            graph.erase_node(user)
+        step = next_step(node)
+        if step is not None and step.target in _ACTIVATIONS and step.args == (node,) and "out" not in step.kwargs:
+            node.update_arg(3, "gelu_tanh" if step.kwargs.get("approximate") == "tanh" else _ACTIVATIONS[step.target])
+            absorb(node, step)

@@ -1,20 +1,34 @@
 """The nodes that stand for GEMMs while our passes run, and their lowering to the ops that become call sites."""
 
+import operator
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Graph, Node
 
 from magi_compiler.config import CompileConfig
+from magi_compiler.graph.effects import effects_of, written_by
 from magi_compiler.graph.nodes import TRACED
 from magi_compiler.graph.piece import IS_WEIGHT
 from magi_compiler.passes.site_ops import site_op
 
 IS_TRANSPOSED = "magi_is_transposed"  # in a GEMM node's meta: its weights are k by n, as `addmm` takes them
+SIBLINGS = "magi_siblings"  # likewise: the GEMM nodes that share its call site, itself among them, in order
 
 
-def gemm(x: torch.Tensor, weights: list[torch.Tensor], biases: list[torch.Tensor], epilogue: str) -> torch.Tensor:
-    """As a node's target, it stands for `epilogue(F.linear(x, cat(weights), cat(biases)))`."""
+def gemm(
+    x: Tensor,
+    weights: list[Tensor],
+    biases: list[Tensor],
+    epilogue: str,
+    gate: Tensor | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """As a node's target, it stands for `epilogue(F.linear(x, cat(weights), cat(biases))) * gate + residual`.
+
+    The last two are given by keyword, and have the result's shape.
+    """
     raise NotImplementedError("only a marker")
 
 
@@ -27,23 +41,80 @@ def is_frozen(node: Node, config: CompileConfig) -> bool:
     return config.frozen_weights and all(each.meta.get(IS_WEIGHT) for group in weights for each in group)
 
 
+def next_step(node: Node) -> Node | None:
+    """The node that takes over its result: its only user, or else a first user that overwrites it and nothing else."""
+    if not node.users:
+        return None
+    first = min(node.users)
+    if not effects_of(first).written:
+        return first if len(node.users) == 1 else None
+    return first if first.args[:1] == (node,) and written_by(first) == [node] else None
+
+
+def absorb(node: Node, step: Node) -> None:
+    """Drop the `next_step` that has become part of the node's epilogue."""
+    step.replace_all_uses_with(node)
+    node.graph.erase_node(step)
+
+
+def writes_between(first: Node, last: Node) -> bool:
+    """Whether a GEMM could read other values if it moved from one of these places to the other."""
+    node = first.next
+    while node is not last:
+        if effects_of(node).written or effects_of(node).changes_metadata:
+            return True
+        node = node.next
+    return False
+
+
 def lower(graph: Graph, config: CompileConfig) -> None:
     """Replace each GEMM node with an op that Inductor can trace. This follows the last of the passes."""
     for node in gemms_in(graph):
-        x, weights, biases, epilogue = arguments = list[Any](node.args)
-        rank, width = x.meta[TRACED].dim(), int(x.meta[TRACED].shape[-1])
+        group = node.meta.get(SIBLINGS, [node])
+        if node is not group[0]:
+            continue
+        x: Any = node.args[0]
         with graph.inserting_before(node):
-            if node.meta[IS_TRANSPOSED]:
-                weights = [graph.call_method("t", (weight,)) for weight in weights]
-            rows = graph.call_method("contiguous", (x if rank == 2 else graph.call_method("reshape", (x, -1, width)),))
-            if is_frozen(node, config):
-                result = graph.call_function(site_op("frozen_linear"), (rows, weights, biases, epilogue))
-            else:
-                arguments = [rows, weights[0], biases[0] if biases else None, None, None, epilogue]
-                result = graph.call_function(site_op("linear"), tuple(arguments))
-            if rank != 2:
-                sizes = [graph.call_method("size", (x, dim)) for dim in range(rank - 1)]
-                result = graph.call_method("view", (result, *sizes, graph.call_method("size", (result, 1))))
-        result.meta.update(node.meta)
-        node.replace_all_uses_with(result)
-        graph.erase_node(node)
+            rows = _as_rows(x, x.meta[TRACED].shape[-1])
+            matrices = _siblings_site(rows, group) if len(group) > 1 else [_site(rows, node, config)]
+            results = [_like_rows_of(x, matrix) for matrix in matrices]
+        for each, result in zip(group, results, strict=True):
+            result.meta.update(each.meta)
+            each.replace_all_uses_with(result)
+            graph.erase_node(each)
+
+
+def _site(rows: Node, node: Node, config: CompileConfig) -> Node:
+    graph, weights = node.graph, _weights(node)
+    biases, epilogue = list[Any](node.args[2:])
+    if is_frozen(node, config):
+        return graph.call_function(site_op("frozen_linear"), (rows, weights, biases, epilogue))
+    extras: Any = (node.kwargs.get("gate"), node.kwargs.get("residual"))
+    extras = [each and _as_rows(each, node.meta[TRACED].shape[-1]) for each in extras]
+    return graph.call_function(site_op("linear"), (rows, weights[0], biases[0] if biases else None, *extras, epilogue))
+
+
+def _siblings_site(rows: Node, group: list[Any]) -> list[Node]:
+    graph, weights = rows.graph, [_weights(node)[0] for node in group]
+    biases = [node.args[2][0] if node.args[2] else None for node in group]
+    epilogues = " ".join(node.args[3] for node in group)
+    results = graph.call_function(site_op("sibling_linear"), (rows, weights, biases, epilogues))
+    return [graph.call_function(operator.getitem, (results, index)) for index in range(len(group))]
+
+
+def _weights(node: Node) -> list[Node]:
+    weights: Any = node.args[1]
+    return [node.graph.call_method("t", (each,)) if node.meta[IS_TRANSPOSED] else each for each in weights]
+
+
+def _as_rows(node: Node, width: int | torch.SymInt) -> Node:
+    matrix = node if node.meta[TRACED].dim() == 2 else node.graph.call_method("reshape", (node, -1, int(width)))
+    return node.graph.call_method("contiguous", (matrix,))
+
+
+def _like_rows_of(x: Node, matrix: Node) -> Node:
+    graph, rank = x.graph, x.meta[TRACED].dim()
+    if rank == 2:
+        return matrix
+    sizes = [graph.call_method("size", (x, dim)) for dim in range(rank - 1)]
+    return graph.call_method("view", (matrix, *sizes, graph.call_method("size", (matrix, 1))))

@@ -30,8 +30,9 @@ class Pass(NamedTuple):
 BUILT_IN = (
     Pass("convolution_kernels", "inference"),
     Pass("matrix_kernels", "inference"),
-    Pass("horizontal_fusion", "inference"),
     Pass("activation_fusion", "inference"),
+    Pass("residual_fusion", "inference"),
+    Pass("horizontal_fusion", "inference"),
 )
 _passes: dict[str, Pass] = {}  # the registered ones
 

@@ -1,5 +1,6 @@
 """The pass that turns linear layers into GEMM nodes, whose kernels are then chosen by measuring."""
 
+import operator
 from typing import Any
 
 import torch
@@ -8,8 +9,12 @@ from torch.nn import functional as F
 
 from magi_compiler._torch import shapes
 from magi_compiler.config import CompileConfig
+from magi_compiler.graph.effects import storages_of
 from magi_compiler.graph.nodes import TRACED
+from magi_compiler.graph.piece import IS_WEIGHT
 from magi_compiler.passes.gemm_nodes import IS_TRANSPOSED, gemm
+
+_PRODUCTS = (operator.matmul, torch.matmul, torch.mm, "matmul", "mm")
 
 
 def rewrite(graph: Graph, config: CompileConfig) -> None:
@@ -19,11 +24,22 @@ def rewrite(graph: Graph, config: CompileConfig) -> None:
             x, weight, bias = given["input"], given["weight"], given.get("bias")
         elif node.target is torch.addmm and len(node.args) == 3 and not node.kwargs:
             bias, x, weight = node.args
+        elif node.target in _PRODUCTS and len(node.args) == 2 and not node.kwargs and _is_by_a_weight(node):
+            (x, weight), bias = node.args, None
         else:
             continue
         if _is_supported(node, x, weight, bias):  # type: ignore[arg-type]
-            node.meta[IS_TRANSPOSED] = node.target is torch.addmm
+            node.meta[IS_TRANSPOSED] = node.target is not F.linear
             node.target, node.args, node.kwargs = gemm, (x, [weight], [] if bias is None else [bias], "none"), {}
+
+
+def _is_by_a_weight(product: Node) -> bool:
+    """Whether it is `x @ weight` or `x @ weight.T`, with the dense result that a linear layer has."""
+    right = product.all_input_nodes[-1]
+    result: Any = product.meta.get(TRACED)
+    source = right if right.op == "placeholder" else next(iter(right.all_input_nodes), right)
+    is_weight = source.meta.get(IS_WEIGHT) and storages_of(source) == storages_of(right)
+    return bool(is_weight and shapes.is_plain_tensor(result) and result.dim() and shapes.is_plainly_contiguous(result))
 
 
 def _is_supported(node: Node, x: Node, weight: Node, bias: Node | None) -> bool:

@@ -59,8 +59,9 @@ def _steps(config: CompileConfig) -> Iterator[_Step]:
     yield _Step("backend", f"the compile by the backend {config.backend!r}", remedy, {"backend": "eager"}, True)
     switches: list[tuple[Stage, str, str, Any]] = [
         ("matrix kernel", "a matrix kernel", "pass_config.matrix_kernels", False),
-        ("pass", "the pass horizontal_fusion", "pass_config.horizontal_fusion", False),
         ("pass", "the pass activation_fusion", "pass_config.activation_fusion", False),
+        ("pass", "the pass residual_fusion", "pass_config.residual_fusion", False),
+        ("pass", "the pass horizontal_fusion", "pass_config.horizontal_fusion", False),
         ("pass", "the pass convolution_kernels", "pass_config.convolution_kernels", False),
         ("matrix kernel", "a convolution by Winograd's algorithm", "pass_config.winograd", False),
         ("pass", "the layout of images between pieces", "pass_config.channels_last", False),

@@ -1,0 +1,52 @@
+"""The pass that makes a gate, as in SwiGLU, and a residual connection part of the epilogue of the GEMM before them."""
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from magi_compiler._torch import shapes
+from magi_compiler.config import CompileConfig
+from magi_compiler.graph.nodes import TRACED
+from magi_compiler.passes.gemm_nodes import absorb, gemm, gemms_in, is_frozen, next_step, writes_between
+
+_STEPS = {  # in the order in which the epilogue applies them
+    "gate": (operator.mul, operator.imul, torch.mul, "mul", "mul_"),
+    "residual": (operator.add, operator.iadd, torch.add, "add", "add_"),
+}
+
+
+def rewrite(graph: Graph, config: CompileConfig) -> None:
+    for node in reversed(gemms_in(graph)):  # of two GEMMs that meet in one step, the later takes it
+        for role, targets in () if is_frozen(node, config) else _STEPS.items():
+            step = next_step(node)
+            if step is not None and (other := _other_operand(node, step, targets)) is not None:
+                step.prepend(node)
+                absorb(node, step)
+                node.update_kwarg(role, other)
+
+
+def _other_operand(node: Node, step: Node, targets: Collection[Any]) -> Node | None:
+    if step.target not in targets or step.kwargs or len(step.args) != 2 or writes_between(node, step):
+        return None
+    other = step.args[step.args[0] is node]
+    if not isinstance(other, Node) or other is node or not _is_in_memory(other):
+        return None
+    result = node.meta[TRACED]
+    return other if all(_is_like(each.meta.get(TRACED), result) for each in (other, step)) else None
+
+
+def _is_in_memory(node: Node) -> bool:
+    """Inductor may never store any other value, and computes it inside the kernel that uses it."""
+    return node.op == "placeholder" or node.target is gemm or len(node.users) > 1
+
+
+def _is_like(value: Any, result: torch.Tensor) -> bool:
+    def form(tensor: torch.Tensor) -> tuple[Any, ...]:
+        sizes = list(map(shapes.expression, tensor.shape))
+        strides = [shapes.expression(stride) for size, stride in zip(sizes, tensor.stride(), strict=True) if size != 1]
+        return tensor.dtype, sizes, strides
+
+    return shapes.is_plain_tensor(value) and form(value) == form(result)

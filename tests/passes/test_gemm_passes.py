@@ -1,0 +1,96 @@
+"""Which products share a call site or take an epilogue, and that each arrangement gives eager's answer."""
+
+import pytest
+import torch
+from support import close, compiled_only, settings, twins
+from torch import nn
+from torch.nn import functional as F
+
+from magi_compiler.backends.inductor import compile as inductor_compile
+from magi_compiler.kernels import autotune
+
+
+class Layers(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.a, self.b, self.c, self.d = (nn.Linear(12, 12, bias=has_bias) for has_bias in (True, False, True, True))
+        self.body = body
+
+    def forward(self, x, y):
+        return self.body(self, x, y)
+
+
+@pytest.fixture
+def sites(inductor, monkeypatch):
+    """Lists the call sites of each piece in words, such as "linear silu gate". Our kernel wins every race."""
+    found, real = [], inductor_compile._run_passes
+
+    def run_passes(graph, config):
+        real(graph, config)
+        for node in graph.nodes:
+            if getattr(node.target, "namespace", None) == "magi_compiler":
+                extras = [name for name, each in zip(("gate", "residual"), node.args[3:-1], strict=False) if each]
+                found.append(" ".join([node.target.name().split("::")[1], node.args[-1], *extras]))
+
+    monkeypatch.setattr(inductor_compile, "_run_passes", run_passes)
+    monkeypatch.setattr(autotune, "fastest", lambda names: "in-place" if "in-place" in names else "ATen")
+    return found
+
+
+def check(body, **switches):
+    options = {"dynamic_arg_dims": {"x": 1, "y": 1}, "config_patch": settings(pass_config=switches)}
+    model, eager = twins(Layers(body), **options)
+    for length in (5, 2, 40):
+        x, y = torch.randn(2, length, 12), torch.randn(2, length, 12)
+        twin_x, twin_y = x.clone(), y.clone()
+        with torch.no_grad():
+            close((model(x, y), x, y), (eager(twin_x, twin_y), twin_x, twin_y), check_stride=True)
+    compiled_only(model, traces=1)
+
+
+def block(m, x, y):
+    swiglu = x + m.c(F.silu(m.a(y)) * m.b(y))
+    return m.a(swiglu), m.b(swiglu).relu(), m.d(swiglu)
+
+
+def test_a_transformers_block_needs_no_kernel_between_its_products(sites):
+    check(block)
+    assert sites == ["linear silu", "linear none gate", "linear none residual", "sibling_linear none relu none"]
+
+
+def test_the_switches(sites):
+    check(block, residual_fusion=False, horizontal_fusion=False)
+    assert sites == ["linear silu", "linear none", "linear none", "linear none", "linear relu", "linear none"]
+
+
+def test_steps_in_place_and_products_that_are_written_with_an_operator(sites):
+    def body(m, x, y):
+        h = F.relu(m.a(x), inplace=True)
+        h *= y
+        h += x
+        return h, h @ m.b.weight.T + y @ m.c.weight
+
+    check(body)
+    assert sites == ["linear relu gate residual", "linear none", "linear none residual"]
+
+
+def test_a_product_does_not_move_across_a_write(sites):
+    def body(m, x, y):
+        first, second = m.a(x), m.b(y)
+        x.mul_(2)
+        y += second
+        return first + y, m.c(x)
+
+    check(body)
+    assert sites == ["linear none"] * 3
+
+
+def test_what_an_epilogue_cannot_express_stays_outside(sites):
+    def body(m, x, y):
+        twice, used_before = m.a(x), m.b(y)
+        before = used_before.sum()
+        broadcast, scaled = m.c(x.sin()) * y[:, :1], torch.add(m.d(x.cos()), y, alpha=2)
+        return twice + twice, before, used_before.relu_(), broadcast, scaled, m.a(y.sin()) + y.double()
+
+    check(body)
+    assert sites == ["linear none"] * 5
