@@ -19,7 +19,10 @@ from architectures import flops, measure, outputs, processes
 @pytest.fixture(scope="module")
 def restarts():
     with closing(processes.Server(processes.prepare_for_restarts, ["transformers"])) as server:
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # as the server has it
         yield server
+        torch.set_num_threads(threads)
 
 
 @pytest.mark.parametrize(("name", "gradients"), [("vit", False), ("distilbert", True), ("gpt2", False)])

@@ -29,7 +29,7 @@ _built_headers: dict[Any, Any] = {}
 class Server:
     def __init__(self, prepare: Callable[..., None], *arguments: Any) -> None:
         context = multiprocessing.get_context("spawn")
-        self._pool = ProcessPoolExecutor(1, context, initializer=prepare, initargs=arguments)
+        self._pool = ProcessPoolExecutor(1, context, initializer=_start, initargs=(prepare, *arguments))
 
     def run(self, step: Callable[[Row], Row], case: Row, cache: str, seconds: int) -> Row:
         """The step's columns, or a "reason" if its process died."""
@@ -40,6 +40,11 @@ class Server:
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
+
+
+def _start(prepare: Callable[..., None], *arguments: Any) -> None:
+    torch.set_num_threads(1)  # a fork would wait for ever for OpenMP threads that its parent had started
+    prepare(*arguments)
 
 
 def _names(library: str) -> list[str]:
