@@ -5,7 +5,7 @@ import gc
 
 import pytest
 import torch
-from support import agrees, close, compiled_only, settings, twins
+from support import agrees, close, compiled_only, kernel_libraries, settings, twins
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -14,6 +14,8 @@ from magi_compiler._torch import inductor as torch_inductor
 from magi_compiler.backends.inductor import load_call
 from magi_compiler.demo import dit
 from magi_compiler.kernels import autotune, packed_weights
+from magi_compiler.kernels.operations import Gemm
+from magi_compiler.kernels.sites.linear import LinearSite
 
 
 @pytest.fixture(autouse=True)
@@ -77,12 +79,37 @@ def test_kernels_are_measured_once_for_each_class_and_machine(inductor, races):
     assert races
 
 
-def test_the_fastest_candidate_wins(monkeypatch):
+@pytest.fixture
+def taking(monkeypatch):
+    """Makes candidates that advance a false clock by the given milliseconds, one figure for each call."""
     clock = [0.0]
     monkeypatch.setattr(autotune.time, "perf_counter", lambda: clock[0])
-    costs = {"slow": iter([9] * 5), "slow to start": iter([99, 2, 2, 2, 2]), "steady": iter([2.5] * 5)}
-    trials = {name: lambda each=each: clock.append(clock.pop() + next(each)) for name, each in costs.items()}
+    return lambda *costs: lambda left=[*costs]: clock.append(clock.pop() + left.pop(0) / 1000)
+
+
+def test_the_fastest_candidate_wins(taking):
+    trials = {"slow": taking(9, 9), "slow to start": taking(99, 2, 2, 2), "steady": taking(*[2.5] * 4)}
     assert autotune.fastest(trials) == "slow to start"
+
+
+def test_a_long_race_ends_early(taking):
+    assert autotune.fastest({"far behind": taking(900), "close": taking(510, 500), "best": taking(520, 490)}) == "best"
+
+
+def test_preparing_is_not_timed_and_a_native_kernel_wins_a_tie(taking):
+    native = autotune.Trial(taking(*[1.01] * 4), prepare=taking(*[50] * 4), is_native=True)
+    assert autotune.fastest({"library": taking(*[1] * 4), "native": native}) == "native"
+
+
+def test_a_race_has_the_real_rows_and_a_cold_weight_in_each_class(monkeypatch):
+    library, rows, evicted = kernel_libraries(Gemm)["in_place.cpp"], set(), []
+    run_kernel, weight = library.run, torch.randn(6, 8)
+    monkeypatch.setattr(library, "run", lambda *given: rows.add(len(given[3])) or run_kernel(*given))
+    monkeypatch.setattr(library, "evict", lambda *span: evicted.append(span))
+    site = LinearSite("none", {"in_place.cpp": library}, autotune.Tuner(lambda question: None, lambda *choice: None))
+    for count in (2, 3, 700, 3000, 9000, 20000):
+        site.function_for(torch.empty(count, 8), weight, None, None, None)
+    assert rows == {2, 700, 3000, 4096} and set(evicted) == {(weight.data_ptr(), weight.nbytes)}
 
 
 def test_nothing_is_timed_under_deterministic_algorithms(inductor, races):
