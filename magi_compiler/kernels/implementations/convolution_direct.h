@@ -33,15 +33,31 @@ struct Run {  // where one run of each pixel of a tile is
   const float* rows[ROWS];
 };
 
+// Walks through the pixels that the next tile will add to this one's, so that the caches have them by then.
+struct Lookahead {
+  const char* at;
+  int64_t bytes;  // for each two steps
+};
+
 // Adds up the elements from `start` to `start + length` of `count` runs, times the steps that follow `steps`.
 NOT_INLINE void multiply_runs(const Run* runs, int64_t count, int64_t start, int64_t length, const Step* steps,
-                              bool is_first, Tile& tile) {
-  Vector sums[ROWS][VECTORS] = {};
-  for (const Run* run = runs; run < runs + count; run++) {
+                              bool is_first, Tile& tile, Lookahead& lookahead) {
+  Vector sums[ROWS][VECTORS];
+  UNROLLED for (int i = 0; i < ROWS * VECTORS; i++) sums[i / VECTORS][i % VECTORS] = Vector{};
+  auto [ahead, bytes] = lookahead;
+  const Run* run = runs;
+  do {
     const float* inputs[ROWS];
-    UNROLLED for (int row = 0; row < ROWS; row++) inputs[row] = run->rows[row];
-    _Pragma("GCC unroll 4") for (int64_t i = start; i < start + length; i++) add_step(sums, inputs, i, *steps++);
-  }
+    UNROLLED for (int row = 0; row < ROWS; row++) inputs[row] = run->rows[row] + start + length;
+    int64_t i = -length;
+    if (length % 2) add_step(sums, inputs, i++, *steps++);
+    ROLLED for (; i < 0; i += 2, steps += 2, ahead += bytes) {
+      __builtin_prefetch(ahead, 0, 2);
+      add_step(sums, inputs, i, steps[0]);
+      add_step(sums, inputs, i + 1, steps[1]);
+    }
+  } while (++run < runs + count);
+  lookahead.at = ahead;
   keep_part(sums, is_first, tile);
 }
 
@@ -54,6 +70,7 @@ struct DirectWorker {
   Run* runs;
   float *zeros, *copies;
   int64_t image = 0, place[DIMS] = {};  // of the next pixel
+  int64_t lookahead_bytes = 0;
 
   DirectWorker(const Problem& p, const DirectPlan& plan, Carver& carver)
       : p(p), plan(plan), steps(p.taps * p.channels), room(plan.run_length + LANES) {
@@ -71,6 +88,8 @@ struct DirectWorker {
       find_affine(p, panels.begin + i, affines[i]);
     }
     memset(zeros, 0, room * sizeof(float));
+    const int64_t tile_bytes = p.at(X, ROWS * p.dims[2].stride * p.dims[2].x_stride) - p.at(X, 0);
+    lookahead_bytes = smaller(64, divide_up(2 * tile_bytes, panels.size() * steps));
     image = tiles.begin * ROWS;
     for (int d = DIMS - 1; d >= 0; d--) place[d] = image % p.dims[d].out, image /= p.dims[d].out;
     for (int64_t tile = tiles.begin; tile < tiles.end; tile++) run_tile(tile * ROWS, panels);
@@ -85,20 +104,21 @@ struct DirectWorker {
       if (row < count) find_runs(row), advance();
       else for (int64_t run = 0; run < plan.runs; run++) runs[run].rows[row] = zeros;
     }
+    Lookahead lookahead{p.at(X, next_inputs()), lookahead_bytes};
     for (int64_t i = 0; i < panels.size(); i++) {
       Tile tile;
       ROLLED for (int row = 0; row < count; row++) prefetch_results(p, first + row, panels.begin + i);
-      multiply(packed + i * steps, tile);
+      multiply(packed + i * steps, tile, lookahead);
       finish(p, tile.rows, pixels, count, panels.begin + i, affines[i]);
     }
   }
 
-  void multiply(const Step* panel, Tile& tile) const {
+  void multiply(const Step* panel, Tile& tile, Lookahead& lookahead) const {
     const int64_t length = plan.run_length, together = length < PART ? uint32_t(PART) / uint32_t(length) : 1;
     for (int64_t run = 0; run < plan.runs; run += together) {
       for (int64_t start = 0; start < length; start += PART) {
         multiply_runs(runs + run, smaller(together, plan.runs - run), start, smaller(PART, length - start),
-                      panel + run * length + start, run + start == 0, tile);
+                      panel + run * length + start, run + start == 0, tile, lookahead);
       }
     }
   }
@@ -110,11 +130,20 @@ struct DirectWorker {
     image++;
   }
 
+  // Where a tap of the next pixel's window lies in one dim of x.
+  int64_t position(int d, int64_t tap) const {
+    return place[d] * p.dims[d].stride - p.dims[d].padding + tap * p.dims[d].dilation;
+  }
+
+  // The last tap of the next pixel's window, which is the first that no earlier window has touched.
+  int64_t next_inputs() const {
+    int64_t index = image * p.operands[X].strides[0];
+    for (int d = 0; d < DIMS; d++) index += position(d, p.dims[d].taps - 1) * p.dims[d].x_stride;
+    return index;
+  }
+
   void find_runs(int row) {
     const auto& [depth, height, width] = p.dims;
-    auto position = [&](int d, int64_t tap) {
-      return place[d] * p.dims[d].stride - p.dims[d].padding + tap * p.dims[d].dilation;
-    };
     int64_t run = 0;
     for (int64_t i = 0; i < depth.taps; i++) {
       for (int64_t j = 0; j < height.taps; j++) {

@@ -136,9 +136,11 @@ struct Tile {
 };
 
 INLINE void add_step(Vector (&sums)[ROWS][VECTORS], const float* const (&inputs)[ROWS], int64_t i, const Step& step) {
+  Vector weights[VECTORS];
+  UNROLLED for (int v = 0; v < VECTORS; v++) weights[v] = step.vectors[v];
   UNROLLED for (int row = 0; row < ROWS; row++) {
     const Vector input = splat(inputs[row][i]);
-    UNROLLED for (int v = 0; v < VECTORS; v++) sums[row][v] += input * step.vectors[v];
+    UNROLLED for (int v = 0; v < VECTORS; v++) multiply_add(sums[row][v], weights[v], input);
   }
 }
 
