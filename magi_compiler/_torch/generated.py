@@ -34,6 +34,7 @@ DEFINES_CPP_KERNEL = name_in(_ASYNC_COMPILE, "cpp_pybinding")
 DEFINES_TRITON_KERNEL = f"{word_in(_WRAPPER, 'async_compile')}.{name_in(_ASYNC_COMPILE, 'triton')}("
 EXTERNS = name_in("torch._inductor.select_algorithm", "extern_kernels")
 CONVOLUTION = f"{EXTERNS}.{word_in('torch._inductor.kernel.conv', 'convolution')}"
+ALLOCATES, REINTERPRETS = word_in(_WRAPPER, "empty_strided_cpu"), word_in(_WRAPPER, "reinterpret_tensor")
 LAYOUT_CHECKS = (
     *names_in("torch._C._dynamo.guards", "assert_size_stride", "assert_alignment"),
     name_in("torch._inductor.runtime.runtime_utils", "assert_tensor_metadata", since=(2, 14)),
@@ -49,6 +50,7 @@ NEEDS_INDUCTOR = (
 # Names in Inductor's C++ kernels, and in the command that builds them.
 CPP_HEADER = word_in("torch._inductor.codecache", "torch/csrc/inductor/cpp_prefix.h")
 CPP_CHECK = word_in("torch._inductor.codegen.cpp", "TORCH_CHECK")
+DIVISION_FLAG = word_in("torch._inductor.codegen.cpp", "inductor_cpu_integer_div_error_flag", since=(2, 13))
 INDEX_ERROR = word_in("torch._inductor.codegen.common", "index out of bounds")
 PYTHON_LIBRARY = word_in("torch._inductor.cpp_builder", "torch_python")
 
@@ -73,8 +75,8 @@ WRAPPER_NAMES: dict[str, Any] = {
     word_in(_WRAPPER, "assert_size_stride"): assert_size_stride,
     word_in(_WRAPPER, "assert_tensor_metadata", since=(2, 14)): assert_tensor_metadata,
     word_in(_WRAPPER, "assert_alignment"): private("_C._dynamo.guards.assert_alignment"),
-    word_in(_WRAPPER, "empty_strided_cpu"): empty_strided_cpu,
-    word_in(_WRAPPER, "reinterpret_tensor"): private("_C._dynamo.guards._reinterpret_tensor"),
+    ALLOCATES: empty_strided_cpu,
+    REINTERPRETS: private("_C._dynamo.guards._reinterpret_tensor"),
     "autocast_disabled": private("_C._DisableAutocast"),
     "increment_version": increment_version,
 }

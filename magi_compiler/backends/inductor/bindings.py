@@ -1,6 +1,7 @@
 """The C++ source of one extension module that holds several of Inductor's kernels.
 
-Inductor builds a module for each kernel, and so parses torch's headers once for each.
+Inductor builds a module for each kernel, and so parses torch's headers once for each. Here each kernel gets an entry
+point that needs no GIL, which the native runner calls by its address, and Python through a function of the module.
 """
 
 import re
@@ -10,7 +11,13 @@ from dataclasses import dataclass
 from magi_compiler._torch import generated
 from magi_compiler.backends.inductor.load_call import LIBRARY_MODULE
 
+# Torch's header reports an integer division by zero through a global pointer, which kernels that run side by side would
+# overwrite. Declared ahead of it under another name, that pointer becomes one for each thread.
 HEADER = f"""\
+#include <atomic>
+#define {generated.DIVISION_FLAG} magi_division_flag
+extern std::atomic<int>* magi_division_flag;
+#pragma omp threadprivate(magi_division_flag)
 #include <{generated.CPP_HEADER}>
 #include <Python.h>
 #include <cstring>
@@ -19,36 +26,56 @@ HEADER = f"""\
 
 _SUPPORT = """
 namespace {
+union Argument {  // as in csrc/runner.cpp
+  void* pointer;
+  int64_t integer;
+  double real;
+};
+using Entry = const char* (*)(const Argument*);  // returns null, or the message of an error
+
 void* (*data_pointer)(PyObject*);
-std::exception_ptr worker_error;  // kernels hold the GIL, so only one runs at a time
+std::exception_ptr* worker_error;  // points into the thread that called the kernel
+#pragma omp threadprivate(worker_error)
 
 void keep_worker_error() {
   #pragma omp critical(magi_worker_error)
-  if (!worker_error) worker_error = std::current_exception();
+  if (!*worker_error) *worker_error = std::current_exception();
 }
 
-template <typename T> T argument(PyObject* object) {
-  if constexpr (std::is_pointer_v<T>) {
-    return static_cast<T>(data_pointer(object));
-  } else {
-    T value = std::is_floating_point_v<T> ? T(PyFloat_AsDouble(object)) : T(PyLong_AsLongLong(object));
-    if (value == T(-1) && PyErr_Occurred()) throw std::runtime_error("a kernel's argument is not a number");
-    return value;
-  }
-}
-
-template <typename Body> PyObject* guarded(bool arguments_fit, Body body) {
+[[gnu::noinline]] const char* guarded(void (*body)(const Argument*), const Argument* arguments) {
+  std::exception_ptr kept;
+  worker_error = &kept;
   try {
-    if (!arguments_fit) throw std::runtime_error("a kernel was given the wrong number of arguments");
-    worker_error = nullptr;
-    body();
-    if (worker_error) std::rethrow_exception(worker_error);
-    Py_RETURN_NONE;
-  } catch (const std::exception& error) {
-    const bool is_index = std::strstr(error.what(), INDEX_ERROR);
-    PyErr_SetString(is_index ? PyExc_IndexError : PyExc_RuntimeError, error.what());
+    body(arguments);
+    if (kept) std::rethrow_exception(kept);
     return nullptr;
+  } catch (const std::exception& error) {
+    static thread_local char message[4096];
+    return std::strncpy(message, error.what(), sizeof message - 1);
   }
+}
+
+// `kinds` has a letter for each argument: pointer, integer or real.
+[[gnu::noinline]] PyObject* call_from_python(Entry entry, const char* kinds, Argument* arguments,
+                                             PyObject* const* given, Py_ssize_t count) {
+  if (size_t(count) != std::strlen(kinds)) {
+    return PyErr_Format(PyExc_RuntimeError, "a kernel was given the wrong number of arguments");
+  }
+  try {
+    for (Py_ssize_t i = 0; i < count; i++) {
+      if (kinds[i] == 'p') arguments[i].pointer = data_pointer(given[i]);
+      if (kinds[i] == 'i') arguments[i].integer = PyLong_AsLongLong(given[i]);
+      if (kinds[i] == 'r') arguments[i].real = PyFloat_AsDouble(given[i]);
+      if (kinds[i] != 'p' && PyErr_Occurred()) return nullptr;
+    }
+  } catch (const std::exception& error) {
+    return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
+  }
+  PyThreadState* released = PyEval_SaveThread();
+  const char* message = entry(arguments);
+  PyEval_RestoreThread(released);
+  if (!message) Py_RETURN_NONE;
+  return PyErr_Format(std::strstr(message, INDEX_ERROR) ? PyExc_IndexError : PyExc_RuntimeError, "%s", message);
 }
 
 PyObject* set_data_pointer_function(PyObject*, PyObject* address) {
@@ -63,15 +90,23 @@ namespace space_{key} {{
 #define kernel kernel_{key}
 {source}
 #undef kernel
-static PyObject* call(PyObject*, PyObject* const* args, Py_ssize_t count) {{
-  return guarded(count == {count}, [&] {{ kernel_{key}({arguments}); }});
+static void body(const Argument* arguments) {{ kernel_{key}({arguments}); }}
+static const char* entry(const Argument* arguments) {{ return guarded(body, arguments); }}
+static PyObject* call(PyObject*, PyObject* const* given, Py_ssize_t count) {{
+  Argument arguments[sizeof "{kinds}"];
+  return call_from_python(entry, "{kinds}", arguments, given, count);
 }}
 }}
 """
 
 _MODULE = """
+static PyObject* address(PyObject*, PyObject* number) {{
+  static const Entry entries[] = {{{entries}}};
+  return PyLong_FromVoidPtr((void*)entries[PyLong_AsSize_t(number)]);
+}}
 static PyMethodDef methods[] = {{
 {methods}
+  {{"address", address, METH_O, nullptr}},
   {{"set_data_pointer_function", set_data_pointer_function, METH_O, nullptr}},
   {{nullptr, nullptr, 0, nullptr}}}};
 static PyModuleDef definition = {{PyModuleDef_HEAD_INIT, "{name}", nullptr, 0, methods}};
@@ -79,6 +114,7 @@ PyMODINIT_FUNC PyInit_{name}() {{ return PyModuleDef_Init(&definition); }}
 """
 
 _INCLUDE = re.compile(r"^[ \t]*#include.*$", re.MULTILINE)
+_PARALLEL = re.compile(r"^[ \t]*#pragma omp parallel\b.*$", re.MULTILINE)
 _WORKSHARE = re.compile(r"\s*#pragma omp (?:parallel for|for|single)\b(?:.*collapse\((\d+)\))?")
 
 
@@ -96,16 +132,33 @@ def module_source(kernels: Sequence[Kernel]) -> str:
     methods = "\n".join(
         f'  {{"k{k.key}", (PyCFunction)(void*)space_{k.key}::call, METH_FASTCALL, nullptr}},' for k in kernels
     )
-    return "\n".join(
-        [HEADER, *includes, _SUPPORT, *map(_bound, kernels), _MODULE.format(methods=methods, name=LIBRARY_MODULE)]
-    )
+    entries = ", ".join(f"space_{kernel.key}::entry" for kernel in kernels)
+    module = _MODULE.format(methods=methods, entries=entries, name=LIBRARY_MODULE)
+    return "\n".join([HEADER, *includes, _SUPPORT, *map(_bound, kernels), module])
 
 
 def _bound(kernel: Kernel) -> str:
-    types = [name.replace("const ", "") for name in kernel.argument_types]
-    arguments = ", ".join(f"argument<{name}>(args[{index}])" for index, name in enumerate(types))
-    source = catch_in_workers(_INCLUDE.sub("", kernel.source))
-    return _KERNEL.format(key=kernel.key, source=source, count=len(types), arguments=arguments)
+    fields = list(map(_field, kernel.argument_types))
+    arguments = ", ".join(
+        f"static_cast<{kind}>(arguments[{index}].{field})"
+        for index, (kind, field) in enumerate(zip(kernel.argument_types, fields, strict=True))
+    )
+    source = _sharing_errors(catch_in_workers(_INCLUDE.sub("", kernel.source)))
+    return _KERNEL.format(key=kernel.key, source=source, kinds="".join(each[0] for each in fields), arguments=arguments)
+
+
+def _field(argument_type: str) -> str:
+    """The field of an `Argument` that holds a value of this type."""
+    if argument_type.endswith("*"):
+        return "pointer"
+    return "real" if argument_type.endswith(("float", "double")) else "integer"
+
+
+def _sharing_errors(source: str) -> str:
+    """Tell the workers of each parallel region where the thread that started it wants its errors."""
+    names = ["worker_error"] * (generated.CPP_CHECK in source)
+    names += ["magi_division_flag"] * (generated.DIVISION_FLAG in source)
+    return _PARALLEL.sub(rf"\g<0> copyin({', '.join(names)})", source) if names else source
 
 
 def catch_in_workers(source: str) -> str:
