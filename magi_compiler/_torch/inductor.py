@@ -20,7 +20,7 @@ from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.output_code import CompiledFxGraph
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from magi_compiler._torch import generated, library
+from magi_compiler._torch import generated, library, parallel_depth
 from magi_compiler._torch.names import name_in, names_in, word_in
 from magi_compiler._torch.patches import environment, replaced
 
@@ -222,6 +222,7 @@ def compile_module(
         inductor_settings["triton.autotune_at_compile_time"] = True
     with (
         _isolated(folder, on_kernel),
+        parallel_depth.for_all_sizes(),
         config.patch(inductor_settings),
         autograd_config.patch(autograd_settings),
         # A backward that reuses its saved tensors refuses retain_graph=True. Turning `donated_buffer` off here would
