@@ -1,5 +1,19 @@
-"""The native dispatcher. It is optional: where it cannot be built, its Python twin runs."""
+"""The native dispatcher and runner. They are optional: where one cannot be built, its Python twin runs."""
 
 from setuptools import Extension, setup
 
-setup(ext_modules=[Extension("magi_compiler._native", ["csrc/dispatcher.c"], optional=True)])
+KERNELS = "magi_compiler/kernels/implementations"
+
+setup(
+    ext_modules=[
+        Extension("magi_compiler._native", ["csrc/dispatcher.c"], optional=True),
+        Extension(
+            "magi_compiler._runner",
+            ["csrc/runner.cpp"],
+            include_dirs=[KERNELS],
+            depends=[f"{KERNELS}/abi.h"],
+            extra_compile_args=["-std=c++17", "-O2", "-g0"],
+            optional=True,
+        ),
+    ]
+)

@@ -5,7 +5,7 @@ import os
 import shlex
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +20,7 @@ from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.output_code import CompiledFxGraph
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from magi_compiler._torch import generated, library, parallel_depth
+from magi_compiler._torch import buffer_layouts, generated, library, parallel_depth
 from magi_compiler._torch.names import name_in, names_in, word_in
 from magi_compiler._torch.patches import environment, replaced
 
@@ -135,6 +135,7 @@ class Compiled:
     graphs: list[Any] = field(default_factory=list)  # forward, then backward if there is one
     ops: set[Any] = field(default_factory=set)  # the ops outside torch that these graphs call
     metadata: Any = None
+    layouts: buffer_layouts.Layouts = field(default_factory=dict)  # of the last graph
 
     def serialise(self) -> bytes:
         return Bundled.serialize_compile_artifacts(Bundled(self.function))
@@ -180,7 +181,7 @@ class Compiled:
         ):
             return None
         written = [index for index, each in enumerate(meta.input_info) if each.mutates_data]
-        return BareCall(graph.source_code, dict(graph.constants or {}), written)
+        return BareCall(graph.source_code, dict(graph.constants or {}), written, self.layouts)
 
 
 @dataclass
@@ -190,6 +191,7 @@ class BareCall:
     source: str
     constants: dict[str, torch.Tensor]
     written: list[int]
+    layouts: buffer_layouts.Layouts
 
 
 def compile_module(
@@ -222,6 +224,7 @@ def compile_module(
         inductor_settings["triton.autotune_at_compile_time"] = True
     with (
         _isolated(folder, on_kernel),
+        nullcontext() if serialisable else buffer_layouts.recording(result.layouts),
         parallel_depth.for_all_sizes(),
         config.patch(inductor_settings),
         autograd_config.patch(autograd_settings),

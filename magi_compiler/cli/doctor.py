@@ -12,6 +12,7 @@ import torch
 from magi_compiler import machine, switches
 from magi_compiler._torch import state, versions
 from magi_compiler._version import __version__
+from magi_compiler.backends.inductor import load_plan
 from magi_compiler.cache.inventory import Inventory
 from magi_compiler.cli import cache
 from magi_compiler.cli.outcome import Outcome
@@ -64,11 +65,11 @@ def _devices() -> _Finding:
 def _native() -> _Finding:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        if dispatch.native() is not None:
+        if dispatch.native() is not None and load_plan.native_runner() is not None:
             return "ok", "loaded"
     return "warning", str(
         caught[0].message
-    ) if caught else "not built, so calls are slower. Reinstall with a C compiler."
+    ) if caught else "not built, so calls are slower. Reinstall with a C and a C++ compiler."
 
 
 def _cache(arguments: argparse.Namespace) -> _Finding:

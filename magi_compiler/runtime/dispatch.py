@@ -1,14 +1,13 @@
 """Picking and running the variant for a call: by the native dispatcher in `csrc/`, or else by its twin here."""
 
 import functools
-import importlib
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from magi_compiler.errors import warn
 from magi_compiler.fingerprint.literals import same_value
 from magi_compiler.guards.checker import ABSENCE, Checker, Instruction, python_checker
+from magi_compiler.runtime.extensions import load_extension
 from magi_compiler.runtime.signature import Signature
 
 INTERFACE_VERSION = 1
@@ -21,16 +20,7 @@ Candidate = tuple[Checker, Callable[..., Any]]
 @functools.cache
 def native() -> Any:
     """The extension module, or None."""
-    name = "magi_compiler._native"
-    try:
-        module = importlib.import_module(name)
-        if module.INTERFACE_VERSION != INTERFACE_VERSION:
-            raise ImportError("it was built for another release")
-    except ImportError as error:
-        if not (isinstance(error, ModuleNotFoundError) and error.name == name):
-            warn(f"The native dispatcher cannot be loaded ({error}), so a slower one runs. Reinstall magi_compiler.")
-        return None
-    return module
+    return load_extension("magi_compiler._native", INTERFACE_VERSION, "dispatcher")
 
 
 def make_checker(instructions: Sequence[Instruction], roots: int, weights: Sequence[int]) -> Checker:

@@ -212,20 +212,12 @@ def _as_bare_call(request: CompileRequest, config: CompileConfig) -> Pending | N
     generated = _generate(request, module, is_bundle=False)
     if (bare := generated.compiled.bare_call(len(piece.examples), len(piece.outputs))) is None:
         return None
-    found = extract_call.extract(
-        bare.source,
-        bare.constants,
-        generated.kernels.key_of,
-        bare.written,
-        _contexts(piece),
-        manager.tunes_kernels(config),
-    )
+    found = extract_call.extract(bare, generated.kernels.key_of, _contexts(piece), manager.tunes_kernels(config))
     if found is None or any(tensor.layout is not torch.strided for tensor in bare.constants.values()):
         return None
     if any(kind == "convolution" for kind, _ in found.sites.values()):
         libraries |= _libraries_for(Convolution)
-    code: dict[str, Any] = {"form": "call", "source": found.source, "kernels": found.kernels, "sites": found.sites}
-    artifact = Artifact({**code, "constants": {}}, texts=generated.compiled.sources())
+    artifact = Artifact({"form": "call", **vars(found), "constants": {}}, texts=generated.compiled.sources())
     for name, tensor in bare.constants.items():
         layout, storage = (tuple(tensor.shape), tensor.stride(), tensor.storage_offset()), tensor.untyped_storage()
         artifact.code["constants"][name] = to_source((tensor.dtype, *layout))

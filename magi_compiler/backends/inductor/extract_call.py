@@ -2,10 +2,13 @@
 
 import ast
 import builtins
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from magi_compiler._torch import generated
+from magi_compiler._torch.inductor import BareCall
+from magi_compiler.backends.inductor.plan import Plan
+from magi_compiler.backends.inductor.plan_call import plan_call
 
 _OUR_OPS = "torch.ops.magi_compiler."
 
@@ -17,39 +20,46 @@ class ExtractedCall:
     source: str
     kernels: dict[str, str]  # the key of each kernel, by the name that the source calls it
     sites: dict[str, list[str]]  # [kind, options] of each call site, likewise
+    plan: Plan | None  # the same steps, for the native runner
+    around_plan: str | None  # the source of a `run` that calls the runner as `planned`, if there is more to do
 
 
 def extract(
-    module_source: str,
-    constants: Collection[str],
+    bare: BareCall,
     key_of: Callable[[Sequence[str], str], str],
-    written: Sequence[int],
     contexts: Sequence[str],
     tune_convolutions: bool,
 ) -> ExtractedCall | None:
     """None if `call` needs something that only Inductor's own loader provides."""
-    module = ast.parse(module_source)
+    module = ast.parse(bare.source)
     functions = (node for node in ast.walk(module) if isinstance(node, ast.FunctionDef))
     calls = [node for node in functions if node.name == generated.ENTRY_POINT]
     if len(calls) != 1:
         return None
-    kernels = {}
+    kernels, argument_types = {}, {}
     for node in module.body:
         match node:
             case ast.Assign(
                 [ast.Name(name)], ast.Call(ast.Attribute(attr=generated.DEFINES_CPP_KERNEL), [types, source])
             ):
-                kernels[name] = key_of(ast.literal_eval(types), ast.literal_eval(source))
+                argument_types[name] = ast.literal_eval(types)
+                kernels[name] = key_of(argument_types[name], ast.literal_eval(source))
     sites: dict[str, list[str]] = {}
     body = _with_sites(_without_input_checks(calls[0].body), sites, tune_convolutions)
-    if not _is_self_contained(body, {*kernels, *constants, *sites}):
+    if not _is_self_contained(body, {*kernels, *bare.constants, *sites}):
         return None
-    lines = "\n".join(map(ast.unparse, body)).split("\n")
+    source = _function("\n".join(map(ast.unparse, body)).split("\n"), bare.written, contexts)
+    plan = plan_call(body, bare.layouts, argument_types, sites, list(bare.constants))
+    around_plan = _function(["return planned(args)"], bare.written, contexts) if bare.written or contexts else None
+    return ExtractedCall(source, kernels, sites, plan, around_plan)
+
+
+def _function(lines: list[str], written: Sequence[int], contexts: Sequence[str]) -> str:
     if contexts:
         lines = [f"with {', '.join(contexts)}:", *(f"    {line}" for line in lines)]
     if written:  # autograd must see that the kernels change these
         lines.insert(0, f"increment_version([{', '.join(f'args[{index}]' for index in written)}])")
-    return ExtractedCall("def run(args):\n" + "".join(f"    {line}\n" for line in lines), kernels, sites)
+    return "def run(args):\n" + "".join(f"    {line}\n" for line in lines)
 
 
 def _checked_name(statement: ast.stmt) -> str | None:

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 
 from magi_compiler._torch.generated import DATA_POINTER_FUNCTION, WRAPPER_NAMES
+from magi_compiler.backends.inductor import load_plan
+from magi_compiler.backends.inductor.plan import Plan
 from magi_compiler.errors import CompileError
 from magi_compiler.fingerprint.literals import from_source
 from magi_compiler.kernels.autotune import Tuner
@@ -23,6 +25,7 @@ LIBRARY_MODULE = "magi_kernels"
 KERNEL_LIBRARY = "kernel library "  # before the name of a registered kernel's source, among an artifact's files
 
 _kernels: dict[str, Callable[..., None]] = {}  # by the digest of their source and build flags
+_addresses: dict[str, int] = {}  # of their entry points for native callers, likewise
 
 
 def load_call(artifact: Artifact, tuner: Tuner) -> PieceFunction:
@@ -34,9 +37,14 @@ def load_call(artifact: Artifact, tuner: Tuner) -> PieceFunction:
         storage = torch.UntypedStorage.from_buffer(artifact.files[f"constant {name}"], dtype=torch.uint8)
         scope[name] = torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, sizes, strides)
     libraries = kernel_libraries(artifact)
-    for name, (kind, options) in code["sites"].items():
-        scope[name] = site_class(kind)(options, libraries, tuner).run
-    return instantiate(code["source"], scope)
+    sites = {name: site_class(kind)(options, libraries, tuner) for name, (kind, options) in code["sites"].items()}
+    scope.update({name: site.run for name, site in sites.items()})
+    if code["plan"] is None or load_plan.native_runner() is None:
+        return instantiate(code["source"], scope)
+    twin = functools.cache(functools.partial(instantiate, code["source"], scope))
+    addresses = {name: _addresses[key] for name, key in code["kernels"].items()}
+    planned = load_plan.load_plan(Plan.from_json(code["plan"]), scope, addresses, sites, lambda args: twin()(args))
+    return instantiate(code["around_plan"], {**scope, "planned": planned}) if code["around_plan"] else planned
 
 
 def kernel_libraries(artifact: Artifact) -> Libraries:
@@ -60,6 +68,7 @@ def load_libraries(artifact: Artifact) -> None:
     for number, keys in enumerate(artifact.code["libraries"]):
         if not all(key in _kernels for key in keys):
             module = _import_binary(artifact.files[f"library {number}"])
+            _addresses.update({key: module.address(number) for number, key in enumerate(keys)})
             _kernels.update({key: getattr(module, f"k{key}") for key in keys})
 
 

@@ -1,0 +1,60 @@
+"""What Inductor knows of the tensors that its generated code names. The code itself shows only a part of that."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch._inductor import ir
+from torch._inductor.graph import GraphLowering
+
+from magi_compiler._torch.patches import replaced
+
+
+class BufferLayout(NamedTuple):
+    dtype: str  # its name in torch
+    sizes: str  # a tuple, written with the names that the generated code has for sizes
+    strides: str
+
+
+Layouts = dict[str, BufferLayout | list[BufferLayout]]  # a list stands for all the results of an op
+
+
+@contextmanager
+def recording(layouts: Layouts) -> Iterator[None]:
+    """Fills `layouts` when Inductor generates code. The patch can go when a compiled graph describes its buffers."""
+    thread, original = threading.get_ident(), GraphLowering.codegen
+
+    def codegen(graph: GraphLowering) -> Any:
+        code = original(graph)
+        if threading.get_ident() == thread:
+            layouts.clear()  # of a graph that was compiled on the way, to be timed
+            layouts.update(_layouts_in(graph))
+        return code
+
+    with replaced(GraphLowering, "codegen", codegen):
+        yield
+
+
+def _layouts_in(graph: GraphLowering) -> Layouts:
+    def described(dtype: torch.dtype, sizes: Any, strides: Any) -> BufferLayout:
+        written = graph.wrapper_code.codegen_python_shape_tuple
+        return BufferLayout(str(dtype).removeprefix("torch."), written(sizes), written(strides))
+
+    def of_buffer(buffer: Any) -> BufferLayout | None:
+        layout = getattr(buffer, "layout", None)
+        return described(layout.dtype, layout.size, layout.stride) if type(layout) is ir.FixedLayout else None
+
+    found: Layouts = {name: described(each.dtype, each.shape, each.stride()) for name, each in graph.constants.items()}
+    for name, buffer in graph.graph_inputs_original.items():
+        if (layout := of_buffer(buffer)) is not None:
+            found[name] = layout
+    for name, buffer in graph.name_to_buffer.items():
+        if not isinstance(buffer, ir.ExternKernel):
+            continue
+        if (layout := of_buffer(buffer)) is not None:
+            found[name] = layout
+        elif (results := list(map(of_buffer, getattr(buffer, "outputs", ())))) and all(results):
+            found[name] = list(filter(None, results))
+    return found

@@ -1,0 +1,73 @@
+"""The integer registers of a plan, with constants folded and equal expressions shared."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+
+from magi_compiler.backends.inductor import plan
+from magi_compiler.backends.inductor.plan import ADD, CONSTANT, INPUT, MAXIMUM, MULTIPLY, Arithmetic, Unplannable
+
+_MEANINGS: dict[int, Callable[[int, int], int]] = {
+    ADD: operator.add,
+    MULTIPLY: operator.mul,
+    plan.FLOOR_DIVIDE: lambda a, b: a // b if b else 0,
+    plan.MODULO: lambda a, b: a % b if b else 0,
+    plan.MINIMUM: min,
+    MAXIMUM: max,
+}
+_NEUTRAL = {ADD: 0, MULTIPLY: 1}
+_TYPICAL_SIZE = 64
+
+
+class Integers:
+    """Each method returns a register. `typical` has each one's value for inputs of a middling size."""
+
+    def __init__(self) -> None:
+        self.registers: dict[Arithmetic, int] = {}
+        self.typical: list[int] = []
+        self._constants: set[int] = set()
+
+    def is_constant(self, register: int) -> bool:
+        return register in self._constants
+
+    def constant(self, number: int) -> int:
+        if not -(2**63) <= number < 2**63:
+            raise Unplannable
+        self._constants.add(register := self._register(Arithmetic(CONSTANT, number), number))
+        return register
+
+    def input(self, position: int) -> int:
+        return self._register(Arithmetic(INPUT, position), _TYPICAL_SIZE)
+
+    def apply(self, op: int, left: int, right: int) -> int:
+        typical = _MEANINGS[op](self.typical[left], self.typical[right])
+        if self.is_constant(left) and self.is_constant(right):
+            return self.constant(typical)
+        for one, other in ((left, right), (right, left)):
+            if self.is_constant(one) and self.typical[one] == _NEUTRAL.get(op):
+                return other
+            if self.is_constant(one) and (op, self.typical[one]) == (MULTIPLY, 0):
+                return one
+        if op == MAXIMUM and left == right:
+            return left
+        return self._register(Arithmetic(op, left, right), typical)
+
+    def fold(self, op: int, registers: Iterable[int]) -> int:
+        return functools.reduce(functools.partial(self.apply, op), registers)
+
+    def total(self, registers: Iterable[int]) -> int:
+        """The constants are added first, so that they fold."""
+        return self.fold(ADD, [self.constant(0), *sorted(registers, key=self.is_constant, reverse=True)])
+
+    def span(self, sizes: Sequence[int], strides: Sequence[int], item_size: int) -> int:
+        """At least the bytes from a tensor's first element to the end of its last."""
+        lasts = [self.apply(ADD, size, self.constant(-1)) for size in sizes]
+        reaches = [self.apply(MULTIPLY, last, stride) for last, stride in zip(lasts, strides, strict=True)]
+        elements = self.apply(MAXIMUM, self.total([self.constant(1), *reaches]), self.constant(0))
+        return self.apply(MULTIPLY, elements, self.constant(item_size))
+
+    def _register(self, arithmetic: Arithmetic, typical: int) -> int:
+        if arithmetic not in self.registers:
+            self.registers[arithmetic] = len(self.typical)
+            self.typical.append(typical)
+        return self.registers[arithmetic]

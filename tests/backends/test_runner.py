@@ -1,0 +1,171 @@
+"""The native runner of CPU inference pieces, beside its Python twin and eager."""
+
+import ctypes
+import os
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support import close, compiled_only
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from magi_compiler import explain, magi_compile, magi_register_custom_op
+from magi_compiler.backends.inductor import bindings, load_plan, plan
+from magi_compiler.kernels.native import NativeFunction
+from magi_compiler.kernels.sites.linear import LinearSite
+
+KEPT, INSIDE = [], []
+
+
+@magi_register_custom_op("runner::keep")
+def keep(x: Tensor) -> Tensor:
+    KEPT.append(x)
+    while INSIDE:
+        INSIDE.pop()()
+    return x + 1
+
+
+class Mixed(nn.Module):
+    """Has fused kernels, a call site, a library's product, an op of ATen's and one of a user's, views and a write."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.linear = nn.Embedding(50, 64), nn.Linear(64, 64)
+
+    def forward(self, ids: Tensor, divisors: Tensor, calls: Tensor):
+        calls += 1
+        x = self.table(ids // divisors)
+        h = self.linear(F.layer_norm(x, (64,))).view(-1, 8, 8)
+        scores = torch.bmm(h, h.sin().transpose(1, 2)).flatten(1)
+        joined = torch.cat([keep(x * 2), scores.cumsum(1)], 1) + x.repeat(1, 2)
+        return joined[1:, 3:], joined.sum(1) * torch.tensor([0.5]), h
+
+
+def inputs(rows):
+    return torch.randint(50, (rows,)), torch.ones(rows, dtype=torch.long), torch.zeros(())
+
+
+def check(model, rows):
+    ids, divisors, calls = inputs(rows)
+    with torch.no_grad():
+        found = model(ids, divisors, calls)
+        assert calls == 1
+        close(found, model.forward.original(ids, divisors, calls), atol=1e-3)
+    return found
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    return tmp_path_factory.mktemp("runner")
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """Each plan that the native runner is given."""
+    if load_plan.native_runner() is None:
+        assert not os.environ.get("CI"), "the native runner was not built"
+        pytest.skip("the native runner was not built")
+    found, real = [], load_plan.load_plan
+    monkeypatch.setattr(load_plan, "load_plan", lambda steps, *rest: found.append(steps) or real(steps, *rest))
+    return found
+
+
+@pytest.fixture
+def model(inductor, stored, monkeypatch):
+    """It is compiled once, for a small first call, and loaded by each later test."""
+    monkeypatch.setenv("MAGI_COMPILE_CACHE_ROOT_DIR", str(stored))
+    yield magi_compile(Mixed().eval(), dynamic_arg_dims={"ids": 0, "divisors": 0})
+    KEPT.clear()
+
+
+@pytest.fixture(params=["native", "python"])
+def either(request, monkeypatch):
+    if request.param == "python":
+        monkeypatch.setattr(load_plan, "native_runner", lambda: None)
+    else:
+        request.getfixturevalue("plans")
+
+
+def test_all_sizes_agree_with_eager_and_outputs_stay_the_callers(model, either):
+    results = [check(model, rows) for rows in (3, 4, 9000, 5, 70)]
+    copies = [[each.clone() for each in result] for result in results]
+    check(model, 70)
+    close(results, copies, rtol=0, atol=0)
+    assert all(each.untyped_storage().resizable() for result in results for each in result)
+    assert all(each.untyped_storage().resizable() for each in KEPT)  # which an arena is not
+    compiled_only(model, pieces=1)
+
+
+def test_intermediates_share_an_arena(model, plans):
+    check(model, 3)
+    (steps,) = plans
+    assert {step.kind for step in steps.steps} == {plan.KERNEL, plan.SITE, plan.PYTHON, plan.RETURN}
+    assert len([storage for storage in steps.storages if storage.place >= 0]) > 1
+
+
+def test_a_small_first_call_leaves_threading_to_each_call(model):
+    check(model, 3)
+    source = explain(model).variants[0].pieces[0].texts["generated code"]
+    regions = [line for line in bindings.threaded_by_size(source).split("\n") if "omp parallel" in line]
+    assert bool(regions) == (torch.get_num_threads() > 1)
+    assert all(" if(" in line and "ks0" in line for line in regions)
+
+
+def test_each_thread_gets_its_own_results_and_errors(model, either):
+    check(model, 3)
+    start = threading.Barrier(4)
+
+    def serve(fault):
+        start.wait()
+        for _ in range(10):
+            ids, divisors, calls = inputs(2000)
+            if fault is None:
+                check(model, 2000)
+                continue
+            ids[-1], divisors[-1] = (50, 1) if fault is IndexError else (1, 0)
+            with torch.no_grad(), pytest.raises(fault, match="index out of bounds|ZeroDivisionError"):
+                model(ids, divisors, calls)
+
+    # Before 2.13, Inductor's kernels do not survive an integer division by zero.
+    faults = [None, IndexError, None, RuntimeError if torch.__version__ >= "2.13" else None]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(serve, faults))
+
+
+def test_a_call_from_inside_a_call(model, plans):
+    check(model, 3)
+    INSIDE.append(lambda: check(model, 40))
+    check(model, 30)
+    assert not INSIDE
+
+
+def test_inputs_are_let_go_after_an_error(model, plans):
+    check(model, 3)
+    ids, divisors, calls = inputs(3)
+    ids[0], seen = 50, weakref.ref(ids)
+    idle = len(load_plan.memory.arenas.idle)
+    with torch.no_grad(), pytest.raises(IndexError):
+        model(ids, divisors, calls)
+    del ids
+    assert seen() is None and len(load_plan.memory.arenas.idle) == idle
+
+
+@pytest.mark.parametrize("status", [1, 2], ids=["declined", "no memory"])
+def test_a_site_is_asked_for_each_class_of_sizes_and_may_decline(model, plans, status, monkeypatch):
+    asked, entered = [], []
+    entry = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(lambda call: entered.append(1) or status)
+    library = SimpleNamespace(address=lambda name: ctypes.cast(entry, ctypes.c_void_p).value, run=None)
+    function = NativeFunction(library, "entry", [], None, None)
+    monkeypatch.setattr(LinearSite, "function_for", lambda site, x, *others: asked.append(len(x)) or function)
+    monkeypatch.setattr(LinearSite, "run", lambda site, x, weight, bias, *others: F.linear(x, weight, bias))
+    if status == 2:
+        with pytest.raises(MemoryError):
+            check(model, 3)
+        return
+    for rows in (3, 5, 4, 7, 3, 8):
+        check(model, rows)
+    assert (asked, len(entered)) == ([3, 5, 8], 6)
