@@ -116,6 +116,7 @@ class PassConfig(Settings):
     convolution_kernels: bool = True
     winograd: bool = True
     channels_last: bool = True
+    fused_attention: bool = True
     singleton_fusion: bool = True
     skip_ops: Names = []
     skip_passes: Names = []

@@ -134,6 +134,37 @@ class FusedConvolution(NamedTuple):
         return Convolution(self.dtype, *x_layout, self.weight_shape, self.weight_strides, options)
 
 
+class Attention(NamedTuple):
+    """`scaled_dot_product_attention` on the CPU with no dropout, where k and v may have fewer heads than q.
+
+    A kernel's function is called as `function(q, k, v, mask)`, and must take any sizes and strides. It returns a new
+    dense tensor, whose dims lie in memory in `order`.
+    """
+
+    dtype: torch.dtype
+    mask_dtype: torch.dtype | None
+    order: tuple[int, ...]  # from the outermost to the innermost
+    is_causal: bool
+    scale: float | None
+
+    @property
+    def is_plain(self) -> bool:
+        return len(self.order) <= 4 and self.order[-1] == len(self.order) - 1
+
+    def layout(self, q: Tensor, v: Tensor) -> tuple[list[int], list[int]]:
+        """The sizes and strides of the result."""
+        sizes = [*q.shape[:-1], v.size(-1)]
+        return sizes, dense_strides(sizes, self.order)
+
+
+def dense_strides(sizes: Sequence[int], order: Sequence[int]) -> list[int]:
+    strides, stride = [0] * len(sizes), 1
+    for dim in reversed(order):
+        strides[dim] = stride
+        stride = stride * sizes[dim]
+    return strides
+
+
 def layout_of(matrix: Tensor) -> Layout:
     """Even the stride of a dim of size 1 counts, since oneDNN believes it. A lazily negated view is never dense."""
     (rows, columns), strides = matrix.shape, matrix.stride()

@@ -28,6 +28,7 @@ class Pass(NamedTuple):
 
 # In the order in which they run. Those after `matrix_kernels` act on the GEMM nodes that it makes.
 BUILT_IN = (
+    Pass("fused_attention", "inference"),
     Pass("convolution_kernels", "inference"),
     Pass("matrix_kernels", "inference"),
     Pass("activation_fusion", "inference"),

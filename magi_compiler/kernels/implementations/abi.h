@@ -21,7 +21,7 @@ typedef struct {
 
 enum Status {
   DONE,
-  DECLINED,  // it does not take these operands and has written nothing, so the reference kernel must run
+  DECLINED,  // it does not take these operands and has changed no input, so the reference kernel must run
   NO_MEMORY,
 };
 

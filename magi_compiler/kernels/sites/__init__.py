@@ -14,6 +14,7 @@ _KINDS = {
     "linear": "linear.LinearSite",
     "sibling_linear": "linear.SiblingLinearSite",
     "frozen_linear": "frozen_linear.FrozenLinearSite",
+    "attention": "attention.AttentionSite",
     "convolution": "convolution.ConvolutionSite",
     "fused_convolution": "fused_convolution.FusedConvolutionSite",
 }

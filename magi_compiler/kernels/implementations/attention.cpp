@@ -1,0 +1,26 @@
+// Fused attention: softmax(q @ k.T * scale + mask) @ v, with float32 arithmetic and no matrix of scores in memory.
+//
+// The operands are q, k, v, the mask or None, and the output, whose rows are dense. A kernel that meets NaN, an
+// infinity or a huge number declines, and ATen then overwrites whatever it had written.
+#include "module.h"
+
+#include "attention_decode.h"
+#include "attention_prefill.h"
+
+namespace {
+
+// The multiply-adds that repay one more thread. A few rows wait for memory, of which two cores read more than one.
+constexpr int64_t PREFILL_SHARE = 150'000, DECODE_SHARE = 40'000;
+
+int attend(const Call* call) {
+  const Attention attention(*call);
+  const Array out(call->operands[4], attention.q.type);
+  if (!attention.is_regular() || !(out.has_dense_rows || out.width() == 1)) return DECLINED;
+  const int64_t work = attention.multiply_adds();
+  if (attention.rows <= FEW_ROWS) return decode(attention, out, threads_for(work, DECODE_SHARE, call->threads));
+  return prefill(attention, out, threads_for(work, PREFILL_SHARE, call->threads));
+}
+
+}  // namespace
+
+MAGI_MODULE({"attend", attend})

@@ -1,0 +1,167 @@
+// Tiles of queries and blocks of keys, which the kernels for many rows work on.
+//
+// A tile holds up to three vectors of rows, one row in each lane, so its matrices are transposed: the queries are
+// (column, row) and the scores (key, row). A softmax then runs down the lanes with no shuffle, and keys and values
+// are only ever broadcast.
+#pragma once
+#include "attention_operands.h"
+
+namespace {
+
+constexpr int64_t TILE = 3 * LANES;  // floats in one line of a tile's matrix
+constexpr int64_t STEP = 4;          // lines that one product makes. With three vectors, its sums fill 12 registers
+constexpr int64_t BLOCK = 128;       // keys that are copied, and stay in the cache, together
+
+INLINE int64_t whole_steps(int64_t lines) { return (lines + STEP - 1) & -STEP; }
+
+// sums[line] += scalars[line * across + i * along] * lines[i], for each i below `depth`, which must not be 0.
+template <int VECTORS>
+INLINE void multiply(Vector (&sums)[STEP][VECTORS], const float* scalars, int64_t across, int64_t along,
+                     const float* lines, int64_t pitch, int64_t depth) {
+  const float* const end = lines + depth * pitch;
+  do {
+    Vector operands[VECTORS];
+    UNROLLED for (int i = 0; i < VECTORS; i++) operands[i] = vector_at(lines + i * LANES);
+    UNROLLED for (int line = 0; line < STEP; line++) {
+      const Vector scalar = splat(scalars[line * across]);
+      UNROLLED for (int i = 0; i < VECTORS; i++) multiply_add(sums[line][i], operands[i], scalar);
+    }
+    lines += pitch, scalars += along;
+  } while (lines != end);
+}
+
+// Transpose one square of LANES by LANES floats, and multiply it.
+NOT_INLINE void turn(const float* from, int64_t from_pitch, float factor, float* to, int64_t to_pitch) {
+  Vector square[LANES];
+  UNROLLED for (int line = 0; line < LANES; line++) square[line] = vector_at(from + line * from_pitch) * factor;
+  transpose(square);
+  UNROLLED for (int line = 0; line < LANES; line++) store(to + line * to_pitch, square[line]);
+}
+
+struct Tile {
+  int64_t count, vectors;  // of rows
+  Row rows[TILE];          // the last is repeated to fill the lanes
+
+  static int64_t count_in(const Attention& attention) { return divide_up(attention.rows, TILE); }
+
+  // The rows of a key head are shared out evenly, so that no tile is left with a single vector.
+  void place(const Attention& attention, int64_t key_head, int64_t index) {
+    const int64_t all_vectors = divide_up(attention.rows, LANES), tiles = count_in(attention);
+    const int64_t first = index * all_vectors / tiles;
+    vectors = (index + 1) * all_vectors / tiles - first;
+    count = smaller(vectors * LANES, attention.rows - first * LANES);
+    attention.list_rows(key_head, first * LANES, count, rows);
+    for (int64_t at = count; at < vectors * LANES; at++) rows[at] = rows[count - 1];
+  }
+
+  // Copy `width` columns of its rows into `lines`, times a factor. `staging` has room for TILE padded rows.
+  NOT_INLINE void read_lines(Reader& reader, const Array& array, int64_t column, int64_t width, float factor,
+                             float* staging, float* lines) const {
+    const int64_t pitch = padded(width);
+    const char* starts[TILE];
+    for (int64_t at = 0; at < vectors * LANES; at++) starts[at] = array.at(rows[at], column);
+    reader.read_rows(array, starts, vectors * LANES, width, staging, pitch);
+    for (int64_t first = 0; first < count; first += LANES) {
+      for (int64_t at = 0; at < width; at += LANES)
+        turn(staging + first * pitch + at, pitch, factor, lines + at * TILE + first, TILE);
+    }
+  }
+
+  // The way back, with a factor for each row.
+  NOT_INLINE void write_lines(const Array& array, const float* lines, const float* factors, float* staging) const {
+    const int64_t type = array.type, width = array.width(), pitch = padded(width);
+    for (int64_t first = 0; first < count; first += LANES) {
+      for (int64_t at = 0; at < width; at += LANES) turn(lines + at * TILE + first, TILE, 1, staging + at, pitch);
+      for (int64_t at = first; at < smaller(first + LANES, count); at++)
+        write_row(type, width, staging + (at - first) * pitch, factors[at], array.at(rows[at]));
+    }
+  }
+};
+
+// A block of keys and their values as float32, followed by zeros to the end of a step.
+struct KeyBlock {
+  int64_t key_pitch, value_pitch, first = 0, count = 0;
+  float *keys, *values;
+
+  KeyBlock(const Attention& attention, Arena& arena)
+      : key_pitch(pitch_for(attention.k.width())),
+        value_pitch(pitch_for(attention.v.width())),
+        keys(arena.take(BLOCK * key_pitch)),
+        values(arena.take(BLOCK * value_pitch)) {}
+
+  void move_to(Reader& reader, const Attention& attention, int64_t key_head, int64_t start) {
+    first = start, count = smaller(BLOCK, attention.keys - start);
+    reader.read_keys(attention.k, attention.k.at_key(key_head, first), count, whole_steps(count), keys, key_pitch);
+    reader.read_keys(attention.v, attention.v.at_key(key_head, first), count, whole_steps(count), values, value_pitch);
+  }
+};
+
+// What a tile sees of a block of keys. Those before `clear` need no bias, and those from `end` on are hidden from it.
+struct Sight {
+  int64_t clear, end;
+};
+
+// `Word` is an integer as wide as the mask's elements, and `hidden` and `clear` are values of it.
+template <typename Word>
+NOT_INLINE Sight survey(const Array& mask, const Tile& tile, const KeyBlock& block, Word hidden, Word clear) {
+  constexpr int64_t AT_ONCE = 16 / sizeof(Word);
+  constexpr Word NO_SIGN = Word(-1) >> 1;  // a bias of -0 is none
+  typedef Word Words __attribute__((vector_size(16)));
+  const Word* rows[TILE];
+  int64_t distinct = 0;
+  for (int64_t at = 0; at < tile.count; at++) {
+    const Word* row = reinterpret_cast<const Word*>(mask.at(tile.rows[at], block.first));
+    if (!distinct || row != rows[distinct - 1]) rows[distinct++] = row;
+  }
+  if (block.count < AT_ONCE) return {0, block.count};
+  Sight sight = {block.count, 0};
+  for (int64_t next = 0; next < block.count; next += AT_ONCE) {
+    const int64_t key = smaller(next, block.count - AT_ONCE);
+    Words is_seen = {}, is_biased = {};
+    for (int64_t at = 0; at < distinct; at++) {
+      const Words words = load<Words>(rows[at] + key);
+      is_seen |= words ^ hidden, is_biased |= (words & NO_SIGN) ^ clear;
+    }
+    if ((unsigned __int128)is_seen) sight.end = key + AT_ONCE;
+    if ((unsigned __int128)is_biased) sight.clear = smaller(sight.clear, key);
+  }
+  return {smaller(sight.clear, sight.end), sight.end};
+}
+
+inline Sight sight_of(const Attention& attention, const Tile& tile, const KeyBlock& block) {
+  const Array& mask = attention.mask;
+  if (attention.is_causal) {
+    const int64_t end = larger(0, smaller(block.count, tile.rows[tile.count - 1].token + 1 - block.first));
+    return {larger(0, smaller(end, tile.rows[0].token + 1 - block.first)), end};
+  }
+  if (!mask.data) return {block.count, block.count};
+  if (!mask.has_dense_rows) return {0, block.count};
+  if (mask.type == BOOL) return survey<uint8_t>(mask, tile, block, 0, 1);
+  if (mask.type == BFLOAT16) return survey<uint16_t>(mask, tile, block, 0xff80, 0);
+  return survey<uint32_t>(mask, tile, block, 0xff800000, 0);
+}
+
+// Put the biases of a block's keys into `scores`, from the first step that has any, which it returns. The keys that
+// only fill the last step are hidden. `scores` has room for BLOCK + LANES lines.
+NOT_INLINE int64_t write_biases(const Attention& attention, const Tile& tile, const KeyBlock& block, Sight sight,
+                                float* staging, float* scores) {
+  const int64_t start = sight.clear & -STEP;
+  if (attention.is_causal) {
+    for (int64_t at = 0; at < tile.count; at += LANES) {
+      Ints last_seen;
+      for (int lane = 0; lane < LANES; lane++) last_seen[lane] = tile.rows[at + lane].token - block.first;
+      for (int32_t key = start; key < sight.end; key++)
+        store(scores + key * TILE + at, last_seen < key ? splat(HIDDEN) : Vector{});
+    }
+  } else if (sight.clear < sight.end) {
+    Reader reader;
+    tile.read_lines(reader, attention.mask, block.first + start, sight.end - start, 1, staging, scores + start * TILE);
+  } else if (start < sight.end) {
+    memset(scores + start * TILE, 0, STEP * TILE * sizeof(float));
+  }
+  for (int64_t at = sight.end * TILE; at < whole_steps(sight.end) * TILE; at += LANES)
+    store(scores + at, splat(HIDDEN));
+  return start;
+}
+
+}  // namespace

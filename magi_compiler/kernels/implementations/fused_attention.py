@@ -1,0 +1,57 @@
+"""The kernels for attention: eager's, and our own, which reads the keys and values once for each group of heads."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from magi_compiler._torch.generated import empty_strided_cpu
+from magi_compiler.kernels.native import NativeFunction
+from magi_compiler.kernels.operations import Attention
+from magi_compiler.kernels.registry import REFERENCE, Kernel, register
+
+_ELEMENT_TYPES = (torch.float32, torch.bfloat16, torch.bool)  # as `ElementType` in attention_operands.h has them
+
+
+@register
+class AtenAttention(Kernel[Attention]):
+    name = REFERENCE
+    operation = Attention
+
+    def takes(self, attention: Attention) -> bool:
+        return True
+
+    def bind(self, attention: Attention) -> Callable[..., Tensor]:
+        def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+            is_grouped = q.dim() > 2 and not q.size(-3) == k.size(-3) == v.size(-3)
+            result = F.scaled_dot_product_attention(
+                q, k, v, mask, is_causal=attention.is_causal, scale=attention.scale, enable_gqa=is_grouped
+            )
+            sizes, strides = attention.layout(q, v)
+            return result if list(result.stride()) == strides else q.new_empty_strided(sizes, strides).copy_(result)
+
+        return attend
+
+
+@register
+class FusedAttention(Kernel[Attention]):
+    name = "fused"
+    operation = Attention
+    source = Path(__file__).with_name("attention.cpp")
+
+    def takes(self, attention: Attention) -> bool:
+        return attention.dtype in _ELEMENT_TYPES[:2] and attention.mask_dtype in (None, *_ELEMENT_TYPES)
+
+    def bind(self, attention: Attention) -> Callable[..., Tensor]:
+        def result(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+            return empty_strided_cpu(*map(tuple, attention.layout(q, v)), attention.dtype)  # type: ignore[no-any-return]
+
+        reference = AtenAttention(None).bind(attention)
+        return NativeFunction(self.library, "attend", _parameters(attention), result, reference)
+
+
+def _parameters(attention: Attention) -> list[int | float]:
+    types = map(_ELEMENT_TYPES.index, (attention.dtype, attention.mask_dtype or torch.bool))
+    return [*types, attention.is_causal, attention.scale is not None, float(attention.scale or 0)]

@@ -1,0 +1,76 @@
+"""The call sites of attention in inference."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from magi_compiler.kernels import registry
+from magi_compiler.kernels.autotune import probe
+from magi_compiler.kernels.operations import Attention, dense_strides
+from magi_compiler.kernels.registry import REFERENCE
+from magi_compiler.kernels.sites.base import Function, PieceSite, class_of
+
+# Beyond these, every kernel repeats the same blocks, so a race on more would only take longer.
+_MEASURED_BATCH, _MEASURED_QUERIES, _MEASURED_KEYS = 2, 256, 512
+
+
+def options_for(order: Sequence[int], is_causal: bool, scale: float | None) -> str:
+    """The options of a site. They are the fields of `Attention` that the operands do not show."""
+    return json.dumps([order, is_causal, scale])
+
+
+def _operation(options: str, q: Tensor, mask: Tensor | None) -> Attention:
+    order, is_causal, scale = json.loads(options)
+    return Attention(q.dtype, None if mask is None else mask.dtype, tuple(order), is_causal, scale)
+
+
+class AttentionSite(PieceSite):
+    """One call of `scaled_dot_product_attention`. It makes a choice for each class of batches, queries and keys."""
+
+    schema = "(Tensor q, Tensor k, Tensor v, Tensor? mask, str options) -> Tensor"
+    operation = Attention
+
+    @staticmethod
+    def meta(*arguments: Any) -> Tensor:
+        q, _, v, mask, options = arguments
+        return q.new_empty_strided(*_operation(options, q, mask).layout(q, v))  # type: ignore[no-any-return]
+
+    def function_for(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Function:  # type: ignore[override]
+        classes = (q.numel().bit_length(), q.size(-2).bit_length(), k.size(-2).bit_length())
+        return self.by_geometry.get(classes) or self.remember(classes, self._choose(q, k, v, mask))  # type: ignore[no-any-return]
+
+    def _choose(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Function:
+        attention = _operation(self.options, q, mask)
+        kernels = registry.offered(attention, self.libraries)
+        functions: dict[str, Function] = {name: kernel.bind(attention) for name, kernel in kernels.items()}
+        if not (q.numel() and k.numel() and v.numel()):
+            return functions[REFERENCE]
+        sizes = measured_sizes(q, k, v)
+        return functions[self.autotune(size_class(attention, sizes), functions, lambda: probes(attention, sizes, mask))]
+
+
+def measured_sizes(q: Tensor, k: Tensor, v: Tensor) -> list[list[int]]:
+    """The sizes of q, k and v in a race, which are the least of their classes."""
+
+    def sizes(tensor: Tensor, most_tokens: int) -> list[int]:
+        *outer, tokens, width = tensor.shape
+        if len(outer) == 2:
+            outer[0] = min(outer[0], _MEASURED_BATCH)
+        return [*outer, min(class_of(tokens), most_tokens), width]
+
+    return [sizes(q, _MEASURED_QUERIES), sizes(k, _MEASURED_KEYS), sizes(v, _MEASURED_KEYS)]
+
+
+def size_class(attention: Attention, sizes: Sequence[Sequence[int]]) -> str:
+    masked = "causal" if attention.is_causal else f"{attention.mask_dtype or 'no'} mask"
+    return f"attention from {' and '.join(str(tuple(each)) for each in sizes)}, {attention.dtype}, {masked}"
+
+
+def probes(attention: Attention, sizes: Sequence[Sequence[int]], mask: Tensor | None) -> list[Tensor | None]:
+    """The operands of a race. The mask is a corner of the real one, so that it hides what the model's does."""
+    q, k, v = (probe(each, dense_strides(each, attention.order), attention.dtype) for each in sizes)
+    if mask is not None:
+        mask = mask[tuple(map(slice, [*q.shape[:-1], k.size(-2)][-mask.dim() :]))]
+    return [q, k, v, mask]

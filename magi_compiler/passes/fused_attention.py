@@ -1,0 +1,104 @@
+"""The pass that turns `scaled_dot_product_attention` into a call site, whose kernel is then chosen by measuring."""
+
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.nn import functional as F
+
+from magi_compiler._torch import shapes
+from magi_compiler.config import CompileConfig
+from magi_compiler.graph import nodes
+from magi_compiler.graph.contexts import find_contexts
+from magi_compiler.graph.effects import EFFECTS, Effects, effects_of
+from magi_compiler.graph.nodes import value_of
+from magi_compiler.kernels.sites.attention import options_for
+from magi_compiler.passes.repeated_heads import without_repeats
+from magi_compiler.passes.site_ops import site_op
+
+_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+
+
+def rewrite(graph: Graph, config: CompileConfig) -> None:
+    calls = graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention)
+    if not calls or not torch.backends.cuda.flash_sdp_enabled():  # despite its name, `sdpa_kernel` sets it for the CPU
+        return
+    if any(effects_of(node).changes_metadata for node in graph.nodes):  # a traced value may show a later layout
+        return
+    zones = find_contexts(graph).zones  # such as under vmap, or where the model itself names a kernel
+    for node in [node for node in calls if not any(first < node < last for first, last in zones)]:
+        given: dict[str, Any] = {**dict(zip(_PARAMETERS, node.args, strict=False)), **node.kwargs}
+        operands: list[Any] = [given.get(name) for name in _PARAMETERS[:4]]
+        if _has_plain_options(given) and _has_plain_operands(node, operands):
+            options = options_for(_order_for(node), given.get("is_causal", False), given.get("scale"))
+            _replace(node, operands, options)
+
+
+def _has_plain_options(given: dict[str, Any]) -> bool:
+    is_causal = given.get("is_causal", False)
+    return (
+        given.get("dropout_p", 0) == 0
+        and (is_causal is False or (is_causal is True and given.get("attn_mask") is None))
+        and isinstance(given.get("scale"), int | float | None)
+    )
+
+
+def _has_plain_operands(node: Node, operands: list[Node | None]) -> bool:
+    values = [value_of(each) for each in (node, *operands) if each is not None]
+    if not all(shapes.is_plain_tensor(each) and not each.is_neg() for each in values):
+        return False
+    result, q, k, v, *mask = values
+    is_cast = any(each.dtype != result.dtype for each in (q, k, v))
+    return (
+        result.dtype in (torch.float32, torch.bfloat16)
+        and not result.requires_grad
+        and not shapes.depends_on_data([each.shape for each in values])
+        and q.dim() == k.dim() == v.dim() == result.dim() <= 4
+        and _sizes(result)[:-1] == _sizes(q)[:-1]
+        and not any(0 in _sizes(each) for each in values)
+        # Whether a wider mask is rounded depends on autocast, which only a cast of the others shows.
+        and all(each.dim() >= 2 and (is_cast or each.dtype in (torch.bool, result.dtype)) for each in mask)
+    )
+
+
+def _sizes(tensor: torch.Tensor) -> list[Any]:
+    return list(map(shapes.expression, tensor.shape))
+
+
+def _order_for(node: Node) -> list[int]:
+    """The order in memory of the result's dims. It is eager's, unless the result is only copied into another."""
+    result = value_of(node)
+    if result.dim() == 4 and _only_has_heads_joined(node):
+        return [0, 2, 1, 3]
+    sizes, strides = (list(map(shapes.guess, each)) for each in (result.shape, result.stride()))
+    return sorted(range(result.dim()), key=lambda dim: (-strides[dim], sizes[dim] == 1))
+
+
+def _only_has_heads_joined(node: Node) -> bool:
+    """Whether its one use is `transpose(1, 2)` and then a contiguous copy, which that order turns into a view."""
+    user = _only_user(node)
+    if user is not None and nodes.name_of(user) == "reshape" and _sizes(value_of(user)) == _sizes(value_of(node)):
+        user = _only_user(user)
+    if user is None or nodes.name_of(user) != "transpose" or user.args[1:] not in ((1, 2), (2, 1)):
+        return False
+    copy = _only_user(user)
+    is_copy = copy is not None and nodes.name_of(copy) in ("contiguous", "reshape", "flatten")
+    return is_copy and shapes.is_plainly_contiguous(value_of(copy))  # type: ignore[arg-type]
+
+
+def _only_user(node: Node) -> Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def _replace(node: Node, operands: list[Any], options: str) -> None:
+    dtype = value_of(node).dtype
+    needs_cast = [each is not None and value_of(each).dtype not in (torch.bool, dtype) for each in operands]
+    with node.graph.inserting_before(node):
+        operands[1:3] = without_repeats(operands[1], operands[2], node)
+        for position in (position for position, is_needed in enumerate(needs_cast) if is_needed):  # as autocast would
+            operands[position] = node.graph.call_method("to", (operands[position], dtype))
+            operands[position].meta[EFFECTS] = Effects()
+        site = node.graph.call_function(site_op("attention"), (*operands, options))
+    site.meta.update(node.meta)
+    node.replace_all_uses_with(site)
+    node.graph.erase_node(node)

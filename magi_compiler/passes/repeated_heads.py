@@ -1,0 +1,80 @@
+"""Seeing through the copy by which a model repeats each head of its keys and values for a group of queries."""
+
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+
+from magi_compiler._torch import shapes
+from magi_compiler.graph import nodes
+from magi_compiler.graph.effects import EFFECTS, Effects, effects_of, storages_of
+from magi_compiler.graph.nodes import value_of
+
+
+class _Repeat(NamedTuple):
+    """How a tensor with repeated heads came about."""
+
+    times: Any
+    path: list[Node]  # the nodes that it came from, starting with one in which no head has been copied yet
+    steps: list[tuple[Any, ...]]  # the methods, with their arguments, that give its distinct heads from that first node
+
+
+def without_repeats(keys: Node, values: Node, reader: Node) -> list[Node]:
+    """Nodes for the distinct heads of both, made at the graph's insertion point; or else the same two nodes."""
+    rank = value_of(keys).dim()
+    repeats = [_repeat_in(each, rank - 3) for each in (keys, values) if rank > 2]
+    found = [each for each in repeats if each is not None and not _changes_before(reader, each.path)]
+    if len(found) < 2 or found[0].times != found[1].times:
+        return [keys, values]
+    return [_distinct_heads(each) for each in found]
+
+
+def _repeat_in(node: Node, dim: int) -> _Repeat | None:
+    """Follows the dim of the heads back to where each head was repeated."""
+    source = node.args[0] if node.args else None
+    if not isinstance(source, Node) or not shapes.is_plain_tensor(value_of(source)):
+        return None
+    name, rank = nodes.op_name(node), value_of(source).dim()
+    if name in ("aten::reshape", "aten::view", "aten::flatten") and _merges_a_broadcast(source, node, dim):
+        return _Repeat(shapes.expression(value_of(source).size(dim + 1)), [source, node], [("select", dim + 1, 0)])
+    if name == "aten::repeat_interleave":
+        given = {**dict(zip(("repeats", "dim"), node.args[1:], strict=False)), **node.kwargs}
+        is_repeat = isinstance(given.get("repeats"), int) and given.get("dim") in (dim, dim - rank)
+        return _Repeat(given["repeats"], [source, node], []) if is_repeat else None
+    if name == "aten::transpose" and len(node.args) == 3 and all(isinstance(each, int) for each in node.args[1:]):
+        first, second = (each % rank for each in node.args[1:])  # type: ignore[operator]
+        earlier, steps = {first: second, second: first}.get(dim, dim), [("transpose", first, second)]
+    elif name == "aten::contiguous":
+        earlier, steps = dim, []
+    else:
+        return None
+    found = _repeat_in(source, earlier)
+    return found and _Repeat(found.times, [*found.path, node], found.steps + steps)
+
+
+def _merges_a_broadcast(source: Node, result: Node, dim: int) -> bool:
+    """Whether the result joins `dim` with the next one, along which the source has one value, as after `expand`."""
+    before, after = (list(map(shapes.expression, value_of(each).shape)) for each in (source, result))
+    return bool(
+        len(before) == len(after) + 1
+        and after == [*before[:dim], before[dim] * before[dim + 1], *before[dim + 2 :]]
+        and shapes.expression(value_of(source).stride(dim + 1)) == 0
+    )
+
+
+def _changes_before(reader: Node, path: list[Node]) -> bool:
+    """Whether the original or the copy may be changed between the copying and the reading."""
+    storages = set().union(*map(storages_of, path))
+    node = path[0].next
+    while node is not reader:
+        if effects_of(node).written & storages:
+            return True
+        node = node.next
+    return False
+
+
+def _distinct_heads(repeat: _Repeat) -> Node:
+    node = repeat.path[0]
+    for method, *arguments in repeat.steps:
+        node = node.graph.call_method(method, (node, *arguments))
+        node.meta[EFFECTS] = Effects()
+    return node
