@@ -82,7 +82,7 @@ def _with_sites(body: list[ast.stmt], sites: dict[str, list[str]], tune_convolut
     results = set()
     for statement in body:
         match statement:
-            case ast.Assign([ast.Name(name)], ast.Name(source)) if source in results:
+            case ast.Assign([ast.Name(name)], ast.Name(source) | ast.Subscript(ast.Name(source))) if source in results:
                 results.add(name)
             case ast.Assign([ast.Name(name)], ast.Call() as call):
                 callee, site = ast.unparse(call.func), f"site{len(sites)}"
