@@ -83,7 +83,29 @@ def export_openvino(workload: Workload, file: Path) -> None:
     ]
     traced = torch.jit.trace(module, inputs, check_trace=False)
     model = openvino.convert_model(traced, example_input=inputs, input=[openvino.PartialShape(each) for each in shapes])
+    if isinstance(workload, Decoding):
+        _keep_cache_inside(model)
     openvino.save_model(model, file, compress_to_fp16=False)
+
+
+def _keep_cache_inside(model: Any) -> None:
+    """Turns the KV cache into the model's state, which is how OpenVINO serves language models.
+
+    Its attention for decoding then appends in place. It is used only on a cache that is gathered by an index of beams.
+    """
+    from openvino import opset13
+    from openvino._offline_transformations import apply_make_stateful_transformation
+
+    cache = list(zip(model.get_parameters()[1:], model.get_results()[1:], strict=True))
+    beams = opset13.parameter([-1], numpy.int32, name="beam_idx")
+    model.add_parameters([beams])
+    for past, _ in cache:
+        readers = past.output(0).get_target_inputs()
+        gathered = opset13.gather(past, beams, opset13.constant(0))
+        for reader in readers:
+            reader.replace_source_output(gathered.output(0))
+    apply_make_stateful_transformation(model, cache)
+    model.validate_nodes_and_infer_types()
 
 
 ROUTES = {
@@ -126,7 +148,18 @@ def openvino_session(file: Path) -> Session:
         "ENABLE_CPU_PINNING": False,
     }
     request = openvino.Core().compile_model(file, "CPU", settings).create_infer_request()
-    return lambda inputs: request.infer(list(inputs), share_inputs=True, share_outputs=True).to_tuple()
+
+    def infer(inputs: Sequence[numpy.ndarray]) -> Sequence[numpy.ndarray]:
+        return request.infer(list(inputs), share_inputs=True, share_outputs=True).to_tuple()
+
+    def infer_with_state(inputs: Sequence[numpy.ndarray]) -> Sequence[numpy.ndarray]:
+        """The model returns no cache. So it is handed one, the empty one, only when a new text starts."""
+        tokens, *cache = inputs
+        if cache:
+            request.reset_state()
+        return infer([tokens, numpy.zeros(1, numpy.int32)])
+
+    return infer_with_state if request.query_state() else infer
 
 
 @dataclass
