@@ -30,7 +30,7 @@ KINDS = {  # by how the name of a library starts
     ("libtorch_cpu", "libmkl", "libopenblas"): "torch's kernels and dispatcher",
     ("libgomp", "libomp", "libiomp"): "waiting for other threads",
     ("python", "libpython", "libtorch_python"): "Python",
-    "_native": "native guards and glue",
+    ("_native", "_runner"): "native guards and glue",
     ("libc.", "libc-", "libc10", "libstdc++", "ld-"): "allocating and copying",
     "[kernel": "the operating system, such as page faults",
 }
