@@ -11,13 +11,6 @@ constexpr int64_t THREAD_PRODUCTS = 1 << 19, THREAD_ELEMENTS = 1 << 15;  // the 
 // so little that Winograd's error would be more than four times as large.
 constexpr int64_t SMALL_IMAGE = 20480;
 
-bool is_contiguous(const Operand& operand) {
-  for (int64_t dim = operand.rank - 1, stride = 1; dim >= 0; stride *= operand.sizes[dim--]) {
-    if (operand.sizes[dim] > 1 && operand.strides[dim] != stride) return false;
-  }
-  return true;
-}
-
 bool takes(const Call& call) {
   const Operand& x = call.operands[X];
   const bool has_dense_pixels = x.sizes[x.rank - 1] == 1 || x.strides[x.rank - 1] == 1;

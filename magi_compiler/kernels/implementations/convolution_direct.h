@@ -14,7 +14,8 @@ constexpr int64_t TASKS_PER_THREAD = 4;  // so that a thread that falls behind d
 
 struct DirectPlan {
   int64_t run_taps, run_length, runs;  // a run is one tap, or a whole line of taps where their pixels touch
-  int64_t tiles, groups, ranges;
+  int64_t runs_in_part, tiles, groups, ranges;
+  bool is_matrix;  // whether the windows are simply the rows of x
 };
 
 DirectPlan plan_direct(const Problem& p) {
@@ -26,7 +27,10 @@ DirectPlan plan_direct(const Problem& p) {
   groups = smaller(p.panels, larger(groups, divide_up(wanted, ranges)));
   while (groups * ranges % p.threads && groups < p.panels && ranges == 1) groups++;
   while (groups * ranges % p.threads && ranges < tiles) ranges++;
-  return {run_taps, run_taps * p.channels, p.taps / run_taps, tiles, groups, ranges};
+  bool is_matrix = p.taps == 1 && !p.is_bfloat16 && is_contiguous(p.operands[X]);
+  for (const Dim& dim : p.dims) is_matrix &= dim.stride == 1 && dim.padding == 0;
+  const int64_t run_length = run_taps * p.channels;
+  return {run_taps, run_length, p.taps / run_taps, larger(1, PART / run_length), tiles, groups, ranges, is_matrix};
 }
 
 struct Run {  // where one run of each pixel of a tile is
@@ -68,6 +72,7 @@ struct DirectWorker {
   Step* packed;
   Affine* affines;
   Run* runs;
+  int64_t* offsets;  // of each run from the start of its window
   float *zeros, *copies;
   int64_t image = 0, place[DIMS] = {};  // of the next pixel
   int64_t lookahead_bytes = 0;
@@ -76,7 +81,7 @@ struct DirectWorker {
       : p(p), plan(plan), steps(p.taps * p.channels), room(plan.run_length + LANES) {
     const int64_t panels = divide_up(p.panels, plan.groups);
     packed = carver.take<Step>(panels * steps), affines = carver.take<Affine>(panels);
-    runs = carver.take<Run>(plan.runs);
+    runs = carver.take<Run>(plan.runs), offsets = carver.take<int64_t>(plan.runs);
     zeros = carver.take<float>(room), copies = carver.take<float>(plan.runs * ROWS * room);
   }
 
@@ -88,6 +93,7 @@ struct DirectWorker {
       find_affine(p, panels.begin + i, affines[i]);
     }
     memset(zeros, 0, room * sizeof(float));
+    for (int64_t run = 0; run < plan.runs; run++) offsets[run] = offset_of(run * plan.run_taps);
     const int64_t tile_bytes = p.at(X, ROWS * p.dims[2].stride * p.dims[2].x_stride) - p.at(X, 0);
     lookahead_bytes = smaller(64, divide_up(2 * tile_bytes, panels.size() * steps));
     image = tiles.begin * ROWS;
@@ -96,31 +102,50 @@ struct DirectWorker {
     return DONE;
   }
 
+  int64_t offset_of(int64_t tap) const {
+    int64_t offset = 0;
+    for (int d = DIMS - 1; d >= 0; tap /= p.dims[d--].taps) {
+      offset += tap % p.dims[d].taps * p.dims[d].dilation * p.dims[d].x_stride;
+    }
+    return offset;
+  }
+
   void run_tile(int64_t first, Range panels) {
     const int count = smaller(ROWS, p.pixels - first);
     int64_t pixels[ROWS];
-    ROLLED for (int row = 0; row < ROWS; row++) {
-      pixels[row] = first + row;
-      if (row < count) find_runs(row), advance();
-      else for (int64_t run = 0; run < plan.runs; run++) runs[run].rows[row] = zeros;
-    }
-    Lookahead lookahead{p.at(X, next_inputs()), lookahead_bytes};
+    UNROLLED for (int row = 0; row < ROWS; row++) pixels[row] = first + row;
+    Lookahead lookahead{p.at(X, plan.is_matrix ? find_rows(first) : find_windows(count)), lookahead_bytes};
     for (int64_t i = 0; i < panels.size(); i++) {
       Tile tile;
-      ROLLED for (int row = 0; row < count; row++) prefetch_results(p, first + row, panels.begin + i);
+      prefetch_results(p, first + ROWS, ROWS, panels.begin + i);
       multiply(packed + i * steps, tile, lookahead);
       finish(p, tile.rows, pixels, count, panels.begin + i, affines[i]);
     }
   }
 
   void multiply(const Step* panel, Tile& tile, Lookahead& lookahead) const {
-    const int64_t length = plan.run_length, together = length < PART ? uint32_t(PART) / uint32_t(length) : 1;
-    for (int64_t run = 0; run < plan.runs; run += together) {
+    const int64_t length = plan.run_length;
+    for (int64_t run = 0; run < plan.runs; run += plan.runs_in_part) {
       for (int64_t start = 0; start < length; start += PART) {
-        multiply_runs(runs + run, smaller(together, plan.runs - run), start, smaller(PART, length - start),
+        multiply_runs(runs + run, smaller(plan.runs_in_part, plan.runs - run), start, smaller(PART, length - start),
                       panel + run * length + start, run + start == 0, tile, lookahead);
       }
     }
+  }
+
+  // This and `find_windows` fill in a tile's runs, and return where the next tile begins to read new elements of x.
+  int64_t find_rows(int64_t first) {
+    const float* x = (const float*)p.operands[X].data;
+    UNROLLED for (int row = 0; row < ROWS; row++) runs->rows[row] = x + smaller(first + row, p.pixels - 1) * p.channels;
+    return (first + ROWS) * p.channels;
+  }
+
+  NOT_INLINE int64_t find_windows(int count) {
+    ROLLED for (int row = 0; row < ROWS; row++) {
+      if (row < count) find_window(row), advance();
+      else for (int64_t run = 0; run < plan.runs; run++) runs[run].rows[row] = zeros;
+    }
+    return first_input() + offsets[plan.runs - 1] + plan.run_length - p.channels;
   }
 
   void advance() {
@@ -135,14 +160,24 @@ struct DirectWorker {
     return place[d] * p.dims[d].stride - p.dims[d].padding + tap * p.dims[d].dilation;
   }
 
-  // The last tap of the next pixel's window, which is the first that no earlier window has touched.
-  int64_t next_inputs() const {
+  int64_t first_input() const {
     int64_t index = image * p.operands[X].strides[0];
-    for (int d = 0; d < DIMS; d++) index += position(d, p.dims[d].taps - 1) * p.dims[d].x_stride;
+    UNROLLED for (int d = 0; d < DIMS; d++) index += position(d, 0) * p.dims[d].x_stride;
     return index;
   }
 
-  void find_runs(int row) {
+  void find_window(int row) {
+    bool is_inside = !p.is_bfloat16;
+    UNROLLED for (int d = 0; d < DIMS; d++) {
+      is_inside &= position(d, 0) >= 0 && position(d, p.dims[d].taps - 1) < p.dims[d].size;
+    }
+    if (!is_inside) return find_runs(row);
+    const float* first = (const float*)p.operands[X].data + first_input();
+    for (int64_t run = 0; run < plan.runs; run++) runs[run].rows[row] = first + offsets[run];
+  }
+
+  // For a window that reaches into the padding, or whose elements must be converted.
+  NOT_INLINE void find_runs(int row) {
     const auto& [depth, height, width] = p.dims;
     int64_t run = 0;
     for (int64_t i = 0; i < depth.taps; i++) {

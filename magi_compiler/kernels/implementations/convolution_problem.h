@@ -50,6 +50,13 @@ struct Problem {
   }
 };
 
+bool is_contiguous(const Operand& operand) {
+  for (int64_t dim = operand.rank - 1, stride = 1; dim >= 0; stride *= operand.sizes[dim--]) {
+    if (operand.sizes[dim] > 1 && operand.strides[dim] != stride) return false;
+  }
+  return true;
+}
+
 Problem problem_of(const Call& call) {
   const Operand &x = call.operands[X], &weight = call.operands[WEIGHT], &out = call.operands[OUT];
   const int64_t* given = call.parameters;
@@ -89,7 +96,10 @@ NOT_INLINE void transpose_filters(const Problem& p, int64_t panel, int64_t start
       Vector square[LANES];
       if (lanes == LANES && !p.is_bfloat16) {
         const float* from = (const float*)p.at(WEIGHT, done);
-        UNROLLED for (int i = 0; i < LANES; i++) square[i] = load<Vector>(from + firsts[i], LANES);
+        UNROLLED for (int i = 0; i < LANES; i++) {
+          square[i] = load<Vector>(from + firsts[i]);
+          __builtin_prefetch(from + firsts[i] + LANES * stride, 0, 2);
+        }
       } else {
         ROLLED for (int i = 0; i < LANES; i++) square[i] = p.read(WEIGHT, firsts[i] + done, lanes);
       }
@@ -180,11 +190,15 @@ NOT_INLINE void find_affine(const Problem& p, int64_t panel, Affine& affine) {
   }
 }
 
-// Has the caches fetch what `finish` will touch for this pixel and panel.
-INLINE void prefetch_results(const Problem& p, int64_t pixel, int64_t panel) {
-  UNROLLED for (int line = 0; line < WIDTH; line += 16) {
-    __builtin_prefetch(p.at(OUT, pixel * p.filters + panel * WIDTH + line), 1, 2);
-    if (p.has(RESIDUAL)) __builtin_prefetch(p.at(RESIDUAL, pixel * p.filters + panel * WIDTH + line), 0, 2);
+// Has the caches fetch what `finish` will touch for a panel and `count` pixels in a row.
+INLINE void prefetch_results(const Problem& p, int64_t pixel, int count, int64_t panel) {
+  const int64_t first = pixel * p.filters + panel * WIDTH, stride = p.at(OUT, p.filters) - p.at(OUT, 0);
+  const char *out = p.at(OUT, first), *residual = p.has(RESIDUAL) ? p.at(RESIDUAL, first) : out;
+  UNROLLED for (int i = 0; i < count; i++) {
+    UNROLLED for (int line = 0; line < int(sizeof(Step)); line += 64) {
+      __builtin_prefetch(out + i * stride + line, 1, 2);
+      __builtin_prefetch(residual + i * stride + line, 0, 2);
+    }
   }
 }
 

@@ -191,9 +191,8 @@ struct WinogradWorker {
       const Inputs* given = (const Inputs*)(inputs + (part * POINTS + point) * input_stride);
       Tile* totals = (Tile*)(sums + point * sum_stride);
       for (int64_t tile = 0; tile < tiles; tile++) {
-        ROLLED for (int i = 0; i < 3 && ahead < end; i++, ahead++) {
-          if (*ahead != NOWHERE) prefetch_results(p, *ahead, panel);
-        }
+        if (ahead < end && *ahead != NOWHERE) prefetch_results(p, *ahead, SIDE, panel);
+        ahead += ahead < end ? SIDE : 0;
         multiply_chunk(given[tile], length, filters + point * filter_stride, part == 0, totals[tile]);
       }
     }
