@@ -117,6 +117,7 @@ class PassConfig(Settings):
     winograd: bool = True
     channels_last: bool = True
     fused_attention: bool = True
+    group_norm_kernels: bool = True
     singleton_fusion: bool = True
     skip_ops: Names = []
     skip_passes: Names = []

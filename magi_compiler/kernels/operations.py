@@ -165,6 +165,23 @@ def dense_strides(sizes: Sequence[int], order: Sequence[int]) -> list[int]:
     return strides
 
 
+class GroupNorm(NamedTuple):
+    """`activation(group_norm(x, groups, weight, bias, epsilon))` on the CPU.
+
+    A kernel's function is called as `function(x, weight, bias)`, where the last two may be None. In x and in the new,
+    contiguous result, the channels are the last dim.
+    """
+
+    dtype: torch.dtype
+    groups: int
+    epsilon: float
+    activation: str
+
+    @property
+    def is_plain(self) -> bool:
+        return True
+
+
 def layout_of(matrix: Tensor) -> Layout:
     """Even the stride of a dim of size 1 counts, since oneDNN believes it. A lazily negated view is never dense."""
     (rows, columns), strides = matrix.shape, matrix.stride()

@@ -1,7 +1,7 @@
 """Finding the nodes after a convolution that its kernel can do: a batch norm, a residual sum and an activation."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,9 +25,9 @@ _ACTIVATIONS: dict[Any, str] = {
 
 @dataclass
 class Epilogue:
-    """What is done to a convolution's result, in the order of the fields."""
+    """What is done to the result of a convolution or a group norm, in the order of the fields."""
 
-    nodes: list[Node]  # the convolution, and those that are absorbed
+    nodes: list[Node]  # that op, and those that are absorbed
     value: Node  # the node that stands for the result: the last of them that does not work in place
     statistics: list[Node | None] = field(default_factory=lambda: [None] * len(_STATISTICS))
     epsilon: float = 0.0
@@ -36,9 +36,17 @@ class Epilogue:
 
 
 def epilogue_of(convolution: Node) -> Epilogue:
+    return _absorb(convolution, _take_batch_norm, _take_residual, _take_division_by_one, _take_activation)
+
+
+def activation_of(norm: Node) -> Epilogue:
+    return _absorb(norm, _take_activation)
+
+
+def _absorb(first: Node, *steps: Callable[[Epilogue, Node], bool]) -> Epilogue:
     """The kernel runs in the place of the last node, and nothing else may need a result from before it."""
-    found = Epilogue([convolution], convolution)
-    for take in (_take_batch_norm, _take_residual, _take_division_by_one, _take_activation):
+    found = Epilogue([first], first)
+    for take in steps:
         if (node := _next_step(found)) is not None and take(found, node):
             found.nodes.append(node)
             found.value = found.value if effects_of(node).written else node

@@ -14,13 +14,17 @@ from magi_compiler.passes.site_ops import site_op
 
 
 def rewrite(graph: Graph, config: CompileConfig) -> None:
-    # After `x.t_()`, a node's traced value no longer shows what it was when it was made.
-    if not manager.tunes_kernels(config) or any(effects_of(node).changes_metadata for node in graph.nodes):
+    if not applies_to(graph, config):
         return
     for node in list(filter(convolutions.is_convolution, graph.nodes)):
         if (call := convolutions.supported_convolution(node)) is not None:
             _replace(graph, call, epilogue_of(node), config)
-    _drop_round_trips(graph)
+    drop_round_trips(graph)
+
+
+def applies_to(graph: Graph, config: CompileConfig) -> bool:
+    """After a call such as `x.t_()`, a node's traced value no longer shows what it was when it was made."""
+    return manager.tunes_kernels(config) and not any(effects_of(node).changes_metadata for node in graph.nodes)
 
 
 def _replace(graph: Graph, call: ConvolutionCall, epilogue: Epilogue, config: CompileConfig) -> None:
@@ -33,14 +37,19 @@ def _replace(graph: Graph, call: ConvolutionCall, epilogue: Epilogue, config: Co
         )
         operands = (x, call.weight, call.bias, *epilogue.statistics, residual)
         result = convolutions.add_pure(graph, site_op("fused_convolution"), *operands, options.to_text())
-        value = epilogue.value
-        image = convolutions.channels_to_first(graph, result, value_of(value), convolutions.channels_dim(value))
+        replace_nodes(graph, epilogue, result)
+
+
+def replace_nodes(graph: Graph, epilogue: Epilogue, result: Node) -> None:
+    """`result` is what a site gives in place of the epilogue's nodes, with the channels last."""
+    value = epilogue.value
+    image = convolutions.channels_to_first(graph, result, value_of(value), convolutions.channels_dim(value))
     value.replace_all_uses_with(image)
     for node in reversed(epilogue.nodes):
         graph.erase_node(node)
 
 
-def _drop_round_trips(graph: Graph) -> None:
+def drop_round_trips(graph: Graph) -> None:
     """An image that was copied from channels-last to eager's layout is not copied back, unless it is written to."""
     written = {storage for node in graph.nodes for storage in effects_of(node).written}
     for node in [node for node in graph.nodes if node.meta.get(TO_LAST)]:

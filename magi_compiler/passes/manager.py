@@ -30,6 +30,7 @@ class Pass(NamedTuple):
 BUILT_IN = (
     Pass("fused_attention", "inference"),
     Pass("convolution_kernels", "inference"),
+    Pass("group_norm_kernels", "inference"),
     Pass("matrix_kernels", "inference"),
     Pass("activation_fusion", "inference"),
     Pass("residual_fusion", "inference"),

@@ -66,6 +66,7 @@ def _steps(config: CompileConfig) -> Iterator[_Step]:
         ("matrix kernel", "a convolution by Winograd's algorithm", "pass_config.winograd", False),
         ("pass", "the layout of images between pieces", "pass_config.channels_last", False),
         ("matrix kernel", "the attention kernel", "pass_config.fused_attention", False),
+        ("pass", "the pass group_norm_kernels", "pass_config.group_norm_kernels", False),
         ("matrix kernel", "a matrix kernel on packed weights", "frozen_weights", False),
         ("runtime", "the CUDA graphs", "cudagraph_mode", CudaGraphMode.NONE),
     ]

@@ -1,5 +1,7 @@
 """What is fused with a convolution, and the layout of images between pieces."""
 
+import json
+
 import pytest
 import torch
 from support import agrees, close, compiled_only, twins, unstored, wave
@@ -13,7 +15,8 @@ from magi_compiler.graph.writer import write_graph
 from magi_compiler.kernels import autotune
 from magi_compiler.kernels.operations import ConvolutionOptions
 from magi_compiler.kernels.sites.fused_convolution import FusedConvolutionSite
-from magi_compiler.passes import convolution_kernels, manager
+from magi_compiler.kernels.sites.group_norm import GroupNormSite
+from magi_compiler.passes import convolution_kernels, group_norm_kernels, manager
 from magi_compiler.passes.site_ops import site_op
 
 pytestmark = unstored
@@ -27,16 +30,21 @@ def inference():
 
 @pytest.fixture
 def sites(monkeypatch):
-    """Has the eager backend run the pass, with ATen at each site. Lists the epilogue of each site."""
-    found = []
+    """Has the eager backend run the passes, with ATen at each site. Lists the sites' epilogues, norms first."""
+    found, tuner = [], autotune.Tuner(None, None)
 
     def rewrite(graph, config):
         convolution_kernels.rewrite(graph, config)
+        group_norm_kernels.rewrite(graph, config)
+        for node in graph.find_nodes(op="call_function", target=site_op("group_norm")):
+            *operands, options = node.args
+            found.append(f"groups {json.loads(options)[-1]}")
+            node.target, node.args = running(GroupNormSite(options, {}, tuner)), tuple(operands)
         for node in graph.find_nodes(op="call_function", target=site_op("fused_convolution")):
             *operands, options = node.args
             steps = ["norm"] * (operands[3] is not None) + ["residual"] * (operands[7] is not None)
             found.append(" ".join([*steps, ConvolutionOptions.from_text(options).activation]).removesuffix(" none"))
-            node.target, node.args = running(FusedConvolutionSite(options, {}, None)), tuple(operands)
+            node.target, node.args = running(FusedConvolutionSite(options, {}, tuner)), tuple(operands)
 
     def running(site):
         return lambda *operands: site.run(*operands)
@@ -123,6 +131,10 @@ def overwritten_and_used_twice(x, w):
         (read_before_it_is_overwritten, ["none"]),
         (written_between_convolutions, ["none", "none"]),
         (overwritten_and_used_twice, ["relu", "residual"]),
+        (lambda x, w: convolve(F.silu(F.group_norm(x, 2, w[0, :, 0, 0]), inplace=True), w), ["groups silu", "none"]),
+        (lambda x, w: F.group_norm(convolve(x, w), 4, eps=0.1).flatten(2), ["groups none", "none"]),
+        (lambda x, w: F.group_norm(x.contiguous(memory_format=torch.channels_last), 1).relu(), ["groups relu"]),
+        (lambda x, w: F.group_norm(x, 2).relu(), []),
         (lambda x, w: F.conv2d(x, w[:, :2], groups=2), []),
         (lambda x, w: F.conv2d(x[0], w), []),
         (lambda x, w: convolve(x.double(), w.double()), []),
@@ -156,7 +168,8 @@ class Residual(nn.Module):
 class Network(nn.Module):
     def __init__(self, width=4, peek=lambda x: None):
         super().__init__()
-        self.stem, self.blocks = nn.Conv2d(3, width, 3, 2), nn.ModuleList(Residual(width) for _ in range(3))
+        self.stem = nn.Sequential(nn.Conv2d(3, width, 3, 2), nn.GroupNorm(2, width), nn.SiLU())
+        self.blocks = nn.ModuleList(Residual(width) for _ in range(3))
         self.peek = peek
         self.eval()
 
@@ -190,7 +203,7 @@ def test_only_an_image_that_nothing_else_sees_crosses_with_its_channels_last(pee
     x = torch.randn(2, 3, 11, 13)
     close(model(x), eager(x), check_stride=True)
     assert moved_images(model) == moved
-    assert sites[1:4] == ["norm relu", "norm relu", "norm residual relu"]
+    assert sites[2:5] == ["norm relu", "norm relu", "norm residual relu"]
 
 
 def test_training_keeps_eagers_layout(sites):
@@ -208,7 +221,7 @@ def test_on_inductor_with_live_weights_and_any_size(inductor, monkeypatch):
     winners = []
 
     def ours(names):
-        winners.append(next(name for name in ("Winograd", "direct") if name in names))
+        winners.append(next(name for name in ("Winograd", "direct", "two-pass") if name in names))
         return winners[-1]
 
     monkeypatch.setattr(autotune, "fastest", ours)
@@ -219,7 +232,8 @@ def test_on_inductor_with_live_weights_and_any_size(inductor, monkeypatch):
             each.blocks[1].units[1][0].weight.data.mul_(2)
             each.blocks[2].units[2][1].running_var.data.add_(1)
     compiled_only(model, traces=1)
-    assert "direct" in winners and ("Winograd" in winners or not torch.backends.mkldnn.is_available())
+    assert {"direct", "two-pass"} <= set(winners)
+    assert "Winograd" in winners or not torch.backends.mkldnn.is_available()
     _, middle, last_block = generated_code(model)
     assert "cpp_fused" not in middle and "cpp_fused" in last_block
 

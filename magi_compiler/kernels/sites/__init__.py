@@ -17,6 +17,7 @@ _KINDS = {
     "attention": "attention.AttentionSite",
     "convolution": "convolution.ConvolutionSite",
     "fused_convolution": "fused_convolution.FusedConvolutionSite",
+    "group_norm": "group_norm.GroupNormSite",
 }
 
 
