@@ -41,6 +41,7 @@ PROBES: dict[str, Callable[[], Any]] = {
 
 is_profiling: Callable[[], bool] = private("_C._autograd._profiler_enabled") or bool
 function_mode_at = private("_C._get_function_stack_at")
+ATTENTION = private("_C._nn.scaled_dot_product_attention")  # libraries may put a wrapper in the public name's place
 
 
 def function_modes() -> list[str]:

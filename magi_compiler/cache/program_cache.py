@@ -102,9 +102,9 @@ class ProgramCache:
         self._programs[program_id] = (ingredients, program)
         if self.store is None:
             return
-        if is_storable and self._store_missing(program.glue.pieces):
+        if is_storable and self._store_missing(program.glue.entries):
             if self.store.write(layout.program_name(self.tag, program_id), Entry(data, blobs)):
-                manifest.add(self.store, self.tag, Listing(program_id, ingredients, program.glue.pieces))
+                manifest.add(self.store, self.tag, Listing(program_id, ingredients, program.glue.entries))
         self.evict(max_bytes)
         if not is_storable and not self._has_warned:
             self._has_warned = True

@@ -91,12 +91,22 @@ def load_or_compile(
     log.info("%s: compiling, because %s", cache.tag, reason)
     with Progress(cache.tag, stats) as progress:
         progress.stage("importing the compiler")  # only now, so that a warm start imports neither Dynamo nor Inductor
-        from magi_compiler.compiler import artifacts, glue, guard_stage, lower, offloaded_weights, session, tracing
+        from magi_compiler.compiler import (
+            artifacts,
+            glue,
+            guard_stage,
+            lower,
+            offloaded_weights,
+            served_ops,
+            session,
+            tracing,
+        )
 
         context = CompileContext(config, cache, dependencies, stats, progress, reason)
         with session.compiling(context) as backend, tracing.traced(miss, marks, key, context) as trace:
             split = lower.split(trace.module, trace.inputs, backend, context)
             streamed = offloaded_weights.choose(trace, split, cache.tag)
+            finish_served_ops = served_ops.start(split, backend, context)
             with artifacts.compiling(split.pieces, backend, context) as building:
                 # The C++ compiler runs meanwhile. The guards include what the backend has assumed of sizes.
                 script = glue.write(split, streamed.positions)
@@ -104,9 +114,8 @@ def load_or_compile(
                 guarded = guard_stage.guard(miss, trace, split, streamed.devices, used, context)
                 pieces = building.finish()
             obstacles = [*script.obstacles, *guarded.obstacles, *pieces.obstacles]
-            program = Program(
-                guarded.guards, guarded.bytecode, glue.assemble(split, script, pieces, reason, obstacles), trace.history
-            )
+            whole = glue.assemble(split, script, pieces, reason, obstacles)._replace(served=finish_served_ops())
+            program = Program(guarded.guards, guarded.bytecode, whole, trace.history)
 
         progress.stage("storing")
         variant = _link_new(program, miss, linker, cache.tag)

@@ -4,43 +4,31 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.nn import functional as F
 
-from magi_compiler._torch import shapes
+from magi_compiler._torch import shapes, state
 from magi_compiler.config import CompileConfig
 from magi_compiler.graph import nodes
 from magi_compiler.graph.contexts import find_contexts
 from magi_compiler.graph.effects import EFFECTS, Effects, effects_of
 from magi_compiler.graph.nodes import value_of
-from magi_compiler.kernels.sites.attention import options_for
+from magi_compiler.kernels.sites.attention import OPERANDS, has_plain_options, named, options_for
 from magi_compiler.passes.repeated_heads import without_repeats
 from magi_compiler.passes.site_ops import site_op
 
-_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
-
 
 def rewrite(graph: Graph, config: CompileConfig) -> None:
-    calls = graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention)
+    calls = graph.find_nodes(op="call_function", target=state.ATTENTION)
     if not calls or not torch.backends.cuda.flash_sdp_enabled():  # despite its name, `sdpa_kernel` sets it for the CPU
         return
     if any(effects_of(node).changes_metadata for node in graph.nodes):  # a traced value may show a later layout
         return
     zones = find_contexts(graph).zones  # such as under vmap, or where the model itself names a kernel
     for node in [node for node in calls if not any(first < node < last for first, last in zones)]:
-        given: dict[str, Any] = {**dict(zip(_PARAMETERS, node.args, strict=False)), **node.kwargs}
-        operands: list[Any] = [given.get(name) for name in _PARAMETERS[:4]]
-        if _has_plain_options(given) and _has_plain_operands(node, operands):
+        given = named(node.args, node.kwargs)
+        operands: list[Any] = list(map(given.get, OPERANDS))
+        if has_plain_options(given) and _has_plain_operands(node, operands):
             options = options_for(_order_for(node), given.get("is_causal", False), given.get("scale"))
             _replace(node, operands, options)
-
-
-def _has_plain_options(given: dict[str, Any]) -> bool:
-    is_causal = given.get("is_causal", False)
-    return (
-        given.get("dropout_p", 0) == 0
-        and (is_causal is False or (is_causal is True and given.get("attn_mask") is None))
-        and isinstance(given.get("scale"), int | float | None)
-    )
 
 
 def _has_plain_operands(node: Node, operands: list[Node | None]) -> bool:

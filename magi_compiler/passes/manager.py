@@ -100,6 +100,11 @@ def keeps_channels_last(config: CompileConfig) -> bool:
     return config.pass_config.channels_last and config.backend == "inductor" and has_sites
 
 
+def fuses_attention(config: CompileConfig) -> bool:
+    """The switch of `fused_attention` also covers the calls that need no pass, such as those inside an op."""
+    return Pass("fused_attention", "inference") in active(config)
+
+
 def ingredients(config: CompileConfig) -> dict[str, str]:
     """For the cache key. The code of our own passes is in it already, through the package's digest."""
     found = {}

@@ -29,10 +29,17 @@ class LinkedGlue:
         self._scope: dict[str, Any] = {}  # the globals of `run`
         loaded = [load_piece(name) for name in glue.pieces]
         self._calls = [self._checked(index, loaded[call.piece]) for index, call in enumerate(glue.calls)]
+        self._ops = {} if glue.served is None else self._served(glue.served.ops, load_piece(glue.served.entry))
         if (device := devices.find(glue.device)) is not None:
             self._attach(device, config)
         self.run = self._function(with_ranges=False)
         self._ranged: Callable[..., Any] | None = None
+
+    def _served(self, ops: list[str], serve: PieceFunction) -> dict[str, Any]:
+        """What to call in place of each of these ops' functions, by its name in the script."""
+        script = self.glue.script
+        chosen = {name: each for name, each in script.names.items() if references.op_called_by(each) in ops}
+        return {name: serve([references.resolve(each, script.live)])[0] for name, each in chosen.items()}
 
     def _checked(self, index: int, function: PieceFunction) -> PieceFunction:
         """After its first call the check steps aside, unless a CUDA graph's recorder holds it."""
@@ -70,8 +77,10 @@ class LinkedGlue:
                 scope[name] = _in_range(f"piece {call.piece + 1} {call.where}".strip(), scope[name])
             for name, reference in self.glue.script.names.items():
                 if (op := references.op_called_by(reference)) is not None:  # the dispatcher gives the others theirs
-                    scope[name] = _in_range(op, references.resolve(reference, self.glue.script.live))
-        function = load_script(self.glue.script, {**scope, STREAM: self.streamer and self.streamer.begin})
+                    scope[name] = _in_range(
+                        op, self._ops.get(name) or references.resolve(reference, self.glue.script.live)
+                    )
+        function = load_script(self.glue.script, {**self._ops, **scope, STREAM: self.streamer and self.streamer.begin})
         if not with_ranges:
             self._scope = function.__globals__
         if (whole := self._whole) is None:

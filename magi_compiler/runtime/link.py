@@ -51,7 +51,7 @@ class Linker:
     def link_glue(self, glue: Glue) -> LinkedGlue:
         """Every piece is tried before a failure is raised, so that one compile can replace all that fail."""
         loaded, failures = {}, []
-        for name in glue.pieces:
+        for name in glue.entries:
             try:
                 loaded[name] = self.load_piece(name)
             except CompileError as error:

@@ -56,6 +56,13 @@ class Outline(NamedTuple):
     kept: list[KeptRow]
 
 
+class ServedOps(NamedTuple):
+    """The ops of the glue inside which our attention kernel may run."""
+
+    ops: list[str]
+    entry: str  # it loads like a piece, which takes an op's function and returns the one to call in its place
+
+
 class Glue(NamedTuple):
     """What stands for a whole graph: a script that calls the pieces and the ops between them, in order."""
 
@@ -67,6 +74,12 @@ class Glue(NamedTuple):
     turns: list[list[int]]  # under offload, the weights that each fetch brings
     notes: list[str]
     outline: Outline
+    served: ServedOps | None = None
+
+    @property
+    def entries(self) -> list[str]:
+        """The names of all that it needs from the cache."""
+        return self.pieces if self.served is None else [*self.pieces, self.served.entry]
 
     def to_json(self) -> dict[str, Any]:
         return {**self._asdict(), "script": self.script.to_json()}
@@ -81,6 +94,7 @@ class Glue(NamedTuple):
             calls=[PieceCall(piece, where, CaptureFacts(*facts), owners) for piece, where, facts, owners in glue.calls],
             capture=CaptureFacts(*glue.capture),
             outline=Outline(reason, [OutlineRow(*row) for row in rows], [KeptRow(*row) for row in kept]),
+            served=None if glue.served is None else ServedOps(*glue.served),
         )
 
 

@@ -39,6 +39,10 @@ class InductorBackend(Backend):
     def compile(self, piece: CompileRequest) -> "Pending":
         return self._compiler.compile(piece)
 
+    def compile_attention(self) -> "Pending | None":
+        """What `ServedOps` needs. None if there is no C++ compiler."""
+        return self._compiler.compile_attention()
+
     def custom_ops_in(self, compiled: "Pending") -> set[str]:
         return compiled.custom_ops
 
@@ -48,6 +52,11 @@ class InductorBackend(Backend):
     def load(self, saved: Artifact) -> PieceFunction:
         if saved.code["form"] == "call":
             return load_call.load_call(saved, self.tuner)
+        if saved.code["form"] == "attention":
+            from magi_compiler.kernels.sites.attention_in_op import ServedOp
+
+            libraries = load_call.kernel_libraries(saved)
+            return lambda args: (ServedOp(args[0], libraries, self.tuner),)
         from magi_compiler.backends.inductor.load_bundle import load_bundle
 
         return load_bundle(saved, self.tuner)

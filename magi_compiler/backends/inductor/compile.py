@@ -25,7 +25,7 @@ from magi_compiler.fingerprint.literals import to_source
 from magi_compiler.graph import nodes
 from magi_compiler.graph.effects import effects_of
 from magi_compiler.graph.piece import IS_WEIGHT, IS_WRITTEN, Piece
-from magi_compiler.kernels.operations import Convolution, Gemm
+from magi_compiler.kernels.operations import Attention, Convolution, Gemm
 from magi_compiler.ops import registry
 from magi_compiler.passes import gemm_nodes, manager, site_ops
 from magi_compiler.recompute import min_cut
@@ -125,6 +125,11 @@ class InductorCompiler:
         self._cancel_header_timer()
         with self._working_on(request.piece):
             return _as_bare_call(request, self._config) or _as_bundle(request, self._config)
+
+    def compile_attention(self) -> Pending | None:
+        with self._settings(), suppress(inductor.NoCompiler):
+            return Pending(Artifact({"form": "attention"}, backend="inductor"), [], _libraries_for(Attention), set())
+        return None
 
     def recomputations(self, request: CompileRequest) -> list[SavePlan]:
         with self._working_on(request.piece):

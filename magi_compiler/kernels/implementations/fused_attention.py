@@ -5,9 +5,9 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from magi_compiler._torch.generated import empty_strided_cpu
+from magi_compiler._torch.state import ATTENTION
 from magi_compiler.kernels.native import NativeFunction
 from magi_compiler.kernels.operations import Attention
 from magi_compiler.kernels.registry import REFERENCE, Kernel, register
@@ -26,7 +26,7 @@ class AtenAttention(Kernel[Attention]):
     def bind(self, attention: Attention) -> Callable[..., Tensor]:
         def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
             is_grouped = q.dim() > 2 and not q.size(-3) == k.size(-3) == v.size(-3)
-            result = F.scaled_dot_product_attention(
+            result: Tensor = ATTENTION(
                 q, k, v, mask, is_causal=attention.is_causal, scale=attention.scale, enable_gqa=is_grouped
             )
             sizes, strides = attention.layout(q, v)

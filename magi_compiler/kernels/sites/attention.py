@@ -1,7 +1,7 @@
 """The call sites of attention in inference."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -14,6 +14,24 @@ from magi_compiler.kernels.sites.base import Function, PieceSite, class_of
 
 # Beyond these, every kernel repeats the same blocks, so a race on more would only take longer.
 _MEASURED_BATCH, _MEASURED_QUERIES, _MEASURED_KEYS = 2, 256, 512
+
+OPERANDS = ("query", "key", "value", "attn_mask")
+
+
+def named(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of a call of `scaled_dot_product_attention`, by their names."""
+    return {**dict(zip((*OPERANDS, "dropout_p", "is_causal"), args, strict=False)), **kwargs}
+
+
+def has_plain_options(given: Mapping[str, Any]) -> bool:
+    """Whether the options are constants that a site can stand for."""
+    dropout, is_causal = given.get("dropout_p", 0), given.get("is_causal", False)
+    return (
+        isinstance(dropout, int | float)
+        and dropout == 0
+        and (is_causal is False or (is_causal is True and given.get("attn_mask") is None))
+        and isinstance(given.get("scale"), int | float | None)
+    )
 
 
 def options_for(order: Sequence[int], is_causal: bool, scale: float | None) -> str:

@@ -1,0 +1,84 @@
+"""Lending our attention kernel to the custom ops that run between pieces and call `scaled_dot_product_attention`.
+
+The kernel's library is filed like a piece, so that it is built once and travels with the programs that need it.
+"""
+
+import json
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from magi_compiler._torch import library, state
+from magi_compiler.backends.inductor.backend import InductorBackend
+from magi_compiler.backends.protocol import Backend
+from magi_compiler.cache import layout
+from magi_compiler.cache.ingredients import piece_ingredients
+from magi_compiler.compiler.miss import CompileContext
+from magi_compiler.fingerprint.digests import cell_values, digest, nested_code
+from magi_compiler.graph import nodes
+from magi_compiler.graph.split import Split
+from magi_compiler.passes import manager
+from magi_compiler.runtime.program import ServedOps
+
+
+def start(split: Split, backend: Backend, context: CompileContext) -> Callable[[], ServedOps | None]:
+    """Starts the build, if one is needed. The function that it returns waits for that, and stores the library."""
+    is_on = manager.fuses_attention(context.config) and not torch.is_grad_enabled()
+    if not (is_on and isinstance(backend, InductorBackend) and (ops := _ops_with_attention(split))):
+        return lambda: None
+    key = digest("attention in ops", json.dumps(piece_ingredients(context.config), sort_keys=True))
+    name = layout.piece_name(key, key)
+    if name in dict(context.cache.artifacts_for(key, context.stats.notes)):
+        return lambda: ServedOps(ops, name)
+    pending = backend.compile_attention()
+
+    def finish() -> ServedOps | None:
+        if pending is None:
+            return None
+        context.cache.add_piece(name, pending.finish(), is_storable=True)
+        return ServedOps(ops, name)
+
+    return finish
+
+
+def _ops_with_attention(split: Split) -> list[str]:
+    """This is only a hint at where to try. Each call of attention is checked as it is made."""
+    found = set()
+    for node in (part.members[0] for part in split.parts if part.piece is None):
+        is_on_cpu = all(each.is_cpu for each in nodes.tensors_in(list(map(nodes.value_of, node.all_input_nodes))))
+        if is_on_cpu and library.is_op(node.target) and not library.is_builtin_op(node.target):
+            name = library.qualified_name(node.target)
+            kernels = getattr(library.definition_of(name), "kernels", {})
+            if _calls_attention(kernels.get("cpu") or kernels.get(None)):
+                found.add(name)
+    return sorted(found)
+
+
+def _calls_attention(kernel: Any) -> bool:
+    """False too if it calls a module or a decorated function. That may be compiled, and would notice a mode."""
+    reached = list(_named_by(kernel, set()))
+    if any(
+        isinstance(each, torch.nn.Module) or (_is_own_function(each) and "__wrapped__" in vars(each))
+        for each in reached
+    ):
+        return False
+    return any(each is state.ATTENTION or (type(each) is str and each == state.ATTENTION.__name__) for each in reached)
+
+
+def _named_by(function: Any, seen: set[Any]) -> Iterator[Any]:
+    """The names in a function's code and the values behind them, and likewise for the functions among those."""
+    function = function.__func__ if isinstance(function, types.MethodType) else function
+    if _is_own_function(function) and function not in seen:
+        seen.add(function)
+        names = {name for code in nested_code(function.__code__) for name in code.co_names}
+        yield from names
+        for value in (*cell_values(function), *map(function.__globals__.get, names)):
+            yield value
+            yield from _named_by(value, seen)
+
+
+def _is_own_function(value: Any) -> bool:
+    """Whether it is a Python function from outside torch."""
+    return type(value) is types.FunctionType and str(value.__module__).partition(".")[0] != "torch"
