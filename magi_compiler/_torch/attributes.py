@@ -45,6 +45,10 @@ def flatten_subclass(tensor: Any) -> tuple[list[str], Any]:
     return names, metadata
 
 
+def unflatten_subclass(kind: Any, inner: dict[str, Any], metadata: Any, sizes: Any, strides: Any) -> Any:
+    return kind.__tensor_unflatten__(inner, metadata, sizes, strides)
+
+
 def chosen_compilers() -> Any:
     """Inductor's setting for the C++ compiler, or None if nobody has imported its settings."""
     settings = sys.modules.get(_INDUCTOR_SETTINGS)

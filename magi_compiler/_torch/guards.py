@@ -169,9 +169,14 @@ def loads_of(source: Any) -> list[tuple[str, Any]]:
         return [("attr", "get"), ("call", None)]
     if type(source) is sources.CallMethodItemSource:
         return [("attr", "item"), ("call", None)]
-    if type(source) is sources.SubclassAttrListSource:
+    if lists_inner_tensors(source):
         return [("attr", attributes.TENSOR_FLATTEN), ("call", None), ("item", 0)]
     raise Untranslatable(kind)
+
+
+def lists_inner_tensors(source: Any) -> bool:
+    """Whether it gives the names of the inner tensors of `source.base`."""
+    return type(source) is sources.SubclassAttrListSource
 
 
 def is_plain_path(source: Any) -> bool:

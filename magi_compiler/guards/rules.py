@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from magi_compiler import torchao_tensors
 from magi_compiler._torch import attributes, state
 from magi_compiler._torch import guards as dynamo_guards
 from magi_compiler._torch.dynamo import Capture
@@ -46,6 +47,9 @@ def apply_rule(translation: Translation, guard: Guard) -> None:
         if dynamo_guards.bakes_in_saved_tensor_hooks():
             raise Untranslatable("the hooks are compiled in")
         return
+    if guard.meaning == "constant" and dynamo_guards.lists_inner_tensors(guard.source):
+        if _guard_inner_names(translation, translation.sources.node(guard.source.base)):
+            return
     node = translation.sources.node(guard.source)
     if guard.meaning == "same object":
         translation.relations.same_object(node, translation.sources.node(guard.options["source_b"]))
@@ -96,7 +100,38 @@ def _contents(translation: Translation, node: GuardNode, guard: Guard | None = N
 
 
 def _subclass_metadata(translation: Translation, node: GuardNode, guard: Guard) -> None:
-    _contents(translation, translation.tree.load(node, "subclass_metadata"))
+    if (description := torchao_tensors.described_by(node.value)) is None:
+        _contents(translation, translation.tree.load(node, "subclass_metadata"))
+        return
+    for name in description.metadata:  # a model has hundreds of these tensors, and flattening one runs Python
+        if name not in ("dtype", "shape"):  # the tensor's own guard covers these
+            _guard_fields(translation, translation.tree.load(node, "attr", name))
+
+
+def _guard_fields(translation: Translation, node: GuardNode) -> None:
+    """Guard it down to single values, which pass on their identity alone."""
+    tree = translation.tree
+    if type(node.value) in (list, tuple):
+        guard_length(translation, node)
+        parts = [tree.load(node, "item", index) for index in range(len(node.value))]
+    elif (fields := torchao_tensors.fields_of(node.value)) is not None:
+        tree.type_of(node)
+        parts = [tree.load(node, "attr", name) for name in fields]
+    else:
+        guard_constant(translation, node)
+        parts = []
+    for part in parts:
+        _guard_fields(translation, part)
+
+
+def _guard_inner_names(translation: Translation, tensor: GuardNode) -> bool:
+    """Guard which inner tensors it has without flattening it, if that can be done. Each has guards of its own."""
+    if (description := torchao_tensors.described_by(tensor.value)) is None:
+        return False
+    for name in description.optional_tensors:
+        if (inner := translation.tree.load(tensor, "attr", name)).value is None:
+            guard_constant(translation, inner)
+    return True
 
 
 def guard_length(translation: Translation, node: GuardNode, guard: Guard | None = None) -> None:
