@@ -1,4 +1,4 @@
-"""torchao's int8 weights, which are tensor subclasses. Run it twice: the second run compiles nothing."""
+"""torchao's int8 weights, multiplied where they lie. Run it twice: the second run compiles nothing."""
 
 import torch
 from torchao.quantization import Int8WeightOnlyConfig, quantize_

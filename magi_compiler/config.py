@@ -118,6 +118,7 @@ class PassConfig(Settings):
     channels_last: bool = True
     fused_attention: bool = True
     group_norm_kernels: bool = True
+    quantised_weights: bool = True
     singleton_fusion: bool = True
     skip_ops: Names = []
     skip_passes: Names = []

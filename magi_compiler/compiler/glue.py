@@ -10,6 +10,7 @@ from magi_compiler.compiler.glue_writer import write_glue
 from magi_compiler.compiler.obstacles import located, unnamed_objects
 from magi_compiler.compiler.piece_keys import hidden_ops
 from magi_compiler.fingerprint.references import dependency_of
+from magi_compiler.graph.nodes import IS_INNER_TENSOR, value_of
 from magi_compiler.graph.split import Split
 from magi_compiler.graph.writer import callees_in
 from magi_compiler.recompute import saved
@@ -27,7 +28,10 @@ class GlueScript(NamedTuple):
 def write(split: Split, streamed: Collection[int] = ()) -> GlueScript:
     """`streamed` lists the positions of the inputs that are offloaded."""
     draft, turns = write_glue(split, streamed)
-    used = {name for name in map(dependency_of, callees_in(draft.objects)) if name is not None}
+    # No piece sees a tensor that was taken apart, but the graph holds what its class does.
+    inner = (node for node in split.graph.order if node.meta.get(IS_INNER_TENSOR))
+    classes = {type(value_of(node.all_input_nodes[0])) for node in inner}
+    used = {name for name in map(dependency_of, [*callees_in(draft.objects), *classes]) if name is not None}
     unnamed = unnamed_objects(draft.script.live)
     return GlueScript(draft.script, turns, used, unnamed + hidden_ops(used, with_backward=False))
 

@@ -11,6 +11,7 @@ from torch.fx import Node
 from magi_compiler._torch import attributes, fx, library
 
 TRACED = "magi_traced"  # in the meta of a piece's node: its fake value in the trace
+IS_INNER_TENSOR = "magi_is_inner_tensor"  # in a node's meta: it reads an inner tensor of an input of the graph
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 SCALARS = (*SYMBOLIC, int, float)
 

@@ -34,7 +34,7 @@ class Role(enum.Enum):
     COMPUTE = enum.auto()  # stays where it is, in a piece
     GLUE = enum.auto()  # stays where it is, and runs as in eager
     SIZE = enum.auto()  # an expression of the input sizes, which the glue evaluates
-    HOST = enum.auto()  # arithmetic on a Python float that changes between calls, which the glue repeats exactly
+    HOST = enum.auto()  # the glue works it out where it is needed: arithmetic on a Python float, or an inner tensor
     DERIVED = enum.auto()  # a view or a scalar with no effect, made again in each piece that uses it
 
 
@@ -100,6 +100,8 @@ class _Assigner:
     def _role(self, node: Node) -> Role:
         if node.op == "get_attr":
             return Role.DERIVED
+        if node.meta.get(nodes.IS_INNER_TENSOR):
+            return Role.HOST
         if nodes.is_item_access(node) and not nodes.is_scalar(node.all_input_nodes[0]):
             self._note_scalar(node)
             return self.roles[node.all_input_nodes[0]]

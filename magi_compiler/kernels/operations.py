@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from magi_compiler.torchao_tensors import Scheme
+
 Layout = Literal["rows", "columns", "other"]  # row-major, column-major, or not dense
 
 # What each epilogue means. These may overwrite their argument.
@@ -50,6 +52,28 @@ class Gemm(NamedTuple):
     def is_plain(self) -> bool:
         """Whether the operands are fit for a kernel that reads memory directly."""
         return not self.has_strided_bias and "other" not in (self.x, self.weight, self.out)
+
+
+class QuantisedGemm(NamedTuple):
+    """`quantised.linear` on the CPU, where `x` is m by k and the weight is n by k.
+
+    A kernel's function is called as `function(x, data, scales, zeros, bias)`, and returns a new row-major matrix.
+    """
+
+    scheme: Scheme
+    dtype: torch.dtype
+    n: int
+    k: int
+    groups: int  # in each row of the weight
+    scales_dtype: torch.dtype
+    is_plain: bool  # whether all the operands after `x` are contiguous
+
+    @classmethod
+    def of(cls, scheme: Any, dtype: torch.dtype, data: Tensor, scales: Tensor, *rest: Tensor | None) -> "QuantisedGemm":
+        n, width = data.shape
+        k, groups = (2 * width, scales.shape[0]) if scheme == "int4" else (width, scales.shape[1])
+        is_plain = all(each.is_contiguous() and not each.is_neg() for each in (data, scales, *rest) if each is not None)
+        return cls(scheme, dtype, n, k, groups, scales.dtype, is_plain)
 
 
 class Convolution(NamedTuple):

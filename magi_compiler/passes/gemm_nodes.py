@@ -75,9 +75,9 @@ def lower(graph: Graph, config: CompileConfig) -> None:
             continue
         x: Any = node.args[0]
         with graph.inserting_before(node):
-            rows = _as_rows(x, x.meta[TRACED].shape[-1])
+            rows = as_rows(x, x.meta[TRACED].shape[-1])
             matrices = _siblings_site(rows, group) if len(group) > 1 else [_site(rows, node, config)]
-            results = [_like_rows_of(x, matrix) for matrix in matrices]
+            results = [like_rows_of(x, matrix) for matrix in matrices]
         for each, result in zip(group, results, strict=True):
             result.meta.update(each.meta)
             each.replace_all_uses_with(result)
@@ -90,7 +90,7 @@ def _site(rows: Node, node: Node, config: CompileConfig) -> Node:
     if is_frozen(node, config):
         return graph.call_function(site_op("frozen_linear"), (rows, weights, biases, epilogue))
     extras: Any = (node.kwargs.get("gate"), node.kwargs.get("residual"))
-    extras = [each and _as_rows(each, node.meta[TRACED].shape[-1]) for each in extras]
+    extras = [each and as_rows(each, node.meta[TRACED].shape[-1]) for each in extras]
     return graph.call_function(site_op("linear"), (rows, weights[0], biases[0] if biases else None, *extras, epilogue))
 
 
@@ -107,12 +107,12 @@ def _weights(node: Node) -> list[Node]:
     return [node.graph.call_method("t", (each,)) if node.meta[IS_TRANSPOSED] else each for each in weights]
 
 
-def _as_rows(node: Node, width: int | torch.SymInt) -> Node:
+def as_rows(node: Node, width: int | torch.SymInt) -> Node:
     matrix = node if node.meta[TRACED].dim() == 2 else node.graph.call_method("reshape", (node, -1, int(width)))
     return node.graph.call_method("contiguous", (matrix,))
 
 
-def _like_rows_of(x: Node, matrix: Node) -> Node:
+def like_rows_of(x: Node, matrix: Node) -> Node:
     graph, rank = x.graph, x.meta[TRACED].dim()
     if rank == 2:
         return matrix

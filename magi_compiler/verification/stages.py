@@ -67,6 +67,7 @@ def _steps(config: CompileConfig) -> Iterator[_Step]:
         ("pass", "the layout of images between pieces", "pass_config.channels_last", False),
         ("matrix kernel", "the attention kernel", "pass_config.fused_attention", False),
         ("pass", "the pass group_norm_kernels", "pass_config.group_norm_kernels", False),
+        ("pass", "the pass quantised_weights", "pass_config.quantised_weights", False),
         ("matrix kernel", "a matrix kernel on packed weights", "frozen_weights", False),
         ("runtime", "the CUDA graphs", "cudagraph_mode", CudaGraphMode.NONE),
     ]

@@ -110,7 +110,7 @@ def undecorated(value: Any) -> Any:
 
 def active_passes(config: CompileConfig) -> list[str]:
     """The registered passes that these settings run, in the order in which they run."""
-    return [each.name for each in (*manager.active(config, "graph"), *manager.active(config, "piece"))]
+    return [each.name for each in (*manager.active(config, "graph"), *manager.active(config, "piece")) if each.function]
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ _KINDS = {
     "sibling_linear": "linear.SiblingLinearSite",
     "frozen_linear": "frozen_linear.FrozenLinearSite",
     "attention": "attention.AttentionSite",
+    "quantised_linear": "quantised_linear.QuantisedLinearSite",
     "convolution": "convolution.ConvolutionSite",
     "fused_convolution": "fused_convolution.FusedConvolutionSite",
     "group_norm": "group_norm.GroupNormSite",

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -19,7 +19,7 @@ _MEASURED_OUTPUTS = 2**24  # a race on a language model's head must not take the
 class RowsSite(PieceSite):
     """A site whose first operand is a matrix, and which makes one choice for each class of its row counts."""
 
-    operation = Gemm
+    operation: ClassVar[type] = Gemm
 
     def __init__(self, options: str, libraries: Libraries, tuner: Tuner) -> None:
         super().__init__(options, libraries, tuner)

@@ -1,0 +1,29 @@
+"""The pass that gives each linear layer on a quantised weight a call site, whose kernel is chosen by measuring."""
+
+from torch.fx import Graph
+
+from magi_compiler._torch import shapes
+from magi_compiler.config import CompileConfig
+from magi_compiler.graph.nodes import TRACED
+from magi_compiler.kernels import quantised
+from magi_compiler.kernels.native import dtype_name
+from magi_compiler.passes import manager
+from magi_compiler.passes.gemm_nodes import as_rows, like_rows_of
+from magi_compiler.passes.site_ops import site_op
+
+
+def rewrite(graph: Graph, config: CompileConfig) -> None:
+    if not manager.tunes_kernels(config):
+        return
+    for node in graph.find_nodes(op="call_function", target=quantised.linear):
+        x, *others, scheme = node.args
+        *leading, width = x.meta[TRACED].shape
+        if len(leading) != 1 and shapes.depends_on_data(leading):
+            continue
+        options = f"{scheme}, {dtype_name(node.meta[TRACED].dtype)}"
+        with graph.inserting_before(node):
+            matrix = graph.call_function(site_op("quantised_linear"), (as_rows(x, width), *others, options))
+            result = like_rows_of(x, matrix)
+        result.meta.update(node.meta)
+        node.replace_all_uses_with(result)
+        graph.erase_node(node)
