@@ -1,5 +1,6 @@
 """Choosing among kernels by checking and timing them, once for each machine."""
 
+import bisect
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-_ROUNDS = 4
+_ROUNDS, _MOST_ROUNDS = 4, 16  # on a quiet machine, and on a busy one
+_STEADY = 1.1  # a candidate's second best time over its best, beyond which other work is taken to have disturbed it
 _OUT_OF_THE_RACE = 1.5  # times the best
 _ENOUGH_SECONDS = 0.25  # of timing each candidate, after which no further round starts
 # What a kernel that is not native costs in a model and not in a race: its piece must go back to Python and take the
@@ -108,14 +110,24 @@ def _form(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def fastest(candidates: Mapping[str, Callable[[], Any]]) -> str:
-    """They take turns, and each is judged by its best time, which noise cannot flatter."""
+    """They take turns, and each is judged by its best time, which noise cannot flatter.
+
+    The choice is stored, and is often made while other processes start too. So a candidate whose times are unsteady
+    stays in the race, for as long as there is time.
+    """
     trials = {name: each if isinstance(each, Trial) else Trial(each) for name, each in candidates.items()}
-    best = dict.fromkeys(trials, math.inf)
-    for finished in range(1, _ROUNDS + 1):
-        best = {name: min(seconds, trials[name].seconds()) for name, seconds in best.items()}
-        least = min(best.values())
-        if finished > 1 or least > _ENOUGH_SECONDS:
-            best = {name: seconds for name, seconds in best.items() if seconds <= _OUT_OF_THE_RACE * least}
-        if len(best) == 1 or (finished > 1 and finished * least > _ENOUGH_SECONDS):
+    times: dict[str, list[float]] = {name: [] for name in trials}
+    for finished in range(1, _MOST_ROUNDS + 1):
+        for name, seconds in times.items():
+            bisect.insort(seconds, trials[name].seconds())
+        least = min(seconds[0] for seconds in times.values())
+        is_judged = {name: _is_steady(seconds) or least > _ENOUGH_SECONDS for name, seconds in times.items()}
+        times = {name: t for name, t in times.items() if t[0] <= _OUT_OF_THE_RACE * least or not is_judged[name]}
+        is_decided = finished >= _ROUNDS and all(is_judged[name] for name, t in times.items() if t[0] > least)
+        if len(times) == 1 or is_decided or (finished > 1 and finished * least > _ENOUGH_SECONDS):
             break
-    return min(best, key=best.__getitem__)
+    return min(times, key=lambda name: times[name][0])
+
+
+def _is_steady(seconds: Sequence[float]) -> bool:
+    return len(seconds) > 1 and seconds[1] <= _STEADY * seconds[0]

@@ -92,6 +92,11 @@ def test_the_fastest_candidate_wins(taking):
     assert autotune.fastest(trials) == "slow to start"
 
 
+def test_a_candidate_that_is_disturbed_gets_more_turns(taking):
+    trials = {"disturbed": taking(30, 19, 45, 12, 27, 2, 2), "steady": taking(*[2.5] * 7)}
+    assert autotune.fastest(trials) == "disturbed"
+
+
 def test_a_long_race_ends_early(taking):
     assert autotune.fastest({"far behind": taking(900), "close": taking(510, 500), "best": taking(520, 490)}) == "best"
 

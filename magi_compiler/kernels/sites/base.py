@@ -40,7 +40,7 @@ class Site:
         operands = functools.cache(make_operands)
 
         def trial(name: str, function: Function) -> Trial:
-            is_native = isinstance(function, NativeFunction)
+            is_native = isinstance(getattr(function, "__wrapped__", function), NativeFunction)
             return Trial(lambda: function(*operands()), lambda: self._evict(cold(name)), is_native)
 
         return self.tuner.choose(size_class, {name: trial(name, function) for name, function in functions.items()})

@@ -65,6 +65,7 @@ def _with_own_result(function: IntoFunction, make_result: Callable[[], Tensor]) 
     """In a race each kernel writes into a matrix of its own, so that the results can be compared."""
     result = functools.cache(make_result)
 
+    @functools.wraps(function, assigned=(), updated=())  # so that the race sees whether it is native
     def run(bias: Tensor, left: Tensor, right: Tensor) -> Tensor:
         function(bias, left, right, result())
         return result()
