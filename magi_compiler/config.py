@@ -119,6 +119,8 @@ class PassConfig(Settings):
     fused_attention: bool = True
     group_norm_kernels: bool = True
     quantised_weights: bool = True
+    native_runner: bool = True
+    memory_reuse: bool = True
     singleton_fusion: bool = True
     skip_ops: Names = []
     skip_passes: Names = []

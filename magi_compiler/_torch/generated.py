@@ -16,6 +16,7 @@ DATA_POINTER_FUNCTION: int = private("_C._dynamo.guards._torchinductor_pyobject_
 assert_size_stride: Callable[..., Any] = private("_C._dynamo.guards.assert_size_stride")
 increment_version: Callable[..., Any] = private("_C._increment_version")
 empty_strided_cpu: Callable[..., Any] = private("_C._dynamo.guards._empty_strided_cpu")
+reinterpret_tensor: Callable[..., Any] = private("_C._dynamo.guards._reinterpret_tensor")
 
 
 def assert_tensor_metadata(tensor: Any, sizes: Any, strides: Any, dtype: torch.dtype, op: str | None = None) -> None:
@@ -76,7 +77,7 @@ WRAPPER_NAMES: dict[str, Any] = {
     word_in(_WRAPPER, "assert_tensor_metadata", since=(2, 14)): assert_tensor_metadata,
     word_in(_WRAPPER, "assert_alignment"): private("_C._dynamo.guards.assert_alignment"),
     ALLOCATES: empty_strided_cpu,
-    REINTERPRETS: private("_C._dynamo.guards._reinterpret_tensor"),
+    REINTERPRETS: reinterpret_tensor,
     "autocast_disabled": private("_C._DisableAutocast"),
     "increment_version": increment_version,
 }

@@ -247,16 +247,23 @@ class _ExternKernels:
         return getattr(self._others, name)
 
 
-def deserialise(data: bytes, folder: str, on_kernel: KernelHook, matmuls: Any) -> Callable[..., Any]:
-    """Unless `matmuls` is None, the generated code calls its `mm` and `addmm` in place of torch's.
+def deserialise(
+    data: bytes, folder: str, on_kernel: KernelHook, matmuls: Any, empty: Callable[..., Any]
+) -> Callable[..., Any]:
+    """The generated code allocates CPU tensors with `empty`, and calls the `mm` and `addmm` of `matmuls`, if given.
 
-    That takes a patch, which can go when torch's loader lets its caller supply the names that generated code imports.
+    That takes patches, which can go when torch's loader lets its caller supply the names that generated code imports.
     """
     from torch._inductor import lowering, select_algorithm  # noqa: F401 (it registers the kernels as it is imported)
 
     torchs = select_algorithm.extern_kernels
     kernels = torchs if matmuls is None else _ExternKernels(torchs, matmuls)
-    with _isolated(folder, on_kernel), tracing(None), replaced(select_algorithm, generated.EXTERNS, kernels):
+    with (
+        _isolated(folder, on_kernel),
+        tracing(None),
+        replaced(select_algorithm, generated.EXTERNS, kernels),
+        replaced(torch._C._dynamo.guards, "_empty_strided_cpu", empty),
+    ):
         return Bundled.deserialize_compile_artifacts(data).compiled_fn  # type: ignore[no-any-return]
 
 

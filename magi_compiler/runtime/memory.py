@@ -2,25 +2,50 @@
 
 import ctypes
 import functools
+import itertools
+import math
 import mmap
+import operator
+import sys
+import threading
 import time
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from magi_compiler._torch.generated import empty_strided_cpu
+from magi_compiler._torch.generated import empty_strided_cpu, reinterpret_tensor
+from magi_compiler._torch.memory import storage_users
 
 _HUGE_PAGE = 2**21
 _MADV_HUGEPAGE: int | None = getattr(mmap, "MADV_HUGEPAGE", None)
-LARGE_BYTES = 2 * _HUGE_PAGE  # a tensor of this size holds a whole huge page, wherever it begins
+LARGE_BYTES = 2**18  # a smaller tensor costs less to allocate than to look up
+_MOST_RECYCLED_BYTES = 2**30
+_USES_BETWEEN_REVIEWS = 256
+_SECONDS_BETWEEN_REVIEWS = 5.0
 
-# Arenas are reviewed when both this many have been taken and this much time has passed. So faulting one in again costs
-# little beside the work that was done meanwhile, and a server that is seldom called does not lose its arena each time.
-_TAKES_BETWEEN_REVIEWS = 256
-_SECONDS_BETWEEN_REVIEWS = 1.0
+
+class Reviews:
+    """Says when to give back the memory that has not been needed: after both enough uses and enough time.
+
+    So faulting it in again costs little beside the work done meanwhile, and a server that is seldom called keeps it.
+    """
+
+    def __init__(self) -> None:
+        self.listeners: list[Callable[[], None]] = []
+        self._uses, self._last = 0, time.monotonic()
+
+    def count(self) -> None:
+        self._uses += 1
+        if self._uses >= _USES_BETWEEN_REVIEWS:
+            self._uses = 0
+            if time.monotonic() >= self._last + _SECONDS_BETWEEN_REVIEWS:
+                self._last = time.monotonic()
+                for review in self.listeners:
+                    review()
 
 
 class _Views(dict[torch.dtype, Tensor]):
@@ -51,15 +76,14 @@ class Arenas:
     change to the list is one atomic operation, which makes it safe under threads and forks without a lock.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, reviews: Reviews) -> None:
         self.idle: list[Arena] = []
         self.give_back = self.idle.append
-        self._takes, self._reviewed = 0, time.monotonic()
+        self._count = reviews.count
+        reviews.listeners.append(self._review)
 
     def take(self, size: int) -> Arena:
-        self._takes += 1
-        if self._takes >= _TAKES_BETWEEN_REVIEWS:
-            self._review()
+        self._count()
         try:
             arena = self.idle.pop()
         except IndexError:
@@ -73,9 +97,6 @@ class Arenas:
 
     def _review(self) -> None:
         """Give back the arenas that have been idle, or far too large, since the last review."""
-        if time.monotonic() < self._reviewed + _SECONDS_BETWEEN_REVIEWS:
-            return
-        self._takes, self._reviewed = 0, time.monotonic()
         kept = []
         with suppress(IndexError):
             while True:
@@ -83,9 +104,6 @@ class Arenas:
                     arena.views.was_needed = False
                     kept.append(arena)
         self.idle.extend(reversed(kept))
-
-
-arenas = Arenas()
 
 
 def _new_arena(size: int) -> Arena:
@@ -101,11 +119,91 @@ def _new_arena(size: int) -> Arena:
     return Arena(address, _Views(block), size)
 
 
-def empty_large(sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """An ordinary tensor, whose pages fault in 512 at a time where the system allows that."""
-    tensor: Tensor = empty_strided_cpu(sizes, strides, dtype)
-    _prefer_huge_pages(tensor.data_ptr(), tensor.numel() * dtype.itemsize if all(strides) else 0)
-    return tensor
+class _Block:
+    """The storage of a tensor that was handed out, which can serve again once nobody else refers to it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.storage = tensor, tensor.untyped_storage()
+        self.size, self.address = self.storage.nbytes(), self.storage.data_ptr()
+        self.was_needed = True  # since the last review
+        self._own_references = self._references()
+
+    def _references(self) -> tuple[int, int]:
+        """From tensors, and from Python, where the caller may hold the storage without any tensor."""
+        return storage_users(self.storage), sys.getrefcount(self.storage)
+
+    def is_free(self) -> bool:
+        return self._references() == self._own_references
+
+    def is_as_new(self) -> bool:
+        """Its holder may have resized it, moved it to shared memory, or fixed its size by showing it to NumPy."""
+        storage = self.storage
+        is_in_place = (storage.nbytes(), storage.data_ptr()) == (self.size, self.address)
+        return is_in_place and storage.resizable() and not storage.is_shared()
+
+
+class Recycler:
+    """Makes ordinary tensors, and gives large ones the storage of an earlier one of equal size that has been dropped.
+
+    The C library returns such memory to the system, and faulting it in again often takes longer than filling it.
+    """
+
+    def __init__(self, reviews: Reviews) -> None:
+        self.blocks: dict[tuple[int, torch.dtype, bool], deque[_Block]] = {}  # by size, dtype and inference mode
+        self.held = 0  # bytes, whether free or not
+        self._lock = threading.Lock()  # never waited for, so that neither a fork nor a signal's handler can hang
+        self._reviews = reviews
+        reviews.listeners.append(self._review)
+
+    def empty(self, sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Stands in for the function by which generated code allocates."""
+        self._reviews.count()
+        size = math.prod(sizes) * dtype.itemsize
+        if size < LARGE_BYTES or not self._lock.acquire(blocking=False):
+            return empty_strided_cpu(sizes, strides, dtype)  # type: ignore[no-any-return]
+        try:
+            return reinterpret_tensor(self._base(sizes, strides, dtype), sizes, strides, 0)  # type: ignore[no-any-return]
+        finally:
+            self._lock.release()
+
+    def _base(self, sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+        size = (1 + sum(map(operator.mul, sizes, strides)) - sum(strides)) * dtype.itemsize
+        if (blocks := self.blocks.get(kind := (size, dtype, torch.is_inference_mode_enabled()))) is None:
+            self._keep(lambda block: not block.is_free())  # sizes have changed, so let the C library reuse the rest
+            blocks = self.blocks[kind] = deque()
+        for _ in range(len(blocks)):
+            blocks.rotate(-1)
+            if (block := blocks[-1]).is_free():
+                if block.is_as_new():
+                    block.was_needed = True
+                    return block.tensor
+                self.held -= blocks.pop().size
+        tensor: Tensor = empty_strided_cpu(sizes, strides, dtype)
+        _prefer_huge_pages(tensor.data_ptr(), size)
+        if self.held + size <= _MOST_RECYCLED_BYTES:
+            blocks.append(_Block(tensor))
+            self.held += size
+        return tensor
+
+    def _keep(self, is_kept: Callable[[_Block], bool]) -> None:
+        self.blocks = {kind: deque(filter(is_kept, blocks)) for kind, blocks in self.blocks.items()}
+        self.held = sum(kind[0] * len(blocks) for kind, blocks in self.blocks.items())
+
+    def _review(self) -> None:
+        """Forget the blocks that have not been handed out since the last review. One that is in use lives on."""
+        if not self._lock.acquire(blocking=False):
+            return
+        try:
+            self._keep(operator.attrgetter("was_needed"))
+            self.blocks = {kind: blocks for kind, blocks in self.blocks.items() if blocks}
+            for block in itertools.chain(*self.blocks.values()):
+                block.was_needed = False
+        finally:
+            self._lock.release()
+
+
+_reviews = Reviews()
+arenas, recycler = Arenas(_reviews), Recycler(_reviews)
 
 
 def _prefer_huge_pages(address: int, size: int) -> None:

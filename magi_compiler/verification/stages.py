@@ -69,6 +69,8 @@ def _steps(config: CompileConfig) -> Iterator[_Step]:
         ("pass", "the pass group_norm_kernels", "pass_config.group_norm_kernels", False),
         ("pass", "the pass quantised_weights", "pass_config.quantised_weights", False),
         ("matrix kernel", "a matrix kernel on packed weights", "frozen_weights", False),
+        ("runtime", "the native runner", "pass_config.native_runner", False),
+        ("runtime", "the reuse of memory", "pass_config.memory_reuse", False),
         ("runtime", "the CUDA graphs", "cudagraph_mode", CudaGraphMode.NONE),
     ]
     for stage, what, name, off in switches:

@@ -2,6 +2,8 @@ import os
 
 import pytest
 import torch
+from support import close, gradients, twins
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from magi_compiler.runtime import memory
 
@@ -9,15 +11,25 @@ MB = 2**20
 
 
 @pytest.fixture
-def arenas(monkeypatch):
+def reviews(monkeypatch):
     monkeypatch.setattr(memory, "_SECONDS_BETWEEN_REVIEWS", 0)
-    return memory.Arenas()
+    return memory.Reviews()
+
+
+@pytest.fixture
+def recycler(reviews):
+    return memory.Recycler(reviews)
+
+
+@pytest.fixture
+def arenas(reviews):
+    return memory.Arenas(reviews)
 
 
 def serve(arenas, sizes, reviews=3):
     """The blocks of memory that such calls were given."""
     seen = set()
-    for size in sizes * (reviews * memory._TAKES_BETWEEN_REVIEWS):
+    for size in sizes * (reviews * memory._USES_BETWEEN_REVIEWS):
         arena = arenas.take(size)
         assert arena.size >= size
         seen.add(arena.views.block)
@@ -63,3 +75,89 @@ def test_a_forked_child_has_its_own_arena(arenas):
 def test_an_impossible_size_is_torchs_error(arenas):
     with pytest.raises(torch.OutOfMemoryError, match="intermediate values"):
         arenas.take(2**62)
+
+
+def large(recycler, rows=512):
+    return recycler.empty((rows, 256), (1, rows), torch.float32)
+
+
+def identity(tensor):
+    """Equal for two tensors only if they have had the same storage, even if the first is gone."""
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+def test_a_dropped_tensors_storage_serves_again(recycler):
+    first = identity(large(recycler).fill_(1))
+    second, plain = large(recycler), torch.empty_strided((512, 256), (1, 512))
+    assert identity(second) == first and identity(large(recycler)) != first
+    assert (second.stride(), second._version, second._base) == (plain.stride(), 0, None)
+    assert second.untyped_storage().nbytes() == plain.untyped_storage().nbytes()
+    assert second.resize_(4096, 256).fill_(1).sum() == 2**20
+
+
+HOLDERS = {
+    "view": lambda x: x[3],
+    "detached": torch.Tensor.detach,
+    "storage": torch.Tensor.untyped_storage,
+    "array": torch.Tensor.numpy,
+    "capsule": torch.utils.dlpack.to_dlpack,
+    "graph": lambda x: (torch.ones(1, requires_grad=True) * x).sum(),
+}
+
+
+@pytest.mark.parametrize("hold", HOLDERS.values(), ids=HOLDERS)
+def test_a_storage_that_is_held_in_any_way_does_not(recycler, hold):
+    tensor = large(recycler)
+    first, held = identity(tensor), hold(tensor)
+    del tensor
+    assert identity(large(recycler)) != first, held
+
+
+CHANGES = {
+    "shared": torch.Tensor.share_memory_,
+    "grown": lambda x: x.resize_(2**20),
+    "emptied": lambda x: x.untyped_storage().resize_(0),
+    "fixed": torch.Tensor.numpy,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_nor_does_one_that_was_changed(recycler, change):
+    tensor = large(recycler)
+    first = identity(tensor)
+    change(tensor)
+    del tensor
+    assert identity(large(recycler)) != first and first.expired()
+
+
+def test_a_recycled_tensor_is_of_the_present_inference_mode(recycler):
+    for mode in (True, False, True, False):
+        with torch.inference_mode(mode):
+            assert large(recycler).is_inference() == mode
+
+
+def test_recycled_memory_is_bounded(recycler, monkeypatch):
+    first = identity(large(recycler))
+    second = identity(large(recycler, 513))
+    assert first.expired() and not second.expired()
+    for _ in range(2 * memory._USES_BETWEEN_REVIEWS):
+        recycler.empty((2,), (1,), torch.float32)
+    assert second.expired() and (recycler.held, recycler.blocks) == (0, {})
+    monkeypatch.setattr(memory, "_MOST_RECYCLED_BYTES", MB)
+    seen = list(map(identity, [large(recycler) for _ in range(5)]))
+    assert [each.expired() for each in seen] == [False, False, True, True, True]
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+def test_training_steps_reuse_memory_unless_that_is_off(is_on, inductor, recycler, monkeypatch):
+    def patch(config):
+        config.pass_config.memory_reuse = is_on
+
+    monkeypatch.setattr(memory, "_SECONDS_BETWEEN_REVIEWS", 1e9)
+    monkeypatch.setattr(memory, "recycler", recycler)
+    model, eager = twins(torch.nn.Sequential(torch.nn.Linear(8, 256), torch.nn.Tanh()), config_patch=patch)
+    held = []
+    for x in torch.randn(4, 512, 8):
+        close(gradients(model, x), gradients(eager, x), atol=1e-3)
+        held.append(recycler.held)
+    assert held[2] == held[3] and (held[3] > 0) == is_on

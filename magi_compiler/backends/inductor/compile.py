@@ -222,7 +222,10 @@ def _as_bare_call(request: CompileRequest, config: CompileConfig) -> Pending | N
         return None
     if any(kind == "convolution" for kind, _ in found.sites.values()):
         libraries |= _libraries_for(Convolution)
-    artifact = Artifact({"form": "call", **vars(found), "constants": {}}, texts=generated.compiled.sources())
+    if not config.pass_config.native_runner:
+        found.plan = None
+    code = {"form": "call", **vars(found), "reuses_memory": config.pass_config.memory_reuse}
+    artifact = Artifact({**code, "constants": {}}, texts=generated.compiled.sources())
     for name, tensor in bare.constants.items():
         layout, storage = (tuple(tensor.shape), tensor.stride(), tensor.storage_offset()), tensor.untyped_storage()
         artifact.code["constants"][name] = to_source((tensor.dtype, *layout))
@@ -272,6 +275,7 @@ def _as_bundle(request: CompileRequest, config: CompileConfig) -> Pending:
         "form": "bundle",
         "kernels": {name: kernel.key for name, kernel in generated.kernels.by_source.items()},
         "tunes_products": tunes_products,
+        "reuses_memory": config.pass_config.memory_reuse,
         "repeated_ops": list(plan.repeated_ops if plan else ()),
         "gradient_flow": _gradient_flow(piece, compiled),
     }

@@ -13,6 +13,7 @@ from magi_compiler.fingerprint.digests import digest
 from magi_compiler.kernels.autotune import Tuner
 from magi_compiler.kernels.sites.matmul import MatmulSite
 from magi_compiler.recompute import repeats
+from magi_compiler.runtime import memory
 from magi_compiler.runtime.absent_gradients import Flow, keeping_none
 from magi_compiler.runtime.functions import PieceFunction, taking_list
 from magi_compiler.runtime.program import Artifact
@@ -30,11 +31,12 @@ def load_bundle(artifact: Artifact, tuner: Tuner) -> PieceFunction:
         return load_call.kernel(code["kernels"][source_digest(argument_types, source)])
 
     site = MatmulSite(load_call.kernel_libraries(artifact), tuner) if code["tunes_products"] else None
+    empty = memory.recycler.empty if code["reuses_memory"] else generated.empty_strided_cpu
     if artifact.live:
         function = artifact.live[0]
     else:
         with dynamo.compiling(), _folder_for(artifact) as folder:
-            function = inductor.deserialise(artifact.files["bundle"], folder, stored_kernel, site)
+            function = inductor.deserialise(artifact.files["bundle"], folder, stored_kernel, site, empty)
     if code["gradient_flow"] is not None:
         function = keeping_none(function, Flow(*code["gradient_flow"]))
     if code["repeated_ops"]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from magi_compiler._torch.generated import DATA_POINTER_FUNCTION, WRAPPER_NAMES
+from magi_compiler._torch.generated import ALLOCATES, DATA_POINTER_FUNCTION, WRAPPER_NAMES
 from magi_compiler.backends.inductor import load_plan
 from magi_compiler.backends.inductor.plan import Plan
 from magi_compiler.errors import CompileError
@@ -18,6 +18,7 @@ from magi_compiler.fingerprint.literals import from_source
 from magi_compiler.kernels.autotune import Tuner
 from magi_compiler.kernels.registry import Libraries
 from magi_compiler.kernels.sites import site_class
+from magi_compiler.runtime import memory
 from magi_compiler.runtime.functions import PieceFunction, instantiate
 from magi_compiler.runtime.program import Artifact
 
@@ -32,6 +33,8 @@ def load_call(artifact: Artifact, tuner: Tuner) -> PieceFunction:
     code = artifact.code
     load_libraries(artifact)
     scope = {**WRAPPER_NAMES, **{name: kernel(key) for name, key in code["kernels"].items()}}
+    if code["reuses_memory"]:
+        scope[ALLOCATES] = memory.recycler.empty
     for name, layout in code["constants"].items():
         dtype, sizes, strides, offset = from_source(layout)
         storage = torch.UntypedStorage.from_buffer(artifact.files[f"constant {name}"], dtype=torch.uint8)
