@@ -9,6 +9,7 @@ namespace {
 
 constexpr int64_t GROUP_BYTES = 192 << 10;
 constexpr int64_t PART = 256;            // the most products that are summed in one go
+constexpr int64_t STEPS_AHEAD = 16;  // how early a packed panel is fetched into the first-level cache
 constexpr int64_t TILES_PER_PACK = 32;   // with fewer in a task, packing would take a large share of it
 constexpr int64_t TASKS_PER_THREAD = 4;  // so that a thread that falls behind does not hold up the others
 
@@ -57,6 +58,9 @@ NOT_INLINE void multiply_runs(const Run* runs, int64_t count, int64_t start, int
     if (length % 2) add_step(sums, inputs, i++, *steps++);
     ROLLED for (; i < 0; i += 2, steps += 2, ahead += bytes) {
       __builtin_prefetch(ahead, 0, 2);
+      UNROLLED for (int line = 0; line < 2 * int(sizeof(Step)); line += 64) {
+        __builtin_prefetch((const char*)(steps + STEPS_AHEAD) + line);
+      }
       add_step(sums, inputs, i, steps[0]);
       add_step(sums, inputs, i + 1, steps[1]);
     }

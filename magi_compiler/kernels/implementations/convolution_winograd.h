@@ -11,11 +11,13 @@ namespace {
 
 constexpr int SIDE = 4, SPAN = 6, POINTS = SPAN * SPAN;  // a square of outputs, and the inputs that it needs
 constexpr int CHUNK = 64;                                 // channels that are summed in one go
-constexpr int64_t BLOCK_TILES = 16, BLOCK_BYTES = 8 << 20;
+// A larger block shares the cost of transforming the filters more widely, but its transformed inputs take more memory.
+constexpr int64_t FEWEST_TILES = 4, MOST_TILES = 16, BLOCK_BYTES = 8 << 20, ALL_BLOCKS_BYTES = 64 << 20;
 // The points are 0, infinity, and plus and minus these two. They round several times less than the usual 1 and 2.
 constexpr float A = 0.625f, B = 1.5f, A2 = A * A, B2 = B * B;
-// The rounding error of one large value reaches its whole square, and so does a NaN. Beyond this, the algorithm gives up.
-constexpr float LARGEST_SUM = 1 << 20;
+// The rounding error of one large value reaches its whole square, and so does a NaN. So the algorithm gives up where
+// the Euclidean norm of a square of sums is beyond this.
+constexpr float LARGEST_NORM = 1 << 20;
 
 INLINE void transform_inputs(const Vector (&d)[SPAN], Vector* to, int64_t stride) {
   const Vector even_a = d[4] - B2 * d[2], odd_a = d[3] - B2 * d[1];
@@ -71,8 +73,9 @@ WinogradPlan plan_winograd(const Problem& p) {
   const int64_t across = divide_up(p.dims[2].out, SIDE), down = divide_up(p.dims[1].out, SIDE);
   const int64_t squares = p.images * p.dims[0].out * down * across, tiles = divide_up(squares, ROWS);
   const int64_t chunks = divide_up(p.channels, CHUNK);
-  const int64_t fitting = BLOCK_BYTES / (chunks * p.dims[0].taps * POINTS * sizeof(Inputs));
-  int64_t blocks = divide_up(tiles, smaller(BLOCK_TILES, larger(4, fitting)));
+  const int64_t bytes = smaller(BLOCK_BYTES, ALL_BLOCKS_BYTES / p.threads);
+  const int64_t fitting = bytes / (chunks * p.dims[0].taps * POINTS * sizeof(Inputs));
+  int64_t blocks = divide_up(tiles, smaller(MOST_TILES, larger(FEWEST_TILES, fitting)));
   if (blocks >= p.threads) blocks = smaller(tiles, divide_up(blocks, p.threads) * p.threads);
   return {across, down, squares, chunks, tiles, blocks, smaller(p.panels, divide_up(p.threads, blocks))};
 }
@@ -81,11 +84,14 @@ struct WinogradWorker {
   const Problem& p;
   const WinogradPlan& plan;
   // The strides from point to point are one cache line longer than needed, or all points would share a cache set.
-  const int64_t input_stride, filter_stride = CHUNK + 1, sum_stride;  // in vectors, steps and steps
-  Vector* inputs;                                                    // [chunk][tap in depth][point][tile]
-  Step *packed, *filters, *sums;                                     // [tap][channel], [point][channel], [point][square]
-  int64_t* pixels;                                                   // [square][row][column]
-  float* copies;
+  static constexpr int64_t filter_stride = CHUNK + 1;  // in steps
+  const int64_t input_stride, sum_stride;              // in vectors, and in steps
+  Vector* inputs;                                      // [chunk][tap in depth][point][tile]
+  Step* packed;                                        // [tap][channel]
+  Step* filters;                                       // [point][channel]
+  Step* sums;                                          // [point][square]
+  int64_t* pixels;                                     // [square][row][column]
+  float* copies;                                       // of inputs that cannot be read where they lie
   int64_t tiles = 0;
 
   WinogradWorker(const Problem& p, const WinogradPlan& plan, Carver& carver)
@@ -140,7 +146,8 @@ struct WinogradWorker {
         }
       }
       for (int64_t chunk = 0; chunk < plan.chunks; chunk++) {
-        take_chunk(places, chunk * CHUNK, inputs + (chunk * depth.taps + tap) * POINTS * input_stride + slot * CHUNK / LANES);
+        Vector* part = inputs + (chunk * depth.taps + tap) * POINTS * input_stride;
+        take_chunk(places, chunk * CHUNK, part + slot * CHUNK / LANES);
       }
     }
   }
@@ -170,7 +177,7 @@ struct WinogradWorker {
   }
 
   NOT_INLINE void transform_filters(const Step* taps, int64_t length) const {
-    constexpr int64_t stride = (CHUNK + 1) * VECTORS;
+    constexpr int64_t stride = filter_stride * VECTORS;
     const int64_t count = length * VECTORS;
     Vector* to = filters->vectors;
     for (const Vector* from = taps->vectors; from < taps->vectors + count; from++, to++) {
@@ -203,7 +210,7 @@ struct WinogradWorker {
     Affine affine;
     find_affine(p, panel, affine);
     const int64_t stride = sum_stride * VECTORS;
-    Vector energy{};  // the largest sum of squares, or NaN
+    Ints are_moderate = ~Ints{};
     for (int64_t square = 0; square < tiles * ROWS; square++) {
       Vector half[VECTORS][SIDE][SPAN], squares{};
       Step results[SIDE][SIDE];
@@ -220,11 +227,11 @@ struct WinogradWorker {
           squares += sum;
         }
       }
-      energy = squares <= LARGEST_SUM * LARGEST_SUM ? energy : splat(1);
+      are_moderate &= squares <= LARGEST_NORM * LARGEST_NORM;
       finish(p, results[0], pixels + square * SIDE * SIDE, SIDE * SIDE, panel, affine);
     }
     for (int i = 0; i < LANES; i++) {
-      if (energy[i] != 0) return false;
+      if (!are_moderate[i]) return false;
     }
     return true;
   }
