@@ -17,6 +17,12 @@ assert_size_stride: Callable[..., Any] = private("_C._dynamo.guards.assert_size_
 increment_version: Callable[..., Any] = private("_C._increment_version")
 empty_strided_cpu: Callable[..., Any] = private("_C._dynamo.guards._empty_strided_cpu")
 reinterpret_tensor: Callable[..., Any] = private("_C._dynamo.guards._reinterpret_tensor")
+# ATen's flash attention for the CPU, which generated code calls by these names.
+ATTENTION_FORWARD, ATTENTION_BACKWARD = names_in(
+    "torch:ops.aten",
+    "_scaled_dot_product_flash_attention_for_cpu",
+    "_scaled_dot_product_flash_attention_for_cpu_backward",
+)
 
 
 def assert_tensor_metadata(tensor: Any, sizes: Any, strides: Any, dtype: torch.dtype, op: str | None = None) -> None:

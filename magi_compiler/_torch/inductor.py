@@ -4,7 +4,7 @@ import functools
 import os
 import shlex
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +17,7 @@ from torch._functorch._aot_autograd.schemas import OutputType
 from torch._guards import TracingContext, tracing
 from torch._inductor import config, cpp_builder, cpu_vec_isa, exc
 from torch._inductor.async_compile import AsyncCompile
+from torch._inductor.codecache import PyCodeCache
 from torch._inductor.output_code import CompiledFxGraph
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
@@ -151,6 +152,10 @@ class Compiled:
         on_cpu = [graph.source_code or "" for graph in compiled if "cpu" in graph.device_types]
         return any(f"{generated.EXTERNS}.{name}(" in source for source in on_cpu for name in ("mm", "addmm"))
 
+    def calls(self, op: str) -> bool:
+        """Whether the generated code calls this op of ATen's."""
+        return any(f"torch.ops.aten.{op}.default(" in source for source in self.sources().values())
+
     def is_direct(self, inputs: int, outputs: int) -> bool:
         """Whether AOTAutograd's wrappers hand the piece's inputs and outputs through one for one."""
         meta = self.metadata
@@ -265,6 +270,25 @@ def deserialise(
         replaced(torch._C._dynamo.guards, "_empty_strided_cpu", empty),
     ):
         return Bundled.deserialize_compile_artifacts(data).compiled_fn  # type: ignore[no-any-return]
+
+
+class _Overlay:
+    """Stands for an object, with some attributes replaced. It keeps the others as they are first asked for."""
+
+    def __init__(self, original: Any, **replaced: Any) -> None:
+        vars(self).update(replaced, _original=original)
+
+    def __getattr__(self, name: str) -> Any:
+        return vars(self).setdefault(name, getattr(self._original, name))
+
+
+def replace_ops(folder: str, functions: Mapping[str, Callable[..., Any]]) -> None:
+    """Have the generated code that was loaded from this folder call these in place of ATen's ops of those names."""
+    packets = {name: _Overlay(getattr(torch.ops.aten, name), default=each) for name, each in functions.items()}
+    stand_in = _Overlay(torch, ops=_Overlay(torch.ops, aten=_Overlay(torch.ops.aten, **packets)))
+    for module in PyCodeCache.modules:
+        if str(module.__file__).startswith(folder + os.sep):
+            vars(module).update(torch=stand_in)
 
 
 def lacks_compiler(error: BaseException) -> bool:

@@ -181,6 +181,26 @@ class Attention(NamedTuple):
         return sizes, dense_strides(sizes, self.order)
 
 
+class AttentionForward(NamedTuple):
+    """Attention in training, on four dims. The function also gives the logsumexp of each row, in ATen's layout."""
+
+    attention: Attention
+
+    @property
+    def is_plain(self) -> bool:
+        return self.attention.is_plain
+
+
+class AttentionBackward(NamedTuple):
+    """Its backward. `function(q, k, v, mask, gradient, result, logsumexp)` gives the gradients of q, k and v."""
+
+    attention: Attention
+
+    @property
+    def is_plain(self) -> bool:
+        return self.attention.is_plain
+
+
 def dense_strides(sizes: Sequence[int], order: Sequence[int]) -> list[int]:
     strides, stride = [0] * len(sizes), 1
     for dim in reversed(order):

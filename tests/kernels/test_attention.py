@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional as F
 
 from magi_compiler.kernels import registry
-from magi_compiler.kernels.operations import Attention
+from magi_compiler.kernels.operations import Attention, AttentionBackward, AttentionForward
 
 INF, NAN = math.inf, math.nan
 DTYPES = [torch.float32, torch.bfloat16]
@@ -143,3 +143,45 @@ def test_the_number_of_threads_changes_no_bit(library, queries):
     finally:
         torch.set_num_threads(before)
     assert all(torch.equal(found[0], each) for each in found)
+
+
+def trained(library, name, q, k, v, mask, gradient, is_causal=False, may_decline=False):
+    """The result, the logsumexp and the three gradients, from the kernels of this name."""
+    attention = Attention(q.dtype, None if mask is None else mask.dtype, (0, 1, 2, 3), is_causal, None)
+    forward, backward = (
+        registry.offered(kind(attention), library(kind))[name].bind(kind(attention))
+        for kind in (AttentionForward, AttentionBackward)
+    )
+    if not may_decline:
+        forward.reference = backward.reference = lambda *operands: pytest.fail("the kernel declined")
+    kept = forward(q, k, v, mask)
+    return *kept, *backward(q, k, v, mask, gradient, *kept)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_gradients(library, dtype):
+    draw = random.Random(0)
+    for _ in range(40):
+        queries, keys = draw.choice([1, 5, 17, 24, 49, 150]), draw.choice([1, 3, 31, 128, 129, 300])
+        sizes = [draw.choice(each) for each in ([1, 5, 16, 32, 40, 64], [1, 2], [1, 3], [1, 2])]
+        q, k, v = operands(queries, keys, *sizes, dtype)
+        kind = draw.choice([None, "causal", dtype])
+        mask = any_mask((*q.shape[:-1], keys), dtype, draw) if kind is dtype else None
+        given = [q, k, v, mask, torch.randn_like(q)]
+        exact = trained(library, "ATen", *map(widened, given), kind == "causal")
+        eagers = trained(library, "ATen", *given, kind == "causal")
+        given = [each if each is None else in_any_layout(each, draw) for each in given]
+        for found, theirs, right in zip(
+            trained(library, "fused", *given, kind == "causal"), eagers, exact, strict=True
+        ):
+            allowed = 4 * (theirs - right).abs().max() + 8 * torch.finfo(dtype).eps * max(1, right.abs().max())
+            assert found.dtype == theirs.dtype and (found - right).abs().max() <= allowed, (q.shape, k.shape, kind)
+
+
+def test_gradients_are_nan_where_eagers_are(library):
+    for operand, value in itertools.product((0, 1, 2, 3, 4), (NAN, INF)):
+        q, k, v = operands(30, 200)
+        given = [q, k, v, torch.where(torch.arange(200) < 20, 0, -INF).repeat(1, 1, 30, 1), torch.randn_like(q)]
+        given[operand][0, 0, -1, -1] = value
+        found = trained(library, "fused", *given, may_decline=True)
+        torch.testing.assert_close(found, trained(library, "ATen", *given), equal_nan=True, rtol=1e-4, atol=1e-5)

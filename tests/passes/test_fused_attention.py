@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from magi_compiler import magi_compile
 from magi_compiler.kernels import autotune
 from magi_compiler.kernels.implementations.fused_attention import FusedAttention
+from magi_compiler.kernels.native import NativeFunction
 
 sdpa = F.scaled_dot_product_attention
 
@@ -124,3 +125,13 @@ def test_the_pass_has_a_switch(served):
     attend = magi_compile(lambda q, k, v: sdpa(q, k, v), config_patch=settings(pass_config={"fused_attention": False}))
     agrees(attend, *operands())
     assert not served
+
+
+def test_training_runs_our_forward_and_backward(monkeypatch):
+    results, real = [], NativeFunction.__call__
+    monkeypatch.setattr(NativeFunction, "__call__", lambda *given: results.append(real(*given)) or results[-1])
+    attend = magi_compile(lambda q, k, v: sdpa(q, k, v, is_causal=True, scale=0.3, enable_gqa=True))
+    given = [each.requires_grad_() for each in operands(30, 30, key_heads=2)]
+    with torch.enable_grad():
+        close(*(torch.autograd.grad(each(*given).sum(), given) for each in (attend, attend.original)))
+    assert list(map(len, results)) == [2, 3]

@@ -14,6 +14,7 @@ from torch.fx import Node
 
 from magi_compiler import machine
 from magi_compiler._torch import inductor, inductor_repairs, library, partition, shapes
+from magi_compiler._torch.generated import ATTENTION_BACKWARD, ATTENTION_FORWARD
 from magi_compiler.backends.inductor import extract_call, load_call, scratch, toolchain
 from magi_compiler.backends.inductor.bindings import Kernel
 from magi_compiler.backends.inductor.load_bundle import source_digest
@@ -25,7 +26,7 @@ from magi_compiler.fingerprint.literals import to_source
 from magi_compiler.graph import nodes
 from magi_compiler.graph.effects import effects_of
 from magi_compiler.graph.piece import IS_WEIGHT, IS_WRITTEN, Piece
-from magi_compiler.kernels.operations import Attention, Convolution, Gemm
+from magi_compiler.kernels.operations import Attention, AttentionBackward, AttentionForward, Convolution, Gemm
 from magi_compiler.ops import registry
 from magi_compiler.passes import gemm_nodes, manager, site_ops
 from magi_compiler.recompute import min_cut
@@ -35,6 +36,7 @@ from magi_compiler.runtime.program import Artifact, Saved
 
 # A trace that lasts this long is of a model whose kernels are worth a precompiled header.
 _HEADER_DELAY_SECONDS = 1.0
+_ATTENTION_OPS = {ATTENTION_FORWARD: AttentionForward, ATTENTION_BACKWARD: AttentionBackward}
 
 
 def inductor_settings(config: CompileConfig) -> dict[str, Any]:
@@ -270,12 +272,14 @@ def _as_bundle(request: CompileRequest, config: CompileConfig) -> Pending:
         generated = _generate(request, piece.bare_module(), is_bundle=True)
     compiled = generated.compiled
     tunes_products = manager.tunes_kernels(config) and compiled.multiplies_on_cpu()
-    libraries = _libraries_for(Gemm) if tunes_products else {}
+    attention = [kind for op, kind in _ATTENTION_OPS.items() if manager.fuses_attention(config) and compiled.calls(op)]
+    libraries = _libraries_for(*[Gemm] * tunes_products, *attention)
     code = {
         "form": "bundle",
         "kernels": {name: kernel.key for name, kernel in generated.kernels.by_source.items()},
         "tunes_products": tunes_products,
         "reuses_memory": config.pass_config.memory_reuse,
+        "tunes_attention": bool(attention),
         "repeated_ops": list(plan.repeated_ops if plan else ()),
         "gradient_flow": _gradient_flow(piece, compiled),
     }

@@ -12,6 +12,7 @@ from magi_compiler.backends.inductor import load_call, scratch
 from magi_compiler.fingerprint.digests import digest
 from magi_compiler.kernels.autotune import Tuner
 from magi_compiler.kernels.sites.matmul import MatmulSite
+from magi_compiler.kernels.sites.training_attention import TrainingAttentionSite
 from magi_compiler.recompute import repeats
 from magi_compiler.runtime import memory
 from magi_compiler.runtime.absent_gradients import Flow, keeping_none
@@ -37,6 +38,10 @@ def load_bundle(artifact: Artifact, tuner: Tuner) -> PieceFunction:
     else:
         with dynamo.compiling(), _folder_for(artifact) as folder:
             function = inductor.deserialise(artifact.files["bundle"], folder, stored_kernel, site, empty)
+        if code["tunes_attention"]:
+            attention = TrainingAttentionSite(load_call.kernel_libraries(artifact), tuner)
+            ops = {generated.ATTENTION_FORWARD: attention.forward, generated.ATTENTION_BACKWARD: attention.backward}
+            inductor.replace_ops(folder, ops)
     if code["gradient_flow"] is not None:
         function = keeping_none(function, Flow(*code["gradient_flow"]))
     if code["repeated_ops"]:

@@ -1,7 +1,7 @@
 // Fused attention: softmax(q @ k.T * scale + mask) @ v, with float32 arithmetic and no matrix of scores in memory.
 //
-// The operands are q, k, v, the mask or None, and the output, whose rows are dense. A kernel that meets NaN, an
-// infinity or a huge number declines, and ATen then overwrites whatever it had written.
+// The operands are q, k, v, the mask or None, the result, whose rows are dense, and in training the logsumexp of each
+// row. A kernel that meets NaN, an infinity or a huge number declines, and ATen then overwrites what it had written.
 #include "module.h"
 
 #include "attention_decode.h"
@@ -15,10 +15,12 @@ constexpr int64_t PREFILL_SHARE = 150'000, DECODE_SHARE = 40'000;
 int attend(const Call* call) {
   const Attention attention(*call);
   const Array out(call->operands[4], attention.q.type);
+  const Array logsumexp(call->count > 5 ? call->operands[5] : Operand{}, FLOAT32);
   if (!attention.is_regular() || !(out.has_dense_rows || out.width() == 1)) return DECLINED;
   const int64_t work = attention.multiply_adds();
-  if (attention.rows <= FEW_ROWS) return decode(attention, out, threads_for(work, DECODE_SHARE, call->threads));
-  return prefill(attention, out, threads_for(work, PREFILL_SHARE, call->threads));
+  if (attention.rows <= FEW_ROWS && !logsumexp.data)
+    return decode(attention, out, threads_for(work, DECODE_SHARE, call->threads));
+  return prefill(attention, {out, logsumexp}, threads_for(work, PREFILL_SHARE, call->threads));
 }
 
 }  // namespace

@@ -48,6 +48,11 @@ struct Array {
   char* at_key(int64_t key_head, int64_t key) const { return at({key_head / sizes[1], key_head % sizes[1], key}); }
 };
 
+// What backward needs of a row's softmax. These are (batch, head, token), so their dims come one later in an `Array`.
+INLINE float* logsumexp_of(const Array& array, const Row& row) {
+  return reinterpret_cast<float*>(array.at({0, row.batch, row.head}, row.token));
+}
+
 // The operands begin with q, k, v and the mask. The parameters are the element type of the first three, that of the
 // mask, is_causal, whether a scale is given, and that scale.
 struct Attention {

@@ -78,9 +78,13 @@ struct Tile {
   }
 };
 
+struct KeyRange {
+  int64_t first = 0, count = 0;
+};
+
 // A block of keys and their values as float32, followed by zeros to the end of a step.
-struct KeyBlock {
-  int64_t key_pitch, value_pitch, first = 0, count = 0;
+struct KeyBlock : KeyRange {
+  int64_t key_pitch, value_pitch;
   float *keys, *values;
 
   KeyBlock(const Attention& attention, Arena& arena)
@@ -103,7 +107,7 @@ struct Sight {
 
 // `Word` is an integer as wide as the mask's elements, and `hidden` and `clear` are values of it.
 template <typename Word>
-NOT_INLINE Sight survey(const Array& mask, const Tile& tile, const KeyBlock& block, Word hidden, Word clear) {
+NOT_INLINE Sight survey(const Array& mask, const Tile& tile, KeyRange block, Word hidden, Word clear) {
   constexpr int64_t AT_ONCE = 16 / sizeof(Word);
   constexpr Word NO_SIGN = Word(-1) >> 1;  // a bias of -0 is none
   typedef Word Words __attribute__((vector_size(16)));
@@ -128,7 +132,7 @@ NOT_INLINE Sight survey(const Array& mask, const Tile& tile, const KeyBlock& blo
   return {smaller(sight.clear, sight.end), sight.end};
 }
 
-inline Sight sight_of(const Attention& attention, const Tile& tile, const KeyBlock& block) {
+inline Sight sight_of(const Attention& attention, const Tile& tile, KeyRange block) {
   const Array& mask = attention.mask;
   if (attention.is_causal) {
     const int64_t end = larger(0, smaller(block.count, tile.rows[tile.count - 1].token + 1 - block.first));
@@ -143,7 +147,7 @@ inline Sight sight_of(const Attention& attention, const Tile& tile, const KeyBlo
 
 // Put the biases of a block's keys into `scores`, from the first step that has any, which it returns. The keys that
 // only fill the last step are hidden. `scores` has room for BLOCK + LANES lines.
-NOT_INLINE int64_t write_biases(const Attention& attention, const Tile& tile, const KeyBlock& block, Sight sight,
+NOT_INLINE int64_t write_biases(const Attention& attention, const Tile& tile, KeyRange block, Sight sight,
                                 float* staging, float* scores) {
   const int64_t start = sight.clear & -STEP;
   if (attention.is_causal) {

@@ -42,16 +42,21 @@ class FusedAttention(Kernel[Attention]):
     source = Path(__file__).with_name("attention.cpp")
 
     def takes(self, attention: Attention) -> bool:
-        return attention.dtype in _ELEMENT_TYPES[:2] and attention.mask_dtype in (None, *_ELEMENT_TYPES)
+        return has_known_types(attention)
 
     def bind(self, attention: Attention) -> Callable[..., Tensor]:
         def result(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
             return empty_strided_cpu(*map(tuple, attention.layout(q, v)), attention.dtype)  # type: ignore[no-any-return]
 
         reference = AtenAttention(None).bind(attention)
-        return NativeFunction(self.library, "attend", _parameters(attention), result, reference)
+        return NativeFunction(self.library, "attend", parameters_for(attention), result, reference)
 
 
-def _parameters(attention: Attention) -> list[int | float]:
+def has_known_types(attention: Attention) -> bool:
+    return attention.dtype in _ELEMENT_TYPES[:2] and attention.mask_dtype in (None, *_ELEMENT_TYPES)
+
+
+def parameters_for(attention: Attention) -> list[int | float]:
+    """As `Attention` in attention_operands.h reads them."""
     types = map(_ELEMENT_TYPES.index, (attention.dtype, attention.mask_dtype or torch.bool))
     return [*types, attention.is_causal, attention.scale is not None, float(attention.scale or 0)]

@@ -39,6 +39,12 @@ def options_for(order: Sequence[int], is_causal: bool, scale: float | None) -> s
     return json.dumps([order, is_causal, scale])
 
 
+def order_of(q: Tensor) -> tuple[int, ...]:
+    """The order of the dims of a result of ATen's flash attention, which is laid out like q."""
+    sizes, strides = q.shape, q.stride()
+    return *sorted(range(3), key=lambda dim: (-strides[dim], sizes[dim] == 1)), 3
+
+
 def _operation(options: str, q: Tensor, mask: Tensor | None) -> Attention:
     order, is_causal, scale = json.loads(options)
     return Attention(q.dtype, None if mask is None else mask.dtype, tuple(order), is_causal, scale)

@@ -15,7 +15,14 @@ from magi_compiler._torch import state
 from magi_compiler.kernels.autotune import Tuner
 from magi_compiler.kernels.native import NativeFunction
 from magi_compiler.kernels.registry import Libraries
-from magi_compiler.kernels.sites.attention import OPERANDS, AttentionSite, has_plain_options, named, options_for
+from magi_compiler.kernels.sites.attention import (
+    OPERANDS,
+    AttentionSite,
+    has_plain_options,
+    named,
+    options_for,
+    order_of,
+)
 
 # The mode and its checks cost some tens of microseconds, which less attention than this does not repay.
 _LEAST_WORK = 2**22  # the multiplications of queries by keys
@@ -54,7 +61,7 @@ class _Serving(TorchFunctionMode):
             given = named(args, kwargs or {})
             operands: list[Any] = list(map(given.get, OPERANDS))
             if has_plain_options(given) and _is_plain_state() and _has_plain_operands(given, *operands):
-                site = self._site(_order_of(operands[0]), given.get("is_causal", False), given.get("scale"))
+                site = self._site(order_of(operands[0]), given.get("is_causal", False), given.get("scale"))
                 if isinstance(winner := site.function_for(*operands), NativeFunction):
                     self.has_served = True
                     return winner(*operands)
@@ -83,9 +90,3 @@ def _has_plain_operands(given: dict[str, Any], q: Tensor, k: Tensor, v: Tensor, 
         and all(q.stride())
         and (mask is None or (mask.dim() in (2, 4) and mask.dtype in (torch.bool, q.dtype)))
     )
-
-
-def _order_of(q: Tensor) -> tuple[int, ...]:
-    """Eager lays out its result like q."""
-    sizes, strides = q.shape, q.stride()
-    return *sorted(range(3), key=lambda dim: (-strides[dim], sizes[dim] == 1)), 3
