@@ -113,9 +113,10 @@ class BackwardTask {
     const int64_t count = sight.end, columns = attention.k.width(), offset = range.first * pitch;
     const int64_t first_biased = write_biases(attention, tile, range, sight, staging, weights);
     float unused_maxima[TILE] = {}, ones[TILE];
+    Lookahead nothing;
     for (float& each : ones) each = 1;
-    score_for(tile)(keys + offset, pitch, count, first_biased, queries, columns, weights, unused_maxima);
-    score_for(tile)(values + offset, pitch, count, count, d_results, columns, d_scores, unused_maxima);
+    score_for(tile)(keys + offset, pitch, count, first_biased, queries, columns, weights, unused_maxima, nothing);
+    score_for(tile)(values + offset, pitch, count, count, d_results, columns, d_scores, unused_maxima, nothing);
     for (int64_t first = 0; first < tile.count; first += LANES) {
       reader.magnitudes.note(weigh(weights + first, count, vector_at(logsumexps + first)));
       const Vector mean = vector_at(means + first);

@@ -1,5 +1,7 @@
 // What the attention kernels share: their view of the operands, and the copies into and out of float32 buffers.
 #pragma once
+#include <initializer_list>
+
 #include "abi.h"
 #include "simd.h"
 
@@ -39,6 +41,7 @@ struct Array {
   }
 
   int64_t width() const { return sizes[3]; }
+  int64_t row_bytes() const { return has_dense_rows ? sizes[3] * strides[3] : 0; }
 
   char* at(const Row& row, int64_t column = 0) const {
     return data + row.batch * strides[0] + row.head * strides[1] + row.token * strides[2] + column * strides[3];

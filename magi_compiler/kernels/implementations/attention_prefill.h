@@ -34,11 +34,14 @@ class PrefillTask {
   NOT_INLINE void run(int64_t key_head, int64_t first_tile, int64_t count, const Outputs& outputs) {
     for (int64_t at = 0; at < count; at++) begin(tiles[at], key_head, first_tile + at, at);
     // The last task of a head reads every key, since even one that is hidden from all rows may give ATen a NaN.
-    const Tile& last = tiles[count - 1].tile;
+    const Row& last = tiles[count - 1].tile.rows[tiles[count - 1].tile.count - 1];
     const bool stops_early = attention.is_causal && first_tile + count < Tile::count_in(attention);
-    const int64_t end = stops_early ? smaller(attention.keys, last.rows[last.count - 1].token + 1) : attention.keys;
+    const int64_t end = stops_early ? smaller(attention.keys, last.token + 1) : attention.keys;
     for (int64_t first = 0; first < end; first += BLOCK) {
       block.move_to(reader, attention, key_head, first);
+      lookahead.clear();
+      if (first + BLOCK < end) expect_keys(key_head, first + BLOCK);
+      else expect_next_task(key_head, first_tile == 0, tiles[0].tile.rows[0], last, outputs.result);
       for (int64_t at = 0; at < count; at++) advance(tiles[at]);
     }
     for (int64_t at = 0; at < count; at++) finish(tiles[at], outputs);
@@ -48,6 +51,7 @@ class PrefillTask {
   const Attention& attention;
   const int64_t key_width, value_width;
   KeyBlock block;
+  Lookahead lookahead;
   float *scores, *staging, *matrices;
   RunningTile* tiles;
 
@@ -63,6 +67,30 @@ class PrefillTask {
     }
   }
 
+  void expect_keys(int64_t key_head, int64_t first) {
+    const int64_t count = smaller(BLOCK, attention.keys - first);
+    for (const Array* each : {&attention.k, &attention.v})
+      lookahead.add(each->at_key(key_head, first), each->strides[2], count, each->row_bytes());
+  }
+
+  // Of the heads in a group, only those that lie side by side are asked for.
+  void expect_rows(const Array& array, const Row& first, int64_t tokens) {
+    const int64_t heads = array.strides[1] == array.row_bytes() ? attention.group : 1;
+    lookahead.add(array.at(first), array.strides[2], tokens, heads * array.row_bytes());
+  }
+
+  // A thread mostly takes tasks in order, which is through the heads, and backwards through each one's rows.
+  void expect_next_task(int64_t key_head, bool is_heads_last, const Row& first, const Row& last, const Array& result) {
+    const int64_t tokens = last.token + 1 - first.token, next_head = key_head + is_heads_last;
+    expect_rows(result, first, tokens);
+    if (next_head == attention.key_heads()) return;
+    Row next;
+    attention.list_rows(next_head, 0, 1, &next);
+    next.token = larger(0, (is_heads_last ? attention.q.sizes[2] : first.token) - tokens);
+    expect_rows(attention.q, next, tokens);
+    expect_keys(next_head, 0);
+  }
+
   void advance(RunningTile& running) {
     const Sight sight = sight_of(attention, running.tile, block);
     if (!sight.end) return;
@@ -70,7 +98,7 @@ class PrefillTask {
     float fading[TILE];
     memcpy(fading, running.maxima, sizeof fading);
     score_for(running.tile)(block.keys, block.key_pitch, sight.end, first_biased, running.queries,
-                            attention.k.width(), scores, running.maxima);
+                            attention.k.width(), scores, running.maxima, lookahead);
     for (int64_t at = 0; at < running.tile.count; at += LANES) {
       const Vector maxima = vector_at(running.maxima + at), kept = decayed(vector_at(fading + at) - maxima);
       store(fading + at, kept);

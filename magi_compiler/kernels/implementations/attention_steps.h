@@ -4,11 +4,38 @@
 
 namespace {
 
+// Rows that will soon be needed. They may lie pages apart, where the CPU does not foresee them, and asking for all at
+// once would stall as long as reading them. So a product asks for one row of each stream between its steps.
+class Lookahead {
+ public:
+  void clear() { count = 0; }
+
+  void add(const char* first, int64_t stride, int64_t rows, int64_t bytes) {
+    streams[count++] = {first, stride, rows, bytes};
+  }
+
+  void step() {
+    for (Stream* each = streams; each < streams + count; each++) {
+      if (each->rows-- <= 0) continue;
+      for (int64_t at = 0; at < each->bytes; at += 64) __builtin_prefetch(each->next + at, 0, 2);
+      each->next += each->stride;
+    }
+  }
+
+ private:
+  struct Stream {
+    const char* next;
+    int64_t stride, rows, bytes;
+  } streams[4];
+  int count = 0;
+};
+
 // The scores of `count` keys, which also raise the maxima. From `first_biased` on, `scores` holds biases to add.
 template <int VECTORS>
 NOT_INLINE void score(const float* keys, int64_t pitch, int64_t count, int64_t first_biased, const float* queries,
-                      int64_t width, float* scores, float* maxima) {
+                      int64_t width, float* scores, float* maxima, Lookahead& lookahead) {
   for (int64_t key = 0; key < count; key += STEP, scores += STEP * TILE) {
+    lookahead.step();
     Vector sums[STEP][VECTORS] = {};
     multiply(sums, keys + key * pitch, pitch, 1, queries, TILE, width);
     if (key >= first_biased) {
