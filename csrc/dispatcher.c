@@ -6,9 +6,18 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <stddef.h>
+#include <stdint.h>
 
 #define INTERFACE_VERSION 1
 #define ON_STACK 32
+#define CACHE_LINE 64
+#define LOOK_AHEAD 24 /* registers */
+
+#if defined(__GNUC__)
+#define PREFETCH(address) __builtin_prefetch((const void *)(address))
+#else
+#define PREFETCH(address) ((void)0)
+#endif
 
 /* The same numbers as `checker.Op`. */
 enum { CONST, ATTR, ITEM, APPLY, IS, TYPE_IS, SAME_VALUE, LENGTH, CONTAINS, LACKS, HAS_ATTR, LACKS_ATTR, SAME_AS, PROBE, CALL };
@@ -22,11 +31,17 @@ typedef struct {
     Py_ssize_t *registers;
 } Instruction;
 
+/* Where a register's object lay in the last call. It may be gone, so these addresses are only ever prefetched. */
+typedef struct {
+    uintptr_t object, table, table_end; /* the table is that of a dict's items */
+} Footprint;
+
 typedef struct {
     PyObject_HEAD
     vectorcallfunc vectorcall;
     PyObject *instructions, *same_value, *absence;
     Instruction *code;
+    Footprint *footprints;
     Py_ssize_t length, roots, registers, weight_count, *weights;
 } Checker;
 
@@ -97,7 +112,8 @@ static int holds(const Checker *self, const Instruction *step, PyObject **values
         if (value == step->operand) return 1;
         return truth_of(PyObject_CallFunctionObjArgs(self->same_value, value, step->operand, NULL));
     case LENGTH: {
-        Py_ssize_t length = PyObject_Length(value);
+        int is_dict = PyDict_CheckExact(value) || PyODict_CheckExact(value); /* a module has many for its hooks */
+        Py_ssize_t length = is_dict ? PyDict_GET_SIZE(value) : PyObject_Length(value);
         return length < 0 ? -1 : length == step->number;
     }
     case CONTAINS: return PySequence_Contains(value, step->operand);
@@ -110,6 +126,23 @@ static int holds(const Checker *self, const Instruction *step, PyObject **values
     }
 }
 
+static void note_footprint(Footprint *footprint, PyObject *value) {
+    if (footprint->object == (uintptr_t)value) return;
+    Py_ssize_t items = PyDict_CheckExact(value) ? Py_MIN(PyDict_GET_SIZE(value), 32) : 0;
+    const PyDictObject *dict = (const PyDictObject *)value;
+    footprint->object = (uintptr_t)value;
+    footprint->table = !items ? 0 : dict->ma_values ? (uintptr_t)dict->ma_values : (uintptr_t)dict->ma_keys;
+    footprint->table_end = !items ? 0 : footprint->table + CACHE_LINE + 2 * sizeof(PyObject *) * items;
+}
+
+/* A model's weights push its modules out of the caches between calls. Each load depends on an earlier one, so
+ * without this the misses would come one at a time. */
+static void prefetch_footprint(const Footprint *footprint) {
+    PREFETCH(footprint->object);
+    PREFETCH(footprint->object + sizeof(PyDictObject) - 1);
+    for (uintptr_t line = footprint->table; line < footprint->table_end; line += CACHE_LINE) PREFETCH(line);
+}
+
 /* The tuple of weights if every check holds, else None. */
 static PyObject *check(Checker *self, PyObject *const *roots) {
     PyObject *stack[ON_STACK], **values = take_slots(self->registers, stack), *result = NULL;
@@ -118,8 +151,13 @@ static PyObject *check(Checker *self, PyObject *const *roots) {
     memcpy(values, roots, filled * sizeof(PyObject *));
     int status = 1;
     for (const Instruction *step = self->code, *end = step + self->length; step < end && status > 0; step++) {
-        if (step->op > APPLY) status = holds(self, step, values);
-        else if ((values[filled] = load(step, values[step->source]))) filled++;
+        if (step->op > APPLY) {
+            status = holds(self, step, values);
+            continue;
+        }
+        prefetch_footprint(&self->footprints[filled + LOOK_AHEAD]);
+        PyObject *value = values[filled] = load(step, values[step->source]);
+        if (value) note_footprint(&self->footprints[filled++], value);
         else status = -1;
     }
     if (status < 0 && PyErr_ExceptionMatches(self->absence)) {
@@ -200,6 +238,8 @@ static PyObject *Checker_new(PyTypeObject *type, PyObject *args, PyObject *Py_UN
         Py_ssize_t index = self->length++;
         is_sound = decode(PyTuple_GET_ITEM(instructions, index), &self->code[index], &self->registers);
     }
+    if (is_sound) self->footprints = PyMem_Calloc(self->registers + LOOK_AHEAD, sizeof(Footprint));
+    is_sound = is_sound && (self->footprints != NULL || PyErr_NoMemory());
     if (is_sound && read_registers(weights, self->registers, &self->weights, &self->weight_count)) return (PyObject *)self;
     Py_DECREF(self);
     return NULL;
@@ -217,6 +257,7 @@ static void Checker_dealloc(Checker *self) {
     PyObject_GC_UnTrack(self);
     for (Py_ssize_t i = 0; i < self->length; i++) PyMem_Free(self->code[i].registers);
     PyMem_Free(self->code);
+    PyMem_Free(self->footprints);
     PyMem_Free(self->weights);
     Py_XDECREF(self->instructions);
     Py_XDECREF(self->same_value);
