@@ -67,6 +67,8 @@ def _compiled(source: str) -> CodeType:
 
 def same_value(left: Any, right: Any) -> bool:
     """Equality as compiled code sees it: 1, 1.0 and True differ, as do 0.0 and -0.0, while NaN equals itself."""
+    if left is right:
+        return True
     kind = type(left)
     if kind is not type(right):
         return False

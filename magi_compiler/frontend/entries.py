@@ -168,7 +168,7 @@ class MaskKeeper(StandIn):
     """Gives `generate()` back the mask that it drops, so that batches with and without padding share programs."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if args and switches.is_enabled():
+        if args and (switches.are_untouched() or switches.is_enabled()):
             if (mask := conventions.dropped_mask(self.__self__, args[0], kwargs)) is not None:
                 kwargs["attention_mask"] = mask
         return self.__wrapped__(*args, **kwargs)

@@ -1,6 +1,7 @@
 """The check of conditions on dynamic sizes and scalars."""
 
 import math
+import re
 import string
 from typing import Any
 
@@ -12,6 +13,7 @@ from magi_compiler.guards.checks.context import BindContext
 
 # What a condition may use besides its terms and Python's builtins.
 SHAPE_NAMES = {"math": math, "torch": torch, "inf": math.inf}
+_OF_ONE_DIM = re.compile(r"\.(size|stride)\((\d+)\)")
 
 
 def fields_of(condition: str) -> list[str]:
@@ -24,9 +26,8 @@ def conditions_hold(context: BindContext, step: steps.Shapes, register: int, val
         return
     code = {field: f"r{each}{query}" for field, (each, query) in step.terms.items()}
     variables = {f"r{each}": context.values[each] for each in registers}
-    body = " and ".join(f"({condition.format_map(code)})" for condition in step.conditions)
     scope: dict[str, Any] = dict(SHAPE_NAMES)
-    exec(compiled(f"def holds({', '.join(variables)}): return {body}", "shapes"), scope)
+    exec(compiled(_source(step, list(variables)), "shapes"), scope)
     holds = scope.pop("holds")
     if not holds(*variables.values()):
         failed = next(each for each in step.conditions if not eval(each.format_map(code), scope, variables))
@@ -34,3 +35,17 @@ def conditions_hold(context: BindContext, step: steps.Shapes, register: int, val
         found = ", ".join(f"{names[field]} is {eval(code[field], scope, variables)}" for field in fields_of(failed))
         raise context.mismatch(f"{failed.format_map(names)} no longer holds: {found}")
     context.emit_call(holds, *registers)
+
+
+def _source(step: steps.Shapes, parameters: list[str]) -> str:
+    """A function `holds`. It asks a tensor for all its sizes or strides at once, which costs less than for one dim."""
+    code, reads = {}, {}
+    for field, (register, query) in step.terms.items():
+        if match := _OF_ONE_DIM.fullmatch(query):
+            name = f"{match[1]}s{register}"
+            reads[name] = f"    {name} = r{register}.{match[1]}()\n"
+            code[field] = f"{name}[{match[2]}]"
+        else:
+            code[field] = f"r{register}{query}"
+    body = " and ".join(f"({condition.format_map(code)})" for condition in step.conditions)
+    return f"def holds({', '.join(parameters)}):\n{''.join(reads.values())}    return {body}\n"
