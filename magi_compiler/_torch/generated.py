@@ -57,7 +57,10 @@ NEEDS_INDUCTOR = (
 # Names in Inductor's C++ kernels, and in the command that builds them.
 CPP_HEADER = word_in("torch._inductor.codecache", "torch/csrc/inductor/cpp_prefix.h")
 CPP_CHECK = word_in("torch._inductor.codegen.cpp", "TORCH_CHECK")
-DIVISION_FLAG = word_in("torch._inductor.codegen.cpp", "inductor_cpu_integer_div_error_flag", since=(2, 13))
+DIVISION_ERROR, DIVISION_FLAG = (
+    word_in("torch._inductor.codegen.cpp", f"inductor_cpu_integer_div_error{suffix}", since=(2, 13))
+    for suffix in ("", "_flag")
+)
 INDEX_ERROR = word_in("torch._inductor.codegen.common", "index out of bounds")
 PYTHON_LIBRARY = word_in("torch._inductor.cpp_builder", "torch_python")
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from magi_compiler import explain, magi_compile, magi_register_custom_op
-from magi_compiler.backends.inductor import bindings, load_plan, plan
+from magi_compiler.backends.inductor import load_plan, plan
+from magi_compiler.backends.inductor.parallel_regions import threaded_by_size
 from magi_compiler.kernels.native import NativeFunction
 from magi_compiler.kernels.sites.linear import LinearSite
 
@@ -109,10 +111,12 @@ def test_intermediates_share_an_arena(model, plans):
 
 def test_a_small_first_call_leaves_threading_to_each_call(model):
     check(model, 3)
-    source = explain(model).variants[0].pieces[0].texts["generated code"]
-    regions = [line for line in bindings.threaded_by_size(source).split("\n") if "omp parallel" in line]
-    assert bool(regions) == (torch.get_num_threads() > 1)
-    assert all(" if(" in line and "ks0" in line for line in regions)
+    code = explain(model).variants[0].pieces[0].texts["generated code"]
+    kernels = [kernel for kernel in code.split("'''")[1::2] if "ks0" in kernel]
+    assert kernels
+    for kernel in kernels if torch.get_num_threads() > 1 else ():
+        conditions = re.findall(r"if ?\(.*ks0.* >= 16384\)", threaded_by_size(kernel))
+        assert len(conditions) == kernel.count("omp parallel") > 0
 
 
 def test_each_thread_gets_its_own_results_and_errors(model, either):
@@ -169,3 +173,14 @@ def test_a_site_is_asked_for_each_class_of_sizes_and_may_decline(model, plans, s
     for rows in (3, 5, 4, 7, 3, 8):
         check(model, rows)
     assert (asked, len(entered)) == ([3, 5, 8], 6)
+
+
+def test_reductions_that_were_traced_small_are_right_at_any_size(inductor):
+    def reduce(x):
+        return x.sum(), x.var(), x.argmax(), x.amax(0), x.softmax(1), x.t().contiguous().exp()
+
+    compiled = magi_compile(reduce, dynamic_arg_dims={"x": [0, 1]})
+    for shape in [(3, 5), (2, 2), (700, 33), (3, 1300)]:
+        x = torch.randn(shape)
+        close(compiled(x), reduce(x), atol=1e-3)
+    compiled_only(compiled)

@@ -4,6 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
+from magi_compiler._torch import generated
+
 # Work is counted in statements, each of about one cycle. Below this much, other threads cost more than they save.
 _WORTH_THREADS = 16384
 _COSTS = (
@@ -12,6 +14,8 @@ _COSTS = (
 )
 _LANES = "8"  # about the trips of a loop over one vector's lanes
 
+_BODY_INDENT = 4
+_SIGNATURE = re.compile(r"void +kernel\(([^()]*)\)\s*\{")
 _REGION = re.compile(r"\s*#pragma omp parallel( num_threads\(\d+\))?")
 _ANY_LOOP = re.compile(r"\s*(for|while) ?\(")
 _LOOP = re.compile(r"\s*for\(int64_t (x\d+)=[^;]*; \1<(?P<end>[^;]*); \1\+=static_cast<int64_t>\((?P<step>\d+)L+\)\)")
@@ -21,21 +25,48 @@ _LOCAL_NAME = re.compile(r"\b(x|tmp)\d")
 
 def threaded_by_size(source: str) -> str:
     """A region whose loops are not understood is left as it is."""
-    lines = source.split("\n")
-    for number, line in enumerate(lines):
-        if _REGION.fullmatch(line) and (work := _work(lines[number + 1 :], _indent(line))):
-            lines[number] += f" if({work} >= {_WORTH_THREADS})"
+    lines, parameters = source.split("\n"), _only_variables(source)
+    for start, pragma in enumerate(lines):
+        closer = " " * _indent(pragma) + "}"
+        if not (_REGION.fullmatch(pragma) and closer in lines[start:]):
+            continue
+        end = lines.index(closer, start)
+        if not (work := _work(lines[start + 1 : end])):
+            continue
+        condition = f"{work} >= {_WORTH_THREADS}"
+        if parameters and _indent(pragma) == _BODY_INDENT:
+            lines[start], lines[end] = _around_region(pragma, condition, parameters, f"region{start}")
+        else:
+            lines[start] += f" if({condition})"
     return "\n".join(lines)
 
 
-def _work(lines: Sequence[str], region_indent: int) -> str | None:
-    """A C++ expression for the work of the block with which these lines begin."""
+def _only_variables(source: str) -> list[str] | None:
+    """The kernel's parameters, unless its outermost block declares variables that a region might use too."""
+    match = _SIGNATURE.search(source)
+    statements = [line for line in source.split("\n") if _indent(line) == _BODY_INDENT and line.endswith(";")]
+    if match is None or any(generated.DIVISION_ERROR not in line for line in statements):
+        return None
+    return [parameter.strip() for parameter in match[1].split(",")]
+
+
+def _around_region(pragma: str, condition: str, parameters: Sequence[str], name: str) -> tuple[str, str]:
+    """The text before a region's block and in place of its last brace, which make it a function.
+
+    Called outside a region, its loops run on the one thread. An `if` clause would do that too, but OpenMP then still
+    makes a team and a system call for each barrier, which takes longer than most small kernels.
+    """
+    call = f"{name}({', '.join(parameter.split()[-1] for parameter in parameters)});"
+    before = f"auto {name} = []({', '.join(parameters)}) __attribute__((noinline))"
+    return before, f"}};\nif ({condition}) {{\n{pragma}\n{call}\n}} else {call}"
+
+
+def _work(lines: Sequence[str]) -> str | None:
+    """A C++ expression for the work of the loops in these lines."""
     loops: list[tuple[int, str]] = []  # the indent and the trip count of each open loop
     costs: Counter[tuple[str, ...]] = Counter()  # of one trip, by the trip counts of the loops around it
     for line in lines:
         text, indent = line.strip(), _indent(line)
-        if text == "}" and indent == region_indent:
-            return " + ".join(" * ".join([f"{cost}.0", *trips]) for trips, cost in costs.items() if trips)
         if text == "}" and loops and loops[-1][0] == indent:
             loops.pop()
         elif _ANY_LOOP.match(line):
@@ -44,7 +75,7 @@ def _work(lines: Sequence[str], region_indent: int) -> str | None:
             loops.append((indent, trips))
         elif text.endswith(";"):
             costs[tuple(each for _, each in loops)] += next((cost for kind, cost in _COSTS if kind.search(text)), 1)
-    return None
+    return " + ".join(" * ".join([f"{cost}.0", *trips]) for trips, cost in costs.items() if trips)
 
 
 def _trips(loop: str) -> str | None:
