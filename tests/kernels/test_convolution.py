@@ -169,4 +169,4 @@ def test_the_race_is_run_on_a_part_of_a_large_input():
     tuner = Picks("direct")
     site = FusedConvolutionSite(PLAIN.to_text(), kernel_libraries(FusedConvolution), tuner)
     site.function_for(torch.empty(1).expand(4, 256, 256, 128), torch.randn(128, 128, 3, 3), *NO_EPILOGUE)
-    assert tuner.shapes == [(1, 15, 243, 128)]
+    assert tuner.shapes == [(1, 8, 114, 128)]

@@ -13,7 +13,7 @@ from magi_compiler.kernels.registry import REFERENCE
 from magi_compiler.kernels.sites.base import Function, PieceSite, class_of
 
 # A race is run on a part of a large input, which has at least so many multiplications and so many output pixels.
-_MEASURED_PRODUCTS, _MEASURED_PIXELS = 2**29, 1024
+_MEASURED_PRODUCTS, _MEASURED_PIXELS = 2**27, 768
 _SHORTEST_SIDE = 8  # of that part's output, so that its borders do not weigh too much
 
 
