@@ -1,5 +1,6 @@
 """Calling an entry point of one of our C++ kernels. `implementations/abi.h` says what an entry point receives."""
 
+import copy
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -45,6 +46,14 @@ class NativeFunction:
         if self._run(self.address, self.parameters, torch.get_num_threads(), *operands):
             return result
         return self.reference(*arguments)
+
+    def reusing_outputs(self, *arguments: Any) -> "NativeFunction":
+        """A twin for a race on these arguments. As in a model, it writes to memory that costs no page faults."""
+        twin = copy.copy(self)
+        if self._outputs is not None:
+            result = self._outputs(*arguments)
+            twin._outputs = lambda *_: result
+        return twin
 
 
 def dtype_name(dtype: torch.dtype) -> str:

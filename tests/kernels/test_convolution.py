@@ -148,10 +148,10 @@ def test_winograd_is_not_offered(options):
 
 class Picks:
     def __init__(self, winner):
-        self.winner, self.shapes = winner, []
+        self.winner, self.results = winner, []
 
     def choose(self, problem, candidates):
-        self.shapes.append(candidates[self.winner]().shape)
+        self.results += [candidates[self.winner]() for _ in range(2)]
         return self.winner
 
 
@@ -165,8 +165,9 @@ def test_operands_that_our_kernel_declines_go_to_aten():
         close(site.run(*operands), formula(PLAIN, *operands))
 
 
-def test_the_race_is_run_on_a_part_of_a_large_input():
+def test_the_race_is_run_on_a_part_of_a_large_input_and_allocates_once():
     tuner = Picks("direct")
     site = FusedConvolutionSite(PLAIN.to_text(), kernel_libraries(FusedConvolution), tuner)
     site.function_for(torch.empty(1).expand(4, 256, 256, 128), torch.randn(128, 128, 3, 3), *NO_EPILOGUE)
-    assert tuner.shapes == [(1, 8, 114, 128)]
+    first, second = tuner.results
+    assert first.shape == (1, 8, 114, 128) and second is first

@@ -41,7 +41,10 @@ class Site:
 
         def trial(name: str, function: Function) -> Trial:
             is_native = isinstance(getattr(function, "__wrapped__", function), NativeFunction)
-            return Trial(lambda: function(*operands()), lambda: self._evict(cold(name)), is_native)
+            timed = functools.cache(
+                lambda: function.reusing_outputs(*operands()) if isinstance(function, NativeFunction) else function
+            )
+            return Trial(lambda: timed()(*operands()), lambda: self._evict(cold(name)), is_native)
 
         return self.tuner.choose(size_class, {name: trial(name, function) for name, function in functions.items()})
 
