@@ -75,6 +75,12 @@ class Settings(BaseModel):
             with _explained():
                 super().__setattr__(name, value)
 
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """A pickle from an earlier release lacks the fields that were added since, which get their defaults."""
+        fields, stored = type(self).model_fields, state["__dict__"]
+        added = {name: fields[name].get_default(call_default_factory=True) for name in fields if name not in stored}
+        super().__setstate__({**state, "__dict__": {**stored, **added}})
+
     if not TYPE_CHECKING:  # or type checkers would accept every misspelt field
 
         def __getattr__(self, name: str) -> Any:

@@ -1,4 +1,5 @@
 import functools
+import pickle
 
 import pytest
 
@@ -141,3 +142,10 @@ def test_numbers_of_other_types_are_in_the_key():
     budgets = [CompileConfig(recompute_config={"memory_budget_bytes": size}) for size in (1, 2)]
     options = [CompileConfig(inductor_options={"unroll_reductions_threshold": Size(size)}) for size in (1, 2)]
     assert len({str(piece_ingredients(config)) for config in budgets + options}) == 4
+
+
+def test_settings_that_were_pickled_before_a_field_existed():
+    config = CompileConfig(pass_config={"matrix_kernels": False})
+    del vars(config.pass_config)["winograd"]
+    loaded = pickle.loads(pickle.dumps(config))
+    assert loaded.pass_config.winograd and not loaded.pass_config.matrix_kernels
