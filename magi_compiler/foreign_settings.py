@@ -22,8 +22,8 @@ _FIELDS = {
     },
     "PassConfig": {
         "enable_conv_channels_last": (
-            "Inductor chooses the layout of convolutions: use 'layout_optimization' or 'force_layout_optimization' "
-            "in inductor_options."
+            "In CPU inference, pass_config.channels_last is on by default. Elsewhere Inductor chooses the layout: use "
+            "'layout_optimization' or 'force_layout_optimization' in inductor_options."
         ),
         "enable_mm_epilogue_fusion": (
             "On a GPU, use enable_inductor_max_autotune. On the CPU, pass_config.activation_fusion is on by default."
