@@ -171,6 +171,7 @@ class Recycler:
         if (blocks := self.blocks.get(kind := (size, dtype, torch.is_inference_mode_enabled()))) is None:
             self._keep(lambda block: not block.is_free())  # sizes have changed, so let the C library reuse the rest
             blocks = self.blocks[kind] = deque()
+            _show_malloc_a_large_block()
         for _ in range(len(blocks)):
             blocks.rotate(-1)
             if (block := blocks[-1]).is_free():
@@ -204,6 +205,15 @@ class Recycler:
 
 _reviews = Reviews()
 arenas, recycler = Arenas(_reviews), Recycler(_reviews)
+
+
+@functools.cache
+def _show_malloc_a_large_block() -> None:
+    """This helps the tensors that ATen's own ops allocate, and touches no page.
+
+    glibc keeps free memory of up to twice the largest block that it has seen freed, and counts blocks up to 32 MB.
+    """
+    empty_strided_cpu((2**25 - 2**16,), (1,), torch.uint8)
 
 
 def _prefer_huge_pages(address: int, size: int) -> None:
