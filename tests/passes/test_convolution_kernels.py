@@ -133,7 +133,7 @@ def overwritten_and_used_twice(x, w):
         (overwritten_and_used_twice, ["relu", "residual"]),
         (lambda x, w: convolve(F.silu(F.group_norm(x, 2, w[0, :, 0, 0]), inplace=True), w), ["groups silu", "none"]),
         (lambda x, w: F.group_norm(convolve(x, w), 4, eps=0.1).flatten(2), ["groups none", "none"]),
-        (lambda x, w: F.group_norm(x.contiguous(memory_format=torch.channels_last), 1).relu(), ["groups relu"]),
+        (lambda x, w: F.group_norm(x.to(memory_format=torch.channels_last), 1).relu().flatten(), ["groups relu"]),
         (lambda x, w: F.group_norm(x, 2).relu(), []),
         (lambda x, w: F.conv2d(x, w[:, :2], groups=2), []),
         (lambda x, w: F.conv2d(x[0], w), []),
