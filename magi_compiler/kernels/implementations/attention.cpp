@@ -10,7 +10,7 @@
 namespace {
 
 // The multiply-adds that repay one more thread. A few rows wait for memory, of which two cores read more than one.
-constexpr int64_t PREFILL_SHARE = 150'000, DECODE_SHARE = 40'000;
+constexpr int64_t PREFILL_SHARE = 150'000, DECODE_SHARE = 100'000;
 
 int attend(const Call* call) {
   const Attention attention(*call);
