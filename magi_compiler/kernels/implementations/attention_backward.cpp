@@ -133,8 +133,8 @@ bool is_like(const Array& array, const Array& other) { return !memcmp(array.size
 
 int differentiate(const Call* call) {
   const Attention attention(*call);
-  const auto array = [&](int at) { return Array(call->operands[at], at == 6 ? FLOAT32 : attention.q.type); };
-  const Gradients gradients = {array(4), array(5), array(6), array(7), array(8), array(9)};
+  const auto array = [&](int at) { return Array(call->operands[at], attention.q.type); };
+  const Gradients gradients = {array(4), array(5), Array(call->operands[6], FLOAT32), array(7), array(8), array(9)};
   const bool agree = is_like(attention.k, attention.v) && is_like(attention.q, gradients.of_result) &&
                      is_like(attention.q, gradients.result);
   if (!attention.is_regular() || !agree) return DECLINED;

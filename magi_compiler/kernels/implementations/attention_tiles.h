@@ -24,7 +24,10 @@ INLINE void multiply(Vector (&sums)[STEP][VECTORS], const float* scalars, int64_
     UNROLLED for (int i = 0; i < VECTORS; i++) operands[i] = vector_at(lines + i * LANES);
     UNROLLED for (int line = 0; line < STEP; line++) {
       const Vector scalar = splat(scalars[line * across]);
-      UNROLLED for (int i = 0; i < VECTORS; i++) multiply_add(sums[line][i], operands[i], scalar);
+      UNROLLED for (int i = 0; i < VECTORS; i++) {
+        if (REGISTERS > 16) sums[line][i] += operands[i] * scalar;  // where GCC would move the sums around the assembly
+        else multiply_add(sums[line][i], operands[i], scalar);
+      }
     }
     lines += pitch, scalars += along;
   } while (lines != end);
