@@ -1,15 +1,18 @@
 """Which calls of `scaled_dot_product_attention` reach our kernel, with what operands, and that eager's answer stays."""
 
+import copy
+
 import pytest
 import torch
 from support import agrees, close, compiled_only, settings
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from magi_compiler import magi_compile
+from magi_compiler import CompileConfig, magi_compile, register_pass, unregister_pass
 from magi_compiler.kernels import autotune
 from magi_compiler.kernels.implementations.fused_attention import FusedAttention
 from magi_compiler.kernels.native import NativeFunction
+from magi_compiler.passes import fused_attention
 
 sdpa = F.scaled_dot_product_attention
 
@@ -110,15 +113,32 @@ def test_autocast_rounds_the_operands_and_the_mask(served):
     assert [each.dtype for each in served[0]] == [torch.bfloat16] * 5
 
 
-def test_other_calls_stay_with_torch(served):
-    @magi_compile
+def test_other_calls_stay_with_torch():
     def attend(q, k, v):
         with sdpa_kernel(SDPBackend.MATH):
             named = sdpa(q, k, v)
-        return named, sdpa(q, k, v, dropout_p=0.5), sdpa(q.double(), k.double(), v.double()), sdpa(q[:1], k, v)
+        wide = sdpa(q.double(), k.double(), v.double())
+        return (
+            named,
+            wide,
+            sdpa(q, k, v, dropout_p=0.5),
+            sdpa(q[:1], k, v),
+            sdpa(q[None], k[None], v[None]),
+            sdpa(q, k, v),
+        )
 
-    agrees(attend, *operands())
-    assert not served
+    def note(module):
+        graph = copy.deepcopy(module.graph)
+        fused_attention.rewrite(graph, CompileConfig())
+        taken.extend(node.target is not sdpa for node in graph.nodes if "attention" in str(node.target))
+
+    taken = []
+    register_pass(note)
+    try:
+        magi_compile(attend, config_patch=settings(backend="eager", disable_cache=True))(*operands())
+    finally:
+        unregister_pass("note")
+    assert taken == [False] * 5 + [True]
 
 
 def test_the_pass_has_a_switch(served):
