@@ -8,6 +8,7 @@ from support import agrees, close, is_hit, settings
 from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 from magi_compiler import magi_compile, magi_register_custom_op
 from magi_compiler.kernels import autotune
@@ -74,6 +75,21 @@ def test_layouts_are_eagers_and_special_calls_stay_with_torch(served):
         results.append(function(x))
     close(*results)
     assert len(served) == 3
+
+
+def test_a_call_that_is_nearly_the_last_one_is_checked_again(served):
+    def attend(x: Tensor) -> Tensor:
+        sdpa, k, v = F.scaled_dot_product_attention, x + 1, x + 2
+        total = sdpa(x, k, v) + sdpa(x, k, v) + sdpa(x, k, v, scale=0.1) + sdpa(x, k, v, is_causal=True) + sdpa(x, k, v)
+        with FlopCounterMode(display=False):
+            total += sdpa(x, k, v)
+        with torch.autocast("cpu", torch.bfloat16):
+            total += sdpa(x, k, v)
+        return total + sdpa(x, k, torch._neg_view(v))
+
+    x = heads()
+    close(target_of(attend)(x), attend(x))
+    assert len(served) == 5
 
 
 def test_an_error_leaves_no_mode_behind():

@@ -53,10 +53,10 @@ class InductorBackend(Backend):
         if saved.code["form"] == "call":
             return load_call.load_call(saved, self.tuner)
         if saved.code["form"] == "attention":
-            from magi_compiler.kernels.sites.attention_in_op import ServedOp
+            from magi_compiler.kernels.sites.attention_in_op import served
 
             libraries = load_call.kernel_libraries(saved)
-            return lambda args: (ServedOp(args[0], libraries, self.tuner),)
+            return lambda args: (served(args[0], libraries, self.tuner),)
         from magi_compiler.backends.inductor.load_bundle import load_bundle
 
         return load_bundle(saved, self.tuner)

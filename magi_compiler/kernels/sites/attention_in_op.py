@@ -5,7 +5,7 @@ The op's own function runs as ever, under a torch function mode that answers tho
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,55 +23,87 @@ from magi_compiler.kernels.sites.attention import (
     options_for,
     order_of,
 )
+from magi_compiler.kernels.sites.base import Function
 
-# The mode and its checks cost some tens of microseconds, which less attention than this does not repay.
+# The mode and its checks cost up to 100 microseconds, which less attention than this does not repay.
 _LEAST_WORK = 2**22  # the multiplications of queries by keys
 _READING_WORK = 8  # reading the keys takes ATen as long as this many more queries would
 
 
-class ServedOp:
-    """Stands for the function by which the glue calls an op. At sizes where it served nothing, it stays out."""
+def served(call: Callable[..., Any], libraries: Libraries, tuner: Tuner) -> Callable[..., Any]:
+    """What stands for the function by which the glue calls an op. At sizes where it served nothing, it stays out."""
+    choices = _Choices(libraries, tuner)
+    idle: set[int] = set()  # by the bit length of the number of elements in the arguments
 
-    def __init__(self, call: Callable[..., Any], libraries: Libraries, tuner: Tuner) -> None:
-        self._call = call
-        self._idle: set[int] = set()  # the bit lengths of the number of elements in the arguments
-        self._site = functools.lru_cache(64)(lambda *options: AttentionSite(options_for(*options), libraries, tuner))
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def serve(*args: Any, **kwargs: Any) -> Any:
         elements = 0
         for each in args:
-            if isinstance(each, Tensor):
+            if type(each) is Tensor:
                 elements += each.numel()
-        if elements.bit_length() in self._idle:
-            return self._call(*args, **kwargs)
-        with _Serving(self._site) as mode:
-            result = self._call(*args, **kwargs)
+        if elements.bit_length() in idle:
+            return call(*args, **kwargs)
+        with _Serving(choices) as mode:
+            result = call(*args, **kwargs)
         if not mode.has_served:
-            self._idle.add(elements.bit_length())
+            idle.add(elements.bit_length())
         return result
+
+    return serve
 
 
 class _Serving(TorchFunctionMode):
-    def __init__(self, site: Callable[..., AttentionSite]) -> None:
+    def __init__(self, choices: "_Choices") -> None:
         super().__init__()
-        self._site, self.has_served = site, False
+        self._choices, self.has_served = choices, False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is state.ATTENTION and not torch.compiler.is_compiling():
             given = named(args, kwargs or {})
-            operands: list[Any] = list(map(given.get, OPERANDS))
-            if has_plain_options(given) and _is_plain_state() and _has_plain_operands(given, *operands):
-                site = self._site(order_of(operands[0]), given.get("is_causal", False), given.get("scale"))
-                if isinstance(winner := site.function_for(*operands), NativeFunction):
-                    self.has_served = True
-                    return winner(*operands)
+            if has_plain_options(given) and (kernel := self._choices.kernel_for(given)) is not None:
+                self.has_served = True
+                return kernel(*map(given.get, OPERANDS))
         return function(*args, **(kwargs or {}))
+
+
+class _Choice(NamedTuple):
+    """A kernel, with native checks that a call is like the one for which it was chosen."""
+
+    kernel: Function
+    options: tuple[Any, ...]
+    has_same_tensors: Callable[..., bool]  # their dispatch keys show this thread's dispatch modes and tracing too
+    has_same_state: Callable[[], bool]
+
+
+class _Choices:
+    """Finds our kernel for a call, if it won. Layers repeat their calls, so the latest choice is tried first."""
+
+    def __init__(self, libraries: Libraries, tuner: Tuner) -> None:
+        self._site = functools.lru_cache(64)(lambda *options: AttentionSite(options_for(*options), libraries, tuner))
+        self._latest: _Choice | None = None
+
+    def kernel_for(self, given: dict[str, Any]) -> Function | None:
+        if not torch.backends.cuda.flash_sdp_enabled() or state.is_transforming():
+            return None
+        operands: list[Any] = list(map(given.get, OPERANDS))
+        tensors = operands[:3] if operands[3] is None else operands
+        options = (given.get("is_causal", False), given.get("scale"), given.get("enable_gqa"), len(tensors))
+        latest = self._latest
+        if latest and latest.options == options and latest.has_same_state() and latest.has_same_tensors(*tensors):
+            return latest.kernel
+        if not (_is_plain_state() and _has_plain_operands(given, *operands)):
+            return None
+        kernel = self._site(order_of(operands[0]), *options[:2]).function_for(*operands)
+        if not isinstance(kernel, NativeFunction):
+            return None
+        checker = state.tensor_checker(tensors, [each.shape for each in tensors], [each.stride() for each in tensors])
+        self._latest = _Choice(kernel, options, checker, state.state_checker())
+        return kernel
 
 
 def _is_plain_state() -> bool:
     """The op's function may have changed what the guards checked."""
     is_special = torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or state.interceptor() is not None
-    return not (is_special or torch.are_deterministic_algorithms_enabled()) and torch.backends.cuda.flash_sdp_enabled()
+    return not (is_special or torch.are_deterministic_algorithms_enabled())
 
 
 def _has_plain_operands(given: dict[str, Any], q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
