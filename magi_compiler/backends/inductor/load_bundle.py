@@ -40,8 +40,10 @@ def load_bundle(artifact: Artifact, tuner: Tuner) -> PieceFunction:
             function = inductor.deserialise(artifact.files["bundle"], folder, stored_kernel, site, empty)
         if code["tunes_attention"]:
             attention = TrainingAttentionSite(load_call.kernel_libraries(artifact), tuner)
-            ops = {generated.ATTENTION_FORWARD: attention.forward, generated.ATTENTION_BACKWARD: attention.backward}
-            inductor.replace_ops(folder, ops)
+            inductor.replace_ops(
+                folder,
+                {generated.ATTENTION_FORWARD: attention.forward, generated.ATTENTION_BACKWARD: attention.backward},
+            )
     if code["gradient_flow"] is not None:
         function = keeping_none(function, Flow(*code["gradient_flow"]))
     if code["repeated_ops"]:
