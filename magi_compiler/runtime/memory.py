@@ -9,6 +9,7 @@ import operator
 import sys
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -136,10 +137,13 @@ class _Block:
         return self._references() == self._own_references
 
     def is_as_new(self) -> bool:
-        """Its holder may have resized it, moved it to shared memory, or fixed its size by showing it to NumPy."""
+        """Its holder may have resized it, moved it to shared memory, or fixed its size by showing it to NumPy.
+
+        Or a cache may be waiting for its end, to drop what was made from its contents.
+        """
         storage = self.storage
         is_in_place = (storage.nbytes(), storage.data_ptr()) == (self.size, self.address)
-        return is_in_place and storage.resizable() and not storage.is_shared()
+        return is_in_place and storage.resizable() and not (storage.is_shared() or weakref.getweakrefcount(storage))
 
 
 class Recycler:

@@ -5,6 +5,7 @@ import torch
 from support import close, gradients, twins
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from magi_compiler.kernels.packed_weights import Form
 from magi_compiler.runtime import memory
 
 MB = 2**20
@@ -128,6 +129,11 @@ def test_nor_does_one_that_was_changed(recycler, change):
     change(tensor)
     del tensor
     assert identity(large(recycler)) != first and first.expired()
+
+
+def test_a_frozen_weight_never_meets_the_copy_of_an_earlier_one(recycler):
+    for value in (1, 2):
+        assert Form("merged").of([large(recycler).fill_(value)], [])[0].mean() == value
 
 
 def test_a_recycled_tensor_is_of_the_present_inference_mode(recycler):
