@@ -25,6 +25,8 @@ _HUGE_PAGE = 2**21
 _MADV_HUGEPAGE: int | None = getattr(mmap, "MADV_HUGEPAGE", None)
 LARGE_BYTES = 2**18  # a smaller tensor costs less to allocate than to look up
 _MOST_RECYCLED_BYTES = 2**30
+_FREELY_RECYCLED_BYTES = 2**26  # beyond this, at most twice what has been in use at once
+_MOST_OF_ONE_SIZE = 256  # looking through more for a free one would take longer than faulting in a new one
 _USES_BETWEEN_REVIEWS = 256
 _SECONDS_BETWEEN_REVIEWS = 5.0
 
@@ -155,6 +157,7 @@ class Recycler:
     def __init__(self, reviews: Reviews) -> None:
         self.blocks: dict[tuple[int, torch.dtype, bool], deque[_Block]] = {}  # by size, dtype and inference mode
         self.held = 0  # bytes, whether free or not
+        self._most_used = 0  # bytes in use at once, as seen since the last review
         self._lock = threading.Lock()  # never waited for, so that neither a fork nor a signal's handler can hang
         self._reviews = reviews
         reviews.listeners.append(self._review)
@@ -185,10 +188,18 @@ class Recycler:
                 self.held -= blocks.pop().size
         tensor: Tensor = empty_strided_cpu(sizes, strides, dtype)
         _prefer_huge_pages(tensor.data_ptr(), size)
-        if self.held + size <= _MOST_RECYCLED_BYTES:
+        if len(blocks) < _MOST_OF_ONE_SIZE and self._has_room_for(size):
             blocks.append(_Block(tensor))
             self.held += size
         return tensor
+
+    def _has_room_for(self, size: int) -> bool:
+        """Calls of many different sizes would otherwise each leave their blocks behind."""
+        if self.held + size > _MOST_RECYCLED_BYTES:
+            return False
+        used = sum(block.size for block in itertools.chain(*self.blocks.values()) if not block.is_free())
+        self._most_used = max(self._most_used, used + size)
+        return self.held + size <= max(2 * self._most_used, _FREELY_RECYCLED_BYTES)
 
     def _keep(self, is_kept: Callable[[_Block], bool]) -> None:
         self.blocks = {kind: deque(filter(is_kept, blocks)) for kind, blocks in self.blocks.items()}
@@ -203,6 +214,7 @@ class Recycler:
             self.blocks = {kind: blocks for kind, blocks in self.blocks.items() if blocks}
             for block in itertools.chain(*self.blocks.values()):
                 block.was_needed = False
+            self._most_used = 0
         finally:
             self._lock.release()
 

@@ -154,6 +154,21 @@ def test_recycled_memory_is_bounded(recycler, monkeypatch):
     assert [each.expired() for each in seen] == [False, False, True, True, True]
 
 
+def test_calls_of_many_sizes_keep_about_what_one_of_them_needs(recycler, monkeypatch):
+    monkeypatch.setattr(memory, "_FREELY_RECYCLED_BYTES", 0)
+    for rows in [*range(1000, 1024)] * 3:
+        large(recycler, rows)
+    assert 0 < recycler.held <= 2 * MB
+    together = [large(recycler) for _ in range(10)]
+    assert recycler.held == sum(each.nbytes for each in together)
+
+
+def test_a_caller_who_collects_outputs_does_not_lengthen_the_search(recycler, monkeypatch):
+    monkeypatch.setattr(memory, "_MOST_OF_ONE_SIZE", 3)
+    collected = [large(recycler) for _ in range(10)]
+    assert recycler.held == 3 * collected[0].nbytes
+
+
 @pytest.mark.parametrize("is_on", [True, False])
 def test_training_steps_reuse_memory_unless_that_is_off(is_on, inductor, recycler, monkeypatch):
     def patch(config):
