@@ -3,7 +3,9 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
+from torch._inductor import ir
 from torch._inductor.codegen.cpp import CppKernel, ParallelDepth
+from torch._inductor.virtualized import V
 
 from magi_compiler._torch.patches import replaced
 
@@ -16,12 +18,18 @@ def for_all_sizes() -> AbstractContextManager[None]:
 
     def decide(kernel: Any, most: Any, threads: int) -> Any:
         chosen = original(kernel, most, threads)
-        if threads == 1 or all(map(_is_static, kernel.call_ranges)):
+        if threads == 1 or all(map(_is_static, kernel.call_ranges)) or _scatters(kernel):
             return chosen
         depth = _depth(kernel.call_ranges[most.start_depth :], most.parallel_depth, threads)
         return ParallelDepth(parallel_depth=max(depth, chosen.parallel_depth), start_depth=chosen.start_depth)
 
     return replaced(CppKernel, "decide_parallel_depth", decide)
+
+
+def _scatters(kernel: Any) -> bool:
+    """If so, two trips may write to one place, and with threads the result would differ from run to run."""
+    names = (name for each in getattr(kernel, "kernels", [kernel]) for name in each.store_buffer_names)
+    return any(isinstance(getattr(V.graph.try_get_buffer(name), "data", None), ir.Scatter) for name in names)
 
 
 def _depth(sizes: Any, most: int, threads: int) -> int:

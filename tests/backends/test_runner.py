@@ -184,3 +184,14 @@ def test_reductions_that_were_traced_small_are_right_at_any_size(inductor):
         x = torch.randn(shape)
         close(compiled(x), reduce(x), atol=1e-3)
     compiled_only(compiled)
+
+
+def test_a_scatter_that_was_traced_small_keeps_eagers_order(inductor):
+    def scatter(x, index):
+        return x.new_zeros(4, 16).index_add(0, index, x), x.new_zeros(4, 16).scatter(0, index[:, None].expand_as(x), x)
+
+    compiled = magi_compile(scatter, dynamic_arg_dims={"x": 0, "index": 0})
+    for rows in (5, 30000):
+        x, index = torch.randn(rows, 16), torch.randint(4, (rows,))
+        close(compiled(x, index), scatter(x, index), rtol=0, atol=0)
+    compiled_only(compiled)
