@@ -333,7 +333,7 @@ class Frame {
     return result;
   }
 
-  // The function returns a tuple of its results, or a site's single result. It may have moved its operands' memory.
+  // The function returns a tuple of its results, or a site's single result.
   bool run_python(const Step& step) {
     PyObject* returned = call_back(step, step.kind == SITE ? step.run : nullptr);
     if (!returned) return false;
@@ -345,11 +345,18 @@ class Frame {
       is_sound = put(plan.values[step.results[i]].storage, Py_NewRef(results[i]));
     }
     Py_DECREF(returned);
-    for (size_t i = 0; is_sound && i < step.operands.size(); i++) {
-      const Value& value = plan.values[step.operands[i]];
-      is_sound = value.kind < WHOLE || find_data(value.storage);
+    return is_sound && (step.kind == SITE || find_data_ahead());
+  }
+
+  // An op may have moved any tensor's memory, so the native steps up to the next op get their addresses anew.
+  bool find_data_ahead() {
+    for (const Step* step = &plan.steps[current + 1]; step->kind < PYTHON; step++) {
+      for (int64_t index : step->operands) {
+        const Value& value = plan.values[index];
+        if (value.kind >= WHOLE && !find_data(value.storage)) return false;
+      }
     }
-    return is_sound;
+    return true;
   }
 
   bool choose(const Step& step) {

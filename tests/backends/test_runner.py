@@ -37,13 +37,14 @@ class Mixed(nn.Module):
     def __init__(self):
         super().__init__()
         self.table, self.linear = nn.Embedding(50, 64), nn.Linear(64, 64)
+        self.scale = nn.Parameter(torch.rand(64))
 
     def forward(self, ids: Tensor, divisors: Tensor, calls: Tensor):
         calls += 1
         x = self.table(ids // divisors)
         h = self.linear(F.layer_norm(x, (64,))).view(-1, 8, 8)
         scores = torch.bmm(h, h.sin().transpose(1, 2)).flatten(1)
-        joined = torch.cat([keep(x * 2), scores.cumsum(1)], 1) + x.repeat(1, 2)
+        joined = torch.cat([keep(x * 2) * self.scale, scores.cumsum(1)], 1) + x.repeat(1, 2)
         return joined[1:, 3:], joined.sum(1) * torch.tensor([0.5]), h
 
 
@@ -144,6 +145,18 @@ def test_a_call_from_inside_a_call(model, plans):
     check(model, 3)
     INSIDE.append(lambda: check(model, 40))
     check(model, 30)
+    assert not INSIDE
+
+
+def test_an_op_may_move_a_weight_that_it_was_not_given(model, plans):
+    def move(weight):
+        old = weight.data
+        weight.data = old.clone()
+        KEPT.append(old.fill_(torch.nan))
+
+    check(model, 3)
+    INSIDE.append(lambda: move(model.scale))
+    check(model, 3)
     assert not INSIDE
 
 
