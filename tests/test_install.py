@@ -19,7 +19,10 @@ def using(site):
 
 
 def test_the_demo_from_a_wheel(installed):
-    assert all(list(installed.glob(f"magi_compiler/{name}")) for name in ("_native*", "py.typed", "report/page.css"))
+    assert all(
+        list(installed.glob(f"magi_compiler/{name}"))
+        for name in ("_native*", "_runner*", "py.typed", "report/page.css")
+    )
     output = run(installed / "bin" / "magi-compiler", "demo", **using(installed))
     assert all(text in output for text in ("cold start", "(0 traces, 0 compiles)", "steady call", "match eager"))
 
