@@ -47,8 +47,8 @@ def _layouts_in(graph: GraphLowering) -> Layouts:
         return described(layout.dtype, layout.size, layout.stride) if type(layout) is ir.FixedLayout else None
 
     found: Layouts = {name: described(each.dtype, each.shape, each.stride()) for name, each in graph.constants.items()}
-    for name, buffer in graph.graph_inputs_original.items():
-        if (layout := of_buffer(buffer)) is not None:
+    for name, given in graph.graph_inputs_original.items():
+        if (layout := of_buffer(given)) is not None:
             found[name] = layout
     for name, buffer in graph.name_to_buffer.items():
         if not isinstance(buffer, ir.ExternKernel):

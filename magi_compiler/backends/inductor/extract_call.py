@@ -48,10 +48,10 @@ def extract(
     body = _with_sites(_without_input_checks(calls[0].body), sites, tune_convolutions)
     if not _is_self_contained(body, {*kernels, *bare.constants, *sites}):
         return None
-    source = _function("\n".join(map(ast.unparse, body)).split("\n"), bare.written, contexts)
+    twin = _function("\n".join(map(ast.unparse, body)).split("\n"), bare.written, contexts)
     plan = plan_call(body, bare.layouts, argument_types, sites, list(bare.constants))
     around_plan = _function(["return planned(args)"], bare.written, contexts) if bare.written or contexts else None
-    return ExtractedCall(source, kernels, sites, plan, around_plan)
+    return ExtractedCall(twin, kernels, sites, plan, around_plan)
 
 
 def _function(lines: list[str], written: Sequence[int], contexts: Sequence[str]) -> str:

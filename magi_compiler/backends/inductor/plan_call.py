@@ -5,9 +5,9 @@ Python, in a small function of its own that is called with real tensors.
 """
 
 import ast
-import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -316,6 +316,8 @@ def _site_source(args: Sequence[ast.expr], count: int) -> str:
 def _changes_a_layout(callee: str) -> bool:
     """Whether it is an op that gives a tensor other sizes or other memory, which the plan's views would not follow."""
     first, *rest = callee.split(".")
-    op = functools.reduce(lambda owner, name: getattr(owner, name, None), rest, generated.WRAPPER_NAMES.get(first))
+    op: Any = generated.WRAPPER_NAMES.get(first)
+    for name in rest:
+        op = getattr(op, name, None)
     overloads = [getattr(op, name) for name in op.overloads()] if hasattr(op, "overloads") else [op]
     return any(torch.Tag.inplace_view in getattr(each, "tags", ()) for each in overloads)
