@@ -92,6 +92,16 @@ def test_a_call_that_is_nearly_the_last_one_is_checked_again(served):
     assert len(served) == 5
 
 
+def test_calls_of_one_size_may_differ_in_their_dtypes(served):
+    def attend(x: Tensor) -> Tensor:
+        sdpa, mask = F.scaled_dot_product_attention, x[0, 0, :, :1] > x[0, 0, :, 0]
+        return sdpa(*[x.bfloat16()] * 3) / 1e3 + sdpa(x, x, x) + sdpa(x, x, x, mask * 9.0) + sdpa(x, x, x, mask)
+
+    x = heads()
+    close(target_of(attend)(x), attend(x), atol=1e-4)
+    assert len(served) == 4
+
+
 def test_an_error_leaves_no_mode_behind():
     def attend(x: Tensor) -> Tensor:
         raise KeyError(F.scaled_dot_product_attention(x, x, x).shape)

@@ -78,7 +78,8 @@ class _Choices:
     """Finds our kernel for a call, if it won. Layers repeat their calls, so the latest choice is tried first."""
 
     def __init__(self, libraries: Libraries, tuner: Tuner) -> None:
-        self._site = functools.lru_cache(64)(lambda *options: AttentionSite(options_for(*options), libraries, tuner))
+        # A site takes its dtypes to be fixed, so each combination of them has its own.
+        self._site = functools.lru_cache(64)(lambda options, *dtypes: AttentionSite(options, libraries, tuner))
         self._latest: _Choice | None = None
 
     def kernel_for(self, given: dict[str, Any]) -> Function | None:
@@ -92,7 +93,8 @@ class _Choices:
             return latest.kernel
         if not (_is_plain_state() and _has_plain_operands(given, *operands)):
             return None
-        kernel = self._site(order_of(operands[0]), *options[:2]).function_for(*operands)
+        site = self._site(options_for(order_of(operands[0]), *options[:2]), *(each.dtype for each in tensors))
+        kernel = site.function_for(*operands)
         if not isinstance(kernel, NativeFunction):
             return None
         checker = state.tensor_checker(tensors, [each.shape for each in tensors], [each.stride() for each in tensors])
