@@ -14,17 +14,12 @@ from magi_compiler.passes.site_ops import site_op
 
 
 def rewrite(graph: Graph, config: CompileConfig) -> None:
-    if not applies_to(graph, config):
+    if not manager.tunes_kernels(config):
         return
     for node in list(filter(convolutions.is_convolution, graph.nodes)):
         if (call := convolutions.supported_convolution(node)) is not None:
             _replace(graph, call, epilogue_of(node), config)
     drop_round_trips(graph)
-
-
-def applies_to(graph: Graph, config: CompileConfig) -> bool:
-    """After a call such as `x.t_()`, a node's traced value no longer shows what it was when it was made."""
-    return manager.tunes_kernels(config) and not any(effects_of(node).changes_metadata for node in graph.nodes)
 
 
 def _replace(graph: Graph, call: ConvolutionCall, epilogue: Epilogue, config: CompileConfig) -> None:

@@ -9,7 +9,7 @@ from magi_compiler._torch import shapes, state
 from magi_compiler.config import CompileConfig
 from magi_compiler.graph import nodes
 from magi_compiler.graph.contexts import find_contexts
-from magi_compiler.graph.effects import EFFECTS, Effects, effects_of
+from magi_compiler.graph.effects import EFFECTS, Effects
 from magi_compiler.graph.nodes import value_of
 from magi_compiler.kernels.sites.attention import OPERANDS, has_plain_options, named, options_for
 from magi_compiler.passes.repeated_heads import without_repeats
@@ -19,8 +19,6 @@ from magi_compiler.passes.site_ops import site_op
 def rewrite(graph: Graph, config: CompileConfig) -> None:
     calls = graph.find_nodes(op="call_function", target=state.ATTENTION)
     if not calls or not torch.backends.cuda.flash_sdp_enabled():  # despite its name, `sdpa_kernel` sets it for the CPU
-        return
-    if any(effects_of(node).changes_metadata for node in graph.nodes):  # a traced value may show a later layout
         return
     zones = find_contexts(graph).zones  # such as under vmap, or where the model itself names a kernel
     for node in [node for node in calls if not any(first < node < last for first, last in zones)]:

@@ -61,7 +61,7 @@ def writes_between(first: Node, last: Node) -> bool:
     """Whether a GEMM could read other values if it moved from one of these places to the other."""
     node = first.next
     while node is not last:
-        if effects_of(node).written or effects_of(node).changes_metadata:
+        if effects_of(node).written:
             return True
         node = node.next
     return False

@@ -14,15 +14,16 @@ from magi_compiler.config import CompileConfig
 from magi_compiler.graph import convolutions
 from magi_compiler.graph.convolutions import TO_FIRST, TO_LAST
 from magi_compiler.graph.nodes import value_of
+from magi_compiler.passes import manager
 from magi_compiler.passes.convolution_epilogue import Epilogue, activation_of
-from magi_compiler.passes.convolution_kernels import applies_to, drop_round_trips, replace_nodes
+from magi_compiler.passes.convolution_kernels import drop_round_trips, replace_nodes
 from magi_compiler.passes.site_ops import site_op
 
 _DEFAULTS = {"input": None, "num_groups": None, "weight": None, "bias": None, "eps": 1e-5}
 
 
 def rewrite(graph: Graph, config: CompileConfig) -> None:
-    if not applies_to(graph, config):
+    if not manager.tunes_kernels(config):
         return
     for node in graph.find_nodes(op="call_function", target=F.group_norm):
         given = convolutions.arguments_of(node, _DEFAULTS)

@@ -94,3 +94,12 @@ def test_what_an_epilogue_cannot_express_stays_outside(sites):
 
     check(body)
     assert sites == ["linear none"] * 5
+
+
+def test_a_later_change_of_an_operands_shape_misleads_no_pass(sites):
+    def body(m, x, y):
+        h = x[:1] * 2
+        return m.a(h), h.squeeze_(0)
+
+    check(body)
+    assert sites == []
