@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch.fx import Graph
 
+from magi_compiler._torch import fx, shapes
+from magi_compiler.graph import nodes
+from magi_compiler.graph.effects import effects_of, storages_of
 from magi_compiler.kernels.sites import site_class
 
 _NAMESPACE = "magi_compiler"
@@ -26,6 +29,21 @@ def site_op(kind: str) -> Any:
     op = getattr(getattr(torch.ops, _NAMESPACE), kind).default
     _kinds[op] = kind
     return op
+
+
+def may_have_sites(graph: Graph) -> bool:
+    """False if the piece takes derivatives, which sites lack, or if its traced values cannot be believed.
+
+    After a call such as `x.t_()`, a traced value no longer shows the sizes that it was made with.
+    """
+    given = {storage for node in graph.find_nodes(op="placeholder") for storage in storages_of(node)}
+    for node in graph.nodes:
+        if effects_of(node).changes_metadata or (node.op == "call_function" and nodes.name_of(node) in fx.DUAL_LEVEL):
+            return False
+        for value in nodes.tensors_in(nodes.value_of(node)):
+            if value.requires_grad and shapes.storage_id(value) not in given:
+                return False
+    return True
 
 
 def operations_in(graph: Graph) -> list[type]:

@@ -4,10 +4,13 @@ import pytest
 import torch
 from support import close, compiled_only, settings, twins
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn import functional as F
 
+from magi_compiler.backends.eager import EagerBackend
 from magi_compiler.backends.inductor import compile as inductor_compile
 from magi_compiler.kernels import autotune
+from magi_compiler.passes.site_ops import may_have_sites
 
 
 class Layers(nn.Module):
@@ -103,3 +106,31 @@ def test_a_later_change_of_an_operands_shape_misleads_no_pass(sites):
 
     check(body)
     assert sites == []
+
+
+def forward_mode(m, x, y):
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, y)
+        return forward_ad.unpack_dual(m.a(dual) + dual).tangent
+
+
+def recorded(m, x, y):
+    with torch.enable_grad():
+        return m.a(x)
+
+
+@pytest.mark.parametrize(
+    "body, expected", [(forward_mode, False), (recorded, False), (lambda m, x, y: x @ m.a.weight.T, True)]
+)
+def test_derivatives_pass_through_no_site(body, expected, monkeypatch):
+    found, real = [], EagerBackend.compile
+
+    def compile(self, request):
+        found.append(may_have_sites(request.piece.graph))
+        return real(self, request)
+
+    monkeypatch.setattr(EagerBackend, "compile", compile)
+    model, _ = twins(Layers(body), dynamic_arg_dims={})
+    with torch.no_grad():
+        model(torch.randn(3, 12), torch.randn(3, 12))
+    assert found == [expected]

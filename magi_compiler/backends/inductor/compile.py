@@ -245,10 +245,9 @@ def _is_cpu_inference(piece: Piece) -> bool:
 
 
 def _run_passes(graph: torch.fx.Graph, config: CompileConfig) -> None:
-    if any(effects_of(node).changes_metadata for node in graph.nodes):
-        return  # after a call such as `x.t_()`, a traced value no longer shows the sizes that it was made with
-    manager.run(config, "inference", graph)
-    gemm_nodes.lower(graph, config)
+    if site_ops.may_have_sites(graph):
+        manager.run(config, "inference", graph)
+        gemm_nodes.lower(graph, config)
 
 
 def _contexts(piece: Piece) -> list[str]:
