@@ -107,6 +107,14 @@ def test_operands_that_ours_declines_go_to_the_reference():
     close(function(x.contiguous(), weight, None, gate, None), x @ weight.T * gate)
 
 
+def test_a_weights_gradient_over_very_many_tokens_takes_no_scratch_memory():
+    left, right = torch.ones(2**20, 2).T, torch.ones(2**20, 2)
+    gemm, kernels = kernels_for(right.T, None, "none", kernel_libraries(Gemm))
+    function = kernels["in-place"].bind_into(gemm)
+    function.reference = lambda *operands: "declined"
+    assert function(None, left, right, torch.empty(2, 2)) == "declined"
+
+
 @pytest.mark.parametrize("activation", REFERENCES)
 def test_extreme_values(library, activation):
     special = [math.nan, 1e30, -1e30, 100, -100, 88.5, -88.5, 9, -9, 0, 1e-30]

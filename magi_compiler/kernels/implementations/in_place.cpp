@@ -17,8 +17,9 @@ constexpr int FEW_ROWS = 4;           // up to here, plain dot products waste fe
 constexpr int GROUP = LANES == 16 ? 8 : 96 / LANES;  // packed vectors in a task, which stay in L2 for a whole DEPTH
 constexpr int DOT_WIDTH = 16, MAX_WIDTH = 1024;  // columns in a task of each of the two kernels for few rows
 constexpr int MAX_PRODUCTS = 8;
-constexpr int64_t PACKED_BYTES = 4 << 20;  // packed at a time, unless one group is larger
-constexpr int64_t THREAD_WORK = 1 << 17;   // multiplications that are worth a thread
+constexpr int64_t PACKED_BYTES = 4 << 20;    // packed at a time, unless one group is larger
+constexpr int64_t MOST_SCRATCH = 256 << 20;  // a product with so many terms that it needs more is left to ATen
+constexpr int64_t THREAD_WORK = 1 << 17;     // multiplications that are worth a thread
 
 typedef float Word __attribute__((may_alias, aligned(2)));  // one float32, or two bfloat16
 
@@ -279,7 +280,9 @@ int multiply_packing(const Problem& p, bool is_of_x, const Product* products, in
   const int64_t most = smaller(all_vectors, larger(1, PACKED_BYTES / (GROUP * vector_bytes)) * GROUP);
   const int64_t dense_step = round_up(p.terms, 32) + 16;  // an odd number of lines spreads rows over the cache's sets
   const int64_t dense_floats = are_dense ? 0 : MAX_STRIPS * STRIP * dense_step;
-  Vector* memory = (Vector*)scratch(most * vector_bytes + p.threads * (sizeof(Workspace) + dense_floats * 4));
+  const int64_t bytes = most * vector_bytes + p.threads * (sizeof(Workspace) + dense_floats * 4);
+  if (bytes > MOST_SCRATCH) return DECLINED;
+  Vector* memory = (Vector*)scratch(bytes);
   if (!memory) return NO_MEMORY;
   Workspace* spaces = (Workspace*)(memory + most * p.terms);
   const int64_t depth = round_up(divide_up(p.terms, divide_up(p.terms, DEPTH)), 16);
