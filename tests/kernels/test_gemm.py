@@ -122,7 +122,8 @@ def test_extreme_values(library, activation):
     gemm, kernels = kernels_for(one, None, activation, library(Gemm))
     for name, kernel in kernels.items():
         found, exact = kernel.bind(gemm)(x, one, None), REFERENCES[activation](x.double()).float()
-        torch.testing.assert_close(found, exact, rtol=1e-6, atol=2e-6, equal_nan=True, msg=name)
+        allowed = 2e-6 if name == "in-place" else 2e-5  # a library's approximation differs from CPU to CPU
+        torch.testing.assert_close(found, exact, rtol=allowed / 2, atol=allowed, equal_nan=True, msg=name)
 
 
 @dtypes
