@@ -5,7 +5,8 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,7 +23,8 @@ _TOLERANCES = {torch.bfloat16: 2**-5, torch.float16: 2**-8}
 _USUAL_TOLERANCE = 1e-4
 
 
-class Trial(NamedTuple):
+@dataclass(frozen=True)
+class Trial:
     """A candidate that says more about how to time it. Any function of no arguments is a candidate as well."""
 
     run: Callable[[], Any]
