@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from magi_compiler._torch import generated
 
@@ -16,6 +16,7 @@ _LANES = "8"  # about the trips of a loop over one vector's lanes
 
 _BODY_INDENT = 4
 _SIGNATURE = re.compile(r"void +kernel\(([^()]*)\)\s*\{")
+_ALIAS = re.compile(r" *auto (\w+) = (\w+);")
 _REGION = re.compile(r"\s*#pragma omp parallel( num_threads\(\d+\))?")
 _ANY_LOOP = re.compile(r"\s*(for|while) ?\(")
 _LOOP = re.compile(r"\s*for\(int64_t (x\d+)=[^;]*; \1<(?P<end>[^;]*); \1\+=static_cast<int64_t>\((?P<step>\d+)L+\)\)")
@@ -25,7 +26,7 @@ _LOCAL_NAME = re.compile(r"\b(x|tmp)\d")
 
 def threaded_by_size(source: str) -> str:
     """A region whose loops are not understood is left as it is."""
-    lines, parameters = source.split("\n"), _only_variables(source)
+    lines, variables = source.split("\n"), _variables(source)
     for start, pragma in enumerate(lines):
         closer = " " * _indent(pragma) + "}"
         if not (_REGION.fullmatch(pragma) and closer in lines[start:]):
@@ -34,30 +35,36 @@ def threaded_by_size(source: str) -> str:
         if not (work := _work(lines[start + 1 : end])):
             continue
         condition = f"{work} >= {_WORTH_THREADS}"
-        if parameters and _indent(pragma) == _BODY_INDENT:
-            lines[start], lines[end] = _around_region(pragma, condition, parameters, f"region{start}")
+        if variables and _indent(pragma) == _BODY_INDENT:
+            lines[start], lines[end] = _around_region(pragma, condition, variables, f"region{start}")
         else:
             lines[start] += f" if({condition})"
     return "\n".join(lines)
 
 
-def _only_variables(source: str) -> list[str] | None:
-    """The kernel's parameters, unless its outermost block declares variables that a region might use too."""
-    match = _SIGNATURE.search(source)
-    statements = [line for line in source.split("\n") if _indent(line) == _BODY_INDENT and line.endswith(";")]
-    if match is None or any(generated.DIVISION_ERROR not in line for line in statements):
+def _variables(source: str) -> dict[str, str] | None:
+    """The types of the kernel's parameters and their aliases. None if its outermost block has other variables."""
+    if (signature := _SIGNATURE.search(source)) is None:
         return None
-    return [parameter.strip() for parameter in match[1].split(",")]
+    types = {name: kind for kind, _, name in (each.strip().rpartition(" ") for each in signature[1].split(","))}
+    for line in source.split("\n"):
+        if _indent(line) != _BODY_INDENT or not line.endswith(";") or generated.DIVISION_ERROR in line:
+            continue
+        if not ((alias := _ALIAS.fullmatch(line)) and alias[2] in types):
+            return None
+        types[alias[1]] = types[alias[2]]
+    return types
 
 
-def _around_region(pragma: str, condition: str, parameters: Sequence[str], name: str) -> tuple[str, str]:
+def _around_region(pragma: str, condition: str, variables: Mapping[str, str], name: str) -> tuple[str, str]:
     """The text before a region's block and in place of its last brace, which make it a function.
 
     Called outside a region, its loops run on the one thread. An `if` clause would do that too, but OpenMP then still
     makes a team and a system call for each barrier, which takes longer than most small kernels.
     """
-    call = f"{name}({', '.join(parameter.split()[-1] for parameter in parameters)});"
-    before = f"auto {name} = []({', '.join(parameters)}) __attribute__((noinline))"
+    call = f"{name}({', '.join(variables)});"
+    parameters = ", ".join(f"{kind} {variable}" for variable, kind in variables.items())
+    before = f"auto {name} = []({parameters}) __attribute__((noinline))"
     return before, f"}};\nif ({condition}) {{\n{pragma}\n{call}\n}} else {call}"
 
 
