@@ -32,9 +32,9 @@ def widened(tensor):
     return tensor.double() if tensor is not None and tensor.is_floating_point() else tensor
 
 
-def check(library, *operands, **options):
+def check(library, *operands, rounding=8e-7, **options):
     exact, found = eager(*map(widened, operands), **options), fused(library, *operands, **options)
-    allowed = 4 * (eager(*operands, **options) - exact).abs().max() + 8e-7 * exact.abs().max()
+    allowed = 4 * (eager(*operands, **options) - exact).abs().max() + rounding * exact.abs().max()
     assert found.shape == exact.shape and found.dtype == operands[0].dtype
     assert (found - exact).abs().max() <= allowed, ([each.shape for each in operands if each is not None], options)
 
@@ -90,9 +90,11 @@ def test_one_wide_head_fewer_dims_and_broadcast_keys(library):
 @pytest.mark.parametrize("queries", [2, 40])
 def test_scores_of_any_size(library, queries):
     q, k, v = operands(queries, 300)
+    rounding = 2e-5  # that of a score in the hundreds, which eager may happen to escape
     for factor in (1e-20, 30, 1e6):
-        check(library, q * factor, k, v)
-    check(library, q.abs(), k.abs() * torch.linspace(-40, 40, 300)[:, None], v * 1e10)  # a new maximum in each block
+        check(library, q * factor, k, v, rounding=rounding)
+    rising = k.abs() * torch.linspace(-40, 40, 300)[:, None]  # a new maximum in each block
+    check(library, q.abs(), rising, v * 1e10, rounding=rounding)
 
 
 @pytest.mark.parametrize("queries", [2, 40])

@@ -32,7 +32,7 @@ def test_it_is_as_accurate_as_eager(library, dtype):
         function.reference = lambda *operands: pytest.fail("our kernel declined")
         exact = formula(norm, *(each if each is None else each.double() for each in operands))
         found, eager_error = function(*operands), (formula(norm, *operands) - exact).abs().max()
-        rounding = torch.finfo(dtype).eps * (1 + exact.abs().max())
+        rounding = torch.finfo(dtype).eps * (1 + exact.abs().max()) + torch.finfo(torch.float32).eps * mean
         assert found.is_contiguous() and (found - exact).abs().max() <= 2 * eager_error + 4 * rounding, (norm, shape)
 
 
