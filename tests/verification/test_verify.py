@@ -282,9 +282,9 @@ def test_with_inductor_it_passes_and_names_a_wrong_matrix_kernel(inductor, monke
     from magi_compiler.kernels.sites.linear import LinearSite
 
     model, x = nn.Sequential(nn.Linear(64, 64), nn.Tanh()), torch.randn(32, 64)
-    original = LinearSite.run
+    original = LinearSite.function_for
     with torch.no_grad():
         assert verify(model, x)
-        monkeypatch.setattr(LinearSite, "run", lambda *args: original(*args) + 0.01)
+        monkeypatch.setattr(LinearSite, "function_for", lambda *args: lambda *given: original(*args)(*given) + 0.01)
         result = verify(model, x)
     assert (result.stage, result.piece) == ("matrix kernel", 1), result
