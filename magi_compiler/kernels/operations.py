@@ -146,6 +146,15 @@ class FusedConvolution(NamedTuple):
     def result_shape(self) -> tuple[int, ...]:
         return self.options.result_shape(self.x_shape, self.weight_shape)
 
+    @property
+    def is_usual(self) -> bool:
+        """Whether its window fits in x, no window lies in the padding alone, and no single tap is dilated.
+
+        Otherwise some of oneDNN's kernels for channels-last images read out of bounds, even when ATen calls them.
+        """
+        dims = zip(self.x_shape[1:-1], self.weight_shape[2:], self.options.padding, self.options.dilation, strict=True)
+        return all(padding <= gap * (taps - 1) < size and (taps > 1 or gap == 1) for size, taps, padding, gap in dims)
+
     def without_epilogue(self) -> Convolution:
         """The same convolution as torch takes it, for a contiguous x with its channels moved to dim 1."""
         images, *sides, channels = self.x_shape

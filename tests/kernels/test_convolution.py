@@ -22,9 +22,11 @@ needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reas
 
 
 def formula(options, x, weight, bias, mean, variance, scale, shift, residual):
-    """As a model runs it, on a contiguous image with its channels first."""
-    convolve = CONVOLVE[len(options.stride)]
-    image = convolve(x.movedim(-1, 1).contiguous(), weight, bias, options.stride, options.padding, options.dilation)
+    """As a model runs it, on a contiguous image with its channels first. oneDNN can crash on odd padding, so the
+    zeros are written out."""
+    image = F.pad(x.movedim(-1, 1), [width for width in options.padding[::-1] for _ in range(2)]).contiguous()
+    dilation = [gap if taps > 1 else 1 for gap, taps in zip(options.dilation, weight.shape[2:], strict=True)]
+    image = CONVOLVE[len(dilation)](image, weight.contiguous(), bias, options.stride, 0, dilation)
     if mean is not None:
         image = F.batch_norm(image, mean, variance, scale, shift, eps=options.epsilon)
     result = image.movedim(1, -1)
@@ -144,6 +146,14 @@ def test_winograd_is_not_offered(options):
     x, weight = torch.ones(2, 9, 9, 32), torch.ones(8, 32, 3, 3)
     offered = functions_for(kernel_libraries(FusedConvolution), options, x, weight)
     assert "direct" in offered and "Winograd" not in offered
+
+
+def test_torchs_kernels_never_get_a_window_that_lies_in_the_padding(monkeypatch):
+    x, weight, options = torch.randn(1, 8, 1, 2), torch.randn(5, 2, 1, 1), ConvolutionOptions((2, 2), (1, 1), (2, 2))
+    given, convolve = [], torch.convolution
+    monkeypatch.setattr(torch, "convolution", lambda *args: given.append(args[4:6]) or convolve(*args))
+    assert list(check(kernel_libraries(FusedConvolution), options, x, weight, *NO_EPILOGUE)) == ["ATen", "direct"]
+    assert given == [([0, 0], [1, 1])]
 
 
 class Picks:

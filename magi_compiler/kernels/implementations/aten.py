@@ -58,10 +58,21 @@ class AtenFusedConvolution(FusedConvolutionKernel):
         geometry = convolution.without_epilogue().options
 
         def function(x: Tensor, weight: Tensor, bias: Tensor | None, *others: Tensor | None) -> Tensor:
-            image = torch.convolution(x.movedim(-1, 1), weight, bias, **geometry)
+            if convolution._replace(x_shape=x.shape).is_usual:
+                image = torch.convolution(x.movedim(-1, 1), weight, bias, **geometry)
+            else:
+                image = convolve_padded(x.movedim(-1, 1), weight, bias, convolution.options)
             return finish_convolution(image, convolution.options, *others)
 
         return function
+
+
+def convolve_padded(image: Tensor, weight: Tensor, bias: Tensor | None, options: ConvolutionOptions) -> Tensor:
+    """The same convolution as a usual one, on a copy of the image that has the zeros in it."""
+    padded = F.pad(image, [width for width in reversed(options.padding) for _ in range(2)])
+    dilation = [gap if taps > 1 else 1 for gap, taps in zip(options.dilation, weight.shape[2:], strict=True)]
+    none = [0] * len(dilation)
+    return torch.convolution(padded, weight, bias, options.stride, none, dilation, False, none, 1)
 
 
 def finish_convolution(image: Tensor, options: ConvolutionOptions, *others: Tensor | None) -> Tensor:

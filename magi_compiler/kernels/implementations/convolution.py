@@ -61,7 +61,7 @@ class OneDnnFusedConvolution(_OurConvolution):
     name, entry = "oneDNN", "epilogue"
 
     def takes(self, convolution: FusedConvolution) -> bool:
-        return super().takes(convolution) and onednn.supports(convolution.dtype)
+        return super().takes(convolution) and convolution.is_usual and onednn.supports(convolution.dtype)
 
     def bind(self, convolution: FusedConvolution) -> Callable[..., Tensor]:
         options, plain, kernel = convolution.options, convolution.without_epilogue(), OneDnnConvolution(None)
