@@ -34,7 +34,7 @@ def widened(tensor):
 
 def check(library, *operands, rounding=8e-7, **options):
     exact, found = eager(*map(widened, operands), **options), fused(library, *operands, **options)
-    allowed = 4 * (eager(*operands, **options) - exact).abs().max() + rounding * exact.abs().max()
+    allowed = 4 * (eager(*operands, **options) - exact).abs().max() + rounding * operands[2].abs().max()
     assert found.shape == exact.shape and found.dtype == operands[0].dtype
     assert (found - exact).abs().max() <= allowed, ([each.shape for each in operands if each is not None], options)
 

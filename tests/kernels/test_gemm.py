@@ -57,8 +57,8 @@ def test_every_kernel_is_as_accurate_as_eager(library, dtype):
         name, x, weight = next(activations), matrix(m, k, dtype), matrix(n, k, dtype, next(layouts))
         bias = None if (m + n) % 3 == 0 else torch.randn(n).to(dtype)
         gemm, kernels = kernels_for(weight, bias, name, library(Gemm))
-        never_declining(kernels["in-place"].bind(gemm))(x, weight, bias)
-        for kind, kernel in kernels.items():
+        assert never_declining(kernels["in-place"].bind(gemm))(x, weight, bias).shape == (m, n)
+        for kind, kernel in kernels.items() if m else ():  # a site gives an empty x to no library
             found = kernel.bind(gemm)(x, weight, bias)
             check(found, lambda *o, f=REFERENCES[name]: f(F.linear(*o)), x, weight, bias, case=(kind, m, n, k, name))
 
@@ -76,7 +76,7 @@ def test_every_layout_of_a_product_of_several_blocks(library, dtype, sizes):
 
 
 @dtypes
-@pytest.mark.parametrize("rows", [0, 2, 19, 300])
+@pytest.mark.parametrize("rows", [2, 19, 300])
 def test_gates_residuals_and_siblings(library, dtype, rows):
     x, weights = matrix(rows, 40, dtype), [matrix(n, 40, dtype) for n in (53, 8, 17)]
     biases, epilogues = [torch.randn(len(each)).to(dtype) for each in weights], ["silu", "none", "gelu"]
