@@ -131,6 +131,17 @@ def test_winograd_rounds_at_most_four_times_as_much_as_eager(shape):
 
 
 @needs_onednn
+@pytest.mark.parametrize("library", [16], indirect=True)
+@pytest.mark.parametrize("shape", [(2, 28, 28, 32), (1, 20, 20, 64), (2, 7, 7, 256)], ids=str)
+def test_winograd_stays_as_near_to_the_shorter_sums_that_eager_has_with_avx512(library, shape):
+    x, weight = torch.randn(shape).relu(), torch.randn(32, shape[-1], 3, 3)
+    winograd = functions_for(library(FusedConvolution), PLAIN, x, weight)["Winograd"]
+    exact = formula(PLAIN, x.double(), weight.double(), *NO_EPILOGUE)
+    eager = sum(formula(PLAIN, *part, *NO_EPILOGUE) for part in zip(x.split(16, -1), weight.split(16, 1), strict=True))
+    assert (winograd(x, weight, *NO_EPILOGUE) - exact).norm() <= 4 * (eager - exact).norm()
+
+
+@needs_onednn
 @pytest.mark.parametrize("extreme", [math.nan, math.inf, -math.inf, 3e38, -1e9])
 def test_an_extreme_value_reaches_only_the_outputs_that_it_does_in_eager(library, extreme):
     x, weight, options = torch.randn(2, 9, 9, 32), torch.randn(32, 32, 3, 3) / 9, PLAIN._replace(activation="relu")

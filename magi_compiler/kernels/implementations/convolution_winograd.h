@@ -10,7 +10,7 @@
 namespace {
 
 constexpr int SIDE = 4, SPAN = 6, POINTS = SPAN * SPAN;  // a square of outputs, and the inputs that it needs
-constexpr int CHUNK = 64;                                 // channels that are summed in one go
+constexpr int CHUNK = 64;                                 // channels that are transformed in one go
 // A larger block shares the cost of transforming the filters more widely, but its transformed inputs take more memory.
 constexpr int64_t FEWEST_TILES = 4, MOST_TILES = 16, BLOCK_BYTES = 8 << 20, ALL_BLOCKS_BYTES = 64 << 20;
 // The points are 0, infinity, and plus and minus these two. They round several times less than the usual 1 and 2.
@@ -50,18 +50,29 @@ struct Inputs {  // of a tile, at one point, for one chunk
   alignas(sizeof(Vector)) float rows[ROWS][CHUNK];
 };
 
+// How many channels are summed in one go. More is faster, but rounds more. With AVX-512, eager sums 16 channels at a
+// time, and whole chunks would have over four times its error.
+INLINE int summed_channels() {
+#ifdef __x86_64__
+  if (LANES < 16 && !__builtin_cpu_supports("avx512f")) return CHUNK;
+#endif
+  return CHUNK / 2;
+}
+
 NOT_INLINE void multiply_chunk(const Inputs& given, int64_t length, const Step* steps, bool is_first, Tile& tile) {
-  Vector sums[ROWS][VECTORS] = {};
   const float* inputs[ROWS];
   UNROLLED for (int row = 0; row < ROWS; row++) inputs[row] = given.rows[row];
-  int64_t i = 0;
-  ROLLED for (; i + 2 <= length; i += 2) {
-    __builtin_prefetch((&given + 1)->rows[0] + i * ROWS);  // the next tile, at the pace at which this one is read
-    add_step(sums, inputs, i, steps[i]);
-    add_step(sums, inputs, i + 1, steps[i + 1]);
+  ROLLED for (int64_t i = 0; i < length; is_first = false) {
+    Vector sums[ROWS][VECTORS] = {};
+    const int64_t end = smaller(i + summed_channels(), length);
+    ROLLED for (; i + 2 <= end; i += 2) {
+      __builtin_prefetch((&given + 1)->rows[0] + i * ROWS);  // the next tile, at the pace at which this one is read
+      add_step(sums, inputs, i, steps[i]);
+      add_step(sums, inputs, i + 1, steps[i + 1]);
+    }
+    if (i < end) add_step(sums, inputs, i, steps[i]), i++;
+    keep_part(sums, is_first, tile);
   }
-  if (i < length) add_step(sums, inputs, i, steps[i]);
-  keep_part(sums, is_first, tile);
 }
 
 struct WinogradPlan {
