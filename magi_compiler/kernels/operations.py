@@ -148,10 +148,13 @@ class FusedConvolution(NamedTuple):
 
     @property
     def is_usual(self) -> bool:
-        """Whether its window fits in x, no window lies in the padding alone, and no single tap is dilated.
+        """Whether its window fits in x, no window lies in the padding alone, no single tap is dilated, and its
+        channels fill a vector.
 
-        Otherwise some of oneDNN's kernels for channels-last images read out of bounds, even when ATen calls them.
+        Otherwise some of oneDNN's kernels for channels-last images read stray memory, even when ATen calls them.
         """
+        if self.weight_shape[1] < 16:
+            return False
         dims = zip(self.x_shape[1:-1], self.weight_shape[2:], self.options.padding, self.options.dilation, strict=True)
         return all(padding <= gap * (taps - 1) < size and (taps > 1 or gap == 1) for size, taps, padding, gap in dims)
 

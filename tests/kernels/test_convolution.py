@@ -24,9 +24,10 @@ needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reas
 def formula(options, x, weight, bias, mean, variance, scale, shift, residual):
     """As a model runs it, on a contiguous image with its channels first. oneDNN can crash on odd padding, so the
     zeros are written out."""
-    image = F.pad(x.movedim(-1, 1), [width for width in options.padding[::-1] for _ in range(2)]).contiguous()
+    image = F.pad(x.movedim(-1, 1), [width for width in options.padding[::-1] for _ in range(2)])
+    image, weight = (each.clone(memory_format=torch.contiguous_format) for each in (image, weight))
     dilation = [gap if taps > 1 else 1 for gap, taps in zip(options.dilation, weight.shape[2:], strict=True)]
-    image = CONVOLVE[len(dilation)](image, weight.contiguous(), bias, options.stride, 0, dilation)
+    image = CONVOLVE[len(dilation)](image, weight, bias, options.stride, 0, dilation)
     if mean is not None:
         image = F.batch_norm(image, mean, variance, scale, shift, eps=options.epsilon)
     result = image.movedim(1, -1)
@@ -160,11 +161,21 @@ def test_winograd_is_not_offered(options):
 
 
 def test_torchs_kernels_never_get_a_window_that_lies_in_the_padding(monkeypatch):
-    x, weight, options = torch.randn(1, 8, 1, 2), torch.randn(5, 2, 1, 1), ConvolutionOptions((2, 2), (1, 1), (2, 2))
+    x, weight, options = torch.randn(1, 8, 1, 16), torch.randn(5, 16, 1, 1), ConvolutionOptions((2, 2), (1, 1), (2, 2))
     given, convolve = [], torch.convolution
     monkeypatch.setattr(torch, "convolution", lambda *args: given.append(args[4:6]) or convolve(*args))
     assert list(check(kernel_libraries(FusedConvolution), options, x, weight, *NO_EPILOGUE)) == ["ATen", "direct"]
     assert given == [([0, 0], [1, 1])]
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_torchs_kernels_get_an_image_of_few_channels_with_the_channels_first(monkeypatch, channels):
+    x, weight = torch.randn(3, 6, 5, channels), torch.randn(41, 3, 2, channels).movedim(-1, 1)
+    given, convolve = [], torch.convolution
+    monkeypatch.setattr(torch, "convolution", lambda *args: given.append(args[:2]) or convolve(*args))
+    options = ConvolutionOptions((1, 2), (0, 0), (2, 1))
+    assert list(check(kernel_libraries(FusedConvolution), options, x, weight, *NO_EPILOGUE)) == ["ATen", "direct"]
+    assert [each.stride() for each in given[0]] == [(30 * channels, 30, 5, 1), (6 * channels, 6, 2, 1)]
 
 
 class Picks:

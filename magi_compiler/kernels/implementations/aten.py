@@ -68,8 +68,9 @@ class AtenFusedConvolution(FusedConvolutionKernel):
 
 
 def convolve_padded(image: Tensor, weight: Tensor, bias: Tensor | None, options: ConvolutionOptions) -> Tensor:
-    """The same convolution as a usual one, on a copy of the image that has the zeros in it."""
+    """The same convolution with the channels first, on a copy of the image that has the zeros in it."""
     padded = F.pad(image, [width for width in reversed(options.padding) for _ in range(2)])
+    padded, weight = (each.contiguous().flatten().view(each.shape) for each in (padded, weight))  # dims of size 1 too
     dilation = [gap if taps > 1 else 1 for gap, taps in zip(options.dilation, weight.shape[2:], strict=True)]
     none = [0] * len(dilation)
     return torch.convolution(padded, weight, bias, options.stride, none, dilation, False, none, 1)
