@@ -39,7 +39,9 @@ class LinkedGlue:
         """What to call in place of each of these ops' functions, by its name in the script."""
         script = self.glue.script
         chosen = {name: each for name, each in script.names.items() if references.op_called_by(each) in ops}
-        return {name: serve([references.resolve(each, script.live)])[0] for name, each in chosen.items()}
+        distinct = {repr(each): each for each in chosen.values()}  # so that layers share what is learnt about an op
+        served = {key: serve([references.resolve(each, script.live)])[0] for key, each in distinct.items()}
+        return {name: served[repr(each)] for name, each in chosen.items()}
 
     def _checked(self, index: int, function: PieceFunction) -> PieceFunction:
         """After its first call the check steps aside, unless a CUDA graph's recorder holds it."""

@@ -27,12 +27,29 @@ int64_t read_integers(PyObject* tuple, int64_t* into) {
   return count;
 }
 
+// `args` starts with the entry point's address, its parameters and the number of threads.
+PyObject* call_entry(PyObject* const* args, const Operand* operands, int64_t count) {
+  int64_t elements = 0;
+  for (int64_t i = 0; i < count; i++) {
+    int64_t size = operands[i].data != nullptr;
+    for (int64_t dim = 0; dim < operands[i].rank; dim++) size *= operands[i].sizes[dim];
+    elements += size;
+  }
+  const Entry entry = reinterpret_cast<Entry>(PyLong_AsVoidPtr(args[0]));
+  const Call call{operands, count, (const int64_t*)PyBytes_AS_STRING(args[1]), PyLong_AsLongLong(args[2])};
+  if (PyErr_Occurred()) return nullptr;
+  PyThreadState* released = elements < LONG_CALL ? nullptr : PyEval_SaveThread();
+  const int status = entry(&call);
+  if (released) PyEval_RestoreThread(released);
+  return status == NO_MEMORY ? PyErr_NoMemory() : PyBool_FromLong(status == DONE);
+}
+
 // run(address, parameters, threads, *operands) calls an entry point, and returns whether it took the operands.
 PyObject* run(PyObject*, PyObject* const* args, Py_ssize_t count) {
   if (count < 3 || !PyBytes_Check(args[1])) return PyErr_Format(PyExc_TypeError, "a kernel was called wrongly");
   if (count - 3 > MAX_OPERANDS) Py_RETURN_FALSE;
   Operand operands[MAX_OPERANDS];
-  int64_t sizes[MAX_OPERANDS][MAX_RANK], strides[MAX_OPERANDS][MAX_RANK], elements = 0;
+  int64_t sizes[MAX_OPERANDS][MAX_RANK], strides[MAX_OPERANDS][MAX_RANK];
   for (Py_ssize_t i = 0; i < count - 3; i++) {
     PyObject* tensor = args[i + 3];
     operands[i] = {nullptr, 0, sizes[i], strides[i]};
@@ -42,17 +59,25 @@ PyObject* run(PyObject*, PyObject* const* args, Py_ssize_t count) {
     if (rank > MAX_RANK) Py_RETURN_FALSE;
     operands[i].data = data_pointer(tensor);
     operands[i].rank = rank;
-    int64_t size = 1;
-    for (int64_t dim = 0; dim < rank; dim++) size *= sizes[i][dim];
-    elements += size;
   }
-  const Entry entry = reinterpret_cast<Entry>(PyLong_AsVoidPtr(args[0]));
-  const Call call{operands, count - 3, (const int64_t*)PyBytes_AS_STRING(args[1]), PyLong_AsLongLong(args[2])};
-  if (PyErr_Occurred()) return nullptr;
-  PyThreadState* released = elements < LONG_CALL ? nullptr : PyEval_SaveThread();
-  const int status = entry(&call);
-  if (released) PyEval_RestoreThread(released);
-  return status == NO_MEMORY ? PyErr_NoMemory() : PyBool_FromLong(status == DONE);
+  return call_entry(args, operands, count - 3);
+}
+
+// run_on_views(address, parameters, threads, views, *bases) does the same for operands that are fixed views of the
+// bases. `views` has, for each operand, its base's position or -1 for None, an offset in bytes, a rank, sizes and strides.
+PyObject* run_on_views(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  if (count < 4 || !PyBytes_Check(args[1]) || !PyBytes_Check(args[3])) {
+    return PyErr_Format(PyExc_TypeError, "a kernel was called wrongly");
+  }
+  const int64_t *view = (const int64_t*)PyBytes_AS_STRING(args[3]), *end = view + PyBytes_GET_SIZE(args[3]) / 8;
+  Operand operands[MAX_OPERANDS];
+  int64_t filled = 0;
+  for (; view < end; view += 3 + 2 * view[2]) {
+    if (filled == MAX_OPERANDS || view[0] >= count - 4) Py_RETURN_FALSE;
+    char* data = view[0] < 0 ? nullptr : (char*)data_pointer(args[4 + view[0]]) + view[1];
+    operands[filled++] = {data, view[2], view + 3, view + 3 + view[2]};
+  }
+  return call_entry(args, operands, filled);
 }
 
 // address(name) is that of an entry point, or None if this build has none of that name.
@@ -89,6 +114,7 @@ PyObject* set_data_pointer_function(PyObject*, PyObject* address) {
 }
 
 PyMethodDef methods[] = {{"run", (PyCFunction)(void*)run, METH_FASTCALL, nullptr},
+                         {"run_on_views", (PyCFunction)(void*)run_on_views, METH_FASTCALL, nullptr},
                          {"address", address, METH_O, nullptr},
                          {"evict", evict, METH_VARARGS, nullptr},
                          {"set_data_pointer_function", set_data_pointer_function, METH_O, nullptr},
