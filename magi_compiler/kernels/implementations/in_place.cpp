@@ -15,7 +15,8 @@ constexpr int MAX_STRIPS = 2;         // in one task
 constexpr int DEPTH = 768;            // terms that are summed in registers, while the tile's rows stay in L1
 constexpr int FEW_ROWS = 4;           // up to here, plain dot products waste fewer lanes
 constexpr int GROUP = LANES == 16 ? 8 : 96 / LANES;  // packed vectors in a task, which stay in L2 for a whole DEPTH
-constexpr int DOT_WIDTH = 16, MAX_WIDTH = 1024;  // columns in a task of each of the two kernels for few rows
+// Neighbouring columns in a task of each of the two kernels for few rows.
+constexpr int DOT_WIDTH = larger(8, LANES), MAX_WIDTH = 1024;
 constexpr int MAX_PRODUCTS = 8;
 constexpr int64_t PACKED_BYTES = 4 << 20;    // packed at a time, unless one group is larger
 constexpr int64_t MOST_SCRATCH = 256 << 20;  // a product with so many terms that it needs more is left to ATen
@@ -341,30 +342,30 @@ template <typename T, typename Source, typename Arithmetic> int multiply_many_ro
   return DONE;
 }
 
-// Runs `body(product, column, columns, thread)` on blocks of `width` columns of each product.
-template <typename Body> INLINE void for_columns(const Problem& p, int64_t width, Body body) {
+// Runs `body(product, column, columns)` on blocks of `width` columns, within the first of `parts` of each product.
+template <typename Body> INLINE void for_columns(const Problem& p, int64_t parts, int64_t width, Body body) {
   int64_t ends[MAX_PRODUCTS], blocks = 0;
-  for (int64_t i = 0; i < p.count; i++) ends[i] = blocks += divide_up(p.products[i].weight.rows, width);
-  in_parallel(p.threads, blocks, [&](int64_t block, int) {
+  for (int64_t i = 0; i < p.count; i++) ends[i] = blocks += divide_up(p.products[i].weight.rows, parts * width);
+  in_long_runs(p.threads, blocks, [&](int64_t block, int) {
     int64_t i = 0;
     while (block >= ends[i]) i++;
     const int64_t column = (block - (i ? ends[i - 1] : 0)) * width;
-    body(p.products[i], column, smaller(width, p.products[i].weight.rows - column));
+    body(p.products[i], column, smaller(width, divide_up(p.products[i].weight.rows, parts) - column));
   });
 }
 
-// Dot products of one row of x with four rows of a weight. The time is that of reading the weight.
+// Dot products of one row of x with four rows of a weight, `apart` from each other. The time is that of reading the
+// weight, and the hardware reads four distant streams half again as fast as one. Fetching ahead only hinders it.
 template <typename T>
-INLINE void four_dots(const typename T::Element* x, const Factor& f, int64_t column, int64_t terms, float* dots) {
-  const auto* first = (const typename T::Element*)f.data + column * f.row_step;
+INLINE void four_dots(const typename T::Element* x, const Factor& f, int64_t column, int64_t apart, int64_t terms,
+                      float* dots) {
   const typename T::Element* rows[4];
-  UNROLLED for (int r = 0; r < 4; r++) rows[r] = first + smaller(r, f.rows - 1 - column) * f.row_step;
-  const char* ahead = (const char*)(first + 4 * f.row_step) + 2048;
-  constexpr int lines = 8 * LANES * sizeof *x / 64;  // read in each round
+  UNROLLED for (int r = 0; r < 4; r++) {
+    rows[r] = (const typename T::Element*)f.data + smaller(column + r * apart, f.rows - 1) * f.row_step;
+  }
   Vector sums[2][4] = {};
   int64_t i = 0;
   for (; i + 2 * LANES <= terms; i += 2 * LANES) {
-    UNROLLED for (int line = 0; line < lines; line++, ahead += 64) __builtin_prefetch(ahead, 0, 2);
     UNROLLED for (int half = 0; half < 2; half++) {
       const Vector numbers = T::read(x + i + half * LANES);
       UNROLLED for (int r = 0; r < 4; r++) sums[half][r] += numbers * T::read(rows[r] + i + half * LANES);
@@ -375,26 +376,30 @@ INLINE void four_dots(const typename T::Element* x, const Factor& f, int64_t col
     const Vector numbers = T::read(x + i, terms - i);
     UNROLLED for (int r = 0; r < 4; r++) sums[0][r] += numbers * T::read(rows[r] + i, terms - i);
   }
-  UNROLLED for (int r = 0; r < 4; r++) dots[r] = sum_of_lanes(sums[0][r]);
+  UNROLLED for (int r = 0; r < 4; r++) dots[r * DOT_WIDTH] = sum_of_lanes(sums[0][r]);
 }
 
 template <typename T> void multiply_few_rows(const Problem& p) {
-  for_columns(p, DOT_WIDTH, [&](const Product& product, int64_t column, int64_t columns) {
-    float dots[FEW_ROWS][DOT_WIDTH] = {};
-    for (int64_t first = 0; first < columns; first += 4) {
+  for_columns(p, 4, DOT_WIDTH, [&](const Product& product, int64_t column, int64_t columns) {
+    const int64_t quarter = divide_up(product.weight.rows, 4);
+    float dots[FEW_ROWS][4 * DOT_WIDTH] = {};
+    for (int64_t i = 0; i < columns; i++) {
       for (int64_t row = 0; row < p.x.rows; row++) {
         const auto* x = (const typename T::Element*)p.x.data + row * p.x.row_step;
-        four_dots<T>(x, product.weight, column + first, p.terms, dots[row] + first);
+        four_dots<T>(x, product.weight, column + i, quarter, p.terms, dots[row] + i);
       }
     }
-    for (int64_t row = 0; row < p.x.rows; row++) finish<T>(product, dots[row], row, column, columns);
+    for (int64_t r = 0; r < 4; r++, column += quarter) {
+      const int64_t count = smaller(columns, product.weight.rows - column);
+      for (int64_t row = 0; row < p.x.rows; row++) finish<T>(product, dots[row] + r * DOT_WIDTH, row, column, count);
+    }
   });
 }
 
 // The same for weights that are stored term by term, as GPT-2's are: each term adds a multiple of one of their rows.
 template <typename T> void multiply_few_rows_by_terms(const Problem& p) {
   const int64_t width = smaller(MAX_WIDTH, round_up(divide_up(p.products->weight.rows, p.threads), 16));
-  for_columns(p, width, [&](const Product& product, int64_t column, int64_t columns) {
+  for_columns(p, 1, width, [&](const Product& product, int64_t column, int64_t columns) {
     using Element = typename T::Element;
     Vector sums[FEW_ROWS][MAX_WIDTH / LANES];
     for (int64_t row = 0; row < p.x.rows; row++) memset(sums[row], 0, round_up(columns, LANES) * sizeof(float));

@@ -240,6 +240,25 @@ template <typename Body> INLINE void in_parallel(int threads, int64_t tasks, Bod
   }
 }
 
+// The same for tasks that stream through memory. Each jump costs such a task what it had fetched ahead, so a thread
+// keeps to one run of its own, and only then helps the others with theirs.
+template <typename Body> INLINE void in_long_runs(int threads, int64_t tasks, Body body) {
+  constexpr int MOST_RUNS = 256;
+  if (threads == 1 || tasks <= threads || threads > MOST_RUNS) return in_parallel(threads, tasks, body);
+  struct alignas(64) {
+    int64_t next, end;
+  } runs[MOST_RUNS];
+  for (int i = 0; i < threads; i++) runs[i] = {tasks * i / threads, tasks * (i + 1) / threads};
+  #pragma omp parallel num_threads(threads)
+  for (int thread = omp_get_thread_num(), i = 0; i < threads; i++) {
+    auto& run = runs[(thread + i) % threads];
+    while (__atomic_load_n(&run.next, __ATOMIC_RELAXED) < run.end) {
+      const int64_t task = __atomic_fetch_add(&run.next, 1, __ATOMIC_RELAXED);
+      if (task < run.end) body(task, thread);
+    }
+  }
+}
+
 // Memory that the calling thread keeps from call to call, so that it costs no page faults. A kernel must bound what it
 // asks for, and hand a slice to each worker. It is aligned to a cache line, and null if there is not enough.
 inline void* scratch(int64_t bytes) {
