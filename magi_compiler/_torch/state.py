@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 
 from magi_compiler._torch.names import name_in
-from magi_compiler._torch.versions import private
+from magi_compiler._torch.versions import private, release
 
 _C: Any = torch._C
 _guards = private("_C._dynamo.guards")
@@ -174,7 +174,6 @@ PINNED_DYNAMO_SETTINGS = {
     "install_free_tensors": False,
     "prepare_freezing": False,
     "capture_autograd_function": True,
-    "enable_faithful_generator_behavior": True,
     "skip_fwd_side_effects_in_bwd_under_checkpoint": False,
     "graph_break_on_nn_param_ctor": True,
     "constant_fold_autograd_profiler_enabled": False,
@@ -183,6 +182,8 @@ PINNED_DYNAMO_SETTINGS = {
     "numpy_default_complex": "complex128",
     "numpy_default_int": "int64",
 }
+if release() < (2, 14):  # later it does nothing, and reading it warns
+    PINNED_DYNAMO_SETTINGS["enable_faithful_generator_behavior"] = True
 _DYNAMO = "torch._dynamo.config"
 _ENTRIES = name_in(_DYNAMO, "_config")  # every module of settings keeps them under this name
 # These have no say in a program: they concern logs and limits, or `dynamo.compile_session` sets them.

@@ -34,6 +34,11 @@ def test_the_pinned_settings_are_dynamos_defaults():
     assert len(known) > 10 and known == {name: getattr(config, name) for name in known}
 
 
+def test_no_pinned_setting_makes_torch_warn():
+    entries = {name: config._config.get(name) for name in state.PINNED_DYNAMO_SETTINGS}
+    assert [name for name, entry in entries.items() if getattr(entry, "deprecated", False)] == []
+
+
 def test_side_effects_are_replayed_whatever_dynamo_is_set_to():
     def function(x, log):
         log.append(1)
