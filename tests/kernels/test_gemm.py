@@ -132,7 +132,8 @@ def test_an_infinity_reaches_only_its_own_row_and_column(library, dtype, rows):
     x, weight = matrix(rows, 19, dtype), matrix(11, 19, dtype)
     x[-1, -1], weight[-1, 0] = math.inf, math.nan
     gemm, kernels = kernels_for(weight, None, "none", library(Gemm))
-    close(kernels["in-place"].bind(gemm)(x, weight, None), F.linear(x, weight), rtol=0.02, atol=0.02)
+    expected = F.linear(x.double(), weight.double()).to(dtype)  # oneDNN's emulated bfloat16 turns the infinities to NaN
+    close(kernels["in-place"].bind(gemm)(x, weight, None), expected, rtol=0.02, atol=0.02)
 
 
 def test_inductors_arithmetic_flags_do_not_reach_our_kernel():
