@@ -15,6 +15,8 @@ constexpr int MAX_STRIPS = 2;         // in one task
 constexpr int DEPTH = 768;            // terms that are summed in registers, while the tile's rows stay in L1
 constexpr int FEW_ROWS = 4;           // up to here, plain dot products waste fewer lanes
 constexpr int GROUP = LANES == 16 ? 8 : 96 / LANES;  // packed vectors in a task, which stay in L2 for a whole DEPTH
+// Terms by which a panel is fetched ahead from L2. With AVX-512 a term takes four lines, and the hardware falls behind.
+constexpr int PANEL_LEAD = LANES == 16 ? 8 : 0;
 // Neighbouring columns in a task of each of the two kernels for few rows.
 constexpr int DOT_WIDTH = larger(8, LANES), MAX_WIDTH = 1024;
 constexpr int MAX_PRODUCTS = 8;
@@ -157,6 +159,9 @@ NOT_INLINE void multiply_tile(const Word* const (&tile)[TILE], const Vector* pan
   auto add_term = [&](int64_t i) __attribute__((always_inline)) {
     Vector packed[VECTORS];
     UNROLLED for (int v = 0; v < VECTORS; v++) packed[v] = panel[i * VECTORS + v];
+    if constexpr (PANEL_LEAD > 0) {
+      UNROLLED for (int v = 0; v < VECTORS; v++) __builtin_prefetch(panel + (i + PANEL_LEAD) * VECTORS + v);
+    }
     UNROLLED for (int r = 0; r < TILE; r++) {
       const Vector number = splat(rows[r][i]);
       UNROLLED for (int v = 0; v < VECTORS; v++) Arithmetic::add_product(sums[r][v], packed[v], number);
