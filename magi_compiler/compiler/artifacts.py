@@ -83,7 +83,7 @@ def _start(pieces: Sequence[Piece], keys: list[PieceKey], backend: Backend, cont
     artifacts: dict[str, Artifact] = {}
     unsaved: dict[str, _Unsaved] = {}
     chosen: dict[tuple[str, str], str] = {}  # an artifact serves equal pieces only at the sizes that it assumed
-    calls = []
+    calls, assumed = [], []
     for piece, key in zip(pieces, keys, strict=True):
         if (use := (key.digest, str(piece.symbols))) not in chosen:
             context.progress.stage("compiling", f"piece {distinct.index(key.digest) + 1} of {len(distinct)}")
@@ -92,8 +92,11 @@ def _start(pieces: Sequence[Piece], keys: list[PieceKey], backend: Backend, cont
             else:
                 name, artifact, unsaved[name] = _compile(piece, key, backend, context)
             chosen[use], artifacts[name] = name, artifact
-            shapes.adopt_assumptions(artifact.assumptions, piece.symbols)
+            assumed.append((artifact.assumptions, piece.symbols))
         calls.append(chosen[use])
+    # Only now, since an assumption can replace a symbol, and each piece must be compiled as its key describes it.
+    for assumptions, symbols in assumed:
+        shapes.adopt_assumptions(assumptions, symbols)
     return Building(context, keys, calls, artifacts, unsaved)
 
 

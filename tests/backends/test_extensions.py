@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 import torch
-from support import Stack, agrees, close, compiled_only, gradients, settings, twins
+from support import Stack, agrees, close, compiled_only, gradients, settings, twins, wave
 from torch import Tensor
 
 from magi_compiler import (
@@ -81,6 +81,32 @@ def test_what_a_backend_assumes_of_a_size_is_guarded(asks_again):
     for size in (3, 5, 3):
         agrees(function, torch.randn(size))
     compiled_only(function, traces=2)
+
+
+@pytest.mark.parametrize("fixed", [0, 1])
+def test_a_size_that_one_piece_fixes_stays_symbolic_in_the_others(fixed):
+    sizes = []
+
+    @register_backend("partly static")
+    class PartlyStatic(Backend):
+        def compile(self, piece):
+            size = piece.example_inputs()[-1].shape[0]
+            sizes.append(int(size) if len(sizes) == fixed else size)
+            return len(sizes) % 2
+
+        def save(self, compiled):
+            return bytes([compiled])
+
+        def load(self, saved):
+            return lambda *inputs: (inputs[-1] + 1 if saved[0] else inputs[-1] * 2,)
+
+    @magi_compile(config_patch=settings(backend="partly static"))
+    def function(x: Tensor):
+        return wave(x + 1) * 2
+
+    agrees(function, torch.randn(3))
+    compiled_only(function, traces=1, piece_compiles=2)
+    assert sizes[fixed] == 3 and sizes[1 - fixed].node.expr.is_Symbol
 
 
 def test_the_built_in_backends_follow_the_protocol():
