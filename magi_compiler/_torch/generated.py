@@ -61,6 +61,8 @@ DIVISION_ERROR, DIVISION_FLAG = (
     word_in("torch._inductor.codegen.cpp", f"inductor_cpu_integer_div_error{suffix}", since=(2, 13))
     for suffix in ("", "_flag")
 )
+# The flex attention template sizes its buffers by this, and then lets ATen run as many threads as there are.
+FIXED_THREAD_COUNT = word_in("torch._inductor.codegen.cpp_flex_attention_template", "int64_t num_thread = ")
 INDEX_ERROR = word_in("torch._inductor.codegen.common", "index out of bounds")
 PYTHON_LIBRARY = word_in("torch._inductor.cpp_builder", "torch_python")
 

@@ -230,7 +230,7 @@ def compile_module(
     with (
         _isolated(folder, on_kernel),
         nullcontext() if serialisable else buffer_layouts.recording(result.layouts),
-        parallel_depth.for_all_sizes(),
+        parallel_depth.for_all_calls(),
         config.patch(inductor_settings),
         autograd_config.patch(autograd_settings),
         # A backward that reuses its saved tensors refuses retain_graph=True. Turning `donated_buffer` off here would

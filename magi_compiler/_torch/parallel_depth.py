@@ -1,23 +1,43 @@
-"""Having Inductor share out the loops of a kernel with dynamic sizes, however small they were in the traced call."""
+"""Having Inductor share out a kernel's loops for any sizes and any thread count, whatever the traced call had."""
 
-from contextlib import AbstractContextManager
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from torch._inductor import ir
+import torch
+from torch._inductor import config, ir
 from torch._inductor.codegen.cpp import CppKernel, ParallelDepth
 from torch._inductor.virtualized import V
 
 from magi_compiler._torch.patches import replaced
 
 _LONG_LOOP = 4096  # a shorter innermost loop is left whole, as merging it with those around it slows each trip
+_MOST_ASSUMED_THREADS = 8
 
 
-def for_all_sizes() -> AbstractContextManager[None]:
+@contextmanager
+def for_all_calls() -> Iterator[None]:
+    """Kernels ask for the thread count on each call, unless the user has given Inductor one."""
+    settings = {"cpp.dynamic_threads": True, "cpp.threads": _likely_threads()} if config.cpp.threads < 1 else {}
+    with config.patch(settings), _for_all_sizes():
+        yield
+
+
+def _likely_threads() -> int:
+    """For choosing which loops to share out. A server warms up on one thread so that it can fork, and then has more."""
+    threads = torch.get_num_threads()
+    is_fixed = config.max_autotune or config.max_autotune_gemm  # their templates are tuned for this very count
+    return threads if threads > 1 or is_fixed else min(max(os.cpu_count() or 1, 2), _MOST_ASSUMED_THREADS)
+
+
+def _for_all_sizes() -> AbstractContextManager[None]:
     """The patch can go when Inductor stops choosing from size hints. Each call still decides whether to use threads."""
     original = CppKernel.decide_parallel_depth
 
     def decide(kernel: Any, most: Any, threads: int) -> Any:
-        chosen = original(kernel, most, threads)
+        with config.patch({"cpp.dynamic_threads": False}):  # or it would share out every loop, even a small scatter
+            chosen = original(kernel, most, threads)
         if threads == 1 or all(map(_is_static, kernel.call_ranges)) or _scatters(kernel):
             return chosen
         depth = _depth(kernel.call_ranges[most.start_depth :], most.parallel_depth, threads)

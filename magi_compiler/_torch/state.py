@@ -50,8 +50,13 @@ def function_modes() -> list[str]:
 
 
 def describe_state() -> dict[str, Any]:
-    """All the state that compiled code depends on, as JSON values under readable names."""
+    """All the state that compiled code depends on, as JSON values under readable names.
+
+    The thread count is left out, as kernels ask for it on each call. `state_checker` still notices that it has changed,
+    and the program is then linked again.
+    """
     native = json.loads(_guards.GlobalStateGuard().__getstate__())
+    del native["num_threads"]
     autocast = {
         f"autocast on {device}": str(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else "off"
         for device in ("cpu", "cuda")

@@ -59,6 +59,10 @@ def _load_entry_point(name: str) -> None:
     register_backend(name, backend)
 
 
+def is_built_in(name: str) -> bool:
+    return name in _BUILT_IN
+
+
 def identity(name: str) -> str:
     """For the cache key. The code of the built-in ones is in it already."""
     return repr(name) if name in _BUILT_IN else f"{name!r} #{behaviour(find(name), find(name).version)[:12]}"

@@ -1,6 +1,7 @@
 """What goes into the keys of pieces and programs, each ingredient under a name that a miss can be explained by."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -13,6 +14,9 @@ from magi_compiler.dims import DimSpec
 from magi_compiler.fingerprint.behaviour import behaviour
 from magi_compiler.fingerprint.literals import try_source
 from magi_compiler.passes import manager
+
+# Inductor's matrix templates divide their work for one thread count, and its settings of threads fix one.
+_FIXES_THREADS = re.compile(r"max.autotune|threads", re.IGNORECASE)
 
 
 def _text(value: object) -> str:
@@ -38,7 +42,14 @@ def piece_ingredients(config: CompileConfig) -> Ingredients:
         **{name: _text(value) for name, value in settings.items()},
         "backend": backends.identity(config.backend),
         **manager.ingredients(config),
+        **({"threads": str(torch.get_num_threads())} if _fixes_threads(config, settings) else {}),
     }
+
+
+def _fixes_threads(config: CompileConfig, settings: Mapping[str, object]) -> bool:
+    """Whether the code may have the thread count built in. Of a registered backend, nothing is known."""
+    chosen = (f"{name} {value if isinstance(value, str) else ''}" for name, value in settings.items() if value)
+    return not backends.is_built_in(config.backend) or any(map(_FIXES_THREADS.search, chosen))
 
 
 def program_ingredients(config: CompileConfig, specs: Sequence[DimSpec]) -> Ingredients:

@@ -50,6 +50,7 @@ def _attempts(
 ) -> Iterator[Variant | _Misfit]:
     for program in cache.known_programs(key):
         yield _link(program, roots, linker, _LIVE_GUARD)
+    yield from filter(None, (_other_key(known, key) for known in cache.known_keys()))
     try:
         listings = cache.listings()
     except BadEntry as problem:
@@ -62,11 +63,16 @@ def _attempts(
         yield found
 
 
+def _other_key(other: Ingredients, key: Ingredients) -> _Misfit | None:
+    differences = keys.differences(other, key)
+    return _Misfit(_OTHER_KEY, -len(differences), "; ".join(differences)) if differences else None
+
+
 def _link_stored(
     cache: ProgramCache, listing: Listing, key: Ingredients, roots: Sequence[Any], linker: Linker
 ) -> Variant | _Misfit:
-    if differences := keys.differences(listing.ingredients, key):
-        return _Misfit(_OTHER_KEY, -len(differences), "; ".join(differences))
+    if misfit := _other_key(listing.ingredients, key):
+        return misfit
     try:
         program = cache.read_program(listing)
     except (BadEntry, Malformed) as problem:

@@ -76,6 +76,9 @@ class ProgramCache:
         """Those that have been linked in this process, newest first."""
         return [program for made_of, program in reversed(self._programs.values()) if made_of == ingredients]
 
+    def known_keys(self) -> list[Ingredients]:
+        return [made_of for made_of, _ in self._programs.values()]
+
     def listings(self) -> list[Listing]:
         """The stored programs that are not yet in memory. Raises BadEntry if the manifest cannot be read."""
         stored = [] if self.store is None else manifest.read(self.store, self.tag).listings

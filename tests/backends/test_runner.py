@@ -115,7 +115,7 @@ def test_a_small_first_call_leaves_threading_to_each_call(model):
     code = explain(model).variants[0].pieces[0].texts["generated code"]
     kernels = [kernel for kernel in code.split("'''")[1::2] if "ks0" in kernel]
     assert kernels
-    for kernel in kernels if torch.get_num_threads() > 1 else ():
+    for kernel in kernels:
         conditions = re.findall(r"if ?\(.*ks0.* >= 16384\)", threaded_by_size(kernel))
         assert len(conditions) == kernel.count("omp parallel") > 0
 

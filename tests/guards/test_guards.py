@@ -288,15 +288,6 @@ def test_pythons_random_numbers_are_eagers():
     compiled_only(fn, traces=1)
 
 
-class threads:
-    def __enter__(self):
-        self.before = torch.get_num_threads()
-        torch.set_num_threads(self.before + 1)
-
-    def __exit__(self, *error):
-        torch.set_num_threads(self.before)
-
-
 class default_dtype:
     def __enter__(self):
         torch.set_default_dtype(torch.float64)
@@ -311,7 +302,6 @@ class default_dtype:
         (torch.no_grad, "grad mode: True -> False"),
         (torch.inference_mode, "grad mode: True -> False"),
         (lambda: torch.autocast("cpu", dtype=torch.bfloat16), "autocast on cpu: off -> torch.bfloat16"),
-        (threads, "num threads"),
         (default_dtype, "default dtype: torch.float32 -> torch.float64"),
         (lambda: torch.device("cpu"), "default device cpu"),
     ],

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from magi_compiler._torch import generated
 from magi_compiler.backends.inductor.load_call import LIBRARY_MODULE
-from magi_compiler.backends.inductor.parallel_regions import threaded_by_size
+from magi_compiler.backends.inductor.parallel_regions import for_any_thread_count, threaded_by_size
 
 # Torch's header reports an integer division by zero through a global pointer, which kernels that run side by side would
 # overwrite. Declared ahead of it under another name, that pointer becomes one for each thread.
@@ -144,7 +144,8 @@ def _bound(kernel: Kernel) -> str:
         f"static_cast<{kind}>(arguments[{index}].{field})"
         for index, (kind, field) in enumerate(zip(kernel.argument_types, fields, strict=True))
     )
-    source = _sharing_errors(catch_in_workers(threaded_by_size(_INCLUDE.sub("", kernel.source))))
+    source = for_any_thread_count(_INCLUDE.sub("", kernel.source))
+    source = _sharing_errors(catch_in_workers(threaded_by_size(source)))
     return _KERNEL.format(key=kernel.key, source=source, kinds="".join(each[0] for each in fields), arguments=arguments)
 
 

@@ -1,10 +1,11 @@
-"""Making each parallel region in Inductor's kernels decide from the sizes of the call whether to wake other threads."""
+"""Making each parallel region in Inductor's kernels decide on each call whether to wake other threads, and how many."""
 
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from magi_compiler._torch import generated
+from magi_compiler.errors import CompileError
 
 # Work is counted in statements, each of about one cycle. Below this much, other threads cost more than they save.
 _WORTH_THREADS = 16384
@@ -22,6 +23,18 @@ _ANY_LOOP = re.compile(r"\s*(for|while) ?\(")
 _LOOP = re.compile(r"\s*for\(int64_t (x\d+)=[^;]*; \1<(?P<end>[^;]*); \1\+=static_cast<int64_t>\((?P<step>\d+)L+\)\)")
 _LANE_LOOP = re.compile(r"\s*for ?\(\w+ (x\d+_(inner|tail)|i) ?=")
 _LOCAL_NAME = re.compile(r"\b(x|tmp)\d")
+_FIXED_COUNT = re.compile(rf"({re.escape(generated.FIXED_THREAD_COUNT)})\d+;")
+
+
+def for_any_thread_count(source: str) -> str:
+    """A template with a buffer for each of ATen's threads must count them on each call, or it would overrun them."""
+    source, replaced = _FIXED_COUNT.subn(r"\1at::get_num_threads();", source)
+    if "at::get_thread_num()" in source and not replaced:
+        raise CompileError(
+            "One of Inductor's kernels has the thread count built in, in a way that magi_compiler does not know. "
+            "Please report this. Meanwhile, list its op in pass_config.skip_ops."
+        )
+    return source
 
 
 def threaded_by_size(source: str) -> str:
