@@ -47,6 +47,10 @@ class BudgetError(CompileError):
         self.smallest = smallest
 
 
+class BackwardError(MagiError, RuntimeError):
+    """A compiled backward cannot do what autograd asks of it."""
+
+
 class OffloadError(MagiError, RuntimeError):
     """`model_cpu_offload` cannot serve this call."""
 

@@ -2,7 +2,7 @@
 
 import importlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -87,11 +87,38 @@ WRAPPER_NAMES: dict[str, Any] = {
     word_in(_WRAPPER, "assert_size_stride"): assert_size_stride,
     word_in(_WRAPPER, "assert_tensor_metadata", since=(2, 14)): assert_tensor_metadata,
     word_in(_WRAPPER, "assert_alignment"): private("_C._dynamo.guards.assert_alignment"),
+    GROUPED_LAYOUT_CHECK: getattr(private("_C._dynamo.guards"), GROUPED_LAYOUT_CHECK, None),
     ALLOCATES: empty_strided_cpu,
     REINTERPRETS: reinterpret_tensor,
     "autocast_disabled": private("_C._DisableAutocast"),
     "increment_version": increment_version,
 }
+
+
+class _Overlay:
+    """Stands for an object, with some attributes replaced. It keeps the others as they are first asked for."""
+
+    def __init__(self, original: Any, **replaced: Any) -> None:
+        vars(self).update(replaced, _original=original)
+
+    def __getattr__(self, name: str) -> Any:
+        return vars(self).setdefault(name, getattr(self._original, name))
+
+
+def torch_with_ops(functions: Mapping[str, Callable[..., Any]]) -> Any:
+    """Stands for `torch` in generated code, which then calls these in place of ATen's ops of those names."""
+    packets = {name: _Overlay(getattr(torch.ops.aten, name), default=each) for name, each in functions.items()}
+    return _Overlay(torch, ops=_Overlay(torch.ops, aten=_Overlay(torch.ops.aten, **packets)))
+
+
+def release_saved(context: Any) -> None:
+    """Called in an autograd function's backward. It does nothing if the graph is to be retained."""
+    context.maybe_clear_saved_tensors()
+
+
+def is_batched(tensor: torch.Tensor) -> bool:
+    """Whether it stands for a batch of tensors, under either of torch's two kinds of vmap."""
+    return torch._C._functorch.is_batchedtensor(tensor) or torch._C._functorch.is_legacy_batchedtensor(tensor)
 
 
 def versions(tensors: Sequence[torch.Tensor]) -> list[int]:

@@ -22,6 +22,7 @@ from torch._inductor.output_code import CompiledFxGraph
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from magi_compiler._torch import buffer_layouts, generated, library, parallel_depth
+from magi_compiler._torch.autograd_metadata import Convention, Ends, calling_convention
 from magi_compiler._torch.names import name_in, names_in, word_in
 from magi_compiler._torch.patches import environment, replaced
 
@@ -134,6 +135,7 @@ class Compiled:
 
     function: Any = None
     graphs: list[Any] = field(default_factory=list)  # forward, then backward if there is one
+    ends: list[Ends] = field(default_factory=list)  # of each of them
     ops: set[Any] = field(default_factory=set)  # the ops outside torch that these graphs call
     metadata: Any = None
     layouts: buffer_layouts.Layouts = field(default_factory=dict)  # of the last graph
@@ -179,14 +181,28 @@ class Compiled:
         if len(self.graphs) != 1 or not self.is_direct(inputs, outputs):
             return None
         meta, graph = self.metadata, self.graphs[0]
-        if (
-            any(each.requires_grad for each in meta.output_info)
-            or not isinstance(graph, CompiledFxGraph)
-            or set(graph.device_types) - {"cpu"}
-        ):
+        if any(each.requires_grad for each in meta.output_info) or not _runs_on_cpu(graph):
             return None
         written = [index for index, each in enumerate(meta.input_info) if each.mutates_data]
         return BareCall(graph.source_code, dict(graph.constants or {}), written, self.layouts)
+
+    def bare_pair(self, inputs: int, outputs: int) -> "tuple[BareCall, BareCall, Convention] | None":
+        """The generated forward and backward, if a plain autograd function can join them."""
+        if len(self.graphs) != 2 or not self.is_direct(inputs, outputs) or not all(map(_runs_on_cpu, self.graphs)):
+            return None
+        forward, backward = self.graphs
+        if backward.mutated_inputs or (convention := calling_convention(self.metadata, *self.ends)) is None:
+            return None
+        written = list(self.metadata.mutated_graph_handled_indices_seen_by_autograd)
+        return (
+            BareCall(forward.source_code, dict(forward.constants or {}), written, {}),
+            BareCall(backward.source_code, dict(backward.constants or {}), [], {}),
+            convention,
+        )
+
+
+def _runs_on_cpu(graph: Any) -> bool:
+    return isinstance(graph, CompiledFxGraph) and set(graph.device_types) <= {"cpu"}
 
 
 @dataclass
@@ -216,6 +232,7 @@ def compile_module(
             for node in part.graph.nodes:  # type: ignore[union-attr]
                 named = (node.target, *node.args[:2])  # a mutating op is an argument of the op that wraps it
                 result.ops.update(op for op in named if library.is_op(op) and not library.is_builtin_op(op))
+        result.ends.append(Ends.of(graph_module.graph))
         result.graphs.append(compile_fx_inner(graph_module, inputs, **options))
         return result.graphs[-1]
 
@@ -272,20 +289,9 @@ def deserialise(
         return Bundled.deserialize_compile_artifacts(data).compiled_fn  # type: ignore[no-any-return]
 
 
-class _Overlay:
-    """Stands for an object, with some attributes replaced. It keeps the others as they are first asked for."""
-
-    def __init__(self, original: Any, **replaced: Any) -> None:
-        vars(self).update(replaced, _original=original)
-
-    def __getattr__(self, name: str) -> Any:
-        return vars(self).setdefault(name, getattr(self._original, name))
-
-
 def replace_ops(folder: str, functions: Mapping[str, Callable[..., Any]]) -> None:
     """Have the generated code that was loaded from this folder call these in place of ATen's ops of those names."""
-    packets = {name: _Overlay(getattr(torch.ops.aten, name), default=each) for name, each in functions.items()}
-    stand_in = _Overlay(torch, ops=_Overlay(torch.ops, aten=_Overlay(torch.ops.aten, **packets)))
+    stand_in = generated.torch_with_ops(functions)
     for module in PyCodeCache.modules:
         if str(module.__file__).startswith(folder + os.sep):
             vars(module).update(torch=stand_in)

@@ -13,11 +13,12 @@ class Flow(NamedTuple):
     """Which of a piece's inputs get their gradients from which of its outputs. Outputs are given by position."""
 
     differentiable: list[int]
-    feeds: list[list[int]]  # for each tensor input, those among them that it leads to
+    feeds: list[list[int]]  # for each input that autograd sees, those among them that it leads to
 
 
 def keeping_none(function: Callable[..., Sequence[Any]], flow: Flow) -> Callable[..., Sequence[Any]]:
-    hook, first = functools.partial(_without_unreached, flow), flow.differentiable[0]
+    """For a piece that AOTAutograd's own function runs."""
+    hook, first = functools.partial(without_unreached, flow), flow.differentiable[0]
 
     def call(*inputs: Any) -> Sequence[Any]:
         outputs = function(*inputs)
@@ -28,7 +29,8 @@ def keeping_none(function: Callable[..., Sequence[Any]], flow: Flow) -> Callable
     return call
 
 
-def _without_unreached(flow: Flow, of_inputs: Sequence[Any], of_outputs: Sequence[Any]) -> tuple[Any, ...] | None:
+def without_unreached(flow: Flow, of_inputs: Sequence[Any], of_outputs: Sequence[Any]) -> tuple[Any, ...] | None:
+    """The inputs' gradients, with None for each that leads only to outputs that have none. None if none changes."""
     absent = {position for position in flow.differentiable if of_outputs[position] is None}
     if not absent:
         return None

@@ -71,7 +71,8 @@ def test_a_warm_start_from_a_moved_cache_loads_no_compiler(project, cache, tmp_p
 def test_training_restarts_with_no_compiler_even_if_backward_never_ran(project, no_compiler):
     project.write("main.py", SCRIPT)
     project.run(MAGI_COMPILE_BACKEND="inductor", TRAIN="forward")
-    assert is_hit(project.run(TRAIN="backward", **no_compiler))
+    warm = project.run(TRAIN="backward", **no_compiler)
+    assert is_hit(warm) and warm["heavy"] == warm["started"] == []
 
 
 def test_kernels_load_where_temporary_files_cannot_hold_code(project):

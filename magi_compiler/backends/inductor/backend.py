@@ -1,4 +1,4 @@
-"""The default backend. Loading a piece for CPU inference must not import Inductor, so the rest is imported on use."""
+"""The default backend. Loading a piece for the CPU must not import Inductor, so the rest is imported on use."""
 
 from contextlib import AbstractContextManager
 from functools import cached_property
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class InductorBackend(Backend):
-    """Compiles through an `InductorCompiler`, and loads each piece by its form: a bare call, or a bundle."""
+    """Compiles through an `InductorCompiler`, and loads each piece by its form: bare calls, or a bundle."""
 
     takes_list = True
 
@@ -52,6 +52,10 @@ class InductorBackend(Backend):
     def load(self, saved: Artifact) -> PieceFunction:
         if saved.code["form"] == "call":
             return load_call.load_call(saved, self.tuner)
+        if saved.code["form"] == "training":
+            from magi_compiler.backends.inductor.load_training import load_training
+
+            return load_training(saved, self.tuner)
         if saved.code["form"] == "attention":
             from magi_compiler.kernels.sites.attention_in_op import served
 

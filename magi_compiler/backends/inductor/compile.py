@@ -3,7 +3,7 @@
 import ctypes
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
@@ -36,6 +36,7 @@ from magi_compiler.runtime.program import Artifact, Saved
 
 # A trace that lasts this long is of a model whose kernels are worth a precompiled header.
 _HEADER_DELAY_SECONDS = 1.0
+_WITHOUT_AUTOCAST = "autocast_disabled()"
 _ATTENTION_OPS = {ATTENTION_FORWARD: AttentionForward, ATTENTION_BACKWARD: AttentionBackward}
 
 
@@ -87,8 +88,9 @@ class Pending:
 class InductorCompiler:
     """The compiling half of `InductorBackend`, which makes one on first use and passes its calls on.
 
-    A piece takes one of two forms. A bare call is Inductor's generated function alone, which loads without Inductor.
-    A bundle is what torch serialises, with AOTAutograd's wrappers, and serves the pieces that need those.
+    A piece takes one of three forms. A bare call is Inductor's generated function alone, which loads without Inductor.
+    For training there are two, forward and backward, which an autograd function of ours joins. A bundle is what torch
+    serialises, with AOTAutograd's wrappers, and serves the pieces that need those.
     """
 
     def __init__(self, config: CompileConfig) -> None:
@@ -126,7 +128,7 @@ class InductorCompiler:
     def compile(self, request: CompileRequest) -> Pending:
         self._cancel_header_timer()
         with self._working_on(request.piece):
-            return _as_bare_call(request, self._config) or _as_bundle(request, self._config)
+            return _as_bare_call(request, self._config) or _with_autograd(request, self._config)
 
     def compile_attention(self) -> Pending | None:
         with self._settings(), suppress(inductor.NoCompiler):
@@ -199,6 +201,7 @@ def _generate(request: CompileRequest, module: torch.fx.GraphModule, is_bundle: 
 def _start_building(artifact: Artifact, generated: _Generated, libraries: "dict[str, Future[bytes]]") -> Pending:
     kernels = generated.kernels
     builds = toolchain.build(kernels.command, list(kernels.by_source.values())) if kernels.command else []
+    artifact.texts = generated.compiled.sources()
     artifact.code["libraries"] = [keys for keys, _ in builds]
     custom_ops = set(map(library.qualified_name, generated.compiled.ops))
     return Pending(artifact, [future for _, future in builds], libraries, custom_ops)
@@ -220,28 +223,36 @@ def _as_bare_call(request: CompileRequest, config: CompileConfig) -> Pending | N
     if (bare := generated.compiled.bare_call(len(piece.examples), len(piece.outputs))) is None:
         return None
     found = extract_call.extract(bare, generated.kernels.key_of, _contexts(piece), manager.tunes_kernels(config))
-    if found is None or any(tensor.layout is not torch.strided for tensor in bare.constants.values()):
+    if found is None:
         return None
     if any(kind == "convolution" for kind, _ in found.sites.values()):
         libraries |= _libraries_for(Convolution)
     if not config.pass_config.native_runner:
         found.plan = None
-    code = {"form": "call", **vars(found), "reuses_memory": config.pass_config.memory_reuse}
-    artifact = Artifact({**code, "constants": {}}, texts=generated.compiled.sources())
-    for name, tensor in bare.constants.items():
-        layout, storage = (tuple(tensor.shape), tensor.stride(), tensor.storage_offset()), tensor.untyped_storage()
-        artifact.code["constants"][name] = to_source((tensor.dtype, *layout))
-        artifact.files[f"constant {name}"] = ctypes.string_at(storage.data_ptr(), storage.nbytes())
+    artifact = Artifact({"form": "call", "reuses_memory": config.pass_config.memory_reuse})
+    artifact.code.update(vars(found), constants=_store_constants(bare, artifact))
     return _start_building(artifact, generated, libraries)
 
 
+def _store_constants(bare: inductor.BareCall, artifact: Artifact) -> dict[str, tuple[str, str]]:
+    """Adds their bytes to the artifact's files. Returns the file and the layout of each, by its name in the code."""
+    stored = {}
+    for name, tensor in bare.constants.items():
+        layout, storage = (tuple(tensor.shape), tensor.stride(), tensor.storage_offset()), tensor.untyped_storage()
+        file = f"constant {len(artifact.files)}"
+        artifact.files[file] = ctypes.string_at(storage.data_ptr(), storage.nbytes())
+        stored[name] = (file, to_source((tensor.dtype, *layout)))
+    return stored
+
+
 def _is_cpu_inference(piece: Piece) -> bool:
+    return _takes_plain_cpu_tensors(piece) and not (piece.needs_grad and torch.is_grad_enabled())
+
+
+def _takes_plain_cpu_tensors(piece: Piece) -> bool:
     tensors = [example for example in piece.examples if isinstance(example, torch.Tensor)]
-    return (
-        all(shapes.is_plain_tensor(tensor) and tensor.device.type == "cpu" for tensor in tensors)
-        and all(shapes.real_object(each) is None for each in piece.examples)
-        and not (piece.needs_grad and torch.is_grad_enabled())
-    )
+    are_plain = all(shapes.is_plain_tensor(tensor) and tensor.device.type == "cpu" for tensor in tensors)
+    return are_plain and all(shapes.real_object(each) is None for each in piece.examples)
 
 
 def _run_passes(graph: torch.fx.Graph, config: CompileConfig) -> None:
@@ -254,12 +265,13 @@ def _contexts(piece: Piece) -> list[str]:
     """The generated code has its casts built in, and calls `out=` kernels that autograd would refuse."""
     tracks_grad = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in piece.examples)
     return [
-        *(["autocast_disabled()"] if torch.is_autocast_enabled("cpu") else []),
+        *([_WITHOUT_AUTOCAST] if torch.is_autocast_enabled("cpu") else []),
         *(["torch.no_grad()"] if tracks_grad else []),
     ]
 
 
-def _as_bundle(request: CompileRequest, config: CompileConfig) -> Pending:
+def _with_autograd(request: CompileRequest, config: CompileConfig) -> Pending:
+    """Inductor runs once, as for a bundle, since only its result shows whether the piece needs to be one."""
     piece = request.piece
     plan: SavePlan | None = None
 
@@ -276,34 +288,59 @@ def _as_bundle(request: CompileRequest, config: CompileConfig) -> Pending:
     attention = [kind for op, kind in _ATTENTION_OPS.items() if manager.fuses_attention(config) and compiled.calls(op)]
     libraries = _libraries_for(*[Gemm] * tunes_products, *attention)
     code = {
-        "form": "bundle",
-        "kernels": {name: kernel.key for name, kernel in generated.kernels.by_source.items()},
         "tunes_products": tunes_products,
         "reuses_memory": config.pass_config.memory_reuse,
         "tunes_attention": bool(attention),
         "repeated_ops": list(plan.repeated_ops if plan else ()),
-        "gradient_flow": _gradient_flow(piece, compiled),
     }
-    artifact = Artifact(code, texts=compiled.sources())
+    artifact = Artifact(code)
     for kept in plan.kept if plan else ():
         artifact.kept.append(Saved(kept.what, generated.examples.formula(kept.size), kept.side, kept.position))
-    try:
-        artifact.files["bundle"] = compiled.serialise()
-    except Exception as error:  # pickle raises whatever the object at fault raises
-        artifact.live.append(compiled.function)
-        artifact.notes.append(f"A piece is not cached, because torch cannot serialise it: {error}")
+    if not _store_bare_pair(artifact, piece, generated):
+        _store_bundle(artifact, piece, generated)
     return _start_building(artifact, generated, libraries)
 
 
-def _gradient_flow(piece: Piece, compiled: inductor.Compiled) -> Flow | None:
+def _store_bare_pair(artifact: Artifact, piece: Piece, generated: _Generated) -> bool:
+    """False if forward and backward need AOTAutograd's wrappers or Inductor's loader."""
+    pair = generated.compiled.bare_pair(len(piece.examples), len(piece.outputs))
+    if pair is None or not _takes_plain_cpu_tensors(piece):
+        return False
+    *bare, convention = pair
+    # Backward may be called under autocast even where forward was not.
+    calls = [extract_call.extract_whole(each, generated.kernels.key_of, [_WITHOUT_AUTOCAST]) for each in bare]
+    if None in calls:
+        return False
+    for side, each, call in zip(("forward", "backward"), bare, filter(None, calls), strict=True):
+        constants = _store_constants(each, artifact)
+        artifact.code[side] = {"source": call.source, "kernels": call.kernels, "constants": constants}
+    flow = _flow(piece.outputs_fed(), convention.differentiable)
+    artifact.code.update(form="training", convention=convention, gradient_flow=flow)
+    return True
+
+
+def _store_bundle(artifact: Artifact, piece: Piece, generated: _Generated) -> None:
+    kernels = {name: kernel.key for name, kernel in generated.kernels.by_source.items()}
+    artifact.code.update(form="bundle", kernels=kernels, gradient_flow=_flow_in_bundle(piece, generated.compiled))
+    try:
+        artifact.files["bundle"] = generated.compiled.serialise()
+    except Exception as error:  # pickle raises whatever the object at fault raises
+        artifact.live.append(generated.compiled.function)
+        artifact.notes.append(f"A piece is not cached, because torch cannot serialise it: {error}")
+
+
+def _flow_in_bundle(piece: Piece, compiled: inductor.Compiled) -> Flow | None:
     is_tensor = [each is shapes.FLOAT_TENSOR or isinstance(each, torch.Tensor) for each in piece.examples]
     values = nodes.tensors_in([*piece.examples, *map(nodes.value_of, piece.outputs)])
     if not (all(map(shapes.is_plain_tensor, values)) and compiled.is_direct(len(piece.examples), len(piece.outputs))):
         return None
     if not (differentiable := compiled.differentiable_outputs()):
         return None
-    feeds = [sorted(fed.intersection(differentiable)) for fed in itertools.compress(piece.outputs_fed(), is_tensor)]
-    return Flow(differentiable, feeds)
+    return _flow(itertools.compress(piece.outputs_fed(), is_tensor), differentiable)
+
+
+def _flow(outputs_fed: Iterable[set[int]], differentiable: list[int]) -> Flow:
+    return Flow(differentiable, [sorted(fed.intersection(differentiable)) for fed in outputs_fed])
 
 
 class _Planned(BaseException):

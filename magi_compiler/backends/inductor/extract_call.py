@@ -4,6 +4,9 @@ import ast
 import builtins
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
 
 from magi_compiler._torch import generated
 from magi_compiler._torch.inductor import BareCall
@@ -11,6 +14,8 @@ from magi_compiler.backends.inductor.plan import Plan
 from magi_compiler.backends.inductor.plan_call import plan_call
 
 _OUR_OPS = "torch.ops.magi_compiler."
+
+KeyOf = Callable[[Sequence[str], str], str]  # a kernel's key, from its argument types and its source
 
 
 @dataclass
@@ -24,34 +29,53 @@ class ExtractedCall:
     around_plan: str | None  # the source of a `run` that calls the runner as `planned`, if there is more to do
 
 
-def extract(
-    bare: BareCall,
-    key_of: Callable[[Sequence[str], str], str],
-    contexts: Sequence[str],
-    tune_convolutions: bool,
-) -> ExtractedCall | None:
+def extract(bare: BareCall, key_of: KeyOf, contexts: Sequence[str], tune_convolutions: bool) -> ExtractedCall | None:
     """None if `call` needs something that only Inductor's own loader provides."""
+    if (module := _parse(bare, key_of)) is None:
+        return None
+    sites: dict[str, list[str]] = {}
+    body = _with_sites(_without_input_checks(module.body), sites, tune_convolutions)
+    if not _is_self_contained(body, {*module.kernels, *bare.constants, *sites}):
+        return None
+    twin = _function(_lines(body), bare.written, contexts)
+    plan = plan_call(body, bare.layouts, module.argument_types, sites, list(bare.constants))
+    around_plan = _function(["return planned(args)"], bare.written, contexts) if bare.written or contexts else None
+    return ExtractedCall(twin, module.kernels, sites, plan, around_plan)
+
+
+def extract_whole(bare: BareCall, key_of: KeyOf, contexts: Sequence[str]) -> ExtractedCall | None:
+    """Likewise for a forward or a backward, which keeps its checks, and gets neither call sites nor a plan."""
+    module = _parse(bare, key_of)
+    if module is None or not _is_self_contained(module.body, {*module.kernels, *bare.constants}):
+        return None
+    return ExtractedCall(_function(_lines(module.body), bare.written, contexts), module.kernels, {}, None, None)
+
+
+class _Module(NamedTuple):
+    body: list[ast.stmt]  # of `call`
+    kernels: dict[str, str]
+    argument_types: dict[str, Sequence[str]]  # of each kernel
+
+
+def _parse(bare: BareCall, key_of: KeyOf) -> _Module | None:
     module = ast.parse(bare.source)
     functions = (node for node in ast.walk(module) if isinstance(node, ast.FunctionDef))
     calls = [node for node in functions if node.name == generated.ENTRY_POINT]
-    if len(calls) != 1:
+    if len(calls) != 1 or any(tensor.layout is not torch.strided for tensor in bare.constants.values()):
         return None
-    kernels, argument_types = {}, {}
+    found = _Module(calls[0].body, {}, {})
     for node in module.body:
         match node:
             case ast.Assign(
                 [ast.Name(name)], ast.Call(ast.Attribute(attr=generated.DEFINES_CPP_KERNEL), [types, source])
             ):
-                argument_types[name] = ast.literal_eval(types)
-                kernels[name] = key_of(argument_types[name], ast.literal_eval(source))
-    sites: dict[str, list[str]] = {}
-    body = _with_sites(_without_input_checks(calls[0].body), sites, tune_convolutions)
-    if not _is_self_contained(body, {*kernels, *bare.constants, *sites}):
-        return None
-    twin = _function("\n".join(map(ast.unparse, body)).split("\n"), bare.written, contexts)
-    plan = plan_call(body, bare.layouts, argument_types, sites, list(bare.constants))
-    around_plan = _function(["return planned(args)"], bare.written, contexts) if bare.written or contexts else None
-    return ExtractedCall(twin, kernels, sites, plan, around_plan)
+                found.argument_types[name] = ast.literal_eval(types)
+                found.kernels[name] = key_of(found.argument_types[name], ast.literal_eval(source))
+    return found
+
+
+def _lines(body: list[ast.stmt]) -> list[str]:
+    return "\n".join(map(ast.unparse, body)).split("\n")
 
 
 def _function(lines: list[str], written: Sequence[int], contexts: Sequence[str]) -> str:

@@ -1,19 +1,15 @@
-"""Loading a piece through torch's own loader: for training, tensor subclasses and GPUs. It imports Inductor."""
+"""Loading a piece through torch's own loader: for GPUs, tensor subclasses and the like. It imports Inductor."""
 
-import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 
 from magi_compiler._torch import dynamo, generated, inductor
-from magi_compiler.backends.inductor import load_call, scratch
+from magi_compiler.backends.inductor import load_call, load_training, scratch
 from magi_compiler.fingerprint.digests import digest
 from magi_compiler.kernels.autotune import Tuner
 from magi_compiler.kernels.sites.matmul import MatmulSite
-from magi_compiler.kernels.sites.training_attention import TrainingAttentionSite
-from magi_compiler.recompute import repeats
 from magi_compiler.runtime import memory
 from magi_compiler.runtime.absent_gradients import Flow, keeping_none
 from magi_compiler.runtime.functions import PieceFunction, taking_list
@@ -39,16 +35,10 @@ def load_bundle(artifact: Artifact, tuner: Tuner) -> PieceFunction:
         with dynamo.compiling(), _folder_for(artifact) as folder:
             function = inductor.deserialise(artifact.files["bundle"], folder, stored_kernel, site, empty)
         if code["tunes_attention"]:
-            attention = TrainingAttentionSite(load_call.kernel_libraries(artifact), tuner)
-            inductor.replace_ops(
-                folder,
-                {generated.ATTENTION_FORWARD: attention.forward, generated.ATTENTION_BACKWARD: attention.backward},
-            )
+            inductor.replace_ops(folder, load_training.attention_ops(artifact, tuner))
     if code["gradient_flow"] is not None:
         function = keeping_none(function, Flow(*code["gradient_flow"]))
-    if code["repeated_ops"]:
-        function = functools.partial(_watched, frozenset(code["repeated_ops"]), function)
-    return taking_list(function)
+    return load_training.watching_repeats(artifact, taking_list(function))
 
 
 def _folder_for(artifact: Artifact) -> AbstractContextManager[str]:
@@ -56,8 +46,3 @@ def _folder_for(artifact: Artifact) -> AbstractContextManager[str]:
     has_triton = any(generated.DEFINES_TRITON_KERNEL in text for text in artifact.texts.values())
     keeps_files = torch.cuda.is_initialized() or has_triton
     return nullcontext(scratch.new_folder()) if keeps_files else scratch.temporary_folder()
-
-
-def _watched(ops: frozenset[str], function: Callable[..., Any], *inputs: Any) -> Any:
-    with repeats.watching(ops):
-        return function(*inputs)

@@ -5,7 +5,7 @@ import importlib.machinery
 import importlib.util
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -32,13 +32,7 @@ _addresses: dict[str, int] = {}  # of their entry points for native callers, lik
 def load_call(artifact: Artifact, tuner: Tuner) -> PieceFunction:
     code = artifact.code
     load_libraries(artifact)
-    scope = {**WRAPPER_NAMES, **{name: kernel(key) for name, key in code["kernels"].items()}}
-    if code["reuses_memory"]:
-        scope[ALLOCATES] = memory.recycler.empty
-    for name, layout in code["constants"].items():
-        dtype, sizes, strides, offset = from_source(layout)
-        storage = torch.UntypedStorage.from_buffer(artifact.files[f"constant {name}"], dtype=torch.uint8)
-        scope[name] = torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, sizes, strides)
+    scope = scope_of(artifact, code)
     libraries = kernel_libraries(artifact)
     sites = {name: site_class(kind)(options, libraries, tuner) for name, (kind, options) in code["sites"].items()}
     scope.update({name: site.run for name, site in sites.items()})
@@ -48,6 +42,18 @@ def load_call(artifact: Artifact, tuner: Tuner) -> PieceFunction:
     addresses = {name: _addresses[key] for name, key in code["kernels"].items()}
     planned = load_plan.load_plan(Plan.from_json(code["plan"]), scope, addresses, sites, lambda args: twin()(args))
     return instantiate(code["around_plan"], {**scope, "planned": planned}) if code["around_plan"] else planned
+
+
+def scope_of(artifact: Artifact, call: Mapping[str, Any]) -> dict[str, Any]:
+    """The globals of one of the artifact's generated functions. Its libraries must have been loaded."""
+    scope = {**WRAPPER_NAMES, **{name: kernel(key) for name, key in call["kernels"].items()}}
+    if artifact.code["reuses_memory"]:
+        scope[ALLOCATES] = memory.recycler.empty
+    for name, (file, layout) in call["constants"].items():
+        dtype, sizes, strides, offset = from_source(layout)
+        storage = torch.UntypedStorage.from_buffer(artifact.files[file], dtype=torch.uint8)
+        scope[name] = torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, sizes, strides)
+    return scope
 
 
 def kernel_libraries(artifact: Artifact) -> Libraries:

@@ -1,0 +1,175 @@
+"""The autograd function that joins a piece's generated forward and backward. It needs nothing but torch's core."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from magi_compiler._torch import generated
+from magi_compiler._torch.autograd_metadata import Convention, GradientLayout
+from magi_compiler._torch.memory import storage_id
+from magi_compiler.errors import BackwardError
+from magi_compiler.runtime.absent_gradients import Flow, without_unreached
+from magi_compiler.runtime.functions import PieceFunction
+
+
+class Joined:
+    """A piece that autograd sees as one step. `flow` has an entry for every input, tensor or not."""
+
+    def __init__(self, forward: PieceFunction, backward: PieceFunction, convention: Convention, flow: Flow) -> None:
+        self.forward, self.backward, self.convention, self.flow = forward, backward, convention, flow
+        self.constant_outputs = sorted(set(range(convention.outputs)).difference(convention.differentiable))
+        self._owners: list[tuple[int, int]] | None = None  # of saved tensors, among the inputs and outputs
+
+    def __call__(self, args: list[Any]) -> Sequence[Any]:
+        inputs = args.copy()
+        args.clear()
+        if self.convention.unreached:
+            self._cut_off_unreached(inputs)
+        return CompiledPiece.apply(*inputs, self)[:-1]  # type: ignore[no-any-return]
+
+    def _cut_off_unreached(self, inputs: list[Any]) -> None:
+        """Or backward would go on into the history of `x` where the piece uses only `x.detach()`, and free it."""
+        cut = [position for position in self.convention.unreached if inputs[position].grad_fn is not None]
+        if len(cut) < sum(isinstance(each, Tensor) and each.requires_grad for each in inputs):
+            for position in cut:
+                inputs[position] = inputs[position].detach()
+
+    def count_writes(self, saved: list[Tensor], inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        """Have each saved tensor count the writes to the input or output whose memory it shares, if there is one.
+
+        A view that generated code makes has a count of its own, so autograd would miss such a write.
+        """
+        visible = [*inputs, *outputs]
+        for index, place in self._find_owners(saved, inputs, visible) if self._owners is None else self._owners:
+            alias = visible[place].detach()
+            alias.data = saved[index]
+            saved[index] = alias
+
+    def _find_owners(self, saved: list[Tensor], inputs: Sequence[Any], visible: list[Any]) -> list[tuple[int, int]]:
+        """Generated code aliases alike on every call, so the answer is kept unless this call's inputs blur it."""
+        storages = [storage_id(each) if isinstance(each, Tensor) else None for each in visible]
+        given = set(map(id, inputs))
+        made = {index: storage_id(each) for index, each in enumerate(saved) if id(each) not in given}
+        owners = [(index, storages.index(storage)) for index, storage in made.items() if storage in storages]
+        if all(storages[: len(inputs)].count(storage) <= 1 for storage in made.values()):
+            self._owners = owners
+        return owners
+
+
+class CompiledPiece(torch.autograd.Function):
+    """Takes the piece's inputs and then its `Joined`. Returns its outputs and then an empty tensor, the anchor.
+
+    The anchor is saved, so that backward has a tensor whose history is this step, without keeping any output alive.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Any, ...]:
+        *inputs, piece = arguments
+        convention = piece.convention
+        results = piece.forward(inputs.copy())
+        first_unchecked = convention.outputs + convention.checked
+        first_number = first_unchecked + convention.unchecked
+        # Detached, an output is neither an input, nor another output, nor a view that autograd would forbid writing to.
+        outputs = [each.detach() if isinstance(each, Tensor) else each for each in results[: convention.outputs]]
+        saved = list(results[convention.outputs : first_unchecked])
+        piece.count_writes(saved, inputs, outputs)
+        anchor = generated.empty_strided_cpu((0,), (1,), torch.float32)
+        ctx.save_for_backward(*saved, anchor)
+        ctx.piece, ctx.unchecked, ctx.numbers = piece, results[first_unchecked:first_number], results[first_number:]
+        ctx.saved_as = list(map(_form, saved))
+        ctx.outputs_as = [(outputs[position].shape, outputs[position].dtype) for position in convention.differentiable]
+        ctx.set_materialize_grads(False)
+        constants = (outputs[position] for position in piece.constant_outputs)
+        ctx.mark_non_differentiable(*(each for each in constants if isinstance(each, Tensor)))
+        return *outputs, anchor
+
+    @staticmethod
+    def backward(ctx: Any, *of_outputs: Any) -> tuple[Any, ...]:
+        piece, convention = ctx.piece, ctx.piece.convention
+        if torch.are_deterministic_algorithms_enabled() and not convention.is_deterministic:
+            raise BackwardError(
+                "Deterministic algorithms were turned on between a compiled forward and its backward, which was "
+                "compiled without them. Call torch.use_deterministic_algorithms(True) before the forward."
+            )
+        *saved, anchor = ctx.saved_tensors
+        given = [of_outputs[position] for position in convention.differentiable]
+        args = [*ctx.numbers, *map(_as_saved, saved, ctx.saved_as), *ctx.unchecked]
+        args += map(_as_expected, given, convention.layouts, ctx.outputs_as)
+        del saved
+        generated.release_saved(ctx)  # so that each is freed after its last use, unless the graph is retained
+        if torch.is_grad_enabled():
+            of_inputs = FirstOrderOnly.apply(functools.partial(piece.backward, args), anchor, *given)
+        else:
+            of_inputs = piece.backward(args)
+        return *(without_unreached(piece.flow, of_inputs, of_outputs) or of_inputs), None
+
+
+class FirstOrderOnly(torch.autograd.Function):
+    """Runs a backward under `create_graph=True`, and refuses to be differentiated.
+
+    It takes all that the gradients depend on, since `torch.autograd.grad` skips a step that leads to none of its
+    targets, and would then give a wrong answer rather than this error.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, backward: Callable[[], Sequence[Any]], *sources: Any) -> tuple[Any, ...]:
+        return tuple(None if each is None else each.detach() for each in backward())
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        raise BackwardError(
+            "Code that Inductor compiled does not support double backward. Set backend='eager' for a target whose "
+            "gradients are differentiated again."
+        )
+
+
+def _form(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.is_cpu
+
+
+def _as_saved(tensor: Tensor, saved_as: tuple[Any, ...]) -> Tensor:
+    """A saved-tensor hook may give back the same values in another layout, which the kernels would misread."""
+    if _form(tensor) == saved_as:
+        return tensor
+    sizes, strides, dtype, _ = saved_as
+    if tensor.shape != sizes:
+        raise BackwardError(
+            f"A tensor of shape {tuple(sizes)} was saved for backward, and now has the shape {tuple(tensor.shape)}. "
+            "Have saved-tensor hooks give back what they were given, and assign to `.data` only after backward."
+        )
+    copy = torch.empty_strided(sizes, strides, dtype=dtype, device="cpu")
+    distinct = tuple(slice(None) if stride else slice(1) for stride in strides)  # it may have been expanded
+    copy[distinct] = tensor.detach()[distinct]
+    return copy
+
+
+def _as_expected(gradient: Tensor | None, layout: GradientLayout, output_as: tuple[Any, torch.dtype]) -> Tensor:
+    """The gradient as plain memory in the layout that backward was compiled for, or zeros if there is none."""
+    if gradient is not None and _is_plain(gradient) and _has_layout(gradient, layout):
+        return gradient
+    sizes, dtype = output_as
+    if isinstance(layout, str):
+        copy = torch.empty(sizes, dtype=dtype, device="cpu", memory_format=getattr(torch, layout))
+    else:
+        copy = torch.empty_strided(sizes, layout, dtype=dtype, device="cpu")
+    return copy.zero_() if gradient is None else copy.copy_(gradient.detach().to_dense())
+
+
+def _is_plain(gradient: Tensor) -> bool:
+    """Autograd also passes on sparse tensors, lazy negations and conjugates, and zeros that have no memory."""
+    if generated.is_batched(gradient):
+        raise BackwardError(
+            "Code that Inductor compiled cannot take a batch of gradients, as vmap, is_grads_batched and "
+            "vectorize=True give it. Run one backward for each, with retain_graph=True, or set backend='eager'."
+        )
+    is_dense = type(gradient) is Tensor and gradient.layout is torch.strided
+    return is_dense and not (gradient.is_neg() or gradient.is_conj()) and gradient.data_ptr() != 0
+
+
+def _has_layout(tensor: Tensor, layout: GradientLayout) -> bool:
+    if isinstance(layout, str):
+        return tensor.is_contiguous(memory_format=getattr(torch, layout))
+    return list(tensor.stride()) == layout

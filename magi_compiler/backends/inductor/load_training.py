@@ -1,0 +1,54 @@
+"""Loading Inductor's forward and backward for the CPU, which needs nothing but torch's core."""
+
+import functools
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from magi_compiler._torch import generated
+from magi_compiler._torch.autograd_metadata import Convention
+from magi_compiler.backends.inductor import load_call
+from magi_compiler.backends.inductor.join import Joined
+from magi_compiler.kernels.autotune import Tuner
+from magi_compiler.kernels.sites.matmul import MatmulSite
+from magi_compiler.recompute import repeats
+from magi_compiler.runtime.absent_gradients import Flow
+from magi_compiler.runtime.functions import PieceFunction, instantiate
+from magi_compiler.runtime.program import Artifact
+
+
+def load_training(artifact: Artifact, tuner: Tuner) -> PieceFunction:
+    code = artifact.code
+    load_call.load_libraries(artifact)
+    sites: dict[str, Any] = {}
+    if code["tunes_products"]:
+        site = MatmulSite(load_call.kernel_libraries(artifact), tuner)
+        externs = {**vars(generated.EXTERN_KERNELS), "mm": site.mm, "addmm": site.addmm}
+        sites[generated.EXTERNS] = SimpleNamespace(**externs)
+    if code["tunes_attention"]:
+        sites["torch"] = generated.torch_with_ops(attention_ops(artifact, tuner))
+    forward, backward = (
+        instantiate(code[side]["source"], {**load_call.scope_of(artifact, code[side]), **sites})
+        for side in ("forward", "backward")
+    )
+    joined = Joined(forward, backward, Convention(*code["convention"]), Flow(*code["gradient_flow"]))
+    return watching_repeats(artifact, joined)
+
+
+def attention_ops(artifact: Artifact, tuner: Tuner) -> dict[str, Callable[..., Any]]:
+    """What to call in place of ATen's attention, by the name of the op."""
+    from magi_compiler.kernels.sites.training_attention import TrainingAttentionSite
+
+    site = TrainingAttentionSite(load_call.kernel_libraries(artifact), tuner)
+    return {generated.ATTENTION_FORWARD: site.forward, generated.ATTENTION_BACKWARD: site.backward}
+
+
+def watching_repeats(artifact: Artifact, function: PieceFunction) -> PieceFunction:
+    """If backward runs some of the user's ops again, forward must see that they draw no random numbers."""
+    ops = frozenset(artifact.code["repeated_ops"])
+    return functools.partial(_watched, ops, function) if ops else function
+
+
+def _watched(ops: frozenset[str], function: PieceFunction, args: list[Any]) -> Sequence[Any]:
+    with repeats.watching(ops):
+        return function(args)
