@@ -7,6 +7,7 @@ point that needs no GIL, which the native runner calls by its address, and Pytho
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from magi_compiler._torch import generated
 from magi_compiler.backends.inductor.load_call import LIBRARY_MODULE
@@ -24,6 +25,15 @@ extern std::atomic<int>* magi_division_flag;
 #include <cstring>
 #include <exception>
 """
+
+LIGHT_FOLDER = Path(generated.__file__).with_name("light_prefix")
+_LIGHT_HEADER = HEADER.replace(f"<{generated.CPP_HEADER}>", '"prefix.h"')
+# The standard headers that few kernels need, each with the names that call for it.
+_STANDARD_HEADERS = {
+    "algorithm": ("std::min({", "std::max({"),
+    "memory": ("std::make_unique", "std::unique_ptr"),
+    "vector": ("std::vector",),
+}
 
 _SUPPORT = """
 namespace {
@@ -129,13 +139,29 @@ class Kernel:
 
 
 def module_source(kernels: Sequence[Kernel]) -> str:
-    includes = dict.fromkeys(line for kernel in kernels for line in _INCLUDE.findall(kernel.source))
+    return "\n".join([HEADER, *_includes(kernels), _definitions(kernels)])
+
+
+def light_module_source(kernels: Sequence[Kernel]) -> str | None:
+    """The same with the header in `LIGHT_FOLDER` in place of torch's. None if a kernel includes more of torch."""
+    if any(generated.CPP_HEADER not in line for line in _includes(kernels)):
+        return None
+    body = _definitions(kernels)
+    standard = [f"#include <{name}>" for name, uses in _STANDARD_HEADERS.items() if any(use in body for use in uses)]
+    return "\n".join([_LIGHT_HEADER, *standard, body])
+
+
+def _includes(kernels: Sequence[Kernel]) -> list[str]:
+    return list(dict.fromkeys(line for kernel in kernels for line in _INCLUDE.findall(kernel.source)))
+
+
+def _definitions(kernels: Sequence[Kernel]) -> str:
     methods = "\n".join(
         f'  {{"k{k.key}", (PyCFunction)(void*)space_{k.key}::call, METH_FASTCALL, nullptr}},' for k in kernels
     )
     entries = ", ".join(f"space_{kernel.key}::entry" for kernel in kernels)
     module = _MODULE.format(methods=methods, entries=entries, name=LIBRARY_MODULE)
-    return "\n".join([HEADER, *includes, _SUPPORT, *map(_bound, kernels), module])
+    return "\n".join([_SUPPORT, *map(_bound, kernels), module])
 
 
 def _bound(kernel: Kernel) -> str:

@@ -103,7 +103,7 @@ class InductorCompiler:
 
     @contextmanager
     def session(self) -> Iterator[None]:
-        if toolchain.cores() > 1 and not torch.cuda.is_initialized():
+        if toolchain.is_header_worthwhile() and not torch.cuda.is_initialized():
             with self._settings(), suppress(inductor.NoCompiler):
                 command = inductor.compiler_command()
                 self._header_timer = threading.Timer(_HEADER_DELAY_SECONDS, toolchain.start_header, [command])

@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -24,6 +25,9 @@ _KERNELS_PER_MODULE = 10
 # The flags that change what floating-point arithmetic means, which some of Inductor's settings turn on.
 _ARITHMETIC_FLAG = re.compile(r"-Ofast|-f.*(math|signed-zeros|fp-|excess-precision|honor-|denormal|approx-func).*")
 _ERROR_AT_A_LINE = re.compile(r":\d+:\d+: (fatal )?error: (?!error (writing|closing))")
+# The standard headers of C++17 take half as long to parse as those of C++20.
+_LIGHT_FLAGS = ("-std=c++17", "-w", "-Wfatal-errors", f"-iquote{bindings.LIGHT_FOLDER}")
+_CORES_TO_SPARE = 4
 _BINARY = "kernels.so"
 _CTRL_C = (-signal.SIGINT, 128 + signal.SIGINT)  # exit codes, of a compiler and of a shell around it
 
@@ -42,7 +46,7 @@ def _workers(pid: int) -> ThreadPoolExecutor:
 
 
 class _Header:
-    """A precompiled header. It takes as long as four modules to build, so no build ever waits for it."""
+    """Torch's header, precompiled. That takes as long as two modules do without it, so no build ever waits for it."""
 
     def __init__(self, command: CompilerCommand) -> None:
         self.path = Path(scratch.new_folder(), "prefix.h")
@@ -78,6 +82,7 @@ class _Header:
 
 _headers: dict[CompilerCommand, _Header] = {}
 _kernel_libraries: "dict[tuple[CompilerCommand, Path], Future[bytes]]" = {}
+_needed_torchs_header = threading.Event()
 
 
 def _forget_the_parents_builds() -> None:
@@ -87,6 +92,11 @@ def _forget_the_parents_builds() -> None:
 
 
 os.register_at_fork(after_in_child=_forget_the_parents_builds)
+
+
+def is_header_worthwhile() -> bool:
+    """Most kernels do without it, so on a small machine it is built only once one has needed it."""
+    return cores() >= _CORES_TO_SPARE or (cores() > 1 and _needed_torchs_header.is_set())
 
 
 def start_header(command: CompilerCommand) -> None:
@@ -106,10 +116,26 @@ def build(command: CompilerCommand, kernels: Sequence[Kernel]) -> list[tuple[lis
     """Start building. Returns each module's kernel keys and its future binary."""
     count = min(cores(), -(-len(kernels) // _KERNELS_PER_MODULE))
     groups = [tuple(kernels[start::count]) for start in range(count)]
-    return [
-        ([k.key for k in group], _workers(os.getpid()).submit(_build, command, bindings.module_source(group), ()))
-        for group in groups
-    ]
+    return [([k.key for k in group], _workers(os.getpid()).submit(_build_module, command, group)) for group in groups]
+
+
+def _build_module(command: CompilerCommand, kernels: Sequence[Kernel]) -> bytes:
+    if (binary := _build_lightly(command, kernels)) is not None:
+        return binary
+    _needed_torchs_header.set()
+    return _build(command, bindings.module_source(kernels), ())
+
+
+def _build_lightly(command: CompilerCommand, kernels: Sequence[Kernel]) -> bytes | None:
+    """None if a kernel needs more than the light header has, which only the compiler can tell."""
+    if (text := bindings.light_module_source(kernels)) is None:
+        return None
+    try:
+        return _build(command, text, _LIGHT_FLAGS)
+    except BuildInterrupted:
+        raise
+    except CompileError:
+        return None
 
 
 def build_kernel_libraries(command: CompilerCommand, operation: type) -> "dict[str, Future[bytes]]":
