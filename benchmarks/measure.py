@@ -12,11 +12,12 @@ from typing import Any
 
 import limits
 import torch
+from ahead_of_time import RIVALS
 from common import describe
 from decoding import Decoding
 from reference import reference_for
 from runtimes import RUNTIMES, converted
-from systems import DEVICE, SYSTEMS, load
+from systems import DEVICE, SYSTEMS, load, with_size_one
 from turns import take_turns
 
 from magi_compiler.demo.run import timed
@@ -25,12 +26,15 @@ from magi_compiler.demo.workloads import Workload
 Row = dict[str, Any]
 
 
-def start(workload_name: str, system: str) -> Row:
-    """The time to the first result: importing the compiler, registering ops, decorating and calling."""
+def start(workload_name: str, system: str, saved: str, *also: str) -> Row:
+    """The time to the first result: importing the compiler, registering ops, decorating and calling.
+
+    A system that compiles ahead of time keeps its files in `saved`. With "variant" in `also`, a second case follows.
+    """
     workload = load(workload_name)
 
     def first() -> Any:
-        model = SYSTEMS[system](workload)
+        model = RIVALS[system].start(workload, Path(saved)) if system in RIVALS else SYSTEMS[system](workload)
         return None if model is None else (model, workload.run(model))
 
     made, seconds = timed(first)
@@ -40,7 +44,12 @@ def start(workload_name: str, system: str) -> Row:
     found = {"seconds": seconds, "peak_mb": peak, "error": reference_for(load(workload_name)).check(made[1])}
     if system.startswith("magi"):
         report = _report(made[0])
-        found.update(traces=report.traces, piece_compiles=report.piece_compiles, stages=report.seconds)
+        found.update(traces=report.traces, piece_compiles=report.piece_compiles, stages=dict(report.seconds))
+    if "variant" in also and system not in RIVALS and (other := with_size_one(workload)) is not None:
+        output, found["variant_s"] = timed(lambda: other.run(made[0]))
+        reference_for(with_size_one(load(workload_name))).check(output)
+        if system.startswith("magi"):
+            _report(made[0])
     return found
 
 

@@ -1,7 +1,11 @@
 """Cold start, warm start, steady call and peak memory of each workload, on this package and its peers.
 
-Each start is a new process. Cold has every cache empty, TMPDIR included; warm is the next process. Steady calls of all
-the systems take turns in one more process. Every output is checked against eager's. Run nothing beside it.
+Each start is a new process. Cold has every cache empty, TMPDIR included; warm is the next process. A second variant is
+the first call at size 1, made in the cold process. Steady calls of all the systems take turns in one more process.
+Every output is checked against eager's. Run nothing beside it.
+
+The systems that compile ahead of time (aoti, aot-compile and, from torch 2.14, precompile) run only if they are named,
+and have only starts: cold compiles and saves, and warm loads.
 
 A system that fails is recorded, and the run goes on. The exit status is 1 if this package failed.
 """
@@ -25,6 +29,7 @@ SERVING = ["dit-1k", "smol-512", "minilm-batch", "vit-batch", "resnet", "vae", "
 COMPILE_MODES = ["compile", "compile-autotune", "compile-blocks", "compile-frozen"]
 SYSTEMS = ["eager", *COMPILE_MODES, *RUNTIMES, "magi", "magi-frozen"]
 GPU_SYSTEMS = ["compile-graphs", "magi-graphs"]
+AHEAD_OF_TIME = ["aoti", "aot-compile", "precompile"]
 Rows = dict[str, dict[str, Any]]
 
 
@@ -51,14 +56,17 @@ def progress(text: str) -> None:
     print(time.strftime("%H:%M:%S"), text, file=sys.stderr)
 
 
-def starts(workload: str, system: str, folder: Path) -> dict[str, Any]:
+def starts(workload: str, system: str, folder: Path, with_variant: bool) -> dict[str, Any]:
     row: dict[str, Any] = {}
     for state in ("cold", "warm"):
         progress(f"{workload}: {system}, {state}")
-        found = measure(folder, folder / "magi", "start", workload, system)
+        also = ["variant"] if with_variant and state == "cold" else []
+        found = measure(folder, folder / "magi", "start", workload, system, str(folder / "saved"), *also)
         if "seconds" not in found:
             return row | found
         row |= {f"{state}_s": found.pop("seconds"), f"{state}_mb": found.pop("peak_mb"), state: found}
+        if "variant_s" in found:
+            row["variant_s"] = found.pop("variant_s")
     return row
 
 
@@ -67,39 +75,41 @@ def benchmark(workload: str, options: argparse.Namespace, scratch: Path) -> Rows
     kept, our_cache = options.keep or scratch / "kept", scratch / "ours"
     exports = str(kept / "exports" / workload)
     for system in (each for each in options.systems if "start" in options.parts and each not in RUNTIMES):
-        rows[system] |= starts(workload, system, scratch / system)
+        rows[system] |= starts(workload, system, scratch / system, "variant" in options.parts)
         for name, target in (("inductor", kept / "inductor"), ("triton", kept / "triton"), ("magi", our_cache)):
             if (scratch / system / name).exists():
                 shutil.copytree(scratch / system / name, target, dirs_exist_ok=True)
-    for system in (each for each in options.systems if "prepare" in options.parts):
+    systems = [each for each in options.systems if each not in AHEAD_OF_TIME]
+    for system in (each for each in systems if "prepare" in options.parts):
         progress(f"{workload}: {system}, prepare")
         rows[system] |= measure(kept, our_cache, "prepare", workload, system, exports)
-    if "steady" in options.parts:
+    if "steady" in options.parts and systems:
         progress(f"{workload}: steady")
-        found = measure(kept, our_cache, "steady", workload, exports, str(options.turns), *options.systems)
-        for system, row in (dict.fromkeys(options.systems, found) if "failure" in found else found).items():
+        found = measure(kept, our_cache, "steady", workload, exports, str(options.turns), *systems)
+        for system, row in (dict.fromkeys(systems, found) if "failure" in found else found).items():
             rows.setdefault(system, {}).update(row)
     return {system: row for system, row in rows.items() if row}
 
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    names = [*SMALL, *SERVING, "dit240"]
+    names = [*SMALL, *SERVING, "dit1", "dit240"]
     parser.add_argument(
         "--workloads",
         nargs="+",
         default=[*SMALL, *SERVING],
         choices=[name + suffix for suffix in ("", ":bfloat16") for name in names],
         metavar="NAME",
-        help=f"any of {', '.join(names)}, each also as NAME:bfloat16 (default: all in float32 but dit240)",
+        help=f"any of {', '.join(names)}, each also as NAME:bfloat16 (default: all in float32 but dit1 and dit240)",
     )
-    parser.add_argument("--systems", nargs="+", default=SYSTEMS, choices=[*SYSTEMS, *GPU_SYSTEMS])
+    parser.add_argument("--systems", nargs="+", default=SYSTEMS, choices=[*SYSTEMS, *AHEAD_OF_TIME, *GPU_SYSTEMS])
     parser.add_argument(
         "--parts",
         nargs="+",
         default=["start", "steady"],
-        choices=["start", "prepare", "steady"],
-        help="prepare only fills the folder of --keep, so it may run on a busy machine (default: start steady)",
+        choices=["start", "variant", "prepare", "steady"],
+        help="variant adds a second variant to each cold start; prepare only fills the folder of --keep, so it may run "
+        "on a busy machine (default: start steady)",
     )
     parser.add_argument(
         "--keep",
@@ -113,6 +123,8 @@ def parse_options() -> argparse.Namespace:
     options = parser.parse_args()
     if "prepare" in options.parts and options.keep is None:
         parser.error("--parts prepare needs a folder to fill: add --keep FOLDER")
+    if "variant" in options.parts and "start" not in options.parts:
+        parser.error("a second variant follows a cold start: give --parts start variant")
     if options.turns < 1:
         parser.error("--turns must be at least 1")
     return options

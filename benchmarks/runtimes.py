@@ -54,13 +54,16 @@ def exportable(workload: Workload) -> tuple[torch.nn.Module, tuple[Tensor, ...],
     return AllOutputs(workload).eval(), tuple(workload.inputs.values()), [dims.get(name) for name in workload.inputs]
 
 
-def export_onnx(workload: Workload, file: Path) -> None:
+def exported(workload: Workload) -> Any:
     module, inputs, dims = exportable(workload)
     shapes = torch.export.ShapesCollection()
     for tensor, dim in zip(inputs, dims, strict=True):
         shapes[tensor] = {} if dim is None else {dim: torch.export.Dim.DYNAMIC}
-    program = torch.export.export(module, inputs, dynamic_shapes=shapes.dynamic_shapes(module, inputs))
-    torch.onnx.export(program, f=file, external_data=True, verbose=False)
+    return torch.export.export(module, inputs, dynamic_shapes=shapes.dynamic_shapes(module, inputs))
+
+
+def export_onnx(workload: Workload, file: Path) -> None:
+    torch.onnx.export(exported(workload), f=file, external_data=True, verbose=False)
 
 
 def export_fused_onnx(workload: Workload, file: Path) -> None:

@@ -67,6 +67,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "resnet": lambda: images("microsoft/resnet-50", 8),
     "vae": vae_decoder,
     "decode": lambda: decoding(SMOL),
+    "dit1": lambda: workloads.diffusion_transformer(depth=1),
     "dit240": lambda: workloads.diffusion_transformer(depth=240),
 }
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -79,13 +80,30 @@ def load(name: str) -> Workload:
     return workload.to(DEVICE, getattr(torch, dtype or "float32"))
 
 
+def with_size_one(workload: Workload) -> Workload | None:
+    """The same model with each dynamic dim cut to 1, which needs a variant of its own. None if it is no new case."""
+    if all(workload.inputs[name].shape[dim] == 1 for name, dim in workload.dynamic.items()):
+        return None
+    cut = {name: workload.inputs[name].narrow(dim, 0, 1) for name, dim in workload.dynamic.items()}
+    dense = {name: each.clone(memory_format=torch.contiguous_format) for name, each in cut.items()}
+    return Workload(workload.model, workload.inputs | dense, workload.dynamic)
+
+
 def _prepare_for_torch(workload: Workload) -> None:
     """The same opaque attention op and the same dynamic dims, in torch's own terms."""
+    use_opaque_attention(workload)
+    mark_dynamic(workload)
+
+
+def use_opaque_attention(workload: Workload) -> None:
     if isinstance(workload.model, dit.DiT):
         if not hasattr(torch.ops.peer, "attention"):
             op = torch.library.custom_op("peer::attention", mutates_args=())(_attention)
             op.register_fake(lambda q, k, v: torch.empty_like(q))
         workload.model.use_attention(torch.ops.peer.attention.default)
+
+
+def mark_dynamic(workload: Workload) -> None:
     for name, dim in workload.dynamic.items():
         torch._dynamo.maybe_mark_dynamic(workload.inputs[name], dim)
 
