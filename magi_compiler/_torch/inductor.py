@@ -21,7 +21,7 @@ from torch._inductor.codecache import PyCodeCache
 from torch._inductor.output_code import CompiledFxGraph
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from magi_compiler._torch import buffer_layouts, generated, library, parallel_depth
+from magi_compiler._torch import buffer_layouts, generated, inductor_shortcuts, library, parallel_depth
 from magi_compiler._torch.autograd_metadata import Convention, Ends, calling_convention
 from magi_compiler._torch.names import name_in, names_in, word_in
 from magi_compiler._torch.patches import environment, replaced
@@ -248,6 +248,7 @@ def compile_module(
         _isolated(folder, on_kernel),
         nullcontext() if serialisable else buffer_layouts.recording(result.layouts),
         parallel_depth.for_all_calls(),
+        inductor_shortcuts.taken(),
         config.patch(inductor_settings),
         autograd_config.patch(autograd_settings),
         # A backward that reuses its saved tensors refuses retain_graph=True. Turning `donated_buffer` off here would
