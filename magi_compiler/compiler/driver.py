@@ -13,7 +13,7 @@ from magi_compiler.cache.ingredients import program_ingredients
 from magi_compiler.cache.keys import Ingredients
 from magi_compiler.cache.lookup import look_up
 from magi_compiler.cache.program_cache import ProgramCache, UnloadablePiece
-from magi_compiler.compiler import forks, graph_breaks, set_up
+from magi_compiler.compiler import forks, garbage, graph_breaks, set_up
 from magi_compiler.compiler.graph_breaks import BrokenGraph
 from magi_compiler.compiler.miss import CompileContext, Miss
 from magi_compiler.config import CompileConfig
@@ -91,16 +91,17 @@ def load_or_compile(
     log.info("%s: compiling, because %s", cache.tag, reason)
     with Progress(cache.tag, stats) as progress:
         progress.stage("importing the compiler")  # only now, so that a warm start imports neither Dynamo nor Inductor
-        from magi_compiler.compiler import (
-            artifacts,
-            glue,
-            guard_stage,
-            lower,
-            offloaded_weights,
-            served_ops,
-            session,
-            tracing,
-        )
+        with garbage.uncollected():
+            from magi_compiler.compiler import (
+                artifacts,
+                glue,
+                guard_stage,
+                lower,
+                offloaded_weights,
+                served_ops,
+                session,
+                tracing,
+            )
 
         context = CompileContext(config, cache, dependencies, stats, progress, reason)
         with session.compiling(context) as backend, tracing.traced(miss, marks, key, context) as trace:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from magi_compiler import backends
 from magi_compiler._torch import dynamo
 from magi_compiler.backends.protocol import Backend
+from magi_compiler.compiler import garbage
 from magi_compiler.compiler.miss import CompileContext
 from magi_compiler.errors import CompileError, MagiError
 from magi_compiler.ops import registry
@@ -17,9 +18,12 @@ def compiling(context: CompileContext) -> Iterator[Backend]:
     for name in registry.declared_ops():
         context.dependencies[name]  # taken before tracing runs fake functions, which may change what they refer to
     try:
+        with dynamo.compiling(), garbage.uncollected():  # a backend imports its compiler here
+            backend = backend_for(context)
+            backends_session = backend.session()
         with dynamo.compile_session():
             registry.check_names(context.config)
-            with (backend := backend_for(context)).session():
+            with backends_session:
                 yield backend
     except (MagiError, Warning):
         raise

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import close, compiled_only, settings, unstored
+from support import agrees, close, compiled_only, settings, unstored
 from torch import Tensor, nn
 
 from magi_compiler import MagiError, magi_compile, magi_register_custom_op, register_backend
@@ -223,3 +223,15 @@ def test_a_failed_build_is_remembered_only_if_the_source_is_at_fault(failure, tr
     assert len((tmp_path / "tries").read_text()) == tries
     compiler.write_text("#!/bin/sh\nprintf built > kernels.so\n")
     assert (toolchain.build_kernel_libraries(command, Gemm)["in_place.cpp"].exception() is not None) == is_remembered
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_a_compile_leaves_the_collector_as_it_was(is_enabled):
+    (gc.enable if is_enabled else gc.disable)()
+    gc.freeze()
+    try:
+        agrees(magi_compile(lambda x: x.sin() + 1), torch.randn(3))
+        assert gc.isenabled() == is_enabled and not any(each is vars(gc) for each in gc.get_objects())
+    finally:
+        gc.unfreeze()
+        gc.enable()
