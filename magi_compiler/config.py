@@ -160,6 +160,7 @@ class CompileConfig(Settings):
 
     splitting_ops: Names = []
     split_repeated_layers: bool = True
+    reuse_layer_traces: bool = True
     compile_sizes: Annotated[list[_Count], BeforeValidator(parse_list)] = []
     max_variants: Annotated[_Limit, Unkeyed] = 32
     fullgraph: Annotated[bool | None, BeforeValidator(_parse_none), Unkeyed] = None

@@ -130,6 +130,17 @@ def in_inference_mode(self, x):
     return x + y
 
 
+class Cache:
+    """Like a KV cache, of which each layer has a part."""
+
+    def __init__(self):
+        self.parts = {}
+
+    def update(self, value, index):
+        self.parts[index] = value + self.parts[index] if index in self.parts else value * 2
+        return self.parts[index]
+
+
 STEPS = {
     "linear": lambda self, x: self.linear(x).tanh(),
     "boundary": lambda self, x: wave(x),
@@ -144,6 +155,7 @@ STEPS = {
     "written view": written_view,
     "written by op": written_by_op,
     "stateful": stateful,
+    "cached": None,  # `Layer.forward` has the cache
     # Views
     "same view": lambda self, x: x.view(x.shape),
     "strided view": lambda self, x: torch.stack([x, x + 1], -1)[..., 1],
@@ -180,29 +192,34 @@ STEPS = {
 
 
 class Layer(nn.Module):
-    def __init__(self, steps):
+    def __init__(self, index, steps):
         super().__init__()
-        self.steps, self.scale, self.last = steps, 0.5, None
+        self.index, self.steps, self.scale, self.last = index, steps, 0.5, None
         self.linear = nn.Linear(WIDTH, WIDTH)
         self.register_buffer("total", torch.zeros(WIDTH))
 
-    def forward(self, x):
+    def forward(self, x, cache):
         for step in self.steps:
-            x = STEPS[step](self, x)
+            x = x + cache.update(x.tanh(), self.index) if step == "cached" else STEPS[step](self, x)
         return x
+
+
+class NegatedLayer(Layer):
+    def forward(self, x, cache):
+        return -super().forward(x, cache)
 
 
 class Model(nn.Module):
     def __init__(self, layers):
         super().__init__()
-        self.layers = nn.ModuleList(map(Layer, layers))
+        self.layers = nn.ModuleList(Layer(*each) for each in enumerate(layers))
 
-    def forward(self, x: Tensor, extra=None, amount=1):
+    def forward(self, x: Tensor, cache, extra=None, amount=1):
         if extra is not None:
             extra.add_(0.5)
             x = x + extra
         for layer in self.layers:
-            x = layer(x)
+            x = layer(x, cache)
         return x if amount is None else x * amount
 
 
@@ -218,6 +235,8 @@ def replace_weight(model):
 MODEL_CHANGES = {
     "mode": lambda m: m.train(not m.training),
     "attribute": lambda m: setattr(m.layers[-1], "scale", m.layers[-1].scale + 0.25),
+    "index": lambda m: setattr(m.layers[-1], "index", 0),
+    "class": lambda m: setattr(m.layers[-1], "__class__", NegatedLayer),
     "write": lambda m: m.layers[0].linear.weight.data.mul_(0.9),
     "replace": replace_weight,
     "tie": lambda m: setattr(m.layers[0].linear, "bias", m.layers[-1].linear.bias),
@@ -250,11 +269,16 @@ def observe(model, rows, form, extra, amount, context):
     x.requires_grad_(form == "requires grad" and extra in (None, "separate"))
     model.zero_grad()
     with CONTEXTS[context]():
-        output = model(x, second, amount=amount)
+        output = model(x, cache := Cache(), second, amount=amount)
     if output.requires_grad:
         output.sum().backward()
     grads = {name: each.grad for name, each in [("x", x), *model.named_parameters()] if each.grad is not None}
-    inputs = {"x": x, "extra": second, **model.state_dict()}
+    inputs = {
+        "x": x,
+        "extra": second,
+        **{f"cache {key}": part for key, part in cache.parts.items()},
+        **model.state_dict(),
+    }
     facts = {
         "requires grad": output.requires_grad,
         "have gradients": list(grads),

@@ -25,7 +25,7 @@ def run(examples):
         phases=[Phase.generate],  # shrinking takes minutes, as each step traces
         suppress_health_check=list(HealthCheck),
     )
-    @given(LAYERS, st.integers(1, 2), CALL, HISTORY)
+    @given(LAYERS, st.integers(1, 3), CALL, HISTORY)
     def property_holds(layers, repeats, usual_call, history):
         history = [("nothing", usual_call), *((event, call or usual_call) for event, call in history)]
         with tempfile.TemporaryDirectory() as cache:

@@ -177,15 +177,19 @@ def capture(
     seen: SeenSizes,
     make_scope: Callable[[dict[str, Any]], Any],
     can_gather: Callable[[Any], bool],
+    hooks: AbstractContextManager[None],
 ) -> Capture:
-    """Trace `entry(*roots, weights)`. What differs from the sizes `seen` in earlier traces becomes dynamic."""
+    """Trace `entry(*roots, weights)`. What differs from the sizes `seen` in earlier traces becomes dynamic.
+
+    `hooks` is entered last, so that what it intercepts reaches it before any repair.
+    """
     # Dynamo keeps sizes seen before under the code's name, and writes into the code's globals.
     code = entry.__code__.replace(co_name=f"magi_entry_{next(_serial)}")
     entry = types.FunctionType(code, {"__builtins__": builtins})
     with seen.lent_to(code), repaired(make_scope), _gathered_weights(code, can_gather) as weights:
         # Torch 2.11 enters this itself, and entering it twice would empty the caller's stack of modes.
         modes = torch_function_mode_stack_state_mgr if versions.release() > (2, 11) else nullcontext()
-        with modes, logger_calls.traced_through(), input_attributes.kept(), _without_advice():
+        with modes, logger_calls.traced_through(), input_attributes.kept(), _without_advice(), hooks:
             output = convert_frame.fullgraph_capture(entry, (*roots, None), {})
     for node in output.backend_input.graph_module.graph.nodes if output.backend_input else ():
         if getattr(node.target, "__name__", None) == _UNCOUNT_WRITE:  # a local function, which could not be stored

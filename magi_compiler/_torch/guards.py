@@ -75,12 +75,17 @@ class Guard:
         return f", at {line}" if line else ""
 
 
+def meaning_of(guard: Any) -> str | None:
+    """For one of Dynamo's own guards."""
+    return _MEANINGS.get(guard.create_fn_name())
+
+
 def guards_of(capture: Capture) -> Iterator[Guard]:
     for guard in capture.state.guards:
         create = guard.create_fn
         options = dict(create.keywords) if isinstance(create, functools.partial) else {}
         kind = guard.create_fn_name()
-        meaning = _MEANINGS.get(kind)
+        meaning = meaning_of(guard)
         source: Any = guard.originating_source
         # The first two cases can go with torch 2.12.
         if meaning == "contains" and options.get("invert"):  # one kind served both senses

@@ -1,11 +1,31 @@
 """Telling storages apart, for real and fake tensors alike."""
 
+from typing import NamedTuple
+
 import torch
+
+INTENDED = "magi_intended"  # an attribute of the fake tensors that are copied from one layer to the next
+
+
+class Intended(NamedTuple):
+    """What a copied fake stands for. It lies in the storage of its original until `twins.take_storage` moves it."""
+
+    storage: torch.UntypedStorage
+    is_view: bool
+
+
+def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
+    intended: Intended | None = vars(tensor).get(INTENDED)
+    return tensor.untyped_storage() if intended is None else intended.storage
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None or (INTENDED in vars(tensor) and vars(tensor)[INTENDED].is_view)
 
 
 def storage_id(tensor: torch.Tensor) -> int | None:
     try:
-        return int(tensor.untyped_storage()._cdata)
+        return int(storage_of(tensor)._cdata)
     except (RuntimeError, NotImplementedError):  # sparse, or inside a torch.func transform
         return None
 

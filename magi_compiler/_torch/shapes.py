@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._sympy.printers import PythonPrinter
 
-from magi_compiler._torch import distributed, loose_symbols
+from magi_compiler._torch import distributed, loose_symbols, memory
 from magi_compiler._torch.memory import storage_id as storage_id
 from magi_compiler._torch.names import word_in
 
@@ -92,7 +92,7 @@ def is_broadcast(tensor: torch.Tensor) -> bool:
 
 def has_own_history(tensor: torch.Tensor) -> bool:
     """Whether it needs gradients, and autograd does not know it for a view of another tensor."""
-    return tensor.requires_grad and tensor._base is None
+    return tensor.requires_grad and not memory.is_view(tensor)
 
 
 def was_written(tensor: torch.Tensor) -> bool:

@@ -1,7 +1,7 @@
 """The trace stage: running a call under Dynamo, with the right dims dynamic."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,13 +61,23 @@ def traced(miss: Miss, marks: Sequence[Mark], key: Ingredients, context: Compile
         capture.release()
 
 
-@dynamo.preserving_state
 def _capture(miss: Miss, marks: Sequence[Mark], key: Ingredients, context: CompileContext) -> Capture:
     histories = [program.history for program in context.cache.known_programs(key)]
-    try:
+
+    @dynamo.preserving_state
+    def trace(hooks: AbstractContextManager[None]) -> Capture:
         with dim_choice.chosen(miss, marks, context, histories) as seen, watch.watching():
             with dynamo.keeping_iterators_in() if miss.part else nullcontext():
-                capture = dynamo.capture(miss.signature.entry, miss.roots, seen, Scope, guards.is_plain_path)
+                return dynamo.capture(miss.signature.entry, miss.roots, seen, Scope, guards.is_plain_path, hooks)
+
+    try:
+        if context.config.reuse_layer_traces and versions.CAN_REUSE_LAYERS:
+            from magi_compiler._torch.layer_reuse.hooks import reusing_layers  # another torch may lack its names
+
+            capture, reused = reusing_layers(trace)
+            context.stats.reused_layers += reused
+        else:
+            capture = trace(nullcontext())
     except MagiError:
         raise
     except Exception as error:

@@ -19,6 +19,7 @@ class Stats:
     """Counts, reasons and timings. Each miss fills in a new one, which its target and decoration then absorb."""
 
     traces: int = 0
+    reused_layers: int = 0
     cache_hits: int = 0
     piece_compiles: int = 0
     eager_calls: int = 0
@@ -41,7 +42,7 @@ class Stats:
 
     def absorb(self, other: "Stats") -> None:
         """Add what came later."""
-        for counter in ("traces", "cache_hits", "piece_compiles", "eager_calls"):
+        for counter in ("traces", "reused_layers", "cache_hits", "piece_compiles", "eager_calls"):
             setattr(self, counter, getattr(self, counter) + getattr(other, counter))
         if other.pieces:
             self.pieces, self.unique_pieces = other.pieces, other.unique_pieces

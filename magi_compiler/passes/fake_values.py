@@ -8,6 +8,7 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node
 
 from magi_compiler._torch import fx, shapes, watch
+from magi_compiler._torch.layer_reuse import twins
 from magi_compiler.graph import nodes
 from magi_compiler.graph.effects import EFFECTS
 from magi_compiler.graph.nodes import value_of
@@ -28,6 +29,8 @@ def rewritten(module: GraphModule) -> Iterator[None]:
             node.meta.setdefault(fx.MODULE_STACK, nodes.module_calls(next(iter(node.users), node.prev)))
             interpreter = Interpreter(module, garbage_collect_values=False)
             interpreter.env = {source: value_of(source) for source in node.all_input_nodes}
+            for operand in nodes.tensors_in(list(interpreter.env.values())):
+                twins.take_storage(operand)
             node.meta.pop(EFFECTS, None)
             with mode, watch.observing(node, mode, list(interpreter.env.values())):
                 node.meta[fx.EXAMPLE_VALUE] = interpreter.run_node(node)

@@ -76,3 +76,4 @@ class ReportData:
     kernels: dict[str, str]  # the matrix kernel chosen for each class of product
     variants: list[VariantReport]  # the oldest first; with graph breaks, those of each part
     breaks: list[BreakReport] = field(default_factory=list)
+    reused_layers: int = 0  # calls of modules that were not traced, because an earlier one was just like them

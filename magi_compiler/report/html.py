@@ -41,7 +41,7 @@ def page(reports: Sequence[ReportData], path: str | Path | None) -> str:
 
 
 def _report(report: ReportData, anchor: str) -> _Markup:
-    names = ("traces", "cache_hits", "piece_compiles", "eager_calls", "pieces", "unique_pieces")
+    names = ("traces", "reused_layers", "cache_hits", "piece_compiles", "eager_calls", "pieces", "unique_pieces")
     counters = (_tag("div", _tag("b", getattr(report, name)), name.replace("_", " ")) for name in names)
     parts = [_tag("h1", report.tag), _tag("p", report.name, class_="muted"), _tag("div", *counters, class_="counters")]
     misses = [reason for reason in report.misses if reason not in report.reasons]

@@ -45,6 +45,8 @@ class _Step:
 
 def _steps(config: CompileConfig) -> Iterator[_Step]:
     """In the order in which they are turned on. Those that these settings do not use are left out by the caller."""
+    remedy = "Set reuse_layer_traces=False, and report this."
+    yield _Step("trace", "the reuse of one layer's trace for the next", remedy, {"reuse_layer_traces": False})
     yield _Step(
         "cuts",
         "the cuts between pieces",

@@ -17,7 +17,7 @@ def distinct_models(seed, count):
     """One layer, sometimes repeated, since each distinct piece costs a build. A larger count has these first."""
     chooser, found = random.Random(seed), {}
     while len(found) < count:
-        layers = [chooser.choices(list(STEPS), k=chooser.choice([1, 2, 2, 2, 3]))] * chooser.choice([1, 1, 2])
+        layers = [chooser.choices(list(STEPS), k=chooser.choice([1, 2, 2, 2, 3]))] * chooser.choice([1, 2, 4])
         found[str(layers)] = layers
     return list(found.values())
 
