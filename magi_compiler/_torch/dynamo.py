@@ -177,7 +177,7 @@ def capture(
     seen: SeenSizes,
     make_scope: Callable[[dict[str, Any]], Any],
     can_gather: Callable[[Any], bool],
-    hooks: AbstractContextManager[None],
+    hooks: AbstractContextManager[None] | None = None,
 ) -> Capture:
     """Trace `entry(*roots, weights)`. What differs from the sizes `seen` in earlier traces becomes dynamic.
 
@@ -189,8 +189,9 @@ def capture(
     with seen.lent_to(code), repaired(make_scope), _gathered_weights(code, can_gather) as weights:
         # Torch 2.11 enters this itself, and entering it twice would empty the caller's stack of modes.
         modes = torch_function_mode_stack_state_mgr if versions.release() > (2, 11) else nullcontext()
-        with modes, logger_calls.traced_through(), input_attributes.kept(), _without_advice(), hooks:
-            output = convert_frame.fullgraph_capture(entry, (*roots, None), {})
+        with modes, logger_calls.traced_through(), input_attributes.kept(), _without_advice():
+            with _without_log_of_effects(), hooks or nullcontext():
+                output = convert_frame.fullgraph_capture(entry, (*roots, None), {})
     for node in output.backend_input.graph_module.graph.nodes if output.backend_input else ():
         if getattr(node.target, "__name__", None) == _UNCOUNT_WRITE:  # a local function, which could not be stored
             node.target = generated.uncount_write
@@ -225,6 +226,12 @@ def _without_advice() -> AbstractContextManager[None]:
             original(message, *args, **kwargs)
 
     return replaced(utils, "warn_once", warn_once)
+
+
+def _without_log_of_effects() -> AbstractContextManager[None]:
+    """By default Dynamo formats a stack for each side effect, which takes milliseconds for each layer of a KV cache."""
+    is_default = getattr(config, "side_effect_replay_policy", None) == "info"
+    return config.patch(side_effect_replay_policy="silent") if is_default else nullcontext()
 
 
 @contextmanager
