@@ -68,6 +68,10 @@ class Split:
     def graph(self) -> Analysis:
         return self.plan.graph
 
+    @functools.cached_property
+    def weight_storages(self) -> set[int | None]:
+        return {self.graph.memory.storage.get(node) for node in self.weights}
+
     @property
     def piece_calls(self) -> list[Part]:
         return [part for part in self.parts if part.piece is not None]

@@ -48,7 +48,7 @@ def held_by_piece(split: Split, part: Part, kept: Iterable[tuple[str, int, str, 
 
 def held_eagerly(split: Split, part: Part) -> Iterator[Held]:
     """What a part that runs op by op keeps."""
-    weights = {split.graph.memory.storage.get(node) for node in split.weights}
+    weights = split.weight_storages
     for node in part.members:
         operands = nodes.tensors_in([value_of(each) for each in node.all_input_nodes])
         for tensor in partition.kept_by(nodes.tensors_in(value_of(node)), operands):
