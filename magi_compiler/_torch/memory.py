@@ -1,10 +1,11 @@
 """Telling storages apart, for real and fake tensors alike."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 INTENDED = "magi_intended"  # an attribute of the fake tensors that are copied from one layer to the next
+ORIGINAL = "magi_original"  # a key in the meta of their nodes
 
 
 class Intended(NamedTuple):
@@ -12,6 +13,14 @@ class Intended(NamedTuple):
 
     storage: torch.UntypedStorage
     is_view: bool
+
+
+class Original(NamedTuple):
+    """The fakes of the node that another was copied from. Only they show what autograd saved."""
+
+    result: Any
+    operands: list[Any]
+    storages: dict[int | None, torch.UntypedStorage]  # the copy's counterpart of each, by id
 
 
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
@@ -23,9 +32,13 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None or (INTENDED in vars(tensor) and vars(tensor)[INTENDED].is_view)
 
 
+def id_of(storage: torch.UntypedStorage) -> int:
+    return int(storage._cdata)
+
+
 def storage_id(tensor: torch.Tensor) -> int | None:
     try:
-        return int(storage_of(tensor)._cdata)
+        return id_of(storage_of(tensor))
     except (RuntimeError, NotImplementedError):  # sparse, or inside a torch.func transform
         return None
 

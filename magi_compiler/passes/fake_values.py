@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Interpreter, Node
 
-from magi_compiler._torch import fx, shapes, watch
+from magi_compiler._torch import fx, memory, shapes, watch
 from magi_compiler._torch.layer_reuse import twins
 from magi_compiler.graph import nodes
 from magi_compiler.graph.effects import EFFECTS
@@ -32,6 +32,7 @@ def rewritten(module: GraphModule) -> Iterator[None]:
             for operand in nodes.tensors_in(list(interpreter.env.values())):
                 twins.take_storage(operand)
             node.meta.pop(EFFECTS, None)
+            node.meta.pop(memory.ORIGINAL, None)
             with mode, watch.observing(node, mode, list(interpreter.env.values())):
                 node.meta[fx.EXAMPLE_VALUE] = interpreter.run_node(node)
     if _results(module) != results:

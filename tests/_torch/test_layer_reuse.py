@@ -132,7 +132,7 @@ def test_the_program_is_that_of_a_whole_trace(step, has_gradients):
             close(results[0], results[2])
     compiled_only(model, traces=1)
     assert explain(model).reused_layers >= DEPTH - 2 and explain(whole).reused_layers == 0
-    assert written_out(model) == written_out(whole)
+    assert written_out(model) == written_out(whole) and explain(model).kept_bytes == explain(whole).kept_bytes
 
 
 def test_on_inductor_with_a_restart(inductor):

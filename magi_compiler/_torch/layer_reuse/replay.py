@@ -9,7 +9,7 @@ from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TensorVar
 from torch._dynamo.variables.nn_module import record_nn_module_stack
 from torch.fx import Node, Proxy, map_arg
 
-from magi_compiler._torch import fx, watch
+from magi_compiler._torch import fx, memory, watch
 from magi_compiler._torch.layer_reuse import paths, recording, stand_ins, structures, twins
 from magi_compiler._torch.layer_reuse.anchors import Moved
 from magi_compiler._torch.layer_reuse.paths import Unrepeatable, Values
@@ -161,6 +161,8 @@ class Replay:
             new.meta[fx.MODULE_STACK] = modules.like(old.meta[fx.MODULE_STACK])
         if fx.EXAMPLE_VALUE in old.meta:
             new.meta[fx.EXAMPLE_VALUE] = self._twins.of(old.meta[fx.EXAMPLE_VALUE], self.template.whole)
+            operands = [each.meta.get(fx.EXAMPLE_VALUE) for each in old.all_input_nodes]
+            new.meta[memory.ORIGINAL] = memory.Original(old.meta[fx.EXAMPLE_VALUE], operands, self._twins.storages)
         if (seen := old.meta.get(watch.OBSERVED)) is not None and seen.written:
             new.meta[watch.OBSERVED] = dataclasses.replace(seen, written=set(map(self._twins.storage_id, seen.written)))
 

@@ -88,7 +88,7 @@ class Twins:
         """`snapshots` has those that the template's nodes give, by the id of the fake."""
         self._snapshots = snapshots
         self._fakes: dict[int, Any] = {}
-        self._storages: dict[int | None, Any] = {}
+        self.storages: dict[int | None, Any] = {}
         self._taken: set[int | None] = set()  # the ids of the counterparts
 
     def pair(self, old: Snapshot, new: Snapshot, may_assume: bool = False) -> None:
@@ -99,19 +99,19 @@ class Twins:
             return
         if not are_alike(old, new, may_assume):
             raise Unrepeatable("a tensor has another layout")
-        if old.storage in self._storages or new.storage in self._taken:
-            if old.storage not in self._storages or self.storage_id(old.storage) != new.storage:
+        if old.storage in self.storages or new.storage in self._taken:
+            if old.storage not in self.storages or self.storage_id(old.storage) != new.storage:
                 raise Unrepeatable("other tensors share memory")
-        self._fakes[id(old.fake)], self._storages[old.storage] = new.fake, storage_of(new.fake)
+        self._fakes[id(old.fake)], self.storages[old.storage] = new.fake, storage_of(new.fake)
         self._taken |= {id(new.fake), new.storage}
         if old.base is not None and new.base is not None:
             self.pair(old.base, new.base, may_assume)
 
     def storage_id(self, old: int | None) -> int:
-        if old not in self._storages:
-            self._storages[old] = torch.UntypedStorage(0, device="meta")
-            self._taken.add(self._storages[old]._cdata)
-        return int(self._storages[old]._cdata)
+        if old not in self.storages:
+            self.storages[old] = torch.UntypedStorage(0, device="meta")
+            self._taken.add(self.storages[old]._cdata)
+        return int(self.storages[old]._cdata)
 
     def of(self, example: Any, whole: set[int]) -> Any:
         """The counterpart of a node's example. `whole` has the ids of the fakes that Dynamo will go on with."""
@@ -136,7 +136,7 @@ class Twins:
         with in_kernel_invocation_manager(mode):
             new: Any = FakeTensor(mode, old.meta.data, old.fake.fake_device)
         self.storage_id(old.storage)
-        vars(new)[INTENDED] = Intended(self._storages[old.storage], is_view=old.base is not None)
+        vars(new)[INTENDED] = Intended(self.storages[old.storage], is_view=old.base is not None)
         if is_whole:
             take_storage(new)
         if old.version:
