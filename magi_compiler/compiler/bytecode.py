@@ -71,5 +71,12 @@ def _reference(value: Any, tree: GuardTree) -> Reference:
         return Reference("name", f"{module.__name__}:__dict__")
     if (reference := reference_to(value)) is not None:
         return reference
+    if _is_class_method(value):  # such as `_make`, with which the bytecode builds a named tuple
+        return Reference("method", [list(_reference(value.__self__, tree)), value.__name__])
     tree.obstacles.append(f"its result or side effects use a {type(value).__qualname__} that has no name")
     return keep_live(value, tree.live)
+
+
+def _is_class_method(value: Any) -> bool:
+    is_bound_to_class = isinstance(value, types.MethodType) and isinstance(value.__self__, type)
+    return is_bound_to_class and getattr(value.__self__, getattr(value, "__name__", ""), None) == value

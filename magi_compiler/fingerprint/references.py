@@ -28,11 +28,12 @@ class Reference(NamedTuple):
     Only a program's bytecode uses the other kinds, and the linker resolves them:
 
     - "slot": the slot of an object that the guards have pinned. "scope" is the same for a dict of globals.
+    - "method": the reference of a class, and the name of its class method.
     - "glue": whether `__torch_function__` is to be off while the glue runs.
     - "builtins": None.
     """
 
-    kind: Literal["literal", "name", "made", "live", "slot", "scope", "glue", "builtins"]
+    kind: Literal["literal", "name", "made", "live", "slot", "scope", "method", "glue", "builtins"]
     payload: Any
 
 

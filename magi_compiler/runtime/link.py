@@ -83,6 +83,8 @@ def _bytecode_function(program: Program, objects: dict[int, Any], glue: Callable
             return vars(builtins)
         if kind in ("slot", "scope"):
             return objects[payload] if kind == "slot" else Scope(objects[payload])
+        if kind == "method":
+            return getattr(resolve(Reference(*payload[0])), payload[1])
         if kind == "name" and payload in STAND_IN_MODULES:
             return STAND_IN_MODULES[payload]
         return references.resolve(reference, program.guards.live)

@@ -81,6 +81,23 @@ def test_stored(function):
     restarted(function, X)
 
 
+Pair = collections.namedtuple("Pair", "left right")
+
+
+def test_a_program_that_returns_a_named_tuple_is_stored():
+    def with_global(x):
+        return Pair(x + 1, x * 2)
+
+    def with_argument(x, kind):
+        return kind(x + 1, x * 2)
+
+    for traces in (1, 0):
+        restarted(with_global, X, traces=traces)
+        local = collections.namedtuple("Local", "left right")
+        restarted(with_argument, X, local, traces=traces)
+        assert type(magi_compile(with_argument)(X, local)) is local and type(magi_compile(with_global)(X)) is Pair
+
+
 def test_pythons_random_numbers_are_drawn_by_a_stored_program():
     def function(x):
         return x * random.uniform(1, 2) + random.randint(1, 99)
