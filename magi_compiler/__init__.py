@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from magi_compiler.api import magi_compile, magi_register_custom_op
     from magi_compiler.backends import register_backend
     from magi_compiler.backends.protocol import Backend
+    from magi_compiler.compiler.background.jobs import wait_for_compiles
     from magi_compiler.config import (
         CompileConfig,
         CompileMode,
@@ -60,6 +61,7 @@ __all__ = [
     "set_enabled",
     "unregister_pass",
     "verify",
+    "wait_for_compiles",
 ]
 
 # Names resolve on first use, so that importing the package imports neither torch nor pydantic.
@@ -91,6 +93,7 @@ _HOMES = {
     "set_enabled": "switches",
     "unregister_pass": "passes.manager",
     "verify": "verification",
+    "wait_for_compiles": "compiler.background.jobs",
 }
 _SUBMODULES = ("api", "backends", "config", "dims", "errors", "ops", "passes", "report", "switches", "verification")
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError
 
 from magi_compiler import flags, foreign_settings
 from magi_compiler.errors import ConfigError, warn
@@ -67,6 +67,15 @@ def _parse_switch_or_names(value: Any) -> Any:
 
 def _parse_none(value: Any) -> Any:
     return None if _lower_case(value) in ("none", "null") else _lower_case(value)
+
+
+def _parse_on_miss(value: Any) -> Any:
+    if isinstance(value := _lower_case(value), bool) or (isinstance(value, str) and value == "background"):
+        return value
+    try:
+        return TypeAdapter(bool).validate_python(value)
+    except ValidationError:
+        raise ValueError("give True, False or 'background'") from None
 
 
 def _parse_share(value: Any) -> Any:
@@ -155,7 +164,7 @@ class CompileConfig(Settings):
     cache_max_bytes: Annotated[ByteSize, Field(gt=0), BeforeValidator(parse_size), Unkeyed] = ByteSize(10 * 2**30)
     trust_shared_cache: Annotated[bool, Unkeyed] = False
     assert_cache_hit: Annotated[bool, Unkeyed] = False
-    compile_on_miss: Annotated[bool, Unkeyed] = True
+    compile_on_miss: Annotated[bool | Literal["background"], BeforeValidator(_parse_on_miss), Unkeyed] = True
     aot: Annotated[bool, Unkeyed] = True
 
     splitting_ops: Names = []
@@ -263,6 +272,7 @@ def _check_combinations(config: CompileConfig) -> None:
         for name, clashes, why in (
             ("cudagraph_mode", config.cudagraph_mode is not CudaGraphMode.NONE, "a replay needs weights that stay put"),
             ("fullgraph=False", config.fullgraph is False, "the code between graphs would meet weights on the host"),
+            ("compile_on_miss='background'", config.compile_on_miss == "background", "only compiled code streams"),
         ):
             if clashes:
                 raise ConfigError(f"model_cpu_offload cannot be combined with {name}: {why}. Turn one of them off.")

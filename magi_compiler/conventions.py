@@ -18,6 +18,8 @@ _EMBEDDINGS = ("inputs_embeds", "decoder_inputs_embeds", "encoder_outputs")
 _PER_TOKEN = ("attention_mask", "decoder_attention_mask", "position_ids", "token_type_ids")
 # From this length on, attention gains more from having no mask than another trace costs.
 _LONG_SEQUENCE = 2048
+# The dicts that a library fills as it builds a model and reads as the model runs, which a pickle of the model lacks.
+REGISTRIES = ("transformers.utils.output_capturing:_CAN_RECORD_REGISTRY",)
 
 
 class Hint(NamedTuple):

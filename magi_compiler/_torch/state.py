@@ -215,6 +215,11 @@ def compiler_settings() -> dict[str, Any]:
     return {name: value for name, value in found.items() if not any(word in name.lower() for word in _HARMLESS)}
 
 
+def changed_settings() -> dict[str, dict[str, Any]]:
+    """Each module's settings that the program has changed."""
+    return {name: _changed_settings(name) for name in (*_SETTINGS_MODULES, _DYNAMO)}
+
+
 def dynamo_setting_probes() -> list[tuple[Callable[[], Any], Any]]:
     """For each keyed setting of Dynamo's that is not at its default, a function that reads it, and its value now."""
     return [

@@ -62,10 +62,16 @@ def find(cache: ProgramCache, key: Ingredients) -> GraphBreak | None:
     return known.get(name)
 
 
+def remember(cache: ProgramCache, key: Ingredients, found: GraphBreak) -> None:
+    """In memory alone."""
+    _known.setdefault(cache, {})[_name(key)] = found
+
+
 def add(cache: ProgramCache, key: Ingredients, found: GraphBreak) -> None:
     """It is filed among the tag's programs, so that it is exported, evicted and cleared with them."""
-    _known.setdefault(cache, {})[name := _name(key)] = found
+    remember(cache, key, found)
     if found.is_lasting and cache.store is not None:
+        name = _name(key)
         if cache.store.write(layout.program_name(cache.tag, name), Entry(found[:4])):
             manifest.add(cache.store, cache.tag, Listing(name, key, []))
 

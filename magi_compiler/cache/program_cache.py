@@ -114,6 +114,13 @@ class ProgramCache:
             notes = (note.removeprefix("This program ") for note in program.glue.notes if IN_MEMORY_ONLY in note)
             warn(f"A program of {self.tag} {next(notes, IN_MEMORY_ONLY + '.')} {_REMEDY}")
 
+    def is_stored(self, program: Program) -> bool:
+        """Whether another process would find this program, which has been linked in this one."""
+        with suppress(BadEntry):
+            listed = [] if self.store is None else manifest.read(self.store, self.tag).listings
+            return any(self._programs.get(each.id, (None, None))[1] is program for each in listed)
+        return False
+
     def evict(self, max_bytes: int) -> None:
         if self.store is not None:
             eviction.evict(self.store, max_bytes)

@@ -25,6 +25,12 @@ def _kind(value: Any) -> Any:
     return value if type(value) is bool else type(value)
 
 
+def single_dims(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+    """Which dims of the tensor arguments have size 1. Calls that differ in that seldom share a program."""
+    tensors = (each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor) and not each.is_nested)
+    return tuple(tuple(size == 1 for size in each.shape) for each in tensors)
+
+
 def describe_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
     """The kind in another process's terms. It also covers what most often switches a break on or off in a module."""
     modules = [each for value in (*args, *kwargs.values()) if isinstance(value, nn.Module) for each in value.modules()]

@@ -36,8 +36,19 @@ class Refusal:
     warning: str = ""
 
 
+@dataclass(frozen=True)
+class Deferral:
+    """The call is to run eagerly, while another process compiles it."""
+
+    reason: str
+    key: Ingredients
+
+
+Found = Variant | Refusal | Deferral | GraphBreak
+
+
 @forks.waiting_for_imports()
-def handle_miss(miss: Miss, config: CompileConfig, cache: ProgramCache, stats: Stats) -> Variant | Refusal | GraphBreak:
+def handle_miss(miss: Miss, config: CompileConfig, cache: ProgramCache, stats: Stats) -> Found:
     """Raises `BrokenGraph` at a break that is new, or not accepted."""
     cache.forget_failures()
     while True:
@@ -63,15 +74,13 @@ def _avoid(miss: Miss, config: CompileConfig, cache: ProgramCache, found: GraphB
 
 
 def remember_break(miss: Miss, config: CompileConfig, cache: ProgramCache, found: GraphBreak) -> None:
-    break_cache.add(cache, graph_breaks.key_of(miss, _key(miss, config)), found)
+    break_cache.add(cache, graph_breaks.key_of(miss, key_of(miss, config)), found)
 
 
-def load_or_compile(
-    miss: Miss, config: CompileConfig, cache: ProgramCache, stats: Stats
-) -> Variant | Refusal | GraphBreak | None:
+def load_or_compile(miss: Miss, config: CompileConfig, cache: ProgramCache, stats: Stats) -> Found | None:
     """Look up, trace, split, compile, guard, link and store. None says to start again."""
     marks = dims.marks_for_call(miss.signature.function, miss.dims, miss.args, miss.kwargs) + _inherited_marks(miss)
-    key, dependencies = _key(miss, config), Dependencies()
+    key, dependencies = key_of(miss, config), Dependencies()
     linker = cache.linker(config, dependencies)
 
     variant, reason = look_up(cache, key, miss.roots, linker, stats)
@@ -87,6 +96,9 @@ def load_or_compile(
         return refusal
     if miss.expected_break is not None:
         raise BrokenGraph(cache.tag, miss.expected_break)
+    if config.compile_on_miss == "background":
+        log.info("%s: running eagerly and compiling in the background, because %s", cache.tag, reason)
+        return Deferral(reason, key)
 
     log.info("%s: compiling, because %s", cache.tag, reason)
     with Progress(cache.tag, stats) as progress:
@@ -124,7 +136,7 @@ def load_or_compile(
         return variant
 
 
-def _key(miss: Miss, config: CompileConfig) -> Ingredients:
+def key_of(miss: Miss, config: CompileConfig) -> Ingredients:
     return {**program_ingredients(config, miss.dims), **({_PART: miss.part} if miss.part else {})}
 
 

@@ -23,6 +23,7 @@ class Stats:
     cache_hits: int = 0
     piece_compiles: int = 0
     eager_calls: int = 0
+    background_compiles: int = 0
     pieces: int = 0
     unique_pieces: int = 0
     reasons: list[str] = field(default_factory=list)
@@ -42,7 +43,14 @@ class Stats:
 
     def absorb(self, other: "Stats") -> None:
         """Add what came later."""
-        for counter in ("traces", "reused_layers", "cache_hits", "piece_compiles", "eager_calls"):
+        for counter in (
+            "traces",
+            "reused_layers",
+            "cache_hits",
+            "piece_compiles",
+            "eager_calls",
+            "background_compiles",
+        ):
             setattr(self, counter, getattr(self, counter) + getattr(other, counter))
         if other.pieces:
             self.pieces, self.unique_pieces = other.pieces, other.unique_pieces

@@ -9,6 +9,7 @@ from typing import Any
 
 from magi_compiler import backends
 from magi_compiler.cache.program_cache import ProgramCache
+from magi_compiler.compiler.background.jobs import Backlog
 from magi_compiler.config import CompileConfig, ConfigPatch, config_for_target
 from magi_compiler.diagnostics.shape_log import ShapeLog
 from magi_compiler.diagnostics.stats import Stats
@@ -45,6 +46,7 @@ class Decoration:
         self.shape_log = ShapeLog(options.tag)
         self.targets: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
         self.caches: dict[tuple[Any, ...], ProgramCache] = {}
+        self.backlog = Backlog()
         _decorations[self] = None
 
     def cache(self, config: CompileConfig) -> ProgramCache:

@@ -17,8 +17,10 @@ from magi_compiler.cache import layout
 from magi_compiler.cache.break_cache import GraphBreak
 from magi_compiler.cache.program_cache import ProgramCache
 from magi_compiler.compiler import graph_breaks
-from magi_compiler.compiler.call_kinds import kind_of_call
-from magi_compiler.compiler.driver import Refusal, handle_miss, remember_break
+from magi_compiler.compiler.background.jobs import Job
+from magi_compiler.compiler.background.task import Outcome
+from magi_compiler.compiler.call_kinds import kind_of_call, single_dims
+from magi_compiler.compiler.driver import Deferral, Refusal, handle_miss, remember_break
 from magi_compiler.compiler.graph_breaks import BrokenGraph
 from magi_compiler.compiler.miss import Miss
 from magi_compiler.config import CompileConfig, CompileMode, CudaGraphMode, Live
@@ -68,6 +70,8 @@ class Target:
         self._failures: set[Any] = set()  # the kinds of call that on_error has sent to eager
         self._warned: set[str] = whole._warned if whole else set()
         self._is_refusing = False  # it has `max_variants`, and has said so
+        self._in_background = config.compile_on_miss == "background"
+        self._background_programs = 0  # they count towards `max_variants` even if no later call fits them
         self._own_log_shapes = None if config.log_shapes == Live.log_shapes else config.log_shapes
         is_wrapped = config.contiguous_inputs or config.clone_outputs or self._own_log_shapes
         self._is_plain = decoration.options.enable_if is None and not is_wrapped
@@ -200,6 +204,8 @@ class Target:
             if self.whole and not parts.can_reach_tensors(function, args, kwargs):
                 self._splits[_split_key(function, args, kwargs)] = parts.call_plainly
                 return functools.partial(function, *args, **kwargs)
+            if self._is_left_to_a_worker(function, args, kwargs):
+                return None
             with self.decoration.lock:
                 signature = self._signature_of(function)
                 roots = signature.bind(*args, **kwargs)
@@ -215,6 +221,9 @@ class Target:
         is_hopeless = len(self._failures) >= self.config.max_variants
         return is_hopeless or bool(self._failures and kind_of_call(args, kwargs) in self._failures)
 
+    def _is_left_to_a_worker(self, function: Function, args: Args, kwargs: Kwargs) -> bool:
+        return self._in_background and self.decoration.backlog.is_eager(_job_key(function, args, kwargs))
+
     def _add_variant(
         self, signature: Signature, roots: Sequence[Any], args: Args, kwargs: Kwargs
     ) -> Callable[[], Any] | None:
@@ -222,8 +231,10 @@ class Target:
         if living != self.variants and self.stats.traces < self.config.max_variants + _SPARE_TRACES:
             self._publish(living)
             self._is_refusing = False
-        is_full = len({id(variant.program) for variant in self.variants}) >= self.config.max_variants
-        if is_full and self._is_refusing:
+        if self._is_left_to_a_worker(signature.function, args, kwargs):  # another thread may have started one
+            return None
+        programs = max(len({id(variant.program) for variant in self.variants}), self._background_programs)
+        if (is_full := programs >= self.config.max_variants) and self._is_refusing:
             return None
         miss, stats = self._describe_miss(signature, roots, args, kwargs, is_full), Stats()
         try:
@@ -236,6 +247,10 @@ class Target:
                 if error.eager_may_fail_too and not self.whole:
                     return functools.partial(self._try_eagerly, miss, error.found)
                 remember_break(miss, self.config, self.cache, found := error.found)
+            if isinstance(found, Deferral):
+                return self._defer(miss, found, stats)
+            if self._in_background:
+                self.decoration.backlog.note_served(_job_key(signature.function, args, kwargs))
             if isinstance(found, GraphBreak):
                 return functools.partial(self._call_split, self._split(miss, found), signature.function, args, kwargs)
             if isinstance(found, Refusal):
@@ -251,6 +266,29 @@ class Target:
         if (run := _ready(found, roots)) is None:
             raise CaptureError(f"What {self.tag} reads changed while it was being loaded. Call it again.")
         return run
+
+    def _defer(self, miss: Miss, deferral: Deferral, stats: Stats) -> Callable[[], Any] | None:
+        kind = _job_key(miss.signature.function, miss.args, miss.kwargs)
+        job = self.decoration.backlog.start(kind, miss, deferral, self.config, self.cache, self._note_outcome)
+        stats.background_compiles += job is not None
+        return None if job is None else functools.partial(self._call_beside, job, miss)
+
+    def _call_beside(self, job: Job, miss: Miss) -> Any:
+        try:
+            return self._call_eagerly(miss.signature.function, miss.args, miss.kwargs)
+        except Exception:  # the trace would stop there too, and take that for a graph break
+            job.backlog.cancel(job)
+            raise
+
+    def _note_outcome(self, outcome: Outcome) -> None:
+        self._background_programs += outcome.is_traced
+        if outcome.failure:
+            what = f"could not be compiled in the background, so such calls stay eager. {outcome.failure}"
+            remedy = "To compile them in this process instead, set compile_on_miss=True"
+            self.warn_once(f"{what.rstrip('.')}. {remedy}")
+        else:
+            for message in outcome.warnings:
+                warn(message)
 
     def _describe_miss(
         self, signature: Signature, roots: Sequence[Any], args: Args, kwargs: Kwargs, is_full: bool
@@ -328,3 +366,8 @@ def _ready(variant: Variant, roots: Sequence[Any]) -> Callable[[], Any] | None:
 def _split_key(function: Any, args: Args, kwargs: Kwargs) -> Any:
     """The code of a function that has been split is kept, so its id is never used again."""
     return id(getattr(function, "__code__", None)), kind_of_call(args, kwargs)
+
+
+def _job_key(function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Such calls wait for one worker, whichever instance or layer makes them."""
+    return _split_key(function, args, kwargs), single_dims(args, kwargs)

@@ -77,3 +77,4 @@ class ReportData:
     variants: list[VariantReport]  # the oldest first; with graph breaks, those of each part
     breaks: list[BreakReport] = field(default_factory=list)
     reused_layers: int = 0  # calls of modules that were not traced, because an earlier one was just like them
+    background_compiles: int = 0  # the workers that were started, whose traces and compiles are not counted above

@@ -42,7 +42,8 @@ def page(reports: Sequence[ReportData], path: str | Path | None) -> str:
 
 def _report(report: ReportData, anchor: str) -> _Markup:
     names = ("traces", "reused_layers", "cache_hits", "piece_compiles", "eager_calls", "pieces", "unique_pieces")
-    counters = (_tag("div", _tag("b", getattr(report, name)), name.replace("_", " ")) for name in names)
+    shown = (*names, *["background_compiles"] * bool(report.background_compiles))
+    counters = (_tag("div", _tag("b", getattr(report, name)), name.replace("_", " ")) for name in shown)
     parts = [_tag("h1", report.tag), _tag("p", report.name, class_="muted"), _tag("div", *counters, class_="counters")]
     misses = [reason for reason in report.misses if reason not in report.reasons]
     for title, lines in (("Why it was traced", report.reasons), ("Other misses", misses), ("Notes", report.notes)):

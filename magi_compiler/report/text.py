@@ -13,7 +13,7 @@ def counters(report: ReportData) -> str:
     return (
         f"traces {report.traces}, cache hits {report.cache_hits}, piece compiles {report.piece_compiles}, "
         f"eager calls {report.eager_calls}"
-    )
+    ) + f", background compiles {report.background_compiles}" * bool(report.background_compiles)
 
 
 def render(report: ReportData) -> str:

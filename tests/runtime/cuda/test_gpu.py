@@ -2,7 +2,9 @@
 
 import pytest
 import torch
-from support import Stack, close, compiled_only, gradients, is_hit, twins
+from support import Stack, close, compiled_only, gradients, is_hit, settings, twins
+
+from magi_compiler import explain, wait_for_compiles
 
 pytestmark = pytest.mark.gpu
 
@@ -40,3 +42,14 @@ def test_a_restart(project):
     )
     project.run(MAGI_COMPILE_BACKEND="inductor")
     assert is_hit(project.run(MAGI_COMPILE_BACKEND="inductor"))
+
+
+def test_compiling_in_the_background(inductor):
+    pytest.importorskip("cloudpickle")
+    model, eager = twins(Stack(boundary=True).cuda(), config_patch=settings(compile_on_miss="background"))
+    x = torch.randn(4, 8, device="cuda")
+    for _ in range(2):
+        close(gradients(model, x), gradients(eager, x))
+        assert wait_for_compiles(200)
+    report = explain(model)
+    assert (report.traces, report.background_compiles, report.cache_hits, report.eager_calls) == (0, 1, 1, 1)

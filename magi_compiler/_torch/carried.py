@@ -1,0 +1,149 @@
+"""Carrying torch's state, its ops and the outlines of its tensors to a new interpreter, with no call into CUDA."""
+
+import ctypes
+import importlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch._library import custom_ops, simple_registry
+from torch.utils._device import DeviceContext
+
+from magi_compiler._torch import state
+
+_C: Any = torch._C
+_AUTOCAST_DEVICES = ("cpu", "cuda")
+# Each has a function to get it and one to set it. Among them are all that `state.describe_state` names.
+_FLAGS = (
+    *("cublas_allow_tf32", "cudnn_allow_tf32", "cudnn_enabled", "cudnn_benchmark", "mkldnn_enabled"),
+    *("cublas_allow_fp16_reduced_precision_reduction", "cublas_allow_bf16_reduced_precision_reduction"),
+)
+_ATTENTION_FLAGS = ("flash", "mem_efficient", "math", "cudnn")
+# No process can map an address with this bit, so a read of such a tensor is a fault and never a wrong value.
+_NOWHERE = 1 << 62
+_OWN_TO_A_PROCESS = ("_lib", "_opoverload", "_autocast_dtype", "_autocast_cpu_dtype", "_autocast_cuda_dtype")
+
+
+def current_state() -> dict[str, Any]:
+    modes = map(state.function_mode_at, range(_C._len_torch_function_stack()))
+    has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return {
+        "rank": (torch.distributed.get_rank(), torch.distributed.get_world_size()) if has_ranks else None,
+        "grad": torch.is_grad_enabled(),
+        "inference": torch.is_inference_mode_enabled(),
+        "autocast": [(d, torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in _AUTOCAST_DEVICES],
+        "autocast cache": torch.is_autocast_cache_enabled(),
+        "dtype": torch.get_default_dtype(),
+        "devices": [mode.device for mode in modes if isinstance(mode, DeviceContext)],
+        "threads": torch.get_num_threads(),
+        "deterministic": torch.get_deterministic_debug_mode(),
+        "flags": {name: getattr(_C, f"_get_{name}")() for name in _FLAGS},
+        "attention": {name: getattr(_C, f"_get_{name}_sdp_enabled")() for name in _ATTENTION_FLAGS},
+        "settings": state.changed_settings(),
+    }
+
+
+@contextmanager
+def in_state(wanted: dict[str, Any]) -> Iterator[None]:
+    """For a process that ends after the block, since not all of it is undone."""
+    if wanted["rank"] is not None:
+        _pose_as_rank(*wanted["rank"])
+    for module, values in wanted["settings"].items():
+        for name, value in values.items():
+            setattr(importlib.import_module(module), name, value)
+    for name, value in wanted["flags"].items():
+        if value != getattr(_C, f"_get_{name}")():
+            getattr(_C, f"_set_{name}")(*(value if isinstance(value, tuple) else [value]))
+    for name, value in wanted["attention"].items():
+        getattr(_C, f"_set_sdp_use_{name}")(value)
+    for device, is_enabled, dtype in wanted["autocast"]:
+        torch.set_autocast_enabled(device, is_enabled)
+        torch.set_autocast_dtype(device, dtype)
+    torch.set_autocast_cache_enabled(wanted["autocast cache"])
+    torch.set_default_dtype(wanted["dtype"])
+    torch.set_num_threads(wanted["threads"])
+    if wanted["deterministic"]:
+        torch.set_deterministic_debug_mode(wanted["deterministic"])
+    with ExitStack() as stack:
+        for device in wanted["devices"]:
+            stack.enter_context(device)
+        stack.enter_context(torch.inference_mode(wanted["inference"]))
+        stack.enter_context(torch.set_grad_enabled(wanted["grad"]))
+        yield
+
+
+def _pose_as_rank(rank: int, world_size: int) -> None:
+    """The group talks to nobody. A program that uses it is guarded on its backend, and so fits no real rank."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
+
+
+def untyped(storage: Any) -> torch.UntypedStorage:
+    return storage._untyped_storage if isinstance(storage, torch.TypedStorage) else storage  # type: ignore[no-any-return]
+
+
+def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def bytes_in(storage: torch.UntypedStorage) -> bytes:
+    return ctypes.string_at(storage.data_ptr(), storage.nbytes())
+
+
+def hollow_storage(address: int, size: int, device: torch.device) -> torch.UntypedStorage:
+    """It takes no memory on any device. Such storages overlap and are aligned just as those at the addresses were."""
+    return _C._construct_storage_from_data_pointer(address and address | _NOWHERE, device, size)  # type: ignore[no-any-return]
+
+
+def users_ops() -> list[Any]:
+    """The definitions that `custom_op` has made, apart from torch's own."""
+    return [op for op in custom_ops.OPDEFS.values() if not str(op._init_fn.__module__).startswith("torch.")]
+
+
+def reduced_op(op: Any) -> tuple[Any, ...]:
+    """How to pickle a definition. Its kernels are not registered again, since a trace runs none."""
+    members = {name: value for name, value in vars(op).items() if name not in _OWN_TO_A_PROCESS}
+    casts = getattr(op, "_autocast_dtype", None)
+    if casts is None:  # this can go with torch 2.12
+        casts = {"cpu": op._autocast_cpu_dtype, "cuda": op._autocast_cuda_dtype}
+    names = {name: cell.cell_contents for name, cell in _cells_of_fake(op) if type(cell.cell_contents) is str}
+    return _op, (type(op), op._qualname, op._schema, op._tags), (members, casts, names), None, None, _fill_op
+
+
+def _cells_of_fake(op: Any) -> Iterator[tuple[str, Any]]:
+    """Torch's wrapper of the fake function holds the name of the module that defined the op, which is fingerprinted."""
+    wrapper: Any = simple_registry.singleton.find(op._qualname).fake_impl.kernel
+    return zip(wrapper.func.__code__.co_freevars, wrapper.func.__closure__ or (), strict=True)
+
+
+def _op(kind: type[Any], name: str, schema: str, tags: Any) -> Any:
+    if name in custom_ops.OPDEFS:  # an import has defined it
+        return custom_ops.OPDEFS[name]
+    op, (namespace, _, short_name) = object.__new__(kind), name.partition("::")
+    custom_ops.CustomOpDef.__init__(op, namespace, short_name, schema, _is_unfilled, tags)
+    return op
+
+
+def _is_unfilled() -> None:
+    """Stands for an op's function until that has been unpickled."""
+
+
+def _fill_op(op: Any, contents: tuple[dict[str, Any], ...]) -> None:
+    members, casts, names = contents
+    if op._init_fn is not _is_unfilled or custom_ops.OPDEFS[op._qualname] is not op:
+        return
+    vars(op).update(members)
+    for name, cell in _cells_of_fake(op):
+        if name in names:
+            cell.cell_contents = names[name]
+    for device, dtype in casts.items():
+        if dtype is not None:
+            op.register_autocast(device, dtype)
+    # These are registered with the dispatcher as well. Without them, the op's fingerprint is not the caller's.
+    op._vmap_fn, op._torch_dispatch_fns = None, {}
+
+
+def home_of_op(op: Any) -> Callable[..., Any]:
+    return op._init_fn  # type: ignore[no-any-return]

@@ -1,0 +1,208 @@
+"""A forked child that does one piece of work at low priority, disturbs nothing of its parent's, and dies with it.
+
+This file imports no torch, so that a new interpreter can watch its parent while it imports the rest.
+"""
+
+import fcntl
+import gc
+import logging
+import multiprocessing.util
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NoReturn
+
+NICENESS = 10  # at 19, a compile on a server that is always busy would take hours
+STALL_SECONDS = 30
+STALLED = -signal.SIGALRM  # the exit code of a child that made no progress for that long
+_POLL_SECONDS = 0.1
+_LOG = "log"
+# What a new interpreter runs. It leaves `__main__` empty, for the work to fill.
+_AFRESH = """
+def start(parent, folder, work, *path):
+    import pathlib, pkgutil, sys
+    sys.path[:] = path
+    from magi_compiler.compiler.background import process
+    with process.until_exit():
+        process.watch(int(parent), pathlib.Path(folder))
+        pkgutil.resolve_name(work)(pathlib.Path(folder))
+globals().pop("start")(*__import__("sys").argv[1:])
+"""
+
+
+class Child:
+    """Runs `work` in a fork of this thread. The child owns `folder`, which `close` removes."""
+
+    def __init__(self, folder: Path, work: Callable[[], None]) -> None:
+        self.folder, parent = folder, os.getpid()
+        self.exit_code: int | None = None  # negative for a signal; it stays None if other code has taken it
+        self._has_ended = False
+        # Python warns that the child of a threaded process may deadlock. `watch` ends one that does.
+        warnings.filterwarnings("ignore", ".*multi-threaded, use of fork", DeprecationWarning, __name__)
+        gc.collect(0)  # so that no collection falls due in the child before it has turned them off
+        self.pid = os.fork()
+        if self.pid == 0:
+            gc.disable()  # the parent's garbage has finalisers, which would remove its files or free its GPU memory
+            _live(parent, folder, work)
+        with suppress(OSError):  # the child does this too, but `close` may come first
+            os.setpgid(self.pid, self.pid)
+        # Unlike atexit, this also runs as a worker of multiprocessing ends. It does not run in a forked child.
+        self.close = multiprocessing.util.Finalize(None, self._close, exitpriority=0)
+
+    def has_ended(self, wait: bool = False) -> bool:
+        if not self._has_ended:
+            try:
+                pid, status = os.waitpid(self.pid, 0 if wait else os.WNOHANG)
+            except ChildProcessError:  # the program ignores SIGCHLD, or waits for every child
+                self._has_ended = True
+            else:
+                if pid:
+                    self._has_ended, self.exit_code = True, os.waitstatus_to_exitcode(status)
+                if pid and self.exit_code:
+                    _kill_group(self.pid)  # it may have left compilers running
+        return self._has_ended
+
+    def last_words(self) -> str:
+        """The last line of its standard error."""
+        with suppress(OSError, IndexError):
+            return (self.folder / _LOG).read_text(errors="replace").strip().splitlines()[-1]
+        return ""
+
+    def _close(self) -> None:
+        if not self.has_ended():
+            _kill_group(self.pid)
+            self.has_ended(wait=True)
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def _kill_group(leader: int) -> None:
+    with suppress(OSError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def _live(parent: int, folder: Path, work: Callable[[], None]) -> None:
+    with until_exit():
+        os.setpgid(0, 0)  # not a session of its own, which Linux would give a full share of the CPU
+        _step_back()
+        _drop_files(folder)
+        _drop_handlers()
+        tempfile.tempdir = os.environ["TMPDIR"] = str(folder)
+        watch(parent, folder)
+        work()
+
+
+@contextmanager
+def until_exit() -> Iterator[None]:
+    """The process ends with the block. It returns into none of its parent's code, and runs no exit handlers."""
+    code = 1
+    try:
+        yield
+        code = 0
+    except BaseException:
+        os.write(2, traceback.format_exc().encode(errors="replace"))
+    finally:
+        os._exit(code)
+
+
+def start_afresh(parent: int, folder: Path, work: Callable[[Path], None]) -> NoReturn:
+    """Replace this child by a new interpreter with the same options and path, which imports `work` and calls it."""
+    options = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    path = [os.path.abspath(each) for each in sys.path]
+    arguments = [str(parent), str(folder), f"{work.__module__}:{work.__qualname__}", *path]
+    os.execv(sys.executable, [sys.executable, *(each for each in options if each != "-i"), "-c", _AFRESH, *arguments])
+
+
+def _step_back() -> None:
+    with suppress(OSError):
+        os.nice(NICENESS)
+    with suppress(OSError):  # if memory runs out, Linux is to kill this process rather than the server
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
+def _drop_files(folder: Path) -> None:
+    """A connection, a pipe or a file's lock would stay open for as long as this process held it.
+
+    The numbers stay taken, because inherited objects may yet write to them or close them.
+    """
+    inherited = os.listdir("/proc/self/fd" if sys.platform == "linux" else "/dev/fd")
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for descriptor in {0, 1, 2, *map(int, inherited)} - {nothing}:
+        os.dup2(nothing, descriptor, inheritable=descriptor <= 2)
+    os.dup2(os.open(folder / _LOG, os.O_WRONLY | os.O_CREAT, 0o600), 2)
+    # Another thread may have held the lock of the old ones.
+    sys.stdout, sys.stderr = (open(each, "w", buffering=1, errors="replace", closefd=False) for each in (1, 2))
+
+
+def _drop_handlers() -> None:
+    signal.set_wakeup_fd(-1)
+    for number in signal.valid_signals():
+        if callable(signal.getsignal(number)) or number in (signal.SIGALRM, signal.SIGCHLD):
+            signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    for logger in (logging.root, *logging.root.manager.loggerDict.values()):
+        if isinstance(logger, logging.Logger):
+            logger.handlers = []
+
+
+def watch(parent: int, folder: Path) -> None:
+    """End this process if its parent ends, or if the calling thread stalls.
+
+    A thread of the parent's may have held a lock at the fork, which is then never released. An alarm ends that wait
+    even if it holds the GIL. Linux's signal on a parent's death would not do: it comes when the forking *thread* ends.
+    """
+    has_clocks = hasattr(time, "pthread_getcpuclockid")
+    clock = time.pthread_getcpuclockid(threading.get_ident()) if has_clocks else time.CLOCK_MONOTONIC
+
+    def run() -> None:
+        used, armed = None, time.monotonic()
+        while os.getppid() == parent:
+            before, used = used, time.clock_gettime(clock)
+            if used != before or (time.monotonic() - armed > STALL_SECONDS / 3 and _has_children()):
+                signal.alarm(STALL_SECONDS)
+                armed = time.monotonic()
+            time.sleep(_POLL_SECONDS)
+        shutil.rmtree(folder, ignore_errors=True)
+        _kill_group(os.getpid())
+
+    signal.alarm(STALL_SECONDS)
+    threading.Thread(target=run, name="magi-watch", daemon=True).start()
+
+
+def _has_children() -> bool:
+    """Such as a C++ compiler, for which it is right to wait. One that has ended does not count, where that is known."""
+    if sys.platform != "linux":
+        return True
+    try:
+        if os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None:
+            return True
+    except ChildProcessError:
+        return False
+    for status in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError, ValueError):
+            state, parent = (status / "stat").read_bytes().rpartition(b")")[2].split()[:2]
+            if int(parent) == os.getpid() and state != b"Z":
+                return True
+    return False
+
+
+def wait_for_turn(lock: Path) -> None:
+    """The turn lasts until this process ends, even if it runs another program meanwhile."""
+    descriptor = os.open(lock, os.O_RDWR | os.O_CREAT, 0o600)
+    os.set_inheritable(descriptor, True)
+    while True:
+        try:
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:  # a blocking wait would look like a stall
+            time.sleep(_POLL_SECONDS)

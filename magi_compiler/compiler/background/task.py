@@ -1,0 +1,172 @@
+"""What a worker does: it compiles one miss into the cache, and leaves word of how that went."""
+
+import gc
+import os
+import pickle
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from magi_compiler._torch import forked
+from magi_compiler.cache.break_cache import GraphBreak
+from magi_compiler.cache.entries import BadEntry
+from magi_compiler.cache.keys import Ingredients, differences
+from magi_compiler.cache.program_cache import IN_MEMORY_ONLY, ProgramCache, first_line
+from magi_compiler.compiler import driver, graph_breaks
+from magi_compiler.compiler.background import process, tensors
+from magi_compiler.compiler.graph_breaks import BrokenGraph
+from magi_compiler.compiler.miss import Miss
+from magi_compiler.config import CompileConfig
+from magi_compiler.diagnostics.stats import Stats
+from magi_compiler.errors import CompileError, MagiError, MagiWarning, Malformed
+from magi_compiler.runtime.link import Variant
+
+_OUTCOME, _SNAPSHOT = "outcome", "snapshot"
+
+
+@dataclass(frozen=True)
+class Task:
+    miss: Miss
+    config: CompileConfig
+    key: Ingredients  # under which the caller will look
+    unrelated: frozenset[str]  # the stored programs that have no say in which dims become dynamic
+    keeps_values: bool  # of large tensors, because an earlier worker turned out to read one
+    gpu: int | None  # the caller's current device, for which a forked process may not ask
+
+
+@dataclass
+class Outcome:
+    failure: str = ""  # why no program will come of this kind of call
+    is_traced: bool = False  # False if the cache had a program by then
+    graph_break: tuple[Ingredients, GraphBreak] | None = None  # with its key
+    warnings: list[str] = field(default_factory=list)
+
+
+def needs_new_interpreter() -> bool:
+    """A forked process must not use its parent's GPU context, nor on macOS the system's libraries.
+
+    Torch's compiler calls into CUDA wherever there is a GPU, even for a model on the CPU.
+    """
+    return sys.platform != "linux" or torch.accelerator.is_available()
+
+
+def current_gpu() -> int | None:
+    return torch.cuda.current_device() if torch.cuda.is_initialized() else None
+
+
+def outcome_in(folder: Path) -> Outcome | None:
+    with suppress(OSError, EOFError, pickle.UnpicklingError):
+        return pickle.loads((folder / _OUTCOME).read_bytes())  # type: ignore[no-any-return]
+    return None
+
+
+def run(task: Task, cache: ProgramCache, folder: Path, is_moved: bool) -> None:
+    """In the forked child. Workers take turns, so that each can use what those before it have compiled."""
+    parent = os.getppid()
+    gc.unfreeze()
+    released = [] if task.keeps_values else tensors.release(gc.get_objects())
+    gc.freeze()
+    gc.enable()
+    forked.forget_other_threads()
+    process.wait_for_turn(folder.parent / "turn")
+    if is_moved:
+        _move(task, cache, folder, parent)
+    else:
+        _finish(task, cache, folder)
+    del released
+
+
+def _move(task: Task, cache: ProgramCache, folder: Path, parent: int) -> None:
+    """Become a new interpreter, which inherits no context and no memory. It returns only if that fails."""
+    with _carrying(folder):
+        from magi_compiler.compiler.background import snapshot
+
+        with open(folder / _SNAPSHOT, "wb") as file:
+            snapshot.dump((task, cache.tag), task.config, task.keeps_values, file)
+        process.start_afresh(parent, folder, resume)
+
+
+def resume(folder: Path) -> None:
+    """In the new interpreter."""
+    with _carrying(folder):
+        from magi_compiler.compiler.background import snapshot
+
+        with open(folder / _SNAPSHOT, "rb") as file, snapshot.loaded(file) as ((task, tag), left_out):
+            if task.gpu is not None:
+                torch.cuda.set_device(task.gpu)
+            _finish(task, ProgramCache(tag, task.config), folder, left_out)
+
+
+@contextmanager
+def _carrying(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        _leave(Outcome(f"The call cannot be carried to a new interpreter ({first_line(error)})."), folder)
+
+
+def _finish(task: Task, cache: ProgramCache, folder: Path, left_out: Sequence[str] = ()) -> None:
+    """`left_out` has the classes of the objects that this process lacks."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", MagiWarning)
+        try:
+            outcome = _compile(task, cache, left_out)
+        except Exception as error:
+            outcome = Outcome(str(error) if isinstance(error, MagiError) else f"{type(error).__name__}: {error}")
+    if outcome.failure and left_out:
+        outcome.failure = f"{outcome.failure.rstrip('.')}. {_lacking(left_out)}."
+    outcome.warnings = [str(each.message) for each in caught if issubclass(each.category, MagiWarning)]
+    _leave(outcome, folder)
+
+
+def _leave(outcome: Outcome, folder: Path) -> None:
+    (folder / _OUTCOME).write_bytes(pickle.dumps(outcome))
+
+
+def _compile(task: Task, cache: ProgramCache, left_out: Sequence[str]) -> Outcome:
+    miss, config, stats = task.miss, task.config.model_copy(update={"compile_on_miss": True}), Stats()
+    if changes := differences(task.key, driver.key_of(miss, config)):
+        raise CompileError(f"The worker differs from this process ({'; '.join(changes)}).")
+    _recall_programs(task, cache)
+    try:
+        found = driver.handle_miss(miss, config, cache, stats)
+    except BrokenGraph as error:
+        if not miss.accepts_breaks:
+            raise
+        found = error.found
+        if left_out:  # the caller's own trace might not have stopped there, so no other process is to learn of it
+            cause = found.cause and f"{found.cause.rstrip('.')}. {_lacking(left_out)}"
+            found = found._replace(cause=cause, is_lasting=False)
+        driver.remember_break(miss, config, cache, found)
+    if isinstance(found, GraphBreak):
+        return Outcome(graph_break=(graph_breaks.key_of(miss, task.key), found))
+    assert isinstance(found, Variant)
+    if not cache.is_stored(found.program):
+        raise CompileError(_why_unstored(found, cache))
+    return Outcome(is_traced=stats.traces > 0)
+
+
+def _lacking(left_out: Sequence[str]) -> str:
+    return f"These could not be carried to the worker: {', '.join(left_out)}"
+
+
+def _recall_programs(task: Task, cache: ProgramCache) -> None:
+    """The sizes that earlier workers saw decide what becomes dynamic, even if the caller never used their programs."""
+    with suppress(BadEntry):
+        for listing in cache.listings():
+            if listing.ingredients == task.key and listing.id not in task.unrelated:
+                with suppress(BadEntry, Malformed):
+                    cache.note_hit(listing, cache.read_program(listing))
+
+
+def _why_unstored(variant: Variant, cache: ProgramCache) -> str:
+    assert cache.store is not None
+    for note in variant.program.glue.notes:
+        if IN_MEMORY_ONLY in note:
+            return f"Its program cannot be stored{note.partition(IN_MEMORY_ONLY)[2]}"
+    return f"Its program could not be written to the cache at {cache.store.root}, which must be writable and private."
