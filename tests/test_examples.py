@@ -18,10 +18,11 @@ def example(installed, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(installed))
     monkeypatch.chdir(tmp_path)
 
-    def run(name, *arguments):
+    def run(name, *arguments, has_a_miss=False):
         done = subprocess.run([sys.executable, EXAMPLES / f"{name}.py", *arguments], capture_output=True, text=True)
         assert done.returncode == 0, done.stderr[-4000:]
-        assert "note:" not in done.stdout and set(counts(done.stdout, "eager calls")) == {0}, done.stdout
+        assert "note:" not in done.stdout, done.stdout
+        assert set(map(bool, counts(done.stdout, "eager calls"))) == {has_a_miss}, done.stdout
         return done.stdout
 
     return run
@@ -60,10 +61,10 @@ def test_a_swap_of_adapters_compiles_nothing(example):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-def test_serving_does_not_grow(example):
-    kibibytes, objects = map(
-        int, re.search(r"100,000 calls.* by (-?\d+) KiB and (-?\d+) objects", example("serving")).groups()
-    )
+def test_serving_compiles_in_the_background_and_does_not_grow(example):
+    output = example("serving", has_a_miss=True)
+    assert [counts(output, name) for name in ("traces", "background compiles", "cache hits")] == [[0], [1], [2]]
+    kibibytes, objects = map(int, re.search(r"100,000 calls.* by (-?\d+) KiB and (-?\d+) objects", output).groups())
     assert kibibytes < 600 and objects < 500  # one word or one object for each call would be more
 
 
