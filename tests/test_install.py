@@ -49,6 +49,11 @@ def test_the_benchmark_runs(tmp_path):
     assert "warm_s" in (tmp_path / "found.json").read_text()
 
 
+def test_the_benchmark_of_the_first_result_measures():
+    found = json.loads(run(sys.executable, ROOT / "benchmarks" / "first_result.py", "--measure", "tiny", "all"))
+    assert found.keys() == {"import_s", "first_s", "compiled_s", "pick_up_s"}
+
+
 def test_the_benchmark_of_matrix_products_runs():
     assert "magi: geometric mean" in run(sys.executable, ROOT / "benchmarks" / "products.py", "smol-512-square")
 
