@@ -1,5 +1,6 @@
 """Fake tensors and symbolic sizes."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -34,7 +35,7 @@ def as_symbol(value: Any) -> Any:
 
 
 def _sorted_symbols(expr: Any) -> list[Any]:
-    return [] if isinstance(expr, int) else sorted(expr.free_symbols, key=str)
+    return [] if isinstance(expr, int) else sorted(expr.free_symbols, key=_text_of)
 
 
 def _extents(example: Any) -> list[Any]:
@@ -56,7 +57,12 @@ def depends_on_data(value: Any) -> bool:
     """Whether the value has no example, even where an assertion has since tied it to one that has."""
     if isinstance(value, tuple | list):
         return any(map(depends_on_data, value))
-    return hasattr(value, "node") and bool(symbolic_shapes.free_unbacked_symbols(value.node._expr))
+    return hasattr(value, "node") and _has_unbacked_symbols(value.node._expr)
+
+
+@functools.lru_cache(maxsize=1024)  # each layer asks about the same few expressions
+def _has_unbacked_symbols(expr: Any) -> bool:
+    return bool(symbolic_shapes.free_unbacked_symbols(expr))
 
 
 def is_plain_tensor(example: Any) -> bool:
@@ -155,13 +161,19 @@ def _facts(symbols: Sequence[torch.SymInt]) -> list[Any]:
     return [each.expr for group in asserts for each in group if each.expr.free_symbols <= own]
 
 
+@functools.lru_cache(maxsize=1024, typed=True)
+def _text_of(expr: Any) -> str:
+    """Sympy prints slowly, and the pieces of each layer have the same sizes."""
+    return str(expr)
+
+
 def describe_inputs(examples: Sequence[Any], symbols: Sequence[torch.SymInt]) -> list[str]:
     """All that `Examples` hands to a compiler, except the symbols' present values."""
     names = {s.node.expr: sympy.Symbol(f"t{index}", **s.node.expr.assumptions0) for index, s in enumerate(symbols)}
 
     def extent(size: Any) -> str:
         expr = expression(size)
-        return str(expr if isinstance(expr, int) else expr.xreplace(names))
+        return str(expr) if isinstance(expr, int) else _text_of(expr.xreplace(names))
 
     def describe(example: Any) -> str:
         if not can_be_input(example) or example is FLOAT_TENSOR:

@@ -41,14 +41,15 @@ def assemble(
 ) -> Glue:
     """`reason` is why it was traced, and `obstacles` why its program will not be stored, if so."""
     device, distinct = outline.device_of(split), list(pieces.artifacts)
+    of_pieces, whole = outline.capture_facts(split, device)
     calls = [
         PieceCall(
             piece=distinct.index(name),
             where=part.where,
-            capture=outline.capture_facts(split, part.members, part.inputs, device),
+            capture=facts,
             owners=None if pieces.artifacts[name].backend == "eager" else part.owners,
         )
-        for name, part in zip(pieces.calls, split.piece_calls, strict=True)
+        for name, part, facts in zip(pieces.calls, split.piece_calls, of_pieces, strict=True)
     ]
     notes = [
         *split.plan.notes,
@@ -56,7 +57,6 @@ def assemble(
         *(f"This program {IN_MEMORY_ONLY}: {located(why, split)}." for why in obstacles[:1]),
     ]
     kept = saved.kept_rows(split, [pieces.artifacts[name] for name in pieces.calls])
-    whole = outline.capture_facts(split, split.graph.order, split.graph.inputs, device)
     return Glue(
         script.script, distinct, calls, whole, device, script.turns, notes, Outline(reason, outline.rows(split), kept)
     )

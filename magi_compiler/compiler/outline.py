@@ -1,5 +1,6 @@
 """Facts about a split graph that are stored beside its glue, for the report and for CUDA graphs."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,14 +43,20 @@ def device_of(split: Split) -> str:
     return next((str(tensor.device) for tensor in values if tensor.device.type != "cpu"), "cpu")
 
 
-def capture_facts(split: Split, members: Sequence[Node], inputs: Sequence[Any], device: str) -> CaptureFacts:
-    positions = [(position, node) for position, node in enumerate(inputs) if isinstance(node, Node)]
-    obstacles = (_obstacle(split, each, device) for each in (*members, *inputs))
-    return CaptureFacts(
-        lasting=[position for position, node in positions if split.plan.roles[node] is Role.INPUT],
-        written=[position for position, node in positions if split.graph.memory.is_written(node)],
-        obstacle=next(filter(None, obstacles), ""),
-    )
+def capture_facts(split: Split, device: str) -> tuple[list[CaptureFacts], CaptureFacts]:
+    """Those of each call of a piece, and those of the whole graph."""
+    obstacle = functools.cache(lambda node: _obstacle(split, node, device))
+
+    def facts(members: Sequence[Node], inputs: Sequence[Any]) -> CaptureFacts:
+        positions = [(position, node) for position, node in enumerate(inputs) if isinstance(node, Node)]
+        return CaptureFacts(
+            lasting=[position for position, node in positions if split.plan.roles[node] is Role.INPUT],
+            written=[position for position, node in positions if split.graph.memory.is_written(node)],
+            obstacle=next(filter(None, map(obstacle, (*members, *inputs))), ""),
+        )
+
+    of_pieces = [facts(part.members, part.inputs) for part in split.piece_calls]
+    return of_pieces, facts(split.graph.order, split.graph.inputs)
 
 
 def _obstacle(split: Split, node: Any, device: str) -> str | None:
