@@ -1,19 +1,20 @@
 """What is held from the start of a trace until its last piece is saved."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from magi_compiler import backends
 from magi_compiler._torch import dynamo
 from magi_compiler.backends.protocol import Backend
-from magi_compiler.compiler import garbage
+from magi_compiler.compiler import garbage, head_start
 from magi_compiler.compiler.miss import CompileContext
 from magi_compiler.errors import CompileError, MagiError
 from magi_compiler.ops import registry
 
 
 @contextmanager
-def compiling(context: CompileContext) -> Iterator[Backend]:
+def compiling(context: CompileContext, arguments: Iterable[Any]) -> Iterator[Backend]:
     """Excludes other compiles, and yields the backend. A fault of ours becomes an error that `on_error` covers."""
     for name in registry.declared_ops():
         context.dependencies[name]  # taken before tracing runs fake functions, which may change what they refer to
@@ -24,6 +25,7 @@ def compiling(context: CompileContext) -> Iterator[Backend]:
         with dynamo.compile_session():
             registry.check_names(context.config)
             with backends_session:
+                head_start.give(backend, arguments)
                 yield backend
     except (MagiError, Warning):
         raise

@@ -13,6 +13,7 @@ import torch
 from support import Stack, close, compiled_only, is_hit, settings, twins
 
 from magi_compiler import MagiError, explain, magi_compile
+from magi_compiler.backends.inductor import toolchain
 from magi_compiler.cache import bundle
 from magi_compiler.cli import main
 from magi_compiler.diagnostics import progress
@@ -227,3 +228,16 @@ def test_the_cache_commands_import_no_torch(exported, project):
         from magi_compiler.cli import main
         print(json.dumps({{"code": main(["cache", "import", {str(exported)!r}]), "torch": "torch" in sys.modules}}))"""
     assert project.run("-c", source) == {"code": 0, "torch": False, "stderr": ""}
+
+
+@pytest.mark.parametrize("layer, expected", [(torch.nn.Linear(8, 8), [0]), (torch.nn.LayerNorm(8), [])])
+def test_matrix_kernels_start_building_before_the_trace_of_a_linear_layer(layer, expected, inductor, monkeypatch):
+    model, eager = twins(torch.nn.Sequential(layer, torch.nn.Tanh()))
+    traces, original = [], toolchain.build_kernel_libraries
+    monkeypatch.setattr(toolchain, "cores", lambda: 2)
+    monkeypatch.setattr(
+        toolchain, "build_kernel_libraries", lambda *given: traces.append(explain(model).traces) or original(*given)
+    )
+    with torch.no_grad():
+        close(model(X), eager(X))
+    assert traces[:1] == expected and compiled_only(model)

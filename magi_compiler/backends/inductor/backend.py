@@ -43,6 +43,10 @@ class InductorBackend(Backend):
         """What `ServedOps` needs. None if there is no C++ compiler."""
         return self._compiler.compile_attention()
 
+    def start_matrix_kernels(self) -> None:
+        """Start building the library that a piece with a matrix product will ask for."""
+        self._compiler.start_matrix_kernels()
+
     def custom_ops_in(self, compiled: "Pending") -> set[str]:
         return compiled.custom_ops
 

@@ -135,6 +135,11 @@ class InductorCompiler:
             return Pending(Artifact({"form": "attention"}, backend="inductor"), [], _libraries_for(Attention), set())
         return None
 
+    def start_matrix_kernels(self) -> None:
+        if toolchain.cores() > 1 and manager.tunes_kernels(self._config) and not torch.cuda.is_initialized():
+            with self._settings(), suppress(inductor.NoCompiler):
+                _libraries_for(Gemm)
+
     def recomputations(self, request: CompileRequest) -> list[SavePlan]:
         with self._working_on(request.piece):
             return _save_plans(request, self._config)

@@ -1,0 +1,17 @@
+"""Building our matrix kernels during the trace, which leaves the other cores idle, rather than after it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from magi_compiler.backends.inductor.backend import InductorBackend
+from magi_compiler.backends.protocol import Backend
+
+
+def give(backend: Backend, arguments: Iterable[Any]) -> None:
+    """A linear layer among the arguments is only a hint. Each piece still asks for the libraries that it needs."""
+    modules = (each for value in arguments if isinstance(value, nn.Module) for each in value.modules())
+    weights = (weight for each in modules if isinstance(each, nn.Linear) for weight in each.parameters(recurse=False))
+    if isinstance(backend, InductorBackend) and any(weight.is_cpu for weight in weights):
+        backend.start_matrix_kernels()
