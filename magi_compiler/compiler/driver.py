@@ -116,7 +116,7 @@ def load_or_compile(miss: Miss, config: CompileConfig, cache: ProgramCache, stat
             )
 
         context = CompileContext(config, cache, dependencies, stats, progress, reason)
-        with session.compiling(context, miss.roots) as backend, tracing.traced(miss, marks, key, context) as trace:
+        with session.compiling(context, miss.args) as backend, tracing.traced(miss, marks, key, context) as trace:
             split = lower.split(trace.module, trace.inputs, backend, context)
             streamed = offloaded_weights.choose(trace, split, cache.tag)
             finish_served_ops = served_ops.start(split, backend, context)
