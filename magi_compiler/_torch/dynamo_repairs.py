@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch._dynamo import config, source
-from torch._dynamo.exc import ObservedAttributeError
+from torch._dynamo import config, exc, source
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.symbolic_convert import (
@@ -24,6 +23,7 @@ from torch._dynamo.variables import (
     BuiltinVariable,
     ConstDictVariable,
     PythonModuleVariable,
+    TensorVariable,
     UserDefinedObjectVariable,
     UserFunctionVariable,
     builder,
@@ -83,6 +83,7 @@ def _repairs(make_scope: Callable[[dict[str, Any]], Any]) -> list[tuple[Any, str
         (InstructionTranslatorBase, "inline_user_function_return", _trace_encoder_as_eager),
         (InstructionTranslatorBase, "inline_user_function_return", _copy_items_too),
         (AutogradFunctionVariable, "call_apply", _keep_custom_rules),
+        (TensorVariable, "method_register_hook", _break_at_gradient_hook),
         (VariableBuilder, "_wrap", notes.callable_read),
         (builder, "make_dupe_guard", notes.met_again),
         (SideEffects, "mutation", notes.written),
@@ -193,7 +194,7 @@ def _guard_missing_member(original: Any, owner: Any, frame: Any, name: str) -> A
     """Code that catches the AttributeError depends on the attribute staying absent."""
     try:
         return original(owner, frame, name)
-    except ObservedAttributeError:
+    except exc.ObservedAttributeError:
         _guard_presence(owner, name)
         raise
 
@@ -251,6 +252,18 @@ def _copy_items_too(original: Any, frame: Any, function: Any, args: Any, *rest: 
 def _reduce_with_items(instance: Any, protocol: int) -> tuple[Any, ...]:
     items = (None, iter(instance.items())) if isinstance(instance, dict) else (iter(instance), None)
     return (copyreg.__newobj__, (type(instance),), instance.__dict__ or None, *items)  # type: ignore[attr-defined]
+
+
+def _break_at_gradient_hook(original: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo makes a node of a hook on a computed tensor. In a piece, it would miss the gradients from other pieces."""
+    if tensor.proxy.node.op != "placeholder" or tensor.source is None:
+        exc.unimplemented(
+            gb_type="A gradient hook on a tensor that the compiled code computes",
+            context="",
+            explanation="Python registers it, so that it sees the gradient from all later uses.",
+            hints=[],
+        )
+    return original(tensor, *args, **kwargs)
 
 
 def _keep_custom_rules(original: Any, function: Any, frame: Any, args: Any, kwargs: Any) -> Any:

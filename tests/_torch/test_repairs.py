@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support import close, compiled_only, unstored
+from support import close, compiled_only, settings, unstored
 from torch import nn
 from torch._dynamo import config
 
@@ -155,3 +155,13 @@ def test_a_subclass_handles_each_op_once(backend):
     fn = magi_compile(lambda x: torch.sin(x) + 1)
     close(fn(X.as_subclass(Doubling)), X.sin() * 2 + 1)
     compiled_only(fn)
+
+
+def test_a_hook_on_a_computed_tensor_changes_its_gradient(backend):
+    def hooked(x):
+        y = x * 3
+        y.register_hook(lambda gradient: gradient * 2)
+        return y.sin() + y
+
+    x, compiled = X.clone().requires_grad_(), magi_compile(hooked, config_patch=settings(fullgraph=False))
+    close(torch.autograd.grad(compiled(x).sum(), x), torch.autograd.grad(hooked(x).sum(), x))
