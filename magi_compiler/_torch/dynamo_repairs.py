@@ -101,6 +101,8 @@ def _repairs(make_scope: Callable[[dict[str, Any]], Any]) -> list[tuple[Any, str
     ]
     if release >= (2, 14):
         repairs += [(UserFunctionVariable, get_attribute, _guard_missing_member)]
+    if release < (2, 14):
+        repairs += [(TensorVariable, "_sync_if_inplace_mutation", _follow_every_write)]
     if not _guards_missing_keys():  # this can go with torch 2.15
         repairs += [(ConstDictVariable, "getitem_const_raise_exception_if_absent", _guard_missing_key)]
     if hasattr(dicts, "DunderDictVariable"):
@@ -252,6 +254,11 @@ def _copy_items_too(original: Any, frame: Any, function: Any, args: Any, *rest: 
 def _reduce_with_items(instance: Any, protocol: int) -> tuple[Any, ...]:
     items = (None, iter(instance.items())) if isinstance(instance, dict) else (iter(instance), None)
     return (copyreg.__newobj__, (type(instance),), instance.__dict__ or None, *items)  # type: ignore[attr-defined]
+
+
+def _follow_every_write(original: Any, tensor: Any, frame: Any, version: int | None, has_tensor_arg: bool) -> None:
+    """Dynamo reads a tensor's strides again only after a method that takes another tensor, and so not after `t_()`."""
+    original(tensor, frame, version, True)
 
 
 def _break_at_gradient_hook(original: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:

@@ -157,6 +157,16 @@ def test_a_subclass_handles_each_op_once(backend):
     compiled_only(fn)
 
 
+def test_strides_follow_a_transpose_in_place():
+    def transposed(x):
+        y = x[:, None] * x
+        y.t_()
+        return y * y.stride(0)
+
+    close((fn := magi_compile(transposed))(X), transposed(X))
+    compiled_only(fn)
+
+
 def test_a_hook_on_a_computed_tensor_changes_its_gradient(backend):
     def hooked(x):
         y = x * 3
