@@ -140,6 +140,11 @@ def test_methods_keep_super_private_names_and_their_locals(method):
     assert rewrite.with_code(method, code)(Derived(), 3) == method(Derived(), 3)
 
 
+def test_a_lambda_is_not_taken_for_another_on_its_line(tmp_path):
+    (path := tmp_path / "lambdas.py").write_text("one = lambda x: x + 1; two = lambda x: x + 2\n")
+    assert sources.source_of(runpy.run_path(str(path))["two"]) is None
+
+
 def test_a_source_that_was_edited_after_the_import_is_not_used(tmp_path):
     (path := tmp_path / "edited.py").write_text("def function(x):\n    return x + 1\n")
     function = runpy.run_path(str(path))["function"]

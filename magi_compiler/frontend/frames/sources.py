@@ -66,13 +66,12 @@ def _parsed(text: str) -> ast.Module:
 def _find(code: types.CodeType, text: str) -> Source | None:
     try:
         module = _parsed(text)
-        for statement in module.body:
-            if _first_line(statement) <= code.co_firstlineno <= (statement.end_lineno or 0):
-                # Python calls a member of an imported name in another way. A notebook compiles each statement alone.
-                imports = [each for each in module.body if isinstance(each, ast.Import | ast.ImportFrom)]
-                units = ([*imports, statement], [statement], module.body)
-                if any(code in nested_code(compiled(unit, code)) for unit in units):
-                    return _only_match(statement, code, None)
+        around = [each for each in module.body if _first_line(each) <= code.co_firstlineno <= (each.end_lineno or 0)]
+        # Python calls a member of an imported name in another way. A notebook compiles each statement alone.
+        imports = [each for each in module.body if isinstance(each, ast.Import | ast.ImportFrom)]
+        units = ([*imports, *around], around, module.body)
+        if around and any(code in nested_code(compiled(unit, code)) for unit in units):
+            return _only_match(ast.Module(around, []), code, None)
     except (SyntaxError, ValueError):  # the file has been replaced by something else
         pass
     return None
