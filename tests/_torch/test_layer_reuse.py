@@ -6,7 +6,7 @@ import random
 
 import pytest
 import torch
-from support import close, compiled_only, gradients, settings, twins, wave
+from support import close, compiled_only, gradients, settings, twins, unstored, wave
 from torch import nn
 from torch.nn import functional as F
 
@@ -219,6 +219,16 @@ def saving_first(model, layer, x):
     return layer(x)
 
 
+def keying_first(model, layer, x):
+    if not model.state.gains:
+        model.state.gains[x] = 3
+    return layer(x)
+
+
+def give_weights(model):
+    model.state.weights = [torch.randn(WIDTH, WIDTH) for _ in model.layers]
+
+
 def logging_inputs(model, layer, x):
     model.state.log.append(x.sum())
     return layer(x)
@@ -288,6 +298,21 @@ UNLIKE = {
         lambda model, layer, x: layer(x, model.layers[0].linear.bias),
         None,
     ),
+    "is given a view of a tensor of the caller's": (
+        lambda self, x, weight: x @ weight,
+        lambda model, layer, x: layer(x, model.state.weights.pop().T),
+        give_weights,
+    ),
+    "looks up its buffer in a dict": (
+        lambda self, x: x * self.options.state.gains.get(self.total, 2),
+        None,
+        _keep("gains", lambda model: {model.layers[3].total: 3}),
+    ),
+    "looks up its argument in a dict": (
+        lambda self, x: x * self.options.state.gains.get(x, 2),
+        keying_first,
+        _keep("gains", lambda model: {}),
+    ),
     "is given its owner": (
         lambda self, x, model: model.layers[0].linear(x) + self.total,
         lambda model, layer, x: layer(x, model),
@@ -344,6 +369,7 @@ UNLIKE = {
 }
 
 
+@unstored
 @pytest.mark.parametrize("case", UNLIKE.values(), ids=UNLIKE)
 def test_a_layer_that_only_looks_alike_is_traced(case):
     step, call, prepare = case
@@ -356,6 +382,60 @@ def test_a_layer_that_only_looks_alike_is_traced(case):
         with torch.no_grad():
             results.append((magi_compile(model) if is_compiled else model)(x))
     close(*results)
+    compiled_only(model, traces=1)
+
+
+class Helper:
+    """Each layer is given it, and most of its methods treat one layer differently."""
+
+    def doubled(self, x):
+        with torch.no_grad():
+            y = x * 2
+        return y + torch.is_grad_enabled()
+
+    def set_grad_mode(self, index, is_enabled):
+        torch.set_grad_enabled(is_enabled or index != 3)
+
+    def detach(self, x, index):
+        if index == 3:
+            x.detach_()
+
+    def factors(self, index):
+        return [2] * index
+
+
+def helped_without_gradients(self, x, helper):
+    with torch.no_grad():
+        y = helper.doubled(x)
+    return x + y
+
+
+def helped_into_a_mode(self, x, helper):
+    helper.set_grad_mode(self.index, False)
+    y = x + torch.is_grad_enabled()
+    helper.set_grad_mode(self.index, True)
+    return x + y
+
+
+def helped_to_detach(self, x, helper):
+    helper.detach(y := x * 2, self.index)
+    return x + y * (2 if y.requires_grad else 3)
+
+
+HELPED = {
+    "in another mode": helped_without_gradients,
+    "to change the mode": helped_into_a_mode,
+    "to change a tensor": helped_to_detach,
+    "for a list to go through": lambda self, x, helper: x + sum(each for each in helper.factors(self.index)),
+}
+
+
+@pytest.mark.parametrize("step", HELPED.values(), ids=HELPED)
+def test_what_an_object_does_for_a_layer_is_what_it_does_in_eager(step):
+    model, eager = twins(Model(step))
+    x = torch.randn(3, WIDTH, requires_grad=True)
+    mine, theirs = model(x, Helper()), eager(x, Helper())
+    close([mine, torch.autograd.grad(mine.sum(), x)], [theirs, torch.autograd.grad(theirs.sum(), x)])
     compiled_only(model, traces=1)
 
 

@@ -46,14 +46,28 @@ def is_callers(variable: Any) -> bool:
 def reachable(variables: Any) -> dict[int, Any]:
     """These variables and all that they hold, by their ids. Lazy ones stay lazy."""
     found: dict[int, Any] = {}
-    VariableTracker.visit(lambda each: found.update({id(each): each}), variables)
+    visited: dict[int, Any] = {}
+
+    def add(variable: Any) -> None:
+        found[id(variable)] = variable
+        if keys := _keys(variable):
+            VariableTracker.visit(add, keys, visited)
+
+    VariableTracker.visit(add, variables, visited)
     return found
+
+
+def _keys(variable: Any) -> list[Any]:
+    """Those of a dict or a set, which Dynamo's own walk leaves out."""
+    items = vars(variable).get("items")
+    return [key.vt for key in items if hasattr(key, "vt")] if isinstance(items, dict) else []
 
 
 def stored_in_callers_objects(effects: Any) -> dict[int, Any]:
     """The variables that code can reach through the changes so far to the caller's objects, cells and globals."""
     changed = [each for each in effects.id_to_variable.values() if is_callers(each) and effects.is_modified(each)]
-    found = reachable([vars(each)[name] for each in changed for name in vars(each).keys() - each._nonvar_fields])
+    contents = [vars(each)[name] for each in changed for name in vars(each).keys() - each._nonvar_fields]
+    found = reachable([*contents, *map(_keys, changed)])
     while changed:
         held = reachable([effects.store_attr_mutations.get(each, {}) for each in changed])
         changed = [each for key, each in held.items() if key not in found and each in effects.store_attr_mutations]

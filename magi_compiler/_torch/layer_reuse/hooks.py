@@ -26,7 +26,7 @@ from torch._dynamo.variables import builtin as builtin_variables
 from magi_compiler._torch.dynamo import Capture
 from magi_compiler._torch.layer_reuse import changes, lookups, operations, paths, structures
 from magi_compiler._torch.layer_reuse.census import Census
-from magi_compiler._torch.layer_reuse.paths import Unrepeatable, Values
+from magi_compiler._torch.layer_reuse.paths import Diverged, Unrepeatable, Values
 from magi_compiler._torch.layer_reuse.recording import Recording
 from magi_compiler._torch.layer_reuse.replay import InputFakes, Replay
 from magi_compiler._torch.layer_reuse.stand_ins import StandIn
@@ -44,19 +44,12 @@ def reusing_layers(trace: Callable[[AbstractContextManager[None]], Capture]) -> 
     try:
         layers = _Hooks(has_holes=True)
         return trace(layers.hooked()), layers.count
-    except _Diverged:
+    except Diverged:
         layers = _Hooks(has_holes=False)
     try:
         return trace(layers.hooked()), layers.count
-    except _Diverged:
+    except Diverged:
         return trace(nullcontext()), 0
-
-
-class _Diverged(BaseException):
-    """A replay went wrong halfway, as when a hole gives something else. The trace must start again with less reuse.
-
-    It is no `Exception`, which Dynamo would take for a fault of its own.
-    """
 
 
 @dataclass
@@ -175,7 +168,7 @@ class _Hooks:
             result = replay.run()
         except (Unrepeatable, ObservedException) as error:
             log.debug("a layer diverged from the earlier trace: %s", error)
-            raise _Diverged from None
+            raise Diverged from None
         finally:
             self._replay = None
         self.count += 1
@@ -270,7 +263,7 @@ class _Hooks:
             if (replay := self._replay) and (
                 id(variable) in replay.protected or known.outdates(variable, replay.template)
             ):
-                raise _Diverged
+                raise Diverged
             known.note_change(variable, attribute)
 
 

@@ -28,6 +28,13 @@ class Unrepeatable(Exception):
     """The call does something that a copy of its nodes would not do, or this call differs from the recorded one."""
 
 
+class Diverged(BaseException):
+    """Reuse went wrong halfway, as when a hole gives something else. The trace must start again with less of it.
+
+    It is no `Exception`, which Dynamo would take for a fault of its own.
+    """
+
+
 def chain(source: Any) -> Iterator[Any]:
     """The source, then each one above it."""
     yield source
@@ -92,6 +99,10 @@ class Values:
             return self._roots[kind][name]
         except (Untranslatable, KeyError):
             raise Unrepeatable(f"it reads {source.name}") from None
+
+    def leads_through_tensor(self, source: Any) -> bool:
+        """What it gives, such as a shape or a view, comes from the tensor's fake and has no guard of its own."""
+        return any(isinstance(self[each], torch.Tensor) for each in chain(source) if each.name != source.name)
 
     def needs_its_owner(self, source: Any) -> bool:
         """Whether code can follow this path only by holding one of the objects on it."""

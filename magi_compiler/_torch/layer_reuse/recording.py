@@ -94,6 +94,7 @@ class Recording:
     def hole(self, frame: Any, operation: Operation, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """Trace an operation on a stand-in, and return its result with stand-ins for the objects in it."""
         try:
+            self._template.check_ambient(frame)
             self._take_nodes()
             self._exchange(operands := structures.flatten_call(args, kwargs))
             if any(
@@ -112,6 +113,7 @@ class Recording:
             if not has_returned:
                 self.fail("an object raises an exception")
         try:
+            self._template.check_ambient(frame)
             self._exchange(result)
         except Unrepeatable as error:
             self.fail(str(error))
@@ -216,6 +218,7 @@ class Recording:
         template, name = self._template, source.name
         return (
             not self._values.needs_its_owner(source)
+            or self._values.leads_through_tensor(source)
             or any(each.name in template.held for each in paths.chain(source) if each.name != name)
             or any(each.source.name != name and paths.is_below(each.source, name) for each in given)
             or any(paths.is_below(other, name) and not paths.is_below(origin, name) for origin, other in links)

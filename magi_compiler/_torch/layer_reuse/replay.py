@@ -14,7 +14,7 @@ from magi_compiler._torch.layer_reuse import paths, recording, stand_ins, struct
 from magi_compiler._torch.layer_reuse.anchors import Moved
 from magi_compiler._torch.layer_reuse.paths import Unrepeatable, Values
 from magi_compiler._torch.layer_reuse.stand_ins import StandIn
-from magi_compiler._torch.layer_reuse.structures import Flat, has_node, is_constant, is_lazy
+from magi_compiler._torch.layer_reuse.structures import Flat, has_node, is_computed, is_constant, is_lazy
 from magi_compiler._torch.layer_reuse.template import Hole, Template
 
 _serial = itertools.count()
@@ -49,6 +49,7 @@ class Replay:
         self._moved: list[Moved] = []
         self._pairs: dict[int, tuple[Any, Any]] = {}
         self.protected: dict[int, Any] = {}  # what a hole must not change
+        self._exchanged: list[tuple[Any, twins.Snapshot]] = []  # the tensors among those, as they were at first
         self.seen_in_holes: dict[int, Any] = {}
 
         if arguments.structure != template.arguments.structure:
@@ -71,11 +72,11 @@ class Replay:
             fits = stand_ins.is_int(new)
         elif type(old) is StandIn:
             fits = stand_ins.may_hold_state(new) and name == (new.realize().source and new.realize().source.name)
-        elif is_constant(old) or type(old) is SymNodeVariable or old.source is None:
+        elif is_constant(old) or type(old) is SymNodeVariable or old.source is None or is_computed(old):
             fits = self._match_value(old, new.realize())
         else:
             new = new if is_lazy(old) else new.realize()
-            fits = new.source is not None and (is_lazy(old) or type(old) is type(new))
+            fits = new.source is not None and (is_lazy(old) or (type(old) is type(new) and not is_computed(new)))
             if fits and new.source.name != name:
                 if fits := name in self.template.anchors:
                     self._moved.append(self.template.anchors[name].move(new.source, self._pairs))
@@ -123,11 +124,13 @@ class Replay:
                 source = (variable := effects[new]).source
                 if effects.is_modified(variable) or source is None:
                     raise Unrepeatable("one of its objects has been changed")
-                if source.name in self.template.held and self._mover(source) is None:
+                if self._mover(source) is None and self.template.may_read(source, self._values):
                     raise Unrepeatable("one of its objects is also read in another way")
 
     def _protect(self, flat: Flat) -> None:
-        tensors = (each for each in flat.leaves if type(each) is TensorVariable)
+        tensors = [each for each in flat.leaves if type(each) is TensorVariable]
+        if any(isinstance(step, Hole) for step in self.template.steps):
+            self._exchanged += [(each, recording.snapshot_of(each, self._output)) for each in tensors]
         self.protected.update({id(each): each for each in (*flat.containers, *tensors)})
 
     def _mover(self, source: Any) -> Moved | None:
@@ -175,12 +178,16 @@ class Replay:
             result = recording.flatten_result(hole.operation(frame, args, kwargs))
         finally:
             frame.nn_module_stack = around
+        self.template.check_ambient(frame)
         if result.structure != hole.result.structure:
             raise Unrepeatable("an object gives another kind of result")
         for old, new in zip(hole.result.leaves, result.leaves, strict=True):
             self._variables[id(old)] = new
             if type(old) is not StandIn and not self._match_value(old, new, may_assume=True):
                 raise Unrepeatable("an object gives another value")
+        if not all(twins.are_alike(was, recording.snapshot_of(each, self._output)) for each, was in self._exchanged):
+            raise Unrepeatable("an object changes how a tensor is laid out, or whether it needs gradients")
+        self._protect(result)
         if self.template.attributes.has_owner_among(self.seen_in_holes.values()):
             raise Unrepeatable("an object reads an attribute that the layer sets for a while")
         self._check_objects()

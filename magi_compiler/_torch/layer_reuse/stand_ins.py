@@ -15,6 +15,7 @@ import torch
 from torch._dynamo.variables import UserDefinedObjectVariable
 from torch._dynamo.variables.lazy import LazyCache, LazyVariableTracker
 
+from magi_compiler._torch.layer_reuse.paths import Diverged
 from magi_compiler._torch.layer_reuse.structures import is_lazy, known
 
 _VALUES = (torch.nn.Module, torch.Tensor, enum.Enum, tuple, list, dict, set, frozenset, int, float, str)
@@ -33,7 +34,9 @@ class _Cache(LazyCache):
     def value(self) -> Any:  # type: ignore[override]
         """Dynamo peeks at this to learn the type of a lazy variable."""
         self._use()
-        return self.variable.realize().value
+        if "value" not in vars(variable := self.variable.realize()):  # such as a list or an iterator
+            raise Diverged
+        return variable.value
 
     def _use(self) -> None:
         self.is_used = True

@@ -46,6 +46,11 @@ def has_node(variable: Any) -> bool:
     return type(variable) in (TensorVariable, SymNodeVariable)
 
 
+def is_computed(variable: Any) -> bool:
+    """Whether it is a tensor that a node makes. Some have a source all the same, as `weight.T` does."""
+    return type(variable) is TensorVariable and variable.proxy.node.op != "placeholder"
+
+
 def flatten(variable: Any, only_immutable: bool = False) -> Flat:
     """Only containers that the traced code made are opened. One that has a source is a leaf."""
     leaves: list[Any] = []

@@ -46,6 +46,11 @@ class Template:
     objects: set[str] = field(default_factory=set)  # those of the arguments that had stand-ins
     stored: dict[int, Any] = field(default_factory=dict)  # what earlier code had put into the caller's objects, by id
 
+    def check_ambient(self, frame: Any) -> None:
+        """For both ends of a hole. A copied node that enters a mode does not enter it for the trace."""
+        if frame.output.current_tracer.parent is not None or ambient_state(frame) != self.ambient:
+            raise Unrepeatable("it uses an object in another mode than that of its call")
+
     def may_read(self, source: Any, values: Values) -> bool:
         """Whether its own code, outside the holes, could have reached the value."""
         if paths.is_below_any(source, self.objects):
