@@ -46,12 +46,12 @@ class Model(nn.Module):
 
     def forward(self, x, *more):
         x = x + 1  # the first layer would otherwise be unlike the rest, in being given an input of the graph
-        for layer in self.layers:
-            x = self.call(self, layer, x, *more)
+        for index, layer in enumerate(self.layers):  # to read `layer.index` would be enough to make each layer differ
+            x = self.call(self, layer, index, x, *more)
         return x
 
 
-def plainly(model, layer, *args):
+def plainly(model, layer, index, *args):
     return layer(*args)
 
 
@@ -202,25 +202,25 @@ def share_state(model):
         layer.options.state = model.state
 
 
-def counting(model, layer, x):
+def counting(model, layer, index, x):
     model.state.gain += 1
     return layer(x)
 
 
-def setting_scale(model, layer, x):
-    if layer.index == 3:
+def setting_scale(model, layer, index, x):
+    if index == 3:
         layer.scale = 2.0
     return layer(x)
 
 
-def saving_first(model, layer, x):
-    if layer.index == 0:
+def saving_first(model, layer, index, x):
+    if index == 0:
         model.state.saved = x
     return layer(x)
 
 
-def keying_first(model, layer, x):
-    if not model.state.gains:
+def keying_first(model, layer, index, x):
+    if index == 0:
         model.state.gains[x] = 3
     return layer(x)
 
@@ -229,27 +229,27 @@ def give_weights(model):
     model.state.weights = [torch.randn(WIDTH, WIDTH) for _ in model.layers]
 
 
-def logging_inputs(model, layer, x):
+def logging_inputs(model, layer, index, x):
     model.state.log.append(x.sum())
     return layer(x)
 
 
-def growing_list(model, layer, x):
-    if layer.index == 0:
+def growing_list(model, layer, index, x):
+    if index == 0:
         model.state.saved = [[]]
     model.state.saved[0].append(1)
     return layer(x)
 
 
-def marking(model, layer, x):
+def marking(model, layer, index, x):
     x = x + 0
-    if layer.index == 3:
+    if index == 3:
         x.gain = 3
     return layer(x)
 
 
-def toggling_grad(model, layer, x):
-    with torch.set_grad_enabled(layer.index == 3):
+def toggling_grad(model, layer, index, x):
+    with torch.set_grad_enabled(index == 3):
         return layer(x)
 
 
@@ -295,12 +295,12 @@ UNLIKE = {
     ),
     "is given the first weight": (
         lambda self, x, bias: self.linear(x) + bias,
-        lambda model, layer, x: layer(x, model.layers[0].linear.bias),
+        lambda model, layer, index, x: layer(x, model.layers[0].linear.bias),
         None,
     ),
     "is given a view of a tensor of the caller's": (
         lambda self, x, weight: x @ weight,
-        lambda model, layer, x: layer(x, model.state.weights.pop().T),
+        lambda model, layer, index, x: layer(x, model.state.weights[index].T),
         give_weights,
     ),
     "looks up its buffer in a dict": (
@@ -315,7 +315,7 @@ UNLIKE = {
     ),
     "is given its owner": (
         lambda self, x, model: model.layers[0].linear(x) + self.total,
-        lambda model, layer, x: layer(x, model),
+        lambda model, layer, index, x: layer(x, model),
         None,
     ),
     "asks whether it is a certain one": (
@@ -336,29 +336,33 @@ UNLIKE = {
     "reads a list in a list": (lambda self, x: x + len(sum(self.options.state.saved, [])), growing_list, share_state),
     "adds to a list that it is given": (
         appending,
-        lambda model, layer, x: (layer(x, found := []), layer(x, found))[1],
+        lambda model, layer, index, x: (layer(x, found := []), layer(x, found))[1],
         None,
     ),
     "reads an attribute of its argument": (lambda self, x: x * getattr(x, "gain", 2), marking, None),
     "compares its arguments": (
         lambda self, x, y: x * 2 if x is y else x + 1,
-        lambda model, layer, x: layer(x, x if layer.index == 3 else x + 0),
+        lambda model, layer, index, x: layer(x, x if index == 3 else x + 0),
         None,
     ),
     "writes to one of two arguments": (
         lambda self, x, y: wave(x.add_(1)) + y,
-        lambda model, layer, x: layer(x, x[:] if layer.index == 3 else x.clone()[:]),
+        lambda model, layer, index, x: layer(x, x[:] if index == 3 else x.clone()[:]),
         None,
     ),
-    "is given another number": (lambda self, x, n: x * n, lambda model, layer, x: layer(x, layer.index // 3 + 1), None),
+    "is given another number": (
+        lambda self, x, n: x * n,
+        lambda model, layer, index, x: layer(x, index // 3 + 1),
+        None,
+    ),
     "is given True for 1": (
         lambda self, x, n: x * 2 if n is True else x + 1,
-        lambda model, layer, x: layer(x, True if layer.index == 3 else 1),
+        lambda model, layer, index, x: layer(x, True if index == 3 else 1),
         None,
     ),
     "is given another size": (
         lambda self, x: x[:1] * x.shape[0],
-        lambda model, layer, x: layer(x.expand(layer.index // 3 + 3, -1)),
+        lambda model, layer, index, x: layer(x.expand(index // 3 + 3, -1)),
         None,
     ),
     "runs in another mode": (lambda self, x: x * 2 if torch.is_grad_enabled() else x + 1, toggling_grad, None),
