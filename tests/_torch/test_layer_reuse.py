@@ -105,7 +105,7 @@ def written_out(model):
     [variant], guards = explain(model).variants, model.forward.target.variants[0].program.guards
 
     def check(step):
-        fields = {name: value for name, value in vars(step).items() if name not in ("register", "slot")}
+        fields = {name: getattr(step, name) for name in type(step).__annotations__ if name != "slot"}
         return type(step).__name__, accessors.spell(step.register, guards.roots, guards.steps), str(fields)
 
     checks = {
