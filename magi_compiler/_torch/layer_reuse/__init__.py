@@ -8,6 +8,7 @@ again on the later layer, so the graph and the guards are what a trace would hav
 |---|---|
 | `hooks.py`, `census.py` | Where Dynamo is intercepted, and which modules are tried |
 | `recording.py` | Watching one call, and giving up at anything that could not be repeated |
+| `reach.py`, `tensors.py` | Working out afterwards what it could read, and which tensors it used |
 | `template.py` | What is kept of it |
 | `replay.py` | Matching a later call against a template, and copying the nodes |
 | `anchors.py` | The guards below a module or an argument, checked and bound for another |

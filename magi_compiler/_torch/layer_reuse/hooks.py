@@ -201,7 +201,7 @@ class _Hooks:
             self._known(frame).lookups.answer(frame, key, lambda: (frame.push(owner), original(frame, name))[1])
         elif (current := self._watching()) is None or not current.has_holes:
             original(frame, name)
-        elif current.is_object(frame.stack[-1]):
+        elif current.stand_ins.is_object(frame.stack[-1]):
             frame.push(current.hole(frame, functools.partial(operations.load_attribute, name), [frame.pop()], {}))
         elif _is_modules_int(frame.stack[-1], name):
             current.is_in_hole = True  # so that only the stand-in counts as seen
@@ -209,7 +209,7 @@ class _Hooks:
                 original(frame, name)
             finally:
                 current.is_in_hole = False
-            frame.push(current.stand_in_for_int(frame.pop()))
+            frame.push(current.stand_ins.for_int(frame.pop()))
         else:
             original(frame, name)
 
@@ -218,9 +218,9 @@ class _Hooks:
             self._known(frame).lookups.answer(frame, key, functools.partial(original, frame, function, args, kwargs))
         elif (current := self._watching()) is None or not current.has_holes:
             original(frame, function, args, kwargs)
-        elif current.is_object(function):
+        elif current.stand_ins.is_object(function):
             frame.push(current.hole(frame, operations.call_first, [function, *args], kwargs))
-        elif any(map(current.is_object, args)) and isinstance(builtin := function.realize(), _BUILTIN):
+        elif any(map(current.stand_ins.is_object, args)) and isinstance(builtin := function.realize(), _BUILTIN):
             frame.push(current.hole(frame, functools.partial(operations.call, builtin), args, kwargs))
         else:
             original(frame, function, args, kwargs)
@@ -231,7 +231,7 @@ class _Hooks:
             return original(frame)
         instruction = frame.instructions[frame.instruction_pointer]
         found = operations.for_instruction(instruction)
-        if found is None or not any(map(current.is_object, operands := frame.stack[-found.operands :])):
+        if found is None or not any(map(current.stand_ins.is_object, operands := frame.stack[-found.operands :])):
             return original(frame)
         usual = frame.dispatch_table[instruction.opcode]
 

@@ -10,7 +10,7 @@ from torch._dynamo.variables.nn_module import record_nn_module_stack
 from torch.fx import Node, Proxy, map_arg
 
 from magi_compiler._torch import fx, memory, watch
-from magi_compiler._torch.layer_reuse import paths, recording, stand_ins, structures, twins
+from magi_compiler._torch.layer_reuse import paths, stand_ins, structures, twins
 from magi_compiler._torch.layer_reuse.anchors import Moved
 from magi_compiler._torch.layer_reuse.paths import Unrepeatable, Values
 from magi_compiler._torch.layer_reuse.stand_ins import StandIn
@@ -81,13 +81,8 @@ class Replay:
                 if fits := name in self.template.anchors:
                     self._moved.append(self.template.anchors[name].move(new.source, self._pairs))
             elif fits and name in self.template.anchors:
-                self._pairs.update(
-                    {
-                        id(s.value): (s.value, s.value)
-                        for s in self.template.anchors[name].steps
-                        if id(s.value) not in self._pairs
-                    }
-                )
+                for step in self.template.anchors[name].steps:
+                    self._pairs.setdefault(id(step.value), (step.value, step.value))
         if not fits:
             raise Unrepeatable(f"an argument differs ({name or type(old).__name__})")
 
@@ -105,7 +100,7 @@ class Replay:
     def _pair(self, old: Any, new: Any, may_assume: bool = False) -> None:
         if type(new) is not TensorVariable or old.class_type is not new.class_type:
             raise Unrepeatable("a tensor is of another class")
-        before, now = self.template.snapshots[id(_example(old))], recording.snapshot_of(new, self._output)
+        before, now = self.template.snapshots[id(_example(old))], twins.snapshot_of(new, self._output)
         # Dynamo looks up an input's attributes on the real tensor, even after an op has handed it back.
         is_plain = not (old.source or new.source or before.fake in self._inputs or now.fake in self._inputs)
         if not (is_plain or (old.source and new.source) or before.fake is now.fake):
@@ -130,7 +125,7 @@ class Replay:
     def _protect(self, flat: Flat) -> None:
         tensors = [each for each in flat.leaves if type(each) is TensorVariable]
         if any(isinstance(step, Hole) for step in self.template.steps):
-            self._exchanged += [(each, recording.snapshot_of(each, self._output)) for each in tensors]
+            self._exchanged += [(each, twins.snapshot_of(each, self._output)) for each in tensors]
         self.protected.update({id(each): each for each in (*flat.containers, *tensors)})
 
     def _mover(self, source: Any) -> Moved | None:
@@ -175,7 +170,7 @@ class Replay:
         self._protect(structures.flatten_call(args, kwargs))
         around, frame.nn_module_stack = frame.nn_module_stack, dict(modules.like(hole.modules))
         try:
-            result = recording.flatten_result(hole.operation(frame, args, kwargs))
+            result = structures.flatten_result(hole.operation(frame, args, kwargs))
         finally:
             frame.nn_module_stack = around
         self.template.check_ambient(frame)
@@ -185,7 +180,7 @@ class Replay:
             self._variables[id(old)] = new
             if type(old) is not StandIn and not self._match_value(old, new, may_assume=True):
                 raise Unrepeatable("an object gives another value")
-        if not all(twins.are_alike(was, recording.snapshot_of(each, self._output)) for each, was in self._exchanged):
+        if not all(twins.are_alike(was, twins.snapshot_of(each, self._output)) for each, was in self._exchanged):
             raise Unrepeatable("an object changes how a tensor is laid out, or whether it needs gradients")
         self._protect(result)
         if self.template.attributes.has_owner_among(self.seen_in_holes.values()):

@@ -64,6 +64,28 @@ class StandIn(LazyVariableTracker):
         self.realize()
 
 
+class StandIns:
+    """Those of one recording."""
+
+    def __init__(self, on_opened: Callable[[], None]) -> None:
+        """`on_opened` is called if Dynamo looks at the stand-in of an object."""
+        self.made: list[StandIn] = []
+        self._objects: set[int] = set()  # the ids of those that are not ints
+        self._on_opened = on_opened
+
+    def for_object(self, variable: Any) -> StandIn:
+        self.made.append(made := StandIn.of(variable, self._on_opened))
+        self._objects.add(id(made))
+        return made
+
+    def for_int(self, variable: Any) -> StandIn:
+        self.made.append(made := StandIn.of(variable, lambda: None))
+        return made
+
+    def is_object(self, variable: Any) -> bool:
+        return id(variable) in self._objects
+
+
 def may_hold_state(variable: Any) -> bool:
     """Whether it is an object that gets a stand-in, rather than a value, a container, a module or a function."""
     if is_lazy(variable := known(variable)):

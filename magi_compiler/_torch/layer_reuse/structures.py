@@ -93,6 +93,12 @@ def flatten_call(args: Any, kwargs: Any) -> Flat:
     return flat._replace(structure=(flat.structure, tuple(kwargs)))
 
 
+def flatten_result(value: Any) -> Flat:
+    """What a hole gives. Its object may still hold a list or a dict, so those stay closed."""
+    flat = flatten(value.realize(), only_immutable=True)
+    return flat._replace(leaves=[each.realize() for each in flat.leaves])
+
+
 def rebuild_call(structure: Structure, leaves: Iterator[Any]) -> tuple[list[Any], dict[str, Any]]:
     items, keywords = rebuild(structure[0], leaves).items, structure[1]
     positional = len(items) - len(keywords)

@@ -46,6 +46,15 @@ class Template:
     objects: set[str] = field(default_factory=set)  # those of the arguments that had stand-ins
     stored: dict[int, Any] = field(default_factory=dict)  # what earlier code had put into the caller's objects, by id
 
+    def handed_on(self) -> list[Any]:
+        """The variables in the result and in the holes' operands."""
+        operands = [step.operands for step in self.steps if isinstance(step, Hole)]
+        return [leaf for flat in (self.result, *operands) for leaf in flat.leaves]
+
+    def movable(self) -> tuple[str, ...]:
+        """The names of the sources below which a later call may read other values."""
+        return (*self.anchors, *self.objects)
+
     def check_ambient(self, frame: Any) -> None:
         """For both ends of a hole. A copied node that enters a mode does not enter it for the trace."""
         if frame.output.current_tracer.parent is not None or ambient_state(frame) != self.ambient:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
 
-from magi_compiler._torch import shapes
+from magi_compiler._torch import fx, shapes
 from magi_compiler._torch.layer_reuse.paths import Unrepeatable
 from magi_compiler._torch.memory import INTENDED, Intended, storage_id, storage_of
 
@@ -48,6 +48,12 @@ def snapshot(fake: Any) -> Snapshot:
     return Snapshot(
         fake, meta, extents, traits, fake.requires_grad, fake.is_leaf, fake._version, storage_id(fake), base
     )
+
+
+def snapshot_of(variable: Any, output: Any) -> Snapshot:
+    if output.side_effects.has_pending_mutation(variable):
+        raise Unrepeatable("a tensor has been given an attribute")
+    return snapshot(variable.proxy.node.meta[fx.EXAMPLE_VALUE])
 
 
 def snapshots_in(example: Any) -> list[Snapshot]:
