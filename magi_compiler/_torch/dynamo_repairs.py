@@ -83,7 +83,7 @@ def _repairs(make_scope: Callable[[dict[str, Any]], Any]) -> list[tuple[Any, str
         (InstructionTranslatorBase, "inline_user_function_return", _trace_encoder_as_eager),
         (InstructionTranslatorBase, "inline_user_function_return", _copy_items_too),
         (AutogradFunctionVariable, "call_apply", _keep_custom_rules),
-        (TensorVariable, "method_register_hook", _break_at_gradient_hook),
+        (TensorVariable, "_method_register_hook", _break_at_gradient_hook),
         (VariableBuilder, "_wrap", notes.callable_read),
         (builder, "make_dupe_guard", notes.met_again),
         (SideEffects, "mutation", notes.written),
