@@ -548,6 +548,22 @@ def test_a_slow_lookup_is_not_reused_past_a_change():
     compiled_only(compiled, traces=1)
 
 
+class MeasuringConfig(Config):
+    rows = property(lambda self: self.table.shape[0])
+
+
+def test_a_slow_lookup_that_reads_a_tensor_is_not_reused():
+    def run(x, config):
+        config.table = x + 1
+        before = config.rows
+        config.table.unsqueeze_(0)
+        return x * before + config.rows
+
+    compiled, x = magi_compile(run), torch.randn(3)
+    close(compiled(x, MeasuringConfig()), run(x, MeasuringConfig()))
+    compiled_only(compiled, traces=1)
+
+
 def test_a_llama_traces_one_layer_for_the_prompt_and_one_for_the_next_token():
     import transformers
 

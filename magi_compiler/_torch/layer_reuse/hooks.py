@@ -193,6 +193,8 @@ class _Hooks:
             replay.seen_in_holes[id(variable)] = variable
         elif (current := self._recording) is not None:
             (current.seen_in_holes if current.is_in_hole else current.seen)[id(variable)] = variable
+        if self._so_far is not None:
+            self._so_far.lookups.note_push(variable)
         original(frame, variable)
 
     def _load_attr(self, original: Any, frame: Any, name: str) -> None:

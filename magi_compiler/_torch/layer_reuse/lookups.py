@@ -7,7 +7,7 @@ questions for each layer.
 from collections.abc import Callable
 from typing import Any
 
-from torch._dynamo.variables import UserDefinedObjectVariable
+from torch._dynamo.variables import TensorVariable, UserDefinedObjectVariable
 
 from magi_compiler._torch.layer_reuse import changes
 from magi_compiler._torch.layer_reuse.paths import Unrepeatable
@@ -22,6 +22,11 @@ class Lookups:
         self._output = output
         self._answers: dict[Any, tuple[Any, Any]] = {}  # each with the ambient state
         self._stored: dict[int, Any] | None = None
+        self._pushed: list[Any] | None = None  # while a lookup is traced
+
+    def note_push(self, variable: Any) -> None:
+        if self._pushed is not None:
+            self._pushed.append(variable)
 
     def note_change(self, variable: Any) -> None:
         if changes.is_callers(variable) or id(variable) in (self._stored or ()):
@@ -38,10 +43,19 @@ class Lookups:
         if self._stored is None:
             self._stored = changes.stored_in_callers_objects(self._output.side_effects)
         answers, before = self._answers, self._effects()
-        trace()
+        has_read_tensor = self._reads_tensor(trace)  # whose shape, say, an op in place may change
         result = known(frame.stack[-1])
-        if self._effects() == before and (result.source is not None or is_constant(result)):
+        if not has_read_tensor and self._effects() == before and (result.source is not None or is_constant(result)):
             answers[key] = (result, ambient)  # a change meanwhile has put another dict in its place
+
+    def _reads_tensor(self, trace: Callable[[], None]) -> bool:
+        outer, pushed = self._pushed, [] if self._pushed is None else self._pushed
+        self._pushed, start = pushed, len(pushed)
+        try:
+            trace()
+        finally:
+            self._pushed = outer
+        return any(type(known(each)) is TensorVariable for each in pushed[start:])
 
     def _effects(self) -> Any:
         return len(self._output.current_tracer.graph.nodes), changes.other_effects(self._output)
