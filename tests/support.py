@@ -22,6 +22,7 @@ ROOT = TESTS.parent
 
 # For a test whose program cannot be stored. Any other warning of ours is still an error.
 unstored = pytest.mark.filterwarnings("ignore:A program of .* is kept in memory only")
+needs_stand_in = pytest.mark.skipif("cuda_stand_in" not in sys.modules, reason="needs the stand-in for CUDA")
 
 
 def settings(**values):

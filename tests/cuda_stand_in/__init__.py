@@ -1,0 +1,16 @@
+"""Two stand-in H100s whose memory is the host's, for a CUDA build of torch on a machine with no GPU.
+
+    python tests/cuda_stand_in -m pytest -m gpu
+
+Torch's allocator, streams and graph pools, Inductor's CUDA code, Triton, ptxas and the launchers are the real ones.
+Only the driver and the arithmetic are replaced. So it cannot show GPU time, races between streams, cuBLAS, cuDNN, NCCL,
+or CUDA's random numbers: random ops draw from the CPU's generator.
+
+| File | Job |
+|---|---|
+| `__main__.py`, `site/` | Building the driver, and starting Python and its children on it |
+| `driver.c`, `driver.py` | CUDA's runtime and driver, their counters, and the work that a capture records |
+| `aten.py`, `attention.py` | ATen's CUDA kernels, run as CPU kernels on the same memory |
+| `kernels.py` | Triton's kernels. Each cubin carries its IR, and a launch interprets that |
+| `ir.py`, `interpreter.py` | Reading and running Triton's IR |
+"""

@@ -1,0 +1,57 @@
+"""CPU versions of ATen's fused attention kernels, which exist only for CUDA."""
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+aten = torch.ops.aten
+_KINDS = ("efficient", "flash", "cudnn")
+
+
+def _attend(given, query, key, value):
+    assert not given.get("dropout_p"), "the stand-in has no dropout in attention"
+    options = {"is_causal": given.get("is_causal", False), "scale": given.get("scale"), "enable_gqa": True}
+    return aten._scaled_dot_product_attention_math(query, key, value, given.get("attn_bias"), **options)[0]
+
+
+def _zeros_as_on_cuda(op, given):
+    """Results of the shapes and layouts that the real kernel gives."""
+    results = op(**tree_map_only(torch.Tensor, lambda x: torch.empty_strided(*_layout(x), **_on(x, "meta")), given))
+    return tree_map_only(torch.Tensor, lambda x: torch.empty_strided(*_layout(x), **_on(x, "cpu")).zero_(), results)
+
+
+def _layout(tensor):
+    return tensor.shape, tensor.stride()
+
+
+def _on(tensor, device):
+    return {"dtype": tensor.dtype, "device": device}
+
+
+def forward(op, given):
+    results = _zeros_as_on_cuda(op, given)
+    results[0].copy_(_attend(given, given["query"], given["key"], given["value"]))
+    return results
+
+
+def backward(op, given):
+    """Below the dispatcher there is no autograd, so this works out the gradients itself."""
+    results, gradient = _zeros_as_on_cuda(op, given), next(iter(given.values())).float()
+    query, key, value = (given[name].float() for name in ("query", "key", "value"))
+    groups, scale = query.shape[1] // key.shape[1], given.get("scale") or query.shape[-1] ** -0.5
+    key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+    identity = torch.eye(key.shape[2]).expand(*key.shape[:2], -1, -1)
+    bias = None if given.get("attn_bias") is None else given["attn_bias"].float()
+    weights = _attend({**given, "attn_bias": bias}, query, key, identity)
+    of_weights = gradient @ value.mT
+    of_scores = weights * (of_weights - (of_weights * weights).sum(-1, keepdim=True))
+    shared = [each.unflatten(1, (-1, groups)).sum(2) for each in (of_scores.mT @ query * scale, weights.mT @ gradient)]
+    for result, found in zip(results, [of_scores @ key * scale, *shared, of_scores], strict=False):
+        if result is not None:
+            result.copy_(found.sum_to_size(result.shape))
+    return results
+
+
+KERNELS = {
+    **{f"_scaled_dot_product_{kind}_attention": forward for kind in _KINDS},
+    **{f"_scaled_dot_product_{kind}_attention_backward": backward for kind in _KINDS},
+}

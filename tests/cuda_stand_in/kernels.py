@@ -1,0 +1,81 @@
+"""Triton's kernels: each becomes a real cubin and goes through a real launcher, and then its IR is interpreted."""
+
+import ctypes
+import functools
+import itertools
+import traceback
+from ctypes import POINTER, c_char_p, c_int, c_uint, c_void_p
+
+import numpy as np
+
+from cuda_stand_in import driver, interpreter, ir
+
+_NOT_SUPPORTED = 801
+_parse = functools.cache(lambda text: ir.parse(text.decode()))
+
+
+def keep_ir_in_cubins(compiler):
+    """The IR goes behind the cubin, and its offset into the padding of the ELF header."""
+    add_stages = compiler.CUDABackend.add_stages
+
+    def add_stages_that_keep_ir(backend, stages, *args):
+        add_stages(backend, stages, *args)
+        make_ir, make_cubin, kept = stages["ttir"], stages["cubin"], []
+
+        def ir_stage(*args):
+            kept.append((module := make_ir(*args)).str_nodebug())
+            return module
+
+        def cubin_stage(*args):
+            cubin = make_cubin(*args)
+            return cubin[:12] + len(cubin).to_bytes(4, "little") + cubin[16:] + kept[0].encode() + b"\0"
+
+        stages.update(ttir=ir_stage, cubin=cubin_stage)
+
+    compiler.CUDABackend.add_stages = add_stages_that_keep_ir
+
+
+def time_once(benchmarking):
+    """Inductor would interpret each candidate hundreds of times."""
+
+    def benchmark_gpu(function, **options):
+        function()
+        return 1.0
+
+    benchmarking.benchmarker.benchmark_gpu = benchmark_gpu
+
+
+def _arguments(parameters, addresses):
+    found = {}
+    for number, (name, kind, divisor) in enumerate(parameters):
+        dtype = interpreter.dtype_of(kind)
+        found[name] = np.frombuffer(ctypes.string_at(addresses[number], dtype.itemsize), dtype).reshape(())
+        if divisor > 1 and found[name] % divisor:
+            raise interpreter.DeviceFault(interpreter.MISALIGNED)
+    return found
+
+
+def _run(body, arguments, grid, device):
+    before = driver.current_device()
+    driver.library.cudaSetDevice(device)  # a replay may come from another
+    try:
+        with np.errstate(all="ignore"):
+            for position in itertools.product(*map(range, grid)):
+                interpreter.Program(arguments, position, grid).run(body)
+    finally:
+        driver.library.cudaSetDevice(before)
+
+
+@ctypes.CFUNCTYPE(c_int, c_char_p, c_uint, c_uint, c_uint, POINTER(c_void_p), c_void_p)
+def launch(text, x, y, z, addresses, stream):
+    """A fault is the launch's own error, and leaves the device usable. On a GPU it would come later, and be final."""
+    try:
+        parameters, body = _parse(text)
+        arguments = _arguments(parameters, addresses)
+        driver.issue(functools.partial(_run, body, arguments, (x, y, z), driver.current_device()), stream)
+    except interpreter.DeviceFault as fault:
+        return fault.args[0]
+    except Exception:
+        traceback.print_exc()
+        return _NOT_SUPPORTED
+    return 0
