@@ -40,6 +40,7 @@ from magi_compiler._torch import (
     notes,
     number_subclasses,
     state,
+    streams,
     symbolic_index,
     unbacked_strides,
     versions,
@@ -98,6 +99,7 @@ def _repairs(make_scope: Callable[[dict[str, Any]], Any]) -> list[tuple[Any, str
         unbacked_strides.REPAIR,
         *symbolic_index.REPAIRS,
         *number_subclasses.repairs(),
+        *streams.repairs(),
     ]
     if release >= (2, 14):
         repairs += [(UserFunctionVariable, get_attribute, _guard_missing_member)]
