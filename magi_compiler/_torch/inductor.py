@@ -2,6 +2,7 @@
 
 import functools
 import os
+import pickle
 import shlex
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,18 +11,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable as Bundled
 from torch._functorch import config as autograd_config
 from torch._functorch._aot_autograd import graph_compile
+from torch._functorch._aot_autograd.aot_autograd_result import deserialize_bundled_cache_entry
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch._guards import TracingContext, tracing
 from torch._inductor import config, cpp_builder, cpu_vec_isa, exc
-from torch._inductor.async_compile import AsyncCompile
+from torch._inductor.async_compile import AsyncCompile, maybe_warm_pool
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.output_code import CompiledFxGraph
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from magi_compiler._torch import buffer_layouts, generated, inductor_shortcuts, library, parallel_depth
+from magi_compiler._torch import buffer_layouts, generated, inductor_shortcuts, library, parallel_depth, triton_kernels
 from magi_compiler._torch.autograd_metadata import Convention, Ends, calling_convention
 from magi_compiler._torch.names import name_in, names_in, word_in
 from magi_compiler._torch.patches import environment, replaced
@@ -37,6 +38,7 @@ UNSAFE_SETTINGS = (name_in(_CONFIG, "freezing"), "triton." + name_in(f"{_CONFIG}
 DEFAULT_SETTINGS = {
     name_in(_CONFIG, "fallback_random"): True,  # draw eager's random numbers
     name_in(_CONFIG, "benchmark_harness"): False,
+    name_in(_CONFIG, "static_launch_user_defined_triton_kernels"): True,  # so that a restart needs no Triton
 }
 _CACHE_FOLDER = word_in("torch._inductor.runtime.cache_dir_utils", "TORCHINDUCTOR_CACHE_DIR")
 
@@ -49,6 +51,11 @@ _BUNDLE = {
     "bypass_autograd_cache_key": True,
     "enable_autograd_cache": True,
 }
+
+
+def start_triton_workers() -> None:
+    """They take seconds to start, and Inductor compiles kernels one by one until they have."""
+    maybe_warm_pool()
 
 
 def setting_names() -> list[str]:
@@ -136,12 +143,15 @@ class Compiled:
     function: Any = None
     graphs: list[Any] = field(default_factory=list)  # forward, then backward if there is one
     ends: list[Ends] = field(default_factory=list)  # of each of them
+    gpu_parts: "list[GpuPart | None]" = field(default_factory=list)  # likewise
     ops: set[Any] = field(default_factory=set)  # the ops outside torch that these graphs call
     metadata: Any = None
     layouts: buffer_layouts.Layouts = field(default_factory=dict)  # of the last graph
 
     def serialise(self) -> bytes:
-        return Bundled.serialize_compile_artifacts(Bundled(self.function))
+        """Torch's own function for this adds the process's table of Triton kernels, which a load would overwrite."""
+        with autograd_config.patch(bundled_autograd_cache=True):
+            return pickle.dumps(self.function.serialize())
 
     def sources(self) -> dict[str, str]:
         """A graph with nothing to do is not compiled, and has no source."""
@@ -181,28 +191,51 @@ class Compiled:
         if len(self.graphs) != 1 or not self.is_direct(inputs, outputs):
             return None
         meta, graph = self.metadata, self.graphs[0]
-        if any(each.requires_grad for each in meta.output_info) or not _runs_on_cpu(graph):
+        if any(each.requires_grad for each in meta.output_info) or not self._run_without_inductor():
             return None
         written = [index for index, each in enumerate(meta.input_info) if each.mutates_data]
-        return BareCall(graph.source_code, dict(graph.constants or {}), written, self.layouts)
+        return BareCall(graph.source_code, dict(graph.constants or {}), written, self.layouts, self.gpu_parts[0])
 
     def bare_pair(self, inputs: int, outputs: int) -> "tuple[BareCall, BareCall, Convention] | None":
         """The generated forward and backward, if a plain autograd function can join them."""
-        if len(self.graphs) != 2 or not self.is_direct(inputs, outputs) or not all(map(_runs_on_cpu, self.graphs)):
+        if len(self.graphs) != 2 or not self.is_direct(inputs, outputs) or not self._run_without_inductor():
             return None
         forward, backward = self.graphs
         if backward.mutated_inputs or (convention := calling_convention(self.metadata, *self.ends)) is None:
             return None
         written = list(self.metadata.mutated_graph_handled_indices_seen_by_autograd)
         return (
-            BareCall(forward.source_code, dict(forward.constants or {}), written, {}),
-            BareCall(backward.source_code, dict(backward.constants or {}), [], {}),
+            BareCall(forward.source_code, dict(forward.constants or {}), written, {}, self.gpu_parts[0]),
+            BareCall(backward.source_code, dict(backward.constants or {}), [], {}, self.gpu_parts[1]),
             convention,
         )
 
+    def _run_without_inductor(self) -> bool:
+        return all(
+            gpu is not None or (isinstance(graph, CompiledFxGraph) and set(graph.device_types) <= {"cpu"})
+            for graph, gpu in zip(self.graphs, self.gpu_parts, strict=True)
+        )
 
-def _runs_on_cpu(graph: Any) -> bool:
-    return isinstance(graph, CompiledFxGraph) and set(graph.device_types) <= {"cpu"}
+
+@dataclass
+class GpuPart:
+    """What one graph does on one CUDA device. Inputs are given by position."""
+
+    index: int
+    inputs: list[int]  # those on the device
+    written: list[int]
+    kernels: dict[str, triton_kernels.TritonKernel]
+
+
+def _gpu_part(graph: Any, inputs: Sequence[Any]) -> GpuPart | None:
+    """None unless it uses just one CUDA device, and torch's core can launch all its kernels."""
+    if not isinstance(graph, CompiledFxGraph) or set(graph.device_types) - {"cpu"} != {"cuda"}:
+        return None
+    on_gpu = [at for at, each in enumerate(inputs) if isinstance(each, torch.Tensor) and each.is_cuda]
+    indices = {*graph.device_idxs, *(inputs[at].device.index for at in on_gpu)}
+    if len(indices) != 1 or (kernels := triton_kernels.kernels_of(graph)) is None:
+        return None
+    return GpuPart(indices.pop(), on_gpu, sorted(graph.mutated_input_idxs), kernels)
 
 
 @dataclass
@@ -213,6 +246,7 @@ class BareCall:
     constants: dict[str, torch.Tensor]
     written: list[int]
     layouts: buffer_layouts.Layouts
+    gpu: GpuPart | None
 
 
 def compile_module(
@@ -234,6 +268,7 @@ def compile_module(
                 result.ops.update(op for op in named if library.is_op(op) and not library.is_builtin_op(op))
         result.ends.append(Ends.of(graph_module.graph))
         result.graphs.append(compile_fx_inner(graph_module, inputs, **options))
+        result.gpu_parts.append(_gpu_part(result.graphs[-1], inputs))
         return result.graphs[-1]
 
     autograd_settings = {
@@ -241,15 +276,12 @@ def compile_module(
         "enable_remote_autograd_cache": False,
         **(_BUNDLE if serialisable else {"enable_autograd_cache": False}),
     }
-    inductor_settings = {**_NO_CACHES, "fx_graph_cache": serialisable}
-    if serialisable:
-        inductor_settings["triton.autotune_at_compile_time"] = True
     with (
         _isolated(folder, on_kernel),
         nullcontext() if serialisable else buffer_layouts.recording(result.layouts),
         parallel_depth.for_all_calls(),
         inductor_shortcuts.taken(),
-        config.patch(inductor_settings),
+        config.patch({**_NO_CACHES, "fx_graph_cache": serialisable}),
         autograd_config.patch(autograd_settings),
         # A backward that reuses its saved tensors refuses retain_graph=True. Turning `donated_buffer` off here would
         # not do, as backward reads that setting again. The patch can go when backward goes by how it was compiled.
@@ -286,8 +318,11 @@ def deserialise(
         tracing(None),
         replaced(select_algorithm, generated.EXTERNS, kernels),
         replaced(torch._C._dynamo.guards, "_empty_strided_cpu", empty),
+        # The code has its casts built in. The loader would switch autocast off around it only if that were on now.
+        replaced(torch._C, "_is_any_autocast_enabled", lambda: True),
+        config.patch(compile_threads=1),  # its Triton kernels come compiled, and workers take seconds to start
     ):
-        return Bundled.deserialize_compile_artifacts(data).compiled_fn  # type: ignore[no-any-return]
+        return deserialize_bundled_cache_entry(pickle.loads(data))  # type: ignore[no-any-return]
 
 
 def replace_ops(folder: str, functions: Mapping[str, Callable[..., Any]]) -> None:

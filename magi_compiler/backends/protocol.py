@@ -71,6 +71,10 @@ class Backend(abc.ABC):
         """The custom ops that the compiled code calls besides those of the graph, such as the ops of a backward."""
         return ()
 
+    def is_portable(self, compiled: Any) -> bool:
+        """Whether a piece for one GPU also runs on a like one at another index, and beside another kind of CPU."""
+        return False
+
     def session(self) -> AbstractContextManager[None]:
         """Held from the start of the trace until the last piece is saved."""
         return nullcontext()

@@ -13,6 +13,8 @@ from magi_compiler._version import __version__
 
 Ingredients = dict[str, str]
 
+_CPU, _ANY = "CPU features", "any"
+
 # The CPU flags that a compiler may use. The rest, such as mitigations, differ between hosts of one kind.
 _INSTRUCTION_FLAGS = (
     *("sse", "ssse", "avx", "amx", "fma", "f16c", "bmi", "abm", "adx", "popcnt", "movbe", "gfni", "aes", "vaes"),
@@ -24,12 +26,17 @@ def differences(stored: Mapping[str, str], current: Mapping[str, str]) -> list[s
     return [
         _difference(name, stored.get(name, "unset"), current.get(name, "unset"))
         for name in sorted({*stored, *current})
-        if stored.get(name) != current.get(name)
+        if stored.get(name) != current.get(name) and (name, stored.get(name)) != (_CPU, _ANY)
     ]
 
 
+def for_any_cpu(ingredients: Ingredients) -> Ingredients:
+    """For what has no code that was built for the host's CPU."""
+    return {**ingredients, _CPU: _ANY}
+
+
 def _difference(name: str, old: str, new: str) -> str:
-    if name == "CPU features":
+    if name == _CPU:
         had, has = set(old.split()), set(new.split())
         old, new = " ".join(sorted(had - has)) or "fewer", " ".join(sorted(has - had)) or "fewer"
     return f"{name}: {old} -> {new}"
@@ -41,7 +48,7 @@ def machine_ingredients() -> Ingredients:
         "magi_compiler": f"{__version__} #{_package_digest()}",
         "Python": f"{sys.implementation.name} {platform.python_version()}{getattr(sys, 'abiflags', '')}",
         "platform": sysconfig.get_platform(),
-        "CPU features": _cpu_features(),
+        _CPU: _cpu_features(),
     }
 
 

@@ -69,7 +69,8 @@ def merged(store: Store, tag: str, listings: Sequence[Listing]) -> tuple[Manifes
     new = {listing.id for listing in listings}
     present = set(store.names_in(layout.tag_folder(tag)))
     old = [x for x in stored if x.id not in new and layout.program_name(tag, x.id) in present]
-    dropped = [*_to_drop(store, tag, old, len(listings) + len(old) - MAX_PROGRAMS), *listings[MAX_PROGRAMS:]]
+    room = MAX_PROGRAMS * len({x.ingredients.get("rank") for x in (*listings, *old)})  # each rank has its own
+    dropped = [*_to_drop(store, tag, old, len(listings) + len(old) - room), *listings[room:]]
     gone = {listing.id for listing in dropped}
     return Manifest(tag, [x for x in (*listings, *old) if x.id not in gone]), dropped
 

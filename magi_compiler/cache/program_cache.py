@@ -17,7 +17,7 @@ from magi_compiler.cache.store import Store
 from magi_compiler.config import CompileConfig
 from magi_compiler.errors import CompileError, MagiError, Malformed, warn
 from magi_compiler.fingerprint.digests import digest
-from magi_compiler.kernels.autotune import Tuner
+from magi_compiler.kernels.autotune import ON_GPU, Tuner
 from magi_compiler.runtime.functions import PieceFunction
 from magi_compiler.runtime.link import Linker
 from magi_compiler.runtime.program import Artifact, Program
@@ -39,7 +39,9 @@ def first_line(error: BaseException) -> str:
 
 
 def _tuning_name(question: str) -> str:
-    return layout.tuning_name(digest(question, torch.__version__, *keys.machine_ingredients().values()))
+    machine = keys.machine_ingredients()
+    machine = keys.for_any_cpu(machine) if question.startswith(ON_GPU) else machine
+    return layout.tuning_name(digest(question, torch.__version__, *machine.values()))
 
 
 class ProgramCache:
@@ -74,7 +76,11 @@ class ProgramCache:
 
     def known_programs(self, ingredients: Ingredients) -> list[Program]:
         """Those that have been linked in this process, newest first."""
-        return [program for made_of, program in reversed(self._programs.values()) if made_of == ingredients]
+        return [
+            program
+            for made_of, program in reversed(self._programs.values())
+            if not keys.differences(made_of, ingredients)
+        ]
 
     def known_keys(self) -> list[Ingredients]:
         return [made_of for made_of, _ in self._programs.values()]

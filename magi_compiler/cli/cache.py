@@ -100,7 +100,7 @@ def show(arguments: argparse.Namespace) -> Outcome:
 
 def _program(found: Inventory, tag: str, listing: Listing) -> dict[str, Any]:
     made_of, here = listing.ingredients, keys.machine_ingredients()
-    foreign = [name for name in here if made_of.get(name) != here[name]]
+    foreign = [name for name in here if keys.differences({name: made_of.get(name, "")}, {name: here[name]})]
     state = f"for another {' and '.join(foreign)}" if foreign else "whole"
     return {
         "id": listing.id,

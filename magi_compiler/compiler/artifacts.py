@@ -25,6 +25,7 @@ class CompiledPieces(NamedTuple):
     calls: list[str]  # the entry name of each piece, in the order of the calls
     artifacts: dict[str, Artifact]  # by name, in the order of their first calls
     obstacles: list[str]  # why a program that uses them cannot be stored, if so
+    suit_any_cpu: bool
 
 
 class _Unsaved(NamedTuple):
@@ -62,7 +63,9 @@ class Building:
             self.context.cache.add_piece(name, artifacts[name], is_storable and not artifacts[name].live)
         obstacles = [obstacle for key in self.keys for obstacle in key.obstacles]
         obstacles += ["one of its pieces cannot be stored"] * any(each.live for each in artifacts.values())
-        return CompiledPieces(self.calls, artifacts, obstacles)
+        uses = dict(zip(self.calls, self.keys, strict=True))
+        suit_any_cpu = bool(uses) and all(_suits_any_cpu(name, key, artifacts[name]) for name, key in uses.items())
+        return CompiledPieces(self.calls, artifacts, obstacles, suit_any_cpu)
 
 
 @contextmanager
@@ -82,12 +85,12 @@ def _start(pieces: Sequence[Piece], keys: list[PieceKey], backend: Backend, cont
     distinct = list(dict.fromkeys(key.digest for key in keys))
     artifacts: dict[str, Artifact] = {}
     unsaved: dict[str, _Unsaved] = {}
-    chosen: dict[tuple[str, str], str] = {}  # an artifact serves equal pieces only at the sizes that it assumed
+    chosen: dict[tuple[str, ...], str] = {}  # an artifact serves equal pieces only at the sizes that it assumed
     calls, assumed = [], []
     for piece, key in zip(pieces, keys, strict=True):
-        if (use := (key.digest, str(piece.symbols))) not in chosen:
+        if (use := (key.digest, key.host, str(piece.symbols))) not in chosen:
             context.progress.stage("compiling", f"piece {distinct.index(key.digest) + 1} of {len(distinct)}")
-            if (found := _find(piece, key.digest, artifacts, context)) is not None:
+            if (found := _find(piece, key, artifacts, context)) is not None:
                 name, artifact = found
             else:
                 name, artifact, unsaved[name] = _compile(piece, key, backend, context)
@@ -100,9 +103,13 @@ def _start(pieces: Sequence[Piece], keys: list[PieceKey], backend: Backend, cont
     return Building(context, keys, calls, artifacts, unsaved)
 
 
-def _find(piece: Piece, key: str, new: Mapping[str, Artifact], context: CompileContext) -> tuple[str, Artifact] | None:
-    candidates = [item for item in new.items() if item[0].startswith(layout.piece_folder(key))]
-    for name, artifact in [*candidates, *context.cache.artifacts_for(key, context.stats.notes)]:
+def _find(
+    piece: Piece, key: PieceKey, new: Mapping[str, Artifact], context: CompileContext
+) -> tuple[str, Artifact] | None:
+    candidates = [item for item in new.items() if item[0].startswith(layout.piece_folder(key.digest))]
+    for name, artifact in [*candidates, *context.cache.artifacts_for(key.digest, context.stats.notes)]:
+        if key.host and name not in (_entry_name(key, artifact, True), _entry_name(key, artifact, False)):
+            continue
         is_current = all(context.dependencies[op] == known for op, known in artifact.dependencies.items())
         if is_current and shapes.assumptions_hold(artifact.assumptions, piece.symbols):
             return name, artifact
@@ -130,8 +137,17 @@ def _compile(piece: Piece, key: PieceKey, backend: Backend, context: CompileCont
         assumptions=request.assumptions(),
         dependencies={op: context.dependencies[op] for op in sorted(backend.custom_ops_in(compiled))},
     )
-    entry_name = layout.piece_name(key.digest, digest(artifact.assumptions, json.dumps(artifact.dependencies)))
+    entry_name = _entry_name(key, artifact, backend.is_portable(compiled))
     return entry_name, artifact, _Unsaved(backend, compiled, not (key.obstacles or gaps(artifact.dependencies.items())))
+
+
+def _entry_name(key: PieceKey, artifact: Artifact, is_portable: bool) -> str:
+    needs = (artifact.assumptions, json.dumps(artifact.dependencies, sort_keys=True), "" if is_portable else key.host)
+    return layout.piece_name(key.digest, digest(*needs))
+
+
+def _suits_any_cpu(name: str, key: PieceKey, artifact: Artifact) -> bool:
+    return bool(key.host) and (artifact.backend == "eager" or name == _entry_name(key, artifact, True))
 
 
 def _merged(ours: Artifact, saved: Artifact) -> Artifact:

@@ -10,7 +10,7 @@ from magi_compiler import containers, dims
 from magi_compiler.cache import break_cache
 from magi_compiler.cache.break_cache import GraphBreak
 from magi_compiler.cache.ingredients import program_ingredients
-from magi_compiler.cache.keys import Ingredients
+from magi_compiler.cache.keys import Ingredients, for_any_cpu
 from magi_compiler.cache.lookup import look_up
 from magi_compiler.cache.program_cache import ProgramCache, UnloadablePiece
 from magi_compiler.compiler import forks, garbage, graph_breaks, set_up
@@ -132,6 +132,7 @@ def load_or_compile(miss: Miss, config: CompileConfig, cache: ProgramCache, stat
 
         progress.stage("storing")
         variant = _link_new(program, miss, linker, cache.tag)
+        key = for_any_cpu(key) if pieces.suit_any_cpu and whole.served is None else key
         cache.add_program(program, key, not obstacles, config.cache_max_bytes)
         return variant
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from magi_compiler._torch import attributes, library, shapes, state
-from magi_compiler.cache.keys import Ingredients
+from magi_compiler.cache.keys import Ingredients, for_any_cpu, machine_ingredients
 from magi_compiler.compiler.obstacles import unnamed_objects
 from magi_compiler.fingerprint.behaviour import PARTIAL, behaviour, gaps
 from magi_compiler.fingerprint.digests import digest, is_versioned_module
@@ -23,6 +23,7 @@ class PieceKey(NamedTuple):
     digest: str  # equal for pieces that may share their compiled code
     dependencies: set[str]  # the custom ops, backward functions and classes that it covers
     obstacles: list[str]  # why the piece cannot be stored, if so
+    host: str = ""  # for a GPU, what the digest leaves out: the indices and the CPU. Only some artifacts need those
 
 
 def piece_keys(pieces: Sequence[Piece], ingredients: Ingredients, dependencies: Dependencies) -> list[PieceKey]:
@@ -30,11 +31,11 @@ def piece_keys(pieces: Sequence[Piece], ingredients: Ingredients, dependencies: 
     partial = [name for name, text in ingredients.items() if f"#{PARTIAL}" in text]
     shared = [f"the {name} reads something that cannot be checked for changes" for name in partial]
     settings, salt = json.dumps(ingredients, sort_keys=True), uuid.uuid4().hex
-    keys = [_content_key(piece, dependencies) for piece in pieces]
-    return [
-        PieceKey(digest(content, settings, salt if own or shared else ""), used, own + shared)
-        for content, used, own in keys
-    ]
+    on_any_cpu, keys = json.dumps(for_any_cpu(ingredients), sort_keys=True), []
+    for content, used, own, host in (_content_key(piece, dependencies) for piece in pieces):
+        name = digest(content, on_any_cpu if host else settings, salt if own or shared else "")
+        keys.append(PieceKey(name, used, own + shared, host))
+    return keys
 
 
 def _content_key(piece: Piece, dependencies: Dependencies) -> PieceKey:
@@ -51,10 +52,10 @@ def _content_key(piece: Piece, dependencies: Dependencies) -> PieceKey:
         *hidden_ops(called, piece.needs_grad),
         *gaps(covered),
     ]
-    gpus = sorted({each.device.index for each in piece.examples if isinstance(each, torch.Tensor) and each.is_cuda})
+    gpus = piece.gpus
     kept = "" if piece.keep is None else repr((piece.keep, shapes.hints(piece.symbols)))
     parts = [fingerprint or uuid.uuid4().hex, kept, *(found for _, found in covered), *map(state.describe_gpu, gpus)]
-    return PieceKey(digest(*parts), traced, obstacles)
+    return PieceKey(digest(*parts), traced, obstacles, f"{gpus} {machine_ingredients()}" if gpus else "")
 
 
 def hidden_ops(names: Iterable[str], with_backward: bool) -> list[str]:

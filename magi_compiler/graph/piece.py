@@ -15,7 +15,7 @@ from magi_compiler._torch import distributed, fx, library, shapes, state
 from magi_compiler.fingerprint.digests import digest
 from magi_compiler.fingerprint.references import dependency_of, reference_to
 from magi_compiler.graph.effects import EFFECTS, effects_of, storages_of
-from magi_compiler.graph.nodes import TRACED, op_name, value_of
+from magi_compiler.graph.nodes import TRACED, op_name, tensors_in, value_of
 from magi_compiler.graph.writer import Constant, Draft, callees_in, write_graph
 from magi_compiler.runtime.script import to_python
 
@@ -59,6 +59,15 @@ class Piece:
         for new, old in zip(graph.find_nodes(op="placeholder"), self.graph.find_nodes(op="placeholder"), strict=True):
             new.meta.update(old.meta)
         return replace(self, graph=graph)
+
+    def devices(self) -> set[torch.device]:
+        values = [*self.examples, *(node.meta.get(TRACED) for node in self.graph.nodes)]
+        return {each.device for each in tensors_in(values)}
+
+    @functools.cached_property
+    def gpus(self) -> list[int]:
+        found = self.devices() if torch.version.cuda or torch.version.hip else ()
+        return sorted(device.index for device in found if device.type == "cuda")
 
     def opaque_ops(self) -> set[Any]:
         """The ops from outside torch that it calls."""
@@ -122,7 +131,10 @@ class Piece:
         return {name for name in map(dependency_of, self.callees()) if name is not None}
 
     def fingerprint(self, dependencies: Mapping[str, str]) -> str | None:
-        """Covers the code, the inputs' metadata and the modes. None if the piece uses an object that has no name."""
+        """Covers the code, the inputs' metadata and the modes. None if the piece uses an object that has no name.
+
+        It leaves out the index of a piece's only GPU.
+        """
         names = [_name(value) for value in self.draft.objects.values()]
         if None in names:
             return None
@@ -130,11 +142,10 @@ class Piece:
             ambient = sorted(state.describe_state().items())
         flags = [sorted(self.positions(IS_WEIGHT)), self.needs_grad and sorted(self.positions(IS_WRITTEN))]
         digests = [dependencies[name] for name in sorted(self.dependencies())]
-        return digest(
-            to_python(self.draft.script),
-            repr((names, digests, ambient, flags, self._groups())),
-            *shapes.describe_inputs(self.examples, self.symbols),
-        )
+        texts = [to_python(self.draft.script), *shapes.describe_inputs(self.examples, self.symbols)]
+        if len(self.gpus) == 1:
+            texts = [re.sub(rf"\bcuda:{self.gpus[0]}\b", "cuda:#", text) for text in texts]
+        return digest(repr((names, digests, ambient, flags, self._groups())), *texts)
 
     def _groups(self) -> list[str]:
         """The members of the groups that its collectives name."""

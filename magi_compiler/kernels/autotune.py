@@ -3,7 +3,7 @@
 import bisect
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +21,7 @@ _CALLBACK_SECONDS, _CALLBACK_FACTOR = 20e-6, 1.05
 # How far a kernel may be from ATen, as a share of the largest result. Another order of summing stays well within it.
 _TOLERANCES = {torch.bfloat16: 2**-5, torch.float16: 2**-8}
 _USUAL_TOLERANCE = 1e-4
+ON_GPU = "GPU "  # begins each question whose answer does not depend on the host's CPU
 
 
 @dataclass(frozen=True)
@@ -57,10 +58,20 @@ class Tuner:
         if len(candidates) == 1 or torch.are_deterministic_algorithms_enabled():
             return next(iter(candidates))
         question = f"{problem}, {torch.get_num_threads()} threads: {' or '.join(candidates)}"
+        return self._answer(question, candidates, lambda: fastest(agreeing(candidates))) or next(iter(candidates))
+
+    def choose_on_gpu(self, problem: str, names: Sequence[str], race: Callable[[], str | None]) -> str | None:
+        """Likewise, where the caller does the timing. None if `race` gives that, which puts the choice off."""
+        if len(names) == 1 or torch.are_deterministic_algorithms_enabled():
+            return names[0]
+        return self._answer(f"{ON_GPU}{problem}: {' or '.join(names)}", names, race)
+
+    def _answer(self, question: str, names: Collection[str], race: Callable[[], str | None]) -> str | None:
         if question not in self.choices:
             choice = self._read(question)
-            if not (isinstance(choice, str) and choice in candidates):
-                choice = fastest(agreeing(candidates))
+            if not (isinstance(choice, str) and choice in names):
+                if (choice := race()) is None:
+                    return None
                 self._write(question, choice)
             self.choices[question] = choice
         return self.choices[question]

@@ -32,7 +32,7 @@ def render(report: ReportData) -> str:
         inputs += "; ..." * (len(variant.inputs) > 4)
         lines += [f"variant {number} ({variant.mode}): {inputs}", *(f"  {line}" for line in _variant(variant))]
     if kernels := collections.Counter(report.kernels.values()):
-        lines.append(f"matrix kernels: {', '.join(f'{name} for {count}' for name, count in kernels.most_common())}")
+        lines.append(f"kernels: {', '.join(f'{name} for {count}' for name, count in kernels.most_common())}")
     if stages := [f"{stage} {seconds:.2f} s" for stage, seconds in report.seconds.items() if seconds >= 0.005]:
         lines.append(f"time: {', '.join(stages)}")
     return "\n  ".join([report.tag, *lines])

@@ -1,4 +1,4 @@
-"""The default backend. Loading a piece for the CPU must not import Inductor, so the rest is imported on use."""
+"""The default backend. Loading a piece must not import Inductor, so the rest is imported on use."""
 
 from contextlib import AbstractContextManager
 from functools import cached_property
@@ -50,12 +50,20 @@ class InductorBackend(Backend):
     def custom_ops_in(self, compiled: "Pending") -> set[str]:
         return compiled.custom_ops
 
+    def is_portable(self, compiled: "Pending") -> bool:
+        return compiled.is_portable
+
     def save(self, compiled: "Pending") -> Artifact:
         return compiled.finish()
 
     def load(self, saved: Artifact) -> PieceFunction:
         if saved.code["form"] == "call":
             return load_call.load_call(saved, self.tuner)
+        if saved.code["form"] == "gpu call":
+            from magi_compiler.backends.inductor.load_gpu_call import load_gpu_call
+
+            load_call.load_libraries(saved)
+            return load_gpu_call(saved, saved.code["call"], self.tuner)
         if saved.code["form"] == "training":
             from magi_compiler.backends.inductor.load_training import load_training
 

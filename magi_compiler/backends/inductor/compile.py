@@ -1,6 +1,5 @@
 """Compiling a piece with Inductor, which generates the code. The C++ kernels are built and stored by us."""
 
-import ctypes
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,14 +14,13 @@ from torch.fx import Node
 from magi_compiler import machine
 from magi_compiler._torch import inductor, inductor_repairs, library, partition, shapes
 from magi_compiler._torch.generated import ATTENTION_BACKWARD, ATTENTION_FORWARD
-from magi_compiler.backends.inductor import extract_call, load_call, scratch, toolchain
+from magi_compiler.backends.inductor import extract_call, load_call, scratch, stored_call, toolchain
 from magi_compiler.backends.inductor.bindings import Kernel
 from magi_compiler.backends.inductor.load_bundle import source_digest
 from magi_compiler.backends.protocol import CompileRequest
 from magi_compiler.config import CompileConfig
 from magi_compiler.errors import CompileError, ConfigError, MagiError, Uncompilable, suggest, warn
 from magi_compiler.fingerprint.digests import digest
-from magi_compiler.fingerprint.literals import to_source
 from magi_compiler.graph import nodes
 from magi_compiler.graph.effects import effects_of
 from magi_compiler.graph.piece import IS_WEIGHT, IS_WRITTEN, Piece
@@ -74,6 +72,13 @@ class Pending:
     kernel_libraries: "dict[str, Future[bytes]]"
     custom_ops: set[str]
 
+    @property
+    def is_portable(self) -> bool:
+        """Whether it takes its GPU from its inputs, and has no code for the host's CPU."""
+        calls = [self.artifact.code[name] for name in ("call", "forward", "backward") if name in self.artifact.code]
+        has_binaries = bool(self.builds or self.kernel_libraries)
+        return bool(calls) and not has_binaries and all(each["gpu"] and each["gpu"]["inputs"] for each in calls)
+
     def finish(self) -> Artifact:
         self.artifact.files.update({f"library {number}": build.result() for number, build in enumerate(self.builds)})
         for name, build in self.kernel_libraries.items():
@@ -103,7 +108,9 @@ class InductorCompiler:
 
     @contextmanager
     def session(self) -> Iterator[None]:
-        if toolchain.is_header_worthwhile() and not torch.cuda.is_initialized():
+        if torch.cuda.is_initialized():
+            inductor.start_triton_workers()
+        elif toolchain.is_header_worthwhile():
             with self._settings(), suppress(inductor.NoCompiler):
                 command = inductor.compiler_command()
                 self._header_timer = threading.Timer(_HEADER_DELAY_SECONDS, toolchain.start_header, [command])
@@ -235,28 +242,17 @@ def _as_bare_call(request: CompileRequest, config: CompileConfig) -> Pending | N
     if not config.pass_config.native_runner:
         found.plan = None
     artifact = Artifact({"form": "call", "reuses_memory": config.pass_config.memory_reuse})
-    artifact.code.update(vars(found), constants=_store_constants(bare, artifact))
+    artifact.code.update(vars(found), constants=stored_call.add_constants(artifact, bare))
     return _start_building(artifact, generated, libraries)
 
 
-def _store_constants(bare: inductor.BareCall, artifact: Artifact) -> dict[str, tuple[str, str]]:
-    """Adds their bytes to the artifact's files. Returns the file and the layout of each, by its name in the code."""
-    stored = {}
-    for name, tensor in bare.constants.items():
-        layout, storage = (tuple(tensor.shape), tensor.stride(), tensor.storage_offset()), tensor.untyped_storage()
-        file = f"constant {len(artifact.files)}"
-        artifact.files[file] = ctypes.string_at(storage.data_ptr(), storage.nbytes())
-        stored[name] = (file, to_source((tensor.dtype, *layout)))
-    return stored
-
-
 def _is_cpu_inference(piece: Piece) -> bool:
-    return _takes_plain_cpu_tensors(piece) and not (piece.needs_grad and torch.is_grad_enabled())
+    is_on_cpu = {device.type for device in piece.devices()} <= {"cpu"}
+    return is_on_cpu and _takes_plain_tensors(piece) and not (piece.needs_grad and torch.is_grad_enabled())
 
 
-def _takes_plain_cpu_tensors(piece: Piece) -> bool:
-    tensors = [example for example in piece.examples if isinstance(example, torch.Tensor)]
-    are_plain = all(shapes.is_plain_tensor(tensor) and tensor.device.type == "cpu" for tensor in tensors)
+def _takes_plain_tensors(piece: Piece) -> bool:
+    are_plain = all(shapes.is_plain_tensor(each) for each in piece.examples if isinstance(each, torch.Tensor))
     return are_plain and all(shapes.real_object(each) is None for each in piece.examples)
 
 
@@ -270,7 +266,7 @@ def _contexts(piece: Piece) -> list[str]:
     """The generated code has its casts built in, and calls `out=` kernels that autograd would refuse."""
     tracks_grad = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in piece.examples)
     return [
-        *([_WITHOUT_AUTOCAST] if torch.is_autocast_enabled("cpu") else []),
+        *([_WITHOUT_AUTOCAST] if any(map(torch.is_autocast_enabled, ("cpu", "cuda"))) else []),
         *(["torch.no_grad()"] if tracks_grad else []),
     ]
 
@@ -301,24 +297,35 @@ def _with_autograd(request: CompileRequest, config: CompileConfig) -> Pending:
     artifact = Artifact(code)
     for kept in plan.kept if plan else ():
         artifact.kept.append(Saved(kept.what, generated.examples.formula(kept.size), kept.side, kept.position))
-    if not _store_bare_pair(artifact, piece, generated):
+    if not (_store_gpu_inference(artifact, piece, generated) or _store_bare_pair(artifact, piece, generated)):
         _store_bundle(artifact, piece, generated)
     return _start_building(artifact, generated, libraries)
+
+
+def _store_gpu_inference(artifact: Artifact, piece: Piece, generated: _Generated) -> bool:
+    """False if it is no such piece, or needs AOTAutograd's wrappers or Inductor's loader."""
+    bare = generated.compiled.bare_call(len(piece.examples), len(piece.outputs))
+    if bare is None or bare.gpu is None or not _takes_plain_tensors(piece):
+        return False
+    if (call := extract_call.extract_whole(bare, generated.kernels.key_of, _contexts(piece), False)) is None:
+        return False
+    artifact.code.update(form="gpu call", call=stored_call.add(artifact, bare, call))
+    return True
 
 
 def _store_bare_pair(artifact: Artifact, piece: Piece, generated: _Generated) -> bool:
     """False if forward and backward need AOTAutograd's wrappers or Inductor's loader."""
     pair = generated.compiled.bare_pair(len(piece.examples), len(piece.outputs))
-    if pair is None or not _takes_plain_cpu_tensors(piece):
+    if pair is None or not _takes_plain_tensors(piece):
         return False
     *bare, convention = pair
     # Backward may be called under autocast even where forward was not.
-    calls = [extract_call.extract_whole(each, generated.kernels.key_of, [_WITHOUT_AUTOCAST]) for each in bare]
+    key_of = generated.kernels.key_of
+    calls = [extract_call.extract_whole(each, key_of, [_WITHOUT_AUTOCAST], each is bare[1]) for each in bare]
     if None in calls:
         return False
     for side, each, call in zip(("forward", "backward"), bare, filter(None, calls), strict=True):
-        constants = _store_constants(each, artifact)
-        artifact.code[side] = {"source": call.source, "kernels": call.kernels, "constants": constants}
+        artifact.code[side] = stored_call.add(artifact, each, call)
     flow = _flow(piece.outputs_fed(), convention.differentiable)
     artifact.code.update(form="training", convention=convention, gradient_flow=flow)
     return True

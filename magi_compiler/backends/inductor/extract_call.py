@@ -10,6 +10,7 @@ import torch
 
 from magi_compiler._torch import generated
 from magi_compiler._torch.inductor import BareCall
+from magi_compiler.backends.inductor import extract_gpu_call
 from magi_compiler.backends.inductor.plan import Plan
 from magi_compiler.backends.inductor.plan_call import plan_call
 
@@ -43,12 +44,20 @@ def extract(bare: BareCall, key_of: KeyOf, contexts: Sequence[str], tune_convolu
     return ExtractedCall(twin, module.kernels, sites, plan, around_plan)
 
 
-def extract_whole(bare: BareCall, key_of: KeyOf, contexts: Sequence[str]) -> ExtractedCall | None:
-    """Likewise for a forward or a backward, which keeps its checks, and gets neither call sites nor a plan."""
-    module = _parse(bare, key_of)
-    if module is None or not _is_self_contained(module.body, {*module.kernels, *bare.constants}):
+def extract_whole(bare: BareCall, key_of: KeyOf, contexts: Sequence[str], is_backward: bool) -> ExtractedCall | None:
+    """Likewise for training or for a GPU, with neither call sites nor a plan. Only a backward checks its inputs."""
+    if (module := _parse(bare, key_of)) is None:
         return None
-    return ExtractedCall(_function(_lines(module.body), bare.written, contexts), module.kernels, {}, None, None)
+    body, provided, first = module.body, {*module.kernels, *bare.constants}, []
+    if bare.gpu is not None:
+        if (portable := extract_gpu_call.for_any_device(body)) is None:
+            return None
+        body, first = portable, extract_gpu_call.alignment_check(bare.gpu.inputs)
+        provided.update(bare.gpu.kernels, extract_gpu_call.PROVIDED)
+    body = body if is_backward else _without_input_checks(body)
+    if not _is_self_contained(body, provided):
+        return None
+    return ExtractedCall(_function(_lines(body), bare.written, contexts, first), module.kernels, {}, None, None)
 
 
 class _Module(NamedTuple):
@@ -78,12 +87,12 @@ def _lines(body: list[ast.stmt]) -> list[str]:
     return "\n".join(map(ast.unparse, body)).split("\n")
 
 
-def _function(lines: list[str], written: Sequence[int], contexts: Sequence[str]) -> str:
+def _function(lines: list[str], written: Sequence[int], contexts: Sequence[str], first: Sequence[str] = ()) -> str:
     if contexts:
         lines = [f"with {', '.join(contexts)}:", *(f"    {line}" for line in lines)]
     if written:  # autograd must see that the kernels change these
         lines.insert(0, f"increment_version([{', '.join(f'args[{index}]' for index in written)}])")
-    return "def run(args):\n" + "".join(f"    {line}\n" for line in lines)
+    return "def run(args):\n" + "".join(f"    {line}\n" for line in (*first, *lines))
 
 
 def _checked_name(statement: ast.stmt) -> str | None:
@@ -98,6 +107,8 @@ def _checked_name(statement: ast.stmt) -> str | None:
 def _without_input_checks(body: list[ast.stmt]) -> list[ast.stmt]:
     """The guards and the glue have already checked the layout of every input."""
     inputs = {node.id for node in ast.walk(body[0]) if isinstance(node, ast.Name)}
+    for block in (statement for statement in body if isinstance(statement, ast.With)):  # which selects a GPU
+        block.body = [statement for statement in block.body if _checked_name(statement) not in inputs]
     return [statement for statement in body if _checked_name(statement) not in inputs]
 
 

@@ -80,7 +80,7 @@ class CompiledPiece(torch.autograd.Function):
         ctx.save_for_backward(*saved, anchor)
         ctx.piece, ctx.unchecked, ctx.numbers = piece, results[first_unchecked:first_number], results[first_number:]
         ctx.saved_as = list(map(_form, saved))
-        ctx.outputs_as = [(outputs[position].shape, outputs[position].dtype) for position in convention.differentiable]
+        ctx.outputs_as = [_form(outputs[position]) for position in convention.differentiable]
         ctx.set_materialize_grads(False)
         constants = (outputs[position] for position in piece.constant_outputs)
         ctx.mark_non_differentiable(*(each for each in constants if isinstance(each, Tensor)))
@@ -127,34 +127,34 @@ class FirstOrderOnly(torch.autograd.Function):
 
 
 def _form(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.is_cpu
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
 def _as_saved(tensor: Tensor, saved_as: tuple[Any, ...]) -> Tensor:
     """A saved-tensor hook may give back the same values in another layout, which the kernels would misread."""
     if _form(tensor) == saved_as:
         return tensor
-    sizes, strides, dtype, _ = saved_as
+    sizes, strides, dtype, device = saved_as
     if tensor.shape != sizes:
         raise BackwardError(
             f"A tensor of shape {tuple(sizes)} was saved for backward, and now has the shape {tuple(tensor.shape)}. "
             "Have saved-tensor hooks give back what they were given, and assign to `.data` only after backward."
         )
-    copy = torch.empty_strided(sizes, strides, dtype=dtype, device="cpu")
+    copy = torch.empty_strided(sizes, strides, dtype=dtype, device=device)
     distinct = tuple(slice(None) if stride else slice(1) for stride in strides)  # it may have been expanded
     copy[distinct] = tensor.detach()[distinct]
     return copy
 
 
-def _as_expected(gradient: Tensor | None, layout: GradientLayout, output_as: tuple[Any, torch.dtype]) -> Tensor:
+def _as_expected(gradient: Tensor | None, layout: GradientLayout, output_as: tuple[Any, ...]) -> Tensor:
     """The gradient as plain memory in the layout that backward was compiled for, or zeros if there is none."""
     if gradient is not None and _is_plain(gradient) and _has_layout(gradient, layout):
         return gradient
-    sizes, dtype = output_as
+    sizes, _, dtype, device = output_as
     if isinstance(layout, str):
-        copy = torch.empty(sizes, dtype=dtype, device="cpu", memory_format=getattr(torch, layout))
+        copy = torch.empty(sizes, dtype=dtype, device=device, memory_format=getattr(torch, layout))
     else:
-        copy = torch.empty_strided(sizes, layout, dtype=dtype, device="cpu")
+        copy = torch.empty_strided(sizes, layout, dtype=dtype, device=device)
     return copy.zero_() if gradient is None else copy.copy_(gradient.detach().to_dense())
 
 

@@ -1,4 +1,4 @@
-"""Loading a piece through torch's own loader: for GPUs, tensor subclasses and the like. It imports Inductor."""
+"""Loading a piece through torch's own loader: for tensor subclasses and the like. It imports Inductor."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext

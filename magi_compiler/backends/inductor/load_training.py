@@ -1,4 +1,4 @@
-"""Loading Inductor's forward and backward for the CPU, which needs nothing but torch's core."""
+"""Loading Inductor's forward and backward, which needs nothing but torch's core."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -9,6 +9,7 @@ from magi_compiler._torch import generated
 from magi_compiler._torch.autograd_metadata import Convention
 from magi_compiler.backends.inductor import load_call
 from magi_compiler.backends.inductor.join import Joined
+from magi_compiler.backends.inductor.load_gpu_call import load_gpu_call
 from magi_compiler.kernels.autotune import Tuner
 from magi_compiler.kernels.sites.matmul import MatmulSite
 from magi_compiler.recompute import repeats
@@ -28,8 +29,10 @@ def load_training(artifact: Artifact, tuner: Tuner) -> PieceFunction:
     if code["tunes_attention"]:
         sites["torch"] = generated.torch_with_ops(attention_ops(artifact, tuner))
     forward, backward = (
-        instantiate(code[side]["source"], {**load_call.scope_of(artifact, code[side]), **sites})
-        for side in ("forward", "backward")
+        load_gpu_call(artifact, call, tuner)
+        if call["gpu"]
+        else instantiate(call["source"], {**load_call.scope_of(artifact, call), **sites})
+        for call in (code["forward"], code["backward"])
     )
     joined = Joined(forward, backward, Convention(*code["convention"]), Flow(*code["gradient_flow"]))
     return watching_repeats(artifact, joined)

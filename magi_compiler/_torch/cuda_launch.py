@@ -1,0 +1,38 @@
+"""Loading and launching a cubin with torch's own launcher, which needs neither Inductor, Triton nor a C compiler."""
+
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from magi_compiler._torch.names import word_in
+
+_C: Any = torch._C
+_WRAPPER = "torch._inductor.codegen.wrapper"
+ALIGNMENT = 16  # the bytes to which Inductor takes each input of a GPU kernel to be aligned
+ALLOCATES, GETS_STREAM = word_in(_WRAPPER, "empty_strided_cuda"), word_in(_WRAPPER, "get_raw_stream")
+ALIGNS = word_in(_WRAPPER, "copy_if_misaligned", since=(2, 13))
+_DEVICE_OPS = "torch._inductor.codegen.cuda.device_op_overrides"
+SELECTS_DEVICE = (word_in(_DEVICE_OPS, "torch.cuda._DeviceGuard"), word_in(_DEVICE_OPS, "torch.cuda.set_device"))
+
+
+def wrapper_names() -> dict[str, Any]:
+    """What generated code for CUDA needs besides `generated.WRAPPER_NAMES`. A CPU build of torch lacks these."""
+    return {ALLOCATES: _C._dynamo.guards._empty_strided_cuda, GETS_STREAM: _C._cuda_getCurrentRawStream}
+
+
+def load(cubin: bytes, name: str, warps: int, shared: int, types: str, scratch: int) -> Callable[..., None]:
+    """A function of the grid, the stream and the kernel's arguments, for the current device.
+
+    `types` has a letter for each argument, and `scratch` counts the null pointers that Triton wants after them.
+    """
+    with tempfile.NamedTemporaryFile(prefix="magi-", suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        *_, function, _, _ = _C._StaticCudaLauncher._load_kernel(file.name, name, shared, torch.cuda.current_device())
+    with suppress(AttributeError, ValueError):  # an older torch, or too many arguments
+        return _C._FastCudaLauncher(function, warps, shared, types, scratch)  # type: ignore[no-any-return]
+    launch, all_types, nulls = _C._StaticCudaLauncher._launch_kernel, types + "O" * scratch, (None,) * scratch
+    return lambda x, y, z, stream, *args: launch(function, x, y, z, warps, shared, all_types, args + nulls, stream)

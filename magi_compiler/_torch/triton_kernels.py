@@ -1,0 +1,84 @@
+"""Reading what Inductor compiled for a GPU: the cubin of each candidate for a kernel, and how it is launched."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch._inductor.codecache import PyCodeCache
+from torch._inductor.runtime import triton_heuristics
+from torch._inductor.runtime.runtime_utils import triton_cache_dir, triton_hash_to_path_key
+
+from magi_compiler._torch.names import word_in
+
+_HEURISTICS = triton_heuristics.__name__
+# With any of these, Inductor compiles further candidates as the kernel runs, or prepares its arguments.
+_NEEDS_INDUCTOR = (
+    word_in(_HEURISTICS, "coordinate_descent_tuning"),
+    word_in(_HEURISTICS, "combo_tuning_groups", since=(2, 14)),
+    word_in(_HEURISTICS, "host_tma_descriptor_args", since=(2, 14)),
+)
+
+
+class Candidate(NamedTuple):
+    name: str  # its block sizes and warps
+    cubin: bytes
+    source: str  # of a function `run` that takes what generated code passes, and calls `__launch`
+    launch: list[Any]  # the arguments of `cuda_launch.load` that follow the cubin
+
+
+class TritonKernel(NamedTuple):
+    candidates: list[Candidate]
+    written: list[int]  # the arguments that it both reads and writes
+
+
+def kernels_of(graph: Any) -> dict[str, TritonKernel] | None:
+    """By the names that the code calls them. None if one can be launched only by Inductor or by Triton.
+
+    Call it while Triton's cache is still the one that the graph was compiled in.
+    """
+    module = next(each for each in reversed(PyCodeCache.modules) if each.key == graph.cache_key)
+    tuners = {name: each for name, each in vars(module).items() if isinstance(each, triton_heuristics.CachingAutotuner)}
+    if torch.version.hip or not all(map(_is_static, tuners.values())):
+        return None
+    return {name: _kernel(each) for name, each in tuners.items()}
+
+
+def _is_static(tuner: Any) -> bool:
+    results = tuner.compile_results
+    return (
+        bool(tuner.launchers)
+        and not any(map(tuner.inductor_meta.get, _NEEDS_INDUCTOR))
+        and all(isinstance(each, triton_heuristics.StaticTritonCompileResult) for each in results)
+        and not any(getattr(each.kernel, "_has_tensordesc", False) for each in results)
+    )
+
+
+def _kernel(tuner: Any) -> TritonKernel:
+    """A result has no launcher if it needs more registers or shared memory than the GPU has."""
+    results = [each for each in tuner.compile_results if any(x.config is each.config for x in tuner.launchers)]
+    written = [number for number, name in enumerate(_parameters(results[0])[0]) if name in tuner.mutated_arg_names]
+    return TritonKernel(list(map(_candidate, results)), written)
+
+
+def _parameters(result: Any) -> tuple[list[str], list[str]]:
+    """Those that generated code passes, and those of them that were not compiled in."""
+    kernel = result.kernel
+    _, given, absent = result._get_arg_lists(kernel.arg_names, kernel.declared_constexprs)
+    kept = [name for at, name in enumerate(kernel.arg_names) if at not in kernel.full_constexprs and name not in absent]
+    return given, kept
+
+
+def _candidate(result: Any) -> Candidate:
+    kernel, config, (given, kept) = result.kernel, result.config, _parameters(result)
+    grid = triton_heuristics.GridExpr.from_meta(result.inductor_meta, config)
+    operands = ", ".join(map(str, [grid.x_grid, grid.y_grid, grid.z_grid, "stream", *kept]))
+    lines = [f"def run({', '.join(given)}, stream):", *grid.prefix, f"__launch({operands})"]
+    folder = Path(triton_cache_dir(result.compile_meta["device"]), triton_hash_to_path_key(kernel.hash))
+    scratch = kernel.has_global_scratch + kernel.has_profile_scratch
+    sizes = [f"{name}={value}" for name, value in config.kwargs.items()]
+    return Candidate(
+        " ".join([*sizes, f"warps={config.num_warps} stages={config.num_stages}"]),
+        (folder / f"{kernel.name}.cubin").read_bytes(),
+        "\n    ".join(lines) + "\n",
+        [kernel.name, kernel.num_warps, kernel.shared, kernel.arg_tys, scratch],
+    )

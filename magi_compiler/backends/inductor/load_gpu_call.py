@@ -1,0 +1,52 @@
+"""Loading Inductor's code for a GPU, which needs nothing but torch's core. Each device gets a copy on its first use."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from magi_compiler import tensors
+from magi_compiler._torch import cuda_launch
+from magi_compiler.backends.inductor import load_call
+from magi_compiler.backends.inductor.extract_gpu_call import DEVICE_INDEX, REALIGNED
+from magi_compiler.backends.inductor.triton_site import TritonSite
+from magi_compiler.kernels.autotune import Tuner
+from magi_compiler.runtime.functions import PieceFunction, instantiate
+from magi_compiler.runtime.program import Artifact
+
+
+def load_gpu_call(artifact: Artifact, call: Mapping[str, Any], tuner: Tuner) -> PieceFunction:
+    """`call` is one of the artifact's generated functions. Its C++ libraries must have been loaded."""
+    gpu = call["gpu"]
+
+    @functools.cache
+    def on_device(index: int) -> PieceFunction:
+        sites = {name: TritonSite(each, artifact.files, tuner) for name, each in gpu["kernels"].items()}
+        scope = {**load_call.scope_of(artifact, call), **cuda_launch.wrapper_names(), **sites, DEVICE_INDEX: index}
+        for name in gpu["constants"]:
+            scope[name] = _copy(scope[name], torch.device("cuda", index))
+        scope[REALIGNED] = lambda args: _realigned(on_device(index), args, gpu["inputs"], gpu["written"])
+        return instantiate(call["source"], scope)
+
+    if not gpu["inputs"]:
+        return lambda args: on_device(gpu["index"])(args)
+    first = gpu["inputs"][0]
+    return lambda args: on_device(args[first].get_device())(args)
+
+
+def _copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return tensors.flat(tensor.detach()).to(device, copy=True).as_strided(tensor.shape, tensor.stride())
+
+
+def _realigned(function: PieceFunction, args: list[Any], positions: list[int], written: list[int]) -> Sequence[Any]:
+    """Kernels load 16 bytes at a time, so a view that starts elsewhere is copied."""
+    given = {at: args[at] for at in positions if args[at].data_ptr() % cuda_launch.ALIGNMENT}
+    copies = {at: _copy(tensor, tensor.device) for at, tensor in given.items()}
+    for position, copy in copies.items():
+        args[position] = copy
+    outputs = function(args)
+    with torch.no_grad():
+        for position in given.keys() & written:
+            tensors.unbroadcast(given[position]).copy_(tensors.unbroadcast(copies[position]))
+    return outputs

@@ -1,0 +1,61 @@
+"""One of a piece's Triton kernels on one device. It picks among its stored cubins on its first real call."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from magi_compiler import tensors
+from magi_compiler._torch import cuda_launch
+from magi_compiler.kernels.autotune import Tuner
+from magi_compiler.runtime.functions import instantiate
+
+_ROUNDS = 5
+
+
+class TritonSite:
+    """Generated code calls `run`, with the device current. Made-up operands could trip an assert on the device."""
+
+    def __init__(self, stored: Mapping[str, Any], files: Mapping[str, bytes], tuner: Tuner) -> None:
+        self._stored, self._files, self._tuner = stored, files, tuner
+        self._launcher = functools.cache(self._load)
+        self.run: Callable[..., None] = self._first_run
+
+    def _load(self, name: str) -> Callable[..., None]:
+        file, source, launch = self._stored["candidates"][name]
+        return instantiate(source, {"__launch": cuda_launch.load(self._files[file], *launch)})
+
+    def _first_run(self, *args: Any, stream: int) -> None:
+        problem = f"{torch.cuda.get_device_name()}, {self._stored['name']}"
+        names = list(self._stored["candidates"])
+        if (name := self._tuner.choose_on_gpu(problem, names, lambda: self._fastest(names, args, stream))) is not None:
+            self.run = self._launcher(name)
+        self._launcher(name or names[0])(*args, stream=stream)
+
+    def _fastest(self, names: list[str], args: Sequence[Any], stream: int) -> str | None:
+        """None if they cannot be timed now. Each run starts from copies of what the kernel writes to."""
+        if torch.cuda.is_current_stream_capturing():
+            return None
+        try:
+            spans = {at: tensors.flat(args[at].detach()) for at in self._stored["written"]}
+            copies = {at: torch.empty_like(each) for at, each in spans.items()}
+            cache = torch.empty(torch.cuda.get_device_properties().L2_cache_size, dtype=torch.uint8, device="cuda")
+        except torch.OutOfMemoryError:
+            return names[0]
+        operands, timings = [copies.get(at, each) for at, each in enumerate(args)], []
+        for name in names * _ROUNDS:
+            launch, (start, end) = self._launcher(name), [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+            for at, copy in copies.items():
+                copy.copy_(spans[at])
+            cache.zero_()  # this evicts the operands, and keeps the GPU busy while the host launches
+            start.record()
+            launch(*operands, stream=stream)
+            end.record()
+            timings.append((name, start, end))
+        end.synchronize()
+        best = dict.fromkeys(names, math.inf)
+        for name, start, end in timings:
+            best[name] = min(best[name], start.elapsed_time(end))
+        return min(names, key=best.__getitem__)

@@ -1,0 +1,117 @@
+"""Programs for a CUDA device that another process compiled."""
+
+import pytest
+import torch
+from support import Stack, close, gradients, is_hit, settings, twins
+
+from magi_compiler import explain, wait_for_compiles
+
+pytestmark = pytest.mark.gpu
+
+LIBRARY_MODELS = """
+    import diffusers, transformers
+    sizes = dict(hidden_size=32, intermediate_size=64, num_attention_heads=2, num_key_value_heads=1, vocab_size=50)
+    llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=3, eos_token_id=None, **sizes))
+    dit = diffusers.DiTTransformer2DModel(2, 16, in_channels=4, num_layers=2, sample_size=8, num_embeds_ada_norm=10)
+    llama, dit, prompt = llama.cuda().eval(), dit.cuda().eval(), torch.randint(50, (1, 6), device="cuda")
+    images, steps = torch.randn(2, 4, 8, 8, device="cuda"), torch.arange(2, device="cuda")
+
+    @torch.no_grad()
+    def results():
+        options = dict(max_new_tokens=4, do_sample=False, output_logits=True, return_dict_in_generate=True)
+        return [*llama.generate(prompt, **options).logits, dit(images, steps, steps).sample]
+
+    expected = results()
+    magi_compile(llama), magi_compile(dit)
+    torch.testing.assert_close(results(), expected, rtol=1e-3, atol=1e-3)
+    emit(llama, other=explain(dit).to_dict())
+"""
+
+
+def test_inference_and_training_restart_with_no_compiler_and_no_tuning(project):
+    project.write(
+        "main.py",
+        """
+        from magi_compiler.backends.inductor.triton_site import TritonSite
+
+        races, race = [], TritonSite._fastest
+        TritonSite._fastest = lambda *args: races.append(1) or race(*args)
+        layers = [nn.Sequential(nn.Linear(64, 64), nn.GELU()) for _ in range(3)]
+        model, x = nn.Sequential(*layers).cuda(), torch.randn(32, 64, device="cuda")
+
+        def results():
+            with torch.no_grad():
+                inferred = model(x)
+            return [inferred, *torch.autograd.grad(model(x).square().sum(), list(model.parameters()))]
+
+        expected = results()
+        magi_compile(model)
+        torch.testing.assert_close(results(), expected, rtol=1e-3, atol=1e-3)
+        heavy = [name for name in ("torch._dynamo", "torch._inductor.compile_fx") if name in sys.modules]
+        emit(model, races=len(races), heavy=heavy)
+        """,
+    )
+    cold = project.run(MAGI_COMPILE_BACKEND="inductor")
+    warm = project.run(MAGI_COMPILE_BACKEND="inductor", SEED=1, PATH="", CC="none", CXX="none")
+    assert cold["races"] > 0 and cold["notes"] == []
+    assert is_hit(warm) and (warm["races"], warm["heavy"], warm["stderr"]) == (0, [], "")
+
+
+@pytest.mark.slow
+def test_a_transformers_and_a_diffusers_model(project):
+    pytest.importorskip("diffusers")
+    project.write("main.py", LIBRARY_MODELS)
+    cold, warm = (project.run(MAGI_COMPILE_BACKEND="inductor", SEED=seed) for seed in (0, 1))
+    assert (cold["traces"], cold["other"]["traces"], cold["notes"], cold["other"]["notes"]) == (2, 1, [], [])
+    assert is_hit(warm) and is_hit(warm["other"])
+
+
+def test_loading_a_piece_leaves_other_triton_kernels_alone(project):
+    project.write(
+        "main.py",
+        """
+        import triton, triton.language as tl
+
+        @triton.jit
+        def add_one(x, out, BLOCK: tl.constexpr):
+            tl.store(out + tl.arange(0, BLOCK), tl.load(x + tl.arange(0, BLOCK)) + 1)
+
+        @triton.jit
+        def times_ten(x, out, BLOCK: tl.constexpr):
+            tl.store(out + tl.arange(0, BLOCK), tl.load(x + tl.arange(0, BLOCK)) * 10)
+
+        def adding(x):
+            add_one[(1,)](x * 1, out := torch.empty_like(x), BLOCK=4)
+            return out + 0
+
+        def multiplying(x):
+            times_ten[(1,)](x * 1, out := torch.empty_like(x), BLOCK=4)
+            return out + 0
+
+        def through_torchs_loader(config):
+            config.inductor_options = {"use_static_cuda_launcher": False}
+
+        x, is_second = torch.full((4,), 2.0, device="cuda"), "SECOND" in os.environ
+        own = torch.compile(multiplying, backend="eager") if is_second else magi_compile(adding)
+        own(x)
+        bundled = magi_compile(lambda x: x.sin() * 2, model_tag="bundled", config_patch=through_torchs_loader)
+        same(bundled(x), x.sin() * 2)
+        same(own(x), x * 10 if is_second else x + 1)
+        same((direct := magi_compile(adding))(x), x + 1)
+        emit(bundled, direct=explain(direct).to_dict())
+        """,
+    )
+    project.run(MAGI_COMPILE_BACKEND="inductor")
+    second = project.run(MAGI_COMPILE_BACKEND="inductor", SECOND=1)
+    assert is_hit(second) and is_hit(second["direct"]) and "cubin" not in second["stderr"]
+
+
+@pytest.mark.slow
+def test_compiling_in_the_background(inductor):
+    model, eager = twins(Stack(boundary=True).cuda(), config_patch=settings(compile_on_miss="background"))
+    x = torch.randn(4, 8, device="cuda")
+    for _ in range(2):
+        close(gradients(model, x), gradients(eager, x))
+        assert wait_for_compiles(200)
+    report = explain(model)
+    assert (report.traces, report.background_compiles, report.cache_hits, report.eager_calls) == (0, 1, 1, 1)
