@@ -24,9 +24,6 @@ TOKENS = {"1024-tokens": 1024, "3072-tokens": 3072, "16384-tokens": 16384}
 
 
 class SizesOnly(Simulator):
-    def pin(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor
-
     def is_pinned(self, tensor: torch.Tensor) -> bool:
         return True
 
@@ -47,7 +44,9 @@ def model(tokens: int) -> tuple[list[torch.Tensor], list[list[int]], list[float]
 def measure(tokens: int, policy: OffloadPolicy) -> dict[str, Any]:
     weights, turns, seconds = model(tokens)
     device = SizesOnly("meta", BANDWIDTH, weights_on_host=True)
-    streamer = Streamer(turns, device, OffloadConfig(offload_policy=policy, gpu_resident_weight_ratio=RESIDENT_RATIO))
+    streamer = Streamer(
+        turns, device, OffloadConfig(offload_policy=policy, gpu_resident_weight_ratio=RESIDENT_RATIO), False
+    )
     for _ in range(3):  # the second call is timed by the runtime, and the third is measured here
         started, sent, device.intervals, device.memory = device.clock["compute"], device.uploaded_bytes, [], []
         with (stream := streamer.begin(weights)):

@@ -1,4 +1,4 @@
-"""Settings, and how they are read from the environment. Imports no torch."""
+"""Settings, Size, and how they are read from the environment. Imports no torch."""
 
 import copy
 import json
@@ -128,6 +128,7 @@ class PassConfig(Settings):
     fused_attention: bool = True
     group_norm_kernels: bool = True
     quantised_weights: bool = True
+    shared_values: bool = True
     native_runner: bool = True
     memory_reuse: bool = True
     singleton_fusion: bool = True
@@ -149,6 +150,7 @@ class OffloadConfig(Settings):
 
     model_cpu_offload: bool = False
     gpu_resident_weight_ratio: Annotated[_Share, Unkeyed] = 0.3
+    gpu_resident_weight_bytes: Annotated[Size | None, BeforeValidator(_parse_none), Unkeyed] = None
     offload_policy: Annotated[OffloadPolicy, Unkeyed] = OffloadPolicy.COST_EFFECTIVE
     bandwidth_safety_factor: Annotated[_Share, Field(gt=0), Unkeyed] = 0.9
 

@@ -1,7 +1,10 @@
 """Private attributes of torch's modules, tensors and functions. Nothing here imports Dynamo."""
 
 import sys
+from collections.abc import Iterator
 from typing import Any
+
+import torch
 
 from magi_compiler._torch.names import name_in, names_in, word_in
 
@@ -53,3 +56,20 @@ def chosen_compilers() -> Any:
     """Inductor's setting for the C++ compiler, or None if nobody has imported its settings."""
     settings = sys.modules.get(_INDUCTOR_SETTINGS)
     return settings and settings.cpp.cxx
+
+
+def plain_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The tensor itself, or else all those inside a wrapper such as torchao's quantised weights."""
+    if type(tensor) is torch.nn.Parameter or not is_wrapper_subclass(tensor):
+        return [tensor]
+    inner = (getattr(tensor, name) for name in flatten_subclass(tensor)[0])
+    return [part for each in inner for part in (plain_parts(each) if isinstance(each, torch.Tensor) else [each])]
+
+
+def with_parts(tensor: Any, parts: Iterator[torch.Tensor]) -> torch.Tensor:
+    """One like it, with these in the places of its `plain_parts`."""
+    if type(tensor) is torch.nn.Parameter or not is_wrapper_subclass(tensor):
+        return next(parts)
+    names, metadata = flatten_subclass(tensor)
+    inner = {name: with_parts(getattr(tensor, name), parts) for name in names}
+    return unflatten_subclass(type(tensor), inner, metadata, tensor.shape, tensor.stride())  # type: ignore[no-any-return]

@@ -19,7 +19,7 @@ from torch._dynamo.variables.builder import GraphArg
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 from torch._guards import CompileContext, compile_context
 
-from magi_compiler._torch import draws, generated, input_attributes, isolation, logger_calls, versions
+from magi_compiler._torch import attributes, draws, generated, input_attributes, isolation, logger_calls, versions
 from magi_compiler._torch.dynamic_dims import SeenSizes
 from magi_compiler._torch.dynamo_repairs import repaired
 from magi_compiler._torch.names import name_in, word_in
@@ -262,10 +262,13 @@ def weights_seen_on(device: torch.device | None) -> Iterator[list[torch.Tensor]]
         is_buffer = isinstance(value, torch.Tensor) and "_buffers[" in getattr(kwargs.get("source"), "name", "")
         if (is_buffer or isinstance(value, torch.nn.Parameter)) and value.device in (torch.device("cpu"), device):
             met.append(value)
-            if type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided:
+            parts = attributes.plain_parts(value)
+            if all(type(each) in (torch.Tensor, torch.nn.Parameter) and each.layout is torch.strided for each in parts):
                 with torch.inference_mode(value.is_inference()):  # one at a time: it is freed once it has been faked
-                    twin = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=device)
-                    value = twin if type(value) is torch.Tensor else torch.nn.Parameter(twin, value.requires_grad)
+                    moved = (torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device) for x in parts)
+                    twin = attributes.with_parts(value, moved)
+                    is_parameter = isinstance(value, torch.nn.Parameter)
+                    value = torch.nn.Parameter(twin, value.requires_grad) if is_parameter else twin
         return original(value, *args, **kwargs)
 
     with replaced(builder, "wrap_to_fake_tensor_and_record", original if device is None else wrap):

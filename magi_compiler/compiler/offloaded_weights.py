@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from magi_compiler import tensors
+from magi_compiler._torch import attributes
 from magi_compiler.compiler.tracing import Trace
 from magi_compiler.errors import OffloadError
 from magi_compiler.graph.split import Split
@@ -24,7 +25,7 @@ def choose(trace: Trace, split: Split, tag: str) -> Streamed:
     written = {id(trace.inputs[position]) for position in split.graph.written_inputs()}
     found = {}
     for weight in trace.weights:
-        if id(weight) not in written and tensors.has_memory(weight):
+        if id(weight) not in written and all(map(tensors.has_memory, attributes.plain_parts(weight))):
             found[id(weight)] = str(device.where)
         elif not device.holds(weight):
             why = "writes to" if id(weight) in written else f"has a {type(weight).__name__} as"

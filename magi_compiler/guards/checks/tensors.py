@@ -70,7 +70,7 @@ def _difference(step: steps.TensorMatch, value: Any) -> tuple[str, Any, Any] | N
         return "", "a tensor", None if value is None else f"a {type(value).__name__}"
     expected: tuple[Any, ...] = (step.type_name, step.dtype, step.device, step.requires_grad, step.dispatch_keys)
     for name, old, new in zip(_PROPERTIES, expected, _properties(value), strict=True):
-        if old != new and not (name == ".device" and new in old.split(" or ")):
+        if old != new and not (" or " in step.device and _has_only_moved(name, old, new)):
             return name, old, new
     for name, was, found in ((".shape", step.sizes, value.shape), (".stride()", step.strides, value.stride())):
         if len(was) != len(found) or any(
@@ -78,3 +78,10 @@ def _difference(step: steps.TensorMatch, value: Any) -> tuple[str, Any, Any] | N
         ):
             return name, str(tuple(was)).replace("None", "*"), tuple(found)
     return None
+
+
+def _has_only_moved(name: str, old: Any, new: Any) -> bool:
+    """For an offloaded weight. Its dispatch keys name its device too."""
+    if name == ".device":
+        return new in old.split(" or ")
+    return name == _PROPERTIES[-1] and {*old.split()} ^ {*new.split()} == {"CPU", "CUDA"}

@@ -17,12 +17,12 @@ def residents(
     sizes: Sequence[int],
     seconds: Sequence[float],
     present: Collection[int],
-    ratio: float,
+    budget: float,
 ) -> set[int]:
     """The weights to keep on the device: those already `present`, then whole turns, the most bytes a second first.
 
-    `turns` lists each turn's weights, and here `sizes` is by weight. Equal turns are picked evenly over the model, so
-    that the copy stream is never idle for long.
+    `turns` lists each turn's weights, and here `sizes` is by weight. `budget` is in bytes.
+    Equal turns are picked evenly over the model, so that the copy stream is never idle for long.
     """
     density = {i: sum(sizes[w] for w in turn) / max(seconds[i], 1e-9) for i, turn in enumerate(turns) if turn}
     groups: list[list[int]] = []
@@ -31,7 +31,7 @@ def residents(
             groups.append([])
         groups[-1].append(turn)
     chosen = set(present)
-    room = ratio * sum(sizes) - sum(sizes[weight] for weight in chosen)
+    room = budget - sum(sizes[weight] for weight in chosen)
     for group in groups:
         wanted = sum(sizes[w] for w in {w for turn in group for w in turns[turn]} - chosen)
         share, credit = min(1, room / wanted) if wanted else 0, 0.0

@@ -3,7 +3,9 @@
 A weight is either in pinned host memory or on the device, never in both. So every write to it is seen.
 """
 
+import collections
 import threading
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +14,9 @@ import torch
 from torch import Tensor
 
 from magi_compiler import tensors
+from magi_compiler._torch import attributes, memory
 from magi_compiler.config import OffloadConfig, OffloadPolicy
+from magi_compiler.errors import warn
 from magi_compiler.runtime.cuda import schedule
 from magi_compiler.runtime.cuda.devices import Device
 
@@ -24,7 +28,7 @@ _lock = threading.RLock()
 
 @dataclass
 class _Copy:
-    buffers: dict[int, Tensor]  # by weight
+    buffers: dict[int, list[Tensor]]  # by weight; a quantised one has several parts
     begun: Any
     done: Any
 
@@ -42,7 +46,10 @@ class Streamer:
     turns: list[list[int]]
     device: Device
     config: OffloadConfig
+    are_weights_frozen: bool  # or else the caller may write to one after its copy for the next call has begun
     calls: int = 0
+    ahead: tuple[Any, dict[int, _Copy]] | None = None  # the next call's first copies by turn, after what they are of
+    can_pin: bool = True
     timings: _Timings | None = None
     _starts: dict[tuple[int, ...], list[int]] = field(default_factory=dict)
 
@@ -63,12 +70,24 @@ class Streamer:
         self.timings, self._starts = timings, {}
         present = {number for number, weight in enumerate(weights) if self.device.holds(weight)}
         sizes = list(map(_bytes, weights))
-        ratio = self.config.gpu_resident_weight_ratio
-        for number in schedule.residents(self.turns, sizes, timings.seconds, present, ratio) - present:
+        given = self.config.gpu_resident_weight_bytes
+        budget = self.config.gpu_resident_weight_ratio * sum(sizes) if given is None else given
+        movable = _with_memory_of_their_own(weights)
+        turns = [[number for number in turn if number in movable] for turn in self.turns]
+        for number in schedule.residents(turns, sizes, timings.seconds, present, budget) - present:
             with torch.inference_mode(weights[number].is_inference()), torch.no_grad():
                 copy = _upload(self.device, {number: weights[number]}, timed=False)
                 self.device.wait_on_host(copy.done)
                 weights[number].data = _like(copy.buffers[number], weights[number])
+
+    def pin(self, weight: Tensor) -> None:
+        for part in attributes.plain_parts(weight):
+            if self.can_pin and part.numel() and not self.device.is_pinned(part) and not self.device.pin(part):
+                self.can_pin = False
+                warn(
+                    "CUDA cannot pin the memory of an offloaded weight, so copies will not overlap with compute. "
+                    "If it is mapped from a file, load it with a copy. If pinned memory is limited, raise that limit."
+                )
 
 
 class Stream:
@@ -76,30 +95,49 @@ class Stream:
 
     def __init__(self, streamer: Streamer, weights: list[Tensor]) -> None:
         self.streamer, self.device, self.weights = streamer, streamer.device, weights
-        self.turn = -1
+        self.turn, self.last_turn = -1, max(at for at, turn in enumerate(streamer.turns) if turn or not at)
         self.copies: dict[int, _Copy] = {}  # by turn
+        self.ahead: dict[int, _Copy] = {}  # likewise, for the next call
         self.marks: list[Any] = []  # timed events: each turn's beginning and end
 
     def __enter__(self) -> None:
         with _lock:
             on_host = {number for number, weight in enumerate(self.weights) if not self.device.holds(weight)}
             for number in on_host:
-                _pin(self.device, self.weights[number])
-            self.sources = {number: self.weights[number].detach() for number in on_host}
+                self.streamer.pin(self.weights[number])
+            self.sources = {number: _held(self.weights[number]) for number in on_host}
             self.wanted = [[number for number in turn if number in on_host] for turn in self.streamer.turns]
             self.sizes = [sum(_bytes(self.sources[number]) for number in turn) for turn in self.wanted]
             self.starts = self.streamer.starts(self.sizes)
             self.streamer.calls += 1
             is_wanted = self.streamer.config.offload_policy is not OffloadPolicy.BASE and self.streamer.timings is None
             self.is_timed = is_wanted and self.streamer.calls >= _TIMED_CALL
-        self.waiting = [turn for turn, wanted in enumerate(self.wanted) if wanted][::-1]
+            ahead, self.streamer.ahead = self.streamer.ahead, None
+        if ahead is not None and ahead[0] == self._first_sources() and not self.is_timed:
+            self.copies = ahead[1]
+        elif ahead is not None:
+            self._free(*ahead[1].values())
+        self.waiting = [turn for turn, wanted in enumerate(self.wanted) if wanted and turn not in self.copies][::-1]
+
+    def _first_sources(self) -> dict[int, list[Any]]:
+        """The weights of the copies that start with the call, and where they lie."""
+        first = (turn for turn, wanted in enumerate(self.wanted) if wanted and self.starts[turn] == 0)
+        parts = {turn: [attributes.plain_parts(self.sources[n]) for n in self.wanted[turn]] for turn in first}
+        return {
+            turn: [weakref.ref(x.untyped_storage()) for each in found for x in each] for turn, found in parts.items()
+        }
+
+    def _start(self, turn: int) -> _Copy:
+        return _upload(self.device, {number: self.sources[number] for number in self.wanted[turn]}, self.is_timed)
 
     def fetch(self) -> Sequence[Tensor]:
         self._end_turn()
         self.turn += 1
         while self.waiting and self.starts[self.waiting[-1]] <= self.turn:
             turn = self.waiting.pop()
-            self.copies[turn] = _upload(self.device, {n: self.sources[n] for n in self.wanted[turn]}, self.is_timed)
+            self.copies[turn] = self._start(turn)
+        if self.turn == self.last_turn and self.streamer.are_weights_frozen and not self.is_timed:
+            self.ahead = {turn: self._start(turn) for turn in self._first_sources()}
         buffers = {}
         if self.turn in self.copies:
             self.device.wait("compute", self.copies[self.turn].done)
@@ -117,17 +155,20 @@ class Stream:
         if self.turn in self.copies:
             self._free(self.copies[self.turn])
 
-    def _free(self, copy: _Copy) -> None:
-        while copy.buffers:
-            self.device.free(copy.buffers.popitem()[1])
+    def _free(self, *copies: _Copy) -> None:
+        for copy in copies:
+            while copy.buffers:
+                for buffer in copy.buffers.popitem()[1]:
+                    self.device.free(buffer)
 
     def __exit__(self, kind: Any, *error: Any) -> None:
         """Once the call returns, its caller may write to the weights. After an error, copies may be under way too."""
         self._end_turn()
-        if self.copies:
-            self.device.wait_on_host(self.copies[max(self.copies)].done)
-        for copy in self.copies.values():
-            self._free(copy)
+        if latest := self.ahead or self.copies:
+            self.device.wait_on_host(latest[max(latest)].done)
+        self._free(*self.copies.values())
+        if self.ahead:
+            self.streamer.ahead = (self._first_sources(), self.ahead)
         if self.is_timed and kind is None:
             seconds = list(map(self.device.seconds, self.marks[::2], self.marks[1::2]))
             copying = sum(self.device.seconds(copy.begun, copy.done) for copy in self.copies.values())
@@ -137,23 +178,32 @@ class Stream:
 
 
 def _upload(device: Device, sources: dict[int, Tensor], timed: bool) -> _Copy:
-    buffers = {number: device.allocate(tensors.span(each), each.dtype) for number, each in sources.items()}
+    parts = {number: attributes.plain_parts(each) for number, each in sources.items()}
+    buffers = {number: [device.allocate(tensors.span(x), x.dtype) for x in each] for number, each in parts.items()}
     device.wait("copy", device.record("compute"))  # for the kernels that last used this memory
     begun = device.record("copy", timed=True) if timed else None
-    for number, buffer in buffers.items():
-        device.upload(buffer, tensors.flat(sources[number].detach()))
+    for number in sources:
+        for buffer, part in zip(buffers[number], parts[number], strict=True):
+            device.upload(buffer, tensors.flat(part.detach()))
     return _Copy(buffers, begun, device.record("copy", timed))
 
 
-def _pin(device: Device, weight: Tensor) -> None:
-    if weight.numel() and not device.is_pinned(weight):
-        with torch.inference_mode(weight.is_inference()), torch.no_grad():
-            weight.data = _like(device.pin(tensors.flat(weight.detach())), weight)
+def _held(weight: Tensor) -> Tensor:
+    """Its memory on the host, even if another thread's call then moves the weight. A wrapper is never moved."""
+    return weight.detach() if tensors.has_memory(weight) else weight
 
 
-def _like(buffer: Tensor, weight: Tensor) -> Tensor:
-    return buffer.as_strided(weight.shape, weight.stride())
+def _like(buffers: list[Tensor], weight: Tensor) -> Tensor:
+    pairs = zip(buffers, attributes.plain_parts(weight), strict=True)
+    return attributes.with_parts(weight, (buffer.as_strided(part.shape, part.stride()) for buffer, part in pairs))
 
 
 def _bytes(weight: Tensor) -> int:
-    return tensors.span(weight) * weight.element_size()
+    return sum(tensors.memory_span(part)[1] for part in attributes.plain_parts(weight))
+
+
+def _with_memory_of_their_own(weights: list[Tensor]) -> set[int]:
+    """Moving another would part it from the tensors that share its storage, or from its wrapper."""
+    users = collections.Counter(map(memory.storage_id, weights))
+    plain = ((number, each) for number, each in enumerate(weights) if tensors.has_memory(each))
+    return {n for n, x in plain if users[memory.storage_id(x)] == 1 and x.untyped_storage().nbytes() == _bytes(x)}

@@ -1,23 +1,25 @@
-"""Weight offload, on the simulator and on a real device."""
+"""Weight offload, on the simulator and on a CUDA device."""
 
 import copy
+import gc
 import pickle
 import random
 
 import pytest
 import torch
 from simulator import Simulator, Violation
-from support import Block, Stack, close, compiled_only, settings, wave
+from support import Block, Stack, close, compiled_only, needs_stand_in, settings, wave
 from torch import Tensor, nn
 
-from magi_compiler import MagiError, disabled, explain, magi_compile, magi_register_custom_op
+from magi_compiler import MagiError, MagiWarning, disabled, explain, magi_compile, magi_register_custom_op
 from magi_compiler.runtime.cuda import devices, schedule
 
 POLICIES = ["BASE", "COST_EFFECTIVE", "HEURISTIC"]
 
 
-def offloaded(policy="COST_EFFECTIVE", ratio=0.3, **more):
+def offloaded(policy="COST_EFFECTIVE", ratio=0.3, budget=None, **more):
     config = {"model_cpu_offload": True, "offload_policy": policy, "gpu_resident_weight_ratio": ratio}
+    config["gpu_resident_weight_bytes"] = budget
     return {"config_patch": settings(offload_config=config, **more)}
 
 
@@ -61,6 +63,92 @@ def test_each_policy_streams_and_sees_updates(gpu, policy, backend):
     assert all(gpu.holds(weight) or gpu.is_pinned(weight) for weight in model.parameters())
     if isinstance(gpu, Simulator):
         assert gpu.bytes == weight_bytes(model, gpu.holds) and gpu.peak_bytes < 0.8 * weight_bytes(model)
+
+
+@pytest.mark.parametrize(("budget", "blocks"), [(0, 0), ("1 KB", 3), ("2kib", 7)])
+def test_a_budget_in_bytes_takes_the_place_of_the_ratio(gpu, budget, blocks):
+    layers = [nn.Sequential(nn.Linear(8, 8), nn.GELU()) for _ in range(12)]
+    model, eager = pair(nn.Sequential(*layers), gpu, **offloaded(ratio=0.9, budget=budget))
+    for _ in range(3):
+        close(model(x := torch.randn(4, 8, device=gpu.where)), eager(x))
+    assert weight_bytes(model, gpu.holds) == blocks * weight_bytes(layers[0])
+
+
+@pytest.mark.gpu
+@needs_stand_in
+def test_just_the_weights_bytes_are_pinned_and_only_while_they_live():
+    from cuda_stand_in import driver
+
+    gc.collect()
+    before, model = driver.counter("pinned_bytes"), magi_compile(Stack(width=33), **offloaded("BASE"))
+    model(torch.randn(4, 33, device="cuda"))
+    assert driver.counter("pinned_bytes") - before == weight_bytes(model)
+    del model
+    gc.collect()
+    assert driver.counter("pinned_bytes") == before
+
+
+def test_weights_that_cannot_be_pinned_are_still_streamed(monkeypatch):
+    class Limited(Simulator):
+        def pin(self, tensor):
+            return not super().pin(tensor)
+
+        def upload(self, buffer, source):
+            self.pin(source), super().upload(buffer, source)
+
+    model, eager = pair(Stack(), simulate(monkeypatch, Limited), **offloaded())
+    with pytest.warns(MagiWarning, match="cannot pin") as caught:
+        close(model(x := torch.randn(4, 8)), eager(x))
+    assert sum(each.category is MagiWarning for each in caught) == 1
+
+
+def test_parameters_that_share_a_storage_go_on_sharing_it(gpu):
+    model, eager = pair(Stack(), gpu, **offloaded(ratio=1))
+    flat = nn.utils.parameters_to_vector(model.parameters())
+    nn.utils.vector_to_parameters(flat, model.parameters())
+    for _ in range(4):
+        close(model(x := torch.randn(4, 8, device=gpu.where)), eager(x))
+        for each in (flat, *eager.parameters()):
+            each.mul_(0.9)
+    compiled_only(model, traces=1)
+
+
+@pytest.mark.parametrize("function", [torch.batch_norm, torch.native_batch_norm, torch.instance_norm])
+def test_statistics_that_an_op_updates_must_be_on_the_device(gpu, function):
+    class Norm(nn.BatchNorm1d):
+        def forward(self, x):
+            more = () if function is torch.native_batch_norm else (False,)
+            return function(x, self.weight, self.bias, self.running_mean, self.running_var, True, 0.1, 1e-5, *more)[0]
+
+    with pytest.raises(MagiError, match="writes to a weight or buffer"):
+        magi_compile(Norm(8), **offloaded())(torch.randn(4, 8, 3, device=gpu.where))
+
+
+@pytest.mark.gpu
+def test_quantised_weights_are_streamed(backend):
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    model, gpu = Stack(width=32), devices.find("cuda:0")
+    quantize_(model, Int8WeightOnlyConfig())
+    model, eager = pair(model, gpu, **offloaded())
+    for _ in range(3):
+        close(model(x := torch.randn(4, 32, device="cuda")), eager(x))
+    assert compiled_only(model, traces=1).notes == [] and all(each.linear.weight.is_cpu for each in model.layers)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_the_next_calls_first_copies_start_early_only_if_weights_are_frozen(monkeypatch, is_frozen):
+    simulator = simulate(monkeypatch)
+    model, eager = pair(Stack(depth=6), simulator, **offloaded("BASE", frozen_weights=is_frozen))
+    sent = []
+    for call in range(4):
+        if call == 3:
+            model.layers[0].linear.bias, eager.layers[0].linear.bias = (nn.Parameter(torch.ones(8)) for _ in range(2))
+        before = simulator.uploaded_bytes
+        close(model(x := torch.randn(4, 8)), eager(x))
+        sent.append(simulator.uploaded_bytes - before)
+    assert sent[1:3] == [weight_bytes(model)] * 2 and simulator.bytes == sent[0] - sent[1]
+    assert (simulator.bytes > 0) == is_frozen
 
 
 def test_a_restart_and_a_replaced_weight(gpu):
@@ -190,7 +278,8 @@ def test_the_simulator_catches_a_missing_wait(monkeypatch, skipped):
 
 def test_the_simulator_lands_copies_late_and_poisons_what_is_freed():
     device = Simulator(weights_on_host=True)
-    source, buffer = device.pin(torch.ones(2)), device.allocate(2, torch.float32)
+    source, buffer = torch.ones(2), device.allocate(2, torch.float32)
+    device.pin(source)
     device.wait("copy", device.record("compute"))
     device.upload(buffer, source)
     source.add_(1)
@@ -226,6 +315,6 @@ def test_a_copy_starts_no_earlier_than_it_must():
 
 def test_residents_are_the_densest_and_spread_out():
     turns = [[number] for number in range(8)]
-    assert schedule.residents(turns, [10] * 8, [9, 9, 1, 9, 9, 9, 2, 9], (), 0.25) == {2, 6}
-    assert schedule.residents(turns, [10] * 8, [1] * 8, (), 0.25) == {1, 5}
-    assert schedule.residents(turns, [10] * 8, [1] * 8, {0, 7}, 0.25) == {0, 7}
+    assert schedule.residents(turns, [10] * 8, [9, 9, 1, 9, 9, 9, 2, 9], (), 20) == {2, 6}
+    assert schedule.residents(turns, [10] * 8, [1] * 8, (), 20) == {1, 5}
+    assert schedule.residents(turns, [10] * 8, [1] * 8, {0, 7}, 20) == {0, 7}
