@@ -1,11 +1,12 @@
-"""A strict stand-in for `runtime.devices.Device`, on real CPU tensors.
+"""A strict stand-in for `runtime.cuda.devices.Device`, on real CPU tensors.
 
 Kernels run at once, in the order of the compute stream. Everything else is as late and as hostile as CUDA allows:
 
 - A copy lands only when something waits for it, and reads its source only then.
 - New and freed memory holds NaN. A copy into memory that has been freed, or for which the copy stream has not waited,
   is an error.
-- A capture runs nothing. A replay reads the tensors seen at capture, and overwrites the pool's other outputs.
+- A capture runs nothing. A replay reads the tensors seen at capture, and overwrites the pool's other outputs,
+  except those that were in use at its capture.
 
 It also keeps a clock for each stream, and counts the bytes on the device.
 """
@@ -14,6 +15,9 @@ from dataclasses import dataclass
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from magi_compiler._torch import memory
+from magi_compiler.runtime.cuda.pool import Layout
 
 
 class Violation(AssertionError):
@@ -46,7 +50,7 @@ class Simulator:
     def __init__(self, where="cpu", bandwidth=1e9, weights_on_host=False):
         """With `weights_on_host`, a tensor is on the device only if it was allocated here."""
         self.where, self.bandwidth, self.weights_on_host = torch.device(where), bandwidth, weights_on_host
-        self.live, self.pinned = {}, {}  # by address: (the buffer, its place among the allocations); the tensor
+        self.live, self.pinned = {}, {}  # by address: (the buffer, its place among the allocations); the storage
         self.allocations = self.copy_has_waited_for = 0
         self.copies, self.landed = [], 0
         self.clock = {"compute": 0.0, "copy": 0.0}
@@ -66,9 +70,8 @@ class Simulator:
         return address(tensor) in self.pinned
 
     def pin(self, tensor):
-        copy = tensor.clone()
-        self.pinned[address(copy)] = copy
-        return copy
+        self.pinned[address(tensor)] = tensor.untyped_storage()
+        return True
 
     def _count(self, change):
         self.bytes += change
@@ -133,8 +136,21 @@ class Simulator:
         finally:
             self.capturing = False
 
+    def _by_address(self, tensor):
+        """A graph keeps no loan open. Other memory is held, so that a stale address gives stale values and no crash."""
+        storage = tensor.untyped_storage()
+        if not hasattr(storage, "lender"):
+            return tensor.data
+        return Layout.of(tensor).over(memory.borrowed(storage.data_ptr(), tensor.device, storage.nbytes(), None))
+
+    def warm_up(self, function, inputs):
+        return function(inputs)
+
+    def prepare_to_capture(self):
+        pass
+
     def capture(self, function, inputs, pool):
-        seen = [each.data if isinstance(each, torch.Tensor) else each for each in inputs]
+        seen = [self._by_address(each) if isinstance(each, torch.Tensor) else each for each in inputs]
         storages = [each.untyped_storage() for each in seen if isinstance(each, torch.Tensor)]
         before = [storage.clone() for storage in storages]
         try:
@@ -143,12 +159,12 @@ class Simulator:
         finally:
             for storage, saved in zip(storages, before, strict=True):
                 storage.copy_(saved)
-        tensors = [each for each in outputs if isinstance(each, torch.Tensor)]
+        tensors, spared = [each for each in outputs if isinstance(each, torch.Tensor)], pool.on_loan()
         self.captured += [(pool, tensor) for tensor in tensors]
 
         def poison_the_pool():
             for owner, tensor in self.captured:
-                if owner is pool:
+                if owner is pool and tensor.untyped_storage().data_ptr() not in spared:
                     poison(tensor)
 
         def replay():

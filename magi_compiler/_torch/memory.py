@@ -46,3 +46,23 @@ def storage_id(tensor: torch.Tensor) -> int | None:
 def storage_users(storage: torch.UntypedStorage) -> int:
     """How many tensors and other C++ objects refer to it."""
     return torch._C._storage_Use_Count(storage._cdata)
+
+
+def address_of(value: Any) -> int:
+    """Where a real tensor's storage starts. 0 if it is empty, or for any other value."""
+    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
+    return int(value.untyped_storage().data_ptr()) if is_plain else 0
+
+
+def borrowed(address: int, device: torch.device, size: int, lender: Any) -> torch.UntypedStorage:
+    """A storage that does not own its memory, and keeps `lender` alive."""
+    storage: Any = torch._C._construct_storage_from_data_pointer(address, device, size)
+    storage.lender = lender
+    return storage  # type: ignore[no-any-return]
+
+
+def with_flags(tensor: torch.Tensor, is_conj: bool, is_neg: bool) -> torch.Tensor:
+    """The tensor, now marked to be read as conjugated or negated."""
+    torch._C._set_conj(tensor, is_conj)
+    torch._C._set_neg(tensor, is_neg)
+    return tensor

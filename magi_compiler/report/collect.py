@@ -71,7 +71,7 @@ def _variant(cache: ProgramCache, guards: Guards, linked: list[LinkedGlue]) -> V
     numbers = iter(called)
     artifacts = dict(enumerate(map(cache.artifact, glue.pieces), 1))
     kept = [KeptReport(*fields) for fields in glue.outline.kept]
-    recorders = [recorder for each in linked for recorder in each.recorders]
+    recorders = [each.recorder for each in linked if each.recorder is not None]
     arguments = dict(_tensor_arguments(guards))
     dynamic = {name: [dim for dim, size in enumerate(each.sizes) if size is None] for name, each in arguments.items()}
     return VariantReport(
@@ -83,7 +83,7 @@ def _variant(cache: ProgramCache, guards: Guards, linked: list[LinkedGlue]) -> V
         pieces=[PieceReport(n, called.count(n), each.backend, dict(each.texts)) for n, each in artifacts.items()],
         kept=kept,
         kept_bytes=sum(each.bytes for each in kept),
-        captures=sum(len(recorder.captures) for recorder in recorders),
+        captures=sum(recorder.captures for recorder in recorders),
         replays=sum(recorder.replays for recorder in recorders),
         glue=readable_glue(glue),
     )

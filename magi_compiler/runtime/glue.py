@@ -12,7 +12,7 @@ from magi_compiler.runtime import aliasing
 from magi_compiler.runtime.cuda import devices
 from magi_compiler.runtime.cuda.graphs import Recorder
 from magi_compiler.runtime.cuda.streamer import Streamer
-from magi_compiler.runtime.functions import PieceFunction, load_script
+from magi_compiler.runtime.functions import PieceFunction, load_script, taking_list
 from magi_compiler.runtime.program import Glue
 from magi_compiler.runtime.script import STREAM
 
@@ -23,9 +23,9 @@ class LinkedGlue:
     def __init__(self, glue: Glue, load_piece: Callable[[str], PieceFunction], config: CompileConfig) -> None:
         self.glue = glue
         self.notes: list[str] = []  # added to as it runs
-        self.recorders: list[Recorder] = []
+        self.recorder: Recorder | None = None
         self.streamer: Streamer | None = None
-        self._whole: Recorder | None = None
+        self._is_one_graph = config.cudagraph_mode is CudaGraphMode.FULL
         self._scope: dict[str, Any] = {}  # the globals of `run`
         loaded = [load_piece(name) for name in glue.pieces]
         self._calls = [self._checked(index, loaded[call.piece]) for index, call in enumerate(glue.calls)]
@@ -58,15 +58,14 @@ class LinkedGlue:
 
     def _attach(self, device: devices.Device, config: CompileConfig) -> None:
         if self.glue.turns:
-            self.streamer = Streamer(self.glue.turns, device, config.offload_config)
-        if config.cudagraph_mode is CudaGraphMode.FULL:
-            self._whole = Recorder("The call", self.glue.capture, device, config.cudagraph_max_sizes, self.notes)
-            self.recorders.append(self._whole)
-        elif config.cudagraph_mode is CudaGraphMode.PIECEWISE:
-            for index, call in enumerate(self.glue.calls):
-                name = f"Piece {call.piece + 1}"
-                self.recorders.append(Recorder(name, call.capture, device, config.cudagraph_max_sizes, self.notes))
-                self._calls[index] = functools.partial(self.recorders[-1].call, self._calls[index])
+            self.streamer = Streamer(self.glue.turns, device, config.offload_config, config.frozen_weights)
+        if config.cudagraph_mode is CudaGraphMode.NONE:
+            return
+        pieces = [(f"Piece {call.piece + 1}", call.capture) for call in self.glue.calls]
+        steps = [("The call", self.glue.capture)] if self._is_one_graph else pieces
+        self.recorder = Recorder(self.glue.capture, steps, device, config.cudagraph_max_sizes, self.notes)
+        if not self._is_one_graph:
+            self._calls = [functools.partial(self.recorder.step, *each) for each in enumerate(self._calls)]
 
     def run_with_ranges(self, *inputs: Any) -> Any:
         self._ranged = self._ranged or self._function(with_ranges=True)
@@ -85,9 +84,11 @@ class LinkedGlue:
         function = load_script(self.glue.script, {**self._ops, **scope, STREAM: self.streamer and self.streamer.begin})
         if not with_ranges:
             self._scope = function.__globals__
-        if (whole := self._whole) is None:
+        if (recorder := self.recorder) is None:
             return function
-        return lambda *inputs: whole.call(lambda args: function(*args), list(inputs))
+        if not self._is_one_graph:
+            return functools.partial(recorder.call, function)
+        return functools.partial(recorder.call, lambda *inputs: recorder.step(0, taking_list(function), list(inputs)))
 
 
 def _in_range(name: str, function: Callable[..., Any]) -> Callable[..., Any]:

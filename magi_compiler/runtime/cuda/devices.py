@@ -1,28 +1,21 @@
 """All that the runtime asks of a GPU. The tests put a simulator in its place."""
 
 import functools
-import threading
+import os
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from magi_compiler._torch import captures
 from magi_compiler.containers import tensors_in
+from magi_compiler.runtime.cuda.pool import Pool
 
 Stream = Literal["compute", "copy"]  # the first is whichever stream is current
-
-
-@dataclass(eq=False)
-class Pool:
-    """The memory that a device's captures share. Any replay may overwrite what another has left there."""
-
-    lock: threading.RLock = field(default_factory=threading.RLock)
-    buffers: dict[Any, Tensor] = field(default_factory=dict)  # through which inputs reach a replay
-    last_use: Any = None  # an event
-    first_graph: Any = None  # held, because torch drops a pool with its last graph
+_FOR_EVERY_DEVICE = 1  # cudaHostRegisterPortable
 
 
 class Device:
@@ -48,8 +41,18 @@ class Device:
     def is_pinned(self, tensor: Tensor) -> bool:
         return tensor.is_pinned()
 
-    def pin(self, tensor: Tensor) -> Tensor:
-        return tensor.pin_memory()
+    def pin(self, tensor: Tensor) -> bool:
+        """Pin its storage where it lies, and say whether the driver allowed that.
+
+        `pin_memory` would copy it, away from the tensors that share it, into a size rounded up to a power of two.
+        """
+        storage, runtime = tensor.untyped_storage(), torch.cuda.cudart()
+        if int(runtime.cudaHostRegister(storage.data_ptr(), storage.nbytes(), _FOR_EVERY_DEVICE)):
+            with suppress(RuntimeError):  # CUDA keeps the error for the next launch
+                torch.zeros(1, device=self.where).add_(1)
+            return False
+        weakref.finalize(storage, _unpin, storage.data_ptr(), os.getpid()).atexit = False
+        return True
 
     def allocate(self, count: int, dtype: torch.dtype) -> Tensor:
         """In the order of the compute stream: its earlier work may still be using the memory."""
@@ -81,33 +84,58 @@ class Device:
     def is_capturing(self) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
+    def warm_up(self, function: Callable[[list[Any]], Sequence[Any]], inputs: list[Any]) -> Sequence[Any]:
+        """Run it on the stream that captures, as libraries such as cuBLAS set themselves up for each stream.
+
+        The caller must hold the inputs until this returns.
+        """
+        current = self._stream("compute")
+        self._capturing.wait_stream(current)
+        try:
+            with torch.cuda.stream(self._capturing), _without_cached_casts():
+                outputs = function(inputs)
+        finally:
+            current.wait_stream(self._capturing)
+        for each in outputs:
+            if isinstance(each, Tensor) and self.holds(each):
+                each.record_stream(current)
+        return outputs
+
+    def prepare_to_capture(self) -> None:
+        """A capture cannot use the memory that the warm-up has left free."""
+        torch.cuda.synchronize(self.where)
+        torch.cuda.empty_cache()
+
     def capture(
         self, function: Callable[[list[Any]], Sequence[Any]], inputs: list[Any], pool: Pool
     ) -> tuple[Sequence[Any], Callable[[], None]]:
         """The outputs, which hold nothing yet, and what fills them. Raises RuntimeError if the host would wait."""
         graph = torch.cuda.CUDAGraph()
-        torch.cuda.synchronize(self.where)
+        handle = pool.first_graph.pool() if pool.first_graph else torch.cuda.graph_pool_handle()
         with torch.cuda.device(self.where), torch.cuda.stream(self._capturing):
-            graph.capture_begin(pool=pool.first_graph and pool.first_graph.pool(), capture_error_mode="thread_local")
+            graph.capture_begin(pool=handle, capture_error_mode="thread_local")
             try:
-                with _nothing_from_the_host():
+                with captures.refusing_waits(), _without_cached_casts():
                     outputs = function(inputs)
             finally:
-                graph.capture_end()
+                captures.end(graph, handle)
         pool.first_graph = pool.first_graph or graph
         return outputs, graph.replay
 
 
+def _unpin(address: int, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child cannot use CUDA
+        torch.cuda.cudart().cudaHostUnregister(address)
+
+
 @contextmanager
-def _nothing_from_the_host() -> Iterator[None]:
-    """Refuse a wait before CUDA sees it and voids the capture. Use no cached casts, which autocast will free."""
-    sync_mode, caches_casts = torch.cuda.get_sync_debug_mode(), torch.is_autocast_cache_enabled()
-    torch.cuda.set_sync_debug_mode("error")
+def _without_cached_casts() -> Iterator[None]:
+    """Autocast would free those of its weights as its block ends."""
+    caches_casts = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
         yield
     finally:
-        torch.cuda.set_sync_debug_mode(sync_mode)
         torch.set_autocast_cache_enabled(caches_casts)
 
 

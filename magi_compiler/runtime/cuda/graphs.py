@@ -1,26 +1,27 @@
-"""Replaying a piece, or a whole call, as a CUDA graph.
+"""Replaying each piece of a call, or the whole call, as a CUDA graph. Either is a *step*.
 
-A graph reads and writes fixed addresses. An input that outlives the call, such as a weight or a KV cache, is used
-where it lies, and its address is checked before each replay. Other inputs are copied into buffers of ours, and outputs
-are copied out.
+A graph reads and writes fixed addresses. The steps of one call are captured together, as a *chain*, so each reads the
+outputs of the earlier ones where they lie. `placement` says which of the call's inputs are read in place too. All else
+is copied into buffers of ours, and the call's outputs are copied out.
 """
 
-import collections
+import threading
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from magi_compiler import tensors
-from magi_compiler._torch import generated
-from magi_compiler.runtime.cuda.devices import Device, Pool
+from magi_compiler._torch import generated, memory
+from magi_compiler.runtime.cuda.devices import Device
+from magi_compiler.runtime.cuda.placement import Placement
+from magi_compiler.runtime.cuda.pool import Layout, Outputs, Pool
 from magi_compiler.runtime.functions import PieceFunction
 from magi_compiler.runtime.program import CaptureFacts
 
-_MOVES_FORGIVEN = 2  # a weight that has moved more often is copied like any other input
 _SIZES_REMEMBERED = 1024  # of those seen once
 
 _pools: "weakref.WeakValueDictionary[Device, Pool]" = weakref.WeakValueDictionary()
@@ -28,136 +29,232 @@ _pools: "weakref.WeakValueDictionary[Device, Pool]" = weakref.WeakValueDictionar
 
 @dataclass
 class _Capture:
-    addresses: dict[int, int]  # of the inputs that are used where they lie, by position
-    buffers: dict[int, Tensor]  # for the others
-    outputs: Sequence[Any]
+    """Of one step. Its inputs are given by position."""
+
+    addresses: dict[int, int]  # of those that it reads in place, where the chain has not checked them
+    sizes: dict[int, Any]  # of the others that the chain has not checked
+    buffers: dict[int, Tensor]  # for those that are copied
+    spared: set[int]  # the earlier outputs that it does not overwrite
+    outputs: Outputs
     replay: Callable[[], None]
 
 
+@dataclass
+class _Chain:
+    """The call's inputs are given by position."""
+
+    addresses: dict[int, int]  # of those that it reads in place
+    storages: "list[weakref.ref[torch.UntypedStorage]]"  # likewise
+    buffers: dict[int, Tensor] = field(default_factory=dict)  # for those that are copied once for all steps
+    captures: dict[int, _Capture] = field(default_factory=dict)  # by step
+
+
 class Recorder:
-    """The captures of one place in the glue. Layers that share a piece have other weights, so each has its own."""
+    """The CUDA graphs of one variant. Its calls go through `call`, and their steps through `step`."""
 
-    def __init__(self, name: str, facts: CaptureFacts, device: Device, max_sizes: int, notes: list[str]) -> None:
-        self.name, self.device, self.max_sizes, self.notes = name, device, max_sizes, notes
-        self.lasting, self.written = facts.lasting, facts.written
-        self.pool = _pools.setdefault(device, Pool())
-        self.captures: dict[Any, _Capture] = {}
+    def __init__(
+        self, whole: CaptureFacts, steps: list[tuple[str, CaptureFacts]], device: Device, limit: int, notes: list[str]
+    ) -> None:
+        """`steps` are named. `limit` bounds the number of chains."""
+        self._whole, self._steps, self._device, self._limit, self._notes = whole, steps, device, limit, notes
+        self._pool, self._placement = _pools.setdefault(device, Pool()), Placement(whole.written)
+        self._chains: dict[Any, list[_Chain]] = {}  # by size, the newest last
+        self._warmed: set[tuple[Any, int]] = set()  # each size, with a thread that has run it
+        self._sized: list[int] | None = None  # the inputs whose size may change
+        self._last: tuple[Any, list[Any]] = (None, [])  # the last call's size and outputs, if it was not replayed
+        self._uncaptured: set[int] = set()
+        self._doing: Callable[[int, PieceFunction, list[Any]], Sequence[Any]] | None = None
+        self._chain, self._inputs = _Chain({}, []), dict[int, int]()  # of the call under way; positions by id
         self.replays = 0
-        self._warmed: dict[Any, dict[int, int]] = {}  # the lasting inputs' addresses at the first call of each size
-        self._moves: collections.Counter[int] = collections.Counter()
-        self._is_capturable = True
-        if facts.obstacle:
-            self._give_up(facts.obstacle)
+        for number, (_, facts) in enumerate(steps):
+            if facts.obstacle:
+                self._give_up(number, facts.obstacle)
 
-    def call(self, function: PieceFunction, args: list[Any]) -> Sequence[Any]:
-        if self._is_capturable and not self.device.is_capturing():
-            size = tuple(map(_size_of, args))
-            if size not in self.captures and size not in self._warmed:
-                return self._warm_up(function, args, size)
-            with self.pool.lock:
-                if (capture := self._current(function, args, size)) is not None:
-                    return self._replay(capture, args)
-        return function(args)
+    @property
+    def captures(self) -> int:
+        return sum(len(chain.captures) for chains in self._chains.values() for chain in chains)
 
-    def _warm_up(self, function: PieceFunction, args: list[Any], size: Any) -> Sequence[Any]:
-        """Kernels load and libraries choose algorithms on a first call, which a capture does not allow."""
-        addresses = {position: args[position].data_ptr() for position in self.lasting if _is_tensor(args[position])}
-        inputs = list(args)
-        outputs = function(args)
-        if _storages(inputs) & _storages(outputs):
-            self._give_up("an output shares its memory with an input")
-        elif tensors.overlaps([each for each in inputs if _is_tensor(each)], _among_tensors(inputs, self.written)):
-            self._give_up("an input that is written to shares its memory with another")
-        elif len(self._warmed) >= _SIZES_REMEMBERED:
-            self._warmed.clear()
-        self._warmed[size] = addresses
+    def call(self, run: Callable[..., Sequence[Any]], *inputs: Any) -> Sequence[Any]:
+        if len(self._uncaptured) == len(self._steps):
+            return run(*inputs)
+        pool = self._pool
+        with pool.lock:
+            around, self._doing = (self._doing, pool.is_in_use), None
+            try:
+                if pool.is_in_use or self._device.is_capturing():
+                    return run(*inputs)
+                pool.is_in_use = True
+                return self._call(run, inputs)
+            finally:
+                self._doing, pool.is_in_use = around
+
+    def step(self, number: int, function: PieceFunction, args: list[Any]) -> Sequence[Any]:
+        if number in self._uncaptured or self._doing is None:
+            return function(args)
+        return self._doing(number, function, args)
+
+    def _call(self, run: Callable[..., Sequence[Any]], inputs: Sequence[Any]) -> Sequence[Any]:
+        if self._pool.on_loan():
+            self._note("A call ran without CUDA graphs, because an op had kept a tensor from an earlier replay")
+            return run(*inputs)
+        if self._sized is None:
+            self._sized = [at for at, each in enumerate(inputs) if not isinstance(each, torch.nn.Parameter | float)]
+        size = tuple([_size_of(inputs[at]) for at in self._sized])
+        for chain in self._chains.get(size, ()):
+            if [inputs[at].data_ptr() for at in chain.addresses] == list(chain.addresses.values()):
+                self._last = (None, [])
+                return self._run_chain(chain, self._replay_step, run, inputs)
+        if self._has_grown(size, inputs):
+            self._note(
+                "Calls ran without CUDA graphs, because an input grows from each to the next. Use a static cache"
+            )
+            outputs = run(*inputs)
+        else:
+            outputs = self._first_calls(size, run, inputs)
+        self._last = (size, [weakref.ref(each.untyped_storage()) for each in outputs if memory.address_of(each)])
         return outputs
 
-    def _current(self, function: PieceFunction, args: list[Any], size: Any) -> _Capture | None:
-        capture = self.captures.get(size)
-        if capture is None and len(self.captures) >= self.max_sizes:
-            self._note(f"runs new sizes uncaptured, because it has {self.max_sizes}. Raise cudagraph_max_sizes")
-            return None
-        known = self._warmed.get(size, {}) if capture is None else capture.addresses
-        moved = [position for position, address in known.items() if args[position].data_ptr() != address]
-        if capture is not None and not moved:
-            return capture
-        self._moves.update(moved)
-        staying = [p for p in known if self._moves[p] <= _MOVES_FORGIVEN * isinstance(args[p], torch.nn.Parameter)]
-        return self._capture(function, args, size, staying)
+    def _has_grown(self, size: Any, inputs: Sequence[Any]) -> bool:
+        """As a KV cache does that is concatenated. Each length would be captured, and the cache copied in and out."""
+        last_size, returned = self._last
+        given = {id(each.untyped_storage()) for each in inputs if memory.address_of(each)}
+        return size != last_size and any(id(each()) in given for each in returned)
 
-    def _capture(self, function: PieceFunction, args: list[Any], size: Any, staying: list[int]) -> _Capture | None:
-        copied = [position for position, each in enumerate(args) if _is_tensor(each) and position not in staying]
-        buffers = {position: self._buffer(position, args[position]) for position in copied}
+    def _first_calls(self, size: Any, run: Callable[..., Sequence[Any]], inputs: Sequence[Any]) -> Sequence[Any]:
+        if (size, threading.get_ident()) not in self._warmed:
+            if len(self._warmed) >= _SIZES_REMEMBERED:
+                self._warmed.clear()
+            self._placement.meet(inputs)
+            self._doing = self._warm_up_step
+            outputs = run(*inputs)
+            self._warmed.add((size, threading.get_ident()))
+            return outputs
+        staying = self._placement.choose(inputs, self._chains.get(size, [_Chain({}, [])])[-1].addresses)
+        if staying is None or not self._has_room():
+            return run(*inputs)
+        storages = [weakref.ref(inputs[at].untyped_storage()) for at in staying]
+        chain = _Chain({at: inputs[at].data_ptr() for at in staying}, storages)
+        self._device.prepare_to_capture()
+        outputs = self._run_chain(chain, self._capture_step, run, inputs)
+        self._chains.setdefault(size, []).append(chain)
+        return outputs
+
+    def _has_room(self) -> bool:
+        """A chain goes when a tensor that it reads in place has."""
+        alive = {
+            size: [x for x in all_ if all(each() is not None for each in x.storages)]
+            for size, all_ in self._chains.items()
+        }
+        self._chains = {size: chains for size, chains in alive.items() if chains}
+        if is_full := sum(map(len, self._chains.values())) >= self._limit:
+            self._note(f"New sizes run without CUDA graphs, because there are {self._limit}. Raise cudagraph_max_sizes")
+        return not is_full
+
+    def _run_chain(self, chain: _Chain, doing: Any, run: Callable[..., Any], inputs: Sequence[Any]) -> Sequence[Any]:
+        if self._pool.last_use is not None:  # perhaps on another thread's stream
+            self._device.wait("compute", self._pool.last_use)
         try:
-            outputs, replay = self.device.capture(function, [buffers.get(*each) for each in enumerate(args)], self.pool)
+            for at, buffer in chain.buffers.items():
+                _fill(buffer, inputs[at])
+            self._chain, self._doing = chain, doing
+            self._inputs = {id(each): at for at, each in enumerate(inputs)} if doing == self._capture_step else {}
+            return self._pool.taken_out(run(*inputs))
+        finally:
+            self._pool.on_loan()  # which lets go of a capture's own outputs
+            self._pool.last_use = self._device.record("compute")
+
+    def _warm_up_step(self, number: int, function: PieceFunction, args: list[Any]) -> Sequence[Any]:
+        """Kernels load and libraries set themselves up on a first call, which a capture does not allow."""
+        inputs = list(args)
+        outputs = self._device.warm_up(function, args)
+        given = [each for each in inputs if isinstance(each, Tensor)]
+        written = [sum(isinstance(each, Tensor) for each in inputs[:at]) for at in self._steps[number][1].written]
+        if set(map(memory.address_of, inputs)) & set(map(memory.address_of, outputs)) - {0}:
+            self._give_up(number, "an output shares its memory with an input")
+        elif tensors.overlaps(given, written):
+            self._give_up(number, "an input that is written to shares its memory with another")
+        return outputs
+
+    def _capture_step(self, number: int, function: PieceFunction, args: list[Any]) -> Sequence[Any]:
+        chain, spared, seen = self._chain, self._pool.on_loan(), list(args)
+        fixed = spared | {each().data_ptr() for each in chain.storages}  # type: ignore[union-attr]
+        addresses, sizes, buffers = {}, {}, {}
+        for at, each in enumerate(args):
+            given_at = self._inputs.get(id(each)) if at in self._steps[number][1].lasting else None
+            if given_at in chain.addresses:
+                continue
+            if given_at is not None and given_at not in self._whole.written and isinstance(each, Tensor):
+                if given_at not in chain.buffers:
+                    chain.buffers[given_at] = self._buffer(("call", given_at), each)
+                    _fill(chain.buffers[given_at], each)
+                seen[at] = chain.buffers[given_at]
+            else:
+                sizes[at] = _size_of(each)
+                if memory.address_of(each) in fixed:
+                    addresses[at] = each.data_ptr()
+                elif isinstance(each, Tensor):
+                    seen[at] = buffers[at] = self._buffer(at, each)
+        try:
+            outputs, replay = self._device.capture(function, seen, self._pool)
         except RuntimeError as error:
-            self._give_up(f"its capture failed: {str(error).strip().splitlines()[0].rstrip('.')}")
-            return None
-        self.captures[size] = _Capture({p: args[p].data_ptr() for p in staying}, buffers, outputs, replay)
-        return self.captures[size]
+            self._give_up(number, f"its capture failed: {str(error).strip().splitlines()[0].rstrip('.')}")
+            return function(args)
+        chain.captures[number] = capture = _Capture(addresses, sizes, buffers, spared, Outputs(outputs), replay)
+        return self._replay(number, capture, args, outputs)
 
-    def _buffer(self, position: int, like: Tensor) -> Tensor:
-        """All captures share these, as only one runs at a time."""
-        key = (position, tensors.span(like), like.dtype)
-        with torch.inference_mode(False):  # a later call may be made outside it
-            if key not in self.pool.buffers:
-                self.pool.buffers[key] = self.device.allocate(*key[1:])
-            return self.pool.buffers[key].as_strided(like.shape, like.stride())
+    def _replay_step(self, number: int, function: PieceFunction, args: list[Any]) -> Sequence[Any]:
+        """An op between two steps may do something else than it did at the capture."""
+        capture = self._chain.captures.get(number)
+        if (
+            capture is None
+            or not self._pool.on_loan() <= capture.spared
+            or [args[at].data_ptr() for at in capture.addresses] != list(capture.addresses.values())
+            or [_size_of(args[at]) for at in capture.sizes] != list(capture.sizes.values())
+        ):
+            return function(args)
+        return self._replay(number, capture, args)
 
-    def _replay(self, capture: _Capture, args: list[Any]) -> Sequence[Any]:
-        if self.pool.last_use is not None:  # perhaps on another thread's stream
-            self.device.wait("compute", self.pool.last_use)
-        with torch.no_grad():
-            for position, buffer in capture.buffers.items():
-                tensors.flat(buffer).copy_(tensors.flat(args[position]))
-            capture.replay()
-            for position in self.written:
-                if position in capture.buffers:
-                    tensors.unbroadcast(args[position]).copy_(tensors.unbroadcast(capture.buffers[position]))
-                else:
-                    generated.increment_version([args[position]])
-            outputs = _copies(capture.outputs)
-        self.pool.last_use = self.device.record("compute")
+    def _replay(self, number: int, capture: _Capture, args: list[Any], owners: Any = None) -> Sequence[Any]:
+        for at, buffer in capture.buffers.items():
+            _fill(buffer, args[at])
+        capture.replay()
+        for at in self._steps[number][1].written:
+            if at in capture.buffers:
+                with torch.no_grad():
+                    tensors.unbroadcast(args[at]).copy_(tensors.unbroadcast(capture.buffers[at]))
+            else:
+                generated.increment_version([args[at]])
         self.replays += 1
         args.clear()
-        return outputs
+        return self._pool.lend(capture.outputs, owners)
 
-    def _give_up(self, why: str) -> None:
-        self._is_capturable = False
-        self.captures.clear()
-        self._note(f"runs without a CUDA graph, because {why}")
+    def _buffer(self, place: Any, like: Tensor) -> Tensor:
+        """All captures share these, as only one call runs at a time."""
+        key = (place, tensors.span(like), like.dtype)
+        with torch.inference_mode(False):  # a later call may be made outside it
+            if key not in self._pool.buffers:
+                self._pool.buffers[key] = self._device.allocate(*key[1:])
+            return Layout.of(like, offset=0).over(self._pool.buffers[key].untyped_storage())
+
+    def _give_up(self, number: int, why: str) -> None:
+        self._uncaptured.add(number)
+        self._note(f"{self._steps[number][0]} runs without a CUDA graph, because {why}")
 
     def _note(self, what: str) -> None:
-        if (note := f"{self.name} {what}.") not in self.notes:
-            self.notes.append(note)
+        if (note := f"{what}.") not in self._notes:
+            self._notes.append(note)
 
 
-def _is_tensor(value: Any) -> bool:
-    return isinstance(value, Tensor)
-
-
-def _among_tensors(values: list[Any], positions: list[int]) -> list[int]:
-    return [sum(map(_is_tensor, values[:position])) for position in positions]
+def _fill(buffer: Tensor, value: Tensor) -> None:
+    value = value.detach() if value.requires_grad else value
+    if value.is_contiguous():
+        buffer.copy_(value)
+    else:
+        tensors.flat(buffer).copy_(tensors.flat(value))
 
 
 def _size_of(value: Any) -> Any:
-    return (value.shape, value.stride()) if isinstance(value, Tensor) else value
-
-
-def _storages(values: Sequence[Any]) -> set[int]:
-    return {value.untyped_storage().data_ptr() for value in values if _is_tensor(value) and value.numel()}
-
-
-def _copies(outputs: Sequence[Any]) -> tuple[Any, ...]:
-    """Outputs that share memory still do."""
-    made: dict[int, Any] = {}
-    storages: dict[int, torch.UntypedStorage] = {}
-    for each in outputs:
-        if _is_tensor(each) and id(each) not in made:
-            storage = each.untyped_storage()
-            if storage.data_ptr() not in storages:
-                storages[storage.data_ptr()] = storage.clone()
-            layout = (each.storage_offset(), each.shape, each.stride())
-            made[id(each)] = each.new_empty(0).set_(storages[storage.data_ptr()], *layout)
-    return tuple(made.get(id(each), each) for each in outputs)
+    """A step that takes any other kind of tensor is not captured."""
+    if not isinstance(value, Tensor):
+        return value
+    return (value.shape, value.stride()) if tensors.has_memory(value) else None

@@ -1,15 +1,17 @@
-"""CUDA graphs, on the simulator and on a real device."""
+"""CUDA graphs, on the simulator and on a CUDA device."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 import torch
 from simulator import Simulator
-from support import Stack, close, compiled_only, gradients, settings, twins, wave
+from support import Stack, close, compiled_only, gradients, needs_stand_in, settings, twins, wave
 from torch import Tensor, nn
 
 from magi_compiler import MagiWarning, explain, magi_compile, magi_register_custom_op
-from magi_compiler.runtime.cuda import devices, graphs
+from magi_compiler.runtime.cuda import devices
+from magi_compiler.runtime.cuda.pool import Pool
 
 
 @pytest.fixture(params=["PIECEWISE", "FULL"])
@@ -74,7 +76,7 @@ def test_inputs_that_are_written(gpu, mode, backend):
         close(function(wide[index][:, ::2], x), step(expected[index][:, ::2], x))
         close(wide, expected)
         assert wide[index]._version > version
-    assert counts(function)[1] >= 6
+    assert counts(function)[1] == (4 if mode == "FULL" else 8)  # all but the first call with each cache
 
 
 def test_random_numbers_and_outputs_that_share_memory(gpu, mode):
@@ -148,10 +150,112 @@ def test_threads(gpu):
     assert counts(model)[1] > 4
 
 
+def test_conjugated_inputs_and_outputs(gpu, mode):
+    def conjugated(z):
+        return (z * 2j).conj(), (z + 1).conj().imag
+
+    function = magi_compile(conjugated, **graphed(mode))
+    for _ in range(4):
+        z = torch.randn(4, dtype=torch.complex64, device=gpu.where).conj()
+        close(function(z), conjugated(z))
+    assert counts(function)[1] == 3
+
+
+KEPT = []
+
+
+@magi_register_custom_op("graphs::remembers", is_subgraph_boundary=True)
+def remembers(x: Tensor) -> Tensor:
+    """From its fourth call on, as a step cache might."""
+    KEPT.append(x if len(KEPT) >= 3 else x.clone())
+    return x + KEPT[max(len(KEPT) - 2, 0)]
+
+
+def test_a_tensor_that_an_op_keeps_is_not_overwritten(gpu):
+    def body(x):
+        return wave(remembers(x.sin() + 1).cos() * 2).exp() - 1
+
+    function, inputs, found = magi_compile(body, **graphed("PIECEWISE")), torch.randn(7, 6, device=gpu.where), []
+    KEPT.clear()
+    function(inputs[0])
+    for each in (function, body):
+        KEPT.clear()
+        found.append([list(map(each, inputs)), [kept.clone() for kept in KEPT]])
+    close(*found)
+    assert counts(function)[1] >= 9 and "had kept a tensor" in explain(function).notes[0]
+
+
+def test_a_cache_that_grows_is_not_captured_for_each_length(gpu, mode):
+    def step(cache, x):
+        return torch.cat([cache, x.sin()]) * 0.5
+
+    function = magi_compile(step, dynamic_arg_dims={"cache": 0}, **graphed(mode))
+    for _ in range(3):
+        cache = expected = torch.zeros(2, 4, device=gpu.where)
+        for x in torch.randn(5, 1, 4, device=gpu.where):
+            close(cache := function(cache, x), expected := step(expected, x))
+    assert counts(function)[0] == 1 and "Use a static cache" in explain(function).notes[0]
+
+
+def test_each_requests_cache_is_used_where_it_lies(gpu, mode):
+    def step(cache, x):
+        cache[:, 0].add_(x)
+        return wave(cache[:, :2].sum(1)) * 2
+
+    function, caches = magi_compile(step, **graphed(mode)), torch.zeros(2, 3, 8, 4096, device=gpu.where)
+    ours, expected = [each.clone() for each in caches[0]], caches[1]
+    for request in (0, 0, 0, 1, 1, 2, 0, 1, 2, 2):
+        close(function(ours[request], x := torch.randn(8, device=gpu.where)), step(expected[request], x))
+    close(torch.stack(ours), expected)
+    buffers = function.target.variants[0].glue.recorder._pool.buffers.values()
+    assert counts(function)[1] == 7 * (1 if mode == "FULL" else 2) and max(each.nbytes for each in buffers) < 4096
+
+
+@pytest.mark.gpu
+@needs_stand_in
+@torch.no_grad()
+def test_pieces_hand_on_their_outputs_with_no_copy_and_share_their_memory():
+    from cuda_stand_in import driver
+
+    layers = [nn.Sequential(nn.Linear(64, 64), nn.GELU()) for _ in range(16)]
+    model, eager = twins(nn.Sequential(*layers).cuda(), **graphed("PIECEWISE"))
+    for _ in range(3):
+        driver.counts.clear()
+        found, copies = model(x := torch.randn(4096, 64, device="cuda")), driver.counts["copies"]
+        close(found, eager(x))
+    pool = tuple(model.forward.target.variants[0].glue.recorder._pool.first_graph.pool())
+    held = sum(each["total_size"] for each in torch.cuda.memory_snapshot() if each["segment_pool_id"] == pool)
+    assert counts(model) == (16, 32) and copies == 2 and held <= 4 * x.nbytes
+
+
+@magi_register_custom_op("graphs::synchronises", is_subgraph_boundary=True)
+def synchronises(x: Tensor, how: str) -> Tensor:
+    torch.cuda.synchronize() if how == "device" else torch.cuda.current_stream().record_event().synchronize()
+    return x + 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("how", ["device", "event"])
+@torch.no_grad()
+def test_a_failed_capture_leaves_the_device_usable(how):
+    function = magi_compile(lambda x: synchronises(x * 2, how) * 2, **graphed("FULL"))
+    other, generator = magi_compile(lambda x: x.sin() + 1, **graphed("FULL")), torch.cuda.default_generators[0]
+    for _ in range(3):
+        close(function(x := torch.randn(4, device="cuda")), x * 4 + 2)
+        close(other(x), x.sin() + 1)
+    assert counts(function) == (0, 0) and "capture failed" in explain(function).notes[0] and counts(other) == (1, 2)
+    torch.cuda.empty_cache()
+    offset = generator.get_offset()
+    with suppress(torch.AcceleratorError):  # the stand-in leaves this op to torch, and cannot run its kernel
+        torch.empty(4, device="cuda").cauchy_()
+    assert generator.get_offset() > offset
+
+
 def test_the_simulator_catches_an_output_that_is_not_copied(monkeypatch, mode):
     simulator = Simulator()
     monkeypatch.setattr(devices, "find", lambda name: simulator)
-    monkeypatch.setattr(graphs, "_copies", tuple)
+    monkeypatch.setattr(Pool, "taken_out", lambda pool, values: values)
+    monkeypatch.setattr(Pool, "on_loan", lambda pool: set())
     function = magi_compile(lambda x: x + 1, **graphed(mode))
     outputs = [function(torch.full((2,), float(number))) for number in range(3)]
     assert outputs[1][0] != 2
@@ -166,3 +270,19 @@ def test_a_gpu_setting_with_cpu_tensors_warns_once(name):
             x = torch.randn(rows, 8)
             close(gradients(model, x), gradients(eager, x))
     assert len([each for each in caught if each.category is MagiWarning]) == 1 and counts(model) == (0, 0)
+
+
+@pytest.mark.gpu
+def test_decoding_with_a_static_cache_is_captured_once_for_all_lengths(mode):
+    import transformers
+
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = transformers.LlamaConfig(vocab_size=50, num_hidden_layers=3, eos_token_id=None, **sizes)
+    model, eager = twins(transformers.LlamaForCausalLM(config).cuda().eval(), **graphed(mode))
+    options = {"cache_implementation": "static", "disable_compile": True, "max_new_tokens": 8, "do_sample": False}
+    options.update(output_logits=True, return_dict_in_generate=True)
+    for prompt in torch.randint(50, (2, 1, 6), device="cuda"):
+        close(model.generate(prompt, **options).logits, eager.generate(prompt, **options).logits)
+    places = 1 if mode == "FULL" else explain(model).pieces
+    captures, replays = counts(model)
+    assert captures <= 2 * places and replays >= 12 * places

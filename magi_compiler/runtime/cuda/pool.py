@@ -1,0 +1,91 @@
+"""The memory that a device's CUDA graphs share, and the loan of a replay's outputs to the code that follows it."""
+
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from magi_compiler._torch import memory
+
+
+class Layout(NamedTuple):
+    """A tensor, apart from its storage."""
+
+    dtype: torch.dtype
+    extents: tuple[Any, ...]  # offset, sizes and strides
+    is_conj: bool
+    is_neg: bool
+
+    @classmethod
+    def of(cls, tensor: Tensor, offset: int | None = None) -> "Layout":
+        extents = (tensor.storage_offset() if offset is None else offset, tensor.shape, tensor.stride())
+        return cls(tensor.dtype, extents, tensor.is_conj(), tensor.is_neg())
+
+    def over(self, storage: torch.UntypedStorage) -> Tensor:
+        tensor = torch.empty(0, dtype=self.dtype, device=storage.device).set_(storage, *self.extents)
+        return memory.with_flags(tensor, self.is_conj, self.is_neg) if self.is_conj or self.is_neg else tensor
+
+
+class Outputs:
+    """Where a capture's outputs lie. It holds none of that memory, so later captures can use it again."""
+
+    def __init__(self, outputs: Sequence[Any]) -> None:
+        self._values = [None if isinstance(each, Tensor) else each for each in outputs]
+        self._tensors: dict[int, tuple[int, Layout, list[int]]] = {}  # with its block and its positions
+        self.blocks: dict[int, tuple[torch.device, int]] = {}  # by address
+        for position, each in enumerate(outputs):
+            if isinstance(each, Tensor):
+                address = (storage := each.untyped_storage()).data_ptr()
+                self.blocks[address] = (each.device, storage.nbytes())
+                self._tensors.setdefault(id(each), (address, Layout.of(each), []))[2].append(position)
+
+    def over(self, storages: dict[int, torch.UntypedStorage]) -> list[Any]:
+        """Those that shared memory, or were one tensor, still do or are."""
+        values = self._values.copy()
+        for address, layout, positions in self._tensors.values():
+            tensor = layout.over(storages[address])
+            for position in positions:
+                values[position] = tensor
+        return values
+
+
+class _Loan(NamedTuple):
+    storage: "weakref.ref[torch.UntypedStorage]"
+    owner: Any  # during the call that captures, what keeps the next capture out of this memory
+
+
+@dataclass(eq=False)
+class Pool:
+    """A replay may overwrite all of it, except the outputs that were still in use when it was captured."""
+
+    lock: threading.RLock = field(default_factory=threading.RLock)
+    is_in_use: bool = False  # by a call of the thread that holds the lock
+    buffers: dict[Any, Tensor] = field(default_factory=dict)  # through which inputs reach a replay
+    last_use: Any = None  # an event
+    first_graph: Any = None  # held, because torch drops a pool with its last graph
+    _loans: dict[int, _Loan] = field(default_factory=dict)  # by address
+
+    def lend(self, outputs: Outputs, owner: Any = None) -> list[Any]:
+        storages = {at: memory.borrowed(at, *block, lender=self) for at, block in outputs.blocks.items()}
+        owners = {each.untyped_storage().data_ptr(): each for each in owner or () if isinstance(each, Tensor)}
+        self._loans.update({at: _Loan(weakref.ref(each), owners.get(at)) for at, each in storages.items() if at})
+        return outputs.over(storages)
+
+    def on_loan(self) -> set[int]:
+        """The addresses of the outputs that some tensor still refers to."""
+        self._loans = {at: loan for at, loan in self._loans.items() if loan.storage() is not None}
+        return set(self._loans)
+
+    def taken_out(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        """With a copy in place of each tensor that is on loan."""
+        lent = [each for each in values if memory.address_of(each) in self._loans]
+        if not lent:
+            return tuple(values)
+        storages = {at: each.untyped_storage() for each in lent if (at := memory.address_of(each))}
+        copies = Outputs(lent).over({at: storage.clone() for at, storage in storages.items()})
+        by_id = dict(zip(map(id, lent), copies, strict=True))
+        return tuple(by_id.get(id(each), each) for each in values)
