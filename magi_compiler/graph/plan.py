@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from torch.fx import Node
 
 from magi_compiler._torch import shapes
-from magi_compiler.graph import gradient_cuts, nodes
+from magi_compiler.graph import fusion_cuts, gradient_cuts, nodes
 from magi_compiler.graph.analysis import Analysis
 from magi_compiler.graph.contexts import is_inference_mode
 from magi_compiler.graph.effects import effects_of
@@ -51,6 +51,8 @@ def plan_cuts(graph: Analysis, rules: CutRules, aliased: Iterable[set[int]] = ()
     has_several_outputs = gradient_cuts.parts_outputs(graph.order, reach)
     roles, why = assign_roles(graph, rules, aliased, reach if has_several_outputs else ())
     order, cuts = graph.order, layer_cuts(graph.order) if rules.between_layers else set()
+    if any(each.is_cuda for each in nodes.tensors_in(list(map(value_of, graph.inputs)))):
+        cuts = fusion_cuts.moved(order, cuts, roles)
     output_cuts: set[int] = set()
     if graph.is_cuttable and has_several_outputs:
         order, output_cuts = _with_outputs_apart(order, cuts, roles, reach)

@@ -29,6 +29,7 @@ class Pass(NamedTuple):
 # In the order in which they run. Those after `matrix_kernels` act on the GEMM nodes that it makes.
 BUILT_IN = (
     Pass("quantised_weights", "graph"),
+    Pass("shared_values", "graph"),
     Pass("quantised_kernels", "inference"),
     Pass("fused_attention", "inference"),
     Pass("convolution_kernels", "inference"),

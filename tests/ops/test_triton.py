@@ -28,6 +28,14 @@ def test_the_example_compiles_for_sm_80_and_sm_90(project, tmp_path):
     assert project.run(TRITON_INTERPRET=0, TRITON_CACHE_DIR=tmp_path / "triton")["found"] == [True] * 4
 
 
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_the_example_runs_on_a_device_and_restarts(project):
+    for traces in (2, 0):
+        output, errors = project.start(EXAMPLE, MAGI_COMPILE_BACKEND="inductor").communicate()
+        assert f"traces {traces}," in output, errors
+
+
 DIRECT = """
     import triton, triton.language as tl
     DEVICE = os.environ["DEVICE"]

@@ -1,12 +1,15 @@
-"""The main paths on a CUDA device."""
+"""Compiling for a CUDA device, and running there."""
 
 import pytest
 import torch
-from support import Stack, close, compiled_only, gradients, is_hit, settings, twins
+from support import Stack, close, compiled_only, gradients, needs_stand_in, settings, twins, wave
+from torch import Tensor, nn
 
-from magi_compiler import explain, wait_for_compiles
+from magi_compiler import explain, magi_compile, magi_register_custom_op
+from magi_compiler.cache import keys
 
 pytestmark = pytest.mark.gpu
+two_devices = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
 
 
 @pytest.mark.parametrize("boundary", [False, True])
@@ -20,36 +23,195 @@ def test_inference_and_gradients(boundary, backend):
     compiled_only(model, traces=2)
 
 
-def test_moving_to_the_device_and_random_numbers(backend):
-    model, eager = twins(torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Dropout(0.5)))
-    for device in ("cpu", "cuda"):
+def test_moving_to_the_device_and_back_with_random_numbers(backend):
+    model, eager = twins(nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.5)))
+    for device in ("cpu", "cuda", "cpu"):
         x = torch.randn(4, 8, device=device)
         close(gradients(model.to(device), x), gradients(eager.to(device), x))
     compiled_only(model, traces=2)
 
 
-def test_a_restart(project):
-    project.write(
-        "main.py",
-        """
-        from magi_compiler.demo.workloads import diffusion_transformer
-        workload = diffusion_transformer(depth=3).to("cuda")
-        with torch.no_grad():
-            expected = workload.run()
-            torch.testing.assert_close(workload.run(workload.magi_compile()), expected, rtol=1e-3, atol=1e-3)
-        emit(workload.model)
-        """,
+@torch.no_grad()
+def test_a_cpu_model_gets_the_cpus_kernels_and_no_gpu_memory(inductor):
+    torch.cuda.init()
+    before, (model, eager) = torch.cuda.memory_stats()["allocation.all.allocated"], twins(Stack(width=64))
+    close(model(x := torch.randn(4, 64)), eager(x))
+    assert compiled_only(model).kernels and torch.cuda.memory_stats()["allocation.all.allocated"] == before
+
+
+@torch.no_grad()
+def test_kernels_are_tuned_on_real_operands_and_write_once(inductor):
+    def look_up(table, times, total):
+        return total.add_(table[(times * 999).long()].sum(-1))
+
+    table, times = torch.randn(1000, 64, device="cuda"), torch.rand(2048, device="cuda")
+    function, totals = magi_compile(look_up), torch.ones(2, 2048, device="cuda")
+    close(function(table, times, totals[0]), look_up(table, times, totals[1]))
+    assert compiled_only(function).kernels
+
+
+def test_views_that_start_at_any_address(inductor):
+    def step(x, total):
+        total.add_(x.detach())
+        return (x * 2).sin() + torch.tensor([1.0, 2, 3, 4] * 32, device=x.device)
+
+    function, source, totals = magi_compile(step), torch.randn(200, device="cuda"), torch.zeros(2, 200, device="cuda")
+    for needs_grad in (False, True):
+        for start in (0, 1):
+            found = []
+            for each, total in zip((function, step), totals, strict=True):
+                x = source[start : start + 128].requires_grad_(needs_grad)
+                y = each(x, total[start : start + 128])
+                found.append([y, total, torch.autograd.grad(y, x, source[start : start + 128]) if needs_grad else ()])
+            close(*found)
+    compiled_only(function, traces=2)
+
+
+class Island(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.convolution = nn.Linear(16, 16), nn.Conv1d(4, 4, 1)
+
+    def forward(self, x):
+        x = self.linear(x)
+        with torch.autocast("cuda", enabled=False):
+            return self.convolution(x.float()) + 1
+
+
+class Mixed(nn.ModuleList):
+    def forward(self, x):
+        with torch.autocast("cuda", dtype=torch.bfloat16):
+            return self[1](self[0](x))
+
+
+@pytest.mark.parametrize("is_bundle", [False, True])
+@torch.no_grad()
+def test_float32_inside_autocast(inductor, is_bundle):
+    patch = settings(inductor_options={"use_static_cuda_launcher": False} if is_bundle else {})
+    model, eager = twins(Mixed([Island(), Island()]).cuda(), config_patch=patch)
+    close(model(x := torch.randn(2, 4, 16, device="cuda")), eager(x), rtol=1e-2, atol=1e-2)
+    compiled_only(model)
+
+
+@magi_register_custom_op("gpu::marks_side_stream")
+def marks_side_stream(x: Tensor) -> Tensor:
+    return x + (torch.cuda.current_stream() != torch.cuda.default_stream())
+
+
+def test_code_runs_on_the_stream_that_it_asks_for(backend):
+    side = torch.cuda.Stream()
+
+    def body(x):
+        x = marks_side_stream(x.sin())
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            y = marks_side_stream(x * 2)
+        torch.cuda.current_stream().wait_stream(side)
+        return marks_side_stream(y + x)
+
+    for traces in (3, 0):
+        function = magi_compile(body, config_patch=settings(fullgraph=False))
+        close(function(x := torch.randn(4, device="cuda")), body(x))
+        assert min(explain(function).traces, 3) == traces and "stream" in explain(function).breaks[0].cause
+
+
+def with_positions(x):
+    return (
+        wave((x + torch.arange(x.shape[0], device=x.device)).sin()).softmax(0) * torch.tensor([2.0] * 9).to(x.device)[0]
     )
-    project.run(MAGI_COMPILE_BACKEND="inductor")
-    assert is_hit(project.run(MAGI_COMPILE_BACKEND="inductor"))
 
 
-def test_compiling_in_the_background(inductor):
-    pytest.importorskip("cloudpickle")
-    model, eager = twins(Stack(boundary=True).cuda(), config_patch=settings(compile_on_miss="background"))
-    x = torch.randn(4, 8, device="cuda")
-    for _ in range(2):
-        close(gradients(model, x), gradients(eager, x))
-        assert wait_for_compiles(200)
-    report = explain(model)
-    assert (report.traces, report.background_compiles, report.cache_hits, report.eager_calls) == (0, 1, 1, 1)
+@two_devices
+def test_a_piece_serves_every_device(inductor):
+    for index, compiles in ((0, 2), (1, 0)):
+        function = magi_compile(with_positions)
+        for needs_grad in (False, True):
+            x = torch.randn(6, device=f"cuda:{index}", requires_grad=needs_grad)
+            close(function(x), with_positions(x))
+        close(*(torch.autograd.grad(each(x)[0], x) for each in (function, with_positions)))
+        compiled_only(function, traces=2, piece_compiles=2 * compiles)
+
+
+@two_devices
+@pytest.mark.parametrize(
+    "body", [lambda x, to: (x * 2).to(to).sin() + 1, lambda x, to: torch.ones(6, device=to).cos() * x.shape[0]]
+)
+def test_a_piece_that_names_its_devices_serves_only_those(backend, body):
+    for source, to in ((0, "cuda:1"), (1, "cuda:0"), (1, "cuda:1")):
+        close((function := magi_compile(body))(x := torch.randn(6, device=source), to), body(x, to))
+        compiled_only(function)
+
+
+@pytest.mark.parametrize("uses_the_cpu", [False, True])
+@torch.no_grad()
+def test_a_program_serves_any_cpu_unless_it_has_code_for_one(inductor, monkeypatch, uses_the_cpu):
+    def body(x):
+        return (x.sin() * 2).cpu().cos() + 1 if uses_the_cpu else x.sin() * 2
+
+    magi_compile(body)(x := torch.randn(4096, device="cuda"))
+    monkeypatch.setitem(keys.machine_ingredients(), "CPU features", "other")
+    close((function := magi_compile(body))(x), body(x))
+    compiled_only(function, traces=uses_the_cpu, piece_compiles=uses_the_cpu)
+
+
+class Residual(nn.Module):
+    def __init__(self, has_boundary):
+        super().__init__()
+        self.norm, self.up, self.down, self.has_boundary = (
+            nn.LayerNorm(8),
+            nn.Linear(8, 16),
+            nn.Linear(16, 8),
+            has_boundary,
+        )
+
+    def forward(self, x):
+        y = self.up(self.norm(x))
+        return x + self.down(wave(y) if self.has_boundary else y.relu()) * 0.5
+
+
+@needs_stand_in
+@pytest.mark.parametrize("has_boundary", [False, True])
+@torch.no_grad()
+def test_cuts_cost_no_launches(inductor, has_boundary):
+    from cuda_stand_in import driver
+
+    eager, x = nn.Sequential(*(Residual(has_boundary) for _ in range(5))).cuda(), torch.randn(4, 8, device="cuda")
+    ours, launches = magi_compile(lambda x: eager(x)), []
+    for each in (ours, torch.compile(eager, fullgraph=True)):
+        close(each(x), eager(x))
+        before = driver.counter("launches") + driver.counts["aten"]
+        each(x)
+        launches.append(driver.counter("launches") + driver.counts["aten"] - before)
+    assert launches[0] <= launches[1] and compiled_only(ours).unique_pieces == 3
+
+
+def written_between(x):
+    first = x.exp() * 2
+    x.add_(1)
+    return first + x.exp()
+
+
+def under_autocast(x):
+    low = x.bfloat16()
+    with torch.autocast("cuda"):
+        first = low.exp() + 1
+    return first, low.exp() + 1
+
+
+REPEATS = {
+    "equal": (lambda x: x.exp() * 2 + x.exp() * 3, 1),
+    "operand is written": (written_between, 2),
+    "result is written": (lambda x: x.exp().add_(1) * x.exp(), 2),
+    "both are returned": (lambda x: (x.exp(), x.exp()), 2),
+    "views are returned": (lambda x: (x.exp()[1:], x.exp()[1:]), 2),
+    "under autocast": (under_autocast, 2),
+    "given to an op": (lambda x: marks_side_stream(x.exp()) + marks_side_stream(x.exp()), 2),
+    "of an int and a float": (lambda x: ((n := x.long()) * 2).exp() + (n * 2.0).exp(), 2),
+}
+
+
+@pytest.mark.parametrize(("body", "times"), REPEATS.values(), ids=REPEATS)
+def test_a_repeated_op_runs_once_where_nothing_could_tell(body, times):
+    x = torch.randn(8, device="cuda")
+    close((function := magi_compile(body))(x.clone()), body(x.clone()))
+    assert sum(each.texts["graph"].count(".exp(") for each in compiled_only(function).variants[0].pieces) == times
