@@ -33,10 +33,12 @@ class Decoding(Workload):
     """One call generates all the new tokens. `clocks` has an entry for each call so far."""
 
     clocks: list[Clock] = field(default_factory=list)
+    options: dict[str, Any] = field(default_factory=dict)  # more for `generate()`
 
     def run(self, model: Any = None) -> Tensor:
         self.clocks.append(Clock())
         options = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "streamer": self.clocks[-1]}
+        options.update(self.options)
         return (self.model if model is None else model).generate(**self.inputs, do_sample=False, **options)
 
     def to(self, device: str, dtype: torch.dtype = torch.float32) -> "Decoding":
