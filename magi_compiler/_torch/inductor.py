@@ -14,6 +14,7 @@ import torch
 from torch._functorch import config as autograd_config
 from torch._functorch._aot_autograd import graph_compile
 from torch._functorch._aot_autograd.aot_autograd_result import deserialize_bundled_cache_entry
+from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch._guards import TracingContext, tracing
 from torch._inductor import config, cpp_builder, cpu_vec_isa, exc
@@ -21,6 +22,7 @@ from torch._inductor.async_compile import AsyncCompile, maybe_warm_pool
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.output_code import CompiledFxGraph
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.utils._python_dispatch import _disable_current_modes
 
 from magi_compiler._torch import buffer_layouts, generated, inductor_shortcuts, library, parallel_depth, triton_kernels
 from magi_compiler._torch.autograd_metadata import Convention, Ends, calling_convention
@@ -286,10 +288,20 @@ def compile_module(
         # A backward that reuses its saved tensors refuses retain_graph=True. Turning `donated_buffer` off here would
         # not do, as backward reads that setting again. The patch can go when backward goes by how it was compiled.
         replaced(graph_compile, "collect_bw_donated_buffer_idxs", lambda *args: []),
+        # Torch 2.11 crashes if it pickles a constant that is on a GPU under its fake mode.
+        replaced(AOTAutogradCache, "save", staticmethod(_without_modes(AOTAutogradCache.save))),
         tracing(TracingContext(examples.mode)),
     ):
         result.function = compile_fx(module, examples.values, inner_compile=inner)
     return result
+
+
+def _without_modes(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with _disable_current_modes():
+            return function(*args, **kwargs)
+
+    return call
 
 
 class _ExternKernels:
