@@ -43,6 +43,8 @@ def undone(undo: Callable[[], None]) -> Iterator[None]:
 @contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     original, is_inherited = getattr(owner, name), name not in vars(owner)
+    if isinstance(owner, type) and not is_inherited:
+        original = vars(owner)[name]  # a static method stays one
 
     def undo() -> None:
         setattr(owner, name, original)
