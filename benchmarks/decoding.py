@@ -42,7 +42,7 @@ class Decoding(Workload):
         return (self.model if model is None else model).generate(**self.inputs, do_sample=False, **options)
 
     def to(self, device: str, dtype: torch.dtype = torch.float32) -> "Decoding":
-        return Decoding(**vars(super().to(device, dtype)))
+        return Decoding(**vars(super().to(device, dtype)), options=self.options)
 
     def magi_compile(self, **options: Any) -> Any:
         from magi_compiler import magi_compile

@@ -45,10 +45,17 @@ def llama(is_tiny: bool) -> Workload:
 
 def generation(is_tiny: bool) -> Workload:
     """With a static cache, and with transformers' own call of `torch.compile` turned off."""
-    workload = llama(is_tiny)
-    return Decoding(
-        workload.model, workload.inputs, {}, options={"cache_implementation": "static", "disable_compile": True}
-    )
+    workload, options = llama(is_tiny), {"cache_implementation": "static", "disable_compile": True}
+    options.update(output_logits=True, return_dict_in_generate=True)
+    return Decoding(workload.model, workload.inputs, {}, options=options)
+
+
+def reduce_overhead(workload: Workload) -> Any:
+    """For decoding, that is what transformers does by itself."""
+    if not isinstance(workload, Decoding):
+        return SHARED_SYSTEMS["compile-graphs"](workload)
+    workload.options["disable_compile"] = False
+    return workload.model
 
 
 def offloaded(workload: Workload) -> Any:
@@ -57,7 +64,7 @@ def offloaded(workload: Workload) -> Any:
 
 
 WORKLOADS = {"dit": diffusion_transformer, "llama": llama, "generation": generation}
-SYSTEMS = {**SHARED_SYSTEMS, "magi-offload": offloaded}
+SYSTEMS = {**SHARED_SYSTEMS, "compile-graphs": reduce_overhead, "magi-offload": offloaded}
 COMPARED = ("magi", "compile", "eager", "magi-graphs", "compile-graphs")
 RUNS = [*((workload, system) for workload in WORKLOADS for system in COMPARED), ("dit", "magi-offload")]
 
@@ -70,10 +77,9 @@ def measure(name: str, system: str, state: str, is_tiny: bool) -> dict[str, floa
     expected = workload.run()
     (model, first), seconds = timed(lambda: (model := SYSTEMS[system](workload), workload.run(model)))
     row = {f"{state}_s": seconds}
-    if isinstance(workload, Decoding):  # one token that rounds the other way changes all the later ones
-        first, expected = (each[:, : workload.inputs["input_ids"].shape[1] + 1] for each in (first, expected))
-        row["same_first_token"] = float(torch.equal(first, expected))
-    elif (error := relative_error(first, expected)) > _MOST_ERROR:
+    if isinstance(workload, Decoding):  # one token that rounds the other way changes all the later logits
+        first, expected = first.logits[0], expected.logits[0]
+    if (error := relative_error(first, expected)) > _MOST_ERROR:
         raise RuntimeError(f"The result is off by {error:.2g} of its largest value.")
     if state == "warm":
         del first, expected
