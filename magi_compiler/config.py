@@ -150,9 +150,9 @@ class OffloadConfig(Settings):
 
     model_cpu_offload: bool = False
     gpu_resident_weight_ratio: Annotated[_Share, Unkeyed] = 0.3
-    gpu_resident_weight_bytes: Annotated[Size | None, BeforeValidator(_parse_none), Unkeyed] = None
     offload_policy: Annotated[OffloadPolicy, Unkeyed] = OffloadPolicy.COST_EFFECTIVE
     bandwidth_safety_factor: Annotated[_Share, Field(gt=0), Unkeyed] = 0.9
+    gpu_resident_weight_bytes: Annotated[Size | None, BeforeValidator(_parse_none), Unkeyed] = None
 
 
 class CompileConfig(Settings):
