@@ -12,13 +12,13 @@ OURS, PEER, OTHER = "#1f6fc5", "#e0872a", "#999999"
 
 
 def headline(results: Results) -> Any:
-    names = {"eager": "eager", "compile": "torch.compile", "compile-frozen": "with freezing", "magi": "magi_compile"}
+    names = {"eager": "eager", "compile": "torch.compile", "magi": "magi_compile"}
     columns = {"cold_s": "cold start, s", "warm_s": "warm start, s", "steady_ms": "each call, ms"}
-    figure, panels = pyplot.subplots(2, 3, figsize=(10, 3.6), sharey=True, layout="constrained")
+    figure, panels = pyplot.subplots(2, 3, figsize=(10, 3), sharey=True, layout="constrained")
     for row, (workload, title) in zip(panels, (("dit", "DiT"), ("smol", "SmolLM2")), strict=True):
         for panel, (column, label) in zip(row, columns.items(), strict=True):
             values = [results[workload][system][column] for system in names]
-            bars = panel.barh(list(names.values()), values, color=[OTHER, PEER, "#efc08f", OURS])
+            bars = panel.barh(list(names.values()), values, color=[OTHER, PEER, OURS])
             panel.bar_label(
                 bars,
                 [
@@ -27,7 +27,7 @@ def headline(results: Results) -> Any:
                 ],
                 padding=3,
             )
-            panel.set(title=f"{title}: {label}", xlim=(0, 1.18 * max(values)), xticks=[], ylim=(3.6, -0.6))
+            panel.set(title=f"{title}: {label}", xlim=(0, 1.18 * max(values)), xticks=[], ylim=(2.6, -0.6))
             panel.spines[["top", "right", "bottom"]].set_visible(False)
     return figure
 
