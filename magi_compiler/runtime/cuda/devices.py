@@ -98,7 +98,8 @@ class Device:
             current.wait_stream(self._capturing)
         for each in outputs:
             if isinstance(each, Tensor) and self.holds(each):
-                each.record_stream(current)
+                # Through a plain tensor, as torch corrupts its heap if this is called on a conjugated one.
+                torch.empty(0, dtype=torch.uint8, device=self.where).set_(each.untyped_storage()).record_stream(current)
         return outputs
 
     def prepare_to_capture(self) -> None:
