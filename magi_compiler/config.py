@@ -1,4 +1,4 @@
-"""Settings, Size, and how they are read from the environment. Imports no torch."""
+"""Settings, and how they are read from the environment. Imports no torch."""
 
 import copy
 import json
