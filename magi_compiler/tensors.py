@@ -6,10 +6,7 @@ from typing import Any
 import torch
 
 from magi_compiler._torch import onednn
-
-
-def has_memory(value: Any) -> bool:
-    return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
+from magi_compiler._torch.memory import has_memory as has_memory
 
 
 def overlapping_groups(values: Sequence[Any]) -> list[set[int]]:

@@ -22,6 +22,7 @@ from torch._guards import CompileContext, compile_context
 from magi_compiler._torch import attributes, draws, generated, input_attributes, isolation, logger_calls, versions
 from magi_compiler._torch.dynamic_dims import SeenSizes
 from magi_compiler._torch.dynamo_repairs import repaired
+from magi_compiler._torch.memory import has_memory
 from magi_compiler._torch.names import name_in, word_in
 from magi_compiler._torch.patches import environment, replaced
 
@@ -263,7 +264,7 @@ def weights_seen_on(device: torch.device | None) -> Iterator[list[torch.Tensor]]
         if (is_buffer or isinstance(value, torch.nn.Parameter)) and value.device in (torch.device("cpu"), device):
             met.append(value)
             parts = attributes.plain_parts(value)
-            if all(type(each) in (torch.Tensor, torch.nn.Parameter) and each.layout is torch.strided for each in parts):
+            if all(map(has_memory, parts)):
                 with torch.inference_mode(value.is_inference()):  # one at a time: it is freed once it has been faked
                     moved = (torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device) for x in parts)
                     twin = attributes.with_parts(value, moved)

@@ -46,7 +46,7 @@ from magi_compiler._torch import (
     versions,
 )
 from magi_compiler._torch.names import name_in
-from magi_compiler._torch.patches import replaced
+from magi_compiler._torch.patches import wrapped
 
 _REDUCE = name_in("torch._dynamo.polyfills.copy", "reduce_ex_user_defined_object", since=(2, 13))
 
@@ -64,7 +64,7 @@ def repaired(make_scope: Callable[[dict[str, Any]], Any]) -> Iterator[None]:
         for owner, name, repair in [*_repairs(make_scope), *_sparing_guards(appends)]:
             if not hasattr(owner, name):
                 raise versions.lacks(f"{owner.__name__}.{name}, without whose repair results could be wrong")
-            stack.enter_context(replaced(owner, name, _around(getattr(owner, name), repair)))
+            stack.enter_context(wrapped(owner, name, repair))
         yield
 
 
@@ -149,10 +149,6 @@ def _forget_special_methods() -> None:
         for member in getattr(sys.modules.get(f"torch._dynamo.variables.{module}"), "__dict__", {}).values():
             if isinstance(member, functools._lru_cache_wrapper) and member.__module__.endswith(module):
                 member.cache_clear()
-
-
-def _around(original: Callable[..., Any], repair: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args, **kwargs: repair(original, *args, **kwargs)
 
 
 def _own_globals(make_scope: Any, scopes: dict[int, Any], original: Any, frame: Any, name: str) -> Any:

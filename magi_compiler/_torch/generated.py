@@ -105,6 +105,11 @@ class _Overlay:
         return vars(self).setdefault(name, getattr(self._original, name))
 
 
+def with_products(externs: Any, matmuls: Any) -> Any:
+    """Stands for the library kernels that generated code imports, with `mm` and `addmm` taken from another object."""
+    return _Overlay(externs, mm=matmuls.mm, addmm=matmuls.addmm)
+
+
 def torch_with_ops(functions: Mapping[str, Callable[..., Any]]) -> Any:
     """Stands for `torch` in generated code, which then calls these in place of ATen's ops of those names."""
     packets = {name: _Overlay(getattr(torch.ops.aten, name), default=each) for name, each in functions.items()}

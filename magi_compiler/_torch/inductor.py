@@ -289,29 +289,11 @@ def compile_module(
         # not do, as backward reads that setting again. The patch can go when backward goes by how it was compiled.
         replaced(graph_compile, "collect_bw_donated_buffer_idxs", lambda *args: []),
         # Torch 2.11 crashes if it pickles a constant that is on a GPU under its fake mode.
-        replaced(AOTAutogradCache, "save", staticmethod(_without_modes(AOTAutogradCache.save))),
+        replaced(AOTAutogradCache, "save", staticmethod(_disable_current_modes()(AOTAutogradCache.save))),
         tracing(TracingContext(examples.mode)),
     ):
         result.function = compile_fx(module, examples.values, inner_compile=inner)
     return result
-
-
-def _without_modes(function: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with _disable_current_modes():
-            return function(*args, **kwargs)
-
-    return call
-
-
-class _ExternKernels:
-    """Stands for the library kernels that generated code imports, with `mm` and `addmm` taken from another object."""
-
-    def __init__(self, others: Any, matmuls: Any) -> None:
-        self._others, self.mm, self.addmm = others, matmuls.mm, matmuls.addmm
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._others, name)
 
 
 def deserialise(
@@ -324,7 +306,7 @@ def deserialise(
     from torch._inductor import lowering, select_algorithm  # noqa: F401 (it registers the kernels as it is imported)
 
     torchs = select_algorithm.extern_kernels
-    kernels = torchs if matmuls is None else _ExternKernels(torchs, matmuls)
+    kernels = torchs if matmuls is None else generated.with_products(torchs, matmuls)
     with (
         _isolated(folder, on_kernel),
         tracing(None),

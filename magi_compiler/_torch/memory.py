@@ -48,10 +48,13 @@ def storage_users(storage: torch.UntypedStorage) -> int:
     return torch._C._storage_Use_Count(storage._cdata)
 
 
+def has_memory(value: Any) -> bool:
+    return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
+
+
 def address_of(value: Any) -> int:
     """Where a real tensor's storage starts. 0 if it is empty, or for any other value."""
-    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
-    return int(value.untyped_storage().data_ptr()) if is_plain else 0
+    return int(value.untyped_storage().data_ptr()) if has_memory(value) else 0
 
 
 def borrowed(address: int, device: torch.device, size: int, lender: Any) -> torch.UntypedStorage:

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 _open: dict[object, tuple[int, Callable[[], None]]] = {}  # each open block's thread and undoing, the oldest first
@@ -54,6 +54,12 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     with undone(undo):
         setattr(owner, name, value)
         yield
+
+
+def wrapped(owner: Any, name: str, hook: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Calls of the owner's function go to `hook`, which is given the original before their own arguments."""
+    original = getattr(owner, name)
+    return replaced(owner, name, lambda *args, **kwargs: hook(original, *args, **kwargs))
 
 
 @contextmanager

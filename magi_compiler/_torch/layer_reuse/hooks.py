@@ -31,7 +31,7 @@ from magi_compiler._torch.layer_reuse.recording import Recording
 from magi_compiler._torch.layer_reuse.replay import InputFakes, Replay
 from magi_compiler._torch.layer_reuse.stand_ins import StandIn
 from magi_compiler._torch.layer_reuse.template import Template, ambient_state
-from magi_compiler._torch.patches import replaced
+from magi_compiler._torch.patches import replaced, wrapped
 
 log = logging.getLogger("magi_compiler.layers")
 _BUILTIN = getattr(builtin_variables, "BaseBuiltinVariable", BuiltinVariable)
@@ -127,7 +127,7 @@ class _Hooks:
         ]
         with ExitStack() as stack:
             for owner, name, hook in hooks:
-                stack.enter_context(replaced(owner, name, _around(getattr(owner, name), hook)))
+                stack.enter_context(wrapped(owner, name, hook))
             try:
                 yield
             finally:
@@ -267,10 +267,6 @@ class _Hooks:
             ):
                 raise Diverged
             known.note_change(variable, attribute)
-
-
-def _around(original: Any, hook: Any) -> Any:
-    return lambda *args, **kwargs: hook(original, *args, **kwargs)
 
 
 def _real(variable: Any) -> Any:

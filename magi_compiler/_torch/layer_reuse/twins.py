@@ -7,7 +7,7 @@ from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manag
 
 from magi_compiler._torch import fx, shapes
 from magi_compiler._torch.layer_reuse.paths import Unrepeatable
-from magi_compiler._torch.memory import INTENDED, Intended, storage_id, storage_of
+from magi_compiler._torch.memory import INTENDED, Intended, id_of, storage_id, storage_of
 
 _NUMBERS = (torch.SymInt, torch.SymBool, torch.SymFloat)
 _PLAIN = (int, float, bool, type(None), torch.dtype, torch.device)
@@ -116,8 +116,8 @@ class Twins:
     def storage_id(self, old: int | None) -> int:
         if old not in self.storages:
             self.storages[old] = torch.UntypedStorage(0, device="meta")
-            self._taken.add(self.storages[old]._cdata)
-        return int(self.storages[old]._cdata)
+            self._taken.add(id_of(self.storages[old]))
+        return id_of(self.storages[old])
 
     def of(self, example: Any, whole: set[int]) -> Any:
         """The counterpart of a node's example. `whole` has the ids of the fakes that Dynamo will go on with."""
@@ -162,7 +162,7 @@ class Twins:
 
 def take_storage(fake: Any) -> None:
     """Move a fake to the storage that it stands for, so that views made of it have that storage too."""
-    if (intended := vars(fake).get(INTENDED)) is not None and intended.storage._cdata != fake.untyped_storage()._cdata:
+    if (intended := vars(fake).get(INTENDED)) is not None and id_of(intended.storage) != id_of(fake.untyped_storage()):
         with in_kernel_invocation_manager(fake.fake_mode):
             moved = fake.data.set_(intended.storage, fake.storage_offset(), fake.shape, fake.stride())
             fake.data = FakeTensor(fake.fake_mode, moved, fake.fake_device)

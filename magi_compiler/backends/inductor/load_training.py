@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 from magi_compiler._torch import generated
@@ -24,8 +23,7 @@ def load_training(artifact: Artifact, tuner: Tuner) -> PieceFunction:
     sites: dict[str, Any] = {}
     if code["tunes_products"]:
         site = MatmulSite(load_call.kernel_libraries(artifact), tuner)
-        externs = {**vars(generated.EXTERN_KERNELS), "mm": site.mm, "addmm": site.addmm}
-        sites[generated.EXTERNS] = SimpleNamespace(**externs)
+        sites[generated.EXTERNS] = generated.with_products(generated.EXTERN_KERNELS, site)
     if code["tunes_attention"]:
         sites["torch"] = generated.torch_with_ops(attention_ops(artifact, tuner))
     forward, backward = (
