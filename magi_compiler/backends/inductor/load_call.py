@@ -50,9 +50,9 @@ def scope_of(artifact: Artifact, call: Mapping[str, Any]) -> dict[str, Any]:
     if artifact.code["reuses_memory"]:
         scope[ALLOCATES] = memory.recycler.empty
     for name, (file, layout) in call["constants"].items():
-        dtype, sizes, strides, offset = from_source(layout)
+        dtype, sizes, strides = from_source(layout)
         storage = torch.UntypedStorage.from_buffer(artifact.files[file], dtype=torch.uint8)
-        scope[name] = torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, sizes, strides)
+        scope[name] = torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, sizes, strides)
     return scope
 
 

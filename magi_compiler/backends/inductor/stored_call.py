@@ -32,5 +32,5 @@ def add_constants(artifact: Artifact, bare: inductor.BareCall) -> dict[str, tupl
     for name, tensor in bare.constants.items():
         file = f"constant {len(artifact.files)}"
         artifact.files[file] = state.bytes_of(flat(tensor))
-        stored[name] = (file, to_source((tensor.dtype, tuple(tensor.shape), tensor.stride(), 0)))
+        stored[name] = (file, to_source((tensor.dtype, tuple(tensor.shape), tensor.stride())))
     return stored
