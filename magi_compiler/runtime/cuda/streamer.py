@@ -4,6 +4,7 @@ A weight is either in pinned host memory or on the device, never in both. So eve
 """
 
 import collections
+import functools
 import threading
 import weakref
 from collections.abc import Sequence
@@ -53,6 +54,11 @@ class Streamer:
     timings: _Timings | None = None
     _starts: dict[tuple[int, ...], list[int]] = field(default_factory=dict)
 
+    @functools.cached_property
+    def last_turn(self) -> int:
+        """Of those that have weights."""
+        return max((at for at, turn in enumerate(self.turns) if turn), default=0)
+
     def begin(self, weights: list[Tensor]) -> "Stream":
         return Stream(self, weights)
 
@@ -95,7 +101,7 @@ class Stream:
 
     def __init__(self, streamer: Streamer, weights: list[Tensor]) -> None:
         self.streamer, self.device, self.weights = streamer, streamer.device, weights
-        self.turn, self.last_turn = -1, max(at for at, turn in enumerate(streamer.turns) if turn or not at)
+        self.turn = -1
         self.copies: dict[int, _Copy] = {}  # by turn
         self.ahead: dict[int, _Copy] = {}  # likewise, for the next call
         self.marks: list[Any] = []  # timed events: each turn's beginning and end
@@ -136,7 +142,7 @@ class Stream:
         while self.waiting and self.starts[self.waiting[-1]] <= self.turn:
             turn = self.waiting.pop()
             self.copies[turn] = self._start(turn)
-        if self.turn == self.last_turn and self.streamer.are_weights_frozen and not self.is_timed:
+        if self.streamer.are_weights_frozen and self.turn == self.streamer.last_turn and not self.is_timed:
             self.ahead = {turn: self._start(turn) for turn in self._first_sources()}
         buffers = {}
         if self.turn in self.copies:
