@@ -152,12 +152,12 @@ def _copies_kept() -> Any:
 def _copying_overlaps(reinplace_ops: Callable[..., Any]) -> Callable[..., Any]:
     """Inductor makes `scatter` and its kin work in place even if another operand is a view of the same memory."""
 
-    def run(*args: Any) -> Any:
+    def run(*args: Any, **options: Any) -> Any:
         graph: Graph = args[-1]
         for node in list(graph.nodes):
             if node.target in reinplace.inplaceable_ops or node.target in reinplace._SCATTER_OP_TO_VIEW:
                 _copy_overlapping_operands(graph, node)
-        return reinplace_ops(*args)
+        return reinplace_ops(*args, **options)
 
     return run
 
