@@ -14,8 +14,6 @@ from torch._dynamo.variables import BuiltinVariable, ConstantVariable, SliceVari
 from torch._dynamo.variables.tensor import SymNodeVariable
 from torch.overrides import TorchFunctionMode
 
-from magi_compiler._torch import versions
-
 _UNKNOWN = object()
 
 
@@ -95,7 +93,7 @@ def _set_item(original: Callable[..., Any], tensor: Any, frame: Any, key: Any, v
     """A write of a value that needs gradients makes its target need them, which Dynamo must learn of the base too."""
     view, key = _selected(frame, tensor, key)
     result = original(view, frame, key, value)
-    if view is not tensor and versions.release() >= (2, 13):
+    if view is not tensor:
         tensor.synchronize_attributes(frame)
     return result
 
