@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -9,13 +10,15 @@ from typing import Any
 
 import sympy
 import torch
-from torch._inductor import compile_fx, sizevars
+from torch._inductor import compile_fx
+from torch._inductor.codegen import cpp
 from torch._inductor.fx_passes import fuse_attention, joint_graph
 from torch._inductor.pattern_matcher import init_once_fakemode
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
 from magi_compiler._torch.patches import replaced
 
+STRIDES = sys.modules[cpp.stride_at_vec_range.__module__]  # where strides are read; that moved in torch 2.13
 _IN_A_PLAIN_INDEX = (sympy.Symbol, sympy.Integer, sympy.Add, sympy.Mul, FloorDiv, ModularIndexing)
 
 
@@ -23,7 +26,7 @@ _IN_A_PLAIN_INDEX = (sympy.Symbol, sympy.Integer, sympy.Add, sympy.Mul, FloorDiv
 def taken() -> Iterator[None]:
     """Each patch can go when Inductor is as quick without it."""
     with (
-        replaced(sizevars, "sympy", _SYMPY),
+        replaced(STRIDES, "sympy", _SYMPY),
         replaced(compile_fx, "joint_graph_passes", _attention_patterns_on_demand(compile_fx.joint_graph_passes)),
     ):
         yield

@@ -16,7 +16,7 @@ def generated_code(function, *arguments):
 
 
 def test_indices_with_divisions_get_the_same_kernels(inductor, monkeypatch, tmp_path):
-    from torch._inductor import sizevars
+    strides = inductor_shortcuts.STRIDES
 
     def function(x, scale):
         spread = (x * scale[:, None]).flatten(0, 1).softmax(-1)
@@ -24,7 +24,7 @@ def test_indices_with_divisions_get_the_same_kernels(inductor, monkeypatch, tmp_
 
     found = []
     for name in ("with", "without"):
-        for cached in (sizevars.stride_at, sizevars.stride_at_vec_range, sizevars.simplify_index_in_vec_range):
+        for cached in (strides.stride_at, strides.stride_at_vec_range, strides.simplify_index_in_vec_range):
             cached.cache_clear()
         monkeypatch.setenv("MAGI_COMPILE_CACHE_ROOT_DIR", str(tmp_path / name))
         found.append(generated_code(function, torch.randn(2, 19, 32), torch.randn(2, 32)).split("'''")[1:-1:2])
