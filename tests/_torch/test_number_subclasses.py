@@ -5,9 +5,10 @@ import operator
 
 import pytest
 import torch
-from support import agrees, compiled_only
+from support import agrees, compiled_only, settings
 
 from magi_compiler import magi_compile
+from magi_compiler._torch import versions
 
 # The value of a subclass that is not an enum can be guarded only by Dynamo.
 pytestmark = pytest.mark.filterwarnings("ignore:.*memory only.*CONSTANT_SUBCLASS_MATCH")
@@ -45,7 +46,8 @@ def masks(kinds, wanted):
 
 @pytest.mark.parametrize("kind", [Kind, Count, Share])
 def test_a_tensor_compares_to_a_mask(kind):
-    function = magi_compile(masks)
+    breaks = kind is not Kind and versions.release() < (2, 12)  # that Dynamo puts no such number into a graph
+    function = magi_compile(masks, config_patch=settings(fullgraph=not breaks))
     for value in (1, 2, 1):
         agrees(function, torch.tensor([0, 1, 2, 1]), kind(value))
     compiled_only(function)
