@@ -7,6 +7,7 @@ Dynamo is as sparing.
 import collections
 import enum
 import functools
+import inspect
 import itertools
 import operator
 import sys
@@ -19,6 +20,7 @@ import torch
 from torch._dynamo import variables
 from torch._dynamo.bytecode_transformation import create_instruction
 from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.variables import dicts
 from torch._dynamo.variables.lists import BaseListVariable
 
 from magi_compiler._torch import notes
@@ -26,6 +28,8 @@ from magi_compiler._torch.patches import undone
 
 _LITERAL_KEYS = (str, bytes, int, float, bool, type(None), torch.dtype, torch.device)
 _IN_PLACE_ADD = 13  # the argument of BINARY_OP for `+=`
+# Up to torch 2.14, the method takes a list that holds the key.
+_TESTS_HASHED_KEYS = "key" in inspect.signature(dicts.ConstDictVariable.install_dict_contains_guard).parameters
 
 
 def is_simple_key(key: Any) -> bool:
@@ -109,22 +113,32 @@ class Lookups:
     def item_read(self, original: Any, mapping: Any, frame: Any, key: Any) -> Any:
         """The code depends on the key being there, even if it never uses the value."""
         if mapping.source in self._by_position and key in mapping:
-            mapping.install_dict_contains_guard(frame, [key])
+            mapping.install_dict_contains_guard(frame, _as_tested(key))
         return original(mapping, frame, key)
 
-    def tested(self, original: Any, mapping: Any, frame: Any, args: Any, *more: Any, **options: Any) -> None:
+    def tested(self, original: Any, mapping: Any, frame: Any, tested: Any, *more: Any, **options: Any) -> None:
         if mapping.source in self._keys and not frame.output.side_effects.is_modified(mapping):
-            key = args[0].realize()
+            key = (tested.vt if _TESTS_HASHED_KEYS else tested[0]).realize()
             constant = key.as_python_constant() if key.is_python_constant() else object()
             if not is_simple_key(constant):
                 if mapping.source in self._by_position:  # such an object may still equal one of the keys
                     mapping.install_dict_keys_match_guard()
             elif key.source is not None and _is_literal(constant):
-                args = [variables.ConstantVariable.create(constant)]
+                tested = _as_tested(variables.ConstantVariable.create(constant))
             elif key.source is not None:
                 install_guard(key.source.make_guard(GuardBuilder.ID_MATCH))
-                args = [_sourceless(key)]
-        original(mapping, frame, args, *more, **options)
+                tested = _as_tested(_sourceless(key))
+        original(mapping, frame, tested, *more, **options)
+
+
+def hashes_harmlessly(original: Any, key: Any) -> bool:
+    """Torch 2.16 guards all of an OrderedDict if hashing a key runs Python code, even if that is only `Enum`'s own."""
+    return original(key) or (type(key).__hash__ is enum.Enum.__hash__ and type(key).__eq__ is object.__eq__)
+
+
+def _as_tested(key: Any) -> Any:
+    """A key as `install_dict_contains_guard` takes it."""
+    return dicts.HashableTracker(key) if _TESTS_HASHED_KEYS else [key]
 
 
 def _sourceless(variable: Any) -> Any:

@@ -121,7 +121,9 @@ def _sparing_guards(appends: containers.Appends) -> list[tuple[Any, str, Any]]:
     """As `_repairs`, for those that spare a trace rather than correct one."""
     lookups = containers.Lookups()
     whole = ("as_python_constant", "as_proxy", "repr_impl", "tp_repr_impl")  # the last two come with later releases
+    key_tests = ["_safe_ordered_dict_key"] * (versions.release() >= (2, 16))
     return [
+        *((builder, name, containers.hashes_harmlessly) for name in key_tests),
         (VariableBuilder, "_wrap", lookups.built),
         (source.ConstDictKeySource, "reconstruct", lookups.key_loaded),
         (ConstDictVariable, "install_dict_contains_guard", lookups.tested),
