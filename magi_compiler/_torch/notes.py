@@ -32,6 +32,7 @@ _ITERATING = {
     "GET_YIELD_FROM_ITER",
     "FORMAT_VALUE",
     "FORMAT_SIMPLE",
+    "CONVERT_VALUE",
 }
 _COMPARING = {"IS_OP", "COMPARE_OP", "CONTAINS_OP"}
 # Where on the stack an instruction finds the keys that it puts into a dict or set, given its argument.
@@ -42,6 +43,7 @@ _KEYS: dict[str, Callable[[int], slice]] = {
     **dict.fromkeys(("SET_ADD", "STORE_SUBSCR"), lambda _: slice(-1, None)),
 }
 _COMPUTING = ("BINARY_", "INPLACE_", "UNARY_", "FORMAT_", "CONVERT_", "BUILD_TUPLE", "COMPARE_OP", "CONTAINS_OP")
+_SUBSCRIPT = ("BINARY_OP", 26)  # `[]`, from Python 3.14
 _BLIND_TO_ORDER = (len, sorted, bool, isinstance, type, set, frozenset, min, max, any, all, hasattr, getattr, super)
 _LOOKING_UP = ("get", "__getitem__", "__contains__", "__getattribute__")
 _BLIND_TO_ITEMS = (len, bool, isinstance, type, id, set, frozenset, list, tuple, zip, enumerate, dict)
@@ -125,8 +127,14 @@ def _next_instruction(frame: Any) -> str:
     return "" if frame.instruction_pointer is None else str(frame.instructions[frame.instruction_pointer].opname)
 
 
+def _is_plain_constant(variable: Any) -> bool:
+    """Torch 2.16 has a class for each type of constant. `isinstance` would have Dynamo read and guard a lazy one."""
+    kind = type(variable)
+    return issubclass(kind, variables.ConstantVariable) and not issubclass(kind, variables.UserDefinedObjectVariable)
+
+
 def _compared(one: Any, other: Any, is_membership: bool) -> None:
-    if one.source is None or type(one) is variables.ConstantVariable:
+    if one.source is None or _is_plain_constant(one):
         return
     members = getattr(other.realize(), "items", None) if is_membership else [other]
     for member in members if isinstance(members, list | dict) else ():
@@ -280,7 +288,7 @@ class Addresses:
         if self._sources and (name := _next_instruction(frame)).startswith(_COMPUTING):
             step = frame.instructions[frame.instruction_pointer]
             operands = frame.stack[-(step.arg or 1 if name == "BUILD_TUPLE" else 2) :]
-            if name in ("BINARY_SUBSCR", "CONTAINS_OP"):
+            if name in ("BINARY_SUBSCR", "CONTAINS_OP") or (name, step.arg) == _SUBSCRIPT:
                 is_harmless = all(each.source is None for each in operands)
             else:
                 is_harmless = name == "COMPARE_OP" and step.argval in ("==", "!=") and len(self._among(operands)) == 2
@@ -299,7 +307,7 @@ class Addresses:
         return original(frame, function, args, kwargs)
 
     def _among(self, operands: list[Any]) -> list[Any]:
-        numbers = (each.value for each in operands if type(each) is variables.ConstantVariable)
+        numbers = (each.value for each in operands if _is_plain_constant(each))
         return [self._sources[number] for number in numbers if type(number) is int and number in self._sources]
 
     def _escape(self, operands: list[Any]) -> None:
