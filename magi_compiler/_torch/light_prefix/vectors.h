@@ -201,3 +201,9 @@ namespace at::vec {
 using light::clamp_min, light::convert, light::maximum, light::minimum;
 using light::VecMask, light::Vectorized, light::VectorizedN;
 }  // namespace at::vec
+
+// How torch 2.16 spells the cast of a mask.
+template <class To, int M, class From, int N>
+LIGHT_INLINE light::VecMask<To, M> inductor_vec_mask_cast(const light::VecMask<From, N>& mask) {
+  return mask.template cast<To, M>();
+}
