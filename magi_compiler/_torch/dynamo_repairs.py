@@ -35,6 +35,7 @@ from torch._dynamo.variables.lists import BaseListVariable
 
 from magi_compiler._torch import (
     containers,
+    dict_positions,
     encoder,
     libraries,
     notes,
@@ -100,6 +101,7 @@ def _repairs(make_scope: Callable[[dict[str, Any]], Any]) -> list[tuple[Any, str
         *symbolic_index.REPAIRS,
         *number_subclasses.repairs(),
         *streams.repairs(),
+        *dict_positions.repairs(),
     ]
     if release >= (2, 14):
         repairs += [(UserFunctionVariable, get_attribute, _guard_missing_member)]

@@ -165,7 +165,7 @@ class _DynamoUtils:
 
     @staticmethod
     def dict_keys_getitem(mapping: dict[Any, Any], index: int) -> Any:
-        return list(mapping)[index]
+        return list(dict.keys(mapping))[index]  # as the guards count, whatever `move_to_end` or a subclass does
 
     def __getattr__(self, name: str) -> Any:
         return getattr(importlib.import_module("torch._dynamo.utils"), name)

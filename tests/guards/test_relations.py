@@ -195,6 +195,36 @@ def test_two_calls_that_look_alike(case):
         assert not compiled_only(fn, traces=2).notes and compiled_only(target, traces=0)
 
 
+class Ordered(collections.OrderedDict):
+    pass
+
+
+@pytest.mark.parametrize("kind, keys", [(Ordered, "ab"), (collections.OrderedDict, (int, float))])
+def test_tensors_in_a_reordered_dict(kind, keys):
+    def function(x, table):
+        first, second = table.values()
+        return x * table[keys[0]] + first - 2 * second
+
+    for traces in (1, 0):
+        fn, table = magi_compile(function), kind(zip(keys, torch.randn(2, 4), strict=True))
+        table.move_to_end(keys[0])
+        close(fn(X, table), function(X, table))
+        compiled_only(fn, traces=traces)
+
+
+def scaled(module, inputs, out, *, by):
+    return out * by + 1
+
+
+def test_tensors_of_a_hook_that_was_put_first():
+    for traces in (1, 0):
+        fn, relu = magi_compile(lambda x, module: module(x)), nn.ReLU()
+        for prepend in (False, True):
+            relu.register_forward_hook(functools.partial(scaled, by=torch.randn(4)), prepend=prepend)
+        close(fn(X, relu), relu(X))
+        compiled_only(fn, traces=traces)
+
+
 @pytest.mark.parametrize(
     "function, traces",
     [
