@@ -118,6 +118,10 @@ def compiler_command() -> CompilerCommand:
         *(f"-L{folder}" for folder in options.get_libraries_dirs()),
         *(f"-l{name}" for name in options.get_libraries()),
     ]
+    if cpp_builder._is_clang(options.get_compiler()):
+        # Clang's threads are libomp's. Asked for their numbers, libgomp calls each of them 0, so that they overwrite
+        # each other's results. This can go when Inductor stops linking both.
+        linking = [word for word in linking if word != "-lgomp"]
     includes = tuple(f"-I{folder}" for folder in options.get_include_dirs())
     return CompilerCommand(options.get_compiler(), tuple(flags), includes, tuple(linking))
 

@@ -36,6 +36,9 @@ _STANDARD_HEADERS = {
 }
 
 _SUPPORT = """
+#ifdef __clang__
+#include <ATen/Parallel.h>
+#endif
 namespace {
 union Argument {  // as in csrc/runner.cpp
   void* pointer;
@@ -56,6 +59,9 @@ void keep_worker_error() {
 [[gnu::noinline]] const char* guarded(void (*body)(const Argument*), const Argument* arguments) {
   std::exception_ptr kept;
   worker_error = &kept;
+#ifdef __clang__  // its OpenMP is not the one that torch tells how many threads to use
+  omp_set_num_threads(at::get_num_threads());
+#endif
   try {
     body(arguments);
     if (kept) std::rethrow_exception(kept);
