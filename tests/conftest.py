@@ -5,10 +5,11 @@ import sys
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # test processes run side by side, and must not spin
 
+import emulated
 import pytest
 import torch
 from simulator import Simulator
-from support import Project, copy_of_source, install, kernel_libraries, run
+from support import Project, copy_of_source, install, kernel_libraries, require_programs, run
 
 from magi_compiler import config as config_module
 from magi_compiler import switches
@@ -115,11 +116,21 @@ def installed(tmp_path_factory):
 
 
 _WIDTHS = {16: ("-DMAGI_LANES=16", "-Wno-psabi"), 8: ("-mno-avx512f",), 4: ("-mno-avx",)}
+_BUILDS = [
+    *(pytest.param(lanes, id=f"{lanes} lanes") for lanes in _WIDTHS),
+    *(pytest.param(name, marks=pytest.mark.slow) for name in ("clang", "aarch64")),
+]
 
 
-@pytest.fixture(params=_WIDTHS, ids="{} lanes".format)
+@pytest.fixture(params=_BUILDS)
 def library(request):
-    """Gives the built libraries of an operation's kernels, for each width of vector. One is this CPU's own."""
+    """Gives the built libraries of an operation's kernels, for each width of vector and each other compiler."""
+    if request.param == "clang":
+        require_programs("clang++")
+        return functools.cache(lambda operation: kernel_libraries(operation, compiler="clang++"))
+    if request.param == "aarch64":
+        require_programs(emulated.COMPILER, emulated.EMULATOR)
+        return emulated.kernel_libraries
     own = {"AVX512": 16, "AVX2": 8}.get(torch.backends.cpu.get_cpu_capability(), 4)
     if own == 4 and request.param == 8:
         pytest.skip("this CPU has no AVX2")
