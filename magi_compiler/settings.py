@@ -63,7 +63,8 @@ Size = Annotated[ByteSize, BeforeValidator(parse_size)]
 class Settings(BaseModel):
     """A model whose assignments are validated, and whose errors are `ConfigError`s."""
 
-    model_config = ConfigDict(extra="forbid", validate_assignment=True, validate_default=True)
+    # Before 2.10, pydantic warns of each field whose name starts with `model_` unless no namespace is protected.
+    model_config = ConfigDict(extra="forbid", validate_assignment=True, validate_default=True, protected_namespaces=())
 
     def __init__(self, **values: Any) -> None:
         values = {name: value for name, value in values.items() if self._takes(name)}
