@@ -1,5 +1,6 @@
 """A folder of checked entries that many processes share."""
 
+import fcntl
 import hashlib
 import os
 import stat
@@ -120,6 +121,7 @@ class Store:
             with suppress(OSError, NotImplementedError):
                 if self._is_private(self.root / "locks"):
                     make_folder(self.root / "locks")
+                    _require_flock(self.root / "locks")
                     for bucket in sorted({hashlib.sha256(key.encode()).hexdigest()[:3] for key in keys}):
                         path = self.root / "locks" / f"{kind}-{bucket}.lock"
                         stack.enter_context(filelock.FileLock(path, timeout=_LOCK_TIMEOUT_SECONDS, mode=0o644))
@@ -157,6 +159,18 @@ class Store:
         if self.root not in _warned:
             _warned.add(self.root)
             warn(message)
+
+
+def _require_flock(folder: Path) -> None:
+    """Raises OSError on a file system without it. There filelock would use marker files, which outlive a killed holder.
+
+    This can go when the oldest filelock that is supported takes `fallback_to_soft=False`.
+    """
+    descriptor = os.open(folder / "probe.lock", os.O_RDONLY | os.O_CREAT, 0o644)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    finally:
+        os.close(descriptor)
 
 
 def _new_file_in(folder: Path) -> tuple[int, str]:

@@ -1,5 +1,7 @@
 import errno
+import fcntl
 import os
+import platform
 import random
 import shutil
 import stat
@@ -267,6 +269,33 @@ def test_a_piece_that_does_not_load_is_a_reported_miss_that_heals(cache, backend
     assert any("not loadable" in note for note in report.notes)
     report = run()
     assert (report.traces, report.notes) == (0, [])
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs versioned symbols")
+def test_a_kernel_that_needs_a_newer_libstdcxx_is_built_again(cache, inductor, monkeypatch):
+    """The keys leave out the system's libraries, because the dynamic loader checks just what a binary needs of them."""
+
+    def run():
+        monkeypatch.setattr(load_call, "_kernels", {})  # as in a new process
+        function = magi_compile(lambda x: x.sin() + 1)
+        close(function(X), X.sin() + 1)
+        return compiled_only(function)
+
+    def need_more(entry):
+        entry.blobs[:] = [bytes(blob).replace(b"CXXABI_1.3", b"CXXABI_9.3") for blob in entry.blobs]
+
+    run()
+    rewrite(cache, "*.piece", need_more)
+    report = run()
+    assert report.piece_compiles == 1 and "CXXABI_9.3" in report.reasons[0]
+    assert run().traces == 0
+
+
+def test_without_flock_no_lock_can_outlive_its_process(cache, monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", Mock(side_effect=OSError(errno.ENOSYS, "Function not implemented")))
+    with Store(cache).locked("piece", ["key"]):
+        assert not list(cache.glob("locks/piece-*"))
+    assert [start().traces for _ in range(2)] == [1, 0]
 
 
 @pytest.mark.parametrize("fullgraph", [True, False])
