@@ -4,6 +4,7 @@ import functools
 import hashlib
 import os
 import platform
+import subprocess
 import sys
 import sysconfig
 from collections.abc import Mapping
@@ -68,5 +69,16 @@ def _cpu_features() -> str:
         with open("/proc/cpuinfo") as lines:
             listed = next(line for line in lines if line.lower().startswith(("flags", "features")))
     except (OSError, StopIteration):
-        return f"{platform.machine()} on {platform.node()}"  # with no list to compare, only this host is known to fit
+        return _mac_chip() or f"{platform.machine()} on {platform.node()}"  # or only this host is known to fit
     return " ".join(sorted(flag for flag in listed.split() if flag.startswith(_INSTRUCTION_FLAGS)))
+
+
+def _mac_chip() -> str:
+    """The processor's model, such as "Apple M2 Pro", which decides its instructions. Empty on another system."""
+    if sys.platform != "darwin":
+        return ""
+    command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
+    try:
+        return subprocess.check_output(command, stdin=subprocess.DEVNULL, text=True, timeout=10).strip()
+    except (OSError, subprocess.SubprocessError):
+        return ""

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -199,6 +200,19 @@ def test_another_machine_is_an_explained_miss(ingredient, monkeypatch):
     monkeypatch.setitem(keys.machine_ingredients(), ingredient, "other")
     report = restarted()
     assert report.piece_compiles == 2 and report.reasons[0].startswith(f"{ingredient}: ")
+
+
+def test_macs_with_one_chip_are_alike(monkeypatch):
+    def features(host, chip):
+        with monkeypatch.context() as patch:
+            patch.setattr(keys, "open", Mock(side_effect=FileNotFoundError), raising=False)
+            patch.setattr(keys, "sys", Mock(platform="darwin"))
+            patch.setattr(keys.platform, "node", lambda: host)
+            patch.setattr(keys.subprocess, "check_output", Mock(side_effect=[chip]))
+            return keys._cpu_features()
+
+    assert features("one", "Apple M2\n") == features("other", "Apple M2\n") != features("one", "Apple M1\n")
+    assert features("one", PermissionError) != features("other", PermissionError)
 
 
 def test_another_torch_is_an_explained_miss(monkeypatch):
