@@ -11,7 +11,8 @@ import torch
 
 from magi_compiler.errors import CompileError, MagiError, warn
 
-OLDEST, NEWEST = (2, 11), (2, 16)
+# The releases on which all the quick tests have run. `.ci/versions` runs them, and a test compares the two lists.
+TESTED = ((2, 11), (2, 12), (2, 13), (2, 14), (2, 16))
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -38,16 +39,21 @@ def is_versioned_file(filename: str) -> bool:
     return filename.startswith(_STDLIB) and not is_installed_file(filename)
 
 
-def tested_range() -> str:
-    return "{}.{} to {}.{}".format(*OLDEST, *NEWEST)
+def is_tested() -> bool:
+    return release() in TESTED
+
+
+def tested_releases() -> str:
+    *older, newest = ("{}.{}".format(*each) for each in TESTED)
+    return f"{', '.join(older)} or {newest}"
 
 
 @functools.cache
 def warn_if_untested() -> None:
-    if release() > NEWEST:
+    if not is_tested():
         warn(
-            f"magi_compiler is tested with torch {tested_range()}, and this is {torch.__version__}. It relies on "
-            "private parts of torch, so compare your results with eager's, or upgrade magi_compiler."
+            f"magi_compiler is not tested with torch {torch.__version__}, and relies on private parts of torch. "
+            f"Compare your results with eager's, install torch {tested_releases()}, or upgrade magi_compiler."
         )
 
 
@@ -66,7 +72,7 @@ def private(path: str) -> Any:
 def lacks(what: object) -> CompileError:
     return CompileError(
         f"torch {torch.__version__} lacks a private name that magi_compiler needs: {what}. Install torch "
-        f"{tested_range()}, upgrade magi_compiler, or set on_error='eager' to run uncompiled."
+        f"{tested_releases()}, upgrade magi_compiler, or set on_error='eager' to run uncompiled."
     )
 
 

@@ -47,9 +47,9 @@ def doctor(arguments: argparse.Namespace) -> Outcome:
 
 
 def _torch() -> _Finding:
-    if versions.OLDEST <= versions.release() <= versions.NEWEST:
+    if versions.is_tested():
         return "ok", str(torch.__version__)
-    return "warning", f"{torch.__version__}, outside the tested {versions.tested_range()}"
+    return "warning", f"{torch.__version__} is not tested; prefer {versions.tested_releases()}"
 
 
 def _compiler() -> _Finding:

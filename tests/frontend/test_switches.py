@@ -1,11 +1,12 @@
 """Turning the compiler off, and the settings that trade safety or completeness for something else."""
 
 import asyncio
+import re
 import threading
 
 import pytest
 import torch
-from support import Stack, close, compiled_only, gradients, settings, twins, wave
+from support import ROOT, Stack, close, compiled_only, gradients, settings, twins, wave
 from torch import Tensor
 
 import magi_compiler
@@ -173,12 +174,18 @@ def test_a_name_that_is_gone_before_the_import(project):
     assert found["found"] == 2 and "lacks a private name that magi_compiler needs: torch._C._dynamo" in found["stderr"]
 
 
-def test_an_untested_torch_gets_one_warning(monkeypatch):
-    monkeypatch.setattr(versions, "NEWEST", (2, 0))
+@pytest.mark.parametrize("tested", [((2, 0), (2, 1)), ((2, 0), (9, 0))], ids=["newer", "in a gap"])
+def test_an_untested_torch_gets_one_warning(tested, monkeypatch):
+    monkeypatch.setattr(versions, "TESTED", tested)
     versions.warn_if_untested.cache_clear()
-    with pytest.warns(MagiWarning, match="is tested with torch"):
+    with pytest.warns(MagiWarning, match="is not tested with torch"):
         magi_compile(lambda x: x + 1)(X)
     close(magi_compile(lambda x: x + 2)(X), X + 2)
+
+
+def test_the_tested_releases_are_those_that_the_script_runs():
+    matrix = re.search(r"MATRIX:-(.*)}", (ROOT / ".ci" / "versions").read_text())[1]
+    assert {(2, int(minor)) for minor in re.findall(r":2\.(\d+)", matrix)} == set(versions.TESTED)
 
 
 def test_graph_breaks_with_fullgraph_off(backend):
