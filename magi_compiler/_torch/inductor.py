@@ -24,7 +24,15 @@ from torch._inductor.output_code import CompiledFxGraph
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from magi_compiler._torch import buffer_layouts, generated, inductor_shortcuts, library, parallel_depth, triton_kernels
+from magi_compiler._torch import (
+    buffer_layouts,
+    generated,
+    inductor_shortcuts,
+    kernel_names,
+    library,
+    parallel_depth,
+    triton_kernels,
+)
 from magi_compiler._torch.autograd_metadata import Convention, Ends, calling_convention
 from magi_compiler._torch.names import name_in, names_in, word_in
 from magi_compiler._torch.patches import environment, replaced
@@ -287,6 +295,7 @@ def compile_module(
         nullcontext() if serialisable else buffer_layouts.recording(result.layouts),
         parallel_depth.for_all_calls(),
         inductor_shortcuts.taken(),
+        kernel_names.shortened(),
         config.patch({**_NO_CACHES, "fx_graph_cache": serialisable}),
         autograd_config.patch(autograd_settings),
         # A backward that reuses its saved tensors refuses retain_graph=True. Turning `donated_buffer` off here would

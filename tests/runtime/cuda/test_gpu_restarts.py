@@ -57,6 +57,27 @@ def test_inference_and_training_restart_with_no_compiler_and_no_tuning(project):
     assert is_hit(warm) and (warm["races"], warm["heavy"], warm["stderr"]) == (0, [], "")
 
 
+def test_a_kernel_that_fuses_many_ops_restarts_lightly(project):
+    project.write(
+        "main.py",
+        """
+        F = torch.nn.functional
+
+        def many(x):  # Inductor names a kernel after its ops
+            y = F.hardsigmoid(F.hardswish(x).reciprocal().clamp_min(-2).clamp_max(2))
+            y = torch.where(torch.logical_and(y > 0.3, torch.logical_not(y > 0.7)), y.maximum(x), y.minimum(x))
+            y = F.leaky_relu(F.hardtanh(y).masked_fill(x > 1, 2.0).sigmoid())
+            return F.threshold(y * torch.ones_like(y) + torch.zeros_like(y), 0.5, 0.0)
+
+        x, compiled = torch.randn(8, device="cuda"), magi_compile(many)
+        torch.testing.assert_close(compiled(x), many(x))
+        emit(compiled, heavy=[name for name in ("torch._dynamo", "torch._inductor.compile_fx") if name in sys.modules])
+        """,
+    )
+    _, warm = (project.run(MAGI_COMPILE_BACKEND="inductor", SEED=seed) for seed in (0, 1))
+    assert is_hit(warm) and warm["heavy"] == []
+
+
 @pytest.mark.slow
 def test_a_transformers_and_a_diffusers_model(project):
     pytest.importorskip("diffusers")
