@@ -32,6 +32,7 @@ from magi_compiler._torch import (
     library,
     parallel_depth,
     triton_kernels,
+    zero_padding,
 )
 from magi_compiler._torch.autograd_metadata import Convention, Ends, calling_convention
 from magi_compiler._torch.names import name_in, names_in, word_in
@@ -280,6 +281,8 @@ def compile_module(
             for node in part.graph.nodes:  # type: ignore[union-attr]
                 named = (node.target, *node.args[:2])  # a mutating op is an argument of the op that wraps it
                 result.ops.update(op for op in named if library.is_op(op) and not library.is_builtin_op(op))
+        if options.get("is_backward"):
+            zero_padding.rewrite(graph_module.graph)
         result.ends.append(Ends.of(graph_module.graph))
         result.graphs.append(compile_fx_inner(graph_module, inputs, **options))
         result.gpu_parts.append(_gpu_part(result.graphs[-1], inputs))

@@ -185,6 +185,19 @@ def test_cuts_cost_no_launches(inductor, has_boundary):
     assert launches[0] <= launches[1] and compiled_only(ours).unique_pieces == 3
 
 
+@pytest.mark.parametrize("dim, used, fills", [(0, (0, 1), 0), (1, (2,), 0), (1, (1, 3), 1)])
+def test_unused_chunks_at_the_ends_need_no_zeros_in_backward(inductor, dim, used, fills):
+    def function(x, y):
+        chunks = x.chunk(5, dim)
+        return sum((chunks[each].unsqueeze(2) * y).sin() for each in used)
+
+    x, y = torch.randn(10, 15, device="cuda", requires_grad=True), torch.randn(40, device="cuda")
+    compiled = magi_compile(function, dynamic_arg_dims={})
+    close(*(torch.autograd.grad(each(x, y).sum(), x) for each in (compiled, function)), atol=1e-4)
+    (piece,) = compiled_only(compiled).variants[0].pieces
+    assert piece.texts["generated backward"].count("aten.full.default") == fills
+
+
 def written_between(x):
     first = x.exp() * 2
     x.add_(1)
