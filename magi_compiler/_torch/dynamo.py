@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
 import torch
-from torch._dynamo import config, convert_frame, exc, source, utils
+from torch._dynamo import config, convert_frame, exc, source, symbolic_convert, utils
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.variables import builder
 from torch._dynamo.variables.builder import GraphArg
@@ -191,7 +191,7 @@ def capture(
         # Torch 2.11 enters this itself, and entering it twice would empty the caller's stack of modes.
         modes = torch_function_mode_stack_state_mgr if versions.release() > (2, 11) else nullcontext()
         with modes, logger_calls.traced_through(), input_attributes.kept(), _without_advice():
-            with _without_log_of_effects(), hooks or nullcontext():
+            with _without_log_of_effects(), _without_qualified_names(), hooks or nullcontext():
                 output = convert_frame.fullgraph_capture(entry, (*roots, None), {})
     for node in output.backend_input.graph_module.graph.nodes if output.backend_input else ():
         if getattr(node.target, "__name__", None) == _UNCOUNT_WRITE:  # a local function, which could not be stored
@@ -233,6 +233,11 @@ def _without_log_of_effects() -> AbstractContextManager[None]:
     """By default Dynamo formats a stack for each side effect, which takes milliseconds for each layer of a KV cache."""
     is_default = getattr(config, "side_effect_replay_policy", None) == "info"
     return config.patch(side_effect_replay_policy="silent") if is_default else nullcontext()
+
+
+def _without_qualified_names() -> AbstractContextManager[None]:
+    """Dynamo tokenises each traced file, to name a function's class in a line that it logs only on request."""
+    return replaced(symbolic_convert, "get_funcname", lambda *_: None)
 
 
 @contextmanager
