@@ -4,6 +4,7 @@ import collections
 import copy
 import weakref
 from collections.abc import Mapping
+from types import NoneType
 from typing import Any
 
 from magi_compiler._torch import distributed
@@ -21,7 +22,11 @@ def equals(context: BindContext, step: steps.Equals, register: int, value: Any) 
     if value is None or type(value) is bool:
         context.emit(Op.IS, register, value)
     else:  # the live value, where it is immutable, passes on identity alone
-        context.emit(Op.SAME_VALUE, register, value if type(value) in (int, float, str) else expected)
+        context.emit(Op.SAME_VALUE, register, value if _is_immutable(value) else expected)
+
+
+def _is_immutable(value: Any) -> bool:
+    return all(map(_is_immutable, value)) if type(value) is tuple else type(value) in (int, float, str, NoneType)
 
 
 def same_contents(context: BindContext, step: steps.Contents, register: int, value: Any) -> None:
