@@ -13,11 +13,10 @@ import torch
 from torch._functorch import compile_utils
 from torch._functorch import config as autograd_config
 from torch._inductor import config, decomposition, lowering
-from torch._inductor.fx_passes import post_grad, reinplace
+from torch._inductor.fx_passes import post_grad
 from torch._inductor.pattern_matcher import ReplacementPatternEntry
-from torch.fx import Graph, Node
 
-from magi_compiler._torch import library, shapes
+from magi_compiler._torch import buffer_reuse, library
 from magi_compiler._torch.fake_repairs import fakes_repaired
 from magi_compiler._torch.patches import replaced
 
@@ -51,7 +50,7 @@ def repaired(opaque_ops: Collection[Any], writes: bool, rounds: bool) -> Iterato
             # Eager's backward runs outside autocast, so a float32 island stays float32.
             autograd_config.patch(backward_pass_autocast="off"),
             replaced(compile_utils, "rand_ops", _NeverMerged(compile_utils.rand_ops)),
-            replaced(post_grad, "reinplace_inplaceable_ops", _copying_overlaps(post_grad.reinplace_inplaceable_ops)),
+            buffer_reuse.restrained(),
             replaced(ReplacementPatternEntry, "apply", _sparing_masked_attention(ReplacementPatternEntry.apply)),
             _draws_in_eagers_layout(),
             _zero_factors_ignore_nan(),
@@ -147,34 +146,3 @@ def _sparing_masked_attention(apply: Callable[..., None]) -> Callable[..., None]
 def _copies_kept() -> Any:
     """Inductor drops a `clone` and reads the original instead, which may have been written to by then."""
     return _updated(post_grad.noop_registry, {op: None for op in post_grad.noop_registry if not op.is_view})
-
-
-def _copying_overlaps(reinplace_ops: Callable[..., Any]) -> Callable[..., Any]:
-    """Inductor makes `scatter` and its kin work in place even if another operand is a view of the same memory."""
-
-    def run(*args: Any, **options: Any) -> Any:
-        graph: Graph = args[-1]
-        for node in list(graph.nodes):
-            if node.target in reinplace.inplaceable_ops or node.target in reinplace._SCATTER_OP_TO_VIEW:
-                _copy_overlapping_operands(graph, node)
-        return reinplace_ops(*args, **options)
-
-    return run
-
-
-def _copy_overlapping_operands(graph: Graph, node: Node) -> None:
-    def storage(each: Any) -> int | None:
-        value = each.meta.get("val") if isinstance(each, Node) else None
-        return shapes.storage_id(value) if isinstance(value, torch.Tensor) else None
-
-    def copied(operand: Node) -> Node:
-        if storage(operand) != written:
-            return operand
-        value = operand.meta["val"]
-        with graph.inserting_before(node), value.fake_mode:
-            copy = graph.call_function(aten.clone.default, (operand,))
-            copy.meta["val"] = value.clone()
-        return copy
-
-    if (written := storage(node.args[0])) is not None:
-        node.args = (node.args[0], *torch.fx.map_arg(node.args[1:], copied))

@@ -144,6 +144,46 @@ def test_writes_and_aliases(function, inductor):
     same_as_eager(function, (8, 8))
 
 
+HELD = []
+
+
+@magi_register_custom_op("semantics::hold")
+def hold(x: Tensor) -> tuple[Tensor]:
+    HELD.extend([x, x * 2])
+    return (HELD[-1],)
+
+
+def then_in_place(x):
+    return (hold(x.sin())[0] + 1).cos()
+
+
+def then_as_another_buffer(x):
+    return (hold(x @ x)[0] @ x) @ x @ x
+
+
+def then_scattered(x):
+    y, index = x.sin(), torch.arange(2)
+    return hold(y)[0].index_put((index,), x[2:]) @ y.index_put((index,), x[:2])
+
+
+def as_part_of_a_concatenation(x):
+    y = x @ x
+    joined = torch.cat([y, x @ x.T])
+    return hold(joined[:4])[0], (joined @ x) @ x
+
+
+@pytest.mark.parametrize(
+    "function", [then_in_place, then_as_another_buffer, then_scattered, as_part_of_a_concatenation], ids=name
+)
+def test_what_an_op_holds_on_to_is_not_overwritten(function, inductor):
+    x, compiled, found = torch.randn(4, 4), magi_compile(function, dynamic_arg_dims={}), []
+    for each in (compiled, function):
+        HELD.clear()
+        found.append((each(x), list(HELD)))
+    close(*found, atol=1e-4)
+    compiled_only(compiled, pieces=1)
+
+
 def test_a_shape_that_changes_after_an_op_between_pieces():
     def function(x):
         y = x.clone()

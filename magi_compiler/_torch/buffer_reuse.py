@@ -1,0 +1,91 @@
+"""Keeping Inductor from writing over memory that is still needed.
+
+It overlooks an operand that overlaps a scatter's result. Nor does it know that a user's op may hold on to what it was
+given or returned, as one does that records activations or returns a cached table. Each patch can go when
+tests/graph/test_eager_semantics.py passes without it.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._inductor import ir
+from torch._inductor.codegen.wrapper import MemoryPlanningState, PythonWrapperCodegen
+from torch._inductor.fx_passes import post_grad, reinplace
+from torch._inductor.virtualized import V
+from torch.fx import Graph, Node
+from torch.utils._pytree import tree_leaves
+
+from magi_compiler._torch import library, shapes
+from magi_compiler._torch.patches import wrapped
+
+
+@contextmanager
+def restrained() -> Iterator[None]:
+    """Inductor's own `never_reuse_buffers` would not do, since it also keeps them until the piece ends."""
+    held_in = functools.cache(_held_buffers)
+
+    def can_reuse(original: Callable[..., bool], wrapper: Any, buffer: Any, in_place_by: Any = None) -> bool:
+        is_overwritten = in_place_by is not None and buffer.get_name() in held_in(V.graph)
+        return not is_overwritten and original(wrapper, buffer, in_place_by)
+
+    def offer(original: Callable[..., None], state: Any, key: Any, freed: Any) -> None:
+        if freed.node.get_name() not in held_in(V.graph):
+            original(state, key, freed)
+
+    with (
+        wrapped(PythonWrapperCodegen, "can_reuse", can_reuse),
+        wrapped(MemoryPlanningState, "push", offer),
+        wrapped(post_grad, "reinplace_inplaceable_ops", _copying),
+    ):
+        yield
+
+
+def _is_users(op: Any) -> bool:
+    return library.is_op(op) and not library.is_builtin_op(op)
+
+
+def _held_buffers(graph: Any) -> set[str]:
+    calls = [each for each in graph.operations if isinstance(each, ir.FallbackKernel) and _is_users(each.op_overload)]
+    results = tree_leaves([(call, call.outputs) for call in calls])
+    names = [read.name for call in calls for read in call.get_reads()]
+    names += [each.get_name() for each in results if isinstance(each, ir.Buffer)]
+    held: set[str] = set()
+    for name in names:
+        if name not in held and (buffer := graph.name_to_buffer.get(name)) is not None:
+            held.add(name)
+            names += [*buffer.get_inputs_that_alias_output(), *buffer.get_mutation_names()]
+    return held
+
+
+def _copying(reinplace_ops: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """`reinplace_ops` makes `scatter` and its kin work in place, if no later node reads their first operand."""
+    graph: Graph = args[-1]
+    held = _storages(each for node in graph.nodes if _is_users(node.target) for each in (node, *node.all_input_nodes))
+    held -= _storages(graph.find_nodes(op="placeholder"))  # an input is written to only where eager does so
+    for node in list(graph.nodes):
+        if node.target in reinplace.inplaceable_ops or node.target in reinplace._SCATTER_OP_TO_VIEW:
+            _copy_endangered_operands(node, held)
+    return reinplace_ops(*args, **options)
+
+
+def _copy_endangered_operands(node: Node, held: set[int | None]) -> None:
+    def copied(operand: Any) -> Any:
+        if _storages([operand]) != written:
+            return operand
+        value = operand.meta["val"]
+        with node.graph.inserting_before(node), value.fake_mode:
+            copy = node.graph.call_function(torch.ops.aten.clone.default, (operand,))
+            copy.meta["val"] = value.clone()
+        return copy
+
+    first, *rest = node.args
+    if written := _storages([first]):
+        node.args = (copied(first) if written & held else first, *torch.fx.map_arg(rest, copied))
+
+
+def _storages(nodes: Iterable[Any]) -> set[int | None]:
+    values = tree_leaves([each.meta.get("val") for each in nodes if isinstance(each, Node)])
+    return {shapes.storage_id(each) for each in values if isinstance(each, torch.Tensor)} - {None}
