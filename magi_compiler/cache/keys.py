@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from magi_compiler._version import __version__
+from magi_compiler.contrast import contrast
 
 Ingredients = dict[str, str]
 
@@ -40,7 +41,7 @@ def _difference(name: str, old: str, new: str) -> str:
     if name == _CPU:
         had, has = set(old.split()), set(new.split())
         old, new = " ".join(sorted(had - has)) or "fewer", " ".join(sorted(has - had)) or "fewer"
-    return f"{name}: {old} -> {new}"
+    return f"{name}: {contrast(old, new)}"
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 import gc
 import html.parser
 import json
+import re
 import weakref
 
 import pytest
@@ -104,3 +105,24 @@ def test_the_dump(tmp_path, inductor):
     (tmp_path / "file").touch()
     with pytest.warns(MagiWarning, match="dump cannot be written"):
         used(model_tag="../out", config_patch=settings(dump_dir=tmp_path / "file"))
+
+
+LONG = "word " * 60
+KEYS = dict.fromkeys("abcdef", 1)
+
+
+@pytest.mark.parametrize(
+    "old, new, reason",
+    [
+        (f"{LONG}red {LONG}", f"{LONG}blue {LONG}", r"value: \.{3}( word)+ red (word )+\.{3} -> .* word blue word .*"),
+        ("x" * 200 + "1", "x" * 200 + "2", r"value: \.{3}x+1' -> \.{3}x+2'"),
+        ("a" * 200, "b" * 200, r"value: 'a+\.{3}' -> 'b+\.{3}'"),
+        (KEYS, {**KEYS, "g": 1}, r"keys of value: \(\.{3}\) -> \(\.{3}, 'g'\)"),
+    ],
+    ids=["middle", "end", "all", "keys"],
+)
+def test_a_long_reason_shows_the_part_that_differs(old, new, reason):
+    function = magi_compile(lambda x, value: x + len("".join(value)))
+    for value in (old, new):
+        function(torch.ones(2), value)
+    assert re.fullmatch(reason, explain(function).reasons[-1])

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from magi_compiler.contrast import contrast
 from magi_compiler.fingerprint import literals
 from magi_compiler.fingerprint.identity import describe
 from magi_compiler.guards import accessors, steps
@@ -23,8 +24,7 @@ class Mismatch(Exception):
 
 
 def show(value: Any) -> str:
-    text = literals.try_source(value) or describe(value) or f"a {type(value).__name__}"
-    return text if len(text) <= 120 else f"{text[:117]}..."
+    return literals.try_source(value) or describe(value) or f"a {type(value).__name__}"
 
 
 class BindContext:
@@ -60,7 +60,7 @@ class BindContext:
         return accessors.spell(register, self.guards.roots, self.guards.steps)
 
     def changed(self, register: int, old: Any, new: Any, pattern: str = "{}") -> Mismatch:
-        return Mismatch(self.position, f"{pattern.format(self.name(register))}: {old} -> {new}")
+        return Mismatch(self.position, f"{pattern.format(self.name(register))}: {contrast(old, new)}")
 
     def available(self, registers: Sequence[int]) -> bool:
         return all(self.values[register] is not NOT_IMPORTED for register in registers)

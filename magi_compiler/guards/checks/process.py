@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from magi_compiler._torch import library, state
+from magi_compiler.contrast import contrast
 from magi_compiler.fingerprint.identity import describe_whole
 from magi_compiler.fingerprint.literals import from_source, try_source
 from magi_compiler.fingerprint.references import BACKWARD
@@ -18,7 +19,7 @@ def torch_state(context: BindContext, step: steps.TorchState, register: int, val
     expected = step.expected
     for name, found in state.describe_state().items():
         if found != expected.get(name):
-            raise context.mismatch(f"{name}: {expected.get(name)} -> {found}")
+            raise context.mismatch(f"{name}: {contrast(expected.get(name), found)}")
     context.emit_call(state.state_checker())
     for probe in [*state.PROBES.values(), *([state.function_modes] if expected["function modes"] else [])]:
         context.emit(Op.PROBE, 0, (probe, probe()))
@@ -57,7 +58,7 @@ def constant_result(context: BindContext, step: steps.ConstantResult, register: 
         except Exception as error:  # the user's function may raise anything, and the next trace will meet it too
             found = type(error).__name__
     if found != step.result:
-        raise context.mismatch(f"the result of {value.__qualname__}: {step.result} -> {found}")
+        raise context.mismatch(f"the result of {value.__qualname__}: {contrast(step.result, found)}")
     for each in (register, *objects):  # another closure or another object may give another result
         emit_identity(context, each, context.values[each])
 

@@ -8,11 +8,12 @@ from types import NoneType
 from typing import Any
 
 from magi_compiler._torch import distributed
+from magi_compiler.contrast import shortened
 from magi_compiler.fingerprint import literals
 from magi_compiler.fingerprint.contents import contents
 from magi_compiler.guards import accessors, steps
 from magi_compiler.guards.checker import Op
-from magi_compiler.guards.checks.context import BindContext, Mismatch, show
+from magi_compiler.guards.checks.context import BindContext, show
 
 
 def equals(context: BindContext, step: steps.Equals, register: int, value: Any) -> None:
@@ -59,7 +60,7 @@ def keys(context: BindContext, step: steps.Keys, register: int, value: Any) -> N
     source, ordered = step.source, step.is_ordered
     expected, found = literals.from_source(source), _keys(value) if isinstance(value, Mapping) else None
     if found is None or not (literals.same_value(found, expected) if ordered else set(found) == set(expected)):
-        raise context.changed(register, show(expected), show(found), "keys of {}")
+        raise context.changed(register, *_unshared(expected, found), "keys of {}")
     if any(type(key) is not str for key in expected):  # 1, 1.0 and True are equal keys
         context.emit_call(lambda mapping: literals.same_value(_keys(mapping), expected), register)
         return
@@ -90,9 +91,8 @@ def contains(context: BindContext, step: steps.Contains, register: int, value: A
 def has_member(context: BindContext, step: steps.HasMember, register: int, value: Any) -> None:
     key, expected = step.member, step.expected
     if context.available([key]) and (context.values[key] in value) != expected:
-        raise Mismatch(
-            context.position, f"{show(context.values[key])} in {context.name(register)}: {expected} -> {not expected}"
-        )
+        member = shortened(show(context.values[key]))
+        raise context.mismatch(f"{member} in {context.name(register)}: {expected} -> {not expected}")
     context.emit_call(lambda members, member: (member in members) == expected, register, key)
 
 
@@ -102,6 +102,15 @@ def has_attr(context: BindContext, step: steps.HasAttr, register: int, value: An
         old, new = ("present", "absent") if expected else ("absent", "present")
         raise context.mismatch(f"{context.name(register)}.{name}: {old} -> {new}")
     context.emit(Op.HAS_ATTR if expected else Op.LACKS_ATTR, register, name)
+
+
+def _unshared(expected: Any, found: tuple[Any, ...] | None) -> tuple[str, str]:
+    """Of many keys, those that only one side has. If only their order differs, all."""
+    shared = set(expected) & set(found or ())
+    if found is None or len(shared) < 3 or len(shared) == len(expected) == len(found):
+        return show(expected), show(found)
+    old, new = (", ".join(["...", *(show(key) for key in side if key not in shared)]) for side in (expected, found))
+    return f"({old})", f"({new})"
 
 
 def _keys(mapping: Any) -> tuple[Any, ...]:
