@@ -1,8 +1,11 @@
 """Running Inductor and AOTAutograd on one piece, and loading what they serialise."""
 
 import functools
+import importlib
+import logging
 import os
 import pickle
+import re
 import shlex
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -51,6 +54,8 @@ DEFAULT_SETTINGS = {
     name_in(_CONFIG, "benchmark_harness"): False,
     name_in(_CONFIG, "static_launch_user_defined_triton_kernels"): True,  # so that a restart needs no Triton
 }
+_EXTENSION_BUILDER = "torch.utils.cpp_extension"
+_NO_GPU = re.compile(r"No \w+ runtime is found")
 _CACHE_FOLDER = word_in("torch._inductor.runtime.cache_dir_utils", "TORCHINDUCTOR_CACHE_DIR")
 
 # Torch refuses to patch a setting that it does not have, so a renamed one among those below cannot go unnoticed.
@@ -114,8 +119,23 @@ class CompilerCommand:
     linking: tuple[str, ...]
 
 
+def _import_extension_builder() -> None:
+    """Inductor takes the CPU's include paths from it. Its import warns of a CUDA toolkit that has no GPU."""
+
+    def is_relevant(record: logging.LogRecord) -> bool:
+        return not _NO_GPU.match(str(record.msg))
+
+    logger = logging.getLogger(_EXTENSION_BUILDER)
+    logger.addFilter(is_relevant)
+    try:
+        importlib.import_module(_EXTENSION_BUILDER)
+    finally:
+        logger.removeFilter(is_relevant)
+
+
 def compiler_command() -> CompilerCommand:
     """How Inductor would build a kernel under the present settings."""
+    _import_extension_builder()
     options = cpp_builder.CppTorchDeviceOptions(vec_isa=cpu_vec_isa.pick_vec_isa(), device_type="cpu", shared=True)
     flags = [
         *(f"-D{name.strip()}" for name in options.get_definitions() if name.strip()),
