@@ -1,8 +1,11 @@
 """Every error and warning that the package raises."""
 
 import difflib
+import sys
 import warnings
 from collections.abc import Iterable
+
+_ON_THE_WAY = ("magi_compiler", "torch", "contextlib")
 
 
 class MagiError(Exception):
@@ -76,7 +79,11 @@ class MagiWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, MagiWarning, stacklevel=2)
+    """Python shows a warning with a line, which is here the one that led into this package."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and str(frame.f_globals.get("__name__")).partition(".")[0] in _ON_THE_WAY:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, MagiWarning, stacklevel=level)
 
 
 def suggest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:

@@ -4,6 +4,7 @@ import builtins
 import functools
 import inspect
 import itertools
+import re
 import traceback
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -48,6 +49,7 @@ _ITERATORS = {
     name_in("torch._dynamo.variables.functions", "LocalGeneratorObjectVariable"),
 }
 _UNCOUNT_WRITE = word_in("torch._dynamo.variables.builtin", "_lower_version_count_by_1", until=(2, 13))
+_ADVICE = ("Hint:", "Developer debug", "For more", "The branch condition involves")
 _serial = itertools.count()
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -219,11 +221,15 @@ def keeping_iterators_in() -> Iterator[None]:
 
 
 def _without_advice() -> AbstractContextManager[None]:
-    """Dynamo also warns of some breaks, with advice for its own users. We report each break ourselves."""
+    """Dynamo also warns of some breaks, with advice for its own users. We report each break ourselves.
+
+    It also warns that it traces through `lru_cache`, which is only of use to someone who can change that code.
+    """
     original = utils.warn_once
 
     def warn_once(message: str, *args: Any, **kwargs: Any) -> None:
-        if not message.startswith("Dynamo does not know how to trace"):
+        is_librarys = "lru_cache" in message and versions.is_installed_file(message)  # it quotes the caller's file
+        if not (is_librarys or message.startswith("Dynamo does not know how to trace")):
             original(message, *args, **kwargs)
 
     return replaced(utils, "warn_once", warn_once)
@@ -315,8 +321,9 @@ def _below_entry(frames: Iterable[traceback.FrameSummary]) -> list[traceback.Fra
 def cause_of(error: Exception) -> str:
     """Dynamo's account of a failed trace, without its advice for its own users."""
     lines = str(error).split("\nfrom user code")[0].strip().splitlines()
-    kept = itertools.takewhile(
-        lambda line: not line.strip().startswith(("Hint:", "Developer debug", "For more")), lines
-    )
-    cause = " ".join(line.strip() for line in itertools.islice(kept, 4) if line.strip())
-    return cause or type(error).__name__
+    kept = itertools.takewhile(lambda line: not line.startswith(_ADVICE), map(str.strip, lines[:4]))
+    title, _, explanation = " ".join(filter(None, kept)).partition(" Explanation: ")
+    is_repeated = title.lower() in explanation.lower() or title.split()[:2] == explanation.split()[:2]
+    cause = explanation if is_repeated else f"{title.rstrip('.')}. {explanation}" if explanation else title
+    cause = re.sub(r"<function (\S+) at 0x\w+>", r"\1", cause).replace(" (reason: None)", "")
+    return cause.partition("(Size-like symbols")[0].strip() or type(error).__name__

@@ -2,6 +2,7 @@ import contextlib
 import copy
 import gc
 import logging
+import runpy
 import sys
 import warnings
 import weakref
@@ -150,6 +151,28 @@ def test_the_first_break_is_warned_of_once_and_all_are_listed():
     )
     assert "rewrite that code" in found.remedy and found.cause in str(explain(compiled))
     assert f":{line}" in explain(compiled).to_html() and explain(compiled).to_dict()["breaks"][0]["line"] == line
+
+
+@torch.compiler.disable
+def kept_out(x):
+    return x + 1
+
+
+@pytest.mark.parametrize("function", [branch, lambda x: kept_out(x.sin()).cos()])
+def test_the_warning_is_plain_and_points_at_the_call(function):
+    get_compile_config().fullgraph = None
+    with pytest.warns(MagiWarning) as caught:
+        magi_compile(function)(X)
+    assert caught[0].filename == __file__
+    assert not any(noise in str(caught[0].message) for noise in ("Explanation", "0x", ":.", "(reason"))
+
+
+@pytest.mark.parametrize("folder, count", [("site-packages", 0), ("own", 1)])
+def test_dynamo_warns_of_a_cached_function_only_in_the_users_code(folder, count, tmp_path, recwarn):
+    (path := tmp_path / folder / "cached.py").parent.mkdir()
+    path.write_text("import functools\ntwo = functools.cache(lambda: 2)\nfunction = lambda x: x * two()")
+    close(magi_compile(runpy.run_path(str(path))["function"])(X), X * 2)
+    assert sum("lru_cache" in str(each.message) for each in recwarn) == count
 
 
 def test_fullgraph_is_an_error_even_where_the_break_is_stored():
