@@ -100,8 +100,7 @@ def load_or_compile(miss: Miss, config: CompileConfig, cache: ProgramCache, stat
         log.info("%s: running eagerly and compiling in the background, because %s", cache.tag, reason)
         return Deferral(reason, key)
 
-    log.info("%s: compiling, because %s", cache.tag, reason)
-    with Progress(cache.tag, stats) as progress:
+    with Progress(cache.tag, stats, reason, miss.part) as progress:
         progress.stage("importing the compiler")  # only now, so that a warm start imports neither Dynamo nor Inductor
         with garbage.uncollected():
             from magi_compiler.compiler import (

@@ -4,9 +4,11 @@ import json
 import logging
 import os
 import pty
+import re
 import shutil
-import time
+import types
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from magi_compiler.backends.inductor import toolchain
 from magi_compiler.cache import bundle
 from magi_compiler.cli import main
 from magi_compiler.diagnostics import progress
+from magi_compiler.diagnostics.stats import Stats
 
 X = torch.randn(4, 8)
 
@@ -134,21 +137,74 @@ def test_progress_is_log_lines_off_a_terminal(monkeypatch, caplog, capsys):
         start(model_tag="quick")
         assert "piece" not in caplog.text
         monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+        monkeypatch.setattr(progress, "LOG_SECONDS", 0)
         start(Stack(width=8, depth=2), model_tag="slow")
-    assert {"slow: tracing", "slow: compiling piece 2 of 2"} <= set(caplog.messages) and not capsys.readouterr().err
+    assert "slow: tracing (" in caplog.text and "slow: compiling piece 2 of 2 (" in caplog.text
+    assert not capsys.readouterr().err
 
 
-def test_progress_rewrites_one_line_on_a_terminal(monkeypatch):
-    screen, terminal = pty.openpty()
+def with_breaks(x):
+    for _ in range(2):
+        x = x.sin()
+        if x.sum() > 100:
+            x = x * 2
+        x = x.cos()
+    return x + 1
+
+
+@pytest.mark.parametrize("function, lines", [(lambda x: x + 1, ["compiling,", "ready"]), (with_breaks, ["compiling,"])])
+def test_a_compile_logs_few_lines_however_many_parts_it_has(function, lines, monkeypatch, caplog):
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
-    with open(terminal, "w") as stream:
+    monkeypatch.setattr(progress, "LOG_SECONDS", 3600)
+    monkeypatch.setattr(progress, "PAUSE_SECONDS", 3600)
+    with caplog.at_level(logging.INFO, "magi_compiler"):
+        close(magi_compile(function, config_patch=settings(fullgraph=False))(X), function(X))
+    assert [message.split()[1] for message in caplog.messages] == lines
+
+
+def shown_on_a_terminal(monkeypatch, work):
+    screen, terminal = pty.openpty()
+    with open(terminal, "w") as stream, ThreadPoolExecutor() as pool:
+        monkeypatch.setenv("TERM", "xterm")
         monkeypatch.setattr("sys.stderr", stream)
-        start(model_tag="a\x1b[2Jb")
-        time.sleep(0.1)
-        shown = os.read(screen, 2**16).decode()
+        shown = pool.submit(read_until, screen, b"$")
+        try:
+            work()
+        finally:
+            print("$", end="", file=stream, flush=True)
     os.close(screen)
-    assert "\r\x1b[Kmagi_compile a?[2Jb: compiling piece 1 of 2" in shown
-    assert "\n" not in shown and shown.endswith("\r\x1b[K")
+    return shown.result()
+
+
+def read_until(descriptor, last):
+    text = b""
+    while not text.endswith(last):
+        text += os.read(descriptor, 2**16)
+    return text[:-1].decode()
+
+
+def test_progress_rewrites_one_line_below_the_cursor(monkeypatch):
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    shown = shown_on_a_terminal(monkeypatch, lambda: start(model_tag="a\x1b[2Jb"))
+    assert "magi_compile a?[2Jb: compiling piece 1 of 2" in shown
+    erase, make_room, draw_below = r"\x1b\[J", r"\x1bD\x1b\[A", r"\x1b7\x1bD\r[ -~]+\x1b8"
+    assert re.fullmatch(f"({erase}{make_room}{draw_below})+{erase}", shown)
+
+
+def test_many_short_compiles_in_a_row_show_progress(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(progress, "time", types.SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(progress.Progress, "_latest", None)
+
+    def compile_parts():
+        for name, pause in (("first", 0), ("second", 0.1), ("later", 60)):
+            now[0] += pause
+            with progress.Progress("tag", Stats(), "first call", name) as shown:
+                now[0] += 2
+                shown.stage("tracing")
+
+    lines = re.findall("magi_compile ([ -~]+)", shown_on_a_terminal(monkeypatch, compile_parts))
+    assert set(lines) == {"tag: tracing (4 s), in second"}
 
 
 def contents(folder):
