@@ -3,6 +3,7 @@
 import enum
 import os
 import types
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -55,3 +56,10 @@ def only_calls_forward(module: Any) -> bool:
     """Whether `nn.Module.__call__` would do nothing else."""
     is_hooked = has_hooks(module) or any(map(vars(modules).get, attributes.GLOBAL_HOOKS))
     return not is_hooked and getattr(module, _COMPILED_CALL) is None
+
+
+def extra_keywords(code: types.CodeType, names: Iterable[str]) -> frozenset[str]:
+    """Those that no parameter of the function takes, and so arrive in its `**kwargs`."""
+    return frozenset(names).difference(
+        code.co_varnames[code.co_posonlyargcount : code.co_argcount + code.co_kwonlyargcount]
+    )

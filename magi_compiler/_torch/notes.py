@@ -21,6 +21,7 @@ from torch._dynamo.variables import functions
 from torch._dynamo.variables.functions import BaseUserFunctionVariable
 
 from magi_compiler._torch import versions
+from magi_compiler._torch.frames import extra_keywords
 from magi_compiler._torch.patches import replaced
 
 _CALLED = (type, types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType, types.BuiltinFunctionType)
@@ -48,6 +49,8 @@ _BLIND_TO_ORDER = (len, sorted, bool, isinstance, type, set, frozenset, min, max
 _LOOKING_UP = ("get", "__getitem__", "__contains__", "__getattribute__")
 _BLIND_TO_ITEMS = (len, bool, isinstance, type, id, set, frozenset, list, tuple, zip, enumerate, dict)
 _CLASS_TESTS = (isinstance, issubclass)
+_PLAIN_FUNCTIONS = (functions.UserFunctionVariable, functions.NestedUserFunctionVariable)
+_PASSED_ON = "magi_keywords_passed_on"
 
 
 def NOTE(builder: Any, guard: Any, **details: Any) -> None:
@@ -162,7 +165,24 @@ def call(original: Any, frame: Any, function: Any, args: Any, kwargs: Any) -> An
             _note(args[0].source, "key")
         if len(kwargs) > 1 and frame.current_instruction.opname == "CALL_FUNCTION_EX":
             _note_on_the_call(frame, "keywords")
-    return original(frame, function, args, kwargs)
+    if len(names := _keywords_in_callers_order(frame, kwargs)) < 2:
+        return original(frame, function, args, kwargs)
+    is_inlined = type(function) in _PLAIN_FUNCTIONS and not getattr(function, "is_constant", False)
+    _note_on_the_call(frame, "passed on", code=function.get_code() if is_inlined else None, names=names)
+    vars(frame)[_PASSED_ON] = names if is_inlined else frozenset()
+    try:
+        return original(frame, function, args, kwargs)
+    finally:
+        del vars(frame)[_PASSED_ON]
+
+
+def _keywords_in_callers_order(frame: Any, kwargs: Any) -> frozenset[str]:
+    """Those of this call that have come from the target's caller through nothing but `**kwargs`."""
+    if frame.parent is None:
+        return frozenset(kwargs)
+    if frame.current_instruction.opname != "CALL_FUNCTION_EX":
+        return frozenset()
+    return extra_keywords(frame.f_code, vars(frame.parent).get(_PASSED_ON, ())).intersection(kwargs)
 
 
 def method_name(function: Any) -> str | None:

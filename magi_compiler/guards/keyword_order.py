@@ -3,35 +3,57 @@
 import dis
 import inspect
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+
+from magi_compiler._torch.frames import extra_keywords
+from magi_compiler.fingerprint.digests import nested_code
+
+_KEY_LOADS = ("LOAD_CONST", "LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_DEREF")
+
+
+def ignores_order_of(code: types.CodeType, names: Iterable[str]) -> bool:
+    """Whether the function itself acts alike for each order of these keywords. It may pass them on."""
+    return len(extra_keywords(code, names)) < 2 or not sees_keyword_order([code])
 
 
 def sees_keyword_order(traced: Iterable[types.CodeType]) -> bool:
-    """Whether any function does more with its `**kwargs` than look up single keys or pass them on."""
+    """Whether any function does more with its `**kwargs` than use single keys or pass them on."""
     for code in set(traced):
         if code.co_flags & inspect.CO_VARKEYWORDS:
             name = code.co_varnames[
                 code.co_argcount + code.co_kwonlyargcount + bool(code.co_flags & inspect.CO_VARARGS)
             ]
-            steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-            uses = (index for index, step in enumerate(steps) if _loads(step, name))
-            if name in code.co_cellvars or not all(_ignores_order(steps[index:][:3], name) for index in uses):
+            closures = [each for each in nested_code(code) if each is not code and name in each.co_freevars]
+            if not all(_ignores_order(use, name) for each in (code, *closures) for use in _uses(each, name)):
                 return True
+            if any(use[1].opname == "DICT_MERGE" for each in closures for use in _uses(each, name)):
+                return True  # where a closure passes them on is not followed
     return False
 
 
-def _loads(step: dis.Instruction, name: str) -> bool:
+def _uses(code: types.CodeType, name: str) -> Iterator[list[dis.Instruction]]:
+    """Each load of the variable, with the two instructions that follow it."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    is_cell = name in (*code.co_cellvars, *code.co_freevars)
+    return (steps[index:][:3] for index, step in enumerate(steps) if _loads(step, name, is_cell))
+
+
+def _loads(step: dis.Instruction, name: str, is_cell: bool) -> bool:
     """From Python 3.13, one instruction may load two variables."""
-    return "LOAD_FAST" in step.opname and name in (step.argval if isinstance(step.argval, tuple) else [step.argval])
+    is_load = step.opname.startswith("LOAD") and "DEREF" in step.opname if is_cell else "LOAD_FAST" in step.opname
+    return is_load and name in (step.argval if isinstance(step.argval, tuple) else [step.argval])
 
 
 def _ignores_order(steps: list[dis.Instruction], name: str) -> bool:
-    """`steps` are the load of the variable and the instructions that follow it."""
     load, use, last = steps[0], steps[1], steps[-1]
     if isinstance(load.argval, tuple) and load.argval[0] == name:
-        return False
-    if use.opname == "LOAD_CONST":
-        return last.opname == "BINARY_SUBSCR" or last.argrepr == "[]"
+        return load.argval[1] != name and _subscripts(use)
+    if use.opname in _KEY_LOADS:
+        return _subscripts(last)
     if use.opname in ("LOAD_ATTR", "LOAD_METHOD"):
         return use.argval in ("get", "pop", "setdefault")
     return use.opname in ("DICT_MERGE", "CONTAINS_OP", "TO_BOOL") or use.opname.endswith(("_IF_FALSE", "_IF_TRUE"))
+
+
+def _subscripts(step: dis.Instruction) -> bool:
+    return step.opname in ("BINARY_SUBSCR", "STORE_SUBSCR", "DELETE_SUBSCR") or step.argrepr == "[]"

@@ -14,7 +14,7 @@ from magi_compiler._torch.guards import Guard, Untranslatable
 from magi_compiler.fingerprint.digests import is_versioned_module
 from magi_compiler.fingerprint.literals import try_source
 from magi_compiler.guards.constant_calls import constant_call
-from magi_compiler.guards.keyword_order import sees_keyword_order
+from magi_compiler.guards.keyword_order import ignores_order_of, sees_keyword_order
 from magi_compiler.guards.relations import Relations
 from magi_compiler.guards.rules import Translation, apply_rule, guard_constant, guard_length
 from magi_compiler.guards.sources import SourceNodes
@@ -47,7 +47,7 @@ def translate(capture: Capture, names: Sequence[str], roots: Sequence[Any], stre
         with _located(tree, note):
             if note.options["what"] == "constant":
                 _guard_constant_call(translation, note)
-            elif note.options["what"] not in ("keywords", "keyed"):
+            elif note.options["what"] not in ("keywords", "passed on", "keyed"):
                 relations.add(note)
     return translation
 
@@ -91,6 +91,9 @@ def _unordered_keywords(capture: Capture, tree: GuardTree, notes: Sequence[Guard
     code = getattr(tree.roots[0].value, "__code__", None)
     if code is None or not code.co_flags & inspect.CO_VARKEYWORDS:
         return None
+    calls = [(each.options["code"], each.options["names"]) for each in notes if each.options["what"] == "passed on"]
+    if calls and all(callee and ignores_order_of(callee, names) for callee, names in calls):
+        return tree.roots[-1]
     is_seen = any(note.options["what"] == "keywords" for note in notes)
     return None if is_seen or sees_keyword_order(capture.traced_code) else tree.roots[-1]
 

@@ -233,6 +233,15 @@ def test_tensors_of_a_hook_that_was_put_first():
         (lambda **parts: torch.cat(list(dict(**parts).values())), 2),
         (lambda **parts: parts["a"] - parts.get("b"), 1),
         (lambda **parts: (lambda a, b: a - b)(**parts), 1),
+        (lambda **parts: (lambda b, **rest: first_value(b=b, **rest) - rest["a"])(**parts), 1),
+        (lambda **parts: first_value(a=parts["a"], b=parts["b"]) + 1, 1),
+        (lambda **parts: torch.cat([parts[name] for name in "ab"]), 1),
+        (lambda **parts: torch.cat([parts[name] for name in parts]), 2),
+        (lambda **parts: (lambda: first_value(**parts))() + 1, 2),
+        (lambda **parts: (lambda: list(parts.values()))()[0] + 1, 2),
+        (lambda **parts: (lambda **rest: first_value(**rest))(**parts) + 1, 2),
+        (lambda **parts: (lambda a, /, **rest: first_value(**rest) + a)(1, **parts), 2),
+        (lambda **parts: functools.partial(first_value, **parts)() + 1, 2),
     ],
 )
 def test_the_order_of_keywords_counts_where_it_can_be_seen(function, traces, dispatcher):
