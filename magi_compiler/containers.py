@@ -1,4 +1,4 @@
-"""Reaching the tensors inside nested tuples, lists, dicts and dataclasses."""
+"""Reaching the tensors inside nested tuples, lists, dicts and dataclasses, and the modules inside an object."""
 
 import copy
 import dataclasses
@@ -64,3 +64,10 @@ class Mapped:
             return getattr(type(value), "_make", type(value))(new.values())
         write(made := copy.copy(value), new)
         return made
+
+
+def modules_held_by(value: Any) -> dict[str, torch.nn.Module]:
+    """By the name of the attribute."""
+    if isinstance(value, torch.nn.Module):
+        return dict(value.named_children())
+    return {name: each for name, each in getattr(value, "__dict__", {}).items() if isinstance(each, torch.nn.Module)}

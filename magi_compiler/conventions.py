@@ -11,8 +11,11 @@ import torch
 
 from magi_compiler import containers
 
-# Methods that users call in place of `forward`: those of autoencoders, and of models with a tower for each modality.
-_ENTRY_METHOD = re.compile(r"(en|de)code(_\w+)?|get_\w+_features")
+# Methods that users call in place of `forward`: those of autoencoders, of models with a tower for each modality, and
+# of timm's backbones.
+_ENTRY_METHOD = re.compile(r"(en|de)code(_\w+)?|get_\w+_features|forward_(features|head|intermediates)")
+_LIGHTNING = ("lightning.pytorch.core.module", "pytorch_lightning.core.module")
+_STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 _TOKEN_IDS = ("input_ids", "decoder_input_ids")
 _EMBEDDINGS = ("inputs_embeds", "decoder_inputs_embeds", "encoder_outputs")
 _PER_TOKEN = ("attention_mask", "decoder_attention_mask", "position_ids", "token_type_ids")
@@ -96,6 +99,30 @@ def _grows(cache: Any) -> bool:
 def is_entry_method(kind: type, name: str) -> bool:
     # Those of sentence-transformers take text, and call `forward`.
     return bool(_ENTRY_METHOD.fullmatch(name)) and _library(getattr(kind, name)) != "sentence_transformers"
+
+
+def is_loop_around_forward(instance: Any, name: str) -> bool:
+    """Whether the method is a library's Python code that prepares batches or steps, and calls `forward` on each."""
+    if name == "generate":
+        return _is_from(instance, "transformers.generation.utils") or _is_from(instance, "peft.peft_model")
+    return name.startswith("encode") and _library(getattr(type(instance), name, None)) == "sentence_transformers"
+
+
+def models_of_pipeline(value: Any) -> dict[str, torch.nn.Module]:
+    """What does a pipeline's work. In diffusers, that leaves out text encoders and checkers, which run once."""
+    held = containers.modules_held_by(value)
+    if _is_from(value, "transformers.pipelines.base"):
+        return {name: each for name, each in held.items() if name == "model"}
+    if _is_from(value, "diffusers.pipelines.pipeline_utils"):
+        return {name: each for name, each in held.items() if _is_from(each, "diffusers.models.modeling_utils")}
+    return {}
+
+
+def steps_of(module: Any) -> list[str]:
+    """The module's own methods that a trainer calls. They log as they compute, and need not go through `forward`."""
+    if not any(_is_from(module, home) for home in _LIGHTNING):
+        return []
+    return [name for name in _STEPS if getattr(type(module), name).__module__ not in _LIGHTNING]
 
 
 def modules_run_by_generate(model: Any) -> list[torch.nn.Module]:

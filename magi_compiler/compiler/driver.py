@@ -137,7 +137,8 @@ def load_or_compile(miss: Miss, config: CompileConfig, cache: ProgramCache, stat
 
 
 def key_of(miss: Miss, config: CompileConfig) -> Ingredients:
-    return {**program_ingredients(config, miss.dims), **({_PART: miss.part} if miss.part else {})}
+    name = miss.part or miss.label
+    return {**program_ingredients(config, miss.dims), **({_PART: name} if name else {})}
 
 
 def _inherited_marks(miss: Miss) -> list[dims.Mark]:
@@ -155,7 +156,7 @@ def _inherited_marks(miss: Miss) -> list[dims.Mark]:
 def _in_users_terms(reason: str, miss: Miss) -> str:
     """The nearest entry of a tag may be that of another part, or a record of a break, which explains nothing."""
     reason = "first call" if _PART in reason or graph_breaks.KIND in reason else reason
-    return f"{reason}, in {miss.part}" if miss.part else reason
+    return f"{reason}, in {name}" if (name := miss.part or miss.label) else reason
 
 
 def _refusal(miss: Miss, config: CompileConfig, tag: str, reason: str) -> Refusal | None:

@@ -27,6 +27,7 @@ class Miss:
     eager_calls: int  # so far, of all the targets of its decoration
     accepts_breaks: bool = False
     part: str = ""  # the name of the function, if it is one that a target with graph breaks calls
+    label: str = ""  # the name of the method, if it is compiled under the tag of a module's `forward`
     expected_break: GraphBreak | None = None  # for a part, what its trace is already known to meet
     varying_sizes: frozenset[int] = frozenset()  # for a part, the sizes of the dynamic dims of the target's own call
 

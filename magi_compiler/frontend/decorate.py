@@ -4,14 +4,14 @@ import dataclasses
 import functools
 import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from magi_compiler import dims
-from magi_compiler.errors import TargetError, suggest
+from magi_compiler import containers, conventions, dims
+from magi_compiler.errors import TargetError, suggest, warn
 from magi_compiler.frontend import entries, offloading
 from magi_compiler.frontend.decoration import Decoration, Options, qualified_name
 from magi_compiler.frontend.target import Target
@@ -37,6 +37,10 @@ def decorate(target: Any, options: Options, method_name: str | None) -> Any:
             return _decorate_function(target, _tagged(options, target.__name__))
         function = target.__func__ if isinstance(target, types.MethodType) else target.parts()[1]
         return _method(target.__self__, function.__name__, function, _tagged(options, type(target.__self__).__name__))
+    if method_name is None and options.dims is None and (models := conventions.models_of_pipeline(target)):
+        for name, model in models.items():
+            decorate(model, dataclasses.replace(options, tag=options.tag and f"{options.tag}/{name}"), None)
+        return target
     options = _tagged(options, type(target).__name__)
     _decorate_instance(target, options, method_name or "forward")
     if method_name is None and isinstance(target, torch.nn.Module):
@@ -68,6 +72,11 @@ def _decorate_function(function: Any, options: Options) -> CompiledFunction:
 
 def _method(instance: Any, name: str, function: Any, options: Options) -> InstanceMethod:
     checked = _checked(function or getattr(type(instance), name), options)
+    if conventions.is_loop_around_forward(instance, name):
+        warn(
+            f"{type(instance).__name__}.{name} is a Python loop around forward, and compiling it takes many traces. "
+            f"Pass the model itself to magi_compile instead, and call its {name}() as usual."
+        )
     target = Target(Decoration(options, qualified_name(type(instance), name)), options.config())
     _prepare_offload(instance, target)
     return InstanceMethod(instance, name, function and checked, target)
@@ -78,13 +87,15 @@ def _prepare_offload(instance: Any, target: Target) -> None:
         offloading.keep_on_host(instance)
 
 
-def _find_method(kind: type, name: str) -> Any:
+def _find_method(kind: type, name: str, held: Iterable[str] = ()) -> Any:
+    """`held` names the modules that an instance holds."""
     method = inspect.getattr_static(kind, name, None)
     if method is None or method is inspect.getattr_static(torch.nn.Module, "forward"):
         methods = [each for each in dir(kind) if inspect.isfunction(getattr(kind, each, None))]
+        instead = f" Or decorate a module that it holds: {names}." if (names := ", ".join(held)) else ""
         raise TargetError(
             f"magi_compile takes {_KINDS}, but {kind.__name__} has no method {name!r}.{suggest(name, methods)} "
-            "Name the method to compile with method_name, or wrap the call in a function."
+            f"Name the method to compile with method_name, or wrap the call in a function.{instead}"
         )
     if not isinstance(method, types.FunctionType | CompiledFunction | staticmethod | classmethod):
         raise TargetError(
@@ -103,7 +114,9 @@ def _decorate_instance(instance: Any, options: Options, name: str) -> None:
     elif callable(own):  # set on the object itself, as Accelerate's hooks do
         is_method = isinstance(own, types.MethodType | BoundMethod)
         wrapper = decorate(own, options, None) if is_method else _decorate_function(own, options)
-    elif isinstance(_find_method(type(instance), name), staticmethod | classmethod):
+    elif isinstance(
+        _find_method(type(instance), name, containers.modules_held_by(instance)), staticmethod | classmethod
+    ):
         wrapper = decorate(getattr(instance, name), options, None)
     else:
         wrapper = _method(instance, name, None, options)

@@ -40,6 +40,7 @@ class Decoration:
 
     def __init__(self, options: Options, name: str) -> None:
         self.options, self.name = options, name
+        self.label = ""  # tells it from the decorated `forward`, if it is another method under the same tag
         self.stats = Stats()
         self.warned: set[str] = set()
         self.lock = threading.RLock()

@@ -8,45 +8,63 @@ import functools
 import inspect
 import sys
 import types
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
 from magi_compiler import containers, conventions, switches
+from magi_compiler.config import CompileConfig
 from magi_compiler.errors import warn
-from magi_compiler.fingerprint.digests import cell_values, nested_code
+from magi_compiler.frontend import mentions
 from magi_compiler.frontend.decoration import Decoration, Options, qualified_name
-from magi_compiler.frontend.frames.rewrite import suspends
 from magi_compiler.frontend.target import Target
 from magi_compiler.frontend.wrappers import BoundMethod, InstanceMethod, StandIn
 
 _PREPARE_STEP = "prepare_inputs_for_generation"
 
 
+class _Origin(NamedTuple):
+    """The decorated module, on whose behalf an entry is compiled."""
+
+    kind: type[torch.nn.Module]
+    options: Options
+    config: Callable[[], CompileConfig]  # gives a copy of its settings
+
+
 def cover(module: torch.nn.Module, options: Options) -> None:
     """For a module whose `forward` has just been decorated with these options."""
-    parts = conventions.modules_run_by_generate(module)
-    for part in parts:
-        _add_entry(part, "forward", module, options)
-    if conventions.drops_masks(module) and _is_free(module, _PREPARE_STEP):
-        vars(module).pop(_PREPARE_STEP, None)
-        if options.dims is None:
-            vars(module)[_PREPARE_STEP] = MaskKeeper(module, _PREPARE_STEP)
-    can_watch = isinstance(module.forward, InstanceMethod) and not parts
-    for name in _working_methods(module):
-        if conventions.is_entry_method(type(module), name):
-            _add_entry(module, name, module, options)
-        elif can_watch and name not in vars(module):
-            vars(module)[name] = Watcher(module, name)
+    _add_known_entries(module, _Origin(type(module), options, options.config))
+    _watch_steps(module)
+    if isinstance(module.forward, InstanceMethod) and not conventions.modules_run_by_generate(module):
+        vars(module).update({name: Watcher(module, name) for name in _unclaimed_methods(module)})
 
 
 def watch(module: torch.nn.Module, target: Target) -> None:
     """For a new instance of a class whose `forward` is decorated. Its other methods are not compiled, but warn."""
-    members = vars(module)
-    if names := [name for name in _working_methods(module) if name not in members]:
-        members.update({name: Watcher(module, name) for name in names})
-        target.on_first_use.append(functools.partial(_stop_watching, members))
+    _watch_steps(module)
+    if names := _unclaimed_methods(module):
+        vars(module).update({name: Watcher(module, name) for name in names})
+        target.on_first_use.append(functools.partial(_stop_watching, vars(module)))
+
+
+def _add_known_entries(module: torch.nn.Module, origin: _Origin) -> None:
+    for part in conventions.modules_run_by_generate(module):
+        _add_entry(part, "forward", origin)
+    if conventions.drops_masks(module) and _is_free(module, _PREPARE_STEP):
+        vars(module).pop(_PREPARE_STEP, None)
+        if origin.options.dims is None:
+            vars(module)[_PREPARE_STEP] = MaskKeeper(module, _PREPARE_STEP)
+    for name in mentions.working_methods(module):
+        if conventions.is_entry_method(type(module), name):
+            _add_entry(module, name, origin)
+
+
+def _watch_steps(module: torch.nn.Module) -> None:
+    for name in conventions.steps_of(module):
+        if _is_free(module, name) and isinstance(forward := module.forward, InstanceMethod | BoundMethod):
+            vars(module)[name] = FirstStep(module, name, forward)
 
 
 def _stop_watching(members: dict[str, Any]) -> None:
@@ -69,71 +87,53 @@ def _is_free(module: torch.nn.Module, name: str) -> bool:
     return is_plain and isinstance(vars(module).get(name), EntryMethod | StandIn | None)
 
 
-def _add_entry(owner: torch.nn.Module, name: str, module: torch.nn.Module, options: Options) -> None:
+def _add_entry(owner: torch.nn.Module, name: str, origin: _Origin, label: str = "") -> None:
     if _is_free(owner, name):
-        options = dataclasses.replace(options, dims=None)  # the dims that were named are those of `forward`
-        config = options.config()
+        options = dataclasses.replace(origin.options, dims=None)  # the dims that were named are those of `forward`
+        config = origin.config()
         config.on_error = "eager"  # the user did not ask for this method, so it must go on working
         target = Target(Decoration(options, qualified_name(type(owner), name)), config)
-        vars(owner)[name] = EntryMethod(InstanceMethod(owner, name, None, target), type(module))
+        vars(owner)[name] = EntryMethod(InstanceMethod(owner, name, None, target), origin.kind, label)
 
 
-def _working_methods(module: torch.nn.Module) -> list[str]:
-    """The model's public methods that mention its layers or weights, themselves or through its other methods."""
-    # What comes after the last `forward` is a library's base class, with methods for saving, moving and the like.
-    classes = [each for each in type(module).__mro__ if not each.__module__.startswith("torch.")]
-    last = max((index for index, each in enumerate(classes) if "forward" in vars(each)), default=len(classes))
-    methods = {
-        name: _behind_decorators(member)
-        for each in reversed(classes[: last + 1])
-        for name, member in vars(each).items()
-        if type(member) is types.FunctionType and name not in ("forward", "__init__")
-    }
-    mentions = {name: {word for each in functions for word in _names(each)} for name, functions in methods.items()}
-    working = {name for name, _ in (*module.named_children(), *module.named_parameters(recurse=False))}
-    while more := {name for name in methods if name not in working and mentions[name] & working}:
-        working |= more
-    return [
-        name
-        for name, functions in methods.items()
-        if name in working and not name.startswith("_") and _is_free(module, name) and all(map(_returns, functions))
-    ]
+def _unclaimed_methods(module: torch.nn.Module) -> list[str]:
+    return [name for name in mentions.working_methods(module) if name not in vars(module) and _is_free(module, name)]
 
 
-def _behind_decorators(function: types.FunctionType, depth: int = 4) -> list[types.FunctionType]:
-    """The function and those in its closure, because not every decorator sets `__wrapped__`."""
-    found = [function]
-    for inner in cell_values(function) if depth else ():
-        if type(inner) is types.FunctionType:
-            found += _behind_decorators(inner, depth - 1)
-    return found
+def _layers_in(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """The module itself, or the members of a list or dict. One with no weights is a loss or a metric."""
+    if isinstance(module, torch.nn.ModuleList | torch.nn.ModuleDict):
+        for each in module.children():
+            yield from _layers_in(each)
+    elif next(module.parameters(), None) is not None:
+        yield module
 
 
-def _names(function: types.FunctionType) -> set[str]:
-    return {name for code in nested_code(function.__code__) for name in code.co_names}
-
-
-def _returns(function: types.FunctionType) -> bool:
-    return not suspends(function.__code__)
-
-
-def _has_run(module: torch.nn.Module) -> bool:
-    """A copy of a decorated class's instance keeps its watchers, which `forward` then does not remove."""
-    target = module.forward.parts()[0] if isinstance(module.forward, BoundMethod) else None
+def _has_run(method: Any) -> bool:
+    target = method.parts()[0] if isinstance(method, BoundMethod | InstanceMethod) else None
     return target is not None and bool(target.variants or target.breaks or target.stats.eager_calls)
+
+
+def _warn_of(module: torch.nn.Module, name: str) -> None:
+    kind = type(module).__name__
+    warn(
+        f"{kind}.{name} ran uncompiled: magi_compile compiles {kind}.forward, which has not been called. "
+        f"To compile this method, pass method_name={name!r}, or decorate the module that it calls."
+    )
 
 
 def _has_data(*values: Any) -> bool:
     return any(not isinstance(tensor, torch.nn.Parameter) for _, tensor in containers.tensors_in(values))
 
 
-# Pickles name the three classes below.
+# Pickles name the four classes below.
 class EntryMethod(InstanceMethod):
     # A method that is compiled because the `forward` of an `outer` module is.
 
-    def __init__(self, method: InstanceMethod, outer: type[torch.nn.Module]) -> None:
+    def __init__(self, method: InstanceMethod, outer: type[torch.nn.Module], label: str = "") -> None:
         super().__init__(method.__self__, method.name, method.function, method.target)
         self.outer = outer
+        self.target.decoration.label = label or f"{type(self.__self__).__name__}.{self.name}"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or _is_inside_forward(self.outer) or not _has_data(args, kwargs):
@@ -141,7 +141,8 @@ class EntryMethod(InstanceMethod):
         return super().__call__(*args, **kwargs)
 
     def __reduce__(self) -> Any:
-        return EntryMethod, (InstanceMethod(self.__self__, self.name, self.function, self.target), self.outer)
+        method = InstanceMethod(self.__self__, self.name, self.function, self.target)
+        return EntryMethod, (method, self.outer, self.target.decoration.label)
 
 
 class Watcher(StandIn):
@@ -155,13 +156,45 @@ class Watcher(StandIn):
         if is_dynamo_compiling() or vars(module).get(name) is not self or not _has_data(result):
             return result
         vars(module).pop(name, None)
-        if not (_has_run(module) or _is_inside_forward(type(module))):
-            kind = type(module).__name__
-            warn(
-                f"{kind}.{name} ran uncompiled: magi_compile compiles {kind}.forward, which has not been called. "
-                f"To compile this method, pass method_name={name!r}, or decorate the module that it calls."
-            )
+        # A copy of a decorated class's instance keeps its watchers, which `forward` then does not remove.
+        if not (_has_run(module.forward) or _is_inside_forward(type(module))):
+            _warn_of(module, name)
         return result
+
+
+class FirstStep(StandIn):
+    """Stands for a trainer's step until its first call, and then compiles the layers that the step calls directly.
+
+    The step itself stays in Python, as it logs. Its layers may be built as late as the trainer's set-up.
+    """
+
+    def __init__(self, instance: torch.nn.Module, name: str, forward: InstanceMethod | BoundMethod) -> None:
+        super().__init__(instance, name)
+        self.forward = forward
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module, name = self.__self__, self.__name__
+        if is_dynamo_compiling() or vars(module).get(name) is not self:
+            return getattr(type(module), name)(module, *args, **kwargs)
+        del vars(module)[name]
+        self._cover_layers()
+        result = self.__wrapped__(*args, **kwargs)
+        methods = (method for each in module.modules() for method in (each.forward, *vars(each).values()))
+        if _has_data(result) and not any(map(_has_run, methods)):
+            _warn_of(module, name)
+        return result
+
+    def _cover_layers(self) -> None:
+        target = self.forward.parts()[0]
+        options = dataclasses.replace(target.decoration.options, dims=None)
+        origin = _Origin(type(self.__self__), options, functools.partial(target.config.model_copy, deep=True))
+        for name, child in mentions.children_used_by(self.__self__, self.__name__).items():
+            for layer in _layers_in(child):
+                known = vars(layer).get("forward")
+                is_covered = isinstance(known, EntryMethod) and known.target.decoration.options == options
+                if _is_free(layer, "forward") and not is_covered:
+                    _add_entry(layer, "forward", origin, f"self.{name}")
+                    _add_known_entries(layer, origin)
 
 
 class MaskKeeper(StandIn):

@@ -298,7 +298,7 @@ class Target:
         specs = () if self.whole else options.dims_for(signature.function)
         miss = Miss(signature, roots, args, kwargs, specs, is_full, self.decoration.stats.eager_calls, accepts_breaks)
         if self.whole is None:
-            return miss
+            return dataclasses.replace(miss, label=self.decoration.label)
         outer = parts.outer_call.get()
         named = options.dims_for(outer.function) if outer else ()
         marks = dims.marks_for_call(outer.function, named, outer.args, outer.kwargs) if outer else []

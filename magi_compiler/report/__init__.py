@@ -1,5 +1,6 @@
 """`explain`: what the compiler did for a target, as data. Text and HTML are views of it."""
 
+import dataclasses
 import functools
 import inspect
 import types
@@ -8,10 +9,11 @@ from typing import Any, overload
 
 import torch
 
-from magi_compiler import conventions
+from magi_compiler import containers, conventions
 from magi_compiler.errors import TargetError
 from magi_compiler.fingerprint.digests import cell_values
 from magi_compiler.frontend.decoration import Decoration, live_decorations
+from magi_compiler.frontend.entries import EntryMethod
 from magi_compiler.frontend.target import Target
 from magi_compiler.frontend.wrappers import BoundMethod, CompiledFunction, InstanceMethod
 from magi_compiler.report.collect import report_of
@@ -32,6 +34,7 @@ def explain(target: Any) -> Report: ...
 def explain(target: Any = _ALL) -> Report | Reports:
     """The report for a decorated function, method or instance; for a class, one that covers all its instances.
 
+    For a pipeline or another object that holds decorated modules, one that covers those.
     With no target, the reports of all that are alive, by qualified name.
     """
     if target is _ALL:
@@ -43,10 +46,13 @@ def explain(target: Any = _ALL) -> Report | Reports:
             )
             reports[next(name for name in names if name not in reports)] = report_of([decoration])
         return reports
-    if not (found := _sources(target)):
-        name = getattr(target, "__name__", type(target).__name__)
-        raise TargetError(f"{name} is not decorated with magi_compile. Pass the class, instance or function that is.")
-    return report_of(found)
+    if found := _sources(target):
+        return report_of(found)
+    name = getattr(target, "__name__", type(target).__name__)
+    inside = (each for module in containers.modules_held_by(target).values() for each in module.modules())
+    if found := list(dict.fromkeys(source for each in inside for source in _sources(each))):
+        return dataclasses.replace(report_of(found), name=name, tag=name)
+    raise TargetError(f"{name} is not decorated with magi_compile. Pass the class, instance or function that is.")
 
 
 def _sources(target: Any) -> list[Decoration | Target]:
@@ -79,6 +85,8 @@ def _own_wrappers(target: Any) -> Iterator[Any]:
     for part in conventions.modules_run_by_generate(target):
         if "forward" in vars(part):
             yield from _behind(part.forward, {id(part)})
+    for layer in target.modules() if conventions.steps_of(target) else ():
+        yield from (each for each in vars(layer).values() if isinstance(each, EntryMethod))
 
 
 def _behind(value: Any, seen: set[int], depth: int = 0) -> Iterator[Any]:
