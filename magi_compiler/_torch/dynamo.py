@@ -60,6 +60,7 @@ def compiling() -> Iterator[None]:
     """Exclude other compiles, keep the user's saved-tensor hooks from fake tensors, and restore the environment."""
     with (
         isolation.compile_lock(),
+        isolation.deeper_stack(),
         environment(dict.fromkeys(["TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"])),
         utils._disable_saved_tensors_hooks_during_tracing(),
     ):

@@ -13,6 +13,7 @@ from torch.fx import _symbolic_trace
 from magi_compiler._torch.patches import undone, undone_in_forks
 
 _MAX_COLLECTIONS = 5  # a compile's own garbage takes fewer, and other threads may make more for ever
+_MORE_FRAMES = 4000
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 # What torch sets for the whole process while it traces, by module. Releases differ in which of these they have.
 _TRACING_STATE = {
@@ -80,6 +81,20 @@ def collected_once() -> Iterator[None]:
             for _ in range(_MAX_COLLECTIONS):  # freeing a fake tensor lets go of further cycles
                 if not gc.collect():
                     break
+
+
+@contextmanager
+def deeper_stack() -> Iterator[None]:
+    """Tracing a module takes some forty frames, so Python's default limit would end a trace at about 25 nested ones."""
+    limit = sys.getrecursionlimit()
+
+    def restore() -> None:
+        if sys.getrecursionlimit() == limit + _MORE_FRAMES:  # or else someone has chosen another meanwhile
+            sys.setrecursionlimit(limit)
+
+    with undone(restore):
+        sys.setrecursionlimit(limit + _MORE_FRAMES)
+        yield
 
 
 @contextmanager

@@ -60,7 +60,7 @@ def may_pass(error: BaseException | None) -> bool:
     while error is not None:
         files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
         is_users = any(not (is_versioned_file(file) or is_installed_file(file) or file[:1] == "<") for file in files)
-        if is_users or isinstance(error, MemoryError | OSError):
+        if is_users or isinstance(error, MemoryError | OSError | RecursionError):
             return True
         error = error.__cause__ or error.__context__
     return False

@@ -5,6 +5,7 @@ import gc
 import io
 import os
 import pickle
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -248,3 +249,22 @@ def test_a_lazy_module():
     model = magi_compile(nn.Sequential(nn.LazyLinear(3), nn.ReLU()))
     close(model(X), model.forward.original(X))
     compiled_only(model)
+
+
+def test_deeply_nested_modules_are_one_graph():
+    """A trainer, an adapter and a model's own decorators add up to dozens of levels."""
+
+    class Wrapper(nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        def forward(self, *args, **kwargs):
+            return self.inner(*args, **kwargs) + 1
+
+    model, limit = nn.Linear(2, 2), sys.getrecursionlimit()
+    for _ in range(50):
+        model = Wrapper(model)
+    expected = model(torch.ones(2))
+    close(magi_compile(model)(torch.ones(2)), expected)
+    assert compiled_only(model, traces=1, breaks=[]) and sys.getrecursionlimit() == limit
