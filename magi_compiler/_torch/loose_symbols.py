@@ -39,20 +39,13 @@ def kind_of(shape_env: Any, symbol: sympy.Symbol) -> Kind | None:
 
 
 class _ShapeEnv(ShapeEnv):
-    def evaluate_expr(
-        self,
-        orig_expr: Any,
-        hint: Any = None,
-        fx_node: Any = None,
-        size_oblivious: bool = False,
-        fallback_value: bool | None = None,
-        **more: Any,
-    ) -> Any:
+    def evaluate_expr(self, orig_expr: Any, *args: Any, **kwargs: Any) -> Any:
+        fallback_value = kwargs.get("fallback_value")  # the other parameters differ between releases
         if fallback_value is not None and self._seeks_short_cut(orig_expr) and not _is_squeezing():
             return sympy.true if fallback_value else sympy.false
         if _is_sorting_strides() and (answer := self._answer_from_two(orig_expr)) is not None:
             return answer
-        return super().evaluate_expr(orig_expr, hint, fx_node, size_oblivious, fallback_value, **more)
+        return super().evaluate_expr(orig_expr, *args, **kwargs)
 
     def _seeks_short_cut(self, question: Any) -> bool:
         """Whether the answer is unknown only because of a layout, or because a size may be 1."""
