@@ -32,6 +32,8 @@ from torch._dynamo.variables import (
 )
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.lists import BaseListVariable
+from torch._dynamo.variables.misc import DelayGraphBreakVariable
+from torch.nn import RNNBase
 
 from magi_compiler._torch import (
     containers,
@@ -105,6 +107,8 @@ def _repairs(make_scope: Callable[[dict[str, Any]], Any]) -> list[tuple[Any, str
     ]
     if release >= (2, 14):
         repairs += [(UserFunctionVariable, get_attribute, _guard_missing_member)]
+    if release > (2, 14):
+        repairs += [(VariableBuilder, "wrap_module", _break_at_recurrent_module)]
     if release < (2, 14):
         repairs += [(TensorVariable, "_sync_if_inplace_mutation", _follow_every_write)]
     if not _guards_missing_keys():  # this can go with torch 2.15
@@ -273,6 +277,16 @@ def _break_at_gradient_hook(original: Any, tensor: Any, *args: Any, **kwargs: An
             hints=[],
         )
     return original(tensor, *args, **kwargs)
+
+
+def _break_at_recurrent_module(original: Any, maker: Any, module: Any) -> Any:
+    """Dynamo goes on with an unguarded blank in place of an LSTM, and later stops for a cause that does not name it."""
+    variable = original(maker, module)
+    if type(variable) is DelayGraphBreakVariable and isinstance(module, RNNBase):
+        exc.unimplemented(
+            gb_type="Dynamo does not trace an RNN, a GRU or an LSTM", context="", explanation="", hints=[]
+        )
+    return variable
 
 
 def _keep_custom_rules(original: Any, function: Any, frame: Any, args: Any, kwargs: Any) -> Any:
