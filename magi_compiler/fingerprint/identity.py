@@ -70,6 +70,8 @@ def own_bases(kind: type) -> list[type]:
 
 def _is_declared(name: str, member: Any) -> bool:
     """Python adds some special names as a class is used, such as `__slotnames__` when an instance is copied."""
+    if name == "__annotate_func__":  # from Python 3.14; a pickled class has only its results
+        return False
     return isinstance(member, _METHODS) or not name.startswith(("__", "_abc_", "_magi_"))
 
 
