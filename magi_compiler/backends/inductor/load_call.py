@@ -1,9 +1,9 @@
 """Loading Inductor's code for CPU inference, which needs nothing but torch's core."""
 
+import ctypes
 import functools
 import importlib.machinery
 import importlib.util
-import os
 import tempfile
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -24,6 +24,7 @@ from magi_compiler.runtime.program import Artifact
 
 LIBRARY_MODULE = "magi_kernels"
 KERNEL_LIBRARY = "kernel library "  # before the name of a registered kernel's source, among an artifact's files
+_CLOSE_ON_EXEC = 1  # Linux's MFD_CLOEXEC
 
 _kernels: dict[str, Callable[..., None]] = {}  # by the digest of their source and build flags
 _addresses: dict[str, int] = {}  # of their entry points for native callers, likewise
@@ -89,12 +90,12 @@ def _import_binary(binary: bytes) -> Any:
             file.flush()
             return _import_file(file.name)
     except (OSError, ImportError) as error:  # the folder may be full, read-only or mounted noexec
-        if not hasattr(os, "memfd_create"):
+        create = getattr(ctypes.CDLL(None), "memfd_create", None)  # conda's Python has none in `os`
+        if create is None or (descriptor := create(LIBRARY_MODULE.encode(), _CLOSE_ON_EXEC)) < 0:
             raise CompileError(
                 f"A kernel cannot be loaded: {error}. Set TMPDIR to a folder that can hold code."
             ) from None
     # The descriptor stays open: the dynamic loader knows a library by its path, so the number must not be used again.
-    descriptor = os.memfd_create(LIBRARY_MODULE)
     with open(descriptor, "wb", closefd=False) as memory:
         memory.write(binary)
     return _import_file(f"/proc/self/fd/{descriptor}")
