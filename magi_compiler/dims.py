@@ -13,6 +13,7 @@ import torch
 
 from magi_compiler import conventions
 from magi_compiler.errors import DimsError, suggest, warn
+from magi_compiler.signatures import signature_of
 
 DimsArgument = Mapping[str, int | Sequence[int]]
 
@@ -68,14 +69,14 @@ def _parse_dims(where: str, dims: Any) -> tuple[int, ...]:
 
 
 def accepts(fn: Callable[..., Any], spec: DimSpec) -> bool:
-    parameters = inspect.signature(fn).parameters
+    parameters = signature_of(fn).parameters
     return spec.path.split(".")[0] in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
 def check_names(fn: Callable[..., Any], specs: Sequence[DimSpec]) -> None:
     for spec in specs:
         if not accepts(fn, spec):
-            known = [name for name in inspect.signature(fn).parameters if name != "self"]
+            known = [name for name in signature_of(fn).parameters if name != "self"]
             raise DimsError(
                 f"dynamic_arg_dims names {spec.path!r}, which is not an argument of {_name(fn)}."
                 f"{suggest(spec.path, known)} Its arguments are: {', '.join(known) or 'none'}."
@@ -88,7 +89,7 @@ def _name(fn: Callable[..., Any]) -> str:
 
 def infer(fn: Callable[..., Any]) -> tuple[DimSpec, ...]:
     scope = _Scope(inspect.unwrap(fn))
-    found = (_from_annotation(name, p.annotation, scope) for name, p in inspect.signature(fn).parameters.items())
+    found = (_from_annotation(name, p.annotation, scope) for name, p in signature_of(fn).parameters.items())
     return Inferred(spec for spec in found if spec is not None)
 
 
@@ -164,7 +165,7 @@ def marks_for_call(
 
 
 def _arguments_by_name(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    signature = inspect.signature(fn)
+    signature = signature_of(fn)
     try:
         bound = signature.bind_partial(*args, **kwargs).arguments
     except TypeError:  # a wrapper may take more than the signature that it shows

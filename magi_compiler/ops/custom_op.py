@@ -14,6 +14,7 @@ from magi_compiler.errors import OpError
 from magi_compiler.ops.outputs import LikeInputs
 from magi_compiler.ops.signature import OpSignature
 from magi_compiler.recompute import repeats
+from magi_compiler.signatures import signature_of
 
 Function = Callable[..., Any]
 
@@ -71,7 +72,7 @@ def _by_position(setup_context: Function) -> Function:
     """Torch passes these by keyword, which would dictate the names of the user's parameters."""
 
     def setup(ctx: Any, inputs: Any, output: Any, **keyword_only: Any) -> None:
-        if keyword_only and "keyword_only_inputs" in inspect.signature(setup_context).parameters:
+        if keyword_only and "keyword_only_inputs" in signature_of(setup_context).parameters:
             setup_context(ctx=ctx, inputs=inputs, output=output, **keyword_only)
         else:
             setup_context(ctx, inputs, output)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from magi_compiler.errors import OpError, suggest
+from magi_compiler.signatures import signature_of
 
 _Parameter = inspect.Parameter
 
@@ -106,7 +107,7 @@ class OpSignature:
 
     def __init__(self, name: str, fn: Callable[..., Any], scope: Mapping[str, Any]) -> None:
         self.op_name = name
-        self.signature = inspect.signature(fn)
+        self.signature = signature_of(fn)
         try:
             hints = typing.get_type_hints(fn, localns={"torch": torch, "Tensor": torch.Tensor, **scope})
             self.arguments = [_argument(p, hints.get(p, _Parameter.empty)) for p in self.signature.parameters]

@@ -1,7 +1,6 @@
 """Running one copy of a call, eagerly or compiled, and recording all that it returns and changes."""
 
 import contextlib
-import inspect
 import random
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -13,6 +12,7 @@ import torch
 
 from magi_compiler.config import CompileConfig
 from magi_compiler.report import Report, explain
+from magi_compiler.signatures import signature_of
 from magi_compiler.switches import disabled
 from magi_compiler.verification.contents import flatten
 from magi_compiler.verification.copies import Copy, Reach
@@ -105,7 +105,7 @@ def _apart(copy: Copy, arguments: dict[str, Any]) -> dict[str, Any]:
 
 def _by_name(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     try:
-        return dict(inspect.signature(function).bind(*args, **kwargs).arguments)
+        return dict(signature_of(function).bind(*args, **kwargs).arguments)
     except (TypeError, ValueError):  # a hook may change the arguments on their way to `forward`
         return {"args": args, "kwargs": kwargs}
 

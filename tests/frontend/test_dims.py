@@ -1,4 +1,6 @@
+import copy
 import dataclasses
+import sys
 import typing
 from typing import Annotated, Optional
 
@@ -8,7 +10,7 @@ from jaxtyping import Float
 from support import agrees, close, compiled_only
 from torch import Tensor
 
-from magi_compiler import Dynamic, MagiWarning, dims, magi_compile
+from magi_compiler import Dynamic, MagiWarning, dims, magi_compile, verify
 
 
 def marked(annotation, value):
@@ -142,3 +144,20 @@ def test_masks_positions_and_lengths_vary_with_a_named_dim():
         "positions": [0],
         "store.values": [1],
     }
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated at once")
+def test_plain_annotations_may_name_what_only_type_checkers_import():
+    def scale(x: Tensor, options: Options | None = None) -> Result:  # noqa: F821
+        return x * 2
+
+    class Model(torch.nn.Module):
+        def forward(self, x: FloatTensor, cache: Cache = None) -> Result:  # noqa: F821
+            return scale(x) + 1
+
+    for function in (scale, Model()):
+        compiled = magi_compile(copy.deepcopy(function))
+        for rows in (3, 5):
+            close(compiled(x := torch.randn(rows, 2)), function(x))
+        compiled_only(compiled, traces=1)
+        assert verify(compiled, x)

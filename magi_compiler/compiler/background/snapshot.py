@@ -217,7 +217,8 @@ def _reduced_function(function: types.FunctionType) -> Any:
     names = {name for code in nested_code(function.__code__) for name in code.co_names}
     used = {name: scope[name] for name in names & scope.keys()} if module is sys.modules["__main__"] else {}
     members = {name: getattr(function, name) for name in _FUNCTION_MEMBERS}
-    members["__annotations__"] = function.__annotations__
+    with suppress(NameError):  # from Python 3.14 they are evaluated here, and may name what only type checkers import
+        members["__annotations__"] = function.__annotations__
     return _function, (function.__code__, module, function.__closure__), (members, used), None, None, _fill_function
 
 

@@ -1,0 +1,18 @@
+"""The signature of a user's function, on any release of Python."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+if sys.version_info >= (3, 14):
+    import annotationlib
+
+    _OPTIONS: dict[str, Any] = {"annotation_format": annotationlib.Format.FORWARDREF}
+else:
+    _OPTIONS: dict[str, Any] = {}
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """From Python 3.14, an annotation may hold a name that only type checkers import. It becomes a `ForwardRef`."""
+    return inspect.signature(function, **_OPTIONS)
