@@ -3,6 +3,8 @@
 import pytest
 from support import is_hit
 
+from magi_compiler._torch.versions import CAN_REUSE_LAYERS
+
 SCRIPT = """
     import transformers
     exec(os.environ["MODEL"])
@@ -50,7 +52,7 @@ def test_a_model_matches_eager_and_restarts(app, name):
     variables = {"MAGI_COMPILE_BACKEND": "inductor", "MODEL": MODELS[name]}
     cold = app.run(SIZES=[32, 7, 60], **variables)
     assert (cold["traces"], cold["eager_calls"], cold["notes"]) == (1, 0, []) and cold["unique_pieces"] < cold["pieces"]
-    assert cold["reused_layers"] > 0
+    assert (cold["reused_layers"] > 0) == CAN_REUSE_LAYERS
     assert is_hit(app.run(SIZES=[5, 32], **variables))
 
 
