@@ -36,6 +36,7 @@ from torch._dynamo.variables.misc import DelayGraphBreakVariable
 from torch.nn import RNNBase
 
 from magi_compiler._torch import (
+    container_writes,
     containers,
     dict_positions,
     encoder,
@@ -105,6 +106,7 @@ def _repairs(make_scope: Callable[[dict[str, Any]], Any]) -> list[tuple[Any, str
         *symbolic_index.REPAIRS,
         *number_subclasses.repairs(),
         *streams.repairs(),
+        *container_writes.repairs(),
         *dict_positions.repairs(),
     ]
     if release >= (2, 14):
