@@ -54,3 +54,24 @@ def make_others():
         "instance's method": magi_compile(Plain().forward, **options("method")),
         "offloaded": magi_compile(Plain(), **{**options("offloaded"), "config_patch": offload}),
     }
+
+
+class Branching(Plain):
+    def encode(self, x):
+        return x * self.gain
+
+    def forward(self, x):
+        y = super().forward(x)
+        if y.sum() > 0:
+            y = y * 2
+        return y
+
+
+def patch_of_0_2(config):
+    config.fullgraph, config.reuse_layer_traces, config.pass_config.winograd = False, False, False
+    config.offload_config.gpu_resident_weight_bytes = "8GB"
+
+
+def make_with_parts():
+    """The one in parts.pickle, from release 0.2.0 on: it has a graph break, a second method and new settings."""
+    return magi_compile(Branching(), model_tag="parts", config_patch=patch_of_0_2)

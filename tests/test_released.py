@@ -7,18 +7,23 @@ from pathlib import Path
 
 import pytest
 import torch
-from released_models import make, make_others
+from released_models import Branching, make, make_others
 from support import close, compiled_only
 
-from magi_compiler import explain
+from magi_compiler import __version__, explain
 from magi_compiler.cache.inventory import Inventory
 from magi_compiler.cache.store import Store
 from magi_compiler.cli import main
 
 RELEASES = sorted((Path(__file__).parent / "released").iterdir())
-pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 
 
+def test_this_release_has_stored_its_own():
+    assert __version__ in [folder.name for folder in RELEASES], "run python tests/store_release.py"
+
+
+@each_release
 def test_pickled_modules(release):
     modules = pickle.loads((release / "modules.pickle").read_bytes())
     x = torch.arange(12.0).view(3, 4)
@@ -30,6 +35,7 @@ def test_pickled_modules(release):
 
 
 @pytest.mark.filterwarnings("ignore:.*has no effect on cpu tensors")
+@each_release
 def test_pickled_methods_and_an_offloaded_module(release):
     found = pickle.loads((release / "others.pickle").read_bytes())
     x = torch.arange(12.0).view(3, 4)
@@ -41,6 +47,16 @@ def test_pickled_methods_and_an_offloaded_module(release):
     assert any("model_cpu_offload" in note for note in explain(offloaded).notes)
 
 
+@pytest.mark.parametrize("release", RELEASES[1:], ids=lambda folder: folder.name)
+def test_a_pickled_module_with_a_graph_break_and_a_second_method(release):
+    model, x = pickle.loads((release / "parts.pickle").read_bytes()), torch.arange(12.0).view(3, 4)
+    close((model(x), model.encode(x)), (Branching()(x), Branching().encode(x)))
+    report, config = explain(model), model.forward.target.config
+    assert (report.tag, len(report.breaks), report.eager_calls) == ("parts", 1, 0) and report.unique_pieces
+    assert (config.reuse_layer_traces, config.offload_config.gpu_resident_weight_bytes) == (False, 8 * 10**9)
+
+
+@each_release
 def test_a_bundle_imports_and_is_an_explained_miss_elsewhere(release, cache):
     index = json.loads((release / "index.json").read_text())
     with zipfile.ZipFile(release / "cache.bundle") as bundle:
