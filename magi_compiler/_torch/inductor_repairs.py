@@ -13,10 +13,11 @@ import torch
 from torch._functorch import compile_utils
 from torch._functorch import config as autograd_config
 from torch._inductor import config, decomposition, lowering
+from torch._inductor.codegen.cpp import CppVecOverrides
 from torch._inductor.fx_passes import post_grad
 from torch._inductor.pattern_matcher import ReplacementPatternEntry
 
-from magi_compiler._torch import buffer_reuse, library
+from magi_compiler._torch import arithmetic, buffer_reuse, library
 from magi_compiler._torch.fake_repairs import fakes_repaired
 from magi_compiler._torch.patches import replaced
 
@@ -54,6 +55,8 @@ def repaired(opaque_ops: Collection[Any], writes: bool, rounds: bool) -> Iterato
             replaced(ReplacementPatternEntry, "apply", _sparing_masked_attention(ReplacementPatternEntry.apply)),
             _draws_in_eagers_layout(),
             _zero_factors_ignore_nan(),
+            _updated(decomposition.decompositions, arithmetic.DECOMPOSITIONS),
+            *(replaced(CppVecOverrides, *each) for each in arithmetic.VECTOR_FUNCTIONS.items()),
             *map(_treated_as_a_draw, opaque_ops),
             *[_copies_kept()] * writes,
             *[config.patch(emulate_precision_casts=True)] * rounds,  # or the two casts cancel

@@ -29,7 +29,7 @@ def operands(columns):
 
 def pointwise(x, y):
     unary = [torch.abs, torch.neg, torch.reciprocal, torch.sqrt, torch.rsqrt, torch.round, torch.floor, torch.ceil]
-    unary += [torch.trunc, torch.erf, torch.exp, torch.log, torch.log1p, torch.tanh, torch.sin, torch.cos]
+    unary += [torch.trunc, torch.erf, torch.exp, torch.expm1, torch.log, torch.log1p, torch.tanh, torch.sin, torch.cos]
     unary += [torch.relu, torch.sigmoid, torch.sign, F.silu]
     binary = [torch.add, torch.sub, torch.mul, torch.div, torch.pow, torch.maximum, torch.minimum]
     return [each(y) for each in unary] + [each(x, y) for each in binary]

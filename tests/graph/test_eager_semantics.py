@@ -268,6 +268,23 @@ def test_a_zero_factor_ignores_the_addend(inductor):
     same_as_eager(function, (1, 5), (5, 5))
 
 
+def test_small_results_keep_their_digits(inductor):
+    same_as_eager(lambda x: ((x * 1e-6).expm1() * 1e6, (x * 1e-6).atanh() * 1e6, F.elu(x * 1e-6) * 1e6), (40,))
+
+
+def test_floor_division_and_sums_of_bytes(inductor):
+    def function(x, y, scale):
+        small = (x.nan_to_num(0, 0, 0) * 40).long().to(torch.int8)
+        quotients = x // 0.1, x // -0.1, x // y, x // 0, x.half() // 0.25, small // 0.1, x // scale, x // len(x)
+        return *quotients, small // 3, small.sum(dtype=torch.int8), small[None].sum(1, True, dtype=torch.uint8)
+
+    x = torch.cat([torch.arange(-20, 20) / 4, torch.tensor([torch.inf, torch.nan, -1.0, 1.0])])
+    y, compiled = torch.cat([torch.full((42,), 0.3), torch.full((2,), torch.inf)]), magi_compile(function)
+    for start, scale in ((0, 0.1), (2, 0.3)):
+        close(compiled(x[start:], y[start:], scale), function(x[start:], y[start:], scale), rtol=0, atol=0)
+    compiled_only(compiled)
+
+
 def test_a_cast_and_its_inverse_still_round(inductor):
     same_as_eager(lambda x: ((x - x.bfloat16()) * 1000, (x * 1e5).half().view(-1).to(x.dtype) + 1), (8, 8))
 

@@ -103,7 +103,7 @@ LIGHT_INLINE Floats swapped(Floats x, int distance) { return __builtin_shuffle(x
 extern "C" {
 [[gnu::const]] Floats LIGHT_SLEEF(exp, u10)(Floats), LIGHT_SLEEF(log, u10)(Floats), LIGHT_SLEEF(log1p, u10)(Floats),
     LIGHT_SLEEF(tanh, u10)(Floats), LIGHT_SLEEF(sin, u35)(Floats), LIGHT_SLEEF(cos, u35)(Floats),
-    LIGHT_SLEEF(pow, u10)(Floats, Floats);
+    LIGHT_SLEEF(expm1, u10)(Floats), LIGHT_SLEEF(pow, u10)(Floats, Floats);
 }
 
 // Formula 7.1.26 of Abramowitz and Stegun, which eager's vectorised GELU uses too.
