@@ -15,7 +15,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch._dynamo import config, convert_frame, exc, source, symbolic_convert, utils
 from torch._dynamo.codegen import PyCodegen
-from torch._dynamo.variables import builder
+from torch._dynamo.variables import TensorVariable, builder
 from torch._dynamo.variables.builder import GraphArg
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 from torch._guards import CompileContext, compile_context
@@ -25,7 +25,7 @@ from magi_compiler._torch.dynamic_dims import SeenSizes
 from magi_compiler._torch.dynamo_repairs import repaired
 from magi_compiler._torch.memory import has_memory
 from magi_compiler._torch.names import name_in, word_in
-from magi_compiler._torch.patches import environment, replaced
+from magi_compiler._torch.patches import environment, replaced, wrapped
 
 _SETTINGS = {
     "skip_nnmodule_hook_guards": False,
@@ -219,6 +219,33 @@ def keeping_iterators_in() -> Iterator[None]:
 
     with replaced(PyCodegen, "call_reconstruct", call_reconstruct):
         yield
+
+
+def breaking_at_new_leaves() -> AbstractContextManager[None]:
+    """Break the graph where `requires_grad_()` starts a history, as adapters under checkpointing make it do.
+
+    No graph may return what comes of such a tensor, but Dynamo finds that only at the end, and then gives no line.
+    """
+
+    def call_method(original: Any, tensor: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+        if name == "requires_grad_" and _starts_a_history(tensor, tx, [*args, *kwargs.values()]):
+            exc.unimplemented(
+                gb_type="A tensor starts to require gradients",
+                context="",
+                explanation="Python marks it, so that autograd sees it.",
+                hints=[],
+            )
+        return original(tensor, tx, name, args, kwargs)
+
+    return wrapped(TensorVariable, "call_method", call_method)
+
+
+def _starts_a_history(tensor: Any, frame: Any, flags: list[Any]) -> bool:
+    """One that ends inside the trace, as under `torch.func.grad`, does not count."""
+    is_torchs = versions.is_versioned_file(frame.f_code.co_filename) or frame.output.current_tracer.parent is not None
+    if is_torchs or getattr(config, "trace_autograd_ops", False) or not torch.is_grad_enabled():
+        return False
+    return not tensor.requires_grad and all(each.is_python_constant() and each.as_python_constant() for each in flags)
 
 
 def _without_advice() -> AbstractContextManager[None]:

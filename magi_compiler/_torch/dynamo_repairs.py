@@ -49,6 +49,7 @@ from magi_compiler._torch import (
     streams,
     symbolic_index,
     unbacked_strides,
+    undone_writes,
     versions,
 )
 from magi_compiler._torch.names import name_in
@@ -110,6 +111,7 @@ def _repairs(make_scope: Callable[[dict[str, Any]], Any]) -> list[tuple[Any, str
         *streams.repairs(),
         *container_writes.repairs(),
         *dict_positions.repairs(),
+        *undone_writes.repairs(),
     ]
     if release >= (2, 14):
         repairs += [(UserFunctionVariable, get_attribute, _guard_missing_member)]

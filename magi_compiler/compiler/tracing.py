@@ -67,7 +67,8 @@ def _capture(miss: Miss, marks: Sequence[Mark], key: Ingredients, context: Compi
     @dynamo.preserving_state
     def trace(hooks: AbstractContextManager[None]) -> Capture:
         with dim_choice.chosen(miss, marks, context, histories) as seen, watch.watching():
-            with dynamo.keeping_iterators_in() if miss.part else nullcontext():
+            leaves = dynamo.breaking_at_new_leaves() if miss.accepts_breaks else nullcontext()
+            with leaves, dynamo.keeping_iterators_in() if miss.part else nullcontext():
                 return dynamo.capture(miss.signature.entry, miss.roots, seen, Scope, guards.is_plain_path, hooks)
 
     try:

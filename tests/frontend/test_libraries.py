@@ -7,10 +7,12 @@ import pickle
 import pytest
 import torch
 import transformers
-from support import close, compiled_only, twins
+from support import close, compiled_only, gradients, settings, twins
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from magi_compiler import MagiWarning, explain, magi_compile
+from magi_compiler._torch import versions
 from magi_compiler.errors import TargetError
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad"]
@@ -173,3 +175,67 @@ def test_a_step_that_calls_no_layer_warns():
 
     with pytest.warns(MagiWarning, match="Functional.training_step ran uncompiled"):
         magi_compile(Functional()).training_step(torch.ones(3, 4))
+
+
+needs_undone_writes = pytest.mark.skipif(versions.release() < (2, 13), reason="this Dynamo refuses every such write")
+
+
+@needs_undone_writes
+@pytest.mark.parametrize("is_undone", [True, False])
+def test_a_checkpoint_may_set_an_attribute_if_it_sets_it_back(is_undone):
+    class Scoped(nn.Linear):
+        def scoped(self, x):
+            before, self.scope = self.scope, {"shift": x.sin()}
+            try:
+                return super().forward(x).tanh() + self.scope["shift"]
+            finally:
+                if is_undone:
+                    self.scope = before
+
+        def forward(self, x):
+            return checkpoint(self.scoped, x.cos(), use_reentrant=False) * 2
+
+    model = Scoped(4, 4)
+    model.scope = None
+    (model, eager), x = twins(model, config_patch=settings(fullgraph=False)), torch.randn(3, 4)
+    close([gradients(model, x), model.scope], [gradients(eager, x), eager.scope])
+    assert bool(compiled_only(model).breaks) != is_undone
+
+
+def test_the_break_is_where_a_tensor_starts_to_require_gradients():
+    def function(x):
+        y = x.sin()
+        y.requires_grad_(True)
+        return y.cos() + torch.func.grad(torch.sum)(x)
+
+    compiled, x = magi_compile(function, config_patch=settings(fullgraph=False)), torch.randn(3)
+    with torch.no_grad():
+        close(compiled(x), function(x))
+    assert (found := compiled(x)).requires_grad
+    close(found, function(x))
+    assert [each.line for each in compiled_only(compiled).breaks] == [function.__code__.co_firstlineno + 2]
+
+
+@needs_undone_writes
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", [False, True])
+def test_checkpointed_layers_are_compiled(lora):
+    from peft import LoraConfig, get_peft_model
+
+    sizes = {**BERT, "num_hidden_layers": 2, "num_attention_heads": 2, "use_cache": False}
+
+    def step(decorate):
+        torch.manual_seed(0)
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+        model.gradient_checkpointing_enable()
+        if lora:
+            model = get_peft_model(model, LoraConfig(r=2, task_type="CAUSAL_LM", init_lora_weights=False))
+        tokens = torch.randint(len(WORDS), (2, 5))
+        decorate(model.train())(input_ids=tokens, labels=tokens.clone()).loss.backward()
+        return model, [weight.grad for weight in model.parameters()]
+
+    model, found = step(magi_compile(config_patch=settings(fullgraph=False)))
+    close(found, step(lambda model: model)[1])
+    assert len(explain(model).breaks) == lora  # where the embeddings start to require gradients
+    pieces = [piece for variant in compiled_only(model).variants for piece in variant.pieces]
+    assert any("checkpoint" in piece.texts["graph"] for piece in pieces)

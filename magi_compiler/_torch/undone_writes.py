@@ -1,0 +1,31 @@
+"""Letting code in a checkpoint set an outer object's attribute to any value, if it sets it back before the end.
+
+Dynamo allows that for constants alone. transformers' attention layers do it with a dict, so no checkpointed layer of
+theirs would be compiled. This can go when Dynamo allows any value.
+"""
+
+from typing import Any
+
+from torch._dynamo.side_effects import SideEffects
+from torch._dynamo.variables import ConstantVariable
+from torch._dynamo.variables.base import AttributeMutationExisting, is_side_effect_safe
+
+from magi_compiler._torch.regions import is_checkpoint
+
+_STAND_IN = "<a value that is not a constant>"
+
+
+def _store(original: Any, effects: Any, variable: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+    """Dynamo's check sees a constant that the attribute never held, so it still demands that the write be undone."""
+    kind = variable.mutation_type
+    is_outer = isinstance(kind, AttributeMutationExisting) and not is_side_effect_safe(kind)
+    in_checkpoint = is_outer and is_checkpoint(effects.output_graph_weakref().current_tracer.source_target)
+    if in_checkpoint and not value.is_python_constant():
+        original(effects, variable, name, ConstantVariable.create(_STAND_IN), *args, **kwargs)
+        effects.store_attr_mutations[variable][name] = value
+    else:
+        original(effects, variable, name, value, *args, **kwargs)
+
+
+def repairs() -> list[tuple[Any, str, Any]]:
+    return [(SideEffects, "store_attr", _store)] if hasattr(SideEffects, "snapshot_attr_mutation") else []
