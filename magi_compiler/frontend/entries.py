@@ -31,11 +31,13 @@ class _Origin(NamedTuple):
     kind: type[torch.nn.Module]
     options: Options
     config: Callable[[], CompileConfig]  # gives a copy of its settings
+    warned: set[str]  # shared, because a break in an entry that `forward` calls is met by both
 
 
 def cover(module: torch.nn.Module, options: Options) -> None:
     """For a module whose `forward` has just been decorated with these options."""
-    _add_known_entries(module, _Origin(type(module), options, options.config))
+    warned = module.forward.target.decoration.warned if isinstance(module.forward, InstanceMethod) else set()
+    _add_known_entries(module, _Origin(type(module), options, options.config, warned))
     _watch_steps(module)
     if isinstance(module.forward, InstanceMethod) and not conventions.modules_run_by_generate(module):
         vars(module).update({name: Watcher(module, name) for name in _unclaimed_methods(module)})
@@ -93,6 +95,7 @@ def _add_entry(owner: torch.nn.Module, name: str, origin: _Origin, label: str = 
         config = origin.config()
         config.on_error = "eager"  # the user did not ask for this method, so it must go on working
         target = Target(Decoration(options, qualified_name(type(owner), name)), config)
+        target.decoration.warned = origin.warned
         vars(owner)[name] = EntryMethod(InstanceMethod(owner, name, None, target), origin.kind, label)
 
 
@@ -187,7 +190,8 @@ class FirstStep(StandIn):
     def _cover_layers(self) -> None:
         target = self.forward.parts()[0]
         options = dataclasses.replace(target.decoration.options, dims=None)
-        origin = _Origin(type(self.__self__), options, functools.partial(target.config.model_copy, deep=True))
+        config = functools.partial(target.config.model_copy, deep=True)
+        origin = _Origin(type(self.__self__), options, config, target.decoration.warned)
         for name, child in mentions.children_used_by(self.__self__, self.__name__).items():
             for layer in _layers_in(child):
                 known = vars(layer).get("forward")

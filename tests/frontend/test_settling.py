@@ -170,6 +170,18 @@ def test_an_entry_method_that_cannot_be_compiled_still_works():
         close(model.decode(torch.ones(2)), eager.decode(torch.ones(2)))
 
 
+def test_a_break_in_an_entry_that_forward_calls_warns_once():
+    class Printing(Coder):
+        def decode(self, z):
+            print("decoding")
+            return self.up(z)
+
+    model, eager = twins(Printing())
+    with pytest.warns(MagiWarning, match="graph break") as caught:
+        close(model(torch.ones(4)), eager(torch.ones(4)))
+    assert len(caught) == 1 and compiled_only(model.decode)
+
+
 def test_another_method_warns_while_forward_has_not_run():
     model, used = magi_compile(Coder()), magi_compile(Coder())
     with pytest.warns(MagiWarning, match="Coder.sample ran uncompiled.*method_name='sample'"):
