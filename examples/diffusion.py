@@ -1,50 +1,38 @@
-"""A diffusers denoising loop, at two resolutions, with and without guidance. The model is small and untrained."""
+"""A diffusers pipeline with a step cache and a VAE. It is a small, untrained Flux, so that nothing is downloaded.
 
-import copy
+The step cache decides in Python whether to skip the later blocks. That is a graph break, which gives one warning.
+"""
 
 import torch
-from diffusers import FlowMatchEulerDiscreteScheduler, SD3Transformer2DModel
+from diffusers import (
+    AutoencoderKL,
+    FirstBlockCacheConfig,
+    FlowMatchEulerDiscreteScheduler,
+    FluxPipeline,
+    FluxTransformer2DModel,
+)
 
 from magi_compiler import explain, magi_compile
 
 torch.manual_seed(0)
-eager = SD3Transformer2DModel(
-    sample_size=16,
-    in_channels=4,
-    out_channels=4,
-    num_layers=4,
+transformer = FluxTransformer2DModel(
+    in_channels=16,
+    num_layers=3,
+    num_single_layers=0,
     attention_head_dim=16,
     num_attention_heads=2,
     joint_attention_dim=24,
-    caption_projection_dim=32,
     pooled_projection_dim=12,
-    pos_embed_max_size=16,
-).eval()
-batched = {"timestep": 0, "encoder_hidden_states": 0, "pooled_projections": 0}
-model = magi_compile(copy.deepcopy(eager), dynamic_arg_dims={"hidden_states": [0, 2, 3], **batched})
+    axes_dims_rope=(4, 6, 6),
+)
+vae = AutoencoderKL(block_out_channels=(16,), norm_num_groups=4, shift_factor=0.1)
+no_text = dict.fromkeys(["text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2"])
+pipe = FluxPipeline(FlowMatchEulerDiscreteScheduler(), vae.eval(), transformer=transformer.eval(), **no_text)
+pipe.transformer.enable_cache(FirstBlockCacheConfig(threshold=0.2))
+magi_compile(pipe)
 
-
-@torch.no_grad()
-def denoise(transformer, height: int, width: int, guidance: float) -> torch.Tensor:
-    torch.manual_seed(1)
-    scheduler = FlowMatchEulerDiscreteScheduler()
-    scheduler.set_timesteps(6)
-    copies = 2 if guidance > 1 else 1  # guidance runs each latent with and without its prompt
-    latents = torch.randn(2, 4, height, width)
-    prompt, pooled = torch.randn(2 * copies, 5, 24), torch.randn(2 * copies, 12)
-    for timestep in scheduler.timesteps:
-        noise = transformer(
-            hidden_states=torch.cat([latents] * copies),
-            timestep=timestep.expand(2 * copies),
-            encoder_hidden_states=prompt,
-            pooled_projections=pooled,
-        ).sample
-        if copies == 2:
-            noise = torch.lerp(*noise.chunk(2), guidance)
-        latents = scheduler.step(noise, timestep, latents).prev_sample
-    return latents
-
-
-for settings in ((16, 16, 4.0), (24, 12, 4.0), (16, 16, 1.0)):
-    torch.testing.assert_close(denoise(model, *settings), denoise(eager, *settings), rtol=1e-3, atol=1e-3)
-print(explain(model))
+result = []
+for steps in (12, 20):
+    prompt = {"prompt_embeds": torch.randn(1, 7, 24), "pooled_prompt_embeds": torch.randn(1, 12)}
+    result.append(pipe(**prompt, height=16, width=24, num_inference_steps=steps, output_type="pt").images)
+print(explain(pipe.transformer), explain(pipe.vae), sep="\n")

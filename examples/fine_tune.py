@@ -28,13 +28,13 @@ rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() 
 
 tokenizer = AutoTokenizer.from_pretrained(NAME)
 model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32).to(device).train()
-magi_compile(model, dynamic_arg_dims={"input_ids": 1, "labels": 1})  # inside DDP, whose collectives stay outside
+magi_compile(model)  # inside DDP, whose collectives stay outside
 trained = DistributedDataParallel(model) if ranks > 1 else model
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
 
 for step in range(8):
     tokens = tokenizer(TEXTS[(step * ranks + rank) % len(TEXTS)], return_tensors="pt").input_ids.to(device)
-    loss = trained(input_ids=tokens, labels=tokens.clone(), use_cache=False).loss
+    loss = trained(input_ids=tokens, labels=tokens).loss
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()

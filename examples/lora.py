@@ -7,9 +7,7 @@ from transformers import AutoModel
 from magi_compiler import explain, magi_compile
 
 torch.manual_seed(0)
-model = magi_compile(
-    AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2"), dynamic_arg_dims={"input_ids": 1}
-)
+model = magi_compile(AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2"))
 tokens = torch.randint(1000, 2000, (1, 12))
 
 

@@ -8,7 +8,7 @@ from magi_compiler import explain, magi_compile
 
 model = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
 quantize_(model, Int8WeightOnlyConfig())
-magi_compile(model, dynamic_arg_dims={"input_ids": 1})
+magi_compile(model)
 
 with torch.no_grad():
     for length in (12, 31):

@@ -1,6 +1,5 @@
-"""Whisper, with its encoder and its decoder under two tags. Give it a 16 kHz, 16-bit mono WAV file, or it hums."""
+"""Transcribe with Whisper. Give it a 16 kHz, 16-bit mono WAV file, or it hums."""
 
-import copy
 import sys
 import wave
 
@@ -9,11 +8,9 @@ from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 from magi_compiler import explain, magi_compile
 
-NAME = "openai/whisper-base"
-processor, eager = WhisperProcessor.from_pretrained(NAME), WhisperForConditionalGeneration.from_pretrained(NAME)
-model = copy.deepcopy(eager)
-encoder = magi_compile(model.model.encoder, model_tag="whisper/encoder")
-decoder = magi_compile(model.model.decoder, model_tag="whisper/decoder", dynamic_arg_dims={"input_ids": 1})
+NAME = "openai/whisper-tiny"
+processor = WhisperProcessor.from_pretrained(NAME)
+model = magi_compile(WhisperForConditionalGeneration.from_pretrained(NAME))
 
 if len(sys.argv) > 1:
     with wave.open(sys.argv[1]) as file:
@@ -24,8 +21,6 @@ else:
     sound = torch.sin(torch.arange(32000) * 0.1) * torch.linspace(0, 0.5, 32000)
 
 features = processor(sound.numpy(), sampling_rate=16000, return_tensors="pt").input_features
-options = {"language": "en", "task": "transcribe", "min_new_tokens": 6, "max_new_tokens": 24}
-tokens = model.generate(features, **options)
-assert torch.equal(tokens, eager.generate(features, **options))
-print(repr(processor.decode(tokens[0], skip_special_tokens=True)))
-print(explain(encoder), explain(decoder), sep="\n")
+result = model.generate(features, language="en", task="transcribe", min_new_tokens=6, max_new_tokens=24)
+print(repr(processor.decode(result[0], skip_special_tokens=True)))
+print(explain(model))

@@ -1,7 +1,4 @@
-"""Generate text with transformers' `generate()`. With a static KV cache, prompts of any length share two traces."""
-
-import copy
-import sys
+"""Chat with transformers' `generate()`. Prompts of any length share two traces: the prompt, and each later step."""
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -10,19 +7,13 @@ from magi_compiler import explain, magi_compile
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 tokenizer = AutoTokenizer.from_pretrained(NAME)
-eager = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
-model = magi_compile(copy.deepcopy(eager), dynamic_arg_dims={"input_ids": 1})
+model = magi_compile(AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32))
 
-options = {
-    "cache_implementation": sys.argv[1] if len(sys.argv) > 1 else "static",  # or "dynamic"
-    "disable_compile": True,  # or, on a GPU, transformers would put its own torch.compile around the model
-    "max_new_tokens": 8,
-    "do_sample": False,
-}
-words = "The best way to start a large model quickly is to keep its compiled code".split()
-for length in (5, 2, 9, 3, 12, 7, 4, 14, 6, 10):
-    prompt = tokenizer(" ".join(words[:length]), return_tensors="pt")
-    tokens = model.generate(**prompt, **options)
-    assert torch.equal(tokens, eager.generate(**prompt, **options))
-    print(repr(tokenizer.decode(tokens[0])))
+result = []
+for question in ("Hello!", "What is the capital of France?", "Name an animal that lives both in water and on land."):
+    chat = [{"role": "user", "content": question}]
+    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    tokens = model.generate(**inputs, max_new_tokens=12)
+    result.append(tokenizer.decode(tokens[0, inputs.input_ids.shape[1] :], skip_special_tokens=True))
+    print(question, "->", result[-1])
 print(explain(model))

@@ -1,5 +1,6 @@
-"""The examples, from an installed wheel. Each compares its own results with eager's."""
+"""The examples, from an installed wheel. Those that `tutorial.py` does not compare with eager do so themselves."""
 
+import importlib.util
 import re
 import subprocess
 import sys
@@ -9,7 +10,11 @@ import pytest
 from support import torchrun
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
+TUTORIAL = [Path(__file__).parent / "tutorial.py"]
 pytestmark = pytest.mark.slow
+needs_timm = pytest.mark.skipif(
+    not all(map(importlib.util.find_spec, ["timm", "torchvision"])), reason="needs timm and torchvision"
+)
 
 
 @pytest.fixture
@@ -18,10 +23,11 @@ def example(installed, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(installed))
     monkeypatch.chdir(tmp_path)
 
-    def run(name, *arguments, has_a_miss=False):
-        done = subprocess.run([sys.executable, EXAMPLES / f"{name}.py", *arguments], capture_output=True, text=True)
+    def run(name, has_a_miss=False, through=()):
+        done = subprocess.run([sys.executable, *through, EXAMPLES / f"{name}.py"], capture_output=True, text=True)
         assert done.returncode == 0, done.stderr[-4000:]
-        assert "note:" not in done.stdout, done.stdout
+        has_a_break = name == "diffusion"
+        assert done.stdout.count("note:") == done.stderr.count("MagiWarning") == has_a_break, done.stdout + done.stderr
         assert set(map(bool, counts(done.stdout, "eager calls"))) == {has_a_miss}, done.stdout
         return done.stdout
 
@@ -32,26 +38,33 @@ def counts(output, name="traces"):
     return [int(number) for number in re.findall(rf"(?m)^  (?=traces ).*\b{name} (\d+)", output)]
 
 
+def is_restart(output):
+    return set(counts(output)) == set(counts(output, "piece compiles")) == {0} and all(counts(output, "cache hits"))
+
+
 @pytest.mark.parametrize(
     ("name", "traces"),
     [
+        ("pipeline", [2]),
         ("text_generation", [2]),
-        ("speech", [1, 3]),
-        ("diffusion", [1]),
-        ("quantised", [1]),
-        ("flex_attention", [1]),
-        ("triton_rmsnorm", [2]),
-        ("hugging_face", [1]),
+        ("speech", [3]),
+        ("embeddings", [1]),
+        ("trainer_lora", [2, 0]),
+        ("lightning_module", [4, 0]),
+        ("diffusion", [7, 1]),
+        pytest.param("image_classifier", [1], marks=needs_timm),
     ],
 )
+def test_a_tutorial_gives_eagers_result_and_restarts(example, name, traces):
+    cold = example(name, through=TUTORIAL)
+    assert counts(cold) == traces and counts(cold, "piece compiles")[0] > 0, cold
+    assert is_restart(warm := example(name, through=TUTORIAL)), warm
+
+
+@pytest.mark.parametrize(("name", "traces"), [("quantised", [1]), ("flex_attention", [1]), ("triton_rmsnorm", [2])])
 def test_it_restarts_from_the_cache(example, name, traces):
     assert counts(example(name)) == traces
-    warm = example(name)
-    assert set(counts(warm)) == set(counts(warm, "piece compiles")) == {0}, warm
-
-
-def test_generation_with_the_dynamic_cache(example):
-    assert counts(example("text_generation", "dynamic"))[0] <= 4
+    assert is_restart(warm := example(name)), warm
 
 
 def test_a_swap_of_adapters_compiles_nothing(example):
