@@ -129,6 +129,7 @@ class PassConfig(Settings):
     group_norm_kernels: bool = True
     quantised_weights: bool = True
     shared_values: bool = True
+    shared_masks: bool = True
     native_runner: bool = True
     memory_reuse: bool = True
     singleton_fusion: bool = True

@@ -65,3 +65,10 @@ def flat(tensor: torch.Tensor) -> torch.Tensor:
 
 def unbroadcast(tensor: torch.Tensor) -> torch.Tensor:
     return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
+
+
+def attention_bias(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """0 where the mask is true, and else minus infinity. Rows start at multiples of 8, or ATen would copy them."""
+    keys = mask.shape[-1]
+    padded = torch.nn.functional.pad(mask, (0, (keys // 8 + 1) * 8 - keys))  # never 0, which would be guarded
+    return torch.zeros((), dtype=dtype, device=mask.device).where(padded, -torch.inf).contiguous()[..., :keys]

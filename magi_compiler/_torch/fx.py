@@ -17,6 +17,7 @@ EXITS = (
     name_in("torch.amp.autocast_mode", "_exit_autocast"),
     name_in("torch.autograd.grad_mode", "_exit_inference_mode"),
 )
+EFFICIENT_ATTENTION = torch.ops.aten._scaled_dot_product_efficient_attention.default
 ATTENTION_CHOICE = names_in("torch.nn.attention", "_sdpa_kernel", "_backend_from_string")
 ENTER_TRANSFORM, EXIT_TRANSFORM = (
     names_in("torch._C._functorch", *(f"_{transform}_{way}_nesting" for transform in ("vmap", "grad", "jvp", "func")))

@@ -33,9 +33,9 @@ from magi_compiler._torch import (
     inductor_shortcuts,
     kernel_names,
     library,
+    padding,
     parallel_depth,
     triton_kernels,
-    zero_padding,
 )
 from magi_compiler._torch.autograd_metadata import Convention, Ends, calling_convention
 from magi_compiler._torch.names import name_in, names_in, word_in
@@ -302,7 +302,8 @@ def compile_module(
                 named = (node.target, *node.args[:2])  # a mutating op is an argument of the op that wraps it
                 result.ops.update(op for op in named if library.is_op(op) and not library.is_builtin_op(op))
         if options.get("is_backward"):
-            zero_padding.rewrite(graph_module.graph)
+            padding.add_for_zeros(graph_module.graph)
+        padding.remove_from_biases(graph_module.graph)
         result.ends.append(Ends.of(graph_module.graph))
         result.graphs.append(compile_fx_inner(graph_module, inputs, **options))
         result.gpu_parts.append(_gpu_part(result.graphs[-1], inputs))

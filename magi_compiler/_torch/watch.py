@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import utils as dynamo_utils
 from torch._ops import OpOverload
 from torch.fx import Node
@@ -104,7 +105,7 @@ def observing(node: Node, fake_mode: Any, arguments: Any) -> Iterator[None]:
         finally:
             depth -= 1
 
-    with replaced(fake_mode, "dispatch", watched), fakes_repaired():
+    with replaced(fake_mode, "dispatch", watched), fakes_repaired(), enable_python_dispatcher():
         yield
     # The op may have found two sizes to be equal, which renames one. So both layouts are spelled only now.
     seen.changes_metadata = bool(layouts) and _spelled(layouts) != _spelled(map(_layout_of, tensors))

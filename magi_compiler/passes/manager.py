@@ -30,6 +30,7 @@ class Pass(NamedTuple):
 BUILT_IN = (
     Pass("quantised_weights", "graph"),
     Pass("shared_values", "graph"),
+    Pass("shared_masks", "graph"),
     Pass("quantised_kernels", "inference"),
     Pass("fused_attention", "inference"),
     Pass("convolution_kernels", "inference"),

@@ -71,6 +71,7 @@ def _steps(config: CompileConfig) -> Iterator[_Step]:
         ("pass", "the pass group_norm_kernels", "pass_config.group_norm_kernels", False),
         ("pass", "the pass quantised_weights", "pass_config.quantised_weights", False),
         ("pass", "the pass shared_values", "pass_config.shared_values", False),
+        ("pass", "the pass shared_masks", "pass_config.shared_masks", False),
         ("matrix kernel", "a matrix kernel on packed weights", "frozen_weights", False),
         ("runtime", "the native runner", "pass_config.native_runner", False),
         ("runtime", "the reuse of memory", "pass_config.memory_reuse", False),

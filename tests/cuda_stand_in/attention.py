@@ -28,6 +28,9 @@ def _on(tensor, device):
 
 
 def forward(op, given):
+    if (bias := given.get("attn_bias")) is not None and "efficient" in str(op):
+        rows = [stride for size, stride in zip(bias.shape, bias.stride()[:-1], strict=False) if size > 1]
+        assert not any(stride % 4 for stride in rows), "attn_bias is not correctly aligned"
     results = _zeros_as_on_cuda(op, given)
     results[0].copy_(_attend(given, given["query"], given["key"], given["value"]))
     return results

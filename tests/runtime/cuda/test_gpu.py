@@ -4,6 +4,7 @@ import pytest
 import torch
 from support import Stack, close, compiled_only, gradients, needs_stand_in, settings, twins, wave
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from magi_compiler import explain, magi_compile, magi_register_custom_op
 from magi_compiler.cache import keys
@@ -196,6 +197,38 @@ def test_unused_chunks_at_the_ends_need_no_zeros_in_backward(inductor, dim, used
     close(*(torch.autograd.grad(each(x, y).sum(), x) for each in (compiled, function)), atol=1e-4)
     (piece,) = compiled_only(compiled).variants[0].pieces
     assert piece.texts["generated backward"].count("aten.full.default") == fills
+
+
+class Attending(nn.Linear):
+    def forward(self, x, mask):
+        y = super().forward(x)
+        return x + F.scaled_dot_product_attention(y, y, x, mask)
+
+
+@pytest.mark.parametrize("is_written", [False, True])
+def test_layers_share_the_bias_of_a_mask_unless_it_changes(backend, is_written):
+    layers = nn.ModuleList(Attending(8, 8) for _ in range(3)).cuda()
+
+    def function(x, mask):
+        mask = mask.clone() if is_written else mask
+        for layer in layers:
+            x = layer(x, mask)
+            if is_written:
+                mask.logical_not_()
+        return x
+
+    compiled = magi_compile(function, dynamic_arg_dims={"x": 2, "mask": [0, 1]})
+    for tokens in (5, 8, 11):
+        x, mask = torch.randn(2, 2, tokens, 8, device="cuda"), torch.rand(tokens, tokens, device="cuda") > 0.5
+        mask[0] = False
+        with torch.no_grad():
+            close(compiled(x, mask), function(x, mask))
+    graphs = "".join(each.texts["graph"] for each in compiled_only(compiled, traces=1).variants[0].pieces)
+    assert graphs.count("attention_bias(") == (not is_written)
+    if backend == "inductor" and not is_written:  # no layer makes a copy of it
+        codes = [each.texts["generated code"] for each in explain(compiled).variants[0].pieces]
+        assert sum("constant_pad_nd" in code for code in codes) == 1
+    close(*(torch.autograd.grad(each(x, mask.T)[:, :, 1:].sum(), layers[0].weight) for each in (compiled, function)))
 
 
 def written_between(x):

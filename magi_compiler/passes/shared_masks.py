@@ -1,0 +1,55 @@
+"""Making a boolean attention mask into a bias once. ATen's kernel for a GPU would have each layer make its own."""
+
+from collections import defaultdict
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.nn import functional as F
+
+from magi_compiler import tensors
+from magi_compiler._torch import fx, shapes, watch
+from magi_compiler.config import CompileConfig
+from magi_compiler.graph import nodes
+from magi_compiler.graph.contexts import find_contexts
+from magi_compiler.graph.effects import effects_of
+from magi_compiler.graph.memory import find_memory
+from magi_compiler.graph.nodes import value_of
+
+
+def rewrite(module: GraphModule, config: CompileConfig) -> None:
+    graph = module.graph
+    users: dict[tuple[Node, torch.dtype], list[Node]] = defaultdict(list)
+    for node in graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
+        if (mask := _boolean_mask(node)) is not None:
+            users[mask, value_of(node).dtype].append(node)
+    shared = {key: calls for key, calls in users.items() if len(calls) > 1}
+    if not shared or find_contexts(graph).zones or any(effects_of(node).changes_metadata for node in graph.nodes):
+        return
+    memory = find_memory(graph)
+    for (mask, dtype), calls in shared.items():
+        if not memory.is_written(mask):
+            bias = _bias_after(mask, dtype)
+            for call in calls:
+                call.replace_input_with(mask, bias)
+
+
+def _boolean_mask(call: Node) -> Node | None:
+    """Only for the one kernel that is known to put minus infinity where the mask is false."""
+    mask = call.args[3] if len(call.args) > 3 else call.kwargs.get("attn_mask")
+    if not isinstance(mask, Node) or fx.EFFICIENT_ATTENTION not in effects_of(call).ops:
+        return None
+    value = value_of(mask)
+    is_plain = shapes.is_plain_tensor(value) and value.dim() > 0 and not shapes.depends_on_data(value.shape)
+    return mask if is_plain and value.dtype is torch.bool else None
+
+
+def _bias_after(mask: Node, dtype: torch.dtype) -> Node:
+    """Beside the mask, so that the layers stay equal."""
+    graph, value = mask.graph, value_of(mask)
+    place = graph.find_nodes(op="placeholder")[-1] if mask.op == "placeholder" else mask
+    with graph.inserting_after(place):
+        bias = graph.call_function(tensors.attention_bias, (mask, dtype))
+    bias.meta[fx.MODULE_STACK] = {} if mask.op == "placeholder" else nodes.module_calls(mask)
+    with value.fake_mode, watch.observing(bias, value.fake_mode, value):
+        bias.meta[fx.EXAMPLE_VALUE] = tensors.attention_bias(value, dtype)
+    return bias
