@@ -1,4 +1,7 @@
-"""Draw a chart of the docs from a benchmark's JSON: python benchmarks/charts.py {headline,training,offload} JSON PNG"""
+"""Draw a chart of the docs: python benchmarks/charts.py {headline,training,offload} JSON... PNG
+
+Of several runs, it shows the medians.
+"""
 
 import json
 import sys
@@ -7,6 +10,7 @@ from typing import Any
 
 from common import Results
 from matplotlib import pyplot
+from summary import medians
 
 OURS, PEER, OTHER = "#1f6fc5", "#e0872a", "#999999"
 
@@ -73,6 +77,7 @@ def offload(results: Results) -> Any:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 4 or sys.argv[1] not in ("headline", "training", "offload"):
+    if len(sys.argv) < 4 or sys.argv[1] not in ("headline", "training", "offload"):
         sys.exit(__doc__)
-    globals()[sys.argv[1]](json.loads(Path(sys.argv[2]).read_text())["results"]).savefig(sys.argv[3], dpi=100)
+    runs = [json.loads(Path(name).read_text())["results"] for name in sys.argv[2:-1]]
+    globals()[sys.argv[1]](medians(runs) if len(runs) > 1 else runs[0]).savefig(sys.argv[-1], dpi=100)

@@ -140,7 +140,7 @@ def main() -> None:
             write_json(results, options.json)
             print(table({workload: rows}), end="\n\n", flush=True)
     if results:
-        print(f"The same as JSON: {options.json}\n\n{summary(results, cpu_name())}")
+        print(f"The same as JSON: {options.json}\n\n{summary([results], cpu_name())}")
     if any(system.startswith("magi") for _, system, _ in failures(results)):
         sys.exit(1)
 

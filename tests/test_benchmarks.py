@@ -43,11 +43,28 @@ def test_the_summary_compares_with_the_fastest_peer_of_each_kind():
         "one": rows(magi=10, openvino=20, onnxruntime=30, eager=40, compile=15, limit=1),
         "two": rows(magi=10, onnxruntime=80, eager=9) | {"openvino": {"failure": "no such op"}},
     }
-    lines = [" ".join(line.split()) for line in summary.summary(results, "a CPU").splitlines()]
-    assert "| one | 2.00 (openvino) | 1.50 (compile) | |" in lines
-    assert "| two | 8.00 (onnxruntime) | 0.90 (eager) | |" in lines
-    assert "| geometric mean of 2 | 4.00 | | |" in lines
+    lines = [" ".join(line.split()) for line in summary.summary([results], "a CPU").splitlines()]
+    assert "| one | 2.00 (openvino) | 1.50 (compile) |" in lines
+    assert "| two | 8.00 (onnxruntime) | 0.90 (eager) |" in lines
+    assert "| geometric mean of 2 | 4.00 | |" in lines
     assert "a CPU" in lines[0] and lines[-1] == "openvino failed on two: no such op"
+
+
+def test_the_summary_of_several_runs_gives_the_median_and_the_spread():
+    def run(ours, peer):
+        return {
+            "a": {
+                "magi": {"steady_ms": ours, "cold_s": 2.0},
+                "openvino": {"steady_ms": peer},
+                "compile": {"cold_s": peer},
+            }
+        }
+
+    runs = [run(1.0, 4.0), run(4.0, 8.0), run(2.0, 2.0)]
+    lines = [" ".join(line.split()) for line in summary.summary(runs, "a CPU").splitlines()]
+    assert "| a | 2.00 (1.00 to 4.00, openvino) | 2.00 (1.00 to 4.00, compile) |" in lines
+    assert "| geometric mean of 1 | 2.00 (1.00 to 4.00) | |" in lines
+    assert summary.medians(runs)["a"]["magi"] == {"steady_ms": 2.0, "cold_s": 2.0}
 
 
 def test_a_peer_that_fails_or_is_wrong_is_recorded_and_the_others_are_timed(monkeypatch, tmp_path):
