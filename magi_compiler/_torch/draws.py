@@ -16,10 +16,11 @@ from typing import Any
 
 import numpy
 import torch
-from torch._dynamo import trace_rules
+from torch._dynamo import convert_frame, trace_rules
 from torch._dynamo.variables import misc, user_defined
 from torch._functorch._aot_autograd import autograd_cache
 
+from magi_compiler._torch import versions
 from magi_compiler._torch.patches import replaced
 
 _OUR_THREADS = "magi-"  # how their names begin; they draw nothing
@@ -41,6 +42,8 @@ def kept_apart() -> Iterator[None]:
             trace_rules.get_torch_obj_rule_map()  # made once, and to be made of the real functions
             for module in (torch.random, torch.cuda, torch.xpu):
                 stack.enter_context(_not_rewinding(module))
+            if versions.release() < (2, 12):  # it rewinds Python's generator too
+                stack.enter_context(replaced(convert_frame, "random", random.Random()))
         yield
 
 
