@@ -6,12 +6,19 @@ import torch
 from torch.autograd import forward_ad
 
 from magi_compiler._torch.names import name_in, word_in
+from magi_compiler._torch.versions import private
 
 _CHECKPOINT = name_in("torch._higher_order_ops.wrap", "tag_activation_checkpoint")
 _POLICY = word_in("torch._higher_order_ops.wrap", "_checkpoint_context_fn")  # of a selective checkpoint
 _C: Any = torch._C
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
 _AUTOCAST_DEVICES = ("cpu", "cuda")
+_LEAVE = {
+    "Vmap": private("_C._functorch._vmap_decrement_nesting"),
+    "Grad": private("_C._functorch._grad_decrement_nesting"),
+    "Jvp": private("_C._functorch._jvp_decrement_nesting"),
+    "Functionalize": private("_C._functorch._func_decrement_nesting"),
+}
 
 
 class ModesRestoredOnError:
@@ -30,7 +37,9 @@ class ModesRestoredOnError:
     def __exit__(self, kind: Any, *error: Any) -> None:
         if kind is None:
             return
-        _C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(self._transforms)
+        # Torch 2.11's own function for this pops two layers at a time. The loop can go with that release.
+        while _C._functorch.get_dynamic_layer_stack_depth() > self._transforms:
+            _LEAVE[_C._functorch.peek_interpreter_stack().key().name]()
         while forward_ad._current_level > self._dual_level:
             forward_ad.exit_dual_level()
         for name, was_on in zip(_ATTENTION_KERNELS, self._attention, strict=True):
