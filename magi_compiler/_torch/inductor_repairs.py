@@ -17,9 +17,9 @@ from torch._inductor.codegen.cpp import CppVecOverrides
 from torch._inductor.fx_passes import post_grad
 from torch._inductor.pattern_matcher import ReplacementPatternEntry
 
-from magi_compiler._torch import arithmetic, buffer_reuse, library
+from magi_compiler._torch import arithmetic, buffer_reuse, library, older_inductor
 from magi_compiler._torch.fake_repairs import fakes_repaired
-from magi_compiler._torch.patches import replaced
+from magi_compiler._torch.patches import replaced, updated
 
 aten = torch.ops.aten
 
@@ -55,11 +55,12 @@ def repaired(opaque_ops: Collection[Any], writes: bool, rounds: bool) -> Iterato
             replaced(ReplacementPatternEntry, "apply", _sparing_masked_attention(ReplacementPatternEntry.apply)),
             _draws_in_eagers_layout(),
             _zero_factors_ignore_nan(),
-            _updated(decomposition.decompositions, arithmetic.DECOMPOSITIONS),
+            updated(decomposition.decompositions, arithmetic.DECOMPOSITIONS),
             *(replaced(CppVecOverrides, *each) for each in arithmetic.VECTOR_FUNCTIONS.items()),
             *map(_treated_as_a_draw, opaque_ops),
             *[_copies_kept()] * writes,
             *[config.patch(emulate_precision_casts=True)] * rounds,  # or the two casts cancel
+            *older_inductor.repairs(rounds),
         ):
             stack.enter_context(repair)
         yield
@@ -90,26 +91,10 @@ def _treated_as_a_draw(op: Any) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def _updated(table: dict[Any, Any], changes: dict[Any, Any]) -> Iterator[None]:
-    """None removes a key. The table is changed in place, since other modules have imported it by name."""
-    before = {key: table.get(key) for key in changes}
-
-    def apply(values: dict[Any, Any]) -> None:
-        for key, value in values.items():
-            table.pop(key, None) if value is None else table.update({key: value})
-
-    apply(changes)
-    try:
-        yield
-    finally:
-        apply(before)
-
-
 def _draws_in_eagers_layout() -> Any:
     """These fill their result in the order of their operand's memory, which Inductor may make channels-last."""
     ops = [getattr(packet, name) for packet in (aten.native_dropout, *_LIKE_DRAWS) for name in packet.overloads()]
-    return _updated(lowering._maybe_layout_constraints, dict.fromkeys(ops, lowering.constrain_to_fx_strides))
+    return updated(lowering._maybe_layout_constraints, dict.fromkeys(ops, lowering.constrain_to_fx_strides))
 
 
 def _zero_factors_ignore_nan() -> Any:
@@ -130,7 +115,7 @@ def _zero_factors_ignore_nan() -> Any:
         aten.baddbmm.default: torch.bmm,
         aten.addmv.default: torch.mv,
     }
-    return _updated(decomposition.decompositions, {op: without_addend(each, op) for op, each in products.items()})
+    return updated(decomposition.decompositions, {op: without_addend(each, op) for op, each in products.items()})
 
 
 def _sparing_masked_attention(apply: Callable[..., None]) -> Callable[..., None]:
@@ -148,4 +133,4 @@ def _sparing_masked_attention(apply: Callable[..., None]) -> Callable[..., None]
 
 def _copies_kept() -> Any:
     """Inductor drops a `clone` and reads the original instead, which may have been written to by then."""
-    return _updated(post_grad.noop_registry, {op: None for op in post_grad.noop_registry if not op.is_view})
+    return updated(post_grad.noop_registry, {op: None for op in post_grad.noop_registry if not op.is_view})

@@ -63,6 +63,22 @@ def wrapped(owner: Any, name: str, hook: Callable[..., Any]) -> AbstractContextM
 
 
 @contextmanager
+def updated(table: dict[Any, Any], changes: dict[Any, Any]) -> Iterator[None]:
+    """None removes a key. The table is changed in place, since other modules have imported it by name."""
+    before = {key: table.get(key) for key in changes}
+
+    def apply(values: dict[Any, Any]) -> None:
+        for key, value in values.items():
+            table.pop(key, None) if value is None else table.update({key: value})
+
+    apply(changes)
+    try:
+        yield
+    finally:
+        apply(before)
+
+
+@contextmanager
 def environment(values: Mapping[str, str | None]) -> Iterator[None]:
     """Set these variables, and put them back afterwards. None leaves one as it is, but still puts it back."""
     before = {name: os.environ.get(name) for name in values}

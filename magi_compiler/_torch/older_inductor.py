@@ -1,0 +1,65 @@
+"""Repairs to the Inductor of torch 2.11 and 2.12, which later releases have built in. They can go with 2.12."""
+
+import itertools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch._inductor import lowering
+from torch._inductor.fx_passes import joint_graph, post_grad
+from torch._inductor.graph import GraphLowering
+from torch._inductor.pattern_matcher import GraphPatternEntry
+
+from magi_compiler._torch import versions
+from magi_compiler._torch.patches import updated, wrapped
+
+_CAST = torch.ops.prims.convert_element_type.default
+
+
+def repairs(rounds: bool) -> list[AbstractContextManager[None]]:
+    """`rounds` is whether the piece casts to a narrower type and straight back."""
+    if versions.release() >= (2, 13):
+        return []
+    found = [wrapped(post_grad, "reorder_for_locality", _unless_it_draws)]
+    found += [wrapped(GraphLowering, "_update_scheduler", _with_draws_in_order)]
+    if rounds:
+        found += [wrapped(GraphPatternEntry, "apply", _sparing_casts)]
+        found += [updated(lowering.lowerings, {_CAST: _narrowing_in_aten(lowering.lowerings[_CAST])})]
+    return found
+
+
+def _is_draw(op: Any) -> bool:
+    """A user's op that may draw has the tag during the compile. One that also writes is the argument of a wrapper."""
+    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+
+
+def _unless_it_draws(reorder: Callable[..., None], graph: torch.fx.Graph) -> None:
+    """It moves each op to its first user, and a draw that has moved past another gets the other's numbers."""
+    if sum(any(map(_is_draw, (node.target, *node.args[:1]))) for node in graph.nodes) < 2:
+        reorder(graph)
+
+
+def _with_draws_in_order(schedule: Callable[..., None], graph: Any) -> None:
+    """The scheduler keeps only the order that dependencies ask for."""
+    draws = [each for each in graph.operations if _is_draw(getattr(each, "op_overload", None))]
+    for earlier, later in itertools.pairwise(draws):
+        graph.additional_buffer_deps[later.get_operation_name()].add(earlier.get_name())
+    schedule(graph)
+
+
+def _sparing_casts(apply: Callable[..., None], entry: Any, *args: Any) -> None:
+    """This pattern makes one cast of two, even if the first was to round."""
+    if entry.handler is not joint_graph.pointless_convert:
+        apply(entry, *args)
+
+
+def _narrowing_in_aten(lower: Callable[..., Any]) -> Callable[..., Any]:
+    """Inside one kernel a cast and its inverse cancel, whatever `emulate_precision_casts` says."""
+
+    def cast(x: Any, dtype: torch.dtype) -> Any:
+        if dtype in (torch.bfloat16, torch.float16) and x.get_dtype() in (torch.float32, torch.float64):
+            return lowering.fallback_handler(_CAST, add_to_fallback_set=False)(x, dtype)
+        return lower(x, dtype)
+
+    return cast
