@@ -210,7 +210,7 @@ class _Walk:
             return []
         if (parts := _callable(value)) is not None or (parts := _ambient(value)) is not None:
             return parts
-        if kind.__module__.startswith("magi_compiler."):
+        if str(kind.__module__).startswith("magi_compiler."):
             return [getattr(value, "__wrapped__", None)]
         if isinstance(value, enum.Enum):
             return [value.name, value.value, kind]
@@ -319,7 +319,7 @@ def _class(kind: type) -> list[Any]:
         if is_versioned_module(base.__module__):
             parts.append(f"{base.__module__}.{base.__qualname__}")
         elif not _is_written_in_python(base):
-            parts += [base.__qualname__, _version_of(base.__module__)]
+            parts += [base.__qualname__, _version_of(str(base.__module__))]
         else:
             parts += [each for item in vars(base).items() if _is_behaviour(*item) for each in item]
     return parts

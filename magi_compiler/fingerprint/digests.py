@@ -33,8 +33,9 @@ def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from nested_code(item)
 
 
-def is_versioned_module(name: str | None) -> bool:
-    top = (name or "").partition(".")[0]
+def is_versioned_module(name: object) -> bool:
+    """The `__module__` of a class may be no string: that of Cython's functions is a descriptor for its instances."""
+    top = name.partition(".")[0] if isinstance(name, str) else ""
     if top in ("torch", "magi_compiler", "builtins"):
         return True
     return top in sys.stdlib_module_names and is_versioned_file(getattr(sys.modules.get(top), "__file__", os.__file__))

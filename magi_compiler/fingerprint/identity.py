@@ -126,7 +126,7 @@ def _describe_instance(value: Any) -> str | None:
         return f"function {value.__module__}.{value.__name__}"
     is_sentinel = kind is object or (kind.__base__ is object and getattr(value, "__dict__", None) == {})
     # Dynamo guards each attribute that it reads from a module, or from one of our wrappers.
-    if is_sentinel or isinstance(value, torch.nn.Module) or kind.__module__.startswith("magi_compiler."):
+    if is_sentinel or isinstance(value, torch.nn.Module) or str(kind.__module__).startswith("magi_compiler."):
         return f"instance of {_describe_class(kind)}"
     return None
 

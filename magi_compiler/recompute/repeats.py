@@ -52,7 +52,7 @@ def looks_repeatable(kernel: Callable[..., Any]) -> bool:
 
 
 def _is_a_generator(value: Any) -> bool:
-    return isinstance(value, torch.Generator | random.Random) or type(value).__module__.startswith("numpy.random")
+    return isinstance(value, torch.Generator | random.Random) or str(type(value).__module__).startswith("numpy.random")
 
 
 @contextmanager
