@@ -299,7 +299,11 @@ def test_a_logger_that_is_off_is_no_break_until_it_is_on(caplog):
 
 
 def test_numpy_draws_its_own_random_numbers():
-    compiled = magi_compile(lambda x: x.sin() * np.random.rand())
+    @magi_compile
+    def compiled(x):
+        x = x.sin()
+        return x * np.random.rand()
+
     for seed in range(3):
         np.random.seed(seed)
         close(compiled(X), X.sin() * np.random.RandomState(seed).rand())
