@@ -52,6 +52,7 @@ _MEANINGS = {
 }
 
 
+_TAKE_A_DEVICE = name_in("torch.utils._device", "_device_constructors")
 _IS_NAN = word_in("torch._dynamo.guards", "__math_isnan")
 
 
@@ -87,6 +88,8 @@ def guards_of(capture: Capture) -> Iterator[Guard]:
         kind = guard.create_fn_name()
         meaning = meaning_of(guard)
         source: Any = guard.originating_source
+        if meaning == "contains" and source.name.endswith(f".{_TAKE_A_DEVICE}()"):
+            continue  # the release fixes this set. Only 2.11 guards its members, so this can go with it
         # The first two cases can go with torch 2.12.
         if meaning == "contains" and options.get("invert"):  # one kind served both senses
             meaning = "lacks"

@@ -10,7 +10,7 @@ import functools
 import operator
 import types
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch._dynamo import source as sources
@@ -49,6 +49,7 @@ _BLIND_TO_ORDER = (len, sorted, bool, isinstance, type, set, frozenset, min, max
 _LOOKING_UP = ("get", "__getitem__", "__contains__", "__getattribute__")
 _BLIND_TO_ITEMS = (len, bool, isinstance, type, id, set, frozenset, list, tuple, zip, enumerate, dict)
 _CLASS_TESTS = (isinstance, issubclass)
+_PINNING_ADDRESSES = (builtin_variables, *[variables.tensor] * (versions.release() < (2, 13)))
 _PLAIN_FUNCTIONS = (functions.UserFunctionVariable, functions.NestedUserFunctionVariable)
 _PASSED_ON = "magi_keywords_passed_on"
 
@@ -247,10 +248,12 @@ def constant_call(original: Any, frame: Any, function: Any, name: str, args: Any
 
 
 @contextmanager
-def _withheld_guards(module: types.ModuleType) -> Iterator[list[Any]]:
-    """Collects the guards that one module of Dynamo would install."""
+def _withheld_guards(*modules: types.ModuleType) -> Iterator[list[Any]]:
+    """Collects the guards that these modules of Dynamo would install."""
     withheld: list[Any] = []
-    with replaced(module, "install_guard", lambda *guards, **_: withheld.extend(guards)):
+    with ExitStack() as stack:
+        for module in modules:
+            stack.enter_context(replaced(module, "install_guard", lambda *guards, **_: withheld.extend(guards)))
         yield withheld
 
 
@@ -298,7 +301,7 @@ class Addresses:
 
     def _unpinned(self, original: Any, builtin: Any, frame: Any, variable: Any) -> Any:
         """Dynamo guards the address itself, which would tie every `copy.deepcopy` of a config to one process."""
-        with _withheld_guards(builtin_variables) as guards:
+        with _withheld_guards(*_PINNING_ADDRESSES) as guards:
             result = original(builtin, frame, [variable], {})
         if guards and not (isinstance(result, variables.ConstantVariable) and _is_told_apart(variable)):
             install_guard(*guards)
