@@ -48,6 +48,7 @@ from magi_compiler._torch import (
     state,
     streams,
     symbolic_index,
+    truth,
     unbacked_strides,
     undone_writes,
     versions,
@@ -112,6 +113,7 @@ def _repairs(make_scope: Callable[[dict[str, Any]], Any]) -> list[tuple[Any, str
         *container_writes.repairs(),
         *dict_positions.repairs(),
         *undone_writes.repairs(),
+        *truth.repairs(),
     ]
     if release >= (2, 14):
         repairs += [(UserFunctionVariable, get_attribute, _guard_missing_member)]

@@ -18,8 +18,10 @@ from torch.utils import _pytree
 from torch.utils.checkpoint import checkpoint
 
 from magi_compiler import explain, magi_compile, magi_register_custom_op
+from magi_compiler._torch import versions
 from magi_compiler.errors import MagiWarning
 
+IS_OLDEST = versions.release() == (2, 11)
 X = torch.arange(8.0).reshape(2, 4)
 
 
@@ -119,6 +121,7 @@ class Config:
         return self.gains[name][0] * times
 
 
+@pytest.mark.skipif(IS_OLDEST, reason="this Dynamo does not trace deepcopy")
 def test_a_copied_config_is_guarded_by_what_it_holds():
     def function(x, config):
         twin = copy.deepcopy(config)
@@ -137,11 +140,12 @@ def test_objects_whose_ids_were_compared_stay_one_or_two():
         return x * len({id(a), id(b)})
 
     fn = magi_compile(function)
-    for make in (Config, list, lambda: torch.ones(1)):
+    makers = [Config, lambda: torch.ones(1), *[list] * (not IS_OLDEST)]  # that Dynamo does not trace a list's id
+    for make in makers:
         one = make()
         for pair in ((make(), make()), (one, one), (make(), make())):
             close(fn(X, *pair), function(X, *pair))
-    compiled_only(fn, traces=6)
+    compiled_only(fn, traces=2 * len(makers))
 
 
 SETTINGS = {"gain": 2}
@@ -169,6 +173,7 @@ def test_a_constant_method_is_called_again_for_another_object():
     compiled_only(fn, traces=2)
 
 
+@pytest.mark.skipif(IS_OLDEST, reason="this Dynamo passes no object to a constant function")
 @unstored
 def test_a_constant_tensor_serves_only_the_object_that_it_was_made_from():
     @torch.compiler.assume_constant_result
@@ -255,11 +260,21 @@ def _write(x, table):
 )
 @pytest.mark.parametrize("kind", [Registry, dict])
 def test_a_dict_that_is_seen_whole_is_guarded_whole(function, kind):
-    fn = magi_compile(function)
+    fn = magi_compile(function, config_patch=settings(fullgraph=False if IS_OLDEST else None))  # it traces fewer
     for items in ({}, {"a": 1}, {"b": 5, "a": 1}):
         mine, theirs = kind(items), kind(items)
         close(fn(X, mine), function(X, theirs))
         assert mine == theirs
+
+
+@pytest.mark.parametrize("base, items", [(dict, {"a": 1}), (list, [1]), (tuple, [1])])
+def test_an_empty_instance_of_a_subclass_is_false(base, items):
+    def function(x, held):
+        return x + len(held or "abc") * (2 if held else 5)
+
+    fn, kind = magi_compile(function, config_patch=settings(fullgraph=False)), type("Held", (base,), {})
+    for held in (kind(), kind(items), kind()):
+        close(fn(X, held), function(X, held))
 
 
 def _append(x, log):
