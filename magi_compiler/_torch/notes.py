@@ -7,6 +7,7 @@ ignores it, and `guards/relations.py` turns it into steps. Each can go when Dyna
 import abc
 import enum
 import functools
+import inspect
 import operator
 import types
 from collections.abc import Callable, Iterator
@@ -168,7 +169,8 @@ def call(original: Any, frame: Any, function: Any, args: Any, kwargs: Any) -> An
             _note_on_the_call(frame, "keywords")
     if len(names := _keywords_in_callers_order(frame, kwargs)) < 2:
         return original(frame, function, args, kwargs)
-    is_inlined = type(function) in _PLAIN_FUNCTIONS and not getattr(function, "is_constant", False)
+    is_plain = type(function) in _PLAIN_FUNCTIONS and not getattr(function, "is_constant", False)
+    is_inlined = is_plain and not function.get_code().co_flags & inspect.CO_GENERATOR  # which runs after this call
     _note_on_the_call(frame, "passed on", code=function.get_code() if is_inlined else None, names=names)
     vars(frame)[_PASSED_ON] = names if is_inlined else frozenset()
     try:

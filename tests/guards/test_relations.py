@@ -242,6 +242,7 @@ def test_tensors_of_a_hook_that_was_put_first():
         (lambda **parts: (lambda **rest: first_value(**rest))(**parts) + 1, 2),
         (lambda **parts: (lambda a, /, **rest: first_value(**rest) + a)(1, **parts), 2),
         (lambda **parts: functools.partial(first_value, **parts)() + 1, 2),
+        (lambda **parts: next((lambda **rest: (yield first_value(**rest)))(**parts)) + 1, 2),
     ],
 )
 def test_the_order_of_keywords_counts_where_it_can_be_seen(function, traces, dispatcher):
