@@ -70,7 +70,7 @@ def repaired(make_scope: Callable[[dict[str, Any]], Any]) -> Iterator[None]:
         appends = containers.Appends()
         stack.enter_context(appends.watching())
         for owner, name, repair in [*_repairs(make_scope), *_sparing_guards(appends)]:
-            if not hasattr(owner, name):
+            if name not in dir(owner):  # `hasattr` would find the metaclass's `__call__`
                 raise versions.lacks(f"{owner.__name__}.{name}, without whose repair results could be wrong")
             stack.enter_context(wrapped(owner, name, repair))
         yield
