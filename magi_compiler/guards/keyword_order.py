@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from magi_compiler._torch.frames import extra_keywords
 from magi_compiler.fingerprint.digests import nested_code
 
-_KEY_LOADS = ("LOAD_CONST", "LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_DEREF")
+_KEY_LOADS = ("LOAD_CONST", "LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_FAST_CHECK", "LOAD_DEREF")
 
 
 def ignores_order_of(code: types.CodeType, names: Iterable[str]) -> bool:
