@@ -7,7 +7,7 @@ import collections
 from contextlib import ExitStack
 from typing import Any
 
-from torch._dynamo import exc, source
+from torch._dynamo import source
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
@@ -16,15 +16,12 @@ from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.lists import DequeVariable
 
 from magi_compiler._torch import versions
+from magi_compiler._torch.breaks import break_graph
 from magi_compiler._torch.patches import replaced
 
 # Where releases of torch keep the variable of the plain container, in that of a subclass.
 _INNER = ("_base_vt", "_dict_vt", "_set_vt", "_list_vt")
 _FIRST_IN_PLACE, _IN_PLACE_MULTIPLY, _SUBSCRIPT = 13, 18, 26  # arguments of BINARY_OP
-
-
-def _refuse(what: str) -> None:
-    exc.unimplemented(gb_type=f"It {what}", context="", explanation="", hints=[])
 
 
 def _plain(variable: Any) -> Any:
@@ -33,7 +30,7 @@ def _plain(variable: Any) -> Any:
 
 def _without_deque_subclasses(original: Any, builder: Any, value: Any) -> Any:
     if issubclass(type(value), collections.deque) and type(value) is not collections.deque:
-        _refuse("uses a subclass of deque")
+        break_graph("It uses a subclass of deque")
     return original(builder, value)
 
 
@@ -53,7 +50,7 @@ class _Writes:
 
     def written(self, original: Any, effects: Any, variable: Any) -> Any:
         if id(variable) in self._set_subclasses:
-            _refuse("writes to a subclass of set")
+            break_graph("It writes to a subclass of set")
         return original(effects, variable)
 
 
@@ -99,9 +96,9 @@ def _instruction(original: Any, frame: Any) -> Any:
         owner = frame.stack[-2].realize()
         is_repeated = step.opname == "INPLACE_MULTIPLY" or number == _IN_PLACE_MULTIPLY
         if _plain(owner) is not owner and issubclass(owner.python_type(), list | set):
-            _refuse("uses an operator on a subclass of list or set")
+            break_graph("It uses an operator on a subclass of list or set")
         if is_old and is_repeated and isinstance(owner, ListVariable) and owner.source is not None:
-            _refuse("repeats a list in place")
+            break_graph("It repeats a list in place")
     return original(frame)
 
 

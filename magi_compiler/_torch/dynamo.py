@@ -21,6 +21,7 @@ from torch._dynamo.variables.torch_function import torch_function_mode_stack_sta
 from torch._guards import CompileContext, compile_context
 
 from magi_compiler._torch import attributes, draws, generated, input_attributes, isolation, logger_calls, versions
+from magi_compiler._torch.breaks import break_graph
 from magi_compiler._torch.dynamic_dims import SeenSizes
 from magi_compiler._torch.dynamo_repairs import repaired
 from magi_compiler._torch.memory import has_memory
@@ -209,12 +210,7 @@ def keeping_iterators_in() -> Iterator[None]:
 
     def call_reconstruct(codegen: Any, value: Any) -> None:
         if any(kind.__name__ in _ITERATORS for kind in type(value).__mro__):
-            exc.unimplemented(
-                gb_type="An iterator is still in use at a graph break",
-                context="",
-                explanation="Make a list of it.",
-                hints=[],
-            )
+            break_graph("An iterator is still in use at a graph break", "Make a list of it.")
         original(codegen, value)
 
     with replaced(PyCodegen, "call_reconstruct", call_reconstruct):
@@ -229,12 +225,7 @@ def breaking_at_new_leaves() -> AbstractContextManager[None]:
 
     def call_method(original: Any, tensor: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
         if name == "requires_grad_" and _starts_a_history(tensor, tx, [*args, *kwargs.values()]):
-            exc.unimplemented(
-                gb_type="A tensor starts to require gradients",
-                context="",
-                explanation="Python marks it, so that autograd sees it.",
-                hints=[],
-            )
+            break_graph("A tensor starts to require gradients", "Python marks it, so that autograd sees it.")
         return original(tensor, tx, name, args, kwargs)
 
     return wrapped(TensorVariable, "call_method", call_method)

@@ -53,6 +53,7 @@ from magi_compiler._torch import (
     undone_writes,
     versions,
 )
+from magi_compiler._torch.breaks import break_graph
 from magi_compiler._torch.names import name_in
 from magi_compiler._torch.patches import wrapped
 
@@ -280,11 +281,9 @@ def _follow_every_write(original: Any, tensor: Any, frame: Any, version: int | N
 def _break_at_gradient_hook(original: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     """Dynamo makes a node of a hook on a computed tensor. In a piece, it would miss the gradients from other pieces."""
     if tensor.proxy.node.op != "placeholder" or tensor.source is None:
-        exc.unimplemented(
-            gb_type="A gradient hook on a tensor that the compiled code computes",
-            context="",
-            explanation="Python registers it, so that it sees the gradient from all later uses.",
-            hints=[],
+        break_graph(
+            "A gradient hook on a tensor that the compiled code computes",
+            "Python registers it, so that it sees the gradient from all later uses.",
         )
     return original(tensor, *args, **kwargs)
 
@@ -293,9 +292,7 @@ def _break_at_recurrent_module(original: Any, maker: Any, module: Any) -> Any:
     """Dynamo goes on with an unguarded blank in place of an LSTM, and later stops for a cause that does not name it."""
     variable = original(maker, module)
     if type(variable) is DelayGraphBreakVariable and isinstance(module, RNNBase):
-        exc.unimplemented(
-            gb_type="Dynamo does not trace an RNN, a GRU or an LSTM", context="", explanation="", hints=[]
-        )
+        break_graph("Dynamo does not trace an RNN, a GRU or an LSTM")
     return variable
 
 

@@ -6,11 +6,12 @@ That is right only if each run gives a like result, which nothing changes afterw
 import itertools
 from typing import Any
 
-from torch._dynamo import exc, source
+from torch._dynamo import source
 from torch._dynamo.variables import ConstDictVariable, ListVariable, UserDefinedObjectVariable, VariableTracker
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
 
 from magi_compiler._torch import watch
+from magi_compiler._torch.breaks import break_graph
 
 _MUTABLE = (UserDefinedObjectVariable, ConstDictVariable, ListVariable)
 
@@ -25,12 +26,7 @@ def _called(original: Any, function: Any, frame: Any, args: Any, kwargs: Any) ->
     added = itertools.islice(reversed(graph.nodes), len(graph.nodes) - before)
     seen = [node.meta[watch.OBSERVED] for node in added if watch.OBSERVED in node.meta]
     if len(output.random_calls) > python_draws or any(each.draws for each in seen):
-        exc.unimplemented(
-            gb_type="A cached function that draws random numbers",
-            context="",
-            explanation="Python calls it, so that it draws only once.",
-            hints=[],
-        )
+        break_graph("A cached function that draws random numbers", "Python calls it, so that it draws only once.")
     is_new_object = result.source is None and isinstance(result, _MUTABLE)
     if is_new_object and function.source and not (seen or args or kwargs or function.self_args()):
         # A singleton, such as a program's settings. The guards fetch it from the cache on each call.

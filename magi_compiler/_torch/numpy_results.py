@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._dynamo import exc, utils
+from torch._dynamo import utils
 from torch._dynamo.bytecode_transformation import create_binary_subscr
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.variables import BuiltinVariable
@@ -19,12 +19,10 @@ from torch.fx import Node, map_arg
 from torch.utils._pytree import tree_leaves
 
 from magi_compiler._torch import arrays, fx, shapes
+from magi_compiler._torch.breaks import break_graph
 
 _IS_SCALAR = "magi_is_numpy_scalar"  # in a node's meta
-
-
-def _refuse(what: str) -> None:
-    exc.unimplemented(gb_type=f"It {what}", context="", explanation="Python runs it with NumPy itself.", hints=[])
+_REMEDY = "Python runs it with NumPy itself."
 
 
 def _run_node(original: Any, tracer: Any, node: Any, args: Any, kwargs: Any, *rest: Any) -> Any:
@@ -32,7 +30,7 @@ def _run_node(original: Any, tracer: Any, node: Any, args: Any, kwargs: Any, *re
     if (recipe := arrays.recipe_of(node.target)) is not None and recipe[0] != "attribute":
         expected = _tried(recipe, node)
         if expected is not None and list(map(_form, tree_leaves(result))) != list(map(_form, tree_leaves(expected))):
-            _refuse(f"calls NumPy's {recipe[1]}, whose result torch would give another type or rank")
+            break_graph(f"It calls NumPy's {recipe[1]}, whose result torch would give another type or rank", _REMEDY)
         node.meta[_IS_SCALAR] = isinstance(expected, np.generic)
     return result
 
@@ -77,7 +75,7 @@ def _builtin_call(original: Any, builtin: Any, frame: Any, args: Any, kwargs: An
     if builtin.fn is isinstance and isinstance(array := args[0].realize(), NumpyNdarrayVariable) and not array.ndim:
         scalar, classes = np.dtype(_dtype_name(array)).type(), args[1].as_python_constant()
         if isinstance(scalar, classes) != isinstance(np.asarray(scalar), classes):
-            _refuse("asks for the class of one of NumPy's scalars")
+            break_graph("It asks for the class of one of NumPy's scalars", _REMEDY)
     return original(builtin, frame, args, kwargs)
 
 

@@ -6,28 +6,27 @@ The parts around the break then run on whichever stream is current, as eager cod
 from typing import Any
 
 import torch
-from torch._dynamo import exc, graph_bytecode_inputs, output_graph, source
+from torch._dynamo import graph_bytecode_inputs, output_graph, source
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import streams
 from torch._dynamo.variables.builder import VariableBuilder
 
+from magi_compiler._torch.breaks import break_graph
+
 _VARIABLES = (streams.StreamContextVariable, streams.StreamVariable, streams.EventVariable)
-
-
-def _refuse() -> None:
-    exc.unimplemented(gb_type="It uses a stream or an event", context="", explanation="", hints=[])
+_CAUSE = "It uses a stream or an event"
 
 
 def _pushed(original: Any, frame: Any, variable: Any) -> None:
     if issubclass(type(variable), _VARIABLES):
-        _refuse()
+        break_graph(_CAUSE)
     original(frame, variable)
 
 
 def _built(original: Any, builder: Any, value: Any) -> Any:
     """Dynamo reads the current stream for its own purposes too."""
     if issubclass(type(value), torch.Stream | torch.Event) and type(builder.source) is not source.CurrentStreamSource:
-        _refuse()
+        break_graph(_CAUSE)
     return original(builder, value)
 
 

@@ -6,11 +6,11 @@ Torch 2.11 takes every such object for true, even an empty one. This can go with
 import types
 from typing import Any
 
-from torch._dynamo import exc
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import UserDefinedObjectVariable
 
 from magi_compiler._torch import versions
+from magi_compiler._torch.breaks import break_graph
 
 
 def _built_in_test(kind: type) -> str | None:
@@ -29,7 +29,7 @@ def _step(original: Any, frame: Any) -> Any:
             frame.stack[-1] = tested.call_method(frame, method, [], {})
         elif method is not None:
             cause = f"This torch cannot trace the truth of a {tested.python_type().__name__}"
-            exc.unimplemented(gb_type=cause, context="", explanation="", hints=[])
+            break_graph(cause)
     return original(frame)
 
 
