@@ -18,7 +18,8 @@ from torch._inductor.virtualized import V
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
-from magi_compiler._torch import library, shapes
+from magi_compiler._torch import shapes
+from magi_compiler._torch.library import is_users_op
 from magi_compiler._torch.patches import wrapped
 
 
@@ -43,12 +44,8 @@ def restrained() -> Iterator[None]:
         yield
 
 
-def _is_users(op: Any) -> bool:
-    return library.is_op(op) and not library.is_builtin_op(op)
-
-
 def _held_buffers(graph: Any) -> set[str]:
-    calls = [each for each in graph.operations if isinstance(each, ir.FallbackKernel) and _is_users(each.op_overload)]
+    calls = [each for each in graph.operations if isinstance(each, ir.FallbackKernel) and is_users_op(each.op_overload)]
     results = tree_leaves([(call, call.outputs) for call in calls])
     names = [read.name for call in calls for read in call.get_reads()]
     names += [each.get_name() for each in results if isinstance(each, ir.Buffer)]
@@ -63,7 +60,7 @@ def _held_buffers(graph: Any) -> set[str]:
 def _copying(reinplace_ops: Callable[..., Any], *args: Any, **options: Any) -> Any:
     """`reinplace_ops` makes `scatter` and its kin work in place, if no later node reads their first operand."""
     graph: Graph = args[-1]
-    held = _storages(each for node in graph.nodes if _is_users(node.target) for each in (node, *node.all_input_nodes))
+    held = _storages(each for node in graph.nodes if is_users_op(node.target) for each in (node, *node.all_input_nodes))
     held -= _storages(graph.find_nodes(op="placeholder"))  # an input is written to only where eager does so
     for node in list(graph.nodes):
         if node.target in reinplace.inplaceable_ops or node.target in reinplace._SCATTER_OP_TO_VIEW:

@@ -300,7 +300,7 @@ def compile_module(
         for part in graph_module.modules():
             for node in part.graph.nodes:  # type: ignore[union-attr]
                 named = (node.target, *node.args[:2])  # a mutating op is an argument of the op that wraps it
-                result.ops.update(op for op in named if library.is_op(op) and not library.is_builtin_op(op))
+                result.ops.update(op for op in named if library.is_users_op(op))
         if options.get("is_backward"):
             padding.add_for_zeros(graph_module.graph)
         padding.remove_from_biases(graph_module.graph)

@@ -42,6 +42,10 @@ def is_builtin_op(op: Any) -> bool:
     return op_path(op).partition(".")[0] in _BUILTIN_NAMESPACES
 
 
+def is_users_op(value: Any) -> bool:
+    return is_op(value) and not is_builtin_op(value)
+
+
 def schemas_of(name: str) -> list[Any]:
     return list(torch._C._jit_get_schemas_for_operator(name))
 

@@ -72,7 +72,7 @@ class Piece:
     def opaque_ops(self) -> set[Any]:
         """The ops from outside torch that it calls."""
         ops = {op for node in self.graph.nodes for op in effects_of(node).ops}
-        return {op for op in ops if library.is_op(op) and not library.is_builtin_op(op)}
+        return {op for op in ops if library.is_users_op(op)}
 
     def touches_written_memory(self) -> bool:
         """Whether memory that it reads may change before it has finished, which in training is after backward."""
