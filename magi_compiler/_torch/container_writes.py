@@ -4,6 +4,7 @@ Each can go when tests/_torch/test_container_writes.py passes without it on the 
 """
 
 import collections
+import functools
 from contextlib import ExitStack
 from typing import Any
 
@@ -84,12 +85,12 @@ def _key(key: Any) -> Any:
     return vars(key).get("vt", key).realize()
 
 
-def _instruction(original: Any, frame: Any) -> Any:
+def _instruction(is_old: bool, original: Any, frame: Any) -> Any:
     """For `+=` and its kin on a subclass of list or set, Dynamo makes a new object. Before torch 2.13 it does so for
     `*=` on any list, and gets a subclass's other operators wrong too."""
     if frame.instruction_pointer is None:
         return original(frame)
-    step, is_old = frame.instructions[frame.instruction_pointer], versions.release() < (2, 13)
+    step = frame.instructions[frame.instruction_pointer]
     number = step.arg if step.opname == "BINARY_OP" else -1
     is_in_place = step.opname.startswith("INPLACE_") or _FIRST_IN_PLACE <= number < _SUBSCRIPT
     if is_in_place or (is_old and (step.opname in ("BINARY_ADD", "COMPARE_OP") or number == 0)):
@@ -109,6 +110,6 @@ def repairs() -> list[tuple[Any, str, Any]]:
         (SideEffects, "mutation", writes.written),
         (SideEffects, "codegen_update_mutated", _replayed),
         (DequeVariable, "call_method", _copied_with_maxlen),
-        (InstructionTranslatorBase, "step", _instruction),
+        (InstructionTranslatorBase, "step", functools.partial(_instruction, versions.release() < (2, 13))),
     ]
     return [(VariableBuilder, "_wrap", _without_deque_subclasses), *until_2_14 * (versions.release() <= (2, 14))]
