@@ -1,0 +1,64 @@
+"""Python's own operations on numbers that change between calls, where Dynamo's answer is not Python's.
+
+It takes `(size > 1) is True` and `(size > 1) == 1` for false, ignores the digits in `round(size, -1)`, and joins the
+divisors of `size // 2 // -3`, which is right only for a positive second one.
+"""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.variables import BuiltinVariable, ConstantVariable, SymNodeVariable
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.utils._sympy.functions import FloorDiv
+
+_COMPARISONS = (operator.is_, operator.is_not, operator.eq, operator.ne)
+
+
+def _is_symbolic(variable: Any, kind: type) -> bool:
+    """It leaves a lazy variable unread, and so unguarded."""
+    return type(variable.unwrap()) is SymNodeVariable and variable.python_type() is kind
+
+
+def _pinned(frame: Any, variable: Any) -> Any:
+    return ConstantVariable.create(variable.evaluate_expr(frame.output))
+
+
+def _is_number(variable: Any) -> bool:
+    return isinstance(variable, SymNodeVariable | ConstantVariable) and variable.python_type() in (bool, int, float)
+
+
+def _comparable(frame: Any, pair: Sequence[Any]) -> list[Any]:
+    """`(size > 1) is None` needs no guard, and gets none."""
+    if any(_is_symbolic(each, bool) for each in pair) and all(map(_is_number, pair)):
+        return [_pinned(frame, each) if _is_symbolic(each, bool) else each for each in pair]
+    return list(pair)
+
+
+def _divisible(frame: Any, pair: Sequence[Any]) -> list[Any]:
+    dividend, divisor = pair
+    if _is_symbolic(dividend, int) and isinstance(dividend.sym_num.node.expr, FloorDiv) and _is_number(divisor):
+        if guard_or_false((divisor.sym_num if isinstance(divisor, SymNodeVariable) else divisor.value) < 0):
+            return [BuiltinVariable(operator.neg).call_function(frame, [each], {}) for each in pair]
+    return list(pair)
+
+
+def _step(original: Any, frame: Any) -> Any:
+    name = "" if frame.instruction_pointer is None else frame.instructions[frame.instruction_pointer].opname
+    if name in ("IS_OP", "COMPARE_OP"):
+        frame.stack[-2:] = _comparable(frame, frame.stack[-2:])
+    return original(frame)
+
+
+def _call(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
+    if builtin.fn in _COMPARISONS:
+        args = _comparable(frame, args)
+    elif builtin.fn in (operator.floordiv, operator.ifloordiv) and len(args) == 2:
+        args = _divisible(frame, args)
+    elif builtin.fn is round and len(args) + len(kwargs) == 2 and args and _is_symbolic(args[0].realize(), int):
+        args = [_pinned(frame, args[0]), *args[1:]]
+    return original(builtin, frame, args, kwargs)
+
+
+REPAIRS = ((InstructionTranslatorBase, "step", _step), (BuiltinVariable, "call_function", _call))
