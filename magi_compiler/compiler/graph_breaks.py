@@ -22,8 +22,8 @@ _IN_OWN_CODE = (
     "magi_register_custom_op so that it is called rather than traced."
 )
 _IN_A_LIBRARY = (
-    "That code belongs to {}, and nothing needs to be done. To have one graph, see whether an option or a later "
-    "release of it avoids that code."
+    "That code belongs to {}. It costs speed, and changes no result. To have one graph, see whether an option or a "
+    "later release of it avoids that code."
 )
 _ABOVE_SHARDS = (
     "It calls modules that fully_shard has wrapped, whose collectives must stay outside compiled code. Decorate the "

@@ -324,7 +324,7 @@ class Target:
             self.breaks.append((found, in_python))
             if self.config.fullgraph is None:
                 what = f"has a graph break{graph_breaks.where(found)}: {found.cause.rstrip('.')}. The code around it is"
-                rest = "explain() lists every break, and fullgraph=False accepts them with no warning"
+                rest = "explain() says what runs in Python at each break, and fullgraph=False gives no warning"
                 self.warn_once(f"{what} still compiled. {found.remedy} {rest}", "graph break")
         return runner
 
