@@ -40,6 +40,7 @@ from magi_compiler._torch import (
     containers,
     dict_positions,
     encoder,
+    equality,
     formatting,
     libraries,
     membership,
@@ -114,6 +115,7 @@ def _repairs(make_scope: Callable[[dict[str, Any]], Any]) -> list[tuple[Any, str
         *symbolic_index.REPAIRS,
         *symbolic_numbers.REPAIRS,
         *formatting.repairs(),
+        *equality.repairs(),
         *numpy_results.REPAIRS,
         *number_subclasses.repairs(),
         *streams.repairs(),
@@ -128,6 +130,7 @@ def _repairs(make_scope: Callable[[dict[str, Any]], Any]) -> list[tuple[Any, str
         repairs += [(VariableBuilder, "wrap_module", _break_at_recurrent_module)]
     if release < (2, 14):
         repairs += [(TensorVariable, "_sync_if_inplace_mutation", _follow_every_write)]
+        repairs += symbolic_numbers.CLASS_REPAIRS
     if not _guards_missing_keys():  # this can go with torch 2.15
         repairs += [(ConstDictVariable, "getitem_const_raise_exception_if_absent", _guard_missing_key)]
     if hasattr(dicts, "DunderDictVariable"):

@@ -8,9 +8,7 @@ from torch._dynamo.variables.lazy import LazySymNodeFormatString
 from torch._dynamo.variables.misc import StringFormatVariable
 
 from magi_compiler._torch.breaks import break_graph
-
-# Releases from 2.13 have two of these. Earlier ones compare through a method, and cannot trace the hash.
-_BY_VALUE = ("hash_impl", "tp_hash_impl", "richcompare_impl", "tp_richcompare_impl")
+from magi_compiler._torch.equality import COMPARING, HASHING
 
 
 def _format(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
@@ -39,14 +37,16 @@ def _needed_now(*args: Any) -> None:
 
 
 def _method(original: Any, text: Any, frame: Any, name: str, *args: Any) -> Any:
+    """Before torch 2.13, a comparison arrives here."""
     return _needed_now() if name in ("__eq__", "__ne__") else original(text, frame, name, *args)
 
 
 def repairs() -> list[tuple[Any, str, Any]]:
+    by_value = [name for name in (*HASHING, *COMPARING) if hasattr(StringFormatVariable, name)]
     return [
         (BuiltinVariable, "call_function", _format),
         (InstructionTranslatorBase, "_format_value", _without_source),
         (LazySymNodeFormatString, "__repr__", _field),
         (StringFormatVariable, "call_method", _method),
-        *((StringFormatVariable, name, _needed_now) for name in _BY_VALUE if hasattr(StringFormatVariable, name)),
+        *((StringFormatVariable, name, _needed_now) for name in by_value),
     ]

@@ -8,27 +8,19 @@ import numbers
 import operator
 from typing import Any
 
-from torch._dynamo.variables import (
-    BuiltinVariable,
-    ConstantVariable,
-    SymNodeVariable,
-    TensorVariable,
-    UserDefinedObjectVariable,
-    lists,
-)
+from torch._dynamo.variables import BuiltinVariable, ConstantVariable, SymNodeVariable, TensorVariable, lists
 from torch._dynamo.variables.misc import StringFormatVariable
 
 from magi_compiler._torch.breaks import break_graph
+from magi_compiler._torch.equality import has_own_equality
 
 
 def _may_equal(member: Any, constant: Any) -> bool:
     if isinstance(member, SymNodeVariable | TensorVariable):
         return isinstance(constant, numbers.Number)
-    if isinstance(member, UserDefinedObjectVariable):
-        return member.python_type().__eq__ is not object.__eq__
     if isinstance(member, StringFormatVariable):
         return isinstance(constant, str)
-    return isinstance(constant, tuple | list | dict | set | frozenset | slice)
+    return has_own_equality(member) or isinstance(constant, tuple | list | dict | set | frozenset | slice)
 
 
 def _is_true(frame: Any, equal: Any) -> bool:

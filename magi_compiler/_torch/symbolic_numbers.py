@@ -13,12 +13,14 @@ from torch._dynamo.variables import BuiltinVariable, ConstantVariable, SymNodeVa
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.utils._sympy.functions import FloorDiv
 
+from magi_compiler._torch.equality import has_own_equality
+
 _COMPARISONS = (operator.is_, operator.is_not, operator.eq, operator.ne)
 
 
-def _is_symbolic(variable: Any, kind: type) -> bool:
+def _is_symbolic(variable: Any, *kinds: type) -> bool:
     """It leaves a lazy variable unread, and so unguarded."""
-    return type(variable.unwrap()) is SymNodeVariable and variable.python_type() is kind
+    return type(variable.unwrap()) is SymNodeVariable and variable.python_type() in kinds
 
 
 def _pinned(frame: Any, variable: Any) -> Any:
@@ -30,9 +32,11 @@ def _is_number(variable: Any) -> bool:
 
 
 def _comparable(frame: Any, pair: Sequence[Any]) -> list[Any]:
-    """`(size > 1) is None` needs no guard, and gets none."""
+    """An object's own `__eq__` is not asked about a symbol. `(size > 1) is None` needs no guard, and gets none."""
     if any(_is_symbolic(each, bool) for each in pair) and all(map(_is_number, pair)):
         return [_pinned(frame, each) if _is_symbolic(each, bool) else each for each in pair]
+    if any(_is_symbolic(each, int, float) for each in pair) and any(map(has_own_equality, pair)):
+        return [_pinned(frame, each) if _is_symbolic(each, int, float) else each for each in pair]
     return list(pair)
 
 
@@ -61,4 +65,10 @@ def _call(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> An
     return original(builtin, frame, args, kwargs)
 
 
+def _class_of(original: Any, number: Any, frame: Any, name: str) -> Any:
+    is_class = name == "__class__" and _is_number(number)
+    return BuiltinVariable(number.python_type()) if is_class else original(number, frame, name)
+
+
+CLASS_REPAIRS = [(each, "var_getattr", _class_of) for each in (SymNodeVariable, ConstantVariable)]  # before torch 2.14
 REPAIRS = ((InstructionTranslatorBase, "step", _step), (BuiltinVariable, "call_function", _call))

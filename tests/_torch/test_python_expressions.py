@@ -3,6 +3,7 @@
 import operator
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from support import compiled_only
@@ -15,7 +16,16 @@ class Named:
         self.name = name
 
     def __eq__(self, other):
-        return self.name == other
+        return self.name == getattr(other, "name", other)
+
+    def __hash__(self):
+        return hash(self.name)
+
+    def read(self):
+        return self.name
+
+
+THREE, FOUR = Named(3), Named(4)
 
 
 TRACED = [
@@ -27,6 +37,8 @@ TRACED = [
     "(len(x) > 3) is True, (n > 3) is not False, True is (q > 2)",
     "(len(x) > 3) is (n > 4), operator.is_(n > 3, False)",
     "(len(x) > 3) == 1, (n > 3) != 0",
+    "len(x) == THREE, THREE != n, n in [THREE], THREE in x.shape",
+    "len(x).__class__ is int, q.__class__ is float",
     "round(len(x) * 5, -1), round(n * 5, ndigits=-1)",
     "len(x) // 2 // -2, (n + 2) // 2 // (2 - n)",
     "f'{len(x):04}', f'{n}', f'{q}', f'{q:.2f}' == '1.50'",
@@ -42,12 +54,16 @@ MAY_BREAK = [
     "'3' in ['{}'.format(len(x))]",
     "{'(3, 2)': 1}.get(f'{tuple(x.shape)}')",
     "len({f'{x.shape}', f'{x.shape}'})",
+    "{THREE: 1}.get(Named(3))",
+    "3 in {THREE}",
+    "THREE.read == FOUR.read, THREE.read != FOUR.read, THREE.read == THREE.read",
+    "{3: 1}.get(ARRAY[0])",
 ]
 
 
 @pytest.mark.parametrize("expression", TRACED + MAY_BREAK)
 def test_an_expression(expression):
-    scope = {"Named": Named, "operator": operator}
+    scope = {"Named": Named, "THREE": THREE, "FOUR": FOUR, "ARRAY": np.array([3]), "operator": operator}
     exec(f"def function(x, y, n, q):\n    return x + 1, ({expression})", scope)
     compiled = magi_compile(scope["function"], dynamic_arg_dims={"x": 0})
     with warnings.catch_warnings():

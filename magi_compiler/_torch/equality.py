@@ -1,0 +1,48 @@
+"""Objects that Dynamo compares otherwise than Python does."""
+
+import operator
+from typing import Any
+
+from torch._dynamo.variables import BuiltinVariable, ConstantVariable, UserDefinedObjectVariable, UserMethodVariable
+from torch._dynamo.variables.tensor import NumpyNdarrayVariable
+
+from magi_compiler._torch import versions
+from magi_compiler._torch.breaks import break_graph
+
+# Each release has its own names for these methods of a variable.
+HASHING = ("is_hashable", "get_python_hash", "hash_impl", "tp_hash_impl")
+COMPARING = ("richcompare_impl", "tp_richcompare_impl")
+
+
+def has_own_equality(variable: Any) -> bool:
+    return isinstance(variable, UserDefinedObjectVariable) and variable.python_type().__eq__ is not object.__eq__
+
+
+def _compare_methods(original: Any, method: Any, frame: Any, other: Any, name: str) -> Any:
+    """Up to torch 2.14, Dynamo looks at the function alone, and not at the object to which it is bound."""
+    if name in ("__eq__", "__ne__") and isinstance(other, UserMethodVariable):
+        is_same = BuiltinVariable(operator.is_).call_function(frame, [method.obj, other.obj], {})
+        if not is_same.as_python_constant():
+            return ConstantVariable.create(name == "__ne__")
+    return original(method, frame, other, name)
+
+
+def _hash_of_array(*args: Any) -> None:
+    """Dynamo holds NumPy's scalars as tensors, which are keys by their identity."""
+    break_graph("It uses one of NumPy's scalars as a key")
+
+
+def _compare_keys(original: Any, key: Any, other: Any) -> Any:
+    """Torch 2.13 compares keys of equal hashes by identity."""
+    if not (is_equal := original(key, other)) and has_own_equality(key):
+        break_graph(f"It uses a {key.python_type().__name__} as a key, which has an __eq__ of its own")
+    return is_equal
+
+
+def repairs() -> list[tuple[Any, str, Any]]:
+    of_methods = [name for name in COMPARING if hasattr(UserMethodVariable, name) and versions.release() <= (2, 14)]
+    return [
+        *((UserMethodVariable, name, _compare_methods) for name in of_methods),
+        *((NumpyNdarrayVariable, name, _hash_of_array) for name in HASHING if hasattr(NumpyNdarrayVariable, name)),
+        *[(UserDefinedObjectVariable, "is_python_equal", _compare_keys)] * (versions.release() == (2, 13)),
+    ]
