@@ -4,14 +4,18 @@ import operator
 from typing import Any
 
 from torch._dynamo.variables import BuiltinVariable, ConstantVariable, UserDefinedObjectVariable, UserMethodVariable
+from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.tensor import NumpyNdarrayVariable
 
 from magi_compiler._torch import versions
 from magi_compiler._torch.breaks import break_graph
 
-# Each release has its own names for these methods of a variable.
-HASHING = ("is_hashable", "get_python_hash", "hash_impl", "tp_hash_impl")
-COMPARING = ("richcompare_impl", "tp_richcompare_impl")
+# The methods through which this release of torch hashes and compares a variable.
+if versions.release() < (2, 13):
+    HASHING, COMPARING = ["get_python_hash"], []
+else:
+    HASHING = ["is_hashable", "tp_hash_impl" if hasattr(VariableTracker, "tp_hash_impl") else "hash_impl"]
+    COMPARING = ["richcompare_impl" if versions.release() < (2, 14) else "tp_richcompare_impl"]
 
 
 def has_own_equality(variable: Any) -> bool:
@@ -40,9 +44,8 @@ def _compare_keys(original: Any, key: Any, other: Any) -> Any:
 
 
 def repairs() -> list[tuple[Any, str, Any]]:
-    of_methods = [name for name in COMPARING if hasattr(UserMethodVariable, name) and versions.release() <= (2, 14)]
     return [
-        *((UserMethodVariable, name, _compare_methods) for name in of_methods),
-        *((NumpyNdarrayVariable, name, _hash_of_array) for name in HASHING if hasattr(NumpyNdarrayVariable, name)),
+        *((UserMethodVariable, name, _compare_methods) for name in COMPARING if versions.release() <= (2, 14)),
+        *((NumpyNdarrayVariable, name, _hash_of_array) for name in HASHING),
         *[(UserDefinedObjectVariable, "is_python_equal", _compare_keys)] * (versions.release() == (2, 13)),
     ]

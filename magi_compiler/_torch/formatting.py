@@ -42,11 +42,10 @@ def _method(original: Any, text: Any, frame: Any, name: str, *args: Any) -> Any:
 
 
 def repairs() -> list[tuple[Any, str, Any]]:
-    by_value = [name for name in (*HASHING, *COMPARING) if hasattr(StringFormatVariable, name)]
     return [
         (BuiltinVariable, "call_function", _format),
         (InstructionTranslatorBase, "_format_value", _without_source),
         (LazySymNodeFormatString, "__repr__", _field),
         (StringFormatVariable, "call_method", _method),
-        *((StringFormatVariable, name, _needed_now) for name in by_value),
+        *((StringFormatVariable, name, _needed_now) for name in (*HASHING, *COMPARING)),
     ]

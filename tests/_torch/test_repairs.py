@@ -16,6 +16,8 @@ X = torch.tensor([-1.0, 0.5, 2.0, 3.0])
 
 def test_a_repair_whose_target_has_gone_is_an_error(monkeypatch):
     for owner, name, _ in dynamo_repairs._repairs(dict):
+        if name in vars(object):  # every class has it
+            continue
         with monkeypatch.context() as patch:
             for holder in getattr(owner, "__mro__", [owner]):
                 if name in vars(holder):
