@@ -303,6 +303,9 @@ class Addresses:
 
     def _unpinned(self, original: Any, builtin: Any, frame: Any, variable: Any) -> Any:
         """Dynamo guards the address itself, which would tie every `copy.deepcopy` of a config to one process."""
+        if versions.release() == (2, 12) and isinstance(variable, variables.ListVariable | variables.ConstDictVariable):
+            # That release makes a number up, and so would compile in whether two lists are one.
+            return variables.ConstantVariable.create(id(frame.output.resolve_source_value(variable.source)))
         with _withheld_guards(*_PINNING_ADDRESSES) as guards:
             result = original(builtin, frame, [variable], {})
         if guards and not (isinstance(result, variables.ConstantVariable) and _is_told_apart(variable)):
