@@ -32,6 +32,9 @@ def restarted(function, *args, traces=0):
     compiled_only(fn, traces=traces)
 
 
+@pytest.mark.xfail(
+    versions.release() == (2, 12), reason="this Dynamo patches einops, which a restart then lacks", strict=True
+)
 def test_a_new_process_needs_neither_a_trace_nor_dynamo(project):
     pytest.importorskip("einops")
     project.write(
