@@ -116,7 +116,7 @@ def written(original: Any, effects: Any, variable: Any, *args: Any, **kwargs: An
 
 def instruction(original: Any, frame: Any) -> Any:
     """Dynamo does not guard which objects were compared by identity, or the order in which a set was iterated."""
-    name = _next_instruction(frame)
+    name = next_instruction(frame)
     if name in _ITERATING:
         _iterated(frame.stack[-1])
     elif name in _COMPARING:
@@ -128,7 +128,7 @@ def instruction(original: Any, frame: Any) -> Any:
     return original(frame)
 
 
-def _next_instruction(frame: Any) -> str:
+def next_instruction(frame: Any) -> str:
     return "" if frame.instruction_pointer is None else str(frame.instructions[frame.instruction_pointer].opname)
 
 
@@ -313,7 +313,7 @@ class Addresses:
         return result
 
     def instruction(self, original: Any, frame: Any) -> Any:
-        if self._sources and (name := _next_instruction(frame)).startswith(_COMPUTING):
+        if self._sources and (name := next_instruction(frame)).startswith(_COMPUTING):
             step = frame.instructions[frame.instruction_pointer]
             operands = frame.stack[-(step.arg or 1 if name == "BUILD_TUPLE" else 2) :]
             if name in ("BINARY_SUBSCR", "CONTAINS_OP") or (name, step.arg) == _SUBSCRIPT:

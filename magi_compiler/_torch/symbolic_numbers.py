@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.utils._sympy.functions import FloorDiv
 
 from magi_compiler._torch.equality import has_own_equality
+from magi_compiler._torch.notes import next_instruction
 
 _COMPARISONS = (operator.is_, operator.is_not, operator.eq, operator.ne)
 
@@ -49,7 +50,7 @@ def _divisible(frame: Any, pair: Sequence[Any]) -> list[Any]:
 
 
 def _step(original: Any, frame: Any) -> Any:
-    name = "" if frame.instruction_pointer is None else frame.instructions[frame.instruction_pointer].opname
+    name = next_instruction(frame)
     if name in ("IS_OP", "COMPARE_OP"):
         frame.stack[-2:] = _comparable(frame, frame.stack[-2:])
     return original(frame)

@@ -11,6 +11,7 @@ from torch._dynamo.variables import UserDefinedObjectVariable
 
 from magi_compiler._torch import versions
 from magi_compiler._torch.breaks import break_graph
+from magi_compiler._torch.notes import next_instruction
 
 
 def _built_in_test(kind: type) -> str | None:
@@ -22,7 +23,7 @@ def _built_in_test(kind: type) -> str | None:
 
 
 def _step(original: Any, frame: Any) -> Any:
-    name = "" if frame.instruction_pointer is None else frame.instructions[frame.instruction_pointer].opname
+    name = next_instruction(frame)
     if ("IF_TRUE" in name or "IF_FALSE" in name) and isinstance(tested := frame.stack[-1], UserDefinedObjectVariable):
         method = _built_in_test(tested.python_type())
         if method == "__len__" and name.startswith("POP_"):  # `and` and `or` need the object itself afterwards
