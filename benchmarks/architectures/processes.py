@@ -109,6 +109,7 @@ def _child(writer: Connection, step: Callable[[Row], Row], case: Row, cache: str
     resource.setrlimit(resource.RLIMIT_CPU, (seconds, seconds + 5))
     signal.alarm(seconds * _WAITING_FACTOR)
     gc.set_threshold(100_000)  # the process is short-lived
+    torch.set_num_threads(1)  # this renews torch's pool after the fork, which autograd's threads would race to do
     if _built_headers:  # a fork forgets its parent's builds, but this one has ended
         from magi_compiler.backends.inductor import toolchain
 
