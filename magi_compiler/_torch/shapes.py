@@ -119,7 +119,7 @@ def python_template(expr: Any) -> tuple[str, list[Any]]:
     return PythonPrinter().doprint(expr.xreplace(fields)).replace("math.", "{0}."), symbols
 
 
-def _hint(symbol: torch.SymInt) -> int | None:
+def _hint(symbol: Any) -> int | None:
     return None if depends_on_data(symbol) else symbol.node.hint  # type: ignore[no-any-return]
 
 
@@ -136,7 +136,7 @@ def evaluate_formula(formula: str, symbols: Sequence[torch.SymInt]) -> int:
     return int(eval(formula, {"math": math, **{f"t{index}": guess(symbol) for index, symbol in enumerate(symbols)}}))
 
 
-def _bounds(symbol: torch.SymInt) -> Any:
+def _bounds(symbol: Any) -> Any:
     return symbol.node.shape_env.var_to_range[symbol.node.expr]
 
 
@@ -154,7 +154,7 @@ def _kind(symbol: torch.SymInt) -> str:
     return _looseness(symbol) or f"size={_is_size(symbol)}"
 
 
-def _facts(symbols: Sequence[torch.SymInt]) -> list[Any]:
+def _facts(symbols: Sequence[Any]) -> list[Any]:
     """What the program has asserted about the data-dependent sizes among `symbols`, and about no others."""
     own = {symbol.node.expr for symbol in symbols}
     asserts = (symbol.node.shape_env.deferred_runtime_asserts.get(symbol.node.expr, ()) for symbol in symbols)
