@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from magi_compiler._torch.names import word_in
+from magi_compiler._torch.names import names_in, word_in
 
 _C: Any = torch._C
 _WRAPPER = "torch._inductor.codegen.wrapper"
@@ -16,6 +16,13 @@ ALLOCATES, GETS_STREAM = word_in(_WRAPPER, "empty_strided_cuda"), word_in(_WRAPP
 ALIGNS = word_in(_WRAPPER, "copy_if_misaligned", since=(2, 13))
 _DEVICE_OPS = "torch._inductor.codegen.cuda.device_op_overrides"
 SELECTS_DEVICE = (word_in(_DEVICE_OPS, "torch.cuda._DeviceGuard"), word_in(_DEVICE_OPS, "torch.cuda.set_device"))
+# How generated code calls ATen's attention, and the name in `torch` of a binding that parses its arguments sooner.
+ATTENTION_BINDINGS = {
+    f"torch.ops.aten.{name}.default": name
+    for name in names_in(
+        "torch", *(f"_scaled_dot_product_{kind}_attention" for kind in ("efficient", "flash", "cudnn"))
+    )
+}
 
 
 def wrapper_names() -> dict[str, Any]:

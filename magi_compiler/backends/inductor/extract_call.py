@@ -10,7 +10,7 @@ import torch
 
 from magi_compiler._torch import generated
 from magi_compiler._torch.inductor import BareCall
-from magi_compiler.backends.inductor import extract_gpu_call
+from magi_compiler.backends.inductor import extract_gpu_call, fewer_views
 from magi_compiler.backends.inductor.plan import Plan
 from magi_compiler.backends.inductor.plan_call import plan_call
 
@@ -57,6 +57,9 @@ def extract_whole(bare: BareCall, key_of: KeyOf, contexts: Sequence[str], is_bac
     body = body if is_backward else _without_input_checks(body)
     if not _is_self_contained(body, provided):
         return None
+    if bare.gpu is not None:
+        fewer_views.rewrite(body, bare.gpu.kernels)
+        extract_gpu_call.quicken(body, _inputs(body))
     return ExtractedCall(_function(_lines(body), bare.written, contexts, first), module.kernels, {}, None, None)
 
 
@@ -104,9 +107,13 @@ def _checked_name(statement: ast.stmt) -> str | None:
     return None
 
 
+def _inputs(body: list[ast.stmt]) -> set[str]:
+    return {node.id for node in ast.walk(body[0]) if isinstance(node, ast.Name)}
+
+
 def _without_input_checks(body: list[ast.stmt]) -> list[ast.stmt]:
     """The guards and the glue have already checked the layout of every input."""
-    inputs = {node.id for node in ast.walk(body[0]) if isinstance(node, ast.Name)}
+    inputs = _inputs(body)
     for block in (statement for statement in body if isinstance(statement, ast.With)):  # which selects a GPU
         block.body = [statement for statement in block.body if _checked_name(statement) not in inputs]
     return [statement for statement in body if _checked_name(statement) not in inputs]

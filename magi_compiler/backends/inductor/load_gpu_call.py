@@ -1,19 +1,22 @@
 """Loading Inductor's code for a GPU, which needs nothing but torch's core. Each device gets a copy on its first use."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from magi_compiler import tensors
-from magi_compiler._torch import cuda_launch
+from magi_compiler._torch import cuda_launch, generated, memory
 from magi_compiler.backends.inductor import load_call
-from magi_compiler.backends.inductor.extract_gpu_call import DEVICE_INDEX, REALIGNED
+from magi_compiler.backends.inductor.extract_gpu_call import DEVICE_INDEX, KEPT_VIEW, REALIGNED
 from magi_compiler.backends.inductor.triton_site import TritonSite
 from magi_compiler.kernels.autotune import Tuner
+from magi_compiler.runtime.cuda.pool import Layout
 from magi_compiler.runtime.functions import PieceFunction, instantiate
 from magi_compiler.runtime.program import Artifact
+
+_MOST_VIEWS = 4096  # for a piece, whose layers each have a few weights
 
 
 def load_gpu_call(artifact: Artifact, call: Mapping[str, Any], tuner: Tuner) -> PieceFunction:
@@ -27,12 +30,29 @@ def load_gpu_call(artifact: Artifact, call: Mapping[str, Any], tuner: Tuner) -> 
         for name in gpu["constants"]:
             scope[name] = _copy(scope[name], torch.device("cuda", index))
         scope[REALIGNED] = lambda args: _realigned(on_device(index), args, gpu["inputs"], gpu["written"])
+        scope[KEPT_VIEW] = _view_keeper()
         return instantiate(call["source"], scope)
 
     if not gpu["inputs"]:
         return lambda args: on_device(gpu["index"])(args)
     first = gpu["inputs"][0]
     return lambda args: on_device(args[first].get_device())(args)
+
+
+def _view_keeper() -> Callable[..., torch.Tensor]:
+    """Its views own no memory, so each is right for whichever input lies at its address, and keeps no old one alive."""
+    kept: dict[tuple[int, int], torch.Tensor] = {}
+
+    def kept_view(number: int, base: torch.Tensor, sizes: Any, strides: Any, offset: int) -> torch.Tensor:
+        if (view := kept.get(key := (number, base.data_ptr()))) is not None:
+            return view
+        view = generated.reinterpret_tensor(base, sizes, strides, offset)
+        if len(kept) < _MOST_VIEWS:
+            storage = memory.borrowed(view.data_ptr(), view.device, tensors.span(view) * view.itemsize, lender=None)
+            kept[key] = Layout.of(view, offset=0).over(storage)
+        return view  # type: ignore[no-any-return]
+
+    return kept_view
 
 
 def _copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -1,5 +1,7 @@
 """Compiling for a CUDA device, and running there."""
 
+from functools import partial
+
 import pytest
 import torch
 from support import Stack, close, compiled_only, gradients, needs_stand_in, settings, twins, wave
@@ -7,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from magi_compiler import explain, magi_compile, magi_register_custom_op
+from magi_compiler._torch import generated
 from magi_compiler.cache import keys
 
 pytestmark = pytest.mark.gpu
@@ -184,6 +187,32 @@ def test_cuts_cost_no_launches(inductor, has_boundary):
         each(x)
         launches.append(driver.counter("launches") + driver.counts["aten"] - before)
     assert launches[0] <= launches[1] and compiled_only(ours).unique_pieces == 3
+
+
+@torch.no_grad()
+def test_products_follow_their_weights_and_keep_none_alive(inductor, monkeypatch):
+    views, make_view = [], generated.reinterpret_tensor
+    monkeypatch.setattr(generated, "reinterpret_tensor", lambda *args: views.append(1) or make_view(*args))
+    eager, x = nn.Sequential(*(Residual(False) for _ in range(3))).cuda(), torch.randn(2, 4, 8, device="cuda")
+    function, weight, room = magi_compile(lambda x: eager(x)), eager[1].up.weight, torch.randn(400, device="cuda")
+    close(function(x), eager(x))
+    assert len(views) >= 6
+    views.clear()
+    close(function(x), eager(x))
+    assert not views
+
+    def move_to(start):
+        weight.data = room[start : start + 128].view(16, 8)
+
+    for change in (*(partial(move_to, start) for start in (0, 4, 1, 0)), lambda: weight.mul_(2)):
+        change()
+        for _ in range(2):
+            close(function(x), eager(x))
+    held = torch.cuda.memory_allocated()
+    weight.data, room = torch.randn_like(weight), None
+    assert torch.cuda.memory_allocated() < held
+    close(function(x), eager(x))
+    compiled_only(function, traces=1)
 
 
 @pytest.mark.parametrize("dim, used, fills", [(0, (0, 1), 0), (1, (2,), 0), (1, (1, 3), 1)])
