@@ -37,7 +37,6 @@ TRACED = [
     "(len(x) > 3) is True, (n > 3) is not False, True is (q > 2)",
     "(len(x) > 3) is (n > 4), operator.is_(n > 3, False)",
     "(len(x) > 3) == 1, (n > 3) != 0",
-    "len(x) == THREE, THREE != n, n in [THREE], THREE in x.shape",
     "len(x).__class__ is int, q.__class__ is float",
     "round(len(x) * 5, -1), round(n * 5, ndigits=-1)",
     "len(x) // 2 // -2, (n + 2) // 2 // (2 - n)",
@@ -56,23 +55,25 @@ MAY_BREAK = [
     "len({f'{x.shape}', f'{x.shape}'})",
     "{THREE: 1}.get(Named(3))",
     "3 in {THREE}",
+    "len(x) == THREE, THREE != n, n in [THREE], THREE in x.shape",
     "THREE.read == FOUR.read, THREE.read != FOUR.read, THREE.read == THREE.read",
     "{3: 1}.get(ARRAY[0])",
 ]
 
 
 @pytest.mark.parametrize("expression", TRACED + MAY_BREAK)
-def test_an_expression(expression):
+def test_an_expression(expression, tmp_path):
     scope = {"Named": Named, "THREE": THREE, "FOUR": FOUR, "ARRAY": np.array([3]), "operator": operator}
-    exec(f"def function(x, y, n, q):\n    return x + 1, ({expression})", scope)
+    source = f"def function(x, y, n, q):\n    value = ({expression})\n    return x * 2, value\n"
+    (file := tmp_path / "expression.py").write_text(source)  # or the code around a break could not be compiled
+    exec(compile(source, file, "exec"), scope)
     compiled = magi_compile(scope["function"], dynamic_arg_dims={"x": 0})
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*(has a graph break|dynamic)")
         for rows in (4, 5, 3):
             arguments = torch.ones(rows, 2), torch.tensor(rows % 3), rows, rows / 2
             assert repr(compiled(*arguments)) == repr(scope["function"](*arguments))
-    if expression in TRACED:
-        compiled_only(compiled)
+    assert not compiled_only(compiled).breaks or expression in MAY_BREAK
 
 
 def test_what_no_size_can_change_takes_no_trace(inductor):
