@@ -10,7 +10,7 @@ import torch
 
 from magi_compiler._torch import generated
 from magi_compiler._torch.inductor import BareCall
-from magi_compiler.backends.inductor import extract_gpu_call, fewer_views
+from magi_compiler.backends.inductor import extract_gpu_call, fewer_views, quicker_calls
 from magi_compiler.backends.inductor.plan import Plan
 from magi_compiler.backends.inductor.plan_call import plan_call
 
@@ -59,7 +59,7 @@ def extract_whole(bare: BareCall, key_of: KeyOf, contexts: Sequence[str], is_bac
         return None
     if bare.gpu is not None:
         fewer_views.rewrite(body, bare.gpu.kernels)
-        extract_gpu_call.quicken(body, _inputs(body))
+        quicker_calls.rewrite(body, _inputs(body))
     return ExtractedCall(_function(_lines(body), bare.written, contexts, first), module.kernels, {}, None, None)
 
 

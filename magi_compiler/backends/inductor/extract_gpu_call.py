@@ -1,12 +1,11 @@
 """Making Inductor's `call` for one GPU into code that runs on any like it, without Inductor."""
 
 import ast
-import itertools
 
-from magi_compiler._torch import cuda_launch, generated
+from magi_compiler._torch import cuda_launch
 
 DEVICE_INDEX = "device_index"
-REALIGNED, KEPT_VIEW = "realigned", "kept_view"
+REALIGNED = "realigned"
 PROVIDED = (DEVICE_INDEX, cuda_launch.ALLOCATES, cuda_launch.GETS_STREAM)
 
 
@@ -37,34 +36,6 @@ def for_any_device(body: list[ast.stmt]) -> list[ast.stmt] | None:
             if ast.unparse(node) not in cuda_launch.SELECTS_DEVICE:
                 return None
     return list(module.body)
-
-
-class _Quicker(ast.NodeTransformer):
-    def __init__(self, inputs: set[str]) -> None:
-        self._inputs, self._numbers = inputs, itertools.count()
-
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        callee = ast.unparse(node.func)
-        if callee in cuda_launch.ATTENTION_BINDINGS:
-            node.func = ast.Attribute(ast.Name("torch", ast.Load()), cuda_launch.ATTENTION_BINDINGS[callee], ast.Load())
-        elif callee.startswith(f"{generated.EXTERNS}."):
-            node.args = list(map(self._operand, node.args))
-            node.keywords = [each for each in node.keywords if ast.unparse(each) not in ("alpha=1", "beta=1")]
-        return node
-
-    def _operand(self, node: ast.expr) -> ast.expr:
-        """A view of an input in a constant layout, such as a transposed weight, depends on nothing but an address."""
-        match node:
-            case ast.Call(ast.Name(generated.REINTERPRETS), [ast.Name(name) as base, *layout]) if name in self._inputs:
-                if not any(isinstance(each, ast.Name) for part in layout for each in ast.walk(part)):
-                    number = ast.Constant(next(self._numbers))
-                    return ast.Call(ast.Name(KEPT_VIEW, ast.Load()), [number, base, *layout], [])
-        return node
-
-
-def quicken(body: list[ast.stmt], inputs: set[str]) -> None:
-    """In place, ask for the same calls of libraries in ways that cost the host less."""
-    _Quicker(inputs).visit(ast.Module(body, []))
 
 
 def alignment_check(positions: list[int]) -> list[str]:

@@ -9,7 +9,8 @@ import torch
 from magi_compiler import tensors
 from magi_compiler._torch import cuda_launch, generated, memory
 from magi_compiler.backends.inductor import load_call
-from magi_compiler.backends.inductor.extract_gpu_call import DEVICE_INDEX, KEPT_VIEW, REALIGNED
+from magi_compiler.backends.inductor.extract_gpu_call import DEVICE_INDEX, REALIGNED
+from magi_compiler.backends.inductor.quicker_calls import KEPT_VIEW
 from magi_compiler.backends.inductor.triton_site import TritonSite
 from magi_compiler.kernels.autotune import Tuner
 from magi_compiler.runtime.cuda.pool import Layout
