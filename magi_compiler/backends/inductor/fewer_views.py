@@ -91,18 +91,14 @@ def _made(tensor: _Tensor, call: ast.Call, tensors: dict[str, _Tensor]) -> ast.e
 
 def _spared(tensor: _Tensor) -> Iterator[tuple[ast.expr, ast.expr]]:
     """The views that need not be made, each with what to pass instead."""
-    views = tensor.views
+    is_only_viewed = not (tensor.escapes or tensor.is_operand or tensor.is_addressed)
+    spared = []
     if tensor.layout is not None:
-        views = [view for view in views if view.layout.equals(tensor.layout)]
-    elif tensor.escapes or tensor.is_operand or tensor.is_addressed or len({ast.dump(x.call) for x in views}) != 1:
-        return
-    elif views := views[1:]:  # an input that several products read alike becomes their view
-        first = tensor.views[0]
-        yield (
-            first.call,
-            ast.NamedExpr(ast.Name(first.base, ast.Store()), ast.Call(first.call.func, first.call.args, [])),
-        )
-    yield from ((view.call, ast.Name(view.base, ast.Load())) for view in views)
+        spared = [view for view in tensor.views if view.layout.equals(tensor.layout)]
+    elif is_only_viewed and len(tensor.views) > 1 and len({ast.dump(view.call) for view in tensor.views}) == 1:
+        first, *spared = tensor.views  # an input that several products read alike becomes their view
+        yield first.call, ast.NamedExpr(ast.Name(first.base, ast.Store()), first.call)
+    yield from ((view.call, ast.Name(view.base, ast.Load())) for view in spared)
 
 
 class _Uses(ast.NodeVisitor):
