@@ -7,6 +7,7 @@ import torch
 from support import Stack, close, compiled_only, gradients, needs_stand_in, settings, twins, wave
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from magi_compiler import explain, magi_compile, magi_register_custom_op
 from magi_compiler._torch import generated
@@ -213,6 +214,27 @@ def test_products_follow_their_weights_and_keep_none_alive(inductor, monkeypatch
     assert torch.cuda.memory_allocated() < held
     close(function(x), eager(x))
     compiled_only(function, traces=1)
+
+
+def test_a_view_kept_in_inference_mode_serves_outside_it(inductor):
+    model, eager = twins(Residual(False).cuda())
+    for mode in (torch.inference_mode, torch.no_grad) * 2:
+        with mode():
+            close(model(x := torch.randn(4, 8, device="cuda")), eager(x))
+    compiled_only(model)
+
+
+@pytest.mark.parametrize("kind", ["efficient", "flash", "cudnn"])
+@torch.no_grad()
+def test_each_of_atens_attention_kernels(inductor, kind):
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x * 2, x + 1, is_causal=True, scale=0.1)
+
+    function, x = magi_compile(attend), torch.randn(2, 2, 8, 16, device="cuda", dtype=torch.float16)
+    with sdpa_kernel(getattr(SDPBackend, f"{kind.upper()}_ATTENTION")):
+        close(function(x), attend(x), rtol=1e-2, atol=1e-2)
+    (piece,) = compiled_only(function).variants[0].pieces
+    assert f"_scaled_dot_product_{kind}_attention" in piece.texts["generated code"]
 
 
 @pytest.mark.parametrize("dim, used, fills", [(0, (0, 1), 0), (1, (2,), 0), (1, (1, 3), 1)])
