@@ -11,18 +11,19 @@ from typing import Any
 from torch._dynamo import source
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.side_effects import SideEffects
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import ConstantVariable, ListVariable
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.lists import DequeVariable
 
 from magi_compiler._torch import versions
 from magi_compiler._torch.breaks import break_graph
+from magi_compiler._torch.dispatchers import OnInstruction
 from magi_compiler._torch.patches import replaced
 
 # Where releases of torch keep the variable of the plain container, in that of a subclass.
 _INNER = ("_base_vt", "_dict_vt", "_set_vt", "_list_vt")
 _FIRST_IN_PLACE, _IN_PLACE_MULTIPLY, _SUBSCRIPT = 13, 18, 26  # arguments of BINARY_OP
+_OPERATORS = ("BINARY_OP", "BINARY_ADD", "INPLACE_*", "COMPARE_OP")
 
 
 def _plain(variable: Any) -> Any:
@@ -85,12 +86,9 @@ def _key(key: Any) -> Any:
     return vars(key).get("vt", key).realize()
 
 
-def _instruction(is_old: bool, original: Any, frame: Any) -> Any:
+def _operator(is_old: bool, frame: Any, step: Any) -> None:
     """For `+=` and its kin on a subclass of list or set, Dynamo makes a new object. Before torch 2.13 it does so for
     `*=` on any list, and gets a subclass's other operators wrong too."""
-    if frame.instruction_pointer is None:
-        return original(frame)
-    step = frame.instructions[frame.instruction_pointer]
     number = step.arg if step.opname == "BINARY_OP" else -1
     is_in_place = step.opname.startswith("INPLACE_") or _FIRST_IN_PLACE <= number < _SUBSCRIPT
     if is_in_place or (is_old and (step.opname in ("BINARY_ADD", "COMPARE_OP") or number == 0)):
@@ -100,16 +98,15 @@ def _instruction(is_old: bool, original: Any, frame: Any) -> Any:
             break_graph("It uses an operator on a subclass of list or set")
         if is_old and is_repeated and isinstance(owner, ListVariable) and owner.source is not None:
             break_graph("It repeats a list in place")
-    return original(frame)
 
 
-def repairs() -> list[tuple[Any, str, Any]]:
+def repairs() -> list[Any]:
     writes = _Writes()
-    until_2_14: list[tuple[Any, str, Any]] = [
+    until_2_14: list[Any] = [
         (VariableBuilder, "_wrap", writes.built),
         (SideEffects, "mutation", writes.written),
         (SideEffects, "codegen_update_mutated", _replayed),
         (DequeVariable, "call_method", _copied_with_maxlen),
-        (InstructionTranslatorBase, "step", functools.partial(_instruction, versions.release() < (2, 13))),
+        OnInstruction(_OPERATORS, functools.partial(_operator, versions.release() < (2, 13))),
     ]
     return [(VariableBuilder, "_wrap", _without_deque_subclasses), *until_2_14 * (versions.release() <= (2, 14))]

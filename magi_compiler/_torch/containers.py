@@ -6,14 +6,12 @@ Dynamo is as sparing.
 
 import collections
 import enum
-import functools
 import inspect
 import itertools
-import operator
 import sys
 import types
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -101,7 +99,7 @@ class Lookups:
 
     def negated(self, original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
         """Dynamo compiles in `not d` with no guard."""
-        if builtin.fn is operator.not_ and isinstance(mapping := args[0].realize(), variables.ConstDictVariable):
+        if isinstance(mapping := args[0].realize(), variables.ConstDictVariable):
             mapping.install_dict_keys_match_guard()
         return original(builtin, frame, args, kwargs)
 
@@ -202,31 +200,31 @@ class Appends:
     def call(self, original: Any, frame: Any, function: Any, args: Any, kwargs: Any) -> Any:
         function = function.realize()
         owner, method = vars(function).get("obj"), notes.method_name(function)
-        proceed = functools.partial(original, frame, function, args, kwargs)
-        if method in ("append", "extend") and owner is not None and len(args) == 1 and not kwargs:
-            return self._grow(owner, args if method == "append" else _items(args[0]), proceed)
-        return proceed()
+        if method not in ("append", "extend") or owner is None or len(args) != 1 or kwargs:
+            return original(frame, function, args, kwargs)
+        with self._grown(owner, args if method == "append" else _items(args[0])):
+            return original(frame, function, args, kwargs)
 
-    def instruction(self, original: Any, frame: Any) -> Any:
-        if self._unread and frame.instruction_pointer is not None:
-            step = frame.instructions[frame.instruction_pointer]
-            if step.opname == "INPLACE_ADD" or (step.opname == "BINARY_OP" and step.arg == _IN_PLACE_ADD):
-                owner, other = frame.stack[-2:]
-                if isinstance(owner.realize(), BaseListVariable):
-                    return self._grow(owner, _items(other), functools.partial(original, frame))
-        return original(frame)
+    def added_in_place(self, frame: Any, instruction: Any) -> AbstractContextManager[None] | None:
+        if self._unread and (instruction.opname == "INPLACE_ADD" or instruction.arg == _IN_PLACE_ADD):
+            owner, other = frame.stack[-2:]
+            if isinstance(owner.realize(), BaseListVariable):
+                return self._grown(owner, _items(other))
+        return None
 
-    def _grow(self, owner: Any, added: Any, proceed: Any) -> Any:
+    @contextmanager
+    def _grown(self, owner: Any, added: Any) -> Iterator[None]:
+        """Dynamo adds these items to the list in this block, which does not count as reading it."""
         owner = owner.realize()
         if added is None or id(owner) not in self._unread:
-            return proceed()
+            yield
+            return
         self._growing = owner
         try:
-            result = proceed()
+            yield
         finally:
             self._growing = None
         self._added[id(owner)] += len(added)
-        return result
 
     def replayed(self, original: Any, effects: Any, codegen: Any, *args: Any, **kwargs: Any) -> Any:
         """Dynamo generates the bytecode twice, so the lists stay marked as changed."""

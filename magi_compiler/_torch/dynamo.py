@@ -20,7 +20,7 @@ from torch._dynamo.variables.builder import GraphArg
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 from torch._guards import CompileContext, compile_context
 
-from magi_compiler._torch import attributes, draws, generated, input_attributes, isolation, logger_calls, versions
+from magi_compiler._torch import attributes, draws, generated, isolation, logger_calls, versions
 from magi_compiler._torch.breaks import break_graph
 from magi_compiler._torch.dynamic_dims import SeenSizes
 from magi_compiler._torch.dynamo_repairs import repaired
@@ -194,7 +194,7 @@ def capture(
     with seen.lent_to(code), repaired(make_scope), _gathered_weights(code, can_gather) as weights:
         # Torch 2.11 enters this itself, and entering it twice would empty the caller's stack of modes.
         modes = torch_function_mode_stack_state_mgr if versions.release() > (2, 11) else nullcontext()
-        with modes, logger_calls.traced_through(), input_attributes.kept(), _without_advice():
+        with modes, logger_calls.traced_through(), _without_advice():
             with _without_log_of_effects(), _without_qualified_names(), hooks or nullcontext():
                 output = convert_frame.fullgraph_capture(entry, (*roots, None), {})
     for node in output.backend_input.graph_module.graph.nodes if output.backend_input else ():

@@ -3,6 +3,7 @@
 import copyreg
 import functools
 import inspect
+import operator
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -20,7 +21,6 @@ from torch._dynamo.symbolic_convert import (
 from torch._dynamo.utils import proxy_args_kwargs
 from torch._dynamo.variables import (
     AutogradFunctionVariable,
-    BuiltinVariable,
     ConstDictVariable,
     PythonModuleVariable,
     TensorVariable,
@@ -39,9 +39,11 @@ from magi_compiler._torch import (
     container_writes,
     containers,
     dict_positions,
+    dispatchers,
     encoder,
     equality,
     formatting,
+    input_attributes,
     libraries,
     membership,
     memoised,
@@ -58,6 +60,7 @@ from magi_compiler._torch import (
     versions,
 )
 from magi_compiler._torch.breaks import break_graph
+from magi_compiler._torch.dispatchers import OnBuiltin, OnInstruction
 from magi_compiler._torch.names import name_in
 from magi_compiler._torch.patches import wrapped
 
@@ -74,20 +77,24 @@ def repaired(make_scope: Callable[[dict[str, Any]], Any]) -> Iterator[None]:
         stack.enter_context(config.patch(pinned))  # a setting that this torch lacks cannot have been changed
         appends = containers.Appends()
         stack.enter_context(appends.watching())
-        for owner, name, repair in [*_repairs(make_scope), *_sparing_guards(appends)]:
+        repairs = [*_repairs(make_scope), *_sparing_guards(appends)]
+        stack.enter_context(dispatchers.applying(each for each in repairs if isinstance(each, dispatchers.Rule)))
+        for owner, name, repair in (each for each in repairs if not isinstance(each, dispatchers.Rule)):
             if name not in dir(owner):  # `hasattr` would find the metaclass's `__call__`
                 raise versions.lacks(f"{owner.__name__}.{name}, without whose repair results could be wrong")
             stack.enter_context(wrapped(owner, name, repair))
         yield
 
 
-def _repairs(make_scope: Callable[[dict[str, Any]], Any]) -> list[tuple[Any, str, Any]]:
-    """Each owner, the name of its function that is wrapped, and the wrapper, for this release of torch."""
+def _repairs(make_scope: Callable[[dict[str, Any]], Any]) -> list[Any]:
+    """The repairs for this release of torch.
+
+    Each is a rule for an instruction or a builtin, or else an owner, the name of one of its functions, and a wrapper.
+    """
     release = versions.release()
     get_attribute = "var_getattr" if release < (2, 14) else "tp_getattro_impl"
     own_globals = functools.partial(_own_globals, make_scope, {})
-    addresses = notes.Addresses()
-    repairs: list[tuple[Any, str, Any]] = [
+    repairs: list[Any] = [
         (InliningInstructionTranslator, "get_globals_source_and_value", own_globals),
         (InstructionTranslatorBase, "_load_attr", _guard_missing_attribute),
         (PythonModuleVariable, "call_obj_hasattr", _guard_hasattr),
@@ -102,13 +109,8 @@ def _repairs(make_scope: Callable[[dict[str, Any]], Any]) -> list[tuple[Any, str
         (builder, "make_dupe_guard", notes.met_again),
         (SideEffects, "mutation", notes.written),
         (SideEffects, "store_attr", notes.written),
-        (InstructionTranslatorBase, "step", notes.instruction),
-        (InstructionTranslatorBase, "call_function", notes.call),
-        (BuiltinVariable, "call_function", notes.builtin_call),
         (functions, "invoke_and_store_as_constant", notes.constant_call),
-        (BuiltinVariable, "call_function", addresses.taken),
-        (InstructionTranslatorBase, "step", addresses.instruction),
-        (InstructionTranslatorBase, "call_function", addresses.call),
+        *notes.repairs(),
         unbacked_strides.REPAIR,
         membership.REPAIR,
         memoised.REPAIR,
@@ -123,6 +125,7 @@ def _repairs(make_scope: Callable[[dict[str, Any]], Any]) -> list[tuple[Any, str
         *dict_positions.repairs(),
         *undone_writes.repairs(),
         *truth.repairs(),
+        input_attributes.REPAIR,
     ]
     if release >= (2, 14):
         repairs += [(UserFunctionVariable, get_attribute, _guard_missing_member)]
@@ -143,7 +146,7 @@ def _repairs(make_scope: Callable[[dict[str, Any]], Any]) -> list[tuple[Any, str
     return repairs
 
 
-def _sparing_guards(appends: containers.Appends) -> list[tuple[Any, str, Any]]:
+def _sparing_guards(appends: containers.Appends) -> list[Any]:
     """As `_repairs`, for those that spare a trace rather than correct one."""
     lookups = containers.Lookups()
     whole = ("as_python_constant", "as_proxy", "repr_impl", "tp_repr_impl")  # the last two come with later releases
@@ -154,14 +157,14 @@ def _sparing_guards(appends: containers.Appends) -> list[tuple[Any, str, Any]]:
         (source.ConstDictKeySource, "reconstruct", lookups.key_loaded),
         (ConstDictVariable, "install_dict_contains_guard", lookups.tested),
         (ConstDictVariable, "len", lookups.measured),
-        (BuiltinVariable, "call_function", lookups.negated),
+        OnBuiltin([operator.not_], lookups.negated),
         *((ConstDictVariable, name, lookups.seen_whole) for name in whole if hasattr(ConstDictVariable, name)),
         (ConstDictVariable, "getitem_const", lookups.item_read),
         (ConstDictVariable, "getitem_const_raise_exception_if_absent", lookups.item_read),
         (VariableBuilder, "_wrap", appends.built),
         (BaseListVariable, "clone", appends.cloned),
         (InstructionTranslatorBase, "call_function", appends.call),
-        (InstructionTranslatorBase, "step", appends.instruction),
+        OnInstruction(["INPLACE_ADD", "BINARY_OP"], appends.added_in_place),
         (SideEffects, "codegen_update_mutated", appends.replayed),
     ]
 

@@ -8,12 +8,13 @@ from torch._dynamo.variables.lazy import LazySymNodeFormatString
 from torch._dynamo.variables.misc import StringFormatVariable
 
 from magi_compiler._torch.breaks import break_graph
+from magi_compiler._torch.dispatchers import OnBuiltin
 from magi_compiler._torch.equality import COMPARING, HASHING
 
 
 def _format(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
     """Dynamo takes the value that `format` is given for the template."""
-    if builtin.fn is format and len(args) in (1, 2):
+    if len(args) in (1, 2):
         template = ConstantVariable.create("{:" + "".join(each.as_python_constant() for each in args[1:]) + "}")
         builtin, args = BuiltinVariable(str.format), [template, args[0]]
     return original(builtin, frame, args, kwargs)
@@ -41,9 +42,9 @@ def _method(original: Any, text: Any, frame: Any, name: str, *args: Any) -> Any:
     return _needed_now() if name in ("__eq__", "__ne__") else original(text, frame, name, *args)
 
 
-def repairs() -> list[tuple[Any, str, Any]]:
+def repairs() -> list[Any]:
     return [
-        (BuiltinVariable, "call_function", _format),
+        OnBuiltin([format], _format),
         (InstructionTranslatorBase, "_format_value", _without_source),
         (LazySymNodeFormatString, "__repr__", _field),
         (StringFormatVariable, "call_method", _method),

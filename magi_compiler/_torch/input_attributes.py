@@ -3,32 +3,18 @@
 Dynamo takes the result for a new tensor, so it loses the `p.grad = None` that follows. This can go when it keeps that.
 """
 
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import TensorVariable
 
-from magi_compiler._torch.patches import replaced
+from magi_compiler._torch.dispatchers import OnInstruction
 
 
-def kept() -> AbstractContextManager[None]:
-    original = InstructionTranslatorBase.step
-
-    def step(frame: Any) -> Any:
-        if frame.instruction_pointer is not None and _uses_identity(frame.instructions[frame.instruction_pointer]):
-            frame.stack[-1] = _as_input(frame.stack[-1], frame)
-        return original(frame)
-
-    return replaced(InstructionTranslatorBase, "step", step)
-
-
-def _uses_identity(instruction: Any) -> bool:
-    if instruction.opname in ("STORE_ATTR", "DELETE_ATTR"):
-        return True
+def _attribute_used(frame: Any, instruction: Any) -> None:
     name = instruction.argval
-    return instruction.opname == "LOAD_ATTR" and (name == "grad" or not hasattr(torch.Tensor, name))
+    if instruction.opname != "LOAD_ATTR" or name == "grad" or not hasattr(torch.Tensor, name):
+        frame.stack[-1] = _as_input(frame.stack[-1], frame)
 
 
 def _as_input(variable: Any, frame: Any) -> Any:
@@ -41,3 +27,6 @@ def _as_input(variable: Any, frame: Any) -> Any:
 
 def _fake(variable: Any) -> Any:
     return variable.as_proxy().node.meta.get("example_value", variable)
+
+
+REPAIR = OnInstruction(["LOAD_ATTR", "STORE_ATTR", "DELETE_ATTR"], _attribute_used)

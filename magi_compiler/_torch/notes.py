@@ -17,11 +17,13 @@ from typing import Any
 from torch._dynamo import source as sources
 from torch._dynamo import variables
 from torch._dynamo.guards import install_guard
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import builtin as builtin_variables
 from torch._dynamo.variables import functions
 from torch._dynamo.variables.functions import BaseUserFunctionVariable
 
 from magi_compiler._torch import versions
+from magi_compiler._torch.dispatchers import IDENTITY_TESTS, OnBuiltin, OnInstruction
 from magi_compiler._torch.frames import extra_keywords
 from magi_compiler._torch.patches import replaced
 
@@ -36,7 +38,6 @@ _ITERATING = {
     "FORMAT_SIMPLE",
     "CONVERT_VALUE",
 }
-_COMPARING = {"IS_OP", "COMPARE_OP", "CONTAINS_OP"}
 # Where on the stack an instruction finds the keys that it puts into a dict or set, given its argument.
 _KEYS: dict[str, Callable[[int], slice]] = {
     "BUILD_SET": lambda count: slice(-count, None) if count else slice(0),
@@ -44,12 +45,11 @@ _KEYS: dict[str, Callable[[int], slice]] = {
     "MAP_ADD": lambda _: slice(-2, -1),
     **dict.fromkeys(("SET_ADD", "STORE_SUBSCR"), lambda _: slice(-1, None)),
 }
-_COMPUTING = ("BINARY_", "INPLACE_", "UNARY_", "FORMAT_", "CONVERT_", "BUILD_TUPLE", "COMPARE_OP", "CONTAINS_OP")
+_COMPUTING = ("BINARY_*", "INPLACE_*", "UNARY_*", "FORMAT_*", "CONVERT_*", "BUILD_TUPLE", "COMPARE_OP", "CONTAINS_OP")
 _SUBSCRIPT = ("BINARY_OP", 26)  # `[]`, from Python 3.14
 _BLIND_TO_ORDER = (len, sorted, bool, isinstance, type, set, frozenset, min, max, any, all, hasattr, getattr, super)
 _LOOKING_UP = ("get", "__getitem__", "__contains__", "__getattribute__")
 _BLIND_TO_ITEMS = (len, bool, isinstance, type, id, set, frozenset, list, tuple, zip, enumerate, dict)
-_CLASS_TESTS = (isinstance, issubclass)
 _PINNING_ADDRESSES = (builtin_variables, *[variables.tensor] * (versions.release() < (2, 13)))
 _PLAIN_FUNCTIONS = (functions.UserFunctionVariable, functions.NestedUserFunctionVariable)
 _PASSED_ON = "magi_keywords_passed_on"
@@ -114,22 +114,20 @@ def written(original: Any, effects: Any, variable: Any, *args: Any, **kwargs: An
     return original(effects, variable, *args, **kwargs)
 
 
-def instruction(original: Any, frame: Any) -> Any:
-    """Dynamo does not guard which objects were compared by identity, or the order in which a set was iterated."""
-    name = next_instruction(frame)
-    if name in _ITERATING:
-        _iterated(frame.stack[-1])
-    elif name in _COMPARING:
-        one, other = frame.stack[-2:]
-        _compared(one, other, name == "CONTAINS_OP")
-    elif name in _KEYS:
-        for key in frame.stack[_KEYS[name](frame.instructions[frame.instruction_pointer].arg)]:
-            _note(key.source, "key")
-    return original(frame)
+def _iterating(frame: Any, instruction: Any) -> None:
+    """Dynamo does not guard the order in which a set was iterated."""
+    _iterated(frame.stack[-1])
 
 
-def next_instruction(frame: Any) -> str:
-    return "" if frame.instruction_pointer is None else str(frame.instructions[frame.instruction_pointer].opname)
+def _comparing(frame: Any, instruction: Any) -> None:
+    """Dynamo does not guard which objects were compared by identity."""
+    one, other = frame.stack[-2:]
+    _compared(one, other, instruction.opname == "CONTAINS_OP")
+
+
+def _adding_keys(frame: Any, instruction: Any) -> None:
+    for key in frame.stack[_KEYS[instruction.opname](instruction.arg)]:
+        _note(key.source, "key")
 
 
 def _is_plain_constant(variable: Any) -> bool:
@@ -194,16 +192,25 @@ def method_name(function: Any) -> str | None:
     return names.get("name") or names.get("method_name") or getattr(names.get("descriptor"), "__name__", None)
 
 
-def builtin_call(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
+def _identity_tested(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
+    result = original(builtin, frame, args, kwargs)
+    _compared(args[0], args[1], is_membership=False)
+    return result
+
+
+def _merged(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
+    """Before torch 2.13, Dynamo guards the order of neither dict in `one | other`."""
+    result = original(builtin, frame, args, kwargs)
+    for operand in args:
+        if isinstance(operand, variables.ConstDictVariable):
+            _iterated(operand)
+    return result
+
+
+def _class_tested(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
     """Dynamo compiles in what a metaclass says about instances and subclasses."""
     result = original(builtin, frame, args, kwargs)
-    if builtin.fn in (operator.is_, operator.is_not):
-        _compared(args[0], args[1], is_membership=False)
-    elif builtin.fn is operator.or_ and versions.release() < (2, 13):  # later releases guard both orders themselves
-        for operand in args:
-            if isinstance(operand, variables.ConstDictVariable):
-                _iterated(operand)
-    elif builtin.fn in _CLASS_TESTS and args[1].is_python_constant():
+    if args[1].is_python_constant():
         tested = args[0].python_type() if builtin.fn is isinstance else _constant(args[0])
         for kind in _classes_in(args[1].as_python_constant()):
             if isinstance(tested, type) and kind not in tested.__mro__:
@@ -212,6 +219,22 @@ def builtin_call(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any
                 else:
                     _note(args[0].source, "instance", base=kind)
     return result
+
+
+def repairs() -> list[Any]:
+    addresses = Addresses()
+    return [
+        OnInstruction(_ITERATING, _iterating),
+        OnInstruction(["IS_OP", "COMPARE_OP", "CONTAINS_OP"], _comparing),
+        OnInstruction(_KEYS, _adding_keys),
+        OnBuiltin(IDENTITY_TESTS, _identity_tested),
+        OnBuiltin([operator.or_] if versions.release() < (2, 13) else [], _merged),
+        OnBuiltin([isinstance, issubclass], _class_tested),
+        OnBuiltin([id, hash], addresses.taken),
+        OnInstruction(_COMPUTING, addresses.computed_with),
+        (InstructionTranslatorBase, "call_function", call),
+        (InstructionTranslatorBase, "call_function", addresses.call),
+    ]
 
 
 def _constant(variable: Any) -> Any:
@@ -295,10 +318,9 @@ class Addresses:
             # Inside `__hash__` it only serves a dict or a set. If the code asks for that hash, it is noted there.
             if frame.f_code.co_name != "__hash__" and not _is_numeric(args[0]):
                 _note_on_the_call(frame, "salted")
-        elif builtin.fn in (id, hash):
-            if args[0].source is not None and isinstance(result, variables.ConstantVariable):
-                self._sources[result.value] = args[0].source
-                _note(args[0].source, "address", number=result.value)
+        elif args[0].source is not None and isinstance(result, variables.ConstantVariable):
+            self._sources[result.value] = args[0].source
+            _note(args[0].source, "address", number=result.value)
         return result
 
     def _unpinned(self, original: Any, builtin: Any, frame: Any, variable: Any) -> Any:
@@ -312,16 +334,15 @@ class Addresses:
             install_guard(*guards)
         return result
 
-    def instruction(self, original: Any, frame: Any) -> Any:
-        if self._sources and (name := next_instruction(frame)).startswith(_COMPUTING):
-            step = frame.instructions[frame.instruction_pointer]
+    def computed_with(self, frame: Any, step: Any) -> None:
+        if self._sources:
+            name = step.opname
             operands = frame.stack[-(step.arg or 1 if name == "BUILD_TUPLE" else 2) :]
             if name in ("BINARY_SUBSCR", "CONTAINS_OP") or (name, step.arg) == _SUBSCRIPT:
                 is_harmless = all(each.source is None for each in operands)
             else:
                 is_harmless = name == "COMPARE_OP" and step.argval in ("==", "!=") and len(self._among(operands)) == 2
             self._escape([] if is_harmless else operands)
-        return original(frame)
 
     def call(self, original: Any, frame: Any, function: Any, args: Any, kwargs: Any) -> Any:
         if self._sources and not isinstance(function.realize(), BaseUserFunctionVariable):

@@ -13,13 +13,13 @@ import torch
 from torch._dynamo import utils
 from torch._dynamo.bytecode_transformation import create_binary_subscr
 from torch._dynamo.codegen import PyCodegen
-from torch._dynamo.variables import BuiltinVariable
 from torch._dynamo.variables.tensor import NumpyNdarrayVariable
 from torch.fx import Node, map_arg
 from torch.utils._pytree import tree_leaves
 
 from magi_compiler._torch import arrays, fx, shapes
 from magi_compiler._torch.breaks import break_graph
+from magi_compiler._torch.dispatchers import OnBuiltin
 
 _IS_SCALAR = "magi_is_numpy_scalar"  # in a node's meta
 _REMEDY = "Python runs it with NumPy itself."
@@ -71,8 +71,8 @@ def _form(value: Any) -> Any:
     return type(value) is bool and value
 
 
-def _builtin_call(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
-    if builtin.fn is isinstance and isinstance(array := args[0].realize(), NumpyNdarrayVariable) and not array.ndim:
+def _class_tested(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
+    if isinstance(array := args[0].realize(), NumpyNdarrayVariable) and not array.ndim:
         scalar, classes = np.dtype(_dtype_name(array)).type(), args[1].as_python_constant()
         if isinstance(scalar, classes) != isinstance(np.asarray(scalar), classes):
             break_graph("It asks for the class of one of NumPy's scalars", _REMEDY)
@@ -88,6 +88,6 @@ def _handed_on(original: Any, codegen: Any, value: Any, *args: Any, **kwargs: An
 
 REPAIRS = [
     (utils, "run_node", _run_node),
-    (BuiltinVariable, "call_function", _builtin_call),
+    OnBuiltin([isinstance], _class_tested),
     (PyCodegen, "__call__", _handed_on),
 ]

@@ -10,9 +10,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.variables import BuiltinVariable, ConstantVariable, SliceVariable, TensorVariable, TupleVariable
+from torch._dynamo.variables import ConstantVariable, SliceVariable, TensorVariable, TupleVariable
 from torch._dynamo.variables.tensor import SymNodeVariable
 from torch.overrides import TorchFunctionMode
+
+from magi_compiler._torch.dispatchers import OnBuiltin
 
 _UNKNOWN = object()
 
@@ -84,7 +86,7 @@ def _selected(frame: Any, tensor: Any, key: Any) -> tuple[Any, Any]:
 
 
 def _get_item(original: Callable[..., Any], function: Any, frame: Any, args: Any, kwargs: Any) -> Any:
-    if function.fn is operator.getitem and len(args) == 2:
+    if len(args) == 2:
         args = list(_selected(frame, *args))
     return original(function, frame, args, kwargs)
 
@@ -98,4 +100,4 @@ def _set_item(original: Callable[..., Any], tensor: Any, frame: Any, key: Any, v
     return result
 
 
-REPAIRS = ((BuiltinVariable, "call_function", _get_item), (TensorVariable, "method___setitem__", _set_item))
+REPAIRS = (OnBuiltin([operator.getitem], _get_item), (TensorVariable, "method___setitem__", _set_item))

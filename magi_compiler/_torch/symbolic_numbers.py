@@ -8,15 +8,12 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import BuiltinVariable, ConstantVariable, SymNodeVariable
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.utils._sympy.functions import FloorDiv
 
+from magi_compiler._torch.dispatchers import OnBuiltin, on_comparisons
 from magi_compiler._torch.equality import has_own_equality
-from magi_compiler._torch.notes import next_instruction
-
-_COMPARISONS = (operator.is_, operator.is_not, operator.eq, operator.ne)
 
 
 def _is_symbolic(variable: Any, *kinds: type) -> bool:
@@ -41,27 +38,16 @@ def _comparable(frame: Any, pair: Sequence[Any]) -> list[Any]:
     return list(pair)
 
 
-def _divisible(frame: Any, pair: Sequence[Any]) -> list[Any]:
-    dividend, divisor = pair
-    if _is_symbolic(dividend, int) and isinstance(dividend.sym_num.node.expr, FloorDiv) and _is_number(divisor):
-        if guard_or_false((divisor.sym_num if isinstance(divisor, SymNodeVariable) else divisor.value) < 0):
-            return [BuiltinVariable(operator.neg).call_function(frame, [each], {}) for each in pair]
-    return list(pair)
+def _floor_divide(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
+    if len(args) == 2 and _is_symbolic(args[0], int) and isinstance(args[0].sym_num.node.expr, FloorDiv):
+        if _is_number(divisor := args[1]):
+            if guard_or_false((divisor.sym_num if isinstance(divisor, SymNodeVariable) else divisor.value) < 0):
+                args = [BuiltinVariable(operator.neg).call_function(frame, [each], {}) for each in args]
+    return original(builtin, frame, args, kwargs)
 
 
-def _step(original: Any, frame: Any) -> Any:
-    name = next_instruction(frame)
-    if name in ("IS_OP", "COMPARE_OP"):
-        frame.stack[-2:] = _comparable(frame, frame.stack[-2:])
-    return original(frame)
-
-
-def _call(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
-    if builtin.fn in _COMPARISONS:
-        args = _comparable(frame, args)
-    elif builtin.fn in (operator.floordiv, operator.ifloordiv) and len(args) == 2:
-        args = _divisible(frame, args)
-    elif builtin.fn is round and len(args) + len(kwargs) == 2 and args and _is_symbolic(args[0].realize(), int):
+def _round(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
+    if len(args) + len(kwargs) == 2 and args and _is_symbolic(args[0].realize(), int):
         args = [_pinned(frame, args[0]), *args[1:]]
     return original(builtin, frame, args, kwargs)
 
@@ -72,4 +58,8 @@ def _class_of(original: Any, number: Any, frame: Any, name: str) -> Any:
 
 
 CLASS_REPAIRS = [(each, "var_getattr", _class_of) for each in (SymNodeVariable, ConstantVariable)]  # before torch 2.14
-REPAIRS = ((InstructionTranslatorBase, "step", _step), (BuiltinVariable, "call_function", _call))
+REPAIRS = (
+    *on_comparisons(_comparable, includes_is=True),
+    OnBuiltin([operator.floordiv, operator.ifloordiv], _floor_divide),
+    OnBuiltin([round], _round),
+)

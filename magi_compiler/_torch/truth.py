@@ -6,12 +6,11 @@ Torch 2.11 takes every such object for true, even an empty one. This can go with
 import types
 from typing import Any
 
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import UserDefinedObjectVariable
 
 from magi_compiler._torch import versions
 from magi_compiler._torch.breaks import break_graph
-from magi_compiler._torch.notes import next_instruction
+from magi_compiler._torch.dispatchers import OnInstruction
 
 
 def _built_in_test(kind: type) -> str | None:
@@ -22,17 +21,14 @@ def _built_in_test(kind: type) -> str | None:
     return None
 
 
-def _step(original: Any, frame: Any) -> Any:
-    name = next_instruction(frame)
-    if ("IF_TRUE" in name or "IF_FALSE" in name) and isinstance(tested := frame.stack[-1], UserDefinedObjectVariable):
+def _branch(frame: Any, instruction: Any) -> None:
+    if isinstance(tested := frame.stack[-1], UserDefinedObjectVariable):
         method = _built_in_test(tested.python_type())
-        if method == "__len__" and name.startswith("POP_"):  # `and` and `or` need the object itself afterwards
+        if method == "__len__" and instruction.opname.startswith("POP_"):  # `and` and `or` need the object afterwards
             frame.stack[-1] = tested.call_method(frame, method, [], {})
         elif method is not None:
-            cause = f"This torch cannot trace the truth of a {tested.python_type().__name__}"
-            break_graph(cause)
-    return original(frame)
+            break_graph(f"This torch cannot trace the truth of a {tested.python_type().__name__}")
 
 
-def repairs() -> list[tuple[Any, str, Any]]:
-    return [(InstructionTranslatorBase, "step", _step)] if versions.release() < (2, 12) else []
+def repairs() -> list[OnInstruction]:
+    return [OnInstruction(["*IF_TRUE*", "*IF_FALSE*"], _branch)] if versions.release() < (2, 12) else []

@@ -9,13 +9,13 @@ from torch import nn
 from torch._dynamo import config
 
 from magi_compiler import MagiError, magi_compile
-from magi_compiler._torch import dynamo_repairs, state, versions
+from magi_compiler._torch import dispatchers, dynamo_repairs, state, versions
 
 X = torch.tensor([-1.0, 0.5, 2.0, 3.0])
 
 
 def test_a_repair_whose_target_has_gone_is_an_error(monkeypatch):
-    for owner, name, _ in dynamo_repairs._repairs(dict):
+    for owner, name, _ in (each for each in dynamo_repairs._repairs(dict) if not isinstance(each, dispatchers.Rule)):
         if name in vars(object):  # every class has it
             continue
         with monkeypatch.context() as patch:

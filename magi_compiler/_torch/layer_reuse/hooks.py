@@ -23,6 +23,7 @@ from torch._dynamo.variables import (
 )
 from torch._dynamo.variables import builtin as builtin_variables
 
+from magi_compiler._torch.dispatchers import OnInstruction, applying
 from magi_compiler._torch.dynamo import Capture
 from magi_compiler._torch.layer_reuse import changes, lookups, operations, paths, structures
 from magi_compiler._torch.layer_reuse.census import Census
@@ -121,11 +122,11 @@ class _Hooks:
             (InstructionTranslatorBase, "push", self._push),
             (InstructionTranslatorBase, "_load_attr", self._load_attr),
             (InstructionTranslatorBase, "call_function", self._call),
-            (InstructionTranslatorBase, "step", self._step),
             (SideEffects, "mutation", self._change_contents),
             (SideEffects, "store_attr", self._set_attribute),
         ]
         with ExitStack() as stack:
+            stack.enter_context(applying([OnInstruction(operations.INSTRUCTIONS, self._operator)]))
             for owner, name, hook in hooks:
                 stack.enter_context(wrapped(owner, name, hook))
             try:
@@ -227,14 +228,13 @@ class _Hooks:
         else:
             original(frame, function, args, kwargs)
 
-    def _step(self, original: Any, frame: Any) -> Any:
+    def _operator(self, frame: Any, instruction: Any) -> AbstractContextManager[None] | None:
         """An operator such as `is` or `[]` on a stand-in becomes a hole, in place of Dynamo's handler."""
-        if (current := self._watching()) is None or not current.has_holes or frame.instruction_pointer is None:
-            return original(frame)
-        instruction = frame.instructions[frame.instruction_pointer]
+        if (current := self._watching()) is None or not current.has_holes:
+            return None
         found = operations.for_instruction(instruction)
         if found is None or not any(map(current.stand_ins.is_object, operands := frame.stack[-found.operands :])):
-            return original(frame)
+            return None
         usual = frame.dispatch_table[instruction.opcode]
 
         def handle(*_: Any) -> None:
@@ -246,8 +246,7 @@ class _Hooks:
                 usual(frame, instruction)
 
         frame.stack[-found.operands :] = [ConstantVariable.create(None)] * found.operands  # hidden from the repairs
-        with replaced(frame, "dispatch_table", {instruction.opcode: handle}):
-            return original(frame)
+        return replaced(frame, "dispatch_table", {instruction.opcode: handle})
 
     def _set_attribute(self, original: Any, effects: Any, variable: Any, name: str, *args: Any, **kwargs: Any) -> Any:
         self._note_change(variable, name)

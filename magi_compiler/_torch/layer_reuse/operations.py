@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from torch._dynamo.variables import ConstantVariable, UserFunctionVariable
 
 Operation = Callable[[Any, list[Any], dict[str, Any]], Any]
+# The instructions among which `for_instruction` chooses.
+INSTRUCTIONS = ("IS_OP", "CONTAINS_OP", "*_SUBSCR", "BINARY_OP", "STORE_ATTR", "POP_JUMP*", "TO_BOOL", "UNARY_NOT")
 
 
 class Instruction(NamedTuple):

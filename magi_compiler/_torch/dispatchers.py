@@ -1,0 +1,112 @@
+"""The one wrapper around Dynamo's handling of a bytecode instruction, and the one around its handling of a builtin.
+
+A repair that concerns either is a rule that names its instructions or builtins. All others go straight to Dynamo.
+"""
+
+import fnmatch
+import functools
+import operator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.variables import BuiltinVariable
+
+from magi_compiler._torch.patches import replaced, wrapped
+
+COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+IDENTITY_TESTS = (operator.is_, operator.is_not)
+
+
+class OnInstruction(NamedTuple):
+    """A rule that runs before each instruction whose name matches a pattern, such as "BINARY_*".
+
+    `run(frame, instruction)` may change the frame's stack or break the graph. If it returns a context manager, the
+    instruction is traced inside that.
+    """
+
+    patterns: Collection[str]
+    run: Callable[[Any, Any], AbstractContextManager[Any] | None]
+
+
+class OnBuiltin(NamedTuple):
+    """A rule that wraps each call of these builtins or operators: `run(original, builtin, frame, args, kwargs)`."""
+
+    functions: Collection[Any]
+    run: Callable[..., Any]
+
+
+Rule = OnInstruction | OnBuiltin
+
+
+def on_comparisons(replace: Callable[[Any, Sequence[Any]], list[Any]], includes_is: bool = False) -> list[Rule]:
+    """Rules that put `replace(frame, operands)` in place of the two operands of `==`, `<` and their kin.
+
+    It takes two, since Dynamo's instructions for these do not go through `BuiltinVariable.call_function`.
+    """
+
+    def instruction(frame: Any, _: Any) -> None:
+        frame.stack[-2:] = replace(frame, frame.stack[-2:])
+
+    def call(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
+        return original(builtin, frame, replace(frame, args) if len(args) == 2 else args, kwargs)
+
+    if includes_is:
+        return [OnInstruction(["COMPARE_OP", "IS_OP"], instruction), OnBuiltin((*COMPARISONS, *IDENTITY_TESTS), call)]
+    return [OnInstruction(["COMPARE_OP"], instruction), OnBuiltin(COMPARISONS, call)]
+
+
+class _Table:
+    """The rules in force, in the order in which they run."""
+
+    current: "_Table"
+
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self.rules = rules
+        self._by_instruction: dict[str, list[Any]] = {}
+        self.by_builtin: dict[int, list[Any]] = {}  # by the id of the function
+        for rule in rules:
+            for function in rule.functions if isinstance(rule, OnBuiltin) else ():
+                self.by_builtin.setdefault(id(function), []).append(rule.run)
+
+    def for_instruction(self, name: str) -> list[Any]:
+        if name not in self._by_instruction:
+            rules = (rule for rule in self.rules if isinstance(rule, OnInstruction))
+            fits = functools.partial(fnmatch.fnmatchcase, name)
+            self._by_instruction[name] = [rule.run for rule in rules if any(map(fits, rule.patterns))]
+        return self._by_instruction[name]
+
+
+_Table.current = _Table(())
+
+
+@contextmanager
+def applying(rules: Iterable[Rule]) -> Iterator[None]:
+    """Put the rules in force. A later one runs before an earlier one, and before those of an outer block."""
+    outer = _Table.current.rules
+    with ExitStack() as stack:
+        if not outer:
+            stack.enter_context(wrapped(InstructionTranslatorBase, "step", _step))
+            stack.enter_context(wrapped(BuiltinVariable, "call_function", _call_builtin))
+        stack.enter_context(replaced(_Table, "current", _Table([*reversed(list(rules)), *outer])))
+        yield
+
+
+def _step(original: Any, frame: Any) -> Any:
+    if frame.instruction_pointer is None:
+        return original(frame)
+    instruction = frame.instructions[frame.instruction_pointer]
+    if not (rules := _Table.current.for_instruction(instruction.opname)):
+        return original(frame)
+    with ExitStack() as stack:
+        for run in rules:
+            if (context := run(frame, instruction)) is not None:
+                stack.enter_context(context)
+        return original(frame)
+
+
+def _call_builtin(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
+    for run in reversed(_Table.current.by_builtin.get(id(builtin.fn), ())):
+        original = functools.partial(run, original)
+    return original(builtin, frame, args, kwargs)
