@@ -17,8 +17,9 @@ from torch._inductor.codegen.cpp import CppVecOverrides
 from torch._inductor.fx_passes import post_grad
 from torch._inductor.pattern_matcher import ReplacementPatternEntry
 
-from magi_compiler._torch import arithmetic, buffer_reuse, library, older_inductor
+from magi_compiler._torch import library
 from magi_compiler._torch.fake_repairs import fakes_repaired
+from magi_compiler._torch.inductor_repairs import arithmetic, buffer_reuse, older_inductor
 from magi_compiler._torch.patches import replaced, updated
 
 aten = torch.ops.aten
