@@ -3,8 +3,15 @@
     python tests/cuda_stand_in -m pytest -m gpu
 
 Torch's allocator, streams and graph pools, Inductor's CUDA code, Triton, ptxas and the launchers are the real ones.
-Only the driver and the arithmetic are replaced. So it cannot show GPU time, races between streams, cuBLAS, cuDNN, NCCL,
-or CUDA's random numbers: random ops draw from the CPU's generator.
+Only the driver and the arithmetic are replaced. So it cannot show GPU time, most races between streams, the kernels of
+cuBLAS, cuDNN and NCCL, or CUDA's random numbers: random ops draw from the CPU's generator.
+
+It keeps these rules of CUDA's:
+
+- A product takes cuBLAS's handle, and overwrites the workspace that torch has given it.
+- A replay fails if it uses memory that has been freed, unless that lies in the pool of a graph that is alive.
+- A wait for the device voids a running capture. So does allocating memory or a handle, or destroying a graph.
+- A capture or a replay that is not ordered after the one before it is counted as a race.
 
 | File | Job |
 |---|---|

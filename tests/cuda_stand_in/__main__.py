@@ -50,6 +50,7 @@ def main():
         "TRITON_CACHE_DIR": str(folder / "triton"),  # its cubins carry their IR, so they must not reach a real cache
         "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
         "MAGI_COMPILE_CACHE_ROOT_DIR": str(folder / "magi"),
+        "CUBLAS_WORKSPACE_CONFIG": ":4:1",  # 4 KiB, or it would dwarf the tiny models in each count of memory
         "OMP_NUM_THREADS": "1",
         "TORCHINDUCTOR_COMPILE_THREADS": os.environ.get("TORCHINDUCTOR_COMPILE_THREADS", "1"),
     }

@@ -16,6 +16,7 @@ _KEPT = {
 }
 _COMPOSITES = ("aten::convolution", "aten::convolution_backward")  # which would go to cuDNN
 _WAITING = {"nonzero", "masked_select", "equal", "_unique2", "bincount", "unique_consecutive"}
+_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "addbmm", "addmv", "dot", "_addmm_activation", "_int_mm", "_scaled_mm"}
 _library = torch.library.Library("aten", "IMPL")
 
 
@@ -23,6 +24,9 @@ def _on_host(value):
     """The same bytes as a CPU tensor. It does not own them, just as a captured kernel does not."""
     if isinstance(value, torch.device) and value.type == "cuda":
         return torch.device("cpu")
+    if isinstance(value, torch.Generator) and value.device.type == "cuda":
+        value.set_offset(value.get_offset() + 4)
+        return torch.Generator().manual_seed(value.initial_seed() + value.get_offset())
     if not (isinstance(value, torch.Tensor) and value.is_cuda):
         return value
     storage = value.untyped_storage()
@@ -33,6 +37,10 @@ def _on_host(value):
         torch._C._set_conj(alias, value.is_conj())
         torch._C._set_neg(alias, value.is_neg())
     return alias
+
+
+def _addresses(values):
+    return (each.data_ptr() for each in tree_leaves(values) if isinstance(each, torch.Tensor) and each.is_cuda)
 
 
 def _stream(device):
@@ -48,7 +56,7 @@ def _copy(to, source, non_blocking=False):
         _wait_for(device)
     if driver.State.computes:
         aliases = _on_host(to), _on_host(source)
-        driver.issue(lambda: torch.Tensor.copy_(*aliases), _stream(device))
+        driver.issue(lambda: torch.Tensor.copy_(*aliases), _stream(device), _addresses([to, source]))
     return to
 
 
@@ -102,6 +110,8 @@ class _Kernel:
         device = self._device(given)
         if self.name in _WAITING or (self.name == "index" and any(map(_is_mask, given["indices"]))):
             _wait_for(device)
+        if self.name in _PRODUCTS:
+            driver.use_workspace(torch, device)
         is_captured = driver.is_capturing(_stream(device))
         random_state = torch.get_rng_state() if is_captured else None
         results = self._run(used := self._aliases(given, is_rehearsal=is_captured))  # a capture needs their shapes
@@ -116,7 +126,7 @@ class _Kernel:
         if is_captured:
             torch.set_rng_state(random_state)
             live = self._aliases(given, is_rehearsal=False)
-            driver.State.recorded.append(lambda: _deliver(targets, self._run(live)))
+            driver.record(lambda: _deliver(targets, self._run(live)), _addresses([given, outputs]))
         else:
             _deliver(targets, results)
         return outputs[0] if len(outputs) == 1 else tuple(outputs) or None

@@ -15,7 +15,7 @@ enum { INVALID_IMAGE = 200, FILE_NOT_FOUND = 301, HOST = -1, CAPTURE_UNSUPPORTED
 static const size_t MEMORY = 80ull << 30;
 
 /* What driver.py reads and sets. */
-long stand_in_launches, stand_in_modules, stand_in_device_bytes, stand_in_pinned_bytes;
+long stand_in_launches, stand_in_modules, stand_in_device_bytes, stand_in_pinned_bytes, stand_in_races;
 int (*stand_in_interpret)(const char *ir, unsigned x, unsigned y, unsigned z, void **parameters, void *stream);
 void (*stand_in_record_copy)(void *to, const void *from, size_t bytes);
 
@@ -120,11 +120,38 @@ int cudaGetDeviceProperties(struct cudaDeviceProp *out, int index) {
   return 0;
 }
 
-/* Captures. Streams have no order of their own: all work that is not captured is done at once. */
+/* The order of graphs. Streams have none of their own here: all work that is not captured is done at once.
+
+   On a GPU, each capture and each replay of torch's may write to the generator's offset, and replays share memory. So
+   they are numbered, and one that is not ordered after the one before it counts as a race. */
+
+typedef struct {
+  long follows; /* the latest capture or replay that it is ordered after */
+  double milliseconds;
+} Stream, Event;
+
+static long latest;
+static Stream default_stream, host;
+
+static Stream *stream_at(void *handle) { return (uintptr_t)handle <= 2 ? &default_stream : handle; }
+
+static int follow(Stream *waiting, long number) {
+  if (waiting->follows < number) waiting->follows = number;
+  return 0;
+}
+
+static int take_turn(void *handle) {
+  stand_in_races += stream_at(handle)->follows < latest && host.follows < latest;
+  return follow(stream_at(handle), ++latest);
+}
+
+/* Captures */
 
 static void *capturing;
-static int is_voided;
+static pthread_t capturing_thread;
+static int capture_mode, is_voided;
 static unsigned long long capture_id;
+static __thread int thread_mode = cudaStreamCaptureModeGlobal;
 
 /* A call that makes the host wait is refused during a capture, and voids it. */
 static int host_waits(void) {
@@ -132,15 +159,28 @@ static int host_waits(void) {
   return capturing ? fail(CAPTURE_UNSUPPORTED) : 0;
 }
 
+/* So is one that allocates or destroys something, unless the capture's mode or the thread's exempts it. */
+static int is_unsafe(void) {
+  if (!capturing || capture_mode == cudaStreamCaptureModeRelaxed || thread_mode == cudaStreamCaptureModeRelaxed) return 0;
+  int is_global = capture_mode == cudaStreamCaptureModeGlobal && thread_mode == cudaStreamCaptureModeGlobal;
+  return is_global || pthread_equal(capturing_thread, pthread_self()) ? host_waits() : 0;
+}
+
+int cudaThreadExchangeStreamCaptureMode(int *mode) {
+  int before = thread_mode;
+  thread_mode = *mode, *mode = before;
+  return 0;
+}
+
 int cudaStreamIsCapturing(void *stream, int *out) {
   *out = stream && stream == capturing ? 1 + is_voided : 0;
   return 0;
 }
 
-int cudaStreamBeginCapture(void *stream) {
+int cudaStreamBeginCapture(void *stream, int mode) {
   if (capturing) return fail(cudaErrorIllegalState);
-  capturing = stream, is_voided = 0, capture_id++;
-  return 0;
+  capturing = stream, capturing_thread = pthread_self(), capture_mode = mode, is_voided = 0, capture_id++;
+  return take_turn(stream);
 }
 
 int cudaStreamEndCapture(void *stream, void **graph) {
@@ -159,13 +199,21 @@ int cudaGraphGetNodes(void *graph, void *nodes, size_t *count) {
   return 0;
 }
 
-MAKES(cudaGraphInstantiate) MAKES(cudaGraphInstantiateWithFlags) SUCCEEDS(cudaThreadExchangeStreamCaptureMode)
-SUCCEEDS(cudaGraphLaunch) SUCCEEDS(cudaGraphDestroy) SUCCEEDS(cudaGraphExecDestroy)
+MAKES(cudaGraphInstantiate) MAKES(cudaGraphInstantiateWithFlags)
+int cudaGraphLaunch(void *graph, void *stream) { return take_turn(stream); }
+int cudaGraphDestroy(void *graph) { return is_unsafe(); }
+int cudaGraphExecDestroy(void *graph) { return is_unsafe(); }
 
 /* Streams and events */
 
-MAKES(cudaStreamCreateWithPriority) MAKES(cudaStreamCreateWithFlags) MAKES(cudaStreamCreate)
-SUCCEEDS(cudaStreamDestroy) SUCCEEDS(cudaStreamWaitEvent) SUCCEEDS(cudaStreamQuery) SUCCEEDS(cudaEventQuery)
+SUCCEEDS(cudaStreamDestroy) SUCCEEDS(cudaStreamQuery)
+
+int cudaStreamCreate(Stream **stream) { return !(*stream = calloc(1, sizeof(Stream))); }
+int cudaStreamCreateWithFlags(Stream **stream) { return cudaStreamCreate(stream); }
+int cudaStreamCreateWithPriority(Stream **stream) { return cudaStreamCreate(stream); }
+int cuStreamCreate(Stream **stream) { return cudaStreamCreate(stream); }
+int cudaStreamWaitEvent(void *stream, Event *event) { return follow(stream_at(stream), event->follows); }
+int cudaEventQuery(Event *event) { return is_unsafe(); }
 
 int cudaDeviceGetStreamPriorityRange(int *low, int *high) {
   *low = 0, *high = -5;
@@ -173,28 +221,31 @@ int cudaDeviceGetStreamPriorityRange(int *low, int *high) {
 }
 
 int cudaStreamGetPriority(void *stream, int *out) { return *out = 0; }
-int cudaStreamSynchronize(void *stream) { return stream == capturing ? host_waits() : 0; }
-int cudaDeviceSynchronize(void) { return host_waits(); }
-int cudaEventSynchronize(void *event) { return host_waits(); }
-int cudaEventCreate(double **event) { return !(*event = calloc(1, sizeof(double))); }
-int cudaEventCreateWithFlags(double **event) { return cudaEventCreate(event); }
+int cudaDeviceSynchronize(void) { return host_waits() ?: follow(&host, latest); }
+int cudaEventSynchronize(Event *event) { return is_unsafe() ?: follow(&host, event->follows); }
+int cudaEventCreate(Event **event) { return !(*event = calloc(1, sizeof(Event))); }
+int cudaEventCreateWithFlags(Event **event) { return cudaEventCreate(event); }
 
-int cudaEventDestroy(double *event) {
+int cudaStreamSynchronize(void *stream) {
+  return (stream == capturing ? host_waits() : is_unsafe()) ?: follow(&host, stream_at(stream)->follows);
+}
+
+int cudaEventDestroy(Event *event) {
   free(event);
   return 0;
 }
 
-int cudaEventRecord(double *event) {
+int cudaEventRecord(Event *event, void *stream) {
   struct timespec now;
   clock_gettime(CLOCK_MONOTONIC, &now);
-  *event = now.tv_sec * 1e3 + now.tv_nsec / 1e6;
+  *event = (Event){stream_at(stream)->follows, now.tv_sec * 1e3 + now.tv_nsec / 1e6};
   return 0;
 }
 
-int cudaEventRecordWithFlags(double *event) { return cudaEventRecord(event); }
+int cudaEventRecordWithFlags(Event *event, void *stream) { return cudaEventRecord(event, stream); }
 
-int cudaEventElapsedTime(float *milliseconds, double *start, double *end) {
-  *milliseconds = *end - *start;
+int cudaEventElapsedTime(float *milliseconds, Event *start, Event *end) {
+  *milliseconds = end->milliseconds - start->milliseconds;
   return 0;
 }
 
@@ -245,14 +296,18 @@ static int allocate(void **out, size_t bytes, int where) {
   return *out == MAP_FAILED ? fail(cudaErrorMemoryAllocation) : add_block(*out, bytes, where);
 }
 
-int cudaMalloc(void **out, size_t bytes) { return allocate(out, bytes, device); }
-int cudaHostAlloc(void **out, size_t bytes) { return allocate(out, bytes, HOST); }
-int cudaFree(void *start) { return start ? munmap(start, remove_block(start)) : 0; }
+int cudaMalloc(void **out, size_t bytes) { return is_unsafe() ?: allocate(out, bytes, device); }
+int cudaHostAlloc(void **out, size_t bytes) { return is_unsafe() ?: allocate(out, bytes, HOST); }
+int cudaFree(void *start) { return is_unsafe() ?: start ? munmap(start, remove_block(start)) : 0; }
 int cudaFreeHost(void *start) { return cudaFree(start); }
-int cudaHostUnregister(void *start) { return remove_block(start) ? 0 : fail(cudaErrorHostMemoryNotRegistered); }
+
+int cudaHostUnregister(void *start) {
+  return is_unsafe() ?: remove_block(start) ? 0 : fail(cudaErrorHostMemoryNotRegistered);
+}
 
 int cudaHostRegister(void *start, size_t bytes) {
-  return overlapping(start, bytes) ? fail(cudaErrorHostMemoryAlreadyRegistered) : add_block(start, bytes, HOST);
+  if (overlapping(start, bytes)) return fail(cudaErrorHostMemoryAlreadyRegistered);
+  return is_unsafe() ?: add_block(start, bytes, HOST);
 }
 
 int cudaMemGetInfo(size_t *available, size_t *all) {
@@ -288,6 +343,19 @@ int cudaMemcpy(void *to, const void *from, size_t bytes) {
 
 SUCCEEDS(cudaFuncSetAttribute) SUCCEEDS(cudaFuncGetAttributes)
 unsigned __cudaPushCallConfiguration() { return fail(cudaErrorInvalidDeviceFunction); }
+
+/* cuBLAS's handles, so that torch's own code keeps their workspaces. aten.py does the products. */
+
+static __thread void *workspace;
+
+SUCCEEDS(cublasDestroy_v2) SUCCEEDS(cublasSetStream_v2) SUCCEEDS(cublasSetMathMode)
+int cublasCreate_v2(void **handle) { return is_unsafe() || !(*handle = new_handle()); }
+void *stand_in_workspace(void) { return workspace; }
+
+int cublasSetWorkspace_v2(void *handle, void *start) {
+  workspace = start;
+  return 0;
+}
 
 /* Triton's kernels. A module is a real cubin, and its function is the IR that kernels.py has put behind it. */
 

@@ -72,7 +72,8 @@ def launch(text, x, y, z, addresses, stream):
     try:
         parameters, body = _parse(text)
         arguments = _arguments(parameters, addresses)
-        driver.issue(functools.partial(_run, body, arguments, (x, y, z), driver.current_device()), stream)
+        pointers = [int(arguments[name]) for name, kind, _ in parameters if kind.is_pointer]
+        driver.issue(functools.partial(_run, body, arguments, (x, y, z), driver.current_device()), stream, pointers)
     except interpreter.DeviceFault as fault:
         return fault.args[0]
     except Exception:
