@@ -67,6 +67,12 @@ def unbroadcast(tensor: torch.Tensor) -> torch.Tensor:
     return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
 
 
+def copy_elements(to: torch.Tensor, source: torch.Tensor) -> None:
+    """Copy between two tensors of one layout. Neither its gaps nor its repeats cost any work."""
+    view = unbroadcast if unbroadcast(source).numel() < span(source) else flat
+    view(to).copy_(view(source))
+
+
 def attention_bias(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """0 where the mask is true, and else minus infinity. Rows start at multiples of 8, or ATen would copy them."""
     keys = mask.shape[-1]

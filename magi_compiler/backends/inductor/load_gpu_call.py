@@ -57,7 +57,9 @@ def _view_keeper() -> Callable[..., torch.Tensor]:
 
 
 def _copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    return tensors.flat(tensor.detach()).to(device, copy=True).as_strided(tensor.shape, tensor.stride())
+    copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+    tensors.copy_elements(copy, tensor.detach())
+    return copy
 
 
 def _realigned(function: PieceFunction, args: list[Any], positions: list[int], written: list[int]) -> Sequence[Any]:

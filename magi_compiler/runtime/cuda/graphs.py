@@ -250,7 +250,7 @@ def _fill(buffer: Tensor, value: Tensor) -> None:
     if value.is_contiguous():
         buffer.copy_(value)
     else:
-        tensors.flat(buffer).copy_(tensors.flat(value))
+        tensors.copy_elements(buffer, value)
 
 
 def _size_of(value: Any) -> Any:
