@@ -5,6 +5,9 @@ import torch
 from support import close, needs_stand_in
 from torch.nn import functional as F
 
+from magi_compiler.runtime.cuda import devices
+from magi_compiler.runtime.cuda.pool import Pool
+
 pytestmark = pytest.mark.gpu
 
 
@@ -55,3 +58,38 @@ def test_an_index_out_of_bounds_trips_an_assert():
     lookup = torch.compile(lambda table, index: table[index] + 1)
     with pytest.raises(RuntimeError, match="device-side assert"):
         lookup(torch.ones(4, device="cuda"), torch.tensor([1, 9], device="cuda"))
+
+
+def captured(function, stream=None):
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+        graph.output = function()
+    return graph
+
+
+@needs_stand_in
+def test_a_replay_may_not_use_freed_memory():
+    operands, stream = [torch.ones(4, 4, device="cuda")], torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        operands[0] @ operands[0]  # this allocates the stream's workspace, outside any graph's pool
+    graphs = captured(lambda: operands[0] @ operands[0], stream), captured(lambda: operands[0] + 1)
+    for graph, free in zip(graphs, (torch._C._cuda_clearCublasWorkspaces, operands.clear), strict=True):
+        graph.replay()
+        free()
+        with pytest.raises(RuntimeError, match="which has been freed"):
+            graph.replay()
+
+
+@needs_stand_in
+def test_destroying_a_graph_voids_a_capture_and_unordered_replays_race():
+    from cuda_stand_in import driver
+
+    x = torch.ones(4, device="cuda")
+    graphs = [captured(lambda: x + 1)]
+    torch.cuda.synchronize()
+    before = driver.counter("races")
+    graphs[0].replay()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graphs[0].replay()
+    assert driver.counter("races") == before + 1
+    with pytest.raises(RuntimeError, match="previous error during capture"):
+        devices.find("cuda:0").capture(lambda _: graphs.clear(), [], Pool())

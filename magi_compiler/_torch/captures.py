@@ -1,18 +1,25 @@
 """Keeping a CUDA graph's capture from being voided, and mending what torch leaves behind when one is."""
 
+import gc
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from magi_compiler._torch.patches import replaced
+from magi_compiler._torch.patches import replaced, undone
+
+# Until torch 2.14, the allocator of pinned memory keeps a pointer to a graph whose capture was voided.
+_voided_graphs: list[Any] = []
 
 
 @contextmanager
-def refusing_waits() -> Iterator[None]:
-    """Raise before CUDA sees a wait and voids the capture. Torch's own check misses `torch.cuda.synchronize`."""
+def undisturbed() -> Iterator[None]:
+    """Keep two things that void a capture away from the block: a wait for the device, and the collector of cycles.
+
+    A wait raises before CUDA sees it. The collector could destroy an older graph (pytorch#161037).
+    """
 
     def refuse() -> None:
         raise RuntimeError("called a synchronizing CUDA operation")
@@ -20,23 +27,34 @@ def refusing_waits() -> Iterator[None]:
     mode = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that the check is a prototype
-        torch.cuda.set_sync_debug_mode("error")
+        torch.cuda.set_sync_debug_mode("error")  # it misses `torch.cuda.synchronize`
     try:
-        with replaced(torch._C, "_cuda_synchronize", refuse):
+        with replaced(torch._C, "_cuda_synchronize", refuse), undone(gc.enable if gc.isenabled() else lambda: None):
+            gc.disable()
             yield
     finally:
         torch.cuda.set_sync_debug_mode(mode)
 
 
 def end(graph: Any, pool: Any) -> None:
-    """After a voided capture, torch may still allocate from its pool, and refuse every random op."""
+    """End the graph's capture. If that was voided, this raises RuntimeError, and `pool` can take no further capture."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that a graph is empty
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            _abandon(graph, pool)
+            raise
+
+
+def _abandon(graph: Any, pool: Any) -> None:
+    """Until 2.14, torch would go on allocating from the pool, never free it, and refuse every random op."""
+    device = torch.cuda.current_device()
     try:
-        graph.capture_end()
-    except RuntimeError:
-        with suppress(RuntimeError):  # a later release has done this
-            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # that it is empty
-            (empty := torch.cuda.CUDAGraph()).capture_begin(capture_error_mode="thread_local")
-            empty.capture_end()  # which resets the generator
-        raise
+        torch._C._cuda_endAllocateToPool(device, pool)
+    except RuntimeError:  # this release cleans up by itself
+        return
+    _voided_graphs.append(graph)
+    torch._C._cuda_releasePool(device, pool)
+    (empty := torch.cuda.CUDAGraph()).capture_begin(capture_error_mode="thread_local")
+    empty.capture_end()  # which takes the generator out of its capturing state

@@ -1,7 +1,9 @@
 """All that the runtime asks of a GPU. The tests put a simulator in its place."""
 
+import ctypes
 import functools
 import os
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -12,10 +14,14 @@ from torch import Tensor
 
 from magi_compiler._torch import captures
 from magi_compiler.containers import tensors_in
-from magi_compiler.runtime.cuda.pool import Pool
+from magi_compiler.runtime.cuda.pool import Arena, Pool
 
 Stream = Literal["compute", "copy"]  # the first is whichever stream is current
 _FOR_EVERY_DEVICE = 1  # cudaHostRegisterPortable
+_NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
+
+# One capture at a time, on whichever device, since each changes settings of the whole process.
+_capture_lock = threading.RLock()
 
 
 class Device:
@@ -26,10 +32,6 @@ class Device:
 
     @functools.cached_property
     def _side(self) -> Any:
-        return torch.cuda.Stream(self.where)
-
-    @functools.cached_property
-    def _capturing(self) -> Any:
         return torch.cuda.Stream(self.where)
 
     def _stream(self, name: Stream) -> Any:
@@ -85,43 +87,55 @@ class Device:
         return torch.cuda.is_current_stream_capturing()
 
     def warm_up(self, function: Callable[[list[Any]], Sequence[Any]], inputs: list[Any]) -> Sequence[Any]:
-        """Run it on the stream that captures, as libraries such as cuBLAS set themselves up for each stream.
-
-        The caller must hold the inputs until this returns.
-        """
-        current = self._stream("compute")
-        self._capturing.wait_stream(current)
-        try:
-            with torch.cuda.stream(self._capturing), _without_cached_casts():
-                outputs = function(inputs)
-        finally:
-            current.wait_stream(self._capturing)
-        for each in outputs:
-            if isinstance(each, Tensor) and self.holds(each):
-                # Through a plain tensor, as torch corrupts its heap if this is called on a conjugated one.
-                torch.empty(0, dtype=torch.uint8, device=self.where).set_(each.untyped_storage()).record_stream(current)
-        return outputs
+        """Run the function as a capture will, but on the current stream. See `Arena` for why not on the capture's."""
+        with _without_cached_casts():
+            return function(inputs)
 
     def prepare_to_capture(self) -> None:
         """A capture cannot use the memory that the warm-up has left free."""
-        torch.cuda.synchronize(self.where)
-        torch.cuda.empty_cache()
+        with _capture_lock:
+            torch.cuda.synchronize(self.where)
+            torch.cuda.empty_cache()
 
     def capture(
         self, function: Callable[[list[Any]], Sequence[Any]], inputs: list[Any], pool: Pool
     ) -> tuple[Sequence[Any], Callable[[], None]]:
         """The outputs, which hold nothing yet, and what fills them. Raises RuntimeError if the host would wait."""
-        graph = torch.cuda.CUDAGraph()
-        handle = pool.first_graph.pool() if pool.first_graph else torch.cuda.graph_pool_handle()
-        with torch.cuda.device(self.where), torch.cuda.stream(self._capturing):
-            graph.capture_begin(pool=handle, capture_error_mode="thread_local")
-            try:
-                with captures.refusing_waits(), _without_cached_casts():
+        with _capture_lock, torch.cuda.device(self.where):
+            arena, pool.arena = pool.arena or Arena(_new_stream(), torch.cuda.graph_pool_handle()), None
+            graph = torch.cuda.CUDAGraph()
+            with _in_turn_on(arena.stream), captures.undisturbed(), _without_cached_casts():
+                graph.capture_begin(pool=arena.handle, capture_error_mode="thread_local")
+                try:
                     outputs = function(inputs)
-            finally:
-                captures.end(graph, handle)
-        pool.first_graph = pool.first_graph or graph
+                finally:
+                    captures.end(graph, arena.handle)  # if this raises, the next capture starts a new arena
+                    arena.first_graph, pool.arena = arena.first_graph or graph, arena
         return outputs, graph.replay
+
+
+def _new_stream() -> Any:
+    """A stream that nothing else uses. `torch.cuda.Stream` hands out the same 32 in turn, so it is the last resort."""
+    with suppress(OSError):  # ROCm has no such library
+        handle = ctypes.c_void_p()
+        if torch.version.cuda and not ctypes.CDLL("libcuda.so.1").cuStreamCreate(ctypes.byref(handle), _NON_BLOCKING):
+            return torch.cuda.ExternalStream(handle.value)
+    return torch.cuda.Stream()
+
+
+@contextmanager
+def _in_turn_on(stream: Any) -> Iterator[None]:
+    """Make the stream current, with its work ordered after the caller's earlier work and before its later work.
+
+    On torch 2.11, the start of a capture zeroes the offset of the generator, which the replays around it read.
+    """
+    callers = torch.cuda.current_stream()
+    stream.wait_stream(callers)
+    try:
+        with torch.cuda.stream(stream):
+            yield
+    finally:
+        callers.wait_stream(stream)
 
 
 def _unpin(address: int, owner: int) -> None:

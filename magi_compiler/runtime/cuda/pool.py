@@ -44,7 +44,7 @@ class Outputs:
                 self._tensors.setdefault(id(each), (address, Layout.of(each), []))[2].append(position)
 
     def over(self, storages: dict[int, torch.UntypedStorage]) -> list[Any]:
-        """Those that shared memory, or were one tensor, still do or are."""
+        """Rebuild the outputs on the given storages, aliasing each other as the originals did."""
         values = self._values.copy()
         for address, layout, positions in self._tensors.values():
             tensor = layout.over(storages[address])
@@ -59,6 +59,20 @@ class _Loan(NamedTuple):
 
 
 @dataclass(eq=False)
+class Arena:
+    """One of torch's graph pools, and a stream on which nothing runs but the captures into that pool.
+
+    A captured product holds the address of cuBLAS's workspace for its stream. Torch frees that workspace when any
+    graph of the stream goes (pytorch#193402), and whenever `reduce-overhead` captures. On this stream it was allocated
+    during a capture, so it lies in the pool, where freed memory stays reserved for as long as any of the graphs lives.
+    """
+
+    stream: Any
+    handle: Any
+    first_graph: Any = None  # held, because torch drops a pool with its last graph
+
+
+@dataclass(eq=False)
 class Pool:
     """A replay may overwrite all of it, except the outputs that were still in use when it was captured."""
 
@@ -66,7 +80,7 @@ class Pool:
     is_in_use: bool = False  # by a call of the thread that holds the lock
     buffers: dict[Any, Tensor] = field(default_factory=dict)  # through which inputs reach a replay
     last_use: Any = None  # an event
-    first_graph: Any = None  # held, because torch drops a pool with its last graph
+    arena: Arena | None = None  # where the next capture goes
     _loans: dict[int, _Loan] = field(default_factory=dict)  # by address
 
     def lend(self, outputs: Outputs, owner: Any = None) -> list[Any]:
