@@ -9,8 +9,9 @@ from torch.fx import Node
 
 from magi_compiler._torch import fx, library, shapes
 from magi_compiler.graph import nodes
+from magi_compiler.graph.effects import storages_of
 from magi_compiler.graph.nodes import value_of
-from magi_compiler.graph.roles import Role
+from magi_compiler.graph.roles import Role, counts_from_the_storage
 from magi_compiler.graph.split import FloatTensor, Split
 from magi_compiler.runtime.program import CaptureFacts, OutlineRow
 
@@ -52,11 +53,19 @@ def capture_facts(split: Split, device: str) -> tuple[list[CaptureFacts], Captur
         return CaptureFacts(
             lasting=[position for position, node in positions if split.plan.roles[node] is Role.INPUT],
             written=[position for position, node in positions if split.graph.memory.is_written(node)],
-            obstacle=next(filter(None, map(obstacle, (*members, *inputs))), ""),
+            obstacle=next(filter(None, map(obstacle, (*members, *inputs))), "") or _beyond_inputs(split, members),
         )
 
     of_pieces = [facts(part.members, part.inputs) for part in split.piece_calls]
     return of_pieces, facts(split.graph.order, split.graph.inputs)
+
+
+def _beyond_inputs(split: Split, members: Sequence[Node]) -> str:
+    """A replay may get a copy of an input, which has only that input's own elements."""
+    for node in filter(counts_from_the_storage, members):
+        if any(storages_of(node.all_input_nodes[0]) & storages_of(each) for each in split.graph.inputs):
+            return f"{nodes.name_of(node)} may read more of an input's storage than the input itself"
+    return ""
 
 
 def _obstacle(split: Split, node: Any, device: str) -> str | None:

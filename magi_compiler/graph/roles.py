@@ -108,7 +108,7 @@ class _Assigner:
         why = self._why_asked_for(node)
         if why is None and nodes.is_scalar(node):
             return self._scalar_role(node)
-        if why is None and node in self.graph.memory.views and not _counts_from_the_storage(node):
+        if why is None and node in self.graph.memory.views and not counts_from_the_storage(node):
             if (why := self._why_made_once(node)) is None and node not in self.mode_bound:
                 return Role.DERIVED
         self._note_scalar(node)
@@ -140,7 +140,7 @@ class _Assigner:
             return "its result is unused, so a compiler would drop what else it does"
         if self.graph.is_training and regions.is_checkpoint(node.target) and effects_of(node).written:
             return "it is a checkpoint that writes, which backward must do again"
-        if _counts_from_the_storage(node):
+        if counts_from_the_storage(node):
             return "its offset counts from the start of the real storage"
         if self.graph.memory.touches(node, self.contested):
             return "it uses memory that is written to and that several inputs share"
@@ -208,7 +208,7 @@ def _views_bound_to_their_mode(graph: Analysis) -> set[Node]:
     return bound
 
 
-def _counts_from_the_storage(node: Node) -> bool:
+def counts_from_the_storage(node: Node) -> bool:
     return nodes.name_of(node) in ("as_strided", "as_strided_copy", "as_strided_scatter")
 
 

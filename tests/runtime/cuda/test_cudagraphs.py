@@ -1,5 +1,6 @@
 """CUDA graphs, on the simulator and on a CUDA device."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -223,7 +224,7 @@ def test_pieces_hand_on_their_outputs_with_no_copy_and_share_their_memory():
         driver.counts.clear()
         found, copies = model(x := torch.randn(4096, 64, device="cuda")), driver.counts["copies"]
         close(found, eager(x))
-    pool = tuple(model.forward.target.variants[0].glue.recorder._pool.first_graph.pool())
+    pool = tuple(model.forward.target.variants[0].glue.recorder._pool.arena.handle)
     held = sum(each["total_size"] for each in torch.cuda.memory_snapshot() if each["segment_pool_id"] == pool)
     assert counts(model) == (16, 32) and copies == 2 and held <= 4 * x.nbytes
 
@@ -238,17 +239,111 @@ def synchronises(x: Tensor, how: str) -> Tensor:
 @pytest.mark.parametrize("how", ["device", "event"])
 @torch.no_grad()
 def test_a_failed_capture_leaves_the_device_usable(how):
-    function = magi_compile(lambda x: synchronises(x * 2, how) * 2, **graphed("FULL"))
-    other, generator = magi_compile(lambda x: x.sin() + 1, **graphed("FULL")), torch.cuda.default_generators[0]
-    for _ in range(3):
-        close(function(x := torch.randn(4, device="cuda")), x * 4 + 2)
-        close(other(x), x.sin() + 1)
-    assert counts(function) == (0, 0) and "capture failed" in explain(function).notes[0] and counts(other) == (1, 2)
+    weight, generator = torch.randn(4, 4, device="cuda"), torch.cuda.default_generators[0]
+    bodies = [lambda x: x.sin() @ weight, lambda x: synchronises(x @ weight, how) * 2, lambda x: x.cos() @ weight]
+    earlier, failing, later = functions = [magi_compile(body, **graphed("FULL")) for body in bodies]
+    for function in (*functions, earlier):
+        for _ in range(3):
+            close(function(x := torch.randn(2, 4, device="cuda")), function.original(x))
+    assert counts(failing) == (0, 0) and "capture failed" in explain(failing).notes[0]
+    assert (counts(earlier), counts(later)) == ((1, 5), (1, 2))
+    torch.ones(4).pin_memory()
     torch.cuda.empty_cache()
     offset = generator.get_offset()
     with suppress(torch.AcceleratorError):  # the stand-in leaves this op to torch, and cannot run its kernel
         torch.empty(4, device="cuda").cauchy_()
     assert generator.get_offset() > offset
+
+
+def free_cublas_workspaces():
+    """As `reduce-overhead` does at each capture, and torch 2.14 for its stream when a graph is destroyed."""
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.gpu
+def test_graphs_outlive_the_workspaces_of_cublas(mode):
+    x = torch.randn(4, 8, device="cuda")
+    for _ in range(32):  # every stream that torch hands out has a workspace already
+        with torch.cuda.stream(stream := torch.cuda.Stream()):
+            stream.wait_stream(torch.cuda.default_stream())
+            x @ x.T
+    for generation in range(2):  # the second must not inherit a workspace from the pool of the first
+        model, eager = twins(Stack(boundary=True).cuda(), **graphed(mode))
+        for call in range(4):
+            close(model(x), eager(x))
+            if generation and call:
+                free_cublas_workspaces()
+        assert counts(model)[1] == 3 * counts(model)[0] > 0
+        del model
+        gc.collect()
+
+
+@pytest.mark.gpu
+def test_a_graph_outlives_another_that_is_dropped_with_its_cache(mode):
+    def step(cache, x):
+        cache[:, 0].add_(x[0])
+        return cache[:, :8] @ x.T
+
+    (encoder, eager), decoder = twins(Stack().cuda(), **graphed(mode)), magi_compile(step, **graphed(mode))
+    x, expected = torch.randn(4, 8, device="cuda"), torch.zeros(8, 4096, device="cuda")
+    for _ in range(3):
+        cache = expected.clone()  # the last one is still there, so this lies elsewhere
+        for _ in range(3):
+            close(encoder(x), eager(x))
+            close(decoder(cache, x), step(expected, x))
+    assert counts(encoder)[1] == 8 * counts(encoder)[0] and counts(decoder) == (1, 6)
+
+
+GARBAGE = []
+
+
+@magi_register_custom_op("graphs::litters", is_subgraph_boundary=True)
+def litters(x: Tensor) -> Tensor:
+    if torch.cuda.is_current_stream_capturing():
+        GARBAGE.clear()
+        _ = [[] for _ in range(10 * gc.get_threshold()[0])]  # enough to start the collector
+    return x + 1
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_the_collector_destroys_no_graph_during_a_capture():
+    function, x = magi_compile(lambda x: litters(x * 2), **graphed("FULL")), torch.randn(4, device="cuda")
+    function(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        x + 1
+    gc.collect()  # the cycle that follows is then young at the capture
+    GARBAGE.append(cycle := [graph])
+    cycle.append(cycle)
+    del graph, cycle
+    close(function(x), x * 2 + 1)
+    assert counts(function) == (1, 1) and gc.isenabled()
+
+
+@pytest.mark.gpu
+@needs_stand_in
+@torch.no_grad()
+def test_each_capture_is_ordered_between_the_replays_around_it():
+    """On torch 2.11, a capture zeroes the generator's offset, which the replay of the piece before it still reads."""
+    from cuda_stand_in import driver
+
+    function = magi_compile(lambda x: wave(x + torch.rand_like(x)) + torch.rand_like(x), **graphed("PIECEWISE"))
+    before = driver.counter("races")
+    for stream in (torch.cuda.default_stream(), torch.cuda.Stream()) * 2:
+        with torch.cuda.stream(stream):
+            function(torch.ones(4, device="cuda"))
+    assert counts(function) == (2, 6) and driver.counter("races") == before
+
+
+def test_a_view_that_reads_beyond_its_input(gpu, mode):
+    def function(x):
+        return x.as_strided((4,), (1,), 1).sin() + x
+
+    compiled = magi_compile(function, **graphed(mode))
+    for _ in range(4):
+        close(compiled(x := torch.randn(16, device=gpu.where)[8::2]), function(x))
+    assert counts(compiled)[1] == (0 if mode == "FULL" else 3)
 
 
 def test_the_simulator_catches_an_output_that_is_not_copied(monkeypatch, mode):
