@@ -1,14 +1,17 @@
 """Reading what Inductor compiled for a GPU: the cubin of each candidate for a kernel, and how it is launched."""
 
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.runtime import triton_heuristics
 from torch._inductor.runtime.runtime_utils import triton_cache_dir, triton_hash_to_path_key
 
 from magi_compiler._torch.names import word_in
+from magi_compiler._torch.patches import replaced, wrapped
 
 _HEURISTICS = triton_heuristics.__name__
 # With any of these, Inductor compiles further candidates as the kernel runs, or prepares its arguments.
@@ -17,6 +20,7 @@ _NEEDS_INDUCTOR = (
     word_in(_HEURISTICS, "combo_tuning_groups", since=(2, 14)),
     word_in(_HEURISTICS, "host_tma_descriptor_args", since=(2, 14)),
 )
+_IS_USERS = word_in("torch._inductor.codegen.wrapper", "@triton_heuristics.user_autotune(")
 
 
 class Candidate(NamedTuple):
@@ -28,7 +32,23 @@ class Candidate(NamedTuple):
 
 class TritonKernel(NamedTuple):
     candidates: list[Candidate]
-    written: list[int]  # the arguments that it both reads and writes
+    written: list[int] | None  # the arguments that it both reads and writes. None for a user's, which may write to any
+
+
+def compiling_users_kernels_here() -> AbstractContextManager[None]:
+    """Keep a user's Triton kernels from Inductor's compile workers.
+
+    A worker is not told of `static_launch_user_defined_triton_kernels`, so its result could only be launched through
+    Triton. This can go when Inductor passes that setting on.
+    """
+
+    def triton(original: Any, compiler: Any, name: str, source: str, *args: Any, **kwargs: Any) -> Any:
+        if _IS_USERS not in source:
+            return original(compiler, name, source, *args, **kwargs)
+        with replaced(AsyncCompile, "use_process_pool", staticmethod(lambda: False)):
+            return original(compiler, name, source, *args, **kwargs)
+
+    return wrapped(AsyncCompile, "triton", triton)
 
 
 def kernels_of(graph: Any) -> dict[str, TritonKernel] | None:
@@ -57,7 +77,8 @@ def _kernel(tuner: Any) -> TritonKernel:
     """A result has no launcher if it needs more registers or shared memory than the GPU has."""
     results = [each for each in tuner.compile_results if any(x.config is each.config for x in tuner.launchers)]
     written = [number for number, name in enumerate(_parameters(results[0])[0]) if name in tuner.mutated_arg_names]
-    return TritonKernel(list(map(_candidate, results)), written)
+    is_users = tuner.heuristic_type is triton_heuristics.HeuristicType.USER_AUTOTUNE
+    return TritonKernel(list(map(_candidate, results)), None if is_users else written)
 
 
 def _parameters(result: Any) -> tuple[list[str], list[str]]:

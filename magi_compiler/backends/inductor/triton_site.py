@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from magi_compiler import tensors
 from magi_compiler._torch import cuda_launch
@@ -39,16 +40,15 @@ class TritonSite:
         if torch.cuda.is_current_stream_capturing():
             return None
         try:
-            spans = {at: tensors.flat(args[at].detach()) for at in self._stored["written"]}
-            copies = {at: torch.empty_like(each) for at, each in spans.items()}
+            operands, copies = _with_copies(args, self._stored["written"])
             cache = torch.empty(torch.cuda.get_device_properties().L2_cache_size, dtype=torch.uint8, device="cuda")
         except torch.OutOfMemoryError:
             return names[0]
-        operands, timings = [copies.get(at, each) for at, each in enumerate(args)], []
+        timings = []
         for name in names * _ROUNDS:
             launch, (start, end) = self._launcher(name), [torch.cuda.Event(enable_timing=True) for _ in range(2)]
-            for at, copy in copies.items():
-                copy.copy_(spans[at])
+            for copy, original in copies:
+                copy.copy_(original)
             cache.zero_()  # this evicts the operands, and keeps the GPU busy while the host launches
             start.record()
             launch(*operands, stream=stream)
@@ -59,3 +59,19 @@ class TritonSite:
         for name, start, end in timings:
             best[name] = min(best[name], start.elapsed_time(end))
         return min(names, key=best.__getitem__)
+
+
+def _with_copies(args: Sequence[Any], written: Sequence[int] | None) -> tuple[list[Any], list[tuple[Tensor, Tensor]]]:
+    """The arguments, with fresh memory for those that may be written to; and each such block with its original.
+
+    `written` is None for a user's kernel, which may write to any tensor, and anywhere in that tensor's storage.
+    """
+    operands, copies = list(args), []
+    for at, tensor in enumerate(args):
+        if isinstance(tensor, Tensor) and (written is None or at in written):
+            whole = tensor.untyped_storage().nbytes() // tensor.itemsize
+            start, count = (0, whole) if written is None else (tensor.storage_offset(), tensors.span(tensor))
+            original = tensor.detach().as_strided((count,), (1,), start)
+            copies.append((copy := torch.empty_like(original), original))
+            operands[at] = copy[tensor.storage_offset() - start :]
+    return operands, copies
