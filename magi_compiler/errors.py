@@ -74,6 +74,10 @@ class Malformed(Exception):
     """Stored data does not have the form of what it is read as. It is a cache miss, and never reaches the user."""
 
 
+class NeedsEagerCall(BaseException):
+    """Ends a trace, past Dynamo's handlers, because only the next call can be compiled. It never reaches the user."""
+
+
 class MagiWarning(UserWarning):
     """The result is right, but it was reached in a slower way than the user asked for."""
 

@@ -29,6 +29,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from magi_compiler._torch import (
     buffer_layouts,
+    draws,
     generated,
     inductor_shortcuts,
     kernel_names,
@@ -320,6 +321,8 @@ def compile_module(
         parallel_depth.for_all_calls(),
         inductor_shortcuts.taken(),
         kernel_names.shortened(),
+        draws.from_own_generators(),
+        triton_kernels.compiling_users_kernels_here(),
         config.patch({**_NO_CACHES, "fx_graph_cache": serialisable}),
         autograd_config.patch(autograd_settings),
         # A backward that reuses its saved tensors refuses retain_graph=True. Turning `donated_buffer` off here would

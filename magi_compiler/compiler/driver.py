@@ -19,7 +19,7 @@ from magi_compiler.compiler.miss import CompileContext, Miss
 from magi_compiler.config import CompileConfig
 from magi_compiler.diagnostics.progress import Progress
 from magi_compiler.diagnostics.stats import Stats
-from magi_compiler.errors import CacheMissError, CaptureError
+from magi_compiler.errors import CacheMissError, CaptureError, NeedsEagerCall
 from magi_compiler.fingerprint.references import Dependencies
 from magi_compiler.guards.bind import Mismatch
 from magi_compiler.runtime.link import Linker, Variant
@@ -60,6 +60,8 @@ def handle_miss(miss: Miss, config: CompileConfig, cache: ProgramCache, stats: S
                 if not _avoid(miss, config, cache, error.found):
                     raise
                 stats.misses.clear()
+            except NeedsEagerCall:
+                return Refusal()
             else:
                 if found is not None:
                     return found

@@ -145,6 +145,8 @@ def _compile(task: Task, cache: ProgramCache, left_out: Sequence[str]) -> Outcom
         driver.remember_break(miss, config, cache, found)
     if isinstance(found, GraphBreak):
         return Outcome(graph_break=(graph_breaks.key_of(miss, task.key), found))
+    if isinstance(found, driver.Refusal):  # the caller's eager run has readied the model for the next worker
+        return Outcome()
     assert isinstance(found, Variant)
     if not cache.is_stored(found.program):
         raise CompileError(_why_unstored(found, cache))
