@@ -3,7 +3,7 @@
 import ctypes
 import importlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -16,8 +16,14 @@ _C: Any = torch._C
 _AUTOCAST_DEVICES = ("cpu", "cuda")
 # Each has a function to get it and one to set it. Among them are all that `state.describe_state` names.
 _FLAGS = (
-    *("cublas_allow_tf32", "cudnn_allow_tf32", "cudnn_enabled", "cudnn_benchmark", "mkldnn_enabled"),
+    *("float32_matmul_precision", "cudnn_allow_tf32"),  # the older way to choose among `_PRECISIONS`
+    *("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic", "mkldnn_enabled", "cublas_allow_fp16_accumulation"),
     *("cublas_allow_fp16_reduced_precision_reduction", "cublas_allow_bf16_reduced_precision_reduction"),
+)
+# The values of `fp32_precision`, by backend and op. Each falls back on one that comes before it.
+_PRECISIONS = (
+    ("generic", "all"),
+    *((backend, op) for backend in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")),
 )
 _ATTENTION_FLAGS = ("flash", "mem_efficient", "math", "cudnn")
 # No process can map an address with this bit, so a read of such a tensor is a fault and never a wrong value.
@@ -38,10 +44,19 @@ def current_state() -> dict[str, Any]:
         "devices": [mode.device for mode in modes if isinstance(mode, DeviceContext)],
         "threads": torch.get_num_threads(),
         "deterministic": torch.get_deterministic_debug_mode(),
-        "flags": {name: getattr(_C, f"_get_{name}")() for name in _FLAGS},
+        "flags": _flags(),
+        "precisions": {key: _C._get_fp32_precision_getter(*key) for key in _PRECISIONS},
         "attention": {name: getattr(_C, f"_get_{name}_sdp_enabled")() for name in _ATTENTION_FLAGS},
         "settings": state.changed_settings(),
     }
+
+
+def _flags() -> dict[str, Any]:
+    found = {}
+    for name in _FLAGS:
+        with suppress(RuntimeError):  # torch refuses to read an older flag that `fp32_precision` contradicts
+            found[name] = getattr(_C, f"_get_{name}")()
+    return found
 
 
 @contextmanager
@@ -53,8 +68,11 @@ def in_state(wanted: dict[str, Any]) -> Iterator[None]:
         for name, value in values.items():
             setattr(importlib.import_module(module), name, value)
     for name, value in wanted["flags"].items():
-        if value != getattr(_C, f"_get_{name}")():
+        if value != _flags().get(name):
             getattr(_C, f"_set_{name}")(*(value if isinstance(value, tuple) else [value]))
+    for key, value in wanted["precisions"].items():
+        if value != _C._get_fp32_precision_getter(*key):
+            _C._set_fp32_precision_setter(*key, value)
     for name, value in wanted["attention"].items():
         getattr(_C, f"_set_sdp_use_{name}")(value)
     for device, is_enabled, dtype in wanted["autocast"]:

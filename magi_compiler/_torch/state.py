@@ -37,7 +37,16 @@ PROBES: dict[str, Callable[[], Any]] = {
     "cuDNN attention": private("_C._get_cudnn_sdp_enabled"),
     "oneDNN": private("_C._get_mkldnn_enabled"),
 }
-
+if torch.version.cuda or torch.version.hip:  # these choose among a GPU's kernels, and a CUDA graph keeps that choice
+    PROBES |= {
+        "cuDNN": private("_C._get_cudnn_enabled"),
+        "deterministic cuDNN": private("_C._get_cudnn_deterministic"),
+        # `cudnn.allow_tf32` sets this too, and cannot itself be read once `fp32_precision` has been set.
+        "float32 precision of convolutions": functools.partial(
+            private("_C._get_fp32_precision_getter"), "cuda", "conv"
+        ),
+        "float16 accumulation": private("_C._get_cublas_allow_fp16_accumulation"),
+    }
 
 is_profiling: Callable[[], bool] = private("_C._autograd._profiler_enabled") or bool
 function_mode_at = private("_C._get_function_stack_at")

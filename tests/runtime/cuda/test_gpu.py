@@ -1,5 +1,6 @@
 """Compiling for a CUDA device, and running there."""
 
+import threading
 from functools import partial
 
 import pytest
@@ -8,9 +9,11 @@ from support import Stack, close, compiled_only, gradients, needs_stand_in, sett
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from magi_compiler import explain, magi_compile, magi_register_custom_op
 from magi_compiler._torch import generated
+from magi_compiler.backends.inductor import load_gpu_call
 from magi_compiler.cache import keys
 
 pytestmark = pytest.mark.gpu
@@ -70,6 +73,74 @@ def test_views_that_start_at_any_address(inductor):
                 found.append([y, total, torch.autograd.grad(y, x, source[start : start + 128]) if needs_grad else ()])
             close(*found)
     compiled_only(function, traces=2)
+
+
+@torch.no_grad()
+def test_a_misaligned_view_with_gaps_is_copied_without_them(inductor, monkeypatch):
+    copied, copy = [], load_gpu_call._copy
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op in (torch.ops.aten.copy_.default, torch.ops.aten._to_copy.default):
+                copied.append(args[0].numel())
+            return op(*args, **(kwargs or {}))
+
+    def counted(*args):
+        with Counting():
+            return copy(*args)
+
+    def body(column, repeated, windows):
+        return column.mul_(2).sum() + repeated.sum() + windows.sum()
+
+    def views(table, row):
+        return table[:, 1:3], row[1:5].expand(32, 4), row[1:].unfold(0, 8, 1)
+
+    function, tables = magi_compile(body), torch.randn(64, 1024, device="cuda").repeat(2, 1, 1)
+    row = torch.randn(17, device="cuda")
+    close(function(*views(tables[0], row)), body(*views(tables[1], row)), atol=1e-3)
+    monkeypatch.setattr(load_gpu_call, "_copy", counted)
+    close(function(*views(tables[0], row)), body(*views(tables[1], row)), atol=1e-3)
+    close(*tables)
+    assert sorted(copied) == [4, 16, 128] and compiled_only(function, traces=1)
+
+
+@pytest.mark.parametrize("is_autotuned", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_call_that_compiles_draws_as_eager_does_beside_another_thread(inductor, is_autotuned):
+    def function(a, b):
+        return (a @ b).sum(), torch.rand(3, device="cuda")
+
+    # Inductor times this product with and without padding, on random operands.
+    a, b, done = torch.ones(256, 255, device="cuda"), torch.ones(255, 257, device="cuda"), threading.Event()
+    options = {"max_autotune": is_autotuned, "test_configs.max_mm_configs": 1}
+    compiled, found = magi_compile(function, config_patch=settings(inductor_options=options)), []
+    threading.Thread(target=done.wait, daemon=True).start()
+    for each in (compiled, function):
+        torch.manual_seed(0)
+        found.append([each(a, b), torch.get_rng_state(), torch.cuda.get_rng_state()])
+    done.set()
+    close(*found)
+    compiled_only(compiled)
+
+
+@torch.no_grad()
+def test_the_switches_of_cudnn_and_cublas_are_guarded():
+    model, eager = twins(nn.Conv1d(2, 2, 1).cuda())
+    cudnn, matmul, x = torch.backends.cudnn, torch.backends.cuda.matmul, torch.randn(1, 2, 4, device="cuda")
+    switches = [
+        (cudnn, "allow_tf32"),
+        (cudnn, "deterministic"),
+        (cudnn, "enabled"),
+        (matmul, "allow_fp16_accumulation"),
+    ]
+    model(x)
+    for traces, (owner, name) in enumerate(switches, 2):
+        setattr(owner, name, not getattr(owner, name))
+        try:
+            close(model(x), eager(x), rtol=1e-2, atol=1e-2)
+        finally:
+            setattr(owner, name, not getattr(owner, name))
+        model(x)
+        compiled_only(model, traces=traces)
 
 
 class Island(nn.Module):
