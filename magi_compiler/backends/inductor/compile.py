@@ -102,9 +102,12 @@ class InductorCompiler:
         self._config, self._values = config, inductor_settings(config)
         self._header_timer: threading.Timer | None = None
 
-    def _settings(self) -> AbstractContextManager[None]:
+    def _settings(self, piece: Piece | None = None) -> AbstractContextManager[None]:
+        # torchao's `quantize_` turns coordinate descent on for the whole process. Its own tensors gain from that, but
+        # any other piece would need Inductor at each restart, and be tuned again.
+        own = {inductor.COORDINATE_DESCENT: False} if piece and _takes_plain_tensors(piece) else {}
         uses_templates = any(self._values.get(name) for name in inductor.TEMPLATE_SETTINGS)
-        return inductor.settings(self._values, trust_cpu_flags=not uses_templates)
+        return inductor.settings({**own, **self._values}, trust_cpu_flags=not uses_templates)
 
     @contextmanager
     def session(self) -> Iterator[None]:
@@ -154,7 +157,7 @@ class InductorCompiler:
     @contextmanager
     def _working_on(self, piece: Piece) -> Iterator[None]:
         try:
-            with self._settings(), piece.in_modes():
+            with self._settings(piece), piece.in_modes():
                 yield
         except Exception as error:
             if inductor.needs_unknown_size(error):

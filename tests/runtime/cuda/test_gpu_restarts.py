@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from support import Stack, close, gradients, is_hit, settings, twins
+from support import Stack, close, compiled_only, gradients, is_hit, settings, twins
 
-from magi_compiler import explain, wait_for_compiles
+from magi_compiler import explain, magi_compile, wait_for_compiles
+from magi_compiler.backends.inductor import load_bundle
 
 pytestmark = pytest.mark.gpu
 
@@ -125,6 +126,84 @@ def test_loading_a_piece_leaves_other_triton_kernels_alone(project):
     project.run(MAGI_COMPILE_BACKEND="inductor")
     second = project.run(MAGI_COMPILE_BACKEND="inductor", SECOND=1)
     assert is_hit(second) and is_hit(second["direct"]) and "cubin" not in second["stderr"]
+
+
+USERS_KERNELS = """
+    import triton, triton.language as tl
+
+    def tuned(**options):
+        return triton.autotune([triton.Config({"BLOCK": 16}), triton.Config({"BLOCK": 32})], key=["n"], **options)
+
+    @tuned(reset_to_zero=["out"])
+    @triton.jit
+    def total(x, out, n, BLOCK: tl.constexpr):
+        at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.atomic_add(out + at % 4, tl.load(x + at, at < n), at < n)
+
+    @tuned(restore_value=["x"])
+    @triton.jit
+    def doubled(x, n, BLOCK: tl.constexpr):
+        at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(x + at, tl.load(x + at, at < n) * 2, at < n)
+
+    def sums(x):
+        grid = lambda meta: (triton.cdiv(64, meta["BLOCK"]),)
+        doubled[grid](y := x + 1, 64)
+        total[grid](y, out := torch.zeros(4, device=x.device), 64)
+        return out + 1
+"""
+
+
+def test_a_users_autotuned_kernels_write_once_and_restart_lightly_with_compile_workers_up(project):
+    project.write(
+        "main.py",
+        USERS_KERNELS
+        + """
+    if os.environ["TORCHINDUCTOR_COMPILE_THREADS"] != "1":
+        from torch._inductor.async_compile import AsyncCompile
+
+        AsyncCompile.use_process_pool(), AsyncCompile.wait_pool_ready()
+        assert AsyncCompile.use_process_pool()
+    compiled, x = magi_compile(sums), torch.ones(64, device="cuda")
+    emit(compiled, found=[compiled(x).tolist() for _ in range(2)], heavy="torch._inductor.compile_fx" in sys.modules)
+    """,
+    )
+    cold, warm = (project.run(MAGI_COMPILE_BACKEND="inductor", TORCHINDUCTOR_COMPILE_THREADS=each) for each in (2, 1))
+    assert cold["found"] == warm["found"] == [[65] * 4] * 2 and is_hit(warm) and not warm["heavy"]
+
+
+@pytest.mark.parametrize("is_asked_for", [False, True])
+@torch.no_grad()
+def test_coordinate_descent_that_torchao_turns_on_leaves_plain_pieces_alone(inductor, monkeypatch, is_asked_for):
+    from torch._inductor import config
+
+    bundles, load = [], load_bundle.load_bundle
+    monkeypatch.setattr(load_bundle, "load_bundle", lambda *args: bundles.append(1) or load(*args))
+    patch = settings(enable_inductor_coordinate_descent_tuning=is_asked_for)
+    function, x = magi_compile(lambda x: x.sin() + 1, config_patch=patch), torch.randn(4, device="cuda")
+    with config.patch(coordinate_descent_tuning=True):  # as `quantize_` does, for the rest of the process
+        close(function(x), x.sin() + 1)
+    assert len(bundles) == is_asked_for and compiled_only(function)
+
+
+@pytest.mark.slow
+def test_compiling_in_the_background_after_fp32_precision_is_set(project):
+    project.write(
+        "main.py",
+        """
+        from magi_compiler import wait_for_compiles
+
+        torch.backends.fp32_precision = "tf32"  # as transformers' Trainer does
+        torch.backends.cudnn.rnn.fp32_precision, torch.backends.cudnn.deterministic = "ieee", True
+        model = magi_compile(nn.Linear(4, 4).cuda())
+        for _ in range(2):
+            model(torch.ones(2, 4, device="cuda"))
+            assert wait_for_compiles(200)
+        emit(model)
+        """,
+    )
+    found = project.run(MAGI_COMPILE_COMPILE_ON_MISS="background")
+    assert (found["background_compiles"], found["cache_hits"], found["eager_calls"], found["notes"]) == (1, 1, 1, [])
 
 
 @pytest.mark.slow

@@ -129,7 +129,7 @@ def test_quantised_weights_are_streamed(backend):
     from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
     model, gpu = Stack(width=32), devices.find("cuda:0")
-    quantize_(model, Int8WeightOnlyConfig())
+    quantize_(model, Int8WeightOnlyConfig(set_inductor_config=False))
     model, eager = pair(model, gpu, **offloaded())
     for _ in range(3):
         close(model(x := torch.randn(4, 32, device="cuda")), eager(x))
