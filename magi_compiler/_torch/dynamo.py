@@ -77,6 +77,11 @@ def compile_session() -> Iterator[None]:
                 yield
 
 
+def sees_inference_mode() -> bool:
+    """Whether a trace runs in the caller's inference mode, and may ask about it. By default it does not."""
+    return not config.fake_tensor_disable_inference_mode
+
+
 def preserving_state(stage: Callable[_P, _R]) -> Callable[_P, _R]:
     """For a stage that runs the user's code on fake tensors. Grad mode and the like are afterwards as they were."""
 

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from magi_compiler._torch import dynamo
+from magi_compiler.compiler import grad_modes
 from magi_compiler.compiler.bytecode import store_bytecode
 from magi_compiler.compiler.miss import CompileContext, Miss
 from magi_compiler.compiler.tracing import Trace
@@ -32,5 +33,6 @@ def guard(
     context.dependencies.update({key: Fingerprint(call.result) for key, call in translation.constant_calls.items()})
     bytecode = store_bytecode(trace.capture, translation.tree)
     dependencies = {name: context.dependencies[name] for name in sorted(used)}
-    guards, obstacles = assemble(translation, trace.state, split.graph.written_inputs(), dependencies)
+    state = grad_modes.required_state(trace.state, split.graph)
+    guards, obstacles = assemble(translation, state, split.graph.written_inputs(), dependencies)
     return Guarded(guards, bytecode, obstacles)

@@ -18,7 +18,8 @@ from magi_compiler.guards.checks.objects import emit_identity
 def torch_state(context: BindContext, step: steps.TorchState, register: int, value: Any) -> None:
     expected = step.expected
     for name, found in state.describe_state().items():
-        if found != expected.get(name):
+        is_free = name in expected and expected[name] is None
+        if found != expected.get(name) and not is_free:
             raise context.mismatch(f"{name}: {contrast(expected.get(name), found)}")
     context.emit_call(state.state_checker())
     for probe in [*state.PROBES.values(), *([state.function_modes] if expected["function modes"] else [])]:
