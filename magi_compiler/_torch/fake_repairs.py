@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch._subclasses.fake_impls import op_implementations_dict
 
+from magi_compiler._torch import convolution_backends
 from magi_compiler._torch.patches import replaced
 
 _DROPOUT, _MASKED_SELECT = torch.ops.aten.dropout.default, torch.ops.aten.masked_select.default
@@ -19,7 +20,8 @@ def fakes_repaired() -> Iterator[None]:
     op_implementations_dict[_MASKED_SELECT] = _masked_select
     try:
         with replaced(_DROPOUT, "py_kernels", dict.fromkeys(_DROPOUT.py_kernels, _dropout)):
-            yield
+            with convolution_backends.chosen_without_guards():
+                yield
     finally:
         op_implementations_dict[_MASKED_SELECT] = _fake_masked_select
         _DROPOUT._dispatch_cache.clear()
