@@ -93,7 +93,7 @@ def backward_parts(name: str) -> list[Any]:
 def foreign_keys(op: Any) -> list[str]:
     """The dispatch keys at which something other than the op's own methods has registered a kernel."""
     own = {path.rpartition("/")[2] for path in op._lib._op_impls}
-    listed = re.findall(r"^([A-Z]\w+)(?:\[alias\])?( \(inactive\))?: ", _kernel_table(op._qualname), re.MULTILINE)
+    listed = re.findall(r"^([A-Z]\w+)(?:\[alias\])?( \(inactive\))?: ", kernel_table(op._qualname), re.MULTILINE)
     # Torch registers these two for a mutating op and for autocast rules, and does not record them with the others.
     own |= {"ADInplaceOrView", *(key for key, _ in listed if key.startswith("Autocast") and any(_autocast_rules(op)))}
     return sorted({key for key, is_overridden in listed if is_overridden or key not in own})
@@ -104,7 +104,7 @@ def _foreign_traced_keys(op: Any) -> list[str]:
     return [key for key in foreign_keys(op) if key.startswith(("Autograd", "Autocast", "CompositeImplicit", "Func"))]
 
 
-_kernel_table: Callable[[str], str] = private("_C._dispatch_dump")
+kernel_table: Callable[[str], str] = private("_C._dispatch_dump")
 # Grows when Python code registers a kernel for any op. Its length is far quicker to take than an op's table.
 PYTHON_KERNELS: set[str] = private("library._impls")
 
@@ -120,7 +120,12 @@ def registration(name: str) -> tuple[Any, ...]:
     op = custom_ops.OPDEFS.get(name)
     if op is None:
         return (simple_registry.singleton.find(name).fake_impl.kernel,)
-    return (op, op._abstract_fn, op._setup_context_fn, op._backward_fn, _autocast_rules(op), _kernel_table(name))
+    return (op, op._abstract_fn, op._setup_context_fn, op._backward_fn, _autocast_rules(op), kernel_table(name))
+
+
+def has_fake_kernel(name: str) -> bool:
+    """Whether `register_fake` has been called for the op."""
+    return simple_registry.singleton.find(name).fake_impl.kernel is not None
 
 
 def has_hidden_parts(name: str, with_backward: bool) -> bool:
@@ -128,7 +133,7 @@ def has_hidden_parts(name: str, with_backward: bool) -> bool:
     if (op := definition_of(name)) is not None:
         return bool(_foreign_traced_keys(op))
     keys = ["CompositeImplicitAutograd", *(["Autograd", "AutogradCPU", "AutogradCUDA"] if with_backward else [])]
-    if simple_registry.singleton.find(name).fake_impl.kernel is None:
+    if not has_fake_kernel(name):
         keys.append("Meta")
     overloads = [f"{name}.{schema.overload_name}".rstrip(".") for schema in schemas_of(name)]
     return any(torch._C._dispatch_has_kernel_for_dispatch_key(overload, key) for overload in overloads for key in keys)

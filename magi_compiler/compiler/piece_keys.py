@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from magi_compiler._torch import attributes, library, shapes, state
+from magi_compiler._torch import attributes, library_kernels, shapes, state
 from magi_compiler.cache.keys import Ingredients, for_any_cpu, machine_ingredients
 from magi_compiler.compiler.obstacles import unnamed_objects
 from magi_compiler.fingerprint.behaviour import PARTIAL, behaviour, gaps
@@ -60,7 +60,7 @@ def _content_key(piece: Piece, dependencies: Dependencies) -> PieceKey:
 
 def hidden_ops(names: Iterable[str], with_backward: bool) -> list[str]:
     """One reason against storing for each such op."""
-    hidden = (name for name in names if "::" in name and library.has_hidden_parts(name, with_backward))
+    hidden = (name for name in names if "::" in name and library_kernels.is_out_of_reach(name, with_backward))
     return [f"the op {name} is traced through code that cannot be checked for changes" for name in hidden]
 
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from magi_compiler._torch import library, python_draws, triton
+from magi_compiler._torch import library, library_kernels, python_draws, triton
 from magi_compiler.fingerprint import literals
 from magi_compiler.fingerprint.behaviour import Fingerprint, behaviour, outline
 from magi_compiler.fingerprint.digests import is_versioned_module
@@ -130,17 +130,22 @@ class Dependencies(dict[str, Fingerprint]):
 
     def __missing__(self, name: str) -> Fingerprint:
         if name.startswith(BACKWARD):
-            self[name] = behaviour(*library.backward_parts(name.removeprefix(BACKWARD)))
+            self[name] = behaviour(*_backward_parts(name.removeprefix(BACKWARD)))
         elif "::" not in name:
             self[name] = behaviour(find_name(name))
         elif library.op_exists(name):
             # A backward that is only called, or never runs, is not compiled in, so it need not be described in full.
-            self[name] = behaviour(*library.traced_parts(name), outline(*library.backward_parts(name)))
+            outlined = outline(*_backward_parts(name), *library_kernels.package_parts(name))
+            self[name] = behaviour(*library.traced_parts(name), outlined)
             if torch.is_grad_enabled():
                 self[BACKWARD + name]  # now, before a trace runs it and so changes what it refers to
         else:
             self[name] = Fingerprint("not registered")
         return self[name]
+
+
+def _backward_parts(op: str) -> list[Any]:
+    return [*library.backward_parts(op), *library_kernels.backward_parts(op)]
 
 
 def keep_live(value: Any, live: list[Any]) -> Reference:
