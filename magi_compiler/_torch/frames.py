@@ -14,6 +14,7 @@ from magi_compiler._torch import attributes
 from magi_compiler._torch.names import names_in, word_in
 from magi_compiler._torch.versions import is_versioned_file
 
+REGION = "magi_region"  # the name of the code of each region, which `frontend/frames/regions.py` describes
 MODULE_CALL = nn.Module.__call__
 _DISABLED = word_in("torch._dynamo.eval_frame", "_torchdynamo_disable")
 _COMPILED_CALL, *_CALLS = names_in("torch.nn:Module", "_compiled_call_impl", "_wrapped_call_impl", "_call_impl")
@@ -44,7 +45,7 @@ def treatment_of(function: types.FunctionType) -> Treatment:
     file = code.co_filename.removeprefix(_TORCH).replace(os.sep, "/")
     if code.co_name in _PASSING.get(file, ()):
         return Treatment.PASS_THROUGH
-    is_layer = file.startswith("nn/modules/") and code.co_name.startswith(("forward", "magi_region"))
+    is_layer = file.startswith("nn/modules/") and code.co_name.startswith("forward")
     return Treatment.TRACE if is_layer else Treatment.CALL
 
 

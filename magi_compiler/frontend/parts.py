@@ -7,9 +7,12 @@ programs, and is split in turn if it has a break.
 
 import contextvars
 import functools
+import sys
 import types
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -23,16 +26,26 @@ from magi_compiler._torch.versions import is_versioned_file
 from magi_compiler.cache.break_cache import GraphBreak
 from magi_compiler.compiler import set_up
 from magi_compiler.fingerprint.digests import cell_values
-from magi_compiler.frontend.frames import rewrite
-from magi_compiler.frontend.frames.operands import Position
+from magi_compiler.frontend.frames import rewrite, sources
+from magi_compiler.frontend.frames.outline import Outline, Position
+from magi_compiler.frontend.frames.running import UNCOMPILED, Rewritten, Split, uncompiled
 
 Function = Callable[..., Any]
-Runner = Callable[[Function, tuple[Any, ...], dict[str, Any]], Any]  # makes one call of a function
+Call = Callable[[], Any]  # one call with its arguments, for the caller's own frame to make
 _SEARCH_DEPTH = 4
+# Python hands the arguments over to these callees, so that `del` in one frees them. Any other call keeps them alive.
+_TAKE_OVER_ARGUMENTS = (types.FunctionType, types.MethodType) if sys.version_info >= (3, 11) else ()
 
 
 class Part(Protocol):
-    def call_as_part(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+    def call_as_part(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The result of compiled code, or else a `Split`. A part never runs the function's own Python."""
+
+
+class Wrapper:
+    """The base of what stands for a decorated function or method, which is its `original`."""
+
+    __slots__ = ()
 
 
 class OuterCall(NamedTuple):
@@ -42,6 +55,7 @@ class OuterCall(NamedTuple):
     function: Function
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    running: tuple[Function, ...]  # the function, and those of the targets around it
 
 
 outer_call: contextvars.ContextVar[OuterCall | None] = contextvars.ContextVar("magi_compiler_outer_call", default=None)
@@ -66,16 +80,23 @@ class Parts:
     def __iter__(self) -> Iterator[Any]:
         return iter(dict.fromkeys(part for part, _ in list(self._parts.values())))
 
-    def run(self, runner: Runner, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, how: Split, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Make a call of the target itself."""
-        token = outer_call.set(OuterCall(self, function, args, kwargs))
+        around = outer_call.get()
+        token = outer_call.set(OuterCall(self, function, args, kwargs, (function, *(around.running if around else ()))))
         try:
-            return runner(function, args, kwargs)
+            return _prepare_split(function, how, args, kwargs)()
         finally:
             outer_call.reset(token)
 
     @never_traced
-    def call(self, function: types.FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+    def prepare(self, function: types.FunctionType, /, *args: Any, **kwargs: Any) -> Call:
+        """If the function is compiled, it runs now, and the `Call` only hands over its result."""
+        outcome = self.call(function, args, kwargs)
+        return _prepare_split(function, outcome, args, kwargs) if type(outcome) is Split else [outcome].pop
+
+    @never_traced
+    def call(self, function: types.FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         layers = [each for each in args if isinstance(each, nn.Module)]
         key = (id(function.__code__), *map(id, layers))
         if (found := self._parts.get(key)) is None:
@@ -95,13 +116,17 @@ class Parts:
 
 @never_traced
 def stand_in(callee: Any) -> Any:
-    """What a split function calls in place of `callee`."""
+    """The hook of split functions: what takes the arguments in place of `callee`, and returns the `Call`."""
     kind = type(callee)
+    if callee is warnings.warn:
+        return _prepare_warning
     if kind is types.BuiltinFunctionType or isinstance(callee, type) or (outer := outer_call.get()) is None:
-        return callee
+        return uncompiled(callee)
     if kind is functools.partial:
-        inner = stand_in(callee.func)
-        return callee if inner is callee.func else functools.partial(inner, *callee.args, **callee.keywords)
+        return functools.partial(_holding_arguments, stand_in(callee.func), *callee.args, **callee.keywords)
+    if issubclass(kind, Wrapper) and getattr(callee.original, "__func__", callee.original) in outer.running:
+        return stand_in(callee.original)  # a target that recurses is a part of itself, which takes no further frames
+    function: Any
     if kind is types.FunctionType:
         function, bound = callee, ()
     elif kind is types.MethodType:
@@ -110,65 +135,94 @@ def stand_in(callee: Any) -> Any:
         function = next((vars(base)["__call__"] for base in kind.__mro__ if "__call__" in vars(base)), None)
         bound = (callee,)  # type: ignore[assignment]
     if function is frames.MODULE_CALL and bound and frames.only_calls_forward(bound[0]):
-        return stand_in(bound[0].forward)
+        return functools.partial(_holding_arguments, stand_in(bound[0].forward))
     if type(function) is not types.FunctionType or rewrite.suspends(function.__code__):
-        return callee
+        return uncompiled(callee)
     treatment = _treatment(function)
     if treatment is Treatment.TRACE:
-        return functools.partial(outer.parts.call, function, *bound)
-    if treatment is Treatment.PASS_THROUGH and (code := _code(function, Position(rewrite.NO_REGIONS))) is not None:
-        return functools.partial(rewrite.with_code(function, code), *bound)
-    return callee
+        prepare = functools.partial(outer.parts.prepare, function, *bound)
+        return prepare if kind in _TAKE_OVER_ARGUMENTS else functools.partial(_holding_arguments, prepare)
+    if treatment is Treatment.PASS_THROUGH and isinstance(code := _rewritten(function), types.CodeType):
+        return functools.partial(functools.partial, rewrite.with_code(function, code), *bound)
+    return uncompiled(callee)
+
+
+def _holding_arguments(prepare: Callable[..., Call], /, *args: Any, **kwargs: Any) -> Call:
+    call = prepare(*args, **kwargs)
+    if type(call) is types.FunctionType:  # a rewritten one, which would otherwise be alone in holding them
+        vars(call)["arguments"] = args, kwargs
+    return call
+
+
+def _prepare_warning(message: Any, category: Any = None, stacklevel: int = 1, *args: Any, **kwargs: Any) -> Call:
+    """`stacklevel` is not to count the frames between a target and its caller."""
+    frame, skipped = sys._getframe(1), 0
+    for _ in range(stacklevel - 1):
+        while frame.f_back is not None and (frame := frame.f_back).f_globals.get("__package__") == __package__:
+            skipped += 1
+    return functools.partial(warnings.warn, message, category, stacklevel + skipped, *args, **kwargs)
 
 
 def _treatment(function: types.FunctionType) -> Treatment:
     return Treatment.PASS_THROUGH if set_up.must_stay_whole(function) else frames.treatment_of(function)
 
 
-def call_plainly(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return function(*args, **kwargs)
-
-
-def split(function: Any, found: GraphBreak, args: Sequence[Any]) -> tuple[Runner, str]:
+def split(function: Any, found: GraphBreak, args: Sequence[Any]) -> tuple[Split, str]:
     """How to run a function that has this break, and words for what then runs in Python."""
     if type(function) is not types.FunctionType:
-        return lambda function, args, kwargs: stand_in(function)(*args, **kwargs), ""
-    name, treatment = name_of(function).partition(" (region")[0], _treatment(function)
-    if treatment is Treatment.CALL or (is_versioned_file(function.__code__.co_filename) and _is_leaf(args)):
-        return call_plainly, f"all of {name}"
-    if treatment is Treatment.PASS_THROUGH:
-        line = rewrite.NO_REGIONS
-    else:
-        line = rewrite.EVERY_STATEMENT if found.offset is None else function.__code__.co_firstlineno + found.offset
+        return Split(Position()), ""
+    code, name = function.__code__, name_of(function).partition(" (region")[0]
+    line = 0 if found.offset is None else code.co_firstlineno + found.offset
+    if code.co_name != frames.REGION:
+        if _treatment(function) is Treatment.CALL or (is_versioned_file(code.co_filename) and _is_leaf(args)):
+            return UNCOMPILED, f"all of {name}"
+        if (rewritten := _rewritten(function)) is None:
+            return UNCOMPILED, f"all of {name} and what it calls, as its source cannot be found"
+        line = line if isinstance(rewritten, Rewritten) else 0
     columns = tuple(found.stack[0].columns) if found.stack and found.stack[0].line == line else ()
-    if (code := _code(function, Position(line, columns))) is None:
-        return call_plainly, f"all of {name} and what it calls, as its source cannot be found"
+    return Split(Position(line, columns)), f"line {line} of {name}" if line else f"the outer statements of {name}"
 
-    def run(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return rewrite.with_code(function, code)(*args, **kwargs)
 
-    return run, f"line {line} of {name}" if line > 0 else f"the outer statements of {name}"
+def _prepare_split(function: Any, how: Split, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    if how.where is None:
+        return functools.partial(function, *args, **kwargs)
+    if type(function) is not types.FunctionType:
+        return stand_in(function)(*args, **kwargs)  # type: ignore[no-any-return]
+    rewritten = _rewritten(function)
+    if isinstance(rewritten, Rewritten):
+        return rewritten.prepare(function, how.where, args, kwargs)
+    return functools.partial(function if rewritten is None else rewrite.with_code(function, rewritten), *args, **kwargs)
 
 
 def name_of(function: Any) -> str:
-    name, *regions = function.__qualname__.split(f".<locals>.{rewrite.REGION}")
     if function.__code__.co_name != function.__name__:  # a decorator has given it the name of what it wraps
-        return f"{function.__code__.co_name} around {name}"
-    return f"{name} (region {'.'.join(regions)})" if regions else str(name)
+        return f"{function.__code__.co_name} around {function.__qualname__}"
+    return str(function.__qualname__)
 
 
 def _is_leaf(args: Sequence[Any]) -> bool:
     return bool(args) and isinstance(args[0], nn.Module) and next(args[0].children(), None) is None
 
 
-_codes: dict[tuple[int, Position], tuple[types.CodeType, types.CodeType | None]] = {}
+_rewrites: dict[int, tuple[types.CodeType, Rewritten | types.CodeType | None]] = {}  # by the id of the original code
 
 
-def _code(function: types.FunctionType, where: Position) -> types.CodeType | None:
-    """Each split is made once, so that equal layers run the same regions."""
-    if (key := (id(function.__code__), where)) not in _codes:
-        _codes.setdefault(key, (function.__code__, rewrite.rewritten(function, where, stand_in)))
-    return _codes[key][1]
+def _rewritten(function: types.FunctionType) -> Rewritten | types.CodeType | None:
+    """The function in steps, or else its code with only the calls hooked, or None if it cannot be rewritten."""
+    code = function.__code__
+    if id(code) not in _rewrites:
+        made: Rewritten | types.CodeType | None = None
+        if not rewrite.suspends(code) and (source := sources.source_of(function)) is not None:
+            outline = Outline(function, source, wants_steps=_treatment(function) is Treatment.TRACE)
+            with suppress(SyntaxError):  # Python limits how deeply blocks nest, and steps add some
+                made = Rewritten(outline, stand_in, _run_region) if outline.steps else rewrite.hooked(outline, stand_in)
+        _rewrites.setdefault(id(code), (code, made))
+    return _rewrites[id(code)][1]
+
+
+def _run_region(region: types.FunctionType, inputs: tuple[Any, ...]) -> Any:
+    outer = outer_call.get()
+    return UNCOMPILED if outer is None else outer.parts.call(region, inputs, {})
 
 
 def can_reach_tensors(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:

@@ -30,7 +30,8 @@ from magi_compiler.errors import CaptureError, CompileError, warn
 from magi_compiler.frontend import adapters, offloading, parts
 from magi_compiler.frontend.decoration import Decoration
 from magi_compiler.frontend.frames import rewrite
-from magi_compiler.frontend.parts import Parts, Runner
+from magi_compiler.frontend.frames.running import UNCOMPILED, Split
+from magi_compiler.frontend.parts import Parts
 from magi_compiler.runtime.cuda import devices
 from magi_compiler.runtime.dispatch import MISS, Dispatcher, always_miss, make_dispatcher
 from magi_compiler.runtime.glue import LinkedGlue
@@ -62,7 +63,7 @@ class Target:
         self.variants: tuple[Variant, ...] = ()  # the newest first
         self.breaks: list[tuple[GraphBreak, str]] = whole.breaks if whole else []  # each with what it leaves to Python
         self.on_first_use: list[Callable[[], None]] = []  # called before anything is traced or loaded
-        self._splits: dict[Any, Runner] = {}  # how each kind of call that has a break runs
+        self._splits: dict[Any, Split] = {}  # how each kind of call that has a break runs
         self._signature: Signature | None = None
         self._dispatch: Dispatcher = always_miss
         self._dispatch_with_ranges: Dispatcher = always_miss
@@ -95,7 +96,7 @@ class Target:
         return self._call_wrapped(function, args, kwargs, always)
 
     def call_as_part(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
-        """The switches and the adapters have been applied to the whole call."""
+        """The result, or a `Split` if the caller is to run it. The switches and adapters cover the whole call."""
         result = (self._dispatch_with_ranges if is_profiling() else self._dispatch)(function, args, kwargs)
         return result if result is not MISS else self._miss(function, args, kwargs)
 
@@ -152,7 +153,7 @@ class Target:
         self.decoration.stats.eager_calls += 1
         if self.config.offload_config.model_cpu_offload:
             return offloading.refuse_eager(self.tag, function, args, kwargs)
-        return function(*args, **kwargs)
+        return UNCOMPILED if self.whole else function(*args, **kwargs)
 
     def _miss(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
         while self.on_first_use:
@@ -162,8 +163,8 @@ class Target:
             self._signature_of(function)
             self._torch_compiled = self._torch_compiled or torch.compile(function)
             return self._torch_compiled(*args, **kwargs)
-        if self._splits and (runner := self._splits.get(_split_key(function, args, kwargs))) is not None:
-            return self._call_split(runner, function, args, kwargs)
+        if self._splits and (how := self._splits.get(_split_key(function, args, kwargs))) is not None:
+            return self._call_split(how, function, args, kwargs)
         try:
             run = self._prepare(function, args, kwargs)
         except (CaptureError, CompileError) as error:
@@ -173,8 +174,8 @@ class Target:
         return self._after_failure(failure, function, args, kwargs)
 
     @state.never_traced
-    def _call_split(self, runner: Runner, function: Function, args: Args, kwargs: Kwargs) -> Any:
-        return runner(function, args, kwargs) if self.whole else self.parts.run(runner, function, args, kwargs)
+    def _call_split(self, how: Split, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        return how if self.whole else self.parts.run(how, function, args, kwargs)
 
     def _after_failure(
         self, failure: CaptureError | CompileError, function: Function, args: Args, kwargs: Kwargs
@@ -197,13 +198,13 @@ class Target:
         versions.warn_if_untested()
         with versions.explaining_missing_names():
             if state.is_fake_tracing():  # someone else's trace, into which the target is inlined
-                return functools.partial(function, *args, **kwargs)
+                return (lambda: UNCOMPILED) if self.whole else functools.partial(function, *args, **kwargs)
             if (interceptor := state.interceptor()) is not None:
                 self.warn_once(f"runs eagerly under {interceptor}, which must see each op")
                 return None
             if self.whole and not parts.can_reach_tensors(function, args, kwargs):
-                self._splits[_split_key(function, args, kwargs)] = parts.call_plainly
-                return functools.partial(function, *args, **kwargs)
+                self._splits[_split_key(function, args, kwargs)] = UNCOMPILED
+                return lambda: UNCOMPILED
             if self._is_left_to_a_worker(function, args, kwargs):
                 return None
             with self.decoration.lock:
@@ -315,10 +316,10 @@ class Target:
         self._split(miss, found)
         return result
 
-    def _split(self, miss: Miss, found: GraphBreak) -> Runner:
+    def _split(self, miss: Miss, found: GraphBreak) -> Split:
         function = miss.signature.function
-        runner, in_python = parts.split(function, found, miss.args)
-        self._splits[_split_key(function, miss.args, miss.kwargs)] = runner
+        how, in_python = parts.split(function, found, miss.args)
+        self._splits[_split_key(function, miss.args, miss.kwargs)] = how
         (self.whole or self).parts.expect(function, found)
         if found.cause and (found, in_python) not in self.breaks:
             self.breaks.append((found, in_python))
@@ -326,7 +327,7 @@ class Target:
                 what = f"has a graph break{graph_breaks.where(found)}: {found.cause.rstrip('.')}. The code around it is"
                 rest = "explain() says what runs in Python at each break, and fullgraph=False gives no warning"
                 self.warn_once(f"{what} still compiled. {found.remedy} {rest}", "graph break")
-        return runner
+        return how
 
     def _note_linked(self, linked: LinkedGlue, stats: Stats) -> None:
         glue, config = linked.glue, self.config

@@ -22,6 +22,7 @@ from magi_compiler.dims import DimSpec
 from magi_compiler.errors import MagiError, TargetError
 from magi_compiler.frontend import offloading
 from magi_compiler.frontend.decoration import Decoration, Options, qualified_name
+from magi_compiler.frontend.parts import Wrapper
 from magi_compiler.frontend.target import Target
 
 PICKLE_VERSION = 1
@@ -30,7 +31,7 @@ _BEHAVIOUR_ATTRIBUTES = {"__code__", "__defaults__", "__kwdefaults__", "__global
 _FUNCTION_ATTRIBUTES = {"__name__", "__qualname__", "__annotations__", *_BEHAVIOUR_ATTRIBUTES}
 
 
-class CompiledFunction:
+class CompiledFunction(Wrapper):
     """A decorated function. In a class it binds like one, and each instance then has its own variants."""
 
     stands_for_a_function = True  # so guards look for traced code behind its `__wrapped__`
@@ -149,7 +150,7 @@ class CompiledFunction:
         return restore_function, (self.original, _saved(self.target))
 
 
-class _Method:
+class _Method(Wrapper):
     """What the two kinds of bound wrapper share."""
 
     __self__: Any

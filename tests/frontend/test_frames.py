@@ -4,11 +4,11 @@ import dis
 import random
 import runpy
 import textwrap
-
-import pytest
+import types
 
 from magi_compiler.frontend.frames import rewrite, sources
-from magi_compiler.frontend.frames.operands import Position
+from magi_compiler.frontend.frames.outline import Outline, Position
+from magi_compiler.frontend.frames.running import UNCOMPILED, Rewritten, Split, uncompiled
 
 NAMES = "abcde"
 SIMPLE = [
@@ -31,6 +31,8 @@ SIMPLE = [
     "{0} += max(note({1}), bump(2), key=note(abs)).bit_length()",
     "note((shared, bump(1), *[note(shared)], bump(shared)))",
     "del {0}",
+    "del ({0}, {1})",
+    "{0} = (1, 2, 3)[{1} % 3] + note({2})",
     "if {0} % 3 == 0: return note({1})",
 ]
 COMPOUND = [
@@ -42,6 +44,7 @@ COMPOUND = [
     "with suppress(ZeroDivisionError, NameError):\n{body}",
     "try:\n{body}\nexcept (ZeroDivisionError, NameError) as {0}:\n    {0} = 1\n{other}",
     "try:\n{body}\nexcept ZeroDivisionError:\n{other}\nelse:\n    note({0})\nfinally:\n    note({1})",
+    "try:\n{body}\nfinally:\n    {0} = note({1}) + 1",
     "match {0} % 3:\n    case 0:\n        note({1})\n    case {2}:\n        note({2})",
 ]
 FRAME = """\
@@ -81,18 +84,45 @@ def block(rng, depth, is_in_loop):
     return "\n".join(lines)
 
 
-def split_at_random(function, rng, regions):
-    def hook(callee):
-        if not getattr(callee, "__name__", "").startswith(rewrite.REGION):
-            return callee
-        regions.append(callee)
-        return split_at_random(callee, rng, regions) if rng.random() < 0.4 else callee
-
-    code = function.__code__
-    places = [Position(line) for *_, line in code.co_lines() if line] + [Position(rewrite.EVERY_STATEMENT)]
+def random_place(code, rng):
+    places = [Position(line) for *_, line in code.co_lines() if line] + [Position()]
     calls = [step for step in dis.get_instructions(code) if step.opname == "CALL"]  # from Python 3.11
-    places += [Position(step.positions.lineno, step.positions[2:]) for step in calls] * 8
-    return rewrite.with_code(function, rewrite.rewritten(function, rng.choice(places), hook))
+    return rng.choice(places + [Position(step.positions.lineno, step.positions[2:]) for step in calls] * 8)
+
+
+def split(function, where, run_region):
+    rewritten = Rewritten(Outline(function, sources.source_of(function), True), uncompiled, run_region)
+    return lambda *args: rewritten.prepare(function, where, args, {})()
+
+
+def split_at_random(function, rng, regions):
+    def run_region(region, inputs):
+        if rng.random() < 0.4:
+            return Split(random_place(region.__code__, rng)) if rng.random() < 0.9 else UNCOMPILED
+        scope, cells = region.__globals__, region.__closure__ or ()
+        before = len(scope["events"]), scope["shared"], [cell_values(cell) for cell in cells]
+        try:
+            outcome = region(*inputs)
+        except (NameError, ZeroDivisionError):  # a trace would stop there, and have had no effect
+            del scope["events"][before[0] :]
+            scope["shared"] = before[1]
+            for cell, values in zip(cells, before[2], strict=True):
+                set_cell(cell, values)
+            return Split(random_place(region.__code__, rng))
+        regions.append(region)
+        return outcome
+
+    return split(function, random_place(function.__code__, rng), run_region)
+
+
+def cell_values(cell):
+    return [] if cell == types.CellType() else [cell.cell_contents]
+
+
+def set_cell(cell, values):
+    cell.cell_contents = values[0] if values else None
+    if not values:
+        del cell.cell_contents
 
 
 def outcome(path, argument, change):
@@ -100,7 +130,7 @@ def outcome(path, argument, change):
     try:
         result = change(function)(argument)
     except (NameError, ZeroDivisionError) as error:
-        result = isinstance(error, NameError)
+        result = type(error)
     return result, function.__globals__["events"], function.__globals__["shared"]
 
 
@@ -134,10 +164,15 @@ class Derived(Base):
         return sorted(locals())
 
 
-@pytest.mark.parametrize("method", [Derived.value, Derived.names])
-def test_methods_keep_super_private_names_and_their_locals(method):
-    code = rewrite.rewritten(method, Position(method.__code__.co_firstlineno + 2), lambda callee: callee)
-    assert rewrite.with_code(method, code)(Derived(), 3) == method(Derived(), 3)
+def test_a_method_keeps_super_and_its_private_names():
+    where = Position(Derived.value.__code__.co_firstlineno + 2)
+    assert split(Derived.value, where, lambda region, inputs: region(*inputs))(Derived(), 3) == Derived().value(3)
+
+
+def test_a_function_that_looks_at_its_locals_finds_no_others():
+    outline = Outline(Derived.names, sources.source_of(Derived.names), True)
+    hooked = rewrite.with_code(Derived.names, rewrite.hooked(outline, uncompiled))
+    assert not outline.steps and hooked(Derived(), 3) == Derived().names(3)
 
 
 def test_a_lambda_is_not_taken_for_another_on_its_line(tmp_path):

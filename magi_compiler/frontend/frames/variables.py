@@ -1,13 +1,14 @@
 """Which variables the statements of a function bind and read, and which of them are live where."""
 
 import ast
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 Names = frozenset[str]
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 SCOPES = (*_DEFINITIONS, ast.Lambda)
 TRIES: tuple[Any, ...] = (ast.Try, getattr(ast, "TryStar", ast.Try))
+_WORK = (ast.Call, ast.BinOp, ast.AugAssign, ast.Subscript)
 
 
 class Exits(NamedTuple):
@@ -54,6 +55,23 @@ def read(*roots: ast.AST | None) -> Names:
         elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
             found.add(node.target.id)
     return frozenset(found)
+
+
+def does_work(statements: Iterable[ast.stmt]) -> bool:
+    return any(isinstance(node, _WORK) for node in own_nodes(*statements))
+
+
+def jumps(nodes: Sequence[ast.AST], is_in_loop: bool = False) -> list[ast.AST]:
+    """The statements among these that take control out of them."""
+    found: list[ast.AST] = []
+    for node in nodes:
+        if isinstance(node, ast.Return) or (isinstance(node, ast.Break | ast.Continue) and not is_in_loop):
+            found.append(node)
+        elif isinstance(node, ast.For | ast.While):
+            found += jumps(node.body, True) + jumps(node.orelse, is_in_loop)
+        else:
+            found += [jump for block in bodies(node) for jump in jumps(block, is_in_loop)]
+    return found
 
 
 def _assigned(*targets: ast.expr | None) -> Names:
@@ -105,8 +123,18 @@ def header(node: Any) -> list[Any]:
     return [each for each in found if each is not None]
 
 
+def bodies(node: Any) -> list[list[ast.stmt]]:
+    """Each block of a compound statement, in the order of the source."""
+    if isinstance(node, (*SCOPES, ast.expr)):
+        return []
+    clauses = [node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())]
+    found = [getattr(each, "body", None) for each in clauses]
+    found += [getattr(node, field, None) for field in ("orelse", "finalbody")]
+    return [each for each in found if each is not None]
+
+
 def blocks(node: Any, exits: Exits) -> list[tuple[list[ast.stmt], Exits]]:
-    """Each block of a compound statement, with what is live where it ends. A simple statement has none."""
+    """The `bodies` of a statement, each with what is live where it ends."""
     if isinstance(node, ast.If):
         return [(node.body, exits), (node.orelse, exits)]
     if isinstance(node, ast.Match):
@@ -133,7 +161,8 @@ def blocks(node: Any, exits: Exits) -> list[tuple[list[ast.stmt], Exits]]:
 def needing_cells(body: Sequence[ast.stmt], parameters: Names, captured: Names) -> Names:
     """The locals that cannot be handed on by value. `captured` are those that a nested scope refers to.
 
-    They are the ones that may be unbound, and those that a closure may see change.
+    They are the ones that may be unbound, those that a closure may see change, and those that a handler shares with
+    other statements.
     """
     nodes = list(own_nodes(*body))
     unbound = (live_before(body, Exits()) - parameters).union(*_read_after_deletion(body, Exits()))
@@ -142,7 +171,17 @@ def needing_cells(body: Sequence[ast.stmt], parameters: Names, captured: Names) 
     rebound = {name for node in inner if isinstance(node, ast.Nonlocal) for name in node.names}
     rebound |= bound(*(node for node in closures if isinstance(node, ast.GeneratorExp)))
     seen = {name for name in read(*closures) & bound(*body) if name in captured or name.startswith("__")}
-    return (bound(*body) | parameters) & (unbound | rebound | seen)
+    caught = caught_in(body) & (bound(*(node for node in nodes if not _has_statements(node))) | parameters)
+    return (bound(*body) | parameters) & (unbound | rebound | seen | caught)
+
+
+def _has_statements(node: ast.AST) -> bool:
+    return isinstance(node, ast.ExceptHandler | ast.match_case) or bool(bodies(node))
+
+
+def caught_in(statements: Sequence[ast.stmt]) -> Names:
+    """The names that handlers among these bind to their exceptions."""
+    return _caught_as(*(node for node in own_nodes(*statements) if isinstance(node, ast.ExceptHandler)))
 
 
 def _read_after_deletion(statements: Sequence[ast.stmt], exits: Exits) -> Iterator[Names]:

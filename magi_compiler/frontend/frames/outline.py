@@ -1,0 +1,173 @@
+"""A function's statements as numbered steps, and which step a graph break belongs to."""
+
+import ast
+import copy
+import functools
+import types
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from magi_compiler.frontend.frames import operands, syntax, variables
+from magi_compiler.frontend.frames.sources import Source
+from magi_compiler.frontend.frames.variables import Exits, Names
+
+_SEES_LOCALS = {"locals", "eval", "exec", "_getframe", "currentframe"}
+
+
+class Position(NamedTuple):
+    """Where a break is. The columns are those of its instruction, if Python and torch record them."""
+
+    line: int = 0  # 0 if it is unknown
+    columns: tuple[int, ...] = ()
+
+
+@dataclass(eq=False)
+class Step:
+    """One statement. Steps are numbered in the order of the source, so those inside it come right after it."""
+
+    number: int
+    node: Any
+    parent: "Step | None"
+    block: list["Step"]  # the steps of the block that it is in
+    exits: Exits  # the variables that are live wherever control goes from it
+    end: int = 0  # the number after those of the steps inside it
+
+    @functools.cached_property
+    def own_parts(self) -> list[Any]:
+        """The nodes that it evaluates itself, without its blocks."""
+        return variables.header(self.node) if variables.bodies(self.node) else [self.node]
+
+    @functools.cached_property
+    def can_be_compiled(self) -> bool:
+        """A region hands over its variables as it jumps out, which would be before a `finally` has changed them."""
+        tries = (each for each in variables.own_nodes(self.node) if isinstance(each, variables.TRIES))
+        is_late = any(variables.bound(*each.finalbody) for each in tries) and variables.jumps([self.node])
+        return not (is_late or isinstance(self.node, (*variables.SCOPES, ast.Raise)))
+
+    def lineage(self) -> Iterator["Step"]:
+        """The step, and then each compound statement around it."""
+        yield self
+        if self.parent is not None:
+            yield from self.parent.lineage()
+
+
+class Outline:
+    """What is known of a function from its source. The tree is a copy, which only `__init__` changes."""
+
+    def __init__(self, function: types.FunctionType, source: Source, wants_steps: bool) -> None:
+        code, node = function.__code__, copy.deepcopy(source.node)
+        self.node = node
+        self.setting = syntax.Setting(code, getattr(code, "co_qualname", function.__qualname__), source.class_name)
+        body = node.body if isinstance(node.body, list) else [ast.copy_location(ast.Return(node.body), node.body)]
+        declarations = [each for each in variables.own_nodes(*body) if isinstance(each, ast.Global | ast.Nonlocal)]
+        self.globals, self.nonlocals = (
+            frozenset(name for each in declarations if isinstance(each, kind) for name in each.names)
+            for kind in (ast.Global, ast.Nonlocal)
+        )
+        self.body = [_Normaliser(code).visit(statement) for statement in body]
+        self.parameters = [each.arg for each in ast.iter_child_nodes(node.args) if isinstance(each, ast.arg)]
+        own = (variables.bound(*self.body) | set(self.parameters)) - self.globals - self.nonlocals
+        self.shared = variables.needing_cells(self.body, frozenset(self.parameters), frozenset(code.co_cellvars)) & own
+        self.steps: list[Step] = []
+        if wants_steps and not _sees_locals(self.body):
+            operands.lower(self.body, own - self.shared)
+            self._number(self.body, None, Exits())
+        self.temporaries = frozenset(each.node.targets[0].id for each in self.steps if operands.is_hoisted(each.node))
+        self.locals = own | self.temporaries
+
+    def _number(self, statements: Sequence[ast.stmt], parent: Step | None, exits: Exits) -> None:
+        following = [exits]
+        for statement in reversed(statements[1:]):
+            following.append(exits._replace(after=variables.live_before([statement], following[-1])))
+        block: list[Step] = []
+        for statement in statements:
+            step = Step(len(self.steps), statement, parent, block, following.pop())
+            block.append(step)
+            self.steps.append(step)
+            for inner, after in variables.blocks(statement, step.exits):
+                self._number(inner, step, after)
+            step.end = len(self.steps)
+
+    def within(self, run: Sequence[Step]) -> list[Step]:
+        """These steps of one block, and all that are inside them."""
+        return self.steps[run[0].number : run[-1].end]
+
+    def steps_at(self, where: Position, run: Sequence[Step]) -> list[Step]:
+        """The steps in the run that have a break at this position. If none is there, the run's own steps."""
+        on_line = [step for step in self.within(run) if _is_on_line(step, where.line)]
+        exact = [step for step in on_line if _has_instruction_at(step, where)]
+        return exact[-1:] or on_line or list(run)
+
+    def bound_before(self, step: Step) -> Names:
+        """The variables that may hold a value when the step is reached."""
+        loops = [each for each in step.lineage() if isinstance(each.node, ast.For | ast.While) and each is not step]
+        earlier = self.steps[: loops[-1].end if loops else step.number]
+        parts = (part for each in earlier for part in each.own_parts)
+        return variables.bound(*parts).union(self.parameters, variables.caught_in(self.body))
+
+
+def _is_on_line(step: Step, line: int) -> bool:
+    parts = (getattr(part, "context_expr", part) for part in step.own_parts)
+    return step.node.lineno == line or any(part.lineno <= line <= part.end_lineno for part in parts)
+
+
+def _has_instruction_at(step: Step, where: Position) -> bool:
+    """A temporary has the position of its expression, and so may the jump of an `if` that tests it."""
+    nodes = (step.node, *(node for part in step.own_parts for node in ast.walk(part)))
+    is_branch = isinstance(step.node, ast.If)
+    return any(_is_at(node, where) for node in nodes if is_branch or not operands.is_temporary(node))
+
+
+def _is_at(node: Any, where: Position) -> bool:
+    if where.columns[1:] != (getattr(node, "end_col_offset", None),):
+        return False
+    named = operands.as_written(getattr(node, "func", node))
+    if isinstance(named, ast.Attribute) and node.lineno != named.end_lineno == where.line:
+        return True  # Python places an attribute, and the call of a method, on the line of its name
+    return (node.lineno, node.col_offset) == (where.line, where.columns[0])
+
+
+def _sees_locals(body: Sequence[ast.stmt]) -> bool:
+    """Whether it may look at its own frame, where steps and regions would change what it finds."""
+    calls = (node for node in variables.own_nodes(*body) if isinstance(node, ast.Call))
+    names = ((getattr(call.func, "id", None) or getattr(call.func, "attr", None), call) for call in calls)
+    return any(
+        (name in _SEES_LOCALS and (name != "eval" or call.args)) or (name in ("vars", "dir") and not call.args)
+        for name, call in names
+    )
+
+
+class _Normaliser(syntax.OwnScope):
+    """Takes out what would mean something else inside a region."""
+
+    def __init__(self, code: types.CodeType) -> None:
+        self.code = code
+
+    def visit_Global(self, node: ast.stmt) -> Any:
+        return syntax.parsed("pass", node)
+
+    visit_Nonlocal = visit_Global
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> Any:
+        self.generic_visit(node)
+        if node.value is None and isinstance(node.target, ast.Name):  # it binds nothing, but makes the name a local
+            return syntax.parsed(f"if False: {node.target.id} = None", node)
+        return node if node.value is None else ast.copy_location(ast.Assign([node.target], node.value), node)
+
+    def visit_Return(self, node: Any) -> Any:
+        """A conditional expression becomes a statement, so that its branches can be regions."""
+        if not isinstance(choice := node.value, ast.IfExp):
+            return self.generic_visit(node)
+        branches = [copy.copy(node), copy.deepcopy(node)]
+        for branch, value in zip(branches, (choice.body, choice.orelse), strict=True):
+            ast.copy_location(branch, value).value = value
+        return self.visit(ast.copy_location(ast.If(choice.test, branches[:1], branches[1:]), node))
+
+    visit_Assign = visit_Return
+
+    def visit_Call(self, node: ast.Call) -> Any:
+        is_bare_super = isinstance(node.func, ast.Name) and node.func.id == "super" and not node.args
+        if is_bare_super and self.code.co_argcount and "__class__" in self.code.co_freevars:
+            return syntax.parsed(f"super(__class__, {self.code.co_varnames[0]})", node).value
+        return self.generic_visit(node)

@@ -1,0 +1,123 @@
+"""Regions: runs of steps, each made into a function for the compiler.
+
+A region takes the variables that it reads, and returns those that it may have written. `y = x.sin(); z = y + 1`,
+after which only `z` is read, becomes:
+
+    def magi_region(x):
+        y = z = UNCHANGED
+        y = x.sin()
+        z = y + 1
+        return ONWARD, None, (z,), (y,)
+
+The last tuple has the variables that nothing reads again. They still keep alive what they hold, as in Python, and the
+trace replaces each by just that part of it which was there before the region.
+"""
+
+import ast
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from magi_compiler._torch.frames import REGION
+from magi_compiler.frontend.frames import syntax, variables
+from magi_compiler.frontend.frames.outline import Outline, Step
+from magi_compiler.frontend.frames.variables import Exits, Names
+
+UNCHANGED = "<unchanged by a region of magi_compiler>"
+ONWARD = 0  # the region has run to its end
+JUMPS: dict[type, int] = {ast.Return: -1, ast.Break: -2, ast.Continue: -3}  # the other ways out of a region
+
+Slots = tuple[int, ...]  # the positions of variables among a frame's cells
+
+
+class Use(NamedTuple):
+    """What a region does with the value that a variable has at its start."""
+
+    slot: int
+    reader: Step | None  # the first step that reads it
+    releaser: Step | None  # the first step that may let go of it
+
+
+class Region:
+    """The code of a run of steps, and how values pass between it and a frame. `slots` is by compiled name."""
+
+    def __init__(self, outline: Outline, run: Sequence[Step], slots: Mapping[str, int]) -> None:
+        self.run, self.end = run, run[-1].end
+        self._outline, self._slots = outline, slots
+        nodes, exits = [step.node for step in run], run[-1].exits
+        passed = outline.locals - outline.shared
+        inputs = variables.live_before(nodes, Exits()) & passed
+        written = (variables.bound(*nodes) & passed) - variables.caught_in(nodes)
+        live = {
+            ONWARD: exits.after,
+            JUMPS[ast.Return]: exits.on_raise,
+            JUMPS[ast.Break]: exits.on_break,
+            JUMPS[ast.Continue]: exits.on_continue,
+        }
+        outputs = {way: (written & names, written - names - outline.temporaries) for way, names in live.items()}
+        if run[0].parent is None:  # nothing of the function runs after the return
+            outputs[JUMPS[ast.Return]] = (frozenset(), frozenset())
+        self.code = self._compiled(inputs, written, outputs)
+        self.name = f"{outline.setting.qualified_name} (region {run[0].number}-{self.end - 1})"
+        self.closure = tuple(slots[name] for name in self.code.co_freevars)
+        self.inputs = self._slots_of(inputs)
+        self.consumed = self._slots_of(inputs & outline.temporaries)
+        self.outputs = {way: self._slots_of(needed) + self._slots_of(kept) for way, (needed, kept) in outputs.items()}
+        self.uses = self._uses(inputs)
+
+    def _slots_of(self, names: Iterable[str]) -> Slots:
+        return tuple(self._slots[self._outline.setting.mangled(name)] for name in sorted(names))
+
+    def _compiled(self, inputs: Names, written: Names, outputs: dict[int, tuple[Names, Names]]) -> Any:
+        outline, first = self._outline, self.run[0].node
+        body = copy.deepcopy([step.node for step in self.run])
+        shared = variables.bound(*body) & (outline.shared | outline.nonlocals)
+        leaving = _Leaving(variables.jumps(body), outputs, written)
+        block = leaving.visit(ast.Module(body, [])).body
+        opening = [
+            *syntax.declaration("global", outline.globals, first),
+            *syntax.declaration("nonlocal", shared, first),
+        ]
+        opening += [syntax.parsed(f"{name} = {UNCHANGED!r}", first) for name in sorted(written - inputs)]
+        tree = syntax.definition(sorted(inputs), [*opening, *block, leaving.exit(ONWARD, body[-1])], first)
+        return outline.setting.compiled(tree, outline.shared).replace(co_name=REGION)
+
+    def _uses(self, inputs: Names) -> list[Use]:
+        outline, steps = self._outline, self._outline.within(self.run)
+        readers: dict[str, Step] = {}
+        releasers: dict[str, Step] = {}
+        for step in reversed(steps):
+            readers.update(dict.fromkeys(variables.read(*step.own_parts) & (inputs | outline.shared), step))
+            releasers.update(dict.fromkeys(variables.bound(*step.own_parts) - outline.temporaries, step))
+        releasers.update({name: step for name, step in readers.items() if name in outline.temporaries})
+        names = sorted((readers.keys() | releasers.keys()) & outline.locals & outline.bound_before(self.run[0]))
+        return [Use(*self._slots_of([name]), readers.get(name), releasers.get(name)) for name in names]
+
+
+class _Leaving(syntax.OwnScope):
+    """Turns each jump out of a region into a return, and `del` of a variable that is returned into an assignment."""
+
+    def __init__(self, jumps: Sequence[ast.AST], outputs: dict[int, tuple[Names, Names]], written: Names) -> None:
+        self.jumps, self.outputs, self.written = jumps, outputs, written
+
+    def exit(self, way: int, place: Any, result: Any = None) -> Any:
+        needed, kept = (syntax.tuple_of(sorted(names)) for names in self.outputs[way])
+        made = syntax.parsed(f"return {way}, None, {needed}, {kept}", place)
+        made.value.elts[1] = result or made.value.elts[1]
+        return made
+
+    def visit(self, node: Any) -> Any:
+        if node in self.jumps:
+            return self.exit(JUMPS[type(node)], node, getattr(node, "value", None))
+        return super().visit(node)
+
+    def visit_Delete(self, node: ast.Delete) -> list[ast.stmt]:
+        made = []
+        for target in node.targets:
+            if isinstance(target, ast.Tuple | ast.List):
+                made += self.visit_Delete(ast.copy_location(ast.Delete(target.elts), node))
+            elif isinstance(target, ast.Name) and target.id in self.written:
+                made.append(syntax.parsed(f"{target.id} = None", node))
+            else:
+                made.append(ast.copy_location(ast.Delete([target]), node))
+        return made or [syntax.parsed("pass", node)]

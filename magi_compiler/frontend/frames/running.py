@@ -1,0 +1,152 @@
+"""One call of a rewritten function: which regions it runs, and how values move in and out of them."""
+
+import functools
+import types
+from collections.abc import Callable, Iterable, Iterator, MappingView, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from magi_compiler.frontend.frames import operands, rewrite, variables
+from magi_compiler.frontend.frames.outline import Outline, Position, Step
+from magi_compiler.frontend.frames.regions import ONWARD, UNCHANGED, Region, Use
+from magi_compiler.frontend.frames.rewrite import Hook
+
+_OPAQUE = (Iterator, MappingView, BaseException)
+_C_METHODS = (types.BuiltinMethodType, types.MethodWrapperType)
+
+
+class Split(NamedTuple):
+    """The compiler's answer for a function or a region that it does not run."""
+
+    where: Position | None  # of the break; None if all of it is to run in Python, with all that it calls
+
+
+UNCOMPILED = Split(None)
+RunRegion = Callable[[types.FunctionType, tuple[Any, ...]], Any]  # returns what the region does, or a `Split`
+
+
+def uncompiled(callee: Any) -> Any:
+    """The hook that leaves a callee as it is. `partial` is written in C, and so adds no frame."""
+    return functools.partial(functools.partial, callee) if callable(callee) else callee
+
+
+class Rewritten:
+    """A function in steps. Its regions are each made once, so that equal layers run the same code."""
+
+    def __init__(self, outline: Outline, hook: Hook, run_region: RunRegion) -> None:
+        self.outline, self.hook, self.run_region = outline, hook, run_region
+        self.slots = {name: slot for slot, name in enumerate(rewrite.cell_names(outline))}
+        self._code, self._binder = rewrite.stepped(outline, hook), rewrite.binder(outline)
+        self._regions: dict[tuple[int, int], Region] = {}
+        self._plans: dict[frozenset[int], _Plan] = {}
+
+    def prepare(
+        self, function: types.FunctionType, where: Position, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Callable[[], Any]:
+        """The call, ready to be made, of a function whose first break is known."""
+        plan = self.plan(frozenset()).with_break(where, self.outline.steps[0].block)
+        arguments = rewrite.with_code(function, self._binder)(*args, **kwargs)
+        arguments.append(functools.partial(Frame, self, plan))
+        call = rewrite.with_code(function, self._code)
+        call.__defaults__ = (arguments,)
+        return call
+
+    def plan(self, in_python: frozenset[int]) -> "_Plan":
+        return self._plans.get(in_python) or self._plans.setdefault(in_python, _Plan(self, in_python))
+
+    def region(self, run: Sequence[Step]) -> Region:
+        key = (run[0].number, run[-1].end)
+        return self._regions.get(key) or self._regions.setdefault(key, Region(self.outline, run, self.slots))
+
+
+class _Plan:
+    """The steps that a call has so far found to need Python, and the regions between them."""
+
+    def __init__(self, rewritten: Rewritten, in_python: frozenset[int]) -> None:
+        self.rewritten, self.in_python = rewritten, in_python
+        self.region_at = functools.cache(self._region_at)
+        self._after_break: dict[tuple[Position, Step, Step], _Plan] = {}
+
+    def with_break(self, where: Position, run: Sequence[Step]) -> "_Plan":
+        if (key := (where, run[0], run[-1])) not in self._after_break:
+            self._after_break[key] = self.leaving(self.rewritten.outline.steps_at(where, run))
+        return self._after_break[key]
+
+    def leaving(self, steps: Iterable[Step]) -> "_Plan":
+        """The plan that also leaves these steps to Python, and so the compound statements around them."""
+        return self.rewritten.plan(self.in_python.union(each.number for step in steps for each in step.lineage()))
+
+    def _region_at(self, number: int) -> Region | None:
+        first, run = self.rewritten.outline.steps[number], []
+        for step in first.block[first.block.index(first) :]:
+            if step.number in self.in_python or not step.can_be_compiled:
+                break
+            run.append(step)
+        while run and operands.is_hoisted(run[-1].node) and not operands.looks_like_tensor_work(run[-1].node):
+            run.pop()
+        return self.rewritten.region(run) if variables.does_work(step.node for step in run) else None
+
+
+class Frame:
+    """The state of one call. It shares the cells in which the rewritten function keeps its variables."""
+
+    def __init__(self, rewritten: Rewritten, plan: _Plan, over_variables: types.FunctionType) -> None:
+        self._rewritten, self._plan = rewritten, plan
+        self._cells: Any = over_variables.__closure__
+        self._globals = over_variables.__globals__
+        self._hook = self._cells[rewritten.slots[rewrite.HOOK]]
+        self._uncompiled = range(0)  # the later steps of a region that is running in Python
+        self.results: list[Any] = []  # holds the function's result, when a region has returned it
+
+    def run(self, number: int) -> int:
+        """Run the region that starts at this step, if there is one. Returns the next step, or the region's jump."""
+        if number in self._uncompiled:
+            return number
+        self._uncompiled, self._hook.cell_contents = range(0), self._rewritten.hook
+        while (region := self._plan.region_at(number)) is not None:
+            if obstacles := [step for use in region.uses if (step := self._obstacle(use))]:
+                self._plan = self._plan.leaving(obstacles)
+            elif type(outcome := self._call(region)) is not Split:
+                return self._leave(region, *outcome)
+            elif outcome.where is not None:
+                self._plan = self._plan.with_break(outcome.where, region.run)
+            else:
+                self._uncompiled, self._hook.cell_contents = range(number + 1, region.end), uncompiled
+                break
+        return number
+
+    def _obstacle(self, use: Use) -> Step | None:
+        """The step that only Python can run, because of what the variable now holds."""
+        try:
+            value = self._cells[use.slot].cell_contents
+        except ValueError:  # the variable is unbound
+            return None
+        if type(value) is torch.Tensor:
+            return None
+        if use.reader and _is_opaque(value):
+            return use.reader
+        return use.releaser if use.releaser and hasattr(type(value), "__del__") else None
+
+    def _call(self, region: Region) -> Any:
+        cells = self._cells
+        function = types.FunctionType(region.code, self._globals, None, None, tuple([cells[i] for i in region.closure]))
+        function.__qualname__ = region.name
+        return self._rewritten.run_region(function, tuple([cells[slot].cell_contents for slot in region.inputs]))
+
+    def _leave(self, region: Region, way: int, result: Any, needed: tuple[Any, ...], kept: tuple[Any, ...]) -> int:
+        cells = self._cells
+        for slot in region.consumed:
+            cells[slot].cell_contents = None
+        for slot, value in zip(region.outputs[way], needed + kept, strict=True):
+            if type(value) is not str or value != UNCHANGED:
+                cells[slot].cell_contents = value
+        self.results[:] = [result]
+        return region.end if way == ONWARD else way
+
+
+def _is_opaque(value: Any) -> bool:
+    """Whether no guard can see what the value holds or refers to, as with an iterator or a list's `append`."""
+    if type(value) in _C_METHODS:
+        return not isinstance(value.__self__, types.ModuleType | type | None)
+    return issubclass(type(value), _OPAQUE)
