@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch._functorch import partitioners
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from magi_compiler._torch import fx
 from magi_compiler._torch.names import name_in, names_in, word_in
 from magi_compiler._torch.patches import replaced
 
@@ -28,7 +29,6 @@ _OPAQUE = (
     name_in("torch._library.fake_class_registry", "FakeScriptObject"),
 )
 _GRADIENTS = word_in("torch._functorch._aot_autograd.graph_capture_wrappers", "tangents")  # in their inputs' names
-_SAVED = name_in("torch._C._functions:MulBackward0", "_saved_self").removesuffix("self")
 
 # Keys of a node's meta.
 _DESCRIPTOR = word_in("torch._functorch._aot_autograd.graph_capture", "desc")
@@ -145,17 +145,22 @@ def is_opaque(value: Any) -> bool:
     return type(value).__name__ in _OPAQUE
 
 
-def kept_by(results: Sequence[torch.Tensor], operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """What eager's autograd has saved on the way from the operands to the results."""
-    seen: set[Any] = {None, *(tensor.grad_fn for tensor in operands)}
-    pending: list[Any] = [tensor.grad_fn for tensor in results]
-    found: list[Any] = []
-    while pending:
-        if (step := pending.pop()) not in seen:
-            seen.add(step)
-            pending += [earlier for earlier, _ in step.next_functions]
-            for name in (name for name in dir(step) if name.startswith(_SAVED) or name == "saved_tensors"):
-                with suppress(RuntimeError):  # it has since been written to
-                    value = getattr(step, name)
-                    found += value if isinstance(value, tuple | list) else [value]
-    return [value for value in found if isinstance(value, torch.Tensor)]
+def read_from_a_copy(given: Node) -> Node:
+    """Have every op of the joint graph read a copy of this input. Returns the copy's node."""
+    copy = _copy_of(given, after=given.graph.find_nodes(op="placeholder")[-1])
+    given.replace_all_uses_with(copy, lambda user: user is not copy and user.op != "output")
+    return copy
+
+
+def return_a_copy(result: Node) -> None:
+    """Have the joint graph return a copy of this value."""
+    result.graph.output_node().replace_input_with(result, _copy_of(result, after=result))
+
+
+def _copy_of(node: Node, after: Node) -> Node:
+    """Add a `clone`. After the partition, Inductor drops none that keeps an output apart from an input or another."""
+    value = node.meta[fx.VALUE]
+    with node.graph.inserting_after(after), value.fake_mode:
+        copy = node.graph.call_function(torch.ops.aten.clone.default, (node,))
+        copy.meta[fx.VALUE] = value.clone()
+    return copy

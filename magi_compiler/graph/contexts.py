@@ -16,6 +16,7 @@ MANAGERS: dict[str, Callable[..., Any]] = {
     fx.ENTER_AUTOCAST: torch.autocast,
     fx.ENTER_INFERENCE_MODE: torch.inference_mode,
 }
+_ENTER_TRANSFORM, _EXIT_TRANSFORM = (*fx.ENTER_TRANSFORM, fx.DUAL_LEVEL[0]), (*fx.EXIT_TRANSFORM, fx.DUAL_LEVEL[1])
 
 
 @dataclass
@@ -26,16 +27,24 @@ class Contexts:
     exits: dict[Node, Node | None] = field(default_factory=dict)
     # First and last node of each stretch under any other state, such as vmap or sdpa_kernel. It is never cut.
     zones: list[tuple[Node, Node]] = field(default_factory=list)
+    # The nodes under a `torch.func` transform or forward-mode AD. Their values hide whether they need gradients.
+    transformed: set[Node] = field(default_factory=set)
 
 
 def find_contexts(graph: Graph) -> Contexts:
     found = Contexts()
     stack: list[Node] = []
     zones: dict[tuple[str, bool], tuple[Node, Node]] = {}
-    transforms = 0
+    transforms: list[Node] = []  # the nodes that entered those that are open
     for node in graph.nodes:
         name = nodes.name_of(node) if node.op == "call_function" else None
-        if name in fx.EXITS:
+        if transforms:
+            found.transformed.add(node)
+        if name in _ENTER_TRANSFORM:
+            transforms.append(node)
+        elif name in _EXIT_TRANSFORM:
+            found.zones.append((transforms.pop(), node))
+        elif name in fx.EXITS:
             enter = node.args[0]
             assert isinstance(enter, Node)
             found.exits[enter] = node
@@ -45,13 +54,10 @@ def find_contexts(graph: Graph) -> Contexts:
         elif name in MANAGERS:
             found.exits[node] = None
             stack.append(node)
-        elif name is not None and not name.startswith((*fx.STATELESS, "getitem")) and _changes_state(node):
+        elif name is not None and not transforms and _changes_state(node):
             # A `with` block ends in the module call in which it began.
             key = (next(reversed(nodes.module_calls(node)), ""), name in fx.ATTENTION_CHOICE)
             zones[key] = (zones.get(key, (node,))[0], node)
-            transforms += (name in fx.ENTER_TRANSFORM) - (name in fx.EXIT_TRANSFORM)
-            if name in fx.EXIT_TRANSFORM and not transforms:
-                found.zones.append(zones.pop(key))
     found.zones += zones.values()
     return found
 
@@ -70,7 +76,7 @@ def is_inference_mode(enter: Node) -> bool:
 
 
 def _changes_state(node: Node) -> bool:
-    if nodes.name_of(node) in (*fx.ENTER_TRANSFORM, *fx.EXIT_TRANSFORM, *fx.DUAL_LEVEL):
-        return True
+    if nodes.name_of(node).startswith((*fx.STATELESS, "getitem")):
+        return False
     involved = (node, *node.all_input_nodes)
     return not nodes.is_scalar(node) and not any(nodes.tensors_in(nodes.value_of(each)) for each in involved)

@@ -12,17 +12,21 @@ from collections.abc import Collection, Iterable, Sequence
 from torch.fx import Node
 
 from magi_compiler.graph import nodes
+from magi_compiler.graph.analysis import Analysis
 from magi_compiler.graph.effects import written_by
-from magi_compiler.graph.memory import Memory
 from magi_compiler.graph.nodes import value_of
 
 Reach = dict[Node, int]  # for each node on the way to a differentiable output, one bit for each such output
 
 
-def find_reach(order: Sequence[Node], output: Node, memory: Memory) -> Reach:
-    """An argument that is written to counts as an output."""
-    arguments = output.graph.find_nodes(op="placeholder")
-    ends = list(filter(_needs_grad, [*output.all_input_nodes, *filter(memory.is_written, arguments)]))
+def differentiable_ends(graph: Analysis) -> list[Node]:
+    """The values at which a backward can enter: the outputs, and the arguments that are written to."""
+    return list(filter(_needs_grad, [*graph.output.all_input_nodes, *filter(graph.memory.is_written, graph.inputs)]))
+
+
+def find_reach(graph: Analysis) -> Reach:
+    """Any tensor under a transform is taken to pass gradients on."""
+    memory, transformed = graph.memory, graph.contexts.transformed
     reach: dict[Node, int] = defaultdict(int)
     read_later: dict[int | None, int] = defaultdict(int)  # by storage: what a write to it would lead to
 
@@ -30,14 +34,17 @@ def find_reach(order: Sequence[Node], output: Node, memory: Memory) -> Reach:
         reach[node] |= bits
         read_later[memory.storage.get(node)] |= bits
 
-    for number, node in enumerate(ends):
+    def passes_gradients(node: Node) -> bool:
+        return bool(nodes.tensors_in(value_of(node))) if node in transformed else _needs_grad(node)
+
+    for number, node in enumerate(differentiable_ends(graph)):
         leads_to(node, 1 << number)
     found = {}
-    for node in reversed(order):
-        written = list(filter(_needs_grad, written_by(node)))
+    for node in reversed(graph.order):
+        written = list(filter(passes_gradients, written_by(node)))
         for each in written:
             reach[node] |= read_later[memory.storage.get(each)]
-        if reach[node] and (written or _needs_grad(node)):
+        if reach[node] and (written or passes_gradients(node)):
             found[node] = reach[node]
             for source in node.all_input_nodes:
                 leads_to(source, reach[node])

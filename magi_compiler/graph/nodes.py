@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from magi_compiler._torch import attributes, fx, library
+from magi_compiler._torch import attributes, fx, library, memory
 
 TRACED = "magi_traced"  # in the meta of a piece's node: its fake value in the trace
 IS_INNER_TENSOR = "magi_is_inner_tensor"  # in a node's meta: it reads an inner tensor of an input of the graph
@@ -29,6 +29,13 @@ _OPERATORS = {
 
 def value_of(node: Node) -> Any:
     return node.meta.get(fx.EXAMPLE_VALUE, node.meta.get(fx.VALUE, node.meta.get(TRACED)))
+
+
+def as_traced(node: Node) -> memory.Original:
+    """The fakes on which the node really ran. In a reused layer, those are its original's."""
+    return node.meta.get(memory.ORIGINAL) or memory.Original(
+        value_of(node), list(map(value_of, node.all_input_nodes)), {}
+    )
 
 
 def name_of(node: Node) -> str:

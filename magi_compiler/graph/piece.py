@@ -21,6 +21,7 @@ from magi_compiler.runtime.script import to_python
 
 IS_WEIGHT = "magi_is_weight"  # in a placeholder's meta: it is a parameter that the call does not write to
 IS_WRITTEN = "magi_is_written"  # likewise: this piece or another writes to its memory
+IS_EXPOSED = "magi_is_exposed"  # likewise: the caller may write to it before backward, as eager does not save it
 
 Mode = tuple[Any, tuple[Any, ...]]  # a context manager and its arguments
 
@@ -40,6 +41,7 @@ class Piece:
     size: int  # its ops, without views and arithmetic on sizes
     obstacle: str | None = None  # why no compiler can take it
     keep: tuple[str, ...] | None = None  # what a memory budget has it keep for backward
+    unsaved_outputs: frozenset[int] = frozenset()  # the positions of those that eager does not save for backward
 
     def module(self) -> GraphModule:
         """A new copy, which a compiler or a pass may change. It returns a tuple."""
@@ -140,7 +142,8 @@ class Piece:
             return None
         with self.in_modes():
             ambient = sorted(state.describe_state().items())
-        flags = [sorted(self.positions(IS_WEIGHT)), self.needs_grad and sorted(self.positions(IS_WRITTEN))]
+        relevant = (IS_WEIGHT, IS_WRITTEN, IS_EXPOSED) if self.needs_grad else (IS_WEIGHT,)
+        flags = [sorted(positions) for positions in (*map(self.positions, relevant), self.unsaved_outputs)]
         digests = [dependencies[name] for name in sorted(self.dependencies())]
         texts = [to_python(self.draft.script), *shapes.describe_inputs(self.examples, self.symbols)]
         if len(self.gpus) == 1:

@@ -3,7 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch.fx import Node
 
@@ -47,7 +47,7 @@ class Plan:
 
 def plan_cuts(graph: Analysis, rules: CutRules, aliased: Iterable[set[int]] = ()) -> Plan:
     """`aliased` lists the sets of input positions whose memory overlaps. A cut is the position of the node after it."""
-    reach = gradient_cuts.find_reach(graph.order, graph.output, graph.memory) if graph.is_training else {}
+    reach = gradient_cuts.find_reach(graph) if graph.is_training else {}
     has_several_outputs = gradient_cuts.parts_outputs(graph.order, reach)
     roles, why = assign_roles(graph, rules, aliased, reach if has_several_outputs else ())
     order, cuts = graph.order, layer_cuts(graph.order) if rules.between_layers else set()
@@ -73,6 +73,20 @@ def plan_cuts(graph: Analysis, rules: CutRules, aliased: Iterable[set[int]] = ()
         {order[at] for at in output_cuts},
         set(reach),
         notes,
+    )
+
+
+def op_by_op(plan: Plan, note: str) -> Plan:
+    """A plan for the same graph that has no pieces. `note` tells the report why."""
+    order = plan.graph.order
+    roles = {node: Role.GLUE if role is Role.COMPUTE else role for node, role in plan.roles.items()}
+    return replace(
+        plan,
+        segments=[Segment(order, is_piece=False)],
+        segment_of=dict.fromkeys(order, 0),
+        roles=roles,
+        after_output_cuts=set(),
+        notes=[*plan.notes, note],
     )
 
 

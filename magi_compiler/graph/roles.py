@@ -140,6 +140,8 @@ class _Assigner:
             return "its result is unused, so a compiler would drop what else it does"
         if self.graph.is_training and regions.is_checkpoint(node.target) and effects_of(node).written:
             return "it is a checkpoint that writes, which backward must do again"
+        if node in self.differentiated and _has_own_backward_of_several_results(node):
+            return "its backward must be able to tell which of its results have no gradient"
         if counts_from_the_storage(node):
             return "its offset counts from the start of the real storage"
         if self.graph.memory.touches(node, self.contested):
@@ -210,6 +212,11 @@ def _views_bound_to_their_mode(graph: Analysis) -> set[Node]:
 
 def counts_from_the_storage(node: Node) -> bool:
     return nodes.name_of(node) in ("as_strided", "as_strided_copy", "as_strided_scatter")
+
+
+def _has_own_backward_of_several_results(node: Node) -> bool:
+    """A compiled backward takes zeros in place of a missing gradient, which a user's backward may treat otherwise."""
+    return effects_of(node).is_opaque and sum(each.requires_grad for each in nodes.tensors_in(value_of(node))) > 1
 
 
 def _is_only_an_effect(node: Node) -> bool:

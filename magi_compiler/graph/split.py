@@ -1,7 +1,7 @@
 """Building the pieces that a plan calls for."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,14 +9,19 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from magi_compiler._torch import shapes
-from magi_compiler.graph import nodes
+from magi_compiler.graph import gradient_check, nodes, saved_in_eager
 from magi_compiler.graph.analysis import Analysis
 from magi_compiler.graph.contexts import manager_of
 from magi_compiler.graph.effects import written_by
 from magi_compiler.graph.nodes import TRACED, value_of
-from magi_compiler.graph.piece import IS_WEIGHT, IS_WRITTEN, Mode, Piece, copy_node
-from magi_compiler.graph.plan import Plan
+from magi_compiler.graph.piece import IS_EXPOSED, IS_WEIGHT, IS_WRITTEN, Mode, Piece, copy_node
+from magi_compiler.graph.plan import Plan, op_by_op
 from magi_compiler.graph.roles import Role
+
+_LOSES_GRADIENTS = (
+    "The call runs op by op, because some of its inputs would not get their gradients if it were cut into pieces. "
+    "This is a fault of magi_compiler's, so please report it."
+)
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,7 @@ class Part:
     piece: Piece | None = None
     # For each output of a piece, the position in `[*inputs, *outputs]` of the first value that has the same memory.
     owners: list[int] = field(default_factory=list)
+    detached: Collection[Node] = ()  # the outputs that a piece returns without their history
 
     @functools.cached_property
     def where(self) -> str:
@@ -89,8 +95,15 @@ class Split:
         )
 
 
-def split_graph(module: GraphModule, plan: Plan, weights: Iterable[int] = ()) -> Split:
-    """`weights` lists the positions of the inputs that are parameters."""
+def split_graph(module: GraphModule, plan: Plan, weights: Collection[int] = ()) -> Split:
+    """Build the pieces, and check that they pass on every gradient. `weights` has the positions of the parameters."""
+    found = _split(module, plan, weights)
+    if gradient_check.loses_gradients(plan.graph, [node for part in found.parts for node in part.detached]):
+        return _split(module, op_by_op(plan, _LOSES_GRADIENTS), weights)
+    return found
+
+
+def _split(module: GraphModule, plan: Plan, weights: Collection[int]) -> Split:
     exits = plan.graph.contexts.exits
     entered_by = {leave: enter for enter, leave in exits.items()}
     crossings = _Crossings(plan, {plan.graph.inputs[position] for position in weights})
@@ -125,6 +138,13 @@ class _Crossings:
     weights: set[Node]
     exported: set[Node] = field(default_factory=set)  # those that are used outside their segment
     feeds_a_piece: set[Node] = field(default_factory=set)
+
+    @functools.cached_property
+    def exposed(self) -> set[int]:
+        """The storages that the caller can reach, and so write to between forward and backward."""
+        graph = self.plan.graph
+        storage = graph.memory.storage
+        return {storage[node] for node in (*graph.inputs, *graph.output.all_input_nodes) if node in storage}
 
     def export_sources(self, user: Node) -> None:
         """Note what the glue needs in order to evaluate `user`."""
@@ -238,16 +258,31 @@ class _PieceBuilder:
             if (first := next(iter(self.graph.nodes))) is not self.placeholders[key]:
                 first.prepend(self.placeholders[key])
         changed = [*(set(outputs) - detached), *(each for node in self.members for each in written_by(node))]
+        needs_grad = any(tensor.requires_grad for node in changed for tensor in nodes.tensors_in(value_of(node)))
         piece = Piece(
             graph=self.graph,
             examples=[self.placeholders[key].meta[TRACED] for key in inputs],
             symbols=list(self.symbols.values()),
             modes=self.modes,
-            needs_grad=any(tensor.requires_grad for node in changed for tensor in nodes.tensors_in(value_of(node))),
+            needs_grad=needs_grad,
             size=sum(not nodes.is_item_access(node) and node not in self.memory.views for node in self.members),
             obstacle=self.obstacle,
+            unsaved_outputs=self._note_unsaved(outputs) if needs_grad and self.plan.graph.is_training else frozenset(),
         )
-        return Part(self.members, inputs, outputs, piece, self._owners(inputs, outputs))
+        return Part(self.members, inputs, outputs, piece, self._owners(inputs, outputs), detached)
+
+    def _note_unsaved(self, outputs: list[Node]) -> frozenset[int]:
+        """Flag the exposed inputs that eager's backward does not read. Returns the positions of such outputs.
+
+        Every output counts as exposed, or the last of several layers would not share the piece of the others.
+        """
+        storage, exposed = self.memory.storage, self.crossings.exposed
+        inputs = [key for key in self.placeholders if isinstance(key, Node) and storage.get(key) in exposed]
+        differentiated = [node for node in self.members if node in self.plan.differentiated]
+        unsaved = saved_in_eager.unsaved({storage.get(node) for node in (*inputs, *outputs)}, differentiated)
+        for node in inputs:
+            self.placeholders[node].meta[IS_EXPOSED] = storage[node] in unsaved
+        return frozenset(position for position, node in enumerate(outputs) if storage.get(node) in unsaved)
 
     def _gets_no_gradient(self, node: Node, crossing: list[Any]) -> bool:
         """A statistic that is only logged, say. Backward would give it zeros, and zero times infinity is NaN."""

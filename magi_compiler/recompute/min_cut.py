@@ -7,6 +7,7 @@ by step gives the plans from the fastest to the smallest. Work is estimated in f
 import enum
 import heapq
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
@@ -55,9 +56,14 @@ class SavePlan:
 
 
 @dataclass(frozen=True)
-class Inputs:
+class Ends:
+    """What is known of a piece's inputs and outputs, which are given by position."""
+
     weights: frozenset[int]  # these are held anyway
     written: frozenset[int]  # these may have changed by the time backward runs
+    # The caller may write to these, as eager does not save them. So only a copy of one may be kept.
+    exposed_inputs: frozenset[int]
+    exposed_outputs: frozenset[int]
 
 
 @dataclass(frozen=True)
@@ -72,18 +78,26 @@ class PricedGraph:
     costs: dict[Node, tuple[Cost, int]]  # whether each may run again, and the work that it would take
     sizes: dict[Node, int]  # in bytes; a weight counts as 0
     written: set[Node]  # the inputs that may have changed by the time backward runs
+    exposed: dict[Node, Node]  # the values that cannot be kept without a copy, each with its input or output
 
 
-def priced(joint: Joint, inputs: Inputs, op_kinds: Mapping[str, str]) -> PricedGraph:
+def priced(joint: Joint, ends: Ends, op_kinds: Mapping[str, str]) -> PricedGraph:
     """`op_kinds` gives "plain", "boundary" or "sensitive" for the ops that are not to be judged here."""
     members = [node for node in joint.graph.nodes if node not in joint.backward and node.op != "output"]
-    weights = {node for node, position in joint.inputs.items() if position in inputs.weights}
+    weights = {node for node, position in joint.inputs.items() if position in ends.weights - ends.exposed_inputs}
+    bases = {output: _base_of(output) for output in joint.outputs}
+    returned = Counter(bases.values())  # a copy would part two outputs that share memory
+    exposed = {node: node for node, position in joint.inputs.items() if position in ends.exposed_inputs - ends.written}
+    for output, position in joint.outputs.items():
+        if position in ends.exposed_outputs and returned[bases[output]] == 1 and bases[output].op != "placeholder":
+            exposed[bases[output]] = output
     return PricedGraph(
         joint,
         members,
         costs={node: _cost(node, order, joint, op_kinds) for order, node in enumerate(members)},
         sizes={node: 0 if node in weights else shapes.guess(_size(node)) for node in members},
-        written={node for node, position in joint.inputs.items() if position in inputs.written},
+        written={node for node, position in joint.inputs.items() if position in ends.written},
+        exposed={node: end for node, end in exposed.items() if nodes.is_tensor(node)},
     )
 
 
@@ -113,6 +127,17 @@ def all_plans(graph: PricedGraph) -> list[SavePlan]:
 def named_plan(graph: PricedGraph, names: Iterable[str]) -> SavePlan:
     wanted = set(names)
     return _plan_keeping(graph, [node for node in graph.nodes if node.name in wanted])
+
+
+def apply(graph: PricedGraph, plan: SavePlan) -> list[Node]:
+    """Add the copies that the plan needs to the joint graph, and return the nodes to keep."""
+    kept = [node for node in graph.nodes if node.name in plan.names]
+    for index, node in enumerate(kept):
+        if node in graph.exposed and node in graph.joint.inputs:
+            kept[index] = partition.read_from_a_copy(node)
+        elif node in graph.exposed:
+            partition.return_a_copy(graph.exposed[node])
+    return kept
 
 
 def _plan_at(graph: PricedGraph, price: Fraction) -> SavePlan | None:
@@ -145,13 +170,19 @@ def _network(graph: PricedGraph, price: Fraction, may_repeat: Callable[[Node], b
         elif work := graph.costs[node][1]:
             network.add_edge(source, start, capacity=work * price.denominator)
         if _can_be_kept(node) and node not in avoided:
-            size = graph.sizes[node] * 3 // 4 if node.op == "placeholder" else graph.sizes[node]  # others may hold it
-            network.add_edge(start, start + 1, capacity=size * price.numerator + 1)
+            network.add_edge(start, start + 1, capacity=_bytes_charged(graph, node) * price.numerator + 1)
         else:
             network.add_edge(start, start + 1)
         users = [entry.get(user, sink) for user in node.users if user.op != "output"]
         network.add_edges_from((start + 1, user) for user in users + [sink] * (node in graph.joint.gradients))
     return network
+
+
+def _bytes_charged(graph: PricedGraph, node: Node) -> int:
+    """Keeping an input is cheaper than its size, as others may hold it too. A copy is dearer, as it must be made."""
+    if node in graph.exposed:
+        return graph.sizes[node] * 9 // 8
+    return graph.sizes[node] * 3 // 4 if node.op == "placeholder" else graph.sizes[node]
 
 
 def _plan_keeping(graph: PricedGraph, saved: list[Node]) -> SavePlan:
@@ -173,16 +204,22 @@ def _plan_keeping(graph: PricedGraph, saved: list[Node]) -> SavePlan:
 
 
 def _kept(graph: PricedGraph, node: Node) -> Kept:
+    if node in graph.joint.inputs and node in graph.exposed:
+        return Kept("a copy of an input", _size(node), "inner", graph.nodes.index(node))
     if node in graph.joint.inputs:
         return Kept("an input", _size(node), "input", graph.joint.inputs[node])
     producer = node.all_input_nodes[0] if nodes.is_item_access(node) else node
     what = nodes.op_name(producer) or nodes.name_of(producer)
     for output, position in graph.joint.outputs.items():
-        while partition.is_view(output):
-            output = output.all_input_nodes[0]
-        if output is node:
+        if _base_of(output) is node and node not in graph.exposed:
             return Kept(what, _size(node), "output", position)
     return Kept(what, _size(node), "inner", graph.nodes.index(node))
+
+
+def _base_of(node: Node) -> Node:
+    while partition.is_view(node):
+        node = node.all_input_nodes[0]
+    return node
 
 
 def _cost(node: Node, order: int, joint: Joint, op_kinds: Mapping[str, str]) -> tuple[Cost, int]:

@@ -6,9 +6,8 @@ from typing import Any
 
 from torch.fx import Node
 
-from magi_compiler._torch import memory, partition, shapes
-from magi_compiler.graph import nodes
-from magi_compiler.graph.nodes import value_of
+from magi_compiler._torch import shapes
+from magi_compiler.graph import nodes, saved_in_eager
 from magi_compiler.graph.split import Part, Split
 from magi_compiler.runtime.program import Artifact, KeptRow
 
@@ -49,14 +48,8 @@ def held_by_piece(split: Split, part: Part, kept: Iterable[tuple[str, int, str, 
 def held_eagerly(split: Split, part: Part) -> Iterator[Held]:
     """What a part that runs op by op keeps."""
     for node in part.members:
-        own = memory.Original(value_of(node), [value_of(each) for each in node.all_input_nodes], {})
-        result, operands, counterparts = node.meta.get(memory.ORIGINAL, own)
-        for tensor in partition.kept_by(nodes.tensors_in(result), nodes.tensors_in(operands)):
-            if (storage := shapes.storage_id(tensor)) is None:
-                continue
-            identity = memory.id_of(counterparts[storage]) if storage in counterparts else storage
-            if identity not in split.weight_storages:
-                is_inner = bool(counterparts) and storage not in counterparts  # such as a norm's statistics
+        for saved in saved_in_eager.saved_by(node):
+            if saved.storage not in split.weight_storages:
                 what = f"saved by {nodes.op_name(node) or nodes.name_of(node)}"
-                size = shapes.guess(tensor.untyped_storage().nbytes())
-                yield Held((node, storage) if is_inner else identity, what, size)
+                size = shapes.guess(saved.tensor.untyped_storage().nbytes())
+                yield Held((node, saved.storage) if saved.is_borrowed else saved.storage, what, size)

@@ -23,11 +23,11 @@ from magi_compiler.errors import CompileError, ConfigError, MagiError, Uncompila
 from magi_compiler.fingerprint.digests import digest
 from magi_compiler.graph import nodes
 from magi_compiler.graph.effects import effects_of
-from magi_compiler.graph.piece import IS_WEIGHT, IS_WRITTEN, Piece
+from magi_compiler.graph.piece import IS_EXPOSED, IS_WEIGHT, IS_WRITTEN, Piece
 from magi_compiler.kernels.operations import Attention, AttentionBackward, AttentionForward, Convolution, Gemm
 from magi_compiler.ops import registry
 from magi_compiler.passes import gemm_nodes, manager, site_ops
-from magi_compiler.recompute import min_cut
+from magi_compiler.recompute import budget, min_cut
 from magi_compiler.recompute.min_cut import SavePlan
 from magi_compiler.runtime.absent_gradients import Flow
 from magi_compiler.runtime.program import Artifact, Saved
@@ -283,7 +283,7 @@ def _with_autograd(request: CompileRequest, config: CompileConfig) -> Pending:
         nonlocal plan
         graph = _priced(joint, piece, config)
         plan = min_cut.default_plan(graph) if piece.keep is None else min_cut.named_plan(graph, piece.keep)
-        return None if plan is None else [node for node in graph.nodes if node.name in plan.names]
+        return None if plan is None else min_cut.apply(graph, plan)
 
     with partition.choosing(choose_kept):
         generated = _generate(request, piece.bare_module(), is_bundle=True)
@@ -376,5 +376,8 @@ def _save_plans(request: CompileRequest, config: CompileConfig) -> list[SavePlan
 
 
 def _priced(joint: partition.Joint, piece: Piece, config: CompileConfig) -> min_cut.PricedGraph:
-    inputs = min_cut.Inputs(piece.positions(IS_WEIGHT), piece.positions(IS_WRITTEN))
-    return min_cut.priced(joint, inputs, registry.op_kinds(config))
+    weights, exposed = piece.positions(IS_WEIGHT), piece.positions(IS_EXPOSED)
+    if budget.has_budget(config.recompute_config):  # backward may then read any weight again, as under a checkpoint
+        exposed -= weights
+    ends = min_cut.Ends(weights, piece.positions(IS_WRITTEN), exposed, piece.unsaved_outputs)
+    return min_cut.priced(joint, ends, registry.op_kinds(config))

@@ -1,0 +1,58 @@
+"""Reading autograd's graph: the steps behind a tensor, and what they have saved for backward."""
+
+import functools
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from magi_compiler._torch.names import name_in
+
+Edge = tuple[Any, int]  # a step of autograd's, and which of its results is meant
+
+_SAVED = name_in("torch._C._functions:MulBackward0", "_saved_self").removesuffix("self")
+
+
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """The ordinary tensor inside the wrappers of `torch.func`'s transforms."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def edges_of(tensors: Iterable[torch.Tensor]) -> list[Edge]:
+    """Where their gradients go. A leaf has no edge here."""
+    return [(each.grad_fn, each.output_nr) for each in map(unwrapped, tensors) if each.grad_fn is not None]
+
+
+def edges_behind(starts: Iterable[Edge], ends: Collection[Edge], seen: set[Edge]) -> Iterator[Edge]:
+    """The edges that a backward from `starts` takes, up to and including `ends`. They are added to `seen`."""
+    pending = list(starts)
+    while pending:
+        if (edge := pending.pop())[0] is not None and edge not in seen:
+            seen.add(edge)
+            yield edge
+            if edge not in ends:
+                pending += edge[0].next_functions
+
+
+def saved_between(results: Sequence[torch.Tensor], operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """What eager's autograd has saved on the way from the operands to the results."""
+    ends, found = set(edges_of(operands)), list[Any]()
+    for step in dict.fromkeys(edge[0] for edge in edges_behind(edges_of(results), ends, set()) if edge not in ends):
+        for name in _saved_attributes(type(step)):
+            with suppress(RuntimeError):  # it has since been written to
+                value = getattr(step, name)
+                found += value if isinstance(value, tuple | list) else [value]
+    return [value for value in found if isinstance(value, torch.Tensor)]
+
+
+@functools.lru_cache(maxsize=256)
+def _saved_attributes(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith(_SAVED) or name == "saved_tensors"]
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that autograd takes this one to be a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base

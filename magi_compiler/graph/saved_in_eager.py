@@ -1,0 +1,52 @@
+"""What eager's autograd saves for backward at each node, as the trace's fake tensors show it.
+
+The caller is free to write to any other tensor between forward and backward, also through NumPy or `.data`, where
+autograd cannot notice. So a compiled backward must not read those.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch.fx import Node
+
+from magi_compiler._torch import history, memory, regions
+from magi_compiler.graph import nodes
+from magi_compiler.graph.effects import storages_of, written_by
+
+
+class Saved(NamedTuple):
+    """A tensor that one node saves."""
+
+    tensor: torch.Tensor
+    storage: int
+    is_borrowed: bool  # the id is that of the layer whose trace was reused, as for a norm's statistics
+
+
+def saved_by(node: Node) -> Iterator[Saved]:
+    result, operands, counterparts = nodes.as_traced(node)
+    for tensor in history.saved_between(nodes.tensors_in(result), nodes.tensors_in(operands)):
+        # A view of a tensor subclass has a storage of its own.
+        if (storage := memory.storage_id(history.base_of(tensor))) in counterparts:
+            yield Saved(tensor, memory.id_of(counterparts[storage]), False)
+        elif storage is not None:
+            yield Saved(tensor, storage, bool(counterparts))
+
+
+def unsaved(storages: set[int | None], members: Iterable[Node]) -> set[int | None]:
+    """The storages among these that eager's backward does not read for any of the nodes."""
+    remaining = storages - {None}
+    for node in members:
+        operands = {storage for source in node.all_input_nodes for storage in _roots(source)}
+        if regions.is_checkpoint(node.target):  # backward runs it again
+            remaining -= operands
+        elif not remaining.isdisjoint(operands | storages_of(node)):
+            # The step of an op that works in place lies behind the node whose value it changed.
+            remaining -= {saved.storage for each in (node, *written_by(node)) for saved in saved_by(each)}
+    return remaining
+
+
+def _roots(node: Node) -> set[int | None]:
+    """The node's storages, as they are known outside any transform or view of a tensor subclass."""
+    tensors = map(history.unwrapped, nodes.tensors_in(nodes.value_of(node)))
+    return {memory.storage_id(history.base_of(each)) for each in tensors}
