@@ -14,18 +14,18 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch._dynamo import config, convert_frame, exc, source, symbolic_convert, utils
-from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.variables import TensorVariable, builder
 from torch._dynamo.variables.builder import GraphArg
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 from torch._guards import CompileContext, compile_context
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from magi_compiler._torch import attributes, draws, generated, isolation, logger_calls, versions
 from magi_compiler._torch.breaks import break_graph
 from magi_compiler._torch.dynamic_dims import SeenSizes
 from magi_compiler._torch.dynamo_repairs import repaired
 from magi_compiler._torch.memory import has_memory
-from magi_compiler._torch.names import name_in, word_in
+from magi_compiler._torch.names import word_in
 from magi_compiler._torch.patches import environment, replaced, wrapped
 
 _SETTINGS = {
@@ -43,12 +43,7 @@ _SETTINGS = {
     "automatic_dynamic_local_pgo": False,
     "suppress_errors": False,
 }
-_LIMITS_OF_TRACING = (exc.Unsupported, exc.UserError, exc.UncapturedHigherOrderOpError)
-_ITERATORS = {
-    name_in("torch._dynamo.variables.iter", "IteratorVariable"),
-    name_in("torch._dynamo.variables.lists", "ListIteratorVariable"),
-    name_in("torch._dynamo.variables.functions", "LocalGeneratorObjectVariable"),
-}
+_LIMITS_OF_TRACING = (exc.Unsupported, exc.UserError, exc.UncapturedHigherOrderOpError, GuardOnDataDependentSymNode)
 _UNCOUNT_WRITE = word_in("torch._dynamo.variables.builtin", "_lower_version_count_by_1", until=(2, 13))
 _ADVICE = ("Hint:", "Developer debug", "For more", "The branch condition involves")
 _serial = itertools.count()
@@ -71,7 +66,7 @@ def compiling() -> Iterator[None]:
 @contextmanager
 def compile_session() -> Iterator[None]:
     """Held around a trace and its compiles. Autocast and the generators are afterwards as they were."""
-    with compiling(), isolation.collected_once(), isolation.autocast_restored(), draws.kept_apart():
+    with compiling(), isolation.autocast_restored(), draws.kept_apart():
         with config.patch(_SETTINGS), utils.get_metrics_context(), utils.dynamo_timed("magi_compile"):
             with compile_context(CompileContext(convert_frame.get_compile_id({}))):
                 yield
@@ -206,20 +201,6 @@ def capture(
         if getattr(node.target, "__name__", None) == _UNCOUNT_WRITE:  # a local function, which could not be stored
             node.target = generated.uncount_write
     return Capture(output, entry, seen.history(), list(weights))
-
-
-@contextmanager
-def keeping_iterators_in() -> Iterator[None]:
-    """Break the graph where an iterator would leave it. Dynamo rebuilds one over a copy, or runs it to its end."""
-    original = PyCodegen.call_reconstruct
-
-    def call_reconstruct(codegen: Any, value: Any) -> None:
-        if any(kind.__name__ in _ITERATORS for kind in type(value).__mro__):
-            break_graph("An iterator is still in use at a graph break", "Make a list of it.")
-        original(codegen, value)
-
-    with replaced(PyCodegen, "call_reconstruct", call_reconstruct):
-        yield
 
 
 def breaking_at_new_leaves() -> AbstractContextManager[None]:

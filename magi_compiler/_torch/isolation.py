@@ -1,6 +1,5 @@
 """What a compile borrows of the process, and gives back when it ends, fails, or is cut off by a fork."""
 
-import gc
 import os
 import sys
 from collections.abc import Iterator
@@ -12,7 +11,6 @@ from torch.fx import _symbolic_trace
 
 from magi_compiler._torch.patches import undone, undone_in_forks
 
-_MAX_COLLECTIONS = 5  # a compile's own garbage takes fewer, and other threads may make more for ever
 _MORE_FRAMES = 4000
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 # What torch sets for the whole process while it traces, by module. Releases differ in which of these they have.
@@ -54,33 +52,6 @@ def _free_the_lock() -> None:
 
 
 os.register_at_fork(after_in_child=_free_the_lock)
-
-
-@contextmanager
-def collected_once() -> Iterator[None]:
-    """Collect cycles at the end and not before.
-
-    Nearly all that a trace allocates lives until its end, so earlier passes only cost time. Its cycles hold weak
-    references to the weights, and `swap_tensors` refuses a tensor that has any.
-    """
-    was_enabled, may_freeze = gc.isenabled(), not gc.get_freeze_count()
-
-    def resume() -> None:
-        if may_freeze:
-            gc.unfreeze()
-        if was_enabled:
-            gc.enable()
-
-    with undone(resume):
-        gc.disable()
-        if may_freeze:  # so that the collection skips all that was there before
-            gc.freeze()
-        try:
-            yield
-        finally:
-            for _ in range(_MAX_COLLECTIONS):  # freeing a fake tensor lets go of further cycles
-                if not gc.collect():
-                    break
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """The driver: from a call that no variant fits to a variant that does."""
 
 import logging
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 import torch
@@ -53,12 +53,15 @@ def handle_miss(miss: Miss, config: CompileConfig, cache: ProgramCache, stats: S
     cache.forget_failures()
     while True:
         # A new program may take up a stored piece that does not load. The cache offers such a piece only once.
-        with suppress(UnloadablePiece):
+        with suppress(UnloadablePiece), ExitStack() as afterwards:
             try:
-                found = load_or_compile(miss, config, cache, stats)
+                found = load_or_compile(miss, config, cache, stats, afterwards)
             except BrokenGraph as error:
                 if not _avoid(miss, config, cache, error.found):
-                    raise
+                    if not miss.accepts_breaks:
+                        raise
+                    error.__context__ = None  # so that the trace's frames are garbage too
+                    raise error.with_traceback(None) from None
                 stats.misses.clear()
             except NeedsEagerCall:
                 return Refusal()
@@ -79,7 +82,9 @@ def remember_break(miss: Miss, config: CompileConfig, cache: ProgramCache, found
     break_cache.add(cache, graph_breaks.key_of(miss, key_of(miss, config)), found)
 
 
-def load_or_compile(miss: Miss, config: CompileConfig, cache: ProgramCache, stats: Stats) -> Found | None:
+def load_or_compile(
+    miss: Miss, config: CompileConfig, cache: ProgramCache, stats: Stats, afterwards: ExitStack
+) -> Found | None:
     """Look up, trace, split, compile, guard, link and store. None says to start again."""
     marks = dims.marks_for_call(miss.signature.function, miss.dims, miss.args, miss.kwargs) + _inherited_marks(miss)
     key, dependencies = key_of(miss, config), Dependencies()
@@ -117,7 +122,10 @@ def load_or_compile(miss: Miss, config: CompileConfig, cache: ProgramCache, stat
             )
 
         context = CompileContext(config, cache, dependencies, stats, progress, reason)
-        with session.compiling(context, miss.args) as backend, tracing.traced(miss, marks, key, context) as trace:
+        with (
+            session.compiling(context, miss.args, afterwards) as backend,
+            tracing.traced(miss, marks, key, context) as trace,
+        ):
             split = lower.split(trace.module, trace.inputs, backend, context)
             streamed = offloaded_weights.choose(trace, split, cache.tag)
             finish_served_ops = served_ops.start(split, backend, context)

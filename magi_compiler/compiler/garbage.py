@@ -1,10 +1,12 @@
-"""Keeping Python's collector of cycles away from the import of the compiler, which makes half a million objects."""
+"""Keeping Python's collector of cycles away from a compile, and from the import of the compiler."""
 
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from magi_compiler._torch.patches import undone
+
+_MAX_COLLECTIONS = 5  # a compile's own garbage takes fewer, and other threads may make more for ever
 
 
 @contextmanager
@@ -16,3 +18,31 @@ def uncollected() -> Iterator[None]:
         if not gc.get_freeze_count():  # or this would thaw what the user has frozen
             gc.freeze()
             gc.unfreeze()
+
+
+@contextmanager
+def collected_once() -> Iterator[None]:
+    """Collect cycles at the end and not before.
+
+    Nearly all that a trace allocates lives until its end, so earlier passes only cost time. Its cycles keep the
+    call's arguments alive. They also hold weak references to the weights, which `swap_tensors` refuses.
+    """
+    was_enabled, may_freeze = gc.isenabled(), not gc.get_freeze_count()
+
+    def resume() -> None:
+        if may_freeze:
+            gc.unfreeze()
+        if was_enabled:
+            gc.enable()
+
+    with undone(resume):
+        if was_enabled:  # or else another thread's compile may be about to enable it again
+            gc.disable()
+        if may_freeze:  # so that the collection skips all that was there before
+            gc.freeze()
+        try:
+            yield
+        finally:
+            for _ in range(_MAX_COLLECTIONS):  # freeing a fake tensor lets go of further cycles
+                if not gc.collect():
+                    break

@@ -1,7 +1,7 @@
 """What is held from the start of a trace until its last piece is saved."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from magi_compiler import backends
@@ -14,8 +14,11 @@ from magi_compiler.ops import registry
 
 
 @contextmanager
-def compiling(context: CompileContext, arguments: Iterable[Any]) -> Iterator[Backend]:
-    """Excludes other compiles, and yields the backend. A fault of ours becomes an error that `on_error` covers."""
+def compiling(context: CompileContext, arguments: Iterable[Any], afterwards: ExitStack) -> Iterator[Backend]:
+    """Excludes other compiles, and yields the backend. A fault of ours becomes an error that `on_error` covers.
+
+    The compile's garbage is collected when `afterwards` is closed.
+    """
     for name in registry.declared_ops():
         context.dependencies[name]  # taken before tracing runs fake functions, which may change what they refer to
     try:
@@ -23,6 +26,7 @@ def compiling(context: CompileContext, arguments: Iterable[Any]) -> Iterator[Bac
             backend = backend_for(context)
             backends_session = backend.session()
         with dynamo.compile_session():
+            afterwards.enter_context(garbage.collected_once())
             registry.check_names(context.config)
             with backends_session:
                 head_start.give(backend, arguments)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule
 
-from magi_compiler._torch import dynamo, guards, state, versions, watch
+from magi_compiler._torch import dynamo, guards, lifetimes, state, versions, watch
 from magi_compiler._torch.dynamo import Capture
 from magi_compiler.cache.break_cache import GraphBreak
 from magi_compiler.cache.keys import Ingredients
@@ -68,7 +68,7 @@ def _capture(miss: Miss, marks: Sequence[Mark], key: Ingredients, context: Compi
     def trace(hooks: AbstractContextManager[None]) -> Capture:
         with dim_choice.chosen(miss, marks, context, histories) as seen, watch.watching():
             leaves = dynamo.breaking_at_new_leaves() if miss.accepts_breaks else nullcontext()
-            with leaves, dynamo.keeping_iterators_in() if miss.part else nullcontext():
+            with leaves, lifetimes.respected(miss.accepts_breaks):
                 return dynamo.capture(miss.signature.entry, miss.roots, seen, Scope, guards.is_plain_path, hooks)
 
     try:

@@ -2,6 +2,7 @@
 
 import functools
 import types
+import weakref
 from collections.abc import Callable, Iterable, Iterator, MappingView, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from magi_compiler.frontend.frames.outline import Outline, Position, Step
 from magi_compiler.frontend.frames.regions import ONWARD, UNCHANGED, Region, Use
 from magi_compiler.frontend.frames.rewrite import Hook
 
-_OPAQUE = (Iterator, MappingView, BaseException)
+_OPAQUE = (Iterator, MappingView, BaseException, weakref.ref)
 _C_METHODS = (types.BuiltinMethodType, types.MethodWrapperType)
 
 

@@ -1,0 +1,206 @@
+"""Breaking the graph at code whose meaning depends on when an object is freed, or on the frames outside the trace.
+
+Dynamo frees nothing while it traces, and afterwards builds anew each object that leaves the trace. Python runs the
+statement instead. No rule here concerns code that is only passing through, such as a generator that runs to its end.
+"""
+
+import contextlib
+import sys
+import types
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from torch._dynamo import source, variables
+from torch._dynamo.codegen import PyCodegen
+from torch._dynamo.side_effects import SideEffects
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.variables import VariableTracker
+from torch._dynamo.variables.functions import LocalGeneratorObjectVariable, SysFunctionVariable
+from torch._dynamo.variables.iter import IteratorVariable
+from torch._dynamo.variables.misc import ExceptionVariable, WeakRefVariable
+
+from magi_compiler._torch import dispatchers
+from magi_compiler._torch.breaks import Stack, break_graph, current_stack
+from magi_compiler._torch.dispatchers import OnInstruction
+from magi_compiler._torch.frames import REGION
+from magi_compiler._torch.patches import wrapped
+from magi_compiler._torch.versions import is_versioned_file
+
+# Dynamo rebuilds an iterator over a copy of what is left, and an exception without its traceback.
+_REBUILT_INEXACTLY = (IteratorVariable, ExceptionVariable)
+# These hold nothing whose lifetime matters. The source of the last two is not that of the object itself.
+_NOT_KEPT = (
+    variables.ConstantVariable,
+    variables.SymNodeVariable,
+    variables.PythonModuleVariable,
+    variables.UserDefinedClassVariable,
+    variables.BuiltinVariable,
+    variables.TorchInGraphFunctionVariable,
+    WeakRefVariable,
+    LocalGeneratorObjectVariable,
+)
+
+
+@contextlib.contextmanager
+def respected(accepts_breaks: bool) -> Iterator[None]:
+    """Held around one trace. Where a break is an error, iterators and weak references are left to Dynamo."""
+    rules = _Rules(accepts_breaks)
+    instructions = [
+        OnInstruction(["RETURN_VALUE"], rules.returning),
+        OnInstruction(["RAISE_VARARGS", "LOAD_ATTR"], _using_current_exception),
+    ]
+    with (
+        dispatchers.applying(instructions),
+        wrapped(InstructionTranslatorBase, "call_function", rules.call),
+        wrapped(LocalGeneratorObjectVariable, "__init__", rules.new_generator),
+        wrapped(PyCodegen, "call_reconstruct", rules.reconstruct),
+        wrapped(SideEffects, "track_new_user_defined_object", _new_object),
+    ):
+        yield
+
+
+class _Rules:
+    """A fault may show only when the trace ends. The break is then put where the object was made."""
+
+    def __init__(self, accepts_breaks: bool) -> None:
+        self._accepts_breaks = accepts_breaks
+        self._origins: dict[int, tuple[Any, Stack]] = {}  # by the id of the variable
+
+    def _origin(self, variable: Any) -> Stack | None:
+        return self._origins.get(id(variable), (None, None))[1]
+
+    def new_generator(self, original: Any, generator: Any, *args: Any, **kwargs: Any) -> None:
+        original(generator, *args, **kwargs)
+        self._origins[id(generator)] = generator, current_stack()
+
+    def call(self, original: Any, frame: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        callee = function.realize()
+        if isinstance(callee, SysFunctionVariable):
+            _require_own_exception(frame)
+        elif vars(callee).get("fn") is sys.getrecursionlimit:
+            break_graph("The recursion limit is read", "The limit is raised while the code is traced.")
+        elif self._accepts_breaks and _uses_weak_reference(callee) and not is_versioned_file(frame.f_code.co_filename):
+            break_graph("A weak reference is used", "Python uses it, so that it sees what has been freed.")
+        result = original(frame, function, args, kwargs)
+        made = frame.stack[-1]
+        if issubclass(type(made), _REBUILT_INEXACTLY) and id(made) not in self._origins:
+            self._origins[id(made)] = made, current_stack()
+        return result
+
+    def returning(self, frame: Any, _: Any) -> None:
+        if frame.parent is not None:
+            return
+        # The entry returns, and so the trace ends. Dynamo would run a returned generator to its end.
+        result = frame.stack[-1]
+        self._refuse_generator(result)
+        for variable, origin in self._origins.values():
+            if isinstance(variable, LocalGeneratorObjectVariable) and _awaits_clean_up(variable.inline_tracer, frame):
+                why = "Python runs it, so that its `finally` or the end of its `with` runs when it is freed."
+                break_graph("A generator is left unfinished", why, origin)
+        _refuse_two_views_of_attributes(frame.output.side_effects)
+        if _is_region(frame):
+            *rest, unread = result.items
+            kept = [_part_that_was_there(each, frame.output.side_effects) for each in unread.items]
+            frame.stack[-1] = variables.TupleVariable([*rest, variables.TupleVariable(kept)])
+
+    def reconstruct(self, original: Any, codegen: Any, value: Any) -> None:
+        self._refuse_generator(value)
+        if self._accepts_breaks and issubclass(type(value), _REBUILT_INEXACTLY):
+            what = "An iterator" if isinstance(value, IteratorVariable) else "An exception"
+            break_graph(f"{what} outlives the compiled code", "Python makes it.", self._origin(value))
+        original(codegen, value)
+
+    def _refuse_generator(self, value: Any) -> None:
+        if issubclass(type(value), LocalGeneratorObjectVariable):
+            why = "Python makes it, so that it runs only as far as it is asked to."
+            break_graph("A generator outlives the compiled code", why, self._origin(value))
+
+
+def _uses_weak_reference(callee: Any) -> bool:
+    """One to a module is how a layer refers to its parent, which outlives the call."""
+    if isinstance(callee, WeakRefVariable):
+        return not issubclass(callee.referent_vt.python_type(), nn.Module)
+    return vars(callee).get("value") is weakref.ref
+
+
+def _new_object(original: Any, effects: Any, base: Any, kind: Any, *args: Any, **kwargs: Any) -> Any:
+    if hasattr(vars(kind.realize()).get("value"), "__del__"):
+        break_graph("An object with `__del__` is made", "Python makes it, so that the method runs when it is freed.")
+    return original(effects, base, kind, *args, **kwargs)
+
+
+def _using_current_exception(frame: Any, instruction: Any) -> None:
+    if (instruction.opname, instruction.argval) in (("RAISE_VARARGS", 0), ("LOAD_ATTR", "__context__")):
+        _require_own_exception(frame, is_context=instruction.opname == "LOAD_ATTR")
+
+
+def _require_own_exception(frame: Any, is_context: bool = False) -> None:
+    """The trace may be running inside a handler, and knows only the exceptions that it has raised itself.
+
+    `contextlib.ExitStack` asks too, but only to link up exceptions that leave it.
+    """
+    if (is_context or not len(frame.exn_vt_stack)) and frame.f_globals is not vars(contextlib):
+        break_graph("The exception that is being handled is used", "Only Python knows of a handler around this code.")
+
+
+def _awaits_clean_up(generator: Any, root: Any) -> bool:
+    """Whether the frame of a generator is suspended inside a `try` or a `with`."""
+    instruction = generator.current_instruction
+    if generator.output is not root.output or not instruction.opname.startswith("YIELD"):
+        return False
+    if sys.version_info < (3, 11):
+        return bool(generator.block_stack)
+    while instruction.exn_tab_entry is not None:  # Python has entries of its own too, whose handlers begin otherwise
+        if (instruction := instruction.exn_tab_entry.target).opname == "PUSH_EXC_INFO":
+            return True
+    return False
+
+
+def _refuse_two_views_of_attributes(effects: Any) -> None:
+    """Dynamo takes an object and the dict that `vars` once gave for it to be unrelated."""
+    known = effects.id_to_variable
+    dicts = {
+        key: each
+        for key, each in known.items()
+        if type(each) is variables.ConstDictVariable and getattr(each.source, "member", None) != "__dict__"
+    }
+    for value in effects.keepalive if dicts else ():
+        if id(value) in known and type(value).__dictoffset__ and not isinstance(value, type | types.ModuleType):
+            members = dicts.get(id(object.__getattribute__(value, "__dict__")))
+            if members is not None and (effects.is_modified(members) or effects.is_modified(known[id(value)])):
+                break_graph("An object is changed, and used both as itself and through its `__dict__`")
+
+
+def _is_region(entry: Any) -> bool:
+    function = entry.f_locals[entry.f_code.co_varnames[0]]
+    return type(function) is types.FunctionType and function.__code__.co_name == REGION
+
+
+def _part_that_was_there(value: Any, effects: Any) -> Any:
+    """What a variable that is never read again must go on holding. All that the trace has made can go."""
+    if type(value) is variables.ConstantVariable:
+        return value
+    found = list(_existing_objects(value, effects, set()))
+    return found[0] if len(found) == 1 else variables.TupleVariable(found)
+
+
+def _existing_objects(value: Any, effects: Any, seen: set[int]) -> Iterator[Any]:
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    inner: Any = ()
+    if issubclass(type(value), VariableTracker):
+        value = value.unwrap()
+        if issubclass(type(value), _NOT_KEPT):
+            return
+        if value.source and (source.is_from_local_source(value.source) or source.is_from_global_source(value.source)):
+            yield value
+            return
+        fields = [member for name, member in vars(value).items() if name not in value._nonvar_fields]
+        inner = [*fields, *effects.store_attr_mutations.get(value, {}).values()]
+    elif type(value) in (list, tuple, dict):
+        inner = value.values() if type(value) is dict else value
+    for each in inner:
+        yield from _existing_objects(each, effects, seen)
