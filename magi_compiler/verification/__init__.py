@@ -4,7 +4,7 @@ import gc
 from typing import Any
 
 from magi_compiler.verification import stages
-from magi_compiler.verification.judge import Judge
+from magi_compiler.verification.judge import CallJudge
 from magi_compiler.verification.result import Verification
 from magi_compiler.verification.runs import Call, run_compiled
 from magi_compiler.verification.subject import Subject, uncounted
@@ -31,9 +31,9 @@ def verify(target: Any, /, *args: Any, **kwargs: Any) -> Verification:
 
 
 def _verify(call: Call) -> Verification:
-    name, judge = call.subject.name, Judge(call)
+    name, judge = call.subject.name, CallJudge(call)
     trial = run_compiled(call, call.subject.config)
-    differences = judge.differences(trial)
+    differences = judge.differences_in(trial)
     if (why := trial.why_not_compiled()) is not None:
         return Verification(name, stage="not compiled", cause=why, differences=differences)
     if not differences:

@@ -3,13 +3,14 @@
 import contextlib
 import random
 import types
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
+from magi_compiler.comparison.outcome import Convert, Outcome, gradients
 from magi_compiler.config import CompileConfig
 from magi_compiler.report import Report, explain
 from magi_compiler.signatures import signature_of
@@ -18,8 +19,6 @@ from magi_compiler.verification.contents import flatten
 from magi_compiler.verification.copies import Copy, Reach
 from magi_compiler.verification.subject import Function, Subject
 
-Convert = Callable[[torch.Tensor], torch.Tensor]
-
 
 class Call:
     """A target with its arguments."""
@@ -27,17 +26,6 @@ class Call:
     def __init__(self, subject: Subject, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.subject = subject
         self.reach = Reach(subject.function, (subject.instance, subject.module, args, kwargs))
-
-
-@dataclass
-class Outcome:
-    """Each dict holds tensors and plain values by their paths."""
-
-    outputs: dict[str, Any] = field(default_factory=dict)
-    state: dict[str, Any] = field(default_factory=dict)  # arguments, weights, buffers and variables, after the call
-    gradients: dict[str, Any] = field(default_factory=dict)
-    generators: dict[str, Any] = field(default_factory=dict)
-    drew: bool = False  # whether it took random numbers
 
 
 @dataclass
@@ -93,9 +81,10 @@ def _observe(subject: Subject, copy: Copy, function: Function) -> Outcome:
         outputs = flatten({"output": function(*args, **kwargs)})
         after, generators = state(), _generator_states()
         after.update({f"{path}.grad": leaf.grad for path, leaf in leaves.items() if leaf.is_leaf})
-        gradients = _gradients([*_tensors(outputs).values(), *_tensors(after).values()], leaves)
+        results = [*_tensors(outputs).values(), *_tensors(after).values()]
+        of_leaves = gradients([each for each in results if each.grad_fn is not None], leaves)
     drew = any(not torch.equal(before[name], generators[name]) for name in before)
-    return Outcome(outputs, after, gradients, generators, drew)
+    return Outcome(outputs, after, of_leaves, generators, drew and len(generators) > 1)
 
 
 def _apart(copy: Copy, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -112,41 +101,6 @@ def _by_name(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 def _tensors(values: dict[str, Any]) -> dict[str, torch.Tensor]:
     return {path: value for path, value in values.items() if isinstance(value, torch.Tensor)}
-
-
-def _gradients(results: list[torch.Tensor], leaves: dict[str, torch.Tensor]) -> dict[str, Any]:
-    """Backward from every result at once, with fixed random weights: a plain sum would hide a softmax's gradient."""
-    results = [each for each in results if each.grad_fn is not None]
-    if not results or not torch.is_grad_enabled():
-        return {}
-    with contextlib.ExitStack() as stack:
-        # The graph may reach a leaf that was not copied, such as a library's global.
-        for leaf in {*leaves.values(), *_leaves_behind(results)}:
-            stack.callback(setattr, leaf, "grad", leaf.grad)
-            leaf.grad = None
-        for device in {each.device.type for each in results} & {"cpu", "cuda"}:
-            stack.enter_context(torch.autocast(device, enabled=False))  # as in a training loop
-        torch.autograd.backward(results, [_weights_for(each, seed) for seed, each in enumerate(results)])
-        return {f"the gradient of {path}": leaf.grad for path, leaf in leaves.items()}
-
-
-def _weights_for(result: torch.Tensor, seed: int) -> torch.Tensor:
-    if type(result) is not torch.Tensor or result.is_nested or result.layout is not torch.strided:
-        return torch.ones_like(result)
-    generator = torch.Generator().manual_seed(seed)
-    eighths = torch.randint(1, 17, result.shape, generator=generator, device="cpu")  # exact in every dtype
-    return eighths.to(result) / 8
-
-
-def _leaves_behind(results: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
-    pending: list[Any] = [each.grad_fn for each in results]
-    seen = set()
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending += [following for following, _ in node.next_functions]
-            if isinstance(getattr(node, "variable", None), torch.Tensor):
-                yield node.variable
 
 
 def _generator_states() -> dict[str, torch.Tensor]:

@@ -10,7 +10,7 @@ from magi_compiler.backends.protocol import Backend
 from magi_compiler.config import CompileConfig, CudaGraphMode
 from magi_compiler.errors import MagiWarning, Uncompilable
 from magi_compiler.report import Report
-from magi_compiler.verification.judge import Judge
+from magi_compiler.verification.judge import CallJudge
 from magi_compiler.verification.result import Stage
 from magi_compiler.verification.runs import Call, Trial, run_compiled
 from magi_compiler.verification.subject import active_passes, derived_backend
@@ -81,7 +81,7 @@ def _steps(config: CompileConfig) -> Iterator[_Step]:
         yield _Step(stage, what, f"Set {name}={getattr(off, 'name', off)}.", {name: off}, stage != "runtime")
 
 
-def find_fault(call: Call, judge: Judge) -> Fault:
+def find_fault(call: Call, judge: CallJudge) -> Fault:
     """The call is known to differ from eager under its own settings."""
     if not judge.is_repeatable:
         cause = "Two eager runs differ from each other. Look for uninitialised memory, a clock, or an unseeded draw."
@@ -91,14 +91,14 @@ def find_fault(call: Call, judge: Judge) -> Fault:
         return _first_wrong_step(call, judge)
 
 
-def _first_wrong_step(call: Call, judge: Judge) -> Fault:
+def _first_wrong_step(call: Call, judge: CallJudge) -> Fault:
     full = _changed(call.subject.config, _COMPILING_AFRESH)
     steps = [step for step in _steps(full) if _changed(full, step.before) != full]
     for count in range(len(steps) + 1):
         config = full
         for step in reversed(steps[count:]):
             config = _changed(config, step.before)
-        if not judge.differences(trial := run_compiled(call, config)):
+        if not judge.differences_in(trial := run_compiled(call, config)):
             continue
         if count == 0:
             return _fault_of_trace(trial)
@@ -126,14 +126,14 @@ def _fault_of_trace(trial: Trial) -> Fault:
     )
 
 
-def _first_wrong_piece(call: Call, judge: Judge, config: CompileConfig) -> tuple[int | None, list[str]]:
+def _first_wrong_piece(call: Call, judge: CallJudge, config: CompileConfig) -> tuple[int | None, list[str]]:
     """Bisect on how many pieces are compiled. The rest run op by op between the same cuts."""
     trial, graphs = _compile_first(call, config, 0)
-    if not graphs or judge.differences(trial):
+    if not graphs or judge.differences_in(trial):
         return None, []
 
     def is_wrong(count: int) -> bool:
-        return bool(judge.differences(_compile_first(call, config, count)[0]))
+        return bool(judge.differences_in(_compile_first(call, config, count)[0]))
 
     count = 1 + bisect.bisect_left(range(1, len(graphs)), True, key=is_wrong)
     return _locate(trial.report, graphs[:count])

@@ -18,8 +18,8 @@ import torch
 
 from magi_compiler import explain, magi_compile
 from magi_compiler.backends import EagerBackend, InductorBackend
+from magi_compiler.comparison import numerics
 from magi_compiler.errors import CaptureError
-from magi_compiler.verification import numerics
 from sweep import placements
 from sweep.cases import Case, observe, tensors_in
 from sweep.catalogue import ENTRIES

@@ -1,6 +1,7 @@
 """Whether two tensors are equal to rounding."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -10,6 +11,8 @@ from magi_compiler._torch import attributes
 _TOLERANCES = {8: 1e-9, 4: 1e-4, 2: 2e-3, 1: 0.13}
 _BFLOAT16_TOLERANCE = 1.6e-2
 _MARGIN = 4  # how many times eager's own error the compiled result may be away from eager's
+_CHUNK = 2**18  # elements that are compared at a time, so that no large temporary is made
+_SAMPLE = 2**14  # elements that a median is taken of
 
 
 def tolerance(dtype: torch.dtype) -> float:
@@ -31,19 +34,18 @@ def value_difference(actual: torch.Tensor, expected: torch.Tensor) -> str | None
     relative, mine, theirs = tolerance(expected.dtype), _numbers(actual), _numbers(expected)
     if mine.shape != theirs.shape:
         return f"it has {mine.numel()} elements, and eager's has {theirs.numel()}"
-    if torch.equal(mine, theirs):
+    absolute = relative and relative * typical_size(theirs)
+    count, worst = 0, (-1.0, 0, 0)
+    for one, other in _unequal_chunks(mine, theirs, torch.float32):
+        wrong = ~torch.isclose(one, other, relative, absolute, equal_nan=True) if relative else one != other
+        if wrong.any():
+            gap, at = torch.where(wrong, (one.double() - other.double()).abs().nan_to_num(torch.inf), -1).max(0)
+            count += int(wrong.sum())
+            if gap > worst[0]:
+                worst = (float(gap), one[at].item(), other[at].item())
+    if not count:
         return None
-    if relative:
-        wrong = ~torch.isclose(mine, theirs, relative, relative * typical_size(expected), equal_nan=True)
-    else:
-        wrong = mine != theirs
-    if not wrong.any():
-        return None
-    worst = int(torch.where(wrong, (mine.double() - theirs.double()).abs().nan_to_num(torch.inf), -1).argmax())
-    return (
-        f"{int(wrong.sum())} of {wrong.numel()} elements differ; "
-        f"the worst is {mine[worst].item():.7g}, and eager's is {theirs[worst].item():.7g}"
-    )
+    return f"{count} of {theirs.numel()} elements differ; the worst is {worst[1]:.7g}, and eager's is {worst[2]:.7g}"
 
 
 def is_within_noise(
@@ -65,21 +67,51 @@ def errors(actual: torch.Tensor, expected: torch.Tensor, is_reference: bool = Fa
     mine, theirs = _numbers(actual), _numbers(expected)
     if mine.shape != theirs.shape or not mine.numel():
         return (0.0, 0.0) if is_reference or mine.shape == theirs.shape else (torch.inf, torch.inf)
-    is_same = (mine == theirs) | (mine.isnan() & theirs.isnan())
-    gaps = torch.where(is_same, 0, (mine - theirs).abs()) if theirs.is_floating_point() else (~is_same).double()
-    gaps = torch.where(gaps.isfinite(), gaps, 0 if is_reference else torch.inf)
-    return float(gaps.square().mean().sqrt()), float(gaps.max())
+    squares, largest = 0.0, 0.0
+    for one, other in _unequal_chunks(mine, theirs, torch.float64):
+        if other.is_floating_point():
+            gaps = (one - other).abs_()
+            if not math.isfinite(gaps.max()):
+                is_same = (one == other) | (one.isnan() & other.isnan())
+                gaps = gaps.where(gaps.isfinite(), 0 if is_reference else torch.inf).masked_fill_(is_same, 0)
+        else:
+            gaps = (one != other).double()
+        squares, largest = squares + float(gaps.dot(gaps)), max(largest, float(gaps.max()))
+    return math.sqrt(squares / theirs.numel()), largest
 
 
 def typical_size(tensor: torch.Tensor) -> float:
-    """The median, which a mask's huge entries do not move, of the elements that are finite and not zero."""
-    sizes = _numbers(tensor).double().abs()
-    sizes = sizes[(sizes > 0) & (sizes < 1e30)]
+    """The median magnitude of the elements that are finite and not zero. A mask's huge entries do not move it."""
+    numbers = _numbers(tensor)
+    step = numbers.numel() // _SAMPLE | 1
+    sizes = _ordinary_sizes(numbers[::step])
+    if step > 1 and sizes.numel() < _SAMPLE // 64:  # nearly all are zero, as in the gradient of an embedding
+        chunks = (chunk for chunk in numbers.split(_CHUNK) if chunk.count_nonzero())
+        sizes = torch.cat([sizes, *map(_ordinary_sizes, chunks)])
     return float(sizes.median()) if sizes.numel() else 0.0
 
 
+def _ordinary_sizes(numbers: torch.Tensor) -> torch.Tensor:
+    sizes = numbers.double().abs()
+    return sizes[(sizes > 0) & (sizes < 1e30)]
+
+
+def _unequal_chunks(
+    mine: torch.Tensor, theirs: torch.Tensor, at_least: torch.dtype
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """The pairs of slices that are not equal, as int64 or as floats that are at least this precise."""
+    if theirs.is_floating_point():
+        dtype = torch.float64 if torch.float64 in (mine.dtype, theirs.dtype) else at_least
+    else:
+        dtype = torch.int64
+    for one, other in zip(mine.split(_CHUNK), theirs.split(_CHUNK), strict=True):
+        one, other = one.to(other.device, dtype), other.to(dtype)
+        if not torch.equal(one, other):
+            yield one, other
+
+
 def _numbers(tensor: torch.Tensor) -> torch.Tensor:
-    """The elements in one row on the CPU, as float64 unless they are integers."""
+    """The elements as one row of real numbers."""
     tensor = tensor.detach()
     if tensor.is_meta:
         return torch.zeros(0, device="cpu")
@@ -87,8 +119,8 @@ def _numbers(tensor: torch.Tensor) -> torch.Tensor:
         return torch.cat([_numbers(each) for each in tensor.unbind()])
     if attributes.is_wrapper_subclass(tensor):
         parts = [getattr(tensor, name) for name in attributes.flatten_subclass(tensor)[0]]
-        return torch.cat([_numbers(each).double() for each in parts if isinstance(each, torch.Tensor)])
-    tensor = (tensor.dequantize() if tensor.is_quantized else tensor.to_dense()).cpu()
+        return torch.cat([_numbers(each).double().cpu() for each in parts if isinstance(each, torch.Tensor)])
+    tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
-    return (tensor.double() if tensor.is_floating_point() else tensor.long()).flatten()
+    return (tensor.float() if tensor.is_floating_point() and tensor.itemsize == 1 else tensor).flatten()

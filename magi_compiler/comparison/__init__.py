@@ -1,0 +1,1 @@
+"""Comparing a compiled run with an eager one. `verify` does so for a whole call, and `check_pieces` for a piece."""

@@ -1,0 +1,66 @@
+"""The outcome of one run: all that it returned, wrote and drew, and its gradients."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from magi_compiler._torch.dispatch_modes import no_dispatch_modes
+
+Convert = Callable[[torch.Tensor], torch.Tensor]  # makes a run's copy of a floating-point operand
+
+_PATTERN_LENGTH = 65521  # a prime, so that the pattern does not line up with a tensor's rows
+
+
+@dataclass
+class Outcome:
+    """What one run gave. Each dict holds tensors and plain values by their paths."""
+
+    outputs: dict[str, Any] = field(default_factory=dict)
+    state: dict[str, Any] = field(default_factory=dict)  # arguments, weights, buffers and variables, after the call
+    gradients: dict[str, Any] = field(default_factory=dict)
+    generators: dict[str, torch.Tensor] = field(default_factory=dict)  # the state of each, after the call
+    drew_on_gpu: bool = False  # where a generator may advance alike for two dtypes, and yet give other numbers
+
+
+def gradients(results: list[torch.Tensor], leaves: dict[str, torch.Tensor]) -> dict[str, Any]:
+    """The leaves' gradients for a fixed random cotangent on each result. A plain sum would hide a softmax's."""
+    if not results or not torch.is_grad_enabled():
+        return {}
+    with contextlib.ExitStack() as stack:
+        # The graph may reach a leaf that was not copied, such as a library's global.
+        for leaf in {*leaves.values(), *_leaves_behind(results)}:
+            stack.callback(setattr, leaf, "grad", leaf.grad)
+            leaf.grad = None
+        for device in {each.device.type for each in results} & {"cpu", "cuda"}:
+            stack.enter_context(torch.autocast(device, enabled=False))  # as in a training loop
+        torch.autograd.backward(results, [_cotangent(each, seed) for seed, each in enumerate(results)])
+        return {f"the gradient of {path}": leaf.grad for path, leaf in leaves.items()}
+
+
+def _cotangent(result: torch.Tensor, seed: int) -> torch.Tensor:
+    if type(result) is not torch.Tensor or result.is_nested or result.layout is not torch.strided:
+        return torch.ones_like(result)
+    return random_integers(1, 17, result, seed).div_(8)  # eighths are exact in every dtype
+
+
+def random_integers(low: int, high: int, like: torch.Tensor, seed: int) -> torch.Tensor:
+    """Integers in the shape, dtype and device of `like`. No generator of the process is used or advanced."""
+    count = like.numel()
+    with no_dispatch_modes():
+        generator = torch.Generator("cpu").manual_seed(seed)
+        pattern = torch.randint(low, high, (min(count, _PATTERN_LENGTH),), generator=generator, device="cpu")
+        return pattern.to(like).repeat(-(-count // _PATTERN_LENGTH))[:count].view(like.shape)
+
+
+def _leaves_behind(results: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+    pending: list[Any] = [each.grad_fn for each in results]
+    seen = set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+            if isinstance(getattr(node, "variable", None), torch.Tensor):
+                yield node.variable
