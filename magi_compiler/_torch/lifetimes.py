@@ -30,6 +30,8 @@ from magi_compiler._torch.versions import is_versioned_file
 
 # Dynamo rebuilds an iterator over a copy of what is left, and an exception without its traceback.
 _REBUILT_INEXACTLY = (IteratorVariable, ExceptionVariable)
+# The instructions that test an exception against the clauses of a `try`. Each jump leads to the next clause.
+_MATCHING = ("PUSH_EXC_INFO", "DUP_TOP", "BUILD_TUPLE", "CHECK_EXC_MATCH", "JUMP_IF_NOT_EXC_MATCH", "POP_JUMP", "NOP")
 # These hold nothing whose lifetime matters. The source of the last two is not that of the object itself.
 _NOT_KEPT = (
     variables.ConstantVariable,
@@ -146,16 +148,29 @@ def _require_own_exception(frame: Any, is_context: bool = False) -> None:
 
 
 def _awaits_clean_up(generator: Any, root: Any) -> bool:
-    """Whether the frame of a generator is suspended inside a `try` or a `with`."""
+    """Whether the frame of a generator is suspended, and closing it would run code."""
     instruction = generator.current_instruction
     if generator.output is not root.output or not instruction.opname.startswith("YIELD"):
         return False
-    if sys.version_info < (3, 11):
-        return bool(generator.block_stack)
-    while instruction.exn_tab_entry is not None:  # Python has entries of its own too, whose handlers begin otherwise
-        if (instruction := instruction.exn_tab_entry.target).opname == "PUSH_EXC_INFO":
-            return True
-    return False
+    handlers = [block.target for block in generator.block_stack] if sys.version_info < (3, 11) else []
+    while (entry := getattr(instruction, "exn_tab_entry", None)) is not None:
+        if (instruction := entry.target).opname == "PUSH_EXC_INFO":  # the other handlers are Python's own
+            handlers.append(instruction)
+    return not all(_lets_exit_through(generator, handler) for handler in handlers)
+
+
+def _lets_exit_through(frame: Any, handler: Any) -> bool:
+    """Whether a handler has nothing but `except` clauses for kinds of `Exception`, as in `Sequence.__iter__`."""
+    index = frame.indexof[handler]
+    while (instruction := frame.instructions[index]).opname != "RERAISE":
+        if instruction.opname == "LOAD_GLOBAL":
+            kind = frame.f_globals.get(instruction.argval, frame.f_builtins.get(instruction.argval))
+            if not (isinstance(kind, type) and issubclass(kind, Exception)):
+                return False
+        elif not instruction.opname.startswith(_MATCHING):
+            return False
+        index = index + 1 if instruction.target is None else frame.indexof[instruction.target]
+    return True
 
 
 def _refuse_two_views_of_attributes(effects: Any) -> None:
