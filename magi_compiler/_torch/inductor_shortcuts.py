@@ -17,6 +17,7 @@ from torch._inductor.pattern_matcher import init_once_fakemode
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
 from magi_compiler._torch.patches import replaced
+from magi_compiler._torch.shapes import ROUNDINGS
 
 STRIDES = sys.modules[cpp.stride_at_vec_range.__module__]  # where strides are read; that moved in torch 2.13
 _IN_A_PLAIN_INDEX = (sympy.Symbol, sympy.Integer, sympy.Add, sympy.Mul, FloorDiv, ModularIndexing)
@@ -33,7 +34,15 @@ def taken() -> Iterator[None]:
 
 
 def _simplify(index: Any) -> Any:
-    """Inductor simplifies an index to read its stride along a loop. A sum of products need only be multiplied out."""
+    """Inductor simplifies an index to read its stride along a loop. A sum of products need only be multiplied out.
+
+    An int that is rounded from a float stands in it as a plain name. Simplifying inside one can take minutes.
+    """
+    names = {each: sympy.Dummy(integer=True) for each in index.atoms(*ROUNDINGS)}
+    return _simplify_named(index.xreplace(names)).xreplace({name: each for each, name in names.items()})
+
+
+def _simplify_named(index: Any) -> Any:
     is_plain = all(isinstance(part, _IN_A_PLAIN_INDEX) for part in sympy.preorder_traversal(index))
     return sympy.expand_mul(index) if is_plain else sympy.simplify(index)
 

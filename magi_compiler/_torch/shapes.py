@@ -11,6 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils._sympy.functions import CeilToInt, FloorToInt, RoundToInt, TruncToInt
 from torch.utils._sympy.printers import PythonPrinter
 
 from magi_compiler._torch import distributed, loose_symbols, memory
@@ -20,6 +21,8 @@ from magi_compiler._torch.names import word_in
 FLOAT_TENSOR = object()  # the example for a Python float that a piece takes as a 0-d float64 tensor
 _PLACEMENT = word_in("torch.distributed.tensor._api", "_spec")  # of a DTensor
 _UNKNOWN_SIZE = 1024  # what plans take a data-dependent size to be
+ROUNDINGS = (CeilToInt, FloorToInt, RoundToInt, TruncToInt)
+_LONG_EXPRESSION = 10  # in nodes. `int(size * 0.5)` has 5
 
 
 def expression(size: Any) -> Any:
@@ -51,6 +54,25 @@ def _inner(tensor: Any) -> dict[str, Any]:
 
 def symbols_in(example: Any) -> list[Any]:
     return list(dict.fromkeys(s for extent in _extents(example) for s in _sorted_symbols(expression(extent))))
+
+
+def terms_in(example: Any) -> list[torch.SymInt]:
+    """The terms of the example's sizes and strides that a piece takes as symbols of its own.
+
+    They are the symbols, and the ints that come of long float arithmetic on sizes, as when an image is scaled to fit a
+    box. A compiler can learn nothing from such a formula, and takes minutes to simplify each index that holds it.
+    """
+    extents = [extent.node for extent in _extents(example) if isinstance(extent, torch.SymInt)]
+    terms = {term: node.shape_env for node in extents for term in sorted(_terms(node.expr), key=_text_of)}
+    return [shape_env.create_symintnode(term, hint=None) for term, shape_env in terms.items()]
+
+
+@functools.lru_cache(maxsize=1024)
+def _terms(expr: Any) -> frozenset[Any]:
+    is_long = isinstance(expr, ROUNDINGS) and len(list(sympy.preorder_traversal(expr))) > _LONG_EXPRESSION
+    if expr.is_Symbol or (is_long and not _has_unbacked_symbols(expr)):
+        return frozenset([expr])
+    return frozenset().union(*map(_terms, expr.args))
 
 
 def depends_on_data(value: Any) -> bool:
@@ -141,7 +163,7 @@ def _bounds(symbol: Any) -> Any:
 
 
 def _is_size(symbol: torch.SymInt) -> bool:
-    return bool(_bounds(symbol).lower >= 2)
+    return bool(_bounds(symbol).lower >= 2 if symbol.node.expr.is_Symbol else guess(symbol) >= 2)
 
 
 def _looseness(symbol: torch.SymInt) -> loose_symbols.Kind | None:
@@ -169,7 +191,8 @@ def _text_of(expr: Any) -> str:
 
 def describe_inputs(examples: Sequence[Any], symbols: Sequence[torch.SymInt]) -> list[str]:
     """All that `Examples` hands to a compiler, except the symbols' present values."""
-    names = {s.node.expr: sympy.Symbol(f"t{index}", **s.node.expr.assumptions0) for index, s in enumerate(symbols)}
+    terms = enumerate(symbol.node.expr for symbol in symbols)
+    names = {term: sympy.Symbol(f"t{index}", **(term.assumptions0 or {"integer": True})) for index, term in terms}
 
     def extent(size: Any) -> str:
         expr = expression(size)

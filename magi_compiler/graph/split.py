@@ -238,10 +238,16 @@ class _PieceBuilder:
             for symbol in shapes.symbols_in(example):
                 if (definition := self.plan.graph.definitions.get(symbol)) is None:
                     self.obstacle = "one of its sizes depends on a value that it is not given"
-                elif Size(symbol) not in self.symbols:
+                else:
                     self.crossings.export(definition)
-                    self._input(Size(symbol), value_of(definition))
-                    self.symbols[Size(symbol)] = value_of(definition)
+            for term in shapes.terms_in(example):
+                self._take_term(term)
+
+    def _take_term(self, term: torch.SymInt) -> None:
+        definitions, key = self.plan.graph.definitions, Size(shapes.expression(term))
+        if key not in self.symbols and definitions.keys() >= set(shapes.symbols_in(term)):
+            self.symbols[key] = value_of(definitions[key.expression]) if key.expression in definitions else term
+            self._input(key, self.symbols[key])
 
     def finish(self) -> Part:
         inputs = list({**self.symbols, **self.placeholders})  # symbols first, in the order in which they appear

@@ -1,5 +1,7 @@
 """After a warm-up, calls that differ from it only in ways that the code cannot see need no trace."""
 
+import math
+
 import pytest
 import torch
 from support import Stack, agrees, close, compiled_only, twins
@@ -119,3 +121,31 @@ def test_an_image_that_is_smaller_than_the_kernel_is_still_an_error():
     with pytest.raises(RuntimeError, match="Kernel size"):
         model(torch.randn(1, 2, 4, 8))
     assert explain(model).eager_calls == 1
+
+
+# Sizes from float arithmetic
+
+
+class FittedToABox(nn.Module):
+    """Scales and pads an image as detection models do."""
+
+    def __init__(self):
+        super().__init__()
+        self.stages = nn.Sequential(*(nn.Sequential(nn.Conv2d(2, 2, 3, 2, 1), nn.ReLU()) for _ in range(2)))
+
+    def forward(self, image):
+        scale = min(24 / min(image.shape[2:]), 50 / max(image.shape[2:]))
+        image = nn.functional.interpolate(image, scale_factor=scale, mode="bilinear", recompute_scale_factor=True)
+        padded = image.new_zeros(1, 2, *(math.ceil(size / 16) * 16 for size in image.shape[2:]))
+        padded[..., : image.shape[2], : image.shape[3]] = image
+        return self.stages(padded)
+
+
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)], indirect=True)
+def test_pieces_take_a_size_from_long_float_arithmetic_as_a_plain_symbol(backend):
+    model, eager = twins(FittedToABox(), dynamic_arg_dims={"image": [2, 3]})
+    for sizes in [(30, 44), (45, 31), (20, 31), (9, 90)]:
+        with torch.no_grad():
+            close(model(image := torch.rand(1, 2, *sizes)), eager(image))
+    pieces = [piece.texts["graph"] for variant in compiled_only(model).variants for piece in variant.pieces]
+    assert len(pieces) > 1 and not any("ToInt" in text for text in pieces)
