@@ -157,7 +157,7 @@ class OffloadConfig(Settings):
 
 
 class CompileConfig(Settings):
-    """The settings of one target. A field that is not given comes from `MAGI_COMPILE_<FIELD>`, else its default."""
+    """The settings of one target. A field that is not given comes from a flag, a variable or its default."""
 
     compile_mode: CompileMode = CompileMode.MAGI_COMPILE
     backend: str = "inductor"
@@ -202,8 +202,8 @@ class CompileConfig(Settings):
             path = variable.removeprefix(ENV_PREFIX).lower().split("__")
             if path[0] not in given:
                 apply_variable(self, path, variable, text)
+        flags.apply_flags(self, given, ENV_PREFIX)
         object.__setattr__(self, "__pydantic_fields_set__", given)
-        flags.warn_of_flags(self, ENV_PREFIX)
         for variable, instead in foreign_settings.VARIABLES.items():
             if os.environ.get(variable):
                 foreign_settings.warn_ignored(variable, instead)

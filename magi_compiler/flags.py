@@ -1,61 +1,90 @@
-"""Finding settings that were given as command-line flags.
+"""Settings that are given as command-line flags, as SandAI's MagiCompiler reads them.
 
-SandAI's MagiCompiler reads them. We do not, since the command line belongs to the program, so we say what to set.
+A flag that starts with the name of a group, such as `--offload_config.model_cpu_offload`, can only be meant for us, and
+takes effect. Any other, such as `--cache_root_dir`, may be the program's own, so we only say what to set in its place.
 """
 
 import os
 import shlex
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
 
 from magi_compiler import foreign_settings
-from magi_compiler.errors import ConfigError, warn
+from magi_compiler.errors import ConfigError, suggest, warn
 from magi_compiler.settings import Settings, apply_variable
 
 # Programs often have flags of their own by these names, and MagiCompiler has none.
-_COMMON_NAMES = ("dump_dir", "fullgraph", "log_shapes", "on_error")
+_COMMON_NAMES = ("cpu_target", "dump_dir", "fullgraph", "log_shapes", "on_error")
+_SWITCH_VALUES = ("1", "true", "yes", "on", "0", "false", "no", "off")
 
 _examined: set[tuple[str, ...]] = set()
 
 
-def warn_of_flags(settings: Settings, prefix: str) -> None:
-    """One warning for all the flags that ask for something other than `settings`. Variables start with `prefix`."""
-    arguments = tuple(getattr(sys, "argv", ())[1:])
-    if arguments in _examined:
-        return
-    _examined.add(arguments)
-    flags, remedies = [], []
+class _Flag(NamedTuple):
+    name: str  # as it was typed
+    path: tuple[str, ...]  # of the field that it would name
+    text: str | None  # its value, if it has one
+
+
+def apply_flags(settings: Settings, given: Collection[str], prefix: str) -> None:
+    """Apply the flags of each group that is not `given`, and warn once of the rest. Variables start with `prefix`."""
+    arguments = tuple(map(str, getattr(sys, "argv", ())[1:]))
+    ignored: dict[str, str] = {}  # with the remedy
     variables: dict[str, str] = {}
-    for flag, path, text in _flags(arguments):
-        variable = prefix + "__".join(path).upper()
-        if instead := _foreign_remedy(settings, path):
-            remedies.append(f"{flag} has no variable. {instead}")
-        elif variable not in os.environ and (value := _wanted_value(settings, path, text)) is not None:
-            is_repeated_list = variable in variables and isinstance(_current(settings, path), list)
-            variables[variable] = f"{variables[variable]},{value}" if is_repeated_list else value
-        else:
-            continue
-        flags.append(flag)
-    if variables:
-        assignments = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
-        remedies.insert(0, f"Set {assignments} in the environment instead.")
-    if flags:
-        ignored = ", ".join(dict.fromkeys(flags))
-        warn(f"magi_compiler does not read the command line, so it ignores {ignored}. {' '.join(remedies)}")
+    for flag in _merged(settings, _flags(settings, arguments)):
+        group = _current(settings, flag.path[:1])
+        if instead := _foreign_remedy(settings, flag.path):
+            ignored[flag.name] = f"{flag.name} has no effect here. {instead}"
+        elif not isinstance(group, Settings):
+            variable = prefix + flag.path[0].upper()
+            if arguments not in _examined and variable not in os.environ and _would_change(settings, flag):
+                ignored[flag.name], variables[variable] = "", str(flag.text)
+        elif _current(settings, flag.path) is ...:
+            ignored[flag.name] = f"{flag.name} names no setting.{suggest(flag.path[1], type(group).model_fields)}"
+        elif not flag.text:
+            raise ConfigError(f"{flag.name} needs a value. Write {flag.name}=VALUE.")
+        elif flag.path[0] not in given:
+            apply_variable(settings, list(flag.path), flag.name, flag.text)
+    if ignored and arguments not in _examined:
+        _examined.add(arguments)
+        remedies = list(filter(None, ignored.values()))
+        if variables:
+            assignments = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
+            remedies.insert(0, f"It reads only dotted flags. Set {assignments} in the environment instead.")
+        warn(f"magi_compiler ignores {', '.join(ignored)}. {' '.join(remedies)}")
+    _examined.add(arguments)
 
 
-def _flags(arguments: Sequence[str]) -> Iterator[tuple[str, list[str], str | None]]:
-    """Each flag, the path of the field that it would name, and the text that may be its value."""
+def _flags(settings: Settings, arguments: Sequence[str]) -> Iterator[_Flag]:
     for position, argument in enumerate(arguments):
-        if isinstance(argument, str) and argument.startswith("--"):
-            flag, equals, text = argument.partition("=")
-            parts = flag[2:].split(".")
-            path = [part.removeprefix("no-").replace("-", "_") for part in parts]
-            following = [str(each) for each in arguments[position + 1 : position + 2] if str(each)[:1] != "-"]
-            if any(part.startswith("no-") for part in parts):
-                yield flag, path, "0"
-            else:
-                yield flag, path, text if equals else next(iter(following), None)
+        if argument == "--":
+            return
+        if not argument.startswith("--"):
+            continue
+        name, equals, text = argument.partition("=")
+        parts = name[2:].split(".")
+        path = tuple(part.removeprefix("no-").replace("-", "_") for part in parts)
+        following = next((each for each in arguments[position + 1 : position + 2] if not each.startswith("--")), None)
+        if any(part.startswith("no-") for part in parts):
+            yield _Flag(name, path, "0")
+        elif equals:
+            yield _Flag(name, path, text.strip())
+        elif isinstance(_current(settings, path), bool) and str(following).lower() not in _SWITCH_VALUES:
+            yield _Flag(name, path, "1")  # what follows a switch is a positional argument
+        else:
+            yield _Flag(name, path, following and following.strip())
+
+
+def _merged(settings: Settings, flags: Iterator[_Flag]) -> list[_Flag]:
+    """One flag for each field. A list gathers its repeats, and any other field takes the last."""
+    merged: dict[tuple[str, ...], _Flag] = {}
+    for flag in flags:
+        earlier = merged.pop(flag.path, None)
+        if earlier and earlier.text and flag.text and isinstance(_current(settings, flag.path), list):
+            flag = flag._replace(text=f"{earlier.text},{flag.text}")
+        merged[flag.path] = flag
+    return list(merged.values())
 
 
 def _current(settings: Settings, path: Sequence[str]) -> object:
@@ -71,17 +100,16 @@ def _foreign_remedy(settings: Settings, path: Sequence[str]) -> str | None:
     return next(filter(None, remedies), None)
 
 
-def _wanted_value(settings: Settings, path: list[str], text: str | None) -> str | None:
-    """The text for the variable. None if the flag is the program's own, like `--backend nccl`, or changes nothing."""
-    current = _current(settings, path)
-    if current is ... or path[0] in _COMMON_NAMES or (path == ["backend"] and text not in ("eager", "inductor")):
-        return None
-    # What follows a switch may be a positional argument, and not its value.
-    for candidate in filter(None, [text, "1" if isinstance(current, bool) else None]):
-        trial = settings.model_copy(deep=True)
-        try:
-            apply_variable(trial, path, "the flag", candidate)
-        except ConfigError:
-            continue
-        return None if _current(trial, path) == current else candidate
-    return (text or "...") if len(path) > 1 else None  # a dotted name is ours, even with a bad value
+def _would_change(settings: Settings, flag: _Flag) -> bool:
+    """Whether the flag asks for another value of a setting. The program's own, like `--backend nccl`, do not."""
+    current, name = _current(settings, flag.path), flag.path[0]
+    if current is ... or not flag.text or name in _COMMON_NAMES:
+        return False
+    if name == "backend" and flag.text not in ("eager", "inductor"):
+        return False
+    trial = settings.model_copy(deep=True)
+    try:
+        apply_variable(trial, [name], flag.name, flag.text)
+    except ConfigError:
+        return False
+    return _current(trial, flag.path) != current

@@ -37,22 +37,49 @@ def test_submodules_resolve_after_a_bare_import():
     run(sys.executable, "-c", code)
 
 
-def test_flags_give_one_warning_whose_variables_work(monkeypatch):
+def test_dotted_flags_take_effect_between_the_environment_and_a_patch(monkeypatch):
     line = (
-        "--offload_config.model_cpu_offload clip.mp4 --seed 3 --offload_config.gpu_resident_weight_ratio 0.35 "
-        "--offload-config.offload-policy=HEURISTIC --compile_sizes 8 --compile_sizes 16 --no-aot --disable_cache"
+        "--offload_config.model_cpu_offload clip.mp4 --seed 3 --offload_config.gpu_resident_weight_ratio 35% "
+        "--offload-config.offload-policy=heuristic --pass_config.no-winograd --no-pass_config.channels_last "
+        "--pass_config.skip_ops softmax --pass_config.skip_ops tanh --pass_config.shared_masks False "
+        '--recompute_config {"custom_compute_sensitive_ops":["a::b"]} -- --pass_config.no-native_runner'
     )
     monkeypatch.setattr("sys.argv", ["entry.py", *line.split()])
+    monkeypatch.setenv("MAGI_COMPILE_OFFLOAD_CONFIG__OFFLOAD_POLICY", "BASE")
+    assert said() == []
+    config = config_for_target(None)
+    passes = config.pass_config
+    assert list(vars(config.offload_config).values())[:3] == [True, 0.35, OffloadPolicy.HEURISTIC]
+    assert (passes.winograd, passes.channels_last, passes.shared_masks, passes.native_runner) == (0, 0, 0, 1)
+    assert (passes.skip_ops, config.recompute_config.custom_compute_sensitive_ops) == (["softmax", "tanh"], ["a::b"])
+    assert config_for_target(lambda config: setattr(config.pass_config, "winograd", True)).pass_config.winograd
+
+
+@pytest.mark.parametrize("value, cause", [("0,35", "cannot be '0,35'"), ("-1", "cannot be '-1'"), ("--x", "a value")])
+def test_a_dotted_flag_with_a_bad_value_is_an_error(monkeypatch, value, cause):
+    monkeypatch.setattr("sys.argv", ["entry.py", "--offload_config.gpu_resident_weight_ratio", value])
+    with pytest.raises(MagiError, match=f"--offload_config.gpu_resident_weight_ratio .*{cause}"):
+        CompileConfig()
+
+
+def test_a_misspelt_dotted_flag_gives_one_warning(monkeypatch):
+    monkeypatch.setattr("sys.argv", ["entry.py", "--offload_config.model_cpu_ofload"])
     (message,) = said()
-    assert "--offload_config.model_cpu_offload" in message and "--seed" not in message
-    assert not CompileConfig().offload_config.model_cpu_offload
+    assert "Did you mean 'model_cpu_offload'" in message
+
+
+def test_other_flags_give_one_warning_whose_variables_work(monkeypatch):
+    line = "--disable_cache clip.mp4 --seed 3 --compile_sizes 8 --compile_sizes 16 --no-aot"
+    monkeypatch.setattr("sys.argv", ["entry.py", *line.split()])
+    (message,) = said()
+    assert "--disable_cache" in message and "--seed" not in message
+    assert not CompileConfig().disable_cache
     for assignment in shlex.split(message.partition("Set ")[2].partition(" in the environment")[0]):
         monkeypatch.setenv(*assignment.split("="))
     flags._examined.clear()
     assert said() == []
     config = CompileConfig()
     assert (config.compile_sizes, config.aot, config.disable_cache) == ([8, 16], False, True)
-    assert list(vars(config.offload_config).values())[:3] == [True, 0.35, OffloadPolicy.HEURISTIC]
 
 
 @pytest.mark.parametrize(
