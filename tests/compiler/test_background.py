@@ -13,6 +13,7 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -301,6 +302,19 @@ def test_a_fork_that_fails_gives_one_warning(monkeypatch):
     stays_eager(magi_compile(lambda x: x + 1), 0, "no more processes")
 
 
+@pytest.mark.parametrize("error", [RuntimeError("another thread is forking"), BlockingIOError()])
+def test_a_fork_that_fails_for_a_while_is_tried_again(error, monkeypatch):
+    fn = magi_compile(lambda x: x + 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fork", Mock(side_effect=error))
+        patch.setattr(jobs, "_PAUSE_SECONDS", 0)
+        agrees(fn, X)
+        with one_warning("No worker can be started"):
+            for _ in range(4):
+                agrees(fn, X)
+    assert settled(fn, lambda: agrees(fn, X), most_rounds=1).background_compiles == 1
+
+
 def test_a_program_that_never_fits_gives_one_warning(in_worker):
     model = magi_compile(Stack(depth=1))
     in_worker(lambda: setattr(model.layers[0], "scale", 2.0))
@@ -344,6 +358,20 @@ def test_a_program_that_ignores_sigchld():
         settled(fn, lambda: agrees(fn, X), most_rounds=1)
     finally:
         signal.signal(signal.SIGCHLD, before)
+
+
+def test_the_worker_is_not_among_the_programs_children(gate):
+    if (program := os.fork()) == 0:  # a process with no children of pytest's
+        try:
+            fn = magi_compile(lambda x: x + 1)
+            fn(X), gate.reached()
+            with pytest.raises(ChildProcessError):
+                os.waitpid(-1, os.WNOHANG)
+            gate.open(), wait(), agrees(fn, X)
+            os._exit(0 if counts(fn) == (1, 1, 1) else 2)
+        finally:
+            os._exit(1)
+    assert os.waitpid(program, 0)[1] == 0
 
 
 def test_a_forked_process_has_workers_of_its_own(gate):

@@ -28,8 +28,16 @@ from magi_compiler.errors import CompileError, ConfigError
 
 MOST_WORKERS = 8  # one compiles, and the others hold their calls until their turns
 _TRIES = 3  # workers in a row that may end with nothing to show for one kind of call
+_PAUSE_SECONDS = 10  # between tries to fork, once that many have failed in a row
 _POLL_SECONDS = 0.02
 _BAD_READS = (-signal.SIGSEGV, -signal.SIGBUS)
+
+
+class _ForkFailed(Exception):
+    """The cause may soon pass: the system is short of memory or processes, or another thread is forking.
+
+    In that last case filelock, from 4.7 and on Python 3.12 or later, makes `os.fork` raise RuntimeError.
+    """
 
 
 class Backlog:
@@ -39,6 +47,7 @@ class Backlog:
         self._tries: Counter[Hashable] = Counter()
         self._given_up: set[Hashable] = set()
         self._needing_values: set[Hashable] = set()
+        self._failed_forks, self._next_fork = 0, 0.0  # how many in a row, and the time before which none is tried
         self._stored_before: dict[ProgramCache, frozenset[str]] = {}
 
     def is_eager(self, kind: Hashable) -> bool:
@@ -59,6 +68,8 @@ class Backlog:
         report: Callable[[Outcome], None],
     ) -> "Job | None":
         """Fork a worker, before the call has changed anything. `report` is told the outcome, now or later."""
+        if time.monotonic() < self._next_fork:
+            return None
         with _State.lock:
             if len(_State.jobs) >= MOST_WORKERS:
                 _State.postponed.add((self, kind))
@@ -72,11 +83,18 @@ class Backlog:
             unrelated = self._stored_before.setdefault(cache, stored) & stored
             work = Task(miss, config, deferral.key, unrelated, kind in self._needing_values, task.current_gpu())
             child = _fork(work, cache)
+        except _ForkFailed as error:
+            self._failed_forks += 1
+            if self._failed_forks >= _TRIES:
+                self._next_fork = time.monotonic() + _PAUSE_SECONDS
+                report(Outcome(f"No worker can be started: {error}. That is tried again every {_PAUSE_SECONDS} s."))
+            return None
         except CompileError as error:
             self._given_up.add(kind)
             report(Outcome(str(error)))
             return None
         with _State.lock:
+            self._failed_forks = 0
             self._tries[kind] += 1
             job = _State.jobs[self, kind] = Job(self, kind, child, cache, report)
         return job
@@ -153,7 +171,7 @@ def _fork(work: Task, cache: ProgramCache) -> process.Child:
         return process.Child(folder, functools.partial(task.run, work, cache, folder, task.needs_new_interpreter()))
     except (OSError, RuntimeError) as error:
         scratch.remove(str(folder))
-        raise CompileError(f"No worker can be started: {error}.") from None
+        raise _ForkFailed(error) from None
 
 
 def _signal_name(number: int) -> str:

@@ -1,4 +1,4 @@
-"""A forked child that does one piece of work at low priority, disturbs nothing of its parent's, and dies with it.
+"""A forked process that does one piece of work at low priority, disturbs nothing of its parent's, and dies with it.
 
 This file imports no torch, so that a new interpreter can watch its parent while it imports the rest.
 """
@@ -11,6 +11,7 @@ import os
 import resource
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -18,6 +19,7 @@ import threading
 import time
 import traceback
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -28,6 +30,7 @@ STALL_SECONDS = 30
 STALLED = -signal.SIGALRM  # the exit code of a child that made no progress for that long
 _POLL_SECONDS = 0.1
 _LOG = "log"
+_SUPERVISOR = str(Path(__file__).with_name("supervisor.py"))
 # What a new interpreter runs. It leaves `__main__` empty, for the work to fill.
 _AFRESH = """
 def start(parent, folder, work, *path):
@@ -42,36 +45,54 @@ globals().pop("start")(*__import__("sys").argv[1:])
 
 
 class Child:
-    """Runs `work` in a fork of this thread. The child owns `folder`, which `close` removes."""
+    """Runs `work` in a fork of this thread. The worker owns `folder`, which `close` removes.
+
+    A program that calls `os.wait()` must not get the worker in place of a child of its own. So our own child only forks
+    a supervisor and ends at once, and the supervisor forks the worker. Over a socket come the ids of those two
+    processes, and later the worker's exit code.
+    """
 
     def __init__(self, folder: Path, work: Callable[[], None]) -> None:
-        self.folder, parent = folder, os.getpid()
-        self.exit_code: int | None = None  # negative for a signal; it stays None if other code has taken it
-        self._has_ended = False
+        self.folder = folder
+        self.exit_code: int | None = None  # negative for a signal; it stays None if the supervisor was killed
+        self._has_ended, self._received = False, b""
         # Python warns that the child of a threaded process may deadlock. `watch` ends one that does.
         warnings.filterwarnings("ignore", ".*multi-threaded, use of fork", DeprecationWarning, __name__)
         gc.collect(0)  # so that no collection falls due in the child before it has turned them off
-        self.pid = os.fork()
-        if self.pid == 0:
-            gc.disable()  # the parent's garbage has finalisers, which would remove its files or free its GPU memory
-            _live(parent, folder, work)
-        with suppress(OSError):  # the child does this too, but `close` may come first
-            os.setpgid(self.pid, self.pid)
+        self._socket, theirs = _socket_pair()
+        _sockets.add(self._socket)
+        try:
+            with theirs:
+                if (child := os.fork()) == 0:
+                    gc.disable()  # the parent's garbage has finalisers, which would remove its files or free GPU memory
+                    _detach(theirs.fileno(), folder, work)
+        except BaseException:
+            self._socket.close()
+            raise
+        _reap(child)
         # Unlike atexit, this also runs as a worker of multiprocessing ends. It does not run in a forked child.
         self.close = multiprocessing.util.Finalize(None, self._close, exitpriority=0)
 
     def has_ended(self, wait: bool = False) -> bool:
-        if not self._has_ended:
-            try:
-                pid, status = os.waitpid(self.pid, 0 if wait else os.WNOHANG)
-            except ChildProcessError:  # the program ignores SIGCHLD, or waits for every child
-                self._has_ended = True
-            else:
-                if pid:
-                    self._has_ended, self.exit_code = True, os.waitstatus_to_exitcode(status)
-                if pid and self.exit_code:
-                    _kill_group(self.pid)  # it may have left compilers running
+        if not self._has_ended and (numbers := self._numbers(3, wait)) is not None:
+            self._has_ended, self.exit_code = True, numbers[2] if len(numbers) > 2 else None
+            if numbers and self.exit_code != 0:
+                _kill_group(numbers[1])  # it may have left compilers running
+            if numbers:
+                _reap(numbers[0])  # it comes back to us if we are the first process of a container
         return self._has_ended
+
+    def _numbers(self, count: int, wait: bool) -> list[int] | None:
+        """All that has been sent, once that is `count` numbers or no more can come. None while they are awaited."""
+        flags = 0 if wait else socket.MSG_DONTWAIT
+        try:
+            while self._received.count(b"\n") < count and (more := self._socket.recv(64, flags)):
+                self._received += more
+        except BlockingIOError:
+            return None
+        except OSError:  # the program has closed all its files
+            pass
+        return list(map(int, self._received.split()))
 
     def last_words(self) -> str:
         """The last line of its standard error."""
@@ -81,9 +102,40 @@ class Child:
 
     def _close(self) -> None:
         if not self.has_ended():
-            _kill_group(self.pid)
+            if numbers := self._numbers(2, wait=True):
+                _kill_group(numbers[1])
             self.has_ended(wait=True)
+        with suppress(OSError):
+            self._socket.close()
         shutil.rmtree(self.folder, ignore_errors=True)
+
+
+_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+
+
+def _socket_pair() -> list[socket.socket]:
+    """Two blocking ends, whatever the default timeout. Neither has the number of a standard stream that is closed."""
+    first, second = socket.socketpair()
+    with first, second:
+        ends = [socket.socket(fileno=fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, 3)) for each in (first, second)]
+    for each in ends:
+        each.settimeout(None)
+    return ends
+
+
+def _close_the_parents_sockets() -> None:
+    """A supervisor learns of its caller's death as the socket closes, so no other process may hold it open."""
+    for each in list(_sockets):
+        with suppress(OSError):
+            each.close()
+
+
+os.register_at_fork(after_in_child=_close_the_parents_sockets)
+
+
+def _reap(child: int) -> None:
+    with suppress(ChildProcessError):  # the program ignores SIGCHLD, or it is not ours
+        os.waitpid(child, 0)
 
 
 def _kill_group(leader: int) -> None:
@@ -91,15 +143,31 @@ def _kill_group(leader: int) -> None:
         os.killpg(leader, signal.SIGKILL)
 
 
-def _live(parent: int, folder: Path, work: Callable[[], None]) -> None:
+def _detach(caller: int, folder: Path, work: Callable[[], None]) -> None:
+    """In our own child, and then in the supervisor. `caller` is their end of the socket."""
     with until_exit():
         os.setpgid(0, 0)  # not a session of its own, which Linux would give a full share of the CPU
-        _step_back()
-        _drop_files(folder)
         _drop_handlers()
-        tempfile.tempdir = os.environ["TMPDIR"] = str(folder)
-        watch(parent, folder)
-        work()
+        _drop_files(folder, caller)
+        if os.fork() != 0:
+            return
+        supervisor = os.getpid()
+        if (worker := os.fork()) == 0:
+            os.close(caller)
+            return _live(supervisor, folder, work)
+        with suppress(OSError):  # the worker does this too, but `close` may come first
+            os.setpgid(worker, worker)
+        os.write(caller, b"%d\n%d\n" % (supervisor, worker))
+        os.set_inheritable(caller, True)
+        os.execv(sys.executable, [sys.executable, "-I", "-S", _SUPERVISOR, str(worker), str(caller)])
+
+
+def _live(parent: int, folder: Path, work: Callable[[], None]) -> None:
+    os.setpgid(0, 0)
+    _step_back()
+    tempfile.tempdir = os.environ["TMPDIR"] = str(folder)
+    watch(parent, folder)
+    work()
 
 
 @contextmanager
@@ -131,14 +199,14 @@ def _step_back() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 
-def _drop_files(folder: Path) -> None:
+def _drop_files(folder: Path, kept: int) -> None:
     """A connection, a pipe or a file's lock would stay open for as long as this process held it.
 
     The numbers stay taken, because inherited objects may yet write to them or close them.
     """
     inherited = os.listdir("/proc/self/fd" if sys.platform == "linux" else "/dev/fd")
     nothing = os.open(os.devnull, os.O_RDWR)
-    for descriptor in {0, 1, 2, *map(int, inherited)} - {nothing}:
+    for descriptor in {0, 1, 2, *map(int, inherited)} - {nothing, kept}:
         os.dup2(nothing, descriptor, inheritable=descriptor <= 2)
     os.dup2(os.open(folder / _LOG, os.O_WRONLY | os.O_CREAT, 0o600), 2)
     # Another thread may have held the lock of the old ones.
