@@ -1,9 +1,16 @@
 """A compiler front end for PyTorch: compile once, restart at once, and get eager's answer."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from magi_compiler._version import __version__
+
+if sys.platform in ("win32", "emscripten", "wasi"):
+    raise ImportError(
+        f"magi_compiler does not support this system ({sys.platform}), which has no fork and no flock. It is made for "
+        "Linux; on Windows, use WSL 2."
+    )
 
 if TYPE_CHECKING:
     from magi_compiler import api as api

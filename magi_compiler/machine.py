@@ -2,14 +2,51 @@
 
 import functools
 import importlib.util
+import math
 import os
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 
 import torch
 
 from magi_compiler._torch import attributes
+
+_PROCESS = Path("/proc/self")
+
+
+def cores() -> int:
+    """How many processes can run at once: the cores that we may use, or fewer under a container's quota."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([allowed, *_quotas(_PROCESS)])
+
+
+@functools.cache
+def _quotas(process: Path) -> list[int]:
+    """The limit of each control group that this process is in, in cores and rounded up."""
+    found = []
+    with suppress(OSError, ValueError):
+        for group in _control_groups(process):
+            for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # versions 2 and 1
+                with suppress(OSError, ValueError):  # no limit is "max" in the one, and -1 in the other
+                    quota, period = map(int, " ".join((group / name).read_text() for name in names).split())
+                    if quota > 0:
+                        found.append(math.ceil(quota / period))
+    return found
+
+
+def _control_groups(process: Path) -> Iterator[Path]:
+    """The folders of this process's groups for the CPU, and of all the groups around them that it can see."""
+    memberships = [line.split(":", 2) for line in (process / "cgroup").read_text().splitlines()]
+    for line in (process / "mountinfo").read_text(errors="replace").splitlines():
+        (root, mount), kind = line.split()[3:5], line.partition(" - ")[2].partition(" ")[0]
+        controller = {"cgroup2": "", "cgroup": "cpu"}.get(kind)
+        for path in (Path(path) for _, controllers, path in memberships if controller in controllers.split(",")):
+            inner = path.relative_to(root) if path.is_relative_to(root) else Path()
+            yield from (mount / each for each in (inner, *inner.parents))
 
 
 def wanted_compiler() -> str:

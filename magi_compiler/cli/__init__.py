@@ -1,6 +1,7 @@
 """The command `magi-compiler`. The cache commands import no torch."""
 
 import argparse
+import io
 import json
 import os
 import sys
@@ -17,6 +18,8 @@ _Run = Callable[[argparse.Namespace], Outcome]
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0 on success, 1 for an error or a failed check, 2 for bad usage, and 130 when interrupted."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a tag or a path may have letters that the locale lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     arguments = _parser().parse_args(argv)
     try:
         outcome = arguments.run(arguments)
@@ -47,18 +50,20 @@ def _parser() -> argparse.ArgumentParser:
         required=True, metavar="ACTION"
     )
     _add(actions, "list", "list the tags, with their programs and sizes", cache.list_tags)
-    _add(actions, "show", "list one tag's programs", cache.show).add_argument("tag", metavar="TAG", help="a model_tag")
+    _add(actions, "show", "list one tag's programs", cache.show).add_argument(
+        "tag", type=_tag, metavar="TAG", help="a model_tag"
+    )
     _add(actions, "verify", "check every entry; exit with 1 if one is damaged", cache.verify)
     prune = _add(actions, "prune", "remove damaged entries, then the least recently used", cache.prune)
     prune.add_argument("--max-bytes", type=cache.size, metavar="SIZE", help="such as 500MB (default: cache_max_bytes)")
     prune.add_argument("--older-than", type=cache.duration, metavar="AGE", help="also all unused for 30d, 12h or so")
     clear = _add(actions, "clear", "remove some tags, or every entry", cache.clear)
-    clear.add_argument("tags", nargs="*", metavar="TAG", help="only these model_tags")
+    clear.add_argument("tags", nargs="*", type=_tag, metavar="TAG", help="only these model_tags")
     export = _add(actions, "export", "write the cache's programs to one file", cache.export)
     for each in (export, _add(actions, "import", "check a bundle, then add it to the cache", cache.import_)):
         each.add_argument("file", type=Path, metavar="FILE", help="the bundle")
     for each in (export, clear):
-        each.add_argument("--tag", action="append", default=[], help="only this model_tag; may be repeated")
+        each.add_argument("--tag", action="append", default=[], type=_tag, help="only this model_tag; may be repeated")
     return parser
 
 
@@ -70,6 +75,11 @@ def _add(
     added.add_argument("--json", action="store_true", help="print the result as JSON")
     added.set_defaults(run=run)
     return added
+
+
+def _tag(text: str) -> str:
+    """Under an ASCII locale, Python leaves other bytes undecoded. They are most likely UTF-8."""
+    return text.encode(errors="surrogateescape").decode(errors="surrogateescape")
 
 
 def _demo(arguments: argparse.Namespace) -> Outcome:

@@ -39,6 +39,16 @@ def run(capsys):
     return run
 
 
+def test_a_tag_that_the_locale_cannot_print():
+    traces("模型")
+    variables = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    listed = subprocess.check_output([sys.executable, "-m", "magi_compiler", "cache", "list"], env=variables)
+    assert rb"\u6a21\u578b" in listed
+    assert b"whole" in subprocess.check_output(
+        [sys.executable, "-m", "magi_compiler", "cache", "show", "模型"], env=variables
+    )
+
+
 def test_list_and_show(run):
     assert [(row["tag"], row["programs"]) for row in run("cache", "list", "--json")["tags"]] == [
         ("one", 1),

@@ -19,6 +19,7 @@ from magi_compiler.backends.inductor import bindings, scratch
 from magi_compiler.backends.inductor.bindings import Kernel
 from magi_compiler.errors import CompileError
 from magi_compiler.kernels import registry
+from magi_compiler.machine import cores
 
 # Parsing torch's headers costs as much as this many kernels, so a smaller module is not worth its own process.
 _KERNELS_PER_MODULE = 10
@@ -34,10 +35,6 @@ _CTRL_C = (-signal.SIGINT, 128 + signal.SIGINT)  # exit codes, of a compiler and
 
 class BuildInterrupted(CompileError):
     """A build failed, and the compiler did not blame the source. It was killed, say, so another try may succeed."""
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @functools.cache
