@@ -33,9 +33,11 @@ from torch._dynamo.variables import (
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.lists import BaseListVariable
 from torch._dynamo.variables.misc import DelayGraphBreakVariable
+from torch._dynamo.variables.tensor import UntypedStorageVariable
 from torch.nn import RNNBase
 
 from magi_compiler._torch import (
+    backward_breaks,
     container_writes,
     containers,
     dict_positions,
@@ -105,6 +107,8 @@ def _repairs(make_scope: Callable[[dict[str, Any]], Any]) -> list[Any]:
         (InstructionTranslatorBase, "inline_user_function_return", _copy_items_too),
         (AutogradFunctionVariable, "call_apply", _keep_custom_rules),
         (TensorVariable, "_method_register_hook", _break_at_gradient_hook),
+        (UntypedStorageVariable, "call_method", _break_at_storage_resize),
+        *backward_breaks.REPAIRS,
         (VariableBuilder, "_wrap", notes.callable_read),
         (builder, "make_dupe_guard", notes.met_again),
         (SideEffects, "mutation", notes.written),
@@ -298,6 +302,13 @@ def _break_at_gradient_hook(original: Any, tensor: Any, *args: Any, **kwargs: An
             "Python registers it, so that it sees the gradient from all later uses.",
         )
     return original(tensor, *args, **kwargs)
+
+
+def _break_at_storage_resize(original: Any, storage: Any, frame: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+    """A compiler moves writes to the end of its graph, so kernels would read a storage before it has been filled."""
+    if name == "resize_":
+        break_graph("A tensor's storage is resized", "Python does that, as compiled code needs memory that stays put.")
+    return original(storage, frame, name, *args, **kwargs)
 
 
 def _break_at_recurrent_module(original: Any, maker: Any, module: Any) -> Any:

@@ -9,7 +9,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from magi_compiler import tensors
-from magi_compiler._torch import dynamo, regions, shapes
+from magi_compiler._torch import dynamo, shapes
 from magi_compiler.backends.protocol import Backend, CompileRequest
 from magi_compiler.compiler.miss import CompileContext
 from magi_compiler.config import CompileConfig
@@ -42,11 +42,6 @@ def _split(
     manager.run(config, "graph", module)
     boundaries = registry.boundary_names(config.splitting_ops)
     found = cut(boundaries)
-    if any(_is_cut_off_in_eager(node, found.weights) for node in found.graph.order):
-        warn(
-            f"{context.cache.tag} has a checkpoint with use_reentrant=True, and none of its inputs needs gradients. "
-            "Eager then gives the weights inside it none, while compiled code does. Pass use_reentrant=False."
-        )
     if not (found.graph.is_training and budget.has_budget(config.recompute_config)):
         return found
     if type(backend).recomputations is Backend.recomputations:
@@ -61,15 +56,6 @@ def _split(
             note = f"Boundary ops keep what they save, because they cannot be traced through: {error}".splitlines()[0]
             found = dataclasses.replace(found, plan=dataclasses.replace(found.plan, notes=[note, *found.plan.notes]))
     return _within_budget(found, backend, context, is_strict=False)
-
-
-def _is_cut_off_in_eager(node: Node, weights: Collection[Node]) -> bool:
-    """Dynamo makes operands of the weights that a checkpoint uses, so the graph cannot have eager's behaviour."""
-    if not (regions.is_checkpoint(node.target) and node.kwargs.get("use_reentrant", True)):
-        return False
-    others = [nodes.value_of(each) for each in node.all_input_nodes if each not in weights]
-    results = nodes.tensors_in(nodes.value_of(node))
-    return any(t.requires_grad for t in results) and not any(t.requires_grad for t in nodes.tensors_in(others))
 
 
 def _cut(

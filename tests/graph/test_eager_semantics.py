@@ -497,15 +497,6 @@ def test_a_checkpoint_updates_statistics_as_often_as_in_eager(inductor):
     close(step(nn.BatchNorm1d(4), magi_compile), step(nn.BatchNorm1d(4), lambda function: function))
 
 
-def test_a_reentrant_checkpoint_warns_only_where_eager_gives_no_gradient():
-    layer = nn.Linear(4, 4)
-    compiled = magi_compile(lambda x: checkpoint(layer, x, use_reentrant=True))
-    compiled(torch.ones(2, 4, requires_grad=True))
-    magi_compile(lambda x: checkpoint(layer, x, use_reentrant=False))(torch.ones(2, 4))
-    with pytest.warns(MagiWarning, match="Pass use_reentrant=False"):
-        compiled(torch.ones(2, 4))
-
-
 def test_inference_mode_records_nothing_even_inside_enable_grad(inductor):
     layer = nn.Linear(8, 8)
 
