@@ -8,10 +8,12 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
+from torch import is_grad_enabled
 from torch.autograd.profiler import record_function
 
 from magi_compiler import dims, switches
 from magi_compiler._torch import state, versions
+from magi_compiler._torch.checkpoints import innermost_hooks, without_dispatch_modes
 from magi_compiler._torch.state import is_profiling
 from magi_compiler.cache import layout
 from magi_compiler.cache.break_cache import GraphBreak
@@ -27,7 +29,7 @@ from magi_compiler.config import CompileConfig, CompileMode, CudaGraphMode, Live
 from magi_compiler.diagnostics import dump, shape_log
 from magi_compiler.diagnostics.stats import Stats
 from magi_compiler.errors import CaptureError, CompileError, warn
-from magi_compiler.frontend import adapters, offloading, parts
+from magi_compiler.frontend import adapters, checkpoints, offloading, parts
 from magi_compiler.frontend.decoration import Decoration
 from magi_compiler.frontend.frames import rewrite
 from magi_compiler.frontend.frames.running import UNCOMPILED, Split
@@ -91,14 +93,37 @@ class Target:
 
     def call(self, function: Function, args: Args, kwargs: Kwargs, always: bool = False) -> Any:
         if self._is_plain and are_untouched() and not (Live.log_shapes or is_profiling()):
+            if is_grad_enabled() and innermost_hooks(False):
+                return self._run(function, args, kwargs)
             result = self._dispatch(function, args, kwargs)
             return result if result is not MISS else self._miss(function, args, kwargs)
         return self._call_wrapped(function, args, kwargs, always)
 
     def call_as_part(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
         """The result, or a `Split` if the caller is to run it. The switches and adapters cover the whole call."""
+        if is_grad_enabled() and innermost_hooks(False):
+            return self._run(function, args, kwargs)
         result = (self._dispatch_with_ranges if is_profiling() else self._dispatch)(function, args, kwargs)
         return result if result is not MISS else self._miss(function, args, kwargs)
+
+    def _run(self, function: Function, args: Args, kwargs: Kwargs, is_on: bool = True) -> Any:
+        """Run the call in the way that fits, or in a checkpoint's recomputation in the way that it ran before."""
+        call = checkpoints.begin_call(self)
+        if call.way is not None and (result := call.way(function, args, kwargs)) is not MISS:
+            return result
+        if not is_on:
+            return self._call_eagerly(function, args, kwargs)
+        result = (self._dispatch_with_ranges if is_profiling() else self._dispatch)(function, args, kwargs)
+        result = result if result is not MISS else self._miss(function, args, kwargs)
+        call.way = call.way or functools.partial(self._call_among, self.variants)
+        return result
+
+    def _call_among(self, variants: Sequence[Variant], function: Function, args: Args, kwargs: Kwargs) -> Any:
+        """A dispatch mode that is held around backward alone must not turn the call into an eager one."""
+        roots = self._signature_of(function).bind(*args, **kwargs)
+        with without_dispatch_modes():
+            run = next(filter(None, (_ready(variant, roots) for variant in variants)), None)
+        return MISS if run is None else run()
 
     def _call_wrapped(self, function: Function, args: Args, kwargs: Kwargs, always: bool) -> Any:
         if watched := (Live.log_shapes if self._own_log_shapes is None else self._own_log_shapes):
@@ -108,12 +133,7 @@ class Target:
                 stack.enter_context(record_function(self.tag))
             if self.config.contiguous_inputs:
                 args, kwargs = stack.enter_context(adapters.contiguous(args, kwargs))
-            if not self._is_on(always):
-                result = self._call_eagerly(function, args, kwargs)
-            elif (
-                result := (self._dispatch_with_ranges if is_profiling() else self._dispatch)(function, args, kwargs)
-            ) is MISS:
-                result = self._miss(function, args, kwargs)
+            result = self._run(function, args, kwargs, self._is_on(always))
             return adapters.cloned(result) if self.config.clone_outputs else result
 
     def _is_on(self, always: bool) -> bool:
@@ -149,6 +169,7 @@ class Target:
         self._dispatch_with_ranges = make_dispatcher(self._signature, with_ranges)
 
     def _call_eagerly(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        checkpoints.note_way(self, self._call_eagerly)
         self.stats.eager_calls += 1
         self.decoration.stats.eager_calls += 1
         if self.config.offload_config.model_cpu_offload:
@@ -175,6 +196,7 @@ class Target:
 
     @state.never_traced
     def _call_split(self, how: Split, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        checkpoints.note_way(self, functools.partial(self._call_split, how))
         return how if self.whole else self.parts.run(how, function, args, kwargs)
 
     def _after_failure(

@@ -1,0 +1,35 @@
+"""Remembering how each call inside a `checkpoint` ran, so that backward can repeat it in the same way.
+
+A checkpoint runs its function again in backward, and expects it to save the same tensors. Eager code and each variant
+save different ones. And between the two runs, a target may gain a variant or a graph break, or be switched on or off.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from magi_compiler._torch.checkpoints import current_region
+
+Way = Callable[..., Any]  # takes the function, its arguments and its keywords
+
+
+class Call:
+    """One call of a target in a checkpoint's forward. `way` is None until it is known."""
+
+    way: Way | None = None
+
+
+def begin_call(target: Any) -> Call:
+    """In a recomputation, the record of the call that is being repeated. Otherwise a new record."""
+    if (region := current_region()) is None:
+        return Call()
+    calls = region.notes.setdefault(target, [])
+    if region.backward is None:
+        calls.append(Call())
+        return calls[-1]  # type: ignore[no-any-return]
+    return next(region.notes.setdefault((target, region.backward), iter(calls)), None) or Call()
+
+
+def note_way(target: Any, way: Way) -> None:
+    """Say how the target's present call runs, if it is in a checkpoint's forward and that is not yet known."""
+    if (region := current_region()) is not None and region.backward is None and (calls := region.notes.get(target)):
+        calls[-1].way = calls[-1].way or way
