@@ -49,6 +49,7 @@ if torch.version.cuda or torch.version.hip:  # these choose among a GPU's kernel
     }
 
 is_profiling: Callable[[], bool] = private("_C._autograd._profiler_enabled") or bool
+dispatch_mode_count: Callable[[], int] = PROBES["dispatch modes"]
 function_mode_at = private("_C._get_function_stack_at")
 ATTENTION = private("_C._nn.scaled_dot_product_attention")  # libraries may put a wrapper in the public name's place
 

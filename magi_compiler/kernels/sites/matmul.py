@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from magi_compiler._torch.state import dispatch_mode_count
 from magi_compiler.kernels import registry
 from magi_compiler.kernels.implementations.aten import multiply_into
 from magi_compiler.kernels.operations import Gemm, layout_of
@@ -30,6 +31,9 @@ class MatmulSite(Site):
             torch.addmm(bias, left, right, alpha=alpha, beta=beta, out=out)
 
     def _multiply(self, bias: Tensor | None, left: Tensor, right: Tensor, out: Tensor) -> None:
+        if dispatch_mode_count():  # one around backward alone, such as a FLOP counter, sees only ATen's ops
+            multiply_into(bias, left, right, out)
+            return
         geometry = (left.shape, right.shape, left.stride(), right.stride(), out.stride(), out.dtype, out.is_cpu)
         function = self.by_geometry.get(geometry) or self.remember(geometry, self._choose(left, right, out))
         function(bias, left, right, out)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from magi_compiler._torch import generated
+from magi_compiler._torch.state import dispatch_mode_count
 from magi_compiler.kernels import registry
 from magi_compiler.kernels.implementations.trained_attention import AtenForward
 from magi_compiler.kernels.operations import Attention, AttentionBackward, AttentionForward
@@ -26,7 +27,7 @@ class TrainingAttentionSite(Site):
         attn_mask: Tensor | None = None,
         scale: float | None = None,
     ) -> Any:
-        if dropout_p or not _are_plain(q, k, v):
+        if dropout_p or dispatch_mode_count() or not _are_plain(q, k, v):
             op = getattr(torch.ops.aten, generated.ATTENTION_FORWARD)
             return op(q, k, v, dropout_p, is_causal, attn_mask=attn_mask, scale=scale)
         operands = (q, k, v, attn_mask)
@@ -46,7 +47,7 @@ class TrainingAttentionSite(Site):
         attn_mask: Tensor | None = None,
         scale: float | None = None,
     ) -> Any:
-        if dropout_p or not _are_plain(q, k, v):
+        if dropout_p or dispatch_mode_count() or not _are_plain(q, k, v):
             op = getattr(torch.ops.aten, generated.ATTENTION_BACKWARD)
             return op(gradient, q, k, v, result, logsumexp, dropout_p, is_causal, attn_mask=attn_mask, scale=scale)
         operands = (q, k, v, attn_mask)
