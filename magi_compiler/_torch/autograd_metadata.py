@@ -44,6 +44,7 @@ class Convention(NamedTuple):
     layouts: list[GradientLayout]  # that backward expects of their gradients
     unreached: list[int]  # the inputs that need a gradient and never get one
     is_deterministic: bool
+    tensor_inputs: list[int]  # positions among the inputs
 
 
 class Ends(NamedTuple):
@@ -86,6 +87,7 @@ def calling_convention(meta: Any, forward: Ends, backward: Ends) -> Convention |
         layouts,  # type: ignore[arg-type]
         [index for index, each in enumerate(meta.input_info) if each.requires_grad and not backward.outputs[index]],
         meta.deterministic is not False,
+        [position for position, is_tensor in enumerate(forward.inputs) if is_tensor],
     )
 
 

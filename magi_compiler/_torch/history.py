@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from magi_compiler._torch.names import name_in
+from magi_compiler._torch.names import name_in, word_in
 
 Edge = tuple[Any, int]  # a step of autograd's, and which of its results is meant
 
 _SAVED = name_in("torch._C._functions:MulBackward0", "_saved_self").removesuffix("self")
+_AOT_STEP = word_in("torch._functorch._aot_autograd.runtime_wrappers", "CompiledFunction") + "Backward"
 
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
@@ -35,6 +36,12 @@ def edges_behind(starts: Iterable[Edge], ends: Collection[Edge], seen: set[Edge]
             yield edge
             if edge not in ends:
                 pending += edge[0].next_functions
+
+
+def aot_edge_behind(value: Any, ends: Collection[Edge]) -> Edge | None:
+    """The result of AOTAutograd's step from which the value comes, directly or by views and copies after `ends`."""
+    edges = edges_behind(edges_of([value] if isinstance(value, torch.Tensor) else []), ends, set())
+    return next((edge for edge in edges if edge not in ends and type(edge[0]).__name__ == _AOT_STEP), None)
 
 
 def saved_between(results: Sequence[torch.Tensor], operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -219,9 +219,6 @@ class Compiled:
         )
         return is_plain and (len(meta.input_info), len(meta.output_info)) == (inputs, outputs)
 
-    def differentiable_outputs(self) -> list[int]:
-        return [position for position, each in enumerate(self.metadata.output_info) if each.requires_grad]
-
     def bare_call(self, inputs: int, outputs: int) -> "BareCall | None":
         """The generated `call`, if AOTAutograd's wrappers around it have nothing to do."""
         if len(self.graphs) != 1 or not self.is_direct(inputs, outputs):

@@ -90,8 +90,9 @@ class Piece:
     def outputs(self) -> Sequence[Node]:
         return self.graph.find_nodes(op="output")[0].args[0]  # type: ignore[no-any-return]
 
-    def outputs_fed(self) -> list[set[int]]:
-        """For each input, the positions of the outputs that it may lead to."""
+    def results_fed(self) -> list[set[int]]:
+        """For each input, the positions in `[*outputs, *inputs]` of the values that it may lead to."""
+        inputs = self.graph.find_nodes(op="placeholder")
         fed: dict[Node, set[int]] = defaultdict(set)
         read_later: dict[int | None, set[int]] = defaultdict(set)  # by storage: what a write to it would lead to
 
@@ -100,13 +101,13 @@ class Piece:
             for storage in storages_of(node):
                 read_later[storage] |= positions
 
-        for position, node in enumerate(self.outputs):
+        for position, node in enumerate([*self.outputs, *inputs]):
             leads_to(node, {position})
         for node in reversed(self.graph.nodes):
             fed[node].update(*(read_later[storage] for storage in effects_of(node).written))
             for source in node.all_input_nodes:
                 leads_to(source, fed[node])
-        return [fed[node] for node in self.graph.find_nodes(op="placeholder")]
+        return [fed[node] for node in inputs]
 
     def positions(self, flag: str) -> frozenset[int]:
         inputs = self.graph.find_nodes(op="placeholder")

@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
@@ -329,14 +329,15 @@ def _store_bare_pair(artifact: Artifact, piece: Piece, generated: _Generated) ->
         return False
     for side, each, call in zip(("forward", "backward"), bare, filter(None, calls), strict=True):
         artifact.code[side] = stored_call.add(artifact, each, call)
-    flow = _flow(piece.outputs_fed(), convention.differentiable)
+    differentiable = convention.differentiable
+    flow = Flow(differentiable, [sorted(fed.intersection(differentiable)) for fed in piece.results_fed()])
     artifact.code.update(form="training", convention=convention, gradient_flow=flow)
     return True
 
 
 def _store_bundle(artifact: Artifact, piece: Piece, generated: _Generated) -> None:
     kernels = {name: kernel.key for name, kernel in generated.kernels.by_source.items()}
-    artifact.code.update(form="bundle", kernels=kernels, gradient_flow=_flow_in_bundle(piece, generated.compiled))
+    artifact.code.update(form="bundle", kernels=kernels, results_fed=_results_fed(piece))
     try:
         artifact.files["bundle"] = generated.compiled.serialise()
     except Exception as error:  # pickle raises whatever the object at fault raises
@@ -344,18 +345,10 @@ def _store_bundle(artifact: Artifact, piece: Piece, generated: _Generated) -> No
         artifact.notes.append(f"A piece is not cached, because torch cannot serialise it: {error}")
 
 
-def _flow_in_bundle(piece: Piece, compiled: inductor.Compiled) -> Flow | None:
+def _results_fed(piece: Piece) -> list[list[int]] | None:
+    """`Piece.results_fed` for the inputs that are tensors. None if the piece has no backward."""
     is_tensor = [each is shapes.FLOAT_TENSOR or isinstance(each, torch.Tensor) for each in piece.examples]
-    values = nodes.tensors_in([*piece.examples, *map(nodes.value_of, piece.outputs)])
-    if not (all(map(shapes.is_plain_tensor, values)) and compiled.is_direct(len(piece.examples), len(piece.outputs))):
-        return None
-    if not (differentiable := compiled.differentiable_outputs()):
-        return None
-    return _flow(itertools.compress(piece.outputs_fed(), is_tensor), differentiable)
-
-
-def _flow(outputs_fed: Iterable[set[int]], differentiable: list[int]) -> Flow:
-    return Flow(differentiable, [sorted(fed.intersection(differentiable)) for fed in outputs_fed])
+    return list(map(sorted, itertools.compress(piece.results_fed(), is_tensor))) if piece.needs_grad else None
 
 
 class _Planned(BaseException):

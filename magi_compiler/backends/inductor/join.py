@@ -13,6 +13,7 @@ from magi_compiler._torch.memory import storage_id
 from magi_compiler.errors import BackwardError
 from magi_compiler.runtime.absent_gradients import Flow, without_unreached
 from magi_compiler.runtime.functions import PieceFunction
+from magi_compiler.runtime.shared_gradients import unshared
 
 
 class Joined:
@@ -104,7 +105,14 @@ class CompiledPiece(torch.autograd.Function):
             of_inputs = FirstOrderOnly.apply(functools.partial(piece.backward, args), anchor, *given)
         else:
             of_inputs = piece.backward(args)
-        return *(without_unreached(piece.flow, of_inputs, of_outputs) or of_inputs), None
+        of_inputs = without_unreached(piece.flow, of_inputs, of_outputs)
+        return *unshared(of_inputs, given, functools.partial(_comes_from_a_piece, ctx)), None
+
+
+def _comes_from_a_piece(ctx: Any, position: int) -> bool:
+    """Whether the input at this position is an output of a compiled piece."""
+    number = sum(index < position for index in ctx.piece.convention.tensor_inputs)
+    return type(ctx.next_functions[number][0]) is type(ctx)
 
 
 class FirstOrderOnly(torch.autograd.Function):

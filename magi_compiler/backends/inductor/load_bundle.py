@@ -1,19 +1,22 @@
 """Loading a piece through torch's own loader: for tensor subclasses and the like. It imports Inductor."""
 
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 
-from magi_compiler._torch import dynamo, generated, inductor
+from magi_compiler._torch import dynamo, generated, history, inductor
 from magi_compiler.backends.inductor import load_call, load_training, scratch
 from magi_compiler.fingerprint.digests import digest
 from magi_compiler.kernels.autotune import Tuner
 from magi_compiler.kernels.sites.matmul import MatmulSite
 from magi_compiler.runtime import memory
-from magi_compiler.runtime.absent_gradients import Flow, keeping_none
+from magi_compiler.runtime.absent_gradients import Flow, without_unreached
 from magi_compiler.runtime.functions import PieceFunction, taking_list
 from magi_compiler.runtime.program import Artifact
+from magi_compiler.runtime.shared_gradients import unshared
 
 
 def source_digest(argument_types: Sequence[str], source: str) -> str:
@@ -36,9 +39,32 @@ def load_bundle(artifact: Artifact, tuner: Tuner) -> PieceFunction:
             function = inductor.deserialise(artifact.files["bundle"], folder, stored_kernel, site, empty)
         if code["tunes_attention"]:
             inductor.replace_ops(folder, load_training.attention_ops(artifact, tuner))
-    if code["gradient_flow"] is not None:
-        function = keeping_none(function, Flow(*code["gradient_flow"]))
+    if code["results_fed"] is not None:
+        function = functools.partial(_with_eagers_gradients, function, code["results_fed"])
     return load_training.watching_repeats(artifact, taking_list(function))
+
+
+def _with_eagers_gradients(function: Callable[..., Any], results_fed: list[list[int]], *inputs: Any) -> Sequence[Any]:
+    """Call the piece, and hook AOTAutograd's step so that its gradients are None or apart where eager's are.
+
+    That step has other results than the piece: the new values of inputs, and bases in place of their views.
+    `results_fed` has, for each tensor input, the positions in `[*outputs, *inputs]` of the values that it leads to.
+    """
+    before = set(history.edges_of(each for each in inputs if isinstance(each, torch.Tensor)))
+    outputs = function(*inputs)
+    step, behind = None, {}
+    for position, value in enumerate((*outputs, *inputs)):
+        if (edge := history.aot_edge_behind(value, before)) is not None:
+            step, behind[position] = edge
+    if step is not None:
+        step.register_hook(functools.partial(_corrected, results_fed, behind))
+    return outputs  # type: ignore[no-any-return]
+
+
+def _corrected(results_fed: list[list[int]], behind: dict[int, int], of_inputs: Any, of_results: Any) -> Any:
+    feeds = [[behind[position] for position in fed if position in behind] for fed in results_fed]
+    of_inputs = without_unreached(Flow(list(behind.values()), feeds), of_inputs, of_results)
+    return tuple(unshared(of_inputs, of_results, stays_inside=lambda position: False))
 
 
 def _folder_for(artifact: Artifact) -> AbstractContextManager[str]:
