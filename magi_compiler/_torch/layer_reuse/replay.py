@@ -47,6 +47,7 @@ class Replay:
         self._nodes: dict[Node, Node] = {}
         self._variables: dict[Any, Any] = {}  # by the node, or else by the id of the template's variable
         self._moved: list[Moved] = []
+        self._names: dict[str, str] = {}  # the source that takes the place of each argument's
         self._pairs: dict[int, tuple[Any, Any]] = {}
         self.protected: dict[int, Any] = {}  # what a hole must not change
         self._exchanged: list[tuple[Any, twins.Snapshot]] = []  # the tensors among those, as they were at first
@@ -77,6 +78,8 @@ class Replay:
         else:
             new = new if is_lazy(old) else new.realize()
             fits = new.source is not None and (is_lazy(old) or (type(old) is type(new) and not is_computed(new)))
+            if fits and self._names.setdefault(name, new.source.name) != new.source.name:
+                raise Unrepeatable(f"the recorded call was given {name} twice, and this one is given two objects")
             if fits and new.source.name != name:
                 if fits := name in self.template.anchors:
                     self._moved.append(self.template.anchors[name].move(new.source, self._pairs))
