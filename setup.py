@@ -11,7 +11,7 @@ setup(
             "magi_compiler._runner",
             ["csrc/runner.cpp"],
             include_dirs=[KERNELS],
-            depends=[f"{KERNELS}/abi.h"],
+            depends=[f"{KERNELS}/abi.h", f"{KERNELS}/storages.h"],
             extra_compile_args=["-std=c++17", "-O2", "-g0"],
             optional=True,
         ),

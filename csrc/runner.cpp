@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "abi.h"
+#include "storages.h"
 
 #define INTERFACE_VERSION 1
 
@@ -130,6 +131,7 @@ class Frame {
   struct Slot {
     PyObject* object;  // null while the storage is in the arena
     char* data;
+    PyObject* held;  // a list of the storages that `data` has pointed into, if other threads may run meanwhile
   };
 
   const Plan& plan;
@@ -144,8 +146,10 @@ class Frame {
   PyThreadState* thread = nullptr;  // while the GIL is released
   size_t current = 0, freed = 0;    // steps
 
+  bool is_long() const { return registers[plan.work] >= WORTH_RELEASING_THE_GIL; }
+
   void release_gil() {
-    if (!thread && registers[plan.work] >= WORTH_RELEASING_THE_GIL) thread = PyEval_SaveThread();
+    if (!thread && is_long()) thread = PyEval_SaveThread();
   }
 
   // It also lets go of the objects that the finished steps used last.
@@ -153,28 +157,35 @@ class Frame {
     if (thread) PyEval_RestoreThread(thread);
     thread = nullptr;
     for (; freed < current; freed++) {
-      for (int64_t storage : plan.steps[freed].frees) Py_CLEAR(slots[storage].object);
+      for (int64_t storage : plan.steps[freed].frees) {
+        Py_CLEAR(slots[storage].object);
+        Py_CLEAR(slots[storage].held);
+      }
     }
   }
 
-  bool find_data(int64_t storage) {
+  // `is_shared` is false for a tensor that the runner has just made, which no other thread knows of.
+  bool find_data(int64_t storage, bool is_shared = true) {
     Slot& slot = slots[storage];
     if (!plan.storages[storage].is_addressed || !slot.object) return true;
     if (!PyObject_TypeCheck(slot.object, reinterpret_cast<PyTypeObject*>(plan.tensor_type))) {
       return PyErr_Format(PyExc_TypeError, "a kernel needs a tensor, and was given %R", slot.object);
     }
+    const char* before = slot.data;
     try {
       slot.data = static_cast<char*>(plan.data_pointer(slot.object));
     } catch (const std::exception& error) {  // it has no storage
       return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
     }
-    return true;
+    if (!looks_freed(slot.data) && !(is_shared && is_long() && slot.data != before)) return true;
+    if (!slot.held && !(slot.held = PyList_New(0))) return false;
+    return hold_storage(slot.held, slot.object, registers[plan.storages[storage].bytes]);
   }
 
   // Takes over `object`, which is null after an error.
-  bool put(int64_t storage, PyObject* object) {
+  bool put(int64_t storage, PyObject* object, bool is_shared = true) {
     Py_XSETREF(slots[storage].object, object);
-    return object && find_data(storage);
+    return object && find_data(storage, is_shared);
   }
 
   bool take(PyObject* inputs) {
@@ -227,7 +238,10 @@ class Frame {
   void finish() {
     PyObject *type, *error, *traceback;
     PyErr_Fetch(&type, &error, &traceback);
-    for (Slot& slot : slots) Py_XDECREF(slot.object);
+    for (Slot& slot : slots) {
+      Py_XDECREF(slot.object);
+      Py_XDECREF(slot.held);
+    }
     for (PyObject* choice : choices) Py_XDECREF(choice);
     PyObject* returned = arena ? call(plan.return_arena, {arena}) : nullptr;
     Py_XDECREF(returned);
@@ -288,7 +302,8 @@ class Frame {
   bool allocate(const Value& value) {
     const Storage& storage = plan.storages[value.storage];
     PyObject* empty = registers[storage.bytes] < plan.large ? plan.empty : plan.empty_large;
-    return put(value.storage, call(empty, {integers(value.sizes), integers(value.strides), Py_NewRef(storage.dtype)}));
+    PyObject* tensor = call(empty, {integers(value.sizes), integers(value.strides), Py_NewRef(storage.dtype)});
+    return put(value.storage, tensor, false);
   }
 
   PyObject* follow_steps() {
@@ -345,12 +360,13 @@ class Frame {
       is_sound = put(plan.values[step.results[i]].storage, Py_NewRef(results[i]));
     }
     Py_DECREF(returned);
-    return is_sound && (step.kind == SITE || find_data_ahead());
+    return is_sound && ((step.kind == SITE && is_long()) || find_data_from(current + 1));
   }
 
-  // An op may have moved any tensor's memory, so the native steps up to the next op get their addresses anew.
-  bool find_data_ahead() {
-    for (const Step* step = &plan.steps[current + 1]; step->kind < PYTHON; step++) {
+  // The native steps up to the next op get their addresses anew. An op may have moved any tensor's memory, and while
+  // any Python ran, so may another thread, from which only a long piece is safe.
+  bool find_data_from(size_t first) {
+    for (const Step* step = &plan.steps[first]; step->kind < PYTHON; step++) {
       for (int64_t index : step->operands) {
         const Value& value = plan.values[index];
         if (value.kind >= WHOLE && !find_data(value.storage)) return false;
@@ -364,7 +380,7 @@ class Frame {
     PyObject* key = key_of(step);
     const bool is_kept = key && PyDict_SetItem(step.choices, key, choices[current]) == 0;
     Py_XDECREF(key);
-    return is_kept;
+    return is_kept && (is_long() || find_data_from(current));
   }
 
   // Fills `operands` with the step's operands and then its results, and returns how many there are.

@@ -28,6 +28,7 @@ extern std::atomic<int>* magi_division_flag;
 
 LIGHT_FOLDER = Path(generated.__file__).with_name("light_prefix")
 _LIGHT_HEADER = HEADER.replace(f"<{generated.CPP_HEADER}>", '"prefix.h"')
+_STORAGES = Path(__file__).parents[2] / "kernels" / "implementations" / "storages.h"
 # The standard headers that few kernels need, each with the names that call for it.
 _STANDARD_HEADERS = {
     "algorithm": ("std::min({", "std::max({"),
@@ -88,9 +89,12 @@ void keep_worker_error() {
   } catch (const std::exception& error) {
     return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
   }
+  PyObject* held = hold_storages(given, count);
+  if (!held) return nullptr;
   PyThreadState* released = PyEval_SaveThread();
   const char* message = entry(arguments);
   PyEval_RestoreThread(released);
+  Py_DECREF(held);
   if (!message) Py_RETURN_NONE;
   return PyErr_Format(std::strstr(message, INDEX_ERROR) ? PyExc_IndexError : PyExc_RuntimeError, "%s", message);
 }
@@ -167,7 +171,7 @@ def _definitions(kernels: Sequence[Kernel]) -> str:
     )
     entries = ", ".join(f"space_{kernel.key}::entry" for kernel in kernels)
     module = _MODULE.format(methods=methods, entries=entries, name=LIBRARY_MODULE)
-    return "\n".join([_SUPPORT, *map(_bound, kernels), module])
+    return "\n".join([_STORAGES.read_text(), _SUPPORT, *map(_bound, kernels), module])
 
 
 def _bound(kernel: Kernel) -> str:
