@@ -1,6 +1,7 @@
 """Joining the glue to its pieces, with CUDA graphs, offload or a profiler's ranges around them."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch.autograd.profiler import record_function
 
 from magi_compiler.config import CompileConfig, CudaGraphMode
 from magi_compiler.fingerprint import references
-from magi_compiler.runtime import aliasing
+from magi_compiler.runtime import aliasing, memory
 from magi_compiler.runtime.cuda import devices
 from magi_compiler.runtime.cuda.graphs import Recorder
 from magi_compiler.runtime.cuda.streamer import Streamer
@@ -34,6 +35,7 @@ class LinkedGlue:
             self._attach(device, config)
         self.run = self._function(with_ranges=False)
         self._ranged: Callable[..., Any] | None = None
+        weakref.finalize(self, memory.give_back).atexit = False
 
     def _served(self, ops: list[str], serve: PieceFunction) -> dict[str, Any]:
         """What to call in place of each of these ops' functions, by its name in the script."""

@@ -178,7 +178,6 @@ class Recycler:
         if (blocks := self.blocks.get(kind := (size, dtype, torch.is_inference_mode_enabled()))) is None:
             self._keep(lambda block: not block.is_free())  # sizes have changed, so let the C library reuse the rest
             blocks = self.blocks[kind] = deque()
-            _show_malloc_a_large_block()
         for _ in range(len(blocks)):
             blocks.rotate(-1)
             if (block := blocks[-1]).is_free():
@@ -205,6 +204,14 @@ class Recycler:
         self.blocks = {kind: deque(filter(is_kept, blocks)) for kind, blocks in self.blocks.items()}
         self.held = sum(kind[0] * len(blocks) for kind, blocks in self.blocks.items())
 
+    def forget_all(self) -> None:
+        """A block that is in use lives on. The collector may call this at any point, even inside `empty`."""
+        if self._lock.acquire(blocking=False):
+            try:
+                self.blocks, self.held, self._most_used = {}, 0, 0
+            finally:
+                self._lock.release()
+
     def _review(self) -> None:
         """Forget the blocks that have not been handed out since the last review. One that is in use lives on."""
         if not self._lock.acquire(blocking=False):
@@ -223,13 +230,10 @@ _reviews = Reviews()
 arenas, recycler = Arenas(_reviews), Recycler(_reviews)
 
 
-@functools.cache
-def _show_malloc_a_large_block() -> None:
-    """This helps the tensors that ATen's own ops allocate, and touches no page.
-
-    glibc keeps free memory of up to twice the largest block that it has seen freed, and counts blocks up to 32 MB.
-    """
-    empty_strided_cpu((2**25 - 2**16,), (1,), torch.uint8)
+def give_back() -> None:
+    """Let go of all that is kept for later calls, as a variant has gone. Other variants take anew what they need."""
+    arenas.idle.clear()
+    recycler.forget_all()
 
 
 def _prefer_huge_pages(address: int, size: int) -> None:

@@ -1,10 +1,13 @@
+import gc
 import os
+import threading
 
 import pytest
 import torch
-from support import close, gradients, twins
+from support import close, compiled_only, gradients, settings, twins
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from magi_compiler import magi_compile
 from magi_compiler.kernels.packed_weights import Form
 from magi_compiler.runtime import memory
 
@@ -182,3 +185,85 @@ def test_training_steps_reuse_memory_unless_that_is_off(is_on, inductor, recycle
         close(gradients(model, x), gradients(eager, x), atol=1e-3)
         held.append(recycler.held)
     assert held[2] == held[3] and (held[3] > 0) == is_on
+
+
+def test_what_a_model_kept_goes_with_it(inductor, arenas, recycler, monkeypatch):
+    monkeypatch.setattr(memory, "arenas", arenas)
+    monkeypatch.setattr(memory, "recycler", recycler)
+    layers = torch.nn.Sequential(torch.nn.Linear(8, 256), torch.nn.LayerNorm(256), torch.nn.Linear(256, 256))
+    magi_compile(layers.requires_grad_(False))(torch.ones(512, 8))
+    gc.collect()
+    layers(torch.ones(512, 8))
+    assert arenas.idle and recycler.held
+    del layers
+    gc.collect()
+    assert (arenas.idle, recycler.held) == ([], 0)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="reads /proc")
+def test_arrays_that_other_code_drops_still_go_back_to_the_system(project):
+    script = """
+        import numpy
+
+        def megabytes():
+            return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE") // 2**20
+
+        (function := magi_compile(lambda x: x.sin() * 2))(torch.rand(300, 256))
+        before = megabytes()
+        arrays = [numpy.ones(20 * 2**20, "uint8") for _ in range(20)]
+        del arrays[:-1]
+        emit(function, grown=megabytes() - before)
+    """
+    project.write("main.py", script)
+    assert project.run(MAGI_COMPILE_BACKEND="inductor")["grown"] < 50
+
+
+WAYS_TO_RUN = {
+    "by the runner": (False, {}),
+    "by Python": (False, {"pass_config": {"native_runner": False}}),
+    "in training": (True, {}),
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_RUN)
+def test_a_weights_storage_may_be_replaced_at_any_time_and_a_freed_one_is_an_error(way, inductor):
+    trains, chosen = WAYS_TO_RUN[way]
+    # The C library unmaps a block of this size as soon as it is freed.
+    weight, x = torch.nn.Parameter(torch.rand(2200, 4096), trains), torch.rand(4096)
+    function = magi_compile(lambda x: (weight * x).sum(1), config_patch=settings(**chosen))
+    expected, found, stop = function(x).detach(), [], threading.Event()
+
+    def serve():
+        while not (stop.is_set() and found):
+            found.append(torch.equal(function(x), expected))
+
+    (thread := threading.Thread(target=serve)).start()
+    for _ in range(10):
+        weight.data = weight.data.clone()
+    stop.set()
+    thread.join()
+    assert all(found) and compiled_only(function, traces=1)
+    weight.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="storage of only 0 bytes"):
+        function(x)
+
+
+def test_hooks_may_fill_a_weights_storage_and_free_it_again(inductor):
+    model, x = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)).requires_grad_(False), torch.rand(5, 8)
+    expected, stored = model(x), {layer: layer.weight.clone() for layer in model}
+
+    def fetch(layer, args):
+        layer.weight.untyped_storage().resize_(stored[layer].nbytes)
+        layer.weight.copy_(stored[layer])
+
+    def release(layer, *_):
+        layer.weight.untyped_storage().resize_(0)
+
+    for layer in model:
+        layer.register_forward_pre_hook(fetch)
+        layer.register_forward_hook(release)
+        release(layer)
+    magi_compile(model, config_patch=settings(fullgraph=False))
+    close([model(x), model(x)], [expected, expected])
+    assert compiled_only(model).breaks and not any(layer.weight.untyped_storage().nbytes() for layer in model)
