@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from magi_compiler.passes.manager import register_pass, unregister_pass
     from magi_compiler.report import Report, explain
     from magi_compiler.runtime.program import Artifact
+    from magi_compiler.stand_in import compile, install, uninstall
     from magi_compiler.switches import can_compile, disabled, is_enabled, set_enabled
     from magi_compiler.verification import Verification, verify
 
@@ -57,15 +58,18 @@ __all__ = [
     "Verification",
     "__version__",
     "can_compile",
+    "compile",
     "disabled",
     "explain",
     "get_compile_config",
+    "install",
     "is_enabled",
     "magi_compile",
     "magi_register_custom_op",
     "register_backend",
     "register_pass",
     "set_enabled",
+    "uninstall",
     "unregister_pass",
     "verify",
     "wait_for_compiles",
@@ -89,15 +93,18 @@ _HOMES = {
     "Report": "report",
     "Verification": "verification",
     "can_compile": "switches",
+    "compile": "stand_in",
     "disabled": "switches",
     "explain": "report",
     "get_compile_config": "config",
+    "install": "stand_in",
     "is_enabled": "switches",
     "magi_compile": "api",
     "magi_register_custom_op": "api",
     "register_backend": "backends",
     "register_pass": "passes.manager",
     "set_enabled": "switches",
+    "uninstall": "stand_in",
     "unregister_pass": "passes.manager",
     "verify": "verification",
     "wait_for_compiles": "compiler.background.jobs",

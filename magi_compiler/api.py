@@ -6,7 +6,8 @@ from typing import Any, TypeVar, overload
 from magi_compiler import dims
 from magi_compiler.config import ConfigPatch
 from magi_compiler.dims import DimsArgument
-from magi_compiler.errors import TargetError
+from magi_compiler.errors import TargetError, suggest
+from magi_compiler.frontend import keywords
 from magi_compiler.frontend.decorate import decorate
 from magi_compiler.frontend.decoration import Options
 from magi_compiler.ops.custom_op import magi_register_custom_op
@@ -14,6 +15,7 @@ from magi_compiler.ops.custom_op import magi_register_custom_op
 __all__ = ["magi_compile", "magi_register_custom_op"]
 
 _T = TypeVar("_T")
+_ARGUMENTS = ("model_tag", "dynamic_arg_dims", "enable_if", "config_patch", "method_name")
 
 
 @overload
@@ -48,6 +50,7 @@ def magi_compile(
     enable_if: Callable[[], bool] | None = None,
     config_patch: ConfigPatch | None = None,
     method_name: str | None = None,
+    **unknown: Any,
 ) -> Any:
     """Compile a class, an instance, a function or a method at its first call, or load it from the cache.
 
@@ -61,6 +64,13 @@ def magi_compile(
         config_patch: gets a private copy of the global `CompileConfig`, and returns the one to use.
         method_name: the method of a class or instance to compile. The default is `forward`.
     """
+    for name, value in unknown.items():
+        if (advice := keywords.advice_for(name, value)) is None:
+            raise TargetError(f"magi_compile has no argument {name!r}.{suggest(name, _ARGUMENTS)}")
+        raise TargetError(
+            f"{name} is a keyword of torch.compile, and not of magi_compile. Call magi_compiler.compile(model, "
+            f"{name}={value!r}), which takes all of torch's, or {advice}."
+        )
     for name, text in (("model_tag", model_tag), ("method_name", method_name)):
         if text is not None and not isinstance(text, str):
             raise TargetError(f"{name} is {text!r}. Give a string.")

@@ -15,4 +15,7 @@ else:
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
     """From Python 3.14, an annotation may hold a name that only type checkers import. It becomes a `ForwardRef`."""
-    return inspect.signature(function, **_OPTIONS)
+    try:
+        return inspect.signature(function, **_OPTIONS)
+    except ValueError:  # a builtin may declare none
+        return inspect.signature(lambda *args, **kwargs: None)

@@ -53,10 +53,35 @@ def has_hooks(module: nn.Module) -> bool:
     return any(map(vars(module).get, _HOOKS))
 
 
+def runs_hooks(module: nn.Module) -> bool:
+    """Whether a call of the module runs hooks: its own, or those that are set for all modules."""
+    return has_hooks(module) or any(map(vars(modules).get, attributes.GLOBAL_HOOKS))
+
+
+def is_compiled_in_place(module: nn.Module) -> bool:
+    """Whether `module.compile()` has been called."""
+    return getattr(module, _COMPILED_CALL) is not None
+
+
 def only_calls_forward(module: Any) -> bool:
     """Whether `nn.Module.__call__` would do nothing else."""
-    is_hooked = has_hooks(module) or any(map(vars(modules).get, attributes.GLOBAL_HOOKS))
-    return not is_hooked and getattr(module, _COMPILED_CALL) is None
+    return not runs_hooks(module) and not is_compiled_in_place(module)
+
+
+def is_module_call(method: Any) -> bool:
+    """Whether this is torch's own `__call__` of a module, or the method inside it that `Module.compile` compiles."""
+    return type(method) is types.MethodType and method.__func__ in (MODULE_CALL, getattr(nn.Module, _CALLS[-1]))
+
+
+def call_named(module: nn.Module, name: str) -> Any:
+    """That method of the module. FX's `__call__` only adds to tracebacks and cannot be traced, so it is passed over."""
+    owners = [base for base in type(module).__mro__ if name in vars(base)]
+    is_fxs = isinstance(module, torch.fx.GraphModule) and all(each.__module__.startswith("torch.") for each in owners)
+    return types.MethodType(getattr(nn.Module, name), module) if is_fxs else getattr(module, name)
+
+
+def name_of_call(method: types.MethodType) -> str:
+    return "__call__" if method.__func__ is MODULE_CALL else method.__name__
 
 
 def extra_keywords(code: types.CodeType, names: Iterable[str]) -> frozenset[str]:

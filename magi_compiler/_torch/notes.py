@@ -25,6 +25,7 @@ from torch._dynamo.variables.functions import BaseUserFunctionVariable
 from magi_compiler._torch import versions
 from magi_compiler._torch.dispatchers import IDENTITY_TESTS, OnBuiltin, OnInstruction
 from magi_compiler._torch.frames import extra_keywords
+from magi_compiler._torch.outer_compile import NEEDS_NO_GUARD
 from magi_compiler._torch.patches import replaced
 
 _CALLED = (type, types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType, types.BuiltinFunctionType)
@@ -257,6 +258,8 @@ def constant_call(original: Any, frame: Any, function: Any, name: str, args: Any
     It would also guard the address of each object that is passed. The step that calls the function again covers that.
     """
     if not isinstance(function, types.FunctionType | types.MethodType):  # an operator on constant tensors
+        return original(frame, function, name, args, kwargs)
+    if getattr(function, NEEDS_NO_GUARD, False):
         return original(frame, function, name, args, kwargs)
     origins = [each.source for each in (*args, *kwargs.values())]
 

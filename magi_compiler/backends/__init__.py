@@ -43,6 +43,14 @@ def find(name: str) -> type[Backend]:
     return _BUILT_IN.get(name) or _registered[name]
 
 
+def exists(name: str) -> bool:
+    if name in _BUILT_IN or name in _registered:
+        return True
+    from importlib.metadata import entry_points
+
+    return name in entry_points(group=ENTRY_POINTS).names
+
+
 def _load_entry_point(name: str) -> None:
     from importlib.metadata import entry_points
 

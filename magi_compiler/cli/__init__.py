@@ -20,7 +20,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0 on success, 1 for an error or a failed check, 2 for bad usage, and 130 when interrupted."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a tag or a path may have letters that the locale lacks
         sys.stdout.reconfigure(errors="backslashreplace")
-    arguments = _parser().parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    is_run = words[:1] == ["run"] and words[1:2] not in ([], ["-h"], ["--help"])  # the rest is not ours to parse
+    arguments = argparse.Namespace(run=_run, command=words[1:]) if is_run else _parser().parse_args(words)
     try:
         outcome = arguments.run(arguments)
         if arguments.json or outcome.text:
@@ -41,6 +43,15 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
+    run = commands.add_parser(
+        "run",
+        help="run unedited code with magi_compiler standing in for torch.compile",
+        description="Run unedited code with magi_compiler standing in for torch.compile, in its child processes too.",
+        usage="magi-compiler run (SCRIPT | -m MODULE | PROGRAM) [ARGUMENT ...]",
+    )
+    run.add_argument(
+        "command", nargs="+", metavar="SCRIPT", help="what would follow `python`, or a program such as torchrun"
+    )
     demo = commands.add_parser("demo", help="compile a model, restart from the cache, and print the times")
     demo.add_argument("--model", metavar="NAME", help="a Hugging Face model or folder (default: a built-in DiT)")
     demo.set_defaults(run=_demo, json=False)
@@ -80,6 +91,12 @@ def _add(
 def _tag(text: str) -> str:
     """Under an ASCII locale, Python leaves other bytes undecoded. They are most likely UTF-8."""
     return text.encode(errors="surrogateescape").decode(errors="surrogateescape")
+
+
+def _run(arguments: argparse.Namespace) -> Outcome:
+    from magi_compiler.cli.run import run
+
+    run(arguments.command)
 
 
 def _demo(arguments: argparse.Namespace) -> Outcome:

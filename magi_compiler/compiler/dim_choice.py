@@ -28,4 +28,4 @@ def chosen(
         dynamic_dims.dynamic_attributes(guessed.lengths),
         size_lists.made_dynamic(miss, varying, static_sizes),
     ):
-        yield dynamic_dims.SeenSizes(histories)
+        yield dynamic_dims.SeenSizes(() if miss.dynamic is False else histories)

@@ -148,18 +148,22 @@ def load_or_compile(
 
 def key_of(miss: Miss, config: CompileConfig) -> Ingredients:
     name = miss.part or miss.label
-    return {**program_ingredients(config, miss.dims), **({_PART: name} if name else {})}
+    dynamic = {} if miss.dynamic is None else {"dynamic dims": "all" if miss.dynamic else "never"}
+    return {**program_ingredients(config, miss.dims), **dynamic, **({_PART: name} if name else {})}
 
 
 def _inherited_marks(miss: Miss) -> list[dims.Mark]:
-    """A part's dims start dynamic where they are as long as a dynamic dim of the target's own call."""
-    tensors = containers.tensors_in((miss.args, miss.kwargs)) if miss.varying_sizes else ()
+    """A part's dims start dynamic where they are as long as a dynamic dim of the target's own call.
+
+    Under `dynamic=True` every dim does, in a part or not.
+    """
+    tensors = containers.tensors_in((miss.args, miss.kwargs)) if miss.varying_sizes or miss.dynamic else ()
     return [
         dims.Mark(dims.DimSpec("", (dim,), named=False), tensor, dim)
         for _, tensor in tensors
         if not (tensor.is_nested or isinstance(tensor, torch.nn.Parameter))
         for dim, size in enumerate(tensor.shape)
-        if size in miss.varying_sizes
+        if miss.dynamic or size in miss.varying_sizes
     ]
 
 

@@ -26,6 +26,7 @@ class Miss:
     is_full: bool  # the target has `max_variants` already
     eager_calls: int  # so far, of all the targets of its decoration
     accepts_breaks: bool = False
+    dynamic: bool | None = None  # as for `torch.compile`: True makes every dim dynamic, and False none
     part: str = ""  # the name of the function, if it is one that a target with graph breaks calls
     label: str = ""  # the name of the method, if it is compiled under the tag of a module's `forward`
     expected_break: GraphBreak | None = None  # for a part, what its trace is already known to meet

@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from magi_compiler import containers, conventions, dims
 from magi_compiler.errors import TargetError, suggest, warn
 from magi_compiler.frontend import entries, offloading
-from magi_compiler.frontend.decoration import Decoration, Options, qualified_name
+from magi_compiler.frontend.decoration import Options, decoration_for, qualified_name
 from magi_compiler.frontend.target import Target
 from magi_compiler.frontend.wrappers import BoundMethod, CompiledFunction, InstanceMethod, StandIn
 
@@ -77,12 +77,12 @@ def _method(instance: Any, name: str, function: Any, options: Options) -> Instan
             f"{type(instance).__name__}.{name} is a Python loop around forward, and compiling it takes many traces. "
             f"Pass the model itself to magi_compile instead, and call its {name}() as usual."
         )
-    target = Target(Decoration(options, qualified_name(type(instance), name)), options.config())
-    _prepare_offload(instance, target)
+    target = Target(decoration_for(options, qualified_name(type(instance), name)), options.config())
+    prepare_offload(instance, target)
     return InstanceMethod(instance, name, function and checked, target)
 
 
-def _prepare_offload(instance: Any, target: Target) -> None:
+def prepare_offload(instance: Any, target: Target) -> None:
     if target.config.offload_config.model_cpu_offload and not isinstance(instance, type):
         offloading.keep_on_host(instance)
 
@@ -126,7 +126,7 @@ def _decorate_instance(instance: Any, options: Options, name: str) -> None:
         )
     members[name] = wrapper
     if isinstance(wrapper, CompiledFunction):
-        _prepare_offload(instance, wrapper.target)
+        prepare_offload(instance, wrapper.target)
 
 
 def _decorate_class(kind: type, options: Options, name: str) -> type:
@@ -162,7 +162,7 @@ def _attach_on_init(kind: Any) -> None:
         if not is_dynamo_compiling():
             for name, options in vars(kind)[_METHODS_ATTRIBUTE].items():
                 if (wrapper := _wrapper_in(type(self), name, options)) is not None:
-                    _prepare_offload(self, target := wrapper.target_for(self))
+                    prepare_offload(self, target := wrapper.target_for(self))
                     if vars(kind)[_METHODS_ATTRIBUTE].keys() == {"forward"} and isinstance(self, torch.nn.Module):
                         entries.watch(self, target)
 

@@ -14,6 +14,7 @@ from magi_compiler.config import CompileConfig, ConfigPatch, config_for_target
 from magi_compiler.diagnostics.shape_log import ShapeLog
 from magi_compiler.diagnostics.stats import Stats
 from magi_compiler.dims import DimSpec, infer
+from magi_compiler.frontend.inlining import Inlining
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Options:
     dims: tuple[DimSpec, ...] | None  # None: infer them
     enable_if: Callable[[], bool] | None
     config_patch: ConfigPatch | None
+    dynamic: bool | None = None  # the keyword of `compile`
+    stands_in: bool = False  # it came from `compile`, and follows the conventions of `torch.compile`
 
     def config(self) -> CompileConfig:
         config = config_for_target(self.config_patch)
@@ -29,6 +32,8 @@ class Options:
         return config
 
     def dims_for(self, function: Callable[..., Any]) -> tuple[DimSpec, ...]:
+        if self.dynamic is False:
+            return ()
         return infer(function) if self.dims is None else self.dims
 
 
@@ -48,6 +53,7 @@ class Decoration:
         self.targets: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
         self.caches: dict[tuple[Any, ...], ProgramCache] = {}
         self.backlog = Backlog()
+        self.inlining = Inlining(options.tag, options.stands_in)
         _decorations[self] = None
 
     def cache(self, config: CompileConfig) -> ProgramCache:
@@ -58,6 +64,22 @@ class Decoration:
 
 
 _decorations: "weakref.WeakKeyDictionary[Decoration, None]" = weakref.WeakKeyDictionary()
+
+
+_shared: dict[str, list[Decoration]] = {}  # by name
+
+
+def decoration_for(options: Options, name: str) -> Decoration:
+    """A new one, except that equal calls of `compile` share one for good, as they would share torch's cache.
+
+    Libraries call it for each block of a model, or anew at each step.
+    """
+    if not options.stands_in:
+        return Decoration(options, name)
+    known = _shared.setdefault(name, [])
+    if (found := next((each for each in known if each.options == options), None)) is None:
+        known.append(found := Decoration(options, name))
+    return found
 
 
 def live_decorations() -> list[Decoration]:

@@ -12,7 +12,7 @@ from torch import is_grad_enabled
 from torch.autograd.profiler import record_function
 
 from magi_compiler import dims, switches
-from magi_compiler._torch import state, versions
+from magi_compiler._torch import outer_compile, state, versions
 from magi_compiler._torch.checkpoints import innermost_hooks, without_dispatch_modes
 from magi_compiler._torch.state import is_profiling
 from magi_compiler.cache import layout
@@ -22,14 +22,14 @@ from magi_compiler.compiler import graph_breaks
 from magi_compiler.compiler.background.jobs import Job
 from magi_compiler.compiler.background.task import Outcome
 from magi_compiler.compiler.call_kinds import kind_of_call, single_dims
-from magi_compiler.compiler.driver import Deferral, Refusal, handle_miss, remember_break
+from magi_compiler.compiler.driver import Deferral, Found, Refusal, handle_miss, remember_break
 from magi_compiler.compiler.graph_breaks import BrokenGraph
 from magi_compiler.compiler.miss import Miss
 from magi_compiler.config import CompileConfig, CompileMode, CudaGraphMode, Live
 from magi_compiler.diagnostics import dump, shape_log
 from magi_compiler.diagnostics.stats import Stats
 from magi_compiler.errors import CaptureError, CompileError, warn
-from magi_compiler.frontend import adapters, checkpoints, offloading, parts
+from magi_compiler.frontend import adapters, checkpoints, inlining, offloading, parts
 from magi_compiler.frontend.decoration import Decoration
 from magi_compiler.frontend.frames import rewrite
 from magi_compiler.frontend.frames.running import UNCOMPILED, Split
@@ -49,6 +49,8 @@ Kwargs = dict[str, Any]
 _BINDINGS_PER_PROGRAM = 4
 # Dead variants make room for new ones, but a new object in each call must not be traced for ever.
 _SPARE_TRACES = 100
+# The settings that stand for those of torch's stances that concern a miss.
+_STANCES = {"fail_on_recompile": {"assert_cache_hit": True}, "eager_on_recompile": {"compile_on_miss": False}}
 
 
 class Target:
@@ -78,8 +80,10 @@ class Target:
         self._own_log_shapes = None if config.log_shapes == Live.log_shapes else config.log_shapes
         is_wrapped = config.contiguous_inputs or config.clone_outputs or self._own_log_shapes
         self._is_plain = decoration.options.enable_if is None and not is_wrapped
+        self._is_usual = _is_usual_for_torch if decoration.options.stands_in else are_untouched
         if whole is None:
             decoration.targets[self] = None
+            decoration.inlining.add(config)
 
     @property
     def cache(self) -> ProgramCache:
@@ -92,7 +96,7 @@ class Target:
         return Parts(functools.partial(Target, self.decoration, config, self))
 
     def call(self, function: Function, args: Args, kwargs: Kwargs, always: bool = False) -> Any:
-        if self._is_plain and are_untouched() and not (Live.log_shapes or is_profiling()):
+        if self._is_plain and self._is_usual() and not (Live.log_shapes or is_profiling()):
             if is_grad_enabled() and innermost_hooks(False):
                 return self._run(function, args, kwargs)
             result = self._dispatch(function, args, kwargs)
@@ -139,8 +143,19 @@ class Target:
     def _is_on(self, always: bool) -> bool:
         if always:
             return are_untouched() or not switches.is_forbidden()
+        if self._stance() == "force_eager":
+            return False
         enable_if = self.decoration.options.enable_if
         return (are_untouched() or switches.is_enabled()) and (enable_if is None or bool(enable_if()))
+
+    def _stance(self) -> str:
+        """`torch.compiler.set_stance` applies to what `compile` has made."""
+        return outer_compile.stance() if self.decoration.options.stands_in else "default"
+
+    def _handle_miss(self, miss: Miss, stats: Stats) -> Found:
+        config = self.config.model_copy(update=changes) if (changes := _STANCES.get(self._stance())) else self.config
+        with inlining.traced_by(config if self.decoration.options.stands_in else None):
+            return handle_miss(miss, config, self.cache, stats)
 
     def _log_shapes(self, function: Function, args: Args, kwargs: Kwargs, watched: bool | list[str]) -> None:
         signature = self._signature_of(function)
@@ -262,7 +277,7 @@ class Target:
         miss, stats = self._describe_miss(signature, roots, args, kwargs, is_full), Stats()
         try:
             try:
-                found = handle_miss(miss, self.config, self.cache, stats)
+                found = self._handle_miss(miss, stats)
             except BrokenGraph as error:
                 if not miss.accepts_breaks:
                     raise
@@ -320,6 +335,7 @@ class Target:
         accepts_breaks = not (config.fullgraph or config.offload_config.model_cpu_offload)
         specs = () if self.whole else options.dims_for(signature.function)
         miss = Miss(signature, roots, args, kwargs, specs, is_full, self.decoration.stats.eager_calls, accepts_breaks)
+        miss = dataclasses.replace(miss, dynamic=options.dynamic)
         if self.whole is None:
             return dataclasses.replace(miss, label=self.decoration.label)
         outer = parts.outer_call.get()
@@ -358,7 +374,8 @@ class Target:
         if config.dump_dir is not None:
             dump.write(config.dump_dir, layout.tag_folder(self.tag), glue, self.cache.artifact)
         settings = {
-            "cudagraph_mode": config.cudagraph_mode is not CudaGraphMode.NONE,
+            # Libraries ask torch for CUDA graphs on any device.
+            "cudagraph_mode": config.cudagraph_mode is not CudaGraphMode.NONE and not self.decoration.options.stands_in,
             "offload_config.model_cpu_offload": config.offload_config.model_cpu_offload,
         }
         for name in filter(settings.get, settings) if devices.find(glue.device) is None else ():
@@ -378,6 +395,10 @@ class Target:
             self._absorb(Stats(notes=[message]))
             if is_first:
                 warn(message)
+
+
+def _is_usual_for_torch() -> bool:
+    return are_untouched() and outer_compile.stance() != "force_eager"
 
 
 def _ready(variant: Variant, roots: Sequence[Any]) -> Callable[[], Any] | None:

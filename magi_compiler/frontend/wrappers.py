@@ -1,6 +1,7 @@
 """The callables that stand in for decorated functions and methods.
 
-Each passes straight to the original while Dynamo traces it, so a target inside another trace is inlined.
+Each passes straight to the original while Dynamo traces it, so a target inside another trace is inlined, unless
+`inlining.py` refuses that.
 """
 
 import copy
@@ -20,8 +21,8 @@ from magi_compiler._torch.versions import TRIPS_ON_HALF_BUILT_OBJECTS
 from magi_compiler.config import CompileConfig, chosen_fields, get_compile_config
 from magi_compiler.dims import DimSpec
 from magi_compiler.errors import MagiError, TargetError
-from magi_compiler.frontend import offloading
-from magi_compiler.frontend.decoration import Decoration, Options, qualified_name
+from magi_compiler.frontend import inlining, offloading
+from magi_compiler.frontend.decoration import Decoration, Options, decoration_for, qualified_name
 from magi_compiler.frontend.parts import Wrapper
 from magi_compiler.frontend.target import Target
 
@@ -42,21 +43,27 @@ class CompiledFunction(Wrapper):
         vars(self).update(
             {
                 name: value
-                for name, value in vars(function).items()
+                for name, value in getattr(function, "__dict__", {}).items()
                 if name not in vars(self) and not name.startswith(DYNAMO_MARKS)
             }
         )
         self.original = vars(self)[INLINE] = function  # Dynamo sees the wrapper only through the second name
         self.key = qualified_name(function)
-        self.decoration = Decoration(options, self.key)
+        self.decoration = decoration_for(options, self.key)
         self.config = config
+        if config is not None:
+            self.decoration.inlining.add(config)
         self._target: Target | None = None
         self._owner: type | None = None
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """Pass for the function. Dynamo follows `super().forward(...)` only to something that is one."""
-        return types.FunctionType if type(self.original) is types.FunctionType else CompiledFunction
+        """Pass for the function. Dynamo follows `super().forward(...)` only to something that is one.
+
+        Dynamo inlines what passes for a function and runs none of its code, so only here can that be refused.
+        """
+        is_function = type(self.original) is types.FunctionType and not self.decoration.inlining.decide()
+        return types.FunctionType if is_function else CompiledFunction
 
     def __getattr__(self, name: str) -> Any:
         if name in _FUNCTION_ATTRIBUTES:
@@ -98,6 +105,10 @@ class CompiledFunction(Wrapper):
                 self._target = self._target or Target(self.decoration, self.config or self.decoration.options.config())
         return self._target
 
+    def is_one_of_many(self) -> bool:
+        """Whether its decoration is shared with other results of `compile`, rather than with a class's instances."""
+        return self.decoration.options.stands_in and self._owner is None
+
     def target_for(self, instance: Any) -> Target:
         try:
             target = instance.__dict__[TARGETS_ATTRIBUTE].targets[self.key]
@@ -116,6 +127,9 @@ class CompiledFunction(Wrapper):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
+            is_asked = inlining.outer_compiler() and not isinstance(self, types.FunctionType)  # or `__class__` was
+            if is_asked and self.decoration.inlining.is_refused():
+                return inlining.call_outside_the_graph(self, args, kwargs)
             return getattr(self, INLINE)(*args, **kwargs)
         target = self._target if self._owner is None else None
         return (target or self._target_of_call(args)).call(self.original, args, kwargs)
@@ -123,7 +137,7 @@ class CompiledFunction(Wrapper):
     def compiled(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call the compiled code, whatever `enable_if`, `disabled` and `set_enabled` say."""
         if is_dynamo_compiling():
-            return getattr(self, INLINE)(*args, **kwargs)
+            return self(*args, **kwargs)
         return self._target_of_call(args).call(self.original, args, kwargs, always=True)
 
     @never_traced
@@ -147,7 +161,7 @@ class CompiledFunction(Wrapper):
             found = getattr(found, name, None)
         if found is self:
             return self.__qualname__
-        return restore_function, (self.original, _saved(self.target))
+        return restore_function, (self.original, saved_target(self.target))
 
 
 class _Method(Wrapper):
@@ -161,6 +175,10 @@ class _Method(Wrapper):
     def parts(self) -> tuple[Target, Callable[..., Any]]:
         """The target, and the function that takes the instance first."""
         raise NotImplementedError
+
+    @property
+    def decoration(self) -> Decoration:
+        return self.parts()[0].decoration
 
     @property
     def original(self) -> Callable[..., Any]:
@@ -192,6 +210,7 @@ class BoundMethod(_Method):
 
     def __init__(self, function: CompiledFunction, instance: Any) -> None:
         self.__func__, self.__self__ = self._pair = function, instance
+        self._decoration = function.decoration  # Dynamo can read nothing from what passes for a function
 
     def parts(self) -> tuple[Target, Callable[..., Any]]:
         return self.__func__.target_for(self.__self__), self.__func__.original
@@ -199,6 +218,8 @@ class BoundMethod(_Method):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         function, instance = self._pair  # torch 2.11 would take `__func__` for a descriptor of this class
         if is_dynamo_compiling():
+            if inlining.outer_compiler() and self._decoration.inlining.is_refused():
+                return inlining.call_outside_the_graph(self, args, kwargs)
             return getattr(function, INLINE)(instance, *args, **kwargs)
         return function.target_for(instance).call(function.original, (instance, *args), kwargs)
 
@@ -231,6 +252,8 @@ class InstanceMethod(_Method):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
+            if inlining.outer_compiler() and self.target.decoration.inlining.is_refused():
+                return inlining.call_outside_the_graph(self, args, kwargs)
             return (self.function or getattr(type(self.__self__), self.name))(self.__self__, *args, **kwargs)
         if self._is_unused:
             self._note_use()
@@ -252,7 +275,7 @@ class InstanceMethod(_Method):
     def __reduce__(self) -> Any:
         on_class = inspect.getattr_static(type(self.__self__), self.name, None)
         function = None if self.function in (on_class, getattr(on_class, "original", None)) else self.function
-        return restore_method, (self.__self__, self.name, function, _saved(self.target))
+        return restore_method, (self.__self__, self.name, function, saved_target(self.target))
 
 
 class StandIn:
@@ -305,7 +328,7 @@ class InstanceTargets:
     __hash__ = None  # type: ignore[assignment]
 
 
-def _saved(target: Target) -> dict[str, Any]:
+def saved_target(target: Target) -> dict[str, Any]:
     options = target.decoration.options
     specs = None if options.dims is None else [dataclasses.astuple(spec) for spec in options.dims]
     config = chosen_fields(target.config)
@@ -315,6 +338,8 @@ def _saved(target: Target) -> dict[str, Any]:
         "dims": specs,
         "enable_if": options.enable_if,
         "config": config,
+        "dynamic": options.dynamic,
+        "stands_in": options.stands_in,
     }
 
 
@@ -327,21 +352,22 @@ def _restored_config(chosen: dict[str, Any]) -> CompileConfig:
     return CompileConfig(**{**get_compile_config().model_dump(), **chosen})
 
 
-def _restored_target(saved: dict[str, Any], name: str) -> Target:
+def restored_target(saved: dict[str, Any], name: str) -> Target:
     _check_version(saved["version"])
     specs = None if saved["dims"] is None else tuple(DimSpec(*fields) for fields in saved["dims"])
-    return Target(
-        Decoration(Options(saved["tag"], specs, saved["enable_if"], None), name), _restored_config(saved["config"])
+    options = Options(
+        saved["tag"], specs, saved["enable_if"], None, saved.get("dynamic"), saved.get("stands_in", False)
     )
+    return Target(decoration_for(options, name), _restored_config(saved["config"]))
 
 
 # Pickles name these two functions, BoundMethod and InstanceTargets: their names and parameters must stay.
 def restore_function(function: Callable[..., Any], saved: dict[str, Any]) -> CompiledFunction:
-    target = _restored_target(saved, qualified_name(function))
+    target = restored_target(saved, qualified_name(function))
     return CompiledFunction(function, target.decoration.options, target.config)
 
 
 def restore_method(
     instance: Any, name: str, function: Callable[..., Any] | None, saved: dict[str, Any]
 ) -> InstanceMethod:
-    return InstanceMethod(instance, name, function, _restored_target(saved, qualified_name(type(instance), name)))
+    return InstanceMethod(instance, name, function, restored_target(saved, qualified_name(type(instance), name)))

@@ -14,6 +14,7 @@ from magi_compiler.errors import TargetError
 from magi_compiler.fingerprint.digests import cell_values
 from magi_compiler.frontend.decoration import Decoration, live_decorations
 from magi_compiler.frontend.entries import EntryMethod
+from magi_compiler.frontend.module_calls import ModuleCall, working_module
 from magi_compiler.frontend.target import Target
 from magi_compiler.frontend.wrappers import BoundMethod, CompiledFunction, InstanceMethod
 from magi_compiler.report.collect import report_of
@@ -56,8 +57,10 @@ def explain(target: Any = _ALL) -> Report | Reports:
 
 
 def _sources(target: Any) -> list[Decoration | Target]:
+    if isinstance(target, ModuleCall):
+        return [target.target] if target.is_in_use() else _sources(working_module(target.module))
     if isinstance(target, CompiledFunction):
-        return [target.decoration]
+        return [target.target if target.is_one_of_many() else target.decoration]
     if isinstance(target, BoundMethod | InstanceMethod):
         return [target.parts()[0]]
     if isinstance(getattr(target, "__func__", None), CompiledFunction):  # a classmethod or staticmethod
@@ -80,7 +83,9 @@ def _own_wrappers(target: Any) -> Iterator[Any]:
         yield from _behind(target, set()) if hasattr(target, "__wrapped__") else ()
         return
     for name, member in sorted(members.items(), key=lambda item: item[0] != "forward"):
-        if isinstance(member, InstanceMethod | CompiledFunction) or callable(getattr(type(target), name, None)):
+        if isinstance(member, InstanceMethod | CompiledFunction | ModuleCall) or callable(
+            getattr(type(target), name, None)
+        ):
             yield from _behind(member, {id(target)})
     for part in conventions.modules_run_by_generate(target):
         if "forward" in vars(part):
@@ -94,7 +99,7 @@ def _behind(value: Any, seen: set[int], depth: int = 0) -> Iterator[Any]:
     if id(value) in seen or depth > _MAX_DEPTH or isinstance(value, type | types.ModuleType | torch.nn.Module):
         return
     seen.add(id(value))
-    if isinstance(value, InstanceMethod | BoundMethod | CompiledFunction):
+    if isinstance(value, InstanceMethod | BoundMethod | CompiledFunction | ModuleCall):
         yield value
         return
     held = [each for each in getattr(value, "__dict__", {}).values() if callable(each)]

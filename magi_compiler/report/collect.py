@@ -21,6 +21,7 @@ def report_of(sources: Sequence[Decoration | Target]) -> Report:
     for source in sources:
         total.absorb(source.stats)
     decorations = [source if isinstance(source, Decoration) else source.decoration for source in sources]
+    total.absorb(Stats(notes=[note for each in decorations for note in each.inlining.notes]))
     targets = [
         each for source in sources for each in (list(source.targets) if isinstance(source, Decoration) else [source])
     ]

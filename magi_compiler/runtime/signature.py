@@ -6,6 +6,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+ENTRY_FILE = "<magi_compiler entry>"  # of the function at which each of our traces starts
 _Parameter = inspect.Parameter
 _FUNCTION = "magi_function"
 _ANYTHING = inspect.Signature(
@@ -59,5 +60,5 @@ def _generated(code: types.CodeType | None) -> tuple[list[_Parameter], types.Fun
     passed = ", ".join(_PASSED.get(p.kind, "{0}").format(p.name) for p in signature.parameters.values())
     scope: dict[str, Any] = {}
     source = f"def bind{signature}: return ({roots},)\ndef entry({roots}, magi_weights): return {_FUNCTION}({passed})"
-    exec(compile(source, "<magi_compiler entry>", "exec"), scope)
+    exec(compile(source, ENTRY_FILE, "exec"), scope)
     return list(signature.parameters.values()), scope["bind"], scope["entry"]

@@ -15,6 +15,7 @@ from magi_compiler.config import CompileConfig
 from magi_compiler.errors import TargetError
 from magi_compiler.frontend.decorate import decorate
 from magi_compiler.frontend.decoration import Options, live_decorations
+from magi_compiler.frontend.module_calls import ModuleCall
 from magi_compiler.frontend.wrappers import BoundMethod, CompiledFunction, InstanceMethod
 from magi_compiler.passes import manager
 
@@ -35,6 +36,10 @@ class Subject:
     def of(cls, target: Any) -> "Subject":
         if isinstance(target, type):
             raise TargetError(f"verify was given the class {target.__name__}. Pass an instance of it.")
+        if isinstance(call := getattr(target, "forward", target), ModuleCall):
+            subject, found = cls.of(call.module), call.target
+            own = dataclasses.replace(subject, options=found.decoration.options, config=found.config)
+            return own if call.is_in_use() else subject
         if isinstance(target, BoundMethod | InstanceMethod):
             found, function = target.parts()
             return cls(function, found.decoration.options, found.config, target.__self__)
@@ -61,7 +66,8 @@ class Subject:
 
     def decorated(self, function: Function, config: CompileConfig) -> Function:
         """A new target, which shares neither programs nor counters with the user's."""
-        wrapper: Function = decorate(function, dataclasses.replace(self.options, config_patch=lambda _: config), None)
+        options = dataclasses.replace(self.options, config_patch=lambda _: config, stands_in=False)
+        wrapper: Function = decorate(function, options, None)
         return wrapper
 
 
