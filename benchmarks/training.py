@@ -39,6 +39,7 @@ attention = magi_register_custom_op(
     setup_context_fn=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
     backward_fn=lambda ctx, grad: attention_backward(*ctx.saved_tensors, grad),
     is_subgraph_boundary=True,
+    is_repeatable=True,
 )(dit.attention)
 
 

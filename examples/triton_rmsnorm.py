@@ -86,6 +86,7 @@ def register(name: str, is_subgraph_boundary: bool):
         infer_output_meta_fn=like_forward,
         setup_context_fn=save,
         backward_fn=backward,
+        is_repeatable=True,
         is_compute_sensitive=True,
         is_subgraph_boundary=is_subgraph_boundary,
     )(launch_forward)

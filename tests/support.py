@@ -83,6 +83,7 @@ def _save_input(ctx, inputs, output):
 @magi_register_custom_op(
     "support::wave",
     is_subgraph_boundary=True,
+    is_repeatable=True,
     setup_context_fn=_save_input,
     backward_fn=lambda ctx, grad: grad * ctx.saved_tensors[0].cos(),
 )

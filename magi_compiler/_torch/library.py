@@ -80,7 +80,6 @@ def traced_parts(name: str) -> list[Any]:
     if (op := definition_of(name)) is not None:
         parts += [op._abstract_fn, op._vmap_fn, _autocast_rules(op), _foreign_traced_keys(op)]
         parts += [list(op._torch_dispatch_fns.values()), getattr(op, "declaration", None)]
-        parts += [has_backward(op) and getattr(op, "is_repeatable", None)]
     return parts
 
 
@@ -158,10 +157,6 @@ def replace_kernel(op: Any, device_type: str | None, kernel: Callable[..., Any])
 
 def overload_of(op: Any) -> Any:
     return op._opoverload
-
-
-def has_backward(op: Any) -> bool:
-    return op._backward_fn is not None
 
 
 def disabled_kernels(op: Any) -> set[str]:

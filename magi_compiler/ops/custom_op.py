@@ -55,10 +55,6 @@ class CustomOp(library.CustomOpDef):
     def __deepcopy__(self, memo: dict[int, Any]) -> "CustomOp":
         return self  # as for a function, so that a module may hold one
 
-    @property
-    def is_repeatable(self) -> bool:
-        return all(map(repeats.looks_repeatable, self.kernels.values()))
-
     def register_fake(self, fn: Function, /) -> Function:
         self._like = None
         super().register_fake(self._python_signature.on_leaves(fn))
@@ -113,6 +109,7 @@ def magi_register_custom_op(
     backward_fn: Function | None = None,
     is_compute_sensitive: bool = False,
     is_subgraph_boundary: bool = False,
+    is_repeatable: bool = False,
 ) -> Any:
     """Register the decorated function as an op that compilers call but do not look into.
 
@@ -124,8 +121,10 @@ def magi_register_custom_op(
             names: output i is like that parameter. Or a function with the op's signature that returns empty tensors.
         setup_context_fn: `(ctx, inputs, output)`, saves what `backward_fn` needs.
         backward_fn: `(ctx, *grads)`, returns one gradient for each parameter.
-        is_compute_sensitive: keep the outputs for backward rather than run the op again.
+        is_compute_sensitive: under a memory budget, run a repeatable op again only when nothing else will do.
         is_subgraph_boundary: cut the graph at this op.
+        is_repeatable: equal arguments always give equal outputs, and a call has no other effect. A memory budget may
+            then have backward run the op again, rather than keep its outputs.
     """
     scope = dict(sys._getframe(1).f_locals)  # postponed annotations may name the caller's local classes
 
@@ -133,7 +132,11 @@ def magi_register_custom_op(
         if not (inspect.isfunction(fn) or inspect.ismethod(fn)):
             raise OpError(f"magi_register_custom_op takes a function, not {fn!r}. Wrap it in an annotated function.")
         op_name = _generated_name(fn) if name is None or callable(name) else _checked_name(name)
-        declaration = {"is_subgraph_boundary": is_subgraph_boundary, "is_compute_sensitive": is_compute_sensitive}
+        declaration = {
+            "is_subgraph_boundary": is_subgraph_boundary,
+            "is_compute_sensitive": is_compute_sensitive,
+            "is_repeatable": is_repeatable,
+        }
         _check_autograd(op_name, mutates_args, setup_context_fn, backward_fn)
         op = _define(op_name, fn, scope, mutates_args, infer_output_meta_fn, declaration)
         if backward_fn is not None:

@@ -26,8 +26,7 @@ def op_kinds(config: CompileConfig) -> dict[str, str]:
     boundaries = boundary_names(config.splitting_ops)
     kinds = {name: "sensitive" for name in listed if name.startswith("aten::")}
     for name, declaration in declared_ops().items():
-        op = library.definition_of(name)
-        if library.has_backward(op) and op.is_repeatable:
+        if declaration["is_repeatable"]:
             is_sensitive = declaration["is_compute_sensitive"] or name in listed
             kinds[name] = "sensitive" if is_sensitive else "boundary" if name in boundaries else "plain"
     return kinds

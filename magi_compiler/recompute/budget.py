@@ -40,7 +40,8 @@ def meet_budget(split: Split, plans_for: Callable[[Piece], list[SavePlan]], conf
     if is_search and (smallest := total(chosen)) > limit:
         raise BudgetError(
             f"{tag} cannot keep as little as memory_budget_bytes={limit} for backward at these sizes. "
-            f"The smallest budget that fits is {smallest} bytes. Raise it to that, or use a smaller batch.",
+            f"The smallest budget that fits is {smallest} bytes. Raise it to that, or use a smaller batch. "
+            "Your ops' outputs are always kept, unless they are declared with is_repeatable=True.",
             smallest,
         )
     keep = {id(part.piece): plan.names for part, plan in zip(parts, chosen, strict=True)}

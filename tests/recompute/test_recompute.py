@@ -5,7 +5,6 @@ import copy
 import itertools
 import random
 
-import numpy
 import pytest
 import torch
 from support import Stack, close, compiled_only, gradients, kept_bytes, settings, twins, wave
@@ -16,7 +15,6 @@ from torch.utils.checkpoint import checkpoint
 from magi_compiler import MagiError, MagiWarning, explain, magi_compile, magi_register_custom_op
 from magi_compiler.kernels import autotune
 from magi_compiler.recompute import knapsack
-from magi_compiler.recompute.repeats import looks_repeatable
 
 pytestmark = pytest.mark.usefixtures("inductor")
 RUNS = collections.Counter()
@@ -39,7 +37,11 @@ def counted_op(name, **options):
     )(kernel)
 
 
-cheap, costly = counted_op("cheap"), counted_op("costly", is_compute_sensitive=True)
+cheap, costly = (
+    counted_op("cheap", is_repeatable=True),
+    counted_op("costly", is_repeatable=True, is_compute_sensitive=True),
+)
+undeclared = counted_op("undeclared")
 
 
 class Mlp(nn.Module):
@@ -92,6 +94,10 @@ def test_under_a_budget_an_op_runs_twice_unless_it_is_listed_as_sensitive():
     assert runs_in_a_step("cheap", cheap, **policy("HANDCRAFT", memory_budget=0.7)) == 2
     listed = policy("HANDCRAFT", memory_budget=0.7, custom_compute_sensitive_ops=["recompute::cheap"])
     assert runs_in_a_step("cheap", cheap, **listed) == 1
+
+
+def test_an_op_that_is_not_declared_repeatable_runs_once_under_any_budget():
+    assert runs_in_a_step("undeclared", undeclared, **policy("HANDCRAFT", memory_budget=0)) == 1
 
 
 def test_one_of_torchs_ops_can_be_listed_as_sensitive():
@@ -161,31 +167,15 @@ def test_random_ops_are_never_run_twice():
     compiled_only(model, traces=1)
 
 
-def test_a_draw_that_cannot_be_seen_in_the_code_is_an_error():
-    hidden = {"f": torch.randn_like}
-
-    @magi_register_custom_op("recompute::secretly", backward_fn=lambda ctx, grad: grad)
+def test_a_draw_in_an_op_that_is_declared_repeatable_is_an_error():
+    @magi_register_custom_op("recompute::secretly", backward_fn=lambda ctx, grad: grad, is_repeatable=True)
     def secretly(x: Tensor) -> Tensor:
-        return x + hidden["f"](x)
+        return x + torch.randn_like(x)
 
     model = magi_compile(Mlp(lambda h: secretly(h).square() + h.square()), **policy("HANDCRAFT", memory_budget=0))
-    with pytest.raises(MagiError, match="secretly draws random numbers.*HEURISTIC"):
+    with pytest.raises(MagiError, match="secretly draws random numbers.*is_repeatable"):
         model(torch.randn(8, 32))
     assert model.forward.original(torch.randn(8, 32)).shape == (8, 32)
-
-
-def _helper(x):
-    torch.distributed.all_reduce(x)
-
-
-def test_which_kernels_look_repeatable():
-    assert looks_repeatable(lambda x: F.layer_norm(x, (3,)))
-    assert not looks_repeatable(lambda x: _helper(x))
-    for source in (torch.Generator(), numpy.random.default_rng(), numpy.random.RandomState(), random.Random()):
-        assert not looks_repeatable(lambda x, own=source: x.cauchy_(own))
-    assert not looks_repeatable(lambda x: x.cauchy_(generator=x.source))
-    assert not looks_repeatable(lambda x: x.index_add(0, x, x))
-    assert not looks_repeatable(lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.1))
 
 
 class Doubled(torch.autograd.Function):
