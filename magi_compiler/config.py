@@ -177,6 +177,7 @@ class CompileConfig(Settings):
     max_variants: Annotated[_Limit, Unkeyed] = 32
     fullgraph: Annotated[bool | None, BeforeValidator(_parse_none), Unkeyed] = None
     on_error: Annotated[Literal["raise", "eager"], BeforeValidator(_lower_case), Unkeyed] = "raise"
+    check_pieces: Annotated[bool, Unkeyed] = True
     guard_mode: Annotated[Literal["full", "unsafe_inputs_only"], BeforeValidator(_lower_case), Unkeyed] = "full"
 
     contiguous_inputs: Annotated[bool, Unkeyed] = False

@@ -90,6 +90,10 @@ def warn(message: str) -> None:
     warnings.warn(message, MagiWarning, stacklevel=level)
 
 
+def first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0].rstrip(".")
+
+
 def suggest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence that offers the nearest known name, or nothing."""
     near = difflib.get_close_matches(name, list(known), n=1, cutoff=cutoff)

@@ -1,5 +1,7 @@
 """Running, op by op, the regions that Dynamo has flattened into nodes. Nothing here imports Dynamo."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -35,8 +37,10 @@ class ModesRestoredOnError:
         self._dual_level = forward_ad._current_level
 
     def __exit__(self, kind: Any, *error: Any) -> None:
-        if kind is None:
-            return
+        if kind is not None:
+            self.restore()
+
+    def restore(self) -> None:
         # Torch 2.11's own function for this pops two layers at a time. The loop can go with that release.
         while _C._functorch.get_dynamic_layer_stack_depth() > self._transforms:
             _LEAVE[_C._functorch.peek_interpreter_stack().key().name]()
@@ -54,6 +58,14 @@ class ModesRestoredOnError:
             torch.set_autocast_enabled(device, was_on)
             torch.set_autocast_dtype(device, dtype)
         torch.set_grad_enabled(self._grad)
+
+
+@contextmanager
+def modes_restored() -> Iterator[None]:
+    """Put grad mode, autocast and the like back as the block ends, whether or not it raises."""
+    with (modes := ModesRestoredOnError()):
+        yield
+    modes.restore()
 
 
 def checkpointed(region: Any, *args: Any, **options: Any) -> Any:

@@ -154,6 +154,13 @@ def guess(size: Any) -> int:
     return int(expr.xreplace({each: known.get(each, sympy.Integer(_UNKNOWN_SIZE)) for each in expr.free_symbols}))
 
 
+def formula(size: Any, symbols: Sequence[torch.SymInt]) -> str:
+    """A size as Python source in t0, t1, ..., which stand for the symbols."""
+    template, used = python_template(expression(size)) if not isinstance(expression(size), int) else (str(size), [])
+    names = {symbol.node.expr: f"t{index}" for index, symbol in enumerate(symbols)}
+    return template.format("math", *(names.get(symbol, _UNKNOWN_SIZE) for symbol in used))
+
+
 def evaluate_formula(formula: str, symbols: Sequence[torch.SymInt]) -> int:
     return int(eval(formula, {"math": math, **{f"t{index}": guess(symbol) for index, symbol in enumerate(symbols)}}))
 
@@ -278,9 +285,7 @@ class Examples:
 
     def formula(self, size: Any) -> str:
         """A size as Python source in t0, t1, ..., for `evaluate_formula`."""
-        template, used = python_template(expression(size)) if not isinstance(expression(size), int) else (str(size), [])
-        names = {symbol.node.expr: f"t{index}" for index, symbol in enumerate(self._symbols)}
-        return template.format("math", *(names.get(symbol, _UNKNOWN_SIZE) for symbol in used))
+        return formula(size, self._symbols)
 
     def assumptions(self) -> str:
         """A Python condition on t0, t1, ..., which are the symbols that have values."""

@@ -8,9 +8,9 @@ from magi_compiler.cache import keys
 from magi_compiler.cache.entries import BadEntry
 from magi_compiler.cache.keys import Ingredients
 from magi_compiler.cache.manifest import Listing
-from magi_compiler.cache.program_cache import ProgramCache, UnloadablePiece, first_line
+from magi_compiler.cache.program_cache import ProgramCache, UnloadablePiece
 from magi_compiler.diagnostics.stats import Stats
-from magi_compiler.errors import Malformed
+from magi_compiler.errors import Malformed, first_line
 from magi_compiler.guards.bind import Mismatch
 from magi_compiler.runtime.link import Linker, Variant
 from magi_compiler.runtime.program import Program

@@ -15,9 +15,10 @@ from magi_compiler.cache.keys import Ingredients
 from magi_compiler.cache.manifest import Listing
 from magi_compiler.cache.store import Store
 from magi_compiler.config import CompileConfig
-from magi_compiler.errors import CompileError, MagiError, Malformed, warn
+from magi_compiler.errors import CompileError, MagiError, Malformed, first_line, warn
 from magi_compiler.fingerprint.digests import digest
 from magi_compiler.kernels.autotune import ON_GPU, Tuner
+from magi_compiler.runtime.check.verdicts import Checks, Compile, Verdicts
 from magi_compiler.runtime.functions import PieceFunction
 from magi_compiler.runtime.link import Linker
 from magi_compiler.runtime.program import Artifact, Program
@@ -32,10 +33,6 @@ class UnloadablePiece(CompileError):
     def __init__(self, cause: str) -> None:
         super().__init__(f"A stored piece is not loadable ({cause}). The next call compiles it again.")
         self.cause = cause
-
-
-def first_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".splitlines()[0].rstrip(".")
 
 
 def _tuning_name(question: str) -> str:
@@ -60,6 +57,7 @@ class ProgramCache:
         self._untried: set[str] = set()  # the pieces that were just compiled, and have not been loaded yet
         self._unloadable: dict[str, str] = {}  # with the cause
         self._has_warned = False  # of a program that cannot be stored
+        self.verdicts: dict[str, Verdicts] = {}  # by the name and the digest of each compiled piece
         self.tuner = Tuner(self._read_choice, self._write_choice)
 
     def _read_choice(self, question: str) -> Any:
@@ -70,7 +68,7 @@ class ProgramCache:
                 return choice
         return None
 
-    def _write_choice(self, question: str, choice: str) -> None:
+    def _write_choice(self, question: str, choice: Any) -> None:
         if self.store is not None:  # a read-only cache costs a few milliseconds here, which is not worth a warning
             self.store.write(_tuning_name(question), Entry(choice), quietly=True)
 
@@ -200,5 +198,13 @@ class ProgramCache:
                 raise UnloadablePiece(self._unloadable[name]) from error
         return self._functions[name]
 
-    def linker(self, config: CompileConfig, dependencies: Mapping[str, str]) -> Linker:
-        return Linker(config, dependencies, functools.partial(self.load_piece, config))
+    def verdicts_on(self, name: str) -> Verdicts | None:
+        """What the check of pieces has found of this one. None if it runs op by op anyway."""
+        if (baseline := self.artifact(name).baseline) is None:
+            return None
+        return self.verdicts.setdefault(name + baseline.subject, Verdicts(baseline, self.tuner))
+
+    def linker(self, config: CompileConfig, dependencies: Mapping[str, str], compile: Compile | None) -> Linker:
+        """The check of pieces uses `compile` to find the op at which a piece differs from eager."""
+        checks = Checks(self.verdicts_on, compile) if config.check_pieces else None
+        return Linker(config, dependencies, functools.partial(self.load_piece, config), checks)

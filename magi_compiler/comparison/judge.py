@@ -53,7 +53,8 @@ class Judge:
     def _difference(self, kind: str, path: str, actual: Any, expected: Any, is_strict: bool) -> str | None:
         if isinstance(actual, torch.Tensor) and isinstance(expected, torch.Tensor):
             if (text := numerics.form_difference(actual, expected)) is not None:
-                return text
+                is_in_shape = not (is_strict or expected.is_nested) and actual.shape != expected.shape
+                return None if is_in_shape and self._has_unstable_shape(kind, path) else text
             text = numerics.value_difference(actual, expected)
             return None if text is None or (not is_strict and self.is_rounding(kind, path, actual, expected)) else text
         if torch.is_tensor(actual) or torch.is_tensor(expected):
@@ -93,7 +94,12 @@ class Judge:
             references += values_in([outcome])
             if numerics.is_within_noise(actual, expected, references, floor):
                 return True
-        return numerics.is_within_noise(actual, expected, references, floor)
+        return numerics.is_within_noise(actual, expected, references, floor) or self._has_unstable_shape(kind, path)
+
+    def _has_unstable_shape(self, kind: str, path: str) -> bool:
+        """Whether rounding decides how many elements the value has, as it may for `x[x * 1.1 > 0.5]`."""
+        values = (getattr(each, kind).get(path) for each in (self.eager, *self._in_float64[0], *self.nudged()))
+        return len({each.shape for each in values if has_memory(each)}) > 1
 
     @functools.cached_property
     def _in_float64(self) -> tuple[list[Outcome], bool]:

@@ -12,6 +12,7 @@ from magi_compiler.backends.eager import EagerBackend
 from magi_compiler.backends.protocol import Backend, CompileRequest
 from magi_compiler.cache import layout
 from magi_compiler.cache.ingredients import piece_ingredients
+from magi_compiler.compiler import baselines
 from magi_compiler.compiler.miss import CompileContext
 from magi_compiler.compiler.piece_keys import PieceKey, piece_keys
 from magi_compiler.errors import CompileError, MagiError, Uncompilable
@@ -134,6 +135,7 @@ def _compile(piece: Piece, key: PieceKey, backend: Backend, context: CompileCont
         texts={"graph": piece.readable()},
         notes=notes,
         backend=name,
+        baseline=None if name == "eager" else baselines.describe(piece),
         assumptions=request.assumptions(),
         dependencies={op: context.dependencies[op] for op in sorted(backend.custom_ops_in(compiled))},
     )
@@ -156,6 +158,7 @@ def _merged(ours: Artifact, saved: Artifact) -> Artifact:
         texts={**ours.texts, **saved.texts},
         notes=[*ours.notes, *saved.notes],
         backend=ours.backend,
+        baseline=ours.baseline and baselines.for_artifact(ours.baseline, saved),
         assumptions=ours.assumptions,
         dependencies=ours.dependencies,
     )

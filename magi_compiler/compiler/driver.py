@@ -1,12 +1,17 @@
 """The driver: from a call that no variant fits to a variant that does."""
 
+import functools
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from magi_compiler import containers, dims
+from magi_compiler._torch import state
+from magi_compiler._torch.dispatch_modes import no_dispatch_modes
 from magi_compiler.cache import break_cache
 from magi_compiler.cache.break_cache import GraphBreak
 from magi_compiler.cache.ingredients import program_ingredients
@@ -16,17 +21,20 @@ from magi_compiler.cache.program_cache import ProgramCache, UnloadablePiece
 from magi_compiler.compiler import forks, garbage, graph_breaks, set_up
 from magi_compiler.compiler.graph_breaks import BrokenGraph
 from magi_compiler.compiler.miss import CompileContext, Miss
-from magi_compiler.config import CompileConfig
+from magi_compiler.config import CompileConfig, CudaGraphMode, OffloadConfig
 from magi_compiler.diagnostics.progress import Progress
 from magi_compiler.diagnostics.stats import Stats
 from magi_compiler.errors import CacheMissError, CaptureError, NeedsEagerCall
 from magi_compiler.fingerprint.references import Dependencies
 from magi_compiler.guards.bind import Mismatch
+from magi_compiler.runtime.functions import PieceFunction
 from magi_compiler.runtime.link import Linker, Variant
 from magi_compiler.runtime.program import Program
+from magi_compiler.runtime.signature import Signature
 
 log = logging.getLogger("magi_compiler")
 _PART = "part of the target"
+_ALONE = {"check_pieces": False, "disable_cache": True, "cudagraph_mode": CudaGraphMode.NONE}
 
 
 @dataclass(frozen=True)
@@ -88,7 +96,8 @@ def load_or_compile(
     """Look up, trace, split, compile, guard, link and store. None says to start again."""
     marks = dims.marks_for_call(miss.signature.function, miss.dims, miss.args, miss.kwargs) + _inherited_marks(miss)
     key, dependencies = key_of(miss, config), Dependencies()
-    linker = cache.linker(config, dependencies)
+    may_compile = config.compile_on_miss is True and not config.assert_cache_hit
+    linker = cache.linker(config, dependencies, functools.partial(_compile_alone, config) if may_compile else None)
 
     variant, reason = look_up(cache, key, miss.roots, linker, stats)
     if variant is not None:
@@ -144,6 +153,24 @@ def load_or_compile(
         key = for_any_cpu(key) if pieces.suit_any_cpu and whole.served is None else key
         cache.add_program(program, key, not obstacles, config.cache_max_bytes)
         return variant
+
+
+def _compile_alone(config: CompileConfig, function: Callable[..., Any], dynamic_sizes: frozenset[int]) -> PieceFunction:
+    """A part of a faulty piece, which each call compiles by itself, unchecked and uncached, and then runs."""
+    config = config.model_copy(update={**_ALONE, "offload_config": OffloadConfig()})
+    signature = Signature(function)
+
+    @state.never_traced
+    def run(args: list[Any]) -> Any:
+        roots = signature.bind(*args)
+        miss = Miss(signature, roots, tuple(args), {}, (), False, 0, varying_sizes=dynamic_sizes)
+        with no_dispatch_modes():  # the trial's own
+            variant = handle_miss(miss, config, ProgramCache("a faulty piece", config), Stats())
+            assert isinstance(variant, Variant)
+            weights = variant.check(*roots)
+        return variant.run(*roots, weights)  # type: ignore[no-any-return]
+
+    return run
 
 
 def key_of(miss: Miss, config: CompileConfig) -> Ingredients:

@@ -48,6 +48,7 @@ def assemble(
             where=part.where,
             capture=facts,
             owners=None if pieces.artifacts[name].backend == "eager" else part.owners,
+            visible=[at for at, node in enumerate(part.outputs) if node not in split.feeds_a_piece],
         )
         for name, part, facts in zip(pieces.calls, split.piece_calls, of_pieces, strict=True)
     ]

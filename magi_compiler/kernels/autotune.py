@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from magi_compiler._torch.dispatch_modes import no_dispatch_modes
+
 _ROUNDS, _MOST_ROUNDS = 4, 16  # on a quiet machine, and on a busy one
 _STEADY = 1.1  # a candidate's second best time over its best, beyond which other work is taken to have disturbed it
 _OUT_OF_THE_RACE = 1.5  # times the best
@@ -46,8 +48,8 @@ class Trial:
 class Tuner:
     """The autotuner. Call sites ask it to `choose`, and it stores each answer through `read` and `write`."""
 
-    def __init__(self, read: Callable[[str], Any], write: Callable[[str, str], None]) -> None:
-        self._read, self._write = read, write
+    def __init__(self, read: Callable[[str], Any], write: Callable[[str, Any], None]) -> None:
+        self.read, self.write = read, write
         self.choices: dict[str, str] = {}
 
     def choose(self, problem: str, candidates: Mapping[str, Callable[[], Any]]) -> str:
@@ -68,11 +70,13 @@ class Tuner:
 
     def _answer(self, question: str, names: Collection[str], race: Callable[[], str | None]) -> str | None:
         if question not in self.choices:
-            choice = self._read(question)
+            choice = self.read(question)
             if not (isinstance(choice, str) and choice in names):
-                if (choice := race()) is None:
+                with no_dispatch_modes():  # that of a piece's check would slow some candidates and not others
+                    choice = race()
+                if choice is None:
                     return None
-                self._write(question, choice)
+                self.write(question, choice)
             self.choices[question] = choice
         return self.choices[question]
 

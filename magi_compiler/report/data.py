@@ -78,3 +78,4 @@ class ReportData:
     breaks: list[BreakReport] = field(default_factory=list)
     reused_layers: int = 0  # calls of modules that were not traced, because an earlier one was just like them
     background_compiles: int = 0  # the workers that were started, whose traces and compiles are not counted above
+    piece_checks: int = 0  # comparisons of a compiled piece with eager

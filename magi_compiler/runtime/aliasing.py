@@ -27,7 +27,12 @@ def checked_once(
             return settled[0](args)
         inputs = list(args)  # held, so that no output can be given the address of one that was freed
         outputs = function(args)
-        strays = _strays([*inputs, *outputs], owners, name)
+        strays, loses_a_view = _strays([*inputs, *outputs], owners)
+        if loses_a_view:
+            warn(
+                f"{name} returns a copy where eager returns a view, so a write to one will not reach the other. "
+                "Fix the backend, or have its `supports` decline that view."
+            )
         settled.append((lambda args: _with_copies(function(args), strays)) if strays else function)
         settle(settled[0])
         return _with_copies(outputs, strays) if strays else outputs
@@ -35,24 +40,35 @@ def checked_once(
     return first_call
 
 
-def _strays(values: list[Any], owners: Sequence[int], name: str) -> dict[int, list[int]]:
-    """The outputs that should have memory of their own and do not, each with the later outputs that are its views."""
+def unshared(function: PieceFunction, owners: Sequence[int]) -> PieceFunction:
+    """The function as `checked_once` will leave it, for the check of pieces to try out."""
+
+    def call(args: list[Any]) -> Sequence[Any]:
+        inputs, outputs = list(args), function(args)
+        return _with_copies(outputs, _strays([*inputs, *outputs], owners)[0])
+
+    return call
+
+
+def _strays(values: list[Any], owners: Sequence[int]) -> tuple[dict[int, list[int]], bool]:
+    """The outputs that should have memory of their own and do not, each with the later outputs that are its views.
+
+    Also whether an output that should be a view is a copy.
+    """
     storages = [storage_id(value) if tensors.has_memory(value) else None for value in values]
     inputs = len(values) - len(owners)
     strays: dict[int, list[int]] = {}
+    loses_a_view = False
     for position, owner in enumerate(owners, inputs):
         if storages[position] is None or storages[owner] is None:
             continue
         if owner == position and storages[position] in storages[:position]:
             strays[position - inputs] = []
         elif storages[position] != storages[owner]:
-            warn(
-                f"{name} returns a copy where eager returns a view, so a write to one will not reach the other. "
-                "Fix the backend, or have its `supports` decline that view."
-            )
+            loses_a_view = True
         elif owner - inputs in strays:
             strays[owner - inputs].append(position - inputs)
-    return strays
+    return strays, loses_a_view
 
 
 def _with_copies(outputs: Sequence[Any], strays: dict[int, list[int]]) -> list[Any]:

@@ -12,10 +12,13 @@ from magi_compiler.runtime.script import Script, to_python
 PieceFunction = Callable[[list[Any]], Sequence[Any]]
 
 
-def load_script(script: Script, extra: Mapping[str, Any], takes_list: bool = False) -> Callable[..., Any]:
-    """`extra` gives further globals, or replaces some of the script's."""
+def load_script(
+    script: Script, extra: Mapping[str, Any], takes_list: bool = False, prologue: str = ""
+) -> Callable[..., Any]:
+    """The script as a function. `extra` adds or replaces globals, and `prologue` is a statement that runs first."""
     names = {name: references.resolve(each, script.live) for name, each in script.names.items()}
-    return instantiate(to_python(script, takes_list), {**names, **extra})
+    source = to_python(script, takes_list)
+    return instantiate(source.replace("\n", f"\n    {prologue}\n", 1) if prologue else source, {**names, **extra})
 
 
 def instantiate(source: str, names: Mapping[str, Any]) -> Callable[..., Any]:

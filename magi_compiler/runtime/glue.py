@@ -10,10 +10,12 @@ from torch.autograd.profiler import record_function
 from magi_compiler.config import CompileConfig, CudaGraphMode
 from magi_compiler.fingerprint import references
 from magi_compiler.runtime import aliasing, memory
+from magi_compiler.runtime.check.gate import Gate
+from magi_compiler.runtime.check.verdicts import Checks
 from magi_compiler.runtime.cuda import devices
 from magi_compiler.runtime.cuda.graphs import Recorder
 from magi_compiler.runtime.cuda.streamer import Streamer
-from magi_compiler.runtime.functions import PieceFunction, load_script, taking_list
+from magi_compiler.runtime.functions import PieceFunction, taking_list
 from magi_compiler.runtime.program import Glue
 from magi_compiler.runtime.script import STREAM
 
@@ -21,21 +23,29 @@ from magi_compiler.runtime.script import STREAM
 class LinkedGlue:
     """The glue as a function, `run`, that takes the graph's inputs and returns its outputs."""
 
-    def __init__(self, glue: Glue, load_piece: Callable[[str], PieceFunction], config: CompileConfig) -> None:
+    def __init__(
+        self, glue: Glue, load_piece: Callable[[str], PieceFunction], config: CompileConfig, checks: Checks | None
+    ) -> None:
         self.glue = glue
-        self.notes: list[str] = []  # added to as it runs
+        self._notes: list[str] = []  # added to as it runs
         self.recorder: Recorder | None = None
         self.streamer: Streamer | None = None
         self._is_one_graph = config.cudagraph_mode is CudaGraphMode.FULL
         self._scope: dict[str, Any] = {}  # the globals of `run`
         loaded = [load_piece(name) for name in glue.pieces]
         self._calls = [self._checked(index, loaded[call.piece]) for index, call in enumerate(glue.calls)]
+        self._gate = Gate(glue, loaded, checks, config.dump_dir)
+        self._gated_calls = self._gate.around(self._calls)
         self._ops = {} if glue.served is None else self._served(glue.served.ops, load_piece(glue.served.entry))
         if (device := devices.find(glue.device)) is not None:
             self._attach(device, config)
         self.run = self._function(with_ranges=False)
         self._ranged: Callable[..., Any] | None = None
         weakref.finalize(self, memory.give_back).atexit = False
+
+    @property
+    def notes(self) -> list[str]:
+        return [*self._notes, *self._gate.notes]
 
     def _served(self, ops: list[str], serve: PieceFunction) -> dict[str, Any]:
         """What to call in place of each of these ops' functions, by its name in the script."""
@@ -65,25 +75,30 @@ class LinkedGlue:
             return
         pieces = [(f"Piece {call.piece + 1}", call.capture) for call in self.glue.calls]
         steps = [("The call", self.glue.capture)] if self._is_one_graph else pieces
-        self.recorder = Recorder(self.glue.capture, steps, device, config.cudagraph_max_sizes, self.notes)
+        self.recorder = Recorder(self.glue.capture, steps, device, config.cudagraph_max_sizes, self._notes)
         if not self._is_one_graph:
-            self._calls = [functools.partial(self.recorder.step, *each) for each in enumerate(self._calls)]
+            self._calls, self._gated_calls = (
+                [functools.partial(self.recorder.step, *each) for each in enumerate(calls)]
+                for calls in (self._calls, self._gated_calls)
+            )
 
     def run_with_ranges(self, *inputs: Any) -> Any:
         self._ranged = self._ranged or self._function(with_ranges=True)
         return self._ranged(*inputs)
 
+    def _pieces(self, functions: list[PieceFunction], with_ranges: bool) -> dict[str, Any]:
+        """The globals through which the script calls the pieces."""
+        labels = [f"piece {call.piece + 1} {call.where}".strip() for call in self.glue.calls]
+        functions = list(map(_in_range, labels, functions)) if with_ranges else functions
+        return {f"piece{index}": function for index, function in enumerate(functions)}
+
     def _function(self, with_ranges: bool) -> Callable[..., Any]:
-        scope: dict[str, Any] = {f"piece{index}": call for index, call in enumerate(self._calls)}
-        if with_ranges:
-            for name, call in zip(list(scope), self.glue.calls, strict=True):
-                scope[name] = _in_range(f"piece {call.piece + 1} {call.where}".strip(), scope[name])
-            for name, reference in self.glue.script.names.items():
-                if (op := references.op_called_by(reference)) is not None:  # the dispatcher gives the others theirs
-                    scope[name] = _in_range(
-                        op, self._ops.get(name) or references.resolve(reference, self.glue.script.live)
-                    )
-        function = load_script(self.glue.script, {**self._ops, **scope, STREAM: self.streamer and self.streamer.begin})
+        script = self.glue.script
+        scope = {**self._ops, **self._pieces(self._calls, with_ranges), STREAM: self.streamer and self.streamer.begin}
+        for name, reference in script.names.items() if with_ranges else ():
+            if (op := references.op_called_by(reference)) is not None:  # the dispatcher gives the others theirs
+                scope[name] = _in_range(op, self._ops.get(name) or references.resolve(reference, script.live))
+        function = self._gate.load(scope, self._pieces(self._gated_calls, with_ranges))
         if not with_ranges:
             self._scope = function.__globals__
         if (recorder := self.recorder) is None:

@@ -17,6 +17,7 @@ from magi_compiler.fingerprint.references import Reference
 from magi_compiler.guards import bind, inputs_only
 from magi_compiler.guards.checker import Checker
 from magi_compiler.guards.scope import Scope
+from magi_compiler.runtime.check.verdicts import Checks
 from magi_compiler.runtime.dispatch import make_checker
 from magi_compiler.runtime.functions import PieceFunction
 from magi_compiler.runtime.glue import LinkedGlue
@@ -47,6 +48,7 @@ class Linker:
     config: CompileConfig
     dependencies: Mapping[str, str]
     load_piece: Callable[[str], PieceFunction]
+    checks: Checks | None
 
     def link_glue(self, glue: Glue) -> LinkedGlue:
         """Every piece is tried before a failure is raised, so that one compile can replace all that fail."""
@@ -58,7 +60,7 @@ class Linker:
                 failures.append(error)
         if failures:
             raise failures[0]
-        return LinkedGlue(glue, loaded.__getitem__, self.config)
+        return LinkedGlue(glue, loaded.__getitem__, self.config, self.checks)
 
     def link(self, program: Program, roots: Sequence[Any]) -> Variant:
         """Raises `bind.Mismatch`, before any piece is loaded, if the program does not fit these roots."""

@@ -29,6 +29,7 @@ class PieceCall(NamedTuple):
     where: str  # the module that it belongs to
     capture: CaptureFacts
     owners: list[int] | None  # which outputs share memory, for `aliasing`. None if the piece runs op by op
+    visible: list[int]  # the outputs whose strides the caller, or an op between pieces, can see
 
 
 class OutlineRow(NamedTuple):
@@ -91,7 +92,7 @@ class Glue(NamedTuple):
         return glue._replace(
             script=Script.from_json(glue.script),
             pieces=list(map(str, glue.pieces)),
-            calls=[PieceCall(piece, where, CaptureFacts(*facts), owners) for piece, where, facts, owners in glue.calls],
+            calls=[PieceCall(piece, where, CaptureFacts(*facts), *rest) for piece, where, facts, *rest in glue.calls],
             capture=CaptureFacts(*glue.capture),
             outline=Outline(reason, [OutlineRow(*row) for row in rows], [KeptRow(*row) for row in kept]),
             served=None if glue.served is None else ServedOps(*glue.served),
@@ -141,6 +142,25 @@ class Saved(NamedTuple):
     position: int
 
 
+class Baseline(NamedTuple):
+    """A compiled piece's graph as it was before the backend saw it, which the check of pieces runs op by op."""
+
+    script: Script
+    symbols: int  # how many of the first inputs are dynamic sizes
+    written: list[int]  # the inputs that it writes to
+    needs_grad: bool
+    is_on_gpu: bool
+    working_bytes: str  # the memory that a check takes, as a formula in the piece's symbolic sizes t0, t1, ...
+    subject: str = ""  # a digest of the compiled code, under which its verdicts are stored
+
+    def to_json(self) -> list[Any]:
+        return [self.script.to_json(), *self[1:]]
+
+    @classmethod
+    def from_json(cls, data: Any) -> "Baseline":
+        return cls(Script.from_json(data[0]), *data[1:])
+
+
 @dataclass
 class Artifact:
     """A compiled piece, as a backend's `save` returns it and its `load` gets it back."""
@@ -151,16 +171,17 @@ class Artifact:
     notes: list[str] = field(default_factory=list)
     live: list[Any] = field(default_factory=list)  # objects that tie it to this process, so that it is not stored
     kept: list[Saved] = field(default_factory=list)
-    # The compiler fills in these three.
+    # The compiler fills in these three, and `baseline`.
     backend: str = ""
     assumptions: str = "True"  # about the piece's symbolic sizes t0, t1, ..., beyond what its key says
     dependencies: dict[str, str] = field(default_factory=dict)  # fingerprints of the custom ops that it calls
     files: dict[str, bytes] = field(default_factory=dict)  # binary data, by name
     is_provisional: bool = False  # it lacks a part whose build was interrupted, so it is used but not stored
+    baseline: Baseline | None = None  # None if the piece itself runs op by op
 
     def to_parts(self) -> tuple[dict[str, Any], list[bytes]]:
         data = {name: value for name, value in vars(self).items() if name not in ("blobs", "files", "live")}
-        data, files = _packed(data, self.files)
+        data, files = _packed({**data, "baseline": self.baseline and self.baseline.to_json()}, self.files)
         return data, [*files, *self.blobs]
 
     @classmethod
@@ -169,7 +190,9 @@ class Artifact:
             count = len(data["files"])
             parts = {"files": _unpacked(data, blobs[:count]), "blobs": list(blobs[count:])}
             artifact = cls(**{**data, **parts, "kept": [Saved(*row) for row in data["kept"]]})
-        if any(type(getattr(artifact, f.name)) is not getattr(f.type, "__origin__", f.type) for f in fields(cls)):
+            artifact.baseline = Baseline.from_json(artifact.baseline) if artifact.baseline else None
+        plain = [each for each in fields(cls) if each.name != "baseline"]
+        if any(type(getattr(artifact, f.name)) is not getattr(f.type, "__origin__", f.type) for f in plain):
             raise Malformed
         return artifact
 

@@ -53,7 +53,8 @@ def run_eagerly(call: Call, convert: Convert | None = None) -> Outcome:
 
 def run_compiled(call: Call, config: CompileConfig) -> Trial:
     with call.reach.copied() as copy:
-        target = call.subject.decorated(_bound(call.subject, copy), config)
+        unchecked = config.model_copy(update={"check_pieces": False})  # or a faulty piece would run op by op
+        target = call.subject.decorated(_bound(call.subject, copy), unchecked)
         try:
             outcome = _observe(call.subject, copy, target)
         except Exception as error:  # eager did not raise, so whatever this is, it is a difference

@@ -326,18 +326,21 @@ def test_a_backends_stray_aliases_are_undone():
     same_as_eager(lambda x: (x + 0, x * 1), (4, 3), config_patch=settings(backend="aliasing"))
 
 
-def test_a_backend_that_copies_where_eager_gives_a_view_is_reported():
+@pytest.mark.parametrize(
+    "check_pieces, message", [(False, "returns a copy where eager returns a view"), (True, "the memory of output 1")]
+)
+def test_a_backend_that_copies_where_eager_gives_a_view_is_reported(check_pieces, message):
     @register_backend("copying")
     class Copying(Rewriting):
         def load(self, saved):
-            return lambda x: (x + 1, (x + 1)[0])
+            return lambda x: ((x + 1)[None], x + 1)
 
     def function(x):
         y = (x + 1).unsqueeze_(0)
         return y, y[0]
 
-    with pytest.warns(MagiWarning, match="returns a copy where eager returns a view"):
-        magi_compile(function, config_patch=settings(backend="copying"))(torch.ones(2, 3))
+    with pytest.warns(MagiWarning, match=message):
+        magi_compile(function, config_patch=settings(backend="copying", check_pieces=check_pieces))(torch.ones(2, 3))
 
 
 # Unused results

@@ -16,14 +16,14 @@ from magi_compiler._torch import forked
 from magi_compiler.cache.break_cache import GraphBreak
 from magi_compiler.cache.entries import BadEntry
 from magi_compiler.cache.keys import Ingredients, differences
-from magi_compiler.cache.program_cache import IN_MEMORY_ONLY, ProgramCache, first_line
+from magi_compiler.cache.program_cache import IN_MEMORY_ONLY, ProgramCache
 from magi_compiler.compiler import driver, graph_breaks
 from magi_compiler.compiler.background import process, tensors
 from magi_compiler.compiler.graph_breaks import BrokenGraph
 from magi_compiler.compiler.miss import Miss
 from magi_compiler.config import CompileConfig
 from magi_compiler.diagnostics.stats import Stats
-from magi_compiler.errors import CompileError, MagiError, MagiWarning, Malformed
+from magi_compiler.errors import CompileError, MagiError, MagiWarning, Malformed, first_line
 from magi_compiler.runtime.link import Variant
 
 _OUTCOME, _SNAPSHOT = "outcome", "snapshot"

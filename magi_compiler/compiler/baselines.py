@@ -1,0 +1,70 @@
+"""Describing a piece as its baseline, which the check of pieces runs op by op."""
+
+import json
+from collections import Counter
+from typing import Any
+
+from torch.fx import Node
+
+from magi_compiler._torch import shapes
+from magi_compiler.fingerprint.digests import digest
+from magi_compiler.graph import nodes
+from magi_compiler.graph.effects import effects_of, storages_of
+from magi_compiler.graph.nodes import value_of
+from magi_compiler.graph.piece import Piece
+from magi_compiler.runtime.program import Artifact, Baseline
+
+_LIVE_AT_ONCE = 4  # in inference, about this many of the largest tensor
+_OUTCOMES = 3  # held at once: the baseline's, the compiled one, and one to measure rounding with
+
+
+def describe(piece: Piece) -> Baseline:
+    """The baseline, still without its `subject`, which `for_artifact` adds."""
+    writes = frozenset().union(*(effects_of(node).written for node in piece.graph.nodes))
+    inputs = piece.graph.find_nodes(op="placeholder")
+    written = [position for position, node in enumerate(inputs) if writes & storages_of(node)]
+    working_bytes = _working_bytes(piece, [inputs[position] for position in written])
+    return Baseline(piece.draft.script, len(piece.symbols), written, piece.needs_grad, bool(piece.gpus), working_bytes)
+
+
+def for_artifact(baseline: Baseline, saved: Artifact) -> Baseline:
+    """Tie it to the compiled code, so that no verdict outlives the code that it was reached on."""
+    binaries = (each.hex() for each in (*saved.files.values(), *saved.blobs))
+    return baseline._replace(subject=digest(json.dumps([baseline.script.to_json(), saved.code]), *binaries))
+
+
+def _working_bytes(piece: Piece, written: list[Node]) -> str:
+    """A generous formula for the memory that a check takes, in the piece's symbolic sizes t0, t1, ..."""
+    computed = [node for node in piece.graph.nodes if node.op not in ("placeholder", "output") and _allocates(node)]
+    inner = [size for node in computed for size in _sizes(node, piece)]
+    kept = [*piece.outputs, *written]
+    if piece.needs_grad:
+        kept += [node for node in piece.graph.find_nodes(op="placeholder") if _needs_grad(node)]
+    outcome = _sum([size for node in kept for size in _sizes(node, piece)])
+    largest = f"max([{', '.join(dict.fromkeys(['0', *inner]))}])"
+    return f"{_OUTCOMES} * ({outcome}) + {_LIVE_AT_ONCE} * {largest} + {_sum(inner) if piece.needs_grad else 0}"
+
+
+def _allocates(node: Node) -> bool:
+    return not any(storages_of(node) & storages_of(source) for source in node.all_input_nodes)
+
+
+def _needs_grad(node: Node) -> bool:
+    return any(each.requires_grad for each in nodes.tensors_in(value_of(node)))
+
+
+def _sizes(node: Node, piece: Piece) -> list[str]:
+    """The bytes of each tensor that the node makes."""
+    made = [(each.dtype.itemsize, *each.shape) for each in nodes.tensors_in(value_of(node)) if not each.is_nested]
+    if nodes.name_of(node) == "flex_attention":  # op by op, it has all its scores in float32
+        query, key = (value_of(each) for each in node.all_input_nodes[:2])
+        made.append((4, *query.shape[:-1], key.shape[-2]))
+    return [" * ".join(_formula(size, piece) for size in sizes) for sizes in made]
+
+
+def _formula(size: Any, piece: Piece) -> str:
+    return str(size) if isinstance(size, int) else f"({shapes.formula(size, piece.symbols)})"
+
+
+def _sum(sizes: list[str]) -> str:
+    return f"sum([{', '.join(f'{count} * {size}' for size, count in Counter(sizes).items())}])"

@@ -1,0 +1,73 @@
+"""Finding the first op at which a compiled piece differs, by compiling ever shorter beginnings of it."""
+
+import bisect
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from magi_compiler.runtime.check.verdicts import Compile
+from magi_compiler.runtime.functions import PieceFunction, load_script
+from magi_compiler.runtime.program import Baseline
+from magi_compiler.runtime.script import CallFunction, CallMethod, Free, Group, Instruction, Return, Script, values_in
+
+Compare = Callable[[Baseline, PieceFunction], str | None]
+RAISES = "it raises"  # how a difference begins if the compiled code raises an error
+
+
+def first_wrong_op(
+    baseline: Baseline, args: Sequence[Any], difference: str, compile: Compile | None, compare: Compare
+) -> str:
+    """Words that name the op, to follow "differs from eager".
+
+    A fault may vanish when the graph is compiled in another form. The op that gives the wrong output is named then.
+    """
+    script = baseline.script
+    ops = [each for each in script.instructions if not isinstance(each, Free | Return)]
+
+    def is_wrong(count: int) -> bool:
+        assert compile is not None
+        start = baseline._replace(script=_beginning(script, ops, count))
+        function = load_script(with_sizes_from_operands(start, args), {})
+        found = compare(start, compile(function, frozenset(args[: baseline.symbols])))
+        return found is not None and found.startswith(RAISES) == difference.startswith(RAISES)
+
+    with suppress(Exception):  # a backend that miscompiles may also raise anything
+        if compile is not None and is_wrong(len(ops)):
+            at = bisect.bisect_left(range(1, len(ops)), True, key=is_wrong)
+            return f", first at {_name_of(ops[at], script)}, which is op {at + 1} of {len(ops)}"
+    returned = script.instructions[-1].args[0]
+    if isinstance(returned, Group) and (output := re.match(r"(?:the \w+ of )?output (\d+)", difference)):
+        value = returned.items[int(output[1])]
+        for producer in (each for each in ops if getattr(each, "result", None) == value):
+            return f", at or before {_name_of(producer, script)}"
+    return f", at one of {', '.join(dict.fromkeys(_name_of(each, script) for each in ops))}"
+
+
+def _beginning(script: Script, ops: list[Instruction], count: int) -> Script:
+    """The first ops, returning each of their results that the rest of the script needs."""
+    rest = [*ops[count:], script.instructions[-1]]
+    needed = {value for each in rest for value in values_in([*each.args, *getattr(each, "kwargs", {}).values()])}
+    results = [each.result for each in ops[:count] if getattr(each, "result", None) in needed]  # type: ignore[union-attr]
+    return script._replace(instructions=[*ops[:count], Return([Group("tuple", results)])])  # type: ignore[arg-type]
+
+
+def with_sizes_from_operands(baseline: Baseline, args: Sequence[Any]) -> Script:
+    """The script, reading each dynamic size from an operand that has it. Traced again, it then keeps that dynamic."""
+    dims = {
+        size: (at, dim)
+        for at, each in enumerate(args)
+        if type(each) is torch.Tensor and not each.is_nested
+        for dim, size in enumerate(each.shape)
+    }
+    known = [(symbol, *dims[size]) for symbol, size in enumerate(args[: baseline.symbols]) if size in dims]
+    reads = [CallMethod(symbol, "size", [at, str(dim)], {}) for symbol, at, dim in known]
+    return baseline.script._replace(instructions=[*reads, *baseline.script.instructions])
+
+
+def _name_of(op: Instruction, script: Script) -> str:
+    if isinstance(op, CallFunction):
+        return re.split(r"[:.]", str(script.names[op.function].payload).removesuffix(".default"))[-1]
+    return op.method if isinstance(op, CallMethod) else "getitem"

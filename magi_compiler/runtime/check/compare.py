@@ -1,0 +1,141 @@
+"""Comparing a compiled piece with its baseline, on the operands of one call."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from magi_compiler import tensors
+from magi_compiler._torch.memory import storage_id
+from magi_compiler.comparison import numerics
+from magi_compiler.comparison.judge import KINDS, NEVER_ROUNDING, Judge, widened
+from magi_compiler.comparison.outcome import Convert, Outcome
+from magi_compiler.errors import first_line
+from magi_compiler.runtime import aliasing
+from magi_compiler.runtime.check import blame, memory, reproducer
+from magi_compiler.runtime.check.surrogates import Surrogates, Uncheckable
+from magi_compiler.runtime.check.trial import Trial
+from magi_compiler.runtime.check.verdicts import Finding, Use
+from magi_compiler.runtime.functions import PieceFunction, load_script
+from magi_compiler.runtime.program import Baseline
+
+
+class _EagerError(Exception):
+    """The baseline raised on the call's own values."""
+
+
+def check(baseline: Baseline, use: Use, args: Sequence[Any]) -> Finding:
+    """Compare the two forms of a piece. It changes none of the operands, and raises nothing."""
+
+    def difference_in(part: Baseline, compiled: PieceFunction, visible: Sequence[int] = ()) -> str | None:
+        return _difference(part, compiled, Trial(args, baseline.written, visible, baseline.needs_grad))
+
+    try:
+        difference = difference_in(baseline, aliasing.unshared(use.compiled, use.owners), use.visible)
+    except Uncheckable as why:
+        return Finding(unchecked=str(why))
+    except Exception as error:
+        if memory.is_out_of_memory(error):
+            return Finding(unchecked="there is too little memory to run it op by op", is_lasting=False)
+        cause = first_line(error.__cause__ or error)
+        return Finding(unchecked=f"its trial failed ({cause})", eager_raises=isinstance(error, _EagerError))
+    if difference is None:
+        return Finding()
+    culprit = blame.first_wrong_op(baseline, args, difference, use.compile, difference_in)
+    fault = f"its compiled code differs from eager{culprit} ({difference})"
+    return Finding(fault, reproducer=reproducer.write(baseline, args, fault))
+
+
+class _PieceJudge(Judge):
+    """A judge whose eager runs are trials of the baseline."""
+
+    def __init__(self, baseline: Baseline, trial: Trial) -> None:
+        self._baseline, self._function = baseline, load_script(baseline.script, {}, takes_list=True)
+        self.trial, self._first = trial, Surrogates(fill=0)
+        super().__init__(self._run)
+
+    @property
+    def replaced(self) -> set[str]:
+        return self._first.replaced
+
+    def _run(self, convert: Convert | None) -> Outcome:
+        memory.require_room(self._baseline, self.trial.args, is_converted=convert is not None)
+        if hasattr(self, "eager"):
+            return self.trial.run(self._function, Surrogates(0, is_wide=convert is widened), convert)
+        try:
+            return self.trial.run(self._function, self._first)
+        except Exception as error:
+            if isinstance(error, Uncheckable) or memory.is_out_of_memory(error) or self.replaced or self._first.draws:
+                raise
+            raise _EagerError from error
+
+    def is_rounding(self, kind: str, path: str, actual: Tensor, expected: Tensor) -> bool:
+        """Where there is no memory to measure eager's own error, only a gross one counts."""
+        if super().is_rounding(kind, path, actual, expected):
+            return True
+        limit = NEVER_ROUNDING * numerics.typical_size(expected)
+        return next(self.nudged(), None) is None and numerics.errors(actual, expected)[0] <= limit
+
+    def where_defined(self, outcome: Outcome) -> Outcome:
+        """The outcome, with eager's values wherever a second eager run gives others, as in uninitialised memory."""
+        again = self.trial.run(self._function, Surrogates(fill=1))
+
+        def merged(kind: str) -> dict[str, Any]:
+            values, first, second = (getattr(each, kind) for each in (outcome, self.eager, again))
+            return {path: _defined(each, first.get(path), second.get(path)) for path, each in values.items()}
+
+        return dataclasses.replace(outcome, **{kind: merged(kind) for kind in KINDS})
+
+
+def _defined(actual: Any, first: Any, second: Any) -> Any:
+    values = (actual, first, second)
+    if not all(tensors.has_memory(each) and not numerics.form_difference(each, actual) for each in values):
+        return actual
+    is_defined = (first == second) | (first.isnan() & second.isnan())
+    return actual.detach().where(is_defined, first.detach()).requires_grad_(actual.requires_grad)
+
+
+def _difference(baseline: Baseline, compiled: PieceFunction, trial: Trial) -> str | None:
+    """The first way in which the compiled form differs, if there is one."""
+    try:
+        judge = _PieceJudge(baseline, trial)
+    except Exception as error:
+        if not trial.with_gradients or memory.is_out_of_memory(error):
+            raise
+        # An op may have no derivative, which is no error until backward is called.
+        judge = _PieceJudge(baseline, trial._replace(with_gradients=False))
+    try:
+        outcome = judge.trial.run(compiled, surrogates := Surrogates())
+    except Exception as error:
+        if isinstance(error, Uncheckable) or memory.is_out_of_memory(error):
+            raise
+        return f"{blame.RAISES} {first_line(error)}"
+    if (shared := next(_gradients_shared_only_in(outcome, judge.eager), None)) is not None:
+        return shared
+    if next(judge.differences(outcome), None) is None:
+        return None
+    if inlined := judge.replaced - surrogates.replaced:
+        raise Uncheckable(f"the backend has compiled the code of {min(inlined)}, which must not run twice")
+    return next(judge.differences(judge.where_defined(outcome)), None)
+
+
+def _gradients_shared_only_in(outcome: Outcome, eager: Outcome) -> Iterator[str]:
+    """Accumulating into one of two such gradients, or clipping it, would change the other."""
+    allowed = set(_overlapping(eager.gradients))
+    for pair in _overlapping(outcome.gradients):
+        if pair not in allowed:
+            yield f"{pair[0]} shares memory with {pair[1]}"
+
+
+def _overlapping(gradients: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    by_storage: dict[int | None, list[str]] = {}
+    for name, gradient in gradients.items():
+        if tensors.has_memory(gradient):
+            by_storage.setdefault(storage_id(gradient), []).append(name)
+    for names in by_storage.values():
+        for one, other in itertools.combinations(names, 2):
+            (start, size), (other_start, other_size) = (tensors.memory_span(gradients[name]) for name in (one, other))
+            if max(start, other_start) < min(start + size, other_start + other_size):
+                yield one, other

@@ -1,0 +1,119 @@
+"""A trial: one run of a piece, compiled or op by op, on copies of a call's operands and with no effect on the call."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import keystr, tree_flatten_with_path
+
+from magi_compiler import tensors
+from magi_compiler._torch import dispatch_modes, memory, regions
+from magi_compiler.comparison.outcome import Convert, Outcome, gradients
+from magi_compiler.runtime.check.surrogates import Surrogates
+from magi_compiler.runtime.functions import PieceFunction
+
+# An operand that should only be read is copied too, in case compiled code writes to it, unless it is larger than this.
+_MOST_GUARDED_BYTES = 2**22
+
+
+class Trial(NamedTuple):
+    """The operands of a piece's call, and what is to be observed of a run on them."""
+
+    args: Sequence[Any]
+    written: Collection[int]
+    visible: Collection[int]  # the outputs whose strides count
+    with_gradients: bool
+
+    def run(self, function: PieceFunction, surrogates: Surrogates, convert: Convert | None = None) -> Outcome:
+        with _apart_from_the_call():
+            operands = [_operand(each, at in self.written, convert) for at, each in enumerate(self.args)]
+            args = [each.value for each in operands]
+            state = {f"input {at}": each.value for at, each in enumerate(operands) if each.is_copy}
+            leaves = {f"input {at}": each.leaf for at, each in enumerate(operands) if each.leaf is not None}
+            with surrogates:
+                results = function(list(args))
+                draws = {f"the generator of random op {at + 1}": each for at, each in enumerate(surrogates.draws)}
+                outputs = _by_name(results)
+                changed = [args[at] for at in self.written if operands[at].leaf is not args[at]]
+                roots = [each for each in (*outputs.values(), *changed) if getattr(each, "requires_grad", False)]
+                of_leaves = gradients(roots, leaves) if self.with_gradients else {}
+        outputs.update(_layouts(args, results, self.visible))
+        return Outcome(outputs, state, of_leaves, draws, surrogates.drew_on_gpu)
+
+
+@contextmanager
+def _apart_from_the_call() -> Iterator[None]:
+    """Hide the caller's saved-tensor hooks and autocast's cache, and undo what the piece does to torch's modes."""
+    with ExitStack() as stack:
+        stack.enter_context(regions.modes_restored())
+        torch.set_autocast_cache_enabled(False)
+        if dispatch_modes.has_saved_tensor_hooks():
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor))
+        yield
+
+
+class _Operand(NamedTuple):
+    value: Any
+    leaf: Tensor | None = None  # which collects its gradient
+    is_copy: bool = False
+
+
+def _operand(given: Any, is_written: bool, convert: Convert | None) -> _Operand:
+    if not isinstance(given, Tensor):
+        return _Operand(given)
+    value, is_copy = given.detach(), is_written or _is_guarded(given)
+    if convert is not None and (value.is_floating_point() or value.is_complex()):
+        value = convert(value)
+    elif is_copy:
+        value = _copy(value)
+    if not given.requires_grad:
+        return _Operand(value, None, is_copy)
+    with torch.inference_mode(value.is_inference()), torch.enable_grad():
+        if given.is_leaf or not is_written:
+            return _Operand(value, value.requires_grad_(), is_copy)
+        leaf = value.clone().requires_grad_()  # autograd allows no write to a leaf
+        return _Operand(value.copy_(leaf), leaf, is_copy)
+
+
+def _is_guarded(tensor: Tensor) -> bool:
+    is_plain = type(tensor) is Tensor and tensors.has_memory(tensor) and not (tensor.is_conj() or tensor.is_neg())
+    return is_plain and tensors.span(tensor) * tensor.itemsize <= _MOST_GUARDED_BYTES
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """A copy with the same strides, even if they leave gaps or repeat elements."""
+    if not tensors.has_memory(tensor):
+        return tensor.clone()
+    copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+    tensors.copy_elements(copy, tensor)
+    return copy
+
+
+def _by_name(results: Sequence[Any]) -> dict[str, Any]:
+    """An int becomes a tensor, so that the judge can excuse a count that rounding has changed."""
+    named = {
+        f"output {keystr(path)[1:].replace(']', '', 1)}": x for path, x in tree_flatten_with_path(list(results))[0]
+    }
+    return {name: torch.tensor(each, device="cpu") if _is_count(each) else each for name, each in named.items()}
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, int) and abs(value) < 2**63
+
+
+def _layouts(args: Sequence[Any], results: Sequence[Any], visible: Collection[int]) -> dict[str, str]:
+    """Whose memory each output has, and the strides of the visible ones. A dim of size 1 has no stride that matters."""
+    owners = {memory.storage_id(x): f"that of input {at}" for at, x in enumerate(args) if tensors.has_memory(x)}
+    found = {}
+    for at, output in enumerate(results):
+        if tensors.has_memory(output) and output.numel():
+            found[f"the memory of output {at}"] = owners.get(storage := memory.storage_id(output), "its own")
+            owners.setdefault(storage, f"that of output {at}")
+            if at in visible:
+                strides = [
+                    stride if size > 1 else 0 for size, stride in zip(output.shape, output.stride(), strict=True)
+                ]
+                found[f"the layout of output {at}"] = f"strides {strides}"
+    return found

@@ -1,0 +1,129 @@
+"""Which form of a piece may run: the compiled one once it has matched its baseline, and else the baseline."""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from magi_compiler.errors import warn
+from magi_compiler.kernels.autotune import ON_GPU, Tuner
+from magi_compiler.runtime.functions import PieceFunction, load_script
+from magi_compiler.runtime.program import Baseline
+
+# Compiles a function, with dynamic dims wherever an argument has one of the given sizes.
+Compile = Callable[[Callable[..., Any], frozenset[int]], PieceFunction]
+
+
+class Use(NamedTuple):
+    """A piece as one program calls it."""
+
+    name: str  # for messages
+    compiled: PieceFunction
+    owners: Sequence[int]  # which outputs share memory, for `aliasing`
+    visible: tuple[int, ...]  # the outputs whose strides other code than a piece can see
+    compile: Compile | None  # for finding the op at fault, if the settings allow a compile
+    folder: Path | None  # for a script that reproduces a fault
+
+
+class Finding(NamedTuple):
+    """The result of one check. With no text in either field, the piece passed."""
+
+    fault: str = ""
+    unchecked: str = ""  # why the two forms could not be compared
+    reproducer: str = ""
+    is_lasting: bool = True  # False if another process might find otherwise, as when memory is short
+    eager_raises: bool = False
+
+
+class Verdicts:
+    """The verdicts on one compiled piece, for each class of sizes. A class is a power of two for each dynamic size.
+
+    They are stored beside the choices of kernels, which the results depend on too.
+    """
+
+    def __init__(self, baseline: Baseline, tuner: Tuner) -> None:
+        self.baseline, self._tuner = baseline, tuner
+        self._question = f"{ON_GPU if baseline.is_on_gpu else ''}verdicts on {baseline.subject}"
+        self.checks = 0  # made in this process
+        self.is_refused = False
+        self.notes: list[str] = []
+        self.gates: weakref.WeakSet[Any] = weakref.WeakSet()  # those that let calls through to the piece
+        self._allowed: set[str] = set()
+
+    def allows(self, sizes: Sequence[int], use: Use) -> bool:
+        """Whether the compiled form may run at these values of the piece's dynamic sizes, with no further check."""
+        return not self.is_refused and _class_of(sizes, use) in self._allowed
+
+    def call(self, use: Use, compiled: PieceFunction, args: list[Any]) -> Sequence[Any]:
+        """Run the piece in the form that its verdict calls for, after a check if there is no verdict yet."""
+        size_class = _class_of(args[: self.baseline.symbols], use)
+        if not (self.is_refused or size_class in self._allowed or self._recall(size_class, use) or _is_capturing()):
+            from magi_compiler.runtime.check.compare import check
+
+            self.checks += 1
+            finding = check(self.baseline, use, args)
+            if finding.eager_raises:  # the caller gets eager's error, and the next call is checked again
+                outputs = self._op_by_op(args)
+                self._record(size_class, use, finding)  # there was none, so the trial itself was at fault
+                return outputs
+            self._record(size_class, use, finding)
+        return self._op_by_op(args) if self.is_refused else compiled(args)
+
+    @functools.cached_property
+    def _op_by_op(self) -> PieceFunction:
+        return load_script(self.baseline.script, {}, takes_list=True)
+
+    def _stored(self) -> dict[str, Any]:
+        """By class, why it was left unchecked, or "" if it passed. Under "refused", the fault and its reproducer."""
+        found = self._tuner.read(self._question)
+        return found if isinstance(found, dict) else {}
+
+    def _recall(self, size_class: str, use: Use) -> bool:
+        match self._stored():
+            case {"refused": [str(fault), str(reproducer)]}:
+                self._apply(size_class, use, Finding(fault, reproducer=reproducer))
+            case stored if isinstance(unchecked := stored.get(size_class), str):
+                self._apply(size_class, use, Finding(unchecked=unchecked))
+            case _:
+                return False
+        return True
+
+    def _record(self, size_class: str, use: Use, finding: Finding) -> None:
+        if finding.is_lasting:
+            new = {"refused": [finding.fault, finding.reproducer]} if finding.fault else {size_class: finding.unchecked}
+            self._tuner.write(self._question, {**self._stored(), **new})
+        self._apply(size_class, use, finding)
+
+    def _apply(self, size_class: str, use: Use, finding: Finding) -> None:
+        if not finding.fault:
+            self._allowed.add(size_class)
+            if finding.unchecked:
+                self.notes.append(f"{use.name} is unchecked, because {finding.unchecked}.")
+        elif not self.is_refused:
+            from magi_compiler.runtime.check import reproducer
+
+            self.is_refused = True
+            for gate in list(self.gates):
+                gate.close()
+            where = reproducer.save(finding.reproducer, use.folder)
+            self.notes.append(f"{use.name} runs op by op, because {finding.fault}. {where}".rstrip())
+            warn(f"{self.notes[-1]} Results are right, but slower. Please report this.")
+
+
+class Checks(NamedTuple):
+    """What a program needs in order to have its pieces checked."""
+
+    verdicts_on: Callable[[str], Verdicts | None]  # by the piece's entry name
+    compile: Compile | None
+
+
+def _class_of(sizes: Sequence[int], use: Use) -> str:
+    return f"{[size.bit_length() for size in sizes]} {use.visible}"
+
+
+def _is_capturing() -> bool:
+    """A check waits for the device, which a CUDA graph's capture forbids. A later call makes up for it."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
