@@ -28,6 +28,7 @@ def restarts():
 @pytest.mark.parametrize(("name", "gradients"), [("vit", False), ("distilbert", True), ("gpt2", False)])
 def test_an_architecture_matches_eager_and_restarts_beside_other_models(name, gradients, cache, restarts):
     case = {"name": f"transformers/{name}", "backend": "eager", "gradients": gradients, "batch_only": True}
+    case["dtype"] = "float32"
     row = measure.cold(case)
     assert row["matches"], row
     assert (row["traces"], row["compiled_share"], row["warnings"]) == (1, 1.0, [])

@@ -42,6 +42,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=0, help="decides the order, and so the sample")
     parser.add_argument("--backend", choices=["eager", "inductor"], help="for all (default: Inductor for 30%%)")
     parser.add_argument("--gradients", action=argparse.BooleanOptionalAction, help="for all (default: for 15%%)")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="of weights and inputs")
     parser.add_argument("--limit", type=int, default=120, metavar="SECONDS", help="of CPU for each process")
     parser.add_argument("--most-ops", type=int, default=1000, metavar="N", help="leave out a model with more in a call")
     parser.add_argument("--quick", action="store_true", help="on Inductor, vary only the batch size")
@@ -96,10 +97,11 @@ def _try_building(name: str, server: Server, ran: dict[str, Row], given: argpars
 
     def probe(gradients: bool) -> Row:
         case = {"name": name, "backend": "eager", "gradients": gradients, "batch_only": False, "builds": False}
+        case["dtype"] = given.dtype
         return case | server.run(measure.builds, case, os.devnull, given.limit // 8 + 1)
 
     if name in ran:
-        return {key: ran[name][key] for key in ("name", "backend", "gradients", "batch_only", "builds", "ops")}
+        return {key: ran[name][key] for key in ("name", "backend", "gradients", "batch_only", "dtype", "builds", "ops")}
     row = probe(bool(given.gradients))
     if not _is_wanted(row, given):
         return row

@@ -1,6 +1,6 @@
 """The measurements of one architecture.
 
-Each takes a case, which gives "name", "gradients" and "batch_only", and returns its own columns of the row.
+Each takes a case, which gives "name", "gradients", "dtype" and "batch_only", and returns its own columns of the row.
 """
 
 import copy
@@ -54,6 +54,7 @@ def cold(case: Row) -> Row:
     return row | {
         "traces": report.traces,
         "eager_calls": report.eager_calls,
+        "piece_checks": report.piece_checks,
         "breaks": [str(each) for each in getattr(report, "breaks", ())],
         "reasons": report.reasons,
         "stage_seconds": {stage: round(seconds, 1) for stage, seconds in report.seconds.items()},
@@ -90,7 +91,7 @@ def use_other_models() -> None:
 
 
 def _subject(case: Row, seed: int = 0) -> Subject:
-    subject = subjects.build(case["name"], seed, training=case["gradients"])
+    subject = subjects.build(case["name"], seed, case["gradients"], getattr(torch, case["dtype"]))
     subject.batch_only = case["batch_only"]
     return subject
 

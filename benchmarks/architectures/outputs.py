@@ -9,7 +9,7 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-TOLERANCE = 1e-3  # of the largest magnitude in the tensor
+TOLERANCE, BFLOAT16_TOLERANCE = 1e-3, 0.1  # of the largest magnitude in the tensor
 
 
 def tensors_in(value: Any, path: str = "output") -> dict[str, Tensor]:
@@ -57,9 +57,10 @@ def difference(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> str | 
         return f"only {'eager' if min(odd) in expected else 'the compiled model'} gives {min(odd)}"
     # A gradient that is zero in exact arithmetic, as a key's bias has, holds only the rounding of the larger ones.
     largest_gradient = max((_magnitude(v) for path, v in expected.items() if path.startswith("gradient")), default=0)
+    is_coarse = any(each.dtype is torch.bfloat16 for each in expected.values())
     for path, tensor in expected.items():
         scale = max(_magnitude(tensor), 0.1 * largest_gradient if path.startswith("gradient") else 0)
-        allowed = TOLERANCE * scale if tensor.is_floating_point() else 0
+        allowed = (BFLOAT16_TOLERANCE if is_coarse else TOLERANCE) * scale if tensor.is_floating_point() else 0
         try:
             torch.testing.assert_close(actual[path], tensor, rtol=0, atol=allowed, equal_nan=True)
         except AssertionError as error:

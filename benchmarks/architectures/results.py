@@ -8,6 +8,7 @@ from typing import Any
 
 Row = dict[str, Any]
 _MOSTLY = 0.9  # an architecture that runs less than this share of its FLOPs compiled is named
+_REFUSED, _UNCHECKED = "its compiled code differs from eager", "is unchecked"
 
 
 def read(path: Path) -> dict[str, Row]:
@@ -28,11 +29,17 @@ def exception(row: Row) -> str | None:
     if not row.get("matches"):
         peer = "runs it" if row.get("torch_compile_matches") else "fails too"
         return f"does not match eager (torch.compile {peer}): {row['reason']}"
+    if refused := _notes(row, _REFUSED):
+        return f"has a piece that the check refused: {refused[0]}"
     if not row.get("restarts"):
         return f"does not restart from the cache: {row['reason']}"
     if row["compiled_share"] is not None and row["compiled_share"] < _MOSTLY:
         return f"runs only {row['compiled_share']:.0%} of its FLOPs compiled"
     return None
+
+
+def _notes(row: Row, words: str) -> list[str]:
+    return [note for note in row.get("notes", ()) if words in note]
 
 
 def summary(rows: list[Row]) -> Iterator[str]:
@@ -48,7 +55,9 @@ def summary(rows: list[Row]) -> Iterator[str]:
     yield "| | Run | Match eager | Restart with no trace | Traces, median / most | FLOPs compiled, mean / least |"
     yield "|---|---|---|---|---|---|"
     yield from (f"| {name} | {' | '.join(map(str, _totals(group)))} |" for name, group in groups.items() if group)
-    yield ""
+    checks = sum(row.get("piece_checks", 0) for row in ran)
+    refused, unchecked = (sum(len(_notes(row, words)) for row in ran) for words in (_REFUSED, _UNCHECKED))
+    yield f"\n{checks} checks of pieces: {refused} refused, {unchecked} left unchecked.\n"
     for row in sorted(ran, key=lambda row: row["name"]):
         if problem := exception(row):
             yield f"- {label(row)} {problem[:400]}"

@@ -5,6 +5,7 @@ at the model's inputs. The first guess that runs eagerly at every size is taken.
 """
 
 import copy
+import functools
 import importlib
 import importlib.util
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from architectures.outputs import tensors_in
 
@@ -45,17 +47,22 @@ def library(name: str) -> ModuleType:
     return importlib.import_module(f"architectures.from_{name}")
 
 
-def build(name: str, seed: int = 0, training: bool = False) -> Subject:
+def build(name: str, seed: int = 0, training: bool = False, dtype: torch.dtype = torch.float32) -> Subject:
     """`name` is such as "transformers/bert". Raises if the architecture does not survive shrinking."""
     source, _, architecture = name.partition("/")
     torch.manual_seed(seed)
     with _limited_parameters():
-        model = library(source).build(architecture).float().train(training)
+        model = library(source).build(architecture).to(dtype).train(training)
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.is_floating_point() and not parameter.any():  # a gate of zeros would hide its whole branch
                 parameter.normal_(std=0.02)
-        return _with_inputs(model, library(source).input_makers(model))
+        makers = library(source).input_makers(model)
+        return _with_inputs(model, (functools.partial(_inputs_in, dtype, each) for each in makers))
+
+
+def _inputs_in(dtype: torch.dtype, maker: InputMaker, batch: int, steps: int) -> dict[str, Any]:
+    return tree_map_only(torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, maker(batch, steps))
 
 
 def _with_inputs(model: nn.Module, makers: Iterator[InputMaker]) -> Subject:
