@@ -35,13 +35,15 @@ def report_of(sources: Sequence[Decoration | Target]) -> Report:
         total.unique_pieces = len({name for glue in latest for name in glue.pieces})
     variants = [_variant(*use) for use in uses.values()]
     caches = {cache: None for decoration in decorations for cache in decoration.caches.values()}
+    if verdicts := [each for cache in caches for each in cache.verdicts.values() if each.checks]:
+        total.seconds["check"] = sum(each.seconds for each in verdicts)
     choices = [item for cache in caches for item in cache.tuner.choices.items()]
     return Report(
         name=decorations[0].name,
         tag=decorations[0].options.tag,
         kept_bytes=next((each.kept_bytes for each in reversed(variants) if each.kept), 0),
         kernels={question.rpartition(":")[0]: choice for question, choice in choices},
-        piece_checks=sum(each.checks for cache in caches for each in cache.verdicts.values()),
+        piece_checks=sum(each.checks for each in verdicts),
         variants=variants,
         breaks=_breaks(targets),
         **vars(total),

@@ -335,7 +335,7 @@ def test_verdicts_travel_in_a_bundle_and_a_new_check_needs_no_compiler(inductor,
         for rows in map(int, sys.argv[1:]):
             model(torch.rand(rows, 8)).sum().backward()
             counts.append(explain(model).piece_checks)
-        emit(model, counts=counts, compilers=[name for name in ("torch._dynamo", "torch._inductor") if name in sys.modules])
+        emit(model, counts=counts, compilers=sorted({"torch._dynamo", "torch._inductor"} & set(sys.modules)))
         """,
     )
     assert project.run("main.py", 4)["counts"] == [1]

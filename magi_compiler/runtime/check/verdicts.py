@@ -1,6 +1,7 @@
 """Which form of a piece may run: the compiled one once it has matched its baseline, and else the baseline."""
 
 import functools
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -47,7 +48,7 @@ class Verdicts:
     def __init__(self, baseline: Baseline, tuner: Tuner) -> None:
         self.baseline, self._tuner = baseline, tuner
         self._question = f"{ON_GPU if baseline.is_on_gpu else ''}verdicts on {baseline.subject}"
-        self.checks = 0  # made in this process
+        self.checks, self.seconds = 0, 0.0  # in this process
         self.is_refused = False
         self.notes: list[str] = []
         self.gates: weakref.WeakSet[Any] = weakref.WeakSet()  # those that let calls through to the piece
@@ -63,8 +64,9 @@ class Verdicts:
         if not (self.is_refused or size_class in self._allowed or self._recall(size_class, use) or _is_capturing()):
             from magi_compiler.runtime.check.compare import check
 
-            self.checks += 1
+            started = time.perf_counter()
             finding = check(self.baseline, use, args)
+            self.checks, self.seconds = self.checks + 1, self.seconds + time.perf_counter() - started
             if finding.eager_raises:  # the caller gets eager's error, and the next call is checked again
                 outputs = self._op_by_op(args)
                 self._record(size_class, use, finding)  # there was none, so the trial itself was at fault
