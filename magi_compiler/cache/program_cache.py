@@ -18,7 +18,8 @@ from magi_compiler.config import CompileConfig
 from magi_compiler.errors import CompileError, MagiError, Malformed, first_line, warn
 from magi_compiler.fingerprint.digests import digest
 from magi_compiler.kernels.autotune import ON_GPU, Tuner
-from magi_compiler.runtime.check.verdicts import Checks, Compile, Verdicts
+from magi_compiler.runtime.check.records import Compile
+from magi_compiler.runtime.check.verdicts import Checks, Verdicts
 from magi_compiler.runtime.functions import PieceFunction
 from magi_compiler.runtime.link import Linker
 from magi_compiler.runtime.program import Artifact, Program

@@ -2,13 +2,15 @@
 
 import bisect
 import re
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 import torch
 
-from magi_compiler.runtime.check.verdicts import Compile
+from magi_compiler.errors import MagiWarning
+from magi_compiler.runtime.check.records import Compile
 from magi_compiler.runtime.functions import PieceFunction, load_script
 from magi_compiler.runtime.program import Baseline
 from magi_compiler.runtime.script import CallFunction, CallMethod, Free, Group, Instruction, Return, Script, values_in
@@ -34,7 +36,8 @@ def first_wrong_op(
         found = compare(start, compile(function, frozenset(args[: baseline.symbols])))
         return found is not None and found.startswith(RAISES) == difference.startswith(RAISES)
 
-    with suppress(Exception):  # a backend that miscompiles may also raise anything
+    with suppress(Exception), warnings.catch_warnings():  # a backend that miscompiles may also raise anything
+        warnings.simplefilter("ignore", MagiWarning)  # they would be about programs that the user does not run
         if compile is not None and is_wrong(len(ops)):
             at = bisect.bisect_left(range(1, len(ops)), True, key=is_wrong)
             return f", first at {_name_of(ops[at], script)}, which is op {at + 1} of {len(ops)}"

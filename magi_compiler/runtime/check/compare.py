@@ -15,9 +15,9 @@ from magi_compiler.comparison.outcome import Convert, Outcome
 from magi_compiler.errors import first_line
 from magi_compiler.runtime import aliasing
 from magi_compiler.runtime.check import blame, memory, reproducer
+from magi_compiler.runtime.check.records import Finding, Use
 from magi_compiler.runtime.check.surrogates import Surrogates, Uncheckable
 from magi_compiler.runtime.check.trial import Trial
-from magi_compiler.runtime.check.verdicts import Finding, Use
 from magi_compiler.runtime.functions import PieceFunction, load_script
 from magi_compiler.runtime.program import Baseline
 

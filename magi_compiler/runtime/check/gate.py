@@ -10,7 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from magi_compiler.runtime.check.verdicts import Checks, Use, Verdicts
+from magi_compiler.runtime.check.records import Use
+from magi_compiler.runtime.check.verdicts import Checks, Verdicts
 from magi_compiler.runtime.functions import PieceFunction, load_script
 from magi_compiler.runtime.program import Glue
 from magi_compiler.runtime.script import CallPiece, Operand

@@ -4,39 +4,15 @@ import functools
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from magi_compiler.errors import warn
 from magi_compiler.kernels.autotune import ON_GPU, Tuner
+from magi_compiler.runtime.check.records import Compile, Finding, Use
 from magi_compiler.runtime.functions import PieceFunction, load_script
 from magi_compiler.runtime.program import Baseline
-
-# Compiles a function, with dynamic dims wherever an argument has one of the given sizes.
-Compile = Callable[[Callable[..., Any], frozenset[int]], PieceFunction]
-
-
-class Use(NamedTuple):
-    """A piece as one program calls it."""
-
-    name: str  # for messages
-    compiled: PieceFunction
-    owners: Sequence[int]  # which outputs share memory, for `aliasing`
-    visible: tuple[int, ...]  # the outputs whose strides other code than a piece can see
-    compile: Compile | None  # for finding the op at fault, if the settings allow a compile
-    folder: Path | None  # for a script that reproduces a fault
-
-
-class Finding(NamedTuple):
-    """The result of one check. With no text in either field, the piece passed."""
-
-    fault: str = ""
-    unchecked: str = ""  # why the two forms could not be compared
-    reproducer: str = ""
-    is_lasting: bool = True  # False if another process might find otherwise, as when memory is short
-    eager_raises: bool = False
 
 
 class Verdicts:
