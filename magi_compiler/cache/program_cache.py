@@ -99,7 +99,10 @@ class ProgramCache:
         self._programs[listing.id] = (listing.ingredients, program)
         self.store.touch([*listing.needs, layout.program_name(self.tag, listing.id), layout.manifest_name(self.tag)])
 
-    def add_program(self, program: Program, ingredients: Ingredients, is_storable: bool, max_bytes: int) -> None:
+    def add_program(
+        self, program: Program, ingredients: Ingredients, call: dict[str, Any], is_storable: bool, max_bytes: int
+    ) -> None:
+        """`call` describes the calls that the program serves, for `cache show`."""
         data, blobs = program.to_parts()
         identity = [
             json.dumps([{**data, "glue": {**data["glue"], "outline": None}}, ingredients]),
@@ -111,7 +114,7 @@ class ProgramCache:
         if self.store is None:
             return
         if is_storable and self._store_missing(program.glue.entries):
-            if self.store.write(layout.program_name(self.tag, program_id), Entry(data, blobs)):
+            if self.store.write(layout.program_name(self.tag, program_id), Entry({**data, "call": call}, blobs)):
                 manifest.add(self.store, self.tag, Listing(program_id, ingredients, program.glue.entries))
         self.evict(max_bytes)
         if not is_storable and not self._has_warned:

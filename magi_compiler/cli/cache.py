@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import re
 import sys
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,16 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from magi_compiler.cache import bundle, keys, layout
+from magi_compiler.cache.entries import BadEntry
 from magi_compiler.cache.inventory import Inventory, Removal
 from magi_compiler.cache.manifest import Listing
 from magi_compiler.cache.store import Store
 from magi_compiler.cli.outcome import Outcome
 from magi_compiler.config import CompileConfig
 from magi_compiler.settings import Size
-from magi_compiler.tables import byte_size, table
+from magi_compiler.tables import byte_size, printable, table
 
+_MOST_ARGUMENTS = 4  # in the line that describes a program
 _SECONDS = {
     "seconds": 1,
     "secs": 1,
@@ -94,8 +97,40 @@ def show(arguments: argparse.Namespace) -> Outcome:
     manifest = found.require(arguments.tag)
     rows = [_program(found, manifest.tag, listing) for listing in manifest.listings]
     short = [{**row, "id": row["id"][:12]} for row in rows]
-    text = _table(short, "id", "pieces", "bytes", "last_used", "torch", "backend", "dynamic_dims", "state")
+    head, *lines = _table(
+        short, "id", "pieces", "bytes", "last_used", "torch", "backend", "dynamic_dims", "state"
+    ).split("\n")
+    calls = [row["call"] for row in rows]
+    described = (f"{line}\n  {printable(_in_words(call, calls))}" for line, call in zip(lines, calls, strict=True))
+    text = "\n".join([head, *described])
     return Outcome({"tag": manifest.tag, "programs": rows}, text)
+
+
+def _call_of(store: Store, name: str) -> dict[str, Any]:
+    """What was stored of the calls that a program serves. Empty if it is damaged, or from an earlier release."""
+    with suppress(BadEntry, LookupError, TypeError):
+        data = store.read(name).data
+        if isinstance(data, list):  # not a program, but the record of where a function is split
+            return {"graph_break": data[1] or "no tensor work"}
+        return dict(data["call"])
+    return {}
+
+
+def _in_words(call: dict[str, Any], calls: list[dict[str, Any]]) -> str:
+    """A line that tells this program from the tag's others: the arguments that differ among them come first."""
+    if "arguments" not in call:
+        return f"a graph break: {call['graph_break']}" if call else "its calls are not recorded"
+    peers = [each for each in calls if each is not call and each.get("method") == call["method"]]
+    arguments = call["arguments"]
+    differing = {name for each in peers for name, text in arguments.items() if each["arguments"].get(name) != text}
+    shown = [name for name, text in arguments.items() if name in differing or text.endswith("]")]
+    shown.sort(key=lambda name: (name not in differing, name.count(".") + name.count("[")))
+    parts = [call["method"], call["mode"], *(f"{name} {arguments[name]}" for name in shown[:_MOST_ARGUMENTS])]
+    if len(shown) > _MOST_ARGUMENTS:
+        parts.append(f"and {len(shown) - _MOST_ARGUMENTS} more")
+    if peers:
+        parts.append(f"traced for: {call['reason']}")
+    return "; ".join(filter(None, parts))
 
 
 def _program(found: Inventory, tag: str, listing: Listing) -> dict[str, Any]:
@@ -111,6 +146,7 @@ def _program(found: Inventory, tag: str, listing: Listing) -> dict[str, Any]:
         "backend": made_of.get("backend", "").replace("'", ""),
         "dynamic_dims": made_of.get("dynamic dims", ""),
         "state": state if all(name in found.files for name in listing.entries(tag)) else "partly evicted",
+        "call": _call_of(found.store, layout.program_name(tag, listing.id)),
         "ingredients": made_of,
     }
 

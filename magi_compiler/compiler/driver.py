@@ -1,7 +1,6 @@
 """The driver: from a call that no variant fits to a variant that does."""
 
 import functools
-import logging
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -12,16 +11,18 @@ import torch
 from magi_compiler import containers, dims
 from magi_compiler._torch import state
 from magi_compiler._torch.dispatch_modes import no_dispatch_modes
-from magi_compiler.cache import break_cache
+from magi_compiler.cache import break_cache, summary
 from magi_compiler.cache.break_cache import GraphBreak
 from magi_compiler.cache.ingredients import program_ingredients
 from magi_compiler.cache.keys import Ingredients, for_any_cpu
 from magi_compiler.cache.lookup import look_up
 from magi_compiler.cache.program_cache import ProgramCache, UnloadablePiece
 from magi_compiler.compiler import forks, garbage, graph_breaks, set_up
+from magi_compiler.compiler.call_terms import in_terms_of_the_call
 from magi_compiler.compiler.graph_breaks import BrokenGraph
 from magi_compiler.compiler.miss import CompileContext, Miss
 from magi_compiler.config import CompileConfig, CudaGraphMode, OffloadConfig
+from magi_compiler.diagnostics.miss_log import MissLog
 from magi_compiler.diagnostics.progress import Progress
 from magi_compiler.diagnostics.stats import Stats
 from magi_compiler.errors import CacheMissError, CaptureError, NeedsEagerCall
@@ -32,9 +33,8 @@ from magi_compiler.runtime.link import Linker, Variant
 from magi_compiler.runtime.program import Program
 from magi_compiler.runtime.signature import Signature
 
-log = logging.getLogger("magi_compiler")
-_PART = "part of the target"
 _ALONE = {"check_pieces": False, "disable_cache": True, "cudagraph_mode": CudaGraphMode.NONE}
+_PART, _FIRST, _FAULTY = "part of the target", "first call", "a faulty piece"
 
 
 @dataclass(frozen=True)
@@ -113,8 +113,10 @@ def load_or_compile(
     if miss.expected_break is not None:
         raise BrokenGraph(cache.tag, miss.expected_break)
     if config.compile_on_miss == "background":
-        log.info("%s: running eagerly and compiling in the background, because %s", cache.tag, reason)
+        miss.log.add(reason, "runs eagerly while it is compiled in the background")
         return Deferral(reason, key)
+    if not reason.startswith(_FIRST):  # with nothing stored, a compile is what the user asked for
+        miss.log.add(reason, "waits for a compile")
 
     with Progress(cache.tag, stats, reason, miss.part) as progress:
         progress.stage("importing the compiler")  # only now, so that a warm start imports neither Dynamo nor Inductor
@@ -151,7 +153,7 @@ def load_or_compile(
         progress.stage("storing")
         variant = _link_new(program, miss, linker, cache.tag)
         key = for_any_cpu(key) if pieces.suit_any_cpu and whole.served is None else key
-        cache.add_program(program, key, not obstacles, config.cache_max_bytes)
+        cache.add_program(program, key, _describe(program, miss), not obstacles, config.cache_max_bytes)
         return variant
 
 
@@ -163,9 +165,9 @@ def _compile_alone(config: CompileConfig, function: Callable[..., Any], dynamic_
     @state.never_traced
     def run(args: list[Any]) -> Any:
         roots = signature.bind(*args)
-        miss = Miss(signature, roots, tuple(args), {}, (), False, 0, varying_sizes=dynamic_sizes)
+        miss = Miss(signature, roots, tuple(args), {}, (), False, MissLog(_FAULTY), varying_sizes=dynamic_sizes)
         with no_dispatch_modes():  # the trial's own
-            variant = handle_miss(miss, config, ProgramCache("a faulty piece", config), Stats())
+            variant = handle_miss(miss, config, ProgramCache(_FAULTY, config), Stats())
             assert isinstance(variant, Variant)
             weights = variant.check(*roots)
         return variant.run(*roots, weights)  # type: ignore[no-any-return]
@@ -196,8 +198,18 @@ def _inherited_marks(miss: Miss) -> list[dims.Mark]:
 
 def _in_users_terms(reason: str, miss: Miss) -> str:
     """The nearest entry of a tag may be that of another part, or a record of a break, which explains nothing."""
-    reason = "first call" if _PART in reason or graph_breaks.KIND in reason else reason
+    reason = _FIRST if _PART in reason or graph_breaks.KIND in reason else in_terms_of_the_call(reason, miss.signature)
     return f"{reason}, in {name}" if (name := miss.part or miss.label) else reason
+
+
+def _describe(program: Program, miss: Miss) -> dict[str, Any]:
+    served = summary.calls_served(program)
+    return {
+        "method": miss.part or miss.label,
+        "mode": summary.mode_of(program.glue, program.guards),
+        "arguments": {in_terms_of_the_call(name, miss.signature): text for name, text in served.items()},
+        "reason": program.glue.outline.reason,
+    }
 
 
 def _refusal(miss: Miss, config: CompileConfig, tag: str, reason: str) -> Refusal | None:
@@ -207,8 +219,7 @@ def _refusal(miss: Miss, config: CompileConfig, tag: str, reason: str) -> Refusa
             "Warm the cache with this call, or turn assert_cache_hit off."
         )
     if not config.compile_on_miss:
-        level = logging.INFO if miss.eager_calls else logging.WARNING
-        log.log(level, "%s runs eagerly, as compile_on_miss is off: %s", tag, reason)
+        miss.log.add(reason, "runs eagerly as compile_on_miss is off")
         return Refusal()
     if miss.is_full:
         return Refusal(

@@ -7,6 +7,7 @@ from typing import Any
 from magi_compiler.cache.break_cache import GraphBreak
 from magi_compiler.cache.program_cache import ProgramCache
 from magi_compiler.config import CompileConfig
+from magi_compiler.diagnostics.miss_log import MissLog
 from magi_compiler.diagnostics.progress import Progress
 from magi_compiler.diagnostics.stats import Stats
 from magi_compiler.dims import DimSpec
@@ -24,7 +25,7 @@ class Miss:
     kwargs: dict[str, Any]
     dims: Sequence[DimSpec]  # those that are to be dynamic
     is_full: bool  # the target has `max_variants` already
-    eager_calls: int  # so far, of all the targets of its decoration
+    log: MissLog
     accepts_breaks: bool = False
     dynamic: bool | None = None  # as for `torch.compile`: True makes every dim dynamic, and False none
     part: str = ""  # the name of the function, if it is one that a target with graph breaks calls

@@ -4,6 +4,16 @@ import time
 from dataclasses import dataclass, field
 
 _REMEMBERED = 200  # misses and stages; a server that never compiles may miss on every call
+_OTHER_REASONS = "other reasons"
+COUNTERS = (
+    "traces",
+    "reused_layers",
+    "cache_hits",
+    "piece_compiles",
+    "compiled_calls",
+    "eager_calls",
+    "background_compiles",
+)
 
 
 @dataclass(frozen=True)
@@ -22,12 +32,14 @@ class Stats:
     reused_layers: int = 0
     cache_hits: int = 0
     piece_compiles: int = 0
+    compiled_calls: int = 0
     eager_calls: int = 0
     background_compiles: int = 0
     pieces: int = 0
     unique_pieces: int = 0
     reasons: list[str] = field(default_factory=list)
     misses: list[str] = field(default_factory=list)
+    miss_counts: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
     timeline: list[Stage] = field(default_factory=list)
@@ -41,17 +53,21 @@ class Stats:
         if text not in self.notes:
             self.notes.append(text)
 
+    def count_miss(self, reason: str, count: int = 1) -> None:
+        if reason not in self.miss_counts and len(self.miss_counts) >= _REMEMBERED:
+            reason = _OTHER_REASONS
+        self.miss_counts[reason] = self.miss_counts.get(reason, 0) + count
+
+    def add_counts(self, other: "Stats") -> None:
+        for counter in COUNTERS:
+            if count := getattr(other, counter):  # other threads count calls meanwhile, so those are left alone
+                setattr(self, counter, getattr(self, counter) + count)
+        for reason, count in other.miss_counts.copy().items():
+            self.count_miss(reason, count)
+
     def absorb(self, other: "Stats") -> None:
         """Add what came later."""
-        for counter in (
-            "traces",
-            "reused_layers",
-            "cache_hits",
-            "piece_compiles",
-            "eager_calls",
-            "background_compiles",
-        ):
-            setattr(self, counter, getattr(self, counter) + getattr(other, counter))
+        self.add_counts(other)
         if other.pieces:
             self.pieces, self.unique_pieces = other.pieces, other.unique_pieces
         self.reasons += other.reasons

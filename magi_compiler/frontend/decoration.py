@@ -11,6 +11,8 @@ from magi_compiler import backends
 from magi_compiler.cache.program_cache import ProgramCache
 from magi_compiler.compiler.background.jobs import Backlog
 from magi_compiler.config import CompileConfig, ConfigPatch, config_for_target
+from magi_compiler.diagnostics import totals
+from magi_compiler.diagnostics.miss_log import MissLog
 from magi_compiler.diagnostics.shape_log import ShapeLog
 from magi_compiler.diagnostics.stats import Stats
 from magi_compiler.dims import DimSpec, infer
@@ -46,7 +48,8 @@ class Decoration:
     def __init__(self, options: Options, name: str) -> None:
         self.options, self.name = options, name
         self.label = ""  # tells it from the decorated `forward`, if it is another method under the same tag
-        self.stats = Stats()
+        self.stats, self.miss_log = Stats(), MissLog(options.tag)
+        totals.count(self, self.stats)
         self.warned: set[str] = set()
         self.lock = threading.RLock()
         self.shape_log = ShapeLog(options.tag)

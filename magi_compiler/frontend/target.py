@@ -99,8 +99,11 @@ class Target:
         if self._is_plain and self._is_usual() and not (Live.log_shapes or is_profiling()):
             if is_grad_enabled() and innermost_hooks(False):
                 return self._run(function, args, kwargs)
-            result = self._dispatch(function, args, kwargs)
-            return result if result is not MISS else self._miss(function, args, kwargs)
+            if (result := self._dispatch(function, args, kwargs)) is MISS:
+                return self._miss(function, args, kwargs)
+            self.stats.compiled_calls += 1  # as in `_count_compiled`, which would cost a further call
+            self.decoration.stats.compiled_calls += 1
+            return result
         return self._call_wrapped(function, args, kwargs, always)
 
     def call_as_part(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -118,7 +121,10 @@ class Target:
         if not is_on:
             return self._call_eagerly(function, args, kwargs)
         result = (self._dispatch_with_ranges if is_profiling() else self._dispatch)(function, args, kwargs)
-        result = result if result is not MISS else self._miss(function, args, kwargs)
+        if result is MISS:
+            result = self._miss(function, args, kwargs)
+        else:
+            self._count_compiled()
         call.way = call.way or functools.partial(self._call_among, self.variants)
         return result
 
@@ -126,7 +132,7 @@ class Target:
         """A dispatch mode that is held around backward alone must not turn the call into an eager one."""
         roots = self._signature_of(function).bind(*args, **kwargs)
         with without_dispatch_modes():
-            run = next(filter(None, (_ready(variant, roots) for variant in variants)), None)
+            run = next(filter(None, (self._ready(variant, roots) for variant in variants)), None)
         return MISS if run is None else run()
 
     def _call_wrapped(self, function: Function, args: Args, kwargs: Kwargs, always: bool) -> Any:
@@ -183,6 +189,22 @@ class Target:
         with_ranges = tuple((each.check, each.run_with_ranges) for each in variants)
         self._dispatch_with_ranges = make_dispatcher(self._signature, with_ranges)
 
+    def _ready(self, variant: Variant, roots: Sequence[Any]) -> Callable[[], Any] | None:
+        """The call, ready to run and counted, if it fits the variant."""
+        if (weights := variant.check(*roots)) is None:
+            return None
+        self._count_compiled()
+        return functools.partial(variant.run_with_ranges if is_profiling() else variant.run, *roots, weights)
+
+    def _count_compiled(self) -> None:
+        if self.whole is None:
+            self.stats.compiled_calls += 1
+            self.decoration.stats.compiled_calls += 1
+
+    def _count_miss(self, reason: str) -> None:
+        self.stats.count_miss(reason)
+        self.decoration.stats.count_miss(reason)
+
     def _call_eagerly(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
         checkpoints.note_way(self, self._call_eagerly)
         self.stats.eager_calls += 1
@@ -212,7 +234,13 @@ class Target:
     @state.never_traced
     def _call_split(self, how: Split, function: Function, args: Args, kwargs: Kwargs) -> Any:
         checkpoints.note_way(self, functools.partial(self._call_split, how))
-        return how if self.whole else self.parts.run(how, function, args, kwargs)
+        if self.whole:
+            return how
+        eager_calls = self.stats.eager_calls
+        result = self.parts.run(how, function, args, kwargs)
+        if how is not UNCOMPILED and self.stats.eager_calls == eager_calls:
+            self._count_compiled()
+        return result
 
     def _after_failure(
         self, failure: CaptureError | CompileError, function: Function, args: Args, kwargs: Kwargs
@@ -230,7 +258,10 @@ class Target:
     @state.never_traced
     def _prepare(self, function: Function, args: Args, kwargs: Kwargs) -> Callable[[], Any] | None:
         """This call, ready to run compiled. None if it is to run eagerly."""
-        if self.config.compile_mode is CompileMode.NONE or self._has_failed(args, kwargs):
+        if self.config.compile_mode is CompileMode.NONE:
+            return None
+        if self._has_failed(args, kwargs):
+            self._count_miss("an earlier compile failed")
             return None
         versions.warn_if_untested()
         with versions.explaining_missing_names():
@@ -248,7 +279,7 @@ class Target:
                 signature = self._signature_of(function)
                 roots = signature.bind(*args, **kwargs)
                 # Another thread may have made one meanwhile.
-                known = next(filter(None, (_ready(variant, roots) for variant in self.variants)), None)
+                known = next(filter(None, (self._ready(variant, roots) for variant in self.variants)), None)
                 try:
                     return known or self._add_variant(signature, roots, args, kwargs)
                 finally:
@@ -260,7 +291,11 @@ class Target:
         return is_hopeless or bool(self._failures and kind_of_call(args, kwargs) in self._failures)
 
     def _is_left_to_a_worker(self, function: Function, args: Args, kwargs: Kwargs) -> bool:
-        return self._in_background and self.decoration.backlog.is_eager(_job_key(function, args, kwargs))
+        """Whether the call is to run eagerly with no look in the cache. If so, it is counted as a miss."""
+        is_left = self._in_background and self.decoration.backlog.is_eager(_job_key(function, args, kwargs))
+        if is_left:
+            self._count_miss("its background compile is under way or has failed")
+        return is_left
 
     def _add_variant(
         self, signature: Signature, roots: Sequence[Any], args: Args, kwargs: Kwargs
@@ -273,6 +308,7 @@ class Target:
             return None
         programs = max(len({id(variant.program) for variant in self.variants}), self._background_programs)
         if (is_full := programs >= self.config.max_variants) and self._is_refusing:
+            self._count_miss("the target has max_variants")
             return None
         miss, stats = self._describe_miss(signature, roots, args, kwargs, is_full), Stats()
         try:
@@ -300,8 +336,10 @@ class Target:
             self._publish((found, *(each for each in self.variants if each not in stale)))
             self._note_linked(found.glue, stats)
         finally:
+            if stats.misses:
+                self._count_miss(stats.misses[-1])
             self._absorb(stats)
-        if (run := _ready(found, roots)) is None:
+        if (run := self._ready(found, roots)) is None:
             raise CaptureError(f"What {self.tag} reads changed while it was being loaded. Call it again.")
         return run
 
@@ -334,7 +372,7 @@ class Target:
         options, config = self.decoration.options, self.config
         accepts_breaks = not (config.fullgraph or config.offload_config.model_cpu_offload)
         specs = () if self.whole else options.dims_for(signature.function)
-        miss = Miss(signature, roots, args, kwargs, specs, is_full, self.decoration.stats.eager_calls, accepts_breaks)
+        miss = Miss(signature, roots, args, kwargs, specs, is_full, self.decoration.miss_log, accepts_breaks)
         miss = dataclasses.replace(miss, dynamic=options.dynamic)
         if self.whole is None:
             return dataclasses.replace(miss, label=self.decoration.label)
@@ -399,12 +437,6 @@ class Target:
 
 def _is_usual_for_torch() -> bool:
     return are_untouched() and outer_compile.stance() != "force_eager"
-
-
-def _ready(variant: Variant, roots: Sequence[Any]) -> Callable[[], Any] | None:
-    weights = variant.check(*roots)
-    run = variant.run_with_ranges if is_profiling() else variant.run
-    return None if weights is None else functools.partial(run, *roots, weights)
 
 
 def _split_key(function: Any, args: Args, kwargs: Kwargs) -> Any:

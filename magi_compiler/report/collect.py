@@ -1,19 +1,18 @@
 """Filling in a report from live targets."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from magi_compiler._torch.versions import is_versioned_file
+from magi_compiler.cache import summary
 from magi_compiler.cache.program_cache import ProgramCache
 from magi_compiler.diagnostics.dump import readable_glue
 from magi_compiler.diagnostics.stats import Stats
 from magi_compiler.frontend.decoration import Decoration
 from magi_compiler.frontend.target import Target
-from magi_compiler.guards import accessors
-from magi_compiler.guards.steps import Guards, TensorMatch, TensorsEnd
+from magi_compiler.guards.steps import Guards
 from magi_compiler.report.data import BreakReport, KeptReport, PieceReport, StepReport, VariantReport
 from magi_compiler.report.model import Report
 from magi_compiler.runtime.glue import LinkedGlue
-from magi_compiler.runtime.program import Glue
 
 
 def report_of(sources: Sequence[Decoration | Target]) -> Report:
@@ -72,12 +71,12 @@ def _variant(cache: ProgramCache, guards: Guards, linked: list[LinkedGlue]) -> V
     artifacts = dict(enumerate(map(cache.artifact, glue.pieces), 1))
     kept = [KeptReport(*fields) for fields in glue.outline.kept]
     recorders = [each.recorder for each in linked if each.recorder is not None]
-    arguments = dict(_tensor_arguments(guards))
+    arguments = dict(summary.tensor_arguments(guards))
     dynamic = {name: [dim for dim, size in enumerate(each.sizes) if size is None] for name, each in arguments.items()}
     return VariantReport(
         reason=glue.outline.reason,
-        mode=_mode(glue, guards),
-        inputs={name: f"{each.dtype}{each.sizes}".replace("None", "*") for name, each in arguments.items()},
+        mode=summary.mode_of(glue, guards),
+        inputs={name: summary.shape_of(each) for name, each in arguments.items()},
         dynamic_dims={name: dims for name, dims in dynamic.items() if dims},
         steps=[StepReport(None if row.op else next(numbers), *row) for row in glue.outline.rows],
         pieces=[PieceReport(n, called.count(n), each.backend, dict(each.texts)) for n, each in artifacts.items()],
@@ -87,21 +86,3 @@ def _variant(cache: ProgramCache, guards: Guards, linked: list[LinkedGlue]) -> V
         replays=sum(recorder.replays for recorder in recorders),
         glue=readable_glue(glue),
     )
-
-
-def _tensor_arguments(guards: Guards) -> Iterator[tuple[str, TensorMatch]]:
-    """Also any other tensor that has a dynamic dim. The guards on arguments end with the first `TensorsEnd`."""
-    is_argument = True
-    for step in guards.steps:
-        is_argument = is_argument and not isinstance(step, TensorsEnd)
-        if isinstance(step, TensorMatch) and (is_argument or None in step.sizes):
-            yield accessors.spell(step.register, guards.roots, guards.steps), step
-
-
-def _mode(glue: Glue, guards: Guards) -> str:
-    state = guards.torch_state
-    gradients = "inference_mode" if state["inference mode"] else "grad mode" if state["grad mode"] else "no_grad"
-    autocast = [
-        f"autocast to {value}" for name, value in state.items() if name.startswith("autocast on") and value != "off"
-    ]
-    return ", ".join([glue.device, gradients, *autocast, *["weights offloaded"] * bool(glue.turns)])

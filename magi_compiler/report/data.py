@@ -79,3 +79,5 @@ class ReportData:
     reused_layers: int = 0  # calls of modules that were not traced, because an earlier one was just like them
     background_compiles: int = 0  # the workers that were started, whose traces and compiles are not counted above
     piece_checks: int = 0  # comparisons of a compiled piece with eager
+    compiled_calls: int = 0  # with graph breaks, those in which no part ran eagerly
+    miss_counts: dict[str, int] = field(default_factory=dict)  # the calls that no program fitted, by reason

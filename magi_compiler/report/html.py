@@ -6,7 +6,7 @@ from html import escape
 from pathlib import Path
 
 from magi_compiler.report.data import ReportData, StepReport, VariantReport
-from magi_compiler.report.text import kept_by_kind
+from magi_compiler.report.text import kept_by_kind, other_misses
 from magi_compiler.tables import byte_size
 
 
@@ -41,11 +41,11 @@ def page(reports: Sequence[ReportData], path: str | Path | None) -> str:
 
 
 def _report(report: ReportData, anchor: str) -> _Markup:
-    names = ("traces", "reused_layers", "cache_hits", "piece_compiles", "eager_calls", "pieces", "unique_pieces")
-    shown = (*names, *["background_compiles"] * bool(report.background_compiles))
+    names = ("traces", "reused_layers", "cache_hits", "piece_compiles", "compiled_calls", "eager_calls")
+    shown = (*names, "pieces", "unique_pieces", *["background_compiles"] * bool(report.background_compiles))
     counters = (_tag("div", _tag("b", getattr(report, name)), name.replace("_", " ")) for name in shown)
     parts = [_tag("h1", report.tag), _tag("p", report.name, class_="muted"), _tag("div", *counters, class_="counters")]
-    misses = [reason for reason in report.misses if reason not in report.reasons]
+    misses = other_misses(report)
     for title, lines in (("Why it was traced", report.reasons), ("Other misses", misses), ("Notes", report.notes)):
         if lines:
             parts += [_tag("h2", title), _tag("ol", *(_tag("li", line) for line in lines))]

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from magi_compiler.diagnostics import totals
 from magi_compiler.report import html, text
 from magi_compiler.report.data import ReportData
 
@@ -31,6 +32,10 @@ class Report(ReportData):
 class Reports(dict[str, Report]):
     """By qualified name. A report holds only plain data, so it keeps no target alive."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.totals = totals.totals()  # also of the targets that have been collected
+
     def to_dict(self) -> dict[str, Any]:
         return {name: report.to_dict() for name, report in self.items()}
 
@@ -41,6 +46,7 @@ class Reports(dict[str, Report]):
         return html.page(list(self.values()), path)
 
     def __str__(self) -> str:
-        return "\n".join(f"{name}: {text.counters(report)}" for name, report in self.items()) or "No targets."
+        lines = [f"{name}: {text.counters(report)}" for name, report in self.items()] or ["No targets."]
+        return "\n".join([*lines, f"In all: {text.counters(self.totals)}"])
 
     __repr__ = __str__

@@ -3,16 +3,17 @@
 import collections
 from collections.abc import Iterator
 
+from magi_compiler.diagnostics.totals import Totals
 from magi_compiler.report.data import ReportData, VariantReport
 from magi_compiler.tables import byte_size
 
 _MOST = 12  # lines of one kind; JSON and HTML have them all
 
 
-def counters(report: ReportData) -> str:
+def counters(report: ReportData | Totals) -> str:
     return (
         f"traces {report.traces}, cache hits {report.cache_hits}, piece compiles {report.piece_compiles}, "
-        f"eager calls {report.eager_calls}"
+        f"eager calls {report.eager_calls}, compiled calls {report.compiled_calls}"
     ) + f", background compiles {report.background_compiles}" * bool(report.background_compiles)
 
 
@@ -21,7 +22,7 @@ def render(report: ReportData) -> str:
         counters(report),
         f"pieces {report.pieces}, of which distinct {report.unique_pieces}",
         *(f"trace {number}: {reason}" for number, reason in enumerate(report.reasons, 1)),
-        *_some([f"miss: {reason}" for reason in report.misses if reason not in report.reasons]),
+        *_some([f"miss: {line}" for line in other_misses(report)]),
         *(f"note: {note}" for note in report.notes),
     ]
     for each in report.breaks:
@@ -36,6 +37,12 @@ def render(report: ReportData) -> str:
     if stages := [f"{stage} {seconds:.2f} s" for stage, seconds in report.seconds.items() if seconds >= 0.005]:
         lines.append(f"time: {', '.join(stages)}")
     return "\n  ".join([report.tag, *lines])
+
+
+def other_misses(report: ReportData) -> list[str]:
+    """The reasons that did not just lead to a trace, with their counts and the commonest first."""
+    counts = collections.Counter(report.miss_counts) - collections.Counter(report.reasons)
+    return [reason if count == 1 else f"{reason} ({count} calls)" for reason, count in counts.most_common()]
 
 
 def _variant(variant: VariantReport) -> Iterator[str]:

@@ -130,7 +130,7 @@ def test_hooks_run_once_in_python_whenever_they_are_added():
     model.register_forward_pre_hook(lambda module, args: (print(end=""), seen.append(module), args[0] * 2)[-1])
     model.register_forward_hook(lambda module, args, output: output + output.sum().item())
     close(compiled(X), model(X))
-    assert seen == [model, model] and compiled_only(compiled, traces=1)
+    assert seen == [model, model] and compiled_only(compiled, traces=1, compiled_calls=2)
 
 
 def test_blocks_that_are_compiled_in_place_share_one_trace(installed, monkeypatch):
@@ -140,7 +140,7 @@ def test_blocks_that_are_compiled_in_place_share_one_trace(installed, monkeypatc
     for block in model.layers:
         block.compile()
     close(model(X), expected)
-    assert compiled_only(model, traces=1) and type(model.layers[0]) is Block
+    assert compiled_only(model, traces=1, compiled_calls=3) and type(model.layers[0]) is Block
     again = [torch.compile(wave) for _ in range(3)]
     assert sum(explain(each).traces for each in again if each(X) is not None) == 1
 

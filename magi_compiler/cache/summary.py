@@ -1,0 +1,47 @@
+"""Which calls a program serves, in words. They are stored beside it, so that `cache show` needs no torch."""
+
+from collections.abc import Iterator
+
+from magi_compiler.guards import accessors
+from magi_compiler.guards.steps import Equals, Guards, GuardStep, TensorMatch, TensorsEnd
+from magi_compiler.runtime.program import Glue, Program
+
+
+def calls_served(program: Program) -> dict[str, str]:
+    """What the program requires of each argument, and of each tensor or constant inside one, by name."""
+    guards = program.guards
+    tensors = {name: shape_of(step) for name, step in tensor_arguments(guards)}
+    constants = {_name(step, guards): step.source for step in _of_arguments(guards) if isinstance(step, Equals)}
+    return {**tensors, **constants}
+
+
+def tensor_arguments(guards: Guards) -> Iterator[tuple[str, TensorMatch]]:
+    """The guard of each tensor among the arguments, and of any other that has a dynamic dim."""
+    count = len(_of_arguments(guards))
+    for position, step in enumerate(guards.steps):
+        if isinstance(step, TensorMatch) and (position < count or None in step.sizes):
+            yield _name(step, guards), step
+
+
+def shape_of(step: TensorMatch) -> str:
+    """Such as `float32[*, 8]`, where * is a dynamic dim."""
+    return f"{step.dtype}{step.sizes}".replace("None", "*")
+
+
+def mode_of(glue: Glue, guards: Guards) -> str:
+    state = guards.torch_state
+    gradients = "inference_mode" if state["inference mode"] else "grad mode" if state["grad mode"] else "no_grad"
+    autocast = [
+        f"autocast to {value}" for name, value in state.items() if name.startswith("autocast on") and value != "off"
+    ]
+    return ", ".join([glue.device, gradients, *autocast, *["weights offloaded"] * bool(glue.turns)])
+
+
+def _of_arguments(guards: Guards) -> list[GuardStep]:
+    """The guards on arguments end with the first `TensorsEnd`."""
+    ends = (position for position, step in enumerate(guards.steps) if isinstance(step, TensorsEnd))
+    return list(guards.steps[: next(ends, len(guards.steps))])
+
+
+def _name(step: GuardStep, guards: Guards) -> str:
+    return accessors.spell(step.register, guards.roots, guards.steps)

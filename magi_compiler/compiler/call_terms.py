@@ -1,0 +1,55 @@
+"""Wording what guards say as the caller would.
+
+Guards name the parameters of the function's code. Behind a library's decorator, those are only `*args` and `**kwargs`.
+"""
+
+import inspect
+import re
+
+from magi_compiler.runtime.signature import Signature
+from magi_compiler.signatures import signature_of
+
+_Parameter = inspect.Parameter
+
+
+def in_terms_of_the_call(text: str, signature: Signature) -> str:
+    """`text` is the reason for a miss, or the name of a value."""
+    kinds = dict(zip(signature.kinds, signature.names[1:], strict=True))
+    if (name := kinds.get(_Parameter.VAR_KEYWORD)) is not None:
+        text = _of_keywords(text, name)
+    if (name := kinds.get(_Parameter.VAR_POSITIONAL)) is not None:
+        text = _of_positions(text, name, signature)
+    return text
+
+
+def _of_keywords(text: str, name: str) -> str:
+    if match := re.fullmatch(rf"keys of {name}: (.*) -> (.*)", text):
+        old, new = (re.findall(r"'(\w+)'", side) for side in match.groups())
+        added, dropped = [each for each in new if each not in old], [each for each in old if each not in new]
+        return _passing(added, dropped) or f"the call passes its keywords in another order: {', '.join(new)}"
+    if match := re.fullmatch(rf"'(\w+)' in {name}: \w+ -> (\w+)", text):
+        return _passing([match[1]], []) if match[2] == "True" else _passing([], [match[1]])
+    if match := re.fullmatch(rf"len\({name}\): (\d+) -> (\d+)", text):
+        return f"the number of keyword arguments: {match[1]} -> {match[2]}"
+    return re.sub(rf"(?<![\w.]){name}\['(\w+)'\]", r"\1", text)
+
+
+def _passing(added: list[str], dropped: list[str]) -> str:
+    changes = (("now passes", added), ("no longer passes", dropped))
+    said = " and ".join(f"{verb} {', '.join(names)}" for verb, names in changes if names)
+    return said and f"the call {said}"
+
+
+def _of_positions(text: str, name: str, signature: Signature) -> str:
+    """The names come from the signature that the function shows, which is that of what it wraps."""
+    shown = [each.name for each in signature_of(signature.function).parameters.values() if _is_positional(each.kind)]
+    before = sum(map(_is_positional, signature.kinds))
+    if match := re.fullmatch(rf"len\({name}\): (\d+) -> (\d+)", text):
+        old, new = (before + int(count) - (shown[:1] == ["self"]) for count in match.groups())
+        return f"the number of positional arguments: {old} -> {new}"
+    names = dict(enumerate(shown[before:]))
+    return re.sub(rf"(?<![\w.]){name}\[(\d+)\]", lambda match: names.get(int(match[1]), match[0]), text)
+
+
+def _is_positional(kind: int) -> bool:
+    return kind <= _Parameter.POSITIONAL_OR_KEYWORD

@@ -1,0 +1,59 @@
+"""Counts for the whole process. They never fall, even when a target is collected, so they can feed a metric."""
+
+import os
+import threading
+import weakref
+from dataclasses import dataclass
+
+from magi_compiler.diagnostics.stats import COUNTERS, Stats
+
+
+@dataclass(frozen=True)
+class Totals:
+    """The counts of a `Report`, summed over every target that this process has had."""
+
+    traces: int
+    reused_layers: int
+    cache_hits: int
+    piece_compiles: int
+    compiled_calls: int
+    eager_calls: int
+    background_compiles: int
+    miss_counts: dict[str, int]
+
+
+class _State:
+    lock = threading.RLock()
+    living: dict[int, Stats] = {}  # by id
+    collected: list[int] = []  # those that are yet to be moved from `living` to `retired`
+    retired = Stats()
+
+
+def count(owner: object, stats: Stats) -> None:
+    """Include these stats from now on. They are let go of some time after their owner is."""
+    with _State.lock:
+        _retire()
+        _State.living[id(stats)] = stats
+    weakref.finalize(owner, _State.collected.append, id(stats))  # it may run at any point, so it does no more
+
+
+def _retire() -> None:
+    while _State.collected:
+        _State.retired.add_counts(_State.living.pop(_State.collected.pop()))
+
+
+def totals() -> Totals:
+    total = Stats()
+    with _State.lock:
+        _retire()
+        for each in (_State.retired, *_State.living.values()):
+            total.add_counts(each)
+    return Totals(**{name: getattr(total, name) for name in COUNTERS}, miss_counts=total.miss_counts)
+
+
+def _release_the_lock() -> None:
+    """In a forked child, the thread that held it does not exist."""
+    _State.lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_release_the_lock)
