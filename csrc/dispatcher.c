@@ -20,7 +20,10 @@
 #endif
 
 /* The same numbers as `checker.Op`. */
-enum { CONST, ATTR, ITEM, APPLY, IS, TYPE_IS, SAME_VALUE, LENGTH, CONTAINS, LACKS, HAS_ATTR, LACKS_ATTR, SAME_AS, PROBE, CALL };
+enum {
+    CONST, ATTR, ITEM, APPLY, IS, TYPE_IS, SAME_VALUE, LENGTH, CONTAINS, LACKS, HAS_ATTR, LACKS_ATTR, SAME_AS, PROBE, CALL,
+    ITEM_AT
+};
 
 typedef struct {
     int op;
@@ -94,11 +97,13 @@ static int call_predicate(const Instruction *step, PyObject **values) {
     return truth_of(result);
 }
 
-static PyObject *load(const Instruction *step, PyObject *value) {
+static PyObject *load(const Instruction *step, PyObject **values) {
+    PyObject *value = values[step->source];
     switch (step->op) {
     case CONST: return Py_NewRef(step->operand);
     case ATTR: return PyObject_GetAttr(value, step->operand);
     case ITEM: return PyObject_GetItem(value, step->operand);
+    case ITEM_AT: return PyObject_GetItem(value, values[step->number]);
     default: return PyObject_CallOneArg(step->operand, value);
     }
 }
@@ -151,12 +156,12 @@ static PyObject *check(Checker *self, PyObject *const *roots) {
     memcpy(values, roots, filled * sizeof(PyObject *));
     int status = 1;
     for (const Instruction *step = self->code, *end = step + self->length; step < end && status > 0; step++) {
-        if (step->op > APPLY) {
+        if (step->op > APPLY && step->op != ITEM_AT) {
             status = holds(self, step, values);
             continue;
         }
         prefetch_footprint(&self->footprints[filled + LOOK_AHEAD]);
-        PyObject *value = values[filled] = load(step, values[step->source]);
+        PyObject *value = values[filled] = load(step, values);
         if (value) note_footprint(&self->footprints[filled++], value);
         else status = -1;
     }
@@ -209,6 +214,7 @@ static int decode(PyObject *tuple, Instruction *step, Py_ssize_t *filled) {
     case IS: case TYPE_IS: case SAME_VALUE: case CONTAINS: case LACKS: case HAS_ATTR: case LACKS_ATTR: return 1;
     case LENGTH: return step->number = PyLong_AsSsize_t(operand), !PyErr_Occurred();
     case SAME_AS: return is_register(step->number = PyLong_AsSsize_t(operand), *filled);
+    case ITEM_AT: return is_register(step->number = PyLong_AsSsize_t(operand), (*filled)++);
     case PROBE: return is_tuple(operand) && PyArg_ParseTuple(operand, "OO", &step->operand, &step->expected);
     case CALL:
         return is_tuple(operand) && PyArg_ParseTuple(operand, "OO!", &step->operand, &PyTuple_Type, &registers) &&

@@ -52,6 +52,7 @@ from magi_compiler._torch import (
     notes,
     number_subclasses,
     numpy_results,
+    open_keys,
     state,
     streams,
     symbolic_index,
@@ -170,6 +171,7 @@ def _sparing_guards(appends: containers.Appends) -> list[Any]:
         (InstructionTranslatorBase, "call_function", appends.call),
         OnInstruction(["INPLACE_ADD", "BINARY_OP"], appends.added_in_place),
         (SideEffects, "codegen_update_mutated", appends.replayed),
+        *open_keys.repairs(libraries.key_attributes()),  # last, so that no other rule reads the key first
     ]
 
 

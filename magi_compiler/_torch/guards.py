@@ -10,7 +10,7 @@ from torch._dynamo import source as sources
 from torch._functorch._aot_autograd import utils as autograd_utils
 from torch.utils import _pytree
 
-from magi_compiler._torch import attributes, notes, versions
+from magi_compiler._torch import attributes, notes, open_keys, versions
 from magi_compiler._torch.dynamo import Capture, user_line
 from magi_compiler._torch.names import name_in, names_in, word_in
 
@@ -48,6 +48,7 @@ _MEANINGS = {
     **_kinds("absent from dict", "NOT_PRESENT_IN_GENERIC_DICT"),
     **_kinds("tensor", "TENSOR_MATCH"),
     **_kinds("subclass metadata", "TENSOR_SUBCLASS_METADATA_MATCH"),
+    open_keys.OPEN_KEY.__name__: "open key",
     notes.NOTE.__name__: "note",
 }
 
@@ -173,6 +174,8 @@ def loads_of(source: Any) -> list[tuple[str, Any]]:
     if type(source) in (sources.DictGetItemSource, sources.DictSubclassGetItemSource):
         by_position = isinstance(source.index, sources.ConstDictKeySource)
         return [("value_at", source.index.index) if by_position else ("dict_item", source.index)]
+    if type(source) is open_keys.ItemByKey:  # in the call that was traced
+        return [("dict_item", source.traced_key)]
     if kind == _CONTEXT_VARIABLE and not source.has_default:
         return [("attr", "get"), ("call", None)]
     if type(source) is sources.CallMethodItemSource:
@@ -180,6 +183,11 @@ def loads_of(source: Any) -> list[tuple[str, Any]]:
     if lists_inner_tensors(source):
         return [("attr", attributes.TENSOR_FLATTEN), ("call", None), ("item", 0)]
     raise Untranslatable(kind)
+
+
+def open_key_of(source: Any) -> Any:
+    """For an item whose key may be another in each call, the source of that key. None for any other source."""
+    return source.key if type(source) is open_keys.ItemByKey else None
 
 
 def lists_inner_tensors(source: Any) -> bool:
@@ -261,7 +269,8 @@ class DynamoChecker:
     def __init__(self, capture: Capture) -> None:
         code = capture.entry.__code__
         self._names = code.co_varnames[: code.co_argcount - 1]  # the last is for the weights
-        self._manager = capture.output.graph_capture_output.build_guards(code).guard_manager
+        with open_keys.known_to_dynamos_checker():
+            self._manager = capture.output.graph_capture_output.build_guards(code).guard_manager
 
     def _locals(self, roots: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self._names, roots, strict=True))

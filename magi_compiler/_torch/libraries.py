@@ -1,7 +1,7 @@
-"""What other libraries set up on their first call, done ahead of it.
+"""What a trace should know of other libraries: what they set up on their first call, and which names vary.
 
-A trace that saw the set-up would serve only a first call, and one that did not would miss in a new process. These are
-hints: the guards still check all that the trace read.
+A trace that saw the set-up would serve only a first call, and one that did not would miss in a new process. So it is
+done ahead of the call. These are hints: the guards still check all that the trace read.
 """
 
 import sys
@@ -27,3 +27,8 @@ def set_up(*names: str) -> None:
     for name in names or _SET_UPS:
         if name in _SET_UPS and name in sys.modules:
             _SET_UPS[name](sys.modules[name])
+
+
+def key_attributes() -> tuple[str, ...]:
+    """The attributes in which a library keeps a name that differs between calls, and only selects among weights."""
+    return ("active_adapter", "_active_adapter") if "peft" in sys.modules else ()

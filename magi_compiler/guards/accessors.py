@@ -16,6 +16,7 @@ from magi_compiler.fingerprint.references import find_name
 from magi_compiler.guards.checker import Op
 from magi_compiler.guards.steps import GuardStep, Load, LoadModule
 
+BY_KEY = "by_key"  # the accessor of a dict's item whose key another register holds
 PLAIN_CONTAINERS = (dict, collections.OrderedDict, types.MappingProxyType, set, frozenset)
 
 
@@ -61,6 +62,8 @@ def lower(kind: str, operand: Any, base: Any) -> tuple[Op, Any]:
         return Op.ATTR, sys.intern(operand)
     if kind == "item" or (kind == "dict_item" and type(base) in PLAIN_CONTAINERS):
         return Op.ITEM, from_source(operand)
+    if kind == BY_KEY:
+        return Op.ITEM_AT, operand
     if kind == "dict_item":
         return Op.APPLY, functools.partial(_stored_item, from_source(operand))
     if kind == "named_item":
@@ -71,7 +74,7 @@ def lower(kind: str, operand: Any, base: Any) -> tuple[Op, Any]:
 def perform(op: Op, operand: Any, base: Any) -> Any:
     if op is Op.ATTR:
         return getattr(base, operand)
-    return base[operand] if op is Op.ITEM else operand(base)
+    return base[operand] if op in (Op.ITEM, Op.ITEM_AT) else operand(base)
 
 
 _SPELLINGS = {
@@ -80,6 +83,7 @@ _SPELLINGS = {
     "item": "{base}[{operand}]",
     "dict_item": "{base}[{operand}]",
     "named_item": "{base}[{operand}]",
+    BY_KEY: "{base}[{operand}]",
     "list_item": "{base}[{operand}]",
     "key_at": "list({base})[{operand}]",
     "member_at": "list({base})[{operand}]",
@@ -103,7 +107,7 @@ def spell(register: int, roots: Sequence[str], steps: Sequence[GuardStep]) -> st
         step = loads[register - len(roots)]
         if isinstance(step, LoadModule):
             return step.name
-        return extended(raw(step.register), step.accessor, step.key)
+        return extended(raw(step.register), step.accessor, raw(step.key) if step.accessor == BY_KEY else step.key)
 
     return without_plumbing(raw(register))
 

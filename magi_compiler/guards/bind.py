@@ -88,7 +88,7 @@ def _load(context: BindContext, step: steps.Load, register: int, base: Any) -> A
     op, operand = accessors.lower(step.accessor, step.key, base)
     context.emit(op, register, operand)
     try:
-        return accessors.perform(op, operand, base)
+        return accessors.perform(op, context.values[operand] if op is Op.ITEM_AT else operand, base)
     except ABSENCE:
         raise context.mismatch(f"{context.name(len(context.values))}: present -> absent") from None
 

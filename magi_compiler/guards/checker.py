@@ -33,12 +33,19 @@ class Op(enum.IntEnum):
     SAME_AS = 12  # the operand is another register
     PROBE = 13  # the operand is (function, the value that it must return)
     CALL = 14  # the operand is (predicate, the registers to pass it)
+    ITEM_AT = 15  # a load, whose operand is the register that holds the key
 
 
 Instruction = tuple[Op, int, Any]
 Checker = Callable[..., tuple[Any, ...] | None]  # takes the roots; gives the weights if every check holds, else None
 
-LOADS = {Op.CONST: "{c}", Op.ATTR: "getattr({v}, {c})", Op.ITEM: "{v}[{c}]", Op.APPLY: "{c}({v})"}
+LOADS = {
+    Op.CONST: "{c}",
+    Op.ATTR: "getattr({v}, {c})",
+    Op.ITEM: "{v}[{c}]",
+    Op.APPLY: "{c}({v})",
+    Op.ITEM_AT: "{v}[{c}]",
+}
 _FAILURES = {
     Op.IS: "{v} is not {c}",
     Op.TYPE_IS: "type({v}) is not {c}",
@@ -57,8 +64,8 @@ def python_checker(instructions: Sequence[Instruction], roots: int, weights: Seq
     lines = []
     registers = roots
     for index, (op, register, operand) in enumerate(instructions):
-        value, constant = f"r{register}", f"c{index}"
-        scope[constant] = operand[0] if op is Op.CALL else operand
+        value, constant = f"r{register}", f"r{operand}" if op is Op.ITEM_AT else f"c{index}"
+        scope[f"c{index}"] = operand[0] if op is Op.CALL else operand
         if op in LOADS:
             lines.append(f"r{registers} = {LOADS[op].format(v=value, c=constant)}")
             registers += 1

@@ -19,15 +19,15 @@ def prune(
         if op is not Op.CONST and base in of_arguments and not isinstance(values[register], torch.nn.Module):
             of_arguments.add(register)
     needed = {*of_arguments, *weights}
-    for register, (_, base, _) in reversed(loads.items()):
+    for register, (op, base, operand) in reversed(loads.items()):
         if register in needed:
-            needed.add(base)
+            needed.update([base, operand] if op is Op.ITEM_AT else [base])
     renamed = {old: new for new, old in enumerate(sorted({*range(roots), *needed}))}
     kept, filled = [], iter(loads)
     for op, register, operand in instructions:
         if op in LOADS:
             if next(filled) in needed:
-                kept.append((op, renamed[register], operand))
+                kept.append((op, renamed[register], renamed[operand] if op is Op.ITEM_AT else operand))
         elif op is Op.PROBE:
             kept += [(op, 0, operand)] * any(operand[0] is probe for probe in state.PROBES.values())
         elif op is Op.CALL:

@@ -163,6 +163,13 @@ def _contains(translation: Translation, node: GuardNode, guard: Guard) -> None:
         raise Untranslatable("its key is not a plain value")
 
 
+def _open_key(translation: Translation, node: GuardNode, guard: Guard) -> None:
+    table = translation.sources.node(guard.options["table"])
+    translation.tree.type_of(node)
+    translation.tree.type_of(table)
+    translation.relations.has_member(table, node, guard.options["is_present"])
+
+
 def _absent_from_dict(translation: Translation, node: GuardNode, guard: Guard) -> None:
     translation.tree.load(node, "attr" if isinstance(node.value, type) else "generic_attr", "__dict__").check(
         steps.Contains(repr(guard.options["attr"]), False)
@@ -212,6 +219,7 @@ RULES: dict[str, Callable[[Translation, GuardNode, Guard], None]] = {
     "keys": _keys,
     "contains": _contains,
     "lacks": _contains,
+    "open key": _open_key,
     "has attribute": _has_attr,
     "absent from dict": _absent_from_dict,
     "tensor": _tensor,

@@ -36,6 +36,8 @@ class SourceNodes:
         if (root := dynamo_guards.root_of(source)) is not None:
             return self._root(*root)
         node = self.node(source.base)
+        if (key := dynamo_guards.open_key_of(source)) is not None:
+            return self.tree.load_by_open_key(node, self.node(key))
         for kind, operand in dynamo_guards.loads_of(source):
             if isinstance(node, BareKey) and is_named_key(node.value):
                 node = key_node(self.tree, node.value)

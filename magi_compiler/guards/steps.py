@@ -63,7 +63,7 @@ class Load(GuardStep):
     """Looks into the value, and puts what it finds in the next register."""
 
     accessor: str  # how to look: "attr", "item", or another of those in `accessors.py`
-    key: Any  # an attribute's name, a position, the Python source of an item's key, or None
+    key: Any  # an attribute's name, a position, the Python source or the register of an item's key, or None
 
 
 class LoadModule(GuardStep):
@@ -216,7 +216,7 @@ class Overlaps(GuardStep):
 class TorchState(GuardStep):
     """Grad mode, autocast and the rest of torch's state are as they were. Every program starts with this."""
 
-    expected: dict[str, Any]
+    expected: dict[str, Any]  # None stands for any value
 
 
 class Gpu(GuardStep):

@@ -97,7 +97,18 @@ class GuardTree:
                 raise Untranslatable(f"{base.label}: {error}") from None
             path = accessors.extended(base.path, kind, operand)
             base.children[kind, operand] = GuardNode(value, str(operand), base.is_internal, path)
-        node = base.children[kind, operand]
+        return self._shared(base.children[kind, operand])
+
+    def load_by_open_key(self, table: GuardNode, key: GuardNode) -> GuardNode:
+        """The dict's item under whatever string `key` holds in each call."""
+        if (accessors.BY_KEY, key) not in table.children:
+            path = accessors.extended(table.path, accessors.BY_KEY, key.path)
+            table.children[accessors.BY_KEY, key] = GuardNode(table.value[key.value], key.label, path=path)
+            key.keep()
+        return self._shared(table.children[accessors.BY_KEY, key])
+
+    def _shared(self, node: GuardNode) -> GuardNode:
+        """The one node of a class or a module. Any other node is its own."""
         if isinstance(node.value, types.ModuleType) and sys.modules.get(node.value.__name__) is node.value:
             home = self.module(node.value)
             self.pin(node)

@@ -63,6 +63,8 @@ class Anchor:
         if source.name == self.name:
             return 0
         if source not in self._places:
+            if not paths.starts_with_any(source, (self.name,)):
+                raise Unrepeatable(f"it finds an item by {source.name}")
             fields = {each.name: getattr(source, each.name) for each in dataclasses.fields(source) if each.init}
             above = self.place(fields.pop("base"))
             fields.update({name: _Place(self.place(each)) for name, each in fields.items() if isinstance(each, Source)})
@@ -198,6 +200,8 @@ def _holds(guard: Guard, old: Any, new: Any, moved: Moved) -> bool:
     if meaning == "same object" or options.get("what") in ("same", "compared"):
         [other] = sources_in(guard)
         return (old is moved.values[other]) == (new is moved.value_for(other))
+    if meaning == "open key":  # the two dicts have equal keys, if they are below the anchor too
+        return paths.is_below(options["table"], moved.anchor.name) and old == new
     if old is new:
         return True
     if meaning in _SETTLED_BY_LIKENESS:
