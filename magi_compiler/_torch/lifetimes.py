@@ -5,6 +5,7 @@ statement instead. No rule here concerns code that is only passing through, such
 """
 
 import contextlib
+import inspect
 import sys
 import types
 import weakref
@@ -81,7 +82,8 @@ class _Rules:
         callee = function.realize()
         if isinstance(callee, SysFunctionVariable):
             _require_own_exception(frame)
-        elif vars(callee).get("fn") is sys.getrecursionlimit:
+        elif vars(callee).get("fn") is sys.getrecursionlimit and frame.f_code is not inspect.unwrap.__code__:
+            # `inspect.unwrap`, and so `inspect.signature`, reads it only to give up on an endless chain of wrappers.
             break_graph("The recursion limit is read", "The limit is raised while the code is traced.")
         elif self._accepts_breaks and _uses_weak_reference(callee) and not is_versioned_file(frame.f_code.co_filename):
             break_graph("A weak reference is used", "Python uses it, so that it sees what has been freed.")
