@@ -13,11 +13,12 @@ from torch._dynamo.variables import PythonModuleVariable, TensorVariable, UserFu
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.misc import AutogradFunctionContextVariable
 
-from magi_compiler._torch import dispatchers, versions
+from magi_compiler._torch import dispatchers, regions, versions
 from magi_compiler._torch.breaks import break_graph
-from magi_compiler._torch.names import word_in
+from magi_compiler._torch.names import name_in, word_in
 
 _MATERIALIZE = word_in("torch.autograd.function", "materialize_grads")  # an attribute of a function's context
+_DISABLE_HOOKS = name_in("torch._C._autograd", "_saved_tensors_hooks_disable")
 _LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
 _NEVER_REBOUND = (Callable, types.ModuleType, enum.Enum)  # code, and names for constants
 
@@ -94,6 +95,10 @@ def _trace_checkpoint(original: Any, checkpoint: Any, frame: Any, args: Any, kwa
     result = original(checkpoint, frame, args, kwargs)
     if option is not None and option.as_python_constant() is False:
         return result
+    if _refuses_hooks(frame.output):
+        break_graph(
+            "A checkpoint with use_reentrant=True holds torch.func.grad or its kin, which only that kind allows"
+        )
     differentiable: list[Any] = []
     VariableTracker.visit(lambda each: differentiable.append(each) if _needs_grad(each) else None, result)
     is_flat = issubclass(_type_of(result), tuple)
@@ -105,6 +110,13 @@ def _trace_checkpoint(original: Any, checkpoint: Any, frame: Any, args: Any, kwa
                 "Python runs it. With use_reentrant=False it is compiled, and its weights get their gradients.",
             )
     return result
+
+
+def _refuses_hooks(output: Any) -> bool:
+    """Whether the body of the checkpoint that was just traced turns saved-tensor hooks off."""
+    call = next(node for node in reversed(output.graph.nodes) if regions.is_checkpoint(node.target))
+    body = output.nn_modules[call.args[0].target]
+    return any(getattr(node.target, "__name__", None) == _DISABLE_HOOKS for node in body.graph.nodes)
 
 
 def _needs_grad(variable: Any) -> bool:

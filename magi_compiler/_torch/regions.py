@@ -35,6 +35,7 @@ class ModesRestoredOnError:
         self._attention = [getattr(_C, f"_get_{name}_sdp_enabled")() for name in _ATTENTION_KERNELS]
         self._transforms = _C._functorch.get_dynamic_layer_stack_depth()
         self._dual_level = forward_ad._current_level
+        self._allows_hooks = _C._autograd._saved_tensors_hooks_is_enabled()
 
     def __exit__(self, kind: Any, *error: Any) -> None:
         if kind is not None:
@@ -46,6 +47,8 @@ class ModesRestoredOnError:
             _LEAVE[_C._functorch.peek_interpreter_stack().key().name]()
         while forward_ad._current_level > self._dual_level:
             forward_ad.exit_dual_level()
+        if self._allows_hooks:  # `torch.func.grad` turns saved-tensor hooks off
+            _C._autograd._saved_tensors_hooks_enable()
         for name, was_on in zip(_ATTENTION_KERNELS, self._attention, strict=True):
             getattr(_C, f"_set_sdp_use_{name}")(was_on)
         torch.autocast_increment_nesting()

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from magi_compiler._torch import library, shapes, watch
+from magi_compiler._torch import history, library, shapes, watch
 from magi_compiler._torch.watch import Observed
 from magi_compiler.graph import nodes
 from magi_compiler.graph.nodes import value_of
@@ -47,7 +47,8 @@ def written_by(node: Node) -> list[Node]:
 
 
 def storages_of(node: Node) -> set[int | None]:
-    return set(map(shapes.storage_id, nodes.tensors_in(value_of(node))))
+    """The ids of the storages that its value lies in, even under a `torch.func` transform."""
+    return {shapes.storage_id(history.unwrapped(tensor)) for tensor in nodes.tensors_in(value_of(node))}
 
 
 def _find(node: Node) -> Effects:

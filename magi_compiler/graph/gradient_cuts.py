@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from magi_compiler.graph import nodes
 from magi_compiler.graph.analysis import Analysis
-from magi_compiler.graph.effects import written_by
+from magi_compiler.graph.effects import storages_of, written_by
 from magi_compiler.graph.nodes import value_of
 
 Reach = dict[Node, int]  # for each node on the way to a differentiable output, one bit for each such output
@@ -26,24 +26,24 @@ def differentiable_ends(graph: Analysis) -> list[Node]:
 
 def find_reach(graph: Analysis) -> Reach:
     """Any tensor under a transform is taken to pass gradients on."""
-    memory, transformed = graph.memory, graph.contexts.transformed
     reach: dict[Node, int] = defaultdict(int)
     read_later: dict[int | None, int] = defaultdict(int)  # by storage: what a write to it would lead to
 
     def leads_to(node: Node, bits: int) -> None:
         reach[node] |= bits
-        read_later[memory.storage.get(node)] |= bits
+        for storage in storages_of(node):
+            read_later[storage] |= bits
 
     def passes_gradients(node: Node) -> bool:
-        return bool(nodes.tensors_in(value_of(node))) if node in transformed else _needs_grad(node)
+        return bool(nodes.tensors_in(value_of(node))) if node in graph.contexts.transformed else _needs_grad(node)
 
     for number, node in enumerate(differentiable_ends(graph)):
         leads_to(node, 1 << number)
     found = {}
     for node in reversed(graph.order):
         written = list(filter(passes_gradients, written_by(node)))
-        for each in written:
-            reach[node] |= read_later[memory.storage.get(each)]
+        for storage in (storage for each in written for storage in storages_of(each)):
+            reach[node] |= read_later[storage]
         if reach[node] and (written or passes_gradients(node)):
             found[node] = reach[node]
             for source in node.all_input_nodes:

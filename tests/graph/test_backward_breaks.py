@@ -122,6 +122,7 @@ REENTRANT = {
     "as usual": (False, lambda layer, x, y: checkpoint(layer, y, use_reentrant=True)),
     "no input needs gradients": (True, lambda layer, x, y: checkpoint(layer, x, use_reentrant=True)),
     "a nested input": (True, lambda layer, x, y: checkpoint(lambda ys: layer(ys[0]), [y], use_reentrant=True)),
+    "grad": (True, lambda layer, x, y: checkpoint(torch.func.grad(lambda y: layer(y).sum()), y, use_reentrant=True)),
     "a nested output": (True, lambda layer, x, y: checkpoint(lambda y: {0: layer(y)}, y, use_reentrant=True)[0]),
 }
 
@@ -152,6 +153,7 @@ def layers_then(transform):
 
 TRANSFORMS = {
     "vmap": lambda x, y: torch.vmap(torch.sin)(y),
+    "a write under vmap": lambda x, y: torch.vmap(lambda row, other: (row + 1).mul_(other))(x, y),
     "jvp at it": lambda x, y: torch.func.jvp(torch.sin, (y,), (x,))[1],
     "jvp along it": lambda x, y: torch.func.jvp(torch.sin, (x,), (y,))[1],
 }
