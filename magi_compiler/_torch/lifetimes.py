@@ -6,6 +6,7 @@ statement instead. No rule here concerns code that is only passing through, such
 
 import contextlib
 import inspect
+import itertools
 import sys
 import types
 import weakref
@@ -26,14 +27,15 @@ from magi_compiler._torch import dispatchers
 from magi_compiler._torch.breaks import Stack, break_graph, current_stack
 from magi_compiler._torch.dispatchers import OnInstruction
 from magi_compiler._torch.frames import REGION
+from magi_compiler._torch.names import name_in
 from magi_compiler._torch.patches import wrapped
 from magi_compiler._torch.versions import is_versioned_file
 
-# Dynamo rebuilds an iterator over a copy of what is left, and an exception without its traceback.
-_REBUILT_INEXACTLY = (IteratorVariable, ExceptionVariable)
+_LAZY = (IteratorVariable, LocalGeneratorObjectVariable)
+_ATTRIBUTES = name_in("torch._dynamo.variables.dicts", "DunderDictVariable", since=(2, 13))
 # The instructions that test an exception against the clauses of a `try`. Each jump leads to the next clause.
 _MATCHING = ("PUSH_EXC_INFO", "DUP_TOP", "BUILD_TUPLE", "CHECK_EXC_MATCH", "JUMP_IF_NOT_EXC_MATCH", "POP_JUMP", "NOP")
-# These hold nothing whose lifetime matters. The source of the last two is not that of the object itself.
+# These hold nothing whose lifetime matters. The source of the last is that of its referent.
 _NOT_KEPT = (
     variables.ConstantVariable,
     variables.SymNodeVariable,
@@ -42,7 +44,6 @@ _NOT_KEPT = (
     variables.BuiltinVariable,
     variables.TorchInGraphFunctionVariable,
     WeakRefVariable,
-    LocalGeneratorObjectVariable,
 )
 
 
@@ -59,6 +60,7 @@ def respected(accepts_breaks: bool) -> Iterator[None]:
         wrapped(InstructionTranslatorBase, "call_function", rules.call),
         wrapped(LocalGeneratorObjectVariable, "__init__", rules.new_generator),
         wrapped(PyCodegen, "call_reconstruct", rules.reconstruct),
+        wrapped(variables.UserDefinedClassVariable, "call_function", _class_called),
         wrapped(SideEffects, "track_new_user_defined_object", _new_object),
     ):
         yield
@@ -80,16 +82,18 @@ class _Rules:
 
     def call(self, original: Any, frame: Any, function: Any, args: Any, kwargs: Any) -> Any:
         callee = function.realize()
-        if isinstance(callee, SysFunctionVariable):
-            _require_own_exception(frame)
+        if isinstance(callee, SysFunctionVariable) and not len(frame.exn_vt_stack):
+            _refuse_outer_exception(frame)
         elif vars(callee).get("fn") is sys.getrecursionlimit and frame.f_code is not inspect.unwrap.__code__:
             # `inspect.unwrap`, and so `inspect.signature`, reads it only to give up on an endless chain of wrappers.
             break_graph("The recursion limit is read", "The limit is raised while the code is traced.")
+        elif vars(callee).get("value") is itertools.groupby and any(issubclass(type(x), _LAZY) for x in args):
+            break_graph("An iterator is grouped", "Dynamo would run it to its end at once, and it may have none.")
         elif self._accepts_breaks and _uses_weak_reference(callee) and not is_versioned_file(frame.f_code.co_filename):
             break_graph("A weak reference is used", "Python uses it, so that it sees what has been freed.")
         result = original(frame, function, args, kwargs)
         made = frame.stack[-1]
-        if issubclass(type(made), _REBUILT_INEXACTLY) and id(made) not in self._origins:
+        if _rebuilt_inexactly(made) and id(made) not in self._origins:
             self._origins[id(made)] = made, current_stack()
         return result
 
@@ -111,8 +115,7 @@ class _Rules:
 
     def reconstruct(self, original: Any, codegen: Any, value: Any) -> None:
         self._refuse_generator(value)
-        if self._accepts_breaks and issubclass(type(value), _REBUILT_INEXACTLY):
-            what = "An iterator" if isinstance(value, IteratorVariable) else "An exception"
+        if self._accepts_breaks and (what := _rebuilt_inexactly(value)):
             break_graph(f"{what} outlives the compiled code", "Python makes it.", self._origin(value))
         original(codegen, value)
 
@@ -122,6 +125,15 @@ class _Rules:
             break_graph("A generator outlives the compiled code", why, self._origin(value))
 
 
+def _rebuilt_inexactly(value: Any) -> str | None:
+    """Dynamo rebuilds an iterator over a copy, an exception without its traceback, and a `__dict__` as a copy."""
+    if issubclass(type(value), IteratorVariable):
+        return "An iterator"
+    if issubclass(type(value), ExceptionVariable):
+        return "An exception"
+    return "An object's `__dict__`" if type(value).__name__ == _ATTRIBUTES else None
+
+
 def _uses_weak_reference(callee: Any) -> bool:
     """One to a module is how a layer refers to its parent, which outlives the call."""
     if isinstance(callee, WeakRefVariable):
@@ -129,23 +141,38 @@ def _uses_weak_reference(callee: Any) -> bool:
     return vars(callee).get("value") is weakref.ref
 
 
+def _class_called(original: Any, kind: Any, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo makes an instance just to see whether it can, and that one's `__del__` would run."""
+    _refuse_finaliser(kind)
+    return original(kind, *args, **kwargs)
+
+
 def _new_object(original: Any, effects: Any, base: Any, kind: Any, *args: Any, **kwargs: Any) -> Any:
-    if hasattr(vars(kind.realize()).get("value"), "__del__"):
-        break_graph("An object with `__del__` is made", "Python makes it, so that the method runs when it is freed.")
+    """A copy is made without calling the class."""
+    _refuse_finaliser(kind.realize())
     return original(effects, base, kind, *args, **kwargs)
 
 
-def _using_current_exception(frame: Any, instruction: Any) -> None:
-    if (instruction.opname, instruction.argval) in (("RAISE_VARARGS", 0), ("LOAD_ATTR", "__context__")):
-        _require_own_exception(frame, is_context=instruction.opname == "LOAD_ATTR")
+def _refuse_finaliser(kind: Any) -> None:
+    if hasattr(vars(kind).get("value"), "__del__"):
+        break_graph("An object with `__del__` is made", "Python makes it, so that the method runs when it is freed.")
 
 
-def _require_own_exception(frame: Any, is_context: bool = False) -> None:
+def _using_current_exception(frame: Any, instruction: Any) -> contextlib.ExitStack | None:
+    is_reraise = instruction.opname == "RAISE_VARARGS" and instruction.arg == 0 and not len(frame.exn_vt_stack)
+    if not (is_reraise or instruction.argval == "__context__"):
+        return None
+    afterwards = contextlib.ExitStack()  # only then is this instruction the trace's position
+    afterwards.callback(_refuse_outer_exception, frame)
+    return afterwards
+
+
+def _refuse_outer_exception(frame: Any) -> None:
     """The trace may be running inside a handler, and knows only the exceptions that it has raised itself.
 
     `contextlib.ExitStack` asks too, but only to link up exceptions that leave it.
     """
-    if (is_context or not len(frame.exn_vt_stack)) and frame.f_globals is not vars(contextlib):
+    if frame.f_globals is not vars(contextlib):
         break_graph("The exception that is being handled is used", "Only Python knows of a handler around this code.")
 
 
@@ -212,11 +239,15 @@ def _existing_objects(value: Any, effects: Any, seen: set[int]) -> Iterator[Any]
         value = value.unwrap()
         if issubclass(type(value), _NOT_KEPT):
             return
-        if value.source and (source.is_from_local_source(value.source) or source.is_from_global_source(value.source)):
+        if issubclass(type(value), LocalGeneratorObjectVariable):  # its source is that of its function
+            frame = value.inline_tracer
+            has_ended = frame.current_instruction.opname in ("RETURN_VALUE", "RETURN_CONST", "RERAISE")
+            inner = [] if has_ended else [frame.symbolic_locals, frame.stack]
+        elif value.source and (source.is_from_local_source(value.source) or source.is_from_global_source(value.source)):
             yield value
-            return
-        fields = [member for name, member in vars(value).items() if name not in value._nonvar_fields]
-        inner = [*fields, *effects.store_attr_mutations.get(value, {}).values()]
+        else:
+            fields = [member for name, member in vars(value).items() if name not in value._nonvar_fields]
+            inner = [*fields, *effects.store_attr_mutations.get(value, {}).values()]
     elif type(value) in (list, tuple, dict):
         inner = value.values() if type(value) is dict else value
     for each in inner:
