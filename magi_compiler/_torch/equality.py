@@ -1,14 +1,17 @@
 """Objects that Dynamo compares otherwise than Python does."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch._dynamo.variables import BuiltinVariable, ConstantVariable, UserDefinedObjectVariable, UserMethodVariable
 from torch._dynamo.variables.base import VariableTracker
-from torch._dynamo.variables.tensor import NumpyNdarrayVariable
+from torch._dynamo.variables.tensor import NumpyNdarrayVariable, TensorVariable
 
 from magi_compiler._torch import versions
 from magi_compiler._torch.breaks import break_graph
+from magi_compiler._torch.dispatchers import on_comparisons
 
 # The methods through which this release of torch hashes and compares a variable.
 if versions.release() < (2, 13):
@@ -43,8 +46,23 @@ def _compare_keys(original: Any, key: Any, other: Any) -> Any:
     return is_equal
 
 
-def repairs() -> list[tuple[Any, str, Any]]:
+def _tensor_beside_text(frame: Any, operands: Sequence[Any]) -> list[Any]:
+    """A tensor is unequal to any string, just as None is. Before torch 2.13, Dynamo breaks the graph there.
+
+    The autoencoders of Wan in diffusers keep either a tensor or a string in each slot of their cache.
+    """
+    operands = [each.realize() for each in operands]
+    if not any(type(each) is ConstantVariable and type(each.value) is str for each in operands):
+        return list(operands)
+    plain = (torch.Tensor, torch.nn.Parameter)
     return [
+        ConstantVariable.create(None) if type(x) is TensorVariable and x.class_type in plain else x for x in operands
+    ]
+
+
+def repairs() -> list[Any]:
+    return [
+        *(on_comparisons(_tensor_beside_text) if versions.release() < (2, 13) else ()),
         *((UserMethodVariable, name, _compare_methods) for name in COMPARING if versions.release() <= (2, 14)),
         *((NumpyNdarrayVariable, name, _hash_of_array) for name in HASHING),
         *[(UserDefinedObjectVariable, "is_python_equal", _compare_keys)] * (versions.release() == (2, 13)),

@@ -86,3 +86,13 @@ def test_what_no_size_can_change_takes_no_trace(inductor):
     for rows in (2, 5):
         assert torch.equal(compiled(torch.ones(rows, 2)), torch.ones(rows, 2))
     assert explain(compiled).traces == 1
+
+
+def test_a_tensor_is_unequal_to_a_string_in_one_graph():
+    def function(x, slots):
+        return [x + (slot == "empty") + 2 * ("empty" != slot) for slot in slots]
+
+    compiled, x = magi_compile(function), torch.zeros(2)
+    for slots in ([x + 1, "empty"], ["empty", x + 1]):
+        torch.testing.assert_close(compiled(x, slots), function(x, slots))
+    assert not compiled_only(compiled).breaks
