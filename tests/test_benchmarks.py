@@ -12,8 +12,8 @@ from support import ROOT
 from magi_compiler.demo import workloads
 
 sys.path.append(str(ROOT / "benchmarks"))
-decoding, measure, reference, runtimes, summary = map(
-    importlib.import_module, ["decoding", "measure", "reference", "runtimes", "summary"]
+decoding, gpu_profile, measure, reference, runtimes, summary = map(
+    importlib.import_module, ["decoding", "gpu_profile", "measure", "reference", "runtimes", "summary"]
 )
 
 
@@ -139,3 +139,20 @@ import openvino_telemetry"""
     environment = {**os.environ, "PYTHONPATH": path, "ORT_DISABLE_TELEMETRY": "0"}
     child = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
     assert "import of openvino_telemetry halted" in child.stderr
+
+
+def test_a_gpu_profile_counts_overlapping_work_once_and_finds_the_attention_kernel():
+    flash, fused = "pytorch_flash::flash_fwd_kernel<Traits>", "triton_poi_fused__scaled_dot_product_flash_attention_0"
+    work = [("kernel", flash, 1000, 300), ("gpu_memcpy", "Memcpy HtoD", 1100, 100), ("kernel", flash, 1500, 100)]
+    work += [("kernel", fused, 1550, 150), ("cuda_runtime", "cudaLaunchKernel", 0, 5000)]
+    events = [dict(zip(("cat", "name", "ts", "dur"), each, strict=True)) for each in work] + [{"ph": "M"}]
+    row = gpu_profile.summary(events, call_ms=2.0)
+    assert (row["idle_percent"], row["launches"], row["attention"]) == (75, 4, [flash])
+    assert row["kernels"] == [[flash, 0.4, 2], [fused, 0.15, 1], ["Memcpy HtoD", 0.1, 1]]
+    assert gpu_profile.text(row).splitlines()[-1] == f"  attention: {flash}"
+
+
+def test_the_gpu_script_names_its_parts_when_given_another(tmp_path):
+    done = subprocess.run([ROOT / ".ci" / "gpu", tmp_path, "dit"], capture_output=True, text=True)
+    parts = done.stderr.partition("These are the parts: ")[2].split()
+    assert done.returncode == 1 and set(parts) > {"tests", *importlib.import_module("gpu_workloads").WORKLOADS}
