@@ -7,6 +7,9 @@
 #include <Python.h>
 #include <stddef.h>
 #include <stdint.h>
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
 
 #define INTERFACE_VERSION 1
 #define ON_STACK 32
@@ -432,7 +435,35 @@ static PyTypeObject DispatcherType = {
     .tp_dealloc = (destructor)Dispatcher_dealloc,
 };
 
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "magi_compiler._native", .m_size = -1};
+#if defined(__x86_64__)
+/* These two serve `magi_compiler/cpu.py`. cpuid(leaf, subleaf) gives EAX to EDX, or zeros if the CPU lacks that leaf. */
+static PyObject *cpuid(PyObject *Py_UNUSED(module), PyObject *args) {
+    unsigned leaf, subleaf, a = 0, b = 0, c = 0, d = 0;
+    if (!PyArg_ParseTuple(args, "II", &leaf, &subleaf)) return NULL;
+    __get_cpuid_count(leaf, subleaf, &a, &b, &c, &d);
+    return Py_BuildValue("IIII", a, b, c, d);
+}
+
+/* XCR0, whose bits say which registers the system saves. Reading it faults unless CPUID reports OSXSAVE. */
+static PyObject *saved_registers(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
+    unsigned a, b, c = 0, d, low = 0, high = 0;
+    __get_cpuid(1, &a, &b, &c, &d);
+    if (c & bit_OSXSAVE) __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+    return PyLong_FromUnsignedLongLong((unsigned long long)high << 32 | low);
+}
+#endif
+
+static PyMethodDef functions[] = {
+#if defined(__x86_64__)
+    {"cpuid", cpuid, METH_VARARGS, NULL},
+    {"saved_registers", saved_registers, METH_NOARGS, NULL},
+#endif
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, .m_name = "magi_compiler._native", .m_size = -1, .m_methods = functions,
+};
 
 PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError
 
-from magi_compiler import flags, foreign_settings
+from magi_compiler import cpu, flags, foreign_settings
 from magi_compiler.errors import ConfigError, warn
 from magi_compiler.settings import (
     NamedEnum,
@@ -92,6 +92,13 @@ def _parse_options(value: Any) -> Any:
     return value
 
 
+def _parse_cpu_target(value: Any) -> Any:
+    name = re.sub(r"[\s_]+", "-", value.strip().lower()).removesuffix("-v1") if isinstance(value, str) else value
+    if name not in (cpu.NATIVE, *cpu.LEVELS):
+        raise ValueError(f"give {cpu.NATIVE}, or one of {', '.join(cpu.LEVELS)}. AVX2 is in v3, and AVX-512 in v4")
+    return name
+
+
 def _parse_folder(value: Any) -> Any:
     if isinstance(value, str) and not value.strip():
         raise ValueError("give a folder (to keep no cache, set disable_cache)")
@@ -168,6 +175,7 @@ class CompileConfig(Settings):
     trust_shared_cache: Annotated[bool, Unkeyed] = False
     assert_cache_hit: Annotated[bool, Unkeyed] = False
     compile_on_miss: Annotated[bool | Literal["background"], BeforeValidator(_parse_on_miss), Unkeyed] = True
+    cpu_target: Annotated[str, BeforeValidator(_parse_cpu_target), Unkeyed] = cpu.NATIVE  # see `cache/keys.py`
     aot: Annotated[bool, Unkeyed] = True
 
     splitting_ops: Names = []
@@ -272,6 +280,12 @@ def _check_combinations(config: CompileConfig) -> None:
         has_bytes or recompute.memory_budget != RecomputeConfig().memory_budget
     ):
         warn("The HEURISTIC policy has no budget. Use HANDCRAFT for memory_budget, AUTOSEARCH for memory_budget_bytes.")
+    if config.cpu_target != cpu.NATIVE and not (cpu.is_x86() and cpu.of_level(config.cpu_target) <= cpu.features()):
+        best = cpu.highest_level(cpu.features())
+        raise ConfigError(
+            f"cpu_target is {config.cpu_target!r}, and this CPU cannot run such code. Set it to {cpu.NATIVE!r}"
+            + (f" or at most {best!r}, or build on a newer machine." if best else ": the levels are those of x86-64.")
+        )
     if config.offload_config.model_cpu_offload:
         for name, clashes, why in (
             ("cudagraph_mode", config.cudagraph_mode is not CudaGraphMode.NONE, "a replay needs weights that stay put"),

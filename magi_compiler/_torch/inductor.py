@@ -1,5 +1,6 @@
 """Running Inductor and AOTAutograd on one piece, and loading what they serialise."""
 
+import contextvars
 import functools
 import importlib
 import logging
@@ -27,6 +28,7 @@ from torch._inductor.output_code import CompiledFxGraph
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._python_dispatch import _disable_current_modes
 
+from magi_compiler import cpu
 from magi_compiler._torch import (
     buffer_layouts,
     draws,
@@ -55,6 +57,7 @@ DEFAULT_SETTINGS = {
     name_in(_CONFIG, "benchmark_harness"): False,
     name_in(_CONFIG, "static_launch_user_defined_triton_kernels"): True,  # so that a restart needs no Triton
 }
+_cpu_target = contextvars.ContextVar("magi_compiler_cpu_target", default=cpu.NATIVE)
 _EXTENSION_BUILDER = "torch.utils.cpp_extension"
 _NO_GPU = re.compile(r"No \w+ runtime is found")
 _CACHE_FOLDER = word_in("torch._inductor.runtime.cache_dir_utils", "TORCHINDUCTOR_CACHE_DIR")
@@ -84,10 +87,14 @@ def mode_settings(mode: str) -> dict[str, Any]:
 
 
 @contextmanager
-def settings(values: dict[str, Any], trust_cpu_flags: bool) -> Iterator[None]:
+def settings(values: dict[str, Any], trust_cpu_flags: bool, cpu_target: str = cpu.NATIVE) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(config.patch(values))
-        if trust_cpu_flags and (isa := _instruction_set()) is not None:
+        stack.callback(_cpu_target.reset, _cpu_target.set(cpu_target))
+        if cpu_target != cpu.NATIVE:
+            allowed = _instruction_sets_within(cpu_target)
+            stack.enter_context(replaced(cpu_vec_isa, "valid_vec_isa_list", lambda: allowed))
+        elif trust_cpu_flags and (isa := _instruction_set()) is not None:
             stack.enter_context(replaced(cpu_vec_isa, "valid_vec_isa_list", lambda: [isa]))
         yield
 
@@ -109,6 +116,18 @@ def _instruction_set() -> Any:
     )
     if base is None or config.cpp.simdlen is not None or config.cpp.vec_isa_ok is not None:
         return None
+    return _untested(base)
+
+
+def _instruction_sets_within(cpu_target: str) -> list[Any]:
+    """The widest first. With none, Inductor writes scalar code."""
+    widths = {"avx512f": cpu_vec_isa.VecAVX512, "avx2": cpu_vec_isa.VecAVX2}
+    return [_untested(base) for name, base in widths.items() if name in cpu.usable(cpu_target)]
+
+
+@functools.cache
+def _untested(base: type) -> Any:
+    """An instruction set that builds no test program when asked whether it works."""
     return type(base.__name__, (base,), {"__bool__": lambda self: True})()
 
 
@@ -143,6 +162,9 @@ def compiler_command() -> CompilerCommand:
         *(word for flag in options.get_cflags() for word in shlex.split(f"-{flag}")),
         *(word for text in options.get_passthrough_args() for word in shlex.split(text)),
     ]
+    if cpu.is_x86() and "-march=native" in flags:
+        at = flags.index("-march=native")
+        flags[at : at + 1] = cpu.flags_for(_cpu_target.get())
     linking = [
         *(word for flag in options.get_ldflags() for word in shlex.split(f"-{flag}")),
         *(f"-L{folder}" for folder in options.get_libraries_dirs()),

@@ -12,6 +12,9 @@ class EagerBackend(Backend):
     def compile(self, piece: CompileRequest) -> Script:
         return piece.piece.draft.script
 
+    def extensions_in(self, compiled: Script) -> list[str]:
+        return []
+
     def save(self, compiled: Script) -> Artifact:
         return Artifact({"script": compiled.to_json()}, live=list(compiled.live))
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
+from magi_compiler import cpu
 from magi_compiler.config import CompileConfig
 from magi_compiler.kernels.autotune import Tuner
 
@@ -70,6 +71,13 @@ class Backend(abc.ABC):
     def custom_ops_in(self, compiled: Any) -> Collection[str]:
         """The custom ops that the compiled code calls besides those of the graph, such as the ops of a backward."""
         return ()
+
+    def extensions_in(self, compiled: Any) -> Collection[str]:
+        """The instruction sets beyond x86-64-v4 that the code needs, by their names in `cpu.py`.
+
+        The default is all that this CPU has and `config.cpu_target` allows. A backend must keep within that target.
+        """
+        return cpu.usable(self.config.cpu_target) & cpu.EXTENSIONS
 
     def is_portable(self, compiled: Any) -> bool:
         """Whether a piece for one GPU also runs on a like one at another index, and beside another kind of CPU."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from magi_compiler import backends
+from magi_compiler import backends, cpu
 from magi_compiler._torch import state
 from magi_compiler.cache import keys
 from magi_compiler.cache.keys import Ingredients
@@ -35,9 +35,10 @@ def piece_ingredients(config: CompileConfig) -> Ingredients:
         settings.update(
             {f"inductor_options[{name!r}]": value for name, value in settings.pop("inductor_options").items()}
         )
+    machine = keys.machine_ingredients()
     build = f"{torch.__version__} ({torch.version.git_version[:10]}, CUDA {torch.version.cuda})"
     return {
-        **keys.machine_ingredients(),
+        **keys.with_instruction_sets(machine, cpu.usable(config.cpu_target, keys.instruction_sets(machine))),
         "torch": build,
         **{name: _text(value) for name, value in settings.items()},
         "backend": backends.identity(config.backend),

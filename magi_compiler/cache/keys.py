@@ -4,44 +4,48 @@ import functools
 import hashlib
 import os
 import platform
-import subprocess
 import sys
 import sysconfig
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from magi_compiler import cpu
 from magi_compiler._version import __version__
-from magi_compiler.contrast import contrast
+from magi_compiler.contrast import contrast, shortened
 
 Ingredients = dict[str, str]
 
-_CPU, _ANY = "CPU features", "any"
-
-# The CPU flags that a compiler may use. The rest, such as mitigations, differ between hosts of one kind.
-_INSTRUCTION_FLAGS = (
-    *("sse", "ssse", "avx", "amx", "fma", "f16c", "bmi", "abm", "adx", "popcnt", "movbe", "gfni", "aes", "vaes"),
-    *("pclmul", "vpclmul", "sha", "xop", "apx", "asimd", "sve", "sme", "bf16", "i8mm", "fp", "atomics", "lrcpc", "vx"),
-)
+# In the key of a call, the instruction sets that code may use here. In that of an entry, those that its code needs.
+_CPU = "CPU features"
 
 
 def differences(stored: Mapping[str, str], current: Mapping[str, str]) -> list[str]:
-    return [
-        _difference(name, stored.get(name, "unset"), current.get(name, "unset"))
-        for name in sorted({*stored, *current})
-        if stored.get(name) != current.get(name) and (name, stored.get(name)) != (_CPU, _ANY)
-    ]
+    """Why an entry with the first key does not serve a call with the second."""
+    found = []
+    for name in sorted({*stored, *current}):
+        if name != _CPU and stored.get(name) != current.get(name):
+            found.append(f"{name}: {contrast(stored.get(name, 'unset'), current.get(name, 'unset'))}")
+        elif name == _CPU and (lacking := instruction_sets(stored) - instruction_sets(current)):
+            found.append(f"{name}: it needs {shortened(' '.join(sorted(lacking)))}, which this CPU or cpu_target lacks")
+    return found
+
+
+def instruction_sets(ingredients: Mapping[str, str]) -> frozenset[str]:
+    return frozenset(ingredients.get(_CPU, "").split())
+
+
+def with_instruction_sets(ingredients: Ingredients, names: Iterable[str]) -> Ingredients:
+    return {**ingredients, _CPU: " ".join(sorted(names))}
+
+
+def with_extensions(ingredients: Ingredients, extensions: Iterable[str]) -> Ingredients:
+    """For code that uses the standard levels, and no other instruction sets than these."""
+    return with_instruction_sets(ingredients, (instruction_sets(ingredients) - cpu.EXTENSIONS).union(extensions))
 
 
 def for_any_cpu(ingredients: Ingredients) -> Ingredients:
     """For what has no code that was built for the host's CPU."""
-    return {**ingredients, _CPU: _ANY}
-
-
-def _difference(name: str, old: str, new: str) -> str:
-    if name == _CPU:
-        had, has = set(old.split()), set(new.split())
-        old, new = " ".join(sorted(had - has)) or "fewer", " ".join(sorted(has - had)) or "fewer"
-    return f"{name}: {contrast(old, new)}"
+    return with_instruction_sets(ingredients, ())
 
 
 @functools.cache
@@ -50,7 +54,7 @@ def machine_ingredients() -> Ingredients:
         "magi_compiler": f"{__version__} #{_package_digest()}",
         "Python": f"{sys.implementation.name} {platform.python_version()}{getattr(sys, 'abiflags', '')}",
         "platform": sysconfig.get_platform(),
-        _CPU: _cpu_features(),
+        _CPU: " ".join(sorted(cpu.features())),
     }
 
 
@@ -63,23 +67,3 @@ def _package_digest() -> str:
             with open(os.path.join(folder, name), "rb", buffering=0) as source:
                 found.update(source.readall())
     return found.hexdigest()[:12]
-
-
-def _cpu_features() -> str:
-    try:
-        with open("/proc/cpuinfo") as lines:
-            listed = next(line for line in lines if line.lower().startswith(("flags", "features")))
-    except (OSError, StopIteration):
-        return _mac_chip() or f"{platform.machine()} on {platform.node()}"  # or only this host is known to fit
-    return " ".join(sorted(flag for flag in listed.split() if flag.startswith(_INSTRUCTION_FLAGS)))
-
-
-def _mac_chip() -> str:
-    """The processor's model, such as "Apple M2 Pro", which decides its instructions. Empty on another system."""
-    if sys.platform != "darwin":
-        return ""
-    command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
-    try:
-        return subprocess.check_output(command, stdin=subprocess.DEVNULL, text=True, timeout=10).strip()
-    except (OSError, subprocess.SubprocessError):
-        return ""

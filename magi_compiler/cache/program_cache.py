@@ -85,9 +85,13 @@ class ProgramCache:
         return [made_of for made_of, _ in self._programs.values()]
 
     def listings(self) -> list[Listing]:
-        """The stored programs that are not yet in memory. Raises BadEntry if the manifest cannot be read."""
+        """The stored programs that are not yet in memory. Raises BadEntry if the manifest cannot be read.
+
+        They come newest first, except that those which use more instruction sets, and so are faster, come before.
+        """
         stored = [] if self.store is None else manifest.read(self.store, self.tag).listings
-        return [listing for listing in stored if listing.id not in self._programs]
+        unread = (listing for listing in stored if listing.id not in self._programs)
+        return sorted(unread, key=lambda listing: -len(keys.instruction_sets(listing.ingredients)))
 
     def read_program(self, listing: Listing) -> Program:
         assert self.store is not None

@@ -11,6 +11,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from magi_compiler import cpu
 from magi_compiler.cache import bundle, keys, layout
 from magi_compiler.cache.entries import BadEntry
 from magi_compiler.cache.inventory import Inventory, Removal
@@ -98,12 +99,19 @@ def show(arguments: argparse.Namespace) -> Outcome:
     rows = [_program(found, manifest.tag, listing) for listing in manifest.listings]
     short = [{**row, "id": row["id"][:12]} for row in rows]
     head, *lines = _table(
-        short, "id", "pieces", "bytes", "last_used", "torch", "backend", "dynamic_dims", "state"
+        short, "id", "pieces", "bytes", "last_used", "torch", "backend", "cpu", "dynamic_dims", "state"
     ).split("\n")
     calls = [row["call"] for row in rows]
     described = (f"{line}\n  {printable(_in_words(call, calls))}" for line, call in zip(lines, calls, strict=True))
     text = "\n".join([head, *described])
     return Outcome({"tag": manifest.tag, "programs": rows}, text)
+
+
+def _needs(sets: frozenset[str]) -> str:
+    """Such as `x86-64-v4+avx512bf16`."""
+    if not sets:
+        return "any"
+    return "+".join([level, *sorted(sets & cpu.EXTENSIONS)]) if (level := cpu.highest_level(sets)) else "as built"
 
 
 def _call_of(store: Store, name: str) -> dict[str, Any]:
@@ -145,6 +153,7 @@ def _program(found: Inventory, tag: str, listing: Listing) -> dict[str, Any]:
         "torch": made_of.get("torch", "").partition(" ")[0],
         "backend": made_of.get("backend", "").replace("'", ""),
         "dynamic_dims": made_of.get("dynamic dims", ""),
+        "cpu": _needs(keys.instruction_sets(made_of)),
         "state": state if all(name in found.files for name in listing.entries(tag)) else "partly evicted",
         "call": _call_of(found.store, layout.program_name(tag, listing.id)),
         "ingredients": made_of,

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from magi_compiler import machine, switches
+from magi_compiler import cpu, machine, switches
 from magi_compiler._torch import state, versions
 from magi_compiler._version import __version__
 from magi_compiler.backends.inductor import load_plan
@@ -58,8 +58,9 @@ def _compiler() -> _Finding:
 
 
 def _devices() -> _Finding:
-    cpu = f"CPU ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads)"
-    return "ok", "; ".join([cpu, *map(state.describe_gpu, range(torch.cuda.device_count()))])
+    level = cpu.highest_level(cpu.features()) or torch.backends.cpu.get_cpu_capability()
+    host = f"CPU ({level}, {torch.get_num_threads()} threads)"
+    return "ok", "; ".join([host, *map(state.describe_gpu, range(torch.cuda.device_count()))])
 
 
 def _native() -> _Finding:

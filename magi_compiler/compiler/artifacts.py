@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from magi_compiler import backends
+from magi_compiler import backends, cpu
 from magi_compiler._torch import dynamo, shapes
 from magi_compiler.backends.eager import EagerBackend
 from magi_compiler.backends.protocol import Backend, CompileRequest
@@ -27,6 +27,11 @@ class CompiledPieces(NamedTuple):
     artifacts: dict[str, Artifact]  # by name, in the order of their first calls
     obstacles: list[str]  # why a program that uses them cannot be stored, if so
     suit_any_cpu: bool
+
+    @property
+    def extensions(self) -> set[str]:
+        """The instruction sets, beyond the standard levels, that any of them needs."""
+        return {name for artifact in self.artifacts.values() for name in artifact.extensions}
 
 
 class _Unsaved(NamedTuple):
@@ -111,6 +116,8 @@ def _find(
     for name, artifact in [*candidates, *context.cache.artifacts_for(key.digest, context.stats.notes)]:
         if key.host and name not in (_entry_name(key, artifact, True), _entry_name(key, artifact, False)):
             continue
+        if not cpu.usable(context.config.cpu_target).issuperset(artifact.extensions):
+            continue
         is_current = all(context.dependencies[op] == known for op, known in artifact.dependencies.items())
         if is_current and shapes.assumptions_hold(artifact.assumptions, piece.symbols):
             return name, artifact
@@ -138,6 +145,7 @@ def _compile(piece: Piece, key: PieceKey, backend: Backend, context: CompileCont
         baseline=None if name == "eager" else baselines.describe(piece),
         assumptions=request.assumptions(),
         dependencies={op: context.dependencies[op] for op in sorted(backend.custom_ops_in(compiled))},
+        extensions=sorted(backend.extensions_in(compiled)),
     )
     entry_name = _entry_name(key, artifact, backend.is_portable(compiled))
     return entry_name, artifact, _Unsaved(backend, compiled, not (key.obstacles or gaps(artifact.dependencies.items())))
@@ -145,7 +153,7 @@ def _compile(piece: Piece, key: PieceKey, backend: Backend, context: CompileCont
 
 def _entry_name(key: PieceKey, artifact: Artifact, is_portable: bool) -> str:
     needs = (artifact.assumptions, json.dumps(artifact.dependencies, sort_keys=True), "" if is_portable else key.host)
-    return layout.piece_name(key.digest, digest(*needs))
+    return layout.piece_name(key.digest, digest(*needs, *artifact.extensions))
 
 
 def _suits_any_cpu(name: str, key: PieceKey, artifact: Artifact) -> bool:
@@ -161,6 +169,7 @@ def _merged(ours: Artifact, saved: Artifact) -> Artifact:
         baseline=ours.baseline and baselines.for_artifact(ours.baseline, saved),
         assumptions=ours.assumptions,
         dependencies=ours.dependencies,
+        extensions=ours.extensions,
     )
 
 

@@ -14,7 +14,7 @@ from magi_compiler._torch.dispatch_modes import no_dispatch_modes
 from magi_compiler.cache import break_cache, summary
 from magi_compiler.cache.break_cache import GraphBreak
 from magi_compiler.cache.ingredients import program_ingredients
-from magi_compiler.cache.keys import Ingredients, for_any_cpu
+from magi_compiler.cache.keys import Ingredients, for_any_cpu, with_extensions
 from magi_compiler.cache.lookup import look_up
 from magi_compiler.cache.program_cache import ProgramCache, UnloadablePiece
 from magi_compiler.compiler import forks, garbage, graph_breaks, set_up
@@ -152,7 +152,11 @@ def load_or_compile(
 
         progress.stage("storing")
         variant = _link_new(program, miss, linker, cache.tag)
-        key = for_any_cpu(key) if pieces.suit_any_cpu and whole.served is None else key
+        key = (
+            for_any_cpu(key)
+            if pieces.suit_any_cpu and whole.served is None
+            else with_extensions(key, pieces.extensions)
+        )
         cache.add_program(program, key, _describe(program, miss), not obstacles, config.cache_max_bytes)
         return variant
 

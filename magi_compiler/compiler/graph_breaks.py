@@ -9,7 +9,7 @@ from typing import Any
 
 from magi_compiler._torch.versions import is_installed_file, is_versioned_file
 from magi_compiler.cache.break_cache import GraphBreak, Place
-from magi_compiler.cache.keys import Ingredients
+from magi_compiler.cache.keys import Ingredients, for_any_cpu
 from magi_compiler.compiler import call_kinds
 from magi_compiler.compiler.miss import Miss
 from magi_compiler.errors import CaptureError
@@ -70,7 +70,7 @@ def key_of(miss: Miss, program_key: Ingredients) -> Ingredients:
     """Under what a break of this call is kept."""
     code = miss.signature.code
     function = type(miss.signature.function).__qualname__ if code is None else code_digest(code)
-    return {**program_key, KIND: digest(function, call_kinds.describe_call(miss.args, miss.kwargs))}
+    return {**for_any_cpu(program_key), KIND: digest(function, call_kinds.describe_call(miss.args, miss.kwargs))}
 
 
 def describe(

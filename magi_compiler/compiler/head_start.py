@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import nn
 
 from magi_compiler.backends.inductor.backend import InductorBackend
@@ -13,5 +14,5 @@ def give(backend: Backend, arguments: Iterable[Any]) -> None:
     """A linear layer among the arguments is only a hint. Each piece still asks for the libraries that it needs."""
     modules = (each for value in arguments if isinstance(value, nn.Module) for each in value.modules())
     weights = (weight for each in modules if isinstance(each, nn.Linear) for weight in each.parameters(recurse=False))
-    if isinstance(backend, InductorBackend) and any(weight.is_cpu for weight in weights):
-        backend.start_matrix_kernels()
+    if isinstance(backend, InductorBackend) and (dtypes := {weight.dtype for weight in weights if weight.is_cpu}):
+        backend.start_matrix_kernels({torch.get_autocast_dtype("cpu")} if torch.is_autocast_enabled("cpu") else dtypes)

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from magi_compiler import cpu
 from magi_compiler._torch import attributes, library_kernels, shapes, state
-from magi_compiler.cache.keys import Ingredients, for_any_cpu, machine_ingredients
+from magi_compiler.cache.keys import Ingredients, for_any_cpu, instruction_sets, with_extensions
 from magi_compiler.compiler.obstacles import unnamed_objects
 from magi_compiler.fingerprint.behaviour import PARTIAL, behaviour, gaps
 from magi_compiler.fingerprint.digests import digest, is_versioned_module
@@ -30,11 +31,12 @@ def piece_keys(pieces: Sequence[Piece], ingredients: Ingredients, dependencies: 
     """A piece that cannot be stored gets a key of this trace's own, so that it never meets one of an earlier trace."""
     partial = [name for name, text in ingredients.items() if f"#{PARTIAL}" in text]
     shared = [f"the {name} reads something that cannot be checked for changes" for name in partial]
-    settings, salt = json.dumps(ingredients, sort_keys=True), uuid.uuid4().hex
+    settings, salt = json.dumps(with_extensions(ingredients, ()), sort_keys=True), uuid.uuid4().hex
+    level = sorted(instruction_sets(ingredients) - cpu.EXTENSIONS)
     on_any_cpu, keys = json.dumps(for_any_cpu(ingredients), sort_keys=True), []
     for content, used, own, host in (_content_key(piece, dependencies) for piece in pieces):
         name = digest(content, on_any_cpu if host else settings, salt if own or shared else "")
-        keys.append(PieceKey(name, used, own + shared, host))
+        keys.append(PieceKey(name, used, own + shared, host and f"{host} {level}"))
     return keys
 
 
@@ -55,7 +57,7 @@ def _content_key(piece: Piece, dependencies: Dependencies) -> PieceKey:
     gpus = piece.gpus
     kept = "" if piece.keep is None else repr((piece.keep, shapes.hints(piece.symbols)))
     parts = [fingerprint or uuid.uuid4().hex, kept, *(found for _, found in covered), *map(state.describe_gpu, gpus)]
-    return PieceKey(digest(*parts), traced, obstacles, f"{gpus} {machine_ingredients()}" if gpus else "")
+    return PieceKey(digest(*parts), traced, obstacles, str(gpus) if gpus else "")
 
 
 def hidden_ops(names: Iterable[str], with_backward: bool) -> list[str]:

@@ -171,13 +171,14 @@ class Artifact:
     notes: list[str] = field(default_factory=list)
     live: list[Any] = field(default_factory=list)  # objects that tie it to this process, so that it is not stored
     kept: list[Saved] = field(default_factory=list)
-    # The compiler fills in these three, and `baseline`.
+    # The compiler fills in these three, and `baseline` and `extensions`.
     backend: str = ""
     assumptions: str = "True"  # about the piece's symbolic sizes t0, t1, ..., beyond what its key says
     dependencies: dict[str, str] = field(default_factory=dict)  # fingerprints of the custom ops that it calls
     files: dict[str, bytes] = field(default_factory=dict)  # binary data, by name
     is_provisional: bool = False  # it lacks a part whose build was interrupted, so it is used but not stored
     baseline: Baseline | None = None  # None if the piece itself runs op by op
+    extensions: list[str] = field(default_factory=list)  # the instruction sets that it needs beyond a standard level
 
     def to_parts(self) -> tuple[dict[str, Any], list[bytes]]:
         data = {name: value for name, value in vars(self).items() if name not in ("blobs", "files", "live")}

@@ -8,7 +8,7 @@ import pytest
 import torch
 from support import Stack, close, compiled_only, is_hit, settings, twins, unstored
 
-from magi_compiler import explain, magi_compile
+from magi_compiler import cpu, explain, magi_compile
 from magi_compiler.cache import keys
 
 X = torch.randn(4, 8)
@@ -205,11 +205,11 @@ def test_another_machine_is_an_explained_miss(ingredient, monkeypatch):
 def test_macs_with_one_chip_are_alike(monkeypatch):
     def features(host, chip):
         with monkeypatch.context() as patch:
-            patch.setattr(keys, "open", Mock(side_effect=FileNotFoundError), raising=False)
-            patch.setattr(keys, "sys", Mock(platform="darwin"))
-            patch.setattr(keys.platform, "node", lambda: host)
-            patch.setattr(keys.subprocess, "check_output", Mock(side_effect=[chip]))
-            return keys._cpu_features()
+            patch.setattr(cpu, "_listed", list)
+            patch.setattr(cpu, "sys", Mock(platform="darwin"))
+            patch.setattr(cpu.platform, "node", lambda: host)
+            patch.setattr(cpu.subprocess, "check_output", Mock(side_effect=[chip]))
+            return cpu._of_another_architecture()
 
     assert features("one", "Apple M2\n") == features("other", "Apple M2\n") != features("one", "Apple M1\n")
     assert features("one", PermissionError) != features("other", PermissionError)

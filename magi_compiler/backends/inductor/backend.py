@@ -1,8 +1,11 @@
 """The default backend. Loading a piece must not import Inductor, so the rest is imported on use."""
 
+from collections.abc import Collection
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import TYPE_CHECKING
+
+import torch
 
 from magi_compiler.backends.inductor import load_call
 from magi_compiler.backends.protocol import Backend, CompileRequest
@@ -43,12 +46,15 @@ class InductorBackend(Backend):
         """What `ServedOps` needs. None if there is no C++ compiler."""
         return self._compiler.compile_attention()
 
-    def start_matrix_kernels(self) -> None:
-        """Start building the library that a piece with a matrix product will ask for."""
-        self._compiler.start_matrix_kernels()
+    def start_matrix_kernels(self, dtypes: Collection[torch.dtype]) -> None:
+        """Start building the library that a piece with a matrix product of these dtypes will ask for."""
+        self._compiler.start_matrix_kernels(dtypes)
 
     def custom_ops_in(self, compiled: "Pending") -> set[str]:
         return compiled.custom_ops
+
+    def extensions_in(self, compiled: "Pending") -> frozenset[str]:
+        return compiled.extensions
 
     def is_portable(self, compiled: "Pending") -> bool:
         return compiled.is_portable

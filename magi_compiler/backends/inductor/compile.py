@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from magi_compiler import machine
+from magi_compiler import cpu, machine
 from magi_compiler._torch import inductor, inductor_repairs, library, partition, shapes
 from magi_compiler._torch.generated import ATTENTION_BACKWARD, ATTENTION_FORWARD
 from magi_compiler.backends.inductor import extract_call, load_call, scratch, stored_call, toolchain
@@ -71,6 +71,7 @@ class Pending:
     builds: "list[Future[bytes]]"
     kernel_libraries: "dict[str, Future[bytes]]"
     custom_ops: set[str]
+    extensions: frozenset[str] = frozenset()  # the instruction sets that its binaries need beyond a standard level
 
     @property
     def is_portable(self) -> bool:
@@ -107,7 +108,7 @@ class InductorCompiler:
         # any other piece would need Inductor at each restart, and be tuned again.
         own = {inductor.COORDINATE_DESCENT: False} if piece and _takes_plain_tensors(piece) else {}
         uses_templates = any(self._values.get(name) for name in inductor.TEMPLATE_SETTINGS)
-        return inductor.settings({**own, **self._values}, trust_cpu_flags=not uses_templates)
+        return inductor.settings({**own, **self._values}, not uses_templates, self._config.cpu_target)
 
     @contextmanager
     def session(self) -> Iterator[None]:
@@ -138,17 +139,21 @@ class InductorCompiler:
     def compile(self, request: CompileRequest) -> Pending:
         self._cancel_header_timer()
         with self._working_on(request.piece):
-            return _as_bare_call(request, self._config) or _with_autograd(request, self._config)
+            pending = _as_bare_call(request, self._config) or _with_autograd(request, self._config)
+            if pending.builds or pending.kernel_libraries:
+                pending.extensions = toolchain.extensions_in(inductor.compiler_command(), pending.kernel_libraries)
+            return pending
 
     def compile_attention(self) -> Pending | None:
         with self._settings(), suppress(inductor.NoCompiler):
-            return Pending(Artifact({"form": "attention"}, backend="inductor"), [], _libraries_for(Attention), set())
+            libraries = _libraries_for(frozenset(), Attention)  # the program's key would not cover an extension
+            return Pending(Artifact({"form": "attention"}, backend="inductor"), [], libraries, set())
         return None
 
-    def start_matrix_kernels(self) -> None:
+    def start_matrix_kernels(self, dtypes: Collection[torch.dtype]) -> None:
         if toolchain.cores() > 1 and manager.tunes_kernels(self._config) and not torch.cuda.is_initialized():
             with self._settings(), suppress(inductor.NoCompiler):
-                _libraries_for(Gemm)
+                _libraries_for(_extensions_for(dtypes, self._config), Gemm)
 
     def recomputations(self, request: CompileRequest) -> list[SavePlan]:
         with self._working_on(request.piece):
@@ -222,8 +227,22 @@ def _start_building(artifact: Artifact, generated: _Generated, libraries: "dict[
     return Pending(artifact, [future for _, future in builds], libraries, custom_ops)
 
 
-def _libraries_for(*operations: type) -> "dict[str, Future[bytes]]":
-    builds = (toolchain.build_kernel_libraries(inductor.compiler_command(), each) for each in operations)
+def _extensions_for(dtypes: Collection[torch.dtype], config: CompileConfig) -> frozenset[str]:
+    """The instruction sets that our kernels are offered. Each one that they take rules out the CPUs that lack it."""
+    usable = cpu.usable(config.cpu_target)
+    needless = set() if torch.bfloat16 in dtypes else {"avx512bf16", "amx-bf16"}
+    if "avx512f" in usable:  # the kernels then use the wider form, or none
+        needless.add("avxvnni")
+    return (usable & cpu.EXTENSIONS) - needless
+
+
+def _dtypes_in(piece: Piece) -> set[torch.dtype]:
+    values = [*piece.examples, *map(nodes.value_of, piece.graph.nodes)]
+    return {each.dtype for each in nodes.tensors_in(values)}
+
+
+def _libraries_for(extensions: frozenset[str], *operations: type) -> "dict[str, Future[bytes]]":
+    builds = (toolchain.build_kernel_libraries(inductor.compiler_command(), each, extensions) for each in operations)
     return {name: build for each in builds for name, build in each.items()}
 
 
@@ -233,7 +252,8 @@ def _as_bare_call(request: CompileRequest, config: CompileConfig) -> Pending | N
     if not _is_cpu_inference(piece):
         return None
     module = piece.bare_module(lambda graph: _run_passes(graph, config))
-    libraries = _libraries_for(*site_ops.operations_in(module.graph))  # built while Inductor runs
+    extensions = _extensions_for(_dtypes_in(piece), config)
+    libraries = _libraries_for(extensions, *site_ops.operations_in(module.graph))  # built while Inductor runs
     generated = _generate(request, module, is_bundle=False)
     if (bare := generated.compiled.bare_call(len(piece.examples), len(piece.outputs))) is None:
         return None
@@ -241,7 +261,7 @@ def _as_bare_call(request: CompileRequest, config: CompileConfig) -> Pending | N
     if found is None:
         return None
     if any(kind == "convolution" for kind, _ in found.sites.values()):
-        libraries |= _libraries_for(Convolution)
+        libraries |= _libraries_for(extensions, Convolution)
     if not config.pass_config.native_runner:
         found.plan = None
     artifact = Artifact({"form": "call", "reuses_memory": config.pass_config.memory_reuse})
@@ -290,7 +310,7 @@ def _with_autograd(request: CompileRequest, config: CompileConfig) -> Pending:
     compiled = generated.compiled
     tunes_products = manager.tunes_kernels(config) and compiled.multiplies_on_cpu()
     attention = [kind for op, kind in _ATTENTION_OPS.items() if manager.fuses_attention(config) and compiled.calls(op)]
-    libraries = _libraries_for(*[Gemm] * tunes_products, *attention)
+    libraries = _libraries_for(_extensions_for(_dtypes_in(piece), config), *[Gemm] * tunes_products, *attention)
     code = {
         "tunes_products": tunes_products,
         "reuses_memory": config.pass_config.memory_reuse,

@@ -8,11 +8,12 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+from magi_compiler import cpu
 from magi_compiler._torch.generated import PYTHON_LIBRARY
 from magi_compiler._torch.inductor import CompilerCommand
 from magi_compiler.backends.inductor import bindings, scratch
@@ -135,9 +136,45 @@ def _build_lightly(command: CompilerCommand, kernels: Sequence[Kernel]) -> bytes
         return None
 
 
-def build_kernel_libraries(command: CompilerCommand, operation: type) -> "dict[str, Future[bytes]]":
-    """Start building the source of each registered kernel of the operation. Returns the binaries by file name."""
-    return {source.name: _build_kernel_library(command, source) for source in registry.sources(operation)}
+def build_kernel_libraries(
+    command: CompilerCommand, operation: type, extensions: Collection[str] = cpu.EXTENSIONS
+) -> "dict[str, Future[bytes]]":
+    """Start building the source of each registered kernel of the operation. Returns the binaries by file name.
+
+    Each gets those of the `extensions` that its source tests for, if this CPU and the compiler have them.
+    """
+    builds = {}
+    for source in registry.sources(operation):
+        asked = (name for name in sorted(cpu.features() & set(extensions)) if cpu.macro_of(name) in _all_text(source))
+        flags = [f"-m{name}" for name in asked if _knows_flag(command.compiler, f"-m{name}")]
+        builds[source.name] = _build_kernel_library(
+            dataclasses.replace(command, flags=(*flags, *command.flags)), source
+        )
+    return builds
+
+
+def extensions_in(command: CompilerCommand, libraries: "Mapping[str, Future[bytes]]") -> frozenset[str]:
+    """The instruction sets beyond a standard level that the command's modules and these libraries were built for."""
+    commands = (used for (used, _), build in list(_kernel_libraries.items()) if build in libraries.values())
+    return frozenset().union(*(cpu.extensions_in(each.flags) for each in (command, *commands)))
+
+
+@functools.cache
+def _all_text(source: Path) -> str:
+    """The source, and the headers beside it that it includes."""
+    paths, texts = [source], []
+    for path in paths:
+        texts.append(path.read_text())
+        named = (source.with_name(name) for name in re.findall(r'#include "([\w.]+)"', texts[-1]))
+        paths += [each for each in named if each not in paths and each.exists()]
+    return "\n".join(texts)
+
+
+@functools.cache
+def _knows_flag(compiler: str, flag: str) -> bool:
+    with suppress(OSError):
+        return _run([compiler, flag, "-E", "-x", "c++", os.devnull], Path(os.sep)).returncode == 0
+    return False
 
 
 def _build_kernel_library(command: CompilerCommand, source: Path) -> "Future[bytes]":

@@ -161,7 +161,7 @@ def _recall_programs(task: Task, cache: ProgramCache) -> None:
     """The sizes that earlier workers saw decide what becomes dynamic, even if the caller never used their programs."""
     with suppress(BadEntry):
         for listing in cache.listings():
-            if listing.ingredients == task.key and listing.id not in task.unrelated:
+            if not differences(listing.ingredients, task.key) and listing.id not in task.unrelated:
                 with suppress(BadEntry, Malformed):
                     cache.note_hit(listing, cache.read_program(listing))
 
