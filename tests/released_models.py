@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from magi_compiler import magi_compile
+from magi_compiler.frontend import entries
 
 
 def patch(config):
@@ -75,3 +76,24 @@ def patch_of_0_2(config):
 def make_with_parts():
     """The one in parts.pickle, from release 0.2.0 on: it has a graph break, a second method and new settings."""
     return magi_compile(Branching(), model_tag="parts", config_patch=patch_of_0_2)
+
+
+class ManyWays(Plain):
+    def score(self, x):
+        return x * self.gain
+
+    def training_step(self, x):
+        return self.layer(x)
+
+    def prepare_inputs_for_generation(self, tokens, **options):
+        return {"tokens": tokens, **options}
+
+
+def make_with_stand_ins():
+    """The one in stand_ins.pickle, from release 0.2.0 on. Lightning's and transformers' models get the last two."""
+    model = ManyWays()
+    model.layer = Plain()
+    model = magi_compile(model, model_tag="stand-ins")
+    vars(model)["training_step"] = entries.FirstStep(model, "training_step", model.forward)
+    vars(model)["prepare_inputs_for_generation"] = entries.MaskKeeper(model, "prepare_inputs_for_generation")
+    return model

@@ -7,7 +7,7 @@ import zipfile
 from pathlib import Path
 
 import torch
-from released_models import make, make_others, make_with_parts
+from released_models import make, make_others, make_with_parts, make_with_stand_ins
 
 from magi_compiler import __version__
 from magi_compiler.cli import main
@@ -18,7 +18,8 @@ def store(folder):
     modules["instance"](torch.ones(3, 4))
     with_parts(torch.ones(3, 4)), with_parts.encode(torch.ones(3, 4))
     folder.mkdir()  # those of an earlier release must never change
-    for name, value in {"modules": modules, "others": make_others(), "parts": with_parts}.items():
+    pickled = {"modules": modules, "others": make_others(), "parts": with_parts, "stand_ins": make_with_stand_ins()}
+    for name, value in pickled.items():
         (folder / f"{name}.pickle").write_bytes(pickle.dumps(value, protocol=4))
     if main(["cache", "export", str(folder / "cache.bundle")]):
         raise SystemExit(1)

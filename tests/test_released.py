@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from released_models import Branching, make, make_others
+from released_models import Branching, Plain, make, make_others
 from support import close, compiled_only
 
-from magi_compiler import __version__, explain
+from magi_compiler import MagiWarning, __version__, explain
 from magi_compiler.cache.inventory import Inventory
 from magi_compiler.cache.store import Store
 from magi_compiler.cli import main
@@ -54,6 +54,18 @@ def test_a_pickled_module_with_a_graph_break_and_a_second_method(release):
     report, config = explain(model), model.forward.target.config
     assert (report.tag, len(report.breaks), report.eager_calls) == ("parts", 1, 0) and report.unique_pieces
     assert (config.reuse_layer_traces, config.offload_config.gpu_resident_weight_bytes) == (False, 8 * 10**9)
+
+
+@pytest.mark.parametrize("release", RELEASES[1:], ids=lambda folder: folder.name)
+def test_a_pickled_module_whose_other_methods_have_stand_ins(release):
+    stored, x = (release / "stand_ins.pickle").read_bytes(), torch.arange(12.0).view(3, 4)
+    assert all(name in stored for name in (b"Watcher", b"FirstStep", b"MaskKeeper"))
+    model = pickle.loads(stored)
+    with pytest.warns(MagiWarning, match="ManyWays.score ran uncompiled"):
+        close(model.score(x), x * model.gain)
+    close(model.training_step(x), Plain()(x))
+    compiled_only(model.layer, traces=1)
+    assert model.prepare_inputs_for_generation(x, step=1) == {"tokens": x, "step": 1}
 
 
 @each_release
