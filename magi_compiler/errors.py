@@ -4,6 +4,7 @@ import difflib
 import sys
 import warnings
 from collections.abc import Iterable
+from types import FrameType
 
 _ON_THE_WAY = ("magi_compiler", "torch", "contextlib")
 
@@ -85,9 +86,14 @@ class MagiWarning(UserWarning):
 def warn(message: str) -> None:
     """Python shows a warning with a line, which is here the one that led into this package."""
     frame, level = sys._getframe(), 1
-    while frame.f_back is not None and str(frame.f_globals.get("__name__")).partition(".")[0] in _ON_THE_WAY:
+    while frame.f_back is not None and _is_on_the_way(frame):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, MagiWarning, stacklevel=level)
+
+
+def _is_on_the_way(frame: FrameType) -> bool:
+    is_generated = frame.f_code.co_filename.startswith("<magi_compiler")
+    return is_generated or str(frame.f_globals.get("__name__")).partition(".")[0] in _ON_THE_WAY
 
 
 def first_line(error: BaseException) -> str:
