@@ -232,7 +232,7 @@ def _run_compiler(
         _BINARY,
         *_linking(command, folder),
     ]
-    return _run(arguments, folder)
+    return _run(arguments, folder, _BINARY)
 
 
 def _linking(command: CompilerCommand, folder: Path) -> Sequence[str]:
@@ -244,15 +244,18 @@ def _linking(command: CompilerCommand, folder: Path) -> Sequence[str]:
         return command.linking
     name = f"lib{PYTHON_LIBRARY}.so"
     (folder / "empty.cpp").touch()
-    if _run(
-        [command.compiler, "-shared", "-nostdlib", "empty.cpp", f"-Wl,-soname,{name}", "-o", name], folder
-    ).returncode:
+    arguments = [command.compiler, "-shared", "-nostdlib", "empty.cpp", f"-Wl,-soname,{name}", "-o", name]
+    if _run(arguments, folder, name).returncode:
         return command.linking
     others = [word for word in command.linking if not word.startswith(("-ltorch", "-lc10"))]
     return ["-Wl,--push-state,--no-as-needed", name, "-Wl,--pop-state", *others]
 
 
-def _run(arguments: Sequence[str], folder: Path) -> "subprocess.CompletedProcess[str]":
-    return subprocess.run(
+def _run(arguments: Sequence[str], folder: Path, output: str) -> "subprocess.CompletedProcess[str]":
+    """If the process ignores SIGCHLD or reaps all its children, every exit code reads as 0. So the output decides."""
+    result = subprocess.run(
         arguments, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
     )
+    if result.returncode == 0 and not (folder / output).exists():
+        result.returncode = 1
+    return result
