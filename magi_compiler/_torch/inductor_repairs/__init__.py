@@ -1,25 +1,35 @@
 """Repairs to AOTAutograd and Inductor that last for the compile of one piece.
 
-Each closes a way to a result that is not eager's. tests/graph/test_eager_semantics.py has an input for each, and a
-repair can go when that test passes without it on the oldest torch that is supported.
+Each closes a way to a result that is not eager's. tests/backends/test_miscompiles.py or
+tests/graph/test_eager_semantics.py has an input for each, and a repair can go when they pass without it on the oldest
+torch that is supported.
 """
 
 import functools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch._functorch import compile_utils
 from torch._functorch import config as autograd_config
-from torch._inductor import config, decomposition, lowering
-from torch._inductor.codegen.cpp import CppVecOverrides
+from torch._inductor import config, lowering
 from torch._inductor.fx_passes import post_grad
-from torch._inductor.pattern_matcher import ReplacementPatternEntry
 
 from magi_compiler._torch import library
 from magi_compiler._torch.fake_repairs import fakes_repaired
-from magi_compiler._torch.inductor_repairs import arithmetic, buffer_reuse, older_inductor
+from magi_compiler._torch.inductor_repairs import (
+    arithmetic,
+    buffer_reuse,
+    loops,
+    older_inductor,
+    patterns,
+    pooling,
+    resizing,
+    rounding,
+    special_values,
+    value_checks,
+)
 from magi_compiler._torch.patches import replaced, updated
 
 aten = torch.ops.aten
@@ -53,11 +63,15 @@ def repaired(opaque_ops: Collection[Any], writes: bool, rounds: bool) -> Iterato
             autograd_config.patch(backward_pass_autocast="off"),
             replaced(compile_utils, "rand_ops", _NeverMerged(compile_utils.rand_ops)),
             buffer_reuse.restrained(),
-            replaced(ReplacementPatternEntry, "apply", _sparing_masked_attention(ReplacementPatternEntry.apply)),
             _draws_in_eagers_layout(),
-            _zero_factors_ignore_nan(),
-            updated(decomposition.decompositions, arithmetic.DECOMPOSITIONS),
-            *(replaced(CppVecOverrides, *each) for each in arithmetic.VECTOR_FUNCTIONS.items()),
+            *arithmetic.repairs(),
+            *loops.repairs(),
+            *patterns.repairs(),
+            *pooling.repairs(),
+            *resizing.repairs(),
+            *rounding.repairs(),
+            *special_values.repairs(),
+            *value_checks.repairs(),
             *map(_treated_as_a_draw, opaque_ops),
             *[_copies_kept()] * writes,
             *[config.patch(emulate_precision_casts=True)] * rounds,  # or the two casts cancel
@@ -96,40 +110,6 @@ def _draws_in_eagers_layout() -> Any:
     """These fill their result in the order of their operand's memory, which Inductor may make channels-last."""
     ops = [getattr(packet, name) for packet in (aten.native_dropout, *_LIKE_DRAWS) for name in packet.overloads()]
     return updated(lowering._maybe_layout_constraints, dict.fromkeys(ops, lowering.constrain_to_fx_strides))
-
-
-def _zero_factors_ignore_nan() -> Any:
-    """With `beta=0`, eager does not read the addend, which is often uninitialised. Inductor multiplies it by 0."""
-
-    def without_addend(product: Callable[..., Any], op: Any) -> Callable[..., Any]:
-        original = decomposition.decompositions.get(op)
-
-        def decomposed(addend: Any, left: Any, right: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
-            if beta == 0:
-                return product(left, right) if alpha == 1 else product(left, right) * alpha
-            return NotImplemented if original is None else original(addend, left, right, beta=beta, alpha=alpha)
-
-        return decomposed
-
-    products: dict[Any, Any] = {
-        aten.addmm.default: torch.mm,
-        aten.baddbmm.default: torch.bmm,
-        aten.addmv.default: torch.mv,
-    }
-    return updated(decomposition.decompositions, {op: without_addend(each, op) for op, each in products.items()})
-
-
-def _sparing_masked_attention(apply: Callable[..., None]) -> Callable[..., None]:
-    """Inductor replaces attention that is written out with the fused op, which gives 0 for a row that is wholly
-    masked where softmax gives NaN, and on a GPU drops other weights."""
-
-    def checked(entry: Any, match: Any, *args: Any) -> None:
-        is_attention = "query" in match.kwargs or "q" in match.kwargs
-        is_masked = any(name.endswith("mask") for name in match.kwargs)
-        if not (is_attention and (is_masked or match.kwargs.get("dropout_p"))):
-            apply(entry, match, *args)
-
-    return checked
 
 
 def _copies_kept() -> Any:

@@ -1,8 +1,8 @@
 """Keeping Inductor from writing over memory that is still needed.
 
-It overlooks an operand that overlaps a scatter's result. Nor does it know that a user's op may hold on to what it was
-given or returned, as one does that records activations or returns a cached table. Each patch can go when
-tests/graph/test_eager_semantics.py passes without it.
+It overlooks an operand that overlaps a scatter's result, and a result that outlives the input that it is put in. Nor
+does it know that a user's op may hold on to what it was given or returned, as one does that records activations or
+returns a cached table.
 """
 
 import functools
@@ -62,10 +62,40 @@ def _copying(reinplace_ops: Callable[..., Any], *args: Any, **options: Any) -> A
     graph: Graph = args[-1]
     held = _storages(each for node in graph.nodes if is_users_op(node.target) for each in (node, *node.all_input_nodes))
     held -= _storages(graph.find_nodes(op="placeholder"))  # an input is written to only where eager does so
-    for node in list(graph.nodes):
-        if node.target in reinplace.inplaceable_ops or node.target in reinplace._SCATTER_OP_TO_VIEW:
-            _copy_endangered_operands(node, held)
+    for node in list(filter(_may_work_in_place, graph.nodes)):
+        _copy_endangered_operands(node, held | _inputs_that_outlive(node))
     return reinplace_ops(*args, **options)
+
+
+def _may_work_in_place(node: Node) -> bool:
+    return node.target in reinplace.inplaceable_ops or node.target in reinplace._SCATTER_OP_TO_VIEW
+
+
+def _inputs_that_outlive(node: Node) -> set[int | None]:
+    """The memory of the input that the node's result must not live in, as a set of at most one.
+
+    The graph ends by copying its final value into each input that is written to. Inductor takes that as leave to use
+    the input for any result, even one that is still needed after that copy (pytorch#198094).
+    """
+    graph, written = node.graph, _storages(node.args[:1])
+    copies = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    if not (own := [each for each in copies if _storages(each.args[:1]) == written]):
+        return set()
+    results, pending = set(), [node]  # all that may come to lie in the same memory
+    while pending:
+        results.add(each := pending.pop())
+        for user in each.users:
+            if user.args[:1] == (each,) and (_may_work_in_place(user) or _storages([user]) == _storages([each])):
+                pending.append(user)
+    final = {each.args[1] for each in own if _layout(each.args[0]) == _layout(each.args[1])}
+    needed_last = {*graph.find_nodes(op="output")[0].all_input_nodes, *(each.args[1] for each in copies)}
+    return written if results & (needed_last - final) else set()
+
+
+def _layout(node: Any) -> list[Any]:
+    value = node.meta["val"]
+    strides = [stride for size, stride in zip(value.shape, value.stride(), strict=True) if shapes.expression(size) != 1]
+    return list(map(shapes.expression, (*value.shape, *strides)))
 
 
 def _copy_endangered_operands(node: Node, held: set[int | None]) -> None:

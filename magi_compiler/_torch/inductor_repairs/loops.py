@@ -1,0 +1,98 @@
+"""Repairs to how Inductor indexes, fuses and vectorises loops."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor.codegen import cpp
+from torch._inductor.dependencies import MemoryDep
+from torch._inductor.scheduler import Scheduler
+from torch._inductor.virtualized import V
+from torch.utils._sympy.functions import ModularIndexing
+
+from magi_compiler._torch import versions
+from magi_compiler._torch.patches import wrapped
+
+BYTES = (torch.int8, torch.uint8)
+
+
+def repairs() -> list[AbstractContextManager[None]]:
+    found = [
+        wrapped(cpp.CppKernelProxy, "aggregate_reduction_buffers", _storing_the_tail_apart),
+        wrapped(cpp.OuterLoopFusedSchedulerNode, "check_outer_fusion_loop_level_attr", _one_row_at_a_time),
+        wrapped(cpp.TilingSelect, "_select_tiling_indices", _no_reduction_across_byte_lanes),
+        wrapped(Scheduler, "can_fuse", _unless_it_overwrites_an_operand),
+    ]
+    if versions.release() < (2, 14):
+        found.append(wrapped(ModularIndexing, "eval", _keeping_the_base_positive))
+    return found
+
+
+def _storing_the_tail_apart(aggregate: Callable[..., None], kernel: Any, has_tail: bool, tiled: Any) -> None:
+    """A tiled loop around a reduction must store only the valid lanes of its last tile.
+
+    Inductor sees to that only if the reduction is the very next loop. Otherwise it stores a whole vector, into the next
+    row or past the buffer's end (pytorch#196681).
+    """
+    if tiled is not None and not tiled.is_reduction:
+        has_tail = any(loop.is_reduction for loop in kernel.loop_nest.loops)
+    aggregate(kernel, has_tail, tiled)
+
+
+def _one_row_at_a_time(may_share: Callable[..., bool], node: Any, kernels: Any, depth: int) -> bool:
+    """Kernels that share their outer loops pass one row on in a local buffer.
+
+    If a shared loop is vectorised, each trip has several rows, which overwrite each other there (pytorch#185702).
+    """
+    is_tiled = any(loop.steps != 1 for each in kernels for loop in each.loop_nest.loops[:depth])
+    return not (is_tiled and V.local_buffer_context.local_buffers) and may_share(node, kernels, depth)
+
+
+def _no_reduction_across_byte_lanes(
+    select: Callable[..., list[int]], selector: Any, functions: Any, sizes: Any, *rest: Any
+) -> list[int]:
+    """Bytes fill only a part of a vector, and a reduction across it takes in the zeros of the rest (pytorch#191499)."""
+    tiled = select(selector, functions, sizes, *rest)
+    outer_loops = min(len(outer) for outer, _ in sizes)
+    blocks = [block for body in cpp._get_loop_body(functions) for block in (body.root_block, *body.subblocks.values())]
+    reductions = [node for block in blocks for node in block.graph.nodes if node.target == "reduction"]
+    reduces_bytes = any(node.args[2] in BYTES for node in reductions)
+    return [] if reduces_bytes and any(loop >= outer_loops for loop in tiled) else tiled
+
+
+def _unless_it_overwrites_an_operand(
+    can_fuse: Callable[..., bool], scheduler: Any, first: Any, second: Any, *args: Any, **kwargs: Any
+) -> bool:
+    """One loop may read a buffer and write to it only if each trip keeps to its own element.
+
+    Inductor checks that by the buffer's name, which changes with each write. So it misses the reads of a buffer that
+    has been written before, and a shift of its rows then reads what it has just stored (pytorch#198270).
+    """
+    real_name = scheduler.mutation_real_name
+    for write in (each for node in second.get_nodes() for each in node.read_writes.writes if each.name in real_name):
+        for read in (each for node in first.get_nodes() for each in node.read_writes.reads):
+            if isinstance(read, MemoryDep) and real_name.get(read.name, read.name) == real_name[write.name]:
+                if not (isinstance(write, MemoryDep) and (read.index, read.size) == (write.index, write.size)):
+                    return False
+    return can_fuse(scheduler, first, second, *args, **kwargs)
+
+
+def _keeping_the_base_positive(simplify: Callable[..., Any], base: Any, divisor: Any, modulus: Any) -> Any:
+    """`(base // divisor) % modulus` drops the terms of `base` that are whole periods, even if the rest is negative.
+
+    The remainder in C is then negative too, and the kernel reads before its buffer (pytorch#190966).
+    """
+    if isinstance(base, sympy.Add) and modulus != 1 and (divisor == 1 or _common_factor(base, divisor) == 1):
+        period = divisor * modulus
+        if any(not term.is_nonnegative and _common_factor(term, period) != period for term in base.args):
+            return None
+    return simplify(base, divisor, modulus)
+
+
+def _common_factor(left: Any, right: Any) -> Any:
+    try:
+        return sympy.gcd(left, right)
+    except sympy.PolynomialError:
+        return 1
