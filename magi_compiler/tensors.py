@@ -24,7 +24,10 @@ def overlaps(tensors: Sequence[torch.Tensor], written: Iterable[int]) -> set[tup
     spans = []
     for tensor in tensors:
         storage = tensor.untyped_storage()
-        start = storage.data_ptr()
+        try:
+            start = storage.data_ptr()
+        except RuntimeError:  # one of autograd's zero tensors, which has no memory
+            start = 0
         spans.append((start, start + storage.nbytes() if start else 0))
     if _are_disjoint(spans):
         return set()

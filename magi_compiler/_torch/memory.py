@@ -49,7 +49,8 @@ def storage_users(storage: torch.UntypedStorage) -> int:
 
 
 def has_memory(value: Any) -> bool:
-    return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
+    is_dense = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
+    return is_dense and not is_zero_tensor(value)
 
 
 def address_of(value: Any) -> int:
@@ -62,6 +63,11 @@ def borrowed(address: int, device: torch.device, size: int, lender: Any) -> torc
     storage: Any = torch._C._construct_storage_from_data_pointer(address, device, size)
     storage.lender = lender
     return storage  # type: ignore[no-any-return]
+
+
+def is_zero_tensor(value: Any) -> bool:
+    """Whether it is one of the tensors with no memory that autograd returns for a gradient that is always 0."""
+    return isinstance(value, torch.Tensor) and value._is_zerotensor()
 
 
 def with_flags(tensor: torch.Tensor, is_conj: bool, is_neg: bool) -> torch.Tensor:

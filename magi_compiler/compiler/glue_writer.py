@@ -58,7 +58,7 @@ class _GlueWriter:
         self.turns: list[list[int]] = []
 
     def begin(self) -> None:
-        """Enter the contexts that last for the whole call."""
+        """Enter the contexts that last for the whole call, and give memory to the inputs that have none."""
         contexts = self.graph.contexts
         if contexts.zones or any(self.roles[node] is Role.COMPUTE for node in contexts.exits):
             self._enter(self.writer.call(ModesRestoredOnError))
@@ -66,6 +66,10 @@ class _GlueWriter:
             weights = self.writer.operand([self.values[node] for node in self.streamed])
             self.writer.add(CallFunction(self.stream.number, STREAM, [weights], {}))
             self._enter(self.stream)
+        for node in self.graph.inputs:
+            if node.meta.get(nodes.HAS_NO_MEMORY):  # a kernel would read from address 0
+                self.values[node] = self.writer.call("clone", self.values[node])
+                self._conform(node, "An argument of zeros")
 
     def _enter(self, manager: Value) -> None:
         self.writer.add(Enter([manager.number]))

@@ -9,7 +9,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from magi_compiler import tensors
-from magi_compiler._torch import dynamo, shapes
+from magi_compiler._torch import dynamo, memory, shapes
 from magi_compiler.backends.protocol import Backend, CompileRequest
 from magi_compiler.compiler.miss import CompileContext
 from magi_compiler.config import CompileConfig
@@ -29,6 +29,8 @@ from magi_compiler.recompute.min_cut import SavePlan
 
 def split(module: GraphModule, inputs: Sequence[Any], backend: Backend, context: CompileContext) -> Split:
     """`inputs` holds the real value of each input of the graph, which is changed in place."""
+    for node, value in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
+        node.meta[nodes.HAS_NO_MEMORY] = memory.is_zero_tensor(value)
     cut = functools.partial(_cut, module, inputs, backend, torch.is_inference_mode_enabled())
     return _split(module, cut, backend, context)
 

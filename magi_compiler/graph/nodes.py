@@ -11,6 +11,7 @@ from torch.fx import Node
 from magi_compiler._torch import attributes, fx, library, memory
 
 TRACED = "magi_traced"  # in the meta of a piece's node: its fake value in the trace
+HAS_NO_MEMORY = "magi_has_no_memory"  # in a placeholder's meta: it is one of autograd's zero tensors
 IS_INNER_TENSOR = "magi_is_inner_tensor"  # in a node's meta: it reads an inner tensor of an input of the graph
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 SCALARS = (*SYMBOLIC, int, float)
