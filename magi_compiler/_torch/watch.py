@@ -18,7 +18,7 @@ from torch._ops import OpOverload
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
-from magi_compiler._torch import floats, int_arguments, shapes
+from magi_compiler._torch import eager_layouts, floats, int_arguments, shapes
 from magi_compiler._torch.fake_repairs import fakes_repaired
 from magi_compiler._torch.patches import replaced
 
@@ -74,7 +74,12 @@ def _run_node(original: Callable[..., Any], tracer: Any, node: Node, args: Any, 
     def is_elementwise() -> bool:
         return bool(ops := node.meta[OBSERVED].ops) and all(map(_is_elementwise, ops))
 
-    return floats.run_with_examples(node.target, args, kwargs, run, is_elementwise)
+    result = floats.run_with_examples(node.target, args, kwargs, run, is_elementwise)
+    if (seen := node.meta.get(OBSERVED)) is None or seen.draws:
+        return result
+    return eager_layouts.corrected(
+        node, seen.ops, result, (args, kwargs), lambda *real: original(tracer, node, *real, *rest)
+    )
 
 
 def _is_elementwise(op: Any) -> bool:

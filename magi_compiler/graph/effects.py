@@ -53,7 +53,7 @@ def storages_of(node: Node) -> set[int | None]:
 
 def _find(node: Node) -> Effects:
     given = frozenset(storage for source in node.all_input_nodes for storage in storages_of(source))
-    inner = [effects_of(each) for subgraph in _subgraphs(node) for each in subgraph.graph.nodes]
+    inner = [effects_of(each) for subgraph in subgraphs_of(node) for each in subgraph.graph.nodes]
     seen = node.meta.get(watch.OBSERVED) or _declared(node)
     is_higher_order = library.is_op(node.target) and library.schema_of(node.target) is None
     if not inner and (is_higher_order or (seen is None and given and not nodes.is_item_access(node))):
@@ -83,7 +83,7 @@ def _declared(node: Node) -> Observed | None:
     return seen
 
 
-def _subgraphs(node: Node) -> list[GraphModule]:
+def subgraphs_of(node: Node) -> list[GraphModule]:
     owner = node.graph.owning_module
     found = [getattr(owner, str(each.target), None) for each in node.all_input_nodes if each.op == "get_attr"]
     return [each for each in found if isinstance(each, GraphModule)]

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -12,9 +13,9 @@ import torch
 from torch.fx import Node
 
 from magi_compiler import cpu, machine
-from magi_compiler._torch import inductor, inductor_repairs, library, partition, shapes
+from magi_compiler._torch import eager_layouts, inductor, inductor_repairs, library, partition, shapes
 from magi_compiler._torch.generated import ATTENTION_BACKWARD, ATTENTION_FORWARD
-from magi_compiler.backends.inductor import extract_call, load_call, scratch, stored_call, toolchain
+from magi_compiler.backends.inductor import extract_call, load_call, scratch, stored_call, supported, toolchain
 from magi_compiler.backends.inductor.bindings import Kernel
 from magi_compiler.backends.inductor.load_bundle import source_digest
 from magi_compiler.backends.protocol import CompileRequest
@@ -22,7 +23,6 @@ from magi_compiler.config import CompileConfig
 from magi_compiler.errors import CompileError, ConfigError, MagiError, Uncompilable, suggest, warn
 from magi_compiler.fingerprint.digests import digest
 from magi_compiler.graph import nodes
-from magi_compiler.graph.effects import effects_of
 from magi_compiler.graph.piece import IS_EXPOSED, IS_WEIGHT, IS_WRITTEN, Piece
 from magi_compiler.kernels.operations import Attention, AttentionBackward, AttentionForward, Convolution, Gemm
 from magi_compiler.ops import registry
@@ -131,10 +131,7 @@ class InductorCompiler:
             self._header_timer.join()
 
     def supports(self, node: Node) -> bool:
-        effects = effects_of(node)
-        if any(op in inductor_repairs.ALWAYS_CONTIGUOUS for op in effects.ops):
-            return all(shapes.is_plainly_contiguous(each) for each in nodes.tensors_in(nodes.value_of(node)))
-        return all(op.overloadpacket in inductor_repairs.COMPILED_DRAWS for op in effects.draws)
+        return supported.is_supported(node)
 
     def compile(self, request: CompileRequest) -> Pending:
         self._cancel_header_timer()
@@ -213,9 +210,28 @@ class _Generated(NamedTuple):
 
 def _generate(request: CompileRequest, module: torch.fx.GraphModule, is_bundle: bool) -> _Generated:
     piece, examples, kernels = request.piece, request.new_examples(), _DeferredKernels()
+    _hold_to_traced_layouts(module, piece)
     with inductor_repairs.repaired(piece.opaque_ops(), piece.touches_written_memory(), piece.rounds_on_purpose()):
         compiled = inductor.compile_module(module, examples, scratch.new_folder(), kernels.add, is_bundle)
     return _Generated(compiled, kernels, examples)
+
+
+def _hold_to_traced_layouts(module: torch.fx.GraphModule, piece: Piece) -> None:
+    """Inductor lays an output out as the op's decomposition does, which need not be as the op itself does."""
+    output = module.graph.find_nodes(op="output")[0]
+    results, values = list(output.args[0]), list(map(nodes.value_of, piece.outputs))
+    storages = Counter(map(shapes.storage_id, nodes.tensors_in([*piece.examples, *values])))
+    with module.graph.inserting_before(output):
+        for position, value in enumerate(values):
+            is_unshared = shapes.is_plain_tensor(value) and storages[shapes.storage_id(value)] == 1
+            if (
+                is_unshared
+                and not shapes.depends_on_data(value.shape)
+                and len(order := eager_layouts.order_of(value)) > 1
+            ):
+                results[position] = module.graph.call_function(eager_layouts.laid_out, (results[position], order))
+    output.args = (tuple(results),)
+    module.recompile()
 
 
 def _start_building(artifact: Artifact, generated: _Generated, libraries: "dict[str, Future[bytes]]") -> Pending:

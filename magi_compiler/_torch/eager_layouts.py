@@ -1,0 +1,88 @@
+"""Giving a traced result the layout that eager's kernel gives it.
+
+Tracing takes strides from Python versions of the ops, which for an operand that is not contiguous often differ from the
+kernels: `logsigmoid` keeps a transposed layout there, and is contiguous in eager. The caller, and `view` in the traced
+code, would see that. So such an op is run once on zeros, to see what it really does.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._C import _DisablePythonDispatcher  # type: ignore[attr-defined]
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx import Node
+from torch.utils._pytree import tree_leaves, tree_map
+
+from magi_compiler._torch import shapes
+
+aten = torch.ops.aten
+
+MISPREDICTED = "magi_layout_mispredicted"  # a key in the meta of a node whose result had to be laid out anew
+# The ops that models often give strided operands, and whose traced layouts are known to be eager's.
+_PREDICTED = {
+    *(aten.add, aten.sub, aten.mul, aten.neg, aten.relu, aten.gelu, aten.silu, aten.cat, aten.clone, aten._to_copy),
+    *(aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.convolution, aten._unsafe_view),
+    aten._scaled_dot_product_flash_attention_for_cpu,
+}
+_PLAIN_VALUES = (int, float, str, slice, type(None), type(...), torch.dtype, torch.device, torch.memory_format)
+
+
+def order_of(tensor: torch.Tensor) -> list[int]:
+    """The dims from the outermost in memory to the innermost, without those of size 1, whose strides say nothing."""
+    sizes, strides = ([shapes.guess(each) for each in extents] for extents in (tensor.shape, tensor.stride()))
+    return sorted((dim for dim, size in enumerate(sizes) if size > 1), key=lambda dim: -strides[dim])
+
+
+def laid_out(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+    """The tensor if its dims are in this order in memory, or else a copy in which they are."""
+    if order_of(tensor) == list(order) or sorted(order_of(tensor)) != sorted(order):
+        return tensor
+    moved = iter(order)
+    whole = [next(moved) if dim in order else dim for dim in range(tensor.dim())]
+    return torch.empty_permuted(tensor.shape, whole, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
+def corrected(node: Node, ops: Sequence[Any], result: Any, operands: Any, run: Callable[..., Any]) -> Any:
+    """The node's fake result in eager's layout. It dispatched `ops`, and `run(*operands)` runs it again."""
+    results = list(result) if isinstance(result, tuple | list) else [result]
+    if not (_is_in_doubt(node, ops) and _can_be_tried(tree_leaves(operands), results)):
+        return result
+    try:
+        with unset_fake_temporarily(), _DisablePythonDispatcher(), torch.no_grad():
+            real = tree_leaves(run(*tree_map(_real, operands)))
+    except Exception:  # zeros are not valid operands of every op
+        return result
+    fitted = [laid_out(fake, order_of(each)) for fake, each in zip(results, real, strict=True)]
+    if all(new is old for new, old in zip(fitted, results, strict=True)):
+        return result
+    node.meta[MISPREDICTED] = True
+    return type(result)(fitted) if isinstance(result, tuple | list) else fitted[0]
+
+
+def _is_in_doubt(node: Node, ops: Sequence[Any]) -> bool:
+    """Only torch's own functions, made of ATen's ops, may be run one more time."""
+    module = getattr(node.target, "__module__", None) or ""
+    is_torchs = node.op == "call_method" or module.partition(".")[0] in ("torch", "_operator")
+    are_atens = all(getattr(op, "namespace", None) in ("aten", "prims") for op in ops)
+    return is_torchs and are_atens and not all(op.is_view or op.overloadpacket in _PREDICTED for op in ops)
+
+
+def _can_be_tried(operands: list[Any], results: list[Any]) -> bool:
+    tensors = [each for each in operands if isinstance(each, torch.Tensor)]
+    if not all(shapes.is_plain_tensor(each) and each.device.type == "cpu" for each in (*tensors, *results)):
+        return False
+    numbers = [each for each in operands if isinstance(each, torch.SymInt)]
+    return (
+        not all(map(shapes.is_plainly_contiguous, tensors))
+        and all(isinstance(each, (torch.Tensor, torch.SymInt, *_PLAIN_VALUES)) for each in operands)
+        and not shapes.depends_on_data([numbers, *(each.shape for each in (*tensors, *results))])
+        and set(map(shapes.storage_id, tensors)).isdisjoint(map(shapes.storage_id, results))
+    )
+
+
+def _real(operand: Any) -> Any:
+    if not isinstance(operand, torch.Tensor):
+        return shapes.guess(operand) if isinstance(operand, torch.SymInt) else operand
+    sizes, strides = ([shapes.guess(each) for each in extents] for extents in (operand.shape, operand.stride()))
+    return torch.empty_strided(sizes, strides, dtype=operand.dtype, device="cpu").zero_()

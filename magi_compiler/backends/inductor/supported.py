@@ -1,0 +1,57 @@
+"""The nodes on which Inductor would differ from eager. They run between pieces, as ATen's own ops."""
+
+import math
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from magi_compiler._torch import eager_layouts, inductor_repairs, library, shapes, wide_ints
+from magi_compiler.graph import nodes
+from magi_compiler.graph.effects import effects_of, subgraphs_of
+from magi_compiler.graph.nodes import value_of
+
+
+def is_supported(node: Node) -> bool:
+    effects = effects_of(node)
+    if eager_layouts.MISPREDICTED in node.meta or _is_computed_differently(node):
+        return False
+    if any(op in inductor_repairs.ALWAYS_CONTIGUOUS for op in effects.ops):
+        return all(shapes.is_plainly_contiguous(each) for each in nodes.tensors_in(value_of(node)))
+    return all(op.overloadpacket in inductor_repairs.COMPILED_DRAWS for op in effects.draws)
+
+
+def _is_computed_differently(node: Node) -> bool:
+    operands = list(map(value_of, node.all_input_nodes))
+    numbers = [each for each in operands if isinstance(each, torch.SymInt | torch.SymFloat | torch.SymBool)]
+    return (
+        any(each.is_neg() for each in nodes.tensors_in(operands))  # a kernel would read the memory without the sign
+        or not all(map(wide_ints.fits_in_64_bits, numbers))
+        or _has_a_scalar_out_of_range(node)
+        or any(_is_computed_differently(each) for inner in subgraphs_of(node) for each in inner.graph.nodes)
+    )
+
+
+def _has_a_scalar_out_of_range(node: Node) -> bool:
+    """ATen refuses to fill float16 with -1e9, say, or to raise an integer to a negative power. Inductor converts it."""
+    scalars: list[Any] = [
+        each for each in (*node.args, *node.kwargs.values()) if type(each) in (int, float) and math.isfinite(each)
+    ]
+    ops = effects_of(node).ops
+    if not scalars or not any(map(_takes_a_scalar, ops)):
+        return False
+    tensors = nodes.tensors_in([value_of(node), *map(value_of, node.all_input_nodes)])
+    dtype = next(
+        (each.dtype for each in tensors if each.dtype is not torch.bool), None
+    )  # an operand's, for a comparison
+    if dtype is None or dtype.is_complex:
+        return False
+    largest = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype).max
+    is_integer_power = not dtype.is_floating_point and torch.ops.aten.pow.Tensor_Scalar in ops
+    least = 0 if is_integer_power else -largest - 1
+    return not all(least <= each <= largest for each in scalars)
+
+
+def _takes_a_scalar(op: Any) -> bool:
+    schema = library.schema_of(op)
+    return schema is not None and any("number" in str(each.type) for each in schema.arguments)
