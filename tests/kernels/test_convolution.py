@@ -153,6 +153,36 @@ def test_an_extreme_value_reaches_only_the_outputs_that_it_does_in_eager(library
         close(function(x, weight, *NO_EPILOGUE), formula(options, x, weight, *NO_EPILOGUE))
 
 
+@needs_onednn
+def test_winograd_keeps_exact_zeros(library):
+    dense, weight = torch.randn(2, 54, 54, 32), torch.randn(41, 32, 3, 3)
+    functions = functions_for(library(FusedConvolution), PLAIN, dense, weight)
+    one_window, hole, one_pixel, flat = dense.clone(), dense.clone(), torch.zeros_like(dense), dense.clone()
+    one_window[1, 5:8, 6:9], hole[:, 3:19, 2:21], one_pixel[0, 7, 8], flat[0, 9:12, 9:12] = 0, 0, dense[0, 0, 0], 3
+    edges = torch.stack([weight[..., 0], torch.zeros(41, 32, 3), -weight[..., 0]], -1).mul(64).round() / 64
+    for x, filters, by_winograd in [
+        (one_window, weight, True),
+        (hole, weight, False),
+        (one_pixel, weight, False),
+        (flat, edges, True),
+    ]:
+        found, direct = (functions[name](x, filters, *NO_EPILOGUE) for name in ("Winograd", "direct"))
+        close(found, direct, atol=1e-3)
+        assert (direct == 0).any() and torch.equal(found == 0, direct == 0)
+        assert torch.equal(found, direct) != by_winograd
+    mask, ones = (dense > 0).float(), torch.ones_like(weight)
+    assert torch.equal(functions["Winograd"](mask, ones, *NO_EPILOGUE), formula(PLAIN, mask, ones, *NO_EPILOGUE))
+
+
+def test_a_weight_that_is_not_finite_meets_the_padding_as_in_eager():
+    x, weight = torch.rand(2, 9, 9, 32) + 1, torch.randn(41, 32, 3, 3)
+    weight[35, 4, 0, 0] = math.inf
+    convolution = FusedConvolution(x.dtype, tuple(x.shape), tuple(weight.shape), weight.stride(), PLAIN)
+    expected = F.conv2d(x.movedim(-1, 1).contiguous(), weight, padding=1).movedim(1, -1)
+    for kernel in registry.offered(convolution, kernel_libraries(FusedConvolution)).values():
+        close(kernel.bind(convolution)(x, weight, *NO_EPILOGUE), expected, atol=1e-3)
+
+
 @pytest.mark.parametrize("options", [PLAIN._replace(allows_winograd=False), PLAIN._replace(stride=(1, 2))])
 def test_winograd_is_not_offered(options):
     x, weight = torch.ones(2, 9, 9, 32), torch.ones(8, 32, 3, 3)

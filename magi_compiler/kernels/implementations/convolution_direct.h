@@ -69,6 +69,12 @@ NOT_INLINE void multiply_runs(const Run* runs, int64_t count, int64_t start, int
   keep_part(sums, is_first, tile);
 }
 
+NOT_INLINE bool are_finite(const Step* steps, int64_t count) {
+  Vector zeros{};
+  for (int64_t i = 0; i < count * VECTORS; i++) zeros += steps[i / VECTORS].vectors[i % VECTORS] * 0;
+  return sum_of_lanes(zeros) == 0;
+}
+
 struct DirectWorker {
   const Problem& p;
   const DirectPlan& plan;
@@ -102,7 +108,9 @@ struct DirectWorker {
     lookahead_bytes = smaller(64, divide_up(2 * tile_bytes, panels.size() * steps));
     image = tiles.begin * ROWS;
     for (int d = DIMS - 1; d >= 0; d--) place[d] = image % p.dims[d].out, image /= p.dims[d].out;
-    for (int64_t tile = tiles.begin; tile < tiles.end; tile++) run_tile(tile * ROWS, panels);
+    for (int64_t tile = tiles.begin; tile < tiles.end; tile++) {
+      if (!run_tile(tile * ROWS, panels, tile == tiles.begin)) return DECLINED;
+    }
     return DONE;
   }
 
@@ -114,7 +122,9 @@ struct DirectWorker {
     return offset;
   }
 
-  void run_tile(int64_t first, Range panels) {
+  // Returns false for a weight that is not finite. Times the zeros of the padding it gives NaN, where eager may leave
+  // the padding out. Such a weight spoils every sum of its filter, so only a task's first tile looks for one.
+  bool run_tile(int64_t first, Range panels, bool checks_weights) {
     const int count = smaller(ROWS, p.pixels - first);
     int64_t pixels[ROWS];
     UNROLLED for (int row = 0; row < ROWS; row++) pixels[row] = first + row;
@@ -123,8 +133,10 @@ struct DirectWorker {
       Tile tile;
       prefetch_results(p, first + ROWS, ROWS, panels.begin + i);
       multiply(packed + i * steps, tile, lookahead);
+      if (checks_weights && !are_finite(tile.rows, 1) && !are_finite(packed + i * steps, steps)) return false;
       finish(p, tile.rows, pixels, count, panels.begin + i, affines[i]);
     }
+    return true;
   }
 
   void multiply(const Step* panel, Tile& tile, Lookahead& lookahead) const {

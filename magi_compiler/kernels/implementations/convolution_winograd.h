@@ -18,6 +18,11 @@ constexpr float A = 0.625f, B = 1.5f, A2 = A * A, B2 = B * B;
 // The rounding error of one large value reaches its whole square, and so does a NaN. So the algorithm gives up where
 // the Euclidean norm of a square of sums is beyond this.
 constexpr float LARGEST_NORM = 1 << 20;
+// Where eager's sum is exactly 0, as over a hole in a mask, rounding leaves a trace of its neighbours. So a sum that is
+// below this share of the norm of its square's 36 points is taken again directly. In dense data that is rare. If it
+// is more than one sum in SUMS_PER_DOUBT, the algorithm gives up.
+constexpr float NOISE = 1.f / (1 << 17);
+constexpr int64_t SUMS_PER_DOUBT = 4096, FEWEST_DOUBTS = 16;
 
 INLINE void transform_inputs(const Vector (&d)[SPAN], Vector* to, int64_t stride) {
   const Vector even_a = d[4] - B2 * d[2], odd_a = d[3] - B2 * d[1];
@@ -75,9 +80,45 @@ NOT_INLINE void multiply_chunk(const Inputs& given, int64_t length, const Step* 
   }
 }
 
+// One output's sum, before the epilogue.
+NOT_INLINE float direct_sum(const Problem& p, int64_t pixel, int64_t filter) {
+  int64_t place[DIMS];
+  for (int d = DIMS - 1; d >= 0; pixel /= p.dims[d--].out) place[d] = pixel % p.dims[d].out;
+  const int64_t* weight_strides = p.operands[WEIGHT].strides;
+  double sum = 0;
+  for (int64_t tap = 0; tap < p.taps; tap++) {
+    int64_t input = pixel * p.operands[X].strides[0], weight = filter * weight_strides[0], rest = tap;
+    bool is_inside = true;
+    for (int d = DIMS - 1; d >= 0; rest /= p.dims[d--].taps) {
+      const Dim& dim = p.dims[d];
+      const int64_t at = place[d] * dim.stride - dim.padding + rest % dim.taps * dim.dilation;
+      is_inside &= 0 <= at && at < dim.size;
+      input += at * dim.x_stride, weight += rest % dim.taps * dim.weight_stride;
+    }
+    for (int64_t i = 0; is_inside && i < p.channels; i++) {
+      sum += double(p.number(X, input + i)) * p.number(WEIGHT, weight + i * weight_strides[1]);
+    }
+  }
+  return sum;
+}
+
+// Whether the first filter was written by hand, to count or to find edges. Eager's sums are then often exact.
+bool has_round_weights(const Problem& p) {
+  bool has_any = false;
+  for (int64_t i = 0; i < p.channels * p.taps; i++) {
+    int64_t index = i / p.taps * p.operands[WEIGHT].strides[1], rest = i % p.taps;
+    for (int d = DIMS - 1; d >= 0; rest /= p.dims[d--].taps) index += rest % p.dims[d].taps * p.dims[d].weight_stride;
+    const float sixteenths = 16 * p.number(WEIGHT, index);
+    if (sixteenths != __builtin_floorf(sixteenths)) return false;
+    has_any |= sixteenths != 0;
+  }
+  return has_any;
+}
+
 struct WinogradPlan {
   int64_t across, down, squares;  // squares in a line, lines of them in a plane, and all of them
   int64_t chunks, tiles, blocks, groups;
+  mutable int64_t doubts_left;  // all threads count it down
 };
 
 WinogradPlan plan_winograd(const Problem& p) {
@@ -88,7 +129,8 @@ WinogradPlan plan_winograd(const Problem& p) {
   const int64_t fitting = bytes / (chunks * p.dims[0].taps * POINTS * sizeof(Inputs));
   int64_t blocks = divide_up(tiles, smaller(MOST_TILES, larger(FEWEST_TILES, fitting)));
   if (blocks >= p.threads) blocks = smaller(tiles, divide_up(blocks, p.threads) * p.threads);
-  return {across, down, squares, chunks, tiles, blocks, smaller(p.panels, divide_up(p.threads, blocks))};
+  const int64_t groups = smaller(p.panels, divide_up(p.threads, blocks));
+  return {across, down, squares, chunks, tiles, blocks, groups, FEWEST_DOUBTS + p.pixels * p.filters / SUMS_PER_DOUBT};
 }
 
 struct WinogradWorker {
@@ -216,28 +258,35 @@ struct WinogradWorker {
     }
   }
 
-  // Returns whether all the sums were of moderate size.
+  // Returns whether all the sums were of moderate size, and few were in doubt.
   NOT_INLINE bool give_results(int64_t panel) const {
     Affine affine;
     find_affine(p, panel, affine);
     const int64_t stride = sum_stride * VECTORS;
     Ints are_moderate = ~Ints{};
     for (int64_t square = 0; square < tiles * ROWS; square++) {
-      Vector half[VECTORS][SIDE][SPAN], squares{};
+      Vector half[VECTORS][SIDE][SPAN], noise[VECTORS] = {}, squares{};
       Step results[SIDE][SIDE];
       ROLLED for (int i = 0; i < SPAN; i++) {
         UNROLLED for (int v = 0; v < VECTORS; v++) {
-          transform_sums(sums[square].vectors + v + i * stride, SPAN * stride, &half[v][0][i], SPAN);
+          Vector points[SPAN], sum{};
+          UNROLLED for (int j = 0; j < SPAN; j++) points[j] = (sums[square].vectors + v)[(j * SPAN + i) * stride];
+          UNROLLED for (int j = 0; j < SPAN; j++) sum += points[j] * points[j];
+          noise[v] += sum * (NOISE * NOISE);
+          transform_sums(points, 1, &half[v][0][i], SPAN);
         }
       }
+      Ints are_in_doubt{};
       ROLLED for (int i = 0; i < SIDE; i++) {
         UNROLLED for (int v = 0; v < VECTORS; v++) {
           Vector line[SIDE], sum{};
           transform_sums(half[v][i], 1, line, 1);
           UNROLLED for (int j = 0; j < SIDE; j++) results[i][j].vectors[v] = line[j], sum += line[j] * line[j];
+          UNROLLED for (int j = 0; j < SIDE; j++) are_in_doubt |= line[j] * line[j] < noise[v];
           squares += sum;
         }
       }
+      if (sum_of_lanes(are_in_doubt ? splat(1) : Vector{}) && !settle(results[0], noise, square, panel)) return false;
       are_moderate &= squares <= LARGEST_NORM * LARGEST_NORM;
       finish(p, results[0], pixels + square * SIDE * SIDE, SIDE * SIDE, panel, affine);
     }
@@ -246,10 +295,25 @@ struct WinogradWorker {
     }
     return true;
   }
+
+  // Takes again each sum of the square that is lost in the noise. Returns whether the plan allowed so many.
+  NOT_INLINE bool settle(Step* results, const Vector* noise, int64_t square, int64_t panel) const {
+    for (int i = 0; i < SIDE * SIDE; i++) {
+      const int64_t pixel = pixels[square * SIDE * SIDE + i];
+      for (int64_t lane = 0; pixel != NOWHERE && lane < smaller(WIDTH, p.filters - panel * WIDTH); lane++) {
+        const float sum = results[i].vectors[lane / LANES][lane % LANES];
+        if (!(sum * sum < noise[lane / LANES][lane % LANES])) continue;
+        if (__atomic_sub_fetch(&plan.doubts_left, 1, __ATOMIC_RELAXED) < 0) return false;
+        results[i].vectors[lane / LANES][lane % LANES] = direct_sum(p, pixel, panel * WIDTH + lane);
+      }
+    }
+    return true;
+  }
 };
 
-// Returns DECLINED, with the output partly written, if it meets a value that is huge or not finite.
+// Returns DECLINED, with the output partly written, if it meets a value that is huge or not finite, or many zeros.
 int convolve_by_winograd(const Problem& p) {
+  if (has_round_weights(p)) return DECLINED;
   const WinogradPlan plan = plan_winograd(p);
   return run_tasks<WinogradWorker>(p, plan, plan.blocks * plan.groups);
 }
