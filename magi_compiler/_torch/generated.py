@@ -121,6 +121,11 @@ def release_saved(context: Any) -> None:
     context.maybe_clear_saved_tensors()
 
 
+def is_graph_retained() -> bool:
+    """Whether the backward that is running keeps its graph for another."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def is_batched(tensor: torch.Tensor) -> bool:
     """Whether it stands for a batch of tensors, under either of torch's two kinds of vmap."""
     return torch._C._functorch.is_batchedtensor(tensor) or torch._C._functorch.is_legacy_batchedtensor(tensor)

@@ -47,6 +47,14 @@ class Joint:
     inputs: dict[Node, int]  # positions among the piece's inputs; a tensor subclass gives several nodes one position
     outputs: dict[Node, int]
 
+    def inputs_read(self) -> set[int]:
+        """The positions of the inputs on which an output or a gradient depends. A running statistic is not one."""
+        needed = {*self.outputs, *self.backward, *self.gradients}
+        for node in reversed(self.graph.nodes):
+            if node in needed and node.op != "output":
+                needed.update(node.all_input_nodes)
+        return {position for node, position in self.inputs.items() if node in needed}
+
 
 @contextmanager
 def choosing(choose: Callable[[Joint], list[Node] | None]) -> Iterator[None]:

@@ -9,7 +9,7 @@ from torch.fx import Node
 from magi_compiler._torch import shapes
 from magi_compiler.fingerprint.digests import digest
 from magi_compiler.graph import nodes
-from magi_compiler.graph.effects import effects_of, storages_of
+from magi_compiler.graph.effects import storages_of
 from magi_compiler.graph.nodes import value_of
 from magi_compiler.graph.piece import Piece
 from magi_compiler.runtime.program import Artifact, Baseline
@@ -20,9 +20,7 @@ _OUTCOMES = 3  # held at once: the baseline's, the compiled one, and one to meas
 
 def describe(piece: Piece) -> Baseline:
     """The baseline, still without its `subject`, which `for_artifact` adds."""
-    writes = frozenset().union(*(effects_of(node).written for node in piece.graph.nodes))
-    inputs = piece.graph.find_nodes(op="placeholder")
-    written = [position for position, node in enumerate(inputs) if writes & storages_of(node)]
+    inputs, written = piece.graph.find_nodes(op="placeholder"), piece.written_inputs()
     working_bytes = _working_bytes(piece, [inputs[position] for position in written])
     return Baseline(piece.draft.script, len(piece.symbols), written, piece.needs_grad, bool(piece.gpus), working_bytes)
 

@@ -109,6 +109,12 @@ class Piece:
                 leads_to(source, fed[node])
         return [fed[node] for node in inputs]
 
+    def written_inputs(self) -> list[int]:
+        """The positions of the inputs that the piece itself writes to."""
+        writes = frozenset().union(*(effects_of(node).written for node in self.graph.nodes))
+        inputs = self.graph.find_nodes(op="placeholder")
+        return [position for position, node in enumerate(inputs) if writes & storages_of(node)]
+
     def positions(self, flag: str) -> frozenset[int]:
         inputs = self.graph.find_nodes(op="placeholder")
         return frozenset(position for position, node in enumerate(inputs) if node.meta.get(flag))

@@ -11,7 +11,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from magi_compiler import explain, magi_compile, switches, wait_for_compiles
 
-pytestmark = pytest.mark.usefixtures("inductor")
+
+@pytest.fixture(autouse=True)
+def unchecked(inductor, monkeypatch):
+    """The check of pieces would hide a fault by running the piece op by op."""
+    monkeypatch.setenv("MAGI_COMPILE_CHECK_PIECES", "0")
 
 
 def agree(scenario, **options):

@@ -11,7 +11,7 @@ from support import ROOT, close, compiled_only, is_hit, twins
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from magi_compiler import magi_compile
+from magi_compiler import magi_compile, magi_register_custom_op
 from magi_compiler._torch import autograd_metadata
 from magi_compiler.backends.inductor import load_bundle
 from magi_compiler.errors import BackwardError
@@ -121,17 +121,49 @@ def test_nothing_outlives_its_graph(pair):
         gc.enable()
 
 
-def test_double_backward_is_an_error_whatever_is_asked_for(pair):
+def penalised(result, leaves):
+    slopes = torch.autograd.grad(result.sum(), leaves, create_graph=True)
+    return slopes, torch.autograd.grad(slopes[0].square().sum() + result.mean(), leaves)
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_gradients_can_be_differentiated_again_with_the_same_draws_and_no_further_writes(pair, is_checkpointed):
     def step(model):
-        result, leaves = forward(model)
-        return torch.autograd.grad(result.sum(), leaves, create_graph=True)
+        torch.manual_seed(1)
+        x = torch.randn(5, 4, requires_grad=True)
+        result, _ = checkpoint(model, x, use_reentrant=False) if is_checkpointed else model(x)
+        torch.rand(1)
+        return penalised(result, [x, *model.parameters()]), torch.rand(1), list(model.buffers())
 
     agree(pair, step)
-    result, leaves = forward(pair[0])
-    penalty = torch.autograd.grad(result.sum(), leaves[0], create_graph=True)[0].square().sum()
+
+
+def test_a_second_derivative_uses_what_forward_overwrote_and_its_autocast(joined):
+    layers = (nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)), nn.Tanh()) for _ in range(2))
+    models, x, found = twins(nn.Sequential(*layers)), torch.randn(5, 4, requires_grad=True), []
+    for model in models:
+        for buffer in model.buffers():  # far from where the power iteration settles
+            buffer.copy_(torch.tensor([0.5, -0.5, 0.5, 0.5]))
+        with torch.autocast("cpu"):
+            result = model(x).float()
+        found.append(penalised(result, [x, *model.parameters()]))
+    close(*found, rtol=0.05, atol=0.05)
+    compiled_only(models[0])
+
+
+def test_a_double_backward_that_cannot_run_is_an_error_whatever_is_asked_for(joined):
+    @magi_register_custom_op("training::halved", backward_fn=lambda ctx, gradient: gradient / 2)
+    def halved(x: Tensor) -> Tensor:
+        return x / 2
+
+    function, leaves = magi_compile(lambda x, y: halved(x * y).sin()), torch.randn(2, 4, requires_grad=True).unbind()
+    found, expected = (
+        torch.autograd.grad(each(*leaves).sum(), leaves, create_graph=True) for each in (function, function.original)
+    )
+    close(found, expected)
     for leaf in leaves:
-        with pytest.raises(BackwardError, match="double backward"):
-            torch.autograd.grad(penalty + leaf.sum(), leaf, retain_graph=True)
+        with pytest.raises(BackwardError, match="double backward.*training::halved.*is_repeatable"):
+            torch.autograd.grad(found[0].square().sum() + leaf.sum(), leaf, retain_graph=True)
 
 
 def test_what_backward_cannot_do_is_named(pair):

@@ -15,7 +15,7 @@ from torch.fx import Node
 from magi_compiler import cpu, machine
 from magi_compiler._torch import eager_layouts, inductor, inductor_repairs, library, partition, shapes
 from magi_compiler._torch.generated import ATTENTION_BACKWARD, ATTENTION_FORWARD
-from magi_compiler.backends.inductor import extract_call, load_call, scratch, stored_call, supported, toolchain
+from magi_compiler.backends.inductor import extract_call, load_call, rerun, scratch, stored_call, supported, toolchain
 from magi_compiler.backends.inductor.bindings import Kernel
 from magi_compiler.backends.inductor.load_bundle import source_digest
 from magi_compiler.backends.protocol import CompileRequest
@@ -23,6 +23,7 @@ from magi_compiler.config import CompileConfig
 from magi_compiler.errors import CompileError, ConfigError, MagiError, Uncompilable, suggest, warn
 from magi_compiler.fingerprint.digests import digest
 from magi_compiler.graph import nodes
+from magi_compiler.graph.effects import effects_of
 from magi_compiler.graph.piece import IS_EXPOSED, IS_WEIGHT, IS_WRITTEN, Piece
 from magi_compiler.kernels.operations import Attention, AttentionBackward, AttentionForward, Convolution, Gemm
 from magi_compiler.ops import registry
@@ -314,10 +315,11 @@ def _with_autograd(request: CompileRequest, config: CompileConfig) -> Pending:
     """Inductor runs once, as for a bundle, since only its result shows whether the piece needs to be one."""
     piece = request.piece
     plan: SavePlan | None = None
+    read = set(range(len(piece.examples)))
 
     def choose_kept(joint: partition.Joint) -> list[Node] | None:
-        nonlocal plan
-        graph = _priced(joint, piece, config)
+        nonlocal plan, read
+        graph, read = _priced(joint, piece, config), joint.inputs_read()
         plan = min_cut.default_plan(graph) if piece.keep is None else min_cut.named_plan(graph, piece.keep)
         return None if plan is None else min_cut.apply(graph, plan)
 
@@ -338,6 +340,8 @@ def _with_autograd(request: CompileRequest, config: CompileConfig) -> Pending:
         artifact.kept.append(Saved(kept.what, generated.examples.formula(kept.size), kept.side, kept.position))
     if not (_store_gpu_inference(artifact, piece, generated) or _store_bare_pair(artifact, piece, generated)):
         _store_bundle(artifact, piece, generated)
+    if artifact.code["form"] == "training":
+        artifact.code["rerun"] = _recipe(piece, read, config)
     return _start_building(artifact, generated, libraries)
 
 
@@ -369,6 +373,27 @@ def _store_bare_pair(artifact: Artifact, piece: Piece, generated: _Generated) ->
     flow = Flow(differentiable, [sorted(fed.intersection(differentiable)) for fed in piece.results_fed()])
     artifact.code.update(form="training", convention=convention, gradient_flow=flow)
     return True
+
+
+def _recipe(piece: Piece, read: set[int], config: CompileConfig) -> rerun.Recipe:
+    """`read` has the positions of the inputs on which the outputs depend."""
+    effects, written = list(map(effects_of, piece.graph.nodes)), piece.written_inputs()
+    opaque = [each for each in effects if each.is_opaque]
+    ops = {op for each in opaque for op in each.ops if getattr(op, "namespace", None) not in ("aten", "prims")}
+    once = sorted(set(map(library.qualified_name, ops)) - set(registry.op_kinds(config)))
+    obstacle = ""
+    if once or not all(each.ops for each in opaque):
+        obstacle = f"it calls {once[0] if once else 'a kernel'}, which is not declared with is_repeatable=True"
+    return rerun.Recipe(
+        obstacle,
+        written,
+        overwritten=sorted(read.intersection(written)),
+        exposed=sorted(piece.positions(IS_EXPOSED) - piece.positions(IS_WEIGHT)),
+        has_budget=budget.has_budget(config.recompute_config),
+        draws=any(each.draws for each in effects),
+        autocast=rerun.autocast_now(),
+        attention=rerun.attention_now(),
+    )
 
 
 def _store_bundle(artifact: Artifact, piece: Piece, generated: _Generated) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from magi_compiler._torch import generated
 from magi_compiler._torch.autograd_metadata import Convention, GradientLayout
 from magi_compiler._torch.memory import storage_id
+from magi_compiler.backends.inductor.rerun import CannotRerun, Recipe, Rerun
 from magi_compiler.errors import BackwardError
 from magi_compiler.runtime.absent_gradients import Flow, without_unreached
 from magi_compiler.runtime.functions import PieceFunction
@@ -17,9 +18,21 @@ from magi_compiler.runtime.shared_gradients import unshared
 
 
 class Joined:
-    """A piece that autograd sees as one step. `flow` has an entry for every input, tensor or not."""
+    """A piece that autograd sees as one step. `flow` has an entry for every input, tensor or not.
 
-    def __init__(self, forward: PieceFunction, backward: PieceFunction, convention: Convention, flow: Flow) -> None:
+    `script` gives the piece's graph as a function that runs op by op, and `recipe` says how to run that in backward.
+    """
+
+    def __init__(
+        self,
+        forward: PieceFunction,
+        backward: PieceFunction,
+        convention: Convention,
+        flow: Flow,
+        recipe: Recipe,
+        script: Callable[[], PieceFunction],
+    ) -> None:
+        self.recipe, self.script = recipe, script
         self.forward, self.backward, self.convention, self.flow = forward, backward, convention, flow
         self.constant_outputs = sorted(set(range(convention.outputs)).difference(convention.differentiable))
         self._owners: list[tuple[int, int]] | None = None  # of saved tensors, among the inputs and outputs
@@ -70,6 +83,7 @@ class CompiledPiece(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> tuple[Any, ...]:
         *inputs, piece = arguments
         convention = piece.convention
+        ctx.rerun = Rerun(piece.recipe, inputs, convention.tensor_inputs)
         results = piece.forward(inputs.copy())
         first_unchecked = convention.outputs + convention.checked
         first_number = first_unchecked + convention.unchecked
@@ -77,6 +91,7 @@ class CompiledPiece(torch.autograd.Function):
         outputs = [each.detach() if isinstance(each, Tensor) else each for each in results[: convention.outputs]]
         saved = list(results[convention.outputs : first_unchecked])
         piece.count_writes(saved, inputs, outputs)
+        ctx.rerun.loosen(saved)
         anchor = generated.empty_strided_cpu((0,), (1,), torch.float32)
         ctx.save_for_backward(*saved, anchor)
         ctx.piece, ctx.unchecked, ctx.numbers = piece, results[first_unchecked:first_number], results[first_number:]
@@ -96,13 +111,19 @@ class CompiledPiece(torch.autograd.Function):
                 "compiled without them. Call torch.use_deterministic_algorithms(True) before the forward."
             )
         *saved, anchor = ctx.saved_tensors
+        rerun, ctx.rerun = ctx.rerun, ctx.rerun if generated.is_graph_retained() else None
+        if torch.is_grad_enabled():
+            try:
+                return *rerun.gradients(piece.script, saved, of_outputs), None
+            except CannotRerun as error:
+                reason = str(error)
         given = [of_outputs[position] for position in convention.differentiable]
         args = [*ctx.numbers, *map(_as_saved, saved, ctx.saved_as), *ctx.unchecked]
         args += map(_as_expected, given, convention.layouts, ctx.outputs_as)
-        del saved
+        del saved, rerun
         generated.release_saved(ctx)  # so that each is freed after its last use, unless the graph is retained
         if torch.is_grad_enabled():
-            of_inputs = FirstOrderOnly.apply(functools.partial(piece.backward, args), anchor, *given)
+            of_inputs = FirstOrderOnly.apply(functools.partial(piece.backward, args), reason, anchor, *given)
         else:
             of_inputs = piece.backward(args)
         of_inputs = without_unreached(piece.flow, of_inputs, of_outputs)
@@ -116,21 +137,22 @@ def _comes_from_a_piece(ctx: Any, position: int) -> bool:
 
 
 class FirstOrderOnly(torch.autograd.Function):
-    """Runs a backward under `create_graph=True`, and refuses to be differentiated.
+    """Runs the compiled backward of a piece that cannot be run again op by op, and refuses to be differentiated.
 
     It takes all that the gradients depend on, since `torch.autograd.grad` skips a step that leads to none of its
     targets, and would then give a wrong answer rather than this error.
     """
 
     @staticmethod
-    def forward(ctx: Any, backward: Callable[[], Sequence[Any]], *sources: Any) -> tuple[Any, ...]:
+    def forward(ctx: Any, backward: Callable[[], Sequence[Any]], reason: str, *sources: Any) -> tuple[Any, ...]:
+        ctx.reason = reason
         return tuple(None if each is None else each.detach() for each in backward())
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
         raise BackwardError(
-            "Code that Inductor compiled does not support double backward. Set backend='eager' for a target whose "
-            "gradients are differentiated again."
+            f"A double backward must run a compiled piece again op by op, and cannot, because {ctx.reason}. "
+            "Set backend='eager' for this target."
         )
 
 

@@ -9,11 +9,12 @@ from magi_compiler._torch.autograd_metadata import Convention
 from magi_compiler.backends.inductor import load_call
 from magi_compiler.backends.inductor.join import Joined
 from magi_compiler.backends.inductor.load_gpu_call import load_gpu_call
+from magi_compiler.backends.inductor.rerun import Recipe
 from magi_compiler.kernels.autotune import Tuner
 from magi_compiler.kernels.sites.matmul import MatmulSite
 from magi_compiler.recompute import repeats
 from magi_compiler.runtime.absent_gradients import Flow
-from magi_compiler.runtime.functions import PieceFunction, instantiate
+from magi_compiler.runtime.functions import PieceFunction, instantiate, load_script
 from magi_compiler.runtime.program import Artifact
 
 
@@ -32,7 +33,10 @@ def load_training(artifact: Artifact, tuner: Tuner) -> PieceFunction:
         else instantiate(call["source"], {**load_call.scope_of(artifact, call), **sites})
         for call in (code["forward"], code["backward"])
     )
-    joined = Joined(forward, backward, Convention(*code["convention"]), Flow(*code["gradient_flow"]))
+    assert artifact.baseline is not None
+    script = functools.cache(functools.partial(load_script, artifact.baseline.script, {}, takes_list=True))
+    convention, flow, recipe = Convention(*code["convention"]), Flow(*code["gradient_flow"]), Recipe(*code["rerun"])
+    joined = Joined(forward, backward, convention, flow, recipe, script)
     return watching_repeats(artifact, joined)
 
 
