@@ -172,8 +172,9 @@ def _all_text(source: Path) -> str:
 
 @functools.cache
 def _knows_flag(compiler: str, flag: str) -> bool:
-    with suppress(OSError):
-        return _run([compiler, flag, "-E", "-x", "c++", os.devnull], Path(os.sep)).returncode == 0
+    with suppress(OSError, CompileError), scratch.temporary_folder() as folder:
+        arguments = [compiler, flag, "-E", "-x", "c++", os.devnull, "-o", "empty.ii"]
+        return _run(arguments, Path(folder), "empty.ii").returncode == 0
     return False
 
 
