@@ -276,6 +276,7 @@ def test_floor_division_and_sums_of_bytes(inductor):
     def function(x, y, scale):
         small = (x.nan_to_num(0, 0, 0) * 40).long().to(torch.int8)
         quotients = x // 0.1, x // -0.1, x // y, x // 0, x.half() // 0.25, small // 0.1, x // scale, x // len(x)
+        quotients += (torch.arange(8).float() // 2, torch.arange(8).float() % 3)  # as in DETR's positions
         return *quotients, small // 3, small.sum(dtype=torch.int8), small[None].sum(1, True, dtype=torch.uint8)
 
     x = torch.cat([torch.arange(-20, 20) / 4, torch.tensor([torch.inf, torch.nan, -1.0, 1.0])])

@@ -57,7 +57,8 @@ def _divide(left: Any, right: Any, *, rounding_mode: str | None) -> Any:
     floored = torch.where(_have_opposite_signs(rest, right), whole - 1, whole)
     quotient = left / right
     floored = torch.where(floored == 0, quotient * 0, floored)  # a zero has the quotient's sign
-    return torch.where((right == 0) | (quotient.isinf() & left.isfinite()), quotient, floored).to(dtype)
+    is_special = (right == 0).logical_or(quotient.isinf().logical_and(left.isfinite()))
+    return torch.where(is_special, quotient, floored).to(dtype)
 
 
 def _remainder(left: Any, right: Any) -> Any:
@@ -81,7 +82,8 @@ def _widened(left: Any, right: Any, narrow_first: torch.dtype | None = None) -> 
 
 
 def _have_opposite_signs(rest: Tensor, divisor: Tensor) -> Tensor:
-    return (rest != 0) & ((rest < 0) != (divisor < 0))
+    # Here and above, `!=`, `&` and `|` on masks would make Inductor's analysis of ranges raise for `arange(n) // 2.0`.
+    return (rest != 0).logical_and((rest < 0).logical_xor(divisor < 0))
 
 
 def _sum(values: Tensor, *args: Any, dtype: torch.dtype | None = None, **kwargs: Any) -> Any:
