@@ -114,6 +114,13 @@ def is_plainly_contiguous(tensor: torch.Tensor) -> bool:
     return all(stride == math.prod(sizes[dim + 1 :]) for dim, stride in enumerate(strides) if sizes[dim] > 1)
 
 
+def has_gaps(tensor: torch.Tensor) -> bool:
+    """Whether its elements skip or repeat places in memory, at the sizes of the call that is being traced."""
+    dims = sorted((guess(stride), guess(size)) for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    dims = [(stride, size) for stride, size in dims if size > 1]
+    return any(stride != math.prod(size for _, size in dims[:dim]) for dim, (stride, _) in enumerate(dims))
+
+
 def is_broadcast(tensor: torch.Tensor) -> bool:
     return any(expression(stride) == 0 for stride in tensor.stride())
 

@@ -185,4 +185,6 @@ def _with_sole_views(graph: Analysis, segment_of: dict[Node, int], roles: Roles)
                 leaving[storage].add(node)
     sole = [node for node, *others in leaving.values() if not others and nodes.is_tensor(node)]
     movable = [node for node in sole if roles[node] is Role.DERIVED and not shapes.is_broadcast(value_of(node))]
+    # A compiler closes the gaps of a slice that it returns, and the caller would see other strides.
+    movable = [node for node in movable if not (graph.output in node.users and shapes.has_gaps(value_of(node)))]
     return {**roles, **dict.fromkeys(movable, Role.COMPUTE)}

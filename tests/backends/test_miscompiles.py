@@ -301,6 +301,7 @@ def test_outputs_have_eagers_strides():
         "padding": (lambda x: F.pad(x, (1, 1) * 3, "replicate") + 1, channels_last(2, 3, 4, 5, 6)),
         "a shuffle": (lambda x: F.channel_shuffle(x, 2), channels_last(2, 4, 3, 5)),
         "a stack": (lambda x: torch.stack([x[0], x[1]]) + 1, transposed()),
+        "a slice": (lambda x: x.flatten(1)[:, 3:], transposed()),
         "put": (lambda x: x.put(torch.tensor([1]), torch.ones(1)), transposed()),
     }
     actual, expected, _ = agree(cases)
