@@ -1,4 +1,5 @@
-"""Compare compiled code with eager on torch's op_db and module_db (`ops`), or on random models (`models`).
+"""Compare compiled code with eager on torch's op_db and module_db (`ops`), on random models (`models`), or on random
+chains of ops (`chains`).
 
 A worker process checks one entry at a time, and is replaced if it crashes or hangs. Each result is appended to a file
 of JSON lines, and a later run with the same file goes on where this one stopped. The exit status is 1 if any failed.
@@ -24,7 +25,7 @@ DECIDING_OPTIONS = ("suite", "backend", "seed", "dtype", "samples", "alone")  # 
 
 def parse(arguments):
     parser = argparse.ArgumentParser("python tests/sweep", description=__doc__)
-    parser.add_argument("suite", choices=["ops", "models"])
+    parser.add_argument("suite", choices=["ops", "models", "chains"])
     parser.add_argument("--backend", choices=["eager", "inductor"], default="eager")
     parser.add_argument("--seed", type=int, default=0, help="chooses the share, the samples and the models")
     parser.add_argument("--share", type=float, default=1.0, help="the share of the entries to check, such as 0.1")
@@ -33,7 +34,7 @@ def parse(arguments):
     parser.add_argument("--results", type=Path, help="the file of JSON lines to write, and to resume from")
     parser.add_argument("--retry", action="store_true", help="when resuming, check the failed entries again")
     parser.add_argument("--timeout", type=float, default=600, help="the seconds after which an entry has hung")
-    parser.add_argument("--count", type=int, default=500, help="models: how many")
+    parser.add_argument("--count", type=int, default=500, help="models and chains: how many")
     parser.add_argument("--dtype", default="float32", help="ops: the dtype, for the ops that take it")
     parser.add_argument("--samples", type=int, default=1, help="ops: samples for each placement and layout")
     parser.add_argument("--alone", action="store_true", help="ops: trace each case by itself, to isolate a fault")

@@ -1,0 +1,31 @@
+"""Random chains of ops give eager's answer on Inductor. `python tests/sweep chains` runs any number of them."""
+
+import pytest
+import torch
+from random_chains import chain_from
+from sweep import chains
+from torch._inductor import lowering
+
+
+def failures(seeds, rows):
+    results = chains.check_together([chain_from(seed, rows) for seed in seeds])
+    assert len(results) >= len(seeds)
+    return [each for each in results if each["status"] != "agrees"]
+
+
+def test_with_dynamic_sizes(inductor):
+    assert not failures([f"quick {number}" for number in range(6)], rows=(19, 21))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [(), (35, 37)])
+def test_more_of_them(inductor, rows):
+    assert not failures([f"slow {rows} {number}" for number in range(chains.CHAINS)], rows)
+
+
+@pytest.mark.slow
+def test_a_planted_miscompile_is_found(inductor, monkeypatch):
+    chain = chain_from("planted", ())
+    chain.statements, chain.results = ["v2 = v0.float().abs().neg()"], ["v2"]
+    monkeypatch.setitem(lowering.lowerings, torch.ops.aten.neg.default, lambda values: values)
+    assert [each["status"] for each in chains.check_together([chain])] == ["wrong"]
