@@ -57,11 +57,14 @@ class Simulator:
         self.intervals = []  # (stream, start, end)
         self.bytes = self.peak_bytes = self.uploaded_bytes = 0
         self.memory = []  # (time, bytes)
-        self.captured, self.capturing = [], False
+        self.captured, self.capturing, self.stream = [], False, 0
 
     def work(self, seconds, stream="compute"):
         self.intervals.append((stream, self.clock[stream], self.clock[stream] + seconds))
         self.clock[stream] += seconds
+
+    def compute_stream(self):
+        return self.stream
 
     def holds(self, tensor):
         return not self.weights_on_host or address(tensor) in self.live

@@ -37,6 +37,10 @@ class Device:
     def _stream(self, name: Stream) -> Any:
         return self._side if name == "copy" else torch.cuda.current_stream(self.where)
 
+    def compute_stream(self) -> Any:
+        """Equal for two calls that run on the same stream."""
+        return self._stream("compute")
+
     def holds(self, tensor: Tensor) -> bool:
         return tensor.device == self.where
 

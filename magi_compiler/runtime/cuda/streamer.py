@@ -49,7 +49,7 @@ class Streamer:
     config: OffloadConfig
     are_weights_frozen: bool  # or else the caller may write to one after its copy for the next call has begun
     calls: int = 0
-    ahead: tuple[Any, dict[int, _Copy]] | None = None  # the next call's first copies by turn, after what they are of
+    ahead: tuple[Any, dict[int, _Copy]] | None = None  # the next call's first copies by turn, after their key
     can_pin: bool = True
     timings: _Timings | None = None
     _starts: dict[tuple[int, ...], list[int]] = field(default_factory=dict)
@@ -119,11 +119,15 @@ class Stream:
             is_wanted = self.streamer.config.offload_policy is not OffloadPolicy.BASE and self.streamer.timings is None
             self.is_timed = is_wanted and self.streamer.calls >= _TIMED_CALL
             ahead, self.streamer.ahead = self.streamer.ahead, None
-        if ahead is not None and ahead[0] == self._first_sources() and not self.is_timed:
+        if ahead is not None and ahead[0] == self._ahead_key() and not self.is_timed:
             self.copies = ahead[1]
         elif ahead is not None:
             self._free(*ahead[1].values())
         self.waiting = [turn for turn, wanted in enumerate(self.wanted) if wanted and turn not in self.copies][::-1]
+
+    def _ahead_key(self) -> Any:
+        """Torch gives freed memory straight back to the stream that allocated it, so no other may use the copies."""
+        return self.device.compute_stream(), self._first_sources()
 
     def _first_sources(self) -> dict[int, list[Any]]:
         """The weights of the copies that start with the call, and where they lie."""
@@ -174,7 +178,7 @@ class Stream:
             self.device.wait_on_host(latest[max(latest)].done)
         self._free(*self.copies.values())
         if self.ahead:
-            self.streamer.ahead = (self._first_sources(), self.ahead)
+            self.streamer.ahead = (self._ahead_key(), self.ahead)
         if self.is_timed and kind is None:
             seconds = list(map(self.device.seconds, self.marks[::2], self.marks[1::2]))
             copying = sum(self.device.seconds(copy.begun, copy.done) for copy in self.copies.values())

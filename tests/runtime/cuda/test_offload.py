@@ -151,6 +151,17 @@ def test_the_next_calls_first_copies_start_early_only_if_weights_are_frozen(monk
     assert (simulator.bytes > 0) == is_frozen
 
 
+def test_copies_that_started_early_serve_only_the_stream_that_allocated_them(monkeypatch):
+    simulator = simulate(monkeypatch)
+    model, eager = pair(Stack(depth=6), simulator, **offloaded("BASE", frozen_weights=True))
+    sent = []
+    for simulator.stream in (0, 0, 1, 1):
+        before = simulator.uploaded_bytes
+        close(model(x := torch.randn(4, 8)), eager(x))
+        sent.append(simulator.uploaded_bytes - before)
+    assert sent[0] == sent[2] > sent[1] == sent[3] == weight_bytes(model)
+
+
 def test_a_restart_and_a_replaced_weight(gpu):
     for traces in (1, 0):
         model, eager = pair(Stack(), gpu, **offloaded())
