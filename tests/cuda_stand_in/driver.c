@@ -403,7 +403,7 @@ int cuFuncGetAttribute(int *out, int which) {
 int cuLaunchKernel(Function *function, unsigned x, unsigned y, unsigned z, unsigned threads_x, unsigned threads_y,
                    unsigned threads_z, unsigned shared, void *stream, void **parameters) {
   if (function->device != device) return cudaErrorInvalidResourceHandle;
-  if (!(x && y && z)) return cudaErrorInvalidValue;
+  if (!(x && y && z) || y > 65535 || z > 65535) return cudaErrorInvalidValue;
   stand_in_launches++;
   return stand_in_interpret ? stand_in_interpret(function->ir, x, y, z, parameters, stream) : 0;
 }

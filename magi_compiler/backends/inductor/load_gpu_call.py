@@ -23,6 +23,8 @@ _MOST_VIEWS = 4096  # for a piece, whose layers each have a few weights
 def load_gpu_call(artifact: Artifact, call: Mapping[str, Any], tuner: Tuner) -> PieceFunction:
     """`call` is one of the artifact's generated functions. Its C++ libraries must have been loaded."""
     gpu = call["gpu"]
+    # A user's Triton kernel gets only an address, and may read the gaps between a view's elements too.
+    copy = _copy_of_span if any(each["written"] is None for each in gpu["kernels"].values()) else _copy
 
     @functools.cache
     def on_device(index: int) -> PieceFunction:
@@ -30,7 +32,7 @@ def load_gpu_call(artifact: Artifact, call: Mapping[str, Any], tuner: Tuner) -> 
         scope = {**load_call.scope_of(artifact, call), **cuda_launch.wrapper_names(), **sites, DEVICE_INDEX: index}
         for name in gpu["constants"]:
             scope[name] = _copy(scope[name], torch.device("cuda", index))
-        scope[REALIGNED] = lambda args: _realigned(on_device(index), args, gpu["inputs"], gpu["written"])
+        scope[REALIGNED] = lambda args: _realigned(on_device(index), args, gpu, copy)
         scope[KEPT_VIEW] = _view_keeper()
         return instantiate(call["source"], scope)
 
@@ -62,14 +64,18 @@ def _copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return copy
 
 
-def _realigned(function: PieceFunction, args: list[Any], positions: list[int], written: list[int]) -> Sequence[Any]:
+def _copy_of_span(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return _copy(tensors.flat(tensor), device).as_strided(tensor.shape, tensor.stride())
+
+
+def _realigned(function: PieceFunction, args: list[Any], gpu: Mapping[str, Any], copy: Any) -> Sequence[Any]:
     """Kernels load 16 bytes at a time, so a view that starts elsewhere is copied."""
-    given = {at: args[at] for at in positions if args[at].data_ptr() % cuda_launch.ALIGNMENT}
-    copies = {at: _copy(tensor, tensor.device) for at, tensor in given.items()}
-    for position, copy in copies.items():
-        args[position] = copy
+    given = {at: args[at] for at in gpu["inputs"] if args[at].data_ptr() % cuda_launch.ALIGNMENT}
+    copies = {at: copy(tensor, tensor.device) for at, tensor in given.items()}
+    for position, each in copies.items():
+        args[position] = each
     outputs = function(args)
     with torch.no_grad():
-        for position in given.keys() & written:
+        for position in given.keys() & gpu["written"]:
             tensors.unbroadcast(given[position]).copy_(tensors.unbroadcast(copies[position]))
     return outputs

@@ -146,11 +146,16 @@ USERS_KERNELS = """
         at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
         tl.store(x + at, tl.load(x + at, at < n) * 2, at < n)
 
-    def sums(x):
+    @triton.jit
+    def neighbours(x, out):
+        tl.store(out + tl.arange(0, 4), tl.load(x + 2 * tl.arange(0, 4) + 1))
+
+    def sums(x, misaligned):
+        neighbours[(1,)](misaligned, between := torch.empty(4, device=x.device))
         grid = lambda meta: (triton.cdiv(64, meta["BLOCK"]),)
         doubled[grid](y := x + 1, 64)
         total[grid](y, out := torch.zeros(4, device=x.device), 64)
-        return out + 1
+        return out + between
 """
 
 
@@ -165,11 +170,12 @@ def test_a_users_autotuned_kernels_write_once_and_restart_lightly_with_compile_w
         AsyncCompile.use_process_pool(), AsyncCompile.wait_pool_ready()
         assert AsyncCompile.use_process_pool()
     compiled, x = magi_compile(sums), torch.ones(64, device="cuda")
-    emit(compiled, found=[compiled(x).tolist() for _ in range(2)], heavy="torch._inductor.compile_fx" in sys.modules)
+    found = [compiled(x, torch.arange(12.0, device="cuda")[1::2]).tolist() for _ in range(2)]
+    emit(compiled, found=found, heavy="torch._inductor.compile_fx" in sys.modules)
     """,
     )
     cold, warm = (project.run(MAGI_COMPILE_BACKEND="inductor", TORCHINDUCTOR_COMPILE_THREADS=each) for each in (2, 1))
-    assert cold["found"] == warm["found"] == [[65] * 4] * 2 and is_hit(warm) and not warm["heavy"]
+    assert cold["found"] == warm["found"] == [[66, 68, 70, 72]] * 2 and is_hit(warm) and not warm["heavy"]
 
 
 @pytest.mark.parametrize("is_asked_for", [False, True])
