@@ -17,15 +17,17 @@ Ingredients = dict[str, str]
 
 # In the key of a call, the instruction sets that code may use here. In that of an entry, those that its code needs.
 _CPU = "CPU features"
+_PACKAGE = "magi_compiler"
 
 
 def differences(stored: Mapping[str, str], current: Mapping[str, str]) -> list[str]:
     """Why an entry with the first key does not serve a call with the second."""
     found = []
+    is_same_release = stored.get(_PACKAGE) == current.get(_PACKAGE)  # another may have other names for the sets
     for name in sorted({*stored, *current}):
         if name != _CPU and stored.get(name) != current.get(name):
             found.append(f"{name}: {contrast(stored.get(name, 'unset'), current.get(name, 'unset'))}")
-        elif name == _CPU and (lacking := instruction_sets(stored) - instruction_sets(current)):
+        elif name == _CPU and is_same_release and (lacking := instruction_sets(stored) - instruction_sets(current)):
             found.append(f"{name}: it needs {shortened(' '.join(sorted(lacking)))}, which this CPU or cpu_target lacks")
     return found
 
@@ -51,7 +53,7 @@ def for_any_cpu(ingredients: Ingredients) -> Ingredients:
 @functools.cache
 def machine_ingredients() -> Ingredients:
     return {
-        "magi_compiler": f"{__version__} #{_package_digest()}",
+        _PACKAGE: f"{__version__} #{_package_digest()}",
         "Python": f"{sys.implementation.name} {platform.python_version()}{getattr(sys, 'abiflags', '')}",
         "platform": sysconfig.get_platform(),
         _CPU: " ".join(sorted(cpu.features())),

@@ -2,6 +2,10 @@
 #pragma once
 #include <Python.h>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 #include "abi.h"
 #include "storages.h"
 
@@ -101,11 +105,16 @@ PyObject* address(PyObject*, PyObject* name) {
 PyObject* evict(PyObject*, PyObject* args) {
   unsigned long long start, bytes;
   if (!PyArg_ParseTuple(args, "KK", &start, &bytes)) return nullptr;
+#if defined(__x86_64__)
+  static const bool has_clflushopt = [] {  // it is in no standard level, but unlike clflush need not wait
+    unsigned a, b, c, d;
+    return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (b & bit_CLFLUSHOPT);
+  }();
+#endif
   for (unsigned long long at = start; at < start + bytes; at += 64) {
-#if defined(__CLFLUSHOPT__)
-    asm volatile("clflushopt (%0)" ::"r"(at) : "memory");
-#elif defined(__x86_64__)
-    asm volatile("clflush (%0)" ::"r"(at) : "memory");
+#if defined(__x86_64__)
+    if (has_clflushopt) asm volatile("clflushopt (%0)" ::"r"(at) : "memory");
+    else asm volatile("clflush (%0)" ::"r"(at) : "memory");
 #elif defined(__aarch64__) && defined(__linux__)
     asm volatile("dc civac, %0" ::"r"(at) : "memory");
 #endif
