@@ -15,6 +15,7 @@ _DEFAULT_BACKEND = name_in(_BACKENDS, "_default_backend", since=(2, 13))
 _THREAD_STATE, _CURRENT = name_in(_TRANSLATOR, "tls"), word_in(_TRANSLATOR, "current_tx")
 _IS_CONSTANT = word_in("torch._dynamo.decorators", "_dynamo_marked_constant")
 _IS_DISABLED = word_in(_EVAL_FRAME, "_torchdynamo_disable")
+_PLAIN_OBJECT = name_in("torch._dynamo.variables.user_defined", "UserDefinedObjectVariable")
 NEEDS_NO_GUARD = "magi_needs_no_guard"
 
 
@@ -34,9 +35,13 @@ class Trace(NamedTuple):
     is_one_graph: bool
 
 
+def _outermost_frame() -> Any:
+    return getattr(getattr(sys.modules.get(_TRANSLATOR), _THREAD_STATE, None), _CURRENT, None)
+
+
 def current_trace() -> Trace | None:
     """The trace that Dynamo is making in this thread. An export does not count, as it compiles nothing."""
-    frame = getattr(getattr(sys.modules.get(_TRANSLATOR), _THREAD_STATE, None), _CURRENT, None)
+    frame = _outermost_frame()
     return None if frame is None or frame.export else Trace(frame.f_code.co_filename, frame.one_graph)
 
 
@@ -47,6 +52,16 @@ def called_at_trace_time(function: _F) -> _F:
     """
     vars(function).update({_IS_CONSTANT: True, NEEDS_NO_GUARD: True})
     return function
+
+
+@called_at_trace_time
+def self_is_an_object() -> bool:
+    """Whether Dynamo takes the `self` of the method that it is tracing for a plain object, and not for a function.
+
+    Before torch 2.13, `isinstance` on the latter is a graph break.
+    """
+    variable = _outermost_frame().output.current_tx.symbolic_locals["self"].realize()
+    return type(variable).__name__ == _PLAIN_OBJECT
 
 
 def breaks_the_graph(function: _F) -> _F:

@@ -33,7 +33,6 @@ class ModuleCall(Wrapper):
     def __init__(self, module: nn.Module, name: str, target: Target) -> None:
         self.module, self.name, self.target = module, name, target
         self.__wrapped__ = self.original = frames.call_named(module, name)
-        self.__name__ = name
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
@@ -72,6 +71,11 @@ class ModuleCall(Wrapper):
         if type(method) is types.MethodType:
             return self.target.call(method.__func__, (method.__self__, *args), kwargs)
         return self.target.call(method, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in wrappers.FUNCTION_ATTRIBUTES:
+            return getattr(self.original, name)
+        raise AttributeError(f"the compiled call of a module has no attribute {name!r}")
 
     def __repr__(self) -> str:
         return f"<magi_compiler.compile of {type(self.module).__name__}>"

@@ -16,6 +16,7 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 from magi_compiler._torch.attributes import DYNAMO_MARKS, INLINE
+from magi_compiler._torch.outer_compile import self_is_an_object
 from magi_compiler._torch.state import never_traced
 from magi_compiler._torch.versions import TRIPS_ON_HALF_BUILT_OBJECTS
 from magi_compiler.config import CompileConfig, chosen_fields, get_compile_config
@@ -29,7 +30,7 @@ from magi_compiler.frontend.target import Target
 PICKLE_VERSION = 1
 TARGETS_ATTRIBUTE = "_magi_targets"
 _BEHAVIOUR_ATTRIBUTES = {"__code__", "__defaults__", "__kwdefaults__", "__globals__", "__closure__"}
-_FUNCTION_ATTRIBUTES = {"__name__", "__qualname__", "__annotations__", *_BEHAVIOUR_ATTRIBUTES}
+FUNCTION_ATTRIBUTES = {"__name__", "__qualname__", "__annotations__", *_BEHAVIOUR_ATTRIBUTES}
 
 
 class CompiledFunction(Wrapper):
@@ -66,7 +67,7 @@ class CompiledFunction(Wrapper):
         return types.FunctionType if is_function else CompiledFunction
 
     def __getattr__(self, name: str) -> Any:
-        if name in _FUNCTION_ATTRIBUTES:
+        if name in FUNCTION_ATTRIBUTES:
             return getattr(self.original, name)
         raise AttributeError(f"a compiled function has no attribute {name!r}")
 
@@ -127,8 +128,8 @@ class CompiledFunction(Wrapper):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
-            is_asked = inlining.outer_compiler() and not isinstance(self, types.FunctionType)  # or `__class__` was
-            if is_asked and self.decoration.inlining.is_refused():
+            # If it passes for a function, `__class__` has already decided to inline it.
+            if inlining.outer_compiler() and self_is_an_object() and self.decoration.inlining.is_refused():
                 return inlining.call_outside_the_graph(self, args, kwargs)
             return getattr(self, INLINE)(*args, **kwargs)
         target = self._target if self._owner is None else None
@@ -143,7 +144,8 @@ class CompiledFunction(Wrapper):
     @never_traced
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         if TRIPS_ON_HALF_BUILT_OBJECTS and is_dynamo_compiling() and instance is not None:
-            return functools.partial(getattr(self, INLINE), instance)
+            is_asked = inlining.outer_compiler() and self_is_an_object()
+            return functools.partial(self if is_asked else getattr(self, INLINE), instance)
         return self if instance is None else BoundMethod(self, instance)
 
     def __repr__(self) -> str:
@@ -194,7 +196,7 @@ class _Method(Wrapper):
         return target.call(function, (self.__self__, *args), kwargs, always=True)
 
     def __getattr__(self, name: str) -> Any:
-        if name in _FUNCTION_ATTRIBUTES:
+        if name in FUNCTION_ATTRIBUTES:
             return getattr(self.parts()[1], name)
         raise AttributeError(f"a compiled method has no attribute {name!r}")
 

@@ -243,6 +243,11 @@ def test_compiled_code_inside_a_target_is_inlined_and_stored(installed):
         assert not compiled_only(outer, traces=traces).notes and explain(model).traces == 0
 
 
+def test_export_sees_through_a_compiled_module():
+    compiled = compile(model := Stack())
+    close(torch.export.export(compiled, (X,)).module()(X), model(X))
+
+
 def test_verify_takes_a_compiled_module():
     result = verify(compile(Stack()), X)
     assert result and result.compared
