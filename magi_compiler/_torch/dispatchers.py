@@ -57,6 +57,18 @@ def on_comparisons(replace: Callable[[Any, Sequence[Any]], list[Any]], includes_
     return [OnInstruction(["COMPARE_OP"], instruction), OnBuiltin(COMPARISONS, call)]
 
 
+def afterwards(action: Callable[[], Any]) -> ExitStack:
+    """For a rule that acts once its instruction has been traced, unless that has raised."""
+    stack = ExitStack()
+
+    def leave(kind: Any, *_: Any) -> None:
+        if kind is None:
+            action()
+
+    stack.push(leave)
+    return stack
+
+
 class _Table:
     """The rules in force, in the order in which they run."""
 

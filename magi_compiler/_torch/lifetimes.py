@@ -14,19 +14,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
-from torch._dynamo import source, variables
+from torch._dynamo import variables
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
-from torch._dynamo.variables import VariableTracker
 from torch._dynamo.variables.functions import LocalGeneratorObjectVariable, SysFunctionVariable
 from torch._dynamo.variables.iter import IteratorVariable
 from torch._dynamo.variables.misc import ExceptionVariable, WeakRefVariable
 
-from magi_compiler._torch import dispatchers
+from magi_compiler._torch import dispatchers, unread_variables
 from magi_compiler._torch.breaks import Stack, break_graph, current_stack
-from magi_compiler._torch.dispatchers import OnInstruction
-from magi_compiler._torch.frames import REGION
+from magi_compiler._torch.dispatchers import OnInstruction, afterwards
 from magi_compiler._torch.names import name_in
 from magi_compiler._torch.patches import wrapped
 from magi_compiler._torch.versions import is_versioned_file
@@ -35,16 +33,6 @@ _LAZY = (IteratorVariable, LocalGeneratorObjectVariable)
 _ATTRIBUTES = name_in("torch._dynamo.variables.dicts", "DunderDictVariable", since=(2, 13))
 # The instructions that test an exception against the clauses of a `try`. Each jump leads to the next clause.
 _MATCHING = ("PUSH_EXC_INFO", "DUP_TOP", "BUILD_TUPLE", "CHECK_EXC_MATCH", "JUMP_IF_NOT_EXC_MATCH", "POP_JUMP", "NOP")
-# These hold nothing whose lifetime matters. The source of the last is that of its referent.
-_NOT_KEPT = (
-    variables.ConstantVariable,
-    variables.SymNodeVariable,
-    variables.PythonModuleVariable,
-    variables.UserDefinedClassVariable,
-    variables.BuiltinVariable,
-    variables.TorchInGraphFunctionVariable,
-    WeakRefVariable,
-)
 
 
 @contextlib.contextmanager
@@ -53,6 +41,7 @@ def respected(accepts_breaks: bool) -> Iterator[None]:
     rules = _Rules(accepts_breaks)
     instructions = [
         OnInstruction(["RETURN_VALUE"], rules.returning),
+        OnInstruction(["LOAD_DEREF"], _reading_cell),
         OnInstruction(["RAISE_VARARGS", "LOAD_ATTR"], _using_current_exception),
     ]
     with (
@@ -101,17 +90,13 @@ class _Rules:
         if frame.parent is not None:
             return
         # The entry returns, and so the trace ends. Dynamo would run a returned generator to its end.
-        result = frame.stack[-1]
-        self._refuse_generator(result)
+        self._refuse_generator(frame.stack[-1])
         for variable, origin in self._origins.values():
             if isinstance(variable, LocalGeneratorObjectVariable) and _awaits_clean_up(variable.inline_tracer, frame):
                 why = "Python runs it, so that its `finally` or the end of its `with` runs when it is freed."
                 break_graph("A generator is left unfinished", why, origin)
         _refuse_two_views_of_attributes(frame.output.side_effects)
-        if _is_region(frame):
-            *rest, unread = result.items
-            kept = [_part_that_was_there(each, frame.output.side_effects) for each in unread.items]
-            frame.stack[-1] = variables.TupleVariable([*rest, variables.TupleVariable(kept)])
+        unread_variables.prune(frame)
 
     def reconstruct(self, original: Any, codegen: Any, value: Any) -> None:
         self._refuse_generator(value)
@@ -158,13 +143,23 @@ def _refuse_finaliser(kind: Any) -> None:
         break_graph("An object with `__del__` is made", "Python makes it, so that the method runs when it is freed.")
 
 
+def _reading_cell(frame: Any, _: Any) -> contextlib.ExitStack:
+    """Dynamo goes on with a blank where Python raises, and so would not stop unless that is used."""
+
+    def check() -> None:
+        if type(frame.stack[-1]) is variables.DeletedVariable:
+            break_graph("A variable is read that has no value")
+
+    return afterwards(check)
+
+
 def _using_current_exception(frame: Any, instruction: Any) -> contextlib.ExitStack | None:
     is_reraise = instruction.opname == "RAISE_VARARGS" and instruction.arg == 0 and not len(frame.exn_vt_stack)
     if not (is_reraise or instruction.argval == "__context__"):
         return None
-    afterwards = contextlib.ExitStack()  # only then is this instruction the trace's position
-    afterwards.callback(_refuse_outer_exception, frame)
-    return afterwards
+    traced = contextlib.ExitStack()  # only afterwards is this instruction the trace's position, and it may raise
+    traced.callback(_refuse_outer_exception, frame)
+    return traced
 
 
 def _refuse_outer_exception(frame: Any) -> None:
@@ -215,40 +210,3 @@ def _refuse_two_views_of_attributes(effects: Any) -> None:
             members = dicts.get(id(object.__getattribute__(value, "__dict__")))
             if members is not None and (effects.is_modified(members) or effects.is_modified(known[id(value)])):
                 break_graph("An object is changed, and used both as itself and through its `__dict__`")
-
-
-def _is_region(entry: Any) -> bool:
-    function = entry.f_locals[entry.f_code.co_varnames[0]]
-    return type(function) is types.FunctionType and function.__code__.co_name == REGION
-
-
-def _part_that_was_there(value: Any, effects: Any) -> Any:
-    """What a variable that is never read again must go on holding. All that the trace has made can go."""
-    if type(value) is variables.ConstantVariable:
-        return value
-    found = list(_existing_objects(value, effects, set()))
-    return found[0] if len(found) == 1 else variables.TupleVariable(found)
-
-
-def _existing_objects(value: Any, effects: Any, seen: set[int]) -> Iterator[Any]:
-    if id(value) in seen:
-        return
-    seen.add(id(value))
-    inner: Any = ()
-    if issubclass(type(value), VariableTracker):
-        value = value.unwrap()
-        if issubclass(type(value), _NOT_KEPT):
-            return
-        if issubclass(type(value), LocalGeneratorObjectVariable):  # its source is that of its function
-            frame = value.inline_tracer
-            has_ended = frame.current_instruction.opname in ("RETURN_VALUE", "RETURN_CONST", "RERAISE")
-            inner = [] if has_ended else [frame.symbolic_locals, frame.stack]
-        elif value.source and (source.is_from_local_source(value.source) or source.is_from_global_source(value.source)):
-            yield value
-        else:
-            fields = [member for name, member in vars(value).items() if name not in value._nonvar_fields]
-            inner = [*fields, *effects.store_attr_mutations.get(value, {}).values()]
-    elif type(value) in (list, tuple, dict):
-        inner = value.values() if type(value) is dict else value
-    for each in inner:
-        yield from _existing_objects(each, effects, seen)
