@@ -38,6 +38,22 @@ class SeenSizes:
         finally:
             pgo.get_code_state().pop(code_id, None)
 
+    def has_changed(self, name: str, number: int) -> bool:
+        """Note a number of our own in the history. Returns whether an earlier trace noted another under this name."""
+        self._by_source[name] |= pgo.FrameStateSizeEntry.make_scalar(number)
+        return self._by_source[name].scalar is pgo.auto_dynamic
+
+    def vary_strides(self, name: str, tensor: torch.Tensor) -> None:
+        """If this argument is a slice, the strides that step over what is left out start dynamic."""
+        extent, varying = 1, set()
+        for dim in sorted(range(tensor.dim()), key=tensor.stride):
+            if varying or tensor.stride(dim) > extent:
+                varying.add(dim)
+            extent = max(extent, tensor.stride(dim) * tensor.shape[dim])
+        if varying:
+            strides: Any = tuple(pgo.auto_dynamic if dim in varying else pgo.auto_unset for dim in range(tensor.dim()))
+            self._by_source[f"L[{name!r}]"] |= pgo.FrameStateSizeEntry(stride=strides)
+
     def history(self) -> bytes:
         return pickle.dumps(dict(self._by_source))
 

@@ -1,6 +1,7 @@
 """What to do with torch's own Python functions, when code beside a graph break calls them."""
 
 import enum
+import inspect
 import os
 import types
 from collections.abc import Iterable
@@ -15,10 +16,12 @@ from magi_compiler._torch.names import names_in, word_in
 from magi_compiler._torch.versions import is_versioned_file
 
 REGION = "magi_region"  # the name of the code of each region, which `frontend/frames/regions.py` describes
+SIZE_LOOP = "A loop's count follows the size of a tensor"  # the cause of the break that `size_loops.py` makes
 MODULE_CALL = nn.Module.__call__
 _DISABLED = word_in("torch._dynamo.eval_frame", "_torchdynamo_disable")
 _COMPILED_CALL, *_CALLS = names_in("torch.nn:Module", "_compiled_call_impl", "_wrapped_call_impl", "_call_impl")
 _HOOKS = names_in("torch.nn:Module()", "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 # The functions that lie between a call and the user's code that it runs, by file.
 _PASSING = {
@@ -36,17 +39,24 @@ class Treatment(enum.Enum):
 
 
 def treatment_of(function: types.FunctionType) -> Treatment:
-    """Only the `forward` of torch's layers is worth a trace. Its other functions are single ops, or bookkeeping."""
-    code = function.__code__
     if vars(function).get(_DISABLED):
         return Treatment.CALL
-    if not is_versioned_file(code.co_filename):
-        return Treatment.TRACE
+    return (
+        treatment_of_torchs(function.__code__) if is_versioned_file(function.__code__.co_filename) else Treatment.TRACE
+    )
+
+
+def treatment_of_torchs(code: types.CodeType) -> Treatment:
+    """Only the `forward` of torch's layers is worth a trace. Its other functions are single ops, or bookkeeping."""
     file = code.co_filename.removeprefix(_TORCH).replace(os.sep, "/")
     if code.co_name in _PASSING.get(file, ()):
         return Treatment.PASS_THROUGH
     is_layer = file.startswith("nn/modules/") and code.co_name.startswith("forward")
     return Treatment.TRACE if is_layer else Treatment.CALL
+
+
+def suspends(code: types.CodeType) -> bool:
+    return bool(code.co_flags & _SUSPENDS)
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -11,6 +11,7 @@ import weakref
 from contextlib import suppress
 from typing import NamedTuple
 
+from magi_compiler._torch.frames import SIZE_LOOP
 from magi_compiler.cache import layout, manifest
 from magi_compiler.cache.entries import BadEntry, Entry
 from magi_compiler.cache.keys import Ingredients
@@ -45,6 +46,12 @@ class GraphBreak(NamedTuple):
     remedy: str
     stack: list[Place]  # the lines outside torch that lead to the break, the innermost last
     is_lasting: bool = True  # if not, it is kept only in memory
+    loop_sizes: tuple[int, ...] = ()  # for a loop, the sizes that gave its count in this call; never stored
+
+    @property
+    def is_loop(self) -> bool:
+        """Whether it is a loop that could be traced, but is better left to Python."""
+        return self.cause.startswith(SIZE_LOOP)
 
 
 _known: "weakref.WeakKeyDictionary[ProgramCache, dict[str, GraphBreak]]" = weakref.WeakKeyDictionary()

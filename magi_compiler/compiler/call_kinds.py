@@ -27,8 +27,12 @@ def _kind(value: Any) -> Any:
 
 def single_dims(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
     """Which dims of the tensor arguments have size 1. Calls that differ in that seldom share a program."""
-    tensors = (each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor) and not each.is_nested)
-    return tuple(tuple(size == 1 for size in each.shape) for each in tensors)
+    return tuple(tuple(size == 1 for size in shape) for shape in shapes(args, kwargs))
+
+
+def shapes(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[torch.Size, ...]:
+    values = (*args, *kwargs.values())
+    return tuple(each.shape for each in values if isinstance(each, torch.Tensor) and not each.is_nested)
 
 
 def describe_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+import torch
+
 from magi_compiler._torch import dynamic_dims
 from magi_compiler.compiler import implied_dims, size_lists
 from magi_compiler.compiler.miss import CompileContext, Miss
@@ -28,4 +30,8 @@ def chosen(
         dynamic_dims.dynamic_attributes(guessed.lengths),
         size_lists.made_dynamic(miss, varying, static_sizes),
     ):
-        yield dynamic_dims.SeenSizes(() if miss.dynamic is False else histories)
+        seen = dynamic_dims.SeenSizes(() if miss.dynamic is False else histories)
+        for name, value in zip(miss.signature.names, miss.roots, strict=True) if miss.loop_breaks else ():
+            if type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested:
+                seen.vary_strides(name, value)  # a loop passes slices of a tensor whose size follows its count
+        yield seen

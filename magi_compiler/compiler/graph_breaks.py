@@ -7,6 +7,7 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
+from magi_compiler._torch.frames import SIZE_LOOP
 from magi_compiler._torch.versions import is_installed_file, is_versioned_file
 from magi_compiler.cache.break_cache import GraphBreak, Place
 from magi_compiler.cache.keys import Ingredients, for_any_cpu
@@ -25,6 +26,7 @@ _IN_A_LIBRARY = (
     "That code belongs to {}. It costs speed, and changes no result. To have one graph, see whether an option or a "
     "later release of it avoids that code."
 )
+_FOR_A_LOOP = "Nothing needs to change. With fullgraph=True the loop is unrolled, and compiled again for each count."
 _ABOVE_SHARDS = (
     "It calls modules that fully_shard has wrapped, whose collectives must stay outside compiled code. Decorate the "
     "blocks that are sharded, and not the module above them."
@@ -82,7 +84,9 @@ def describe(
     if code is not None and not stack:
         stack = [traceback.FrameSummary(code.co_filename, code.co_firstlineno, code.co_name)]
     places = [_place(each) for each in stack if not is_versioned_file(each.filename) and "<magi" not in each.filename]
-    if is_sharded:
+    if cause.startswith(SIZE_LOOP):
+        remedy = _FOR_A_LOOP
+    elif is_sharded:
         remedy = _ABOVE_SHARDS
     elif places and not is_installed_file(places[-1].file):
         remedy = _IN_OWN_CODE

@@ -32,6 +32,7 @@ class Miss:
     label: str = ""  # the name of the method, if it is compiled under the tag of a module's `forward`
     expected_break: GraphBreak | None = None  # for a part, what its trace is already known to meet
     varying_sizes: frozenset[int] = frozenset()  # for a part, the sizes of the dynamic dims of the target's own call
+    loop_breaks: tuple[GraphBreak, ...] = ()  # for a part, the loops that its target has left to Python
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule
 
-from magi_compiler._torch import dynamo, guards, lifetimes, state, versions, watch
+from magi_compiler._torch import dynamo, guards, lifetimes, size_loops, state, versions, watch
+from magi_compiler._torch.dynamic_dims import SeenSizes
 from magi_compiler._torch.dynamo import Capture
 from magi_compiler.cache.break_cache import GraphBreak
 from magi_compiler.cache.keys import Ingredients
@@ -68,7 +69,7 @@ def _capture(miss: Miss, marks: Sequence[Mark], key: Ingredients, context: Compi
     def trace(hooks: AbstractContextManager[None]) -> Capture:
         with dim_choice.chosen(miss, marks, context, histories) as seen, watch.watching():
             leaves = dynamo.breaking_at_new_leaves() if miss.accepts_breaks else nullcontext()
-            with leaves, lifetimes.respected(miss.accepts_breaks):
+            with leaves, lifetimes.respected(miss.accepts_breaks), _loops_left_to_python(miss, marks, seen):
                 return dynamo.capture(miss.signature.entry, miss.roots, seen, Scope, guards.is_plain_path, hooks)
 
     try:
@@ -88,11 +89,23 @@ def _capture(miss: Miss, marks: Sequence[Mark], key: Ingredients, context: Compi
     return capture
 
 
+def _loops_left_to_python(miss: Miss, marks: Sequence[Mark], seen: SeenSizes) -> AbstractContextManager[None]:
+    if not miss.accepts_breaks or miss.dynamic is False:
+        return nullcontext()
+    known = size_loops.Known(
+        lines={(found.stack[-1].file, found.stack[-1].line) for found in miss.loop_breaks},
+        varying={size for found in miss.loop_breaks for size in found.loop_sizes},
+        named={mark.tensor.shape[mark.dim] for mark in marks if mark.spec.named},
+    )
+    return size_loops.left_to_python(seen, known, bool(miss.part))
+
+
 def _explained(error: Exception, miss: Miss, tag: str) -> BrokenGraph:
     cause, stack = dynamo.cause_of(error), dynamo.traced_stack(error)
     found = graph_breaks.describe(miss.signature.code, cause, stack, dynamo.met_fsdp(error))
     is_raised = dynamo.may_be_users_error(error)
-    failure = BrokenGraph(tag, found._replace(is_lasting=not (is_raised and graph_breaks.may_pass(error))))
+    is_lasting = not (is_raised and graph_breaks.may_pass(error))
+    failure = BrokenGraph(tag, found._replace(is_lasting=is_lasting, loop_sizes=size_loops.sizes_behind(error)))
     failure.eager_may_fail_too = is_raised
     return failure
 

@@ -19,6 +19,7 @@ from magi_compiler.config import CompileConfig
 from magi_compiler.errors import warn
 from magi_compiler.frontend import mentions
 from magi_compiler.frontend.decoration import Decoration, Options, qualified_name
+from magi_compiler.frontend.parts import Wrapper
 from magi_compiler.frontend.target import Target
 from magi_compiler.frontend.wrappers import BoundMethod, InstanceMethod, StandIn
 
@@ -148,10 +149,14 @@ class EntryMethod(InstanceMethod):
         return EntryMethod, (method, self.outer, self.target.decoration.label)
 
 
-class Watcher(StandIn):
+class Watcher(StandIn, Wrapper):
     """Warns if its method computes something, and `forward` has still not run."""
 
     leaves_when_forward_runs = True
+    original = StandIn.__wrapped__
+
+    def is_part_of(self, running: tuple[Any, ...]) -> bool:
+        return True
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module, name = self.__self__, self.__name__

@@ -4,8 +4,8 @@ import types
 
 import torch
 
+from magi_compiler._torch.frames import suspends
 from magi_compiler.fingerprint.digests import cell_values, nested_code
-from magi_compiler.frontend.frames.rewrite import suspends
 
 
 def working_methods(module: torch.nn.Module) -> list[str]:

@@ -43,9 +43,14 @@ class Part(Protocol):
 
 
 class Wrapper:
-    """The base of what stands for a decorated function or method, which is its `original`."""
+    """The base of what stands for a function or a method, which is its `original`."""
 
     __slots__ = ()
+
+    def is_part_of(self, running: tuple[Function, ...]) -> bool:
+        """Whether a split function is to call the original as a part. A target that recurses so saves frames."""
+        original = self.original  # type: ignore[attr-defined]
+        return getattr(original, "__func__", original) in running
 
 
 class OuterCall(NamedTuple):
@@ -124,8 +129,8 @@ def stand_in(callee: Any) -> Any:
         return uncompiled(callee)
     if kind is functools.partial:
         return functools.partial(_holding_arguments, stand_in(callee.func), *callee.args, **callee.keywords)
-    if issubclass(kind, Wrapper) and getattr(callee.original, "__func__", callee.original) in outer.running:
-        return stand_in(callee.original)  # a target that recurses is a part of itself, which takes no further frames
+    if issubclass(kind, Wrapper) and callee.is_part_of(outer.running):
+        return stand_in(callee.original)
     function: Any
     if kind is types.FunctionType:
         function, bound = callee, ()
@@ -136,7 +141,7 @@ def stand_in(callee: Any) -> Any:
         bound = (callee,)  # type: ignore[assignment]
     if function is frames.MODULE_CALL and bound and frames.only_calls_forward(bound[0]):
         return functools.partial(_holding_arguments, stand_in(bound[0].forward))
-    if type(function) is not types.FunctionType or rewrite.suspends(function.__code__):
+    if type(function) is not types.FunctionType or frames.suspends(function.__code__):
         return uncompiled(callee)
     treatment = _treatment(function)
     if treatment is Treatment.TRACE:
@@ -180,7 +185,8 @@ def split(function: Any, found: GraphBreak, args: Sequence[Any]) -> tuple[Split,
             return UNCOMPILED, f"all of {name} and what it calls, as its source cannot be found"
         line = line if isinstance(rewritten, Rewritten) else 0
     columns = tuple(found.stack[0].columns) if found.stack and found.stack[0].line == line else ()
-    return Split(Position(line, columns)), f"line {line} of {name}" if line else f"the outer statements of {name}"
+    where = Position(line, columns, found.is_loop)
+    return Split(where), f"line {line} of {name}" if line else f"the outer statements of {name}"
 
 
 def _prepare_split(function: Any, how: Split, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
@@ -212,7 +218,7 @@ def _rewritten(function: types.FunctionType) -> Rewritten | types.CodeType | Non
     code = function.__code__
     if id(code) not in _rewrites:
         made: Rewritten | types.CodeType | None = None
-        if not rewrite.suspends(code) and (source := sources.source_of(function)) is not None:
+        if not frames.suspends(code) and (source := sources.source_of(function)) is not None:
             outline = Outline(function, source, wants_steps=_treatment(function) is Treatment.TRACE)
             with suppress(SyntaxError):  # Python limits how deeply blocks nest, and steps add some
                 made = Rewritten(outline, stand_in, _run_region) if outline.steps else rewrite.hooked(outline, stand_in)

@@ -21,7 +21,7 @@ from magi_compiler.cache.program_cache import ProgramCache
 from magi_compiler.compiler import graph_breaks
 from magi_compiler.compiler.background.jobs import Job
 from magi_compiler.compiler.background.task import Outcome
-from magi_compiler.compiler.call_kinds import kind_of_call, single_dims
+from magi_compiler.compiler.call_kinds import kind_of_call, shapes, single_dims
 from magi_compiler.compiler.driver import Deferral, Found, Refusal, handle_miss, remember_break
 from magi_compiler.compiler.graph_breaks import BrokenGraph
 from magi_compiler.compiler.miss import Miss
@@ -221,7 +221,7 @@ class Target:
             self._signature_of(function)
             self._torch_compiled = self._torch_compiled or torch.compile(function)
             return self._torch_compiled(*args, **kwargs)
-        if self._splits and (how := self._splits.get(_split_key(function, args, kwargs))) is not None:
+        if self._splits and (how := self._known_split(function, args, kwargs)) is not None:
             return self._call_split(how, function, args, kwargs)
         try:
             run = self._prepare(function, args, kwargs)
@@ -230,6 +230,10 @@ class Target:
         else:
             return self._call_eagerly(function, args, kwargs) if run is None else run()
         return self._after_failure(failure, function, args, kwargs)
+
+    def _known_split(self, function: Function, args: Args, kwargs: Kwargs) -> Split | None:
+        key = _split_key(function, args, kwargs)
+        return self._splits.get(key) or self._splits.get((key, shapes(args, kwargs)))
 
     @state.never_traced
     def _call_split(self, how: Split, function: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -383,7 +387,9 @@ class Target:
         name, expected = parts.name_of(signature.function), self.whole.parts.expected.pop(signature.code, None)
         if any(isinstance(each, Iterator) for each in (*args, *kwargs.values())):  # no guard can see inside one
             expected = graph_breaks.NO_TENSOR_WORK
-        return dataclasses.replace(miss, part=name, varying_sizes=sizes, expected_break=expected)
+        loops = tuple(found for found, _ in self.breaks if found.is_loop)
+        sizes = sizes.union(*(found.loop_sizes for found in loops))
+        return dataclasses.replace(miss, part=name, varying_sizes=sizes, expected_break=expected, loop_breaks=loops)
 
     def _try_eagerly(self, miss: Miss, found: GraphBreak) -> Any:
         """The trace stopped at what looks like an error of the user's. If it is one, it is raised here."""
@@ -395,11 +401,14 @@ class Target:
     def _split(self, miss: Miss, found: GraphBreak) -> Split:
         function = miss.signature.function
         how, in_python = parts.split(function, found, miss.args)
-        self._splits[_split_key(function, miss.args, miss.kwargs)] = how
+        key = _split_key(function, miss.args, miss.kwargs)
+        if found.is_loop and len(self._splits) < self.config.max_variants:
+            key = key, shapes(miss.args, miss.kwargs)  # other sizes may have been unrolled, and stored whole
+        self._splits[key] = how
         (self.whole or self).parts.expect(function, found)
         if found.cause and (found, in_python) not in self.breaks:
             self.breaks.append((found, in_python))
-            if self.config.fullgraph is None:
+            if self.config.fullgraph is None and not found.is_loop:
                 what = f"has a graph break{graph_breaks.where(found)}: {found.cause.rstrip('.')}. The code around it is"
                 rest = "explain() says what runs in Python at each break, and fullgraph=False gives no warning"
                 self.warn_once(f"{what} still compiled. {found.remedy} {rest}", "graph break")

@@ -295,7 +295,8 @@ def test_a_logger_that_is_off_is_no_break_until_it_is_on(caplog):
         assert not compiled_only(compiled, traces=start == "cold").breaks
     with caplog.at_level(logging.DEBUG, log.name):
         close(compiled(X), X + 1)
-    assert [(each.funcName, each.getMessage()) for each in caplog.records] == [("logs", f"the shape is {X.shape}")]
+    records = [each for each in caplog.records if each.name == log.name]
+    assert [(each.funcName, each.getMessage()) for each in records] == [("logs", f"the shape is {X.shape}")]
 
 
 def test_numpy_draws_its_own_random_numbers():

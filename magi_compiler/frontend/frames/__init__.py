@@ -10,5 +10,6 @@ tracebacks, handlers, the depth of the stack and the lifetimes of objects are th
 3. `variables.py` says which values pass between statements.
 4. `outline.py` numbers the steps, and finds the step at a break's position.
 5. `rewrite.py` makes the rewritten function, and `regions.py` the regions, both with the help of `syntax.py`.
-6. `running.py` chooses the regions during a call, and moves values in and out of them.
+6. `running.py` chooses the regions during a call, and moves values in and out of them. `loops.py` adds to the
+   steps that it leaves to Python, around a loop whose count follows a size.
 """

@@ -20,6 +20,7 @@ class Position(NamedTuple):
 
     line: int = 0  # 0 if it is unknown
     columns: tuple[int, ...] = ()
+    is_loop: bool = False  # it is a loop whose count follows a size, or a call that leads to one
 
 
 @dataclass(eq=False)
@@ -69,9 +70,10 @@ class Outline:
         self.parameters = [each.arg for each in ast.iter_child_nodes(node.args) if isinstance(each, ast.arg)]
         own = (variables.bound(*self.body) | set(self.parameters)) - self.globals - self.nonlocals
         self.shared = variables.needing_cells(self.body, frozenset(self.parameters), frozenset(code.co_cellvars)) & own
+        self.maybe_unbound = (variables.live_before(self.body, Exits()) & own).difference(self.parameters)
         self.steps: list[Step] = []
         if wants_steps and not _sees_locals(self.body):
-            operands.lower(self.body, own - self.shared)
+            operands.lower(self.body, own - self.shared - self.maybe_unbound)
             self._number(self.body, None, Exits())
         self.temporaries = frozenset(each.node.targets[0].id for each in self.steps if operands.is_hoisted(each.node))
         self.locals = own | self.temporaries

@@ -39,13 +39,17 @@ class Use(NamedTuple):
 
 
 class Region:
-    """The code of a run of steps, and how values pass between it and a frame. `slots` is by compiled name."""
+    """The code of a run of steps, and how values pass between it and a frame.
 
-    def __init__(self, outline: Outline, run: Sequence[Step], slots: Mapping[str, int]) -> None:
+    `slots` is by compiled name. `unbound` are the variables that it may read and that have no value yet. It shares
+    their cells with the frame, as it does those of the outline's `shared`.
+    """
+
+    def __init__(self, outline: Outline, run: Sequence[Step], slots: Mapping[str, int], unbound: Names) -> None:
         self.run, self.end = run, run[-1].end
-        self._outline, self._slots = outline, slots
+        self._outline, self._slots, self._shared = outline, slots, outline.shared | unbound
         nodes, exits = [step.node for step in run], run[-1].exits
-        passed = outline.locals - outline.shared
+        passed = outline.locals - self._shared
         inputs = variables.live_before(nodes, Exits()) & passed
         written = (variables.bound(*nodes) & passed) - variables.caught_in(nodes)
         live = {
@@ -61,6 +65,7 @@ class Region:
         self.name = f"{outline.setting.qualified_name} (region {run[0].number}-{self.end - 1})"
         self.closure = tuple(slots[name] for name in self.code.co_freevars)
         self.inputs = self._slots_of(inputs)
+        self.maybe_unbound = {name: self._slots_of([name])[0] for name in inputs & outline.maybe_unbound}
         self.consumed = self._slots_of(inputs & outline.temporaries)
         self.outputs = {way: self._slots_of(needed) + self._slots_of(kept) for way, (needed, kept) in outputs.items()}
         self.uses = self._uses(inputs)
@@ -71,23 +76,33 @@ class Region:
     def _compiled(self, inputs: Names, written: Names, outputs: dict[int, tuple[Names, Names]]) -> Any:
         outline, first = self._outline, self.run[0].node
         body = copy.deepcopy([step.node for step in self.run])
-        shared = variables.bound(*body) & (outline.shared | outline.nonlocals)
+        shared = variables.bound(*body) & (self._shared | outline.nonlocals)
         leaving = _Leaving(variables.jumps(body), outputs, written)
-        block = leaving.visit(ast.Module(body, [])).body
+        block = self._under_handlers(leaving.visit(ast.Module(body, [])).body)
         opening = [
             *syntax.declaration("global", outline.globals, first),
             *syntax.declaration("nonlocal", shared, first),
         ]
         opening += [syntax.parsed(f"{name} = {UNCHANGED!r}", first) for name in sorted(written - inputs)]
         tree = syntax.definition(sorted(inputs), [*opening, *block, leaving.exit(ONWARD, body[-1])], first)
-        return outline.setting.compiled(tree, outline.shared).replace(co_name=REGION)
+        return outline.setting.compiled(tree, self._shared).replace(co_name=REGION)
+
+    def _under_handlers(self, block: list[ast.stmt]) -> list[ast.stmt]:
+        """Show the trace which errors the function catches here, so that it breaks at an op that may raise one."""
+        for step in self.run[0].lineage():
+            if step.parent and isinstance(step.parent.node, variables.TRIES) and step.node in step.parent.node.body:
+                for handler in step.parent.node.handlers:
+                    block = [mirror := syntax.parsed("try: pass\nexcept BaseException: raise", block[0], body=block)]
+                    if handler.type and not variables.read(handler.type) & self._outline.locals:
+                        mirror.handlers[0].type = copy.deepcopy(handler.type)
+        return block
 
     def _uses(self, inputs: Names) -> list[Use]:
         outline, steps = self._outline, self._outline.within(self.run)
         readers: dict[str, Step] = {}
         releasers: dict[str, Step] = {}
         for step in reversed(steps):
-            readers.update(dict.fromkeys(variables.read(*step.own_parts) & (inputs | outline.shared), step))
+            readers.update(dict.fromkeys(variables.read(*step.own_parts) & (inputs | self._shared), step))
             releasers.update(dict.fromkeys(variables.bound(*step.own_parts) - outline.temporaries, step))
         releasers.update({name: step for name, step in readers.items() if name in outline.temporaries})
         names = sorted((readers.keys() | releasers.keys()) & outline.locals & outline.bound_before(self.run[0]))

@@ -14,7 +14,6 @@ The file and the line numbers stay the function's own.
 
 import ast
 import copy
-import inspect
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -26,12 +25,7 @@ from magi_compiler.frontend.frames.regions import JUMPS
 Hook = Callable[[Any], Callable[..., Callable[[], Any]]]
 HOOK = "magi_hook"  # the variable that holds the hook, which the frame may change
 _FIXED_HOOK = "<the hook of magi_compiler>"  # a constant that stands for the hook until the code has been compiled
-_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _AFTER_JUMP = {ast.Return: "return magi_frame.results.pop()", ast.Break: "break", ast.Continue: "continue"}
-
-
-def suspends(code: types.CodeType) -> bool:
-    return bool(code.co_flags & _SUSPENDS)
 
 
 def with_code(function: types.FunctionType, code: types.CodeType) -> types.FunctionType:

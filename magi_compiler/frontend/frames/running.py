@@ -3,17 +3,19 @@
 import functools
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator, MappingView, Sequence
+from collections.abc import Callable, Iterator, MappingView, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from magi_compiler.frontend.frames import operands, rewrite, variables
+from magi_compiler.frontend.frames import loops, operands, rewrite, variables
 from magi_compiler.frontend.frames.outline import Outline, Position, Step
 from magi_compiler.frontend.frames.regions import ONWARD, UNCHANGED, Region, Use
 from magi_compiler.frontend.frames.rewrite import Hook
+from magi_compiler.frontend.frames.variables import Names
 
 _OPAQUE = (Iterator, MappingView, BaseException, weakref.ref)
+_EMPTY = types.CellType()  # comparing a cell with it does not look at the contents
 _C_METHODS = (types.BuiltinMethodType, types.MethodWrapperType)
 
 
@@ -39,44 +41,54 @@ class Rewritten:
         self.outline, self.hook, self.run_region = outline, hook, run_region
         self.slots = {name: slot for slot, name in enumerate(rewrite.cell_names(outline))}
         self._code, self._binder = rewrite.stepped(outline, hook), rewrite.binder(outline)
-        self._regions: dict[tuple[int, int], Region] = {}
-        self._plans: dict[frozenset[int], _Plan] = {}
+        self._regions: dict[tuple[int, int, Names], Region] = {}
+        self._plans: dict[tuple[frozenset[int], frozenset[int]], _Plan] = {}
 
     def prepare(
         self, function: types.FunctionType, where: Position, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Callable[[], Any]:
         """The call, ready to be made, of a function whose first break is known."""
-        plan = self.plan(frozenset()).with_break(where, self.outline.steps[0].block)
+        plan = self.plan(frozenset(), frozenset()).with_break(where, self.outline.steps[0].block)
         arguments = rewrite.with_code(function, self._binder)(*args, **kwargs)
         arguments.append(functools.partial(Frame, self, plan))
         call = rewrite.with_code(function, self._code)
         call.__defaults__ = (arguments,)
         return call
 
-    def plan(self, in_python: frozenset[int]) -> "_Plan":
-        return self._plans.get(in_python) or self._plans.setdefault(in_python, _Plan(self, in_python))
+    def plan(self, in_python: frozenset[int], sequences: frozenset[int]) -> "_Plan":
+        key = (in_python, sequences)
+        return self._plans.get(key) or self._plans.setdefault(key, _Plan(self, *key))
 
-    def region(self, run: Sequence[Step]) -> Region:
-        key = (run[0].number, run[-1].end)
-        return self._regions.get(key) or self._regions.setdefault(key, Region(self.outline, run, self.slots))
+    def region(self, run: Sequence[Step], unbound: Names = frozenset()) -> Region:
+        key = (run[0].number, run[-1].end, unbound)
+        return self._regions.get(key) or self._regions.setdefault(key, Region(self.outline, run, self.slots, unbound))
 
 
 class _Plan:
     """The steps that a call has so far found to need Python, and the regions between them."""
 
-    def __init__(self, rewritten: Rewritten, in_python: frozenset[int]) -> None:
+    def __init__(self, rewritten: Rewritten, in_python: frozenset[int], sequences: frozenset[int]) -> None:
         self.rewritten, self.in_python = rewritten, in_python
-        self.region_at = functools.cache(self._region_at)
+        self.sequences = sequences  # the slots of the variables in which a list's length may follow a loop's count
+        self.region_at, self.leaving = functools.cache(self._region_at), functools.cache(self._leaving)
         self._after_break: dict[tuple[Position, Step, Step], _Plan] = {}
 
     def with_break(self, where: Position, run: Sequence[Step]) -> "_Plan":
         if (key := (where, run[0], run[-1])) not in self._after_break:
-            self._after_break[key] = self.leaving(self.rewritten.outline.steps_at(where, run))
+            plan = self
+            for step in self.rewritten.outline.steps_at(where, run):
+                plan = plan.leaving(step, where.is_loop)
+            self._after_break[key] = plan
         return self._after_break[key]
 
-    def leaving(self, steps: Iterable[Step]) -> "_Plan":
-        """The plan that also leaves these steps to Python, and so the compound statements around them."""
-        return self.rewritten.plan(self.in_python.union(each.number for step in steps for each in step.lineage()))
+    def _leaving(self, step: Step, follows_loop: bool) -> "_Plan":
+        """The plan that also leaves this step to Python, and so the compound statements around it."""
+        outline, slots = self.rewritten.outline, self.rewritten.slots
+        steps, sequences = loops.around(outline, step) if follows_loop else ([step], ())
+        in_python = self.in_python.union(outer.number for each in steps for outer in each.lineage())
+        return self.rewritten.plan(
+            in_python, self.sequences.union(slots[outline.setting.mangled(x)] for x in sequences)
+        )
 
     def _region_at(self, number: int) -> Region | None:
         first, run = self.rewritten.outline.steps[number], []
@@ -106,8 +118,10 @@ class Frame:
             return number
         self._uncompiled, self._hook.cell_contents = range(0), self._rewritten.hook
         while (region := self._plan.region_at(number)) is not None:
-            if obstacles := [step for use in region.uses if (step := self._obstacle(use))]:
-                self._plan = self._plan.leaving(obstacles)
+            if unbound := [name for name, slot in region.maybe_unbound.items() if self._cells[slot] == _EMPTY]:
+                region = self._rewritten.region(region.run, frozenset(unbound))
+            if (plan := next(filter(None, map(self._plan_around, region.uses)), None)) is not None:
+                self._plan = plan
             elif type(outcome := self._call(region)) is not Split:
                 return self._leave(region, *outcome)
             elif outcome.where is not None:
@@ -117,17 +131,16 @@ class Frame:
                 break
         return number
 
-    def _obstacle(self, use: Use) -> Step | None:
-        """The step that only Python can run, because of what the variable now holds."""
-        try:
-            value = self._cells[use.slot].cell_contents
-        except ValueError:  # the variable is unbound
+    def _plan_around(self, use: Use) -> _Plan | None:
+        """The next plan, if a step of the region is better left to Python because of what the variable now holds."""
+        cell = self._cells[use.slot]
+        if cell == _EMPTY or type(value := cell.cell_contents) is torch.Tensor:
             return None
-        if type(value) is torch.Tensor:
-            return None
+        if use.reader and use.slot in self._plan.sequences and type(value) in (list, tuple):
+            return self._plan.leaving(use.reader, True)
         if use.reader and _is_opaque(value):
-            return use.reader
-        return use.releaser if use.releaser and hasattr(type(value), "__del__") else None
+            return self._plan.leaving(use.reader, False)
+        return self._plan.leaving(use.releaser, False) if use.releaser and hasattr(type(value), "__del__") else None
 
     def _call(self, region: Region) -> Any:
         cells = self._cells

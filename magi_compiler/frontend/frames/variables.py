@@ -161,18 +161,18 @@ def blocks(node: Any, exits: Exits) -> list[tuple[list[ast.stmt], Exits]]:
 def needing_cells(body: Sequence[ast.stmt], parameters: Names, captured: Names) -> Names:
     """The locals that cannot be handed on by value. `captured` are those that a nested scope refers to.
 
-    They are the ones that may be unbound, those that a closure may see change, and those that a handler shares with
-    other statements.
+    They are the ones that may be read after a `del`, those that a closure may see change, and those that a handler
+    shares with other statements.
     """
     nodes = list(own_nodes(*body))
-    unbound = (live_before(body, Exits()) - parameters).union(*_read_after_deletion(body, Exits()))
+    deleted = frozenset().union(*_read_after_deletion(body, Exits()))
     closures = [node for node in nodes if isinstance(node, (*SCOPES, ast.GeneratorExp))]
     inner = [node for closure in closures for node in ast.walk(closure)]
     rebound = {name for node in inner if isinstance(node, ast.Nonlocal) for name in node.names}
     rebound |= bound(*(node for node in closures if isinstance(node, ast.GeneratorExp)))
     seen = {name for name in read(*closures) & bound(*body) if name in captured or name.startswith("__")}
     caught = caught_in(body) & (bound(*(node for node in nodes if not _has_statements(node))) | parameters)
-    return (bound(*body) | parameters) & (unbound | rebound | seen | caught)
+    return (bound(*body) | parameters) & (deleted | rebound | seen | caught)
 
 
 def _has_statements(node: ast.AST) -> bool:

@@ -1,0 +1,61 @@
+"""What else is left to Python beside a loop whose count follows a size, so that no region depends on that count.
+
+All of it is read from the syntax, and a wrong guess only costs speed.
+"""
+
+import ast
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from magi_compiler.frontend.frames import operands, variables
+from magi_compiler.frontend.frames.outline import Outline, Step
+from magi_compiler.frontend.frames.variables import Names
+
+_GROWING = ("append", "extend", "insert")
+_SIZES = ("shape", "size")
+
+
+class Loop(NamedTuple):
+    steps: list[Step]  # those that are to run in Python
+    sequences: Names  # the variables whose length may follow the count, if they hold a list or a tuple
+
+
+def around(outline: Outline, step: Step) -> Loop:
+    """The step is such a loop, or calls a function that has one, or reads one of its `sequences`."""
+    root = next((each for each in reversed(list(step.lineage())) if isinstance(each.node, ast.For)), step)
+    inside = outline.within([root])
+    loops = [each for each in inside if isinstance(each.node, ast.For)]
+    loops = [each for each in loops if each in step.lineage() or _counts_locals(each, outline)]
+    in_python = {each for loop in loops for each in loop.lineage()}
+    changing = variables.bound(root.node)
+    indexing = [each for each in inside if _is_indexed_by(each, changing) and in_python.issuperset(_loops_around(each))]
+    grown = frozenset(name for node in variables.own_nodes(root.node) for name in _grown_by(node))
+    return Loop([step, *loops, *indexing], (grown | variables.bound(*step.own_parts)) & outline.locals)
+
+
+def _counts_locals(loop: Step, outline: Outline) -> bool:
+    """As the inner one of two loops over tiles does. A loop over a module's layers is better unrolled."""
+    iterable = loop.node.iter
+    if not (isinstance(iterable, ast.Call) and getattr(iterable.func, "id", None) == "range"):
+        return False
+    owners = (node.value for node in ast.walk(iterable) if isinstance(node, ast.Attribute) and node.attr not in _SIZES)
+    return bool((variables.read(iterable) - variables.read(*owners)) & outline.locals)
+
+
+def _loops_around(step: Step) -> Iterator[Step]:
+    return (each for each in step.lineage() if isinstance(each.node, ast.For))
+
+
+def _is_indexed_by(step: Step, names: Names) -> bool:
+    """Taking a view in Python costs little, and keeps the index and the size out of the guards of the loop's body."""
+    value = step.node.value if isinstance(step.node, ast.Assign) else None
+    return isinstance(value, ast.Subscript) and bool(variables.read(value.slice) & names)
+
+
+def _grown_by(node: ast.AST) -> Iterator[str]:
+    if isinstance(node, ast.Attribute) and node.attr in _GROWING:
+        yield from variables.read(operands.as_written(node.value))
+    elif isinstance(node, ast.AugAssign):
+        yield from variables.bound(node.target)
+    elif isinstance(node, ast.Assign) and isinstance(node.value, ast.BinOp | ast.List | ast.Tuple):
+        yield from variables.bound(node) & variables.read(node)  # as in `rows = rows + [row]`
