@@ -52,6 +52,7 @@ WORK = [
 BREAKS = [
     "probe()",
     "watch({t})",
+    "watch({t}), watch({u})",
     "watch({o})",
     "{t} = watch({u} * 0.5) + 1",
     "{t} = probe({u}.sin(), watch({v} + 1))",
@@ -89,11 +90,11 @@ def helper(a, p):
     return a + b
 
 def function(x, n):
-    a, b, c = watch(x + 1), x * 2, x.cos()
+    a, b, c = x + 1, x * 2, x.cos()
     p, q, items, later = Plain(b), state.held, [], torch.cos
 {function}
     probe()
-    return a + 1, p.value
+    return a, p.value
 """
 
 events, watched = [], []
