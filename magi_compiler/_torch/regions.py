@@ -1,7 +1,7 @@
 """Running, op by op, the regions that Dynamo has flattened into nodes. Nothing here imports Dynamo."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -47,6 +47,9 @@ class ModesRestoredOnError:
             _LEAVE[_C._functorch.peek_interpreter_stack().key().name]()
         while forward_ad._current_level > self._dual_level:
             forward_ad.exit_dual_level()
+        if self._dual_level < 0:  # a graph enters its level in C++ alone, where it cannot be read
+            with suppress(RuntimeError):
+                _C._exit_dual_level(level=0)
         if self._allows_hooks:  # `torch.func.grad` turns saved-tensor hooks off
             _C._autograd._saved_tensors_hooks_enable()
         for name, was_on in zip(_ATTENTION_KERNELS, self._attention, strict=True):
@@ -76,8 +79,12 @@ def checkpointed(region: Any, *args: Any, **options: Any) -> Any:
 
     if _POLICY in region.meta:
         options["context_fn"] = region.meta[_POLICY]
-    # Dynamo has made arguments of the buffers too. `checkpoint` would save them, and then refuse the writes to them.
-    others = {position: each for position, each in enumerate(args) if not getattr(each, "requires_grad", False)}
+    # Dynamo has made arguments of weights and buffers too. `checkpoint` would save them, and then refuse writes to them.
+    others = {
+        position: each
+        for position, each in enumerate(args)
+        if isinstance(each, torch.nn.Parameter) or not getattr(each, "requires_grad", False)
+    }
     count, saved = len(args), [each for position, each in enumerate(args) if position not in others]
 
     def run(*given: Any) -> Any:

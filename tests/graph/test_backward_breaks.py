@@ -165,6 +165,17 @@ def test_layers_before_a_transform_get_gradients(name):
     assert (report.pieces, report.notes) == (4, [])
 
 
+def test_a_checkpoint_may_stop_its_recomputation_inside_a_jvp():
+    def scenario(wrap):
+        x = torch.rand(4, requires_grad=True)
+        slope = wrap(lambda x: torch.func.jvp(torch.sin, (x,), (x * 2,))[1] + 1)
+        for _ in range(2):
+            checkpoint(slope, x, use_reentrant=False).sum().backward()
+        return x.grad
+
+    assert run(scenario).eager_calls == 0
+
+
 def test_a_cut_program_that_would_lose_gradients_runs_op_by_op(monkeypatch):
     original = gradient_cuts.find_reach
 
