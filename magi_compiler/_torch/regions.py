@@ -79,7 +79,7 @@ def checkpointed(region: Any, *args: Any, **options: Any) -> Any:
 
     if _POLICY in region.meta:
         options["context_fn"] = region.meta[_POLICY]
-    # Dynamo has made arguments of weights and buffers too. `checkpoint` would save them, and then refuse writes to them.
+    # Dynamo has made arguments of weights and buffers too. `checkpoint` would save them, and refuse writes to them.
     others = {
         position: each
         for position, each in enumerate(args)
@@ -89,7 +89,8 @@ def checkpointed(region: Any, *args: Any, **options: Any) -> Any:
 
     def run(*given: Any) -> Any:
         remaining = iter(given)
-        return region(*(others[position] if position in others else next(remaining) for position in range(count)))
+        with ModesRestoredOnError():  # a recomputation ends with an exception, as soon as it has all that it needs
+            return region(*(others[position] if position in others else next(remaining) for position in range(count)))
 
     return checkpoint(run, *saved, **{**options, "use_reentrant": False})
 
