@@ -48,7 +48,7 @@ def compile(
     if torch.compiler.is_dynamo_compiling():  # the trace that is under way covers the model
         return _unchanged if model is None else model
     chosen = zip(_DEFAULTS, (fullgraph, dynamic, backend, mode, options, disable), strict=True)
-    given = {name: value for name, value in chosen if value is not _DEFAULTS[name]} | newer
+    given: dict[str, Any] = {name: value for name, value in chosen if value is not _DEFAULTS[name]} | newer
     torchs = _Installed.replaced or torch.compile
     if _Installed.replaced is not None and _is_meant_for_torch(sys._getframe(1)):
         return torchs(model, **given)
