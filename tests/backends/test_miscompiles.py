@@ -317,3 +317,12 @@ def test_a_kernel_builds_in_a_process_that_ignores_sigchld():
         agree({"a cast": (lambda x: (x * 3.125).bfloat16(), torch.ones(3, 40))})
     finally:
         signal.signal(signal.SIGCHLD, before)
+
+
+def test_two_bfloat16_biases_with_the_same_gradient():
+    def parallel_branches(x, left, right, left_bias, right_bias):
+        return (F.linear(x, left, left_bias) + F.linear(x.tanh(), right, right_bias) + x).sin()
+
+    shapes = [(2, 9, 40), (40, 40), (40, 40), (40,), (40,)]
+    operands = [(torch.randn(shape) / 8).bfloat16().requires_grad_() for shape in shapes]
+    agree({"branches": (parallel_branches, *operands)}, rtol=0.03, atol=0.2)

@@ -23,6 +23,7 @@ def repairs() -> list[AbstractContextManager[None]]:
         wrapped(cpp.CppKernelProxy, "aggregate_reduction_buffers", _storing_the_tail_apart),
         wrapped(cpp.OuterLoopFusedSchedulerNode, "check_outer_fusion_loop_level_attr", _one_row_at_a_time),
         wrapped(cpp.TilingSelect, "_select_tiling_indices", _no_reduction_across_byte_lanes),
+        wrapped(cpp.CppVecKernel, "store_reduction", _in_a_block_of_its_own),
         wrapped(Scheduler, "can_fuse", _unless_it_overwrites_an_operand),
     ]
     if versions.release() < (2, 14):
@@ -60,6 +61,16 @@ def _no_reduction_across_byte_lanes(
     reductions = [node for block in blocks for node in block.graph.nodes if node.target == "reduction"]
     reduces_bytes = any(node.args[2] in BYTES for node in reductions)
     return [] if reduces_bytes and any(loop >= outer_loops for loop in tiled) else tiled
+
+
+def _in_a_block_of_its_own(store: Callable[..., None], kernel: Any, *args: Any) -> None:
+    """Each store of a reduction declares a variable that is named after the accumulator.
+
+    So the C++ does not compile if one sum is stored twice, as for two bfloat16 biases with the same gradient.
+    """
+    kernel.reduction_suffix.writeline("{")
+    store(kernel, *args)
+    kernel.reduction_suffix.writeline("}")
 
 
 def _unless_it_overwrites_an_operand(
