@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch._C import _DisablePythonDispatcher  # type: ignore[attr-defined]
+from torch._functorch._aot_autograd.functional_utils import from_fun
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves, tree_map
@@ -36,7 +37,8 @@ def order_of(tensor: torch.Tensor) -> list[int]:
 
 def laid_out(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     """The tensor if its dims are in this order in memory, or else a copy in which they are."""
-    if order_of(tensor) == list(order) or sorted(order_of(tensor)) != sorted(order):
+    found = order_of(from_fun(tensor))  # a write that is made functional gives a new tensor, in any layout
+    if found == list(order) or sorted(found) != sorted(order):
         return tensor
     moved = iter(order)
     whole = [next(moved) if dim in order else dim for dim in range(tensor.dim())]

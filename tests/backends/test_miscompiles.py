@@ -125,6 +125,12 @@ def test_writes():
         "to another": (moved_to_another, torch.randn(7, 7), torch.randn(7, 7)),
         "shifted": shifted(lambda x: x[1:].copy_(x[:-1].clone())),
         "flipped": shifted(lambda x: x.copy_(x.flip(0))),
+        "through a view": (lambda x: x.neg_().flatten().copy_(x.flatten().flip(0)) + 1, torch.randn(5, 5)),
+        "from itself": (
+            lambda x, at: x.index_put_((at,), (x.flatten() * 2).flip(0).view(5, 5)) + 1,
+            torch.randn(5, 5),
+            torch.randperm(5),
+        ),
         "transposed": shifted(lambda x: x.copy_(x.t().clone())),
     }
     agree(cases)
@@ -142,6 +148,10 @@ def test_decisions_see_eagers_rounding(dtype):
     cases = {
         "ties": (lambda x: ties(x / 5.3), scores()),
         "steps": (lambda x, y: [(x * 40 + y).floor(), (x * 40 * y).long(), x * y > 0.25], scores(), scores()),
+        "constants": (
+            lambda x: (x.clamp(max=0.3) == torch.full_like(x, 0.3), (torch.arange(250, 300) + x * 0).long()),
+            scores(),
+        ),
         "an overflow": (lambda x: (x * 300 * 300).isinf(), scores()),
         "the gradient of a maximum": (lambda x, y: (x * y + y).amax(-1), scores(True), scores()),
     }
@@ -226,6 +236,8 @@ def test_special_values():
         "short sums": lambda x: (x[:, None].sum(1), torch.stack([x, x]).mean(0)),
         "casts": lambda x: [x.to(each) for each in (torch.int8, torch.uint8, torch.int32, torch.int64)],
     }
+    functions["a running sum"] = lambda x: torch.full_like(x, 2.5, dtype=torch.int64).cumsum(0)
+    functions["casts of constants"] = lambda x: [torch.full_like(x, each).int() for each in (math.inf, 1e10, -2.5)]
     cases = {name: (function, values) for name, function in functions.items()}
     cases["divisions"] = (lambda x, y: (x // y, x % y), left, right)
     cases["far from 0"] = (lambda x: (x.var(-1), *torch.var_mean(x, 1, correction=0)), torch.randn(4, 5000) + 1e5)
@@ -302,6 +314,7 @@ def test_outputs_have_eagers_strides():
         "a shuffle": (lambda x: F.channel_shuffle(x, 2), channels_last(2, 4, 3, 5)),
         "a stack": (lambda x: torch.stack([x[0], x[1]]) + 1, transposed()),
         "a slice": (lambda x: x.flatten(1)[:, 3:], transposed()),
+        "a write": (lambda x: (x * 2).index_copy_(0, torch.tensor([1, 0]), x), transposed()),
         "put": (lambda x: x.put(torch.tensor([1]), torch.ones(1)), transposed()),
     }
     actual, expected, _ = agree(cases)

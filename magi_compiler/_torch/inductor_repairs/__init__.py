@@ -7,7 +7,7 @@ torch that is supported.
 
 import functools
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -55,30 +55,29 @@ def repaired(opaque_ops: Collection[Any], writes: bool, rounds: bool) -> Iterato
     `rounds` whether it casts to a narrower type and straight back.
     """
     with ExitStack() as stack:
-        for repair in (
-            fakes_repaired(),
-            # It answers `x + 0` with `x` itself, which a later write then changes.
-            config.patch(joint_graph_constant_folding=False),
-            # Eager's backward runs outside autocast, so a float32 island stays float32.
-            autograd_config.patch(backward_pass_autocast="off"),
-            replaced(compile_utils, "rand_ops", _NeverMerged(compile_utils.rand_ops)),
-            buffer_reuse.restrained(),
-            _draws_in_eagers_layout(),
-            *arithmetic.repairs(),
-            *loops.repairs(),
-            *patterns.repairs(),
-            *pooling.repairs(),
-            *resizing.repairs(),
-            *rounding.repairs(),
-            *special_values.repairs(),
-            *value_checks.repairs(),
-            *map(_treated_as_a_draw, opaque_ops),
-            *[_copies_kept()] * writes,
-            *[config.patch(emulate_precision_casts=True)] * rounds,  # or the two casts cancel
-            *older_inductor.repairs(rounds),
-        ):
+        for repair in _repairs(opaque_ops, writes, rounds):
             stack.enter_context(repair)
         yield
+
+
+def _repairs(opaque_ops: Collection[Any], writes: bool, rounds: bool) -> Iterator[AbstractContextManager[Any]]:
+    """Each is made only once those before it are in force, so that two can wrap one function."""
+    yield fakes_repaired()
+    # It answers `x + 0` with `x` itself, which a later write then changes.
+    yield config.patch(joint_graph_constant_folding=False)
+    # Eager's backward runs outside autocast, so a float32 island stays float32.
+    yield autograd_config.patch(backward_pass_autocast="off")
+    yield replaced(compile_utils, "rand_ops", _NeverMerged(compile_utils.rand_ops))
+    yield buffer_reuse.restrained()
+    yield _draws_in_eagers_layout()
+    for kind in (arithmetic, loops, patterns, pooling, resizing, rounding, special_values, value_checks):
+        yield from kind.repairs()
+    yield from map(_treated_as_a_draw, opaque_ops)
+    if writes:
+        yield _copies_kept()
+    if rounds:
+        yield config.patch(emulate_precision_casts=True)  # or the two casts cancel
+    yield from older_inductor.repairs(rounds)
 
 
 class _NeverMerged(list[Any]):

@@ -14,12 +14,13 @@ import torch
 from torch._inductor import ir
 from torch._inductor.codegen.wrapper import MemoryPlanningState, PythonWrapperCodegen
 from torch._inductor.fx_passes import post_grad, reinplace
+from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
 from magi_compiler._torch import shapes
-from magi_compiler._torch.library import is_users_op
+from magi_compiler._torch.library import is_users_op, schema_of
 from magi_compiler._torch.patches import wrapped
 
 
@@ -40,8 +41,23 @@ def restrained() -> Iterator[None]:
         wrapped(PythonWrapperCodegen, "can_reuse", can_reuse),
         wrapped(MemoryPlanningState, "push", offer),
         wrapped(post_grad, "reinplace_inplaceable_ops", _copying),
+        wrapped(GraphLowering, "call_function", _computing_operands_first),
     ):
         yield
+
+
+def _computing_operands_first(lower: Callable[..., Any], graph: Any, op: Any, args: Any, kwargs: Any) -> Any:
+    """An operand that is computed from what the op writes to must be in memory before the op starts.
+
+    Inductor sees to that too late if the operand is a view, and then computes it in the loop that writes.
+    """
+    schema = schema_of(op)
+    if schema is not None and schema.is_mutable and args and isinstance(args[0], ir.TensorBox):
+        written = args[0].maybe_get_name()
+        for operand in tree_leaves((args[1:], kwargs)):
+            if isinstance(operand, ir.TensorBox) and written in operand.get_read_names():
+                operand.realize()
+    return lower(graph, op, args, kwargs)
 
 
 def _held_buffers(graph: Any) -> set[str]:

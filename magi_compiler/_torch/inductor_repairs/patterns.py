@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch._inductor import pattern_matcher
-from torch._inductor.fx_passes import joint_graph
+from torch._inductor.fx_passes import joint_graph, post_grad
 from torch.fx import Node
 from torch.fx.operator_schemas import normalize_function
 
@@ -30,12 +30,15 @@ def repairs() -> list[AbstractContextManager[None]]:
 
 
 def _if_sound(apply: Callable[..., None], entry: Any, match: Any, *args: Any) -> None:
+    handler = getattr(entry, "handler", None)
     if any(map(rounding.must_match_eager, match.nodes)):
         is_sound = False
     elif "query" in match.kwargs or "q" in match.kwargs:
         is_sound = _is_plain_attention(match)
-    elif getattr(entry, "handler", None) in (joint_graph.mul_softmax_pattern, joint_graph.div_softmax_pattern):
+    elif handler in (joint_graph.mul_softmax_pattern, joint_graph.div_softmax_pattern):
         is_sound = _subtracts_each_rows_maximum(match)
+    elif handler is post_grad.pointless_cumsum_replacement:  # it uses the fill as written, and not as it is stored
+        is_sound = match.kwargs["fill_value"] in (0, 1)
     else:
         is_sound = not _is_the_programs_scatter(match.output_node())
     if is_sound:

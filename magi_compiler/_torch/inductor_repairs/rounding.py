@@ -15,13 +15,14 @@ import torch
 from torch._inductor import compile_fx, ir, lowering
 from torch._inductor.codegen.cpp import CppKernel
 from torch._inductor.graph import GraphLowering
+from torch._inductor.index_propagation import SymPyOps
 from torch._inductor.virtualized import V, ops
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from magi_compiler._torch import partition
 from magi_compiler._torch.names import word_in
-from magi_compiler._torch.patches import wrapped
+from magi_compiler._torch.patches import replaced, wrapped
 
 aten = torch.ops.aten
 
@@ -120,7 +121,9 @@ def _lowered_as_marked(lower: Callable[..., Any], graph: Any, *args: Any) -> Any
         dtype = result.get_dtype()
 
         def rounded(value: Any) -> Any:
-            return ops.to_dtype(ops.to_dtype(value, dtype, use_compute_types=False), torch.float32)
+            # Inductor would fold the casts of a constant or an index away.
+            with replaced(SymPyOps, "to_dtype", staticmethod(lambda *args, **kwargs: NotImplemented)):
+                return ops.to_dtype(ops.to_dtype(value, dtype, use_compute_types=False), torch.float32)
 
         result = lowering.make_pointwise(rounded)(result)
     if _STORED in marks and isinstance(result, ir.TensorBox):

@@ -10,10 +10,13 @@ import torch
 from torch import Tensor
 from torch._inductor import config, lowering
 from torch._inductor.codegen.cpp import CppOverrides, CppVecOverrides
+from torch._inductor.index_propagation import SymPyOps, TypedExpr
+from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._python_dispatch import _disable_current_modes
 
 from magi_compiler._torch.inductor_repairs.overrides import overriding, python_kernels
-from magi_compiler._torch.patches import replaced, updated
+from magi_compiler._torch.patches import replaced, updated, wrapped
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -34,6 +37,7 @@ def repairs() -> list[AbstractContextManager[None]]:
         python_kernels(aten.softshrink.default, {torch._C.DispatchKey.Autograd: _softshrink}),
         overriding({op: functools.partial(_short_sum, op) for op in _SUMS}, only_as_called=True),
         updated(lowering.lowerings, {op: _bound_first(lowering.lowerings[op]) for op in _CLAMPS}),
+        wrapped(SymPyOps, "to_dtype", _cast_of_a_constant),
         replaced(CppVecOverrides, "acosh", staticmethod(functools.wraps(CppOverrides.acosh)(acosh))),
     ]
 
@@ -43,6 +47,16 @@ def _cast(values: Tensor, dtype: torch.dtype) -> Any:
     if dtype is torch.int8 and values.is_floating_point() and values.is_cpu:
         return values.to(torch.int32).to(dtype)
     return NotImplemented
+
+
+def _cast_of_a_constant(fold: Callable[..., Any], value: Any, dtype: torch.dtype, *args: Any, **kwargs: Any) -> Any:
+    """Inductor makes an integer of a constant float as Python does, which has no limits and refuses infinity."""
+    if not (value.is_constant() and value.dtype.is_floating_point) or dtype.is_floating_point or abs(value.expr) < 128:
+        return fold(value, dtype, *args, **kwargs)
+    if set(V.graph.device_types) - {"cpu"}:
+        return NotImplemented
+    with _disable_current_modes():
+        return TypedExpr(torch.tensor(value.expr, dtype=value.dtype, device="cpu").to(dtype).item(), dtype)
 
 
 def _power(values: Tensor, exponent: Any) -> Any:

@@ -56,5 +56,5 @@ def _truncating_division(left: Any, right: Any, *, rounding_mode: str | None) ->
 
 def _without_negative_indices(op: Any, values: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> Any:
     """The decomposition counts such an index from the end. Moved past the end, it fails the kernel's own check."""
-    length = values.shape[dim] if values.dim() else 1
+    length, index = (values.shape[dim], index.reshape(-1)) if values.dim() else (1, index)
     return op(values, dim, index.masked_fill(index < 0, length), *args, **kwargs)
