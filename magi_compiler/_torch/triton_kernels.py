@@ -1,6 +1,6 @@
 """Reading what Inductor compiled for a GPU: the cubin of each candidate for a kernel, and how it is launched."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,11 +42,10 @@ def compiling_users_kernels_here() -> AbstractContextManager[None]:
     Triton. This can go when Inductor passes that setting on.
     """
 
-    def triton(original: Any, compiler: Any, name: str, source: str, *args: Any, **kwargs: Any) -> Any:
-        if _IS_USERS not in source:
-            return original(compiler, name, source, *args, **kwargs)
-        with replaced(AsyncCompile, "use_process_pool", staticmethod(lambda: False)):
-            return original(compiler, name, source, *args, **kwargs)
+    def triton(original: Any, compiler: Any, kernel_name: str, source_code: str, *args: Any, **kwargs: Any) -> Any:
+        no_workers = replaced(AsyncCompile, "use_process_pool", staticmethod(lambda: False))
+        with no_workers if _IS_USERS in source_code else nullcontext():
+            return original(compiler, kernel_name, source_code, *args, **kwargs)
 
     return wrapped(AsyncCompile, "triton", triton)
 
