@@ -131,9 +131,10 @@ def measure_in_child(
     """All that the child found, even if it did not get to its end."""
     command = [sys.executable, __file__, "--child", name, system, state, str(folder), "--seconds", str(seconds)]
     command += [*(["--tiny"] if given.tiny else []), *(["--results", str(given.results)] if given.results else [])]
-    (temporary := folder / system / "tmp").mkdir(parents=True, exist_ok=True)
+    caches = folder / (system.partition("-")[0] if given.tiny else system)  # a rehearsal saves compiles by sharing them
+    (temporary := caches / "tmp").mkdir(parents=True, exist_ok=True)
     (rows := folder / "rows").write_text("")
-    environment = {**os.environ, **cache_variables(folder / system), "TMPDIR": str(temporary)}
+    environment = {**os.environ, **cache_variables(caches), "TMPDIR": str(temporary)}
     with tempfile.TemporaryFile("w+", errors="replace") as output:
         child = subprocess.Popen(command, env=environment, stdout=output, stderr=output, start_new_session=True)
         try:

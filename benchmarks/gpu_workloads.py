@@ -85,7 +85,7 @@ def llama(is_tiny: bool) -> Any:
     import transformers
 
     names = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
-    sizes = dict(zip(names, (2, 32, 64, 2, 1) if is_tiny else (16, 2048, 8192, 32, 8), strict=True))
+    sizes = dict(zip(names, (1, 32, 64, 2, 1) if is_tiny else (16, 2048, 8192, 32, 8), strict=True))
     tokens = {"vocab_size": 64 if is_tiny else 128256, "eos_token_id": None, "pad_token_id": 0}
     config = transformers.LlamaConfig(tie_word_embeddings=True, max_position_embeddings=8192, **sizes, **tokens)
     return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)

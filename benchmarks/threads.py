@@ -32,7 +32,7 @@ def one_token(is_tiny: bool) -> Workload:
     import transformers
 
     names = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
-    sizes = dict(zip(names, (2, 32, 64, 2, 1) if is_tiny else (30, 576, 1536, 9, 3), strict=True))
+    sizes = dict(zip(names, (1, 32, 64, 2, 1) if is_tiny else (30, 576, 1536, 9, 3), strict=True))
     config = transformers.LlamaConfig(vocab_size=64 if is_tiny else 49152, use_cache=False, **sizes)
     return Workload(transformers.LlamaForCausalLM(config).eval(), {"input_ids": torch.tensor([[5]])}, {})
 

@@ -97,9 +97,10 @@ def test_a_misaligned_view_with_gaps_is_copied_without_them(inductor, monkeypatc
 
     function, tables = magi_compile(body), torch.randn(64, 1024, device="cuda").repeat(2, 1, 1)
     row = torch.randn(17, device="cuda")
-    close(function(*views(tables[0], row)), body(*views(tables[1], row)), atol=1e-3)
     monkeypatch.setattr(load_gpu_call, "_copy", counted)
-    close(function(*views(tables[0], row)), body(*views(tables[1], row)), atol=1e-3)
+    for _ in range(2):
+        copied.clear()
+        close(function(*views(tables[0], row)), body(*views(tables[1], row)), atol=1e-3)
     close(*tables)
     assert sorted(copied) == [4, 16, 128] and compiled_only(function, traces=1)
 
@@ -264,14 +265,17 @@ def test_cuts_cost_no_launches(inductor, has_boundary):
 @torch.no_grad()
 def test_products_follow_their_weights_and_keep_none_alive(inductor, monkeypatch):
     views, make_view = [], generated.reinterpret_tensor
-    monkeypatch.setattr(generated, "reinterpret_tensor", lambda *args: views.append(1) or make_view(*args))
+    monkeypatch.setattr(
+        generated, "reinterpret_tensor", lambda *args: views.append(args[0].data_ptr()) or make_view(*args)
+    )
     eager, x = nn.Sequential(*(Residual(False) for _ in range(3))).cuda(), torch.randn(2, 4, 8, device="cuda")
     function, weight, room = magi_compile(lambda x: eager(x)), eager[1].up.weight, torch.randn(400, device="cuda")
     close(function(x), eager(x))
-    assert len(views) >= 6
+    weights = {each.data_ptr() for each in eager.parameters()}  # an activation may lie elsewhere in each call
+    assert len(weights.intersection(views)) >= 6
     views.clear()
     close(function(x), eager(x))
-    assert not views
+    assert weights.isdisjoint(views)
 
     def move_to(start):
         weight.data = room[start : start + 128].view(16, 8)
