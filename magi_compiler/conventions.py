@@ -4,7 +4,7 @@ What it says of sizes is only a hint. The guards still check every call, so a wr
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -19,8 +19,10 @@ _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 _TOKEN_IDS = ("input_ids", "decoder_input_ids")
 _EMBEDDINGS = ("inputs_embeds", "decoder_inputs_embeds", "encoder_outputs")
 _PER_TOKEN = ("attention_mask", "decoder_attention_mask", "position_ids", "token_type_ids")
-# From this length on, attention gains more from having no mask than another trace costs.
-_LONG_SEQUENCE = 2048
+# A model of transformers with one of these parameters takes raw sound of any length, or images of any size.
+_OF_ANY_SIZE = ("input_values", "pixel_mask")
+# The mask of a prompt has a byte for each pair of tokens. Beyond this many tokens, that memory is worth a trace.
+_LONGEST_MASKED_PROMPT = 16384
 # The dicts that a library fills as it builds a model and reads as the model runs, which a pickle of the model lacks.
 REGISTRIES = ("transformers.utils.output_capturing:_CAN_RECORD_REGISTRY",)
 
@@ -35,13 +37,35 @@ class Hint(NamedTuple):
 
 
 def varying_dims(function: Any, arguments: Mapping[str, Any]) -> list[Hint]:
-    """The batch and the lengths in a call of a model of text. Empty for any other call."""
+    """The batch, the lengths and the sizes of images in a call of a model that a convention covers."""
     named = dict(arguments)
     for value in arguments.values():
         if isinstance(value, Mapping):  # a tokenizer's output, passed whole
             named = {**value, **named}
-    if all(named.get(name) is None for name in (*_TOKEN_IDS, *_EMBEDDINGS)):
+    if any(named.get(name) is not None for name in (*_TOKEN_IDS, *_EMBEDDINGS)):
+        return _dims_of_text(function, arguments, named)
+    model = next(iter(arguments.values()), None)
+    if not isinstance(model, torch.nn.Module) or (model.training and torch.is_grad_enabled()):
         return []
+    # On a GPU, dynamic sizes make Inductor skip its choice of layouts for convolutions.
+    return [hint for hint in _dims_of_media(model, named) if hint.tensor.is_cpu]
+
+
+def _dims_of_media(model: torch.nn.Module, named: Mapping[str, Any]) -> Iterator[Hint]:
+    """Those of sound, images and video. A dim of channels may be among them, since the first weight fixes it."""
+    names: Collection[str] = ()
+    if _is_from(model, "diffusers.models.modeling_utils"):
+        names = named.keys()
+    elif _is_from(model, "transformers.modeling_utils") and not named.keys().isdisjoint(_OF_ANY_SIZE):
+        names = (*_OF_ANY_SIZE, "pixel_values", "attention_mask")
+    for name in names:
+        for _, tensor in containers.tensors_in(named.get(name)):
+            if not (tensor.is_nested or isinstance(tensor, torch.nn.Parameter)):
+                has_width = tensor.dim() in (2, 3) and name not in ("sample", "input_values") and "mask" not in name
+                yield from (Hint(tensor, dim) for dim in range(tensor.dim() - has_width))
+
+
+def _dims_of_text(function: Any, arguments: Mapping[str, Any], named: Mapping[str, Any]) -> list[Hint]:
     # Sharing size 1 and layouts is for transformers' own code, which does not rely on whether a reshape copies.
     is_stock = _library(function) == "transformers"
     reads_encoder = is_stock and named.get("encoder_outputs") is not None
@@ -75,18 +99,19 @@ def drops_masks(model: Any) -> bool:
 def dropped_mask(model: Any, tokens: torch.Tensor, step: Mapping[str, Any]) -> torch.Tensor | None:
     """The mask of ones that `generate()` has left out of a step, whose keyword arguments are given.
 
-    None if there was none, if its length is in doubt, or if attention is much faster without it.
+    None if there was none, if its length is in doubt, or if attention is much better off without it. Our kernel for the
+    CPU skips what a mask hides, but on a GPU a mask rules out flash attention.
     """
-    if step.get("attention_mask", "absent") is not None or tokens.dim() != 2:
+    if step.get("attention_mask", "absent") is not None or tokens.dim() != 2 or not tokens.is_cpu:
         return None
     if getattr(model.config, "_attn_implementation", None) not in ("sdpa", "eager"):
         return None
     embeddings, cache = step.get("inputs_embeds"), step.get("cache", step.get("past_key_values"))
     length = tokens.shape[1] + (0 if embeddings is None else embeddings.shape[1])
-    if length >= _LONG_SEQUENCE or (cache is not None and not _grows(cache)):
+    if cache is not None and not _grows(cache):
         return None
     past = 0 if cache is None else cache.get_seq_length()
-    if past + (step.get("next_sequence_length") or length) != length:
+    if past + (step.get("next_sequence_length") or length) != length or length - past > _LONGEST_MASKED_PROMPT:
         return None
     return torch.ones((tokens.shape[0], length), dtype=torch.long, device=tokens.device)
 

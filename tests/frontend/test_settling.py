@@ -75,10 +75,47 @@ def test_the_mask_is_given_back_only_where_it_saves_a_trace():
         return "attention_mask" in model.prepare_inputs_for_generation(inputs, attention_mask=None)
 
     model = pickle.loads(pickle.dumps(magi_compile(tiny("GPT2LMHeadModel"))))
-    assert is_masked(model, 5) and not is_masked(model, 5000)
+    assert is_masked(model, 5) and is_masked(model, 5000) and not is_masked(model, 20000)
     with disabled():
         assert not is_masked(model, 5)
     assert not is_masked(magi_compile(model, dynamic_arg_dims={"input_ids": 1}), 5)
+
+
+def test_a_long_prompt_takes_the_programs_of_a_short_one():
+    model, eager = twins(tiny("LlamaForCausalLM"))
+    for length in (5, 2100):
+        inputs = prompts(1, length, 0)
+        close(logits(model, inputs), logits(eager, inputs))
+    compiled_only(model, traces=2)
+
+
+def video_transformer():
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 12, "text_dim": 8, "freq_dim": 8, "ffn_dim": 8}
+    model = importlib.import_module("diffusers").WanTransformer3DModel(num_layers=1, rope_max_seq_len=16, **sizes)
+    return model, lambda n: (torch.randn(n, 16, n, 2 * n, 2 * n + 2), torch.ones(n), torch.randn(n, n + 3, 8))
+
+
+def speech_model():
+    convolutions = {"conv_dim": [8, 8], "conv_stride": [5, 2], "conv_kernel": [10, 3], "num_conv_pos_embeddings": 4}
+    model = transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(**LAYER, **convolutions))
+    return model, lambda n: (torch.randn(n, 101 * n), torch.ones(n, 101 * n, dtype=torch.long))
+
+
+def detector():
+    backbone = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], out_features=["stage1"])
+    model = transformers.DetrModel(transformers.DetrConfig(backbone_config=backbone, d_model=16, **LAYERS))
+    return model, lambda n: (torch.randn(n, 3, 9 * n, 13 * n), torch.ones(n, 9 * n, 13 * n, dtype=torch.long))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [video_transformer, speech_model, detector])
+def test_models_of_video_sound_and_images_start_dynamic(make):
+    model, inputs_of_size = make()
+    model, eager = twins(model.eval())
+    for inputs in map(inputs_of_size, (2, 3, 5)):
+        with torch.no_grad():
+            close(model(*inputs)[0], eager(*inputs)[0])
+    compiled_only(model, traces=1)
 
 
 @pytest.mark.parametrize("dynamic_arg_dims, traces", [(None, 1), ({}, 2)])
