@@ -21,6 +21,7 @@ from magi_compiler._torch.fake_repairs import fakes_repaired
 from magi_compiler._torch.inductor_repairs import (
     arithmetic,
     buffer_reuse,
+    long_sums,
     loops,
     older_inductor,
     patterns,
