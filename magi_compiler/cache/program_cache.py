@@ -93,6 +93,13 @@ class ProgramCache:
         unread = (listing for listing in stored if listing.id not in self._programs)
         return sorted(unread, key=lambda listing: -len(keys.instruction_sets(listing.ingredients)))
 
+    def has_programs(self, ingredients: Ingredients) -> bool:
+        """Whether any program has this key, in memory or on disk."""
+        known = self.known_keys()
+        with suppress(BadEntry):
+            known += [listing.ingredients for listing in self.listings()]
+        return any(not keys.differences(each, ingredients) for each in known)
+
     def read_program(self, listing: Listing) -> Program:
         assert self.store is not None
         entry = self.store.read(layout.program_name(self.tag, listing.id))

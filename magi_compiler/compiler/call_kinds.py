@@ -35,6 +35,11 @@ def shapes(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[torch.Size, 
     return tuple(each.shape for each in values if isinstance(each, torch.Tensor) and not each.is_nested)
 
 
+def particulars(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+    """What most often sends calls of one kind down different branches: their shapes, numbers and strings."""
+    return *shapes(args, kwargs), *(each for each in (*args, *kwargs.values()) if type(each) in (int, float, str))
+
+
 def describe_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
     """The kind in another process's terms. It also covers what most often switches a break on or off in a module."""
     modules = [each for value in (*args, *kwargs.values()) if isinstance(value, nn.Module) for each in value.modules()]

@@ -21,8 +21,8 @@ from magi_compiler.cache.program_cache import ProgramCache
 from magi_compiler.compiler import graph_breaks
 from magi_compiler.compiler.background.jobs import Job
 from magi_compiler.compiler.background.task import Outcome
-from magi_compiler.compiler.call_kinds import kind_of_call, shapes, single_dims
-from magi_compiler.compiler.driver import Deferral, Found, Refusal, handle_miss, remember_break
+from magi_compiler.compiler.call_kinds import kind_of_call, particulars, single_dims
+from magi_compiler.compiler.driver import Deferral, Found, Refusal, handle_miss, key_of, remember_break
 from magi_compiler.compiler.graph_breaks import BrokenGraph
 from magi_compiler.compiler.miss import Miss
 from magi_compiler.config import CompileConfig, CompileMode, CudaGraphMode, Live
@@ -233,7 +233,7 @@ class Target:
 
     def _known_split(self, function: Function, args: Args, kwargs: Kwargs) -> Split | None:
         key = _split_key(function, args, kwargs)
-        return self._splits.get(key) or self._splits.get((key, shapes(args, kwargs)))
+        return self._splits.get(key) or self._splits.get((key, particulars(args, kwargs)))
 
     @state.never_traced
     def _call_split(self, how: Split, function: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -402,8 +402,9 @@ class Target:
         function = miss.signature.function
         how, in_python = parts.split(function, found, miss.args)
         key = _split_key(function, miss.args, miss.kwargs)
-        if found.is_loop and len(self._splits) < self.config.max_variants:
-            key = key, shapes(miss.args, miss.kwargs)  # other sizes may have been unrolled, and stored whole
+        # Other calls of this kind may not have met the break, and so be stored whole. They must still be looked up.
+        if len(self._splits) < self.config.max_variants and self.cache.has_programs(key_of(miss, self.config)):
+            key = key, particulars(miss.args, miss.kwargs)
         self._splits[key] = how
         (self.whole or self).parts.expect(function, found)
         if found.cause and (found, in_python) not in self.breaks:

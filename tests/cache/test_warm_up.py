@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support import Stack, agrees, close, compiled_only, twins
+from support import Stack, agrees, close, compiled_only, settings, twins
 from torch import nn
 
 from magi_compiler import explain, magi_compile
@@ -121,6 +121,39 @@ def test_an_image_that_is_smaller_than_the_kernel_is_still_an_error():
     with pytest.raises(RuntimeError, match="Kernel size"):
         model(torch.randn(1, 2, 4, 8))
     assert explain(model).eager_calls == 1
+
+
+def test_a_sum_serves_short_and_long_inputs(inductor):
+    compiled = magi_compile(lambda x: (x.exp().mean((2, 3)), x.softmax(2), x.sum(2)), dynamic_arg_dims={"x": [2, 3]})
+    for sizes in [(7, 9), (2, 2), (17, 33), (300, 300), (5000, 3)]:
+        agrees(compiled, torch.rand(2, 3, *sizes))
+    compiled_only(compiled, traces=1)
+
+
+# Orders of calls
+
+
+def breaks_if_long(x, scale):
+    y = x.sin()
+    if len(x) > 4:
+        print(end="")
+    return y * scale
+
+
+def pins_a_float(x, scale):
+    return x.sin() * math.log(scale)
+
+
+@pytest.mark.parametrize(
+    "function, calls",
+    [(breaks_if_long, [(1, 2.0), (3, 2.0), (5, 2.0), (7, 2.0)]), (pins_a_float, [(3, n + 0.5) for n in range(1, 6)])],
+)
+def test_calls_with_and_without_a_break_hit_in_any_order(function, calls):
+    for order in (calls, calls[::-1]):
+        compiled = magi_compile(function, config_patch=settings(fullgraph=False, assert_cache_hit=order is not calls))
+        for rows, scale in order:
+            agrees(compiled, torch.randn(rows, 4), scale)
+    assert compiled_only(compiled, traces=0).breaks
 
 
 # Sizes from float arithmetic
