@@ -123,7 +123,7 @@ def _note_lookup(table: _Table, key: Any) -> bool:
     return is_present
 
 
-def _table_of(frame: Any, container: Any, members: Mapping[type, str]) -> _Table | None:
+def _table_of(frame: Any, container: Any, members: Mapping[Any, str]) -> _Table | None:
     """The dict itself, or a container's dict among `members`. None for anything else, or if the trace changed it."""
     container = container.realize()
     member = members.get(type(vars(container).get("value")))

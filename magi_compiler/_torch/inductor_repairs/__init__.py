@@ -71,6 +71,7 @@ def _repairs(opaque_ops: Collection[Any], writes: bool, rounds: bool) -> Iterato
     yield replaced(compile_utils, "rand_ops", _NeverMerged(compile_utils.rand_ops))
     yield buffer_reuse.restrained()
     yield _draws_in_eagers_layout()
+    yield long_sums.at_any_length()
     for kind in (arithmetic, loops, patterns, pooling, resizing, rounding, special_values, value_checks):
         yield from kind.repairs()
     yield from map(_treated_as_a_draw, opaque_ops)

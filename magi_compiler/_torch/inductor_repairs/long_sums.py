@@ -32,5 +32,5 @@ def _needs_cascades(original: Any, kernel: Any, reduction: str, dtype: torch.dty
 
 
 def _suits_light_header() -> bool:
-    tensors = (each for each in V.graph.example_inputs if isinstance(each, torch.Tensor))
+    tensors = (each for each in V.graph.example_inputs or () if isinstance(each, torch.Tensor))
     return platform.machine() == "x86_64" and all(each.dtype in _LIGHT_TYPES for each in tensors)
