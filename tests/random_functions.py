@@ -20,6 +20,7 @@ WORK = [
     "{t} = {u}.sin() + 1",
     "{t} = ({u} * {v}).cos()",
     "{t} = {u}",
+    "{t} = {u}.contiguous()[:]",
     "{t}, {u} = {v} * 0.5, {t}",
     "{t} += torch.rand(3)",
     "{t} = {u}.tanh() if n % 2 else {v}",

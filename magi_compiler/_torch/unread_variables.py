@@ -36,7 +36,9 @@ def prune(entry: Any) -> None:
     *needed, unread = entry.stack[-1].items
     written = [each for each in effects.id_to_variable.values() if _was_there(each) and effects.is_modified(each)]
     roots = [needed, *(_members(each, effects) for each in written)]
-    leaving = {id(each) for each in _reachable(roots, effects, _was_there, set())}
+    leaving = {id(each): each for each in _reachable(roots, effects, _was_there, set())}
+    known = (*leaving.values(), *entry.output.input_source_to_var.values())
+    tensors = {id(example): each for each in known if (example := _example(each)) is not None}
 
     def is_in_python(value: Any) -> bool:
         return (_was_there(value) or id(value) in leaving) and type(value) is not CellVariable
@@ -44,10 +46,23 @@ def prune(entry: Any) -> None:
     def pruned(value: Any) -> Any:
         if issubclass(type(value), variables.ConstantVariable):
             return value
-        kept = list(filter(is_in_python, _reachable(value, effects, lambda x: _was_there(x) or is_in_python(x), set())))
+        found = _reachable(value, effects, lambda each: _was_there(each) or is_in_python(each), set())
+        kept = list(filter(is_in_python, (each if is_in_python(each) else _owner(each, tensors) for each in found)))
         return kept[0] if len(kept) == 1 else variables.TupleVariable(kept)
 
     entry.stack[-1] = variables.TupleVariable([*needed, variables.TupleVariable(list(map(pruned, unread.items)))])
+
+
+def _example(value: Any) -> Any:
+    is_tensor = issubclass(type(value), variables.TensorVariable)
+    return value.as_proxy().node.meta.get("example_value") if is_tensor else None
+
+
+def _owner(value: Any, tensors: dict[int, Any]) -> Any:
+    """The one among these tensors that the value is, as after `x += 1`, or is a view of. Otherwise the value itself."""
+    if (example := _example(value)) is None:
+        return value
+    return tensors.get(id(example), tensors.get(id(example._base), value))
 
 
 def _was_there(value: Any) -> bool:
