@@ -241,10 +241,20 @@ def _guard_missing_attribute(original: Any, frame: Any, name: str) -> Any:
 
 
 def _guard_instance_dict(original: Any, members: Any, *args: Any, **kwargs: Any) -> None:
-    """Torch's own code reads a module's `__dict__` only on the way to an attribute, which is guarded."""
-    reader = InstructionTranslator.current_tx().output.current_tx.f_globals.get("__name__", "")
-    if members.source is not None and not reader.startswith("torch."):
-        install_guard(members.source.make_guard(GuardBuilder.DICT_KEYS_MATCH))
+    """Torch's own code reads a module's `__dict__` only on the way to an attribute, which is guarded.
+
+    A test for one name guards that name alone. diffusers' models make such tests, and gain attributes as they run.
+    """
+    output = InstructionTranslator.current_tx().output
+    if members.source is None or output.current_tx.f_globals.get("__name__", "").startswith("torch."):
+        return
+    key = args[1][0] if len(args) == 2 and type(args[1]) in (list, tuple) else None
+    guard: Any = GuardBuilder.DICT_KEYS_MATCH
+    if key is not None and key.source is None and key.is_python_constant():
+        is_present = (name := key.as_python_constant()) in output.resolve_source_value(members.source)
+        kind = GuardBuilder.DICT_CONTAINS if is_present else GuardBuilder.DICT_NOT_CONTAINS
+        guard = functools.partial(kind, key=name)
+    install_guard(members.source.make_guard(guard))
 
 
 def _guard_instance_key(original: Any, owner: Any, frame: Any, key: str) -> Any:

@@ -182,3 +182,22 @@ def test_a_video_decoder_stops_tracing_as_clips_get_longer(is_tiled):
             close(vae.decode(latents).sample, eager.decode(latents).sample, rtol=1e-3, atol=1e-3)
         traces.append(compiled_only(vae).traces)
     assert traces[2] == traces[3], explain(vae)
+
+
+class Caching(nn.Module):
+    """As diffusers' autoencoders do, it looks in its `__dict__` and gains an attribute in its first call."""
+
+    def forward(self, x):
+        self.last = x.shape[0]
+        return recurrent(x) * (self.scale if "scale" in self.__dict__ else 1)
+
+
+def test_a_model_that_gains_attributes_needs_no_second_trace():
+    model, eager = twins(Caching())
+    for _ in range(2):
+        close(model(x := torch.randn(2, 3, 4)), eager(x))
+    compiled_only(model, traces=1)
+    model.scale = eager.scale = 2
+    close(model(x), eager(x))
+    del model.scale, eager.scale
+    close(model(x), eager(x))
