@@ -1,6 +1,7 @@
 """The driver: from a call that no variant fits to a variant that does."""
 
 import functools
+import logging
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -34,6 +35,7 @@ from magi_compiler.runtime.program import Program
 from magi_compiler.runtime.signature import Signature
 
 _ALONE = {"check_pieces": False, "disable_cache": True, "cudagraph_mode": CudaGraphMode.NONE}
+log = logging.getLogger("magi_compiler")
 _PART, _FIRST, _FAULTY = "part of the target", "first call", "a faulty piece"
 
 
@@ -112,11 +114,12 @@ def load_or_compile(
         return refusal
     if miss.expected_break is not None:
         raise BrokenGraph(cache.tag, miss.expected_break)
-    if config.compile_on_miss == "background":
-        miss.log.add(reason, "runs eagerly while it is compiled in the background")
-        return Deferral(reason, key)
+    is_deferred = config.compile_on_miss == "background"
     if not reason.startswith(_FIRST):  # with nothing stored, a compile is what the user asked for
-        miss.log.add(reason, "waits for a compile")
+        miss.log.add(reason, "runs eagerly while a worker compiles it" if is_deferred else "waits for a compile")
+    if is_deferred:
+        log.info("%s: running eagerly and compiling in the background, because %s", cache.tag, reason)
+        return Deferral(reason, key)
 
     with Progress(cache.tag, stats, reason, miss.part) as progress:
         progress.stage("importing the compiler")  # only now, so that a warm start imports neither Dynamo nor Inductor
