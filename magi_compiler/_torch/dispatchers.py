@@ -11,12 +11,17 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
-from torch._dynamo.variables import BuiltinVariable
+from torch._dynamo.variables import builtin as builtin_variables
 
+from magi_compiler._torch.names import name_in
 from magi_compiler._torch.patches import replaced, wrapped
 
 COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
 IDENTITY_TESTS = (operator.is_, operator.is_not)
+_BUILTIN_CLASSES = [
+    name_in(builtin_variables.__name__, "BuiltinVariable"),
+    *(name_in(builtin_variables.__name__, f"{name}BuiltinVariable", since=(2, 13)) for name in ("GetAttr", "HasAttr")),
+]
 
 
 class OnInstruction(NamedTuple):
@@ -40,8 +45,8 @@ class OnBuiltin(NamedTuple):
 Rule = OnInstruction | OnBuiltin
 
 
-def on_comparisons(replace: Callable[[Any, Sequence[Any]], list[Any]], includes_is: bool = False) -> list[Rule]:
-    """Rules that put `replace(frame, operands)` in place of the two operands of `==`, `<` and their kin.
+def on_comparisons(operators: Sequence[Any], replace: Callable[[Any, Sequence[Any]], list[Any]]) -> list[Rule]:
+    """Rules that put `replace(frame, operands)` in place of the two operands of these comparisons.
 
     It takes two, since Dynamo's instructions for these do not go through `BuiltinVariable.call_function`.
     """
@@ -52,9 +57,26 @@ def on_comparisons(replace: Callable[[Any, Sequence[Any]], list[Any]], includes_
     def call(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
         return original(builtin, frame, replace(frame, args) if len(args) == 2 else args, kwargs)
 
-    if includes_is:
-        return [OnInstruction(["COMPARE_OP", "IS_OP"], instruction), OnBuiltin((*COMPARISONS, *IDENTITY_TESTS), call)]
-    return [OnInstruction(["COMPARE_OP"], instruction), OnBuiltin(COMPARISONS, call)]
+    names = {"IS_OP" if each in IDENTITY_TESTS else "COMPARE_OP" for each in operators}
+    return [OnInstruction(names, instruction), OnBuiltin(operators, call)]
+
+
+def on_attribute_reads(check: Callable[[Any, Any, str, bool], None]) -> list[Rule]:
+    """Rules that call `check(frame, owner, name, is_test)` before each read. `hasattr` is a test."""
+
+    def instruction(frame: Any, step: Any) -> None:
+        check(frame, frame.stack[-1], step.argval, step.opname == "LOAD_SUPER_ATTR")
+
+    def call(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
+        if len(args) > 1 and args[1].is_python_constant():
+            is_test = len(args) > 2 or builtin.as_python_constant() is hasattr
+            check(frame, args[0], args[1].as_python_constant(), is_test)
+        return original(builtin, frame, args, kwargs)
+
+    return [
+        OnInstruction(["LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"], instruction),
+        OnBuiltin([getattr, hasattr], call),
+    ]
 
 
 def afterwards(action: Callable[[], Any]) -> ExitStack:
@@ -100,7 +122,8 @@ def applying(rules: Iterable[Rule]) -> Iterator[None]:
     with ExitStack() as stack:
         if not outer:
             stack.enter_context(wrapped(InstructionTranslatorBase, "step", _step))
-            stack.enter_context(wrapped(BuiltinVariable, "call_function", _call_builtin))
+            for kind in filter(None, map(vars(builtin_variables).get, _BUILTIN_CLASSES)):
+                stack.enter_context(wrapped(kind, "call_function", _call_builtin))
         stack.enter_context(replaced(_Table, "current", _Table([*reversed(list(rules)), *outer])))
         yield
 
@@ -119,6 +142,6 @@ def _step(original: Any, frame: Any) -> Any:
 
 
 def _call_builtin(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
-    for run in reversed(_Table.current.by_builtin.get(id(builtin.fn), ())):
+    for run in reversed(_Table.current.by_builtin.get(id(builtin.as_python_constant()), ())):
         original = functools.partial(run, original)
     return original(builtin, frame, args, kwargs)

@@ -45,6 +45,7 @@ from magi_compiler._torch import (
     encoder,
     equality,
     formatting,
+    inexact_numbers,
     input_attributes,
     libraries,
     membership,
@@ -131,6 +132,7 @@ def _repairs(make_scope: Callable[[dict[str, Any]], Any]) -> list[Any]:
         *undone_writes.repairs(),
         *truth.repairs(),
         input_attributes.REPAIR,
+        *inexact_numbers.REPAIRS,
     ]
     if release >= (2, 14):
         repairs += [(UserFunctionVariable, get_attribute, _guard_missing_member)]

@@ -45,7 +45,7 @@ def _compare(original: Callable[..., Any], variable: Any, frame: Any, other: Any
 
 
 def repairs() -> list[Any]:
-    found = on_comparisons(_comparable)
+    found = on_comparisons(COMPARISONS, _comparable)
     if (release := versions.release()) < (2, 13):
         return found
     name = "richcompare_impl" if release < (2, 14) else "tp_richcompare_impl"

@@ -1,18 +1,20 @@
 """Python's own operations on numbers that change between calls, where Dynamo's answer is not Python's.
 
-It takes `(size > 1) is True` and `(size > 1) == 1` for false, ignores the digits in `round(size, -1)`, and joins the
-divisors of `size // 2 // -3`, which is right only for a positive second one.
+It takes `(size > 1) is True` and `(size > 1) == 1` for false, ignores the digits in `round(size, -1)`, makes a float
+of `min(size, 9.0)`, and joins the divisors of `size // 2 // -3`, which is right only for a positive second one.
 """
 
 import operator
 from collections.abc import Sequence
 from typing import Any
 
-from torch._dynamo.variables import BuiltinVariable, ConstantVariable, SymNodeVariable
+from torch._dynamo.variables import BuiltinVariable, ConstantVariable, SymNodeVariable, TensorVariable, VariableTracker
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.utils._sympy.functions import FloorDiv
 
-from magi_compiler._torch.dispatchers import OnBuiltin, on_comparisons
+from magi_compiler._torch import inexact_numbers, shapes
+from magi_compiler._torch.break_sites import prefers_break
+from magi_compiler._torch.dispatchers import COMPARISONS, IDENTITY_TESTS, OnBuiltin, on_comparisons
 from magi_compiler._torch.equality import has_own_equality
 
 
@@ -52,6 +54,27 @@ def _round(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> A
     return original(builtin, frame, args, kwargs)
 
 
+def _choose(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
+    """Among numbers of several types, the result has the type of the one that wins. So the comparisons are guarded."""
+    if kwargs or not args or (len(args) == 1 and isinstance(args[0], TensorVariable)):
+        return original(builtin, frame, args, kwargs)
+    if len(args) == 1:
+        args = [VariableTracker.build(frame, list).call_function(frame, [args[0]], {})]
+    candidates = [each.realize() for each in (args[0].items if len(args) == 1 else args)]
+    symbols = [each.sym_num for each in candidates if isinstance(each, SymNodeVariable)]
+    if symbols and all(map(_is_number, candidates)) and len({each.python_type() for each in candidates}) > 1:
+        if prefers_break(frame.f_code) or not shapes.depends_on_data(symbols):
+            best, beats = candidates[0], BuiltinVariable(operator.lt if builtin.fn is min else operator.gt)
+            for each in candidates[1:]:
+                wins = beats.call_function(frame, [each, best], {})
+                if (_pinned(frame, wins) if isinstance(wins, SymNodeVariable) else wins).value:
+                    best = each
+            return best
+    result = original(builtin, frame, args, kwargs)
+    inexact_numbers.note_choice(frame, candidates, result)
+    return result
+
+
 def _class_of(original: Any, number: Any, frame: Any, name: str) -> Any:
     is_class = name == "__class__" and _is_number(number)
     return BuiltinVariable(number.python_type()) if is_class else original(number, frame, name)
@@ -59,7 +82,8 @@ def _class_of(original: Any, number: Any, frame: Any, name: str) -> Any:
 
 CLASS_REPAIRS = [(each, "var_getattr", _class_of) for each in (SymNodeVariable, ConstantVariable)]  # before torch 2.14
 REPAIRS = (
-    *on_comparisons(_comparable, includes_is=True),
+    *on_comparisons((*COMPARISONS, *IDENTITY_TESTS), _comparable),
+    OnBuiltin([min, max], _choose),
     OnBuiltin([operator.floordiv, operator.ifloordiv], _floor_divide),
     OnBuiltin([round], _round),
 )

@@ -9,6 +9,7 @@ import torch
 from torch.fx import Graph, GraphModule
 
 from magi_compiler._torch import dynamo, guards, lifetimes, size_loops, state, versions, watch
+from magi_compiler._torch.break_sites import accepting_breaks
 from magi_compiler._torch.dynamic_dims import SeenSizes
 from magi_compiler._torch.dynamo import Capture
 from magi_compiler.cache.break_cache import GraphBreak
@@ -70,7 +71,8 @@ def _capture(miss: Miss, marks: Sequence[Mark], key: Ingredients, context: Compi
         with dim_choice.chosen(miss, marks, context, histories) as seen, watch.watching():
             leaves = dynamo.breaking_at_new_leaves() if miss.accepts_breaks else nullcontext()
             with leaves, lifetimes.respected(miss.accepts_breaks), _loops_left_to_python(miss, marks, seen):
-                return dynamo.capture(miss.signature.entry, miss.roots, seen, Scope, guards.is_plain_path, hooks)
+                with accepting_breaks(miss.accepts_breaks):
+                    return dynamo.capture(miss.signature.entry, miss.roots, seen, Scope, guards.is_plain_path, hooks)
 
     try:
         if context.config.reuse_layer_traces and versions.CAN_REUSE_LAYERS:

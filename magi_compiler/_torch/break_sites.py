@@ -1,0 +1,29 @@
+"""Whose code is being traced, and whether a graph break is an option there.
+
+A few of Dynamo's liberties change no result in a working library, and a break at each would slow down real models.
+Those are breaks only in the user's own code.
+"""
+
+import types
+from contextlib import AbstractContextManager
+
+from magi_compiler._torch import versions
+from magi_compiler._torch.patches import replaced
+
+
+class _Breaks:
+    are_accepted = False
+
+
+def accepting_breaks(are_accepted: bool) -> AbstractContextManager[None]:
+    return replaced(_Breaks, "are_accepted", are_accepted)
+
+
+def is_users(code: types.CodeType) -> bool:
+    """Whether the code belongs to neither Python nor an installed package."""
+    return not (versions.is_installed_file(code.co_filename) or versions.is_versioned_file(code.co_filename))
+
+
+def prefers_break(code: types.CodeType) -> bool:
+    """Whether to break at a difference that is too slight to refuse a target that must be one graph."""
+    return _Breaks.are_accepted and is_users(code)
