@@ -139,6 +139,12 @@ def note_op(seen: Observed, op: Any, args: Any, kwargs: dict[str, Any]) -> list[
     return written
 
 
+def count_writes(graph: torch.fx.Graph, fake: torch.Tensor) -> int:
+    """How many nodes so far may have changed this tensor."""
+    seen = (node.meta[OBSERVED] for node in graph.nodes if OBSERVED in node.meta)
+    return sum(each.changes_metadata or shapes.storage_id(fake) in each.written for each in seen)
+
+
 @functools.cache
 def _declared(op: OpOverload) -> tuple[list[str], bool]:
     """`SchemaInfo` also knows the writes that schemas leave out, such as those to a batch norm's statistics."""
