@@ -26,7 +26,7 @@ _FIRST_IN_PLACE, _IN_PLACE_MULTIPLY, _SUBSCRIPT = 13, 18, 26  # arguments of BIN
 _OPERATORS = ("BINARY_OP", "BINARY_ADD", "INPLACE_*", "COMPARE_OP")
 
 
-def _plain(variable: Any) -> Any:
+def plain_container(variable: Any) -> Any:
     return next((vars(variable)[name] for name in _INNER if vars(variable).get(name) is not None), variable)
 
 
@@ -47,7 +47,7 @@ class _Writes:
             install_guard(source.AttrSource(builder.source, "maxlen").make_guard(GuardBuilder.EQUALS_MATCH))
             variable.maxlen = ConstantVariable.create(value.maxlen)
         elif issubclass(type(value), set) and type(value) is not set:
-            self._set_subclasses[id(_plain(variable))] = variable
+            self._set_subclasses[id(plain_container(variable))] = variable
         return variable
 
     def written(self, original: Any, effects: Any, variable: Any) -> Any:
@@ -69,7 +69,7 @@ def _replayed(original: Any, effects: Any, *args: Any, **kwargs: Any) -> Any:
     Of a dict or a set it replays only the new values unless told otherwise, and so misses `move_to_end` and `-=`.
     """
     with ExitStack() as stack:
-        for variable in (_plain(each) for each in effects._get_modified_vars() if each.source is not None):
+        for variable in (plain_container(each) for each in effects._get_modified_vars() if each.source is not None):
             if isinstance(variable, DequeVariable):
                 stack.enter_context(replaced(variable, "maxlen", ConstantVariable.create(None)))
             elif "original_items" in vars(variable) and not _has_only_grown(variable):
@@ -94,7 +94,7 @@ def _operator(is_old: bool, frame: Any, step: Any) -> None:
     if is_in_place or (is_old and (step.opname in ("BINARY_ADD", "COMPARE_OP") or number == 0)):
         owner = frame.stack[-2].realize()
         is_repeated = step.opname == "INPLACE_MULTIPLY" or number == _IN_PLACE_MULTIPLY
-        if _plain(owner) is not owner and issubclass(owner.python_type(), list | set):
+        if plain_container(owner) is not owner and issubclass(owner.python_type(), list | set):
             break_graph("It uses an operator on a subclass of list or set")
         if is_old and is_repeated and isinstance(owner, ListVariable) and owner.source is not None:
             break_graph("It repeats a list in place")

@@ -54,6 +54,7 @@ from magi_compiler._torch import (
     number_subclasses,
     numpy_results,
     open_keys,
+    set_order,
     state,
     streams,
     symbolic_index,
@@ -133,6 +134,7 @@ def _repairs(make_scope: Callable[[dict[str, Any]], Any]) -> list[Any]:
         *truth.repairs(),
         input_attributes.REPAIR,
         *inexact_numbers.REPAIRS,
+        *set_order.REPAIRS,
     ]
     if release >= (2, 14):
         repairs += [(UserFunctionVariable, get_attribute, _guard_missing_member)]

@@ -22,7 +22,7 @@ from torch._dynamo.variables import builtin as builtin_variables
 from torch._dynamo.variables import functions
 from torch._dynamo.variables.functions import BaseUserFunctionVariable
 
-from magi_compiler._torch import versions
+from magi_compiler._torch import set_order, versions
 from magi_compiler._torch.dispatchers import IDENTITY_TESTS, OnBuiltin, OnInstruction
 from magi_compiler._torch.frames import extra_keywords
 from magi_compiler._torch.outer_compile import NEEDS_NO_GUARD
@@ -157,6 +157,8 @@ def call(original: Any, frame: Any, function: Any, args: Any, kwargs: Any) -> An
     function = function.realize()
     is_traced = isinstance(function, BaseUserFunctionVariable | variables.UnspecializedNNModuleVariable)
     is_op = isinstance(function, variables.TorchInGraphFunctionVariable)
+    if not (is_traced or is_op):
+        set_order.called(frame, function, method_name(function), args, kwargs)
     if not (is_traced or is_op or any(getattr(function, "fn", None) is each for each in _BLIND_TO_ORDER)):
         method, owner = method_name(function), getattr(function, "obj", None)
         for argument in [owner] if method == "pop" and owner is not None and not args else args:
