@@ -32,12 +32,13 @@ from torch._dynamo.variables import (
 )
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.lists import BaseListVariable
-from torch._dynamo.variables.misc import DelayGraphBreakVariable
+from torch._dynamo.variables.misc import DelayGraphBreakVariable, RandomVariable
 from torch._dynamo.variables.tensor import UntypedStorageVariable
 from torch.nn import RNNBase
 
 from magi_compiler._torch import (
     backward_breaks,
+    class_writes,
     container_writes,
     containers,
     dict_positions,
@@ -59,6 +60,7 @@ from magi_compiler._torch import (
     streams,
     symbolic_index,
     symbolic_numbers,
+    tensor_data,
     truth,
     unbacked_strides,
     undone_writes,
@@ -133,8 +135,11 @@ def _repairs(make_scope: Callable[[dict[str, Any]], Any]) -> list[Any]:
         *undone_writes.repairs(),
         *truth.repairs(),
         input_attributes.REPAIR,
+        *class_writes.repairs(),
         *inexact_numbers.REPAIRS,
         *set_order.REPAIRS,
+        *tensor_data.REPAIRS,
+        (RandomVariable, "__init__", _break_at_own_generator),
     ]
     if release >= (2, 14):
         repairs += [(UserFunctionVariable, get_attribute, _guard_missing_member)]
@@ -325,6 +330,11 @@ def _break_at_storage_resize(original: Any, storage: Any, frame: Any, name: str,
     if name == "resize_":
         break_graph("A tensor's storage is resized", "Python does that, as compiled code needs memory that stays put.")
     return original(storage, frame, name, *args, **kwargs)
+
+
+def _break_at_own_generator(*args: Any, **kwargs: Any) -> None:
+    """Dynamo compiles in the state of a `random.Random`, so that each call would draw the same numbers."""
+    break_graph("It uses a `random.Random` of its own", "Python draws from it, so that it advances.")
 
 
 def _break_at_recurrent_module(original: Any, maker: Any, module: Any) -> Any:

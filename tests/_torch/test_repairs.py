@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support import close, compiled_only, settings, unstored
+from support import close, compiled_only, gradients, settings, twins, unstored
 from torch import nn
 from torch._dynamo import config
 
@@ -177,3 +177,16 @@ def test_a_hook_on_a_computed_tensor_changes_its_gradient(backend):
 
     x, compiled = X.clone().requires_grad_(), magi_compile(hooked, config_patch=settings(fullgraph=False))
     close(torch.autograd.grad(compiled(x).sum(), x), torch.autograd.grad(hooked(x).sum(), x))
+
+
+class Masked(nn.Linear):
+    def forward(self, x):
+        self.weight.data *= torch.ones(4, 4).tril()
+        return super().forward(x)
+
+
+def test_a_layer_may_mask_its_weight_through_data(inductor):
+    model, eager = twins(Masked(4, 4))
+    for _ in range(2):
+        close([gradients(model, X), model.weight], [gradients(eager, X), eager.weight])
+    compiled_only(model, traces=1)

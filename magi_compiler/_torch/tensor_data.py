@@ -1,0 +1,40 @@
+"""Uses of a tensor's `.data` and `._base`, which Dynamo answers from a fake tensor that lacks the real one's past."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch._dynamo.variables import TensorVariable
+
+from magi_compiler._torch import fx, shapes, versions
+from magi_compiler._torch.breaks import break_graph
+from magi_compiler._torch.dispatchers import OnInstruction, on_attribute_reads
+from magi_compiler._torch.patches import replaced
+
+
+def _memory(variable: Any) -> tuple[Any, ...]:
+    fake = variable.proxy.node.meta[fx.EXAMPLE_VALUE]
+    extents = (*fake.shape, *fake.stride(), fake.storage_offset())
+    return shapes.storage_id(fake), fake.dtype, *map(shapes.expression, extents)
+
+
+def _data_set(frame: Any, instruction: Any) -> AbstractContextManager[None] | None:
+    """`weight.data *= mask` ends by giving the tensor the data that it has, which AOTAutograd cannot compile."""
+    if instruction.argval != "data":
+        return None
+    pair = [each.realize() for each in frame.stack[-2:]]
+    if all(
+        type(each) is TensorVariable and shapes.is_plain_tensor(each.proxy.node.meta[fx.EXAMPLE_VALUE]) for each in pair
+    ):
+        if _memory(pair[0]) == _memory(pair[1]):
+            return replaced(frame, "dispatch_table", {instruction.opcode: lambda *_: frame.popn(2)})
+    return None
+
+
+def _base_read(frame: Any, owner: Any, name: str, is_test: bool) -> None:
+    """No guard checks whether an input is a view, or of what."""
+    if name == "_base" and isinstance(owner, TensorVariable):
+        if not versions.is_versioned_file(frame.f_code.co_filename):
+            break_graph("It asks for the base of a view", "Python reads it from the real tensor.")
+
+
+REPAIRS = [OnInstruction(["STORE_ATTR"], _data_set), *on_attribute_reads(_base_read)]
