@@ -64,6 +64,7 @@ from magi_compiler._torch import (
     truth,
     unbacked_strides,
     undone_writes,
+    value_errors,
     versions,
 )
 from magi_compiler._torch.breaks import break_graph
@@ -139,6 +140,7 @@ def _repairs(make_scope: Callable[[dict[str, Any]], Any]) -> list[Any]:
         *inexact_numbers.REPAIRS,
         *set_order.REPAIRS,
         *tensor_data.REPAIRS,
+        *value_errors.REPAIRS,
         (RandomVariable, "__init__", _break_at_own_generator),
     ]
     if release >= (2, 14):

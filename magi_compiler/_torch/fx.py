@@ -9,6 +9,7 @@ from magi_compiler._torch.names import name_in, names_in, word_in
 EXAMPLE_VALUE = word_in("torch._dynamo.utils", "example_value")  # a node's fake value in Dynamo's graph
 VALUE = word_in("torch.fx.experimental.proxy_tensor", "val")  # likewise, in AOTAutograd's
 MODULE_STACK = word_in("torch._dynamo.output_graph", "nn_module_stack")  # the module calls that a node is inside
+MUST_RUN = "magi_must_run"  # ours: whether the node checks its operands' values, and so must run even if unused
 
 SET_GRAD_ENABLED = name_in("torch._C", "_set_grad_enabled")
 ENTER_AUTOCAST = name_in("torch.amp.autocast_mode", "_enter_autocast")

@@ -67,7 +67,7 @@ def _drop_dead_nodes(graph: Graph) -> None:
     for node in reversed(graph.nodes):
         is_torchs = nodes.op_name(node) is not None  # any other function may do more than the ops that it dispatches
         if not node.users and is_torchs and nodes.tensors_in(value_of(node)) and effects_of(node).is_pure:
-            if effects_of(node).ops or nodes.is_item_access(node):
+            if (effects_of(node).ops or nodes.is_item_access(node)) and not node.meta.get(fx.MUST_RUN):
                 graph.erase_node(node)
 
 

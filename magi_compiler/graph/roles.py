@@ -220,11 +220,12 @@ def _has_own_backward_of_several_results(node: Node) -> bool:
 
 
 def _is_only_an_effect(node: Node) -> bool:
-    """A draw still advances the generator when nothing reads its values, and a user's op may do anything."""
+    """When nothing reads its values, a draw still advances the generator, a check raises, and a user's op runs."""
     effects = effects_of(node)
     is_foreign = any(library.is_op(op) and not library.is_builtin_op(op) for op in effects.ops)
     is_read = any(not nodes.is_scalar(user) or nodes.reads_data(user) for user in node.users)
-    return (bool(effects.draws) or is_foreign) and not effects.written and not is_read
+    has_effect = bool(effects.draws) or is_foreign or node.meta.get(fx.MUST_RUN, False)
+    return has_effect and not effects.written and not is_read
 
 
 def _takes_float_tensor(node: Node) -> bool:

@@ -23,6 +23,7 @@ from torch._dynamo.variables import (
 )
 from torch._dynamo.variables import builtin as builtin_variables
 
+from magi_compiler._torch import handlers
 from magi_compiler._torch.dispatchers import OnInstruction, applying
 from magi_compiler._torch.dynamo import Capture
 from magi_compiler._torch.layer_reuse import changes, lookups, operations, paths, structures
@@ -69,7 +70,7 @@ class _Known:
     def __init__(self, output: Any) -> None:
         self.output, self.values, self.inputs = output, Values(output), InputFakes(output)
         self.census, self.lookups = Census(), lookups.Lookups(output)
-        self.kinds: dict[int, _Kind] = collections.defaultdict(_Kind)
+        self.kinds: dict[Any, _Kind] = collections.defaultdict(_Kind)  # by the module's kind and what is caught there
 
     def outdates(self, variable: Any, template: Template) -> bool:
         """Whether the template may have read what a change to the variable replaces."""
@@ -148,7 +149,7 @@ class _Hooks:
             return original(module, frame, args, kwargs)
         args, kwargs = [_real(each) for each in args], {name: _real(each) for name, each in kwargs.items()}
         known = self._known(frame)
-        kind = known.kinds[known.census.kind_of(module.value)]
+        kind = known.kinds[known.census.kind_of(module.value), handlers.caught(frame.output)]
         kind.calls += 1
         if (replay := known.match(kind, frame, [module, *args], kwargs)) is not None:
             kind.idle = max(0, kind.idle - 1)
