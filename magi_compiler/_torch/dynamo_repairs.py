@@ -123,7 +123,7 @@ def _repairs(make_scope: Callable[[dict[str, Any]], Any]) -> list[Any]:
         *notes.repairs(),
         unbacked_strides.REPAIR,
         membership.REPAIR,
-        memoised.REPAIR,
+        *memoised.repairs(),
         *symbolic_index.REPAIRS,
         *symbolic_numbers.REPAIRS,
         *formatting.repairs(),

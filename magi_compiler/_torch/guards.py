@@ -12,6 +12,7 @@ from torch.utils import _pytree
 
 from magi_compiler._torch import attributes, notes, open_keys, versions
 from magi_compiler._torch.dynamo import Capture, user_line
+from magi_compiler._torch.memoised import CachedCallSource
 from magi_compiler._torch.names import name_in, names_in, word_in
 
 
@@ -165,6 +166,8 @@ def loads_of(source: Any) -> list[tuple[str, Any]]:
         return [_FIXED_LOADS[kind]]
     if kind in _INDEXED_LOADS:
         return [(_INDEXED_LOADS[kind], source.index)]
+    if type(source) is CachedCallSource:
+        return [("call_with", source.arguments)]
     if type(source) is sources.GenericAttrSource:
         return [("generic_attr", source.member)]
     if type(source) is sources.DefaultsSource:

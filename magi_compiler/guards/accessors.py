@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import operator
 import re
 import sys
 import types
@@ -66,6 +67,9 @@ def lower(kind: str, operand: Any, base: Any) -> tuple[Op, Any]:
         return Op.ITEM_AT, operand
     if kind == "dict_item":
         return Op.APPLY, functools.partial(_stored_item, from_source(operand))
+    if kind == "call_with":
+        args, kwargs = from_source(operand)
+        return Op.APPLY, operator.methodcaller("__call__", *args, **kwargs)
     if kind == "named_item":
         return Op.APPLY, functools.partial(_stored_item, find_name(operand))
     return Op.APPLY, type if kind == "type" else functools.partial(_HELPERS[kind], operand)
@@ -92,6 +96,7 @@ _SPELLINGS = {
     "reordering": "the order of {base}",
     "type": "type({base})",
     "call": "{base}()",
+    "call_with": "{base}(...)",
     "subclass_metadata": "the metadata of {base}",
 }
 _PLUMBING = re.compile(rf"\.(?:__dict__|__globals__|{'|'.join(attributes.MEMBER_DICTS)})\['(\w+)'\]")
