@@ -22,7 +22,7 @@ from torch._dynamo.variables import dicts
 from torch._dynamo.variables.lists import BaseListVariable
 
 from magi_compiler._torch import notes
-from magi_compiler._torch.patches import undone
+from magi_compiler._torch.patches import replaced, undone
 
 _LITERAL_KEYS = (str, bytes, int, float, bool, type(None), torch.dtype, torch.device)
 _IN_PLACE_ADD = 13  # the argument of BINARY_OP for `+=`
@@ -125,7 +125,10 @@ class Lookups:
                 tested = _as_tested(variables.ConstantVariable.create(constant))
             elif key.source is not None:
                 install_guard(key.source.make_guard(GuardBuilder.ID_MATCH))
-                tested = _as_tested(_sourceless(key))
+                # Dynamo hashes some variables, such as NumPy's classes, by their source, and would not find this one.
+                is_present = key in mapping
+                with replaced(type(mapping), "__contains__", lambda *_: is_present):
+                    return original(mapping, frame, _as_tested(_sourceless(key)), *more, **options)  # type: ignore[no-any-return]
         original(mapping, frame, tested, *more, **options)
 
 

@@ -34,6 +34,7 @@ from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.lists import BaseListVariable
 from torch._dynamo.variables.misc import DelayGraphBreakVariable, RandomVariable
 from torch._dynamo.variables.tensor import UntypedStorageVariable
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn import RNNBase
 
 from magi_compiler._torch import (
@@ -46,6 +47,7 @@ from magi_compiler._torch import (
     encoder,
     equality,
     formatting,
+    generated,
     inexact_numbers,
     input_attributes,
     libraries,
@@ -56,6 +58,7 @@ from magi_compiler._torch import (
     numpy_results,
     open_keys,
     set_order,
+    shapes,
     state,
     streams,
     symbolic_index,
@@ -116,6 +119,7 @@ def _repairs(make_scope: Callable[[dict[str, Any]], Any]) -> list[Any]:
         (UntypedStorageVariable, "call_method", _break_at_storage_resize),
         *backward_breaks.REPAIRS,
         (VariableBuilder, "_wrap", notes.callable_read),
+        (builder, "wrap_to_fake_tensor_and_record", _as_unwritten),
         (builder, "make_dupe_guard", notes.met_again),
         (SideEffects, "mutation", notes.written),
         (SideEffects, "store_attr", notes.written),
@@ -332,6 +336,14 @@ def _break_at_storage_resize(original: Any, storage: Any, frame: Any, name: str,
     if name == "resize_":
         break_graph("A tensor's storage is resized", "Python does that, as compiled code needs memory that stays put.")
     return original(storage, frame, name, *args, **kwargs)
+
+
+def _as_unwritten(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """A fake that shares an earlier input's memory gets it through `set_`, which would count as a write."""
+    fake = original(*args, **kwargs)
+    if isinstance(fake, FakeTensor) and fake._base is None and shapes.was_written(fake):
+        generated.uncount_write(fake)
+    return fake
 
 
 def _break_at_own_generator(*args: Any, **kwargs: Any) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -266,6 +267,17 @@ def shape_conditions(capture: Capture, spell: Callable[[Any, str], str]) -> list
     return [text.replace(_IS_NAN, "math.isnan") for text in (*produced[0].exprs, *fixed_since)]
 
 
+@contextmanager
+def _as_it_was_built() -> Iterator[None]:
+    """Leave inference mode, as a compile does. The mode changes what Dynamo's checker sees of each tensor."""
+    if torch.is_inference_mode_enabled():
+        has_gradients = torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.set_grad_enabled(has_gradients):
+            yield
+    else:
+        yield
+
+
 class DynamoChecker:
     """Dynamo's own check of all its guards. It works only in the process that traced."""
 
@@ -279,8 +291,10 @@ class DynamoChecker:
         return dict(zip(self._names, roots, strict=True))
 
     def __call__(self, *roots: Any) -> bool:
-        return bool(self._manager.check(self._locals(roots)))
+        with _as_it_was_built():
+            return bool(self._manager.check(self._locals(roots)))
 
     def explain(self, *roots: Any) -> str | None:
-        result = self._manager.check_verbose(self._locals(roots))
+        with _as_it_was_built():
+            result = self._manager.check_verbose(self._locals(roots))
         return None if result.result else "; ".join(part.split("#")[0].strip() for part in result.verbose_code_parts)

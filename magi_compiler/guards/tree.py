@@ -127,6 +127,8 @@ class GuardTree:
         elif kind in ("key_at", "value_at") and isinstance(base.value, OrderedDict) and len(base.value) > 1:
             order = self.load(base, "reordering")  # positions ignore `move_to_end`
             order.check(steps.Equals(repr(order.value)))
+        elif kind == "from_numpy":  # which would convert a list or a number too
+            self.type_of(base)
 
     def class_node(self, kind: type) -> GuardNode:
         if kind not in self.classes:
