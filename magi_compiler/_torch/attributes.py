@@ -11,6 +11,7 @@ from magi_compiler._torch.names import name_in, names_in, word_in
 # The dicts in which a module keeps its members, and those of the hooks that apply to every module.
 MEMBER_DICTS = names_in("torch.nn:Module()", "_parameters", "_buffers", "_modules")
 SUBMODULES = MEMBER_DICTS[-1]
+MODULE_METHODS = names_in("torch.nn:Module", "__call__", "_call_impl", "__getattr__")  # Dynamo has its own for these
 GLOBAL_HOOKS = names_in(
     "torch.nn.modules.module",
     "_global_forward_pre_hooks",

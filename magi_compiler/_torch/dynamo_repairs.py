@@ -6,6 +6,7 @@ import inspect
 import operator
 import os
 import sys
+import types
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -64,6 +65,7 @@ from magi_compiler._torch import (
     symbolic_index,
     symbolic_numbers,
     tensor_data,
+    torch_callees,
     truth,
     unbacked_strides,
     undone_writes,
@@ -144,6 +146,7 @@ def _repairs(make_scope: Callable[[dict[str, Any]], Any]) -> list[Any]:
         *inexact_numbers.REPAIRS,
         *set_order.REPAIRS,
         *tensor_data.REPAIRS,
+        *torch_callees.repairs(),
         *value_errors.REPAIRS,
         (RandomVariable, "__init__", _break_at_own_generator),
     ]
@@ -213,12 +216,23 @@ def _own_globals(make_scope: Any, scopes: dict[int, Any], original: Any, frame: 
     module_name = names.get("__name__", "")
     if getattr(sys.modules.get(module_name), "__dict__", None) is names or module_name.startswith("namedtuple_"):
         value, variable, where = original(frame, name)
-        # Dynamo guards nothing in the standard library, but `os.getenv` reads the environment through it.
-        is_environment = names is vars(os) and name == "environ" and isinstance(where, source.SkipGuardSource)
-        return value, variable, where.base if is_environment else where
+        if isinstance(where, source.SkipGuardSource):
+            where = _in_standard_library(names, name, where)
+        return value, variable, where
     scope = scopes.setdefault(id(names), make_scope(names))
     where = source.GlobalSource(frame.output.install_global_by_id("___magi_scope", scope))
     return scope, VariableBuilder(frame, where)(scope), source.AttrSource(where, name)
+
+
+def _in_standard_library(names: dict[str, Any], name: str, where: Any) -> Any:
+    """Dynamo guards no global there, although a function may be patched, and `os.getenv` reads the environment."""
+    value = names.get(name)
+    is_patch = isinstance(value, types.FunctionType) and not versions.is_versioned_file(value.__code__.co_filename)
+    if is_patch or value is os.environ:
+        return where.base
+    if isinstance(value, types.FunctionType | types.BuiltinFunctionType):
+        notes.trusted(where.base)
+    return where
 
 
 def _guard_missing_key(original: Any, mapping: Any, frame: Any, key: Any) -> Any:

@@ -104,6 +104,11 @@ def tie_to_process(variable: Any) -> None:
     _note(variable.source, "escaped")
 
 
+def trusted(source: Any) -> None:
+    """Dynamo guards nothing of this function, so it must stay the very same."""
+    _note(source, "trusted")
+
+
 def read_by_key(source: Any) -> None:
     """The items of this dict are to be found by their keys, although their sources give positions."""
     _note(source, "keyed")

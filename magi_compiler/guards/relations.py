@@ -78,6 +78,10 @@ class Relations:
             elif self._tree.can_describe(value):
                 self._tree.pin(node)
 
+    def _on_trusted(self, node: GuardNode, note: dict[str, Any]) -> None:
+        if self._tree.can_describe(node.value):
+            self._tree.pin(node)
+
     def _on_method(self, node: GuardNode, note: dict[str, Any]) -> None:
         if isinstance(node.value, types.MethodType) and node.value.__self__ is note["value"].__self__:
             self._tree.pin_function(self._tree.load(node, "attr", "__func__"))

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from magi_compiler._torch import attributes
+from magi_compiler._torch import attributes, torch_callees
 from magi_compiler._torch import guards as dynamo_guards
 from magi_compiler._torch.dynamo import Capture
 from magi_compiler._torch.guards import Guard, Untranslatable
 from magi_compiler.fingerprint.digests import is_versioned_module
 from magi_compiler.fingerprint.literals import try_source
+from magi_compiler.guards import steps
 from magi_compiler.guards.constant_calls import constant_call
 from magi_compiler.guards.keyword_order import ignores_order_of, sees_keyword_order
 from magi_compiler.guards.relations import Relations
@@ -36,6 +37,7 @@ def translate(capture: Capture, names: Sequence[str], roots: Sequence[Any], stre
     guard_traced_code(tree, capture.traced_code)
     _guard_global_hooks(translation)
     _guard_leaves(translation)
+    _guard_torchs_callees(translation)
     # A postponed guard may lead to a class, in which the search then finds the function that another one needs.
     postponed = [guard for guard in postponed if _try(translation, guard)]
     for note in (each for each in notes if each.options["what"] == "called"):
@@ -99,11 +101,24 @@ def _unordered_keywords(capture: Capture, tree: GuardTree, notes: Sequence[Guard
 
 
 def _guard_global_hooks(translation: Translation) -> None:
-    """Dynamo skips a module's `__call__` while there are no global hooks, and does not guard that."""
+    """Dynamo skips a module's `__call__` while there are no global hooks or patches, and does not guard that."""
     if any(issubclass(kind, torch.nn.Module) for kind in translation.tree.classes):
         module = translation.tree.module(torch.nn.modules.module)
         for name in attributes.GLOBAL_HOOKS:
             guard_length(translation, translation.tree.load(module, "attr", name))
+        for name in attributes.MODULE_METHODS:
+            translation.tree.pin(translation.tree.named(torch.nn.modules.module.__name__, f"Module.{name}"))
+
+
+def _guard_torchs_callees(translation: Translation) -> None:
+    """Notice a monkey-patch of what the graph's nodes call from inside torch. Each name costs one lookup."""
+    tree = translation.tree
+    for callee in torch_callees.callees_in(translation.capture.module):
+        if callee.value is None:
+            absent = steps.Contains(repr(callee.path.rpartition(".")[2]), False)
+            tree.named("torch", "Tensor.__dict__").check(absent)
+        elif tree.can_describe(callee.value):
+            tree.pin(tree.named(callee.module, callee.path))
 
 
 def _guard_leaves(translation: Translation) -> None:
