@@ -57,6 +57,7 @@ from magi_compiler._torch import (
     notes,
     number_subclasses,
     numpy_results,
+    op_state,
     open_keys,
     set_order,
     shapes,
@@ -144,6 +145,7 @@ def _repairs(make_scope: Callable[[dict[str, Any]], Any]) -> list[Any]:
         input_attributes.REPAIR,
         *class_writes.repairs(),
         *inexact_numbers.REPAIRS,
+        *op_state.repairs(),
         *set_order.REPAIRS,
         *tensor_data.REPAIRS,
         *torch_callees.repairs(),
@@ -381,7 +383,7 @@ def _keep_custom_rules(original: Any, function: Any, frame: Any, args: Any, kwar
     if not state.is_transforming():
         return original(function, frame, args, kwargs)
     kind = function.fn_cls
-    notes.tie_to_process(function)
+    notes.compiled_in_untraced(function)
 
     def apply(*args: Any, **kwargs: Any) -> Any:
         return kind.apply(*args, **kwargs)

@@ -83,6 +83,13 @@ def traced_parts(name: str) -> list[Any]:
     return parts
 
 
+def python_kernels(name: str) -> tuple[list[Any], list[str]]:
+    """The functions that run the op, inside their wrappers, and the package that defines it. Empty if not known."""
+    if (op := definition_of(name)) is None:
+        return [], []
+    return [op._init_fn, *op._backend_fns.values()], [str(op._init_fn.__module__).partition(".")[0]]
+
+
 def backward_parts(name: str) -> list[Any]:
     """What tracing bakes in besides, if the call needs a gradient."""
     op = definition_of(name)

@@ -99,9 +99,9 @@ def shared_cells(function: Any, effects: Any) -> None:
                 _note(here, "same", first=effects[cell].source)
 
 
-def tie_to_process(variable: Any) -> None:
-    """The program is to serve only this very object."""
-    _note(variable.source, "escaped")
+def compiled_in_untraced(variable: Any) -> None:
+    """The backend will run this class's code. The program serves only this very class, while it reads the same."""
+    _note(variable.source, "untraced")
 
 
 def trusted(source: Any) -> None:

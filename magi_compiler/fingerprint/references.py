@@ -129,19 +129,24 @@ class Dependencies(dict[str, Fingerprint]):
     """What each op, backward, function or class means now, by name. Each is looked at once, when first asked for."""
 
     def __missing__(self, name: str) -> Fingerprint:
-        if name.startswith(BACKWARD):
-            self[name] = behaviour(*_backward_parts(name.removeprefix(BACKWARD)))
-        elif "::" not in name:
-            self[name] = behaviour(find_name(name))
+        if name.startswith(BACKWARD) or "::" not in name:
+            self[name] = behaviour(*code_behind(name))
         elif library.op_exists(name):
             # A backward that is only called, or never runs, is not compiled in, so it need not be described in full.
             outlined = outline(*_backward_parts(name), *library_kernels.package_parts(name))
-            self[name] = behaviour(*library.traced_parts(name), outlined)
+            self[name] = behaviour(*code_behind(name), outlined)
             if torch.is_grad_enabled():
                 self[BACKWARD + name]  # now, before a trace runs it and so changes what it refers to
         else:
             self[name] = Fingerprint("not registered")
         return self[name]
+
+
+def code_behind(name: str) -> list[Any]:
+    """The functions and classes that a compile runs for the dependency of this name."""
+    if name.startswith(BACKWARD):
+        return _backward_parts(name.removeprefix(BACKWARD))
+    return library.traced_parts(name) if "::" in name else [find_name(name)]
 
 
 def _backward_parts(op: str) -> list[Any]:

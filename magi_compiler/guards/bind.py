@@ -42,6 +42,7 @@ CHECKS: dict[type[steps.GuardStep], Callable[[BindContext, Any, int, Any], None]
     steps.TorchState: process.torch_state,
     steps.Gpu: process.gpu,
     steps.Dependency: process.dependency,
+    steps.SameBehaviour: process.same_behaviour,
     steps.ConstantResult: process.constant_result,
     steps.DynamoCheck: process.dynamo_check,
 }

@@ -13,6 +13,7 @@ import torch
 
 from magi_compiler._torch.attributes import is_module_plumbing
 from magi_compiler._torch.guards import Guard, Untranslatable
+from magi_compiler.fingerprint.behaviour import behaviour
 from magi_compiler.fingerprint.digests import is_versioned_module
 from magi_compiler.fingerprint.literals import try_source
 from magi_compiler.guards import steps
@@ -114,6 +115,10 @@ class Relations:
 
     def _on_escaped(self, node: GuardNode, note: dict[str, Any]) -> None:
         self._tree.pin_address(node)
+
+    def _on_untraced(self, node: GuardNode, note: dict[str, Any]) -> None:
+        self._tree.pin_address(node)
+        node.check(steps.SameBehaviour(behaviour(node.value)))
 
     def _on_salted(self, node: GuardNode, note: dict[str, Any]) -> None:
         self._tree.obstacles.append("it uses the hash of a string or of an object, which may differ between processes")

@@ -233,6 +233,12 @@ class Dependency(GuardStep):
     fingerprint: str
 
 
+class SameBehaviour(GuardStep):
+    """The value is a class whose code a backend compiles in, and it has the same fingerprint."""
+
+    fingerprint: str
+
+
 class ConstantResult(GuardStep):
     """The value is a function that is assumed constant, and it returns the same. Only linking calls it."""
 

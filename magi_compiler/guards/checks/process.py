@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from magi_compiler._torch import library, state
+from magi_compiler._torch.named_state import NamedState
 from magi_compiler.contrast import contrast
+from magi_compiler.fingerprint.behaviour import behaviour
 from magi_compiler.fingerprint.identity import describe_whole
-from magi_compiler.fingerprint.literals import from_source, try_source
-from magi_compiler.fingerprint.references import BACKWARD
+from magi_compiler.fingerprint.literals import from_source, same_value, try_source
+from magi_compiler.fingerprint.references import BACKWARD, code_behind
 from magi_compiler.guards import steps
 from magi_compiler.guards.checker import Op
 from magi_compiler.guards.checks.context import BindContext, Mismatch
@@ -44,6 +46,28 @@ def dependency(context: BindContext, step: steps.Dependency, register: int, valu
         )
     if "::" in name and not name.startswith(BACKWARD):
         context.emit(Op.PROBE, 0, (functools.partial(library.registration, name), library.registration(name)))
+    _watch_what_it_names(context, code_behind(name))
+
+
+def same_behaviour(context: BindContext, step: steps.SameBehaviour, register: int, value: Any) -> None:
+    if behaviour(value) != step.fingerprint:
+        raise context.mismatch(f"{context.name(register)}: its code, or a value that it reads, changed")
+    _watch_what_it_names(context, [value])
+
+
+def _watch_what_it_names(context: BindContext, code: Sequence[Any]) -> None:
+    """A fingerprint is too slow to take on each call. It is taken again once a variable that it covers is rebound."""
+    named = NamedState(code)
+    found = [(each.reader(), each.value) for each in named.places if each.name and not named.is_written(each)]
+
+    def are_unchanged() -> bool:
+        for read, value in found:
+            if (now := read()) is not value and not (isinstance(value, int | float | str) and same_value(now, value)):
+                return False
+        return True
+
+    if found:
+        context.emit(Op.PROBE, 0, (are_unchanged, True))
 
 
 def constant_result(context: BindContext, step: steps.ConstantResult, register: int, value: Any) -> None:
