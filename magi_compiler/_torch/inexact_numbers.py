@@ -52,12 +52,6 @@ def _is_from_sizes(number: Any) -> bool:
     return any(symbol.is_integer for symbol in number.node.expr.free_symbols)
 
 
-def _is_size_from_a_float(result: Any) -> bool:
-    """As that of `arange(limit)` is. The glue works sizes out from ints alone."""
-    sizes = [each for each in (result if type(result) is torch.Size else [result]) if isinstance(each, torch.SymInt)]
-    return any(not symbol.is_integer for each in sizes for symbol in each.node.expr.free_symbols)
-
-
 def _needs_exact_value(node: Node, source: Node, args: Any, result: Any) -> bool:
     number = source.meta[fx.EXAMPLE_VALUE]
     if isinstance(result, torch.SymInt | torch.SymBool | int):
@@ -81,8 +75,6 @@ def _refuse_regrouped(node: Node) -> None:
 def _run_node(original: Any, output: Any, node: Node, args: Any, kwargs: Any, *rest: Any) -> Any:
     result = original(output, node, args, kwargs, *rest)
     sources = node.all_input_nodes
-    if args and isinstance(args[0], torch.Tensor) and _is_size_from_a_float(result):
-        break_graph("It reads a size that a changing float decides", "Python reads it from the real tensor.")
     for source in (each for each in sources if _REGROUPED in each.meta):
         if isinstance(result, torch.SymFloat):
             node.meta[_REGROUPED] = source.meta[_REGROUPED]

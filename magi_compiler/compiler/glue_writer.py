@@ -119,6 +119,9 @@ class _GlueWriter:
             return expression
         if expression in self.graph.definitions:
             return self.value(self.graph.definitions[expression])
+        if expression.is_Symbol:  # a changing float, from which `arange` has taken its length
+            floats = (each for each in self.graph.order if isinstance(value_of(each), torch.SymFloat))
+            return self.value(next(each for each in floats if shapes.expression(value_of(each)) == expression))
         if expression not in self.sizes:
             template, symbols = shapes.python_template(expression)
             operands = self.writer.operands([math, *map(self._expression, symbols)])
