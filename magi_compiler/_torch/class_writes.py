@@ -5,9 +5,12 @@ Any other way to the attribute, such as through an instance or a subclass, is a 
 
 from typing import Any
 
+from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.side_effects import SideEffects
-from torch._dynamo.variables import UserDefinedClassVariable
+from torch._dynamo.source import AttrSource
+from torch._dynamo.variables import ConstantVariable, UserDefinedClassVariable
 
+from magi_compiler._torch import versions
 from magi_compiler._torch.breaks import Stack, break_graph, current_stack
 from magi_compiler._torch.dispatchers import OnBuiltin, Rule, on_attribute_reads
 
@@ -17,7 +20,6 @@ _CAUSE = "It sets an attribute of a class, and may then read it in another way",
 class _ClassWrites:
     def __init__(self) -> None:
         self._written: dict[str, tuple[Any, Stack]] = {}  # the class's variable and the line, by the attribute's name
-        self._effects: Any = None
 
     def stored(self, original: Any, effects: Any, owner: Any, name: str, *args: Any, **kwargs: Any) -> Any:
         if issubclass(type(owner), UserDefinedClassVariable):
@@ -44,10 +46,19 @@ class _ClassWrites:
                 break_graph(*_CAUSE, at=site)
 
 
+def _guard_literal(original: Any, kind: Any, frame: Any, name: str) -> Any:
+    """Before torch 2.13, a number or a string that is read from a class is compiled in with no guard."""
+    value = original(kind, frame, name)
+    if type(value) is ConstantVariable and value.source is None and kind.source and not name.startswith("__"):
+        install_guard(AttrSource(kind.source, name).make_guard(GuardBuilder.CONSTANT_MATCH))
+    return value
+
+
 def repairs() -> list[Rule | tuple[Any, str, Any]]:
     writes = _ClassWrites()
     return [
         (SideEffects, "store_attr", writes.stored),
         *on_attribute_reads(writes.read),
         OnBuiltin([vars, dir], writes.listed),
+        *([(UserDefinedClassVariable, "var_getattr", _guard_literal)] if versions.release() < (2, 13) else []),
     ]

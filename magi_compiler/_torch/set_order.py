@@ -68,7 +68,7 @@ def _iterated(frame: Any, variable: Any) -> None:
 
 def called(frame: Any, function: Any, method: str | None, args: Any, kwargs: Any) -> None:
     """For a call of a builtin, or of a builtin's `method`."""
-    if method is None and frame.current_instruction.opname == "GET_ITER" and _feeds_blind_generator(frame.stack):
+    if frame.current_instruction.opname == "GET_ITER":  # which has a rule of its own
         return
     if method in _ITERATING_METHODS:
         args = args or [vars(function).get("obj", function)]
@@ -99,6 +99,8 @@ def _feeds_blind_generator(stack: list[Any]) -> bool:
 
 
 def _unpacked(frame: Any, instruction: Any) -> None:
+    if instruction.opname == "GET_ITER" and _feeds_blind_generator(frame.stack[:-1]):
+        return
     for each in frame.stack[-2:] if instruction.opname == "CALL_FUNCTION_EX" else frame.stack[-1:]:
         _iterated(frame, each)
 
@@ -131,7 +133,7 @@ def _handed_on(original: Any, codegen: Any, value: Any, *args: Any, **kwargs: An
 
 
 REPAIRS = [
-    OnInstruction(["LIST_EXTEND", "UNPACK_*", "GET_YIELD_FROM_ITER", "CALL_FUNCTION_EX"], _unpacked),
+    OnInstruction(["GET_*ITER", "LIST_EXTEND", "UNPACK_*", "CALL_FUNCTION_EX"], _unpacked),
     OnBuiltin([operator.iadd], _extended),
     (SetVariable, "__init__", _made),
     (SideEffects, "mutation", _changed),

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from magi_compiler import explain, magi_compile, magi_register_custom_op
+from magi_compiler._torch import versions
 
 X = torch.tensor([[-1.0, 0.5, 2.0, 3.0], [1.0, 4.0, -2.0, 0.0]])
 BREAKS = settings(fullgraph=False)
@@ -50,6 +51,8 @@ PATCHES = {
 @pytest.mark.parametrize("case", PATCHES.values(), ids=PATCHES)
 def test_a_patch_after_the_first_call_is_used_for_as_long_as_it_lasts(case):
     make, owner, name, patch = case
+    if owner is copy and versions.release() < (2, 13):
+        pytest.skip("this torch cannot trace `copy.deepcopy`")
     eager = make()
     compiled = magi_compile(copy.deepcopy(eager), config_patch=BREAKS)
     close(before := compiled(X), eager(X))
