@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from magi_compiler import explain, magi_compile
+from magi_compiler._torch import versions
 
 SCOPE = """
 import collections, contextlib, copy, dataclasses, enum, functools, math, random
@@ -173,4 +174,5 @@ def test_a_case(name, tmp_path):
         found, compiled = outcomes(file, lambda function: magi_compile(function, dynamic_arg_dims={"x": 0}))
     assert found == outcomes(file, lambda function: function)[0]
     report = explain(compiled)
-    assert report.unique_pieces > 0 and bool(report.breaks) == (name in BREAKING), report.breaks
+    has_break = name in BREAKING or (name == "a class's own attribute" and versions.release() < (2, 13))
+    assert report.unique_pieces > 0 and bool(report.breaks) == has_break, report.breaks
