@@ -11,9 +11,8 @@ from torch._dynamo import source as sources
 from torch._functorch._aot_autograd import utils as autograd_utils
 from torch.utils import _pytree
 
-from magi_compiler._torch import attributes, notes, open_keys, versions
+from magi_compiler._torch import attributes, memoised, notes, open_keys, versions
 from magi_compiler._torch.dynamo import Capture, user_line
-from magi_compiler._torch.memoised import CachedCallSource
 from magi_compiler._torch.names import name_in, names_in, word_in
 
 
@@ -167,7 +166,7 @@ def loads_of(source: Any) -> list[tuple[str, Any]]:
         return [_FIXED_LOADS[kind]]
     if kind in _INDEXED_LOADS:
         return [(_INDEXED_LOADS[kind], source.index)]
-    if type(source) is CachedCallSource:
+    if type(source) is memoised.CachedCallSource:
         return [("call_with", source.arguments)]
     if type(source) is sources.GenericAttrSource:
         return [("generic_attr", source.member)]
@@ -284,7 +283,7 @@ class DynamoChecker:
     def __init__(self, capture: Capture) -> None:
         code = capture.entry.__code__
         self._names = code.co_varnames[: code.co_argcount - 1]  # the last is for the weights
-        with open_keys.known_to_dynamos_checker():
+        with open_keys.known_to_dynamos_checker(), memoised.known_to_dynamos_checker():
             self._manager = capture.output.graph_capture_output.build_guards(code).guard_manager
 
     def _locals(self, roots: Sequence[Any]) -> dict[str, Any]:

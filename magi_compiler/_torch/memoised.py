@@ -10,7 +10,7 @@ import dataclasses
 import enum
 import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -65,13 +65,16 @@ class CachedCallSource(source.ChainedSource):
         codegen.extend_output(create_call_function_ex(True, False))
 
 
-def _guard_manager(original: Any, builder: Any, where: Any) -> Any:
-    """For a program that Dynamo's own checker guards."""
-    if type(where) is not CachedCallSource:
-        return original(builder, where)
-    value = builder.get(where)
-    base = builder.get_guard_manager_from_source(where.base)
-    return base.lambda_manager(where.call, where.name, value, builder.get_guard_manager_type(where, value))
+def known_to_dynamos_checker() -> AbstractContextManager[None]:
+    """Held while Dynamo builds its own checker, which must be taught to follow a `CachedCallSource`."""
+
+    def manager_of(original: Any, builder: Any, where: Any) -> Any:
+        if type(where) is not CachedCallSource:
+            return original(builder, where)
+        value, base = builder.get(where), builder.get_guard_manager_from_source(where.base)
+        return base.lambda_manager(where.call, where.name, value, builder.get_guard_manager_type(where, value))
+
+    return wrapped(GuardBuilder, "get_guard_manager_from_source", manager_of)
 
 
 def _key(variable: Any) -> Any:
@@ -208,8 +211,4 @@ def _writes_to_inputs(seen: list[watch.Observed], output: Any) -> bool:
 
 
 def repairs() -> list[tuple[Any, str, Any]]:
-    calls = _Calls()
-    return [
-        (WrapperUserFunctionVariable, "call_function", calls.called),
-        (GuardBuilder, "get_guard_manager_from_source", _guard_manager),
-    ]
+    return [(WrapperUserFunctionVariable, "call_function", _Calls().called)]

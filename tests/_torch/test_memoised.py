@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from support import close, compiled_only, is_hit, settings
+from support import close, compiled_only, is_hit, settings, unstored
 
 from magi_compiler import explain, magi_compile
 
@@ -69,17 +69,30 @@ def test_a_singleton_keeps_what_compiled_code_writes_to_it():
     compiled_only(compiled)
 
 
-def test_a_program_with_a_singleton_restarts(project):
+@unstored
+def test_dynamos_own_checker_asks_the_cache_too():
+    options = functools.cache(lambda name: Options())
+
+    def function(x):
+        return torch.nn.Parameter(x, requires_grad=False) * options("{a}").scale
+
+    compiled = magi_compile(function)
+    for options("{a}").scale in (2.0, 2.0, 5.0):
+        close(compiled(X), function(X))
+    assert "only Dynamo can check" in compiled_only(compiled, traces=2).notes[0]
+
+
+def test_a_program_with_a_cached_object_restarts(project):
     project.write(
         "main.py",
         """
         import functools
 
         @functools.cache
-        def options():
-            return {"scale": 2.0}
+        def options(name, scale):
+            return {name: torch.tensor(scale)}
 
-        compiled = magi_compile(lambda x: x * options()["scale"])
+        compiled = magi_compile(lambda x: x * options("gain", scale=2.0)["gain"])
         same(compiled(torch.ones(2)), torch.ones(2) * 2)
         emit(compiled)
         """,
