@@ -3,30 +3,37 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 from torch._dynamo.variables import TensorVariable
 
 from magi_compiler._torch import fx, shapes, versions
+from magi_compiler._torch.break_sites import prefers_break
 from magi_compiler._torch.breaks import break_graph
 from magi_compiler._torch.dispatchers import OnInstruction, on_attribute_reads
 from magi_compiler._torch.patches import replaced
 
 
-def _memory(variable: Any) -> tuple[Any, ...]:
-    fake = variable.proxy.node.meta[fx.EXAMPLE_VALUE]
+def _memory(variable: Any) -> tuple[Any, ...] | None:
+    if type(variable) is not TensorVariable or not shapes.is_plain_tensor(
+        fake := variable.proxy.node.meta[fx.EXAMPLE_VALUE]
+    ):
+        return None
     extents = (*fake.shape, *fake.stride(), fake.storage_offset())
     return shapes.storage_id(fake), fake.dtype, *map(shapes.expression, extents)
 
 
 def _data_set(frame: Any, instruction: Any) -> AbstractContextManager[None] | None:
-    """`weight.data *= mask` ends by giving the tensor the data that it has, which AOTAutograd cannot compile."""
-    if instruction.argval != "data":
+    """Dynamo traces `tensor.data = value` as `set_`, which cannot follow a write and cuts off the tensor's gradient.
+
+    `weight.data *= mask` ends by giving the tensor the data that it has, so that assignment is left out.
+    """
+    if instruction.argval != "data" or not isinstance(frame.stack[-1], TensorVariable):
         return None
-    pair = [each.realize() for each in frame.stack[-2:]]
-    if all(
-        type(each) is TensorVariable and shapes.is_plain_tensor(each.proxy.node.meta[fx.EXAMPLE_VALUE]) for each in pair
-    ):
-        if _memory(pair[0]) == _memory(pair[1]):
-            return replaced(frame, "dispatch_table", {instruction.opcode: lambda *_: frame.popn(2)})
+    value, tensor = (each.realize() for each in frame.stack[-2:])
+    if (memory := _memory(tensor)) is not None and memory == _memory(value):
+        return replaced(frame, "dispatch_table", {instruction.opcode: lambda *_: frame.popn(2)})
+    if prefers_break(frame.f_code) or (tensor.requires_grad and torch.is_grad_enabled()):
+        break_graph("It gives a tensor other memory through `.data`", "Python assigns it.")
     return None
 
 

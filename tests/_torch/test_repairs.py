@@ -185,6 +185,19 @@ class Masked(nn.Linear):
         return super().forward(x)
 
 
+class Replaced(nn.Linear):
+    def forward(self, x):
+        self.weight.data.mul_(2)
+        self.weight.data = self.weight.data.tril()
+        return super().forward(x)
+
+
+def test_a_weight_that_gets_other_data_keeps_its_gradient():
+    model, eager = twins(Replaced(4, 4), config_patch=settings(fullgraph=False))
+    close([gradients(model, X), model.weight], [gradients(eager, X), eager.weight])
+    assert "`.data`" in compiled_only(model).breaks[0].cause
+
+
 def test_a_layer_may_mask_its_weight_through_data(inductor):
     model, eager = twins(Masked(4, 4))
     for _ in range(2):
