@@ -18,7 +18,6 @@ from magi_compiler.errors import TargetError, warn
 from magi_compiler.frontend import keywords
 from magi_compiler.frontend.decorate import decorate, prepare_offload
 from magi_compiler.frontend.decoration import Options, decoration_for, qualified_name
-from magi_compiler.frontend.frames import rewrite
 from magi_compiler.frontend.module_calls import ModuleCall, working_module
 from magi_compiler.frontend.target import Target
 from magi_compiler.frontend.wrappers import BoundMethod, CompiledFunction, InstanceMethod
@@ -83,7 +82,7 @@ def _obstacle(model: Any, backend: Any, given: dict[str, Any]) -> str | None:
         return "we have nothing like use_aoti"
     if isinstance(model, torch.jit.ScriptModule):
         return "it is TorchScript"
-    if isinstance(code := getattr(model, "__code__", None), types.CodeType) and rewrite.suspends(code):
+    if isinstance(code := getattr(model, "__code__", None), types.CodeType) and frames.suspends(code):
         return "it is a generator or a coroutine"
     return None
 
