@@ -22,8 +22,25 @@ aten = torch.ops.aten
 MISPREDICTED = "magi_layout_mispredicted"  # a key in the meta of a node whose result had to be laid out anew
 # The ops that models often give strided operands, and whose traced layouts are known to be eager's.
 _PREDICTED = {
-    *(aten.add, aten.sub, aten.mul, aten.neg, aten.relu, aten.gelu, aten.silu, aten.cat, aten.clone, aten._to_copy),
-    *(aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.convolution, aten._unsafe_view),
+    aten.add,
+    aten.sub,
+    aten.mul,
+    aten.neg,
+    aten.relu,
+    aten.gelu,
+    aten.silu,
+    aten.cat,
+    aten.clone,
+    aten._to_copy,
+    aten._unsafe_view,
+}
+# So are those of these, and of what is built around them. They would also take long to run.
+_PRODUCTS = {
+    aten.mm,
+    aten.bmm,
+    aten.addmm,
+    aten.baddbmm,
+    aten.convolution,
     aten._scaled_dot_product_flash_attention_for_cpu,
 }
 _PLAIN_VALUES = (int, float, str, slice, type(None), type(...), torch.dtype, torch.device, torch.memory_format)
@@ -52,7 +69,7 @@ def corrected(node: Node, ops: Sequence[Any], result: Any, operands: Any, run: C
         return result
     try:
         with unset_fake_temporarily(), _DisablePythonDispatcher(), torch.no_grad():
-            real = tree_leaves(run(*tree_map(_real, operands)))
+            real: list[Any] = tree_leaves(run(*tree_map(_real, operands)))
     except Exception:  # zeros are not valid operands of every op
         return result
     fitted = [laid_out(fake, order_of(each)) for fake, each in zip(results, real, strict=True)]
@@ -67,7 +84,10 @@ def _is_in_doubt(node: Node, ops: Sequence[Any]) -> bool:
     module = getattr(node.target, "__module__", None) or ""
     is_torchs = node.op == "call_method" or module.partition(".")[0] in ("torch", "_operator")
     are_atens = all(getattr(op, "namespace", None) in ("aten", "prims") for op in ops)
-    return is_torchs and are_atens and not all(op.is_view or op.overloadpacket in _PREDICTED for op in ops)
+    if not (is_torchs and are_atens):
+        return False
+    computing = {op.overloadpacket for op in ops if not op.is_view}
+    return computing.isdisjoint(_PRODUCTS) and not computing <= _PREDICTED
 
 
 def _can_be_tried(operands: list[Any], results: list[Any]) -> bool:

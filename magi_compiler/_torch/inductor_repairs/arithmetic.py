@@ -24,15 +24,19 @@ _ERF_SERIES_LIMIT = 0.5
 
 
 def repairs() -> list[AbstractContextManager[None]]:
-    products = {aten.addmm.default: torch.mm, aten.baddbmm.default: torch.bmm, aten.addmv.default: torch.mv}
-    everywhere = {
+    products: dict[Any, Any] = {
+        aten.addmm.default: torch.mm,
+        aten.baddbmm.default: torch.bmm,
+        aten.addmv.default: torch.mv,
+    }
+    everywhere: dict[Any, Any] = {
         **dict.fromkeys((aten.div.Tensor_mode, aten.div.Scalar_mode), _divide),
         **dict.fromkeys((aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor), _remainder),
         **dict.fromkeys((aten.sum.default, aten.sum.dim_IntList), _sum),
         **{op: functools.partial(_without_addend, product) for op, product in products.items()},
     }
     # Eager's own norms and GELU are no more exact than Inductor's, so they stay as quick as they are.
-    as_called = {
+    as_called: dict[Any, Any] = {
         aten.erf.default: _erf,
         aten.var.correction: functools.partial(_spread, takes_root=False, with_mean=False),
         aten.std.correction: functools.partial(_spread, takes_root=True, with_mean=False),

@@ -29,7 +29,7 @@ _DECOMPOSING = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd)
 
 def repairs() -> list[AbstractContextManager[None]]:
     """`interpolate` calls an op's overload `vec`, which decomposes directly. The overload `default` is kept whole."""
-    found = []
+    found: list[AbstractContextManager[None]] = []
     for name in _NAMES:
         op, backward = getattr(aten, name), getattr(aten, f"{name}_backward").default
         choose = functools.partial(_resize, op.default, op.vec.py_kernels[DispatchKey.CompositeImplicitAutograd])

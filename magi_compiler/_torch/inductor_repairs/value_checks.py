@@ -17,7 +17,7 @@ _IN_ATEN = (aten.max_unpool2d.default, aten.max_unpool3d.default)
 
 
 def repairs() -> list[AbstractContextManager[None]]:
-    checked = {
+    checked: dict[Any, Any] = {
         aten.binary_cross_entropy.default: _binary_cross_entropy,
         aten.repeat_interleave.Tensor: _repeat_interleave,
         aten.div.Tensor_mode: _truncating_division,

@@ -34,9 +34,8 @@ def _is_computed_differently(node: Node) -> bool:
 
 def _has_a_scalar_out_of_range(node: Node) -> bool:
     """ATen refuses to fill float16 with -1e9, say, or to raise an integer to a negative power. Inductor converts it."""
-    scalars: list[Any] = [
-        each for each in (*node.args, *node.kwargs.values()) if type(each) in (int, float) and math.isfinite(each)
-    ]
+    given: list[Any] = [*node.args, *node.kwargs.values()]
+    scalars = [each for each in given if type(each) is int or (type(each) is float and math.isfinite(each))]
     ops = effects_of(node).ops
     if not scalars or not any(map(_takes_a_scalar, ops)):
         return False
