@@ -20,7 +20,12 @@ from simulator import Simulator
 
 BLOCKS, WIDTH, HIDDEN = 40, 5120, 13824  # with self- and cross-attention, in bfloat16: 14.05B parameters
 FLOPS, BANDWIDTH, CARD_BYTES, RESIDENT_RATIO = 150e12, 25e9, 24e9, 0.5
-TOKENS = {"1024-tokens": 1024, "3072-tokens": 3072, "16384-tokens": 16384}
+# Each model is a list of stages: the tokens, the width and the blocks of each. A U-Net trades tokens for width.
+MODELS = {
+    **{f"{tokens}-tokens": [(tokens, WIDTH, BLOCKS)] for tokens in (1024, 3072, 16384)},
+    "u-net": [(65536, 1280, 2), (8192, 2560, 4), (1024, WIDTH, 24), (8192, 2560, 6), (65536, 1280, 3)],
+}
+WINDOW = 16384  # the most tokens that one token attends to
 
 
 class SizesOnly(Simulator):
@@ -28,21 +33,21 @@ class SizesOnly(Simulator):
         return True
 
 
-def model(tokens: int) -> tuple[list[torch.Tensor], list[list[int]], list[float]]:
+def model(name: str) -> tuple[list[torch.Tensor], list[list[int]], list[float]]:
     """The weights, each turn's share of them, and each turn's seconds. Attention is a boundary op."""
     weights, turns, seconds = [], [], []
-    for _ in range(BLOCKS):
-        for sizes in ([WIDTH] * 3, [], [WIDTH] * 5 + [HIDDEN] * 2):
+    for tokens, width in ((tokens, width) for tokens, width, blocks in MODELS[name] for _ in range(blocks)):
+        for sizes in ([width] * 3, [], [width] * 5 + [width * HIDDEN // WIDTH] * 2):
             turns.append(list(range(len(weights), len(weights) + len(sizes))))
             weights += [
-                torch.nn.Parameter(torch.empty(size, WIDTH, dtype=torch.bfloat16, device="meta")) for size in sizes
+                torch.nn.Parameter(torch.empty(size, width, dtype=torch.bfloat16, device="meta")) for size in sizes
             ]
-            seconds.append((2 * sum(sizes) or 4 * tokens) * tokens * WIDTH / FLOPS)
+            seconds.append((2 * sum(sizes) or 4 * min(tokens, WINDOW)) * tokens * width / FLOPS)
     return weights, turns, seconds
 
 
-def measure(tokens: int, policy: OffloadPolicy) -> dict[str, Any]:
-    weights, turns, seconds = model(tokens)
+def measure(name: str, policy: OffloadPolicy) -> dict[str, Any]:
+    weights, turns, seconds = model(name)
     device = SizesOnly("meta", BANDWIDTH, weights_on_host=True)
     streamer = Streamer(
         turns, device, OffloadConfig(offload_policy=policy, gpu_resident_weight_ratio=RESIDENT_RATIO), False
@@ -66,8 +71,8 @@ def measure(tokens: int, policy: OffloadPolicy) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    given = arguments(__doc__, list(TOKENS))
+    given = arguments(__doc__, list(MODELS))
     finish(
-        {name: {policy.name: measure(TOKENS[name], policy) for policy in OffloadPolicy} for name in given.names},
+        {name: {policy.name: measure(name, policy) for policy in OffloadPolicy} for name in given.names},
         given.json,
     )
