@@ -99,11 +99,6 @@ def interceptor() -> str | None:
     return f"the function mode {foreign[0]}" if foreign else None
 
 
-def native_function(name: str) -> Any:
-    """What `torch.<name>` is unless it has been patched, or None."""
-    return getattr(_C._VariableFunctions, name, None)
-
-
 def is_transforming() -> bool:
     return bool(_C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
 

@@ -3,21 +3,12 @@
 import copy
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from magi_compiler._torch.generated import empty_strided_cpu
-
-
-class View(NamedTuple):
-    """Where an operand lies in one of several tensors, its bases."""
-
-    base: int
-    offset: int  # in bytes, from the base's first element
-    sizes: tuple[int, ...]
-    strides: tuple[int, ...]
 
 
 class NativeFunction:
@@ -55,19 +46,6 @@ class NativeFunction:
         if self._run(self.address, self.parameters, torch.get_num_threads(), *operands):
             return result
         return self.reference(*arguments)
-
-    def on_views(self, views: Sequence[View | None]) -> Callable[..., bool]:
-        """A function of the bases that runs the entry point with no views made, and says whether it took them.
-
-        The views include the outputs. The caller must see to it that the bases' layouts and dtypes never change.
-        """
-        rows = [
-            (each.base, each.offset, len(each.sizes), *each.sizes, *each.strides) if each else (-1, 0, 0)
-            for each in views
-        ]
-        packed = b"".join(struct.pack(f"{len(row)}q", *row) for row in rows)
-        run, address, parameters = self._library.run_on_views, self.address, self.parameters
-        return lambda *bases: run(address, parameters, torch.get_num_threads(), packed, *bases)
 
     def reusing_outputs(self, *arguments: Any) -> "NativeFunction":
         """A twin for a race on these arguments. As in a model, it writes to memory that costs no page faults."""

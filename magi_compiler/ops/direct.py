@@ -21,27 +21,22 @@ def kernel_caller(name: str, device_type: str) -> Callable[..., Any]:
     """For inference, where the op's other layers do nothing. The glue checks the layout of what it returns.
 
     A kernel that was registered with the dispatcher directly, as by `Library.impl`, can be reached only through it.
-    The result's `kernel()` gives the function that a call would run now, or None for such a kernel.
     """
     op = library.definition_of(name)
     kernels, check_aliasing = op.kernels, library.aliasing_check(op)
     registered, disabled = library.PYTHON_KERNELS, library.disabled_kernels(op)
     counted, is_overridden = -1, False
 
-    def kernel() -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
         nonlocal counted, is_overridden
         if counted != (count := len(registered)):
             is_overridden, counted = bool(library.foreign_keys(op)), count
-        return None if is_overridden or disabled else kernels.get(device_type) or kernels[None]
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if (function := kernel()) is None:
+        if is_overridden or disabled:
             return library.overload_of(op)(*args, **kwargs)
-        result = function(*args, **kwargs)
+        result = (kernels.get(device_type) or kernels[None])(*args, **kwargs)
         check_aliasing(args, kwargs, result)
         return result
 
-    call.kernel = kernel  # type: ignore[attr-defined]
     return call
 
 

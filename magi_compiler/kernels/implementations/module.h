@@ -32,9 +32,8 @@ int64_t read_integers(PyObject* tuple, int64_t* into) {
   return count;
 }
 
-// `args` starts with the entry point's address, its parameters and the number of threads. The operands lie in `tensors`.
-PyObject* call_entry(PyObject* const* args, const Operand* operands, int64_t count, PyObject* const* tensors,
-                     Py_ssize_t tensor_count, bool may_be_freed) {
+// `args` starts with the entry point's address, its parameters and the number of threads. The operands' tensors follow.
+PyObject* call_entry(PyObject* const* args, const Operand* operands, int64_t count, bool may_be_freed) {
   int64_t elements = 0;
   for (int64_t i = 0; i < count; i++) {
     int64_t size = operands[i].data != nullptr;
@@ -45,7 +44,7 @@ PyObject* call_entry(PyObject* const* args, const Operand* operands, int64_t cou
   const Call call{operands, count, (const int64_t*)PyBytes_AS_STRING(args[1]), PyLong_AsLongLong(args[2])};
   if (PyErr_Occurred()) return nullptr;
   PyObject* held = nullptr;
-  if ((may_be_freed || elements >= LONG_CALL) && !(held = hold_storages(tensors, tensor_count))) return nullptr;
+  if ((may_be_freed || elements >= LONG_CALL) && !(held = hold_storages(args + 3, count))) return nullptr;
   PyThreadState* released = elements < LONG_CALL ? nullptr : PyEval_SaveThread();
   const int status = entry(&call);
   if (released) PyEval_RestoreThread(released);
@@ -71,26 +70,7 @@ PyObject* run(PyObject*, PyObject* const* args, Py_ssize_t count) {
     operands[i].rank = rank;
     may_be_freed |= looks_freed(operands[i].data);
   }
-  return call_entry(args, operands, count - 3, args + 3, count - 3, may_be_freed);
-}
-
-// run_on_views(address, parameters, threads, views, *bases) does the same for operands that are fixed views of the
-// bases. `views` has, for each operand, its base's position or -1 for None, an offset in bytes, a rank, sizes and strides.
-PyObject* run_on_views(PyObject*, PyObject* const* args, Py_ssize_t count) {
-  if (count < 4 || !PyBytes_Check(args[1]) || !PyBytes_Check(args[3])) {
-    return PyErr_Format(PyExc_TypeError, "a kernel was called wrongly");
-  }
-  const int64_t *view = (const int64_t*)PyBytes_AS_STRING(args[3]), *end = view + PyBytes_GET_SIZE(args[3]) / 8;
-  Operand operands[MAX_OPERANDS];
-  int64_t filled = 0;
-  bool may_be_freed = false;
-  for (; view < end; view += 3 + 2 * view[2]) {
-    if (filled == MAX_OPERANDS || view[0] >= count - 4) Py_RETURN_FALSE;
-    char* data = view[0] < 0 ? nullptr : (char*)data_pointer(args[4 + view[0]]) + view[1];
-    may_be_freed |= view[0] >= 0 && looks_freed(data - view[1]);
-    operands[filled++] = {data, view[2], view + 3, view + 3 + view[2]};
-  }
-  return call_entry(args, operands, filled, args + 4, count - 4, may_be_freed);
+  return call_entry(args, operands, count - 3, may_be_freed);
 }
 
 // address(name) is that of an entry point, or None if this build has none of that name.
@@ -132,7 +112,6 @@ PyObject* set_data_pointer_function(PyObject*, PyObject* address) {
 }
 
 PyMethodDef methods[] = {{"run", (PyCFunction)(void*)run, METH_FASTCALL, nullptr},
-                         {"run_on_views", (PyCFunction)(void*)run_on_views, METH_FASTCALL, nullptr},
                          {"address", address, METH_O, nullptr},
                          {"evict", evict, METH_VARARGS, nullptr},
                          {"set_data_pointer_function", set_data_pointer_function, METH_O, nullptr},

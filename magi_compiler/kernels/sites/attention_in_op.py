@@ -1,7 +1,6 @@
 """Serving the calls of `scaled_dot_product_attention` that a custom op makes while it runs between pieces.
 
 The op's own function runs as ever, under a torch function mode that answers those calls and passes on all others.
-`attention_replay.py` has a shorter way for a function that does nothing else.
 """
 
 import functools
@@ -24,7 +23,6 @@ from magi_compiler.kernels.sites.attention import (
     options_for,
     order_of,
 )
-from magi_compiler.kernels.sites.attention_replay import Replays
 
 # The mode and its checks cost up to 100 microseconds, which less attention than this does not repay.
 _LEAST_WORK = 2**22  # the multiplications of queries by keys
@@ -49,7 +47,7 @@ def served(call: Callable[..., Any], libraries: Libraries, tuner: Tuner) -> Call
             idle.add(elements.bit_length())
         return result
 
-    return Replays(call, serve, functools.partial(choices.kernel_for, least_work=1)).call
+    return serve
 
 
 class _Serving(TorchFunctionMode):
@@ -83,7 +81,7 @@ class _Choices:
         self._site = functools.lru_cache(64)(lambda options, *dtypes: AttentionSite(options, libraries, tuner))
         self._latest: _Choice | None = None
 
-    def kernel_for(self, given: dict[str, Any], least_work: int = _LEAST_WORK) -> NativeFunction | None:
+    def kernel_for(self, given: dict[str, Any]) -> NativeFunction | None:
         if not torch.backends.cuda.flash_sdp_enabled() or state.is_transforming():
             return None
         operands: list[Any] = list(map(given.get, OPERANDS))
@@ -92,7 +90,7 @@ class _Choices:
         latest = self._latest
         if latest and latest.options == options and latest.has_same_state() and latest.has_same_tensors(*tensors):
             return latest.kernel
-        if not (_is_plain_state() and _has_plain_operands(given, least_work, *operands)):
+        if not (_is_plain_state() and _has_plain_operands(given, *operands)):
             return None
         site = self._site(options_for(order_of(operands[0]), *options[:2]), *(each.dtype for each in tensors))
         kernel = site.function_for(*operands)
@@ -109,16 +107,14 @@ def _is_plain_state() -> bool:
     return not (is_special or torch.are_deterministic_algorithms_enabled())
 
 
-def _has_plain_operands(
-    given: dict[str, Any], least_work: int, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
-) -> bool:
+def _has_plain_operands(given: dict[str, Any], q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
     """Whether they are enough work, and eager would give them to its flash attention."""
     tensors = (q, k, v) if mask is None else (q, k, v, mask)
     if not all(type(each) is Tensor and state.tensor_kind(each) == "CPU" for each in tensors):
         return False
     return (
         q.dim() == k.dim() == 4
-        and q.size(0) * q.size(1) * (q.size(2) + _READING_WORK) * q.size(3) * k.size(2) >= least_work
+        and q.size(0) * q.size(1) * (q.size(2) + _READING_WORK) * q.size(3) * k.size(2) >= _LEAST_WORK
         and k.shape == v.shape
         and (q.size(0), q.size(3)) == (k.size(0), k.size(3))
         and (q.size(1) == k.size(1) or given.get("enable_gqa") is True)
