@@ -25,6 +25,7 @@ ENTER_TRANSFORM, EXIT_TRANSFORM = (
     for way in ("increment", "decrement")
 )
 DUAL_LEVEL = names_in("torch._C", "_enter_dual_level", "_exit_dual_level")
+GET_DATA = name_in("torch._C._autograd", "_get_data_attr")  # `tensor.data`
 LOG_API_USAGE = name_in("torch._C", "_log_api_usage_once")
 # How the names begin of the callees that return no tensor, and yet change no state.
 STATELESS = (

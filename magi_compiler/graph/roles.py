@@ -131,6 +131,9 @@ class _Assigner:
             return "it is returned, and the gradient of another output passes through it"
         if memory.is_written(view) and any(map(shapes.has_own_history, nodes.tensors_in(value_of(view)))):
             return "it is detached from its base, and a write gives it a gradient of its own"
+        if nodes.name_of(view) == fx.GET_DATA and memory.is_written(view) and len(sources[0].users) == 1:
+            if value_of(sources[0]).requires_grad:  # with other users, two inputs of a piece would share the memory
+                return "it is the `.data` of a tensor that needs gradients, and autograd must not count a write to it"
         if any(map(memory.is_written, sources)) and any(map(fx.reads_values, effects_of(view).ops)):
             return "where it starts is read from memory that is written to"
         return None

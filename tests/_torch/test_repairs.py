@@ -200,6 +200,16 @@ def test_a_weight_that_gets_other_data_keeps_its_gradient():
 
 def test_a_layer_may_mask_its_weight_through_data(inductor):
     model, eager = twins(Masked(4, 4))
-    for _ in range(2):
-        close([gradients(model, X), model.weight], [gradients(eager, X), eager.weight])
+    x = X.clone().requires_grad_()
+    found = [
+        [torch.autograd.grad(each(x).sum() + each(x).sum(), [x, each.weight]), each.weight] for each in (model, eager)
+    ]
+    close(*found)
     compiled_only(model, traces=1)
+
+
+def test_a_write_through_data_is_not_counted(inductor):
+    clip, weight = magi_compile(lambda weight: weight.data.clamp_(-9, 9).sum()), X.clone().requires_grad_()
+    loss = weight.square().sum()
+    close([clip(weight), torch.autograd.grad(loss, weight)[0]], [X.sum(), X * 2])
+    compiled_only(clip)
