@@ -47,6 +47,11 @@ def is_collective(op_name: str | None) -> bool:
     return _COLLECTIVES in (op_name or "").partition("::")[0]
 
 
+def communicates(op_name: str) -> bool:
+    """Whether the op exchanges data with other ranks. Waiting for a collective's result does not."""
+    return (is_collective(op_name) or op_name.startswith("_dtensor::")) and not op_name.endswith("::wait_tensor")
+
+
 def reads_values(op: Any) -> bool:
     """Whether the op gives a Python number from a tensor's values, as `.item()` does."""
     return torch.Tag.data_dependent_output in getattr(op, "tags", ())

@@ -35,7 +35,7 @@ def value_difference(actual: torch.Tensor, expected: torch.Tensor) -> str | None
     if mine.shape != theirs.shape:
         return f"it has {mine.numel()} elements, and eager's has {theirs.numel()}"
     absolute = relative and relative * typical_size(theirs)
-    count, worst = 0, (-1.0, 0, 0)
+    count, worst = 0, (-1.0, 0.0, 0.0)
     for one, other in _unequal_chunks(mine, theirs, torch.float32):
         wrong = ~torch.isclose(one, other, relative, absolute, equal_nan=True) if relative else one != other
         if wrong.any():

@@ -77,10 +77,8 @@ class LinkedGlue:
         steps = [("The call", self.glue.capture)] if self._is_one_graph else pieces
         self.recorder = Recorder(self.glue.capture, steps, device, config.cudagraph_max_sizes, self._notes)
         if not self._is_one_graph:
-            self._calls, self._gated_calls = (
-                [functools.partial(self.recorder.step, *each) for each in enumerate(calls)]
-                for calls in (self._calls, self._gated_calls)
-            )
+            for calls in (self._calls, self._gated_calls):
+                calls[:] = [functools.partial(self.recorder.step, *each) for each in enumerate(calls)]
 
     def run_with_ranges(self, *inputs: Any) -> Any:
         self._ranged = self._ranged or self._function(with_ranges=True)

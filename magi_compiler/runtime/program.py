@@ -92,7 +92,10 @@ class Glue(NamedTuple):
         return glue._replace(
             script=Script.from_json(glue.script),
             pieces=list(map(str, glue.pieces)),
-            calls=[PieceCall(piece, where, CaptureFacts(*facts), *rest) for piece, where, facts, *rest in glue.calls],
+            calls=[
+                PieceCall(piece, where, CaptureFacts(*facts), owners, visible)
+                for piece, where, facts, owners, visible in glue.calls
+            ],
             capture=CaptureFacts(*glue.capture),
             outline=Outline(reason, [OutlineRow(*row) for row in rows], [KeptRow(*row) for row in kept]),
             served=None if glue.served is None else ServedOps(*glue.served),

@@ -49,7 +49,7 @@ def first_wrong_op(
     return f", at one of {', '.join(dict.fromkeys(_name_of(each, script) for each in ops))}"
 
 
-def _beginning(script: Script, ops: list[Instruction], count: int) -> Script:
+def _beginning(script: Script, ops: Sequence[Instruction], count: int) -> Script:
     """The first ops, returning each of their results that the rest of the script needs."""
     rest = [*ops[count:], script.instructions[-1]]
     needed = {value for each in rest for value in values_in([*each.args, *getattr(each, "kwargs", {}).values()])}

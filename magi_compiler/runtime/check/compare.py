@@ -10,7 +10,7 @@ from torch import Tensor
 from magi_compiler import tensors
 from magi_compiler._torch.memory import storage_id
 from magi_compiler.comparison import numerics
-from magi_compiler.comparison.judge import KINDS, NEVER_ROUNDING, Judge, widened
+from magi_compiler.comparison.judge import NEVER_ROUNDING, Judge, widened
 from magi_compiler.comparison.outcome import Convert, Outcome
 from magi_compiler.errors import first_line
 from magi_compiler.runtime import aliasing
@@ -86,7 +86,9 @@ class _PieceJudge(Judge):
             values, first, second = (getattr(each, kind) for each in (outcome, self.eager, again))
             return {path: _defined(each, first.get(path), second.get(path)) for path, each in values.items()}
 
-        return dataclasses.replace(outcome, **{kind: merged(kind) for kind in KINDS})
+        return dataclasses.replace(
+            outcome, outputs=merged("outputs"), state=merged("state"), gradients=merged("gradients")
+        )
 
 
 def _defined(actual: Any, first: Any, second: Any) -> Any:

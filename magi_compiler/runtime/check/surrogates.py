@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from magi_compiler._torch import dispatch_modes, fx, library
+from magi_compiler._torch.pytree import tensor_leaves, tree_map, tree_map_only
 from magi_compiler.comparison.judge import wide_dtype
 
 aten = torch.ops.aten
@@ -24,7 +24,6 @@ _ALLOCATIONS = {
     *(aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted),
     *(aten.new_empty, aten.new_empty_strided),
 }
-_DTENSOR, _WAIT = "_dtensor", "wait_tensor"
 
 
 class Uncheckable(Exception):
@@ -102,14 +101,14 @@ class Surrogates(dispatch_modes.ThreadMode):
             self.replaced.add(name)
         given = dict(zip(_parameters(op), args, strict=False), **kwargs)
         outs = {each.name for each in library.schema_of(op).arguments if each.alias_info and each.alias_info.is_write}
-        written = _tensors([value for key, value in given.items() if key in outs])
-        read = _tensors([value for key, value in given.items() if key not in outs]) or written
+        written = tensor_leaves([value for key, value in given.items() if key in outs])
+        read = tensor_leaves([value for key, value in given.items() if key not in outs]) or written
         on_meta = tree_map(_on_meta, (args, kwargs))
         try:
             shapes = dispatch_modes.run_meta_kernel(op, *on_meta)
         except Exception:  # the user's fake function may raise anything
             raise Uncheckable(f"the shapes that {name} returns are not known without running it") from None
-        operands = dict(zip(map(id, _tensors(on_meta)), _tensors((args, kwargs)), strict=True))
+        operands = dict(zip(map(id, tensor_leaves(on_meta)), tensor_leaves((args, kwargs)), strict=True))
         device = torch.device(given.get("device") or (read[0].device if read else "cpu"))
 
         def result_for(shape: Tensor) -> Tensor:
@@ -130,9 +129,7 @@ def _is_code(value: Any) -> bool:
 
 @functools.cache
 def _has_effects(op: Any) -> bool:
-    name = library.qualified_name(op)
-    is_collective = (fx.is_collective(name) or op.namespace == _DTENSOR) and not name.endswith(_WAIT)
-    return is_collective or library.is_users_op(op)
+    return fx.communicates(library.qualified_name(op)) or library.is_users_op(op)
 
 
 @functools.cache
@@ -159,10 +156,6 @@ def _with_generator(op: Any) -> Any:
 
     overloads = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
     return next((each for each in overloads if "generator" in _parameters(each) and typed(each) == typed(op)), None)
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
 def _on_meta(value: Any) -> Any:

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from magi_compiler import tensors
 from magi_compiler._torch import dispatch_modes, memory, regions
+from magi_compiler._torch.pytree import tree_leaves
 from magi_compiler.comparison.outcome import Convert, Outcome, gradients
 from magi_compiler.runtime.check.surrogates import Surrogates
 from magi_compiler.runtime.functions import PieceFunction
@@ -94,7 +94,9 @@ def _copy(tensor: Tensor) -> Tensor:
 def _by_name(results: Sequence[Any]) -> dict[str, Any]:
     """An int becomes a tensor, so that the judge can excuse a count that rounding has changed."""
     named = {
-        f"output {keystr(path)[1:].replace(']', '', 1)}": x for path, x in tree_flatten_with_path(list(results))[0]
+        f"output {at}" + (f", item {item}" if leaf is not output else ""): leaf
+        for at, output in enumerate(results)
+        for item, leaf in enumerate(tree_leaves(output))
     }
     return {name: torch.tensor(each, device="cpu") if _is_count(each) else each for name, each in named.items()}
 
