@@ -29,7 +29,7 @@ def _trace_backward(original: Any, function: Any, frame: Any, context: Any, *arg
     if effects.has_pending_mutation_of_attr(context, _MATERIALIZE):
         if not effects.load_attr(context, _MATERIALIZE).as_python_constant():
             break_graph(
-                "An autograd.Function calls set_materialize_grads(False)",
+                "An autograd.Function calls set_materialize_grads(False).",
                 "Python runs it, so that its backward gets None for an unused output.",
             )
     read: list[str] = []
@@ -37,7 +37,7 @@ def _trace_backward(original: Any, function: Any, frame: Any, context: Any, *arg
         traced = original(function, frame, context, *args)
     if read:
         break_graph(
-            f"The backward of an autograd.Function reads `{read[0]}`, which may have changed since forward",
+            f"The backward of an autograd.Function reads `{read[0]}`, which may have changed since forward.",
             "Python runs it. To compile it, have forward put that value on `ctx`.",
         )
     return traced
@@ -97,7 +97,7 @@ def _trace_checkpoint(original: Any, checkpoint: Any, frame: Any, args: Any, kwa
         return result
     if _refuses_hooks(frame.output):
         break_graph(
-            "A checkpoint with use_reentrant=True holds torch.func.grad or its kin, which only that kind allows"
+            "A checkpoint with use_reentrant=True holds torch.func.grad or its kin, which only that kind allows."
         )
     differentiable: list[Any] = []
     VariableTracker.visit(lambda each: differentiable.append(each) if _needs_grad(each) else None, result)
@@ -106,7 +106,7 @@ def _trace_checkpoint(original: Any, checkpoint: Any, frame: Any, args: Any, kwa
     if torch.is_grad_enabled() and differentiable:
         if not any(map(_needs_grad, args[1:])) or not set(map(id, differentiable)) <= {id(t.realize()) for t in seen}:
             break_graph(
-                "A checkpoint with use_reentrant=True gives no gradient to some of what it computes from",
+                "A checkpoint with use_reentrant=True gives no gradient to some of what it computes from.",
                 "Python runs it. With use_reentrant=False it is compiled, and its weights get their gradients.",
             )
     return result

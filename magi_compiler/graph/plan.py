@@ -79,7 +79,7 @@ def plan_cuts(graph: Analysis, rules: CutRules, aliased: Iterable[set[int]] = ()
 def op_by_op(plan: Plan, note: str) -> Plan:
     """A plan for the same graph that has no pieces. `note` tells the report why."""
     order = plan.graph.order
-    roles = {node: Role.GLUE if role is Role.COMPUTE else role for node, role in plan.roles.items()}
+    roles: Roles = {node: Role.GLUE if role is Role.COMPUTE else role for node, role in plan.roles.items()}
     return replace(
         plan,
         segments=[Segment(order, is_piece=False)],

@@ -58,7 +58,13 @@ def test_a_backward_reads_python_values_as_they_are_then(source, monkeypatch):
     def scenario(wrap):
         x, schedule, table = torch.rand(4, requires_grad=True), Schedule(), {"strength": 1.0}
         kind = function_with(reading(source, table))
-        loss = wrap(lambda x: kind.apply(x.sin(), (schedule,)).cos().sum())(x)
+
+        def function(x):
+            x = x.sin()
+            x = kind.apply(x, (schedule,))
+            return x.cos().sum()
+
+        loss = wrap(function)(x)
         with monkeypatch.context() as patch:
             patch.setitem(globals(), "STRENGTH", -3.0)
             patch.setattr(Shared, "strength", -3.0)
@@ -112,7 +118,12 @@ class TwoHeads(torch.autograd.Function):
 def test_a_backward_gets_none_for_an_unused_output():
     def scenario(wrap):
         x = torch.rand(4, requires_grad=True)
-        wrap(lambda x: TwoHeads.apply(x)[0].sin())(x).sum().backward()
+
+        def function(x):
+            first, _ = TwoHeads.apply(x)
+            return first.sin()
+
+        wrap(function)(x).sum().backward()
         return x.grad
 
     assert run(scenario).unique_pieces == 1
@@ -134,7 +145,12 @@ def test_a_reentrant_checkpoint_gives_the_gradients_that_eager_gives(case):
 
     def scenario(wrap):
         layer, x, y = nn.Linear(4, 4), torch.rand(2, 4), torch.rand(2, 4, requires_grad=True)
-        wrap(lambda x, y: call(layer, x, y * 2).sin() * y)(x, y).sum().backward()
+
+        def function(x, y):
+            hidden = call(layer, x, y * 2)
+            return hidden.sin() * y
+
+        wrap(function)(x, y).sum().backward()
         return y.grad, layer.weight.grad
 
     report = run(scenario)

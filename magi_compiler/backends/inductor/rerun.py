@@ -17,7 +17,7 @@ from magi_compiler._torch import dispatch_modes, generated
 from magi_compiler.runtime.functions import PieceFunction
 
 _SMALL_BYTES = 2**20  # holding or copying a tensor of this size for each piece costs little
-_GONE = object()  # stands for an overwritten input that was too large to copy
+_GONE = object()  # stands for an input that has been freed, or overwritten and too large to copy
 _ATTENTION_KERNELS = {
     "FLASH_ATTENTION": torch.backends.cuda.flash_sdp_enabled,
     "EFFICIENT_ATTENTION": torch.backends.cuda.mem_efficient_sdp_enabled,
@@ -103,10 +103,10 @@ class Rerun:
         for position, each in enumerate(inputs):
             if isinstance(each, _SavedAt):
                 inputs[position] = saved[each.place]
-            elif isinstance(each, weakref.ref) or each is _GONE:
-                if (tensor := None if each is _GONE else each()) is None:
-                    raise CannotRerun("one of its inputs has not been kept")
-                inputs[position] = tensor
+            elif isinstance(each, weakref.ref):
+                inputs[position] = _GONE if (tensor := each()) is None else tensor
+        if any(each is _GONE for each in inputs):
+            raise CannotRerun("one of its inputs has not been kept")
         versions = generated.versions([inputs[position] for position in self._watched])
         for position, old, new in zip(self._watched, self._versions, versions, strict=True):
             if old != new and not isinstance(self._inputs[position], _SavedAt):  # autograd checks those
