@@ -64,19 +64,23 @@ def laid_out(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
 
 def corrected(node: Node, ops: Sequence[Any], result: Any, operands: Any, run: Callable[..., Any]) -> Any:
     """The node's fake result in eager's layout. It dispatched `ops`, and `run(*operands)` runs it again."""
-    results = list(result) if isinstance(result, tuple | list) else [result]
+    results = _listed(result)
     if not (_is_in_doubt(node, ops) and _can_be_tried(tree_leaves(operands), results)):
         return result
     try:
         with unset_fake_temporarily(), _DisablePythonDispatcher(), torch.no_grad():
-            real: list[Any] = tree_leaves(run(*tree_map(_real, operands)))
+            real = run(*tree_map(_real, operands))
     except Exception:  # zeros are not valid operands of every op
         return result
-    fitted = [laid_out(fake, order_of(each)) for fake, each in zip(results, real, strict=True)]
+    fitted = [laid_out(fake, order_of(each)) for fake, each in zip(results, _listed(real), strict=True)]
     if all(new is old for new, old in zip(fitted, results, strict=True)):
         return result
     node.meta[MISPREDICTED] = True
     return type(result)(fitted) if isinstance(result, tuple | list) else fitted[0]
+
+
+def _listed(result: Any) -> list[Any]:
+    return list(result) if isinstance(result, tuple | list) else [result]
 
 
 def _is_in_doubt(node: Node, ops: Sequence[Any]) -> bool:

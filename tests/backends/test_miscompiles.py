@@ -70,6 +70,8 @@ def test_loops():
     cases = {
         "a ragged last tile": (padded_product, channels_last(1, 8, 35, 35)),
         "rows that share a vector": (centred_rows, torch.randn(6, 16, 11), torch.randn(6, 16), torch.rand(16)),
+        "a position in a transposed sum": (lambda x: x.sum(2).argmin(), torch.randn(16, 5, 5).transpose(0, 1)),
+        "the first false": (lambda x: [*(x > 0).min(-1), *(x > 0).max(-1), *(x > 0).min(0)], torch.randn(21, 19)),
         "positive bytes": (extremes, torch.randint(40, 250, (20, 37), dtype=torch.uint8)),
         "negative bytes": (extremes, torch.randint(-120, -3, (20, 48), dtype=torch.int8)),
     }

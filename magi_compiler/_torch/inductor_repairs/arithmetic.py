@@ -33,6 +33,8 @@ def repairs() -> list[AbstractContextManager[None]]:
         **dict.fromkeys((aten.div.Tensor_mode, aten.div.Scalar_mode), _divide),
         **dict.fromkeys((aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor), _remainder),
         **dict.fromkeys((aten.sum.default, aten.sum.dim_IntList), _sum),
+        **{op: functools.partial(_position, op) for op in (aten.argmax.default, aten.argmin.default)},
+        **{op: functools.partial(_extreme_of_bools, op) for op in (aten.max.dim, aten.min.dim)},
         **{op: functools.partial(_without_addend, product) for op, product in products.items()},
     }
     # Eager's own norms and GELU are no more exact than Inductor's, so they stay as quick as they are.
@@ -95,6 +97,21 @@ def _sum(values: Tensor, *args: Any, dtype: torch.dtype | None = None, **kwargs:
     if dtype not in BYTES:
         return NotImplemented
     return values.to(dtype).sum(*args, **kwargs).to(dtype)
+
+
+def _position(op: Any, values: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    """Over several dims Inductor counts in the order of its loops, which it may have swapped to follow the memory."""
+    if dim is not None or values.dim() < 2:
+        return NotImplemented
+    return op(values.flatten(), 0).view([1] * values.dim() if keepdim else [])
+
+
+def _extreme_of_bools(op: Any, values: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The vectorised C++ compares masks as floats, and a true one is then NaN."""
+    if values.dtype is not torch.bool:
+        return NotImplemented
+    extreme, position = op(values.int(), *args, **kwargs)
+    return extreme.bool(), position
 
 
 def _without_addend(
