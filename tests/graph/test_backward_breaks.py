@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from magi_compiler import explain, magi_compile
+from magi_compiler.errors import BackwardError
 from magi_compiler.graph import gradient_cuts
 
 STRENGTH = 1.0
@@ -127,6 +128,38 @@ def test_a_backward_gets_none_for_an_unused_output():
         return x.grad
 
     assert run(scenario).unique_pieces == 1
+
+
+def exponential(backward):
+    def forward(ctx, x):
+        ctx.save_for_backward(x, result := x.exp())
+        return result
+
+    return function_with(lambda ctx, grad: backward(grad, *ctx.saved_tensors), forward)
+
+
+def test_a_traced_backward_can_be_differentiated(backend):
+    def scenario(wrap):
+        kind, x = exponential(lambda grad, x, result: grad * result * x), torch.rand(4, requires_grad=True)
+        (slope,) = torch.autograd.grad(wrap(lambda x: kind.apply(x.sin()).cos().sum())(x), x, create_graph=True)
+        return slope, torch.autograd.grad(slope.sum(), x)
+
+    assert not run(scenario).breaks
+
+
+def test_a_traced_backward_that_switches_the_grad_mode_refuses_a_second_derivative(backend):
+    def backward(grad, x, result):
+        with torch.no_grad():
+            factor = result * x
+        return grad * factor
+
+    kind, x = exponential(backward), torch.rand(4, requires_grad=True)
+    function = magi_compile(lambda x: kind.apply(x.sin()).cos().sum())
+    for creates_graph in (False, True):
+        found = [torch.autograd.grad(f(x), x, create_graph=creates_graph)[0] for f in (function, function.original)]
+        close(*found)
+    with pytest.raises(BackwardError, match="switches the grad mode"):
+        torch.autograd.grad(found[0].sum(), x)
 
 
 REENTRANT = {

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from magi_compiler._torch import generated
 from magi_compiler._torch.autograd_metadata import Convention, GradientLayout
+from magi_compiler._torch.first_order import FirstOrderOnly
 from magi_compiler._torch.memory import storage_id
 from magi_compiler.backends.inductor.rerun import CannotRerun, Recipe, Rerun
 from magi_compiler.errors import BackwardError
@@ -116,14 +117,17 @@ class CompiledPiece(torch.autograd.Function):
             try:
                 return *rerun.gradients(piece.script, saved, of_outputs), None
             except CannotRerun as error:
-                reason = str(error)
+                refusal = (
+                    f"A double backward must run a compiled piece again op by op, and cannot, because {error}. "
+                    "Set backend='eager' for this target."
+                )
         given = [of_outputs[position] for position in convention.differentiable]
         args = [*ctx.numbers, *map(_as_saved, saved, ctx.saved_as), *ctx.unchecked]
         args += map(_as_expected, given, convention.layouts, ctx.outputs_as)
         del saved, rerun
         generated.release_saved(ctx)  # so that each is freed after its last use, unless the graph is retained
         if torch.is_grad_enabled():
-            of_inputs = FirstOrderOnly.apply(functools.partial(piece.backward, args), reason, anchor, *given)
+            of_inputs = FirstOrderOnly.apply(functools.partial(piece.backward, args), refusal, anchor, *given)
         else:
             of_inputs = piece.backward(args)
         of_inputs = without_unreached(piece.flow, of_inputs, of_outputs)
@@ -134,26 +138,6 @@ def _comes_from_a_piece(ctx: Any, position: int) -> bool:
     """Whether the input at this position is an output of a compiled piece."""
     number = sum(index < position for index in ctx.piece.convention.tensor_inputs)
     return type(ctx.next_functions[number][0]) is type(ctx)
-
-
-class FirstOrderOnly(torch.autograd.Function):
-    """Runs the compiled backward of a piece that cannot be run again op by op, and refuses to be differentiated.
-
-    It takes all that the gradients depend on, since `torch.autograd.grad` skips a step that leads to none of its
-    targets, and would then give a wrong answer rather than this error.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, backward: Callable[[], Sequence[Any]], reason: str, *sources: Any) -> tuple[Any, ...]:
-        ctx.reason = reason
-        return tuple(None if each is None else each.detach() for each in backward())
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> Any:
-        raise BackwardError(
-            f"A double backward must run a compiled piece again op by op, and cannot, because {ctx.reason}. "
-            "Set backend='eager' for this target."
-        )
 
 
 def _form(tensor: Tensor) -> tuple[Any, ...]:
