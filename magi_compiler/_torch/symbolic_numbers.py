@@ -67,7 +67,7 @@ def _choose(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> 
             best, beats = candidates[0], BuiltinVariable(operator.lt if builtin.fn is min else operator.gt)
             for each in candidates[1:]:
                 wins = beats.call_function(frame, [each, best], {})
-                if (_pinned(frame, wins) if isinstance(wins, SymNodeVariable) else wins).value:
+                if (_pinned(frame, wins) if isinstance(wins, SymNodeVariable) else wins).as_python_constant():
                     best = each
             return best
     result = original(builtin, frame, args, kwargs)
