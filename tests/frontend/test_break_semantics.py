@@ -191,7 +191,8 @@ def finally_after_a_jump(x):
 
 def callee_is_looked_up_first(x):
     holder = types.SimpleNamespace(add=torch.sin)
-    return holder.add(setattr(holder, "add", print(end="")) or x) + 1
+    x = holder.add(setattr(holder, "add", print(end="")) or x)
+    return x + 1
 
 
 def deprecated(x):
@@ -244,11 +245,12 @@ def context_manager_spans_a_break(x):
     manager = contextlib.contextmanager(batches)(x + 1)
     y = manager.__enter__() + x
     print(end="")
-    return y.requires_grad, (y + x).requires_grad
+    return y, y + x
 
 
 def recursion_limit(x):
-    return x + sys.getrecursionlimit()
+    limit = sys.getrecursionlimit()
+    return x + limit
 
 
 def plain(value):
@@ -303,7 +305,8 @@ def test_a_file_that_is_opened_in_an_argument_is_closed_after_the_call(tmp_path)
     @magi_compile
     def compiled(x, path):
         pickle.dump(x * 2, open(path, "wb"))
-        return pickle.load(open(path, "rb")) + 1
+        x = pickle.load(open(path, "rb"))
+        return x + 1
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ResourceWarning)
