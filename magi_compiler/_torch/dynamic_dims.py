@@ -45,7 +45,8 @@ class SeenSizes:
 
     def vary_strides(self, name: str, tensor: torch.Tensor) -> None:
         """If this argument is a slice, the strides that step over what is left out start dynamic."""
-        extent, varying = 1, set()
+        extent = 1
+        varying: set[int] = set()
         for dim in sorted(range(tensor.dim()), key=tensor.stride):
             if varying or tensor.stride(dim) > extent:
                 varying.add(dim)

@@ -129,7 +129,7 @@ class _Finder:
         if instruction.argval != "shape":
             return None
         owner = frame.stack[-1]
-        return afterwards(lambda: self._count_of(owner) and self._follow_sizes(frame.stack[-1]))
+        return afterwards(lambda: self._follow_sizes(frame.stack[-1]) if self._count_of(owner) else None)
 
     def operator(self, frame: Any, _: Any) -> contextlib.ExitStack | None:
         operands = frame.stack[-2:]

@@ -386,3 +386,19 @@ def test_a_compile_keeps_no_argument_alive():
         assert reference() is None and compiled_only(compiled)
     finally:
         gc.enable()
+
+
+def test_a_handler_after_a_break_finds_what_was_assigned_before_an_op_failed():
+    def function(x, matrix):
+        try:
+            print(end="")
+            x = x + 1
+            x = torch.linalg.cholesky(matrix).sum() + x
+        except torch.linalg.LinAlgError:
+            x = x * 2
+        return x
+
+    compiled = magi_compile(function)
+    for matrix in (torch.eye(2), -torch.eye(2)):
+        close(compiled(X, matrix), function(X, matrix))
+    compiled_only(compiled)

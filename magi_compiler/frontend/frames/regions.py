@@ -106,7 +106,7 @@ class Region:
             releasers.update(dict.fromkeys(variables.bound(*step.own_parts) - outline.temporaries, step))
         releasers.update({name: step for name, step in readers.items() if name in outline.temporaries})
         names = sorted((readers.keys() | releasers.keys()) & outline.locals & outline.bound_before(self.run[0]))
-        return [Use(*self._slots_of([name]), readers.get(name), releasers.get(name)) for name in names]
+        return [Use(self._slots_of([name])[0], readers.get(name), releasers.get(name)) for name in names]
 
 
 class _Leaving(syntax.OwnScope):

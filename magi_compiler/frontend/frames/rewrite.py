@@ -150,7 +150,8 @@ class _Hooker(syntax.OwnScope):
         """Python reports the call of a method on the line of the method's name."""
         callee = operands.as_written(call.func.args[0])
         if isinstance(callee, ast.Attribute) and callee.end_lineno != call.lineno:
-            return ast.Pass(lineno=callee.end_lineno, end_lineno=callee.end_lineno, col_offset=0, end_col_offset=0)
+            line = callee.end_lineno or call.lineno
+            return ast.Pass(lineno=line, end_lineno=line, col_offset=0, end_col_offset=0)
         return call
 
     def visit_Name(self, node: ast.Name) -> Any:

@@ -106,7 +106,7 @@ class Frame:
 
     def __init__(self, rewritten: Rewritten, plan: _Plan, over_variables: types.FunctionType) -> None:
         self._rewritten, self._plan = rewritten, plan
-        self._cells: Any = over_variables.__closure__
+        self._cells = over_variables.__closure__ or ()
         self._globals = over_variables.__globals__
         self._hook = self._cells[rewritten.slots[rewrite.HOOK]]
         self._uncompiled = range(0)  # the later steps of a region that is running in Python
