@@ -100,6 +100,8 @@ class Measurement:
 
         report = explain(self._case.compiled_part())
         row = {column: float(report.traces), "breaks": float(len(report.breaks)), "notes": report.notes}
+        if column == "traces" and self._system == "magi-graphs":
+            row["replays"] = float(sum(each.replays for each in report.variants))
         if report.eager_calls or (column == "warm_traces" and report.traces):
             row["failure"] = (
                 f"{report.eager_calls} calls ran eagerly, and {report.traces} were traced: {report.reasons}"
