@@ -3,6 +3,7 @@
 import warnings
 
 import torch
+from torch._prims_common import suggest_memory_format
 from torch.utils._pytree import tree_leaves, tree_map
 
 from cuda_stand_in import attention, driver, kernels
@@ -162,7 +163,15 @@ class _Kernel:
                 arguments = self.op._schema.arguments
                 positional = [aliases[each.name] for each in arguments if not each.kwarg_only and each.name in aliases]
                 results = self.op(*positional, **dict(list(aliases.items())[len(positional) :]))
+        if self.name == "convolution":
+            results = _laid_out_as_by_cudnn(results, aliases["input"], aliases["weight"])
         return [results] if len(self.returned) == 1 else list(results or ())
+
+
+def _laid_out_as_by_cudnn(result, *operands):
+    """The CPU keeps channels last only in two dimensions, or in some dtypes."""
+    is_last = torch.channels_last_3d in map(suggest_memory_format, operands)
+    return result.contiguous(memory_format=torch.channels_last_3d) if is_last else result
 
 
 def _describe(value):
