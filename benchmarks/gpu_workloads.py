@@ -171,6 +171,10 @@ class VideoDecoding(Case):
     def compiled_part(self) -> Any:
         return self.model.decoder
 
+    def use_torch(self, mode: str) -> None:
+        """Torch's CUDA graphs overwrite the cache that the decoder carries from one latent to the next, and raise."""
+        super().use_torch("max-autotune-no-cudagraphs" if mode == "max-autotune" else mode)
+
     @torch.no_grad()
     def run(self, inputs: Inputs) -> Tensor:
         return self.model.decode(**inputs).sample
@@ -187,5 +191,6 @@ WORKLOADS: dict[str, Callable[[bool], Case]] = {
 
 
 def applies(system: str, name: str) -> bool:
-    """Our CUDA graphs are for inference, and one workload is enough for offload."""
-    return {"magi-graphs": name != "fine-tune", "magi-offload": name == "dit-4k"}.get(system, True)
+    """Our CUDA graphs are for inference, torch's cannot run the video decoder, and one workload shows offload."""
+    fits = {"magi-graphs": name != "fine-tune", "compile-graphs": name != "video-vae", "magi-offload": name == "dit-4k"}
+    return fits.get(system, True)
