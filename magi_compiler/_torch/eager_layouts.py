@@ -54,7 +54,8 @@ def order_of(tensor: torch.Tensor) -> list[int]:
 
 def laid_out(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     """The tensor if its dims are in this order in memory, or else a copy in which they are."""
-    found = order_of(from_fun(tensor))  # a write that is made functional gives a new tensor, in any layout
+    latest: Any = from_fun(tensor)  # a write that is made functional gives a new tensor, in any layout
+    found = order_of(latest)
     if found == list(order) or sorted(found) != sorted(order):
         return tensor
     moved = iter(order)
