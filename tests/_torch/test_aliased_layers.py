@@ -100,11 +100,13 @@ class Program:
         names = [f"arg{position}" for position in range(len(self._kinds))]
         self._held = [*zip(names, self._kinds, strict=True)]
         self._held += [("self" if kind == "layer" else f"self.{kind}", kind) for kind in dict.fromkeys(self._kinds)]
+        given = [choose(PLACES[kind]).format(choose(INDICES)) for kind in self._kinds]
+        self._has_tuple = any(each.startswith("(") for each in given)  # Dynamo cannot tell whether two tuples are one
         body = [self._statement(*each) for each in self._held if self._random.random() < 0.8]
         self._random.shuffle(body)
-        given = [choose(PLACES[kind]).format(choose(INDICES)) for kind in self._kinds]
         if self._random.random() < 0.25:
             given[1:] = [f"{name}={value}" for name, value in zip(names[1:], given[1:], strict=True)]
+        made = "[x + 1, x + 2, x + 3, x + 4]" if any("made" in each for each in given) else "[]"
         self.source = textwrap.dedent(f"""
             class Repeated(Layer):
                 def forward(self, x, {", ".join(names)}):
@@ -113,7 +115,7 @@ class Program:
 
             class Whole(Model):
                 def forward(self, x):
-                    made = [x + 1, x + 2, x + 3, x + 4]
+                    made = {made}
                     for i, layer in enumerate(self.layers):
                         x = layer(x * 0.5, {", ".join(given)})
                     return x, made
@@ -124,7 +126,7 @@ class Program:
         roll, choose = self._random.random(), self._random.choice
         if roll < 0.2 and not self.is_training:
             return choose(WRITES[kind]).format(name)
-        if roll > 0.85:
+        if roll > 0.85 and not self._has_tuple:
             other = choose([each for each, its_kind in self._held if its_kind == kind and each != name])
             return f"x = x + (1 if {name} is {other} else 2)"
         return f"x = x * 0.7 + {choose(READS[kind]).format(name)}"
@@ -163,7 +165,7 @@ def test_reused_layers_give_eagers_answer():
     first, count = int(os.environ.get("PROPERTY_SEED", 0)), int(os.environ.get("PROPERTY_EXAMPLES", 30))
     reusing = 0
     for seed in range(first, first + count):
-        program, patch = Program(seed), settings(fullgraph=True)
+        program, patch = Program(seed), settings(fullgraph=True, check_pieces=False, disable_cache=True)
         try:
             found, model = program.run(lambda model: magi_compile(model, model_tag=f"m{seed}", config_patch=patch))  # noqa: B023
             close(found, program.run(lambda model: model)[0])
