@@ -54,11 +54,11 @@ def cache(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def precompiled_header():
     """Built once and shared, it takes about two seconds off every kernel build in this process."""
-    from magi_compiler._torch import inductor
+    from magi_compiler._torch.inductor import codegen
     from magi_compiler.backends.inductor import toolchain
 
-    with inductor.settings({}, trust_cpu_flags=True):
-        command = inductor.compiler_command()
+    with codegen.settings({}, trust_cpu_flags=True):
+        command = codegen.compiler_command()
     toolchain.start_header(command)
     assert toolchain._headers[command].process.wait() == 0
 

@@ -74,11 +74,11 @@ def prepare_for_cold_starts(libraries: list[str], backends: list[str]) -> None:
 
 
 def _build_header() -> None:
-    from magi_compiler._torch import inductor
+    from magi_compiler._torch.inductor import codegen
     from magi_compiler.backends.inductor import toolchain
 
-    with inductor.settings({}, trust_cpu_flags=True):
-        command = inductor.compiler_command()
+    with codegen.settings({}, trust_cpu_flags=True):
+        command = codegen.compiler_command()
     toolchain.start_header(command)
     toolchain._headers[command].process.wait()
     _built_headers.update(toolchain._headers)

@@ -11,7 +11,8 @@ from torch._dynamo.variables import AutogradFunctionVariable, GradModeVariable
 from torch._dynamo.variables.higher_order_ops import AutogradFunctionApplyVariable
 from torch.fx import Graph, Node
 
-from magi_compiler._torch import first_order, fx, watch
+from magi_compiler._torch import first_order, fx
+from magi_compiler._torch.dynamo import watch
 from magi_compiler._torch.patches import wrapped
 
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from magi_compiler import backends, cpu
-from magi_compiler._torch import dynamo, shapes
+from magi_compiler._torch import shapes
+from magi_compiler._torch.dynamo import capturing
 from magi_compiler.backends.eager import EagerBackend
 from magi_compiler.backends.protocol import Backend, CompileRequest
 from magi_compiler.cache import layout
@@ -80,13 +81,13 @@ def compiling(pieces: Sequence[Piece], backend: Backend, context: CompileContext
 
     Inside the block the pieces are locked, so that another process waits for them rather than compile them too.
     """
-    keys = dynamo.preserving_state(piece_keys)(pieces, piece_ingredients(context.config), context.dependencies)
+    keys = capturing.preserving_state(piece_keys)(pieces, piece_ingredients(context.config), context.dependencies)
     context.progress.stage("taking the cache's locks")
     with context.cache.locked([key.digest for key in keys]):
         yield _start(pieces, keys, backend, context)
 
 
-@dynamo.preserving_state
+@capturing.preserving_state
 def _start(pieces: Sequence[Piece], keys: list[PieceKey], backend: Backend, context: CompileContext) -> Building:
     distinct = list(dict.fromkeys(key.digest for key in keys))
     artifacts: dict[str, Artifact] = {}

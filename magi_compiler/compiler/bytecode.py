@@ -7,7 +7,7 @@ import types
 from typing import Any
 
 from magi_compiler._torch.attributes import TORCH_FUNCTION
-from magi_compiler._torch.dynamo import Capture
+from magi_compiler._torch.dynamo.capturing import Capture
 from magi_compiler._torch.versions import is_versioned_file
 from magi_compiler.fingerprint.identity import module_of_scope
 from magi_compiler.fingerprint.references import Reference, keep_live, reference_to

@@ -6,7 +6,8 @@ the same graph, and the same program unless that graph turns autograd back on, w
 
 from typing import Any
 
-from magi_compiler._torch import dynamo, fx
+from magi_compiler._torch import fx
+from magi_compiler._torch.dynamo import capturing
 from magi_compiler.graph import nodes
 from magi_compiler.graph.analysis import Analysis
 from magi_compiler.graph.contexts import is_inference_mode
@@ -14,7 +15,7 @@ from magi_compiler.graph.contexts import is_inference_mode
 
 def required_state(traced: dict[str, Any], graph: Analysis) -> dict[str, Any]:
     """The state of torch that a program requires, given the one that it was traced in. None stands for any value."""
-    if traced["grad mode"] or dynamo.sees_inference_mode() or _may_use_autograd(graph):
+    if traced["grad mode"] or capturing.sees_inference_mode() or _may_use_autograd(graph):
         return traced
     return {**traced, "inference mode": None}
 

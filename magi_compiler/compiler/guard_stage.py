@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from magi_compiler._torch import dynamo
+from magi_compiler._torch.dynamo import capturing
 from magi_compiler.compiler import grad_modes
 from magi_compiler.compiler.bytecode import store_bytecode
 from magi_compiler.compiler.miss import CompileContext, Miss
@@ -22,7 +22,7 @@ class Guarded(NamedTuple):
     obstacles: list[str]  # why they cannot be stored, if so
 
 
-@dynamo.preserving_state
+@capturing.preserving_state
 def guard(
     miss: Miss, trace: Trace, split: Split, streamed: Mapping[int, str], used: Collection[str], context: CompileContext
 ) -> Guarded:

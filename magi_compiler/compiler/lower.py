@@ -9,7 +9,8 @@ import torch
 from torch.fx import GraphModule, Node
 
 from magi_compiler import tensors
-from magi_compiler._torch import dynamo, memory, shapes
+from magi_compiler._torch import memory, shapes
+from magi_compiler._torch.dynamo import capturing
 from magi_compiler.backends.protocol import Backend, CompileRequest
 from magi_compiler.compiler.miss import CompileContext
 from magi_compiler.config import CompileConfig
@@ -35,7 +36,7 @@ def split(module: GraphModule, inputs: Sequence[Any], backend: Backend, context:
     return _split(module, cut, backend, context)
 
 
-@dynamo.preserving_state  # which also leaves inference mode
+@capturing.preserving_state  # which also leaves inference mode
 def _split(
     module: GraphModule, cut: Callable[[Collection[str]], Split], backend: Backend, context: CompileContext
 ) -> Split:

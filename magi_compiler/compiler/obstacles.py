@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from magi_compiler._torch import dynamo
+from magi_compiler._torch.dynamo import capturing
 from magi_compiler.fingerprint.references import dependency_of
 from magi_compiler.graph.split import Split
 
@@ -49,4 +49,4 @@ def _names(node: Node, split: Split) -> list[str]:
 
 def _line(node: Node) -> str | None:
     frames = _FRAME.findall(node.stack_trace or "")
-    return dynamo.user_line([traceback.FrameSummary(file, int(line), name) for file, line, name in frames])
+    return capturing.user_line([traceback.FrameSummary(file, int(line), name) for file, line, name in frames])

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from magi_compiler import backends
-from magi_compiler._torch import dynamo
+from magi_compiler._torch.dynamo import capturing
 from magi_compiler.backends.protocol import Backend
 from magi_compiler.compiler import garbage, head_start
 from magi_compiler.compiler.miss import CompileContext
@@ -22,10 +22,10 @@ def compiling(context: CompileContext, arguments: Iterable[Any], afterwards: Exi
     for name in registry.declared_ops():
         context.dependencies[name]  # taken before tracing runs fake functions, which may change what they refer to
     try:
-        with dynamo.compiling(), garbage.uncollected():  # a backend imports its compiler here
+        with capturing.compiling(), garbage.uncollected():  # a backend imports its compiler here
             backend = backend_for(context)
             backends_session = backend.session()
-        with dynamo.compile_session():
+        with capturing.compile_session():
             afterwards.enter_context(garbage.collected_once())
             registry.check_names(context.config)
             with backends_session:

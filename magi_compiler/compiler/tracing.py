@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule
 
-from magi_compiler._torch import dynamo, guards, lifetimes, size_loops, state, versions, watch
+from magi_compiler._torch import state, versions
 from magi_compiler._torch.break_sites import accepting_breaks
-from magi_compiler._torch.dynamic_dims import SeenSizes
-from magi_compiler._torch.dynamo import Capture
+from magi_compiler._torch.dynamo import capturing, guards, lifetimes, size_loops, watch
+from magi_compiler._torch.dynamo.capturing import Capture
+from magi_compiler._torch.dynamo.dynamic_dims import SeenSizes
 from magi_compiler.cache.break_cache import GraphBreak
 from magi_compiler.cache.keys import Ingredients
 from magi_compiler.compiler import dim_choice, graph_breaks
@@ -48,7 +49,7 @@ def traced(miss: Miss, marks: Sequence[Mark], key: Ingredients, context: Compile
     context.progress.stage("tracing")
     is_offloaded, ambient = context.config.offload_config.model_cpu_offload, state.describe_state()
     device = devices.of_call(miss.args, miss.kwargs) if is_offloaded else None
-    with dynamo.weights_seen_on(device.where if device else None) as weights, versions.explaining_missing_names():
+    with capturing.weights_seen_on(device.where if device else None) as weights, versions.explaining_missing_names():
         capture = _capture(miss, marks, key, context)
     if (found := _better_split(capture, miss, len(context.cache.known_programs(key)))) is not None:
         capture.release()
@@ -66,17 +67,17 @@ def traced(miss: Miss, marks: Sequence[Mark], key: Ingredients, context: Compile
 def _capture(miss: Miss, marks: Sequence[Mark], key: Ingredients, context: CompileContext) -> Capture:
     histories = [program.history for program in context.cache.known_programs(key)]
 
-    @dynamo.preserving_state
+    @capturing.preserving_state
     def trace(hooks: AbstractContextManager[None]) -> Capture:
         with dim_choice.chosen(miss, marks, context, histories) as seen, watch.watching():
-            leaves = dynamo.breaking_at_new_leaves() if miss.accepts_breaks else nullcontext()
+            leaves = capturing.breaking_at_new_leaves() if miss.accepts_breaks else nullcontext()
             with leaves, lifetimes.respected(miss.accepts_breaks), _loops_left_to_python(miss, marks, seen):
                 with accepting_breaks(miss.accepts_breaks):
-                    return dynamo.capture(miss.signature.entry, miss.roots, seen, Scope, guards.is_plain_path, hooks)
+                    return capturing.capture(miss.signature.entry, miss.roots, seen, Scope, guards.is_plain_path, hooks)
 
     try:
         if context.config.reuse_layer_traces and versions.CAN_REUSE_LAYERS:
-            from magi_compiler._torch.layer_reuse.hooks import reusing_layers  # another torch may lack its names
+            from magi_compiler._torch.dynamo.layer_reuse.hooks import reusing_layers  # another torch may lack its names
 
             capture, reused = reusing_layers(trace)
             context.stats.reused_layers += reused
@@ -103,9 +104,9 @@ def _loops_left_to_python(miss: Miss, marks: Sequence[Mark], seen: SeenSizes) ->
 
 
 def _explained(error: Exception, miss: Miss, tag: str) -> BrokenGraph:
-    cause, stack = dynamo.cause_of(error), dynamo.traced_stack(error)
-    found = graph_breaks.describe(miss.signature.code, cause, stack, dynamo.met_fsdp(error))
-    is_raised = dynamo.may_be_users_error(error)
+    cause, stack = capturing.cause_of(error), capturing.traced_stack(error)
+    found = graph_breaks.describe(miss.signature.code, cause, stack, capturing.met_fsdp(error))
+    is_raised = capturing.may_be_users_error(error)
     is_lasting = not (is_raised and graph_breaks.may_pass(error))
     failure = BrokenGraph(tag, found._replace(is_lasting=is_lasting, loop_sizes=size_loops.sizes_behind(error)))
     failure.eager_may_fail_too = is_raised

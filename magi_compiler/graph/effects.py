@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from magi_compiler._torch import history, library, shapes, watch
-from magi_compiler._torch.watch import Observed
+from magi_compiler._torch import history, library, shapes
+from magi_compiler._torch.dynamo import watch
+from magi_compiler._torch.dynamo.watch import Observed
 from magi_compiler.graph import nodes
 from magi_compiler.graph.nodes import value_of
 

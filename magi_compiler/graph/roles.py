@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 import torch
 from torch.fx import Node
 
-from magi_compiler._torch import fx, int_arguments, library, regions, shapes
+from magi_compiler._torch import fx, library, regions, shapes
+from magi_compiler._torch.dynamo import int_arguments
 from magi_compiler.graph import nodes
 from magi_compiler.graph.analysis import Analysis
 from magi_compiler.graph.contexts import is_autocast

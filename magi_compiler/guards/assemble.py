@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from magi_compiler import tensors
-from magi_compiler._torch import guards as dynamo_guards
 from magi_compiler._torch import state
-from magi_compiler._torch.guards import Untranslatable
+from magi_compiler._torch.dynamo import guards as dynamo_guards
+from magi_compiler._torch.dynamo.guards import Untranslatable
 from magi_compiler.fingerprint.behaviour import gaps
 from magi_compiler.guards import steps
 from magi_compiler.guards.conditions import Condition, shape_conditions, shape_steps

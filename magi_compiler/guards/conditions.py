@@ -5,9 +5,9 @@ import builtins
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from magi_compiler._torch import guards as dynamo_guards
-from magi_compiler._torch.dynamo import Capture
-from magi_compiler._torch.guards import Untranslatable
+from magi_compiler._torch.dynamo import guards as dynamo_guards
+from magi_compiler._torch.dynamo.capturing import Capture
+from magi_compiler._torch.dynamo.guards import Untranslatable
 from magi_compiler.guards import steps
 from magi_compiler.guards.checks.shapes import SHAPE_NAMES, fields_of
 from magi_compiler.guards.sources import SourceNodes

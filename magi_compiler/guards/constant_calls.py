@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from magi_compiler._torch.guards import Untranslatable
+from magi_compiler._torch.dynamo.guards import Untranslatable
 from magi_compiler.fingerprint.literals import try_source
 from magi_compiler.fingerprint.references import reference_to
 from magi_compiler.guards import steps

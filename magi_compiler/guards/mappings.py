@@ -3,8 +3,8 @@
 import enum
 from typing import Any
 
-from magi_compiler._torch.containers import has_simple_keys, is_simple_key
-from magi_compiler._torch.guards import Untranslatable
+from magi_compiler._torch.dynamo.guards import Untranslatable
+from magi_compiler._torch.dynamo.repairs.containers import has_simple_keys, is_simple_key
 from magi_compiler.fingerprint.literals import try_source
 from magi_compiler.fingerprint.references import reference_to
 from magi_compiler.guards import steps

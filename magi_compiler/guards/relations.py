@@ -1,4 +1,4 @@
-"""Guards for what Dynamo leaves unguarded, made from the notes that `_torch/notes.py` took during the trace.
+"""Guards for what Dynamo leaves unguarded, made from the notes that `_torch/dynamo/repairs/notes.py` took during the trace.
 
 Most concern how objects relate: which are one and which are two, and in what order a container holds them.
 """
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from magi_compiler._torch.attributes import is_module_plumbing
-from magi_compiler._torch.guards import Guard, Untranslatable
+from magi_compiler._torch.dynamo.guards import Guard, Untranslatable
 from magi_compiler.fingerprint.behaviour import behaviour
 from magi_compiler.fingerprint.digests import is_versioned_module
 from magi_compiler.fingerprint.literals import try_source

@@ -8,9 +8,9 @@ import torch
 
 from magi_compiler import torchao_tensors
 from magi_compiler._torch import attributes, state
-from magi_compiler._torch import guards as dynamo_guards
-from magi_compiler._torch.dynamo import Capture
-from magi_compiler._torch.guards import Guard, Untranslatable
+from magi_compiler._torch.dynamo import guards as dynamo_guards
+from magi_compiler._torch.dynamo.capturing import Capture
+from magi_compiler._torch.dynamo.guards import Guard, Untranslatable
 from magi_compiler.fingerprint.contents import contents
 from magi_compiler.fingerprint.digests import is_versioned_module
 from magi_compiler.fingerprint.literals import try_source
@@ -207,7 +207,7 @@ def _subclass(translation: Translation, tensor: GuardNode) -> None:
         translation.tree.pin_address(kind)
 
 
-# By `Guard.meaning`. `_torch/guards.py` says which of Dynamo's kinds have each meaning.
+# By `Guard.meaning`. `_torch/dynamo/guards.py` says which of Dynamo's kinds have each meaning.
 RULES: dict[str, Callable[[Translation, GuardNode, Guard], None]] = {
     "identity": _identity,
     "type": _type,

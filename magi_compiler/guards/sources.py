@@ -5,10 +5,10 @@ import types
 from collections.abc import Collection
 from typing import Any
 
-from magi_compiler._torch import guards as dynamo_guards
 from magi_compiler._torch import state
-from magi_compiler._torch.dynamo import Capture
-from magi_compiler._torch.guards import Untranslatable
+from magi_compiler._torch.dynamo import guards as dynamo_guards
+from magi_compiler._torch.dynamo.capturing import Capture
+from magi_compiler._torch.dynamo.guards import Untranslatable
 from magi_compiler.guards.mappings import BareKey, is_named_key, key_node, load_by_key
 from magi_compiler.guards.scope import Scope
 from magi_compiler.guards.tree import GuardNode, GuardTree

@@ -11,7 +11,7 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from magi_compiler._torch.guards import Untranslatable
+from magi_compiler._torch.dynamo.guards import Untranslatable
 from magi_compiler._torch.versions import is_versioned_file
 from magi_compiler.fingerprint.digests import cell_values, nested_code
 from magi_compiler.fingerprint.literals import try_source

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from magi_compiler._torch import attributes, torch_callees
-from magi_compiler._torch import guards as dynamo_guards
-from magi_compiler._torch.dynamo import Capture
-from magi_compiler._torch.guards import Guard, Untranslatable
+from magi_compiler._torch import attributes
+from magi_compiler._torch.dynamo import guards as dynamo_guards
+from magi_compiler._torch.dynamo.capturing import Capture
+from magi_compiler._torch.dynamo.guards import Guard, Untranslatable
+from magi_compiler._torch.dynamo.repairs import torch_callees
 from magi_compiler.fingerprint.digests import is_versioned_module
 from magi_compiler.fingerprint.literals import try_source
 from magi_compiler.guards import steps

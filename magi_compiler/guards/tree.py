@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from magi_compiler._torch import attributes
-from magi_compiler._torch.guards import Untranslatable
+from magi_compiler._torch.dynamo.guards import Untranslatable
 from magi_compiler.fingerprint.identity import describe, describe_scope, describe_whole, module_of_scope
 from magi_compiler.fingerprint.literals import try_source
 from magi_compiler.guards import accessors, steps

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Interpreter, Node
 
-from magi_compiler._torch import fx, memory, shapes, watch
-from magi_compiler._torch.layer_reuse import twins
+from magi_compiler._torch import fx, memory, shapes
+from magi_compiler._torch.dynamo import watch
+from magi_compiler._torch.dynamo.layer_reuse import twins
 from magi_compiler.graph import nodes
 from magi_compiler.graph.effects import EFFECTS
 from magi_compiler.graph.nodes import value_of

@@ -7,7 +7,8 @@ from torch.fx import GraphModule, Node
 from torch.nn import functional as F
 
 from magi_compiler import tensors
-from magi_compiler._torch import fx, shapes, watch
+from magi_compiler._torch import fx, shapes
+from magi_compiler._torch.dynamo import watch
 from magi_compiler.config import CompileConfig
 from magi_compiler.graph import nodes
 from magi_compiler.graph.contexts import find_contexts

@@ -17,8 +17,9 @@ import networkx
 import torch
 from torch.fx import Node
 
-from magi_compiler._torch import library, partition, shapes
-from magi_compiler._torch.partition import Joint
+from magi_compiler._torch import library, shapes
+from magi_compiler._torch.inductor import partition
+from magi_compiler._torch.inductor.partition import Joint
 from magi_compiler.graph import nodes
 from magi_compiler.graph.nodes import value_of
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from magi_compiler import explain, magi_compile
-from magi_compiler._torch import draws
+from magi_compiler._torch.dynamo import draws
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import torch
 from support import agrees
 
 from magi_compiler import explain, magi_compile
-from magi_compiler._torch import inductor_shortcuts
+from magi_compiler._torch.inductor import shortcuts
 
 
 def generated_code(function, *arguments):
@@ -16,7 +16,7 @@ def generated_code(function, *arguments):
 
 
 def test_indices_with_divisions_get_the_same_kernels(inductor, monkeypatch, tmp_path):
-    strides = inductor_shortcuts.STRIDES
+    strides = shortcuts.STRIDES
 
     def function(x, scale):
         spread = (x * scale[:, None]).flatten(0, 1).softmax(-1)
@@ -28,7 +28,7 @@ def test_indices_with_divisions_get_the_same_kernels(inductor, monkeypatch, tmp_
             cached.cache_clear()
         monkeypatch.setenv("MAGI_COMPILE_CACHE_ROOT_DIR", str(tmp_path / name))
         found.append(generated_code(function, torch.randn(2, 19, 32), torch.randn(2, 32)).split("'''")[1:-1:2])
-        monkeypatch.setattr(inductor_shortcuts, "taken", contextlib.nullcontext)
+        monkeypatch.setattr(shortcuts, "taken", contextlib.nullcontext)
     assert found[0] == found[1] and "Vectorized" in "".join(found[0])
 
 

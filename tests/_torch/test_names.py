@@ -16,8 +16,8 @@ from magi_compiler._torch import names, versions
 
 PACKAGE = ROOT / "magi_compiler"
 importlib.import_module("torch._dynamo")  # some names are declared as attributes that its import adds
-for module in pkgutil.iter_modules(_torch.__path__):
-    importlib.import_module(f"{_torch.__name__}.{module.name}")
+for module in pkgutil.walk_packages(_torch.__path__, f"{_torch.__name__}."):
+    importlib.import_module(module.name)
 
 
 def exists(declared):

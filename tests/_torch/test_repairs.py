@@ -9,13 +9,14 @@ from torch import nn
 from torch._dynamo import config
 
 from magi_compiler import MagiError, magi_compile
-from magi_compiler._torch import dispatchers, dynamo_repairs, state, versions
+from magi_compiler._torch import state, versions
+from magi_compiler._torch.dynamo import dispatchers, repairs
 
 X = torch.tensor([-1.0, 0.5, 2.0, 3.0])
 
 
 def test_a_repair_whose_target_has_gone_is_an_error(monkeypatch):
-    for owner, name, _ in (each for each in dynamo_repairs._repairs(dict) if not isinstance(each, dispatchers.Rule)):
+    for owner, name, _ in (each for each in repairs._repairs(dict) if not isinstance(each, dispatchers.Rule)):
         if name in vars(object):  # every class has it
             continue
         with monkeypatch.context() as patch:
@@ -23,7 +24,7 @@ def test_a_repair_whose_target_has_gone_is_an_error(monkeypatch):
                 if name in vars(holder):
                     patch.delattr(holder, name)
             with pytest.raises(MagiError, match=rf"lacks .*\.{name}\b.*Install torch"):
-                with dynamo_repairs.repaired(dict):
+                with repairs.repaired(dict):
                     pass
     close(magi_compile(lambda x: x + 1)(X), X + 1)  # the repairs before the missing one were undone
 

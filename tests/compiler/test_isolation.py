@@ -18,8 +18,8 @@ from support import agrees, close, compiled_only, settings, unstored
 from torch import Tensor, nn
 
 from magi_compiler import MagiError, magi_compile, magi_register_custom_op, register_backend
-from magi_compiler._torch import inductor as torch_inductor
 from magi_compiler._torch import state
+from magi_compiler._torch.inductor import codegen as torch_inductor
 from magi_compiler.backends.eager import EagerBackend
 from magi_compiler.backends.inductor import scratch, toolchain
 from magi_compiler.kernels.operations import Gemm

@@ -15,7 +15,7 @@ from support import close, compiled_only, settings, twins
 from torch import nn
 
 from magi_compiler import MagiWarning, disabled, explain, magi_compile
-from magi_compiler._torch import dynamic_dims
+from magi_compiler._torch.dynamo import dynamic_dims
 
 TOKENS = {"vocab_size": 50, "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 2}
 LAYER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 4}

@@ -22,7 +22,8 @@ from magi_compiler import (
     set_enabled,
     switches,
 )
-from magi_compiler._torch import dynamo, versions
+from magi_compiler._torch import versions
+from magi_compiler._torch.dynamo import capturing
 
 X = torch.ones(3)
 
@@ -156,7 +157,7 @@ def test_on_error_still_compiles_other_calls_and_does_not_rerun_a_failing_kernel
 
 
 def test_a_private_name_that_is_gone(monkeypatch):
-    monkeypatch.delattr(dynamo.convert_frame, "fullgraph_capture")
+    monkeypatch.delattr(capturing.convert_frame, "fullgraph_capture")
     with pytest.raises(MagiError, match="lacks a private name.*fullgraph_capture.*on_error='eager'"):
         magi_compile(lambda x: x + 1)(X)
     with pytest.warns(MagiWarning, match="lacks a private name"):

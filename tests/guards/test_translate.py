@@ -6,7 +6,8 @@ import types
 import pytest
 import torch
 
-from magi_compiler._torch import dynamic_dims, dynamo, guards, state
+from magi_compiler._torch import state
+from magi_compiler._torch.dynamo import capturing, dynamic_dims, guards
 from magi_compiler.guards import steps
 from magi_compiler.guards.assemble import assemble
 from magi_compiler.guards.bind import CHECKS, Mismatch, bind
@@ -24,8 +25,8 @@ def scaled(x, options):
 def test_a_trace_becomes_guards_with_no_compile():
     signature, x = Signature(scaled), torch.ones(6, 3)
     roots = signature.bind(x, {"scale": 2})
-    with dynamo.compile_session(), dynamic_dims.marked([(x, 0, True)]):
-        capture = dynamo.capture(signature.entry, roots, dynamic_dims.SeenSizes([]), Scope, guards.is_plain_path)
+    with capturing.compile_session(), dynamic_dims.marked([(x, 0, True)]):
+        capture = capturing.capture(signature.entry, roots, dynamic_dims.SeenSizes([]), Scope, guards.is_plain_path)
         translation = translate(capture, signature.names, roots, {})
         made, obstacles = assemble(translation, state.describe_state(), [], {})
         assert not obstacles and assemble(translation, state.describe_state(), [], {}) == (made, [])

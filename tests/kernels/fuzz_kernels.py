@@ -7,7 +7,8 @@ import sys
 import torch
 from torch.nn import functional as F
 
-from magi_compiler._torch import inductor, onednn
+from magi_compiler._torch import onednn
+from magi_compiler._torch.inductor import codegen
 from magi_compiler.backends.inductor import load_call, toolchain
 from magi_compiler.kernels import registry
 from magi_compiler.kernels.operations import Convolution, Gemm
@@ -112,8 +113,8 @@ def product(dtype, matmuls):
 
 
 def main(cases):
-    with inductor.settings({}, trust_cpu_flags=True):
-        builds = toolchain.build_kernel_libraries(inductor.compiler_command(), Gemm)
+    with codegen.settings({}, trust_cpu_flags=True):
+        builds = toolchain.build_kernel_libraries(codegen.compiler_command(), Gemm)
     libraries = {name: load_call.kernel_library(build.result()) for name, build in builds.items()}
     dtypes = [torch.float32, *([torch.bfloat16] if onednn.supports(torch.bfloat16) else [])]
     torch.set_num_threads(1)

@@ -8,7 +8,7 @@ import torch
 from support import close, kernel_libraries
 from torch.nn import functional as F
 
-from magi_compiler._torch import inductor
+from magi_compiler._torch.inductor import codegen
 from magi_compiler.backends.inductor import toolchain
 from magi_compiler.kernels import registry
 from magi_compiler.kernels.operations import Gemm
@@ -138,8 +138,8 @@ def test_an_infinity_reaches_only_its_own_row_and_column(library, dtype, rows):
 
 def test_inductors_arithmetic_flags_do_not_reach_our_kernel():
     def built(values):
-        with inductor.settings(values, trust_cpu_flags=True):
-            command = inductor.compiler_command()
+        with codegen.settings(values, trust_cpu_flags=True):
+            command = codegen.compiler_command()
         return command.flags, toolchain.build_kernel_libraries(command, Gemm)
 
     usual_flags, usual = built({})

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from magi_compiler import MagiError, magi_compile, magi_register_custom_op
-from magi_compiler._torch import inductor as torch_inductor
+from magi_compiler._torch.inductor import codegen as torch_inductor
 from magi_compiler.backends.inductor import load_call
 from magi_compiler.demo import dit
 from magi_compiler.kernels import autotune, packed_weights

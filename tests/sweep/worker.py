@@ -40,11 +40,11 @@ def _exit_with_parent():
 
 
 def _precompile_header():
-    from magi_compiler._torch import inductor
+    from magi_compiler._torch.inductor import codegen
     from magi_compiler.backends.inductor import toolchain
 
-    with inductor.settings({}, trust_cpu_flags=True):
-        command = inductor.compiler_command()
+    with codegen.settings({}, trust_cpu_flags=True):
+        command = codegen.compiler_command()
     toolchain.start_header(command)
     assert toolchain._headers[command].process.wait() == 0
 

@@ -13,8 +13,10 @@ import torch
 from torch.fx import Node
 
 from magi_compiler import cpu, machine
-from magi_compiler._torch import eager_layouts, inductor, inductor_repairs, library, partition, shapes
+from magi_compiler._torch import library, shapes
+from magi_compiler._torch.dynamo import eager_layouts
 from magi_compiler._torch.generated import ATTENTION_BACKWARD, ATTENTION_FORWARD
+from magi_compiler._torch.inductor import codegen, partition, repairs
 from magi_compiler.backends.inductor import extract_call, load_call, rerun, scratch, stored_call, supported, toolchain
 from magi_compiler.backends.inductor.bindings import Kernel
 from magi_compiler.backends.inductor.load_bundle import source_digest
@@ -42,25 +44,25 @@ _ATTENTION_OPS = {ATTENTION_FORWARD: AttentionForward, ATTENTION_BACKWARD: Atten
 def inductor_settings(config: CompileConfig) -> dict[str, Any]:
     options = config.inductor_options
     chosen = (
-        inductor.mode_settings(options)
+        codegen.mode_settings(options)
         if isinstance(options, str)
         else {k.replace("-", "_"): v for k, v in options.items()}
     )
     for name in chosen:
-        if name not in inductor.setting_names():
-            hint = suggest(name, inductor.setting_names())
+        if name not in codegen.setting_names():
+            hint = suggest(name, codegen.setting_names())
             raise ConfigError(f"inductor_options names {name!r}, which Inductor does not have.{hint}")
-    for name in filter(chosen.get, inductor.UNSAFE_SETTINGS):
+    for name in filter(chosen.get, codegen.UNSAFE_SETTINGS):
         warn(f"inductor_options turns on {name}, which is ignored: it is not safe for pieces that layers share.")
     switches = {
-        inductor.MAX_AUTOTUNE: config.enable_inductor_max_autotune,
-        inductor.COORDINATE_DESCENT: config.enable_inductor_coordinate_descent_tuning,
+        codegen.MAX_AUTOTUNE: config.enable_inductor_max_autotune,
+        codegen.COORDINATE_DESCENT: config.enable_inductor_coordinate_descent_tuning,
     }
     return {
-        **inductor.DEFAULT_SETTINGS,
+        **codegen.DEFAULT_SETTINGS,
         **{name: True for name, is_on in switches.items() if is_on},
         **chosen,
-        **dict.fromkeys(inductor.UNSAFE_SETTINGS, False),
+        **dict.fromkeys(codegen.UNSAFE_SETTINGS, False),
     }
 
 
@@ -107,17 +109,17 @@ class InductorCompiler:
     def _settings(self, piece: Piece | None = None) -> AbstractContextManager[None]:
         # torchao's `quantize_` turns coordinate descent on for the whole process. Its own tensors gain from that, but
         # any other piece would need Inductor at each restart, and be tuned again.
-        own = {inductor.COORDINATE_DESCENT: False} if piece and _takes_plain_tensors(piece) else {}
-        uses_templates = any(self._values.get(name) for name in inductor.TEMPLATE_SETTINGS)
-        return inductor.settings({**own, **self._values}, not uses_templates, self._config.cpu_target)
+        own = {codegen.COORDINATE_DESCENT: False} if piece and _takes_plain_tensors(piece) else {}
+        uses_templates = any(self._values.get(name) for name in codegen.TEMPLATE_SETTINGS)
+        return codegen.settings({**own, **self._values}, not uses_templates, self._config.cpu_target)
 
     @contextmanager
     def session(self) -> Iterator[None]:
         if torch.cuda.is_initialized():
-            inductor.start_triton_workers()
+            codegen.start_triton_workers()
         elif toolchain.is_header_worthwhile():
-            with self._settings(), suppress(inductor.NoCompiler):
-                command = inductor.compiler_command()
+            with self._settings(), suppress(codegen.NoCompiler):
+                command = codegen.compiler_command()
                 self._header_timer = threading.Timer(_HEADER_DELAY_SECONDS, toolchain.start_header, [command])
                 self._header_timer.start()
         try:
@@ -139,18 +141,18 @@ class InductorCompiler:
         with self._working_on(request.piece):
             pending = _as_bare_call(request, self._config) or _with_autograd(request, self._config)
             if pending.builds or pending.kernel_libraries:
-                pending.extensions = toolchain.extensions_in(inductor.compiler_command(), pending.kernel_libraries)
+                pending.extensions = toolchain.extensions_in(codegen.compiler_command(), pending.kernel_libraries)
             return pending
 
     def compile_attention(self) -> Pending | None:
-        with self._settings(), suppress(inductor.NoCompiler):
+        with self._settings(), suppress(codegen.NoCompiler):
             libraries = _libraries_for(frozenset(), Attention)  # the program's key would not cover an extension
             return Pending(Artifact({"form": "attention"}, backend="inductor"), [], libraries, set())
         return None
 
     def start_matrix_kernels(self, dtypes: Collection[torch.dtype]) -> None:
         if toolchain.cores() > 1 and manager.tunes_kernels(self._config) and not torch.cuda.is_initialized():
-            with self._settings(), suppress(inductor.NoCompiler):
+            with self._settings(), suppress(codegen.NoCompiler):
                 _libraries_for(_extensions_for(dtypes, self._config), Gemm)
 
     def recomputations(self, request: CompileRequest) -> list[SavePlan]:
@@ -163,7 +165,7 @@ class InductorCompiler:
             with self._settings(piece), piece.in_modes():
                 yield
         except Exception as error:
-            if inductor.needs_unknown_size(error):
+            if codegen.needs_unknown_size(error):
                 raise Uncompilable("Inductor needs a data-dependent size's value") from None
             if isinstance(error, MagiError):
                 raise
@@ -171,7 +173,7 @@ class InductorCompiler:
 
 
 def _explained(error: Exception) -> CompileError:
-    if inductor.lacks_compiler(error):
+    if codegen.lacks_compiler(error):
         return CompileError(
             f"There is no working C++ compiler ({machine.wanted_compiler()} was tried), and CPU kernels need one. "
             "Install g++, set CXX to a compiler, use a cache built on a like machine, or set backend='eager'."
@@ -188,10 +190,10 @@ class _DeferredKernels:
 
     def __init__(self) -> None:
         self.by_source: dict[str, Kernel] = {}  # by the digest of their source
-        self.command: inductor.CompilerCommand | None = None
+        self.command: codegen.CompilerCommand | None = None
 
     def add(self, argument_types: Sequence[str], source: str) -> Callable[..., None]:
-        self.command = self.command or inductor.compiler_command()
+        self.command = self.command or codegen.compiler_command()
         name = source_digest(argument_types, source)
         key = digest(name, *self.command.flags)
         self.by_source[name] = Kernel(key, tuple(argument_types), source)
@@ -204,7 +206,7 @@ class _DeferredKernels:
 class _Generated(NamedTuple):
     """The result of one run of Inductor, in which nothing has been built yet."""
 
-    compiled: inductor.Compiled
+    compiled: codegen.Compiled
     kernels: _DeferredKernels
     examples: shapes.Examples
 
@@ -212,8 +214,8 @@ class _Generated(NamedTuple):
 def _generate(request: CompileRequest, module: torch.fx.GraphModule, is_bundle: bool) -> _Generated:
     piece, examples, kernels = request.piece, request.new_examples(), _DeferredKernels()
     _hold_to_traced_layouts(module, piece)
-    with inductor_repairs.repaired(piece.opaque_ops(), piece.touches_written_memory(), piece.rounds_on_purpose()):
-        compiled = inductor.compile_module(module, examples, scratch.new_folder(), kernels.add, is_bundle)
+    with repairs.repaired(piece.opaque_ops(), piece.touches_written_memory(), piece.rounds_on_purpose()):
+        compiled = codegen.compile_module(module, examples, scratch.new_folder(), kernels.add, is_bundle)
     return _Generated(compiled, kernels, examples)
 
 
@@ -259,7 +261,7 @@ def _dtypes_in(piece: Piece) -> set[torch.dtype]:
 
 
 def _libraries_for(extensions: frozenset[str], *operations: type) -> "dict[str, Future[bytes]]":
-    builds = (toolchain.build_kernel_libraries(inductor.compiler_command(), each, extensions) for each in operations)
+    builds = (toolchain.build_kernel_libraries(codegen.compiler_command(), each, extensions) for each in operations)
     return {name: build for each in builds for name, build in each.items()}
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from magi_compiler._torch import generated
-from magi_compiler._torch.inductor import BareCall
+from magi_compiler._torch.inductor.codegen import BareCall
 from magi_compiler.backends.inductor import extract_gpu_call, fewer_views, quicker_calls
 from magi_compiler.backends.inductor.plan import Plan
 from magi_compiler.backends.inductor.plan_call import plan_call

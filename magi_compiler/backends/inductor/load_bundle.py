@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
-from magi_compiler._torch import dynamo, generated, history, inductor
+from magi_compiler._torch import generated, history
+from magi_compiler._torch.dynamo import capturing
+from magi_compiler._torch.inductor import codegen
 from magi_compiler.backends.inductor import load_call, load_training, scratch
 from magi_compiler.fingerprint.digests import digest
 from magi_compiler.kernels.autotune import Tuner
@@ -35,10 +37,10 @@ def load_bundle(artifact: Artifact, tuner: Tuner) -> PieceFunction:
     if artifact.live:
         function = artifact.live[0]
     else:
-        with dynamo.compiling(), _folder_for(artifact) as folder:
-            function = inductor.deserialise(artifact.files["bundle"], folder, stored_kernel, site, empty)
+        with capturing.compiling(), _folder_for(artifact) as folder:
+            function = codegen.deserialise(artifact.files["bundle"], folder, stored_kernel, site, empty)
         if code["tunes_attention"]:
-            inductor.replace_ops(folder, load_training.attention_ops(artifact, tuner))
+            codegen.replace_ops(folder, load_training.attention_ops(artifact, tuner))
     if code["results_fed"] is not None:
         function = functools.partial(_with_eagers_gradients, function, code["results_fed"])
     return load_training.watching_repeats(artifact, taking_list(function))

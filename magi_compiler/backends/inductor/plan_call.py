@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from magi_compiler._torch import generated
-from magi_compiler._torch.buffer_layouts import BufferLayout, Layouts
+from magi_compiler._torch.inductor.buffer_layouts import BufferLayout, Layouts
 from magi_compiler.backends.inductor import plan
 from magi_compiler.backends.inductor.plan import Plan, Step, Storage, Unplannable, Value
 from magi_compiler.backends.inductor.plan_integers import Integers

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from magi_compiler._torch import inductor, state
+from magi_compiler._torch import state
+from magi_compiler._torch.inductor import codegen
 from magi_compiler.backends.inductor.extract_call import ExtractedCall
 from magi_compiler.fingerprint.digests import digest
 from magi_compiler.fingerprint.literals import to_source
@@ -10,7 +11,7 @@ from magi_compiler.runtime.program import Artifact
 from magi_compiler.tensors import flat
 
 
-def add(artifact: Artifact, bare: inductor.BareCall, call: ExtractedCall) -> dict[str, Any]:
+def add(artifact: Artifact, bare: codegen.BareCall, call: ExtractedCall) -> dict[str, Any]:
     """Adds its binary data to the artifact's files, and returns the rest."""
     stored = {"source": call.source, "kernels": call.kernels, "constants": add_constants(artifact, bare), "gpu": None}
     if (gpu := bare.gpu) is None:
@@ -26,7 +27,7 @@ def add(artifact: Artifact, bare: inductor.BareCall, call: ExtractedCall) -> dic
     return {**stored, "gpu": {**vars(gpu), "kernels": kernels, "constants": constants}}
 
 
-def add_constants(artifact: Artifact, bare: inductor.BareCall) -> dict[str, tuple[str, str]]:
+def add_constants(artifact: Artifact, bare: codegen.BareCall) -> dict[str, tuple[str, str]]:
     """Adds their bytes to the artifact's files. Returns the file and the layout of each, by its name in the code."""
     stored = {}
     for name, tensor in bare.constants.items():

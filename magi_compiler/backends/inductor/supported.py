@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from magi_compiler._torch import eager_layouts, inductor_repairs, library, shapes, wide_ints
+from magi_compiler._torch import library, shapes
+from magi_compiler._torch.dynamo import eager_layouts
+from magi_compiler._torch.inductor import repairs, wide_ints
 from magi_compiler.graph import nodes
 from magi_compiler.graph.effects import effects_of, subgraphs_of
 from magi_compiler.graph.nodes import value_of
@@ -16,9 +18,9 @@ def is_supported(node: Node) -> bool:
     effects = effects_of(node)
     if eager_layouts.MISPREDICTED in node.meta or _is_computed_differently(node):
         return False
-    if any(op in inductor_repairs.ALWAYS_CONTIGUOUS for op in effects.ops):
+    if any(op in repairs.ALWAYS_CONTIGUOUS for op in effects.ops):
         return all(shapes.is_plainly_contiguous(each) for each in nodes.tensors_in(value_of(node)))
-    return all(op.overloadpacket in inductor_repairs.COMPILED_DRAWS for op in effects.draws)
+    return all(op.overloadpacket in repairs.COMPILED_DRAWS for op in effects.draws)
 
 
 def _is_computed_differently(node: Node) -> bool:

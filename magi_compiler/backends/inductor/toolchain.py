@@ -15,7 +15,7 @@ from pathlib import Path
 
 from magi_compiler import cpu
 from magi_compiler._torch.generated import PYTHON_LIBRARY
-from magi_compiler._torch.inductor import CompilerCommand
+from magi_compiler._torch.inductor.codegen import CompilerCommand
 from magi_compiler.backends.inductor import bindings, scratch
 from magi_compiler.backends.inductor.bindings import Kernel
 from magi_compiler.errors import CompileError

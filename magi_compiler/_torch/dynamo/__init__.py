@@ -1,0 +1,1 @@
+"""Tracing with Dynamo. `capturing` drives a trace, `guards` reads its guards, and `repairs/` corrects it."""

@@ -1,0 +1,130 @@
+"""Graph breaks at code whose backward Dynamo would trace inexactly. Python then runs it, and autograd its backward."""
+
+import enum
+import functools
+import sys
+import types
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._dynamo.variables import PythonModuleVariable, TensorVariable, UserFunctionVariable, higher_order_ops
+from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables.misc import AutogradFunctionContextVariable
+
+from magi_compiler._torch import regions, versions
+from magi_compiler._torch.dynamo import dispatchers
+from magi_compiler._torch.dynamo.breaks import break_graph
+from magi_compiler._torch.names import name_in, word_in
+
+_MATERIALIZE = word_in("torch.autograd.function", "materialize_grads")  # an attribute of a function's context
+_DISABLE_HOOKS = name_in("torch._C._autograd", "_saved_tensors_hooks_disable")
+_LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
+_NEVER_REBOUND = (Callable, types.ModuleType, enum.Enum)  # code, and names for constants
+
+
+def _trace_backward(original: Any, function: Any, frame: Any, context: Any, *args: Any) -> Any:
+    """Dynamo traces the backward of an `autograd.Function` right after its forward, and with every gradient."""
+    effects = frame.output.side_effects
+    if effects.has_pending_mutation_of_attr(context, _MATERIALIZE):
+        if not effects.load_attr(context, _MATERIALIZE).as_python_constant():
+            break_graph(
+                "An autograd.Function calls set_materialize_grads(False).",
+                "Python runs it, so that its backward gets None for an unused output.",
+            )
+    read: list[str] = []
+    with dispatchers.applying([dispatchers.OnInstruction(_LOADS, functools.partial(_noting_state, read))]):
+        traced = original(function, frame, context, *args)
+    if read:
+        break_graph(
+            f"The backward of an autograd.Function reads `{read[0]}`, which may have changed since forward.",
+            "Python runs it. To compile it, have forward put that value on `ctx`.",
+        )
+    return traced
+
+
+@contextmanager
+def _noting_state(read: list[str], frame: Any, instruction: Any) -> Iterator[None]:
+    """Add the instruction's name to `read` if it loads a value that other code could change before backward."""
+    owner = frame.stack[-1].realize() if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD") else None
+    depth = len(frame.stack) - (owner is not None)
+    yield
+    if versions.is_versioned_file(frame.f_code.co_filename):
+        return
+    loaded = [each.realize() for each in frame.stack[depth:] if type(each).__name__ != "NullVariable"]
+    if isinstance(owner, AutogradFunctionContextVariable):  # forward fixed the attribute, but not what it refers to
+        is_state = any(each.source is not None and issubclass(_type_of(each), dict | list | set) for each in loaded)
+    else:
+        is_state = _is_outside(frame, instruction, owner) and any(map(_may_change, loaded))
+    if is_state:
+        read.append(instruction.argval)
+
+
+def _is_outside(frame: Any, instruction: Any, owner: Any) -> bool:
+    """Whether the instruction loads from something that lives on outside the call of the function."""
+    if instruction.opname == "LOAD_DEREF":
+        return instruction.argval in frame.f_code.co_freevars and isinstance(frame.funcvar, UserFunctionVariable)
+    if isinstance(owner, PythonModuleVariable):
+        return owner.value.__name__.partition(".")[0] not in ("torch", "numpy", *sys.stdlib_module_names)
+    return owner is None or (owner.source is not None and not isinstance(owner, TensorVariable) and _has_state(owner))
+
+
+def _has_state(owner: Any) -> bool:
+    return not issubclass(_type_of(owner), (tuple, enum.Enum, torch.device, torch.dtype, torch.finfo))
+
+
+def _may_change(variable: Any) -> bool:
+    """A variable whose type Dynamo does not know stands for a bound method."""
+    kind = _type_of(variable)
+    return issubclass(kind, torch.nn.Module) or not issubclass(kind, _NEVER_REBOUND)  # type: ignore[arg-type]
+
+
+def _type_of(variable: Any) -> type:
+    try:
+        return variable.python_type()  # type: ignore[no-any-return]
+    except NotImplementedError:
+        return types.MethodType
+
+
+def _trace_checkpoint(original: Any, checkpoint: Any, frame: Any, args: Any, kwargs: Any) -> Any:
+    """Dynamo traces every checkpoint as if it were not reentrant.
+
+    A reentrant one is a single step of autograd's, which sees only the tensors that it is directly given and returns.
+    """
+    option = kwargs.get("use_reentrant")
+    result = original(checkpoint, frame, args, kwargs)
+    if option is not None and option.as_python_constant() is False:
+        return result
+    if _refuses_hooks(frame.output):
+        break_graph(
+            "A checkpoint with use_reentrant=True holds torch.func.grad or its kin, which only that kind allows."
+        )
+    differentiable: list[Any] = []
+    VariableTracker.visit(lambda each: differentiable.append(each) if _needs_grad(each) else None, result)
+    is_flat = issubclass(_type_of(result), tuple)
+    seen = list(filter(_needs_grad, result.unpack_var_sequence(frame) if is_flat else [result]))
+    if torch.is_grad_enabled() and differentiable:
+        if not any(map(_needs_grad, args[1:])) or not set(map(id, differentiable)) <= {id(t.realize()) for t in seen}:
+            break_graph(
+                "A checkpoint with use_reentrant=True gives no gradient to some of what it computes from.",
+                "Python runs it. With use_reentrant=False it is compiled, and its weights get their gradients.",
+            )
+    return result
+
+
+def _refuses_hooks(output: Any) -> bool:
+    """Whether the body of the checkpoint that was just traced turns saved-tensor hooks off."""
+    call = next(node for node in reversed(output.graph.nodes) if regions.is_checkpoint(node.target))
+    body = output.nn_modules[call.args[0].target]
+    return any(getattr(node.target, "__name__", None) == _DISABLE_HOOKS for node in body.graph.nodes)
+
+
+def _needs_grad(variable: Any) -> bool:
+    return isinstance(variable, TensorVariable) and bool(variable.requires_grad)
+
+
+REPAIRS = [
+    (higher_order_ops.AutogradFunctionApplyVariable, "trace_backward_graph", _trace_backward),
+    (higher_order_ops.CheckpointHigherOrderVariable, "_call_function", _trace_checkpoint),
+]

@@ -1,0 +1,64 @@
+"""Writes to a class's attributes. Dynamo keeps one pending, and shows it only to code that reads from that very class.
+
+Any other way to the attribute, such as through an instance or a subclass, is a graph break.
+"""
+
+from typing import Any
+
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.side_effects import SideEffects
+from torch._dynamo.source import AttrSource
+from torch._dynamo.variables import ConstantVariable, UserDefinedClassVariable
+
+from magi_compiler._torch import versions
+from magi_compiler._torch.dynamo.breaks import Stack, break_graph, current_stack
+from magi_compiler._torch.dynamo.dispatchers import OnBuiltin, Rule, on_attribute_reads
+
+_CAUSE = "It sets an attribute of a class, and may then read it in another way", "Python sets it first."
+
+
+class _ClassWrites:
+    def __init__(self) -> None:
+        self._written: dict[str, tuple[Any, Stack]] = {}  # the class's variable and the line, by the attribute's name
+
+    def stored(self, original: Any, effects: Any, owner: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        if issubclass(type(owner), UserDefinedClassVariable):
+            if name.startswith("__") and name.endswith("__"):  # operators read these with no instruction to show it
+                break_graph(*_CAUSE, at=current_stack())
+            if self._written.setdefault(name, (owner, current_stack()))[0].value is not owner.value:
+                break_graph(*_CAUSE, at=current_stack())
+        return original(effects, owner, name, *args, **kwargs)
+
+    def read(self, frame: Any, owner: Any, name: str, is_test: bool) -> None:
+        if name == "__dict__":
+            self._read_whole(owner)
+        elif name in self._written and (is_test or owner.realize() is not self._written[name][0]):
+            break_graph(*_CAUSE, at=self._written[name][1])
+
+    def listed(self, original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
+        for owner in args:
+            self._read_whole(owner)
+        return original(builtin, frame, args, kwargs)
+
+    def _read_whole(self, owner: Any) -> None:
+        for _, site in self._written.values():
+            if isinstance(owner, UserDefinedClassVariable):
+                break_graph(*_CAUSE, at=site)
+
+
+def _guard_literal(original: Any, kind: Any, frame: Any, name: str) -> Any:
+    """Before torch 2.13, a number or a string that is read from a class is compiled in with no guard."""
+    value = original(kind, frame, name)
+    if type(value) is ConstantVariable and value.source is None and kind.source and not name.startswith("__"):
+        install_guard(AttrSource(kind.source, name).make_guard(GuardBuilder.CONSTANT_MATCH))
+    return value
+
+
+def repairs() -> list[Rule | tuple[Any, str, Any]]:
+    writes = _ClassWrites()
+    return [
+        (SideEffects, "store_attr", writes.stored),
+        *on_attribute_reads(writes.read),
+        OnBuiltin([vars, dir], writes.listed),
+        *([(UserDefinedClassVariable, "var_getattr", _guard_literal)] if versions.release() < (2, 13) else []),
+    ]

@@ -1,0 +1,256 @@
+"""Repairs that keep Dynamo from guarding more of a dict or a list than the traced code read.
+
+Without them, a registry that gains an entry and a log that gains a line would each cost a trace. Each can go when
+Dynamo is as sparing.
+"""
+
+import collections
+import enum
+import inspect
+import itertools
+import sys
+import types
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch._dynamo import variables
+from torch._dynamo.bytecode_transformation import create_instruction
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.variables import dicts
+from torch._dynamo.variables.lists import BaseListVariable
+
+from magi_compiler._torch.dynamo.repairs import notes
+from magi_compiler._torch.patches import replaced, undone
+
+_LITERAL_KEYS = (str, bytes, int, float, bool, type(None), torch.dtype, torch.device)
+_IN_PLACE_ADD = 13  # the argument of BINARY_OP for `+=`
+# Up to torch 2.14, the method takes a list that holds the key.
+_TESTS_HASHED_KEYS = "key" in inspect.signature(dicts.ConstDictVariable.install_dict_contains_guard).parameters
+
+
+def is_simple_key(key: Any) -> bool:
+    """Whether a guard can look it up by itself, rather than by its position among the keys."""
+    if isinstance(key, types.FunctionType):
+        return getattr(sys.modules.get(key.__module__), key.__qualname__, None) is key
+    return isinstance(key, type | enum.Enum) or _is_literal(key)
+
+
+def _is_literal(key: Any) -> bool:
+    return all(map(_is_literal, key)) if type(key) is tuple else type(key) in _LITERAL_KEYS and key == key
+
+
+def has_simple_keys(value: Any) -> bool:
+    return isinstance(value, dict) and all(map(is_simple_key, dict.keys(value)))
+
+
+def _built_without_length(original: Any, builder: Any, value: Any) -> tuple[Any, bool]:
+    """The value's variable, and whether Dynamo would have guarded its length."""
+    withheld: list[Any] = []
+
+    def install_guards(*guards: Any) -> Any:
+        withheld.extend(each for each in guards if each is GuardBuilder.SEQUENCE_LENGTH)
+        kept = (GuardBuilder.TYPE_MATCH if each is GuardBuilder.SEQUENCE_LENGTH else each for each in guards)
+        return type(builder).install_guards(builder, *kept)
+
+    builder.install_guards = install_guards
+    try:
+        return original(builder, value), bool(withheld)
+    finally:
+        vars(builder).pop("install_guards", None)
+
+
+class Lookups:
+    """Has a dict with simple keys read by key, in one trace.
+
+    Dynamo reads by position if the dict is a subclass or has a class for a key. It then guards the length of a
+    subclass, and all the keys if one that came from a variable was absent. Code that sees the whole dict still gets a
+    guard on all its keys, from Dynamo or from a note.
+    """
+
+    def __init__(self) -> None:
+        self._keys: dict[Any, list[Any]] = {}  # by the source of the dict
+        self._by_position: set[Any] = set()  # the sources of those that Dynamo reads by position
+
+    def built(self, original: Any, builder: Any, value: Any) -> Any:
+        if not has_simple_keys(value):
+            return original(builder, value)
+        self._keys[builder.source] = list(dict.keys(value))
+        variable, is_subclass = _built_without_length(original, builder, value)
+        if is_subclass or not all(map(variables.ConstantVariable.is_literal, dict.keys(value))):
+            self._by_position.add(builder.source)
+            notes.read_by_key(builder.source)
+        return variable
+
+    def key_loaded(self, original: Any, source: Any, codegen: Any) -> None:
+        """The bytecode must find an item where the guards did."""
+        if source.base in self._by_position:
+            codegen.append_output(codegen.create_load_const_unchecked(self._keys[source.base][source.index]))
+        else:
+            original(source, codegen)
+
+    def seen_whole(self, original: Any, mapping: Any, *args: Any) -> Any:
+        """Dynamo folds `bool(d)`, `any(d)` and `str([d])` to constants, and does not guard that no key is added."""
+        result = original(mapping, *args)
+        if mapping.source in self._keys:
+            mapping.install_dict_keys_match_guard()
+        return result
+
+    def negated(self, original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
+        """Dynamo compiles in `not d` with no guard."""
+        if isinstance(mapping := args[0].realize(), variables.ConstDictVariable):
+            mapping.install_dict_keys_match_guard()
+        return original(builtin, frame, args, kwargs)
+
+    def measured(self, original: Any, mapping: Any) -> Any:
+        if mapping.source in self._by_position:
+            mapping.install_dict_keys_match_guard()
+        return original(mapping)
+
+    def item_read(self, original: Any, mapping: Any, frame: Any, key: Any) -> Any:
+        """The code depends on the key being there, even if it never uses the value."""
+        if mapping.source in self._by_position and key in mapping:
+            mapping.install_dict_contains_guard(frame, _as_tested(key))
+        return original(mapping, frame, key)
+
+    def tested(self, original: Any, mapping: Any, frame: Any, tested: Any, *more: Any, **options: Any) -> None:
+        if mapping.source in self._keys and not frame.output.side_effects.is_modified(mapping):
+            key = (tested.vt if _TESTS_HASHED_KEYS else tested[0]).realize()
+            constant = key.as_python_constant() if key.is_python_constant() else object()
+            if not is_simple_key(constant):
+                if mapping.source in self._by_position:  # such an object may still equal one of the keys
+                    mapping.install_dict_keys_match_guard()
+            elif key.source is not None and _is_literal(constant):
+                tested = _as_tested(variables.ConstantVariable.create(constant))
+            elif key.source is not None:
+                install_guard(key.source.make_guard(GuardBuilder.ID_MATCH))
+                # Dynamo hashes some variables, such as NumPy's classes, by their source, and would not find this one.
+                is_present = key in mapping
+                with replaced(type(mapping), "__contains__", lambda *_: is_present):
+                    return original(mapping, frame, _as_tested(_sourceless(key)), *more, **options)  # type: ignore[no-any-return]
+        original(mapping, frame, tested, *more, **options)
+
+
+def hashes_harmlessly(original: Any, key: Any) -> bool:
+    """Torch 2.16 guards all of an OrderedDict if hashing a key runs Python code, even if that is only `Enum`'s own."""
+    return original(key) or (type(key).__hash__ is enum.Enum.__hash__ and type(key).__eq__ is object.__eq__)
+
+
+def _as_tested(key: Any) -> Any:
+    """A key as `install_dict_contains_guard` takes it."""
+    return dicts.HashableTracker(key) if _TESTS_HASHED_KEYS else [key]
+
+
+def _sourceless(variable: Any) -> Any:
+    twin = object.__new__(type(variable))
+    vars(twin).update(vars(variable), source=None)
+    return twin
+
+
+class Appends:
+    """Guards the length of a list or a deque only once the trace has looked at its items.
+
+    Dynamo guards it on sight, and replays an `append` by writing all the items again. Here, what was added to a list
+    that nothing has looked at is replayed by `extend`.
+    """
+
+    def __init__(self) -> None:
+        self._unread: dict[int, Any] = {}  # the variables, by their id
+        self._added: collections.Counter[int] = collections.Counter()
+        self._growing: Any = None
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Whatever Dynamo does with a list, it gets the items from this attribute. Its bookkeeping uses `__dict__`."""
+
+        def get(variable: Any) -> Any:
+            if variable is not self._growing:
+                self._read(variable)
+            return vars(variable)["items"]
+
+        def put(variable: Any, items: Any) -> None:
+            if variable is not self._growing:
+                self._read(variable)
+            vars(variable)["items"] = items
+
+        def undo() -> None:
+            if "items" in vars(BaseListVariable):
+                del BaseListVariable.items  # type: ignore[misc]
+
+        with undone(undo):
+            BaseListVariable.items = property(get, put)  # type: ignore[assignment]
+            yield
+
+    def _read(self, variable: Any) -> None:
+        if self._unread.pop(id(variable), None) is not None:
+            install_guard(variable.source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
+
+    def built(self, original: Any, builder: Any, value: Any) -> Any:
+        if type(value) not in (list, collections.deque):
+            return original(builder, value)
+        variable, is_withheld = _built_without_length(original, builder, value)
+        if is_withheld and isinstance(variable, BaseListVariable) and variable.source is not None:
+            self._unread[id(variable)], self._added[id(variable)] = variable, 0
+        elif is_withheld:
+            builder.install_guards(GuardBuilder.SEQUENCE_LENGTH)
+        return variable
+
+    def cloned(self, original: Any, variable: Any, **changes: Any) -> Any:
+        self._read(variable)
+        return original(variable, **changes)
+
+    def call(self, original: Any, frame: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        function = function.realize()
+        owner, method = vars(function).get("obj"), notes.method_name(function)
+        if method not in ("append", "extend") or owner is None or len(args) != 1 or kwargs:
+            return original(frame, function, args, kwargs)
+        with self._grown(owner, args if method == "append" else _items(args[0])):
+            return original(frame, function, args, kwargs)
+
+    def added_in_place(self, frame: Any, instruction: Any) -> AbstractContextManager[None] | None:
+        if self._unread and (instruction.opname == "INPLACE_ADD" or instruction.arg == _IN_PLACE_ADD):
+            owner, other = frame.stack[-2:]
+            if isinstance(owner.realize(), BaseListVariable):
+                return self._grown(owner, _items(other))
+        return None
+
+    @contextmanager
+    def _grown(self, owner: Any, added: Any) -> Iterator[None]:
+        """Dynamo adds these items to the list in this block, which does not count as reading it."""
+        owner = owner.realize()
+        if added is None or id(owner) not in self._unread:
+            yield
+            return
+        self._growing = owner
+        try:
+            yield
+        finally:
+            self._growing = None
+        self._added[id(owner)] += len(added)
+
+    def replayed(self, original: Any, effects: Any, codegen: Any, *args: Any, **kwargs: Any) -> Any:
+        """Dynamo generates the bytecode twice, so the lists stay marked as changed."""
+        changed = {id(each) for each in effects._get_modified_vars()}
+        grown = [each for key, each in self._unread.items() if key in changed]
+        for variable in grown:
+            added = list(itertools.islice(reversed(vars(variable)["items"]), self._added[id(variable)]))[::-1]
+            codegen(variable.source)
+            codegen.load_method("extend")
+            codegen.foreach(added)
+            codegen.append_output(create_instruction("BUILD_TUPLE", arg=len(added)))
+            codegen.call_method(1)
+            codegen.append_output(create_instruction("POP_TOP"))
+            variable.mutation_type.is_modified = False
+        try:
+            return original(effects, codegen, *args, **kwargs)
+        finally:
+            for variable in grown:
+                variable.mutation_type.is_modified = True
+
+
+def _items(variable: Any) -> list[Any] | None:
+    """None unless it is a plain sequence. Any other could run code as it is iterated."""
+    variable = variable.realize()
+    is_plain = isinstance(variable, variables.ListVariable | variables.TupleVariable)
+    return list(variable.items) if is_plain else None

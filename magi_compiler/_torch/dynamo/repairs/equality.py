@@ -1,0 +1,100 @@
+"""Objects that Dynamo compares otherwise than Python does."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.variables import (
+    BuiltinVariable,
+    ConstantVariable,
+    TupleVariable,
+    UserDefinedObjectVariable,
+    UserMethodVariable,
+)
+from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables.tensor import NumpyNdarrayVariable, TensorVariable
+
+from magi_compiler._torch import versions
+from magi_compiler._torch.dynamo.breaks import break_graph
+from magi_compiler._torch.dynamo.dispatchers import COMPARISONS, IDENTITY_TESTS, on_comparisons
+
+_SHARED_INTS = range(-5, 257)  # Python has one object for each of these
+_COPYABLE = (int, float, str, bytes, tuple)
+
+# The methods through which this release of torch hashes and compares a variable.
+if versions.release() < (2, 13):
+    HASHING, COMPARING = ["get_python_hash"], []
+else:
+    HASHING = ["is_hashable", "tp_hash_impl" if hasattr(VariableTracker, "tp_hash_impl") else "hash_impl"]
+    COMPARING = ["richcompare_impl" if versions.release() < (2, 14) else "tp_richcompare_impl"]
+
+
+def has_own_equality(variable: Any) -> bool:
+    return isinstance(variable, UserDefinedObjectVariable) and variable.python_type().__eq__ is not object.__eq__
+
+
+def _compare_methods(original: Any, method: Any, frame: Any, other: Any, name: str) -> Any:
+    """Up to torch 2.14, Dynamo looks at the function alone, and not at the object to which it is bound."""
+    if name in ("__eq__", "__ne__") and isinstance(other, UserMethodVariable):
+        is_same = BuiltinVariable(operator.is_).call_function(frame, [method.obj, other.obj], {})
+        if not is_same.as_python_constant():
+            return ConstantVariable.create(name == "__ne__")
+    return original(method, frame, other, name)
+
+
+def _identity_tested(frame: Any, pair: Sequence[Any]) -> list[Any]:
+    """Whether two equal numbers, strings or bound methods are one object depends on how Python made them."""
+    one, other = (each.unwrap() for each in pair)
+    is_none = any(type(each) is ConstantVariable and each.value is None for each in (one, other))
+    if one is not other and not is_none and not versions.is_versioned_file(frame.f_code.co_filename):
+        one, other = one.realize(), other.realize()
+        if one is not other and _may_be_either(one, other):
+            break_graph("It asks with `is` whether two equal values are one object", "`==` needs no break.")
+    return list(pair)
+
+
+def _may_be_either(one: Any, other: Any) -> bool:
+    if isinstance(one, UserMethodVariable) and isinstance(other, UserMethodVariable):
+        return one.fn is other.fn
+    if not all(type(each) in (ConstantVariable, TupleVariable) and each.is_python_constant() for each in (one, other)):
+        return False
+    first, second = one.as_python_constant(), other.as_python_constant()
+    is_unique = (type(first) is int and first in _SHARED_INTS) or first in ((), "")
+    return type(first) is type(second) and type(first) in _COPYABLE and first == second and not is_unique
+
+
+def _hash_of_array(*args: Any) -> None:
+    """Dynamo holds NumPy's scalars as tensors, which are keys by their identity."""
+    break_graph("It uses one of NumPy's scalars as a key")
+
+
+def _compare_keys(original: Any, key: Any, other: Any) -> Any:
+    """Torch 2.13 compares keys of equal hashes by identity."""
+    if not (is_equal := original(key, other)) and has_own_equality(key):
+        break_graph(f"It uses a {key.python_type().__name__} as a key, which has an __eq__ of its own")
+    return is_equal
+
+
+def _tensor_beside_text(frame: Any, operands: Sequence[Any]) -> list[Any]:
+    """A tensor is unequal to any string, just as None is. Before torch 2.13, Dynamo breaks the graph there.
+
+    The autoencoders of Wan in diffusers keep either a tensor or a string in each slot of their cache.
+    """
+    operands = [each.realize() for each in operands]
+    if not any(type(each) is ConstantVariable and type(each.value) is str for each in operands):
+        return list(operands)
+    plain = (torch.Tensor, torch.nn.Parameter)
+    return [
+        ConstantVariable.create(None) if type(x) is TensorVariable and x.class_type in plain else x for x in operands
+    ]
+
+
+def repairs() -> list[Any]:
+    return [
+        *(on_comparisons(COMPARISONS, _tensor_beside_text) if versions.release() < (2, 13) else ()),
+        *on_comparisons(IDENTITY_TESTS, _identity_tested),
+        *((UserMethodVariable, name, _compare_methods) for name in COMPARING if versions.release() <= (2, 14)),
+        *((NumpyNdarrayVariable, name, _hash_of_array) for name in HASHING),
+        *[(UserDefinedObjectVariable, "is_python_equal", _compare_keys)] * (versions.release() == (2, 13)),
+    ]

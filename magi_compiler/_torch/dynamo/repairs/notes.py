@@ -1,0 +1,375 @@
+"""Repairs that note what a trace depends on where Dynamo has no guard for it.
+
+A note travels among Dynamo's guards, so it is dropped with them if the trace starts again. Dynamo's own checker
+ignores it, and `guards/relations.py` turns it into steps. Each can go when Dynamo guards the same.
+"""
+
+import abc
+import enum
+import functools
+import inspect
+import operator
+import types
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch._dynamo import source as sources
+from torch._dynamo import variables
+from torch._dynamo.guards import install_guard
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.variables import builtin as builtin_variables
+from torch._dynamo.variables import functions
+from torch._dynamo.variables.functions import BaseUserFunctionVariable
+
+from magi_compiler._torch import versions
+from magi_compiler._torch.dynamo.dispatchers import IDENTITY_TESTS, OnBuiltin, OnInstruction
+from magi_compiler._torch.dynamo.repairs import set_order
+from magi_compiler._torch.frames import extra_keywords
+from magi_compiler._torch.outer_compile import NEEDS_NO_GUARD
+from magi_compiler._torch.patches import replaced
+
+_CALLED = (type, types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType, types.BuiltinFunctionType)
+_ITERATING = {
+    "GET_ITER",
+    "LIST_EXTEND",
+    "UNPACK_SEQUENCE",
+    "UNPACK_EX",
+    "GET_YIELD_FROM_ITER",
+    "FORMAT_VALUE",
+    "FORMAT_SIMPLE",
+    "CONVERT_VALUE",
+}
+# Where on the stack an instruction finds the keys that it puts into a dict or set, given its argument.
+_KEYS: dict[str, Callable[[int], slice]] = {
+    "BUILD_SET": lambda count: slice(-count, None) if count else slice(0),
+    "BUILD_MAP": lambda count: slice(-2 * count, None, 2) if count else slice(0),
+    "MAP_ADD": lambda _: slice(-2, -1),
+    **dict.fromkeys(("SET_ADD", "STORE_SUBSCR"), lambda _: slice(-1, None)),
+}
+_COMPUTING = ("BINARY_*", "INPLACE_*", "UNARY_*", "FORMAT_*", "CONVERT_*", "BUILD_TUPLE", "COMPARE_OP", "CONTAINS_OP")
+_SUBSCRIPT = ("BINARY_OP", 26)  # `[]`, from Python 3.14
+_BLIND_TO_ORDER = (len, sorted, bool, isinstance, type, set, frozenset, min, max, any, all, hasattr, getattr, super)
+_LOOKING_UP = ("get", "__getitem__", "__contains__", "__getattribute__")
+_BLIND_TO_ITEMS = (len, bool, isinstance, type, id, set, frozenset, list, tuple, zip, enumerate, dict)
+_PINNING_ADDRESSES = (builtin_variables, *[variables.tensor] * (versions.release() < (2, 13)))
+_PLAIN_FUNCTIONS = (functions.UserFunctionVariable, functions.NestedUserFunctionVariable)
+_PASSED_ON = "magi_keywords_passed_on"
+
+
+def NOTE(builder: Any, guard: Any, **details: Any) -> None:
+    """Named like Dynamo's kinds of guard, among which it is listed."""
+
+
+def _note(source: Any, what: str, **details: Any) -> None:
+    if source is not None and not sources.is_constant_source(source):
+        install_guard(source.make_guard(functools.partial(NOTE, what=what, **details)))
+
+
+def _note_on_the_call(frame: Any, what: str, **details: Any) -> None:
+    _note(sources.LocalSource(frame.output.root_tx.f_code.co_varnames[0]), what, **details)
+
+
+def callable_read(original: Any, builder: Any, value: Any) -> Any:
+    """Dynamo guards a function that it does not trace by its code alone.
+
+    It does not guard a method of `Tensor` at all, nor a class in a closure, nor the mode of a `no_grad` decorator.
+    """
+    variable = original(builder, value)
+    if isinstance(value, types.MethodType):
+        _note(builder.source, "method", value=value)
+    elif isinstance(value, _CALLED) and not isinstance(variable, BaseUserFunctionVariable):
+        _note(builder.source, "called", value=value)
+    return variable
+
+
+def met_again(original: Any, source: Any, first: Any) -> Any:
+    """Dynamo takes two paths to one object for the same, but checks that only if both or neither start at a global."""
+    guard = original(source, first)
+    if guard is None and first is not None and first != source:
+        _note(source, "same", first=first)
+    return guard
+
+
+def shared_cells(function: Any, effects: Any) -> None:
+    """Dynamo guards a closure variable only through the first function that it met it in."""
+    if (source := function.get_source()) is not None:
+        for index, cell in enumerate(function.fn.__closure__ or ()):
+            if cell in effects and effects[cell].source and function.fn.__code__.co_freevars[index] != "__class__":
+                here = sources.GetItemSource(sources.AttrSource(source, "__closure__"), index)
+                _note(here, "same", first=effects[cell].source)
+
+
+def compiled_in_untraced(variable: Any) -> None:
+    """The backend will run this class's code. The program serves only this very class, while it reads the same."""
+    _note(variable.source, "untraced")
+
+
+def trusted(source: Any) -> None:
+    """Dynamo guards nothing of this function, so it must stay the very same."""
+    _note(source, "trusted")
+
+
+def read_by_key(source: Any) -> None:
+    """The items of this dict are to be found by their keys, although their sources give positions."""
+    _note(source, "keyed")
+
+
+def written(original: Any, effects: Any, variable: Any, *args: Any, **kwargs: Any) -> Any:
+    """A write to one object would show through another, should a later call pass the same object for both."""
+    _note(variable.source, "written")
+    return original(effects, variable, *args, **kwargs)
+
+
+def _iterating(frame: Any, instruction: Any) -> None:
+    """Dynamo does not guard the order in which a set was iterated."""
+    _iterated(frame.stack[-1])
+
+
+def _comparing(frame: Any, instruction: Any) -> None:
+    """Dynamo does not guard which objects were compared by identity."""
+    one, other = frame.stack[-2:]
+    _compared(one, other, instruction.opname == "CONTAINS_OP")
+
+
+def _adding_keys(frame: Any, instruction: Any) -> None:
+    for key in frame.stack[_KEYS[instruction.opname](instruction.arg)]:
+        _note(key.source, "key")
+
+
+def _is_plain_constant(variable: Any) -> bool:
+    """Torch 2.16 has a class for each type of constant. `isinstance` would have Dynamo read and guard a lazy one."""
+    kind = type(variable)
+    return issubclass(kind, variables.ConstantVariable) and not issubclass(kind, variables.UserDefinedObjectVariable)
+
+
+def _compared(one: Any, other: Any, is_membership: bool) -> None:
+    if one.source is None or _is_plain_constant(one):
+        return
+    members = getattr(other.realize(), "items", None) if is_membership else [other]
+    for member in members if isinstance(members, list | dict) else ():
+        variable = member.vt if isinstance(members, dict) else member  # Dynamo wraps the keys of dicts and sets
+        if variable.source is not None:
+            _note(one.source, "compared", other=variable.source)
+
+
+def _iterated(variable: Any) -> None:
+    if variable.source is not None:
+        _note(variable.source, "iterated")
+
+
+def call(original: Any, frame: Any, function: Any, args: Any, kwargs: Any) -> Any:
+    """A callee that is not traced may see the order of a set or of keywords, with no instruction to show for it."""
+    function = function.realize()
+    is_traced = isinstance(function, BaseUserFunctionVariable | variables.UnspecializedNNModuleVariable)
+    is_op = isinstance(function, variables.TorchInGraphFunctionVariable)
+    if not (is_traced or is_op):
+        set_order.called(frame, function, method_name(function), args, kwargs)
+    if not (is_traced or is_op or any(getattr(function, "fn", None) is each for each in _BLIND_TO_ORDER)):
+        method, owner = method_name(function), getattr(function, "obj", None)
+        for argument in [owner] if method == "pop" and owner is not None and not args else args:
+            if method not in _LOOKING_UP:
+                _iterated(argument)
+        if method in ("add", "setdefault") and args:
+            _note(args[0].source, "key")
+        if len(kwargs) > 1 and frame.current_instruction.opname == "CALL_FUNCTION_EX":
+            _note_on_the_call(frame, "keywords")
+    if len(names := _keywords_in_callers_order(frame, kwargs)) < 2:
+        return original(frame, function, args, kwargs)
+    is_plain = type(function) in _PLAIN_FUNCTIONS and not getattr(function, "is_constant", False)
+    is_inlined = is_plain and not function.get_code().co_flags & inspect.CO_GENERATOR  # which runs after this call
+    _note_on_the_call(frame, "passed on", code=function.get_code() if is_inlined else None, names=names)
+    vars(frame)[_PASSED_ON] = names if is_inlined else frozenset()
+    try:
+        return original(frame, function, args, kwargs)
+    finally:
+        del vars(frame)[_PASSED_ON]
+
+
+def _keywords_in_callers_order(frame: Any, kwargs: Any) -> frozenset[str]:
+    """Those of this call that have come from the target's caller through nothing but `**kwargs`."""
+    if frame.parent is None:
+        return frozenset(kwargs)
+    if frame.current_instruction.opname != "CALL_FUNCTION_EX":
+        return frozenset()
+    return extra_keywords(frame.f_code, vars(frame.parent).get(_PASSED_ON, ())).intersection(kwargs)
+
+
+def method_name(function: Any) -> str | None:
+    """Releases of torch have three kinds of variable for a method of a builtin type."""
+    names = vars(function)
+    return names.get("name") or names.get("method_name") or getattr(names.get("descriptor"), "__name__", None)
+
+
+def _identity_tested(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
+    result = original(builtin, frame, args, kwargs)
+    _compared(args[0], args[1], is_membership=False)
+    return result
+
+
+def _merged(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
+    """Before torch 2.13, Dynamo guards the order of neither dict in `one | other`."""
+    result = original(builtin, frame, args, kwargs)
+    for operand in args:
+        if isinstance(operand, variables.ConstDictVariable):
+            _iterated(operand)
+    return result
+
+
+def _class_tested(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
+    """Dynamo compiles in what a metaclass says about instances and subclasses."""
+    result = original(builtin, frame, args, kwargs)
+    if args[1].is_python_constant():
+        tested = args[0].python_type() if builtin.fn is isinstance else _constant(args[0])
+        for kind in _classes_in(args[1].as_python_constant()):
+            if isinstance(tested, type) and kind not in tested.__mro__:
+                if type(kind).__instancecheck__ is abc.ABCMeta.__instancecheck__ or builtin.fn is issubclass:
+                    _note_on_the_call(frame, "subclass", tested=tested, base=kind)
+                else:
+                    _note(args[0].source, "instance", base=kind)
+    return result
+
+
+def repairs() -> list[Any]:
+    addresses = Addresses()
+    return [
+        OnInstruction(_ITERATING, _iterating),
+        OnInstruction(["IS_OP", "COMPARE_OP", "CONTAINS_OP"], _comparing),
+        OnInstruction(_KEYS, _adding_keys),
+        OnBuiltin(IDENTITY_TESTS, _identity_tested),
+        OnBuiltin([operator.or_] if versions.release() < (2, 13) else [], _merged),
+        OnBuiltin([isinstance, issubclass], _class_tested),
+        OnBuiltin([id, hash], addresses.taken),
+        OnInstruction(_COMPUTING, addresses.computed_with),
+        (InstructionTranslatorBase, "call_function", call),
+        (InstructionTranslatorBase, "call_function", addresses.call),
+    ]
+
+
+def _constant(variable: Any) -> Any:
+    return variable.as_python_constant() if variable.is_python_constant() else None
+
+
+def _classes_in(spelling: Any) -> list[type]:
+    """Those that decide for themselves what their instances are."""
+    if isinstance(spelling, tuple | types.UnionType):
+        parts = spelling if isinstance(spelling, tuple) else spelling.__args__
+        return [kind for each in parts for kind in _classes_in(each)]
+    kind = getattr(spelling, "__origin__", spelling)
+    is_own = isinstance(kind, type) and type(kind).__instancecheck__ is not type.__instancecheck__
+    return [kind] if is_own else []
+
+
+def constant_call(original: Any, frame: Any, function: Any, name: str, args: Any, kwargs: Any) -> Any:
+    """Dynamo calls a function that is assumed constant, and compiles in the result for as long as the process lives.
+
+    It would also guard the address of each object that is passed. The step that calls the function again covers that.
+    """
+    if not isinstance(function, types.FunctionType | types.MethodType):  # an operator on constant tensors
+        return original(frame, function, name, args, kwargs)
+    if getattr(function, NEEDS_NO_GUARD, False):
+        return original(frame, function, name, args, kwargs)
+    origins = [each.source for each in (*args, *kwargs.values())]
+
+    def call_and_note(*values: Any, **keywords: Any) -> Any:
+        result = function(*values, **keywords)
+        arguments = list(zip((*values, *keywords.values()), origins, strict=True))
+        _note_on_the_call(
+            frame, "constant", function=function, arguments=arguments, keywords=list(keywords), result=result
+        )
+        return result
+
+    with _withheld_guards(functions):
+        return original(frame, call_and_note, name, args, kwargs)
+
+
+@contextmanager
+def _withheld_guards(*modules: types.ModuleType) -> Iterator[list[Any]]:
+    """Collects the guards that these modules of Dynamo would install."""
+    withheld: list[Any] = []
+    with ExitStack() as stack:
+        for module in modules:
+            stack.enter_context(replaced(module, "install_guard", lambda *guards, **_: withheld.extend(guards)))
+        yield withheld
+
+
+def _is_numeric(variable: Any) -> bool:
+    if isinstance(variable, variables.TupleVariable):
+        return all(map(_is_numeric, variable.items))
+    return variable.python_type() in (int, float, bool)
+
+
+def _is_own_sequence(variable: Any) -> bool:
+    return type(variable) in (variables.ListVariable, variables.TupleVariable) and variable.source is None
+
+
+def _is_told_apart(variable: Any) -> bool:
+    """Whether the note on its address is enough. Dynamo guards all that it reads from these, so any like one serves."""
+    kinds = (variables.UserDefinedObjectVariable, variables.ListVariable, variables.ConstDictVariable)
+    is_value = issubclass(variable.python_type(), enum.Enum | tuple | frozenset | int | float | str | bytes)
+    return isinstance(variable, (*kinds, variables.TensorVariable)) and not is_value
+
+
+class Addresses:
+    """Follows the results of `id` and `hash` through one trace, because Dynamo compiles them in as plain numbers.
+
+    As the key of a dict or set that the traced code made, a number only tells objects apart, and any process can do
+    that. Any other use ties the program to the very object.
+    """
+
+    def __init__(self) -> None:
+        self._sources: dict[int, Any] = {}
+
+    def taken(self, original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
+        if builtin.fn is id and len(args) == 1 and args[0].source is not None:
+            result = self._unpinned(original, builtin, frame, args[0].realize())
+        else:
+            result = original(builtin, frame, args, kwargs)
+        if builtin.fn is hash and args[0].python_type().__hash__ is not object.__hash__:
+            # Inside `__hash__` it only serves a dict or a set. If the code asks for that hash, it is noted there.
+            if frame.f_code.co_name != "__hash__" and not _is_numeric(args[0]):
+                _note_on_the_call(frame, "salted")
+        elif args[0].source is not None and isinstance(result, variables.ConstantVariable):
+            self._sources[result.value] = args[0].source
+            _note(args[0].source, "address", number=result.value)
+        return result
+
+    def _unpinned(self, original: Any, builtin: Any, frame: Any, variable: Any) -> Any:
+        """Dynamo guards the address itself, which would tie every `copy.deepcopy` of a config to one process."""
+        if versions.release() == (2, 12) and isinstance(variable, variables.ListVariable | variables.ConstDictVariable):
+            # That release makes a number up, and so would compile in whether two lists are one.
+            return variables.ConstantVariable.create(id(frame.output.resolve_source_value(variable.source)))
+        with _withheld_guards(*_PINNING_ADDRESSES) as guards:
+            result = original(builtin, frame, [variable], {})
+        if guards and not (isinstance(result, variables.ConstantVariable) and _is_told_apart(variable)):
+            install_guard(*guards)
+        return result
+
+    def computed_with(self, frame: Any, step: Any) -> None:
+        if self._sources:
+            name = step.opname
+            operands = frame.stack[-(step.arg or 1 if name == "BUILD_TUPLE" else 2) :]
+            if name in ("BINARY_SUBSCR", "CONTAINS_OP") or (name, step.arg) == _SUBSCRIPT:
+                is_harmless = all(each.source is None for each in operands)
+            else:
+                is_harmless = name == "COMPARE_OP" and step.argval in ("==", "!=") and len(self._among(operands)) == 2
+            self._escape([] if is_harmless else operands)
+
+    def call(self, original: Any, frame: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        if self._sources and not isinstance(function.realize(), BaseUserFunctionVariable):
+            container = getattr(function, "obj", None)  # if it is a method
+            is_local = (
+                isinstance(container, variables.ConstDictVariable | variables.SetVariable) and not container.source
+            )
+            self._escape([] if is_local else [*args, *kwargs.values()])
+            if not is_local and not any(vars(function.realize()).get("fn") is each for each in _BLIND_TO_ITEMS):
+                self._escape([item for each in args if _is_own_sequence(each) for item in each.items])
+        return original(frame, function, args, kwargs)
+
+    def _among(self, operands: list[Any]) -> list[Any]:
+        numbers = (each.value for each in operands if _is_plain_constant(each))
+        return [self._sources[number] for number in numbers if type(number) is int and number in self._sources]
+
+    def _escape(self, operands: list[Any]) -> None:
+        for source in self._among(operands):
+            _note(source, "escaped")

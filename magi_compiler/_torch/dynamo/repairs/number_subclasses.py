@@ -1,0 +1,52 @@
+"""Comparing a tensor, or an int that changes between calls, with a member of an `IntEnum` or a like kind of number.
+
+From torch 2.13 Dynamo takes such a number for an object that cannot be compared with them, so that `kinds == Kind.TEXT`
+is traced as a plain False and not as a mask. This can go when Dynamo compares with subclasses of int and float.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch._dynamo.variables import ConstantVariable, TensorVariable, UserDefinedObjectVariable
+from torch._dynamo.variables.tensor import SymNodeVariable
+
+from magi_compiler._torch import versions
+from magi_compiler._torch.dynamo.dispatchers import COMPARISONS, on_comparisons
+
+_METHODS = [f"__{each.__name__}__" for each in COMPARISONS]
+
+
+def _base_type(variable: Any) -> Any:
+    """`int` or `float` if the variable holds an instance of a subclass of it, and else None."""
+    value = variable.value if isinstance(variable, UserDefinedObjectVariable) else None
+    return next((base for base in (int, float) if isinstance(value, base)), None)
+
+
+def _plain(variable: Any) -> Any:
+    """The built-in number, whatever the class's `__int__` would say. Dynamo guarded it when it was read."""
+    if (base := _base_type(variable)) is None:
+        return variable
+    return getattr(variable, "_base_vt", None) or ConstantVariable.create(base.real.__get__(variable.value))
+
+
+def _comparable(frame: Any, operands: Sequence[Any]) -> list[Any]:
+    """Beside a symbol, a number that compares as its base type does is replaced by the plain one."""
+    for number, other in (operands, reversed(operands)):
+        if (base := _base_type(number)) is not None and isinstance(other, SymNodeVariable):
+            if all(getattr(type(number.value), name) is getattr(base, name) for name in _METHODS):
+                return list(map(_plain, operands))
+            other = ConstantVariable.create(other.evaluate_expr())  # its own methods are traced, on the pinned int
+            return [number if each is number else other for each in operands]
+    return list(operands)
+
+
+def _compare(original: Callable[..., Any], variable: Any, frame: Any, other: Any, *args: Any, **kwargs: Any) -> Any:
+    return original(variable, frame, _plain(other), *args, **kwargs)
+
+
+def repairs() -> list[Any]:
+    found = on_comparisons(COMPARISONS, _comparable)
+    if (release := versions.release()) < (2, 13):
+        return found
+    name = "richcompare_impl" if release < (2, 14) else "tp_richcompare_impl"
+    return [*found, (TensorVariable, name, _compare), (SymNodeVariable, name, _compare)]

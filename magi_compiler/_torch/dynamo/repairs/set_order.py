@@ -1,0 +1,141 @@
+"""The order of a set that the traced code builds or changes. Dynamo keeps its members in the order of insertion.
+
+Python's order follows from the hashes, the size of the table and all that the set has held. It is certain only for
+small ints, which are sorted. Code that sees any other order is a graph break, unless it is an installed library's:
+many of those loop over a set of names, and get the order of a new set of the same members.
+"""
+
+import inspect
+import operator
+import os
+import types
+import weakref
+from typing import Any
+
+from torch._dynamo import polyfills
+from torch._dynamo.codegen import PyCodegen
+from torch._dynamo.side_effects import SideEffects
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import NestedUserFunctionVariable, SetVariable
+
+from magi_compiler._torch.break_sites import is_users, prefers_break
+from magi_compiler._torch.dynamo.breaks import Stack, break_graph, current_stack
+from magi_compiler._torch.dynamo.dispatchers import OnBuiltin, OnInstruction
+from magi_compiler._torch.dynamo.repairs.container_writes import plain_container
+
+_BLIND_TO_ORDER = (sorted, set, frozenset, min, max, any, all, len, bool, isinstance, type, id, hash)
+_TAKING_ANY_OBJECT = (getattr, setattr, hasattr, super)
+_ITERATING_METHODS = ("extend", "join", "fromkeys", "from_iterable", "pop", "__iter__")
+_POLYFILLS = os.path.dirname(polyfills.__file__)
+_SMALLEST_TABLE = 8
+_CAUSE = "It depends on the order of a set that it builds or changes", "Python runs it. `sorted` needs no break."
+
+_made_at: weakref.WeakKeyDictionary[Any, Stack] = weakref.WeakKeyDictionary()  # the new sets of the user's code
+_displaced: weakref.WeakSet[Any] = weakref.WeakSet()  # those in which a member may have taken another's slot
+
+
+def _is_set(variable: Any) -> bool:
+    return issubclass(type(variable), SetVariable) and variable.python_type() in (set, frozenset)
+
+
+def _is_polyfill(frame: Any) -> bool:
+    return frame.f_code.co_filename.startswith(_POLYFILLS)  # type: ignore[no-any-return]
+
+
+def _has_small_ints(variable: Any) -> bool:
+    """Whether each member has a slot of its own, at its own value, in any table that can hold them all."""
+    slots = range(max(_SMALLEST_TABLE, 1 << len(variable.items).bit_length()))
+    return all(key.vt.is_python_constant() and key.vt.as_python_constant() in slots for key in variable.items)
+
+
+def _has_certain_order(variable: Any) -> bool:
+    return len(variable.items) < 2 or (variable not in _displaced and _has_small_ints(variable))
+
+
+def _iterated(frame: Any, variable: Any) -> None:
+    """Put a set's members in Python's order, or break the graph. Dynamo's polyfills were judged as they were called."""
+    variable = plain_container(variable.unwrap())
+    if not _is_set(variable) or _is_polyfill(frame):
+        return
+    if variable.source is not None and not frame.output.side_effects.is_modified(variable):
+        return
+    if is_users(frame.f_code) and not _has_certain_order(variable):
+        break_graph(*_CAUSE)
+    if all(key.vt.is_python_constant() for key in variable.items):
+        keys = {key.vt.as_python_constant(): key for key in variable.items}
+        variable.items = {keys[member]: variable.items[keys[member]] for member in set(iter(keys))}
+
+
+def called(frame: Any, function: Any, method: str | None, args: Any, kwargs: Any) -> None:
+    """For a call of a builtin, or of a builtin's `method`."""
+    if frame.current_instruction.opname == "GET_ITER":  # which has a rule of its own
+        return
+    if method in _ITERATING_METHODS:
+        args = args or [vars(function).get("obj", function)]
+    elif method is not None or _is_traced(function) or (_is_blind(function) and "key" not in kwargs):
+        return
+    for each in args:
+        _iterated(frame, each)
+
+
+def _is_traced(function: Any) -> bool:
+    """Whether it is a class or an object written in Python, in whose code any use of a set is then seen."""
+    value = vars(function).get("value")
+    method = value.__init__ if isinstance(value, type) else type(value).__call__  # type: ignore[misc]
+    return isinstance(method, types.FunctionType)
+
+
+def _is_blind(function: Any) -> bool:
+    callee = function.as_python_constant() if function.is_python_constant() else None
+    return any(callee is each for each in (*_BLIND_TO_ORDER, *_TAKING_ANY_OBJECT))
+
+
+def _feeds_blind_generator(stack: list[Any]) -> bool:
+    """Whether the iterator is for a generator expression such as that in `any(key in table for key in names)`."""
+    is_nested = bool(stack) and type(stack[-1]) is NestedUserFunctionVariable
+    return (
+        is_nested and bool(stack[-1].get_code().co_flags & inspect.CO_GENERATOR) and any(map(_is_blind, stack[-3:-1]))
+    )
+
+
+def _unpacked(frame: Any, instruction: Any) -> None:
+    if instruction.opname == "GET_ITER" and _feeds_blind_generator(frame.stack[:-1]):
+        return
+    for each in frame.stack[-2:] if instruction.opname == "CALL_FUNCTION_EX" else frame.stack[-1:]:
+        _iterated(frame, each)
+
+
+def _extended(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
+    _iterated(frame, args[-1])
+    return original(builtin, frame, args, kwargs)
+
+
+def _made(original: Any, variable: Any, *args: Any, **kwargs: Any) -> None:
+    original(variable, *args, **kwargs)
+    frames = InstructionTranslator.current_tx().output._current_tx
+    if variable.source is None and any(
+        map(prefers_break, [each.f_code for each in frames if not _is_polyfill(each)][-1:])
+    ):
+        _made_at[variable] = current_stack()
+
+
+def _changed(original: Any, effects: Any, variable: Any) -> Any:
+    if _is_set(variable) and (variable.source is not None or not _has_small_ints(variable)):
+        _displaced.add(variable)
+    return original(effects, variable)
+
+
+def _handed_on(original: Any, codegen: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+    """The bytecode would build the set by other steps than the code did, and Python may go on to iterate it."""
+    if _is_set(value) and value in _made_at and not _has_certain_order(value):
+        break_graph(*_CAUSE, at=_made_at[value])
+    return original(codegen, value, *args, **kwargs)
+
+
+REPAIRS = [
+    OnInstruction(["GET_*ITER", "LIST_EXTEND", "UNPACK_*", "CALL_FUNCTION_EX"], _unpacked),
+    OnBuiltin([operator.iadd], _extended),
+    (SetVariable, "__init__", _made),
+    (SideEffects, "mutation", _changed),
+    (PyCodegen, "__call__", _handed_on),
+]

@@ -1,0 +1,1 @@
+"""Compiling with AOTAutograd and Inductor. `codegen` drives them, and `repairs/` corrects what they get wrong."""

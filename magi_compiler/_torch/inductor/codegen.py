@@ -1,0 +1,397 @@
+"""Running Inductor and AOTAutograd on one piece, and loading what they serialise."""
+
+import contextvars
+import functools
+import importlib
+import logging
+import os
+import pickle
+import re
+import shlex
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch._functorch import config as autograd_config
+from torch._functorch._aot_autograd import graph_compile
+from torch._functorch._aot_autograd.aot_autograd_result import deserialize_bundled_cache_entry
+from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
+from torch._functorch._aot_autograd.schemas import OutputType
+from torch._guards import TracingContext, tracing
+from torch._inductor import config, cpp_builder, cpu_vec_isa, exc
+from torch._inductor.async_compile import AsyncCompile, maybe_warm_pool
+from torch._inductor.codecache import PyCodeCache
+from torch._inductor.output_code import CompiledFxGraph
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.utils._python_dispatch import _disable_current_modes
+
+from magi_compiler import cpu
+from magi_compiler._torch import generated, library
+from magi_compiler._torch.autograd_metadata import Convention, Ends, calling_convention
+from magi_compiler._torch.dynamo import draws
+from magi_compiler._torch.inductor import (
+    buffer_layouts,
+    kernel_names,
+    padding,
+    parallel_depth,
+    shortcuts,
+    triton_kernels,
+)
+from magi_compiler._torch.names import name_in, names_in, word_in
+from magi_compiler._torch.patches import environment, replaced
+
+KernelHook = Callable[[Sequence[str], str], Callable[..., None]]  # (argument types, C++ source) -> kernel
+NoCompiler = exc.InvalidCxxCompiler
+
+_CONFIG = "torch._inductor.config"
+MAX_AUTOTUNE, COORDINATE_DESCENT = names_in(_CONFIG, "max_autotune", "coordinate_descent_tuning")
+TEMPLATE_SETTINGS = (MAX_AUTOTUNE, name_in(_CONFIG, "max_autotune_gemm"))  # either brings in its GEMM templates
+# Each of these would give wrong results: they bake in weights or reuse outputs, while layers share a piece.
+UNSAFE_SETTINGS = (name_in(_CONFIG, "freezing"), "triton." + name_in(f"{_CONFIG}:triton", "cudagraphs"))
+DEFAULT_SETTINGS = {
+    name_in(_CONFIG, "fallback_random"): True,  # draw eager's random numbers
+    name_in(_CONFIG, "benchmark_harness"): False,
+    name_in(_CONFIG, "static_launch_user_defined_triton_kernels"): True,  # so that a restart needs no Triton
+}
+_cpu_target = contextvars.ContextVar("magi_compiler_cpu_target", default=cpu.NATIVE)
+_EXTENSION_BUILDER = "torch.utils.cpp_extension"
+_NO_GPU = re.compile(r"No \w+ runtime is found")
+_CACHE_FOLDER = word_in("torch._inductor.runtime.cache_dir_utils", "TORCHINDUCTOR_CACHE_DIR")
+
+# Torch refuses to patch a setting that it does not have, so a renamed one among those below cannot go unnoticed.
+_NO_CACHES = {"fx_graph_cache": False, "fx_graph_remote_cache": False}
+_BUNDLE = {
+    "bundled_autograd_cache": True,
+    "force_autograd_cache": True,
+    "strict_autograd_cache": True,
+    "bypass_autograd_cache_key": True,
+    "enable_autograd_cache": True,
+}
+
+
+def start_triton_workers() -> None:
+    """They take seconds to start, and Inductor compiles kernels one by one until they have."""
+    maybe_warm_pool()
+
+
+def setting_names() -> list[str]:
+    return list(config._config)  # type: ignore[attr-defined]
+
+
+def mode_settings(mode: str) -> dict[str, Any]:
+    return dict(torch._inductor.list_mode_options(mode))
+
+
+@contextmanager
+def settings(values: dict[str, Any], trust_cpu_flags: bool, cpu_target: str = cpu.NATIVE) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(config.patch(values))
+        stack.callback(_cpu_target.reset, _cpu_target.set(cpu_target))
+        if cpu_target != cpu.NATIVE:
+            allowed = _instruction_sets_within(cpu_target)
+            stack.enter_context(replaced(cpu_vec_isa, "valid_vec_isa_list", lambda: allowed))
+        elif trust_cpu_flags and (isa := _instruction_set()) is not None:
+            stack.enter_context(replaced(cpu_vec_isa, "valid_vec_isa_list", lambda: [isa]))
+        yield
+
+
+@functools.cache
+def _instruction_set() -> Any:
+    """The set that torch's own kernels use on this CPU.
+
+    Inductor compiles and loads a test program for every set, which takes seconds. Only the matrix templates of
+    max-autotune gain from the sets above these two.
+
+    `settings` patches the list of sets, because the setting `cpp.vec_isa_ok` does not do the job. With it, Inductor
+    still builds its tests for AVX512-BF16, VNNI and AMX, and it remembers the list for the whole process, so the
+    setting would reach the user's own `torch.compile`. The patch can go when that setting covers every test and
+    the list follows it.
+    """
+    base: Any = {"AVX512": cpu_vec_isa.VecAVX512, "AVX2": cpu_vec_isa.VecAVX2}.get(
+        torch.backends.cpu.get_cpu_capability()
+    )
+    if base is None or config.cpp.simdlen is not None or config.cpp.vec_isa_ok is not None:
+        return None
+    return _untested(base)
+
+
+def _instruction_sets_within(cpu_target: str) -> list[Any]:
+    """The widest first. With none, Inductor writes scalar code."""
+    widths = {"avx512f": cpu_vec_isa.VecAVX512, "avx2": cpu_vec_isa.VecAVX2}
+    return [_untested(base) for name, base in widths.items() if name in cpu.usable(cpu_target)]
+
+
+@functools.cache
+def _untested(base: type) -> Any:
+    """An instruction set that builds no test program when asked whether it works."""
+    return type(base.__name__, (base,), {"__bool__": lambda self: True})()
+
+
+@dataclass(frozen=True)
+class CompilerCommand:
+    compiler: str
+    flags: tuple[str, ...]  # what decides the code; holds no path
+    includes: tuple[str, ...]
+    linking: tuple[str, ...]
+
+
+def _import_extension_builder() -> None:
+    """Inductor takes the CPU's include paths from it. Its import warns of a CUDA toolkit that has no GPU."""
+
+    def is_relevant(record: logging.LogRecord) -> bool:
+        return not _NO_GPU.match(str(record.msg))
+
+    logger = logging.getLogger(_EXTENSION_BUILDER)
+    logger.addFilter(is_relevant)
+    try:
+        importlib.import_module(_EXTENSION_BUILDER)
+    finally:
+        logger.removeFilter(is_relevant)
+
+
+def compiler_command() -> CompilerCommand:
+    """How Inductor would build a kernel under the present settings."""
+    _import_extension_builder()
+    options = cpp_builder.CppTorchDeviceOptions(vec_isa=cpu_vec_isa.pick_vec_isa(), device_type="cpu", shared=True)
+    flags = [
+        *(f"-D{name.strip()}" for name in options.get_definitions() if name.strip()),
+        *(word for flag in options.get_cflags() for word in shlex.split(f"-{flag}")),
+        *(word for text in options.get_passthrough_args() for word in shlex.split(text)),
+    ]
+    if cpu.is_x86() and "-march=native" in flags:
+        at = flags.index("-march=native")
+        flags[at : at + 1] = cpu.flags_for(_cpu_target.get())
+    linking = [
+        *(word for flag in options.get_ldflags() for word in shlex.split(f"-{flag}")),
+        *(f"-L{folder}" for folder in options.get_libraries_dirs()),
+        *(f"-l{name}" for name in options.get_libraries()),
+    ]
+    if cpp_builder._is_clang(options.get_compiler()):
+        # Clang's threads are libomp's. Asked for their numbers, libgomp calls each of them 0, so that they overwrite
+        # each other's results. This can go when Inductor stops linking both.
+        linking = [word for word in linking if word != "-lgomp"]
+    includes = tuple(f"-I{folder}" for folder in options.get_include_dirs())
+    return CompilerCommand(options.get_compiler(), tuple(flags), includes, tuple(linking))
+
+
+@contextmanager
+def _isolated(folder: str, on_kernel: KernelHook) -> Iterator[None]:
+    """Inductor keeps its files in `folder`, and hands this thread's C++ kernels to us instead of building them.
+
+    We build them together, and store the binaries. The patch can go when Inductor has a hook for building a kernel.
+    """
+    thread, original = threading.get_ident(), AsyncCompile.cpp_pybinding
+
+    def cpp_pybinding(self: Any, argtypes: list[str], source: str) -> Any:
+        return on_kernel(argtypes, source) if threading.get_ident() == thread else original(self, argtypes, source)
+
+    variables = {_CACHE_FOLDER: folder, "TRITON_CACHE_DIR": os.path.join(folder, "triton")}
+    with environment(variables), replaced(AsyncCompile, generated.DEFINES_CPP_KERNEL, cpp_pybinding):
+        yield
+
+
+@dataclass
+class Compiled:
+    """What `compile_module` made of one piece: the callable, and the generated code behind it."""
+
+    function: Any = None
+    graphs: list[Any] = field(default_factory=list)  # forward, then backward if there is one
+    ends: list[Ends] = field(default_factory=list)  # of each of them
+    gpu_parts: "list[GpuPart | None]" = field(default_factory=list)  # likewise
+    ops: set[Any] = field(default_factory=set)  # the ops outside torch that these graphs call
+    metadata: Any = None
+    layouts: buffer_layouts.Layouts = field(default_factory=dict)  # of the last graph
+
+    def serialise(self) -> bytes:
+        """Torch's own function for this adds the process's table of Triton kernels, which a load would overwrite."""
+        with autograd_config.patch(bundled_autograd_cache=True):
+            return pickle.dumps(self.function.serialize())
+
+    def sources(self) -> dict[str, str]:
+        """A graph with nothing to do is not compiled, and has no source."""
+        names = ["generated code"] if len(self.graphs) == 1 else ["generated forward", "generated backward"]
+        texts = [graph.source_code if isinstance(graph, CompiledFxGraph) else None for graph in self.graphs]
+        return {name: text or "" for name, text in zip(names, texts, strict=False)}
+
+    def multiplies_on_cpu(self) -> bool:
+        compiled = [graph for graph in self.graphs if isinstance(graph, CompiledFxGraph)]
+        on_cpu = [graph.source_code or "" for graph in compiled if "cpu" in graph.device_types]
+        return any(f"{generated.EXTERNS}.{name}(" in source for source in on_cpu for name in ("mm", "addmm"))
+
+    def calls(self, op: str) -> bool:
+        """Whether the generated code calls this op of ATen's."""
+        return any(f"torch.ops.aten.{op}.default(" in source for source in self.sources().values())
+
+    def is_direct(self, inputs: int, outputs: int) -> bool:
+        """Whether AOTAutograd's wrappers hand the piece's inputs and outputs through one for one."""
+        meta = self.metadata
+        if (
+            meta is None
+            or meta.tokens
+            or meta.grad_enabled_mutation is not None
+            or meta.num_mutated_inp_runtime_indices
+        ):
+            return False
+        is_plain = all(
+            each.output_type in (OutputType.non_alias, OutputType.unsafe_view_alias) for each in meta.output_info
+        )
+        return is_plain and (len(meta.input_info), len(meta.output_info)) == (inputs, outputs)
+
+    def bare_call(self, inputs: int, outputs: int) -> "BareCall | None":
+        """The generated `call`, if AOTAutograd's wrappers around it have nothing to do."""
+        if len(self.graphs) != 1 or not self.is_direct(inputs, outputs):
+            return None
+        meta, graph = self.metadata, self.graphs[0]
+        if any(each.requires_grad for each in meta.output_info) or not self._run_without_inductor():
+            return None
+        written = [index for index, each in enumerate(meta.input_info) if each.mutates_data]
+        return BareCall(graph.source_code, dict(graph.constants or {}), written, self.layouts, self.gpu_parts[0])
+
+    def bare_pair(self, inputs: int, outputs: int) -> "tuple[BareCall, BareCall, Convention] | None":
+        """The generated forward and backward, if a plain autograd function can join them."""
+        if len(self.graphs) != 2 or not self.is_direct(inputs, outputs) or not self._run_without_inductor():
+            return None
+        forward, backward = self.graphs
+        if backward.mutated_inputs or (convention := calling_convention(self.metadata, *self.ends)) is None:
+            return None
+        written = list(self.metadata.mutated_graph_handled_indices_seen_by_autograd)
+        return (
+            BareCall(forward.source_code, dict(forward.constants or {}), written, {}, self.gpu_parts[0]),
+            BareCall(backward.source_code, dict(backward.constants or {}), [], {}, self.gpu_parts[1]),
+            convention,
+        )
+
+    def _run_without_inductor(self) -> bool:
+        return all(
+            gpu is not None or (isinstance(graph, CompiledFxGraph) and set(graph.device_types) <= {"cpu"})
+            for graph, gpu in zip(self.graphs, self.gpu_parts, strict=True)
+        )
+
+
+@dataclass
+class GpuPart:
+    """What one graph does on one CUDA device. Inputs are given by position."""
+
+    index: int
+    inputs: list[int]  # those on the device
+    written: list[int]
+    kernels: dict[str, triton_kernels.TritonKernel]
+
+
+def _gpu_part(graph: Any, inputs: Sequence[Any]) -> GpuPart | None:
+    """None unless it uses just one CUDA device, and torch's core can launch all its kernels."""
+    if not isinstance(graph, CompiledFxGraph) or set(graph.device_types) - {"cpu"} != {"cuda"}:
+        return None
+    on_gpu = [at for at, each in enumerate(inputs) if isinstance(each, torch.Tensor) and each.is_cuda]
+    indices = {*graph.device_idxs, *(inputs[at].device.index for at in on_gpu)}
+    if len(indices) != 1 or (kernels := triton_kernels.kernels_of(graph)) is None:
+        return None
+    return GpuPart(indices.pop(), on_gpu, sorted(graph.mutated_input_idxs), kernels)
+
+
+@dataclass
+class BareCall:
+    """Generated code that can run without AOTAutograd. `written` has the positions of the inputs that it changes."""
+
+    source: str
+    constants: dict[str, torch.Tensor]
+    written: list[int]
+    layouts: buffer_layouts.Layouts
+    gpu: GpuPart | None
+
+
+def compile_module(
+    module: torch.fx.GraphModule, examples: Any, folder: str, on_kernel: KernelHook, serialisable: bool
+) -> Compiled:
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+
+    result = Compiled()
+
+    def inner(graph_module: torch.fx.GraphModule, inputs: Any, **options: Any) -> Any:
+        result.metadata = result.metadata or TracingContext.get().fw_metadata
+        # Or each call would mark the caller's tensors, as a hint for Dynamo. This can go when a setting stops that.
+        if result.metadata is not None:
+            result.metadata.dynamic_outputs = False
+            result.metadata.dynamic_saved_tensors_idxs.clear()
+        for part in graph_module.modules():
+            for node in part.graph.nodes:  # type: ignore[union-attr]
+                named = (node.target, *node.args[:2])  # a mutating op is an argument of the op that wraps it
+                result.ops.update(op for op in named if library.is_users_op(op))
+        if options.get("is_backward"):
+            padding.add_for_zeros(graph_module.graph)
+        padding.remove_from_biases(graph_module.graph)
+        result.ends.append(Ends.of(graph_module.graph))
+        result.graphs.append(compile_fx_inner(graph_module, inputs, **options))
+        result.gpu_parts.append(_gpu_part(result.graphs[-1], inputs))
+        return result.graphs[-1]
+
+    autograd_settings = {
+        "force_non_lazy_backward_lowering": True,  # or a process that never ran backward would not store it
+        "enable_remote_autograd_cache": False,
+        **(_BUNDLE if serialisable else {"enable_autograd_cache": False}),
+    }
+    with (
+        _isolated(folder, on_kernel),
+        nullcontext() if serialisable else buffer_layouts.recording(result.layouts),
+        parallel_depth.for_all_calls(),
+        shortcuts.taken(),
+        kernel_names.shortened(),
+        draws.from_own_generators(),
+        triton_kernels.compiling_users_kernels_here(),
+        config.patch({**_NO_CACHES, "fx_graph_cache": serialisable}),
+        autograd_config.patch(autograd_settings),
+        # A backward that reuses its saved tensors refuses retain_graph=True. Turning `donated_buffer` off here would
+        # not do, as backward reads that setting again. The patch can go when backward goes by how it was compiled.
+        replaced(graph_compile, "collect_bw_donated_buffer_idxs", lambda *args: []),
+        # Torch 2.11 crashes if it pickles a constant that is on a GPU under its fake mode.
+        replaced(AOTAutogradCache, "save", staticmethod(_disable_current_modes()(AOTAutogradCache.save))),
+        tracing(TracingContext(examples.mode)),
+    ):
+        result.function = compile_fx(module, examples.values, inner_compile=inner)
+    return result
+
+
+def deserialise(
+    data: bytes, folder: str, on_kernel: KernelHook, matmuls: Any, empty: Callable[..., Any]
+) -> Callable[..., Any]:
+    """The generated code allocates CPU tensors with `empty`, and calls the `mm` and `addmm` of `matmuls`, if given.
+
+    That takes patches, which can go when torch's loader lets its caller supply the names that generated code imports.
+    """
+    from torch._inductor import lowering, select_algorithm  # noqa: F401 (it registers the kernels as it is imported)
+
+    torchs = select_algorithm.extern_kernels
+    kernels = torchs if matmuls is None else generated.with_products(torchs, matmuls)
+    with (
+        _isolated(folder, on_kernel),
+        tracing(None),
+        replaced(select_algorithm, generated.EXTERNS, kernels),
+        replaced(torch._C._dynamo.guards, "_empty_strided_cpu", empty),
+        # The code has its casts built in. The loader would switch autocast off around it only if that were on now.
+        replaced(torch._C, "_is_any_autocast_enabled", lambda: True),
+        config.patch(compile_threads=1),  # its Triton kernels come compiled, and workers take seconds to start
+    ):
+        return deserialize_bundled_cache_entry(pickle.loads(data))  # type: ignore[no-any-return]
+
+
+def replace_ops(folder: str, functions: Mapping[str, Callable[..., Any]]) -> None:
+    """Have the generated code that was loaded from this folder call these in place of ATen's ops of those names."""
+    stand_in = generated.torch_with_ops(functions)
+    for module in PyCodeCache.modules:
+        if str(module.__file__).startswith(folder + os.sep):
+            vars(module).update(torch=stand_in)
+
+
+def lacks_compiler(error: BaseException) -> bool:
+    """Inductor wraps the error in others, which name it in their text."""
+    return NoCompiler.__name__ in f"{type(error).__name__} {error}"
+
+
+def needs_unknown_size(error: BaseException | None) -> bool:
+    """Whether a compile failed for want of a fact about a data-dependent size."""
+    while error is not None and not isinstance(error, GuardOnDataDependentSymNode):
+        error = getattr(error, "inner_exception", None) or error.__cause__ or error.__context__
+    return error is not None

@@ -1,0 +1,118 @@
+"""Repairs to AOTAutograd and Inductor that last for the compile of one piece.
+
+Each closes a way to a result that is not eager's. tests/backends/test_miscompiles.py or
+tests/graph/test_eager_semantics.py has an input for each, and a repair can go when they pass without it on the oldest
+torch that is supported.
+"""
+
+import functools
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch._functorch import compile_utils
+from torch._functorch import config as autograd_config
+from torch._inductor import config, lowering
+from torch._inductor.fx_passes import post_grad
+
+from magi_compiler._torch import library
+from magi_compiler._torch.fake_repairs import fakes_repaired
+from magi_compiler._torch.inductor.repairs import (
+    arithmetic,
+    buffer_reuse,
+    long_sums,
+    loops,
+    older_inductor,
+    patterns,
+    pooling,
+    resizing,
+    rounding,
+    special_values,
+    value_checks,
+)
+from magi_compiler._torch.patches import replaced, updated
+
+aten = torch.ops.aten
+
+_LIKE_DRAWS = (aten.rand_like, aten.randn_like, aten.randint_like)
+# The draws that compiled code is known to make just as eager does. Others run between pieces: made functional or
+# decomposed, they fill memory in another order or by another method.
+COMPILED_DRAWS = {
+    *(aten.native_dropout, aten.rand, aten.randn, aten.randint, *_LIKE_DRAWS),
+    *(aten._scaled_dot_product_flash_attention, aten._scaled_dot_product_efficient_attention),
+    aten._scaled_dot_product_cudnn_attention,
+}
+# Their kernels return contiguous results, while their meta functions promise the input's layout. Where the two differ,
+# generated code would fail its check of the result, so the op runs between pieces.
+ALWAYS_CONTIGUOUS = (aten._transformer_encoder_layer_fwd.default,)
+
+
+@contextmanager
+def repaired(opaque_ops: Collection[Any], writes: bool, rounds: bool) -> Iterator[None]:
+    """Some repairs cost speed, and are made only for a piece that needs them.
+
+    `opaque_ops` are its ops that may have hidden effects. `writes` is whether any memory that it reads changes, and
+    `rounds` whether it casts to a narrower type and straight back.
+    """
+    with ExitStack() as stack:
+        for repair in _repairs(opaque_ops, writes, rounds):
+            stack.enter_context(repair)
+        yield
+
+
+def _repairs(opaque_ops: Collection[Any], writes: bool, rounds: bool) -> Iterator[AbstractContextManager[Any]]:
+    """Each is made only once those before it are in force, so that two can wrap one function."""
+    yield fakes_repaired()
+    # It answers `x + 0` with `x` itself, which a later write then changes.
+    yield config.patch(joint_graph_constant_folding=False)
+    # Eager's backward runs outside autocast, so a float32 island stays float32.
+    yield autograd_config.patch(backward_pass_autocast="off")
+    yield replaced(compile_utils, "rand_ops", _NeverMerged(compile_utils.rand_ops))
+    yield buffer_reuse.restrained()
+    yield _draws_in_eagers_layout()
+    yield long_sums.at_any_length()
+    for kind in (arithmetic, loops, patterns, pooling, resizing, rounding, special_values, value_checks):
+        yield from kind.repairs()
+    yield from map(_treated_as_a_draw, opaque_ops)
+    if writes:
+        yield _copies_kept()
+    if rounds:
+        yield config.patch(emulate_precision_casts=True)  # or the two casts cancel
+    yield from older_inductor.repairs(rounds)
+
+
+class _NeverMerged(list[Any]):
+    """The ops whose equal calls common-subexpression elimination leaves alone. Torch lists only some draws."""
+
+    def __contains__(self, op: object) -> bool:
+        return super().__contains__(op) or (library.is_op(op) and _may_differ_between_calls(op))
+
+
+@functools.cache
+def _may_differ_between_calls(op: Any) -> bool:
+    overloads = [getattr(op, name) for name in op.overloads()] if hasattr(op, "overloads") else [op]
+    is_seeded = any(torch.Tag.nondeterministic_seeded in getattr(each, "tags", ()) for each in overloads)
+    return is_seeded or not library.is_builtin_op(op) or op.__name__.startswith("auto_functionalized")
+
+
+@contextmanager
+def _treated_as_a_draw(op: Any) -> Iterator[None]:
+    """A user's kernel may draw random numbers, so its calls must keep their order, and none may be dropped."""
+    vars(op).setdefault("_nondeterministic_seeded", False)  # an op with no tags at all lacks it
+    with (
+        replaced(op, "_tags", [*op.tags, torch.Tag.nondeterministic_seeded]),
+        replaced(op, "_nondeterministic_seeded", True),
+    ):
+        yield
+
+
+def _draws_in_eagers_layout() -> Any:
+    """These fill their result in the order of their operand's memory, which Inductor may make channels-last."""
+    ops = [getattr(packet, name) for packet in (aten.native_dropout, *_LIKE_DRAWS) for name in packet.overloads()]
+    return updated(lowering._maybe_layout_constraints, dict.fromkeys(ops, lowering.constrain_to_fx_strides))
+
+
+def _copies_kept() -> Any:
+    """Inductor drops a `clone` and reads the original instead, which may have been written to by then."""
+    return updated(post_grad.noop_registry, {op: None for op in post_grad.noop_registry if not op.is_view})

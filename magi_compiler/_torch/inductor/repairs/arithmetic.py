@@ -1,0 +1,153 @@
+"""Eager's arithmetic, where Inductor's differs by more than rounding."""
+
+import functools
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._inductor.codegen.cpp import CppVecOverrides
+
+from magi_compiler._torch.inductor.repairs.loops import BYTES
+from magi_compiler._torch.inductor.repairs.overrides import overriding
+from magi_compiler._torch.patches import replaced
+
+aten = torch.ops.aten
+
+# Inductor's vectorised C++ spells these with `exp` and `log`, and so loses every digit of a small result.
+_VECTOR_FUNCTIONS = {name: staticmethod(lambda x, name=name: f"{x}.{name}()") for name in ("expm1", "atanh")}
+# The Taylor series of erf(x) / x in x * x, which is exact to float32 below the limit.
+_ERF_SERIES = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(6)]
+_ERF_SERIES_LIMIT = 0.5
+
+
+def repairs() -> list[AbstractContextManager[None]]:
+    products: dict[Any, Any] = {
+        aten.addmm.default: torch.mm,
+        aten.baddbmm.default: torch.bmm,
+        aten.addmv.default: torch.mv,
+    }
+    everywhere: dict[Any, Any] = {
+        **dict.fromkeys((aten.div.Tensor_mode, aten.div.Scalar_mode), _divide),
+        **dict.fromkeys((aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor), _remainder),
+        **dict.fromkeys((aten.sum.default, aten.sum.dim_IntList), _sum),
+        **{op: functools.partial(_position, op) for op in (aten.argmax.default, aten.argmin.default)},
+        **{op: functools.partial(_extreme_of_bools, op) for op in (aten.max.dim, aten.min.dim)},
+        **{op: functools.partial(_without_addend, product) for op, product in products.items()},
+    }
+    # Eager's own norms and GELU are no more exact than Inductor's, so they stay as quick as they are.
+    as_called: dict[Any, Any] = {
+        aten.erf.default: _erf,
+        aten.var.correction: functools.partial(_spread, takes_root=False, with_mean=False),
+        aten.std.correction: functools.partial(_spread, takes_root=True, with_mean=False),
+        aten.var_mean.correction: functools.partial(_spread, takes_root=False, with_mean=True),
+        aten.std_mean.correction: functools.partial(_spread, takes_root=True, with_mean=True),
+    }
+    return [
+        overriding(everywhere),
+        overriding(as_called, only_as_called=True),
+        *(replaced(CppVecOverrides, *each) for each in _VECTOR_FUNCTIONS.items()),
+    ]
+
+
+def _divide(left: Any, right: Any, *, rounding_mode: str | None) -> Any:
+    """Inductor floors the rounded quotient, and so makes `2.5 // 0.1` 25 where eager and Python have 24."""
+    dtype = torch.result_type(left, right)
+    if rounding_mode != "floor" or not dtype.is_floating_point:
+        return NotImplemented
+    left, right = _widened(left, right)
+    rest = torch.fmod(left, right)
+    whole = ((left - rest) / right).round()
+    floored = torch.where(_have_opposite_signs(rest, right), whole - 1, whole)
+    quotient = left / right
+    floored = torch.where(floored == 0, quotient * 0, floored)  # a zero has the quotient's sign
+    is_special = (right == 0).logical_or(quotient.isinf().logical_and(left.isfinite()))
+    return torch.where(is_special, quotient, floored).to(dtype)
+
+
+def _remainder(left: Any, right: Any) -> Any:
+    """Inductor subtracts the product of the quotient and the divisor, which leaves only noise if that is large."""
+    dtype = torch.result_type(left, right)
+    if not dtype.is_floating_point:
+        return NotImplemented
+    left, right = _widened(left, right, narrow_first=dtype)
+    rest = torch.fmod(left, right)
+    return torch.where(_have_opposite_signs(rest, right), rest + right, rest).to(dtype)
+
+
+def _widened(left: Any, right: Any, narrow_first: torch.dtype | None = None) -> list[Tensor]:
+    """Both operands as tensors of at least float32. Some of ATen's kernels first round them to the result's dtype."""
+    wide = torch.promote_types(torch.result_type(left, right), torch.float32)
+    device, first = (left if isinstance(left, Tensor) else right).device, narrow_first or wide
+    tensors = (
+        each if isinstance(each, Tensor) else torch.full((), each, dtype=wide, device=device) for each in (left, right)
+    )
+    return [each.to(first).to(wide) for each in tensors]
+
+
+def _have_opposite_signs(rest: Tensor, divisor: Tensor) -> Tensor:
+    # Here and above, `!=`, `&` and `|` on masks would make Inductor's analysis of ranges raise for `arange(n) // 2.0`.
+    return (rest != 0).logical_and((rest < 0).logical_xor(divisor < 0))
+
+
+def _sum(values: Tensor, *args: Any, dtype: torch.dtype | None = None, **kwargs: Any) -> Any:
+    """A vectorised sum of bytes is wrong once it overflows."""
+    if dtype not in BYTES:
+        return NotImplemented
+    return values.to(dtype).sum(*args, **kwargs).to(dtype)
+
+
+def _position(op: Any, values: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    """Over several dims Inductor counts in the order of its loops, which it may have swapped to follow the memory."""
+    if dim is not None or values.dim() < 2:
+        return NotImplemented
+    return op(values.flatten(), 0).view([1] * values.dim() if keepdim else [])
+
+
+def _extreme_of_bools(op: Any, values: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The vectorised C++ compares masks as floats, and a true one is then NaN."""
+    if values.dtype is not torch.bool:
+        return NotImplemented
+    extreme, position = op(values.int(), *args, **kwargs)
+    return extreme.bool(), position
+
+
+def _without_addend(
+    product: Callable[..., Tensor], addend: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1
+) -> Any:
+    """With `beta=0`, eager does not read the addend, which is often uninitialised. Inductor multiplies it by 0."""
+    if beta != 0:
+        return NotImplemented
+    return product(left, right) if alpha == 1 else product(left, right) * alpha
+
+
+def _erf(values: Tensor) -> Any:
+    """The vectorised C++ has an absolute error of 2e-7, which near 0 is the whole result."""
+    if not values.is_cpu or values.dtype is torch.float64 or not values.is_floating_point():
+        return NotImplemented
+    x = values.float()
+    square, series = x * x, _ERF_SERIES[-1]
+    for coefficient in reversed(_ERF_SERIES[:-1]):
+        series = square * series + coefficient  # type: ignore[assignment]
+    return torch.where(x.abs() < _ERF_SERIES_LIMIT, x * series, x.erf()).to(values.dtype)
+
+
+def _spread(
+    values: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False, takes_root: bool, with_mean: bool
+) -> Any:
+    """Eager takes the variance of float32 in float64 on a CPU.
+
+    In float32 it is lost for values that are far from 0, and their squares overflow or vanish (pytorch#197089).
+    """
+    if not values.is_cpu or values.dtype is not torch.float32:
+        return NotImplemented
+    dims = list(dim or range(values.dim())) if values.dim() else []
+    count = math.prod(values.shape[each] for each in dims)
+    wide = values.double()
+    mean = wide.sum(dims, keepdim=True) / count
+    squares = (wide - mean).square().sum(dims, keepdim=keepdim)
+    variance = squares / (squares.new_full((), count) - (1 if correction is None else correction)).clamp_min(0)
+    spread = (variance.sqrt() if takes_root else variance).float()
+    return (spread, mean.view(spread.shape).float()) if with_mean else spread

@@ -1,0 +1,137 @@
+"""Rounding as eager does wherever a last bit decides the result.
+
+Inductor keeps bfloat16 and float16 values in float32 inside a kernel, and computes a cheap value again in each kernel
+that needs it. So `y == y.amax()` compares a rounded number with an unrounded one, or the results of two routines for
+one function, and finds no maximum at all (pytorch#195214, pytorch#186799). Its own remedy, `emulate_precision_casts`,
+slows every kernel of a piece. Here only values that lead to a comparison, an integer or a step function are rounded.
+"""
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch._inductor import compile_fx, ir, lowering
+from torch._inductor.codegen.cpp import CppKernel
+from torch._inductor.graph import GraphLowering
+from torch._inductor.index_propagation import SymPyOps
+from torch._inductor.virtualized import V, ops
+from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from magi_compiler._torch.inductor import partition
+from magi_compiler._torch.names import word_in
+from magi_compiler._torch.patches import replaced, wrapped
+
+aten = torch.ops.aten
+
+_ROUNDED, _STORED = "magi_rounded", "magi_stored"  # keys in a node's meta
+_FALLS_BACK = word_in("torch._inductor.lowering", "_is_fallback_handler")  # marks a lowering that calls ATen
+_POLICY = word_in("torch._functorch.partitioners", "recompute")
+_NARROW = (torch.bfloat16, torch.float16)
+_STEPS = (aten.floor, aten.ceil, aten.round, aten.trunc, aten.sign, aten.fmod, aten.remainder)
+_EXTREMES = (aten.amax, aten.amin, aten.max, aten.min)
+_PRODUCTS = (aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.convolution)
+
+
+def repairs() -> list[AbstractContextManager[None]]:
+    has_rounding = functools.cache(lambda graph: any(_ROUNDED in node.meta for node in graph.graph.nodes))
+
+    def unless_rounding(remember: Callable[..., None], *args: Any) -> None:
+        """A C++ kernel that narrows a value and widens it again would otherwise go on with the original."""
+        if not has_rounding(V.graph):
+            remember(*args)
+
+    return [
+        wrapped(compile_fx, "joint_graph_passes", _after_marking),
+        wrapped(GraphLowering, "call_function", _lowered_as_marked),
+        wrapped(CppKernel, "cache_dtype_convert", unless_rounding),
+    ]
+
+
+def must_match_eager(node: Node) -> bool:
+    """Whether a rewrite that rounds differently would show."""
+    return _ROUNDED in node.meta or _STORED in node.meta
+
+
+def _after_marking(passes: Callable[..., Any], module: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """The graph still holds both forward and backward, so a value that backward computes again is marked in both."""
+    deciding = _deciding_values(module.graph)
+    for node in deciding:
+        if _dtype(node) in _NARROW and not partition.is_view(node):
+            node.meta[_ROUNDED] = True
+        if _op(node) in _EXTREMES:
+            chain = _views_down_to_the_base(node.all_input_nodes[0])
+            if chain[-1] in deciding and any(len(deciding.intersection(each.users)) > 1 for each in chain):
+                chain[-1].meta[_STORED] = True
+                chain[-1].meta.setdefault(_POLICY, CheckpointPolicy.MUST_SAVE)
+    return passes(module, *args, **kwargs)
+
+
+def _deciding_values(graph: Graph) -> set[Node]:
+    """The nodes that decide, and what they are computed from, as far back as a kernel that Inductor does not write."""
+    found: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if node.op == "call_function" and not _is_external(node):
+            if _decides(node) or not found.isdisjoint(node.users):
+                found.add(node)
+    return found
+
+
+def _decides(node: Node) -> bool:
+    dtype, op = _dtype(node), _op(node)
+    if dtype is None or not node.users:
+        return False
+    if not (dtype.is_floating_point or dtype.is_complex):
+        return not _is_the_mask_of_a_relu(node)
+    return op in _STEPS or node.kwargs.get("rounding_mode") is not None or (op in _EXTREMES and dtype in _NARROW)
+
+
+def _is_the_mask_of_a_relu(node: Node) -> bool:
+    """Backward tests the very values that forward gave, and rounding does not change their sign."""
+    return node.target is aten.le.Scalar and _op(_views_down_to_the_base(node.all_input_nodes[0])[-1]) is aten.relu
+
+
+def _is_external(node: Node) -> bool:
+    if _op(node) is None or partition.is_view(node):
+        return False
+    lower = lowering.lowerings.get(node.target)
+    return lower is None or hasattr(lower, _FALLS_BACK) or _op(node) in _PRODUCTS
+
+
+def _views_down_to_the_base(node: Node) -> list[Node]:
+    chain = [node]
+    while getattr(chain[-1].target, "is_view", False):
+        chain.append(chain[-1].all_input_nodes[0])
+    return chain
+
+
+def _op(node: Node) -> Any:
+    return getattr(node.target, "overloadpacket", None)
+
+
+def _dtype(node: Node) -> torch.dtype | None:
+    return value.dtype if isinstance(value := node.meta.get("val"), torch.Tensor) else None
+
+
+def _lowered_as_marked(lower: Callable[..., Any], graph: Any, *args: Any) -> Any:
+    result, marks = lower(graph, *args), graph.current_node.meta
+    if _ROUNDED in marks and _is_computed_here(result):
+        dtype = result.get_dtype()
+
+        def rounded(value: Any) -> Any:
+            # Inductor would fold the casts of a constant or an index away.
+            with replaced(SymPyOps, "to_dtype", staticmethod(lambda *args, **kwargs: NotImplemented)):
+                return ops.to_dtype(ops.to_dtype(value, dtype, use_compute_types=False), torch.float32)
+
+        result = lowering.make_pointwise(rounded)(result)
+    if _STORED in marks and isinstance(result, ir.TensorBox):
+        result.realize()
+    return result
+
+
+def _is_computed_here(result: Any) -> bool:
+    """Otherwise it is read from memory, where it has been rounded, and may be the target of a write."""
+    data = result.data.data if isinstance(result, ir.TensorBox) and isinstance(result.data, ir.StorageBox) else None
+    return isinstance(data, ir.Pointwise) or (isinstance(data, ir.ComputedBuffer) and bool(data.get_reduction_type()))

@@ -1,0 +1,84 @@
+"""Eager's results for zeros of either sign, infinities, and values that a type cannot hold."""
+
+import functools
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._inductor import config, lowering
+from torch._inductor.codegen.cpp import CppOverrides, CppVecOverrides
+from torch._inductor.index_propagation import SymPyOps, TypedExpr
+from torch._inductor.virtualized import V
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._python_dispatch import _disable_current_modes
+
+from magi_compiler._torch.inductor.repairs.overrides import overriding, python_kernels
+from magi_compiler._torch.patches import replaced, updated, wrapped
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+_CLAMPS = (aten.clamp_min.default, aten.clamp_max.default)
+_SUMS = (aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim)
+
+
+def repairs() -> list[AbstractContextManager[None]]:
+    everywhere = {
+        prims.convert_element_type.default: _cast,
+        aten.pow.Tensor_Scalar: _power,
+        aten.softshrink.default: _softshrink,
+    }
+    # The vectorised one squares its argument, which overflows.
+    acosh = CppVecOverrides._scalarize(CppOverrides.acosh)
+    return [
+        overriding(everywhere),
+        python_kernels(aten.softshrink.default, {torch._C.DispatchKey.Autograd: _softshrink}),
+        overriding({op: functools.partial(_short_sum, op) for op in _SUMS}, only_as_called=True),
+        updated(lowering.lowerings, {op: _bound_first(lowering.lowerings[op]) for op in _CLAMPS}),
+        wrapped(SymPyOps, "to_dtype", _cast_of_a_constant),
+        replaced(CppVecOverrides, "acosh", staticmethod(functools.wraps(CppOverrides.acosh)(acosh))),
+    ]
+
+
+def _cast(values: Tensor, dtype: torch.dtype) -> Any:
+    """A float that is too large for int8 wraps around in eager, and stops at the limit in vectorised C++."""
+    if dtype is torch.int8 and values.is_floating_point() and values.is_cpu:
+        return values.to(torch.int32).to(dtype)
+    return NotImplemented
+
+
+def _cast_of_a_constant(fold: Callable[..., Any], value: Any, dtype: torch.dtype, *args: Any, **kwargs: Any) -> Any:
+    """Inductor makes an integer of a constant float as Python does, which has no limits and refuses infinity."""
+    if not (value.is_constant() and value.dtype.is_floating_point) or dtype.is_floating_point or abs(value.expr) < 128:
+        return fold(value, dtype, *args, **kwargs)
+    if set(V.graph.device_types) - {"cpu"}:
+        return NotImplemented
+    with _disable_current_modes():
+        return TypedExpr(torch.tensor(value.expr, dtype=value.dtype, device="cpu").to(dtype).item(), dtype)
+
+
+def _power(values: Tensor, exponent: Any) -> Any:
+    """Eager takes a square root here, which differs from `pow` at -0 and at minus infinity."""
+    return values.rsqrt() if isinstance(exponent, float) and exponent == -0.5 else NotImplemented
+
+
+def _softshrink(values: Tensor, limit: Any = 0.5) -> Tensor:
+    """The usual decomposition multiplies by 0, which keeps a minus sign."""
+    return torch.where(values.abs() <= limit, 0, values - values.sign() * limit)
+
+
+def _short_sum(op: Any, values: Tensor, dims: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """Inductor writes a short sum out without the 0 that it starts from, so that negative zeros add up to -0."""
+    count = math.prod(values.shape[dim] for dim in dims) if dims and values.dim() else values.numel()
+    if not (values.is_floating_point() and statically_known_true(count < config.unroll_reductions_threshold)):
+        return NotImplemented
+    takes_dims = op in (aten.sum.dim_IntList, aten.mean.dim)
+    total = op(values, dims, *args, **kwargs) if takes_dims else op(values, **kwargs)
+    return total + 0.0 if total.is_floating_point() else total
+
+
+def _bound_first(lower: Callable[..., Any]) -> Callable[..., Any]:
+    """Of two equal operands, a maximum or minimum returns the second. Eager's clamp keeps its input's -0."""
+    return lambda values, bound: lower(bound, values)

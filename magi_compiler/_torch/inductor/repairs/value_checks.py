@@ -1,0 +1,60 @@
+"""Putting back the checks of values that ATen's kernels make and that their decompositions leave out."""
+
+import functools
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from magi_compiler._torch.inductor.repairs.overrides import in_aten, overriding
+
+aten = torch.ops.aten
+
+_REFUSE_NEGATIVE_INDICES = (aten.index_select.default, aten.index_add.default, aten.index_copy.default)
+# Their decompositions write wherever the indices say, even outside the result.
+_IN_ATEN = (aten.max_unpool2d.default, aten.max_unpool3d.default)
+
+
+def repairs() -> list[AbstractContextManager[None]]:
+    checked: dict[Any, Any] = {
+        aten.binary_cross_entropy.default: _binary_cross_entropy,
+        aten.repeat_interleave.Tensor: _repeat_interleave,
+        aten.div.Tensor_mode: _truncating_division,
+        **{op: functools.partial(_without_negative_indices, op) for op in _REFUSE_NEGATIVE_INDICES},
+    }
+    return [overriding(checked, only_as_called=True), in_aten(_IN_ATEN)]
+
+
+def _require(condition: Tensor, message: str) -> None:
+    aten._assert_async.msg(condition.all(), message)
+
+
+def _binary_cross_entropy(given: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Any:
+    for name, values in (("input", given), ("target", target)):
+        _require((values >= 0) & (values <= 1), f"all elements of {name} should be between 0 and 1")
+    return NotImplemented
+
+
+def _repeat_interleave(repeats: Tensor, *, output_size: Any = None) -> Any:
+    if output_size is not None:
+        _require(repeats >= 0, "repeats can not be negative")
+        _require(repeats.sum() == output_size, "allocated size does not match required size")
+    return NotImplemented
+
+
+def _truncating_division(left: Any, right: Any, *, rounding_mode: str | None) -> Any:
+    """In C++, dividing an integer by 0 kills the process, and so does dividing the least one by -1."""
+    dtype = torch.result_type(left, right)
+    if rounding_mode != "trunc" or dtype.is_floating_point or not isinstance(right, Tensor):
+        return NotImplemented
+    _require(right != 0, "ZeroDivisionError")
+    is_minus_one = (right == -1) & dtype.is_signed
+    quotient = torch.div(left, right.masked_fill((right == 0) | is_minus_one, 1), rounding_mode="trunc")
+    return torch.where(is_minus_one, -quotient, quotient)
+
+
+def _without_negative_indices(op: Any, values: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The decomposition counts such an index from the end. Moved past the end, it fails the kernel's own check."""
+    length, index = (values.shape[dim], index.reshape(-1)) if values.dim() else (1, index)
+    return op(values, dim, index.masked_fill(index < 0, length), *args, **kwargs)
