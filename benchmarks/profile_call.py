@@ -22,7 +22,7 @@ import torch
 from common import private_caches
 from systems import load
 
-from magi_compiler.backends.inductor import load_call
+from magi_compiler.backends.inductor.load import cpu_call
 
 SECONDS, FUNCTIONS_SHOWN = 3, 12
 KINDS = {  # by how the name of a library starts
@@ -40,18 +40,18 @@ KINDS = {  # by how the name of a library starts
 def named_libraries(folder: Path) -> Iterator[None]:
     """Compiled code is loaded from files that are deleted at once. `perf` needs them to stay, and to have names."""
     names: dict[bytes, str] = {}
-    kernel_libraries = load_call.kernel_libraries
+    kernel_libraries = cpu_call.kernel_libraries
 
     def noting_names(artifact: Any) -> Any:
-        names.update({binary: name.removeprefix(load_call.KERNEL_LIBRARY) for name, binary in artifact.files.items()})
+        names.update({binary: name.removeprefix(cpu_call.KERNEL_LIBRARY) for name, binary in artifact.files.items()})
         return kernel_libraries(artifact)
 
     def import_and_keep(binary: bytes) -> Any:
         file = Path(tempfile.mkdtemp(dir=folder), names.get(binary, "fused"))
         file.write_bytes(binary)
-        return load_call._import_file(str(file))
+        return cpu_call._import_file(str(file))
 
-    with mock.patch.multiple(load_call, kernel_libraries=noting_names, _import_binary=import_and_keep):
+    with mock.patch.multiple(cpu_call, kernel_libraries=noting_names, _import_binary=import_and_keep):
         yield
 
 

@@ -1,6 +1,6 @@
 // The native runner: follows the plan of one piece of CPU inference, with no Python between its kernels.
 //
-// `magi_compiler/backends/inductor/plan.py` says what each part of a plan means. Like the dispatcher, the runner uses
+// `magi_compiler/runtime/plan.py` says what each part of a plan means. Like the dispatcher, the runner uses
 // only CPython's API. No destructor here touches Python: at exit, a daemon thread is unwound without the GIL.
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>

@@ -55,7 +55,7 @@ def cache(tmp_path, monkeypatch):
 def precompiled_header():
     """Built once and shared, it takes about two seconds off every kernel build in this process."""
     from magi_compiler._torch.inductor import codegen
-    from magi_compiler.backends.inductor import toolchain
+    from magi_compiler.backends.inductor.cpp import toolchain
 
     with codegen.settings({}, trust_cpu_flags=True):
         command = codegen.compiler_command()

@@ -213,9 +213,10 @@ def require_programs(*names):
 def kernel_libraries(operation, flags=(), compiler=None):
     """The libraries of the operation's kernels, built with these flags besides the usual ones."""
     from magi_compiler._torch.inductor import codegen
-    from magi_compiler.backends.inductor import load_call, toolchain
+    from magi_compiler.backends.inductor.cpp import toolchain
+    from magi_compiler.backends.inductor.load import cpu_call
 
     with codegen.settings({"cpp.cxx": (compiler,)} if compiler else {}, trust_cpu_flags=True):
         command = codegen.compiler_command()
     builds = toolchain.build_kernel_libraries(dataclasses.replace(command, flags=(*command.flags, *flags)), operation)
-    return {name: load_call.kernel_library(build.result()) for name, build in builds.items()}
+    return {name: cpu_call.kernel_library(build.result()) for name, build in builds.items()}

@@ -75,7 +75,7 @@ def prepare_for_cold_starts(libraries: list[str], backends: list[str]) -> None:
 
 def _build_header() -> None:
     from magi_compiler._torch.inductor import codegen
-    from magi_compiler.backends.inductor import toolchain
+    from magi_compiler.backends.inductor.cpp import toolchain
 
     with codegen.settings({}, trust_cpu_flags=True):
         command = codegen.compiler_command()
@@ -111,7 +111,7 @@ def _child(writer: Connection, step: Callable[[Row], Row], case: Row, cache: str
     gc.set_threshold(100_000)  # the process is short-lived
     torch.set_num_threads(1)  # this renews torch's pool after the fork, which autograd's threads would race to do
     if _built_headers:  # a fork forgets its parent's builds, but this one has ended
-        from magi_compiler.backends.inductor import toolchain
+        from magi_compiler.backends.inductor.cpp import toolchain
 
         toolchain._headers.update(_built_headers)
     _configure(get_compile_config(), case["backend"], cache)

@@ -12,12 +12,11 @@ import torch
 from magi_compiler import cpu, machine, switches
 from magi_compiler._torch import state, versions
 from magi_compiler._version import __version__
-from magi_compiler.backends.inductor import load_plan
 from magi_compiler.cache.inventory import Inventory
 from magi_compiler.cli import cache
 from magi_compiler.cli.outcome import Outcome
 from magi_compiler.errors import MagiError
-from magi_compiler.runtime import dispatch
+from magi_compiler.runtime import dispatch, plan_runner
 from magi_compiler.tables import byte_size, table
 
 _Finding = tuple[str, str]  # "ok", "warning" or "problem", and what was found
@@ -66,7 +65,7 @@ def _devices() -> _Finding:
 def _native() -> _Finding:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        if dispatch.native() is not None and load_plan.native_runner() is not None:
+        if dispatch.native() is not None and plan_runner.native_runner() is not None:
             return "ok", "loaded"
     return "warning", str(
         caught[0].message

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from magi_compiler._torch import generated
-from magi_compiler.backends.inductor import fewer_views
+from magi_compiler.backends.inductor.lower import fewer_views
 
 # Sizes, strides and offset within a buffer of 4 * n elements. The last ones cover only a part, or none if m is 0.
 LAYOUTS = [

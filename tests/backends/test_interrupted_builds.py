@@ -7,7 +7,7 @@ import torch
 from support import close, compiled_only, twins
 from torch import nn
 
-from magi_compiler.backends.inductor import toolchain
+from magi_compiler.backends.inductor.cpp import toolchain
 from magi_compiler.errors import CompileError
 
 

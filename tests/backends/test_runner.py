@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from magi_compiler import explain, magi_compile, magi_register_custom_op
-from magi_compiler.backends.inductor import load_plan, plan
-from magi_compiler.backends.inductor.parallel_regions import threaded_by_size
+from magi_compiler.backends.inductor.cpp.parallel_regions import threaded_by_size
 from magi_compiler.kernels.native import NativeFunction
 from magi_compiler.kernels.sites.linear import LinearSite
+from magi_compiler.runtime import plan, plan_runner
 
 KEPT, INSIDE = [], []
 
@@ -69,11 +69,11 @@ def stored(tmp_path_factory):
 @pytest.fixture
 def plans(monkeypatch):
     """Each plan that the native runner is given."""
-    if load_plan.native_runner() is None:
+    if plan_runner.native_runner() is None:
         assert not os.environ.get("CI"), "the native runner was not built"
         pytest.skip("the native runner was not built")
-    found, real = [], load_plan.load_plan
-    monkeypatch.setattr(load_plan, "load_plan", lambda steps, *rest: found.append(steps) or real(steps, *rest))
+    found, real = [], plan_runner.load_plan
+    monkeypatch.setattr(plan_runner, "load_plan", lambda steps, *rest: found.append(steps) or real(steps, *rest))
     return found
 
 
@@ -88,7 +88,7 @@ def model(inductor, stored, monkeypatch):
 @pytest.fixture(params=["native", "python"])
 def either(request, monkeypatch):
     if request.param == "python":
-        monkeypatch.setattr(load_plan, "native_runner", lambda: None)
+        monkeypatch.setattr(plan_runner, "native_runner", lambda: None)
     else:
         request.getfixturevalue("plans")
 
@@ -164,11 +164,11 @@ def test_inputs_are_let_go_after_an_error(model, plans):
     check(model, 3)
     ids, divisors, calls = inputs(3)
     ids[0], seen = 50, weakref.ref(ids)
-    idle = len(load_plan.memory.arenas.idle)
+    idle = len(plan_runner.memory.arenas.idle)
     with torch.no_grad(), pytest.raises(IndexError):
         model(ids, divisors, calls)
     del ids
-    assert seen() is None and len(load_plan.memory.arenas.idle) == idle
+    assert seen() is None and len(plan_runner.memory.arenas.idle) == idle
 
 
 @pytest.mark.parametrize("status", [1, 2], ids=["declined", "no memory"])

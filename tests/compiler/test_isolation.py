@@ -21,7 +21,8 @@ from magi_compiler import MagiError, magi_compile, magi_register_custom_op, regi
 from magi_compiler._torch import state
 from magi_compiler._torch.inductor import codegen as torch_inductor
 from magi_compiler.backends.eager import EagerBackend
-from magi_compiler.backends.inductor import scratch, toolchain
+from magi_compiler.backends.inductor import scratch
+from magi_compiler.backends.inductor.cpp import toolchain
 from magi_compiler.kernels.operations import Gemm
 
 X = torch.randn(4, 8)

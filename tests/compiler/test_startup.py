@@ -15,7 +15,7 @@ import torch
 from support import Stack, close, compiled_only, is_hit, settings, twins
 
 from magi_compiler import MagiError, explain, magi_compile
-from magi_compiler.backends.inductor import toolchain
+from magi_compiler.backends.inductor.cpp import toolchain
 from magi_compiler.cache import bundle
 from magi_compiler.cli import main
 from magi_compiler.diagnostics import progress

@@ -12,7 +12,7 @@ from torch.nn.attention.flex_attention import flex_attention
 
 from magi_compiler import MagiError, backends, magi_compile, register_backend
 from magi_compiler.backends.eager import EagerBackend
-from magi_compiler.backends.inductor.parallel_regions import for_any_thread_count
+from magi_compiler.backends.inductor.cpp.parallel_regions import for_any_thread_count
 
 
 @contextmanager

@@ -343,7 +343,7 @@ def test_a_stored_piece_brings_its_assumptions_to_a_new_program(inductor):
 
 
 def test_kernels_are_vectorised_and_threaded(inductor, monkeypatch):
-    from magi_compiler.backends.inductor import bindings
+    from magi_compiler.backends.inductor.cpp import bindings
 
     sources = []
     monkeypatch.setattr(bindings, "catch_in_workers", lambda source: sources.append(source) or source)

@@ -9,7 +9,7 @@ from support import close, kernel_libraries
 from torch.nn import functional as F
 
 from magi_compiler._torch.inductor import codegen
-from magi_compiler.backends.inductor import toolchain
+from magi_compiler.backends.inductor.cpp import toolchain
 from magi_compiler.kernels import registry
 from magi_compiler.kernels.operations import Gemm
 

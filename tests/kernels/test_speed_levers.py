@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from magi_compiler import MagiError, magi_compile, magi_register_custom_op
 from magi_compiler._torch.inductor import codegen as torch_inductor
-from magi_compiler.backends.inductor import load_call
+from magi_compiler.backends.inductor.load import cpu_call
 from magi_compiler.demo import dit
 from magi_compiler.kernels import autotune, packed_weights
 from magi_compiler.kernels.operations import Gemm
@@ -145,9 +145,9 @@ def test_by_default_no_weight_is_copied(inductor):
     ],
 )
 def test_each_pass_has_a_switch(switch, sites, inductor, monkeypatch):
-    found, real = [], load_call.load_call
+    found, real = [], cpu_call.load_call
     monkeypatch.setattr(
-        load_call, "load_call", lambda a, *rest: found.extend(a.code["sites"].values()) or real(a, *rest)
+        cpu_call, "load_call", lambda a, *rest: found.extend(a.code["sites"].values()) or real(a, *rest)
     )
     if switch:
         monkeypatch.setenv(f"MAGI_COMPILE_PASS_CONFIG__{switch.upper()}", "off")

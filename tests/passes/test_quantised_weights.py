@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from magi_compiler import explain, magi_compile
-from magi_compiler.backends.inductor import load_bundle
+from magi_compiler.backends.inductor.load import torch_loader
 from magi_compiler.guards import steps
 from magi_compiler.kernels import autotune, quantised
 
@@ -97,7 +97,7 @@ def test_an_embedding_and_its_tied_head(config):
 
 def test_layers_share_a_bare_call_that_runs_our_kernel_and_is_stored(inductor, monkeypatch):
     monkeypatch.setattr(autotune, "fastest", lambda candidates: list(candidates)[-1])
-    monkeypatch.setattr(load_bundle, "load_bundle", lambda *_: pytest.fail("a piece needs Inductor to load"))
+    monkeypatch.setattr(torch_loader, "load_bundle", lambda *_: pytest.fail("a piece needs Inductor to load"))
     eager = nn.Sequential(
         Tied(DYNAMIC), nn.Linear(50, 64), Stack(width=64), nn.Linear(2, 64), SideBySide([UNPACKED, PACKED])
     )

@@ -41,7 +41,7 @@ def _exit_with_parent():
 
 def _precompile_header():
     from magi_compiler._torch.inductor import codegen
-    from magi_compiler.backends.inductor import toolchain
+    from magi_compiler.backends.inductor.cpp import toolchain
 
     with codegen.settings({}, trust_cpu_flags=True):
         command = codegen.compiler_command()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from magi_compiler.backends.inductor import load_call
+from magi_compiler.backends.inductor.load import cpu_call
 from magi_compiler.backends.protocol import Backend, CompileRequest
 from magi_compiler.runtime.functions import PieceFunction
 from magi_compiler.runtime.program import Artifact
@@ -64,21 +64,21 @@ class InductorBackend(Backend):
 
     def load(self, saved: Artifact) -> PieceFunction:
         if saved.code["form"] == "call":
-            return load_call.load_call(saved, self.tuner)
+            return cpu_call.load_call(saved, self.tuner)
         if saved.code["form"] == "gpu call":
-            from magi_compiler.backends.inductor.load_gpu_call import load_gpu_call
+            from magi_compiler.backends.inductor.load.gpu_call import load_gpu_call
 
-            load_call.load_libraries(saved)
+            cpu_call.load_libraries(saved)
             return load_gpu_call(saved, saved.code["call"], self.tuner)
         if saved.code["form"] == "training":
-            from magi_compiler.backends.inductor.load_training import load_training
+            from magi_compiler.backends.inductor.load.training_pair import load_training
 
             return load_training(saved, self.tuner)
         if saved.code["form"] == "attention":
             from magi_compiler.kernels.sites.attention_in_op import served
 
-            libraries = load_call.kernel_libraries(saved)
+            libraries = cpu_call.kernel_libraries(saved)
             return lambda args: (served(args[0], libraries, self.tuner),)
-        from magi_compiler.backends.inductor.load_bundle import load_bundle
+        from magi_compiler.backends.inductor.load.torch_loader import load_bundle
 
         return load_bundle(saved, self.tuner)

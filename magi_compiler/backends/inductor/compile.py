@@ -17,9 +17,12 @@ from magi_compiler._torch import library, shapes
 from magi_compiler._torch.dynamo import eager_layouts
 from magi_compiler._torch.generated import ATTENTION_BACKWARD, ATTENTION_FORWARD
 from magi_compiler._torch.inductor import codegen, partition, repairs
-from magi_compiler.backends.inductor import extract_call, load_call, rerun, scratch, stored_call, supported, toolchain
-from magi_compiler.backends.inductor.bindings import Kernel
-from magi_compiler.backends.inductor.load_bundle import source_digest
+from magi_compiler.backends.inductor import scratch, supported
+from magi_compiler.backends.inductor.cpp import toolchain
+from magi_compiler.backends.inductor.cpp.bindings import Kernel
+from magi_compiler.backends.inductor.load import cpu_call, rerun
+from magi_compiler.backends.inductor.load.torch_loader import source_digest
+from magi_compiler.backends.inductor.lower import extract_call, stored_call
 from magi_compiler.backends.protocol import CompileRequest
 from magi_compiler.config import CompileConfig
 from magi_compiler.errors import CompileError, ConfigError, MagiError, Uncompilable, suggest, warn
@@ -87,7 +90,7 @@ class Pending:
         self.artifact.files.update({f"library {number}": build.result() for number, build in enumerate(self.builds)})
         for name, build in self.kernel_libraries.items():
             try:
-                self.artifact.files[load_call.KERNEL_LIBRARY + name] = build.result()
+                self.artifact.files[cpu_call.KERNEL_LIBRARY + name] = build.result()
             except CompileError as error:  # it is one candidate among several
                 self.artifact.notes.append(f"A piece does without the kernel in {name}. {error}")
                 self.artifact.is_provisional |= isinstance(error, toolchain.BuildInterrupted)
@@ -197,7 +200,7 @@ class _DeferredKernels:
         name = source_digest(argument_types, source)
         key = digest(name, *self.command.flags)
         self.by_source[name] = Kernel(key, tuple(argument_types), source)
-        return lambda *args: load_call.kernel(key)(*args)
+        return lambda *args: cpu_call.kernel(key)(*args)
 
     def key_of(self, argument_types: Sequence[str], source: str) -> str:
         return self.by_source[source_digest(argument_types, source)].key

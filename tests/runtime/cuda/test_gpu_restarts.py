@@ -5,7 +5,7 @@ import torch
 from support import Stack, close, compiled_only, gradients, is_hit, settings, twins
 
 from magi_compiler import explain, magi_compile, wait_for_compiles
-from magi_compiler.backends.inductor import load_bundle
+from magi_compiler.backends.inductor.load import torch_loader
 
 pytestmark = pytest.mark.gpu
 
@@ -33,7 +33,7 @@ def test_inference_and_training_restart_with_no_compiler_and_no_tuning(project):
     project.write(
         "main.py",
         """
-        from magi_compiler.backends.inductor.triton_site import TritonSite
+        from magi_compiler.backends.inductor.load.triton_site import TritonSite
 
         races, race = [], TritonSite._fastest
         TritonSite._fastest = lambda *args: races.append(1) or race(*args)
@@ -183,8 +183,8 @@ def test_a_users_autotuned_kernels_write_once_and_restart_lightly_with_compile_w
 def test_coordinate_descent_that_torchao_turns_on_leaves_plain_pieces_alone(inductor, monkeypatch, is_asked_for):
     from torch._inductor import config
 
-    bundles, load = [], load_bundle.load_bundle
-    monkeypatch.setattr(load_bundle, "load_bundle", lambda *args: bundles.append(1) or load(*args))
+    bundles, load = [], torch_loader.load_bundle
+    monkeypatch.setattr(torch_loader, "load_bundle", lambda *args: bundles.append(1) or load(*args))
     patch = settings(enable_inductor_coordinate_descent_tuning=is_asked_for)
     function, x = magi_compile(lambda x: x.sin() + 1, config_patch=patch), torch.randn(4, device="cuda")
     with config.patch(coordinate_descent_tuning=True):  # as `quantize_` does, for the rest of the process

@@ -6,10 +6,10 @@ from typing import Any
 
 from magi_compiler._torch import generated
 from magi_compiler._torch.autograd_metadata import Convention
-from magi_compiler.backends.inductor import load_call
-from magi_compiler.backends.inductor.join import Joined
-from magi_compiler.backends.inductor.load_gpu_call import load_gpu_call
-from magi_compiler.backends.inductor.rerun import Recipe
+from magi_compiler.backends.inductor.load import cpu_call
+from magi_compiler.backends.inductor.load.gpu_call import load_gpu_call
+from magi_compiler.backends.inductor.load.join import Joined
+from magi_compiler.backends.inductor.load.rerun import Recipe
 from magi_compiler.kernels.autotune import Tuner
 from magi_compiler.kernels.sites.matmul import MatmulSite
 from magi_compiler.recompute import repeats
@@ -20,17 +20,17 @@ from magi_compiler.runtime.program import Artifact
 
 def load_training(artifact: Artifact, tuner: Tuner) -> PieceFunction:
     code = artifact.code
-    load_call.load_libraries(artifact)
+    cpu_call.load_libraries(artifact)
     sites: dict[str, Any] = {}
     if code["tunes_products"]:
-        site = MatmulSite(load_call.kernel_libraries(artifact), tuner)
+        site = MatmulSite(cpu_call.kernel_libraries(artifact), tuner)
         sites[generated.EXTERNS] = generated.with_products(generated.EXTERN_KERNELS, site)
     if code["tunes_attention"]:
         sites["torch"] = generated.torch_with_ops(attention_ops(artifact, tuner))
     forward, backward = (
         load_gpu_call(artifact, call, tuner)
         if call["gpu"]
-        else instantiate(call["source"], {**load_call.scope_of(artifact, call), **sites})
+        else instantiate(call["source"], {**cpu_call.scope_of(artifact, call), **sites})
         for call in (code["forward"], code["backward"])
     )
     assert artifact.baseline is not None
@@ -44,7 +44,7 @@ def attention_ops(artifact: Artifact, tuner: Tuner) -> dict[str, Callable[..., A
     """What to call in place of ATen's attention, by the name of the op."""
     from magi_compiler.kernels.sites.training_attention import TrainingAttentionSite
 
-    site = TrainingAttentionSite(load_call.kernel_libraries(artifact), tuner)
+    site = TrainingAttentionSite(cpu_call.kernel_libraries(artifact), tuner)
     return {generated.ATTENTION_FORWARD: site.forward, generated.ATTENTION_BACKWARD: site.backward}
 
 

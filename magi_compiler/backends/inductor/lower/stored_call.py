@@ -4,7 +4,7 @@ from typing import Any
 
 from magi_compiler._torch import state
 from magi_compiler._torch.inductor import codegen
-from magi_compiler.backends.inductor.extract_call import ExtractedCall
+from magi_compiler.backends.inductor.lower.extract_call import ExtractedCall
 from magi_compiler.fingerprint.digests import digest
 from magi_compiler.fingerprint.literals import to_source
 from magi_compiler.runtime.program import Artifact

@@ -11,15 +11,14 @@ from typing import Any
 import torch
 
 from magi_compiler._torch.generated import ALLOCATES, DATA_POINTER_FUNCTION, WRAPPER_NAMES
-from magi_compiler.backends.inductor import load_plan
-from magi_compiler.backends.inductor.plan import Plan
 from magi_compiler.errors import CompileError
 from magi_compiler.fingerprint.literals import from_source
 from magi_compiler.kernels.autotune import Tuner
 from magi_compiler.kernels.registry import Libraries
 from magi_compiler.kernels.sites import site_class
-from magi_compiler.runtime import memory
+from magi_compiler.runtime import memory, plan_runner
 from magi_compiler.runtime.functions import PieceFunction, instantiate
+from magi_compiler.runtime.plan import Plan
 from magi_compiler.runtime.program import Artifact
 
 LIBRARY_MODULE = "magi_kernels"
@@ -37,11 +36,11 @@ def load_call(artifact: Artifact, tuner: Tuner) -> PieceFunction:
     libraries = kernel_libraries(artifact)
     sites = {name: site_class(kind)(options, libraries, tuner) for name, (kind, options) in code["sites"].items()}
     scope.update({name: site.run for name, site in sites.items()})
-    if code["plan"] is None or load_plan.native_runner() is None:
+    if code["plan"] is None or plan_runner.native_runner() is None:
         return instantiate(code["source"], scope)
     twin = functools.cache(functools.partial(instantiate, code["source"], scope))
     addresses = {name: _addresses[key] for name, key in code["kernels"].items()}
-    planned = load_plan.load_plan(Plan.from_json(code["plan"]), scope, addresses, sites, lambda args: twin()(args))
+    planned = plan_runner.load_plan(Plan.from_json(code["plan"]), scope, addresses, sites, lambda args: twin()(args))
     return instantiate(code["around_plan"], {**scope, "planned": planned}) if code["around_plan"] else planned
 
 

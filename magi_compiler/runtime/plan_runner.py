@@ -8,13 +8,12 @@ from typing import Any
 import torch
 
 from magi_compiler._torch import generated
-from magi_compiler.backends.inductor import plan
-from magi_compiler.backends.inductor.plan import Plan, Step, Storage
 from magi_compiler.kernels.native import NativeFunction
 from magi_compiler.kernels.sites.base import PieceSite
-from magi_compiler.runtime import memory
+from magi_compiler.runtime import memory, plan
 from magi_compiler.runtime.extensions import load_extension
 from magi_compiler.runtime.functions import PieceFunction, instantiate
+from magi_compiler.runtime.plan import Plan, Step, Storage
 
 INTERFACE_VERSION = 1
 

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from magi_compiler.backends.inductor import plan
-from magi_compiler.backends.inductor.plan import Plan, Step, Value
-from magi_compiler.backends.inductor.plan_integers import Integers
+from magi_compiler.backends.inductor.lower.plan_integers import Integers
+from magi_compiler.runtime import plan
+from magi_compiler.runtime.plan import Plan, Step, Value
 
 _ALIGNMENT = 64
 # Between slots. Buffers whose sizes are powers of two would otherwise compete for the same sets of the caches.

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from magi_compiler._torch import generated
-from magi_compiler.backends.inductor.load_call import LIBRARY_MODULE
-from magi_compiler.backends.inductor.parallel_regions import for_any_thread_count, threaded_by_size
+from magi_compiler.backends.inductor.cpp.parallel_regions import for_any_thread_count, threaded_by_size
+from magi_compiler.backends.inductor.load.cpu_call import LIBRARY_MODULE
 
 # Torch's header reports an integer division by zero through a global pointer, which kernels that run side by side would
 # overwrite. Declared ahead of it under another name, that pointer becomes one for each thread.
@@ -26,9 +26,9 @@ extern std::atomic<int>* magi_division_flag;
 #include <exception>
 """
 
-LIGHT_FOLDER = Path(generated.__file__).with_name("light_prefix")
+LIGHT_FOLDER = Path(__file__).with_name("light_prefix")
 _LIGHT_HEADER = HEADER.replace(f"<{generated.CPP_HEADER}>", '"prefix.h"')
-_STORAGES = Path(__file__).parents[2] / "kernels" / "implementations" / "storages.h"
+_STORAGES = Path(__file__).parents[3] / "kernels" / "implementations" / "storages.h"
 # The standard headers that few kernels need, each with the names that call for it.
 _STANDARD_HEADERS = {
     "algorithm": ("std::min({", "std::max({"),

@@ -10,7 +10,8 @@ import torch
 from magi_compiler._torch import generated, history
 from magi_compiler._torch.dynamo import capturing
 from magi_compiler._torch.inductor import codegen
-from magi_compiler.backends.inductor import load_call, load_training, scratch
+from magi_compiler.backends.inductor import scratch
+from magi_compiler.backends.inductor.load import cpu_call, training_pair
 from magi_compiler.fingerprint.digests import digest
 from magi_compiler.kernels.autotune import Tuner
 from magi_compiler.kernels.sites.matmul import MatmulSite
@@ -27,12 +28,12 @@ def source_digest(argument_types: Sequence[str], source: str) -> str:
 
 def load_bundle(artifact: Artifact, tuner: Tuner) -> PieceFunction:
     code = artifact.code
-    load_call.load_libraries(artifact)
+    cpu_call.load_libraries(artifact)
 
     def stored_kernel(argument_types: Sequence[str], source: str) -> Callable[..., None]:
-        return load_call.kernel(code["kernels"][source_digest(argument_types, source)])
+        return cpu_call.kernel(code["kernels"][source_digest(argument_types, source)])
 
-    site = MatmulSite(load_call.kernel_libraries(artifact), tuner) if code["tunes_products"] else None
+    site = MatmulSite(cpu_call.kernel_libraries(artifact), tuner) if code["tunes_products"] else None
     empty = memory.recycler.empty if code["reuses_memory"] else generated.empty_strided_cpu
     if artifact.live:
         function = artifact.live[0]
@@ -40,10 +41,10 @@ def load_bundle(artifact: Artifact, tuner: Tuner) -> PieceFunction:
         with capturing.compiling(), _folder_for(artifact) as folder:
             function = codegen.deserialise(artifact.files["bundle"], folder, stored_kernel, site, empty)
         if code["tunes_attention"]:
-            codegen.replace_ops(folder, load_training.attention_ops(artifact, tuner))
+            codegen.replace_ops(folder, training_pair.attention_ops(artifact, tuner))
     if code["results_fed"] is not None:
         function = functools.partial(_with_eagers_gradients, function, code["results_fed"])
-    return load_training.watching_repeats(artifact, taking_list(function))
+    return training_pair.watching_repeats(artifact, taking_list(function))
 
 
 def _with_eagers_gradients(function: Callable[..., Any], results_fed: list[list[int]], *inputs: Any) -> Sequence[Any]:

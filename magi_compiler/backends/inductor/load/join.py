@@ -11,7 +11,7 @@ from magi_compiler._torch import generated
 from magi_compiler._torch.autograd_metadata import Convention, GradientLayout
 from magi_compiler._torch.first_order import FirstOrderOnly
 from magi_compiler._torch.memory import storage_id
-from magi_compiler.backends.inductor.rerun import CannotRerun, Recipe, Rerun
+from magi_compiler.backends.inductor.load.rerun import CannotRerun, Recipe, Rerun
 from magi_compiler.errors import BackwardError
 from magi_compiler.runtime.absent_gradients import Flow, without_unreached
 from magi_compiler.runtime.functions import PieceFunction

@@ -13,10 +13,10 @@ import torch
 
 from magi_compiler._torch import generated
 from magi_compiler._torch.inductor.buffer_layouts import BufferLayout, Layouts
-from magi_compiler.backends.inductor import plan
-from magi_compiler.backends.inductor.plan import Plan, Step, Storage, Unplannable, Value
-from magi_compiler.backends.inductor.plan_integers import Integers
-from magi_compiler.backends.inductor.plan_memory import place_buffers
+from magi_compiler.backends.inductor.lower.plan_integers import Integers
+from magi_compiler.backends.inductor.lower.plan_memory import place_buffers
+from magi_compiler.runtime import plan
+from magi_compiler.runtime.plan import Plan, Step, Storage, Unplannable, Value
 
 _OPERATORS = {ast.Add: plan.ADD, ast.Mult: plan.MULTIPLY, ast.FloorDiv: plan.FLOOR_DIVIDE, ast.Mod: plan.MODULO}
 _EXTREMES = {"min": plan.MINIMUM, "max": plan.MAXIMUM}

@@ -4,8 +4,8 @@ import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 
-from magi_compiler.backends.inductor import plan
-from magi_compiler.backends.inductor.plan import ADD, CONSTANT, INPUT, MAXIMUM, MULTIPLY, Arithmetic, Unplannable
+from magi_compiler.runtime import plan
+from magi_compiler.runtime.plan import ADD, CONSTANT, INPUT, MAXIMUM, MULTIPLY, Arithmetic, Unplannable
 
 _MEANINGS: dict[int, Callable[[int, int], int]] = {
     ADD: operator.add,

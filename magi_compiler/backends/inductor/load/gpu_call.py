@@ -8,10 +8,10 @@ import torch
 
 from magi_compiler import tensors
 from magi_compiler._torch import cuda_launch, generated, memory
-from magi_compiler.backends.inductor import load_call
-from magi_compiler.backends.inductor.extract_gpu_call import DEVICE_INDEX, REALIGNED
-from magi_compiler.backends.inductor.quicker_calls import KEPT_VIEW
-from magi_compiler.backends.inductor.triton_site import TritonSite
+from magi_compiler.backends.inductor.load import cpu_call
+from magi_compiler.backends.inductor.load.triton_site import TritonSite
+from magi_compiler.backends.inductor.lower.extract_gpu_call import DEVICE_INDEX, REALIGNED
+from magi_compiler.backends.inductor.lower.quicker_calls import KEPT_VIEW
 from magi_compiler.kernels.autotune import Tuner
 from magi_compiler.runtime.cuda.pool import Layout
 from magi_compiler.runtime.functions import PieceFunction, instantiate
@@ -29,7 +29,7 @@ def load_gpu_call(artifact: Artifact, call: Mapping[str, Any], tuner: Tuner) -> 
     @functools.cache
     def on_device(index: int) -> PieceFunction:
         sites = {name: TritonSite(each, artifact.files, tuner) for name, each in gpu["kernels"].items()}
-        scope = {**load_call.scope_of(artifact, call), **cuda_launch.wrapper_names(), **sites, DEVICE_INDEX: index}
+        scope = {**cpu_call.scope_of(artifact, call), **cuda_launch.wrapper_names(), **sites, DEVICE_INDEX: index}
         for name in gpu["constants"]:
             scope[name] = _copy(scope[name], torch.device("cuda", index))
         scope[REALIGNED] = lambda args: _realigned(on_device(index), args, gpu, copy)

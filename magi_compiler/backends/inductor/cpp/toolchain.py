@@ -16,8 +16,9 @@ from pathlib import Path
 from magi_compiler import cpu
 from magi_compiler._torch.generated import PYTHON_LIBRARY
 from magi_compiler._torch.inductor.codegen import CompilerCommand
-from magi_compiler.backends.inductor import bindings, scratch
-from magi_compiler.backends.inductor.bindings import Kernel
+from magi_compiler.backends.inductor import scratch
+from magi_compiler.backends.inductor.cpp import bindings
+from magi_compiler.backends.inductor.cpp.bindings import Kernel
 from magi_compiler.errors import CompileError
 from magi_compiler.kernels import registry
 from magi_compiler.machine import cores

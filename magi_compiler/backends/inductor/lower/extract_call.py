@@ -10,9 +10,9 @@ import torch
 
 from magi_compiler._torch import generated
 from magi_compiler._torch.inductor.codegen import BareCall
-from magi_compiler.backends.inductor import extract_gpu_call, fewer_views, quicker_calls
-from magi_compiler.backends.inductor.plan import Plan
-from magi_compiler.backends.inductor.plan_call import plan_call
+from magi_compiler.backends.inductor.lower import extract_gpu_call, fewer_views, quicker_calls
+from magi_compiler.backends.inductor.lower.plan_call import plan_call
+from magi_compiler.runtime.plan import Plan
 
 _OUR_OPS = "torch.ops.magi_compiler."
 

@@ -1,0 +1,1 @@
+"""Building the C++ kernels that Inductor generates, and our own."""

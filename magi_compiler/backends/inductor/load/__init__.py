@@ -1,0 +1,1 @@
+"""Making a stored piece callable. Only `torch_loader` imports Inductor."""

@@ -1,0 +1,1 @@
+"""Rewriting the code that Inductor generates into forms that run without Inductor."""
