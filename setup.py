@@ -2,7 +2,7 @@
 
 from setuptools import Extension, setup
 
-KERNELS = "magi_compiler/kernels/implementations"
+KERNELS = "magi_compiler/kernels/cpu/common"
 
 setup(
     ext_modules=[

@@ -1,4 +1,4 @@
-"""Calling an entry point of one of our C++ kernels. `implementations/abi.h` says what an entry point receives."""
+"""Calling an entry point of one of our C++ kernels. `cpu/common/abi.h` says what an entry point receives."""
 
 import copy
 import struct

@@ -1,13 +1,12 @@
 """The registry of kernels. It is internal, and not a part of the public API.
 
-To add a kernel, put a file in `implementations/` with a subclass of `Kernel`, such as of `GemmKernel`, under
+To add a kernel, put a file below `cpu/` with a subclass of `Kernel`, such as of `GemmKernel`, under
 `@register`. Every call site of its operation then offers it to the autotuner.
 """
 
 import abc
 import functools
 import importlib
-import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
@@ -142,7 +141,6 @@ def _serving(operation: type) -> list[type[Kernel[Any]]]:
 
 @functools.cache
 def _import_implementations() -> None:
-    for file in os.listdir(Path(__file__).with_name("implementations")):
-        name, suffix = os.path.splitext(file)
-        if suffix == ".py" and name.isidentifier() and not name.startswith("_"):
-            importlib.import_module(f"{__package__}.implementations.{name}")
+    for file in Path(__file__).parent.glob("cpu/*/*.py"):
+        if file.stem.isidentifier() and not file.stem.startswith("_"):
+            importlib.import_module(f"{__package__}.cpu.{file.parent.name}.{file.stem}")

@@ -15,7 +15,7 @@ STANDARDS = {"dispatcher.c": ("-x", "c"), "runner.cpp": ("-std=c++17",)}
 @pytest.mark.parametrize("name", STANDARDS)
 def test_the_extensions_compile(compiler, name, tmp_path):
     require_programs(compiler)
-    includes = [f"-I{sysconfig.get_path('include')}", f"-I{ROOT}/magi_compiler/kernels/implementations"]
+    includes = [f"-I{sysconfig.get_path('include')}", f"-I{ROOT}/magi_compiler/kernels/cpu/common"]
     flags = [*STANDARDS[name], "-O2", "-fPIC", "-Wall", "-Werror", *includes]
     run(compiler, *flags, "-c", ROOT / "csrc" / name, "-o", tmp_path / "built.o")
 

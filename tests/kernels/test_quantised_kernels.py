@@ -8,7 +8,7 @@ import torch
 
 from magi_compiler._torch import integer_products
 from magi_compiler.kernels import quantised, registry
-from magi_compiler.kernels.implementations import quantised as implementation
+from magi_compiler.kernels.cpu.gemm import quantised as implementation
 from magi_compiler.kernels.operations import QuantisedGemm
 
 DTYPES = (torch.float32, torch.bfloat16)

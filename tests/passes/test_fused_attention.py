@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from magi_compiler import CompileConfig, magi_compile, register_pass, unregister_pass
 from magi_compiler.kernels import autotune
-from magi_compiler.kernels.implementations.fused_attention import FusedAttention
+from magi_compiler.kernels.cpu.attention.fused_attention import FusedAttention
 from magi_compiler.kernels.native import NativeFunction
 from magi_compiler.passes import fused_attention
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from magi_compiler._torch.state import dispatch_mode_count
 from magi_compiler.kernels import registry
-from magi_compiler.kernels.implementations.aten import multiply_into
+from magi_compiler.kernels.cpu.common.aten import multiply_into
 from magi_compiler.kernels.operations import Gemm, layout_of
 from magi_compiler.kernels.registry import IntoFunction
 from magi_compiler.kernels.sites.base import Function, Site, class_of, probe_matrix

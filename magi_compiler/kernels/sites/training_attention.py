@@ -9,7 +9,7 @@ from torch import Tensor
 from magi_compiler._torch import generated
 from magi_compiler._torch.state import dispatch_mode_count
 from magi_compiler.kernels import registry
-from magi_compiler.kernels.implementations.trained_attention import AtenForward
+from magi_compiler.kernels.cpu.attention.trained_attention import AtenForward
 from magi_compiler.kernels.operations import Attention, AttentionBackward, AttentionForward
 from magi_compiler.kernels.sites.attention import measured_sizes, order_of, probes, size_class
 from magi_compiler.kernels.sites.base import Function, Site

@@ -28,7 +28,7 @@ extern std::atomic<int>* magi_division_flag;
 
 LIGHT_FOLDER = Path(__file__).with_name("light_prefix")
 _LIGHT_HEADER = HEADER.replace(f"<{generated.CPP_HEADER}>", '"prefix.h"')
-_STORAGES = Path(__file__).parents[3] / "kernels" / "implementations" / "storages.h"
+_STORAGES = Path(__file__).parents[3] / "kernels" / "cpu" / "common" / "storages.h"
 # The standard headers that few kernels need, each with the names that call for it.
 _STANDARD_HEADERS = {
     "algorithm": ("std::min({", "std::max({"),

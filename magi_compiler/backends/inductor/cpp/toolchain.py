@@ -162,11 +162,11 @@ def extensions_in(command: CompilerCommand, libraries: "Mapping[str, Future[byte
 
 @functools.cache
 def _all_text(source: Path) -> str:
-    """The source, and the headers beside it that it includes."""
+    """The source, and the headers of ours that it includes."""
     paths, texts = [source], []
     for path in paths:
         texts.append(path.read_text())
-        named = (source.with_name(name) for name in re.findall(r'#include "([\w.]+)"', texts[-1]))
+        named = ((path.parent / name).resolve() for name in re.findall(r'#include "([\w./]+)"', texts[-1]))
         paths += [each for each in named if each not in paths and each.exists()]
     return "\n".join(texts)
 

@@ -2,8 +2,8 @@
 //
 // One pass finds the moments of each group in each range of pixels, and a second writes the results. The ranges depend
 // only on the sizes, so the result does not depend on the threads.
-#include "module.h"
-#include "simd.h"
+#include "../common/module.h"
+#include "../common/simd.h"
 
 namespace {
 

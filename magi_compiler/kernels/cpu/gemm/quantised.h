@@ -3,8 +3,8 @@
 // A word is 32 bits of consecutive elements along k: one float, two 16-bit integers or four bytes. Both kinds of
 // arithmetic multiply vectors of words lane by lane, so the same loops serve both.
 #pragma once
-#include "abi.h"
-#include "simd.h"
+#include "../common/abi.h"
+#include "../common/simd.h"
 
 // The instructions are named only where the vectors are the CPU's own. GCC finds none of them by itself.
 #if !defined(MAGI_LANES) && (defined(__AVX512BW__) || (defined(__AVX2__) && !defined(__AVX512F__)))

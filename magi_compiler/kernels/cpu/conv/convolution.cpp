@@ -1,5 +1,5 @@
 // out = activation(batch_norm(convolution(x, weight) + bias) + residual), on images whose last dim is the channels.
-#include "module.h"
+#include "../common/module.h"
 
 #include "convolution_direct.h"
 #include "convolution_winograd.h"

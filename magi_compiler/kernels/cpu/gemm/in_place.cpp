@@ -3,8 +3,8 @@
 // A product needs one operand packed into panels of vectors, while single numbers of the other are broadcast. A library
 // packs the weight, and so must copy it at each call or keep a copy. This kernel packs whichever is cheaper. That is
 // usually x, whose one packing then serves every sibling weight. With very few rows it packs nothing.
-#include "module.h"
-#include "simd.h"
+#include "../common/module.h"
+#include "../common/simd.h"
 
 namespace {
 

@@ -1,7 +1,7 @@
 // Linear layers on quantised weights, which are read where they lie. kernels/quantised.py defines each scheme.
 //
 // The rows of x are taken in batches. A batch is prepared once, and then threads take blocks of the result's columns.
-#include "module.h"
+#include "../common/module.h"
 #include "quantised_few_rows.h"
 #include "quantised_panels.h"
 

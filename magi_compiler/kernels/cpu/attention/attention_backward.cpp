@@ -2,7 +2,7 @@
 //
 // The operands are q, k, v, the mask or None, the gradient of the result, the result and the logsumexp, and then the
 // gradients of q, k and v, whose rows are dense. A task is one key head, so no two threads add to the same gradient.
-#include "module.h"
+#include "../common/module.h"
 
 #include "attention_steps.h"
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from magi_compiler._torch import generated
-from magi_compiler.kernels.implementations.fused_attention import FusedAttention, has_known_types, parameters_for
+from magi_compiler.kernels.cpu.attention.fused_attention import FusedAttention, has_known_types, parameters_for
 from magi_compiler.kernels.native import NativeFunction
 from magi_compiler.kernels.operations import AttentionBackward, AttentionForward, dense_strides
 from magi_compiler.kernels.registry import REFERENCE, Kernel, register

@@ -2,8 +2,8 @@
 #pragma once
 #include <initializer_list>
 
-#include "abi.h"
-#include "simd.h"
+#include "../common/abi.h"
+#include "../common/simd.h"
 
 namespace {
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from magi_compiler.kernels.implementations.aten import AtenGemm
+from magi_compiler.kernels.cpu.common.aten import AtenGemm
 from magi_compiler.kernels.native import NativeFunction, dtype_name, empty_matrix
 from magi_compiler.kernels.operations import EPILOGUE_NUMBERS, Gemm
 from magi_compiler.kernels.registry import GemmKernel, IntoFunction, register

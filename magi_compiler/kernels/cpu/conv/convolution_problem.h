@@ -3,8 +3,8 @@
 //
 // Every convolution is taken as one in three dims, with a size of 1 in those that it lacks. Arithmetic is in float32.
 #pragma once
-#include "abi.h"
-#include "simd.h"
+#include "../common/abi.h"
+#include "../common/simd.h"
 
 #define ROLLED _Pragma("GCC unroll 1")
 

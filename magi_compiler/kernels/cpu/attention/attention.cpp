@@ -2,7 +2,7 @@
 //
 // The operands are q, k, v, the mask or None, the result, whose rows are dense, and in training the logsumexp of each
 // row. A kernel that meets NaN, an infinity or a huge number declines, and ATen then overwrites what it had written.
-#include "module.h"
+#include "../common/module.h"
 
 #include "attention_decode.h"
 #include "attention_prefill.h"

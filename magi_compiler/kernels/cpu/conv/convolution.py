@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from magi_compiler._torch import onednn
-from magi_compiler.kernels.implementations.aten import AtenFusedConvolution, finish_convolution
-from magi_compiler.kernels.implementations.onednn import OneDnnConvolution
+from magi_compiler.kernels.cpu.common.aten import AtenFusedConvolution, finish_convolution
+from magi_compiler.kernels.cpu.common.onednn import OneDnnConvolution
 from magi_compiler.kernels.native import NativeFunction
 from magi_compiler.kernels.operations import EPILOGUE_NUMBERS, FusedConvolution
 from magi_compiler.kernels.registry import FusedConvolutionKernel, register

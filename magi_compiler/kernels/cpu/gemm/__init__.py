@@ -1,0 +1,1 @@
+"""Matrix products, on float and on quantised weights."""
