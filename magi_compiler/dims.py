@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from magi_compiler import conventions
 from magi_compiler.errors import DimsError, suggest, warn
+from magi_compiler.integrations import conventions
 from magi_compiler.signatures import signature_of
 
 DimsArgument = Mapping[str, int | Sequence[int]]

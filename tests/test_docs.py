@@ -12,8 +12,8 @@ import torch
 
 import magi_compiler
 from magi_compiler import CompileConfig, backends
+from magi_compiler.config.base import Settings, Unkeyed
 from magi_compiler.passes import manager
-from magi_compiler.settings import Settings, Unkeyed
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

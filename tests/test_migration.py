@@ -7,14 +7,14 @@ import warnings
 import pytest
 from support import run
 
-from magi_compiler import CompileConfig, MagiError, MagiWarning, OffloadPolicy, PassConfig, flags, foreign_settings
-from magi_compiler.config import config_for_target
+from magi_compiler import CompileConfig, MagiError, MagiWarning, OffloadPolicy, PassConfig
+from magi_compiler.config import config_for_target, flags, magicompiler
 
 
 @pytest.fixture(autouse=True)
 def nothing_said_yet(monkeypatch):
     monkeypatch.setattr(flags, "_examined", set())
-    monkeypatch.setattr(foreign_settings, "_warned", set())
+    monkeypatch.setattr(magicompiler, "_warned", set())
 
 
 def said(patch=None):

@@ -15,7 +15,7 @@ from magi_compiler._torch import attributes
 from magi_compiler._torch.names import names_in, word_in
 from magi_compiler._torch.versions import is_versioned_file
 
-REGION = "magi_region"  # the name of the code of each region, which `frontend/frames/regions.py` describes
+REGION = "magi_region"  # the name of the code of each region, which `frontend/breaks/regions.py` describes
 SIZE_LOOP = "A loop's count follows the size of a tensor"  # the cause of the break that `size_loops.py` makes
 MODULE_CALL = nn.Module.__call__
 _DISABLED = word_in("torch._dynamo.eval_frame", "_torchdynamo_disable")

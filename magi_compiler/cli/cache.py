@@ -19,7 +19,7 @@ from magi_compiler.cache.manifest import Listing
 from magi_compiler.cache.store import Store
 from magi_compiler.cli.outcome import Outcome
 from magi_compiler.config import CompileConfig
-from magi_compiler.settings import Size
+from magi_compiler.config.base import Size
 from magi_compiler.tables import byte_size, printable, table
 
 _MOST_ARGUMENTS = 4  # in the line that describes a program

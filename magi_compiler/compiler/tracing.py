@@ -15,7 +15,8 @@ from magi_compiler._torch.dynamo.capturing import Capture
 from magi_compiler._torch.dynamo.dynamic_dims import SeenSizes
 from magi_compiler.cache.break_cache import GraphBreak
 from magi_compiler.cache.keys import Ingredients
-from magi_compiler.compiler import dim_choice, graph_breaks
+from magi_compiler.compiler import graph_breaks
+from magi_compiler.compiler.dims import dim_choice
 from magi_compiler.compiler.graph_breaks import BrokenGraph
 from magi_compiler.compiler.miss import CompileContext, Miss
 from magi_compiler.dims import Mark

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from magi_compiler import containers, conventions, dims
+from magi_compiler import containers, dims
 from magi_compiler.errors import TargetError, suggest, warn
 from magi_compiler.frontend import entries, offloading
 from magi_compiler.frontend.decoration import Options, decoration_for, qualified_name
 from magi_compiler.frontend.target import Target
 from magi_compiler.frontend.wrappers import BoundMethod, CompiledFunction, InstanceMethod, StandIn
+from magi_compiler.integrations import conventions
 
 _METHODS_ATTRIBUTE = "_magi_methods"
 _KINDS = "a class, an instance with a `forward` method, a Python function or a bound method"

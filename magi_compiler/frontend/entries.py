@@ -14,14 +14,15 @@ from typing import Any, NamedTuple
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from magi_compiler import containers, conventions, switches
+from magi_compiler import containers, switches
 from magi_compiler.config import CompileConfig
 from magi_compiler.errors import warn
 from magi_compiler.frontend import mentions
+from magi_compiler.frontend.breaks.parts import Wrapper
 from magi_compiler.frontend.decoration import Decoration, Options, qualified_name
-from magi_compiler.frontend.parts import Wrapper
 from magi_compiler.frontend.target import Target
 from magi_compiler.frontend.wrappers import BoundMethod, InstanceMethod, StandIn
+from magi_compiler.integrations import conventions
 
 _PREPARE_STEP = "prepare_inputs_for_generation"
 

@@ -17,11 +17,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from magi_compiler._torch import frames
 from magi_compiler.frontend import inlining, wrappers
+from magi_compiler.frontend.breaks import rewrite, sources
+from magi_compiler.frontend.breaks.outline import Outline
+from magi_compiler.frontend.breaks.parts import Wrapper
+from magi_compiler.frontend.breaks.running import uncompiled
 from magi_compiler.frontend.decoration import qualified_name
-from magi_compiler.frontend.frames import rewrite, sources
-from magi_compiler.frontend.frames.outline import Outline
-from magi_compiler.frontend.frames.running import uncompiled
-from magi_compiler.frontend.parts import Wrapper
 from magi_compiler.frontend.target import Target
 
 _running: contextvars.ContextVar["ModuleCall"] = contextvars.ContextVar("magi_compiler_module_call")

@@ -29,11 +29,11 @@ from magi_compiler.config import CompileConfig, CompileMode, CudaGraphMode, Live
 from magi_compiler.diagnostics import dump, shape_log
 from magi_compiler.diagnostics.stats import Stats
 from magi_compiler.errors import CaptureError, CompileError, warn
-from magi_compiler.frontend import adapters, checkpoints, inlining, offloading, parts
+from magi_compiler.frontend import adapters, checkpoints, inlining, offloading
+from magi_compiler.frontend.breaks import parts, rewrite
+from magi_compiler.frontend.breaks.parts import Parts
+from magi_compiler.frontend.breaks.running import UNCOMPILED, Split
 from magi_compiler.frontend.decoration import Decoration
-from magi_compiler.frontend.frames import rewrite
-from magi_compiler.frontend.frames.running import UNCOMPILED, Split
-from magi_compiler.frontend.parts import Parts
 from magi_compiler.runtime.cuda import devices
 from magi_compiler.runtime.dispatch import MISS, Dispatcher, always_miss, make_dispatcher
 from magi_compiler.runtime.glue import LinkedGlue

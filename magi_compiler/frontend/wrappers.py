@@ -23,8 +23,8 @@ from magi_compiler.config import CompileConfig, chosen_fields, get_compile_confi
 from magi_compiler.dims import DimSpec
 from magi_compiler.errors import MagiError, TargetError
 from magi_compiler.frontend import inlining, offloading
+from magi_compiler.frontend.breaks.parts import Wrapper
 from magi_compiler.frontend.decoration import Decoration, Options, decoration_for, qualified_name
-from magi_compiler.frontend.parts import Wrapper
 from magi_compiler.frontend.target import Target
 
 PICKLE_VERSION = 1

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 import torch
 
-from magi_compiler import torchao_tensors
 from magi_compiler._torch import attributes, state
 from magi_compiler._torch.dynamo import guards as dynamo_guards
 from magi_compiler._torch.dynamo.capturing import Capture
@@ -22,6 +21,7 @@ from magi_compiler.guards.mappings import guard_simple_keys, is_named_key, key_n
 from magi_compiler.guards.relations import Relations
 from magi_compiler.guards.sources import SourceNodes
 from magi_compiler.guards.tree import GuardNode, GuardTree
+from magi_compiler.integrations import torchao_tensors
 
 
 @dataclass

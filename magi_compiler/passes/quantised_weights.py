@@ -12,14 +12,14 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.nn import functional as F
 
-from magi_compiler import torchao_tensors
 from magi_compiler._torch import attributes, fx, shapes
 from magi_compiler.config import CompileConfig
 from magi_compiler.graph.effects import EFFECTS, Effects
 from magi_compiler.graph.memory import find_memory
 from magi_compiler.graph.nodes import IS_INNER_TENSOR, value_of
+from magi_compiler.integrations import torchao_tensors
+from magi_compiler.integrations.torchao_tensors import Parts
 from magi_compiler.kernels import quantised
-from magi_compiler.torchao_tensors import Parts
 
 _TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 2**-6}  # as a share of the largest result
 

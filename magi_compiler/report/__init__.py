@@ -9,7 +9,7 @@ from typing import Any, overload
 
 import torch
 
-from magi_compiler import containers, conventions
+from magi_compiler import containers
 from magi_compiler.errors import TargetError
 from magi_compiler.fingerprint.digests import cell_values
 from magi_compiler.frontend.decoration import Decoration, live_decorations
@@ -17,6 +17,7 @@ from magi_compiler.frontend.entries import EntryMethod
 from magi_compiler.frontend.module_calls import ModuleCall, working_module
 from magi_compiler.frontend.target import Target
 from magi_compiler.frontend.wrappers import BoundMethod, CompiledFunction, InstanceMethod
+from magi_compiler.integrations import conventions
 from magi_compiler.report.collect import report_of
 from magi_compiler.report.model import Report, Reports
 

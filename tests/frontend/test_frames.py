@@ -6,9 +6,9 @@ import runpy
 import textwrap
 import types
 
-from magi_compiler.frontend.frames import rewrite, sources
-from magi_compiler.frontend.frames.outline import Outline, Position
-from magi_compiler.frontend.frames.running import UNCOMPILED, Rewritten, Split, uncompiled
+from magi_compiler.frontend.breaks import rewrite, sources
+from magi_compiler.frontend.breaks.outline import Outline, Position
+from magi_compiler.frontend.breaks.running import UNCOMPILED, Rewritten, Split, uncompiled
 
 NAMES = "abcde"
 SIMPLE = [

@@ -1,4 +1,4 @@
-"""What a region returns for the variables that nothing reads again. `frontend/frames/regions.py` gives its form.
+"""What a region returns for the variables that nothing reads again. `frontend/breaks/regions.py` gives its form.
 
 Such a variable keeps its value alive, as it does in Python. That can be noticed only for an object that Python has: one
 that was there before the region, or that leaves it in some other way. The rest need not be computed or kept at all.

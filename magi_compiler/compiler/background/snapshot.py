@@ -19,7 +19,7 @@ from typing import IO, Any
 import cloudpickle
 import torch
 
-from magi_compiler import backends, conventions
+from magi_compiler import backends
 from magi_compiler._torch import carried, library
 from magi_compiler._torch.versions import is_installed_file, is_versioned_file
 from magi_compiler.compiler.background.tensors import LARGE_BYTES
@@ -28,6 +28,7 @@ from magi_compiler.fingerprint.behaviour import MAX_TENSOR_BYTES
 from magi_compiler.fingerprint.digests import nested_code
 from magi_compiler.fingerprint.identity import module_of_scope, own_bases
 from magi_compiler.fingerprint.references import find_name, resolve_name
+from magi_compiler.integrations import conventions
 from magi_compiler.passes import manager
 from magi_compiler.runtime.signature import Signature
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from magi_compiler.frontend.frames import loops, operands, rewrite, variables
-from magi_compiler.frontend.frames.outline import Outline, Position, Step
-from magi_compiler.frontend.frames.regions import ONWARD, UNCHANGED, Region, Use
-from magi_compiler.frontend.frames.rewrite import Hook
-from magi_compiler.frontend.frames.variables import Names
+from magi_compiler.frontend.breaks import loops, operands, rewrite, variables
+from magi_compiler.frontend.breaks.outline import Outline, Position, Step
+from magi_compiler.frontend.breaks.regions import ONWARD, UNCHANGED, Region, Use
+from magi_compiler.frontend.breaks.rewrite import Hook
+from magi_compiler.frontend.breaks.variables import Names
 
 _OPAQUE = (Iterator, MappingView, BaseException, weakref.ref)
 _EMPTY = types.CellType()  # comparing a cell with it does not look at the contents

@@ -19,9 +19,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from magi_compiler._torch.frames import REGION
-from magi_compiler.frontend.frames import syntax, variables
-from magi_compiler.frontend.frames.outline import Outline, Step
-from magi_compiler.frontend.frames.variables import Exits, Names
+from magi_compiler.frontend.breaks import syntax, variables
+from magi_compiler.frontend.breaks.outline import Outline, Step
+from magi_compiler.frontend.breaks.variables import Exits, Names
 
 UNCHANGED = "<unchanged by a region of magi_compiler>"
 ONWARD = 0  # the region has run to its end

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from magi_compiler._torch.dynamo import dynamic_dims
-from magi_compiler.compiler import implied_dims, size_lists
+from magi_compiler.compiler.dims import implied_dims, size_lists
 from magi_compiler.compiler.miss import CompileContext, Miss
 from magi_compiler.dims import Mark
 

@@ -7,9 +7,9 @@ import ast
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from magi_compiler.frontend.frames import operands, variables
-from magi_compiler.frontend.frames.outline import Outline, Step
-from magi_compiler.frontend.frames.variables import Names
+from magi_compiler.frontend.breaks import operands, variables
+from magi_compiler.frontend.breaks.outline import Outline, Step
+from magi_compiler.frontend.breaks.variables import Names
 
 _GROWING = ("append", "extend", "insert")
 _SIZES = ("shape", "size")

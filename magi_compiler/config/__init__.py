@@ -11,9 +11,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError
 
-from magi_compiler import cpu, flags, foreign_settings
-from magi_compiler.errors import ConfigError, warn
-from magi_compiler.settings import (
+from magi_compiler import cpu
+from magi_compiler.config import flags, magicompiler
+from magi_compiler.config.base import (
     NamedEnum,
     Names,
     Settings,
@@ -24,6 +24,7 @@ from magi_compiler.settings import (
     parse_list,
     parse_size,
 )
+from magi_compiler.errors import ConfigError, warn
 
 ENV_PREFIX = "MAGI_COMPILE_"
 _SWITCHES = ("MAGI_COMPILE_ENABLE", "MAGI_COMPILE_DISABLE")  # not settings: `switches` reads them on each call
@@ -213,9 +214,9 @@ class CompileConfig(Settings):
                 apply_variable(self, path, variable, text)
         flags.apply_flags(self, given, ENV_PREFIX)
         object.__setattr__(self, "__pydantic_fields_set__", given)
-        for variable, instead in foreign_settings.VARIABLES.items():
+        for variable, instead in magicompiler.VARIABLES.items():
             if os.environ.get(variable):
-                foreign_settings.warn_ignored(variable, instead)
+                magicompiler.warn_ignored(variable, instead)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from magi_compiler.frontend.frames import variables
+from magi_compiler.frontend.breaks import variables
 
 TEMPORARY = "magi_value"  # how the name of each temporary begins
 # The fields that each kind of node always evaluates, in order, before it does anything itself.

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from magi_compiler.fingerprint.digests import nested_code
-from magi_compiler.frontend.frames import sources, variables
-from magi_compiler.frontend.frames.sources import Source
+from magi_compiler.frontend.breaks import sources, variables
+from magi_compiler.frontend.breaks.sources import Source
 
 _OUTER, _INNER = "magi_outer", "magi_function"
 

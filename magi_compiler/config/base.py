@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, ValidationError
 
-from magi_compiler import foreign_settings
+from magi_compiler.config import magicompiler
 from magi_compiler.errors import ConfigError, suggest, warn
 
 _S = TypeVar("_S", bound="Settings")
@@ -85,8 +85,8 @@ class Settings(BaseModel):
     if not TYPE_CHECKING:  # or type checkers would accept every misspelt field
 
         def __getattr__(self, name: str) -> Any:
-            if instead := foreign_settings.remedy(type(self), name):
-                raise foreign_settings.ForeignFieldError(
+            if instead := magicompiler.remedy(type(self), name):
+                raise magicompiler.ForeignFieldError(
                     f"{name} is a setting of SandAI's MagiCompiler, and does not exist here. {instead}"
                 )
             return super().__getattr__(name)
@@ -96,8 +96,8 @@ class Settings(BaseModel):
         """True for a field. One that only MagiCompiler has is a warning, and any other name an error."""
         if name in cls.model_fields:
             return True
-        if instead := foreign_settings.remedy(cls, name):
-            foreign_settings.warn_ignored(name, instead)
+        if instead := magicompiler.remedy(cls, name):
+            magicompiler.warn_ignored(name, instead)
             return False
         known = ", ".join(cls.model_fields)
         raise ConfigError(f"{cls.__name__} has no field {name!r}.{suggest(name, cls.model_fields)} Fields: {known}.")
@@ -142,8 +142,8 @@ def _parse_group(variable: str, text: str) -> dict[str, Any]:
 def apply_variable(settings: Settings, path: list[str], variable: str, text: str) -> None:
     name, *rest = path
     fields = type(settings).model_fields
-    if instead := foreign_settings.remedy(type(settings), name):
-        foreign_settings.warn_ignored(variable, instead)
+    if instead := magicompiler.remedy(type(settings), name):
+        magicompiler.warn_ignored(variable, instead)
     elif name not in fields:
         # A name far from every field may belong to another release, which is no reason to stop a job.
         if hint := suggest(name, fields, cutoff=0.85):

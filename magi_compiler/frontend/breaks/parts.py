@@ -26,9 +26,9 @@ from magi_compiler._torch.versions import is_versioned_file
 from magi_compiler.cache.break_cache import GraphBreak
 from magi_compiler.compiler import set_up
 from magi_compiler.fingerprint.digests import cell_values
-from magi_compiler.frontend.frames import rewrite, sources
-from magi_compiler.frontend.frames.outline import Outline, Position
-from magi_compiler.frontend.frames.running import UNCOMPILED, Rewritten, Split, uncompiled
+from magi_compiler.frontend.breaks import rewrite, sources
+from magi_compiler.frontend.breaks.outline import Outline, Position
+from magi_compiler.frontend.breaks.running import UNCOMPILED, Rewritten, Split, uncompiled
 
 Function = Callable[..., Any]
 Call = Callable[[], Any]  # one call with its arguments, for the caller's own frame to make
@@ -159,11 +159,14 @@ def _holding_arguments(prepare: Callable[..., Call], /, *args: Any, **kwargs: An
     return call
 
 
+_FRONT_END = ("magi_compiler.frontend", __package__)
+
+
 def _prepare_warning(message: Any, category: Any = None, stacklevel: int = 1, *args: Any, **kwargs: Any) -> Call:
     """`stacklevel` is not to count the frames between a target and its caller."""
     frame, skipped = sys._getframe(1), 0
     for _ in range(stacklevel - 1):
-        while frame.f_back is not None and (frame := frame.f_back).f_globals.get("__package__") == __package__:
+        while frame.f_back is not None and (frame := frame.f_back).f_globals.get("__package__") in _FRONT_END:
             skipped += 1
     return functools.partial(warnings.warn, message, category, stacklevel + skipped, *args, **kwargs)
 

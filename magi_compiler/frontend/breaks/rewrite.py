@@ -18,9 +18,9 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from magi_compiler.frontend.frames import operands, syntax, variables
-from magi_compiler.frontend.frames.outline import Outline, Step
-from magi_compiler.frontend.frames.regions import JUMPS
+from magi_compiler.frontend.breaks import operands, syntax, variables
+from magi_compiler.frontend.breaks.outline import Outline, Step
+from magi_compiler.frontend.breaks.regions import JUMPS
 
 Hook = Callable[[Any], Callable[..., Callable[[], Any]]]
 HOOK = "magi_hook"  # the variable that holds the hook, which the frame may change

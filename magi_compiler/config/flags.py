@@ -10,9 +10,9 @@ import sys
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from magi_compiler import foreign_settings
+from magi_compiler.config import magicompiler
+from magi_compiler.config.base import Settings, apply_variable
 from magi_compiler.errors import ConfigError, suggest, warn
-from magi_compiler.settings import Settings, apply_variable
 
 # Programs often have flags of their own by these names, and MagiCompiler has none.
 _COMMON_NAMES = ("cpu_target", "dump_dir", "fullgraph", "log_shapes", "on_error")
@@ -96,7 +96,7 @@ def _current(settings: Settings, path: Sequence[str]) -> object:
 
 
 def _foreign_remedy(settings: Settings, path: Sequence[str]) -> str | None:
-    remedies = (foreign_settings.remedy(type(_current(settings, path[:i])), name) for i, name in enumerate(path))
+    remedies = (magicompiler.remedy(type(_current(settings, path[:i])), name) for i, name in enumerate(path))
     return next(filter(None, remedies), None)
 
 

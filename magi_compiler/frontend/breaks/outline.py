@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from magi_compiler.frontend.frames import operands, syntax, variables
-from magi_compiler.frontend.frames.sources import Source
-from magi_compiler.frontend.frames.variables import Exits, Names
+from magi_compiler.frontend.breaks import operands, syntax, variables
+from magi_compiler.frontend.breaks.sources import Source
+from magi_compiler.frontend.breaks.variables import Exits, Names
 
 _SEES_LOCALS = {"locals", "eval", "exec", "_getframe", "currentframe"}
 

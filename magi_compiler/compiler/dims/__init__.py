@@ -1,0 +1,1 @@
+"""Choosing which dims of a call are dynamic."""
