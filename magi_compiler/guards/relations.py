@@ -1,4 +1,4 @@
-"""Guards for what Dynamo leaves unguarded, made from the notes that `_torch/dynamo/repairs/notes.py` took during the trace.
+"""Guards for what Dynamo leaves unguarded, made from the notes of `_torch/dynamo/repairs/notes.py`.
 
 Most concern how objects relate: which are one and which are two, and in what order a container holds them.
 """

@@ -38,7 +38,7 @@ from torch._dynamo.variables.tensor import UntypedStorageVariable
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn import RNNBase
 
-from magi_compiler._torch import generated, libraries, shapes, state, traced_backward, versions
+from magi_compiler._torch import generated, libraries, shapes, state, versions
 from magi_compiler._torch.dynamo import dispatchers, symbolic_index
 from magi_compiler._torch.dynamo.breaks import break_graph
 from magi_compiler._torch.dynamo.dispatchers import OnBuiltin, OnInstruction
@@ -65,6 +65,7 @@ from magi_compiler._torch.dynamo.repairs import (
     symbolic_numbers,
     tensor_data,
     torch_callees,
+    traced_backward,
     truth,
     unbacked_strides,
     undone_writes,
