@@ -53,9 +53,14 @@ def reductions(x, y):
     return x.sum(1), y.sum(0), y.amax(1), x.amin(1), y.amin(0), y.softmax(1), x.mean(1), x.t().contiguous() + y.t()
 
 
+def moments(x):
+    """A norm takes them in float32, while `var` takes them in float64, which the light header lacks."""
+    return torch.native_layer_norm(x, x.shape[-1:], None, None, 1e-5)[1:]
+
+
 def long_reductions(x):
     """The sums and the variances are taken in chunks, on several levels."""
-    return x.mean(1), torch.var_mean(x, 1), torch.var_mean(x.view(-1, 5).t(), 1), x.var(), x.mean()
+    return x.mean(1), moments(x), moments(x.view(-1, 5).t()), moments(x.flatten()), x.mean()
 
 
 def integer_operands(columns):
