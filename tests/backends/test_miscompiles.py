@@ -128,6 +128,7 @@ def test_writes():
         "shifted": shifted(lambda x: x[1:].copy_(x[:-1].clone())),
         "flipped": shifted(lambda x: x.copy_(x.flip(0))),
         "through a view": (lambda x: x.neg_().flatten().copy_(x.flatten().flip(0)) + 1, torch.randn(5, 5)),
+        "through windows": (lambda x: x.unfold(0, 2, 2)[1:].mul_(2).sum() + x, torch.randn(7, 3)),
         "from itself": (
             lambda x, at: x.index_put_((at,), (x.flatten() * 2).flip(0).view(5, 5)) + 1,
             torch.randn(5, 5),

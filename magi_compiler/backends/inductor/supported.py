@@ -10,7 +10,7 @@ from magi_compiler._torch import library, shapes
 from magi_compiler._torch.dynamo import eager_layouts
 from magi_compiler._torch.inductor import repairs, wide_ints
 from magi_compiler.graph import nodes
-from magi_compiler.graph.effects import effects_of, subgraphs_of
+from magi_compiler.graph.effects import effects_of, storages_of, subgraphs_of, written_by
 from magi_compiler.graph.nodes import value_of
 
 
@@ -30,8 +30,15 @@ def _is_computed_differently(node: Node) -> bool:
         any(each.is_neg() for each in nodes.tensors_in(operands))  # a kernel would read the memory without the sign
         or not all(map(wide_ints.fits_in_64_bits, numbers))
         or _has_a_scalar_out_of_range(node)
+        or any(map(_is_a_view_of_windows, written_by(node)))
         or any(_is_computed_differently(each) for inner in subgraphs_of(node) for each in inner.graph.nodes)
     )
+
+
+def _is_a_view_of_windows(node: Node) -> bool:
+    """A write to a view from `unfold` is traced as a sum over the windows, which clears what lies outside them."""
+    bases = (each for each in node.all_input_nodes if storages_of(each) & storages_of(node))
+    return torch.ops.aten.unfold.default in effects_of(node).ops or any(map(_is_a_view_of_windows, bases))
 
 
 def _has_a_scalar_out_of_range(node: Node) -> bool:
