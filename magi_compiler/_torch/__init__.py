@@ -1,4 +1,4 @@
-"""Torch's private names, and their differences between versions.
+"""All use of torch's private names, and their differences between versions.
 
-`state`, `library` and `kernels` load neither Dynamo nor Inductor, so a warm start may use them.
+`state` and `library` load neither Dynamo nor Inductor, so a warm start may use them.
 """

@@ -1,8 +1,9 @@
-"""NumPy calls in a graph, by name.
+"""Serialisable descriptions of the NumPy calls in a graph.
 
 Dynamo turns each into a call of torch's own NumPy, wrapped in an object that it makes on the spot. Such an object has
 no name by which another process could find it, and its class lives in Dynamo, which a warm start must not import. So
-stored code holds a recipe, from which `numpy_call` makes the like. This can go when Dynamo puts ops in the graph.
+stored code holds a recipe, from which `numpy_call` builds an equivalent function. This can go when Dynamo puts ops in
+the graph.
 """
 
 import functools
@@ -26,7 +27,7 @@ Recipe = tuple[str, str]  # the kind of call, and the name of what is called
 
 
 def recipe_of(callee: Any) -> Recipe | None:
-    """None unless it is one of Dynamo's wrappers for NumPy."""
+    """Describe one of Dynamo's NumPy wrappers by kind and name. Returns None for any other callee."""
     if getattr(callee, "__module__", None) != _UTILS:
         return None
     kind = type(callee).__name__
@@ -41,7 +42,7 @@ def recipe_of(callee: Any) -> Recipe | None:
 
 
 def numpy_call(recipe: Recipe) -> Callable[..., Any]:
-    """A function that takes and returns tensors where NumPy would have arrays."""
+    """Build the function that a recipe describes. It takes and returns tensors where NumPy would have arrays."""
     kind, name = recipe
     array = _with_default_dtypes().ndarray
 
@@ -63,7 +64,7 @@ def numpy_call(recipe: Recipe) -> Callable[..., Any]:
 
 
 def as_numpy(value: Any) -> Any:
-    """What Dynamo's bytecode does to a result of the graph that the traced code held as an array."""
+    """Convert graph outputs to NumPy arrays, as Dynamo's bytecode does where the traced code held arrays."""
     if isinstance(value, tuple | list):
         return type(value)(map(as_numpy, value))
     return value.numpy(force=True) if isinstance(value, torch.Tensor) else value
@@ -77,7 +78,7 @@ def _functions() -> dict[str, Any]:
 
 
 def _with_default_dtypes() -> Any:
-    """Torch's NumPy would import Dynamo to ask for its default dtypes. Our traces always use those of NumPy."""
+    """Import `torch._numpy` with NumPy's default dtypes, which our traces use. It would import Dynamo to get them."""
     dtypes: Any = importlib.import_module(f"{_PACKAGE}._dtypes_impl")
     if dtypes._default_dtypes is None:
         dtypes._default_dtypes = dtypes.DefaultDTypes(torch.float64, torch.complex128, torch.int64)

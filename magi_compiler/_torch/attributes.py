@@ -39,7 +39,7 @@ def is_module_plumbing(label: str) -> bool:
 
 
 def is_wrapper_subclass(tensor: Any) -> bool:
-    """Whether it keeps its data in inner tensors, as a DTensor does."""
+    """Whether the tensor keeps its data in inner tensors, as a DTensor does."""
     return hasattr(tensor, TENSOR_FLATTEN)
 
 
@@ -68,7 +68,7 @@ def plain_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 
 def with_parts(tensor: Any, parts: Iterator[torch.Tensor]) -> torch.Tensor:
-    """One like it, with these in the places of its `plain_parts`."""
+    """Rebuild a tensor or wrapper subclass with `parts` in place of its `plain_parts`."""
     if type(tensor) is torch.nn.Parameter or not is_wrapper_subclass(tensor):
         return next(parts)
     names, metadata = flatten_subclass(tensor)

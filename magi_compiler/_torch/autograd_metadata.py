@@ -31,7 +31,7 @@ GradientLayout = list[int] | str  # strides, or the name of a memory format
 
 
 class Convention(NamedTuple):
-    """What passes between a forward and its backward. It is plain data.
+    """The calling convention between a compiled forward and its backward, as plain data.
 
     Forward returns the piece's outputs, the tensors that it saves, and then numbers such as sizes. Backward takes those
     numbers, those tensors and a gradient for each differentiable output. It returns a gradient or None for each input.
@@ -41,7 +41,7 @@ class Convention(NamedTuple):
     checked: int  # the first saved tensors: a write to one of them before backward is an error
     unchecked: int  # the others, which a custom function kept as attributes of its context
     differentiable: list[int]  # positions among the outputs
-    layouts: list[GradientLayout]  # that backward expects of their gradients
+    layouts: list[GradientLayout]  # the layouts that backward expects of their gradients
     unreached: list[int]  # the inputs that need a gradient and never get one
     is_deterministic: bool
     tensor_inputs: list[int]  # positions among the inputs
@@ -62,7 +62,10 @@ class Ends(NamedTuple):
 
 
 def calling_convention(meta: Any, forward: Ends, backward: Ends) -> Convention | None:
-    """None if the two need more than that. The caller has checked that inputs and outputs pass through one for one."""
+    """Read the calling convention from AOTAutograd's metadata. Returns None if `Convention` cannot express it.
+
+    The caller has checked that inputs and outputs pass through one for one.
+    """
     if not _is_understood(meta):
         return None
     differentiable = [position for position, each in enumerate(meta.output_info) if each.requires_grad]
@@ -107,7 +110,10 @@ def _has_only(record: Any, known: set[str]) -> bool:
 
 
 def _is_ordinary(output: Any) -> bool:
-    """A view that was made without gradients still says that it needs them, but backward takes none for it."""
+    """Whether the output aliases no other tensor, and backward takes a gradient for it just if it requires one.
+
+    A view made under `no_grad` still says that it requires a gradient, but backward takes none for it.
+    """
     takes_gradient = getattr(output, "requires_grad_for_backward", output.requires_grad)
     return output.output_type.name in _OWN_MEMORY and takes_gradient == output.requires_grad
 

@@ -1,7 +1,7 @@
-"""Whose code is being traced, and whether a graph break is an option there.
+"""Deciding whether the code being traced is the user's, and whether a graph break is acceptable there.
 
-A few of Dynamo's liberties change no result in a working library, and a break at each would slow down real models.
-Those are breaks only in the user's own code.
+A few of Dynamo's departures from Python change no result in a working library, and a break at each would slow down real
+models. They cause a graph break only in the user's own code.
 """
 
 import types

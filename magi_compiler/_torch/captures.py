@@ -1,4 +1,4 @@
-"""Keeping a CUDA graph's capture from being voided, and mending what torch leaves behind when one is."""
+"""Keeping a CUDA graph capture from being invalidated, and cleaning up after one that was."""
 
 import gc
 import warnings
@@ -10,15 +10,15 @@ import torch
 
 from magi_compiler._torch.patches import replaced, undone
 
-# Until torch 2.14, the allocator of pinned memory keeps a pointer to a graph whose capture was voided.
+# Until torch 2.14, the allocator of pinned memory keeps a pointer to a graph whose capture was invalidated.
 _voided_graphs: list[Any] = []
 
 
 @contextmanager
 def undisturbed() -> Iterator[None]:
-    """Keep two things that void a capture away from the block: a wait for the device, and the collector of cycles.
+    """Forbid device synchronisation and pause the garbage collector, since either can invalidate a capture.
 
-    A wait raises before CUDA sees it. The collector could destroy an older graph (pytorch#161037).
+    A synchronisation raises before CUDA sees it. The collector could destroy an older graph (pytorch#161037).
     """
 
     def refuse() -> None:
@@ -37,7 +37,7 @@ def undisturbed() -> Iterator[None]:
 
 
 def end(graph: Any, pool: Any) -> None:
-    """End the graph's capture. If that was voided, this raises RuntimeError, and `pool` can take no further capture."""
+    """End the capture. If it was invalidated, this raises RuntimeError, and `pool` can take no further capture."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a graph is empty
         try:
@@ -48,7 +48,7 @@ def end(graph: Any, pool: Any) -> None:
 
 
 def _abandon(graph: Any, pool: Any) -> None:
-    """Until 2.14, torch would go on allocating from the pool, never free it, and refuse every random op."""
+    """Clean up a failed capture. Before 2.14, torch keeps using the pool, never frees it, and refuses random ops."""
     device = torch.cuda.current_device()
     try:
         torch._C._cuda_endAllocateToPool(device, pool)

@@ -1,4 +1,4 @@
-"""Carrying torch's state, its ops and the outlines of its tensors to a new interpreter, with no call into CUDA."""
+"""Transferring torch's global state, custom ops and tensor metadata to a new process, with no call into CUDA."""
 
 import ctypes
 import importlib
@@ -14,7 +14,7 @@ from magi_compiler._torch import state
 
 _C: Any = torch._C
 _AUTOCAST_DEVICES = ("cpu", "cuda")
-# Each has a function to get it and one to set it. Among them are all that `state.describe_state` names.
+# Flags with a getter and a setter in `torch._C`. They include all that `state.describe_state` names.
 _FLAGS = (
     *("float32_matmul_precision", "cudnn_allow_tf32"),  # the older way to choose among `_PRECISIONS`
     *("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic", "mkldnn_enabled", "cublas_allow_fp16_accumulation"),
@@ -61,7 +61,7 @@ def _flags() -> dict[str, Any]:
 
 @contextmanager
 def in_state(wanted: dict[str, Any]) -> Iterator[None]:
-    """For a process that ends after the block, since not all of it is undone."""
+    """Apply a state from `current_state`. Not all of it is undone, so the process should end after the block."""
     if wanted["rank"] is not None:
         _pose_as_rank(*wanted["rank"])
     for module, values in wanted["settings"].items():
@@ -92,7 +92,7 @@ def in_state(wanted: dict[str, Any]) -> Iterator[None]:
 
 
 def _pose_as_rank(rank: int, world_size: int) -> None:
-    """The group talks to nobody. A program that uses it is guarded on its backend, and so fits no real rank."""
+    """Start a fake process group. A program that uses it is guarded on its backend, and so fits no real rank."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
@@ -111,7 +111,7 @@ def bytes_in(storage: torch.UntypedStorage) -> bytes:
 
 
 def hollow_storage(address: int, size: int, device: torch.device) -> torch.UntypedStorage:
-    """It takes no memory on any device. Such storages overlap and are aligned just as those at the addresses were."""
+    """A storage with no memory behind it. Such storages overlap and are aligned as those at the given addresses."""
     return _C._construct_storage_from_data_pointer(address and address | _NOWHERE, device, size)  # type: ignore[no-any-return]
 
 
@@ -121,7 +121,7 @@ def users_ops() -> list[Any]:
 
 
 def reduced_op(op: Any) -> tuple[Any, ...]:
-    """How to pickle a definition. Its kernels are not registered again, since a trace runs none."""
+    """The `__reduce__` value of a `custom_op` definition. Kernels are not registered again: a trace runs none."""
     members = {name: value for name, value in vars(op).items() if name not in _OWN_TO_A_PROCESS}
     casts = getattr(op, "_autocast_dtype", None)
     if casts is None:  # this can go with torch 2.12
@@ -131,7 +131,7 @@ def reduced_op(op: Any) -> tuple[Any, ...]:
 
 
 def _cells_of_fake(op: Any) -> Iterator[tuple[str, Any]]:
-    """Torch's wrapper of the fake function holds the name of the module that defined the op, which is fingerprinted."""
+    """The closure cells of torch's wrapper of the fake kernel. One names the op's module, which is fingerprinted."""
     wrapper: Any = simple_registry.singleton.find(op._qualname).fake_impl.kernel
     return zip(wrapper.func.__code__.co_freevars, wrapper.func.__closure__ or (), strict=True)
 
@@ -145,7 +145,7 @@ def _op(kind: type[Any], name: str, schema: str, tags: Any) -> Any:
 
 
 def _is_unfilled() -> None:
-    """Stands for an op's function until that has been unpickled."""
+    """Placeholder for an op's function until that has been unpickled."""
 
 
 def _fill_op(op: Any, contents: tuple[dict[str, Any], ...]) -> None:

@@ -22,7 +22,7 @@ class Region(NamedTuple):
     """One run of a checkpoint's function."""
 
     notes: dict[Any, Any]  # shared by the forward and all its recomputations, and freed with them
-    backward: Any  # stands for the backward that is recomputing it. None in forward
+    backward: Any  # the id of the backward that is recomputing it, or None in forward
 
 
 def current_region() -> Region | None:

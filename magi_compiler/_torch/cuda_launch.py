@@ -31,7 +31,7 @@ def wrapper_names() -> dict[str, Any]:
 
 
 def load(cubin: bytes, name: str, warps: int, shared: int, types: str, scratch: int) -> Callable[..., None]:
-    """A function of the grid, the stream and the kernel's arguments, for the current device.
+    """Load a cubin on the current device. Returns a launcher that takes the grid, the stream and the arguments.
 
     `types` has a letter for each argument, and `scratch` counts the null pointers that Triton wants after them.
     """

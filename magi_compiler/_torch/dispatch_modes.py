@@ -12,7 +12,7 @@ _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 
 
 class ThreadMode(TorchDispatchMode):
-    """A dispatch mode that leaves out the process-wide flags which `TorchDispatchMode` sets. Define `run`."""
+    """A dispatch mode that leaves out the process-wide flags which `TorchDispatchMode` sets. Override `run`."""
 
     supports_higher_order_operators = True
 

@@ -35,7 +35,7 @@ def placement_source(value: Any) -> str | None:
 
 
 def describe_group(group: Any) -> str:
-    """A group's name is only a count of the groups made before it, so its members are what tells it from another."""
+    """Describe a process group by name, ranks and backend. The name alone only counts the groups made before it."""
     try:
         ranks = torch.distributed.get_process_group_ranks(group)
     except (KeyError, ValueError, RuntimeError):

@@ -1,4 +1,4 @@
-"""Repairs to what ops do on fake tensors. They are held while Dynamo runs a node or Inductor compiles a piece."""
+"""Repairs to what ops do on fake tensors. They apply while Dynamo runs a node or Inductor compiles a piece."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,9 +28,9 @@ def fakes_repaired() -> Iterator[None]:
 
 
 def _dropout(tensor: torch.Tensor, p: float, train: bool) -> torch.Tensor:
-    """Eager's dropout returns its input when it has nothing to drop, and draws nothing when it drops everything.
+    """Dropout as in eager: returns its input if it drops nothing, and uses no random numbers if it drops everything.
 
-    The Python version that tracing uses returns a copy, and draws. This can go when the two agree.
+    The Python version that tracing uses returns a copy, and advances the generator. This can go when the two agree.
     """
     if not train or p == 0:
         return tensor
@@ -38,9 +38,10 @@ def _dropout(tensor: torch.Tensor, p: float, train: bool) -> torch.Tensor:
 
 
 def _masked_select(fake_mode: Any, op: Any, self: torch.Tensor, mask: torch.Tensor) -> Any:
-    """Torch bounds the result's length by the input's size, though a larger mask broadcasts the input.
+    """Broadcast the input against the mask before running the fake `masked_select`.
 
-    The bound becomes an assertion that fails on valid calls. This can go when torch broadcasts first.
+    Torch bounds the result's length by the input's size, though a larger mask broadcasts the input. The bound becomes
+    an assertion that fails on valid calls. This can go when torch broadcasts first.
     """
     with fake_mode:
         self, mask = torch.broadcast_tensors(self, mask)

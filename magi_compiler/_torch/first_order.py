@@ -11,7 +11,7 @@ from magi_compiler.errors import BackwardError
 class FirstOrderOnly(torch.autograd.Function):
     """Runs a backward under `create_graph=True`, and refuses with `message` to be differentiated.
 
-    It takes all that the gradients depend on, since `torch.autograd.grad` skips a step that leads to none of its
+    It takes all that the gradients depend on, since `torch.autograd.grad` skips a node that leads to none of its
     targets, and would then give a wrong answer rather than this error.
     """
 
@@ -26,7 +26,7 @@ class FirstOrderOnly(torch.autograd.Function):
 
 
 def of_traced_backward(gradient: torch.Tensor, creates_graph: bool, *sources: Any) -> Any:
-    """One result of an `autograd.Function`'s backward that was traced with autograd off."""
+    """Wrap a gradient from an `autograd.Function` backward traced with autograd off, so a double backward raises."""
     if not creates_graph:
         return gradient
     message = (

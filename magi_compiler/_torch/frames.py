@@ -47,7 +47,7 @@ def treatment_of(function: types.FunctionType) -> Treatment:
 
 
 def treatment_of_torchs(code: types.CodeType) -> Treatment:
-    """Only the `forward` of torch's layers is worth a trace. Its other functions are single ops, or bookkeeping."""
+    """Choose how to treat one of torch's own functions. Only a layer's `forward` is worth a trace."""
     file = code.co_filename.removeprefix(_TORCH).replace(os.sep, "/")
     if code.co_name in _PASSING.get(file, ()):
         return Treatment.PASS_THROUGH
@@ -84,7 +84,7 @@ def is_module_call(method: Any) -> bool:
 
 
 def call_named(module: nn.Module, name: str) -> Any:
-    """That method of the module. FX's `__call__` only adds to tracebacks and cannot be traced, so it is passed over."""
+    """Look up a module's call method, skipping FX's `__call__`, which only adds to tracebacks and is untraceable."""
     owners = [base for base in type(module).__mro__ if name in vars(base)]
     is_fxs = isinstance(module, torch.fx.GraphModule) and all(each.__module__.startswith("torch.") for each in owners)
     return types.MethodType(getattr(nn.Module, name), module) if is_fxs else getattr(module, name)
@@ -95,7 +95,7 @@ def name_of_call(method: types.MethodType) -> str:
 
 
 def extra_keywords(code: types.CodeType, names: Iterable[str]) -> frozenset[str]:
-    """Those that no parameter of the function takes, and so arrive in its `**kwargs`."""
+    """The keyword names that match no parameter of the function, and so arrive in its `**kwargs`."""
     return frozenset(names).difference(
         code.co_varnames[code.co_posonlyargcount : code.co_argcount + code.co_kwonlyargcount]
     )

@@ -7,7 +7,7 @@ import torch
 from magi_compiler._torch.names import name_in, names_in, word_in
 
 EXAMPLE_VALUE = word_in("torch._dynamo.utils", "example_value")  # a node's fake value in Dynamo's graph
-VALUE = word_in("torch.fx.experimental.proxy_tensor", "val")  # likewise, in AOTAutograd's
+VALUE = word_in("torch.fx.experimental.proxy_tensor", "val")  # a node's fake value in AOTAutograd's graph
 MODULE_STACK = word_in("torch._dynamo.output_graph", "nn_module_stack")  # the module calls that a node is inside
 MUST_RUN = "magi_must_run"  # ours: whether the node checks its operands' values, and so must run even if unused
 
@@ -27,7 +27,7 @@ ENTER_TRANSFORM, EXIT_TRANSFORM = (
 DUAL_LEVEL = names_in("torch._C", "_enter_dual_level", "_exit_dual_level")
 GET_DATA = name_in("torch._C._autograd", "_get_data_attr")  # `tensor.data`
 LOG_API_USAGE = name_in("torch._C", "_log_api_usage_once")
-# How the names begin of the callees that return no tensor, and yet change no state.
+# Name prefixes of the callees that return no tensor, and yet change no state.
 STATELESS = (
     *names_in("torch", "_assert", "_check", "_constrain_as_size", "sym_constrain_range"),
     name_in("torch._functorch.predispatch", "lazy_load_decompositions"),
@@ -40,7 +40,7 @@ CAST = torch.ops.aten._to_copy.default
 KERNEL_INDEX = word_in("torch._higher_order_ops.triton_kernel_wrap", "kernel_idx")
 CONSTANTS_INDEX = word_in("torch._higher_order_ops.triton_kernel_wrap", "constant_args_idx")
 
-_COLLECTIVES = name_in("torch:ops", "c10d")  # a part of the name of each namespace that holds them
+_COLLECTIVES = name_in("torch:ops", "c10d")  # occurs in the name of each namespace of collective ops
 
 
 def is_collective(op_name: str | None) -> bool:

@@ -26,7 +26,7 @@ ATTENTION_FORWARD, ATTENTION_BACKWARD = names_in(
 
 
 def assert_tensor_metadata(tensor: Any, sizes: Any, strides: Any, dtype: torch.dtype, op: str | None = None) -> None:
-    """How generated code checks what an op returned, from torch 2.14."""
+    """Check the sizes, strides and dtype of an op's result. Generated code calls this from torch 2.14."""
     if tensor is not None:
         assert_size_stride(tensor, sizes, strides, op)
         if tensor.dtype != dtype:
@@ -96,7 +96,7 @@ WRAPPER_NAMES: dict[str, Any] = {
 
 
 class _Overlay:
-    """Stands for an object, with some attributes replaced. It keeps the others as they are first asked for."""
+    """A proxy for an object, with some attributes replaced. Other attributes are cached when first read."""
 
     def __init__(self, original: Any, **replaced: Any) -> None:
         vars(self).update(replaced, _original=original)
@@ -106,18 +106,18 @@ class _Overlay:
 
 
 def with_products(externs: Any, matmuls: Any) -> Any:
-    """Stands for the library kernels that generated code imports, with `mm` and `addmm` taken from another object."""
+    """A proxy for Inductor's `extern_kernels`, with `mm` and `addmm` taken from `matmuls`."""
     return _Overlay(externs, mm=matmuls.mm, addmm=matmuls.addmm)
 
 
 def torch_with_ops(functions: Mapping[str, Callable[..., Any]]) -> Any:
-    """Stands for `torch` in generated code, which then calls these in place of ATen's ops of those names."""
+    """A proxy for `torch` in generated code, with the given functions in place of the ATen ops of those names."""
     packets = {name: _Overlay(getattr(torch.ops.aten, name), default=each) for name, each in functions.items()}
     return _Overlay(torch, ops=_Overlay(torch.ops, aten=_Overlay(torch.ops.aten, **packets)))
 
 
 def release_saved(context: Any) -> None:
-    """Called in an autograd function's backward. It does nothing if the graph is to be retained."""
+    """Free an autograd function's saved tensors during its backward, unless the graph is to be retained."""
     context.maybe_clear_saved_tensors()
 
 
@@ -127,12 +127,12 @@ def is_graph_retained() -> bool:
 
 
 def is_batched(tensor: torch.Tensor) -> bool:
-    """Whether it stands for a batch of tensors, under either of torch's two kinds of vmap."""
+    """Whether the tensor is batched by either of torch's two kinds of vmap."""
     return torch._C._functorch.is_batchedtensor(tensor) or torch._C._functorch.is_legacy_batchedtensor(tensor)
 
 
 def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """How often each tensor has been written to. One made in inference mode keeps no count."""
+    """Each tensor's version counter, or 0 for an inference tensor, which has none."""
     try:
         return [tensor._version for tensor in tensors]
     except RuntimeError:
@@ -140,7 +140,7 @@ def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
 
 
 def uncount_write(tensor: torch.Tensor) -> torch.Tensor:
-    """Follows the write that stands for `tensor.data = ...`, which eager does not count in the tensor's version."""
+    """Undo the version bump of the write that implements `tensor.data = ...`, which eager does not count."""
     torch._C._autograd._unsafe_set_version_counter((tensor,), (max(tensor._version - 1, 0),))
     return tensor
 

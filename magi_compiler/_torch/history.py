@@ -1,4 +1,4 @@
-"""Reading autograd's graph: the steps behind a tensor, and what they have saved for backward."""
+"""Reading autograd's graph: the nodes behind a tensor, and what they have saved for backward."""
 
 import functools
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -9,7 +9,7 @@ import torch
 
 from magi_compiler._torch.names import name_in, word_in
 
-Edge = tuple[Any, int]  # a step of autograd's, and which of its results is meant
+Edge = tuple[Any, int]  # an autograd node, and the index of one of its forward's results
 
 _SAVED = name_in("torch._C._functions:MulBackward0", "_saved_self").removesuffix("self")
 _AOT_STEP = word_in("torch._functorch._aot_autograd.runtime_wrappers", "CompiledFunction") + "Backward"
@@ -23,7 +23,7 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def edges_of(tensors: Iterable[torch.Tensor]) -> list[Edge]:
-    """Where their gradients go. A leaf has no edge here."""
+    """The autograd edges that receive these tensors' gradients. Leaves are skipped."""
     return [(each.grad_fn, each.output_nr) for each in map(unwrapped, tensors) if each.grad_fn is not None]
 
 
@@ -39,7 +39,7 @@ def edges_behind(starts: Iterable[Edge], ends: Collection[Edge], seen: set[Edge]
 
 
 def aot_edge_behind(value: Any, ends: Collection[Edge]) -> Edge | None:
-    """The result of AOTAutograd's step from which the value comes, directly or by views and copies after `ends`."""
+    """The edge of the AOTAutograd node that produced the value, directly or by views and copies after `ends`."""
     edges = edges_behind(edges_of([value] if isinstance(value, torch.Tensor) else []), ends, set())
     return next((edge for edge in edges if edge not in ends and type(edge[0]).__name__ == _AOT_STEP), None)
 

@@ -1,4 +1,4 @@
-"""ATen's private ops for weights of four bits."""
+"""ATen's private ops for int4 weights."""
 
 import torch
 from torch import Tensor
@@ -9,5 +9,5 @@ def int4_product(x: Tensor, packed: Tensor, group: int, scales_and_offsets: Tens
 
 
 def int4_packed(values: Tensor) -> Tensor:
-    """The layout depends on the instruction set that ATen has chosen."""
+    """Pack int4 weights for `int4_product`. The layout depends on the instruction set that ATen has chosen."""
     return torch._convert_weight_to_int4pack_for_cpu(values.to(torch.int32).contiguous(), 1)

@@ -12,7 +12,7 @@ import torch
 
 
 def _einops_backend(backends: types.ModuleType) -> None:
-    """einops remembers its backend for each class of array that it has met."""
+    """Fill einops' cache of backends, which otherwise gains an entry when it first meets each class of array."""
     if (get_backend := getattr(backends, "get_backend", None)) is not None:
         tensor = torch.empty(0, device="cpu")
         get_backend(tensor)
@@ -23,7 +23,7 @@ _SET_UPS: dict[str, Callable[[types.ModuleType], None]] = {"einops._backends": _
 
 
 def set_up(*names: str) -> None:
-    """For these modules, or else for all that have a set-up. One that is not imported is left alone."""
+    """Run the first-call set-up of the named modules, or by default of all. Modules not yet imported are skipped."""
     for name in names or _SET_UPS:
         if name in _SET_UPS and name in sys.modules:
             _SET_UPS[name](sys.modules[name])

@@ -1,4 +1,4 @@
-"""Ops and their registrations."""
+"""Inspecting torch's ops: their names, schemas and registered kernels."""
 
 import functools
 import re
@@ -29,12 +29,12 @@ def is_op_definition(value: Any) -> bool:
 
 
 def op_path(op: Any) -> str:
-    """Where the op stands under `torch.ops`."""
+    """The op's dotted path under `torch.ops`."""
     return f"higher_order.{op.name()}" if isinstance(op, HigherOrderOperator) else str(op)
 
 
 def qualified_name(op: Any) -> str:
-    """`namespace::name`, without the overload."""
+    """The op's name as `namespace::name`, without the overload."""
     return op._qualname if is_op_definition(op) else "::".join(op_path(op).split(".")[:2])
 
 
@@ -91,7 +91,7 @@ def python_kernels(name: str) -> tuple[list[Any], list[str]]:
 
 
 def backward_parts(name: str) -> list[Any]:
-    """What tracing bakes in besides, if the call needs a gradient."""
+    """The op's `setup_context` and backward functions, which tracing bakes in if the call needs a gradient."""
     op = definition_of(name)
     return [] if op is None else [op._setup_context_fn, op._backward_fn]
 
@@ -106,7 +106,7 @@ def foreign_keys(op: Any) -> list[str]:
 
 
 def _foreign_traced_keys(op: Any) -> list[str]:
-    """Those whose kernels run during a trace, rather than on each call."""
+    """The `foreign_keys` whose kernels run during a trace, rather than on each call."""
     return [key for key in foreign_keys(op) if key.startswith(("Autograd", "Autocast", "CompositeImplicit", "Func"))]
 
 
@@ -146,7 +146,7 @@ def has_hidden_parts(name: str, with_backward: bool) -> bool:
 
 
 def replace_kernel(op: Any, device_type: str | None, kernel: Callable[..., Any]) -> None:
-    """Call `kernel` without importing Dynamo.
+    """Make a custom op call `kernel` without importing Dynamo.
 
     `custom_op` hides each kernel from Dynamo with a wrapper that imports it on the first call, which costs a warm
     start over a second. Where Dynamo is not loaded there is nothing to hide from. This can go when that wrapper stops
@@ -167,7 +167,7 @@ def overload_of(op: Any) -> Any:
 
 
 def disabled_kernels(op: Any) -> set[str]:
-    """The device types whose kernels are switched off. Torch changes this very set."""
+    """The device types whose kernels are switched off. This is torch's own set, not a copy."""
     return op._disabled_kernel
 
 
@@ -182,7 +182,7 @@ def aliasing_check(op: Any) -> Callable[[Any, Any, Any], None]:
 
 
 def places_of_builtin(name: str | None) -> list[str]:
-    """Where torch's native functions stand; their `__module__` often does not say."""
+    """The paths at which a native function of this name may be found. Its `__module__` often does not say."""
     owners = (
         "_C._VariableFunctions",
         "_C._nn",

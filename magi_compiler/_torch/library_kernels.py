@@ -35,7 +35,7 @@ def is_out_of_reach(name: str, with_backward: bool) -> bool:
 
 
 def package_parts(name: str) -> list[Any]:
-    """Which traced kernels the op has, and for those of its own package the version and the registering functions."""
+    """What to fingerprint of the op: its traced kernels, and its package's version and registering functions."""
     kernels = [(each, _home_of(name, each)) for each in _traced_kernels(name)]
     parts: list[Any] = [f"{each.overload} {each.key} {home and home.__name__}" for each, home in kernels]
     for home in dict.fromkeys(home for _, home in kernels if home is not None):
@@ -51,7 +51,7 @@ def backward_parts(name: str) -> list[Any]:
 
 
 def _traced_kernels(name: str) -> list[_Kernel]:
-    """Empty for an op from `custom_op`, whose definition holds its parts. `register_fake`'s kernel is left out too."""
+    """The op's kernels that run during a trace, except `register_fake`'s. Empty for an op from `custom_op`."""
     if library.definition_of(name) is not None:
         return []
     found = [

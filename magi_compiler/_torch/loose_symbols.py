@@ -1,4 +1,4 @@
-"""Symbols whose program serves more calls than torch's would: a size that may be 1, and a stride in any layout.
+"""Symbols with fewer guards than torch's: a size that may be 1, and a stride that may belong to any layout.
 
 Torch gives size 1 and each layout a trace of its own, because many ops have a short cut for them. They ask with
 `guard_or_false` or `guard_or_true`, whose default is the way that is always right. Here such a question gets that
@@ -26,14 +26,14 @@ _SORT_STRIDES = name_in("torch._inductor.utils", "argsort_sym")
 
 
 def loosen(shape_env: Any, symbol: sympy.Symbol, kind: Kind) -> None:
-    """For a symbol that has just been made with `do_not_specialize_zero_one`."""
+    """Mark a symbol as loose. It must just have been made with `do_not_specialize_zero_one`."""
     shape_env.var_to_range[symbol] = ValueRanges(1, int_oo)
     vars(shape_env).setdefault(_KINDS, {})[symbol] = kind
     shape_env.__class__ = _ShapeEnv
 
 
 def kind_of(shape_env: Any, symbol: sympy.Symbol) -> Kind | None:
-    """None for an ordinary symbol, and for a size from which a guard has excluded 1 after all."""
+    """How the symbol is loose. Returns None for an ordinary symbol, or a size for which a guard has excluded 1."""
     kind: Kind | None = vars(shape_env).get(_KINDS, {}).get(symbol)
     return None if kind == "size from 1" and shape_env.var_to_range[symbol].lower > 1 else kind
 
@@ -56,7 +56,7 @@ class _ShapeEnv(ShapeEnv):
         return "any stride" in kinds or self._answer_from_two(question) is not None
 
     def _answer_from_two(self, question: Any) -> Any:
-        """The answer, if it is known for all sizes but 1."""
+        """Evaluate a condition statically with each loose symbol at least 2. Returns None if it is still unknown."""
         question = self.replace(sympy.sympify(question))
         ranges: Any = tuple(
             (each, ValueRanges(2, int_oo) if kind_of(self, each) else self.var_to_range[each])
@@ -66,12 +66,12 @@ class _ShapeEnv(ShapeEnv):
 
 
 def _is_sorting_strides() -> bool:
-    """Inductor sorts strides only to choose a layout. Beside a size of 1 two of them tie, and either order will do."""
+    """Whether Inductor is sorting strides to choose a layout. Strides that tie at size 1 may go in either order."""
     callers = itertools.islice(traceback.walk_stack(sys._getframe()), 6)
     return any(frame.f_code.co_name == _SORT_STRIDES for frame, _ in callers)
 
 
 def _is_squeezing() -> bool:
-    """`squeeze` asks in the same way, but its result has another shape at size 1."""
+    """Whether the current node is a `squeeze`, which needs a guard because its result has another shape at size 1."""
     target = getattr(get_current_node(), "target", "")
     return str(getattr(target, "__name__", target)).startswith("squeeze")

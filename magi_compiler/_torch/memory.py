@@ -9,14 +9,14 @@ ORIGINAL = "magi_original"  # a key in the meta of their nodes
 
 
 class Intended(NamedTuple):
-    """What a copied fake stands for. It lies in the storage of its original until `twins.take_storage` moves it."""
+    """The storage that a fake tensor copied by layer reuse should have. `twins.take_storage` moves it there."""
 
     storage: torch.UntypedStorage
     is_view: bool
 
 
 class Original(NamedTuple):
-    """The fakes of the node that another was copied from. Only they show what autograd saved."""
+    """The fake tensors of the node that layer reuse copied this one from. Only they show what autograd saved."""
 
     result: Any
     operands: list[Any]
@@ -44,7 +44,7 @@ def storage_id(tensor: torch.Tensor) -> int | None:
 
 
 def storage_users(storage: torch.UntypedStorage) -> int:
-    """How many tensors and other C++ objects refer to it."""
+    """How many tensors and other C++ objects refer to the storage."""
     return torch._C._storage_Use_Count(storage._cdata)
 
 
@@ -66,12 +66,12 @@ def borrowed(address: int, device: torch.device, size: int, lender: Any) -> torc
 
 
 def is_zero_tensor(value: Any) -> bool:
-    """Whether it is one of the tensors with no memory that autograd returns for a gradient that is always 0."""
+    """Whether the value is a ZeroTensor, which has no memory. Autograd returns one for a gradient that is always 0."""
     return isinstance(value, torch.Tensor) and value._is_zerotensor()
 
 
 def with_flags(tensor: torch.Tensor, is_conj: bool, is_neg: bool) -> torch.Tensor:
-    """The tensor, now marked to be read as conjugated or negated."""
+    """Set the tensor's conjugate and negative bits, and return it."""
     torch._C._set_conj(tensor, is_conj)
     torch._C._set_neg(tensor, is_neg)
     return tensor

@@ -30,7 +30,7 @@ class Place(NamedTuple):
 
     owner: Any  # a dict of globals or of attributes, a class, a cell or a container
     key: Any  # within the owner
-    name: str  # by which the code knows it. An item has the name of its container
+    name: str  # as the code spells it. An item has the name of its container
     value: Any
 
     def reader(self) -> Callable[[], Any]:
@@ -45,7 +45,7 @@ class Place(NamedTuple):
 class _Names(NamedTuple):
     used: set[str]
     assigned: set[str]
-    filled: set[str]  # those of the containers that it changes
+    filled: set[str]  # the names of the containers that the code changes
 
     def add(self, other: "_Names") -> None:
         for own, more in zip(self, other, strict=True):
@@ -154,7 +154,7 @@ class NamedState:
             yield Place(members if owner is None else owner, name, name, members[name])
 
     def _is_entered(self, scope: dict[str, Any]) -> bool:
-        """For the globals of a module. One that is built in has no file, and neither has a notebook."""
+        """Whether to follow code in the module with these globals. Built-in modules and notebooks both lack a file."""
         package, file = str(scope.get("__name__")).partition(".")[0], str(scope.get("__file__"))
         if package in sys.builtin_module_names or is_versioned_file(file):
             return False

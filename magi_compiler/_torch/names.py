@@ -19,7 +19,7 @@ IN_SOURCE = "#source"
 
 
 def name_in(owner: str, name: str, since: tuple[int, int] = (0, 0), until: tuple[int, int] = (99, 0)) -> str:
-    """`name`, declared as an attribute of `owner`."""
+    """Declare that `owner` has an attribute `name`, and return the name."""
     DECLARED.append(Declared(owner, name, since, until))
     return name
 
@@ -29,5 +29,5 @@ def names_in(owner: str, *names: str) -> tuple[str, ...]:
 
 
 def word_in(module: str, word: str, since: tuple[int, int] = (0, 0), until: tuple[int, int] = (99, 0)) -> str:
-    """`word`, declared as standing in the source of `module`. It is for a key of a dict, or a mark on an object."""
+    """Declare that `word` occurs in the source of `module`, and return it. For dict keys and marks on objects."""
     return name_in(f"{module}{IN_SOURCE}", word, since, until)

@@ -24,12 +24,12 @@ def supports(dtype: torch.dtype) -> bool:
 
 
 def linear_op() -> Callable[..., Tensor]:
-    """It takes (x, weight, bias, post-op, scalars, algorithm)."""
+    """The fused linear op: (x, weight, bias, post-op, scalars, algorithm)."""
     return _op(_LINEAR)
 
 
 def convolution_op() -> Callable[..., Tensor]:
-    """It takes (x, weight, bias, padding, stride, dilation, groups, post-op, scalars, algorithm)."""
+    """The fused convolution: (x, weight, bias, padding, stride, dilation, groups, post-op, scalars, algorithm)."""
     return _op(_CONVOLUTION)
 
 

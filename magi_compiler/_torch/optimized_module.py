@@ -47,7 +47,7 @@ class OptimizedModule(nn.Module):
 
     @__class__.setter
     def __class__(self, kind: type) -> None:
-        """`fully_shard` gives a module a subclass of its class."""
+        """Set the real class, as `fully_shard` does to give a module a subclass of its class."""
         vars(object)["__class__"].__set__(self, kind)
 
     @property

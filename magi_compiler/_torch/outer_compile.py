@@ -46,7 +46,7 @@ def current_trace() -> Trace | None:
 
 
 def called_at_trace_time(function: _F) -> _F:
-    """Dynamo is to call this function instead of tracing it, and take its result for a constant.
+    """Decorator that makes Dynamo call a function instead of tracing it, and treat its result as a constant.
 
     Our own programs get no guard on that result, so it may only choose between ways that give the same answer.
     """
@@ -65,6 +65,6 @@ def self_is_an_object() -> bool:
 
 
 def breaks_the_graph(function: _F) -> _F:
-    """Dynamo is to end its graph at a call of this function, and trace nothing that it calls."""
+    """Decorator that makes Dynamo break the graph at a call of the function, and trace nothing that it calls."""
     vars(function)[_IS_DISABLED] = True
     return never_traced(function)

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-_open: dict[object, tuple[int, Callable[[], None]]] = {}  # each open block's thread and undoing, the oldest first
+_open: dict[object, tuple[int, Callable[[], None]]] = {}  # each open block's thread and undo, the oldest first
 
 
 @contextmanager
 def undone_in_forks(undo: Callable[[], None]) -> Iterator[None]:
-    """If another thread forks meanwhile, the child calls `undo`, since this block never ends there."""
+    """Call `undo` in any child that another thread forks during the block, since the block never ends there."""
     token = object()
     _open[token] = (threading.get_ident(), undo)
     try:
@@ -57,14 +57,14 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 def wrapped(owner: Any, name: str, hook: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Calls of the owner's function go to `hook`, which is given the original before their own arguments."""
+    """Route calls of `owner.name` to `hook(original, *args, **kwargs)` during the block."""
     original = getattr(owner, name)
     return replaced(owner, name, lambda *args, **kwargs: hook(original, *args, **kwargs))
 
 
 @contextmanager
 def updated(table: dict[Any, Any], changes: dict[Any, Any]) -> Iterator[None]:
-    """None removes a key. The table is changed in place, since other modules have imported it by name."""
+    """Update a dict for the block, in place, since other modules import it by name. A None value removes its key."""
     before = {key: table.get(key) for key in changes}
 
     def apply(values: dict[Any, Any]) -> None:
@@ -80,7 +80,7 @@ def updated(table: dict[Any, Any], changes: dict[Any, Any]) -> Iterator[None]:
 
 @contextmanager
 def environment(values: Mapping[str, str | None]) -> Iterator[None]:
-    """Set these variables, and put them back afterwards. None leaves one as it is, but still puts it back."""
+    """Set environment variables during the block. One given as None is left as it is, but still restored."""
     before = {name: os.environ.get(name) for name in values}
 
     def undo() -> None:

@@ -1,7 +1,7 @@
-"""Calls of Python's `random` in traced code, by name.
+"""Serialisable descriptions of the calls of Python's `random` in traced code.
 
 Dynamo's bytecode makes them all before the graph runs, through a closure that has no name. So stored code holds a
-recipe, from which `python_draws` makes the like.
+recipe, from which `python_draws` builds an equivalent function.
 """
 
 import inspect
@@ -18,7 +18,7 @@ Recipe = tuple[tuple[str, tuple[Any, ...], dict[str, Any]], ...]  # each functio
 
 
 def recipe_of(value: Any) -> Recipe | None:
-    """None unless it is that closure, and draws only from the generator that the module `random` shares."""
+    """List the calls in Dynamo's closure, or return None for other values and for calls on another generator."""
     if not isinstance(value, types.FunctionType) or value.__name__ != _CLOSURE:
         return None
     [calls] = inspect.getclosurevars(inspect.unwrap(value)).nonlocals.values()

@@ -24,7 +24,10 @@ _LEAVE = {
 
 
 class ModesRestoredOnError:
-    """A `with` block is a pair of nodes in the graph, so an exception between them would skip the second."""
+    """Restores grad mode, autocast and other thread-local modes if the block raises.
+
+    A traced `with` block is a pair of nodes in the graph, so an exception between them would skip the second.
+    """
 
     def __enter__(self) -> None:
         self._grad = torch.is_grad_enabled()
@@ -100,5 +103,5 @@ def is_checkpoint(callee: Any) -> bool:
 
 
 def for_eager(callee: Any) -> Any:
-    """Dynamo's op for a checkpoint leaves it to a compiler to draw the same random numbers in backward."""
+    """Swap Dynamo's checkpoint op, which needs a compiler to replay random ops in backward, for a real checkpoint."""
     return checkpointed if is_checkpoint(callee) else callee

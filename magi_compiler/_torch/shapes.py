@@ -76,7 +76,7 @@ def _terms(expr: Any) -> frozenset[Any]:
 
 
 def depends_on_data(value: Any) -> bool:
-    """Whether the value has no example, even where an assertion has since tied it to one that has."""
+    """Whether a size has unbacked symbols, even if an assertion has since tied it to a backed one."""
     if isinstance(value, tuple | list):
         return any(map(depends_on_data, value))
     return hasattr(value, "node") and _has_unbacked_symbols(value.node._expr)
@@ -109,13 +109,13 @@ def fake_mode_of(examples: Sequence[Any]) -> Any:
 
 
 def is_plainly_contiguous(tensor: torch.Tensor) -> bool:
-    """At the sizes of the call that is being traced. Unlike `is_contiguous`, asking adds no guard."""
+    """Whether the tensor is contiguous at the traced call's sizes. Unlike `is_contiguous`, this adds no guard."""
     sizes, strides = ([guess(each) for each in extents] for extents in (tensor.shape, tensor.stride()))
     return all(stride == math.prod(sizes[dim + 1 :]) for dim, stride in enumerate(strides) if sizes[dim] > 1)
 
 
 def has_gaps(tensor: torch.Tensor) -> bool:
-    """Whether its elements skip or repeat places in memory, at the sizes of the call that is being traced."""
+    """Whether the tensor's elements skip or repeat places in memory, at the sizes of the call that is being traced."""
     dims = sorted((guess(stride), guess(size)) for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     dims = [(stride, size) for stride, size in dims if size > 1]
     return any(stride != math.prod(size for _, size in dims[:dim]) for dim, (stride, _) in enumerate(dims))
@@ -126,7 +126,7 @@ def is_broadcast(tensor: torch.Tensor) -> bool:
 
 
 def has_own_history(tensor: torch.Tensor) -> bool:
-    """Whether it needs gradients, and autograd does not know it for a view of another tensor."""
+    """Whether the tensor needs gradients, and autograd does not treat it as a view of another tensor."""
     return tensor.requires_grad and not memory.is_view(tensor)
 
 
@@ -317,7 +317,7 @@ def assumptions_hold(assumptions: str, symbols: Sequence[torch.SymInt]) -> bool:
 
 
 def adopt_assumptions(assumptions: str, symbols: Sequence[torch.SymInt]) -> None:
-    """Add them to the guards of the trace that the symbols belong to."""
+    """Add the assumptions to the guards of the trace that the symbols belong to."""
     _evaluate(assumptions, [symbol for symbol in symbols if _hint(symbol) is not None])
 
 

@@ -81,12 +81,12 @@ def describe_state() -> dict[str, Any]:
 
 
 def state_checker() -> Callable[[], bool]:
-    """A check that GlobalStateGuard's share of the state is still what it is now."""
+    """A function that checks that the state which GlobalStateGuard covers is still what it is now."""
     return _guards.GlobalStateGuard().check  # type: ignore[no-any-return]
 
 
 def interceptor() -> str | None:
-    """What is watching or rewriting each op in this thread. It would not see inside compiled code."""
+    """Name the mode or transform that intercepts each op in this thread, if any. It cannot see inside compiled code."""
     if _C._len_torch_dispatch_stack():
         return f"the dispatch mode {type(_C._get_dispatch_stack_at(0)).__name__}"
     if _C._are_functorch_transforms_active():
@@ -108,7 +108,7 @@ def is_fake_tracing() -> bool:
 
 
 def never_traced(function: _F) -> _F:
-    """An enclosing `torch.compile` is not to start a trace at this function, or at any that it calls."""
+    """Decorator that keeps an enclosing `torch.compile` from starting a trace at the function or any that it calls."""
     names = ("set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction.SKIP")
     apply, strategy, skip = found = [private(f"_C._dynamo.eval_frame.{name}") for name in names]
     if all(each is not None for each in found):
@@ -119,7 +119,7 @@ def never_traced(function: _F) -> _F:
 def tensor_checker(
     tensors: Sequence[torch.Tensor], sizes: Sequence[Sizes], strides: Sequence[Sizes]
 ) -> Callable[..., bool]:
-    """A check that its arguments are distinct, and like these in all but the sizes and strides given as None."""
+    """A function that checks that its tensors are distinct and match these, but for sizes and strides set to None."""
     native = _guards.TensorGuards(
         *tensors, dynamic_dims_sizes=[list(s) for s in sizes], dynamic_dims_strides=[list(s) for s in strides]
     )
@@ -140,13 +140,13 @@ def tensor_kind(tensor: torch.Tensor) -> str:
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether its sizes, strides and bytes say all there is to say about it."""
+    """Whether sizes, strides and bytes fully describe the tensor."""
     is_special = tensor.is_quantized or tensor.is_nested or has_own_dispatch(type(tensor))
     return tensor.layout is torch.strided and not is_special and not torch.nn.parameter.is_lazy(tensor)
 
 
 def has_own_dispatch(kind: type[torch.Tensor]) -> bool:
-    """Whether it is a subclass that runs code of its own for each op, which a compiler then traces."""
+    """Whether the tensor subclass has its own `__torch_dispatch__`, which a compiler then traces."""
     return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
@@ -196,7 +196,7 @@ if release() < (2, 14):  # later it does nothing, and reading it warns
     PINNED_DYNAMO_SETTINGS["enable_faithful_generator_behavior"] = True
 _DYNAMO = "torch._dynamo.config"
 _ENTRIES = name_in(_DYNAMO, "_config")  # every module of settings keeps them under this name
-# These have no say in a program: they concern logs and limits, or `dynamo.compile_session` sets them.
+# Settings that do not affect a program: they concern logs and limits, or `capturing.compile_session` sets them.
 _IDLE_IN_DYNAMO = (
     *("limit", "verbose", "log_", "repro_", "debug_dir", "profil", "suppress_errors", "error_on_recompile"),
     *("capture_scalar_outputs", "capture_dynamic_output_shape_ops", "allow_unspec_int_on_nn_module", "specialize_"),
@@ -226,7 +226,7 @@ def changed_settings() -> dict[str, dict[str, Any]]:
 
 
 def dynamo_setting_probes() -> list[tuple[Callable[[], Any], Any]]:
-    """For each keyed setting of Dynamo's that is not at its default, a function that reads it, and its value now."""
+    """A reader and the current value for each non-default setting of Dynamo's that is part of the cache key."""
     return [
         (functools.partial(getattr, sys.modules[_DYNAMO], name), copy.copy(value))
         for name, value in _changed_in_dynamo().items()

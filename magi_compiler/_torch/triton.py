@@ -18,7 +18,7 @@ def function_of(kernel: Any) -> Any:
 
 
 def parts_of(kernel: Any) -> list[Any]:
-    """What decides its code, without the caches that fill as it runs."""
+    """The attributes that determine a kernel's code, without the caches that fill as it runs."""
     configs = [str(each) for each in getattr(kernel, "configs", ())]
     return [
         kernel.fn,

@@ -61,7 +61,7 @@ _gone: list[str] = []
 
 
 def private(path: str) -> Any:
-    """One of torch's private names, for a module that is imported before any target's `on_error` is known."""
+    """Look up a private name of torch. If it is missing, return None and defer the error until `on_error` is known."""
     try:
         return functools.reduce(getattr, path.split("."), torch)
     except AttributeError:
