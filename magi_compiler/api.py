@@ -1,4 +1,4 @@
-"""The two decorators."""
+"""The public decorators, `magi_compile` and `magi_register_custom_op`."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, overload

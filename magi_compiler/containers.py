@@ -1,4 +1,4 @@
-"""Reaching the tensors inside nested tuples, lists, dicts and dataclasses, and the modules inside an object."""
+"""Finding the tensors inside nested tuples, lists, dicts and dataclasses, and the modules inside an object."""
 
 import copy
 import dataclasses
@@ -9,7 +9,7 @@ import torch
 
 
 def children(value: Any) -> dict[Any, Any]:
-    """Empty for anything but those containers."""
+    """The items of a tuple, list, dict or dataclass, by index, key or field name. Empty for any other value."""
     if isinstance(value, dict):
         return dict(value.items())
     if isinstance(value, tuple | list):
@@ -28,7 +28,7 @@ def tensors_in(value: Any, path: str = "", inside: tuple[int, ...] = ()) -> Iter
 
 
 def write(container: Any, items: dict[Any, Any]) -> None:
-    """Make a list, dict or dataclass hold these."""
+    """Replace the contents of a list, dict or dataclass with `items`, in place."""
     if isinstance(container, list):
         container[:] = items.values()
     elif isinstance(container, dict):
@@ -67,7 +67,7 @@ class Mapped:
 
 
 def modules_held_by(value: Any) -> dict[str, torch.nn.Module]:
-    """By the name of the attribute."""
+    """The child modules of a module, or the modules among any other object's attributes, by name."""
     if isinstance(value, torch.nn.Module):
         return dict(value.named_children())
     return {name: each for name, each in getattr(value, "__dict__", {}).items() if isinstance(each, torch.nn.Module)}

@@ -1,4 +1,4 @@
-"""Wording a change from one text to another, so that the part that differs is never cut off."""
+"""Formatting `old -> new` for messages, shortened so that the part that differs is never cut off."""
 
 import os
 
@@ -7,7 +7,7 @@ _CONTEXT = 24  # how much is kept of what longer ones share, on each side of the
 
 
 def contrast(old: object, new: object) -> str:
-    """`old -> new`. Long texts lose most of the start and the end that they share."""
+    """Format a change as `old -> new`. Long texts lose most of their common prefix and suffix."""
     texts = [str(old), str(new)]
     if max(map(len, texts)) > _WHOLE:
         head = os.path.commonprefix(texts)
@@ -22,7 +22,7 @@ def shortened(text: str) -> str:
 
 
 def _end_of(text: str) -> str:
-    """It starts at a word, if it can."""
+    """The last few characters of a long text after "...", cut at a word boundary if there is one."""
     if len(text) <= _CONTEXT + 3:
         return text
     end = text[-_CONTEXT:]

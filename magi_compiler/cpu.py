@@ -28,11 +28,11 @@ class _Bit(NamedTuple):
     subleaf: int
     register: int
     bit: int
-    saved: int = 0  # the registers that it needs
+    saved: int = 0  # the XCR0 bits of the registers that it needs
     listed_as: str = ""  # in /proc/cpuinfo, if under another name
 
 
-# What each of the standard levels adds to the one before.
+# The instruction sets that each x86-64 microarchitecture level adds to the one before.
 _LEVELS: dict[str, dict[str, _Bit]] = {
     "x86-64": {},
     "x86-64-v2": {
@@ -113,7 +113,7 @@ def features() -> frozenset[str]:
 
 
 def from_cpuid(cpuid: Callable[[int, int], tuple[int, ...]], saved: int) -> frozenset[str]:
-    """`cpuid` gives the four registers for a leaf and a subleaf, and `saved` is XCR0."""
+    """The instruction sets that CPUID reports and XCR0 (`saved`) enables. `cpuid` takes a leaf and a subleaf."""
     return frozenset(
         name
         for name, each in _SETS.items()
@@ -128,7 +128,7 @@ def _listed() -> list[str]:
 
 
 def _of_another_architecture() -> frozenset[str]:
-    """There the compiler's `-march=native` reads the same list. Code for SVE is built for one length of vector."""
+    """The features of a non-x86 CPU as `-march=native` reads them, plus the SVE length that code is built for."""
     if listed := _listed():
         with suppress(OSError):
             listed.append(f"sve-{_SVE_BYTES.read_text().strip()}-bytes")
@@ -153,25 +153,25 @@ def of_level(level: str) -> frozenset[str]:
 
 
 def highest_level(present: Iterable[str]) -> str:
-    """The highest whose sets are all present. Empty elsewhere than on x86-64."""
+    """The highest x86-64 level whose instruction sets are all present. Empty on other architectures."""
     sets = frozenset(present)
     return next(level for level in reversed(LEVELS) if of_level(level) <= sets) if is_x86() else ""
 
 
 def usable(target: str, present: Iterable[str] | None = None) -> frozenset[str]:
-    """The sets that code for this `cpu_target` may use. `present` are this CPU's, unless they are given."""
+    """The instruction sets that code for this `cpu_target` may use, out of `present` (by default this CPU's)."""
     sets = features() if present is None else frozenset(present)
     return sets if target == NATIVE else sets & of_level(target)
 
 
 def flags_for(target: str) -> list[str]:
-    """What stands for `-march=native` on x86-64. It turns on no extension, as most code gains nothing from them."""
+    """The x86-64 compiler flags that replace `-march=native`. They omit `EXTENSIONS`, which seldom help."""
     tuning = "native" if target == NATIVE else "generic"
     return ["-march=x86-64", f"-mtune={tuning}", *(f"-m{name}" for name in sorted(usable(target) - EXTENSIONS))]
 
 
 def extensions_in(flags: Iterable[str]) -> frozenset[str]:
-    """The extensions that code may use if it is built with these flags. An architecture may imply any that is here."""
+    """The extensions that these compiler flags enable. A `-march` other than x86-64 counts as all of this CPU's."""
     words = list(flags)
     if any(word.startswith("-march=") and word != "-march=x86-64" for word in words):
         return features() & EXTENSIONS
@@ -179,5 +179,5 @@ def extensions_in(flags: Iterable[str]) -> frozenset[str]:
 
 
 def macro_of(name: str) -> str:
-    """What the compiler defines where this set is on."""
+    """The macro that the compiler defines when this instruction set is enabled, such as `__AVX2__`."""
     return f"__{name.upper().replace('-', '_').replace('.', '_')}__"

@@ -19,7 +19,7 @@ DimsArgument = Mapping[str, int | Sequence[int]]
 
 
 class Dynamic:
-    """In `Annotated[Tensor, Dynamic(0, 1)]`, the dims whose size varies. `Dynamic()` says that none does."""
+    """Marks the dims whose size varies, as in `Annotated[Tensor, Dynamic(0, 1)]`. `Dynamic()` marks none."""
 
     def __init__(self, *dims: int) -> None:
         self.dims = _parse_dims("Dynamic", dims)
@@ -34,7 +34,7 @@ class DimSpec:
 
     path: str
     dims: tuple[int, ...]
-    named: bool  # the user asked for it, so a misfit is an error and pinning earns a warning
+    named: bool  # given by the user, so a mismatch is an error and specialising the dim gives a warning
     span: tuple[int, int] | None = None  # also every dim but the first span[0] and the last span[1]
 
 
@@ -94,7 +94,7 @@ def infer(fn: Callable[..., Any]) -> tuple[DimSpec, ...]:
 
 
 class _Scope(dict[str, Any]):
-    """Names for postponed annotations. One that is imported only for type checkers must not hide the rest."""
+    """The namespace for evaluating string annotations. It tolerates names imported only under `TYPE_CHECKING`."""
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         super().__init__(getattr(fn, "__globals__", {}))

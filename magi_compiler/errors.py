@@ -32,7 +32,7 @@ class OpError(MagiError, ValueError):
 class CaptureError(MagiError, RuntimeError):
     """The target could not be captured as one graph."""
 
-    eager_may_fail_too = False  # the trace may merely have met an exception of the target's own
+    eager_may_fail_too = False  # True if the trace may only have hit an exception that the target itself raises
 
 
 class CompileError(MagiError, RuntimeError):
@@ -84,7 +84,7 @@ class MagiWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """Python shows a warning with a line, which is here the one that led into this package."""
+    """Issue a `MagiWarning`, attributed to the user's line that called into this package."""
     frame, level = sys._getframe(), 1
     while frame.f_back is not None and _is_on_the_way(frame):
         frame, level = frame.f_back, level + 1

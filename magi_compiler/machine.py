@@ -1,4 +1,4 @@
-"""What this machine has of the things that a compile needs."""
+"""Probing the machine for what compiling needs: cores, a C++ compiler, Python's headers and Triton."""
 
 import functools
 import importlib.util
@@ -26,7 +26,7 @@ def cores() -> int:
 
 @functools.cache
 def _quotas(process: Path) -> list[int]:
-    """The limit of each control group that this process is in, in cores and rounded up."""
+    """The CPU quota of each cgroup that this process is in, in cores and rounded up."""
     found = []
     with suppress(OSError, ValueError):
         for group in _control_groups(process):
@@ -39,7 +39,7 @@ def _quotas(process: Path) -> list[int]:
 
 
 def _control_groups(process: Path) -> Iterator[Path]:
-    """The folders of this process's groups for the CPU, and of all the groups around them that it can see."""
+    """The directories of this process's CPU cgroups, and of all their visible ancestors."""
     memberships = [line.split(":", 2) for line in (process / "cgroup").read_text().splitlines()]
     for line in (process / "mountinfo").read_text(errors="replace").splitlines():
         (root, mount), kind = line.split()[3:5], line.partition(" - ")[2].partition(" ")[0]
@@ -50,7 +50,7 @@ def _control_groups(process: Path) -> Iterator[Path]:
 
 
 def wanted_compiler() -> str:
-    """As Inductor picks it, without importing Inductor."""
+    """The C++ compiler that Inductor would choose, found without importing Inductor."""
     names = attributes.chosen_compilers() or os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
     return str(names[-1] if isinstance(names, tuple | list) else names)
 
@@ -71,7 +71,7 @@ def _version_of(compiler: str, search_path: str | None) -> str | None:
 
 
 def missing_for_compile() -> str | None:
-    """What is missing and how to get it, or None."""
+    """A message that names the first missing build requirement and how to install it, or None."""
     if compiler_version() is None:
         return f"There is no working C++ compiler ({wanted_compiler()} was tried). Install g++, or set CXX to one."
     if not os.path.exists(os.path.join(sysconfig.get_path("include"), "Python.h")):

@@ -14,7 +14,7 @@ else:
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
-    """From Python 3.14, an annotation may hold a name that only type checkers import. It becomes a `ForwardRef`."""
+    """`inspect.signature`, tolerating builtins and (on Python 3.14+) annotations that name undefined types."""
     try:
         return inspect.signature(function, **_OPTIONS)
     except ValueError:  # a builtin may declare none

@@ -1,4 +1,4 @@
-"""Standing in for `torch.compile`.
+"""`compile`, our drop-in replacement for `torch.compile`, and `install`, which patches it into torch.
 
 `magi-compiler run` imports this file while torch is being imported, so it imports everything else on use.
 """
@@ -16,7 +16,7 @@ _ON_BEHALF = (("torch.nn.modules.module", "compile"), ("torch.compiler", "compil
 
 class _Installed:
     is_on = False
-    replaced: Callable[..., Any] | None = None  # what `torch.compile` was before, for as long as it leads to us
+    replaced: Callable[..., Any] | None = None  # the previous `torch.compile`, kept while ours can be reached
 
 
 def compile(
@@ -30,7 +30,7 @@ def compile(
     disable: bool = False,
     **newer: Any,
 ) -> Any:
-    """`torch.compile`, on our compiler. It returns a compiled wrapper, and leaves the original eager.
+    """A drop-in replacement for `torch.compile`. It returns a compiled wrapper, and leaves the original eager.
 
     Args:
         model: a module, or any other callable. Left out, the result is a decorator with these keywords.
@@ -62,7 +62,7 @@ def compile(
 
 
 def install() -> None:
-    """Make `torch.compile`, and so `Module.compile`, be our `compile` for the whole process.
+    """Replace `torch.compile`, and with it `Module.compile`, by our `compile` for the whole process.
 
     Call it before importing code that uses `@torch.compile` or `from torch import compile`.
     """
@@ -87,7 +87,7 @@ def _unchanged(model: Any) -> Any:
 
 
 def _layers(function: Any) -> Iterator[Any]:
-    """The function, and those inside it. Lightning, for one, wraps whatever `torch.compile` it finds."""
+    """The function and its `__wrapped__` chain. Lightning, for one, wraps whatever `torch.compile` it finds."""
     while function is not None:
         yield function
         function = getattr(function, "__wrapped__", None)

@@ -29,7 +29,7 @@ class _Chosen:
 
 
 def are_untouched() -> bool:
-    """A quick way to the usual answer: if true, so is `is_enabled()`."""
+    """A fast check that no switch is in use, in which case `is_enabled()` is true."""
     return not (
         _Chosen.value is False
         or _is_suspended.get()
@@ -40,7 +40,7 @@ def are_untouched() -> bool:
 
 
 def is_forbidden() -> bool:
-    """Whether the environment stops even `.compiled`."""
+    """Whether a DISABLE variable is set, which turns off even calls through `.compiled`."""
     return _resolve()[0]
 
 
@@ -51,7 +51,7 @@ def is_enabled() -> bool:
 
 
 def _resolve() -> tuple[bool, bool]:
-    """Whether a DISABLE variable is set, and the state of the whole process without them."""
+    """Whether a DISABLE variable is set, and whether `set_enabled` or ENABLE leaves the compiler on."""
     texts = {name: os.environ.get(name, "").strip().lower() for name in (*DISABLE, ENABLE)}
     for name, text in texts.items():
         if text and text not in _VALUES:
@@ -69,7 +69,7 @@ def _resolve() -> tuple[bool, bool]:
 
 
 def set_enabled(enabled: bool | None) -> bool:
-    """Switch all targets, in every thread, and return the previous value. None follows the environment again."""
+    """Turn compilation on or off in every thread, and return the previous state. None defers to the environment."""
     if not (enabled is None or isinstance(enabled, bool)):
         raise ConfigError(f"set_enabled was given {enabled!r}. Give True or False.")
     previous = _resolve()[1]

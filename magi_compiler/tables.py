@@ -12,7 +12,7 @@ def byte_size(count: float) -> str:
 
 
 def printable(text: object) -> str:
-    """A tag is the user's text, and must not be able to steer the terminal."""
+    """Replace unprintable characters by "?", so that user text such as a tag cannot control the terminal."""
     return "".join(letter if letter.isprintable() else "?" for letter in str(text))
 
 

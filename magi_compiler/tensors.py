@@ -1,4 +1,4 @@
-"""The memory of real tensors: its extent, and which of them share some."""
+"""The memory of real (not fake) tensors: its extent, and which tensors overlap."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -49,20 +49,20 @@ def _are_disjoint(spans: list[tuple[int, int]]) -> bool:
 
 
 def span(tensor: torch.Tensor) -> int:
-    """The number of elements from its first to its last."""
+    """The number of storage elements from the tensor's first element to its last, gaps included."""
     reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return reach + 1 if tensor.numel() else 0
 
 
 def memory_span(tensor: torch.Tensor) -> tuple[int, int]:
-    """The address of its first element, and the bytes from there to the end of its last."""
+    """The address of the tensor's first element, and the bytes from there to the end of its last."""
     if tensor.is_mkldnn:
         return onednn.memory_of(tensor)
     return tensor.data_ptr(), span(tensor) * tensor.element_size()
 
 
 def flat(tensor: torch.Tensor) -> torch.Tensor:
-    """Those elements. Copying them keeps any layout, even one with gaps or repeats."""
+    """A 1-D view of the storage that the tensor spans. Copying it keeps any layout, even with gaps or overlaps."""
     return tensor.as_strided((span(tensor),), (1,))
 
 
@@ -71,13 +71,13 @@ def unbroadcast(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def copy_elements(to: torch.Tensor, source: torch.Tensor) -> None:
-    """Copy between two tensors of one layout. Neither its gaps nor its repeats cost any work."""
+    """Copy between two tensors of the same layout, without visiting a broadcast element more than once."""
     view = unbroadcast if unbroadcast(source).numel() < span(source) else flat
     view(to).copy_(view(source))
 
 
 def attention_bias(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """0 where the mask is true, and else minus infinity. Rows start at multiples of 8, or ATen would copy them."""
+    """An additive bias (0 or -inf) for a boolean mask. Rows start at multiples of 8, or ATen would copy them."""
     keys = mask.shape[-1]
     padded = torch.nn.functional.pad(mask, (0, (keys // 8 + 1) * 8 - keys))  # never 0, which would be guarded
     return torch.zeros((), dtype=dtype, device=mask.device).where(padded, -torch.inf).contiguous()[..., :keys]
