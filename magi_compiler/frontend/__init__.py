@@ -1,1 +1,1 @@
-"""What is decorated, and how each call of it runs."""
+"""The front end: the wrappers that decorating puts in place, and how each call through them runs."""

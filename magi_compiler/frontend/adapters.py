@@ -1,4 +1,4 @@
-"""`contiguous_inputs` and `clone_outputs`."""
+"""The settings `contiguous_inputs` and `clone_outputs`, which copy a call's arguments and its results."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ def cloned(result: Any) -> Any:
 
 @contextmanager
 def contiguous(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
-    """The arguments, with contiguous tensors. What the call writes to a copy is then written to its original."""
+    """Yield the arguments with contiguous tensors, and afterwards copy any in-place writes back to the originals."""
     mapped = Mapped(_contiguous)
     arguments = mapped((args, kwargs))
     pairs = [(old, new) for old, new in mapped.results.values() if new is not old]
@@ -40,7 +40,7 @@ def _contiguous(tensor: Tensor) -> Tensor:
     if tensor.layout is not torch.strided or tensor.is_contiguous():
         return tensor
     tracks_grad = torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.set_grad_enabled(tracks_grad):  # so that the copy counts its writes
+    with torch.inference_mode(False), torch.set_grad_enabled(tracks_grad):  # so that it has a version counter
         return tensor.contiguous()
 
 

@@ -13,13 +13,13 @@ Way = Callable[..., Any]  # takes the function, its arguments and its keywords
 
 
 class Call:
-    """One call of a target in a checkpoint's forward. `way` is None until it is known."""
+    """The record of one call of a target in a checkpoint's forward. `way` repeats it, and is None until known."""
 
     way: Way | None = None
 
 
 def begin_call(target: Any) -> Call:
-    """In a recomputation, the record of the call that is being repeated. Otherwise a new record."""
+    """Return a new record for this call or, during a recomputation, the record of the call being repeated."""
     if (region := current_region()) is None:
         return Call()
     calls = region.notes.setdefault(target, [])
@@ -30,6 +30,6 @@ def begin_call(target: Any) -> Call:
 
 
 def note_way(target: Any, way: Way) -> None:
-    """Say how the target's present call runs, if it is in a checkpoint's forward and that is not yet known."""
+    """Record how the target's current call runs, if it is in a checkpoint's forward and has no record yet."""
     if (region := current_region()) is not None and region.backward is None and (calls := region.notes.get(target)):
         calls[-1].way = calls[-1].way or way

@@ -1,4 +1,4 @@
-"""What `compile` makes of each kind of callable."""
+"""The body of `magi_compiler.compile`: checking the keywords, and wrapping each kind of callable."""
 
 import dataclasses
 import functools
@@ -30,7 +30,7 @@ _KEYWORDS = ("fullgraph", "dynamic", "backend", "mode", "options", "disable", *_
 
 
 def compiled(model: Any, given: dict[str, Any], ours: Compile, torchs: Compile) -> Any:
-    """`given` has the keywords that the caller passed to `ours`. What we cannot serve goes to `torchs`."""
+    """Wrap `model` as the keywords in `given` ask, or hand it to torch's compile (`torchs`) if we cannot."""
     if not callable(model):
         raise TargetError(f"compile was given a {type(model).__name__}. Pass a module, a function or a method.")
     _check(given, torchs)
@@ -60,7 +60,7 @@ def compiled(model: Any, given: dict[str, Any], ours: Compile, torchs: Compile) 
 
 
 def _check(given: dict[str, Any], torchs: Compile) -> None:
-    """Have torch judge modes and options, so that the errors are its own. Asking imports Inductor, so it is rare."""
+    """Have torch validate a mode or options, so that the errors are its own. That imports Inductor, so is rare."""
     mode, options = given.get("mode"), given.get("options")
     if given.get("backend") not in (None, "inductor"):
         return
@@ -71,7 +71,7 @@ def _check(given: dict[str, Any], torchs: Compile) -> None:
 
 
 def _obstacle(model: Any, backend: Any, given: dict[str, Any]) -> str | None:
-    """Why only torch can serve this call."""
+    """The reason why this call has to go to torch's own compile, or None."""
     if not (isinstance(backend, str) and backends.exists(backend)):
         return f"the backend {getattr(backend, '__name__', backend)!r} is not one of ours"
     if (mode := given.get("mode")) is not None and mode not in keywords.MODES:

@@ -23,7 +23,7 @@ _KINDS = "a class, an instance with a `forward` method, a Python function or a b
 
 
 def decorate(target: Any, options: Options, method_name: str | None) -> Any:
-    """An empty `options.tag` stands for the target's own name."""
+    """Decorate a class, instance, function or method. An empty `options.tag` defaults to the target's name."""
     target = target.__wrapped__ if isinstance(target, StandIn) else target
     if isinstance(target, type):
         return _decorate_class(target, _tagged(options, target.__name__), method_name or "forward")
@@ -89,7 +89,7 @@ def prepare_offload(instance: Any, target: Target) -> None:
 
 
 def _find_method(kind: type, name: str, held: Iterable[str] = ()) -> Any:
-    """`held` names the modules that an instance holds."""
+    """Look up the method to compile, or raise a `TargetError` that suggests the submodules named in `held`."""
     method = inspect.getattr_static(kind, name, None)
     if method is None or method is inspect.getattr_static(torch.nn.Module, "forward"):
         methods = [each for each in dir(kind) if inspect.isfunction(getattr(kind, each, None))]
@@ -151,7 +151,7 @@ def _install(kind: type, name: str, function: Callable[..., Any], options: Optio
 
 
 def _attach_on_init(kind: Any) -> None:
-    """Each instance takes its copy of the settings when it is built."""
+    """Wrap the class's `__init__`, so that each new instance gets its targets and its copy of the settings."""
     own = vars(kind).get("__init__")
 
     @functools.wraps(kind.__init__)
@@ -171,7 +171,7 @@ def _attach_on_init(kind: Any) -> None:
 
 
 def _wrapper_in(kind: type, name: str, options: Options) -> CompiledFunction | None:
-    """A subclass's own version of the method is compiled too, with the dims that its signature still has."""
+    """The class's wrapper for a method. A subclass's override is wrapped too, with the dims it still accepts."""
     method = inspect.getattr_static(kind, name)
     if type(method) is not types.FunctionType:
         return method if isinstance(method, CompiledFunction) else None

@@ -1,4 +1,4 @@
-"""What the targets of one decoration share."""
+"""The options and state that all the targets made by one use of `magi_compile` or `compile` share."""
 
 import os
 import threading
@@ -47,7 +47,7 @@ class Decoration:
 
     def __init__(self, options: Options, name: str) -> None:
         self.options, self.name = options, name
-        self.label = ""  # tells it from the decorated `forward`, if it is another method under the same tag
+        self.label = ""  # names a method other than `forward` that is compiled under the same tag
         self.stats, self.miss_log = Stats(), MissLog(options.tag)
         totals.count(self, self.stats)
         self.warned: set[str] = set()
@@ -73,9 +73,9 @@ _shared: dict[str, list[Decoration]] = {}  # by name
 
 
 def decoration_for(options: Options, name: str) -> Decoration:
-    """A new one, except that equal calls of `compile` share one for good, as they would share torch's cache.
+    """Make a `Decoration`. Equal calls of `compile` share one permanently, as they would share torch's cache.
 
-    Libraries call it for each block of a model, or anew at each step.
+    Libraries call `compile` for each block of a model, or anew at each step.
     """
     if not options.stands_in:
         return Decoration(options, name)
@@ -86,7 +86,7 @@ def decoration_for(options: Options, name: str) -> Decoration:
 
 
 def live_decorations() -> list[Decoration]:
-    """In the order of their decoration."""
+    """All decorations that are still alive, oldest first."""
     return [decoration for reference in _decorations.keyrefs() if (decoration := reference()) is not None]
 
 
@@ -96,7 +96,7 @@ def qualified_name(owner: Any, *members: str) -> str:
 
 
 def _release_locks() -> None:
-    """In a forked child, the thread that held a lock does not exist."""
+    """Replace the locks in a forked child, where a thread that held one no longer exists."""
     for decoration in live_decorations():
         decoration.lock, decoration.shape_log = threading.RLock(), ShapeLog(decoration.options.tag)
 

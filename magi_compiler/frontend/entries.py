@@ -1,6 +1,6 @@
-"""The ways into a decorated module other than its `forward`.
+"""The entry points of a decorated module other than `forward`, such as `encode` or a trainer's step.
 
-Those that are known by convention are compiled too. Any other warns if it does the work while `forward` never runs.
+Methods that `integrations/conventions.py` knows are compiled too. Others warn if they compute before `forward` has run.
 """
 
 import dataclasses
@@ -37,7 +37,7 @@ class _Origin(NamedTuple):
 
 
 def cover(module: torch.nn.Module, options: Options) -> None:
-    """For a module whose `forward` has just been decorated with these options."""
+    """Compile or watch the other entry points of a module whose `forward` has just been decorated."""
     warned = module.forward.target.decoration.warned if isinstance(module.forward, InstanceMethod) else set()
     _add_known_entries(module, _Origin(type(module), options, options.config, warned))
     _watch_steps(module)
@@ -46,7 +46,7 @@ def cover(module: torch.nn.Module, options: Options) -> None:
 
 
 def watch(module: torch.nn.Module, target: Target) -> None:
-    """For a new instance of a class whose `forward` is decorated. Its other methods are not compiled, but warn."""
+    """Watch the other methods of a new instance of a decorated class. They are not compiled, but may warn."""
     _watch_steps(module)
     if names := _unclaimed_methods(module):
         vars(module).update({name: Watcher(module, name) for name in names})
@@ -77,7 +77,7 @@ def _stop_watching(members: dict[str, Any]) -> None:
 
 
 def _is_inside_forward(kind: type[torch.nn.Module]) -> bool:
-    """A `forward` that runs eagerly, as `forward.original` does, is eager throughout."""
+    """Whether this class's `forward` is running eagerly up the stack, in which case its callees stay eager too."""
     code = getattr(inspect.unwrap(kind.forward), "__code__", None)
     frame: types.FrameType | None = sys._getframe()
     while frame is not None and frame.f_code is not code:
@@ -106,7 +106,7 @@ def _unclaimed_methods(module: torch.nn.Module) -> list[str]:
 
 
 def _layers_in(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    """The module itself, or the members of a list or dict. One with no weights is a loss or a metric."""
+    """The module, or a ModuleList's or ModuleDict's members. One with no weights (a loss, a metric) is left out."""
     if isinstance(module, torch.nn.ModuleList | torch.nn.ModuleDict):
         for each in module.children():
             yield from _layers_in(each)
@@ -133,7 +133,7 @@ def _has_data(*values: Any) -> bool:
 
 # Pickles name the four classes below.
 class EntryMethod(InstanceMethod):
-    # A method that is compiled because the `forward` of an `outer` module is.
+    # A method that is compiled because the `forward` of its module, or of an enclosing one (`outer`), was decorated.
 
     def __init__(self, method: InstanceMethod, outer: type[torch.nn.Module], label: str = "") -> None:
         super().__init__(method.__self__, method.name, method.function, method.target)
@@ -151,7 +151,7 @@ class EntryMethod(InstanceMethod):
 
 
 class Watcher(StandIn, Wrapper):
-    """Warns if its method computes something, and `forward` has still not run."""
+    """Wraps an uncompiled method, and warns if it returns tensors while the compiled `forward` has never run."""
 
     leaves_when_forward_runs = True
     original = StandIn.__wrapped__
@@ -172,7 +172,7 @@ class Watcher(StandIn, Wrapper):
 
 
 class FirstStep(StandIn):
-    """Stands for a trainer's step until its first call, and then compiles the layers that the step calls directly.
+    """Wraps a trainer's step method until its first call, which decorates the layers that the step calls directly.
 
     The step itself stays in Python, as it logs. Its layers may be built as late as the trainer's set-up.
     """
@@ -208,7 +208,7 @@ class FirstStep(StandIn):
 
 
 class MaskKeeper(StandIn):
-    """Gives `generate()` back the mask that it drops, so that batches with and without padding share programs."""
+    """Restores the attention mask that `generate()` drops, so that padded and unpadded batches share programs."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if args and (switches.are_untouched() or switches.is_enabled()):

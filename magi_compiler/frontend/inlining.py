@@ -1,4 +1,4 @@
-"""What becomes of a target that a `torch.compile` reaches while it traces, be that torch's own or our `compile`.
+"""Whether a target is inlined when an outer `torch.compile`, or our own `compile`, traces into it.
 
 Traced as part of the outer graph, the target's own settings and cache play no part. So a target whose settings say when
 or how it may be compiled breaks that graph and runs as itself. Any other is inlined, and says so.
@@ -23,7 +23,7 @@ _TORCH, _STAND_IN = "torch.compile", "magi_compiler.compile"
 
 @contextmanager
 def traced_by(config: CompileConfig | None) -> Iterator[None]:
-    """Held around a miss. `config` has the settings of a target that came from `compile`, and is None for any other."""
+    """Record, during a miss, the settings of the target being traced if it came from `compile`, or else None."""
     token = _outer_config.set(config)
     try:
         yield
@@ -32,7 +32,7 @@ def traced_by(config: CompileConfig | None) -> Iterator[None]:
 
 
 def _binding_settings(config: CompileConfig) -> set[str]:
-    """The settings that are promises, as opposed to choices of how to be fast."""
+    """The names of the settings in use that guarantee behaviour, rather than only affect speed."""
     chosen = {
         "assert_cache_hit": config.assert_cache_hit,
         "compile_on_miss": config.compile_on_miss is not True,
@@ -43,7 +43,7 @@ def _binding_settings(config: CompileConfig) -> set[str]:
 
 @outer_compile.called_at_trace_time
 def outer_compiler() -> str:
-    """The name of the function that is tracing. Empty if none is, or if it is `magi_compile`, which always inlines."""
+    """The name of the compile function that is tracing. Empty if none is, or for `magi_compile`, which inlines."""
     if (trace := outer_compile.current_trace()) is None:
         return ""
     if trace.file != ENTRY_FILE:
@@ -52,7 +52,7 @@ def outer_compiler() -> str:
 
 
 class Inlining:
-    """Decides for all the targets of one decoration, and keeps a note for their reports."""
+    """Decides whether an outer trace may inline the targets of one decoration, and keeps notes for `explain`."""
 
     def __init__(self, tag: str, stands_in: bool) -> None:
         self.is_bound = False  # a plain attribute, so that torch can guard it
@@ -65,7 +65,7 @@ class Inlining:
         self.is_bound = bool(self._settings)
 
     def is_refused(self) -> bool:
-        """Whether the target must run as itself. Dynamo traces this method.
+        """Whether the target must break the outer graph instead of being inlined. Dynamo traces this method.
 
         A stored program of ours must not depend on `is_bound`, or a cache that was warmed without `assert_cache_hit`
         would miss under it.
@@ -74,7 +74,7 @@ class Inlining:
 
     @outer_compile.called_at_trace_time
     def decide(self, guarded: object = None) -> bool:
-        """Like `is_refused`, for code that really runs during the trace. Passing a value makes Dynamo guard it."""
+        """Whether to refuse inlining. Dynamo runs this for real while tracing, and guards the value in `guarded`."""
         outer, trace = outer_compiler(), outer_compile.current_trace()
         if not outer or trace is None:
             return False

@@ -1,4 +1,4 @@
-"""The keywords of `torch.compile`, as our settings."""
+"""Translating the keywords of `torch.compile` into our settings."""
 
 import dataclasses
 from collections.abc import Mapping

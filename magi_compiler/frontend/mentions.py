@@ -23,7 +23,7 @@ def working_methods(module: torch.nn.Module) -> list[str]:
 
 
 def children_used_by(module: torch.nn.Module, method: str) -> dict[str, torch.nn.Module]:
-    """Those that it mentions, itself or through other methods than `forward`."""
+    """The child modules that a method names, directly or through methods other than `forward`."""
     methods, words = _own_methods(module), {method}
     while more := {word for name in words & methods.keys() for word in _names(methods[name])} - words:
         words |= more
@@ -43,7 +43,7 @@ def _own_methods(module: torch.nn.Module) -> dict[str, list[types.FunctionType]]
 
 
 def _behind_decorators(function: types.FunctionType, depth: int = 4) -> list[types.FunctionType]:
-    """The function and those in its closure, because not every decorator sets `__wrapped__`."""
+    """The function and the functions in its closure, because not every decorator sets `__wrapped__`."""
     found = [function]
     for inner in cell_values(function) if depth else ():
         if type(inner) is types.FunctionType:

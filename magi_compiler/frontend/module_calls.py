@@ -28,7 +28,7 @@ _running: contextvars.ContextVar["ModuleCall"] = contextvars.ContextVar("magi_co
 
 
 class ModuleCall(Wrapper):
-    """A compiled stand-in for a module's `__call__`, or for the inner method that `Module.compile` passes."""
+    """A compiled replacement for a module's `__call__`, or for the inner method that `Module.compile` passes."""
 
     def __init__(self, module: nn.Module, name: str, target: Target) -> None:
         self.module, self.name, self.target = module, name, target
@@ -63,7 +63,7 @@ class ModuleCall(Wrapper):
 
     @functools.cached_property
     def inner(self) -> "ModuleCall | None":
-        """The call of the module that does the work, if this one only wraps it."""
+        """The `ModuleCall` of the wrapped module if this one is a `DistributedDataParallel`, or else None."""
         inner = working_module(self.module)
         return None if inner is self.module else ModuleCall(inner, "__call__", self.target)
 
@@ -112,7 +112,7 @@ _codes: dict[int, tuple[types.CodeType, types.CodeType | None]] = {}  # by the i
 
 
 def _code_of(function: types.FunctionType) -> types.CodeType | None:
-    """The code with its calls hooked. None unless it is one of torch's functions that lead to a `forward`."""
+    """The function's code with its calls hooked, or None unless it is torch's code on the way to a `forward`."""
     if (key := id(function.__code__)) not in _codes:
         is_passing = frames.treatment_of(function) is frames.Treatment.PASS_THROUGH
         source = sources.source_of(function) if is_passing else None

@@ -1,4 +1,4 @@
-"""The front end's share of `model_cpu_offload`: keeping weights on the host, and out of eager calls."""
+"""The front end's part of `model_cpu_offload`: keeping weights on the host, and refusing eager calls on them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from magi_compiler.runtime.cuda import devices
 
 
 def refuse_eager(tag: str, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Run the original, unless it would meet weights that are on the host."""
+    """Run the function eagerly, or raise `OffloadError` if it would mix device inputs with weights on the host."""
     device = devices.of_call(args, kwargs)
     if device is None:
         return function(*args, **kwargs)
@@ -32,7 +32,7 @@ def refuse_eager(tag: str, function: Callable[..., Any], args: Sequence[Any], kw
 
 
 class KeepOnHost:
-    """Stands for a module's `_apply`, so that `.cuda()` and `.to()` cast its parameters but do not move them.
+    """Replaces a module's `_apply`, so that `.cuda()` and `.to()` cast its parameters but do not move them.
 
     Pickles name this class.
     """
@@ -60,7 +60,7 @@ def apply_on_host(apply: Callable[..., Any], module: nn.Module, convert: Any, *a
 
 
 def keep_on_host(owner: Any) -> None:
-    """`owner` is a module, or a class of modules."""
+    """Stop `.cuda()` and `.to()` from moving the parameters of a module, or of every instance of a module class."""
     if isinstance(owner, nn.Module):
         vars(owner)[attributes.APPLY] = KeepOnHost(owner)
     elif isinstance(owner, type) and issubclass(owner, nn.Module):

@@ -45,11 +45,11 @@ Function = Callable[..., Any]
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
-# A program may be bound more than once, to objects that only look alike. More than this many is churn.
+# A program may be linked several times, to distinct objects that look alike. Beyond this many, the oldest are dropped.
 _BINDINGS_PER_PROGRAM = 4
-# Dead variants make room for new ones, but a new object in each call must not be traced for ever.
+# Dead variants make room for new ones, but only for this many more traces, in case each call brings a new object.
 _SPARE_TRACES = 100
-# The settings that stand for those of torch's stances that concern a miss.
+# Our settings for the stances of `torch.compiler.set_stance` that concern recompiling.
 _STANCES = {"fail_on_recompile": {"assert_cache_hit": True}, "eager_on_recompile": {"compile_on_miss": False}}
 
 
@@ -74,7 +74,7 @@ class Target:
         self._torch_compiled: Function | None = None
         self._failures: set[Any] = set()  # the kinds of call that on_error has sent to eager
         self._warned: set[str] = whole._warned if whole else set()
-        self._is_refusing = False  # it has `max_variants`, and has said so
+        self._is_refusing = False  # it has reached `max_variants`, and has warned of it
         self._in_background = config.compile_on_miss == "background"
         self._background_programs = 0  # they count towards `max_variants` even if no later call fits them
         self._own_log_shapes = None if config.log_shapes == Live.log_shapes else config.log_shapes
@@ -107,14 +107,14 @@ class Target:
         return self._call_wrapped(function, args, kwargs, always)
 
     def call_as_part(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
-        """The result, or a `Split` if the caller is to run it. The switches and adapters cover the whole call."""
+        """Run as a part: return the result, or a `Split` for the caller to run. Switches and adapters are skipped."""
         if is_grad_enabled() and innermost_hooks(False):
             return self._run(function, args, kwargs)
         result = (self._dispatch_with_ranges if is_profiling() else self._dispatch)(function, args, kwargs)
         return result if result is not MISS else self._miss(function, args, kwargs)
 
     def _run(self, function: Function, args: Args, kwargs: Kwargs, is_on: bool = True) -> Any:
-        """Run the call in the way that fits, or in a checkpoint's recomputation in the way that it ran before."""
+        """Run the call, compiled or not. In a checkpoint's recomputation, run it as it ran in the forward pass."""
         call = checkpoints.begin_call(self)
         if call.way is not None and (result := call.way(function, args, kwargs)) is not MISS:
             return result
@@ -129,7 +129,7 @@ class Target:
         return result
 
     def _call_among(self, variants: Sequence[Variant], function: Function, args: Args, kwargs: Kwargs) -> Any:
-        """A dispatch mode that is held around backward alone must not turn the call into an eager one."""
+        """Repeat a call on the first variant that fits. Guards ignore dispatch modes, which may wrap backward alone."""
         roots = self._signature_of(function).bind(*args, **kwargs)
         with without_dispatch_modes():
             run = next(filter(None, (self._ready(variant, roots) for variant in variants)), None)
@@ -155,7 +155,7 @@ class Target:
         return (are_untouched() or switches.is_enabled()) and (enable_if is None or bool(enable_if()))
 
     def _stance(self) -> str:
-        """`torch.compiler.set_stance` applies to what `compile` has made."""
+        """The stance from `torch.compiler.set_stance`, which applies only to targets made by `compile`."""
         return outer_compile.stance() if self.decoration.options.stands_in else "default"
 
     def _handle_miss(self, miss: Miss, stats: Stats) -> Found:
@@ -174,7 +174,7 @@ class Target:
         self.decoration.shape_log.add(arguments, watched)
 
     def _signature_of(self, function: Function) -> Signature:
-        """The function may have been patched, or given other defaults, since the last call."""
+        """The function's signature, rebuilt if the function has been patched or given other defaults since."""
         if self._signature is None or not self._signature.is_current(function):
             with self.decoration.lock:
                 before, self._signature, self._torch_compiled = self._signature, Signature(function), None
@@ -182,7 +182,7 @@ class Target:
         return self._signature
 
     def _publish(self, variants: tuple[Variant, ...]) -> None:
-        """A dispatcher is replaced whole, so that a call needs no lock."""
+        """Set the variants, and replace the dispatchers whole so that calls need no lock."""
         assert self._signature is not None
         self.variants = variants
         self._dispatch = make_dispatcher(self._signature, tuple((each.check, each.run) for each in variants))
@@ -190,7 +190,7 @@ class Target:
         self._dispatch_with_ranges = make_dispatcher(self._signature, with_ranges)
 
     def _ready(self, variant: Variant, roots: Sequence[Any]) -> Callable[[], Any] | None:
-        """The call, ready to run and counted, if it fits the variant."""
+        """If the variant's guards pass, count the call and return it as a thunk. Otherwise return None."""
         if (weights := variant.check(*roots)) is None:
             return None
         self._count_compiled()
@@ -249,7 +249,7 @@ class Target:
     def _after_failure(
         self, failure: CaptureError | CompileError, function: Function, args: Args, kwargs: Kwargs
     ) -> Any:
-        """Tracing has no side effects, so the original runs as if nothing had been tried."""
+        """Raise a failed compile's error or run eagerly, as `on_error` says. Tracing has left no side effects."""
         if self.config.on_error == "raise" and not getattr(failure, "eager_may_fail_too", False):
             raise failure
         result = self._call_eagerly(function, args, kwargs)  # an exception of the user's own comes through as itself
@@ -261,7 +261,7 @@ class Target:
 
     @state.never_traced
     def _prepare(self, function: Function, args: Args, kwargs: Kwargs) -> Callable[[], Any] | None:
-        """This call, ready to run compiled. None if it is to run eagerly."""
+        """Load or compile a variant for this call, and return the call as a thunk. None means run eagerly."""
         if self.config.compile_mode is CompileMode.NONE:
             return None
         if self._has_failed(args, kwargs):
@@ -295,7 +295,7 @@ class Target:
         return is_hopeless or bool(self._failures and kind_of_call(args, kwargs) in self._failures)
 
     def _is_left_to_a_worker(self, function: Function, args: Args, kwargs: Kwargs) -> bool:
-        """Whether the call is to run eagerly with no look in the cache. If so, it is counted as a miss."""
+        """Whether a background compile for this call is running or has failed. If so, a miss is counted."""
         is_left = self._in_background and self.decoration.backlog.is_eager(_job_key(function, args, kwargs))
         if is_left:
             self._count_miss("its background compile is under way or has failed")
@@ -392,7 +392,7 @@ class Target:
         return dataclasses.replace(miss, part=name, varying_sizes=sizes, expected_break=expected, loop_breaks=loops)
 
     def _try_eagerly(self, miss: Miss, found: GraphBreak) -> Any:
-        """The trace stopped at what looks like an error of the user's. If it is one, it is raised here."""
+        """Run eagerly to tell a user's exception, which propagates, from a graph break, which is then recorded."""
         result = self._call_eagerly(miss.signature.function, miss.args, miss.kwargs)
         remember_break(miss, self.config, self.cache, found)
         self._split(miss, found)
@@ -434,7 +434,7 @@ class Target:
         self.decoration.stats.absorb(stats)
 
     def warn_once(self, what: str, key: str | None = None) -> None:
-        """The instances of a class warn as one."""
+        """Add a note to the stats, and warn only once for all the instances of a decorated class."""
         message, key = f"{self.tag} {what}.", key or what
         if key not in self._warned:
             is_first = key not in self.decoration.warned
@@ -450,10 +450,10 @@ def _is_usual_for_torch() -> bool:
 
 
 def _split_key(function: Any, args: Args, kwargs: Kwargs) -> Any:
-    """The code of a function that has been split is kept, so its id is never used again."""
+    """The key under which a split is remembered. A split function's code is kept alive, so its id is unique."""
     return id(getattr(function, "__code__", None)), kind_of_call(args, kwargs)
 
 
 def _job_key(function: Any, args: Args, kwargs: Kwargs) -> Any:
-    """Such calls wait for one worker, whichever instance or layer makes them."""
+    """The key of a background compile. Calls with equal keys share a worker, whichever instance makes them."""
     return _split_key(function, args, kwargs), single_dims(args, kwargs)

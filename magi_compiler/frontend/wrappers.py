@@ -1,4 +1,4 @@
-"""The callables that stand in for decorated functions and methods.
+"""The wrappers that replace decorated functions and methods.
 
 Each passes straight to the original while Dynamo traces it, so a target inside another trace is inlined, unless
 `inlining.py` refuses that.
@@ -39,7 +39,7 @@ class CompiledFunction(Wrapper):
     stands_for_a_function = True  # so guards look for traced code behind its `__wrapped__`
 
     def __init__(self, function: Callable[..., Any], options: Options, config: CompileConfig | None) -> None:
-        """Without a `config`, each instance takes its own copy of the global settings."""
+        """Wrap `function`. If `config` is None, each instance takes its own copy of the global settings."""
         functools.update_wrapper(self, function, updated=())
         vars(self).update(
             {
@@ -59,9 +59,9 @@ class CompiledFunction(Wrapper):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """Pass for the function. Dynamo follows `super().forward(...)` only to something that is one.
+        """Report the type of a plain function, since Dynamo follows `super().forward(...)` only into one.
 
-        Dynamo inlines what passes for a function and runs none of its code, so only here can that be refused.
+        Dynamo then inlines the original without running `__call__`, so inlining can only be refused here.
         """
         is_function = type(self.original) is types.FunctionType and not self.decoration.inlining.decide()
         return types.FunctionType if is_function else CompiledFunction
@@ -72,7 +72,7 @@ class CompiledFunction(Wrapper):
         raise AttributeError(f"a compiled function has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """IPython's `%autoreload` updates a function in place, by assigning its code, its defaults and its dict."""
+        """Support IPython's `%autoreload`, which updates a function by assigning its code, defaults and dict."""
         if name == "__dict__":
             self._take_over(value)
         elif name == "__code__" and len(value.co_freevars) != len(self.original.__code__.co_freevars):
@@ -84,7 +84,7 @@ class CompiledFunction(Wrapper):
             super().__setattr__(name, value)
 
     def _take_over(self, members: dict[str, Any]) -> None:
-        """`members` is the dict of the function's new version, which may have been decorated or not."""
+        """Adopt the `__dict__` of the function's reloaded version, which may or may not be decorated."""
         if not isinstance(members.get("decoration"), Decoration):
             vars(self).update(members)
             return
@@ -167,7 +167,7 @@ class CompiledFunction(Wrapper):
 
 
 class _Method(Wrapper):
-    """What the two kinds of bound wrapper share."""
+    """The base class of `BoundMethod` and `InstanceMethod`."""
 
     __self__: Any
 
@@ -175,7 +175,7 @@ class _Method(Wrapper):
         raise NotImplementedError
 
     def parts(self) -> tuple[Target, Callable[..., Any]]:
-        """The target, and the function that takes the instance first."""
+        """The target, and the unbound function."""
         raise NotImplementedError
 
     @property
@@ -208,7 +208,7 @@ class _Method(Wrapper):
 
 
 class BoundMethod(_Method):
-    # What `instance.forward` gives where the class holds a CompiledFunction.
+    # A CompiledFunction bound to an instance, which is what `instance.forward` gives for a decorated class.
 
     def __init__(self, function: CompiledFunction, instance: Any) -> None:
         self.__func__, self.__self__ = self._pair = function, instance
@@ -236,7 +236,7 @@ class BoundMethod(_Method):
 
 
 class InstanceMethod(_Method):
-    # The method of one object. With no `function` it follows the class's method, as the undecorated object would.
+    # A compiled method of one object. If `function` is None, the class's current method is looked up on each call.
 
     def __init__(self, instance: Any, name: str, function: Callable[..., Any] | None, target: Target) -> None:
         self.__self__ = instance
@@ -281,7 +281,7 @@ class InstanceMethod(_Method):
 
 
 class StandIn:
-    """Stands in one object's `__dict__` for a method of its class, which it calls uncompiled."""
+    """The base of wrappers that shadow a method in one object's `__dict__`, and call it uncompiled."""
 
     leaves_when_forward_runs = False
 

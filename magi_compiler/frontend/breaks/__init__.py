@@ -11,5 +11,6 @@ tracebacks, handlers, the depth of the stack and the lifetimes of objects are th
 4. `outline.py` numbers the steps, and finds the step at a break's position.
 5. `rewrite.py` makes the rewritten function, and `regions.py` the regions, both with the help of `syntax.py`.
 6. `running.py` chooses the regions during a call, and moves values in and out of them. `loops.py` adds to the
-   steps that it leaves to Python, around a loop whose count follows a size.
+   steps left to Python, around a loop whose trip count depends on a tensor's size. `parts.py` compiles
+      the regions, and the functions that Python calls, as targets of their own.
 """

@@ -1,4 +1,4 @@
-"""What else is left to Python beside a loop whose count follows a size, so that no region depends on that count.
+"""Choosing what runs in Python around a loop whose trip count depends on a size, so no region specialises on it.
 
 All of it is read from the syntax, and a wrong guess only costs speed.
 """
@@ -16,12 +16,12 @@ _SIZES = ("shape", "size")
 
 
 class Loop(NamedTuple):
-    steps: list[Step]  # those that are to run in Python
-    sequences: Names  # the variables whose length may follow the count, if they hold a list or a tuple
+    steps: list[Step]  # the steps to run in Python
+    sequences: Names  # the variables whose length may depend on the trip count, if they hold a list or a tuple
 
 
 def around(outline: Outline, step: Step) -> Loop:
-    """The step is such a loop, or calls a function that has one, or reads one of its `sequences`."""
+    """What to leave to Python for a step that is a size-dependent loop, calls into one, or reads its `sequences`."""
     root = next((each for each in reversed(list(step.lineage())) if isinstance(each.node, ast.For)), step)
     inside = outline.within([root])
     loops = [each for each in inside if isinstance(each.node, ast.For)]
@@ -34,7 +34,7 @@ def around(outline: Outline, step: Step) -> Loop:
 
 
 def _counts_locals(loop: Step, outline: Outline) -> bool:
-    """As the inner one of two loops over tiles does. A loop over a module's layers is better unrolled."""
+    """Whether a loop is over a `range` of local numbers, as for tiles. A loop over layers is better unrolled."""
     iterable = loop.node.iter
     if not (isinstance(iterable, ast.Call) and getattr(iterable.func, "id", None) == "range"):
         return False
@@ -47,7 +47,7 @@ def _loops_around(step: Step) -> Iterator[Step]:
 
 
 def _is_indexed_by(step: Step, names: Names) -> bool:
-    """Taking a view in Python costs little, and keeps the index and the size out of the guards of the loop's body."""
+    """Whether the step is `y = x[...]` indexed by `names`. In Python it is cheap, and keeps the index unguarded."""
     value = step.node.value if isinstance(step.node, ast.Assign) else None
     return isinstance(value, ast.Subscript) and bool(variables.read(value.slice) & names)
 

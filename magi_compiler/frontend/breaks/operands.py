@@ -1,4 +1,4 @@
-"""Taking statements apart, so that a break in one call leaves the rest of its statement to the regions around it.
+"""Hoisting operands into temporaries, so that a graph break in one call leaves the rest of its statement compiled.
 
 `return helper(x * 2) + 1` becomes `a = helper; b = x * 2; c = a(b); return c + 1`. Everything is still evaluated once,
 and in Python's order. Each *temporary* is assigned once and read once.
@@ -29,7 +29,7 @@ _UNMOVABLE = (ast.Starred, ast.Slice, ast.GeneratorExp, ast.Lambda, ast.JoinedSt
 
 
 def lower(block: list[ast.stmt], fixed: Collection[str]) -> None:
-    """Take apart each statement, in place. `fixed` are the names that are surely bound and no callee can rebind."""
+    """Hoist each statement's operands, in place. `fixed` names are surely bound, and no callee can rebind them."""
     lowered: list[ast.stmt] = []
     for statement in block:
         for inner in variables.bodies(statement):
@@ -55,7 +55,7 @@ def as_written(node: Any) -> Any:
 
 
 def looks_like_tensor_work(root: ast.AST) -> bool:
-    """A wrong guess is only slower. The modules and functions that Python calls are compiled either way."""
+    """Guess whether the code runs tensor ops. A wrong guess only costs speed, as callees are compiled either way."""
     nodes = list(_walk_as_written(root))
     methods = (getattr(as_written(node.func), "attr", "") for node in nodes if isinstance(node, ast.Call))
     has_op = any(hasattr(torch.Tensor, name) or hasattr(torch.nn.functional, name) for name in methods)
@@ -91,7 +91,7 @@ def _can_move(node: Any) -> bool:
 
 
 def _needs_a_step(node: ast.AST, parent: ast.AST) -> bool:
-    """A call may have a break, and an index may follow a loop. A call or a branch with a break leaves its work out."""
+    """Whether to hoist an operand: a call (it may break), a variable index, or arithmetic that feeds a call or `if`."""
     if isinstance(parent, ast.Assign | ast.Return | ast.Expr):
         return False
     if isinstance(node, ast.Call) or (isinstance(node, ast.Subscript) and variables.read(node.slice)):
@@ -109,7 +109,7 @@ class _Lowering:
         self.made: list[ast.stmt] = []
 
     def open(self, node: ast.AST) -> None:
-        """Evaluate now the operands that need a step of their own, and all that Python evaluates before those."""
+        """Hoist the operands that need a step of their own, and all that Python evaluates before them."""
         operands = list(_movable_operands(node))
         while operands and not _yields_steps(operands[-1][1], node):
             operands.pop()

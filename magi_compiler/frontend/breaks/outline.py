@@ -20,12 +20,12 @@ class Position(NamedTuple):
 
     line: int = 0  # 0 if it is unknown
     columns: tuple[int, ...] = ()
-    is_loop: bool = False  # it is a loop whose count follows a size, or a call that leads to one
+    is_loop: bool = False  # the break is a loop whose trip count depends on a size, or a call that leads to one
 
 
 @dataclass(eq=False)
 class Step:
-    """One statement. Steps are numbered in the order of the source, so those inside it come right after it."""
+    """One statement of the function. Steps are numbered in source order, so nested ones follow their parent."""
 
     number: int
     node: Any
@@ -36,12 +36,12 @@ class Step:
 
     @functools.cached_property
     def own_parts(self) -> list[Any]:
-        """The nodes that it evaluates itself, without its blocks."""
+        """The nodes that the statement itself evaluates, without those of its nested blocks."""
         return variables.header(self.node) if variables.bodies(self.node) else [self.node]
 
     @functools.cached_property
     def can_be_compiled(self) -> bool:
-        """A region hands over its variables as it jumps out, which would be before a `finally` has changed them."""
+        """Whether a region may hold the step. A jump out would return variables before a `finally` changed them."""
         tries = (each for each in variables.own_nodes(self.node) if isinstance(each, variables.TRIES))
         is_late = any(variables.bound(*each.finalbody) for each in tries) and variables.jumps([self.node])
         return not (is_late or isinstance(self.node, (*variables.SCOPES, ast.Raise)))
@@ -54,7 +54,7 @@ class Step:
 
 
 class Outline:
-    """What is known of a function from its source. The tree is a copy, which only `__init__` changes."""
+    """A function's statements as steps, with its variables. The syntax tree is a copy that only `__init__` edits."""
 
     def __init__(self, function: types.FunctionType, source: Source, wants_steps: bool) -> None:
         code, node = function.__code__, copy.deepcopy(source.node)
@@ -92,7 +92,7 @@ class Outline:
             step.end = len(self.steps)
 
     def within(self, run: Sequence[Step]) -> list[Step]:
-        """These steps of one block, and all that are inside them."""
+        """The given consecutive steps of one block, and all the steps nested in them."""
         return self.steps[run[0].number : run[-1].end]
 
     def steps_at(self, where: Position, run: Sequence[Step]) -> list[Step]:
@@ -115,7 +115,7 @@ def _is_on_line(step: Step, line: int) -> bool:
 
 
 def _has_instruction_at(step: Step, where: Position) -> bool:
-    """A temporary has the position of its expression, and so may the jump of an `if` that tests it."""
+    """Whether the step has an instruction at `where`. Reading a temporary counts only for the jump of an `if`."""
     nodes = (step.node, *(node for part in step.own_parts for node in ast.walk(part)))
     is_branch = isinstance(step.node, ast.If)
     return any(_is_at(node, where) for node in nodes if is_branch or not operands.is_temporary(node))
@@ -131,7 +131,7 @@ def _is_at(node: Any, where: Position) -> bool:
 
 
 def _sees_locals(body: Sequence[ast.stmt]) -> bool:
-    """Whether it may look at its own frame, where steps and regions would change what it finds."""
+    """Whether the code may inspect its own frame, as with `locals()`. Rewriting would change what it finds."""
     calls = (node for node in variables.own_nodes(*body) if isinstance(node, ast.Call))
     names = ((getattr(call.func, "id", None) or getattr(call.func, "attr", None), call) for call in calls)
     return any(
@@ -141,7 +141,7 @@ def _sees_locals(body: Sequence[ast.stmt]) -> bool:
 
 
 class _Normaliser(syntax.OwnScope):
-    """Takes out what would mean something else inside a region."""
+    """Rewrites what would mean something else inside a region, such as `global` or `super()` with no arguments."""
 
     def __init__(self, code: types.CodeType) -> None:
         self.code = code
@@ -158,7 +158,7 @@ class _Normaliser(syntax.OwnScope):
         return node if node.value is None else ast.copy_location(ast.Assign([node.target], node.value), node)
 
     def visit_Return(self, node: Any) -> Any:
-        """A conditional expression becomes a statement, so that its branches can be regions."""
+        """Turn a conditional expression into an `if` statement, so that its branches can be regions."""
         if not isinstance(choice := node.value, ast.IfExp):
             return self.generic_visit(node)
         branches = [copy.copy(node), copy.deepcopy(node)]

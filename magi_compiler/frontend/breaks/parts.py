@@ -1,8 +1,8 @@
 """Running a target that has graph breaks.
 
-A function with a break is split (see `frames/`): the statement with the break runs in Python, and the regions around it
-and the functions that it calls become *parts*. A part is a target like any other, with its own guards and stored
-programs, and is split in turn if it has a break.
+A function with a break is split (see `__init__.py`): the statement with the break runs in Python, and the regions
+around it and the functions that it calls become *parts*. A part is a target like any other, with its own guards and
+stored programs, and is split in turn if it has a break.
 """
 
 import contextvars
@@ -39,16 +39,16 @@ _TAKE_OVER_ARGUMENTS = (types.FunctionType, types.MethodType) if sys.version_inf
 
 class Part(Protocol):
     def call_as_part(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The result of compiled code, or else a `Split`. A part never runs the function's own Python."""
+        """Run compiled code and return its result, or return a `Split`. A part never runs the original Python."""
 
 
 class Wrapper:
-    """The base of what stands for a function or a method, which is its `original`."""
+    """The base class of our wrappers of functions and methods. Each has the wrapped callable as `original`."""
 
     __slots__ = ()
 
     def is_part_of(self, running: tuple[Function, ...]) -> bool:
-        """Whether a split function is to call the original as a part. A target that recurses so saves frames."""
+        """Whether the original is already running, so that a recursive call runs it as a part and saves frames."""
         original = self.original  # type: ignore[attr-defined]
         return getattr(original, "__func__", original) in running
 
@@ -60,22 +60,22 @@ class OuterCall(NamedTuple):
     function: Function
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    running: tuple[Function, ...]  # the function, and those of the targets around it
+    running: tuple[Function, ...]  # this function, and the functions of the enclosing target calls
 
 
 outer_call: contextvars.ContextVar[OuterCall | None] = contextvars.ContextVar("magi_compiler_outer_call", default=None)
 
 
 class Parts:
-    """The parts of one target. Each layer has its own, so that its guards are the first to be tried."""
+    """The parts of one target. Each layer gets its own part, so that a call tries that layer's guards first."""
 
     def __init__(self, make: Callable[[], Part]) -> None:
         self._make = make
-        self.expected: dict[types.CodeType | None, GraphBreak] = {}  # each serves the next miss of that code
+        self.expected: dict[types.CodeType | None, GraphBreak] = {}  # each is used by the next miss of that code
         self._parts: dict[tuple[int, ...], tuple[Any, list[Any]]] = {}  # with what keeps the ids in each key valid
 
     def expect(self, wrapper: Any, found: GraphBreak) -> None:
-        """If a decorator's break lies in the function that it wraps, that need not be traced to find it again."""
+        """Record a break that lies in the function a decorator wraps, to save tracing that function to find it."""
         code = getattr(getattr(wrapper, "__wrapped__", None), "__code__", None)
         if code is not None and found.offset is not None and len(found.stack) > 1:
             place = found.stack[1]
@@ -86,7 +86,7 @@ class Parts:
         return iter(dict.fromkeys(part for part, _ in list(self._parts.values())))
 
     def run(self, how: Split, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Make a call of the target itself."""
+        """Run a call of the decorated function itself, split as `how` says."""
         around = outer_call.get()
         token = outer_call.set(OuterCall(self, function, args, kwargs, (function, *(around.running if around else ()))))
         try:
@@ -96,7 +96,7 @@ class Parts:
 
     @never_traced
     def prepare(self, function: types.FunctionType, /, *args: Any, **kwargs: Any) -> Call:
-        """If the function is compiled, it runs now, and the `Call` only hands over its result."""
+        """Prepare a call of a part. If it runs compiled, it runs now, and the `Call` only returns its result."""
         outcome = self.call(function, args, kwargs)
         return _prepare_split(function, outcome, args, kwargs) if type(outcome) is Split else [outcome].pop
 
@@ -109,7 +109,7 @@ class Parts:
         return found[0].call_as_part(function, args, kwargs)
 
     def _add(self, code: types.CodeType, layers: list[nn.Module]) -> tuple[Any, list[Any]]:
-        """A module with no weights may be made anew for each call, so all such share a part."""
+        """Make the part for this code and these layers. Modules without weights may be made per call, so share one."""
         lasting = [each if next(each.parameters(), None) is not None else None for each in layers]
         return self._kept(code, layers, self._kept(code, lasting, self._make())[0])
 
@@ -121,7 +121,7 @@ class Parts:
 
 @never_traced
 def stand_in(callee: Any) -> Any:
-    """The hook of split functions: what takes the arguments in place of `callee`, and returns the `Call`."""
+    """The call hook of split functions: returns what takes `callee`'s arguments and gives the `Call` to make."""
     kind = type(callee)
     if callee is warnings.warn:
         return _prepare_warning
@@ -154,7 +154,7 @@ def stand_in(callee: Any) -> Any:
 
 def _holding_arguments(prepare: Callable[..., Call], /, *args: Any, **kwargs: Any) -> Call:
     call = prepare(*args, **kwargs)
-    if type(call) is types.FunctionType:  # a rewritten one, which would otherwise be alone in holding them
+    if type(call) is types.FunctionType:  # a rewritten function, whose `del` would otherwise free them
         vars(call)["arguments"] = args, kwargs
     return call
 
@@ -163,7 +163,7 @@ _FRONT_END = ("magi_compiler.frontend", __package__)
 
 
 def _prepare_warning(message: Any, category: Any = None, stacklevel: int = 1, *args: Any, **kwargs: Any) -> Call:
-    """`stacklevel` is not to count the frames between a target and its caller."""
+    """Prepare a `warnings.warn` call, raising `stacklevel` to skip our frames between a target and its caller."""
     frame, skipped = sys._getframe(1), 0
     for _ in range(stacklevel - 1):
         while frame.f_back is not None and (frame := frame.f_back).f_globals.get("__package__") in _FRONT_END:
@@ -176,7 +176,7 @@ def _treatment(function: types.FunctionType) -> Treatment:
 
 
 def split(function: Any, found: GraphBreak, args: Sequence[Any]) -> tuple[Split, str]:
-    """How to run a function that has this break, and words for what then runs in Python."""
+    """Decide how to run a function that has this break, and describe for `explain` what then runs in Python."""
     if type(function) is not types.FunctionType:
         return Split(Position()), ""
     code, name = function.__code__, name_of(function).partition(" (region")[0]
@@ -217,7 +217,7 @@ _rewrites: dict[int, tuple[types.CodeType, Rewritten | types.CodeType | None]] =
 
 
 def _rewritten(function: types.FunctionType) -> Rewritten | types.CodeType | None:
-    """The function in steps, or else its code with only the calls hooked, or None if it cannot be rewritten."""
+    """The function rewritten in steps, or else its code with only the calls hooked; None if neither is possible."""
     code = function.__code__
     if id(code) not in _rewrites:
         made: Rewritten | types.CodeType | None = None
@@ -235,7 +235,7 @@ def _run_region(region: types.FunctionType, inputs: tuple[Any, ...]) -> Any:
 
 
 def can_reach_tensors(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """A function that cannot is bookkeeping, and not worth a trace."""
+    """Whether the arguments, closure or globals lead to torch, a tensor or a module. If not, tracing is no use."""
     named = [function.__globals__.get(name) for name in function.__code__.co_names]
     if any(each is torch or isinstance(each, torch.Tensor | nn.Module) for each in named):
         return True

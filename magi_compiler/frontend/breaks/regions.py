@@ -31,17 +31,17 @@ Slots = tuple[int, ...]  # the positions of variables among a frame's cells
 
 
 class Use(NamedTuple):
-    """What a region does with the value that a variable has at its start."""
+    """How a region uses the value that a variable holds on entry."""
 
     slot: int
     reader: Step | None  # the first step that reads it
-    releaser: Step | None  # the first step that may let go of it
+    releaser: Step | None  # the first step that may drop the reference to it
 
 
 class Region:
     """The code of a run of steps, and how values pass between it and a frame.
 
-    `slots` is by compiled name. `unbound` are the variables that it may read and that have no value yet. It shares
+    `slots` is keyed by mangled name. `unbound` are the variables that it may read and that have no value yet. It shares
     their cells with the frame, as it does those of the outline's `shared`.
     """
 
@@ -88,7 +88,7 @@ class Region:
         return outline.setting.compiled(tree, self._shared).replace(co_name=REGION)
 
     def _under_handlers(self, block: list[ast.stmt]) -> list[ast.stmt]:
-        """Show the trace which errors the function catches here, so that it breaks at an op that may raise one."""
+        """Wrap the block in re-raising copies of the enclosing handlers, so the trace breaks at ops that may raise."""
         for step in self.run[0].lineage():
             if step.parent and isinstance(step.parent.node, variables.TRIES) and step.node in step.parent.node.body:
                 for handler in step.parent.node.handlers:

@@ -1,6 +1,6 @@
-"""Making a function's code anew, so that compiled code can take over at any of its steps.
+"""Rewriting a function's code, so that compiled code can take over at any of its steps.
 
-Each step is put behind a question to the frame, whose answer is the next step that Python is to look at. Each call goes
+Before each step, `Frame.run` may run a compiled region, and returns the next step for Python to run. Each call goes
 through a hook, in three stages: the hook takes the callee, its result takes the arguments, and what that returns makes
 the call. So a callee that runs in Python is called by this very frame. `print(y)`, as step 4, becomes:
 
@@ -39,33 +39,33 @@ def with_code(function: types.FunctionType, code: types.CodeType) -> types.Funct
 
 
 def hollow(function: types.FunctionType) -> types.FunctionType:
-    """The same function with an empty closure, which keeps no tensor alive."""
+    """A copy of the function with empty closure cells and no defaults, so that it keeps no tensor alive."""
     cells = tuple(types.CellType() for _ in function.__closure__ or ())
     return types.FunctionType(function.__code__, function.__globals__, None, None, cells)
 
 
 def hooked(outline: Outline, hook: Hook) -> types.CodeType:
-    """The function with its calls hooked and no other change."""
+    """The function's code with each call routed through `hook`, and no other change."""
     body = [_Hooker(f"{_FIXED_HOOK!r}.__call__").visit(each) for each in copy.deepcopy(outline.body)]
     tree = _with_signature(outline, [*_declarations(outline), *body])
     return outline.setting.compiled(tree, constants={_FIXED_HOOK: hook})  # type: ignore[no-any-return]
 
 
 def binder(outline: Outline) -> types.CodeType:
-    """Takes the function's arguments, and returns a list with the value of each parameter."""
+    """Code with the function's signature that returns the value of each parameter, as a list."""
     tree = _with_signature(outline, [syntax.parsed(f"return [{', '.join(outline.parameters)}]", outline.node)])
     return outline.setting.compiled(tree)  # type: ignore[no-any-return]
 
 
 def cell_names(outline: Outline) -> list[str]:
-    """The compiled names of the variables that a frame holds, in the order of a closure over them all."""
+    """The mangled names of the variables that a frame holds, in the order of a closure over them all."""
     return sorted({HOOK, *outline.setting.code.co_freevars, *map(outline.setting.mangled, outline.locals)})
 
 
 def stepped(outline: Outline, hook: Hook) -> types.CodeType:
-    """The function in steps. It takes one list, which it empties so that it alone holds the arguments.
+    """The function's code, rewritten in steps. It takes one list, and empties it to own the arguments alone.
 
-    The list is the binder's, with one more item: what makes the frame from a closure over all the variables.
+    The list is `binder`'s result, plus a factory that makes the `Frame` from a closure over all the variables.
     """
     # An annotation makes a name local without binding it.
     lines = [f"{name}: 0" for name in sorted({HOOK, *outline.locals})]
@@ -113,7 +113,7 @@ class _Stepper:
         return made
 
     def unwinding(self, block: list[ast.stmt]) -> list[ast.stmt]:
-        """Python drops the operands of a statement that raises, before any handler runs."""
+        """Clear the temporaries if the block raises, as Python drops a statement's operands before handlers run."""
         if not any(map(operands.is_temporary, variables.own_nodes(*block))):
             return block
         text = f"try: pass\nexcept:\n {' = '.join(self.temporaries)} = None\n raise"
@@ -147,7 +147,7 @@ class _Hooker(syntax.OwnScope):
         return ast.copy_location(ast.Call(node, [], []), self._place_of(node))
 
     def _place_of(self, call: Any) -> Any:
-        """Python reports the call of a method on the line of the method's name."""
+        """The node that gives a call its position. Python reports a method call on the line of the method's name."""
         callee = operands.as_written(call.func.args[0])
         if isinstance(callee, ast.Attribute) and callee.end_lineno != call.lineno:
             line = callee.end_lineno or call.lineno
@@ -155,7 +155,7 @@ class _Hooker(syntax.OwnScope):
         return call
 
     def visit_Name(self, node: ast.Name) -> Any:
-        """A temporary is cleared as it is read, so that it keeps its value alive no longer than Python would."""
+        """Clear a temporary as it is read, so that its value lives no longer than in the original function."""
         if not (operands.is_temporary(node) and isinstance(node.ctx, ast.Load)):
             return node
         taken = syntax.parsed(f"({node.id}, {node.id} := None)[0]", node).value

@@ -20,7 +20,7 @@ _C_METHODS = (types.BuiltinMethodType, types.MethodWrapperType)
 
 
 class Split(NamedTuple):
-    """The compiler's answer for a function or a region that it does not run."""
+    """Returned in place of a result when a function or region was not run compiled. It says where the break is."""
 
     where: Position | None  # of the break; None if all of it is to run in Python, with all that it calls
 
@@ -30,12 +30,12 @@ RunRegion = Callable[[types.FunctionType, tuple[Any, ...]], Any]  # returns what
 
 
 def uncompiled(callee: Any) -> Any:
-    """The hook that leaves a callee as it is. `partial` is written in C, and so adds no frame."""
+    """The call hook that leaves a callee uncompiled. `partial` is written in C, and so adds no frame."""
     return functools.partial(functools.partial, callee) if callable(callee) else callee
 
 
 class Rewritten:
-    """A function in steps. Its regions are each made once, so that equal layers run the same code."""
+    """A function rewritten in steps. Each region is made only once, so that equal layers run the same code."""
 
     def __init__(self, outline: Outline, hook: Hook, run_region: RunRegion) -> None:
         self.outline, self.hook, self.run_region = outline, hook, run_region
@@ -47,7 +47,7 @@ class Rewritten:
     def prepare(
         self, function: types.FunctionType, where: Position, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Callable[[], Any]:
-        """The call, ready to be made, of a function whose first break is known."""
+        """Bind the arguments and return the call as a thunk, given the position of the function's first break."""
         plan = self.plan(frozenset(), frozenset()).with_break(where, self.outline.steps[0].block)
         arguments = rewrite.with_code(function, self._binder)(*args, **kwargs)
         arguments.append(functools.partial(Frame, self, plan))
@@ -69,7 +69,7 @@ class _Plan:
 
     def __init__(self, rewritten: Rewritten, in_python: frozenset[int], sequences: frozenset[int]) -> None:
         self.rewritten, self.in_python = rewritten, in_python
-        self.sequences = sequences  # the slots of the variables in which a list's length may follow a loop's count
+        self.sequences = sequences  # the slots of lists whose length may depend on a loop's trip count
         self.region_at, self.leaving = functools.cache(self._region_at), functools.cache(self._leaving)
         self._after_break: dict[tuple[Position, Step, Step], _Plan] = {}
 
@@ -82,7 +82,7 @@ class _Plan:
         return self._after_break[key]
 
     def _leaving(self, step: Step, follows_loop: bool) -> "_Plan":
-        """The plan that also leaves this step to Python, and so the compound statements around it."""
+        """The plan that also leaves this step to Python, along with the compound statements around it."""
         outline, slots = self.rewritten.outline, self.rewritten.slots
         steps, sequences = loops.around(outline, step) if follows_loop else ([step], ())
         in_python = self.in_python.union(outer.number for each in steps for outer in each.lineage())

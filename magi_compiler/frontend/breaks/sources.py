@@ -1,4 +1,4 @@
-"""Finding the syntax tree of a function. It counts only if it compiles to the very code that is running."""
+"""Finding a function's syntax tree. Source is accepted only if it compiles to the code object that is running."""
 
 import __future__
 
@@ -18,7 +18,7 @@ Function = ast.FunctionDef | ast.Lambda
 
 class Source(NamedTuple):
     node: Function
-    class_name: str | None  # of the class around it, which decides what a name like `__secret` stands for
+    class_name: str | None  # the enclosing class, which decides how a name like `__secret` is mangled
 
 
 _generated: dict[int, tuple[types.CodeType, Source]] = {}  # by the id of code that `rewrite.py` made

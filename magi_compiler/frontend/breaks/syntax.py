@@ -1,4 +1,4 @@
-"""Writing syntax trees, and compiling them as if they stood where a function's own code does."""
+"""Building syntax trees, and compiling them in the lexical context of an existing function."""
 
 import ast
 import types
@@ -13,7 +13,7 @@ _OUTER, _INNER = "magi_outer", "magi_function"
 
 
 class Setting(NamedTuple):
-    """What surrounds a function, and gives the names in it their meaning."""
+    """A function's lexical context: its code (for free variables), its qualified name and its enclosing class."""
 
     code: types.CodeType
     qualified_name: str
@@ -25,7 +25,7 @@ class Setting(NamedTuple):
         return f"_{owner}{name}" if owner and name.startswith("__") and not name.endswith("__") else name
 
     def compiled(self, tree: ast.FunctionDef, free: Iterable[str] = (), constants: Mapping[str, Any] = {}) -> Any:
-        """The code of a `definition`, which may refer to the function's free variables and to those in `free`.
+        """Compile a `definition`, which may refer to the function's free variables and to the names in `free`.
 
         Each string in `constants` is replaced by its value. The code and all inside it get the function's names.
         """
@@ -41,7 +41,7 @@ class Setting(NamedTuple):
         return made
 
     def _finished(self, value: Any, prefix: str, constants: Mapping[str, Any]) -> Any:
-        """A class's qualified name is a constant in its body, and so is a function's in Python 3.10."""
+        """Substitute `constants` and restore qualified names, including those that code objects hold as constants."""
         if type(value) is str:
             renamed = self.qualified_name + value.removeprefix(prefix) if value.startswith(prefix) else value
             return constants.get(value, renamed)
@@ -75,7 +75,7 @@ def tuple_of(names: Iterable[str]) -> str:
 
 
 def parsed(text: str, place: Any, **fields: Any) -> Any:
-    """One statement, on the first line of `place`, with some of its fields replaced."""
+    """Parse one statement, locate it on the first line of `place`, and replace the given fields."""
     (statement,) = ast.parse(text).body
     for node in ast.walk(statement):
         if hasattr(node, "lineno"):

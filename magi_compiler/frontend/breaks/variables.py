@@ -32,7 +32,7 @@ def own_nodes(*roots: ast.AST) -> Iterator[ast.AST]:
 
 
 def bound(*roots: ast.AST) -> Names:
-    """The names that these may bind or unbind."""
+    """The names that the nodes may bind or unbind."""
     found: set[str | None] = set()
     for node in own_nodes(*roots):
         if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
@@ -47,7 +47,7 @@ def bound(*roots: ast.AST) -> Names:
 
 
 def read(*roots: ast.AST | None) -> Names:
-    """The names that these may read. Those of nested scopes are counted too, which errs on the safe side."""
+    """The names that the nodes may read. Reads in nested scopes count too, which errs on the safe side."""
     found = set()
     for node in (node for root in roots if root is not None for node in ast.walk(root)):
         if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Store):
@@ -62,7 +62,7 @@ def does_work(statements: Iterable[ast.stmt]) -> bool:
 
 
 def jumps(nodes: Sequence[ast.AST], is_in_loop: bool = False) -> list[ast.AST]:
-    """The statements among these that take control out of them."""
+    """The `return`, `break` and `continue` statements that transfer control out of the given nodes."""
     found: list[ast.AST] = []
     for node in nodes:
         if isinstance(node, ast.Return) or (isinstance(node, ast.Break | ast.Continue) and not is_in_loop):
@@ -134,7 +134,7 @@ def bodies(node: Any) -> list[list[ast.stmt]]:
 
 
 def blocks(node: Any, exits: Exits) -> list[tuple[list[ast.stmt], Exits]]:
-    """The `bodies` of a statement, each with what is live where it ends."""
+    """The blocks of a compound statement, each with the variables that are live at its exits."""
     if isinstance(node, ast.If):
         return [(node.body, exits), (node.orelse, exits)]
     if isinstance(node, ast.Match):
@@ -180,12 +180,12 @@ def _has_statements(node: ast.AST) -> bool:
 
 
 def caught_in(statements: Sequence[ast.stmt]) -> Names:
-    """The names that handlers among these bind to their exceptions."""
+    """The names that `except ... as name` binds anywhere in the statements."""
     return _caught_as(*(node for node in own_nodes(*statements) if isinstance(node, ast.ExceptHandler)))
 
 
 def _read_after_deletion(statements: Sequence[ast.stmt], exits: Exits) -> Iterator[Names]:
-    """`del` unbinds a name, and so does the end of `except ... as name`."""
+    """Yield the names that may be read after a `del`, or the end of `except ... as name`, has unbound them."""
     for statement in reversed(statements):
         if isinstance(statement, ast.Delete):
             yield bound(statement) & (exits.after | exits.on_raise)
