@@ -1,4 +1,4 @@
-"""What Inductor knows of the tensors that its generated code names. The code itself shows only a part of that."""
+"""Recording the dtypes, sizes and strides of the buffers in Inductor's generated code, which shows only some."""
 
 import threading
 from collections.abc import Iterator
@@ -23,13 +23,13 @@ Layouts = dict[str, BufferLayout | list[BufferLayout]]  # a list stands for all 
 
 @contextmanager
 def recording(layouts: Layouts) -> Iterator[None]:
-    """Fills `layouts` when Inductor generates code. The patch can go when a compiled graph describes its buffers."""
+    """Fill `layouts` when Inductor generates code. The patch can go when a compiled graph describes its buffers."""
     thread, original = threading.get_ident(), GraphLowering.codegen
 
     def codegen(graph: GraphLowering) -> Any:
         code = original(graph)
         if threading.get_ident() == thread:
-            layouts.clear()  # of a graph that was compiled on the way, to be timed
+            layouts.clear()  # drop those of a graph that was compiled only to be timed
             layouts.update(_layouts_in(graph))
         return code
 

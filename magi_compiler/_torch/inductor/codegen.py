@@ -73,7 +73,7 @@ _BUNDLE = {
 
 
 def start_triton_workers() -> None:
-    """They take seconds to start, and Inductor compiles kernels one by one until they have."""
+    """Start Inductor's compile workers early. That takes seconds, during which it compiles kernels one by one."""
     maybe_warm_pool()
 
 
@@ -100,7 +100,7 @@ def settings(values: dict[str, Any], trust_cpu_flags: bool, cpu_target: str = cp
 
 @functools.cache
 def _instruction_set() -> Any:
-    """The set that torch's own kernels use on this CPU.
+    """The vector instruction set that torch's own kernels use on this CPU.
 
     Inductor compiles and loads a test program for every set, which takes seconds. Only the matrix templates of
     max-autotune gain from the sets above these two.
@@ -119,7 +119,7 @@ def _instruction_set() -> Any:
 
 
 def _instruction_sets_within(cpu_target: str) -> list[Any]:
-    """The widest first. With none, Inductor writes scalar code."""
+    """The vector instruction sets that `cpu_target` allows, widest first. With none, Inductor writes scalar code."""
     widths = {"avx512f": cpu_vec_isa.VecAVX512, "avx2": cpu_vec_isa.VecAVX2}
     return [_untested(base) for name, base in widths.items() if name in cpu.usable(cpu_target)]
 
@@ -139,7 +139,7 @@ class CompilerCommand:
 
 
 def _import_extension_builder() -> None:
-    """Inductor takes the CPU's include paths from it. Its import warns of a CUDA toolkit that has no GPU."""
+    """Import `cpp_extension`, which Inductor needs for include paths, without its warning that no GPU was found."""
 
     def is_relevant(record: logging.LogRecord) -> bool:
         return not _NO_GPU.match(str(record.msg))
@@ -179,7 +179,7 @@ def compiler_command() -> CompilerCommand:
 
 @contextmanager
 def _isolated(folder: str, on_kernel: KernelHook) -> Iterator[None]:
-    """Inductor keeps its files in `folder`, and hands this thread's C++ kernels to us instead of building them.
+    """Make Inductor keep its files in `folder`, and pass this thread's C++ kernels to `on_kernel` unbuilt.
 
     We build them together, and store the binaries. The patch can go when Inductor has a hook for building a kernel.
     """
@@ -200,18 +200,18 @@ class Compiled:
     function: Any = None
     graphs: list[Any] = field(default_factory=list)  # forward, then backward if there is one
     ends: list[Ends] = field(default_factory=list)  # of each of them
-    gpu_parts: "list[GpuPart | None]" = field(default_factory=list)  # likewise
+    gpu_parts: "list[GpuPart | None]" = field(default_factory=list)  # of each graph
     ops: set[Any] = field(default_factory=set)  # the ops outside torch that these graphs call
     metadata: Any = None
     layouts: buffer_layouts.Layouts = field(default_factory=dict)  # of the last graph
 
     def serialise(self) -> bytes:
-        """Torch's own function for this adds the process's table of Triton kernels, which a load would overwrite."""
+        """Pickle the piece. Torch's own function adds the table of Triton kernels, which a load would overwrite."""
         with autograd_config.patch(bundled_autograd_cache=True):
             return pickle.dumps(self.function.serialize())
 
     def sources(self) -> dict[str, str]:
-        """A graph with nothing to do is not compiled, and has no source."""
+        """The generated source of each graph, by title. It is empty for a graph with nothing to do."""
         names = ["generated code"] if len(self.graphs) == 1 else ["generated forward", "generated backward"]
         texts = [graph.source_code if isinstance(graph, CompiledFxGraph) else None for graph in self.graphs]
         return {name: text or "" for name, text in zip(names, texts, strict=False)}
@@ -282,7 +282,7 @@ class GpuPart:
 
 
 def _gpu_part(graph: Any, inputs: Sequence[Any]) -> GpuPart | None:
-    """None unless it uses just one CUDA device, and torch's core can launch all its kernels."""
+    """Describe a graph's GPU work. Returns None unless it uses one CUDA device and `cuda_launch` can launch it all."""
     if not isinstance(graph, CompiledFxGraph) or set(graph.device_types) - {"cpu"} != {"cuda"}:
         return None
     on_gpu = [at for at, each in enumerate(inputs) if isinstance(each, torch.Tensor) and each.is_cuda]
@@ -312,7 +312,7 @@ def compile_module(
 
     def inner(graph_module: torch.fx.GraphModule, inputs: Any, **options: Any) -> Any:
         result.metadata = result.metadata or TracingContext.get().fw_metadata
-        # Or each call would mark the caller's tensors, as a hint for Dynamo. This can go when a setting stops that.
+        # Otherwise each call would mark the caller's tensors as dynamic. This can go when a setting stops that.
         if result.metadata is not None:
             result.metadata.dynamic_outputs = False
             result.metadata.dynamic_saved_tensors_idxs.clear()
@@ -357,9 +357,10 @@ def compile_module(
 def deserialise(
     data: bytes, folder: str, on_kernel: KernelHook, matmuls: Any, empty: Callable[..., Any]
 ) -> Callable[..., Any]:
-    """The generated code allocates CPU tensors with `empty`, and calls the `mm` and `addmm` of `matmuls`, if given.
+    """Load a serialised piece with torch's own loader.
 
-    That takes patches, which can go when torch's loader lets its caller supply the names that generated code imports.
+    Its code allocates CPU tensors with `empty`, and calls the `mm` and `addmm` of `matmuls`, if given. That takes
+    patches, which can go when torch's loader lets its caller supply the names that generated code imports.
     """
     from torch._inductor import lowering, select_algorithm  # noqa: F401 (it registers the kernels as it is imported)
 
@@ -386,7 +387,7 @@ def replace_ops(folder: str, functions: Mapping[str, Callable[..., Any]]) -> Non
 
 
 def lacks_compiler(error: BaseException) -> bool:
-    """Inductor wraps the error in others, which name it in their text."""
+    """Whether the error is a missing C++ compiler. Inductor wraps that in others, which name it in their text."""
     return NoCompiler.__name__ in f"{type(error).__name__} {error}"
 
 

@@ -10,9 +10,10 @@ _LONGEST = 120  # of the part that lists the fused ops. A number after it keeps 
 
 
 def shortened() -> AbstractContextManager[None]:
-    """Triton cuts a cubin's file name at 150 characters, and Inductor looks for it under the whole name.
+    """Truncate the names of fused kernels.
 
-    It then launches that kernel through Triton, which is slower and which a restart would have to import. The patch
-    can go when Inductor finds the file.
+    Triton cuts a cubin's file name at 150 characters, and Inductor looks for it under the whole name. It then launches
+    that kernel through Triton, which is slower and which a restart would have to import. The patch can go when Inductor
+    finds the file.
     """
     return wrapped(triton, "get_fused_kernel_name", lambda name_of, *args: name_of(*args)[:_LONGEST])

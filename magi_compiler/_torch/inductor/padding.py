@@ -13,7 +13,7 @@ aten = torch.ops.aten
 
 
 def remove_from_biases(graph: Graph) -> None:
-    """ATen copies an attention's bias into padded rows whenever its strides are symbolic, even if they are aligned."""
+    """Remove the padding of an attention bias that is already aligned. ATen adds it whenever strides are symbolic."""
     for call in graph.find_nodes(op="call_function", target=fx.EFFICIENT_ATTENTION):
         chain = [call.args[3]]
         for op in (aten.expand.default, aten.slice.Tensor, aten.constant_pad_nd.default):
@@ -36,7 +36,7 @@ def _is_aligned(bias: torch.Tensor) -> bool:
 
 
 def add_for_zeros(graph: Graph) -> None:
-    """A concatenation with zeros at its ends becomes padding, which Inductor fuses with what reads it.
+    """Turn a concatenation with zeros at its ends into padding, which Inductor fuses with what reads it.
 
     A piece that uses some chunks of a tensor has one in its backward, and each block of zeros would be a launch.
     """

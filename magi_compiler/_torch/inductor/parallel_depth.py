@@ -1,4 +1,4 @@
-"""Having Inductor share out a kernel's loops for any sizes and any thread count, whatever the traced call had."""
+"""Making Inductor's C++ kernels parallel at any sizes and thread count, whatever the traced call had."""
 
 import os
 from collections.abc import Iterator
@@ -12,31 +12,34 @@ from torch._inductor.virtualized import V
 
 from magi_compiler._torch.patches import replaced
 
-_LONG_LOOP = 4096  # a shorter innermost loop is left whole, as merging it with those around it slows each trip
+_LONG_LOOP = 4096  # a shorter innermost loop is left whole: collapsing it with the outer ones slows each iteration
 _MOST_ASSUMED_THREADS = 8
 
 
 @contextmanager
 def for_all_calls() -> Iterator[None]:
-    """Kernels ask for the thread count on each call, unless the user has given Inductor one."""
+    """Compile kernels for all sizes, and have them read the thread count on each call unless the user has set one."""
     settings = {"cpp.dynamic_threads": True, "cpp.threads": _likely_threads()} if config.cpp.threads < 1 else {}
     with config.patch(settings), _for_all_sizes():
         yield
 
 
 def _likely_threads() -> int:
-    """For choosing which loops to share out. A server warms up on one thread so that it can fork, and then has more."""
+    """The thread count to choose parallel loops for. A server may warm up on one thread, fork, and then use more."""
     threads = torch.get_num_threads()
     is_fixed = config.max_autotune or config.max_autotune_gemm  # their templates are tuned for this very count
     return threads if threads > 1 or is_fixed else min(max(os.cpu_count() or 1, 2), _MOST_ASSUMED_THREADS)
 
 
 def _for_all_sizes() -> AbstractContextManager[None]:
-    """The patch can go when Inductor stops choosing from size hints. Each call still decides whether to use threads."""
+    """Parallelise enough outer loops for any dynamic sizes. Each call still decides whether to use threads.
+
+    The patch can go when Inductor stops choosing from size hints.
+    """
     original = CppKernel.decide_parallel_depth
 
     def decide(kernel: Any, most: Any, threads: int) -> Any:
-        with config.patch({"cpp.dynamic_threads": False}):  # or it would share out every loop, even a small scatter
+        with config.patch({"cpp.dynamic_threads": False}):  # or it would parallelise every loop, even a small scatter
             chosen = original(kernel, most, threads)
         if threads == 1 or all(map(_is_static, kernel.call_ranges)) or _scatters(kernel):
             return chosen
@@ -47,13 +50,13 @@ def _for_all_sizes() -> AbstractContextManager[None]:
 
 
 def _scatters(kernel: Any) -> bool:
-    """If so, two trips may write to one place, and with threads the result would differ from run to run."""
+    """Whether the kernel scatters. Two iterations may then write to one place, so threads would make results vary."""
     names = (name for each in getattr(kernel, "kernels", [kernel]) for name in each.store_buffer_names)
     return any(isinstance(getattr(V.graph.try_get_buffer(name), "data", None), ir.Scatter) for name in names)
 
 
 def _depth(sizes: Any, most: int, threads: int) -> int:
-    """How many of the outer loops to merge, so that each thread has a share even if the dynamic ones are short."""
+    """How many of the outer loops to collapse, so that each thread has a share even if the dynamic ones are short."""
     depth, trips = 0, 1
     for size in sizes[:most]:
         is_short_innermost = depth == len(sizes) - 1 and not (_is_static(size) and size >= _LONG_LOOP)

@@ -1,4 +1,4 @@
-"""The point at which AOTAutograd decides what forward keeps for backward."""
+"""A hook into AOTAutograd's partitioner, which decides what forward saves for backward."""
 
 import functools
 import operator
@@ -19,7 +19,7 @@ from magi_compiler._torch.patches import replaced
 _ATEN = "torch:ops.aten"
 # Torch lists these as recomputable, but with repeated indices their result depends on timing.
 _RACY = names_in(_ATEN, "scatter", "scatter_add", "index_put", "index_add")
-_ATTENTION = name_in(_ATEN, "_scaled_dot_product_flash_attention").removesuffix("_flash_attention")  # how all begin
+_ATTENTION = name_in(_ATEN, "_scaled_dot_product_flash_attention").removesuffix("_flash_attention")  # common prefix
 
 _DESCRIPTORS = "torch._functorch._aot_autograd.descriptors"
 _INPUT, _OUTPUT = names_in(_DESCRIPTORS, "PlainAOTInput", "PlainAOTOutput")
@@ -103,7 +103,7 @@ def _depending_on_gradients(graph: Graph) -> set[Node]:
 
 
 def must_recompute(node: Node) -> bool:
-    """Whether it stands in the user's own `checkpoint`."""
+    """Whether the node is tagged for recomputation by the user's own `checkpoint`."""
     return bool(partitioners.must_recompute(node))
 
 
@@ -149,7 +149,7 @@ def _cheap_ops() -> set[Any]:
 
 
 def is_opaque(value: Any) -> bool:
-    """An object such as a process group, which backward may hold at no cost."""
+    """Whether the value is a non-tensor object, such as a process group, which backward may hold at no cost."""
     return type(value).__name__ in _OPAQUE
 
 

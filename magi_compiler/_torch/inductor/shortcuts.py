@@ -1,4 +1,4 @@
-"""Work of Inductor's that takes long and that a piece does not need. The generated code is the same without it."""
+"""Skipping slow steps of Inductor that a piece does not need. The generated code is the same without them."""
 
 import functools
 import inspect
@@ -25,7 +25,7 @@ _IN_A_PLAIN_INDEX = (sympy.Symbol, sympy.Integer, sympy.Add, sympy.Mul, FloorDiv
 
 @contextmanager
 def taken() -> Iterator[None]:
-    """Each patch can go when Inductor is as quick without it."""
+    """Apply the shortcuts during the block. Each patch can go when Inductor is as quick without it."""
     with (
         replaced(STRIDES, "sympy", _SYMPY),
         replaced(compile_fx, "joint_graph_passes", _attention_patterns_on_demand(compile_fx.joint_graph_passes)),
@@ -34,9 +34,9 @@ def taken() -> Iterator[None]:
 
 
 def _simplify(index: Any) -> Any:
-    """Inductor simplifies an index to read its stride along a loop. A sum of products need only be multiplied out.
+    """A quicker `sympy.simplify` for reading an index's stride along a loop. A sum of products is only expanded.
 
-    An int that is rounded from a float stands in it as a plain name. Simplifying inside one can take minutes.
+    An int that is rounded from a float is treated as a plain symbol, since simplifying inside one can take minutes.
     """
     names = {each: sympy.Dummy(integer=True) for each in index.atoms(*ROUNDINGS)}
     return _simplify_named(index.xreplace(names)).xreplace({name: each for each, name in names.items()})
@@ -51,7 +51,7 @@ _SYMPY = SimpleNamespace(**{**vars(sympy), "simplify": _simplify})
 
 
 def _attention_patterns_on_demand(passes: Callable[..., Any]) -> Callable[..., Any]:
-    """Inductor loads a hundred patterns of attention at its first graph. All of them have a batched product."""
+    """Load Inductor's hundred attention patterns only for a graph with a `bmm`, which all of them contain."""
 
     def run(module: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         if module.graph.find_nodes(op="call_function", target=torch.ops.aten.bmm.default):

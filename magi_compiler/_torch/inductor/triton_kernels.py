@@ -51,7 +51,7 @@ def compiling_users_kernels_here() -> AbstractContextManager[None]:
 
 
 def kernels_of(graph: Any) -> dict[str, TritonKernel] | None:
-    """By the names that the code calls them. None if one can be launched only by Inductor or by Triton.
+    """The graph's Triton kernels by name, or None if one can be launched only by Inductor or by Triton.
 
     Call it while Triton's cache is still the one that the graph was compiled in.
     """
@@ -73,7 +73,7 @@ def _is_static(tuner: Any) -> bool:
 
 
 def _kernel(tuner: Any) -> TritonKernel:
-    """A result has no launcher if it needs more registers or shared memory than the GPU has."""
+    """Collect an autotuner's candidates, except those with no launcher: they exceed the registers or shared memory."""
     results = [each for each in tuner.compile_results if any(x.config is each.config for x in tuner.launchers)]
     written = [number for number, name in enumerate(_parameters(results[0])[0]) if name in tuner.mutated_arg_names]
     is_users = tuner.heuristic_type is triton_heuristics.HeuristicType.USER_AUTOTUNE
@@ -81,7 +81,7 @@ def _kernel(tuner: Any) -> TritonKernel:
 
 
 def _parameters(result: Any) -> tuple[list[str], list[str]]:
-    """Those that generated code passes, and those of them that were not compiled in."""
+    """The names of the parameters that generated code passes, and of those among them that were not compiled in."""
     kernel = result.kernel
     _, given, absent = result._get_arg_lists(kernel.arg_names, kernel.declared_constexprs)
     kept = [name for at, name in enumerate(kernel.arg_names) if at not in kernel.full_constexprs and name not in absent]

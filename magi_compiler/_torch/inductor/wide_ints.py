@@ -14,7 +14,7 @@ _SMALL_FACTOR = 2**31
 
 
 def fits_in_64_bits(number: Any) -> bool:
-    """Whether it does in the call that is being traced. If so, and other values might not, guards are added."""
+    """Whether a SymInt fits in 64 bits in the traced call. If so, and other values might not, guards are added."""
     shape_env = number.node.shape_env
     values = [shape_env.create_symintnode(part, hint=None) for part in _parts_in_doubt(number.node.expr, shape_env)]
     known = [each for each in values if isinstance(each, int) or not shapes.depends_on_data(each)]
@@ -27,7 +27,7 @@ def fits_in_64_bits(number: Any) -> bool:
 
 
 def _parts_in_doubt(whole: Any, shape_env: Any) -> Iterator[Any]:
-    """Sums and products may wrap around on the way, so only the whole and the operands of other functions matter."""
+    """The parts that might overflow: the whole, and operands of functions. Sums and products may wrap on the way."""
     if whole.is_integer and not _is_plain_sum(whole) and not _is_of_modest_sizes(whole, shape_env):
         yield whole
     for function in whole.atoms(sympy.Function, sympy.Max, sympy.Min):
@@ -35,13 +35,13 @@ def _parts_in_doubt(whole: Any, shape_env: Any) -> Iterator[Any]:
 
 
 def _is_plain_sum(expression: Any) -> bool:
-    """Such as a position plus a length, which decoding passes at every step and which needs no guard."""
+    """Whether the expression only adds and subtracts terms, like decoding's position plus length. It needs no guard."""
     terms = [each.as_coeff_Mul() for each in sympy.Add.make_args(expression) if not each.is_number]
     return all(abs(factor) == 1 and not (rest.is_Mul or rest.is_Pow) for factor, rest in terms)
 
 
 def _is_of_modest_sizes(expression: Any, shape_env: Any) -> bool:
-    """The sizes of tensors that fit in memory can be multiplied by each other and by small numbers."""
+    """Whether the expression has only tensor sizes, small constants and at most squares, and so is taken to fit."""
     sources = [shape_env.var_to_sources.get(each, ()) for each in expression.free_symbols]
     are_sizes = all(any(isinstance(source, TensorPropertySource) for source in each) for each in sources)
     has_small_powers = all(each.exp.is_Integer and each.exp <= 2 for each in expression.atoms(sympy.Pow))

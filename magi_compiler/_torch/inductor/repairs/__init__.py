@@ -1,6 +1,6 @@
 """Repairs to AOTAutograd and Inductor that last for the compile of one piece.
 
-Each closes a way to a result that is not eager's. tests/backends/test_miscompiles.py or
+Each prevents a result that differs from eager's. tests/backends/test_miscompiles.py or
 tests/graph/test_eager_semantics.py has an input for each, and a repair can go when they pass without it on the oldest
 torch that is supported.
 """
@@ -36,21 +36,21 @@ from magi_compiler._torch.patches import replaced, updated
 aten = torch.ops.aten
 
 _LIKE_DRAWS = (aten.rand_like, aten.randn_like, aten.randint_like)
-# The draws that compiled code is known to make just as eager does. Others run between pieces: made functional or
+# The random ops for which compiled code is known to give eager's numbers. Others run between pieces: made functional or
 # decomposed, they fill memory in another order or by another method.
 COMPILED_DRAWS = {
     *(aten.native_dropout, aten.rand, aten.randn, aten.randint, *_LIKE_DRAWS),
     *(aten._scaled_dot_product_flash_attention, aten._scaled_dot_product_efficient_attention),
     aten._scaled_dot_product_cudnn_attention,
 }
-# Their kernels return contiguous results, while their meta functions promise the input's layout. Where the two differ,
-# generated code would fail its check of the result, so the op runs between pieces.
+# Ops whose kernels return contiguous results, while their meta functions promise the input's layout. Where the two
+# differ, generated code would fail its check of the result, so the op runs between pieces.
 ALWAYS_CONTIGUOUS = (aten._transformer_encoder_layer_fwd.default,)
 
 
 @contextmanager
 def repaired(opaque_ops: Collection[Any], writes: bool, rounds: bool) -> Iterator[None]:
-    """Some repairs cost speed, and are made only for a piece that needs them.
+    """Apply the repairs during the block. Those that cost speed are applied only for a piece that needs them.
 
     `opaque_ops` are its ops that may have hidden effects. `writes` is whether any memory that it reads changes, and
     `rounds` whether it casts to a narrower type and straight back.
@@ -62,9 +62,9 @@ def repaired(opaque_ops: Collection[Any], writes: bool, rounds: bool) -> Iterato
 
 
 def _repairs(opaque_ops: Collection[Any], writes: bool, rounds: bool) -> Iterator[AbstractContextManager[Any]]:
-    """Each is made only once those before it are in force, so that two can wrap one function."""
+    """Yield the repairs lazily, each after those before it are in force, so that two can wrap one function."""
     yield fakes_repaired()
-    # It answers `x + 0` with `x` itself, which a later write then changes.
+    # Constant folding replaces `x + 0` with `x` itself, which a later write then changes.
     yield config.patch(joint_graph_constant_folding=False)
     # Eager's backward runs outside autocast, so a float32 island stays float32.
     yield autograd_config.patch(backward_pass_autocast="off")
@@ -83,7 +83,7 @@ def _repairs(opaque_ops: Collection[Any], writes: bool, rounds: bool) -> Iterato
 
 
 class _NeverMerged(list[Any]):
-    """The ops whose equal calls common-subexpression elimination leaves alone. Torch lists only some draws."""
+    """The ops whose equal calls common-subexpression elimination leaves alone. Torch lists only some random ops."""
 
     def __contains__(self, op: object) -> bool:
         return super().__contains__(op) or (library.is_op(op) and _may_differ_between_calls(op))
@@ -98,7 +98,7 @@ def _may_differ_between_calls(op: Any) -> bool:
 
 @contextmanager
 def _treated_as_a_draw(op: Any) -> Iterator[None]:
-    """A user's kernel may draw random numbers, so its calls must keep their order, and none may be dropped."""
+    """Tag a user's op as random, since its kernel may be, so that its calls keep their order and none is dropped."""
     vars(op).setdefault("_nondeterministic_seeded", False)  # an op with no tags at all lacks it
     with (
         replaced(op, "_tags", [*op.tags, torch.Tag.nondeterministic_seeded]),
@@ -108,11 +108,14 @@ def _treated_as_a_draw(op: Any) -> Iterator[None]:
 
 
 def _draws_in_eagers_layout() -> Any:
-    """These fill their result in the order of their operand's memory, which Inductor may make channels-last."""
+    """Keep eager's strides for dropout and `*_like` random ops, which fill their result in the operand's memory order.
+
+    Inductor may otherwise make the operand channels-last.
+    """
     ops = [getattr(packet, name) for packet in (aten.native_dropout, *_LIKE_DRAWS) for name in packet.overloads()]
     return updated(lowering._maybe_layout_constraints, dict.fromkeys(ops, lowering.constrain_to_fx_strides))
 
 
 def _copies_kept() -> Any:
-    """Inductor drops a `clone` and reads the original instead, which may have been written to by then."""
+    """Stop Inductor from dropping copies such as `clone`. It would read the original, which may have changed since."""
     return updated(post_grad.noop_registry, {op: None for op in post_grad.noop_registry if not op.is_view})

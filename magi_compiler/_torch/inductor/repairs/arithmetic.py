@@ -53,7 +53,7 @@ def repairs() -> list[AbstractContextManager[None]]:
 
 
 def _divide(left: Any, right: Any, *, rounding_mode: str | None) -> Any:
-    """Inductor floors the rounded quotient, and so makes `2.5 // 0.1` 25 where eager and Python have 24."""
+    """Floor-divide floats as eager does. Inductor floors the rounded quotient: `2.5 // 0.1` gives 25 and not 24."""
     dtype = torch.result_type(left, right)
     if rounding_mode != "floor" or not dtype.is_floating_point:
         return NotImplemented
@@ -68,7 +68,7 @@ def _divide(left: Any, right: Any, *, rounding_mode: str | None) -> Any:
 
 
 def _remainder(left: Any, right: Any) -> Any:
-    """Inductor subtracts the product of the quotient and the divisor, which leaves only noise if that is large."""
+    """Compute a float remainder from `fmod`. Inductor's `a - quotient * b` is only noise if the quotient is large."""
     dtype = torch.result_type(left, right)
     if not dtype.is_floating_point:
         return NotImplemented
@@ -93,21 +93,21 @@ def _have_opposite_signs(rest: Tensor, divisor: Tensor) -> Tensor:
 
 
 def _sum(values: Tensor, *args: Any, dtype: torch.dtype | None = None, **kwargs: Any) -> Any:
-    """A vectorised sum of bytes is wrong once it overflows."""
+    """Sum in int64 and narrow afterwards. A vectorised sum in int8 or uint8 is wrong once it overflows."""
     if dtype not in BYTES:
         return NotImplemented
     return values.to(dtype).sum(*args, **kwargs).to(dtype)
 
 
 def _position(op: Any, values: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
-    """Over several dims Inductor counts in the order of its loops, which it may have swapped to follow the memory."""
+    """Flatten before a full argmax or argmin. Inductor counts in the order of its loops, which it may have swapped."""
     if dim is not None or values.dim() < 2:
         return NotImplemented
     return op(values.flatten(), 0).view([1] * values.dim() if keepdim else [])
 
 
 def _extreme_of_bools(op: Any, values: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """The vectorised C++ compares masks as floats, and a true one is then NaN."""
+    """Take the max or min of bools as ints. The vectorised C++ compares masks as floats, and a true one is NaN."""
     if values.dtype is not torch.bool:
         return NotImplemented
     extreme, position = op(values.int(), *args, **kwargs)
@@ -117,14 +117,14 @@ def _extreme_of_bools(op: Any, values: Tensor, *args: Any, **kwargs: Any) -> Any
 def _without_addend(
     product: Callable[..., Tensor], addend: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1
 ) -> Any:
-    """With `beta=0`, eager does not read the addend, which is often uninitialised. Inductor multiplies it by 0."""
+    """Ignore the addend if `beta=0`, as eager does, since it is often uninitialised. Inductor multiplies it by 0."""
     if beta != 0:
         return NotImplemented
     return product(left, right) if alpha == 1 else product(left, right) * alpha
 
 
 def _erf(values: Tensor) -> Any:
-    """The vectorised C++ has an absolute error of 2e-7, which near 0 is the whole result."""
+    """Use a Taylor series for erf near 0, where the vectorised C++'s absolute error of 2e-7 is the whole result."""
     if not values.is_cpu or values.dtype is torch.float64 or not values.is_floating_point():
         return NotImplemented
     x = values.float()
@@ -137,9 +137,10 @@ def _erf(values: Tensor) -> Any:
 def _spread(
     values: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False, takes_root: bool, with_mean: bool
 ) -> Any:
-    """Eager takes the variance of float32 in float64 on a CPU.
+    """Compute `var` and `std` of float32 in float64 on the CPU, as eager does.
 
-    In float32 it is lost for values that are far from 0, and their squares overflow or vanish (pytorch#197089).
+    In float32 the variance is lost for values that are far from 0, and their squares overflow or vanish
+    (pytorch#197089).
     """
     if not values.is_cpu or values.dtype is not torch.float32:
         return NotImplemented

@@ -26,7 +26,7 @@ from magi_compiler._torch.patches import wrapped
 
 @contextmanager
 def restrained() -> Iterator[None]:
-    """Inductor's own `never_reuse_buffers` would not do, since it also keeps them until the piece ends."""
+    """Stop unsafe buffer reuse. Inductor's `never_reuse_buffers` would also keep buffers alive until the piece ends."""
     held_in = functools.cache(_held_buffers)
 
     def can_reuse(original: Callable[..., bool], wrapper: Any, buffer: Any, in_place_by: Any = None) -> bool:
@@ -47,9 +47,9 @@ def restrained() -> Iterator[None]:
 
 
 def _computing_operands_first(lower: Callable[..., Any], graph: Any, op: Any, args: Any, kwargs: Any) -> Any:
-    """An operand that is computed from what the op writes to must be in memory before the op starts.
+    """Realise each operand that is computed from the buffer that a mutating op writes to, before the op starts.
 
-    Inductor sees to that too late if the operand is a view, and then computes it in the loop that writes.
+    Inductor does that too late if the operand is a view, and then computes it in the loop that writes.
     """
     schema = schema_of(op)
     if schema is not None and schema.is_mutable and args and isinstance(args[0], ir.TensorBox):
@@ -74,7 +74,7 @@ def _held_buffers(graph: Any) -> set[str]:
 
 
 def _copying(reinplace_ops: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    """`reinplace_ops` makes `scatter` and its kin work in place, if no later node reads their first operand."""
+    """Clone the operands that are unsafe to overwrite, before `reinplace_ops` makes scatters work in place."""
     graph: Graph = args[-1]
     held = _storages(each for node in graph.nodes if is_users_op(node.target) for each in (node, *node.all_input_nodes))
     held -= _storages(graph.find_nodes(op="placeholder"))  # an input is written to only where eager does so
@@ -90,8 +90,8 @@ def _may_work_in_place(node: Node) -> bool:
 def _inputs_that_outlive(node: Node) -> set[int | None]:
     """The memory of the input that the node's result must not live in, as a set of at most one.
 
-    The graph ends by copying its final value into each input that is written to. Inductor takes that as leave to use
-    the input for any result, even one that is still needed after that copy (pytorch#198094).
+    The graph ends by copying its final value into each input that is written to. Inductor takes that as permission to
+    use the input for any result, even one that is still needed after that copy (pytorch#198094).
     """
     graph, written = node.graph, _storages(node.args[:1])
     copies = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)

@@ -32,9 +32,9 @@ def repairs() -> list[AbstractContextManager[None]]:
 
 
 def _storing_the_tail_apart(aggregate: Callable[..., None], kernel: Any, has_tail: bool, tiled: Any) -> None:
-    """A tiled loop around a reduction must store only the valid lanes of its last tile.
+    """Make a tiled loop around a reduction store only the valid lanes of its last tile.
 
-    Inductor sees to that only if the reduction is the very next loop. Otherwise it stores a whole vector, into the next
+    Inductor does that only if the reduction is the very next loop. Otherwise it stores a whole vector, into the next
     row or past the buffer's end (pytorch#196681).
     """
     if tiled is not None and not tiled.is_reduction:
@@ -43,9 +43,9 @@ def _storing_the_tail_apart(aggregate: Callable[..., None], kernel: Any, has_tai
 
 
 def _one_row_at_a_time(may_share: Callable[..., bool], node: Any, kernels: Any, depth: int) -> bool:
-    """Kernels that share their outer loops pass one row on in a local buffer.
+    """Do not fuse vectorised outer loops of kernels that pass a row on in a local buffer.
 
-    If a shared loop is vectorised, each trip has several rows, which overwrite each other there (pytorch#185702).
+    The buffer holds one row. A vectorised iteration has several, which overwrite each other (pytorch#185702).
     """
     is_tiled = any(loop.steps != 1 for each in kernels for loop in each.loop_nest.loops[:depth])
     return not (is_tiled and V.local_buffer_context.local_buffers) and may_share(node, kernels, depth)
@@ -54,7 +54,7 @@ def _one_row_at_a_time(may_share: Callable[..., bool], node: Any, kernels: Any, 
 def _no_reduction_across_byte_lanes(
     select: Callable[..., list[int]], selector: Any, functions: Any, sizes: Any, *rest: Any
 ) -> list[int]:
-    """Bytes fill only a part of a vector, and a reduction across it takes in the zeros of the rest (pytorch#191499)."""
+    """Do not vectorise along a reduction of bytes, which would take in the unused lanes' zeros (pytorch#191499)."""
     tiled = select(selector, functions, sizes, *rest)
     outer_loops = min(len(outer) for outer, _ in sizes)
     blocks = [block for body in cpp._get_loop_body(functions) for block in (body.root_block, *body.subblocks.values())]
@@ -64,9 +64,9 @@ def _no_reduction_across_byte_lanes(
 
 
 def _in_a_block_of_its_own(store: Callable[..., None], kernel: Any, *args: Any) -> None:
-    """Each store of a reduction declares a variable that is named after the accumulator.
+    """Put each store of a reduction in braces, since it declares a variable that is named after the accumulator.
 
-    So the C++ does not compile if one sum is stored twice, as for two bfloat16 biases with the same gradient.
+    Otherwise the C++ does not compile if one sum is stored twice, as for two bfloat16 biases with the same gradient.
     """
     kernel.reduction_suffix.writeline("{")
     store(kernel, *args)
@@ -76,7 +76,7 @@ def _in_a_block_of_its_own(store: Callable[..., None], kernel: Any, *args: Any) 
 def _unless_it_overwrites_an_operand(
     can_fuse: Callable[..., bool], scheduler: Any, first: Any, second: Any, *args: Any, **kwargs: Any
 ) -> bool:
-    """One loop may read a buffer and write to it only if each trip keeps to its own element.
+    """Refuse to fuse a read and a write of one buffer unless each iteration keeps to its own element.
 
     Inductor checks that by the buffer's name, which changes with each write. So it misses the reads of a buffer that
     has been written before, and a shift of its rows then reads what it has just stored (pytorch#198270).
@@ -91,9 +91,9 @@ def _unless_it_overwrites_an_operand(
 
 
 def _keeping_the_base_positive(simplify: Callable[..., Any], base: Any, divisor: Any, modulus: Any) -> Any:
-    """`(base // divisor) % modulus` drops the terms of `base` that are whole periods, even if the rest is negative.
+    """Leave `(base // divisor) % modulus` unsimplified if dropping whole periods could make `base` negative.
 
-    The remainder in C is then negative too, and the kernel reads before its buffer (pytorch#190966).
+    Torch drops them anyway. C's remainder is then negative, and the kernel reads before its buffer (pytorch#190966).
     """
     if isinstance(base, sympy.Add) and modulus != 1 and (divisor == 1 or _common_factor(base, divisor) == 1):
         period = divisor * modulus

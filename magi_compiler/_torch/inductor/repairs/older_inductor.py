@@ -18,7 +18,7 @@ _CAST = torch.ops.prims.convert_element_type.default
 
 
 def repairs(rounds: bool) -> list[AbstractContextManager[None]]:
-    """`rounds` is whether the piece casts to a narrower type and straight back."""
+    """The repairs that this release needs. `rounds` is whether the piece casts to a narrower type and back."""
     if versions.release() >= (2, 13):
         return []
     found = [wrapped(post_grad, "reorder_for_locality", _unless_it_draws)]
@@ -30,18 +30,18 @@ def repairs(rounds: bool) -> list[AbstractContextManager[None]]:
 
 
 def _is_draw(op: Any) -> bool:
-    """A user's op that may draw has the tag during the compile. One that also writes is the argument of a wrapper."""
+    """Whether the op is tagged as random, as a user's op is during the compile."""
     return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
 
 
 def _unless_it_draws(reorder: Callable[..., None], graph: torch.fx.Graph) -> None:
-    """It moves each op to its first user, and a draw that has moved past another gets the other's numbers."""
+    """Skip `reorder_for_locality` if there are several random ops. Two that swap places get each other's numbers."""
     if sum(any(map(_is_draw, (node.target, *node.args[:1]))) for node in graph.nodes) < 2:
         reorder(graph)
 
 
 def _with_draws_in_order(schedule: Callable[..., None], graph: Any) -> None:
-    """The scheduler keeps only the order that dependencies ask for."""
+    """Make each random op depend on the one before, since the scheduler keeps only the order of dependencies."""
     draws = [each for each in graph.operations if _is_draw(getattr(each, "op_overload", None))]
     for earlier, later in itertools.pairwise(draws):
         graph.additional_buffer_deps[later.get_operation_name()].add(earlier.get_name())
@@ -49,13 +49,13 @@ def _with_draws_in_order(schedule: Callable[..., None], graph: Any) -> None:
 
 
 def _sparing_casts(apply: Callable[..., None], entry: Any, *args: Any) -> None:
-    """This pattern makes one cast of two, even if the first was to round."""
+    """Skip the pattern `pointless_convert`, which merges two casts even if the first was meant to round."""
     if entry.handler is not joint_graph.pointless_convert:
         apply(entry, *args)
 
 
 def _narrowing_in_aten(lower: Callable[..., Any]) -> Callable[..., Any]:
-    """Inside one kernel a cast and its inverse cancel, whatever `emulate_precision_casts` says."""
+    """Narrow floats in ATen. In one kernel a cast and its inverse cancel, whatever `emulate_precision_casts` says."""
 
     def cast(x: Any, dtype: torch.dtype) -> Any:
         if dtype in (torch.bfloat16, torch.float16) and x.get_dtype() in (torch.float32, torch.float64):

@@ -46,9 +46,10 @@ def _if_sound(apply: Callable[..., None], entry: Any, match: Any, *args: Any) ->
 
 
 def _is_the_programs_scatter(node: Node) -> bool:
-    """A scatter into a constant tensor becomes a comparison, which ignores an index that is out of range.
+    """Whether the node is a scatter of a scalar that the program itself calls, and not part of a decomposition.
 
-    That serves the backward of a loss, whose forward has checked the indices.
+    Inductor turns a scatter into a constant tensor into a comparison, which ignores an index that is out of range. That
+    is safe in the backward of a loss, whose forward has checked the indices.
     """
     return node.target is aten.scatter.value and partition.original_op(node).overloadpacket in (
         aten.scatter,
@@ -57,7 +58,7 @@ def _is_the_programs_scatter(node: Node) -> bool:
 
 
 def _subtracts_each_rows_maximum(match: Any) -> bool:
-    """The pattern takes a factor out of `x * factor - amax(x * factor)`, whichever elements the maximum is over."""
+    """Whether the match is a softmax's `x * factor - amax(x * factor)`. The pattern accepts any kind of `amax`."""
     given = match.kwargs
     return bool(given["keepdim"] and given["dim"]) and match.output_node().meta["val"].is_floating_point()
 
@@ -113,7 +114,7 @@ def _count(op: Any, members: Collection[Node]) -> int:
 
 
 def _expected_permutes(query_order: list[int]) -> int:
-    """A pattern transposes the keys, and either moves the heads of all three arguments or of none."""
+    """The number of permutes in a sound match: one for the keys, and one for each of q, k and v if heads move."""
     return 4 if query_order == _HEADS_FIRST else 1
 
 
@@ -124,7 +125,7 @@ def _is_over_the_last_dim(reduction: Any) -> bool:
 
 
 def _has_the_same_scale(forward: list[Node], replacement: torch.fx.Graph, width: Any) -> bool:
-    """Without a fused op in the replacement there is nothing to compare, and nothing to gain."""
+    """Whether the replacement's fused attention has the matched scale. False if it has no fused op, and so no gain."""
     scale = 1.0
     for node in forward:
         if getattr(node.target, "overloadpacket", None) in (aten.mul, aten.div):

@@ -30,14 +30,14 @@ def repairs() -> list[AbstractContextManager[None]]:
 
 
 def _overhanging_windows_in_aten(op: Any) -> Callable[..., Any]:
-    """Inductor divides by the whole window even where `ceil_mode` lets it overhang the image (pytorch#198119)."""
+    """Call ATen's kernel under `ceil_mode`. Inductor divides by the whole window at the edge too (pytorch#198119)."""
     lower, in_aten = lowering.lowerings[op], lowering.fallback_handler(op, add_to_fallback_set=False)
     return lambda *args, **kwargs: (in_aten if args[_CEIL_MODE] else lower)(*args, **kwargs)
 
 
 def _with_contiguous_indices(node: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-    """Some of ATen's kernels ignore the strides of their last argument, which its own forward makes contiguous.
+    """Make the indices contiguous for a max pool's backward, since some of ATen's kernels ignore their strides.
 
-    Inductor's forward lays the indices out like the image (pytorch#197888).
+    ATen's own forward makes them contiguous, but Inductor's lays them out like the image (pytorch#197888).
     """
     return (*args[:-1], ir.ExternKernel.require_contiguous(args[-1])), kwargs

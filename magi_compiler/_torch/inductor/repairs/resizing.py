@@ -1,7 +1,7 @@
 """Leaving to ATen the calls of `interpolate` that its kernels treat specially.
 
-They ignore a scale factor where it leaves a side as long as it was, or doubles it, and they blend bytes in fixed point.
-Which kernels do depends on the sizes and the layout, and the decompositions never do (pytorch#198201).
+The kernels ignore a scale factor where it leaves a side as long as it was, or doubles it, and they blend bytes in fixed
+point. Which kernels do depends on the sizes and the layout, and the decompositions never do (pytorch#198201).
 """
 
 import functools
@@ -28,7 +28,7 @@ _DECOMPOSING = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd)
 
 
 def repairs() -> list[AbstractContextManager[None]]:
-    """`interpolate` calls an op's overload `vec`, which decomposes directly. The overload `default` is kept whole."""
+    """Route the `vec` overloads, which `interpolate` calls, through `_resize`, and leave the `default` ones to ATen."""
     found: list[AbstractContextManager[None]] = []
     for name in _NAMES:
         op, backward = getattr(aten, name), getattr(aten, f"{name}_backward").default
@@ -43,7 +43,7 @@ def repairs() -> list[AbstractContextManager[None]]:
 
 
 def _resize(whole: Any, decomposed: Callable[..., Tensor], image: Tensor, size: Any, *options: Any) -> Tensor:
-    """The options are `align_corners`, for the ops that blend, and then the scale factors."""
+    """Resize by ATen's kernel or by the decomposition. `options` are `align_corners`, if any, and the scale factors."""
     *blending, factors = options
     is_uneven = any(isinstance(each, float) and each > 0.5 and not each.is_integer() for each in factors or ())
     if not (is_uneven or (blending and not image.is_floating_point())):
@@ -53,7 +53,7 @@ def _resize(whole: Any, decomposed: Callable[..., Tensor], image: Tensor, size: 
 
 
 def _fake_gradient(mode: Any, op: Any, gradient: Tensor, size: Any, image_shape: Any, *args: Any, **kwargs: Any) -> Any:
-    """Some of torch's own take no symbolic sizes."""
+    """A fake kernel for the backward of an upsample op. Some of torch's own take no symbolic sizes."""
     with mode:
         layout = torch._prims_common.suggest_memory_format(gradient)
         return torch.empty(image_shape, dtype=gradient.dtype, device=gradient.device, memory_format=layout)

@@ -39,7 +39,7 @@ def repairs() -> list[AbstractContextManager[None]]:
     has_rounding = functools.cache(lambda graph: any(_ROUNDED in node.meta for node in graph.graph.nodes))
 
     def unless_rounding(remember: Callable[..., None], *args: Any) -> None:
-        """A C++ kernel that narrows a value and widens it again would otherwise go on with the original."""
+        """Do not cache casts in a graph that must round, or narrowing and widening again would give the original."""
         if not has_rounding(V.graph):
             remember(*args)
 
@@ -51,12 +51,12 @@ def repairs() -> list[AbstractContextManager[None]]:
 
 
 def must_match_eager(node: Node) -> bool:
-    """Whether a rewrite that rounds differently would show."""
+    """Whether the node is marked to round as in eager, so that a rewrite which rounds differently would show."""
     return _ROUNDED in node.meta or _STORED in node.meta
 
 
 def _after_marking(passes: Callable[..., Any], module: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-    """The graph still holds both forward and backward, so a value that backward computes again is marked in both."""
+    """Mark the nodes to round or store before the joint graph's passes, so that recomputed values are marked too."""
     deciding = _deciding_values(module.graph)
     for node in deciding:
         if _dtype(node) in _NARROW and not partition.is_view(node):
@@ -70,7 +70,7 @@ def _after_marking(passes: Callable[..., Any], module: torch.fx.GraphModule, *ar
 
 
 def _deciding_values(graph: Graph) -> set[Node]:
-    """The nodes that decide, and what they are computed from, as far back as a kernel that Inductor does not write."""
+    """The comparisons, integer results and step functions, and their ancestors back to an external kernel."""
     found: set[Node] = set()
     for node in reversed(graph.nodes):
         if node.op == "call_function" and not _is_external(node):
@@ -89,7 +89,7 @@ def _decides(node: Node) -> bool:
 
 
 def _is_the_mask_of_a_relu(node: Node) -> bool:
-    """Backward tests the very values that forward gave, and rounding does not change their sign."""
+    """Whether the node is the mask in a ReLU's backward. That tests forward's own result, whose sign rounding keeps."""
     return node.target is aten.le.Scalar and _op(_views_down_to_the_base(node.all_input_nodes[0])[-1]) is aten.relu
 
 
@@ -132,6 +132,6 @@ def _lowered_as_marked(lower: Callable[..., Any], graph: Any, *args: Any) -> Any
 
 
 def _is_computed_here(result: Any) -> bool:
-    """Otherwise it is read from memory, where it has been rounded, and may be the target of a write."""
+    """Whether the kernel computes the value. One that is read from memory is already rounded, and may be mutated."""
     data = result.data.data if isinstance(result, ir.TensorBox) and isinstance(result.data, ir.StorageBox) else None
     return isinstance(data, ir.Pointwise) or (isinstance(data, ir.ComputedBuffer) and bool(data.get_reduction_type()))

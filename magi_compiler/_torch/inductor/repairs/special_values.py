@@ -30,7 +30,7 @@ def repairs() -> list[AbstractContextManager[None]]:
         aten.pow.Tensor_Scalar: _power,
         aten.softshrink.default: _softshrink,
     }
-    # The vectorised one squares its argument, which overflows.
+    # The vectorised `acosh` squares its argument, which overflows.
     acosh = CppVecOverrides._scalarize(CppOverrides.acosh)
     return [
         overriding(everywhere),
@@ -43,14 +43,14 @@ def repairs() -> list[AbstractContextManager[None]]:
 
 
 def _cast(values: Tensor, dtype: torch.dtype) -> Any:
-    """A float that is too large for int8 wraps around in eager, and stops at the limit in vectorised C++."""
+    """Cast floats to int8 through int32, so that large values wrap around as in eager. Vectorised C++ saturates."""
     if dtype is torch.int8 and values.is_floating_point() and values.is_cpu:
         return values.to(torch.int32).to(dtype)
     return NotImplemented
 
 
 def _cast_of_a_constant(fold: Callable[..., Any], value: Any, dtype: torch.dtype, *args: Any, **kwargs: Any) -> Any:
-    """Inductor makes an integer of a constant float as Python does, which has no limits and refuses infinity."""
+    """Cast a large constant float to an integer as eager does. Inductor's `int()` has no limits and refuses inf."""
     if not (value.is_constant() and value.dtype.is_floating_point) or dtype.is_floating_point or abs(value.expr) < 128:
         return fold(value, dtype, *args, **kwargs)
     if set(V.graph.device_types) - {"cpu"}:
@@ -60,17 +60,17 @@ def _cast_of_a_constant(fold: Callable[..., Any], value: Any, dtype: torch.dtype
 
 
 def _power(values: Tensor, exponent: Any) -> Any:
-    """Eager takes a square root here, which differs from `pow` at -0 and at minus infinity."""
+    """Compute `x ** -0.5` with `rsqrt`, as eager does. `pow` differs from it at -0 and at minus infinity."""
     return values.rsqrt() if isinstance(exponent, float) and exponent == -0.5 else NotImplemented
 
 
 def _softshrink(values: Tensor, limit: Any = 0.5) -> Tensor:
-    """The usual decomposition multiplies by 0, which keeps a minus sign."""
+    """Decompose `softshrink` to give +0. The usual decomposition multiplies by 0, which keeps a minus sign."""
     return torch.where(values.abs() <= limit, 0, values - values.sign() * limit)
 
 
 def _short_sum(op: Any, values: Tensor, dims: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """Inductor writes a short sum out without the 0 that it starts from, so that negative zeros add up to -0."""
+    """Add 0 to a short sum or mean. Inductor unrolls it without its initial 0, so negative zeros add up to -0."""
     count = math.prod(values.shape[dim] for dim in dims) if dims and values.dim() else values.numel()
     if not (values.is_floating_point() and statically_known_true(count < config.unroll_reductions_threshold)):
         return NotImplemented
@@ -80,5 +80,5 @@ def _short_sum(op: Any, values: Tensor, dims: Any = None, *args: Any, **kwargs: 
 
 
 def _bound_first(lower: Callable[..., Any]) -> Callable[..., Any]:
-    """Of two equal operands, a maximum or minimum returns the second. Eager's clamp keeps its input's -0."""
+    """Swap a clamp's operands to keep an input of -0, as eager does. On a tie, max and min return the second."""
     return lambda values, bound: lower(bound, values)

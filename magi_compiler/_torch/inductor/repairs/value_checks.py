@@ -44,7 +44,7 @@ def _repeat_interleave(repeats: Tensor, *, output_size: Any = None) -> Any:
 
 
 def _truncating_division(left: Any, right: Any, *, rounding_mode: str | None) -> Any:
-    """In C++, dividing an integer by 0 kills the process, and so does dividing the least one by -1."""
+    """Check integer division for a divisor of 0, and handle -1 apart. In C++, `x / 0` and `INT_MIN / -1` crash."""
     dtype = torch.result_type(left, right)
     if rounding_mode != "trunc" or dtype.is_floating_point or not isinstance(right, Tensor):
         return NotImplemented
@@ -55,6 +55,6 @@ def _truncating_division(left: Any, right: Any, *, rounding_mode: str | None) ->
 
 
 def _without_negative_indices(op: Any, values: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """The decomposition counts such an index from the end. Moved past the end, it fails the kernel's own check."""
+    """Move negative indices out of range, so that the bounds check rejects them. The decomposition wraps them."""
     length, index = (values.shape[dim], index.reshape(-1)) if values.dim() else (1, index)
     return op(values, dim, index.masked_fill(index < 0, length), *args, **kwargs)
