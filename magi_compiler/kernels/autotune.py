@@ -1,4 +1,4 @@
-"""Choosing among kernels by checking and timing them, once for each machine."""
+"""The autotuner: checks candidate kernels against a reference, times them, and stores the choice for this machine."""
 
 import bisect
 import math
@@ -14,21 +14,21 @@ from torch import Tensor
 from magi_compiler._torch.dispatch_modes import no_dispatch_modes
 
 _ROUNDS, _MOST_ROUNDS = 4, 16  # on a quiet machine, and on a busy one
-_STEADY = 1.1  # a candidate's second best time over its best, beyond which other work is taken to have disturbed it
-_OUT_OF_THE_RACE = 1.5  # times the best
+_STEADY = 1.1  # a candidate's timings count as noisy if its second best is more than this times its best
+_OUT_OF_THE_RACE = 1.5  # a candidate that is slower than the fastest by more than this factor is dropped
 _ENOUGH_SECONDS = 0.25  # of timing each candidate, after which no further round starts
-# What a kernel that is not native costs in a model and not in a race: its piece must go back to Python and take the
-# GIL, and its result is fresh memory.
+# Added to the time of a kernel that is not native. In a model, unlike in a benchmark, its piece must go back to Python
+# and take the GIL, and its result is newly allocated.
 _CALLBACK_SECONDS, _CALLBACK_FACTOR = 20e-6, 1.05
 # How far a kernel may be from ATen, as a share of the largest result. Another order of summing stays well within it.
 _TOLERANCES = {torch.bfloat16: 2**-5, torch.float16: 2**-8}
 _USUAL_TOLERANCE = 1e-4
-ON_GPU = "GPU "  # begins each question whose answer does not depend on the host's CPU
+ON_GPU = "GPU "  # prefix of the keys of stored choices that do not depend on the host's CPU
 
 
 @dataclass(frozen=True)
 class Trial:
-    """A candidate that says more about how to time it. Any function of no arguments is a candidate as well."""
+    """A candidate with instructions for timing it. Any function of no arguments can be a candidate as well."""
 
     run: Callable[[], Any]
     prepare: Callable[[], None] = lambda: None  # called before each timing
@@ -63,7 +63,7 @@ class Tuner:
         return self._answer(question, candidates, lambda: fastest(agreeing(candidates))) or next(iter(candidates))
 
     def choose_on_gpu(self, problem: str, names: Sequence[str], race: Callable[[], str | None]) -> str | None:
-        """Likewise, where the caller does the timing. None if `race` gives that, which puts the choice off."""
+        """Like `choose`, but the caller's `race` does the timing. If it returns None, so does this, storing nothing."""
         if len(names) == 1 or torch.are_deterministic_algorithms_enabled():
             return names[0]
         return self._answer(f"{ON_GPU}{problem}: {' or '.join(names)}", names, race)
@@ -72,7 +72,7 @@ class Tuner:
         if question not in self.choices:
             choice = self.read(question)
             if not (isinstance(choice, str) and choice in names):
-                with no_dispatch_modes():  # that of a piece's check would slow some candidates and not others
+                with no_dispatch_modes():  # the mode that checks a piece against eager would skew the timings
                     choice = race()
                 if choice is None:
                     return None
@@ -82,7 +82,7 @@ class Tuner:
 
 
 def probe(sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """An operand to try kernels on. A caller's own may be all zeros, on which a wrong kernel would look right."""
+    """A random operand for autotuning. Real ones may be all zeros, on which a wrong kernel would look right."""
     empty = torch.empty_strided(sizes, strides, dtype=dtype, device="cpu")
     return empty.uniform_(-1, 1, generator=torch.Generator("cpu").manual_seed(0))
 
@@ -121,16 +121,16 @@ def _largest(tensor: Tensor) -> float:
 
 
 def _form(tensor: Tensor) -> tuple[Any, ...]:
-    """The stride of a dim of size 1 is never used, so kernels may differ in it."""
+    """The dtype, shape and strides to compare. Strides of dims of size 1 are never used, so they are left out."""
     strides = [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
     return tensor.dtype, tensor.shape, strides
 
 
 def fastest(candidates: Mapping[str, Callable[[], Any]]) -> str:
-    """They take turns, and each is judged by its best time, which noise cannot flatter.
+    """The name of the fastest candidate. Each is timed once per round and judged by its best time.
 
     The choice is stored, and is often made while other processes start too. So a candidate whose times are unsteady
-    stays in the race, for as long as there is time.
+    is not dropped while there is time left.
     """
     trials = {name: each if isinstance(each, Trial) else Trial(each) for name, each in candidates.items()}
     times: dict[str, list[float]] = {name: [] for name in trials}

@@ -48,7 +48,7 @@ class NativeFunction:
         return self.reference(*arguments)
 
     def reusing_outputs(self, *arguments: Any) -> "NativeFunction":
-        """A twin for a race on these arguments. As in a model, it writes to memory that costs no page faults."""
+        """A copy for autotuning that reuses one set of outputs, so that, as in a model, it pays for no page faults."""
         twin = copy.copy(self)
         if self._outputs is not None:
             result = self._outputs(*arguments)
@@ -57,7 +57,7 @@ class NativeFunction:
 
 
 def dtype_name(dtype: torch.dtype) -> str:
-    """Entry points are named after the dtype that they take."""
+    """The dtype's name without "torch.", which is also the name of the entry point for that dtype."""
     return str(dtype).removeprefix("torch.")
 
 

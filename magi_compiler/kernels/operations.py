@@ -1,4 +1,4 @@
-"""The operations that a kernel can serve. Each is a record of what is known of the operands at one call site."""
+"""The operations that kernels compute. Each is a record of what is known of the operands at one call site."""
 
 import functools
 import json
@@ -14,7 +14,7 @@ from magi_compiler.integrations.torchao_tensors import Scheme
 
 Layout = Literal["rows", "columns", "other"]  # row-major, column-major, or not dense
 
-# What each epilogue means. These may overwrite their argument.
+# The reference implementation of each epilogue. Some overwrite their argument.
 EPILOGUES: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
     "relu": torch.relu_,
@@ -23,7 +23,7 @@ EPILOGUES: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functools.partial(F.silu, inplace=True),
 }
 EPILOGUE_NUMBERS = {name: number for number, name in enumerate(EPILOGUES)}  # as `Activation` in simd.h has them
-MAX_SIBLINGS = 8  # GEMMs of one x at one call site; in_place.cpp has the same limit
+MAX_SIBLINGS = 8  # GEMMs that share one input at one call site; in_place.cpp has the same limit
 
 
 class Gemm(NamedTuple):
@@ -101,7 +101,7 @@ class Convolution(NamedTuple):
 
 
 class ConvolutionOptions(NamedTuple):
-    """What the graph fixes of a convolution and its epilogue. Each tuple has a number for each spatial dim."""
+    """The constant options of a convolution and its epilogue. Each tuple has a number for each spatial dim."""
 
     stride: tuple[int, ...]
     padding: tuple[int, ...]
@@ -148,8 +148,8 @@ class FusedConvolution(NamedTuple):
 
     @property
     def is_usual(self) -> bool:
-        """Whether its window fits in x, no window lies in the padding alone, no single tap is dilated, and its
-        channels fill a vector.
+        """Whether oneDNN is safe to use: the window fits in x, no window lies in the padding alone, no single tap is
+        dilated, and the channels fill a vector.
 
         Otherwise some of oneDNN's kernels for channels-last images read stray memory, even when ATen calls them.
         """
@@ -204,7 +204,7 @@ class AttentionForward(NamedTuple):
 
 
 class AttentionBackward(NamedTuple):
-    """Its backward. `function(q, k, v, mask, gradient, result, logsumexp)` gives the gradients of q, k and v."""
+    """Attention's backward: `function(q, k, v, mask, gradient, result, logsumexp)` gives q, k and v's gradients."""
 
     attention: Attention
 
@@ -239,7 +239,7 @@ class GroupNorm(NamedTuple):
 
 
 def layout_of(matrix: Tensor) -> Layout:
-    """Even the stride of a dim of size 1 counts, since oneDNN believes it. A lazily negated view is never dense."""
+    """Classify a matrix's layout. Strides of size-1 dims count, as oneDNN uses them; a negative view is "other"."""
     (rows, columns), strides = matrix.shape, matrix.stride()
     if matrix.is_neg():
         return "other"

@@ -54,7 +54,10 @@ class Form:
 
 
 def _drop_with_storages(key: tuple[Any, ...], sources: Sequence[Tensor]) -> None:
-    """Another weight may get a freed one's address. This watches storages: `swap_tensors` refuses a watched tensor."""
+    """Drop the copy when a source's storage is freed, since another weight may then get the same address.
+
+    The weak references are to storages, because `swap_tensors` refuses a tensor that has one.
+    """
     for source in sources:
         storage = source.untyped_storage()
         if (watch := (key, id(storage))) not in _watched:
@@ -64,12 +67,12 @@ def _drop_with_storages(key: tuple[Any, ...], sources: Sequence[Tensor]) -> None
 
 @functools.cache
 def _follow_optimizers() -> None:
-    """A fused optimizer, and one that writes through `.data`, change weights and leave their versions as they were."""
+    """Drop copies after optimizer steps: fused ones and writes through `.data` do not bump a weight's version."""
     register_optimizer_step_post_hook(_drop_stepped)
 
 
 def _drop_stepped(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    if torch.compiler.is_dynamo_compiling() or not _copies:  # a compiled step counts its writes
+    if torch.compiler.is_dynamo_compiling() or not _copies:  # a compiled step bumps the versions
         return
     weights = (weight for group in optimizer.param_groups for weight in group["params"])
     stepped = {id(weight.untyped_storage()) for weight in weights if has_memory(weight)}

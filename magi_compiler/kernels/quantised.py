@@ -1,4 +1,4 @@
-"""What products and look-ups with quantised weights mean, in ATen's ops on the weights' plain inner tensors.
+"""Reference implementations of linear layers and embeddings on quantised weights, in ATen ops on plain tensors.
 
 Graphs call these functions in place of a tensor subclass's code, and a native kernel must match `linear`.
 
@@ -36,7 +36,7 @@ def linear(
 
 
 def embedding(indices: Tensor, data: Tensor, scales: Tensor, zeros: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """Only the rows that are asked for are dequantised."""
+    """Look up rows of a quantised table, dequantising only those rows."""
 
     def rows_of(table: Tensor) -> Tensor:
         return F.embedding(indices, table.expand(data.shape[0], -1))
@@ -52,7 +52,7 @@ def _dequantised(data: Tensor, scales: Tensor, zeros: Tensor | None, dtype: torc
 
 
 def _quantised_rows(rows: Tensor, largest: int) -> tuple[Tensor, Tensor]:
-    """Whole numbers, and the size of each row's step. Each rounding is torchao's, as another gives other numbers."""
+    """Quantise each row, and return the integers and the rows' scales. It rounds exactly as torchao does."""
     steps = (rows.abs().amax(1, keepdim=True) / (largest + 0.5)).clamp(min=torch.finfo(torch.float32).eps).float()
     return (rows * steps.reciprocal()).round().clamp(-largest - 1, largest).nan_to_num(), steps
 

@@ -27,7 +27,7 @@ class Operation(Protocol):
 
     @property
     def is_plain(self) -> bool:
-        """Whether any kernel but the reference may be asked about them."""
+        """Whether kernels other than the reference may be considered for these operands."""
 
 
 _Operation = TypeVar("_Operation", bound=Operation)
@@ -51,7 +51,7 @@ class Kernel(abc.ABC, Generic[_Operation]):
 
     @abc.abstractmethod
     def takes(self, operation: _Operation) -> bool:
-        """Whether it is known to be right for such operands. It is asked only if `operation.is_plain`."""
+        """Whether this kernel is known to be right for such operands. Only asked if `operation.is_plain`."""
 
     @abc.abstractmethod
     def bind(self, operation: _Operation) -> Callable[..., Any]:
@@ -81,12 +81,12 @@ class GemmKernel(Kernel[Gemm]):
         return gated
 
     def bind_siblings(self, gemms: Sequence[Gemm]) -> Callable[..., list[Tensor]]:
-        """The function of (x, weights, biases) that gives the result of each of several GEMMs of one x."""
+        """The function of (x, weights, biases) that gives the results of several GEMMs that share the input x."""
         functions = list(map(self.bind, gemms))
         return lambda x, weights, biases: [f(x, w, b) for f, w, b in zip(functions, weights, biases, strict=True)]
 
     def bind_side_by_side(self, gemms: Sequence[Gemm], has_biases: bool) -> Callable[..., Tensor]:
-        """Likewise, with the results joined into one matrix. Without biases, their list is empty."""
+        """Like `bind_siblings`, with the results concatenated by columns. Without biases, their list is empty."""
         siblings, absent = self.bind_siblings(gemms), [None] * len(gemms)
         return lambda x, weights, biases: torch.cat(siblings(x, weights, biases if has_biases else absent), 1)
 
@@ -97,7 +97,7 @@ class GemmKernel(Kernel[Gemm]):
 
 
 class ConvolutionKernel(Kernel[Convolution]):
-    """A kernel that can stand where Inductor calls `torch.convolution`."""
+    """A kernel that can replace Inductor's calls of `torch.convolution`."""
 
     operation = Convolution
 
@@ -133,7 +133,7 @@ def sources(operation: type) -> list[Path]:
 
 
 def _serving(operation: type) -> list[type[Kernel[Any]]]:
-    """The order is in the key of a stored choice, so it must not depend on the order of imports."""
+    """The kernels registered for an operation, sorted, since their order is in the key of a stored choice."""
     _import_implementations()
     found = [each for each in _registered.values() if each.operation is operation]
     return sorted(found, key=lambda each: (each.name != REFERENCE, each.source is not None, each.name))

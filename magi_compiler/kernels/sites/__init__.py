@@ -1,6 +1,6 @@
-"""Call sites: the places where generated code runs an operation through the kernel that won there.
+"""Call sites: the objects through which generated code runs an operation, each with its autotuned kernel.
 
-Which kernels are fit is decided for the exact operands, while one measurement serves a whole class of sizes. Each kind
+Which kernels are eligible depends on the exact operands, while one measurement serves a whole size class. Each kind
 of site has a file here and a row in `_KINDS`. A pass asks for one with `passes/site_ops.py`.
 """
 
@@ -23,6 +23,6 @@ _KINDS = {
 
 
 def site_class(kind: str) -> "type[PieceSite]":
-    """Its file is imported only now, so a warm start pays only for the kinds that its model has."""
+    """The class for a kind of site, imported on demand so that a warm start pays only for the kinds it uses."""
     file, name = _KINDS[kind].split(".")
     return getattr(importlib.import_module(f"{__name__}.{file}"), name)  # type: ignore[no-any-return]

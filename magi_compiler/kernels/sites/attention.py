@@ -12,7 +12,7 @@ from magi_compiler.kernels.operations import Attention, dense_strides
 from magi_compiler.kernels.registry import REFERENCE
 from magi_compiler.kernels.sites.base import Function, PieceSite, class_of
 
-# Beyond these, every kernel repeats the same blocks, so a race on more would only take longer.
+# Beyond these, every kernel repeats the same blocks, so autotuning on more would only take longer.
 _MEASURED_BATCH, _MEASURED_QUERIES, _MEASURED_KEYS = 2, 256, 512
 
 OPERANDS = ("query", "key", "value", "attn_mask")
@@ -24,7 +24,7 @@ def named(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def has_plain_options(given: Mapping[str, Any]) -> bool:
-    """Whether the options are constants that a site can stand for."""
+    """Whether the options are constants that a site supports: no dropout, and no mask along with `is_causal`."""
     dropout, is_causal = given.get("dropout_p", 0), given.get("is_causal", False)
     return (
         isinstance(dropout, int | float)
@@ -35,7 +35,7 @@ def has_plain_options(given: Mapping[str, Any]) -> bool:
 
 
 def options_for(order: Sequence[int], is_causal: bool, scale: float | None) -> str:
-    """The options of a site. They are the fields of `Attention` that the operands do not show."""
+    """A site's options string, with the fields of `Attention` that the operands do not show."""
     return json.dumps([order, is_causal, scale])
 
 
@@ -51,7 +51,7 @@ def _operation(options: str, q: Tensor, mask: Tensor | None) -> Attention:
 
 
 class AttentionSite(PieceSite):
-    """One call of `scaled_dot_product_attention`. It makes a choice for each class of batches, queries and keys."""
+    """One call of `scaled_dot_product_attention`. It autotunes for each size class of batches, queries and keys."""
 
     schema = "(Tensor q, Tensor k, Tensor v, Tensor? mask, str options) -> Tensor"
     operation = Attention
@@ -76,7 +76,7 @@ class AttentionSite(PieceSite):
 
 
 def measured_sizes(q: Tensor, k: Tensor, v: Tensor) -> list[list[int]]:
-    """The sizes of q, k and v in a race, which are the least of their classes."""
+    """The sizes of q, k and v to autotune on: tokens rounded down to a power of two, and batch and tokens capped."""
 
     def sizes(tensor: Tensor, most_tokens: int) -> list[int]:
         *outer, tokens, width = tensor.shape
@@ -93,7 +93,7 @@ def size_class(attention: Attention, sizes: Sequence[Sequence[int]]) -> str:
 
 
 def probes(attention: Attention, sizes: Sequence[Sequence[int]], mask: Tensor | None) -> list[Tensor | None]:
-    """The operands of a race. The mask is a corner of the real one, so that it hides what the model's does."""
+    """The operands to autotune on. The mask is a corner of the real one, so that it hides what the model's does."""
     q, k, v = (probe(each, dense_strides(each, attention.order), attention.dtype) for each in sizes)
     if mask is not None:
         mask = mask[tuple(map(slice, [*q.shape[:-1], k.size(-2)][-mask.dim() :]))]

@@ -1,6 +1,6 @@
-"""Serving the calls of `scaled_dot_product_attention` that a custom op makes while it runs between pieces.
+"""Using our attention kernel for the `scaled_dot_product_attention` calls inside a custom op between pieces.
 
-The op's own function runs as ever, under a torch function mode that answers those calls and passes on all others.
+The op's own function runs unchanged, under a torch function mode that intercepts those calls and passes on all others.
 """
 
 import functools
@@ -30,7 +30,7 @@ _READING_WORK = 8  # reading the keys takes ATen as long as this many more queri
 
 
 def served(call: Callable[..., Any], libraries: Libraries, tuner: Tuner) -> Callable[..., Any]:
-    """What stands for the function by which the glue calls an op. At sizes where it served nothing, it stays out."""
+    """Wrap an op's function to intercept its attention calls. Sizes at which none was replaced skip the mode."""
     choices = _Choices(libraries, tuner)
     idle: set[int] = set()  # by the bit length of the number of elements in the arguments
 
@@ -74,7 +74,7 @@ class _Choice(NamedTuple):
 
 
 class _Choices:
-    """Finds our kernel for a call, if it won. Layers repeat their calls, so the latest choice is tried first."""
+    """Finds our kernel for a call, if autotuning chose it. Layers repeat calls, so the latest choice is tried first."""
 
     def __init__(self, libraries: Libraries, tuner: Tuner) -> None:
         # A site takes its dtypes to be fixed, so each combination of them has its own.
@@ -102,13 +102,13 @@ class _Choices:
 
 
 def _is_plain_state() -> bool:
-    """The op's function may have changed what the guards checked."""
+    """Whether grad, autocast, determinism, modes and transforms are all off. The op may have turned one on."""
     is_special = torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or state.interceptor() is not None
     return not (is_special or torch.are_deterministic_algorithms_enabled())
 
 
 def _has_plain_operands(given: dict[str, Any], q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
-    """Whether they are enough work, and eager would give them to its flash attention."""
+    """Whether the operands are large enough to pay off, and eager would give them to its flash attention."""
     tensors = (q, k, v) if mask is None else (q, k, v, mask)
     if not all(type(each) is Tensor and state.tensor_kind(each) == "CPU" for each in tensors):
         return False

@@ -1,4 +1,4 @@
-"""What all call sites share."""
+"""The base classes of call sites, and their helpers for autotuning."""
 
 import abc
 import functools
@@ -19,7 +19,7 @@ Function = Callable[..., Any]
 
 
 class Site:
-    """A loader makes the sites of each piece, with the libraries that were stored with it."""
+    """A call site, which autotunes among kernels and remembers its choices. A piece's sites are made as it loads."""
 
     def __init__(self, libraries: Libraries, tuner: Tuner) -> None:
         self.libraries, self.tuner = libraries, tuner
@@ -32,7 +32,7 @@ class Site:
         make_operands: Callable[[], Sequence[Any]],
         cold: Callable[[str], Iterable[Tensor]] = lambda name: (),
     ) -> str:
-        """The name of the winner among functions that are all fit. The operands are made only if there is a race.
+        """The name of the fastest of these eligible functions. The operands are made only if timing is needed.
 
         `cold` gives the tensors, such as weights, that the named function would not find in the CPU's caches as a
         model runs. They are evicted before each timing.
@@ -49,7 +49,7 @@ class Site:
         return self.tuner.choose(size_class, {name: trial(name, function) for name, function in functions.items()})
 
     def _evict(self, tensors: Iterable[Tensor]) -> None:
-        """Each of our libraries can do it. If none was built, the race is run with warm caches."""
+        """Evict tensors from the CPU's caches, through any of our libraries. With none built, the caches stay warm."""
         if (library := next(iter(self.libraries.values()), None)) is not None:
             for tensor in tensors:
                 library.evict(*memory_span(tensor))
@@ -82,7 +82,7 @@ class PieceSite(Site, abc.ABC):
 
     @abc.abstractmethod
     def function_for(self, *operands: Any) -> Function:
-        """The function that won for such operands. It is asked on every call, so it should only look up.
+        """The autotuned function for such operands. This runs on every call, so it should only be a look-up.
 
         A caller may keep a `NativeFunction` for as long as the bit lengths of the operands' sizes stay the same.
         """
@@ -92,7 +92,7 @@ class PieceSite(Site, abc.ABC):
 
 
 def class_of(size: int) -> int:
-    """The power of two at which this size's class begins."""
+    """The start of a size's class: the size rounded down to a power of two."""
     return 1 << (size.bit_length() - 1)
 
 

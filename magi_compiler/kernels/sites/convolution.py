@@ -12,7 +12,7 @@ from magi_compiler.kernels.sites.base import Function, PieceSite
 
 
 class ConvolutionSite(PieceSite):
-    """Stands where Inductor calls `torch.convolution`. Inductor gives it channels-last operands where that pays."""
+    """Replaces Inductor's call of `torch.convolution`, which gets channels-last operands where that pays."""
 
     operation = Convolution
 

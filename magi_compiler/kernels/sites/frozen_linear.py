@@ -13,9 +13,9 @@ from magi_compiler.kernels.sites.linear import RowsSite, offered_for_all
 
 
 class FrozenLinearSite(RowsSite):
-    """Takes lists of weights and biases, and gives their outputs side by side.
+    """Linear layers that share an input, given as lists of weights and biases, with their outputs concatenated.
 
-    A library's kernel gets one merged or packed copy. One of ours reads each weight where it lies.
+    A library's kernel gets one merged or packed copy. Ours read each weight's own memory.
     """
 
     schema = "(Tensor x, Tensor[] weights, Tensor[] biases, str epilogue) -> Tensor"

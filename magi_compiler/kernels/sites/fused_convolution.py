@@ -12,7 +12,7 @@ from magi_compiler.kernels.operations import ConvolutionOptions, FusedConvolutio
 from magi_compiler.kernels.registry import REFERENCE
 from magi_compiler.kernels.sites.base import Function, PieceSite, class_of
 
-# A race is run on a part of a large input, which has at least so many multiplications and so many output pixels.
+# A large input is autotuned on a part that has at least this many multiplications and this many output pixels.
 _MEASURED_PRODUCTS, _MEASURED_PIXELS = 2**27, 768
 _SHORTEST_SIDE = 8  # of that part's output, so that its borders do not weigh too much
 
@@ -54,7 +54,7 @@ class FusedConvolutionSite(PieceSite):
 
 
 def _measured_shape(convolution: FusedConvolution) -> tuple[int, ...]:
-    """The shape of x with fewer images, and then with shorter sides."""
+    """The shape of x to autotune on, reduced first to fewer images and then to shorter sides."""
     sizes, outputs = list(convolution.x_shape), list(convolution.result_shape[:-1])
     wanted = max(_MEASURED_PIXELS, _MEASURED_PRODUCTS // math.prod(convolution.weight_shape))
     for dim, stride in enumerate((1, *convolution.options.stride)):

@@ -13,7 +13,7 @@ _MEASURED_ELEMENTS = 2**19  # larger images rank the kernels the same
 
 
 class GroupNormSite(PieceSite):
-    """The options are a JSON list of the number of groups, epsilon and the activation."""
+    """A group norm and its activation. The options are a JSON list of the group count, epsilon and activation."""
 
     schema = "(Tensor x, Tensor? weight, Tensor? bias, str options) -> Tensor"
     operation = GroupNorm

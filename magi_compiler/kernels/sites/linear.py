@@ -1,4 +1,4 @@
-"""The call sites of linear layers on live weights. Only the number of rows varies at each."""
+"""The call sites of linear layers whose weights are not frozen. Only the number of rows varies at each."""
 
 import abc
 from collections.abc import Iterable, Sequence
@@ -13,7 +13,7 @@ from magi_compiler.kernels.registry import REFERENCE, Libraries
 from magi_compiler.kernels.sites.base import Function, PieceSite, class_of, probe_matrix
 
 _MEASURED_ROWS = 4096  # beyond this, every kernel works through x in blocks that are no larger
-_MEASURED_OUTPUTS = 2**24  # a race on a language model's head must not take the memory of several outputs
+_MEASURED_OUTPUTS = 2**24  # autotuning a language model's head must not take several outputs' memory
 
 
 class RowsSite(PieceSite):
@@ -47,18 +47,18 @@ class RowsSite(PieceSite):
 
     @abc.abstractmethod
     def candidates(self, *others: Any) -> tuple[str, int, dict[str, Function]]:
-        """From the operands after x: a description, the columns of all results, and each fit kernel's function."""
+        """A description, the total output columns and each eligible kernel's function, given the operands after x."""
 
     @abc.abstractmethod
     def weights_read(self, name: str, *others: Any) -> Iterable[Tensor]:
-        """What the named kernel reads of the weights."""
+        """The weights, or copies of them, that the named kernel reads. They are evicted before each timing."""
 
     def for_trial(self, rows: int, *others: Any) -> Sequence[Any]:
-        """The operands after x, for a race on this many rows."""
+        """The operands after x, for autotuning on this many rows."""
         return others
 
     def settle(self, winner: str, *others: Any) -> None:
-        """Let go of what only the losers needed."""
+        """Free whatever only the kernels that were not chosen needed."""
 
 
 class LinearSite(RowsSite):
@@ -91,7 +91,7 @@ class LinearSite(RowsSite):
 
 
 class SiblingLinearSite(RowsSite):
-    """Several linear layers of one x. The options are their epilogues, with spaces between."""
+    """Several linear layers that share an input. The options are their epilogues, separated by spaces."""
 
     schema = "(Tensor x, Tensor[] weights, Tensor?[] biases, str epilogues) -> Tensor[]"
 

@@ -19,7 +19,7 @@ _SMALL = 2**16  # multiplications; a choice for fewer is not worth its time
 
 
 class MatmulSite(Site):
-    """All the `mm` and `addmm` calls of a training piece. Backward transposes operands, so a class includes layouts."""
+    """All the `mm` and `addmm` calls of a training piece. Each layout is tuned apart, since backward transposes."""
 
     def mm(self, left: Tensor, right: Tensor, *, out: Tensor) -> None:
         self._multiply(None, left, right, out)
@@ -45,7 +45,7 @@ class MatmulSite(Site):
         gemm = Gemm(out.dtype, n, k, layout_of(right.t()), x=layout_of(left), out=layout_of(out))
         kernels = registry.offered(gemm, self.libraries)
 
-        # The race is run on a GEMM of limited size, which the kernels must take as well.
+        # Autotuning uses a GEMM of limited size, which the kernels must take as well.
         m, k, n = (min(size, _MEASURED_SIZE) for size in (m, k, n))
         sample, layouts = gemm._replace(n=n, k=k), (gemm.x, layout_of(right), gemm.out)
         functions = {
@@ -66,10 +66,10 @@ class MatmulSite(Site):
 
 
 def _with_own_result(function: IntoFunction, make_result: Callable[[], Tensor]) -> Function:
-    """In a race each kernel writes into a matrix of its own, so that the results can be compared."""
+    """Give a candidate an output matrix of its own for autotuning, so that the results can be compared."""
     result = functools.cache(make_result)
 
-    @functools.wraps(function, assigned=(), updated=())  # so that the race sees whether it is native
+    @functools.wraps(function, assigned=(), updated=())  # so that `autotune` sees whether it is native
     def run(bias: Tensor, left: Tensor, right: Tensor) -> Tensor:
         function(bias, left, right, result())
         return result()

@@ -79,6 +79,6 @@ class TrainingAttentionSite(Site):
 
 
 def _are_plain(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """Whether they are operands that `scaled_dot_product_attention` would give to this op."""
+    """Whether `scaled_dot_product_attention` would give such operands to ATen's flash attention."""
     agree = q.dim() == k.dim() == 4 and k.shape == v.shape and q.dtype == k.dtype == v.dtype
     return agree and all(each.numel() and each.stride(3) == 1 for each in (q, k, v))

@@ -57,6 +57,6 @@ def has_known_types(attention: Attention) -> bool:
 
 
 def parameters_for(attention: Attention) -> list[int | float]:
-    """As `Attention` in attention_operands.h reads them."""
+    """The native kernel's parameters, in the order in which `Attention` in attention_operands.h reads them."""
     types = map(_ELEMENT_TYPES.index, (attention.dtype, attention.mask_dtype or torch.bool))
     return [*types, attention.is_causal, attention.scale is not None, float(attention.scale or 0)]

@@ -13,7 +13,7 @@ from magi_compiler.kernels.native import NativeFunction
 from magi_compiler.kernels.operations import AttentionBackward, AttentionForward, dense_strides
 from magi_compiler.kernels.registry import REFERENCE, Kernel, register
 
-_TOKENS_FIRST = (0, 2, 1, 3)  # the order of the dims of ATen's gradients, and of its logsumexp
+_TOKENS_FIRST = (0, 2, 1, 3)  # memory order of the dims of ATen's gradients, and of its logsumexp
 
 
 @register

@@ -68,7 +68,7 @@ class AtenFusedConvolution(FusedConvolutionKernel):
 
 
 def convolve_padded(image: Tensor, weight: Tensor, bias: Tensor | None, options: ConvolutionOptions) -> Tensor:
-    """The same convolution with the channels first, on a copy of the image that has the zeros in it."""
+    """Convolve a channels-first, explicitly padded copy of the image, for cases where `is_usual` is false."""
     padded = F.pad(image, [width for width in reversed(options.padding) for _ in range(2)])
     padded, weight = (each.contiguous().flatten().view(each.shape) for each in (padded, weight))  # dims of size 1 too
     dilation = [gap if taps > 1 else 1 for gap, taps in zip(options.dilation, weight.shape[2:], strict=True)]
@@ -77,7 +77,7 @@ def convolve_padded(image: Tensor, weight: Tensor, bias: Tensor | None, options:
 
 
 def finish_convolution(image: Tensor, options: ConvolutionOptions, *others: Tensor | None) -> Tensor:
-    """The epilogue, which may overwrite the image. That has its channels in dim 1, and the result has them last."""
+    """Apply the epilogue to `image` (channels in dim 1), possibly in place. The result has its channels last."""
     mean, variance, scale, shift, residual = others
     if mean is not None:
         image = F.batch_norm(image, mean, variance, scale, shift, eps=options.epsilon)

@@ -46,7 +46,7 @@ class OneDnnConvolution(ConvolutionKernel):
 
 
 def _is_channels_last(convolution: Convolution) -> bool:
-    """Whether the input's strides say so beyond doubt. Only then does ATen return that layout, as oneDNN does."""
+    """Whether the input is unambiguously channels-last. Only then does ATen return that layout, as oneDNN does."""
     if len(convolution.x_shape) != 4:
         return False
     _, channels, height, width = convolution.x_shape
@@ -61,7 +61,7 @@ def _is_usual(convolution: Convolution) -> bool:
     dilated 1 x 1 window.
     """
     _, inputs, height, width = convolution.weight_shape
-    each_filter = inputs * height * width  # oneDNN believes even the stride of a dim of size 1
+    each_filter = inputs * height * width  # oneDNN uses even the stride of a dim of size 1
     dense_strides = ((each_filter, height * width, width, 1), (each_filter, 1, width * inputs, inputs))
     options = convolution.options
     steps = (options["padding"], options["dilation"], options["stride"])

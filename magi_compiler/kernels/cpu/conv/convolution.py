@@ -1,4 +1,4 @@
-"""Our own convolutions, which read live weights in any layout and apply the epilogue before they write a result."""
+"""Our own convolutions, which read weights of any layout on each call and apply the epilogue before storing."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -43,7 +43,7 @@ class WinogradConvolution(_OurConvolution):
     name, entry = "Winograd", "winograd"
 
     def takes(self, convolution: FusedConvolution) -> bool:
-        """Its error is known to stay near eager's only where eager uses oneDNN."""
+        """Whether the window is 3 x 3 and eager uses oneDNN. Only then is the error known to stay near eager's."""
         options, (_, channels, *window) = convolution.options, convolution.weight_shape
         return (
             super().takes(convolution)
@@ -56,7 +56,7 @@ class WinogradConvolution(_OurConvolution):
 
 @register
 class OneDnnFusedConvolution(_OurConvolution):
-    """oneDNN has kernels for a CPU's matrix units. Our epilogue then takes one pass over the result."""
+    """oneDNN's convolution, which can use a CPU's matrix units, followed by our epilogue in one pass."""
 
     name, entry = "oneDNN", "epilogue"
 
@@ -84,7 +84,7 @@ class OneDnnFusedConvolution(_OurConvolution):
 
 
 def _parameters(convolution: FusedConvolution) -> list[int | float]:
-    """In the order that convolution_problem.h gives, for three spatial dims."""
+    """The native kernel's parameters, in the order of convolution_problem.h, padded to three spatial dims."""
     options = convolution.options
     absent = 3 - len(options.stride)
     return [

@@ -1,4 +1,4 @@
-"""Our own GEMM, which reads live weights where they lie instead of keeping a packed copy."""
+"""Our own GEMM, which reads the weights' own memory on each call instead of keeping a packed copy."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ _REFERENCE = AtenGemm(None)
 
 
 class _Product(NamedTuple):
-    """Where one product's tensors are among the operands of a call, as `Plan` in the C++ source has it. -1 is none."""
+    """The positions of one product's tensors among a call's operands (-1 if absent). See `Plan` in in_place.cpp."""
 
     weight: int
     bias: int
@@ -63,7 +63,7 @@ class InPlaceGemm(GemmKernel):
         return self._function(gemms[0], products, lambda x, *_: empty_matrix(x, columns[-1]), reference)
 
     def bind_into(self, gemm: Gemm) -> IntoFunction:
-        """Its operands are (bias, left, right, out), so x is the second and the weight comes transposed."""
+        """Bind for the operands (bias, left, right, out), where x is the second and the weight comes transposed."""
         parameters = [1, True, 1, *_Product(weight=2, bias=0, out=3)]
         return NativeFunction(self.library, dtype_name(gemm.dtype), parameters, None, _REFERENCE.bind_into(gemm))
 

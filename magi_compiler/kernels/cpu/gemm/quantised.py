@@ -53,7 +53,7 @@ def packed_block() -> int:
 
 
 def packed_in_blocks(values: Tensor, block: int) -> Tensor:
-    """The layout that quantised.h describes."""
+    """Pack int4 values in the layout that quantised.h describes."""
     parts = []
     for rows in values.split(block):
         low, high = rows.chunk(2) if len(rows) == block else (rows[::2], rows[1::2])
