@@ -1,4 +1,4 @@
-"""Finding the nodes after a convolution that its kernel can do: a batch norm, a residual sum and an activation."""
+"""Finding the nodes after a convolution that can fuse into its kernel: batch norm, residual sum and activation."""
 
 import operator
 from collections.abc import Callable, Iterator
@@ -44,7 +44,7 @@ def activation_of(norm: Node) -> Epilogue:
 
 
 def _absorb(first: Node, *steps: Callable[[Epilogue, Node], bool]) -> Epilogue:
-    """The kernel runs in the place of the last node, and nothing else may need a result from before it."""
+    """Grow an epilogue by trying each step in order. It runs at its last node, so earlier results must be unshared."""
     found = Epilogue([first], first)
     for take in steps:
         if (node := _next_step(found)) is not None and take(found, node):
@@ -54,7 +54,7 @@ def _absorb(first: Node, *steps: Callable[[Epilogue, Node], bool]) -> Epilogue:
 
 
 def _next_step(found: Epilogue) -> Node | None:
-    """The only user of the result, or the first if it overwrites it: later ones name the value that was overwritten."""
+    """The next node to fuse: the result's only user, or its first user if that overwrites it in place."""
     users = set(found.value.users).difference(found.nodes)
     operands = {each for node in found.nodes for source in node.all_input_nodes for each in storages_of(source)}
     for node in _after(found.nodes[-1]):
@@ -103,7 +103,7 @@ def _take_residual(found: Epilogue, node: Node) -> bool:
 
 
 def _take_division_by_one(found: Epilogue, node: Node) -> bool:
-    """Residual blocks often divide by a factor that is left at 1."""
+    """Absorb a division by 1, which residual blocks often have as a scale factor left at its default."""
     return node.target is operator.truediv and node.args == (found.value, 1)
 
 

@@ -1,4 +1,4 @@
-"""The pass that makes a call site of each convolution and its epilogue, whose kernel is then chosen by measuring."""
+"""The pass that turns each convolution and its epilogue into a call site, whose kernel is autotuned."""
 
 from torch.fx import Graph, Node
 
@@ -36,7 +36,7 @@ def _replace(graph: Graph, call: ConvolutionCall, epilogue: Epilogue, config: Co
 
 
 def replace_nodes(graph: Graph, epilogue: Epilogue, result: Node) -> None:
-    """`result` is what a site gives in place of the epilogue's nodes, with the channels last."""
+    """Replace the epilogue's nodes with a call site's channels-last `result`, converted back to eager's layout."""
     value = epilogue.value
     image = convolutions.channels_to_first(graph, result, value_of(value), convolutions.channels_dim(value))
     value.replace_all_uses_with(image)
@@ -45,7 +45,7 @@ def replace_nodes(graph: Graph, epilogue: Epilogue, result: Node) -> None:
 
 
 def drop_round_trips(graph: Graph) -> None:
-    """An image that was copied from channels-last to eager's layout is not copied back, unless it is written to."""
+    """Remove copies from channels-last to eager's layout and straight back, unless the image between is written to."""
     written = {storage for node in graph.nodes for storage in effects_of(node).written}
     for node in [node for node in graph.nodes if node.meta.get(TO_LAST)]:
         image = _moved_from(node)

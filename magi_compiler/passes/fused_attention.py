@@ -1,4 +1,4 @@
-"""The pass that turns `scaled_dot_product_attention` into a call site, whose kernel is then chosen by measuring."""
+"""The pass that turns `scaled_dot_product_attention` into a call site, whose kernel is autotuned."""
 
 from typing import Any
 
@@ -61,7 +61,7 @@ def _order_for(node: Node) -> list[int]:
 
 
 def _only_has_heads_joined(node: Node) -> bool:
-    """Whether its one use is `transpose(1, 2)` and then a contiguous copy, which that order turns into a view."""
+    """Whether the only use is `transpose(1, 2)` and then a contiguous copy, which that order turns into a view."""
     user = _only_user(node)
     if user is not None and nodes.name_of(user) == "reshape" and _sizes(value_of(user)) == _sizes(value_of(node)):
         user = _only_user(user)

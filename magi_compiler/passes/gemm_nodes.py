@@ -14,7 +14,7 @@ from magi_compiler.graph.piece import IS_WEIGHT
 from magi_compiler.passes.site_ops import site_op
 
 IS_TRANSPOSED = "magi_is_transposed"  # in a GEMM node's meta: its weights are k by n, as `addmm` takes them
-SIBLINGS = "magi_siblings"  # likewise: the GEMM nodes that share its call site, itself among them, in order
+SIBLINGS = "magi_siblings"  # in a GEMM node's meta: the nodes that share its call site, itself included, in order
 
 
 def gemm(
@@ -25,7 +25,7 @@ def gemm(
     gate: Tensor | None = None,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """As a node's target, it stands for `epilogue(F.linear(x, cat(weights), cat(biases))) * gate + residual`.
+    """The target of a GEMM node, meaning `epilogue(F.linear(x, cat(weights), cat(biases))) * gate + residual`.
 
     The last two are given by keyword, and have the result's shape.
     """
@@ -42,7 +42,7 @@ def is_frozen(node: Node, config: CompileConfig) -> bool:
 
 
 def next_step(node: Node) -> Node | None:
-    """The node that takes over its result: its only user, or else a first user that overwrites it and nothing else."""
+    """The node that could fuse into this one: its only user, or a first user that overwrites it and nothing else."""
     if not node.users:
         return None
     first = min(node.users)
@@ -58,7 +58,7 @@ def absorb(node: Node, step: Node) -> None:
 
 
 def writes_between(first: Node, last: Node) -> bool:
-    """Whether a GEMM could read other values if it moved from one of these places to the other."""
+    """Whether any node between these two writes to a tensor, in which case a GEMM cannot move across them."""
     node = first.next
     while node is not last:
         if effects_of(node).written:

@@ -45,6 +45,6 @@ def _is_supported(node: Node, given: dict[str, Any]) -> bool:
 
 
 def _saves_a_move(x: Node, epilogue: Epilogue) -> bool:
-    """Whether the operand comes with its channels last, or the result is wanted so."""
+    """Whether the input is already channels-last, or a user of the result wants that layout."""
     is_wanted = any(copy.meta.get(TO_LAST) for user in epilogue.value.users for copy in user.users)
     return is_wanted or bool(x.meta.get(TO_FIRST)) or convolutions.channels_dim(x) == -1

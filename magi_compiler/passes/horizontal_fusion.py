@@ -1,6 +1,6 @@
 """The pass that gives projections of one input, such as q, k and v, one call site.
 
-Live weights stay apart, and share the packing of the input. Frozen ones are merged, which lets a library's kernel
+Ordinary weights stay apart, and share the packing of the input. Frozen ones are merged, which lets a library's kernel
 compute them as one GEMM.
 """
 
@@ -25,7 +25,7 @@ def rewrite(graph: Graph, config: CompileConfig) -> None:
 
 
 def _groups(graph: Graph, config: CompileConfig) -> list[list[Node]]:
-    """Each can be computed at the place of its first member."""
+    """The groups of GEMMs that share an input and can all be computed at the position of the group's first."""
     found: dict[Any, list[list[Node]]] = defaultdict(list)
     for node in gemms_in(graph):
         x, weights, biases, epilogue = list[Any](node.args)

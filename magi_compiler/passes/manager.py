@@ -85,7 +85,7 @@ def active(config: CompileConfig, stage: Stage | None = None) -> list[Pass]:
 
 
 def _is_on(each: Pass, config: CompileConfig) -> bool:
-    """`skip_passes` turns off any pass. So does a field of `pass_config` that is named after one of ours."""
+    """Whether a pass is enabled. `skip_passes` turns off any, and a `pass_config` field of its name one of ours."""
     is_skipped = each.name in config.pass_config.skip_passes
     if each.function is not None:
         return not is_skipped
@@ -94,7 +94,7 @@ def _is_on(each: Pass, config: CompileConfig) -> bool:
 
 
 def tunes_kernels(config: CompileConfig) -> bool:
-    """The switch of `matrix_kernels` also covers the call sites that need no pass: convolutions, and training's."""
+    """Whether `matrix_kernels` is on, which also governs the call sites of convolutions and of training."""
     return Pass("matrix_kernels", "inference") in active(config)
 
 
@@ -105,12 +105,12 @@ def keeps_channels_last(config: CompileConfig) -> bool:
 
 
 def fuses_attention(config: CompileConfig) -> bool:
-    """The switch of `fused_attention` also covers the calls that need no pass, such as those inside an op."""
+    """Whether `fused_attention` is on, which also governs attention that needs no pass, such as inside an op."""
     return Pass("fused_attention", "inference") in active(config)
 
 
 def ingredients(config: CompileConfig) -> dict[str, str]:
-    """For the cache key. The code of our own passes is in it already, through the package's digest."""
+    """The active passes, as ingredients of the cache key. The package's digest already covers our passes' code."""
     found = {}
     for number, (name, stage, function) in enumerate(active(config), 1):
         if function is None:

@@ -1,4 +1,4 @@
-"""The pass that turns linear layers into GEMM nodes, whose kernels are then chosen by measuring."""
+"""The pass that turns linear layers into GEMM nodes, whose kernels are autotuned."""
 
 import operator
 from typing import Any
@@ -34,7 +34,7 @@ def rewrite(graph: Graph, config: CompileConfig) -> None:
 
 
 def _is_by_a_weight(product: Node) -> bool:
-    """Whether it is `x @ weight` or `x @ weight.T`, with the dense result that a linear layer has."""
+    """Whether the product is `x @ weight` or `x @ weight.T`, with the dense result that a linear layer has."""
     right = product.all_input_nodes[-1]
     result: Any = product.meta.get(TRACED)
     source = right if right.op == "placeholder" else next(iter(right.all_input_nodes), right)

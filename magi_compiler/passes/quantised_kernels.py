@@ -1,4 +1,4 @@
-"""The pass that gives each linear layer on a quantised weight a call site, whose kernel is chosen by measuring."""
+"""The pass that gives each linear layer on a quantised weight a call site, whose kernel is autotuned."""
 
 import functools
 
@@ -19,7 +19,7 @@ def rewrite(graph: Graph, config: CompileConfig) -> None:
     if not manager.tunes_kernels(config):
         return
     layers = graph.find_nodes(op="call_function", target=quantised.linear)
-    # Layers of one input share its matrix, or Inductor would compute a copy for each. A write may come between them.
+    # Layers with one input share its 2-D form, or Inductor would copy it for each; but not if anything is written to.
     has_writes = bool(layers) and any(effects_of(node).written for node in graph.nodes)
     rows_of = as_rows if has_writes else functools.cache(as_rows)
     for node in layers:

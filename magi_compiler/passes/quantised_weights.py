@@ -1,4 +1,4 @@
-"""The pass that takes quantised weights apart, before the graph is cut.
+"""The pass that unwraps quantised weights (tensor subclasses) into their inner tensors, before the graph is cut.
 
 The glue then reads each weight's inner tensors on every call, and pieces receive only those plain tensors.
 """
@@ -87,7 +87,7 @@ def _takes(weight: torch.Tensor, x: Node, bias: Node | None) -> bool:
 
 
 def _is_confirmed(example: Any, use: _Use, verdicts: dict[str, bool]) -> bool:
-    """Whether the installed library computes what we take it to. `verdicts` has the kinds of use already tried."""
+    """Whether our formula matches the installed torchao on a sample. `verdicts` caches that for each kind of use."""
     inner = [(each.dtype, each.shape[0] > 1) for each in _inner_tensors(example)]
     metadata = {name: each for name, each in attributes.flatten_subclass(example)[1].items() if name != "shape"}
     kind = repr((use.function, use.parts, type(example), example.shape[1], inner, metadata))

@@ -1,4 +1,4 @@
-"""Seeing through the copy by which a model repeats each head of its keys and values for a group of queries."""
+"""Undoing the repetition of key and value heads in grouped-query attention, so that the kernel reads the originals."""
 
 from typing import Any, NamedTuple
 
@@ -29,7 +29,7 @@ def without_repeats(keys: Node, values: Node, reader: Node) -> list[Node]:
 
 
 def _repeat_in(node: Node, dim: int) -> _Repeat | None:
-    """Follows the dim of the heads back to where each head was repeated."""
+    """Trace the heads' dim back through the graph to the op that repeated each head, if there is one."""
     source = node.args[0] if node.args else None
     if not isinstance(source, Node) or not shapes.is_plain_tensor(value_of(source)):
         return None

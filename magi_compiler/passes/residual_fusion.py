@@ -39,7 +39,7 @@ def _other_operand(node: Node, step: Node, targets: Collection[Any]) -> Node | N
 
 
 def _is_in_memory(node: Node) -> bool:
-    """Inductor may never store any other value, and computes it inside the kernel that uses it."""
+    """Whether the value will be in memory anyway. Inductor may fuse any other into its user and never store it."""
     return node.op == "placeholder" or node.target is gemm or len(node.users) > 1
 
 

@@ -1,4 +1,4 @@
-"""Making a boolean attention mask into a bias once. ATen's kernel for a GPU would have each layer make its own."""
+"""The pass that converts a boolean attention mask to a bias once, where ATen's GPU kernel would in every layer."""
 
 from collections import defaultdict
 
@@ -35,7 +35,7 @@ def rewrite(module: GraphModule, config: CompileConfig) -> None:
 
 
 def _boolean_mask(call: Node) -> Node | None:
-    """Only for the one kernel that is known to put minus infinity where the mask is false."""
+    """The call's boolean mask, if it runs efficient attention: the one kernel known to turn False into -inf."""
     mask = call.args[3] if len(call.args) > 3 else call.kwargs.get("attn_mask")
     if not isinstance(mask, Node) or fx.EFFICIENT_ATTENTION not in effects_of(call).ops:
         return None
@@ -45,7 +45,7 @@ def _boolean_mask(call: Node) -> Node | None:
 
 
 def _bias_after(mask: Node, dtype: torch.dtype) -> Node:
-    """Beside the mask, so that the layers stay equal."""
+    """Insert the node that converts the mask to a bias, next to the mask so that the layers' graphs stay equal."""
     graph, value = mask.graph, value_of(mask)
     place = graph.find_nodes(op="placeholder")[-1] if mask.op == "placeholder" else mask
     with graph.inserting_after(place):

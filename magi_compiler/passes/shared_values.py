@@ -1,4 +1,4 @@
-"""Computing once what each layer computes alike, such as `silu(time_embedding)`. On a GPU, each would be a launch."""
+"""The pass that merges identical pointwise ops, such as each layer's `silu(time_embedding)`, to save GPU launches."""
 
 from typing import Any
 
@@ -35,7 +35,7 @@ def rewrite(module: GraphModule, config: CompileConfig) -> None:
 
 
 def _can_be_shared(node: Node, memory: Memory) -> bool:
-    """It is a pointwise op of one tensor, so keeping its result costs about what keeping that tensor does.
+    """Whether the node is a pointwise op of one tensor, so that keeping its result costs about what its input does.
 
     Nothing may write to either, or hand the result to code that could tell two tensors from one.
     """

@@ -32,7 +32,7 @@ def site_op(kind: str) -> Any:
 
 
 def may_have_sites(graph: Graph) -> bool:
-    """False if the piece takes derivatives, which sites lack, or if its traced values cannot be believed.
+    """Whether a piece may use call sites: not if it takes derivatives, or if its example values are unreliable.
 
     After a call such as `x.t_()`, a traced value no longer shows the sizes that it was made with.
     """
