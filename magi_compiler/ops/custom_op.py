@@ -1,4 +1,4 @@
-"""`magi_register_custom_op`."""
+"""`magi_register_custom_op`, which registers a Python function as a torch custom op."""
 
 import inspect
 import itertools
@@ -65,7 +65,7 @@ class CustomOp(library.CustomOpDef):
 
 
 def _by_position(setup_context: Function) -> Function:
-    """Torch passes these by keyword, which would dictate the names of the user's parameters."""
+    """Adapt `setup_context` to be called by position. Torch uses keywords, which would dictate its parameter names."""
 
     def setup(ctx: Any, inputs: Any, output: Any, **keyword_only: Any) -> None:
         if keyword_only and "keyword_only_inputs" in signature_of(setup_context).parameters:
@@ -203,7 +203,7 @@ def _checked_name(name: Any) -> str:
 
 
 def _generated_name(fn: Function) -> str:
-    """A function that is defined again replaces its op. Another function that would get the same name must not."""
+    """The default op name. A redefined function keeps its name; a different one that would clash gets a longer one."""
     origin = _origin(fn)
     stem, name = _identifier(origin[0].stem), _identifier(fn.__name__)
     longer = f"{_identifier(origin[0].parent.name)}_{stem}::{name}"

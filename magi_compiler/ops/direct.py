@@ -18,7 +18,7 @@ _UNCHANGED: dict[str, Any] = {
 
 
 def kernel_caller(name: str, device_type: str) -> Callable[..., Any]:
-    """For inference, where the op's other layers do nothing. The glue checks the layout of what it returns.
+    """A function that calls the op's kernel directly, for inference. The glue checks the layout of its result.
 
     A kernel that was registered with the dispatcher directly, as by `Library.impl`, can be reached only through it.
     """
@@ -59,7 +59,7 @@ def direct_arguments(
 
 
 def _converted(value: Any, kind: Any, example_of: Callable[[Any], Any]) -> Any:
-    """Raises TypeError where only the dispatcher can do the conversion."""
+    """Convert an argument to its schema type, or raise TypeError if only the dispatcher can."""
     if value is None:
         return None
     if isinstance(kind, torch.OptionalType):

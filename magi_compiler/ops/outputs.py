@@ -12,7 +12,7 @@ from magi_compiler.ops.signature import OpSignature
 
 
 def conform(value: Any, sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, origin: str) -> Any:
-    """`value` in the layout that compiled code expects, copied only if it has another."""
+    """Return `value` in the layout that compiled code expects, copied only if it has another."""
     try:
         if value.dtype is dtype:
             assert_size_stride(value, sizes, strides)

@@ -33,7 +33,7 @@ def op_kinds(config: CompileConfig) -> dict[str, str]:
 
 
 def check_names(config: CompileConfig) -> None:
-    """So that a misspelt op is found before a long trace."""
+    """Raise if the config names an unknown op, so that a typo is found before a long trace."""
     op_names("splitting_ops", config.splitting_ops)
     op_names("skip_ops", config.pass_config.skip_ops)
     op_names("custom_compute_sensitive_ops", config.recompute_config.custom_compute_sensitive_ops)

@@ -38,7 +38,7 @@ class Argument:
 
     @property
     def is_enum(self) -> bool:
-        """Torch sees the member's name."""
+        """Whether the annotation is an enum, whose members torch sees as their names."""
         return _is_enum(self.annotation)
 
     def leaves(self) -> Iterator["Argument"]:
@@ -88,7 +88,7 @@ def _argument(path: str, annotation: Any) -> Argument:
 
 
 def _schema_annotation(annotation: Any) -> Any:
-    """Schemas have lists but no tuples among their arguments, no shapes on their tensors, and no choices of values."""
+    """The annotation for the schema: a tuple as a list, a typed tensor as Tensor, an enum or Literal as a scalar."""
     if _is_enum(annotation):
         return str
     kinds = set(map(type, typing.get_args(annotation)))
