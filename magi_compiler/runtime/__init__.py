@@ -1,1 +1,1 @@
-"""From stored data to a callable. Nothing here imports Dynamo or Inductor."""
+"""The runtime, which turns a stored program into a callable. Nothing here imports Dynamo or Inductor."""

@@ -1,7 +1,7 @@
 """Checking that a compiled piece's outputs share memory with its inputs, and with each other, just as eager's do.
 
 A compiler may answer `x + 0` with `x` itself, or two equal results with one tensor. Their values are right, but a later
-write to one would change the other. Generated code aliases alike on every call, so only the first is looked at.
+write to one would change the other. Generated code aliases alike on every call, so only the first is checked.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ from magi_compiler.runtime.functions import PieceFunction
 def checked_once(
     function: PieceFunction, owners: Sequence[int], name: str, settle: Callable[[PieceFunction], None]
 ) -> PieceFunction:
-    """`function`, which after its first call hands `settle` what is to be called from then on.
+    """Wrap `function` to check aliasing on its first call, and then pass `settle` the function for later calls.
 
     For each output, `owners` gives the position in `[*inputs, *outputs]` of the first value that shares its memory.
     """
@@ -41,7 +41,7 @@ def checked_once(
 
 
 def unshared(function: PieceFunction, owners: Sequence[int]) -> PieceFunction:
-    """The function as `checked_once` will leave it, for the check of pieces to try out."""
+    """Wrap `function` to copy wrongly aliased outputs as `checked_once` would, for the comparison with eager."""
 
     def call(args: list[Any]) -> Sequence[Any]:
         inputs, outputs = list(args), function(args)

@@ -1,4 +1,4 @@
-"""Picking and running the variant for a call: by the native dispatcher in `csrc/`, or else by its twin here."""
+"""Picking and running the variant for a call, by the native dispatcher in `csrc/` or the Python fallback here."""
 
 import functools
 import inspect
@@ -19,7 +19,7 @@ Candidate = tuple[Checker, Callable[..., Any]]
 
 @functools.cache
 def native() -> Any:
-    """The extension module, or None."""
+    """The native dispatcher's extension module, or None if it is not available."""
     return load_extension("magi_compiler._native", INTERFACE_VERSION, "dispatcher")
 
 

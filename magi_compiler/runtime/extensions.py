@@ -7,7 +7,7 @@ from magi_compiler.errors import warn
 
 
 def load_extension(name: str, version: int, purpose: str) -> Any:
-    """The module, or None. One that is present but unusable is worth a warning."""
+    """Import an extension module, or return None. Warns if it is present but unusable."""
     try:
         module = importlib.import_module(name)
         if module.INTERFACE_VERSION != version:

@@ -48,7 +48,7 @@ class LinkedGlue:
         return [*self._notes, *self._gate.notes]
 
     def _served(self, ops: list[str], serve: PieceFunction) -> dict[str, Any]:
-        """What to call in place of each of these ops' functions, by its name in the script."""
+        """Wrappers that let these ops use our attention kernel, by the ops' global names in the script."""
         script = self.glue.script
         chosen = {name: each for name, each in script.names.items() if references.op_called_by(each) in ops}
         distinct = {repr(each): each for each in chosen.values()}  # so that layers share what is learnt about an op
@@ -56,7 +56,7 @@ class LinkedGlue:
         return {name: served[repr(each)] for name, each in chosen.items()}
 
     def _checked(self, index: int, function: PieceFunction) -> PieceFunction:
-        """After its first call the check steps aside, unless a CUDA graph's recorder holds it."""
+        """Add the first-call aliasing check to a piece. It then removes itself, unless a `Recorder` holds it."""
         call, name = self.glue.calls[index], f"piece{index}"
         if call.owners is None:
             return function
@@ -94,7 +94,7 @@ class LinkedGlue:
         script = self.glue.script
         scope = {**self._ops, **self._pieces(self._calls, with_ranges), STREAM: self.streamer and self.streamer.begin}
         for name, reference in script.names.items() if with_ranges else ():
-            if (op := references.op_called_by(reference)) is not None:  # the dispatcher gives the others theirs
+            if (op := references.op_called_by(reference)) is not None:  # torch's dispatcher adds the other ops' ranges
                 scope[name] = _in_range(op, self._ops.get(name) or references.resolve(reference, script.live))
         function = self._gate.load(scope, self._pieces(self._gated_calls, with_ranges))
         if not with_ranges:

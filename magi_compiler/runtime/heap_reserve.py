@@ -26,13 +26,13 @@ class _Room:
 
 
 class HeapReserve:
-    """The room of each thread, since glibc gives threads heaps of their own. It does nothing with other C libraries."""
+    """Keeps free room in each thread's glibc heap. It does nothing with other C libraries."""
 
     def __init__(self) -> None:
         self.rooms: dict[int, _Room] = {}
 
     def note(self, size: int) -> None:
-        """Count a large tensor. The room is made again, ever more rarely, as tensors that last may have moved in."""
+        """Count a large allocation. The room is remade at doubling intervals, as long-lived tensors may fill it."""
         if (room := self.rooms.get(thread := threading.get_ident())) is None:
             room = self.rooms[thread] = _Room()
         if (size := min(size, _MOST_BYTES // _TENSORS)) >= 2 * room.largest:
@@ -73,7 +73,7 @@ def _blocks_in_runs(blocks: list[int], least_run: int) -> int:
 
 @functools.cache
 def _glibc() -> Any:
-    """None for another C library. Calls keep the GIL, as they are short and many."""
+    """The C library if it is glibc, or else None. Calls keep the GIL, as they are short and many."""
     libc = ctypes.PyDLL(None)
     if not hasattr(libc, "malloc_trim"):
         return None

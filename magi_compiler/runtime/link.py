@@ -1,4 +1,4 @@
-"""The one way from a program, fresh or stored, to something that can be called."""
+"""Linking: turning a program, freshly compiled or loaded, into something that can be called."""
 
 import builtins
 import marshal
@@ -37,7 +37,7 @@ class Variant:
 
     @property
     def is_alive(self) -> bool:
-        """A variant that is tied to an object can never fit again once that object is gone."""
+        """Whether all the objects that the guards are tied to still exist. If not, it can never match again."""
         return all(each() is not None for each in self.referents)
 
 
@@ -51,7 +51,7 @@ class Linker:
     checks: Checks | None
 
     def link_glue(self, glue: Glue) -> LinkedGlue:
-        """Every piece is tried before a failure is raised, so that one compile can replace all that fail."""
+        """Load the glue's pieces. All are tried before raising, so that one compile can replace all that fail."""
         loaded, failures = {}, []
         for name in glue.entries:
             try:
@@ -63,7 +63,7 @@ class Linker:
         return LinkedGlue(glue, loaded.__getitem__, self.config, self.checks)
 
     def link(self, program: Program, roots: Sequence[Any]) -> Variant:
-        """Raises `bind.Mismatch`, before any piece is loaded, if the program does not fit these roots."""
+        """Link a program for these roots. Raises `bind.Mismatch`, before loading any piece, if it does not fit."""
         binding = bind.bind(program.guards, roots, self.dependencies)
         instructions, weights = binding.instructions, program.guards.weights
         if self.config.guard_mode == "unsafe_inputs_only":

@@ -33,7 +33,7 @@ _SECONDS_BETWEEN_REVIEWS = 5.0
 
 
 class Reviews:
-    """Says when to give back the memory that has not been needed: after both enough uses and enough time.
+    """Triggers a review that frees unused memory, once both enough uses and enough time have passed.
 
     So faulting it in again costs little beside the work done meanwhile, and a server that is seldom called keeps it.
     """
@@ -111,7 +111,7 @@ class Arenas:
 
 
 def _new_arena(size: int) -> Arena:
-    """It has room to grow, as the next call of a decoding loop needs. Pages that are never touched cost nothing."""
+    """Map an arena with a quarter to spare, as a decoding loop's next call needs. Untouched pages cost nothing."""
     unit = _HUGE_PAGE if size >= _HUGE_PAGE else 2**16
     size = -(-(size + size // 4) // unit) * unit
     try:
@@ -133,16 +133,16 @@ class _Block:
         self._own_references = self._references()
 
     def _references(self) -> tuple[int, int]:
-        """From tensors, and from Python, where the caller may hold the storage without any tensor."""
+        """The storage's reference counts from tensors and from Python, where it may be held without any tensor."""
         return storage_users(self.storage), sys.getrefcount(self.storage)
 
     def is_free(self) -> bool:
         return self._references() == self._own_references
 
     def is_as_new(self) -> bool:
-        """Its holder may have resized it, moved it to shared memory, or fixed its size by showing it to NumPy.
+        """Whether the storage can be reused: not resized, moved to shared memory, or fixed in size by NumPy.
 
-        Or a cache may be waiting for its end, to drop what was made from its contents.
+        Nor may it have a weak reference, by which a cache waits to drop what was made from its contents.
         """
         storage = self.storage
         is_in_place = (storage.nbytes(), storage.data_ptr()) == (self.size, self.address)
@@ -164,7 +164,7 @@ class Recycler:
         reviews.listeners.append(self._review)
 
     def empty(self, sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Stands in for the function by which generated code allocates."""
+        """Allocate a tensor. This replaces `empty_strided_cpu` in generated code."""
         self._reviews.count()
         size = math.prod(sizes) * dtype.itemsize
         if size < LARGE_BYTES or not self._lock.acquire(blocking=False):
@@ -195,7 +195,7 @@ class Recycler:
         return tensor
 
     def _has_room_for(self, size: int) -> bool:
-        """Calls of many different sizes would otherwise each leave their blocks behind."""
+        """Whether another block may be kept. Without a limit, calls of many sizes would each leave theirs behind."""
         if self.held + size > _MOST_RECYCLED_BYTES:
             return False
         used = sum(block.size for block in itertools.chain(*self.blocks.values()) if not block.is_free())
@@ -207,7 +207,7 @@ class Recycler:
         self.held = sum(kind[0] * len(blocks) for kind, blocks in self.blocks.items())
 
     def forget_all(self) -> None:
-        """A block that is in use lives on. The collector may call this at any point, even inside `empty`."""
+        """Drop all blocks; those in use live on. The garbage collector may call this anywhere, even inside `empty`."""
         if self._lock.acquire(blocking=False):
             try:
                 self.blocks, self.held, self._most_used = {}, 0, 0
@@ -234,7 +234,7 @@ arenas, recycler = Arenas(_reviews), Recycler(_reviews)
 
 
 def give_back() -> None:
-    """Let go of all that is kept for later calls, as a variant has gone. Other variants take anew what they need."""
+    """Free all the memory kept for later calls, when a variant is collected. Other variants allocate again."""
     arenas.idle.clear()
     recycler.forget_all()
 

@@ -26,7 +26,7 @@ class Arithmetic(NamedTuple):
 
 
 class Storage(NamedTuple):
-    """The first storages are the piece's inputs and then its constants."""
+    """A block of memory or a Python object. A plan's first storages are the piece's inputs, then its constants."""
 
     dtype: str | None  # None if it is not known to be a tensor
     bytes: int  # a register
@@ -35,7 +35,7 @@ class Storage(NamedTuple):
 
 
 class Value(NamedTuple):
-    """None, an integer, a storage's own object, or a view of a storage."""
+    """An operand or result of a step: None, an integer, a storage's own object, or a view of a storage."""
 
     kind: int
     storage: int

@@ -20,7 +20,7 @@ INTERFACE_VERSION = 1
 
 @functools.cache
 def native_runner() -> Any:
-    """The extension module, or None."""
+    """The native runner's extension module, or None if it is not available."""
     return load_extension("magi_compiler._runner", INTERFACE_VERSION, "runner")
 
 
@@ -31,7 +31,10 @@ def load_plan(
     sites: Mapping[str, PieceSite],
     twin: PieceFunction,
 ) -> PieceFunction:
-    """`scope` has the globals of the generated code. `twin` is that code, for integers that a register cannot hold."""
+    """Make the native runner for a plan, where `scope` has the globals of the generated code.
+
+    `twin` is that code as a Python function, the fallback for integers that a register cannot hold.
+    """
     return native_runner().Runner(  # type: ignore[no-any-return]
         steps.inputs,
         tuple(scope[name] for name in steps.constants),

@@ -17,7 +17,7 @@ from magi_compiler.runtime.script import Script
 class CaptureFacts(NamedTuple):
     """What a CUDA graph must know of a piece's call, or of the whole glue. Inputs are given by position."""
 
-    lasting: list[int]  # those that outlive the call, such as weights
+    lasting: list[int]  # the inputs that outlive the call, such as weights
     written: list[int]
     obstacle: str  # why it cannot be captured, or empty
 
@@ -50,7 +50,7 @@ class KeptRow(NamedTuple):
 
 
 class Outline(NamedTuple):
-    """What only the report reads. It is no part of a program's identity."""
+    """A program's structure, for the report only. It is no part of the program's identity."""
 
     reason: str  # why it was traced
     rows: list[OutlineRow]
@@ -65,7 +65,7 @@ class ServedOps(NamedTuple):
 
 
 class Glue(NamedTuple):
-    """What stands for a whole graph: a script that calls the pieces and the ops between them, in order."""
+    """The replacement for a whole graph: a script that calls the pieces and the ops between them, in order."""
 
     script: Script
     pieces: list[str]  # the entry names of the distinct pieces
@@ -79,7 +79,7 @@ class Glue(NamedTuple):
 
     @property
     def entries(self) -> list[str]:
-        """The names of all that it needs from the cache."""
+        """The names of all the cache entries that the glue needs."""
         return self.pieces if self.served is None else [*self.pieces, self.served.entry]
 
     def to_json(self) -> dict[str, Any]:
@@ -107,7 +107,7 @@ class Bytecode(NamedTuple):
 
     code: bytes  # marshalled
     globals: dict[str, Reference]
-    constants: list[tuple[int, Reference]]  # by index, those that marshal cannot hold
+    constants: list[tuple[int, Reference]]  # by index, the constants that marshal cannot hold
 
 
 @dataclass(frozen=True, eq=False)

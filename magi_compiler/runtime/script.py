@@ -10,7 +10,7 @@ from magi_compiler.fingerprint.references import Reference, references_from_json
 
 
 class Group(NamedTuple):
-    """A container of operands. A dict's items are its keys and values in turn."""
+    """A container of operands. A dict's items are its keys and values, alternating."""
 
     kind: str  # "tuple", "list", "dict", "slice", or the global name of a named tuple's class
     items: Sequence["Operand"]
@@ -21,7 +21,7 @@ Operand = Union[int, str, Group]  # noqa: UP007 (it is evaluated, and names a fo
 
 
 class CallPiece(NamedTuple):
-    """The piece takes a list, which it empties. So an input that `frees` names can be freed while the piece runs."""
+    """A call of a piece. It empties its argument list, so the inputs in `frees` can be freed while it runs."""
 
     results: Sequence[int]
     call: int  # its position among the glue's calls
@@ -67,7 +67,7 @@ class Leave(NamedTuple):
 
 
 class Free(NamedTuple):
-    """Follows the last use of these values."""
+    """Deletes these values, after their last use."""
 
     args: Sequence[int]
 
@@ -94,7 +94,7 @@ class Script(NamedTuple):
 
     @classmethod
     def from_json(cls, data: Any, live: Sequence[Any] = ()) -> "Script":
-        """Raises TypeError, ValueError or KeyError for data of another form."""
+        """Parse a stored script. Raises TypeError, ValueError or KeyError if it is malformed."""
         inputs, rows, names = data
         return cls(int(inputs), [_instruction(*row) for row in rows], references_from_json(names), live)
 

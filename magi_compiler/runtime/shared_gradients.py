@@ -26,7 +26,7 @@ def unshared(of_inputs: Sequence[Any], of_outputs: Sequence[Any], stays_inside: 
 
 
 def _start_of(gradient: Any) -> int:
-    """The address of its storage. A Python object for the storage would stop autograd from adding to it in place."""
+    """The address of a gradient's storage, or 0. A Python storage object would stop autograd adding to it in place."""
     if not has_memory(gradient) or not (address := gradient.data_ptr()):
         return 0
     return int(address - gradient.storage_offset() * gradient.element_size())

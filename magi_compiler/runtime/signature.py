@@ -20,7 +20,7 @@ _PASSED: dict[Any, str] = {
 
 
 class Signature:
-    """The roots of a call are the function and then one value for each of its parameters."""
+    """Binds a call's arguments to its roots: the function, and then one value for each of its parameters."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function

@@ -13,7 +13,7 @@ from magi_compiler.runtime.script import CallFunction, CallMethod, GetItem, Grou
 
 
 def load_subgraph(stored: str) -> GraphModule:
-    """`stored` is a script as JSON. A plain function would not do, since some of these ops go through the nodes."""
+    """Rebuild a GraphModule from a script's JSON. A function would not do, as some of these ops walk the nodes."""
     script = Script.from_json(json.loads(stored))
     names = {name: references.resolve(each, ()) for name, each in script.names.items()}
     root, graph = torch.nn.Module(), Graph()

@@ -1,4 +1,4 @@
-"""All that the runtime asks of a GPU. The tests put a simulator in its place."""
+"""The runtime's whole interface to a GPU. The tests replace it with a simulator."""
 
 import ctypes
 import functools
@@ -16,7 +16,7 @@ from magi_compiler._torch import captures
 from magi_compiler.containers import tensors_in
 from magi_compiler.runtime.cuda.pool import Arena, Pool
 
-Stream = Literal["compute", "copy"]  # the first is whichever stream is current
+Stream = Literal["compute", "copy"]  # "compute" is whichever stream is current
 _FOR_EVERY_DEVICE = 1  # cudaHostRegisterPortable
 _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
 
@@ -38,7 +38,7 @@ class Device:
         return self._side if name == "copy" else torch.cuda.current_stream(self.where)
 
     def compute_stream(self) -> Any:
-        """Equal for two calls that run on the same stream."""
+        """The current stream, as a value that compares equal for two calls on the same stream."""
         return self._stream("compute")
 
     def holds(self, tensor: Tensor) -> bool:
@@ -48,7 +48,7 @@ class Device:
         return tensor.is_pinned()
 
     def pin(self, tensor: Tensor) -> bool:
-        """Pin its storage where it lies, and say whether the driver allowed that.
+        """Pin the tensor's storage in place, and return whether the driver allowed that.
 
         `pin_memory` would copy it, away from the tensors that share it, into a size rounded up to a power of two.
         """
@@ -61,14 +61,14 @@ class Device:
         return True
 
     def allocate(self, count: int, dtype: torch.dtype) -> Tensor:
-        """In the order of the compute stream: its earlier work may still be using the memory."""
+        """Allocate a buffer on the compute stream, whose earlier work may still be using that memory."""
         return torch.empty(count, dtype=dtype, device=self.where)
 
     def free(self, buffer: Tensor) -> None:
-        """Marks the last use. Torch takes the memory back, in that same order, when the last reference goes."""
+        """Mark a buffer's last use. Torch frees it, in the compute stream's order, when the last reference goes."""
 
     def upload(self, buffer: Tensor, pinned: Tensor) -> None:
-        """On the copy stream."""
+        """Start an asynchronous copy from pinned memory, on the copy stream."""
         with torch.cuda.stream(self._side):
             buffer.copy_(pinned, non_blocking=True)
 
@@ -96,7 +96,7 @@ class Device:
             return function(inputs)
 
     def prepare_to_capture(self) -> None:
-        """A capture cannot use the memory that the warm-up has left free."""
+        """Empty the allocator's cache, since a capture cannot use the memory that the warm-up left there."""
         with _capture_lock:
             torch.cuda.synchronize(self.where)
             torch.cuda.empty_cache()
@@ -104,7 +104,7 @@ class Device:
     def capture(
         self, function: Callable[[list[Any]], Sequence[Any]], inputs: list[Any], pool: Pool
     ) -> tuple[Sequence[Any], Callable[[], None]]:
-        """The outputs, which hold nothing yet, and what fills them. Raises RuntimeError if the host would wait."""
+        """Capture a CUDA graph; return its unfilled outputs and its replay. A host sync raises RuntimeError."""
         with _capture_lock, torch.cuda.device(self.where):
             arena, pool.arena = pool.arena or Arena(_new_stream(), torch.cuda.graph_pool_handle()), None
             graph = torch.cuda.CUDAGraph()
@@ -149,7 +149,7 @@ def _unpin(address: int, owner: int) -> None:
 
 @contextmanager
 def _without_cached_casts() -> Iterator[None]:
-    """Autocast would free those of its weights as its block ends."""
+    """Turn off autocast's cache of cast weights, which it would free under a graph as its block ends."""
     caches_casts = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
@@ -160,10 +160,10 @@ def _without_cached_casts() -> Iterator[None]:
 
 @functools.cache
 def find(name: str) -> Device | None:
-    """None for a device that has neither CUDA graphs nor a copy stream."""
+    """The `Device` for a device name, or None if it is not CUDA and so has neither graphs nor a copy stream."""
     return Device(torch.device(name)) if name.startswith("cuda") else None
 
 
 def of_call(args: Sequence[Any], kwargs: dict[str, Any]) -> Device | None:
-    """The first such device that one of the arguments is on."""
+    """The `Device` of the first CUDA tensor among the arguments, if there is one."""
     return next(filter(None, (find(str(tensor.device)) for _, tensor in tensors_in((args, kwargs)))), None)

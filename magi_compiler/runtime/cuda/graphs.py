@@ -1,8 +1,8 @@
 """Replaying each piece of a call, or the whole call, as a CUDA graph. Either is a *step*.
 
 A graph reads and writes fixed addresses. The steps of one call are captured together, as a *chain*, so each reads the
-outputs of the earlier ones where they lie. `placement` says which of the call's inputs are read in place too. All else
-is copied into buffers of ours, and the call's outputs are copied out.
+outputs of the earlier ones in place. `placement` says which of the call's inputs are read in place too. All else
+is copied into static input buffers, and the call's outputs are copied out.
 """
 
 import threading
@@ -22,18 +22,18 @@ from magi_compiler.runtime.cuda.pool import Layout, Outputs, Pool
 from magi_compiler.runtime.functions import PieceFunction
 from magi_compiler.runtime.program import CaptureFacts
 
-_SIZES_REMEMBERED = 1024  # of those seen once
+_SIZES_REMEMBERED = 1024  # how many warmed-up input sizes are remembered
 
 _pools: "weakref.WeakValueDictionary[Device, Pool]" = weakref.WeakValueDictionary()
 
 
 @dataclass
 class _Capture:
-    """Of one step. Its inputs are given by position."""
+    """The CUDA graph of one step. Its inputs are given by position."""
 
-    addresses: dict[int, int]  # of those that it reads in place, where the chain has not checked them
-    sizes: dict[int, Any]  # of the others that the chain has not checked
-    buffers: dict[int, Tensor]  # for those that are copied
+    addresses: dict[int, int]  # of the inputs that it reads in place, where the chain has not checked them
+    sizes: dict[int, Any]  # of the inputs that the chain has not checked
+    buffers: dict[int, Tensor]  # for the inputs that are copied
     spared: set[int]  # the earlier outputs that it does not overwrite
     outputs: Outputs
     replay: Callable[[], None]
@@ -41,11 +41,11 @@ class _Capture:
 
 @dataclass
 class _Chain:
-    """The call's inputs are given by position."""
+    """The CUDA graphs of all the steps of one call, for one size. The call's inputs are given by position."""
 
-    addresses: dict[int, int]  # of those that it reads in place
-    storages: "list[weakref.ref[torch.UntypedStorage]]"  # likewise
-    buffers: dict[int, Tensor] = field(default_factory=dict)  # for those that are copied once for all steps
+    addresses: dict[int, int]  # of the inputs that it reads in place
+    storages: "list[weakref.ref[torch.UntypedStorage]]"  # of the same inputs
+    buffers: dict[int, Tensor] = field(default_factory=dict)  # for the inputs that are copied once for all steps
     captures: dict[int, _Capture] = field(default_factory=dict)  # by step
 
 
@@ -55,7 +55,7 @@ class Recorder:
     def __init__(
         self, whole: CaptureFacts, steps: list[tuple[str, CaptureFacts]], device: Device, limit: int, notes: list[str]
     ) -> None:
-        """`steps` are named. `limit` bounds the number of chains."""
+        """Record `steps`, each a name with its facts, in at most `limit` chains."""
         self._whole, self._steps, self._device, self._limit, self._notes = whole, steps, device, limit, notes
         self._pool, self._placement = _pools.setdefault(device, Pool()), Placement(whole.written)
         self._chains: dict[Any, list[_Chain]] = {}  # by size, the newest last
@@ -115,7 +115,10 @@ class Recorder:
         return outputs
 
     def _has_grown(self, size: Any, inputs: Sequence[Any]) -> bool:
-        """As a KV cache does that is concatenated. Each length would be captured, and the cache copied in and out."""
+        """Whether the last call's output came back at a new size, as a concatenated KV cache does.
+
+        Each length would need its own capture, and the cache would be copied in and out.
+        """
         last_size, returned = self._last
         given = {id(each.untyped_storage()) for each in inputs if memory.address_of(each)}
         return size != last_size and any(id(each()) in given for each in returned)
@@ -140,7 +143,7 @@ class Recorder:
         return outputs
 
     def _has_room(self) -> bool:
-        """A chain goes when a tensor that it reads in place has."""
+        """Whether another chain fits the limit, after dropping any that reads a freed tensor in place."""
         alive = {
             size: [x for x in all_ if all(each() is not None for each in x.storages)]
             for size, all_ in self._chains.items()
@@ -160,11 +163,11 @@ class Recorder:
             self._inputs = {id(each): at for at, each in enumerate(inputs)} if doing == self._capture_step else {}
             return self._pool.taken_out(run(*inputs))
         finally:
-            self._pool.on_loan()  # which lets go of a capture's own outputs
+            self._pool.on_loan()  # called to release the capture's own outputs
             self._pool.last_use = self._device.record("compute")
 
     def _warm_up_step(self, number: int, function: PieceFunction, args: list[Any]) -> Sequence[Any]:
-        """Kernels load and libraries set themselves up on a first call, which a capture does not allow."""
+        """Run a step uncaptured, to load kernels and initialise libraries. Give up on it if it aliases its inputs."""
         inputs = list(args)
         outputs = self._device.warm_up(function, args)
         given = [each for each in inputs if isinstance(each, Tensor)]
@@ -203,7 +206,7 @@ class Recorder:
         return self._replay(number, capture, args, outputs)
 
     def _replay_step(self, number: int, function: PieceFunction, args: list[Any]) -> Sequence[Any]:
-        """An op between two steps may do something else than it did at the capture."""
+        """Replay a step, or run it uncaptured if an op between steps has changed its inputs or kept an output."""
         capture = self._chain.captures.get(number)
         if (
             capture is None
@@ -229,7 +232,7 @@ class Recorder:
         return self._pool.lend(capture.outputs, owners)
 
     def _buffer(self, place: Any, like: Tensor) -> Tensor:
-        """All captures share these, as only one call runs at a time."""
+        """A static input buffer laid out like `like`. All captures share them, since only one call runs at a time."""
         key = (place, tensors.span(like), like.dtype)
         with torch.inference_mode(False):  # a later call may be made outside it
             if key not in self._pool.buffers:
@@ -254,7 +257,10 @@ def _fill(buffer: Tensor, value: Tensor) -> None:
 
 
 def _size_of(value: Any) -> Any:
-    """A step that takes any other kind of tensor is not captured."""
+    """What must match for a replay: a plain tensor's shape and strides, or a non-tensor's value.
+
+    Other tensors give None, since a step that takes one is never captured.
+    """
     if not isinstance(value, Tensor):
         return value
     return (value.shape, value.stride()) if tensors.has_memory(value) else None

@@ -1,4 +1,4 @@
-"""Which inputs a CUDA graph reads where they lie. The others are copied into buffers before each replay."""
+"""Choosing a CUDA graph's static inputs, which it reads in place. The others are copied in before each replay."""
 
 import collections
 import weakref
@@ -16,7 +16,7 @@ _CALLS_WAITED = 2  # for a large input to come again, such as a new request's ca
 
 
 class Placement:
-    """It sees the calls of one variant that no capture fits. An input lasts if an earlier one had its storage."""
+    """Picks static inputs from the calls that no capture fits. An input "lasts" if an earlier one had its storage."""
 
     def __init__(self, written: Sequence[int]) -> None:
         self._written = set(written)
@@ -28,7 +28,7 @@ class Placement:
         self._met.update(each.untyped_storage() for each in inputs if tensors.has_memory(each))
 
     def choose(self, inputs: Sequence[Any], before: Mapping[int, int]) -> list[int] | None:
-        """The positions of those to read in place, or None to run this call uncaptured.
+        """The positions of the inputs to read in place, or None to run this call uncaptured.
 
         `before` has the address of each input that the latest capture of this size reads in place.
         """

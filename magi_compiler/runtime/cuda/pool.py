@@ -1,4 +1,4 @@
-"""The memory that a device's CUDA graphs share, and the loan of a replay's outputs to the code that follows it."""
+"""The memory pool that a device's CUDA graphs share, and the borrowed outputs: tensors that point into it."""
 
 import threading
 import weakref
@@ -13,7 +13,7 @@ from magi_compiler._torch import memory
 
 
 class Layout(NamedTuple):
-    """A tensor, apart from its storage."""
+    """A tensor's metadata, without its storage."""
 
     dtype: torch.dtype
     extents: tuple[Any, ...]  # offset, sizes and strides
@@ -31,7 +31,7 @@ class Layout(NamedTuple):
 
 
 class Outputs:
-    """Where a capture's outputs lie. It holds none of that memory, so later captures can use it again."""
+    """The addresses and layouts of a capture's outputs. It holds no memory, so later captures can reuse that."""
 
     def __init__(self, outputs: Sequence[Any]) -> None:
         self._values = [None if isinstance(each, Tensor) else each for each in outputs]
@@ -55,7 +55,7 @@ class Outputs:
 
 class _Loan(NamedTuple):
     storage: "weakref.ref[torch.UntypedStorage]"
-    owner: Any  # during the call that captures, what keeps the next capture out of this memory
+    owner: Any  # the owning tensor, held during the capturing call so that the next capture avoids this memory
 
 
 @dataclass(eq=False)
@@ -74,7 +74,7 @@ class Arena:
 
 @dataclass(eq=False)
 class Pool:
-    """A replay may overwrite all of it, except the outputs that were still in use when it was captured."""
+    """A device's CUDA graph memory. A replay may overwrite all of it but the outputs in use when it was captured."""
 
     lock: threading.RLock = field(default_factory=threading.RLock)
     is_in_use: bool = False  # by a call of the thread that holds the lock
@@ -95,7 +95,7 @@ class Pool:
         return set(self._loans)
 
     def taken_out(self, values: Sequence[Any]) -> tuple[Any, ...]:
-        """With a copy in place of each tensor that is on loan."""
+        """Return the values with each borrowed output replaced by a copy that owns its memory."""
         lent = [each for each in values if memory.address_of(each) in self._loans]
         if not lent:
             return tuple(values)

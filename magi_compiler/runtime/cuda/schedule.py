@@ -45,14 +45,14 @@ def residents(
 
 
 def fixed_starts(sizes: Sequence[int]) -> list[int]:
-    """Each copy starts as soon as the turn that was sent weights `DISTANCE` copies earlier does."""
+    """A fixed look-ahead: each copy starts when the turn that received weights `DISTANCE` copies earlier begins."""
     loaded = [turn for turn, size in enumerate(sizes) if size]
     behind = [bisect.bisect_left(loaded, turn) - DISTANCE for turn in range(len(sizes))]
     return _within([loaded[index] if index >= 0 else 0 for index in behind], sizes, sum(sizes))
 
 
 def latest_starts(sizes: Sequence[int], seconds: Sequence[float], bandwidth: float) -> list[int]:
-    """Each copy starts as late as it can without making any turn wait longer than the earliest starts would."""
+    """A measured schedule: each copy starts as late as it can while no turn waits longer than with early starts."""
     earliest = _within([0] * len(sizes), sizes, _WINDOW * max(sizes))
     begins = timeline(earliest, sizes, seconds, bandwidth)
     reached = [0.0, *(begin + length for begin, length in zip(begins, seconds, strict=True))]
@@ -65,7 +65,7 @@ def latest_starts(sizes: Sequence[int], seconds: Sequence[float], bandwidth: flo
 
 
 def timeline(starts: Sequence[int], sizes: Sequence[int], seconds: Sequence[float], bandwidth: float) -> list[float]:
-    """When each turn begins."""
+    """The simulated time at which each turn begins."""
     reached, begins, copied = [0.0], [], 0.0
     for turn, start in enumerate(starts):
         if sizes[turn]:
@@ -76,7 +76,7 @@ def timeline(starts: Sequence[int], sizes: Sequence[int], seconds: Sequence[floa
 
 
 def _within(starts: Sequence[int], sizes: Sequence[int], limit: int) -> list[int]:
-    """Put copies off until no more than `limit` bytes are held at once, and never all of them."""
+    """Delay copies so that no more than `limit` bytes, and never all the weights, are held at once."""
     limit = min(limit, sum(sizes) - 1)
     before = [0, *itertools.accumulate(sizes)]
     return [

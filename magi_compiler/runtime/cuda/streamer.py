@@ -1,4 +1,4 @@
-"""Bringing weights from the host ahead of their turn. `schedule` decides; this carries it out.
+"""Prefetching offloaded weights to the GPU before their turn (a piece or op), as `schedule` has decided.
 
 A weight is either in pinned host memory or on the device, never in both. So every write to it is seen.
 """
@@ -49,14 +49,14 @@ class Streamer:
     config: OffloadConfig
     are_weights_frozen: bool  # or else the caller may write to one after its copy for the next call has begun
     calls: int = 0
-    ahead: tuple[Any, dict[int, _Copy]] | None = None  # the next call's first copies by turn, after their key
+    ahead: tuple[Any, dict[int, _Copy]] | None = None  # a key, and the next call's first copies by turn
     can_pin: bool = True
     timings: _Timings | None = None
     _starts: dict[tuple[int, ...], list[int]] = field(default_factory=dict)
 
     @functools.cached_property
     def last_turn(self) -> int:
-        """Of those that have weights."""
+        """The last turn that uses any weights."""
         return max((at for at, turn in enumerate(self.turns) if turn), default=0)
 
     def begin(self, weights: list[Tensor]) -> "Stream":
@@ -97,13 +97,13 @@ class Streamer:
 
 
 class Stream:
-    """One call. The glue holds it open, and calls `fetch` at the beginning of each turn."""
+    """The prefetching for one call. The glue enters it as a context, and calls `fetch` as each turn begins."""
 
     def __init__(self, streamer: Streamer, weights: list[Tensor]) -> None:
         self.streamer, self.device, self.weights = streamer, streamer.device, weights
         self.turn = -1
         self.copies: dict[int, _Copy] = {}  # by turn
-        self.ahead: dict[int, _Copy] = {}  # likewise, for the next call
+        self.ahead: dict[int, _Copy] = {}  # by turn, prefetched for the next call
         self.marks: list[Any] = []  # timed events: each turn's beginning and end
 
     def __enter__(self) -> None:
@@ -126,11 +126,14 @@ class Stream:
         self.waiting = [turn for turn, wanted in enumerate(self.wanted) if wanted and turn not in self.copies][::-1]
 
     def _ahead_key(self) -> Any:
-        """Torch gives freed memory straight back to the stream that allocated it, so no other may use the copies."""
+        """What must match for the next call to use prefetched copies: the source weights, and the compute stream.
+
+        The stream matters because torch returns freed memory straight to the stream that allocated it.
+        """
         return self.device.compute_stream(), self._first_sources()
 
     def _first_sources(self) -> dict[int, list[Any]]:
-        """The weights of the copies that start with the call, and where they lie."""
+        """The storages of the weights whose copies start with the call, by turn."""
         first = (turn for turn, wanted in enumerate(self.wanted) if wanted and self.starts[turn] == 0)
         parts = {turn: [attributes.plain_parts(self.sources[n]) for n in self.wanted[turn]] for turn in first}
         return {
@@ -172,7 +175,7 @@ class Stream:
                     self.device.free(buffer)
 
     def __exit__(self, kind: Any, *error: Any) -> None:
-        """Once the call returns, its caller may write to the weights. After an error, copies may be under way too."""
+        """Wait for pending copies, since the caller may now write to the weights, and use the timings if measured."""
         self._end_turn()
         if latest := self.ahead or self.copies:
             self.device.wait_on_host(latest[max(latest)].done)
@@ -199,7 +202,7 @@ def _upload(device: Device, sources: dict[int, Tensor], timed: bool) -> _Copy:
 
 
 def _held(weight: Tensor) -> Tensor:
-    """Its memory on the host, even if another thread's call then moves the weight. A wrapper is never moved."""
+    """A reference that keeps the weight's host memory even if another thread moves it. Subclasses are never moved."""
     return weight.detach() if tensors.has_memory(weight) else weight
 
 
@@ -213,7 +216,7 @@ def _bytes(weight: Tensor) -> int:
 
 
 def _with_memory_of_their_own(weights: list[Tensor]) -> set[int]:
-    """Moving another would part it from the tensors that share its storage, or from its wrapper."""
+    """The indices of the weights that can move to the device: plain tensors that have a whole storage to themselves."""
     users = collections.Counter(map(memory.storage_id, weights))
     plain = ((number, each) for number, each in enumerate(weights) if tensors.has_memory(each))
     return {n for n, x in plain if users[memory.storage_id(x)] == 1 and x.untyped_storage().nbytes() == _bytes(x)}
