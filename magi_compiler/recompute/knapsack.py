@@ -16,7 +16,7 @@ _P = TypeVar("_P", bound=Priced)
 
 
 def frontier(choices: Sequence[_P]) -> list[_P]:
-    """From the fastest to the smallest, without those that another beats in both."""
+    """The Pareto frontier of work and bytes, from the fastest choice to the smallest."""
     found: list[_P] = []
     for choice in sorted(choices, key=lambda each: (each.work, each.bytes)):
         if not found or choice.bytes < found[-1].bytes:
@@ -25,7 +25,7 @@ def frontier(choices: Sequence[_P]) -> list[_P]:
 
 
 def fit(menus: Sequence[Sequence[_P]], total: Callable[[list[_P]], int], budget: int) -> list[_P]:
-    """One choice from each menu: the least work found whose `total` fits the budget, or else the smallest of all.
+    """Pick one choice from each menu: the least work found whose `total` fits the budget, or else the smallest.
 
     Memory is given up where a byte costs least. What the last step frees beyond the need is then spent again.
     """

@@ -24,7 +24,7 @@ from magi_compiler.graph import nodes
 from magi_compiler.graph.nodes import value_of
 
 _CHEAP_WORK = 8  # for each element that a cheap op touches
-_OP_WORK = {"plain": _CHEAP_WORK, "boundary": 2**12, "sensitive": 2**30}  # likewise, for ops that we cannot look into
+_OP_WORK = {"plain": _CHEAP_WORK, "boundary": 2**12, "sensitive": 2**30}  # per element, for opaque ops, by kind
 # The work that one kept byte is worth: for speed alone (it is written and read back), by default, and for memory alone.
 _FASTEST, _DEFAULT, _SMALLEST = Fraction(4), Fraction(64), Fraction(2**100)
 _MAX_PLANS = 40
@@ -75,7 +75,7 @@ class PricedGraph:
     """
 
     joint: Joint
-    nodes: list[Node]  # those that do not depend on the incoming gradients, in order
+    nodes: list[Node]  # the nodes that do not depend on the incoming gradients, in order
     costs: dict[Node, tuple[Cost, int]]  # whether each may run again, and the work that it would take
     sizes: dict[Node, int]  # in bytes; a weight counts as 0
     written: set[Node]  # the inputs that may have changed by the time backward runs
@@ -83,7 +83,7 @@ class PricedGraph:
 
 
 def priced(joint: Joint, ends: Ends, op_kinds: Mapping[str, str]) -> PricedGraph:
-    """`op_kinds` gives "plain", "boundary" or "sensitive" for the ops that are not to be judged here."""
+    """Work out each node's size and cost. `op_kinds` marks declared ops as "plain", "boundary" or "sensitive"."""
     members = [node for node in joint.graph.nodes if node not in joint.backward and node.op != "output"]
     weights = {node for node, position in joint.inputs.items() if position in ends.weights - ends.exposed_inputs}
     bases = {output: _base_of(output) for output in joint.outputs}
@@ -103,7 +103,7 @@ def priced(joint: Joint, ends: Ends, op_kinds: Mapping[str, str]) -> PricedGraph
 
 
 def default_plan(graph: PricedGraph) -> SavePlan | None:
-    """Keep what is heavy. None if there is no cut, as when a checkpoint holds an op that must be kept."""
+    """The plan that recomputes only cheap ops. None if there is no cut, as when a checkpoint holds a must-save op."""
     return _solve(graph, _DEFAULT, lambda node: graph.costs[node][0] is Cost.CHEAP)
 
 
@@ -157,7 +157,7 @@ def _solve(graph: PricedGraph, price: Fraction, may_repeat: Callable[[Node], boo
 
 
 def _network(graph: PricedGraph, price: Fraction, may_repeat: Callable[[Node], bool], avoided: set[Node]) -> Any:
-    """A node is an edge, which is cut to keep it. An edge from the source is cut to compute it again."""
+    """The flow network for the min cut. Cutting a node's own edge keeps it; cutting its source edge recomputes it."""
     source, sink = -1, -2
     entry = {node: 2 * order for order, node in enumerate(graph.nodes)}
     network = networkx.DiGraph()
@@ -180,7 +180,7 @@ def _network(graph: PricedGraph, price: Fraction, may_repeat: Callable[[Node], b
 
 
 def _bytes_charged(graph: PricedGraph, node: Node) -> int:
-    """Keeping an input is cheaper than its size, as others may hold it too. A copy is dearer, as it must be made."""
+    """The cost of keeping a node: less than its size for an input, which others may hold too, and more for a copy."""
     if node in graph.exposed:
         return graph.sizes[node] * 9 // 8
     return graph.sizes[node] * 3 // 4 if node.op == "placeholder" else graph.sizes[node]
@@ -233,7 +233,7 @@ def _cost(node: Node, order: int, joint: Joint, op_kinds: Mapping[str, str]) -> 
     if not library.is_op(node.target):  # an item of a tuple, or arithmetic on sizes
         return Cost.CHEAP, 0
     cost, work = _cost_of_op(node, op_kinds)
-    return cost, work + work * order // 10_000  # so that equal products give way one at a time
+    return cost, work + work * order // 10_000  # a tie-break, so that equal products are dropped one at a time
 
 
 def _cost_of_op(node: Node, op_kinds: Mapping[str, str]) -> tuple[Cost, int]:
@@ -266,7 +266,7 @@ def _size(node: Node) -> Any:
 
 
 def _can_be_kept(node: Node) -> bool:
-    """A view would keep all of its base."""
+    """Whether the node's value can be saved for backward. A view cannot, since it would keep all of its base."""
     value = value_of(node)
     if isinstance(value, torch.Tensor):
         return not partition.is_view(node)
@@ -280,7 +280,7 @@ def _reads_data(node: Node) -> bool:
 
 
 def _product_work(node: Node) -> int | None:
-    """For a matrix product, a convolution, or attention without dropout."""
+    """The FLOPs of a matrix product, a convolution or attention without dropout. None for any other op."""
     name, sizes = nodes.name_of(node), []
     for operand in node.args[:2]:
         if isinstance(operand, Node) and nodes.is_tensor(operand):

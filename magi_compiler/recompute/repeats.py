@@ -19,7 +19,7 @@ _watched = _Watched()
 
 @contextmanager
 def watching(ops: frozenset[str]) -> Iterator[None]:
-    """Held around a forward whose backward will run these ops again."""
+    """Watch these ops for use of random numbers, during a forward whose backward will run them again."""
     before, _watched.ops = _watched.ops, ops
     try:
         yield

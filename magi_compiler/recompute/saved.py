@@ -38,7 +38,7 @@ def kept_rows(split: Split, artifacts: Sequence[Artifact]) -> list[KeptRow]:
 
 
 def held_by_piece(split: Split, part: Part, kept: Iterable[tuple[str, int, str, int]]) -> Iterator[Held]:
-    """`kept` has (what, bytes, side, position) for each tensor, as the backend gave them."""
+    """The tensors that a compiled piece keeps, from the backend's (what, bytes, side, position) for each."""
     for what, size, side, position in kept:
         node = None if side == "inner" else (part.inputs if side == "input" else part.outputs)[position]
         storage = split.graph.memory.storage.get(node) if isinstance(node, Node) else None
