@@ -78,7 +78,7 @@ def _sources(target: Any) -> list[Decoration | Target]:
 
 
 def _own_wrappers(target: Any) -> Iterator[Any]:
-    """Those that an object holds, also behind a library's hooks, and those of the parts that were compiled with it."""
+    """The compiled wrappers that an object holds, even behind a library's hooks, or in parts compiled with it."""
     members = getattr(target, "__dict__", {})
     if inspect.isroutine(target) or isinstance(target, functools.partial):
         yield from _behind(target, set()) if hasattr(target, "__wrapped__") else ()
@@ -96,7 +96,7 @@ def _own_wrappers(target: Any) -> Iterator[Any]:
 
 
 def _behind(value: Any, seen: set[int], depth: int = 0) -> Iterator[Any]:
-    """A hook keeps the method that it replaces in a closure, in a partial, or in an object that one of them holds."""
+    """The compiled wrappers that a hook hides in a closure, in a partial, or in an object that one of those holds."""
     if id(value) in seen or depth > _MAX_DEPTH or isinstance(value, type | types.ModuleType | torch.nn.Module):
         return
     seen.add(id(value))

@@ -50,7 +50,7 @@ def report_of(sources: Sequence[Decoration | Target]) -> Report:
 
 
 def _breaks(targets: Sequence[Target]) -> list[BreakReport]:
-    """A break is met once in each function on the way to it."""
+    """One report for each line with a graph break, although every function on the way to it records that break."""
     reports: dict[tuple[str, int], BreakReport] = {}
     for found, in_python in (each for target in targets for each in target.breaks):
         file, line = (found.stack[-1].file, found.stack[-1].line) if found.stack else ("", 0)

@@ -30,7 +30,7 @@ class Report(ReportData):
 
 
 class Reports(dict[str, Report]):
-    """By qualified name. A report holds only plain data, so it keeps no target alive."""
+    """Reports by qualified name. A report holds only plain data, so it keeps no target alive."""
 
     def __init__(self) -> None:
         super().__init__()

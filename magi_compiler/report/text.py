@@ -40,7 +40,7 @@ def render(report: ReportData) -> str:
 
 
 def other_misses(report: ReportData) -> list[str]:
-    """The reasons that did not just lead to a trace, with their counts and the commonest first."""
+    """The reasons for misses that led to no trace, with their counts and the commonest first."""
     counts = collections.Counter(report.miss_counts) - collections.Counter(report.reasons)
     return [reason if count == 1 else f"{reason} ({count} calls)" for reason, count in counts.most_common()]
 
