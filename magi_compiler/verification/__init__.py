@@ -1,4 +1,4 @@
-"""`verify`: run copies of a target compiled and eagerly, compare them, and find the stage at which they part."""
+"""`verify`: run copies of a target compiled and eagerly, compare them, and find the first stage that differs."""
 
 import gc
 from typing import Any

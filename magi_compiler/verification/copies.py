@@ -125,7 +125,7 @@ class Reach:
 
     @contextlib.contextmanager
     def copied(self, convert: Callable[[torch.Tensor], torch.Tensor] | None = None) -> Iterator["Copy"]:
-        """Inside, the variables are bound to copies. `convert` gives the copy of each floating-point tensor."""
+        """Bind the variables to copies for the block. `convert` makes the copy of each floating-point tensor."""
         memo = {key: value for key, value in self._objects.items() if _is_shared(value)}
         tensors = [value for value in self._objects.values() if isinstance(value, torch.Tensor)]
         variables = list(self._variables.values())
@@ -199,7 +199,7 @@ def _is_users(space: type | types.ModuleType) -> bool:
 
 
 def _is_shared(value: Any) -> bool:
-    """Python modules, and handles such as locks, files and sentinels, cannot be copied or must not be."""
+    """Whether a value must be shared and not copied: a Python module, or a handle such as a lock, file or sentinel."""
     if type(value) is object or isinstance(value, types.ModuleType):
         return True
     if is_ours(value) or isinstance(value, (*_CONTAINERS, *_STATEFUL)) or hasattr(type(value), "__deepcopy__"):

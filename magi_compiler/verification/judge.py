@@ -1,4 +1,4 @@
-"""Judging the compiled runs of a whole call."""
+"""Comparing the compiled runs of a whole call with its eager runs."""
 
 import functools
 from typing import Any
@@ -10,7 +10,7 @@ from magi_compiler.verification.runs import Call, Trial, run_eagerly
 
 
 class CallJudge(Judge):
-    """A judge of a whole call, whose eager runs may differ from each other."""
+    """Compares a compiled call with eager, allowing for eager runs that differ from each other."""
 
     def __init__(self, call: Call) -> None:
         super().__init__(functools.partial(run_eagerly, call))
@@ -30,4 +30,4 @@ class CallJudge(Judge):
         return not any(self.differences(self.run(None), is_strict=True))
 
     def is_rounding(self, *arguments: Any) -> bool:
-        return self.is_repeatable and super().is_rounding(*arguments)  # else chance would pass for eager's own error
+        return self.is_repeatable and super().is_rounding(*arguments)  # or randomness would pass for rounding

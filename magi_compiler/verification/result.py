@@ -10,7 +10,7 @@ _SHOWN = 8  # differences
 
 @dataclass(frozen=True, repr=False)
 class Verification:
-    """True if compiled code ran and gave eager's answer. Print it for the details."""
+    """The result of `verify`: true if compiled code ran and gave eager's answer. Print it for the details."""
 
     name: str
     stage: Stage | None = None  # the first that differs

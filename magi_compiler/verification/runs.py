@@ -112,7 +112,7 @@ def _generator_states() -> dict[str, torch.Tensor]:
 
 @contextlib.contextmanager
 def _generators_restored() -> Iterator[None]:
-    """So every run starts from the caller's random state, and the caller keeps it."""
+    """Restore the random generators afterwards, so each run starts from the caller's state and leaves it intact."""
     pythons, numpys = random.getstate(), np.random.get_state()
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     try:

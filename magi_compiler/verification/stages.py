@@ -44,7 +44,7 @@ class _Step:
 
 
 def _steps(config: CompileConfig) -> Iterator[_Step]:
-    """In the order in which they are turned on. Those that these settings do not use are left out by the caller."""
+    """The stages to bisect, in the order in which they are turned on. The caller skips any that the config has off."""
     remedy = "Set reuse_layer_traces=False, and report this."
     yield _Step("trace", "the reuse of one layer's trace for the next", remedy, {"reuse_layer_traces": False})
     yield _Step(
@@ -82,7 +82,7 @@ def _steps(config: CompileConfig) -> Iterator[_Step]:
 
 
 def find_fault(call: Call, judge: CallJudge) -> Fault:
-    """The call is known to differ from eager under its own settings."""
+    """Find the stage at fault in a call that is known to differ from eager under its own settings."""
     if not judge.is_repeatable:
         cause = "Two eager runs differ from each other. Look for uninitialised memory, a clock, or an unseeded draw."
         return Fault("eager", cause)
@@ -140,7 +140,7 @@ def _first_wrong_piece(call: Call, judge: CallJudge, config: CompileConfig) -> t
 
 
 def _compile_first(call: Call, config: CompileConfig, count: int) -> tuple[Trial, list[str]]:
-    """Also returns the graph of every piece that the backend was offered."""
+    """Run with only the first `count` pieces compiled. Also returns the graph of each piece offered to the backend."""
     offered: list[str] = []
 
     def derive(backend: Any) -> type[Backend]:

@@ -80,7 +80,7 @@ def _is_decorated(value: Any) -> bool:
 
 
 def _method_to_verify(instance: Any) -> str | None:
-    """None for a callable that has no Python method to compile, such as a partial or a builtin."""
+    """The name of the method to verify, or None for a callable with no Python method, such as a partial or builtin."""
     scopes = [getattr(instance, "__dict__", {}), *map(vars, type(instance).__mro__)]
     names = {name for scope in scopes for name, value in scope.items() if _is_wrapper(value)}
     if len(names) > 1 and "forward" not in names:
@@ -110,7 +110,7 @@ def _as_function(callee: Function) -> Function:
 
 
 def undecorated(value: Any) -> Any:
-    """What a wrapper stands for. Anything else is returned as it is."""
+    """The original function behind a compiled wrapper. Anything else is returned as it is."""
     return value.original if isinstance(value, CompiledFunction | BoundMethod | InstanceMethod) else value
 
 
@@ -132,7 +132,7 @@ def derived_backend(name: str, derive: Callable[[type[Backend]], type[Backend]])
 
 @contextlib.contextmanager
 def uncounted() -> Iterator[None]:
-    """An eager run passes through the user's inner targets, whose reports are not to show it."""
+    """Restore all counts of eager calls afterwards, so that verify's own runs do not show in the user's reports."""
     decorations = live_decorations()
     targets = [target for decoration in decorations for target in decoration.targets]
     all_stats = [each.stats for each in (*decorations, *targets)]
