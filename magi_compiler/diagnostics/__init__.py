@@ -1,1 +1,1 @@
-"""What a target tells of itself as it runs: counts, progress, dumps and the log of shapes."""
+"""Diagnostics of a running target: counters, progress, dumps, and the logs of shapes and misses."""

@@ -36,7 +36,7 @@ class _Wait:
 
 
 class Progress:
-    """Held around one compile. It logs why, and shows the stage once the wait has lasted for `QUIET_SECONDS`.
+    """A context around one compile, which logs why and shows the stage once the wait has lasted `QUIET_SECONDS`.
 
     That is one line that rewrites itself on a terminal, or else a log line every `LOG_SECONDS`.
     """
@@ -119,7 +119,7 @@ def _terminal() -> TextIO | None:
 
 
 def _columns(stream: TextIO) -> int:
-    """`shutil` asks stdout, which may go to a file."""
+    """The width of the stream's terminal. `shutil` alone would ask stdout, which may go to a file."""
     with suppress(AttributeError, OSError, ValueError):
         return os.get_terminal_size(stream.fileno()).columns or shutil.get_terminal_size().columns
     return shutil.get_terminal_size().columns

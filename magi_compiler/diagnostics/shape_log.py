@@ -46,7 +46,7 @@ def check_names(watched: bool | list[str], known: list[str]) -> None:
 
 
 def _be_heard() -> None:
-    """The user asked for these lines, so they show even where logging has not been set up."""
+    """Make this log visible even where logging has not been set up, since the user asked for it."""
     if log.level == logging.NOTSET:
         log.setLevel(logging.INFO)
     if not log.hasHandlers():

@@ -45,7 +45,7 @@ class Stats:
     timeline: list[Stage] = field(default_factory=list)
 
     def spend(self, stage: str, started: float, detail: str = "") -> None:
-        """The time from `started` until now."""
+        """Record the time from `started` until now as spent in this stage."""
         self.timeline.append(Stage(stage, detail or stage, started, time.perf_counter() - started))
         self.seconds[stage] = self.seconds.get(stage, 0.0) + self.timeline[-1].seconds
 
@@ -66,7 +66,7 @@ class Stats:
             self.count_miss(reason, count)
 
     def absorb(self, other: "Stats") -> None:
-        """Add what came later."""
+        """Merge in stats that were gathered later."""
         self.add_counts(other)
         if other.pieces:
             self.pieces, self.unique_pieces = other.pieces, other.unique_pieces

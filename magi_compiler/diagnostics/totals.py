@@ -25,12 +25,12 @@ class Totals:
 class _State:
     lock = threading.RLock()
     living: dict[int, Stats] = {}  # by id
-    collected: list[int] = []  # those that are yet to be moved from `living` to `retired`
+    collected: list[int] = []  # ids that are yet to be moved from `living` to `retired`
     retired = Stats()
 
 
 def count(owner: object, stats: Stats) -> None:
-    """Include these stats from now on. They are let go of some time after their owner is."""
+    """Include these stats from now on. They are retired some time after their owner is collected."""
     with _State.lock:
         _retire()
         _State.living[id(stats)] = stats
@@ -52,7 +52,7 @@ def totals() -> Totals:
 
 
 def _release_the_lock() -> None:
-    """In a forked child, the thread that held it does not exist."""
+    """Replace the lock in a forked child, where the thread that held it does not exist."""
     _State.lock = threading.RLock()
 
 
