@@ -17,7 +17,7 @@ _Run = Callable[[argparse.Namespace], Outcome]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0 on success, 1 for an error or a failed check, 2 for bad usage, and 130 when interrupted."""
+    """Run a command. Returns 0 on success, 1 for an error or failed check, 2 for bad usage and 130 if interrupted."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a tag or a path may have letters that the locale lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     words = list(sys.argv[1:] if argv is None else argv)
@@ -89,7 +89,7 @@ def _add(
 
 
 def _tag(text: str) -> str:
-    """Under an ASCII locale, Python leaves other bytes undecoded. They are most likely UTF-8."""
+    """Decode a tag as UTF-8, since under an ASCII locale Python leaves an argument's other bytes undecoded."""
     return text.encode(errors="surrogateescape").decode(errors="surrogateescape")
 
 

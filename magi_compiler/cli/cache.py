@@ -1,4 +1,4 @@
-"""`magi-compiler cache ...`"""
+"""The commands under `magi-compiler cache`, which list, check, clean and move cache entries."""
 
 import argparse
 import dataclasses
@@ -108,7 +108,7 @@ def show(arguments: argparse.Namespace) -> Outcome:
 
 
 def _needs(sets: frozenset[str]) -> str:
-    """Such as `x86-64-v4+avx512bf16`."""
+    """The instruction sets that a program needs, as text such as `x86-64-v4+avx512bf16`."""
     if not sets:
         return "any"
     return "+".join([level, *sorted(sets & cpu.EXTENSIONS)]) if (level := cpu.highest_level(sets)) else "as built"

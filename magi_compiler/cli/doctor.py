@@ -1,4 +1,4 @@
-"""`magi-compiler doctor`"""
+"""`magi-compiler doctor`, which checks the versions, compiler, devices, native extensions and cache."""
 
 import argparse
 import os
@@ -23,7 +23,7 @@ _Finding = tuple[str, str]  # "ok", "warning" or "problem", and what was found
 
 
 def doctor(arguments: argparse.Namespace) -> Outcome:
-    """Fails only for what would stop a compile or a setting from working."""
+    """Run every check. It fails only for what would stop a compile or a setting from working."""
     checks: dict[str, Callable[[], _Finding]] = {
         "magi_compiler": lambda: ("ok", __version__),
         "python": lambda: ("ok", f"{platform.python_version()} on {platform.system()} {platform.machine()}"),

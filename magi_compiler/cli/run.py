@@ -13,7 +13,7 @@ _SITE = str(Path(__file__).with_name("site"))
 
 
 def run(words: Sequence[str]) -> NoReturn:
-    """Become the program, so that its signals, streams and exit code are its own.
+    """Replace this process with the program, so that its signals, streams and exit code are its own.
 
     Each interpreter imports the `sitecustomize` that it finds on `PYTHONPATH`, which child processes inherit.
     """
@@ -27,7 +27,7 @@ def run(words: Sequence[str]) -> NoReturn:
 
 
 def _command(words: Sequence[str]) -> list[str]:
-    """The first word is a script, one of Python's own options such as `-m`, or a program such as `torchrun`."""
+    """The command line for a script, one of Python's own options such as `-m`, or a program such as `torchrun`."""
     first, *rest = words
     if first.startswith("-") or (os.path.exists(first) and not _is_program(first)):
         return [sys.executable, *words]

@@ -43,7 +43,7 @@ class _Loader:
 
 
 def _import_the_hidden_one() -> None:
-    """Python imports only the first `sitecustomize` on its path, and the user or the system may have one too."""
+    """Import the user's or system's `sitecustomize`, which ours hides, since Python imports only the first."""
     here, ours = os.path.dirname(os.path.abspath(__file__)), sys.modules.pop(__name__)
     sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != here]
     try:
