@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """On (batch, tokens, heads, head width)."""
+    """Attention on tensors of shape (batch, tokens, heads, head width)."""
     return F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
 
 
