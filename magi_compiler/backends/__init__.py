@@ -72,7 +72,7 @@ def is_built_in(name: str) -> bool:
 
 
 def identity(name: str) -> str:
-    """For the cache key. The code of the built-in ones is in it already."""
+    """What identifies a backend in the cache key. The key already covers the code of the built-in ones."""
     return repr(name) if name in _BUILT_IN else f"{name!r} #{behaviour(find(name), find(name).version)[:12]}"
 
 

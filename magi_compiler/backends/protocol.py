@@ -33,7 +33,7 @@ class CompileRequest:
         return list((self._examples or self.new_examples()).values)  # the same each time, or guards would be lost
 
     def new_examples(self) -> "Examples":
-        """Start again, and forget what has been assumed so far."""
+        """Make fresh example inputs, forgetting what has been assumed of the sizes so far."""
         from magi_compiler._torch.shapes import Examples
 
         self._examples = Examples(self.piece.examples, self.piece.symbols)
@@ -53,7 +53,7 @@ class Backend(abc.ABC):
         self.config, self.tuner = config, tuner
 
     def supports(self, node: "Node") -> bool:
-        """Whether it can compile this node of Dynamo's graph. The others run eagerly, between pieces."""
+        """Whether the backend can compile this node of Dynamo's graph. The others run eagerly, between pieces."""
         return True
 
     @abc.abstractmethod
@@ -66,7 +66,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def load(self, saved: Any) -> Callable[..., Sequence[Any]]:
-        """From what `save` returned, a function that takes the piece's inputs and returns a tuple of its outputs."""
+        """Turn what `save` returned into a function from the piece's inputs to a tuple of its outputs."""
 
     def custom_ops_in(self, compiled: Any) -> Collection[str]:
         """The custom ops that the compiled code calls besides those of the graph, such as the ops of a backward."""
@@ -84,9 +84,9 @@ class Backend(abc.ABC):
         return False
 
     def session(self) -> AbstractContextManager[None]:
-        """Held from the start of the trace until the last piece is saved."""
+        """A context that is open from the start of the trace until the last piece is saved."""
         return nullcontext()
 
     def recomputations(self, piece: CompileRequest) -> "list[SavePlan]":
-        """The ways in which it could keep less for backward, its default first. The pick arrives as `Piece.keep`."""
+        """The plans for what the piece keeps for backward, the default first. The choice arrives as `Piece.keep`."""
         return []

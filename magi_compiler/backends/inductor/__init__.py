@@ -1,1 +1,1 @@
-"""The default backend. `backend` and `load_call` do not import Inductor, so a warm start may use them."""
+"""The default backend, Inductor. `backend` and `load/`, but for `torch_loader`, run without importing Inductor."""

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class InductorBackend(Backend):
-    """Compiles through an `InductorCompiler`, and loads each piece by its form: bare calls, or a bundle."""
+    """Compiles through an `InductorCompiler`, and loads each piece according to the form in which it was stored."""
 
     takes_list = True
 
@@ -43,7 +43,7 @@ class InductorBackend(Backend):
         return self._compiler.compile(piece)
 
     def compile_attention(self) -> "Pending | None":
-        """What `ServedOps` needs. None if there is no C++ compiler."""
+        """Build the attention kernel for use inside custom ops (`ServedOps`). None if there is no C++ compiler."""
         return self._compiler.compile_attention()
 
     def start_matrix_kernels(self, dtypes: Collection[torch.dtype]) -> None:

@@ -81,7 +81,7 @@ class Pending:
 
     @property
     def is_portable(self) -> bool:
-        """Whether it takes its GPU from its inputs, and has no code for the host's CPU."""
+        """Whether the piece takes its GPU from its inputs, and has no code for the host's CPU."""
         calls = [self.artifact.code[name] for name in ("call", "forward", "backward") if name in self.artifact.code]
         has_binaries = bool(self.builds or self.kernel_libraries)
         return bool(calls) and not has_binaries and all(each["gpu"] and each["gpu"]["inputs"] for each in calls)
@@ -100,9 +100,9 @@ class Pending:
 class InductorCompiler:
     """The compiling half of `InductorBackend`, which makes one on first use and passes its calls on.
 
-    A piece takes one of three forms. A bare call is Inductor's generated function alone, which loads without Inductor.
-    For training there are two, forward and backward, which an autograd function of ours joins. A bundle is what torch
-    serialises, with AOTAutograd's wrappers, and serves the pieces that need those.
+    A piece takes one of three forms. For inference it is Inductor's generated `call` alone (`BareCall`), which loads
+    without Inductor. For training it is two of them, forward and backward, which an autograd function of ours joins.
+    A piece that needs AOTAutograd's wrappers is a bundle: what torch itself serialises.
     """
 
     def __init__(self, config: CompileConfig) -> None:
@@ -223,7 +223,7 @@ def _generate(request: CompileRequest, module: torch.fx.GraphModule, is_bundle: 
 
 
 def _hold_to_traced_layouts(module: torch.fx.GraphModule, piece: Piece) -> None:
-    """Inductor lays an output out as the op's decomposition does, which need not be as the op itself does."""
+    """Force the outputs into their traced layouts. Inductor follows an op's decomposition, whose layout may differ."""
     output = module.graph.find_nodes(op="output")[0]
     results, values = list(output.args[0]), list(map(nodes.value_of, piece.outputs))
     storages = Counter(map(shapes.storage_id, nodes.tensors_in([*piece.examples, *values])))
@@ -269,7 +269,7 @@ def _libraries_for(extensions: frozenset[str], *operations: type) -> "dict[str, 
 
 
 def _as_bare_call(request: CompileRequest, config: CompileConfig) -> Pending | None:
-    """None if the piece needs AOTAutograd's wrappers or Inductor's loader."""
+    """Compile a CPU inference piece to a standalone `call`, or return None if it is another kind or cannot be one."""
     piece = request.piece
     if not _is_cpu_inference(piece):
         return None
@@ -308,7 +308,7 @@ def _run_passes(graph: torch.fx.Graph, config: CompileConfig) -> None:
 
 
 def _contexts(piece: Piece) -> list[str]:
-    """The generated code has its casts built in, and calls `out=` kernels that autograd would refuse."""
+    """The contexts to run generated code in: no autocast, as its casts are built in, and no grad, for `out=` calls."""
     tracks_grad = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in piece.examples)
     return [
         *([_WITHOUT_AUTOCAST] if any(map(torch.is_autocast_enabled, ("cpu", "cuda"))) else []),
@@ -317,7 +317,7 @@ def _contexts(piece: Piece) -> list[str]:
 
 
 def _with_autograd(request: CompileRequest, config: CompileConfig) -> Pending:
-    """Inductor runs once, as for a bundle, since only its result shows whether the piece needs to be one."""
+    """Compile through AOTAutograd, then store the result in the lightest form that it turns out to allow."""
     piece = request.piece
     plan: SavePlan | None = None
     read = set(range(len(piece.examples)))
@@ -351,7 +351,7 @@ def _with_autograd(request: CompileRequest, config: CompileConfig) -> Pending:
 
 
 def _store_gpu_inference(artifact: Artifact, piece: Piece, generated: _Generated) -> bool:
-    """False if it is no such piece, or needs AOTAutograd's wrappers or Inductor's loader."""
+    """Store a GPU inference piece. False if it is not one, or needs AOTAutograd's wrappers or Inductor's loader."""
     bare = generated.compiled.bare_call(len(piece.examples), len(piece.outputs))
     if bare is None or bare.gpu is None or not _takes_plain_tensors(piece):
         return False
@@ -362,7 +362,7 @@ def _store_gpu_inference(artifact: Artifact, piece: Piece, generated: _Generated
 
 
 def _store_bare_pair(artifact: Artifact, piece: Piece, generated: _Generated) -> bool:
-    """False if forward and backward need AOTAutograd's wrappers or Inductor's loader."""
+    """Store forward and backward as standalone calls. False if they need AOTAutograd or Inductor's loader."""
     pair = generated.compiled.bare_pair(len(piece.examples), len(piece.outputs))
     if pair is None or not _takes_plain_tensors(piece):
         return False
@@ -381,7 +381,7 @@ def _store_bare_pair(artifact: Artifact, piece: Piece, generated: _Generated) ->
 
 
 def _recipe(piece: Piece, read: set[int], config: CompileConfig) -> rerun.Recipe:
-    """`read` has the positions of the inputs on which the outputs depend."""
+    """What a double backward needs to rerun the piece. `read` has the positions of inputs that affect its outputs."""
     effects, written = list(map(effects_of, piece.graph.nodes)), piece.written_inputs()
     opaque = [each for each in effects if each.is_opaque]
     ops = {op for each in opaque for op in each.ops if getattr(op, "namespace", None) not in ("aten", "prims")}

@@ -1,4 +1,4 @@
-"""A private folder for the files of a compile, which goes when the process does."""
+"""A private folder for the files of a compile, which is removed when the process exits."""
 
 import fcntl
 import functools
@@ -29,7 +29,7 @@ def _root(pid: int) -> str:
 
 
 def _remove_abandoned(parent: Path) -> None:
-    """A process that is killed, as the workers of a pool are, cannot remove its own folder."""
+    """Remove the old scratch folders of dead processes, such as a pool's workers, which are killed and cannot."""
     for folder in parent.glob(f"{_PREFIX}*"):
         with suppress(OSError):
             status = folder.lstat()
@@ -56,7 +56,7 @@ def temporary_folder() -> Iterator[str]:
 
 
 def new_folder() -> str:
-    """Empty, so that nothing an earlier compile left can be mistaken for a result."""
+    """Make an empty scratch folder, so that nothing an earlier compile left can be mistaken for a result."""
     try:
         if not os.path.isdir(_root(os.getpid())):  # a cleaner of temporary files has been here
             _root.cache_clear()

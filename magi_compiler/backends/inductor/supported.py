@@ -36,13 +36,13 @@ def _is_computed_differently(node: Node) -> bool:
 
 
 def _is_a_view_of_windows(node: Node) -> bool:
-    """A write to a view from `unfold` is traced as a sum over the windows, which clears what lies outside them."""
+    """Whether the node is a view from `unfold`. A write to one is traced as a sum that clears what no window covers."""
     bases = (each for each in node.all_input_nodes if storages_of(each) & storages_of(node))
     return torch.ops.aten.unfold.default in effects_of(node).ops or any(map(_is_a_view_of_windows, bases))
 
 
 def _has_a_scalar_out_of_range(node: Node) -> bool:
-    """ATen refuses to fill float16 with -1e9, say, or to raise an integer to a negative power. Inductor converts it."""
+    """Whether ATen would refuse a scalar that Inductor converts, such as -1e9 for float16 or a negative int power."""
     given: list[Any] = [*node.args, *node.kwargs.values()]
     scalars = [each for each in given if type(each) is int or (type(each) is float and math.isfinite(each))]
     ops = effects_of(node).ops

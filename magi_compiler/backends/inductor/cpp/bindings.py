@@ -153,7 +153,7 @@ def module_source(kernels: Sequence[Kernel]) -> str:
 
 
 def light_module_source(kernels: Sequence[Kernel]) -> str | None:
-    """The same with the header in `LIGHT_FOLDER` in place of torch's. None if a kernel includes more of torch."""
+    """Like `module_source`, with our light header in place of torch's. None if a kernel includes more of torch."""
     if any(generated.CPP_HEADER not in line for line in _includes(kernels)):
         return None
     body = _definitions(kernels)
@@ -200,7 +200,7 @@ def _sharing_errors(source: str) -> str:
 
 
 def catch_in_workers(source: str) -> str:
-    """A failed bounds check throws, and an exception that leaves an OpenMP loop kills the process. Catch it inside."""
+    """Catch exceptions, as from a failed bounds check, inside each OpenMP loop. One that escapes kills the process."""
     if generated.CPP_CHECK not in source:
         return source
     lines = source.split("\n")

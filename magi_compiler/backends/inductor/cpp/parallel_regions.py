@@ -27,7 +27,7 @@ _FIXED_COUNT = re.compile(rf"({re.escape(generated.FIXED_THREAD_COUNT)})\d+;")
 
 
 def for_any_thread_count(source: str) -> str:
-    """A template with a buffer for each of ATen's threads must count them on each call, or it would overrun them."""
+    """Make a template read the thread count on each call, or more threads would overrun its per-thread buffers."""
     source, replaced = _FIXED_COUNT.subn(r"\1at::get_num_threads();", source)
     if "at::get_thread_num()" in source and not replaced:
         raise CompileError(
@@ -38,7 +38,7 @@ def for_any_thread_count(source: str) -> str:
 
 
 def threaded_by_size(source: str) -> str:
-    """A region whose loops are not understood is left as it is."""
+    """Make each parallel region use threads only for large work. One whose loops are not understood is left as is."""
     lines, variables = source.split("\n"), _variables(source)
     for start, pragma in enumerate(lines):
         closer = " " * _indent(pragma) + "}"

@@ -1,4 +1,4 @@
-"""Building kernels with the C++ compiler, side by side and behind the caller's back."""
+"""Building kernels with the C++ compiler, in parallel and in the background."""
 
 import dataclasses
 import functools
@@ -85,7 +85,7 @@ _needed_torchs_header = threading.Event()
 
 
 def _forget_the_parents_builds() -> None:
-    """A forked child cannot wait for its parent's processes or threads."""
+    """Forget the builds in a forked child, which cannot wait for its parent's processes or threads."""
     _headers.clear()
     _kernel_libraries.clear()
 
@@ -94,7 +94,7 @@ os.register_at_fork(after_in_child=_forget_the_parents_builds)
 
 
 def is_header_worthwhile() -> bool:
-    """Most kernels do without it, so on a small machine it is built only once one has needed it."""
+    """Whether to precompile torch's header. Most kernels do without it, so a small machine waits until one needs it."""
     return cores() >= _CORES_TO_SPARE or (cores() > 1 and _needed_torchs_header.is_set())
 
 
@@ -105,7 +105,7 @@ def start_header(command: CompilerCommand) -> None:
 
 
 def abandon_headers() -> None:
-    """Stop those that are not ready. A compiler left running would stall the OpenMP threads of the first calls."""
+    """Stop unfinished header builds. A compiler left running would stall the OpenMP threads of the first calls."""
     for command, header in list(_headers.items()):
         if not header.is_ready():
             _headers.pop(command).stop()
@@ -126,7 +126,7 @@ def _build_module(command: CompilerCommand, kernels: Sequence[Kernel]) -> bytes:
 
 
 def _build_lightly(command: CompilerCommand, kernels: Sequence[Kernel]) -> bytes | None:
-    """None if a kernel needs more than the light header has, which only the compiler can tell."""
+    """Build with the light header, or return None if a kernel needs more, which only the compiler can tell."""
     if (text := bindings.light_module_source(kernels)) is None:
         return None
     try:
@@ -180,7 +180,7 @@ def _knows_flag(compiler: str, flag: str) -> bool:
 
 
 def _build_kernel_library(command: CompilerCommand, source: Path) -> "Future[bytes]":
-    """An earlier build serves, unless it was interrupted.
+    """Start building one of our kernel libraries, or reuse an earlier build unless that was interrupted.
 
     Inductor's arithmetic flags are left out. Our exponential, for one, rounds by adding and subtracting a constant,
     which a compiler that may reassociate would remove.
@@ -238,9 +238,9 @@ def _run_compiler(
 
 
 def _linking(command: CompilerCommand, folder: Path) -> Sequence[str]:
-    """Reading the symbols of torch's libraries takes the linker as long as a small module takes to compile.
+    """The linker's arguments, with an empty stub of the same name in place of torch's libraries.
 
-    So it gets an empty library of the same name. The real one, which needs all the others, is loaded with torch.
+    Reading their symbols takes as long as compiling a small module. The real ones are loaded with torch anyway.
     """
     if sys.platform != "linux" or f"-l{PYTHON_LIBRARY}" not in command.linking:
         return command.linking
@@ -254,7 +254,7 @@ def _linking(command: CompilerCommand, folder: Path) -> Sequence[str]:
 
 
 def _run(arguments: Sequence[str], folder: Path, output: str) -> "subprocess.CompletedProcess[str]":
-    """If the process ignores SIGCHLD or reaps all its children, every exit code reads as 0. So the output decides."""
+    """Run the compiler. No output counts as failure, as exit codes read 0 if SIGCHLD is ignored or children reaped."""
     result = subprocess.run(
         arguments, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
     )

@@ -22,11 +22,11 @@ from magi_compiler.runtime.plan import Plan
 from magi_compiler.runtime.program import Artifact
 
 LIBRARY_MODULE = "magi_kernels"
-KERNEL_LIBRARY = "kernel library "  # before the name of a registered kernel's source, among an artifact's files
+KERNEL_LIBRARY = "kernel library "  # prefix of the name of a kernel library among an artifact's files
 _CLOSE_ON_EXEC = 1  # Linux's MFD_CLOEXEC
 
 _kernels: dict[str, Callable[..., None]] = {}  # by the digest of their source and build flags
-_addresses: dict[str, int] = {}  # of their entry points for native callers, likewise
+_addresses: dict[str, int] = {}  # of the kernels' entry points for native callers, by the same key
 
 
 def load_call(artifact: Artifact, tuner: Tuner) -> PieceFunction:

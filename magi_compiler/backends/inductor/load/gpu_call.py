@@ -21,7 +21,7 @@ _MOST_VIEWS = 4096  # for a piece, whose layers each have a few weights
 
 
 def load_gpu_call(artifact: Artifact, call: Mapping[str, Any], tuner: Tuner) -> PieceFunction:
-    """`call` is one of the artifact's generated functions. Its C++ libraries must have been loaded."""
+    """Load `call`, one of the artifact's generated functions. Its C++ libraries must have been loaded."""
     gpu = call["gpu"]
     # A user's Triton kernel gets only an address, and may read the gaps between a view's elements too.
     copy = _copy_of_span if any(each["written"] is None for each in gpu["kernels"].values()) else _copy
@@ -43,7 +43,7 @@ def load_gpu_call(artifact: Artifact, call: Mapping[str, Any], tuner: Tuner) -> 
 
 
 def _view_keeper() -> Callable[..., torch.Tensor]:
-    """Its views own no memory, so each is right for whichever input lies at its address, and keeps no old one alive."""
+    """A cache of views by address. They own no memory, so each fits any input at its address and keeps none alive."""
     kept: dict[tuple[int, int], torch.Tensor] = {}
 
     def kept_view(number: int, base: torch.Tensor, sizes: Any, strides: Any, offset: int) -> torch.Tensor:
@@ -69,7 +69,7 @@ def _copy_of_span(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def _realigned(function: PieceFunction, args: list[Any], gpu: Mapping[str, Any], copy: Any) -> Sequence[Any]:
-    """Kernels load 16 bytes at a time, so a view that starts elsewhere is copied."""
+    """Call the function on aligned copies of misaligned inputs, since kernels load 16 bytes at a time."""
     given = {at: args[at] for at in gpu["inputs"] if args[at].data_ptr() % cuda_launch.ALIGNMENT}
     copies = {at: copy(tensor, tensor.device) for at, tensor in given.items()}
     for position, each in copies.items():

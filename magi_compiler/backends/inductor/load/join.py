@@ -46,16 +46,16 @@ class Joined:
         return CompiledPiece.apply(*inputs, self)[:-1]  # type: ignore[no-any-return]
 
     def _cut_off_unreached(self, inputs: list[Any]) -> None:
-        """Or backward would go on into the history of `x` where the piece uses only `x.detach()`, and free it."""
+        """Detach inputs that get no gradient (used only as `x.detach()`), or backward would free their history."""
         cut = [position for position in self.convention.unreached if inputs[position].grad_fn is not None]
         if len(cut) < sum(isinstance(each, Tensor) and each.requires_grad for each in inputs):
             for position in cut:
                 inputs[position] = inputs[position].detach()
 
     def count_writes(self, saved: list[Tensor], inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        """Have each saved tensor count the writes to the input or output whose memory it shares, if there is one.
+        """Give each saved tensor the version counter of the input or output whose memory it shares, if there is one.
 
-        A view that generated code makes has a count of its own, so autograd would miss such a write.
+        A view that generated code makes has its own counter, so autograd would miss a write to that memory.
         """
         visible = [*inputs, *outputs]
         for index, place in self._find_owners(saved, inputs, visible) if self._owners is None else self._owners:
@@ -64,7 +64,7 @@ class Joined:
             saved[index] = alias
 
     def _find_owners(self, saved: list[Tensor], inputs: Sequence[Any], visible: list[Any]) -> list[tuple[int, int]]:
-        """Generated code aliases alike on every call, so the answer is kept unless this call's inputs blur it."""
+        """Pair saved tensors with the inputs or outputs that they alias. Cached unless aliased inputs blur it."""
         storages = [storage_id(each) if isinstance(each, Tensor) else None for each in visible]
         given = set(map(id, inputs))
         made = {index: storage_id(each) for index, each in enumerate(saved) if id(each) not in given}
@@ -75,7 +75,7 @@ class Joined:
 
 
 class CompiledPiece(torch.autograd.Function):
-    """Takes the piece's inputs and then its `Joined`. Returns its outputs and then an empty tensor, the anchor.
+    """A piece's autograd function, from its inputs and its `Joined` to its outputs and an empty tensor, the anchor.
 
     The anchor is saved, so that backward has a tensor whose history is this step, without keeping any output alive.
     """
@@ -145,7 +145,7 @@ def _form(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def _as_saved(tensor: Tensor, saved_as: tuple[Any, ...]) -> Tensor:
-    """A saved-tensor hook may give back the same values in another layout, which the kernels would misread."""
+    """The tensor in the layout in which it was saved. A saved-tensor hook may return another, which kernels misread."""
     if _form(tensor) == saved_as:
         return tensor
     sizes, strides, dtype, device = saved_as
@@ -173,7 +173,7 @@ def _as_expected(gradient: Tensor | None, layout: GradientLayout, output_as: tup
 
 
 def _is_plain(gradient: Tensor) -> bool:
-    """Autograd also passes on sparse tensors, lazy negations and conjugates, and zeros that have no memory."""
+    """Whether a gradient is plain dense memory: not sparse, lazily negated or conjugated, or zeros with no memory."""
     if generated.is_batched(gradient):
         raise BackwardError(
             "Code that Inductor compiled cannot take a batch of gradients, as vmap, is_grads_batched and "

@@ -27,18 +27,18 @@ _ATTENTION_KERNELS = {
 
 
 class CannotRerun(Exception):
-    """The message is the reason, as a clause."""
+    """Raised when a piece cannot be run again op by op. The message is the reason, as a clause."""
 
 
 class Recipe(NamedTuple):
-    """What running a piece again takes, as plain data. Inputs are given by position."""
+    """What is needed to run a piece again, as plain data. Inputs are given by position."""
 
     obstacle: str  # why it may not run twice, or empty
     written: list[int]
-    overwritten: list[int]  # those among them on whose earlier values the outputs depend
-    exposed: list[int]  # those that may be the caller's alone, and that backward does not need
+    overwritten: list[int]  # the written inputs on whose earlier values the outputs depend
+    exposed: list[int]  # the inputs that perhaps only the caller holds, and that backward does not need
     has_budget: bool
-    draws: bool
+    draws: bool  # whether it has random ops
     autocast: dict[str, str]  # the dtype for each kind of device where it is on
     attention: list[str]  # the kernels that are allowed
 
@@ -131,7 +131,7 @@ class Rerun:
 
 
 def _generator_states(inputs: Sequence[Any]) -> dict[torch.Generator, Tensor] | None:
-    """Those of the CPU and of the inputs' GPUs. None during a CUDA graph's capture, when they cannot be read."""
+    """The random states of the CPU and the inputs' GPUs. None during CUDA graph capture, when they cannot be read."""
     generators = [torch.default_generator]
     if torch.cuda.is_initialized():
         if torch.cuda.is_current_stream_capturing():

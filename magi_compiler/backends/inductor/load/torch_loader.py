@@ -48,7 +48,7 @@ def load_bundle(artifact: Artifact, tuner: Tuner) -> PieceFunction:
 
 
 def _with_eagers_gradients(function: Callable[..., Any], results_fed: list[list[int]], *inputs: Any) -> Sequence[Any]:
-    """Call the piece, and hook AOTAutograd's step so that its gradients are None or apart where eager's are.
+    """Call the piece, and hook AOTAutograd's step so that its gradients are None or unaliased where eager's are.
 
     That step has other results than the piece: the new values of inputs, and bases in place of their views.
     `results_fed` has, for each tensor input, the positions in `[*outputs, *inputs]` of the values that it leads to.
@@ -71,7 +71,7 @@ def _corrected(results_fed: list[list[int]], behind: dict[int, int], of_inputs: 
 
 
 def _folder_for(artifact: Artifact) -> AbstractContextManager[str]:
-    """Torch writes the generated code to files in order to import it. Only GPU kernels read theirs again later."""
+    """A folder for the generated code that torch imports. It is kept for GPU kernels, which read their files later."""
     has_triton = any(generated.DEFINES_TRITON_KERNEL in text for text in artifact.texts.values())
     keeps_files = torch.cuda.is_initialized() or has_triton
     return nullcontext(scratch.new_folder()) if keeps_files else scratch.temporary_folder()

@@ -49,7 +49,7 @@ def attention_ops(artifact: Artifact, tuner: Tuner) -> dict[str, Callable[..., A
 
 
 def watching_repeats(artifact: Artifact, function: PieceFunction) -> PieceFunction:
-    """If backward runs some of the user's ops again, forward must see that they draw no random numbers."""
+    """Wrap forward to check that the custom ops that backward will run again use no random numbers."""
     ops = frozenset(artifact.code["repeated_ops"])
     return functools.partial(_watched, ops, function) if ops else function
 

@@ -1,4 +1,4 @@
-"""One of a piece's Triton kernels on one device. It picks among its stored cubins on its first real call."""
+"""Launching a piece's Triton kernels, each of which is autotuned among its stored cubins on its first call."""
 
 import functools
 import math
@@ -17,7 +17,10 @@ _ROUNDS = 5
 
 
 class TritonSite:
-    """Generated code calls `run`, with the device current. Made-up operands could trip an assert on the device."""
+    """One Triton kernel on one device. Generated code calls `run`, with that device current.
+
+    It is autotuned on the real operands, since made-up ones could trip an assert on the device.
+    """
 
     def __init__(self, stored: Mapping[str, Any], files: Mapping[str, bytes], tuner: Tuner) -> None:
         self._stored, self._files, self._tuner = stored, files, tuner
@@ -36,7 +39,7 @@ class TritonSite:
         self._launcher(name or names[0])(*args, stream=stream)
 
     def _fastest(self, names: list[str], args: Sequence[Any], stream: int) -> str | None:
-        """None if they cannot be timed now. Each run starts from copies of what the kernel writes to."""
+        """The fastest cubin, or None during a capture. Each timing starts from copies of what the kernel writes to."""
         if torch.cuda.is_current_stream_capturing():
             return None
         try:

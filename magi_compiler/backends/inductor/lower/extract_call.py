@@ -25,13 +25,13 @@ class ExtractedCall:
 
     source: str
     kernels: dict[str, str]  # the key of each kernel, by the name that the source calls it
-    sites: dict[str, list[str]]  # [kind, options] of each call site, likewise
+    sites: dict[str, list[str]]  # [kind, options] of each call site, by its name in the source
     plan: Plan | None  # the same steps, for the native runner
     around_plan: str | None  # the source of a `run` that calls the runner as `planned`, if there is more to do
 
 
 def extract(bare: BareCall, key_of: KeyOf, contexts: Sequence[str], tune_convolutions: bool) -> ExtractedCall | None:
-    """None if `call` needs something that only Inductor's own loader provides."""
+    """Extract `call` for CPU inference, with call sites and a plan. None if it needs Inductor's own loader."""
     if (module := _parse(bare, key_of)) is None:
         return None
     sites: dict[str, list[str]] = {}
@@ -45,7 +45,7 @@ def extract(bare: BareCall, key_of: KeyOf, contexts: Sequence[str], tune_convolu
 
 
 def extract_whole(bare: BareCall, key_of: KeyOf, contexts: Sequence[str], is_backward: bool) -> ExtractedCall | None:
-    """Likewise for training or for a GPU, with neither call sites nor a plan. Only a backward checks its inputs."""
+    """Like `extract`, for training or a GPU, with neither call sites nor a plan. Only a backward checks its inputs."""
     if (module := _parse(bare, key_of)) is None:
         return None
     body, provided, first = module.body, {*module.kernels, *bare.constants}, []
@@ -112,7 +112,7 @@ def _inputs(body: list[ast.stmt]) -> set[str]:
 
 
 def _without_input_checks(body: list[ast.stmt]) -> list[ast.stmt]:
-    """The guards and the glue have already checked the layout of every input."""
+    """Drop the checks of the inputs' layouts, which the guards and the glue have already made."""
     inputs = _inputs(body)
     for block in (statement for statement in body if isinstance(statement, ast.With)):  # which selects a GPU
         block.body = [statement for statement in block.body if _checked_name(statement) not in inputs]
@@ -120,7 +120,7 @@ def _without_input_checks(body: list[ast.stmt]) -> list[ast.stmt]:
 
 
 def _with_sites(body: list[ast.stmt], sites: dict[str, list[str]], tune_convolutions: bool) -> list[ast.stmt]:
-    """Give each matrix product a callee of its own. What our linear kernels return needs no check."""
+    """Replace our ops, and convolutions if tuned, with call sites. Our ops' results lose their layout checks."""
     results = set()
     for statement in body:
         match statement:

@@ -21,13 +21,13 @@ class _ForAnyDevice(ast.NodeTransformer):
         return node
 
     def visit_Assign(self, node: ast.Assign) -> ast.AST | None:
-        """`alignment_check` takes the place of each copy that Inductor makes for a misaligned input."""
+        """Drop Inductor's copies of misaligned inputs, which `alignment_check` replaces."""
         is_aligning = isinstance(node.value, ast.Call) and ast.unparse(node.value.func) == cuda_launch.ALIGNS
         return None if is_aligning else self.generic_visit(node)
 
 
 def for_any_device(body: list[ast.stmt]) -> list[ast.stmt] | None:
-    """With a name in place of the device's index. None if the code selects a device or a stream in another way."""
+    """Replace the device index with a variable. None if the code selects a device or a stream in another way."""
     module = _ForAnyDevice().visit(ast.Module(body, []))
     for node in ast.walk(module):
         if isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value.startswith("cuda:"):
@@ -39,6 +39,6 @@ def for_any_device(body: list[ast.stmt]) -> list[ast.stmt] | None:
 
 
 def alignment_check(positions: list[int]) -> list[str]:
-    """The first lines of the function, for these inputs on the GPU."""
+    """The function's first lines, which divert the call if one of these GPU inputs is misaligned."""
     addresses = " | ".join(f"args[{position}].data_ptr()" for position in positions)
     return [f"if ({addresses}) % {cuda_launch.ALIGNMENT}:", f"    return {REALIGNED}(args)"] if positions else []

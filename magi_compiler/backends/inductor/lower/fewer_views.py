@@ -24,7 +24,7 @@ class _Layout(NamedTuple):
         return list(map(ast.dump, self)) == list(map(ast.dump, other))
 
     def can_replace(self, other: "_Layout") -> bool:
-        """It reaches as far, is empty at the same sizes (an empty tensor has no address), and names no other size."""
+        """Whether it has the other's element count (an empty tensor has no address) and span, and names no new size."""
         return self._extent() == other._extent() and self._names() <= other._names()
 
     def _extent(self) -> tuple[Any, Any]:
@@ -37,7 +37,7 @@ class _Layout(NamedTuple):
 
 
 class _View(NamedTuple):
-    """One that starts where its base does."""
+    """A `reinterpret_tensor` view at offset 0 of its base."""
 
     call: ast.Call
     base: str
@@ -48,7 +48,7 @@ class _View(NamedTuple):
 class _Tensor:
     """What the code does with one tensor, under any of its names."""
 
-    views: list[_View] = field(default_factory=list)  # those that are operands of products
+    views: list[_View] = field(default_factory=list)  # its views that are operands of matrix products
     is_operand: bool = False  # of a product, as it is
     is_addressed: bool = False  # by a kernel, or by any other view
     escapes: bool = False  # to the caller or to an op, which may keep it or change its shape
@@ -56,7 +56,7 @@ class _Tensor:
 
 
 def rewrite(body: list[ast.stmt], kernels: Collection[str]) -> None:
-    """In place. Memory is taken and freed at the same points as before."""
+    """Remove needless views from the statements, in place. Memory is allocated and freed at the same points."""
     tensors = _Uses(body, kernels).tensors
     for statement in _statements(body):
         match statement:

@@ -29,7 +29,7 @@ def plan_call(
     sites: Collection[str],
     constants: Sequence[str],
 ) -> Plan | None:
-    """None if it must run as Python. `kernels` gives the C++ types of each kernel's arguments."""
+    """The plan for `call`, or None if it must run as Python. `kernels` has the C++ types of each kernel's arguments."""
     try:
         return _Planner(layouts, kernels, sites).translate(body, constants)
     except Unplannable:
@@ -113,7 +113,7 @@ class _Planner:
         return list(map(self._index, values))
 
     def _new_object(self, name: str) -> Value:
-        """An input, a constant or what Python returned. Its sizes may name integers that are not yet bound."""
+        """Add a storage for an input, a constant or a Python result. Its sizes may name integers not yet bound."""
         layout = self.layouts.get(name)
         self.storages.append(Storage(layout.dtype if isinstance(layout, BufferLayout) else None, self.zero))
         return Value(plan.WHOLE, len(self.storages) - 1, self.zero)
@@ -149,7 +149,7 @@ class _Planner:
             return None
 
     def _value(self, node: ast.expr) -> Value:
-        """Python computes it, in a step of its own, if need be."""
+        """The value of an expression, computed by a Python step of its own if need be."""
         if (value := self._known(node)) is not None:
             return value
         name = f"value{len(self.steps)}"
@@ -220,7 +220,7 @@ class _Planner:
         self.steps.append(Step(plan.KERNEL, self._indices(operands), callee=name))
 
     def _call_site(self, target: str, name: str, call: ast.Call) -> bool:
-        """False if its operands or results cannot all be described to native code."""
+        """Add a native step for a call site. False if an operand or result cannot be described to native code."""
         groups = [each.elts if isinstance(each, ast.List) else [each] for each in call.args]
         known = [self._known(node) for group in groups for node in group]
         operands = list(filter(None, map(self._with_layout, filter(None, known))))
@@ -314,7 +314,7 @@ def _site_source(args: Sequence[ast.expr], count: int) -> str:
 
 
 def _changes_a_layout(callee: str) -> bool:
-    """Whether it is an op that gives a tensor other sizes or other memory, which the plan's views would not follow."""
+    """Whether the op changes a tensor's sizes or memory in place, which the plan's views would not follow."""
     first, *rest = callee.split(".")
     op: Any = generated.WRAPPER_NAMES.get(first)
     for name in rest:

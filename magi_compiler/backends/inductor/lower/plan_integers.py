@@ -20,7 +20,7 @@ _TYPICAL_SIZE = 64
 
 
 class Integers:
-    """Each method returns a register. `typical` has each one's value for inputs of a middling size."""
+    """Builds a plan's integer registers, returning their numbers. `typical` has each one's value at middling sizes."""
 
     def __init__(self) -> None:
         self.registers: dict[Arithmetic, int] = {}
@@ -56,11 +56,11 @@ class Integers:
         return functools.reduce(functools.partial(self.apply, op), registers)
 
     def total(self, registers: Iterable[int]) -> int:
-        """The constants are added first, so that they fold."""
+        """The sum of the registers, with the constants added first so that they fold."""
         return self.fold(ADD, [self.constant(0), *sorted(registers, key=self.is_constant, reverse=True)])
 
     def span(self, sizes: Sequence[int], strides: Sequence[int], item_size: int) -> int:
-        """At least the bytes from a tensor's first element to the end of its last."""
+        """An upper bound on the bytes from a tensor's first element to the end of its last."""
         lasts = [self.apply(ADD, size, self.constant(-1)) for size in sizes]
         reaches = [self.apply(MULTIPLY, last, stride) for last, stride in zip(lasts, strides, strict=True)]
         elements = self.apply(MAXIMUM, self.total([self.constant(1), *reaches]), self.constant(0))

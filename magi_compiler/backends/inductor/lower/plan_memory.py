@@ -24,7 +24,7 @@ class _Slot:
 def place_buffers(draft: Plan, integers: Integers, buffers: Mapping[int, int], escaping: Collection[int]) -> Plan:
     """The finished plan. `buffers` gives the value of each storage that the piece must provide.
 
-    Those that escape become tensors, since the caller or an unknown op may keep them. The others share the arena.
+    Buffers that escape become tensors, since the caller or an unknown op may keep them. The others share the arena.
     """
     lives = _lives(draft.steps, draft.values)
     storages, steps = list(draft.storages), [step._replace(allocates=[], frees=[]) for step in draft.steps]
@@ -59,14 +59,14 @@ def _lives(steps: Sequence[Step], values: Sequence[Value]) -> dict[int, tuple[in
 
 
 def _start_of_native_run(steps: Sequence[Step], step: int) -> int:
-    """Making a tensor needs the GIL, so it is done at the last point where the runner holds that anyway."""
+    """The first step of this run of native steps. Tensors are allocated there, where the runner still holds the GIL."""
     while step > 0 and steps[step - 1].kind != plan.PYTHON:
         step -= 1
     return step
 
 
 def _slots(typical_bytes: Mapping[int, int], lives: Mapping[int, tuple[int, int]]) -> list[_Slot]:
-    """Each buffer takes the free slot nearest to it in size, and of those the one most likely to be in cache."""
+    """Assign buffers to arena slots. Each takes the free slot nearest in size, and of those the most recently used."""
     slots: list[_Slot] = []
     for storage, size in typical_bytes.items():
         first, last = lives[storage]

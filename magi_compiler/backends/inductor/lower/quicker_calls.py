@@ -1,4 +1,4 @@
-"""Asking for the same calls of libraries in Inductor's `call` for a GPU, in ways that cost the host less."""
+"""Rewriting the library calls in Inductor's `call` for a GPU into equivalent ones that take less host time."""
 
 import ast
 import itertools
@@ -22,7 +22,7 @@ class _Quicker(ast.NodeTransformer):
         return node
 
     def _operand(self, node: ast.expr) -> ast.expr:
-        """A view of an input in a constant layout, such as a transposed weight, depends on nothing but an address."""
+        """Cache a constant-layout view of an input, such as a transposed weight, which depends only on an address."""
         match node:
             case ast.Call(ast.Name(generated.REINTERPRETS), [ast.Name(name) as base, *layout]) if name in self._inputs:
                 if not any(isinstance(each, ast.Name) for part in layout for each in ast.walk(part)):

@@ -12,7 +12,7 @@ from magi_compiler.tensors import flat
 
 
 def add(artifact: Artifact, bare: codegen.BareCall, call: ExtractedCall) -> dict[str, Any]:
-    """Adds its binary data to the artifact's files, and returns the rest."""
+    """Add a generated function's constants and cubins to the artifact's files, and return the rest as JSON data."""
     stored = {"source": call.source, "kernels": call.kernels, "constants": add_constants(artifact, bare), "gpu": None}
     if (gpu := bare.gpu) is None:
         return stored
@@ -28,7 +28,7 @@ def add(artifact: Artifact, bare: codegen.BareCall, call: ExtractedCall) -> dict
 
 
 def add_constants(artifact: Artifact, bare: codegen.BareCall) -> dict[str, tuple[str, str]]:
-    """Adds their bytes to the artifact's files. Returns the file and the layout of each, by its name in the code."""
+    """Add the constants' bytes to the artifact's files. Returns each one's file and layout, by its name in the code."""
     stored = {}
     for name, tensor in bare.constants.items():
         file = f"constant {len(artifact.files)}"
