@@ -31,12 +31,12 @@ class CompiledPieces(NamedTuple):
 
     @property
     def extensions(self) -> set[str]:
-        """The instruction sets, beyond the standard levels, that any of them needs."""
+        """The instruction sets, beyond the x86-64 levels, that any of the artifacts needs."""
         return {name for artifact in self.artifacts.values() for name in artifact.extensions}
 
 
 class _Unsaved(NamedTuple):
-    """What a backend's `compile` returned, which its `save` has yet to see."""
+    """The result of a backend's `compile`, before it has been passed to the backend's `save`."""
 
     backend: Backend
     compiled: Any
@@ -61,7 +61,7 @@ class Building:
         )
 
     def finish(self) -> CompiledPieces:
-        """Wait for the binaries, and store them."""
+        """Wait for the binaries to be built, and store the new artifacts in the cache."""
         artifacts = dict(self.artifacts)
         for number, (name, (backend, compiled, is_storable)) in enumerate(self.unsaved.items(), 1):
             self.context.progress.stage("building kernels", f"of piece {number} of {len(self.unsaved)}")
@@ -77,7 +77,7 @@ class Building:
 
 @contextmanager
 def compiling(pieces: Sequence[Piece], backend: Backend, context: CompileContext) -> Iterator[Building]:
-    """Compiles what is new, and adds what each artifact assumes of sizes to the trace's guards.
+    """Compile the pieces that are not cached, and add each artifact's size assumptions to the trace's guards.
 
     Inside the block the pieces are locked, so that another process waits for them rather than compile them too.
     """

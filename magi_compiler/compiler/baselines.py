@@ -1,4 +1,4 @@
-"""Describing a piece as its baseline, which the check of pieces runs op by op."""
+"""Building a piece's baseline: the op-by-op script that `check_pieces` compares its compiled code with."""
 
 import json
 from collections import Counter
@@ -14,25 +14,25 @@ from magi_compiler.graph.nodes import value_of
 from magi_compiler.graph.piece import Piece
 from magi_compiler.runtime.program import Artifact, Baseline
 
-_LIVE_AT_ONCE = 4  # in inference, about this many of the largest tensor
-_OUTCOMES = 3  # held at once: the baseline's, the compiled one, and one to measure rounding with
+_LIVE_AT_ONCE = 4  # in inference, about this many copies of the largest tensor are alive at once
+_OUTCOMES = 3  # sets of results held at once: the baseline's, the compiled one, and one to measure rounding error with
 
 
 def describe(piece: Piece) -> Baseline:
-    """The baseline, still without its `subject`, which `for_artifact` adds."""
+    """The piece's baseline, without the `subject` that `for_artifact` adds later."""
     inputs, written = piece.graph.find_nodes(op="placeholder"), piece.written_inputs()
     working_bytes = _working_bytes(piece, [inputs[position] for position in written])
     return Baseline(piece.draft.script, len(piece.symbols), written, piece.needs_grad, bool(piece.gpus), working_bytes)
 
 
 def for_artifact(baseline: Baseline, saved: Artifact) -> Baseline:
-    """Tie it to the compiled code, so that no verdict outlives the code that it was reached on."""
+    """Add a digest of the compiled code to the baseline, so that a check's stored result holds only for that code."""
     binaries = (each.hex() for each in (*saved.files.values(), *saved.blobs))
     return baseline._replace(subject=digest(json.dumps([baseline.script.to_json(), saved.code]), *binaries))
 
 
 def _working_bytes(piece: Piece, written: list[Node]) -> str:
-    """A generous formula for the memory that a check takes, in the piece's symbolic sizes t0, t1, ..."""
+    """An overestimate of the bytes that a check takes, as a formula in the piece's symbolic sizes t0, t1, ..."""
     computed = [node for node in piece.graph.nodes if node.op not in ("placeholder", "output") and _allocates(node)]
     inner = [size for node in computed for size in _sizes(node, piece)]
     kept = [*piece.outputs, *written]
@@ -52,9 +52,9 @@ def _needs_grad(node: Node) -> bool:
 
 
 def _sizes(node: Node, piece: Piece) -> list[str]:
-    """The bytes of each tensor that the node makes."""
+    """A formula for the bytes of each tensor that the node makes."""
     made = [(each.dtype.itemsize, *each.shape) for each in nodes.tensors_in(value_of(node)) if not each.is_nested]
-    if nodes.name_of(node) == "flex_attention":  # op by op, it has all its scores in float32
+    if nodes.name_of(node) == "flex_attention":  # run op by op, it materialises all its scores in float32
         query, key = (value_of(each) for each in node.all_input_nodes[:2])
         made.append((4, *query.shape[:-1], key.shape[-2]))
     return [" * ".join(_formula(size, piece) for size in sizes) for sizes in made]

@@ -1,4 +1,4 @@
-"""Turning Dynamo's bytecode into data."""
+"""Serialising the bytecode that Dynamo generates for a trace."""
 
 import builtins
 import dis
@@ -17,7 +17,7 @@ from magi_compiler.runtime.program import Bytecode
 
 
 def store_bytecode(capture: Capture, tree: GuardTree) -> Bytecode:
-    """Objects that the bytecode uses are replaced by references, which `link` resolves."""
+    """Marshal Dynamo's bytecode, replacing the objects that it uses by references for the linker to resolve."""
     references: dict[str, Reference] = {}
     unmarshallable: list[tuple[int, Reference]] = []
     scope = capture.entry.__globals__
@@ -41,7 +41,7 @@ def store_bytecode(capture: Capture, tree: GuardTree) -> Bytecode:
 
 
 def _has_traced_torch_function(capture: Capture) -> bool:
-    """If so, the graph already holds what a subclass does for each op, and running that again would do it twice."""
+    """Whether a `__torch_function__` from outside torch was traced. It is then in the graph, and must not rerun."""
     return any(
         code.co_name == TORCH_FUNCTION and not is_versioned_file(code.co_filename) for code in capture.traced_code
     )

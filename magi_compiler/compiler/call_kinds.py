@@ -1,4 +1,4 @@
-"""Kinds of call. Calls of one kind are taken to break or fail alike, which saves a trace on each."""
+"""Coarse signatures ("kinds") of calls. Calls of one kind are assumed to break or fail alike, which saves traces."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from magi_compiler.fingerprint.digests import digest
 
 
 def kind_of_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
-    """Quick enough to ask on every call."""
+    """A hashable summary of a call: grad mode, keywords, types, dtypes, devices, ranks and flags. Cheap per call."""
     return torch.is_grad_enabled(), *kwargs, *map(_kind, args), *map(_kind, kwargs.values())
 
 
@@ -26,7 +26,7 @@ def _kind(value: Any) -> Any:
 
 
 def single_dims(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
-    """Which dims of the tensor arguments have size 1. Calls that differ in that seldom share a program."""
+    """Which dims of the tensor arguments have size 1. Calls that differ in this seldom share a program."""
     return tuple(tuple(size == 1 for size in shape) for shape in shapes(args, kwargs))
 
 
@@ -36,12 +36,12 @@ def shapes(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[torch.Size, 
 
 
 def particulars(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
-    """What most often sends calls of one kind down different branches: their shapes, numbers and strings."""
+    """A call's shapes, numbers and strings, which most often send calls of one kind down different branches."""
     return *shapes(args, kwargs), *(each for each in (*args, *kwargs.values()) if type(each) in (int, float, str))
 
 
 def describe_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
-    """The kind in another process's terms. It also covers what most often switches a break on or off in a module."""
+    """A digest of the call's kind that is stable across processes. It also covers each module's hooks and flags."""
     modules = [each for value in (*args, *kwargs.values()) if isinstance(value, nn.Module) for each in value.modules()]
     kind = repr(kind_of_call(args, kwargs)).replace("__mp_main__", "__main__")
     return digest(kind, *sorted(set(map(_switches, modules))))

@@ -1,4 +1,4 @@
-"""Wording what guards say as the caller would.
+"""Rewording guard failures with the argument names that the caller sees.
 
 Guards name the parameters of the function's code. Behind a library's decorator, those are only `*args` and `**kwargs`.
 """
@@ -13,7 +13,7 @@ _Parameter = inspect.Parameter
 
 
 def in_terms_of_the_call(text: str, signature: Signature) -> str:
-    """`text` is the reason for a miss, or the name of a value."""
+    """Rewrite mentions of `*args` and `**kwargs` in a miss's reason, or in a value's name, as the caller's names."""
     kinds = dict(zip(signature.kinds, signature.names[1:], strict=True))
     if (name := kinds.get(_Parameter.VAR_KEYWORD)) is not None:
         text = _of_keywords(text, name)
@@ -41,7 +41,7 @@ def _passing(added: list[str], dropped: list[str]) -> str:
 
 
 def _of_positions(text: str, name: str, signature: Signature) -> str:
-    """The names come from the signature that the function shows, which is that of what it wraps."""
+    """Replace `args[i]` by the parameter's name in the signature of the wrapped function."""
     shown = [each.name for each in signature_of(signature.function).parameters.values() if _is_positional(each.kind)]
     before = sum(map(_is_positional, signature.kinds))
     if match := re.fullmatch(rf"len\({name}\): (\d+) -> (\d+)", text):

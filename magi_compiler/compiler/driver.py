@@ -1,4 +1,4 @@
-"""The driver: from a call that no variant fits to a variant that does."""
+"""The compile driver: loading or compiling a variant for a call that none of a target's variants fits."""
 
 import functools
 import logging
@@ -41,14 +41,14 @@ _PART, _FIRST, _FAULTY = "part of the target", "first call", "a faulty piece"
 
 @dataclass(frozen=True)
 class Refusal:
-    """The call is to run eagerly."""
+    """The driver's answer when the call is to run eagerly, with nothing compiled."""
 
     warning: str = ""
 
 
 @dataclass(frozen=True)
 class Deferral:
-    """The call is to run eagerly, while another process compiles it."""
+    """The driver's answer when the call is to run eagerly while a background worker compiles it."""
 
     reason: str
     key: Ingredients
@@ -59,7 +59,7 @@ Found = Variant | Refusal | Deferral | GraphBreak
 
 @forks.waiting_for_imports()
 def handle_miss(miss: Miss, config: CompileConfig, cache: ProgramCache, stats: Stats) -> Found:
-    """Raises `BrokenGraph` at a break that is new, or not accepted."""
+    """Run `load_or_compile` until it gives an answer. Raises `BrokenGraph` at a new or disallowed graph break."""
     cache.forget_failures()
     while True:
         # A new program may take up a stored piece that does not load. The cache offers such a piece only once.
@@ -81,7 +81,7 @@ def handle_miss(miss: Miss, config: CompileConfig, cache: ProgramCache, stats: S
 
 
 def _avoid(miss: Miss, config: CompileConfig, cache: ProgramCache, found: GraphBreak) -> bool:
-    """If the break is a library's set-up, do that now, and store the break so that a restart does it with no trace."""
+    """If a library's lazy set-up caused the break, run it now and return True. The stored break saves a trace."""
     if not set_up.is_cause_of(found):
         return False
     remember_break(miss, config, cache, found)  # first, because the set-up changes the kind of call
@@ -95,7 +95,7 @@ def remember_break(miss: Miss, config: CompileConfig, cache: ProgramCache, found
 def load_or_compile(
     miss: Miss, config: CompileConfig, cache: ProgramCache, stats: Stats, afterwards: ExitStack
 ) -> Found | None:
-    """Look up, trace, split, compile, guard, link and store. None says to start again."""
+    """Look up, trace, split, compile, guard, link and store. Returns None if it has to be run again."""
     marks = dims.marks_for_call(miss.signature.function, miss.dims, miss.args, miss.kwargs) + _inherited_marks(miss)
     key, dependencies = key_of(miss, config), Dependencies()
     may_compile = config.compile_on_miss is True and not config.assert_cache_hit
@@ -165,7 +165,7 @@ def load_or_compile(
 
 
 def _compile_alone(config: CompileConfig, function: Callable[..., Any], dynamic_sizes: frozenset[int]) -> PieceFunction:
-    """A part of a faulty piece, which each call compiles by itself, unchecked and uncached, and then runs."""
+    """Wrap a slice of a faulty piece so that each call compiles and runs it alone, unchecked and uncached."""
     config = config.model_copy(update={**_ALONE, "offload_config": OffloadConfig()})
     signature = Signature(function)
 
@@ -173,7 +173,7 @@ def _compile_alone(config: CompileConfig, function: Callable[..., Any], dynamic_
     def run(args: list[Any]) -> Any:
         roots = signature.bind(*args)
         miss = Miss(signature, roots, tuple(args), {}, (), False, MissLog(_FAULTY), varying_sizes=dynamic_sizes)
-        with no_dispatch_modes():  # the trial's own
+        with no_dispatch_modes():  # those that the check of pieces has entered
             variant = handle_miss(miss, config, ProgramCache(_FAULTY, config), Stats())
             assert isinstance(variant, Variant)
             weights = variant.check(*roots)
@@ -189,9 +189,9 @@ def key_of(miss: Miss, config: CompileConfig) -> Ingredients:
 
 
 def _inherited_marks(miss: Miss) -> list[dims.Mark]:
-    """A part's dims start dynamic where they are as long as a dynamic dim of the target's own call.
+    """Mark a part's dims as dynamic where their size equals that of a dynamic dim of the target's own call.
 
-    Under `dynamic=True` every dim does, in a part or not.
+    Under `dynamic=True` every dim is marked, in a part or not.
     """
     tensors = containers.tensors_in((miss.args, miss.kwargs)) if miss.varying_sizes or miss.dynamic else ()
     return [
@@ -204,7 +204,7 @@ def _inherited_marks(miss: Miss) -> list[dims.Mark]:
 
 
 def _in_users_terms(reason: str, miss: Miss) -> str:
-    """The nearest entry of a tag may be that of another part, or a record of a break, which explains nothing."""
+    """Reword a miss's reason. If the nearest entry is another part's, or a stored break, call it a first call."""
     reason = _FIRST if _PART in reason or graph_breaks.KIND in reason else in_terms_of_the_call(reason, miss.signature)
     return f"{reason}, in {name}" if (name := miss.part or miss.label) else reason
 
@@ -237,7 +237,7 @@ def _refusal(miss: Miss, config: CompileConfig, tag: str, reason: str) -> Refusa
 
 
 def _link_new(program: Program, miss: Miss, linker: Linker, tag: str) -> Variant:
-    """A fresh program is linked exactly as a loaded one is, so its guards are checked too."""
+    """Link a new program exactly as a loaded one is linked, which also checks its guards."""
     try:
         return linker.link(program, miss.roots)
     except Mismatch as mismatch:

@@ -1,6 +1,6 @@
-"""Holding back a fork while another thread imports the compiler.
+"""Delaying a fork while another thread imports the compiler.
 
-The child would have those modules half made, and their import locks held by a thread that it lacks. All else that a
+The child would get half-imported modules, with their import locks held by a thread that it lacks. All else that a
 compile has under way is undone in the child, by `_torch/patches.py`.
 """
 
@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _PATIENCE_SECONDS = 30  # the import may itself be waiting for the thread that forks
-_threads: list[int] = []  # those that are loading or compiling a program
+_threads: list[int] = []  # the threads that are loading or compiling a program
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Keeping Python's collector of cycles away from a compile, and from the import of the compiler."""
+"""Pausing Python's cyclic garbage collector during a compile, and while the compiler is imported."""
 
 import gc
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ _MAX_COLLECTIONS = 5  # a compile's own garbage takes fewer, and other threads m
 
 @contextmanager
 def uncollected() -> Iterator[None]:
-    """What the block makes is there to stay, so it joins the oldest generation without being looked at."""
+    """Disable the collector in the block, then move all objects to the oldest generation without scanning them."""
     with undone(gc.enable if gc.isenabled() else lambda: None):
         gc.disable()
         yield
@@ -22,7 +22,7 @@ def uncollected() -> Iterator[None]:
 
 @contextmanager
 def collected_once() -> Iterator[None]:
-    """Collect cycles at the end and not before.
+    """Disable the collector in the block, and collect the block's cycles at its end.
 
     Nearly all that a trace allocates lives until its end, so earlier passes only cost time. Its cycles keep the
     call's arguments alive. They also hold weak references to the weights, which `swap_tensors` refuses.

@@ -1,4 +1,4 @@
-"""The glue: the script that calls the pieces, and all that the runtime and the report need to know of it."""
+"""Assembling the glue: the script that calls the pieces, and what the runtime and the report need to know of it."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -26,7 +26,7 @@ class GlueScript(NamedTuple):
 
 
 def write(split: Split, streamed: Collection[int] = ()) -> GlueScript:
-    """`streamed` lists the positions of the inputs that are offloaded."""
+    """Write the glue's script and find its dependencies. `streamed` has the positions of the offloaded inputs."""
     draft, turns = write_glue(split, streamed)
     # No piece sees a tensor that was taken apart, but the graph holds what its class does.
     inner = (node for node in split.graph.order if node.meta.get(IS_INNER_TENSOR))
@@ -39,7 +39,7 @@ def write(split: Split, streamed: Collection[int] = ()) -> GlueScript:
 def assemble(
     split: Split, script: GlueScript, pieces: CompiledPieces, reason: str, obstacles: Sequence[str] = ()
 ) -> Glue:
-    """`reason` is why it was traced, and `obstacles` why its program will not be stored, if so."""
+    """Combine the script and the compiled pieces. `reason` is why it was traced; `obstacles`, why it is unstorable."""
     device, distinct = outline.device_of(split), list(pieces.artifacts)
     of_pieces, whole = outline.capture_facts(split, device)
     calls = [

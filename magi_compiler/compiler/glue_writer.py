@@ -1,4 +1,4 @@
-"""Writing the glue: the script that stands for the whole graph, and calls the pieces and the ops between them."""
+"""Writing the glue: the script that replaces the whole graph, and calls the pieces and the ops between them."""
 
 import functools
 import math
@@ -26,9 +26,9 @@ from magi_compiler.runtime.script import STREAM, CallFunction, CallPiece, Enter,
 
 
 def write_glue(split: Split, streamed: Collection[int] = ()) -> tuple[Draft, list[list[int]]]:
-    """The glue, and the weights that each of its turns fetches. `streamed` lists the inputs that are offloaded.
+    """Write the glue, and list the offloaded weights that each of its fetches copies to the device.
 
-    A turn is one piece or op, for which the weights that it uses are brought to the device.
+    `streamed` has the positions of the offloaded inputs. A `turn` is one piece or op, with the fetch before it.
     """
     glue = _GlueWriter(split, streamed)
     glue.begin()
@@ -76,7 +76,7 @@ class _GlueWriter:
 
     @contextmanager
     def turn(self, inputs: Iterable[Input], outputs: list[Node]) -> Iterator[None]:
-        """Inside, the streamed weights behind the inputs stand for their copies on the device."""
+        """Emit the fetch for one piece or op. Inside the block, its offloaded weights refer to their device copies."""
         weights = list(dict.fromkeys(self._weights_behind(inputs))) if self.streamed else []
         on_host = {node: self.values[node] for node in weights}
         if weights or (self.streamed and outputs and not nodes.is_item_access(outputs[0])):
@@ -85,7 +85,7 @@ class _GlueWriter:
             outliving = {self.memory.storage.get(node) for node in outputs}
             for index, node in enumerate(weights):
                 self.values[node] = self.writer.call(operator.getitem, fetched, index)
-                if self.memory.storage[node] in outliving:  # the copy is freed at the next turn
+                if self.memory.storage[node] in outliving:  # the copy is freed at the next fetch
                     self.values[node] = self.writer.call("clone", self.values[node])
         yield
         self.values.update(on_host)
@@ -172,13 +172,13 @@ class _GlueWriter:
         return self.writer.call_with(Made(direct.kernel_caller, (name, devices.pop())), args, kwargs)
 
     def _conform(self, node: Node, origin: str) -> None:
-        """Pieces are compiled for the layouts that tracing predicted, which a kernel need not have returned."""
+        """Emit a call of `conform`, as pieces expect the traced layout and a kernel need not have returned it."""
         example, memory = self.split.moved.get(node, value_of(node)), self.memory
         # In a graph that is not cut, an example may show a later shape, and no piece follows.
         if not (self.graph.is_cuttable and shapes.is_plain_tensor(example) and node in memory.storage):
             return
         is_alias = memory.owner[memory.storage[node]] is not node
-        if is_alias and (memory.is_written(node) or self.roles[node] is Role.GLUE):  # a copy would no longer be one
+        if is_alias and (memory.is_written(node) or self.roles[node] is Role.GLUE):  # a copy would not alias
             return
         for symbol in shapes.symbols_in(example):
             definition = self.graph.definitions.get(symbol)

@@ -34,7 +34,7 @@ _ABOVE_SHARDS = (
 
 
 class BrokenGraph(CaptureError):
-    """The trace met a graph break. Unless the target must be one graph, it catches this and splits its function."""
+    """Raised when a trace meets a graph break. The target catches it and splits its function, if that is allowed."""
 
     def __init__(self, tag: str, found: GraphBreak) -> None:
         super().__init__(
@@ -69,7 +69,7 @@ def may_pass(error: BaseException | None) -> bool:
 
 
 def key_of(miss: Miss, program_key: Ingredients) -> Ingredients:
-    """Under what a break of this call is kept."""
+    """The cache key under which a graph break of this call is stored."""
     code = miss.signature.code
     function = type(miss.signature.function).__qualname__ if code is None else code_digest(code)
     return {**for_any_cpu(program_key), KIND: digest(function, call_kinds.describe_call(miss.args, miss.kwargs))}
@@ -78,7 +78,7 @@ def key_of(miss: Miss, program_key: Ingredients) -> Ingredients:
 def describe(
     code: types.CodeType | None, cause: str, stack: Sequence[traceback.FrameSummary], is_sharded: bool
 ) -> GraphBreak:
-    """`stack` runs from the traced function, whose code is given, to the break."""
+    """Build the `GraphBreak`, with a remedy. `stack` runs from the traced function (`code`) to the break."""
     is_known = code is not None and stack and (stack[0].filename, stack[0].name) == (code.co_filename, code.co_name)
     offset = (stack[0].lineno or 0) - code.co_firstlineno if code and is_known else None
     if code is not None and not stack:

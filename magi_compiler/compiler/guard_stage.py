@@ -1,4 +1,4 @@
-"""The guard stage: writing down what must hold for a trace to be valid, and the bytecode that may then run."""
+"""The guard stage: turning a trace's guards and bytecode into data that can be stored."""
 
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
@@ -26,7 +26,7 @@ class Guarded(NamedTuple):
 def guard(
     miss: Miss, trace: Trace, split: Split, streamed: Mapping[int, str], used: Collection[str], context: CompileContext
 ) -> Guarded:
-    """`used` names the custom ops and functions that the compiled code depends on."""
+    """Translate the trace's guards and bytecode. `used` names the custom ops and functions that the code needs."""
     context.progress.stage("guarding")
     translation = translate(trace.capture, miss.signature.names, miss.roots, streamed)
     # Linking the new program need not call these again, and so cannot fail if one of them is not quite constant.

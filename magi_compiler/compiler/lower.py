@@ -29,7 +29,7 @@ from magi_compiler.recompute.min_cut import SavePlan
 
 
 def split(module: GraphModule, inputs: Sequence[Any], backend: Backend, context: CompileContext) -> Split:
-    """`inputs` holds the real value of each input of the graph, which is changed in place."""
+    """Cut the graph into pieces, changing `module` in place. `inputs` has the real value of each placeholder."""
     for node, value in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
         node.meta[nodes.HAS_NO_MEMORY] = memory.is_zero_tensor(value)
     cut = functools.partial(_cut, module, inputs, backend, torch.is_inference_mode_enabled())
@@ -88,7 +88,7 @@ def _after_passes(piece: Piece, config: CompileConfig) -> Piece:
 
 
 def _within_budget(found: Split, backend: Backend, context: CompileContext, is_strict: bool) -> Split:
-    """With `is_strict`, a piece that the backend declines is an error. Otherwise it keeps what eager does."""
+    """Fit what backward keeps into the budget. A declined piece raises if `is_strict`, or else saves as in eager."""
     known: dict[Any, list[SavePlan]] = {}
 
     def plans_for(piece: Piece) -> list[SavePlan]:

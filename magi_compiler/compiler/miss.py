@@ -1,4 +1,4 @@
-"""What the stages of one compile are given."""
+"""The inputs of one compile: the call that missed, and the context that all stages share."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class Miss:
     roots: Sequence[Any]  # the function, then one value for each of its parameters
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    dims: Sequence[DimSpec]  # those that are to be dynamic
+    dims: Sequence[DimSpec]  # the dims that are to be dynamic
     is_full: bool  # the target has `max_variants` already
     log: MissLog
     accepts_breaks: bool = False

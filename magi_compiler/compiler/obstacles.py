@@ -1,4 +1,4 @@
-"""Wording the reasons why a program cannot be stored, so that each names an object and a line of the user's."""
+"""Messages for obstacles, the reasons why a program cannot be stored. Each names an object and a user's line."""
 
 import functools
 import re
@@ -28,7 +28,7 @@ def _label(value: Any) -> str:
 
 
 def located(obstacle: str, split: Split) -> str:
-    """The obstacle with a line: its own, that of a node that it names, or else the first that the graph has."""
+    """Add a source line to the message if it has none: that of a node that it names, or else the graph's first."""
     if _PLACE.search(obstacle):
         return obstacle
     nodes = list(split.module.graph.nodes)

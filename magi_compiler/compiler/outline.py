@@ -17,7 +17,7 @@ from magi_compiler.runtime.program import CaptureFacts, OutlineRow
 
 
 def rows(split: Split) -> list[OutlineRow]:
-    """One for each piece, and for each op that runs between pieces."""
+    """The report's rows: one for each piece, and one for each op that runs between pieces."""
     found: list[OutlineRow] = []
     for part in split.parts:
         node = part.members[0]
@@ -45,7 +45,7 @@ def device_of(split: Split) -> str:
 
 
 def capture_facts(split: Split, device: str) -> tuple[list[CaptureFacts], CaptureFacts]:
-    """Those of each call of a piece, and those of the whole graph."""
+    """What CUDA graph capture needs to know about each call of a piece, and about the whole graph."""
     obstacle = functools.cache(lambda node: _obstacle(split, node, device))
 
     def facts(members: Sequence[Node], inputs: Sequence[Any]) -> CaptureFacts:
@@ -61,7 +61,7 @@ def capture_facts(split: Split, device: str) -> tuple[list[CaptureFacts], Captur
 
 
 def _beyond_inputs(split: Split, members: Sequence[Node]) -> str:
-    """A replay may get a copy of an input, which has only that input's own elements."""
+    """Why capture is unsafe if an op may read past an input's elements, which a CUDA graph's copy of it lacks."""
     for node in filter(counts_from_the_storage, members):
         if any(storages_of(node.all_input_nodes[0]) & storages_of(each) for each in split.graph.inputs):
             return f"{nodes.name_of(node)} may read more of an input's storage than the input itself"

@@ -19,16 +19,16 @@ from magi_compiler.graph.piece import Piece
 
 
 class PieceKey(NamedTuple):
-    """Where a piece is looked for in the cache, and what that name stands for."""
+    """A piece's cache key, and what the key covers."""
 
     digest: str  # equal for pieces that may share their compiled code
     dependencies: set[str]  # the custom ops, backward functions and classes that it covers
     obstacles: list[str]  # why the piece cannot be stored, if so
-    host: str = ""  # for a GPU, what the digest leaves out: the indices and the CPU. Only some artifacts need those
+    host: str = ""  # for a GPU piece, the device indices and CPU level: not in the digest, as few artifacts need them
 
 
 def piece_keys(pieces: Sequence[Piece], ingredients: Ingredients, dependencies: Dependencies) -> list[PieceKey]:
-    """A piece that cannot be stored gets a key of this trace's own, so that it never meets one of an earlier trace."""
+    """The cache key of each piece. One that cannot be stored gets a salted key, which no other trace can match."""
     partial = [name for name, text in ingredients.items() if f"#{PARTIAL}" in text]
     shared = [f"the {name} reads something that cannot be checked for changes" for name in partial]
     settings, salt = json.dumps(with_extensions(ingredients, ()), sort_keys=True), uuid.uuid4().hex
@@ -61,13 +61,13 @@ def _content_key(piece: Piece, dependencies: Dependencies) -> PieceKey:
 
 
 def hidden_ops(names: Iterable[str], with_backward: bool) -> list[str]:
-    """One reason against storing for each such op."""
+    """An obstacle to storing for each op that is traced through code that cannot be fingerprinted."""
     hidden = (name for name in names if "::" in name and library_kernels.is_out_of_reach(name, with_backward))
     return [f"the op {name} is traced through code that cannot be checked for changes" for name in hidden]
 
 
 def _subclass_tensors(piece: Piece) -> list[tuple[type, Any]]:
-    """The class and state of each tensor that handles ops itself, with code from outside torch that is traced."""
+    """The class and metadata of each wrapper subclass tensor in the piece whose class is from outside torch."""
     found, pending = [], [*piece.examples, *(node.meta.get(TRACED) for node in piece.graph.nodes)]
     for value in pending:
         if isinstance(value, torch.Tensor) and attributes.is_wrapper_subclass(value):

@@ -1,6 +1,6 @@
-"""Lending our attention kernel to the custom ops that run between pieces and call `scaled_dot_product_attention`.
+"""Making our attention kernel serve the custom ops that run between pieces and call `scaled_dot_product_attention`.
 
-The kernel's library is filed like a piece, so that it is built once and travels with the programs that need it.
+The kernel's library is cached like a piece, so that it is built once and exported with the programs that need it.
 """
 
 import json
@@ -24,7 +24,7 @@ from magi_compiler.runtime.program import ServedOps
 
 
 def start(split: Split, backend: Backend, context: CompileContext) -> Callable[[], ServedOps | None]:
-    """Starts the build, if one is needed. The function that it returns waits for that, and stores the library."""
+    """Start building the attention library if it is needed. The returned function waits for it and stores it."""
     is_on = manager.fuses_attention(context.config) and not torch.is_grad_enabled()
     if not (is_on and isinstance(backend, InductorBackend) and (ops := _ops_with_attention(split))):
         return lambda: None
@@ -44,7 +44,7 @@ def start(split: Split, backend: Backend, context: CompileContext) -> Callable[[
 
 
 def _ops_with_attention(split: Split) -> list[str]:
-    """This is only a hint at where to try. Each call of attention is checked as it is made."""
+    """The custom CPU ops between pieces that seem to call attention. Each such call is still checked at run time."""
     found = set()
     for node in (part.members[0] for part in split.parts if part.piece is None):
         is_on_cpu = all(each.is_cpu for each in nodes.tensors_in(list(map(nodes.value_of, node.all_input_nodes))))
@@ -57,7 +57,7 @@ def _ops_with_attention(split: Split) -> list[str]:
 
 
 def _calls_attention(kernel: Any) -> bool:
-    """False too if it calls a module or a decorated function. That may be compiled, and would notice a mode."""
+    """Whether the op's kernel names attention, and no module or decorated function, whose guards could see a mode."""
     reached = list(_named_by(kernel, set()))
     if any(
         isinstance(each, torch.nn.Module) or (_is_own_function(each) and "__wrapped__" in vars(each))
@@ -68,7 +68,7 @@ def _calls_attention(kernel: Any) -> bool:
 
 
 def _named_by(function: Any, seen: set[Any]) -> Iterator[Any]:
-    """The names in a function's code and the values behind them, and likewise for the functions among those."""
+    """The names in a function's code and the values that it refers to, recursing into functions outside torch."""
     function = function.__func__ if isinstance(function, types.MethodType) else function
     if _is_own_function(function) and function not in seen:
         seen.add(function)
@@ -80,5 +80,5 @@ def _named_by(function: Any, seen: set[Any]) -> Iterator[Any]:
 
 
 def _is_own_function(value: Any) -> bool:
-    """Whether it is a Python function from outside torch."""
+    """Whether the value is a Python function from outside torch."""
     return type(value) is types.FunctionType and str(value.__module__).partition(".")[0] != "torch"

@@ -1,4 +1,4 @@
-"""What is held from the start of a trace until its last piece is saved."""
+"""The locks, patches and backend session that are held from the start of a trace until its last piece is saved."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,7 +15,7 @@ from magi_compiler.ops import registry
 
 @contextmanager
 def compiling(context: CompileContext, arguments: Iterable[Any], afterwards: ExitStack) -> Iterator[Backend]:
-    """Excludes other compiles, and yields the backend. A fault of ours becomes an error that `on_error` covers.
+    """Lock out other compiles and yield the backend. An internal error becomes a `CompileError`, for `on_error`.
 
     The compile's garbage is collected when `afterwards` is closed.
     """

@@ -34,7 +34,7 @@ def do(arguments: Iterable[Any]) -> bool:
 
 
 def must_stay_whole(function: types.FunctionType) -> bool:
-    """Traced, the code around those hooks keeps its state in a global. Other threads would see that between parts."""
+    """Whether the function must not be split. Once traced, it keeps state in a global that other threads would see."""
     return function.__globals__.get("__name__") == _HOME
 
 

@@ -30,14 +30,14 @@ _TRACES_FOR_A_FLOAT = 3  # a float that takes only a few values is best compiled
 
 @dataclass(frozen=True)
 class Trace:
-    """What Dynamo made of one call. It refers to the real weights, so it must not outlive the compile."""
+    """The result of tracing one call with Dynamo. It refers to the real weights, so must not outlive the compile."""
 
     capture: Capture  # Dynamo's guards and bytecode
     module: GraphModule  # the graph, which is empty if the call does no tensor work
     inputs: list[Any]  # the real value of each of its inputs
     state: dict[str, Any]  # grad mode, autocast and so on, as they were at the call
     offload_to: devices.Device | None
-    weights: list[torch.Tensor]  # under offload, those that were traced as if they were on that device
+    weights: list[torch.Tensor]  # under offload, the weights that were traced as if they were on that device
 
     @property
     def history(self) -> bytes:
@@ -46,7 +46,7 @@ class Trace:
 
 @contextmanager
 def traced(miss: Miss, marks: Sequence[Mark], key: Ingredients, context: CompileContext) -> Iterator[Trace]:
-    """Yields the trace, and lets go of the weights afterwards. A backend may pin a dim, so that is reported last."""
+    """Trace the call and yield the result. On exit, warn of dims that were specialised, and release the weights."""
     context.progress.stage("tracing")
     is_offloaded, ambient = context.config.offload_config.model_cpu_offload, state.describe_state()
     device = devices.of_call(miss.args, miss.kwargs) if is_offloaded else None
@@ -115,7 +115,7 @@ def _explained(error: Exception, miss: Miss, tag: str) -> BrokenGraph:
 
 
 def _better_split(capture: Capture, miss: Miss, earlier_traces: int) -> GraphBreak | None:
-    """A trace that went through, but is not worth compiling as it is."""
+    """A break to report although the trace succeeded: a part with no tensor work, or a float that keeps changing."""
     if miss.part and not _has_tensor_work(capture.module):
         return graph_breaks.NO_TENSOR_WORK
     if miss.accepts_breaks and earlier_traces >= _TRACES_FOR_A_FLOAT and (stack := capture.float_pinned_at()):

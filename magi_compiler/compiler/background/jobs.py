@@ -1,4 +1,4 @@
-"""The caller's side: which misses start a worker, and what is made of each worker's outcome.
+"""The caller's side of background compiles: which misses start a worker, and how each outcome is handled.
 
 No thread waits for the workers. Each miss looks whether any has ended, and so does `wait_for_compiles`.
 """
@@ -26,7 +26,7 @@ from magi_compiler.compiler.miss import Miss
 from magi_compiler.config import CompileConfig
 from magi_compiler.errors import CompileError, ConfigError
 
-MOST_WORKERS = 8  # one compiles, and the others hold their calls until their turns
+MOST_WORKERS = 8  # one compiles at a time, and the others wait with their calls
 _TRIES = 3  # workers in a row that may end with nothing to show for one kind of call
 _PAUSE_SECONDS = 10  # between tries to fork, once that many have failed in a row
 _POLL_SECONDS = 0.02
@@ -34,14 +34,14 @@ _BAD_READS = (-signal.SIGSEGV, -signal.SIGBUS)
 
 
 class _ForkFailed(Exception):
-    """The cause may soon pass: the system is short of memory or processes, or another thread is forking.
+    """A fork failed, perhaps only for now: the system is short of memory or processes, or another thread is forking.
 
     In that last case filelock, from 4.7 and on Python 3.12 or later, makes `os.fork` raise RuntimeError.
     """
 
 
 class Backlog:
-    """What the targets of one decoration know of their background compiles, by kind of call."""
+    """The state of the background compiles of one decoration's targets, by kind of call."""
 
     def __init__(self) -> None:
         self._tries: Counter[Hashable] = Counter()
@@ -51,7 +51,7 @@ class Backlog:
         self._stored_before: dict[ProgramCache, frozenset[str]] = {}
 
     def is_eager(self, kind: Hashable) -> bool:
-        """Whether such a call is to run eagerly with no look in the cache. Quick enough to ask on every miss."""
+        """Whether calls of this kind skip the cache and run eagerly, as their compile is pending or has failed."""
         _collect()
         return kind in self._given_up or (self, kind) in _State.jobs or (self, kind) in _State.postponed
 
@@ -100,7 +100,7 @@ class Backlog:
         return job
 
     def settle(self, job: "Job") -> Outcome:
-        """What is to be reported of a worker that has ended."""
+        """Read and record the outcome of a worker that has ended, and return it for reporting."""
         outcome = task.outcome_in(job.child.folder) or self._without_outcome(job)
         if outcome.failure:
             self._given_up.add(job.kind)
@@ -112,7 +112,7 @@ class Backlog:
         return outcome
 
     def _without_outcome(self, job: "Job") -> Outcome:
-        """The next miss tries again after the two faults that come of the fork itself."""
+        """Describe a worker that left no result. A stall or a first bad read may come of the fork, so is retried."""
         code = job.child.exit_code
         is_first_bad_read = code in _BAD_READS and job.kind not in self._needing_values
         if is_first_bad_read:
@@ -159,7 +159,7 @@ os.register_at_fork(after_in_child=_forget_the_parents_jobs)
 
 
 def _stored(cache: ProgramCache) -> frozenset[str]:
-    """The programs on disk that this process has not used."""
+    """The ids of the programs on disk that this process has not used."""
     with suppress(BadEntry):
         return frozenset(listing.id for listing in cache.listings())
     return frozenset()

@@ -1,4 +1,4 @@
-"""A forked process that does one piece of work at low priority, disturbs nothing of its parent's, and dies with it.
+"""A forked child that runs one function at low priority, isolated from its parent, and dies with that parent.
 
 This file imports no torch, so that a new interpreter can watch its parent while it imports the rest.
 """
@@ -83,7 +83,7 @@ class Child:
         return self._has_ended
 
     def _numbers(self, count: int, wait: bool) -> list[int] | None:
-        """All that has been sent, once that is `count` numbers or no more can come. None while they are awaited."""
+        """The numbers received on the socket, once there are `count` or no more can come. None until then."""
         flags = 0 if wait else socket.MSG_DONTWAIT
         try:
             while self._received.count(b"\n") < count and (more := self._socket.recv(64, flags)):
@@ -95,7 +95,7 @@ class Child:
         return list(map(int, self._received.split()))
 
     def last_words(self) -> str:
-        """The last line of its standard error."""
+        """The last line of the worker's standard error."""
         with suppress(OSError, IndexError):
             return (self.folder / _LOG).read_text(errors="replace").strip().splitlines()[-1]
         return ""
@@ -114,7 +114,7 @@ _sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
 
 def _socket_pair() -> list[socket.socket]:
-    """Two blocking ends, whatever the default timeout. Neither has the number of a standard stream that is closed."""
+    """A socket pair that blocks whatever the default timeout, and never takes the descriptors 0 to 2."""
     first, second = socket.socketpair()
     with first, second:
         ends = [socket.socket(fileno=fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, 3)) for each in (first, second)]
@@ -124,7 +124,7 @@ def _socket_pair() -> list[socket.socket]:
 
 
 def _close_the_parents_sockets() -> None:
-    """A supervisor learns of its caller's death as the socket closes, so no other process may hold it open."""
+    """Close inherited sockets after a fork, since a supervisor learns of its caller's death by the socket closing."""
     for each in list(_sockets):
         with suppress(OSError):
             each.close()
@@ -144,7 +144,7 @@ def _kill_group(leader: int) -> None:
 
 
 def _detach(caller: int, folder: Path, work: Callable[[], None]) -> None:
-    """In our own child, and then in the supervisor. `caller` is their end of the socket."""
+    """Double-fork the supervisor, fork the worker from it, and exec `supervisor.py`. `caller` is their socket."""
     with until_exit():
         os.setpgid(0, 0)  # not a session of its own, which Linux would give a full share of the CPU
         _drop_handlers()
@@ -172,7 +172,7 @@ def _live(parent: int, folder: Path, work: Callable[[], None]) -> None:
 
 @contextmanager
 def until_exit() -> Iterator[None]:
-    """The process ends with the block. It returns into none of its parent's code, and runs no exit handlers."""
+    """Exit the process when the block ends, without returning into the parent's code or running exit handlers."""
     code = 1
     try:
         yield
@@ -200,7 +200,7 @@ def _step_back() -> None:
 
 
 def _drop_files(folder: Path, kept: int) -> None:
-    """A connection, a pipe or a file's lock would stay open for as long as this process held it.
+    """Redirect inherited descriptors to /dev/null, so that the parent's connections and file locks are not held.
 
     The numbers stay taken, because inherited objects may yet write to them or close them.
     """
@@ -249,7 +249,7 @@ def watch(parent: int, folder: Path) -> None:
 
 
 def _has_children() -> bool:
-    """Such as a C++ compiler, for which it is right to wait. One that has ended does not count, where that is known."""
+    """Whether a child process, such as a C++ compiler, is still running. Always true on systems other than Linux."""
     if sys.platform != "linux":
         return True
     try:
@@ -266,7 +266,7 @@ def _has_children() -> bool:
 
 
 def wait_for_turn(lock: Path) -> None:
-    """The turn lasts until this process ends, even if it runs another program meanwhile."""
+    """Take the lock that lets one worker compile at a time. It is held until this process exits, even across exec."""
     descriptor = os.open(lock, os.O_RDWR | os.O_CREAT, 0o600)
     os.set_inheritable(descriptor, True)
     while True:

@@ -1,4 +1,4 @@
-"""A call as a pickle, from which a new interpreter can trace it.
+"""Pickling a call, so that a new interpreter can trace it.
 
 The pickle has the sizes of the tensors and not their memory. What can be imported is named, and the rest travels by
 value: closures, the classes and functions of `__main__`, custom ops. A socket or a generator becomes a `Missing`.
@@ -39,11 +39,14 @@ _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
 
 
 class Missing:
-    """Stands for an object that cannot leave its process."""
+    """A placeholder for an object that cannot be pickled."""
 
 
 def dump(value: Any, config: CompileConfig, keeps_values: bool, file: IO[bytes]) -> None:
-    """Call it in a process of its own, as it changes cloudpickle's settings. It reads nothing from a GPU."""
+    """Pickle `value` and the state that a trace needs. It alters cloudpickle's settings, so call it in a child.
+
+    It reads nothing from a GPU.
+    """
     main = sys.modules["__main__"]
     cloudpickle.register_pickle_by_value(main)
     pickler = _Pickler(file, MAX_TENSOR_BYTES if keeps_values else LARGE_BYTES - 1)
@@ -65,7 +68,7 @@ def dump(value: Any, config: CompileConfig, keeps_values: bool, file: IO[bytes])
 
 @contextmanager
 def loaded(file: IO[bytes]) -> Iterator[tuple[Any, list[str]]]:
-    """Yields the value and the classes of what is missing from it, with torch in the state that it had.
+    """Load a snapshot and restore torch's state. Yields the value, and the class names of what was left out.
 
     It takes over `__main__`, which must be empty.
     """
@@ -105,7 +108,7 @@ def _plain_globals() -> dict[str, dict[str, Any]]:
 
 
 def _plain_class_members(kinds: list[type]) -> list[tuple[type, str, Any]]:
-    """Likewise for classes, on which a library may note things as it builds an instance."""
+    """The numbers, flags and strings on these classes, which a library may set as it builds an instance."""
     bases = dict.fromkeys(base for kind in kinds for base in own_bases(kind))
     members = ((base, name, each) for base in bases for name, each in vars(base).items())
     return [(base, name, each) for base, name, each in members if type(each) in _PLAIN and name[:2] != "__"]
@@ -163,7 +166,7 @@ def _filled_storage(data: bytes) -> torch.UntypedStorage:
 
 
 def _reduced_object(value: Any) -> Any:
-    """None if it cannot be pickled."""
+    """The object's `__reduce_ex__` value, or None if it cannot be pickled."""
     try:
         reduced = value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
     except Exception:  # an object's own method may raise anything, as that of a module with parametrizations does
@@ -174,7 +177,7 @@ def _reduced_object(value: Any) -> Any:
 
 
 def _reduced_module(module: types.ModuleType) -> Any:
-    """`torch.ops` and its namespaces are modules too, but cannot be imported."""
+    """Pickle a module by name. `torch.ops` and its namespaces are modules too, but cannot be imported."""
     if sys.modules.get(module.__name__) is module:
         return importlib.import_module, (module.__name__,)
     if module is torch.ops or module.__name__.startswith("torch.ops."):
@@ -183,7 +186,7 @@ def _reduced_module(module: types.ModuleType) -> Any:
 
 
 def _reduced_wrapper(wrapper: Any) -> tuple[Any, ...]:
-    """A trace passes through a decorated function or method, so it needs no target behind it."""
+    """Pickle one of our wrappers without its target, since a trace only passes through it to the original."""
     path = _path_of(wrapper)
     if path and find_name(path) is wrapper:
         return resolve_name, (path,)
@@ -199,14 +202,14 @@ def _fill_object(value: Any, contents: tuple[dict[str, Any]]) -> None:
 
 
 def _path_of(function: Any) -> str | None:
-    """Where an import would find it, if it is where its name says."""
+    """The "module:qualname" that the function claims, or None if that module is `__main__` or not imported."""
     module, name = vars(function).get("__module__") or function.__module__, getattr(function, "__qualname__", None)
     is_importable = module in sys.modules and sys.modules[module] is not sys.modules["__main__"]
     return f"{module}:{name}" if is_importable and name else None
 
 
 def _reduced_function(function: types.FunctionType) -> Any:
-    """Unlike cloudpickle's own copy, this one has its module's very globals, which guards insist on."""
+    """Pickle a function so that it keeps its module's real globals, which guards need and cloudpickle would copy."""
     if (path := _path_of(function)) and (found := find_name(path)) is not None:
         if found is function:
             return function.__qualname__
@@ -235,7 +238,7 @@ def _fill_function(function: types.FunctionType, contents: tuple[dict[str, Any],
 
 
 def _reduced_cell(cell: types.CellType) -> tuple[Any, ...]:
-    """It is filled afterwards, since it may hold the function whose cell it is."""
+    """Pickle a cell, which is filled after it is made since it may hold the function that it belongs to."""
     try:
         return types.CellType, (), (cell.cell_contents,), None, None, _fill_cell
     except ValueError:

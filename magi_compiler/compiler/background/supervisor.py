@@ -1,6 +1,6 @@
 """The parent of one worker, which tells the caller how the worker ended.
 
-It is run as a script by a bare interpreter, so that it holds none of the caller's memory. It ends when the worker does,
+It runs as a script under `python -I -S`, so that it holds none of the caller's memory. It ends when the worker does,
 or when the caller's end of the socket closes. The worker notices that its parent has gone, and ends too.
 """
 

@@ -1,4 +1,4 @@
-"""What a worker does: it compiles one miss into the cache, and leaves word of how that went."""
+"""The worker's side of a background compile: compiling one miss into the cache, and writing the outcome to a file."""
 
 import gc
 import os
@@ -33,9 +33,9 @@ _OUTCOME, _SNAPSHOT = "outcome", "snapshot"
 class Task:
     miss: Miss
     config: CompileConfig
-    key: Ingredients  # under which the caller will look
+    key: Ingredients  # the cache key that the caller will look up
     unrelated: frozenset[str]  # the stored programs that have no say in which dims become dynamic
-    keeps_values: bool  # of large tensors, because an earlier worker turned out to read one
+    keeps_values: bool  # keep the values of large tensors, because an earlier worker turned out to read one
     gpu: int | None  # the caller's current device, for which a forked process may not ask
 
 
@@ -48,7 +48,7 @@ class Outcome:
 
 
 def needs_new_interpreter() -> bool:
-    """A forked process must not use its parent's GPU context, nor on macOS the system's libraries.
+    """Whether the worker must exec: a fork may not use its parent's GPU context, nor macOS's system libraries.
 
     Torch's compiler calls into CUDA wherever there is a GPU, even for a model on the CPU.
     """
@@ -66,7 +66,7 @@ def outcome_in(folder: Path) -> Outcome | None:
 
 
 def run(task: Task, cache: ProgramCache, folder: Path, is_moved: bool) -> None:
-    """In the forked child. Workers take turns, so that each can use what those before it have compiled."""
+    """The worker's entry point. Workers compile one at a time, so that each can reuse what earlier ones stored."""
     parent = os.getppid()
     gc.unfreeze()
     released = [] if task.keeps_values else tensors.release(gc.get_objects())
@@ -82,7 +82,7 @@ def run(task: Task, cache: ProgramCache, folder: Path, is_moved: bool) -> None:
 
 
 def _move(task: Task, cache: ProgramCache, folder: Path, parent: int) -> None:
-    """Become a new interpreter, which inherits no context and no memory. It returns only if that fails."""
+    """Exec a new interpreter, which inherits no GPU context and no memory. Returns only if that fails."""
     with _carrying(folder):
         from magi_compiler.compiler.background import snapshot
 
@@ -92,7 +92,7 @@ def _move(task: Task, cache: ProgramCache, folder: Path, parent: int) -> None:
 
 
 def resume(folder: Path) -> None:
-    """In the new interpreter."""
+    """The new interpreter's entry point: load the snapshot and compile."""
     with _carrying(folder):
         from magi_compiler.compiler.background import snapshot
 
@@ -111,7 +111,7 @@ def _carrying(folder: Path) -> Iterator[None]:
 
 
 def _finish(task: Task, cache: ProgramCache, folder: Path, left_out: Sequence[str] = ()) -> None:
-    """`left_out` has the classes of the objects that this process lacks."""
+    """Compile, and write the outcome. `left_out` names the classes of objects that the snapshot could not carry."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", MagiWarning)
         try:
@@ -158,7 +158,7 @@ def _lacking(left_out: Sequence[str]) -> str:
 
 
 def _recall_programs(task: Task, cache: ProgramCache) -> None:
-    """The sizes that earlier workers saw decide what becomes dynamic, even if the caller never used their programs."""
+    """Load earlier workers' programs, whose sizes decide what becomes dynamic even if the caller never ran them."""
     with suppress(BadEntry):
         for listing in cache.listings():
             if not differences(listing.ingredients, task.key) and listing.id not in task.unrelated:

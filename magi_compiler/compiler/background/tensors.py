@@ -1,4 +1,4 @@
-"""Letting go of the memory of large tensors in a forked worker. A trace needs only their sizes.
+"""Releasing the memory of large tensors in a forked worker. A trace needs only their sizes.
 
 A fork shares each page until one side writes to it. So once the parent has updated its weights, as a training step
 does, the worker's pages would be a second copy of them.
@@ -20,7 +20,7 @@ _NO_ACCESS = 0
 
 
 def release(objects: Iterable[Any]) -> list[torch.UntypedStorage]:
-    """Reading such a tensor then ends the process with SIGSEGV, rather than give wrong values.
+    """Drop and protect the pages of large CPU tensors, so that a read gives SIGSEGV and not wrong values.
 
     Returns the storages, which must be kept so that their memory is not used for anything else.
     """

@@ -15,7 +15,7 @@ from magi_compiler.dims import Mark
 def chosen(
     miss: Miss, marks: Sequence[Mark], context: CompileContext, histories: Sequence[bytes]
 ) -> Iterator[dynamic_dims.SeenSizes]:
-    """Held around the trace of the call. `histories` are those of the target's earlier programs."""
+    """Mark the dynamic dims for the length of one trace. `histories` are the sizes seen by earlier programs."""
     hints = [mark.hint for mark in marks if mark.hint]
     named = [(mark.tensor, mark.dim) for mark in marks if mark.spec.named or mark.hint]
     guessed = implied_dims.guess(named, miss.roots[1:])

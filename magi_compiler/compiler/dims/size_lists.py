@@ -21,7 +21,7 @@ _LONGEST_SEQUENCE = r"(?!L\['self').*[.']max_seqlen(_q|_k|_kv)?('\])?$"
 def made_dynamic(
     miss: Miss, varying: Iterable[tuple[torch.Tensor, int]], static_sizes: Collection[int]
 ) -> AbstractContextManager[None]:
-    """Held around the trace of the call. `varying` has the dims that are dynamic, unless at one of `static_sizes`."""
+    """A context in which Dynamo makes lists of sizes dynamic. `varying` dims count unless at a `static_sizes` size."""
     sizes = {tensor.shape[dim] for tensor, dim in varying} - {0, 1, *static_sizes}
     arguments = dict(zip(miss.signature.names[1:], miss.roots[1:], strict=True))
     names = {name for name, value in _named_values(arguments, 0) if _holds_sizes(value, sizes)} if sizes else set()
@@ -34,7 +34,7 @@ def made_dynamic(
 
 
 def _holds_sizes(value: Any, sizes: set[int]) -> bool:
-    """A tuple of ints is more often a shape or a kernel's size, which is better left constant."""
+    """Whether the value is a list of ints that sums to or has one of `sizes`. Tuples, often shapes, stay constant."""
     if type(value) is not list or not all(type(item) is int and item >= 0 for item in value):
         return False
     return sum(value) in sizes or not sizes.isdisjoint(value)

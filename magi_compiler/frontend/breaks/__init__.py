@@ -12,5 +12,5 @@ tracebacks, handlers, the depth of the stack and the lifetimes of objects are th
 5. `rewrite.py` makes the rewritten function, and `regions.py` the regions, both with the help of `syntax.py`.
 6. `running.py` chooses the regions during a call, and moves values in and out of them. `loops.py` adds to the
    steps left to Python, around a loop whose trip count depends on a tensor's size. `parts.py` compiles
-      the regions, and the functions that Python calls, as targets of their own.
+   the regions, and the functions that Python calls, as targets of their own.
 """
