@@ -1,1 +1,1 @@
-"""How a value is written down, so that another process can rebuild or recognise it."""
+"""Serialising and fingerprinting values, so that another process can rebuild or recognise them."""

@@ -53,7 +53,7 @@ _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # bits of `type.__flags__`
 
 
 class Fingerprint(str):
-    """Equal in two processes if the values behave alike in both.
+    """A digest that is equal in two processes if the values behave alike in both.
 
     If `gap` is set, it names something that could not be described. The fingerprint then starts with `PARTIAL` and
     equals none of another process, and what depends on it must not be stored.
@@ -63,7 +63,7 @@ class Fingerprint(str):
 
 
 def behaviour(*values: Any, with_tensors: bool = True) -> Fingerprint:
-    """Without `with_tensors`, a tensor is a gap. That is for objects that may hold weights, which change freely."""
+    """Fingerprint all that the values can reach. Without `with_tensors` a tensor is a gap, as weights may change."""
     walk = _Walk(values, is_thorough=True, with_tensors=with_tensors)
     if not walk.gaps:
         return Fingerprint(digest(*walk.parts))
@@ -73,7 +73,7 @@ def behaviour(*values: Any, with_tensors: bool = True) -> Fingerprint:
 
 
 def gaps(named: Iterable[tuple[str, str]]) -> list[str]:
-    """One reason against storing for each of these named fingerprints that is partial."""
+    """A reason not to store the program, for each of these named fingerprints that is partial."""
     return [
         f"{name} reads {found.gap}, which cannot be checked for changes"
         for name, found in named
@@ -93,7 +93,7 @@ _tokens: dict[int, tuple[Any, str]] = {}
 
 
 def _token(value: Any) -> str:
-    """Stands for this very object, and for none that later has its address."""
+    """A random id that is unique to this object, and is not reused by a later one at the same address."""
     key = id(value)
     if key not in _tokens:
         holder = weakref.ref(value, lambda _: _tokens.pop(key, None)) if type(value).__weakrefoffset__ else value
@@ -102,7 +102,7 @@ def _token(value: Any) -> str:
 
 
 class _Walk:
-    """Writes down each object once, breadth first. An object that is met again is written as its number."""
+    """A breadth-first walk that serialises each object once. An object met again is written as its number."""
 
     def __init__(self, values: Iterable[Any], is_thorough: bool, with_tensors: bool = True) -> None:
         self.parts: list[str] = []
@@ -120,7 +120,7 @@ class _Walk:
             self.parts += [f"{name}={os.environ[name]}" for name in sorted(self._words.intersection(os.environ))]
 
     def _visit(self, value: Any, depth: int, package: str | None) -> None:
-        """`package` is that of the nearest function on the way here, leaving aside torch's, Python's and ours."""
+        """Serialise one value and queue its contents. `package` is that of the last non-torch function on the way."""
         if (source := try_source(value)) is not None:
             self.parts.append(source)
             self._words.update([value] if type(value) is str else ())
@@ -150,7 +150,7 @@ class _Walk:
         return []
 
     def _newly_named(self) -> Iterator[Any]:
-        """Of a module, or a namespace of options, only the members that some code names can matter."""
+        """Yield the members of modules and option namespaces that the code seen so far names. No others matter."""
         for members, taken, is_module in self._namespaces:
             is_whole = not is_module and self._words & _READS_EVERY_FIELD
             for name in sorted((members.keys() if is_whole else self._words.intersection(members)) - taken):
@@ -179,7 +179,7 @@ class _Walk:
         return [reads.digest, fn.__defaults__, fn.__kwdefaults__, attributes, *values, *imported, *members]
 
     def _imported(self, fn: types.FunctionType, reads: Reads) -> list[Any]:
-        """The modules that its `import` statements give. A library's version stands for those of its own code."""
+        """The modules that the function's `import` statements load. For a library's, its version is enough."""
         if not self._is_thorough or is_installed_file(fn.__code__.co_filename):
             return []
         found: list[Any] = []
@@ -263,7 +263,7 @@ class _Walk:
 
 
 def _versioned_function(fn: types.FunctionType) -> list[Any]:
-    """A decorator of torch's still has the user's function in its closure."""
+    """The parts of a function of torch, Python or ours. Its closure is included, as it may hold a user's function."""
     reads, used = reads_of(fn.__code__), dict(zip(fn.__code__.co_freevars, cell_values(fn), strict=True))
     return [f"{fn.__module__}.{fn.__qualname__}", reads.digest, *_without_caches(used, reads)]
 
@@ -273,13 +273,13 @@ def _is_code_or_constant(value: Any) -> bool:
 
 
 def _unfollowable(reads: Reads) -> list[str]:
-    """The calls by which code reads what none of its names shows."""
+    """The calls, such as `globals()` or `open()`, by which the code reads something that its names do not show."""
     found = {"globals", "__import__", "open"}.intersection(reads.globals) | {"import_module"} & reads.words
     return sorted(found - {"open"} if reads.words & _WRITING_MODES else found)
 
 
 def _is_opaque_module(name: str) -> bool:
-    """Triton's version is part of a GPU's description."""
+    """Whether a version number in the cache key covers the module. Triton's is part of a GPU's description."""
     return is_versioned_module(name) or name.partition(".")[0] == "triton"
 
 
@@ -293,7 +293,7 @@ def _version_of(module_name: str | None) -> str:
 
 
 def _library_members(value: Any, reads: Reads, entered: set[int]) -> Iterator[Any]:
-    """What one function takes from an installed module. Matching all words against all modules would never end."""
+    """The members of an installed module that one function names. Matching all code's names would never end."""
     if isinstance(value, types.ModuleType) and id(value) not in entered:
         entered.add(id(value))
         if _is_library(value) and not _is_opaque_module(value.__name__):
@@ -305,7 +305,7 @@ def _library_members(value: Any, reads: Reads, entered: set[int]) -> Iterator[An
 
 
 def _without_caches(used: dict[str, Any], reads: Reads) -> list[Any]:
-    """What a library's function writes to is a cache, which fills as it runs and does not change its results."""
+    """The values that a library's function uses, less those it writes to, which are taken to be caches."""
     return [
         value
         for name, value in used.items()
@@ -326,7 +326,7 @@ def _class(kind: type) -> list[Any]:
 
 
 def _is_behaviour(name: str, member: Any) -> bool:
-    """Python keeps its own records of a class under special names, and adds to them as the class is used."""
+    """Whether a class member counts. Dunder data does not, since Python adds to it as the class is used."""
     is_method = isinstance(member, types.FunctionType | staticmethod | classmethod | property)
     return is_method or not name.startswith(("__", "_abc_", "_magi_"))
 

@@ -15,7 +15,7 @@ _MAX_DEPTH = 12
 
 
 def contents(value: Any) -> str | None:
-    """Equal in any process for equal values. None if the object may hold more than can be seen."""
+    """The value's contents as text that is the same in any process, or None if it may hold hidden state."""
     try:
         return _contents(value, 0)
     except NotLiteral:

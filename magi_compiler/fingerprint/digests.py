@@ -16,7 +16,7 @@ def digest(*parts: str) -> str:
 
 
 def code_digest(code: types.CodeType) -> str:
-    """Covers what the code does; not its file or line, so a moved checkout still matches."""
+    """A digest of the bytecode, names and constants, but not the file or line, so a moved checkout still matches."""
     constants = (
         code_digest(item) if isinstance(item, types.CodeType) else try_source(item) or repr(item)
         for item in code.co_consts
@@ -34,7 +34,7 @@ def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 def is_versioned_module(name: object) -> bool:
-    """The `__module__` of a class may be no string: that of Cython's functions is a descriptor for its instances."""
+    """Whether the module is torch's, Python's or ours. `name` may be no string, as for Cython's function class."""
     top = name.partition(".")[0] if isinstance(name, str) else ""
     if top in ("torch", "magi_compiler", "builtins"):
         return True

@@ -31,7 +31,7 @@ _METHODS = (types.FunctionType, property, staticmethod, classmethod)
 
 
 def describe(value: Any) -> str | None:
-    """Equal for objects that traced code cannot tell apart. None if the object may hold state that no guard reads."""
+    """A text that is equal for objects that traced code cannot tell apart. None if it may hold unguarded state."""
     if isinstance(value, type):
         return _describe_class(value)
     if isinstance(value, types.CodeType):
@@ -53,7 +53,7 @@ def describe(value: Any) -> str | None:
 
 
 def describe_whole(value: Any) -> str | None:
-    """For an object that `describe` does not know: its class, with a fingerprint of all that it holds and can run."""
+    """Describe an object that `describe` cannot, by its class and a fingerprint of all that it holds and can run."""
     found = behaviour(value, with_tensors=False)
     return None if found.gap else f"{WHOLE}{_class_name(type(value))} #{found[:16]}"
 
@@ -64,19 +64,19 @@ def _class_name(kind: type) -> str:
 
 
 def own_bases(kind: type) -> list[type]:
-    """The class and its bases, but for those that the versions of Python and torch fix."""
+    """The class and its bases, except those that belong to Python, torch or this package."""
     return [base for base in kind.__mro__ if not is_versioned_module(base.__module__)]
 
 
 def _is_declared(name: str, member: Any) -> bool:
-    """Python adds some special names as a class is used, such as `__slotnames__` when an instance is copied."""
+    """Whether a member comes from the class's definition, unlike `__slotnames__`, which a first copy adds."""
     if name == "__annotate_func__":  # from Python 3.14; a pickled class has only its results
         return False
     return isinstance(member, _METHODS) or not name.startswith(("__", "_abc_", "_magi_"))
 
 
 def _describe_class(kind: type) -> str:
-    """The bases and the names of the members, as traced code may depend on one being absent.
+    """Describe a class by its bases and its members' names, as traced code may depend on one being absent.
 
     The members that it used have guards of their own.
     """
@@ -110,7 +110,7 @@ def _describe_instance(value: Any) -> str | None:
         return f"logger {value.name}"
     if isinstance(value, contextvars.ContextVar):  # what it holds is guarded where it is read
         return f"context variable {value.name}"
-    if value is _SHARED_GENERATOR:  # a program draws from it on each call
+    if value is _SHARED_GENERATOR:  # a program takes new random numbers from it on each call
         return "the generator of random"
     if isinstance(value, re.Pattern):
         return f"pattern {value.pattern!r} {value.flags}"

@@ -10,7 +10,7 @@ _FILLING_METHODS = {"append", "add", "setdefault", "update", "pop", "clear"}
 
 
 class Reads:
-    """Covers the functions that are defined inside the code too. Disassembling is slow, so it is put off."""
+    """The names that a code object and its nested functions use. Disassembly is slow, so it is done on demand."""
 
     def __init__(self, code: types.CodeType) -> None:
         self._codes = list(nested_code(code))
@@ -39,13 +39,13 @@ class Reads:
 
     @functools.cached_property
     def rebound(self) -> list[str]:
-        """The globals and closure variables that it assigns to."""
+        """The globals and closure variables that the code assigns to."""
         has_closure = bool(self._codes[0].co_freevars)
         return self._operands("STORE_GLOBAL", *["STORE_DEREF"] * has_closure)
 
     @functools.cached_property
     def imports(self) -> list[tuple[str, int, tuple[str, ...]]]:
-        """For each statement the module, its number of leading dots, and the names that are taken from it."""
+        """For each `import`, the module, its number of leading dots, and the names that are taken from it."""
         steps = self._steps if self._has("IMPORT_NAME") else []
         return [
             (step.argval, steps[index - 2].argval, steps[index - 1].argval or ())

@@ -43,7 +43,7 @@ def references_from_json(data: Any) -> dict[str, Reference]:
 
 @dataclass(frozen=True)
 class Made:
-    """Stands for `factory(*arguments)`, called when the script is linked."""
+    """A deferred call of `factory(*arguments)`, which is made when the script is linked."""
 
     factory: Callable[..., Any]
     arguments: tuple[Any, ...]
@@ -126,7 +126,7 @@ BACKWARD = "the backward of "  # before an op's name, it makes the name of anoth
 
 
 class Dependencies(dict[str, Fingerprint]):
-    """What each op, backward, function or class means now, by name. Each is looked at once, when first asked for."""
+    """The current fingerprint of each op, backward, function or class, by name. Each is taken once, on first use."""
 
     def __missing__(self, name: str) -> Fingerprint:
         if name.startswith(BACKWARD) or "::" not in name:
