@@ -47,7 +47,7 @@ def treatment_of(function: types.FunctionType) -> Treatment:
 
 
 def treatment_of_torchs(code: types.CodeType) -> Treatment:
-    """Choose how to treat one of torch's own functions. Only a layer's `forward` is worth a trace."""
+    """How to treat a function of torch's. Only a layer's `forward` is traced: others are single ops or bookkeeping."""
     file = code.co_filename.removeprefix(_TORCH).replace(os.sep, "/")
     if code.co_name in _PASSING.get(file, ()):
         return Treatment.PASS_THROUGH

@@ -51,7 +51,7 @@ def backward_parts(name: str) -> list[Any]:
 
 
 def _traced_kernels(name: str) -> list[_Kernel]:
-    """The op's kernels that run during a trace, except `register_fake`'s. Empty for an op from `custom_op`."""
+    """The op's kernels that tracing runs, but for `register_fake`'s. Empty for a `custom_op`, which holds its own."""
     if library.definition_of(name) is not None:
         return []
     found = [

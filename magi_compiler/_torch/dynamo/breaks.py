@@ -14,7 +14,7 @@ def current_stack() -> Stack:
 
 
 def break_graph(cause: str, explanation: str = "", at: Stack | None = None) -> None:
-    """Always raises. The statement that is being traced then runs in Python, and the report gives both texts.
+    """Raise a graph break. The statement being traced then runs in Python, and the report gives both texts.
 
     `at` puts the break at an earlier `current_stack()` instead.
     """

@@ -66,7 +66,7 @@ def compiling() -> Iterator[None]:
 
 @contextmanager
 def compile_session() -> Iterator[None]:
-    """Held around a trace and its compiles. Autocast and the generators are afterwards as they were."""
+    """Set Dynamo up for a trace and its compiles, and restore autocast and the random generators afterwards."""
     with compiling(), isolation.autocast_restored(), draws.kept_apart():
         with config.patch(_SETTINGS), utils.get_metrics_context(), utils.dynamo_timed("magi_compile"):
             with compile_context(CompileContext(convert_frame.get_compile_id({}))):
@@ -79,7 +79,7 @@ def sees_inference_mode() -> bool:
 
 
 def preserving_state(stage: Callable[_P, _R]) -> Callable[_P, _R]:
-    """For a stage that runs the user's code on fake tensors. Grad mode and the like are afterwards as they were."""
+    """Decorator that restores grad mode and other global state after a stage runs the user's code on fake tensors."""
 
     @functools.wraps(stage)
     def run(*args: _P.args, **kwargs: _P.kwargs) -> _R:
@@ -118,7 +118,7 @@ class Capture:
 
     @property
     def module(self) -> torch.fx.GraphModule | None:
-        """None if the call does no tensor work."""
+        """The captured graph, or None if the call does no tensor work."""
         return self.output.backend_input and self.output.backend_input.graph_module  # type: ignore[no-any-return]
 
     @property
@@ -145,7 +145,7 @@ class Capture:
         return list(zip(sources, self.output.backend_input.example_inputs, strict=True))
 
     def release(self) -> None:
-        """Torch's caches keep the shape environment, which through its fakes holds weak references to the weights."""
+        """Drop the fakes' weak references to the weights. Torch's caches keep the shape environment that holds them."""
         shape_env = self.state.shape_env
         for mode in {getattr(each.fake, "fake_mode", None) for each in shape_env.tracked_fakes or ()} - {None}:
             describer = mode.fake_tensor_converter.meta_converter.describer  # type: ignore[union-attr]
@@ -161,7 +161,7 @@ class Capture:
                     bool(node.meta["example_value"].shape[dim] == size)
 
     def pinned_at(self, tensor: torch.Tensor, dim: int) -> str | None:
-        """If the trace fixed this dim to one size, the line that did."""
+        """The line that specialised this dim to one size, or None if none did."""
         names = {each.name for each, value in self.inputs() if value is tensor}
         for where, stack in self.state.shape_env.specialization_stacks.items():
             if isinstance(where, source.TensorPropertySource) and where.prop is source.TensorProperty.SIZE:
@@ -170,7 +170,7 @@ class Capture:
         return None
 
     def float_pinned_at(self) -> list[traceback.FrameSummary]:
-        """If a float that has been seen to change was fixed to its value, the traced frames that did that."""
+        """The traced frames that specialised a dynamic float to its value, or an empty list if none did."""
         shape_env = self.state.shape_env
         floats = (each for each in shape_env.replacements if not each.is_integer)
         sources = (where for symbol in floats for where in shape_env.var_to_sources.get(symbol, ()))
@@ -205,7 +205,7 @@ def capture(
 
 
 def breaking_at_new_leaves() -> AbstractContextManager[None]:
-    """Break the graph where `requires_grad_()` starts a history, as adapters under checkpointing make it do.
+    """Break the graph where `requires_grad_()` makes a new autograd leaf, as adapters under checkpointing do.
 
     No graph may return what comes of such a tensor, but Dynamo finds that only at the end, and then gives no line.
     """
@@ -219,7 +219,7 @@ def breaking_at_new_leaves() -> AbstractContextManager[None]:
 
 
 def _starts_a_history(tensor: Any, frame: Any, flags: list[Any]) -> bool:
-    """One that ends inside the trace, as under `torch.func.grad`, does not count."""
+    """Whether `requires_grad_` makes a new leaf. One used only inside the trace, as by `torch.func.grad`, is exempt."""
     is_torchs = versions.is_versioned_file(frame.f_code.co_filename) or frame.output.current_tracer.parent is not None
     if is_torchs or getattr(config, "trace_autograd_ops", False) or not torch.is_grad_enabled():
         return False
@@ -227,9 +227,9 @@ def _starts_a_history(tensor: Any, frame: Any, flags: list[Any]) -> bool:
 
 
 def _without_advice() -> AbstractContextManager[None]:
-    """Dynamo also warns of some breaks, with advice for its own users. We report each break ourselves.
+    """Silence Dynamo's warnings about graph breaks, whose advice is for its own users. We report each break.
 
-    It also warns that it traces through `lru_cache`, which is only of use to someone who can change that code.
+    The warning that it traces through `lru_cache` is silenced for installed packages, which the user cannot change.
     """
     original = utils.warn_once
 
@@ -242,13 +242,13 @@ def _without_advice() -> AbstractContextManager[None]:
 
 
 def _without_log_of_effects() -> AbstractContextManager[None]:
-    """By default Dynamo formats a stack for each side effect, which takes milliseconds for each layer of a KV cache."""
+    """Stop Dynamo formatting a stack for each side effect, which takes milliseconds for each layer of a KV cache."""
     is_default = getattr(config, "side_effect_replay_policy", None) == "info"
     return config.patch(side_effect_replay_policy="silent") if is_default else nullcontext()
 
 
 def _without_qualified_names() -> AbstractContextManager[None]:
-    """Dynamo tokenises each traced file, to name a function's class in a line that it logs only on request."""
+    """Stop Dynamo tokenising each traced file, which it does only to name a function's class in an optional log."""
     return replaced(symbolic_convert, "get_funcname", lambda *_: None)
 
 
@@ -272,7 +272,7 @@ def _gathered_weights(code: types.CodeType, can_gather: Callable[[Any], bool]) -
 
 @contextmanager
 def weights_seen_on(device: torch.device | None) -> Iterator[list[torch.Tensor]]:
-    """Trace as if parameters and buffers had been moved there. Yields those that the trace meets."""
+    """Trace as if parameters and buffers were on `device`. Yields a list of the ones that the trace meets."""
     met: list[torch.Tensor] = []
     original = builder.wrap_to_fake_tensor_and_record
 

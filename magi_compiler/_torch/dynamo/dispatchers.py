@@ -48,7 +48,7 @@ Rule = OnInstruction | OnBuiltin
 def on_comparisons(operators: Sequence[Any], replace: Callable[[Any, Sequence[Any]], list[Any]]) -> list[Rule]:
     """Rules that put `replace(frame, operands)` in place of the two operands of these comparisons.
 
-    It takes two, since Dynamo's instructions for these do not go through `BuiltinVariable.call_function`.
+    Two rules are needed, since Dynamo's instructions for these do not go through `BuiltinVariable.call_function`.
     """
 
     def instruction(frame: Any, _: Any) -> None:
@@ -80,7 +80,7 @@ def on_attribute_reads(check: Callable[[Any, Any, str, bool], None]) -> list[Rul
 
 
 def afterwards(action: Callable[[], Any]) -> ExitStack:
-    """For a rule that acts once its instruction has been traced, unless that has raised."""
+    """A context manager that calls `action` once a rule's instruction has been traced, unless that has raised."""
     stack = ExitStack()
 
     def leave(kind: Any, *_: Any) -> None:

@@ -1,8 +1,9 @@
 """Keeping a compile apart from the process's random numbers.
 
 Dynamo, AOTAutograd and Inductor each save the generators as they start, and restore them as they end. That undoes the
-compile's own draws, but also those of every other thread, which then gets the same numbers again. So where there are
-other threads, nothing is rewound, and the compile draws from generators of its own. This can go when torch does that.
+compile's own use of random numbers, but also that of every other thread, which then gets the same numbers again. So
+where there are other threads, nothing is rewound, and the compile uses generators of its own. This can go when torch
+does that.
 """
 
 import functools
@@ -25,8 +26,8 @@ from magi_compiler._torch.names import word_in
 from magi_compiler._torch.patches import replaced, wrapped
 from magi_compiler.errors import NeedsEagerCall
 
-_OUR_THREADS = "magi-"  # how their names begin; they draw nothing
-# These draw real operands, on which Inductor times its candidates.
+_OUR_THREADS = "magi-"  # the prefix of their names; they use no random numbers
+# The modules that make random operands, on which Inductor times its candidates.
 _DRAWING_MODULES = {
     "torch._inductor.fx_passes.pad_mm": "torch.randn",
     "torch._inductor.select_algorithm": "torch.randn",
@@ -45,9 +46,9 @@ def kept_apart() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(_examples_from_a_copy())
         stack.enter_context(_keeping_lazy_weights_draws(is_rewound=is_alone))
-        if hasattr(autograd_cache, "random"):  # it draws a key for a graph that it cannot hash
+        if hasattr(autograd_cache, "random"):  # it picks a random key for a graph that it cannot hash
             stack.enter_context(replaced(autograd_cache, "random", random.Random()))
-        if is_alone:  # then the draws of a user's pass or backend can be undone too
+        if is_alone:  # then the random numbers that a user's pass or backend takes can be given back too
             stack.callback(random.setstate, random.getstate())
         else:
             trace_rules.get_torch_obj_rule_map()  # made once, and to be made of the real functions
@@ -75,7 +76,7 @@ def _not_rewinding(module: Any) -> Iterator[None]:
 
 
 class _TorchWithOwnGenerators:
-    """Stands for the module `torch`. Its random tensors take no numbers from the default generators."""
+    """A proxy for the module `torch`, whose random tensors take no numbers from the default generators."""
 
     def __init__(self) -> None:
         self._generator = functools.cache(torch.Generator)
@@ -105,7 +106,7 @@ def from_own_generators() -> Iterator[None]:
 
 @contextmanager
 def _keeping_lazy_weights_draws(is_rewound: bool) -> Iterator[None]:
-    """A lazy module draws its weights for real while it is traced. Those numbers are used up, as they are in eager.
+    """Keep the generators advanced by a lazy module's initialisation, which runs for real in the trace, as in eager.
 
     Raises `NeedsEagerCall` where the weights would not be eager's.
     """
@@ -134,7 +135,7 @@ def _keeping_lazy_weights_draws(is_rewound: bool) -> Iterator[None]:
 
 
 def _can_initialise_early(module: torch.nn.Module, tracers: list[Any]) -> bool:
-    """Whether the module needs only its input's shape, as torch's own do, and no op that comes before it may draw."""
+    """Whether the module needs only its input's shape, as torch's own do, and no op before it may be random."""
     home = getattr(module.initialize_parameters, "__module__", "")
     observed = [node.meta.get(watch.OBSERVED) for tracer in tracers for node in tracer.graph.nodes]
     may_draw = any(seen.draws or any(map(_is_opaque, seen.ops)) for seen in observed if seen)
@@ -142,13 +143,16 @@ def _can_initialise_early(module: torch.nn.Module, tracers: list[Any]) -> bool:
 
 
 def _is_opaque(op: Any) -> bool:
-    """Whether it is a user's op, or one that runs a subgraph or a kernel."""
+    """Whether the op is a user's, or runs a subgraph or a kernel."""
     return library.is_users_op(op) or library.schema_of(op) is None
 
 
 @contextmanager
 def _examples_from_a_copy() -> Iterator[None]:
-    """Dynamo calls `random.random` and its like for an example, and records the call to be made again at run time."""
+    """Take Dynamo's example values for `random.random` and the like from a copy of Python's generator.
+
+    Dynamo records the call to be made again at run time, so the real generator must not advance.
+    """
     original, twin = user_defined.call_random_fn, random.Random()
     twin.setstate(random.getstate())
 
@@ -164,8 +168,9 @@ def _examples_from_a_copy() -> Iterator[None]:
 
 
 def _in_full_precision(example: Any) -> Any:
-    """Dynamo makes a float32 tensor of a float example, but passes float64 at run time, which a kernel then misreads.
+    """Turn a float example into `numpy.float64`, whose dtype Dynamo keeps.
 
-    It keeps the dtype of a NumPy number. This can go when Dynamo makes both tensors in one way.
+    Dynamo makes a float32 tensor of a plain float, but passes float64 at run time, which a kernel then misreads. This
+    can go when Dynamo makes both tensors in one way.
     """
     return numpy.float64(example) if type(example) is float else example

@@ -30,7 +30,7 @@ class SeenSizes:
 
     @contextmanager
     def lent_to(self, code: types.CodeType) -> Iterator[None]:
-        """Held while Dynamo traces the code, which adds this call's sizes."""
+        """Make this history Dynamo's `automatic_dynamic` state for the code during the block. The trace adds to it."""
         code_id = pgo.CodeId.make(code)
         pgo.get_code_state()[code_id].automatic_dynamic = self._by_source  # type: ignore[assignment]
         try:
@@ -44,7 +44,7 @@ class SeenSizes:
         return self._by_source[name].scalar is pgo.auto_dynamic
 
     def vary_strides(self, name: str, tensor: torch.Tensor) -> None:
-        """If this argument is a slice, the strides that step over what is left out start dynamic."""
+        """Make dynamic, from the first trace, the strides of a sliced argument that step over what is left out."""
         extent = 1
         varying: set[int] = set()
         for dim in sorted(range(tensor.dim()), key=tensor.stride):
@@ -61,7 +61,7 @@ class SeenSizes:
 
 @contextmanager
 def marked(dims: Iterable[tuple[torch.Tensor, int, bool]]) -> Iterator[None]:
-    """Marks go on the caller's own tensors, because an alias would break `a is b` and the links from containers."""
+    """Mark dims as dynamic or static, on the caller's own tensors: an alias would break `a is b` and containers."""
     with ExitStack() as stack:
         for tensor, dim, is_dynamic in dims:
             before = {name: vars(tensor)[name] for name in _MARKS if name in vars(tensor)}
@@ -73,7 +73,7 @@ def marked(dims: Iterable[tuple[torch.Tensor, int, bool]]) -> Iterator[None]:
 
 @contextmanager
 def loosened(dims: Iterable[tuple[torch.Tensor, int]], any_layout: Iterable[torch.Tensor] = ()) -> Iterator[None]:
-    """Those of `dims` that are dynamic may be of size 1. Tensors in `any_layout` have all strides but the last free."""
+    """Let the dynamic ones among `dims` be of size 1, and make all strides but the last of `any_layout` dynamic."""
     from_one = {(id(tensor), dim) for tensor, dim in dims}
     strided = set(map(id, any_layout))
     kinds: dict[str, loose_symbols.Kind] = {}  # by the name of the symbol's source
@@ -108,7 +108,7 @@ def loosened(dims: Iterable[tuple[torch.Tensor, int]], any_layout: Iterable[torc
 
 
 def dynamic_attributes(names: Iterable[str]) -> AbstractContextManager[None]:
-    """Int attributes of these names start dynamic, unless they are a module's."""
+    """Make int attributes of these names dynamic from the first trace, unless they are a module's."""
     patterns = [rf"L\['(?!self')(?!.*_modules).*\.{name}$" for name in sorted(names)]
     settings: Any = torch.compiler.config
     return settings.patch(dynamic_sources=",".join(filter(None, [settings.dynamic_sources, *patterns])))  # type: ignore[no-any-return]

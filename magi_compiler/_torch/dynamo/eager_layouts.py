@@ -34,7 +34,7 @@ _PREDICTED = {
     aten._to_copy,
     aten._unsafe_view,
 }
-# So are those of these, and of what is built around them. They would also take long to run.
+# Matrix products and convolutions. Layouts are right for them and for ops built on them, and they are slow to run.
 _PRODUCTS = {
     aten.mm,
     aten.bmm,
@@ -85,7 +85,7 @@ def _listed(result: Any) -> list[Any]:
 
 
 def _is_in_doubt(node: Node, ops: Sequence[Any]) -> bool:
-    """Only torch's own functions, made of ATen's ops, may be run one more time."""
+    """Whether the traced layout needs checking. Only torch's own functions, made of ATen's ops, are safe to run."""
     module = getattr(node.target, "__module__", None) or ""
     is_torchs = node.op == "call_method" or module.partition(".")[0] in ("torch", "_operator")
     are_atens = all(getattr(op, "namespace", None) in ("aten", "prims") for op in ops)

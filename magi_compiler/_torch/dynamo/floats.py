@@ -34,7 +34,7 @@ _SHAPE_KEEPING_METHODS = ("quantile", "nanquantile", "bernoulli", "bernoulli_", 
 def run_with_examples(
     target: Any, args: Any, kwargs: Any, run: Callable[[Any, Any], Any], is_elementwise: Callable[[], bool]
 ) -> Any:
-    """`run(args, kwargs)`, with examples in place of changing floats where that gives a result of the same kind.
+    """Call `run(args, kwargs)`, with example values for symbolic floats where that gives a result of the same kind.
 
     `is_elementwise` is asked about the ops of the latest run.
     """
@@ -43,7 +43,7 @@ def run_with_examples(
         return run(args, kwargs)
     examples = tree_map(lambda each: each.node.hint if _is_changing(each) else each, (args, kwargs))
     if id(target) in _SHAPE_KEEPING or (isinstance(target, str) and target in _SHAPE_KEEPING_METHODS):
-        for each in changing:  # at these rates dropout returns its input or draws nothing, so they are guarded
+        for each in changing:  # at these rates dropout returns its input or uses no random numbers, so they are guarded
             bool(each == 0), bool(each == 1)
         if not _has_values(result := run(*examples)):
             return result
@@ -74,7 +74,7 @@ def _sizes(result: Any) -> list[Any]:
 
 
 def _fake_function(target: Any) -> Callable[..., Any] | None:
-    """What gives a custom op's results in a trace. If it fails when called directly, its result is `_FAILED`."""
+    """A custom op's fake kernel, wrapped to return `_FAILED` if it raises. None for any other target."""
     op = target.default if isinstance(target, OpOverloadPacket) and target.overloads() == ["default"] else target
     if not isinstance(op, OpOverload) or (kernel := simple_registry.singleton.find(op.name()).fake_impl.kernel) is None:
         return None

@@ -74,13 +74,13 @@ class Guard:
     stack: Any = None  # the traced frames that caused it
 
     def place(self) -> str:
-        """The end of a sentence about it, which names the user's line if there is one."""
+        """The text ", at FILE:LINE" for the user's line that caused the guard, or "" if there is none."""
         line = user_line([frame for frame in self.stack or () if not versions.is_versioned_file(frame.filename)])
         return f", at {line}" if line else ""
 
 
 def meaning_of(guard: Any) -> str | None:
-    """For one of Dynamo's own guards."""
+    """Our name for what one of Dynamo's guards requires, or None for a kind that we do not know."""
     return _MEANINGS.get(guard.create_fn_name())
 
 
@@ -142,7 +142,7 @@ _INDEXED_LOADS = {
 
 
 def root_of(source: Any) -> tuple[str, Any] | None:
-    """("local" | "global" | "module" | "mode", its name), or None if the source is a load from another."""
+    """A root source as ("local" | "global" | "module" | "mode", its name). None for a chained source."""
     if isinstance(source, sources.ChainedSource):
         return None
     if type(source) is sources.LocalSource:
@@ -190,12 +190,12 @@ def loads_of(source: Any) -> list[tuple[str, Any]]:
 
 
 def open_key_of(source: Any) -> Any:
-    """For an item whose key may be another in each call, the source of that key. None for any other source."""
+    """The source of an item's key, if that key may differ in each call. None for any other source."""
     return source.key if type(source) is open_keys.ItemByKey else None
 
 
 def lists_inner_tensors(source: Any) -> bool:
-    """Whether it gives the names of the inner tensors of `source.base`."""
+    """Whether the source gives the names of the inner tensors of `source.base`."""
     return type(source) is sources.SubclassAttrListSource
 
 
@@ -214,7 +214,7 @@ def is_plain_path(source: Any) -> bool:
 
 
 def is_node_registry(value: Any) -> bool:
-    """The pytree registry, which grows with what a process happens to import."""
+    """Whether the value is the pytree registry, which grows with what a process happens to import."""
     return value is _pytree.SUPPORTED_NODES
 
 

@@ -23,7 +23,7 @@ def caught(output: Any) -> Classes:
 
 
 def _caught_in(frame: Any) -> Iterator[type]:
-    """A library's handler counts only if it can go on. Many only raise the error again with a clearer message."""
+    """The exception classes that one frame catches. A library's handler that only raises again does not count."""
     if sys.version_info < (3, 11):
         pending = [(each.target, _ANY) for each in frame.block_stack if each.inst.opname == "SETUP_FINALLY"]
     else:
@@ -65,7 +65,7 @@ def _successors(instruction: Any, classes: Classes, frame: Any) -> list[tuple[An
 
 
 def _named_before(match: Any, frame: Any) -> Classes:
-    """The classes of an `except` clause. Any but a global, its attributes and a tuple of those may be every class."""
+    """The classes of an `except` clause. Anything but globals, their attributes and tuples gives `BaseException`."""
     end = start = frame.indexof[match]
     while frame.instructions[start - 1].opname in ("LOAD_GLOBAL", "LOAD_ATTR", "BUILD_TUPLE"):
         start -= 1

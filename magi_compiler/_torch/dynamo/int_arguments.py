@@ -27,7 +27,7 @@ def was_left_dynamic(node: Node) -> bool:
 
 
 def run_node(original: Callable[..., Any], tracer: Any, node: Node, args: Any, kwargs: Any, *rest: Any) -> Any:
-    """Stands in for Dynamo's function of this name, which runs one node on fake tensors."""
+    """Wrap Dynamo's `run_node`, which runs a node on fake tensors, so that an op's fake kernel gets symbolic ints."""
     op = _overload(node.target)
     symbolic = {} if op is None else _symbolic_ints(op, args, kwargs)
     if op is not None and symbolic and _only_the_fake_kernel_runs(op, (args, kwargs)):
@@ -75,7 +75,7 @@ def _holds_ints(kind: Any) -> bool:
 
 
 def _only_the_fake_kernel_runs(op: OpOverload, arguments: Any) -> bool:
-    """Any other code of the op's that ran during the trace would see the example values, with no guard."""
+    """Whether tracing runs only the op's fake kernel. Other code would see the example values, with no guard."""
     needs_grad = torch.is_grad_enabled() and tree_any_only(torch.Tensor, lambda each: each.requires_grad, arguments)
     return not library.has_hidden_parts(library.qualified_name(op), needs_grad)
 

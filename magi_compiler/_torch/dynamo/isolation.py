@@ -1,4 +1,4 @@
-"""What a compile borrows of the process, and gives back when it ends, fails, or is cut off by a fork."""
+"""Process-wide state that a compile changes, and restores when it ends, fails, or is cut off by a fork."""
 
 import os
 import sys
@@ -46,7 +46,7 @@ def compile_lock() -> Iterator[None]:
 
 
 def _free_the_lock() -> None:
-    """Torch does not do this for its lock. It can go when torch does."""
+    """Reset Dynamo's compile lock in a forked child. This can go when torch does that itself."""
     if not convert_frame.compile_lock._is_owned():  # type: ignore[attr-defined]
         convert_frame.compile_lock._at_fork_reinit()  # type: ignore[attr-defined]
 
@@ -56,7 +56,7 @@ os.register_at_fork(after_in_child=_free_the_lock)
 
 @contextmanager
 def deeper_stack() -> Iterator[None]:
-    """Tracing a module takes some forty frames, so Python's default limit would end a trace at about 25 nested ones."""
+    """Raise the recursion limit. Tracing a module takes some forty frames, so the default allows about 25 levels."""
     limit = sys.getrecursionlimit()
 
     def restore() -> None:
@@ -70,7 +70,7 @@ def deeper_stack() -> Iterator[None]:
 
 @contextmanager
 def autocast_restored() -> Iterator[None]:
-    """A graph enters and leaves autocast in separate nodes, so a backend that fails between them stays inside."""
+    """Restore autocast after the block. A backend that fails between a graph's enter and exit nodes leaves it on."""
     devices = [(each, torch.is_autocast_enabled(each), torch.get_autocast_dtype(each)) for each in _AUTOCAST_DEVICES]
     caches, depth = torch.is_autocast_cache_enabled(), _autocast_depth()
     try:

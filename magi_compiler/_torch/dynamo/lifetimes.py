@@ -37,7 +37,7 @@ _MATCHING = ("PUSH_EXC_INFO", "DUP_TOP", "BUILD_TUPLE", "CHECK_EXC_MATCH", "JUMP
 
 @contextlib.contextmanager
 def respected(accepts_breaks: bool) -> Iterator[None]:
-    """Held around one trace. Where a break is an error, iterators and weak references are left to Dynamo."""
+    """Apply these rules during one trace. Where a break is an error, iterators and weak references are left alone."""
     rules = _Rules(accepts_breaks)
     instructions = [
         OnInstruction(["RETURN_VALUE"], rules.returning),
@@ -56,7 +56,7 @@ def respected(accepts_breaks: bool) -> Iterator[None]:
 
 
 class _Rules:
-    """A fault may show only when the trace ends. The break is then put where the object was made."""
+    """The checks of one trace. A problem that shows only at its end puts the break where the object was made."""
 
     def __init__(self, accepts_breaks: bool) -> None:
         self._accepts_breaks = accepts_breaks
@@ -111,7 +111,7 @@ class _Rules:
 
 
 def _rebuilt_inexactly(value: Any) -> str | None:
-    """Dynamo rebuilds an iterator over a copy, an exception without its traceback, and a `__dict__` as a copy."""
+    """Name the value if Dynamo rebuilds it wrongly: an iterator or `__dict__` is copied, a traceback is lost."""
     if issubclass(type(value), IteratorVariable):
         return "An iterator"
     if issubclass(type(value), ExceptionVariable):
@@ -120,20 +120,20 @@ def _rebuilt_inexactly(value: Any) -> str | None:
 
 
 def _uses_weak_reference(callee: Any) -> bool:
-    """One to a module is how a layer refers to its parent, which outlives the call."""
+    """Whether the call makes or reads a weak reference. A read of a module, such as a layer's parent, is exempt."""
     if isinstance(callee, WeakRefVariable):
         return not issubclass(callee.referent_vt.python_type(), nn.Module)
     return vars(callee).get("value") is weakref.ref
 
 
 def _class_called(original: Any, kind: Any, *args: Any, **kwargs: Any) -> Any:
-    """Dynamo makes an instance just to see whether it can, and that one's `__del__` would run."""
+    """Break at the call of a class with `__del__`, which would run on the trial instance that Dynamo makes."""
     _refuse_finaliser(kind)
     return original(kind, *args, **kwargs)
 
 
 def _new_object(original: Any, effects: Any, base: Any, kind: Any, *args: Any, **kwargs: Any) -> Any:
-    """A copy is made without calling the class."""
+    """Break where an object with `__del__` is made without calling its class, as `copy` does."""
     _refuse_finaliser(kind.realize())
     return original(effects, base, kind, *args, **kwargs)
 
@@ -144,7 +144,7 @@ def _refuse_finaliser(kind: Any) -> None:
 
 
 def _reading_cell(frame: Any, _: Any) -> contextlib.ExitStack:
-    """Dynamo goes on with a blank where Python raises, and so would not stop unless that is used."""
+    """Break at a read of an empty closure cell. Python raises there, but Dynamo goes on unless the value is used."""
 
     def check() -> None:
         if type(frame.stack[-1]) is variables.DeletedVariable:
@@ -163,7 +163,7 @@ def _using_current_exception(frame: Any, instruction: Any) -> contextlib.ExitSta
 
 
 def _refuse_outer_exception(frame: Any) -> None:
-    """The trace may be running inside a handler, and knows only the exceptions that it has raised itself.
+    """Break where the current exception is used. The trace knows nothing of a handler that it may be running in.
 
     `contextlib.ExitStack` asks too, but only to link up exceptions that leave it.
     """
@@ -198,7 +198,7 @@ def _lets_exit_through(frame: Any, handler: Any) -> bool:
 
 
 def _refuse_two_views_of_attributes(effects: Any) -> None:
-    """Dynamo takes an object and the dict that `vars` once gave for it to be unrelated."""
+    """Break if an object is changed and its `__dict__` is used separately. Dynamo takes the two to be unrelated."""
     known = effects.id_to_variable
     dicts = {
         key: each

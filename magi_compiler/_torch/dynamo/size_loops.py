@@ -63,7 +63,7 @@ class _Loop:
 
 @contextlib.contextmanager
 def left_to_python(seen: SeenSizes, known: Known, is_part: bool) -> Iterator[None]:
-    """Held around one trace."""
+    """Break the graph, during one trace, at each loop over a size that is better left to Python."""
     finder = _Finder(seen, known, is_part)
     rules = [
         OnInstruction(["LOAD_ATTR"], finder.attribute),
@@ -76,7 +76,7 @@ def left_to_python(seen: SeenSizes, known: Known, is_part: bool) -> Iterator[Non
 
 
 def sizes_behind(error: Exception) -> tuple[int, ...]:
-    """If the trace stopped at such a loop, the sizes that gave its count."""
+    """The sizes that gave the loop its count, if the error is a graph break at a loop over a size."""
     return getattr(error, _SIZES, ())
 
 
@@ -89,7 +89,7 @@ class _Finder:
         self._visits: collections.Counter[Any] = collections.Counter()  # Dynamo may start again, with a new output
 
     def _count_of(self, value: Any) -> _Count | None:
-        """For a tensor, that of a loop over it. An int that a part is given may be a size that another one read."""
+        """The count behind a value: for a tensor, its length. An int argument after a graph break may be a size too."""
         value = value.unwrap()
         if id(value) in self._followed:
             return self._followed[id(value)][1]
@@ -106,7 +106,7 @@ class _Finder:
             self._followed[id(value)] = value, count
 
     def _follow_sizes(self, result: Any) -> None:
-        """For what a tensor says of itself, or the tuple of its parts."""
+        """Track the sizes that a tensor's attribute or method returned, or the length of a tuple of its chunks."""
         if type(result) in (variables.TupleVariable, variables.ListVariable):
             if all(map(_is_tensor, result.items)):
                 self._follow(result, _as_count(len(result.items)))
@@ -115,7 +115,7 @@ class _Finder:
                 self._follow(each, _as_count(_number(each)))
 
     def _follow_arithmetic(self, result: Any, operands: Sequence[Any]) -> None:
-        """For a number or a range."""
+        """Track a number or a range that was computed from tracked sizes."""
         if not (counts := list(filter(None, map(self._count_of, operands)))):
             return
         is_range = type(result) is variables.RangeVariable
@@ -167,7 +167,7 @@ class _Finder:
         return afterwards(note)
 
     def iteration(self, frame: Any, instruction: Any) -> contextlib.ExitStack | None:
-        """A loop is judged once its first iteration has been traced."""
+        """Decide whether to break at a loop, once its first iteration has been traced."""
         if (frame.f_code.co_filename, _line(frame, instruction)) in self._known.lines:
             return afterwards(lambda: _break_if_possible(frame, ()))
         if (loop := self._loops.get(id(frame.stack[-1]))) is None or loop not in self._undecided:
@@ -215,7 +215,7 @@ def _is_tensor(value: Any) -> bool:
 
 
 def _is_module(value: Any) -> bool:
-    """Reading the type of a lazy variable would guard it."""
+    """Whether the variable holds a module. A lazy one is only peeked at, since reading its type would guard it."""
     held = vars(value).get("value") if value.is_realized() else value.peek_value()
     return issubclass(type(held), nn.Module)
 
@@ -232,7 +232,7 @@ def _frames(frame: Any) -> Iterator[Any]:
 
 
 def _break_if_possible(frame: Any, sizes: Collection[int]) -> None:
-    """Where a function on the way cannot be split, all of it would run in Python. Unrolling is better than that."""
+    """Break at the loop, unless a function on the stack cannot be split and so would run wholly in Python."""
     is_nested = frame.output.current_tracer.parent is not None or state.is_transforming()
     if not (is_nested or is_versioned_file(frame.f_code.co_filename)) and all(map(_can_be_split, _frames(frame))):
         try:

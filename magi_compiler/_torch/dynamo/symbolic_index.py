@@ -37,7 +37,7 @@ def _is_symbol(value: Any) -> bool:
 
 
 def _dims_taken(entry: Any) -> int:
-    """Negative for an entry, such as a list, that is left to torch along with the whole index."""
+    """How many dims an index entry consumes, or -1 for one, such as a list, that leaves the whole index to torch."""
     if entry is None or entry is ...:
         return 0
     if isinstance(entry, torch.Tensor):
@@ -51,7 +51,7 @@ def _without(index: Sequence[Any], selections: list[tuple[int, int]], ellipsis: 
 
 
 class SelectingSymbols(TorchFunctionMode):
-    """For Python that runs on fake tensors and is not traced, such as an op's fake kernel."""
+    """A function mode that turns symbolic int indices into `select`, for untraced code such as a fake kernel."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
@@ -92,7 +92,7 @@ def _get_item(original: Callable[..., Any], function: Any, frame: Any, args: Any
 
 
 def _set_item(original: Callable[..., Any], tensor: Any, frame: Any, key: Any, value: Any) -> Any:
-    """A write of a value that needs gradients makes its target need them, which Dynamo must learn of the base too."""
+    """Trace `tensor[key] = value` through `select`. The base is synchronised, since it may now need gradients."""
     view, key = _selected(frame, tensor, key)
     result = original(view, frame, key, value)
     if view is not tensor:

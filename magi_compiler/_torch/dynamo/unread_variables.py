@@ -29,7 +29,7 @@ _NOT_KEPT = (
 
 
 def prune(entry: Any) -> None:
-    """For the entry's frame, as it is about to return. Does nothing unless it has called a region."""
+    """Cut a region's unread variables down to the objects that Python has, as the entry's frame is about to return."""
     function, effects = entry.f_locals[entry.f_code.co_varnames[0]], entry.output.side_effects
     if type(function) is not types.FunctionType or function.__code__.co_name != REGION:
         return
@@ -59,14 +59,14 @@ def _example(value: Any) -> Any:
 
 
 def _owner(value: Any, tensors: dict[int, Any]) -> Any:
-    """The one among these tensors that the value is, as after `x += 1`, or is a view of. Otherwise the value itself."""
+    """The tensor in `tensors` that the value is, as after `x += 1`, or is a view of. Otherwise the value itself."""
     if (example := _example(value)) is None:
         return value
     return tensors.get(id(example), tensors.get(id(example._base), value))
 
 
 def _was_there(value: Any) -> bool:
-    """A generator that the trace made has the source of its function."""
+    """Whether the value existed before the trace. A generator never counts, though it has its function's source."""
     where = None if issubclass(type(value), LocalGeneratorObjectVariable) else value.source
     return where is not None and (source.is_from_local_source(where) or source.is_from_global_source(where))
 

@@ -30,14 +30,14 @@ OBSERVED = "magi_observed"  # the key in a node's meta
 class Observed:
     """What one node did when it ran on fake tensors."""
 
-    ops: list[Any] = field(default_factory=list)  # those that it dispatched, in order
+    ops: list[Any] = field(default_factory=list)  # the ops that it dispatched, in order
     written: set[int | None] = field(default_factory=set)  # the ids of the storages that they write to
-    draws: list[Any] = field(default_factory=list)  # those among `ops` that take numbers from a generator
+    draws: list[Any] = field(default_factory=list)  # the random ones among `ops`
     changes_metadata: bool = False  # of an argument: its sizes, its storage, or its part in autograd
 
 
 class _Hook:
-    """Dynamo's `run_node` is replaced for as long as any thread is inside `watching`."""
+    """The shared state of the patch on Dynamo's `run_node`, which stays while any thread is inside `watching`."""
 
     lock = threading.Lock()
     users = 0
@@ -47,7 +47,7 @@ class _Hook:
 
 @contextmanager
 def watching() -> Iterator[None]:
-    """Each node that Dynamo runs in this thread gets an `Observed` in its meta."""
+    """Record an `Observed` in the meta of each node that Dynamo runs in this thread during the block."""
     with _Hook.lock:
         if not _Hook.users:
             hook = functools.partial(_run_node, dynamo_utils.run_node)
@@ -84,7 +84,7 @@ def _run_node(original: Callable[..., Any], tracer: Any, node: Node, args: Any, 
 
 
 def _is_elementwise(op: Any) -> bool:
-    """Losses count too: they are elementwise up to the reduction that they are asked for."""
+    """Whether the op is a view, a pointwise op or a loss, which is elementwise up to its reduction, and not random."""
     if not isinstance(op, OpOverload) or _declared(op)[1]:
         return False
     return (
@@ -94,7 +94,7 @@ def _is_elementwise(op: Any) -> bool:
 
 @contextmanager
 def observing(node: Node, fake_mode: Any, arguments: Any) -> Iterator[None]:
-    """Run the node inside this block. Only the outermost ops count, since a fake mode caches what is inside them."""
+    """Record the ops that the node dispatches in the block. Only outermost ones count: fake mode caches the rest."""
     seen, dispatch, depth = Observed(), fake_mode.dispatch, 0
     tensors = _tensors(arguments)
     before, layouts = list(map(_role_of, tensors)), list[Any]()
@@ -148,7 +148,7 @@ def count_writes(graph: torch.fx.Graph, fake: torch.Tensor) -> int:
 
 @functools.cache
 def _declared(op: OpOverload) -> tuple[list[str], bool]:
-    """`SchemaInfo` also knows the writes that schemas leave out, such as those to a batch norm's statistics."""
+    """The arguments that the op may write to, even undeclared as in batch norm, and whether it is random."""
     info = torch._C._SchemaInfo(op._schema)  # type: ignore[attr-defined]
     mutable = [each.name for each in op._schema.arguments if info.is_mutable(each.name)]
     return mutable, torch.Tag.nondeterministic_seeded in op.tags

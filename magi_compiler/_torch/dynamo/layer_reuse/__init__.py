@@ -1,8 +1,8 @@
 """Tracing a repeated layer once.
 
-The first call of a layer is traced as usual, and recorded as a template. A later call of a like module is not traced if
-all that the first one read has the same value in it. The template's nodes are then copied, and its guards are installed
-again on the later layer, so the graph and the guards are what a trace would have given.
+The first call of a layer is traced as usual, and recorded as a template. A later call of a similar module is not traced
+if all that the first one read has the same value in it. The template's nodes are then copied, and its guards are
+installed again on the later layer, so the graph and the guards are what a trace would have given.
 
 | File | Job |
 |---|---|
@@ -13,7 +13,7 @@ again on the later layer, so the graph and the guards are what a trace would hav
 | `replay.py` | Matching a later call against a template, and copying the nodes |
 | `anchors.py` | The guards below a module or an argument, checked and bound for another |
 | `stand_ins.py`, `operations.py` | Objects such as a KV cache, whose own code is traced again for each layer |
-| `lookups.py` | The like for a slow `__getattribute__` |
+| `lookups.py` | A cache for the results of a slow `__getattribute__` |
 | `changes.py` | What the traced code has changed in the caller's objects |
 | `paths.py`, `structures.py`, `twins.py` | Dynamo's sources, its variables, and fake tensors |
 """

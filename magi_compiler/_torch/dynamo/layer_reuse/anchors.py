@@ -20,7 +20,7 @@ from magi_compiler._torch.dynamo.layer_reuse import paths
 from magi_compiler._torch.dynamo.layer_reuse.paths import Unrepeatable, Values
 from magi_compiler._torch.dynamo.layer_reuse.structures import are_equal
 
-# Two of these may be one object or two, and no code could tell. Some are made anew on each access.
+# Types whose identity no code depends on. Some are made anew on each access.
 _WITHOUT_IDENTITY = (
     int,
     float,
@@ -48,7 +48,7 @@ class Anchor:
     """All that a trace read below one source. `move` finds the same below another, or raises `Unrepeatable`."""
 
     def __init__(self, source: Any, values: Values, found: Sequence[Guard], free: Collection[str]) -> None:
-        """`found` are the guards below it. The values of the sources named in `free` may differ."""
+        """Index the guards `found` below the source. The values of the sources named in `free` may differ."""
         self.name, self._values = source.name, values
         self.steps = [_Step(source, -1, [], {}, values[source])]
         self._places = {source: 0}
@@ -59,7 +59,7 @@ class Anchor:
                     self.place(other)
 
     def place(self, source: Any) -> int:
-        """The number of its step, which is added if it is new."""
+        """The index of the source in `steps`, to which it is added if it is new."""
         if source.name == self.name:
             return 0
         if source not in self._places:
@@ -73,7 +73,7 @@ class Anchor:
         return self._places[source]
 
     def move(self, source: Any, pairs: dict[int, tuple[Any, Any]]) -> "Moved":
-        """`pairs` collects each object of the template's with its counterpart."""
+        """Find and check the counterparts below another source. `pairs` collects each object with its counterpart."""
         found = [self._values[source]]
         for step in self.steps[1:]:
             found.append(paths.follow(found[step.above], step.loads))
@@ -97,7 +97,7 @@ class Anchor:
 
 
 class _Place(int):
-    """In a source's fields, another source, by the number of its step."""
+    """A reference from one source's fields to another source, as an index into `steps`."""
 
 
 class Moved(NamedTuple):
@@ -126,7 +126,7 @@ class Moved(NamedTuple):
         return entries
 
     def install(self, frame: Any, histories: dict[str, Any]) -> None:
-        """A tensor gets its guard as it becomes an input of the graph."""
+        """Install the guards on the new sources, except tensors', which are installed as they become graph inputs."""
         output = frame.output
         pgo.get_code_state()[pgo.CodeId.make(output.root_tx.f_code)].automatic_dynamic.update(histories)
         for number, guard in self.anchor.guards:
@@ -176,12 +176,12 @@ def _attributes(value: Any) -> dict[str, Any]:
 
 
 def _in_one_order(old: Any, new: Any) -> bool:
-    """An `OrderedDict` keeps an order of its own."""
+    """Whether two dicts iterate in the same order. An `OrderedDict` keeps an order of its own."""
     return type(old) is dict or not old or are_equal(list(old), list(new))
 
 
 def _are_one_function(old: Any, new: Any) -> bool:
-    """Such as two lambdas that one line made. What they close over has guards of its own."""
+    """Whether two functions are interchangeable, like two lambdas from one line. Closures are guarded separately."""
     if not (isinstance(old, types.FunctionType) and isinstance(new, types.FunctionType)):
         return old is new
     return (

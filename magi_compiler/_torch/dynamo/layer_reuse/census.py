@@ -33,7 +33,7 @@ class Census:
         return self._kinds[id(module)][1]
 
     def is_layer(self, module: Any, calls: int) -> bool:
-        """Whether it repeats, and holds no greater number of repeats, which recording it would keep from reuse."""
+        """Whether the module repeats at least as often as any block inside it, which a recording keeps from reuse."""
         kind = self.kind_of(module)
         repeats = max(self._counts[kind], calls)
         if repeats > 1 and kind not in self._inner:

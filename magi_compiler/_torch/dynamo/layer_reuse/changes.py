@@ -10,14 +10,14 @@ from magi_compiler._torch.dynamo.layer_reuse.structures import are_equal, is_con
 
 
 class Attributes:
-    """Attributes that were set, each with the value that a template saw. It holds again once they are set back."""
+    """The attributes set by traced code, with the values that a template saw. It is valid when they are restored."""
 
     def __init__(self, effects: Any) -> None:
         self._effects = effects
         self._before: dict[tuple[Any, str], Any] = {}
 
     def add(self, owner: Any, name: str | None) -> bool:
-        """Call it before the change. Returns False for any other change than to an attribute of a plain object."""
+        """Note an attribute's value before it is set. Returns False unless it is an attribute of a plain object."""
         if name is None or type(owner) is not UserDefinedObjectVariable or owner.source is None:
             return False
         self._before.setdefault((owner, name), self._value(owner, name))
@@ -44,7 +44,7 @@ def is_callers(variable: Any) -> bool:
 
 
 def reachable(variables: Any) -> dict[int, Any]:
-    """These variables and all that they hold, by their ids. Lazy ones stay lazy."""
+    """Collect the variables and all that they hold, by their ids. Lazy ones stay lazy."""
     found: dict[int, Any] = {}
     visited: dict[int, Any] = {}
 
@@ -58,7 +58,7 @@ def reachable(variables: Any) -> dict[int, Any]:
 
 
 def _keys(variable: Any) -> list[Any]:
-    """Those of a dict or a set, which Dynamo's own walk leaves out."""
+    """The keys of a dict's or a set's variable, which Dynamo's own walk leaves out."""
     items = vars(variable).get("items")
     return [key.vt for key in items if hasattr(key, "vt")] if isinstance(items, dict) else []
 

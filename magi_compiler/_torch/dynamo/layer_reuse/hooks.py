@@ -42,7 +42,10 @@ _IDLE_RECORDINGS = 3  # after this many more recordings than replays, the module
 
 
 def reusing_layers(trace: Callable[[AbstractContextManager[None]], Capture]) -> tuple[Capture, int]:
-    """`trace` holds its argument inside all other repairs. Returns its result, and how many calls were not traced."""
+    """Trace with layer reuse, and retry with less if it diverges. Returns the capture and the number of reuses.
+
+    `trace` must enter the context manager that it is given inside all other repairs.
+    """
     try:
         layers = _Hooks(has_holes=True)
         return trace(layers.hooked()), layers.count
@@ -230,7 +233,7 @@ class _Hooks:
             original(frame, function, args, kwargs)
 
     def _operator(self, frame: Any, instruction: Any) -> AbstractContextManager[None] | None:
-        """An operator such as `is` or `[]` on a stand-in becomes a hole, in place of Dynamo's handler."""
+        """Record an operator such as `is` or `[]` on a stand-in as a `Hole`, to be traced again for each layer."""
         if (current := self._watching()) is None or not current.has_holes:
             return None
         found = operations.for_instruction(instruction)
@@ -258,7 +261,7 @@ class _Hooks:
         return original(effects, variable)
 
     def _note_change(self, variable: Any, attribute: str | None) -> None:
-        """A template holds only for as long as nothing has changed that it may have read."""
+        """Invalidate the recording, the replay or any template that may have read the changed variable."""
         if self._recording is not None:
             self._recording.changed(variable, attribute)
         if (known := self._so_far) is not None:
@@ -270,7 +273,7 @@ class _Hooks:
 
 
 def _real(variable: Any) -> Any:
-    """A recording that has failed may have left stand-ins behind."""
+    """Unwrap a stand-in that a failed recording has left behind."""
     return variable.realize() if type(variable) is StandIn else variable
 
 

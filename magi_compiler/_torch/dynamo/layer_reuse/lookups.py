@@ -16,7 +16,7 @@ from magi_compiler._torch.dynamo.layer_reuse.template import ambient_state
 
 
 class Lookups:
-    """The answers so far. The first lookup has installed the guards, and any change that one could see forgets them."""
+    """A cache of attribute lookups. The first installs the guards, and any change that one could see clears it."""
 
     def __init__(self, output: Any) -> None:
         self._output = output
@@ -33,7 +33,7 @@ class Lookups:
             self._answers, self._stored = {}, None
 
     def answer(self, frame: Any, key: Any, trace: Callable[[], None]) -> None:
-        """`trace` pushes the answer, unless it is known and pushed here."""
+        """Push a lookup's result on the frame's stack, from the cache or else by calling `trace`."""
         try:
             ambient = ambient_state(frame)
         except Unrepeatable:
@@ -62,7 +62,7 @@ class Lookups:
 
 
 def key_of(how: Any, owner: Any, *operands: Any) -> Any:
-    """None unless the owner is one of the caller's objects, and has a `__getattribute__` in Python."""
+    """A lookup's cache key, or None unless the owner is the caller's and has a `__getattribute__` in Python."""
     owner = known(owner)
     if type(owner) is not UserDefinedObjectVariable or owner.source is None:
         return None
@@ -71,7 +71,7 @@ def key_of(how: Any, owner: Any, *operands: Any) -> Any:
 
 
 def key_of_call(function: Any, args: Any, kwargs: Any) -> Any:
-    """For `getattr` and `hasattr`, with a name and a default that are plain constants."""
+    """The cache key of a `getattr` or `hasattr` call whose name and default are plain constants, or else None."""
     if kwargs or len(args) not in (2, 3) or key_of(None, args[0]) is None:
         return None
     if not all(is_constant(each) and isinstance(each.value, str | int | None) for each in map(known, args[1:])):

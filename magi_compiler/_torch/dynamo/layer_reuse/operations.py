@@ -1,4 +1,4 @@
-"""What a hole may do to a stand-in. Each operation takes a frame, args and kwargs, and works in any frame."""
+"""The operations on a stand-in that are traced again for each layer. Each takes any frame, args and kwargs."""
 
 import functools
 from collections.abc import Callable
@@ -56,7 +56,7 @@ _SUBSCRIPT = 26  # the argument of BINARY_OP for `[]`, from Python 3.14
 
 
 def _traced(function: Any, *constants: Any) -> Operation:
-    """Dynamo traces the function, so that each of our repairs sees the instruction in it."""
+    """An operation that has Dynamo inline the function, so that each of our repairs sees the instruction in it."""
     return functools.partial(_trace, function, constants)
 
 

@@ -20,7 +20,7 @@ _LOADS: dict[str, Any] = {
     "key_at": lambda value, index: next(itertools.islice(dict.keys(value), index, None)),
     "value_at": lambda value, index: next(itertools.islice(dict.values(value), index, None)),
 }
-# Code reads what these hold without ever having them in hand, as it does its globals and its closure.
+# Namespaces, such as globals and closures, whose contents code reads without loading the namespace itself.
 _NAMESPACES = (type, types.FunctionType, types.ModuleType, types.CellType, types.MappingProxyType)
 
 
@@ -29,7 +29,7 @@ class Unrepeatable(Exception):
 
 
 class Diverged(BaseException):
-    """Reuse went wrong halfway, as when a hole gives something else. The trace must start again with less of it.
+    """Reuse went wrong halfway, as when a retraced call gives another result. The trace must restart with less reuse.
 
     It is no `Exception`, which Dynamo would take for a fault of its own.
     """
@@ -43,12 +43,12 @@ def chain(source: Any) -> Iterator[Any]:
 
 
 def starts_with_any(source: Any, names: Collection[str]) -> bool:
-    """Sources are told by their names, which leave out the wrappers that only mark one."""
+    """Whether the source or one of its bases has one of these names. A name leaves out wrappers that only mark it."""
     return any(each.name in names for each in chain(source))
 
 
 def is_below_any(source: Any, names: Collection[str]) -> bool:
-    """Whether it is one of those sources, or a part of one. What lies in an object's class is no part of it."""
+    """Whether the source is one of the named ones, or a part of one. An object's class is no part of it."""
     own = itertools.takewhile(lambda each: type(each) is not TypeSource, chain(source))
     return any(each.name in names for each in own)
 
@@ -101,7 +101,7 @@ class Values:
             raise Unrepeatable(f"it reads {source.name}") from None
 
     def leads_through_tensor(self, source: Any) -> bool:
-        """What it gives, such as a shape or a view, comes from the tensor's fake and has no guard of its own."""
+        """Whether the source reads from a tensor. A shape or a view comes from the fake, and has no guard."""
         return any(isinstance(self[each], torch.Tensor) for each in chain(source) if each.name != source.name)
 
     def needs_its_owner(self, source: Any) -> bool:

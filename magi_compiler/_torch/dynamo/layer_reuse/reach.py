@@ -16,7 +16,7 @@ from magi_compiler._torch.dynamo.layer_reuse.template import Template
 
 
 def variables_seen(template: Template, pushed: list[Any], stand_ins: StandIns) -> list[Any]:
-    """With the items of containers, which Dynamo's own handlers read without putting them on the stack."""
+    """The variables that the layer could read, with containers' items, which Dynamo reads without pushing them."""
     used = [each.behind() for each in stand_ins.made if not each.is_unused()]
     handed = [each for each in (*pushed, *template.arguments.leaves) if type(each) is not StandIn]
     seen = [each for each in changes.reachable([*handed, *used]).values() if type(each) is not StandIn]
@@ -29,7 +29,7 @@ def variables_seen(template: Template, pushed: list[Any], stand_ins: StandIns) -
 
 
 class Reach:
-    """An argument can be replaced only if the layer has no other way to it, or to anything below it."""
+    """Finds the arguments that a later call may replace: the layer has no other path to them or their contents."""
 
     def __init__(self, template: Template, output: Any, values: Values, stand_ins: StandIns) -> None:
         self._template, self._output, self._values, self._stand_ins = template, output, values, stand_ins
@@ -44,7 +44,7 @@ class Reach:
         ]
 
     def check_objects(self, seen: list[Any], from_holes: list[Any]) -> None:
-        """Raise unless the layer knows the objects that had stand-ins only by what holes gave."""
+        """Raise unless the layer reached the objects that had stand-ins only through the results of retraced calls."""
         own = {each.source.name for each in from_holes if each.source is not None}
         others = [each.source for each in seen if each.source and not paths.is_below_any(each.source, own)]
         others += [other for _, other in self._links]
@@ -99,7 +99,7 @@ class Reach:
         template.anchors[name] = anchor
 
     def _guards_below(self, name: str) -> list[Any]:
-        """With one for the type of each object whose class was read."""
+        """The guards below the named source, plus a type guard for each object whose class was read."""
         below = [each for each in self._guards if paths.is_below(each.originating_source, name)]
         typed = {paths.instance_of_class(each.originating_source) for each in self._guards if name in each.name}
         typed = {each for each in typed if each is not None and paths.is_below(each, name)}

@@ -13,21 +13,21 @@ from magi_compiler._torch.dynamo.layer_reuse.template import Hole, Template, amb
 
 
 class Recording:
-    """Trace the layer with `args` and `kwargs`, tell this what happens, and then call `finish`.
+    """Collects one call of a layer. Trace it with this `args` and `kwargs`, report each event, then call `finish`.
 
     It never changes the trace. What could not be repeated sets `failure`, and there is then no template.
     """
 
     def __init__(self, frame: Any, values: Values, args: list[Any], kwargs: dict[str, Any], has_holes: bool) -> None:
-        """The first of `args` is the module."""
+        """Start recording. The first of `args` is the module."""
         self._frame, self._output, self._values = frame, frame.output, values
         self.failure: str | None = None
         self.has_opened_object = False  # whether it failed because Dynamo looked at an object's stand-in
         self.is_in_hole = False
-        self.seen: dict[int, Any] = {}  # the variables that the layer's own code had in hand, by their ids
+        self.seen: dict[int, Any] = {}  # the variables that the layer's own code loaded, by their ids
         self.seen_in_holes: dict[int, Any] = {}
         self.stand_ins = StandIns(self._note_opened_object)
-        self._results: list[Any] = []  # the tensors that holes gave
+        self._results: list[Any] = []  # the tensors that operations on stand-ins returned
 
         self.has_holes = has_holes and any(map(may_hold_state, (*args, *kwargs.values())))
         self.args = [self._argument(each) for each in args]
@@ -67,7 +67,7 @@ class Recording:
             self.fail(f"it changes {variable.source.name if variable.source else type(variable).__name__}")
 
     def _exchange(self, flat: Flat) -> None:
-        """These pass between the layer and other code."""
+        """Protect and snapshot the containers and tensors that pass between the layer and other code."""
         self._protected.update({id(each): each for each in flat.containers})
         for leaf in flat.leaves:
             if type(leaf) is TensorVariable:
@@ -152,7 +152,7 @@ class Recording:
             each.retire()
 
     def _check_counterpart(self, leaf: Any) -> None:
-        """Raise unless a replay can tell what takes its place."""
+        """Raise unless a replay can find the leaf's counterpart."""
         template = self._template
         if (
             has_node(leaf)
@@ -173,7 +173,7 @@ def _behind(variable: Any) -> Any:
 
 
 def _settled(flat: Flat) -> Flat:
-    """With each lazy variable that has been realised since, such as an int that was used, in place of the lazy one."""
+    """Replace each lazy leaf that has since been realised, such as an int that was used, by its real variable."""
     leaves = [each.realize() if type(each) is StandIn and not each.is_unused() else known(each) for each in flat.leaves]
     if any(is_lazy(each) and type(each) is not StandIn and each.source is None for each in leaves):
         raise Unrepeatable("it has a string that is not yet formatted")

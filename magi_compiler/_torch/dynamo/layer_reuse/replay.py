@@ -36,9 +36,9 @@ class InputFakes:
 
 
 class Replay:
-    """Making one raises `Unrepeatable` if the template does not fit the call, which can then be traced as usual.
+    """Applies a template to one call. The constructor raises `Unrepeatable` if it does not fit, having traced nothing.
 
-    `run` may raise it too, when a hole gives something else. The graph is then half written, and the trace is lost.
+    `run` may raise it too, if a retraced call's result differs. The graph is then half written, and the trace is lost.
     """
 
     def __init__(self, template: Template, frame: Any, values: Values, arguments: Flat, inputs: InputFakes) -> None:
@@ -50,7 +50,7 @@ class Replay:
         self._moved: list[Moved] = []
         self._names: dict[str, str] = {}  # the source that takes the place of each argument's
         self._pairs: dict[int, tuple[Any, Any]] = {}
-        self.protected: dict[int, Any] = {}  # what a hole must not change
+        self.protected: dict[int, Any] = {}  # what a retraced call must not change
         self._exchanged: list[tuple[Any, twins.Snapshot]] = []  # the tensors among those, as they were at first
         self.seen_in_holes: dict[int, Any] = {}
 
@@ -113,7 +113,7 @@ class Replay:
         self._nodes[old.proxy.node], self._variables[old.proxy.node] = new.proxy.node, new
 
     def _check_objects(self) -> None:
-        """Guards see the real objects, so one with a change that is still to be made cannot be judged by them."""
+        """Raise if objects are aliased differently or have pending changes, which guards on real objects cannot see."""
         effects, taken = self._output.side_effects, set()
         for old, new in self._pairs.values():
             if id(new) in taken:
@@ -212,7 +212,7 @@ class _ModuleCalls:
     """The module calls around each copied node, from which the graph is later cut into layers."""
 
     def __init__(self, around: dict[str, Any], depth: int) -> None:
-        """`around` ends with the layer's own call. `depth` counts the calls around the template's."""
+        """Start from the module stack `around`, which ends with the layer. The template had `depth` outer calls."""
         self._around, self._depth, self._suffix = dict(around), depth, f"#{next(_serial)}"
         self._path = list(around.values())[-1][0]
 

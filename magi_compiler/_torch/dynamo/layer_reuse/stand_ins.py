@@ -1,8 +1,8 @@
 """Keeping an object, such as a KV cache, out of a template.
 
 Each layer uses another part of a cache, so what the cache does cannot be copied. The layer gets a stand-in for it. Each
-attribute that it loads from one and each call that it makes of one is a *hole* in the template, which is traced again
-for every layer. So that `self.layer_idx` may differ too, a module's ints are stand-ins while they only go into holes.
+attribute load or call on a stand-in is traced again for every layer, and is a `Hole` in the template. So that
+`self.layer_idx` may differ too, a module's ints are stand-ins for as long as they are only passed to such calls.
 
 A stand-in is a lazy variable. Dynamo realises those before it depends on them, which is how any other use is noticed.
 """
@@ -32,7 +32,7 @@ class _Cache(LazyCache):
 
     @property
     def value(self) -> Any:  # type: ignore[override]
-        """Dynamo peeks at this to learn the type of a lazy variable."""
+        """The real value, which Dynamo peeks at to learn the type of a lazy variable. That counts as a use."""
         self._use()
         if "value" not in vars(variable := self.variable.realize()):  # such as a list or an iterator
             raise Diverged
@@ -44,7 +44,7 @@ class _Cache(LazyCache):
 
 
 class StandIn(LazyVariableTracker):
-    """Takes the place of `variable`, and calls `on_use` if Dynamo looks at it."""
+    """A lazy variable that wraps a real one, and calls `on_use` if Dynamo looks at it."""
 
     _cache: _Cache
 
@@ -59,16 +59,15 @@ class StandIn(LazyVariableTracker):
         return not self._cache.is_used
 
     def retire(self) -> None:
-        """From now on it is the variable itself, wherever it has gone."""
+        """Resolve the stand-in to its real variable, wherever it has been stored."""
         self._cache.on_use = lambda: None
         self.realize()
 
 
 class StandIns:
-    """Those of one recording."""
+    """The stand-ins of one recording. `on_opened` is called if Dynamo looks at that of an object."""
 
     def __init__(self, on_opened: Callable[[], None]) -> None:
-        """`on_opened` is called if Dynamo looks at the stand-in of an object."""
         self.made: list[StandIn] = []
         self._objects: set[int] = set()  # the ids of those that are not ints
         self._on_opened = on_opened
@@ -87,7 +86,7 @@ class StandIns:
 
 
 def may_hold_state(variable: Any) -> bool:
-    """Whether it is an object that gets a stand-in, rather than a value, a container, a module or a function."""
+    """Whether the variable gets a stand-in: any object but a value, a container, a module or a function."""
     if is_lazy(variable := known(variable)):
         value = variable.peek_value()
         return hasattr(value, "__dict__") and not (callable(value) or isinstance(value, _VALUES))

@@ -47,12 +47,12 @@ def has_node(variable: Any) -> bool:
 
 
 def is_computed(variable: Any) -> bool:
-    """Whether it is a tensor that a node makes. Some have a source all the same, as `weight.T` does."""
+    """Whether the variable is a tensor that the graph computes. Some have a source all the same, as `weight.T` does."""
     return type(variable) is TensorVariable and variable.proxy.node.op != "placeholder"
 
 
 def flatten(variable: Any, only_immutable: bool = False) -> Flat:
-    """Only containers that the traced code made are opened. One that has a source is a leaf."""
+    """Split a variable into structure and leaves. A container with a source is a leaf: the trace did not make it."""
     leaves: list[Any] = []
     containers: list[Any] = []
 
@@ -94,7 +94,7 @@ def flatten_call(args: Any, kwargs: Any) -> Flat:
 
 
 def flatten_result(value: Any) -> Flat:
-    """What a hole gives. Its object may still hold a list or a dict, so those stay closed."""
+    """Flatten the result of an operation on a stand-in. Lists and dicts stay leaves: the object may still hold them."""
     flat = flatten(value.realize(), only_immutable=True)
     return flat._replace(leaves=[each.realize() for each in flat.leaves])
 
@@ -106,7 +106,7 @@ def rebuild_call(structure: Structure, leaves: Iterator[Any]) -> tuple[list[Any]
 
 
 def are_equal(one: Any, other: Any) -> bool:
-    """For constants. It tells 1 from True, and 0.0 from -0.0."""
+    """Whether two constants are strictly equal. 1 differs from True, and 0.0 from -0.0."""
     if one is other or type(one) is not type(other):
         return one is other
     if isinstance(one, tuple | list):

@@ -39,15 +39,15 @@ class Template:
     inputs: list[Any] = field(default_factory=list)  # the variables of the tensors below the anchors
     fixed: list[Any] = field(default_factory=list)  # the variables of the tensors that every call must share
     snapshots: dict[int, Snapshot] = field(default_factory=dict)  # of all the fakes, by their ids
-    whole: set[int] = field(default_factory=set)  # the ids of the fakes in the result and in the holes' operands
+    whole: set[int] = field(default_factory=set)  # the ids of the fakes of `handed_on()`, and their bases
     written: list[Node] = field(default_factory=list)  # those from outside whose tensors the layer writes to
 
-    held: set[str] = field(default_factory=set)  # the names of the sources of all that the layer had in hand
-    objects: set[str] = field(default_factory=set)  # those of the arguments that had stand-ins
+    held: set[str] = field(default_factory=set)  # the names of the sources of all that the layer loaded
+    objects: set[str] = field(default_factory=set)  # the names of the arguments that had stand-ins
     stored: dict[int, Any] = field(default_factory=dict)  # what earlier code had put into the caller's objects, by id
 
     def handed_on(self) -> list[Any]:
-        """The variables in the result and in the holes' operands."""
+        """The variables that leave the layer: in its result, or as operands of a retraced call."""
         operands = [step.operands for step in self.steps if isinstance(step, Hole)]
         return [leaf for flat in (self.result, *operands) for leaf in flat.leaves]
 
@@ -56,12 +56,12 @@ class Template:
         return (*self.anchors, *self.objects)
 
     def check_ambient(self, frame: Any) -> None:
-        """For both ends of a hole. A copied node that enters a mode does not enter it for the trace."""
+        """Raise unless a retraced call has the layer's own modes. Copying a node that enters one does not enter it."""
         if frame.output.current_tracer.parent is not None or ambient_state(frame) != self.ambient:
             raise Unrepeatable("it uses an object in another mode than that of its call")
 
     def may_read(self, source: Any, values: Values) -> bool:
-        """Whether its own code, outside the holes, could have reached the value."""
+        """Whether the layer's own code, leaving out retraced calls on stand-ins, could have reached the value."""
         if paths.is_below_any(source, self.objects):
             return False
         return paths.starts_with_any(source, self.held) or not values.needs_its_owner(source)

@@ -19,7 +19,10 @@ from magi_compiler._torch.dynamo.layer_reuse.twins import Snapshot, snapshot_of
 def add_tensors(
     template: Template, output: Any, seen: list[Any], from_holes: list[Any], earlier: list[Snapshot]
 ) -> None:
-    """`earlier` has the tensors that passed between the layer and other code, as they were at that moment."""
+    """Record the layer's tensors in the template, or raise `Unrepeatable` if a replay could not reproduce them.
+
+    `earlier` has snapshots of the tensors that passed between the layer and other code, taken at that moment.
+    """
     nodes = [step for step in template.steps if isinstance(step, Node)]
     for node in nodes:
         if node.op == "get_attr" or getattr(node.meta.get(watch.OBSERVED), "changes_metadata", False):

@@ -57,7 +57,7 @@ def snapshot_of(variable: Any, output: Any) -> Snapshot:
 
 
 def snapshots_in(example: Any) -> list[Snapshot]:
-    """Raises unless `Twins.of` can copy all of the example."""
+    """Snapshots of the tensors in a node's example value. Raises unless `Twins.of` can copy all of it."""
     if isinstance(example, torch.Tensor):
         return [snapshot(example)]
     if isinstance(example, tuple | list):
@@ -74,7 +74,7 @@ def are_alike(one: Snapshot, other: Snapshot, may_assume: bool = False) -> bool:
 
 
 def are_same_size(one: Any, other: Any, may_assume: bool = False) -> bool:
-    """With `may_assume`, two dynamic sizes that are equal in this call become a guard that they always are."""
+    """Whether two sizes are the same. With `may_assume`, dynamic ones that are equal now are guarded to stay so."""
     if type(one) is int and type(other) is int:
         return one == other
     if _expression(one) == _expression(other):
@@ -88,10 +88,10 @@ def _expression(number: Any) -> Any:
 
 
 class Twins:
-    """One replay's counterpart of each of the template's fake tensors and storages, one to one."""
+    """A one-to-one map from the template's fake tensors and storages to their counterparts in one replay."""
 
     def __init__(self, snapshots: dict[int, Snapshot]) -> None:
-        """`snapshots` has those that the template's nodes give, by the id of the fake."""
+        """Start an empty map. `snapshots` describes the template's fake tensors, by id."""
         self._snapshots = snapshots
         self._fakes: dict[int, Any] = {}
         self.storages: dict[int | None, Any] = {}
@@ -137,7 +137,7 @@ class Twins:
         return self._fakes[id(old.fake)]
 
     def _alone(self, old: Snapshot, is_whole: bool) -> Any:
-        """Laying out a tensor of dynamic sizes takes a millisecond, so most only name their storage."""
+        """Copy a fake. Most copies only name their storage, as setting it takes a millisecond at dynamic sizes."""
         mode = old.fake.fake_mode
         with in_kernel_invocation_manager(mode):
             new: Any = FakeTensor(mode, old.meta.data, old.fake.fake_device)

@@ -30,7 +30,7 @@ def repairs(rounds: bool) -> list[AbstractContextManager[None]]:
 
 
 def _is_draw(op: Any) -> bool:
-    """Whether the op is tagged as random, as a user's op is during the compile."""
+    """Whether the op is tagged as random, as a user's is while compiling. One that mutates is a wrapper's argument."""
     return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
 
 
