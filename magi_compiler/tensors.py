@@ -71,7 +71,7 @@ def unbroadcast(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def copy_elements(to: torch.Tensor, source: torch.Tensor) -> None:
-    """Copy between two tensors of the same layout, without visiting a broadcast element more than once."""
+    """Copy between two tensors of the same layout, skipping gaps and visiting broadcast elements only once."""
     view = unbroadcast if unbroadcast(source).numel() < span(source) else flat
     view(to).copy_(view(source))
 

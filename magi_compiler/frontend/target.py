@@ -107,7 +107,7 @@ class Target:
         return self._call_wrapped(function, args, kwargs, always)
 
     def call_as_part(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
-        """Run as a part: return the result, or a `Split` for the caller to run. Switches and adapters are skipped."""
+        """Return a part's result, or a `Split` for the caller to run. The whole call handles switches and adapters."""
         if is_grad_enabled() and innermost_hooks(False):
             return self._run(function, args, kwargs)
         result = (self._dispatch_with_ranges if is_profiling() else self._dispatch)(function, args, kwargs)

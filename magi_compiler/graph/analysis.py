@@ -1,4 +1,4 @@
-"""What is known of Dynamo's graph before anything is decided about it."""
+"""Analysing the aliasing, contexts and size symbols of Dynamo's graph, before any cut is planned."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -38,7 +38,7 @@ class Analysis:
 
 
 def analyse(graph: Graph, infers: bool = False) -> Analysis:
-    """Normalises the graph in place, and describes the result."""
+    """Normalise the graph in place if it can be cut, and analyse the result."""
     # After `x.t_()` or `x.requires_grad_()`, a node's example no longer shows what it was when it was made.
     is_cuttable = not any(effects_of(node).changes_metadata for node in graph.nodes)
     contexts = find_contexts(graph)

@@ -1,4 +1,4 @@
-"""Letting images cross from piece to piece with their channels last, as the convolution kernels take and give them.
+"""Passing images between pieces in channels-last layout, which the convolution kernels read and write.
 
 The piece that makes such an image ends by moving its channels, and each piece that takes it begins by moving them back.
 So every op still sees eager's strides. The pass `convolution_kernels` then drops the moves that cancel out.
@@ -19,7 +19,7 @@ from magi_compiler.graph.split import Part, Split
 
 
 def with_channels_last(split: Split) -> Split:
-    """The graphs of the pieces are changed in place."""
+    """Make eligible images cross their cuts channels-last. The pieces' graphs are changed in place."""
     if split.graph.is_training or not split.graph.is_cuttable or not (images := _images(split)):
         return split
     storage = split.graph.memory.storage
@@ -54,12 +54,12 @@ def _images(split: Split) -> set[Node]:
 
 
 def _has_channels_and_pixels(image: torch.Tensor) -> bool:
-    """Otherwise both layouts are the same in memory."""
+    """Whether the image has several channels and several pixels. If not, the two layouts are the same in memory."""
     return shapes.guess(image.shape[1]) > 1 and any(shapes.guess(size) > 1 for size in image.shape[2:])
 
 
 def _is_seen_only_by_pieces(node: Node, split: Split) -> bool:
-    """Neither the caller nor an op between pieces gets it, or a view of it."""
+    """Whether neither the caller nor an op between pieces gets the node's value, or a view of it."""
     roles = [(user, split.plan.roles.get(user)) for user in node.users]
     return all(
         role in (Role.COMPUTE, Role.SIZE) or (role is Role.DERIVED and _is_seen_only_by_pieces(user, split))

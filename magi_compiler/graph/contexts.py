@@ -23,7 +23,7 @@ _ENTER_TRANSFORM, _EXIT_TRANSFORM = (*fx.ENTER_TRANSFORM, fx.DUAL_LEVEL[0]), (*f
 class Contexts:
     """The `with` blocks of one graph. The glue can hold some open across a cut, and the others forbid cuts."""
 
-    # Each entering node, with the node that leaves its context. A bare `set_grad_enabled(...)` has none.
+    # Each entering node, with the node that leaves its context. `set_grad_enabled(...)` outside a `with` has none.
     exits: dict[Node, Node | None] = field(default_factory=dict)
     # First and last node of each stretch under any other state, such as vmap or sdpa_kernel. It is never cut.
     zones: list[tuple[Node, Node]] = field(default_factory=list)
@@ -35,7 +35,7 @@ def find_contexts(graph: Graph) -> Contexts:
     found = Contexts()
     stack: list[Node] = []
     zones: dict[tuple[str, bool], tuple[Node, Node]] = {}
-    transforms: list[Node] = []  # the nodes that entered those that are open
+    transforms: list[Node] = []  # the entering node of each transform that is open
     for node in graph.nodes:
         name = nodes.name_of(node) if node.op == "call_function" else None
         if transforms:
@@ -63,7 +63,7 @@ def find_contexts(graph: Graph) -> Contexts:
 
 
 def manager_of(enter: Node) -> Callable[..., Any]:
-    """The context manager that takes the node's arguments."""
+    """The context manager that an entering node stands for, to be called with the node's arguments."""
     return MANAGERS[nodes.name_of(enter)]
 
 

@@ -36,12 +36,12 @@ def is_convolution(node: Node) -> bool:
 
 
 def arguments_of(node: Node, defaults: dict[str, Any]) -> dict[str, Any]:
-    """By name. `defaults` has every parameter of the node's function, in order."""
+    """A call's arguments by parameter name. `defaults` has every parameter of the node's function, in order."""
     return {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}
 
 
 def supported_convolution(node: Node) -> ConvolutionCall | None:
-    """None unless it is a convolution of an image on the CPU, with no groups and a window that is fixed."""
+    """The arguments of a convolution that our kernels support (CPU, no groups, static filter shape), or None."""
     if not is_convolution(node):
         return None
     given, rank = arguments_of(node, _DEFAULTS), _RANKS[node.target]  # type: ignore[index]
@@ -57,7 +57,7 @@ def supported_convolution(node: Node) -> ConvolutionCall | None:
 
 
 def are_like(model: Node, *others: Node | None) -> bool:
-    """Whether each that is given is an ordinary CPU tensor of the model's dtype, which is float32 or bfloat16."""
+    """Whether each of `others` is None or a plain CPU tensor of `model`'s dtype, which is float32 or bfloat16."""
     dtype = getattr(value_of(model), "dtype", None)
     return dtype in (torch.float32, torch.bfloat16) and all(
         shapes.is_plain_tensor(value)
@@ -68,13 +68,13 @@ def are_like(model: Node, *others: Node | None) -> bool:
 
 
 def _for_each_dim(given: Any, rank: int) -> tuple[int, ...]:
-    """Empty if the numbers change between calls."""
+    """Expand a stride, padding or dilation to one int for each spatial dim. Empty if any is symbolic."""
     numbers = tuple(given) if isinstance(given, tuple | list) else (given,)
     return numbers * (rank // len(numbers)) if numbers and all(type(each) is int for each in numbers) else ()
 
 
 def _padding(given: Any, window: tuple[int, ...], dilation: tuple[int, ...]) -> tuple[int, ...]:
-    """Empty also if the two sides of a dim differ."""
+    """The padding of each spatial dim, resolving "same" and "valid". Empty if it is symbolic or asymmetric."""
     if not isinstance(given, str):
         return _for_each_dim(given, len(window))
     totals = [0 if given == "valid" else step * (int(taps) - 1) for taps, step in zip(window, dilation, strict=True)]
@@ -82,7 +82,7 @@ def _padding(given: Any, window: tuple[int, ...], dilation: tuple[int, ...]) -> 
 
 
 def channels_dim(image: Node) -> int | None:
-    """Where eager has the channels in memory: 1 or -1. None unless it is dense, with the usual strides for all dims."""
+    """1 if the image is contiguous, -1 if it is channels-last, and None if its strides are exactly neither."""
     value = value_of(image)
     for dim in (1, -1):
         order = range(value.dim()) if dim == 1 else last_order(value.dim())
@@ -97,14 +97,14 @@ def last_order(rank: int) -> tuple[int, ...]:
 
 
 def channels_to_last(graph: Graph, image: Node, traced: torch.Tensor) -> Node:
-    """Adds the nodes that give the image as a contiguous tensor whose last dim is the channels."""
+    """Add nodes that turn the image into a contiguous tensor whose last dim is the channels."""
     moved = add_pure(graph, "contiguous", add_pure(graph, "permute", image, last_order(traced.dim())))
     moved.meta[TO_LAST] = True
     return moved
 
 
 def channels_to_first(graph: Graph, moved: Node, traced: torch.Tensor, dim: int | None) -> Node:
-    """The inverse, whose result has eager's strides. `dim` is the `channels_dim` of the traced value."""
+    """Add nodes that undo `channels_to_last` and give eager's strides. `dim` is the traced `channels_dim`."""
     image = add_pure(graph, "permute", moved, (0, traced.dim() - 1, *range(1, traced.dim() - 1)))
     if dim == 1:
         image = add_pure(graph, "clone", image, memory_format=torch.contiguous_format)
@@ -114,7 +114,7 @@ def channels_to_first(graph: Graph, moved: Node, traced: torch.Tensor, dim: int 
 
 
 def add_pure(graph: Graph, target: Any, *args: Any, **kwargs: Any) -> Node:
-    """Adds a call of a method or function that has no effect but its result."""
+    """Add a node that calls a method or function with no side effects."""
     node = graph.create_node("call_method" if isinstance(target, str) else "call_function", target, args, kwargs, "v")
     node.meta[EFFECTS] = Effects()
     return node

@@ -21,17 +21,17 @@ EFFECTS = "magi_effects"  # the key in a node's meta
 
 @dataclass(frozen=True)
 class Effects:
-    """What one node does. `effects_of` finds it once, and keeps it in the node's meta."""
+    """The side effects of one node. `effects_of` finds them once, and keeps them in the node's meta."""
 
-    ops: tuple[Any, ...] = ()  # those that it dispatches, in its subgraphs too
+    ops: tuple[Any, ...] = ()  # the ops that it dispatches, in its subgraphs too
     written: frozenset[int | None] = frozenset()  # storage ids
-    draws: tuple[Any, ...] = ()  # the ops that take numbers from one of torch's generators
+    draws: tuple[Any, ...] = ()  # its random ops, which advance one of torch's generators
     changes_metadata: bool = False  # of an argument, as `x.t_()` and `x.requires_grad_()` do
     is_opaque: bool = False  # it runs a kernel of the user's or another library's, which may do anything
 
     @property
     def is_pure(self) -> bool:
-        """Whether it may be dropped when its result is unused, and moved past other pure nodes."""
+        """Whether the node may be dropped when its result is unused, and moved past other pure nodes."""
         return not (self.written or self.draws or self.changes_metadata or self.is_opaque)
 
 
@@ -48,7 +48,7 @@ def written_by(node: Node) -> list[Node]:
 
 
 def storages_of(node: Node) -> set[int | None]:
-    """The ids of the storages that its value lies in, even under a `torch.func` transform."""
+    """The ids of the storages of the node's value, even under a `torch.func` transform."""
     return {shapes.storage_id(history.unwrapped(tensor)) for tensor in nodes.tensors_in(value_of(node))}
 
 
@@ -70,12 +70,12 @@ def _find(node: Node) -> Effects:
 
 
 def _is_opaque(op: Any) -> bool:
-    """Only ATen's schemas are known to tell the whole story. A higher-order op is judged by its subgraphs."""
+    """Whether the op may do more than its schema says, as any outside ATen may. Higher-order ops do not count."""
     return library.schema_of(op) is not None and op.namespace not in ("aten", "prim", "prims")
 
 
 def _declared(node: Node) -> Observed | None:
-    """For a node that Dynamo added without running it."""
+    """The effects that the op's schema and tags declare, for a node that Dynamo added without running it."""
     if library.schema_of(node.target) is None or not hasattr(node.target, "tags"):
         return None
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), value_of)

@@ -1,7 +1,7 @@
-"""Moving the cuts between layers to where they break no fusion. On a GPU, each kernel more is a launch more.
+"""Moving the cuts between layers to where they break no fusion. On a GPU, each extra kernel costs a launch.
 
-A layer ends with a residual sum, and the next begins with a norm of it. Those fuse, while nothing fuses with a call of
-a library. So a cut moves forward to the next layer's first such call, or goes if that layer is cut in any case.
+A layer ends with a residual sum, and the next begins with a norm of it. The two fuse, while nothing fuses with a matmul
+or convolution. So a cut moves forward to the next layer's first such op, or is dropped if that layer is cut anyway.
 """
 
 import itertools
@@ -18,7 +18,7 @@ _LIBRARY_CALLS = {f"aten::{name}" for name in ("mm", "addmm", "bmm", "baddbmm", 
 
 
 def moved(order: Sequence[Node], cuts: set[int], roles: Mapping[Node, Role]) -> set[int]:
-    """A cut is the position of the node after it."""
+    """The cuts after moving them. Each cut is the position in `order` of the node that follows it."""
     position, edges, found = {node: at for at, node in enumerate(order)}, [0, *sorted(cuts), len(order)], set()
     for start, cut, end in zip(edges, edges[1:], edges[2:], strict=False):
         if any(roles[node] is Role.GLUE and _is_on_gpu(node) for node in order[cut:end]):

@@ -1,4 +1,4 @@
-"""The cuts that keep a target's outputs apart in backward.
+"""The cuts that separate the backward paths of a target's differentiable outputs.
 
 Autograd sees a compiled piece as one step, and runs all of it as soon as any of its outputs has a gradient. Weights
 that only an unused output depends on would then get zeros or NaN where eager leaves `None`. And an output that another
@@ -25,7 +25,7 @@ def differentiable_ends(graph: Analysis) -> list[Node]:
 
 
 def find_reach(graph: Analysis) -> Reach:
-    """Any tensor under a transform is taken to pass gradients on."""
+    """For each node, the outputs whose gradients reach it. Any tensor under a transform counts as differentiable."""
     reach: dict[Node, int] = defaultdict(int)
     read_later: dict[int | None, int] = defaultdict(int)  # by storage: what a write to it would lead to
 
@@ -61,7 +61,7 @@ def _needs_grad(node: Node) -> bool:
 
 
 def grouped(window: Sequence[Node], reach: Reach) -> list[Node]:
-    """Pure nodes, reordered so that those with one reach stand together and need few cuts."""
+    """Reorder pure nodes so that nodes which lead to the same outputs are adjacent, and need few cuts."""
     groups = sorted(dict.fromkeys(reach[node] for node in window if node in reach), key=lambda bits: -bits.bit_count())
     if len(groups) < 2:
         return list(window)
@@ -74,7 +74,7 @@ def grouped(window: Sequence[Node], reach: Reach) -> list[Node]:
 
 
 def _with_sources(pending: list[Node], among: Collection[Node]) -> set[Node]:
-    """The items of a tuple come along with its producer, since no tuple may cross a cut."""
+    """The nodes and their ancestors within `among`, plus the items of any tuple, since no tuple may cross a cut."""
     found: set[Node] = set()
     while pending:
         if (node := pending.pop()) in among and node not in found:
@@ -84,7 +84,7 @@ def _with_sources(pending: list[Node], among: Collection[Node]) -> set[Node]:
 
 
 def cuts_between_groups(order: Sequence[Node], reach: Reach, starts: Collection[int]) -> set[int]:
-    """The positions at which the reach changes inside a piece. `starts` holds those at which a piece begins."""
+    """The positions inside a piece at which the outputs reached change. Pieces begin at the positions `starts`."""
     found, current = set(), 0
     for position, node in enumerate(order):
         current = 0 if position in starts else current

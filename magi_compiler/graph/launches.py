@@ -1,4 +1,4 @@
-"""Naming a Triton launch so that it means the same in another process."""
+"""Serialising a Triton launch, whose kernel and constants Dynamo identifies by indices into per-process tables."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from magi_compiler.fingerprint.references import Made, find_name, triton_kernel_
 
 
 class _Local(int):
-    """An index that has no name. It prints as an object, which ties the code to this process."""
+    """A table index that another process cannot rebuild. It is no literal, so its script cannot be stored."""
 
 
 def portable(arguments: dict[str, Any]) -> dict[str, Any]:

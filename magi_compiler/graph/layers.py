@@ -58,7 +58,7 @@ def calls_named_for_their_layer(order: Sequence[Node]) -> set[Node]:
 
 
 def _are_named(calls: list[Node]) -> bool:
-    """Whether the modules of one class mostly pass strings of their own. A few that take turns are kinds of layer."""
+    """Whether most modules of a class pass a string of their own. A few that alternate only name kinds of layer."""
     by_class: dict[Any, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
     for node in calls:
         path, kind = list(nodes.module_calls(node).values())[-1]
@@ -90,13 +90,13 @@ def _cuts(parent: _Call, inside_layer: bool) -> set[int]:
 
 
 def _are_inner_layers(calls: list[_Call], parent: _Call) -> bool:
-    """The single convolutions of a block are not: a cut would part the last one from the block's residual sum."""
+    """Whether to cut at repeats inside a layer. Not at lone convolutions, which fuse with the residual sum."""
     are_single_convolutions = all(call.convolutions == 1 and call.size <= _CONVOLUTION_OPS for call in calls)
     return sum(call.size for call in calls) >= _INNER_SHARE * parent.size and not are_single_convolutions
 
 
 def _are_layers(calls: list[_Call]) -> bool:
-    """Repeats that are worth a piece each. Two norms or three projections under their own names are not."""
+    """Whether the calls are repeats worth a piece each, unlike two norms or three separately named projections."""
     if len(calls) < 2 or any(call.size < 2 for call in calls):
         return False
     return all(call.children or _IN_CONTAINER.search(call.path) for call in calls) or len({c.path for c in calls}) == 1

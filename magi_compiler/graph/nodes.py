@@ -1,4 +1,4 @@
-"""What can be told about one node of Dynamo's graph."""
+"""Queries about one node of Dynamo's graph: its fake value, its op and the module that it ran in."""
 
 import operator
 import re
@@ -33,7 +33,7 @@ def value_of(node: Node) -> Any:
 
 
 def as_traced(node: Node) -> memory.Original:
-    """The fakes on which the node really ran. In a reused layer, those are its original's."""
+    """The fake tensors on which the node really ran. For a reused layer, they belong to the layer that was traced."""
     return node.meta.get(memory.ORIGINAL) or memory.Original(
         value_of(node), list(map(value_of, node.all_input_nodes)), {}
     )
@@ -65,7 +65,7 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 def is_item_access(node: Node) -> bool:
-    """`results[0]`, on the tuple that another node returned."""
+    """Whether the node is a `getitem`, like `results[0]`, on the tuple or list that another node returned."""
     if node.target is not operator.getitem or not isinstance(node.args[0], Node):
         return False
     return isinstance(value_of(node.args[0]), tuple | list) and isinstance(node.args[1], int)
@@ -81,7 +81,7 @@ def switches_grad_mode(node: Node) -> bool:
 
 
 def is_scalar(node: Node) -> bool:
-    """A number, or a tuple of them such as a shape."""
+    """Whether the node's value is a number, or a tuple of numbers such as a shape."""
     value = value_of(node)
     if isinstance(value, tuple | list):
         return all(isinstance(item, SCALARS) for item in value) and (bool(value) or isinstance(value, torch.Size))
@@ -89,7 +89,7 @@ def is_scalar(node: Node) -> bool:
 
 
 def reads_data(node: Node) -> bool:
-    """Whether a scalar comes from the values of a tensor, as with `.item()`, or from some other op."""
+    """Whether a scalar comes from a tensor's values, as with `.item()`, or from a custom op."""
     if name_of(node) in _SHAPE_QUERIES:
         return False
     is_foreign = library.is_op(node.target) and not library.is_builtin_op(node.target)

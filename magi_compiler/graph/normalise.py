@@ -52,7 +52,7 @@ def _follow(graph: Graph, node: Node, value: Any, function: Any, index: int) -> 
 
 
 def _bypass_returned_arguments(graph: Graph) -> None:
-    """`x.add_(1)` and an idle `x.to(...)` return `x` itself. Use `x`, so that every alias left is a true view."""
+    """Use `x` in place of a node that returns it, like `x.add_(1)` or a no-op `x.to()`, so all aliases are views."""
     first: dict[int, Node] = {}
     for node in list(graph.nodes):
         if nodes.is_tensor(node) and (original := first.setdefault(id(value_of(node)), node)) is not node:
@@ -63,7 +63,7 @@ def _bypass_returned_arguments(graph: Graph) -> None:
 
 
 def _drop_dead_nodes(graph: Graph) -> None:
-    """Such as a model's head whose result the caller ignores. Assertions and contexts return no tensor, and stay."""
+    """Remove unused pure nodes, such as an ignored head. Assertions and contexts return no tensor, and stay."""
     for node in reversed(graph.nodes):
         is_torchs = nodes.op_name(node) is not None  # any other function may do more than the ops that it dispatches
         if not node.users and is_torchs and nodes.tensors_in(value_of(node)) and effects_of(node).is_pure:

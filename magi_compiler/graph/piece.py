@@ -1,4 +1,4 @@
-"""A piece, and the fingerprint that equal pieces share."""
+"""`Piece`, the subgraph between two cuts that a backend compiles, and the fingerprint that equal pieces share."""
 
 import functools
 import re
@@ -20,8 +20,8 @@ from magi_compiler.graph.writer import Constant, Draft, callees_in, write_graph
 from magi_compiler.runtime.script import to_python
 
 IS_WEIGHT = "magi_is_weight"  # in a placeholder's meta: it is a parameter that the call does not write to
-IS_WRITTEN = "magi_is_written"  # likewise: this piece or another writes to its memory
-IS_EXPOSED = "magi_is_exposed"  # likewise: the caller may write to it before backward, as eager does not save it
+IS_WRITTEN = "magi_is_written"  # in a placeholder's meta: this piece or another writes to its memory
+IS_EXPOSED = "magi_is_exposed"  # in a placeholder's meta: eager does not save it, so the caller may overwrite it
 
 Mode = tuple[Any, tuple[Any, ...]]  # a context manager and its arguments
 
@@ -41,10 +41,10 @@ class Piece:
     size: int  # its ops, without views and arithmetic on sizes
     obstacle: str | None = None  # why no compiler can take it
     keep: tuple[str, ...] | None = None  # what a memory budget has it keep for backward
-    unsaved_outputs: frozenset[int] = frozenset()  # the positions of those that eager does not save for backward
+    unsaved_outputs: frozenset[int] = frozenset()  # the positions of outputs that eager does not save for backward
 
     def module(self) -> GraphModule:
-        """A new copy, which a compiler or a pass may change. It returns a tuple."""
+        """A new `GraphModule` of the piece, which a compiler or a pass may change. Its forward returns a tuple."""
         module = _as_module(self.graph)
         for node in module.graph.nodes:
             if TRACED in node.meta:
@@ -72,17 +72,17 @@ class Piece:
         return sorted(device.index for device in found if device.type == "cuda")
 
     def opaque_ops(self) -> set[Any]:
-        """The ops from outside torch that it calls."""
+        """The ops from outside torch that the piece calls."""
         ops = {op for node in self.graph.nodes for op in effects_of(node).ops}
         return {op for op in ops if library.is_users_op(op)}
 
     def touches_written_memory(self) -> bool:
-        """Whether memory that it reads may change before it has finished, which in training is after backward."""
+        """Whether memory that the piece reads may change before it ends, which in training is after backward."""
         is_saved_and_written = self.needs_grad and bool(self.positions(IS_WRITTEN))
         return is_saved_and_written or any(effects_of(node).written for node in self.graph.nodes)
 
     def rounds_on_purpose(self) -> bool:
-        """Whether it has a cast such as `x - x.half()`, whose whole point is the precision that it loses."""
+        """Whether the piece has a cast such as `x - x.half()`, whose whole point is the precision that it loses."""
         casts = (node for node in self.graph.nodes if effects_of(node).ops == (fx.CAST,))
         return any(0 < _precision(node) < _precision(node.all_input_nodes[0]) and _is_widened(node) for node in casts)
 
@@ -91,7 +91,7 @@ class Piece:
         return self.graph.find_nodes(op="output")[0].args[0]  # type: ignore[no-any-return]
 
     def results_fed(self) -> list[set[int]]:
-        """For each input, the positions in `[*outputs, *inputs]` of the values that it may lead to."""
+        """For each input, the positions in `[*outputs, *inputs]` of the values that may depend on it."""
         inputs = self.graph.find_nodes(op="placeholder")
         fed: dict[Node, set[int]] = defaultdict(set)
         read_later: dict[int | None, set[int]] = defaultdict(set)  # by storage: what a write to it would lead to
@@ -140,7 +140,7 @@ class Piece:
         return {name for name in map(dependency_of, self.callees()) if name is not None}
 
     def fingerprint(self, dependencies: Mapping[str, str]) -> str | None:
-        """Covers the code, the inputs' metadata and the modes. None if the piece uses an object that has no name.
+        """A digest of the code, the inputs' metadata and the modes. None if the piece uses an unnamed object.
 
         It leaves out the index of a piece's only GPU.
         """
@@ -158,12 +158,12 @@ class Piece:
         return digest(repr((names, digests, ambient, flags, self._groups())), *texts)
 
     def _groups(self) -> list[str]:
-        """The members of the groups that its collectives name."""
+        """The members of the process groups that the piece's collectives name."""
         calls = [node for node in self.graph.nodes if fx.is_collective(op_name(node))]
         return [distributed.describe_named_group(each) for node in calls for each in node.args if isinstance(each, str)]
 
     def bare_module(self, rewrite: Callable[[Graph], Any] | None = None) -> GraphModule:
-        """A new copy without the trace's fake values, which torch's compilers would mix with their own."""
+        """A new `GraphModule` without the trace's fake values, which torch's compilers would mix with their own."""
         module = _as_module(self.graph, rewrite)
         for part in module.modules():
             for node in part.graph.nodes if isinstance(part, GraphModule) else ():
@@ -178,7 +178,7 @@ def _precision(node: Node) -> int:
 
 
 def _is_widened(node: Node) -> bool:
-    """Whether it, or a view of it, is an operand of something more precise."""
+    """Whether the node's value, or a view of it, feeds an op with a wider floating-point result."""
     views = (user for user in node.users if storages_of(user) == storages_of(node))
     return any(_precision(user) > _precision(node) for user in node.users) or any(map(_is_widened, views))
 
@@ -192,7 +192,7 @@ def _with_constants(module: GraphModule) -> Graph:
 
 
 def copy_node(graph: Graph, node: Node, argument: Any, owner: GraphModule) -> Node:
-    """Copy without Dynamo's metadata, whose fake values belong to another trace than the backend's."""
+    """Copy a node without Dynamo's metadata, whose fake values belong to another trace than the backend's."""
     if node.op == "get_attr":
         assert isinstance(node.target, str)
         return graph.call_function(Constant(functools.reduce(getattr, node.target.split("."), owner)))

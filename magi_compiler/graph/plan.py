@@ -39,14 +39,14 @@ class Plan:
     segments: list[Segment]  # in the order in which they run
     segment_of: dict[Node, int]
     roles: Roles
-    why: dict[Node, str]  # for the nodes that are the cause of their being in the glue
+    why: dict[Node, str]  # the reason, for each node that itself forces a run in the glue
     after_output_cuts: set[Node]  # the first node after each cut that only keeps outputs apart in backward
-    differentiated: set[Node]  # those through which a gradient may pass on its way back from an output
+    differentiated: set[Node]  # the nodes through which a gradient may pass on its way back from an output
     notes: list[str]  # for the report
 
 
 def plan_cuts(graph: Analysis, rules: CutRules, aliased: Iterable[set[int]] = ()) -> Plan:
-    """`aliased` lists the sets of input positions whose memory overlaps. A cut is the position of the node after it."""
+    """Decide the cuts and each node's role. `aliased` lists the sets of input positions whose memory overlaps."""
     reach = gradient_cuts.find_reach(graph) if graph.is_training else {}
     has_several_outputs = gradient_cuts.parts_outputs(graph.order, reach)
     roles, why = assign_roles(graph, rules, aliased, reach if has_several_outputs else ())
@@ -113,14 +113,14 @@ def _can_move(node: Node) -> bool:
 
 
 def _zones(graph: Analysis, order: list[Node]) -> list[range]:
-    """The stretches that are never cut."""
+    """The ranges of positions ("zones") that must not be cut, such as the body of a vmap."""
     if not graph.is_cuttable:
         return [range(len(order))]
     return [range(order.index(first), order.index(last) + 1) for first, last in graph.contexts.zones]
 
 
 def _with_whole_zones(graph: Analysis, zones: list[list[Node]], roles: Roles, reach: gradient_cuts.Reach) -> Roles:
-    """A zone is compiled whole or not at all. Zones may overlap, so this goes on until nothing changes."""
+    """Update the roles so that each zone is compiled whole or not at all. Zones may overlap, so this iterates."""
     roles, changed = dict(roles), True
     while changed:
         changed = False
@@ -139,7 +139,7 @@ def _with_whole_zones(graph: Analysis, zones: list[list[Node]], roles: Roles, re
 def _with_lifted_contexts(
     graph: Analysis, order: list[Node], cuts: set[int], zones: list[range], roles: Roles
 ) -> Roles:
-    """Has the glue, rather than a piece, enter and leave each of these contexts. Inner ones are settled first.
+    """Make the glue, rather than a piece, enter and leave the contexts below. Inner ones are settled first.
 
     - One that has a cut inside it.
     - Inference mode, which only a `with` statement can leave after an exception.
@@ -173,7 +173,7 @@ def _segments(order: list[Node], cuts: set[int], roles: Roles) -> list[Segment]:
 
 
 def _with_sole_views(graph: Analysis, segment_of: dict[Node, int], roles: Roles) -> Roles:
-    """A piece returns a view itself, not its base, when nothing else of that storage leaves the piece."""
+    """Have a piece return a view instead of its base, when nothing else of that storage leaves the piece."""
     memory, leaving = graph.memory, defaultdict(set)
     for user in (*graph.order, graph.output):
         for node in user.all_input_nodes:

@@ -51,7 +51,7 @@ class CutRules:
 def assign_roles(
     graph: Analysis, rules: CutRules, aliased: Iterable[set[int]], differentiated: Collection[Node]
 ) -> tuple[dict[Node, Role], dict[Node, str]]:
-    """Each node's role, and the reason for each node that is the cause of its being in the glue.
+    """Each node's role, and the reason for each node that itself has to run in the glue.
 
     `aliased` lists the sets of input positions whose memory overlaps. `differentiated` holds the nodes through which
     gradients pass, if the graph has several outputs to tell apart.
@@ -73,7 +73,7 @@ def assign_roles(
 
 @dataclass
 class _Assigner:
-    """Takes the nodes in order, since a node's role depends on those of its operands."""
+    """Assigns roles to nodes in graph order, since a node's role depends on the roles of its operands."""
 
     graph: Analysis
     rules: CutRules
@@ -185,7 +185,7 @@ class _Assigner:
 
 
 def _contested_storages(graph: Analysis, aliased: Iterable[set[int]]) -> set[int]:
-    """Memory that is written and arrives through several inputs. Compiled code would take them for separate."""
+    """The written storages that arrive through several inputs, which compiled code would assume do not alias."""
     memory = graph.memory
     groups = [[graph.inputs[position] for position in group] for group in aliased]
     by_storage = defaultdict(list)  # empty views of one tensor overlap nowhere, yet share a storage
@@ -219,12 +219,12 @@ def counts_from_the_storage(node: Node) -> bool:
 
 
 def _has_own_backward_of_several_results(node: Node) -> bool:
-    """A compiled backward takes zeros in place of a missing gradient, which a user's backward may treat otherwise."""
+    """Whether a custom op has several differentiable results. Compiled, its backward would get zeros for None."""
     return effects_of(node).is_opaque and sum(each.requires_grad for each in nodes.tensors_in(value_of(node))) > 1
 
 
 def _is_only_an_effect(node: Node) -> bool:
-    """When nothing reads its values, a draw still advances the generator, a check raises, and a user's op runs."""
+    """Whether an unused node must still run: a random op advances the generator, a check raises, a custom op acts."""
     effects = effects_of(node)
     is_foreign = any(library.is_op(op) and not library.is_builtin_op(op) for op in effects.ops)
     is_read = any(not nodes.is_scalar(user) or nodes.reads_data(user) for user in node.users)

@@ -20,7 +20,7 @@ class Saved(NamedTuple):
 
     tensor: torch.Tensor
     storage: int
-    is_borrowed: bool  # the id is that of the layer whose trace was reused, as for a norm's statistics
+    is_borrowed: bool  # the storage id belongs to the layer whose trace was reused, as for a norm's statistics
 
 
 def saved_by(node: Node) -> Iterator[Saved]:
@@ -34,14 +34,14 @@ def saved_by(node: Node) -> Iterator[Saved]:
 
 
 def unsaved(storages: set[int | None], members: Iterable[Node]) -> set[int | None]:
-    """The storages among these that eager's backward does not read for any of the nodes."""
+    """The storages in `storages` that eager's backward does not read for any of the nodes."""
     remaining = storages - {None}
     for node in members:
         operands = {storage for source in node.all_input_nodes for storage in _roots(source)}
         if regions.is_checkpoint(node.target):  # backward runs it again
             remaining -= operands
         elif not remaining.isdisjoint(operands | storages_of(node)):
-            # The step of an op that works in place lies behind the node whose value it changed.
+            # The `grad_fn` of an in-place op is found on the node whose value it changed.
             remaining -= {saved.storage for each in (node, *written_by(node)) for saved in saved_by(each)}
     return remaining
 

@@ -84,7 +84,7 @@ class Split:
 
     @property
     def pieces(self) -> list[Piece]:
-        """One for each call."""
+        """The pieces in the order of their calls, with one entry for each call."""
         return [part.piece for part in self.parts if part.piece is not None]
 
     def with_pieces(self, pieces: Iterable[Piece]) -> "Split":
@@ -136,7 +136,7 @@ class _Crossings:
 
     plan: Plan
     weights: set[Node]
-    exported: set[Node] = field(default_factory=set)  # those that are used outside their segment
+    exported: set[Node] = field(default_factory=set)  # the nodes that are used outside their segment
     feeds_a_piece: set[Node] = field(default_factory=set)
 
     @functools.cached_property
@@ -230,7 +230,7 @@ class _PieceBuilder:
         return self.placeholders[key]
 
     def _take_symbols(self) -> None:
-        """Every symbol in an input's shape is an input too."""
+        """Make an input of each size symbol that appears in an input's shape."""
         for example in [node.meta[TRACED] for node in self.placeholders.values()]:
             if not shapes.can_be_input(example):
                 self.obstacle = f"it takes a {type(example).__name__}"
@@ -278,7 +278,7 @@ class _PieceBuilder:
         return Part(self.members, inputs, outputs, piece, self._owners(inputs, outputs), detached)
 
     def _note_unsaved(self, outputs: list[Node]) -> frozenset[int]:
-        """Flag the exposed inputs that eager's backward does not read. Returns the positions of such outputs.
+        """Flag the exposed inputs that eager's backward does not read, and return the positions of such outputs.
 
         Every output counts as exposed, or the last of several layers would not share the piece of the others.
         """
@@ -291,7 +291,7 @@ class _PieceBuilder:
         return frozenset(position for position, node in enumerate(outputs) if storage.get(node) in unsaved)
 
     def _gets_no_gradient(self, node: Node, crossing: list[Any]) -> bool:
-        """A statistic that is only logged, say. Backward would give it zeros, and zero times infinity is NaN."""
+        """Whether no gradient reaches this output, as for a logged statistic. Zeros in its place could give NaN."""
         example = value_of(node)
         if not (self.plan.graph.is_training and shapes.is_plain_tensor(example) and example.requires_grad):
             return False

@@ -1,4 +1,4 @@
-"""Writing nodes down as a script. That gives the glue, an uncompiled piece, and the text that names a piece."""
+"""Serialising FX nodes as a script, for the glue, for an uncompiled piece and for a piece's fingerprint."""
 
 import functools
 import json
@@ -79,7 +79,7 @@ class Writer:
         return self.call_with(function, args, kwargs)
 
     def call_with(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Value:
-        """`function` is any callable, or the name of a method of the first argument."""
+        """Emit a call of `function`, which is any callable or the name of a method of the first argument."""
         result, operands = self.new_value(), self.operands(args)
         keywords = {name: self.operand(each) for name, each in kwargs.items()}
         if function is operator.getitem:
@@ -117,7 +117,7 @@ class Writer:
         return self._global(value)
 
     def _global(self, value: Any) -> str:
-        """Names follow from the order of first use alone, so equal graphs give equal scripts."""
+        """The script's global name for an object. Names go by order of use, so equal graphs give equal scripts."""
         return self._objects.setdefault(id(value), (f"g{len(self._objects)}", value))[0]
 
     def finish(self, result: Any) -> Draft:
@@ -134,7 +134,7 @@ def _portable(function: Any) -> Any:
 
 
 def _reference(value: Any) -> Reference | None:
-    """A subgraph is stored as a script of its own, unless its op keeps something beside it."""
+    """A storable reference to an object, or None. A subgraph becomes a script, unless its op attaches options."""
     if not isinstance(value, GraphModule):
         return reference_to(value)
     script = write_graph(value.graph, value).script
@@ -150,7 +150,7 @@ def callees_in(objects: dict[str, Any]) -> Iterator[Any]:
 
 
 def _with_frees(instructions: Sequence[Instruction]) -> list[Instruction]:
-    """Each value is freed after its last use, and one that has none is not kept at all."""
+    """Add the instructions that free each value after its last use. A result that has no use is not kept at all."""
     last_use = {
         value: position
         for position, each in enumerate(instructions)
@@ -173,7 +173,7 @@ def _with_frees(instructions: Sequence[Instruction]) -> list[Instruction]:
 
 
 def write_graph(graph: Graph, owner: GraphModule | None = None) -> Draft:
-    """Without an `owner`, the graph's `get_attr` nodes must have become `Constant`s."""
+    """Serialise a whole graph as a script. Without an `owner`, its `get_attr` nodes must have become `Constant`s."""
     inputs = graph.find_nodes(op="placeholder")
     writer = Writer(len(inputs))
     values: dict[Node, Any] = dict(zip(inputs, writer.inputs, strict=True))

@@ -1,4 +1,4 @@
-"""What is known of how transformers, diffusers and their kin name and call things. No library is imported here.
+"""The naming and calling conventions of transformers, diffusers and similar libraries. None is imported here.
 
 What it says of sizes is only a hint. The guards still check every call, so a wrong hint costs a trace.
 """
@@ -19,7 +19,7 @@ _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 _TOKEN_IDS = ("input_ids", "decoder_input_ids")
 _EMBEDDINGS = ("inputs_embeds", "decoder_inputs_embeds", "encoder_outputs")
 _PER_TOKEN = ("attention_mask", "decoder_attention_mask", "position_ids", "token_type_ids")
-# A model of transformers with one of these parameters takes raw sound of any length, or images of any size.
+# A model of transformers with one of these parameters takes raw audio of any length, or images of any size.
 _OF_ANY_SIZE = ("input_values", "pixel_mask")
 # The mask of a prompt has a byte for each pair of tokens. Beyond this many tokens, that memory is worth a trace.
 _LONGEST_MASKED_PROMPT = 16384
@@ -37,7 +37,7 @@ class Hint(NamedTuple):
 
 
 def varying_dims(function: Any, arguments: Mapping[str, Any]) -> list[Hint]:
-    """The batch, the lengths and the sizes of images in a call of a model that a convention covers."""
+    """The dims expected to vary (batch, sequence length, image size) in a call of a model that a convention covers."""
     named = dict(arguments)
     for value in arguments.values():
         if isinstance(value, Mapping):  # a tokenizer's output, passed whole
@@ -52,7 +52,7 @@ def varying_dims(function: Any, arguments: Mapping[str, Any]) -> list[Hint]:
 
 
 def _dims_of_media(model: torch.nn.Module, named: Mapping[str, Any]) -> Iterator[Hint]:
-    """Those of sound, images and video. A dim of channels may be among them, since the first weight fixes it."""
+    """The varying dims of audio, image and video inputs. Channels may be included, as the first weight fixes them."""
     names: Collection[str] = ()
     if _is_from(model, "diffusers.models.modeling_utils"):
         names = named.keys()
@@ -85,7 +85,7 @@ def _dims_of_text(function: Any, arguments: Mapping[str, Any], named: Mapping[st
 
 
 def _keys_and_values(cache: Any) -> Iterator[torch.Tensor]:
-    """Each is of shape (batch, heads, tokens, width)."""
+    """The key and value tensors of a transformers KV cache, each of shape (batch, heads, tokens, width)."""
     for layer in getattr(cache, "layers", ()):
         found = (getattr(layer, name, None) for name in ("keys", "values"))
         yield from (each for each in found if isinstance(each, torch.Tensor) and each.dim() == 4)
@@ -134,7 +134,7 @@ def is_loop_around_forward(instance: Any, name: str) -> bool:
 
 
 def models_of_pipeline(value: Any) -> dict[str, torch.nn.Module]:
-    """What does a pipeline's work. In diffusers, that leaves out text encoders and checkers, which run once."""
+    """The models to compile in a pipeline. For diffusers that omits text encoders and checkers, which run once."""
     held = containers.modules_held_by(value)
     if _is_from(value, "transformers.pipelines.base"):
         return {name: each for name, each in held.items() if name == "model"}
@@ -144,7 +144,7 @@ def models_of_pipeline(value: Any) -> dict[str, torch.nn.Module]:
 
 
 def steps_of(module: Any) -> list[str]:
-    """The module's own methods that a trainer calls. They log as they compute, and need not go through `forward`."""
+    """The step methods that a Lightning module overrides. They log as they compute, and may bypass `forward`."""
     if not any(_is_from(module, home) for home in _LIGHTNING):
         return []
     return [name for name in _STEPS if getattr(type(module), name).__module__ not in _LIGHTNING]

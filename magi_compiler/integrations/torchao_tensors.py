@@ -1,6 +1,6 @@
-"""What is known of torchao's quantised tensors. torchao is not imported here.
+"""Recognising torchao's quantised tensors and their inner tensors. torchao is not imported here.
 
-It is only a hint. Guards check all that it reads, and before a weight is taken apart, a small one of its kind must
+This is only a hint. Guards check all that it reads, and before a weight is taken apart, a small one of its kind must
 give torchao's own result. Any other tensor is compiled through torchao's code.
 """
 
@@ -29,7 +29,7 @@ class Parts(NamedTuple):
 
 
 def parts_for_linear(weight: Any) -> Parts | None:
-    """What `F.linear` reads of the weight. None if that is not known."""
+    """The scheme and inner tensors by which `F.linear` uses a quantised weight, or None if they are not known."""
     recognise = _RECOGNISERS.get(type(weight).__name__)
     if recognise is None or described_by(weight) is None or weight.dim() != 2 or not weight.numel():
         return None
@@ -39,7 +39,7 @@ def parts_for_linear(weight: Any) -> Parts | None:
 
 
 def parts_for_embedding(weight: Any) -> Parts | None:
-    """An embedding dequantises its rows, whatever the same weight does to the activations of a linear layer."""
+    """The scheme and inner tensors by which an embedding uses the weight: always weight-only int8. None if unknown."""
     if (parts := parts_for_linear(weight)) is None or parts.scheme == "int4":
         return None
     has_zeros = "zero_point" in attributes.flatten_subclass(weight)[0]
@@ -47,7 +47,7 @@ def parts_for_embedding(weight: Any) -> Parts | None:
 
 
 def _int8(weight: Any, inner: list[str], metadata: dict[str, Any]) -> Parts | None:
-    """From `Int8WeightOnlyConfig` and `Int8DynamicActivationInt8WeightConfig`."""
+    """Recognise a weight from `Int8WeightOnlyConfig` or `Int8DynamicActivationInt8WeightConfig`."""
     if set(metadata) - {"block_size", "dtype", "act_quant_kwargs", "reduce_range"} or not _is_affine(weight, inner):
         return None
     has_groups = weight.scale.shape[1] > 1
@@ -70,14 +70,14 @@ def _is_symmetric_by_row(activations: Any) -> bool:
 
 
 def _unpacked(weight: Any, inner: list[str], metadata: dict[str, Any]) -> Parts | None:
-    """From `IntxWeightOnlyConfig`, which gives each weight a byte however few bits it has."""
+    """Recognise a weight from `IntxWeightOnlyConfig`, which gives each element a byte however few bits it has."""
     others = {name for name, value in metadata.items() if value is not None} - {"target_dtype", "block_size", "dtype"}
     is_known = not others and "zero_point" in inner and _is_affine(weight, inner)
     return Parts("int8", "qdata", "scale", "zero_point") if is_known else None
 
 
 def _is_affine(weight: Any, inner: list[str]) -> bool:
-    """Whether it is bytes, with a scale and a zero point for each group of a row, each row, or the whole tensor."""
+    """Whether the weight is int8, with a scale and optional zero point per group of a row, per row or per tensor."""
     if set(inner) | {"zero_point"} != {"qdata", "scale", "zero_point"} or weight.scale.dim() != 2:
         return False
     (n, k), (rows, groups), zeros = weight.shape, weight.scale.shape, getattr(weight, "zero_point", None)
@@ -90,7 +90,7 @@ def _is_affine(weight: Any, inner: list[str]) -> bool:
 
 
 def _packed(weight: Any, inner: list[str], metadata: dict[str, Any]) -> Parts | None:
-    """From `PrototypeInt4WeightOnlyConfig`, in the layout of ATen's own int4 kernel."""
+    """Recognise a weight from `PrototypeInt4WeightOnlyConfig`, in the layout of ATen's own int4 kernel."""
     others = {name for name, value in metadata.items() if value is not None} - {"block_size", "shape"}
     if others or inner != ["qdata", "scale_and_zero"]:
         return None
@@ -135,7 +135,7 @@ class Description(NamedTuple):
 
 
 def described_by(tensor: Any) -> Description | None:
-    """None unless the tensor is of one of torchao's own classes, and is flattened by the method that they share."""
+    """The attributes that decide how a torchao tensor is flattened. None unless torchao's shared method does it."""
     kind = type(tensor)
     flatten = getattr(kind, attributes.TENSOR_FLATTEN, None)
     if not kind.__module__.startswith("torchao.") or getattr(flatten, "__module__", None) != "torchao.utils":
@@ -148,6 +148,6 @@ def described_by(tensor: Any) -> Description | None:
 
 
 def fields_of(value: Any) -> list[str] | None:
-    """The fields of one of the records in a tensor's metadata. None for any other value."""
+    """The field names of one of torchao's dataclasses, as found in a tensor's metadata. None for any other value."""
     is_record = type(value).__module__.startswith("torchao.") and dataclasses.is_dataclass(value)
     return [each.name for each in dataclasses.fields(value)] if is_record else None
