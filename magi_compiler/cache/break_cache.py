@@ -34,14 +34,14 @@ class Place(NamedTuple):
         return self.unimported_file or getattr(sys.modules.get(self.module), "__file__", None) or self.module
 
     def is_current(self) -> bool:
-        """A line that cannot be read, as in a module that is yet to be imported, is taken to be unchanged."""
+        """Whether the line's text is unchanged. One that cannot be read, as in an unimported module, counts as such."""
         return linecache.getline(self.file, self.line).strip() in ("", self.text)
 
 
 class GraphBreak(NamedTuple):
     """Why a function cannot be traced as one graph, for one kind of call."""
 
-    offset: int | None  # of the function's own line that leads to the break, from its first line; None if unknown
+    offset: int | None  # the function's line that leads to the break, relative to its first line; None if unknown
     cause: str  # empty if the trace went through but found no tensor work, which is then best left to Python
     remedy: str
     stack: list[Place]  # the lines outside torch that lead to the break, the innermost last
@@ -50,7 +50,7 @@ class GraphBreak(NamedTuple):
 
     @property
     def is_loop(self) -> bool:
-        """Whether it is a loop that could be traced, but is better left to Python."""
+        """Whether the break is a size-dependent loop, which could be traced but is better left to Python."""
         return self.cause.startswith(SIZE_LOOP)
 
 
@@ -70,12 +70,12 @@ def find(cache: ProgramCache, key: Ingredients) -> GraphBreak | None:
 
 
 def remember(cache: ProgramCache, key: Ingredients, found: GraphBreak) -> None:
-    """In memory alone."""
+    """Record a graph break in memory only."""
     _known.setdefault(cache, {})[_name(key)] = found
 
 
 def add(cache: ProgramCache, key: Ingredients, found: GraphBreak) -> None:
-    """It is filed among the tag's programs, so that it is exported, evicted and cleared with them."""
+    """Record a graph break, and store it among the tag's programs so that it is exported and evicted with them."""
     remember(cache, key, found)
     if found.is_lasting and cache.store is not None:
         name = _name(key)

@@ -1,4 +1,4 @@
-"""Carrying tags between caches as one file.
+"""Exporting and importing the cache's tags as one file, called a bundle.
 
 A bundle is a zip archive. `index.json` is {"format": "magi-compiler bundle", "version": 1, "entries": [names]}, and
 each other member is the cache entry of that name, byte for byte.
@@ -125,7 +125,7 @@ def _import(store: Store, path: Path, max_bytes: int) -> Summary:
 
 
 def _verify(archive: zipfile.ZipFile, max_bytes: int) -> tuple[list[str], list[Manifest]]:
-    """The names of the members to copy, and the manifests to merge."""
+    """Check the whole archive, and return the names of the members to copy and the manifests to merge."""
     members = archive.infolist()
     size = sum(member.file_size for member in members)  # zipfile reads no more of a member than it declares
     if size > max_bytes:

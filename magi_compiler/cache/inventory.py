@@ -1,4 +1,4 @@
-"""Looking over a cache, and removing from it. Only files that have the names of our entries are ever removed."""
+"""Inspecting, clearing and pruning a cache. Only files that are named like our entries are ever removed."""
 
 import stat
 import time
@@ -58,7 +58,7 @@ class Inventory:
         return max((self.files[name].st_mtime for name in names if name in self.files), default=0.0)
 
     def problems(self) -> dict[str, str]:
-        """What is wrong, by entry. An entry that was evicted is not among them: its program is simply a miss."""
+        """The problem of each damaged or unreadable entry, by name. An evicted entry is only a miss, and not listed."""
         found = dict(self.unreadable)
         for name in sorted(self.files):
             try:
@@ -76,20 +76,20 @@ class Inventory:
         ]
 
     def clear(self, tags: list[str]) -> Removal:
-        """These tags, with the pieces that no other tag needs. With no tags, everything."""
+        """Remove these tags, and the pieces that no other tag needs. With no tags, remove everything."""
         doomed = {name for tag in tags for name in self._traces_of(tag)} if tags else set(self.files)
         doomed -= {name for tag in self.tags if tags and tag not in tags for name in self.names_of(tag)}
         return self._remove(doomed)
 
     def _traces_of(self, tag: str) -> set[str]:
-        """Also the programs that the manifest does not list, as when it is damaged or has been evicted."""
+        """All entries of a tag, including programs that a damaged or evicted manifest does not list."""
         in_folder = {name for name in self.files if name.startswith(f"{layout.tag_folder(tag)}/")}
         if in_folder and tag not in self.tags:
             return in_folder
         return in_folder | self.names_of(self.require(tag).tag)
 
     def prune(self, max_bytes: int, unused_seconds: float | None) -> Removal:
-        """What is damaged, what has been unused for that long, and then the least recently used until the rest fit."""
+        """Remove entries that are damaged or unused for that long, then the least recently used until the rest fit."""
         limit = 0 if unused_seconds is None else time.time() - unused_seconds
         damaged = {name for name, problem in self.problems().items() if not problem.startswith(("of format", "unread"))}
         for name in damaged | {name for name, status in self.files.items() if status.st_mtime < limit}:

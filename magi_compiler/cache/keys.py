@@ -1,4 +1,4 @@
-"""A key is a set of named ingredients, so that a miss can be explained against the nearest key."""
+"""Cache keys. Each is a dict of named ingredients, so that a miss can be explained against the nearest key."""
 
 import functools
 import hashlib
@@ -41,12 +41,12 @@ def with_instruction_sets(ingredients: Ingredients, names: Iterable[str]) -> Ing
 
 
 def with_extensions(ingredients: Ingredients, extensions: Iterable[str]) -> Ingredients:
-    """For code that uses the standard levels, and no other instruction sets than these."""
+    """The key for code that needs the same x86-64 level, and only these instruction sets beyond it."""
     return with_instruction_sets(ingredients, (instruction_sets(ingredients) - cpu.EXTENSIONS).union(extensions))
 
 
 def for_any_cpu(ingredients: Ingredients) -> Ingredients:
-    """For what has no code that was built for the host's CPU."""
+    """The key without its CPU features, for an entry that has no code built for the host's CPU."""
     return with_instruction_sets(ingredients, ())
 
 
@@ -61,7 +61,7 @@ def machine_ingredients() -> Ingredients:
 
 
 def _package_digest() -> str:
-    """An install from a git URL changes the code without changing the version."""
+    """A digest of this package's source, since an install from git changes the code but not the version."""
     found = hashlib.sha256()
     for folder, inner, names in os.walk(Path(__file__).parent.parent):
         inner[:] = sorted(name for name in inner if name != "__pycache__")

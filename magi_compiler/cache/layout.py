@@ -22,7 +22,7 @@ def is_entry_name(name: str) -> bool:
 
 
 def tag_folder(tag: str) -> str:
-    """Readable where the tag is, but distinct for each tag and inside the cache whatever the tag holds."""
+    """A tag's folder: a sanitised, readable prefix and a hash, so that any tag gets a distinct and safe path."""
     readable = re.sub(r"[^A-Za-z0-9_-]+", "_", tag)[:48].lstrip("-")
     return f"tags/{readable}-{hashlib.sha256(tag.encode(errors='backslashreplace')).hexdigest()[:12]}"
 

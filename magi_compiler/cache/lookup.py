@@ -19,7 +19,7 @@ _NOTHING_STORED, _OTHER_KEY, _STORED_GUARD, _LIVE_GUARD, _DAMAGE = range(5)
 
 
 class _Misfit(NamedTuple):
-    """Why one program does not serve. The greatest by its first two fields is the one to tell the user of."""
+    """Why one program does not fit a call. The user is told of the greatest by `rank`, and then by `nearness`."""
 
     rank: int
     nearness: float  # how far its guards got, or how few ingredients of its key differ
@@ -29,7 +29,7 @@ class _Misfit(NamedTuple):
 def look_up(
     cache: ProgramCache, key: Ingredients, roots: Sequence[Any], linker: Linker, stats: Stats
 ) -> tuple[Variant | None, str]:
-    """A variant from a program in memory or on disk. If there is none, the difference from the nearest program."""
+    """Link a fitting program from memory or disk. If none fits, return None and how the nearest one differs."""
     started, misfits = time.perf_counter(), []
     try:
         for found in _attempts(cache, key, roots, linker, stats):

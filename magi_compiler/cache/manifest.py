@@ -76,7 +76,7 @@ def merged(store: Store, tag: str, listings: Sequence[Listing]) -> tuple[Manifes
 
 
 def _to_drop(store: Store, tag: str, listings: list[Listing], count: int) -> list[Listing]:
-    """Idle programs go first, the least recently used before the others. Then some of the newer half go, by chance.
+    """Choose programs to drop: idle ones first, least recently used first, then a random part of the newer half.
 
     A job that needs more programs than fit asks for them in the same order at each start. Dropping the oldest would
     always drop the one that it needs next, and every call would miss.

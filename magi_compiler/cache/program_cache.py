@@ -29,7 +29,7 @@ _REMEDY = "Results are right. To have it stored, do that outside the compiled co
 
 
 class UnloadablePiece(CompileError):
-    """A piece from an earlier compile is whole, but its backend cannot load it. The cache no longer offers it."""
+    """Raised when a backend cannot load an intact piece from an earlier compile. The cache then stops offering it."""
 
     def __init__(self, cause: str) -> None:
         super().__init__(f"A stored piece is not loadable ({cause}). The next call compiles it again.")
@@ -74,7 +74,7 @@ class ProgramCache:
             self.store.write(_tuning_name(question), Entry(choice), quietly=True)
 
     def known_programs(self, ingredients: Ingredients) -> list[Program]:
-        """Those that have been linked in this process, newest first."""
+        """The programs with this key that have been linked in this process, newest first."""
         return [
             program
             for made_of, program in reversed(self._programs.values())
@@ -113,7 +113,7 @@ class ProgramCache:
     def add_program(
         self, program: Program, ingredients: Ingredients, call: dict[str, Any], is_storable: bool, max_bytes: int
     ) -> None:
-        """`call` describes the calls that the program serves, for `cache show`."""
+        """Keep a new program, and store it if possible. `call` describes the calls it serves, for `cache show`."""
         data, blobs = program.to_parts()
         identity = [
             json.dumps([{**data, "glue": {**data["glue"], "outline": None}}, ingredients]),
@@ -145,7 +145,7 @@ class ProgramCache:
             eviction.evict(self.store, max_bytes)
 
     def _store_missing(self, names: Sequence[str]) -> bool:
-        """A piece that this process has held in memory may since have been evicted or damaged on disk."""
+        """Store again any of these pieces that were evicted or damaged on disk. Returns whether all are there."""
         assert self.store is not None
         for name in names:
             try:
@@ -169,7 +169,7 @@ class ProgramCache:
                 notes.append(f"A stored piece is {problem}, so it is compiled again.")
 
     def forget_failures(self) -> None:
-        """A piece may have failed to load for a cause that has passed, such as a lack of memory."""
+        """Allow pieces that failed to load to be tried again, as the cause (such as low memory) may have passed."""
         self._unloadable.clear()
 
     def artifact(self, name: str) -> Artifact:
@@ -193,7 +193,7 @@ class ProgramCache:
             self._store_piece(name)
 
     def _store_piece(self, name: str) -> bool:
-        """A provisional piece lacks a part whose build was interrupted, so a later process is to try again."""
+        """Write a piece to disk, unless a part of its build was interrupted, so that a later process tries again."""
         artifact = self._artifacts[name]
         if self.store is None or artifact.is_provisional:
             return False
@@ -214,12 +214,12 @@ class ProgramCache:
         return self._functions[name]
 
     def verdicts_on(self, name: str) -> Verdicts | None:
-        """What the check of pieces has found of this one. None if it runs op by op anyway."""
+        """The results so far of checking this piece against eager. None if it runs op by op anyway."""
         if (baseline := self.artifact(name).baseline) is None:
             return None
         return self.verdicts.setdefault(name + baseline.subject, Verdicts(baseline, self.tuner))
 
     def linker(self, config: CompileConfig, dependencies: Mapping[str, str], compile: Compile | None) -> Linker:
-        """The check of pieces uses `compile` to find the op at which a piece differs from eager."""
+        """A linker that loads pieces from this cache. `check_pieces` uses `compile` to find an op that is wrong."""
         checks = Checks(self.verdicts_on, compile) if config.check_pieces else None
         return Linker(config, dependencies, functools.partial(self.load_piece, config), checks)

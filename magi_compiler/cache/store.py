@@ -1,4 +1,4 @@
-"""A folder of checked entries that many processes share."""
+"""A folder of checksummed entries that many processes share."""
 
 import fcntl
 import hashlib
@@ -29,7 +29,7 @@ class Store:
         self.trust_shared = trust_shared
 
     def read(self, name: str) -> Entry:
-        """Raises BadEntry, with the cause, for anything but a whole entry."""
+        """Read and decode an entry. Raises `BadEntry`, with the cause, if it is missing, damaged or untrusted."""
         return entries.decode(name, self.read_bytes(name))
 
     def read_bytes(self, name: str) -> bytes:
@@ -61,7 +61,7 @@ class Store:
                 os.utime(self.root / name)
 
     def write(self, name: str, entry: Entry, quietly: bool = False) -> bool:
-        """Whether the entry was stored. A cache that cannot be written earns one warning."""
+        """Write an entry, and return whether that worked. A cache that cannot be written gives one warning."""
         try:
             if self._is_private((self.root / name).parent):
                 self.write_bytes(name, entries.encode(name, entry))
@@ -76,7 +76,7 @@ class Store:
         return False
 
     def write_bytes(self, name: str, raw: bytes) -> None:
-        """Readers see the old file or the new one. There is no fsync: the checksum catches what a crash tears."""
+        """Replace a file atomically. There is no fsync, as the checksum catches a write that a crash tears."""
         path = self.root / name
         descriptor, temporary = _new_file_in(path.parent)
         try:
@@ -111,7 +111,7 @@ class Store:
 
     @contextmanager
     def locked(self, kind: str, keys: Iterable[str]) -> Iterator[None]:
-        """Hold the keys against other processes, where the folder allows it.
+        """Lock the keys against other processes, where the folder allows it.
 
         Keys share 4,096 files of each kind, which are never deleted. Taking them in order rules out deadlock.
         """
@@ -131,7 +131,7 @@ class Store:
         return not self.trust_shared and os.name == "posix" and bool(status.st_mode & stat.S_IWOTH)
 
     def shared_folder(self, folder: Path) -> Path | None:
-        """The first folder, from this one up to the root, that is not to be trusted."""
+        """The first world-writable folder from this one up to the cache's root, unless such folders are trusted."""
         for path in (folder, *folder.parents):
             with suppress(OSError):
                 if self._is_shared(status := path.stat()) and stat.S_ISDIR(status.st_mode):
@@ -162,7 +162,7 @@ class Store:
 
 
 def _require_flock(folder: Path) -> None:
-    """Raises OSError on a file system without it. There filelock would use marker files, which outlive a killed holder.
+    """Raise OSError if `flock` is unsupported, as filelock would then use marker files that outlive a killed holder.
 
     This can go when the oldest filelock that is supported takes `fallback_to_soft=False`.
     """
@@ -174,7 +174,7 @@ def _require_flock(folder: Path) -> None:
 
 
 def _new_file_in(folder: Path) -> tuple[int, str]:
-    """Another process's `clear` or eviction removes empty folders, so this one may vanish until it holds a file."""
+    """Create a temporary file in the folder, retrying since another process may remove the folder while empty."""
 
     def attempt() -> tuple[int, str]:
         make_folder(folder)

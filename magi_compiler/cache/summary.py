@@ -1,4 +1,4 @@
-"""Which calls a program serves, in words. They are stored beside it, so that `cache show` needs no torch."""
+"""Describing which calls a program serves. The text is stored beside it, so that `cache show` needs no torch."""
 
 from collections.abc import Iterator
 
@@ -24,7 +24,7 @@ def tensor_arguments(guards: Guards) -> Iterator[tuple[str, TensorMatch]]:
 
 
 def shape_of(step: TensorMatch) -> str:
-    """Such as `float32[*, 8]`, where * is a dynamic dim."""
+    """A tensor guard's dtype and shape as text, such as `float32[*, 8]`, where * is a dynamic dim."""
     return f"{step.dtype}{step.sizes}".replace("None", "*")
 
 
@@ -38,7 +38,7 @@ def mode_of(glue: Glue, guards: Guards) -> str:
 
 
 def _of_arguments(guards: Guards) -> list[GuardStep]:
-    """The guards on arguments end with the first `TensorsEnd`."""
+    """The guard steps on the call's arguments, which are all those before the first `TensorsEnd`."""
     ends = (position for position, step in enumerate(guards.steps) if isinstance(step, TensorsEnd))
     return list(guards.steps[: next(ends, len(guards.steps))])
 

@@ -146,7 +146,7 @@ class PassConfig(Settings):
 
 
 class RecomputeConfig(Settings):
-    """What forward keeps for backward."""
+    """Settings for which activations forward saves, and which backward recomputes."""
 
     recompute_policy: RecomputePolicy = RecomputePolicy.HEURISTIC
     memory_budget: _Share = 0.5
@@ -155,7 +155,7 @@ class RecomputeConfig(Settings):
 
 
 class OffloadConfig(Settings):
-    """Weights that stay on the host, and are copied to the GPU as their turn comes."""
+    """Settings for keeping weights on the host, and copying each to the GPU just before it is used."""
 
     model_cpu_offload: bool = False
     gpu_resident_weight_ratio: Annotated[_Share, Unkeyed] = 0.3
@@ -231,7 +231,7 @@ class Live:
 
 
 def _environment() -> dict[str, str]:
-    """Our variables that are set. Blank counts as unset."""
+    """The `MAGI_COMPILE_*` settings in the environment. A blank one counts as unset."""
     names = sorted(name for name in os.environ if name.startswith(ENV_PREFIX) and name not in _SWITCHES)
     return {name: os.environ[name].strip() for name in names if os.environ[name].strip()}
 
@@ -298,6 +298,6 @@ def _check_combinations(config: CompileConfig) -> None:
 
 
 def chosen_fields(config: CompileConfig) -> dict[str, Any]:
-    """What the program chose, as opposed to this machine's environment. This is what a pickle keeps."""
+    """The fields that differ from this environment's defaults, which are all that a pickle keeps."""
     ambient = CompileConfig().model_dump()
     return {name: value for name, value in config.model_dump().items() if value != ambient[name]}

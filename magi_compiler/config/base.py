@@ -50,7 +50,7 @@ def parse_size(value: Any) -> Any:
 
 
 def parse_count(value: Any) -> Any:
-    """Refuse what is left of a thousands separator: pydantic takes `1.000` for 1, and the list `1,024` ends in 24."""
+    """Reject a count with a thousands separator: pydantic takes `1.000` for 1, and the list `1,024` ends in 24."""
     if isinstance(value, str) and re.fullmatch(r"0\d\d|.*\.\d{3}", value.strip()):
         raise ValueError("write whole numbers with no thousands separator and no leading zero, like 1024")
     return value
@@ -61,7 +61,7 @@ Size = Annotated[ByteSize, BeforeValidator(parse_size)]
 
 
 class Settings(BaseModel):
-    """A model whose assignments are validated, and whose errors are `ConfigError`s."""
+    """The pydantic base of all settings. Assignments are validated, and errors are `ConfigError`s."""
 
     # Before 2.10, pydantic warns of each field whose name starts with `model_` unless no namespace is protected.
     model_config = ConfigDict(extra="forbid", validate_assignment=True, validate_default=True, protected_namespaces=())
@@ -77,7 +77,7 @@ class Settings(BaseModel):
                 super().__setattr__(name, value)
 
     def __setstate__(self, state: dict[Any, Any]) -> None:
-        """A pickle from an earlier release lacks the fields that were added since, which get their defaults."""
+        """Unpickle, giving defaults to the fields that were added since the pickle's release."""
         fields, stored = type(self).model_fields, state["__dict__"]
         added = {name: fields[name].get_default(call_default_factory=True) for name in fields if name not in stored}
         super().__setstate__({**state, "__dict__": {**stored, **added}})
@@ -93,7 +93,7 @@ class Settings(BaseModel):
 
     @classmethod
     def _takes(cls, name: str) -> bool:
-        """True for a field. One that only MagiCompiler has is a warning, and any other name an error."""
+        """Whether `name` is a field. One that only MagiCompiler has gives a warning, and any other name an error."""
         if name in cls.model_fields:
             return True
         if instead := magicompiler.remedy(cls, name):
@@ -103,7 +103,7 @@ class Settings(BaseModel):
         raise ConfigError(f"{cls.__name__} has no field {name!r}.{suggest(name, cls.model_fields)} Fields: {known}.")
 
     def validated_copy(self: _S) -> _S:
-        """A deep copy. It also checks what went round validation: `model_copy`, or a list changed in place."""
+        """A deep copy that is validated again, since `model_copy` and in-place edits of a list bypass validation."""
         values = {
             name: value.validated_copy() if isinstance(value, Settings) else copy.copy(value)
             for name, value in vars(self).items()

@@ -7,7 +7,7 @@ from magi_compiler.errors import ConfigError, warn
 
 _FSDP = "Apply fully_shard, which overlaps its collectives with compute, and decorate the blocks that it shards."
 
-# By the class that has them there. A name may be a whole group, such as `fsdp_config`.
+# The remedy for each field, by the MagiCompiler class that has it. A name may be a whole group, such as `fsdp_config`.
 _FIELDS = {
     "CompileConfig": {
         "custom_partitioner_fn": "Choose what backward keeps with recompute_config.",
@@ -37,7 +37,7 @@ _FIELDS = {
 }
 _DUMP = "Set MAGI_COMPILE_DUMP_DIR, or look at explain(target)."
 
-# Its variables that stand for no field.
+# MagiCompiler's environment variables that stand for no field.
 VARIABLES = {
     "MAGI_ENABLE_FX_GRAPH_VIZ": _DUMP,
     "MAGI_FX_GRAPH_VIZ_NODE_DESC": _DUMP,
@@ -49,7 +49,7 @@ _warned: set[str] = set()
 
 
 class ForeignFieldError(ConfigError, AttributeError):
-    """Such a field was read. It is an `AttributeError` too, so that `hasattr` answers."""
+    """Raised on reading a field that only MagiCompiler has. It is an `AttributeError` too, so `hasattr` works."""
 
 
 def remedy(owner: type, name: str) -> str | None:
@@ -58,7 +58,7 @@ def remedy(owner: type, name: str) -> str | None:
 
 
 def warn_ignored(given_as: str, instead: str) -> None:
-    """Warns once in a process, because the environment is read again for every target."""
+    """Warn that a setting is ignored, once in a process, since the environment is read again for every target."""
     if given_as not in _warned:
         _warned.add(given_as)
         warn(f"{given_as} is a setting of SandAI's MagiCompiler, and is ignored here. {instead}")
