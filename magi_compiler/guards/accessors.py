@@ -22,14 +22,14 @@ PLAIN_CONTAINERS = (dict, collections.OrderedDict, types.MappingProxyType, set, 
 
 
 def _stored_item(key: Any, mapping: dict[Any, Any]) -> Any:
-    """Goes past a subclass's `__getitem__` and `__missing__`, as Dynamo did."""
+    """Read a dict's item, bypassing a subclass's `__getitem__` and `__missing__` as Dynamo did."""
     if not dict.__contains__(mapping, key):
         raise KeyError(key)
     return dict.__getitem__(mapping, key)
 
 
 def _reordering(_: None, mapping: collections.OrderedDict[Any, Any]) -> tuple[int, ...]:
-    """Where each key stands in the underlying dict, which keeps the order of insertion."""
+    """The position of each key of an OrderedDict in its underlying dict, which ignores `move_to_end`."""
     return tuple(map(list(dict.keys(mapping)).index, collections.OrderedDict.keys(mapping)))
 
 

@@ -1,4 +1,4 @@
-"""Putting a program's guards together: the steps of the tree, and those that the compile added."""
+"""Assembling a program's list of guard steps, from the guard tree and from what compiling has added."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -69,7 +69,7 @@ def _noting_failure(what: str, untranslated: list[str]) -> Iterator[None]:
 
 
 def _inputs_with_memory(translation: Translation) -> dict[int, GuardNode]:
-    """By their position among the graph's inputs."""
+    """The guard nodes of the graph's inputs that have a storage, by their position among the inputs."""
     nodes = {
         index: translation.sources.node(source)
         for index, (source, value) in enumerate(translation.capture.inputs())

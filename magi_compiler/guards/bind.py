@@ -18,7 +18,7 @@ from magi_compiler.guards.checks import objects, process, shapes, tensors, value
 from magi_compiler.guards.checks.context import NOT_IMPORTED, BindContext, Mismatch
 from magi_compiler.guards.steps import Guards
 
-# The check of each kind of step, but for the two loads.
+# The function that checks each kind of step, other than `Load` and `LoadModule`.
 CHECKS: dict[type[steps.GuardStep], Callable[[BindContext, Any, int, Any], None]] = {
     steps.Identity: objects.identity,
     steps.TypeIs: objects.type_is,
@@ -50,7 +50,7 @@ CHECKS: dict[type[steps.GuardStep], Callable[[BindContext, Any, int, Any], None]
 
 @dataclass
 class Binding:
-    """Guards that hold for one call. The linker makes a checker from the instructions."""
+    """The result of checking a program's guards against one call. The linker makes a checker from it."""
 
     instructions: list[Instruction]
     objects: dict[int, Any]  # what each identity slot of the program stands for here
@@ -59,7 +59,7 @@ class Binding:
 
 
 def bind(guards: Guards, roots: Sequence[Any], dependencies: Mapping[str, str]) -> Binding:
-    """Raises `Mismatch` at the first step that does not hold."""
+    """Check the guards against a call's `roots`, and emit instructions. Raises `Mismatch` at the first failure."""
     if len(roots) != len(guards.roots):
         raise Mismatch(0, "the function's parameters changed")
     context = BindContext(guards, roots, dependencies)

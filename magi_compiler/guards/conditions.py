@@ -34,7 +34,7 @@ def shape_conditions(capture: Capture, sources: SourceNodes) -> list[Condition]:
 
 
 def _condition(template: str, terms: Mapping[str, tuple[GuardNode, str]]) -> Condition:
-    """Raises `Untranslatable` if it uses anything that the check would not have."""
+    """Build a condition from its template. Raises `Untranslatable` if it uses a name that the check would lack."""
     try:
         used = {name: terms[name] for name in fields_of(template)}
         parsed = ast.parse(template.format_map({name: name for name in used}), mode="eval")

@@ -32,7 +32,7 @@ class ConstantCall(NamedTuple):
 
 
 def constant_call(sources: SourceNodes, note: dict[str, Any]) -> ConstantCall:
-    """Raises `Untranslatable` if another process could not make the same call, or not compare what it returns."""
+    """Record a call for linking to repeat. Raises `Untranslatable` if another process could not check it."""
     tree, function, result = sources.tree, note["function"], describe_result(note["result"])
     given: Sequence[tuple[Any, Any]] = note["arguments"]
     if result is None:

@@ -12,7 +12,7 @@ from magi_compiler.guards.tree import GuardNode, GuardTree
 
 
 class FlatTree(NamedTuple):
-    """The steps come in two parts. The arguments are first, because they tell variants apart soonest."""
+    """A guard tree as two lists of steps. The arguments' come first, because they tell variants apart soonest."""
 
     arguments: list[GuardStep]
     rest: list[GuardStep]  # for the target's function, models and imported modules
@@ -61,7 +61,7 @@ class _Walk:
                 yield from self.steps(child, postponed)
 
     def items_by_key(self) -> Iterator[GuardStep]:
-        """The items whose keys are other nodes. They come last, since a key must have its register first."""
+        """The steps for dict items whose keys are other nodes. They come last, as a key needs its register first."""
         while self._waiting:
             table, key, item = waiting = self._waiting.popleft()
             if key in self.registers:

@@ -12,7 +12,7 @@ _KEY_LOADS = ("LOAD_CONST", "LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_FAST_CHECK", 
 
 
 def ignores_order_of(code: types.CodeType, names: Iterable[str]) -> bool:
-    """Whether the function itself acts alike for each order of these keywords. It may pass them on."""
+    """Whether the function behaves the same for any order of these keywords, apart from passing them on."""
     return len(extra_keywords(code, names)) < 2 or not sees_keyword_order([code])
 
 
@@ -39,7 +39,7 @@ def _uses(code: types.CodeType, name: str) -> Iterator[list[dis.Instruction]]:
 
 
 def _loads(step: dis.Instruction, name: str, is_cell: bool) -> bool:
-    """From Python 3.13, one instruction may load two variables."""
+    """Whether the instruction loads the variable. From Python 3.13, one instruction may load two."""
     is_load = step.opname.startswith("LOAD") and "DEREF" in step.opname if is_cell else "LOAD_FAST" in step.opname
     return is_load and name in (step.argval if isinstance(step.argval, tuple) else [step.argval])
 

@@ -34,7 +34,7 @@ def load_by_key(tree: GuardTree, mapping: GuardNode, kind: str, position: int) -
 
 
 def _name_of(tree: GuardTree, key: Any) -> str | None:
-    """The name under which a key that is no literal is found. Whatever then has that name must be the traced key."""
+    """The importable name of a key that is no literal, with a guard that the name still refers to it; or None."""
     if (reference := reference_to(key)) is None:
         return None
     module, _, path = reference.payload.partition(":")
@@ -46,7 +46,7 @@ def _name_of(tree: GuardTree, key: Any) -> str | None:
 
 
 def key_node(tree: GuardTree, key: Any) -> GuardNode:
-    """The node of a key that `is_named_key`."""
+    """The guard node of a key for which `is_named_key` holds."""
     if isinstance(key, type):
         return tree.class_node(key)
     if isinstance(key, enum.Enum):
@@ -58,12 +58,12 @@ def key_node(tree: GuardTree, key: Any) -> GuardNode:
 
 
 def is_named_key(key: Any) -> bool:
-    """Whether it is a class, an enum member or a module's function, which are found by name and not by value."""
+    """Whether the key is a class, an enum member or a module's function, and so is found by name and not by value."""
     return is_simple_key(key) and try_source(key) is None
 
 
 def guard_simple_keys(tree: GuardTree, mapping: GuardNode, is_ordered: bool = True) -> bool:
-    """Require all the keys, in their order. Returns False, and adds nothing, if they are not all simple."""
+    """Guard all of a mapping's keys. Returns False, and adds nothing, unless each is a literal or has a name."""
     value = mapping.value
     keys = tuple(value.keys() if type(value) is not dict and hasattr(value, "move_to_end") else _stored_keys(value))
     if (source := try_source(keys)) is not None:

@@ -32,7 +32,7 @@ class Relations:
     """
 
     def __init__(self, tree: GuardTree, find: Callable[[Any], GuardNode], bytecode: types.CodeType) -> None:
-        """`find` gives the node of one of Dynamo's sources. `bytecode` is what Dynamo wrote around the graph."""
+        """Start with no checks. `find` maps a Dynamo source to its node, and `bytecode` is Dynamo's output."""
         self._tree, self._find = tree, find
         self._constants = " ".join(try_source(each) or "" for each in bytecode.co_consts)
         self._same: dict[tuple[GuardNode, GuardNode], None] = {}
@@ -43,7 +43,7 @@ class Relations:
         self._class_tests: dict[tuple[str, GuardNode, GuardNode], bool] = {}
 
     def add(self, note: Guard) -> None:
-        """Dynamo makes some sources that lead nowhere, for values that it never guards. A note on one says nothing."""
+        """Turn one note into checks, unless its source leads nowhere, as for values that Dynamo never guards."""
         try:
             node = self._find(note.source)
         except Untranslatable:
@@ -71,7 +71,7 @@ class Relations:
             self.same_object(node, first)
 
     def _on_called(self, node: GuardNode, note: dict[str, Any]) -> None:
-        """The trace used this very function or class, without looking into it."""
+        """Guard the identity of a function or class that the trace used without looking into it."""
         value = node.value
         if value is note["value"]:
             if isinstance(value, types.FunctionType) and not value.__closure__:
@@ -134,7 +134,7 @@ class Relations:
                 guard_simple_keys(self._tree, node)
 
     def _on_subclass(self, _: GuardNode, note: dict[str, Any]) -> None:
-        """A class can be registered with an abstract base class at any time."""
+        """Guard an `issubclass` result, since a class can be registered with an abstract base class at any time."""
         tested, base = note["tested"], note["base"]
         if tested is not type(None) and not (_is_versioned(tested) and _is_versioned(base)):
             key = ("issubclass", _kept(self._tree.class_node(tested)), _kept(self._tree.class_node(base)))

@@ -40,7 +40,7 @@ class Translation:
 
 
 def apply_rule(translation: Translation, guard: Guard) -> None:
-    """Raises `Untranslatable` if the guard has no equivalent among the steps."""
+    """Add the checks for one of Dynamo's guards. Raises `Untranslatable` if no steps are equivalent to it."""
     if guard.meaning in ("torch state", "shapes"):  # these have steps of their own, outside the tree
         return
     if guard.meaning == "saved tensor hooks":
@@ -109,7 +109,7 @@ def _subclass_metadata(translation: Translation, node: GuardNode, guard: Guard) 
 
 
 def _guard_fields(translation: Translation, node: GuardNode) -> None:
-    """Guard it down to single values, which pass on their identity alone."""
+    """Guard a value field by field, down to single values, which then pass by a quick identity test."""
     tree = translation.tree
     if type(node.value) in (list, tuple):
         guard_length(translation, node)
@@ -125,7 +125,7 @@ def _guard_fields(translation: Translation, node: GuardNode) -> None:
 
 
 def _guard_inner_names(translation: Translation, tensor: GuardNode) -> bool:
-    """Guard which inner tensors it has without flattening it, if that can be done. Each has guards of its own."""
+    """Guard which inner tensors a torchao tensor has, without flattening it. Returns False for any other tensor."""
     if (description := torchao_tensors.described_by(tensor.value)) is None:
         return False
     for name in description.optional_tensors:
@@ -198,7 +198,7 @@ def _tensor(translation: Translation, node: GuardNode, guard: Guard) -> None:
 
 
 def _subclass(translation: Translation, tensor: GuardNode) -> None:
-    """Its handling of each op is compiled in. Between processes, the pieces' dependencies cover that by name."""
+    """Guard a subclass's `__torch_dispatch__`, which is compiled in. Across processes, piece keys cover it too."""
     kind = translation.tree.type_of(tensor)
     handler = translation.tree.load(kind, "attr", attributes.TORCH_DISPATCH)
     is_method = isinstance(handler.value, types.MethodType)

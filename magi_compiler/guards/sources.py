@@ -15,13 +15,13 @@ from magi_compiler.guards.tree import GuardNode, GuardTree
 
 
 class SourceNodes:
-    """Dynamo says where a value came from by a chain of sources. `node` follows one, and adds it to the tree.
+    """Maps Dynamo's sources (chains that say where a value came from) to guard nodes, adding them to the tree.
 
-    It raises `Untranslatable` for a chain that another process could not follow.
+    `node` raises `Untranslatable` for a chain that another process could not follow.
     """
 
     def __init__(self, capture: Capture, tree: GuardTree, keyed: Collection[Any]) -> None:
-        """`keyed` holds the sources of the dicts whose items are to be found by key, where Dynamo gives a position."""
+        """Start at the roots. `keyed` has the sources of dicts whose items we find by key, and Dynamo by position."""
         self.tree, self._keyed = tree, keyed
         self._globals = capture.entry.__globals__
         self._locals = dict(zip(capture.entry.__code__.co_varnames, tree.roots, strict=False))

@@ -62,7 +62,7 @@ def _restored(row: tuple[Any, ...]) -> GuardStep:
 class Load(GuardStep):
     """Looks into the value, and puts what it finds in the next register."""
 
-    accessor: str  # how to look: "attr", "item", or another of those in `accessors.py`
+    accessor: str  # how to look: "attr", "item", or another accessor in `accessors.py`
     key: Any  # an attribute's name, a position, the Python source or the register of an item's key, or None
 
 
@@ -72,7 +72,7 @@ class LoadModule(GuardStep):
     name: str
 
 
-# Which object it is. Each object that the trace depended on has a numbered slot, by which the bytecode names it.
+# Identity. Each object that the trace depended on has a numbered slot, by which the bytecode names it.
 
 
 class Identity(GuardStep):
@@ -83,14 +83,14 @@ class Identity(GuardStep):
 
 
 class TypeIs(GuardStep):
-    """As `Identity`, for the value's type."""
+    """The value's type fits the description, and is the same class wherever else its slot is used."""
 
     slot: int
     description: str | None
 
 
 class GlobalsOf(GuardStep):
-    """As `Identity`, for the dict that holds a function's globals."""
+    """The value is the globals of the described module, and is the same dict wherever else its slot is used."""
 
     slot: int
     description: str | None
@@ -109,7 +109,7 @@ class SameAs(GuardStep):
 
 
 class Distinct(GuardStep):
-    """Each register of `apart` holds an object that no other of these holds. Those of `rest` may share objects."""
+    """Each register in `apart` holds an object that no other listed one holds. Registers in `rest` may share."""
 
     apart: list[int]
     rest: list[int]
@@ -123,7 +123,7 @@ class ClassTest(GuardStep):
     expected: bool
 
 
-# What it holds
+# Values and containers
 
 
 class Equals(GuardStep):
@@ -180,7 +180,7 @@ class HasAttr(GuardStep):
 
 
 class TensorMatch(GuardStep):
-    """The value is a tensor like this. The next `TensorsEnd` checks it on later calls."""
+    """The value is a tensor with this metadata. On later calls, the next `TensorsEnd` does the check."""
 
     type_name: str
     dtype: str
@@ -192,7 +192,7 @@ class TensorMatch(GuardStep):
 
 
 class TensorsEnd(GuardStep):
-    """All the tensors so far are distinct objects. One follows the arguments, and one follows the rest."""
+    """All tensors so far match and are distinct objects. One such step follows the arguments, and one the rest."""
 
 
 class Shapes(GuardStep):
@@ -270,6 +270,6 @@ class Guards(NamedTuple):
 
     @classmethod
     def from_json(cls, data: Any) -> "Guards":
-        """Raises TypeError, ValueError or LookupError for data of another form."""
+        """Rebuild guards from `to_json`'s data. Raises TypeError, ValueError or LookupError if it is malformed."""
         roots, steps, weights = data
         return cls(list(map(str, roots)), [_new(KINDS[row[0], len(row)], row) for row in steps], list(weights))

@@ -23,7 +23,7 @@ _MAX_WRAPPERS = 12
 
 
 def guard_traced_code(tree: GuardTree, traced: Iterable[types.CodeType]) -> list[str]:
-    """Returns one sentence for each code object that could not be found."""
+    """Find and guard each traced code object. Returns a message for each one that could not be found."""
     search = _Search(tree, traced)
     search.in_classes()
     for filename in {code.co_filename for code in search.unguarded()}:
@@ -77,7 +77,7 @@ class _Search:
                     self._pin(scope, (("dict_item", name), *path))
 
     def guard_builtins(self, scope: GuardNode) -> None:
-        """A new global would hide the builtin of the same name."""
+        """Guard that no global is added under the name of a builtin that the traced code used."""
         filename = scope.value.get("__file__")
         if filename is not None and is_versioned_file(filename):
             return
@@ -96,7 +96,7 @@ class _Search:
             return
         self.tree.pin_function(node)
         if not is_versioned_file(node.value.__code__.co_filename):
-            for name in ("__defaults__", "__kwdefaults__"):  # Dynamo does not guard those of a constructor
+            for name in ("__defaults__", "__kwdefaults__"):  # Dynamo does not guard a constructor's defaults
                 if (defaults := getattr(node.value, name)) and (source := try_source(defaults)) is not None:
                     self.tree.load(node, "attr", name).check(steps.Equals(source))
 

@@ -25,7 +25,7 @@ from magi_compiler.guards.tree import GuardNode, GuardTree
 
 
 def translate(capture: Capture, names: Sequence[str], roots: Sequence[Any], streamed: Mapping[int, str]) -> Translation:
-    """`names` are those of the roots. `streamed` gives the device of each offloaded weight, by its id."""
+    """Build a trace's guard tree. `names` label the `roots`, and `streamed` maps offloaded weights' ids to devices."""
     found = list(dynamo_guards.guards_of(capture))
     notes = [guard for guard in found if guard.meaning == "note"]
     tree = GuardTree(names, roots)
@@ -80,7 +80,7 @@ def _guard_constant_call(translation: Translation, note: Guard) -> None:
 
 
 def _try(translation: Translation, guard: Guard) -> str | None:
-    """Returns why the guard cannot be translated, or None if it has been."""
+    """Translate one guard. Returns None on success, or else the reason why it cannot be translated."""
     try:
         with _located(translation.tree, guard):
             apply_rule(translation, guard)
@@ -102,7 +102,7 @@ def _unordered_keywords(capture: Capture, tree: GuardTree, notes: Sequence[Guard
 
 
 def _guard_global_hooks(translation: Translation) -> None:
-    """Dynamo skips a module's `__call__` while there are no global hooks or patches, and does not guard that."""
+    """Guard the global module hooks and `Module`'s call methods, which Dynamo assumes unchanged but does not guard."""
     if any(issubclass(kind, torch.nn.Module) for kind in translation.tree.classes):
         module = translation.tree.module(torch.nn.modules.module)
         for name in attributes.GLOBAL_HOOKS:
@@ -112,7 +112,7 @@ def _guard_global_hooks(translation: Translation) -> None:
 
 
 def _guard_torchs_callees(translation: Translation) -> None:
-    """Notice a monkey-patch of what the graph's nodes call from inside torch. Each name costs one lookup."""
+    """Guard against a monkey-patch of what the graph's nodes call inside torch. Each name costs one lookup."""
     tree = translation.tree
     for callee in torch_callees.callees_in(translation.capture.module):
         if callee.value is None:
@@ -123,7 +123,7 @@ def _guard_torchs_callees(translation: Translation) -> None:
 
 
 def _guard_leaves(translation: Translation) -> None:
-    """Dynamo takes `is_leaf` for a constant. Guarding it always would cost most models a second variant."""
+    """Guard `is_leaf` if the code may read it, as Dynamo does not. Always doing so would cost a second variant."""
     if any({"is_leaf", "grad_fn"}.intersection(code.co_names) for code in translation.capture.traced_code):
         for node in translation.tensors.values():
             guard_constant(translation, translation.tree.load(node, "attr", "is_leaf"))

@@ -40,7 +40,7 @@ class GuardNode:
         self.checks[repr(step)] = step
 
     def keep(self) -> None:
-        """Load it even if it has no check of its own, because a step or the bytecode needs its register."""
+        """Load the value even if it has no check of its own, because a step or the bytecode needs its register."""
         self.is_kept = True
 
     def checks_kind(self, *kinds: type[GuardStep]) -> bool:
@@ -78,7 +78,7 @@ class GuardTree:
         return self.load(self.module(builtins), "attr", "__dict__")
 
     def load(self, base: GuardNode, kind: str, operand: Any = None) -> GuardNode:
-        """Classes and modules get one node each, however many paths reach them, so their members are checked once."""
+        """The node that an accessor reaches from `base`. A class or Python module has one node, so is checked once."""
         if kind == "type":
             return self.type_of(base)
         if kind == "generic_attr" and operand == "__dict__" and _is_plain_module(base.value):
@@ -143,7 +143,7 @@ class GuardTree:
         return self.classes[kind]
 
     def named(self, module: str, path: str) -> GuardNode:
-        """What an imported module has under a dotted name."""
+        """The node of what an imported module has under a dotted name."""
         node = self.module(sys.modules[module])
         for name in filter(None, path.split(".")):
             node = self.load(node, "attr", name)
@@ -152,7 +152,7 @@ class GuardTree:
         return node
 
     def nodes(self) -> list[GuardNode]:
-        """All of them, breadth first."""
+        """All nodes of the tree, breadth first."""
         found = [*self.roots, *self.modules.values()]
         for node in found:
             found += node.children.values()
@@ -168,7 +168,7 @@ class GuardTree:
         return self.classes[kind]
 
     def pin(self, node: GuardNode) -> None:
-        """Require the very same object in this process, and its like in another."""
+        """Require the very same object in this process, and one with the same description in another."""
         value = node.value
         if node.is_internal or node.checks_kind(steps.Identity, steps.LiveIdentity):
             return
@@ -226,7 +226,7 @@ class GuardTree:
 
 
 def _is_plain_member(owner: Any, name: str) -> bool:
-    """Reading a module's `__dict__` is several times quicker than going through its `__getattr__` slot."""
+    """Whether the attribute can be read from an `nn.Module`'s `__dict__`, which is much quicker than `getattr`."""
     return (
         _is_plain_module(owner) and name in vars(owner) and not any(name in vars(base) for base in type(owner).__mro__)
     )

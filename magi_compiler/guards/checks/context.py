@@ -1,4 +1,4 @@
-"""What the checks of one binding share."""
+"""The state that the checks share while a program's guards are bound to one call."""
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +15,7 @@ NOT_IMPORTED = object()  # what a register holds if it is reached through a modu
 
 
 class Mismatch(Exception):
-    """A guard does not hold. `progress` ranks programs by how near they came."""
+    """Raised when a guard fails. `progress` is how many steps passed, which ranks programs by how near they came."""
 
     def __init__(self, progress: int, reason: str) -> None:
         super().__init__(reason)

@@ -1,4 +1,4 @@
-"""Checks of which object a value is, and of how objects relate."""
+"""Checks of a value's identity and type, and of which values are the same object."""
 
 import enum
 import operator
@@ -78,7 +78,7 @@ def _fill_slot(
     describer: Any,
     pattern: str = "{}",
 ) -> None:
-    """Objects that were one in the trace must be one now, and two must be two, even if they look alike."""
+    """Check an object's description and assign it to its slot. Slots and objects must match one to one."""
     if slot in context.objects and context.objects[slot] is value:
         return
     if (found := describer(value)) != expected:

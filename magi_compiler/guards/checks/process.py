@@ -56,7 +56,7 @@ def same_behaviour(context: BindContext, step: steps.SameBehaviour, register: in
 
 
 def _watch_what_it_names(context: BindContext, code: Sequence[Any]) -> None:
-    """A fingerprint is too slow to take on each call. It is taken again once a variable that it covers is rebound."""
+    """Emit a check that no variable read by `code` is rebound, since a fingerprint is too slow for every call."""
     named = NamedState(code)
     found = [(each.reader(), each.value) for each in named.places if each.name and not named.is_written(each)]
 
@@ -89,12 +89,12 @@ def constant_result(context: BindContext, step: steps.ConstantResult, register: 
 
 
 def call_key(function: Any, arguments: Sequence[Any], keywords: Sequence[str]) -> str:
-    """Names one call among the dependencies of one miss, during which its objects stay alive."""
+    """A key for one call of a constant function. It uses ids, so is valid only during one miss."""
     return f"call of {id(function)} with {[try_source(each) or id(each) for each in arguments]} {list(keywords)}"
 
 
 def describe_result(result: Any) -> str | None:
-    """Dynamo guards nothing that it reads from the result, so all of it counts."""
+    """Describe all of a constant function's result, since Dynamo guards nothing that it reads from it."""
     return try_source(result) or describe_whole(result)
 
 

@@ -38,7 +38,7 @@ def conditions_hold(context: BindContext, step: steps.Shapes, register: int, val
 
 
 def _source(step: steps.Shapes, parameters: list[str]) -> str:
-    """A function `holds`. It asks a tensor for all its sizes or strides at once, which costs less than for one dim."""
+    """The source of a predicate `holds`. It reads all sizes or strides at once, which costs less than one dim."""
     code, reads = {}, {}
     for field, (register, query) in step.terms.items():
         if match := _OF_ONE_DIM.fullmatch(query):

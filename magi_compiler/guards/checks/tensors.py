@@ -13,7 +13,7 @@ from magi_compiler.tensors import overlaps
 def describe_tensor(
     tensor: torch.Tensor, sizes: state.Sizes, strides: state.Sizes, streamed_to: str | None
 ) -> steps.TensorMatch:
-    """A weight that is streamed to a device may be on the host or already there."""
+    """Build a tensor's guard step. A weight that is `streamed_to` a device may be on the host or on that device."""
     name, dtype, device, requires_grad, keys = _properties(tensor)
     device = device if streamed_to is None else f"cpu or {streamed_to}"
     return steps.TensorMatch(name, dtype, device, requires_grad, keys, list(sizes), list(strides))
@@ -81,7 +81,7 @@ def _difference(step: steps.TensorMatch, value: Any) -> tuple[str, Any, Any] | N
 
 
 def _has_only_moved(name: str, old: Any, new: Any) -> bool:
-    """For an offloaded weight. Its dispatch keys name its device too."""
+    """Whether a difference in device or dispatch keys is only that of an offloaded weight having moved."""
     if name == ".device":
         return new in old.split(" or ")
     return name == _PROPERTIES[-1] and {*old.split()} ^ {*new.split()} == {"CPU", "CUDA"}

@@ -37,7 +37,7 @@ def same_contents(context: BindContext, step: steps.Contents, register: int, val
     if distributed.describe(value) is None:
         twin = copy.deepcopy(value)
         context.emit_call(lambda found: found == twin or contents(found) == expected, register)
-    else:  # these never change, and a guard must not keep a group alive
+    else:  # groups, meshes and DTensor specs never change, and a guard must not keep a group alive
         bound = weakref.ref(value)
         context.emit_call(lambda found: found is bound() or contents(found) == expected, register)
 
@@ -105,7 +105,7 @@ def has_attr(context: BindContext, step: steps.HasAttr, register: int, value: An
 
 
 def _unshared(expected: Any, found: tuple[Any, ...] | None) -> tuple[str, str]:
-    """Of many keys, those that only one side has. If only their order differs, all."""
+    """The old and new keys as text for a message. If many are shared, only the keys that differ are shown."""
     shared = set(expected) & set(found or ())
     if found is None or len(shared) < 3 or len(shared) == len(expected) == len(found):
         return show(expected), show(found)
