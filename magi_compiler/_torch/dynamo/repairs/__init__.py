@@ -1,4 +1,4 @@
-"""Repairs to Dynamo that last for one trace. Each closes a way to a wrong result, and can go when Dynamo has it."""
+"""Repairs to Dynamo that last for one trace. Each prevents a wrong result, and can go when Dynamo is fixed."""
 
 import copyreg
 import functools
@@ -79,7 +79,7 @@ _REDUCE = name_in("torch._dynamo.polyfills.copy", "reduce_ex_user_defined_object
 
 @contextmanager
 def repaired(make_scope: Callable[[dict[str, Any]], Any]) -> Iterator[None]:
-    """Dynamo's lock must be held, so that no other trace runs meanwhile."""
+    """Apply all the repairs during the block. Dynamo's lock must be held, so that no other trace runs meanwhile."""
     _forget_special_methods()
     libraries.set_up()
     with ExitStack() as stack:
@@ -169,7 +169,7 @@ def _repairs(make_scope: Callable[[dict[str, Any]], Any]) -> list[Any]:
 
 
 def _sparing_guards(appends: containers.Appends) -> list[Any]:
-    """As `_repairs`, for those that spare a trace rather than correct one."""
+    """The repairs that avoid a recompile by dropping needless guards, in the same form as `_repairs`."""
     lookups = containers.Lookups()
     whole = ("as_python_constant", "as_proxy", "repr_impl", "tp_repr_impl")  # the last two come with later releases
     key_tests = ["_safe_ordered_dict_key"] * (versions.release() >= (2, 16))
@@ -198,7 +198,7 @@ def _guards_missing_keys() -> bool:
 
 
 def _forget_special_methods() -> None:
-    """Dynamo remembers for good which special methods a class has, and would miss one that has been added since."""
+    """Clear Dynamo's permanent cache of each class's special methods, which would miss one added since."""
     for module in ("object_protocol", "base"):
         for member in getattr(sys.modules.get(f"torch._dynamo.variables.{module}"), "__dict__", {}).values():
             if isinstance(member, functools._lru_cache_wrapper) and member.__module__.endswith(module):
@@ -224,7 +224,7 @@ def _own_globals(make_scope: Any, scopes: dict[int, Any], original: Any, frame: 
 
 
 def _in_standard_library(names: dict[str, Any], name: str, where: Any) -> Any:
-    """Dynamo guards no global there, although a function may be patched, and `os.getenv` reads the environment."""
+    """Guard a standard library global that is a patch or `os.environ`, and note a function. Dynamo guards none."""
     value = names.get(name)
     is_patch = isinstance(value, types.FunctionType) and not versions.is_versioned_file(value.__code__.co_filename)
     if is_patch or value is os.environ:
@@ -235,7 +235,7 @@ def _in_standard_library(names: dict[str, Any], name: str, where: Any) -> Any:
 
 
 def _guard_missing_key(original: Any, mapping: Any, frame: Any, key: Any) -> Any:
-    """Code that catches the KeyError, as `os.environ.get` does, depends on the key staying absent."""
+    """Guard that a missing key stays absent, for code that catches the KeyError as `os.environ.get` does."""
     if key not in mapping:
         mapping.install_dict_contains_guard(frame, [key])
     return original(mapping, frame, key)
@@ -250,13 +250,13 @@ def _guard_presence(owner: Any, name: str) -> None:
 
 
 def _guard_hasattr(original: Any, owner: Any, frame: Any, name: str) -> Any:
-    """Dynamo compiles in what `hasattr` says of a module or a function, with no guard."""
+    """Guard the result of `hasattr` on a Python module or a function, which Dynamo bakes in with no guard."""
     _guard_presence(owner, name)
     return original(owner, frame, name)
 
 
 def _guard_missing_member(original: Any, owner: Any, frame: Any, name: str) -> Any:
-    """Code that catches the AttributeError depends on the attribute staying absent."""
+    """Guard that a missing attribute stays absent, for code that catches the AttributeError."""
     try:
         return original(owner, frame, name)
     except exc.ObservedAttributeError:
@@ -269,7 +269,7 @@ def _guard_missing_attribute(original: Any, frame: Any, name: str) -> Any:
 
 
 def _guard_instance_dict(original: Any, members: Any, *args: Any, **kwargs: Any) -> None:
-    """Torch's own code reads a module's `__dict__` only on the way to an attribute, which is guarded.
+    """Guard the keys of an instance's `__dict__`, unless torch's own code reads it on the way to a guarded attribute.
 
     A test for one name guards that name alone. diffusers' models make such tests, and gain attributes as they run.
     """
@@ -286,7 +286,7 @@ def _guard_instance_dict(original: Any, members: Any, *args: Any, **kwargs: Any)
 
 
 def _guard_instance_key(original: Any, owner: Any, frame: Any, key: str) -> Any:
-    """Dynamo does not guard what `key in vars(instance)` said. This can go with torch 2.12."""
+    """Guard the result of `key in vars(instance)`, which Dynamo does not. This can go with torch 2.12."""
     if owner.source is not None and key not in vars(owner.value):
         install_guard(owner.source.make_guard(functools.partial(GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr=key)))
     else:
@@ -295,7 +295,7 @@ def _guard_instance_key(original: Any, owner: Any, frame: Any, key: str) -> Any:
 
 
 def _guard_closure_and_defaults(original: Any, function: Any, frame: Any, args: Any, kwargs: Any) -> Any:
-    """Dynamo reaches a constructor, among others, with no source, and then guards neither closure nor defaults."""
+    """Give a source to a function that has none, such as a constructor, so its closure and defaults are guarded."""
     fn = function.fn
     is_fixed = versions.is_versioned_file(fn.__code__.co_filename)
     is_fixed |= fn.__globals__.get("__name__", "").startswith("namedtuple_")
@@ -316,7 +316,7 @@ def _trace_encoder_as_eager(original: Any, frame: Any, function: Any, *args: Any
 
 
 def _copy_items_too(original: Any, frame: Any, function: Any, args: Any, *rest: Any, **options: Any) -> Any:
-    """Dynamo's `__reduce_ex__` gives only the attributes, so a copy of a subclass of dict or list would be empty."""
+    """Add the items to Dynamo's `__reduce_ex__`, without which a copy of a dict or list subclass would be empty."""
     if getattr(getattr(function, "fn", None), "__name__", None) == _REDUCE and issubclass(
         args[0].python_type(), dict | list
     ):
@@ -330,12 +330,12 @@ def _reduce_with_items(instance: Any, protocol: int) -> tuple[Any, ...]:
 
 
 def _follow_every_write(original: Any, tensor: Any, frame: Any, version: int | None, has_tensor_arg: bool) -> None:
-    """Dynamo reads a tensor's strides again only after a method that takes another tensor, and so not after `t_()`."""
+    """Refresh a tensor's strides after every in-place method. Dynamo skips one with no tensor argument, like `t_()`."""
     original(tensor, frame, version, True)
 
 
 def _break_at_gradient_hook(original: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
-    """Dynamo makes a node of a hook on a computed tensor. In a piece, it would miss the gradients from other pieces."""
+    """Break at a hook on a computed tensor. Traced into one piece, it would miss the gradients from other pieces."""
     if tensor.proxy.node.op != "placeholder" or tensor.source is None:
         break_graph(
             "A gradient hook on a tensor that the compiled code computes",
@@ -345,14 +345,14 @@ def _break_at_gradient_hook(original: Any, tensor: Any, *args: Any, **kwargs: An
 
 
 def _break_at_storage_resize(original: Any, storage: Any, frame: Any, name: str, *args: Any, **kwargs: Any) -> Any:
-    """A compiler moves writes to the end of its graph, so kernels would read a storage before it has been filled."""
+    """Break at a storage's `resize_`. Writes move to the graph's end, so kernels would read it before it is filled."""
     if name == "resize_":
         break_graph("A tensor's storage is resized", "Python does that, as compiled code needs memory that stays put.")
     return original(storage, frame, name, *args, **kwargs)
 
 
 def _as_unwritten(original: Any, *args: Any, **kwargs: Any) -> Any:
-    """A fake that shares an earlier input's memory gets it through `set_`, which would count as a write."""
+    """Undo the version bump from the `set_` through which a fake input shares an earlier one's memory."""
     fake = original(*args, **kwargs)
     if isinstance(fake, FakeTensor) and fake._base is None and shapes.was_written(fake):
         generated.uncount_write(fake)
@@ -360,12 +360,12 @@ def _as_unwritten(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _break_at_own_generator(*args: Any, **kwargs: Any) -> None:
-    """Dynamo compiles in the state of a `random.Random`, so that each call would draw the same numbers."""
+    """Break at a `random.Random` instance. Dynamo bakes in its state, so each call would get the same numbers."""
     break_graph("It uses a `random.Random` of its own", "Python draws from it, so that it advances.")
 
 
 def _break_at_recurrent_module(original: Any, maker: Any, module: Any) -> Any:
-    """Dynamo goes on with an unguarded blank in place of an LSTM, and later stops for a cause that does not name it."""
+    """Break at an RNN module. Dynamo uses an unguarded placeholder, and fails later without naming the cause."""
     variable = original(maker, module)
     if type(variable) is DelayGraphBreakVariable and isinstance(module, RNNBase):
         break_graph("Dynamo does not trace an RNN, a GRU or an LSTM")

@@ -25,7 +25,10 @@ _NEVER_REBOUND = (Callable, types.ModuleType, enum.Enum)  # code, and names for 
 
 
 def _trace_backward(original: Any, function: Any, frame: Any, context: Any, *args: Any) -> Any:
-    """Dynamo traces the backward of an `autograd.Function` right after its forward, and with every gradient."""
+    """Break at an `autograd.Function` whose backward reads changeable state, or expects None for unused gradients.
+
+    Dynamo traces the backward right after the forward, and with every gradient.
+    """
     effects = frame.output.side_effects
     if effects.has_pending_mutation_of_attr(context, _MATERIALIZE):
         if not effects.load_attr(context, _MATERIALIZE).as_python_constant():
@@ -75,7 +78,7 @@ def _has_state(owner: Any) -> bool:
 
 
 def _may_change(variable: Any) -> bool:
-    """A variable whose type Dynamo does not know stands for a bound method."""
+    """Whether other code could change the value. Functions, enums and unknown types (bound methods) are fixed."""
     kind = _type_of(variable)
     return issubclass(kind, torch.nn.Module) or not issubclass(kind, _NEVER_REBOUND)  # type: ignore[arg-type]
 
@@ -88,9 +91,9 @@ def _type_of(variable: Any) -> type:
 
 
 def _trace_checkpoint(original: Any, checkpoint: Any, frame: Any, args: Any, kwargs: Any) -> Any:
-    """Dynamo traces every checkpoint as if it were not reentrant.
+    """Break at a reentrant checkpoint whose behaviour would differ, since Dynamo traces every one as non-reentrant.
 
-    A reentrant one is a single step of autograd's, which sees only the tensors that it is directly given and returns.
+    A reentrant one is a single autograd node, which sees only the tensors that it is directly given and returns.
     """
     option = kwargs.get("use_reentrant")
     result = original(checkpoint, frame, args, kwargs)

@@ -47,7 +47,7 @@ class _ClassWrites:
 
 
 def _guard_literal(original: Any, kind: Any, frame: Any, name: str) -> Any:
-    """Before torch 2.13, a number or a string that is read from a class is compiled in with no guard."""
+    """Guard a number or a string that is read from a class. Before torch 2.13, Dynamo bakes it in with no guard."""
     value = original(kind, frame, name)
     if type(value) is ConstantVariable and value.source is None and kind.source and not name.startswith("__"):
         install_guard(AttrSource(kind.source, name).make_guard(GuardBuilder.CONSTANT_MATCH))

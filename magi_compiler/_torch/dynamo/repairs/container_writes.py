@@ -20,7 +20,7 @@ from magi_compiler._torch.dynamo.breaks import break_graph
 from magi_compiler._torch.dynamo.dispatchers import OnInstruction
 from magi_compiler._torch.patches import replaced
 
-# Where releases of torch keep the variable of the plain container, in that of a subclass.
+# The attributes in which a container subclass's variable holds the plain container's, across releases of torch.
 _INNER = ("_base_vt", "_dict_vt", "_set_vt", "_list_vt")
 _FIRST_IN_PLACE, _IN_PLACE_MULTIPLY, _SUBSCRIPT = 13, 18, 26  # arguments of BINARY_OP
 _OPERATORS = ("BINARY_OP", "BINARY_ADD", "INPLACE_*", "COMPARE_OP")
@@ -41,7 +41,7 @@ class _Writes:
         self._set_subclasses: dict[int, Any] = {}  # by the id of the plain variable
 
     def built(self, original: Any, builder: Any, value: Any) -> Any:
-        """Dynamo takes a deque that it is given to have no `maxlen`."""
+        """Give an input deque its `maxlen`, which Dynamo ignores, and note subclasses of set."""
         variable = original(builder, value)
         if isinstance(variable, DequeVariable):
             install_guard(source.AttrSource(builder.source, "maxlen").make_guard(GuardBuilder.EQUALS_MATCH))
@@ -64,9 +64,10 @@ def _copied_with_maxlen(original: Any, variable: Any, frame: Any, name: str, *ar
 
 
 def _replayed(original: Any, effects: Any, *args: Any, **kwargs: Any) -> Any:
-    """Dynamo refuses to refill a deque that has a `maxlen`, though the items that it has worked out fit.
+    """Make Dynamo write back a bounded deque, and the whole of a dict or set that was reordered or lost items.
 
-    Of a dict or a set it replays only the new values unless told otherwise, and so misses `move_to_end` and `-=`.
+    It refuses to refill a deque that has a `maxlen`, though the items fit. Of a dict or a set it replays only the new
+    values unless told otherwise, and so misses `move_to_end` and `-=`.
     """
     with ExitStack() as stack:
         for variable in (plain_container(each) for each in effects._get_modified_vars() if each.source is not None):
@@ -87,8 +88,10 @@ def _key(key: Any) -> Any:
 
 
 def _operator(is_old: bool, frame: Any, step: Any) -> None:
-    """For `+=` and its kin on a subclass of list or set, Dynamo makes a new object. Before torch 2.13 it does so for
-    `*=` on any list, and gets a subclass's other operators wrong too."""
+    """Break at an in-place operator on a subclass of list or set, for which Dynamo makes a new object.
+
+    Before torch 2.13 it also does so for `*=` on any list, and gets a subclass's other operators wrong.
+    """
     number = step.arg if step.opname == "BINARY_OP" else -1
     is_in_place = step.opname.startswith("INPLACE_") or _FIRST_IN_PLACE <= number < _SUBSCRIPT
     if is_in_place or (is_old and (step.opname in ("BINARY_ADD", "COMPARE_OP") or number == 0)):

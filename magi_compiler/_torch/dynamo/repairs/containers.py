@@ -31,7 +31,7 @@ _TESTS_HASHED_KEYS = "key" in inspect.signature(dicts.ConstDictVariable.install_
 
 
 def is_simple_key(key: Any) -> bool:
-    """Whether a guard can look it up by itself, rather than by its position among the keys."""
+    """Whether a guard can look the key up by itself, rather than by its position among the keys."""
     if isinstance(key, types.FunctionType):
         return getattr(sys.modules.get(key.__module__), key.__qualname__, None) is key
     return isinstance(key, type | enum.Enum) or _is_literal(key)
@@ -62,7 +62,7 @@ def _built_without_length(original: Any, builder: Any, value: Any) -> tuple[Any,
 
 
 class Lookups:
-    """Has a dict with simple keys read by key, in one trace.
+    """Makes Dynamo read and guard a dict with simple keys by key rather than by position, for one trace.
 
     Dynamo reads by position if the dict is a subclass or has a class for a key. It then guards the length of a
     subclass, and all the keys if one that came from a variable was absent. Code that sees the whole dict still gets a
@@ -84,21 +84,21 @@ class Lookups:
         return variable
 
     def key_loaded(self, original: Any, source: Any, codegen: Any) -> None:
-        """The bytecode must find an item where the guards did."""
+        """Load the key as a constant, so that the bytecode finds an item by key just as the guards do."""
         if source.base in self._by_position:
             codegen.append_output(codegen.create_load_const_unchecked(self._keys[source.base][source.index]))
         else:
             original(source, codegen)
 
     def seen_whole(self, original: Any, mapping: Any, *args: Any) -> Any:
-        """Dynamo folds `bool(d)`, `any(d)` and `str([d])` to constants, and does not guard that no key is added."""
+        """Guard all the keys where Dynamo folds `bool(d)`, `any(d)` or `str([d])` to a constant with no such guard."""
         result = original(mapping, *args)
         if mapping.source in self._keys:
             mapping.install_dict_keys_match_guard()
         return result
 
     def negated(self, original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
-        """Dynamo compiles in `not d` with no guard."""
+        """Guard all the keys for `not d`, which Dynamo bakes in with no guard."""
         if isinstance(mapping := args[0].realize(), variables.ConstDictVariable):
             mapping.install_dict_keys_match_guard()
         return original(builtin, frame, args, kwargs)
@@ -109,7 +109,7 @@ class Lookups:
         return original(mapping)
 
     def item_read(self, original: Any, mapping: Any, frame: Any, key: Any) -> Any:
-        """The code depends on the key being there, even if it never uses the value."""
+        """Guard that a key which was read is present, even if the code never uses the value."""
         if mapping.source in self._by_position and key in mapping:
             mapping.install_dict_contains_guard(frame, _as_tested(key))
         return original(mapping, frame, key)
@@ -133,7 +133,7 @@ class Lookups:
 
 
 def hashes_harmlessly(original: Any, key: Any) -> bool:
-    """Torch 2.16 guards all of an OrderedDict if hashing a key runs Python code, even if that is only `Enum`'s own."""
+    """Accept `Enum` keys as safe. Torch 2.16 guards all of an OrderedDict if hashing a key runs any Python code."""
     return original(key) or (type(key).__hash__ is enum.Enum.__hash__ and type(key).__eq__ is object.__eq__)
 
 
@@ -162,7 +162,7 @@ class Appends:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Whatever Dynamo does with a list, it gets the items from this attribute. Its bookkeeping uses `__dict__`."""
+        """Intercept `items`, through which Dynamo does every read of a list. Its bookkeeping uses `__dict__`."""
 
         def get(variable: Any) -> Any:
             if variable is not self._growing:
@@ -217,7 +217,7 @@ class Appends:
 
     @contextmanager
     def _grown(self, owner: Any, added: Any) -> Iterator[None]:
-        """Dynamo adds these items to the list in this block, which does not count as reading it."""
+        """Let Dynamo add these items to the list during the block, without counting that as a read."""
         owner = owner.realize()
         if added is None or id(owner) not in self._unread:
             yield
@@ -230,7 +230,7 @@ class Appends:
         self._added[id(owner)] += len(added)
 
     def replayed(self, original: Any, effects: Any, codegen: Any, *args: Any, **kwargs: Any) -> Any:
-        """Dynamo generates the bytecode twice, so the lists stay marked as changed."""
+        """Emit `extend` for each unread list that grew. It stays marked as changed, as Dynamo generates code twice."""
         changed = {id(each) for each in effects._get_modified_vars()}
         grown = [each for key, each in self._unread.items() if key in changed]
         for variable in grown:
@@ -250,7 +250,7 @@ class Appends:
 
 
 def _items(variable: Any) -> list[Any] | None:
-    """None unless it is a plain sequence. Any other could run code as it is iterated."""
+    """The items of a plain list or tuple, or None for any other iterable, which could run code as it is iterated."""
     variable = variable.realize()
     is_plain = isinstance(variable, variables.ListVariable | variables.TupleVariable)
     return list(variable.items) if is_plain else None

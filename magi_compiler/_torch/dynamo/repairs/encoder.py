@@ -1,4 +1,4 @@
-"""`nn.TransformerEncoder` as it runs eagerly, in a form that can be traced.
+"""A traceable `nn.TransformerEncoder.forward` that gives eager's values at padded positions.
 
 In inference, eager code packs a padded batch into a nested tensor, and unpacks it with zeros at the padded positions.
 Under a compiler torch leaves that path out, and computes other values there. This can go when the two agree.
@@ -36,7 +36,7 @@ def forward(
 
 
 def _packs(encoder: Any, src: Tensor) -> bool:
-    """Torch's conditions for the nested path, but for the one that reads the mask's values."""
+    """Whether eager takes the nested-tensor path, leaving out the condition that reads the mask's values."""
     first = encoder.layers[0]
     if first.training or not getattr(encoder, "use_nested_tensor", False) or src.dim() != 3 or src.is_nested:
         return False

@@ -1,4 +1,4 @@
-"""Objects that Dynamo compares otherwise than Python does."""
+"""Repairs for objects that Dynamo compares differently from Python."""
 
 import operator
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ def has_own_equality(variable: Any) -> bool:
 
 
 def _compare_methods(original: Any, method: Any, frame: Any, other: Any, name: str) -> Any:
-    """Up to torch 2.14, Dynamo looks at the function alone, and not at the object to which it is bound."""
+    """Compare bound methods by their objects too. Up to torch 2.14, Dynamo compares only the functions."""
     if name in ("__eq__", "__ne__") and isinstance(other, UserMethodVariable):
         is_same = BuiltinVariable(operator.is_).call_function(frame, [method.obj, other.obj], {})
         if not is_same.as_python_constant():
@@ -44,7 +44,7 @@ def _compare_methods(original: Any, method: Any, frame: Any, other: Any, name: s
 
 
 def _identity_tested(frame: Any, pair: Sequence[Any]) -> list[Any]:
-    """Whether two equal numbers, strings or bound methods are one object depends on how Python made them."""
+    """Break at `is` between equal numbers, strings or bound methods, whose identity depends on how they were made."""
     one, other = (each.unwrap() for each in pair)
     is_none = any(type(each) is ConstantVariable and each.value is None for each in (one, other))
     if one is not other and not is_none and not versions.is_versioned_file(frame.f_code.co_filename):
@@ -65,19 +65,19 @@ def _may_be_either(one: Any, other: Any) -> bool:
 
 
 def _hash_of_array(*args: Any) -> None:
-    """Dynamo holds NumPy's scalars as tensors, which are keys by their identity."""
+    """Break where a NumPy scalar is hashed. Dynamo holds it as a tensor, which hashes by identity."""
     break_graph("It uses one of NumPy's scalars as a key")
 
 
 def _compare_keys(original: Any, key: Any, other: Any) -> Any:
-    """Torch 2.13 compares keys of equal hashes by identity."""
+    """Break at a key with its own `__eq__` that Dynamo finds unequal. Torch 2.13 compares such keys by identity."""
     if not (is_equal := original(key, other)) and has_own_equality(key):
         break_graph(f"It uses a {key.python_type().__name__} as a key, which has an __eq__ of its own")
     return is_equal
 
 
 def _tensor_beside_text(frame: Any, operands: Sequence[Any]) -> list[Any]:
-    """A tensor is unequal to any string, just as None is. Before torch 2.13, Dynamo breaks the graph there.
+    """Compare a string with None in place of a tensor, for the same answer. Before 2.13, Dynamo breaks the graph.
 
     The autoencoders of Wan in diffusers keep either a tensor or a string in each slot of their cache.
     """

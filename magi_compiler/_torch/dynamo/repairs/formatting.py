@@ -1,6 +1,6 @@
-"""Text that the traced code formats, where Dynamo's is not Python's.
+"""Repairs for string formatting in traced code, where Dynamo's text is not Python's.
 
-The text of plain constants is computed during the trace. That of anything else is put off until after the graph has
+The text of plain constants is computed during the trace. That of anything else is deferred until after the graph has
 run, so a message that is never shown costs nothing. If such a text is used, or its values could have changed by then,
 the line that formats it is a graph break.
 """
@@ -35,7 +35,7 @@ from magi_compiler._torch.dynamo.repairs.equality import COMPARING, HASHING
 
 _CONVERSIONS = {str: "!s", repr: "!r", ascii: "!a"}
 _CONTAINERS = (dict, list, set, frozenset, deque, BaseException)  # Dynamo's constants for these can print otherwise
-# For each value whose text is put off: where it was first formatted, and `_state_of` it then.
+# For each value whose formatting is deferred: where it was first formatted, and `_state_of` it then.
 _put_off: weakref.WeakKeyDictionary[Any, tuple[Stack, Any]] = weakref.WeakKeyDictionary()
 
 
@@ -65,7 +65,7 @@ def _is_plain(variable: Any) -> bool:
 
 
 def _state_of(variable: Any, output: Any, shows_history: bool = True) -> Any:
-    """What its text depends on, to compare with the same later. None if the text after the graph would be wrong."""
+    """The state that a value's text depends on, to compare later. None if formatting after the graph would be wrong."""
     if isinstance(variable, SymNodeVariable | StringFormatVariable):
         return id(variable)
     if type(variable) is TensorVariable:
@@ -107,7 +107,7 @@ def _handed_on(original: Any, codegen: Any, text: Any, *args: Any, **kwargs: Any
 
 
 def _format(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
-    """Dynamo takes the value that `format` is given for the template."""
+    """Trace `format(value, spec)` as `str.format`. Dynamo mistakes the value for the template."""
     if len(args) in (1, 2):
         template = ConstantVariable.create("{:" + "".join(each.as_python_constant() for each in args[1:]) + "}")
         builtin, args = BuiltinVariable(str.format), [template, args[0]]
@@ -115,7 +115,7 @@ def _format(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> 
 
 
 def _convert(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
-    """Dynamo traces an object's own `__str__` or `__repr__`. For the rest it calls the real one, with no guard."""
+    """Defer `str`, `repr` and `ascii` where Dynamo has no Python method to trace. It would bake the text in."""
     if len(args) != 1 or kwargs or _is_plain(value := args[0].realize()) or isinstance(value, SymNodeVariable):
         return original(builtin, frame, args, kwargs)
     if isinstance(value, UserDefinedObjectVariable):
@@ -128,7 +128,7 @@ def _convert(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) ->
 def _interpolate(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
     template = args[0].realize()
     if type(template) is ConstantVariable and isinstance(template.value, str) and not _is_plain(args[-1]):
-        if args[-1].is_python_constant():  # any other is Dynamo's to put off, or to refuse
+        if args[-1].is_python_constant():  # any other is Dynamo's to defer, or to refuse
             break_graph("It formats an object with `%`")
     return original(builtin, frame, args, kwargs)
 
@@ -144,17 +144,17 @@ def _format_field(original: Any, frame: Any, spec: Any, flags: int) -> None:
 
 
 def _field(original: Any, field: Any) -> Any:
-    """Dynamo applies the format to the number's text, so `f"{3:04}"` would be 3000."""
+    """Format the dynamic number itself. Dynamo formats its text, so `f"{3:04}"` would be 3000."""
     return field.fmt_var.as_python_constant().format(field.sym_node_var.evaluate_expr())
 
 
 def _needed_now(*args: Any) -> None:
-    """Dynamo takes a text that is put off for unequal to every other."""
+    """Break where a deferred string is compared or hashed. Dynamo takes it to differ from every other string."""
     break_graph("A text that is formatted from a tensor, an object or a dynamic size is compared, or used as a key")
 
 
 def _method(original: Any, text: Any, frame: Any, name: str, *args: Any) -> Any:
-    """Before torch 2.13, a comparison arrives here."""
+    """Break at `==` and `!=` on a deferred string, which before torch 2.13 arrive as method calls."""
     return _needed_now() if name in ("__eq__", "__ne__") else original(text, frame, name, *args)
 
 

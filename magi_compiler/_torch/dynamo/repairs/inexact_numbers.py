@@ -28,7 +28,7 @@ _FLOORED = (operator.floordiv, operator.ifloordiv, operator.mod, operator.imod)
 
 
 def _is_scaling(factor: Any) -> bool:
-    """Whether it is a power of two, by which a float can be multiplied in any order."""
+    """Whether the factor is a power of two, by which a float can be multiplied in any order."""
     is_number = isinstance(factor, int | float) or getattr(factor, "is_Number", False)
     return is_number and abs(math.frexp(factor)[0]) == 0.5
 
@@ -48,7 +48,7 @@ def _is_regrouped(function: Any, args: Any, result: Any) -> bool:
 
 
 def _is_from_sizes(number: Any) -> bool:
-    """Python itself computes a float that comes from other floats alone."""
+    """Whether a symbolic float depends on an int. One that comes from floats alone is computed by Python itself."""
     return any(symbol.is_integer for symbol in number.node.expr.free_symbols)
 
 

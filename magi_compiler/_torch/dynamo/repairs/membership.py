@@ -1,4 +1,4 @@
-"""`item in sequence`, where Dynamo does not compare as Python does.
+"""A repair for `item in sequence`, where Dynamo does not compare as Python does.
 
 Up to torch 2.13 it looks for a constant among constants alone, so `3 in x.shape` is false once the sizes are dynamic.
 Among tensors it gives the tensor that `==` makes, where Python asks for identity and then for that tensor's truth.

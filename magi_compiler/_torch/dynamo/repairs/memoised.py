@@ -67,7 +67,7 @@ class CachedCallSource(source.ChainedSource):
 
 
 def known_to_dynamos_checker() -> AbstractContextManager[None]:
-    """Held while Dynamo builds its own checker, which must be taught to follow a `CachedCallSource`."""
+    """Teach Dynamo's own guard checker to follow a `CachedCallSource`, if it is built during the block."""
 
     def manager_of(original: Any, builder: Any, where: Any) -> Any:
         if type(where) is not CachedCallSource:
@@ -114,7 +114,7 @@ def _is_mutable_object(variable: Any) -> bool:
 
 
 def _reads_state(pushed: list[Any], given: list[Any]) -> bool:
-    """Whether a function had data in hand that came from neither its arguments nor a module of torch's or Python's."""
+    """Whether a function loaded data that came from neither its arguments nor a module of torch's or Python's."""
     arguments, modules = {each.source.name for each in given if each.source is not None}, set()
     for variable in (each.unwrap() for each in pushed):
         where, kind = variable.source, type(variable)
@@ -195,7 +195,10 @@ class _Calls:
         return result
 
     def _from_the_cache(self, function: Any, frame: Any, args: Any, kwargs: Any) -> Any:
-        """The guards call the function before all else, so it must not depend on a mode that the code has entered."""
+        """Fetch the result from the real cache on each call, or return None if that is not possible.
+
+        The guards call the function before all else, so it must not depend on a mode that the code has entered.
+        """
         arguments = _literal_arguments(args, kwargs)
         if arguments is None or function.source is None or function.self_args():
             return None

@@ -58,7 +58,7 @@ _PASSED_ON = "magi_keywords_passed_on"
 
 
 def NOTE(builder: Any, guard: Any, **details: Any) -> None:
-    """Named like Dynamo's kinds of guard, among which it is listed."""
+    """The guard function of a note, which checks nothing. It is named like Dynamo's own kinds of guard."""
 
 
 def _note(source: Any, what: str, **details: Any) -> None:
@@ -71,9 +71,10 @@ def _note_on_the_call(frame: Any, what: str, **details: Any) -> None:
 
 
 def callable_read(original: Any, builder: Any, value: Any) -> Any:
-    """Dynamo guards a function that it does not trace by its code alone.
+    """Note each method, class or untraced function that the code reads, since Dynamo guards too little of them.
 
-    It does not guard a method of `Tensor` at all, nor a class in a closure, nor the mode of a `no_grad` decorator.
+    It guards an untraced function by its code alone. It does not guard a method of `Tensor` at all, nor a class in a
+    closure, nor the mode of a `no_grad` decorator.
     """
     variable = original(builder, value)
     if isinstance(value, types.MethodType):
@@ -84,7 +85,7 @@ def callable_read(original: Any, builder: Any, value: Any) -> Any:
 
 
 def met_again(original: Any, source: Any, first: Any) -> Any:
-    """Dynamo takes two paths to one object for the same, but checks that only if both or neither start at a global."""
+    """Note that two sources lead to one object. Dynamo guards that only if both or neither start at a global."""
     guard = original(source, first)
     if guard is None and first is not None and first != source:
         _note(source, "same", first=first)
@@ -92,7 +93,7 @@ def met_again(original: Any, source: Any, first: Any) -> Any:
 
 
 def shared_cells(function: Any, effects: Any) -> None:
-    """Dynamo guards a closure variable only through the first function that it met it in."""
+    """Note the closure cells that this function shares with an earlier one, through which alone Dynamo guards them."""
     if (source := function.get_source()) is not None:
         for index, cell in enumerate(function.fn.__closure__ or ()):
             if cell in effects and effects[cell].source and function.fn.__code__.co_freevars[index] != "__class__":
@@ -101,33 +102,33 @@ def shared_cells(function: Any, effects: Any) -> None:
 
 
 def compiled_in_untraced(variable: Any) -> None:
-    """The backend will run this class's code. The program serves only this very class, while it reads the same."""
+    """Note a class whose code the backend runs untraced. The program needs this very class, reading the same values."""
     _note(variable.source, "untraced")
 
 
 def trusted(source: Any) -> None:
-    """Dynamo guards nothing of this function, so it must stay the very same."""
+    """Note a function that Dynamo does not guard at all, and that must therefore stay the same object."""
     _note(source, "trusted")
 
 
 def read_by_key(source: Any) -> None:
-    """The items of this dict are to be found by their keys, although their sources give positions."""
+    """Note that this dict's items are to be found by key, although their sources give positions."""
     _note(source, "keyed")
 
 
 def written(original: Any, effects: Any, variable: Any, *args: Any, **kwargs: Any) -> Any:
-    """A write to one object would show through another, should a later call pass the same object for both."""
+    """Note a write to an object, which would show through another if a later call passed one object for both."""
     _note(variable.source, "written")
     return original(effects, variable, *args, **kwargs)
 
 
 def _iterating(frame: Any, instruction: Any) -> None:
-    """Dynamo does not guard the order in which a set was iterated."""
+    """Note that a container is iterated, since Dynamo does not guard the order of a set."""
     _iterated(frame.stack[-1])
 
 
 def _comparing(frame: Any, instruction: Any) -> None:
-    """Dynamo does not guard which objects were compared by identity."""
+    """Note the operands of a comparison, since Dynamo does not guard objects that are compared by identity."""
     one, other = frame.stack[-2:]
     _compared(one, other, instruction.opname == "CONTAINS_OP")
 
@@ -138,7 +139,7 @@ def _adding_keys(frame: Any, instruction: Any) -> None:
 
 
 def _is_plain_constant(variable: Any) -> bool:
-    """Torch 2.16 has a class for each type of constant. `isinstance` would have Dynamo read and guard a lazy one."""
+    """Whether the variable is a constant, of any of torch 2.16's classes. `isinstance` would guard a lazy one."""
     kind = type(variable)
     return issubclass(kind, variables.ConstantVariable) and not issubclass(kind, variables.UserDefinedObjectVariable)
 
@@ -159,7 +160,7 @@ def _iterated(variable: Any) -> None:
 
 
 def call(original: Any, frame: Any, function: Any, args: Any, kwargs: Any) -> Any:
-    """A callee that is not traced may see the order of a set or of keywords, with no instruction to show for it."""
+    """Note where a callee may see the order of a set or of keywords. An untraced one shows no instruction for that."""
     function = function.realize()
     is_traced = isinstance(function, BaseUserFunctionVariable | variables.UnspecializedNNModuleVariable)
     is_op = isinstance(function, variables.TorchInGraphFunctionVariable)
@@ -187,7 +188,7 @@ def call(original: Any, frame: Any, function: Any, args: Any, kwargs: Any) -> An
 
 
 def _keywords_in_callers_order(frame: Any, kwargs: Any) -> frozenset[str]:
-    """Those of this call that have come from the target's caller through nothing but `**kwargs`."""
+    """The keywords of this call that have come from the target's caller through nothing but `**kwargs`."""
     if frame.parent is None:
         return frozenset(kwargs)
     if frame.current_instruction.opname != "CALL_FUNCTION_EX":
@@ -196,7 +197,7 @@ def _keywords_in_callers_order(frame: Any, kwargs: Any) -> frozenset[str]:
 
 
 def method_name(function: Any) -> str | None:
-    """Releases of torch have three kinds of variable for a method of a builtin type."""
+    """The name of a builtin type's method, from any of the three kinds of variable that torch's releases use."""
     names = vars(function)
     return names.get("name") or names.get("method_name") or getattr(names.get("descriptor"), "__name__", None)
 
@@ -208,7 +209,7 @@ def _identity_tested(original: Any, builtin: Any, frame: Any, args: Any, kwargs:
 
 
 def _merged(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
-    """Before torch 2.13, Dynamo guards the order of neither dict in `one | other`."""
+    """Note that `one | other` iterates both dicts. Before torch 2.13, Dynamo guards the order of neither."""
     result = original(builtin, frame, args, kwargs)
     for operand in args:
         if isinstance(operand, variables.ConstDictVariable):
@@ -217,7 +218,7 @@ def _merged(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> 
 
 
 def _class_tested(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
-    """Dynamo compiles in what a metaclass says about instances and subclasses."""
+    """Note an `isinstance` or `issubclass` that a metaclass decides, since Dynamo bakes in the answer."""
     result = original(builtin, frame, args, kwargs)
     if args[1].is_python_constant():
         tested = args[0].python_type() if builtin.fn is isinstance else _constant(args[0])
@@ -251,7 +252,7 @@ def _constant(variable: Any) -> Any:
 
 
 def _classes_in(spelling: Any) -> list[type]:
-    """Those that decide for themselves what their instances are."""
+    """The classes in an `isinstance` argument whose metaclass has its own `__instancecheck__`."""
     if isinstance(spelling, tuple | types.UnionType):
         parts = spelling if isinstance(spelling, tuple) else spelling.__args__
         return [kind for each in parts for kind in _classes_in(each)]
@@ -261,9 +262,10 @@ def _classes_in(spelling: Any) -> list[type]:
 
 
 def constant_call(original: Any, frame: Any, function: Any, name: str, args: Any, kwargs: Any) -> Any:
-    """Dynamo calls a function that is assumed constant, and compiles in the result for as long as the process lives.
+    """Note a call of an `assume_constant_result` function, so that our guards call it again and compare the result.
 
-    It would also guard the address of each object that is passed. The step that calls the function again covers that.
+    Dynamo bakes the result in for the life of the process. Its guards on the arguments' addresses are dropped, as the
+    repeated call covers them.
     """
     if not isinstance(function, types.FunctionType | types.MethodType):  # an operator on constant tensors
         return original(frame, function, name, args, kwargs)
@@ -304,7 +306,7 @@ def _is_own_sequence(variable: Any) -> bool:
 
 
 def _is_told_apart(variable: Any) -> bool:
-    """Whether the note on its address is enough. Dynamo guards all that it reads from these, so any like one serves."""
+    """Whether a note can replace the guard on this object's `id`. Dynamo guards all that it reads from these kinds."""
     kinds = (variables.UserDefinedObjectVariable, variables.ListVariable, variables.ConstDictVariable)
     is_value = issubclass(variable.python_type(), enum.Enum | tuple | frozenset | int | float | str | bytes)
     return isinstance(variable, (*kinds, variables.TensorVariable)) and not is_value
@@ -335,7 +337,7 @@ class Addresses:
         return result
 
     def _unpinned(self, original: Any, builtin: Any, frame: Any, variable: Any) -> Any:
-        """Dynamo guards the address itself, which would tie every `copy.deepcopy` of a config to one process."""
+        """Trace `id` without Dynamo's guard on the address, which would tie each `copy.deepcopy` to one process."""
         if versions.release() == (2, 12) and isinstance(variable, variables.ListVariable | variables.ConstDictVariable):
             # That release makes a number up, and so would compile in whether two lists are one.
             return variables.ConstantVariable.create(id(frame.output.resolve_source_value(variable.source)))

@@ -1,4 +1,4 @@
-"""Comparing a tensor, or an int that changes between calls, with a member of an `IntEnum` or a like kind of number.
+"""Comparing a tensor, or an int that changes between calls, with a member of an `IntEnum` or a similar number.
 
 From torch 2.13 Dynamo takes such a number for an object that cannot be compared with them, so that `kinds == Kind.TEXT`
 is traced as a plain False and not as a mask. This can go when Dynamo compares with subclasses of int and float.
@@ -17,7 +17,7 @@ _METHODS = [f"__{each.__name__}__" for each in COMPARISONS]
 
 
 def _base_type(variable: Any) -> Any:
-    """`int` or `float` if the variable holds an instance of a subclass of it, and else None."""
+    """The base type, `int` or `float`, if the variable holds an instance of a subclass of it, and else None."""
     value = variable.value if isinstance(variable, UserDefinedObjectVariable) else None
     return next((base for base in (int, float) if isinstance(value, base)), None)
 
@@ -30,7 +30,7 @@ def _plain(variable: Any) -> Any:
 
 
 def _comparable(frame: Any, operands: Sequence[Any]) -> list[Any]:
-    """Beside a symbol, a number that compares as its base type does is replaced by the plain one."""
+    """Prepare a number subclass for comparison with a symbol: use its plain value, or else pin the symbol."""
     for number, other in (operands, reversed(operands)):
         if (base := _base_type(number)) is not None and isinstance(other, SymNodeVariable):
             if all(getattr(type(number.value), name) is getattr(base, name) for name in _METHODS):

@@ -52,7 +52,7 @@ def _tried(recipe: arrays.Recipe, node: Node) -> Any:
 
 
 def _made_up(node: Node) -> Any:
-    """An input of no dims is taken for a scalar, which it nearly always is."""
+    """A made-up NumPy operand like the node's value. A 0-d input is taken for a scalar, which it nearly always is."""
     if isinstance(value := node.meta[fx.EXAMPLE_VALUE], torch.Tensor):
         array = np.ones(list(map(shapes.guess, value.shape)), _dtype_name(value))
         return array[()] if node.op == "placeholder" or node.meta.get(_IS_SCALAR) else array
@@ -80,7 +80,7 @@ def _class_tested(original: Any, builtin: Any, frame: Any, args: Any, kwargs: An
 
 
 def _handed_on(original: Any, codegen: Any, value: Any, *args: Any, **kwargs: Any) -> None:
-    """A scalar that leaves the graph would be an array of no dims."""
+    """Index a NumPy scalar with `()` as it leaves the graph, or it would come out as a 0-d array."""
     original(codegen, value, *args, **kwargs)
     if type(value) is NumpyNdarrayVariable and value.proxy.node.meta.get(_IS_SCALAR):
         codegen.extend_output([codegen.create_load_const_unchecked(()), create_binary_subscr()])

@@ -37,7 +37,7 @@ class _SharedValues:
         return result
 
     def ended(self, original: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
-        """Judged at the end, since a reused layer's ops are copied and not run."""
+        """Break if an op shares a value with traced code. Checked last, as a reused layer's ops are copied, not run."""
         effects = output.side_effects
         tracked = [(each, effects.id_to_variable.get(id(each))) for each in effects.keepalive] if self._ops else []
         for name, (state, stack) in self._ops.items():
@@ -66,7 +66,7 @@ def _users_ops(node: Node) -> list[str]:
 
 
 def _may_be_called_after(op: str, node: Node) -> bool:
-    """A node that is given a subgraph, such as a checkpoint, may call any op."""
+    """Whether a later node may call the op. One that is given a subgraph, such as a checkpoint, may call any."""
     while (node := node.next).op != "root":
         if node.op == "get_attr" or op in _users_ops(node):
             return True

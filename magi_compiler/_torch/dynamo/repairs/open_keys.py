@@ -56,7 +56,7 @@ def OPEN_KEY(builder: Any, guard: Any, table: Any, is_present: bool) -> None:
 
 
 def known_to_dynamos_checker() -> AbstractContextManager[None]:
-    """Held while Dynamo builds its own checker, which finds an `ItemByKey` under the key that was traced."""
+    """Teach Dynamo's own guard checker, if built during the block, to find an `ItemByKey` under the traced key."""
 
     def manager_of(original: Any, builder: Any, source: Any) -> Any:
         if type(source) is ItemByKey:
@@ -67,7 +67,7 @@ def known_to_dynamos_checker() -> AbstractContextManager[None]:
 
 
 def repairs(names: Collection[str]) -> list[Any]:
-    """The keys that stay open are the strings in attributes of these names, alone or in a list."""
+    """The repairs that leave keys unguarded. They apply to strings in attributes of these names, alone or in a list."""
     if not names:
         return []
     pattern = re.compile(rf"\.({'|'.join(names)})(\[\d+\])?$")
@@ -142,7 +142,7 @@ def _if_unchanged(frame: Any, table: _Table) -> _Table | None:
 
 
 def _deferring_keys(original: Any, frame: Any, function: Any, args: Any, kwargs: Any) -> Any:
-    """Dynamo guards all the keys of a container as soon as `keys()` is called, even for a test with `in`."""
+    """Defer `keys()` of a `ModuleDict` or `ParameterDict`. Dynamo would guard all the keys, even for an `in` test."""
     members = vars(function.realize())
     if any(members.get("fn") is each for each in _LIST_KEYS) and "obj" in members and not (args or kwargs):
         if (table := _table_of(frame, members["obj"], _KEYS)) is not None:
@@ -151,7 +151,7 @@ def _deferring_keys(original: Any, frame: Any, function: Any, args: Any, kwargs:
 
 
 class _DeferredKeys(lazy.LazyCache):
-    """Stands for `table.keys()` until Dynamo needs it. A view is live, so it may be made at any later time."""
+    """A lazy `table.keys()`, made when Dynamo needs it. A view is live, so it may be made at any later time."""
 
     def __init__(self, table: _Table) -> None:
         super().__init__(table.value.keys(), table.source)

@@ -31,7 +31,7 @@ _SMALLEST_TABLE = 8
 _CAUSE = "It depends on the order of a set that it builds or changes", "Python runs it. `sorted` needs no break."
 
 _made_at: weakref.WeakKeyDictionary[Any, Stack] = weakref.WeakKeyDictionary()  # the new sets of the user's code
-_displaced: weakref.WeakSet[Any] = weakref.WeakSet()  # those in which a member may have taken another's slot
+_displaced: weakref.WeakSet[Any] = weakref.WeakSet()  # sets in which a member may have taken another's slot
 
 
 def _is_set(variable: Any) -> bool:
@@ -67,7 +67,7 @@ def _iterated(frame: Any, variable: Any) -> None:
 
 
 def called(frame: Any, function: Any, method: str | None, args: Any, kwargs: Any) -> None:
-    """For a call of a builtin, or of a builtin's `method`."""
+    """Handle the sets that a call of a builtin, or of a builtin's `method`, may iterate."""
     if frame.current_instruction.opname == "GET_ITER":  # which has a rule of its own
         return
     if method in _ITERATING_METHODS:
@@ -79,7 +79,7 @@ def called(frame: Any, function: Any, method: str | None, args: Any, kwargs: Any
 
 
 def _is_traced(function: Any) -> bool:
-    """Whether it is a class or an object written in Python, in whose code any use of a set is then seen."""
+    """Whether the callee is a class or an object written in Python, in whose code any use of a set is then seen."""
     value = vars(function).get("value")
     method = value.__init__ if isinstance(value, type) else type(value).__call__  # type: ignore[misc]
     return isinstance(method, types.FunctionType)
@@ -126,7 +126,7 @@ def _changed(original: Any, effects: Any, variable: Any) -> Any:
 
 
 def _handed_on(original: Any, codegen: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
-    """The bytecode would build the set by other steps than the code did, and Python may go on to iterate it."""
+    """Break where a set of uncertain order leaves the graph. Rebuilt by other steps, it could iterate differently."""
     if _is_set(value) and value in _made_at and not _has_certain_order(value):
         break_graph(*_CAUSE, at=_made_at[value])
     return original(codegen, value, *args, **kwargs)

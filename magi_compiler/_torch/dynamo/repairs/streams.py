@@ -24,14 +24,14 @@ def _pushed(original: Any, frame: Any, variable: Any) -> None:
 
 
 def _built(original: Any, builder: Any, value: Any) -> Any:
-    """Dynamo reads the current stream for its own purposes too."""
+    """Break at a stream or an event that the code reads, but not where Dynamo reads the current stream for itself."""
     if issubclass(type(value), torch.Stream | torch.Event) and type(builder.source) is not source.CurrentStreamSource:
         break_graph(_CAUSE)
     return original(builder, value)
 
 
 def _has_other_objects(original: Any) -> bool:
-    """From torch 2.13, the bytecode would import Dynamo to hand it the current stream, which no graph of ours uses."""
+    """Ignore the current stream, which our graphs never use. From 2.13 the bytecode would import Dynamo for it."""
     has_stream = hasattr(graph_bytecode_inputs, "CURRENT_STREAM_INDEX")
     return original() and len(graph_bytecode_inputs.index_to_bytecode_constructor) > has_stream  # type: ignore[no-any-return]
 

@@ -1,7 +1,7 @@
 """Python's own operations on numbers that change between calls, where Dynamo's answer is not Python's.
 
-It takes `(size > 1) is True` and `(size > 1) == 1` for false, ignores the digits in `round(size, -1)`, makes a float
-of `min(size, 9.0)`, and joins the divisors of `size // 2 // -3`, which is right only for a positive second one.
+Dynamo takes `(size > 1) is True` and `(size > 1) == 1` for false, ignores the digits in `round(size, -1)`, makes a
+float of `min(size, 9.0)`, and joins the divisors of `size // 2 // -3`, which is right only for a positive second one.
 """
 
 import operator
@@ -20,7 +20,7 @@ from magi_compiler._torch.dynamo.repairs.equality import has_own_equality
 
 
 def _is_symbolic(variable: Any, *kinds: type) -> bool:
-    """It leaves a lazy variable unread, and so unguarded."""
+    """Whether the variable is a symbolic number of one of these types. A lazy one is left unread, and unguarded."""
     return type(variable.unwrap()) is SymNodeVariable and variable.python_type() in kinds
 
 
@@ -33,7 +33,10 @@ def _is_number(variable: Any) -> bool:
 
 
 def _comparable(frame: Any, pair: Sequence[Any]) -> list[Any]:
-    """An object's own `__eq__` is not asked about a symbol. `(size > 1) is None` needs no guard, and gets none."""
+    """Pin a symbolic bool that is compared with a number, or a symbol compared with an object that has `__eq__`.
+
+    Dynamo would not call that `__eq__`. `(size > 1) is None` needs no guard, and gets none.
+    """
     if any(_is_symbolic(each, bool) for each in pair) and all(map(_is_number, pair)):
         return [_pinned(frame, each) if _is_symbolic(each, bool) else each for each in pair]
     if any(_is_symbolic(each, int, float) for each in pair) and any(map(has_own_equality, pair)):
@@ -56,7 +59,7 @@ def _round(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> A
 
 
 def _choose(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
-    """Among numbers of several types, the result has the type of the one that wins. So the comparisons are guarded."""
+    """Trace `min` or `max` of mixed number types by guarded comparisons, so that the result has the winner's type."""
     if kwargs or not args or (len(args) == 1 and isinstance(args[0], TensorVariable)):
         return original(builtin, frame, args, kwargs)
     if len(args) == 1:

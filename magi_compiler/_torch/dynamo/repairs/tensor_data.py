@@ -23,9 +23,9 @@ def _memory(variable: Any) -> tuple[Any, ...] | None:
 
 
 def _data_set(frame: Any, instruction: Any) -> AbstractContextManager[None] | None:
-    """Dynamo traces `tensor.data = value` as `set_`, which cannot follow a write and cuts off the tensor's gradient.
+    """Skip a `tensor.data = value` that changes nothing, as in `weight.data *= mask`, or else break if need be.
 
-    `weight.data *= mask` ends by giving the tensor the data that it has, so that assignment is left out.
+    Dynamo traces the assignment as `set_`, which cannot follow a write and cuts off the tensor's gradient.
     """
     if instruction.argval != "data" or not isinstance(frame.stack[-1], TensorVariable):
         return None
@@ -38,7 +38,7 @@ def _data_set(frame: Any, instruction: Any) -> AbstractContextManager[None] | No
 
 
 def _base_read(frame: Any, owner: Any, name: str, is_test: bool) -> None:
-    """No guard checks whether an input is a view, or of what."""
+    """Break at a read of `._base` outside torch, since no guard checks whether an input is a view, or of what."""
     if name == "_base" and isinstance(owner, TensorVariable):
         if not versions.is_versioned_file(frame.f_code.co_filename):
             break_graph("It asks for the base of a view", "Python reads it from the real tensor.")

@@ -31,7 +31,7 @@ class Callee(NamedTuple):
 
 
 def callees_in(module: GraphModule | None) -> list[Callee]:
-    """For all the nodes of a graph and of its subgraphs."""
+    """The functions that the nodes of a graph and of its subgraphs look up by name inside torch."""
     graphs = [each.graph for each in module.modules() if isinstance(each, GraphModule)] if module else []
     distinct = {_kind_of(node): node for graph in graphs for node in graph.nodes}
     return [callee for node in distinct.values() for callee in _callees_of(node)]
@@ -109,7 +109,7 @@ def _dotted_names(code: types.CodeType) -> list[list[str]]:
 
 
 def _is_patch(callee: Callee) -> bool:
-    """Whether it is foreign code, or another of torch's functions that has been given this name too."""
+    """Whether the callee is monkey-patched: it is foreign code, or another of torch's functions under this name."""
     value, (*owners, name) = callee.value, callee.path.split(".")
     if isinstance(value, types.FunctionType) and not versions.is_versioned_file(value.__code__.co_filename):
         return True

@@ -17,7 +17,10 @@ from magi_compiler._torch.patches import wrapped
 
 
 def _without_the_switch(original: Any, function: Any, frame: Any, *args: Any) -> Any:
-    """With autograd off, Dynamo records no `no_grad` block, and only the forward of another Function."""
+    """Trace the backward, and erase Dynamo's grad mode switch unless the backward sets the mode or applies a Function.
+
+    With autograd off, Dynamo records no `no_grad` block, and only the forward of another Function.
+    """
     uses: list[Any] = []
 
     def counted(method: Any, variable: Any, *args: Any, **kwargs: Any) -> Any:

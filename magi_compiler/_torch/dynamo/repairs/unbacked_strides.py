@@ -23,7 +23,7 @@ def _infer(
     example_strides: Sequence[Any],
     *rest: Any,
 ) -> Any:
-    """Whatever this returns is guarded against the real strides."""
+    """Infer a contiguous unbacked input's strides from `max(1, size)`. They are guarded against the real strides."""
     is_marked = any(map(free_unbacked_symbols, sizes[1:]))
     if is_marked and all(type(each) is int for each in (*example_sizes, *example_strides)):
         if list(example_strides) == _contiguous(example_sizes, max):

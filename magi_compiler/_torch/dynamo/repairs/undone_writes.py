@@ -16,7 +16,7 @@ _STAND_IN = "<a value that is not a constant>"
 
 
 def _store(original: Any, effects: Any, variable: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
-    """Dynamo's check sees a constant that the attribute never held, so it still demands that the write be undone."""
+    """Store any value, but show Dynamo's check a dummy constant, so that it still demands that the write be undone."""
     kind = variable.mutation_type
     is_outer = isinstance(kind, AttributeMutationExisting) and not is_side_effect_safe(kind)
     in_checkpoint = is_outer and is_checkpoint(effects.output_graph_weakref().current_tracer.source_target)

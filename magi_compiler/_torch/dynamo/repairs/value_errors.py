@@ -85,7 +85,7 @@ def _checks_values(node: Node, ops: Any, result: Any) -> bool:
 
 
 def _is_caught(frame: Any, errors: tuple[type, ...] | None) -> bool:
-    """`errors` is None if they can be of any class."""
+    """Whether the traced code would catch one of `errors` here. None means an error of any class."""
     classes = handlers.caught(frame.output)
     return bool(classes) and (errors is None or any(issubclass(each, classes) for each in errors))
 
@@ -104,7 +104,7 @@ def _has_effects(output: Any) -> bool:
 
 
 def _check_arithmetic(frame: Any, function: Any, args: Any) -> None:
-    """For arithmetic on numbers that change between calls. A kernel would give infinity where Python raises."""
+    """Guard or break where arithmetic on dynamic numbers may raise in Python. A kernel would give infinity instead."""
     if function in _DIVISIONS:
         if not shapes.depends_on_data(divisor := args[1]):
             if is_users(frame.f_code) or _is_caught(frame, _FROM_NUMBERS):
@@ -117,7 +117,7 @@ def _check_arithmetic(frame: Any, function: Any, args: Any) -> None:
 
 
 def _branch(frame: Any, instruction: Any) -> AbstractContextManager[Any] | None:
-    """Dynamo turns `assert` on a tensor into an op that raises RuntimeError. Without that, it is a branch as any."""
+    """Trace `assert` on a tensor as a plain branch. Dynamo would turn it into an op that raises RuntimeError."""
     if type(frame.stack[-1].unwrap()) in (TensorVariable, SymNodeVariable):
         if prefers_break(frame.f_code) or _is_caught(frame, (AssertionError,)):
             return config.patch(rewrite_assert_with_torch_assert=False)  # type: ignore[no-any-return]
@@ -125,7 +125,7 @@ def _branch(frame: Any, instruction: Any) -> AbstractContextManager[Any] | None:
 
 
 def _remove_node(original: Any, output: Any, node: Node) -> None:
-    """Dynamo itself drops an unused `x[index]`."""
+    """Keep a node that must run for its checks. Dynamo itself would drop an unused `x[index]`."""
     if not node.meta.get(fx.MUST_RUN):
         original(output, node)
 
