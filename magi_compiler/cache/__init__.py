@@ -1,4 +1,5 @@
 """The cache: how programs are keyed, found and stored.
 
-`ingredients`, `program_cache` and `lookup` deal in programs. The rest deals in bytes and strings, and imports no torch.
+`ingredients`, `program_cache`, `lookup`, `break_cache` and `summary` deal in programs. The other modules deal in bytes
+and strings, and import no torch.
 """
