@@ -132,7 +132,7 @@ def draw_program(seed):
     # A checkpoint reads weights again with no check for writes, so eager's own gradients would be wrong.
     recomputes = reentrant is not None or "checkpoint" in "".join(bodies.values())
     writable = ["x", "y", "output", *([] if recomputes else ["bias", "w", "u"])]
-    return Program(
+    program = Program(
         source=SOURCE.format(depth=depth, **bodies),
         rows=draw.choice([[1, 1], [1, 1], [3, 3], [3, 3], [3, 3], [3, 5]]),
         times=draw.choice([[0.5, 0.5], [0.5, 0.25]]),
@@ -144,6 +144,9 @@ def draw_program(seed):
         is_penalised=draw.random() < 0.15,
         overwritten=draw.choice(writable) if draw.random() < 0.5 else None,
     )
+    if reentrant is not None and program.overwritten in ("x", "y"):  # that checkpoint saves both
+        program.overwritten = None
+    return program
 
 
 def _statements(draw, values, count):

@@ -149,3 +149,13 @@ def test_a_flop_counter_around_backward_sees_its_products():
         return counter.get_total_flops(), [each.grad for each in layers.parameters()]
 
     compiled_only(agree(scenario))
+
+
+def test_a_forward_mode_jacobian_can_be_trained_through():
+    def scenario(wrap):
+        layer = nn.Linear(4, 4)
+        slopes = wrap(lambda x: torch.vmap(torch.func.jacfwd(layer))(layer(x).tanh()).sum(1) * x)
+        slopes(torch.rand(3, 4)).sum().backward()
+        return layer.weight.grad
+
+    compiled_only(agree(scenario))

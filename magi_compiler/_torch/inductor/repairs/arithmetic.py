@@ -36,6 +36,8 @@ def repairs() -> list[AbstractContextManager[None]]:
         **{op: functools.partial(_position, op) for op in (aten.argmax.default, aten.argmin.default)},
         **{op: functools.partial(_extreme_of_bools, op) for op in (aten.max.dim, aten.min.dim)},
         **{op: functools.partial(_without_addend, product) for op, product in products.items()},
+        # Forward-mode AD makes zeros that have no memory, which Inductor would read, and reuse as a buffer.
+        aten._efficientzerotensor.default: aten.zeros.default,
     }
     # Eager's own norms and GELU are no more exact than Inductor's, so they stay as quick as they are.
     as_called: dict[Any, Any] = {
