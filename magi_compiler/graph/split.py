@@ -214,6 +214,8 @@ class _PieceBuilder:
             else:
                 self.crossings.export(node)
                 self.crossings.feeds_a_piece.add(node)
+                if node in self.memory.storage:  # an alias that the glue makes has its layout from the owner
+                    self.crossings.feeds_a_piece.add(self.memory.owner[self.memory.storage[node]])
                 self.local[node] = self._input(node, example)
         return self.local[node]
 
