@@ -217,7 +217,7 @@ class ProgramCache:
         """The results so far of checking this piece against eager. None if it runs op by op anyway."""
         if (baseline := self.artifact(name).baseline) is None:
             return None
-        return self.verdicts.setdefault(name + baseline.subject, Verdicts(baseline, self.tuner))
+        return self.verdicts.setdefault(name + baseline.subject, Verdicts(name, baseline, self.tuner))
 
     def linker(self, config: CompileConfig, dependencies: Mapping[str, str], compile: Compile | None) -> Linker:
         """A linker that loads pieces from this cache. `check_pieces` uses `compile` to find an op that is wrong."""

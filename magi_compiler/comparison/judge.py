@@ -33,7 +33,7 @@ class Judge:
         """`run` makes an eager run, on copies that the function which it is given, if any, has made."""
         self.run = run
         self.eager = run(None)
-        self._nudged_run = functools.cache(self._run_nudged)
+        self._nudged_runs: dict[int, Outcome | None] = {}  # by seed
 
     def differences(self, outcome: Outcome, is_strict: bool = False) -> Iterator[str]:
         """A line for each value that differs. With `is_strict`, eager's own error excuses nothing."""
@@ -125,7 +125,9 @@ class Judge:
     def nudged(self) -> Iterator[Outcome]:
         """Eager's outcomes for inputs that have moved by about a rounding step. Each run is made once."""
         for seed in range(_NUDGED_RUNS):
-            if (outcome := self._nudged_run(seed)) is None:
+            if seed not in self._nudged_runs:
+                self._nudged_runs[seed] = self._run_nudged(seed)
+            if (outcome := self._nudged_runs[seed]) is None:
                 return
             yield outcome
 

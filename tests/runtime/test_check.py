@@ -1,6 +1,7 @@
 """The check of pieces, against miscompiles that are planted in Inductor's lowerings or in a backend."""
 
 import contextlib
+import gc
 import pickle
 import re
 import runpy
@@ -23,8 +24,10 @@ from magi_compiler import (
     register_backend,
     wait_for_compiles,
 )
+from magi_compiler import config as config_module
 from magi_compiler.cache import bundle
 from magi_compiler.cache.store import Store
+from magi_compiler.comparison.outcome import Outcome
 from magi_compiler.runtime.check import memory
 
 aten = torch.ops.aten
@@ -134,7 +137,6 @@ FAULTS = {
     writes_twice: r"input \d: 12 of 12 elements differ",
     writes_what_it_should_read: r"input \d: 12 of 12 elements differ",
     raises: "it raises ValueError: no such kernel",
-    lambda module, *inputs: (module(*inputs)[0].contiguous(),): "the layout of output 0",
     lambda module, *inputs: (module(*inputs)[0].double(),): "its dtype is torch.float64",
 }
 
@@ -150,6 +152,38 @@ def test_a_faulty_piece_has_no_effect_on_the_call(fault):
         doubled, row = magi_compile(scaled, config_patch=with_fault(in_order))(x, state)
     close((x, state, doubled, row), (before, expected, before.t() * 2, expected[0]))
     assert doubled.stride() == (1, 4) and row.data_ptr() == state.data_ptr()
+
+
+def contiguously(module, *inputs):
+    return tuple(each.contiguous() for each in module(*inputs))
+
+
+def test_an_output_that_differs_only_in_its_strides_is_copied_into_eagers_layout():
+    def function(x):
+        return x.permute(2, 0, 1).sin() * 2
+
+    patch = with_fault(contiguously)
+    for checks in (1, 0):
+        target = magi_compile(function, dynamic_arg_dims={"x": 0}, config_patch=patch)
+        for rows in (4, 4, 7):
+            x = torch.rand(rows, 3, 2, requires_grad=True)
+            results = [target(x), function(x)]
+            close(*([each, *torch.autograd.grad(each.square().sum(), x)] for each in results))
+            assert results[0].stride() == results[1].stride()
+        assert not compiled_only(target, piece_checks=checks).notes
+
+
+def test_a_layout_with_gaps_is_refused_and_reproduced(monkeypatch):
+    def function(x):
+        return torch.empty_strided((3, 4), (8, 1)).copy_(x * 2)
+
+    target = magi_compile(function, config_patch=with_fault(contiguously))
+    with refusal("the layout of output 0"):
+        assert target(torch.rand(3, 4)).stride() == (8, 1)
+    monkeypatch.setenv("MAGI_COMPILE_BACKEND", "faulty")
+    monkeypatch.setattr(config_module._Global, "config", None)
+    with refusal("the layout of output 0"), pytest.raises(SystemExit, match="True"):
+        runpy.run_path(re.search(r"The script (.*) reproduces it", explain(target).notes[0])[1])
 
 
 class SharesItsGradient(torch.autograd.Function):
@@ -261,6 +295,83 @@ def test_users_ops_and_random_ops_run_once(inductor, is_faulty):
     close(values, expected)
     assert calls == expected_calls == ["noisy", "record", "in_backward"]
     assert is_faulty or (compiled_only(target).piece_checks and not explain(target).notes)
+
+
+@magi_register_custom_op("check::scale", mutates_args=["target"])
+def scale(target: Tensor, by: Tensor) -> None:
+    target *= by
+
+
+@magi_register_custom_op("check::double", mutates_args=["out"])
+def double(x: Tensor, out: Tensor) -> None:
+    out.copy_(x * 2)
+
+
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_an_error_in_what_an_op_updates_is_seen_and_a_blank_buffer_is_not_read(is_faulty):
+    def function(x):
+        scale(hidden := x.sin(), x)
+        double(hidden, out := torch.empty_like(x))
+        return out.relu()
+
+    def change(module, x):
+        for node in module.graph.nodes:
+            if node.target is torch.empty_like:
+                node.target, node.args = torch.full_like, (node.args[0], 1e9)
+            elif node.target == "sin" and is_faulty:
+                node.target = "tan"
+        module.recompile()
+        return module(x)
+
+    target = magi_compile(function, config_patch=with_fault(change))
+    with refusal("differ") if is_faulty else contextlib.nullcontext():
+        close(target(x := torch.rand(20)), function(x))
+    assert is_faulty or not compiled_only(target, piece_checks=1).notes
+
+
+def test_a_piece_prints_once(capfd):
+    def function(x):
+        aten._print("said")
+        return x.sin() * 2
+
+    (target := magi_compile(function, config_patch=with_fault(faithfully)))(torch.rand(3))
+    assert compiled_only(target, piece_checks=1) and capfd.readouterr().out.count("said") == 1
+
+
+def test_a_check_frees_its_tensors_without_the_garbage_collector():
+    def slightly_off(module, *inputs):  # so that the judge makes its further runs too
+        return tuple(each + 1e-7 for each in module(*inputs))
+
+    patch = with_fault(slightly_off)
+    target = magi_compile(lambda x: (x + 1) - 1, dynamic_arg_dims={"x": 0}, config_patch=patch)
+    target(torch.rand(4, requires_grad=True))
+    gc.collect()
+    gc.disable()
+    try:
+        target((torch.rand(40) * 1e-5).requires_grad_())
+        assert not [each for each in gc.get_objects() if type(each) is Outcome]
+    finally:
+        gc.enable()
+    assert not compiled_only(target, piece_checks=2).notes
+
+
+def test_a_difference_that_cannot_be_measured_is_reported(monkeypatch):
+    def require_room(baseline, args, is_converted):
+        if is_converted:
+            raise MemoryError
+
+    monkeypatch.setattr(memory, "require_room", require_room)
+    (target := magi_compile(lambda x: x.sin() * 2, config_patch=with_fault(one_percent_off)))(torch.rand(20))
+    (note,) = explain(target).notes
+    assert "is unchecked, because it differs a little" in note
+
+
+def test_a_bad_input_does_not_leave_a_piece_with_random_ops_unchecked():
+    function = magi_compile(lambda x, at: torch.rand_like(x)[at] + 1, config_patch=with_fault(one_percent_off))
+    with pytest.raises(IndexError):
+        function(torch.ones(4), torch.tensor([9]))
+    with refusal("differ"):
+        function(torch.ones(4), torch.tensor([1]))
 
 
 def test_what_rounding_or_uninitialised_memory_explains_is_no_fault(inductor):

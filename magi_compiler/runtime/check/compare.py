@@ -1,6 +1,7 @@
 """Comparing a compiled piece with its baseline, on the operands of one call."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,9 +16,10 @@ from magi_compiler.comparison.outcome import Convert, Outcome
 from magi_compiler.errors import first_line
 from magi_compiler.runtime import aliasing
 from magi_compiler.runtime.check import blame, memory, reproducer
+from magi_compiler.runtime.check.layouts import Orders, reordered
 from magi_compiler.runtime.check.records import Finding, Use
 from magi_compiler.runtime.check.surrogates import Surrogates, Uncheckable
-from magi_compiler.runtime.check.trial import Trial
+from magi_compiler.runtime.check.trial import LAYOUT, Trial, orders_in
 from magi_compiler.runtime.functions import PieceFunction, load_script
 from magi_compiler.runtime.program import Baseline
 
@@ -29,11 +31,11 @@ class _EagerError(Exception):
 def check(baseline: Baseline, use: Use, args: Sequence[Any]) -> Finding:
     """Compare the two forms of a piece. It changes none of the operands, and raises nothing."""
 
-    def difference_in(part: Baseline, compiled: PieceFunction, visible: Sequence[int] = ()) -> str | None:
-        return _difference(part, compiled, Trial(args, baseline.written, visible, baseline.needs_grad))
+    def judge_of(part: Baseline, visible: Sequence[int] = ()) -> _PieceJudge:
+        return _judge_of(part, Trial(args, baseline.written, visible, baseline.needs_grad))
 
     try:
-        difference = difference_in(baseline, aliasing.unshared(use.compiled, use.owners), use.visible)
+        finding = _compare(judge_of(baseline, use.visible), aliasing.unshared(use.compiled, use.owners))
     except Uncheckable as why:
         return Finding(unchecked=str(why))
     except Exception as error:
@@ -41,46 +43,64 @@ def check(baseline: Baseline, use: Use, args: Sequence[Any]) -> Finding:
             return Finding(unchecked="there is too little memory to run it op by op", is_lasting=False)
         cause = first_line(error.__cause__ or error)
         return Finding(unchecked=f"its trial failed ({cause})", eager_raises=isinstance(error, _EagerError))
-    if difference is None:
-        return Finding()
-    culprit = blame.first_wrong_op(baseline, args, difference, use.compile, difference_in)
-    fault = f"its compiled code differs from eager{culprit} ({difference})"
+    if not finding.fault:
+        return finding
+    culprit = blame.first_wrong_op(
+        baseline, args, finding.fault, use.compile, lambda part, compiled: _difference(judge_of(part), compiled)
+    )
+    fault = f"its compiled code differs from eager{culprit} ({finding.fault})"
     return Finding(fault, reproducer=reproducer.write(baseline, args, fault))
+
+
+class _EagerRuns:
+    """Trials of the baseline. They are apart from the judge, since a cycle would keep its tensors after the check."""
+
+    def __init__(self, baseline: Baseline, trial: Trial) -> None:
+        self._baseline, self._function = baseline, load_script(baseline.script, {}, takes_list=True)
+        self.trial, self.first = trial, Surrogates(fill=0)
+        self._has_run = False
+
+    def __call__(self, convert: Convert | None) -> Outcome:
+        memory.require_room(self._baseline, self.trial.args, is_converted=convert is not None)
+        if self._has_run:
+            return self.again(0, convert)
+        self._has_run = True
+        try:
+            outcome = self.trial.run(self._function, self.first)
+        except Exception as error:
+            is_real = not (self.first.replaced or self.first.draws)  # or a surrogate's values may be the cause
+            if isinstance(error, Uncheckable) or memory.is_out_of_memory(error) or not is_real:
+                raise
+            raise _EagerError from error
+        if not self.first.found_blank:
+            return outcome
+        del outcome  # its surrogates have read uninitialised memory
+        return self.again(0)
+
+    def again(self, fill: int, convert: Convert | None = None) -> Outcome:
+        return self.trial.run(self._function, Surrogates(fill, convert is widened, self.first.found_blank), convert)
 
 
 class _PieceJudge(Judge):
     """A judge whose eager runs are trials of the baseline."""
 
     def __init__(self, baseline: Baseline, trial: Trial) -> None:
-        self._baseline, self._function = baseline, load_script(baseline.script, {}, takes_list=True)
-        self.trial, self._first = trial, Surrogates(fill=0)
-        super().__init__(self._run)
-
-    @property
-    def replaced(self) -> set[str]:
-        return self._first.replaced
-
-    def _run(self, convert: Convert | None) -> Outcome:
-        memory.require_room(self._baseline, self.trial.args, is_converted=convert is not None)
-        if hasattr(self, "eager"):
-            return self.trial.run(self._function, Surrogates(0, is_wide=convert is widened), convert)
-        try:
-            return self.trial.run(self._function, self._first)
-        except Exception as error:
-            if isinstance(error, Uncheckable) or memory.is_out_of_memory(error) or self.replaced or self._first.draws:
-                raise
-            raise _EagerError from error
+        self.runs = _EagerRuns(baseline, trial)
+        self.is_unsure = False  # whether it has let a difference pass that it could not measure
+        super().__init__(self.runs)
 
     def is_rounding(self, kind: str, path: str, actual: Tensor, expected: Tensor) -> bool:
-        """Where there is no memory to measure eager's own error, only a gross one counts."""
+        """Where eager's own error cannot be measured, as when memory is short, only a gross one counts."""
         if super().is_rounding(kind, path, actual, expected):
             return True
-        limit = NEVER_ROUNDING * numerics.typical_size(expected)
-        return next(self.nudged(), None) is None and numerics.errors(actual, expected)[0] <= limit
+        if self._in_float64[1] or next(self.nudged(), None) is not None:
+            return False
+        self.is_unsure = True
+        return numerics.errors(actual, expected)[0] <= NEVER_ROUNDING * numerics.typical_size(expected)
 
     def where_defined(self, outcome: Outcome) -> Outcome:
         """The outcome, with eager's values wherever a second eager run gives others, as in uninitialised memory."""
-        again = self.trial.run(self._function, Surrogates(fill=1))
+        again = self.runs.again(fill=1)
 
         def merged(kind: str) -> dict[str, Any]:
             values, first, second = (getattr(each, kind) for each in (outcome, self.eager, again))
@@ -99,17 +119,34 @@ def _defined(actual: Any, first: Any, second: Any) -> Any:
     return actual.detach().where(is_defined, first.detach()).requires_grad_(actual.requires_grad)
 
 
-def _difference(baseline: Baseline, compiled: PieceFunction, trial: Trial) -> str | None:
-    """The first way in which the compiled form differs, if there is one."""
+def _judge_of(baseline: Baseline, trial: Trial) -> _PieceJudge:
     try:
-        judge = _PieceJudge(baseline, trial)
+        return _PieceJudge(baseline, trial)
     except Exception as error:
         if not trial.with_gradients or memory.is_out_of_memory(error):
             raise
-        # An op may have no derivative, which is no error until backward is called.
-        judge = _PieceJudge(baseline, trial._replace(with_gradients=False))
+    # An op may have no derivative, which is no error until backward is called.
+    return _PieceJudge(baseline, trial._replace(with_gradients=False))
+
+
+def _compare(judge: _PieceJudge, compiled: PieceFunction) -> Finding:
+    """The finding, with the bare difference as its fault."""
+    difference = _difference(judge, compiled)
+    orders: Orders = ()
+    if difference is not None and difference.startswith(LAYOUT):
+        orders = orders_in(judge.eager, judge.runs.trial.visible)
+        difference = _difference(judge, functools.partial(reordered, compiled, orders))
+    if difference is not None:
+        return Finding(difference)
+    if judge.is_unsure and not orders:
+        return Finding(unchecked="it differs a little from eager, whose own rounding could not be measured")
+    return Finding(orders=orders)
+
+
+def _difference(judge: _PieceJudge, compiled: PieceFunction) -> str | None:
+    """The first way in which the compiled form differs, if there is one."""
     try:
-        outcome = judge.trial.run(compiled, surrogates := Surrogates())
+        outcome = judge.runs.trial.run(compiled, surrogates := Surrogates(blank=judge.runs.first.found_blank))
     except Exception as error:
         if isinstance(error, Uncheckable) or memory.is_out_of_memory(error):
             raise
@@ -118,7 +155,7 @@ def _difference(baseline: Baseline, compiled: PieceFunction, trial: Trial) -> st
         return shared
     if next(judge.differences(outcome), None) is None:
         return None
-    if inlined := judge.replaced - surrogates.replaced:
+    if inlined := judge.runs.first.replaced - surrogates.replaced:
         raise Uncheckable(f"the backend has compiled the code of {min(inlined)}, which must not run twice")
     return next(judge.differences(judge.where_defined(outcome)), None)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from magi_compiler.runtime.check.layouts import Orders
 from magi_compiler.runtime.functions import PieceFunction
 
 # Compiles a function, with dynamic dims wherever an argument has one of the given sizes.
@@ -29,3 +30,4 @@ class Finding(NamedTuple):
     reproducer: str = ""
     is_lasting: bool = True  # False if another process might find otherwise, as when memory is short
     eager_raises: bool = False
+    orders: Orders = ()  # it passed only with its outputs copied into these layouts

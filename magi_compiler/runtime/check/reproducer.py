@@ -23,7 +23,7 @@ _SCRIPT = """\
 
 import torch
 
-from magi_compiler import magi_compile, verify
+from magi_compiler import explain, magi_compile, verify
 from magi_compiler.fingerprint.literals import NAMESPACE
 from magi_compiler.fingerprint.references import Reference, resolve, resolve_name
 
@@ -49,9 +49,11 @@ args = [
 {args}
 ]
 with {modes}:
-    result = verify(magi_compile(run, dynamic_arg_dims={dims}, config_patch=uncached), *args)
-print(result)
-raise SystemExit(not result)
+    target = magi_compile(run, dynamic_arg_dims={dims}, config_patch=uncached)
+    print(result := verify(target, *args))
+    if result:  # only the check of pieces compares strides, and which gradients share memory
+        target(*args)
+raise SystemExit(not result or any("differs from eager" in note for note in explain(target).notes))
 """
 
 
@@ -89,8 +91,9 @@ def _operand(value: Any, is_written: bool) -> str:
     if not tensors.has_memory(value):
         return try_source(value) or f"NotImplemented,  # give a {type(value).__name__} here"
     real = value.detach().real if value.is_complex() else value.detach()
-    real = real.float() if real.itemsize < 4 else real
-    low, high = (float(each) for each in real.nan_to_num(0, 0, 0).aminmax()) if real.numel() else (0.0, 0.0)
+    real = real.float() if real.itemsize < 4 else real if real.is_floating_point() else real.double()
+    has_values = real.numel() and not real.is_meta
+    low, high = (float(each) for each in real.nan_to_num(0, 0, 0).aminmax()) if has_values else (0.0, 0.0)
     form = f"{tuple(value.shape)}, {value.stride()}, {value.dtype}, {str(value.device)!r}"
     made = f"operand({form}, {low:.9g}, {high:.9g}, {value.requires_grad})"
     return f"{made}.clone()" if is_written and not value.is_leaf else made

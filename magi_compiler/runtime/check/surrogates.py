@@ -7,7 +7,7 @@ difference in which order, or how often, either form calls it.
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from magi_compiler._torch import dispatch_modes, fx, library
+from magi_compiler._torch.memory import storage_id
 from magi_compiler._torch.pytree import tensor_leaves, tree_map, tree_map_only
 from magi_compiler.comparison.judge import wide_dtype
 
@@ -34,11 +35,14 @@ class Surrogates(dispatch_modes.ThreadMode):
     """The dispatch mode of one trial.
 
     `fill` is the value of memory that would be uninitialised. With `is_wide`, all arithmetic is in float64.
+    `blank` has the written parameters that are given such memory, each with its op. A surrogate reads all the others.
     """
 
-    def __init__(self, fill: int | None = None, is_wide: bool = False) -> None:
+    def __init__(self, fill: int | None = None, is_wide: bool = False, blank: Collection[tuple[Any, str]] = ()) -> None:
         super().__init__()
-        self._fill, self._is_wide = fill, is_wide
+        self._fill, self._is_wide, self._blank = fill, is_wide, blank
+        self._allocated: set[int | None] = set()  # the storages that began uninitialised
+        self.found_blank: set[tuple[Any, str]] = set()  # the `blank` for later trials
         self.replaced: set[str] = set()  # the users' ops that it has stood in for
         self.draws: list[Tensor] = []  # the state in which each random op left its generator
         self.drew_on_gpu = False
@@ -46,6 +50,8 @@ class Surrogates(dispatch_modes.ThreadMode):
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if library.schema_of(op) is None:  # a higher-order op, which runs its graphs and ops with this mode off
             return op(*(self._with_mode(each) if _is_code(each) else each for each in args), **kwargs)
+        if op is aten._print.default:
+            return None
         is_random = torch.Tag.nondeterministic_seeded in op.tags
         if (is_random or _has_effects(op)) and dispatch_modes.is_composite(op):
             return self._with_mode(dispatch_modes.run_composite)(op, args, kwargs)
@@ -70,7 +76,9 @@ class Surrogates(dispatch_modes.ThreadMode):
                 raise Uncheckable("it reads the bits of a float")
             args, kwargs = tree_map_only(torch.dtype, wide_dtype, (args, kwargs))
         result = op(*args, **kwargs)
-        return result.fill_(self._fill) if self._fill is not None and op.overloadpacket in _ALLOCATIONS else result
+        if self._fill is not None and op.overloadpacket in _ALLOCATIONS:
+            self._allocated.add(storage_id(result.fill_(self._fill)))
+        return result
 
     def _draw(self, op: Any, given: dict[str, Any]) -> Any:
         """Each random op gets a new generator with one fixed seed, so it gives the same numbers when recomputed."""
@@ -102,14 +110,17 @@ class Surrogates(dispatch_modes.ThreadMode):
         given = dict(zip(_parameters(op), args, strict=False), **kwargs)
         outs = {each.name for each in library.schema_of(op).arguments if each.alias_info and each.alias_info.is_write}
         written = tensor_leaves([value for key, value in given.items() if key in outs])
-        read = tensor_leaves([value for key, value in given.items() if key not in outs]) or written
+        for key in outs:
+            if any(storage_id(each) in self._allocated for each in tensor_leaves(given.get(key))):
+                self.found_blank.add((op, key))
+        read = tensor_leaves([value for key, value in given.items() if (op, key) not in self._blank])
         on_meta = tree_map(_on_meta, (args, kwargs))
         try:
             shapes = dispatch_modes.run_meta_kernel(op, *on_meta)
         except Exception:  # the user's fake function may raise anything
             raise Uncheckable(f"the shapes that {name} returns are not known without running it") from None
         operands = dict(zip(map(id, tensor_leaves(on_meta)), tensor_leaves((args, kwargs)), strict=True))
-        device = torch.device(given.get("device") or (read[0].device if read else "cpu"))
+        device = torch.device(given.get("device") or next((each.device for each in (*read, *written)), "cpu"))
 
         def result_for(shape: Tensor) -> Tensor:
             if id(shape) in operands:

@@ -11,11 +11,13 @@ from magi_compiler import tensors
 from magi_compiler._torch import dispatch_modes, memory, regions
 from magi_compiler._torch.pytree import tree_leaves
 from magi_compiler.comparison.outcome import Convert, Outcome, gradients
+from magi_compiler.runtime.check.layouts import Orders, order_of
 from magi_compiler.runtime.check.surrogates import Surrogates
 from magi_compiler.runtime.functions import PieceFunction
 
 # An operand that should only be read is copied too, in case compiled code writes to it, unless it is larger than this.
 _MOST_GUARDED_BYTES = 2**22
+LAYOUT = "the layout of output"  # how a difference in strides begins
 
 
 class Trial(NamedTuple):
@@ -105,6 +107,17 @@ def _is_count(value: Any) -> bool:
     return isinstance(value, int) and abs(value) < 2**63
 
 
+def orders_in(outcome: Outcome, visible: Collection[int]) -> Orders:
+    """The order of the dims of each visible output that shares its memory with no input and no other output."""
+    found = outcome.outputs
+    owners = {each for each in found.values() if isinstance(each, str)}
+    return [
+        (at, order_of(found[f"output {at}"]))
+        for at in visible
+        if found.get(f"the memory of output {at}") == "its own" and f"that of output {at}" not in owners
+    ]
+
+
 def _layouts(args: Sequence[Any], results: Sequence[Any], visible: Collection[int]) -> dict[str, str]:
     """Whose memory each output has, and the strides of the visible ones. A dim of size 1 has no stride that matters."""
     owners = {memory.storage_id(x): f"that of input {at}" for at, x in enumerate(args) if tensors.has_memory(x)}
@@ -117,5 +130,5 @@ def _layouts(args: Sequence[Any], results: Sequence[Any], visible: Collection[in
                 strides = [
                     stride if size > 1 else 0 for size, stride in zip(output.shape, output.stride(), strict=True)
                 ]
-                found[f"the layout of output {at}"] = f"strides {strides}"
+                found[f"{LAYOUT} {at}"] = f"strides {strides}"
     return found

@@ -10,6 +10,7 @@ import torch
 
 from magi_compiler.errors import warn
 from magi_compiler.kernels.autotune import ON_GPU, Tuner
+from magi_compiler.runtime.check.layouts import Orders, reordered
 from magi_compiler.runtime.check.records import Compile, Finding, Use
 from magi_compiler.runtime.functions import PieceFunction, load_script
 from magi_compiler.runtime.program import Baseline
@@ -21,18 +22,18 @@ class Verdicts:
     They are stored beside the choices of kernels, which the results depend on too.
     """
 
-    def __init__(self, baseline: Baseline, tuner: Tuner) -> None:
+    def __init__(self, name: str, baseline: Baseline, tuner: Tuner) -> None:
         self.baseline, self._tuner = baseline, tuner
-        self._question = f"{ON_GPU if baseline.is_on_gpu else ''}verdicts on {baseline.subject}"
+        self._question = f"{ON_GPU if baseline.is_on_gpu else ''}verdicts on {name} {baseline.subject}"
         self.checks, self.seconds = 0, 0.0  # in this process
         self.is_refused = False
         self.notes: list[str] = []
         self.gates: weakref.WeakSet[Any] = weakref.WeakSet()  # those that let calls through to the piece
-        self._allowed: set[str] = set()
+        self._allowed: dict[str, Orders] = {}  # by class
 
     def allows(self, sizes: Sequence[int], use: Use) -> bool:
-        """Whether the compiled form may run at these values of the piece's dynamic sizes, with no further check."""
-        return not self.is_refused and _class_of(sizes, use) in self._allowed
+        """Whether the compiled form may run at these values of the piece's dynamic sizes, as it is and unchecked."""
+        return not self.is_refused and self._allowed.get(_class_of(sizes, use)) == ()
 
     def call(self, use: Use, compiled: PieceFunction, args: list[Any]) -> Sequence[Any]:
         """Run the piece in the form that its verdict calls for, after a check if there is no verdict yet."""
@@ -43,19 +44,22 @@ class Verdicts:
             started = time.perf_counter()
             finding = check(self.baseline, use, args)
             self.checks, self.seconds = self.checks + 1, self.seconds + time.perf_counter() - started
-            if finding.eager_raises:  # the caller gets eager's error, and the next call is checked again
-                outputs = self._op_by_op(args)
-                self._record(size_class, use, finding)  # there was none, so the trial itself was at fault
+            if finding.unchecked:  # if the call's own values were at fault it raises, and the next is checked again
+                outputs = self._op_by_op(args) if finding.eager_raises else compiled(args)
+                self._record(size_class, use, finding)
                 return outputs
             self._record(size_class, use, finding)
-        return self._op_by_op(args) if self.is_refused else compiled(args)
+        if self.is_refused:
+            return self._op_by_op(args)
+        orders = self._allowed.get(size_class)
+        return reordered(compiled, orders, args) if orders else compiled(args)
 
     @functools.cached_property
     def _op_by_op(self) -> PieceFunction:
         return load_script(self.baseline.script, {}, takes_list=True)
 
     def _stored(self) -> dict[str, Any]:
-        """By class, why it was left unchecked, or "" if it passed. Under "refused", the fault and its reproducer."""
+        """By class, why it was left unchecked, or else its `Orders`. Under "refused", the fault and its reproducer."""
         found = self._tuner.read(self._question)
         return found if isinstance(found, dict) else {}
 
@@ -65,19 +69,22 @@ class Verdicts:
                 self._apply(size_class, use, Finding(fault, reproducer=reproducer))
             case stored if isinstance(unchecked := stored.get(size_class), str):
                 self._apply(size_class, use, Finding(unchecked=unchecked))
+            case stored if isinstance(orders := stored.get(size_class), list):
+                self._apply(size_class, use, Finding(orders=orders))
             case _:
                 return False
         return True
 
     def _record(self, size_class: str, use: Use, finding: Finding) -> None:
         if finding.is_lasting:
-            new = {"refused": [finding.fault, finding.reproducer]} if finding.fault else {size_class: finding.unchecked}
+            verdict = finding.unchecked or list(finding.orders)
+            new = {"refused": [finding.fault, finding.reproducer]} if finding.fault else {size_class: verdict}
             self._tuner.write(self._question, {**self._stored(), **new})
         self._apply(size_class, use, finding)
 
     def _apply(self, size_class: str, use: Use, finding: Finding) -> None:
         if not finding.fault:
-            self._allowed.add(size_class)
+            self._allowed[size_class] = tuple(finding.orders)
             if finding.unchecked:
                 self.notes.append(f"{use.name} is unchecked, because {finding.unchecked}.")
         elif not self.is_refused:
