@@ -1,7 +1,7 @@
 """Running, op by op, the regions that Dynamo has flattened into nodes. Nothing here imports Dynamo."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -92,7 +92,9 @@ def checkpointed(region: Any, *args: Any, **options: Any) -> Any:
 
     def run(*given: Any) -> Any:
         remaining = iter(given)
-        with ModesRestoredOnError():  # a recomputation ends with an exception, as soon as it has all that it needs
+        # A recomputation ends with an exception, as soon as it has all that it needs. Dynamo, which traces this in the
+        # search for a faulty op, cannot read the modes.
+        with nullcontext() if torch.compiler.is_dynamo_compiling() else ModesRestoredOnError():
             return region(*(others[position] if position in others else next(remaining) for position in range(count)))
 
     return checkpoint(run, *saved, **{**options, "use_reentrant": False})
