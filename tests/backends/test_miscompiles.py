@@ -72,6 +72,7 @@ def test_loops():
         "rows that share a vector": (centred_rows, torch.randn(6, 16, 11), torch.randn(6, 16), torch.rand(16)),
         "a position in a transposed sum": (lambda x: x.sum(2).argmin(), torch.randn(16, 5, 5).transpose(0, 1)),
         "the first false": (lambda x: [*(x > 0).min(-1), *(x > 0).max(-1), *(x > 0).min(0)], torch.randn(21, 19)),
+        "any of bytes": (lambda x: (x.any(0), x.any(), x.all(1)), torch.randint(2, (3, 20), dtype=torch.uint8)),
         "positive bytes": (extremes, torch.randint(40, 250, (20, 37), dtype=torch.uint8)),
         "negative bytes": (extremes, torch.randint(-120, -3, (20, 48), dtype=torch.int8)),
     }
@@ -318,6 +319,7 @@ def test_outputs_have_eagers_strides():
         "a stack": (lambda x: torch.stack([x[0], x[1]]) + 1, transposed()),
         "a slice": (lambda x: x.flatten(1)[:, 3:], transposed()),
         "a write": (lambda x: (x * 2).index_copy_(0, torch.tensor([1, 0]), x), transposed()),
+        "a scatter": (lambda x: x[::2].select_scatter(x[1] + 1, 0, 0), torch.rand(5, 4)),
         "put": (lambda x: x.put(torch.tensor([1]), torch.ones(1)), transposed()),
     }
     actual, expected, _ = agree(cases)

@@ -30,6 +30,7 @@ def _is_computed_differently(node: Node) -> bool:
         any(each.is_neg() for each in nodes.tensors_in(operands))  # a kernel would read the memory without the sign
         or not all(map(wide_ints.fits_in_64_bits, numbers))
         or _has_a_scalar_out_of_range(node)
+        or _keeps_gaps(node)
         or any(map(_is_a_view_of_windows, written_by(node)))
         or any(_is_computed_differently(each) for inner in subgraphs_of(node) for each in inner.graph.nodes)
     )
@@ -39,6 +40,14 @@ def _is_a_view_of_windows(node: Node) -> bool:
     """Whether the node is a view from `unfold`. A write to one is traced as a sum that clears what no window covers."""
     bases = (each for each in node.all_input_nodes if storages_of(each) & storages_of(node))
     return torch.ops.aten.unfold.default in effects_of(node).ops or any(map(_is_a_view_of_windows, bases))
+
+
+def _keeps_gaps(node: Node) -> bool:
+    """These copy their operand with its very strides, while Inductor's result is dense."""
+    aten = torch.ops.aten
+    scatters = (aten.slice_scatter.default, aten.select_scatter.default, aten.diagonal_scatter.default)
+    is_scatter = any(op in scatters for op in effects_of(node).ops)
+    return is_scatter and any(map(shapes.has_gaps, nodes.tensors_in(value_of(node))))
 
 
 def _has_a_scalar_out_of_range(node: Node) -> bool:

@@ -35,6 +35,7 @@ def repairs() -> list[AbstractContextManager[None]]:
         **dict.fromkeys((aten.sum.default, aten.sum.dim_IntList), _sum),
         **{op: functools.partial(_position, op) for op in (aten.argmax.default, aten.argmin.default)},
         **{op: functools.partial(_extreme_of_bools, op) for op in (aten.max.dim, aten.min.dim)},
+        **{op: functools.partial(_any_byte, op) for op in (aten.any.default, aten.any.dim, aten.any.dims)},
         **{op: functools.partial(_without_addend, product) for op, product in products.items()},
         # Forward-mode AD makes zeros that have no memory, which Inductor would read, and reuse as a buffer.
         aten._efficientzerotensor.default: aten.zeros.default,
@@ -114,6 +115,11 @@ def _extreme_of_bools(op: Any, values: Tensor, *args: Any, **kwargs: Any) -> Any
         return NotImplemented
     extreme, position = op(values.int(), *args, **kwargs)
     return extreme.bool(), position
+
+
+def _any_byte(op: Any, values: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Eager answers in uint8 if it is asked in uint8, and Inductor in bool."""
+    return op(values.bool(), *args, **kwargs).to(torch.uint8) if values.dtype is torch.uint8 else NotImplemented
 
 
 def _without_addend(
