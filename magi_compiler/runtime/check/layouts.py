@@ -16,7 +16,7 @@ Orders = Sequence[tuple[int, Sequence[int]]]
 
 
 def order_of(tensor: Tensor) -> list[int]:
-    return sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+    return sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
 
 
 def reordered(function: PieceFunction, orders: Orders, args: list[Any]) -> Sequence[Any]:
@@ -25,6 +25,6 @@ def reordered(function: PieceFunction, orders: Orders, args: list[Any]) -> Seque
     for at, order in orders:
         if not (output := outputs[at]).permute(order).is_contiguous():
             with torch.set_grad_enabled(output.requires_grad):
-                copy = torch.empty_permuted(output.shape, order, dtype=output.dtype, device=output.device)
+                copy = torch.empty_permuted(output.shape, list(order), dtype=output.dtype, device=output.device)
                 outputs[at] = copy.copy_(output)
     return outputs
