@@ -2,10 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
-
-import torch
 
 from magi_compiler._torch.names import name_in, word_in
 from magi_compiler._torch.versions import private
@@ -36,7 +33,3 @@ def current_region() -> Region | None:
     frame = cells[_FRAME].cell_contents if owner == _FORWARD else cells[_WEAK_FRAME].cell_contents()
     backward = None if owner == _FORWARD else cells[_BACKWARD].cell_contents
     return Region(vars(frame).setdefault("_magi_notes", {}), backward)
-
-
-def without_dispatch_modes() -> AbstractContextManager[Any]:
-    return torch.utils._python_dispatch._disable_current_modes()

@@ -71,11 +71,9 @@ def updated(table: dict[Any, Any], changes: dict[Any, Any]) -> Iterator[None]:
         for key, value in values.items():
             table.pop(key, None) if value is None else table.update({key: value})
 
-    apply(changes)
-    try:
+    with undone(lambda: apply(before)):
+        apply(changes)
         yield
-    finally:
-        apply(before)
 
 
 @contextmanager

@@ -13,7 +13,8 @@ from torch.autograd.profiler import record_function
 
 from magi_compiler import dims, switches
 from magi_compiler._torch import outer_compile, state, versions
-from magi_compiler._torch.checkpoints import innermost_hooks, without_dispatch_modes
+from magi_compiler._torch.checkpoints import innermost_hooks
+from magi_compiler._torch.dispatch_modes import no_dispatch_modes
 from magi_compiler._torch.state import is_profiling
 from magi_compiler.cache import layout
 from magi_compiler.cache.break_cache import GraphBreak
@@ -131,7 +132,7 @@ class Target:
     def _call_among(self, variants: Sequence[Variant], function: Function, args: Args, kwargs: Kwargs) -> Any:
         """Repeat a call on the first variant that fits. Guards ignore dispatch modes, which may wrap backward alone."""
         roots = self._signature_of(function).bind(*args, **kwargs)
-        with without_dispatch_modes():
+        with no_dispatch_modes():
             run = next(filter(None, (self._ready(variant, roots) for variant in variants)), None)
         return MISS if run is None else run()
 

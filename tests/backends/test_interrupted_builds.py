@@ -22,7 +22,7 @@ def test_the_piece_is_used_but_is_stored_only_if_the_source_is_at_fault(error, i
     failed = Future()
     failed.set_exception(error("The compiler stopped."))
     with monkeypatch.context() as patch:
-        patch.setattr(toolchain, "build_kernel_libraries", lambda command, operation: {"in_place.cpp": failed})
+        patch.setattr(toolchain, "build_kernel_libraries", lambda *_: {"in_place.cpp": failed})
         assert "The compiler stopped." in str(run(piece_compiles=1))
     later = run(piece_compiles=0 if is_stored else 1)
     assert is_stored or "The compiler stopped." not in str(later)

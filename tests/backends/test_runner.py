@@ -122,6 +122,7 @@ def test_a_small_first_call_leaves_threading_to_each_call(model):
 
 def test_each_thread_gets_its_own_results_and_errors(model, either):
     check(model, 3)
+    check(model, 2000)  # or the check of pieces would meet the faulty operands first, and raise eager's error
     start = threading.Barrier(4)
 
     def serve(fault):
@@ -185,7 +186,7 @@ def test_a_site_is_asked_for_each_class_of_sizes_and_may_decline(model, plans, s
         return
     for rows in (3, 5, 4, 7, 3, 8):
         check(model, rows)
-    assert (asked, len(entered)) == ([3, 5, 8], 6)
+    assert (asked, len(entered)) == ([3, 5, 8], 6 + explain(model).piece_checks)
 
 
 def test_reductions_that_were_traced_small_are_right_at_any_size(inductor):

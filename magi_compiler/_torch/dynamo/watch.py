@@ -16,12 +16,12 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import utils as dynamo_utils
 from torch._ops import OpOverload
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
 from magi_compiler._torch import shapes
 from magi_compiler._torch.dynamo import eager_layouts, floats, int_arguments
 from magi_compiler._torch.fake_repairs import fakes_repaired
 from magi_compiler._torch.patches import replaced
+from magi_compiler._torch.pytree import tensor_leaves
 
 OBSERVED = "magi_observed"  # the key in a node's meta
 
@@ -96,7 +96,7 @@ def _is_elementwise(op: Any) -> bool:
 def observing(node: Node, fake_mode: Any, arguments: Any) -> Iterator[None]:
     """Record the ops that the node dispatches in the block. Only outermost ones count: fake mode caches the rest."""
     seen, dispatch, depth = Observed(), fake_mode.dispatch, 0
-    tensors = _tensors(arguments)
+    tensors = tensor_leaves(arguments)
     before, layouts = list(map(_role_of, tensors)), list[Any]()
 
     def watched(op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -135,7 +135,7 @@ def note_op(seen: Observed, op: Any, args: Any, kwargs: dict[str, Any]) -> list[
         seen.draws.append(op)
     info = torch._C._SchemaInfo(op._schema)  # type: ignore[attr-defined]
     info.add_argument_values({name: value for name, value in given.items() if type(value) is bool})
-    written = _tensors([given[name] for name in mutable if info.is_mutable(name)])
+    written = tensor_leaves([given[name] for name in mutable if info.is_mutable(name)])
     seen.written.update(map(shapes.storage_id, written))
     return written
 
@@ -152,10 +152,6 @@ def _declared(op: OpOverload) -> tuple[list[str], bool]:
     info = torch._C._SchemaInfo(op._schema)  # type: ignore[attr-defined]
     mutable = [each.name for each in op._schema.arguments if info.is_mutable(each.name)]
     return mutable, torch.Tag.nondeterministic_seeded in op.tags
-
-
-def _tensors(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def _role_of(tensor: torch.Tensor) -> tuple[Any, ...]:
