@@ -230,3 +230,19 @@ def test_dynamos_own_checker_works_in_inference_mode():
         for x in (X + 1, X + 2):
             close(compiled(x), function(x))
     compiled_only(compiled, traces=1)
+
+
+class Base:
+    factor = 2
+
+
+class Derived(Base):
+    def inherited(self):
+        return super().factor
+
+
+def test_a_class_attribute_that_a_new_object_reads_through_super(monkeypatch):
+    function = magi_compile(lambda x: x * Derived().inherited())
+    assert function(torch.ones(())) == 2
+    monkeypatch.setattr(Base, "factor", 5)
+    assert function(torch.ones(())) == 5 and compiled_only(function, traces=2)

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.side_effects import SideEffects
-from torch._dynamo.source import AttrSource
-from torch._dynamo.variables import ConstantVariable, UserDefinedClassVariable
+from torch._dynamo.source import AttrSource, GetItemSource, TypeMROSource
+from torch._dynamo.variables import ConstantVariable, SuperVariable, UserDefinedClassVariable
 
 from magi_compiler._torch import versions
 from magi_compiler._torch.dynamo.breaks import Stack, break_graph, current_stack
@@ -54,11 +54,25 @@ def _guard_literal(original: Any, kind: Any, frame: Any, name: str) -> Any:
     return value
 
 
+def _source_through_super(original: Any, proxy: Any, frame: Any, name: str) -> Any:
+    """Give a literal that `super()` finds a source, so that it is guarded. It has none if the call made the object."""
+    value, source = original(proxy, frame, name)
+    if source is None and ConstantVariable.is_literal(value):
+        if (kind := getattr(proxy.objvar, "cls_source", None)) is None:
+            break_graph("It reads a class's attribute through `super()`", "Python reads it.", at=current_stack())
+        classes = proxy.objvar.python_type().__mro__
+        after = range(classes.index(proxy.typevar.as_python_constant()) + 1, len(classes))
+        owner = next(index for index in after if name in vars(classes[index]))
+        source = AttrSource(GetItemSource(TypeMROSource(kind), owner), name)
+    return value, source
+
+
 def repairs() -> list[Rule | tuple[Any, str, Any]]:
     writes = _ClassWrites()
     return [
         (SideEffects, "store_attr", writes.stored),
         *on_attribute_reads(writes.read),
         OnBuiltin([vars, dir], writes.listed),
+        (SuperVariable, "_resolved_getattr_and_source", _source_through_super),
         *([(UserDefinedClassVariable, "var_getattr", _guard_literal)] if versions.release() < (2, 13) else []),
     ]
