@@ -215,7 +215,7 @@ def test_loading_a_training_piece_leaves_no_files(inductor):
 )
 def test_a_failed_build_is_remembered_only_if_the_source_is_at_fault(failure, tries, is_remembered, tmp_path):
     compiler = tmp_path / "c++"
-    only_kernels = 'case "$*" in *empty.cpp*) exit 1;; esac'  # the empty library for the linker is not a try
+    only_kernels = 'case "$*" in *empty.*) exit 1;; esac'  # neither the linker's empty library nor a probe is a try
     compiler.write_text(f"#!/bin/sh\n{only_kernels}\necho >> {tmp_path}/tries\n{failure}\nexit 130\n")
     compiler.chmod(0o755)
     with torch_inductor.settings({}, trust_cpu_flags=True):

@@ -326,19 +326,19 @@ def test_variable_length_attention(backend):
 
 
 def test_a_stored_piece_brings_its_assumptions_to_a_new_program(inductor):
-    """Inductor sums long rows in another way than short ones, and guards on the length."""
+    """Inductor sums long rows in another way than short ones, and for bfloat16 guards on the length."""
 
     def first(x: Tensor):
-        return wave(x.sum())
+        return wave(x.float().sum())
 
     def second(x: Tensor):
-        return wave(wave(x.sum()))
+        return wave(wave(x.float().sum()))
 
-    magi_compile(first)(torch.randn(8))
+    magi_compile(first)(torch.randn(8).bfloat16())
     fn = magi_compile(second)
-    agrees(fn, torch.randn(8))
+    agrees(fn, torch.randn(8).bfloat16())
     assert explain(fn).piece_compiles == 0
-    agrees(fn, torch.rand(2**21).round())  # a sum of zeros and ones is exact in any order, so on any CPU
+    agrees(fn, torch.rand(2**21).round().bfloat16())  # a sum of zeros and ones is exact in any order, so on any CPU
     assert "no longer holds" in compiled_only(fn, traces=2, piece_compiles=1).reasons[1]
 
 

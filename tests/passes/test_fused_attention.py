@@ -27,6 +27,7 @@ def ours_wins(inductor, monkeypatch):
 @pytest.fixture
 def served(monkeypatch):
     """The operands and the result of each call that our kernel answers."""
+    monkeypatch.setenv("MAGI_COMPILE_CHECK_PIECES", "0")  # its trials would be among them
     calls, real = [], FusedAttention.bind
 
     def bind(kernel, attention):
