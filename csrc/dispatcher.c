@@ -11,7 +11,7 @@
 #include <cpuid.h>
 #endif
 
-#define INTERFACE_VERSION 1
+#define INTERFACE_VERSION 2
 #define ON_STACK 32
 #define CACHE_LINE 64
 #define LOOK_AHEAD 24 /* registers */

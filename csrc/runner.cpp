@@ -14,7 +14,7 @@
 #include "abi.h"
 #include "storages.h"
 
-#define INTERFACE_VERSION 1
+#define INTERFACE_VERSION 2
 
 namespace {
 
