@@ -48,7 +48,8 @@ def saved_between(results: Sequence[torch.Tensor], operands: Sequence[torch.Tens
     """What eager's autograd has saved on the way from the operands to the results."""
     ends, found = set(edges_of(operands)), list[Any]()
     for step in dict.fromkeys(edge[0] for edge in edges_behind(edges_of(results), ends, set()) if edge not in ends):
-        for name in _saved_attributes(type(step)):
+        kind: type = type(step)
+        for name in _saved_attributes(kind):
             with suppress(RuntimeError):  # it has since been written to
                 value = getattr(step, name)
                 found += value if isinstance(value, tuple | list) else [value]

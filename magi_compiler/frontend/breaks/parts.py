@@ -166,7 +166,7 @@ def _prepare_warning(message: Any, category: Any = None, stacklevel: int = 1, *a
     """Prepare a `warnings.warn` call, raising `stacklevel` to skip our frames between a target and its caller."""
     frame, skipped = sys._getframe(1), 0
     for _ in range(stacklevel - 1):
-        while frame.f_back is not None and (frame := frame.f_back).f_globals.get("__package__") in _FRONT_END:
+        while frame.f_back is not None and (frame := frame.f_back).f_globals.get("__package__", "") in _FRONT_END:
             skipped += 1
     return functools.partial(warnings.warn, message, category, stacklevel + skipped, *args, **kwargs)
 

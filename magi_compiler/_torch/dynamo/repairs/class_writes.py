@@ -58,7 +58,8 @@ def _source_through_super(original: Any, proxy: Any, frame: Any, name: str) -> A
     """Give a literal that `super()` finds a source, so that it is guarded. It has none if the call made the object."""
     value, source = original(proxy, frame, name)
     if source is None and ConstantVariable.is_literal(value):
-        if (kind := getattr(proxy.objvar, "cls_source", None)) is None:
+        kind: Any = getattr(proxy.objvar, "cls_source", None)
+        if kind is None:
             break_graph("It reads a class's attribute through `super()`", "Python reads it.", at=current_stack())
         classes = proxy.objvar.python_type().__mro__
         after = range(classes.index(proxy.typevar.as_python_constant()) + 1, len(classes))
