@@ -28,6 +28,8 @@ class ThreadMode(TorchDispatchMode):
         _C._pop_torch_dispatch_stack(None)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None:  # as when DTensor works out a placement
+            return op(*args, **(kwargs or {}))
         if any(kind is not torch.Tensor for kind in types):  # the subclass goes first, and its own ops come back here
             return NotImplemented
         return self.run(op, args, kwargs or {})

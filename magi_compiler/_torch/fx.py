@@ -47,9 +47,14 @@ def is_collective(op_name: str | None) -> bool:
     return _COLLECTIVES in (op_name or "").partition("::")[0]
 
 
-def communicates(op_name: str) -> bool:
-    """Whether the op exchanges data with other ranks. Waiting for a collective's result does not."""
-    return (is_collective(op_name) or op_name.startswith("_dtensor::")) and not op_name.endswith("::wait_tensor")
+def prints(op: Any) -> bool:
+    return op is torch.ops.aten._print.default
+
+
+def communicates(op: Any) -> bool:
+    """Whether the op exchanges data with a group of ranks. Wrapping or waiting for a collective's result does not."""
+    is_distributed = is_collective(op.name()) or op.namespace == "_dtensor"
+    return is_distributed and any("group" in each.name for each in op._schema.arguments)
 
 
 def reads_values(op: Any) -> bool:

@@ -76,7 +76,7 @@ class Judge:
         def values_in(outcomes: list[Outcome]) -> list[torch.Tensor]:
             return [value for each in outcomes if torch.is_tensor(value := getattr(each, kind).get(path))]
 
-        precise, is_exact = self._in_float64
+        precise, is_exact = self.in_float64
         references = values_in(precise)
         if is_exact and numerics.is_within_noise(actual, expected, references):
             return True
@@ -98,11 +98,11 @@ class Judge:
 
     def _has_unstable_shape(self, kind: str, path: str) -> bool:
         """Whether rounding decides how many elements the value has, as it may for `x[x * 1.1 > 0.5]`."""
-        values = (getattr(each, kind).get(path) for each in (self.eager, *self._in_float64[0], *self.nudged()))
+        values = (getattr(each, kind).get(path) for each in (self.eager, *self.in_float64[0], *self.nudged()))
         return len({each.shape for each in values if has_memory(each)}) > 1
 
     @functools.cached_property
-    def _in_float64(self) -> tuple[list[Outcome], bool]:
+    def in_float64(self) -> tuple[list[Outcome], bool]:
         """The run, if there is one, and whether it is the same computation with none of the rounding."""
         try:
             with _DtypeWatcher() as watcher:

@@ -93,7 +93,7 @@ class _PieceJudge(Judge):
         """Where eager's own error cannot be measured, as when memory is short, only a gross one counts."""
         if super().is_rounding(kind, path, actual, expected):
             return True
-        if self._in_float64[1] or next(self.nudged(), None) is not None:
+        if self.in_float64[1] or next(self.nudged(), None) is not None:
             return False
         self.is_unsure = True
         return numerics.errors(actual, expected)[0] <= NEVER_ROUNDING * numerics.typical_size(expected)

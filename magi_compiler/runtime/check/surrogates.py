@@ -50,7 +50,7 @@ class Surrogates(dispatch_modes.ThreadMode):
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if library.schema_of(op) is None:  # a higher-order op, which runs its graphs and ops with this mode off
             return op(*(self._with_mode(each) if _is_code(each) else each for each in args), **kwargs)
-        if op is aten._print.default:
+        if fx.prints(op):
             return None
         is_random = torch.Tag.nondeterministic_seeded in op.tags
         if (is_random or _has_effects(op)) and dispatch_modes.is_composite(op):
@@ -140,7 +140,7 @@ def _is_code(value: Any) -> bool:
 
 @functools.cache
 def _has_effects(op: Any) -> bool:
-    return fx.communicates(library.qualified_name(op)) or library.is_users_op(op)
+    return fx.communicates(op) or library.is_users_op(op)
 
 
 @functools.cache
