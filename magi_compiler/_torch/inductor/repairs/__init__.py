@@ -72,6 +72,7 @@ def _repairs(opaque_ops: Collection[Any], writes: bool, rounds: bool) -> Iterato
     yield buffer_reuse.restrained()
     yield _draws_in_eagers_layout()
     yield long_sums.at_any_length()
+    yield _convolution_backward_at_any_size()
     for kind in (arithmetic, loops, patterns, pooling, resizing, rounding, special_values, value_checks):
         yield from kind.repairs()
     yield from map(_treated_as_a_draw, opaque_ops)
@@ -114,6 +115,18 @@ def _draws_in_eagers_layout() -> Any:
     """
     ops = [getattr(packet, name) for packet in (aten.native_dropout, *_LIKE_DRAWS) for name in packet.overloads()]
     return updated(lowering._maybe_layout_constraints, dict.fromkeys(ops, lowering.constrain_to_fx_strides))
+
+
+def _convolution_backward_at_any_size() -> Any:
+    """Call ATen at once for dynamic sizes. Since torch 2.13, Inductor fixes an image's size on its way to that call."""
+    op = aten.convolution_backward.default
+    lower, in_aten = lowering.lowerings[op], lowering.fallback_handler(op, add_to_fallback_set=False)
+
+    def lowered(gradient: Any, image: Any, *rest: Any) -> Any:
+        is_dynamic = any(getattr(size, "free_symbols", None) for size in image.get_size()[2:])
+        return (in_aten if is_dynamic else lower)(gradient, image, *rest)
+
+    return updated(lowering.lowerings, {op: lowered})
 
 
 def _copies_kept() -> Any:
