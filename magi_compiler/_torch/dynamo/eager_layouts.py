@@ -5,6 +5,7 @@ kernels: `logsigmoid` keeps a transposed layout there, and is contiguous in eage
 code, would see that. So such an op is run once on zeros, to see what it really does.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -61,6 +62,20 @@ def laid_out(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     moved = iter(order)
     whole = [next(moved) if dim in order else dim for dim in range(tensor.dim())]
     return torch.empty_permuted(tensor.shape, whole, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
+def has_row_major_strides(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is contiguous, and its dims of size 1 have the strides that `torch.empty` would give them."""
+    sizes, strides = ([shapes.guess(each) for each in extents] for extents in (tensor.shape, tensor.stride()))
+    return strides == [math.prod(sizes[dim + 1 :]) for dim in range(len(sizes))]
+
+
+def in_row_major_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+    """`laid_out` for a result with row-major strides. Guards compare those of size-1 dims too, if it is passed back."""
+    tensor = laid_out(tensor, order)
+    if has_row_major_strides(from_fun(tensor)):
+        return tensor
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
 
 def corrected(node: Node, ops: Sequence[Any], result: Any, operands: Any, run: Callable[..., Any]) -> Any:

@@ -235,7 +235,9 @@ def _hold_to_traced_layouts(module: torch.fx.GraphModule, piece: Piece) -> None:
                 and not shapes.depends_on_data(value.shape)
                 and len(order := eager_layouts.order_of(value)) > 1
             ):
-                results[position] = module.graph.call_function(eager_layouts.laid_out, (results[position], order))
+                is_row_major = eager_layouts.has_row_major_strides(value)
+                lay_out = eager_layouts.in_row_major_order if is_row_major else eager_layouts.laid_out
+                results[position] = module.graph.call_function(lay_out, (results[position], order))
     output.args = (tuple(results),)
     module.recompile()
 
