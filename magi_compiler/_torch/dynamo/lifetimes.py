@@ -18,9 +18,10 @@ from torch._dynamo import variables
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.variables import ExceptionVariable
 from torch._dynamo.variables.functions import LocalGeneratorObjectVariable, SysFunctionVariable
 from torch._dynamo.variables.iter import IteratorVariable
-from torch._dynamo.variables.misc import ExceptionVariable, WeakRefVariable
+from torch._dynamo.variables.misc import WeakRefVariable
 
 from magi_compiler._torch.dynamo import dispatchers, unread_variables
 from magi_compiler._torch.dynamo.breaks import Stack, break_graph, current_stack
