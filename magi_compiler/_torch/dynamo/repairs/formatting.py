@@ -85,9 +85,10 @@ def _state_in_text(text: Any, value: Any, output: Any) -> Any:
     return _state_of(value, output, shows_history="!" in text.format_string)
 
 
-def _create(original: Any, template: str, args: Any, kwargs: Any) -> Any:
+def _create(original: Any, *given: Any) -> Any:
+    template, args, kwargs = given[-3:]  # torch 2.16 passes the frame before them
     if all(map(_is_plain, (*args, *kwargs.values()))):
-        return original(template, args, kwargs)
+        return original(*given)
     text = StringFormatVariable(template, list(args), dict(kwargs))
     for value in (each.realize() for each in (*args, *kwargs.values())):
         if value not in _put_off:
