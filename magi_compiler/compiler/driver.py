@@ -18,7 +18,7 @@ from magi_compiler.cache.ingredients import program_ingredients
 from magi_compiler.cache.keys import Ingredients, for_any_cpu, with_extensions
 from magi_compiler.cache.lookup import look_up
 from magi_compiler.cache.program_cache import ProgramCache, UnloadablePiece
-from magi_compiler.compiler import forks, garbage, graph_breaks, set_up
+from magi_compiler.compiler import forks, garbage, graph_breaks, overlaps, set_up
 from magi_compiler.compiler.call_terms import in_terms_of_the_call
 from magi_compiler.compiler.graph_breaks import BrokenGraph
 from magi_compiler.compiler.miss import CompileContext, Miss
@@ -101,6 +101,7 @@ def load_or_compile(
     may_compile = config.compile_on_miss is True and not config.assert_cache_hit
     linker = cache.linker(config, dependencies, functools.partial(_compile_alone, config) if may_compile else None)
 
+    start = overlaps.mark()
     variant, reason = look_up(cache, key, miss.roots, linker, stats)
     if variant is not None:
         return variant
@@ -115,6 +116,9 @@ def load_or_compile(
     if miss.expected_break is not None:
         raise BrokenGraph(cache.tag, miss.expected_break)
     is_deferred = config.compile_on_miss == "background"
+    if not is_deferred and overlaps.waited_since(start):
+        stats.misses.pop()
+        return None
     if not reason.startswith(_FIRST):  # with nothing stored, a compile is what the user asked for
         miss.log.add(reason, "runs eagerly while a worker compiles it" if is_deferred else "waits for a compile")
     if is_deferred:
@@ -138,6 +142,7 @@ def load_or_compile(
         context = CompileContext(config, cache, dependencies, stats, progress, reason)
         with (
             session.compiling(context, miss.args, afterwards) as backend,
+            overlaps.compiling(),
             tracing.traced(miss, marks, key, context) as trace,
         ):
             split = lower.split(trace.module, trace.inputs, backend, context)
