@@ -4,7 +4,6 @@ import json
 from collections import Counter
 from typing import Any
 
-import torch
 from torch.fx import Node
 
 from magi_compiler._torch import shapes
@@ -56,7 +55,8 @@ def _sizes(node: Node, piece: Piece) -> list[str]:
     """A formula for the bytes of each tensor that the node makes."""
     made = [(each.dtype.itemsize, *each.shape) for each in nodes.tensors_in(value_of(node)) if not each.is_nested]
     if nodes.name_of(node) == "flex_attention":  # run op by op, it materialises all its scores in float32
-        query, key = torch.fx.map_arg(node.args[:2], value_of)  # they may be one node
+        operands: Any = node.args
+        query, key = map(value_of, operands[:2])
         made.append((4, *query.shape[:-1], key.shape[-2]))
     return [" * ".join(_formula(size, piece) for size in sizes) for sizes in made]
 

@@ -73,7 +73,8 @@ def has_row_major_strides(tensor: torch.Tensor) -> bool:
 def in_row_major_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     """`laid_out` for a result with row-major strides. Guards compare those of size-1 dims too, if it is passed back."""
     tensor = laid_out(tensor, order)
-    if has_row_major_strides(from_fun(tensor)):
+    latest: Any = from_fun(tensor)
+    if has_row_major_strides(latest):
         return tensor
     return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
