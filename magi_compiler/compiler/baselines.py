@@ -37,7 +37,7 @@ def _working_bytes(piece: Piece, written: list[Node]) -> str:
     inner = [size for node in computed for size in _sizes(node, piece)]
     kept = [*piece.outputs, *written]
     if piece.needs_grad:
-        kept += [node for node in piece.graph.find_nodes(op="placeholder") if _needs_grad(node)]
+        kept += [node for node in piece.graph.find_nodes(op="placeholder") if nodes.needs_grad(node)]
     outcome = _sum([size for node in kept for size in _sizes(node, piece)])
     largest = f"max([{', '.join(dict.fromkeys(['0', *inner]))}])"
     return f"{_OUTCOMES} * ({outcome}) + {_LIVE_AT_ONCE} * {largest} + {_sum(inner) if piece.needs_grad else 0}"
@@ -45,10 +45,6 @@ def _working_bytes(piece: Piece, written: list[Node]) -> str:
 
 def _allocates(node: Node) -> bool:
     return not any(storages_of(node) & storages_of(source) for source in node.all_input_nodes)
-
-
-def _needs_grad(node: Node) -> bool:
-    return any(each.requires_grad for each in nodes.tensors_in(value_of(node)))
 
 
 def _sizes(node: Node, piece: Piece) -> list[str]:

@@ -21,7 +21,9 @@ Reach = dict[Node, int]  # for each node on the way to a differentiable output, 
 
 def differentiable_ends(graph: Analysis) -> list[Node]:
     """The values at which a backward can enter: the outputs, and the arguments that are written to."""
-    return list(filter(_needs_grad, [*graph.output.all_input_nodes, *filter(graph.memory.is_written, graph.inputs)]))
+    return list(
+        filter(nodes.needs_grad, [*graph.output.all_input_nodes, *filter(graph.memory.is_written, graph.inputs)])
+    )
 
 
 def find_reach(graph: Analysis) -> Reach:
@@ -35,7 +37,7 @@ def find_reach(graph: Analysis) -> Reach:
             read_later[storage] |= bits
 
     def passes_gradients(node: Node) -> bool:
-        return bool(nodes.tensors_in(value_of(node))) if node in graph.contexts.transformed else _needs_grad(node)
+        return bool(nodes.tensors_in(value_of(node))) if node in graph.contexts.transformed else nodes.needs_grad(node)
 
     for number, node in enumerate(differentiable_ends(graph)):
         leads_to(node, 1 << number)
@@ -54,10 +56,6 @@ def find_reach(graph: Analysis) -> Reach:
 def parts_outputs(members: Iterable[Node], reach: Reach) -> bool:
     """Whether these nodes lead to different outputs, and so may not share a piece."""
     return len({reach[node] for node in members if node in reach}) > 1
-
-
-def _needs_grad(node: Node) -> bool:
-    return any(tensor.requires_grad for tensor in nodes.tensors_in(value_of(node)))
 
 
 def grouped(window: Sequence[Node], reach: Reach) -> list[Node]:

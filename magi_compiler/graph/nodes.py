@@ -64,6 +64,10 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     return [value] if isinstance(value, torch.Tensor) else []
 
 
+def needs_grad(node: Node) -> bool:
+    return any(tensor.requires_grad for tensor in tensors_in(value_of(node)))
+
+
 def is_item_access(node: Node) -> bool:
     """Whether the node is a `getitem`, like `results[0]`, on the tuple or list that another node returned."""
     if node.target is not operator.getitem or not isinstance(node.args[0], Node):
