@@ -170,5 +170,5 @@ def test_run_covers_child_processes_and_restarts_without_dynamo(tmp_path):
 
 def test_run_takes_a_module_or_a_program(capsys):
     assert run("-m", "platform").strip() == platform.platform()
-    assert run("sh", "-c", "echo $PYTHONPATH").split(os.pathsep)[0].endswith("site")
+    assert run("sh", "-c", "echo $PYTHONPATH").strip().split(os.pathsep)[0].endswith("site")
     assert main(["run", "missing.py"]) == 1 and "no script or program 'missing.py'" in capsys.readouterr().err
