@@ -14,7 +14,7 @@
 #include "abi.h"
 #include "storages.h"
 
-#define INTERFACE_VERSION 2
+#define INTERFACE_VERSION 3
 
 namespace {
 
@@ -405,7 +405,7 @@ class Frame {
     // A choice begins with a bytes object, which is safe to read without the GIL.
     const char* bytes = PyBytes_AS_STRING(PyTuple_GET_ITEM(choices[current], 0));
     const int64_t* words = reinterpret_cast<const int64_t*>(bytes);
-    const Call described{operands.data(), describe_operands(step), words + 1, threads};
+    const Call described{operands.data(), describe_operands(step), words + 1, threads, nullptr};
     release_gil();
     const int status = reinterpret_cast<Entry>(words[0])(&described);
     if (status == DONE) return true;

@@ -15,7 +15,7 @@ from magi_compiler.runtime.extensions import load_extension
 from magi_compiler.runtime.functions import PieceFunction, instantiate
 from magi_compiler.runtime.plan import Plan, Step, Storage
 
-INTERFACE_VERSION = 2
+INTERFACE_VERSION = 3
 
 
 @functools.cache

@@ -12,11 +12,30 @@ typedef struct {
   const int64_t* strides;  // in elements
 } Operand;
 
+// Memory that a thread reads side by side: `count` streams of `bytes` each, whose starts are `apart` bytes apart.
+typedef struct {
+  const char* first;
+  int64_t bytes, count, apart;
+} Streams;
+
+// A parallel part of a kernel. Kernels make one with `in_parallel` in threads.h.
+typedef struct Job {
+  int threads;                            // the most that may take part
+  void (*work)(struct Job*, int thread);  // returns when nothing is left to start, whichever other threads came
+  Streams (*first_reads)(const struct Job*, int thread);  // the weights that a thread starts with; may be null
+} Job;
+
+// Threads that wait for jobs. `share` works on one as thread 0, and returns when all who joined in have finished.
+typedef struct Team {
+  void (*share)(struct Team*, Job*);
+} Team;
+
 typedef struct {
   const Operand* operands;
   int64_t count;
   const int64_t* parameters;  // fixed when the kernel was bound to its call site
   int64_t threads;            // the most that it may use
+  Team* team;                 // null if each job must start a parallel region of its own
 } Call;
 
 enum Status {

@@ -6,8 +6,11 @@
 #include <cpuid.h>
 #endif
 
+#include <utility>
+
 #include "abi.h"
 #include "storages.h"
+#include "threads.h"
 
 namespace {
 
@@ -19,7 +22,18 @@ struct NamedEntry {
   Entry entry;
 };
 
-const NamedEntry* named_entries();  // ends with an empty one
+template <Entry entry> int with_team(const Call* call) {
+  current_team = call->team;
+  return entry(call);
+}
+
+// The source's entry points, each behind `with_team`. They end with an empty one.
+template <const NamedEntry* ENTRIES, size_t... I> const NamedEntry* entries_with_team(std::index_sequence<I...>) {
+  static const NamedEntry entries[] = {{ENTRIES[I].name, with_team<ENTRIES[I].entry>}..., {nullptr, nullptr}};
+  return entries;
+}
+
+const NamedEntry* named_entries();
 void* (*data_pointer)(PyObject*);
 PyObject *shape_name, *stride_name;
 
@@ -41,7 +55,7 @@ PyObject* call_entry(PyObject* const* args, const Operand* operands, int64_t cou
     elements += size;
   }
   const Entry entry = reinterpret_cast<Entry>(PyLong_AsVoidPtr(args[0]));
-  const Call call{operands, count, (const int64_t*)PyBytes_AS_STRING(args[1]), PyLong_AsLongLong(args[2])};
+  const Call call{operands, count, (const int64_t*)PyBytes_AS_STRING(args[1]), PyLong_AsLongLong(args[2]), nullptr};
   if (PyErr_Occurred()) return nullptr;
   PyObject* held = nullptr;
   if ((may_be_freed || elements >= LONG_CALL) && !(held = hold_storages(args + 3, count))) return nullptr;
@@ -120,11 +134,12 @@ PyModuleDef definition = {PyModuleDef_HEAD_INIT, "magi_kernels", nullptr, 0, met
 
 }  // namespace
 
-#define MAGI_MODULE(...)                                                   \
-  namespace {                                                              \
-  const NamedEntry* named_entries() {                                      \
-    static const NamedEntry entries[] = {__VA_ARGS__, {nullptr, nullptr}}; \
-    return entries;                                                        \
-  }                                                                        \
-  }                                                                        \
+#define MAGI_MODULE(...)                                                                            \
+  namespace {                                                                                       \
+  constexpr NamedEntry given_entries[] = {__VA_ARGS__};                                             \
+  const NamedEntry* named_entries() {                                                               \
+    constexpr size_t count = sizeof given_entries / sizeof(NamedEntry);                             \
+    return entries_with_team<given_entries>(std::make_index_sequence<count>());                     \
+  }                                                                                                 \
+  }                                                                                                 \
   PyMODINIT_FUNC PyInit_magi_kernels() { return PyModuleDef_Init(&definition); }

@@ -3,13 +3,14 @@
 // Vectors are the compiler's own, so one source serves AVX-512, AVX2 and Arm. Defining MAGI_LANES forces a width that
 // the compiler then emulates, which is how the tests cover widths that their machine lacks.
 #pragma once
-#include <omp.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 
 #include <utility>
+
+#include "threads.h"
 
 #define INLINE static inline __attribute__((always_inline))
 #define NOT_INLINE __attribute__((noinline))
@@ -223,41 +224,6 @@ INLINE Vector activate(Vector x, int64_t activation) {
 
 // How many threads some work is worth. `share` is the least that pays for waking one, in the same unit.
 INLINE int threads_for(int64_t work, int64_t share, int64_t most) { return larger(1, smaller(most, work / share)); }
-
-// Runs `body(task, thread)` for each task. A thread takes runs of consecutive tasks, which get shorter towards the end.
-template <typename Body> INLINE void in_parallel(int threads, int64_t tasks, Body body) {
-  if (threads == 1 || tasks == 1) {
-    for (int64_t task = 0; task < tasks; task++) body(task, 0);
-    return;
-  }
-  int64_t next = 0;
-  #pragma omp parallel num_threads(threads)
-  for (int64_t first = __atomic_load_n(&next, __ATOMIC_RELAXED); first < tasks;) {
-    const int64_t end = first + divide_up(tasks - first, 2 * threads);
-    if (!__atomic_compare_exchange_n(&next, &first, end, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) continue;
-    for (int64_t task = first; task < end; task++) body(task, omp_get_thread_num());
-    first = __atomic_load_n(&next, __ATOMIC_RELAXED);
-  }
-}
-
-// The same for tasks that stream through memory. Each jump costs such a task what it had fetched ahead, so a thread
-// keeps to one run of its own, and only then helps the others with theirs.
-template <typename Body> INLINE void in_long_runs(int threads, int64_t tasks, Body body) {
-  constexpr int MOST_RUNS = 256;
-  if (threads == 1 || tasks <= threads || threads > MOST_RUNS) return in_parallel(threads, tasks, body);
-  struct alignas(64) {
-    int64_t next, end;
-  } runs[MOST_RUNS];
-  for (int i = 0; i < threads; i++) runs[i] = {tasks * i / threads, tasks * (i + 1) / threads};
-  #pragma omp parallel num_threads(threads)
-  for (int thread = omp_get_thread_num(), i = 0; i < threads; i++) {
-    auto& run = runs[(thread + i) % threads];
-    while (__atomic_load_n(&run.next, __ATOMIC_RELAXED) < run.end) {
-      const int64_t task = __atomic_fetch_add(&run.next, 1, __ATOMIC_RELAXED);
-      if (task < run.end) body(task, thread);
-    }
-  }
-}
 
 // Memory that the calling thread keeps from call to call, so that it costs no page faults. A kernel must bound what it
 // asks for, and hand a slice to each worker. It is aligned to a cache line, and null if there is not enough.

@@ -348,14 +348,24 @@ template <typename T, typename Source, typename Arithmetic> int multiply_many_ro
 }
 
 // Runs `body(product, column, columns)` on blocks of `width` columns, within the first of `parts` of each product.
-template <typename Body> INLINE void for_columns(const Problem& p, int64_t parts, int64_t width, Body body) {
+template <typename T, typename Body>
+INLINE void for_columns(const Problem& p, int64_t parts, int64_t width, Body body) {
   int64_t ends[MAX_PRODUCTS], blocks = 0;
   for (int64_t i = 0; i < p.count; i++) ends[i] = blocks += divide_up(p.products[i].weight.rows, parts * width);
-  in_long_runs(p.threads, blocks, [&](int64_t block, int) {
+  const auto find = [&](int64_t block) {
     int64_t i = 0;
     while (block >= ends[i]) i++;
-    const int64_t column = (block - (i ? ends[i - 1] : 0)) * width;
-    body(p.products[i], column, smaller(width, divide_up(p.products[i].weight.rows, parts) - column));
+    return std::pair(&p.products[i], (block - (i ? ends[i - 1] : 0)) * width);
+  };
+  const auto run = [&](int64_t block, int) {
+    const auto [product, column] = find(block);
+    body(*product, column, smaller(width, divide_up(product->weight.rows, parts) - column));
+  };
+  in_parallel(p.threads, blocks, run, [&](int64_t block) {
+    const auto [product, column] = find(block);
+    const Factor& f = product->weight;
+    const int64_t rows = divide_up(f.rows, parts), row_bytes = f.row_step * sizeof(typename T::Element);
+    return Streams{f.data + column * row_bytes, (rows - column) * row_bytes, parts, rows * row_bytes};
   });
 }
 
@@ -385,7 +395,7 @@ INLINE void four_dots(const typename T::Element* x, const Factor& f, int64_t col
 }
 
 template <typename T> void multiply_few_rows(const Problem& p) {
-  for_columns(p, 4, DOT_WIDTH, [&](const Product& product, int64_t column, int64_t columns) {
+  for_columns<T>(p, 4, DOT_WIDTH, [&](const Product& product, int64_t column, int64_t columns) {
     const int64_t quarter = divide_up(product.weight.rows, 4);
     float dots[FEW_ROWS][4 * DOT_WIDTH] = {};
     for (int64_t i = 0; i < columns; i++) {
@@ -404,7 +414,7 @@ template <typename T> void multiply_few_rows(const Problem& p) {
 // The same for weights that are stored term by term, as GPT-2's are: each term adds a multiple of one of their rows.
 template <typename T> void multiply_few_rows_by_terms(const Problem& p) {
   const int64_t width = smaller(MAX_WIDTH, round_up(divide_up(p.products->weight.rows, p.threads), 16));
-  for_columns(p, 1, width, [&](const Product& product, int64_t column, int64_t columns) {
+  for_columns<T>(p, 1, width, [&](const Product& product, int64_t column, int64_t columns) {
     using Element = typename T::Element;
     Vector sums[FEW_ROWS][MAX_WIDTH / LANES];
     for (int64_t row = 0; row < p.x.rows; row++) memset(sums[row], 0, round_up(columns, LANES) * sizeof(float));
