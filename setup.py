@@ -1,4 +1,4 @@
-"""The native dispatcher and runner. They are optional: where one cannot be built, its Python twin runs."""
+"""The native dispatcher and runner. They are optional: where one cannot be built, its Python fallback runs."""
 
 from setuptools import Extension, setup
 

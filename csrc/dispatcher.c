@@ -1,6 +1,6 @@
 /* The native dispatcher: binds a call's arguments, checks guards, gathers weights and runs the variant that fits.
  *
- * It is the twin of `magi_compiler/runtime/dispatch.py` and `guards/checker.py`, which say what each part means. It uses
+ * It is the native form of `magi_compiler/runtime/dispatch.py` and `guards/checker.py`, which say what each part means. It uses
  * only CPython's API, so one build serves every version of torch.
  */
 #define PY_SSIZE_T_CLEAN

@@ -50,19 +50,19 @@ def compiled_only(target, **counts):
 
 def agrees(fn, *args, **kwargs):
     """Call a decorated function and its original on separate copies, and compare results and arguments."""
-    twin_args, twin_kwargs = copy.deepcopy((args, kwargs))
+    eager_args, eager_kwargs = copy.deepcopy((args, kwargs))
     torch.manual_seed(1)
-    expected = fn.original(*twin_args, **twin_kwargs)
+    expected = fn.original(*eager_args, **eager_kwargs)
     torch.manual_seed(1)
     actual = fn(*args, **kwargs)
     close(actual, expected)
-    for mine, theirs in zip(args, twin_args, strict=True):
+    for mine, theirs in zip(args, eager_args, strict=True):
         if isinstance(mine, Tensor):
             close(mine, theirs)
     return actual
 
 
-def twins(model, **options):
+def compiled_and_eager(model, **options):
     """A compiled model and an eager copy."""
     eager = copy.deepcopy(model)
     return magi_compile(model, **options), eager

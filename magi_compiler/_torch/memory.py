@@ -9,7 +9,7 @@ ORIGINAL = "magi_original"  # a key in the meta of their nodes
 
 
 class Intended(NamedTuple):
-    """The storage that a fake tensor copied by layer reuse should have. `twins.take_storage` moves it there."""
+    """The storage that a fake tensor copied by layer reuse should have. `fake_copies.take_storage` moves it there."""
 
     storage: torch.UntypedStorage
     is_view: bool

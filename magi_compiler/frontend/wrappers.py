@@ -269,10 +269,10 @@ class InstanceMethod(_Method):
                 members.pop(name, None)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "InstanceMethod":
-        twin = memo[id(self)] = object.__new__(type(self))
-        vars(twin).update(vars(self), target=Target(self.target.decoration, self.target.config))
-        twin.__self__ = copy.deepcopy(self.__self__, memo)
-        return twin
+        copied = memo[id(self)] = object.__new__(type(self))
+        vars(copied).update(vars(self), target=Target(self.target.decoration, self.target.config))
+        copied.__self__ = copy.deepcopy(self.__self__, memo)
+        return copied
 
     def __reduce__(self) -> Any:
         on_class = inspect.getattr_static(type(self.__self__), self.name, None)
@@ -316,9 +316,9 @@ class InstanceTargets:
         return target
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "InstanceTargets":
-        twin = InstanceTargets(chosen=dict(self.chosen))
-        twin.targets = {key: Target(target.decoration, target.config) for key, target in self.targets.items()}
-        return twin
+        copied = InstanceTargets(chosen=dict(self.chosen))
+        copied.targets = {key: Target(target.decoration, target.config) for key, target in self.targets.items()}
+        return copied
 
     def __reduce__(self) -> Any:
         chosen = {key: chosen_fields(target.config) for key, target in self.targets.items()}

@@ -49,11 +49,11 @@ class NativeFunction:
 
     def reusing_outputs(self, *arguments: Any) -> "NativeFunction":
         """A copy for autotuning that reuses one set of outputs, so that, as in a model, it pays for no page faults."""
-        twin = copy.copy(self)
+        copied = copy.copy(self)
         if self._outputs is not None:
             result = self._outputs(*arguments)
-            twin._outputs = lambda *_: result
-        return twin
+            copied._outputs = lambda *_: result
+        return copied
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from magi_compiler._torch import fx, memory, shapes
 from magi_compiler._torch.dynamo import watch
-from magi_compiler._torch.dynamo.layer_reuse import twins
+from magi_compiler._torch.dynamo.layer_reuse import fake_copies
 from magi_compiler.graph import nodes
 from magi_compiler.graph.effects import EFFECTS
 from magi_compiler.graph.nodes import value_of
@@ -31,7 +31,7 @@ def rewritten(module: GraphModule) -> Iterator[None]:
             interpreter = Interpreter(module, garbage_collect_values=False)
             interpreter.env = {source: value_of(source) for source in node.all_input_nodes}
             for operand in nodes.tensors_in(list(interpreter.env.values())):
-                twins.take_storage(operand)
+                fake_copies.take_storage(operand)
             node.meta.pop(EFFECTS, None)
             node.meta.pop(memory.ORIGINAL, None)
             with mode, watch.observing(node, mode, list(interpreter.env.values())):

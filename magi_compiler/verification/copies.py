@@ -170,18 +170,18 @@ def _copy_tensor(tensor: torch.Tensor, memo: dict[int, Any], convert: Any) -> to
         return copy.deepcopy(tensor, memo)
     with torch.inference_mode(tensor.is_inference()), torch.enable_grad():
         is_converted = convert is not None and (tensor.is_floating_point() or tensor.is_complex())
-        twin = leaf = convert(tensor.detach()) if is_converted else copy.deepcopy(tensor.detach(), memo)
+        copied = leaf = convert(tensor.detach()) if is_converted else copy.deepcopy(tensor.detach(), memo)
         if isinstance(tensor, torch.nn.Parameter):
-            twin = leaf = torch.nn.Parameter(twin, tensor.requires_grad)
+            copied = leaf = torch.nn.Parameter(copied, tensor.requires_grad)
         elif tensor.is_leaf:
-            twin.requires_grad_(tensor.requires_grad)
+            copied.requires_grad_(tensor.requires_grad)
         else:  # the call may write to it, which autograd does not allow of a leaf
-            leaf = twin.clone().requires_grad_()
-            twin = leaf.clone() if 0 in twin.stride() else twin.copy_(leaf)
+            leaf = copied.clone().requires_grad_()
+            copied = leaf.clone() if 0 in copied.stride() else copied.copy_(leaf)
         if tensor.is_leaf and tensor.grad is not None:
-            twin.grad = tensor.grad.detach().to(twin.dtype, copy=True)
-    vars(twin).update(vars(tensor))
-    memo[id(tensor)] = twin
+            copied.grad = tensor.grad.detach().to(copied.dtype, copy=True)
+    vars(copied).update(vars(tensor))
+    memo[id(tensor)] = copied
     return leaf
 
 

@@ -6,7 +6,7 @@ import random
 
 import pytest
 import torch
-from support import close, compiled_only, gradients, settings, twins, unstored, wave
+from support import close, compiled_and_eager, compiled_only, gradients, settings, unstored, wave
 from torch import nn
 from torch.nn import functional as F
 
@@ -119,7 +119,7 @@ def written_out(model):
 @pytest.mark.parametrize("has_gradients", [False, True])
 @pytest.mark.parametrize("step", ALIKE.values(), ids=ALIKE)
 def test_the_program_is_that_of_a_whole_trace(step, has_gradients):
-    model, eager = twins(Model(step), model_tag="reused", dynamic_arg_dims={"x": 0})
+    model, eager = compiled_and_eager(Model(step), model_tag="reused", dynamic_arg_dims={"x": 0})
     whole = magi_compile(
         copy.deepcopy(eager), dynamic_arg_dims={"x": 0}, config_patch=settings(reuse_layer_traces=False)
     )
@@ -136,7 +136,7 @@ def test_the_program_is_that_of_a_whole_trace(step, has_gradients):
 
 
 def test_on_inductor_with_a_restart(inductor):
-    model, eager = twins(Model(usual, depth=12), dynamic_arg_dims={"x": 0})
+    model, eager = compiled_and_eager(Model(usual, depth=12), dynamic_arg_dims={"x": 0})
     x = torch.randn(3, WIDTH)
     with torch.no_grad():
         close(model(x), eager(x))
@@ -170,7 +170,7 @@ LATE_CHANGES = {
 
 @pytest.mark.parametrize("change", LATE_CHANGES.values(), ids=LATE_CHANGES)
 def test_a_late_layer_may_differ_before_the_trace_or_after_it(change):
-    model, eager = twins(Model(usual))
+    model, eager = compiled_and_eager(Model(usual))
     x = torch.randn(3, WIDTH)
     with torch.no_grad():
         before = model(x)
@@ -182,7 +182,7 @@ def test_a_late_layer_may_differ_before_the_trace_or_after_it(change):
 
 
 def test_a_number_that_changes_in_every_layer_becomes_dynamic_in_all_at_once():
-    model, eager = twins(Model(usual))
+    model, eager = compiled_and_eager(Model(usual))
     x = torch.randn(3, WIDTH)
     with torch.no_grad():
         for scale in (0.5, 0.25, 0.125, 0.75, 0.375):
@@ -436,7 +436,7 @@ HELPED = {
 
 @pytest.mark.parametrize("step", HELPED.values(), ids=HELPED)
 def test_what_an_object_does_for_a_layer_is_what_it_does_in_eager(step):
-    model, eager = twins(Model(step))
+    model, eager = compiled_and_eager(Model(step))
     x = torch.randn(3, WIDTH, requires_grad=True)
     mine, theirs = model(x, Helper()), eager(x, Helper())
     close([mine, torch.autograd.grad(mine.sum(), x)], [theirs, torch.autograd.grad(theirs.sum(), x)])
@@ -502,7 +502,7 @@ CACHED = {
 
 @pytest.mark.parametrize(("step", "kind", "is_reused"), CACHED.values(), ids=CACHED)
 def test_each_layer_writes_to_its_own_part_of_a_cache(step, kind, is_reused):
-    model, eager = twins(Model(step))
+    model, eager = compiled_and_eager(Model(step))
     caches = kind(), kind()
     with torch.no_grad():
         for _ in range(4):
@@ -515,7 +515,7 @@ def test_each_layer_writes_to_its_own_part_of_a_cache(step, kind, is_reused):
 
 
 def test_an_index_that_only_goes_to_the_cache_is_guarded_too():
-    model, eager = twins(Model(attending))
+    model, eager = compiled_and_eager(Model(attending))
     x = torch.randn(2, WIDTH)
     with torch.no_grad():
         model(x, Cache())
@@ -569,7 +569,7 @@ def test_a_llama_traces_one_layer_for_the_prompt_and_one_for_the_next_token():
 
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
     config = transformers.LlamaConfig(vocab_size=50, num_hidden_layers=DEPTH, eos_token_id=None, **sizes)
-    model, eager = twins(transformers.LlamaForCausalLM(config).eval())
+    model, eager = compiled_and_eager(transformers.LlamaForCausalLM(config).eval())
     options = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     prompt = torch.randint(50, (1, 6))
     close(model.generate(prompt, **options).logits, eager.generate(prompt, **options).logits)

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support import close, compiled_only, gradients, settings, twins, unstored
+from support import close, compiled_and_eager, compiled_only, gradients, settings, unstored
 from torch import nn
 from torch._dynamo import config
 
@@ -194,13 +194,13 @@ class Replaced(nn.Linear):
 
 
 def test_a_weight_that_gets_other_data_keeps_its_gradient():
-    model, eager = twins(Replaced(4, 4), config_patch=settings(fullgraph=False))
+    model, eager = compiled_and_eager(Replaced(4, 4), config_patch=settings(fullgraph=False))
     close([gradients(model, X), model.weight], [gradients(eager, X), eager.weight])
     assert "`.data`" in compiled_only(model).breaks[0].cause
 
 
 def test_a_layer_may_mask_its_weight_through_data(inductor):
-    model, eager = twins(Masked(4, 4))
+    model, eager = compiled_and_eager(Masked(4, 4))
     x = X.clone().requires_grad_()
     found = [
         [torch.autograd.grad(each(x).sum() + each(x).sum(), [x, each.weight]), each.weight] for each in (model, eager)

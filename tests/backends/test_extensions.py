@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 import torch
-from support import Stack, agrees, close, compiled_only, gradients, settings, twins, wave
+from support import Stack, agrees, close, compiled_and_eager, compiled_only, gradients, settings, wave
 from torch import Tensor
 
 from magi_compiler import (
@@ -44,7 +44,7 @@ class Pickling(Backend):
 def test_a_backend_takes_some_nodes_and_restarts():
     register_backend("pickling", Pickling)
     for traces in (1, 0):
-        model, eager = twins(Stack(), config_patch=settings(backend="pickling"))
+        model, eager = compiled_and_eager(Stack(), config_patch=settings(backend="pickling"))
         for rows in (4, 6):
             x = torch.randn(rows, 8)
             close(gradients(model, x), gradients(eager, x))

@@ -4,7 +4,7 @@ from concurrent.futures import Future
 
 import pytest
 import torch
-from support import close, compiled_only, twins
+from support import close, compiled_and_eager, compiled_only
 from torch import nn
 
 from magi_compiler.backends.inductor.cpp import toolchain
@@ -14,7 +14,7 @@ from magi_compiler.errors import CompileError
 @pytest.mark.parametrize("error, is_stored", [(toolchain.BuildInterrupted, False), (CompileError, True)])
 def test_the_piece_is_used_but_is_stored_only_if_the_source_is_at_fault(error, is_stored, inductor, monkeypatch):
     def run(**counts):
-        model, eager = twins(nn.Linear(8, 8))
+        model, eager = compiled_and_eager(nn.Linear(8, 8))
         with torch.no_grad():
             close(model(x := torch.randn(4, 8)), eager(x))
         return compiled_only(model, **counts)

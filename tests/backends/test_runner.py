@@ -1,4 +1,4 @@
-"""The native runner of CPU inference pieces, beside its Python twin and eager."""
+"""The native runner of CPU inference pieces, beside its Python fallback and eager."""
 
 import ctypes
 import os

@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 import torch
-from support import ROOT, close, compiled_only, is_hit, twins
+from support import ROOT, close, compiled_and_eager, compiled_only, is_hit
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -44,7 +44,7 @@ def joined(inductor, shared_cache, monkeypatch):
 
 @pytest.fixture
 def pair(joined):
-    model, eager = twins(Net(), dynamic_arg_dims={"x": 0})
+    model, eager = compiled_and_eager(Net(), dynamic_arg_dims={"x": 0})
     yield model, eager
     compiled_only(model)
 
@@ -140,7 +140,7 @@ def test_gradients_can_be_differentiated_again_with_the_same_draws_and_no_furthe
 
 def test_a_second_derivative_uses_what_forward_overwrote_and_its_autocast(joined):
     layers = (nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)), nn.Tanh()) for _ in range(2))
-    models, x, found = twins(nn.Sequential(*layers)), torch.randn(5, 4, requires_grad=True), []
+    models, x, found = compiled_and_eager(nn.Sequential(*layers)), torch.randn(5, 4, requires_grad=True), []
     for model in models:
         for buffer in model.buffers():  # far from where the power iteration settles
             buffer.copy_(torch.tensor([0.5, -0.5, 0.5, 0.5]))

@@ -13,7 +13,7 @@ import torch
 from hypothesis import given
 from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
-from support import Stack, close, compiled_only, is_hit, settings, twins
+from support import Stack, close, compiled_and_eager, compiled_only, is_hit, settings
 
 from magi_compiler import MagiError, MagiWarning, magi_compile
 from magi_compiler.backends.inductor.load import cpu_call
@@ -30,7 +30,7 @@ X = torch.randn(4, 8)
 
 def start(**options):
     """A new target shares nothing in memory with earlier ones, so to the cache it is a new process."""
-    model, eager = twins(Stack().requires_grad_(False), **options)
+    model, eager = compiled_and_eager(Stack().requires_grad_(False), **options)
     close(model(X), eager(X))
     return compiled_only(model)
 
@@ -182,7 +182,7 @@ def test_the_least_recently_used_are_evicted(cache):
 
 
 def test_a_running_target_outlives_its_entries(cache, backend):
-    model, eager = twins(Stack().requires_grad_(False))
+    model, eager = compiled_and_eager(Stack().requires_grad_(False))
     model(X)
     eviction.evict(Store(cache), 0)
     assert not entry_files(cache)
@@ -258,7 +258,7 @@ def spoil_code(entry):
 def test_a_piece_that_does_not_load_is_a_reported_miss_that_heals(cache, backend, is_training, monkeypatch):
     def run():
         monkeypatch.setattr(cpu_call, "_kernels", {})  # as in a new process
-        model, eager = twins(torch.nn.Sequential(torch.nn.LayerNorm(8)).requires_grad_(is_training))
+        model, eager = compiled_and_eager(torch.nn.Sequential(torch.nn.LayerNorm(8)).requires_grad_(is_training))
         close(model(X), eager(X))
         return compiled_only(model)
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from support import Stack, close, compiled_only, require_programs, settings, twins
+from support import Stack, close, compiled_and_eager, compiled_only, require_programs, settings
 
 from magi_compiler import CompileConfig, MagiError, cpu, machine, magi_compile
 from magi_compiler.cache import keys, manifest
@@ -30,7 +30,7 @@ def move_to(monkeypatch):
 
 
 def started(dtype=torch.float32, **values):
-    model, eager = twins(Stack(depth=1).requires_grad_(False).to(dtype), config_patch=settings(**values))
+    model, eager = compiled_and_eager(Stack(depth=1).requires_grad_(False).to(dtype), config_patch=settings(**values))
     close(model(X.to(dtype)), eager(X.to(dtype)), **({} if dtype is torch.float32 else {"rtol": 0.05, "atol": 0.05}))
     return model
 

@@ -6,7 +6,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from support import Stack, close, compiled_only, is_hit, settings, twins, unstored
+from support import Stack, close, compiled_and_eager, compiled_only, is_hit, settings, unstored
 
 from magi_compiler import cpu, explain, magi_compile
 from magi_compiler.cache import keys
@@ -189,7 +189,7 @@ def test_a_module_that_forward_imports(project):
 
 
 def restarted(**options):
-    model, eager = twins(Stack().requires_grad_(False), **options)
+    model, eager = compiled_and_eager(Stack().requires_grad_(False), **options)
     close(model(X), eager(X))
     return compiled_only(model)
 

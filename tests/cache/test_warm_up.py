@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support import Stack, agrees, close, compiled_only, settings, twins
+from support import Stack, agrees, close, compiled_and_eager, compiled_only, settings
 from torch import nn
 
 from magi_compiler import explain, magi_compile
@@ -94,7 +94,7 @@ SIZES = {1: [(9,), (3000,)], 2: [(5, 6), (60, 50)], 3: [(4, 5, 6), (60, 50, 4)]}
     indirect=["backend"],
 )
 def test_a_convolution_serves_every_batch_and_size(rank, layout, is_trained, backend, one_thread):
-    model, eager = twins(convolutions(rank), dynamic_arg_dims={"input": [0, *range(2, 2 + rank)]})
+    model, eager = compiled_and_eager(convolutions(rank), dynamic_arg_dims={"input": [0, *range(2, 2 + rank)]})
     small, large = SIZES[rank]
     for batch, sizes in [(2, small), (17, small), (2, large), (1, large), (1, small)]:
         x = torch.randn(batch, 8, *sizes).contiguous(memory_format=layout).requires_grad_(is_trained)
@@ -176,7 +176,7 @@ class FittedToABox(nn.Module):
 
 @pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)], indirect=True)
 def test_pieces_take_a_size_from_long_float_arithmetic_as_a_plain_symbol(backend):
-    model, eager = twins(FittedToABox(), dynamic_arg_dims={"image": [2, 3]})
+    model, eager = compiled_and_eager(FittedToABox(), dynamic_arg_dims={"image": [2, 3]})
     for sizes in [(30, 44), (45, 31), (20, 31), (9, 90)]:
         with torch.no_grad():
             close(model(image := torch.rand(1, 2, *sizes)), eager(image))

@@ -1,4 +1,4 @@
-"""Run under torchrun by test_distributed.py. Each case trains a compiled model beside an eager twin."""
+"""Run under torchrun by test_distributed.py. Each case trains a compiled model beside an eager copy."""
 
 import copy
 import json

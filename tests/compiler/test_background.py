@@ -17,7 +17,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from support import Stack, agrees, close, gradients, settings, twins
+from support import Stack, agrees, close, compiled_and_eager, gradients, settings
 from torch import nn
 
 from magi_compiler import CompileConfig, MagiError, MagiWarning, explain, magi_compile, wait_for_compiles
@@ -107,7 +107,7 @@ def one_warning(*words):
 
 
 def test_a_miss_is_eager_and_a_later_call_is_compiled(backend):
-    model, eager = twins(Stack(boundary=True).requires_grad_(False))
+    model, eager = compiled_and_eager(Stack(boundary=True).requires_grad_(False))
     close(model(X), eager(X))
     assert counts(model) == (1, 0, 1)
     wait()
@@ -118,7 +118,7 @@ def test_a_miss_is_eager_and_a_later_call_is_compiled(backend):
 
 
 def test_training():
-    model, eager = twins(Stack(boundary=True))
+    model, eager = compiled_and_eager(Stack(boundary=True))
     for _ in range(2):
         close(gradients(model, X), gradients(eager, X))
         for each in (model, eager):  # while the worker compiles
@@ -136,7 +136,7 @@ def test_a_stored_program_needs_no_worker():
 def test_misses_of_one_kind_start_one_worker_and_look_nothing_up(gate, monkeypatch):
     looks, look_up = [], driver.look_up
     monkeypatch.setattr(driver, "look_up", lambda *args: looks.append(1) or look_up(*args))
-    model, eager = twins(Stack().requires_grad_(False))
+    model, eager = compiled_and_eager(Stack().requires_grad_(False))
     requests = [torch.randn(rows, 8) for rows in range(2, 42)]
     with ThreadPoolExecutor(4) as pool:
         close(list(pool.map(model, requests)), list(map(eager, requests)))
@@ -199,7 +199,9 @@ class Noisy(nn.Linear):
 
 
 def test_graph_breaks(capsys):
-    model, eager = twins(nn.Sequential(*(Noisy(8, 8) for _ in range(4))), config_patch=settings(fullgraph=False))
+    model, eager = compiled_and_eager(
+        nn.Sequential(*(Noisy(8, 8) for _ in range(4))), config_patch=settings(fullgraph=False)
+    )
     expected, calls = eager(X), []
     report = settled(model, lambda: calls.append(close(model(X), expected)), most_rounds=4)
     assert len(report.breaks) == 1 and report.background_compiles <= 5  # the layers share their workers
@@ -216,7 +218,7 @@ def small_llama():
 @pytest.mark.slow
 def test_a_model_of_diffusers():
     diffusers = pytest.importorskip("diffusers")
-    model, eager = twins(diffusers.AutoencoderKL(block_out_channels=(32,)).eval().requires_grad_(False))
+    model, eager = compiled_and_eager(diffusers.AutoencoderKL(block_out_channels=(32,)).eval().requires_grad_(False))
     latents = torch.randn(1, 4, 8, 8)
     settled(model, lambda: close(model.decode(latents).sample, eager.decode(latents).sample), most_rounds=1)
 
@@ -225,7 +227,7 @@ def test_a_model_of_diffusers():
 @pytest.mark.parametrize("is_moved", [False, True], ids=["forked", "in a new interpreter"])
 def test_generate(is_moved, monkeypatch):
     monkeypatch.setattr(task, "needs_new_interpreter", lambda: is_moved)
-    model, eager = twins(small_llama())
+    model, eager = compiled_and_eager(small_llama())
     options = {"input_ids": torch.arange(3, 9)[None], "min_new_tokens": 5, "max_new_tokens": 5, "do_sample": False}
     expected = eager.generate(**options)
     report = settled(model, lambda: close(model.generate(**options), expected), most_rounds=2)

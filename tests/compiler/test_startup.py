@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import Stack, close, compiled_only, is_hit, settings, twins
+from support import Stack, close, compiled_and_eager, compiled_only, is_hit, settings
 
 from magi_compiler import MagiError, explain, magi_compile
 from magi_compiler.backends.inductor.cpp import toolchain
@@ -87,7 +87,7 @@ def test_kernels_load_where_temporary_files_cannot_hold_code(project):
 
 
 def start(model=None, **options):
-    model, eager = twins((model or Stack()).requires_grad_(False), **options)
+    model, eager = compiled_and_eager((model or Stack()).requires_grad_(False), **options)
     close(model(X), eager(X))
     return compiled_only(model)
 
@@ -120,7 +120,7 @@ def test_assert_cache_hit():
 
 def test_without_compile_on_miss_a_miss_is_eager_counted_and_logged(caplog):
     start()
-    model, eager = twins(Stack().requires_grad_(False), config_patch=settings(compile_on_miss=False))
+    model, eager = compiled_and_eager(Stack().requires_grad_(False), config_patch=settings(compile_on_miss=False))
     for x in (X, X[:1], X[:3], X[:1]):
         close(model(x), eager(x))
     report = explain(model)
@@ -288,7 +288,7 @@ def test_the_cache_commands_import_no_torch(exported, project):
 
 @pytest.mark.parametrize("layer, expected", [(torch.nn.Linear(8, 8), [0]), (torch.nn.LayerNorm(8), [])])
 def test_matrix_kernels_start_building_before_the_trace_of_a_linear_layer(layer, expected, inductor, monkeypatch):
-    model, eager = twins(torch.nn.Sequential(layer, torch.nn.Tanh()))
+    model, eager = compiled_and_eager(torch.nn.Sequential(layer, torch.nn.Tanh()))
     traces, original = [], toolchain.build_kernel_libraries
     monkeypatch.setattr(toolchain, "cores", lambda: 2)
     monkeypatch.setattr(

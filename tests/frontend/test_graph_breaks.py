@@ -11,7 +11,7 @@ import zlib
 import numpy as np
 import pytest
 import torch
-from support import Block, Stack, agrees, close, compiled_only, gradients, is_hit, settings, twins
+from support import Block, Stack, agrees, close, compiled_and_eager, compiled_only, gradients, is_hit, settings
 from torch import Tensor, nn
 
 from magi_compiler import MagiWarning, explain, get_compile_config, magi_compile, magi_register_custom_op
@@ -199,7 +199,7 @@ class Talker(Block):
 def test_a_break_in_one_layer_leaves_the_others_compiled(backend):
     model = Stack(depth=6)
     model.layers[2] = Talker()
-    model, eager = twins(model)
+    model, eager = compiled_and_eager(model)
     x = torch.randn(4, 8)
     close(gradients(model, x), gradients(eager, x))
     report = compiled_only(model, traces=5, pieces=8)  # the first layer's input needs no gradient
@@ -223,7 +223,7 @@ class Dropping(Stack):
 
 
 def test_layer_drop_draws_eagers_numbers_and_layers_share_a_program():
-    model, eager = twins(Dropping(depth=8))
+    model, eager = compiled_and_eager(Dropping(depth=8))
     x = torch.randn(4, 8)
     close(gradients(model, x), gradients(eager, x))
     compiled_only(model, traces=3)  # a layer whose input needs gradients, one whose does not, and the head
@@ -241,7 +241,7 @@ class Recurrent(nn.Module):
 
 
 def test_an_lstm_runs_between_compiled_parts():
-    model, eager = twins(Recurrent())
+    model, eager = compiled_and_eager(Recurrent())
     close(gradients(model, X), gradients(eager, X))
     assert len(compiled_only(model, traces=2).breaks) == 1
 
@@ -377,7 +377,9 @@ def test_transformers_needs_no_break_for_hidden_states_or_a_warning():
     config = transformers.GPT2Config(vocab_size=9, n_embd=4, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)
     ids = torch.arange(6).reshape(2, 3)
     for start in ("cold", "warm"):
-        model, eager = twins(transformers.GPT2LMHeadModel(config).eval(), config_patch=settings(fullgraph=True))
+        model, eager = compiled_and_eager(
+            transformers.GPT2LMHeadModel(config).eval(), config_patch=settings(fullgraph=True)
+        )
         with torch.no_grad():
             actual, expected = (each(ids, labels=ids, output_hidden_states=True) for each in (model, eager))
         close((actual.loss, actual.hidden_states), (expected.loss, expected.hidden_states))

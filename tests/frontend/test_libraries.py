@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 import transformers
-from support import close, compiled_only, gradients, settings, twins
+from support import close, compiled_and_eager, compiled_only, gradients, settings
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -22,7 +22,9 @@ BERT = {"vocab_size": len(WORDS), "hidden_size": 12, "intermediate_size": 8, "nu
 @pytest.mark.parametrize("name", ["BertModel", "BertForSequenceClassification"])
 def test_the_order_of_a_tokenizers_keys_costs_no_trace(name):
     """A pipeline collates them through a set, so each process has its own order."""
-    model, eager = twins(getattr(transformers, name)(transformers.BertConfig(**BERT)).eval().requires_grad_(False))
+    model, eager = compiled_and_eager(
+        getattr(transformers, name)(transformers.BertConfig(**BERT)).eval().requires_grad_(False)
+    )
     ones = torch.ones(2, 3, dtype=torch.long)
     inputs = {"input_ids": ones * 5, "attention_mask": ones.tril(), "token_type_ids": ones * 0}
     for order in itertools.permutations(inputs.items()):
@@ -89,7 +91,7 @@ class Backbone(nn.Sequential):
 def test_the_features_of_a_backbone_are_compiled_and_named_in_the_report():
     model = Backbone()
     model.body, model.head = nn.Linear(4, 4), nn.Linear(4, 2)
-    model, eager = twins(model)
+    model, eager = compiled_and_eager(model)
     close(model(torch.ones(4)), eager(torch.ones(4)))
     close(model.forward_features(torch.ones(4)), eager.forward_features(torch.ones(4)))
     assert compiled_only(model, traces=2).reasons[1] == "first call, in Backbone.forward_features"
@@ -163,7 +165,7 @@ def test_a_step_that_calls_forward_has_one_program():
         def training_step(self, batch):
             return self(batch).sum()
 
-    model, eager = twins(Whole())
+    model, eager = compiled_and_eager(Whole())
     close(model.training_step(torch.ones(3, 4)), eager.training_step(torch.ones(3, 4)))
     assert compiled_only(model, traces=1) and "forward" not in vars(model.encoder)
 
@@ -197,7 +199,7 @@ def test_a_checkpoint_may_set_an_attribute_if_it_sets_it_back(is_undone):
 
     model = Scoped(4, 4)
     model.scope = None
-    (model, eager), x = twins(model, config_patch=settings(fullgraph=False)), torch.randn(3, 4)
+    (model, eager), x = compiled_and_eager(model, config_patch=settings(fullgraph=False)), torch.randn(3, 4)
     close([gradients(model, x), model.scope], [gradients(eager, x), eager.scope])
     assert bool(compiled_only(model).breaks) != is_undone
 

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import Stack, close, compiled_only, settings, twins
+from support import Stack, close, compiled_and_eager, compiled_only, settings
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -66,11 +66,11 @@ def saved_and_loaded(value):
 def test_a_copy_uses_its_own_weights(make, duplicate):
     model = make()
     before = model(X)
-    twin = duplicate(model)
-    twin.head.bias.data += 1
-    close([model(X), twin(X)], [before, before + 1])
-    assert list(twin.state_dict()) == list(Stack().state_dict())
-    compiled_only(twin, traces=0)
+    copied = duplicate(model)
+    copied.head.bias.data += 1
+    close([model(X), copied(X)], [before, before + 1])
+    assert list(copied.state_dict()) == list(Stack().state_dict())
+    compiled_only(copied, traces=0)
 
 
 def test_a_pickle_keeps_chosen_settings_and_not_the_machines(monkeypatch, tmp_path):
@@ -160,7 +160,7 @@ def test_a_compile_leaves_nothing_behind(inductor):
 
 
 def test_threads_make_first_and_later_calls_together(backend):
-    pairs = [twins(Stack(boundary=boundary).requires_grad_(False)) for boundary in (False, True)]
+    pairs = [compiled_and_eager(Stack(boundary=boundary).requires_grad_(False)) for boundary in (False, True)]
     barrier = threading.Barrier(6)
 
     def work(index):
@@ -213,12 +213,12 @@ def test_decorating_what_torch_compile_returned():
 
 
 def test_export_sees_through_a_target():
-    model, eager = twins(Stack())
+    model, eager = compiled_and_eager(Stack())
     close(torch.export.export(model, (X,)).module()(X), eager(X))
 
 
 def test_retain_graph(backend):
-    model, eager = twins(Stack(boundary=True))
+    model, eager = compiled_and_eager(Stack(boundary=True))
     for each in (model, eager):
         loss = each(X).square().sum()
         loss.backward(retain_graph=True)
@@ -229,7 +229,7 @@ def test_retain_graph(backend):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_first_call_inside_a_checkpoint(reentrant, backend):
-    model, eager = twins(Stack(2))
+    model, eager = compiled_and_eager(Stack(2))
     for each in (model, eager):
         checkpoint(each, X.clone().requires_grad_(), use_reentrant=reentrant).square().sum().backward()
     close([p.grad for p in model.parameters()], [p.grad for p in eager.parameters()])
@@ -237,7 +237,7 @@ def test_a_first_call_inside_a_checkpoint(reentrant, backend):
 
 
 def test_functional_call():
-    model, eager = twins(Stack())
+    model, eager = compiled_and_eager(Stack())
     weights = {name: torch.full_like(value, 0.1) for name, value in model.named_parameters()}
     model(X)
     close(*(torch.func.functional_call(each, weights, (X,)) for each in (model, eager)))

@@ -11,7 +11,7 @@ import warnings
 import pytest
 import torch
 import transformers
-from support import close, compiled_only, settings, twins
+from support import close, compiled_and_eager, compiled_only, settings
 from torch import nn
 
 from magi_compiler import MagiWarning, disabled, explain, magi_compile
@@ -60,7 +60,7 @@ def logits(model, inputs, **options):
     indirect=["backend"],
 )
 def test_generate_settles(name, backend, traces):
-    model, eager = twins(tiny(name))
+    model, eager = compiled_and_eager(tiny(name))
     for index, sizes in enumerate([(2, 5, 0), (3, 1, 0), (4, 9, 2), (2, 2, 0), (5, 3, 1)]):
         inputs, options = prompts(*sizes), {"do_sample": index % 2 == 1}
         close(logits(model, inputs, **options), logits(eager, inputs, **options))
@@ -82,7 +82,7 @@ def test_the_mask_is_given_back_only_where_it_saves_a_trace():
 
 
 def test_a_long_prompt_takes_the_programs_of_a_short_one():
-    model, eager = twins(tiny("LlamaForCausalLM"))
+    model, eager = compiled_and_eager(tiny("LlamaForCausalLM"))
     for length in (5, 2100):
         inputs = prompts(1, length, 0)
         close(logits(model, inputs), logits(eager, inputs))
@@ -111,7 +111,7 @@ def detector():
 @pytest.mark.parametrize("make", [video_transformer, speech_model, detector])
 def test_models_of_video_sound_and_images_start_dynamic(make):
     model, inputs_of_size = make()
-    model, eager = twins(model.eval())
+    model, eager = compiled_and_eager(model.eval())
     for inputs in map(inputs_of_size, (2, 3, 5)):
         with torch.no_grad():
             close(model(*inputs)[0], eager(*inputs)[0])
@@ -176,7 +176,7 @@ class Coder(nn.Module):
 
 @pytest.mark.parametrize("again", [lambda model: model, copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_encode_and_decode_are_compiled_with_forward(again):
-    model, eager = twins(Coder())
+    model, eager = compiled_and_eager(Coder())
     model, x = again(model), torch.randn(3, 4)
     close(model.forward.original(x), eager(x))
     assert explain(model).traces == 0
@@ -190,7 +190,7 @@ def test_encode_and_decode_are_compiled_with_forward(again):
 def test_a_diffusers_autoencoder_decodes_compiled():
     from diffusers import AutoencoderKL
 
-    vae, eager = twins(AutoencoderKL(block_out_channels=(4,), norm_num_groups=2).requires_grad_(False))
+    vae, eager = compiled_and_eager(AutoencoderKL(block_out_channels=(4,), norm_num_groups=2).requires_grad_(False))
     latents = torch.randn(2, 4, 4, 4)
     close(vae.decode(latents).sample, eager.decode(latents).sample)
     compiled_only(vae, traces=1)
@@ -202,7 +202,7 @@ def test_an_entry_method_that_cannot_be_compiled_still_works():
             print("decoding")
             return self.up(z)
 
-    model, eager = twins(Printing(), config_patch=settings(fullgraph=True))
+    model, eager = compiled_and_eager(Printing(), config_patch=settings(fullgraph=True))
     with pytest.warns(MagiWarning, match="runs eagerly"):
         close(model.decode(torch.ones(2)), eager.decode(torch.ones(2)))
 
@@ -213,7 +213,7 @@ def test_a_break_in_an_entry_that_forward_calls_warns_once():
             print("decoding")
             return self.up(z)
 
-    model, eager = twins(Printing())
+    model, eager = compiled_and_eager(Printing())
     with pytest.warns(MagiWarning, match="graph break") as caught:
         close(model(torch.ones(4)), eager(torch.ones(4)))
     assert len(caught) == 1 and compiled_only(model.decode)
@@ -256,7 +256,7 @@ def diffusers_hooks(model):
 
 @pytest.mark.parametrize("hook", [accelerate_hook, diffusers_hooks])
 def test_explain_looks_behind_hooks(hook):
-    model, eager = twins(nn.Linear(2, 2))
+    model, eager = compiled_and_eager(nn.Linear(2, 2))
     hook(model)
     close(model(torch.ones(2)), eager(torch.ones(2)))
     compiled_only(model, traces=1)

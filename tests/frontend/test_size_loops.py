@@ -4,7 +4,7 @@ import runpy
 
 import pytest
 import torch
-from support import agrees, close, compiled_only, gradients, settings, twins
+from support import agrees, close, compiled_and_eager, compiled_only, gradients, settings
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -113,7 +113,7 @@ class Cell(nn.Module):
 
 
 def test_a_recurrent_cell_trains(backend):
-    model, eager = twins(Cell(), dynamic_arg_dims={"x": 1})
+    model, eager = compiled_and_eager(Cell(), dynamic_arg_dims={"x": 1})
     traces = []
     for length in (3, 6):
         x = torch.randn(2, length, 4)
@@ -175,7 +175,7 @@ def test_a_video_decoder_stops_tracing_as_clips_get_longer(is_tiled):
     vae = diffusers.AutoencoderKLWan(base_dim=8, dim_mult=[1, 1, 1, 1], num_res_blocks=1).eval()
     if is_tiled:
         vae.enable_tiling(16, 32, 16, 16)
-    (vae, eager), traces = twins(vae), []
+    (vae, eager), traces = compiled_and_eager(vae), []
     for frames in (3, 4, 5, 7):
         latents = torch.randn(1, 16, frames, 4, 2 if is_tiled else 4)
         with torch.no_grad():
@@ -193,7 +193,7 @@ class Caching(nn.Module):
 
 
 def test_a_model_that_gains_attributes_needs_no_second_trace():
-    model, eager = twins(Caching())
+    model, eager = compiled_and_eager(Caching())
     for _ in range(2):
         close(model(x := torch.randn(2, 3, 4)), eager(x))
     compiled_only(model, traces=1)

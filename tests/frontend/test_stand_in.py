@@ -64,10 +64,10 @@ def test_copies_and_pickles_are_compiled_and_have_their_own_weights():
     compiled = compile(model := Stack(), fullgraph=True)
     model.step = compile(model.__call__)  # as transformers keeps it
     torch.save(compiled, file := io.BytesIO())
-    for twin in (copy.deepcopy(compiled), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
-        twin.head.bias.data += 1
-        close([twin(X), twin.step(X)], [model(X) + 1] * 2)
-        assert compiled_only(twin) and twin.forward.target.config.fullgraph
+    for copied in (copy.deepcopy(compiled), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
+        copied.head.bias.data += 1
+        close([copied(X), copied.step(X)], [model(X) + 1] * 2)
+        assert compiled_only(copied) and copied.forward.target.config.fullgraph
     close(pickle.loads(pickle.dumps(compile(wave)))(X), wave(X))
 
 

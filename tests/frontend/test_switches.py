@@ -6,7 +6,7 @@ import threading
 
 import pytest
 import torch
-from support import ROOT, Stack, close, compiled_only, gradients, settings, twins, wave
+from support import ROOT, Stack, close, compiled_and_eager, compiled_only, gradients, settings, wave
 from torch import Tensor
 
 import magi_compiler
@@ -55,7 +55,7 @@ def test_the_order_of_strength(probe, monkeypatch, stop, chosen, variable):
 
 def test_a_target_decorated_while_off_compiles_once_on(monkeypatch):
     monkeypatch.setenv("MAGI_COMPILE_DISABLE", "yes")
-    model, eager = twins(Stack())
+    model, eager = compiled_and_eager(Stack())
     x = torch.randn(3, 8)
     close(model(x), eager(x))
     assert (explain(model).traces, explain(model).eager_calls) == (0, 1)
@@ -202,7 +202,7 @@ def test_graph_breaks_with_fullgraph_off(backend):
 
 
 def test_fullgraph_off_shares_layers_trains_and_notices_aliasing(backend):
-    model, eager = twins(Stack(depth=5), config_patch=settings(fullgraph=False))
+    model, eager = compiled_and_eager(Stack(depth=5), config_patch=settings(fullgraph=False))
     for rows in (4, 7):
         x = torch.randn(rows, 8)
         close(gradients(model, x), gradients(eager, x))
@@ -214,7 +214,7 @@ def test_fullgraph_off_shares_layers_trains_and_notices_aliasing(backend):
 
 
 def test_unsafe_inputs_only(dispatcher):
-    model, eager = twins(Stack(), config_patch=settings(guard_mode="unsafe_inputs_only"))
+    model, eager = compiled_and_eager(Stack(), config_patch=settings(guard_mode="unsafe_inputs_only"))
     x = torch.randn(4, 8)
     close(model(x), eager(x))
     model.layers[1].scale = 9

@@ -5,7 +5,7 @@ import inspect
 
 import pytest
 import torch
-from support import Stack, agrees, close, compiled_only, settings, twins
+from support import Stack, agrees, close, compiled_and_eager, compiled_only, settings
 from torch import Tensor, nn
 
 import magi_compiler
@@ -109,7 +109,7 @@ def test_subclasses():
 
 
 def test_instance():
-    model, eager = twins(Stack())
+    model, eager = compiled_and_eager(Stack())
     assert type(model) is Stack and list(model.state_dict()) == list(eager.state_dict())
     close(model(X), eager(X))
     compiled_only(model, traces=1)
@@ -119,7 +119,7 @@ def test_instance():
 
 @pytest.mark.parametrize("model", [nn.Linear(8, 2), nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 2))])
 def test_torchs_own_modules(model):
-    model, eager = twins(model)
+    model, eager = compiled_and_eager(model)
     close(model(X), eager(X))
     compiled_only(model, pieces=1)
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import Block, Stack, agrees, close, compiled_only, gradients, settings, twins, wave
+from support import Block, Stack, agrees, close, compiled_and_eager, compiled_only, gradients, settings, wave
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -153,7 +153,7 @@ def test_outputs_alias_as_in_eager(backend):
 
 @pytest.mark.parametrize("boundary, pieces, unique", [(False, 13, 2), (True, 25, 3)])
 def test_repeated_layers_compile_once(boundary, pieces, unique, backend):
-    model, eager = twins(Stack(12, boundary=boundary))
+    model, eager = compiled_and_eager(Stack(12, boundary=boundary))
     with torch.no_grad():
         for rows in (4, 9):
             close(model(x := torch.randn(rows, 8)), eager(x))
@@ -163,7 +163,7 @@ def test_repeated_layers_compile_once(boundary, pieces, unique, backend):
 def test_layers_that_differ_are_not_shared():
     model = Stack(4)
     model.layers[2].scale = 0.25
-    model, eager = twins(model.requires_grad_(False))
+    model, eager = compiled_and_eager(model.requires_grad_(False))
     close(model(x := torch.randn(4, 8)), eager(x))
     compiled_only(model, pieces=5, unique_pieces=3)
 
@@ -181,7 +181,7 @@ def test_layers_that_pass_their_names_to_an_op_are_shared():
     model = nn.Sequential(*(Named(8, 8) for _ in range(12))).requires_grad_(False)
     for index, layer in enumerate(model):
         layer.name = f"layers.{index}"
-    model, eager = twins(model)
+    model, eager = compiled_and_eager(model)
     close(model(x := torch.randn(4, 8)), eager(x))
     compiled_only(model, unique_pieces=2)
 
@@ -200,7 +200,7 @@ def test_a_layer_that_begins_and_ends_with_a_boundary_op_keeps_its_order():
         def forward(self, x):
             return wave(wave(x) * 2 + 1)
 
-    model, eager = twins(nn.Sequential(Between(), Between(), Between()))
+    model, eager = compiled_and_eager(nn.Sequential(Between(), Between(), Between()))
     close(model(x := torch.randn(4, 8)), eager(x))
     steps = compiled_only(model, pieces=3).variants[0].steps
     assert [step.op for step in steps] == ["support::wave", None, "support::wave"] * 3
@@ -225,13 +225,13 @@ def test_layers_inside_stages_and_one_layer_called_repeatedly():
                 x = self.block(x)
             return x
 
-    model, eager = twins(Looped().requires_grad_(False))
+    model, eager = compiled_and_eager(Looped().requires_grad_(False))
     close(model(x := torch.randn(4, 8)), eager(x))
     compiled_only(model, pieces=9, unique_pieces=1)
 
 
 def test_gradients_flow_through_pieces_and_ops(backend):
-    model, eager = twins(Stack(3, boundary=True))
+    model, eager = compiled_and_eager(Stack(3, boundary=True))
     for rows in (4, 9):
         close(gradients(model, x := torch.randn(rows, 8)), gradients(eager, x))
     compiled_only(model, traces=1)
@@ -292,7 +292,7 @@ class Experts(nn.Module):
 
 @pytest.mark.parametrize("training", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_mixture_of_experts(training, backend):
-    model, eager = twins(Experts().requires_grad_(training))
+    model, eager = compiled_and_eager(Experts().requires_grad_(training))
     for rows in (16, 2, 33):  # with two rows, an expert gets none
         x = torch.randn(rows, 8)
         close(*((gradients(each, x) if training else each(x)) for each in (model, eager)))

@@ -13,7 +13,7 @@ import types
 import numpy
 import pytest
 import torch
-from support import Block, Stack, agrees, close, compiled_only, gradients, settings, twins, unstored, wave
+from support import Block, Stack, agrees, close, compiled_and_eager, compiled_only, gradients, settings, unstored, wave
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrize
@@ -186,7 +186,7 @@ MODEL_CHANGES = {
 @pytest.mark.parametrize("case", MODEL_CHANGES)
 def test_the_model_changes(case):
     change, traces = MODEL_CHANGES[case]
-    model, eager = twins(Stack())
+    model, eager = compiled_and_eager(Stack())
     close(model(X), eager(X))
     change(model), change(eager)
     x = X.to(model.head.weight.dtype)
@@ -196,7 +196,7 @@ def test_the_model_changes(case):
 
 @pytest.mark.parametrize("case", ["weight written", "weight replaced", "state assigned", "swap_tensors"])
 def test_compiled_kernels_read_live_weights(case, inductor):
-    model, eager = twins(Stack())
+    model, eager = compiled_and_eager(Stack())
     with torch.no_grad():
         model(X)
         MODEL_CHANGES[case][0](model), MODEL_CHANGES[case][0](eager)
@@ -213,7 +213,7 @@ def test_the_reason_names_the_layer():
 
 
 def test_a_global_hook_and_a_removed_one():
-    model, eager = twins(Stack())
+    model, eager = compiled_and_eager(Stack())
     model(X)
     with nn.modules.module.register_module_forward_hook(lambda _, __, out: out + 1):
         close(model(X), eager(X))
@@ -222,7 +222,7 @@ def test_a_global_hook_and_a_removed_one():
 
 
 def test_train_and_eval_with_side_effects_on_buffers(backend):
-    model, eager = twins(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout(0.5)))
+    model, eager = compiled_and_eager(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout(0.5)))
     for training in (True, True, False, True):
         close(gradients(model.train(training), X)[0], gradients(eager.train(training), X)[0])
         close(model.state_dict(), eager.state_dict())
@@ -252,7 +252,7 @@ def test_side_effects_happen_once_for_each_call(backend):
             results.append((x.clone(), log, out, model.total.clone(), model.calls, model.last))
         return results
 
-    model, eager = twins(Counter())
+    model, eager = compiled_and_eager(Counter())
     close(run(model), run(eager))
     assert compiled_only(model).traces <= 3
 
@@ -327,7 +327,7 @@ def test_the_default_device_changes():
 
 
 def test_what_must_see_each_op_runs_eagerly_and_says_so():
-    model, eager = twins(Stack())
+    model, eager = compiled_and_eager(Stack())
     model(X)
     with pytest.warns(MagiWarning, match="eagerly under the dispatch mode"), FlopCounterMode(display=False) as counter:
         model(X)
@@ -472,7 +472,7 @@ def test_code_that_asks_whether_a_tensor_is_a_leaf():
 
 @pytest.mark.parametrize("kind", [Stack, Block, nn.Linear])
 def test_a_modules_forward_is_patched(kind, monkeypatch):
-    model, eager = twins(Stack())
+    model, eager = compiled_and_eager(Stack())
     model(X)
     monkeypatch.setattr(kind, "forward", lambda self, x: x * 2)
     close(model(X), eager(X))

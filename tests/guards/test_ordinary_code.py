@@ -11,7 +11,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from support import agrees, close, compiled_only, is_hit, settings, twins, unstored
+from support import agrees, close, compiled_and_eager, compiled_only, is_hit, settings, unstored
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils import _pytree
@@ -127,8 +127,8 @@ class Config:
 @pytest.mark.skipif(IS_OLDEST, reason="this Dynamo does not trace deepcopy")
 def test_a_copied_config_is_guarded_by_what_it_holds():
     def function(x, config):
-        twin = copy.deepcopy(config)
-        return x * twin.gains["out"][0] + getattr(twin, "offset", 0)
+        copied = copy.deepcopy(config)
+        return x * copied.gains["out"][0] + getattr(copied, "offset", 0)
 
     restarted(function, X, Config(), traces=1)
     restarted(function, X, Config())
@@ -372,7 +372,7 @@ def test_layers_that_pass_their_name_several_times_share_pieces(depth):
                 x = scaled(x.sin() + 1, 2.0, self.name)
             return x
 
-    model, eager = twins(nn.Sequential(*(Layer(f"layers.{index}") for index in range(depth))))
+    model, eager = compiled_and_eager(nn.Sequential(*(Layer(f"layers.{index}") for index in range(depth))))
     close(model(X), eager(X))
     compiled_only(model, unique_pieces=1)
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import close, compiled_only, gradients, settings, twins
+from support import close, compiled_and_eager, compiled_only, gradients, settings
 from torch import nn
 
 from magi_compiler.kernels import autotune, operations, registry
@@ -37,7 +37,7 @@ def calls(monkeypatch):
 @pytest.mark.parametrize("kind", ["linear", "frozen linear", "product"])
 def test_a_new_kernel_is_offered_in_inference_and_in_training(kind, calls, inductor):
     layers = nn.Sequential(nn.Linear(32, 72), nn.ReLU(), nn.Linear(72, 40))
-    model, eager = twins(layers, config_patch=settings(frozen_weights=kind == "frozen linear"))
+    model, eager = compiled_and_eager(layers, config_patch=settings(frozen_weights=kind == "frozen linear"))
     x = torch.randn(64, 32)
     for _ in range(2):
         calls.clear()  # so that only the calls after the races remain

@@ -5,7 +5,7 @@ import gc
 
 import pytest
 import torch
-from support import agrees, close, compiled_only, kernel_libraries, settings, twins
+from support import agrees, close, compiled_and_eager, compiled_only, kernel_libraries, settings
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -63,7 +63,7 @@ def run(model, eager, batches=(2,)):
 def test_whichever_kernel_wins_is_right(frozen, inductor, monkeypatch, cache):
     for winner in ("ATen", "oneDNN", "in-place"):
         monkeypatch.setattr(autotune, "fastest", lambda names, w=winner: w if w in names else "ATen")
-        run(*twins(Mixer(), config_patch=settings(frozen_weights=frozen)), batches=(2, 40, 0))
+        run(*compiled_and_eager(Mixer(), config_patch=settings(frozen_weights=frozen)), batches=(2, 40, 0))
         stored = list(cache.glob("tuning/*"))
         assert any(winner.encode() in path.read_bytes() for path in stored)
         for path in stored:
@@ -71,11 +71,11 @@ def test_whichever_kernel_wins_is_right(frozen, inductor, monkeypatch, cache):
 
 
 def test_kernels_are_measured_once_for_each_class_and_machine(inductor, races):
-    run(*twins(Mixer()), batches=(3, 4))
+    run(*compiled_and_eager(Mixer()), batches=(3, 4))
     assert ["ATen", "oneDNN", "in-place"] in races and ["ATen", "oneDNN"] in races
     races.clear()
-    assert run(*twins(Mixer(), model_tag="another"), batches=(4, 3)).piece_compiles == 0 and not races
-    run(*twins(Mixer()), batches=(64,))
+    assert run(*compiled_and_eager(Mixer(), model_tag="another"), batches=(4, 3)).piece_compiles == 0 and not races
+    run(*compiled_and_eager(Mixer()), batches=(64,))
     assert races
 
 
@@ -120,7 +120,7 @@ def test_a_race_has_the_real_rows_and_a_cold_weight_in_each_class(monkeypatch):
 def test_nothing_is_timed_under_deterministic_algorithms(inductor, races):
     torch.use_deterministic_algorithms(True)
     try:
-        run(*twins(Mixer()))
+        run(*compiled_and_eager(Mixer()))
     finally:
         torch.use_deterministic_algorithms(False)
     assert not races
@@ -128,7 +128,7 @@ def test_nothing_is_timed_under_deterministic_algorithms(inductor, races):
 
 def test_by_default_no_weight_is_copied(inductor):
     gc.collect()
-    model, eager = twins(Mixer())
+    model, eager = compiled_and_eager(Mixer())
     run(model, eager)
     for each in (model, eager):
         each.q.weight.data.mul_(2)
@@ -151,7 +151,7 @@ def test_each_pass_has_a_switch(switch, sites, inductor, monkeypatch):
     )
     if switch:
         monkeypatch.setenv(f"MAGI_COMPILE_PASS_CONFIG__{switch.upper()}", "off")
-    run(*twins(Mixer(), config_patch=settings(frozen_weights=True, splitting_ops=[])))
+    run(*compiled_and_eager(Mixer(), config_patch=settings(frozen_weights=True, splitting_ops=[])))
     assert sorted(map(tuple, found)) == sites
 
 
@@ -177,7 +177,7 @@ VISIBLE_CHANGES = [
 @pytest.mark.parametrize("winner", ["oneDNN", "in-place"])
 def test_frozen_weights_are_packed_again_after_a_visible_change(winner, inductor, monkeypatch):
     monkeypatch.setattr(autotune, "fastest", lambda names: winner if winner in names else "ATen")
-    model, eager = twins(Mixer(), config_patch=settings(frozen_weights=True))
+    model, eager = compiled_and_eager(Mixer(), config_patch=settings(frozen_weights=True))
     run(model, eager)
     copies = len(packed_weights._copies)
     for change in VISIBLE_CHANGES:

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from support import agrees, close, compiled_only, twins, unstored, wave
+from support import agrees, close, compiled_and_eager, compiled_only, unstored, wave
 from torch import nn
 from torch.nn import functional as F
 
@@ -199,7 +199,7 @@ def moved_images(model):
     ],
 )
 def test_only_an_image_that_nothing_else_sees_crosses_with_its_channels_last(peek, moved, sites):
-    model, eager = twins(Network(peek=peek))
+    model, eager = compiled_and_eager(Network(peek=peek))
     x = torch.randn(2, 3, 11, 13)
     close(model(x), eager(x), check_stride=True)
     assert moved_images(model) == moved
@@ -207,7 +207,7 @@ def test_only_an_image_that_nothing_else_sees_crosses_with_its_channels_last(pee
 
 
 def test_training_keeps_eagers_layout(sites):
-    model, eager = twins(Network())
+    model, eager = compiled_and_eager(Network())
     with torch.enable_grad():
         close(model(x := torch.randn(2, 3, 11, 13)), eager(x))
     assert moved_images(model) == 0
@@ -225,7 +225,7 @@ def test_on_inductor_with_live_weights_and_any_size(inductor, monkeypatch):
         return winners[-1]
 
     monkeypatch.setattr(autotune, "fastest", ours)
-    model, eager = twins(Network(32), dynamic_arg_dims={"x": [0, 2, 3]})
+    model, eager = compiled_and_eager(Network(32), dynamic_arg_dims={"x": [0, 2, 3]})
     for shape in [(2, 3, 11, 13), (5, 3, 20, 9)]:
         close(model(x := torch.randn(shape)), eager(x), check_stride=True)
         for each in (model, eager):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import close, compiled_only, settings, twins
+from support import close, compiled_and_eager, compiled_only, settings
 from torch import nn
 from torch.autograd import forward_ad
 from torch.nn import functional as F
@@ -42,12 +42,12 @@ def sites(inductor, monkeypatch):
 
 def check(body, **switches):
     options = {"dynamic_arg_dims": {"x": 1, "y": 1}, "config_patch": settings(pass_config=switches)}
-    model, eager = twins(Layers(body), **options)
+    model, eager = compiled_and_eager(Layers(body), **options)
     for length in (5, 2, 40):
         x, y = torch.randn(2, length, 12), torch.randn(2, length, 12)
-        twin_x, twin_y = x.clone(), y.clone()
+        eager_x, eager_y = x.clone(), y.clone()
         with torch.no_grad():
-            close((model(x, y), x, y), (eager(twin_x, twin_y), twin_x, twin_y), check_stride=True)
+            close((model(x, y), x, y), (eager(eager_x, eager_y), eager_x, eager_y), check_stride=True)
     compiled_only(model, traces=1)
 
 
@@ -130,7 +130,7 @@ def test_derivatives_pass_through_no_site(body, expected, monkeypatch):
         return real(self, request)
 
     monkeypatch.setattr(EagerBackend, "compile", compile)
-    model, _ = twins(Layers(body), dynamic_arg_dims={})
+    model, _ = compiled_and_eager(Layers(body), dynamic_arg_dims={})
     with torch.no_grad():
         model(torch.randn(3, 12), torch.randn(3, 12))
     assert found == [expected]

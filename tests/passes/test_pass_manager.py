@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from support import Stack, agrees, close, compiled_only, run, settings, twins
+from support import Stack, agrees, close, compiled_and_eager, compiled_only, run, settings
 
 from magi_compiler import (
     CompileConfig,
@@ -39,7 +39,7 @@ def test_a_pass_runs_and_is_in_the_key(stage, backend):
     x = torch.randn(4, 8)
 
     def check(factor, traces, **passes):
-        model, eager = twins(Stack(), config_patch=settings(pass_config=passes))
+        model, eager = compiled_and_eager(Stack(), config_patch=settings(pass_config=passes))
         for layer in eager.layers:
             layer.scale *= factor
         with torch.no_grad():

@@ -157,8 +157,8 @@ def test_a_weight_that_the_call_writes_to_stays_whole():
         return F.linear(x, weight)
 
     function, x, weight = magi_compile(double_and_use), torch.randn(3, 64), SideBySide([INT8]).layers[0].weight
-    twin = copy.deepcopy(weight)
-    close(function(x, weight), double_and_use(x, twin))
+    copied = copy.deepcopy(weight)
+    close(function(x, weight), double_and_use(x, copied))
     assert not is_taken_apart(function)
 
 

@@ -7,7 +7,7 @@ import random
 
 import pytest
 import torch
-from support import Stack, close, compiled_only, gradients, kept_bytes, settings, twins, wave
+from support import Stack, close, compiled_and_eager, compiled_only, gradients, kept_bytes, settings, wave
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -64,7 +64,7 @@ def mlps(middle=F.gelu, depth=4):
 
 
 def runs_in_a_step(name, op, **options):
-    model, eager = twins(Mlp(lambda h: op(h).square()), **options)
+    model, eager = compiled_and_eager(Mlp(lambda h: op(h).square()), **options)
     x = torch.randn(16, 32)
     close(gradients(model, x), gradients(eager, x), atol=1e-4)
     RUNS.clear()
@@ -74,7 +74,7 @@ def runs_in_a_step(name, op, **options):
 
 
 def test_the_default_keeps_products_and_recomputes_the_rest():
-    model, eager = twins(mlps())
+    model, eager = compiled_and_eager(mlps())
     x = torch.randn(64, 32)
     close(gradients(model, x), gradients(eager, x), atol=1e-4)
     row_statistics = 2 * 64 * 4
@@ -115,7 +115,7 @@ def test_sensitive_outputs_are_the_last_to_go():
 def test_a_share_of_the_default(share):
     x = torch.randn(64, 32)
     default = kept_bytes(magi_compile(mlps()), x)
-    model, eager = twins(mlps(), **policy("HANDCRAFT", memory_budget=share))
+    model, eager = compiled_and_eager(mlps(), **policy("HANDCRAFT", memory_budget=share))
     kept = kept_bytes(model, x)
     assert kept == 4 * x.nbytes if share == 0 else 0.3 * default < kept <= share * default
     for rows in (64, 9):
@@ -129,7 +129,7 @@ def test_a_search_names_the_smallest_budget_and_meets_it_through_boundary_ops():
     with pytest.raises(MagiError, match=f"smallest budget that fits is {3 * x.nbytes} bytes"):
         magi_compile(mlps(wave, 3), **policy("AUTOSEARCH", memory_budget_bytes=3 * x.nbytes - 1))(x)
     for units in (3, 12):
-        model, eager = twins(mlps(wave, 3), **policy("AUTOSEARCH", memory_budget_bytes=units * x.nbytes))
+        model, eager = compiled_and_eager(mlps(wave, 3), **policy("AUTOSEARCH", memory_budget_bytes=units * x.nbytes))
         assert (units - 4) * x.nbytes < kept_bytes(model, x) <= units * x.nbytes
         close(gradients(model, x), gradients(eager, x), atol=1e-4)
         compiled_only(model, traces=1)
@@ -145,7 +145,7 @@ def test_a_boundary_op_whose_backward_cannot_be_traced_stays_a_cut():
     def by_numpy(x: Tensor) -> Tensor:
         return x * x
 
-    model, eager = twins(Mlp(lambda h: by_numpy(h)), **policy("HANDCRAFT", memory_budget=0))
+    model, eager = compiled_and_eager(Mlp(lambda h: by_numpy(h)), **policy("HANDCRAFT", memory_budget=0))
     x = torch.randn(8, 32)
     close(gradients(model, x), gradients(eager, x), atol=1e-4)
     report = compiled_only(model, pieces=2, kept_bytes=kept_bytes(model, x))
@@ -157,7 +157,9 @@ def test_random_ops_are_never_run_twice():
     def noisy(x: Tensor) -> Tensor:
         return x + torch.randn_like(x)
 
-    model, eager = twins(Mlp(lambda h: noisy(F.dropout(h, 0.5)).tanh()), **policy("HANDCRAFT", memory_budget=0))
+    model, eager = compiled_and_eager(
+        Mlp(lambda h: noisy(F.dropout(h, 0.5)).tanh()), **policy("HANDCRAFT", memory_budget=0)
+    )
     for rows in (8, 5):
         x = torch.randn(rows, 32)
         close(gradients(model, x), gradients(eager, x), atol=1e-4)
@@ -207,7 +209,7 @@ class Everything(nn.Module):
 @pytest.mark.parametrize("options", [policy(), policy("HANDCRAFT", memory_budget=0)], ids=["default", "least"])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_gradients_accumulate_as_in_eager(options, autocast):
-    pair = twins(Everything(), **options)
+    pair = compiled_and_eager(Everything(), **options)
     for seed, rows in enumerate((6, 11, 3)):
         x = torch.randn(rows, 16)
         for model in pair:
@@ -221,7 +223,7 @@ def test_gradients_accumulate_as_in_eager(options, autocast):
 
 
 def test_saved_tensor_hooks_hold_all_that_backward_uses():
-    model, eager = twins(Stack(boundary=True))
+    model, eager = compiled_and_eager(Stack(boundary=True))
     x, store = torch.randn(5, 8), []
     with torch.autograd.graph.saved_tensors_hooks(
         lambda t: store.append(t.clone()) or len(store), lambda n: store[n - 1]

@@ -9,7 +9,7 @@ import warnings
 
 import pytest
 import torch
-from support import Stack, close, compiled_only, gradients, is_hit, settings, twins
+from support import Stack, close, compiled_and_eager, compiled_only, gradients, is_hit, settings
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -397,7 +397,7 @@ def test_a_call_on_which_eager_raises_does_so_and_leaves_the_check_for_later():
 
 
 def test_the_check_is_hidden_from_hooks_and_from_a_checkpoint_around_the_target(inductor):
-    model, eager = twins(Stack())
+    model, eager = compiled_and_eager(Stack())
     hooked = []
     model.head.weight.register_hook(hooked.append)
     x = torch.randn(4, 8, requires_grad=True)
@@ -458,11 +458,13 @@ def test_verdicts_travel_in_a_bundle_and_a_new_check_needs_no_compiler(inductor,
 
 @pytest.mark.gpu
 def test_a_miscompile_is_refused_on_a_gpu(inductor):
-    model, eager = twins(nn.Sequential(nn.Linear(8, 8), nn.Tanh()).cuda(), config_patch=settings(cudagraph_mode="FULL"))
+    model, eager = compiled_and_eager(
+        nn.Sequential(nn.Linear(8, 8), nn.Tanh()).cuda(), config_patch=settings(cudagraph_mode="FULL")
+    )
     x = torch.rand(4, 8, device="cuda")
     with miscompiled(aten.tanh.default, aten.sin.default), refusal("first at tanh"), torch.no_grad():
         for _ in range(3):
             close(model(x), eager(x))
-    model, eager = twins(Stack().cuda())
+    model, eager = compiled_and_eager(Stack().cuda())
     close(gradients(model, x), gradients(eager, x))
     assert compiled_only(model).piece_checks and not explain(model).notes

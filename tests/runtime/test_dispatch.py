@@ -1,4 +1,4 @@
-"""The native dispatcher and its Python twin. The guard and target tests also run on both."""
+"""The native dispatcher and its Python fallback. The guard and target tests also run on both."""
 
 import gc
 import importlib

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 import torch
-from support import close, compiled_only, gradients, settings, twins
+from support import close, compiled_and_eager, compiled_only, gradients, settings
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from magi_compiler import magi_compile
@@ -180,7 +180,7 @@ def test_training_steps_reuse_memory_unless_that_is_off(is_on, inductor, recycle
 
     monkeypatch.setattr(memory, "_SECONDS_BETWEEN_REVIEWS", 1e9)
     monkeypatch.setattr(memory, "recycler", recycler)
-    model, eager = twins(torch.nn.Sequential(torch.nn.Linear(8, 256), torch.nn.Tanh()), config_patch=patch)
+    model, eager = compiled_and_eager(torch.nn.Sequential(torch.nn.Linear(8, 256), torch.nn.Tanh()), config_patch=patch)
     held = []
     for x in torch.randn(4, 512, 8):
         close(gradients(model, x), gradients(eager, x), atol=1e-3)

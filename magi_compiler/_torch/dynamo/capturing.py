@@ -284,9 +284,9 @@ def weights_seen_on(device: torch.device | None) -> Iterator[list[torch.Tensor]]
             if all(map(has_memory, parts)):
                 with torch.inference_mode(value.is_inference()):  # one at a time: it is freed once it has been faked
                     moved = (torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device) for x in parts)
-                    twin = attributes.with_parts(value, moved)
+                    copied = attributes.with_parts(value, moved)
                     is_parameter = isinstance(value, torch.nn.Parameter)
-                    value = torch.nn.Parameter(twin, value.requires_grad) if is_parameter else twin
+                    value = torch.nn.Parameter(copied, value.requires_grad) if is_parameter else copied
         return original(value, *args, **kwargs)
 
     with replaced(builder, "wrap_to_fake_tensor_and_record", original if device is None else wrap):

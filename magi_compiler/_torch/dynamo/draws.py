@@ -153,12 +153,12 @@ def _examples_from_a_copy() -> Iterator[None]:
 
     Dynamo records the call to be made again at run time, so the real generator must not advance.
     """
-    original, twin = user_defined.call_random_fn, random.Random()
-    twin.setstate(random.getstate())
+    original, copied = user_defined.call_random_fn, random.Random()
+    copied.setstate(random.getstate())
 
     def call_random_fn(tx: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         is_global = isinstance(getattr(function, "__self__", None), random.Random)
-        draw = getattr(twin, function.__name__) if is_global else function
+        draw = getattr(copied, function.__name__) if is_global else function
         result = original(tx, lambda *args, **kwargs: _in_full_precision(draw(*args, **kwargs)), args, kwargs)
         tx.output.random_calls[-1] = (function, *tx.output.random_calls[-1][1:])
         return result

@@ -35,8 +35,8 @@ def same_contents(context: BindContext, step: steps.Contents, register: int, val
     if (found := contents(value)) != expected:
         raise context.changed(register, expected, found or show(value))
     if distributed.describe(value) is None:
-        twin = copy.deepcopy(value)
-        context.emit_call(lambda found: found == twin or contents(found) == expected, register)
+        copied = copy.deepcopy(value)
+        context.emit_call(lambda found: found == copied or contents(found) == expected, register)
     else:  # groups, meshes and DTensor specs never change, and a guard must not keep a group alive
         bound = weakref.ref(value)
         context.emit_call(lambda found: found is bound() or contents(found) == expected, register)

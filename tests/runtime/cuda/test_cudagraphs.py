@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 import torch
 from simulator import Simulator
-from support import Stack, close, compiled_only, gradients, needs_stand_in, settings, twins, wave
+from support import Stack, close, compiled_and_eager, compiled_only, gradients, needs_stand_in, settings, wave
 from torch import Tensor, nn
 
 from magi_compiler import MagiWarning, explain, magi_compile, magi_register_custom_op
@@ -31,7 +31,7 @@ def counts(target):
 
 
 def test_one_capture_for_each_size_and_outputs_stay_valid(gpu, mode, backend):
-    model, eager = twins(Stack(boundary=True).to(gpu.where), **graphed(mode))
+    model, eager = compiled_and_eager(Stack(boundary=True).to(gpu.where), **graphed(mode))
     inputs = [torch.randn(rows, 8, device=gpu.where) for rows in (4, 4, 6, 4, 6, 6, 4)]
     originals = [x.clone() for x in inputs]
     outputs = [model(x) for x in inputs]
@@ -49,7 +49,7 @@ def test_the_number_of_captures_is_bounded(gpu, mode):
 
 
 def test_weights_that_are_written_moved_or_replaced(gpu, mode):
-    pair = twins(Stack().to(gpu.where), **graphed(mode))
+    pair = compiled_and_eager(Stack().to(gpu.where), **graphed(mode))
     x = torch.randn(4, 8, device=gpu.where)
     changes = [
         lambda linear: linear.weight.data.mul_(2),
@@ -125,7 +125,7 @@ def test_a_boundary_op_may_wait_between_pieces(gpu):
 
 
 def test_gradients_run_uncaptured(gpu, mode):
-    model, eager = twins(Stack().to(gpu.where), **graphed(mode))
+    model, eager = compiled_and_eager(Stack().to(gpu.where), **graphed(mode))
     with torch.enable_grad():
         for _ in range(3):
             x = torch.randn(4, 8, device=gpu.where)
@@ -134,7 +134,7 @@ def test_gradients_run_uncaptured(gpu, mode):
 
 
 def test_inference_mode_then_no_grad(gpu, mode):
-    model, eager = twins(Stack().to(gpu.where), **graphed(mode))
+    model, eager = compiled_and_eager(Stack().to(gpu.where), **graphed(mode))
     for context in [torch.inference_mode] * 3 + [torch.no_grad] * 3:
         with context():
             close(model(x := torch.randn(4, 8, device=gpu.where)), eager(x))
@@ -142,7 +142,7 @@ def test_inference_mode_then_no_grad(gpu, mode):
 
 
 def test_threads(gpu):
-    model, eager = twins(Stack().to(gpu.where).requires_grad_(False), **graphed("PIECEWISE"))
+    model, eager = compiled_and_eager(Stack().to(gpu.where).requires_grad_(False), **graphed("PIECEWISE"))
     inputs = [torch.randn(4, 8, device=gpu.where) for _ in range(60)]
     for x in inputs[:2]:
         model(x)
@@ -219,7 +219,7 @@ def test_pieces_hand_on_their_outputs_with_no_copy_and_share_their_memory():
     from cuda_stand_in import driver
 
     layers = [nn.Sequential(nn.Linear(64, 64), nn.GELU()) for _ in range(16)]
-    model, eager = twins(nn.Sequential(*layers).cuda(), **graphed("PIECEWISE"))
+    model, eager = compiled_and_eager(nn.Sequential(*layers).cuda(), **graphed("PIECEWISE"))
     for _ in range(3):
         driver.counts.clear()
         found, copies = model(x := torch.randn(4096, 64, device="cuda")), driver.counts["copies"]
@@ -269,7 +269,7 @@ def test_graphs_outlive_the_workspaces_of_cublas(mode):
             stream.wait_stream(torch.cuda.default_stream())
             x @ x.T
     for generation in range(2):  # the second must not inherit a workspace from the pool of the first
-        model, eager = twins(Stack(boundary=True).cuda(), **graphed(mode))
+        model, eager = compiled_and_eager(Stack(boundary=True).cuda(), **graphed(mode))
         for call in range(4):
             close(model(x), eager(x))
             if generation and call:
@@ -285,7 +285,7 @@ def test_a_graph_outlives_another_that_is_dropped_with_its_cache(mode):
         cache[:, 0].add_(x[0])
         return cache[:, :8] @ x.T
 
-    (encoder, eager), decoder = twins(Stack().cuda(), **graphed(mode)), magi_compile(step, **graphed(mode))
+    (encoder, eager), decoder = compiled_and_eager(Stack().cuda(), **graphed(mode)), magi_compile(step, **graphed(mode))
     x, expected = torch.randn(4, 8, device="cuda"), torch.zeros(8, 4096, device="cuda")
     for _ in range(3):
         cache = expected.clone()  # the last one is still there, so this lies elsewhere
@@ -359,7 +359,7 @@ def test_the_simulator_catches_an_output_that_is_not_copied(monkeypatch, mode):
 @pytest.mark.parametrize("name", ["cudagraph_mode", "offload_config"])
 def test_a_gpu_setting_with_cpu_tensors_warns_once(name):
     value = "piecewise" if name == "cudagraph_mode" else {"model_cpu_offload": True}
-    model, eager = twins(Stack(), config_patch=settings(**{name: value}))
+    model, eager = compiled_and_eager(Stack(), config_patch=settings(**{name: value}))
     with pytest.warns(MagiWarning, match=f"has {name}.* set, which has no effect on cpu tensors") as caught:
         for rows in (4, 1, 4):
             x = torch.randn(rows, 8)
@@ -373,7 +373,7 @@ def test_decoding_with_a_static_cache_is_captured_once_for_all_lengths(mode):
 
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
     config = transformers.LlamaConfig(vocab_size=50, num_hidden_layers=3, eos_token_id=None, **sizes)
-    model, eager = twins(transformers.LlamaForCausalLM(config).cuda().eval(), **graphed(mode))
+    model, eager = compiled_and_eager(transformers.LlamaForCausalLM(config).cuda().eval(), **graphed(mode))
     options = {"cache_implementation": "static", "disable_compile": True, "max_new_tokens": 8, "do_sample": False}
     options.update(output_logits=True, return_dict_in_generate=True)
     for prompt in torch.randint(50, (2, 1, 6), device="cuda"):

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from support import Stack, close, compiled_only, gradients, needs_stand_in, settings, twins, wave
+from support import Stack, close, compiled_and_eager, compiled_only, gradients, needs_stand_in, settings, wave
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -22,7 +22,7 @@ two_devices = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs tw
 
 @pytest.mark.parametrize("boundary", [False, True])
 def test_inference_and_gradients(boundary, backend):
-    model, eager = twins(Stack(boundary=boundary).cuda())
+    model, eager = compiled_and_eager(Stack(boundary=boundary).cuda())
     for rows in (4, 9):
         x = torch.randn(rows, 8, device="cuda")
         close(gradients(model, x), gradients(eager, x))
@@ -32,7 +32,7 @@ def test_inference_and_gradients(boundary, backend):
 
 
 def test_moving_to_the_device_and_back_with_random_numbers(backend):
-    model, eager = twins(nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.5)))
+    model, eager = compiled_and_eager(nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.5)))
     for device in ("cpu", "cuda", "cpu"):
         x = torch.randn(4, 8, device=device)
         close(gradients(model.to(device), x), gradients(eager.to(device), x))
@@ -42,7 +42,7 @@ def test_moving_to_the_device_and_back_with_random_numbers(backend):
 @torch.no_grad()
 def test_a_cpu_model_gets_the_cpus_kernels_and_no_gpu_memory(inductor):
     torch.cuda.init()
-    before, (model, eager) = torch.cuda.memory_stats()["allocation.all.allocated"], twins(Stack(width=64))
+    before, (model, eager) = torch.cuda.memory_stats()["allocation.all.allocated"], compiled_and_eager(Stack(width=64))
     close(model(x := torch.randn(4, 64)), eager(x))
     assert compiled_only(model).kernels and torch.cuda.memory_stats()["allocation.all.allocated"] == before
 
@@ -125,7 +125,7 @@ def test_the_call_that_compiles_draws_as_eager_does_beside_another_thread(induct
 
 @torch.no_grad()
 def test_the_switches_of_cudnn_and_cublas_are_guarded():
-    model, eager = twins(nn.Conv1d(2, 2, 1).cuda())
+    model, eager = compiled_and_eager(nn.Conv1d(2, 2, 1).cuda())
     cudnn, matmul, x = torch.backends.cudnn, torch.backends.cuda.matmul, torch.randn(1, 2, 4, device="cuda")
     switches = [
         (cudnn, "allow_tf32"),
@@ -165,7 +165,7 @@ class Mixed(nn.ModuleList):
 @torch.no_grad()
 def test_float32_inside_autocast(inductor, is_bundle):
     patch = settings(inductor_options={"use_static_cuda_launcher": False} if is_bundle else {})
-    model, eager = twins(Mixed([Island(), Island()]).cuda(), config_patch=patch)
+    model, eager = compiled_and_eager(Mixed([Island(), Island()]).cuda(), config_patch=patch)
     close(model(x := torch.randn(2, 4, 16, device="cuda")), eager(x), rtol=1e-2, atol=1e-2)
     compiled_only(model)
 
@@ -292,7 +292,7 @@ def test_products_follow_their_weights_and_keep_none_alive(inductor, monkeypatch
 
 
 def test_a_view_kept_in_inference_mode_serves_outside_it(inductor):
-    model, eager = twins(Residual(False).cuda())
+    model, eager = compiled_and_eager(Residual(False).cuda())
     for mode in (torch.inference_mode, torch.no_grad) * 2:
         with mode():
             close(model(x := torch.randn(4, 8, device="cuda")), eager(x))

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import Stack, close, compiled_only, gradients, is_hit, settings, twins
+from support import Stack, close, compiled_and_eager, compiled_only, gradients, is_hit, settings
 
 from magi_compiler import explain, magi_compile, wait_for_compiles
 from magi_compiler.backends.inductor.load import torch_loader
@@ -214,7 +214,7 @@ def test_compiling_in_the_background_after_fp32_precision_is_set(project):
 
 @pytest.mark.slow
 def test_compiling_in_the_background(inductor):
-    model, eager = twins(Stack(boundary=True).cuda(), config_patch=settings(compile_on_miss="background"))
+    model, eager = compiled_and_eager(Stack(boundary=True).cuda(), config_patch=settings(compile_on_miss="background"))
     x = torch.randn(4, 8, device="cuda")
     for _ in range(2):
         close(gradients(model, x), gradients(eager, x))

@@ -239,8 +239,8 @@ def test_weights_stay_on_the_host_while_inputs_are_on_another_device(monkeypatch
         assert all(weight.is_cpu for weight in model.parameters())
         output = target(torch.randn(4, 8, device="meta"))
         assert output.is_meta and output.shape == (4, 2) and "weights offloaded" in explain(target).variants[0].mode
-    twin = pickle.loads(pickle.dumps(magi_compile(Awkward(), **offloaded()))).to("meta", torch.float64)
-    assert (twin.gain.device.type, twin.gain.dtype, twin.offset.device.type) == ("cpu", torch.float64, "meta")
+    copied = pickle.loads(pickle.dumps(magi_compile(Awkward(), **offloaded()))).to("meta", torch.float64)
+    assert (copied.gain.device.type, copied.gain.dtype, copied.offset.device.type) == ("cpu", torch.float64, "meta")
     with disabled(), pytest.raises(MagiError, match="would run eagerly"):
         target(torch.randn(4, 8, device="meta"))
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
-from support import Stack, close, compiled_only, settings, twins
+from support import Stack, close, compiled_and_eager, compiled_only, settings
 from torch import Tensor
 from torch.distributed import _functional_collectives as collectives
 from torch.distributed.device_mesh import init_device_mesh
@@ -80,7 +80,7 @@ class Reducing(Stack):
 
 @torch.no_grad()
 def test_collectives_between_cuda_graphs(mesh, inductor):
-    model, eager = twins(Reducing(boundary=True).cuda(), config_patch=settings(cudagraph_mode="PIECEWISE"))
+    model, eager = compiled_and_eager(Reducing(boundary=True).cuda(), config_patch=settings(cudagraph_mode="PIECEWISE"))
     for _ in range(4):
         close(model(x := torch.randn(4, 8, device="cuda")), eager(x))
     assert compiled_only(model).variants[0].replays

@@ -15,5 +15,5 @@ installed again on the later layer, so the graph and the guards are what a trace
 | `stand_ins.py`, `operations.py` | Objects such as a KV cache, whose own code is traced again for each layer |
 | `lookups.py` | A cache for the results of a slow `__getattribute__` |
 | `changes.py` | What the traced code has changed in the caller's objects |
-| `paths.py`, `structures.py`, `twins.py` | Dynamo's sources, its variables, and fake tensors |
+| `paths.py`, `structures.py`, `fake_copies.py` | Dynamo's sources, its variables, and fake tensors |
 """

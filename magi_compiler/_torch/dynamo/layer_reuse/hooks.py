@@ -47,10 +47,10 @@ def reusing_layers(trace: Callable[[AbstractContextManager[None]], Capture]) -> 
     `trace` must enter the context manager that it is given inside all other repairs.
     """
     try:
-        layers = _Hooks(has_holes=True)
+        layers = _Hooks(retraces_calls=True)
         return trace(layers.hooked()), layers.count
     except Diverged:
-        layers = _Hooks(has_holes=False)
+        layers = _Hooks(retraces_calls=False)
     try:
         return trace(layers.hooked()), layers.count
     except Diverged:
@@ -64,7 +64,7 @@ class _Kind:
     templates: list[Template] = field(default_factory=list)
     calls: int = 0
     idle: int = 0
-    has_holes: bool = True
+    retraces_calls: bool = True
 
 
 class _Known:
@@ -108,8 +108,8 @@ class _Known:
 
 
 class _Hooks:
-    def __init__(self, has_holes: bool) -> None:
-        self.count, self._has_holes = 0, has_holes
+    def __init__(self, retraces_calls: bool) -> None:
+        self.count, self._retraces_calls = 0, retraces_calls
         self._so_far: _Known | None = None
         self._recording: Recording | None = None
         self._replay: Replay | None = None
@@ -143,7 +143,7 @@ class _Hooks:
 
     def _watching(self) -> Recording | None:
         current = self._recording
-        return None if current is None or current.is_in_hole or current.failure else current
+        return None if current is None or current.is_retracing or current.failure else current
 
     def _call_module(self, original: Any, module: Any, frame: Any, args: Any, kwargs: Any) -> Any:
         is_at_top = frame.output.current_tracer.parent is None  # not in a checkpoint, say
@@ -160,7 +160,9 @@ class _Hooks:
         if known.is_worth_recording(kind, module):
             kind.idle += 1
             try:
-                started = Recording(frame, known.values, [module, *args], kwargs, self._has_holes and kind.has_holes)
+                started = Recording(
+                    frame, known.values, [module, *args], kwargs, self._retraces_calls and kind.retraces_calls
+                )
             except Unrepeatable as error:
                 log.debug("%s cannot be recorded: %s", module.source.name, error)
             else:
@@ -187,7 +189,7 @@ class _Hooks:
                 kind.templates.append(started.finish(result))
             except Unrepeatable as error:
                 log.debug("%s cannot be repeated: %s", started.args[0].source.name, error)
-                kind.has_holes &= not started.has_opened_object
+                kind.retraces_calls &= not started.has_opened_object
             return result
         finally:
             self._recording = outer
@@ -195,9 +197,9 @@ class _Hooks:
 
     def _push(self, original: Any, frame: Any, variable: Any) -> None:
         if (replay := self._replay) is not None:
-            replay.seen_in_holes[id(variable)] = variable
+            replay.seen_while_retracing[id(variable)] = variable
         elif (current := self._recording) is not None:
-            (current.seen_in_holes if current.is_in_hole else current.seen)[id(variable)] = variable
+            (current.seen_while_retracing if current.is_retracing else current.seen)[id(variable)] = variable
         if self._so_far is not None:
             self._so_far.lookups.note_push(variable)
         original(frame, variable)
@@ -206,16 +208,16 @@ class _Hooks:
         if not self._is_busy() and (key := lookups.key_of(name, owner := frame.stack[-1])):
             frame.pop()
             self._known(frame).lookups.answer(frame, key, lambda: (frame.push(owner), original(frame, name))[1])
-        elif (current := self._watching()) is None or not current.has_holes:
+        elif (current := self._watching()) is None or not current.retraces_calls:
             original(frame, name)
         elif current.stand_ins.is_object(frame.stack[-1]):
-            frame.push(current.hole(frame, functools.partial(operations.load_attribute, name), [frame.pop()], {}))
+            frame.push(current.retrace(frame, functools.partial(operations.load_attribute, name), [frame.pop()], {}))
         elif _is_modules_int(frame.stack[-1], name):
-            current.is_in_hole = True  # so that only the stand-in counts as seen
+            current.is_retracing = True  # so that only the stand-in counts as seen
             try:
                 original(frame, name)
             finally:
-                current.is_in_hole = False
+                current.is_retracing = False
             frame.push(current.stand_ins.for_int(frame.pop()))
         else:
             original(frame, name)
@@ -223,18 +225,18 @@ class _Hooks:
     def _call(self, original: Any, frame: Any, function: Any, args: Any, kwargs: Any) -> None:
         if not self._is_busy() and (key := lookups.key_of_call(function, args, kwargs)):
             self._known(frame).lookups.answer(frame, key, functools.partial(original, frame, function, args, kwargs))
-        elif (current := self._watching()) is None or not current.has_holes:
+        elif (current := self._watching()) is None or not current.retraces_calls:
             original(frame, function, args, kwargs)
         elif current.stand_ins.is_object(function):
-            frame.push(current.hole(frame, operations.call_first, [function, *args], kwargs))
+            frame.push(current.retrace(frame, operations.call_first, [function, *args], kwargs))
         elif any(map(current.stand_ins.is_object, args)) and isinstance(builtin := function.realize(), _BUILTIN):
-            frame.push(current.hole(frame, functools.partial(operations.call, builtin), args, kwargs))
+            frame.push(current.retrace(frame, functools.partial(operations.call, builtin), args, kwargs))
         else:
             original(frame, function, args, kwargs)
 
     def _operator(self, frame: Any, instruction: Any) -> AbstractContextManager[None] | None:
-        """Record an operator such as `is` or `[]` on a stand-in as a `Hole`, to be traced again for each layer."""
-        if (current := self._watching()) is None or not current.has_holes:
+        """Record an operator such as `is` or `[]` on a stand-in, to be traced again for each layer."""
+        if (current := self._watching()) is None or not current.retraces_calls:
             return None
         found = operations.for_instruction(instruction)
         if found is None or not any(map(current.stand_ins.is_object, operands := frame.stack[-found.operands :])):
@@ -243,7 +245,7 @@ class _Hooks:
 
         def handle(*_: Any) -> None:
             frame.popn(found.operands)
-            result = current.hole(frame, found.operation, operands, {})
+            result = current.retrace(frame, found.operation, operands, {})
             if found.has_result:
                 frame.push(result)
             if found.goes_on:

@@ -43,9 +43,9 @@ class Reach:
             or guard.create_fn.keywords.get("arguments")
         ]
 
-    def check_objects(self, seen: list[Any], from_holes: list[Any]) -> None:
+    def check_objects(self, seen: list[Any], retraced_results: list[Any]) -> None:
         """Raise unless the layer reached the objects that had stand-ins only through the results of retraced calls."""
-        own = {each.source.name for each in from_holes if each.source is not None}
+        own = {each.source.name for each in retraced_results if each.source is not None}
         others = [each.source for each in seen if each.source and not paths.is_below_any(each.source, own)]
         others += [other for _, other in self._links]
         if any(paths.is_below(each, name) for name in self._template.objects for each in others):

@@ -4,12 +4,12 @@ from typing import Any
 
 from torch._dynamo.variables import ConstantVariable, TensorVariable
 
-from magi_compiler._torch.dynamo.layer_reuse import changes, paths, reach, structures, tensors, twins
+from magi_compiler._torch.dynamo.layer_reuse import changes, fake_copies, paths, reach, structures, tensors
 from magi_compiler._torch.dynamo.layer_reuse.operations import Operation
 from magi_compiler._torch.dynamo.layer_reuse.paths import Unrepeatable, Values
 from magi_compiler._torch.dynamo.layer_reuse.stand_ins import StandIn, StandIns, is_int, may_hold_state
 from magi_compiler._torch.dynamo.layer_reuse.structures import Flat, has_node, is_constant, is_lazy, known
-from magi_compiler._torch.dynamo.layer_reuse.template import Hole, Template, ambient_state
+from magi_compiler._torch.dynamo.layer_reuse.template import RetracedCall, Template, ambient_state
 
 
 class Recording:
@@ -18,18 +18,20 @@ class Recording:
     It never changes the trace. What could not be repeated sets `failure`, and there is then no template.
     """
 
-    def __init__(self, frame: Any, values: Values, args: list[Any], kwargs: dict[str, Any], has_holes: bool) -> None:
+    def __init__(
+        self, frame: Any, values: Values, args: list[Any], kwargs: dict[str, Any], retraces_calls: bool
+    ) -> None:
         """Start recording. The first of `args` is the module."""
         self._frame, self._output, self._values = frame, frame.output, values
         self.failure: str | None = None
         self.has_opened_object = False  # whether it failed because Dynamo looked at an object's stand-in
-        self.is_in_hole = False
+        self.is_retracing = False
         self.seen: dict[int, Any] = {}  # the variables that the layer's own code loaded, by their ids
-        self.seen_in_holes: dict[int, Any] = {}
+        self.seen_while_retracing: dict[int, Any] = {}
         self.stand_ins = StandIns(self._note_opened_object)
         self._results: list[Any] = []  # the tensors that operations on stand-ins returned
 
-        self.has_holes = has_holes and any(map(may_hold_state, (*args, *kwargs.values())))
+        self.retraces_calls = retraces_calls and any(map(may_hold_state, (*args, *kwargs.values())))
         self.args = [self._argument(each) for each in args]
         self.kwargs = {name: self._argument(each) for name, each in kwargs.items()}
         arguments = structures.flatten_call(self.args, self.kwargs)
@@ -41,14 +43,14 @@ class Recording:
         }
         template.stored = changes.stored_in_callers_objects(self._output.side_effects)
         self._protected: dict[int, Any] = dict(template.stored)  # what the layer must not change
-        self._earlier: list[twins.Snapshot] = []  # of the tensors that it was given or handed on, at that moment
+        self._earlier: list[fake_copies.Snapshot] = []  # of the tensors that it was given or handed on, at that moment
         self._exchange(arguments)
         self._effects, self._last = changes.other_effects(self._output), _last_node(self._output)
 
     def _argument(self, variable: Any) -> Any:
-        if self.has_holes and may_hold_state(variable):
+        if self.retraces_calls and may_hold_state(variable):
             return self.stand_ins.for_object(variable.realize())
-        return self.stand_ins.for_int(variable) if self.has_holes and is_int(variable) else variable
+        return self.stand_ins.for_int(variable) if self.retraces_calls and is_int(variable) else variable
 
     def _note_opened_object(self) -> None:
         self.has_opened_object |= self.failure is None
@@ -58,10 +60,10 @@ class Recording:
         self.failure = self.failure or why
 
     def changed(self, variable: Any, attribute: str | None) -> None:
-        if not self.is_in_hole and self._template.attributes.add(variable, attribute):
+        if not self.is_retracing and self._template.attributes.add(variable, attribute):
             return
         is_the_objects = (
-            self.is_in_hole and variable.source and paths.is_below_any(variable.source, self._template.objects)
+            self.is_retracing and variable.source and paths.is_below_any(variable.source, self._template.objects)
         )
         if not is_the_objects and (changes.is_callers(variable) or id(variable) in self._protected):
             self.fail(f"it changes {variable.source.name if variable.source else type(variable).__name__}")
@@ -72,9 +74,9 @@ class Recording:
         for leaf in flat.leaves:
             if type(leaf) is TensorVariable:
                 self._protected[id(leaf)] = leaf
-                self._earlier.append(twins.snapshot_of(leaf, self._output))
+                self._earlier.append(fake_copies.snapshot_of(leaf, self._output))
 
-    def hole(self, frame: Any, operation: Operation, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def retrace(self, frame: Any, operation: Operation, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """Trace an operation on a stand-in, and return its result with stand-ins for the objects in it."""
         try:
             self._template.check_ambient(frame)
@@ -87,12 +89,12 @@ class Recording:
         except Unrepeatable as error:
             self.fail(str(error))
             return _on_real_variables(operation, frame, args, kwargs)
-        self.is_in_hole, has_returned = True, False
+        self.is_retracing, has_returned = True, False
         try:
             value = _on_real_variables(operation, frame, args, kwargs)
             result, has_returned = structures.flatten_result(value), True
         finally:
-            self.is_in_hole, self._last = False, _last_node(self._output)
+            self.is_retracing, self._last = False, _last_node(self._output)
             if not has_returned:
                 self.fail("an object raises an exception")
         try:
@@ -102,11 +104,11 @@ class Recording:
             self.fail(str(error))
         if self.failure is not None:
             return value
-        result = result._replace(leaves=[self._from_hole(each) for each in result.leaves])
-        self._template.steps.append(Hole(operation, operands, result, dict(frame.nn_module_stack)))
+        result = result._replace(leaves=[self._retraced_result(each) for each in result.leaves])
+        self._template.steps.append(RetracedCall(operation, operands, result, dict(frame.nn_module_stack)))
         return structures.rebuild(result.structure, iter(result.leaves))
 
-    def _from_hole(self, leaf: Any) -> Any:
+    def _retraced_result(self, leaf: Any) -> Any:
         if has_node(leaf):
             self._results.append(leaf)
             return leaf
@@ -126,7 +128,9 @@ class Recording:
         template = self._template
         if changes.other_effects(self._output) != self._effects or ambient_state(self._frame) != template.ambient:
             raise Unrepeatable("it has an effect that no node shows")
-        if not template.attributes.are_restored() or template.attributes.has_owner_among(self.seen_in_holes.values()):
+        if not template.attributes.are_restored() or template.attributes.has_owner_among(
+            self.seen_while_retracing.values()
+        ):
             raise Unrepeatable("it sets an attribute, and other code would see that")
         self._take_nodes()
         template.result = structures.flatten(result)
@@ -135,7 +139,7 @@ class Recording:
         template.arguments = _settled(template.arguments)
         template.result = _settled(template.result)
         template.steps = [
-            step._replace(operands=_settled(step.operands)) if isinstance(step, Hole) else step
+            step._replace(operands=_settled(step.operands)) if isinstance(step, RetracedCall) else step
             for step in template.steps
         ]
         seen = reach.variables_seen(template, list(self.seen.values()), self.stand_ins)

@@ -11,12 +11,12 @@ from torch.fx import Node, Proxy, map_arg
 
 from magi_compiler._torch import fx, memory
 from magi_compiler._torch.dynamo import watch
-from magi_compiler._torch.dynamo.layer_reuse import paths, stand_ins, structures, twins
+from magi_compiler._torch.dynamo.layer_reuse import fake_copies, paths, stand_ins, structures
 from magi_compiler._torch.dynamo.layer_reuse.anchors import Moved
 from magi_compiler._torch.dynamo.layer_reuse.paths import Unrepeatable, Values
 from magi_compiler._torch.dynamo.layer_reuse.stand_ins import StandIn
 from magi_compiler._torch.dynamo.layer_reuse.structures import Flat, has_node, is_computed, is_constant, is_lazy
-from magi_compiler._torch.dynamo.layer_reuse.template import Hole, Template
+from magi_compiler._torch.dynamo.layer_reuse.template import RetracedCall, Template
 
 _serial = itertools.count()
 
@@ -44,15 +44,15 @@ class Replay:
     def __init__(self, template: Template, frame: Any, values: Values, arguments: Flat, inputs: InputFakes) -> None:
         self.template, self._frame, self._output, self._values = template, frame, frame.output, values
         self._inputs, self._module = inputs, arguments.leaves[0]
-        self._twins = twins.Twins(template.snapshots)
+        self._copies = fake_copies.FakeCopies(template.snapshots)
         self._nodes: dict[Node, Node] = {}
         self._variables: dict[Any, Any] = {}  # by the node, or else by the id of the template's variable
         self._moved: list[Moved] = []
         self._names: dict[str, str] = {}  # the source that takes the place of each argument's
         self._pairs: dict[int, tuple[Any, Any]] = {}
         self.protected: dict[int, Any] = {}  # what a retraced call must not change
-        self._exchanged: list[tuple[Any, twins.Snapshot]] = []  # the tensors among those, as they were at first
-        self.seen_in_holes: dict[int, Any] = {}
+        self._exchanged: list[tuple[Any, fake_copies.Snapshot]] = []  # the tensors among those, as they were at first
+        self.seen_while_retracing: dict[int, Any] = {}
 
         if arguments.structure != template.arguments.structure:
             raise Unrepeatable("it is given other arguments")
@@ -97,19 +97,19 @@ class Replay:
             return False
         if type(old) is SymNodeVariable:
             self._nodes[old.proxy.node] = new.proxy.node
-            return twins.are_same_size(old.sym_num, new.sym_num, may_assume)
+            return fake_copies.are_same_size(old.sym_num, new.sym_num, may_assume)
         self._pair(old, new, may_assume)
         return True
 
     def _pair(self, old: Any, new: Any, may_assume: bool = False) -> None:
         if type(new) is not TensorVariable or old.class_type is not new.class_type:
             raise Unrepeatable("a tensor is of another class")
-        before, now = self.template.snapshots[id(_example(old))], twins.snapshot_of(new, self._output)
+        before, now = self.template.snapshots[id(_example(old))], fake_copies.snapshot_of(new, self._output)
         # Dynamo looks up an input's attributes on the real tensor, even after an op has handed it back.
         is_plain = not (old.source or new.source or before.fake in self._inputs or now.fake in self._inputs)
         if not (is_plain or (old.source and new.source) or before.fake is now.fake):
             raise Unrepeatable("only one of two tensors is an input")
-        self._twins.pair(before, now, may_assume)
+        self._copies.pair(before, now, may_assume)
         self._nodes[old.proxy.node], self._variables[old.proxy.node] = new.proxy.node, new
 
     def _check_objects(self) -> None:
@@ -128,8 +128,8 @@ class Replay:
 
     def _protect(self, flat: Flat) -> None:
         tensors = [each for each in flat.leaves if type(each) is TensorVariable]
-        if any(isinstance(step, Hole) for step in self.template.steps):
-            self._exchanged += [(each, twins.snapshot_of(each, self._output)) for each in tensors]
+        if any(isinstance(step, RetracedCall) for step in self.template.steps):
+            self._exchanged += [(each, fake_copies.snapshot_of(each, self._output)) for each in tensors]
         self.protected.update({id(each): each for each in (*flat.containers, *tensors)})
 
     def _mover(self, source: Any) -> Moved | None:
@@ -147,7 +147,7 @@ class Replay:
         with record_nn_module_stack(str(id(module.value)), module.get_nn_module_stack_source(), frame, module.value):
             modules = _ModuleCalls(frame.nn_module_stack, self.template.depth)
             for step in self.template.steps:
-                if isinstance(step, Hole):
+                if isinstance(step, RetracedCall):
                     self._fill(step, modules)
                 else:
                     self._copy(step, modules)
@@ -162,32 +162,38 @@ class Replay:
         if fx.MODULE_STACK in old.meta:
             new.meta[fx.MODULE_STACK] = modules.like(old.meta[fx.MODULE_STACK])
         if fx.EXAMPLE_VALUE in old.meta:
-            new.meta[fx.EXAMPLE_VALUE] = self._twins.of(old.meta[fx.EXAMPLE_VALUE], self.template.whole)
+            new.meta[fx.EXAMPLE_VALUE] = self._copies.of(old.meta[fx.EXAMPLE_VALUE], self.template.whole)
             operands = [each.meta.get(fx.EXAMPLE_VALUE) for each in old.all_input_nodes]
-            new.meta[memory.ORIGINAL] = memory.Original(old.meta[fx.EXAMPLE_VALUE], operands, self._twins.storages)
+            new.meta[memory.ORIGINAL] = memory.Original(old.meta[fx.EXAMPLE_VALUE], operands, self._copies.storages)
         if (seen := old.meta.get(watch.OBSERVED)) is not None and seen.written:
-            new.meta[watch.OBSERVED] = dataclasses.replace(seen, written=set(map(self._twins.storage_id, seen.written)))
+            new.meta[watch.OBSERVED] = dataclasses.replace(
+                seen, written=set(map(self._copies.storage_id, seen.written))
+            )
 
-    def _fill(self, hole: Hole, modules: "_ModuleCalls") -> None:
+    def _fill(self, retraced: RetracedCall, modules: "_ModuleCalls") -> None:
         frame = self._frame
-        args, kwargs = structures.rebuild_call(hole.operands.structure, map(self._counterpart, hole.operands.leaves))
+        args, kwargs = structures.rebuild_call(
+            retraced.operands.structure, map(self._counterpart, retraced.operands.leaves)
+        )
         self._protect(structures.flatten_call(args, kwargs))
-        around, frame.nn_module_stack = frame.nn_module_stack, dict(modules.like(hole.modules))
+        around, frame.nn_module_stack = frame.nn_module_stack, dict(modules.like(retraced.modules))
         try:
-            result = structures.flatten_result(hole.operation(frame, args, kwargs))
+            result = structures.flatten_result(retraced.operation(frame, args, kwargs))
         finally:
             frame.nn_module_stack = around
         self.template.check_ambient(frame)
-        if result.structure != hole.result.structure:
+        if result.structure != retraced.result.structure:
             raise Unrepeatable("an object gives another kind of result")
-        for old, new in zip(hole.result.leaves, result.leaves, strict=True):
+        for old, new in zip(retraced.result.leaves, result.leaves, strict=True):
             self._variables[id(old)] = new
             if type(old) is not StandIn and not self._match_value(old, new, may_assume=True):
                 raise Unrepeatable("an object gives another value")
-        if not all(twins.are_alike(was, twins.snapshot_of(each, self._output)) for each, was in self._exchanged):
+        if not all(
+            fake_copies.are_alike(was, fake_copies.snapshot_of(each, self._output)) for each, was in self._exchanged
+        ):
             raise Unrepeatable("an object changes how a tensor is laid out, or whether it needs gradients")
         self._protect(result)
-        if self.template.attributes.has_owner_among(self.seen_in_holes.values()):
+        if self.template.attributes.has_owner_among(self.seen_while_retracing.values()):
             raise Unrepeatable("an object reads an attribute that the layer sets for a while")
         self._check_objects()
 

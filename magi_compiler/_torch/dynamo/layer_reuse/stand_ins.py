@@ -1,7 +1,7 @@
 """Keeping an object, such as a KV cache, out of a template.
 
 Each layer uses another part of a cache, so what the cache does cannot be copied. The layer gets a stand-in for it. Each
-attribute load or call on a stand-in is traced again for every layer, and is a `Hole` in the template. So that
+attribute load or call on a stand-in is traced again for every layer, and is a `RetracedCall` in the template. So that
 `self.layer_idx` may differ too, a module's ints are stand-ins for as long as they are only passed to such calls.
 
 A stand-in is a lazy variable. Dynamo realises those before it depends on them, which is how any other use is noticed.

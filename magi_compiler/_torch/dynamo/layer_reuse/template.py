@@ -11,13 +11,13 @@ from magi_compiler._torch import state
 from magi_compiler._torch.dynamo.layer_reuse import paths
 from magi_compiler._torch.dynamo.layer_reuse.anchors import Anchor
 from magi_compiler._torch.dynamo.layer_reuse.changes import Attributes
+from magi_compiler._torch.dynamo.layer_reuse.fake_copies import Snapshot
 from magi_compiler._torch.dynamo.layer_reuse.operations import Operation
 from magi_compiler._torch.dynamo.layer_reuse.paths import Unrepeatable, Values
 from magi_compiler._torch.dynamo.layer_reuse.structures import Flat
-from magi_compiler._torch.dynamo.layer_reuse.twins import Snapshot
 
 
-class Hole(NamedTuple):
+class RetracedCall(NamedTuple):
     """An operation on a stand-in, which is traced again for each layer."""
 
     operation: Operation
@@ -32,7 +32,7 @@ class Template:
     depth: int  # of the module calls around the layer's
     arguments: Flat  # the module comes first
     attributes: Attributes
-    steps: list[Node | Hole] = field(default_factory=list)
+    steps: list[Node | RetracedCall] = field(default_factory=list)
     result: Flat = field(default_factory=lambda: Flat(None, [], []))
 
     anchors: dict[str, Anchor] = field(default_factory=dict)  # the arguments that another may take the place of
@@ -48,7 +48,7 @@ class Template:
 
     def handed_on(self) -> list[Any]:
         """The variables that leave the layer: in its result, or as operands of a retraced call."""
-        operands = [step.operands for step in self.steps if isinstance(step, Hole)]
+        operands = [step.operands for step in self.steps if isinstance(step, RetracedCall)]
         return [leaf for flat in (self.result, *operands) for leaf in flat.leaves]
 
     def movable(self) -> tuple[str, ...]:

@@ -9,15 +9,15 @@ from torch.fx import Node
 
 from magi_compiler._torch import fx
 from magi_compiler._torch.dynamo import watch
-from magi_compiler._torch.dynamo.layer_reuse import paths, twins
+from magi_compiler._torch.dynamo.layer_reuse import fake_copies, paths
+from magi_compiler._torch.dynamo.layer_reuse.fake_copies import Snapshot, snapshot_of
 from magi_compiler._torch.dynamo.layer_reuse.paths import Unrepeatable
 from magi_compiler._torch.dynamo.layer_reuse.structures import has_node
 from magi_compiler._torch.dynamo.layer_reuse.template import Template
-from magi_compiler._torch.dynamo.layer_reuse.twins import Snapshot, snapshot_of
 
 
 def add_tensors(
-    template: Template, output: Any, seen: list[Any], from_holes: list[Any], earlier: list[Snapshot]
+    template: Template, output: Any, seen: list[Any], retraced_results: list[Any], earlier: list[Snapshot]
 ) -> None:
     """Record the layer's tensors in the template, or raise `Unrepeatable` if a replay could not reproduce them.
 
@@ -27,15 +27,15 @@ def add_tensors(
     for node in nodes:
         if node.op == "get_attr" or getattr(node.meta.get(watch.OBSERVED), "changes_metadata", False):
             raise Unrepeatable(f"the node {node.name} cannot be copied")
-        _keep(template, twins.snapshots_in(node.meta.get(fx.EXAMPLE_VALUE)))
+        _keep(template, fake_copies.snapshots_in(node.meta.get(fx.EXAMPLE_VALUE)))
 
     template.fixed = [each for each in _tensors(seen) if _is_fixed(template, each)]
-    received = _tensors([*template.arguments.leaves, *from_holes, *template.inputs, *template.fixed])
+    received = _tensors([*template.arguments.leaves, *retraced_results, *template.inputs, *template.fixed])
     _keep(template, (snapshot_of(each, output) for each in received))
     for shot in (snapshot_of(each, output) for each in _tensors(template.handed_on())):
         template.whole |= {id(shot.fake), id((shot.base or shot).fake)}
 
-    if not all(twins.are_alike(each, twins.snapshot(each.fake)) for each in earlier):
+    if not all(fake_copies.are_alike(each, fake_copies.snapshot(each.fake)) for each in earlier):
         raise Unrepeatable("it changes how a tensor is laid out, or whether it needs gradients")
     versions = {id(each.fake): each.version for each in reversed(earlier)}
     outside = {each.proxy.node: each.proxy.node.meta[fx.EXAMPLE_VALUE] for each in received}

@@ -143,9 +143,9 @@ def _as_tested(key: Any) -> Any:
 
 
 def _sourceless(variable: Any) -> Any:
-    twin = object.__new__(type(variable))
-    vars(twin).update(vars(variable), source=None)
-    return twin
+    copied = object.__new__(type(variable))
+    vars(copied).update(vars(variable), source=None)
+    return copied
 
 
 class Appends:

@@ -57,7 +57,7 @@ def snapshot_of(variable: Any, output: Any) -> Snapshot:
 
 
 def snapshots_in(example: Any) -> list[Snapshot]:
-    """Snapshots of the tensors in a node's example value. Raises unless `Twins.of` can copy all of it."""
+    """Snapshots of the tensors in a node's example value. Raises unless `FakeCopies.of` can copy all of it."""
     if isinstance(example, torch.Tensor):
         return [snapshot(example)]
     if isinstance(example, tuple | list):
@@ -87,7 +87,7 @@ def _expression(number: Any) -> Any:
     return shapes.expression(number) if type(number) in (int, torch.SymInt) else (type(number), number.node.expr)
 
 
-class Twins:
+class FakeCopies:
     """A one-to-one map from the template's fake tensors and storages to their counterparts in one replay."""
 
     def __init__(self, snapshots: dict[int, Snapshot]) -> None:
