@@ -113,7 +113,7 @@ class Judge:
             return [], False
         coarsest = numerics.tolerance(watcher.coarsest)
         is_rounded = watcher.coarsest is not torch.float64 and coarsest >= numerics.tolerance(self._coarsest)
-        return [outcome], not (is_rounded or outcome.drew_on_gpu)
+        return [outcome], not (is_rounded or outcome.used_gpu_generator)
 
     @functools.cached_property
     def _coarsest(self) -> torch.dtype:

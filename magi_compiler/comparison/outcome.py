@@ -1,4 +1,4 @@
-"""The outcome of one run: all that it returned, wrote and drew, and its gradients."""
+"""The outcome of one run: its outputs, writes, gradients and random number generators."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
@@ -22,7 +22,7 @@ class Outcome:
     state: dict[str, Any] = field(default_factory=dict)  # arguments, weights, buffers and variables, after the call
     gradients: dict[str, Any] = field(default_factory=dict)
     generators: dict[str, torch.Tensor] = field(default_factory=dict)  # the state of each, after the call
-    drew_on_gpu: bool = False  # where a generator may advance alike for two dtypes, and yet give other numbers
+    used_gpu_generator: bool = False  # where a generator may advance alike for two dtypes, and yet give other numbers
 
 
 def gradients(results: list[torch.Tensor], leaves: dict[str, torch.Tensor]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from magi_compiler._torch import library, library_kernels, python_draws, triton
+from magi_compiler._torch import library, library_kernels, python_random, triton
 from magi_compiler.fingerprint import literals
 from magi_compiler.fingerprint.behaviour import Fingerprint, behaviour, outline
 from magi_compiler.fingerprint.digests import is_versioned_module
@@ -55,8 +55,8 @@ def reference_to(value: Any) -> Reference | None:
         return Reference("made", [list(reference_to(value.factory) or ()), literals.to_source(value.arguments)])
     if (source := literals.try_source(value)) is not None:
         return Reference("literal", source)
-    if (draws := python_draws.recipe_of(value)) is not None and literals.try_source(draws) is not None:
-        return reference_to(Made(python_draws.python_draws, (draws,)))
+    if (recipe := python_random.recipe_of(value)) is not None and literals.try_source(recipe) is not None:
+        return reference_to(Made(python_random.from_recipe, (recipe,)))
     if library.is_op(value):
         # A higher-order op stands under torch.ops only once its module has been imported.
         at_home = f"{type(value).__module__}:{library.op_path(value).rpartition('.')[2]}"

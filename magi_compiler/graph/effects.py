@@ -25,14 +25,14 @@ class Effects:
 
     ops: tuple[Any, ...] = ()  # the ops that it dispatches, in its subgraphs too
     written: frozenset[int | None] = frozenset()  # storage ids
-    draws: tuple[Any, ...] = ()  # its random ops, which advance one of torch's generators
+    random_ops: tuple[Any, ...] = ()  # its random ops, which advance one of torch's generators
     changes_metadata: bool = False  # of an argument, as `x.t_()` and `x.requires_grad_()` do
     is_opaque: bool = False  # it runs a kernel of the user's or another library's, which may do anything
 
     @property
     def is_pure(self) -> bool:
         """Whether the node may be dropped when its result is unused, and moved past other pure nodes."""
-        return not (self.written or self.draws or self.changes_metadata or self.is_opaque)
+        return not (self.written or self.random_ops or self.changes_metadata or self.is_opaque)
 
 
 def effects_of(node: Node) -> Effects:
@@ -63,7 +63,7 @@ def _find(node: Node) -> Effects:
     return Effects(
         ops=(*seen.ops, *(op for each in inner for op in each.ops)),
         written=given & seen.written.union(*(each.written for each in inner)),
-        draws=(*seen.draws, *(op for each in inner for op in each.draws)),
+        random_ops=(*seen.random_ops, *(op for each in inner for op in each.random_ops)),
         changes_metadata=seen.changes_metadata,
         is_opaque=any(map(_is_opaque, seen.ops)) or any(each.is_opaque for each in inner),
     )

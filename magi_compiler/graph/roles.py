@@ -228,7 +228,7 @@ def _is_only_an_effect(node: Node) -> bool:
     effects = effects_of(node)
     is_foreign = any(library.is_op(op) and not library.is_builtin_op(op) for op in effects.ops)
     is_read = any(not nodes.is_scalar(user) or nodes.reads_data(user) for user in node.users)
-    has_effect = bool(effects.draws) or is_foreign or node.meta.get(fx.MUST_RUN, False)
+    has_effect = bool(effects.random_ops) or is_foreign or node.meta.get(fx.MUST_RUN, False)
     return has_effect and not effects.written and not is_read
 
 

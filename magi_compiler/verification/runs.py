@@ -84,8 +84,8 @@ def _observe(subject: Subject, copy: Copy, function: Function) -> Outcome:
         after.update({f"{path}.grad": leaf.grad for path, leaf in leaves.items() if leaf.is_leaf})
         results = [*_tensors(outputs).values(), *_tensors(after).values()]
         of_leaves = gradients([each for each in results if each.grad_fn is not None], leaves)
-    drew = any(not torch.equal(before[name], generators[name]) for name in before)
-    return Outcome(outputs, after, of_leaves, generators, drew and len(generators) > 1)
+    used_generators = any(not torch.equal(before[name], generators[name]) for name in before)
+    return Outcome(outputs, after, of_leaves, generators, used_generators and len(generators) > 1)
 
 
 def _apart(copy: Copy, arguments: dict[str, Any]) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from torch._guards import CompileContext, compile_context
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from magi_compiler._torch import attributes, generated, versions
-from magi_compiler._torch.dynamo import draws, isolation
+from magi_compiler._torch.dynamo import isolation, rng_isolation
 from magi_compiler._torch.dynamo.breaks import break_graph
 from magi_compiler._torch.dynamo.dynamic_dims import SeenSizes
 from magi_compiler._torch.dynamo.repairs import logger_calls, repaired
@@ -67,7 +67,7 @@ def compiling() -> Iterator[None]:
 @contextmanager
 def compile_session() -> Iterator[None]:
     """Set Dynamo up for a trace and its compiles, and restore autocast and the random generators afterwards."""
-    with compiling(), isolation.autocast_restored(), draws.kept_apart():
+    with compiling(), isolation.autocast_restored(), rng_isolation.isolated():
         with config.patch(_SETTINGS), utils.get_metrics_context(), utils.dynamo_timed("magi_compile"):
             with compile_context(CompileContext(convert_frame.get_compile_id({}))):
                 yield

@@ -32,7 +32,7 @@ class Observed:
 
     ops: list[Any] = field(default_factory=list)  # the ops that it dispatched, in order
     written: set[int | None] = field(default_factory=set)  # the ids of the storages that they write to
-    draws: list[Any] = field(default_factory=list)  # the random ones among `ops`
+    random_ops: list[Any] = field(default_factory=list)  # the random ones among `ops`
     changes_metadata: bool = False  # of an argument: its sizes, its storage, or its part in autograd
 
 
@@ -76,7 +76,7 @@ def _run_node(original: Callable[..., Any], tracer: Any, node: Node, args: Any, 
         return bool(ops := node.meta[OBSERVED].ops) and all(map(_is_elementwise, ops))
 
     result = floats.run_with_examples(node.target, args, kwargs, run, is_elementwise)
-    if (seen := node.meta.get(OBSERVED)) is None or seen.draws:
+    if (seen := node.meta.get(OBSERVED)) is None or seen.random_ops:
         return result
     return eager_layouts.corrected(
         node, seen.ops, result, (args, kwargs), lambda *real: original(tracer, node, *real, *rest)
@@ -132,7 +132,7 @@ def note_op(seen: Observed, op: Any, args: Any, kwargs: dict[str, Any]) -> list[
     given = {each.name: each.default_value for each in op._schema.arguments}
     given.update(zip(list(given), args, strict=False), **kwargs)
     if is_seeded and given.get("dropout_p") != 0:  # attention carries the tag whether or not it drops
-        seen.draws.append(op)
+        seen.random_ops.append(op)
     info = torch._C._SchemaInfo(op._schema)  # type: ignore[attr-defined]
     info.add_argument_values({name: value for name, value in given.items() if type(value) is bool})
     written = tensor_leaves([given[name] for name in mutable if info.is_mutable(name)])

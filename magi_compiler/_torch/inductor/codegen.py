@@ -31,7 +31,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from magi_compiler import cpu
 from magi_compiler._torch import generated, library
 from magi_compiler._torch.autograd_metadata import Convention, Ends, calling_convention
-from magi_compiler._torch.dynamo import draws
+from magi_compiler._torch.dynamo import rng_isolation
 from magi_compiler._torch.inductor import (
     buffer_layouts,
     kernel_names,
@@ -339,7 +339,7 @@ def compile_module(
         parallel_depth.for_all_calls(),
         shortcuts.taken(),
         kernel_names.shortened(),
-        draws.from_own_generators(),
+        rng_isolation.from_own_generators(),
         triton_kernels.compiling_users_kernels_here(),
         config.patch({**_NO_CACHES, "fx_graph_cache": serialisable}),
         autograd_config.patch(autograd_settings),

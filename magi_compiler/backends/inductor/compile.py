@@ -397,7 +397,7 @@ def _recipe(piece: Piece, read: set[int], config: CompileConfig) -> rerun.Recipe
         overwritten=sorted(read.intersection(written)),
         exposed=sorted(piece.positions(IS_EXPOSED) - piece.positions(IS_WEIGHT)),
         has_budget=budget.has_budget(config.recompute_config),
-        draws=any(each.draws for each in effects),
+        random_ops=any(each.random_ops for each in effects),
         autocast=rerun.autocast_now(),
         attention=rerun.attention_now(),
     )

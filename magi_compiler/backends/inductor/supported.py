@@ -20,7 +20,7 @@ def is_supported(node: Node) -> bool:
         return False
     if any(op in repairs.ALWAYS_CONTIGUOUS for op in effects.ops):
         return all(shapes.is_plainly_contiguous(each) for each in nodes.tensors_in(value_of(node)))
-    return all(op.overloadpacket in repairs.COMPILED_DRAWS for op in effects.draws)
+    return all(op.overloadpacket in repairs.COMPILED_RANDOM_OPS for op in effects.random_ops)
 
 
 def _is_computed_differently(node: Node) -> bool:

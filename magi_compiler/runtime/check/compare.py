@@ -68,7 +68,9 @@ class _EagerRuns:
         try:
             outcome = self.trial.run(self._function, self.first)
         except Exception as error:
-            is_real = not (self.first.replaced or self.first.draws)  # or a surrogate's values may be the cause
+            is_real = not (
+                self.first.replaced or self.first.generator_states
+            )  # or a surrogate's values may be the cause
             if isinstance(error, Uncheckable) or memory.is_out_of_memory(error) or not is_real:
                 raise
             raise _EagerError from error

@@ -44,8 +44,8 @@ class Surrogates(dispatch_modes.ThreadMode):
         self._allocated: set[int | None] = set()  # the storages that began uninitialised
         self.found_blank: set[tuple[Any, str]] = set()  # the `blank` for later trials
         self.replaced: set[str] = set()  # the users' ops that it has stood in for
-        self.draws: list[Tensor] = []  # the state in which each random op left its generator
-        self.drew_on_gpu = False
+        self.generator_states: list[Tensor] = []  # the state in which each random op left its generator
+        self.used_gpu_generator = False
 
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if library.schema_of(op) is None:  # a higher-order op, which runs its graphs and ops with this mode off
@@ -58,7 +58,7 @@ class Surrogates(dispatch_modes.ThreadMode):
         if _has_effects(op):
             result = self._surrogate(op, args, kwargs)
         elif is_random or "dropout_p" in _parameters(op):
-            result = self._draw(op, dict(zip(_parameters(op), args, strict=False), **kwargs))
+            result = self._run_random(op, dict(zip(_parameters(op), args, strict=False), **kwargs))
         else:
             result = self._compute(op, args, kwargs)
         return tree_map_only(Tensor, _wide, result) if self._is_wide else result
@@ -80,7 +80,7 @@ class Surrogates(dispatch_modes.ThreadMode):
             self._allocated.add(storage_id(result.fill_(self._fill)))
         return result
 
-    def _draw(self, op: Any, given: dict[str, Any]) -> Any:
+    def _run_random(self, op: Any, given: dict[str, Any]) -> Any:
         """Each random op gets a new generator with one fixed seed, so it gives the same numbers when recomputed."""
         if "dropout_p" in _parameters(op):  # fused attention, forward or backward, which takes no generator
             return op(*_in_order(op, {**given, "dropout_p": 0.0}), **_keywords(op, given))
@@ -92,15 +92,15 @@ class Surrogates(dispatch_modes.ThreadMode):
         generator = torch.Generator(given.get("device") or next(operands, "cpu")).manual_seed(0)
         given["generator"] = generator
         result = seeded(*_in_order(seeded, given), **_keywords(seeded, given))
-        self.draws.append(generator.get_state())
-        self.drew_on_gpu |= generator.device.type != "cpu"
+        self.generator_states.append(generator.get_state())
+        self.used_gpu_generator |= generator.device.type != "cpu"
         return result
 
     def _dropout(self, input: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
         """`native_dropout`, by the ops of which eager's dropout on the CPU is made."""
         if train is False:
             return input.clone(), torch.ones_like(input, dtype=torch.bool)
-        mask = self._draw(aten.bernoulli_.float, {"self": torch.empty_like(input), "p": 1 - p})
+        mask = self._run_random(aten.bernoulli_.float, {"self": torch.empty_like(input), "p": 1 - p})
         return input * mask * (0.0 if p == 1 else 1 / (1 - p)), mask.bool()
 
     def _surrogate(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:

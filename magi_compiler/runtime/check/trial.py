@@ -36,13 +36,15 @@ class Trial(NamedTuple):
             leaves = {f"input {at}": each.leaf for at, each in enumerate(operands) if each.leaf is not None}
             with surrogates:
                 results = function(list(args))
-                draws = {f"the generator of random op {at + 1}": each for at, each in enumerate(surrogates.draws)}
+                states = {
+                    f"the generator of random op {at + 1}": each for at, each in enumerate(surrogates.generator_states)
+                }
                 outputs = _by_name(results)
                 changed = [args[at] for at in self.written if operands[at].leaf is not args[at]]
                 roots = [each for each in (*outputs.values(), *changed) if getattr(each, "requires_grad", False)]
                 of_leaves = gradients(roots, leaves) if self.with_gradients else {}
         outputs.update(_layouts(args, results, self.visible))
-        return Outcome(outputs, state, of_leaves, draws, surrogates.drew_on_gpu)
+        return Outcome(outputs, state, of_leaves, states, surrogates.used_gpu_generator)
 
 
 @contextmanager

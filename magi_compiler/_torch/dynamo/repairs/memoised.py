@@ -171,12 +171,12 @@ class _Calls:
 
     def _call(self, original: Any, function: Any, frame: Any, args: Any, kwargs: Any) -> Any:
         output, code = frame.output, getattr(function.wrapper_obj.__wrapped__, "__code__", frame.f_code)
-        graph, pushed, effects, python_draws = output.graph, len(self._pushed), self._effects, len(output.random_calls)
+        graph, pushed, effects, random_calls = output.graph, len(self._pushed), self._effects, len(output.random_calls)
         before = len(graph.nodes)
         result = original(function, frame, args, kwargs)
         added = list(itertools.islice(reversed(graph.nodes), len(graph.nodes) - before))
         seen = [node.meta[watch.OBSERVED] for node in added if watch.OBSERVED in node.meta]
-        if len(output.random_calls) > python_draws or any(each.draws for each in seen):
+        if len(output.random_calls) > random_calls or any(each.random_ops for each in seen):
             break_graph("A cached function that draws random numbers", _REMEDY)
         if versions.is_versioned_file(code.co_filename):
             return result

@@ -35,11 +35,11 @@ from magi_compiler._torch.patches import replaced, updated
 
 aten = torch.ops.aten
 
-_LIKE_DRAWS = (aten.rand_like, aten.randn_like, aten.randint_like)
+_RANDOM_LIKE_OPS = (aten.rand_like, aten.randn_like, aten.randint_like)
 # The random ops for which compiled code is known to give eager's numbers. Others run between pieces: made functional or
 # decomposed, they fill memory in another order or by another method.
-COMPILED_DRAWS = {
-    *(aten.native_dropout, aten.rand, aten.randn, aten.randint, *_LIKE_DRAWS),
+COMPILED_RANDOM_OPS = {
+    *(aten.native_dropout, aten.rand, aten.randn, aten.randint, *_RANDOM_LIKE_OPS),
     *(aten._scaled_dot_product_flash_attention, aten._scaled_dot_product_efficient_attention),
     aten._scaled_dot_product_cudnn_attention,
 }
@@ -70,12 +70,12 @@ def _repairs(opaque_ops: Collection[Any], writes: bool, rounds: bool) -> Iterato
     yield autograd_config.patch(backward_pass_autocast="off")
     yield replaced(compile_utils, "rand_ops", _NeverMerged(compile_utils.rand_ops))
     yield buffer_reuse.restrained()
-    yield _draws_in_eagers_layout()
+    yield _random_ops_in_eagers_layout()
     yield long_sums.at_any_length()
     yield _convolution_backward_at_any_size()
     for kind in (arithmetic, loops, patterns, pooling, resizing, rounding, special_values, value_checks):
         yield from kind.repairs()
-    yield from map(_treated_as_a_draw, opaque_ops)
+    yield from map(_treated_as_random, opaque_ops)
     if writes:
         yield _copies_kept()
     if rounds:
@@ -98,7 +98,7 @@ def _may_differ_between_calls(op: Any) -> bool:
 
 
 @contextmanager
-def _treated_as_a_draw(op: Any) -> Iterator[None]:
+def _treated_as_random(op: Any) -> Iterator[None]:
     """Tag a user's op as random, since its kernel may be, so that its calls keep their order and none is dropped."""
     vars(op).setdefault("_nondeterministic_seeded", False)  # an op with no tags at all lacks it
     with (
@@ -108,12 +108,12 @@ def _treated_as_a_draw(op: Any) -> Iterator[None]:
         yield
 
 
-def _draws_in_eagers_layout() -> Any:
+def _random_ops_in_eagers_layout() -> Any:
     """Keep eager's strides for dropout and `*_like` random ops, which fill their result in the operand's memory order.
 
     Inductor may otherwise make the operand channels-last.
     """
-    ops = [getattr(packet, name) for packet in (aten.native_dropout, *_LIKE_DRAWS) for name in packet.overloads()]
+    ops = [getattr(packet, name) for packet in (aten.native_dropout, *_RANDOM_LIKE_OPS) for name in packet.overloads()]
     return updated(lowering._maybe_layout_constraints, dict.fromkeys(ops, lowering.constrain_to_fx_strides))
 
 

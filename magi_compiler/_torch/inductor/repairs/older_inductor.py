@@ -21,29 +21,29 @@ def repairs(rounds: bool) -> list[AbstractContextManager[None]]:
     """The repairs that this release needs. `rounds` is whether the piece casts to a narrower type and back."""
     if versions.release() >= (2, 13):
         return []
-    found = [wrapped(post_grad, "reorder_for_locality", _unless_it_draws)]
-    found += [wrapped(GraphLowering, "_update_scheduler", _with_draws_in_order)]
+    found = [wrapped(post_grad, "reorder_for_locality", _unless_it_has_random_ops)]
+    found += [wrapped(GraphLowering, "_update_scheduler", _with_random_ops_in_order)]
     if rounds:
         found += [wrapped(GraphPatternEntry, "apply", _sparing_casts)]
         found += [updated(lowering.lowerings, {_CAST: _narrowing_in_aten(lowering.lowerings[_CAST])})]
     return found
 
 
-def _is_draw(op: Any) -> bool:
+def _is_random(op: Any) -> bool:
     """Whether the op is tagged as random, as a user's is while compiling. One that mutates is a wrapper's argument."""
     return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
 
 
-def _unless_it_draws(reorder: Callable[..., None], graph: torch.fx.Graph) -> None:
+def _unless_it_has_random_ops(reorder: Callable[..., None], graph: torch.fx.Graph) -> None:
     """Skip `reorder_for_locality` if there are several random ops. Two that swap places get each other's numbers."""
-    if sum(any(map(_is_draw, (node.target, *node.args[:1]))) for node in graph.nodes) < 2:
+    if sum(any(map(_is_random, (node.target, *node.args[:1]))) for node in graph.nodes) < 2:
         reorder(graph)
 
 
-def _with_draws_in_order(schedule: Callable[..., None], graph: Any) -> None:
+def _with_random_ops_in_order(schedule: Callable[..., None], graph: Any) -> None:
     """Make each random op depend on the one before, since the scheduler keeps only the order of dependencies."""
-    draws = [each for each in graph.operations if _is_draw(getattr(each, "op_overload", None))]
-    for earlier, later in itertools.pairwise(draws):
+    random_ops = [each for each in graph.operations if _is_random(getattr(each, "op_overload", None))]
+    for earlier, later in itertools.pairwise(random_ops):
         graph.additional_buffer_deps[later.get_operation_name()].add(earlier.get_name())
     schedule(graph)
 

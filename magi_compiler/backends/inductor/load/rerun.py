@@ -38,7 +38,7 @@ class Recipe(NamedTuple):
     overwritten: list[int]  # the written inputs on whose earlier values the outputs depend
     exposed: list[int]  # the inputs that perhaps only the caller holds, and that backward does not need
     has_budget: bool
-    draws: bool  # whether it has random ops
+    random_ops: bool  # whether it has random ops
     autocast: dict[str, str]  # the dtype for each kind of device where it is on
     attention: list[str]  # the kernels that are allowed
 
@@ -65,7 +65,7 @@ class Rerun:
         self._recipe, self._inputs = recipe, list(inputs)
         self._watched = [at for at in tensor_inputs if at not in recipe.written] if recipe.written else tensor_inputs
         self._versions = generated.versions([inputs[position] for position in self._watched])
-        self._generators = _generator_states(inputs) if recipe.draws else {}
+        self._generators = _generator_states(inputs) if recipe.random_ops else {}
         for position in recipe.overwritten:
             self._inputs[position] = inputs[position].clone() if inputs[position].nbytes <= _SMALL_BYTES else _GONE
 

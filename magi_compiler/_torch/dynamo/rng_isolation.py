@@ -28,24 +28,24 @@ from magi_compiler.errors import NeedsEagerCall
 
 _OUR_THREADS = "magi-"  # the prefix of their names; they use no random numbers
 # The modules that make random operands, on which Inductor times its candidates.
-_DRAWING_MODULES = {
+_MODULES_WITH_RANDOM_OPERANDS = {
     "torch._inductor.fx_passes.pad_mm": "torch.randn",
     "torch._inductor.select_algorithm": "torch.randn",
     "torch._inductor.quantized_lowerings": "torch.randint",
     "torch._inductor.kernel.custom_op": "torch.randn",
     "torch._dynamo.testing": "torch.randn",
 }
-for _module, _call in _DRAWING_MODULES.items():
+for _module, _call in _MODULES_WITH_RANDOM_OPERANDS.items():
     word_in(_module, _call)
 
 
 @contextmanager
-def kept_apart() -> Iterator[None]:
+def isolated() -> Iterator[None]:
     own = threading.current_thread()
     is_alone = all(thread is own or thread.name.startswith(_OUR_THREADS) for thread in threading.enumerate())
     with ExitStack() as stack:
         stack.enter_context(_examples_from_a_copy())
-        stack.enter_context(_keeping_lazy_weights_draws(is_rewound=is_alone))
+        stack.enter_context(_keeping_rng_use_of_lazy_modules(is_rewound=is_alone))
         if hasattr(autograd_cache, "random"):  # it picks a random key for a graph that it cannot hash
             stack.enter_context(replaced(autograd_cache, "random", random.Random()))
         if is_alone:  # then the random numbers that a user's pass or backend takes can be given back too
@@ -99,13 +99,13 @@ def from_own_generators() -> Iterator[None]:
     """Give the operands that Inductor makes up during the block their own generators."""
     stand_in = _TorchWithOwnGenerators()
     with ExitStack() as stack:
-        for name in _DRAWING_MODULES:
+        for name in _MODULES_WITH_RANDOM_OPERANDS:
             stack.enter_context(replaced(importlib.import_module(name), "torch", stand_in))
         yield
 
 
 @contextmanager
-def _keeping_lazy_weights_draws(is_rewound: bool) -> Iterator[None]:
+def _keeping_rng_use_of_lazy_modules(is_rewound: bool) -> Iterator[None]:
     """Keep the generators advanced by a lazy module's initialisation, which runs for real in the trace, as in eager.
 
     Raises `NeedsEagerCall` where the weights would not be eager's.
@@ -138,8 +138,8 @@ def _can_initialise_early(module: torch.nn.Module, tracers: list[Any]) -> bool:
     """Whether the module needs only its input's shape, as torch's own do, and no op before it may be random."""
     home = getattr(module.initialize_parameters, "__module__", "")
     observed = [node.meta.get(watch.OBSERVED) for tracer in tracers for node in tracer.graph.nodes]
-    may_draw = any(seen.draws or any(map(_is_opaque, seen.ops)) for seen in observed if seen)
-    return home.startswith("torch.nn.") and not may_draw
+    may_be_random = any(seen.random_ops or any(map(_is_opaque, seen.ops)) for seen in observed if seen)
+    return home.startswith("torch.nn.") and not may_be_random
 
 
 def _is_opaque(op: Any) -> bool:
@@ -153,13 +153,13 @@ def _examples_from_a_copy() -> Iterator[None]:
 
     Dynamo records the call to be made again at run time, so the real generator must not advance.
     """
-    original, copied = user_defined.call_random_fn, random.Random()
-    copied.setstate(random.getstate())
+    original, generator = user_defined.call_random_fn, random.Random()
+    generator.setstate(random.getstate())
 
     def call_random_fn(tx: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         is_global = isinstance(getattr(function, "__self__", None), random.Random)
-        draw = getattr(copied, function.__name__) if is_global else function
-        result = original(tx, lambda *args, **kwargs: _in_full_precision(draw(*args, **kwargs)), args, kwargs)
+        redirected = getattr(generator, function.__name__) if is_global else function
+        result = original(tx, lambda *args, **kwargs: _in_full_precision(redirected(*args, **kwargs)), args, kwargs)
         tx.output.random_calls[-1] = (function, *tx.output.random_calls[-1][1:])
         return result
 

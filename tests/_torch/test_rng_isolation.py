@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from magi_compiler import explain, magi_compile
-from magi_compiler._torch.dynamo import draws
+from magi_compiler._torch.dynamo import rng_isolation
 
 
 @contextmanager
@@ -65,6 +65,6 @@ def test_the_operands_that_inductor_makes_up_take_no_numbers():
     from torch._dynamo.testing import rand_strided
 
     before = torch.get_rng_state()
-    with draws.from_own_generators():
+    with rng_isolation.from_own_generators():
         first, second = (rand_strided((4,), (1,)) for _ in range(2))
     assert torch.equal(before, torch.get_rng_state()) and not torch.equal(first, second)

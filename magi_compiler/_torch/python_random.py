@@ -1,7 +1,7 @@
 """Serialisable descriptions of the calls of Python's `random` in traced code.
 
 Dynamo's bytecode makes them all before the graph runs, through a closure that has no name. So stored code holds a
-recipe, from which `python_draws` builds an equivalent function.
+recipe, from which `from_recipe` builds an equivalent function.
 """
 
 import inspect
@@ -27,6 +27,6 @@ def recipe_of(value: Any) -> Recipe | None:
     return tuple((function.__name__, tuple(args), dict(kwargs)) for function, args, kwargs in calls)
 
 
-def python_draws(recipe: Recipe) -> Callable[[], list[Any]]:
+def from_recipe(recipe: Recipe) -> Callable[[], list[Any]]:
     calls = [(getattr(random, name), args, kwargs) for name, args, kwargs in recipe]
     return lambda: [function(*args, **kwargs) for function, args, kwargs in calls]
