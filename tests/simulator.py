@@ -142,7 +142,7 @@ class Simulator:
     def _by_address(self, tensor):
         """A graph keeps no loan open. Other memory is held, so that a stale address gives stale values and no crash."""
         storage = tensor.untyped_storage()
-        if not hasattr(storage, "lender"):
+        if not hasattr(storage, "memory_owner"):
             return tensor.data
         return Layout.of(tensor).over(memory.borrowed(storage.data_ptr(), tensor.device, storage.nbytes(), None))
 
@@ -162,7 +162,7 @@ class Simulator:
         finally:
             for storage, saved in zip(storages, before, strict=True):
                 storage.copy_(saved)
-        tensors, spared = [each for each in outputs if isinstance(each, torch.Tensor)], pool.on_loan()
+        tensors, spared = [each for each in outputs if isinstance(each, torch.Tensor)], pool.outputs_in_use()
         self.captured += [(pool, tensor) for tensor in tensors]
 
         def poison_the_pool():

@@ -58,10 +58,10 @@ def address_of(value: Any) -> int:
     return int(value.untyped_storage().data_ptr()) if has_memory(value) else 0
 
 
-def borrowed(address: int, device: torch.device, size: int, lender: Any) -> torch.UntypedStorage:
-    """A storage that does not own its memory, and keeps `lender` alive."""
+def borrowed(address: int, device: torch.device, size: int, memory_owner: Any) -> torch.UntypedStorage:
+    """A storage that does not own its memory, and keeps `memory_owner` alive."""
     storage: Any = torch._C._construct_storage_from_data_pointer(address, device, size)
-    storage.lender = lender
+    storage.memory_owner = memory_owner
     return storage  # type: ignore[no-any-return]
 
 

@@ -15,7 +15,7 @@ from magi_compiler._torch.dispatch_modes import no_dispatch_modes
 
 _ROUNDS, _MOST_ROUNDS = 4, 16  # on a quiet machine, and on a busy one
 _STEADY = 1.1  # a candidate's timings count as noisy if its second best is more than this times its best
-_OUT_OF_THE_RACE = 1.5  # a candidate that is slower than the fastest by more than this factor is dropped
+_DROP_FACTOR = 1.5  # a candidate that is slower than the fastest by more than this factor is dropped
 _ENOUGH_SECONDS = 0.25  # of timing each candidate, after which no further round starts
 # Added to the time of a kernel that is not native. In a model, unlike in a benchmark, its piece must go back to Python
 # and take the GIL, and its result is newly allocated.
@@ -62,18 +62,18 @@ class Tuner:
         question = f"{problem}, {torch.get_num_threads()} threads: {' or '.join(candidates)}"
         return self._answer(question, candidates, lambda: fastest(agreeing(candidates))) or next(iter(candidates))
 
-    def choose_on_gpu(self, problem: str, names: Sequence[str], race: Callable[[], str | None]) -> str | None:
-        """Like `choose`, but the caller's `race` does the timing. If it returns None, so does this, storing nothing."""
+    def choose_on_gpu(self, problem: str, names: Sequence[str], find_fastest: Callable[[], str | None]) -> str | None:
+        """Like `choose`, but `find_fastest` does the timing. If it returns None, so does this, storing nothing."""
         if len(names) == 1 or torch.are_deterministic_algorithms_enabled():
             return names[0]
-        return self._answer(f"{ON_GPU}{problem}: {' or '.join(names)}", names, race)
+        return self._answer(f"{ON_GPU}{problem}: {' or '.join(names)}", names, find_fastest)
 
-    def _answer(self, question: str, names: Collection[str], race: Callable[[], str | None]) -> str | None:
+    def _answer(self, question: str, names: Collection[str], find_fastest: Callable[[], str | None]) -> str | None:
         if question not in self.choices:
             choice = self.read(question)
             if not (isinstance(choice, str) and choice in names):
                 with no_dispatch_modes():  # the mode that checks a piece against eager would skew the timings
-                    choice = race()
+                    choice = find_fastest()
                 if choice is None:
                     return None
                 self.write(question, choice)
@@ -139,7 +139,7 @@ def fastest(candidates: Mapping[str, Callable[[], Any]]) -> str:
             bisect.insort(seconds, trials[name].seconds())
         least = min(seconds[0] for seconds in times.values())
         is_judged = {name: _is_steady(seconds) or least > _ENOUGH_SECONDS for name, seconds in times.items()}
-        times = {name: t for name, t in times.items() if t[0] <= _OUT_OF_THE_RACE * least or not is_judged[name]}
+        times = {name: t for name, t in times.items() if t[0] <= _DROP_FACTOR * least or not is_judged[name]}
         is_decided = finished >= _ROUNDS and all(is_judged[name] for name, t in times.items() if t[0] > least)
         if len(times) == 1 or is_decided or (finished > 1 and finished * least > _ENOUGH_SECONDS):
             break

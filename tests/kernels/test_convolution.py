@@ -227,7 +227,7 @@ def test_operands_that_our_kernel_declines_go_to_aten():
         close(site.run(*operands), formula(PLAIN, *operands))
 
 
-def test_the_race_is_run_on_a_part_of_a_large_input_and_allocates_once():
+def test_autotuning_is_run_on_a_part_of_a_large_input_and_allocates_once():
     tuner = Picks("direct")
     site = FusedConvolutionSite(PLAIN.to_text(), kernel_libraries(FusedConvolution), tuner)
     site.function_for(torch.empty(1).expand(4, 256, 256, 128), torch.randn(128, 128, 3, 3), *NO_EPILOGUE)

@@ -11,7 +11,7 @@ from magi_compiler.kernels.sites.matmul import MatmulSite
 
 @pytest.fixture
 def calls(monkeypatch):
-    """Registers a kernel named "new" that wins every race it finishes, and lists the (n, k) of each of its calls."""
+    """Registers a kernel named "new" that always wins autotuning, and lists the (n, k) of each of its calls."""
     made = []
 
     class New(registry.GemmKernel):
@@ -40,7 +40,7 @@ def test_a_new_kernel_is_offered_in_inference_and_in_training(kind, calls, induc
     model, eager = compiled_and_eager(layers, config_patch=settings(frozen_weights=kind == "frozen linear"))
     x = torch.randn(64, 32)
     for _ in range(2):
-        calls.clear()  # so that only the calls after the races remain
+        calls.clear()  # so that only the calls after autotuning remain
         if kind == "product":
             close(gradients(model, x), gradients(eager, x), atol=1e-4)
         else:

@@ -46,7 +46,7 @@ class Mixer(nn.Module):
 
 
 @pytest.fixture
-def races(monkeypatch):
+def tunings(monkeypatch):
     """The candidates of each measurement that is made."""
     held, real = [], autotune.fastest
     monkeypatch.setattr(autotune, "fastest", lambda candidates: held.append(list(candidates)) or real(candidates))
@@ -70,13 +70,13 @@ def test_whichever_kernel_wins_is_right(frozen, inductor, monkeypatch, cache):
             path.unlink()
 
 
-def test_kernels_are_measured_once_for_each_class_and_machine(inductor, races):
+def test_kernels_are_measured_once_for_each_class_and_machine(inductor, tunings):
     run(*compiled_and_eager(Mixer()), batches=(3, 4))
-    assert ["ATen", "oneDNN", "in-place"] in races and ["ATen", "oneDNN"] in races
-    races.clear()
-    assert run(*compiled_and_eager(Mixer(), model_tag="another"), batches=(4, 3)).piece_compiles == 0 and not races
+    assert ["ATen", "oneDNN", "in-place"] in tunings and ["ATen", "oneDNN"] in tunings
+    tunings.clear()
+    assert run(*compiled_and_eager(Mixer(), model_tag="another"), batches=(4, 3)).piece_compiles == 0 and not tunings
     run(*compiled_and_eager(Mixer()), batches=(64,))
-    assert races
+    assert tunings
 
 
 @pytest.fixture
@@ -97,7 +97,7 @@ def test_a_candidate_that_is_disturbed_gets_more_turns(taking):
     assert autotune.fastest(trials) == "disturbed"
 
 
-def test_a_long_race_ends_early(taking):
+def test_long_autotuning_ends_early(taking):
     assert autotune.fastest({"far behind": taking(900), "close": taking(510, 500), "best": taking(520, 490)}) == "best"
 
 
@@ -106,7 +106,7 @@ def test_preparing_is_not_timed_and_a_native_kernel_wins_a_tie(taking):
     assert autotune.fastest({"library": taking(*[1] * 4), "native": native}) == "native"
 
 
-def test_a_race_has_the_real_rows_and_a_cold_weight_in_each_class(monkeypatch):
+def test_autotuning_has_the_real_rows_and_a_cold_weight_in_each_class(monkeypatch):
     library, rows, evicted = kernel_libraries(Gemm)["in_place.cpp"], set(), []
     run_kernel, weight = library.run, torch.randn(6, 8)
     monkeypatch.setattr(library, "run", lambda *given: rows.add(len(given[3])) or run_kernel(*given))
@@ -117,13 +117,13 @@ def test_a_race_has_the_real_rows_and_a_cold_weight_in_each_class(monkeypatch):
     assert rows == {2, 700, 3000, 4096} and set(evicted) == {(weight.data_ptr(), weight.nbytes)}
 
 
-def test_nothing_is_timed_under_deterministic_algorithms(inductor, races):
+def test_nothing_is_timed_under_deterministic_algorithms(inductor, tunings):
     torch.use_deterministic_algorithms(True)
     try:
         run(*compiled_and_eager(Mixer()))
     finally:
         torch.use_deterministic_algorithms(False)
-    assert not races
+    assert not tunings
 
 
 def test_by_default_no_weight_is_copied(inductor):

@@ -25,7 +25,7 @@ class Layers(nn.Module):
 
 @pytest.fixture
 def sites(inductor, monkeypatch):
-    """Lists the call sites of each piece in words, such as "linear silu gate". Our kernel wins every race."""
+    """Lists the call sites of each piece in words, such as "linear silu gate". Our kernel always wins autotuning."""
     found, real = [], inductor_compile._run_passes
 
     def run_passes(graph, config):

@@ -192,7 +192,7 @@ def capture(
     # Dynamo keeps sizes seen before under the code's name, and writes into the code's globals.
     code = entry.__code__.replace(co_name=f"magi_entry_{next(_serial)}")
     entry = types.FunctionType(code, {"__builtins__": builtins})
-    with seen.lent_to(code), repaired(make_scope), _gathered_weights(code, can_gather) as weights:
+    with seen.installed_for(code), repaired(make_scope), _gathered_weights(code, can_gather) as weights:
         # Torch 2.11 enters this itself, and entering it twice would empty the caller's stack of modes.
         modes = torch_function_mode_stack_state_mgr if versions.release() > (2, 11) else nullcontext()
         with modes, logger_calls.traced_through(), _without_advice():

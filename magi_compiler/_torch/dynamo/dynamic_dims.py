@@ -29,7 +29,7 @@ class SeenSizes:
                     self._by_source[name] |= sizes
 
     @contextmanager
-    def lent_to(self, code: types.CodeType) -> Iterator[None]:
+    def installed_for(self, code: types.CodeType) -> Iterator[None]:
         """Make this history Dynamo's `automatic_dynamic` state for the code during the block. The trace adds to it."""
         code_id = pgo.CodeId.make(code)
         pgo.get_code_state()[code_id].automatic_dynamic = self._by_source  # type: ignore[assignment]

@@ -94,7 +94,7 @@ class Recorder:
         return self._doing(number, function, args)
 
     def _call(self, run: Callable[..., Sequence[Any]], inputs: Sequence[Any]) -> Sequence[Any]:
-        if self._pool.on_loan():
+        if self._pool.outputs_in_use():
             self._note("A call ran without CUDA graphs, because an op had kept a tensor from an earlier replay")
             return run(*inputs)
         if self._sized is None:
@@ -161,9 +161,9 @@ class Recorder:
                 _fill(buffer, inputs[at])
             self._chain, self._doing = chain, doing
             self._inputs = {id(each): at for at, each in enumerate(inputs)} if doing == self._capture_step else {}
-            return self._pool.taken_out(run(*inputs))
+            return self._pool.with_owned_copies(run(*inputs))
         finally:
-            self._pool.on_loan()  # called to release the capture's own outputs
+            self._pool.outputs_in_use()  # called to release the capture's own outputs
             self._pool.last_use = self._device.record("compute")
 
     def _warm_up_step(self, number: int, function: PieceFunction, args: list[Any]) -> Sequence[Any]:
@@ -179,7 +179,7 @@ class Recorder:
         return outputs
 
     def _capture_step(self, number: int, function: PieceFunction, args: list[Any]) -> Sequence[Any]:
-        chain, spared, seen = self._chain, self._pool.on_loan(), list(args)
+        chain, spared, seen = self._chain, self._pool.outputs_in_use(), list(args)
         fixed = spared | {each().data_ptr() for each in chain.storages}  # type: ignore[union-attr]
         addresses, sizes, buffers = {}, {}, {}
         for at, each in enumerate(args):
@@ -210,7 +210,7 @@ class Recorder:
         capture = self._chain.captures.get(number)
         if (
             capture is None
-            or not self._pool.on_loan() <= capture.spared
+            or not self._pool.outputs_in_use() <= capture.spared
             or [args[at].data_ptr() for at in capture.addresses] != list(capture.addresses.values())
             or [_size_of(args[at]) for at in capture.sizes] != list(capture.sizes.values())
         ):
@@ -229,7 +229,7 @@ class Recorder:
                 generated.increment_version([args[at]])
         self.replays += 1
         args.clear()
-        return self._pool.lend(capture.outputs, owners)
+        return self._pool.borrow(capture.outputs, owners)
 
     def _buffer(self, place: Any, like: Tensor) -> Tensor:
         """A static input buffer laid out like `like`. All captures share them, since only one call runs at a time."""

@@ -53,7 +53,7 @@ class Outputs:
         return values
 
 
-class _Loan(NamedTuple):
+class _BorrowedOutput(NamedTuple):
     storage: "weakref.ref[torch.UntypedStorage]"
     owner: Any  # the owning tensor, held during the capturing call so that the next capture avoids this memory
 
@@ -81,25 +81,27 @@ class Pool:
     buffers: dict[Any, Tensor] = field(default_factory=dict)  # through which inputs reach a replay
     last_use: Any = None  # an event
     arena: Arena | None = None  # where the next capture goes
-    _loans: dict[int, _Loan] = field(default_factory=dict)  # by address
+    _borrowed: dict[int, _BorrowedOutput] = field(default_factory=dict)  # by address
 
-    def lend(self, outputs: Outputs, owner: Any = None) -> list[Any]:
-        storages = {at: memory.borrowed(at, *block, lender=self) for at, block in outputs.blocks.items()}
+    def borrow(self, outputs: Outputs, owner: Any = None) -> list[Any]:
+        storages = {at: memory.borrowed(at, *block, memory_owner=self) for at, block in outputs.blocks.items()}
         owners = {each.untyped_storage().data_ptr(): each for each in owner or () if isinstance(each, Tensor)}
-        self._loans.update({at: _Loan(weakref.ref(each), owners.get(at)) for at, each in storages.items() if at})
+        self._borrowed.update(
+            {at: _BorrowedOutput(weakref.ref(each), owners.get(at)) for at, each in storages.items() if at}
+        )
         return outputs.over(storages)
 
-    def on_loan(self) -> set[int]:
+    def outputs_in_use(self) -> set[int]:
         """The addresses of the outputs that some tensor still refers to."""
-        self._loans = {at: loan for at, loan in self._loans.items() if loan.storage() is not None}
-        return set(self._loans)
+        self._borrowed = {at: output for at, output in self._borrowed.items() if output.storage() is not None}
+        return set(self._borrowed)
 
-    def taken_out(self, values: Sequence[Any]) -> tuple[Any, ...]:
+    def with_owned_copies(self, values: Sequence[Any]) -> tuple[Any, ...]:
         """Return the values with each borrowed output replaced by a copy that owns its memory."""
-        lent = [each for each in values if memory.address_of(each) in self._loans]
-        if not lent:
+        borrowed = [each for each in values if memory.address_of(each) in self._borrowed]
+        if not borrowed:
             return tuple(values)
-        storages = {at: each.untyped_storage() for each in lent if (at := memory.address_of(each))}
-        copies = Outputs(lent).over({at: storage.clone() for at, storage in storages.items()})
-        by_id = dict(zip(map(id, lent), copies, strict=True))
+        storages = {at: each.untyped_storage() for each in borrowed if (at := memory.address_of(each))}
+        copies = Outputs(borrowed).over({at: storage.clone() for at, storage in storages.items()})
+        by_id = dict(zip(map(id, borrowed), copies, strict=True))
         return tuple(by_id.get(id(each), each) for each in values)

@@ -349,8 +349,8 @@ def test_a_view_that_reads_beyond_its_input(gpu, mode):
 def test_the_simulator_catches_an_output_that_is_not_copied(monkeypatch, mode):
     simulator = Simulator()
     monkeypatch.setattr(devices, "find", lambda name: simulator)
-    monkeypatch.setattr(Pool, "taken_out", lambda pool, values: values)
-    monkeypatch.setattr(Pool, "on_loan", lambda pool: set())
+    monkeypatch.setattr(Pool, "with_owned_copies", lambda pool, values: values)
+    monkeypatch.setattr(Pool, "outputs_in_use", lambda pool: set())
     function = magi_compile(lambda x: x + 1, **graphed(mode))
     outputs = [function(torch.full((2,), float(number))) for number in range(3)]
     assert outputs[1][0] != 2

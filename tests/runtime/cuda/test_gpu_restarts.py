@@ -35,8 +35,8 @@ def test_inference_and_training_restart_with_no_compiler_and_no_tuning(project):
         """
         from magi_compiler.backends.inductor.load.triton_site import TritonSite
 
-        races, race = [], TritonSite._fastest
-        TritonSite._fastest = lambda *args: races.append(1) or race(*args)
+        tunings, fastest = [], TritonSite._fastest
+        TritonSite._fastest = lambda *args: tunings.append(1) or fastest(*args)
         layers = [nn.Sequential(nn.Linear(64, 64), nn.GELU()) for _ in range(3)]
         model, x = nn.Sequential(*layers).cuda(), torch.randn(32, 64, device="cuda")
 
@@ -49,13 +49,13 @@ def test_inference_and_training_restart_with_no_compiler_and_no_tuning(project):
         magi_compile(model)
         torch.testing.assert_close(results(), expected, rtol=1e-3, atol=1e-3)
         heavy = [name for name in ("torch._dynamo", "torch._inductor.compile_fx") if name in sys.modules]
-        emit(model, races=len(races), heavy=heavy)
+        emit(model, tunings=len(tunings), heavy=heavy)
         """,
     )
     cold = project.run(MAGI_COMPILE_BACKEND="inductor")
     warm = project.run(MAGI_COMPILE_BACKEND="inductor", SEED=1, PATH="", CC="none", CXX="none")
-    assert cold["races"] > 0 and cold["notes"] == []
-    assert is_hit(warm) and (warm["races"], warm["heavy"], warm["stderr"]) == (0, [], "")
+    assert cold["tunings"] > 0 and cold["notes"] == []
+    assert is_hit(warm) and (warm["tunings"], warm["heavy"], warm["stderr"]) == (0, [], "")
 
 
 def test_a_kernel_that_fuses_many_ops_restarts_lightly(project):

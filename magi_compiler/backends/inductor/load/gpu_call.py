@@ -51,7 +51,9 @@ def _view_keeper() -> Callable[..., torch.Tensor]:
             return view
         view = generated.reinterpret_tensor(base, sizes, strides, offset)
         if len(kept) < _MOST_VIEWS:
-            storage = memory.borrowed(view.data_ptr(), view.device, tensors.span(view) * view.itemsize, lender=None)
+            storage = memory.borrowed(
+                view.data_ptr(), view.device, tensors.span(view) * view.itemsize, memory_owner=None
+            )
             kept[key] = Layout.of(view, offset=0).over(storage)
         return view  # type: ignore[no-any-return]
 
