@@ -59,18 +59,18 @@ def chosen_compilers() -> Any:
     return settings and settings.cpp.cxx
 
 
-def plain_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+def plain_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The tensor itself, or else all those inside a wrapper such as torchao's quantised weights."""
     if type(tensor) is torch.nn.Parameter or not is_wrapper_subclass(tensor):
         return [tensor]
     inner = (getattr(tensor, name) for name in flatten_subclass(tensor)[0])
-    return [part for each in inner for part in (plain_parts(each) if isinstance(each, torch.Tensor) else [each])]
+    return [part for each in inner for part in (plain_tensors(each) if isinstance(each, torch.Tensor) else [each])]
 
 
-def with_parts(tensor: Any, parts: Iterator[torch.Tensor]) -> torch.Tensor:
-    """Rebuild a tensor or wrapper subclass with `parts` in place of its `plain_parts`."""
+def with_plain_tensors(tensor: Any, parts: Iterator[torch.Tensor]) -> torch.Tensor:
+    """Rebuild a tensor or wrapper subclass with `parts` in place of its `plain_tensors`."""
     if type(tensor) is torch.nn.Parameter or not is_wrapper_subclass(tensor):
         return next(parts)
     names, metadata = flatten_subclass(tensor)
-    inner = {name: with_parts(getattr(tensor, name), parts) for name in names}
+    inner = {name: with_plain_tensors(getattr(tensor, name), parts) for name in names}
     return unflatten_subclass(type(tensor), inner, metadata, tensor.shape, tensor.stride())  # type: ignore[no-any-return]

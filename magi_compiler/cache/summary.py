@@ -34,7 +34,7 @@ def mode_of(glue: Glue, guards: Guards) -> str:
     autocast = [
         f"autocast to {value}" for name, value in state.items() if name.startswith("autocast on") and value != "off"
     ]
-    return ", ".join([glue.device, gradients, *autocast, *["weights offloaded"] * bool(glue.turns)])
+    return ", ".join([glue.device, gradients, *autocast, *["weights offloaded"] * bool(glue.fetches)])
 
 
 def _of_arguments(guards: Guards) -> list[GuardStep]:

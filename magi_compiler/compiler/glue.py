@@ -20,20 +20,20 @@ from magi_compiler.runtime.script import Script
 
 class GlueScript(NamedTuple):
     script: Script
-    turns: list[list[int]]  # under offload, the weights that each fetch brings
+    fetches: list[list[int]]  # under offload, the weights that each fetch brings
     dependencies: set[str]  # the custom ops and functions that it calls
     obstacles: list[str]  # why it cannot be stored, if so
 
 
 def write(split: Split, streamed: Collection[int] = ()) -> GlueScript:
     """Write the glue's script and find its dependencies. `streamed` has the positions of the offloaded inputs."""
-    draft, turns = write_glue(split, streamed)
+    draft, fetches = write_glue(split, streamed)
     # No piece sees a tensor that was taken apart, but the graph holds what its class does.
     inner = (node for node in split.graph.order if node.meta.get(IS_INNER_TENSOR))
     classes = {type(value_of(node.all_input_nodes[0])) for node in inner}
     used = {name for name in map(dependency_of, [*callees_in(draft.objects), *classes]) if name is not None}
     unnamed = unnamed_objects(draft.script.live)
-    return GlueScript(draft.script, turns, used, unnamed + hidden_ops(used, with_backward=False))
+    return GlueScript(draft.script, fetches, used, unnamed + hidden_ops(used, with_backward=False))
 
 
 def assemble(
@@ -45,12 +45,12 @@ def assemble(
     calls = [
         PieceCall(
             piece=distinct.index(name),
-            where=part.where,
+            where=unit.where,
             capture=facts,
-            owners=None if pieces.artifacts[name].backend == "eager" else part.owners,
-            visible=[at for at, node in enumerate(part.outputs) if node not in split.feeds_a_piece],
+            owners=None if pieces.artifacts[name].backend == "eager" else unit.owners,
+            visible=[at for at, node in enumerate(unit.outputs) if node not in split.feeds_a_piece],
         )
-        for name, part, facts in zip(pieces.calls, split.piece_calls, of_pieces, strict=True)
+        for name, unit, facts in zip(pieces.calls, split.piece_calls, of_pieces, strict=True)
     ]
     notes = [
         *split.plan.notes,
@@ -59,5 +59,5 @@ def assemble(
     ]
     kept = saved.kept_rows(split, [pieces.artifacts[name] for name in pieces.calls])
     return Glue(
-        script.script, distinct, calls, whole, device, script.turns, notes, Outline(reason, outline.rows(split), kept)
+        script.script, distinct, calls, whole, device, script.fetches, notes, Outline(reason, outline.rows(split), kept)
     )

@@ -18,7 +18,7 @@ from magi_compiler.graph import nodes
 from magi_compiler.graph.contexts import manager_of
 from magi_compiler.graph.nodes import value_of
 from magi_compiler.graph.roles import Role
-from magi_compiler.graph.split import FloatTensor, Input, Part, Size, Split
+from magi_compiler.graph.split import FloatTensor, Input, Size, Split, Unit
 from magi_compiler.graph.writer import Draft, Value, Writer
 from magi_compiler.ops import direct
 from magi_compiler.ops.outputs import conform
@@ -28,21 +28,21 @@ from magi_compiler.runtime.script import STREAM, CallFunction, CallPiece, Enter,
 def write_glue(split: Split, streamed: Collection[int] = ()) -> tuple[Draft, list[list[int]]]:
     """Write the glue, and list the offloaded weights that each of its fetches copies to the device.
 
-    `streamed` has the positions of the offloaded inputs. A `turn` is one piece or op, with the fetch before it.
+    `streamed` has the positions of the offloaded inputs. A `unit` is one piece or op, with the fetch before it.
     """
     glue = _GlueWriter(split, streamed)
     glue.begin()
     calls = 0
-    for part in split.parts:
-        with glue.turn(part.inputs, part.outputs):
-            if part.piece is None:
-                glue.run(part.members[0])
+    for unit in split.units:
+        with glue.unit(unit.inputs, unit.outputs):
+            if unit.piece is None:
+                glue.run(unit.members[0])
             else:
-                glue.call_piece(calls, part)
-        calls += part.piece is not None
+                glue.call_piece(calls, unit)
+        calls += unit.piece is not None
     results = split.graph.output.all_input_nodes
-    with glue.turn(results, results):
-        return glue.writer.finish(torch.fx.map_arg(split.graph.output.args[0], glue.value)), glue.turns
+    with glue.unit(results, results):
+        return glue.writer.finish(torch.fx.map_arg(split.graph.output.args[0], glue.value)), glue.fetches
 
 
 class _GlueWriter:
@@ -55,7 +55,7 @@ class _GlueWriter:
         self.streamed = {self.graph.inputs[position]: number for number, position in enumerate(streamed)}
         self.streamed_storages = {self.memory.storage[node] for node in self.streamed}
         self.stream = self.writer.new_value() if streamed else None
-        self.turns: list[list[int]] = []
+        self.fetches: list[list[int]] = []
 
     def begin(self) -> None:
         """Enter the contexts that last for the whole call, and give memory to the inputs that have none."""
@@ -75,13 +75,13 @@ class _GlueWriter:
         self.writer.add(Enter([manager.number]))
 
     @contextmanager
-    def turn(self, inputs: Iterable[Input], outputs: list[Node]) -> Iterator[None]:
+    def unit(self, inputs: Iterable[Input], outputs: list[Node]) -> Iterator[None]:
         """Emit the fetch for one piece or op. Inside the block, its offloaded weights refer to their device copies."""
         weights = list(dict.fromkeys(self._weights_behind(inputs))) if self.streamed else []
         on_host = {node: self.values[node] for node in weights}
         if weights or (self.streamed and outputs and not nodes.is_item_access(outputs[0])):
             fetched = self.writer.call("fetch", self.stream)
-            self.turns.append([self.streamed[node] for node in weights])
+            self.fetches.append([self.streamed[node] for node in weights])
             outliving = {self.memory.storage.get(node) for node in outputs}
             for index, node in enumerate(weights):
                 self.values[node] = self.writer.call(operator.getitem, fetched, index)
@@ -134,11 +134,11 @@ class _GlueWriter:
             return self.writer.call(float_as_tensor, self.value(key.node))
         return self._expression(key.expression) if isinstance(key, Size) else self.value(key)
 
-    def call_piece(self, call: int, part: Part) -> None:
-        operands = self.writer.operands(list(map(self._input, part.inputs)))
-        self.values.update({node: self.writer.new_value() for node in part.outputs})
-        self.writer.add(CallPiece([self.values[node].number for node in part.outputs], call, operands))
-        for node in part.outputs:
+    def call_piece(self, call: int, unit: Unit) -> None:
+        operands = self.writer.operands(list(map(self._input, unit.inputs)))
+        self.values.update({node: self.writer.new_value() for node in unit.outputs})
+        self.writer.add(CallPiece([self.values[node].number for node in unit.outputs], call, operands))
+        for node in unit.outputs:
             if node in self.split.feeds_a_piece:
                 self._conform(node, "A value between two pieces")
 

@@ -25,7 +25,7 @@ def choose(trace: Trace, split: Split, tag: str) -> Streamed:
     written = {id(trace.inputs[position]) for position in split.graph.written_inputs()}
     found = {}
     for weight in trace.weights:
-        if id(weight) not in written and all(map(tensors.has_memory, attributes.plain_parts(weight))):
+        if id(weight) not in written and all(map(tensors.has_memory, attributes.plain_tensors(weight))):
             found[id(weight)] = str(device.where)
         elif not device.holds(weight):
             why = "writes to" if id(weight) in written else f"has a {type(weight).__name__} as"

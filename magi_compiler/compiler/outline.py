@@ -19,22 +19,22 @@ from magi_compiler.runtime.program import CaptureFacts, OutlineRow
 def rows(split: Split) -> list[OutlineRow]:
     """The report's rows: one for each piece, and one for each op that runs between pieces."""
     found: list[OutlineRow] = []
-    for part in split.parts:
-        node = part.members[0]
-        if part.piece is not None:
+    for unit in split.units:
+        node = unit.members[0]
+        if unit.piece is not None:
             found.append(
-                OutlineRow(None, part.where, _why_cut(found, node in split.plan.after_output_cuts), part.piece.size)
+                OutlineRow(None, unit.where, _why_cut(found, node in split.plan.after_output_cuts), unit.piece.size)
             )
         elif not nodes.is_item_access(node) and (node in split.plan.why or nodes.tensors_in(value_of(node))):
             why = split.plan.why.get(node, "it stands in a context that cannot be cut")
-            found.append(OutlineRow(nodes.op_name(node) or nodes.name_of(node), part.where, why, 1))
+            found.append(OutlineRow(nodes.op_name(node) or nodes.name_of(node), unit.where, why, 1))
     return found
 
 
-def _why_cut(before: list[OutlineRow], parts_outputs: bool) -> str:
+def _why_cut(before: list[OutlineRow], separates_outputs: bool) -> str:
     if not before:
         return "the start of the graph"
-    if parts_outputs:
+    if separates_outputs:
         return "from here on, gradients come from other outputs"
     return f"after {before[-1].op}" if before[-1].op else "a repeat of a layer begins or ends here"
 
@@ -56,7 +56,7 @@ def capture_facts(split: Split, device: str) -> tuple[list[CaptureFacts], Captur
             obstacle=next(filter(None, map(obstacle, (*members, *inputs))), "") or _beyond_inputs(split, members),
         )
 
-    of_pieces = [facts(part.members, part.inputs) for part in split.piece_calls]
+    of_pieces = [facts(unit.members, unit.inputs) for unit in split.piece_calls]
     return of_pieces, facts(split.graph.order, split.graph.inputs)
 
 

@@ -46,7 +46,7 @@ def start(split: Split, backend: Backend, context: CompileContext) -> Callable[[
 def _ops_with_attention(split: Split) -> list[str]:
     """The custom CPU ops between pieces that seem to call attention. Each such call is still checked at run time."""
     found = set()
-    for node in (part.members[0] for part in split.parts if part.piece is None):
+    for node in (unit.members[0] for unit in split.units if unit.piece is None):
         is_on_cpu = all(each.is_cpu for each in nodes.tensors_in(list(map(nodes.value_of, node.all_input_nodes))))
         if is_on_cpu and library.is_op(node.target) and not library.is_builtin_op(node.target):
             name = library.qualified_name(node.target)

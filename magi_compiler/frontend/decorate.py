@@ -36,7 +36,7 @@ def decorate(target: Any, options: Options, method_name: str | None) -> Any:
             )
         if isinstance(target, types.FunctionType | CompiledFunction):
             return _decorate_function(target, _tagged(options, target.__name__))
-        function = target.__func__ if isinstance(target, types.MethodType) else target.parts()[1]
+        function = target.__func__ if isinstance(target, types.MethodType) else target.resolve()[1]
         return _method(target.__self__, function.__name__, function, _tagged(options, type(target.__self__).__name__))
     if method_name is None and options.dims is None and (models := conventions.models_of_pipeline(target)):
         for name, model in models.items():

@@ -115,7 +115,7 @@ def _layers_in(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
 
 
 def _has_run(method: Any) -> bool:
-    target = method.parts()[0] if isinstance(method, BoundMethod | InstanceMethod) else None
+    target = method.resolve()[0] if isinstance(method, BoundMethod | InstanceMethod) else None
     return target is not None and bool(target.variants or target.breaks or target.stats.eager_calls)
 
 
@@ -194,7 +194,7 @@ class FirstStep(StandIn):
         return result
 
     def _cover_layers(self) -> None:
-        target = self.forward.parts()[0]
+        target = self.forward.resolve()[0]
         options = dataclasses.replace(target.decoration.options, dims=None)
         config = functools.partial(target.config.model_copy, deep=True)
         origin = _Origin(type(self.__self__), options, config, target.decoration.warned)

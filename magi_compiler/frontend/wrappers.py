@@ -174,17 +174,17 @@ class _Method(Wrapper):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
 
-    def parts(self) -> tuple[Target, Callable[..., Any]]:
+    def resolve(self) -> tuple[Target, Callable[..., Any]]:
         """The target, and the unbound function."""
         raise NotImplementedError
 
     @property
     def decoration(self) -> Decoration:
-        return self.parts()[0].decoration
+        return self.resolve()[0].decoration
 
     @property
     def original(self) -> Callable[..., Any]:
-        return types.MethodType(self.parts()[1], self.__self__)
+        return types.MethodType(self.resolve()[1], self.__self__)
 
     __wrapped__ = original
 
@@ -192,16 +192,16 @@ class _Method(Wrapper):
         """Call the compiled code, whatever `enable_if`, `disabled` and `set_enabled` say."""
         if is_dynamo_compiling():
             return self(*args, **kwargs)
-        target, function = self.parts()
+        target, function = self.resolve()
         return target.call(function, (self.__self__, *args), kwargs, always=True)
 
     def __getattr__(self, name: str) -> Any:
         if name in FUNCTION_ATTRIBUTES:
-            return getattr(self.parts()[1], name)
+            return getattr(self.resolve()[1], name)
         raise AttributeError(f"a compiled method has no attribute {name!r}")
 
     def __init_subclass__(cls) -> None:
-        cls.__doc__ = property(lambda self: self.parts()[1].__doc__)  # type: ignore[assignment]
+        cls.__doc__ = property(lambda self: self.resolve()[1].__doc__)  # type: ignore[assignment]
 
     def __repr__(self) -> str:
         return f"<magi_compile of {type(self.__self__).__name__}.{self.__name__}>"
@@ -214,7 +214,7 @@ class BoundMethod(_Method):
         self.__func__, self.__self__ = self._pair = function, instance
         self._decoration = function.decoration  # Dynamo can read nothing from what passes for a function
 
-    def parts(self) -> tuple[Target, Callable[..., Any]]:
+    def resolve(self) -> tuple[Target, Callable[..., Any]]:
         return self.__func__.target_for(self.__self__), self.__func__.original
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -249,7 +249,7 @@ class InstanceMethod(_Method):
         function = self.function or getattr(type(self.__self__), self.name)
         return function.original if isinstance(function, CompiledFunction) else function
 
-    def parts(self) -> tuple[Target, Callable[..., Any]]:
+    def resolve(self) -> tuple[Target, Callable[..., Any]]:
         return self.target, self._function()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -15,7 +15,7 @@ from magi_compiler.graph import convolutions
 from magi_compiler.graph.effects import effects_of
 from magi_compiler.graph.nodes import TRACED, value_of
 from magi_compiler.graph.roles import Role
-from magi_compiler.graph.split import Part, Split
+from magi_compiler.graph.split import Split, Unit
 
 
 def with_channels_last(split: Split) -> Split:
@@ -23,7 +23,7 @@ def with_channels_last(split: Split) -> Split:
     if split.graph.is_training or not split.graph.is_cuttable or not (images := _images(split)):
         return split
     storage = split.graph.memory.storage
-    leaving = Counter(storage.get(node) for part in split.piece_calls for node in part.outputs)
+    leaving = Counter(storage.get(node) for unit in split.piece_calls for node in unit.outputs)
     last_write = {
         written: split.plan.segment_of[node] for node in split.graph.order for written in effects_of(node).written
     }
@@ -39,7 +39,7 @@ def with_channels_last(split: Split) -> Split:
         and _has_channels_and_pixels(value_of(node))
         and _is_seen_only_by_pieces(node, split)
     }
-    return replace(split, parts=[_with_moves(part, moved) for part in split.parts], moved=moved)
+    return replace(split, units=[_with_moves(unit, moved) for unit in split.units], moved=moved)
 
 
 def _images(split: Split) -> set[Node]:
@@ -72,23 +72,23 @@ def _moved_example(image: torch.Tensor) -> torch.Tensor:
         return image.new_empty([image.shape[dim] for dim in convolutions.last_order(image.dim())])
 
 
-def _with_moves(part: Part, moved: dict[Node, torch.Tensor]) -> Part:
-    if part.piece is None:
-        return part
-    graph = part.piece.graph
+def _with_moves(unit: Unit, moved: dict[Node, torch.Tensor]) -> Unit:
+    if unit.piece is None:
+        return unit
+    graph = unit.piece.graph
     inputs, output = graph.find_nodes(op="placeholder"), graph.find_nodes(op="output")[0]
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
-        for key, given in zip(part.inputs, inputs, strict=True):
+        for key, given in zip(unit.inputs, inputs, strict=True):
             if isinstance(key, Node) and key in moved:
                 users, given.meta[TRACED] = list(given.users), moved[key]
                 image = convolutions.channels_to_first(graph, given, value_of(key), 1)
                 for user in users:
                     user.replace_input_with(given, image)
-    results = list(part.piece.outputs)
+    results = list(unit.piece.outputs)
     with graph.inserting_before(output):
-        for position, node in enumerate(part.outputs):
+        for position, node in enumerate(unit.outputs):
             if node in moved:
                 results[position] = convolutions.channels_to_last(graph, results[position], value_of(node))
                 results[position].meta[TRACED] = moved[node]
     output.args = (tuple(results),)
-    return replace(part, piece=replace(part.piece, examples=[given.meta[TRACED] for given in inputs]))
+    return replace(unit, piece=replace(unit.piece, examples=[given.meta[TRACED] for given in inputs]))

@@ -53,7 +53,7 @@ def find_reach(graph: Analysis) -> Reach:
     return found
 
 
-def parts_outputs(members: Iterable[Node], reach: Reach) -> bool:
+def separates_outputs(members: Iterable[Node], reach: Reach) -> bool:
     """Whether these nodes lead to different outputs, and so may not share a piece."""
     return len({reach[node] for node in members if node in reach}) > 1
 

@@ -48,7 +48,7 @@ class Plan:
 def plan_cuts(graph: Analysis, rules: CutRules, aliased: Iterable[set[int]] = ()) -> Plan:
     """Decide the cuts and each node's role. `aliased` lists the sets of input positions whose memory overlaps."""
     reach = gradient_cuts.find_reach(graph) if graph.is_training else {}
-    has_several_outputs = gradient_cuts.parts_outputs(graph.order, reach)
+    has_several_outputs = gradient_cuts.separates_outputs(graph.order, reach)
     roles, why = assign_roles(graph, rules, aliased, reach if has_several_outputs else ())
     order, cuts = graph.order, layer_cuts(graph.order) if rules.between_layers else set()
     if any(each.is_cuda for each in nodes.tensors_in(list(map(value_of, graph.inputs)))):
@@ -125,7 +125,7 @@ def _with_whole_zones(graph: Analysis, zones: list[list[Node]], roles: Roles, re
     while changed:
         changed = False
         for members in zones:
-            needs_a_cut = any(roles[node] is Role.GLUE for node in members) or gradient_cuts.parts_outputs(
+            needs_a_cut = any(roles[node] is Role.GLUE for node in members) or gradient_cuts.separates_outputs(
                 members, reach
             )
             role = Role.GLUE if needs_a_cut else Role.COMPUTE

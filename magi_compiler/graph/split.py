@@ -42,8 +42,8 @@ Input = Node | Size | FloatTensor
 
 
 @dataclass(frozen=True)
-class Part:
-    """A part of the split graph: one call of a piece, or one node that runs between pieces."""
+class Unit:
+    """One call of a piece, or one node that runs between pieces."""
 
     members: list[Node]
     inputs: list[Input]
@@ -60,11 +60,11 @@ class Part:
 
 @dataclass(frozen=True)
 class Split:
-    """A graph as a list of parts. Equal layers have equal pieces, which are found by their fingerprints later."""
+    """A graph as a list of units. Equal layers have equal pieces, which are found by their fingerprints later."""
 
     module: GraphModule
     plan: Plan
-    parts: list[Part]  # in the order in which they run
+    units: list[Unit]  # in the order in which they run
     weights: set[Node]  # the inputs that are parameters
     feeds_a_piece: set[Node]  # the values that some piece takes, and so needs in the layout that was traced
     # The images that cross their cuts with the channels moved to the last dim, and a fake value for each in that form.
@@ -79,26 +79,26 @@ class Split:
         return {self.graph.memory.storage.get(node) for node in self.weights}
 
     @property
-    def piece_calls(self) -> list[Part]:
-        return [part for part in self.parts if part.piece is not None]
+    def piece_calls(self) -> list[Unit]:
+        return [unit for unit in self.units if unit.piece is not None]
 
     @property
     def pieces(self) -> list[Piece]:
         """The pieces in the order of their calls, with one entry for each call."""
-        return [part.piece for part in self.parts if part.piece is not None]
+        return [unit.piece for unit in self.units if unit.piece is not None]
 
     def with_pieces(self, pieces: Iterable[Piece]) -> "Split":
         """The same split, with other pieces in the places of `self.pieces`."""
         new = iter(pieces)
         return replace(
-            self, parts=[part if part.piece is None else replace(part, piece=next(new)) for part in self.parts]
+            self, units=[unit if unit.piece is None else replace(unit, piece=next(new)) for unit in self.units]
         )
 
 
 def split_graph(module: GraphModule, plan: Plan, weights: Collection[int] = ()) -> Split:
     """Build the pieces, and check that they pass on every gradient. `weights` has the positions of the parameters."""
     found = _split(module, plan, weights)
-    if gradient_check.loses_gradients(plan.graph, [node for part in found.parts for node in part.detached]):
+    if gradient_check.loses_gradients(plan.graph, [node for unit in found.units for node in unit.detached]):
         return _split(module, op_by_op(plan, _LOSES_GRADIENTS), weights)
     return found
 
@@ -107,7 +107,7 @@ def _split(module: GraphModule, plan: Plan, weights: Collection[int]) -> Split:
     exits = plan.graph.contexts.exits
     entered_by = {leave: enter for enter, leave in exits.items()}
     crossings = _Crossings(plan, {plan.graph.inputs[position] for position in weights})
-    found: list[_PieceBuilder | Part] = []
+    found: list[_PieceBuilder | Unit] = []
     modes: dict[Node | None, Mode] = {}
     if plan.graph.infers and plan.graph.is_training:
         modes[None] = (torch.inference_mode, ())
@@ -119,15 +119,15 @@ def _split(module: GraphModule, plan: Plan, weights: Collection[int]) -> Split:
             found.append(builder)
         for node in (node for node in segment.nodes if plan.roles[node] is Role.GLUE):
             crossings.export_sources(node)
-            found.append(Part([node], list(node.all_input_nodes), [node]))
+            found.append(Unit([node], list(node.all_input_nodes), [node]))
             if node in exits:
                 modes[node] = (manager_of(node), node.args)
             elif node in entered_by:
                 del modes[entered_by[node]]
     crossings.export_sources(plan.graph.output)
     # Only now is it known which of a piece's values are used after it.
-    parts = [each if isinstance(each, Part) else each.finish() for each in found]
-    return Split(module, plan, parts, crossings.weights, crossings.feeds_a_piece)
+    units = [each if isinstance(each, Unit) else each.finish() for each in found]
+    return Split(module, plan, units, crossings.weights, crossings.feeds_a_piece)
 
 
 @dataclass
@@ -251,7 +251,7 @@ class _PieceBuilder:
             self.symbols[key] = value_of(definitions[key.expression]) if key.expression in definitions else term
             self._input(key, self.symbols[key])
 
-    def finish(self) -> Part:
+    def finish(self) -> Unit:
         inputs = list({**self.symbols, **self.placeholders})  # symbols first, in the order in which they appear
         outputs = [*self.cloned, *(node for node in self.members if node in self.crossings.exported)]
         detached = {node for node in outputs if self._gets_no_gradient(node, [*inputs, *outputs])}
@@ -277,7 +277,7 @@ class _PieceBuilder:
             obstacle=self.obstacle,
             unsaved_outputs=self._note_unsaved(outputs) if needs_grad and self.plan.graph.is_training else frozenset(),
         )
-        return Part(self.members, inputs, outputs, piece, self._owners(inputs, outputs), detached)
+        return Unit(self.members, inputs, outputs, piece, self._owners(inputs, outputs), detached)
 
     def _note_unsaved(self, outputs: list[Node]) -> frozenset[int]:
         """Flag the exposed inputs that eager's backward does not read, and return the positions of such outputs.

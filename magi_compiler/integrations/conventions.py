@@ -151,7 +151,7 @@ def steps_of(module: Any) -> list[str]:
 
 
 def modules_run_by_generate(model: Any) -> list[torch.nn.Module]:
-    """The parts of the model that its `generate()` calls without going through its `forward`."""
+    """The inner_tensors of the model that its `generate()` calls without going through its `forward`."""
     if _is_from(model, "peft.peft_model"):
         inner = model.get_base_model()
         return [inner, *modules_run_by_generate(inner)]

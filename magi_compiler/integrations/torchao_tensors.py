@@ -19,7 +19,7 @@ _SAMPLE_ROWS = 80  # whole blocks of the packed layout, and a part of one
 _FLOATS = (torch.float32, torch.bfloat16)
 
 
-class Parts(NamedTuple):
+class InnerTensors(NamedTuple):
     """A weight's scheme, and the names of the inner tensors that its formula takes."""
 
     scheme: Scheme
@@ -28,35 +28,39 @@ class Parts(NamedTuple):
     zeros: str | None = None
 
 
-def parts_for_linear(weight: Any) -> Parts | None:
+def inner_tensors_for_linear(weight: Any) -> InnerTensors | None:
     """The scheme and inner tensors by which `F.linear` uses a quantised weight, or None if they are not known."""
     recognise = _RECOGNISERS.get(type(weight).__name__)
     if recognise is None or described_by(weight) is None or weight.dim() != 2 or not weight.numel():
         return None
-    parts = recognise(weight, *attributes.flatten_subclass(weight))
-    is_float = parts is not None and weight.dtype in _FLOATS and getattr(weight, parts.scales).dtype in _FLOATS
-    return parts if is_float else None
+    inner_tensors = recognise(weight, *attributes.flatten_subclass(weight))
+    is_float = (
+        inner_tensors is not None and weight.dtype in _FLOATS and getattr(weight, inner_tensors.scales).dtype in _FLOATS
+    )
+    return inner_tensors if is_float else None
 
 
-def parts_for_embedding(weight: Any) -> Parts | None:
+def inner_tensors_for_embedding(weight: Any) -> InnerTensors | None:
     """The scheme and inner tensors by which an embedding uses the weight: always weight-only int8. None if unknown."""
-    if (parts := parts_for_linear(weight)) is None or parts.scheme == "int4":
+    if (inner_tensors := inner_tensors_for_linear(weight)) is None or inner_tensors.scheme == "int4":
         return None
     has_zeros = "zero_point" in attributes.flatten_subclass(weight)[0]
-    return parts._replace(scheme="int8", zeros="zero_point" if has_zeros else None)
+    return inner_tensors._replace(scheme="int8", zeros="zero_point" if has_zeros else None)
 
 
-def _int8(weight: Any, inner: list[str], metadata: dict[str, Any]) -> Parts | None:
+def _int8(weight: Any, inner: list[str], metadata: dict[str, Any]) -> InnerTensors | None:
     """Recognise a weight from `Int8WeightOnlyConfig` or `Int8DynamicActivationInt8WeightConfig`."""
     if set(metadata) - {"block_size", "dtype", "act_quant_kwargs", "reduce_range"} or not _is_affine(weight, inner):
         return None
     has_groups = weight.scale.shape[1] > 1
     if (activations := metadata.get("act_quant_kwargs")) is None:
         # torchao reads the zero points only if there are groups.
-        return Parts("int8", "qdata", "scale", "zero_point" if has_groups and "zero_point" in inner else None)
+        return InnerTensors("int8", "qdata", "scale", "zero_point" if has_groups and "zero_point" in inner else None)
     if has_groups or not _is_symmetric_by_row(activations):
         return None
-    return Parts("int8 x int7" if getattr(activations, "reduce_range", False) else "int8 x int8", "qdata", "scale")
+    return InnerTensors(
+        "int8 x int7" if getattr(activations, "reduce_range", False) else "int8 x int8", "qdata", "scale"
+    )
 
 
 def _is_symmetric_by_row(activations: Any) -> bool:
@@ -69,11 +73,11 @@ def _is_symmetric_by_row(activations: Any) -> bool:
     )
 
 
-def _unpacked(weight: Any, inner: list[str], metadata: dict[str, Any]) -> Parts | None:
+def _unpacked(weight: Any, inner: list[str], metadata: dict[str, Any]) -> InnerTensors | None:
     """Recognise a weight from `IntxWeightOnlyConfig`, which gives each element a byte however few bits it has."""
     others = {name for name, value in metadata.items() if value is not None} - {"target_dtype", "block_size", "dtype"}
     is_known = not others and "zero_point" in inner and _is_affine(weight, inner)
-    return Parts("int8", "qdata", "scale", "zero_point") if is_known else None
+    return InnerTensors("int8", "qdata", "scale", "zero_point") if is_known else None
 
 
 def _is_affine(weight: Any, inner: list[str]) -> bool:
@@ -89,7 +93,7 @@ def _is_affine(weight: Any, inner: list[str]) -> bool:
     )
 
 
-def _packed(weight: Any, inner: list[str], metadata: dict[str, Any]) -> Parts | None:
+def _packed(weight: Any, inner: list[str], metadata: dict[str, Any]) -> InnerTensors | None:
     """Recognise a weight from `PrototypeInt4WeightOnlyConfig`, in the layout of ATen's own int4 kernel."""
     others = {name for name, value in metadata.items() if value is not None} - {"block_size", "shape"}
     if others or inner != ["qdata", "scale_and_zero"]:
@@ -100,17 +104,17 @@ def _packed(weight: Any, inner: list[str], metadata: dict[str, Any]) -> Parts | 
         and weight.scale_and_zero.shape == (k / weight.block_size[1], n, 2)
         and n % 16 == 0
     )
-    return Parts("int4", "qdata", "scale_and_zero") if is_known else None
+    return InnerTensors("int4", "qdata", "scale_and_zero") if is_known else None
 
 
-_RECOGNISERS: dict[str, Callable[[Any, list[str], dict[str, Any]], Parts | None]] = {
+_RECOGNISERS: dict[str, Callable[[Any, list[str], dict[str, Any]], InnerTensors | None]] = {
     "Int8Tensor": _int8,
     "IntxUnpackedToInt8Tensor": _unpacked,
     "Int4OpaqueTensor": _packed,
 }
 
 
-def sample_like(weight: Any, parts: Parts) -> Any:
+def sample_like(weight: Any, inner_tensors: InnerTensors) -> Any:
     """A real weight of the same kind, with few rows and random contents."""
     inner, metadata = attributes.flatten_subclass(weight)
     rows, metadata, generator = min(weight.shape[0], _SAMPLE_ROWS), dict(metadata), torch.Generator("cpu")
@@ -120,7 +124,7 @@ def sample_like(weight: Any, parts: Parts) -> Any:
     tensors = {}
     for name in inner:
         like = getattr(weight, name)
-        sizes, dim = list(like.shape), int(parts.scheme == "int4" and name == parts.scales)
+        sizes, dim = list(like.shape), int(inner_tensors.scheme == "int4" and name == inner_tensors.scales)
         sizes[dim] = min(sizes[dim], rows)
         values = torch.randint(-128, 128, sizes, generator=generator, device="cpu")
         tensors[name] = ((values + 200) / 1024 if like.is_floating_point() else values).to(like.dtype)

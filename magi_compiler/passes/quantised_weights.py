@@ -18,7 +18,7 @@ from magi_compiler.graph.effects import EFFECTS, Effects
 from magi_compiler.graph.memory import find_memory
 from magi_compiler.graph.nodes import IS_INNER_TENSOR, value_of
 from magi_compiler.integrations import torchao_tensors
-from magi_compiler.integrations.torchao_tensors import Parts
+from magi_compiler.integrations.torchao_tensors import InnerTensors
 from magi_compiler.kernels import quantised
 
 _TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 2**-6}  # as a share of the largest result
@@ -29,7 +29,7 @@ class _Use(NamedTuple):
 
     function: Callable[..., torch.Tensor]
     x: Node
-    parts: Parts
+    inner_tensors: InnerTensors
     rest: tuple[Any, ...]
 
 
@@ -68,14 +68,18 @@ def _use_of(weight: Node, user: Node) -> _Use | None:
     given: dict[str, Any] = dict(user.kwargs)
     if user.target is F.linear:
         given.update(zip(("input", "weight", "bias"), user.args, strict=False))
-        parts, bias = torchao_tensors.parts_for_linear(example), given.get("bias")
-        if parts is not None and given["weight"] is weight and _takes(example, given["input"], bias):
-            return _Use(quantised.linear, given["input"], parts, (bias, parts.scheme))
+        inner_tensors, bias = torchao_tensors.inner_tensors_for_linear(example), given.get("bias")
+        if inner_tensors is not None and given["weight"] is weight and _takes(example, given["input"], bias):
+            return _Use(quantised.linear, given["input"], inner_tensors, (bias, inner_tensors.scheme))
     elif user.target is F.embedding:
         given.update(zip(("input", "weight", "padding_idx", "max_norm"), user.args, strict=False))
-        parts = torchao_tensors.parts_for_embedding(example)
-        if parts is not None and given.get("max_norm") is None and shapes.is_plain_tensor(value_of(given["input"])):
-            return _Use(quantised.embedding, given["input"], parts, (example.dtype,))
+        inner_tensors = torchao_tensors.inner_tensors_for_embedding(example)
+        if (
+            inner_tensors is not None
+            and given.get("max_norm") is None
+            and shapes.is_plain_tensor(value_of(given["input"]))
+        ):
+            return _Use(quantised.embedding, given["input"], inner_tensors, (example.dtype,))
     return None
 
 
@@ -90,23 +94,23 @@ def _is_confirmed(example: Any, use: _Use, verdicts: dict[str, bool]) -> bool:
     """Whether our formula matches the installed torchao on a sample. `verdicts` caches that for each kind of use."""
     inner = [(each.dtype, each.shape[0] > 1) for each in _inner_tensors(example)]
     metadata = {name: each for name, each in attributes.flatten_subclass(example)[1].items() if name != "shape"}
-    kind = repr((use.function, use.parts, type(example), example.shape[1], inner, metadata))
+    kind = repr((use.function, use.inner_tensors, type(example), example.shape[1], inner, metadata))
     if kind not in verdicts:
         verdicts[kind] = False
         # Another version of the library may refuse the sample, with any error.
         with suppress(Exception), torch.no_grad(), torch.autocast("cpu", enabled=False):
-            verdicts[kind] = _agrees_on(torchao_tensors.sample_like(example, use.parts), use)
+            verdicts[kind] = _agrees_on(torchao_tensors.sample_like(example, use.inner_tensors), use)
     return verdicts[kind]
 
 
 def _agrees_on(sample: Any, use: _Use) -> bool:
-    inner = [name and getattr(sample, name) for name in use.parts[1:]]
+    inner = [name and getattr(sample, name) for name in use.inner_tensors[1:]]
     if use.function is quantised.embedding:
         x = torch.arange(sample.shape[0], device="cpu")
         expected, found = F.embedding(x, sample), use.function(x, *inner, *use.rest)
     else:
         x = torch.randn(3, sample.shape[1], generator=torch.Generator("cpu"), dtype=sample.dtype, device="cpu")
-        expected, found = F.linear(x, sample), use.function(x, *inner, None, use.parts.scheme)
+        expected, found = F.linear(x, sample), use.function(x, *inner, None, use.inner_tensors.scheme)
     return bool((found - expected).abs().max() <= _TOLERANCES[sample.dtype] * expected.abs().max())
 
 
@@ -120,6 +124,6 @@ def _take_apart(graph: Graph, weight: Node, uses: dict[Node, _Use], first_call: 
         return node
 
     for user, use in uses.items():
-        tensors = [name and inner(name) for name in use.parts[1:]]
+        tensors = [name and inner(name) for name in use.inner_tensors[1:]]
         user.target, user.args, user.kwargs = use.function, (use.x, *tensors, *use.rest), {}
         user.meta[EFFECTS] = Effects()

@@ -20,17 +20,17 @@ def has_budget(config: RecomputeConfig) -> bool:
 
 def meet_budget(split: Split, plans_for: Callable[[Piece], list[SavePlan]], config: RecomputeConfig, tag: str) -> Split:
     """The split with each piece's `keep` chosen. `plans_for` gives the plans of a piece, its default first, or none."""
-    offers = [(part, plans_for(part.piece) if part.piece and part.piece.needs_grad else []) for part in split.parts]
-    fixed = [held for part, menu in offers if not menu for held in saved.held_eagerly(split, part)]
-    parts, menus = [part for part, menu in offers if menu], [menu for _, menu in offers if menu]
+    offers = [(unit, plans_for(unit.piece) if unit.piece and unit.piece.needs_grad else []) for unit in split.units]
+    fixed = [held for unit, menu in offers if not menu for held in saved.held_eagerly(split, unit)]
+    units, menus = [unit for unit, menu in offers if menu], [menu for _, menu in offers if menu]
     held: dict[tuple[int, int], dict[Any, int]] = {}
 
     def total(plans: Sequence[SavePlan]) -> int:
         sizes = {each.identity: each.bytes for each in fixed}
-        for part, plan in zip(parts, plans, strict=True):
-            if (key := (id(part), id(plan))) not in held:
+        for unit, plan in zip(units, plans, strict=True):
+            if (key := (id(unit), id(plan))) not in held:
                 kept = [(each.what, shapes.guess(each.size), each.side, each.position) for each in plan.kept]
-                held[key] = {each.identity: each.bytes for each in saved.held_by_piece(split, part, kept)}
+                held[key] = {each.identity: each.bytes for each in saved.held_by_piece(split, unit, kept)}
             sizes.update(held[key])
         return sum(sizes.values())
 
@@ -44,5 +44,5 @@ def meet_budget(split: Split, plans_for: Callable[[Piece], list[SavePlan]], conf
             "Your ops' outputs are always kept, unless they are declared with is_repeatable=True.",
             smallest,
         )
-    keep = {id(part.piece): plan.names for part, plan in zip(parts, chosen, strict=True)}
+    keep = {id(unit.piece): plan.names for unit, plan in zip(units, chosen, strict=True)}
     return split.with_pieces(replace(piece, keep=keep.get(id(piece))) for piece in split.pieces)

@@ -1,4 +1,4 @@
-"""Counting what the parts of a split graph keep for backward."""
+"""Counting what the units of a split graph keep for backward."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,13 +8,13 @@ from torch.fx import Node
 
 from magi_compiler._torch import shapes
 from magi_compiler.graph import nodes, saved_in_eager
-from magi_compiler.graph.split import Part, Split
+from magi_compiler.graph.split import Split, Unit
 from magi_compiler.runtime.program import Artifact, KeptRow
 
 
 @dataclass(frozen=True)
 class Held:
-    """A tensor that is kept for backward. Several parts may hold the same one."""
+    """A tensor that is kept for backward. Several units may hold the same one."""
 
     identity: Any
     what: str
@@ -25,29 +25,29 @@ def kept_rows(split: Split, artifacts: Sequence[Artifact]) -> list[KeptRow]:
     """Each kept tensor once, apart from weights. `artifacts` has one for each call of a piece."""
     found: dict[Any, KeptRow] = {}
     remaining = iter(artifacts)
-    for part in split.parts if split.graph.is_training else ():
-        if part.piece is None or (artifact := next(remaining)).backend == "eager":
-            held = held_eagerly(split, part)
+    for unit in split.units if split.graph.is_training else ():
+        if unit.piece is None or (artifact := next(remaining)).backend == "eager":
+            held = held_eagerly(split, unit)
         else:
-            symbols = part.piece.symbols
+            symbols = unit.piece.symbols
             kept = [(what, shapes.evaluate_formula(size, symbols), side, at) for what, size, side, at in artifact.kept]
-            held = held_by_piece(split, part, kept)
+            held = held_by_piece(split, unit, kept)
         for each in held:
-            found.setdefault(each.identity, KeptRow(part.where, each.what, each.bytes))
+            found.setdefault(each.identity, KeptRow(unit.where, each.what, each.bytes))
     return list(found.values())
 
 
-def held_by_piece(split: Split, part: Part, kept: Iterable[tuple[str, int, str, int]]) -> Iterator[Held]:
+def held_by_piece(split: Split, unit: Unit, kept: Iterable[tuple[str, int, str, int]]) -> Iterator[Held]:
     """The tensors that a compiled piece keeps, from the backend's (what, bytes, side, position) for each."""
     for what, size, side, position in kept:
-        node = None if side == "inner" else (part.inputs if side == "input" else part.outputs)[position]
+        node = None if side == "inner" else (unit.inputs if side == "input" else unit.outputs)[position]
         storage = split.graph.memory.storage.get(node) if isinstance(node, Node) else None
-        yield Held(storage or (id(part), side, position, size), what, size)
+        yield Held(storage or (id(unit), side, position, size), what, size)
 
 
-def held_eagerly(split: Split, part: Part) -> Iterator[Held]:
-    """What a part that runs op by op keeps."""
-    for node in part.members:
+def held_eagerly(split: Split, unit: Unit) -> Iterator[Held]:
+    """What a unit that runs op by op keeps."""
+    for node in unit.members:
         for saved in saved_in_eager.saved_by(node):
             if saved.storage not in split.weight_storages:
                 what = f"saved by {nodes.op_name(node) or nodes.name_of(node)}"

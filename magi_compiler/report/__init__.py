@@ -63,7 +63,7 @@ def _sources(target: Any) -> list[Decoration | Target]:
     if isinstance(target, CompiledFunction):
         return [target.target if target.is_one_of_many() else target.decoration]
     if isinstance(target, BoundMethod | InstanceMethod):
-        return [target.parts()[0]]
+        return [target.resolve()[0]]
     if isinstance(getattr(target, "__func__", None), CompiledFunction):  # a classmethod or staticmethod
         return [target.__func__.decoration]
     kind = target if isinstance(target, type) else type(target)

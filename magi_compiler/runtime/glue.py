@@ -69,8 +69,8 @@ class LinkedGlue:
         return checked
 
     def _attach(self, device: devices.Device, config: CompileConfig) -> None:
-        if self.glue.turns:
-            self.streamer = Streamer(self.glue.turns, device, config.offload_config, config.frozen_weights)
+        if self.glue.fetches:
+            self.streamer = Streamer(self.glue.fetches, device, config.offload_config, config.frozen_weights)
         if config.cudagraph_mode is CudaGraphMode.NONE:
             return
         pieces = [(f"Piece {call.piece + 1}", call.capture) for call in self.glue.calls]

@@ -72,7 +72,7 @@ class Glue(NamedTuple):
     calls: list[PieceCall]  # by the number in each `CallPiece` instruction
     capture: CaptureFacts
     device: str
-    turns: list[list[int]]  # under offload, the weights that each fetch brings
+    fetches: list[list[int]]  # under offload, the weights that each fetch brings
     notes: list[str]
     outline: Outline
     served: ServedOps | None = None

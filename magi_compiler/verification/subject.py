@@ -41,7 +41,7 @@ class Subject:
             own = dataclasses.replace(subject, options=found.decoration.options, config=found.config)
             return own if call.is_in_use() else subject
         if isinstance(target, BoundMethod | InstanceMethod):
-            found, function = target.parts()
+            found, function = target.resolve()
             return cls(function, found.decoration.options, found.config, target.__self__)
         if isinstance(target, CompiledFunction):
             return cls(target.original, target.decoration.options, target.config or target.decoration.options.config())

@@ -280,11 +280,11 @@ def weights_seen_on(device: torch.device | None) -> Iterator[list[torch.Tensor]]
         is_buffer = isinstance(value, torch.Tensor) and "_buffers[" in getattr(kwargs.get("source"), "name", "")
         if (is_buffer or isinstance(value, torch.nn.Parameter)) and value.device in (torch.device("cpu"), device):
             met.append(value)
-            parts = attributes.plain_parts(value)
+            parts = attributes.plain_tensors(value)
             if all(map(has_memory, parts)):
                 with torch.inference_mode(value.is_inference()):  # one at a time: it is freed once it has been faked
                     moved = (torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device) for x in parts)
-                    copied = attributes.with_parts(value, moved)
+                    copied = attributes.with_plain_tensors(value, moved)
                     is_parameter = isinstance(value, torch.nn.Parameter)
                     value = torch.nn.Parameter(copied, value.requires_grad) if is_parameter else copied
         return original(value, *args, **kwargs)

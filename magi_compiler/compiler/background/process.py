@@ -265,7 +265,7 @@ def _has_children() -> bool:
     return False
 
 
-def wait_for_turn(lock: Path) -> None:
+def wait_for_lock(lock: Path) -> None:
     """Take the lock that lets one worker compile at a time. It is held until this process exits, even across exec."""
     descriptor = os.open(lock, os.O_RDWR | os.O_CREAT, 0o600)
     os.set_inheritable(descriptor, True)

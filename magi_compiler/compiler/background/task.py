@@ -73,7 +73,7 @@ def run(task: Task, cache: ProgramCache, folder: Path, is_moved: bool) -> None:
     gc.freeze()
     gc.enable()
     forked.forget_other_threads()
-    process.wait_for_turn(folder.parent / "turn")
+    process.wait_for_lock(folder.parent / "turn")
     if is_moved:
         _move(task, cache, folder, parent)
     else:

@@ -108,7 +108,7 @@ class Device:
         with _capture_lock, torch.cuda.device(self.where):
             arena, pool.arena = pool.arena or Arena(_new_stream(), torch.cuda.graph_pool_handle()), None
             graph = torch.cuda.CUDAGraph()
-            with _in_turn_on(arena.stream), captures.undisturbed(), _without_cached_casts():
+            with _in_order_on(arena.stream), captures.undisturbed(), _without_cached_casts():
                 graph.capture_begin(pool=arena.handle, capture_error_mode="thread_local")
                 try:
                     outputs = function(inputs)
@@ -128,7 +128,7 @@ def _new_stream() -> Any:
 
 
 @contextmanager
-def _in_turn_on(stream: Any) -> Iterator[None]:
+def _in_order_on(stream: Any) -> Iterator[None]:
     """Make the stream current, with its work ordered after the caller's earlier work and before its later work.
 
     On torch 2.11, the start of a capture zeroes the offset of the generator, which the replays around it read.

@@ -1,42 +1,42 @@
 """The decisions of offload, as pure functions: which weights stay on the device, and when each copy starts.
 
-A turn is one piece or op. `sizes[i]` is the bytes that turn i must be sent. `starts[i]` is the turn at whose beginning
-that copy is issued; its buffer lives from then until turn i ends. Copies run one at a time, in the order of the turns.
+A unit is one piece or op. `sizes[i]` is the bytes that unit i must be sent. `starts[i]` is the unit at whose beginning
+that copy is issued; its buffer lives from then until unit i ends. Copies run one at a time, in the order of the units.
 """
 
 import bisect
 import itertools
 from collections.abc import Collection, Sequence
 
-DISTANCE = 2  # how many turns with weights a fixed look-ahead covers
-_WINDOW = 6  # a measured schedule holds at most this many times the largest turn
+DISTANCE = 2  # how many units with weights a fixed look-ahead covers
+_WINDOW = 6  # a measured schedule holds at most this many times the largest unit
 
 
 def residents(
-    turns: Sequence[Sequence[int]],
+    units: Sequence[Sequence[int]],
     sizes: Sequence[int],
     seconds: Sequence[float],
     present: Collection[int],
     budget: float,
 ) -> set[int]:
-    """The weights to keep on the device: those already `present`, then whole turns, the most bytes a second first.
+    """The weights to keep on the device: those already `present`, then whole units, the most bytes a second first.
 
-    `turns` lists each turn's weights, and here `sizes` is by weight. `budget` is in bytes.
-    Equal turns are picked evenly over the model, so that the copy stream is never idle for long.
+    `units` lists each unit's weights, and here `sizes` is by weight. `budget` is in bytes.
+    Equal units are picked evenly over the model, so that the copy stream is never idle for long.
     """
-    density = {i: sum(sizes[w] for w in turn) / max(seconds[i], 1e-9) for i, turn in enumerate(turns) if turn}
+    density = {i: sum(sizes[w] for w in unit) / max(seconds[i], 1e-9) for i, unit in enumerate(units) if unit}
     groups: list[list[int]] = []
-    for turn in sorted(density, key=lambda turn: -density[turn]):
-        if not groups or density[turn] < 0.8 * density[groups[-1][0]]:  # nearer than this is noise
+    for unit in sorted(density, key=lambda unit: -density[unit]):
+        if not groups or density[unit] < 0.8 * density[groups[-1][0]]:  # nearer than this is noise
             groups.append([])
-        groups[-1].append(turn)
+        groups[-1].append(unit)
     chosen = set(present)
     room = budget - sum(sizes[weight] for weight in chosen)
     for group in groups:
-        wanted = sum(sizes[w] for w in {w for turn in group for w in turns[turn]} - chosen)
+        wanted = sum(sizes[w] for w in {w for unit in group for w in units[unit]} - chosen)
         share, credit = min(1, room / wanted) if wanted else 0, 0.0
-        for turn in sorted(group):
-            missing = set(turns[turn]) - chosen
+        for unit in sorted(group):
+            missing = set(units[unit]) - chosen
             size = sum(sizes[weight] for weight in missing)
             credit += share * size
             if 2 * credit >= size and size <= room:
@@ -45,33 +45,33 @@ def residents(
 
 
 def fixed_starts(sizes: Sequence[int]) -> list[int]:
-    """A fixed look-ahead: each copy starts when the turn that received weights `DISTANCE` copies earlier begins."""
-    loaded = [turn for turn, size in enumerate(sizes) if size]
-    behind = [bisect.bisect_left(loaded, turn) - DISTANCE for turn in range(len(sizes))]
+    """A fixed look-ahead: each copy starts when the unit that received weights `DISTANCE` copies earlier begins."""
+    loaded = [unit for unit, size in enumerate(sizes) if size]
+    behind = [bisect.bisect_left(loaded, unit) - DISTANCE for unit in range(len(sizes))]
     return _within([loaded[index] if index >= 0 else 0 for index in behind], sizes, sum(sizes))
 
 
 def latest_starts(sizes: Sequence[int], seconds: Sequence[float], bandwidth: float) -> list[int]:
-    """A measured schedule: each copy starts as late as it can while no turn waits longer than with early starts."""
+    """A measured schedule: each copy starts as late as it can while no unit waits longer than with early starts."""
     earliest = _within([0] * len(sizes), sizes, _WINDOW * max(sizes))
     begins = timeline(earliest, sizes, seconds, bandwidth)
     reached = [0.0, *(begin + length for begin, length in zip(begins, seconds, strict=True))]
     starts, deadline = list(range(len(sizes))), float("inf")
-    for turn in reversed(starts):
-        if sizes[turn]:
-            deadline = min(deadline, begins[turn]) - sizes[turn] / bandwidth
-            starts[turn] = max(earliest[turn], min(turn, bisect.bisect_right(reached, deadline + 1e-9) - 1))
+    for unit in reversed(starts):
+        if sizes[unit]:
+            deadline = min(deadline, begins[unit]) - sizes[unit] / bandwidth
+            starts[unit] = max(earliest[unit], min(unit, bisect.bisect_right(reached, deadline + 1e-9) - 1))
     return starts
 
 
 def timeline(starts: Sequence[int], sizes: Sequence[int], seconds: Sequence[float], bandwidth: float) -> list[float]:
-    """The simulated time at which each turn begins."""
+    """The simulated time at which each unit begins."""
     reached, begins, copied = [0.0], [], 0.0
-    for turn, start in enumerate(starts):
-        if sizes[turn]:
-            copied = max(copied, reached[start]) + sizes[turn] / bandwidth
-        begins.append(max(reached[turn], copied if sizes[turn] else 0))
-        reached.append(begins[-1] + seconds[turn])
+    for unit, start in enumerate(starts):
+        if sizes[unit]:
+            copied = max(copied, reached[start]) + sizes[unit] / bandwidth
+        begins.append(max(reached[unit], copied if sizes[unit] else 0))
+        reached.append(begins[-1] + seconds[unit])
     return begins
 
 
@@ -80,5 +80,5 @@ def _within(starts: Sequence[int], sizes: Sequence[int], limit: int) -> list[int
     limit = min(limit, sum(sizes) - 1)
     before = [0, *itertools.accumulate(sizes)]
     return [
-        max(start, min(turn, bisect.bisect_left(before, before[turn + 1] - limit))) for turn, start in enumerate(starts)
+        max(start, min(unit, bisect.bisect_left(before, before[unit + 1] - limit))) for unit, start in enumerate(starts)
     ]

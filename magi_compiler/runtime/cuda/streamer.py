@@ -1,4 +1,4 @@
-"""Prefetching offloaded weights to the GPU before their turn (a piece or op), as `schedule` has decided.
+"""Prefetching offloaded weights to the GPU before their unit (a piece or op), as `schedule` has decided.
 
 A weight is either in pinned host memory or on the device, never in both. So every write to it is seen.
 """
@@ -36,7 +36,7 @@ class _Copy:
 
 @dataclass
 class _Timings:
-    seconds: list[float]  # of each turn
+    seconds: list[float]  # of each unit
     bandwidth: float
 
 
@@ -44,20 +44,20 @@ class _Timings:
 class Streamer:
     """The offload of one variant, from call to call. It learns timings, and `begin` gives each call its `Stream`."""
 
-    turns: list[list[int]]
+    units: list[list[int]]
     device: Device
     config: OffloadConfig
     are_weights_frozen: bool  # or else the caller may write to one after its copy for the next call has begun
     calls: int = 0
-    ahead: tuple[Any, dict[int, _Copy]] | None = None  # a key, and the next call's first copies by turn
+    ahead: tuple[Any, dict[int, _Copy]] | None = None  # a key, and the next call's first copies by unit
     can_pin: bool = True
     timings: _Timings | None = None
     _starts: dict[tuple[int, ...], list[int]] = field(default_factory=dict)
 
     @functools.cached_property
-    def last_turn(self) -> int:
-        """The last turn that uses any weights."""
-        return max((at for at, turn in enumerate(self.turns) if turn), default=0)
+    def last_unit(self) -> int:
+        """The last unit that uses any weights."""
+        return max((at for at, unit in enumerate(self.units) if unit), default=0)
 
     def begin(self, weights: list[Tensor]) -> "Stream":
         return Stream(self, weights)
@@ -79,15 +79,15 @@ class Streamer:
         given = self.config.gpu_resident_weight_bytes
         budget = self.config.gpu_resident_weight_ratio * sum(sizes) if given is None else given
         movable = _with_memory_of_their_own(weights)
-        turns = [[number for number in turn if number in movable] for turn in self.turns]
-        for number in schedule.residents(turns, sizes, timings.seconds, present, budget) - present:
+        units = [[number for number in unit if number in movable] for unit in self.units]
+        for number in schedule.residents(units, sizes, timings.seconds, present, budget) - present:
             with torch.inference_mode(weights[number].is_inference()), torch.no_grad():
                 copy = _upload(self.device, {number: weights[number]}, timed=False)
                 self.device.wait_on_host(copy.done)
                 weights[number].data = _like(copy.buffers[number], weights[number])
 
     def pin(self, weight: Tensor) -> None:
-        for part in attributes.plain_parts(weight):
+        for part in attributes.plain_tensors(weight):
             if self.can_pin and part.numel() and not self.device.is_pinned(part) and not self.device.pin(part):
                 self.can_pin = False
                 warn(
@@ -97,14 +97,14 @@ class Streamer:
 
 
 class Stream:
-    """The prefetching for one call. The glue enters it as a context, and calls `fetch` as each turn begins."""
+    """The prefetching for one call. The glue enters it as a context, and calls `fetch` as each unit begins."""
 
     def __init__(self, streamer: Streamer, weights: list[Tensor]) -> None:
         self.streamer, self.device, self.weights = streamer, streamer.device, weights
-        self.turn = -1
-        self.copies: dict[int, _Copy] = {}  # by turn
-        self.ahead: dict[int, _Copy] = {}  # by turn, prefetched for the next call
-        self.marks: list[Any] = []  # timed events: each turn's beginning and end
+        self.unit = -1
+        self.copies: dict[int, _Copy] = {}  # by unit
+        self.ahead: dict[int, _Copy] = {}  # by unit, prefetched for the next call
+        self.marks: list[Any] = []  # timed events: each unit's beginning and end
 
     def __enter__(self) -> None:
         with _lock:
@@ -112,8 +112,8 @@ class Stream:
             for number in on_host:
                 self.streamer.pin(self.weights[number])
             self.sources = {number: _held(self.weights[number]) for number in on_host}
-            self.wanted = [[number for number in turn if number in on_host] for turn in self.streamer.turns]
-            self.sizes = [sum(_bytes(self.sources[number]) for number in turn) for turn in self.wanted]
+            self.wanted = [[number for number in unit if number in on_host] for unit in self.streamer.units]
+            self.sizes = [sum(_bytes(self.sources[number]) for number in unit) for unit in self.wanted]
             self.starts = self.streamer.starts(self.sizes)
             self.streamer.calls += 1
             is_wanted = self.streamer.config.offload_policy is not OffloadPolicy.BASE and self.streamer.timings is None
@@ -123,7 +123,7 @@ class Stream:
             self.copies = ahead[1]
         elif ahead is not None:
             self._free(*ahead[1].values())
-        self.waiting = [turn for turn, wanted in enumerate(self.wanted) if wanted and turn not in self.copies][::-1]
+        self.waiting = [unit for unit, wanted in enumerate(self.wanted) if wanted and unit not in self.copies][::-1]
 
     def _ahead_key(self) -> Any:
         """What must match for the next call to use prefetched copies: the source weights, and the compute stream.
@@ -133,40 +133,40 @@ class Stream:
         return self.device.compute_stream(), self._first_sources()
 
     def _first_sources(self) -> dict[int, list[Any]]:
-        """The storages of the weights whose copies start with the call, by turn."""
-        first = (turn for turn, wanted in enumerate(self.wanted) if wanted and self.starts[turn] == 0)
-        parts = {turn: [attributes.plain_parts(self.sources[n]) for n in self.wanted[turn]] for turn in first}
+        """The storages of the weights whose copies start with the call, by unit."""
+        first = (unit for unit, wanted in enumerate(self.wanted) if wanted and self.starts[unit] == 0)
+        parts = {unit: [attributes.plain_tensors(self.sources[n]) for n in self.wanted[unit]] for unit in first}
         return {
-            turn: [weakref.ref(x.untyped_storage()) for each in found for x in each] for turn, found in parts.items()
+            unit: [weakref.ref(x.untyped_storage()) for each in found for x in each] for unit, found in parts.items()
         }
 
-    def _start(self, turn: int) -> _Copy:
-        return _upload(self.device, {number: self.sources[number] for number in self.wanted[turn]}, self.is_timed)
+    def _start(self, unit: int) -> _Copy:
+        return _upload(self.device, {number: self.sources[number] for number in self.wanted[unit]}, self.is_timed)
 
     def fetch(self) -> Sequence[Tensor]:
-        self._end_turn()
-        self.turn += 1
-        while self.waiting and self.starts[self.waiting[-1]] <= self.turn:
-            turn = self.waiting.pop()
-            self.copies[turn] = self._start(turn)
-        if self.streamer.are_weights_frozen and self.turn == self.streamer.last_turn and not self.is_timed:
-            self.ahead = {turn: self._start(turn) for turn in self._first_sources()}
+        self._end_unit()
+        self.unit += 1
+        while self.waiting and self.starts[self.waiting[-1]] <= self.unit:
+            unit = self.waiting.pop()
+            self.copies[unit] = self._start(unit)
+        if self.streamer.are_weights_frozen and self.unit == self.streamer.last_unit and not self.is_timed:
+            self.ahead = {unit: self._start(unit) for unit in self._first_sources()}
         buffers = {}
-        if self.turn in self.copies:
-            self.device.wait("compute", self.copies[self.turn].done)
-            buffers = self.copies[self.turn].buffers
+        if self.unit in self.copies:
+            self.device.wait("compute", self.copies[self.unit].done)
+            buffers = self.copies[self.unit].buffers
         self._mark()
-        numbers = self.streamer.turns[self.turn]
+        numbers = self.streamer.units[self.unit]
         return [_like(buffers[n], self.sources[n]) if n in buffers else self.weights[n] for n in numbers]
 
     def _mark(self) -> None:
-        if self.is_timed and self.turn >= 0:
+        if self.is_timed and self.unit >= 0:
             self.marks.append(self.device.record("compute", timed=True))
 
-    def _end_turn(self) -> None:
+    def _end_unit(self) -> None:
         self._mark()
-        if self.turn in self.copies:
-            self._free(self.copies[self.turn])
+        if self.unit in self.copies:
+            self._free(self.copies[self.unit])
 
     def _free(self, *copies: _Copy) -> None:
         for copy in copies:
@@ -176,7 +176,7 @@ class Stream:
 
     def __exit__(self, kind: Any, *error: Any) -> None:
         """Wait for pending copies, since the caller may now write to the weights, and use the timings if measured."""
-        self._end_turn()
+        self._end_unit()
         if latest := self.ahead or self.copies:
             self.device.wait_on_host(latest[max(latest)].done)
         self._free(*self.copies.values())
@@ -191,7 +191,7 @@ class Stream:
 
 
 def _upload(device: Device, sources: dict[int, Tensor], timed: bool) -> _Copy:
-    parts = {number: attributes.plain_parts(each) for number, each in sources.items()}
+    parts = {number: attributes.plain_tensors(each) for number, each in sources.items()}
     buffers = {number: [device.allocate(tensors.span(x), x.dtype) for x in each] for number, each in parts.items()}
     device.wait("copy", device.record("compute"))  # for the kernels that last used this memory
     begun = device.record("copy", timed=True) if timed else None
@@ -207,12 +207,14 @@ def _held(weight: Tensor) -> Tensor:
 
 
 def _like(buffers: list[Tensor], weight: Tensor) -> Tensor:
-    pairs = zip(buffers, attributes.plain_parts(weight), strict=True)
-    return attributes.with_parts(weight, (buffer.as_strided(part.shape, part.stride()) for buffer, part in pairs))
+    pairs = zip(buffers, attributes.plain_tensors(weight), strict=True)
+    return attributes.with_plain_tensors(
+        weight, (buffer.as_strided(part.shape, part.stride()) for buffer, part in pairs)
+    )
 
 
 def _bytes(weight: Tensor) -> int:
-    return sum(tensors.memory_span(part)[1] for part in attributes.plain_parts(weight))
+    return sum(tensors.memory_span(part)[1] for part in attributes.plain_tensors(weight))
 
 
 def _with_memory_of_their_own(weights: list[Tensor]) -> set[int]:

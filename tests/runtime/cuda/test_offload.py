@@ -302,7 +302,7 @@ def test_the_simulator_lands_copies_late_and_poisons_what_is_freed():
 
 
 def held(starts, sizes):
-    return max(sum(size for turn, size in enumerate(sizes) if starts[turn] <= now <= turn) for now in range(len(sizes)))
+    return max(sum(size for unit, size in enumerate(sizes) if starts[unit] <= now <= unit) for now in range(len(sizes)))
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -313,7 +313,7 @@ def test_schedules(seed):
     fixed, latest = schedule.fixed_starts(sizes), schedule.latest_starts(sizes, seconds, 1)
     for starts in (fixed, latest):
         issued = [start for start, size in zip(starts, sizes, strict=True) if size]
-        assert issued == sorted(issued) and all(0 <= start <= turn for turn, start in enumerate(starts))
+        assert issued == sorted(issued) and all(0 <= start <= unit for unit, start in enumerate(starts))
         assert held(starts, sizes) < sum(sizes) and held(starts, sizes) <= 6 * max(sizes)
     begins = schedule.timeline(latest, sizes, seconds, 1)
     assert begins[-1] <= schedule.timeline(fixed, sizes, seconds, 1)[-1] + 1e-6
@@ -325,7 +325,7 @@ def test_a_copy_starts_no_earlier_than_it_must():
 
 
 def test_residents_are_the_densest_and_spread_out():
-    turns = [[number] for number in range(8)]
-    assert schedule.residents(turns, [10] * 8, [9, 9, 1, 9, 9, 9, 2, 9], (), 20) == {2, 6}
-    assert schedule.residents(turns, [10] * 8, [1] * 8, (), 20) == {1, 5}
-    assert schedule.residents(turns, [10] * 8, [1] * 8, {0, 7}, 20) == {0, 7}
+    fetches = [[number] for number in range(8)]
+    assert schedule.residents(fetches, [10] * 8, [9, 9, 1, 9, 9, 9, 2, 9], (), 20) == {2, 6}
+    assert schedule.residents(fetches, [10] * 8, [1] * 8, (), 20) == {1, 5}
+    assert schedule.residents(fetches, [10] * 8, [1] * 8, {0, 7}, 20) == {0, 7}
