@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
     from magi_compiler._torch.shapes import Examples
     from magi_compiler.graph.piece import Piece
-    from magi_compiler.recompute.min_cut import SavePlan
+    from magi_compiler.recompute.min_cut import SaveOption
 
 
 class CompileRequest:
@@ -87,6 +87,6 @@ class Backend(abc.ABC):
         """A context that is open from the start of the trace until the last piece is saved."""
         return nullcontext()
 
-    def recomputations(self, piece: CompileRequest) -> "list[SavePlan]":
+    def recomputations(self, piece: CompileRequest) -> "list[SaveOption]":
         """The plans for what the piece keeps for backward, the default first. The choice arrives as `Piece.keep`."""
         return []

@@ -53,7 +53,7 @@ def assemble(
         for name, unit, facts in zip(pieces.calls, split.piece_calls, of_pieces, strict=True)
     ]
     notes = [
-        *split.plan.notes,
+        *split.cuts.notes,
         *(note for artifact in pieces.artifacts.values() for note in artifact.notes),
         *(f"This program {IN_MEMORY_ONLY}: {located(why, split)}." for why in obstacles[:1]),
     ]

@@ -47,7 +47,7 @@ def write_glue(split: Split, streamed: Collection[int] = ()) -> tuple[Draft, lis
 
 class _GlueWriter:
     def __init__(self, split: Split, streamed: Collection[int]) -> None:
-        self.split, self.graph, self.roles, self.memory = split, split.graph, split.plan.roles, split.graph.memory
+        self.split, self.graph, self.roles, self.memory = split, split.graph, split.cuts.roles, split.graph.memory
         self.writer = Writer(len(self.graph.inputs))
         self.values: dict[Node, Any] = dict(zip(self.graph.inputs, self.writer.inputs, strict=True))
         self.sizes: dict[Any, Value] = {}

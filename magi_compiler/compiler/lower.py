@@ -18,14 +18,14 @@ from magi_compiler.errors import BudgetError, CompileError, Uncompilable, warn
 from magi_compiler.graph import nodes
 from magi_compiler.graph.analysis import analyse
 from magi_compiler.graph.channels_last import with_channels_last
+from magi_compiler.graph.cuts import choose_cuts
 from magi_compiler.graph.piece import Piece
-from magi_compiler.graph.plan import plan_cuts
 from magi_compiler.graph.roles import CutRules
 from magi_compiler.graph.split import Split, split_graph
 from magi_compiler.ops import registry
 from magi_compiler.passes import manager
 from magi_compiler.recompute import budget
-from magi_compiler.recompute.min_cut import SavePlan
+from magi_compiler.recompute.min_cut import SaveOption
 
 
 def split(module: GraphModule, inputs: Sequence[Any], backend: Backend, context: CompileContext) -> Split:
@@ -57,7 +57,7 @@ def _split(
             raise
         except CompileError as error:
             note = f"Boundary ops keep what they save, because they cannot be traced through: {error}".splitlines()[0]
-            found = dataclasses.replace(found, plan=dataclasses.replace(found.plan, notes=[note, *found.plan.notes]))
+            found = dataclasses.replace(found, cuts=dataclasses.replace(found.cuts, notes=[note, *found.cuts.notes]))
     return _within_budget(found, backend, context, is_strict=False)
 
 
@@ -67,9 +67,9 @@ def _cut(
     config = backend.config
     skipped = registry.op_names("skip_ops", config.pass_config.skip_ops)
     rules = CutRules(boundaries, config.split_repeated_layers, functools.partial(_why_eager, skipped, backend))
-    plan = plan_cuts(analyse(module.graph, infers), rules, tensors.overlapping_groups(inputs))
+    cuts = choose_cuts(analyse(module.graph, infers), rules, tensors.overlapping_groups(inputs))
     weights = [position for position, each in enumerate(inputs) if isinstance(each, torch.nn.Parameter)]
-    found = split_graph(module, plan, weights)
+    found = split_graph(module, cuts, weights)
     if manager.active(config, "piece"):
         found = found.with_pieces([_after_passes(piece, config) for piece in found.pieces])
     return with_channels_last(found) if manager.keeps_channels_last(config) else found
@@ -89,9 +89,9 @@ def _after_passes(piece: Piece, config: CompileConfig) -> Piece:
 
 def _within_budget(found: Split, backend: Backend, context: CompileContext, is_strict: bool) -> Split:
     """Fit what backward keeps into the budget. A declined piece raises if `is_strict`, or else saves as in eager."""
-    known: dict[Any, list[SavePlan]] = {}
+    known: dict[Any, list[SaveOption]] = {}
 
-    def plans_for(piece: Piece) -> list[SavePlan]:
+    def options_for(piece: Piece) -> list[SaveOption]:
         key = (piece.fingerprint(context.dependencies) or id(piece), shapes.hints(piece.symbols))
         try:
             if piece.obstacle is not None:
@@ -104,4 +104,4 @@ def _within_budget(found: Split, backend: Backend, context: CompileContext, is_s
                 raise
         return known.setdefault(key, [])
 
-    return budget.meet_budget(found, plans_for, context.config.recompute_config, context.cache.tag)
+    return budget.meet_budget(found, options_for, context.config.recompute_config, context.cache.tag)

@@ -23,10 +23,10 @@ def rows(split: Split) -> list[OutlineRow]:
         node = unit.members[0]
         if unit.piece is not None:
             found.append(
-                OutlineRow(None, unit.where, _why_cut(found, node in split.plan.after_output_cuts), unit.piece.size)
+                OutlineRow(None, unit.where, _why_cut(found, node in split.cuts.after_output_cuts), unit.piece.size)
             )
-        elif not nodes.is_item_access(node) and (node in split.plan.why or nodes.tensors_in(value_of(node))):
-            why = split.plan.why.get(node, "it stands in a context that cannot be cut")
+        elif not nodes.is_item_access(node) and (node in split.cuts.why or nodes.tensors_in(value_of(node))):
+            why = split.cuts.why.get(node, "it stands in a context that cannot be cut")
             found.append(OutlineRow(nodes.op_name(node) or nodes.name_of(node), unit.where, why, 1))
     return found
 
@@ -51,7 +51,7 @@ def capture_facts(split: Split, device: str) -> tuple[list[CaptureFacts], Captur
     def facts(members: Sequence[Node], inputs: Sequence[Any]) -> CaptureFacts:
         positions = [(position, node) for position, node in enumerate(inputs) if isinstance(node, Node)]
         return CaptureFacts(
-            lasting=[position for position, node in positions if split.plan.roles[node] is Role.INPUT],
+            lasting=[position for position, node in positions if split.cuts.roles[node] is Role.INPUT],
             written=[position for position, node in positions if split.graph.memory.is_written(node)],
             obstacle=next(filter(None, map(obstacle, (*members, *inputs))), "") or _beyond_inputs(split, members),
         )

@@ -25,16 +25,16 @@ def with_channels_last(split: Split) -> Split:
     storage = split.graph.memory.storage
     leaving = Counter(storage.get(node) for unit in split.piece_calls for node in unit.outputs)
     last_write = {
-        written: split.plan.segment_of[node] for node in split.graph.order for written in effects_of(node).written
+        written: split.cuts.segment_of[node] for node in split.graph.order for written in effects_of(node).written
     }
     moved = {
         node: _moved_example(value_of(node))
         for node in images
         if node in split.feeds_a_piece
-        and split.plan.roles[node] is Role.COMPUTE
+        and split.cuts.roles[node] is Role.COMPUTE
         and split.graph.memory.owner[storage[node]] is node
         and leaving[storage[node]] == 1
-        and last_write.get(storage[node], 0) <= split.plan.segment_of[node]
+        and last_write.get(storage[node], 0) <= split.cuts.segment_of[node]
         and convolutions.channels_dim(node) == 1
         and _has_channels_and_pixels(value_of(node))
         and _is_seen_only_by_pieces(node, split)
@@ -60,7 +60,7 @@ def _has_channels_and_pixels(image: torch.Tensor) -> bool:
 
 def _is_seen_only_by_pieces(node: Node, split: Split) -> bool:
     """Whether neither the caller nor an op between pieces gets the node's value, or a view of it."""
-    roles = [(user, split.plan.roles.get(user)) for user in node.users]
+    roles = [(user, split.cuts.roles.get(user)) for user in node.users]
     return all(
         role in (Role.COMPUTE, Role.SIZE) or (role is Role.DERIVED and _is_seen_only_by_pieces(user, split))
         for user, role in roles

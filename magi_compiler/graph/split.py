@@ -1,4 +1,4 @@
-"""Building the pieces that a plan calls for."""
+"""Building the pieces between the chosen cuts."""
 
 import functools
 from collections.abc import Collection, Iterable
@@ -12,10 +12,10 @@ from magi_compiler._torch import shapes
 from magi_compiler.graph import gradient_check, nodes, saved_in_eager
 from magi_compiler.graph.analysis import Analysis
 from magi_compiler.graph.contexts import manager_of
+from magi_compiler.graph.cuts import Cuts, op_by_op
 from magi_compiler.graph.effects import written_by
 from magi_compiler.graph.nodes import TRACED, value_of
 from magi_compiler.graph.piece import IS_EXPOSED, IS_WEIGHT, IS_WRITTEN, Mode, Piece, copy_node
-from magi_compiler.graph.plan import Plan, op_by_op
 from magi_compiler.graph.roles import Role
 
 _LOSES_GRADIENTS = (
@@ -63,7 +63,7 @@ class Split:
     """A graph as a list of units. Equal layers have equal pieces, which are found by their fingerprints later."""
 
     module: GraphModule
-    plan: Plan
+    cuts: Cuts
     units: list[Unit]  # in the order in which they run
     weights: set[Node]  # the inputs that are parameters
     feeds_a_piece: set[Node]  # the values that some piece takes, and so needs in the layout that was traced
@@ -72,7 +72,7 @@ class Split:
 
     @property
     def graph(self) -> Analysis:
-        return self.plan.graph
+        return self.cuts.graph
 
     @functools.cached_property
     def weight_storages(self) -> set[int | None]:
@@ -95,46 +95,46 @@ class Split:
         )
 
 
-def split_graph(module: GraphModule, plan: Plan, weights: Collection[int] = ()) -> Split:
+def split_graph(module: GraphModule, cuts: Cuts, weights: Collection[int] = ()) -> Split:
     """Build the pieces, and check that they pass on every gradient. `weights` has the positions of the parameters."""
-    found = _split(module, plan, weights)
-    if gradient_check.loses_gradients(plan.graph, [node for unit in found.units for node in unit.detached]):
-        return _split(module, op_by_op(plan, _LOSES_GRADIENTS), weights)
+    found = _split(module, cuts, weights)
+    if gradient_check.loses_gradients(cuts.graph, [node for unit in found.units for node in unit.detached]):
+        return _split(module, op_by_op(cuts, _LOSES_GRADIENTS), weights)
     return found
 
 
-def _split(module: GraphModule, plan: Plan, weights: Collection[int]) -> Split:
-    exits = plan.graph.contexts.exits
+def _split(module: GraphModule, cuts: Cuts, weights: Collection[int]) -> Split:
+    exits = cuts.graph.contexts.exits
     entered_by = {leave: enter for enter, leave in exits.items()}
-    crossings = _Crossings(plan, {plan.graph.inputs[position] for position in weights})
+    crossings = _Crossings(cuts, {cuts.graph.inputs[position] for position in weights})
     found: list[_PieceBuilder | Unit] = []
     modes: dict[Node | None, Mode] = {}
-    if plan.graph.infers and plan.graph.is_training:
+    if cuts.graph.infers and cuts.graph.is_training:
         modes[None] = (torch.inference_mode, ())
-    for index, segment in enumerate(plan.segments):
-        members = [node for node in segment.nodes if plan.roles[node] is Role.COMPUTE]
+    for index, segment in enumerate(cuts.segments):
+        members = [node for node in segment.nodes if cuts.roles[node] is Role.COMPUTE]
         if any(node not in exits and node not in entered_by for node in members):
             builder = _PieceBuilder(module, crossings, members, tuple(modes.values()))
             builder.copy_members(index)
             found.append(builder)
-        for node in (node for node in segment.nodes if plan.roles[node] is Role.GLUE):
+        for node in (node for node in segment.nodes if cuts.roles[node] is Role.GLUE):
             crossings.export_sources(node)
             found.append(Unit([node], list(node.all_input_nodes), [node]))
             if node in exits:
                 modes[node] = (manager_of(node), node.args)
             elif node in entered_by:
                 del modes[entered_by[node]]
-    crossings.export_sources(plan.graph.output)
+    crossings.export_sources(cuts.graph.output)
     # Only now is it known which of a piece's values are used after it.
     units = [each if isinstance(each, Unit) else each.finish() for each in found]
-    return Split(module, plan, units, crossings.weights, crossings.feeds_a_piece)
+    return Split(module, cuts, units, crossings.weights, crossings.feeds_a_piece)
 
 
 @dataclass
 class _Crossings:
     """The values that cross a cut, gathered as their users are met."""
 
-    plan: Plan
+    cuts: Cuts
     weights: set[Node]
     exported: set[Node] = field(default_factory=set)  # the nodes that are used outside their segment
     feeds_a_piece: set[Node] = field(default_factory=set)
@@ -142,7 +142,7 @@ class _Crossings:
     @functools.cached_property
     def exposed(self) -> set[int]:
         """The storages that the caller can reach, and so write to between forward and backward."""
-        graph = self.plan.graph
+        graph = self.cuts.graph
         storage = graph.memory.storage
         return {storage[node] for node in (*graph.inputs, *graph.output.all_input_nodes) if node in storage}
 
@@ -154,7 +154,7 @@ class _Crossings:
     def export(self, node: Node) -> None:
         if node not in self.exported:
             self.exported.add(node)
-            if self.plan.roles[node] in (Role.DERIVED, Role.HOST):
+            if self.cuts.roles[node] in (Role.DERIVED, Role.HOST):
                 self.export_sources(node)
 
 
@@ -165,7 +165,7 @@ class _PieceBuilder:
         self, module: GraphModule, crossings: _Crossings, members: list[Node], modes: tuple[Mode, ...]
     ) -> None:
         self.module, self.crossings, self.members, self.modes = module, crossings, members, modes
-        self.plan, self.memory = crossings.plan, crossings.plan.graph.memory
+        self.cuts, self.memory = crossings.cuts, crossings.cuts.graph.memory
         self.graph = Graph()
         self.placeholders: dict[Input, Node] = {}
         self.local: dict[Node, Any] = {}
@@ -191,18 +191,18 @@ class _PieceBuilder:
         The piece that made such a value may have saved it for backward where eager saves something else. Writing to a
         copy leaves the saved one intact.
         """
-        memory, plan = self.memory, self.plan
-        if not plan.graph.needs_grad or any(manager is not torch.autocast for manager, _ in self.modes):
+        memory, cuts = self.memory, self.cuts
+        if not cuts.graph.needs_grad or any(manager is not torch.autocast for manager, _ in self.modes):
             return []
         written = dict.fromkeys(memory.storage.get(each) for node in self.members for each in written_by(node))
         if not (owners := [memory.owner[storage] for storage in written if storage is not None]):
             return []
-        fixed = {memory.storage.get(view) for view in memory.views if plan.roles[view] is not Role.DERIVED}
-        return [n for n in owners if plan.segment_of.get(n, segment) < segment and memory.storage[n] not in fixed]
+        fixed = {memory.storage.get(view) for view in memory.views if cuts.roles[view] is not Role.DERIVED}
+        return [n for n in owners if cuts.segment_of.get(n, segment) < segment and memory.storage[n] not in fixed]
 
     def _value(self, node: Node) -> Any:
         if node not in self.local:
-            role, example = self.plan.roles[node], value_of(node)
+            role, example = self.cuts.roles[node], value_of(node)
             if role is Role.SIZE or (role is Role.INPUT and isinstance(example, torch.SymInt)):
                 is_shape = isinstance(example, tuple | list)
                 self.local[node] = tuple(map(self._size, example)) if is_shape else self._size(example)
@@ -238,7 +238,7 @@ class _PieceBuilder:
                 self.obstacle = f"it takes a {type(example).__name__}"
                 continue
             for symbol in shapes.symbols_in(example):
-                if (definition := self.plan.graph.definitions.get(symbol)) is None:
+                if (definition := self.cuts.graph.definitions.get(symbol)) is None:
                     self.obstacle = "one of its sizes depends on a value that it is not given"
                 else:
                     self.crossings.export(definition)
@@ -246,7 +246,7 @@ class _PieceBuilder:
                 self._take_term(term)
 
     def _take_term(self, term: torch.SymInt) -> None:
-        definitions, key = self.plan.graph.definitions, Size(shapes.expression(term))
+        definitions, key = self.cuts.graph.definitions, Size(shapes.expression(term))
         if key not in self.symbols and definitions.keys() >= set(shapes.symbols_in(term)):
             self.symbols[key] = value_of(definitions[key.expression]) if key.expression in definitions else term
             self._input(key, self.symbols[key])
@@ -275,7 +275,7 @@ class _PieceBuilder:
             needs_grad=needs_grad,
             size=sum(not nodes.is_item_access(node) and node not in self.memory.views for node in self.members),
             obstacle=self.obstacle,
-            unsaved_outputs=self._note_unsaved(outputs) if needs_grad and self.plan.graph.is_training else frozenset(),
+            unsaved_outputs=self._note_unsaved(outputs) if needs_grad and self.cuts.graph.is_training else frozenset(),
         )
         return Unit(self.members, inputs, outputs, piece, self._owners(inputs, outputs), detached)
 
@@ -286,7 +286,7 @@ class _PieceBuilder:
         """
         storage, exposed = self.memory.storage, self.crossings.exposed
         inputs = [key for key in self.placeholders if isinstance(key, Node) and storage.get(key) in exposed]
-        differentiated = [node for node in self.members if node in self.plan.differentiated]
+        differentiated = [node for node in self.members if node in self.cuts.differentiated]
         unsaved = saved_in_eager.unsaved({storage.get(node) for node in (*inputs, *outputs)}, differentiated)
         for node in inputs:
             self.placeholders[node].meta[IS_EXPOSED] = storage[node] in unsaved
@@ -295,10 +295,10 @@ class _PieceBuilder:
     def _gets_no_gradient(self, node: Node, crossing: list[Any]) -> bool:
         """Whether no gradient reaches this output, as for a logged statistic. Zeros in its place could give NaN."""
         example = value_of(node)
-        if not (self.plan.graph.is_training and shapes.is_plain_tensor(example) and example.requires_grad):
+        if not (self.cuts.graph.is_training and shapes.is_plain_tensor(example) and example.requires_grad):
             return False
         sharing = [each for each in crossing if self.memory.storage.get(each) == self.memory.storage.get(node)]
-        return node not in self.plan.differentiated and sharing == [node]
+        return node not in self.cuts.differentiated and sharing == [node]
 
     def _owners(self, inputs: list[Input], outputs: list[Node]) -> list[int]:
         given = [self.memory.storage.get(k) if isinstance(k, Node) and k not in self.cloned else None for k in inputs]

@@ -10,7 +10,7 @@ from magi_compiler.errors import BudgetError
 from magi_compiler.graph.piece import Piece
 from magi_compiler.graph.split import Split
 from magi_compiler.recompute import knapsack, saved
-from magi_compiler.recompute.min_cut import SavePlan
+from magi_compiler.recompute.min_cut import SaveOption
 
 
 def has_budget(config: RecomputeConfig) -> bool:
@@ -18,18 +18,20 @@ def has_budget(config: RecomputeConfig) -> bool:
     return policy is RecomputePolicy.AUTOSEARCH or (policy is RecomputePolicy.HANDCRAFT and config.memory_budget < 1)
 
 
-def meet_budget(split: Split, plans_for: Callable[[Piece], list[SavePlan]], config: RecomputeConfig, tag: str) -> Split:
-    """The split with each piece's `keep` chosen. `plans_for` gives the plans of a piece, its default first, or none."""
-    offers = [(unit, plans_for(unit.piece) if unit.piece and unit.piece.needs_grad else []) for unit in split.units]
+def meet_budget(
+    split: Split, options_for: Callable[[Piece], list[SaveOption]], config: RecomputeConfig, tag: str
+) -> Split:
+    """The split with each piece's `keep` chosen. `options_for` gives a piece's options, if any, default first."""
+    offers = [(unit, options_for(unit.piece) if unit.piece and unit.piece.needs_grad else []) for unit in split.units]
     fixed = [held for unit, menu in offers if not menu for held in saved.held_eagerly(split, unit)]
     units, menus = [unit for unit, menu in offers if menu], [menu for _, menu in offers if menu]
     held: dict[tuple[int, int], dict[Any, int]] = {}
 
-    def total(plans: Sequence[SavePlan]) -> int:
+    def total(options: Sequence[SaveOption]) -> int:
         sizes = {each.identity: each.bytes for each in fixed}
-        for unit, plan in zip(units, plans, strict=True):
-            if (key := (id(unit), id(plan))) not in held:
-                kept = [(each.what, shapes.guess(each.size), each.side, each.position) for each in plan.kept]
+        for unit, option in zip(units, options, strict=True):
+            if (key := (id(unit), id(option))) not in held:
+                kept = [(each.what, shapes.guess(each.size), each.side, each.position) for each in option.kept]
                 held[key] = {each.identity: each.bytes for each in saved.held_by_piece(split, unit, kept)}
             sizes.update(held[key])
         return sum(sizes.values())
@@ -44,5 +46,5 @@ def meet_budget(split: Split, plans_for: Callable[[Piece], list[SavePlan]], conf
             "Your ops' outputs are always kept, unless they are declared with is_repeatable=True.",
             smallest,
         )
-    keep = {id(unit.piece): plan.names for unit, plan in zip(units, chosen, strict=True)}
+    keep = {id(unit.piece): option.names for unit, option in zip(units, chosen, strict=True)}
     return split.with_pieces(replace(piece, keep=keep.get(id(piece))) for piece in split.pieces)

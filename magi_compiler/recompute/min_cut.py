@@ -1,7 +1,7 @@
 """What one piece keeps for backward, and what backward computes again.
 
-Given a price for a kept byte, the plan that minimises `price * bytes + work` is a minimum cut. Raising the price step
-by step gives the plans from the fastest to the smallest. Work is estimated in floating-point operations.
+Given a price for a kept byte, the option that minimises `price * bytes + work` is a minimum cut. Raising the price step
+by step gives the options from the fastest to the smallest. Work is estimated in floating-point operations.
 """
 
 import enum
@@ -46,7 +46,7 @@ class Kept:
 
 
 @dataclass(frozen=True)
-class SavePlan:
+class SaveOption:
     """One way to divide a piece's values into those that are kept and those that backward computes again."""
 
     names: tuple[str, ...]  # of the joint graph's nodes that are kept
@@ -71,7 +71,7 @@ class Ends:
 class PricedGraph:
     """A joint graph, with what it costs to keep each node and to compute it again.
 
-    `priced` makes one, and `default_plan`, `all_plans` and `named_plan` find plans in it.
+    `priced` makes one, and `default_option`, `all_options` and `named_option` find options in it.
     """
 
     joint: Joint
@@ -102,14 +102,14 @@ def priced(joint: Joint, ends: Ends, op_kinds: Mapping[str, str]) -> PricedGraph
     )
 
 
-def default_plan(graph: PricedGraph) -> SavePlan | None:
-    """The plan that recomputes only cheap ops. None if there is no cut, as when a checkpoint holds a must-save op."""
+def default_option(graph: PricedGraph) -> SaveOption | None:
+    """The option that recomputes only cheap ops. None if there is no cut, as when a checkpoint holds a must-save op."""
     return _solve(graph, _DEFAULT, lambda node: graph.costs[node][0] is Cost.CHEAP)
 
 
-def all_plans(graph: PricedGraph) -> list[SavePlan]:
-    """The default, then the plans that no other beats in both bytes and work."""
-    default, fastest, smallest = default_plan(graph), _plan_at(graph, _FASTEST), _plan_at(graph, _SMALLEST)
+def all_options(graph: PricedGraph) -> list[SaveOption]:
+    """The default, then the options that no other beats in both bytes and work."""
+    default, fastest, smallest = default_option(graph), _option_at(graph, _FASTEST), _option_at(graph, _SMALLEST)
     if default is None or fastest is None or smallest is None:
         return []
     found = [default, fastest, smallest]
@@ -117,7 +117,7 @@ def all_plans(graph: PricedGraph) -> list[SavePlan]:
     while gaps and len(found) < _MAX_PLANS:
         _, _, large, small = heapq.heappop(gaps)
         if 100 * (large.bytes - small.bytes) > default.bytes:
-            middle = _plan_at(graph, Fraction(max(small.work - large.work, 1), large.bytes - small.bytes))
+            middle = _option_at(graph, Fraction(max(small.work - large.work, 1), large.bytes - small.bytes))
             if middle is not None and small.bytes < middle.bytes < large.bytes:
                 found.append(middle)
                 heapq.heappush(gaps, (middle.bytes - large.bytes, len(found), large, middle))
@@ -125,14 +125,14 @@ def all_plans(graph: PricedGraph) -> list[SavePlan]:
     return found
 
 
-def named_plan(graph: PricedGraph, names: Iterable[str]) -> SavePlan:
+def named_option(graph: PricedGraph, names: Iterable[str]) -> SaveOption:
     wanted = set(names)
-    return _plan_keeping(graph, [node for node in graph.nodes if node.name in wanted])
+    return _option_keeping(graph, [node for node in graph.nodes if node.name in wanted])
 
 
-def apply(graph: PricedGraph, plan: SavePlan) -> list[Node]:
-    """Add the copies that the plan needs to the joint graph, and return the nodes to keep."""
-    kept = [node for node in graph.nodes if node.name in plan.names]
+def apply(graph: PricedGraph, option: SaveOption) -> list[Node]:
+    """Add the copies that the option needs to the joint graph, and return the nodes to keep."""
+    kept = [node for node in graph.nodes if node.name in option.names]
     for index, node in enumerate(kept):
         if node in graph.exposed and node in graph.joint.inputs:
             kept[index] = partition.read_from_a_copy(node)
@@ -141,18 +141,18 @@ def apply(graph: PricedGraph, plan: SavePlan) -> list[Node]:
     return kept
 
 
-def _plan_at(graph: PricedGraph, price: Fraction) -> SavePlan | None:
+def _option_at(graph: PricedGraph, price: Fraction) -> SaveOption | None:
     return _solve(graph, price, lambda node: graph.costs[node][0] is not Cost.ONCE)
 
 
-def _solve(graph: PricedGraph, price: Fraction, may_repeat: Callable[[Node], bool]) -> SavePlan | None:
+def _solve(graph: PricedGraph, price: Fraction, may_repeat: Callable[[Node], bool]) -> SaveOption | None:
     for avoided in (graph.written, set()):  # if backward itself needs a written input, eager's would too
         try:
             _, (before, _) = networkx.minimum_cut(_network(graph, price, may_repeat, avoided), -1, -2)
         except networkx.NetworkXUnbounded:
             continue
         cut = [node for order, node in enumerate(graph.nodes) if 2 * order in before and 2 * order + 1 not in before]
-        return _plan_keeping(graph, cut)
+        return _option_keeping(graph, cut)
     return None
 
 
@@ -186,7 +186,7 @@ def _bytes_charged(graph: PricedGraph, node: Node) -> int:
     return graph.sizes[node] * 3 // 4 if node.op == "placeholder" else graph.sizes[node]
 
 
-def _plan_keeping(graph: PricedGraph, saved: list[Node]) -> SavePlan:
+def _option_keeping(graph: PricedGraph, saved: list[Node]) -> SaveOption:
     needed = [node for user in graph.joint.backward if user.op != "output" for node in user.all_input_nodes]
     pending, seen, repeated = [*needed, *graph.joint.gradients], {*saved, *graph.joint.backward}, []
     while pending:
@@ -195,7 +195,7 @@ def _plan_keeping(graph: PricedGraph, saved: list[Node]) -> SavePlan:
             pending += node.all_input_nodes
             repeated += [node] if node in graph.joint.forward else []
     ops = {node.target for node in repeated if library.is_op(node.target) and not partition.must_recompute(node)}
-    return SavePlan(
+    return SaveOption(
         names=tuple(node.name for node in saved),
         kept=tuple(_kept(graph, node) for node in saved if graph.sizes[node]),
         bytes=sum(graph.sizes[node] for node in saved),

@@ -279,7 +279,7 @@ def test_bad_budgets(monkeypatch):
         magi_compile(Mlp(), **policy("HANDCRAFT"))(torch.ones(2, 32))
 
 
-Plan = collections.namedtuple("Plan", "bytes work")
+Option = collections.namedtuple("Option", "bytes work")
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -288,13 +288,15 @@ def test_a_shared_budget_is_met_at_near_the_least_work(seed):
     menus = []
     for _ in range(4):
         prices, sizes = sorted(draw.sample(range(1, 50), 3)), [draw.randint(1, 20) for _ in range(3)]
-        menus.append([Plan(5 + sum(sizes[n:]), sum(map(int.__mul__, prices[:n], sizes))) for n in range(4)])
+        menus.append([Option(5 + sum(sizes[n:]), sum(map(int.__mul__, prices[:n], sizes))) for n in range(4)])
 
-    def total(plans):
-        return sum(plan.bytes for plan in plans)
+    def total(options):
+        return sum(option.bytes for option in options)
 
     limit = draw.randint(20, total(menu[0] for menu in menus))
     chosen = knapsack.fit(menus, total, limit)
-    best = min(sum(plan.work for plan in plans) for plans in itertools.product(*menus) if total(plans) <= limit)
+    best = min(
+        sum(option.work for option in options) for options in itertools.product(*menus) if total(options) <= limit
+    )
     one_step = max(b.work - a.work for menu in menus for a, b in itertools.pairwise(menu))
-    assert total(chosen) <= limit and sum(plan.work for plan in chosen) <= best + one_step
+    assert total(chosen) <= limit and sum(option.work for option in chosen) <= best + one_step

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from torch.fx import Node
 
     from magi_compiler.backends.inductor.compile import InductorCompiler, Pending
-    from magi_compiler.recompute.min_cut import SavePlan
+    from magi_compiler.recompute.min_cut import SaveOption
 
 
 class InductorBackend(Backend):
@@ -36,7 +36,7 @@ class InductorBackend(Backend):
     def supports(self, node: "Node") -> bool:
         return self._compiler.supports(node)
 
-    def recomputations(self, piece: CompileRequest) -> "list[SavePlan]":
+    def recomputations(self, piece: CompileRequest) -> "list[SaveOption]":
         return self._compiler.recomputations(piece)
 
     def compile(self, piece: CompileRequest) -> "Pending":

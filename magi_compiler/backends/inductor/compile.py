@@ -34,7 +34,7 @@ from magi_compiler.kernels.operations import Attention, AttentionBackward, Atten
 from magi_compiler.ops import registry
 from magi_compiler.passes import gemm_nodes, manager, site_ops
 from magi_compiler.recompute import budget, min_cut
-from magi_compiler.recompute.min_cut import SavePlan
+from magi_compiler.recompute.min_cut import SaveOption
 from magi_compiler.runtime.absent_gradients import Flow
 from magi_compiler.runtime.program import Artifact, Saved
 
@@ -158,9 +158,9 @@ class InductorCompiler:
             with self._settings(), suppress(codegen.NoCompiler):
                 _libraries_for(_extensions_for(dtypes, self._config), Gemm)
 
-    def recomputations(self, request: CompileRequest) -> list[SavePlan]:
+    def recomputations(self, request: CompileRequest) -> list[SaveOption]:
         with self._working_on(request.piece):
-            return _save_plans(request, self._config)
+            return _save_options(request, self._config)
 
     @contextmanager
     def _working_on(self, piece: Piece) -> Iterator[None]:
@@ -321,14 +321,14 @@ def _contexts(piece: Piece) -> list[str]:
 def _with_autograd(request: CompileRequest, config: CompileConfig) -> Pending:
     """Compile through AOTAutograd, then store the result in the lightest form that it turns out to allow."""
     piece = request.piece
-    plan: SavePlan | None = None
+    option: SaveOption | None = None
     read = set(range(len(piece.examples)))
 
     def choose_kept(joint: partition.Joint) -> list[Node] | None:
-        nonlocal plan, read
+        nonlocal option, read
         graph, read = _priced(joint, piece, config), joint.inputs_read()
-        plan = min_cut.default_plan(graph) if piece.keep is None else min_cut.named_plan(graph, piece.keep)
-        return None if plan is None else min_cut.apply(graph, plan)
+        option = min_cut.default_option(graph) if piece.keep is None else min_cut.named_option(graph, piece.keep)
+        return None if option is None else min_cut.apply(graph, option)
 
     with partition.choosing(choose_kept):
         generated = _generate(request, piece.bare_module(), is_bundle=True)
@@ -340,10 +340,10 @@ def _with_autograd(request: CompileRequest, config: CompileConfig) -> Pending:
         "tunes_products": tunes_products,
         "reuses_memory": config.pass_config.memory_reuse,
         "tunes_attention": bool(attention),
-        "repeated_ops": list(plan.repeated_ops if plan else ()),
+        "repeated_ops": list(option.repeated_ops if option else ()),
     }
     artifact = Artifact(code)
-    for kept in plan.kept if plan else ():
+    for kept in option.kept if option else ():
         artifact.kept.append(Saved(kept.what, generated.examples.formula(kept.size), kept.side, kept.position))
     if not (_store_gpu_inference(artifact, piece, generated) or _store_bare_pair(artifact, piece, generated)):
         _store_bundle(artifact, piece, generated)
@@ -423,12 +423,12 @@ class _Planned(BaseException):
     """Ends a compile that has gone far enough, past the handlers that would wrap an error."""
 
 
-def _save_plans(request: CompileRequest, config: CompileConfig) -> list[SavePlan]:
+def _save_options(request: CompileRequest, config: CompileConfig) -> list[SaveOption]:
     """Compile only as far as the joint graph, and list the ways to divide it."""
-    found: list[SavePlan] = []
+    found: list[SaveOption] = []
 
     def stop(joint: partition.Joint) -> None:
-        found.extend(min_cut.all_plans(_priced(joint, request.piece, config)))
+        found.extend(min_cut.all_options(_priced(joint, request.piece, config)))
         raise _Planned
 
     with suppress(_Planned), partition.choosing(stop):

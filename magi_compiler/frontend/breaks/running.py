@@ -42,51 +42,51 @@ class Rewritten:
         self.slots = {name: slot for slot, name in enumerate(rewrite.cell_names(outline))}
         self._code, self._binder = rewrite.stepped(outline, hook), rewrite.binder(outline)
         self._regions: dict[tuple[int, int, Names], Region] = {}
-        self._plans: dict[tuple[frozenset[int], frozenset[int]], _Plan] = {}
+        self._region_maps: dict[tuple[frozenset[int], frozenset[int]], _RegionMap] = {}
 
     def prepare(
         self, function: types.FunctionType, where: Position, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Callable[[], Any]:
         """Bind the arguments and return the call as a thunk, given the position of the function's first break."""
-        plan = self.plan(frozenset(), frozenset()).with_break(where, self.outline.steps[0].block)
+        region_map = self.region_map(frozenset(), frozenset()).with_break(where, self.outline.steps[0].block)
         arguments = rewrite.with_code(function, self._binder)(*args, **kwargs)
-        arguments.append(functools.partial(Frame, self, plan))
+        arguments.append(functools.partial(Frame, self, region_map))
         call = rewrite.with_code(function, self._code)
         call.__defaults__ = (arguments,)
         return call
 
-    def plan(self, in_python: frozenset[int], sequences: frozenset[int]) -> "_Plan":
+    def region_map(self, in_python: frozenset[int], sequences: frozenset[int]) -> "_RegionMap":
         key = (in_python, sequences)
-        return self._plans.get(key) or self._plans.setdefault(key, _Plan(self, *key))
+        return self._region_maps.get(key) or self._region_maps.setdefault(key, _RegionMap(self, *key))
 
     def region(self, run: Sequence[Step], unbound: Names = frozenset()) -> Region:
         key = (run[0].number, run[-1].end, unbound)
         return self._regions.get(key) or self._regions.setdefault(key, Region(self.outline, run, self.slots, unbound))
 
 
-class _Plan:
+class _RegionMap:
     """The steps that a call has so far found to need Python, and the regions between them."""
 
     def __init__(self, rewritten: Rewritten, in_python: frozenset[int], sequences: frozenset[int]) -> None:
         self.rewritten, self.in_python = rewritten, in_python
         self.sequences = sequences  # the slots of lists whose length may depend on a loop's trip count
         self.region_at, self.leaving = functools.cache(self._region_at), functools.cache(self._leaving)
-        self._after_break: dict[tuple[Position, Step, Step], _Plan] = {}
+        self._after_break: dict[tuple[Position, Step, Step], _RegionMap] = {}
 
-    def with_break(self, where: Position, run: Sequence[Step]) -> "_Plan":
+    def with_break(self, where: Position, run: Sequence[Step]) -> "_RegionMap":
         if (key := (where, run[0], run[-1])) not in self._after_break:
-            plan = self
+            region_map = self
             for step in self.rewritten.outline.steps_at(where, run):
-                plan = plan.leaving(step, where.is_loop)
-            self._after_break[key] = plan
+                region_map = region_map.leaving(step, where.is_loop)
+            self._after_break[key] = region_map
         return self._after_break[key]
 
-    def _leaving(self, step: Step, follows_loop: bool) -> "_Plan":
-        """The plan that also leaves this step to Python, along with the compound statements around it."""
+    def _leaving(self, step: Step, follows_loop: bool) -> "_RegionMap":
+        """The map that also leaves this step to Python, along with the compound statements around it."""
         outline, slots = self.rewritten.outline, self.rewritten.slots
         steps, sequences = loops.around(outline, step) if follows_loop else ([step], ())
         in_python = self.in_python.union(outer.number for each in steps for outer in each.lineage())
-        return self.rewritten.plan(
+        return self.rewritten.region_map(
             in_python, self.sequences.union(slots[outline.setting.mangled(x)] for x in sequences)
         )
 
@@ -104,8 +104,8 @@ class _Plan:
 class Frame:
     """The state of one call. It shares the cells in which the rewritten function keeps its variables."""
 
-    def __init__(self, rewritten: Rewritten, plan: _Plan, over_variables: types.FunctionType) -> None:
-        self._rewritten, self._plan = rewritten, plan
+    def __init__(self, rewritten: Rewritten, region_map: _RegionMap, over_variables: types.FunctionType) -> None:
+        self._rewritten, self._region_map = rewritten, region_map
         self._cells = over_variables.__closure__ or ()
         self._globals = over_variables.__globals__
         self._hook = self._cells[rewritten.slots[rewrite.HOOK]]
@@ -117,30 +117,32 @@ class Frame:
         if number in self._uncompiled:
             return number
         self._uncompiled, self._hook.cell_contents = range(0), self._rewritten.hook
-        while (region := self._plan.region_at(number)) is not None:
+        while (region := self._region_map.region_at(number)) is not None:
             if unbound := [name for name, slot in region.maybe_unbound.items() if self._cells[slot] == _EMPTY]:
                 region = self._rewritten.region(region.run, frozenset(unbound))
-            if (plan := next(filter(None, map(self._plan_around, region.uses)), None)) is not None:
-                self._plan = plan
+            if (region_map := next(filter(None, map(self._region_map_around, region.uses)), None)) is not None:
+                self._region_map = region_map
             elif type(outcome := self._call(region)) is not Split:
                 return self._leave(region, *outcome)
             elif outcome.where is not None:
-                self._plan = self._plan.with_break(outcome.where, region.run)
+                self._region_map = self._region_map.with_break(outcome.where, region.run)
             else:
                 self._uncompiled, self._hook.cell_contents = range(number + 1, region.end), uncompiled
                 break
         return number
 
-    def _plan_around(self, use: Use) -> _Plan | None:
-        """The next plan, if a step of the region is better left to Python because of what the variable now holds."""
+    def _region_map_around(self, use: Use) -> _RegionMap | None:
+        """The next region map, if a step of the region is better left to Python because of what the variable now holds."""
         cell = self._cells[use.slot]
         if cell == _EMPTY or type(value := cell.cell_contents) is torch.Tensor:
             return None
-        if use.reader and use.slot in self._plan.sequences and type(value) in (list, tuple):
-            return self._plan.leaving(use.reader, True)
+        if use.reader and use.slot in self._region_map.sequences and type(value) in (list, tuple):
+            return self._region_map.leaving(use.reader, True)
         if use.reader and _is_opaque(value):
-            return self._plan.leaving(use.reader, False)
-        return self._plan.leaving(use.releaser, False) if use.releaser and hasattr(type(value), "__del__") else None
+            return self._region_map.leaving(use.reader, False)
+        return (
+            self._region_map.leaving(use.releaser, False) if use.releaser and hasattr(type(value), "__del__") else None
+        )
 
     def _call(self, region: Region) -> Any:
         cells = self._cells

@@ -32,7 +32,7 @@ class Segment:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Cuts:
     """Where one graph is cut, and where each node runs. `split_graph` builds the pieces that it calls for."""
 
     graph: Analysis
@@ -45,7 +45,7 @@ class Plan:
     notes: list[str]  # for the report
 
 
-def plan_cuts(graph: Analysis, rules: CutRules, aliased: Iterable[set[int]] = ()) -> Plan:
+def choose_cuts(graph: Analysis, rules: CutRules, aliased: Iterable[set[int]] = ()) -> Cuts:
     """Decide the cuts and each node's role. `aliased` lists the sets of input positions whose memory overlaps."""
     reach = gradient_cuts.find_reach(graph) if graph.is_training else {}
     has_several_outputs = gradient_cuts.separates_outputs(graph.order, reach)
@@ -64,7 +64,7 @@ def plan_cuts(graph: Analysis, rules: CutRules, aliased: Iterable[set[int]] = ()
     roles = _with_lifted_contexts(graph, order, cuts, zones, roles)
     segments = _segments(order, cuts, roles)
     segment_of = {node: index for index, segment in enumerate(segments) for node in segment.nodes}
-    return Plan(
+    return Cuts(
         graph,
         segments,
         segment_of,
@@ -76,17 +76,17 @@ def plan_cuts(graph: Analysis, rules: CutRules, aliased: Iterable[set[int]] = ()
     )
 
 
-def op_by_op(plan: Plan, note: str) -> Plan:
-    """A plan for the same graph that has no pieces. `note` tells the report why."""
-    order = plan.graph.order
-    roles: Roles = {node: Role.GLUE if role is Role.COMPUTE else role for node, role in plan.roles.items()}
+def op_by_op(cuts: Cuts, note: str) -> Cuts:
+    """The same graph with no pieces. `note` tells the report why."""
+    order = cuts.graph.order
+    roles: Roles = {node: Role.GLUE if role is Role.COMPUTE else role for node, role in cuts.roles.items()}
     return replace(
-        plan,
+        cuts,
         segments=[Segment(order, is_piece=False)],
         segment_of=dict.fromkeys(order, 0),
         roles=roles,
         after_output_cuts=set(),
-        notes=[*plan.notes, note],
+        notes=[*cuts.notes, note],
     )
 
 
