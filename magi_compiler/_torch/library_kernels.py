@@ -20,7 +20,7 @@ _REGISTRATION = re.compile(r"^([A-Z]\w+)(?:\[alias\])?(?: \(inactive\))?: regist
 _TRACED_KEYS = ("Meta", "CompositeImplicit", "Autocast", "Autograd")
 
 
-class _Kernel(NamedTuple):
+class _Registration(NamedTuple):
     overload: str
     key: str
     file: str  # where it was registered
@@ -50,12 +50,12 @@ def backward_parts(name: str) -> list[Any]:
     return [function for kind in classes for function in (kind.forward, kind.backward)]
 
 
-def _traced_kernels(name: str) -> list[_Kernel]:
+def _traced_kernels(name: str) -> list[_Registration]:
     """The op's kernels that tracing runs, but for `register_fake`'s. Empty for a `custom_op`, which holds its own."""
     if library.definition_of(name) is not None:
         return []
     found = [
-        _Kernel(schema.overload_name or "default", key, file)
+        _Registration(schema.overload_name or "default", key, file)
         for schema in library.schemas_of(name)
         for key, file in _REGISTRATION.findall(library.kernel_table(f"{name}.{schema.overload_name}".rstrip(".")))
         if key.startswith(_TRACED_KEYS)
@@ -67,7 +67,7 @@ def _namespace(name: str) -> str:
     return name.partition("::")[0]
 
 
-def _home_of(name: str, kernel: _Kernel) -> types.ModuleType | None:
+def _home_of(name: str, kernel: _Registration) -> types.ModuleType | None:
     """The module that registered the kernel, if it is in the installed package after which the op is named."""
     package = sys.modules.get(_namespace(name))
     members = getattr(package, "__dict__", {})
@@ -79,7 +79,7 @@ def _home_of(name: str, kernel: _Kernel) -> types.ModuleType | None:
     return next((each for each in modules if getattr(each, "__dict__", {}).get("__file__") == kernel.file), None)
 
 
-def _backward_class(name: str, kernel: _Kernel) -> Any:
+def _backward_class(name: str, kernel: _Registration) -> Any:
     """The `autograd.Function` behind the kernel. None unless `register_autograd` gave the op its only backward."""
     rivals = [each for each in _traced_kernels(name) if each.key.startswith("Autograd")]
     if kernel.key != "Autograd" or [each for each in rivals if each.overload == kernel.overload] != [kernel]:

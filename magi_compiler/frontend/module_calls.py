@@ -116,7 +116,7 @@ def _code_of(function: types.FunctionType) -> types.CodeType | None:
     if (key := id(function.__code__)) not in _codes:
         is_passing = frames.treatment_of(function) is frames.Treatment.PASS_THROUGH
         source = sources.source_of(function) if is_passing else None
-        code = source and rewrite.hooked(Outline(function, source, wants_steps=False), _hook)
+        code = source and rewrite.hooked(Outline(function, source, wants_statements=False), _hook)
         _codes[key] = (function.__code__, code)
     return _codes[key][1]
 

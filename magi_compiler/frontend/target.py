@@ -33,7 +33,7 @@ from magi_compiler.errors import CaptureError, CompileError, warn
 from magi_compiler.frontend import adapters, checkpoints, inlining, offloading
 from magi_compiler.frontend.breaks import parts, rewrite
 from magi_compiler.frontend.breaks.parts import Parts
-from magi_compiler.frontend.breaks.running import UNCOMPILED, Split
+from magi_compiler.frontend.breaks.running import UNCOMPILED, NotCompiled
 from magi_compiler.frontend.decoration import Decoration
 from magi_compiler.runtime.cuda import devices
 from magi_compiler.runtime.dispatch import MISS, Dispatcher, always_miss, make_dispatcher
@@ -68,7 +68,7 @@ class Target:
         self.variants: tuple[Variant, ...] = ()  # the newest first
         self.breaks: list[tuple[GraphBreak, str]] = whole.breaks if whole else []  # each with what it leaves to Python
         self.on_first_use: list[Callable[[], None]] = []  # called before anything is traced or loaded
-        self._splits: dict[Any, Split] = {}  # how each kind of call that has a break runs
+        self._splits: dict[Any, NotCompiled] = {}  # how each kind of call that has a break runs
         self._signature: Signature | None = None
         self._dispatch: Dispatcher = always_miss
         self._dispatch_with_ranges: Dispatcher = always_miss
@@ -108,7 +108,7 @@ class Target:
         return self._call_wrapped(function, args, kwargs, always)
 
     def call_as_part(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
-        """Return a part's result, or a `Split` for the caller to run. The whole call handles switches and adapters."""
+        """Return a part's result or `NotCompiled`. The call of the whole target handles switches and adapters."""
         if is_grad_enabled() and innermost_hooks(False):
             return self._run(function, args, kwargs)
         result = (self._dispatch_with_ranges if is_profiling() else self._dispatch)(function, args, kwargs)
@@ -232,12 +232,12 @@ class Target:
             return self._call_eagerly(function, args, kwargs) if run is None else run()
         return self._after_failure(failure, function, args, kwargs)
 
-    def _known_split(self, function: Function, args: Args, kwargs: Kwargs) -> Split | None:
+    def _known_split(self, function: Function, args: Args, kwargs: Kwargs) -> NotCompiled | None:
         key = _split_key(function, args, kwargs)
         return self._splits.get(key) or self._splits.get((key, particulars(args, kwargs)))
 
     @state.never_traced
-    def _call_split(self, how: Split, function: Function, args: Args, kwargs: Kwargs) -> Any:
+    def _call_split(self, how: NotCompiled, function: Function, args: Args, kwargs: Kwargs) -> Any:
         checkpoints.note_way(self, functools.partial(self._call_split, how))
         if self.whole:
             return how
@@ -399,7 +399,7 @@ class Target:
         self._split(miss, found)
         return result
 
-    def _split(self, miss: Miss, found: GraphBreak) -> Split:
+    def _split(self, miss: Miss, found: GraphBreak) -> NotCompiled:
         function = miss.signature.function
         how, in_python = parts.split(function, found, miss.args)
         key = _split_key(function, miss.args, miss.kwargs)

@@ -35,19 +35,19 @@ class Fault:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Step:
+class _Suspect:
     stage: Stage
     what: str
     remedy: str
-    before: dict[str, Any]  # the settings that hold until this step is turned on, by dotted name
+    before: dict[str, Any]  # the settings that hold until this suspect is turned on, by dotted name
     is_in_pieces: bool = False
 
 
-def _steps(config: CompileConfig) -> Iterator[_Step]:
+def _suspects(config: CompileConfig) -> Iterator[_Suspect]:
     """The stages to bisect, in the order in which they are turned on. The caller skips any that the config has off."""
     remedy = "Set reuse_layer_traces=False, and report this."
-    yield _Step("trace", "the reuse of one layer's trace for the next", remedy, {"reuse_layer_traces": False})
-    yield _Step(
+    yield _Suspect("trace", "the reuse of one layer's trace for the next", remedy, {"reuse_layer_traces": False})
+    yield _Suspect(
         "cuts",
         "the cuts between pieces",
         "Set split_repeated_layers=False, or shorten splitting_ops and skip_ops.",
@@ -56,9 +56,9 @@ def _steps(config: CompileConfig) -> Iterator[_Step]:
     passes = active_passes(config)
     for position, name in enumerate(passes):
         skipped = {"pass_config.skip_passes": [*config.pass_config.skip_passes, *passes[position:]]}
-        yield _Step("pass", f"the pass {name}", "Fix it, or list it in pass_config.skip_passes.", skipped)
+        yield _Suspect("pass", f"the pass {name}", "Fix it, or list it in pass_config.skip_passes.", skipped)
     remedy = "List the op at fault in pass_config.skip_ops; the report has the piece's graph."
-    yield _Step("backend", f"the compile by the backend {config.backend!r}", remedy, {"backend": "eager"}, True)
+    yield _Suspect("backend", f"the compile by the backend {config.backend!r}", remedy, {"backend": "eager"}, True)
     switches: list[tuple[Stage, str, str, Any]] = [
         ("matrix kernel", "a matrix kernel", "pass_config.matrix_kernels", False),
         ("pass", "the pass activation_fusion", "pass_config.activation_fusion", False),
@@ -78,7 +78,7 @@ def _steps(config: CompileConfig) -> Iterator[_Step]:
         ("runtime", "the CUDA graphs", "cudagraph_mode", CudaGraphMode.NONE),
     ]
     for stage, what, name, off in switches:
-        yield _Step(stage, what, f"Set {name}={getattr(off, 'name', off)}.", {name: off}, stage != "runtime")
+        yield _Suspect(stage, what, f"Set {name}={getattr(off, 'name', off)}.", {name: off}, stage != "runtime")
 
 
 def find_fault(call: Call, judge: CallJudge) -> Fault:
@@ -88,25 +88,27 @@ def find_fault(call: Call, judge: CallJudge) -> Fault:
         return Fault("eager", cause)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", MagiWarning)  # they would be about settings that the user did not choose
-        return _first_wrong_step(call, judge)
+        return _first_wrong_suspect(call, judge)
 
 
-def _first_wrong_step(call: Call, judge: CallJudge) -> Fault:
+def _first_wrong_suspect(call: Call, judge: CallJudge) -> Fault:
     full = _changed(call.subject.config, _COMPILING_AFRESH)
-    steps = [step for step in _steps(full) if _changed(full, step.before) != full]
-    for count in range(len(steps) + 1):
+    suspects = [suspect for suspect in _suspects(full) if _changed(full, suspect.before) != full]
+    for count in range(len(suspects) + 1):
         config = full
-        for step in reversed(steps[count:]):
-            config = _changed(config, step.before)
+        for suspect in reversed(suspects[count:]):
+            config = _changed(config, suspect.before)
         if not judge.differences_in(trial := run_compiled(call, config)):
             continue
         if count == 0:
             return _fault_of_trace(trial)
-        step = steps[count - 1]
-        piece, where = _first_wrong_piece(call, judge, config) if step.is_in_pieces else (None, [])
+        suspect = suspects[count - 1]
+        piece, where = _first_wrong_piece(call, judge, config) if suspect.is_in_pieces else (None, [])
         places = ", ".join([*where[:_SHOWN], *["..."] * (len(where) > _SHOWN)]) or "at the top level of the target"
         located = "" if piece is None else f", in piece {piece} ({places})"
-        return Fault(step.stage, f"The first stage that differs is {step.what}{located}. {step.remedy}", piece, where)
+        return Fault(
+            suspect.stage, f"The first stage that differs is {suspect.what}{located}. {suspect.remedy}", piece, where
+        )
     if call.subject.config.disable_cache:
         return Fault("runtime", "A second compile with the same settings agrees, so the fault comes and goes.")
     return Fault(

@@ -8,7 +8,7 @@ import types
 
 from magi_compiler.frontend.breaks import rewrite, sources
 from magi_compiler.frontend.breaks.outline import Outline, Position
-from magi_compiler.frontend.breaks.running import UNCOMPILED, Rewritten, Split, uncompiled
+from magi_compiler.frontend.breaks.running import UNCOMPILED, NotCompiled, Rewritten, uncompiled
 
 NAMES = "abcde"
 SIMPLE = [
@@ -98,7 +98,7 @@ def split(function, where, run_region):
 def split_at_random(function, rng, regions):
     def run_region(region, inputs):
         if rng.random() < 0.4:
-            return Split(random_place(region.__code__, rng)) if rng.random() < 0.9 else UNCOMPILED
+            return NotCompiled(random_place(region.__code__, rng)) if rng.random() < 0.9 else UNCOMPILED
         scope, cells = region.__globals__, region.__closure__ or ()
         before = len(scope["events"]), scope["shared"], [cell_values(cell) for cell in cells]
         try:
@@ -108,7 +108,7 @@ def split_at_random(function, rng, regions):
             scope["shared"] = before[1]
             for cell, values in zip(cells, before[2], strict=True):
                 set_cell(cell, values)
-            return Split(random_place(region.__code__, rng))
+            return NotCompiled(random_place(region.__code__, rng))
         regions.append(region)
         return outcome
 
@@ -172,7 +172,7 @@ def test_a_method_keeps_super_and_its_private_names():
 def test_a_function_that_looks_at_its_locals_finds_no_others():
     outline = Outline(Derived.names, sources.source_of(Derived.names), True)
     hooked = rewrite.with_code(Derived.names, rewrite.hooked(outline, uncompiled))
-    assert not outline.steps and hooked(Derived(), 3) == Derived().names(3)
+    assert not outline.statements and hooked(Derived(), 3) == Derived().names(3)
 
 
 def test_a_lambda_is_not_taken_for_another_on_its_line(tmp_path):

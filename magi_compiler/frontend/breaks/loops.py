@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from magi_compiler.frontend.breaks import operands, variables
-from magi_compiler.frontend.breaks.outline import Outline, Step
+from magi_compiler.frontend.breaks.outline import Outline, Statement
 from magi_compiler.frontend.breaks.variables import Names
 
 _GROWING = ("append", "extend", "insert")
@@ -16,24 +16,24 @@ _SIZES = ("shape", "size")
 
 
 class Loop(NamedTuple):
-    steps: list[Step]  # the steps to run in Python
+    statements: list[Statement]  # the statements to run in Python
     sequences: Names  # the variables whose length may depend on the trip count, if they hold a list or a tuple
 
 
-def around(outline: Outline, step: Step) -> Loop:
-    """What to leave to Python for a step that is a size-dependent loop, calls into one, or reads its `sequences`."""
-    root = next((each for each in reversed(list(step.lineage())) if isinstance(each.node, ast.For)), step)
+def around(outline: Outline, statement: Statement) -> Loop:
+    """What to leave to Python if a statement is a size-dependent loop, calls into one, or reads its `sequences`."""
+    root = next((each for each in reversed(list(statement.lineage())) if isinstance(each.node, ast.For)), statement)
     inside = outline.within([root])
     loops = [each for each in inside if isinstance(each.node, ast.For)]
-    loops = [each for each in loops if each in step.lineage() or _counts_locals(each, outline)]
+    loops = [each for each in loops if each in statement.lineage() or _counts_locals(each, outline)]
     in_python = {each for loop in loops for each in loop.lineage()}
     changing = variables.bound(root.node)
     indexing = [each for each in inside if _is_indexed_by(each, changing) and in_python.issuperset(_loops_around(each))]
     grown = frozenset(name for node in variables.own_nodes(root.node) for name in _grown_by(node))
-    return Loop([step, *loops, *indexing], (grown | variables.bound(*step.own_parts)) & outline.locals)
+    return Loop([statement, *loops, *indexing], (grown | variables.bound(*statement.own_parts)) & outline.locals)
 
 
-def _counts_locals(loop: Step, outline: Outline) -> bool:
+def _counts_locals(loop: Statement, outline: Outline) -> bool:
     """Whether a loop is over a `range` of local numbers, as for tiles. A loop over layers is better unrolled."""
     iterable = loop.node.iter
     if not (isinstance(iterable, ast.Call) and getattr(iterable.func, "id", None) == "range"):
@@ -42,13 +42,13 @@ def _counts_locals(loop: Step, outline: Outline) -> bool:
     return bool((variables.read(iterable) - variables.read(*owners)) & outline.locals)
 
 
-def _loops_around(step: Step) -> Iterator[Step]:
-    return (each for each in step.lineage() if isinstance(each.node, ast.For))
+def _loops_around(statement: Statement) -> Iterator[Statement]:
+    return (each for each in statement.lineage() if isinstance(each.node, ast.For))
 
 
-def _is_indexed_by(step: Step, names: Names) -> bool:
-    """Whether the step is `y = x[...]` indexed by `names`. In Python it is cheap, and keeps the index unguarded."""
-    value = step.node.value if isinstance(step.node, ast.Assign) else None
+def _is_indexed_by(statement: Statement, names: Names) -> bool:
+    """Whether the statement is `y = x[...]` indexed by `names`. In Python it is cheap, and guards no index."""
+    value = statement.node.value if isinstance(statement.node, ast.Assign) else None
     return isinstance(value, ast.Subscript) and bool(variables.read(value.slice) & names)
 
 

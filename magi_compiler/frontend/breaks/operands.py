@@ -90,7 +90,7 @@ def _can_move(node: Any) -> bool:
     return not any(isinstance(each, _UNMOVABLE) for each in (node, *getattr(node, "elts", ())))
 
 
-def _needs_a_step(node: ast.AST, parent: ast.AST) -> bool:
+def _needs_a_statement(node: ast.AST, parent: ast.AST) -> bool:
     """Whether to hoist an operand: a call (it may break), a variable index, or arithmetic that feeds a call or `if`."""
     if isinstance(parent, ast.Assign | ast.Return | ast.Expr):
         return False
@@ -99,8 +99,10 @@ def _needs_a_step(node: ast.AST, parent: ast.AST) -> bool:
     return isinstance(parent, ast.Call | ast.If) and isinstance(node, ast.BinOp | ast.Compare)
 
 
-def _yields_steps(node: ast.AST, parent: ast.AST) -> bool:
-    return _needs_a_step(node, parent) or any(_yields_steps(each, node) for _, each in _movable_operands(node))
+def _yields_statements(node: ast.AST, parent: ast.AST) -> bool:
+    return _needs_a_statement(node, parent) or any(
+        _yields_statements(each, node) for _, each in _movable_operands(node)
+    )
 
 
 class _Lowering:
@@ -109,13 +111,13 @@ class _Lowering:
         self.made: list[ast.stmt] = []
 
     def open(self, node: ast.AST) -> None:
-        """Hoist the operands that need a step of their own, and all that Python evaluates before them."""
+        """Hoist the operands that need a statement of their own, and all that Python evaluates before them."""
         operands = list(_movable_operands(node))
-        while operands and not _yields_steps(operands[-1][1], node):
+        while operands and not _yields_statements(operands[-1][1], node):
             operands.pop()
         for holder, operand in operands:
             self.open(operand)
-            if operand is not operands[-1][1] or _needs_a_step(operand, node):
+            if operand is not operands[-1][1] or _needs_a_statement(operand, node):
                 self._hoist(holder, operand)
 
     def _hoist(self, holder: Any, node: Any) -> None:

@@ -1,4 +1,4 @@
-"""A function's statements as numbered steps, and which step a graph break belongs to."""
+"""A function's numbered statements, and which one a graph break belongs to."""
 
 import ast
 import copy
@@ -24,15 +24,15 @@ class Position(NamedTuple):
 
 
 @dataclass(eq=False)
-class Step:
-    """One statement of the function. Steps are numbered in source order, so nested ones follow their parent."""
+class Statement:
+    """One statement of the function. They are numbered in source order, so nested ones follow their parent."""
 
     number: int
     node: Any
-    parent: "Step | None"
-    block: list["Step"]  # the steps of the block that it is in
+    parent: "Statement | None"
+    block: list["Statement"]  # the statements of the block that it is in
     exits: Exits  # the variables that are live wherever control goes from it
-    end: int = 0  # the number after those of the steps inside it
+    end: int = 0  # the number after those of the statements inside it
 
     @functools.cached_property
     def own_parts(self) -> list[Any]:
@@ -41,22 +41,22 @@ class Step:
 
     @functools.cached_property
     def can_be_compiled(self) -> bool:
-        """Whether a region may hold the step. A jump out would return variables before a `finally` changed them."""
+        """Whether a region may hold the statement. A jump out would return variables before a `finally` ran."""
         tries = (each for each in variables.own_nodes(self.node) if isinstance(each, variables.TRIES))
         is_late = any(variables.bound(*each.finalbody) for each in tries) and variables.jumps([self.node])
         return not (is_late or isinstance(self.node, (*variables.SCOPES, ast.Raise)))
 
-    def lineage(self) -> Iterator["Step"]:
-        """The step, and then each compound statement around it."""
+    def lineage(self) -> Iterator["Statement"]:
+        """The statement, and then each compound statement around it."""
         yield self
         if self.parent is not None:
             yield from self.parent.lineage()
 
 
 class Outline:
-    """A function's statements as steps, with its variables. The syntax tree is a copy that only `__init__` edits."""
+    """A function's numbered statements, with its variables. The syntax tree is a copy that only `__init__` edits."""
 
-    def __init__(self, function: types.FunctionType, source: Source, wants_steps: bool) -> None:
+    def __init__(self, function: types.FunctionType, source: Source, wants_statements: bool) -> None:
         code, node = function.__code__, copy.deepcopy(source.node)
         self.node = node
         self.setting = syntax.Setting(code, getattr(code, "co_qualname", function.__qualname__), source.class_name)
@@ -71,53 +71,57 @@ class Outline:
         own = (variables.bound(*self.body) | set(self.parameters)) - self.globals - self.nonlocals
         self.shared = variables.needing_cells(self.body, frozenset(self.parameters), frozenset(code.co_cellvars)) & own
         self.maybe_unbound = (variables.live_before(self.body, Exits()) & own).difference(self.parameters)
-        self.steps: list[Step] = []
-        if wants_steps and not _sees_locals(self.body):
+        self.statements: list[Statement] = []
+        if wants_statements and not _sees_locals(self.body):
             operands.lower(self.body, own - self.shared - self.maybe_unbound)
             self._number(self.body, None, Exits())
-        self.temporaries = frozenset(each.node.targets[0].id for each in self.steps if operands.is_hoisted(each.node))
+        self.temporaries = frozenset(
+            each.node.targets[0].id for each in self.statements if operands.is_hoisted(each.node)
+        )
         self.locals = own | self.temporaries
 
-    def _number(self, statements: Sequence[ast.stmt], parent: Step | None, exits: Exits) -> None:
+    def _number(self, nodes: Sequence[ast.stmt], parent: Statement | None, exits: Exits) -> None:
         following = [exits]
-        for statement in reversed(statements[1:]):
-            following.append(exits._replace(after=variables.live_before([statement], following[-1])))
-        block: list[Step] = []
-        for statement in statements:
-            step = Step(len(self.steps), statement, parent, block, following.pop())
-            block.append(step)
-            self.steps.append(step)
-            for inner, after in variables.blocks(statement, step.exits):
-                self._number(inner, step, after)
-            step.end = len(self.steps)
+        for node in reversed(nodes[1:]):
+            following.append(exits._replace(after=variables.live_before([node], following[-1])))
+        block: list[Statement] = []
+        for node in nodes:
+            statement = Statement(len(self.statements), node, parent, block, following.pop())
+            block.append(statement)
+            self.statements.append(statement)
+            for inner, after in variables.blocks(node, statement.exits):
+                self._number(inner, statement, after)
+            statement.end = len(self.statements)
 
-    def within(self, run: Sequence[Step]) -> list[Step]:
-        """The given consecutive steps of one block, and all the steps nested in them."""
-        return self.steps[run[0].number : run[-1].end]
+    def within(self, run: Sequence[Statement]) -> list[Statement]:
+        """The given consecutive statements of one block, and all the statements nested in them."""
+        return self.statements[run[0].number : run[-1].end]
 
-    def steps_at(self, where: Position, run: Sequence[Step]) -> list[Step]:
-        """The steps in the run that have a break at this position. If none is there, the run's own steps."""
-        on_line = [step for step in self.within(run) if _is_on_line(step, where.line)]
-        exact = [step for step in on_line if _has_instruction_at(step, where)]
+    def statements_at(self, where: Position, run: Sequence[Statement]) -> list[Statement]:
+        """The statements in the run that have a break at this position. If none is there, the run's own statements."""
+        on_line = [statement for statement in self.within(run) if _is_on_line(statement, where.line)]
+        exact = [statement for statement in on_line if _has_instruction_at(statement, where)]
         return exact[-1:] or on_line or list(run)
 
-    def bound_before(self, step: Step) -> Names:
-        """The variables that may hold a value when the step is reached."""
-        loops = [each for each in step.lineage() if isinstance(each.node, ast.For | ast.While) and each is not step]
-        earlier = self.steps[: loops[-1].end if loops else step.number]
+    def bound_before(self, statement: Statement) -> Names:
+        """The variables that may hold a value when the statement is reached."""
+        loops = [
+            each for each in statement.lineage() if isinstance(each.node, ast.For | ast.While) and each is not statement
+        ]
+        earlier = self.statements[: loops[-1].end if loops else statement.number]
         parts = (part for each in earlier for part in each.own_parts)
         return variables.bound(*parts).union(self.parameters, variables.caught_in(self.body))
 
 
-def _is_on_line(step: Step, line: int) -> bool:
-    parts = (getattr(part, "context_expr", part) for part in step.own_parts)
-    return step.node.lineno == line or any(part.lineno <= line <= part.end_lineno for part in parts)
+def _is_on_line(statement: Statement, line: int) -> bool:
+    parts = (getattr(part, "context_expr", part) for part in statement.own_parts)
+    return statement.node.lineno == line or any(part.lineno <= line <= part.end_lineno for part in parts)
 
 
-def _has_instruction_at(step: Step, where: Position) -> bool:
-    """Whether the step has an instruction at `where`. Reading a temporary counts only for the jump of an `if`."""
-    nodes = (step.node, *(node for part in step.own_parts for node in ast.walk(part)))
-    is_branch = isinstance(step.node, ast.If)
+def _has_instruction_at(statement: Statement, where: Position) -> bool:
+    """Whether the statement has an instruction at `where`. Reading a temporary counts only for the jump of an `if`."""
+    nodes = (statement.node, *(node for part in statement.own_parts for node in ast.walk(part)))
+    is_branch = isinstance(statement.node, ast.If)
     return any(_is_at(node, where) for node in nodes if is_branch or not operands.is_temporary(node))
 
 

@@ -28,7 +28,7 @@ from magi_compiler.compiler import set_up
 from magi_compiler.fingerprint.digests import cell_values
 from magi_compiler.frontend.breaks import rewrite, sources
 from magi_compiler.frontend.breaks.outline import Outline, Position
-from magi_compiler.frontend.breaks.running import UNCOMPILED, Rewritten, Split, uncompiled
+from magi_compiler.frontend.breaks.running import UNCOMPILED, NotCompiled, Rewritten, uncompiled
 
 Function = Callable[..., Any]
 Call = Callable[[], Any]  # one call with its arguments, for the caller's own frame to make
@@ -39,7 +39,7 @@ _TAKE_OVER_ARGUMENTS = (types.FunctionType, types.MethodType) if sys.version_inf
 
 class Part(Protocol):
     def call_as_part(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Run compiled code and return its result, or return a `Split`. A part never runs the original Python."""
+        """Run compiled code and return its result, or return a `NotCompiled`. A part never runs the original Python."""
 
 
 class Wrapper:
@@ -85,7 +85,7 @@ class Parts:
     def __iter__(self) -> Iterator[Any]:
         return iter(dict.fromkeys(part for part, _ in list(self._parts.values())))
 
-    def run(self, how: Split, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, how: NotCompiled, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run a call of the decorated function itself, split as `how` says."""
         around = outer_call.get()
         token = outer_call.set(OuterCall(self, function, args, kwargs, (function, *(around.running if around else ()))))
@@ -98,7 +98,7 @@ class Parts:
     def prepare(self, function: types.FunctionType, /, *args: Any, **kwargs: Any) -> Call:
         """Prepare a call of a part. If it runs compiled, it runs now, and the `Call` only returns its result."""
         outcome = self.call(function, args, kwargs)
-        return _prepare_split(function, outcome, args, kwargs) if type(outcome) is Split else [outcome].pop
+        return _prepare_split(function, outcome, args, kwargs) if type(outcome) is NotCompiled else [outcome].pop
 
     @never_traced
     def call(self, function: types.FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -175,10 +175,10 @@ def _treatment(function: types.FunctionType) -> Treatment:
     return Treatment.PASS_THROUGH if set_up.must_stay_whole(function) else frames.treatment_of(function)
 
 
-def split(function: Any, found: GraphBreak, args: Sequence[Any]) -> tuple[Split, str]:
+def split(function: Any, found: GraphBreak, args: Sequence[Any]) -> tuple[NotCompiled, str]:
     """Decide how to run a function that has this break, and describe for `explain` what then runs in Python."""
     if type(function) is not types.FunctionType:
-        return Split(Position()), ""
+        return NotCompiled(Position()), ""
     code, name = function.__code__, name_of(function).partition(" (region")[0]
     line = 0 if found.offset is None else code.co_firstlineno + found.offset
     if code.co_name != frames.REGION:
@@ -189,10 +189,10 @@ def split(function: Any, found: GraphBreak, args: Sequence[Any]) -> tuple[Split,
         line = line if isinstance(rewritten, Rewritten) else 0
     columns = tuple(found.stack[0].columns) if found.stack and found.stack[0].line == line else ()
     where = Position(line, columns, found.is_loop)
-    return Split(where), f"line {line} of {name}" if line else f"the outer statements of {name}"
+    return NotCompiled(where), f"line {line} of {name}" if line else f"the outer statements of {name}"
 
 
-def _prepare_split(function: Any, how: Split, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+def _prepare_split(function: Any, how: NotCompiled, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     if how.where is None:
         return functools.partial(function, *args, **kwargs)
     if type(function) is not types.FunctionType:
@@ -217,14 +217,18 @@ _rewrites: dict[int, tuple[types.CodeType, Rewritten | types.CodeType | None]] =
 
 
 def _rewritten(function: types.FunctionType) -> Rewritten | types.CodeType | None:
-    """The function rewritten in steps, or else its code with only the calls hooked; None if neither is possible."""
+    """The function rewritten to run regions, or else its code with only the calls hooked, or else None."""
     code = function.__code__
     if id(code) not in _rewrites:
         made: Rewritten | types.CodeType | None = None
         if not frames.suspends(code) and (source := sources.source_of(function)) is not None:
-            outline = Outline(function, source, wants_steps=_treatment(function) is Treatment.TRACE)
-            with suppress(SyntaxError):  # Python limits how deeply blocks nest, and steps add some
-                made = Rewritten(outline, stand_in, _run_region) if outline.steps else rewrite.hooked(outline, stand_in)
+            outline = Outline(function, source, wants_statements=_treatment(function) is Treatment.TRACE)
+            with suppress(SyntaxError):  # Python limits how deeply blocks nest, and rewriting adds some
+                made = (
+                    Rewritten(outline, stand_in, _run_region)
+                    if outline.statements
+                    else rewrite.hooked(outline, stand_in)
+                )
         _rewrites.setdefault(id(code), (code, made))
     return _rewrites[id(code)][1]
 

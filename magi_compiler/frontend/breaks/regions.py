@@ -1,4 +1,4 @@
-"""Regions: runs of steps, each made into a function for the compiler.
+"""Regions: runs of statements, each made into a function for the compiler.
 
 A region takes the variables that it reads, and returns those that it may have written. `y = x.sin(); z = y + 1`,
 after which only `z` is read, becomes:
@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 from magi_compiler._torch.frames import REGION
 from magi_compiler.frontend.breaks import syntax, variables
-from magi_compiler.frontend.breaks.outline import Outline, Step
+from magi_compiler.frontend.breaks.outline import Outline, Statement
 from magi_compiler.frontend.breaks.variables import Exits, Names
 
 UNCHANGED = "<unchanged by a region of magi_compiler>"
@@ -34,21 +34,21 @@ class Use(NamedTuple):
     """How a region uses the value that a variable holds on entry."""
 
     slot: int
-    reader: Step | None  # the first step that reads it
-    releaser: Step | None  # the first step that may drop the reference to it
+    reader: Statement | None  # the first statement that reads it
+    releaser: Statement | None  # the first statement that may drop the reference to it
 
 
 class Region:
-    """The code of a run of steps, and how values pass between it and a frame.
+    """The code of a run of statements, and how values pass between it and a frame.
 
     `slots` is keyed by mangled name. `unbound` are the variables that it may read and that have no value yet. It shares
     their cells with the frame, as it does those of the outline's `shared`.
     """
 
-    def __init__(self, outline: Outline, run: Sequence[Step], slots: Mapping[str, int], unbound: Names) -> None:
+    def __init__(self, outline: Outline, run: Sequence[Statement], slots: Mapping[str, int], unbound: Names) -> None:
         self.run, self.end = run, run[-1].end
         self._outline, self._slots, self._shared = outline, slots, outline.shared | unbound
-        nodes, exits = [step.node for step in run], run[-1].exits
+        nodes, exits = [statement.node for statement in run], run[-1].exits
         passed = outline.locals - self._shared
         inputs = variables.live_before(nodes, Exits()) & passed
         written = (variables.bound(*nodes) & passed) - variables.caught_in(nodes)
@@ -75,7 +75,7 @@ class Region:
 
     def _compiled(self, inputs: Names, written: Names, outputs: dict[int, tuple[Names, Names]]) -> Any:
         outline, first = self._outline, self.run[0].node
-        body = copy.deepcopy([step.node for step in self.run])
+        body = copy.deepcopy([statement.node for statement in self.run])
         shared = variables.bound(*body) & (self._shared | outline.nonlocals)
         leaving = _Leaving(variables.jumps(body), outputs, written)
         block = self._under_handlers(leaving.visit(ast.Module(body, [])).body)
@@ -89,22 +89,26 @@ class Region:
 
     def _under_handlers(self, block: list[ast.stmt]) -> list[ast.stmt]:
         """Wrap the block in re-raising copies of the enclosing handlers, so the trace breaks at ops that may raise."""
-        for step in self.run[0].lineage():
-            if step.parent and isinstance(step.parent.node, variables.TRIES) and step.node in step.parent.node.body:
-                for handler in step.parent.node.handlers:
+        for statement in self.run[0].lineage():
+            if (
+                statement.parent
+                and isinstance(statement.parent.node, variables.TRIES)
+                and statement.node in statement.parent.node.body
+            ):
+                for handler in statement.parent.node.handlers:
                     block = [mirror := syntax.parsed("try: pass\nexcept BaseException: raise", block[0], body=block)]
                     if handler.type and not variables.read(handler.type) & self._outline.locals:
                         mirror.handlers[0].type = copy.deepcopy(handler.type)
         return block
 
     def _uses(self, inputs: Names) -> list[Use]:
-        outline, steps = self._outline, self._outline.within(self.run)
-        readers: dict[str, Step] = {}
-        releasers: dict[str, Step] = {}
-        for step in reversed(steps):
-            readers.update(dict.fromkeys(variables.read(*step.own_parts) & (inputs | self._shared), step))
-            releasers.update(dict.fromkeys(variables.bound(*step.own_parts) - outline.temporaries, step))
-        releasers.update({name: step for name, step in readers.items() if name in outline.temporaries})
+        outline, statements = self._outline, self._outline.within(self.run)
+        readers: dict[str, Statement] = {}
+        releasers: dict[str, Statement] = {}
+        for statement in reversed(statements):
+            readers.update(dict.fromkeys(variables.read(*statement.own_parts) & (inputs | self._shared), statement))
+            releasers.update(dict.fromkeys(variables.bound(*statement.own_parts) - outline.temporaries, statement))
+        releasers.update({name: statement for name, statement in readers.items() if name in outline.temporaries})
         names = sorted((readers.keys() | releasers.keys()) & outline.locals & outline.bound_before(self.run[0]))
         return [Use(self._slots_of([name])[0], readers.get(name), releasers.get(name)) for name in names]
 

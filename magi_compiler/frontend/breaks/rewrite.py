@@ -1,8 +1,8 @@
-"""Rewriting a function's code, so that compiled code can take over at any of its steps.
+"""Rewriting a function's code, so that compiled code can take over at any of its statements.
 
-Before each step, `Frame.run` may run a compiled region, and returns the next step for Python to run. Each call goes
+Before each statement, `Frame.run` may run a compiled region, and returns the next one for Python to run. Each call goes
 through a hook, in three stages: the hook takes the callee, its result takes the arguments, and what that returns makes
-the call. So a callee that runs in Python is called by this very frame. `print(y)`, as step 4, becomes:
+the call. So a callee that runs in Python is called by this very frame. `print(y)`, as statement 4, becomes:
 
     if magi_next <= 4:
         magi_next = magi_frame.run(4)
@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from magi_compiler.frontend.breaks import operands, syntax, variables
-from magi_compiler.frontend.breaks.outline import Outline, Step
+from magi_compiler.frontend.breaks.outline import Outline, Statement
 from magi_compiler.frontend.breaks.regions import JUMPS
 
 Hook = Callable[[Any], Callable[..., Callable[[], Any]]]
@@ -62,8 +62,8 @@ def cell_names(outline: Outline) -> list[str]:
     return sorted({HOOK, *outline.setting.code.co_freevars, *map(outline.setting.mangled, outline.locals)})
 
 
-def stepped(outline: Outline, hook: Hook) -> types.CodeType:
-    """The function's code, rewritten in steps. It takes one list, and empties it to own the arguments alone.
+def with_regions(outline: Outline, hook: Hook) -> types.CodeType:
+    """The function's code, rewritten to run regions. It takes one list, and empties it to own the arguments alone.
 
     The list is `binder`'s result, plus a factory that makes the `Frame` from a closure over all the variables.
     """
@@ -72,8 +72,8 @@ def stepped(outline: Outline, hook: Hook) -> types.CodeType:
     lines += [f"{syntax.tuple_of([*outline.parameters, 'magi_frame'])} = magi_arguments", "magi_arguments.clear()"]
     lines += [f"magi_frame = magi_frame(lambda: {syntax.tuple_of(cell_names(outline))})", "magi_next = 0"]
     opening = [*_declarations(outline), *(syntax.parsed(text, outline.node) for text in lines)]
-    stepper = _Stepper(outline)
-    body = stepper.unwinding(stepper.block(copy.deepcopy(outline.body)))
+    rewriter = _StatementRewriter(outline)
+    body = rewriter.unwinding(rewriter.block(copy.deepcopy(outline.body)))
     tree = syntax.definition(["magi_arguments"], [*opening, *body], outline.node)
     return outline.setting.compiled(tree, constants={_FIXED_HOOK: hook})  # type: ignore[no-any-return]
 
@@ -92,18 +92,18 @@ def _with_signature(outline: Outline, body: list[ast.stmt]) -> Any:
     return tree
 
 
-class _Stepper:
+class _StatementRewriter:
     """Rewrites a copy of the outline's statements, which it meets in the order of their numbers."""
 
     def __init__(self, outline: Outline) -> None:
-        self.steps: Iterator[Step] = iter(outline.steps)
+        self.statements: Iterator[Statement] = iter(outline.statements)
         self.temporaries = sorted(outline.temporaries)
 
     def block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
         last_jumps = {type(jump): index for index, each in enumerate(statements) for jump in variables.jumps([each])}
         made = []
         for index, statement in enumerate(statements):
-            number = next(self.steps).number
+            number = next(self.statements).number
             lines = [f"magi_next = magi_frame.run({number})", f"if magi_next == {number}: pass"]
             kinds = (kind for kind, last in last_jumps.items() if index <= last)
             lines += [f"elif magi_next == {JUMPS[kind]}: {_AFTER_JUMP[kind]}" for kind in kinds]

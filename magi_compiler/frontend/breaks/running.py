@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from magi_compiler.frontend.breaks import loops, operands, rewrite, variables
-from magi_compiler.frontend.breaks.outline import Outline, Position, Step
+from magi_compiler.frontend.breaks.outline import Outline, Position, Statement
 from magi_compiler.frontend.breaks.regions import ONWARD, UNCHANGED, Region, Use
 from magi_compiler.frontend.breaks.rewrite import Hook
 from magi_compiler.frontend.breaks.variables import Names
@@ -19,14 +19,14 @@ _EMPTY = types.CellType()  # comparing a cell with it does not look at the conte
 _C_METHODS = (types.BuiltinMethodType, types.MethodWrapperType)
 
 
-class Split(NamedTuple):
+class NotCompiled(NamedTuple):
     """Returned in place of a result when a function or region was not run compiled. It says where the break is."""
 
     where: Position | None  # of the break; None if all of it is to run in Python, with all that it calls
 
 
-UNCOMPILED = Split(None)
-RunRegion = Callable[[types.FunctionType, tuple[Any, ...]], Any]  # returns what the region does, or a `Split`
+UNCOMPILED = NotCompiled(None)
+RunRegion = Callable[[types.FunctionType, tuple[Any, ...]], Any]  # returns what the region does, or a `NotCompiled`
 
 
 def uncompiled(callee: Any) -> Any:
@@ -35,12 +35,12 @@ def uncompiled(callee: Any) -> Any:
 
 
 class Rewritten:
-    """A function rewritten in steps. Each region is made only once, so that equal layers run the same code."""
+    """A function rewritten to run regions. Each region is made only once, so that equal layers run the same code."""
 
     def __init__(self, outline: Outline, hook: Hook, run_region: RunRegion) -> None:
         self.outline, self.hook, self.run_region = outline, hook, run_region
         self.slots = {name: slot for slot, name in enumerate(rewrite.cell_names(outline))}
-        self._code, self._binder = rewrite.stepped(outline, hook), rewrite.binder(outline)
+        self._code, self._binder = rewrite.with_regions(outline, hook), rewrite.binder(outline)
         self._regions: dict[tuple[int, int, Names], Region] = {}
         self._region_maps: dict[tuple[frozenset[int], frozenset[int]], _RegionMap] = {}
 
@@ -48,7 +48,7 @@ class Rewritten:
         self, function: types.FunctionType, where: Position, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Callable[[], Any]:
         """Bind the arguments and return the call as a thunk, given the position of the function's first break."""
-        region_map = self.region_map(frozenset(), frozenset()).with_break(where, self.outline.steps[0].block)
+        region_map = self.region_map(frozenset(), frozenset()).with_break(where, self.outline.statements[0].block)
         arguments = rewrite.with_code(function, self._binder)(*args, **kwargs)
         arguments.append(functools.partial(Frame, self, region_map))
         call = rewrite.with_code(function, self._code)
@@ -59,46 +59,46 @@ class Rewritten:
         key = (in_python, sequences)
         return self._region_maps.get(key) or self._region_maps.setdefault(key, _RegionMap(self, *key))
 
-    def region(self, run: Sequence[Step], unbound: Names = frozenset()) -> Region:
+    def region(self, run: Sequence[Statement], unbound: Names = frozenset()) -> Region:
         key = (run[0].number, run[-1].end, unbound)
         return self._regions.get(key) or self._regions.setdefault(key, Region(self.outline, run, self.slots, unbound))
 
 
 class _RegionMap:
-    """The steps that a call has so far found to need Python, and the regions between them."""
+    """The statements that a call has so far found to need Python, and the regions between them."""
 
     def __init__(self, rewritten: Rewritten, in_python: frozenset[int], sequences: frozenset[int]) -> None:
         self.rewritten, self.in_python = rewritten, in_python
         self.sequences = sequences  # the slots of lists whose length may depend on a loop's trip count
         self.region_at, self.leaving = functools.cache(self._region_at), functools.cache(self._leaving)
-        self._after_break: dict[tuple[Position, Step, Step], _RegionMap] = {}
+        self._after_break: dict[tuple[Position, Statement, Statement], _RegionMap] = {}
 
-    def with_break(self, where: Position, run: Sequence[Step]) -> "_RegionMap":
+    def with_break(self, where: Position, run: Sequence[Statement]) -> "_RegionMap":
         if (key := (where, run[0], run[-1])) not in self._after_break:
             region_map = self
-            for step in self.rewritten.outline.steps_at(where, run):
-                region_map = region_map.leaving(step, where.is_loop)
+            for statement in self.rewritten.outline.statements_at(where, run):
+                region_map = region_map.leaving(statement, where.is_loop)
             self._after_break[key] = region_map
         return self._after_break[key]
 
-    def _leaving(self, step: Step, follows_loop: bool) -> "_RegionMap":
-        """The map that also leaves this step to Python, along with the compound statements around it."""
+    def _leaving(self, statement: Statement, follows_loop: bool) -> "_RegionMap":
+        """The map that also leaves this statement to Python, along with the compound statements around it."""
         outline, slots = self.rewritten.outline, self.rewritten.slots
-        steps, sequences = loops.around(outline, step) if follows_loop else ([step], ())
-        in_python = self.in_python.union(outer.number for each in steps for outer in each.lineage())
+        statements, sequences = loops.around(outline, statement) if follows_loop else ([statement], ())
+        in_python = self.in_python.union(outer.number for each in statements for outer in each.lineage())
         return self.rewritten.region_map(
             in_python, self.sequences.union(slots[outline.setting.mangled(x)] for x in sequences)
         )
 
     def _region_at(self, number: int) -> Region | None:
-        first, run = self.rewritten.outline.steps[number], []
-        for step in first.block[first.block.index(first) :]:
-            if step.number in self.in_python or not step.can_be_compiled:
+        first, run = self.rewritten.outline.statements[number], []
+        for statement in first.block[first.block.index(first) :]:
+            if statement.number in self.in_python or not statement.can_be_compiled:
                 break
-            run.append(step)
+            run.append(statement)
         while run and operands.is_hoisted(run[-1].node) and not operands.looks_like_tensor_work(run[-1].node):
             run.pop()
-        return self.rewritten.region(run) if variables.does_work(step.node for step in run) else None
+        return self.rewritten.region(run) if variables.does_work(statement.node for statement in run) else None
 
 
 class Frame:
@@ -109,11 +109,11 @@ class Frame:
         self._cells = over_variables.__closure__ or ()
         self._globals = over_variables.__globals__
         self._hook = self._cells[rewritten.slots[rewrite.HOOK]]
-        self._uncompiled = range(0)  # the later steps of a region that is running in Python
+        self._uncompiled = range(0)  # the later statements of a region that is running in Python
         self.results: list[Any] = []  # holds the function's result, when a region has returned it
 
     def run(self, number: int) -> int:
-        """Run the region that starts at this step, if there is one. Returns the next step, or the region's jump."""
+        """Run the region that starts at this statement, if any. Returns the next statement, or the region's jump."""
         if number in self._uncompiled:
             return number
         self._uncompiled, self._hook.cell_contents = range(0), self._rewritten.hook
@@ -122,7 +122,7 @@ class Frame:
                 region = self._rewritten.region(region.run, frozenset(unbound))
             if (region_map := next(filter(None, map(self._region_map_around, region.uses)), None)) is not None:
                 self._region_map = region_map
-            elif type(outcome := self._call(region)) is not Split:
+            elif type(outcome := self._call(region)) is not NotCompiled:
                 return self._leave(region, *outcome)
             elif outcome.where is not None:
                 self._region_map = self._region_map.with_break(outcome.where, region.run)
@@ -132,7 +132,7 @@ class Frame:
         return number
 
     def _region_map_around(self, use: Use) -> _RegionMap | None:
-        """The next region map, if a step of the region is better left to Python because of what the variable now holds."""
+        """The next map, if what the variable now holds makes a statement of the region better left to Python."""
         cell = self._cells[use.slot]
         if cell == _EMPTY or type(value := cell.cell_contents) is torch.Tensor:
             return None

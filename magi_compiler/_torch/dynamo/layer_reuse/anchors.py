@@ -36,7 +36,7 @@ _SETTLED_BY_LIKENESS = {"type", "length", "keys", "contains", "lacks", "absent f
 _NOTES_SETTLED_BY_LIKENESS = {"iterated", "keyed", "key", "written"}
 
 
-class _Step(NamedTuple):
+class _Access(NamedTuple):
     source: Any
     above: int  # the step of its base
     loads: list[tuple[Any, Any]]
@@ -50,7 +50,7 @@ class Anchor:
     def __init__(self, source: Any, values: Values, found: Sequence[Guard], free: Collection[str]) -> None:
         """Index the guards `found` below the source. The values of the sources named in `free` may differ."""
         self.name, self._values = source.name, values
-        self.steps = [_Step(source, -1, [], {}, values[source])]
+        self.steps = [_Access(source, -1, [], {}, values[source])]
         self._places = {source: 0}
         self.guards = [(self.place(each.originating_source), each) for each in found if each.name not in free]
         for _, guard in self.guards:
@@ -68,7 +68,7 @@ class Anchor:
             fields = {each.name: getattr(source, each.name) for each in dataclasses.fields(source) if each.init}
             above = self.place(fields.pop("base"))
             fields.update({name: _Place(self.place(each)) for name, each in fields.items() if isinstance(each, Source)})
-            self.steps.append(_Step(source, above, paths.loads(source), fields, self._values[source]))
+            self.steps.append(_Access(source, above, paths.loads(source), fields, self._values[source]))
             self._places[source] = len(self.steps) - 1
         return self._places[source]
 
