@@ -32,11 +32,11 @@ if TYPE_CHECKING:
         get_compile_config,
     )
     from magi_compiler.dims import Dynamic
+    from magi_compiler.drop_in import compile, install, uninstall
     from magi_compiler.errors import MagiError, MagiWarning
     from magi_compiler.passes.manager import register_pass, unregister_pass
     from magi_compiler.report import Report, explain
     from magi_compiler.runtime.program import Artifact
-    from magi_compiler.stand_in import compile, install, uninstall
     from magi_compiler.switches import can_compile, disabled, is_enabled, set_enabled
     from magi_compiler.verification import Verification, verify
 
@@ -93,18 +93,18 @@ _HOMES = {
     "Report": "report",
     "Verification": "verification",
     "can_compile": "switches",
-    "compile": "stand_in",
+    "compile": "drop_in",
     "disabled": "switches",
     "explain": "report",
     "get_compile_config": "config",
-    "install": "stand_in",
+    "install": "drop_in",
     "is_enabled": "switches",
     "magi_compile": "api",
     "magi_register_custom_op": "api",
     "register_backend": "backends",
     "register_pass": "passes.manager",
     "set_enabled": "switches",
-    "uninstall": "stand_in",
+    "uninstall": "drop_in",
     "unregister_pass": "passes.manager",
     "verify": "verification",
     "wait_for_compiles": "compiler.background.jobs",

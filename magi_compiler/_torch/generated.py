@@ -176,4 +176,4 @@ class _DynamoUtils:
         return getattr(importlib.import_module("torch._dynamo.utils"), name)
 
 
-STAND_IN_MODULES = {f"torch._dynamo.{name_in('torch._dynamo', 'utils')}:": _DynamoUtils()}
+SUBSTITUTE_MODULES = {f"torch._dynamo.{name_in('torch._dynamo', 'utils')}:": _DynamoUtils()}

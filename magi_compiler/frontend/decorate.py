@@ -15,7 +15,7 @@ from magi_compiler.errors import TargetError, suggest, warn
 from magi_compiler.frontend import entries, offloading
 from magi_compiler.frontend.decoration import Options, decoration_for, qualified_name
 from magi_compiler.frontend.target import Target
-from magi_compiler.frontend.wrappers import BoundMethod, CompiledFunction, InstanceMethod, StandIn
+from magi_compiler.frontend.wrappers import BoundMethod, CompiledFunction, InstanceMethod, ShadowingMethod
 from magi_compiler.integrations import conventions
 
 _METHODS_ATTRIBUTE = "_magi_methods"
@@ -24,7 +24,7 @@ _KINDS = "a class, an instance with a `forward` method, a Python function or a b
 
 def decorate(target: Any, options: Options, method_name: str | None) -> Any:
     """Decorate a class, instance, function or method. An empty `options.tag` defaults to the target's name."""
-    target = target.__wrapped__ if isinstance(target, StandIn) else target
+    target = target.__wrapped__ if isinstance(target, ShadowingMethod) else target
     if isinstance(target, type):
         return _decorate_class(target, _tagged(options, target.__name__), method_name or "forward")
     if isinstance(target, staticmethod | classmethod):
@@ -108,7 +108,7 @@ def _find_method(kind: type, name: str, held: Iterable[str] = ()) -> Any:
 def _decorate_instance(instance: Any, options: Options, name: str) -> None:
     members = getattr(instance, "__dict__", None)
     own = (members or {}).get(name)
-    own = None if isinstance(own, StandIn) else own
+    own = None if isinstance(own, ShadowingMethod) else own
     wrapper: Any
     if isinstance(own, InstanceMethod):
         wrapper = _method(own.__self__, own.name, own.function, options)

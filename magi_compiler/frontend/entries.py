@@ -21,7 +21,7 @@ from magi_compiler.frontend import mentions
 from magi_compiler.frontend.breaks.parts import Wrapper
 from magi_compiler.frontend.decoration import Decoration, Options, qualified_name
 from magi_compiler.frontend.target import Target
-from magi_compiler.frontend.wrappers import BoundMethod, InstanceMethod, StandIn
+from magi_compiler.frontend.wrappers import BoundMethod, InstanceMethod, ShadowingMethod
 from magi_compiler.integrations import conventions
 
 _PREPARE_STEP = "prepare_inputs_for_generation"
@@ -88,7 +88,7 @@ def _is_inside_forward(kind: type[torch.nn.Module]) -> bool:
 def _is_free(module: torch.nn.Module, name: str) -> bool:
     """Whether the method is still the class's plain function, apart from what an earlier decoration has added."""
     is_plain = type(inspect.getattr_static(type(module), name, None)) is types.FunctionType
-    return is_plain and isinstance(vars(module).get(name), EntryMethod | StandIn | None)
+    return is_plain and isinstance(vars(module).get(name), EntryMethod | ShadowingMethod | None)
 
 
 def _add_entry(owner: torch.nn.Module, name: str, origin: _Origin, label: str = "") -> None:
@@ -150,11 +150,11 @@ class EntryMethod(InstanceMethod):
         return EntryMethod, (method, self.outer, self.target.decoration.label)
 
 
-class Watcher(StandIn, Wrapper):
+class Watcher(ShadowingMethod, Wrapper):
     """Wraps an uncompiled method, and warns if it returns tensors while the compiled `forward` has never run."""
 
     leaves_when_forward_runs = True
-    original = StandIn.__wrapped__
+    original = ShadowingMethod.__wrapped__
 
     def is_part_of(self, running: tuple[Any, ...]) -> bool:
         return True
@@ -171,7 +171,7 @@ class Watcher(StandIn, Wrapper):
         return result
 
 
-class FirstStep(StandIn):
+class FirstStep(ShadowingMethod):
     """Wraps a trainer's step method until its first call, which decorates the layers that the step calls directly.
 
     The step itself stays in Python, as it logs. Its layers may be built as late as the trainer's set-up.
@@ -207,7 +207,7 @@ class FirstStep(StandIn):
                     _add_known_entries(layer, origin)
 
 
-class MaskKeeper(StandIn):
+class MaskKeeper(ShadowingMethod):
     """Restores the attention mask that `generate()` drops, so that padded and unpadded batches share programs."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -18,7 +18,7 @@ from magi_compiler.runtime.signature import ENTRY_FILE
 log = logging.getLogger("magi_compiler")
 
 _outer_config: contextvars.ContextVar[CompileConfig | None] = contextvars.ContextVar("magi_outer", default=None)
-_TORCH, _STAND_IN = "torch.compile", "magi_compiler.compile"
+_TORCH, _OURS = "torch.compile", "magi_compiler.compile"
 
 
 @contextmanager
@@ -48,7 +48,7 @@ def outer_compiler() -> str:
         return ""
     if trace.file != ENTRY_FILE:
         return _TORCH
-    return "" if _outer_config.get() is None else _STAND_IN
+    return "" if _outer_config.get() is None else _OURS
 
 
 class Inlining:
@@ -78,7 +78,7 @@ class Inlining:
         outer, trace = outer_compiler(), outer_compile.current_trace()
         if not outer or trace is None:
             return False
-        if (config := _outer_config.get()) is not None and outer == _STAND_IN:
+        if (config := _outer_config.get()) is not None and outer == _OURS:
             lost, can_break = self._settings - _binding_settings(config), not config.fullgraph
         else:
             lost, can_break = self._settings, not trace.is_one_graph

@@ -265,7 +265,7 @@ class InstanceMethod(_Method):
         self._is_unused = False
         members = getattr(self.__self__, "__dict__", {})
         for name, member in list(members.items()):
-            if self.name == "forward" and isinstance(member, StandIn) and member.leaves_when_forward_runs:
+            if self.name == "forward" and isinstance(member, ShadowingMethod) and member.leaves_when_forward_runs:
                 members.pop(name, None)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "InstanceMethod":
@@ -280,7 +280,7 @@ class InstanceMethod(_Method):
         return restore_method, (self.__self__, self.name, function, saved_target(self.target))
 
 
-class StandIn:
+class ShadowingMethod:
     """The base of wrappers that shadow a method in one object's `__dict__`, and call it uncompiled."""
 
     leaves_when_forward_runs = False

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from magi_compiler._torch.generated import STAND_IN_MODULES
+from magi_compiler._torch.generated import SUBSTITUTE_MODULES
 from magi_compiler._torch.state import without_torch_function
 from magi_compiler.config import CompileConfig
 from magi_compiler.errors import CompileError
@@ -87,8 +87,8 @@ def _bytecode_function(program: Program, objects: dict[int, Any], glue: Callable
             return objects[payload] if kind == "slot" else Scope(objects[payload])
         if kind == "method":
             return getattr(resolve(Reference(*payload[0])), payload[1])
-        if kind == "name" and payload in STAND_IN_MODULES:
-            return STAND_IN_MODULES[payload]
+        if kind == "name" and payload in SUBSTITUTE_MODULES:
+            return SUBSTITUTE_MODULES[payload]
         return references.resolve(reference, program.guards.live)
 
     code = marshal.loads(program.bytecode.code)

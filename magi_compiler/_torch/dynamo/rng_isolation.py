@@ -97,10 +97,10 @@ class _TorchWithOwnGenerators:
 @contextmanager
 def from_own_generators() -> Iterator[None]:
     """Give the operands that Inductor makes up during the block their own generators."""
-    stand_in = _TorchWithOwnGenerators()
+    substitute = _TorchWithOwnGenerators()
     with ExitStack() as stack:
         for name in _MODULES_WITH_RANDOM_OPERANDS:
-            stack.enter_context(replaced(importlib.import_module(name), "torch", stand_in))
+            stack.enter_context(replaced(importlib.import_module(name), "torch", substitute))
         yield
 
 

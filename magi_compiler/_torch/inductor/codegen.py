@@ -380,10 +380,10 @@ def deserialise(
 
 def replace_ops(folder: str, functions: Mapping[str, Callable[..., Any]]) -> None:
     """Have the generated code that was loaded from this folder call these in place of ATen's ops of those names."""
-    stand_in = generated.torch_with_ops(functions)
+    substitute = generated.torch_with_ops(functions)
     for module in PyCodeCache.modules:
         if str(module.__file__).startswith(folder + os.sep):
-            vars(module).update(torch=stand_in)
+            vars(module).update(torch=substitute)
 
 
 def lacks_compiler(error: BaseException) -> bool:

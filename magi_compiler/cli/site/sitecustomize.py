@@ -35,7 +35,7 @@ class _Loader:
         module.__loader__ = module.__spec__.loader = self.loader
         self.loader.exec_module(module)
         try:
-            from magi_compiler.stand_in import install
+            from magi_compiler.drop_in import install
         except ImportError as error:  # an interpreter of another environment
             print("magi-compiler run:", sys.executable, "keeps torch's own compile:", error, file=sys.stderr)
         else:

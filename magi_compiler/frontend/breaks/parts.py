@@ -120,7 +120,7 @@ class Parts:
 
 
 @never_traced
-def stand_in(callee: Any) -> Any:
+def compiling_hook(callee: Any) -> Any:
     """The call hook of split functions: returns what takes `callee`'s arguments and gives the `Call` to make."""
     kind = type(callee)
     if callee is warnings.warn:
@@ -128,9 +128,9 @@ def stand_in(callee: Any) -> Any:
     if kind is types.BuiltinFunctionType or isinstance(callee, type) or (outer := outer_call.get()) is None:
         return uncompiled(callee)
     if kind is functools.partial:
-        return functools.partial(_holding_arguments, stand_in(callee.func), *callee.args, **callee.keywords)
+        return functools.partial(_holding_arguments, compiling_hook(callee.func), *callee.args, **callee.keywords)
     if issubclass(kind, Wrapper) and callee.is_part_of(outer.running):
-        return stand_in(callee.original)
+        return compiling_hook(callee.original)
     function: Any
     if kind is types.FunctionType:
         function, bound = callee, ()
@@ -140,7 +140,7 @@ def stand_in(callee: Any) -> Any:
         function = next((vars(base)["__call__"] for base in kind.__mro__ if "__call__" in vars(base)), None)
         bound = (callee,)  # type: ignore[assignment]
     if function is frames.MODULE_CALL and bound and frames.only_calls_forward(bound[0]):
-        return functools.partial(_holding_arguments, stand_in(bound[0].forward))
+        return functools.partial(_holding_arguments, compiling_hook(bound[0].forward))
     if type(function) is not types.FunctionType or frames.suspends(function.__code__):
         return uncompiled(callee)
     treatment = _treatment(function)
@@ -196,7 +196,7 @@ def _prepare_split(function: Any, how: NotCompiled, args: tuple[Any, ...], kwarg
     if how.where is None:
         return functools.partial(function, *args, **kwargs)
     if type(function) is not types.FunctionType:
-        return stand_in(function)(*args, **kwargs)  # type: ignore[no-any-return]
+        return compiling_hook(function)(*args, **kwargs)  # type: ignore[no-any-return]
     rewritten = _rewritten(function)
     if isinstance(rewritten, Rewritten):
         return rewritten.prepare(function, how.where, args, kwargs)
@@ -225,9 +225,9 @@ def _rewritten(function: types.FunctionType) -> Rewritten | types.CodeType | Non
             outline = Outline(function, source, wants_statements=_treatment(function) is Treatment.TRACE)
             with suppress(SyntaxError):  # Python limits how deeply blocks nest, and rewriting adds some
                 made = (
-                    Rewritten(outline, stand_in, _run_region)
+                    Rewritten(outline, compiling_hook, _run_region)
                     if outline.statements
-                    else rewrite.hooked(outline, stand_in)
+                    else rewrite.hooked(outline, compiling_hook)
                 )
         _rewrites.setdefault(id(code), (code, made))
     return _rewrites[id(code)][1]

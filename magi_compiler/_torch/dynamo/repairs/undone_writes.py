@@ -12,7 +12,7 @@ from torch._dynamo.variables.base import AttributeMutationExisting, is_side_effe
 
 from magi_compiler._torch.regions import is_checkpoint
 
-_STAND_IN = "<a value that is not a constant>"
+_PLACEHOLDER = "<a value that is not a constant>"
 
 
 def _store(original: Any, effects: Any, variable: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
@@ -21,7 +21,7 @@ def _store(original: Any, effects: Any, variable: Any, name: str, value: Any, *a
     is_outer = isinstance(kind, AttributeMutationExisting) and not is_side_effect_safe(kind)
     in_checkpoint = is_outer and is_checkpoint(effects.output_graph_weakref().current_tracer.source_target)
     if in_checkpoint and not value.is_python_constant():
-        original(effects, variable, name, ConstantVariable.create(_STAND_IN), *args, **kwargs)
+        original(effects, variable, name, ConstantVariable.create(_PLACEHOLDER), *args, **kwargs)
         effects.store_attr_mutations[variable][name] = value
     else:
         original(effects, variable, name, value, *args, **kwargs)

@@ -14,7 +14,7 @@ from support import Block, Stack, close, compiled_only, gradients, settings
 from torch import nn
 
 import magi_compiler
-from magi_compiler import CudaGraphMode, MagiError, MagiWarning, compile, explain, magi_compile, stand_in, verify
+from magi_compiler import CudaGraphMode, MagiError, MagiWarning, compile, drop_in, explain, magi_compile, verify
 from magi_compiler.errors import CacheMissError, CaptureError
 
 X = torch.randn(4, 8)
@@ -223,7 +223,7 @@ def test_torchs_own_uses_stay_with_torch(installed):
 
 def test_install_and_uninstall(monkeypatch):
     monkeypatch.setattr(torch, "compile", original := torch.compile)
-    monkeypatch.setattr(stand_in._Installed, "replaced", None)
+    monkeypatch.setattr(drop_in._Installed, "replaced", None)
     magi_compiler.uninstall(), magi_compiler.install(), magi_compiler.install()
     assert torch.compile is compile
     magi_compiler.uninstall()
