@@ -43,6 +43,10 @@ class Uncompilable(CompileError):
     """A backend declines a piece, which then runs op by op. The message completes "because ..."."""
 
 
+class BackendFault(Uncompilable):
+    """A backend has failed on a piece through a bug of its own. The piece runs op by op, with a warning."""
+
+
 class BudgetError(CompileError):
     """No plan fits `memory_budget_bytes`."""
 
@@ -89,6 +93,10 @@ def warn(message: str) -> None:
     while frame.f_back is not None and _is_on_the_way(frame):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, MagiWarning, stacklevel=level)
+
+
+def warn_of_fault(note: str) -> None:
+    warn(f"{note} Results are right, but slower. Please report this.")
 
 
 def _is_on_the_way(frame: FrameType) -> bool:

@@ -31,6 +31,8 @@ def exception(row: Row) -> str | None:
         return f"does not match eager (torch.compile {peer}): {row['reason']}"
     if refused := _notes(row, _REFUSED):
         return f"has a piece that the check refused: {refused[0]}"
+    if failed := _notes(row, "Inductor failed on it"):
+        return f"has a piece that did not compile: {failed[0]}"
     if not row.get("restarts"):
         return f"does not restart from the cache: {row['reason']}"
     if row["compiled_share"] is not None and row["compiled_share"] < _MOSTLY:

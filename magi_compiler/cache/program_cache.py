@@ -15,7 +15,7 @@ from magi_compiler.cache.keys import Ingredients
 from magi_compiler.cache.manifest import Listing
 from magi_compiler.cache.store import Store
 from magi_compiler.config import CompileConfig
-from magi_compiler.errors import CompileError, MagiError, Malformed, first_line, warn
+from magi_compiler.errors import CompileError, MagiError, Malformed, first_line, warn, warn_of_fault
 from magi_compiler.fingerprint.digests import digest
 from magi_compiler.kernels.autotune import ON_GPU, Tuner
 from magi_compiler.runtime.check.records import Compile
@@ -202,6 +202,8 @@ class ProgramCache:
     def load_piece(self, config: CompileConfig, name: str) -> PieceFunction:
         artifact, is_new = self.artifact(name), name in self._untried
         self._untried.discard(name)
+        if artifact.is_fallback and name not in self._functions:
+            warn_of_fault(artifact.notes[0])
         if name not in self._functions or artifact.backend == "eager":  # a script holds its ops, which may be new
             try:
                 self._functions[name] = backends.load(artifact, config, self.tuner)

@@ -16,7 +16,7 @@ from magi_compiler.cache.ingredients import piece_ingredients
 from magi_compiler.compiler import baselines
 from magi_compiler.compiler.miss import CompileContext
 from magi_compiler.compiler.piece_keys import PieceKey, piece_keys
-from magi_compiler.errors import CompileError, MagiError, Uncompilable
+from magi_compiler.errors import BackendFault, CompileError, MagiError, Uncompilable
 from magi_compiler.fingerprint.behaviour import gaps
 from magi_compiler.fingerprint.digests import digest
 from magi_compiler.graph.piece import Piece
@@ -41,6 +41,7 @@ class _Unsaved(NamedTuple):
     backend: Backend
     compiled: Any
     is_storable: bool
+    piece: Piece
 
 
 @dataclass(frozen=True)
@@ -63,10 +64,16 @@ class Building:
     def finish(self) -> CompiledPieces:
         """Wait for the binaries to be built, and store the new artifacts in the cache."""
         artifacts = dict(self.artifacts)
-        for number, (name, (backend, compiled, is_storable)) in enumerate(self.unsaved.items(), 1):
+        for number, (name, (backend, compiled, is_storable, piece)) in enumerate(self.unsaved.items(), 1):
             self.context.progress.stage("building kernels", f"of piece {number} of {len(self.unsaved)}")
-            with _explained(self.context):
-                artifacts[name] = _merged(artifacts[name], backends.save(backend, compiled))
+            ours = artifacts[name]
+            try:
+                with _explained(self.context):
+                    saved = backends.save(backend, compiled)
+            except Uncompilable as why:
+                eager = EagerBackend(backend.config, backend.tuner)
+                ours, saved = _op_by_op(ours, why), eager.save(eager.compile(CompileRequest(piece)))
+            artifacts[name] = _merged(ours, saved)
             self.context.cache.add_piece(name, artifacts[name], is_storable and not artifacts[name].live)
         obstacles = [obstacle for key in self.keys for obstacle in key.obstacles]
         obstacles += ["one of its pieces cannot be stored"] * any(each.live for each in artifacts.values())
@@ -126,7 +133,7 @@ def _find(
 
 
 def _compile(piece: Piece, key: PieceKey, backend: Backend, context: CompileContext) -> tuple[str, Artifact, _Unsaved]:
-    eager, name, notes = EagerBackend(backend.config, backend.tuner), context.config.backend, []
+    eager, name, declined = EagerBackend(backend.config, backend.tuner), context.config.backend, None
     is_only_called = piece.size == 1 and not context.config.pass_config.singleton_fusion
     if is_only_called:
         backend, name = eager, "eager"
@@ -136,12 +143,11 @@ def _compile(piece: Piece, key: PieceKey, backend: Backend, context: CompileCont
         with _explained(context):
             compiled = backend.compile(request := CompileRequest(piece))
     except Uncompilable as why:
-        notes.append(f"A piece runs op by op, because {why}.")
+        declined = why.with_traceback(None)
         backend, name, compiled = eager, "eager", eager.compile(request := CompileRequest(piece))
     context.stats.piece_compiles += not is_only_called
     artifact = Artifact(
         texts={"graph": piece.readable()},
-        notes=notes,
         backend=name,
         baseline=None if name == "eager" else baselines.describe(piece),
         assumptions=request.assumptions(),
@@ -149,7 +155,13 @@ def _compile(piece: Piece, key: PieceKey, backend: Backend, context: CompileCont
         extensions=sorted(backend.extensions_in(compiled)),
     )
     entry_name = _entry_name(key, artifact, backend.is_portable(compiled))
-    return entry_name, artifact, _Unsaved(backend, compiled, not (key.obstacles or gaps(artifact.dependencies.items())))
+    unsaved = _Unsaved(backend, compiled, not (key.obstacles or gaps(artifact.dependencies.items())), piece)
+    return entry_name, _op_by_op(artifact, declined) if declined else artifact, unsaved
+
+
+def _op_by_op(artifact: Artifact, why: Uncompilable) -> Artifact:
+    notes = [f"A piece runs op by op, because {why}."]
+    return replace(artifact, backend="eager", baseline=None, notes=notes, is_fallback=isinstance(why, BackendFault))
 
 
 def _entry_name(key: PieceKey, artifact: Artifact, is_portable: bool) -> str:
@@ -171,6 +183,7 @@ def _merged(ours: Artifact, saved: Artifact) -> Artifact:
         assumptions=ours.assumptions,
         dependencies=ours.dependencies,
         extensions=ours.extensions,
+        is_fallback=ours.is_fallback,
     )
 
 

@@ -174,7 +174,7 @@ class Artifact:
     notes: list[str] = field(default_factory=list)
     live: list[Any] = field(default_factory=list)  # objects that tie it to this process, so that it is not stored
     kept: list[Saved] = field(default_factory=list)
-    # The compiler fills in these three, and `baseline` and `extensions`.
+    # The compiler fills in these three, and `baseline`, `extensions` and `is_fallback`.
     backend: str = ""
     assumptions: str = "True"  # about the piece's symbolic sizes t0, t1, ..., beyond what its key says
     dependencies: dict[str, str] = field(default_factory=dict)  # fingerprints of the custom ops that it calls
@@ -182,6 +182,7 @@ class Artifact:
     is_provisional: bool = False  # it lacks a part whose build was interrupted, so it is used but not stored
     baseline: Baseline | None = None  # None if the piece itself runs op by op
     extensions: list[str] = field(default_factory=list)  # the instruction sets that it needs beyond a standard level
+    is_fallback: bool = False  # it runs op by op through a fault of its backend, which its first note names
 
     def to_parts(self) -> tuple[dict[str, Any], list[bytes]]:
         data = {name: value for name, value in vars(self).items() if name not in ("blobs", "files", "live")}

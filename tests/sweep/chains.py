@@ -20,6 +20,10 @@ CHAINS = 20  # in an entry
 ROWS = [(5, 7), (19, 21), (35, 37), (37, 19), (21, 67), (17, 5)]
 
 
+class NotCompiled(Exception):
+    """The chains agree with eager, but Inductor failed on their piece."""
+
+
 def names(options):
     return [f"chains {first}-{min(first + CHAINS, options.count) - 1}" for first in range(0, options.count, CHAINS)]
 
@@ -31,16 +35,17 @@ def check(name, options):
 
 
 def check_together(chains):
-    """An exception does not say which chain raised it, so then each half is tried."""
+    """An exception, or a piece that Inductor fails on, does not say which chain caused it, so each half is tried."""
     try:
         found = differences(chains)
     except Exception as error:
         detail = f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"
+        status = "runs op by op" if isinstance(error, NotCompiled) else "error"
         if len(chains) == 1:
-            return [result(chains[0], "error", detail)]
+            return [result(chains[0], status, detail)]
         parts = check_together(chains[: len(chains) // 2]) + check_together(chains[len(chains) // 2 :])
         are_all_right = all(each["status"] == "agrees" for each in parts)
-        return [*parts, {"case": "these together", "status": "error", "detail": detail}] if are_all_right else parts
+        return [*parts, {"case": "these together", "status": status, "detail": detail}] if are_all_right else parts
     return [
         result(chain, "wrong" if each else "agrees", "; ".join(each[:3]))
         for chain, each in zip(chains, found, strict=True)
@@ -75,7 +80,9 @@ def differences(chains):
         for number, chain in enumerate(chains):
             found[number] += compare(chain, call, scope[f"chain{number}"], [*arguments[number], *results[number]])
     report = explain(target)
-    assert report.unique_pieces and not report.eager_calls and "op by op" not in str(report.notes), report.notes
+    assert report.unique_pieces and not report.eager_calls, report.notes
+    if "op by op" in str(report.notes) and not any(found):
+        raise NotCompiled(report.notes)
     return found
 
 

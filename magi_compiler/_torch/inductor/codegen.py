@@ -391,6 +391,12 @@ def lacks_compiler(error: BaseException) -> bool:
     return NoCompiler.__name__ in f"{type(error).__name__} {error}"
 
 
+def is_inductors_bug(error: BaseException) -> bool:
+    """Whether Inductor tripped while it lowered or scheduled a graph, rather than lacked a tool, memory or disk."""
+    bugs = (exc.OperatorIssue, AssertionError, LookupError, NotImplementedError, TypeError, ValueError)
+    return isinstance(error, exc.InductorError) and isinstance(error.inner_exception, bugs)
+
+
 def needs_unknown_size(error: BaseException | None) -> bool:
     """Whether a compile failed for want of a fact about a data-dependent size."""
     while error is not None and not isinstance(error, GuardOnDataDependentSymNode):

@@ -25,7 +25,7 @@ from magi_compiler.backends.inductor.load.torch_loader import source_digest
 from magi_compiler.backends.inductor.lower import extract_call, stored_call
 from magi_compiler.backends.protocol import CompileRequest
 from magi_compiler.config import CompileConfig
-from magi_compiler.errors import CompileError, ConfigError, MagiError, Uncompilable, suggest, warn
+from magi_compiler.errors import BackendFault, CompileError, ConfigError, MagiError, Uncompilable, suggest, warn
 from magi_compiler.fingerprint.digests import digest
 from magi_compiler.graph import nodes
 from magi_compiler.graph.effects import effects_of
@@ -181,6 +181,8 @@ def _explained(error: Exception) -> CompileError:
             f"There is no working C++ compiler ({machine.wanted_compiler()} was tried), and CPU kernels need one. "
             "Install g++, set CXX to a compiler, use a cache built on a like machine, or set backend='eager'."
         )
+    if codegen.is_inductors_bug(error):
+        return BackendFault(f"Inductor failed on it ({str(error).splitlines()[0]})")
     cause = "\n".join(str(error).strip().splitlines()[:8])
     return CompileError(
         f"Inductor could not compile a piece: {type(error).__name__}: {cause}\nSet backend='eager' to run the same "

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from magi_compiler.errors import warn
+from magi_compiler.errors import warn_of_fault
 from magi_compiler.kernels.autotune import ON_GPU, Tuner
 from magi_compiler.runtime.check.layouts import Orders, reordered
 from magi_compiler.runtime.check.records import Compile, Finding, Use
@@ -95,7 +95,7 @@ class Verdicts:
                 gate.close()
             where = reproducer.save(finding.reproducer, use.folder)
             self.notes.append(f"{use.name} runs op by op, because {finding.fault}. {where}".rstrip())
-            warn(f"{self.notes[-1]} Results are right, but slower. Please report this.")
+            warn_of_fault(self.notes[-1])
 
 
 class Checks(NamedTuple):

@@ -19,7 +19,7 @@ from magi_compiler._torch.inductor.codegen import CompilerCommand
 from magi_compiler.backends.inductor import scratch
 from magi_compiler.backends.inductor.cpp import bindings
 from magi_compiler.backends.inductor.cpp.bindings import Kernel
-from magi_compiler.errors import CompileError
+from magi_compiler.errors import BackendFault, CompileError
 from magi_compiler.kernels import registry
 from magi_compiler.machine import cores
 
@@ -27,9 +27,10 @@ from magi_compiler.machine import cores
 _KERNELS_PER_MODULE = 10
 # The flags that change what floating-point arithmetic means, which some of Inductor's settings turn on.
 _ARITHMETIC_FLAG = re.compile(r"-Ofast|-f.*(math|signed-zeros|fp-|excess-precision|honor-|denormal|approx-func).*")
-_ERROR_AT_A_LINE = re.compile(r":\d+:\d+: (fatal )?error: (?!error (writing|closing))")
+_ERROR_AT_A_LINE = re.compile(r":\d+:\d+: (fatal |internal compiler )?error: (?!error (writing|closing))")
 # The standard headers of C++17 take half as long to parse as those of C++20.
 _LIGHT_FLAGS = ("-std=c++17", "-w", "-Wfatal-errors", f"-iquote{bindings.LIGHT_FOLDER}")
+_EMPTY_KERNEL = Kernel("empty", (), "void kernel() {}")
 _CORES_TO_SPARE = 4
 _BINARY = "kernels.so"
 _CTRL_C = (-signal.SIGINT, 128 + signal.SIGINT)  # exit codes, of a compiler and of a shell around it
@@ -122,7 +123,14 @@ def _build_module(command: CompilerCommand, kernels: Sequence[Kernel]) -> bytes:
     if (binary := _build_lightly(command, kernels)) is not None:
         return binary
     _needed_torchs_header.set()
-    return _build(command, bindings.module_source(kernels), ())
+    try:
+        return _build(command, bindings.module_source(kernels), ())
+    except BuildInterrupted:
+        raise
+    except CompileError as error:
+        _build(command, bindings.module_source([_EMPTY_KERNEL]), ())  # which fails too if the compiler is at fault
+        cause = str(error).splitlines()[1].rpartition("error: ")[2]
+        raise BackendFault(f"Inductor failed on it (its C++ does not compile: {cause})") from error
 
 
 def _build_lightly(command: CompilerCommand, kernels: Sequence[Kernel]) -> bytes | None:
