@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from magi_compiler.guards import accessors
 from magi_compiler.guards.steps import Equals, Guards, GuardStep, TensorMatch, TensorsEnd
 from magi_compiler.runtime.program import Glue, Program
 
@@ -11,7 +10,9 @@ def calls_served(program: Program) -> dict[str, str]:
     """What the program requires of each argument, and of each tensor or constant inside one, by name."""
     guards = program.guards
     tensors = {name: shape_of(step) for name, step in tensor_arguments(guards)}
-    constants = {_name(step, guards): step.source for step in _of_arguments(guards) if isinstance(step, Equals)}
+    constants = {
+        guards.name_of(step.register): step.source for step in _of_arguments(guards) if isinstance(step, Equals)
+    }
     return {**tensors, **constants}
 
 
@@ -20,7 +21,7 @@ def tensor_arguments(guards: Guards) -> Iterator[tuple[str, TensorMatch]]:
     count = len(_of_arguments(guards))
     for position, step in enumerate(guards.steps):
         if isinstance(step, TensorMatch) and (position < count or None in step.sizes):
-            yield _name(step, guards), step
+            yield guards.name_of(step.register), step
 
 
 def shape_of(step: TensorMatch) -> str:
@@ -41,7 +42,3 @@ def _of_arguments(guards: Guards) -> list[GuardStep]:
     """The guard steps on the call's arguments, which are all those before the first `TensorsEnd`."""
     ends = (position for position, step in enumerate(guards.steps) if isinstance(step, TensorsEnd))
     return list(guards.steps[: next(ends, len(guards.steps))])
-
-
-def _name(step: GuardStep, guards: Guards) -> str:
-    return accessors.spell(step.register, guards.roots, guards.steps)

@@ -7,7 +7,7 @@ import operator
 import re
 import sys
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from magi_compiler._torch import attributes
@@ -15,7 +15,6 @@ from magi_compiler._torch.generated import float_as_tensor
 from magi_compiler.fingerprint.literals import from_source
 from magi_compiler.fingerprint.references import find_name
 from magi_compiler.guards.checker import Op
-from magi_compiler.guards.steps import GuardStep, Load, LoadModule
 
 BY_KEY = "by_key"  # the accessor of a dict's item whose key another register holds
 PLAIN_CONTAINERS = (dict, collections.OrderedDict, types.MappingProxyType, set, frozenset)
@@ -100,21 +99,6 @@ _SPELLINGS = {
     "subclass_metadata": "the metadata of {base}",
 }
 _PLUMBING = re.compile(rf"\.(?:__dict__|__globals__|{'|'.join(attributes.MEMBER_DICTS)})\['(\w+)'\]")
-
-
-def spell(register: int, roots: Sequence[str], steps: Sequence[GuardStep]) -> str:
-    """Where a register's value is found, as the user would write it, such as `self.layers.3.eps`."""
-    loads = [step for step in steps if isinstance(step, Load | LoadModule)]
-
-    def raw(register: int) -> str:
-        if register < len(roots):
-            return roots[register]
-        step = loads[register - len(roots)]
-        if isinstance(step, LoadModule):
-            return step.name
-        return extended(raw(step.register), step.accessor, raw(step.key) if step.accessor == BY_KEY else step.key)
-
-    return without_plumbing(raw(register))
 
 
 def extended(path: str, accessor: str, key: Any) -> str:

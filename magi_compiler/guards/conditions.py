@@ -9,9 +9,9 @@ from magi_compiler._torch.dynamo import guards as dynamo_guards
 from magi_compiler._torch.dynamo.capturing import Capture
 from magi_compiler._torch.dynamo.guards import Untranslatable
 from magi_compiler.guards import steps
-from magi_compiler.guards.checks.shapes import SHAPE_NAMES, fields_of
 from magi_compiler.guards.sources import SourceNodes
 from magi_compiler.guards.steps import GuardStep
+from magi_compiler.guards.steps.shapes import SHAPE_NAMES, fields_of
 from magi_compiler.guards.tree import GuardNode
 
 

@@ -14,8 +14,8 @@ from magi_compiler._torch.dynamo.guards import Untranslatable
 from magi_compiler.fingerprint.literals import try_source
 from magi_compiler.fingerprint.references import reference_to
 from magi_compiler.guards import steps
-from magi_compiler.guards.checks.process import call_key, describe_result
 from magi_compiler.guards.sources import SourceNodes
+from magi_compiler.guards.steps.process import call_key, describe_result
 from magi_compiler.guards.tree import GuardNode, GuardTree
 
 

@@ -15,11 +15,11 @@ from magi_compiler.fingerprint.digests import is_versioned_module
 from magi_compiler.fingerprint.literals import try_source
 from magi_compiler.fingerprint.references import reference_to
 from magi_compiler.guards import steps
-from magi_compiler.guards.checks.tensors import describe_tensor
 from magi_compiler.guards.constant_calls import ConstantCall
 from magi_compiler.guards.mappings import guard_simple_keys, is_named_key, key_node
 from magi_compiler.guards.relations import Relations
 from magi_compiler.guards.sources import SourceNodes
+from magi_compiler.guards.steps.tensors import describe_tensor
 from magi_compiler.guards.tree import GuardNode, GuardTree
 from magi_compiler.integrations import torchao_tensors
 

@@ -12,7 +12,6 @@ from torch.nn import functional as F
 
 from magi_compiler import explain, magi_compile
 from magi_compiler._torch import versions
-from magi_compiler.guards import accessors
 
 pytestmark = pytest.mark.skipif(not versions.CAN_REUSE_LAYERS, reason="this torch traces every layer")
 DEPTH, WIDTH = 5, 4
@@ -106,7 +105,7 @@ def written_out(model):
 
     def check(step):
         fields = {name: getattr(step, name) for name in type(step).__annotations__ if name != "slot"}
-        return type(step).__name__, accessors.spell(step.register, guards.roots, guards.steps), str(fields)
+        return type(step).__name__, guards.name_of(step.register), str(fields)
 
     checks = {
         check(step)

@@ -10,7 +10,7 @@ from magi_compiler._torch import state
 from magi_compiler._torch.dynamo import capturing, dynamic_dims, guards
 from magi_compiler.guards import steps
 from magi_compiler.guards.assemble import assemble
-from magi_compiler.guards.bind import CHECKS, Mismatch, bind
+from magi_compiler.guards.bind import Mismatch, bind
 from magi_compiler.guards.flatten import flatten
 from magi_compiler.guards.scope import Scope
 from magi_compiler.guards.translate import translate
@@ -53,8 +53,8 @@ def test_flattening_puts_arguments_before_models_and_leaves_out_what_is_not_chec
     assert flat.rest == [steps.NotNone().at(1)]
 
 
-def test_every_kind_of_step_is_a_load_or_has_a_check():
-    assert set(steps.KINDS.values()) == {steps.Load, steps.LoadModule, *CHECKS}
+def test_every_kind_of_step_has_a_check():
+    assert all("check" in vars(kind) for kind in steps.KINDS.values())
 
 
 @pytest.mark.parametrize("row", [["Unknown", 0], ["Length", 0], ["Length", 0, 1, 2], [], 3])

@@ -1,4 +1,4 @@
-"""The state that the checks share while a program's guards are bound to one call."""
+"""The state that the steps share while a program's guards are bound to one call."""
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -7,9 +7,7 @@ from typing import Any
 from magi_compiler.contrast import contrast
 from magi_compiler.fingerprint import literals
 from magi_compiler.fingerprint.identity import describe
-from magi_compiler.guards import accessors, steps
 from magi_compiler.guards.checker import Instruction, Op
-from magi_compiler.guards.steps import Guards
 
 NOT_IMPORTED = object()  # what a register holds if it is reached through a module that is not imported yet
 
@@ -30,20 +28,22 @@ def show(value: Any) -> str:
 class BindContext:
     """The registers of one call while its guards are bound, and the instructions that have been emitted so far.
 
-    `bind` makes one and passes it to the check of each step, which reads `values` and calls `emit`.
+    `bind` makes one, passes it to the `check` of each step, and returns it for the linker to make a checker from.
     """
 
-    def __init__(self, guards: Guards, roots: Sequence[Any], dependencies: Mapping[str, str]) -> None:
-        self.guards = guards
-        self.dependencies = dependencies
+    def __init__(
+        self, roots: Sequence[Any], name: Callable[[int], str], live: Sequence[Any], dependencies: Mapping[str, str]
+    ) -> None:
+        """`name` spells a register for a message, and `live` has the objects that tie the guards to this process."""
+        self.roots, self.name, self.live, self.dependencies = roots, name, live, dependencies
         self.position = 0  # of the step that is being checked
         self.values = list(roots)
         self.instructions: list[Instruction] = []
-        self.objects: dict[int, Any] = {}  # by slot
+        self.objects: dict[int, Any] = {}  # what each identity slot of the program stands for here
         self.referents: list[weakref.ref[Any]] = []  # the objects that are required, but not kept alive
         self.slots: dict[int, int] = {}  # by the id of the object
         self.counted: set[type] = set()  # the classes whose number of members is checked
-        self.tensors: dict[int, steps.TensorMatch] = {}  # by register
+        self.tensors: dict[int, Any] = {}  # the `TensorMatch` steps so far, by register
         self.not_imported: list[str] = []
         self.resized: Mismatch | None = None  # the first tensor that differs only in its sizes
 
@@ -55,9 +55,6 @@ class BindContext:
 
     def emit_call(self, predicate: Callable[..., Any], *registers: int) -> None:
         self.emit(Op.CALL, 0, (predicate, registers))
-
-    def name(self, register: int) -> str:
-        return accessors.spell(register, self.guards.roots, self.guards.steps)
 
     def changed(self, register: int, old: Any, new: Any, pattern: str = "{}") -> Mismatch:
         return Mismatch(self.position, f"{pattern.format(self.name(register))}: {contrast(old, new)}")

@@ -1,0 +1,140 @@
+"""The steps that check a value's identity and type, and which values are the same object.
+
+Each object that the trace depended on has a numbered slot, by which the bytecode names it.
+"""
+
+import enum
+import operator
+import types
+import weakref
+from typing import Any
+
+from magi_compiler.fingerprint.digests import is_versioned_module
+from magi_compiler.fingerprint.identity import WHOLE, describe, describe_scope, describe_whole, own_bases
+from magi_compiler.fingerprint.references import reference_to
+from magi_compiler.guards.checker import Op
+from magi_compiler.guards.steps.base import GuardStep
+from magi_compiler.guards.steps.context import BindContext, show
+
+_PERMANENT = (type, types.CodeType, types.ModuleType, types.BuiltinFunctionType, enum.Enum)
+
+
+class Identity(GuardStep):
+    """The value fits the description, and is the same object wherever else its slot is used."""
+
+    slot: int
+    description: str | None
+
+    def check(self, context: BindContext, value: Any) -> None:
+        describer = describe_whole if str(self.description).startswith(WHOLE) else describe
+        _fill_slot(context, self, value, describer)
+        emit_identity(context, self.register, value)
+
+
+class GlobalsOf(GuardStep):
+    """The value is the globals of the described module, and is the same dict wherever else its slot is used."""
+
+    slot: int
+    description: str | None
+
+    def check(self, context: BindContext, value: Any) -> None:
+        _fill_slot(context, self, value, describe_scope)
+        context.emit(Op.IS, self.register, value)
+
+
+class TypeIs(GuardStep):
+    """The value's type fits the description, and is the same class wherever else its slot is used."""
+
+    slot: int
+    description: str | None
+
+    def check(self, context: BindContext, value: Any) -> None:
+        _fill_slot(context, self, type(value), describe, "type({})")
+        context.emit(Op.TYPE_IS, self.register, type(value))
+
+
+class LiveIdentity(GuardStep):
+    """The value is the very object that was traced, so the program cannot be stored."""
+
+    position: int  # in `Guards.live`
+
+    def check(self, context: BindContext, value: Any) -> None:
+        if context.live[self.position]() is not value or value is None:
+            raise context.changed(self.register, "one object", "another")
+        emit_identity(context, self.register, value)
+
+
+class SameAs(GuardStep):
+    """The value is the object that another register holds."""
+
+    other: int
+
+    def check(self, context: BindContext, value: Any) -> None:
+        if context.available([self.other]) and value is not context.values[self.other]:
+            one, other = map(context.name, (self.register, self.other))
+            raise context.mismatch(f"{one} is no longer the same object as {other}")
+        context.emit(Op.SAME_AS, self.register, self.other)
+
+
+class Distinct(GuardStep):
+    """Each register in `apart` holds an object that no other listed one holds. Registers in `rest` may share."""
+
+    apart: list[int]
+    rest: list[int]
+
+    def check(self, context: BindContext, value: Any) -> None:
+        apart, rest = ([each for each in part if context.available([each])] for part in (self.apart, self.rest))
+        first: dict[int, int] = {}
+        for each in (*apart, *rest):
+            if (other := first.setdefault(id(context.values[each]), each)) != each and other in apart:
+                raise context.mismatch(f"{context.name(each)} is now the same object as {context.name(other)}")
+        count = len(apart)
+
+        def are_distinct(*found: Any) -> bool:
+            own = set(map(id, found[:count]))
+            return len(own) == count and own.isdisjoint(map(id, found[count:]))
+
+        context.emit_call(operator.is_not if count + len(rest) == 2 else are_distinct, *apart, *rest)
+
+
+class ClassTest(GuardStep):
+    """`isinstance` or `issubclass` gives the same answer for the value and the class in register `base`."""
+
+    test: str
+    base: int
+    expected: bool
+
+    def check(self, context: BindContext, value: Any) -> None:
+        name, base, expected = self.test, self.base, self.expected
+        test: Any = isinstance if name == "isinstance" else issubclass
+        if context.available([base]) and test(value, context.values[base]) != expected:
+            asked = f"{name}({context.name(self.register)}, {context.name(base)})"
+            raise context.mismatch(f"{asked}: {expected} -> {not expected}")
+        context.emit_call(lambda tested, kind: test(tested, kind) == expected, self.register, base)
+
+
+def _fill_slot(
+    context: BindContext, step: Identity | GlobalsOf | TypeIs, value: Any, describer: Any, pattern: str = "{}"
+) -> None:
+    """Check an object's description and assign it to its slot. Slots and objects must match one to one."""
+    register, slot, expected = step.register, step.slot, step.description
+    if slot in context.objects and context.objects[slot] is value:
+        return
+    if (found := describer(value)) != expected:
+        raise context.changed(register, expected, found or show(value), pattern)
+    if slot in context.objects or id(value) in context.slots:
+        raise context.changed(register, expected, "another object like it", pattern)
+    context.objects[slot], context.slots[id(value)] = value, slot
+    if isinstance(value, type):  # a class that gains a member is described again
+        for base in set(own_bases(value)) - context.counted:
+            context.counted.add(base)
+            context.emit(Op.PROBE, 0, (vars(base).__len__, len(vars(base))))
+
+
+def emit_identity(context: BindContext, register: int, value: Any) -> None:
+    is_torchs = isinstance(value, types.FunctionType) and reference_to(value) and is_versioned_module(value.__module__)
+    if is_torchs or isinstance(value, _PERMANENT) or not type(value).__weakrefoffset__:
+        context.emit(Op.IS, register, value)
+    else:  # a guard must not keep a model alive
+        context.referents.append(alive := weakref.ref(value))
+        context.emit_call(lambda found: found is alive() and found is not None, register)
