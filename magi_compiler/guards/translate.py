@@ -106,7 +106,7 @@ def _guard_global_hooks(translation: Translation) -> None:
     if any(issubclass(kind, torch.nn.Module) for kind in translation.tree.classes):
         module = translation.tree.module(torch.nn.modules.module)
         for name in attributes.GLOBAL_HOOKS:
-            guard_length(translation, translation.tree.load(module, "attr", name))
+            guard_length(translation.tree, translation.tree.load(module, "attr", name))
         for name in attributes.MODULE_METHODS:
             translation.tree.pin(translation.tree.named(torch.nn.modules.module.__name__, f"Module.{name}"))
 
@@ -126,4 +126,4 @@ def _guard_leaves(translation: Translation) -> None:
     """Guard `is_leaf` if the code may read it, as Dynamo does not. Always doing so would cost a second variant."""
     if any({"is_leaf", "grad_fn"}.intersection(code.co_names) for code in translation.capture.traced_code):
         for node in translation.tensors.values():
-            guard_constant(translation, translation.tree.load(node, "attr", "is_leaf"))
+            guard_constant(translation.tree, translation.tree.load(node, "attr", "is_leaf"))
