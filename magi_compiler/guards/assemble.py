@@ -11,7 +11,7 @@ from magi_compiler._torch.dynamo.guards import Untranslatable
 from magi_compiler.fingerprint.behaviour import gaps
 from magi_compiler.guards import steps
 from magi_compiler.guards.conditions import Condition, shape_conditions, shape_steps
-from magi_compiler.guards.flatten import flatten
+from magi_compiler.guards.flatten import FlatTree
 from magi_compiler.guards.rules import Translation
 from magi_compiler.guards.steps import Guards, GuardStep
 from magi_compiler.guards.tree import GuardNode
@@ -32,7 +32,7 @@ def assemble(
     for node in (*inputs.values(), *weights):
         node.keep()
 
-    flat = flatten(tree)
+    flat = FlatTree(tree)
     early = [each for each in conditions if all(node in flat.early for node, _ in each.terms.values())]
     late = [each for each in conditions if each not in early]
     gpus = {node.value.device.index for node in translation.tensors.values() if node.value.is_cuda}

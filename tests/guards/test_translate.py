@@ -11,7 +11,7 @@ from magi_compiler._torch.dynamo import capturing, dynamic_dims, guards
 from magi_compiler.guards import steps
 from magi_compiler.guards.assemble import assemble
 from magi_compiler.guards.bind import Mismatch, bind
-from magi_compiler.guards.flatten import flatten
+from magi_compiler.guards.flatten import FlatTree
 from magi_compiler.guards.scope import Scope
 from magi_compiler.guards.translate import translate
 from magi_compiler.guards.tree import GuardTree
@@ -48,7 +48,7 @@ def test_flattening_puts_arguments_before_models_and_leaves_out_what_is_not_chec
     model.check(steps.NotNone())
     tree.load(options, "attr", "unread")
     tree.load(options, "attr", "read").check(steps.Equals("1"))
-    flat = flatten(tree)
+    flat = FlatTree(tree)
     assert flat.arguments == [steps.Load("attr", "read").at(2), steps.Equals("1").at(3)]
     assert flat.rest == [steps.NotNone().at(1)]
 
