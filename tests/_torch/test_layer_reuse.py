@@ -112,6 +112,8 @@ def written_out(model):
         for step in guards.steps
         if type(step).__name__ in ("Equals", "TensorMatch", "Length", "Contains", "HasAttr", "TypeIs")
     }
+    # From torch 2.16 a trace reads a function's class, which a reused layer guards by the function's type.
+    checks = {each for each in checks if "class builtins.function" not in each[2]}
     return [piece.texts["graph"] for piece in variant.pieces], [step.piece for step in variant.steps], checks
 
 
