@@ -15,6 +15,7 @@ from torch._dynamo.variables.base import ValueMutationNew
 from torch._dynamo.variables.lazy import LazyVariableTracker
 from torch._dynamo.variables.lists import SizeVariable
 
+from magi_compiler._torch.dynamo.constants import is_literal
 from magi_compiler._torch.dynamo.layer_reuse.paths import Unrepeatable
 
 _IMMUTABLE = (TupleVariable, SizeVariable)
@@ -39,7 +40,7 @@ def is_lazy(variable: Any) -> bool:
 
 
 def is_constant(variable: Any) -> bool:
-    return type(variable) is ConstantVariable and not isinstance(variable.value, list | set | dict)
+    return is_literal(variable) and not isinstance(variable.value, list | set | dict)
 
 
 def has_node(variable: Any) -> bool:

@@ -12,6 +12,7 @@ from torch._dynamo.variables import ConstantVariable, SuperVariable, UserDefined
 
 from magi_compiler._torch import versions
 from magi_compiler._torch.dynamo.breaks import Stack, break_graph, current_stack
+from magi_compiler._torch.dynamo.constants import is_literal
 from magi_compiler._torch.dynamo.dispatchers import OnBuiltin, Rule, on_attribute_reads
 
 _CAUSE = "It sets an attribute of a class, and may then read it in another way", "Python sets it first."
@@ -49,7 +50,7 @@ class _ClassWrites:
 def _guard_literal(original: Any, kind: Any, frame: Any, name: str) -> Any:
     """Guard a number or a string that is read from a class. Before torch 2.13, Dynamo bakes it in with no guard."""
     value = original(kind, frame, name)
-    if type(value) is ConstantVariable and value.source is None and kind.source and not name.startswith("__"):
+    if is_literal(value) and value.source is None and kind.source and not name.startswith("__"):
         install_guard(AttrSource(kind.source, name).make_guard(GuardBuilder.CONSTANT_MATCH))
     return value
 

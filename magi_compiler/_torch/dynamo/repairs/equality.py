@@ -17,6 +17,7 @@ from torch._dynamo.variables.tensor import NumpyNdarrayVariable, TensorVariable
 
 from magi_compiler._torch import versions
 from magi_compiler._torch.dynamo.breaks import break_graph
+from magi_compiler._torch.dynamo.constants import is_literal
 from magi_compiler._torch.dynamo.dispatchers import COMPARISONS, IDENTITY_TESTS, on_comparisons
 
 _SHARED_INTS = range(-5, 257)  # Python has one object for each of these
@@ -46,7 +47,7 @@ def _compare_methods(original: Any, method: Any, frame: Any, other: Any, name: s
 def _identity_tested(frame: Any, pair: Sequence[Any]) -> list[Any]:
     """Break at `is` between equal numbers, strings or bound methods, whose identity depends on how they were made."""
     one, other = (each.unwrap() for each in pair)
-    is_none = any(type(each) is ConstantVariable and each.value is None for each in (one, other))
+    is_none = any(is_literal(each) and each.value is None for each in (one, other))
     if one is not other and not is_none and not versions.is_versioned_file(frame.f_code.co_filename):
         one, other = one.realize(), other.realize()
         if one is not other and _may_be_either(one, other):
@@ -54,10 +55,14 @@ def _identity_tested(frame: Any, pair: Sequence[Any]) -> list[Any]:
     return list(pair)
 
 
+def _is_literal_or_tuple(variable: Any) -> bool:
+    return (is_literal(variable) or type(variable) is TupleVariable) and variable.is_python_constant()
+
+
 def _may_be_either(one: Any, other: Any) -> bool:
     if isinstance(one, UserMethodVariable) and isinstance(other, UserMethodVariable):
         return one.fn is other.fn
-    if not all(type(each) in (ConstantVariable, TupleVariable) and each.is_python_constant() for each in (one, other)):
+    if not all(map(_is_literal_or_tuple, (one, other))):
         return False
     first, second = one.as_python_constant(), other.as_python_constant()
     is_unique = (type(first) is int and first in _SHARED_INTS) or first in ((), "")
@@ -82,7 +87,7 @@ def _tensor_beside_text(frame: Any, operands: Sequence[Any]) -> list[Any]:
     The autoencoders of Wan in diffusers keep either a tensor or a string in each slot of their cache.
     """
     operands = [each.realize() for each in operands]
-    if not any(type(each) is ConstantVariable and type(each.value) is str for each in operands):
+    if not any(is_literal(each) and type(each.value) is str for each in operands):
         return list(operands)
     plain = (torch.Tensor, torch.nn.Parameter)
     return [

@@ -30,6 +30,7 @@ from torch._dynamo.variables.misc import StringFormatVariable
 from magi_compiler._torch import fx
 from magi_compiler._torch.dynamo import watch
 from magi_compiler._torch.dynamo.breaks import Stack, break_graph, current_stack
+from magi_compiler._torch.dynamo.constants import is_literal
 from magi_compiler._torch.dynamo.dispatchers import OnBuiltin
 from magi_compiler._torch.dynamo.repairs.equality import COMPARING, HASHING
 
@@ -53,7 +54,7 @@ def _items(variable: Any) -> list[Any] | None:
 
 def _is_plain(variable: Any) -> bool:
     variable = variable.realize()
-    if type(variable) is ConstantVariable:
+    if is_literal(variable):
         return True
     if not variable.is_python_constant():
         return False
@@ -128,7 +129,7 @@ def _convert(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) ->
 
 def _interpolate(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
     template = args[0].realize()
-    if type(template) is ConstantVariable and isinstance(template.value, str) and not _is_plain(args[-1]):
+    if is_literal(template) and isinstance(template.value, str) and not _is_plain(args[-1]):
         if args[-1].is_python_constant():  # any other is Dynamo's to defer, or to refuse
             break_graph("It formats an object with `%`")
     return original(builtin, frame, args, kwargs)

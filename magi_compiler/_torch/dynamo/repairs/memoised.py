@@ -36,6 +36,7 @@ from magi_compiler._torch import fx, shapes, state, versions
 from magi_compiler._torch.break_sites import is_users, prefers_break
 from magi_compiler._torch.dynamo import watch
 from magi_compiler._torch.dynamo.breaks import break_graph
+from magi_compiler._torch.dynamo.constants import is_literal
 from magi_compiler._torch.patches import wrapped
 
 _REMEDY = "Python calls it, so that it runs only once."
@@ -85,7 +86,7 @@ def _key(variable: Any) -> Any:
         return variable.python_type(), variable.sym_num.node.expr
     if type(variable) is TupleVariable:
         return tuple(map(_key, variable.items))
-    return repr(variable.value) if type(variable) is ConstantVariable else variable
+    return repr(variable.value) if is_literal(variable) else variable
 
 
 def _is_literal(value: Any) -> bool:
