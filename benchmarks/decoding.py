@@ -1,4 +1,4 @@
-"""Greedy decoding as a workload: under transformers' `generate()`, and in a minimal loop for exported models."""
+"""Decoding as a workload: under transformers' `generate()`, and in a minimal loop for exported models."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -38,8 +38,10 @@ class Decoding(Workload):
     def run(self, model: Any = None) -> Tensor:
         self.clocks.append(Clock())
         options = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "streamer": self.clocks[-1]}
-        options.update(self.options)
-        return (self.model if model is None else model).generate(**self.inputs, do_sample=False, **options)
+        options = {**options, "do_sample": False, **self.options}
+        if options["do_sample"]:
+            torch.manual_seed(0)
+        return (self.model if model is None else model).generate(**self.inputs, **options)
 
     def to(self, device: str, dtype: torch.dtype = torch.float32) -> "Decoding":
         return Decoding(**vars(super().to(device, dtype)), options=self.options)
@@ -54,8 +56,8 @@ def cache_tensors(cache: Any) -> list[Tensor]:
     return [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
 
 
-def blank_cache(config: Any, tokens: int) -> list[Tensor]:
-    shape = (1, config.num_key_value_heads, tokens, config.head_dim)
+def blank_cache(config: Any, tokens: int, batch: int = 1) -> list[Tensor]:
+    shape = (batch, config.num_key_value_heads, tokens, config.head_dim)
     return [torch.zeros(shape) for _ in range(2 * config.num_hidden_layers)]
 
 
@@ -84,12 +86,11 @@ class GreedyLoop:
     """Decodes with an exported `Step`. It stands in for the model, and does far less for a token than transformers."""
 
     def __init__(self, step: Callable[[Sequence[numpy.ndarray]], Sequence[numpy.ndarray]], model: Any) -> None:
-        self.step = step
-        self.empty_cache = [tensor.numpy() for tensor in blank_cache(model.config, 0)]
+        self.step, self.config = step, model.config
         self.end_of_text = model.generation_config.eos_token_id
 
     def generate(self, input_ids: Tensor, max_new_tokens: int, streamer: Clock, **_: Any) -> Tensor:
-        tokens, cache = [input_ids.numpy()], self.empty_cache
+        tokens, cache = [input_ids.numpy()], [each.numpy() for each in blank_cache(self.config, 0, len(input_ids))]
         streamer.put(tokens[-1])
         for _token in range(max_new_tokens):
             logits, *cache = self.step([tokens[-1], *cache])

@@ -4,7 +4,7 @@ import copy
 from typing import Any
 
 import torch
-from decoding import Decoding
+from decoding import NEW_TOKENS, Decoding
 from torch import Tensor
 
 from magi_compiler.demo.run import relative_error
@@ -59,8 +59,8 @@ class TokenReference:
     float64's best after the tokens before it. The margin is twice eager's own error in a logit.
     """
 
-    def __init__(self, workload: Decoding) -> None:
-        self.expected, self.prompt = workload.run(), workload.inputs["input_ids"].shape[1]
+    def __init__(self, workload: Decoding, expected: Tensor) -> None:
+        self.expected = expected
         self.exact = None if workload.model.dtype == torch.float32 else _in_float64(workload).model
         if self.exact is not None:
             errors = workload.model(self.expected).logits - self.exact(self.expected).logits
@@ -71,11 +71,11 @@ class TokenReference:
             raise WrongAnswer("The tokens are not eager's.")
         if self.exact is None:
             return 0.0
-        logits = self.exact(tokens).logits[0, self.prompt - 1 : -1]
+        logits = self.exact(tokens).logits[0, -NEW_TOKENS - 1 : -1]
         logits[:, self.exact.generation_config.eos_token_id] = -torch.inf  # as `min_new_tokens` does
-        shortfall = logits.amax(1) - logits.gather(1, tokens[0, self.prompt :, None])[:, 0]
+        shortfall = logits.amax(1) - logits.gather(1, tokens[0, -NEW_TOKENS:, None])[:, 0]
         return _checked(float(shortfall.max()), self.allowed)
 
 
 def reference_for(workload: Workload) -> OutputReference | TokenReference:
-    return TokenReference(workload) if isinstance(workload, Decoding) else OutputReference(workload)
+    return TokenReference(workload, workload.run()) if isinstance(workload, Decoding) else OutputReference(workload)

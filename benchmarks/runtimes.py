@@ -48,8 +48,9 @@ class AllOutputs(torch.nn.Module):
 def exportable(workload: Workload) -> tuple[torch.nn.Module, tuple[Tensor, ...], list[int | None]]:
     """A module, its inputs, and each input's dynamic dim. A size of 1 is static, since the compilers specialise it."""
     if isinstance(workload, Decoding):
-        cache = blank_cache(workload.model.config, 5)
-        return Step(workload.model).eval(), (workload.inputs["input_ids"], *cache), [1] + [2] * len(cache)
+        prompt = workload.inputs["input_ids"][:, :32].contiguous()
+        cache = blank_cache(workload.model.config, 5, len(prompt))
+        return Step(workload.model).eval(), (prompt, *cache), [1] + [2] * len(cache)
     dims = {name: dim for name, dim in workload.dynamic.items() if workload.inputs[name].shape[dim] > 1}
     return AllOutputs(workload).eval(), tuple(workload.inputs.values()), [dims.get(name) for name in workload.inputs]
 
@@ -140,12 +141,12 @@ def onnxruntime_session(file: Path) -> Session:
     return lambda inputs: session.run(None, dict(zip(names, inputs, strict=True)))
 
 
-def openvino_session(file: Path) -> Session:
+def openvino_session(file: Path, precision: str = "f32") -> Session:
     import openvino
 
     settings = {
-        "INFERENCE_PRECISION_HINT": "f32",
-        "KV_CACHE_PRECISION": "f32",
+        "INFERENCE_PRECISION_HINT": precision,
+        "KV_CACHE_PRECISION": precision,
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "ENABLE_CPU_PINNING": False,
@@ -160,7 +161,7 @@ def openvino_session(file: Path) -> Session:
         tokens, *cache = inputs
         if cache:
             request.reset_state()
-        return infer([tokens, numpy.zeros(1, numpy.int32)])
+        return infer([tokens, numpy.arange(len(tokens), dtype=numpy.int32)])
 
     return infer_with_state if request.query_state() else infer
 
