@@ -13,6 +13,7 @@ import torch
 
 from magi_compiler.errors import DimsError, suggest, warn
 from magi_compiler.integrations import conventions
+from magi_compiler.integrations.base import Hint
 from magi_compiler.signatures import signature_of
 
 DimsArgument = Mapping[str, int | Sequence[int]]
@@ -43,7 +44,7 @@ class Mark:
     spec: DimSpec
     tensor: torch.Tensor
     dim: int
-    hint: conventions.Hint | None = None  # where a convention, and no spec, makes it dynamic
+    hint: Hint | None = None  # where a convention, and no spec, makes it dynamic
 
 
 class Inferred(tuple[DimSpec, ...]):

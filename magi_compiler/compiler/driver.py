@@ -18,7 +18,7 @@ from magi_compiler.cache.ingredients import program_ingredients
 from magi_compiler.cache.keys import Ingredients, for_any_cpu, with_extensions
 from magi_compiler.cache.lookup import look_up
 from magi_compiler.cache.program_cache import ProgramCache, UnloadablePiece
-from magi_compiler.compiler import forks, garbage, graph_breaks, overlaps, set_up
+from magi_compiler.compiler import forks, garbage, graph_breaks, overlaps
 from magi_compiler.compiler.call_terms import in_terms_of_the_call
 from magi_compiler.compiler.graph_breaks import BrokenGraph
 from magi_compiler.compiler.miss import CompileContext, Miss
@@ -29,6 +29,7 @@ from magi_compiler.diagnostics.stats import Stats
 from magi_compiler.errors import CacheMissError, CaptureError, NeedsEagerCall
 from magi_compiler.fingerprint.references import Dependencies
 from magi_compiler.guards.bind import Mismatch
+from magi_compiler.integrations.transformers import output_capturing
 from magi_compiler.runtime.functions import PieceFunction
 from magi_compiler.runtime.link import Linker, Variant
 from magi_compiler.runtime.program import Program
@@ -82,10 +83,10 @@ def handle_miss(miss: Miss, config: CompileConfig, cache: ProgramCache, stats: S
 
 def _avoid(miss: Miss, config: CompileConfig, cache: ProgramCache, found: GraphBreak) -> bool:
     """If a library's lazy set-up caused the break, run it now and return True. The stored break saves a trace."""
-    if not set_up.is_cause_of(found):
+    if not output_capturing.is_installing(found.stack):
         return False
     remember_break(miss, config, cache, found)  # first, because the set-up changes the kind of call
-    return set_up.do((*miss.args, *miss.kwargs.values()))
+    return output_capturing.install((*miss.args, *miss.kwargs.values()))
 
 
 def remember_break(miss: Miss, config: CompileConfig, cache: ProgramCache, found: GraphBreak) -> None:
@@ -106,7 +107,8 @@ def load_or_compile(
     if variant is not None:
         return variant
     if (known := break_cache.find(cache, graph_breaks.key_of(miss, key))) is not None:
-        is_avoided = set_up.is_cause_of(known) and set_up.do((*miss.args, *miss.kwargs.values()))
+        arguments = (*miss.args, *miss.kwargs.values())
+        is_avoided = output_capturing.is_installing(known.stack) and output_capturing.install(arguments)
         if is_avoided or miss.accepts_breaks:
             stats.misses.pop()
             return None if is_avoided else known

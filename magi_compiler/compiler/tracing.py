@@ -13,6 +13,7 @@ from magi_compiler._torch.break_sites import accepting_breaks
 from magi_compiler._torch.dynamo import capturing, guards, lifetimes, size_loops, watch
 from magi_compiler._torch.dynamo.capturing import Capture
 from magi_compiler._torch.dynamo.dynamic_dims import SeenSizes
+from magi_compiler._torch.dynamo.repairs import open_keys
 from magi_compiler.cache.break_cache import GraphBreak
 from magi_compiler.cache.keys import Ingredients
 from magi_compiler.compiler import graph_breaks
@@ -23,6 +24,7 @@ from magi_compiler.dims import Mark
 from magi_compiler.errors import MagiError, warn
 from magi_compiler.graph import nodes
 from magi_compiler.guards.scope import Scope
+from magi_compiler.integrations import einops, peft
 from magi_compiler.runtime.cuda import devices
 
 _TRACES_FOR_A_FLOAT = 3  # a float that takes only a few values is best compiled in
@@ -67,13 +69,14 @@ def traced(miss: Miss, marks: Sequence[Mark], key: Ingredients, context: Compile
 
 def _capture(miss: Miss, marks: Sequence[Mark], key: Ingredients, context: CompileContext) -> Capture:
     histories = [program.history for program in context.cache.known_programs(key)]
+    einops.fill_backend_cache()
 
     @capturing.preserving_state
     def trace(hooks: AbstractContextManager[None]) -> Capture:
         with dim_choice.chosen(miss, marks, context, histories) as seen, watch.watching():
             leaves = capturing.breaking_at_new_leaves() if miss.accepts_breaks else nullcontext()
             with leaves, lifetimes.respected(miss.accepts_breaks), _loops_left_to_python(miss, marks, seen):
-                with accepting_breaks(miss.accepts_breaks):
+                with accepting_breaks(miss.accepts_breaks), open_keys.in_attributes(peft.adapter_name_attributes()):
                     return capturing.capture(miss.signature.entry, miss.roots, seen, Scope, guards.is_plain_path, hooks)
 
     try:

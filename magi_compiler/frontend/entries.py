@@ -22,9 +22,8 @@ from magi_compiler.frontend.breaks.parts import Wrapper
 from magi_compiler.frontend.decoration import Decoration, Options, qualified_name
 from magi_compiler.frontend.target import Target
 from magi_compiler.frontend.wrappers import BoundMethod, InstanceMethod, ShadowingMethod
-from magi_compiler.integrations import conventions
-
-_PREPARE_STEP = "prepare_inputs_for_generation"
+from magi_compiler.integrations import conventions, lightning
+from magi_compiler.integrations.transformers import generation
 
 
 class _Origin(NamedTuple):
@@ -56,17 +55,17 @@ def watch(module: torch.nn.Module, target: Target) -> None:
 def _add_known_entries(module: torch.nn.Module, origin: _Origin) -> None:
     for part in conventions.modules_run_by_generate(module):
         _add_entry(part, "forward", origin)
-    if conventions.drops_masks(module) and _is_free(module, _PREPARE_STEP):
-        vars(module).pop(_PREPARE_STEP, None)
+    if generation.drops_masks(module) and _is_free(module, generation.PREPARE_STEP):
+        vars(module).pop(generation.PREPARE_STEP, None)
         if origin.options.dims is None:
-            vars(module)[_PREPARE_STEP] = MaskKeeper(module, _PREPARE_STEP)
+            vars(module)[generation.PREPARE_STEP] = MaskKeeper(module, generation.PREPARE_STEP)
     for name in mentions.working_methods(module):
         if conventions.is_entry_method(type(module), name):
             _add_entry(module, name, origin)
 
 
 def _watch_steps(module: torch.nn.Module) -> None:
-    for name in conventions.steps_of(module):
+    for name in lightning.steps_of(module):
         if _is_free(module, name) and isinstance(forward := module.forward, InstanceMethod | BoundMethod):
             vars(module)[name] = FirstStep(module, name, forward)
 
@@ -212,6 +211,5 @@ class MaskKeeper(ShadowingMethod):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if args and (switches.are_untouched() or switches.is_enabled()):
-            if (mask := conventions.dropped_mask(self.__self__, args[0], kwargs)) is not None:
-                kwargs["attention_mask"] = mask
+            kwargs = generation.with_dropped_mask(self.__self__, args[0], kwargs)
         return self.__wrapped__(*args, **kwargs)

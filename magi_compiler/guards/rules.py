@@ -22,7 +22,7 @@ from magi_compiler.guards.relations import Relations
 from magi_compiler.guards.sources import SourceNodes
 from magi_compiler.guards.steps.tensors import describe_tensor
 from magi_compiler.guards.tree import GuardNode, GuardTree
-from magi_compiler.integrations import torchao_tensors
+from magi_compiler.integrations import torchao
 
 
 @dataclass
@@ -123,7 +123,7 @@ def _contents(tree: GuardTree, node: GuardNode) -> None:
 
 
 def _subclass_metadata(tree: GuardTree, node: GuardNode) -> None:
-    if (description := torchao_tensors.described_by(node.value)) is None:
+    if (description := torchao.described_by(node.value)) is None:
         _contents(tree, tree.load(node, "subclass_metadata"))
         return
     for name in description.metadata:  # a model has hundreds of these tensors, and flattening one runs Python
@@ -137,7 +137,7 @@ def _guard_fields(tree: GuardTree, node: GuardNode) -> None:
         guard_length(tree, node)
         for index in range(len(node.value)):
             _guard_fields(tree, tree.load(node, "item", index))
-    elif (fields := torchao_tensors.fields_of(node.value)) is not None:
+    elif (fields := torchao.fields_of(node.value)) is not None:
         tree.type_of(node)
         for name in fields:
             _guard_fields(tree, tree.load(node, "attr", name))
@@ -147,7 +147,7 @@ def _guard_fields(tree: GuardTree, node: GuardNode) -> None:
 
 def _guard_inner_names(tree: GuardTree, tensor: GuardNode) -> bool:
     """Guard which inner tensors a torchao tensor has, without flattening it. Returns False for any other tensor."""
-    if (description := torchao_tensors.described_by(tensor.value)) is None:
+    if (description := torchao.described_by(tensor.value)) is None:
         return False
     for name in description.optional_tensors:
         if (inner := tree.load(tensor, "attr", name)).value is None:

@@ -1,1 +1,5 @@
-"""What is known of other libraries. It serves as hints, which the guards still check."""
+"""What is known of other libraries, with one module for each. None of those libraries is imported here.
+
+`conventions.py` answers the questions that concern several of them. All of it serves as hints: the guards still check
+every call, so a wrong hint costs a trace.
+"""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from magi_compiler.integrations.torchao_tensors import Scheme
+from magi_compiler.integrations.torchao import Scheme
 
 Layout = Literal["rows", "columns", "other"]  # row-major, column-major, or not dense
 

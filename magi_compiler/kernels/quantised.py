@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from magi_compiler._torch import integer_products
-from magi_compiler.integrations.torchao_tensors import Scheme
+from magi_compiler.integrations.torchao import Scheme
 
 LARGEST_ACTIVATION = {"int8 x int8": 127, "int8 x int7": 63}
 _EXACT_DEPTH = 1024  # float32 holds any sum of this many products of two bytes

@@ -17,8 +17,8 @@ from magi_compiler.config import CompileConfig
 from magi_compiler.graph.effects import EFFECTS, Effects
 from magi_compiler.graph.memory import find_memory
 from magi_compiler.graph.nodes import IS_INNER_TENSOR, value_of
-from magi_compiler.integrations import torchao_tensors
-from magi_compiler.integrations.torchao_tensors import InnerTensors
+from magi_compiler.integrations import torchao
+from magi_compiler.integrations.torchao import InnerTensors
 from magi_compiler.kernels import quantised
 
 _TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 2**-6}  # as a share of the largest result
@@ -29,7 +29,7 @@ class _Use(NamedTuple):
 
     function: Callable[..., torch.Tensor]
     x: Node
-    inner_tensors: InnerTensors
+    names: InnerTensors
     rest: tuple[Any, ...]
 
 
@@ -51,7 +51,7 @@ def rewrite(module: GraphModule, config: CompileConfig) -> None:
 
 
 def _is_candidate(example: Any) -> bool:
-    if not attributes.is_wrapper_subclass(example) or torchao_tensors.described_by(example) is None:
+    if not attributes.is_wrapper_subclass(example) or torchao.described_by(example) is None:
         return False
     is_plain = all(shapes.is_plain_tensor(each) and each.device.type == "cpu" for each in _inner_tensors(example))
     return is_plain and not shapes.symbols_in(example)
@@ -68,18 +68,14 @@ def _use_of(weight: Node, user: Node) -> _Use | None:
     given: dict[str, Any] = dict(user.kwargs)
     if user.target is F.linear:
         given.update(zip(("input", "weight", "bias"), user.args, strict=False))
-        inner_tensors, bias = torchao_tensors.inner_tensors_for_linear(example), given.get("bias")
-        if inner_tensors is not None and given["weight"] is weight and _takes(example, given["input"], bias):
-            return _Use(quantised.linear, given["input"], inner_tensors, (bias, inner_tensors.scheme))
+        names, bias = torchao.inner_tensors_for_linear(example), given.get("bias")
+        if names is not None and given["weight"] is weight and _takes(example, given["input"], bias):
+            return _Use(quantised.linear, given["input"], names, (bias, names.scheme))
     elif user.target is F.embedding:
         given.update(zip(("input", "weight", "padding_idx", "max_norm"), user.args, strict=False))
-        inner_tensors = torchao_tensors.inner_tensors_for_embedding(example)
-        if (
-            inner_tensors is not None
-            and given.get("max_norm") is None
-            and shapes.is_plain_tensor(value_of(given["input"]))
-        ):
-            return _Use(quantised.embedding, given["input"], inner_tensors, (example.dtype,))
+        names = torchao.inner_tensors_for_embedding(example)
+        if names is not None and given.get("max_norm") is None and shapes.is_plain_tensor(value_of(given["input"])):
+            return _Use(quantised.embedding, given["input"], names, (example.dtype,))
     return None
 
 
@@ -94,23 +90,23 @@ def _is_confirmed(example: Any, use: _Use, verdicts: dict[str, bool]) -> bool:
     """Whether our formula matches the installed torchao on a sample. `verdicts` caches that for each kind of use."""
     inner = [(each.dtype, each.shape[0] > 1) for each in _inner_tensors(example)]
     metadata = {name: each for name, each in attributes.flatten_subclass(example)[1].items() if name != "shape"}
-    kind = repr((use.function, use.inner_tensors, type(example), example.shape[1], inner, metadata))
+    kind = repr((use.function, use.names, type(example), example.shape[1], inner, metadata))
     if kind not in verdicts:
         verdicts[kind] = False
         # Another version of the library may refuse the sample, with any error.
         with suppress(Exception), torch.no_grad(), torch.autocast("cpu", enabled=False):
-            verdicts[kind] = _agrees_on(torchao_tensors.sample_like(example, use.inner_tensors), use)
+            verdicts[kind] = _agrees_on(torchao.sample_like(example, use.names), use)
     return verdicts[kind]
 
 
 def _agrees_on(sample: Any, use: _Use) -> bool:
-    inner = [name and getattr(sample, name) for name in use.inner_tensors[1:]]
+    inner = [name and getattr(sample, name) for name in use.names[1:]]
     if use.function is quantised.embedding:
         x = torch.arange(sample.shape[0], device="cpu")
         expected, found = F.embedding(x, sample), use.function(x, *inner, *use.rest)
     else:
         x = torch.randn(3, sample.shape[1], generator=torch.Generator("cpu"), dtype=sample.dtype, device="cpu")
-        expected, found = F.linear(x, sample), use.function(x, *inner, None, use.inner_tensors.scheme)
+        expected, found = F.linear(x, sample), use.function(x, *inner, None, use.names.scheme)
     return bool((found - expected).abs().max() <= _TOLERANCES[sample.dtype] * expected.abs().max())
 
 
@@ -124,6 +120,6 @@ def _take_apart(graph: Graph, weight: Node, uses: dict[Node, _Use], first_call: 
         return node
 
     for user, use in uses.items():
-        tensors = [name and inner(name) for name in use.inner_tensors[1:]]
+        tensors = [name and inner(name) for name in use.names[1:]]
         user.target, user.args, user.kwargs = use.function, (use.x, *tensors, *use.rest), {}
         user.meta[EFFECTS] = Effects()

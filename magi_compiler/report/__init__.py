@@ -17,7 +17,7 @@ from magi_compiler.frontend.entries import EntryMethod
 from magi_compiler.frontend.module_calls import ModuleCall, working_module
 from magi_compiler.frontend.target import Target
 from magi_compiler.frontend.wrappers import BoundMethod, CompiledFunction, InstanceMethod
-from magi_compiler.integrations import conventions
+from magi_compiler.integrations import conventions, lightning
 from magi_compiler.report.collect import report_of
 from magi_compiler.report.model import Report, Reports
 
@@ -91,7 +91,7 @@ def _own_wrappers(target: Any) -> Iterator[Any]:
     for part in conventions.modules_run_by_generate(target):
         if "forward" in vars(part):
             yield from _behind(part.forward, {id(part)})
-    for layer in target.modules() if conventions.steps_of(target) else ():
+    for layer in target.modules() if lightning.steps_of(target) else ():
         yield from (each for each in vars(layer).values() if isinstance(each, EntryMethod))
 
 

@@ -28,7 +28,7 @@ from magi_compiler.fingerprint.behaviour import MAX_TENSOR_BYTES
 from magi_compiler.fingerprint.digests import nested_code
 from magi_compiler.fingerprint.identity import module_of_scope, own_bases
 from magi_compiler.fingerprint.references import find_name, resolve_name
-from magi_compiler.integrations import conventions
+from magi_compiler.integrations.transformers import output_capturing
 from magi_compiler.passes import manager
 from magi_compiler.runtime.signature import Signature
 
@@ -61,8 +61,7 @@ def dump(value: Any, config: CompileConfig, keeps_values: bool, file: IO[bytes])
     # A program names what it uses of `__main__`, so that must stand under the same names.
     pickler.dump(({name: each for name, each in vars(main).items() if id(each) in pickler.seen}, _plain_globals()))
     pickler.dump(_plain_class_members([each for each in pickler.seen.values() if issubclass(type(each), type)]))
-    imported = [path for path in conventions.REGISTRIES if path.partition(":")[0] in sys.modules]
-    pickler.dump({path: dict(registry) for path in imported if isinstance(registry := find_name(path), dict)})
+    pickler.dump(output_capturing.registries())
     pickler.dump(sorted(pickler.left_out))
 
 

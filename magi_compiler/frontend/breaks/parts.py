@@ -24,11 +24,11 @@ from magi_compiler._torch.frames import Treatment
 from magi_compiler._torch.state import never_traced
 from magi_compiler._torch.versions import is_versioned_file
 from magi_compiler.cache.break_cache import GraphBreak
-from magi_compiler.compiler import set_up
 from magi_compiler.fingerprint.digests import cell_values
 from magi_compiler.frontend.breaks import rewrite, sources
 from magi_compiler.frontend.breaks.outline import Outline, Position
 from magi_compiler.frontend.breaks.running import UNCOMPILED, NotCompiled, Rewritten, uncompiled
+from magi_compiler.integrations.transformers import output_capturing
 
 Function = Callable[..., Any]
 Call = Callable[[], Any]  # one call with its arguments, for the caller's own frame to make
@@ -172,7 +172,7 @@ def _prepare_warning(message: Any, category: Any = None, stacklevel: int = 1, *a
 
 
 def _treatment(function: types.FunctionType) -> Treatment:
-    return Treatment.PASS_THROUGH if set_up.must_stay_whole(function) else frames.treatment_of(function)
+    return Treatment.PASS_THROUGH if output_capturing.must_stay_whole(function) else frames.treatment_of(function)
 
 
 def split(function: Any, found: GraphBreak, args: Sequence[Any]) -> tuple[NotCompiled, str]:

@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from magi_compiler._torch import libraries
 from magi_compiler.guards import accessors
 from magi_compiler.guards.checker import ABSENCE, Op
 from magi_compiler.guards.steps.context import NOT_IMPORTED, BindContext
+from magi_compiler.integrations import einops
 
 if TYPE_CHECKING:
     from typing_extensions import dataclass_transform
@@ -84,7 +84,8 @@ class LoadModule(GuardStep):
         module = sys.modules.get(self.name, NOT_IMPORTED)
         if module is NOT_IMPORTED:
             context.not_imported.append(self.name)
-        libraries.set_up(self.name)
+        if self.name == einops.BACKENDS_MODULE:
+            einops.fill_backend_cache()
         context.emit(Op.CONST, 0, module)
         context.values.append(module)
 

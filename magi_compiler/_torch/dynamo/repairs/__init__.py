@@ -38,7 +38,7 @@ from torch._dynamo.variables.tensor import UntypedStorageVariable
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn import RNNBase
 
-from magi_compiler._torch import generated, libraries, shapes, state, versions
+from magi_compiler._torch import generated, shapes, state, versions
 from magi_compiler._torch.dynamo import dispatchers, symbolic_index
 from magi_compiler._torch.dynamo.breaks import break_graph
 from magi_compiler._torch.dynamo.dispatchers import OnBuiltin, OnInstruction
@@ -81,7 +81,6 @@ _REDUCE = name_in("torch._dynamo.polyfills.copy", "reduce_ex_user_defined_object
 def repaired(make_scope: Callable[[dict[str, Any]], Any]) -> Iterator[None]:
     """Apply all the repairs during the block. Dynamo's lock must be held, so that no other trace runs meanwhile."""
     _forget_special_methods()
-    libraries.set_up()
     with ExitStack() as stack:
         pinned = {name: value for name, value in state.PINNED_DYNAMO_SETTINGS.items() if hasattr(config, name)}
         stack.enter_context(config.patch(pinned))  # a setting that this torch lacks cannot have been changed
@@ -188,7 +187,7 @@ def _sparing_guards(appends: containers.Appends) -> list[Any]:
         (InstructionTranslatorBase, "call_function", appends.call),
         OnInstruction(["INPLACE_ADD", "BINARY_OP"], appends.added_in_place),
         (SideEffects, "codegen_update_mutated", appends.replayed),
-        *open_keys.repairs(libraries.key_attributes()),  # last, so that no other rule reads the key first
+        *open_keys.repairs(),  # last, so that no other rule reads the key first
     ]
 
 

@@ -8,8 +8,9 @@ look it up by whatever the key is in each call. Any other use of the string make
 import dataclasses
 import functools
 import re
-from collections.abc import Collection, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from torch._dynamo import source as sources
@@ -30,6 +31,7 @@ _LIST_KEYS = (ModuleDict.keys, ParameterDict.keys)
 # The dicts in which torch's containers keep their items, and those in which they keep their keys.
 _ITEMS = {ModuleDict: attributes.SUBMODULES, ParameterDict: attributes.MEMBER_DICTS[0]}
 _KEYS = {ModuleDict: attributes.SUBMODULES, ParameterDict: name_in("torch.nn:ParameterDict()", "_keys")}
+_attribute_names: ContextVar[Collection[str]] = ContextVar("open key attributes", default=())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,9 +68,19 @@ def known_to_dynamos_checker() -> AbstractContextManager[None]:
     return wrapped(GuardBuilder, "get_guard_manager_from_source", manager_of)
 
 
-def repairs(names: Collection[str]) -> list[Any]:
-    """The repairs that leave keys unguarded. They apply to strings in attributes of these names, alone or in a list."""
-    if not names:
+@contextmanager
+def in_attributes(names: Collection[str]) -> Iterator[None]:
+    """Make traces in the block leave open the strings in attributes of these names, alone or in a list."""
+    token = _attribute_names.set(names)
+    try:
+        yield
+    finally:
+        _attribute_names.reset(token)
+
+
+def repairs() -> list[Any]:
+    """The repairs that leave keys unguarded."""
+    if not (names := _attribute_names.get()):
         return []
     pattern = re.compile(rf"\.({'|'.join(names)})(\[\d+\])?$")
     return [

@@ -33,19 +33,17 @@ def inner_tensors_for_linear(weight: Any) -> InnerTensors | None:
     recognise = _RECOGNISERS.get(type(weight).__name__)
     if recognise is None or described_by(weight) is None or weight.dim() != 2 or not weight.numel():
         return None
-    inner_tensors = recognise(weight, *attributes.flatten_subclass(weight))
-    is_float = (
-        inner_tensors is not None and weight.dtype in _FLOATS and getattr(weight, inner_tensors.scales).dtype in _FLOATS
-    )
-    return inner_tensors if is_float else None
+    found = recognise(weight, *attributes.flatten_subclass(weight))
+    is_float = found is not None and weight.dtype in _FLOATS and getattr(weight, found.scales).dtype in _FLOATS
+    return found if is_float else None
 
 
 def inner_tensors_for_embedding(weight: Any) -> InnerTensors | None:
     """The scheme and inner tensors by which an embedding uses the weight: always weight-only int8. None if unknown."""
-    if (inner_tensors := inner_tensors_for_linear(weight)) is None or inner_tensors.scheme == "int4":
+    if (found := inner_tensors_for_linear(weight)) is None or found.scheme == "int4":
         return None
     has_zeros = "zero_point" in attributes.flatten_subclass(weight)[0]
-    return inner_tensors._replace(scheme="int8", zeros="zero_point" if has_zeros else None)
+    return found._replace(scheme="int8", zeros="zero_point" if has_zeros else None)
 
 
 def _int8(weight: Any, inner: list[str], metadata: dict[str, Any]) -> InnerTensors | None:
@@ -114,7 +112,7 @@ _RECOGNISERS: dict[str, Callable[[Any, list[str], dict[str, Any]], InnerTensors 
 }
 
 
-def sample_like(weight: Any, inner_tensors: InnerTensors) -> Any:
+def sample_like(weight: Any, names: InnerTensors) -> Any:
     """A real weight of the same kind, with few rows and random contents."""
     inner, metadata = attributes.flatten_subclass(weight)
     rows, metadata, generator = min(weight.shape[0], _SAMPLE_ROWS), dict(metadata), torch.Generator("cpu")
@@ -124,7 +122,7 @@ def sample_like(weight: Any, inner_tensors: InnerTensors) -> Any:
     tensors = {}
     for name in inner:
         like = getattr(weight, name)
-        sizes, dim = list(like.shape), int(inner_tensors.scheme == "int4" and name == inner_tensors.scales)
+        sizes, dim = list(like.shape), int(names.scheme == "int4" and name == names.scales)
         sizes[dim] = min(sizes[dim], rows)
         values = torch.randint(-128, 128, sizes, generator=generator, device="cpu")
         tensors[name] = ((values + 200) / 1024 if like.is_floating_point() else values).to(like.dtype)

@@ -1,7 +1,7 @@
-"""A library's one-time set-up, which cannot be traced but can be done beforehand.
+"""Installing the hooks behind `output_hidden_states` and `output_attentions` before a trace.
 
-transformers installs the hooks behind `output_hidden_states` and its kin under a lock, in the first call that needs
-them. Once a trace has stopped there, we call the library's own installer and trace again, and so have one graph.
+transformers installs them under a lock, which cannot be traced, in the first call that needs them. Once a trace has
+stopped there, we call the library's own installer and trace again, and so have one graph.
 """
 
 import sys
@@ -11,19 +11,19 @@ from typing import Any
 
 from torch import nn
 
-from magi_compiler.cache.break_cache import GraphBreak
-
 _HOME = "transformers.utils.output_capturing"
 _INSTALLER = "maybe_install_capturing_hooks"
 _IS_DONE = "_output_capturing_hooks_installed"
+_REGISTRY = "_CAN_RECORD_REGISTRY"
 
 
-def is_cause_of(found: GraphBreak) -> bool:
-    return any(place.module == _HOME and place.text.startswith(f"{_INSTALLER}(") for place in found.stack)
+def is_installing(stack: Iterable[Any]) -> bool:
+    """Whether the stack of a graph break passes through the call of the installer."""
+    return any(place.module == _HOME and place.text.startswith(f"{_INSTALLER}(") for place in stack)
 
 
-def do(arguments: Iterable[Any]) -> bool:
-    """Set up the models among the arguments, the outermost first as eager would. Returns whether any needed it."""
+def install(arguments: Iterable[Any]) -> bool:
+    """Install the hooks of the models among the arguments, outermost first. Returns whether any lacked them."""
     if (home := sys.modules.get(_HOME)) is None:
         return False
     modules = (each for value in arguments if isinstance(value, nn.Module) for each in value.modules())
@@ -31,6 +31,12 @@ def do(arguments: Iterable[Any]) -> bool:
     for model in waiting:
         getattr(home, _INSTALLER)(model)
     return any(getattr(each, _IS_DONE, False) for each in waiting)
+
+
+def registries() -> dict[str, dict[Any, Any]]:
+    """Copies, by dotted name, of the global dicts that building a model fills, and that its pickle therefore lacks."""
+    registry = getattr(sys.modules.get(_HOME), _REGISTRY, None)
+    return {f"{_HOME}:{_REGISTRY}": dict(registry)} if isinstance(registry, dict) else {}
 
 
 def must_stay_whole(function: types.FunctionType) -> bool:

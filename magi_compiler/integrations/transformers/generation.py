@@ -1,0 +1,63 @@
+"""How transformers' `generate()` and pipelines call a model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from magi_compiler.integrations.base import is_from
+from magi_compiler.integrations.transformers import kv_cache
+
+PREPARE_STEP = "prepare_inputs_for_generation"  # the method that makes the arguments of each call of `forward`
+# The mask of a prompt has a byte for each pair of tokens. Beyond this many tokens, that memory is worth a trace.
+_LONGEST_MASKED_PROMPT = 16384
+
+
+def can_generate(model: Any) -> bool:
+    return is_from(model, "transformers.generation.utils")
+
+
+def is_pipeline(value: Any) -> bool:
+    return is_from(value, "transformers.pipelines.base")
+
+
+def separate_encoders(model: Any) -> list[torch.nn.Module]:
+    """The encoder of an encoder-decoder model, which `generate()` calls without going through `forward`."""
+    if can_generate(model) and _is_encoder_decoder(model):
+        return [encoder] if (encoder := model.get_encoder()) is not model else []
+    return []
+
+
+def drops_masks(model: Any) -> bool:
+    """Whether the model's `generate()` leaves out the attention mask of a batch that has no padding."""
+    return can_generate(model) and not _is_encoder_decoder(model)
+
+
+def with_dropped_mask(model: Any, tokens: torch.Tensor, step: dict[str, Any]) -> dict[str, Any]:
+    """The keyword arguments of `PREPARE_STEP`, with the mask that `generate()` has left out of them put back."""
+    mask = _dropped_mask(model, tokens, step)
+    return step if mask is None else {**step, "attention_mask": mask}
+
+
+def _dropped_mask(model: Any, tokens: torch.Tensor, step: Mapping[str, Any]) -> torch.Tensor | None:
+    """The mask of ones that `generate()` has left out of a step, whose keyword arguments are given.
+
+    None if there was none, if its length is in doubt, or if attention is much better off without it. Our kernel for the
+    CPU skips what a mask hides, but on a GPU a mask rules out flash attention.
+    """
+    if step.get("attention_mask", "absent") is not None or tokens.dim() != 2 or not tokens.is_cpu:
+        return None
+    if getattr(model.config, "_attn_implementation", None) not in ("sdpa", "eager"):
+        return None
+    embeddings, cache = step.get("inputs_embeds"), step.get("cache", step.get("past_key_values"))
+    length = tokens.shape[1] + (0 if embeddings is None else embeddings.shape[1])
+    if cache is not None and not kv_cache.grows(cache):
+        return None
+    past = 0 if cache is None else cache.get_seq_length()
+    if past + (step.get("next_sequence_length") or length) != length or length - past > _LONGEST_MASKED_PROMPT:
+        return None
+    return torch.ones((tokens.shape[0], length), dtype=torch.long, device=tokens.device)
+
+
+def _is_encoder_decoder(model: Any) -> bool:
+    return bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
