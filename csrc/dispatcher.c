@@ -1,17 +1,18 @@
 /* The native dispatcher: binds a call's arguments, checks guards, gathers weights and runs the variant that fits.
  *
- * It is the native form of `magi_compiler/runtime/dispatch.py` and `guards/checker.py`, which say what each part means. It uses
- * only CPython's API, so one build serves every version of torch.
+ * It is the native form of `magi_compiler/runtime/dispatch.py` and `guards/checker.py`, which say what each part
+ * means. It uses only CPython's API, so one build serves every version of torch.
  */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 #if defined(__x86_64__)
 #include <cpuid.h>
 #endif
 
-#define INTERFACE_VERSION 2
+#define INTERFACE_VERSION 3
 #define ON_STACK 32
 #define CACHE_LINE 64
 #define LOOK_AHEAD 24 /* registers */
@@ -22,11 +23,14 @@
 #define PREFETCH(address) ((void)0)
 #endif
 
-/* The same numbers as `checker.Op`. */
-enum {
-    CONST, ATTR, ITEM, APPLY, IS, TYPE_IS, SAME_VALUE, LENGTH, CONTAINS, LACKS, HAS_ATTR, LACKS_ATTR, SAME_AS, PROBE, CALL,
-    ITEM_AT
-};
+/* The members of `checker.Op`, which instructions give by name. The loads come first, and end with LAST_LOAD. */
+#define FOR_EACH_OP(DO) \
+    DO(CONST) DO(ATTR) DO(ITEM) DO(ITEM_AT) DO(APPLY) DO(IS) DO(TYPE_IS) DO(SAME_VALUE) DO(LENGTH) DO(CONTAINS) DO(LACKS) \
+    DO(HAS_ATTR) DO(LACKS_ATTR) DO(SAME_AS) DO(PROBE) DO(CALL)
+#define AS_NUMBER(op) op,
+#define AS_NAME(op) #op,
+enum { FOR_EACH_OP(AS_NUMBER) OP_COUNT, LAST_LOAD = APPLY };
+static const char *const OP_NAMES[] = {FOR_EACH_OP(AS_NAME)};
 
 typedef struct {
     int op;
@@ -159,7 +163,7 @@ static PyObject *check(Checker *self, PyObject *const *roots) {
     memcpy(values, roots, filled * sizeof(PyObject *));
     int status = 1;
     for (const Instruction *step = self->code, *end = step + self->length; step < end && status > 0; step++) {
-        if (step->op > APPLY && step->op != ITEM_AT) {
+        if (step->op > LAST_LOAD) {
             status = holds(self, step, values);
             continue;
         }
@@ -209,7 +213,9 @@ static int is_tuple(PyObject *value) {
 }
 
 static int decode(PyObject *tuple, Instruction *step, Py_ssize_t *filled) {
-    if (!is_tuple(tuple) || !PyArg_ParseTuple(tuple, "inO", &step->op, &step->source, &step->operand)) return 0;
+    const char *name;
+    if (!is_tuple(tuple) || !PyArg_ParseTuple(tuple, "snO", &name, &step->source, &step->operand)) return 0;
+    for (step->op = 0; step->op < OP_COUNT && strcmp(name, OP_NAMES[step->op]) != 0;) step->op++;
     if (!is_register(step->source, *filled)) return 0;
     PyObject *operand = step->operand, *registers;
     switch (step->op) {
@@ -222,7 +228,7 @@ static int decode(PyObject *tuple, Instruction *step, Py_ssize_t *filled) {
     case CALL:
         return is_tuple(operand) && PyArg_ParseTuple(operand, "OO!", &step->operand, &PyTuple_Type, &registers) &&
                read_registers(registers, *filled, &step->registers, &step->number);
-    default: return PyErr_Format(PyExc_ValueError, "unknown instruction %d", step->op), 0;
+    default: return PyErr_Format(PyExc_ValueError, "unknown instruction %s", name), 0;
     }
 }
 

@@ -15,25 +15,25 @@ from magi_compiler.fingerprint.literals import same_value
 ABSENCE = (AttributeError, LookupError, TypeError, ValueError)
 
 
-class Op(enum.IntEnum):
-    """What an instruction does. csrc/dispatcher.c has the same numbers, so a new one goes in both."""
+class Op(str, enum.Enum):
+    """What an instruction does. csrc/dispatcher.c implements each one too, and finds it by name."""
 
-    CONST = 0
-    ATTR = 1
-    ITEM = 2
-    APPLY = 3
-    IS = 4
-    TYPE_IS = 5
-    SAME_VALUE = 6
-    LENGTH = 7
-    CONTAINS = 8
-    LACKS = 9
-    HAS_ATTR = 10
-    LACKS_ATTR = 11
-    SAME_AS = 12  # the operand is another register
-    PROBE = 13  # the operand is (function, the value that it must return)
-    CALL = 14  # the operand is (predicate, the registers to pass it)
-    ITEM_AT = 15  # a load, whose operand is the register that holds the key
+    CONST = "CONST"
+    ATTR = "ATTR"
+    ITEM = "ITEM"
+    APPLY = "APPLY"
+    IS = "IS"
+    TYPE_IS = "TYPE_IS"
+    SAME_VALUE = "SAME_VALUE"
+    LENGTH = "LENGTH"
+    CONTAINS = "CONTAINS"
+    LACKS = "LACKS"
+    HAS_ATTR = "HAS_ATTR"
+    LACKS_ATTR = "LACKS_ATTR"
+    SAME_AS = "SAME_AS"  # the operand is another register
+    PROBE = "PROBE"  # the operand is (function, the value that it must return)
+    CALL = "CALL"  # the operand is (predicate, the registers to pass it)
+    ITEM_AT = "ITEM_AT"  # a load, whose operand is the register that holds the key
 
 
 Instruction = tuple[Op, int, Any]

@@ -108,7 +108,7 @@ def test_a_cycle_through_a_checker_is_collected(dispatcher):
 
 
 @pytest.mark.parametrize(
-    "bad", [(Op.ATTR, 1, "a"), (Op.SAME_AS, 0, 5), (Op.CALL, 0, (print, (3,))), (99, 0, 0), [0, 0, 0]]
+    "bad", [(Op.ATTR, 1, "a"), (Op.SAME_AS, 0, 5), (Op.CALL, 0, (print, (3,))), ("UNKNOWN", 0, 0), [0, 0, 0]]
 )
 def test_the_native_checker_refuses_unsound_instructions(bad):
     pytest.importorskip("magi_compiler._native")
