@@ -1,5 +1,6 @@
 """Telling storages apart, for real and fake tensors alike."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -75,3 +76,8 @@ def with_flags(tensor: torch.Tensor, is_conj: bool, is_neg: bool) -> torch.Tenso
     torch._C._set_conj(tensor, is_conj)
     torch._C._set_neg(tensor, is_neg)
     return tensor
+
+
+def dim_order(sizes: Sequence[int], strides: Sequence[int]) -> list[int]:
+    """The dims from the outermost in memory to the innermost. Of two with one stride, a dim of size 1 is the inner."""
+    return sorted(range(len(sizes)), key=lambda dim: (-strides[dim], sizes[dim] <= 1))

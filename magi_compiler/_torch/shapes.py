@@ -52,6 +52,16 @@ def _inner(tensor: Any) -> dict[str, Any]:
     return {name: getattr(tensor, name) for name in names}
 
 
+def sizes_of(example: Any) -> list[Any]:
+    """A tensor's sizes as ints and SymPy expressions, which can be compared without adding a guard."""
+    return list(map(expression, example.shape))
+
+
+def dim_order(example: Any) -> list[int]:
+    """A tensor's dims from the outermost in memory to the innermost, at the traced sizes."""
+    return memory.dim_order(list(map(guess, example.shape)), list(map(guess, example.stride())))
+
+
 def symbols_in(example: Any) -> list[Any]:
     return list(dict.fromkeys(s for extent in _extents(example) for s in _sorted_symbols(expression(extent))))
 

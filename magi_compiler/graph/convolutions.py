@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 
 from magi_compiler._torch import shapes
 from magi_compiler.graph.effects import EFFECTS, Effects
-from magi_compiler.graph.nodes import TRACED, value_of
+from magi_compiler.graph.nodes import TRACED, arguments_of, value_of
 
 # In the meta of the copies that `channels_to_last` and `channels_to_first` add.
 TO_LAST, TO_FIRST = "magi_channels_to_last", "magi_channels_to_first"
@@ -33,11 +33,6 @@ class ConvolutionCall(NamedTuple):
 
 def is_convolution(node: Node) -> bool:
     return node.op == "call_function" and node.target in _RANKS
-
-
-def arguments_of(node: Node, defaults: dict[str, Any]) -> dict[str, Any]:
-    """A call's arguments by parameter name. `defaults` has every parameter of the node's function, in order."""
-    return {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}
 
 
 def supported_convolution(node: Node) -> ConvolutionCall | None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from magi_compiler._torch import attributes, fx, library, memory
+from magi_compiler._torch import attributes, fx, library, memory, shapes
 
 TRACED = "magi_traced"  # in the meta of a piece's node: its fake value in the trace
 HAS_NO_MEMORY = "magi_has_no_memory"  # in a placeholder's meta: it is one of autograd's zero tensors
@@ -30,6 +30,15 @@ _OPERATORS = {
 
 def value_of(node: Node) -> Any:
     return node.meta.get(fx.EXAMPLE_VALUE, node.meta.get(fx.VALUE, node.meta.get(TRACED)))
+
+
+def sizes_of(node: Node) -> list[Any]:
+    return shapes.sizes_of(value_of(node))
+
+
+def arguments_of(node: Node, defaults: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments by parameter name. `defaults` has every parameter of the node's function, in order."""
+    return {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}
 
 
 def as_traced(node: Node) -> memory.Original:

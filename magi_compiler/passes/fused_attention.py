@@ -12,6 +12,7 @@ from magi_compiler.graph.contexts import find_contexts
 from magi_compiler.graph.effects import EFFECTS, Effects
 from magi_compiler.graph.nodes import value_of
 from magi_compiler.kernels.sites.attention import OPERANDS, has_plain_options, named, options_for
+from magi_compiler.passes import fusion
 from magi_compiler.passes.repeated_heads import without_repeats
 from magi_compiler.passes.site_ops import site_op
 
@@ -40,15 +41,11 @@ def _has_plain_operands(node: Node, operands: list[Node | None]) -> bool:
         and not result.requires_grad
         and not shapes.depends_on_data([each.shape for each in values])
         and q.dim() == k.dim() == v.dim() == result.dim() <= 4
-        and _sizes(result)[:-1] == _sizes(q)[:-1]
-        and not any(0 in _sizes(each) for each in values)
+        and shapes.sizes_of(result)[:-1] == shapes.sizes_of(q)[:-1]
+        and not any(0 in shapes.sizes_of(each) for each in values)
         # Whether a wider mask is rounded depends on autocast, which only a cast of the others shows.
         and all(each.dim() >= 2 and (is_cast or each.dtype in (torch.bool, result.dtype)) for each in mask)
     )
-
-
-def _sizes(tensor: torch.Tensor) -> list[Any]:
-    return list(map(shapes.expression, tensor.shape))
 
 
 def _order_for(node: Node) -> list[int]:
@@ -56,14 +53,13 @@ def _order_for(node: Node) -> list[int]:
     result = value_of(node)
     if result.dim() == 4 and _only_has_heads_joined(node):
         return [0, 2, 1, 3]
-    sizes, strides = (list(map(shapes.guess, each)) for each in (result.shape, result.stride()))
-    return sorted(range(result.dim()), key=lambda dim: (-strides[dim], sizes[dim] == 1))
+    return shapes.dim_order(result)
 
 
 def _only_has_heads_joined(node: Node) -> bool:
     """Whether the only use is `transpose(1, 2)` and then a contiguous copy, which that order turns into a view."""
     user = _only_user(node)
-    if user is not None and nodes.name_of(user) == "reshape" and _sizes(value_of(user)) == _sizes(value_of(node)):
+    if user is not None and nodes.name_of(user) == "reshape" and nodes.sizes_of(user) == nodes.sizes_of(node):
         user = _only_user(user)
     if user is None or nodes.name_of(user) != "transpose" or user.args[1:] not in ((1, 2), (2, 1)):
         return False
@@ -85,6 +81,4 @@ def _replace(node: Node, operands: list[Any], options: str) -> None:
             operands[position] = node.graph.call_method("to", (operands[position], dtype))
             operands[position].meta[EFFECTS] = Effects()
         site = node.graph.call_function(site_op("attention"), (*operands, options))
-    site.meta.update(node.meta)
-    node.replace_all_uses_with(site)
-    node.graph.erase_node(node)
+    fusion.replace(node, site)

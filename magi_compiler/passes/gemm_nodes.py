@@ -11,6 +11,7 @@ from magi_compiler.config import CompileConfig
 from magi_compiler.graph.effects import effects_of, written_by
 from magi_compiler.graph.nodes import TRACED
 from magi_compiler.graph.piece import IS_WEIGHT
+from magi_compiler.passes import fusion
 from magi_compiler.passes.site_ops import site_op
 
 IS_TRANSPOSED = "magi_is_transposed"  # in a GEMM node's meta: its weights are k by n, as `addmm` takes them
@@ -41,7 +42,7 @@ def is_frozen(node: Node, config: CompileConfig) -> bool:
     return config.frozen_weights and all(each.meta.get(IS_WEIGHT) for group in weights for each in group)
 
 
-def next_step(node: Node) -> Node | None:
+def fusible_user(node: Node) -> Node | None:
     """The node that could fuse into this one: its only user, or a first user that overwrites it and nothing else."""
     if not node.users:
         return None
@@ -51,20 +52,10 @@ def next_step(node: Node) -> Node | None:
     return first if first.args[:1] == (node,) and written_by(first) == [node] else None
 
 
-def absorb(node: Node, step: Node) -> None:
-    """Drop the `next_step` that has become part of the node's epilogue."""
-    step.replace_all_uses_with(node)
-    node.graph.erase_node(step)
-
-
-def writes_between(first: Node, last: Node) -> bool:
-    """Whether any node between these two writes to a tensor, in which case a GEMM cannot move across them."""
-    node = first.next
-    while node is not last:
-        if effects_of(node).written:
-            return True
-        node = node.next
-    return False
+def absorb(node: Node, user: Node) -> None:
+    """Drop the `fusible_user` that has become part of the node's epilogue."""
+    user.replace_all_uses_with(node)
+    node.graph.erase_node(user)
 
 
 def lower(graph: Graph, config: CompileConfig) -> None:
@@ -79,9 +70,7 @@ def lower(graph: Graph, config: CompileConfig) -> None:
             matrices = _siblings_site(rows, group) if len(group) > 1 else [_site(rows, node, config)]
             results = [like_rows_of(x, matrix) for matrix in matrices]
         for each, result in zip(group, results, strict=True):
-            result.meta.update(each.meta)
-            each.replace_all_uses_with(result)
-            graph.erase_node(each)
+            fusion.replace(each, result)
 
 
 def _site(rows: Node, node: Node, config: CompileConfig) -> Node:

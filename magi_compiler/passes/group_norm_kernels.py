@@ -9,11 +9,10 @@ from typing import Any
 from torch.fx import Graph, Node
 from torch.nn import functional as F
 
-from magi_compiler._torch import shapes
 from magi_compiler.config import CompileConfig
 from magi_compiler.graph import convolutions
 from magi_compiler.graph.convolutions import TO_FIRST, TO_LAST
-from magi_compiler.graph.nodes import value_of
+from magi_compiler.graph.nodes import arguments_of, sizes_of, value_of
 from magi_compiler.passes import manager
 from magi_compiler.passes.convolution_epilogue import Epilogue, activation_of
 from magi_compiler.passes.convolution_kernels import drop_round_trips, replace_nodes
@@ -26,7 +25,7 @@ def rewrite(graph: Graph, config: CompileConfig) -> None:
     if not manager.tunes_kernels(config):
         return
     for node in graph.find_nodes(op="call_function", target=F.group_norm):
-        given = convolutions.arguments_of(node, _DEFAULTS)
+        given = arguments_of(node, _DEFAULTS)
         if _is_supported(node, given) and _saves_a_move(given["input"], epilogue := activation_of(node)):
             options = json.dumps([given["num_groups"], given["eps"], epilogue.activation])
             with graph.inserting_before(epilogue.nodes[-1]):
@@ -39,7 +38,7 @@ def rewrite(graph: Graph, config: CompileConfig) -> None:
 def _is_supported(node: Node, given: dict[str, Any]) -> bool:
     if not convolutions.are_like(node, node, given["input"], given["weight"], given["bias"]):
         return False
-    sizes = list(map(shapes.expression, value_of(node).shape))
+    sizes = sizes_of(node)
     are_fixed = len(sizes) > 2 and (type(sizes[1]), type(given["num_groups"]), type(given["eps"])) == (int, int, float)
     return are_fixed and sizes[1] > 0 and convolutions.channels_dim(node) is not None
 

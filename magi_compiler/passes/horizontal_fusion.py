@@ -12,7 +12,8 @@ from torch.fx import Graph, Node
 from magi_compiler.config import CompileConfig
 from magi_compiler.graph.nodes import TRACED
 from magi_compiler.kernels.operations import MAX_SIBLINGS
-from magi_compiler.passes.gemm_nodes import IS_TRANSPOSED, SIBLINGS, gemm, gemms_in, is_frozen, writes_between
+from magi_compiler.passes import fusion
+from magi_compiler.passes.gemm_nodes import IS_TRANSPOSED, SIBLINGS, gemm, gemms_in, is_frozen
 
 
 def rewrite(graph: Graph, config: CompileConfig) -> None:
@@ -32,7 +33,7 @@ def _groups(graph: Graph, config: CompileConfig) -> list[list[Node]]:
         if node.kwargs or any(each.op != "placeholder" for each in (*weights, *biases)):
             continue
         groups = found[x, node.meta[IS_TRANSPOSED], (bool(biases), epilogue) if is_frozen(node, config) else None]
-        if not groups or len(groups[-1]) == MAX_SIBLINGS or writes_between(groups[-1][0], node):
+        if not groups or len(groups[-1]) == MAX_SIBLINGS or fusion.written_between(groups[-1][0], node):
             groups.append([])
         groups[-1].append(node)
     return [group for groups in found.values() for group in groups if len(group) > 1]

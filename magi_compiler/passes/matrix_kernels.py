@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from magi_compiler._torch import shapes
 from magi_compiler.config import CompileConfig
 from magi_compiler.graph.effects import storages_of
-from magi_compiler.graph.nodes import TRACED
+from magi_compiler.graph.nodes import TRACED, arguments_of
 from magi_compiler.graph.piece import IS_WEIGHT
 from magi_compiler.passes.gemm_nodes import IS_TRANSPOSED, gemm
 
@@ -20,8 +20,8 @@ _PRODUCTS = (operator.matmul, torch.matmul, torch.mm, "matmul", "mm")
 def rewrite(graph: Graph, config: CompileConfig) -> None:
     for node in list(graph.nodes):
         if node.target is F.linear:
-            given = {**dict(zip(("input", "weight", "bias"), node.args, strict=False)), **node.kwargs}
-            x, weight, bias = given["input"], given["weight"], given.get("bias")
+            given = arguments_of(node, {"input": None, "weight": None, "bias": None})
+            x, weight, bias = given["input"], given["weight"], given["bias"]
         elif node.target is torch.addmm and len(node.args) == 3 and not node.kwargs:
             bias, x, weight = node.args
         elif node.target in _PRODUCTS and len(node.args) == 2 and not node.kwargs and _is_by_a_weight(node):
@@ -53,8 +53,5 @@ def _is_supported(node: Node, x: Node, weight: Node, bias: Node | None) -> bool:
         and not shapes.symbols_in(matrix)
         and matrix.numel() > 0
         and (rows.dim() == 2 or not shapes.depends_on_data(tuple(rows.shape)))
-        and all(
-            each.dim() == 1 and shapes.expression(each.shape[0]) == shapes.expression(result.shape[-1])
-            for each in vector
-        )
+        and all(shapes.sizes_of(each) == shapes.sizes_of(result)[-1:] for each in vector)
     )

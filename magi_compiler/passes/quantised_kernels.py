@@ -10,7 +10,7 @@ from magi_compiler.graph.effects import effects_of
 from magi_compiler.graph.nodes import TRACED
 from magi_compiler.kernels import quantised
 from magi_compiler.kernels.native import dtype_name
-from magi_compiler.passes import manager
+from magi_compiler.passes import fusion, manager
 from magi_compiler.passes.gemm_nodes import as_rows, like_rows_of
 from magi_compiler.passes.site_ops import site_op
 
@@ -31,6 +31,4 @@ def rewrite(graph: Graph, config: CompileConfig) -> None:
         with graph.inserting_before(node):
             matrix = graph.call_function(site_op("quantised_linear"), (rows_of(x, int(width)), *others, options))
             result = like_rows_of(x, matrix)
-        result.meta.update(node.meta)
-        node.replace_all_uses_with(result)
-        graph.erase_node(node)
+        fusion.replace(node, result)

@@ -82,7 +82,7 @@ def _use_of(weight: Node, user: Node) -> _Use | None:
 def _takes(weight: torch.Tensor, x: Node, bias: Node | None) -> bool:
     values = [value_of(each) for each in (x, bias) if each is not None]
     return all(shapes.is_plain_tensor(each) and each.dtype == weight.dtype for each in values) and all(
-        list(map(shapes.expression, each.shape)) == [weight.shape[0]] for each in values[1:]
+        shapes.sizes_of(each) == [weight.shape[0]] for each in values[1:]
     )
 
 

@@ -6,8 +6,9 @@ from torch.fx import Node
 
 from magi_compiler._torch import shapes
 from magi_compiler.graph import nodes
-from magi_compiler.graph.effects import EFFECTS, Effects, effects_of, storages_of
+from magi_compiler.graph.effects import EFFECTS, Effects, storages_of
 from magi_compiler.graph.nodes import value_of
+from magi_compiler.passes import fusion
 
 
 class _Repeat(NamedTuple):
@@ -37,8 +38,8 @@ def _repeat_in(node: Node, dim: int) -> _Repeat | None:
     if name in ("aten::reshape", "aten::view", "aten::flatten") and _merges_a_broadcast(source, node, dim):
         return _Repeat(shapes.expression(value_of(source).size(dim + 1)), [source, node], [("select", dim + 1, 0)])
     if name == "aten::repeat_interleave":
-        given = {**dict(zip(("repeats", "dim"), node.args[1:], strict=False)), **node.kwargs}
-        is_repeat = isinstance(given.get("repeats"), int) and given.get("dim") in (dim, dim - rank)
+        given = nodes.arguments_of(node, dict.fromkeys(("input", "repeats", "dim")))
+        is_repeat = isinstance(given["repeats"], int) and given["dim"] in (dim, dim - rank)
         return _Repeat(given["repeats"], [source, node], []) if is_repeat else None
     if name == "aten::transpose" and len(node.args) == 3 and all(isinstance(each, int) for each in node.args[1:]):
         first, second = (each % rank for each in node.args[1:])  # type: ignore[operator]
@@ -53,7 +54,7 @@ def _repeat_in(node: Node, dim: int) -> _Repeat | None:
 
 def _merges_a_broadcast(source: Node, result: Node, dim: int) -> bool:
     """Whether the result joins `dim` with the next one, along which the source has one value, as after `expand`."""
-    before, after = (list(map(shapes.expression, value_of(each).shape)) for each in (source, result))
+    before, after = nodes.sizes_of(source), nodes.sizes_of(result)
     return bool(
         len(before) == len(after) + 1
         and after == [*before[:dim], before[dim] * before[dim + 1], *before[dim + 2 :]]
@@ -63,13 +64,7 @@ def _merges_a_broadcast(source: Node, result: Node, dim: int) -> bool:
 
 def _changes_before(reader: Node, path: list[Node]) -> bool:
     """Whether the original or the copy may be changed between the copying and the reading."""
-    storages = set().union(*map(storages_of, path))
-    node = path[0].next
-    while node is not reader:
-        if effects_of(node).written & storages:
-            return True
-        node = node.next
-    return False
+    return not fusion.written_between(path[0], reader).isdisjoint(set().union(*map(storages_of, path)))
 
 
 def _distinct_heads(repeat: _Repeat) -> Node:

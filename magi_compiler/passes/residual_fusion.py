@@ -10,32 +10,33 @@ from torch.fx import Graph, Node
 from magi_compiler._torch import shapes
 from magi_compiler.config import CompileConfig
 from magi_compiler.graph.nodes import TRACED
-from magi_compiler.passes.gemm_nodes import absorb, gemm, gemms_in, is_frozen, next_step, writes_between
+from magi_compiler.passes import fusion
+from magi_compiler.passes.gemm_nodes import absorb, fusible_user, gemm, gemms_in, is_frozen
 
-_STEPS = {  # in the order in which the epilogue applies them
+_OPERATIONS = {  # in the order in which the epilogue applies them
     "gate": (operator.mul, operator.imul, torch.mul, "mul", "mul_"),
-    "residual": (operator.add, operator.iadd, torch.add, "add", "add_"),
+    "residual": fusion.SUMS,
 }
 
 
 def rewrite(graph: Graph, config: CompileConfig) -> None:
-    for node in reversed(gemms_in(graph)):  # of two GEMMs that meet in one step, the later takes it
-        for role, targets in () if is_frozen(node, config) else _STEPS.items():
-            step = next_step(node)
-            if step is not None and (other := _other_operand(node, step, targets)) is not None:
-                step.prepend(node)
-                absorb(node, step)
+    for node in reversed(gemms_in(graph)):  # of two GEMMs that meet in one op, the later takes it
+        for role, targets in () if is_frozen(node, config) else _OPERATIONS.items():
+            user = fusible_user(node)
+            if user is not None and (other := _other_operand(node, user, targets)) is not None:
+                user.prepend(node)
+                absorb(node, user)
                 node.update_kwarg(role, other)
 
 
-def _other_operand(node: Node, step: Node, targets: Collection[Any]) -> Node | None:
-    if step.target not in targets or step.kwargs or len(step.args) != 2 or writes_between(node, step):
+def _other_operand(node: Node, user: Node, targets: Collection[Any]) -> Node | None:
+    if user.target not in targets or user.kwargs or len(user.args) != 2 or fusion.written_between(node, user):
         return None
-    other = step.args[step.args[0] is node]
+    other = user.args[user.args[0] is node]
     if not isinstance(other, Node) or other is node or not _is_in_memory(other):
         return None
     result = node.meta[TRACED]
-    return other if all(_is_like(each.meta.get(TRACED), result) for each in (other, step)) else None
+    return other if all(_is_like(each.meta.get(TRACED), result) for each in (other, user)) else None
 
 
 def _is_in_memory(node: Node) -> bool:
@@ -45,7 +46,7 @@ def _is_in_memory(node: Node) -> bool:
 
 def _is_like(value: Any, result: torch.Tensor) -> bool:
     def form(tensor: torch.Tensor) -> tuple[Any, ...]:
-        sizes = list(map(shapes.expression, tensor.shape))
+        sizes = shapes.sizes_of(tensor)
         strides = [shapes.expression(stride) for size, stride in zip(sizes, tensor.stride(), strict=True) if size != 1]
         return tensor.dtype, sizes, strides
 

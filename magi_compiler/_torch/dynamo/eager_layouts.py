@@ -49,8 +49,7 @@ _PLAIN_VALUES = (int, float, str, slice, type(None), type(...), torch.dtype, tor
 
 def order_of(tensor: torch.Tensor) -> list[int]:
     """The dims from the outermost in memory to the innermost, without those of size 1, whose strides say nothing."""
-    sizes, strides = ([shapes.guess(each) for each in extents] for extents in (tensor.shape, tensor.stride()))
-    return sorted((dim for dim, size in enumerate(sizes) if size > 1), key=lambda dim: -strides[dim])
+    return [dim for dim in shapes.dim_order(tensor) if shapes.guess(tensor.shape[dim]) > 1]
 
 
 def laid_out(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:

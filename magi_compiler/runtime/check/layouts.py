@@ -7,16 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from magi_compiler.runtime.functions import PieceFunction
 
 # The position of an output, and its dims from the outermost in memory to the innermost. That holds for any sizes.
 Orders = Sequence[tuple[int, Sequence[int]]]
-
-
-def order_of(tensor: Tensor) -> list[int]:
-    return sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
 
 
 def reordered(function: PieceFunction, orders: Orders, args: list[Any]) -> Sequence[Any]:

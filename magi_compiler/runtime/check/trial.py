@@ -9,9 +9,10 @@ from torch import Tensor
 
 from magi_compiler import tensors
 from magi_compiler._torch import dispatch_modes, memory, regions
+from magi_compiler._torch.memory import dim_order
 from magi_compiler._torch.pytree import tree_leaves
 from magi_compiler.comparison.outcome import Convert, Outcome, gradients
-from magi_compiler.runtime.check.layouts import Orders, order_of
+from magi_compiler.runtime.check.layouts import Orders
 from magi_compiler.runtime.check.surrogates import Surrogates
 from magi_compiler.runtime.functions import PieceFunction
 
@@ -113,11 +114,12 @@ def orders_in(outcome: Outcome, visible: Collection[int]) -> Orders:
     """The order of the dims of each visible output that shares its memory with no input and no other output."""
     found = outcome.outputs
     owners = {each for each in found.values() if isinstance(each, str)}
-    return [
-        (at, order_of(found[f"output {at}"]))
+    alone = {
+        at: found[f"output {at}"]
         for at in visible
         if found.get(f"the memory of output {at}") == "its own" and f"that of output {at}" not in owners
-    ]
+    }
+    return [(at, dim_order(output.shape, output.stride())) for at, output in alone.items()]
 
 
 def _layouts(args: Sequence[Any], results: Sequence[Any], visible: Collection[int]) -> dict[str, str]:
