@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import gc
 import operator
 import re
 import sys
@@ -47,6 +48,7 @@ _HELPERS: dict[str, Callable[[Any, Any], Any]] = {
     "member_at": lambda index, members: list(members)[index],
     "members": lambda _, members: tuple(members),
     "reordering": _reordering,
+    "viewed_mapping": lambda _, view: gc.get_referents(view)[0],  # behind a mapping proxy, or a dict's keys
     "call": lambda _, function: function(),
     "dataclass_fields": lambda _, instance: dataclasses.fields(instance),
     "float_tensor": lambda _, number: float_as_tensor(number),

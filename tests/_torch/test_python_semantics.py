@@ -146,6 +146,12 @@ BREAKING = {
     "a size of zero": "try: value = 7 // (len(x) - 3) ;; except ArithmeticError: value = 0",
     "a negative root": "try: value = math.sqrt(len(x) - 5) ;; except ValueError: value = 0",
 }
+# The cases that break, or do not, the other way round on these releases of torch.
+OTHERWISE_ON = {
+    (2, 11): ["a class's own attribute"],
+    (2, 12): ["a class's own attribute"],
+    (2, 16): ["texts of tensors", "the text of a dict's copy", "the text of a KeyError"],
+}
 
 
 def outcomes(file, wrap):
@@ -174,5 +180,5 @@ def test_a_case(name, tmp_path):
         found, compiled = outcomes(file, lambda function: magi_compile(function, dynamic_arg_dims={"x": 0}))
     assert found == outcomes(file, lambda function: function)[0]
     report = explain(compiled)
-    has_break = name in BREAKING or (name == "a class's own attribute" and versions.release() < (2, 13))
+    has_break = (name in BREAKING) != (name in OTHERWISE_ON.get(versions.release(), ()))
     assert report.unique_pieces > 0 and bool(report.breaks) == has_break, report.breaks

@@ -133,6 +133,7 @@ _FIXED_LOADS = {
     _source("FloatTensorSource"): ("float_tensor", None),
     _source("NumpyTensorSource"): ("from_numpy", None),
     _source("DynamicScalarSource"): ("int", None),
+    _source("MappingProxyMappingSource", since=(2, 16)): ("viewed_mapping", None),
 }
 _INDEXED_LOADS = {
     _source("ListGetItemSource"): "list_item",

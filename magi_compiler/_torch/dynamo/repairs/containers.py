@@ -127,6 +127,8 @@ class Lookups:
                 install_guard(key.source.make_guard(GuardBuilder.ID_MATCH))
                 # Dynamo hashes some variables, such as NumPy's classes, by their source, and would not find this one.
                 is_present = key in mapping
+                if _TESTS_HASHED_KEYS:
+                    options["key_present"] = is_present
                 with replaced(type(mapping), "__contains__", lambda *_: is_present):
                     return original(mapping, frame, _as_tested(_sourceless(key)), *more, **options)  # type: ignore[no-any-return]
         original(mapping, frame, tested, *more, **options)

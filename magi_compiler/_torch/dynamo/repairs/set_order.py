@@ -28,6 +28,8 @@ _TAKING_ANY_OBJECT = (getattr, setattr, hasattr, super)
 _ITERATING_METHODS = ("extend", "join", "fromkeys", "from_iterable", "pop", "__iter__")
 _POLYFILLS = os.path.dirname(polyfills.__file__)
 _SMALLEST_TABLE = 8
+# From torch 2.16 a frozenset's variable is no `SetVariable`, but they share a base.
+_AnySetVariable = next((each for each in SetVariable.__mro__ if each.__name__ == "BaseSetVariable"), SetVariable)
 _CAUSE = "It depends on the order of a set that it builds or changes", "Python runs it. `sorted` needs no break."
 
 _made_at: weakref.WeakKeyDictionary[Any, Stack] = weakref.WeakKeyDictionary()  # the new sets of the user's code
@@ -35,7 +37,7 @@ _displaced: weakref.WeakSet[Any] = weakref.WeakSet()  # sets in which a member m
 
 
 def _is_set(variable: Any) -> bool:
-    return issubclass(type(variable), SetVariable) and variable.python_type() in (set, frozenset)
+    return issubclass(type(variable), _AnySetVariable) and variable.python_type() in (set, frozenset)
 
 
 def _is_polyfill(frame: Any) -> bool:
@@ -135,7 +137,7 @@ def _handed_on(original: Any, codegen: Any, value: Any, *args: Any, **kwargs: An
 REPAIRS = [
     OnInstruction(["GET_*ITER", "LIST_EXTEND", "UNPACK_*", "CALL_FUNCTION_EX"], _unpacked),
     OnBuiltin([operator.iadd], _extended),
-    (SetVariable, "__init__", _made),
+    (_AnySetVariable, "__init__", _made),
     (SideEffects, "mutation", _changed),
     (PyCodegen, "__call__", _handed_on),
 ]
