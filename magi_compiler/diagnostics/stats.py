@@ -1,19 +1,10 @@
 """What has happened to a target in this process."""
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 _REMEMBERED = 200  # misses and stages; a server that never compiles may miss on every call
 _OTHER_REASONS = "other reasons"
-COUNTERS = (
-    "traces",
-    "reused_layers",
-    "cache_hits",
-    "piece_compiles",
-    "compiled_calls",
-    "eager_calls",
-    "background_compiles",
-)
 
 
 @dataclass(frozen=True)
@@ -25,8 +16,8 @@ class Stage:
 
 
 @dataclass
-class Stats:
-    """Counts, reasons and timings. Each miss fills in a new one, which its target and decoration then absorb."""
+class Counts:
+    """The counts of a `Report`, which can be summed over targets."""
 
     traces: int = 0
     reused_layers: int = 0
@@ -35,11 +26,29 @@ class Stats:
     compiled_calls: int = 0
     eager_calls: int = 0
     background_compiles: int = 0
+    miss_counts: dict[str, int] = field(default_factory=dict)
+
+    def count_miss(self, reason: str, count: int = 1) -> None:
+        if reason not in self.miss_counts and len(self.miss_counts) >= _REMEMBERED:
+            reason = _OTHER_REASONS
+        self.miss_counts[reason] = self.miss_counts.get(reason, 0) + count
+
+    def add_counts(self, other: "Counts") -> None:
+        for counter in (each.name for each in fields(Counts) if each.type is int):
+            if count := getattr(other, counter):  # other threads count calls meanwhile, so those are left alone
+                setattr(self, counter, getattr(self, counter) + count)
+        for reason, count in other.miss_counts.copy().items():
+            self.count_miss(reason, count)
+
+
+@dataclass
+class Stats(Counts):
+    """Counts, reasons and timings. Each miss fills in a new one, which its target and decoration then absorb."""
+
     pieces: int = 0
     unique_pieces: int = 0
     reasons: list[str] = field(default_factory=list)
     misses: list[str] = field(default_factory=list)
-    miss_counts: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
     timeline: list[Stage] = field(default_factory=list)
@@ -52,18 +61,6 @@ class Stats:
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
-
-    def count_miss(self, reason: str, count: int = 1) -> None:
-        if reason not in self.miss_counts and len(self.miss_counts) >= _REMEMBERED:
-            reason = _OTHER_REASONS
-        self.miss_counts[reason] = self.miss_counts.get(reason, 0) + count
-
-    def add_counts(self, other: "Stats") -> None:
-        for counter in COUNTERS:
-            if count := getattr(other, counter):  # other threads count calls meanwhile, so those are left alone
-                setattr(self, counter, getattr(self, counter) + count)
-        for reason, count in other.miss_counts.copy().items():
-            self.count_miss(reason, count)
 
     def absorb(self, other: "Stats") -> None:
         """Merge in stats that were gathered later."""

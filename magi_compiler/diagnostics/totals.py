@@ -3,33 +3,18 @@
 import os
 import threading
 import weakref
-from dataclasses import dataclass
 
-from magi_compiler.diagnostics.stats import COUNTERS, Stats
-
-
-@dataclass(frozen=True)
-class Totals:
-    """The counts of a `Report`, summed over every target that this process has had."""
-
-    traces: int
-    reused_layers: int
-    cache_hits: int
-    piece_compiles: int
-    compiled_calls: int
-    eager_calls: int
-    background_compiles: int
-    miss_counts: dict[str, int]
+from magi_compiler.diagnostics.stats import Counts
 
 
 class _State:
     lock = threading.RLock()
-    living: dict[int, Stats] = {}  # by id
+    living: dict[int, Counts] = {}  # by id
     collected: list[int] = []  # ids that are yet to be moved from `living` to `retired`
-    retired = Stats()
+    retired = Counts()
 
 
-def count(owner: object, stats: Stats) -> None:
+def count(owner: object, stats: Counts) -> None:
     """Include these stats from now on. They are retired some time after their owner is collected."""
     with _State.lock:
         _retire()
@@ -42,13 +27,14 @@ def _retire() -> None:
         _State.retired.add_counts(_State.living.pop(_State.collected.pop()))
 
 
-def totals() -> Totals:
-    total = Stats()
+def totals() -> Counts:
+    """The counts summed over every target that this process has had."""
+    total = Counts()
     with _State.lock:
         _retire()
         for each in (_State.retired, *_State.living.values()):
             total.add_counts(each)
-    return Totals(**{name: getattr(total, name) for name in COUNTERS}, miss_counts=total.miss_counts)
+    return total
 
 
 def _release_the_lock() -> None:

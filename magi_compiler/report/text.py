@@ -3,14 +3,14 @@
 import collections
 from collections.abc import Iterator
 
-from magi_compiler.diagnostics.totals import Totals
+from magi_compiler.diagnostics.stats import Counts
 from magi_compiler.report.data import ReportData, VariantReport
 from magi_compiler.tables import byte_size
 
 _MOST = 12  # lines of one kind; JSON and HTML have them all
 
 
-def counters(report: ReportData | Totals) -> str:
+def counters(report: ReportData | Counts) -> str:
     return (
         f"traces {report.traces}, cache hits {report.cache_hits}, piece compiles {report.piece_compiles}, "
         f"eager calls {report.eager_calls}, compiled calls {report.compiled_calls}"
