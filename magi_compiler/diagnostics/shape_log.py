@@ -1,8 +1,8 @@
 """`log_shapes`: one line for each new combination of a target's input shapes."""
 
-import collections
+import functools
+import itertools
 import logging
-import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,8 +16,7 @@ REMEMBERED = 4096  # combinations; the one that has not been seen for longest is
 class ShapeLog:
     def __init__(self, tag: str) -> None:
         self._tag = tag
-        self._seen: collections.OrderedDict[Any, None] = collections.OrderedDict()
-        self._lock = threading.Lock()
+        self._calls_with = functools.lru_cache(REMEMBERED)(lambda shapes: itertools.count())
 
     def add(self, arguments: Mapping[str, Any], watched: bool | list[str]) -> None:
         shapes = tuple(
@@ -25,13 +24,7 @@ class ShapeLog:
             for path, tensor in tensors_in(dict(arguments))
             if not isinstance(watched, list) or any(f"{path}.".startswith(f"{name}.") for name in watched)
         )
-        with self._lock:
-            is_new = shapes not in self._seen
-            self._seen[shapes] = None
-            self._seen.move_to_end(shapes)
-            if len(self._seen) > REMEMBERED:
-                self._seen.popitem(last=False)
-        if is_new and shapes:
+        if shapes and next(self._calls_with(shapes)) == 0:
             _be_heard()
             log.info("%s: %s", self._tag, ", ".join(f"{path} {shape}" for path, shape in shapes))
 

@@ -98,7 +98,7 @@ def qualified_name(owner: Any, *members: str) -> str:
 def _release_locks() -> None:
     """Replace the locks in a forked child, where a thread that held one no longer exists."""
     for decoration in live_decorations():
-        decoration.lock, decoration.shape_log = threading.RLock(), ShapeLog(decoration.options.tag)
+        decoration.lock = threading.RLock()
 
 
 os.register_at_fork(after_in_child=_release_locks)
