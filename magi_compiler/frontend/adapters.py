@@ -47,12 +47,5 @@ def _contiguous(tensor: Tensor) -> Tensor:
 def _state(value: Any) -> Any:
     if isinstance(value, Tensor):
         return generated.versions([value])
-    return [(key, _Same(child)) for key, child in containers.children(value).items()]
-
-
-class _Same:
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __eq__(self, other: Any) -> bool:
-        return bool(self.value is other.value)
+    # `Mapped` keeps the first children alive, so no later one can have the same id.
+    return [(key, id(child)) for key, child in containers.children(value).items()]
