@@ -2,29 +2,22 @@
 
 import heapq
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeVar
+
+from magi_compiler.recompute.min_cut import SaveOption
 
 
-class Priced(Protocol):
-    @property
-    def bytes(self) -> int: ...
-    @property
-    def work(self) -> int: ...
-
-
-_P = TypeVar("_P", bound=Priced)
-
-
-def frontier(choices: Sequence[_P]) -> list[_P]:
+def frontier(choices: Sequence[SaveOption]) -> list[SaveOption]:
     """The Pareto frontier of work and bytes, from the fastest choice to the smallest."""
-    found: list[_P] = []
+    found: list[SaveOption] = []
     for choice in sorted(choices, key=lambda each: (each.work, each.bytes)):
         if not found or choice.bytes < found[-1].bytes:
             found.append(choice)
     return found
 
 
-def fit(menus: Sequence[Sequence[_P]], total: Callable[[list[_P]], int], budget: int) -> list[_P]:
+def fit(
+    menus: Sequence[Sequence[SaveOption]], total: Callable[[list[SaveOption]], int], budget: int
+) -> list[SaveOption]:
     """Pick one choice from each menu: the least work found whose `total` fits the budget, or else the smallest.
 
     Memory is given up where a byte costs least. What the last step frees beyond the need is then spent again.
@@ -32,7 +25,7 @@ def fit(menus: Sequence[Sequence[_P]], total: Callable[[list[_P]], int], budget:
     ladders = [frontier(menu) for menu in menus]
     rungs = [0] * len(ladders)
 
-    def chosen() -> list[_P]:
+    def chosen() -> list[SaveOption]:
         return [ladder[rung] for ladder, rung in zip(ladders, rungs, strict=True)]
 
     def price(index: int, rung: int) -> float:
