@@ -8,6 +8,7 @@ from magi_compiler._torch.dynamo.repairs.containers import has_simple_keys, is_s
 from magi_compiler.fingerprint.literals import try_source
 from magi_compiler.fingerprint.references import reference_to
 from magi_compiler.guards import steps
+from magi_compiler.guards.steps.values import stored_keys
 from magi_compiler.guards.tree import GuardNode, GuardTree
 
 
@@ -64,12 +65,11 @@ def is_named_key(key: Any) -> bool:
 
 def guard_simple_keys(tree: GuardTree, mapping: GuardNode, is_ordered: bool = True) -> bool:
     """Guard all of a mapping's keys. Returns False, and adds nothing, unless each is a literal or has a name."""
-    value = mapping.value
-    keys = tuple(value.keys() if type(value) is not dict and hasattr(value, "move_to_end") else _stored_keys(value))
+    keys = stored_keys(mapping.value)
     if (source := try_source(keys)) is not None:
         mapping.check(steps.Keys(source, is_ordered))
         return True
-    if not has_simple_keys(value):
+    if not has_simple_keys(mapping.value):
         return False
     mapping.check(steps.Length(len(keys)))
     for position in range(len(keys)):
@@ -79,7 +79,3 @@ def guard_simple_keys(tree: GuardTree, mapping: GuardNode, is_ordered: bool = Tr
         else:
             key.check(steps.Equals(source))
     return True
-
-
-def _stored_keys(mapping: Any) -> Any:
-    return dict.keys(mapping) if isinstance(mapping, dict) else mapping

@@ -83,14 +83,14 @@ class Keys(GuardStep):
 
     def check(self, context: BindContext, value: Any) -> None:
         source, ordered = self.source, self.is_ordered
-        expected, found = literals.from_source(source), _keys(value) if isinstance(value, Mapping) else None
+        expected, found = literals.from_source(source), stored_keys(value) if isinstance(value, Mapping) else None
         if found is None or not (literals.same_value(found, expected) if ordered else set(found) == set(expected)):
             raise context.changed(self.register, *_unshared(expected, found), "keys of {}")
         if any(type(key) is not str for key in expected):  # 1, 1.0 and True are equal keys
-            context.emit_call(lambda mapping: literals.same_value(_keys(mapping), expected), self.register)
+            context.emit_call(lambda mapping: literals.same_value(stored_keys(mapping), expected), self.register)
             return
         if type(value) not in accessors.PLAIN_CONTAINERS:
-            context.emit_call(lambda mapping: _keys(mapping) == found, self.register)
+            context.emit_call(lambda mapping: stored_keys(mapping) == found, self.register)
             return
         if ordered and len(found) > 1:
             context.emit_call(lambda mapping: tuple(mapping) == found, self.register)
@@ -156,7 +156,8 @@ def _unshared(expected: Any, found: tuple[Any, ...] | None) -> tuple[str, str]:
     return f"({old})", f"({new})"
 
 
-def _keys(mapping: Any) -> tuple[Any, ...]:
+def stored_keys(mapping: Any) -> tuple[Any, ...]:
+    """A mapping's keys in order, bypassing the methods of a subclass of `dict`."""
     if isinstance(mapping, collections.OrderedDict):
         return tuple(collections.OrderedDict.keys(mapping))
     return tuple(dict.keys(mapping) if isinstance(mapping, dict) else mapping)
