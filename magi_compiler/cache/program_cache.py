@@ -127,7 +127,7 @@ class ProgramCache:
         if is_storable and self._store_missing(program.glue.entries):
             if self.store.write(layout.program_name(self.tag, program_id), Entry({**data, "call": call}, blobs)):
                 manifest.add(self.store, self.tag, Listing(program_id, ingredients, program.glue.entries))
-        self.evict(max_bytes)
+        eviction.evict(self.store, max_bytes)
         if not is_storable and not self._has_warned:
             self._has_warned = True
             notes = (note.removeprefix("This program ") for note in program.glue.notes if IN_MEMORY_ONLY in note)
@@ -139,10 +139,6 @@ class ProgramCache:
             listed = [] if self.store is None else manifest.read(self.store, self.tag).listings
             return any(self._programs.get(each.id, (None, None))[1] is program for each in listed)
         return False
-
-    def evict(self, max_bytes: int) -> None:
-        if self.store is not None:
-            eviction.evict(self.store, max_bytes)
 
     def _store_missing(self, names: Sequence[str]) -> bool:
         """Store again any of these pieces that were evicted or damaged on disk. Returns whether all are there."""

@@ -23,7 +23,7 @@ def compiling(context: CompileContext, arguments: Iterable[Any], afterwards: Exi
         context.dependencies[name]  # taken before tracing runs fake functions, which may change what they refer to
     try:
         with capturing.compiling(), garbage.uncollected():  # a backend imports its compiler here
-            backend = backend_for(context)
+            backend = backends.find(context.config.backend)(context.config, context.cache.tuner)
             backends_session = backend.session()
         with capturing.compile_session():
             afterwards.enter_context(garbage.collected_once())
@@ -38,7 +38,3 @@ def compiling(context: CompileContext, arguments: Iterable[Any], afterwards: Exi
             f"magi_compiler failed while compiling {context.cache.tag}: {type(error).__name__}: {error}\n"
             "Please report this. Meanwhile, on_error='eager' runs the target uncompiled."
         ) from error
-
-
-def backend_for(context: CompileContext) -> Backend:
-    return backends.find(context.config.backend)(context.config, context.cache.tuner)

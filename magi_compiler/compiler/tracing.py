@@ -41,10 +41,6 @@ class Trace:
     offload_to: devices.Device | None
     weights: list[torch.Tensor]  # under offload, the weights that were traced as if they were on that device
 
-    @property
-    def history(self) -> bytes:
-        return self.capture.history
-
 
 @contextmanager
 def traced(miss: Miss, marks: Sequence[Mark], key: Ingredients, context: CompileContext) -> Iterator[Trace]:

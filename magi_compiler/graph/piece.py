@@ -133,11 +133,8 @@ class Piece:
         """The piece as a script, which runs it op by op."""
         return write_graph(self.graph)
 
-    def callees(self) -> list[Any]:
-        return list(callees_in(self.draft.objects))
-
     def dependencies(self) -> set[str]:
-        return {name for name in map(dependency_of, self.callees()) if name is not None}
+        return {name for name in map(dependency_of, callees_in(self.draft.objects)) if name is not None}
 
     def fingerprint(self, dependencies: Mapping[str, str]) -> str | None:
         """A digest of the code, the inputs' metadata and the modes. None if the piece uses an unnamed object.
