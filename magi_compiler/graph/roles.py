@@ -3,7 +3,7 @@
 import enum
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch.fx import Node
@@ -56,36 +56,27 @@ def assign_roles(
     `aliased` lists the sets of input positions whose memory overlaps. `differentiated` holds the nodes through which
     gradients pass, if the graph has several outputs to tell apart.
     """
-    is_layered = graph.is_cuttable and rules.between_layers
-    assigner = _Assigner(
-        graph,
-        rules,
-        differentiated,
-        named=calls_named_for_their_layer(graph.order) if is_layered else set(),
-        contested=_contested_storages(graph, aliased),
-        mode_bound=_views_bound_to_their_mode(graph),
-        roles=dict.fromkeys(graph.inputs, Role.INPUT),
-    )
+    assigner = _Assigner(graph, rules, aliased, differentiated)
     for node in graph.order:
         assigner.assign(node)
     return assigner.roles, assigner.why
 
 
-@dataclass
 class _Assigner:
     """Assigns roles to nodes in graph order, since a node's role depends on the roles of its operands."""
 
-    graph: Analysis
-    rules: CutRules
-    differentiated: Collection[Node]
-    named: set[Node]
-    contested: set[int]
-    mode_bound: set[Node]
-    roles: dict[Node, Role]
-    why: dict[Node, str] = field(default_factory=dict)
-    from_data: set[Node] = field(default_factory=set)  # the scalars that depend on the values of a tensor
-    host_floats: set[Node] = field(default_factory=set)
-    depths: dict[Node, int] = field(default_factory=dict)  # of the chain of DERIVED nodes that ends at each
+    def __init__(
+        self, graph: Analysis, rules: CutRules, aliased: Iterable[set[int]], differentiated: Collection[Node]
+    ) -> None:
+        self.graph, self.rules, self.differentiated = graph, rules, differentiated
+        self.named = calls_named_for_their_layer(graph.order) if graph.is_cuttable and rules.between_layers else set()
+        self.contested = _contested_storages(graph, aliased)
+        self.mode_bound = _views_bound_to_their_mode(graph)
+        self.roles = dict.fromkeys(graph.inputs, Role.INPUT)
+        self.why: dict[Node, str] = {}
+        self.from_data: set[Node] = set()  # the scalars that depend on the values of a tensor
+        self.host_floats: set[Node] = set()
+        self.depths: dict[Node, int] = {}  # of the chain of DERIVED nodes that ends at each
 
     def assign(self, node: Node) -> None:
         role = self._role(node)
