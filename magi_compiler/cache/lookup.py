@@ -26,23 +26,19 @@ class _Misfit(NamedTuple):
     reason: str
 
 
-def look_up(
-    cache: ProgramCache, key: Ingredients, roots: Sequence[Any], linker: Linker, stats: Stats
-) -> tuple[Variant | None, str]:
-    """Link a fitting program from memory or disk. If none fits, return None and how the nearest one differs."""
+def look_up(cache: ProgramCache, key: Ingredients, roots: Sequence[Any], linker: Linker, stats: Stats) -> Variant | str:
+    """Link a fitting program from memory or disk. If none fits, say how the nearest one differs."""
     started, misfits = time.perf_counter(), []
     try:
         for found in _attempts(cache, key, roots, linker, stats):
             if isinstance(found, Variant):
-                return found, ""
+                return found
             misfits.append(found)
             if found.rank == _DAMAGE:
                 stats.note(f"In the cache, {found.reason}.")
     finally:
         stats.spend("loading", started)
-    reason = max(misfits, key=lambda each: each[:2]).reason if misfits else "first call"
-    stats.misses.append(reason)
-    return None, reason
+    return max(misfits, key=lambda each: (each.rank, each.nearness)).reason if misfits else "first call"
 
 
 def _attempts(

@@ -103,16 +103,14 @@ def load_or_compile(
     linker = cache.linker(config, dependencies, functools.partial(_compile_alone, config) if may_compile else None)
 
     start = overlaps.mark()
-    variant, reason = look_up(cache, key, miss.roots, linker, stats)
-    if variant is not None:
-        return variant
+    if isinstance(found := look_up(cache, key, miss.roots, linker, stats), Variant):
+        return found
     if (known := break_cache.find(cache, graph_breaks.key_of(miss, key))) is not None:
         arguments = (*miss.args, *miss.kwargs.values())
         is_avoided = output_capturing.is_installing(known.stack) and output_capturing.install(arguments)
         if is_avoided or miss.accepts_breaks:
-            stats.misses.pop()
             return None if is_avoided else known
-    stats.misses[-1] = reason = _in_users_terms(reason, miss)
+    stats.misses.append(reason := _in_users_terms(found, miss))
     if (refusal := _refusal(miss, config, cache.tag, reason)) is not None:
         return refusal
     if miss.expected_break is not None:
