@@ -40,7 +40,7 @@ _OUTLINE_DEPTH = 4
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _CACHES = (dict, list, set, weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet)
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
-_DESCRIPTORS = (
+DESCRIPTORS = (
     types.MethodDescriptorType,
     types.WrapperDescriptorType,
     types.GetSetDescriptorType,
@@ -321,11 +321,11 @@ def _class(kind: type) -> list[Any]:
         elif not _is_written_in_python(base):
             parts += [base.__qualname__, _version_of(str(base.__module__))]
         else:
-            parts += [each for item in vars(base).items() if _is_behaviour(*item) for each in item]
+            parts += [each for item in vars(base).items() if is_behaviour(*item) for each in item]
     return parts
 
 
-def _is_behaviour(name: str, member: Any) -> bool:
+def is_behaviour(name: str, member: Any) -> bool:
     """Whether a class member counts. Dunder data does not, since Python adds to it as the class is used."""
     is_method = isinstance(member, types.FunctionType | staticmethod | classmethod | property)
     return is_method or not name.startswith(("__", "_abc_", "_magi_"))
@@ -346,7 +346,7 @@ def _callable(value: Any) -> list[Any] | None:
         return [value.__wrapped__]
     if isinstance(value, property):
         return [value.fget, value.fset]
-    if isinstance(value, _DESCRIPTORS):
+    if isinstance(value, DESCRIPTORS):
         return [value.__qualname__]
     if isinstance(value, types.BuiltinFunctionType | types.MethodWrapperType):
         owner, module = value.__self__, getattr(value, "__module__", None)

@@ -13,21 +13,12 @@ from typing import Any
 import torch
 
 from magi_compiler._torch import distributed, library, triton
-from magi_compiler.fingerprint.behaviour import behaviour, outline
+from magi_compiler.fingerprint.behaviour import DESCRIPTORS, behaviour, is_behaviour, outline
 from magi_compiler.fingerprint.digests import code_digest, digest, is_versioned_module
 from magi_compiler.fingerprint.literals import try_source
 
-_NATIVE_CALLABLES = (
-    types.BuiltinFunctionType,
-    types.MethodDescriptorType,
-    types.WrapperDescriptorType,
-    types.GetSetDescriptorType,
-    types.MemberDescriptorType,
-    types.ClassMethodDescriptorType,
-)
 _SHARED_GENERATOR = getattr(random.random, "__self__", None)
 WHOLE = "an object of "  # how a description from `describe_whole` starts
-_METHODS = (types.FunctionType, property, staticmethod, classmethod)
 
 
 def describe(value: Any) -> str | None:
@@ -40,7 +31,7 @@ def describe(value: Any) -> str | None:
         return f"module {value.__name__}"
     if isinstance(value, types.FunctionType):
         return f"function {value.__module__}.{value.__qualname__} #{outline(value)[:16]}"
-    if isinstance(value, _NATIVE_CALLABLES):
+    if isinstance(value, (types.BuiltinFunctionType, *DESCRIPTORS)):
         return _describe_native(value)
     if isinstance(value, enum.Enum):
         held = behaviour(value.value)
@@ -70,9 +61,8 @@ def own_bases(kind: type) -> list[type]:
 
 def _is_declared(name: str, member: Any) -> bool:
     """Whether a member comes from the class's definition, unlike `__slotnames__`, which a first copy adds."""
-    if name == "__annotate_func__":  # from Python 3.14; a pickled class has only its results
-        return False
-    return isinstance(member, _METHODS) or not name.startswith(("__", "_abc_", "_magi_"))
+    is_annotator = name == "__annotate_func__"  # from Python 3.14; a pickled class has only its results
+    return is_behaviour(name, member) and not is_annotator
 
 
 def _describe_class(kind: type) -> str:
