@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from magi_compiler._torch.dispatch_modes import no_dispatch_modes
+from magi_compiler._torch.history import edges_behind, edges_of
 
 Convert = Callable[[torch.Tensor], torch.Tensor]  # makes a run's copy of a floating-point operand
 
@@ -56,11 +57,5 @@ def random_integers(low: int, high: int, like: torch.Tensor, seed: int) -> torch
 
 
 def _leaves_behind(results: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
-    pending: list[Any] = [each.grad_fn for each in results]
-    seen = set()
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending += [following for following, _ in node.next_functions]
-            if isinstance(getattr(node, "variable", None), torch.Tensor):
-                yield node.variable
+    variables = (getattr(node, "variable", None) for node, _ in edges_behind(edges_of(results), (), set()))
+    return filter(torch.is_tensor, variables)
