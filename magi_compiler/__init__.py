@@ -4,7 +4,7 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
-from magi_compiler._version import __version__
+from magi_compiler._version import __version__ as __version__
 
 if sys.platform in ("win32", "emscripten", "wasi"):
     raise ImportError(
@@ -16,64 +16,37 @@ if TYPE_CHECKING:
     from magi_compiler import api as api
     from magi_compiler import config as config
     from magi_compiler import errors as errors
-    from magi_compiler.api import magi_compile, magi_register_custom_op
-    from magi_compiler.backends import register_backend
-    from magi_compiler.backends.protocol import Backend
-    from magi_compiler.compiler.background.jobs import wait_for_compiles
-    from magi_compiler.config import (
-        CompileConfig,
-        CompileMode,
-        CudaGraphMode,
-        OffloadConfig,
-        OffloadPolicy,
-        PassConfig,
-        RecomputeConfig,
-        RecomputePolicy,
-        get_compile_config,
-    )
-    from magi_compiler.dims import Dynamic
-    from magi_compiler.drop_in import compile, install, uninstall
-    from magi_compiler.errors import MagiError, MagiWarning
-    from magi_compiler.passes.manager import register_pass, unregister_pass
-    from magi_compiler.report import Report, explain
-    from magi_compiler.runtime.program import Artifact
-    from magi_compiler.switches import can_compile, disabled, is_enabled, set_enabled
-    from magi_compiler.verification import Verification, verify
-
-__all__ = [
-    "Artifact",
-    "Backend",
-    "CompileConfig",
-    "CompileMode",
-    "CudaGraphMode",
-    "Dynamic",
-    "MagiError",
-    "MagiWarning",
-    "OffloadConfig",
-    "OffloadPolicy",
-    "PassConfig",
-    "RecomputeConfig",
-    "RecomputePolicy",
-    "Report",
-    "Verification",
-    "__version__",
-    "can_compile",
-    "compile",
-    "disabled",
-    "explain",
-    "get_compile_config",
-    "install",
-    "is_enabled",
-    "magi_compile",
-    "magi_register_custom_op",
-    "register_backend",
-    "register_pass",
-    "set_enabled",
-    "uninstall",
-    "unregister_pass",
-    "verify",
-    "wait_for_compiles",
-]
+    from magi_compiler.api import magi_compile as magi_compile
+    from magi_compiler.api import magi_register_custom_op as magi_register_custom_op
+    from magi_compiler.backends import register_backend as register_backend
+    from magi_compiler.backends.protocol import Backend as Backend
+    from magi_compiler.compiler.background.jobs import wait_for_compiles as wait_for_compiles
+    from magi_compiler.config import CompileConfig as CompileConfig
+    from magi_compiler.config import CompileMode as CompileMode
+    from magi_compiler.config import CudaGraphMode as CudaGraphMode
+    from magi_compiler.config import OffloadConfig as OffloadConfig
+    from magi_compiler.config import OffloadPolicy as OffloadPolicy
+    from magi_compiler.config import PassConfig as PassConfig
+    from magi_compiler.config import RecomputeConfig as RecomputeConfig
+    from magi_compiler.config import RecomputePolicy as RecomputePolicy
+    from magi_compiler.config import get_compile_config as get_compile_config
+    from magi_compiler.dims import Dynamic as Dynamic
+    from magi_compiler.drop_in import compile as compile
+    from magi_compiler.drop_in import install as install
+    from magi_compiler.drop_in import uninstall as uninstall
+    from magi_compiler.errors import MagiError as MagiError
+    from magi_compiler.errors import MagiWarning as MagiWarning
+    from magi_compiler.passes.manager import register_pass as register_pass
+    from magi_compiler.passes.manager import unregister_pass as unregister_pass
+    from magi_compiler.report import Report as Report
+    from magi_compiler.report import explain as explain
+    from magi_compiler.runtime.program import Artifact as Artifact
+    from magi_compiler.switches import can_compile as can_compile
+    from magi_compiler.switches import disabled as disabled
+    from magi_compiler.switches import is_enabled as is_enabled
+    from magi_compiler.switches import set_enabled as set_enabled
+    from magi_compiler.verification import Verification as Verification
+    from magi_compiler.verification import verify as verify
 
 # Names resolve on first use, so that importing the package imports neither torch nor pydantic.
 _HOMES = {
@@ -111,6 +84,9 @@ _HOMES = {
 }
 _SUBMODULES = ("api", "backends", "config", "dims", "errors", "ops", "passes", "report", "switches", "verification")
 
+if not TYPE_CHECKING:  # type checkers cannot read a computed list, and go by the imports above
+    __all__ = [*_HOMES, "__version__"]
+
 
 def __getattr__(name: str) -> Any:
     if name in _SUBMODULES:
@@ -122,4 +98,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted(__all__)
+    return sorted([*_HOMES, "__version__"])
