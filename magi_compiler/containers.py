@@ -1,8 +1,9 @@
-"""Finding the tensors inside nested tuples, lists, dicts and dataclasses, and the modules inside an object."""
+"""Looking inside values: for the tensors in nested containers, and for whatever else an object leads to."""
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -19,12 +20,41 @@ def children(value: Any) -> dict[Any, Any]:
     return {}
 
 
-def tensors_in(value: Any, path: str = "", inside: tuple[int, ...] = ()) -> Iterator[tuple[str, torch.Tensor]]:
+def tensors_in(value: Any, outer: tuple[int, ...] = ()) -> list[torch.Tensor]:
+    """The tensors in nested tuples, lists, dicts and dataclasses, in order and with repeats.
+
+    `outer` has the ids of the containers around the value, so that one that holds itself is entered only once.
+    """
+    if isinstance(value, torch.Tensor):
+        return [value]
+    items = value if isinstance(value, tuple | list) else children(value).values()
+    if not items or id(value) in outer:
+        return []
+    outer = (*outer, id(value))
+    return [tensor for item in items for tensor in tensors_in(item, outer)]
+
+
+def tensors_by_path(value: Any, path: str = "", outer: tuple[int, ...] = ()) -> Iterator[tuple[str, torch.Tensor]]:
+    """The same tensors as `tensors_in` finds, each with a dotted path such as `batch.0`."""
     if isinstance(value, torch.Tensor):
         yield path, value
-    elif id(value) not in inside:
+    elif id(value) not in outer:
         for key, child in children(value).items():
-            yield from tensors_in(child, f"{path}.{key}" if path else str(key), (*inside, id(value)))
+            yield from tensors_by_path(child, f"{path}.{key}" if path else str(key), (*outer, id(value)))
+
+
+def reachable(roots: Iterable[Any], inside: Callable[[Any], Iterable[Any]], depth: int) -> Iterator[Any]:
+    """The roots and each object that up to `depth` calls of `inside` lead to, nearest first and without repeats."""
+    seen: dict[int, Any] = {}  # it holds the objects, so that no id is used again
+    level = roots
+    for _ in range(depth + 1):
+        new = []
+        for value in level:
+            if id(value) not in seen:
+                seen[id(value)] = value
+                new.append(value)
+                yield value
+        level = itertools.chain.from_iterable(map(inside, new))
 
 
 def write(container: Any, items: dict[Any, Any]) -> None:

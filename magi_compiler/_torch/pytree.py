@@ -1,12 +1,5 @@
 """Torch's functions on nested lists, tuples and dicts, such as an op's arguments."""
 
-from typing import Any
-
-import torch
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_map_only as tree_map_only
-
-
-def tensor_leaves(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]

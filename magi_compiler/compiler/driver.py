@@ -201,7 +201,7 @@ def _inherited_marks(miss: Miss) -> list[dims.Mark]:
     tensors = containers.tensors_in((miss.args, miss.kwargs)) if miss.varying_sizes or miss.dynamic else ()
     return [
         dims.Mark(dims.DimSpec("", (dim,), named=False), tensor, dim)
-        for _, tensor in tensors
+        for tensor in tensors
         if not (tensor.is_nested or isinstance(tensor, torch.nn.Parameter))
         for dim, size in enumerate(tensor.shape)
         if miss.dynamic or size in miss.varying_sizes

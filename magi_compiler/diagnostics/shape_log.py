@@ -6,7 +6,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from magi_compiler.containers import tensors_in
+from magi_compiler.containers import tensors_by_path
 from magi_compiler.errors import ConfigError, suggest
 
 log = logging.getLogger("magi_compiler.shapes")
@@ -21,7 +21,7 @@ class ShapeLog:
     def add(self, arguments: Mapping[str, Any], watched: bool | list[str]) -> None:
         shapes = tuple(
             (path, tuple(tensor.shape))
-            for path, tensor in tensors_in(dict(arguments))
+            for path, tensor in tensors_by_path(dict(arguments))
             if not isinstance(watched, list) or any(f"{path}.".startswith(f"{name}.") for name in watched)
         )
         if shapes and next(self._calls_with(shapes)) == 0:

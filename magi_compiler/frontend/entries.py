@@ -127,7 +127,7 @@ def _warn_of(module: torch.nn.Module, name: str) -> None:
 
 
 def _has_data(*values: Any) -> bool:
-    return any(not isinstance(tensor, torch.nn.Parameter) for _, tensor in containers.tensors_in(values))
+    return any(not isinstance(tensor, torch.nn.Parameter) for tensor in containers.tensors_in(values))
 
 
 # Pickles name the four classes below.

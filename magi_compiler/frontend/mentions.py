@@ -4,8 +4,11 @@ import types
 
 import torch
 
+from magi_compiler import containers
 from magi_compiler._torch.frames import suspends
 from magi_compiler.fingerprint.digests import cell_values, nested_code
+
+_MOST_DECORATORS = 4
 
 
 def working_methods(module: torch.nn.Module) -> list[str]:
@@ -35,20 +38,16 @@ def _own_methods(module: torch.nn.Module) -> dict[str, list[types.FunctionType]]
     classes = [each for each in type(module).__mro__ if not each.__module__.startswith("torch.")]
     last = max((index for index, each in enumerate(classes) if "forward" in vars(each)), default=len(classes))
     return {
-        name: _behind_decorators(member)
+        name: list(containers.reachable([member], _functions_in_closure, _MOST_DECORATORS))
         for each in reversed(classes[: last + 1])
         for name, member in vars(each).items()
         if type(member) is types.FunctionType and name not in ("forward", "__init__")
     }
 
 
-def _behind_decorators(function: types.FunctionType, depth: int = 4) -> list[types.FunctionType]:
-    """The function and the functions in its closure, because not every decorator sets `__wrapped__`."""
-    found = [function]
-    for inner in cell_values(function) if depth else ():
-        if type(inner) is types.FunctionType:
-            found += _behind_decorators(inner, depth - 1)
-    return found
+def _functions_in_closure(function: types.FunctionType) -> list[types.FunctionType]:
+    """The functions that a decorator's wrapper may be hiding. Not every decorator sets `__wrapped__`."""
+    return [each for each in cell_values(function) if type(each) is types.FunctionType]
 
 
 def _names(functions: list[types.FunctionType]) -> set[str]:

@@ -9,6 +9,7 @@ import torch
 from torch.fx import Node
 
 from magi_compiler._torch import attributes, fx, library, memory, shapes
+from magi_compiler.containers import tensors_in as tensors_in
 
 TRACED = "magi_traced"  # in the meta of a piece's node: its fake value in the trace
 HAS_NO_MEMORY = "magi_has_no_memory"  # in a placeholder's meta: it is one of autograd's zero tensors
@@ -65,12 +66,6 @@ def op_name(node: Node) -> str | None:
 
 def is_tensor(node: Node) -> bool:
     return isinstance(value_of(node), torch.Tensor)
-
-
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    if isinstance(value, tuple | list):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return [value] if isinstance(value, torch.Tensor) else []
 
 
 def needs_grad(node: Node) -> bool:

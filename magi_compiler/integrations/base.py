@@ -20,7 +20,7 @@ class Hint(NamedTuple):
 def dims_of_media(arguments: Mapping[str, Any], names: Iterable[str]) -> Iterator[Hint]:
     """The varying dims of the named audio, image and video arguments. Channels count, but the weights fix them."""
     for name in names:
-        for _, tensor in containers.tensors_in(arguments.get(name)):
+        for tensor in containers.tensors_in(arguments.get(name)):
             if not (tensor.is_nested or isinstance(tensor, torch.nn.Parameter)):
                 has_width = tensor.dim() in (2, 3) and name not in ("sample", "input_values") and "mask" not in name
                 yield from (Hint(tensor, dim) for dim in range(tensor.dim() - has_width))

@@ -24,6 +24,7 @@ from magi_compiler.report.model import Report, Reports
 __all__ = ["Report", "Reports", "explain"]
 
 _ALL: Any = object()
+_WRAPPERS = (InstanceMethod, BoundMethod, CompiledFunction, ModuleCall)
 _MAX_DEPTH = 40  # each hook on a method puts it a few steps further away
 
 
@@ -81,37 +82,36 @@ def _own_wrappers(target: Any) -> Iterator[Any]:
     """The compiled wrappers that an object holds, even behind a library's hooks, or in parts compiled with it."""
     members = getattr(target, "__dict__", {})
     if inspect.isroutine(target) or isinstance(target, functools.partial):
-        yield from _behind(target, set()) if hasattr(target, "__wrapped__") else ()
+        yield from _behind(target) if hasattr(target, "__wrapped__") else ()
         return
     for name, member in sorted(members.items(), key=lambda item: item[0] != "forward"):
         if isinstance(member, InstanceMethod | CompiledFunction | ModuleCall) or callable(
             getattr(type(target), name, None)
         ):
-            yield from _behind(member, {id(target)})
+            yield from _behind(member, target)
     for part in conventions.modules_run_by_generate(target):
         if "forward" in vars(part):
-            yield from _behind(part.forward, {id(part)})
+            yield from _behind(part.forward, part)
     for layer in target.modules() if lightning.steps_of(target) else ():
         yield from (each for each in vars(layer).values() if isinstance(each, EntryMethod))
 
 
-def _behind(value: Any, seen: set[int], depth: int = 0) -> Iterator[Any]:
-    """The compiled wrappers that a hook hides in a closure, in a partial, or in an object that one of those holds."""
-    if id(value) in seen or depth > _MAX_DEPTH or isinstance(value, type | types.ModuleType | torch.nn.Module):
-        return
-    seen.add(id(value))
-    if isinstance(value, InstanceMethod | BoundMethod | CompiledFunction | ModuleCall):
-        yield value
-        return
-    held = [each for each in getattr(value, "__dict__", {}).values() if callable(each)]
-    if isinstance(value, functools.partial):
-        held += [value.func, *value.args, *value.keywords.values()]
-    elif isinstance(value, types.MethodType):
-        held += [value.__func__, value.__self__]
-    elif isinstance(value, types.FunctionType):
-        held += cell_values(value)
-    for each in held:
-        yield from _behind(each, seen, depth + 1)
+def _behind(value: Any, owner: Any = None) -> Iterator[Any]:
+    """The compiled wrappers that a hook hides in a closure, in a partial, or in an object other than `owner`."""
+
+    def held_by(each: Any) -> list[Any]:
+        if each is owner or isinstance(each, (type, types.ModuleType, torch.nn.Module, *_WRAPPERS)):
+            return []
+        held = [member for member in getattr(each, "__dict__", {}).values() if callable(member)]
+        if isinstance(each, functools.partial):
+            held += [each.func, *each.args, *each.keywords.values()]
+        elif isinstance(each, types.MethodType):
+            held += [each.__func__, each.__self__]
+        elif isinstance(each, types.FunctionType):
+            held += cell_values(each)
+        return held
+
+    return (each for each in containers.reachable([value], held_by, _MAX_DEPTH) if isinstance(each, _WRAPPERS))
 
 
 def _is_wrapper(member: Any) -> bool:

@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from magi_compiler import containers
 from magi_compiler.errors import TargetError
 from magi_compiler.verification.contents import PLAIN, children, is_ours
 from magi_compiler.verification.subject import undecorated
@@ -219,10 +220,10 @@ def _holds_state(value: Any) -> bool:
         return False
     if isinstance(value, (*_CONTAINERS, *_STATEFUL)) or _is_users(type(value)):
         return True
-    return _holds_tensors(value, depth=4)
+    held = containers.reachable([value], lambda each: (item for _, item in children(each)), depth=4)
+    return any(isinstance(each, torch.Tensor) or _is_kv_cache(each) for each in held)
 
 
-def _holds_tensors(value: Any, depth: int) -> bool:
-    if isinstance(value, torch.Tensor) or type(value).__name__.endswith("Cache") and not callable(value):
-        return True  # a library's KV cache is empty until the call fills it
-    return depth > 0 and any(_holds_tensors(item, depth - 1) for _, item in children(value))
+def _is_kv_cache(value: Any) -> bool:
+    """Whether the value seems to be a library's KV cache, which has no tensors until the call fills it."""
+    return type(value).__name__.endswith("Cache") and not callable(value)

@@ -74,7 +74,9 @@ def test_clone_outputs_keeps_the_containers():
     extra = items[0].extra
     assert (type(items[0]), type(extra), type(extra["pair"])) == (Batch, collections.OrderedDict, Pair)
     assert extra["more"].default_factory is int and extra["more"]["a"][1] == 3 and extra["pair"].right is None
-    for (path, new), (old_path, old) in zip(containers.tensors_in(items), containers.tensors_in(given), strict=True):
+    for (path, new), (old_path, old) in zip(
+        containers.tensors_by_path(items), containers.tensors_by_path(given), strict=True
+    ):
         assert path == old_path and torch.equal(new, old) and new.data_ptr() != old.data_ptr()
     compiled_only(function, traces=1)
 

@@ -21,7 +21,7 @@ from magi_compiler._torch import shapes
 from magi_compiler._torch.dynamo import eager_layouts, floats, int_arguments
 from magi_compiler._torch.fake_repairs import fakes_repaired
 from magi_compiler._torch.patches import replaced
-from magi_compiler._torch.pytree import tensor_leaves
+from magi_compiler.containers import tensors_in
 
 OBSERVED = "magi_observed"  # the key in a node's meta
 
@@ -96,7 +96,7 @@ def _is_elementwise(op: Any) -> bool:
 def observing(node: Node, fake_mode: Any, arguments: Any) -> Iterator[None]:
     """Record the ops that the node dispatches in the block. Only outermost ones count: fake mode caches the rest."""
     seen, dispatch, depth = Observed(), fake_mode.dispatch, 0
-    tensors = tensor_leaves(arguments)
+    tensors = tensors_in(arguments)
     before, layouts = list(map(_role_of, tensors)), list[Any]()
 
     def watched(op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -135,7 +135,7 @@ def note_op(seen: Observed, op: Any, args: Any, kwargs: dict[str, Any]) -> list[
         seen.random_ops.append(op)
     info = torch._C._SchemaInfo(op._schema)  # type: ignore[attr-defined]
     info.add_argument_values({name: value for name, value in given.items() if type(value) is bool})
-    written = tensor_leaves([given[name] for name in mutable if info.is_mutable(name)])
+    written = tensors_in([given[name] for name in mutable if info.is_mutable(name)])
     seen.written.update(map(shapes.storage_id, written))
     return written
 

@@ -8,7 +8,7 @@ A wrong guess is only slower. Each would otherwise cost a trace of its own when 
 
 import re
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,14 +31,14 @@ def guess(named: Sequence[tuple[torch.Tensor, int]], arguments: Sequence[Any]) -
     sizes = {tensor.shape[dim] for tensor, dim in named}
     if not sizes:
         return found
-    for owner in _objects(arguments, set(), 0):
+    for owner in filter(_is_plain_object, containers.reachable([arguments], _members, _MAX_DEPTH)):
         lengths = {name: size for name, size in vars(owner).items() if type(size) is int and _LENGTH.fullmatch(name)}
         found.lengths.update(lengths)
         sizes.update(lengths.values())
         for tensor in (each for each in vars(owner).values() if isinstance(each, torch.Tensor)):
             found.dims += _dims_among(tensor, set(lengths.values()))
     settled = {id(tensor) for tensor, _ in named}
-    for _, tensor in containers.tensors_in(arguments):
+    for tensor in containers.tensors_in(arguments):
         if not (tensor.is_floating_point() or tensor.is_complex() or id(tensor) in settled):
             found.dims += _dims_among(tensor, sizes)
     return found
@@ -49,13 +49,13 @@ def _dims_among(tensor: torch.Tensor, sizes: set[int]) -> list[tuple[torch.Tenso
     return [(tensor, dim) for dim, size in enumerate(shape) if size > 1 and size in sizes]
 
 
-def _objects(value: Any, seen: set[int], depth: int) -> Iterator[Any]:
-    if id(value) in seen or depth > _MAX_DEPTH or callable(value) or isinstance(value, torch.Tensor | types.ModuleType):
-        return
-    seen.add(id(value))
-    members = containers.children(value)
-    if not isinstance(value, dict | list | tuple) and type(getattr(value, "__dict__", None)) is dict:
-        members = vars(value)
-        yield value
-    for member in list(members.values()):
-        yield from _objects(member, seen, depth + 1)
+def _is_plain_object(value: Any) -> bool:
+    """Whether the value keeps data in attributes, and is no container, tensor, module or function."""
+    is_other = callable(value) or isinstance(value, dict | list | tuple | torch.Tensor | types.ModuleType)
+    return not is_other and type(getattr(value, "__dict__", None)) is dict
+
+
+def _members(value: Any) -> list[Any]:
+    if callable(value):
+        return []
+    return list((vars(value) if _is_plain_object(value) else containers.children(value)).values())

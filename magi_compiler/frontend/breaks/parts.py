@@ -243,13 +243,8 @@ def can_reach_tensors(function: Any, args: Sequence[Any], kwargs: dict[str, Any]
     named = [function.__globals__.get(name) for name in function.__code__.co_names]
     if any(each is torch or isinstance(each, torch.Tensor | nn.Module) for each in named):
         return True
-    return _holds_tensors([function, *args, *kwargs.values()], _SEARCH_DEPTH)
-
-
-def _holds_tensors(values: Sequence[Any], depth: int) -> bool:
-    if any(isinstance(each, torch.Tensor | nn.Module) for each in values):
-        return True
-    return depth > 0 and any(_holds_tensors(inner, depth - 1) for each in values if (inner := _members(each)))
+    held = containers.reachable([function, *args, *kwargs.values()], _members, _SEARCH_DEPTH)
+    return any(isinstance(each, torch.Tensor | nn.Module) for each in held)
 
 
 def _members(value: Any) -> list[Any]:

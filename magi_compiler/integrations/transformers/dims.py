@@ -35,7 +35,7 @@ def dims_of_text(function: Any, arguments: Mapping[str, Any], named: Mapping[str
     hints = []
     for name in (*_TOKEN_IDS, *_PER_TOKEN, *_EMBEDDINGS):
         is_encoded = reads_encoder and name in ("encoder_outputs", "attention_mask")
-        for _, tensor in containers.tensors_in(named.get(name)):
+        for tensor in containers.tensors_in(named.get(name)):
             dims = range(0 if tensor.is_nested else tensor.dim() - (name in _EMBEDDINGS))
             hints += [Hint(tensor, dim, is_encoded and dim == 1) for dim in dims]
     for cache in filter(kv_cache.is_cache, arguments.values()):

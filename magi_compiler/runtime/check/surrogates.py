@@ -16,8 +16,9 @@ from torch.fx import GraphModule
 
 from magi_compiler._torch import dispatch_modes, fx, library
 from magi_compiler._torch.memory import storage_id
-from magi_compiler._torch.pytree import tensor_leaves, tree_map, tree_map_only
+from magi_compiler._torch.pytree import tree_map, tree_map_only
 from magi_compiler.comparison.judge import wide_dtype
+from magi_compiler.containers import tensors_in
 
 aten = torch.ops.aten
 
@@ -109,17 +110,17 @@ class Surrogates(dispatch_modes.ThreadMode):
             self.replaced.add(name)
         given = dict(zip(_parameters(op), args, strict=False), **kwargs)
         outs = {each.name for each in library.schema_of(op).arguments if each.alias_info and each.alias_info.is_write}
-        written = tensor_leaves([value for key, value in given.items() if key in outs])
+        written = tensors_in([value for key, value in given.items() if key in outs])
         for key in outs:
-            if any(storage_id(each) in self._allocated for each in tensor_leaves(given.get(key))):
+            if any(storage_id(each) in self._allocated for each in tensors_in(given.get(key))):
                 self.found_blank.add((op, key))
-        read = tensor_leaves([value for key, value in given.items() if (op, key) not in self._blank])
+        read = tensors_in([value for key, value in given.items() if (op, key) not in self._blank])
         on_meta = tree_map(_on_meta, (args, kwargs))
         try:
             shapes = dispatch_modes.run_meta_kernel(op, *on_meta)
         except Exception:  # the user's fake function may raise anything
             raise Uncheckable(f"the shapes that {name} returns are not known without running it") from None
-        operands = dict(zip(map(id, tensor_leaves(on_meta)), tensor_leaves((args, kwargs)), strict=True))
+        operands = dict(zip(map(id, tensors_in(on_meta)), tensors_in((args, kwargs)), strict=True))
         device = torch.device(given.get("device") or next((each.device for each in (*read, *written)), "cpu"))
 
         def result_for(shape: Tensor) -> Tensor:

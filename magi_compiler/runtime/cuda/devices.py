@@ -166,4 +166,4 @@ def find(name: str) -> Device | None:
 
 def of_call(args: Sequence[Any], kwargs: dict[str, Any]) -> Device | None:
     """The `Device` of the first CUDA tensor among the arguments, if there is one."""
-    return next(filter(None, (find(str(tensor.device)) for _, tensor in tensors_in((args, kwargs)))), None)
+    return next(filter(None, (find(str(tensor.device)) for tensor in tensors_in((args, kwargs)))), None)
