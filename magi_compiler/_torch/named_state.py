@@ -1,7 +1,6 @@
 """The Python state that untraced code, such as a custom op's kernel, can reach by the names in its bytecode."""
 
 import collections
-import dis
 import functools
 import operator
 import sys
@@ -14,15 +13,12 @@ import torch
 
 from magi_compiler._torch import attributes
 from magi_compiler._torch.versions import is_installed_file, is_versioned_file
+from magi_compiler.code_names import names_in
 
 CONTAINERS = (dict, list, set, collections.deque)
 _MOST_PLACES = 2000
 _LEAVES = (int, float, str, bytes, types.NoneType, torch.Tensor)
 _CALLED_UNNAMED = {"__call__", "forward", "backward", "jvp", "vmap", attributes.TORCH_DISPATCH}
-_FILLING_METHODS = {
-    *("append", "appendleft", "extend", "insert", "add", "update", "setdefault", "sort", "reverse"),
-    *("pop", "popleft", "popitem", "remove", "discard", "clear"),
-}
 
 
 class Place(NamedTuple):
@@ -42,44 +38,6 @@ class Place(NamedTuple):
         )
 
 
-class _Names(NamedTuple):
-    used: set[str]
-    assigned: set[str]
-    filled: set[str]  # the names of the containers that the code changes
-
-    def add(self, other: "_Names") -> None:
-        for own, more in zip(self, other, strict=True):
-            own |= more
-
-
-@functools.lru_cache(maxsize=1024)
-def _names_in(code: types.CodeType) -> _Names:
-    strings = (each for each in code.co_consts if isinstance(each, str))
-    found = _Names({*code.co_names, *code.co_freevars, *strings}, set(), set())
-    # The names in `a.b[i]` that lead to the container are those that begin where the whole expression does.
-    beginning_at = collections.defaultdict[Any, set[str]](set)
-    aliases = collections.defaultdict[str, set[str]](set)  # for a local, the names of what was assigned to it
-    lines, line, previous = dict(dis.findlinestarts(code)), None, None
-    for step in dis.get_instructions(code):
-        line = lines.get(step.offset, line)
-        start = line, getattr(getattr(step, "positions", None), "col_offset", None)  # Python 3.10 has no columns
-        if step.opcode in (*dis.hasname, *dis.haslocal, *dis.hasfree):
-            for name in step.argval if isinstance(step.argval, tuple) else [step.argval]:
-                if step.opname.startswith("STORE_FAST"):
-                    aliases[name] |= beginning_at[previous]
-                elif step.opname.startswith(("STORE_", "DELETE_")):
-                    found.assigned.add(name)
-                beginning_at[start] |= {name, *aliases[name]}
-        is_filling = step.opcode in dis.hasname and step.argval in _FILLING_METHODS
-        if is_filling or step.opname in ("STORE_SUBSCR", "DELETE_SUBSCR"):
-            found.filled.update(beginning_at[start])
-        previous = start
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            found.add(_names_in(inner))
-    return found
-
-
 class NamedState:
     """Follows globals, closures, attributes and items from some functions, into the functions that they name too.
 
@@ -87,21 +45,22 @@ class NamedState:
     """
 
     def __init__(self, roots: Iterable[Any], packages: Iterable[str] = ()) -> None:
-        self._packages, self.names = set(packages), _Names(set(_CALLED_UNNAMED), set(), set())
+        self._packages, self.mentioned = set(packages), set(_CALLED_UNNAMED)
+        self._assigned, self._mutated = set[str](), set[str]()
         self.objects: dict[int, tuple[Any, str]] = {id(each): (each, "") for each in roots}  # each with its name
         self.places: list[Place] = []
         known = None
-        while known != (known := (len(self.objects), len(self.names.used))) and len(self.places) < _MOST_PLACES:
+        while known != (known := (len(self.objects), len(self.mentioned))) and len(self.places) < _MOST_PLACES:
             self.places = []  # code that was found late may name more attributes of an object that was found early
             for value, name in list(self.objects.values()):
                 self._visit(value, name)
 
     def is_written(self, place: Place) -> bool:
-        return place.name in self.names.assigned or self.is_filled(place.owner)
+        return place.name in self._assigned or self.is_filled(place.owner)
 
     def is_filled(self, container: Any) -> bool:
         value, name = self.objects.get(id(container), (None, ""))
-        return issubclass(type(value), CONTAINERS) and name in self.names.filled
+        return issubclass(type(value), CONTAINERS) and name in self._mutated
 
     def _reach(self, values: Iterable[Any], name: str = "") -> None:
         for value in values:
@@ -143,14 +102,17 @@ class NamedState:
             with suppress(ValueError):  # it is not assigned yet
                 cells.append(Place(cell, name, name, cell.cell_contents))
         if self._is_entered({**function.__globals__, "__file__": code.co_filename}):
-            self.names.add(_names_in(code))
+            names = names_in(code)
+            self.mentioned |= names.mentioned
+            self._assigned |= names.assigned
+            self._mutated |= names.mutated
             self._add((*cells, *self._members(function.__globals__)))
             self._reach(function.__defaults__ or ())
         else:  # a decorator holds the user's function
             self._reach(each.value for each in cells if isinstance(each.value, types.FunctionType | types.MethodType))
 
     def _members(self, members: Any, owner: Any = None) -> Iterator[Place]:
-        for name in sorted(self.names.used.intersection(members)):
+        for name in sorted(self.mentioned.intersection(members)):
             yield Place(members if owner is None else owner, name, name, members[name])
 
     def _is_entered(self, scope: dict[str, Any]) -> bool:

@@ -15,8 +15,9 @@ from magi_compiler.backends.inductor.backend import InductorBackend
 from magi_compiler.backends.protocol import Backend
 from magi_compiler.cache import layout
 from magi_compiler.cache.ingredients import piece_ingredients
+from magi_compiler.code_names import cell_values, names_in
 from magi_compiler.compiler.miss import CompileContext
-from magi_compiler.fingerprint.digests import cell_values, digest, nested_code
+from magi_compiler.fingerprint.digests import digest
 from magi_compiler.graph import nodes
 from magi_compiler.graph.split import Split
 from magi_compiler.passes import manager
@@ -72,7 +73,7 @@ def _named_by(function: Any, seen: set[Any]) -> Iterator[Any]:
     function = function.__func__ if isinstance(function, types.MethodType) else function
     if _is_own_function(function) and function not in seen:
         seen.add(function)
-        names = {name for code in nested_code(function.__code__) for name in code.co_names}
+        names = names_in(function.__code__).names
         yield from names
         for value in (*cell_values(function), *map(function.__globals__.get, names)):
             yield value

@@ -28,9 +28,9 @@ import torch
 from magi_compiler._torch import distributed, library, state, triton
 from magi_compiler._torch.attributes import flatten_subclass, is_wrapper_subclass
 from magi_compiler._torch.versions import is_installed_file, is_versioned_file
-from magi_compiler.fingerprint.digests import cell_values, digest, is_versioned_module
+from magi_compiler.code_names import CodeNames, cell_values, names_in
+from magi_compiler.fingerprint.digests import code_digest, digest, is_versioned_module
 from magi_compiler.fingerprint.literals import try_source
-from magi_compiler.fingerprint.reads import Reads, reads_of
 
 PARTIAL = "?"  # how a fingerprint starts if it does not cover everything
 MAX_OBJECTS = 100_000
@@ -50,6 +50,8 @@ DESCRIPTORS = (
 _WRITING_MODES = {"w", "a", "wb", "ab"}
 _READS_EVERY_FIELD = {"vars", "__dict__", "getattr", "str", "repr"}
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # bits of `type.__flags__`
+
+_digest_of = functools.lru_cache(maxsize=4096)(code_digest)
 
 
 class Fingerprint(str):
@@ -160,7 +162,7 @@ class _Walk:
 
     def _function(self, fn: types.FunctionType) -> list[Any]:
         code = fn.__code__
-        reads, used = reads_of(code), dict(zip(code.co_freevars, cell_values(fn), strict=True))
+        reads, used = names_in(code), dict(zip(code.co_freevars, cell_values(fn), strict=True))
         names = reads.globals if self._is_thorough else reads.names
         used.update({name: fn.__globals__[name] for name in names if name in fn.__globals__})
         imported = self._imported(fn, reads)
@@ -176,9 +178,9 @@ class _Walk:
             members = list(filter(_is_code_or_constant, members))
             values = list(filter(_is_code_or_constant, values)) if is_installed_file(code.co_filename) else values
         attributes = {name: value for name, value in vars(fn).items() if not name.startswith(("__", "_magi_"))}
-        return [reads.digest, fn.__defaults__, fn.__kwdefaults__, attributes, *values, *imported, *members]
+        return [_digest_of(code), fn.__defaults__, fn.__kwdefaults__, attributes, *values, *imported, *members]
 
-    def _imported(self, fn: types.FunctionType, reads: Reads) -> list[Any]:
+    def _imported(self, fn: types.FunctionType, reads: CodeNames) -> list[Any]:
         """The modules that the function's `import` statements load. For a library's, its version is enough."""
         if not self._is_thorough or is_installed_file(fn.__code__.co_filename):
             return []
@@ -264,15 +266,15 @@ class _Walk:
 
 def _versioned_function(fn: types.FunctionType) -> list[Any]:
     """The parts of a function of torch, Python or ours. Its closure is included, as it may hold a user's function."""
-    reads, used = reads_of(fn.__code__), dict(zip(fn.__code__.co_freevars, cell_values(fn), strict=True))
-    return [f"{fn.__module__}.{fn.__qualname__}", reads.digest, *_without_caches(used, reads)]
+    reads, used = names_in(fn.__code__), dict(zip(fn.__code__.co_freevars, cell_values(fn), strict=True))
+    return [f"{fn.__module__}.{fn.__qualname__}", _digest_of(fn.__code__), *_without_caches(used, reads)]
 
 
 def _is_code_or_constant(value: Any) -> bool:
     return callable(value) or isinstance(value, int | float | str | tuple | enum.Enum | torch.dtype | torch.Tensor)
 
 
-def _unfollowable(reads: Reads) -> list[str]:
+def _unfollowable(reads: CodeNames) -> list[str]:
     """The calls, such as `globals()` or `open()`, by which the code reads something that its names do not show."""
     found = {"globals", "__import__", "open"}.intersection(reads.globals) | {"import_module"} & reads.words
     return sorted(found - {"open"} if reads.words & _WRITING_MODES else found)
@@ -292,7 +294,7 @@ def _version_of(module_name: str | None) -> str:
     return str(getattr(package, "__dict__", {}).get("__version__"))
 
 
-def _library_members(value: Any, reads: Reads, entered: set[int]) -> Iterator[Any]:
+def _library_members(value: Any, reads: CodeNames, entered: set[int]) -> Iterator[Any]:
     """The members of an installed module that one function names. Matching all code's names would never end."""
     if isinstance(value, types.ModuleType) and id(value) not in entered:
         entered.add(id(value))
@@ -304,12 +306,12 @@ def _library_members(value: Any, reads: Reads, entered: set[int]) -> Iterator[An
                     yield member
 
 
-def _without_caches(used: dict[str, Any], reads: Reads) -> list[Any]:
+def _without_caches(used: dict[str, Any], reads: CodeNames) -> list[Any]:
     """The values that a library's function uses, less those it writes to, which are taken to be caches."""
     return [
         value
         for name, value in used.items()
-        if name not in reads.rebound and not (reads.fills_containers and isinstance(value, _CACHES))
+        if name not in reads.rebound and not (reads.may_fill_a_cache and isinstance(value, _CACHES))
     ]
 
 
@@ -353,7 +355,7 @@ def _callable(value: Any) -> list[Any] | None:
         is_free = isinstance(owner, types.ModuleType) or "pybind" in type(owner).__module__
         is_free |= type(owner).__name__ == "PyCapsule"
         return [module, value.__name__, _version_of(module) if is_free else owner]
-    return [reads_of(value).digest] if isinstance(value, types.CodeType) else None
+    return [_digest_of(value)] if isinstance(value, types.CodeType) else None
 
 
 def _ambient(value: Any) -> list[Any] | None:

@@ -4,8 +4,6 @@ import hashlib
 import os
 import sys
 import types
-from collections.abc import Iterator
-from typing import Any
 
 from magi_compiler._torch.versions import is_versioned_file
 from magi_compiler.fingerprint.literals import try_source
@@ -26,24 +24,9 @@ def code_digest(code: types.CodeType) -> str:
     return digest(code.co_code.hex(), getattr(code, "co_exceptiontable", b"").hex(), repr((shape, names)), *constants)
 
 
-def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for item in code.co_consts:
-        if isinstance(item, types.CodeType):
-            yield from nested_code(item)
-
-
 def is_versioned_module(name: object) -> bool:
     """Whether the module is torch's, Python's or ours. `name` may be no string, as for Cython's function class."""
     top = name.partition(".")[0] if isinstance(name, str) else ""
     if top in ("torch", "magi_compiler", "builtins"):
         return True
     return top in sys.stdlib_module_names and is_versioned_file(getattr(sys.modules.get(top), "__file__", os.__file__))
-
-
-def cell_values(fn: types.FunctionType) -> Iterator[Any]:
-    for cell in fn.__closure__ or ():
-        try:
-            yield cell.cell_contents
-        except ValueError:  # not assigned yet
-            yield None

@@ -6,7 +6,7 @@ import torch
 
 from magi_compiler import containers
 from magi_compiler._torch.frames import suspends
-from magi_compiler.fingerprint.digests import cell_values, nested_code
+from magi_compiler.code_names import cell_values, names_in
 
 _MOST_DECORATORS = 4
 
@@ -51,4 +51,4 @@ def _functions_in_closure(function: types.FunctionType) -> list[types.FunctionTy
 
 
 def _names(functions: list[types.FunctionType]) -> set[str]:
-    return {name for each in functions for code in nested_code(each.__code__) for name in code.co_names}
+    return {name for each in functions for name in names_in(each.__code__).names}

@@ -6,7 +6,7 @@ import types
 from collections.abc import Iterable, Iterator
 
 from magi_compiler._torch.frames import extra_keywords
-from magi_compiler.fingerprint.digests import nested_code
+from magi_compiler.code_names import nested_code
 
 _KEY_LOADS = ("LOAD_CONST", "LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_FAST_CHECK", "LOAD_DEREF")
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from magi_compiler._torch.dynamo.guards import Untranslatable
 from magi_compiler._torch.versions import is_versioned_file
-from magi_compiler.fingerprint.digests import cell_values, nested_code
+from magi_compiler.code_names import cell_values, nested_code
 from magi_compiler.fingerprint.literals import try_source
 from magi_compiler.guards import steps
 from magi_compiler.guards.tree import GuardNode, GuardTree

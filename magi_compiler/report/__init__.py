@@ -10,8 +10,8 @@ from typing import Any, overload
 import torch
 
 from magi_compiler import containers
+from magi_compiler.code_names import cell_values
 from magi_compiler.errors import TargetError
-from magi_compiler.fingerprint.digests import cell_values
 from magi_compiler.frontend.decoration import Decoration, live_decorations
 from magi_compiler.frontend.entries import EntryMethod
 from magi_compiler.frontend.module_calls import ModuleCall, working_module

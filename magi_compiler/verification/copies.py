@@ -22,6 +22,7 @@ import numpy as np
 import torch
 
 from magi_compiler import containers
+from magi_compiler.code_names import names_in
 from magi_compiler.errors import TargetError
 from magi_compiler.verification.contents import PLAIN, children, is_ours
 from magi_compiler.verification.subject import undecorated
@@ -102,9 +103,9 @@ class Reach:
         is_library = code.co_filename.startswith(_LIBRARY_FOLDERS)
         if is_library and function is not self._function:  # a decorator's wrapper may hold a function of the user's
             return [value for each in variables if type(value := each.get()) is types.FunctionType]
-        names = _names_in(code)
-        self._names |= names
-        variables += [Variable(name, function.__globals__, name) for name in sorted(names) if not is_library]
+        names = names_in(code).names
+        self._names.update(names)
+        variables += [Variable(name, function.__globals__, name) for name in names if not is_library]
         variables += [Variable(f"{code.co_name}.{name}", function, name) for name in ("__defaults__", "__kwdefaults__")]
         return self._add(variables)
 
@@ -184,11 +185,6 @@ def _copy_tensor(tensor: torch.Tensor, memo: dict[int, Any], convert: Any) -> to
     vars(copied).update(vars(tensor))
     memo[id(tensor)] = copied
     return leaf
-
-
-def _names_in(code: types.CodeType) -> set[str]:
-    inner = (_names_in(each) for each in code.co_consts if isinstance(each, types.CodeType))
-    return set(code.co_names).union(*inner)
 
 
 def _is_users(space: type | types.ModuleType) -> bool:

@@ -22,10 +22,10 @@ import torch
 from magi_compiler import backends
 from magi_compiler._torch import carried, library
 from magi_compiler._torch.versions import is_installed_file, is_versioned_file
+from magi_compiler.code_names import names_in
 from magi_compiler.compiler.background.tensors import LARGE_BYTES
 from magi_compiler.config import CompileConfig
 from magi_compiler.fingerprint.behaviour import MAX_TENSOR_BYTES
-from magi_compiler.fingerprint.digests import nested_code
 from magi_compiler.fingerprint.identity import module_of_scope, own_bases
 from magi_compiler.fingerprint.references import find_name, resolve_name
 from magi_compiler.integrations.transformers import output_capturing
@@ -217,8 +217,8 @@ def _reduced_function(function: types.FunctionType) -> Any:
     scope = function.__globals__
     if (module := module_of_scope(scope)) is None:
         return None
-    names = {name for code in nested_code(function.__code__) for name in code.co_names}
-    used = {name: scope[name] for name in names & scope.keys()} if module is sys.modules["__main__"] else {}
+    names = names_in(function.__code__).names
+    used = {name: scope[name] for name in names if name in scope} if module is sys.modules["__main__"] else {}
     members = {name: getattr(function, name) for name in _FUNCTION_MEMBERS}
     with suppress(NameError):  # from Python 3.14 they are evaluated here, and may name what only type checkers import
         members["__annotations__"] = function.__annotations__

@@ -24,7 +24,7 @@ from magi_compiler._torch.frames import Treatment
 from magi_compiler._torch.state import never_traced
 from magi_compiler._torch.versions import is_versioned_file
 from magi_compiler.cache.break_cache import GraphBreak
-from magi_compiler.fingerprint.digests import cell_values
+from magi_compiler.code_names import cell_values
 from magi_compiler.frontend.breaks import rewrite, sources
 from magi_compiler.frontend.breaks.outline import Outline, Position
 from magi_compiler.frontend.breaks.running import UNCOMPILED, NotCompiled, Rewritten, uncompiled

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from magi_compiler.fingerprint.digests import nested_code
+from magi_compiler.code_names import nested_code
 
 Function = ast.FunctionDef | ast.Lambda
 

@@ -5,7 +5,7 @@ import types
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from magi_compiler.fingerprint.digests import nested_code
+from magi_compiler.code_names import nested_code
 from magi_compiler.frontend.breaks import sources, variables
 from magi_compiler.frontend.breaks.sources import Source
 

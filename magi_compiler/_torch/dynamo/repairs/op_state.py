@@ -54,7 +54,7 @@ class _SharedValues:
             return False
         for changed, attribute, last in self._changes:
             is_same = changed is variable or any(changed is each for each in vars(variable).values())
-            if is_same and (attribute in (None, "cell_contents") or attribute in state.names.used):
+            if is_same and (attribute in (None, "cell_contents") or attribute in state.mentioned):
                 if _may_be_called_after(op, last):
                     return True
         return False
