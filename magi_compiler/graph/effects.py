@@ -4,6 +4,8 @@ It is all learned from the ops that the node dispatched during the trace. A node
 to write to every tensor that it is given.
 """
 
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,6 +52,33 @@ def written_by(node: Node) -> list[Node]:
 def storages_of(node: Node) -> set[int | None]:
     """The ids of the storages of the node's value, even under a `torch.func` transform."""
     return {shapes.storage_id(history.unwrapped(tensor)) for tensor in nodes.tensors_in(value_of(node))}
+
+
+def ends_reached(order: Sequence[Node], ends: Sequence[Node], carries: Callable[[Node], bool]) -> dict[Node, int]:
+    """For each node that leads to any of `ends`, a bit for each one that it leads to, by its result or by a write.
+
+    Only the values for which `carries` is true are followed.
+    """
+    reach: dict[Node, int] = defaultdict(int)
+    read_later: dict[int | None, int] = defaultdict(int)  # by storage: what a write to it would lead to
+
+    def leads_to(node: Node, bits: int) -> None:
+        reach[node] |= bits
+        for storage in storages_of(node):
+            read_later[storage] |= bits
+
+    for number, node in enumerate(ends):
+        leads_to(node, 1 << number)
+    found = {}
+    for node in reversed(order):
+        written = list(filter(carries, written_by(node)))
+        for storage in (storage for each in written for storage in storages_of(each)):
+            reach[node] |= read_later[storage]
+        if reach[node] and (written or carries(node)):
+            found[node] = reach[node]
+            for source in node.all_input_nodes:
+                leads_to(source, reach[node])
+    return found
 
 
 def _find(node: Node) -> Effects:

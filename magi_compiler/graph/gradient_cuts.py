@@ -6,14 +6,13 @@ is computed from would get no gradient by that way. Neither can happen in a piec
 outputs.
 """
 
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 from torch.fx import Node
 
 from magi_compiler.graph import nodes
 from magi_compiler.graph.analysis import Analysis
-from magi_compiler.graph.effects import storages_of, written_by
+from magi_compiler.graph.effects import ends_reached
 from magi_compiler.graph.nodes import value_of
 
 Reach = dict[Node, int]  # for each node on the way to a differentiable output, one bit for each such output
@@ -28,29 +27,11 @@ def differentiable_ends(graph: Analysis) -> list[Node]:
 
 def find_reach(graph: Analysis) -> Reach:
     """For each node, the outputs whose gradients reach it. Any tensor under a transform counts as differentiable."""
-    reach: dict[Node, int] = defaultdict(int)
-    read_later: dict[int | None, int] = defaultdict(int)  # by storage: what a write to it would lead to
-
-    def leads_to(node: Node, bits: int) -> None:
-        reach[node] |= bits
-        for storage in storages_of(node):
-            read_later[storage] |= bits
 
     def passes_gradients(node: Node) -> bool:
         return bool(nodes.tensors_in(value_of(node))) if node in graph.contexts.transformed else nodes.needs_grad(node)
 
-    for number, node in enumerate(differentiable_ends(graph)):
-        leads_to(node, 1 << number)
-    found = {}
-    for node in reversed(graph.order):
-        written = list(filter(passes_gradients, written_by(node)))
-        for storage in (storage for each in written for storage in storages_of(each)):
-            reach[node] |= read_later[storage]
-        if reach[node] and (written or passes_gradients(node)):
-            found[node] = reach[node]
-            for source in node.all_input_nodes:
-                leads_to(source, reach[node])
-    return found
+    return ends_reached(graph.order, differentiable_ends(graph), passes_gradients)
 
 
 def separates_outputs(members: Iterable[Node], reach: Reach) -> bool:

@@ -2,7 +2,6 @@
 
 import functools
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -14,7 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 from magi_compiler._torch import distributed, fx, library, shapes, state
 from magi_compiler.fingerprint.digests import digest
 from magi_compiler.fingerprint.references import dependency_of, reference_to
-from magi_compiler.graph.effects import EFFECTS, effects_of, storages_of
+from magi_compiler.graph.effects import EFFECTS, effects_of, ends_reached, storages_of
 from magi_compiler.graph.nodes import TRACED, op_name, tensors_in, value_of
 from magi_compiler.graph.writer import Constant, Draft, callees_in, write_graph
 from magi_compiler.runtime.script import to_python
@@ -93,21 +92,9 @@ class Piece:
     def results_fed(self) -> list[set[int]]:
         """For each input, the positions in `[*outputs, *inputs]` of the values that may depend on it."""
         inputs = self.graph.find_nodes(op="placeholder")
-        fed: dict[Node, set[int]] = defaultdict(set)
-        read_later: dict[int | None, set[int]] = defaultdict(set)  # by storage: what a write to it would lead to
-
-        def leads_to(node: Node, positions: set[int]) -> None:
-            fed[node] |= positions
-            for storage in storages_of(node):
-                read_later[storage] |= positions
-
-        for position, node in enumerate([*self.outputs, *inputs]):
-            leads_to(node, {position})
-        for node in reversed(self.graph.nodes):
-            fed[node].update(*(read_later[storage] for storage in effects_of(node).written))
-            for source in node.all_input_nodes:
-                leads_to(source, fed[node])
-        return [fed[node] for node in inputs]
+        ends = [*self.outputs, *inputs]
+        reach = ends_reached(list(self.graph.nodes), ends, lambda node: True)
+        return [{at for at in range(len(ends)) if reach[node] >> at & 1} for node in inputs]
 
     def written_inputs(self) -> list[int]:
         """The positions of the inputs that the piece itself writes to."""
