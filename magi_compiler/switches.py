@@ -7,14 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from magi_compiler.config import get_compile_config
+from magi_compiler.config.base import OFF_WORDS, ON_WORDS
 from magi_compiler.errors import CompileError, ConfigError
 
 ENABLE = "MAGI_COMPILE_ENABLE"
 DISABLE = ("MAGI_COMPILE_DISABLE", "TORCH_COMPILE_DISABLE")
-_VALUES = {
-    **dict.fromkeys(("1", "true", "yes", "on", "1v"), True),
-    **dict.fromkeys(("0", "false", "no", "off", "0v"), False),
-}
+_VALUES = {**dict.fromkeys((*ON_WORDS, "1v"), True), **dict.fromkeys((*OFF_WORDS, "0v"), False)}  # "v" is verbose
 
 _is_suspended = contextvars.ContextVar("magi_compiler_disabled", default=False)
 _announced: set[tuple[str, str]] = set()

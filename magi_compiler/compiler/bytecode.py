@@ -10,6 +10,7 @@ from magi_compiler._torch.attributes import TORCH_FUNCTION
 from magi_compiler._torch.dynamo.capturing import Capture
 from magi_compiler._torch.versions import is_versioned_file
 from magi_compiler.fingerprint.identity import module_of_scope
+from magi_compiler.fingerprint.literals import is_immutable
 from magi_compiler.fingerprint.references import Reference, keep_live, reference_to
 from magi_compiler.guards.scope import Scope
 from magi_compiler.guards.tree import GuardTree
@@ -31,7 +32,7 @@ def store_bytecode(capture: Capture, tree: GuardTree) -> Bytecode:
     for index, value in enumerate(constants):
         if isinstance(value, types.CodeType) and id(value) not in tree.slots:
             constants[index] = _without_path(value)
-        elif not _is_immutable(value):
+        elif not is_immutable(value):
             unmarshallable.append((index, _reference(value, tree)))
             constants[index] = None
     names = tuple(renamed.get(name, name) for name in capture.bytecode.co_names)
@@ -45,12 +46,6 @@ def _has_traced_torch_function(capture: Capture) -> bool:
     return any(
         code.co_name == TORCH_FUNCTION and not is_versioned_file(code.co_filename) for code in capture.traced_code
     )
-
-
-def _is_immutable(value: Any) -> bool:
-    if type(value) in (tuple, frozenset):
-        return all(map(_is_immutable, value))
-    return type(value) in (type(None), bool, int, float, complex, str, bytes, type(...))
 
 
 def _without_path(code: types.CodeType) -> types.CodeType:

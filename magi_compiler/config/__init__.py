@@ -14,6 +14,8 @@ from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, TypeAdapt
 from magi_compiler import cpu
 from magi_compiler.config import flags, magicompiler
 from magi_compiler.config.base import (
+    OFF_WORDS,
+    ON_WORDS,
     NamedEnum,
     Names,
     Settings,
@@ -60,7 +62,7 @@ def _lower_case(value: Any) -> Any:
 
 
 def _parse_switch_or_names(value: Any) -> Any:
-    is_switch = _lower_case(value) in ("1", "true", "yes", "on", "0", "false", "no", "off")
+    is_switch = _lower_case(value) in ON_WORDS + OFF_WORDS
     if isinstance(value, str) and re.search(r"\w\s+\w", value):
         raise ValueError("part the names of arguments with commas")
     return _lower_case(value) if is_switch else parse_list(value)

@@ -15,6 +15,8 @@ from magi_compiler.errors import ConfigError, suggest, warn
 
 _S = TypeVar("_S", bound="Settings")
 _SIZE = re.compile(r"\+?(?P<number>[0-9]+(_[0-9]+)*|[0-9]*\.[0-9]+)\s*(?P<unit>[a-z]*)")
+# The words for a switch in a flag or an environment variable, in lower case.
+ON_WORDS, OFF_WORDS = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 
 class NamedEnum(enum.Enum):

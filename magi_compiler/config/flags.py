@@ -11,12 +11,11 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from magi_compiler.config import magicompiler
-from magi_compiler.config.base import Settings, apply_variable
+from magi_compiler.config.base import OFF_WORDS, ON_WORDS, Settings, apply_variable
 from magi_compiler.errors import ConfigError, suggest, warn
 
 # Programs often have flags of their own by these names, and MagiCompiler has none.
 _COMMON_NAMES = ("cpu_target", "dump_dir", "fullgraph", "log_shapes", "on_error")
-_SWITCH_VALUES = ("1", "true", "yes", "on", "0", "false", "no", "off")
 
 _examined: set[tuple[str, ...]] = set()
 
@@ -70,7 +69,7 @@ def _flags(settings: Settings, arguments: Sequence[str]) -> Iterator[_Flag]:
             yield _Flag(name, path, "0")
         elif equals:
             yield _Flag(name, path, text.strip())
-        elif isinstance(_current(settings, path), bool) and str(following).lower() not in _SWITCH_VALUES:
+        elif isinstance(_current(settings, path), bool) and str(following).lower() not in ON_WORDS + OFF_WORDS:
             yield _Flag(name, path, "1")  # what follows a switch is a positional argument
         else:
             yield _Flag(name, path, following and following.strip())

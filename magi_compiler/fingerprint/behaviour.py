@@ -372,12 +372,14 @@ def _ambient(value: Any) -> list[Any] | None:
         return [value.name]
     if isinstance(value, weakref.ref):
         return [value()]
-    if type(value).__module__ in ("typing", "typing_extensions") or type(value) in (
-        types.UnionType,
-        types.GenericAlias,
-    ):
+    if is_annotation(value):
         return [str(value)]
     return None if (text := distributed.describe(value)) is None else [text]
+
+
+def is_annotation(value: Any) -> bool:
+    kind = type(value)
+    return kind.__module__ in ("typing", "typing_extensions") or kind in (types.UnionType, types.GenericAlias)
 
 
 def _attributes(value: Any) -> list[Any]:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from magi_compiler._torch import distributed, library, triton
-from magi_compiler.fingerprint.behaviour import DESCRIPTORS, behaviour, is_behaviour, outline
+from magi_compiler.fingerprint.behaviour import DESCRIPTORS, behaviour, is_annotation, is_behaviour, outline
 from magi_compiler.fingerprint.digests import code_digest, digest, is_versioned_module
 from magi_compiler.fingerprint.literals import try_source
 
@@ -104,7 +104,7 @@ def _describe_instance(value: Any) -> str | None:
         return "the generator of random"
     if isinstance(value, re.Pattern):
         return f"pattern {value.pattern!r} {value.flags}"
-    if kind.__module__ in ("typing", "typing_extensions") or kind in (types.UnionType, types.GenericAlias):
+    if is_annotation(value):
         return f"annotation {value}"
     if isinstance(value, functools._lru_cache_wrapper):
         return f"cached {describe(value.__wrapped__)}"

@@ -65,6 +65,13 @@ def _compiled(source: str) -> CodeType:
     return compile(source, "<magi_compiler literal>", "eval")
 
 
+def is_immutable(value: Any) -> bool:
+    """Whether the value is one of Python's own constants, or a tuple or frozenset of them."""
+    if type(value) in (tuple, frozenset):
+        return all(map(is_immutable, value))
+    return type(value) in (type(None), bool, int, float, complex, str, bytes, type(...))
+
+
 def same_value(left: Any, right: Any) -> bool:
     """Equality as compiled code sees it: 1, 1.0 and True differ, as do 0.0 and -0.0, while NaN equals itself."""
     if left is right:

@@ -280,6 +280,11 @@ class InstanceMethod(_Method):
         return restore_method, (self.__self__, self.name, function, saved_target(self.target))
 
 
+def is_decorated_member(member: Any) -> bool:
+    """Whether a member of a class's `__dict__` is a decorated method, static method or class method."""
+    return isinstance(member.__func__ if isinstance(member, staticmethod | classmethod) else member, CompiledFunction)
+
+
 class ShadowingMethod:
     """The base of wrappers that shadow a method in one object's `__dict__`, and call it uncompiled."""
 

@@ -16,7 +16,7 @@ from magi_compiler.frontend.decoration import Decoration, live_decorations
 from magi_compiler.frontend.entries import EntryMethod
 from magi_compiler.frontend.module_calls import ModuleCall, working_module
 from magi_compiler.frontend.target import Target
-from magi_compiler.frontend.wrappers import BoundMethod, CompiledFunction, InstanceMethod
+from magi_compiler.frontend.wrappers import BoundMethod, CompiledFunction, InstanceMethod, is_decorated_member
 from magi_compiler.integrations import conventions, lightning
 from magi_compiler.report.collect import report_of
 from magi_compiler.report.model import Report, Reports
@@ -68,7 +68,7 @@ def _sources(target: Any) -> list[Decoration | Target]:
     if isinstance(getattr(target, "__func__", None), CompiledFunction):  # a classmethod or staticmethod
         return [target.__func__.decoration]
     kind = target if isinstance(target, type) else type(target)
-    in_class = [each for base in kind.__mro__ for each in vars(base).values() if _is_wrapper(each)]
+    in_class = [each for base in kind.__mro__ for each in vars(base).values() if is_decorated_member(each)]
     if isinstance(target, type):
         return [source for each in in_class for source in _sources(each)]
     own = [source for each in _own_wrappers(target) for source in _sources(each)]
@@ -112,7 +112,3 @@ def _behind(value: Any, owner: Any = None) -> Iterator[Any]:
         return held
 
     return (each for each in containers.reachable([value], held_by, _MAX_DEPTH) if isinstance(each, _WRAPPERS))
-
-
-def _is_wrapper(member: Any) -> bool:
-    return isinstance(member.__func__ if isinstance(member, staticmethod | classmethod) else member, CompiledFunction)

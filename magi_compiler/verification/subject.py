@@ -16,7 +16,7 @@ from magi_compiler.errors import TargetError
 from magi_compiler.frontend.decorate import decorate
 from magi_compiler.frontend.decoration import Options, live_decorations
 from magi_compiler.frontend.module_calls import ModuleCall
-from magi_compiler.frontend.wrappers import BoundMethod, CompiledFunction, InstanceMethod
+from magi_compiler.frontend.wrappers import BoundMethod, CompiledFunction, InstanceMethod, is_decorated_member
 from magi_compiler.passes import manager
 
 Function = Callable[..., Any]
@@ -82,7 +82,8 @@ def _is_decorated(value: Any) -> bool:
 def _method_to_verify(instance: Any) -> str | None:
     """The name of the method to verify, or None for a callable with no Python method, such as a partial or builtin."""
     scopes = [getattr(instance, "__dict__", {}), *map(vars, type(instance).__mro__)]
-    names = {name for scope in scopes for name, value in scope.items() if _is_wrapper(value)}
+    members = (item for scope in scopes for item in scope.items())
+    names = {name for name, value in members if is_decorated_member(value) or isinstance(value, InstanceMethod)}
     if len(names) > 1 and "forward" not in names:
         raise TargetError(
             f"{type(instance).__name__} has several decorated methods: {', '.join(sorted(names))}. "
@@ -95,11 +96,6 @@ def _method_to_verify(instance: Any) -> str | None:
     if not callable(instance):
         raise TargetError(f"verify cannot call a {type(instance).__name__}. Pass a module, a function or a method.")
     return "__call__" if isinstance(instance.__call__, types.MethodType) else None
-
-
-def _is_wrapper(member: Any) -> bool:
-    member = member.__func__ if isinstance(member, staticmethod | classmethod) else member
-    return isinstance(member, CompiledFunction | InstanceMethod)
 
 
 def _as_function(callee: Function) -> Function:

@@ -4,7 +4,6 @@ import collections
 import copy
 import weakref
 from collections.abc import Mapping
-from types import NoneType
 from typing import Any
 
 from magi_compiler._torch import distributed
@@ -29,11 +28,7 @@ class Equals(GuardStep):
         if value is None or type(value) is bool:
             context.emit(Op.IS, self.register, value)
         else:  # the live value, where it is immutable, passes on identity alone
-            context.emit(Op.SAME_VALUE, self.register, value if _is_immutable(value) else expected)
-
-
-def _is_immutable(value: Any) -> bool:
-    return all(map(_is_immutable, value)) if type(value) is tuple else type(value) in (int, float, str, NoneType)
+            context.emit(Op.SAME_VALUE, self.register, value if literals.is_immutable(value) else expected)
 
 
 class Contents(GuardStep):
