@@ -8,7 +8,7 @@ import types
 from contextlib import AbstractContextManager
 
 from magi_compiler._torch import versions
-from magi_compiler._torch.patches import replaced
+from magi_compiler._torch.undo import assigned
 
 
 class _Breaks:
@@ -16,7 +16,7 @@ class _Breaks:
 
 
 def accepting_breaks(are_accepted: bool) -> AbstractContextManager[None]:
-    return replaced(_Breaks, "are_accepted", are_accepted)
+    return assigned(_Breaks, "are_accepted", are_accepted)
 
 
 def is_users(code: types.CodeType) -> bool:

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from magi_compiler._torch.patches import replaced, undone
+from magi_compiler._torch.patches import HOOK, Patches, Wrap, repair
+from magi_compiler._torch.undo import undone
 
 # Until torch 2.14, the allocator of pinned memory keeps a pointer to a graph whose capture was invalidated.
 _voided_graphs: list[Any] = []
@@ -20,20 +21,25 @@ def undisturbed() -> Iterator[None]:
 
     A synchronisation raises before CUDA sees it. The collector could destroy an older graph (pytorch#161037).
     """
-
-    def refuse() -> None:
-        raise RuntimeError("called a synchronizing CUDA operation")
-
     mode = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that the check is a prototype
         torch.cuda.set_sync_debug_mode("error")  # it misses `torch.cuda.synchronize`
     try:
-        with replaced(torch._C, "_cuda_synchronize", refuse), undone(gc.enable if gc.isenabled() else lambda: None):
+        with _refusing_to_synchronise(), undone(gc.enable if gc.isenabled() else lambda: None):
             gc.disable()
             yield
     finally:
         torch.cuda.set_sync_debug_mode(mode)
+
+
+@repair(HOOK, "test_a_failed_capture_leaves_the_device_usable[device]")
+def _refusing_to_synchronise() -> Patches:
+    def refuse(original: Any) -> None:
+        raise RuntimeError("called a synchronizing CUDA operation")
+
+    if torch.backends.cuda.is_built():
+        yield Wrap(torch._C, "_cuda_synchronize", refuse)
 
 
 def end(graph: Any, pool: Any) -> None:

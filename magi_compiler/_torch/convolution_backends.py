@@ -2,21 +2,21 @@
 
 A fake convolution asks which backend eager would use, only to learn the layout of its result. That choice has
 thresholds, such as a batch of 16 or an input of 20,480 elements, and each becomes a guard on the dynamic sizes. Where
-every backend gives the same layout, the choice is made here on plain numbers. This can go when torch does the same.
+every backend gives the same layout, the choice is made here on plain numbers.
 """
 
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch._prims_common import suggest_memory_format
 
 from magi_compiler._torch import shapes
-from magi_compiler._torch.patches import wrapped
+from magi_compiler._torch.patches import SPEED, Patches, Wrap, repair
 
 
-def chosen_without_guards() -> AbstractContextManager[None]:
-    return wrapped(torch._C, "_select_conv_backend", _select)
+@repair(SPEED, "test_a_convolution_trains_at_any_size_after_one_trace")
+def chosen_without_guards() -> Patches:
+    yield Wrap(torch._C, "_select_conv_backend", _select)
 
 
 def _select(original: Any, input: Any, weight: Any, **options: Any) -> Any:

@@ -8,41 +8,45 @@ import torch
 from torch._subclasses.fake_impls import op_implementations_dict
 
 from magi_compiler._torch import convolution_backends
-from magi_compiler._torch.patches import replaced
+from magi_compiler._torch.patches import WRONG_RESULT, Patches, Wrap, repair
 
-_DROPOUT, _MASKED_SELECT = torch.ops.aten.dropout.default, torch.ops.aten.masked_select.default
-_fake_masked_select = op_implementations_dict[_MASKED_SELECT]
+aten = torch.ops.aten
 
 
 @contextmanager
 def fakes_repaired() -> Iterator[None]:
-    _DROPOUT._dispatch_cache.clear()
-    op_implementations_dict[_MASKED_SELECT] = _masked_select
-    try:
-        with replaced(_DROPOUT, "py_kernels", dict.fromkeys(_DROPOUT.py_kernels, _dropout)):
-            with convolution_backends.chosen_without_guards():
-                yield
-    finally:
-        op_implementations_dict[_MASKED_SELECT] = _fake_masked_select
-        _DROPOUT._dispatch_cache.clear()
+    with _idle_dropout(), _broadcast_masks(), convolution_backends.chosen_without_guards():
+        yield
 
 
-def _dropout(tensor: torch.Tensor, p: float, train: bool) -> torch.Tensor:
+@repair(WRONG_RESULT, "test_writes_and_aliases[written_through_idle_dropouts]")
+def _idle_dropout() -> Patches:
+    op = aten.dropout.default
+    for key in list(op.py_kernels):
+        yield Wrap(op.py_kernels, key, _dropout, clear_cache=op._dispatch_cache.clear)
+
+
+@repair(WRONG_RESULT, "test_a_mask_that_is_larger_than_its_input")
+def _broadcast_masks() -> Patches:
+    yield Wrap(op_implementations_dict, aten.masked_select.default, _masked_select)
+
+
+def _dropout(original: Any, tensor: torch.Tensor, p: float, train: bool) -> torch.Tensor:
     """Dropout as in eager: returns its input if it drops nothing, and uses no random numbers if it drops everything.
 
-    The Python version that tracing uses returns a copy, and advances the generator. This can go when the two agree.
+    The Python version that tracing uses returns a copy, and advances the generator.
     """
     if not train or p == 0:
         return tensor
-    return tensor * 0 if p == 1 else torch.ops.aten.native_dropout(tensor, p, train)[0]  # type: ignore[no-any-return]
+    return tensor * 0 if p == 1 else aten.native_dropout(tensor, p, train)[0]  # type: ignore[no-any-return]
 
 
-def _masked_select(fake_mode: Any, op: Any, self: torch.Tensor, mask: torch.Tensor) -> Any:
+def _masked_select(original: Any, fake_mode: Any, op: Any, self: torch.Tensor, mask: torch.Tensor) -> Any:
     """Broadcast the input against the mask before running the fake `masked_select`.
 
     Torch bounds the result's length by the input's size, though a larger mask broadcasts the input. The bound becomes
-    an assertion that fails on valid calls. This can go when torch broadcasts first.
+    an assertion that fails on valid calls.
     """
     with fake_mode:
         self, mask = torch.broadcast_tensors(self, mask)
-    return _fake_masked_select(fake_mode, op, self, mask)
+    return original(fake_mode, op, self, mask)

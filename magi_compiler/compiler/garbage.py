@@ -4,7 +4,7 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from magi_compiler._torch.patches import undone
+from magi_compiler._torch.undo import undone
 
 _MAX_COLLECTIONS = 5  # a compile's own garbage takes fewer, and other threads may make more for ever
 

@@ -13,7 +13,6 @@ from magi_compiler._torch.break_sites import accepting_breaks
 from magi_compiler._torch.dynamo import capturing, guards, lifetimes, size_loops, watch
 from magi_compiler._torch.dynamo.capturing import Capture
 from magi_compiler._torch.dynamo.dynamic_dims import SeenSizes
-from magi_compiler._torch.dynamo.repairs import open_keys
 from magi_compiler.cache.break_cache import GraphBreak
 from magi_compiler.cache.keys import Ingredients
 from magi_compiler.compiler import graph_breaks
@@ -48,7 +47,9 @@ def traced(miss: Miss, marks: Sequence[Mark], key: Ingredients, context: Compile
     context.progress.stage("tracing")
     is_offloaded, ambient = context.config.offload_config.model_cpu_offload, state.describe_state()
     device = devices.of_call(miss.args, miss.kwargs) if is_offloaded else None
-    with capturing.weights_seen_on(device.where if device else None) as weights, versions.explaining_missing_names():
+    weights: list[torch.Tensor] = []
+    moved = capturing.weights_seen_on(device.where, weights) if device else nullcontext()
+    with moved, versions.explaining_missing_names():
         capture = _capture(miss, marks, key, context)
     if (found := _better_split(capture, miss, len(context.cache.known_programs(key)))) is not None:
         capture.release()
@@ -65,6 +66,7 @@ def traced(miss: Miss, marks: Sequence[Mark], key: Ingredients, context: Compile
 
 def _capture(miss: Miss, marks: Sequence[Mark], key: Ingredients, context: CompileContext) -> Capture:
     histories = [program.history for program in context.cache.known_programs(key)]
+    keys = peft.adapter_name_attributes()
     einops.fill_backend_cache()
 
     @capturing.preserving_state
@@ -72,8 +74,10 @@ def _capture(miss: Miss, marks: Sequence[Mark], key: Ingredients, context: Compi
         with dim_choice.chosen(miss, marks, context, histories) as seen, watch.watching():
             leaves = capturing.breaking_at_new_leaves() if miss.accepts_breaks else nullcontext()
             with leaves, lifetimes.respected(miss.accepts_breaks), _loops_left_to_python(miss, marks, seen):
-                with accepting_breaks(miss.accepts_breaks), open_keys.in_attributes(peft.adapter_name_attributes()):
-                    return capturing.capture(miss.signature.entry, miss.roots, seen, Scope, guards.is_plain_path, hooks)
+                with accepting_breaks(miss.accepts_breaks):
+                    return capturing.capture(
+                        miss.signature.entry, miss.roots, seen, Scope, guards.is_plain_path, keys, hooks
+                    )
 
     try:
         if context.config.reuse_layer_traces and versions.CAN_REUSE_LAYERS:

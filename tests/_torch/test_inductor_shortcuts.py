@@ -1,12 +1,20 @@
-"""Inductor generates the same code with our shortcuts as without."""
+"""Our patches spare Inductor slow steps and further compiles, and it generates the same code."""
 
 import contextlib
 
+import pytest
+import sympy
 import torch
-from support import agrees
+from support import agrees, close, compiled_and_eager, compiled_only, gradients
+from torch import nn
+from torch._inductor import compile_fx, cpu_vec_isa
+from torch._inductor.fx_passes import joint_graph
+from torch._inductor.virtualized import V
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._sympy.functions import FloorDiv
 
 from magi_compiler import explain, magi_compile
-from magi_compiler._torch.inductor import shortcuts
+from magi_compiler._torch.inductor import codegen, shortcuts
 
 
 def generated_code(function, *arguments):
@@ -38,3 +46,39 @@ def test_attention_is_still_recognised_after_a_graph_without_it(inductor):
 
     generated_code(lambda x: x.sin() + 1, torch.randn(2, 3))
     assert "bmm(" not in generated_code(attention, torch.randn(2, 3, 5, 64))
+
+
+def test_attention_patterns_are_loaded_only_for_a_batched_product(monkeypatch):
+    loads = []
+    monkeypatch.setattr(joint_graph, "lazy_init", lambda *args, **kwargs: loads.append(1))
+    for function, count in ((torch.mul, 0), (torch.bmm, 1)):
+        module = make_fx(lambda x: (function(x, x),), tracing_mode="fake")(torch.ones(2, 3, 3))  # noqa: B023
+        with shortcuts.taken(), V.set_fake_mode(next(iter(module.graph.nodes)).meta["val"].fake_mode):
+            compile_fx.joint_graph_passes(module)
+        assert len(loads) == count
+
+
+def test_a_plain_index_is_not_simplified_in_full(monkeypatch):
+    row, lane = sympy.symbols("only_row only_lane", integer=True)
+    monkeypatch.setattr(sympy, "simplify", lambda index: pytest.fail(f"{index} was simplified"))
+    with shortcuts.taken():
+        assert shortcuts.STRIDES.stride_at(7 * FloorDiv(row, 3) + 2 * lane, lane) == 2
+
+
+def test_only_the_allowed_instruction_sets_are_tried():
+    with codegen.settings({}, trust_cpu_flags=True, cpu_target="x86-64-v2"):
+        assert cpu_vec_isa.valid_vec_isa_list() == []
+
+
+def test_a_sum_is_traced_once_for_short_and_long_rows(inductor):
+    compiled = magi_compile(lambda x: x.sum(1), dynamic_arg_dims={"x": 1})
+    for length in (50, 5000):
+        agrees(compiled, torch.rand(3, length))
+    compiled_only(compiled, traces=1, piece_compiles=1)
+
+
+def test_a_convolution_trains_at_any_size_after_one_trace(inductor):
+    model, eager = compiled_and_eager(nn.Conv2d(2, 3, 3), dynamic_arg_dims={"input": [0, 2, 3]})
+    for shape in ((2, 2, 11, 13), (17, 2, 30, 24)):
+        close(gradients(model, x := torch.randn(shape) / 30), gradients(eager, x), rtol=1e-3, atol=1e-3)
+    compiled_only(model, traces=1, piece_compiles=1)

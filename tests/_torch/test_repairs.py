@@ -1,32 +1,21 @@
 """Where a trace by Dynamo alone would mean something other than the eager call."""
 
 import copy
+import dis
+import linecache
 
 import pytest
 import torch
 from support import close, compiled_and_eager, compiled_only, gradients, settings, unstored
 from torch import nn
-from torch._dynamo import config
+from torch._dynamo import config, funcname_cache
 
-from magi_compiler import MagiError, magi_compile
+from magi_compiler import magi_compile
 from magi_compiler._torch import state, versions
-from magi_compiler._torch.dynamo import dispatchers, repairs
+from magi_compiler._torch.dynamo import capturing
+from magi_compiler.runtime import memory
 
 X = torch.tensor([-1.0, 0.5, 2.0, 3.0])
-
-
-def test_a_repair_whose_target_has_gone_is_an_error(monkeypatch):
-    for owner, name, _ in (each for each in repairs._repairs(dict) if not isinstance(each, dispatchers.Rule)):
-        if name in vars(object):  # every class has it
-            continue
-        with monkeypatch.context() as patch:
-            for holder in getattr(owner, "__mro__", [owner]):
-                if name in vars(holder):
-                    patch.delattr(holder, name)
-            with pytest.raises(MagiError, match=rf"lacks .*\.{name}\b.*Install torch"):
-                with repairs.repaired(dict):
-                    pass
-    close(magi_compile(lambda x: x + 1)(X), X + 1)  # the repairs before the missing one were undone
 
 
 def test_the_pinned_settings_are_dynamos_defaults():
@@ -214,3 +203,84 @@ def test_a_write_through_data_is_not_counted(inductor):
     loss = weight.square().sum()
     close([clip(weight), torch.autograd.grad(loss, weight)[0]], [X.sum(), X * 2])
     compiled_only(clip)
+
+
+def test_an_empty_cell_raises_even_if_its_value_is_unused():
+    def function(x):
+        try:
+            unused = later  # noqa: F841
+        except NameError:
+            return x * 2
+        return x + 1
+
+    later = 1
+    del later
+    close(magi_compile(function, config_patch=settings(fullgraph=False))(X), X * 2)
+
+
+def test_a_new_leaf_is_a_break_at_its_own_line():
+    def function(x):
+        hidden = x.sin()
+        hidden.requires_grad_()
+        return hidden.cos() * 2
+
+    compiled = magi_compile(function, config_patch=settings(fullgraph=False))
+    close(result := compiled(X), function(X))
+    (found,) = compiled_only(compiled).breaks
+    assert result.requires_grad and "requires_grad_()" in linecache.getline(found.file, found.line)
+
+
+def test_arguments_that_only_share_a_storage_count_as_unwritten():
+    def function(first, second):
+        return first.sin() + second
+
+    compiled, base = magi_compile(function), torch.arange(8.0)
+    for pair in ((base[:4].detach(), base[4:].detach()), (base[2:6].detach(), base[:4].detach()), (X + 1, X + 2)):
+        close(compiled(*pair), function(*pair))
+    compiled_only(compiled, traces=1)
+
+
+def test_a_trace_tokenises_no_file(monkeypatch):
+    monkeypatch.setattr(funcname_cache, "cache", {})
+    compiled = magi_compile(lambda x: x.sin() + 1)
+    close(compiled(X), X.sin() + 1)
+    assert compiled_only(compiled, traces=1) and not funcname_cache.cache
+
+
+def test_the_bytecode_walks_to_no_weight(monkeypatch):
+    captures, capture = [], capturing.capture
+    monkeypatch.setattr(capturing, "capture", lambda *args: captures.append(capture(*args)) or captures[-1])
+    model, eager = compiled_and_eager(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)))
+    close(model(X), eager(X))
+    (found,) = captures
+    assert len(found.weights) == 4 and "_parameters" not in {x.argval for x in dis.get_instructions(found.bytecode)}
+
+
+def test_a_piece_that_torch_loads_acts_as_any_other(inductor, monkeypatch):
+    """It allocates through our recycler, and keeps a retained graph."""
+    allocations, allocate = [], memory.recycler.empty
+    monkeypatch.setattr(memory.recycler, "empty", lambda *args: allocations.append(1) or allocate(*args))
+
+    def function(x, weight):
+        return ((x.mul_(weight) @ weight).sin() @ weight).cos()
+
+    found, leaves = [], [torch.randn(4, 4, requires_grad=True) for _ in range(2)]
+    magi_compile(function)(leaves[0].clone(), leaves[1])
+    for each in (loaded := magi_compile(function), function):
+        loss = each(leaves[0].clone(), leaves[1]).sum()
+        found.append([torch.autograd.grad(loss, leaves, retain_graph=True) for _ in range(2)])
+    close(*found, atol=1e-3)
+    assert allocations and compiled_only(loaded, traces=0)
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_constant_on_the_device_is_stored_for_torchs_loader(inductor):
+    def function(x):
+        return x * torch.tensor([float(each) for each in range(20)], device="cuda")
+
+    through_torchs_loader = settings(inductor_options={"use_static_cuda_launcher": False})
+    for traces in (1, 0):
+        compiled, x = magi_compile(function, config_patch=through_torchs_loader), torch.randn(20, device="cuda")
+        close(compiled(x), function(x))
+        compiled_only(compiled, traces=traces)

@@ -7,7 +7,7 @@ import itertools
 import re
 import traceback
 import types
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
@@ -24,10 +24,11 @@ from magi_compiler._torch import attributes, generated, versions
 from magi_compiler._torch.dynamo import isolation, rng_isolation
 from magi_compiler._torch.dynamo.breaks import break_graph
 from magi_compiler._torch.dynamo.dynamic_dims import SeenSizes
-from magi_compiler._torch.dynamo.repairs import logger_calls, repaired
+from magi_compiler._torch.dynamo.repairs import repaired
 from magi_compiler._torch.memory import has_memory
 from magi_compiler._torch.names import word_in
-from magi_compiler._torch.patches import environment, replaced, wrapped
+from magi_compiler._torch.patches import HOOK, SPEED, Patches, Wrap, repair
+from magi_compiler._torch.undo import environment
 
 _SETTINGS = {
     "skip_nnmodule_hook_guards": False,
@@ -183,20 +184,23 @@ def capture(
     seen: SeenSizes,
     make_scope: Callable[[dict[str, Any]], Any],
     can_gather: Callable[[Any], bool],
+    key_attributes: Collection[str] = (),
     hooks: AbstractContextManager[None] | None = None,
 ) -> Capture:
     """Trace `entry(*roots, weights)`. What differs from the sizes `seen` in earlier traces becomes dynamic.
 
-    `hooks` is entered last, so that what it intercepts reaches it before any repair.
+    Strings in the `key_attributes` are open keys, as `repairs/open_keys.py` explains. `hooks` is entered last, so that
+    what it intercepts reaches it before any repair.
     """
     # Dynamo keeps sizes seen before under the code's name, and writes into the code's globals.
     code = entry.__code__.replace(co_name=f"magi_entry_{next(_serial)}")
     entry = types.FunctionType(code, {"__builtins__": builtins})
-    with seen.installed_for(code), repaired(make_scope), _gathered_weights(code, can_gather) as weights:
+    weights: dict[Any, int] = {}
+    with seen.installed_for(code), repaired(make_scope, key_attributes), _gathered_weights(code, can_gather, weights):
         # Torch 2.11 enters this itself, and entering it twice would empty the caller's stack of modes.
         modes = torch_function_mode_stack_state_mgr if versions.release() > (2, 11) else nullcontext()
-        with modes, logger_calls.traced_through(), _without_advice():
-            with _without_log_of_effects(), _without_qualified_names(), hooks or nullcontext():
+        with modes, _without_advice(), _without_log_of_effects(), _without_qualified_names():
+            with hooks or nullcontext():
                 output = convert_frame.fullgraph_capture(entry, (*roots, None), {})
     for node in output.backend_input.graph_module.graph.nodes if output.backend_input else ():
         if getattr(node.target, "__name__", None) == _UNCOUNT_WRITE:  # a local function, which could not be stored
@@ -204,7 +208,8 @@ def capture(
     return Capture(output, entry, seen.history(), list(weights))
 
 
-def breaking_at_new_leaves() -> AbstractContextManager[None]:
+@repair(SPEED, "test_a_new_leaf_is_a_break_at_its_own_line")
+def breaking_at_new_leaves() -> Patches:
     """Break the graph where `requires_grad_()` makes a new autograd leaf, as adapters under checkpointing do.
 
     No graph may return what comes of such a tensor, but Dynamo finds that only at the end, and then gives no line.
@@ -215,7 +220,7 @@ def breaking_at_new_leaves() -> AbstractContextManager[None]:
             break_graph("A tensor starts to require gradients", "Python marks it, so that autograd sees it.")
         return original(tensor, tx, name, args, kwargs)
 
-    return wrapped(TensorVariable, "call_method", call_method)
+    yield Wrap(TensorVariable, "call_method", call_method)
 
 
 def _starts_a_history(tensor: Any, frame: Any, flags: list[Any]) -> bool:
@@ -226,19 +231,19 @@ def _starts_a_history(tensor: Any, frame: Any, flags: list[Any]) -> bool:
     return not tensor.requires_grad and all(each.is_python_constant() and each.as_python_constant() for each in flags)
 
 
-def _without_advice() -> AbstractContextManager[None]:
+@repair(HOOK, "test_dynamo_warns_of_a_cached_function_only_in_the_users_code")
+def _without_advice() -> Patches:
     """Silence Dynamo's warnings about graph breaks, whose advice is for its own users. We report each break.
 
     The warning that it traces through `lru_cache` is silenced for installed packages, which the user cannot change.
     """
-    original = utils.warn_once
 
-    def warn_once(message: str, *args: Any, **kwargs: Any) -> None:
+    def warn_once(original: Any, message: str, *args: Any, **kwargs: Any) -> None:
         is_librarys = "lru_cache" in message and versions.is_installed_file(message)  # it quotes the caller's file
         if not (is_librarys or message.startswith("Dynamo does not know how to trace")):
             original(message, *args, **kwargs)
 
-    return replaced(utils, "warn_once", warn_once)
+    yield Wrap(utils, "warn_once", warn_once)
 
 
 def _without_log_of_effects() -> AbstractContextManager[None]:
@@ -247,36 +252,32 @@ def _without_log_of_effects() -> AbstractContextManager[None]:
     return config.patch(side_effect_replay_policy="silent") if is_default else nullcontext()
 
 
-def _without_qualified_names() -> AbstractContextManager[None]:
+@repair(SPEED, "test_a_trace_tokenises_no_file")
+def _without_qualified_names() -> Patches:
     """Stop Dynamo tokenising each traced file, which it does only to name a function's class in an optional log."""
-    return replaced(symbolic_convert, "get_funcname", lambda *_: None)
+    yield Wrap(symbolic_convert, "get_funcname", lambda *_: None)
 
 
-@contextmanager
-def _gathered_weights(code: types.CodeType, can_gather: Callable[[Any], bool]) -> Iterator[dict[Any, int]]:
-    """Have the bytecode take parameters from its last argument. The guards have just walked to each of them."""
-    positions: dict[Any, int] = {}
-    original = GraphArg.reconstruct
+@repair(SPEED, "test_the_bytecode_walks_to_no_weight")
+def _gathered_weights(code: types.CodeType, can_gather: Callable[[Any], bool], positions: dict[Any, int]) -> Patches:
+    """Have the bytecode take parameters from its last argument, at `positions`. The guards have just walked to each."""
     weights = source.LocalSource(code.co_varnames[code.co_argcount - 1])
 
-    def reconstruct(self: Any, codegen: Any) -> None:
+    def reconstruct(original: Any, self: Any, codegen: Any) -> None:
         is_ours = codegen.tx.output.root_tx.f_code is code
         if is_ours and type(self.example) is torch.nn.Parameter and can_gather(self.source):
             codegen(source.GetItemSource(weights, positions.setdefault(self.source, len(positions))))
         else:
             original(self, codegen)
 
-    with replaced(GraphArg, "reconstruct", reconstruct):
-        yield positions
+    yield Wrap(GraphArg, "reconstruct", reconstruct)
 
 
-@contextmanager
-def weights_seen_on(device: torch.device | None) -> Iterator[list[torch.Tensor]]:
-    """Trace as if parameters and buffers were on `device`. Yields a list of the ones that the trace meets."""
-    met: list[torch.Tensor] = []
-    original = builder.wrap_to_fake_tensor_and_record
+@repair(HOOK, "test_weights_stay_on_the_host_while_inputs_are_on_another_device")
+def weights_seen_on(device: torch.device, met: list[torch.Tensor]) -> Patches:
+    """Trace as if parameters and buffers were on `device`. The ones that the trace meets are added to `met`."""
 
-    def wrap(value: Any, *args: Any, **kwargs: Any) -> Any:
+    def wrap(original: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
         is_buffer = isinstance(value, torch.Tensor) and "_buffers[" in getattr(kwargs.get("source"), "name", "")
         if (is_buffer or isinstance(value, torch.nn.Parameter)) and value.device in (torch.device("cpu"), device):
             met.append(value)
@@ -289,8 +290,7 @@ def weights_seen_on(device: torch.device | None) -> Iterator[list[torch.Tensor]]
                     value = torch.nn.Parameter(copied, value.requires_grad) if is_parameter else copied
         return original(value, *args, **kwargs)
 
-    with replaced(builder, "wrap_to_fake_tensor_and_record", original if device is None else wrap):
-        yield met
+    yield Wrap(builder, "wrap_to_fake_tensor_and_record", wrap)
 
 
 def may_be_users_error(error: Exception) -> bool:

@@ -1,27 +1,24 @@
 """The one wrapper around Dynamo's handling of a bytecode instruction, and the one around its handling of a builtin.
 
-A repair that concerns either is a rule that names its instructions or builtins. All others go straight to Dynamo.
+A patch of either is a rule that names its instructions or builtins. All others go straight to Dynamo. Of two rules for
+one instruction or builtin, the one that was applied later runs first.
 """
 
 import fnmatch
 import functools
 import operator
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
-from torch._dynamo.variables import builtin as builtin_variables
+from torch._dynamo.variables import builtin as builtins
 
-from magi_compiler._torch.names import name_in
-from magi_compiler._torch.patches import replaced, wrapped
+from magi_compiler._torch.patches import HOOK, Patches, Repair, Wrap, repair
+from magi_compiler._torch.undo import assigned
 
 COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
 IDENTITY_TESTS = (operator.is_, operator.is_not)
-_BUILTIN_CLASSES = [
-    name_in(builtin_variables.__name__, "BuiltinVariable"),
-    *(name_in(builtin_variables.__name__, f"{name}BuiltinVariable", since=(2, 13)) for name in ("GetAttr", "HasAttr")),
-]
 
 
 class OnInstruction(NamedTuple):
@@ -34,12 +31,26 @@ class OnInstruction(NamedTuple):
     patterns: Collection[str]
     run: Callable[[Any, Any], AbstractContextManager[Any] | None]
 
+    @property
+    def target(self) -> str:
+        return " ".join(sorted(self.patterns))
+
+    def applied(self, row: Repair) -> AbstractContextManager[None]:
+        return _in_force(self)
+
 
 class OnBuiltin(NamedTuple):
     """A rule that wraps each call of these builtins or operators: `run(original, builtin, frame, args, kwargs)`."""
 
     functions: Collection[Any]
     run: Callable[..., Any]
+
+    @property
+    def target(self) -> str:
+        return " ".join(f"{each.__name__}()" for each in self.functions)
+
+    def applied(self, row: Repair) -> AbstractContextManager[None]:
+        return _in_force(self)
 
 
 Rule = OnInstruction | OnBuiltin
@@ -116,16 +127,26 @@ _Table.current = _Table(())
 
 
 @contextmanager
-def applying(rules: Iterable[Rule]) -> Iterator[None]:
-    """Put the rules in force. A later one runs before an earlier one, and before those of an outer block."""
+def _in_force(rule: Rule) -> Iterator[None]:
     outer = _Table.current.rules
     with ExitStack() as stack:
         if not outer:
-            stack.enter_context(wrapped(InstructionTranslatorBase, "step", _step))
-            for kind in filter(None, map(vars(builtin_variables).get, _BUILTIN_CLASSES)):
-                stack.enter_context(wrapped(kind, "call_function", _call_builtin))
-        stack.enter_context(replaced(_Table, "current", _Table([*reversed(list(rules)), *outer])))
+            stack.enter_context(_instructions_and_builtins())
+            stack.enter_context(_attribute_builtins())
+        stack.enter_context(assigned(_Table, "current", _Table([rule, *outer])))
         yield
+
+
+@repair(HOOK, "test_an_expression[round(]")
+def _instructions_and_builtins() -> Patches:
+    yield Wrap(InstructionTranslatorBase, "step", _step)
+    yield Wrap(builtins.BuiltinVariable, "call_function", _call_builtin)
+
+
+@repair(HOOK, "test_a_case[a class's new attribute]", since=(2, 13))
+def _attribute_builtins() -> Patches:
+    yield Wrap(builtins.GetAttrBuiltinVariable, "call_function", _call_builtin)
+    yield Wrap(builtins.HasAttrBuiltinVariable, "call_function", _call_builtin)
 
 
 def _step(original: Any, frame: Any) -> Any:

@@ -13,7 +13,7 @@ from torch._dynamo.variables import builder
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from magi_compiler._torch import loose_symbols
-from magi_compiler._torch.patches import replaced
+from magi_compiler._torch.patches import SPEED, Patches, Wrap, repair
 
 _MARKS = ("_dynamo_static_indices", "_dynamo_weak_dynamic_indices", "_has_dynamo_dim_marking")
 
@@ -71,15 +71,14 @@ def marked(dims: Iterable[tuple[torch.Tensor, int, bool]]) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def loosened(dims: Iterable[tuple[torch.Tensor, int]], any_layout: Iterable[torch.Tensor] = ()) -> Iterator[None]:
+@repair(SPEED, "test_size_one_shares_a_program_only_where_it_acts_like_any_size")
+def loosened(dims: Iterable[tuple[torch.Tensor, int]], any_layout: Iterable[torch.Tensor] = ()) -> Patches:
     """Let the dynamic ones among `dims` be of size 1, and make all strides but the last of `any_layout` dynamic."""
     from_one = {(id(tensor), dim) for tensor, dim in dims}
     strided = set(map(id, any_layout))
     kinds: dict[str, loose_symbols.Kind] = {}  # by the name of the symbol's source
-    choose, create = builder._automatic_dynamic, ShapeEnv.create_symbol
 
-    def choose_dims(tensor: torch.Tensor, frame: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
+    def choose_dims(choose: Any, tensor: torch.Tensor, frame: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
         context: Any = choose(tensor, frame, source, *args, **kwargs)
         sizes = [dim for dim in range(tensor.dim()) if (id(tensor), dim) in from_one]
         kinds.update({f"{source.name}.size()[{dim}]": "size from 1" for dim in sizes})
@@ -91,7 +90,7 @@ def loosened(dims: Iterable[tuple[torch.Tensor, int]], any_layout: Iterable[torc
                 context.dynamic_strides[dim], context.constraint_strides[dim] = DimDynamic.INFER_STRIDE, None
         return context
 
-    def create_symbol(shape_env: ShapeEnv, val: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
+    def create_symbol(create: Any, shape_env: ShapeEnv, val: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
         if source.name not in kinds or val == 0:
             return create(shape_env, val, source, *args, **kwargs)
         is_new = source.name not in shape_env.source_to_var
@@ -100,11 +99,9 @@ def loosened(dims: Iterable[tuple[torch.Tensor, int]], any_layout: Iterable[torc
             loose_symbols.loosen(shape_env, symbol, kinds[source.name])
         return symbol
 
-    with ExitStack() as stack:
-        if from_one or strided:
-            stack.enter_context(replaced(builder, "_automatic_dynamic", choose_dims))
-            stack.enter_context(replaced(ShapeEnv, "create_symbol", create_symbol))
-        yield
+    if from_one or strided:
+        yield Wrap(builder, "_automatic_dynamic", choose_dims)
+        yield Wrap(ShapeEnv, "create_symbol", create_symbol)
 
 
 def dynamic_attributes(names: Iterable[str]) -> AbstractContextManager[None]:

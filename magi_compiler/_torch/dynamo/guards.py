@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch._dynamo import source as sources
+from torch._dynamo.guards import GuardBuilder
 from torch._functorch._aot_autograd import utils as autograd_utils
 from torch.utils import _pytree
 
@@ -15,6 +16,7 @@ from magi_compiler._torch import attributes, versions
 from magi_compiler._torch.dynamo.capturing import Capture, user_line
 from magi_compiler._torch.dynamo.repairs import memoised, notes, open_keys
 from magi_compiler._torch.names import name_in, names_in, word_in
+from magi_compiler._torch.patches import HOOK, Patches, Wrap, repair
 
 
 def _kinds(meaning: str, *names: str, since: tuple[int, int] = (0, 0)) -> dict[str, str]:
@@ -279,13 +281,28 @@ def _as_it_was_built() -> Iterator[None]:
         yield
 
 
+def _manager_of(original: Any, builder: Any, where: Any) -> Any:
+    """Find the guard manager for a source, which may be one of ours. An `ItemByKey` is found under the traced key."""
+    if type(where) is memoised.CachedCallSource:
+        value, base = builder.get(where), builder.get_guard_manager_from_source(where.base)
+        return base.lambda_manager(where.call, where.name, value, builder.get_guard_manager_type(where, value))
+    if type(where) is open_keys.ItemByKey:
+        where = sources.DictGetItemSource(where.base, where.traced_key)
+    return original(builder, where)
+
+
+@repair(HOOK, "test_dynamos_own_checker_asks_the_cache_too")
+def _our_sources_in_dynamos_checker() -> Patches:
+    yield Wrap(GuardBuilder, "get_guard_manager_from_source", _manager_of)
+
+
 class DynamoChecker:
     """Dynamo's own check of all its guards. It works only in the process that traced."""
 
     def __init__(self, capture: Capture) -> None:
         code = capture.entry.__code__
         self._names = code.co_varnames[: code.co_argcount - 1]  # the last is for the weights
-        with open_keys.known_to_dynamos_checker(), memoised.known_to_dynamos_checker():
+        with _our_sources_in_dynamos_checker():
             self._manager = capture.output.graph_capture_output.build_guards(code).guard_manager
 
     def _locals(self, roots: Sequence[Any]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_any_only, tree_map_only
 
 from magi_compiler._torch import library, shapes
 from magi_compiler._torch.dynamo.symbolic_index import SelectingSymbols
-from magi_compiler._torch.patches import replaced
+from magi_compiler._torch.undo import assigned
 
 _LEFT_DYNAMIC = "magi_int_left_dynamic"  # the key in a node's meta
 
@@ -44,7 +44,7 @@ def run_node(original: Callable[..., Any], tracer: Any, node: Node, args: Any, k
                 return dispatch(called, types, args, kwargs)
 
         # A fake kernel may be unable to take a symbol, as one that looks it up in a dict is. It then gets the value.
-        with suppress(Exception), replaced(tracer.fake_mode, "dispatch", with_symbols):
+        with suppress(Exception), assigned(tracer.fake_mode, "dispatch", with_symbols):
             result = original(tracer, node, *_replacing(op, args, kwargs, examples), *rest)
             if not symbolic:
                 node.meta[_LEFT_DYNAMIC] = True

@@ -9,7 +9,7 @@ import torch
 from torch._dynamo import convert_frame
 from torch.fx import _symbolic_trace
 
-from magi_compiler._torch.patches import undone, undone_in_forks
+from magi_compiler._torch.undo import undone, undone_in_forks
 
 _MORE_FRAMES = 4000
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")

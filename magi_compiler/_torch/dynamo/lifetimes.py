@@ -23,11 +23,11 @@ from torch._dynamo.variables.functions import LocalGeneratorObjectVariable, SysF
 from torch._dynamo.variables.iter import IteratorVariable
 from torch._dynamo.variables.misc import WeakRefVariable
 
-from magi_compiler._torch.dynamo import dispatchers, unread_variables
+from magi_compiler._torch.dynamo import unread_variables
 from magi_compiler._torch.dynamo.breaks import Stack, break_graph, current_stack
 from magi_compiler._torch.dynamo.dispatchers import OnInstruction, afterwards
 from magi_compiler._torch.names import name_in
-from magi_compiler._torch.patches import wrapped
+from magi_compiler._torch.patches import WRONG_RESULT, Patches, Wrap, repair
 from magi_compiler._torch.versions import is_versioned_file
 
 _LAZY = (IteratorVariable, LocalGeneratorObjectVariable)
@@ -39,21 +39,33 @@ _MATCHING = ("PUSH_EXC_INFO", "DUP_TOP", "BUILD_TUPLE", "CHECK_EXC_MATCH", "JUMP
 @contextlib.contextmanager
 def respected(accepts_breaks: bool) -> Iterator[None]:
     """Apply these rules during one trace. Where a break is an error, iterators and weak references are left alone."""
-    rules = _Rules(accepts_breaks)
-    instructions = [
-        OnInstruction(["RETURN_VALUE"], rules.returning),
-        OnInstruction(["LOAD_DEREF"], _reading_cell),
-        OnInstruction(["RAISE_VARARGS", "LOAD_ATTR"], _using_current_exception),
-    ]
-    with (
-        dispatchers.applying(instructions),
-        wrapped(InstructionTranslatorBase, "call_function", rules.call),
-        wrapped(LocalGeneratorObjectVariable, "__init__", rules.new_generator),
-        wrapped(PyCodegen, "call_reconstruct", rules.reconstruct),
-        wrapped(variables.UserDefinedClassVariable, "call_function", _class_called),
-        wrapped(SideEffects, "track_new_user_defined_object", _new_object),
-    ):
+    with _objects_that_outlive(accepts_breaks), _empty_cells(), _current_exceptions(), _finalisers():
         yield
+
+
+@repair(WRONG_RESULT, "test_one_graph_cannot_return_a_generator")
+def _objects_that_outlive(accepts_breaks: bool) -> Patches:
+    rules = _Rules(accepts_breaks)
+    yield OnInstruction(["RETURN_VALUE"], rules.returning)
+    yield Wrap(InstructionTranslatorBase, "call_function", rules.call)
+    yield Wrap(LocalGeneratorObjectVariable, "__init__", rules.new_generator)
+    yield Wrap(PyCodegen, "call_reconstruct", rules.reconstruct)
+
+
+@repair(WRONG_RESULT, "test_an_empty_cell_raises_even_if_its_value_is_unused")
+def _empty_cells() -> Patches:
+    yield OnInstruction(["LOAD_DEREF"], _reading_cell)
+
+
+@repair(WRONG_RESULT, "test_a_split_function_does_what_python_does[callees_see_the_exception]")
+def _current_exceptions() -> Patches:
+    yield OnInstruction(["RAISE_VARARGS", "LOAD_ATTR"], _using_current_exception)
+
+
+@repair(WRONG_RESULT, "test_a_split_function_does_what_python_does[finalisers_run_in_order]")
+def _finalisers() -> Patches:
+    yield Wrap(variables.UserDefinedClassVariable, "call_function", _class_called)
+    yield Wrap(SideEffects, "track_new_user_defined_object", _new_object)
 
 
 class _Rules:

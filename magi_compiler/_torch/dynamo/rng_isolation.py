@@ -2,8 +2,7 @@
 
 Dynamo, AOTAutograd and Inductor each save the generators as they start, and restore them as they end. That undoes the
 compile's own use of random numbers, but also that of every other thread, which then gets the same numbers again. So
-where there are other threads, nothing is rewound, and the compile uses generators of its own. This can go when torch
-does that.
+where there are other threads, nothing is rewound, and the compile uses generators of its own.
 """
 
 import functools
@@ -20,10 +19,10 @@ from torch._dynamo import convert_frame, trace_rules
 from torch._dynamo.variables import misc, nn_module, user_defined
 from torch._functorch._aot_autograd import autograd_cache
 
-from magi_compiler._torch import library, versions
+from magi_compiler._torch import library
 from magi_compiler._torch.dynamo import watch
 from magi_compiler._torch.names import word_in
-from magi_compiler._torch.patches import replaced, wrapped
+from magi_compiler._torch.patches import WRONG_RESULT, Patches, Shadow, Wrap, repair
 from magi_compiler.errors import NeedsEagerCall
 
 _OUR_THREADS = "magi-"  # the prefix of their names; they use no random numbers
@@ -46,43 +45,40 @@ def isolated() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(_examples_from_a_copy())
         stack.enter_context(_keeping_rng_use_of_lazy_modules(is_rewound=is_alone))
-        if hasattr(autograd_cache, "random"):  # it picks a random key for a graph that it cannot hash
-            stack.enter_context(replaced(autograd_cache, "random", random.Random()))
+        stack.enter_context(_own_cache_keys())
         if is_alone:  # then the random numbers that a user's pass or backend takes can be given back too
             stack.callback(random.setstate, random.getstate())
         else:
-            trace_rules.get_torch_obj_rule_map()  # made once, and to be made of the real functions
-            for module in (torch.random, torch.cuda, torch.xpu):
-                stack.enter_context(_not_rewinding(module))
-            if versions.release() < (2, 12):  # it rewinds Python's generator too
-                stack.enter_context(replaced(convert_frame, "random", random.Random()))
+            stack.enter_context(_not_rewinding_torchs())
+            stack.enter_context(_not_rewinding_pythons())
         yield
 
 
-@contextmanager
-def _not_rewinding(module: Any) -> Iterator[None]:
-    original, compiling = module.set_rng_state, {threading.get_ident()}
-
-    @functools.wraps(original)
-    def set_rng_state(*args: Any, **kwargs: Any) -> None:
-        if threading.get_ident() not in compiling:
-            original(*args, **kwargs)
-
-    try:
-        with replaced(module, "set_rng_state", set_rng_state):
-            yield
-    finally:
-        compiling.clear()  # a module that was imported meanwhile may have kept the replacement
+@repair(
+    WRONG_RESULT, "test_a_compile_neither_rewinds_nor_takes_another_threads_random_numbers[inductor]", until=(2, 15)
+)
+def _own_cache_keys() -> Patches:
+    """Give AOTAutograd its own generator for the random key of a graph that it cannot hash."""
+    yield Shadow(autograd_cache, "random", random.Random())
 
 
-class _TorchWithOwnGenerators:
-    """A proxy for the module `torch`, whose random tensors take no numbers from the default generators."""
+@repair(WRONG_RESULT, "test_a_compile_neither_rewinds_nor_takes_another_threads_random_numbers[eager]")
+def _not_rewinding_torchs() -> Patches:
+    trace_rules.get_torch_obj_rule_map()  # made once, and to be made of the real functions
+    for module in (torch.random, torch.cuda, torch.xpu):
+        yield Wrap(module, "set_rng_state", lambda *args, **kwargs: None)
+
+
+@repair(WRONG_RESULT, "test_a_compile_neither_rewinds_nor_takes_another_threads_random_numbers[eager]", until=(2, 11))
+def _not_rewinding_pythons() -> Patches:
+    yield Shadow(convert_frame, "random", random.Random())
+
+
+class _OwnGenerators:
+    """Torch's functions for random tensors, made to take no numbers from the default generators."""
 
     def __init__(self) -> None:
         self._generator = functools.cache(torch.Generator)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(torch, name)
 
     def randn(self, *size: Any, device: Any = "cpu", **options: Any) -> torch.Tensor:
         return torch.randn(*size, device=device, generator=self._generator(device), **options)
@@ -94,14 +90,12 @@ class _TorchWithOwnGenerators:
         return torch.empty_like(tensor).normal_(generator=self._generator(tensor.device))
 
 
-@contextmanager
-def from_own_generators() -> Iterator[None]:
+@repair(WRONG_RESULT, "test_the_operands_that_inductor_makes_up_take_no_numbers")
+def from_own_generators() -> Patches:
     """Give the operands that Inductor makes up during the block their own generators."""
-    substitute = _TorchWithOwnGenerators()
-    with ExitStack() as stack:
-        for name in _MODULES_WITH_RANDOM_OPERANDS:
-            stack.enter_context(replaced(importlib.import_module(name), "torch", substitute))
-        yield
+    functions = _OwnGenerators()
+    for name in _MODULES_WITH_RANDOM_OPERANDS:
+        yield Shadow(importlib.import_module(name), "torch", functions)
 
 
 @contextmanager
@@ -128,10 +122,15 @@ def _keeping_rng_use_of_lazy_modules(is_rewound: bool) -> Iterator[None]:
             states.update({each: each.get_state() for each in generators})
 
     try:
-        with wrapped(nn_module, "initialize_lazy_module", initialise):
+        with _lazy_modules(initialise):
             yield
     finally:
         restore()
+
+
+@repair(WRONG_RESULT, "test_lazy_layers_get_eagers_weights_and_use_up_their_numbers")
+def _lazy_modules(initialise: Callable[..., None]) -> Patches:
+    yield Wrap(nn_module, "initialize_lazy_module", initialise)
 
 
 def _can_initialise_early(module: torch.nn.Module, tracers: list[Any]) -> bool:
@@ -147,24 +146,24 @@ def _is_opaque(op: Any) -> bool:
     return library.is_users_op(op) or library.schema_of(op) is None
 
 
-@contextmanager
-def _examples_from_a_copy() -> Iterator[None]:
+@repair(WRONG_RESULT, "test_the_call_that_compiles_draws_as_eager_does_beside_another_thread[eager]")
+def _examples_from_a_copy() -> Patches:
     """Take Dynamo's example values for `random.random` and the like from a copy of Python's generator.
 
     Dynamo records the call to be made again at run time, so the real generator must not advance.
     """
-    original, generator = user_defined.call_random_fn, random.Random()
+    generator = random.Random()
     generator.setstate(random.getstate())
 
-    def call_random_fn(tx: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def call_random_fn(original: Any, tx: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         is_global = isinstance(getattr(function, "__self__", None), random.Random)
         redirected = getattr(generator, function.__name__) if is_global else function
         result = original(tx, lambda *args, **kwargs: _in_full_precision(redirected(*args, **kwargs)), args, kwargs)
         tx.output.random_calls[-1] = (function, *tx.output.random_calls[-1][1:])
         return result
 
-    with replaced(user_defined, "call_random_fn", call_random_fn), replaced(misc, "call_random_fn", call_random_fn):
-        yield
+    yield Wrap(user_defined, "call_random_fn", call_random_fn)
+    yield Wrap(misc, "call_random_fn", call_random_fn)
 
 
 def _in_full_precision(example: Any) -> Any:

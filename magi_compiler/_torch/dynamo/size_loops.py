@@ -23,11 +23,10 @@ from torch._dynamo.variables.functions import BaseUserFunctionVariable
 from torch._dynamo.variables.lists import SizeVariable
 
 from magi_compiler._torch import frames, state
-from magi_compiler._torch.dynamo import dispatchers
 from magi_compiler._torch.dynamo.breaks import break_graph
 from magi_compiler._torch.dynamo.dispatchers import OnInstruction, afterwards
 from magi_compiler._torch.dynamo.dynamic_dims import SeenSizes
-from magi_compiler._torch.patches import wrapped
+from magi_compiler._torch.patches import SPEED, Patches, Wrap, repair
 from magi_compiler._torch.versions import is_versioned_file
 
 _SHORT_COUNT = 4  # a loop that is no longer than this, and keeps its count, is unrolled whatever its body
@@ -61,18 +60,15 @@ class _Loop:
     first_item: Any = None  # None until the first iteration has begun
 
 
-@contextlib.contextmanager
-def left_to_python(seen: SeenSizes, known: Known, is_part: bool) -> Iterator[None]:
+@repair(SPEED, "test_no_length_after_the_third_needs_a_trace")
+def left_to_python(seen: SeenSizes, known: Known, is_part: bool) -> Patches:
     """Break the graph, during one trace, at each loop over a size that is better left to Python."""
     finder = _Finder(seen, known, is_part)
-    rules = [
-        OnInstruction(["LOAD_ATTR"], finder.attribute),
-        OnInstruction(["BINARY_*"], finder.operator),
-        OnInstruction(["GET_ITER"], finder.start),
-        OnInstruction(["FOR_ITER"], finder.iteration),
-    ]
-    with dispatchers.applying(rules), wrapped(InstructionTranslatorBase, "call_function", finder.call):
-        yield
+    yield OnInstruction(["LOAD_ATTR"], finder.attribute)
+    yield OnInstruction(["BINARY_*"], finder.operator)
+    yield OnInstruction(["GET_ITER"], finder.start)
+    yield OnInstruction(["FOR_ITER"], finder.iteration)
+    yield Wrap(InstructionTranslatorBase, "call_function", finder.call)
 
 
 def sizes_behind(error: Exception) -> tuple[int, ...]:

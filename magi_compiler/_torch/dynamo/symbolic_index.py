@@ -2,7 +2,7 @@
 
 Torch's indexing takes such an int by its value, which pins it, so each layer would be traced again. `select` takes the
 symbol. It is also what indexing does with an int, before it looks at any index tensors, so selecting first gives the
-same result. This can go when indexing keeps symbols.
+same result.
 """
 
 import operator
@@ -15,6 +15,7 @@ from torch._dynamo.variables.tensor import SymNodeVariable
 from torch.overrides import TorchFunctionMode
 
 from magi_compiler._torch.dynamo.dispatchers import OnBuiltin
+from magi_compiler._torch.patches import SPEED, Patches, Wrap, repair
 
 _UNKNOWN = object()
 
@@ -100,4 +101,7 @@ def _set_item(original: Callable[..., Any], tensor: Any, frame: Any, key: Any, v
     return result
 
 
-REPAIRS = (OnBuiltin([operator.getitem], _get_item), (TensorVariable, "method___setitem__", _set_item))
+@repair(SPEED, "test_each_index_gives_eagers_answer_with_no_trace_of_its_own")
+def dynamic_indices() -> Patches:
+    yield OnBuiltin([operator.getitem], _get_item)
+    yield Wrap(TensorVariable, "method___setitem__", _set_item)

@@ -5,9 +5,8 @@ whose schemas and tags say what they write and whether they draw random numbers.
 """
 
 import functools
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +19,8 @@ from torch.fx import Node
 from magi_compiler._torch import shapes
 from magi_compiler._torch.dynamo import eager_layouts, floats, int_arguments
 from magi_compiler._torch.fake_repairs import fakes_repaired
-from magi_compiler._torch.patches import replaced
+from magi_compiler._torch.patches import HOOK, Patches, Wrap, repair
+from magi_compiler._torch.undo import assigned
 from magi_compiler.containers import tensors_in
 
 OBSERVED = "magi_observed"  # the key in a node's meta
@@ -36,38 +36,13 @@ class Observed:
     changes_metadata: bool = False  # of an argument: its sizes, its storage, or its part in autograd
 
 
-class _Hook:
-    """The shared state of the patch on Dynamo's `run_node`, which stays while any thread is inside `watching`."""
-
-    lock = threading.Lock()
-    users = 0
-    undo = ExitStack()
-    local = threading.local()
-
-
-@contextmanager
-def watching() -> Iterator[None]:
-    """Record an `Observed` in the meta of each node that Dynamo runs in this thread during the block."""
-    with _Hook.lock:
-        if not _Hook.users:
-            hook = functools.partial(_run_node, dynamo_utils.run_node)
-            _Hook.undo.enter_context(replaced(dynamo_utils, "run_node", hook))
-        _Hook.users += 1
-    was_watching, _Hook.local.is_watching = getattr(_Hook.local, "is_watching", False), True
-    try:
-        yield
-    finally:
-        _Hook.local.is_watching = was_watching
-        with _Hook.lock:
-            _Hook.users -= 1
-            if not _Hook.users:
-                _Hook.undo.close()
+@repair(HOOK, "test_writes_and_aliases[written_by_flags_and_keywords]")
+def watching() -> Patches:
+    """Record an `Observed` in the meta of each node that Dynamo runs during the block."""
+    yield Wrap(dynamo_utils, "run_node", _run_node)
 
 
 def _run_node(original: Callable[..., Any], tracer: Any, node: Node, args: Any, kwargs: Any, *rest: Any) -> Any:
-    if not getattr(_Hook.local, "is_watching", False):
-        return original(tracer, node, args, kwargs, *rest)
-
     def run(args: Any, kwargs: Any) -> Any:
         with observing(node, tracer.fake_mode, (args, kwargs)):
             return int_arguments.run_node(original, tracer, node, args, kwargs, *rest)
@@ -111,8 +86,9 @@ def observing(node: Node, fake_mode: Any, arguments: Any) -> Iterator[None]:
         finally:
             depth -= 1
 
-    with replaced(fake_mode, "dispatch", watched), fakes_repaired(), enable_python_dispatcher():
-        yield
+    with assigned(fake_mode, "dispatch", watched), fakes_repaired(), enable_python_dispatcher():
+        with torch.autograd.set_multithreading_enabled(False):  # autograd's threads would not see our patches
+            yield
     # The op may have found two sizes to be equal, which renames one. So both layouts are spelled only now.
     seen.changes_metadata = bool(layouts) and _spelled(layouts) != _spelled(map(_layout_of, tensors))
     for tensor, role in zip(tensors, before, strict=True):

@@ -1,15 +1,12 @@
 """Recording the dtypes, sizes and strides of the buffers in Inductor's generated code, which shows only some."""
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch._inductor import ir
 from torch._inductor.graph import GraphLowering
 
-from magi_compiler._torch.patches import replaced
+from magi_compiler._torch.patches import HOOK, Patches, Wrap, repair
 
 
 class BufferLayout(NamedTuple):
@@ -21,20 +18,17 @@ class BufferLayout(NamedTuple):
 Layouts = dict[str, BufferLayout | list[BufferLayout]]  # a list stands for all the results of an op
 
 
-@contextmanager
-def recording(layouts: Layouts) -> Iterator[None]:
-    """Fill `layouts` when Inductor generates code. The patch can go when a compiled graph describes its buffers."""
-    thread, original = threading.get_ident(), GraphLowering.codegen
+@repair(HOOK, "test_intermediates_share_an_arena")
+def recording(layouts: Layouts) -> Patches:
+    """Fill `layouts` when Inductor generates code, since a compiled graph does not describe its buffers."""
 
-    def codegen(graph: GraphLowering) -> Any:
+    def codegen(original: Any, graph: GraphLowering) -> Any:
         code = original(graph)
-        if threading.get_ident() == thread:
-            layouts.clear()  # drop those of a graph that was compiled only to be timed
-            layouts.update(_layouts_in(graph))
+        layouts.clear()  # drop those of a graph that was compiled only to be timed
+        layouts.update(_layouts_in(graph))
         return code
 
-    with replaced(GraphLowering, "codegen", codegen):
-        yield
+    yield Wrap(GraphLowering, "codegen", codegen)
 
 
 def _layouts_in(graph: GraphLowering) -> Layouts:

@@ -8,8 +8,8 @@ import os
 import pickle
 import re
 import shlex
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -41,7 +41,8 @@ from magi_compiler._torch.inductor import (
     triton_kernels,
 )
 from magi_compiler._torch.names import name_in, names_in, word_in
-from magi_compiler._torch.patches import environment, replaced
+from magi_compiler._torch.patches import HOOK, WRONG_RESULT, Patches, Wrap, on_behalf_of_this_thread, repair
+from magi_compiler._torch.undo import environment
 
 KernelHook = Callable[[Sequence[str], str], Callable[..., None]]  # (argument types, C++ source) -> kernel
 NoCompiler = exc.InvalidCxxCompiler
@@ -59,6 +60,7 @@ DEFAULT_SETTINGS = {
 _cpu_target = contextvars.ContextVar("magi_compiler_cpu_target", default=cpu.NATIVE)
 _EXTENSION_BUILDER = "torch.utils.cpp_extension"
 _NO_GPU = re.compile(r"No \w+ runtime is found")
+_ALLOCATES = word_in("torch._inductor.codegen.wrapper", "empty_strided_cpu")  # a global of generated code
 _CACHE_FOLDER = word_in("torch._inductor.runtime.cache_dir_utils", "TORCHINDUCTOR_CACHE_DIR")
 
 # Torch refuses to patch a setting that it does not have, so a renamed one among those below cannot go unnoticed.
@@ -91,11 +93,20 @@ def settings(values: dict[str, Any], trust_cpu_flags: bool, cpu_target: str = cp
         stack.enter_context(config.patch(values))
         stack.callback(_cpu_target.reset, _cpu_target.set(cpu_target))
         if cpu_target != cpu.NATIVE:
-            allowed = _instruction_sets_within(cpu_target)
-            stack.enter_context(replaced(cpu_vec_isa, "valid_vec_isa_list", lambda: allowed))
+            stack.enter_context(_limited_to(_instruction_sets_within(cpu_target)))
         elif trust_cpu_flags and (isa := _instruction_set()) is not None:
-            stack.enter_context(replaced(cpu_vec_isa, "valid_vec_isa_list", lambda: [isa]))
+            stack.enter_context(_limited_to([isa]))
         yield
+
+
+@repair(HOOK, "test_only_the_allowed_instruction_sets_are_tried")
+def _limited_to(instruction_sets: list[Any]) -> Patches:
+    """Give Inductor the list of vector instruction sets to choose from.
+
+    The setting `cpp.vec_isa_ok` does not do the job. With it, Inductor still builds its tests for AVX512-BF16, VNNI and
+    AMX, and it remembers the list for the whole process, so the setting would reach the user's own `torch.compile`.
+    """
+    yield Wrap(cpu_vec_isa, "valid_vec_isa_list", lambda _: instruction_sets)
 
 
 @functools.cache
@@ -104,11 +115,6 @@ def _instruction_set() -> Any:
 
     Inductor compiles and loads a test program for every set, which takes seconds. Only the matrix templates of
     max-autotune gain from the sets above these two.
-
-    `settings` patches the list of sets, because the setting `cpp.vec_isa_ok` does not do the job. With it, Inductor
-    still builds its tests for AVX512-BF16, VNNI and AMX, and it remembers the list for the whole process, so the
-    setting would reach the user's own `torch.compile`. The patch can go when that setting covers every test and
-    the list follows it.
     """
     base: Any = {"AVX512": cpu_vec_isa.VecAVX512, "AVX2": cpu_vec_isa.VecAVX2}.get(
         torch.backends.cpu.get_cpu_capability()
@@ -179,18 +185,16 @@ def compiler_command() -> CompilerCommand:
 
 @contextmanager
 def _isolated(folder: str, on_kernel: KernelHook) -> Iterator[None]:
-    """Make Inductor keep its files in `folder`, and pass this thread's C++ kernels to `on_kernel` unbuilt.
-
-    We build them together, and store the binaries. The patch can go when Inductor has a hook for building a kernel.
-    """
-    thread, original = threading.get_ident(), AsyncCompile.cpp_pybinding
-
-    def cpp_pybinding(self: Any, argtypes: list[str], source: str) -> Any:
-        return on_kernel(argtypes, source) if threading.get_ident() == thread else original(self, argtypes, source)
-
+    """Make Inductor keep its files in `folder`, and pass its C++ kernels to `on_kernel` unbuilt."""
     variables = {_CACHE_FOLDER: folder, "TRITON_CACHE_DIR": os.path.join(folder, "triton")}
-    with environment(variables), replaced(AsyncCompile, generated.DEFINES_CPP_KERNEL, cpp_pybinding):
+    with environment(variables), _unbuilt_kernels(on_kernel):
         yield
+
+
+@repair(HOOK, "test_intermediates_share_an_arena")
+def _unbuilt_kernels(on_kernel: KernelHook) -> Patches:
+    """Take the C++ kernels from Inductor, since we build them together and store the binaries."""
+    yield Wrap(AsyncCompile, generated.DEFINES_CPP_KERNEL, lambda _, __, types, source: on_kernel(types, source))
 
 
 @dataclass
@@ -343,15 +347,38 @@ def compile_module(
         triton_kernels.compiling_users_kernels_here(),
         config.patch({**_NO_CACHES, "fx_graph_cache": serialisable}),
         autograd_config.patch(autograd_settings),
-        # A backward that reuses its saved tensors refuses retain_graph=True. Turning `donated_buffer` off here would
-        # not do, as backward reads that setting again. The patch can go when backward goes by how it was compiled.
-        replaced(graph_compile, "collect_bw_donated_buffer_idxs", lambda *args: []),
-        # Torch 2.11 crashes if it pickles a constant that is on a GPU under its fake mode.
-        replaced(AOTAutogradCache, "save", staticmethod(_disable_current_modes()(AOTAutogradCache.save))),
+        _saved_tensors_kept(),
+        _constants_pickled_for_real(),
+        _thread_pools_patched(),
         tracing(TracingContext(examples.mode)),
     ):
         result.function = compile_fx(module, examples.values, inner_compile=inner)
     return result
+
+
+@repair(WRONG_RESULT, "test_a_piece_that_torch_loads_acts_as_any_other")
+def _saved_tensors_kept() -> Patches:
+    """Keep backward from reusing its saved tensors, which makes it refuse `retain_graph=True`.
+
+    Turning `donated_buffer` off during the compile would not do, as backward reads that setting again.
+    """
+    yield Wrap(graph_compile, "collect_bw_donated_buffer_idxs", lambda *args: [])
+
+
+@repair(WRONG_RESULT, "test_a_constant_on_the_device_is_stored_for_torchs_loader")
+def _constants_pickled_for_real() -> Patches:
+    """Pickle outside fake mode. Torch 2.11 crashes on a constant that is on a GPU."""
+    yield Wrap(AOTAutogradCache, "save", _disable_current_modes()(lambda save, *args, **kwargs: save(*args, **kwargs)))
+
+
+@repair(HOOK, "test_a_pool_that_works_for_a_compile_sees_its_patches")
+def _thread_pools_patched() -> Patches:
+    """Let the tasks that a compile hands to a thread pool see its patches. Inductor builds its templates in one."""
+
+    def submit(original: Any, pool: Any, task: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return original(pool, on_behalf_of_this_thread(task), *args, **kwargs)
+
+    yield Wrap(ThreadPoolExecutor, "submit", submit)
 
 
 def deserialise(
@@ -359,8 +386,7 @@ def deserialise(
 ) -> Callable[..., Any]:
     """Load a serialised piece with torch's own loader.
 
-    Its code allocates CPU tensors with `empty`, and calls the `mm` and `addmm` of `matmuls`, if given. That takes
-    patches, which can go when torch's loader lets its caller supply the names that generated code imports.
+    Its code allocates CPU tensors with `empty`, and calls the `mm` and `addmm` of `matmuls`, if given.
     """
     from torch._inductor import lowering, select_algorithm  # noqa: F401 (it registers the kernels as it is imported)
 
@@ -369,13 +395,29 @@ def deserialise(
     with (
         _isolated(folder, on_kernel),
         tracing(None),
-        replaced(select_algorithm, generated.EXTERNS, kernels),
-        replaced(torch._C._dynamo.guards, "_empty_strided_cpu", empty),
-        # The code has its casts built in. The loader would switch autocast off around it only if that were on now.
-        replaced(torch._C, "_is_any_autocast_enabled", lambda: True),
+        _with_our_names({generated.EXTERNS: kernels, _ALLOCATES: empty}),
+        _outside_autocast(),
         config.patch(compile_threads=1),  # its Triton kernels come compiled, and workers take seconds to start
     ):
         return deserialize_bundled_cache_entry(pickle.loads(data))  # type: ignore[no-any-return]
+
+
+@repair(HOOK, "test_a_piece_that_torch_loads_acts_as_any_other")
+def _with_our_names(names: Mapping[str, Any]) -> Patches:
+    """Set these globals of each module of generated code that torch's loader imports."""
+
+    def load(original: Any, *args: Any, **kwargs: Any) -> Any:
+        members = vars(module := original(*args, **kwargs))
+        members.update({name: value for name, value in names.items() if name in members})
+        return module
+
+    yield Wrap(PyCodeCache, "load_by_key_path", load)
+
+
+@repair(WRONG_RESULT, "test_float32_inside_autocast[True]")
+def _outside_autocast() -> Patches:
+    """Have the loader switch autocast off around the code, which has its casts built in, even if it is off for now."""
+    yield Wrap(torch._C, "_is_any_autocast_enabled", lambda _: True)
 
 
 def replace_ops(folder: str, functions: Mapping[str, Callable[..., Any]]) -> None:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch._inductor import config, ir
 from torch._inductor.codegen.cpp import CppKernel, ParallelDepth
 from torch._inductor.virtualized import V
 
-from magi_compiler._torch.patches import replaced
+from magi_compiler._torch.patches import SPEED, Patches, Wrap, repair
 
 _LONG_LOOP = 4096  # a shorter innermost loop is left whole: collapsing it with the outer ones slows each iteration
 _MOST_ASSUMED_THREADS = 8
@@ -31,22 +31,19 @@ def _likely_threads() -> int:
     return threads if threads > 1 or is_fixed else min(max(os.cpu_count() or 1, 2), _MOST_ASSUMED_THREADS)
 
 
-def _for_all_sizes() -> AbstractContextManager[None]:
-    """Parallelise enough outer loops for any dynamic sizes. Each call still decides whether to use threads.
+@repair(SPEED, "test_a_small_first_call_leaves_threading_to_each_call")
+def _for_all_sizes() -> Patches:
+    yield Wrap(CppKernel, "decide_parallel_depth", _decide)
 
-    The patch can go when Inductor stops choosing from size hints.
-    """
-    original = CppKernel.decide_parallel_depth
 
-    def decide(kernel: Any, most: Any, threads: int) -> Any:
-        with config.patch({"cpp.dynamic_threads": False}):  # or it would parallelise every loop, even a small scatter
-            chosen = original(kernel, most, threads)
-        if threads == 1 or all(map(_is_static, kernel.call_ranges)) or _scatters(kernel):
-            return chosen
-        depth = _depth(kernel.call_ranges[most.start_depth :], most.parallel_depth, threads)
-        return ParallelDepth(parallel_depth=max(depth, chosen.parallel_depth), start_depth=chosen.start_depth)
-
-    return replaced(CppKernel, "decide_parallel_depth", decide)
+def _decide(original: Any, kernel: Any, most: Any, threads: int) -> Any:
+    """Parallelise enough outer loops for any dynamic sizes. Each call still decides whether to use threads."""
+    with config.patch({"cpp.dynamic_threads": False}):  # or it would parallelise every loop, even a small scatter
+        chosen = original(kernel, most, threads)
+    if threads == 1 or all(map(_is_static, kernel.call_ranges)) or _scatters(kernel):
+        return chosen
+    depth = _depth(kernel.call_ranges[most.start_depth :], most.parallel_depth, threads)
+    return ParallelDepth(parallel_depth=max(depth, chosen.parallel_depth), start_depth=chosen.start_depth)
 
 
 def _scatters(kernel: Any) -> bool:

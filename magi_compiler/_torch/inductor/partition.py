@@ -2,8 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from magi_compiler._torch import fx
 from magi_compiler._torch.names import name_in, names_in, word_in
-from magi_compiler._torch.patches import replaced
+from magi_compiler._torch.patches import HOOK, Patches, Wrap, repair
 
 _ATEN = "torch:ops.aten"
 # Torch lists these as recomputable, but with repeated indices their result depends on timing.
@@ -56,8 +55,8 @@ class Joint:
         return {position for node, position in self.inputs.items() if node in needed}
 
 
-@contextmanager
-def choosing(choose: Callable[[Joint], list[Node] | None]) -> Iterator[None]:
+@repair(HOOK, "test_the_default_keeps_products_and_recomputes_the_rest")
+def choosing(choose: Callable[[Joint], list[Node] | None]) -> Patches:
     """Have `choose` name the nodes to keep. None leaves it to torch, which also decides for the bodies of branches.
 
     This is a patch, because Inductor's hook, `custom_partitioner_fn`, cannot be told what to keep. It replaces the
@@ -66,9 +65,8 @@ def choosing(choose: Callable[[Joint], list[Node] | None]) -> Iterator[None]:
     Every user's op counts as such an op here, as does attention up to torch 2.13, so a budget would not keep the bytes
     that it planned. The patch can go when torch has a hook for the saved values themselves.
     """
-    original = partitioners.choose_saved_values_set
 
-    def saved_values(graph: Graph, info: Any, *args: Any, **kwargs: Any) -> Any:
+    def saved_values(original: Any, graph: Graph, info: Any, *args: Any, **kwargs: Any) -> Any:
         output = graph.find_nodes(op="output")[0]
         inputs = _positions(info.inputs, [node.meta.get(_DESCRIPTOR) for node in info.inputs], _INPUT)
         if not inputs:
@@ -79,8 +77,7 @@ def choosing(choose: Callable[[Joint], list[Node] | None]) -> Iterator[None]:
         chosen = choose(Joint(graph, set(info.required_fw_nodes), backward, gradients, inputs, outputs))
         return original(graph, info, *args, **kwargs) if chosen is None else chosen
 
-    with replaced(partitioners, "choose_saved_values_set", saved_values):
-        yield
+    yield Wrap(partitioners, "choose_saved_values_set", saved_values)
 
 
 def _positions(values: Sequence[Any], descriptors: Sequence[Any], kind: str) -> dict[Node, int]:

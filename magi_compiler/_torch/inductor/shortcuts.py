@@ -16,7 +16,7 @@ from torch._inductor.fx_passes import fuse_attention, joint_graph
 from torch._inductor.pattern_matcher import init_once_fakemode
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
-from magi_compiler._torch.patches import replaced
+from magi_compiler._torch.patches import SPEED, Patches, Shadow, Switch, Wrap, repair
 from magi_compiler._torch.shapes import ROUNDINGS
 
 STRIDES = sys.modules[cpp.stride_at_vec_range.__module__]  # where strides are read; that moved in torch 2.13
@@ -25,12 +25,13 @@ _IN_A_PLAIN_INDEX = (sympy.Symbol, sympy.Integer, sympy.Add, sympy.Mul, FloorDiv
 
 @contextmanager
 def taken() -> Iterator[None]:
-    """Apply the shortcuts during the block. Each patch can go when Inductor is as quick without it."""
-    with (
-        replaced(STRIDES, "sympy", _SYMPY),
-        replaced(compile_fx, "joint_graph_passes", _attention_patterns_on_demand(compile_fx.joint_graph_passes)),
-    ):
+    with _quick_strides(), _attention_patterns_on_demand():
         yield
+
+
+@repair(SPEED, "test_a_plain_index_is_not_simplified_in_full")
+def _quick_strides() -> Patches:
+    yield Shadow(STRIDES, "sympy", SimpleNamespace(simplify=_simplify))
 
 
 def _simplify(index: Any) -> Any:
@@ -47,26 +48,28 @@ def _simplify_named(index: Any) -> Any:
     return sympy.expand_mul(index) if is_plain else sympy.simplify(index)
 
 
-_SYMPY = SimpleNamespace(**{**vars(sympy), "simplify": _simplify})
-
-
-def _attention_patterns_on_demand(passes: Callable[..., Any]) -> Callable[..., Any]:
+@repair(SPEED, "test_attention_patterns_are_loaded_only_for_a_batched_product")
+def _attention_patterns_on_demand() -> Patches:
     """Load Inductor's hundred attention patterns only for a graph with a `bmm`, which all of them contain."""
+    loading = Switch()
 
-    def run(module: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    def run(passes: Callable[..., Any], module: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         if module.graph.find_nodes(op="call_function", target=torch.ops.aten.bmm.default):
             return passes(module, *args, **kwargs)
-        with replaced(joint_graph, "lazy_init", _load_other_patterns):
+        with loading.set_to(lambda _, *args, **kwargs: _load_other_patterns(*args, **kwargs)):
             return passes(module, *args, **kwargs)
 
-    return run
+    yield Wrap(compile_fx, "joint_graph_passes", run)
+    yield Wrap(joint_graph, "lazy_init", loading)
+    yield Wrap(fuse_attention, "_sfdp_init", _loading_attention)
 
 
+_loading_attention = Switch()
 _load_patterns = inspect.unwrap(joint_graph.lazy_init)  # without its cache, so that torch's next call still loads all
 
 
 @init_once_fakemode
 @functools.wraps(_load_patterns)
 def _load_other_patterns(*args: Any, **kwargs: Any) -> None:
-    with replaced(fuse_attention, "_sfdp_init", lambda *_: None):
+    with _loading_attention.set_to(lambda *_: None):
         _load_patterns(*args, **kwargs)

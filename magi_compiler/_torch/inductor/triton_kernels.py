@@ -1,6 +1,6 @@
 """Reading what Inductor compiled for a GPU: the cubin of each candidate for a kernel, and how it is launched."""
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from torch._inductor.runtime import triton_heuristics
 from torch._inductor.runtime.runtime_utils import triton_cache_dir, triton_hash_to_path_key
 
 from magi_compiler._torch.names import word_in
-from magi_compiler._torch.patches import replaced, wrapped
+from magi_compiler._torch.patches import SPEED, Patches, Switch, Wrap, repair
 
 _HEURISTICS = triton_heuristics.__name__
 # With any of these, Inductor compiles further candidates as the kernel runs, or prepares its arguments.
@@ -35,19 +35,21 @@ class TritonKernel(NamedTuple):
     written: list[int] | None  # the arguments that it both reads and writes. None for a user's, which may write to any
 
 
-def compiling_users_kernels_here() -> AbstractContextManager[None]:
+@repair(SPEED, "test_a_users_autotuned_kernels_write_once_and_restart_lightly_with_compile_workers_up")
+def compiling_users_kernels_here() -> Patches:
     """Keep a user's Triton kernels from Inductor's compile workers.
 
     A worker is not told of `static_launch_user_defined_triton_kernels`, so its result could only be launched through
-    Triton. This can go when Inductor passes that setting on.
+    Triton.
     """
+    pool = Switch()
 
     def triton(original: Any, compiler: Any, kernel_name: str, source_code: str, *args: Any, **kwargs: Any) -> Any:
-        no_workers = replaced(AsyncCompile, "use_process_pool", staticmethod(lambda: False))
-        with no_workers if _IS_USERS in source_code else nullcontext():
+        with pool.set_to(lambda *_: False) if _IS_USERS in source_code else nullcontext():
             return original(compiler, kernel_name, source_code, *args, **kwargs)
 
-    return wrapped(AsyncCompile, "triton", triton)
+    yield Wrap(AsyncCompile, "use_process_pool", pool)
+    yield Wrap(AsyncCompile, "triton", triton)
 
 
 def kernels_of(graph: Any) -> dict[str, TritonKernel] | None:

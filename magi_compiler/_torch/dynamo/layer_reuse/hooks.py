@@ -4,7 +4,7 @@ import collections
 import functools
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,7 +25,7 @@ from torch._dynamo.variables import builtin as builtin_variables
 
 from magi_compiler._torch.dynamo import handlers
 from magi_compiler._torch.dynamo.capturing import Capture
-from magi_compiler._torch.dynamo.dispatchers import OnInstruction, applying
+from magi_compiler._torch.dynamo.dispatchers import OnInstruction
 from magi_compiler._torch.dynamo.layer_reuse import changes, lookups, operations, paths, structures
 from magi_compiler._torch.dynamo.layer_reuse.census import Census
 from magi_compiler._torch.dynamo.layer_reuse.paths import Diverged, Unrepeatable, Values
@@ -33,7 +33,8 @@ from magi_compiler._torch.dynamo.layer_reuse.recording import Recording
 from magi_compiler._torch.dynamo.layer_reuse.replay import InputFakes, Replay
 from magi_compiler._torch.dynamo.layer_reuse.stand_ins import StandIn
 from magi_compiler._torch.dynamo.layer_reuse.template import Template, ambient_state
-from magi_compiler._torch.patches import replaced, wrapped
+from magi_compiler._torch.patches import SPEED, Patches, Wrap, repair
+from magi_compiler._torch.undo import assigned
 
 log = logging.getLogger("magi_compiler.layers")
 _BUILTIN = getattr(builtin_variables, "BaseBuiltinVariable", BuiltinVariable)
@@ -121,22 +122,11 @@ class _Hooks:
 
     @contextmanager
     def hooked(self) -> Iterator[None]:
-        hooks: list[tuple[Any, str, Any]] = [
-            (UnspecializedNNModuleVariable, "call_function", self._call_module),
-            (InstructionTranslatorBase, "push", self._push),
-            (InstructionTranslatorBase, "_load_attr", self._load_attr),
-            (InstructionTranslatorBase, "call_function", self._call),
-            (SideEffects, "mutation", self._change_contents),
-            (SideEffects, "store_attr", self._set_attribute),
-        ]
-        with ExitStack() as stack:
-            stack.enter_context(applying([OnInstruction(operations.INSTRUCTIONS, self._operator)]))
-            for owner, name, hook in hooks:
-                stack.enter_context(wrapped(owner, name, hook))
-            try:
+        try:
+            with _recording_and_replay(self):
                 yield
-            finally:
-                self._so_far = None  # it refers to the real weights
+        finally:
+            self._so_far = None  # it refers to the real weights
 
     def _is_busy(self) -> bool:
         return self._replay is not None or (self._recording is not None and self._recording.failure is None)
@@ -252,7 +242,7 @@ class _Hooks:
                 usual(frame, instruction)
 
         frame.stack[-found.operands :] = [ConstantVariable.create(None)] * found.operands  # hidden from the repairs
-        return replaced(frame, "dispatch_table", {instruction.opcode: handle})
+        return assigned(frame, "dispatch_table", {instruction.opcode: handle})
 
     def _set_attribute(self, original: Any, effects: Any, variable: Any, name: str, *args: Any, **kwargs: Any) -> Any:
         self._note_change(variable, name)
@@ -272,6 +262,17 @@ class _Hooks:
             ):
                 raise Diverged
             known.note_change(variable, attribute)
+
+
+@repair(SPEED, "test_the_program_is_that_of_a_whole_trace", since=(2, 13))
+def _recording_and_replay(hooks: _Hooks) -> Patches:
+    yield OnInstruction(operations.INSTRUCTIONS, hooks._operator)
+    yield Wrap(UnspecializedNNModuleVariable, "call_function", hooks._call_module)
+    yield Wrap(InstructionTranslatorBase, "push", hooks._push)
+    yield Wrap(InstructionTranslatorBase, "_load_attr", hooks._load_attr)
+    yield Wrap(InstructionTranslatorBase, "call_function", hooks._call)
+    yield Wrap(SideEffects, "mutation", hooks._change_contents)
+    yield Wrap(SideEffects, "store_attr", hooks._set_attribute)
 
 
 def _real(variable: Any) -> Any:

@@ -14,9 +14,10 @@ from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.misc import AutogradFunctionContextVariable
 
 from magi_compiler._torch import regions, versions
-from magi_compiler._torch.dynamo import dispatchers
 from magi_compiler._torch.dynamo.breaks import break_graph
+from magi_compiler._torch.dynamo.dispatchers import OnInstruction
 from magi_compiler._torch.names import name_in, word_in
+from magi_compiler._torch.patches import WRONG_RESULT, Patches, Wrap, repair
 
 _MATERIALIZE = word_in("torch.autograd.function", "materialize_grads")  # an attribute of a function's context
 _DISABLE_HOOKS = name_in("torch._C._autograd", "_saved_tensors_hooks_disable")
@@ -24,7 +25,7 @@ _LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
 _NEVER_REBOUND = (Callable, types.ModuleType, enum.Enum)  # code, and names for constants
 
 
-def _trace_backward(original: Any, function: Any, frame: Any, context: Any, *args: Any) -> Any:
+def _trace_backward(reads: list[list[str]], original: Any, function: Any, frame: Any, context: Any, *args: Any) -> Any:
     """Break at an `autograd.Function` whose backward reads changeable state, or expects None for unused gradients.
 
     Dynamo traces the backward right after the forward, and with every gradient.
@@ -36,9 +37,11 @@ def _trace_backward(original: Any, function: Any, frame: Any, context: Any, *arg
                 "An autograd.Function calls set_materialize_grads(False).",
                 "Python runs it, so that its backward gets None for an unused output.",
             )
-    read: list[str] = []
-    with dispatchers.applying([dispatchers.OnInstruction(_LOADS, functools.partial(_noting_state, read))]):
+    reads.append(read := [])
+    try:
         traced = original(function, frame, context, *args)
+    finally:
+        reads.pop()
     if read:
         break_graph(
             f"The backward of an autograd.Function reads `{read[0]}`, which may have changed since forward.",
@@ -127,7 +130,17 @@ def _needs_grad(variable: Any) -> bool:
     return isinstance(variable, TensorVariable) and bool(variable.requires_grad)
 
 
-REPAIRS = [
-    (higher_order_ops.AutogradFunctionApplyVariable, "trace_backward_graph", _trace_backward),
-    (higher_order_ops.CheckpointHigherOrderVariable, "_call_function", _trace_checkpoint),
-]
+@repair(WRONG_RESULT, "test_a_backward_reads_python_values_as_they_are_then")
+def state_read_in_backward() -> Patches:
+    reads: list[list[str]] = []  # the names that each backward has read, of those that are being traced
+    yield Wrap(
+        higher_order_ops.AutogradFunctionApplyVariable,
+        "trace_backward_graph",
+        functools.partial(_trace_backward, reads),
+    )
+    yield OnInstruction(_LOADS, lambda frame, step: _noting_state(reads[0], frame, step) if reads else None)
+
+
+@repair(WRONG_RESULT, "test_a_reentrant_checkpoint_gives_the_gradients_that_eager_gives")
+def reentrant_checkpoints() -> Patches:
+    yield Wrap(higher_order_ops.CheckpointHigherOrderVariable, "_call_function", _trace_checkpoint)

@@ -10,10 +10,10 @@ from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.source import AttrSource, GetItemSource, TypeMROSource
 from torch._dynamo.variables import ConstantVariable, SuperVariable, UserDefinedClassVariable
 
-from magi_compiler._torch import versions
 from magi_compiler._torch.dynamo.breaks import Stack, break_graph, current_stack
 from magi_compiler._torch.dynamo.constants import is_literal
-from magi_compiler._torch.dynamo.dispatchers import OnBuiltin, Rule, on_attribute_reads
+from magi_compiler._torch.dynamo.dispatchers import OnBuiltin, on_attribute_reads
+from magi_compiler._torch.patches import MISSING_GUARD, WRONG_RESULT, Patches, Wrap, repair
 
 _CAUSE = "It sets an attribute of a class, and may then read it in another way", "Python sets it first."
 
@@ -69,12 +69,19 @@ def _source_through_super(original: Any, proxy: Any, frame: Any, name: str) -> A
     return value, source
 
 
-def repairs() -> list[Rule | tuple[Any, str, Any]]:
+@repair(WRONG_RESULT, "test_a_case[a class's attribute through an instance]")
+def writes_to_classes() -> Patches:
     writes = _ClassWrites()
-    return [
-        (SideEffects, "store_attr", writes.stored),
-        *on_attribute_reads(writes.read),
-        OnBuiltin([vars, dir], writes.listed),
-        (SuperVariable, "_resolved_getattr_and_source", _source_through_super),
-        *([(UserDefinedClassVariable, "var_getattr", _guard_literal)] if versions.release() < (2, 13) else []),
-    ]
+    yield Wrap(SideEffects, "store_attr", writes.stored)
+    yield from on_attribute_reads(writes.read)
+    yield OnBuiltin([vars, dir], writes.listed)
+
+
+@repair(MISSING_GUARD, "test_a_class_attribute_that_a_new_object_reads_through_super")
+def literals_through_super() -> Patches:
+    yield Wrap(SuperVariable, "_resolved_getattr_and_source", _source_through_super)
+
+
+@repair(MISSING_GUARD, "test_a_case[a class's own attribute]", until=(2, 12))
+def literals_of_classes() -> Patches:
+    yield Wrap(UserDefinedClassVariable, "var_getattr", _guard_literal)

@@ -1,29 +1,28 @@
-"""Repairs for writes to a caller's container that Dynamo loses or gets wrong.
-
-Each can go when tests/_torch/test_container_writes.py passes without it on the oldest torch that is supported.
-"""
+"""Repairs for writes to a caller's container that Dynamo loses or gets wrong, and for copies of containers."""
 
 import collections
-import functools
+import copyreg
 from contextlib import ExitStack
 from typing import Any
 
 from torch._dynamo import source
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.side_effects import SideEffects
-from torch._dynamo.variables import ConstantVariable, ListVariable
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.variables import ConstantVariable, ListVariable, UserFunctionVariable
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.lists import DequeVariable
 
-from magi_compiler._torch import versions
 from magi_compiler._torch.dynamo.breaks import break_graph
 from magi_compiler._torch.dynamo.dispatchers import OnInstruction
-from magi_compiler._torch.patches import replaced
+from magi_compiler._torch.names import name_in
+from magi_compiler._torch.patches import WRONG_RESULT, Patches, Wrap, repair
+from magi_compiler._torch.undo import assigned
 
 # The attributes in which a container subclass's variable holds the plain container's, across releases of torch.
 _INNER = ("_base_vt", "_dict_vt", "_set_vt", "_list_vt")
-_FIRST_IN_PLACE, _IN_PLACE_MULTIPLY, _SUBSCRIPT = 13, 18, 26  # arguments of BINARY_OP
-_OPERATORS = ("BINARY_OP", "BINARY_ADD", "INPLACE_*", "COMPARE_OP")
+_ADD, _FIRST_IN_PLACE, _IN_PLACE_MULTIPLY, _SUBSCRIPT = 0, 13, 18, 26  # arguments of BINARY_OP
+_REDUCE = name_in("torch._dynamo.polyfills.copy", "reduce_ex_user_defined_object", since=(2, 13))
 
 
 def plain_container(variable: Any) -> Any:
@@ -36,24 +35,12 @@ def _without_deque_subclasses(original: Any, builder: Any, value: Any) -> Any:
     return original(builder, value)
 
 
-class _Writes:
-    def __init__(self) -> None:
-        self._set_subclasses: dict[int, Any] = {}  # by the id of the plain variable
-
-    def built(self, original: Any, builder: Any, value: Any) -> Any:
-        """Give an input deque its `maxlen`, which Dynamo ignores, and note subclasses of set."""
-        variable = original(builder, value)
-        if isinstance(variable, DequeVariable):
-            install_guard(source.AttrSource(builder.source, "maxlen").make_guard(GuardBuilder.EQUALS_MATCH))
-            variable.maxlen = ConstantVariable.create(value.maxlen)
-        elif issubclass(type(value), set) and type(value) is not set:
-            self._set_subclasses[id(plain_container(variable))] = variable
-        return variable
-
-    def written(self, original: Any, effects: Any, variable: Any) -> Any:
-        if id(variable) in self._set_subclasses:
-            break_graph("It writes to a subclass of set")
-        return original(effects, variable)
+def _built_with_maxlen(original: Any, builder: Any, value: Any) -> Any:
+    """Give an input deque its `maxlen`, which Dynamo ignores."""
+    if isinstance(variable := original(builder, value), DequeVariable):
+        install_guard(source.AttrSource(builder.source, "maxlen").make_guard(GuardBuilder.EQUALS_MATCH))
+        variable.maxlen = ConstantVariable.create(value.maxlen)
+    return variable
 
 
 def _copied_with_maxlen(original: Any, variable: Any, frame: Any, name: str, *args: Any, **kwargs: Any) -> Any:
@@ -72,7 +59,7 @@ def _replayed(original: Any, effects: Any, *args: Any, **kwargs: Any) -> Any:
     with ExitStack() as stack:
         for variable in (plain_container(each) for each in effects._get_modified_vars() if each.source is not None):
             if isinstance(variable, DequeVariable):
-                stack.enter_context(replaced(variable, "maxlen", ConstantVariable.create(None)))
+                stack.enter_context(assigned(variable, "maxlen", ConstantVariable.create(None)))
             elif "original_items" in vars(variable) and not _has_only_grown(variable):
                 variable.should_reconstruct_all = True
         return original(effects, *args, **kwargs)
@@ -87,29 +74,88 @@ def _key(key: Any) -> Any:
     return vars(key).get("vt", key).realize()
 
 
-def _operator(is_old: bool, frame: Any, step: Any) -> None:
-    """Break at an in-place operator on a subclass of list or set, for which Dynamo makes a new object.
+def _in_place_operator(frame: Any, step: Any) -> None:
+    """Break at an in-place operator on a subclass of list or set, for which Dynamo makes a new object."""
+    if step.opname != "BINARY_OP" or _FIRST_IN_PLACE <= step.arg < _SUBSCRIPT:
+        _refuse_subclass(frame.stack[-2].realize())
 
-    Before torch 2.13 it also does so for `*=` on any list, and gets a subclass's other operators wrong.
-    """
-    number = step.arg if step.opname == "BINARY_OP" else -1
-    is_in_place = step.opname.startswith("INPLACE_") or _FIRST_IN_PLACE <= number < _SUBSCRIPT
-    if is_in_place or (is_old and (step.opname in ("BINARY_ADD", "COMPARE_OP") or number == 0)):
-        owner = frame.stack[-2].realize()
-        is_repeated = step.opname == "INPLACE_MULTIPLY" or number == _IN_PLACE_MULTIPLY
-        if plain_container(owner) is not owner and issubclass(owner.python_type(), list | set):
-            break_graph("It uses an operator on a subclass of list or set")
-        if is_old and is_repeated and isinstance(owner, ListVariable) and owner.source is not None:
+
+def _other_operator(frame: Any, step: Any) -> None:
+    """Break at `+` and comparisons of such a subclass, and at `*=` on any list, which older releases get wrong too."""
+    name = step.arg if step.opname == "BINARY_OP" else step.opname
+    if name in (_ADD, "BINARY_ADD", "COMPARE_OP"):
+        _refuse_subclass(frame.stack[-2].realize())
+    elif name in (_IN_PLACE_MULTIPLY, "INPLACE_MULTIPLY") and isinstance(
+        owner := frame.stack[-2].realize(), ListVariable
+    ):
+        if owner.source is not None:
             break_graph("It repeats a list in place")
 
 
-def repairs() -> list[Any]:
-    writes = _Writes()
-    until_2_14: list[Any] = [
-        (VariableBuilder, "_wrap", writes.built),
-        (SideEffects, "mutation", writes.written),
-        (SideEffects, "codegen_update_mutated", _replayed),
-        (DequeVariable, "call_method", _copied_with_maxlen),
-        OnInstruction(_OPERATORS, functools.partial(_operator, versions.release() < (2, 13))),
-    ]
-    return [(VariableBuilder, "_wrap", _without_deque_subclasses), *until_2_14 * (versions.release() <= (2, 14))]
+def _refuse_subclass(owner: Any) -> None:
+    if plain_container(owner) is not owner and issubclass(owner.python_type(), list | set):
+        break_graph("It uses an operator on a subclass of list or set")
+
+
+def _copy_items_too(original: Any, frame: Any, function: Any, args: Any, *rest: Any, **options: Any) -> Any:
+    """Add the items to Dynamo's `__reduce_ex__`, without which a copy of a dict or list subclass would be empty."""
+    if getattr(getattr(function, "fn", None), "__name__", None) == _REDUCE and issubclass(
+        args[0].python_type(), dict | list
+    ):
+        function = UserFunctionVariable(_reduce_with_items)  # type: ignore[arg-type]
+    return original(frame, function, args, *rest, **options)
+
+
+def _reduce_with_items(instance: Any, protocol: int) -> tuple[Any, ...]:
+    items = (None, iter(instance.items())) if isinstance(instance, dict) else (iter(instance), None)
+    return (copyreg.__newobj__, (type(instance),), instance.__dict__ or None, *items)  # type: ignore[attr-defined]
+
+
+@repair(WRONG_RESULT, "test_a_statement[c.append(9)]")
+def subclasses_of_deque() -> Patches:
+    yield Wrap(VariableBuilder, "_wrap", _without_deque_subclasses)
+
+
+@repair(WRONG_RESULT, "test_a_statement[c.add(4)]", until=(2, 14))
+def subclasses_of_set() -> Patches:
+    subclasses: dict[int, Any] = {}  # by the id of the plain set's variable
+
+    def built(original: Any, builder: Any, value: Any) -> Any:
+        variable = original(builder, value)
+        if issubclass(type(value), set) and type(value) is not set:
+            subclasses[id(plain_container(variable))] = variable
+        return variable
+
+    def written(original: Any, effects: Any, variable: Any) -> Any:
+        if id(variable) in subclasses:
+            break_graph("It writes to a subclass of set")
+        return original(effects, variable)
+
+    yield Wrap(VariableBuilder, "_wrap", built)
+    yield Wrap(SideEffects, "mutation", written)
+
+
+@repair(WRONG_RESULT, "test_a_statement[r = c.copy()]", until=(2, 14))
+def bounded_deques() -> Patches:
+    yield Wrap(VariableBuilder, "_wrap", _built_with_maxlen)
+    yield Wrap(DequeVariable, "call_method", _copied_with_maxlen)
+
+
+@repair(WRONG_RESULT, "test_a_statement[c -= {1}]", until=(2, 14))
+def replayed_writes() -> Patches:
+    yield Wrap(SideEffects, "codegen_update_mutated", _replayed)
+
+
+@repair(WRONG_RESULT, "test_a_statement[c += [9]]", until=(2, 14))
+def in_place_operators() -> Patches:
+    yield OnInstruction(["BINARY_OP", "INPLACE_*"], _in_place_operator)
+
+
+@repair(WRONG_RESULT, "test_a_statement[c *= 2]", until=(2, 12))
+def other_operators() -> Patches:
+    yield OnInstruction(["BINARY_OP", "BINARY_ADD", "INPLACE_MULTIPLY", "COMPARE_OP"], _other_operator)
+
+
+@repair(WRONG_RESULT, "test_a_dict_that_is_seen_whole_is_guarded_whole[Registry-<lambda>7]", since=(2, 13))
+def copies_of_subclasses() -> Patches:
+    yield Wrap(InstructionTranslatorBase, "inline_user_function_return", _copy_items_too)

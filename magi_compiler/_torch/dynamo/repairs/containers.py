@@ -1,13 +1,13 @@
 """Repairs that keep Dynamo from guarding more of a dict or a list than the traced code read.
 
-Without them, a registry that gains an entry and a log that gains a line would each cost a trace. Each can go when
-Dynamo is as sparing.
+Without them, a registry that gains an entry and a log that gains a line would each cost a trace.
 """
 
 import collections
 import enum
 import inspect
 import itertools
+import operator
 import sys
 import types
 from collections.abc import Iterator
@@ -18,14 +18,22 @@ import torch
 from torch._dynamo import variables
 from torch._dynamo.bytecode_transformation import create_instruction
 from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.side_effects import SideEffects
+from torch._dynamo.source import ConstDictKeySource
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.variables import builder as builders
 from torch._dynamo.variables import dicts
 from torch._dynamo.variables.lists import BaseListVariable
 
+from magi_compiler._torch import versions
+from magi_compiler._torch.dynamo.dispatchers import OnBuiltin, OnInstruction
+from magi_compiler._torch.dynamo.method_names import REPR
 from magi_compiler._torch.dynamo.repairs import notes
-from magi_compiler._torch.patches import replaced, undone
+from magi_compiler._torch.patches import SPEED, Patches, Put, Switch, Wrap, repair
 
 _LITERAL_KEYS = (str, bytes, int, float, bool, type(None), torch.dtype, torch.device)
 _IN_PLACE_ADD = 13  # the argument of BINARY_OP for `+=`
+_SEEING_A_DICT_WHOLE = ["as_python_constant", "as_proxy", *([REPR] if versions.release() >= (2, 13) else [])]
 # Up to torch 2.14, the method takes a list that holds the key.
 _TESTS_HASHED_KEYS = "key" in inspect.signature(dicts.ConstDictVariable.install_dict_contains_guard).parameters
 
@@ -61,7 +69,7 @@ def _built_without_length(original: Any, builder: Any, value: Any) -> tuple[Any,
         vars(builder).pop("install_guards", None)
 
 
-class Lookups:
+class _Lookups:
     """Makes Dynamo read and guard a dict with simple keys by key rather than by position, for one trace.
 
     Dynamo reads by position if the dict is a subclass or has a class for a key. It then guards the length of a
@@ -72,6 +80,7 @@ class Lookups:
     def __init__(self) -> None:
         self._keys: dict[Any, list[Any]] = {}  # by the source of the dict
         self._by_position: set[Any] = set()  # the sources of those that Dynamo reads by position
+        self.contains = Switch()
 
     def built(self, original: Any, builder: Any, value: Any) -> Any:
         if not has_simple_keys(value):
@@ -111,7 +120,7 @@ class Lookups:
     def item_read(self, original: Any, mapping: Any, frame: Any, key: Any) -> Any:
         """Guard that a key which was read is present, even if the code never uses the value."""
         if mapping.source in self._by_position and key in mapping:
-            mapping.install_dict_contains_guard(frame, _as_tested(key))
+            mapping.install_dict_contains_guard(frame, as_tested(key))
         return original(mapping, frame, key)
 
     def tested(self, original: Any, mapping: Any, frame: Any, tested: Any, *more: Any, **options: Any) -> None:
@@ -122,24 +131,24 @@ class Lookups:
                 if mapping.source in self._by_position:  # such an object may still equal one of the keys
                     mapping.install_dict_keys_match_guard()
             elif key.source is not None and _is_literal(constant):
-                tested = _as_tested(variables.ConstantVariable.create(constant))
+                tested = as_tested(variables.ConstantVariable.create(constant))
             elif key.source is not None:
                 install_guard(key.source.make_guard(GuardBuilder.ID_MATCH))
                 # Dynamo hashes some variables, such as NumPy's classes, by their source, and would not find this one.
                 is_present = key in mapping
                 if _TESTS_HASHED_KEYS:
                     options["key_present"] = is_present
-                with replaced(type(mapping), "__contains__", lambda *_: is_present):
-                    return original(mapping, frame, _as_tested(_sourceless(key)), *more, **options)  # type: ignore[no-any-return]
+                with self.contains.set_to(lambda *_: is_present):
+                    return original(mapping, frame, as_tested(_sourceless(key)), *more, **options)  # type: ignore[no-any-return]
         original(mapping, frame, tested, *more, **options)
 
 
-def hashes_harmlessly(original: Any, key: Any) -> bool:
+def _hashes_harmlessly(original: Any, key: Any) -> bool:
     """Accept `Enum` keys as safe. Torch 2.16 guards all of an OrderedDict if hashing a key runs any Python code."""
     return original(key) or (type(key).__hash__ is enum.Enum.__hash__ and type(key).__eq__ is object.__eq__)
 
 
-def _as_tested(key: Any) -> Any:
+def as_tested(key: Any) -> Any:
     """A key as `install_dict_contains_guard` takes it."""
     return dicts.HashableTracker(key) if _TESTS_HASHED_KEYS else [key]
 
@@ -150,7 +159,7 @@ def _sourceless(variable: Any) -> Any:
     return copied
 
 
-class Appends:
+class _Appends:
     """Guards the length of a list or a deque only once the trace has looked at its items.
 
     Dynamo guards it on sight, and replays an `append` by writing all the items again. Here, what was added to a list
@@ -162,27 +171,15 @@ class Appends:
         self._added: collections.Counter[int] = collections.Counter()
         self._growing: Any = None
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Intercept `items`, through which Dynamo does every read of a list. Its bookkeeping uses `__dict__`."""
+    def get_items(self, variable: Any) -> Any:
+        if variable is not self._growing:
+            self._read(variable)
+        return vars(variable)["items"]
 
-        def get(variable: Any) -> Any:
-            if variable is not self._growing:
-                self._read(variable)
-            return vars(variable)["items"]
-
-        def put(variable: Any, items: Any) -> None:
-            if variable is not self._growing:
-                self._read(variable)
-            vars(variable)["items"] = items
-
-        def undo() -> None:
-            if "items" in vars(BaseListVariable):
-                del BaseListVariable.items  # type: ignore[misc]
-
-        with undone(undo):
-            BaseListVariable.items = property(get, put)  # type: ignore[assignment]
-            yield
+    def set_items(self, variable: Any, items: Any) -> None:
+        if variable is not self._growing:
+            self._read(variable)
+        vars(variable)["items"] = items
 
     def _read(self, variable: Any) -> None:
         if self._unread.pop(id(variable), None) is not None:
@@ -256,3 +253,35 @@ def _items(variable: Any) -> list[Any] | None:
     variable = variable.realize()
     is_plain = isinstance(variable, variables.ListVariable | variables.TupleVariable)
     return list(variable.items) if is_plain else None
+
+
+@repair(SPEED, "test_a_dict_that_is_only_looked_up_may_change_elsewhere")
+def lookups_by_key() -> Patches:
+    lookups, kind = _Lookups(), dicts.ConstDictVariable
+    yield Wrap(builders.VariableBuilder, "_wrap", lookups.built)
+    yield Wrap(ConstDictKeySource, "reconstruct", lookups.key_loaded)
+    yield Wrap(kind, "install_dict_contains_guard", lookups.tested)
+    yield Wrap(kind, "__contains__", lookups.contains)
+    yield Wrap(kind, "len", lookups.measured)
+    yield OnBuiltin([operator.not_], lookups.negated)
+    for name in ("getitem_const", "getitem_const_raise_exception_if_absent"):
+        yield Wrap(kind, name, lookups.item_read)
+    for name in _SEEING_A_DICT_WHOLE:
+        yield Wrap(kind, name, lookups.seen_whole)
+
+
+@repair(SPEED, "test_a_dict_that_is_only_looked_up_may_change_elsewhere[OrderedDict]", since=(2, 16))
+def enums_as_keys() -> Patches:
+    yield Wrap(builders, "_safe_ordered_dict_key", _hashes_harmlessly)
+
+
+@repair(SPEED, "test_a_list_that_is_only_appended_to_is_traced_once")
+def unread_lists() -> Patches:
+    """Intercept `items`, through which Dynamo does every read of a list. Its bookkeeping uses `__dict__`."""
+    appends = _Appends()
+    yield Put(BaseListVariable, "items", property(appends.get_items, appends.set_items))
+    yield Wrap(builders.VariableBuilder, "_wrap", appends.built)
+    yield Wrap(BaseListVariable, "clone", appends.cloned)
+    yield Wrap(InstructionTranslatorBase, "call_function", appends.call)
+    yield OnInstruction(["INPLACE_ADD", "BINARY_OP"], appends.added_in_place)
+    yield Wrap(SideEffects, "codegen_update_mutated", appends.replayed)

@@ -1,13 +1,17 @@
 """A traceable `nn.TransformerEncoder.forward` that gives eager's values at padded positions.
 
 In inference, eager code packs a padded batch into a nested tensor, and unpacks it with zeros at the padded positions.
-Under a compiler torch leaves that path out, and computes other values there. This can go when the two agree.
+Under a compiler torch leaves that path out, and computes other values there.
 """
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.variables import UserFunctionVariable
+
+from magi_compiler._torch.patches import WRONG_RESULT, Patches, Wrap, repair
 
 ORIGINAL = nn.TransformerEncoder.forward
 
@@ -48,3 +52,15 @@ def _packs(encoder: Any, src: Tensor) -> bool:
     if torch.overrides.has_torch_function(tuple(tensors)) or src.device.type not in ("cpu", "cuda", "xpu"):
         return False
     return not (torch.is_grad_enabled() and any(each.requires_grad for each in tensors))
+
+
+def _trace_ours(original: Any, frame: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    if getattr(function, "fn", None) is ORIGINAL and frame.f_code is not forward.__code__:
+        frame.output.tracing_context.traced_code.append(ORIGINAL.__code__)  # so that a patch of it is noticed
+        function = UserFunctionVariable(forward)  # type: ignore[arg-type]
+    return original(frame, function, *args, **kwargs)
+
+
+@repair(WRONG_RESULT, "test_an_encoder_gives_eagers_values_at_padded_positions")
+def padded_positions() -> Patches:
+    yield Wrap(InstructionTranslatorBase, "inline_user_function_return", _trace_ours)

@@ -12,23 +12,17 @@ from torch._dynamo.variables import (
     UserDefinedObjectVariable,
     UserMethodVariable,
 )
-from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.tensor import NumpyNdarrayVariable, TensorVariable
 
 from magi_compiler._torch import versions
 from magi_compiler._torch.dynamo.breaks import break_graph
 from magi_compiler._torch.dynamo.constants import is_literal
 from magi_compiler._torch.dynamo.dispatchers import COMPARISONS, IDENTITY_TESTS, on_comparisons
+from magi_compiler._torch.dynamo.method_names import COMPARE, HASHING
+from magi_compiler._torch.patches import SPEED, WRONG_RESULT, Patches, Wrap, repair
 
 _SHARED_INTS = range(-5, 257)  # Python has one object for each of these
 _COPYABLE = (int, float, str, bytes, tuple)
-
-# The methods through which this release of torch hashes and compares a variable.
-if versions.release() < (2, 13):
-    HASHING, COMPARING = ["get_python_hash"], []
-else:
-    HASHING = ["is_hashable", "tp_hash_impl" if hasattr(VariableTracker, "tp_hash_impl") else "hash_impl"]
-    COMPARING = ["richcompare_impl" if versions.release() < (2, 14) else "tp_richcompare_impl"]
 
 
 def has_own_equality(variable: Any) -> bool:
@@ -95,11 +89,27 @@ def _tensor_beside_text(frame: Any, operands: Sequence[Any]) -> list[Any]:
     ]
 
 
-def repairs() -> list[Any]:
-    return [
-        *(on_comparisons(COMPARISONS, _tensor_beside_text) if versions.release() < (2, 13) else ()),
-        *on_comparisons(IDENTITY_TESTS, _identity_tested),
-        *((UserMethodVariable, name, _compare_methods) for name in COMPARING if versions.release() <= (2, 14)),
-        *((NumpyNdarrayVariable, name, _hash_of_array) for name in HASHING),
-        *[(UserDefinedObjectVariable, "is_python_equal", _compare_keys)] * (versions.release() == (2, 13)),
-    ]
+@repair(SPEED, "test_a_tensor_is_unequal_to_a_string_in_one_graph", until=(2, 12))
+def tensors_beside_strings() -> Patches:
+    yield from on_comparisons(COMPARISONS, _tensor_beside_text)
+
+
+@repair(WRONG_RESULT, "test_a_case[two large ints]")
+def identity_of_equal_values() -> Patches:
+    yield from on_comparisons(IDENTITY_TESTS, _identity_tested)
+
+
+@repair(WRONG_RESULT, "test_an_expression[THREE.read ==]", since=(2, 13), until=(2, 14))
+def bound_methods() -> Patches:
+    yield Wrap(UserMethodVariable, COMPARE, _compare_methods)
+
+
+@repair(WRONG_RESULT, "test_an_expression[ARRAY]")
+def numpy_scalars_as_keys() -> Patches:
+    for name in HASHING:
+        yield Wrap(NumpyNdarrayVariable, name, _hash_of_array)
+
+
+@repair(WRONG_RESULT, "test_an_expression[.get(Named(3))]", since=(2, 13), until=(2, 13))
+def keys_with_own_equality() -> Patches:
+    yield Wrap(UserDefinedObjectVariable, "is_python_equal", _compare_keys)

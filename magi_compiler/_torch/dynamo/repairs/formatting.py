@@ -32,7 +32,8 @@ from magi_compiler._torch.dynamo import watch
 from magi_compiler._torch.dynamo.breaks import Stack, break_graph, current_stack
 from magi_compiler._torch.dynamo.constants import is_literal
 from magi_compiler._torch.dynamo.dispatchers import OnBuiltin
-from magi_compiler._torch.dynamo.repairs.equality import COMPARING, HASHING
+from magi_compiler._torch.dynamo.method_names import COMPARE, HASHING
+from magi_compiler._torch.patches import WRONG_RESULT, Patches, Wrap, repair
 
 _CONVERSIONS = {str: "!s", repr: "!r", ascii: "!a"}
 _CONTAINERS = (dict, list, set, frozenset, deque, BaseException)  # Dynamo's constants for these can print otherwise
@@ -160,15 +161,40 @@ def _method(original: Any, text: Any, frame: Any, name: str, *args: Any) -> Any:
     return _needed_now() if name in ("__eq__", "__ne__") else original(text, frame, name, *args)
 
 
-def repairs() -> list[Any]:
-    return [
-        OnBuiltin([format], _format),
-        OnBuiltin(_CONVERSIONS, _convert),
-        OnBuiltin([operator.mod, operator.imod], _interpolate),
-        (InstructionTranslatorBase, "_format_value", _format_field),
-        (LazySymNodeFormatString, "__repr__", _field),
-        (StringFormatVariable, "create", _create),
-        (StringFormatVariable, "call_method", _method),
-        (PyCodegen, "__call__", _handed_on),
-        *((StringFormatVariable, name, _needed_now) for name in (*HASHING, *COMPARING)),
-    ]
+@repair(WRONG_RESULT, "test_an_expression[format(q]")
+def format_builtin() -> Patches:
+    yield OnBuiltin([format], _format)
+
+
+@repair(WRONG_RESULT, "test_an_expression[f'{len(x):04}']")
+def dynamic_numbers_in_fields() -> Patches:
+    yield Wrap(LazySymNodeFormatString, "__repr__", _field)
+
+
+@repair(WRONG_RESULT, "test_a_case[an interpolated dataclass]")
+def percent_operator() -> Patches:
+    yield OnBuiltin([operator.mod, operator.imod], _interpolate)
+
+
+@repair(WRONG_RESULT, "test_a_case[the text of]")
+def deferred_texts() -> Patches:
+    yield OnBuiltin(_CONVERSIONS, _convert)
+    yield Wrap(InstructionTranslatorBase, "_format_value", _format_field)
+    yield Wrap(StringFormatVariable, "create", _create)
+    yield Wrap(PyCodegen, "__call__", _handed_on)
+
+
+@repair(WRONG_RESULT, "test_an_expression[len({f']")
+def hashes_of_texts() -> Patches:
+    for name in HASHING:
+        yield Wrap(StringFormatVariable, name, _needed_now)
+
+
+@repair(WRONG_RESULT, "test_an_expression[== '(3, 2)']", since=(2, 13))
+def comparisons_of_texts() -> Patches:
+    yield Wrap(StringFormatVariable, COMPARE, _needed_now)
+
+
+@repair(WRONG_RESULT, "test_an_expression[== '(3, 2)']", until=(2, 12))
+def comparison_methods_of_texts() -> Patches:
+    yield Wrap(StringFormatVariable, "call_method", _method)

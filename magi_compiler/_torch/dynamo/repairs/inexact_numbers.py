@@ -19,6 +19,7 @@ from magi_compiler._torch import fx, shapes
 from magi_compiler._torch.break_sites import prefers_break
 from magi_compiler._torch.dynamo.breaks import break_graph, current_stack
 from magi_compiler._torch.dynamo.dispatchers import COMPARISONS
+from magi_compiler._torch.patches import WRONG_RESULT, Patches, Wrap, repair
 
 # Keys in a node's meta. Each holds the site of the expression that made the value inexact.
 _REGROUPED, _MAY_BE_NUMBER = "magi_regrouped", "magi_may_be_number"
@@ -113,8 +114,8 @@ def _handed_on(original: Any, codegen: Any, value: Any, *args: Any, **kwargs: An
     return original(codegen, value, *args, **kwargs)
 
 
-REPAIRS = [
-    (utils, "run_node", _run_node),
-    (SymNodeVariable, "evaluate_expr", _evaluated),
-    (PyCodegen, "__call__", _handed_on),
-]
+@repair(WRONG_RESULT, "test_a_case[a share of a share]")
+def inexact_values() -> Patches:
+    yield Wrap(utils, "run_node", _run_node)
+    yield Wrap(SymNodeVariable, "evaluate_expr", _evaluated)
+    yield Wrap(PyCodegen, "__call__", _handed_on)

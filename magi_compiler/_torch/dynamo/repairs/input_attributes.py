@@ -1,6 +1,6 @@
 """A repair for the attributes of a tensor that an op has handed back, as `p -= step` and `x.contiguous()` do.
 
-Dynamo takes the result for a new tensor, so it loses the `p.grad = None` that follows. This can go when it keeps that.
+Dynamo takes the result for a new tensor, so it loses the `p.grad = None` that follows.
 """
 
 from typing import Any
@@ -9,6 +9,7 @@ import torch
 from torch._dynamo.variables import TensorVariable
 
 from magi_compiler._torch.dynamo.dispatchers import OnInstruction
+from magi_compiler._torch.patches import WRONG_RESULT, Patches, repair
 
 
 def _attribute_used(frame: Any, instruction: Any) -> None:
@@ -29,4 +30,6 @@ def _fake(variable: Any) -> Any:
     return variable.as_proxy().node.meta.get("example_value", variable)
 
 
-REPAIR = OnInstruction(["LOAD_ATTR", "STORE_ATTR", "DELETE_ATTR"], _attribute_used)
+@repair(WRONG_RESULT, "test_a_training_loop_that_updates_the_weights_itself")
+def attributes_of_returned_inputs() -> Patches:
+    yield OnInstruction(["LOAD_ATTR", "STORE_ATTR", "DELETE_ATTR"], _attribute_used)

@@ -1,4 +1,4 @@
-"""Tracing through calls of a logger, where Dynamo would break the graph. This can go when Dynamo does the same.
+"""Tracing through calls of a logger, where Dynamo would break the graph.
 
 A call that is switched off is dropped, under guards on the levels. A cached one, such as transformers' `warning_once`,
 is made after the graph, with the other side effects. Any other is still a break, so that its record has the right line.
@@ -6,7 +6,6 @@ is made after the graph, with the other side effects. Any other is still a break
 
 import functools
 import logging
-from contextlib import AbstractContextManager
 from typing import Any
 
 from torch._dynamo.guards import GuardBuilder, install_guard
@@ -14,29 +13,29 @@ from torch._dynamo.source import AttrSource, TypeSource
 from torch._dynamo.variables import ConstantVariable
 from torch._dynamo.variables.misc import DebuggingVariable, LoggingLoggerVariable
 
-from magi_compiler._torch.patches import replaced
+from magi_compiler._torch.patches import SPEED, Patches, Wrap, repair
 
 _LEVELS = {name: getattr(logging, name.upper()) for name in ("debug", "info", "warning", "error", "critical")}
 _ASKS = "isEnabledFor"
 
 
-def traced_through() -> AbstractContextManager[None]:
-    original = LoggingLoggerVariable.call_method
+@repair(SPEED, "test_a_logger_that_is_off_is_no_break_until_it_is_on")
+def calls_of_loggers() -> Patches:
+    yield Wrap(LoggingLoggerVariable, "call_method", _call_method)
 
-    def call_method(logger: Any, frame: Any, name: str, args: Any, kwargs: Any) -> Any:
-        level = _level(name, args)
-        if level is not None and logger.source is not None and _is_stock(logger.value, name):
-            is_on = logger.value.isEnabledFor(level)
-            if name == _ASKS or not is_on:
-                _guard(logger.value, logger.source, name)
-                return ConstantVariable.create(is_on if name == _ASKS else None)
-        if _can_wait(logger, frame, name, args) and not kwargs:
-            method = DebuggingVariable(getattr(logger.value, name), source=AttrSource(logger.source, name))
-            frame.output.root_tx.debug_locals.append((method, list(args)))
-            return ConstantVariable.create(None)
-        return original(logger, frame, name, args, kwargs)
 
-    return replaced(LoggingLoggerVariable, "call_method", call_method)
+def _call_method(original: Any, logger: Any, frame: Any, name: str, args: Any, kwargs: Any) -> Any:
+    level = _level(name, args)
+    if level is not None and logger.source is not None and _is_stock(logger.value, name):
+        is_on = logger.value.isEnabledFor(level)
+        if name == _ASKS or not is_on:
+            _guard(logger.value, logger.source, name)
+            return ConstantVariable.create(is_on if name == _ASKS else None)
+    if _can_wait(logger, frame, name, args) and not kwargs:
+        method = DebuggingVariable(getattr(logger.value, name), source=AttrSource(logger.source, name))
+        frame.output.root_tx.debug_locals.append((method, list(args)))
+        return ConstantVariable.create(None)
+    return original(logger, frame, name, args, kwargs)
 
 
 def _level(name: str, args: Any) -> int | None:

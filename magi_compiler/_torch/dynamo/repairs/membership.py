@@ -13,6 +13,7 @@ from torch._dynamo.variables.misc import StringFormatVariable
 
 from magi_compiler._torch.dynamo.breaks import break_graph
 from magi_compiler._torch.dynamo.repairs.equality import has_own_equality
+from magi_compiler._torch.patches import WRONG_RESULT, Patches, Wrap, repair
 
 
 def _may_equal(member: Any, constant: Any) -> bool:
@@ -44,4 +45,6 @@ def _contains(original: Any, members: Any, item: Any, frame: Any, *args: Any, **
     return ConstantVariable.create(any(_is_true(frame, answer) for answer in answers))
 
 
-REPAIR = (lists, "iter_contains", _contains)
+@repair(WRONG_RESULT, "test_an_expression[x in [x]]")
+def items_in_sequences() -> Patches:
+    yield Wrap(lists, "iter_contains", _contains)

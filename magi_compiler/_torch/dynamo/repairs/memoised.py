@@ -10,13 +10,12 @@ import dataclasses
 import enum
 import itertools
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch._dynamo import source
 from torch._dynamo.bytecode_transformation import create_call_function_ex
-from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import (
@@ -37,7 +36,7 @@ from magi_compiler._torch.break_sites import is_users, prefers_break
 from magi_compiler._torch.dynamo import watch
 from magi_compiler._torch.dynamo.breaks import break_graph
 from magi_compiler._torch.dynamo.constants import is_literal
-from magi_compiler._torch.patches import wrapped
+from magi_compiler._torch.patches import WRONG_RESULT, Patches, Wrap, repair
 
 _REMEDY = "Python calls it, so that it runs only once."
 _LITERALS = (int, float, bool, str, bytes, type(None))
@@ -65,18 +64,6 @@ class CachedCallSource(source.ChainedSource):
         codegen.append_output(codegen.create_load_const(args))
         codegen(ConstDictVariable({ConstantVariable.create(k): ConstantVariable.create(v) for k, v in kwargs.items()}))
         codegen.extend_output(create_call_function_ex(True, False))
-
-
-def known_to_dynamos_checker() -> AbstractContextManager[None]:
-    """Teach Dynamo's own guard checker to follow a `CachedCallSource`, if it is built during the block."""
-
-    def manager_of(original: Any, builder: Any, where: Any) -> Any:
-        if type(where) is not CachedCallSource:
-            return original(builder, where)
-        value, base = builder.get(where), builder.get_guard_manager_from_source(where.base)
-        return base.lambda_manager(where.call, where.name, value, builder.get_guard_manager_type(where, value))
-
-    return wrapped(GuardBuilder, "get_guard_manager_from_source", manager_of)
 
 
 def _key(variable: Any) -> Any:
@@ -139,6 +126,15 @@ class _Calls:
         self._given: list[Any] = []
         self._effects = 0
 
+    def pushed(self, original: Any, frame: Any, variable: Any) -> None:
+        if self._results is not None and not versions.is_versioned_file(frame.f_code.co_filename):
+            self._pushed.append(variable)
+        original(frame, variable)
+
+    def changed(self, original: Any, effects: Any, variable: Any, *args: Any, **kwargs: Any) -> Any:
+        self._effects += variable.source is not None
+        return original(effects, variable, *args, **kwargs)
+
     def called(self, original: Any, function: Any, frame: Any, args: Any, kwargs: Any) -> Any:
         cache = function.wrapper_obj
         if not hasattr(cache, "cache_info") or cache.cache_info().maxsize == 0:
@@ -153,20 +149,9 @@ class _Calls:
 
     @contextmanager
     def _watching(self) -> Iterator[dict[Any, Any]]:
-        def push(original: Any, frame: Any, variable: Any) -> None:
-            if not versions.is_versioned_file(frame.f_code.co_filename):
-                self._pushed.append(variable)
-            original(frame, variable)
-
-        def change(original: Any, effects: Any, variable: Any, *args: Any, **kwargs: Any) -> Any:
-            self._effects += variable.source is not None
-            return original(effects, variable, *args, **kwargs)
-
         self._results = {}
         try:
-            with wrapped(InstructionTranslatorBase, "push", push), wrapped(SideEffects, "mutation", change):
-                with wrapped(SideEffects, "store_attr", change):
-                    yield self._results
+            yield self._results
         finally:
             self._results, self._pushed, self._given = None, [], []
 
@@ -215,5 +200,10 @@ def _writes_to_inputs(seen: list[watch.Observed], output: Any) -> bool:
     return bool(written) and not written.isdisjoint(map(shapes.storage_id, fakes))
 
 
-def repairs() -> list[tuple[Any, str, Any]]:
-    return [(WrapperUserFunctionVariable, "call_function", _Calls().called)]
+@repair(WRONG_RESULT, "test_a_case[a cached object]")
+def cached_functions() -> Patches:
+    calls = _Calls()
+    yield Wrap(WrapperUserFunctionVariable, "call_function", calls.called)
+    yield Wrap(InstructionTranslatorBase, "push", calls.pushed)
+    yield Wrap(SideEffects, "mutation", calls.changed)
+    yield Wrap(SideEffects, "store_attr", calls.changed)

@@ -1,7 +1,7 @@
 """Repairs that note what a trace depends on where Dynamo has no guard for it.
 
 A note travels among Dynamo's guards, so it is dropped with them if the trace starts again. Dynamo's own checker
-ignores it, and `guards/relations.py` turns it into steps. Each can go when Dynamo guards the same.
+ignores it, and `guards/relations.py` turns it into steps.
 """
 
 import abc
@@ -10,24 +10,23 @@ import functools
 import inspect
 import operator
 import types
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from torch._dynamo import source as sources
 from torch._dynamo import variables
 from torch._dynamo.guards import install_guard
+from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.variables import builder as builders
 from torch._dynamo.variables import builtin as builtin_variables
 from torch._dynamo.variables import functions
 from torch._dynamo.variables.functions import BaseUserFunctionVariable
 
-from magi_compiler._torch import versions
 from magi_compiler._torch.dynamo.dispatchers import IDENTITY_TESTS, OnBuiltin, OnInstruction
-from magi_compiler._torch.dynamo.repairs import set_order
 from magi_compiler._torch.frames import extra_keywords
 from magi_compiler._torch.outer_compile import NEEDS_NO_GUARD
-from magi_compiler._torch.patches import replaced
+from magi_compiler._torch.patches import MISSING_GUARD, Patches, Switch, Wrap, repair
 
 _CALLED = (type, types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType, types.BuiltinFunctionType)
 _ITERATING = {
@@ -52,7 +51,6 @@ _SUBSCRIPT = ("BINARY_OP", 26)  # `[]`, from Python 3.14
 _BLIND_TO_ORDER = (len, sorted, bool, isinstance, type, set, frozenset, min, max, any, all, hasattr, getattr, super)
 _LOOKING_UP = ("get", "__getitem__", "__contains__", "__getattribute__")
 _BLIND_TO_ITEMS = (len, bool, isinstance, type, id, set, frozenset, list, tuple, zip, enumerate, dict)
-_PINNING_ADDRESSES = (builtin_variables, *[variables.tensor] * (versions.release() < (2, 13)))
 _PLAIN_FUNCTIONS = (functions.UserFunctionVariable, functions.NestedUserFunctionVariable)
 _PASSED_ON = "magi_keywords_passed_on"
 
@@ -70,7 +68,7 @@ def _note_on_the_call(frame: Any, what: str, **details: Any) -> None:
     _note(sources.LocalSource(frame.output.root_tx.f_code.co_varnames[0]), what, **details)
 
 
-def callable_read(original: Any, builder: Any, value: Any) -> Any:
+def _callable_read(original: Any, builder: Any, value: Any) -> Any:
     """Note each method, class or untraced function that the code reads, since Dynamo guards too little of them.
 
     It guards an untraced function by its code alone. It does not guard a method of `Tensor` at all, nor a class in a
@@ -84,7 +82,7 @@ def callable_read(original: Any, builder: Any, value: Any) -> Any:
     return variable
 
 
-def met_again(original: Any, source: Any, first: Any) -> Any:
+def _met_again(original: Any, source: Any, first: Any) -> Any:
     """Note that two sources lead to one object. Dynamo guards that only if both or neither start at a global."""
     guard = original(source, first)
     if guard is None and first is not None and first != source:
@@ -116,7 +114,7 @@ def read_by_key(source: Any) -> None:
     _note(source, "keyed")
 
 
-def written(original: Any, effects: Any, variable: Any, *args: Any, **kwargs: Any) -> Any:
+def _written(original: Any, effects: Any, variable: Any, *args: Any, **kwargs: Any) -> Any:
     """Note a write to an object, which would show through another if a later call passed one object for both."""
     _note(variable.source, "written")
     return original(effects, variable, *args, **kwargs)
@@ -159,14 +157,10 @@ def _iterated(variable: Any) -> None:
         _note(variable.source, "iterated")
 
 
-def call(original: Any, frame: Any, function: Any, args: Any, kwargs: Any) -> Any:
+def _call(original: Any, frame: Any, function: Any, args: Any, kwargs: Any) -> Any:
     """Note where a callee may see the order of a set or of keywords. An untraced one shows no instruction for that."""
     function = function.realize()
-    is_traced = isinstance(function, BaseUserFunctionVariable | variables.UnspecializedNNModuleVariable)
-    is_op = isinstance(function, variables.TorchInGraphFunctionVariable)
-    if not (is_traced or is_op):
-        set_order.called(frame, function, method_name(function), args, kwargs)
-    if not (is_traced or is_op or any(getattr(function, "fn", None) is each for each in _BLIND_TO_ORDER)):
+    if is_builtin(function) and not any(getattr(function, "fn", None) is each for each in _BLIND_TO_ORDER):
         method, owner = method_name(function), getattr(function, "obj", None)
         for argument in [owner] if method == "pop" and owner is not None and not args else args:
             if method not in _LOOKING_UP:
@@ -194,6 +188,12 @@ def _keywords_in_callers_order(frame: Any, kwargs: Any) -> frozenset[str]:
     if frame.current_instruction.opname != "CALL_FUNCTION_EX":
         return frozenset()
     return extra_keywords(frame.f_code, vars(frame.parent).get(_PASSED_ON, ())).intersection(kwargs)
+
+
+def is_builtin(function: Any) -> bool:
+    """Whether a callee is neither a function or module that Dynamo traces, nor an op."""
+    others = BaseUserFunctionVariable, variables.UnspecializedNNModuleVariable, variables.TorchInGraphFunctionVariable
+    return not isinstance(function, others)
 
 
 def method_name(function: Any) -> str | None:
@@ -231,22 +231,6 @@ def _class_tested(original: Any, builtin: Any, frame: Any, args: Any, kwargs: An
     return result
 
 
-def repairs() -> list[Any]:
-    addresses = Addresses()
-    return [
-        OnInstruction(_ITERATING, _iterating),
-        OnInstruction(["IS_OP", "COMPARE_OP", "CONTAINS_OP"], _comparing),
-        OnInstruction(_KEYS, _adding_keys),
-        OnBuiltin(IDENTITY_TESTS, _identity_tested),
-        OnBuiltin([operator.or_] if versions.release() < (2, 13) else [], _merged),
-        OnBuiltin([isinstance, issubclass], _class_tested),
-        OnBuiltin([id, hash], addresses.taken),
-        OnInstruction(_COMPUTING, addresses.computed_with),
-        (InstructionTranslatorBase, "call_function", call),
-        (InstructionTranslatorBase, "call_function", addresses.call),
-    ]
-
-
 def _constant(variable: Any) -> Any:
     return variable.as_python_constant() if variable.is_python_constant() else None
 
@@ -261,7 +245,9 @@ def _classes_in(spelling: Any) -> list[type]:
     return [kind] if is_own else []
 
 
-def constant_call(original: Any, frame: Any, function: Any, name: str, args: Any, kwargs: Any) -> Any:
+def _constant_call(
+    installs: Switch, original: Any, frame: Any, function: Any, name: str, args: Any, kwargs: Any
+) -> Any:
     """Note a call of an `assume_constant_result` function, so that our guards call it again and compare the result.
 
     Dynamo bakes the result in for the life of the process. Its guards on the arguments' addresses are dropped, as the
@@ -281,18 +267,8 @@ def constant_call(original: Any, frame: Any, function: Any, name: str, args: Any
         )
         return result
 
-    with _withheld_guards(functions):
+    with installs.set_to(lambda *args, **kwargs: None):
         return original(frame, call_and_note, name, args, kwargs)
-
-
-@contextmanager
-def _withheld_guards(*modules: types.ModuleType) -> Iterator[list[Any]]:
-    """Collects the guards that these modules of Dynamo would install."""
-    withheld: list[Any] = []
-    with ExitStack() as stack:
-        for module in modules:
-            stack.enter_context(replaced(module, "install_guard", lambda *guards, **_: withheld.extend(guards)))
-        yield withheld
 
 
 def _is_numeric(variable: Any) -> bool:
@@ -312,7 +288,7 @@ def _is_told_apart(variable: Any) -> bool:
     return isinstance(variable, (*kinds, variables.TensorVariable)) and not is_value
 
 
-class Addresses:
+class _Addresses:
     """Follows the results of `id` and `hash` through one trace, because Dynamo compiles them in as plain numbers.
 
     As the key of a dict or set that the traced code made, a number only tells objects apart, and any process can do
@@ -321,6 +297,7 @@ class Addresses:
 
     def __init__(self) -> None:
         self._sources: dict[int, Any] = {}
+        self.installs = Switch()  # on `install_guard`
 
     def taken(self, original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
         if builtin.fn is id and len(args) == 1 and args[0].source is not None:
@@ -338,10 +315,8 @@ class Addresses:
 
     def _unpinned(self, original: Any, builtin: Any, frame: Any, variable: Any) -> Any:
         """Trace `id` without Dynamo's guard on the address, which would tie each `copy.deepcopy` to one process."""
-        if versions.release() == (2, 12) and isinstance(variable, variables.ListVariable | variables.ConstDictVariable):
-            # That release makes a number up, and so would compile in whether two lists are one.
-            return variables.ConstantVariable.create(id(frame.output.resolve_source_value(variable.source)))
-        with _withheld_guards(*_PINNING_ADDRESSES) as guards:
+        guards: list[Any] = []
+        with self.installs.set_to(lambda _, *withheld, **__: guards.extend(withheld)):
             result = original(builtin, frame, [variable], {})
         if guards and not (isinstance(result, variables.ConstantVariable) and _is_told_apart(variable)):
             install_guard(*guards)
@@ -375,3 +350,74 @@ class Addresses:
     def _escape(self, operands: list[Any]) -> None:
         for source in self._among(operands):
             _note(source, "escaped")
+
+
+def _id_of_container(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
+    """Give a list or a dict its real `id`. Torch 2.12 makes one up, and so bakes in whether two lists are one."""
+    if len(args) == 1 and args[0].source and isinstance(args[0], variables.ListVariable | variables.ConstDictVariable):
+        return variables.ConstantVariable.create(id(frame.output.resolve_source_value(args[0].source)))
+    return original(builtin, frame, args, kwargs)
+
+
+@repair(MISSING_GUARD, "test_two_calls_that_look_alike[method of Tensor]")
+def callables() -> Patches:
+    yield Wrap(builders.VariableBuilder, "_wrap", _callable_read)
+
+
+@repair(MISSING_GUARD, "test_two_calls_that_look_alike[argument stops being a global dict]")
+def objects_met_twice() -> Patches:
+    yield Wrap(builders, "make_dupe_guard", _met_again)
+
+
+@repair(MISSING_GUARD, "test_two_calls_that_look_alike[dicts become one]")
+def written_objects() -> Patches:
+    yield Wrap(SideEffects, "mutation", _written)
+    yield Wrap(SideEffects, "store_attr", _written)
+
+
+@repair(MISSING_GUARD, "test_a_constant_function_is_called_again_at_load")
+def constant_functions() -> Patches:
+    yield Wrap(functions, "install_guard", installs := Switch())
+    yield Wrap(functions, "invoke_and_store_as_constant", functools.partial(_constant_call, installs))
+
+
+@repair(MISSING_GUARD, "test_two_calls_that_look_alike[order of a set]")
+def orders() -> Patches:
+    yield OnInstruction(_ITERATING, _iterating)
+    yield Wrap(InstructionTranslatorBase, "call_function", _call)
+
+
+@repair(MISSING_GUARD, "test_two_calls_that_look_alike[order through |]", until=(2, 12))
+def orders_of_merged_dicts() -> Patches:
+    yield OnBuiltin([operator.or_], _merged)
+
+
+@repair(MISSING_GUARD, "test_two_calls_that_look_alike[is, of a global]")
+def compared_objects() -> Patches:
+    yield OnInstruction(["IS_OP", "COMPARE_OP", "CONTAINS_OP"], _comparing)
+    yield OnBuiltin(IDENTITY_TESTS, _identity_tested)
+
+
+@repair(MISSING_GUARD, "test_two_calls_that_look_alike[keys become one]")
+def objects_as_keys() -> Patches:
+    yield OnInstruction(_KEYS, _adding_keys)
+
+
+@repair(MISSING_GUARD, "test_a_class_is_registered_with_an_abstract_base")
+def abstract_bases() -> Patches:
+    yield OnBuiltin([isinstance, issubclass], _class_tested)
+
+
+@repair(MISSING_GUARD, "test_objects_whose_ids_were_compared_stay_one_or_two", since=(2, 12), until=(2, 12))
+def ids_of_containers() -> Patches:
+    yield OnBuiltin([id], _id_of_container)
+
+
+@repair(MISSING_GUARD, "test_addresses_that_only_tell_objects_apart_are_stored")
+def ids_and_hashes() -> Patches:
+    addresses = _Addresses()
+    yield Wrap(builtin_variables, "install_guard", addresses.installs)
+    yield Wrap(variables.tensor, "install_guard", addresses.installs)
+    yield OnBuiltin([id, hash], addresses.taken)
+    yield OnInstruction(_COMPUTING, addresses.computed_with)
+    yield Wrap(InstructionTranslatorBase, "call_function", addresses.call)

@@ -1,7 +1,7 @@
 """Comparing a tensor, or an int that changes between calls, with a member of an `IntEnum` or a similar number.
 
 From torch 2.13 Dynamo takes such a number for an object that cannot be compared with them, so that `kinds == Kind.TEXT`
-is traced as a plain False and not as a mask. This can go when Dynamo compares with subclasses of int and float.
+is traced as a plain False and not as a mask.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,8 +10,9 @@ from typing import Any
 from torch._dynamo.variables import ConstantVariable, TensorVariable, UserDefinedObjectVariable
 from torch._dynamo.variables.tensor import SymNodeVariable
 
-from magi_compiler._torch import versions
 from magi_compiler._torch.dynamo.dispatchers import COMPARISONS, on_comparisons
+from magi_compiler._torch.dynamo.method_names import COMPARE
+from magi_compiler._torch.patches import WRONG_RESULT, Patches, Wrap, repair
 
 _METHODS = [f"__{each.__name__}__" for each in COMPARISONS]
 
@@ -44,9 +45,12 @@ def _compare(original: Callable[..., Any], variable: Any, frame: Any, other: Any
     return original(variable, frame, _plain(other), *args, **kwargs)
 
 
-def repairs() -> list[Any]:
-    found = on_comparisons(COMPARISONS, _comparable)
-    if (release := versions.release()) < (2, 13):
-        return found
-    name = "richcompare_impl" if release < (2, 14) else "tp_richcompare_impl"
-    return [*found, (TensorVariable, name, _compare), (SymNodeVariable, name, _compare)]
+@repair(WRONG_RESULT, "test_an_int_that_changes_compares_by_its_value")
+def beside_dynamic_numbers() -> Patches:
+    yield from on_comparisons(COMPARISONS, _comparable)
+
+
+@repair(WRONG_RESULT, "test_a_tensor_compares_to_a_mask", since=(2, 13))
+def beside_tensors() -> Patches:
+    yield Wrap(TensorVariable, COMPARE, _compare)
+    yield Wrap(SymNodeVariable, COMPARE, _compare)

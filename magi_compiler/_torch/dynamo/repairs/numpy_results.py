@@ -1,6 +1,6 @@
 """Breaking the graph where torch's own NumPy, which Dynamo traces in place of the real one, would differ from it.
 
-It gives other dtypes and ranks, as for `np.arange(3) / 2`, and has no scalars. This can go when it has neither fault.
+It gives other dtypes and ranks, as for `np.arange(3) / 2`, and has no scalars.
 """
 
 import functools
@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 from magi_compiler._torch import arrays, fx, shapes
 from magi_compiler._torch.dynamo.breaks import break_graph
 from magi_compiler._torch.dynamo.dispatchers import OnBuiltin
+from magi_compiler._torch.patches import WRONG_RESULT, Patches, Wrap, repair
 
 _IS_SCALAR = "magi_is_numpy_scalar"  # in a node's meta
 _REMEDY = "Python runs it with NumPy itself."
@@ -86,8 +87,8 @@ def _handed_on(original: Any, codegen: Any, value: Any, *args: Any, **kwargs: An
         codegen.extend_output([codegen.create_load_const_unchecked(()), create_binary_subscr()])
 
 
-REPAIRS = [
-    (utils, "run_node", _run_node),
-    OnBuiltin([isinstance], _class_tested),
-    (PyCodegen, "__call__", _handed_on),
-]
+@repair(WRONG_RESULT, "test_what_torch_would_get_wrong")
+def types_and_ranks() -> Patches:
+    yield Wrap(utils, "run_node", _run_node)
+    yield OnBuiltin([isinstance], _class_tested)
+    yield Wrap(PyCodegen, "__call__", _handed_on)

@@ -16,6 +16,7 @@ from magi_compiler._torch import library
 from magi_compiler._torch.dynamo import watch
 from magi_compiler._torch.dynamo.breaks import Stack, break_graph, current_stack
 from magi_compiler._torch.named_state import CONTAINERS, NamedState
+from magi_compiler._torch.patches import WRONG_RESULT, Patches, Wrap, repair
 
 
 class _SharedValues:
@@ -93,11 +94,10 @@ def _is_set_by(state: NamedState, value: Any, variable: Any, output: Any) -> boo
     return False
 
 
-def repairs() -> list[tuple[Any, str, Any]]:
+@repair(WRONG_RESULT, "test_an_op_and_the_code_around_it_see_each_others_changes")
+def values_shared_with_ops() -> Patches:
     shared = _SharedValues()
-    return [
-        (SideEffects, "mutation", shared.changed),
-        (SideEffects, "store_attr", shared.changed),
-        (utils, "run_node", shared.ran),
-        (OutputGraph, "compile_subgraph", shared.ended),
-    ]
+    yield Wrap(SideEffects, "mutation", shared.changed)
+    yield Wrap(SideEffects, "store_attr", shared.changed)
+    yield Wrap(utils, "run_node", shared.ran)
+    yield Wrap(OutputGraph, "compile_subgraph", shared.ended)

@@ -8,9 +8,7 @@ look it up by whatever the key is in each call. Any other use of the string make
 import dataclasses
 import functools
 import re
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
-from contextvars import ContextVar
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from torch._dynamo import source as sources
@@ -23,7 +21,7 @@ from torch.nn import ModuleDict, ParameterDict
 from magi_compiler._torch import attributes
 from magi_compiler._torch.dynamo.dispatchers import OnInstruction
 from magi_compiler._torch.names import name_in
-from magi_compiler._torch.patches import wrapped
+from magi_compiler._torch.patches import SPEED, Patches, Wrap, repair
 
 _SUBSCRIPT = 26  # the argument of BINARY_OP for `[]`, from Python 3.14
 _LAZY = (lazy.LazyVariableTracker, getattr(lazy, "LazyConstantVariable", None))
@@ -31,7 +29,6 @@ _LIST_KEYS = (ModuleDict.keys, ParameterDict.keys)
 # The dicts in which torch's containers keep their items, and those in which they keep their keys.
 _ITEMS = {ModuleDict: attributes.SUBMODULES, ParameterDict: attributes.MEMBER_DICTS[0]}
 _KEYS = {ModuleDict: attributes.SUBMODULES, ParameterDict: name_in("torch.nn:ParameterDict()", "_keys")}
-_attribute_names: ContextVar[Collection[str]] = ContextVar("open key attributes", default=())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,37 +54,15 @@ def OPEN_KEY(builder: Any, guard: Any, table: Any, is_present: bool) -> None:
     builder.DICT_KEYS_MATCH(table.make_guard(GuardBuilder.DICT_KEYS_MATCH))
 
 
-def known_to_dynamos_checker() -> AbstractContextManager[None]:
-    """Teach Dynamo's own guard checker, if built during the block, to find an `ItemByKey` under the traced key."""
-
-    def manager_of(original: Any, builder: Any, source: Any) -> Any:
-        if type(source) is ItemByKey:
-            source = sources.DictGetItemSource(source.base, source.traced_key)
-        return original(builder, source)
-
-    return wrapped(GuardBuilder, "get_guard_manager_from_source", manager_of)
-
-
-@contextmanager
-def in_attributes(names: Collection[str]) -> Iterator[None]:
-    """Make traces in the block leave open the strings in attributes of these names, alone or in a list."""
-    token = _attribute_names.set(names)
-    try:
-        yield
-    finally:
-        _attribute_names.reset(token)
-
-
-def repairs() -> list[Any]:
-    """The repairs that leave keys unguarded."""
-    if not (names := _attribute_names.get()):
-        return []
+@repair(SPEED, "test_each_layer_finds_its_adapter_by_its_own_name")
+def unguarded_keys(names: Collection[str]) -> Patches:
+    """Leave open the strings in attributes of these names, alone or in a list."""
+    if not names:
+        return
     pattern = re.compile(rf"\.({'|'.join(names)})(\[\d+\])?$")
-    return [
-        OnInstruction(["BINARY_SUBSCR", "BINARY_OP"], functools.partial(_subscript, pattern)),
-        OnInstruction(["CONTAINS_OP"], functools.partial(_membership, pattern)),
-        (InstructionTranslatorBase, "call_function", _deferring_keys),
-    ]
+    yield OnInstruction(["BINARY_SUBSCR", "BINARY_OP"], functools.partial(_subscript, pattern))
+    yield OnInstruction(["CONTAINS_OP"], functools.partial(_membership, pattern))
+    yield Wrap(InstructionTranslatorBase, "call_function", _deferring_keys)
 
 
 class _Table(NamedTuple):

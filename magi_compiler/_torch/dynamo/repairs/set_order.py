@@ -15,13 +15,15 @@ from typing import Any
 from torch._dynamo import polyfills
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.side_effects import SideEffects
-from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
 from torch._dynamo.variables import NestedUserFunctionVariable, SetVariable
 
 from magi_compiler._torch.break_sites import is_users, prefers_break
 from magi_compiler._torch.dynamo.breaks import Stack, break_graph, current_stack
 from magi_compiler._torch.dynamo.dispatchers import OnBuiltin, OnInstruction
+from magi_compiler._torch.dynamo.repairs import notes
 from magi_compiler._torch.dynamo.repairs.container_writes import plain_container
+from magi_compiler._torch.patches import WRONG_RESULT, Patches, Wrap, repair
 
 _BLIND_TO_ORDER = (sorted, set, frozenset, min, max, any, all, len, bool, isinstance, type, id, hash)
 _TAKING_ANY_OBJECT = (getattr, setattr, hasattr, super)
@@ -68,7 +70,13 @@ def _iterated(frame: Any, variable: Any) -> None:
         variable.items = {keys[member]: variable.items[keys[member]] for member in set(iter(keys))}
 
 
-def called(frame: Any, function: Any, method: str | None, args: Any, kwargs: Any) -> None:
+def _called(original: Any, frame: Any, function: Any, args: Any, kwargs: Any) -> Any:
+    if notes.is_builtin(callee := function.realize()):
+        _builtin_called(frame, callee, notes.method_name(callee), args, kwargs)
+    return original(frame, function, args, kwargs)
+
+
+def _builtin_called(frame: Any, function: Any, method: str | None, args: Any, kwargs: Any) -> None:
     """Handle the sets that a call of a builtin, or of a builtin's `method`, may iterate."""
     if frame.current_instruction.opname == "GET_ITER":  # which has a rule of its own
         return
@@ -134,10 +142,15 @@ def _handed_on(original: Any, codegen: Any, value: Any, *args: Any, **kwargs: An
     return original(codegen, value, *args, **kwargs)
 
 
-REPAIRS = [
-    OnInstruction(["GET_*ITER", "LIST_EXTEND", "UNPACK_*", "CALL_FUNCTION_EX"], _unpacked),
-    OnBuiltin([operator.iadd], _extended),
-    (_AnySetVariable, "__init__", _made),
-    (SideEffects, "mutation", _changed),
-    (PyCodegen, "__call__", _handed_on),
-]
+@repair(WRONG_RESULT, "test_a_case[a set of large ints]")
+def iterated_sets() -> Patches:
+    yield OnInstruction(["GET_*ITER", "LIST_EXTEND", "UNPACK_*", "CALL_FUNCTION_EX"], _unpacked)
+    yield OnBuiltin([operator.iadd], _extended)
+    yield Wrap(InstructionTranslatorBase, "call_function", _called)
+    yield Wrap(SideEffects, "mutation", _changed)
+
+
+@repair(WRONG_RESULT, "test_a_case[a set as the result]")
+def returned_sets() -> Patches:
+    yield Wrap(_AnySetVariable, "__init__", _made)
+    yield Wrap(PyCodegen, "__call__", _handed_on)

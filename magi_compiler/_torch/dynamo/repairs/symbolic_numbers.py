@@ -17,6 +17,7 @@ from magi_compiler._torch.break_sites import prefers_break
 from magi_compiler._torch.dynamo.dispatchers import COMPARISONS, IDENTITY_TESTS, OnBuiltin, on_comparisons
 from magi_compiler._torch.dynamo.repairs import inexact_numbers
 from magi_compiler._torch.dynamo.repairs.equality import has_own_equality
+from magi_compiler._torch.patches import WRONG_RESULT, Patches, Wrap, repair
 
 
 def _is_symbolic(variable: Any, *kinds: type) -> bool:
@@ -84,10 +85,27 @@ def _class_of(original: Any, number: Any, frame: Any, name: str) -> Any:
     return BuiltinVariable(number.python_type()) if is_class else original(number, frame, name)
 
 
-CLASS_REPAIRS = [(each, "var_getattr", _class_of) for each in (SymNodeVariable, ConstantVariable)]  # before torch 2.14
-REPAIRS = (
-    *on_comparisons((*COMPARISONS, *IDENTITY_TESTS), _comparable),
-    OnBuiltin([min, max], _choose),
-    OnBuiltin([operator.floordiv, operator.ifloordiv], _floor_divide),
-    OnBuiltin([round], _round),
-)
+@repair(WRONG_RESULT, "test_an_expression[(len(x) > 3) is True]")
+def comparisons() -> Patches:
+    yield from on_comparisons((*COMPARISONS, *IDENTITY_TESTS), _comparable)
+
+
+@repair(WRONG_RESULT, "test_a_case[the least of two types]")
+def min_and_max() -> Patches:
+    yield OnBuiltin([min, max], _choose)
+
+
+@repair(WRONG_RESULT, "test_an_expression[// -2]")
+def negative_divisors() -> Patches:
+    yield OnBuiltin([operator.floordiv, operator.ifloordiv], _floor_divide)
+
+
+@repair(WRONG_RESULT, "test_an_expression[round(]")
+def rounded_ints() -> Patches:
+    yield OnBuiltin([round], _round)
+
+
+@repair(WRONG_RESULT, "test_an_expression[__class__]", until=(2, 13))
+def classes_of_numbers() -> Patches:
+    yield Wrap(SymNodeVariable, "var_getattr", _class_of)
+    yield Wrap(ConstantVariable, "var_getattr", _class_of)

@@ -1,16 +1,18 @@
-"""Uses of a tensor's `.data` and `._base`, which Dynamo answers from a fake tensor that lacks the real one's past."""
+"""Repairs for where a fake tensor differs from the real one: in `.data`, `._base`, its strides and its version."""
 
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch._dynamo.variables import TensorVariable
+from torch._dynamo.variables import TensorVariable, builder
+from torch._subclasses.fake_tensor import FakeTensor
 
-from magi_compiler._torch import fx, shapes, versions
+from magi_compiler._torch import fx, generated, shapes, versions
 from magi_compiler._torch.break_sites import prefers_break
 from magi_compiler._torch.dynamo.breaks import break_graph
 from magi_compiler._torch.dynamo.dispatchers import OnInstruction, on_attribute_reads
-from magi_compiler._torch.patches import replaced
+from magi_compiler._torch.patches import MISSING_GUARD, SPEED, WRONG_RESULT, Patches, Wrap, repair
+from magi_compiler._torch.undo import assigned
 
 
 def _memory(variable: Any) -> tuple[Any, ...] | None:
@@ -31,7 +33,7 @@ def _data_set(frame: Any, instruction: Any) -> AbstractContextManager[None] | No
         return None
     value, tensor = (each.realize() for each in frame.stack[-2:])
     if (memory := _memory(tensor)) is not None and memory == _memory(value):
-        return replaced(frame, "dispatch_table", {instruction.opcode: lambda *_: frame.popn(2)})
+        return assigned(frame, "dispatch_table", {instruction.opcode: lambda *_: frame.popn(2)})
     if prefers_break(frame.f_code) or (tensor.requires_grad and torch.is_grad_enabled()):
         break_graph("It gives a tensor other memory through `.data`", "Python assigns it.")
     return None
@@ -44,4 +46,34 @@ def _base_read(frame: Any, owner: Any, name: str, is_test: bool) -> None:
             break_graph("It asks for the base of a view", "Python reads it from the real tensor.")
 
 
-REPAIRS = [OnInstruction(["STORE_ATTR"], _data_set), *on_attribute_reads(_base_read)]
+def _follow_every_write(original: Any, tensor: Any, frame: Any, version: int | None, has_tensor_arg: bool) -> None:
+    """Refresh a tensor's strides after every in-place method. Dynamo skips one with no tensor argument, like `t_()`."""
+    original(tensor, frame, version, True)
+
+
+def _as_unwritten(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Undo the version bump from the `set_` through which a fake input shares an earlier one's memory."""
+    fake = original(*args, **kwargs)
+    if isinstance(fake, FakeTensor) and fake._base is None and shapes.was_written(fake):
+        generated.uncount_write(fake)
+    return fake
+
+
+@repair(WRONG_RESULT, "test_a_weight_that_gets_other_data_keeps_its_gradient")
+def assigned_data() -> Patches:
+    yield OnInstruction(["STORE_ATTR"], _data_set)
+
+
+@repair(MISSING_GUARD, "test_a_case[the base of a view]")
+def bases_of_views() -> Patches:
+    yield from on_attribute_reads(_base_read)
+
+
+@repair(WRONG_RESULT, "test_strides_follow_a_transpose_in_place", until=(2, 13))
+def strides_after_writes() -> Patches:
+    yield Wrap(TensorVariable, "_sync_if_inplace_mutation", _follow_every_write)
+
+
+@repair(SPEED, "test_arguments_that_only_share_a_storage_count_as_unwritten")
+def versions_of_aliased_inputs() -> Patches:
+    yield Wrap(builder, "wrap_to_fake_tensor_and_record", _as_unwritten)

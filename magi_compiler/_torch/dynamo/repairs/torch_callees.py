@@ -19,6 +19,7 @@ from torch.fx import GraphModule, Node
 
 from magi_compiler._torch import fx, versions
 from magi_compiler._torch.dynamo.breaks import break_graph
+from magi_compiler._torch.patches import WRONG_RESULT, Patches, Wrap, repair
 
 _HOMES = ("torch.nn.functional", "torch.functional", "torch._tensor")  # of the Python functions that become nodes
 _NAMESPACES = re.compile(r"torch(\.(_C|nn|linalg|fft|special)(\..*)?)?")  # the modules from which they take their ops
@@ -122,18 +123,16 @@ def _is_patch(callee: Callee) -> bool:
     return own_name != name and not name.startswith("__") and getattr(owner, own_name, None) is value
 
 
-class _Checked:
-    def __init__(self) -> None:
-        self._targets: set[Any] = set()
+@repair(WRONG_RESULT, "test_a_patch_after_the_first_call_is_used_for_as_long_as_it_lasts")
+def monkey_patches() -> Patches:
+    checked: set[Any] = set()
 
-    def run_node(self, original: Any, output: Any, node: Node, *args: Any) -> Any:
-        if (key := _kind_of(node)) not in self._targets:
+    def run_node(original: Any, output: Any, node: Node, *args: Any) -> Any:
+        if (key := _kind_of(node)) not in checked:
             for callee in filter(_is_patch, _callees_of(node)):
                 name = callee.path if callee.path.startswith("torch.") else f"{callee.module}.{callee.path}"
                 break_graph(f"It calls {name} from inside torch, and that has been replaced", "Python makes the call.")
-            self._targets.add(key)
+            checked.add(key)
         return original(output, node, *args)
 
-
-def repairs() -> list[tuple[Any, str, Any]]:
-    return [(utils, "run_node", _Checked().run_node)]
+    yield Wrap(utils, "run_node", run_node)

@@ -1,6 +1,6 @@
 """Branching on an object whose `__len__` or `__bool__` is built in, such as an instance of a subclass of dict.
 
-Torch 2.11 takes every such object for true, even an empty one. This can go with that release.
+Torch 2.11 takes every such object for true, even an empty one.
 """
 
 import types
@@ -8,9 +8,9 @@ from typing import Any
 
 from torch._dynamo.variables import UserDefinedObjectVariable
 
-from magi_compiler._torch import versions
 from magi_compiler._torch.dynamo.breaks import break_graph
 from magi_compiler._torch.dynamo.dispatchers import OnInstruction
+from magi_compiler._torch.patches import WRONG_RESULT, Patches, repair
 
 
 def _built_in_test(kind: type) -> str | None:
@@ -30,5 +30,6 @@ def _branch(frame: Any, instruction: Any) -> None:
             break_graph(f"This torch cannot trace the truth of a {tested.python_type().__name__}")
 
 
-def repairs() -> list[OnInstruction]:
-    return [OnInstruction(["*IF_TRUE*", "*IF_FALSE*"], _branch)] if versions.release() < (2, 12) else []
+@repair(WRONG_RESULT, "test_an_empty_instance_of_a_subclass_is_false", until=(2, 11))
+def empty_subclasses() -> Patches:
+    yield OnInstruction(["*IF_TRUE*", "*IF_FALSE*"], _branch)

@@ -2,7 +2,7 @@
 
 Torch infers an input's strides from its example: as products of sizes, or as constants where a size is 0 or 1. In a
 real tensor a size of 0 counts as 1 in the strides, so each pattern of empty dims would be traced again, which is what
-the mark is there to prevent. This can go when torch infers `max(1, size)` for inputs, as it does for other values.
+the mark is there to prevent.
 """
 
 import math
@@ -12,6 +12,8 @@ from typing import Any
 import sympy
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
 from torch.utils._sympy.functions import Max
+
+from magi_compiler._torch.patches import SPEED, Patches, Wrap, repair
 
 
 def _infer(
@@ -35,4 +37,6 @@ def _contiguous(sizes: Sequence[Any], larger: Callable[..., Any]) -> list[Any]:
     return [math.prod(larger(1, size) for size in sizes[dim + 1 :]) for dim in range(len(sizes))]
 
 
-REPAIR = (ShapeEnv, "_compute_symbolic_stride", _infer)
+@repair(SPEED, "test_a_marked_tensor_that_holds_data_may_be_empty_or_strided")
+def strides_beside_empty_dims() -> Patches:
+    yield Wrap(ShapeEnv, "_compute_symbolic_stride", _infer)

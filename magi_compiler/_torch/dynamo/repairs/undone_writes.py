@@ -1,7 +1,7 @@
 """Letting code in a checkpoint set an outer object's attribute to any value, if it sets it back before the end.
 
 Dynamo allows that for constants alone. transformers' attention layers do it with a dict, so no checkpointed layer of
-theirs would be compiled. This can go when Dynamo allows any value.
+theirs would be compiled.
 """
 
 from typing import Any
@@ -10,6 +10,7 @@ from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.variables import ConstantVariable
 from torch._dynamo.variables.base import AttributeMutationExisting, is_side_effect_safe
 
+from magi_compiler._torch.patches import SPEED, Patches, Wrap, repair
 from magi_compiler._torch.regions import is_checkpoint
 
 _PLACEHOLDER = "<a value that is not a constant>"
@@ -27,5 +28,6 @@ def _store(original: Any, effects: Any, variable: Any, name: str, value: Any, *a
         original(effects, variable, name, value, *args, **kwargs)
 
 
-def repairs() -> list[tuple[Any, str, Any]]:
-    return [(SideEffects, "store_attr", _store)] if hasattr(SideEffects, "snapshot_attr_mutation") else []
+@repair(SPEED, "test_a_checkpoint_may_set_an_attribute_if_it_sets_it_back", since=(2, 13))
+def writes_in_checkpoints() -> Patches:
+    yield Wrap(SideEffects, "store_attr", _store)

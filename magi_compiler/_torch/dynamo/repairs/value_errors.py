@@ -21,6 +21,7 @@ from magi_compiler._torch.dynamo import handlers, watch
 from magi_compiler._torch.dynamo.breaks import break_graph
 from magi_compiler._torch.dynamo.dispatchers import OnInstruction
 from magi_compiler._torch.names import name_in, names_in
+from magi_compiler._torch.patches import WRONG_RESULT, Patches, Wrap, repair
 
 _FROM_OPS = (torch.linalg.LinAlgError, IndexError)  # the first is a RuntimeError
 _FROM_NUMBERS = (ZeroDivisionError, OverflowError, ValueError)
@@ -130,8 +131,12 @@ def _remove_node(original: Any, output: Any, node: Node) -> None:
         original(output, node)
 
 
-REPAIRS = [
-    (utils, "run_node", _run_node),
-    (OutputGraph, "remove_node", _remove_node),
-    OnInstruction(["POP_JUMP*_IF_TRUE"], _branch),
-]
+@repair(WRONG_RESULT, "test_a_case[a failed factorisation]")
+def ops_that_may_fail() -> Patches:
+    yield Wrap(utils, "run_node", _run_node)
+    yield Wrap(OutputGraph, "remove_node", _remove_node)
+
+
+@repair(WRONG_RESULT, "test_a_case[an assertion]")
+def assertions_on_tensors() -> Patches:
+    yield OnInstruction(["POP_JUMP*_IF_TRUE"], _branch)

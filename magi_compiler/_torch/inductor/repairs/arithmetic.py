@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -11,48 +10,21 @@ from torch import Tensor
 from torch._inductor.codegen.cpp import CppVecOverrides
 
 from magi_compiler._torch.inductor.repairs.loops import BYTES
-from magi_compiler._torch.inductor.repairs.overrides import overriding
-from magi_compiler._torch.patches import replaced
+from magi_compiler._torch.inductor.repairs.overrides import decomposed
+from magi_compiler._torch.patches import WRONG_RESULT, Patches, Wrap, repair
 
 aten = torch.ops.aten
 
-# Inductor's vectorised C++ spells these with `exp` and `log`, and so loses every digit of a small result.
-_VECTOR_FUNCTIONS = {name: staticmethod(lambda x, name=name: f"{x}.{name}()") for name in ("expm1", "atanh")}
 # The Taylor series of erf(x) / x in x * x, which is exact to float32 below the limit.
 _ERF_SERIES = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(6)]
 _ERF_SERIES_LIMIT = 0.5
 
 
-def repairs() -> list[AbstractContextManager[None]]:
-    products: dict[Any, Any] = {
-        aten.addmm.default: torch.mm,
-        aten.baddbmm.default: torch.bmm,
-        aten.addmv.default: torch.mv,
-    }
-    everywhere: dict[Any, Any] = {
-        **dict.fromkeys((aten.div.Tensor_mode, aten.div.Scalar_mode), _divide),
-        **dict.fromkeys((aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor), _remainder),
-        **dict.fromkeys((aten.sum.default, aten.sum.dim_IntList), _sum),
-        **{op: functools.partial(_position, op) for op in (aten.argmax.default, aten.argmin.default)},
-        **{op: functools.partial(_extreme_of_bools, op) for op in (aten.max.dim, aten.min.dim)},
-        **{op: functools.partial(_any_byte, op) for op in (aten.any.default, aten.any.dim, aten.any.dims)},
-        **{op: functools.partial(_without_addend, product) for op, product in products.items()},
-        # Forward-mode AD makes zeros that have no memory, which Inductor would read, and reuse as a buffer.
-        aten._efficientzerotensor.default: aten.zeros.default,
-    }
-    # Eager's own norms and GELU are no more exact than Inductor's, so they stay as quick as they are.
-    as_called: dict[Any, Any] = {
-        aten.erf.default: _erf,
-        aten.var.correction: functools.partial(_spread, takes_root=False, with_mean=False),
-        aten.std.correction: functools.partial(_spread, takes_root=True, with_mean=False),
-        aten.var_mean.correction: functools.partial(_spread, takes_root=False, with_mean=True),
-        aten.std_mean.correction: functools.partial(_spread, takes_root=True, with_mean=True),
-    }
-    return [
-        overriding(everywhere),
-        overriding(as_called, only_as_called=True),
-        *(replaced(CppVecOverrides, *each) for each in _VECTOR_FUNCTIONS.items()),
-    ]
+@repair(WRONG_RESULT, "test_special_values")
+def floor_division_of_floats() -> Patches:
+    remainders = (aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)
+    yield from decomposed(dict.fromkeys((aten.div.Tensor_mode, aten.div.Scalar_mode), _divide))
+    yield from decomposed(dict.fromkeys(remainders, _remainder))
 
 
 def _divide(left: Any, right: Any, *, rounding_mode: str | None) -> Any:
@@ -95,6 +67,11 @@ def _have_opposite_signs(rest: Tensor, divisor: Tensor) -> Tensor:
     return (rest != 0).logical_and((rest < 0).logical_xor(divisor < 0))
 
 
+@repair(WRONG_RESULT, "test_floor_division_and_sums_of_bytes")
+def sums_of_bytes() -> Patches:
+    yield from decomposed(dict.fromkeys((aten.sum.default, aten.sum.dim_IntList), _sum))
+
+
 def _sum(values: Tensor, *args: Any, dtype: torch.dtype | None = None, **kwargs: Any) -> Any:
     """Sum in int64 and narrow afterwards. A vectorised sum in int8 or uint8 is wrong once it overflows."""
     if dtype not in BYTES:
@@ -102,11 +79,21 @@ def _sum(values: Tensor, *args: Any, dtype: torch.dtype | None = None, **kwargs:
     return values.to(dtype).sum(*args, **kwargs).to(dtype)
 
 
+@repair(WRONG_RESULT, "test_loops")
+def positions_of_extremes() -> Patches:
+    yield from decomposed({op: functools.partial(_position, op) for op in (aten.argmax.default, aten.argmin.default)})
+
+
 def _position(op: Any, values: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     """Flatten before a full argmax or argmin. Inductor counts in the order of its loops, which it may have swapped."""
     if dim is not None or values.dim() < 2:
         return NotImplemented
     return op(values.flatten(), 0).view([1] * values.dim() if keepdim else [])
+
+
+@repair(WRONG_RESULT, "test_loops")
+def extremes_of_bools() -> Patches:
+    yield from decomposed({op: functools.partial(_extreme_of_bools, op) for op in (aten.max.dim, aten.min.dim)})
 
 
 def _extreme_of_bools(op: Any, values: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -117,9 +104,26 @@ def _extreme_of_bools(op: Any, values: Tensor, *args: Any, **kwargs: Any) -> Any
     return extreme.bool(), position
 
 
+@repair(WRONG_RESULT, "test_loops")
+def any_of_bytes() -> Patches:
+    yield from decomposed(
+        {op: functools.partial(_any_byte, op) for op in (aten.any.default, aten.any.dim, aten.any.dims)}
+    )
+
+
 def _any_byte(op: Any, values: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Eager answers in uint8 if it is asked in uint8, and Inductor in bool."""
     return op(values.bool(), *args, **kwargs).to(torch.uint8) if values.dtype is torch.uint8 else NotImplemented
+
+
+@repair(WRONG_RESULT, "test_a_zero_factor_ignores_the_addend")
+def ignored_addends() -> Patches:
+    products: dict[Any, Any] = {
+        aten.addmm.default: torch.mm,
+        aten.baddbmm.default: torch.bmm,
+        aten.addmv.default: torch.mv,
+    }
+    yield from decomposed({op: functools.partial(_without_addend, product) for op, product in products.items()})
 
 
 def _without_addend(
@@ -129,6 +133,25 @@ def _without_addend(
     if beta != 0:
         return NotImplemented
     return product(left, right) if alpha == 1 else product(left, right) * alpha
+
+
+@repair(WRONG_RESULT, "test_a_forward_mode_jacobian_can_be_trained_through")
+def zeros_without_memory() -> Patches:
+    """Give memory to the zeros that forward-mode AD makes. Inductor would read them, and reuse them as a buffer."""
+    yield from decomposed({aten._efficientzerotensor.default: aten.zeros.default})
+
+
+@repair(WRONG_RESULT, "test_small_results_keep_their_digits")
+def small_results() -> Patches:
+    """Call the vector type's own functions. Inductor spells them with `exp` and `log`, which loses a small result."""
+    yield Wrap(CppVecOverrides, "expm1", lambda _, x: f"{x}.expm1()")
+    yield Wrap(CppVecOverrides, "atanh", lambda _, x: f"{x}.atanh()")
+
+
+@repair(WRONG_RESULT, "test_special_values")
+def small_erf() -> Patches:
+    """Change only a direct call of `erf`, since eager's own GELU is no more exact than Inductor's."""
+    yield from decomposed({aten.erf.default: _erf}, only_as_called=True)
 
 
 def _erf(values: Tensor) -> Any:
@@ -142,13 +165,20 @@ def _erf(values: Tensor) -> Any:
     return torch.where(x.abs() < _ERF_SERIES_LIMIT, x * series, x.erf()).to(values.dtype)
 
 
+@repair(WRONG_RESULT, "test_special_values", issue=197089)
+def variances() -> Patches:
+    for op in (aten.var, aten.std, aten.var_mean, aten.std_mean):
+        options = {"takes_root": op in (aten.std, aten.std_mean), "with_mean": op in (aten.var_mean, aten.std_mean)}
+        yield from decomposed({op.correction: functools.partial(_spread, **options)}, only_as_called=True)
+
+
 def _spread(
     values: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False, takes_root: bool, with_mean: bool
 ) -> Any:
     """Compute `var` and `std` of float32 in float64 on the CPU, as eager does.
 
-    In float32 the variance is lost for values that are far from 0, and their squares overflow or vanish
-    (pytorch#197089).
+    In float32 the variance is lost for values that are far from 0, and their squares overflow or vanish. Eager's own
+    norms are no more exact than Inductor's, so they stay as quick as they are.
     """
     if not values.is_cpu or values.dtype is not torch.float32:
         return NotImplemented

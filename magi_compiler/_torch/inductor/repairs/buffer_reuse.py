@@ -6,8 +6,7 @@ returns a cached table.
 """
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -21,11 +20,11 @@ from torch.utils._pytree import tree_leaves
 
 from magi_compiler._torch import shapes
 from magi_compiler._torch.library import is_users_op, schema_of
-from magi_compiler._torch.patches import wrapped
+from magi_compiler._torch.patches import WRONG_RESULT, Patches, Wrap, repair
 
 
-@contextmanager
-def restrained() -> Iterator[None]:
+@repair(WRONG_RESULT, "test_what_an_op_holds_on_to_is_not_overwritten")
+def buffers_that_ops_hold() -> Patches:
     """Stop unsafe buffer reuse. Inductor's `never_reuse_buffers` would also keep buffers alive until the piece ends."""
     held_in = functools.cache(_held_buffers)
 
@@ -37,13 +36,13 @@ def restrained() -> Iterator[None]:
         if freed.node.get_name() not in held_in(V.graph):
             original(state, key, freed)
 
-    with (
-        wrapped(PythonWrapperCodegen, "can_reuse", can_reuse),
-        wrapped(MemoryPlanningState, "push", offer),
-        wrapped(post_grad, "reinplace_inplaceable_ops", _copying),
-        wrapped(GraphLowering, "call_function", _computing_operands_first),
-    ):
-        yield
+    yield Wrap(PythonWrapperCodegen, "can_reuse", can_reuse)
+    yield Wrap(MemoryPlanningState, "push", offer)
+
+
+@repair(WRONG_RESULT, "test_writes")
+def operands_of_writes() -> Patches:
+    yield Wrap(GraphLowering, "call_function", _computing_operands_first)
 
 
 def _computing_operands_first(lower: Callable[..., Any], graph: Any, op: Any, args: Any, kwargs: Any) -> Any:
@@ -73,6 +72,11 @@ def _held_buffers(graph: Any) -> set[str]:
     return held
 
 
+@repair(WRONG_RESULT, "test_writes", issue=198094)
+def scatters_in_place() -> Patches:
+    yield Wrap(post_grad, "reinplace_inplaceable_ops", _copying)
+
+
 def _copying(reinplace_ops: Callable[..., Any], *args: Any, **options: Any) -> Any:
     """Clone the operands that are unsafe to overwrite, before `reinplace_ops` makes scatters work in place."""
     graph: Graph = args[-1]
@@ -91,7 +95,7 @@ def _inputs_that_outlive(node: Node) -> set[int | None]:
     """The memory of the input that the node's result must not live in, as a set of at most one.
 
     The graph ends by copying its final value into each input that is written to. Inductor takes that as permission to
-    use the input for any result, even one that is still needed after that copy (pytorch#198094).
+    use the input for any result, even one that is still needed after that copy.
     """
     graph, written = node.graph, _storages(node.args[:1])
     copies = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)

@@ -1,47 +1,52 @@
-"""Changing how an op is compiled, for the length of a `with` block."""
+"""Patches that change how an op is compiled."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+import functools
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from torch._inductor import decomposition, lowering
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from magi_compiler._torch.patches import undone, updated
+from magi_compiler._torch.patches import Patches, Put, Wrap
 
 
-@contextmanager
-def overriding(ours: Mapping[Any, Callable[..., Any]], only_as_called: bool = False) -> Iterator[None]:
+def decomposed(ours: Mapping[Any, Callable[..., Any]], only_as_called: bool = False) -> Patches:
     """Put these decompositions ahead of Inductor's. Where one returns `NotImplemented`, the op is treated as before.
 
     With `only_as_called`, they serve the program's own calls, and not those that another op decomposes into. They may
     then call their own op.
     """
 
-    def chained(first: Callable[..., Any], second: Callable[..., Any] | None) -> Callable[..., Any]:
-        def decomposed(*args: Any, **kwargs: Any) -> Any:
-            is_skipped = only_as_called and getattr(get_proxy_mode(), "decomp_layers", 0) != 1
-            result = NotImplemented if is_skipped else first(*args, **kwargs)
-            return second(*args, **kwargs) if result is NotImplemented and second is not None else result
+    def decompose(first: Callable[..., Any], original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        is_skipped = only_as_called and getattr(get_proxy_mode(), "decomp_layers", 0) != 1
+        result = NotImplemented if is_skipped else first(*args, **kwargs)
+        return original(*args, **kwargs) if result is NotImplemented else result
 
-        return decomposed
-
-    table = decomposition.decompositions
-    with updated(table, {op: chained(each, table.get(op)) for op, each in ours.items()}):
-        yield
+    for op, each in ours.items():
+        yield _decomposition(op, functools.partial(decompose, each))
 
 
-@contextmanager
-def in_aten(ops: Collection[Any]) -> Iterator[None]:
+def in_aten(ops: Collection[Any]) -> Patches:
     """Have the generated code call ATen's kernels for these ops."""
-    calls = {op: lowering.fallback_handler(op, add_to_fallback_set=False) for op in ops}
-    with updated(decomposition.decompositions, dict.fromkeys(ops)), updated(lowering.lowerings, calls):
-        yield
+    for op in ops:
+        yield _decomposition(op, _declined)
+        yield Put(lowering.lowerings, op, lowering.fallback_handler(op, add_to_fallback_set=False))
 
 
-@contextmanager
-def python_kernels(op: Any, kernels: dict[Any, Any]) -> Iterator[None]:
-    """Replace, by dispatch key, the Python kernels that decompose an op before Inductor sees it. None removes one."""
-    with undone(op._dispatch_cache.clear), updated(op.py_kernels, kernels):
-        op._dispatch_cache.clear()
-        yield
+def in_aten_if(op: Any, condition: Callable[..., bool]) -> Wrap:
+    """Have the generated code call ATen's kernel where the condition holds of the op's lowered arguments."""
+
+    def lowered(lower: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if condition(*args, **kwargs):
+            lower = lowering.fallback_handler(op, add_to_fallback_set=False)
+        return lower(*args, **kwargs)
+
+    return Wrap(lowering.lowerings, op, lowered)
+
+
+def _decomposition(op: Any, hook: Callable[..., Any]) -> Wrap:
+    return Wrap(decomposition.decompositions, op, hook, _declined, decomposition.fast_random_decomps.cache_clear)
+
+
+def _declined(*args: Any, **kwargs: Any) -> Any:
+    return NotImplemented

@@ -2,31 +2,34 @@
 
 import math
 from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch._inductor import pattern_matcher
+from torch._inductor import config, pattern_matcher
 from torch._inductor.fx_passes import joint_graph, post_grad
 from torch.fx import Node
 from torch.fx.operator_schemas import normalize_function
 
 from magi_compiler._torch.inductor import partition
 from magi_compiler._torch.inductor.repairs import rounding
-from magi_compiler._torch.patches import wrapped
+from magi_compiler._torch.patches import WRONG_RESULT, Patches, Setting, Wrap, repair
 
 aten = torch.ops.aten
 
 _HEADS_FIRST = [0, 2, 1, 3]
 
 
-def repairs() -> list[AbstractContextManager[None]]:
-    kinds = (
-        pattern_matcher.GraphPatternEntry,
-        pattern_matcher.LoweringPatternEntry,
-        pattern_matcher.ReplacementPatternEntry,
-    )
-    return [wrapped(kind, "apply", _if_sound) for kind in kinds]
+@repair(WRONG_RESULT, "test_writes_and_aliases[neutral_arithmetic]")
+def no_constant_folding() -> Patches:
+    """Turn off constant folding, which replaces `x + 0` with `x` itself. A later write would then change both."""
+    yield Setting(config, "joint_graph_constant_folding", False)
+
+
+@repair(WRONG_RESULT, "test_only_true_attention_is_fused[False]", issue=196468)
+def unsound_matches() -> Patches:
+    yield Wrap(pattern_matcher.GraphPatternEntry, "apply", _if_sound)
+    yield Wrap(pattern_matcher.LoweringPatternEntry, "apply", _if_sound)
+    yield Wrap(pattern_matcher.ReplacementPatternEntry, "apply", _if_sound)
 
 
 def _if_sound(apply: Callable[..., None], entry: Any, match: Any, *args: Any) -> None:

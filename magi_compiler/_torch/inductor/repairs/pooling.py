@@ -1,13 +1,12 @@
 """Repairs to the gradients of pooling."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch._inductor import ir, lowering
 
-from magi_compiler._torch.patches import updated
+from magi_compiler._torch.inductor.repairs.overrides import in_aten_if
+from magi_compiler._torch.patches import WRONG_RESULT, Patches, Put, repair
 
 aten = torch.ops.aten
 
@@ -22,22 +21,22 @@ _TAKE_INDICES = (
 )
 
 
-def repairs() -> list[AbstractContextManager[None]]:
-    return [
-        updated(lowering.lowerings, {op: _overhanging_windows_in_aten(op) for op in _AVERAGES}),
-        updated(lowering._maybe_layout_constraints, dict.fromkeys(_TAKE_INDICES, _with_contiguous_indices)),
-    ]
+@repair(WRONG_RESULT, "test_gradients_of_pooling_and_resizing", issue=198119)
+def overhanging_windows() -> Patches:
+    """Call ATen's kernel under `ceil_mode`. Inductor divides by the whole window at the edge too."""
+    for op in _AVERAGES:
+        yield in_aten_if(op, lambda *args, **kwargs: args[_CEIL_MODE])
 
 
-def _overhanging_windows_in_aten(op: Any) -> Callable[..., Any]:
-    """Call ATen's kernel under `ceil_mode`. Inductor divides by the whole window at the edge too (pytorch#198119)."""
-    lower, in_aten = lowering.lowerings[op], lowering.fallback_handler(op, add_to_fallback_set=False)
-    return lambda *args, **kwargs: (in_aten if args[_CEIL_MODE] else lower)(*args, **kwargs)
+@repair(WRONG_RESULT, "test_gradients_of_pooling_and_resizing", issue=197888)
+def strided_indices() -> Patches:
+    for op in _TAKE_INDICES:
+        yield Put(lowering._maybe_layout_constraints, op, _with_contiguous_indices)
 
 
 def _with_contiguous_indices(node: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
     """Make the indices contiguous for a max pool's backward, since some of ATen's kernels ignore their strides.
 
-    ATen's own forward makes them contiguous, but Inductor's lays them out like the image (pytorch#197888).
+    ATen's own forward makes them contiguous, but Inductor's lays them out like the image.
     """
     return (*args[:-1], ir.ExternKernel.require_contiguous(args[-1])), kwargs

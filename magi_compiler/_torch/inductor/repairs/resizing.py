@@ -1,12 +1,11 @@
 """Leaving to ATen the calls of `interpolate` that its kernels treat specially.
 
 The kernels ignore a scale factor where it leaves a side as long as it was, or doubles it, and they blend bytes in fixed
-point. Which kernels do depends on the sizes and the layout, and the decompositions never do (pytorch#198201).
+point. Which kernels do depends on the sizes and the layout, and the decompositions never do.
 """
 
 import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -15,8 +14,9 @@ from torch._C import DispatchKey
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch._subclasses.fake_impls import op_implementations_dict
 
-from magi_compiler._torch.inductor.repairs.overrides import in_aten, python_kernels
-from magi_compiler._torch.patches import updated
+from magi_compiler._torch.inductor.repairs.overrides import in_aten
+from magi_compiler._torch.patches import WRONG_RESULT, Patches, Put, Wrap, repair
+from magi_compiler._torch.undo import ABSENT
 
 aten = torch.ops.aten
 
@@ -27,27 +27,25 @@ _NAMES = (
 _DECOMPOSING = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd)
 
 
-def repairs() -> list[AbstractContextManager[None]]:
+@repair(WRONG_RESULT, "test_gradients_of_pooling_and_resizing", issue=198201)
+def uneven_factors_and_bytes() -> Patches:
     """Route the `vec` overloads, which `interpolate` calls, through `_resize`, and leave the `default` ones to ATen."""
-    found: list[AbstractContextManager[None]] = []
     for name in _NAMES:
         op, backward = getattr(aten, name), getattr(aten, f"{name}_backward").default
-        choose = functools.partial(_resize, op.default, op.vec.py_kernels[DispatchKey.CompositeImplicitAutograd])
-        found += [
-            python_kernels(op.vec, dict.fromkeys(_DECOMPOSING, choose)),
-            python_kernels(op.default, dict.fromkeys(_DECOMPOSING)),
-            in_aten([op.default, backward]),
-            updated(op_implementations_dict, {backward: _fake_gradient}),
-        ]
-    return found
+        choose = functools.partial(_resize, op.default)
+        for key in _DECOMPOSING:
+            yield Wrap(op.vec.py_kernels, key, choose, clear_cache=op.vec._dispatch_cache.clear)
+            yield Put(op.default.py_kernels, key, ABSENT, op.default._dispatch_cache.clear)
+        yield from in_aten([op.default, backward])
+        yield Put(op_implementations_dict, backward, _fake_gradient)
 
 
-def _resize(whole: Any, decomposed: Callable[..., Tensor], image: Tensor, size: Any, *options: Any) -> Tensor:
+def _resize(whole: Any, decompose: Callable[..., Tensor], image: Tensor, size: Any, *options: Any) -> Tensor:
     """Resize by ATen's kernel or by the decomposition. `options` are `align_corners`, if any, and the scale factors."""
     *blending, factors = options
     is_uneven = any(isinstance(each, float) and each > 0.5 and not each.is_integer() for each in factors or ())
     if not (is_uneven or (blending and not image.is_floating_point())):
-        return decomposed(image, size, *options)
+        return decompose(image, size, *options)
     size = upsample_compute_output_size(image.size(), size, factors)
     return whole(image, size, *blending, *(factors or ()))  # type: ignore[no-any-return]
 

@@ -8,10 +8,10 @@ slows every kernel of a piece. Here only values that lead to a comparison, an in
 
 import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch._functorch import config as autograd_config
 from torch._inductor import compile_fx, ir, lowering
 from torch._inductor.codegen.cpp import CppKernel
 from torch._inductor.graph import GraphLowering
@@ -22,7 +22,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from magi_compiler._torch.inductor import partition
 from magi_compiler._torch.names import word_in
-from magi_compiler._torch.patches import replaced, wrapped
+from magi_compiler._torch.patches import WRONG_RESULT, Patches, Setting, Switch, Wrap, repair
 
 aten = torch.ops.aten
 
@@ -35,7 +35,14 @@ _EXTREMES = (aten.amax, aten.amin, aten.max, aten.min)
 _PRODUCTS = (aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.convolution)
 
 
-def repairs() -> list[AbstractContextManager[None]]:
+@repair(WRONG_RESULT, "test_backward_of_a_float32_island_under_autocast")
+def backward_outside_autocast() -> Patches:
+    """Trace backward outside autocast, where eager runs it, so that a float32 island stays float32."""
+    yield Setting(autograd_config, "backward_pass_autocast", "off")
+
+
+@repair(WRONG_RESULT, "test_decisions_see_eagers_rounding[dtype0]", issue=195214)
+def rounded_decisions() -> Patches:
     has_rounding = functools.cache(lambda graph: any(_ROUNDED in node.meta for node in graph.graph.nodes))
 
     def unless_rounding(remember: Callable[..., None], *args: Any) -> None:
@@ -43,11 +50,10 @@ def repairs() -> list[AbstractContextManager[None]]:
         if not has_rounding(V.graph):
             remember(*args)
 
-    return [
-        wrapped(compile_fx, "joint_graph_passes", _after_marking),
-        wrapped(GraphLowering, "call_function", _lowered_as_marked),
-        wrapped(CppKernel, "cache_dtype_convert", unless_rounding),
-    ]
+    yield Wrap(compile_fx, "joint_graph_passes", _after_marking)
+    yield Wrap(SymPyOps, "to_dtype", folding := Switch())
+    yield Wrap(GraphLowering, "call_function", functools.partial(_lowered_as_marked, folding))
+    yield Wrap(CppKernel, "cache_dtype_convert", unless_rounding)
 
 
 def must_match_eager(node: Node) -> bool:
@@ -115,14 +121,14 @@ def _dtype(node: Node) -> torch.dtype | None:
     return value.dtype if isinstance(value := node.meta.get("val"), torch.Tensor) else None
 
 
-def _lowered_as_marked(lower: Callable[..., Any], graph: Any, *args: Any) -> Any:
+def _lowered_as_marked(folding: Switch, lower: Callable[..., Any], graph: Any, *args: Any) -> Any:
     result, marks = lower(graph, *args), graph.current_node.meta
     if _ROUNDED in marks and _is_computed_here(result):
         dtype = result.get_dtype()
 
         def rounded(value: Any) -> Any:
             # Inductor would fold the casts of a constant or an index away.
-            with replaced(SymPyOps, "to_dtype", staticmethod(lambda *args, **kwargs: NotImplemented)):
+            with folding.set_to(lambda *args, **kwargs: NotImplemented):
                 return ops.to_dtype(ops.to_dtype(value, dtype, use_compute_types=False), torch.float32)
 
         result = lowering.make_pointwise(rounded)(result)

@@ -1,13 +1,13 @@
 """Putting back the checks of values that ATen's kernels make and that their decompositions leave out."""
 
 import functools
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from magi_compiler._torch.inductor.repairs.overrides import in_aten, overriding
+from magi_compiler._torch.inductor.repairs.overrides import decomposed, in_aten
+from magi_compiler._torch.patches import WRONG_RESULT, Patches, repair
 
 aten = torch.ops.aten
 
@@ -16,14 +16,16 @@ _REFUSE_NEGATIVE_INDICES = (aten.index_select.default, aten.index_add.default, a
 _IN_ATEN = (aten.max_unpool2d.default, aten.max_unpool3d.default)
 
 
-def repairs() -> list[AbstractContextManager[None]]:
+@repair(WRONG_RESULT, "test_atens_checks_of_values_are_kept")
+def checks_of_values() -> Patches:
     checked: dict[Any, Any] = {
         aten.binary_cross_entropy.default: _binary_cross_entropy,
         aten.repeat_interleave.Tensor: _repeat_interleave,
         aten.div.Tensor_mode: _truncating_division,
         **{op: functools.partial(_without_negative_indices, op) for op in _REFUSE_NEGATIVE_INDICES},
     }
-    return [overriding(checked, only_as_called=True), in_aten(_IN_ATEN)]
+    yield from decomposed(checked, only_as_called=True)
+    yield from in_aten(_IN_ATEN)
 
 
 def _require(condition: Tensor, message: str) -> None:

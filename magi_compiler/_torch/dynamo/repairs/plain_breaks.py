@@ -1,0 +1,102 @@
+"""Graph breaks at a few things that compiled code cannot do as eager does, each known from one call or value."""
+
+from typing import Any
+
+import torch
+from torch._dynamo import graph_bytecode_inputs, output_graph, source
+from torch._dynamo.symbolic_convert import (
+    InstructionTranslatorBase,
+)
+from torch._dynamo.variables import (
+    TensorVariable,
+    streams,
+)
+from torch._dynamo.variables.builder import VariableBuilder
+from torch._dynamo.variables.misc import DelayGraphBreakVariable, RandomVariable
+from torch._dynamo.variables.tensor import UntypedStorageVariable
+from torch.nn import RNNBase
+
+from magi_compiler._torch.dynamo.breaks import break_graph
+from magi_compiler._torch.patches import WRONG_RESULT, Patches, Wrap, repair
+
+_STREAM_VARIABLES = (streams.StreamContextVariable, streams.StreamVariable, streams.EventVariable)
+_USES_A_STREAM = "It uses a stream or an event"
+
+
+def _break_at_gradient_hook(original: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    """Break at a hook on a computed tensor. Traced into one piece, it would miss the gradients from other pieces."""
+    if tensor.proxy.node.op != "placeholder" or tensor.source is None:
+        break_graph(
+            "A gradient hook on a tensor that the compiled code computes",
+            "Python registers it, so that it sees the gradient from all later uses.",
+        )
+    return original(tensor, *args, **kwargs)
+
+
+def _break_at_storage_resize(original: Any, storage: Any, frame: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+    """Break at a storage's `resize_`. Writes move to the graph's end, so kernels would read it before it is filled."""
+    if name == "resize_":
+        break_graph("A tensor's storage is resized", "Python does that, as compiled code needs memory that stays put.")
+    return original(storage, frame, name, *args, **kwargs)
+
+
+def _break_at_own_generator(*args: Any, **kwargs: Any) -> None:
+    """Break at a `random.Random` instance. Dynamo bakes in its state, so each call would get the same numbers."""
+    break_graph("It uses a `random.Random` of its own", "Python draws from it, so that it advances.")
+
+
+def _break_at_recurrent_module(original: Any, maker: Any, module: Any) -> Any:
+    """Break at an RNN module. Dynamo uses an unguarded placeholder, and fails later without naming the cause."""
+    variable = original(maker, module)
+    if type(variable) is DelayGraphBreakVariable and isinstance(module, RNNBase):
+        break_graph("Dynamo does not trace an RNN, a GRU or an LSTM")
+    return variable
+
+
+def _break_at_new_stream(original: Any, frame: Any, variable: Any) -> None:
+    if issubclass(type(variable), _STREAM_VARIABLES):
+        break_graph(_USES_A_STREAM)
+    original(frame, variable)
+
+
+def _break_at_given_stream(original: Any, builder: Any, value: Any) -> Any:
+    """Break at a stream or an event that the code reads, but not where Dynamo reads the current stream for itself."""
+    if issubclass(type(value), torch.Stream | torch.Event) and type(builder.source) is not source.CurrentStreamSource:
+        break_graph(_USES_A_STREAM)
+    return original(builder, value)
+
+
+def _has_other_objects(original: Any) -> bool:
+    """Ignore the current stream, which our graphs never use. From 2.13 the bytecode would import Dynamo for it."""
+    has_stream = hasattr(graph_bytecode_inputs, "CURRENT_STREAM_INDEX")
+    return original() and len(graph_bytecode_inputs.index_to_bytecode_constructor) > has_stream  # type: ignore[no-any-return]
+
+
+@repair(WRONG_RESULT, "test_a_hook_on_a_computed_tensor_changes_its_gradient")
+def gradient_hooks() -> Patches:
+    yield Wrap(TensorVariable, "_method_register_hook", _break_at_gradient_hook)
+
+
+@repair(WRONG_RESULT, "test_hooks_may_fill_a_weights_storage_and_free_it_again")
+def resized_storages() -> Patches:
+    yield Wrap(UntypedStorageVariable, "call_method", _break_at_storage_resize)
+
+
+@repair(WRONG_RESULT, "test_a_case[a generator of Python's]")
+def own_generators() -> Patches:
+    yield Wrap(RandomVariable, "__init__", _break_at_own_generator)
+
+
+@repair(WRONG_RESULT, "test_an_lstm_runs_between_compiled_parts", since=(2, 15))
+def recurrent_modules() -> Patches:
+    yield Wrap(VariableBuilder, "wrap_module", _break_at_recurrent_module)
+
+
+@repair(WRONG_RESULT, "test_code_runs_on_the_stream_that_it_asks_for")
+def streams_and_events() -> Patches:
+    """Break at a CUDA stream or event, since a piece would lose which stream its ops were to run on."""
+    if not torch.accelerator.is_available():
+        return
+    yield Wrap(InstructionTranslatorBase, "push", _break_at_new_stream)
+    yield Wrap(VariableBuilder, "_wrap", _break_at_given_stream)
+    yield Wrap(output_graph, "has_user_objects", _has_other_objects)
