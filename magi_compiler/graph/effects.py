@@ -30,6 +30,7 @@ class Effects:
     random_ops: tuple[Any, ...] = ()  # its random ops, which advance one of torch's generators
     changes_metadata: bool = False  # of an argument, as `x.t_()` and `x.requires_grad_()` do
     is_opaque: bool = False  # it runs a kernel of the user's or another library's, which may do anything
+    overlaps: bool = False  # it writes to memory that it also uses as another element
 
     @property
     def is_pure(self) -> bool:
@@ -94,6 +95,7 @@ def _find(node: Node) -> Effects:
         written=given & seen.written.union(*(each.written for each in inner)),
         random_ops=(*seen.random_ops, *(op for each in inner for op in each.random_ops)),
         changes_metadata=seen.changes_metadata,
+        overlaps=seen.overlaps or any(each.overlaps for each in inner),
         is_opaque=any(map(_is_opaque, seen.ops)) or any(each.is_opaque for each in inner),
     )
 

@@ -344,3 +344,40 @@ def test_two_bfloat16_biases_with_the_same_gradient():
     shapes = [(2, 9, 40), (40, 40), (40, 40), (40,), (40,)]
     operands = [(torch.randn(shape) / 8).bfloat16().requires_grad_() for shape in shapes]
     agree({"branches": (parallel_branches, *operands)}, rtol=0.03, atol=0.2)
+
+
+def shifted_columns(x):
+    x[:, 1:] = x[:, :-1]
+
+
+def apart(x):
+    x[:, :2] += x[:, 2:4]
+    x[:, ::2] = x[:, 1::2]
+    x[0] = x[1]
+    x[:, -1] *= x[:, 0]
+    return x.mul_(x)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: x[1:].copy_(x[:-1]),
+        lambda x: x.add_(x.t()),
+        lambda x: x.sub_(x[0]),
+        lambda x: x.index_add_(0, torch.tensor([1, 0, 3, 2]), x),
+        lambda x: x.view(-1).index_put_((torch.tensor([5, 6]),), x[0, :2]),
+        lambda x: x[:1].expand(4, 4).add_(1),
+        lambda x: torch.neg(x[:-1], out=x[1:]),
+    ],
+)
+def test_a_write_that_overlaps_its_operands_raises(write):
+    for function in (write, magi_compile(lambda x: write(x.clone()), dynamic_arg_dims={})):
+        with pytest.raises(RuntimeError, match="single memory location"):
+            function(torch.rand(4, 4))
+
+
+def test_an_overlap_that_aten_allows_has_its_result_and_views_that_are_apart_are_compiled():
+    actual, expected = torch.arange(24.0).view(4, 6), torch.arange(24.0).view(4, 6)
+    magi_compile(shifted_columns)(actual), shifted_columns(expected)
+    (target := magi_compile(apart, dynamic_arg_dims={"x": 0}))(actual), apart(expected)
+    assert actual.equal(expected) and not any(step.op for step in compiled_only(target).variants[0].steps)

@@ -16,7 +16,7 @@ from torch._dynamo import utils as dynamo_utils
 from torch._ops import OpOverload
 from torch.fx import Node
 
-from magi_compiler._torch import shapes
+from magi_compiler._torch import overlap, shapes
 from magi_compiler._torch.dynamo import eager_layouts, floats, int_arguments
 from magi_compiler._torch.fake_repairs import fakes_repaired
 from magi_compiler._torch.patches import HOOK, Patches, Wrap, repair
@@ -34,6 +34,7 @@ class Observed:
     written: set[int | None] = field(default_factory=set)  # the ids of the storages that they write to
     random_ops: list[Any] = field(default_factory=list)  # the random ones among `ops`
     changes_metadata: bool = False  # of an argument: its sizes, its storage, or its part in autograd
+    overlaps: bool = False  # whether one of them writes to memory that it also reads or writes as another element
 
 
 @repair(HOOK, "test_writes_and_aliases[written_by_flags_and_keywords]")
@@ -113,6 +114,8 @@ def note_op(seen: Observed, op: Any, args: Any, kwargs: dict[str, Any]) -> list[
     info.add_argument_values({name: value for name, value in given.items() if type(value) is bool})
     written = tensors_in([given[name] for name in mutable if info.is_mutable(name)])
     seen.written.update(map(shapes.storage_id, written))
+    is_elementwise = op is torch.ops.aten.copy_.default or torch.Tag.pointwise in op.tags
+    seen.overlaps |= overlap.is_unsafe(written, tensor_leaves(given), is_elementwise)
     return written
 
 
