@@ -1,5 +1,6 @@
 """A target: one decorated function, or one method of one instance. It decides how each call runs."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ from magi_compiler import switches
 from magi_compiler._torch import outer_compile
 from magi_compiler._torch.checkpoints import innermost_hooks
 from magi_compiler._torch.dispatch_modes import no_dispatch_modes
-from magi_compiler._torch.state import is_profiling
+from magi_compiler._torch.state import interceptor, is_profiling
 from magi_compiler.compiler.call_kinds import kind_of_call, particulars
 from magi_compiler.config import CompileConfig, CompileMode, Live
 from magi_compiler.diagnostics import shape_log
@@ -79,8 +80,13 @@ class Target(TargetState):
         return result
 
     def _call_among(self, variants: Sequence[Variant], function: Function, args: Args, kwargs: Kwargs) -> Any:
-        """Repeat a call on the first variant that fits. Guards ignore dispatch modes, which may wrap backward alone."""
+        """Repeat a call on the first variant that fits.
+
+        Guards ignore a dispatch mode that wraps backward alone, and the module hooks that `FlopCounterMode` adds.
+        """
         roots = self.signature_of(function).bind(*args, **kwargs)
+        if interceptor() is not None:
+            variants = [dataclasses.replace(each, check=each.hookless_check()) for each in variants]
         with no_dispatch_modes():
             run = self.first_ready(variants, roots)
         return MISS if run is None else run()

@@ -1,6 +1,7 @@
 """Linking: turning a program, freshly compiled or loaded, into something that can be called."""
 
 import builtins
+import functools
 import marshal
 import types
 import weakref
@@ -8,6 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
+from magi_compiler._torch.attributes import GLOBAL_HOOKS
 from magi_compiler._torch.generated import SUBSTITUTE_MODULES
 from magi_compiler._torch.state import without_torch_function
 from magi_compiler.config import CompileConfig
@@ -15,8 +19,9 @@ from magi_compiler.errors import CompileError
 from magi_compiler.fingerprint import references
 from magi_compiler.fingerprint.references import Reference
 from magi_compiler.guards import bind, inputs_only
-from magi_compiler.guards.checker import Checker
+from magi_compiler.guards.checker import Checker, Instruction, Op
 from magi_compiler.guards.scope import Scope
+from magi_compiler.guards.steps.context import BindContext
 from magi_compiler.runtime.check.verdicts import Checks
 from magi_compiler.runtime.dispatch import make_checker
 from magi_compiler.runtime.functions import PieceFunction
@@ -34,6 +39,7 @@ class Variant:
     run: Callable[..., Any]
     run_with_ranges: Callable[..., Any]  # the same, for a profiler to see
     referents: list[weakref.ref[Any]]
+    hookless_check: Callable[[], Checker]  # makes a `check` that lets global module hooks be added
 
     @property
     def is_alive(self) -> bool:
@@ -73,7 +79,14 @@ class Linker:
             _bytecode_function(program, binding.objects, function) for function in (glue.run, glue.run_with_ranges)
         )
         check = make_checker(instructions, len(roots), weights)
-        return Variant(program, glue, check, run, run_with_ranges, binding.referents)
+        hookless = functools.partial(make_checker, _without_hook_checks(binding), len(roots), program.guards.weights)
+        return Variant(program, glue, check, run, run_with_ranges, binding.referents, functools.cache(hookless))
+
+
+def _without_hook_checks(binding: BindContext) -> list[Instruction]:
+    tables = {id(getattr(torch.nn.modules.module, name)) for name in GLOBAL_HOOKS}
+    dropped = [(Op.LENGTH, register, 0) for register, value in enumerate(binding.values) if id(value) in tables]
+    return [each for each in binding.instructions if each[0] is not Op.LENGTH or each not in dropped]
 
 
 def _bytecode_function(program: Program, objects: dict[int, Any], glue: Callable[..., Any]) -> Callable[..., Any]:

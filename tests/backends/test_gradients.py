@@ -1,5 +1,7 @@
 """Gradients stay eager's whatever the caller does between forward and backward, and in how they are accumulated."""
 
+import functools
+
 import numpy
 import pytest
 import torch
@@ -140,10 +142,16 @@ def test_a_background_compile_may_end_between_a_checkpoints_forward_and_backward
     assert report.eager_calls == 2 and report.unique_pieces == 1
 
 
-def test_a_flop_counter_around_backward_sees_its_products():
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_a_flop_counter_around_backward_sees_its_products(is_checkpointed):
     def scenario(wrap):
         layers = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64))
-        loss = wrap(layers)(torch.rand(32, 64)).square().sum()
+        run = (
+            functools.partial(checkpoint, use_reentrant=False, early_stop=False)
+            if is_checkpointed
+            else nn.Module.__call__
+        )
+        loss = run(wrap(layers), torch.rand(32, 64)).square().sum()
         with FlopCounterMode(display=False) as counter:
             loss.backward()
         return counter.get_total_flops(), [each.grad for each in layers.parameters()]
