@@ -59,6 +59,7 @@ def _suspects(config: CompileConfig) -> Iterator[_Suspect]:
         yield _Suspect("pass", f"the pass {name}", "Fix it, or list it in pass_config.skip_passes.", skipped)
     remedy = "List the op at fault in pass_config.skip_ops; the report has the piece's graph."
     yield _Suspect("backend", f"the compile by the backend {config.backend!r}", remedy, {"backend": "eager"}, True)
+    unquantised = [*config.pass_config.skip_passes, "quantised_kernels"]
     switches: list[tuple[Stage, str, str, Any]] = [
         ("matrix kernel", "a matrix kernel", "pass_config.matrix_kernels", False),
         ("pass", "the pass activation_fusion", "pass_config.activation_fusion", False),
@@ -70,6 +71,7 @@ def _suspects(config: CompileConfig) -> Iterator[_Suspect]:
         ("matrix kernel", "the attention kernel", "pass_config.fused_attention", False),
         ("pass", "the pass group_norm_kernels", "pass_config.group_norm_kernels", False),
         ("pass", "the pass quantised_weights", "pass_config.quantised_weights", False),
+        ("matrix kernel", "a matrix kernel on quantised weights", "pass_config.skip_passes", unquantised),
         ("pass", "the pass shared_values", "pass_config.shared_values", False),
         ("pass", "the pass shared_masks", "pass_config.shared_masks", False),
         ("matrix kernel", "a matrix kernel on packed weights", "frozen_weights", False),

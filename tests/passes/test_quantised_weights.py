@@ -8,10 +8,11 @@ from support import Stack, close, compiled_only, settings
 from torch import nn
 from torch.nn import functional as F
 
-from magi_compiler import explain, magi_compile
+from magi_compiler import explain, magi_compile, verify
 from magi_compiler.backends.inductor.load import torch_loader
 from magi_compiler.guards import steps
 from magi_compiler.kernels import autotune, quantised
+from magi_compiler.kernels.sites.quantised_linear import QuantisedLinearSite
 
 ao = pytest.importorskip("torchao.quantization")
 int4 = pytest.importorskip("torchao.prototype.quantization.int4")
@@ -109,6 +110,15 @@ def test_layers_share_a_bare_call_that_runs_our_kernel_and_is_stored(inductor, m
         report = compiled_only(model, pieces=5, unique_pieces=3, **counts)
         chosen = [name for problem, name in report.kernels.items() if problem.startswith("quantised")]
         assert len(chosen) >= 10 and set(chosen) == {"quantised"}
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_verify_names_a_wrong_quantised_kernel(inductor, monkeypatch):
+    original = QuantisedLinearSite.function_for
+    monkeypatch.setattr(QuantisedLinearSite, "function_for", lambda *args: lambda *given: original(*args)(*given) + 1)
+    result = verify(SideBySide([INT8]), torch.randn(3, 64))
+    assert result.stage == "matrix kernel" and "quantised_kernels" in result.cause, result
 
 
 def test_weights_stay_live():
