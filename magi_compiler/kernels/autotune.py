@@ -51,6 +51,7 @@ class Tuner:
     def __init__(self, read: Callable[[str], Any], write: Callable[[str, Any], None]) -> None:
         self.read, self.write = read, write
         self.choices: dict[str, str] = {}
+        self.seconds = 0.0  # spent on finding them
 
     def choose(self, problem: str, candidates: Mapping[str, Callable[[], Any]]) -> str:
         """The name of the fastest candidate that returns what the first does; the first, where timing may not decide.
@@ -72,8 +73,10 @@ class Tuner:
         if question not in self.choices:
             choice = self.read(question)
             if not (isinstance(choice, str) and choice in names):
+                started = time.perf_counter()
                 with no_dispatch_modes():  # the mode that checks a piece against eager would skew the timings
                     choice = find_fastest()
+                self.seconds += time.perf_counter() - started
                 if choice is None:
                     return None
                 self.write(question, choice)

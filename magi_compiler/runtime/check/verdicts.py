@@ -41,9 +41,9 @@ class Verdicts:
         if not (self.is_refused or size_class in self._allowed or self._recall(size_class, use) or _is_capturing()):
             from magi_compiler.runtime.check.compare import check
 
-            started = time.perf_counter()
+            started = self._clock()
             finding = check(self.baseline, use, args)
-            self.checks, self.seconds = self.checks + 1, self.seconds + time.perf_counter() - started
+            self.checks, self.seconds = self.checks + 1, self.seconds + self._clock() - started
             if finding.unchecked:  # if the call's own values were at fault it raises, and the next is checked again
                 outputs = self._op_by_op(args) if finding.eager_raises else compiled(args)
                 self._record(size_class, use, finding)
@@ -53,6 +53,10 @@ class Verdicts:
             return self._op_by_op(args)
         orders = self._allowed.get(size_class)
         return reordered(compiled, orders, args) if orders else compiled(args)
+
+    def _clock(self) -> float:
+        """The time, less that of autotuning. A piece's first run does that, and would do so with the check off too."""
+        return time.perf_counter() - self._tuner.seconds
 
     @functools.cached_property
     def _op_by_op(self) -> PieceFunction:
