@@ -366,6 +366,15 @@ def test_a_difference_that_cannot_be_measured_is_reported(monkeypatch):
     assert "is unchecked, because it differs a little" in note
 
 
+def test_a_piece_with_no_backward_has_its_forward_checked_and_says_so():
+    x = torch.rand(20, requires_grad=True)
+    (target := magi_compile(lambda x: torch.special.zeta(x + 2, 1) * 2, config_patch=with_fault(faithfully)))(x)
+    (note,) = explain(target).notes
+    assert "only its forward could be compared" in note and "zeta" in note
+    with refusal("differ"):
+        magi_compile(lambda x: torch.special.zeta(x + 2, 1) * 3, config_patch=with_fault(one_percent_off))(x)
+
+
 def test_a_bad_input_does_not_leave_a_piece_with_random_ops_unchecked():
     function = magi_compile(lambda x, at: torch.rand_like(x)[at] + 1, config_patch=with_fault(one_percent_off))
     with pytest.raises(IndexError):

@@ -88,7 +88,7 @@ class _PieceJudge(Judge):
 
     def __init__(self, baseline: Baseline, trial: Trial) -> None:
         self.runs = _EagerRuns(baseline, trial)
-        self.is_unsure = False  # whether it has let a difference pass that it could not measure
+        self.doubt = ""  # why it may have let a fault pass, if it may
         super().__init__(self.runs)
 
     def is_rounding(self, kind: str, path: str, actual: Tensor, expected: Tensor) -> bool:
@@ -97,7 +97,7 @@ class _PieceJudge(Judge):
             return True
         if self.in_float64[1] or next(self.nudged(), None) is not None:
             return False
-        self.is_unsure = True
+        self.doubt = "it differs a little from eager, whose own rounding could not be measured"
         return numerics.errors(actual, expected)[0] <= NEVER_ROUNDING * numerics.typical_size(expected)
 
     def where_defined(self, outcome: Outcome) -> Outcome:
@@ -127,8 +127,11 @@ def _judge_of(baseline: Baseline, trial: Trial) -> _PieceJudge:
     except Exception as error:
         if not trial.with_gradients or memory.is_out_of_memory(error):
             raise
+        cause = first_line(error.__cause__ or error)
     # An op may have no derivative, which is no error until backward is called.
-    return _PieceJudge(baseline, trial._replace(with_gradients=False))
+    judge = _PieceJudge(baseline, trial._replace(with_gradients=False))
+    judge.doubt = f"only its forward could be compared, as its backward fails op by op ({cause})"
+    return judge
 
 
 def _compare(judge: _PieceJudge, compiled: PieceFunction) -> Finding:
@@ -140,9 +143,7 @@ def _compare(judge: _PieceJudge, compiled: PieceFunction) -> Finding:
         difference = _difference(judge, functools.partial(reordered, compiled, orders))
     if difference is not None:
         return Finding(difference)
-    if judge.is_unsure and not orders:
-        return Finding(unchecked="it differs a little from eager, whose own rounding could not be measured")
-    return Finding(orders=orders)
+    return Finding(orders=orders) if orders else Finding(unchecked=judge.doubt)
 
 
 def _difference(judge: _PieceJudge, compiled: PieceFunction) -> str | None:
