@@ -115,7 +115,7 @@ def note_op(seen: Observed, op: Any, args: Any, kwargs: dict[str, Any]) -> list[
     written = tensors_in([given[name] for name in mutable if info.is_mutable(name)])
     seen.written.update(map(shapes.storage_id, written))
     is_elementwise = op is torch.ops.aten.copy_.default or torch.Tag.pointwise in op.tags
-    seen.overlaps |= overlap.is_unsafe(written, tensor_leaves(given), is_elementwise)
+    seen.overlaps |= overlap.is_unsafe(written, tensors_in(list(given.values())), is_elementwise)
     return written
 
 
