@@ -110,28 +110,25 @@ class ProgramCache:
         self._programs[listing.id] = (listing.ingredients, program)
         self.store.touch([*listing.needs, layout.program_name(self.tag, listing.id), layout.manifest_name(self.tag)])
 
-    def add_program(
-        self, program: Program, ingredients: Ingredients, call: dict[str, Any], is_storable: bool, max_bytes: int
-    ) -> None:
+    def add_program(self, program: Program, ingredients: Ingredients, call: dict[str, Any], max_bytes: int) -> None:
         """Keep a new program, and store it if possible. `call` describes the calls it serves, for `cache show`."""
-        data, blobs = program.to_parts()
+        (data, blobs), obstacle = program.to_parts(), program.glue.obstacle
         identity = [
             json.dumps([{**data, "glue": {**data["glue"], "outline": None}}, ingredients]),
             program.bytecode.code.hex(),
-            "" if is_storable else str(id(program)),
+            str(id(program)) if obstacle else "",
         ]
         program_id = digest(*identity)
         self._programs[program_id] = (ingredients, program)
         if self.store is None:
             return
-        if is_storable and self._store_missing(program.glue.entries):
+        if not obstacle and self._store_missing(program.glue.entries):
             if self.store.write(layout.program_name(self.tag, program_id), Entry({**data, "call": call}, blobs)):
                 manifest.add(self.store, self.tag, Listing(program_id, ingredients, program.glue.entries))
         eviction.evict(self.store, max_bytes)
-        if not is_storable and not self._has_warned:
+        if obstacle and not self._has_warned:
             self._has_warned = True
-            notes = (note.removeprefix("This program ") for note in program.glue.notes if IN_MEMORY_ONLY in note)
-            warn(f"A program of {self.tag} {next(notes, IN_MEMORY_ONLY + '.')} {_REMEDY}")
+            warn(f"A program of {self.tag} {IN_MEMORY_ONLY}: {obstacle}. {_REMEDY}")
 
     def is_stored(self, program: Program) -> bool:
         """Whether another process would find this program, which has been linked in this one."""

@@ -165,7 +165,7 @@ def load_or_compile(
             if pieces.suit_any_cpu and whole.served is None
             else with_extensions(key, pieces.extensions)
         )
-        cache.add_program(program, key, _describe(program, miss), not obstacles, config.cache_max_bytes)
+        cache.add_program(program, key, _describe(program, miss), config.cache_max_bytes)
         return variant
 
 

@@ -52,12 +52,9 @@ def assemble(
         )
         for name, unit, facts in zip(pieces.calls, split.piece_calls, of_pieces, strict=True)
     ]
-    notes = [
-        *split.cuts.notes,
-        *(note for artifact in pieces.artifacts.values() for note in artifact.notes),
-        *(f"This program {IN_MEMORY_ONLY}: {located(why, split)}." for why in obstacles[:1]),
-    ]
+    notes = [*split.cuts.notes, *(note for artifact in pieces.artifacts.values() for note in artifact.notes)]
+    if obstacle := located(obstacles[0], split) if obstacles else "":
+        notes.append(f"This program {IN_MEMORY_ONLY}: {obstacle}.")
     kept = saved.kept_rows(split, [pieces.artifacts[name] for name in pieces.calls])
-    return Glue(
-        script.script, distinct, calls, whole, device, script.fetches, notes, Outline(reason, outline.rows(split), kept)
-    )
+    structure = Outline(reason, outline.rows(split), kept)
+    return Glue(script.script, distinct, calls, whole, device, script.fetches, notes, structure, obstacle=obstacle)

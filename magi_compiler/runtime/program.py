@@ -76,6 +76,7 @@ class Glue(NamedTuple):
     notes: list[str]
     outline: Outline
     served: ServedOps | None = None
+    obstacle: str = ""  # why its program cannot be stored, if so
 
     @property
     def entries(self) -> list[str]:

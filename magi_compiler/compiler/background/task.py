@@ -16,7 +16,7 @@ from magi_compiler._torch import forked
 from magi_compiler.cache.break_cache import GraphBreak
 from magi_compiler.cache.entries import BadEntry
 from magi_compiler.cache.keys import Ingredients, differences
-from magi_compiler.cache.program_cache import IN_MEMORY_ONLY, ProgramCache
+from magi_compiler.cache.program_cache import ProgramCache
 from magi_compiler.compiler import driver, graph_breaks
 from magi_compiler.compiler.background import process, tensors
 from magi_compiler.compiler.graph_breaks import BrokenGraph
@@ -148,8 +148,13 @@ def _compile(task: Task, cache: ProgramCache, left_out: Sequence[str]) -> Outcom
     if isinstance(found, driver.Refusal):  # the caller's eager run has readied the model for the next worker
         return Outcome()
     assert isinstance(found, Variant)
+    if obstacle := found.program.glue.obstacle:
+        raise CompileError(f"Its program cannot be stored: {obstacle}.")
     if not cache.is_stored(found.program):
-        raise CompileError(_why_unstored(found, cache))
+        raise CompileError(
+            f"Its program could not be written to the cache at {config.cache_root_dir}, which must be writable and "
+            "private."
+        )
     return Outcome(is_traced=stats.traces > 0)
 
 
@@ -164,11 +169,3 @@ def _recall_programs(task: Task, cache: ProgramCache) -> None:
             if not differences(listing.ingredients, task.key) and listing.id not in task.unrelated:
                 with suppress(BadEntry, Malformed):
                     cache.note_hit(listing, cache.read_program(listing))
-
-
-def _why_unstored(variant: Variant, cache: ProgramCache) -> str:
-    assert cache.store is not None
-    for note in variant.program.glue.notes:
-        if IN_MEMORY_ONLY in note:
-            return f"Its program cannot be stored{note.partition(IN_MEMORY_ONLY)[2]}"
-    return f"Its program could not be written to the cache at {cache.store.root}, which must be writable and private."
