@@ -4,7 +4,6 @@ Readers take an entry's bytes whole and keep no file open, so any entry may go a
 """
 
 import time
-from contextlib import suppress
 
 from magi_compiler.cache import layout
 from magi_compiler.cache.store import TEMPORARY_PREFIX, Store
@@ -26,5 +25,3 @@ def evict(store: Store, max_bytes: int) -> None:
             break
         store.remove(name)
         total -= size
-        with suppress(OSError):
-            (store.root / name).parent.rmdir()

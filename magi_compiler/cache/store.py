@@ -90,8 +90,10 @@ class Store:
             raise
 
     def remove(self, name: str) -> None:
+        """Remove an entry, and its folder if that leaves it empty."""
         with suppress(OSError):
             (self.root / name).unlink()
+            (self.root / name).parent.rmdir()
 
     def names_in(self, folder: str) -> list[str]:
         try:
