@@ -50,7 +50,7 @@ class CodeNames:
 
     @functools.cached_property
     def imports(self) -> list[tuple[str, int, tuple[str, ...]]]:
-        """For each `import`, the module, its number of leading dots, and the names that are taken from it."""
+        """List the `import` statements, each as the module, its number of leading dots, and the names taken from it."""
         instructions = self._instructions if self._has("IMPORT_NAME") else []
         return [
             (each.argval, instructions[index - 2].argval, instructions[index - 1].argval or ())

@@ -35,7 +35,7 @@ def tensors_in(value: Any, outer: tuple[int, ...] = ()) -> list[torch.Tensor]:
 
 
 def tensors_by_path(value: Any, path: str = "", outer: tuple[int, ...] = ()) -> Iterator[tuple[str, torch.Tensor]]:
-    """The same tensors as `tensors_in` finds, each with a dotted path such as `batch.0`."""
+    """Yield each tensor that `tensors_in` would find, with its dotted path, such as `batch.0`."""
     if isinstance(value, torch.Tensor):
         yield path, value
     elif id(value) not in outer:

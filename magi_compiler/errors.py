@@ -48,7 +48,7 @@ class BackendFault(Uncompilable):
 
 
 class BudgetError(CompileError):
-    """No plan fits `memory_budget_bytes`."""
+    """What backward needs cannot be made to fit `memory_budget_bytes`."""
 
     def __init__(self, message: str, smallest: int = 0) -> None:
         super().__init__(message)

@@ -34,7 +34,7 @@ class Place(NamedTuple):
         return self.unimported_file or getattr(sys.modules.get(self.module), "__file__", None) or self.module
 
     def is_current(self) -> bool:
-        """Whether the line's text is unchanged. One that cannot be read, as in an unimported module, counts as such."""
+        """Whether the source line still has the recorded text. True as well if the file cannot be read."""
         return linecache.getline(self.file, self.line).strip() in ("", self.text)
 
 

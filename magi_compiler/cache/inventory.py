@@ -82,7 +82,7 @@ class Inventory:
         return self._remove(doomed)
 
     def _traces_of(self, tag: str) -> set[str]:
-        """All entries of a tag, including programs that a damaged or evicted manifest does not list."""
+        """The names of all of a tag's entries, including programs that a damaged or evicted manifest does not list."""
         in_folder = {name for name in self.files if name.startswith(f"{layout.tag_folder(tag)}/")}
         if in_folder and tag not in self.tags:
             return in_folder

@@ -41,7 +41,7 @@ def with_instruction_sets(ingredients: Ingredients, names: Iterable[str]) -> Ing
 
 
 def with_extensions(ingredients: Ingredients, extensions: Iterable[str]) -> Ingredients:
-    """The key for code that needs the same x86-64 level, and only these instruction sets beyond it."""
+    """A copy of the key that requires the same x86-64 level, and only these instruction sets beyond it."""
     return with_instruction_sets(ingredients, (instruction_sets(ingredients) - cpu.EXTENSIONS).union(extensions))
 
 

@@ -19,7 +19,7 @@ _NOTHING_STORED, _OTHER_KEY, _STORED_GUARD, _LIVE_GUARD, _DAMAGE = range(5)
 
 
 class _Misfit(NamedTuple):
-    """Why one program does not fit a call. The user is told of the greatest by `rank`, and then by `nearness`."""
+    """Why one program does not fit a call. Of several, the user sees the highest by `rank`, then by `nearness`."""
 
     rank: int
     nearness: float  # how far its guards got, or how few ingredients of its key differ

@@ -61,7 +61,7 @@ def read(store: Store, tag: str) -> Manifest:
 
 
 def merged(store: Store, tag: str, listings: Sequence[Listing]) -> tuple[Manifest, list[Listing]]:
-    """The stored manifest with `listings` in front, and what no longer fits. Call it with the tag locked."""
+    """Return the tag's manifest with new programs in front, and those that no longer fit. Hold the tag's lock."""
     try:
         stored = read(store, tag).listings
     except BadEntry:

@@ -115,7 +115,7 @@ def _needs(sets: frozenset[str]) -> str:
 
 
 def _call_of(store: Store, name: str) -> dict[str, Any]:
-    """What was stored of the calls that a program serves. Empty if it is damaged, or from an earlier release."""
+    """The stored description of the calls that a program serves. Empty if it is damaged or missing."""
     with suppress(BadEntry, LookupError, TypeError):
         data = store.read(name).data
         if isinstance(data, list):  # not a program, but the record of where a function is split
@@ -125,7 +125,7 @@ def _call_of(store: Store, name: str) -> dict[str, Any]:
 
 
 def _in_words(call: dict[str, Any], calls: list[dict[str, Any]]) -> str:
-    """A line that tells this program from the tag's others: the arguments that differ among them come first."""
+    """Describe a program's calls in one line, starting with the arguments that set it apart from the tag's others."""
     if "arguments" not in call:
         return f"a graph break: {call['graph_break']}" if call else "its calls are not recorded"
     peers = [each for each in calls if each is not call and each.get("method") == call["method"]]

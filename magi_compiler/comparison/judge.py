@@ -23,20 +23,20 @@ _FINE_NUDGE_STEPS = 64
 
 
 class Judge:
-    """Holds eager's outcome, and lists how another differs. Values outside their dtype's tolerance may still pass.
+    """Compares a run's results with eager's. A value outside its dtype's tolerance may still pass as rounding.
 
     They pass if their error is like eager's own. That is eager's distance from a run in float64, or else how far its
     result moves when its inputs are nudged by about a rounding step. These further runs are made only when needed.
     """
 
     def __init__(self, run: Callable[[Convert | None], Outcome]) -> None:
-        """`run` makes an eager run, on copies that the function which it is given, if any, has made."""
+        """Make the reference run. `run(convert)` runs eagerly on copies of the inputs, made by `convert` if given."""
         self.run = run
         self.eager = run(None)
         self._nudged_runs: dict[int, Outcome | None] = {}  # by seed
 
     def differences(self, outcome: Outcome, is_strict: bool = False) -> Iterator[str]:
-        """A line for each value that differs. With `is_strict`, eager's own error excuses nothing."""
+        """Describe each value that differs from eager's. With `is_strict`, only the dtype's tolerance is allowed."""
         for kind in KINDS:
             mine, theirs = getattr(outcome, kind), getattr(self.eager, kind)
             for path in {**theirs, **mine}:
@@ -103,7 +103,7 @@ class Judge:
 
     @functools.cached_property
     def in_float64(self) -> tuple[list[Outcome], bool]:
-        """The run, if there is one, and whether it is the same computation with none of the rounding."""
+        """The eager run in float64 (a list of one, or empty if it fails), and whether it avoided all the rounding."""
         try:
             with _DtypeWatcher() as watcher:
                 outcome = self.run(widened)
@@ -139,7 +139,10 @@ class Judge:
 
     @functools.cached_property
     def _typical_gradient(self) -> float:
-        """A gradient that is zero in theory, as for the bias of attention's keys, has no size of its own."""
+        """The largest typical magnitude among eager's gradients.
+
+        It is the scale for a gradient that is zero in theory, such as that of the bias of attention's keys.
+        """
         gradients = filter(torch.is_tensor, self.eager.gradients.values())
         return max(map(numerics.typical_size, gradients), default=0.0)
 

@@ -22,7 +22,7 @@ def tolerance(dtype: torch.dtype) -> float:
 
 
 def form_difference(actual: torch.Tensor, expected: torch.Tensor) -> str | None:
-    """A difference that rounding cannot explain."""
+    """Describe how two tensors differ in dtype, device, layout, `requires_grad` or shape. None if they do not."""
     for name in ("dtype", "device", "layout", "requires_grad", *(() if expected.is_nested else ("shape",))):
         if (mine := getattr(actual, name)) != (theirs := getattr(expected, name)):
             return f"its {name} is {mine}, and eager's is {theirs}"
@@ -30,7 +30,10 @@ def form_difference(actual: torch.Tensor, expected: torch.Tensor) -> str | None:
 
 
 def value_difference(actual: torch.Tensor, expected: torch.Tensor) -> str | None:
-    """Each element may be off by the dtype's tolerance, of its own size plus that of a typical element."""
+    """Describe how two tensors' values differ beyond the dtype's tolerance. None if they do not.
+
+    The tolerance is relative to each element's own magnitude plus that of a typical element.
+    """
     relative, mine, theirs = tolerance(expected.dtype), _numbers(actual), _numbers(expected)
     if mine.shape != theirs.shape:
         return f"it has {mine.numel()} elements, and eager's has {theirs.numel()}"
@@ -63,7 +66,10 @@ def is_within_noise(
 
 
 def errors(actual: torch.Tensor, expected: torch.Tensor, is_reference: bool = False) -> tuple[float, float]:
-    """The root mean square and the maximum. An integer is right or wrong. A reference's NaNs excuse nothing."""
+    """The root mean square and the maximum of the errors against `expected`.
+
+    An integer is either right or wrong. With `is_reference`, NaNs in `actual` do not add to the errors.
+    """
     mine, theirs = _numbers(actual), _numbers(expected)
     if mine.shape != theirs.shape or not mine.numel():
         return (0.0, 0.0) if is_reference or mine.shape == theirs.shape else (torch.inf, torch.inf)

@@ -11,7 +11,7 @@ from magi_compiler.backends.protocol import Backend
 
 
 def give(backend: Backend, arguments: Iterable[Any]) -> None:
-    """Start the builds if an argument holds a CPU `nn.Linear`. Each piece still asks for the libraries it needs."""
+    """Start building our matmul kernels in the background, if an argument holds a CPU `nn.Linear`."""
     modules = (each for value in arguments if isinstance(value, nn.Module) for each in value.modules())
     weights = (weight for each in modules if isinstance(each, nn.Linear) for weight in each.parameters(recurse=False))
     if isinstance(backend, InductorBackend) and (dtypes := {weight.dtype for weight in weights if weight.is_cpu}):

@@ -88,7 +88,10 @@ def _after_passes(piece: Piece, config: CompileConfig) -> Piece:
 
 
 def _within_budget(found: Split, backend: Backend, context: CompileContext, is_strict: bool) -> Split:
-    """Fit what backward keeps into the budget. A declined piece raises if `is_strict`, or else saves as in eager."""
+    """Choose what each piece saves for backward, so that all of it fits the memory budget.
+
+    A piece that the backend declines is an error if `is_strict`, and otherwise saves what eager does.
+    """
     known: dict[Any, list[SaveOption]] = {}
 
     def options_for(piece: Piece) -> list[SaveOption]:

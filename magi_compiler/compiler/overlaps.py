@@ -30,7 +30,7 @@ def compiling() -> Iterator[None]:
 
 
 def mark() -> int:
-    """A value to take before the look-up, for `waited_since`."""
+    """The number of compiles that have ended. Take it before a look-up, and pass it to `waited_since` afterwards."""
     return _Compiles.ended
 
 

@@ -58,7 +58,10 @@ def _ops_with_attention(split: Split) -> list[str]:
 
 
 def _calls_attention(kernel: Any) -> bool:
-    """Whether the op's kernel names attention, and no module or decorated function, whose guards could see a mode."""
+    """Whether a custom op's Python code names `scaled_dot_product_attention`, and that call can be intercepted.
+
+    It cannot if the code also names a module or a decorated function, whose guards could notice the interception.
+    """
     reached = list(_named_by(kernel, set()))
     if any(
         isinstance(each, torch.nn.Module) or (_is_own_function(each) and "__wrapped__" in vars(each))

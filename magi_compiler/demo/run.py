@@ -59,7 +59,7 @@ def timed(call: Callable[[], Any]) -> tuple[Any, float]:
 
 
 def interleaved_medians(calls: Mapping[str, Callable[[], Any]], seconds: float) -> dict[str, float]:
-    """Each call's median time. They are interleaved so that noise affects all alike, and quick ones are batched."""
+    """The median time of each call. Calls are interleaved to share the noise, and quick ones are timed in batches."""
     batch = max(1, int(0.002 / min(min(timed(call)[1] for _ in range(3)) for call in calls.values())))
     samples: dict[str, list[float]] = {name: [] for name in calls}
     deadline = time.perf_counter() + seconds

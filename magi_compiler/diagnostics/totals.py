@@ -15,7 +15,7 @@ class _State:
 
 
 def count(owner: object, stats: Counts) -> None:
-    """Include these stats from now on. They are retired some time after their owner is collected."""
+    """Add a live `Counts` to the process's totals. Its last values are kept once `owner` has been collected."""
     with _State.lock:
         _retire()
         _State.living[id(stats)] = stats

@@ -65,7 +65,7 @@ class Fingerprint(str):
 
 
 def behaviour(*values: Any, with_tensors: bool = True) -> Fingerprint:
-    """Fingerprint all that the values can reach. Without `with_tensors` a tensor is a gap, as weights may change."""
+    """Fingerprint all that the values can reach. Without `with_tensors`, any tensor makes the result partial."""
     walk = _Walk(values, is_thorough=True, with_tensors=with_tensors)
     if not walk.gaps:
         return Fingerprint(digest(*walk.parts))
@@ -265,7 +265,7 @@ class _Walk:
 
 
 def _versioned_function(fn: types.FunctionType) -> list[Any]:
-    """The parts of a function of torch, Python or ours. Its closure is included, as it may hold a user's function."""
+    """What to fingerprint of a function of torch, Python or ours: name, code, and closure (it may hold a user's)."""
     reads, used = names_in(fn.__code__), dict(zip(fn.__code__.co_freevars, cell_values(fn), strict=True))
     return [f"{fn.__module__}.{fn.__qualname__}", _digest_of(fn.__code__), *_without_caches(used, reads)]
 
@@ -295,7 +295,7 @@ def _version_of(module_name: str | None) -> str:
 
 
 def _library_members(value: Any, reads: CodeNames, entered: set[int]) -> Iterator[Any]:
-    """The members of an installed module that one function names. Matching all code's names would never end."""
+    """The members of an installed module, and of its submodules, that one function's code names."""
     if isinstance(value, types.ModuleType) and id(value) not in entered:
         entered.add(id(value))
         if _is_library(value) and not _is_opaque_module(value.__name__):
@@ -328,7 +328,7 @@ def _class(kind: type) -> list[Any]:
 
 
 def is_behaviour(name: str, member: Any) -> bool:
-    """Whether a class member counts. Dunder data does not, since Python adds to it as the class is used."""
+    """Whether a class member belongs in a fingerprint. Dunder data does not: Python adds some as the class is used."""
     is_method = isinstance(member, types.FunctionType | staticmethod | classmethod | property)
     return is_method or not name.startswith(("__", "_abc_", "_magi_"))
 
@@ -339,7 +339,7 @@ def _is_written_in_python(kind: type) -> bool:
 
 
 def _callable(value: Any) -> list[Any] | None:
-    """The parts of Python's own wrappers around functions. None for anything else."""
+    """What to fingerprint of a partial, method, property or builtin. None for any other value."""
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
     if isinstance(value, types.MethodType):
@@ -359,7 +359,7 @@ def _callable(value: Any) -> list[Any] | None:
 
 
 def _ambient(value: Any) -> list[Any] | None:
-    """The parts of objects that belong to the process rather than to the code. None for anything else."""
+    """What to fingerprint of a lock, logger, context variable or similar object of the process. None for others."""
     if isinstance(value, _LOCKS) or value is os.environ or value is sys.stdout or value is sys.stderr:
         return []
     if type(value).__name__ == "PyCapsule":  # a named pointer into an extension module
@@ -395,7 +395,7 @@ def _attributes(value: Any) -> list[Any]:
 
 
 def _sort_key(member: Any) -> str:
-    """Members that tie may come in another order in another process, which costs a miss and nothing worse."""
+    """A key that sorts a set's members alike in any process. Ties may differ, which only costs a cache miss."""
     named = member if isinstance(member, type | types.FunctionType | types.BuiltinFunctionType) else type(member)
     label = str(member) if library.is_op(member) or isinstance(member, enum.Enum) else ""
     return try_source(member) or f"{named.__module__}.{named.__qualname__} {label}"

@@ -13,7 +13,7 @@ Way = Callable[..., Any]  # takes the function, its arguments and its keywords
 
 
 class Call:
-    """The record of one call of a target in a checkpoint's forward. `way` repeats it, and is None until known."""
+    """How one call ran inside a `checkpoint`, so that backward can rerun it alike. `way` is None until known."""
 
     way: Way | None = None
 

@@ -23,7 +23,7 @@ _TORCH, _OURS = "torch.compile", "magi_compiler.compile"
 
 @contextmanager
 def traced_by(config: CompileConfig | None) -> Iterator[None]:
-    """Record, during a miss, the settings of the target being traced if it came from `compile`, or else None."""
+    """Record that a target is being traced in the block. `config` is None unless the target came from `compile`."""
     token = _outer_config.set(config)
     try:
         yield

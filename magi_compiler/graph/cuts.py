@@ -77,7 +77,7 @@ def choose_cuts(graph: Analysis, rules: CutRules, aliased: Iterable[set[int]] = 
 
 
 def op_by_op(cuts: Cuts, note: str) -> Cuts:
-    """The same graph with no pieces. `note` tells the report why."""
+    """Change the cuts so that there are no pieces, and each op runs eagerly. `note` tells the report why."""
     order = cuts.graph.order
     roles: Roles = {node: Role.GLUE if role is Role.COMPUTE else role for node, role in cuts.roles.items()}
     return replace(
@@ -93,7 +93,7 @@ def op_by_op(cuts: Cuts, note: str) -> Cuts:
 def _with_outputs_apart(
     order: Sequence[Node], cuts: set[int], roles: Roles, reach: gradient_cuts.Reach
 ) -> tuple[list[Node], set[int]]:
-    """The nodes in a new order, and the further cuts that `gradient_cuts` calls for."""
+    """Reorder the nodes and add cuts, so that no piece holds the backward paths of two different outputs."""
     reach = {
         node: bits for node, bits in reach.items() if roles[node] is Role.COMPUTE and not nodes.is_item_access(node)
     }

@@ -56,7 +56,7 @@ def storages_of(node: Node) -> set[int | None]:
 
 
 def ends_reached(order: Sequence[Node], ends: Sequence[Node], carries: Callable[[Node], bool]) -> dict[Node, int]:
-    """For each node that leads to any of `ends`, a bit for each one that it leads to, by its result or by a write.
+    """Map each node to a bit mask of the `ends` that depend on it, through its result or through a write.
 
     Only the values for which `carries` is true are followed.
     """

@@ -18,7 +18,7 @@ _LIBRARY_CALLS = {f"aten::{name}" for name in ("mm", "addmm", "bmm", "baddbmm", 
 
 
 def moved(order: Sequence[Node], cuts: set[int], roles: Mapping[Node, Role]) -> set[int]:
-    """The cuts after moving them. Each cut is the position in `order` of the node that follows it."""
+    """Move or drop each cut that would break a fusion. A cut is the position in `order` of the node after it."""
     position, edges, found = {node: at for at, node in enumerate(order)}, [0, *sorted(cuts), len(order)], set()
     for start, cut, end in zip(edges, edges[1:], edges[2:], strict=False):
         if any(roles[node] is Role.GLUE and _is_on_gpu(node) for node in order[cut:end]):

@@ -38,7 +38,7 @@ def _edges(node: Node) -> list[Edge]:
 
 
 def _sources_in_original(copy: Node) -> list[Node]:
-    """For a node of a reused layer, the operands whose counterparts get a gradient in the layer that was traced."""
+    """The operands of a node that get a gradient, found from the traced layer that this node was copied from."""
     result, operands, _ = nodes.as_traced(copy)
     ends = [history.edges_of(nodes.tensors_in(each)) for each in operands]
     starts = history.edges_of(nodes.tensors_in(result))

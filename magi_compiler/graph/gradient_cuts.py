@@ -26,7 +26,7 @@ def differentiable_ends(graph: Analysis) -> list[Node]:
 
 
 def find_reach(graph: Analysis) -> Reach:
-    """For each node, the outputs whose gradients reach it. Any tensor under a transform counts as differentiable."""
+    """Map each node to the outputs whose gradients reach it. Any tensor under a transform counts as differentiable."""
 
     def passes_gradients(node: Node) -> bool:
         return bool(nodes.tensors_in(value_of(node))) if node in graph.contexts.transformed else nodes.needs_grad(node)

@@ -58,7 +58,7 @@ def calls_named_for_their_layer(order: Sequence[Node]) -> set[Node]:
 
 
 def _are_named(calls: list[Node]) -> bool:
-    """Whether most modules of a class pass a string of their own. A few that alternate only name kinds of layer."""
+    """Whether these calls of a custom op pass a string that names their layer, and not just a kind of layer."""
     by_class: dict[Any, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
     for node in calls:
         path, kind = list(nodes.module_calls(node).values())[-1]
@@ -90,7 +90,7 @@ def _cuts(parent: _Call, inside_layer: bool) -> set[int]:
 
 
 def _are_inner_layers(calls: list[_Call], parent: _Call) -> bool:
-    """Whether to cut at repeats inside a layer. Not at lone convolutions, which fuse with the residual sum."""
+    """Whether repeated modules inside a layer are large enough to cut at. Single convolutions never are."""
     are_single_convolutions = all(call.convolutions == 1 and call.size <= _CONVOLUTION_OPS for call in calls)
     return sum(call.size for call in calls) >= _INNER_SHARE * parent.size and not are_single_convolutions
 

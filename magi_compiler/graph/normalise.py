@@ -72,7 +72,7 @@ def _drop_dead_nodes(graph: Graph) -> None:
 
 
 def define_symbols(graph: Graph) -> dict[Any, Node]:
-    """For each size symbol, the node whose value it is. One is added where a tensor's shape introduces the symbol."""
+    """Map each size symbol to a node that computes it, adding one where only a tensor's shape has the symbol."""
     definitions: dict[Any, Node] = {}
     inputs = [node for node in graph.find_nodes(op="placeholder") if not nodes.is_tensor(node)]
     for node in [*inputs, *graph.nodes]:

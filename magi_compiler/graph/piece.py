@@ -90,7 +90,7 @@ class Piece:
         return self.graph.find_nodes(op="output")[0].args[0]  # type: ignore[no-any-return]
 
     def results_fed(self) -> list[set[int]]:
-        """For each input, the positions in `[*outputs, *inputs]` of the values that may depend on it."""
+        """List, for each input, the positions in `[*outputs, *inputs]` of the values that may depend on it."""
         inputs = self.graph.find_nodes(op="placeholder")
         ends = [*self.outputs, *inputs]
         reach = ends_reached(list(self.graph.nodes), ends, lambda node: True)

@@ -51,7 +51,7 @@ class CutRules:
 def assign_roles(
     graph: Analysis, rules: CutRules, aliased: Iterable[set[int]], differentiated: Collection[Node]
 ) -> tuple[dict[Node, Role], dict[Node, str]]:
-    """Each node's role, and the reason for each node that itself has to run in the glue.
+    """Decide where each node runs. Also returns the reason for each node that itself has to run between pieces.
 
     `aliased` lists the sets of input positions whose memory overlaps. `differentiated` holds the nodes through which
     gradients pass, if the graph has several outputs to tell apart.
@@ -117,7 +117,7 @@ class _Assigner:
         return self.rules.why_eager(node) if not nodes.is_scalar(node) or nodes.reads_data(node) else None
 
     def _why_made_once(self, view: Node) -> str | None:
-        """Why the same call, made again from the view's base, would not give an equal view."""
+        """The reason why a view cannot be recreated from its base in each piece that uses it, or None if it can."""
         memory, sources = self.graph.memory, view.all_input_nodes
         if self.graph.output in view.users and any(user in self.differentiated for user in view.users):
             return "it is returned, and the gradient of another output passes through it"
@@ -217,7 +217,7 @@ def _has_own_backward_of_several_results(node: Node) -> bool:
 
 
 def _is_only_an_effect(node: Node) -> bool:
-    """Whether an unused node must still run: a random op advances the generator, a check raises, a custom op acts."""
+    """Whether a node's result is unused but it must still run, as a random op, an assertion or a custom op must."""
     effects = effects_of(node)
     is_foreign = any(library.is_op(op) and not library.is_builtin_op(op) for op in effects.ops)
     is_read = any(not nodes.is_scalar(user) or nodes.reads_data(user) for user in node.users)

@@ -47,6 +47,6 @@ def unsaved(storages: set[int | None], members: Iterable[Node]) -> set[int | Non
 
 
 def _roots(node: Node) -> set[int | None]:
-    """The node's storages, as they are known outside any transform or view of a tensor subclass."""
+    """The ids of the storages behind a node's tensors, after unwrapping transforms and going from views to bases."""
     tensors = map(history.unwrapped, nodes.tensors_in(nodes.value_of(node)))
     return {memory.storage_id(history.base_of(each)) for each in tensors}

@@ -88,7 +88,7 @@ class Split:
         return [unit.piece for unit in self.units if unit.piece is not None]
 
     def with_pieces(self, pieces: Iterable[Piece]) -> "Split":
-        """The same split, with other pieces in the places of `self.pieces`."""
+        """Return a copy of the split in which these pieces replace `self.pieces`, in order."""
         new = iter(pieces)
         return replace(
             self, units=[unit if unit.piece is None else replace(unit, piece=next(new)) for unit in self.units]

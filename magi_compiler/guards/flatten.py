@@ -35,7 +35,7 @@ class FlatTree:
         self.rest += self._items_by_key()
 
     def _steps(self, node: GuardNode, postponed: list[GuardNode] | None = None) -> Iterator[GuardStep]:
-        """The checks on a node and below it. If `postponed` is given, models are added to it and not entered."""
+        """Yield the guard steps of a node and its descendants. Modules go into `postponed` instead, if it is given."""
         register = self.registers.setdefault(node, len(self.registers))
         if postponed is not None and isinstance(node.value, torch.nn.Module):
             postponed.append(node)

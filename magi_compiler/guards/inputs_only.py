@@ -12,7 +12,7 @@ from magi_compiler.guards.checker import LOADS, Instruction, Op
 def prune(
     instructions: Sequence[Instruction], values: Sequence[Any], roots: int, weights: Sequence[int]
 ) -> tuple[list[Instruction], list[int]]:
-    """Drop the other checks, and return the instructions and the weights' new registers. `values` is by register."""
+    """Keep only the checks of arguments and of torch's modes. Returns them, and the weights' new registers."""
     loads = dict(enumerate((each for each in instructions if each[0] in LOADS), roots))
     of_arguments = {register for register in range(1, roots) if not isinstance(values[register], torch.nn.Module)}
     for register, (op, base, _) in loads.items():

@@ -32,7 +32,7 @@ def sees_keyword_order(traced: Iterable[types.CodeType]) -> bool:
 
 
 def _uses(code: types.CodeType, name: str) -> Iterator[list[dis.Instruction]]:
-    """Each load of the variable, with the two instructions that follow it."""
+    """Yield each instruction that loads the variable, with the two instructions that follow it."""
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     is_cell = name in (*code.co_cellvars, *code.co_freevars)
     return (steps[index:][:3] for index, step in enumerate(steps) if _loads(step, name, is_cell))

@@ -108,7 +108,7 @@ class GuardTree:
         return self._shared(table.children[accessors.BY_KEY, key])
 
     def _shared(self, node: GuardNode) -> GuardNode:
-        """The one node of a class or a module. Any other node is its own."""
+        """Return the canonical node of a class or a Python module, so that it is checked once; or else this node."""
         if isinstance(node.value, types.ModuleType) and sys.modules.get(node.value.__name__) is node.value:
             home = self.module(node.value)
             self.pin(node)
@@ -120,7 +120,7 @@ class GuardTree:
         return node
 
     def _guard_way_to(self, base: GuardNode, kind: str, operand: Any) -> None:
-        """Guard what Dynamo assumed when it chose to look here."""
+        """Guard what a load relies on: that no instance attribute shadows it, a dict's order, or an array's type."""
         if base.instance_dict is not None and isinstance(operand, str) and operand.isidentifier():
             if operand not in base.instance_dict.value:  # Python would find it there before it asked the module
                 base.instance_dict.check(steps.Contains(repr(operand), False))

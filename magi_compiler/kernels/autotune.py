@@ -64,7 +64,7 @@ class Tuner:
         return self._answer(question, candidates, lambda: fastest(agreeing(candidates))) or next(iter(candidates))
 
     def choose_on_gpu(self, problem: str, names: Sequence[str], find_fastest: Callable[[], str | None]) -> str | None:
-        """Like `choose`, but `find_fastest` does the timing. If it returns None, so does this, storing nothing."""
+        """Choose among GPU kernels by calling `find_fastest`, and store the choice. None if it cannot time them."""
         if len(names) == 1 or torch.are_deterministic_algorithms_enabled():
             return names[0]
         return self._answer(f"{ON_GPU}{problem}: {' or '.join(names)}", names, find_fastest)

@@ -159,7 +159,7 @@ class FusedConvolution(NamedTuple):
         return all(padding <= gap * (taps - 1) < size and (taps > 1 or gap == 1) for size, taps, padding, gap in dims)
 
     def without_epilogue(self) -> Convolution:
-        """The same convolution as torch takes it, for a contiguous x with its channels moved to dim 1."""
+        """The plain convolution that torch would run: no epilogue, and x viewed with its channels in dim 1."""
         images, *sides, channels = self.x_shape
         whole, *strides, unit = (math.prod(self.x_shape[dim + 1 :]) for dim in range(len(self.x_shape)))
         options = {

@@ -58,7 +58,7 @@ def _quantised_rows(rows: Tensor, largest: int) -> tuple[Tensor, Tensor]:
 
 
 def _exact_product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right.T` for whole numbers. ATen's integer product is many times slower, except with VNNI."""
+    """Compute `left @ right.T` exactly for whole numbers, in floats: ATen's integer product is slow without VNNI."""
     with torch.autocast("cpu", enabled=False):
         pairs = zip(left.split(_EXACT_DEPTH, 1), right.split(_EXACT_DEPTH, 1), strict=True)
         first, *rest = (F.linear(one, other.float()) for one, other in pairs)

@@ -86,7 +86,7 @@ class GemmKernel(Kernel[Gemm]):
         return lambda x, weights, biases: [f(x, w, b) for f, w, b in zip(functions, weights, biases, strict=True)]
 
     def bind_side_by_side(self, gemms: Sequence[Gemm], has_biases: bool) -> Callable[..., Tensor]:
-        """Like `bind_siblings`, with the results concatenated by columns. Without biases, their list is empty."""
+        """Bind GEMMs that share an input and concatenate their results by columns. The list of biases may be empty."""
         siblings, absent = self.bind_siblings(gemms), [None] * len(gemms)
         return lambda x, weights, biases: torch.cat(siblings(x, weights, biases if has_biases else absent), 1)
 
@@ -117,7 +117,7 @@ def register(kernel: _KernelClass) -> _KernelClass:
 
 
 def offered(operation: Operation, libraries: Libraries) -> dict[str, Any]:
-    """Each kernel that takes these operands, by name. The reference comes first."""
+    """The kernels that take these operands, by name. The reference implementation comes first."""
     found = {}
     for each in _serving(type(operation)):
         library = None if each.source is None else libraries.get(each.source.name)

@@ -55,5 +55,5 @@ def drop_round_trips(graph: Graph) -> None:
 
 
 def _moved_from(copy: Node) -> Node:
-    """The operand of the permutation that the copy is of."""
+    """The tensor `x` behind a change of layout, which has the form `x.permute(...)` followed by a copy."""
     return copy.all_input_nodes[0].all_input_nodes[0]

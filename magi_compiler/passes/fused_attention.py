@@ -57,7 +57,7 @@ def _order_for(node: Node) -> list[int]:
 
 
 def _only_has_heads_joined(node: Node) -> bool:
-    """Whether the only use is `transpose(1, 2)` and then a contiguous copy, which that order turns into a view."""
+    """Whether attention's result is only transposed by (1, 2) and copied, as when its heads are concatenated."""
     user = _only_user(node)
     if user is not None and nodes.name_of(user) == "reshape" and nodes.sizes_of(user) == nodes.sizes_of(node):
         user = _only_user(user)

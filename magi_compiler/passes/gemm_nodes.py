@@ -53,7 +53,7 @@ def fusible_user(node: Node) -> Node | None:
 
 
 def absorb(node: Node, user: Node) -> None:
-    """Drop the `fusible_user` that has become part of the node's epilogue."""
+    """Erase a user that has become part of the GEMM node's epilogue, and give its own users the GEMM node."""
     user.replace_all_uses_with(node)
     node.graph.erase_node(user)
 

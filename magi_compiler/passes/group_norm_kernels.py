@@ -44,6 +44,6 @@ def _is_supported(node: Node, given: dict[str, Any]) -> bool:
 
 
 def _saves_a_move(x: Node, epilogue: Epilogue) -> bool:
-    """Whether the input is already channels-last, or a user of the result wants that layout."""
+    """Whether a channels-last group norm saves a copy: its input has that layout, or a user of its result wants it."""
     is_wanted = any(copy.meta.get(TO_LAST) for user in epilogue.value.users for copy in user.users)
     return is_wanted or bool(x.meta.get(TO_FIRST)) or convolutions.channels_dim(x) == -1

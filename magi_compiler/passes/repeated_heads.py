@@ -12,7 +12,7 @@ from magi_compiler.passes import fusion
 
 
 class _Repeat(NamedTuple):
-    """How a tensor with repeated heads came about."""
+    """The chain of nodes that repeated the heads of a key or value tensor."""
 
     times: Any
     path: list[Node]  # the nodes that it came from, starting with one in which no head has been copied yet
@@ -20,7 +20,7 @@ class _Repeat(NamedTuple):
 
 
 def without_repeats(keys: Node, values: Node, reader: Node) -> list[Node]:
-    """Nodes for the distinct heads of both, made at the graph's insertion point; or else the same two nodes."""
+    """Return the keys and values from before their heads were repeated, or unchanged if that is not possible."""
     rank = value_of(keys).dim()
     repeats = [_repeat_in(each, rank - 3) for each in (keys, values) if rank > 2]
     found = [each for each in repeats if each is not None and not _changes_before(reader, each.path)]
@@ -63,7 +63,7 @@ def _merges_a_broadcast(source: Node, result: Node, dim: int) -> bool:
 
 
 def _changes_before(reader: Node, path: list[Node]) -> bool:
-    """Whether the original or the copy may be changed between the copying and the reading."""
+    """Whether any node before `reader` writes to a tensor on the path from the distinct heads to the repeated ones."""
     return not fusion.written_between(path[0], reader).isdisjoint(set().union(*map(storages_of, path)))
 
 

@@ -18,7 +18,7 @@ def frontier(choices: Sequence[SaveOption]) -> list[SaveOption]:
 def fit(
     menus: Sequence[Sequence[SaveOption]], total: Callable[[list[SaveOption]], int], budget: int
 ) -> list[SaveOption]:
-    """Pick one choice from each menu: the least work found whose `total` fits the budget, or else the smallest.
+    """Pick one option for each piece: the least work found whose `total` bytes fit the budget, or else the smallest.
 
     Memory is given up where a byte costs least. What the last step frees beyond the need is then spent again.
     """

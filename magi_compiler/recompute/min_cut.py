@@ -58,7 +58,7 @@ class SaveOption:
 
 @dataclass(frozen=True)
 class Ends:
-    """What is known of a piece's inputs and outputs, which are given by position."""
+    """The inputs and outputs of a piece that need care when saved for backward, by position."""
 
     weights: frozenset[int]  # these are held anyway
     written: frozenset[int]  # these may have changed by the time backward runs
@@ -251,7 +251,7 @@ def _cost_of_op(node: Node, op_kinds: Mapping[str, str]) -> tuple[Cost, int]:
 
 
 def _origin(node: Node, op_kinds: Mapping[str, str]) -> str | None:
-    """The kind of the op that the node is a part of."""
+    """The declared kind of the custom op that this node was decomposed from, if there is one."""
     origin = partition.original_op(node)
     return op_kinds.get(library.qualified_name(origin)) if library.is_op(origin) else None
 

@@ -22,7 +22,7 @@ class Held:
 
 
 def kept_rows(split: Split, artifacts: Sequence[Artifact]) -> list[KeptRow]:
-    """Each kept tensor once, apart from weights. `artifacts` has one for each call of a piece."""
+    """The report's rows for the tensors kept for backward, weights aside. `artifacts` has one for each piece call."""
     found: dict[Any, KeptRow] = {}
     remaining = iter(artifacts)
     for unit in split.units if split.graph.is_training else ():
@@ -46,7 +46,7 @@ def held_by_piece(split: Split, unit: Unit, kept: Iterable[tuple[str, int, str, 
 
 
 def held_eagerly(split: Split, unit: Unit) -> Iterator[Held]:
-    """What a unit that runs op by op keeps."""
+    """The tensors that autograd keeps for backward in a piece or op that runs eagerly."""
     for node in unit.members:
         for saved in saved_in_eager.saved_by(node):
             if saved.storage not in split.weight_storages:

@@ -51,7 +51,7 @@ def unshared(function: PieceFunction, owners: Sequence[int]) -> PieceFunction:
 
 
 def _strays(values: list[Any], owners: Sequence[int]) -> tuple[dict[int, list[int]], bool]:
-    """The outputs that should have memory of their own and do not, each with the later outputs that are its views.
+    """Find the outputs that wrongly share memory, each with the later outputs that are its views.
 
     Also whether an output that should be a view is a copy.
     """

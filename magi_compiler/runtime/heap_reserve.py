@@ -51,7 +51,7 @@ class HeapReserve:
 
 
 def _make_room(largest: int) -> int | None:
-    """Take blocks until enough of them are in runs that would hold a tensor, and free all but the highest."""
+    """Make free room in the heap for tensors of `largest` bytes. Returns the block that stops glibc trimming it."""
     libc, blocks = _glibc(), list[int]()
     count, least_run = _TENSORS * largest // _BLOCK, largest // _BLOCK
     while len(blocks) < 4 * count and (missing := count - _blocks_in_runs(blocks, least_run)) > 0:

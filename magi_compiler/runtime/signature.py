@@ -49,7 +49,10 @@ class Signature:
 
 @functools.lru_cache(maxsize=256)
 def _generated(code: types.CodeType | None) -> tuple[list[_Parameter], types.FunctionType, types.FunctionType]:
-    """The parameters, a function from arguments to roots, and one from roots to the call, for Dynamo to trace."""
+    """Generate a function from arguments to roots, and one that calls the target with roots, for Dynamo to trace.
+
+    They are returned after the list of the code's parameters.
+    """
     signature = _ANYTHING
     if code is not None:
         signature = inspect.signature(

@@ -112,7 +112,7 @@ class Backlog:
         return outcome
 
     def _without_outcome(self, job: "Job") -> Outcome:
-        """Describe a worker that left no result. A stall or a first bad read may come of the fork, so is retried."""
+        """The outcome of a worker that wrote none. The fork may cause a stall or a first SIGSEGV, so those retry."""
         code = job.child.exit_code
         is_first_bad_read = code in _BAD_READS and job.kind not in self._needing_values
         if is_first_bad_read:

@@ -21,7 +21,10 @@ class Loop(NamedTuple):
 
 
 def around(outline: Outline, statement: Statement) -> Loop:
-    """What to leave to Python if a statement is a size-dependent loop, calls into one, or reads its `sequences`."""
+    """Choose the statements that run in Python so that a loop whose count depends on a size is not unrolled.
+
+    `statement` is such a loop, calls into one, or reads a list that one has built.
+    """
     root = next((each for each in reversed(list(statement.lineage())) if isinstance(each.node, ast.For)), statement)
     inside = outline.within([root])
     loops = [each for each in inside if isinstance(each.node, ast.For)]

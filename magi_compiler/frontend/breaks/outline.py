@@ -25,7 +25,7 @@ class Position(NamedTuple):
 
 @dataclass(eq=False)
 class Statement:
-    """One statement of the function. They are numbered in source order, so nested ones follow their parent."""
+    """One statement of the function. Statements are numbered in source order, so nested ones follow their parent."""
 
     number: int
     node: Any

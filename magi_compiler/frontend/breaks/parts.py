@@ -109,7 +109,10 @@ class Parts:
         return found[0].call_as_part(function, args, kwargs)
 
     def _add(self, code: types.CodeType, layers: list[nn.Module]) -> tuple[Any, list[Any]]:
-        """Make the part for this code and these layers. Modules without weights may be made per call, so share one."""
+        """Make the part for a function and the modules that it is given.
+
+        A module without weights may be created anew for each call, so all such modules share one part.
+        """
         lasting = [each if next(each.parameters(), None) is not None else None for each in layers]
         return self._kept(code, layers, self._kept(code, lasting, self._make())[0])
 
@@ -121,7 +124,10 @@ class Parts:
 
 @never_traced
 def compiling_hook(callee: Any) -> Any:
-    """The call hook of split functions: returns what takes `callee`'s arguments and gives the `Call` to make."""
+    """Route a call that a split function makes in Python, so that the callee can be compiled in turn.
+
+    It returns a function that takes `callee`'s arguments, and returns the `Call` to make.
+    """
     kind = type(callee)
     if callee is warnings.warn:
         return _prepare_warning

@@ -36,7 +36,7 @@ def source_of(function: types.FunctionType) -> Source | None:
 
 
 def remember(code: types.CodeType, source: Source) -> None:
-    """Note the trees of the functions that are defined directly inside generated code."""
+    """Record the syntax trees of the functions defined inside rewritten code, which has no source file to parse."""
     inner = [each for each in code.co_consts if isinstance(each, types.CodeType)]
     for each in inner:
         if (found := _only_match(source.node, each, source.class_name)) is not None:

@@ -21,7 +21,7 @@ class Exits(NamedTuple):
 
 
 def own_nodes(*roots: ast.AST) -> Iterator[ast.AST]:
-    """All nodes but those in the body of a nested function or class, and the targets of comprehensions."""
+    """Walk the trees, skipping the bodies of nested functions and classes, and the targets of comprehensions."""
     for node in roots:
         yield node
         for field, value in ast.iter_fields(node):
@@ -124,7 +124,7 @@ def header(node: Any) -> list[Any]:
 
 
 def bodies(node: Any) -> list[list[ast.stmt]]:
-    """Each block of a compound statement, in the order of the source."""
+    """The nested blocks of a compound statement, in source order."""
     if isinstance(node, (*SCOPES, ast.expr)):
         return []
     clauses = [node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())]
@@ -159,7 +159,7 @@ def blocks(node: Any, exits: Exits) -> list[tuple[list[ast.stmt], Exits]]:
 
 
 def needing_cells(body: Sequence[ast.stmt], parameters: Names, captured: Names) -> Names:
-    """The locals that cannot be handed on by value. `captured` are those that a nested scope refers to.
+    """The locals that regions must share through closure cells. `captured` has those that nested scopes use.
 
     They are the ones that may be read after a `del`, those that a closure may see change, and those that a handler
     shares with other statements.

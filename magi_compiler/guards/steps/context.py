@@ -34,7 +34,7 @@ class BindContext:
     def __init__(
         self, roots: Sequence[Any], name: Callable[[int], str], live: Sequence[Any], dependencies: Mapping[str, str]
     ) -> None:
-        """`name` spells a register for a message, and `live` has the objects that tie the guards to this process."""
+        """Start with the roots. `name` spells a register for messages; `live` has objects that cannot be stored."""
         self.roots, self.name, self.live, self.dependencies = roots, name, live, dependencies
         self.position = 0  # of the step that is being checked
         self.values = list(roots)

@@ -77,7 +77,7 @@ class SameAs(GuardStep):
 
 
 class Distinct(GuardStep):
-    """Each register in `apart` holds an object that no other listed one holds. Registers in `rest` may share."""
+    """The objects in the registers `apart` differ from each other, and from those in the registers `rest`."""
 
     apart: list[int]
     rest: list[int]

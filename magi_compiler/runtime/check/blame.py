@@ -22,7 +22,7 @@ RAISES = "it raises"  # how a difference begins if the compiled code raises an e
 def first_wrong_op(
     baseline: Baseline, args: Sequence[Any], difference: str, compile: Compile | None, compare: Compare
 ) -> str:
-    """Words that name the op, to follow "differs from eager".
+    """Find the first op of a faulty piece whose result is wrong. Returns text to follow "differs from eager".
 
     A fault may vanish when the graph is compiled in another form. The op that gives the wrong output is named then.
     """
@@ -50,7 +50,7 @@ def first_wrong_op(
 
 
 def _beginning(script: Script, ops: Sequence[Instruction], count: int) -> Script:
-    """The first ops, returning each of their results that the rest of the script needs."""
+    """A script of the first `count` ops, which returns each of their results that the later ops need."""
     rest = [*ops[count:], script.instructions[-1]]
     needed = {value for each in rest for value in values_in([*each.args, *getattr(each, "kwargs", {}).values()])}
     results = [each.result for each in ops[:count] if getattr(each, "result", None) in needed]  # type: ignore[union-attr]
@@ -58,7 +58,7 @@ def _beginning(script: Script, ops: Sequence[Instruction], count: int) -> Script
 
 
 def with_sizes_from_operands(baseline: Baseline, args: Sequence[Any]) -> Script:
-    """The script, reading each dynamic size from an operand that has it. Traced again, it then keeps that dynamic."""
+    """Rewrite a script to read each dynamic size from an operand's shape, so that a new trace keeps it dynamic."""
     dims = {
         size: (at, dim)
         for at, each in enumerate(args)

@@ -29,7 +29,7 @@ class _EagerError(Exception):
 
 
 def check(baseline: Baseline, use: Use, args: Sequence[Any]) -> Finding:
-    """Compare the two forms of a piece. It changes none of the operands, and raises nothing."""
+    """Compare a compiled piece with its op-by-op baseline. No operand is changed, and no error is raised."""
 
     def judge_of(part: Baseline, visible: Sequence[int] = ()) -> _PieceJudge:
         return _judge_of(part, Trial(args, baseline.written, visible, baseline.needs_grad))
@@ -53,7 +53,7 @@ def check(baseline: Baseline, use: Use, args: Sequence[Any]) -> Finding:
 
 
 class _EagerRuns:
-    """Trials of the baseline. They are apart from the judge, since a cycle would keep its tensors after the check."""
+    """Runs a piece op by op for the judge. It is a separate object because a cycle would keep its tensors alive."""
 
     def __init__(self, baseline: Baseline, trial: Trial) -> None:
         self._baseline, self._function = baseline, load_script(baseline.script, {}, takes_list=True)
@@ -84,7 +84,7 @@ class _EagerRuns:
 
 
 class _PieceJudge(Judge):
-    """A judge whose eager runs are trials of the baseline."""
+    """Compares a compiled piece with runs of its op-by-op baseline."""
 
     def __init__(self, baseline: Baseline, trial: Trial) -> None:
         self.runs = _EagerRuns(baseline, trial)
@@ -92,7 +92,7 @@ class _PieceJudge(Judge):
         super().__init__(self.runs)
 
     def is_rounding(self, kind: str, path: str, actual: Tensor, expected: Tensor) -> bool:
-        """Where eager's own error cannot be measured, as when memory is short, only a gross one counts."""
+        """Whether a difference is only rounding. If eager's own error cannot be measured, all but gross ones are."""
         if super().is_rounding(kind, path, actual, expected):
             return True
         if self.in_float64[1] or next(self.nudged(), None) is not None:
@@ -101,7 +101,7 @@ class _PieceJudge(Judge):
         return numerics.errors(actual, expected)[0] <= NEVER_ROUNDING * numerics.typical_size(expected)
 
     def where_defined(self, outcome: Outcome) -> Outcome:
-        """The outcome, with eager's values wherever a second eager run gives others, as in uninitialised memory."""
+        """Mask undefined values, such as uninitialised memory: use eager's wherever two eager runs disagree."""
         again = self.runs.again(fill=1)
 
         def merged(kind: str) -> dict[str, Any]:
@@ -135,7 +135,7 @@ def _judge_of(baseline: Baseline, trial: Trial) -> _PieceJudge:
 
 
 def _compare(judge: _PieceJudge, compiled: PieceFunction) -> Finding:
-    """The finding, with the bare difference as its fault."""
+    """Run the compiled piece and judge it. If only its strides differ, try again with a copy into eager's layout."""
     difference = _difference(judge, compiled)
     orders: Orders = ()
     if difference is not None and difference.startswith(LAYOUT):
@@ -147,7 +147,7 @@ def _compare(judge: _PieceJudge, compiled: PieceFunction) -> Finding:
 
 
 def _difference(judge: _PieceJudge, compiled: PieceFunction) -> str | None:
-    """The first way in which the compiled form differs, if there is one."""
+    """Describe the first way in which the compiled piece differs from eager, or return None."""
     try:
         outcome = judge.runs.trial.run(compiled, surrogates := Surrogates(blank=judge.runs.first.found_blank))
     except Exception as error:
@@ -164,7 +164,7 @@ def _difference(judge: _PieceJudge, compiled: PieceFunction) -> str | None:
 
 
 def _gradients_shared_only_in(outcome: Outcome, eager: Outcome) -> Iterator[str]:
-    """Accumulating into one of two such gradients, or clipping it, would change the other."""
+    """Describe each pair of gradients that share memory here but not in eager, so that a write to one changes both."""
     allowed = set(_overlapping(eager.gradients))
     for pair in _overlapping(outcome.gradients):
         if pair not in allowed:

@@ -23,7 +23,10 @@ class _Everything:
 
 
 class Gate:
-    """The check of pieces, for one linked program. `loaded` has the compiled form of each distinct piece."""
+    """Sends a program's calls through the comparison with eager, until their class of sizes has passed it.
+
+    `loaded` has the compiled function of each distinct piece.
+    """
 
     def __init__(self, glue: Glue, loaded: list[PieceFunction], checks: Checks | None, folder: Path | None) -> None:
         self._glue = glue
@@ -49,7 +52,7 @@ class Gate:
         return [note for verdicts, _ in self._checked.values() for note in verdicts.notes]
 
     def around(self, functions: list[PieceFunction]) -> list[PieceFunction]:
-        """The function of each of the glue's calls, behind its piece's verdict."""
+        """Wrap each piece's function so that it is compared with eager first, and runs op by op if it has failed."""
 
         def gated(piece: int, function: PieceFunction) -> PieceFunction:
             if piece not in self._checked:
@@ -60,7 +63,7 @@ class Gate:
         return [gated(call.piece, function) for call, function in zip(self._glue.calls, functions, strict=True)]
 
     def load(self, scope: Mapping[str, Any], gated_pieces: Mapping[str, Any]) -> Callable[..., Any]:
-        """The glue as a function with these globals. A call that is not let through has `gated_pieces` instead."""
+        """Load the glue with these globals. Calls at sizes that have not passed yet use `gated_pieces` instead."""
         script = self._glue.script
         if not self._checked:
             return load_script(script, scope)
@@ -85,5 +88,5 @@ class Gate:
         return verdicts.allows([inputs[size] if isinstance(size, int) else int(size) for size in sizes], use)
 
     def close(self) -> None:
-        """Let no call through any more, because a piece has been refused, perhaps in another program."""
+        """Forget the sizes that have passed, because a piece has failed its check, perhaps in another program."""
         self._passed.clear()

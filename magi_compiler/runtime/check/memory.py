@@ -18,7 +18,7 @@ _LIMITS = (  # a cgroup's limit, its statistics, and the one among them that can
 
 
 def require_room(baseline: Baseline, args: Sequence[Any], is_converted: bool = False) -> None:
-    """Raise MemoryError unless a trial takes at most half of what is free. A converted one copies all operands."""
+    """Raise MemoryError unless an op-by-op run fits in half of the free memory. `is_converted` copies operands."""
     sizes = {f"t{at}": size for at, size in enumerate(args[: baseline.symbols])}
     needed = eval(baseline.working_bytes, {"math": math, **sizes})
     operands = [each for each in args if isinstance(each, torch.Tensor)]
@@ -41,7 +41,7 @@ def free_bytes(device: torch.device) -> float:
 
 
 def _free_on_host() -> Iterator[int]:
-    """Linux kills a process that goes past any of these, where an allocation would not fail."""
+    """Yield the free bytes of the machine and of its cgroup. Beyond either, Linux kills rather than fails `malloc`."""
     with suppress(OSError, KeyError):
         yield _table("/proc/meminfo")["MemAvailable:"] * 1024
     for limit, statistics, used in _LIMITS:

@@ -12,7 +12,7 @@ Compile = Callable[[Callable[..., Any], frozenset[int]], PieceFunction]
 
 
 class Use(NamedTuple):
-    """A piece as one program calls it."""
+    """A compiled piece, with what its check must know of how one program uses its outputs."""
 
     name: str  # for messages
     compiled: PieceFunction

@@ -33,7 +33,7 @@ class Uncheckable(Exception):
 
 
 class Surrogates(dispatch_modes.ThreadMode):
-    """The dispatch mode of one trial.
+    """A dispatch mode that replaces users' ops, collectives and random ops, so that a check has no side effects.
 
     `fill` is the value of memory that would be uninitialised. With `is_wide`, all arithmetic is in float64.
     `blank` has the written parameters that are given such memory, each with its op. A surrogate reads all the others.
@@ -82,7 +82,7 @@ class Surrogates(dispatch_modes.ThreadMode):
         return result
 
     def _run_random(self, op: Any, given: dict[str, Any]) -> Any:
-        """Each random op gets a new generator with one fixed seed, so it gives the same numbers when recomputed."""
+        """Run a random op on a new generator with a fixed seed, so that it gives the same numbers in every run."""
         if "dropout_p" in _parameters(op):  # fused attention, forward or backward, which takes no generator
             return op(*_in_order(op, {**given, "dropout_p": 0.0}), **_keywords(op, given))
         if op is aten.native_dropout.default:
@@ -98,7 +98,7 @@ class Surrogates(dispatch_modes.ThreadMode):
         return result
 
     def _dropout(self, input: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
-        """`native_dropout`, by the ops of which eager's dropout on the CPU is made."""
+        """Compute `native_dropout` from the ops that eager's dropout uses on the CPU."""
         if train is False:
             return input.clone(), torch.ones_like(input, dtype=torch.bool)
         mask = self._run_random(aten.bernoulli_.float, {"self": torch.empty_like(input), "p": 1 - p})
@@ -161,7 +161,7 @@ def _keywords(op: Any, given: dict[str, Any]) -> dict[str, Any]:
 
 @functools.cache
 def _with_generator(op: Any) -> Any:
-    """The overload that differs from this one at most by taking a generator. None if there is none."""
+    """The overload of a random op that also takes a generator, or None."""
 
     def typed(overload: Any) -> dict[str, str]:
         return {each.name: str(each.type) for each in library.schema_of(overload).arguments if each.name != "generator"}
@@ -181,7 +181,7 @@ def _wide(tensor: Tensor) -> Tensor:
 
 
 def _filled(result: Tensor, sources: list[Tensor]) -> Tensor:
-    """Fill it with moderate values that depend on every element of every source. Integers are 0, a valid index."""
+    """Fill `result` with moderate values that depend on every element of the sources. Integers get 0, a valid index."""
     if not (result.is_floating_point() or result.is_complex()) or not result.numel():
         return result.zero_()
     precision = torch.float64 if result.dtype is torch.float64 else torch.float32

@@ -97,7 +97,7 @@ def _copy(tensor: Tensor) -> Tensor:
 
 
 def _by_name(results: Sequence[Any]) -> dict[str, Any]:
-    """An int becomes a tensor, so that the judge can excuse a count that rounding has changed."""
+    """Name each leaf of the results. Ints become tensors, so that a count that rounding has changed can be excused."""
     named = {
         f"output {at}" + (f", item {item}" if leaf is not output else ""): leaf
         for at, output in enumerate(results)
@@ -123,7 +123,7 @@ def orders_in(outcome: Outcome, visible: Collection[int]) -> Orders:
 
 
 def _layouts(args: Sequence[Any], results: Sequence[Any], visible: Collection[int]) -> dict[str, str]:
-    """Whose memory each output has, and the strides of the visible ones. A dim of size 1 has no stride that matters."""
+    """Describe what each output aliases, and the strides of the `visible` outputs, except in dims of size 1."""
     owners = {memory.storage_id(x): f"that of input {at}" for at, x in enumerate(args) if tensors.has_memory(x)}
     found = {}
     for at, output in enumerate(results):

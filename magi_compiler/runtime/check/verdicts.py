@@ -17,7 +17,7 @@ from magi_compiler.runtime.program import Baseline
 
 
 class Verdicts:
-    """The verdicts on one compiled piece, for each class of sizes. A class is a power of two for each dynamic size.
+    """The results of comparing one compiled piece with eager, for each power of two of each dynamic size.
 
     They are stored beside the choices of kernels, which the results depend on too.
     """
@@ -63,7 +63,11 @@ class Verdicts:
         return load_script(self.baseline.script, {}, takes_list=True)
 
     def _stored(self) -> dict[str, Any]:
-        """By class, why it was left unchecked, or else its `Orders`. Under "refused", the fault and its reproducer."""
+        """Read the stored results of this piece's checks.
+
+        Each class of sizes has the reason why it was not checked, or else the `Orders` of the outputs to copy. The key
+        "refused" has the fault and its reproducer.
+        """
         found = self._tuner.read(self._question)
         return found if isinstance(found, dict) else {}
 
@@ -114,5 +118,5 @@ def _class_of(sizes: Sequence[int], use: Use) -> str:
 
 
 def _is_capturing() -> bool:
-    """A check waits for the device, which a CUDA graph's capture forbids. A later call makes up for it."""
+    """Whether a CUDA graph is being captured. A check must then wait for a later call, as it synchronises."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

@@ -16,7 +16,7 @@ _CALLS_WAITED = 2  # for a large input to come again, such as a new request's ca
 
 
 class Placement:
-    """Picks static inputs from the calls that no capture fits. An input "lasts" if an earlier one had its storage."""
+    """Chooses a CUDA graph's static inputs. An input "lasts" if its storage was already seen in an earlier call."""
 
     def __init__(self, written: Sequence[int]) -> None:
         self._written = set(written)
