@@ -7,11 +7,8 @@ classes and Python modules. Those names are bound to copies while the call runs,
 import contextlib
 import copy
 import functools
-import os
 import random
-import site
 import sys
-import sysconfig
 import types
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -22,6 +19,7 @@ import numpy as np
 import torch
 
 from magi_compiler import containers
+from magi_compiler._torch.versions import is_installed_file, is_versioned_file
 from magi_compiler.code_names import names_in
 from magi_compiler.errors import TargetError
 from magi_compiler.verification.contents import PLAIN, children, is_ours
@@ -30,12 +28,6 @@ from magi_compiler.verification.subject import undecorated
 _UNBOUND: Any = object()
 _CONTAINERS = (list, tuple, dict, set, frozenset, deque, functools.partial, types.MethodType, types.SimpleNamespace)
 _STATEFUL = (torch.Tensor, torch.nn.Module, torch.Generator, np.ndarray, np.random.Generator, random.Random)
-_LIBRARY_FOLDERS = (
-    *(os.path.join(folder, "") for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages())),
-    os.path.join(site.getusersitepackages(), ""),
-    *(os.path.dirname(str(sys.modules[name].__file__)) + os.sep for name in ("torch", "magi_compiler")),
-    "<frozen",
-)
 
 
 @dataclass(frozen=True)
@@ -100,7 +92,7 @@ class Reach:
         code = function.__code__
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
         variables = [Variable(name, cell, "cell_contents") for name, cell in cells]
-        is_library = code.co_filename.startswith(_LIBRARY_FOLDERS)
+        is_library = _is_library(code.co_filename)
         if is_library and function is not self._function:  # a decorator's wrapper may hold a function of the user's
             return [value for each in variables if type(value := each.get()) is types.FunctionType]
         names = names_in(code).names
@@ -192,7 +184,11 @@ def _is_users(space: type | types.ModuleType) -> bool:
     path = getattr(sys.modules.get(name), "__file__", None)
     if path is None:  # a notebook, a script that was run from a string, or a module written in C
         return name == "__main__" or name not in sys.modules
-    return not path.startswith(_LIBRARY_FOLDERS)
+    return not _is_library(path)
+
+
+def _is_library(filename: str) -> bool:
+    return is_versioned_file(filename) or is_installed_file(filename)
 
 
 def _is_shared(value: Any) -> bool:

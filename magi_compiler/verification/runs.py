@@ -48,7 +48,7 @@ class Trial:
 
 def run_eagerly(call: Call, convert: Convert | None = None) -> Outcome:
     with call.reach.copied(convert) as copy, disabled():
-        return _observe(call.subject, copy, _bound(call.subject, copy))
+        return _observe(copy, _bound(call.subject, copy))
 
 
 def run_compiled(call: Call, config: CompileConfig) -> Trial:
@@ -56,7 +56,7 @@ def run_compiled(call: Call, config: CompileConfig) -> Trial:
         unchecked = config.model_copy(update={"check_pieces": False})  # or a faulty piece would run op by op
         target = call.subject.decorated(_bound(call.subject, copy), unchecked)
         try:
-            outcome = _observe(call.subject, copy, target)
+            outcome = _observe(copy, target)
         except Exception as error:  # eager did not raise, so whatever this is, it is a difference
             return Trial(Outcome(), explain(target), f"{type(error).__name__}: {error}")
         return Trial(outcome, explain(target))
@@ -67,7 +67,7 @@ def _bound(subject: Subject, copy: Copy) -> Function:
     return subject.function if instance is None else types.MethodType(subject.function, instance)
 
 
-def _observe(subject: Subject, copy: Copy, function: Function) -> Outcome:
+def _observe(copy: Copy, function: Function) -> Outcome:
     instance, module, args, kwargs = copy.roots
     arguments = _by_name(function, args, kwargs)
     if module is not None:
