@@ -54,7 +54,8 @@ class TargetState:
     def parts(self) -> Parts:
         # What passes between parts need not be an argument, so their guards cannot be pruned.
         config = self.config.model_copy(update={"guard_mode": "full"})
-        return Parts(functools.partial(type(self), self.decoration, config, self))
+        kind: Any = type(self)  # `Target`, which imports this file
+        return Parts(functools.partial(kind, self.decoration, config, self))
 
     def stance(self) -> str:
         """The stance from `torch.compiler.set_stance`, which applies only to targets made by `compile`."""
