@@ -15,7 +15,8 @@ ALIGNMENT = 16  # the bytes to which Inductor takes each input of a GPU kernel t
 ALLOCATES, GETS_STREAM = word_in(_WRAPPER, "empty_strided_cuda"), word_in(_WRAPPER, "get_raw_stream")
 ALIGNS = word_in(_WRAPPER, "copy_if_misaligned", since=(2, 13))
 _DEVICE_OPS = "torch._inductor.codegen.cuda.device_op_overrides"
-SELECTS_DEVICE = (word_in(_DEVICE_OPS, "torch.cuda._DeviceGuard"), word_in(_DEVICE_OPS, "torch.cuda.set_device"))
+GUARDS_DEVICE = word_in(_DEVICE_OPS, "torch.cuda._DeviceGuard")
+SETS_DEVICE = word_in(_DEVICE_OPS, "torch.cuda.set_device")
 # How generated code calls ATen's attention, and the name in `torch` of a binding that parses its arguments sooner.
 ATTENTION_BINDINGS = {
     f"torch.ops.aten.{name}.default": name

@@ -47,6 +47,12 @@ def no_dispatch_modes() -> Iterator[None]:
         yield
 
 
+def has_users_mode() -> bool:
+    """Whether this thread has a dispatch mode that is not one of ours, such as a FLOP counter."""
+    modes = map(_C._get_dispatch_stack_at, range(_C._len_torch_dispatch_stack()))
+    return not all(isinstance(mode, ThreadMode) for mode in modes)
+
+
 def is_composite(op: Any) -> bool:
     """Whether the op is defined by other ops. In inference mode, a dispatch mode is given such an op whole."""
     return bool(_C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE))

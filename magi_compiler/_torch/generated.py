@@ -2,7 +2,7 @@
 
 import importlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -47,6 +47,7 @@ LAYOUT_CHECKS = (
     name_in("torch._inductor.runtime.runtime_utils", "assert_tensor_metadata", since=(2, 14)),
 )
 GROUPED_LAYOUT_CHECK = name_in("torch._C._dynamo.guards", "assert_size_stride_grouped", since=(2, 14))
+INDUCTORS_OPS = f"{word_in(_WRAPPER, 'inductor_ops')}."  # one of them resizes a storage, and has no tag to say so
 # What lies under these paths may exist only once Inductor has been imported.
 NEEDS_INDUCTOR = (
     *(f"torch.ops.{namespace}" for namespace in names_in("torch:ops", "inductor", "prims")),
@@ -93,27 +94,6 @@ WRAPPER_NAMES: dict[str, Any] = {
     "autocast_disabled": private("_C._DisableAutocast"),
     "increment_version": increment_version,
 }
-
-
-class _Overlay:
-    """A proxy for an object, with some attributes replaced. Other attributes are cached when first read."""
-
-    def __init__(self, original: Any, **replaced: Any) -> None:
-        vars(self).update(replaced, _original=original)
-
-    def __getattr__(self, name: str) -> Any:
-        return vars(self).setdefault(name, getattr(self._original, name))
-
-
-def with_products(externs: Any, matmuls: Any) -> Any:
-    """A proxy for Inductor's `extern_kernels`, with `mm` and `addmm` taken from `matmuls`."""
-    return _Overlay(externs, mm=matmuls.mm, addmm=matmuls.addmm)
-
-
-def torch_with_ops(functions: Mapping[str, Callable[..., Any]]) -> Any:
-    """A proxy for `torch` in generated code, with the given functions in place of the ATen ops of those names."""
-    packets = {name: _Overlay(getattr(torch.ops.aten, name), default=each) for name, each in functions.items()}
-    return _Overlay(torch, ops=_Overlay(torch.ops, aten=_Overlay(torch.ops.aten, **packets)))
 
 
 def release_saved(context: Any) -> None:

@@ -1,4 +1,4 @@
-"""The ops by which a pass asks for a call site. Inductor passes them through, and `extract_call` puts the sites in."""
+"""The ops by which a pass asks for a call site. Inductor passes them through, and lowering makes them sites."""
 
 import functools
 from typing import Any
@@ -11,22 +11,22 @@ from magi_compiler.graph import nodes
 from magi_compiler.graph.effects import effects_of, storages_of
 from magi_compiler.kernels.sites import site_class
 
-_NAMESPACE = "magi_compiler"
+NAMESPACE = "magi_compiler"
 _kinds: dict[Any, str] = {}  # by op
 
 
 @functools.cache
 def _library() -> Any:
-    return torch.library.Library(_NAMESPACE, "FRAGMENT")
+    return torch.library.Library(NAMESPACE, "FRAGMENT")
 
 
 @functools.cache
 def site_op(kind: str) -> Any:
     """The op to call in a graph. Its arguments are those of the site's schema."""
-    site = site_class(kind)
+    site: Any = site_class(kind)
     _library().define(kind + site.schema)
     _library().impl(kind, site.meta, "Meta")
-    op = getattr(getattr(torch.ops, _NAMESPACE), kind).default
+    op = getattr(getattr(torch.ops, NAMESPACE), kind).default
     _kinds[op] = kind
     return op
 

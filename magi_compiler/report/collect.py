@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 
 from magi_compiler._torch.versions import is_versioned_file
+from magi_compiler.backends.inductor.load.piece import why_in_python
+from magi_compiler.backends.inductor.lowered import Lowered
 from magi_compiler.cache import summary
-from magi_compiler.cache.program_cache import ProgramCache
+from magi_compiler.config import CompileConfig
 from magi_compiler.diagnostics.dump import readable_glue
 from magi_compiler.diagnostics.stats import Stats
 from magi_compiler.frontend.decoration import Decoration
@@ -12,7 +14,9 @@ from magi_compiler.frontend.target import Target
 from magi_compiler.guards.steps import Guards
 from magi_compiler.report.data import BreakReport, KeptReport, PieceReport, StepReport, VariantReport
 from magi_compiler.report.model import Report
+from magi_compiler.runtime import plan
 from magi_compiler.runtime.glue import LinkedGlue
+from magi_compiler.runtime.program import Artifact
 
 
 def report_of(sources: Sequence[Decoration | Target]) -> Report:
@@ -24,10 +28,10 @@ def report_of(sources: Sequence[Decoration | Target]) -> Report:
     targets = [
         each for source in sources for each in (list(source.targets) if isinstance(source, Decoration) else [source])
     ]
-    uses: dict[int, tuple[ProgramCache, Guards, list[LinkedGlue]]] = {}  # instances share programs
+    uses: dict[int, tuple[Target, Guards, list[LinkedGlue]]] = {}  # instances share programs
     for target in (each for whole in targets for each in (whole, *whole.parts)):
         for variant in reversed(target.variants):
-            uses.setdefault(id(variant.program), (target.cache, variant.program.guards, []))[2].append(variant.glue)
+            uses.setdefault(id(variant.program), (target, variant.program.guards, []))[2].append(variant.glue)
             total.absorb(Stats(notes=variant.glue.notes))
     if latest := [part.variants[0].program.glue for whole in targets[-1:] for part in whole.parts if part.variants]:
         total.pieces = sum(len(glue.calls) for glue in latest)
@@ -66,11 +70,30 @@ def _breaks(targets: Sequence[Target]) -> list[BreakReport]:
     return list(reports.values())
 
 
-def _variant(cache: ProgramCache, guards: Guards, linked: list[LinkedGlue]) -> VariantReport:
+def _piece(number: int, calls: int, artifact: Artifact, config: CompileConfig) -> PieceReport:
+    form, why, python_steps = artifact.backend, "", []
+    if artifact.backend == "eager":
+        asked = "the backend is 'eager'" if config.backend == "eager" else "pass_config.singleton_fusion is off"
+        form, why = (
+            "op by op",
+            artifact.notes[0].partition("because ")[2].removesuffix(".") if artifact.notes else asked,
+        )
+    elif artifact.backend == "inductor":
+        lowered = Lowered.from_json(artifact.code)
+        python_steps = [step.callee for each in lowered.graphs for step in each.plan.steps if step.kind == plan.PYTHON]
+        if lowered.loader is not None:
+            form, why = "torch's loader", lowered.loader.reason
+        else:
+            why = next(filter(None, (why_in_python(each, config) for each in lowered.graphs)), "")
+            form = "Python" if why else "native runner"
+    return PieceReport(number, calls, artifact.backend, form, why, python_steps, dict(artifact.texts))
+
+
+def _variant(target: Target, guards: Guards, linked: list[LinkedGlue]) -> VariantReport:
     glue = linked[0].glue
     called = [call.piece + 1 for call in glue.calls]
     numbers = iter(called)
-    artifacts = dict(enumerate(map(cache.artifact, glue.pieces), 1))
+    artifacts = dict(enumerate(map(target.cache.artifact, glue.pieces), 1))
     kept = [KeptReport(*fields) for fields in glue.outline.kept]
     recorders = [each.recorder for each in linked if each.recorder is not None]
     arguments = dict(summary.tensor_arguments(guards))
@@ -81,7 +104,7 @@ def _variant(cache: ProgramCache, guards: Guards, linked: list[LinkedGlue]) -> V
         inputs={name: summary.shape_of(each) for name, each in arguments.items()},
         dynamic_dims={name: dims for name, dims in dynamic.items() if dims},
         steps=[StepReport(None if row.op else next(numbers), *row) for row in glue.outline.rows],
-        pieces=[PieceReport(n, called.count(n), each.backend, dict(each.texts)) for n, each in artifacts.items()],
+        pieces=[_piece(n, called.count(n), each, target.config) for n, each in artifacts.items()],
         kept=kept,
         kept_bytes=sum(each.bytes for each in kept),
         captures=sum(recorder.captures for recorder in recorders),

@@ -21,6 +21,9 @@ class PieceReport:
     number: int
     calls: int  # more than one if it is shared
     backend: str
+    form: str  # "native runner", "Python", "torch's loader", "op by op", or the name of a registered backend
+    why: str  # why it does not have a better form. Empty for the first and the last of those
+    python_steps: list[str]  # what each step of its plans calls that is neither a kernel nor a native call site
     texts: dict[str, str]  # its graph and generated code, by title
 
 

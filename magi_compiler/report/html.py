@@ -6,7 +6,7 @@ from html import escape
 from pathlib import Path
 
 from magi_compiler.report.data import ReportData, StepReport, VariantReport
-from magi_compiler.report.text import kept_by_kind, other_misses
+from magi_compiler.report.text import form_of, kept_by_kind, other_misses
 from magi_compiler.tables import byte_size
 
 
@@ -102,5 +102,6 @@ def _variant(variant: VariantReport, anchor: str) -> _Markup:
         parts.append(_tag("p", f"CUDA graphs: {variant.captures} captures, {variant.replays} replays"))
     for piece in variant.pieces:
         parts.append(_tag("h3", f"Piece {piece.number} ({piece.backend})", id=f"{anchor}p{piece.number}"))
+        parts.append(_tag("p", f"Form: {form_of(piece)}"))
         parts += [_tag("details", _tag("summary", title), _tag("pre", text)) for title, text in piece.texts.items()]
     return _join([*parts, _tag("h3", "Glue"), _tag("details", _tag("summary", "source"), _tag("pre", variant.glue))])

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterator
 
 from magi_compiler.diagnostics.stats import Counts
-from magi_compiler.report.data import ReportData, VariantReport
+from magi_compiler.report.data import PieceReport, ReportData, VariantReport
 from magi_compiler.tables import byte_size
 
 _MOST = 12  # lines of one kind; JSON and HTML have them all
@@ -54,11 +54,23 @@ def _variant(variant: VariantReport) -> Iterator[str]:
         shared = f" and {len(others)} more" if others else ""
         lines.append(f"{name}, in {first.where or 'the target'}{shared}: {first.why}")
     yield from _some(lines)
+    forms = collections.defaultdict(list)
+    for piece in variant.pieces:
+        forms[form_of(piece)].append(str(piece.number))
+    yield from _some([f"form of piece {', '.join(numbers)}: {form}" for form, numbers in forms.items()])
     if variant.kept:
         parts = ", ".join(f"{what} {byte_size(size)}" for what, size in kept_by_kind(variant)[:6])
         yield f"kept for backward: {variant.kept_bytes:,} bytes ({parts})"
     if variant.captures:
         yield f"CUDA graphs: {variant.captures} captures, {variant.replays} replays"
+
+
+def form_of(piece: PieceReport) -> str:
+    """How a piece runs, why not in a better way, and which of its steps are in Python."""
+    line = f"{piece.form}, because {piece.why}" if piece.why else piece.form
+    counts = collections.Counter(piece.python_steps)
+    steps = [callee if count == 1 else f"{callee} ({count} times)" for callee, count in counts.items()]
+    return f"{line}; steps in Python: {', '.join(_some(steps))}" if steps else line
 
 
 def kept_by_kind(variant: VariantReport) -> list[tuple[str, int]]:

@@ -1,4 +1,6 @@
-"""A plan: Inductor's generated `call` as plain data, which the native runner in csrc/runner.cpp follows.
+"""A plan: the wrapper that Inductor generated for one graph, as plain data.
+
+The native runner in csrc/runner.cpp follows a plan, and `backends/inductor/printer.py` prints one as Python.
 
 Every size, stride and offset is a register. All registers are computed from the piece's integer inputs before the first
 step. A storage is a block of memory or some other Python object, and a value is what a step takes or gives.
@@ -11,10 +13,6 @@ from typing import Any, NamedTuple
 CONSTANT, INPUT, ADD, MULTIPLY, FLOOR_DIVIDE, MODULO, MINIMUM, MAXIMUM = range(8)
 NOTHING, INTEGER, WHOLE, VIEW = range(4)
 KERNEL, SITE, PYTHON, RETURN = range(4)
-
-
-class Unplannable(Exception):
-    """The generated code does something that a plan cannot express, so it runs as Python."""
 
 
 class Arithmetic(NamedTuple):
@@ -32,6 +30,8 @@ class Storage(NamedTuple):
     bytes: int  # a register
     place: int = -1  # the register of its offset in the arena, or -1 if it is an object
     is_addressed: bool = False  # whether native code needs its address
+    layout: int = -1  # for a buffer, which the piece must provide: the value that has its sizes and strides
+    device: str = "cpu"  # on which a buffer is allocated
 
 
 class Value(NamedTuple):
@@ -47,7 +47,8 @@ class Value(NamedTuple):
 class Step(NamedTuple):
     """A call of one of Inductor's kernels, of a call site or of Python. The last step returns its operands.
 
-    `source` defines a function `run`, which takes the operands. For a site, it first takes the function to call.
+    `code` is a format string, in which `{0[2]}` stands for operand 2 and `{1[0]}` for result 0. It has the statements
+    of a Python step, or the arguments of a site.
     """
 
     kind: int
@@ -56,8 +57,20 @@ class Step(NamedTuple):
     allocates: Sequence[int] = ()  # the values that are made as tensors before it
     frees: Sequence[int] = ()  # the storages that no later step uses
     varying: Sequence[int] = ()  # the registers of those sizes of a site's operands that are not constant
-    callee: str = ""  # the name of the kernel or the site
-    source: str = ""
+    callee: str = ""  # the name of the kernel or the site, or what a Python step calls
+    code: str = ""
+    keeps: bool = False  # whether an operand may be kept, by the caller or by an op
+
+    @property
+    def source(self) -> str:
+        """The source of a function `run` that takes the operands. For a site, it first takes the function to call."""
+        operands = [f"operand{number}" for number in range(len(self.operands))]
+        results = [f"result{number}" for number in range(len(self.results))]
+        code = self.code.format(operands, results)
+        if self.kind == SITE:
+            return f"def run(function, {', '.join(operands)}):\n    return function({code})\n"
+        lines = [*code.split("\n"), f"return ({''.join(f'{name}, ' for name in results)})"]
+        return f"def run({', '.join(operands)}):\n" + "".join(f"    {line}\n" for line in lines)
 
 
 class Plan(NamedTuple):

@@ -258,6 +258,7 @@ def test_the_bytecode_walks_to_no_weight(monkeypatch):
 
 def test_a_piece_that_torch_loads_acts_as_any_other(inductor, monkeypatch):
     """It allocates through our recycler, and keeps a retained graph."""
+    monkeypatch.setattr(memory, "LARGE_BYTES", 1)  # below that, the native runner does without the recycler
     allocations, allocate = [], memory.recycler.empty
     monkeypatch.setattr(memory.recycler, "empty", lambda *args: allocations.append(1) or allocate(*args))
 

@@ -1,14 +1,18 @@
-"""The rewriting of generated code for a GPU, on programs like Inductor's that run on the CPU."""
+"""The plan of a wrapper for a GPU, printed as Python, on programs like Inductor's that run on the CPU."""
 
-import ast
 import random
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from magi_compiler._torch import generated
-from magi_compiler.backends.inductor.lower import fewer_views
+from magi_compiler._torch.inductor.buffer_layouts import BufferLayout
+from magi_compiler._torch.inductor.codegen import GpuWork, Wrapper
+from magi_compiler._torch.inductor.triton_kernels import TritonKernel
+from magi_compiler.backends.inductor import printer
+from magi_compiler.backends.inductor.lower.pipeline import lower
 
 # Sizes, strides and offset within a buffer of 4 * n elements. The last ones cover only a part, or none if m is 0.
 LAYOUTS = [
@@ -22,10 +26,16 @@ LAYOUTS = [
     ("(m, 4)", "(4, 1)", 0),
 ]
 WHOLE = LAYOUTS[:4]
+INPUTS = {"a": BufferLayout("float32", "(n, 4)", "(4, 1)"), "b": BufferLayout("float32", "(2, 2 * n)", "(2 * n, 1)")}
+
+
+def wrapper(lines, returned=()):
+    lines = ["a, b, n, m = args", "args.clear()", *lines, f"return ({''.join(f'{name}, ' for name in returned)})"]
+    return "\n    ".join(["def call(args):", *lines])
 
 
 def program(rng):
-    """Each live name stands for a whole buffer. The inputs `a` and `b` are of a layout that the code does not show."""
+    """Each live name stands for a whole buffer."""
     lines, live, returned = [], ["a", "b"], []
 
     def view(name, layouts):
@@ -45,7 +55,7 @@ def program(rng):
         elif kind == "launch":
             lines.append(f"kernel.run({other}, 4 * n, stream=0)")
         elif kind == "op":
-            lines.append(f"op({other})")
+            lines.append(f"aten.op({other})")
         elif kind == "return":
             returned.append(other)
         else:
@@ -54,7 +64,7 @@ def program(rng):
             )
             lines += ["extern_kernels.mm({}, out={})".format(*operands)] * rng.choice([1, 2])
         live += [name] * (kind in ("allocate", "view", "reuse", "alias"))
-    return "\n".join([*lines, f"returned = [{', '.join(returned)}]"])
+    return wrapper(lines, returned)
 
 
 def run(source, n, m):
@@ -69,29 +79,28 @@ def run(source, n, m):
         seen.append((tensor.numel(), tensor.storage_offset()))
         tensor.as_strided((count,), (1,)).mul_(2).add_(len(seen))
 
-    def op(tensor):
-        look(tensor)
-        tensor.t_()
-
     def allocate(sizes, strides, dtype):
         return torch.arange(4.0 * n).as_strided(sizes, strides)
 
+    def view(*args):
+        views.append(1)
+        return generated.reinterpret_tensor(*args)
+
+    cuda = SimpleNamespace(_DeviceGuard=nullcontext, set_device=id)
     scope = {
-        **{"torch": torch, "n": n, "m": m, "a": torch.arange(4.0 * n).view(n, 4), "b": torch.ones(2, 2 * n)},
-        "empty_strided_cuda": allocate,
-        "reinterpret_tensor": lambda *args: views.append(1) or generated.reinterpret_tensor(*args),
+        **{"torch": SimpleNamespace(float32=torch.float32, cuda=cuda), "device_index": 0, "get_raw_stream": id},
+        **{"empty_strided_cuda": allocate, "reinterpret_tensor": view, "aten": SimpleNamespace(op=look)},
         "extern_kernels": SimpleNamespace(mm=lambda operand, out: look(operand, out)),
         "kernel": SimpleNamespace(run=launch),
-        "op": op,
     }
     exec(source, scope)
-    look(*scope["returned"])
+    look(*(scope.get("call") or scope["run"])([torch.arange(4.0 * n).view(n, 4), torch.ones(2, 2 * n), n, m]))
     return seen, len(views)
 
 
 def rewritten(source):
-    fewer_views.rewrite(body := ast.parse(source).body, ["kernel"])
-    return "\n".join(map(ast.unparse, body))
+    gpu = GpuWork(0, [], [], {"kernel": TritonKernel([], [])})
+    return printer.source(lower(Wrapper(source, layouts=INPUTS, gpu=gpu), None, (), {}))
 
 
 def test_random_programs_see_the_same_tensors():
@@ -118,9 +127,9 @@ ALLOCATION, LAUNCH = f"empty_strided_cuda({WIDE}, torch.float32)", "kernel.run(x
         ([f"x = reinterpret_tensor(a, {WIDE}, 0)", LAUNCH, PRODUCT, PRODUCT], 1),
         (["x = a", PRODUCT, PRODUCT, PRODUCT], 1),
         (["x = a", f"extern_kernels.mm(b, out=reinterpret_tensor(x, {TALL}, 0))", PRODUCT], 1),
-        ([f"x = {ALLOCATION}", PRODUCT, "op(x)", PRODUCT], 2),
+        ([f"x = {ALLOCATION}", PRODUCT, "aten.op(x)", PRODUCT], 1),
     ],
 )
 def test_views_that_are_left(lines, views):
-    source = "\n".join([*lines, "returned = []"])
+    source = wrapper(lines)
     assert run(rewritten(source), 3, 0) == (run(source, 3, 0)[0], views)

@@ -39,7 +39,7 @@ def shared_cache(tmp_path_factory):
 def joined(inductor, shared_cache, monkeypatch):
     """No piece may need torch's loader. The tests share a cache, so most of them run a stored program."""
     monkeypatch.setenv("MAGI_COMPILE_CACHE_ROOT_DIR", str(shared_cache))
-    monkeypatch.setattr(torch_loader, "load_bundle", lambda *_: pytest.fail("a piece needs Inductor to load"))
+    monkeypatch.setattr(torch_loader, "load", lambda *_: pytest.fail("a piece needs Inductor to load"))
 
 
 @pytest.fixture
@@ -272,8 +272,8 @@ def test_what_our_function_cannot_express_goes_to_torchs_loader(inductor, monkey
     def function(x, y):
         return x.mul_(y).sin()
 
-    loaded, original = [], torch_loader.load_bundle
-    monkeypatch.setattr(torch_loader, "load_bundle", lambda *given: loaded.append(given) or original(*given))
+    loaded, original = [], torch_loader.load
+    monkeypatch.setattr(torch_loader, "load", lambda *given: loaded.append(given) or original(*given))
     found, leaves = [], [torch.randn(4, requires_grad=True) for _ in range(2)]
     for each in (compiled := magi_compile(function), function):
         x = leaves[0].clone()

@@ -109,7 +109,7 @@ def product(dtype, matmuls):
     left, right = (tensor(sizes, dtype, pick([None, (1, 0)])) for sizes in ((m, k), (k, n)))
     bias = tensor((n,), dtype)
     for site in matmuls:
-        site.addmm(bias, left, right, out=(out := torch.empty(m, n, dtype=dtype)))
+        site.run(bias, left, right, out := torch.empty(m, n, dtype=dtype))
         check(out, out, torch.addmm(*doubled(bias, left, right)), m, n, k, left.stride(), right.stride())
 
 
@@ -122,7 +122,7 @@ def main(cases):
     padded_pointwise_convolution()
     for threads in (1, 2):
         torch.set_num_threads(threads)
-        matmuls = [MatmulSite(each, LastWins()) for each in ({}, libraries)]
+        matmuls = [MatmulSite("", each, LastWins()) for each in ({}, libraries)]
         for _ in range(cases // 2):
             dtype = pick(dtypes)
             convolution(dtype), linear(dtype, libraries), product(dtype, matmuls)

@@ -51,9 +51,9 @@ def test_a_new_kernel_is_offered_in_inference_and_in_training(kind, calls, induc
 
 
 def test_a_winner_gets_only_the_sizes_of_its_class_that_it_takes(calls):
-    site = MatmulSite({}, autotune.Tuner(lambda question: "new", lambda question, choice: None))
+    site = MatmulSite("", {}, autotune.Tuner(lambda question: "new", lambda question, choice: None))
     for k in (32, 34, 48):
         left, right, out = torch.randn(64, k), torch.randn(k, 64), torch.empty(64, 64)
-        site.mm(left, right, out=out)
+        site.run(None, left, right, out)
         close(out, left @ right)
     assert calls == [(64, 32), (64, 48)]

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from magi_compiler import MagiError, magi_compile, magi_register_custom_op
 from magi_compiler._torch.inductor import codegen as torch_inductor
-from magi_compiler.backends.inductor.load import cpu_call
+from magi_compiler.backends.inductor.lower import call_sites
 from magi_compiler.demo import dit
 from magi_compiler.kernels import autotune, packed_weights
 from magi_compiler.kernels.operations import Gemm
@@ -138,21 +138,19 @@ def test_by_default_no_weight_is_copied(inductor):
 @pytest.mark.parametrize(
     "switch, sites",
     [
-        (None, [("convolution", "none"), *[("frozen_linear", act) for act in ("gelu", "none", "none", "none")]]),
-        ("horizontal_fusion", [("convolution", "none"), *[("frozen_linear", act) for act in ("gelu", *["none"] * 4)]]),
-        ("activation_fusion", [("convolution", "none"), *[("frozen_linear", "none")] * 4]),
+        (None, [("convolution", ""), *[("frozen_linear", act) for act in ("gelu", "none", "none", "none")]]),
+        ("horizontal_fusion", [("convolution", ""), *[("frozen_linear", act) for act in ("gelu", *["none"] * 4)]]),
+        ("activation_fusion", [("convolution", ""), *[("frozen_linear", "none")] * 4]),
         ("matrix_kernels", []),
     ],
 )
 def test_each_pass_has_a_switch(switch, sites, inductor, monkeypatch):
-    found, real = [], cpu_call.load_call
-    monkeypatch.setattr(
-        cpu_call, "load_call", lambda a, *rest: found.extend(a.code["sites"].values()) or real(a, *rest)
-    )
+    found, real = [], call_sites.as_site
+    monkeypatch.setattr(call_sites, "as_site", lambda *given: found.append(real(*given)) or found[-1])
     if switch:
         monkeypatch.setenv(f"MAGI_COMPILE_PASS_CONFIG__{switch.upper()}", "off")
     run(*compiled_and_eager(Mixer(), config_patch=settings(frozen_weights=True, splitting_ops=[])))
-    assert sorted(map(tuple, found)) == sites
+    assert sorted(filter(None, found)) == sites
 
 
 def fused_step(*weights):

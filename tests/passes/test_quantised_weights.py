@@ -98,7 +98,7 @@ def test_an_embedding_and_its_tied_head(config):
 
 def test_layers_share_a_bare_call_that_runs_our_kernel_and_is_stored(inductor, monkeypatch):
     monkeypatch.setattr(autotune, "fastest", lambda candidates: list(candidates)[-1])
-    monkeypatch.setattr(torch_loader, "load_bundle", lambda *_: pytest.fail("a piece needs Inductor to load"))
+    monkeypatch.setattr(torch_loader, "load", lambda *_: pytest.fail("a piece needs Inductor to load"))
     eager = nn.Sequential(
         Tied(DYNAMIC), nn.Linear(50, 64), Stack(width=64), nn.Linear(2, 64), SideBySide([UNPACKED, PACKED])
     )

@@ -10,7 +10,7 @@ import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,7 +23,6 @@ from torch._functorch._aot_autograd.schemas import OutputType
 from torch._guards import TracingContext, tracing
 from torch._inductor import config, cpp_builder, cpu_vec_isa, exc
 from torch._inductor.async_compile import AsyncCompile, maybe_warm_pool
-from torch._inductor.codecache import PyCodeCache
 from torch._inductor.output_code import CompiledFxGraph
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._python_dispatch import _disable_current_modes
@@ -45,6 +44,7 @@ from magi_compiler._torch.patches import HOOK, WRONG_RESULT, Patches, Wrap, on_b
 from magi_compiler._torch.undo import environment
 
 KernelHook = Callable[[Sequence[str], str], Callable[..., None]]  # (argument types, C++ source) -> kernel
+GraphHook = Callable[[str, Mapping[str, Any]], Any]  # (a wrapper's key, its globals) -> a function or None
 NoCompiler = exc.InvalidCxxCompiler
 
 _CONFIG = "torch._inductor.config"
@@ -60,7 +60,6 @@ DEFAULT_SETTINGS = {
 _cpu_target = contextvars.ContextVar("magi_compiler_cpu_target", default=cpu.NATIVE)
 _EXTENSION_BUILDER = "torch.utils.cpp_extension"
 _NO_GPU = re.compile(r"No \w+ runtime is found")
-_ALLOCATES = word_in("torch._inductor.codegen.wrapper", "empty_strided_cpu")  # a global of generated code
 _CACHE_FOLDER = word_in("torch._inductor.runtime.cache_dir_utils", "TORCHINDUCTOR_CACHE_DIR")
 
 # Torch refuses to patch a setting that it does not have, so a renamed one among those below cannot go unnoticed.
@@ -204,10 +203,9 @@ class Compiled:
     function: Any = None
     graphs: list[Any] = field(default_factory=list)  # forward, then backward if there is one
     ends: list[Ends] = field(default_factory=list)  # of each of them
-    gpu_parts: "list[GpuPart | None]" = field(default_factory=list)  # of each graph
+    wrappers: "list[Wrapper]" = field(default_factory=list)  # of each of them
     ops: set[Any] = field(default_factory=set)  # the ops outside torch that these graphs call
     metadata: Any = None
-    layouts: buffer_layouts.Layouts = field(default_factory=dict)  # of the last graph
 
     def serialise(self) -> bytes:
         """Pickle the piece. Torch's own function adds the table of Triton kernels, which a load would overwrite."""
@@ -217,66 +215,42 @@ class Compiled:
     def sources(self) -> dict[str, str]:
         """The generated source of each graph, by title. It is empty for a graph with nothing to do."""
         names = ["generated code"] if len(self.graphs) == 1 else ["generated forward", "generated backward"]
-        texts = [graph.source_code if isinstance(graph, CompiledFxGraph) else None for graph in self.graphs]
-        return {name: text or "" for name, text in zip(names, texts, strict=False)}
+        return {name: wrapper.source for name, wrapper in zip(names, self.wrappers, strict=False)}
 
-    def multiplies_on_cpu(self) -> bool:
-        compiled = [graph for graph in self.graphs if isinstance(graph, CompiledFxGraph)]
-        on_cpu = [graph.source_code or "" for graph in compiled if "cpu" in graph.device_types]
-        return any(f"{generated.EXTERNS}.{name}(" in source for source in on_cpu for name in ("mm", "addmm"))
-
-    def calls(self, op: str) -> bool:
-        """Whether the generated code calls this op of ATen's."""
-        return any(f"torch.ops.aten.{op}.default(" in source for source in self.sources().values())
-
-    def is_direct(self, inputs: int, outputs: int) -> bool:
-        """Whether AOTAutograd's wrappers hand the piece's inputs and outputs through one for one."""
+    def autograd_work(self, inputs: int, outputs: int) -> str:
+        """What AOTAutograd must do around the graphs, as a clause. Empty if inputs and outputs pass one for one."""
         meta = self.metadata
-        if (
-            meta is None
-            or meta.tokens
-            or meta.grad_enabled_mutation is not None
-            or meta.num_mutated_inp_runtime_indices
+        if meta is None or not self.graphs:
+            return "it has nothing for Inductor to compile"
+        if meta.tokens or meta.grad_enabled_mutation is not None:
+            return "it has ordered side effects or changes the grad mode"
+        if meta.num_mutated_inp_runtime_indices:
+            return "it changes an input in a way that its generated code cannot"
+        if any(
+            each.output_type not in (OutputType.non_alias, OutputType.unsafe_view_alias) for each in meta.output_info
         ):
-            return False
-        is_plain = all(
-            each.output_type in (OutputType.non_alias, OutputType.unsafe_view_alias) for each in meta.output_info
-        )
-        return is_plain and (len(meta.input_info), len(meta.output_info)) == (inputs, outputs)
+            return "one of its outputs is a view of an input or of another output"
+        if (len(meta.input_info), len(meta.output_info)) != (inputs, outputs):
+            return "AOTAutograd merged or split its inputs or outputs"
+        if len(self.graphs) == 1:
+            return "an output needs a gradient" if any(each.requires_grad for each in meta.output_info) else ""
+        return "" if self.convention() else "its backward has a calling convention that only AOTAutograd knows"
 
-    def bare_call(self, inputs: int, outputs: int) -> "BareCall | None":
-        """The generated `call`, if AOTAutograd's wrappers around it have nothing to do."""
-        if len(self.graphs) != 1 or not self.is_direct(inputs, outputs):
+    def convention(self) -> Convention | None:
+        """How forward and backward are to be called, if a plain autograd function can join them."""
+        if len(self.graphs) != 2 or getattr(self.graphs[1], "mutated_inputs", None):
             return None
-        meta, graph = self.metadata, self.graphs[0]
-        if any(each.requires_grad for each in meta.output_info) or not self._run_without_inductor():
-            return None
-        written = [index for index, each in enumerate(meta.input_info) if each.mutates_data]
-        return BareCall(graph.source_code, dict(graph.constants or {}), written, self.layouts, self.gpu_parts[0])
+        return calling_convention(self.metadata, *self.ends)
 
-    def bare_pair(self, inputs: int, outputs: int) -> "tuple[BareCall, BareCall, Convention] | None":
-        """The generated forward and backward, if a plain autograd function can join them."""
-        if len(self.graphs) != 2 or not self.is_direct(inputs, outputs) or not self._run_without_inductor():
-            return None
-        forward, backward = self.graphs
-        if backward.mutated_inputs or (convention := calling_convention(self.metadata, *self.ends)) is None:
-            return None
-        written = list(self.metadata.mutated_graph_handled_indices_seen_by_autograd)
-        return (
-            BareCall(forward.source_code, dict(forward.constants or {}), written, {}, self.gpu_parts[0]),
-            BareCall(backward.source_code, dict(backward.constants or {}), [], {}, self.gpu_parts[1]),
-            convention,
-        )
-
-    def _run_without_inductor(self) -> bool:
-        return all(
-            gpu is not None or (isinstance(graph, CompiledFxGraph) and set(graph.device_types) <= {"cpu"})
-            for graph, gpu in zip(self.graphs, self.gpu_parts, strict=True)
-        )
+    def written_inputs(self) -> list[int]:
+        """The positions of the inputs that forward changes, and whose version counters must show it."""
+        if len(self.graphs) == 2:
+            return list(self.metadata.mutated_graph_handled_indices_seen_by_autograd)
+        return [index for index, each in enumerate(self.metadata.input_info) if each.mutates_data]
 
 
 @dataclass
-class GpuPart:
+class GpuWork:
     """What one graph does on one CUDA device. Inputs are given by position."""
 
     index: int
@@ -285,26 +259,33 @@ class GpuPart:
     kernels: dict[str, triton_kernels.TritonKernel]
 
 
-def _gpu_part(graph: Any, inputs: Sequence[Any]) -> GpuPart | None:
-    """Describe a graph's GPU work. Returns None unless it uses one CUDA device and `cuda_launch` can launch it all."""
-    if not isinstance(graph, CompiledFxGraph) or set(graph.device_types) - {"cpu"} != {"cuda"}:
-        return None
-    on_gpu = [at for at, each in enumerate(inputs) if isinstance(each, torch.Tensor) and each.is_cuda]
-    indices = {*graph.device_idxs, *(inputs[at].device.index for at in on_gpu)}
-    if len(indices) != 1 or (kernels := triton_kernels.kernels_of(graph)) is None:
-        return None
-    return GpuPart(indices.pop(), on_gpu, sorted(graph.mutated_input_idxs), kernels)
-
-
 @dataclass
-class BareCall:
-    """Generated code that can run without AOTAutograd. `written` has the positions of the inputs that it changes."""
+class Wrapper:
+    """The Python module that Inductor generated to call a graph's kernels, with what its source does not show."""
 
-    source: str
-    constants: dict[str, torch.Tensor]
-    written: list[int]
-    layouts: buffer_layouts.Layouts
-    gpu: GpuPart | None
+    source: str = ""
+    key: str = ""  # by which `deserialise` knows the graph
+    is_backward: bool = False
+    constants: dict[str, torch.Tensor] = field(default_factory=dict)
+    layouts: buffer_layouts.Layouts = field(default_factory=dict)
+    gpu: GpuWork | None = None
+    obstacle: str = ""  # why only Inductor can run it, as a clause
+
+
+def _wrapper(graph: Any, inputs: Sequence[Any], layouts: buffer_layouts.Layouts, is_backward: bool) -> Wrapper:
+    if not isinstance(graph, CompiledFxGraph):
+        return Wrapper(obstacle="Inductor generated no code for it")
+    wrapper = Wrapper(graph.source_code or "", graph.cache_key, is_backward, dict(graph.constants or {}), layouts)
+    if devices := set(graph.device_types) - {"cpu"}:
+        on_gpu = [at for at, each in enumerate(inputs) if isinstance(each, torch.Tensor) and each.is_cuda]
+        indices = {*graph.device_idxs, *(inputs[at].device.index for at in on_gpu)}
+        if devices != {"cuda"} or len(indices) != 1:
+            wrapper.obstacle = "it uses several GPUs, or a device that is not CUDA's"
+        elif (kernels := triton_kernels.kernels_of(graph)) is None:
+            wrapper.obstacle = "one of its Triton kernels can be launched only by Inductor or by Triton"
+        else:
+            wrapper.gpu = GpuWork(indices.pop(), on_gpu, sorted(graph.mutated_input_idxs), kernels)
+    return wrapper
 
 
 def compile_module(
@@ -328,8 +309,10 @@ def compile_module(
             padding.add_for_zeros(graph_module.graph)
         padding.remove_from_biases(graph_module.graph)
         result.ends.append(Ends.of(graph_module.graph))
-        result.graphs.append(compile_fx_inner(graph_module, inputs, **options))
-        result.gpu_parts.append(_gpu_part(result.graphs[-1], inputs))
+        layouts: buffer_layouts.Layouts = {}
+        with buffer_layouts.recording(layouts):
+            result.graphs.append(compile_fx_inner(graph_module, inputs, **options))
+        result.wrappers.append(_wrapper(result.graphs[-1], inputs, layouts, bool(options.get("is_backward"))))
         return result.graphs[-1]
 
     autograd_settings = {
@@ -339,7 +322,6 @@ def compile_module(
     }
     with (
         _isolated(folder, on_kernel),
-        nullcontext() if serialisable else buffer_layouts.recording(result.layouts),
         parallel_depth.for_all_calls(),
         shortcuts.taken(),
         kernel_names.shortened(),
@@ -381,21 +363,14 @@ def _thread_pools_patched() -> Patches:
     yield Wrap(ThreadPoolExecutor, "submit", submit)
 
 
-def deserialise(
-    data: bytes, folder: str, on_kernel: KernelHook, matmuls: Any, empty: Callable[..., Any]
-) -> Callable[..., Any]:
-    """Load a serialised piece with torch's own loader.
+def deserialise(data: bytes, folder: str, on_kernel: KernelHook, on_graph: GraphHook) -> Callable[..., Any]:
+    """Load a serialised piece with torch's own loader. `on_graph` may give a function to run in place of a wrapper."""
+    from torch._inductor import lowering  # noqa: F401 (it registers the library kernels as it is imported)
 
-    Its code allocates CPU tensors with `empty`, and calls the `mm` and `addmm` of `matmuls`, if given.
-    """
-    from torch._inductor import lowering, select_algorithm  # noqa: F401 (it registers the kernels as it is imported)
-
-    torchs = select_algorithm.extern_kernels
-    kernels = torchs if matmuls is None else generated.with_products(torchs, matmuls)
     with (
         _isolated(folder, on_kernel),
         tracing(None),
-        _with_our_names({generated.EXTERNS: kernels, _ALLOCATES: empty}),
+        _wrappers_replaced(on_graph),
         _outside_autocast(),
         config.patch(compile_threads=1),  # its Triton kernels come compiled, and workers take seconds to start
     ):
@@ -403,29 +378,22 @@ def deserialise(
 
 
 @repair(HOOK, "test_a_piece_that_torch_loads_acts_as_any_other")
-def _with_our_names(names: Mapping[str, Any]) -> Patches:
-    """Set these globals of each module of generated code that torch's loader imports."""
+def _wrappers_replaced(on_graph: GraphHook) -> Patches:
+    """Offer each graph that torch's loader loads to `on_graph`, since the loader takes no callable from its caller."""
 
-    def load(original: Any, *args: Any, **kwargs: Any) -> Any:
-        members = vars(module := original(*args, **kwargs))
-        members.update({name: value for name, value in names.items() if name in members})
-        return module
+    def after_deserialization(original: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+        path = original(graph, *args, **kwargs)
+        wrapper = graph.current_callable
+        graph.current_callable = on_graph(graph.cache_key, wrapper.__globals__) or wrapper
+        return path
 
-    yield Wrap(PyCodeCache, "load_by_key_path", load)
+    yield Wrap(CompiledFxGraph, "after_deserialization", after_deserialization)
 
 
 @repair(WRONG_RESULT, "test_float32_inside_autocast[True]")
 def _outside_autocast() -> Patches:
     """Have the loader switch autocast off around the code, which has its casts built in, even if it is off for now."""
     yield Wrap(torch._C, "_is_any_autocast_enabled", lambda _: True)
-
-
-def replace_ops(folder: str, functions: Mapping[str, Callable[..., Any]]) -> None:
-    """Have the generated code that was loaded from this folder call these in place of ATen's ops of those names."""
-    substitute = generated.torch_with_ops(functions)
-    for module in PyCodeCache.modules:
-        if str(module.__file__).startswith(folder + os.sep):
-            vars(module).update(torch=substitute)
 
 
 def lacks_compiler(error: BaseException) -> bool:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from magi_compiler.backends.inductor.load import cpu_call
+from magi_compiler.backends.inductor.load.piece import load_piece
 from magi_compiler.backends.protocol import Backend, CompileRequest
 from magi_compiler.runtime.functions import PieceFunction
 from magi_compiler.runtime.program import Artifact
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class InductorBackend(Backend):
-    """Compiles through an `InductorCompiler`, and loads each piece according to the form in which it was stored."""
+    """Compiles through an `InductorCompiler`, and loads what that stored."""
 
     takes_list = True
 
@@ -63,22 +63,4 @@ class InductorBackend(Backend):
         return compiled.finish()
 
     def load(self, saved: Artifact) -> PieceFunction:
-        if saved.code["form"] == "call":
-            return cpu_call.load_call(saved, self.tuner)
-        if saved.code["form"] == "gpu call":
-            from magi_compiler.backends.inductor.load.gpu_call import load_gpu_call
-
-            cpu_call.load_libraries(saved)
-            return load_gpu_call(saved, saved.code["call"], self.tuner)
-        if saved.code["form"] == "training":
-            from magi_compiler.backends.inductor.load.training_pair import load_training
-
-            return load_training(saved, self.tuner)
-        if saved.code["form"] == "attention":
-            from magi_compiler.kernels.sites.attention_in_op import served
-
-            libraries = cpu_call.kernel_libraries(saved)
-            return lambda args: (served(args[0], libraries, self.tuner),)
-        from magi_compiler.backends.inductor.load.torch_loader import load_bundle
-
-        return load_bundle(saved, self.tuner)
+        return load_piece(saved, self.config, self.tuner)

@@ -15,14 +15,15 @@ from torch.fx import Node
 from magi_compiler import cpu, machine
 from magi_compiler._torch import library, shapes
 from magi_compiler._torch.dynamo import eager_layouts
-from magi_compiler._torch.generated import ATTENTION_BACKWARD, ATTENTION_FORWARD
 from magi_compiler._torch.inductor import codegen, partition, repairs
 from magi_compiler.backends.inductor import scratch, supported
 from magi_compiler.backends.inductor.cpp import toolchain
 from magi_compiler.backends.inductor.cpp.bindings import Kernel
 from magi_compiler.backends.inductor.load import cpu_call, rerun
-from magi_compiler.backends.inductor.load.torch_loader import source_digest
-from magi_compiler.backends.inductor.lower import extract_call, stored_call
+from magi_compiler.backends.inductor.load.torch_loader import ENTRY_FILE, source_digest
+from magi_compiler.backends.inductor.lower.pipeline import lower
+from magi_compiler.backends.inductor.lower.statements import Unplannable
+from magi_compiler.backends.inductor.lowered import Graph, Lowered, Recipe, TorchLoader, Training
 from magi_compiler.backends.protocol import CompileRequest
 from magi_compiler.config import CompileConfig
 from magi_compiler.errors import BackendFault, CompileError, ConfigError, MagiError, Uncompilable, suggest, warn
@@ -30,7 +31,8 @@ from magi_compiler.fingerprint.digests import digest
 from magi_compiler.graph import nodes
 from magi_compiler.graph.effects import effects_of
 from magi_compiler.graph.piece import IS_EXPOSED, IS_WEIGHT, IS_WRITTEN, Piece
-from magi_compiler.kernels.operations import Attention, AttentionBackward, AttentionForward, Convolution, Gemm
+from magi_compiler.kernels.operations import Attention, Gemm
+from magi_compiler.kernels.sites import site_class
 from magi_compiler.ops import registry
 from magi_compiler.passes import gemm_nodes, manager, site_ops
 from magi_compiler.recompute import budget, min_cut
@@ -40,8 +42,6 @@ from magi_compiler.runtime.program import Artifact, Saved
 
 # A trace that lasts this long is of a model whose kernels are worth a precompiled header.
 _HEADER_DELAY_SECONDS = 1.0
-_WITHOUT_AUTOCAST = "autocast_disabled()"
-_ATTENTION_OPS = {ATTENTION_FORWARD: AttentionForward, ATTENTION_BACKWARD: AttentionBackward}
 
 
 def inductor_settings(config: CompileConfig) -> dict[str, Any]:
@@ -74,6 +74,7 @@ class Pending:
     """A compiled piece whose binaries may still be building. `finish` waits for them, and returns the artifact."""
 
     artifact: Artifact
+    lowered: Lowered
     builds: "list[Future[bytes]]"
     kernel_libraries: "dict[str, Future[bytes]]"
     custom_ops: set[str]
@@ -82,11 +83,11 @@ class Pending:
     @property
     def is_portable(self) -> bool:
         """Whether the piece takes its GPU from its inputs, and has no code for the host's CPU."""
-        calls = [self.artifact.code[name] for name in ("call", "forward", "backward") if name in self.artifact.code]
-        has_binaries = bool(self.builds or self.kernel_libraries)
-        return bool(calls) and not has_binaries and all(each["gpu"] and each["gpu"]["inputs"] for each in calls)
+        graphs, has_binaries = self.lowered.graphs, bool(self.builds or self.kernel_libraries)
+        return bool(graphs) and not has_binaries and all(each.gpu and each.gpu.inputs for each in graphs)
 
     def finish(self) -> Artifact:
+        self.artifact.code = self.lowered._asdict()
         self.artifact.files.update({f"library {number}": build.result() for number, build in enumerate(self.builds)})
         for name, build in self.kernel_libraries.items():
             try:
@@ -98,12 +99,7 @@ class Pending:
 
 
 class InductorCompiler:
-    """The compiling half of `InductorBackend`, which makes one on first use and passes its calls on.
-
-    A piece takes one of three forms. For inference it is Inductor's generated `call` alone (`BareCall`), which loads
-    without Inductor. For training it is two of them, forward and backward, which an autograd function of ours joins.
-    A piece that needs AOTAutograd's wrappers is a bundle: what torch itself serialises.
-    """
+    """The compiling half of `InductorBackend`, which makes one on first use and passes its calls on."""
 
     def __init__(self, config: CompileConfig) -> None:
         self._config, self._values = config, inductor_settings(config)
@@ -142,7 +138,7 @@ class InductorCompiler:
     def compile(self, request: CompileRequest) -> Pending:
         self._cancel_header_timer()
         with self._working_on(request.piece):
-            pending = _as_bare_call(request, self._config) or _with_autograd(request, self._config)
+            pending = _for_cpu_inference(request, self._config) or _with_autograd(request, self._config)
             if pending.builds or pending.kernel_libraries:
                 pending.extensions = toolchain.extensions_in(codegen.compiler_command(), pending.kernel_libraries)
             return pending
@@ -150,7 +146,7 @@ class InductorCompiler:
     def compile_attention(self) -> Pending | None:
         with self._settings(), suppress(codegen.NoCompiler):
             libraries = _libraries_for(frozenset(), Attention)  # the program's key would not cover an extension
-            return Pending(Artifact({"form": "attention"}, backend="inductor"), [], libraries, set())
+            return Pending(Artifact(backend="inductor"), Lowered(graphs=[]), [], libraries, set())
         return None
 
     def start_matrix_kernels(self, dtypes: Collection[torch.dtype]) -> None:
@@ -216,11 +212,11 @@ class _Generated(NamedTuple):
     examples: shapes.Examples
 
 
-def _generate(request: CompileRequest, module: torch.fx.GraphModule, is_bundle: bool) -> _Generated:
+def _generate(request: CompileRequest, module: torch.fx.GraphModule, is_serialisable: bool) -> _Generated:
     piece, examples, kernels = request.piece, request.new_examples(), _DeferredKernels()
     _hold_to_traced_layouts(module, piece)
     with repairs.repaired(piece.opaque_ops(), piece.touches_written_memory(), piece.rounds_on_purpose()):
-        compiled = codegen.compile_module(module, examples, scratch.new_folder(), kernels.add, is_bundle)
+        compiled = codegen.compile_module(module, examples, scratch.new_folder(), kernels.add, is_serialisable)
     return _Generated(compiled, kernels, examples)
 
 
@@ -244,13 +240,16 @@ def _hold_to_traced_layouts(module: torch.fx.GraphModule, piece: Piece) -> None:
     module.recompile()
 
 
-def _start_building(artifact: Artifact, generated: _Generated, libraries: "dict[str, Future[bytes]]") -> Pending:
+def _start_building(artifact: Artifact, lowered: Lowered, generated: _Generated, extensions: frozenset[str]) -> Pending:
+    """Start building the piece's fused kernels, and the libraries that its call sites choose from."""
+    kinds = dict.fromkeys(site.kind for graph in lowered.graphs for site in graph.sites.values())
+    libraries = _libraries_for(extensions, *(site_class(kind).operation for kind in kinds))
     kernels = generated.kernels
     builds = toolchain.build(kernels.command, list(kernels.by_source.values())) if kernels.command else []
     artifact.texts = generated.compiled.sources()
-    artifact.code["libraries"] = [keys for keys, _ in builds]
     custom_ops = set(map(library.qualified_name, generated.compiled.ops))
-    return Pending(artifact, [future for _, future in builds], libraries, custom_ops)
+    lowered = lowered._replace(libraries=[keys for keys, _ in builds])
+    return Pending(artifact, lowered, [future for _, future in builds], libraries, custom_ops)
 
 
 def _extensions_for(dtypes: Collection[torch.dtype], config: CompileConfig) -> frozenset[str]:
@@ -272,27 +271,41 @@ def _libraries_for(extensions: frozenset[str], *operations: type) -> "dict[str, 
     return {name: build for each in builds for name, build in each.items()}
 
 
-def _as_bare_call(request: CompileRequest, config: CompileConfig) -> Pending | None:
-    """Compile a CPU inference piece to a standalone `call`, or return None if it is another kind or cannot be one."""
+def _for_cpu_inference(request: CompileRequest, config: CompileConfig) -> Pending | None:
+    """Compile a CPU inference piece with our passes. None if it is another kind, or needs torch's loader."""
     piece = request.piece
     if not _is_cpu_inference(piece):
         return None
     module = piece.bare_module(lambda graph: _run_passes(graph, config))
     extensions = _extensions_for(_dtypes_in(piece), config)
-    libraries = _libraries_for(extensions, *site_ops.operations_in(module.graph))  # built while Inductor runs
-    generated = _generate(request, module, is_bundle=False)
-    if (bare := generated.compiled.bare_call(len(piece.examples), len(piece.outputs))) is None:
+    _libraries_for(extensions, *site_ops.operations_in(module.graph))  # so that they are built while Inductor runs
+    generated, artifact = _generate(request, module, is_serialisable=False), Artifact()
+    try:
+        graphs = _standalone_graphs(
+            artifact, piece, generated, ["convolution"] if manager.tunes_kernels(config) else []
+        )
+    except Unplannable:
         return None
-    found = extract_call.extract(bare, generated.kernels.key_of, _contexts(piece), manager.tunes_kernels(config))
-    if found is None:
-        return None
-    if any(kind == "convolution" for kind, _ in found.sites.values()):
-        libraries |= _libraries_for(extensions, Convolution)
-    if not config.pass_config.native_runner:
-        found.plan = None
-    artifact = Artifact({"form": "call", "reuses_memory": config.pass_config.memory_reuse})
-    artifact.code.update(vars(found), constants=stored_call.add_constants(artifact, bare))
-    return _start_building(artifact, generated, libraries)
+    return _start_building(artifact, Lowered(graphs), generated, extensions)
+
+
+def _standalone_graphs(
+    artifact: Artifact, piece: Piece, generated: _Generated, library_kinds: Collection[str]
+) -> list[Graph]:
+    """Lower the piece's graphs to run with neither AOTAutograd nor Inductor, or raise `Unplannable`."""
+    compiled = generated.compiled
+    if not _takes_plain_tensors(piece):
+        raise Unplannable("it takes a tensor subclass or an opaque object")
+    if work := compiled.autograd_work(len(piece.examples), len(piece.outputs)):
+        raise Unplannable(work)
+    files: dict[str, bytes] = {}
+    forward, *backward = (lower(each, generated.kernels.key_of, library_kinds, files) for each in compiled.wrappers)
+    artifact.files.update(files)
+    forward = forward._replace(written=compiled.written_inputs())
+    if backward:  # it may be called under autocast even where forward was not
+        return [each._replace(disables_autocast=True) for each in (forward, *backward)]
+    tracks_grad = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in piece.examples)
+    return [forward._replace(disables_autocast=bool(rerun.autocast_now()), disables_grad=tracks_grad)]
 
 
 def _is_cpu_inference(piece: Piece) -> bool:
@@ -311,17 +324,8 @@ def _run_passes(graph: torch.fx.Graph, config: CompileConfig) -> None:
         gemm_nodes.lower(graph, config)
 
 
-def _contexts(piece: Piece) -> list[str]:
-    """The contexts to run generated code in: no autocast, as its casts are built in, and no grad, for `out=` calls."""
-    tracks_grad = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in piece.examples)
-    return [
-        *([_WITHOUT_AUTOCAST] if any(map(torch.is_autocast_enabled, ("cpu", "cuda"))) else []),
-        *(["torch.no_grad()"] if tracks_grad else []),
-    ]
-
-
 def _with_autograd(request: CompileRequest, config: CompileConfig) -> Pending:
-    """Compile through AOTAutograd, then store the result in the lightest form that it turns out to allow."""
+    """Compile through AOTAutograd, and fall back on torch's loader if the result cannot stand alone."""
     piece = request.piece
     option: SaveOption | None = None
     read = set(range(len(piece.examples)))
@@ -333,58 +337,26 @@ def _with_autograd(request: CompileRequest, config: CompileConfig) -> Pending:
         return None if option is None else min_cut.apply(graph, option)
 
     with partition.choosing(choose_kept):
-        generated = _generate(request, piece.bare_module(), is_bundle=True)
-    compiled = generated.compiled
-    tunes_products = manager.tunes_kernels(config) and compiled.multiplies_on_cpu()
-    attention = [kind for op, kind in _ATTENTION_OPS.items() if manager.fuses_attention(config) and compiled.calls(op)]
-    libraries = _libraries_for(_extensions_for(_dtypes_in(piece), config), *[Gemm] * tunes_products, *attention)
-    code = {
-        "tunes_products": tunes_products,
-        "reuses_memory": config.pass_config.memory_reuse,
-        "tunes_attention": bool(attention),
-        "repeated_ops": list(option.repeated_ops if option else ()),
-    }
-    artifact = Artifact(code)
+        generated = _generate(request, piece.bare_module(), is_serialisable=True)
+    artifact, library_kinds = Artifact(), ["matmul"] if manager.tunes_kernels(config) else []
+    if manager.fuses_attention(config):
+        library_kinds += ["attention_forward", "attention_backward"]
     for kept in option.kept if option else ():
         artifact.kept.append(Saved(kept.what, generated.examples.formula(kept.size), kept.side, kept.position))
-    if not (_store_gpu_inference(artifact, piece, generated) or _store_bare_pair(artifact, piece, generated)):
-        _store_bundle(artifact, piece, generated)
-    if artifact.code["form"] == "training":
-        artifact.code["rerun"] = _recipe(piece, read, config)
-    return _start_building(artifact, generated, libraries)
+    try:
+        lowered = Lowered(_standalone_graphs(artifact, piece, generated, library_kinds))
+    except Unplannable as why:
+        lowered = _for_torchs_loader(artifact, piece, generated, library_kinds, str(why))
+    else:
+        if convention := generated.compiled.convention():
+            outputs = convention.differentiable
+            flow = Flow(outputs, [sorted(fed.intersection(outputs)) for fed in piece.results_fed()])
+            lowered = lowered._replace(training=Training(convention, flow, _recipe(piece, read, config)))
+    lowered = lowered._replace(repeated_ops=list(option.repeated_ops if option else ()))
+    return _start_building(artifact, lowered, generated, _extensions_for(_dtypes_in(piece), config))
 
 
-def _store_gpu_inference(artifact: Artifact, piece: Piece, generated: _Generated) -> bool:
-    """Store a GPU inference piece. False if it is not one, or needs AOTAutograd's wrappers or Inductor's loader."""
-    bare = generated.compiled.bare_call(len(piece.examples), len(piece.outputs))
-    if bare is None or bare.gpu is None or not _takes_plain_tensors(piece):
-        return False
-    if (call := extract_call.extract_whole(bare, generated.kernels.key_of, _contexts(piece), False)) is None:
-        return False
-    artifact.code.update(form="gpu call", call=stored_call.add(artifact, bare, call))
-    return True
-
-
-def _store_bare_pair(artifact: Artifact, piece: Piece, generated: _Generated) -> bool:
-    """Store forward and backward as standalone calls. False if they need AOTAutograd or Inductor's loader."""
-    pair = generated.compiled.bare_pair(len(piece.examples), len(piece.outputs))
-    if pair is None or not _takes_plain_tensors(piece):
-        return False
-    *bare, convention = pair
-    # Backward may be called under autocast even where forward was not.
-    key_of = generated.kernels.key_of
-    calls = [extract_call.extract_whole(each, key_of, [_WITHOUT_AUTOCAST], each is bare[1]) for each in bare]
-    if None in calls:
-        return False
-    for side, each, call in zip(("forward", "backward"), bare, filter(None, calls), strict=True):
-        artifact.code[side] = stored_call.add(artifact, each, call)
-    differentiable = convention.differentiable
-    flow = Flow(differentiable, [sorted(fed.intersection(differentiable)) for fed in piece.results_fed()])
-    artifact.code.update(form="training", convention=convention, gradient_flow=flow)
-    return True
-
-
-def _recipe(piece: Piece, read: set[int], config: CompileConfig) -> rerun.Recipe:
+def _recipe(piece: Piece, read: set[int], config: CompileConfig) -> Recipe:
     """What a double backward needs to rerun the piece. `read` has the positions of inputs that affect its outputs."""
     effects, written = list(map(effects_of, piece.graph.nodes)), piece.written_inputs()
     opaque = [each for each in effects if each.is_opaque]
@@ -393,7 +365,7 @@ def _recipe(piece: Piece, read: set[int], config: CompileConfig) -> rerun.Recipe
     obstacle = ""
     if once or not all(each.ops for each in opaque):
         obstacle = f"it calls {once[0] if once else 'a kernel'}, which is not declared with is_repeatable=True"
-    return rerun.Recipe(
+    return Recipe(
         obstacle,
         written,
         overwritten=sorted(read.intersection(written)),
@@ -405,14 +377,24 @@ def _recipe(piece: Piece, read: set[int], config: CompileConfig) -> rerun.Recipe
     )
 
 
-def _store_bundle(artifact: Artifact, piece: Piece, generated: _Generated) -> None:
-    kernels = {name: kernel.key for name, kernel in generated.kernels.by_source.items()}
-    artifact.code.update(form="bundle", kernels=kernels, results_fed=_results_fed(piece))
+def _for_torchs_loader(
+    artifact: Artifact, piece: Piece, generated: _Generated, library_kinds: Collection[str], reason: str
+) -> Lowered:
+    """Store the piece as AOTAutograd's cache entry, with plans to run in place of its CPU graphs' wrappers."""
+    compiled, graphs = generated.compiled, []
     try:
-        artifact.files["bundle"] = generated.compiled.serialise()
+        artifact.files[ENTRY_FILE] = compiled.serialise()
     except Exception as error:  # pickle raises whatever the object at fault raises
-        artifact.live.append(generated.compiled.function)
+        artifact.live.append(compiled.function)
         artifact.notes.append(f"A piece is not cached, because torch cannot serialise it: {error}")
+    else:
+        for wrapper in (each for each in compiled.wrappers if each.gpu is None):
+            try:
+                graphs.append(lower(wrapper, generated.kernels.key_of, library_kinds, files=None))
+            except Unplannable as why:
+                reason = reason if str(why) in reason else f"{reason}, and {why}"
+    kernels = {name: kernel.key for name, kernel in generated.kernels.by_source.items()}
+    return Lowered(graphs, loader=TorchLoader(reason, kernels, _results_fed(piece)))
 
 
 def _results_fed(piece: Piece) -> list[list[int]] | None:
@@ -434,7 +416,7 @@ def _save_options(request: CompileRequest, config: CompileConfig) -> list[SaveOp
         raise _Planned
 
     with suppress(_Planned), partition.choosing(stop):
-        _generate(request, request.piece.bare_module(), is_bundle=True)
+        _generate(request, request.piece.bare_module(), is_serialisable=True)
     return found
 
 

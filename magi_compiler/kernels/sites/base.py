@@ -18,12 +18,18 @@ _REMEMBERED_GEOMETRIES = 1024  # at each site
 Function = Callable[..., Any]
 
 
-class Site:
-    """A call site, which autotunes among kernels and remembers its choices. A piece's sites are made as it loads."""
+class Site(abc.ABC):
+    """One call in a piece's plan, which autotunes among kernels and remembers its choices. It is made as that loads."""
 
-    def __init__(self, libraries: Libraries, tuner: Tuner) -> None:
-        self.libraries, self.tuner = libraries, tuner
+    operation: ClassVar[type]  # the record that its kernels are registered for
+
+    def __init__(self, options: str, libraries: Libraries, tuner: Tuner) -> None:
+        self.options, self.libraries, self.tuner = options, libraries, tuner
         self.by_geometry: dict[tuple[Any, ...], Any] = {}
+
+    @abc.abstractmethod
+    def run(self, *operands: Any) -> Any:
+        """Run the operation with the kernel that was chosen for such operands."""
 
     def autotune(
         self,
@@ -61,19 +67,14 @@ class Site:
         return function
 
 
-class PieceSite(Site, abc.ABC):
-    """One call of the op `magi_compiler::<kind>` in a CPU inference piece.
+class PieceSite(Site):
+    """A site whose kernel the native runner can call. Its operands are tensors, optional tensors or lists of them.
 
-    The op takes tensors, optional tensors and lists of them, and lastly a string of options. Generated code calls `run`
-    with all but the options. Guards fix the dtypes, the ranks and the weights' layouts.
+    If a pass asks for it, it stands for the op `magi_compiler::<kind>`, which takes those operands and lastly a string
+    of options. Guards fix the dtypes, the ranks and the weights' layouts.
     """
 
     schema: ClassVar[str]  # of the op, without its name
-    operation: ClassVar[type]  # the record that its kernels are registered for
-
-    def __init__(self, options: str, libraries: Libraries, tuner: Tuner) -> None:
-        super().__init__(libraries, tuner)
-        self.options = options
 
     @staticmethod
     def meta(*arguments: Any) -> Any:

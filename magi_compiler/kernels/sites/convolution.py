@@ -8,21 +8,18 @@ from torch import Tensor
 from magi_compiler.kernels import registry
 from magi_compiler.kernels.autotune import probe
 from magi_compiler.kernels.operations import Convolution
-from magi_compiler.kernels.sites.base import Function, PieceSite
+from magi_compiler.kernels.sites.base import Function, Site
 
 
-class ConvolutionSite(PieceSite):
+class ConvolutionSite(Site):
     """Replaces Inductor's call of `torch.convolution`, which gets channels-last operands where that pays."""
 
     operation = Convolution
 
     def run(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any) -> Any:  # type: ignore[override]
-        return self.function_for(x, weight, bias, **options)(x, weight, bias, **options)
-
-    def function_for(self, *operands: Any, **options: Any) -> Function:
-        x, weight, bias = operands
         geometry = (x.shape, x.stride(), weight.shape, weight.stride(), *options.values())
-        return self.by_geometry.get(geometry) or self.remember(geometry, self._choose(x, weight, bias, options))  # type: ignore[no-any-return]
+        function = self.by_geometry.get(geometry) or self.remember(geometry, self._choose(x, weight, bias, options))
+        return function(x, weight, bias, **options)
 
     def _choose(self, x: Tensor, weight: Tensor, bias: Tensor | None, options: dict[str, Any]) -> Function:
         convolution = Convolution.of(x, weight, options)

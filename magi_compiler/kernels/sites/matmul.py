@@ -1,10 +1,9 @@
-"""The call site of the matrix products of a training piece."""
+"""The call site of a matrix product in a training piece."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from magi_compiler._torch.state import dispatch_mode_count
@@ -12,35 +11,34 @@ from magi_compiler.kernels import registry
 from magi_compiler.kernels.cpu.common.aten import multiply_into
 from magi_compiler.kernels.operations import Gemm, layout_of
 from magi_compiler.kernels.registry import IntoFunction
-from magi_compiler.kernels.sites.base import Function, Site, class_of, probe_matrix
+from magi_compiler.kernels.sites.base import Function, PieceSite, class_of, probe_matrix
 
 _MEASURED_SIZE = 2048  # along each dim; larger GEMMs rank the kernels the same
 _SMALL = 2**16  # multiplications; a choice for fewer is not worth its time
 
 
-class MatmulSite(Site):
-    """All the `mm` and `addmm` calls of a training piece. Each layout is tuned apart, since backward transposes."""
+class MatmulSite(PieceSite):
+    """Replaces Inductor's `mm` or `addmm`. Its operands are (bias, left, right, out), and it has no result.
 
-    def mm(self, left: Tensor, right: Tensor, *, out: Tensor) -> None:
-        self._multiply(None, left, right, out)
+    Each layout is tuned apart, since backward transposes.
+    """
 
-    def addmm(self, bias: Tensor, left: Tensor, right: Tensor, *, out: Tensor, alpha: Any = 1, beta: Any = 1) -> None:
-        if alpha == beta == 1 and bias.shape == out.shape[1:] and bias.is_contiguous():
-            self._multiply(bias, left, right, out)
-        else:
-            torch.addmm(bias, left, right, alpha=alpha, beta=beta, out=out)
+    operation = Gemm
 
-    def _multiply(self, bias: Tensor | None, left: Tensor, right: Tensor, out: Tensor) -> None:
-        if dispatch_mode_count():  # one around backward alone, such as a FLOP counter, sees only ATen's ops
-            multiply_into(bias, left, right, out)
-            return
-        geometry = (left.shape, right.shape, left.stride(), right.stride(), out.stride(), out.dtype, out.is_cpu)
-        function = self.by_geometry.get(geometry) or self.remember(geometry, self._choose(left, right, out))
-        function(bias, left, right, out)
+    def run(self, *operands: Any) -> tuple[()]:
+        # A dispatch mode around backward alone, such as a FLOP counter, sees only ATen's ops.
+        (multiply_into if dispatch_mode_count() else self.function_for(*operands))(*operands)
+        return ()
+
+    def function_for(self, bias: Tensor | None, left: Tensor, right: Tensor, out: Tensor) -> Function:  # type: ignore[override]
+        if bias is not None and not (bias.shape == out.shape[1:] and bias.is_contiguous()):
+            return multiply_into
+        geometry = (left.shape, right.shape, left.stride(), right.stride(), out.stride(), out.dtype)
+        return self.by_geometry.get(geometry) or self.remember(geometry, self._choose(left, right, out))  # type: ignore[no-any-return]
 
     def _choose(self, left: Tensor, right: Tensor, out: Tensor) -> IntoFunction:
         (m, k), n = left.shape, right.shape[1]
-        if not out.is_cpu or m * k * n < _SMALL or min(k, n) == 1:
+        if m * k * n < _SMALL or min(k, n) == 1:
             return multiply_into
         gemm = Gemm(out.dtype, n, k, layout_of(right.t()), x=layout_of(left), out=layout_of(out))
         kernels = registry.offered(gemm, self.libraries)

@@ -1,4 +1,4 @@
-"""The call site of the attention in a training piece. Its methods take the arguments of ATen's flash attention."""
+"""The call sites of attention in a training piece. They take the arguments of ATen's flash attention."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,8 +15,36 @@ from magi_compiler.kernels.sites.attention import measured_sizes, order_of, prob
 from magi_compiler.kernels.sites.base import Function, Site
 
 
-class TrainingAttentionSite(Site):
-    def forward(
+class _TrainingSite(Site):
+    def _function(self, operands: Sequence[Any], is_causal: bool, scale: float | None) -> Function:
+        q, k, _, mask = operands
+        mask_dtype = None if mask is None else mask.dtype
+        geometry = (q.shape, q.stride(), k.shape, q.dtype, mask_dtype, is_causal, scale)
+        if (known := self.by_geometry.get(geometry)) is None:
+            order = order_of(torch.empty_like(q, device="meta"))
+            operation = self.operation(Attention(q.dtype, mask_dtype, order, is_causal, scale))
+            known = self.remember(geometry, self._choose(operation, *operands))
+        return known  # type: ignore[no-any-return]
+
+    def _choose(self, operation: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Function:
+        attention, sizes = operation.attention, measured_sizes(q, k, v)
+        is_backward = isinstance(operation, AttentionBackward)
+
+        def operands() -> list[Any]:
+            given = probes(attention, sizes, mask)
+            kept = AtenForward(None).bind(AttentionForward(attention))(*given) if is_backward else ()
+            return [*given, *given[:1] * is_backward, *kept]
+
+        kernels = registry.offered(operation, self.libraries)
+        functions: dict[str, Function] = {name: kernel.bind(operation) for name, kernel in kernels.items()}
+        problem = f"{'backward' if is_backward else 'forward'} of {size_class(attention, sizes)}, by {attention.order}"
+        return functions[self.autotune(problem, functions, operands)]
+
+
+class AttentionForwardSite(_TrainingSite):
+    operation = AttentionForward
+
+    def run(  # type: ignore[override]
         self,
         q: Tensor,
         k: Tensor,
@@ -31,9 +59,13 @@ class TrainingAttentionSite(Site):
             op = getattr(torch.ops.aten, generated.ATTENTION_FORWARD)
             return op(q, k, v, dropout_p, is_causal, attn_mask=attn_mask, scale=scale)
         operands = (q, k, v, attn_mask)
-        return self._function(AttentionForward, operands, is_causal, scale)(*operands)
+        return self._function(operands, is_causal, scale)(*operands)
 
-    def backward(
+
+class AttentionBackwardSite(_TrainingSite):
+    operation = AttentionBackward
+
+    def run(  # type: ignore[override]
         self,
         gradient: Tensor,
         q: Tensor,
@@ -51,31 +83,7 @@ class TrainingAttentionSite(Site):
             op = getattr(torch.ops.aten, generated.ATTENTION_BACKWARD)
             return op(gradient, q, k, v, result, logsumexp, dropout_p, is_causal, attn_mask=attn_mask, scale=scale)
         operands = (q, k, v, attn_mask)
-        return self._function(AttentionBackward, operands, is_causal, scale)(*operands, gradient, result, logsumexp)
-
-    def _function(self, kind: Any, operands: Sequence[Any], is_causal: bool, scale: float | None) -> Function:
-        q, k, _, mask = operands
-        mask_dtype = None if mask is None else mask.dtype
-        geometry = (kind, q.shape, q.stride(), k.shape, q.dtype, mask_dtype, is_causal, scale)
-        if (known := self.by_geometry.get(geometry)) is None:
-            order = order_of(torch.empty_like(q, device="meta"))
-            operation = kind(Attention(q.dtype, mask_dtype, order, is_causal, scale))
-            known = self.remember(geometry, self._choose(operation, *operands))
-        return known  # type: ignore[no-any-return]
-
-    def _choose(self, operation: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Function:
-        attention, sizes = operation.attention, measured_sizes(q, k, v)
-        is_backward = isinstance(operation, AttentionBackward)
-
-        def operands() -> list[Any]:
-            given = probes(attention, sizes, mask)
-            kept = AtenForward(None).bind(AttentionForward(attention))(*given) if is_backward else ()
-            return [*given, *given[:1] * is_backward, *kept]
-
-        kernels = registry.offered(operation, self.libraries)
-        functions: dict[str, Function] = {name: kernel.bind(operation) for name, kernel in kernels.items()}
-        problem = f"{'backward' if is_backward else 'forward'} of {size_class(attention, sizes)}, by {attention.order}"
-        return functions[self.autotune(problem, functions, operands)]
+        return self._function(operands, is_causal, scale)(*operands, gradient, result, logsumexp)
 
 
 def _are_plain(q: Tensor, k: Tensor, v: Tensor) -> bool:

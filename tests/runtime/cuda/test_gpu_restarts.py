@@ -183,8 +183,8 @@ def test_a_users_autotuned_kernels_write_once_and_restart_lightly_with_compile_w
 def test_coordinate_descent_that_torchao_turns_on_leaves_plain_pieces_alone(inductor, monkeypatch, is_asked_for):
     from torch._inductor import config
 
-    bundles, load = [], torch_loader.load_bundle
-    monkeypatch.setattr(torch_loader, "load_bundle", lambda *args: bundles.append(1) or load(*args))
+    bundles, load = [], torch_loader.load
+    monkeypatch.setattr(torch_loader, "load", lambda *args: bundles.append(1) or load(*args))
     patch = settings(enable_inductor_coordinate_descent_tuning=is_asked_for)
     function, x = magi_compile(lambda x: x.sin() + 1, config_patch=patch), torch.randn(4, device="cuda")
     with config.patch(coordinate_descent_tuning=True):  # as `quantize_` does, for the rest of the process

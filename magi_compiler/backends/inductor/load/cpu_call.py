@@ -1,24 +1,16 @@
-"""Loading Inductor's code for CPU inference, which needs nothing but torch's core."""
+"""Loading the C++ binaries of a piece: Inductor's fused kernels, and the libraries of our own kernels."""
 
 import ctypes
 import functools
 import importlib.machinery
 import importlib.util
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
-from magi_compiler._torch.generated import ALLOCATES, DATA_POINTER_FUNCTION, WRAPPER_NAMES
+from magi_compiler._torch.generated import DATA_POINTER_FUNCTION
 from magi_compiler.errors import CompileError
-from magi_compiler.fingerprint.literals import from_source
-from magi_compiler.kernels.autotune import Tuner
 from magi_compiler.kernels.registry import Libraries
-from magi_compiler.kernels.sites import site_class
-from magi_compiler.runtime import memory, plan_runner
-from magi_compiler.runtime.functions import PieceFunction, instantiate
-from magi_compiler.runtime.plan import Plan
 from magi_compiler.runtime.program import Artifact
 
 LIBRARY_MODULE = "magi_kernels"
@@ -27,33 +19,6 @@ _CLOSE_ON_EXEC = 1  # Linux's MFD_CLOEXEC
 
 _kernels: dict[str, Callable[..., None]] = {}  # by the digest of their source and build flags
 _addresses: dict[str, int] = {}  # of the kernels' entry points for native callers, by the same key
-
-
-def load_call(artifact: Artifact, tuner: Tuner) -> PieceFunction:
-    code = artifact.code
-    load_libraries(artifact)
-    scope = scope_of(artifact, code)
-    libraries = kernel_libraries(artifact)
-    sites = {name: site_class(kind)(options, libraries, tuner) for name, (kind, options) in code["sites"].items()}
-    scope.update({name: site.run for name, site in sites.items()})
-    if code["plan"] is None or plan_runner.native_runner() is None:
-        return instantiate(code["source"], scope)
-    twin = functools.cache(functools.partial(instantiate, code["source"], scope))
-    addresses = {name: _addresses[key] for name, key in code["kernels"].items()}
-    planned = plan_runner.load_plan(Plan.from_json(code["plan"]), scope, addresses, sites, lambda args: twin()(args))
-    return instantiate(code["around_plan"], {**scope, "planned": planned}) if code["around_plan"] else planned
-
-
-def scope_of(artifact: Artifact, call: Mapping[str, Any]) -> dict[str, Any]:
-    """The globals of one of the artifact's generated functions. Its libraries must have been loaded."""
-    scope = {**WRAPPER_NAMES, **{name: kernel(key) for name, key in call["kernels"].items()}}
-    if artifact.code["reuses_memory"]:
-        scope[ALLOCATES] = memory.recycler.empty
-    for name, (file, layout) in call["constants"].items():
-        dtype, sizes, strides = from_source(layout)
-        storage = torch.UntypedStorage.from_buffer(artifact.files[file], dtype=torch.uint8)
-        scope[name] = torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, sizes, strides)
-    return scope
 
 
 def kernel_libraries(artifact: Artifact) -> Libraries:
@@ -73,8 +38,13 @@ def kernel(key: str) -> Callable[..., None]:
     return _kernels[key]
 
 
-def load_libraries(artifact: Artifact) -> None:
-    for number, keys in enumerate(artifact.code["libraries"]):
+def address(key: str) -> int:
+    return _addresses[key]
+
+
+def load_libraries(artifact: Artifact, libraries: Sequence[Sequence[str]]) -> None:
+    """Load the artifact's fused kernels. `libraries` has the keys of those in each of its files."""
+    for number, keys in enumerate(libraries):
         if not all(key in _kernels for key in keys):
             module = _import_binary(artifact.files[f"library {number}"])
             _addresses.update({key: module.address(number) for number, key in enumerate(keys)})

@@ -8,34 +8,26 @@ import torch
 from torch import Tensor
 
 from magi_compiler._torch import generated
-from magi_compiler._torch.autograd_metadata import Convention, GradientLayout
+from magi_compiler._torch.autograd_metadata import GradientLayout
 from magi_compiler._torch.first_order import FirstOrderOnly
 from magi_compiler._torch.memory import storage_id
-from magi_compiler.backends.inductor.load.rerun import CannotRerun, Recipe, Rerun
+from magi_compiler.backends.inductor.load.rerun import CannotRerun, Rerun
+from magi_compiler.backends.inductor.lowered import Training
 from magi_compiler.errors import BackwardError
-from magi_compiler.runtime.absent_gradients import Flow, without_unreached
+from magi_compiler.runtime.absent_gradients import without_unreached
 from magi_compiler.runtime.functions import PieceFunction
 from magi_compiler.runtime.shared_gradients import unshared
 
 
 class Joined:
-    """A piece that autograd sees as one step. `flow` has an entry for every input, tensor or not.
-
-    `script` gives the piece's graph as a function that runs op by op, and `recipe` says how to run that in backward.
-    """
+    """A piece that autograd sees as one node. `script` gives the piece's graph as a function that runs op by op."""
 
     def __init__(
-        self,
-        forward: PieceFunction,
-        backward: PieceFunction,
-        convention: Convention,
-        flow: Flow,
-        recipe: Recipe,
-        script: Callable[[], PieceFunction],
+        self, forward: PieceFunction, backward: PieceFunction, training: Training, script: Callable[[], PieceFunction]
     ) -> None:
-        self.recipe, self.script = recipe, script
-        self.forward, self.backward, self.convention, self.flow = forward, backward, convention, flow
-        self.constant_outputs = sorted(set(range(convention.outputs)).difference(convention.differentiable))
+        self.forward, self.backward, self.script = forward, backward, script
+        self.convention, self.flow, self.recipe = training
+        self.constant_outputs = sorted(set(range(self.convention.outputs)).difference(self.convention.differentiable))
         self._owners: list[tuple[int, int]] | None = None  # of saved tensors, among the inputs and outputs
 
     def __call__(self, args: list[Any]) -> Sequence[Any]:

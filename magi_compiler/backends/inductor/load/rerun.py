@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from magi_compiler._torch import dispatch_modes, generated
+from magi_compiler.backends.inductor.lowered import Recipe
 from magi_compiler.runtime.functions import PieceFunction
 
 _SMALL_BYTES = 2**20  # holding or copying a tensor of this size for each piece costs little
@@ -28,19 +29,6 @@ _ATTENTION_KERNELS = {
 
 class CannotRerun(Exception):
     """Raised when a piece cannot be run again op by op. The message is the reason, as a clause."""
-
-
-class Recipe(NamedTuple):
-    """What is needed to run a piece again, as plain data. Inputs are given by position."""
-
-    obstacle: str  # why it may not run twice, or empty
-    written: list[int]
-    overwritten: list[int]  # the written inputs on whose earlier values the outputs depend
-    exposed: list[int]  # the inputs that perhaps only the caller holds, and that backward does not need
-    has_budget: bool
-    random_ops: bool  # whether it has random ops
-    autocast: dict[str, str]  # the dtype for each kind of device where it is on
-    attention: list[str]  # the kernels that are allowed
 
 
 def autocast_now() -> dict[str, str]:

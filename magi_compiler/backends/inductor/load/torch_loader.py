@@ -1,7 +1,7 @@
 """Loading a piece through torch's own loader: for tensor subclasses and the like. It imports Inductor."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -11,40 +11,43 @@ from magi_compiler._torch import generated, history
 from magi_compiler._torch.dynamo import capturing
 from magi_compiler._torch.inductor import codegen
 from magi_compiler.backends.inductor import scratch
-from magi_compiler.backends.inductor.load import cpu_call, training_pair
+from magi_compiler.backends.inductor.load import cpu_call
+from magi_compiler.backends.inductor.lowered import Lowered
 from magi_compiler.fingerprint.digests import digest
-from magi_compiler.kernels.autotune import Tuner
-from magi_compiler.kernels.sites.matmul import MatmulSite
-from magi_compiler.runtime import memory
 from magi_compiler.runtime.absent_gradients import Flow, without_unreached
 from magi_compiler.runtime.functions import PieceFunction, taking_list
 from magi_compiler.runtime.program import Artifact
 from magi_compiler.runtime.shared_gradients import unshared
+
+ENTRY_FILE = "autograd cache entry"  # its name among the artifact's files
 
 
 def source_digest(argument_types: Sequence[str], source: str) -> str:
     return digest(source, *argument_types)
 
 
-def load_bundle(artifact: Artifact, tuner: Tuner) -> PieceFunction:
-    code = artifact.code
-    cpu_call.load_libraries(artifact)
+def load(artifact: Artifact, lowered: Lowered, load_graph: Callable[..., PieceFunction]) -> PieceFunction:
+    """Load the piece with AOTAutograd's wrappers, around the plans of those graphs that have one.
+
+    `load_graph` takes a graph and the globals of Inductor's wrapper for it.
+    """
+    loader, graphs = lowered.loader, {graph.key: graph for graph in lowered.graphs}
+    assert loader is not None
 
     def stored_kernel(argument_types: Sequence[str], source: str) -> Callable[..., None]:
-        return cpu_call.kernel(code["kernels"][source_digest(argument_types, source)])
+        return cpu_call.kernel(loader.kernels[source_digest(argument_types, source)])
 
-    site = MatmulSite(cpu_call.kernel_libraries(artifact), tuner) if code["tunes_products"] else None
-    empty = memory.recycler.empty if code["reuses_memory"] else generated.empty_strided_cpu
+    def planned(key: str, names: Mapping[str, Any]) -> PieceFunction | None:
+        return load_graph(graphs[key], names) if key in graphs else None
+
     if artifact.live:
         function = artifact.live[0]
     else:
         with capturing.compiling(), _folder_for(artifact) as folder:
-            function = codegen.deserialise(artifact.files["bundle"], folder, stored_kernel, site, empty)
-        if code["tunes_attention"]:
-            codegen.replace_ops(folder, training_pair.attention_ops(artifact, tuner))
-    if code["results_fed"] is not None:
-        function = functools.partial(_with_eagers_gradients, function, code["results_fed"])
-    return training_pair.watching_repeats(artifact, taking_list(function))
+            function = codegen.deserialise(artifact.files[ENTRY_FILE], folder, stored_kernel, planned)
+    if loader.results_fed is not None:
+        function = functools.partial(_with_eagers_gradients, function, loader.results_fed)
+    return taking_list(function)
 
 
 def _with_eagers_gradients(function: Callable[..., Any], results_fed: list[list[int]], *inputs: Any) -> Sequence[Any]:

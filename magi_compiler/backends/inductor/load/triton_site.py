@@ -10,6 +10,7 @@ from torch import Tensor
 
 from magi_compiler import tensors
 from magi_compiler._torch import cuda_launch
+from magi_compiler.backends.inductor.lowered import StoredTriton
 from magi_compiler.kernels.autotune import Tuner
 from magi_compiler.runtime.functions import instantiate
 
@@ -22,18 +23,18 @@ class TritonSite:
     It is autotuned on the real operands, since made-up ones could trip an assert on the device.
     """
 
-    def __init__(self, stored: Mapping[str, Any], files: Mapping[str, bytes], tuner: Tuner) -> None:
+    def __init__(self, stored: StoredTriton, files: Mapping[str, bytes], tuner: Tuner) -> None:
         self._stored, self._files, self._tuner = stored, files, tuner
         self._launcher = functools.cache(self._load)
         self.run: Callable[..., None] = self._first_run
 
     def _load(self, name: str) -> Callable[..., None]:
-        file, source, launch = self._stored["candidates"][name]
+        file, source, launch = self._stored.candidates[name]
         return instantiate(source, {"__launch": cuda_launch.load(self._files[file], *launch)})
 
     def _first_run(self, *args: Any, stream: int) -> None:
-        problem = f"{torch.cuda.get_device_name()}, {self._stored['name']}"
-        names = list(self._stored["candidates"])
+        problem = f"{torch.cuda.get_device_name()}, {self._stored.title}"
+        names = list(self._stored.candidates)
         if (name := self._tuner.choose_on_gpu(problem, names, lambda: self._fastest(names, args, stream))) is not None:
             self.run = self._launcher(name)
         self._launcher(name or names[0])(*args, stream=stream)
@@ -43,7 +44,7 @@ class TritonSite:
         if torch.cuda.is_current_stream_capturing():
             return None
         try:
-            operands, copies = _with_copies(args, self._stored["written"])
+            operands, copies = _with_copies(args, self._stored.written)
             cache = torch.empty(torch.cuda.get_device_properties().L2_cache_size, dtype=torch.uint8, device="cuda")
         except torch.OutOfMemoryError:
             return names[0]

@@ -1,1 +1,9 @@
-"""Rewriting the code that Inductor generates into forms that run without Inductor."""
+"""Lowering the wrapper that Inductor generates for a graph into a plan, which runs without Inductor.
+
+`pipeline.py` has the stages in order:
+
+1. `statements.py` takes the statements out of the wrapper's function `call`.
+2. `reader.py` makes steps of them, with `call_sites.py` for our kernels and `python_steps.py` for what stays Python.
+3. `fewer_views.py` removes needless views from the plan.
+4. `plan_memory.py` decides where each buffer lies, and when it is made and freed.
+"""

@@ -1,9 +1,9 @@
 """Deciding where each buffer of a plan lies, and when it is made and freed."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from magi_compiler.backends.inductor.lower.plan_integers import Integers
+from magi_compiler.backends.inductor.lower.integers import Integers
 from magi_compiler.runtime import plan
 from magi_compiler.runtime.plan import Plan, Step, Value
 
@@ -21,21 +21,25 @@ class _Slot:
     last_step: int
 
 
-def place_buffers(draft: Plan, integers: Integers, buffers: Mapping[int, int], escaping: Collection[int]) -> Plan:
-    """The finished plan. `buffers` gives the value of each storage that the piece must provide.
+def place_buffers(draft: Plan, integers: Integers, allocates_early: bool) -> Plan:
+    """Finish a plan by placing its buffers. With `allocates_early`, a run of native steps starts with its allocations.
 
-    Buffers that escape become tensors, since the caller or an unknown op may keep them. The others share the arena.
+    Buffers that escape become tensors, since the caller or an unknown op may keep them, and so do those on a GPU. The
+    others share the arena.
     """
+    kept = _lives([step for step in draft.steps if step.keeps], draft.values)
+    buffers = {number: each for number, each in enumerate(draft.storages) if each.layout >= 0}
+    tensors = {number for number, each in buffers.items() if number in kept or each.device != "cpu"}
     lives = _lives(draft.steps, draft.values)
     storages, steps = list(draft.storages), [step._replace(allocates=[], frees=[]) for step in draft.steps]
     for storage in range(len(storages)):
         first, last = lives.get(storage, (0, 0))
         steps[last] = steps[last]._replace(frees=[*steps[last].frees, storage])
-        if storage in buffers and storage in escaping:
-            start = _start_of_native_run(steps, first)
-            steps[start] = steps[start]._replace(allocates=[*steps[start].allocates, buffers[storage]])
+        if storage in tensors and storage in lives:
+            start = _start_of_native_run(steps, first) if allocates_early else first
+            steps[start] = steps[start]._replace(allocates=[*steps[start].allocates, buffers[storage].layout])
     typical = {each: integers.typical[storages[each].bytes] for each in lives if each in buffers}
-    slots = _slots({each: size for each, size in typical.items() if each not in escaping}, lives)
+    slots = _slots({each: size for each, size in typical.items() if each not in tensors}, lives)
     end = integers.constant(0)
     for slot in slots:
         for storage in slot.storages:
@@ -44,7 +48,7 @@ def place_buffers(draft: Plan, integers: Integers, buffers: Mapping[int, int], e
         end = integers.apply(plan.ADD, end, _padded(size, integers))
     work = integers.total(each.bytes for each in storages if each.is_addressed)
     return draft._replace(
-        integers=list(integers.registers), storages=storages, steps=steps, arena_bytes=end if slots else -1, work=work
+        integers=integers.arithmetic, storages=storages, steps=steps, arena_bytes=end if slots else -1, work=work
     )
 
 

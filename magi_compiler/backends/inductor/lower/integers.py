@@ -3,9 +3,12 @@
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import sympy
 
 from magi_compiler.runtime import plan
-from magi_compiler.runtime.plan import ADD, CONSTANT, INPUT, MAXIMUM, MULTIPLY, Arithmetic, Unplannable
+from magi_compiler.runtime.plan import ADD, CONSTANT, INPUT, MAXIMUM, MULTIPLY, Arithmetic
 
 _MEANINGS: dict[int, Callable[[int, int], int]] = {
     ADD: operator.add,
@@ -19,22 +22,25 @@ _NEUTRAL = {ADD: 0, MULTIPLY: 1}
 _TYPICAL_SIZE = 64
 
 
+class NotARegister(Exception):
+    """Raised for a number that is not 64-bit integer arithmetic on the piece's inputs."""
+
+
 class Integers:
     """Builds a plan's integer registers, returning their numbers. `typical` has each one's value at middling sizes."""
 
     def __init__(self) -> None:
-        self.registers: dict[Arithmetic, int] = {}
+        self.arithmetic: list[Arithmetic] = []
         self.typical: list[int] = []
-        self._constants: set[int] = set()
+        self._numbers: dict[Arithmetic, int] = {}
 
     def is_constant(self, register: int) -> bool:
-        return register in self._constants
+        return self.arithmetic[register].op == CONSTANT
 
     def constant(self, number: int) -> int:
         if not -(2**63) <= number < 2**63:
-            raise Unplannable
-        self._constants.add(register := self._register(Arithmetic(CONSTANT, number), number))
-        return register
+            raise NotARegister
+        return self._register(Arithmetic(CONSTANT, number), number)
 
     def input(self, position: int) -> int:
         return self._register(Arithmetic(INPUT, position), _TYPICAL_SIZE)
@@ -66,8 +72,16 @@ class Integers:
         elements = self.apply(MAXIMUM, self.total([self.constant(1), *reaches]), self.constant(0))
         return self.apply(MULTIPLY, elements, self.constant(item_size))
 
+    def polynomial(self, register: int) -> Any:
+        """The register as a sympy polynomial, in which inputs and the results of other operators are symbols."""
+        op, left, right = self.arithmetic[register]
+        if op in (ADD, MULTIPLY):
+            return _MEANINGS[op](self.polynomial(left), self.polynomial(right))
+        return left if op == CONSTANT else sympy.Symbol(f"n{register}")
+
     def _register(self, arithmetic: Arithmetic, typical: int) -> int:
-        if arithmetic not in self.registers:
-            self.registers[arithmetic] = len(self.typical)
+        if arithmetic not in self._numbers:
+            self._numbers[arithmetic] = len(self.typical)
+            self.arithmetic.append(arithmetic)
             self.typical.append(typical)
-        return self.registers[arithmetic]
+        return self._numbers[arithmetic]

@@ -1,0 +1,103 @@
+"""Turning a stored piece into a function. Apart from the fallback, that needs nothing but torch's core."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from magi_compiler._torch import dispatch_modes
+from magi_compiler._torch.generated import ALLOCATES, WRAPPER_NAMES
+from magi_compiler.backends.inductor import printer
+from magi_compiler.backends.inductor.load import cpu_call
+from magi_compiler.backends.inductor.lowered import Graph, Lowered, StoredConstant
+from magi_compiler.config import CompileConfig
+from magi_compiler.fingerprint.literals import from_source
+from magi_compiler.kernels.autotune import Tuner
+from magi_compiler.kernels.sites import site_class
+from magi_compiler.runtime import memory, plan_runner
+from magi_compiler.runtime.functions import PieceFunction, instantiate, load_script
+from magi_compiler.runtime.program import Artifact
+
+
+def load_piece(artifact: Artifact, config: CompileConfig, tuner: Tuner) -> PieceFunction:
+    """Load a piece. What only training or the fallback needs is imported on use, to keep a warm start light."""
+    lowered = Lowered.from_json(artifact.code)
+    cpu_call.load_libraries(artifact, lowered.libraries)
+    load_graph = functools.partial(_load_graph, artifact, config, tuner)
+    function: PieceFunction
+    if lowered.loader is not None:
+        from magi_compiler.backends.inductor.load import torch_loader
+
+        function = torch_loader.load(artifact, lowered, load_graph)
+    elif lowered.training is not None:
+        from magi_compiler.backends.inductor.load.join import Joined
+
+        assert artifact.baseline is not None
+        script = functools.cache(functools.partial(load_script, artifact.baseline.script, {}, takes_list=True))
+        forward, backward = map(load_graph, lowered.graphs)
+        function = Joined(forward, backward, lowered.training, script)
+    elif lowered.graphs:
+        function = load_graph(lowered.graphs[0])
+    else:  # it has only the library for attention inside ops. See `ServedOps`
+        from magi_compiler.kernels.sites.attention_in_op import served
+
+        libraries = cpu_call.kernel_libraries(artifact)
+        return lambda args: (served(args[0], libraries, tuner),)
+    return _watching_repeats(function, frozenset(lowered.repeated_ops)) if lowered.repeated_ops else function
+
+
+def why_in_python(graph: Graph, config: CompileConfig) -> str:
+    """Why a graph's plan runs as printed Python, as a clause. Empty if the native runner follows it."""
+    if graph.gpu is not None:
+        return "the native runner does not launch GPU kernels"
+    if not config.pass_config.native_runner:
+        return "pass_config.native_runner is off"
+    return graph.obstacle or ("" if plan_runner.native_runner() else "the native runner is not built")
+
+
+def _load_graph(
+    artifact: Artifact, config: CompileConfig, tuner: Tuner, graph: Graph, names: Mapping[str, Any] = WRAPPER_NAMES
+) -> PieceFunction:
+    """Load one graph's plan. `names` has the globals that its Python steps may use."""
+    libraries = cpu_call.kernel_libraries(artifact)
+    sites: Any = {name: site_class(kind)(options, libraries, tuner) for name, (kind, options) in graph.sites.items()}
+    scope = {
+        **names,
+        **{name: cpu_call.kernel(key) for name, key in graph.kernels.items()},
+        **{name: site.run for name, site in sites.items()},
+        **{name: _constant(each, artifact) for name, each in graph.constants.items()},
+    }
+    if config.pass_config.memory_reuse:
+        scope[ALLOCATES] = memory.recycler.empty
+    if graph.gpu is not None:
+        from magi_compiler.backends.inductor.load import gpu_call
+
+        return gpu_call.load(graph, scope, artifact.files, tuner)
+    printed = functools.cache(lambda: instantiate(printer.source(graph), scope))
+    if why_in_python(graph, config):
+        return printed()
+    addresses = {name: cpu_call.address(key) for name, key in graph.kernels.items()}
+    native = plan_runner.load_plan(graph.plan, scope, addresses, sites, lambda args: printed()(args))
+    if graph.written or graph.disables_autocast or graph.disables_grad:
+        native = instantiate(printer.around(graph, ["return native(args)"]), {**scope, "native": native})
+    if graph.is_backward and sites:  # no guard keeps a mode from backward, and it must see the ops that sites replace
+        return lambda args: (printed() if dispatch_modes.has_users_mode() else native)(args)
+    return native
+
+
+def _constant(stored: StoredConstant, artifact: Artifact) -> torch.Tensor:
+    dtype, sizes, strides = from_source(stored.layout)
+    storage = torch.UntypedStorage.from_buffer(artifact.files[stored.file], dtype=torch.uint8)
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, sizes, strides)
+
+
+def _watching_repeats(forward: PieceFunction, ops: frozenset[str]) -> PieceFunction:
+    """Wrap forward to check that the custom ops that backward will run again use no random numbers."""
+    from magi_compiler.recompute import repeats
+
+    def watched(args: list[Any]) -> Sequence[Any]:
+        with repeats.watching(ops):
+            return forward(args)
+
+    return watched

@@ -1,0 +1,59 @@
+"""Lowering one of Inductor's wrappers: the stages in order, and storing the constants and cubins that it needs."""
+
+from collections.abc import Callable, Collection, Sequence
+
+import torch
+
+from magi_compiler._torch import state
+from magi_compiler._torch.inductor.codegen import GpuWork, Wrapper
+from magi_compiler.backends.inductor.lower import fewer_views, plan_memory, statements
+from magi_compiler.backends.inductor.lower.reader import Reader
+from magi_compiler.backends.inductor.lower.statements import Unplannable
+from magi_compiler.backends.inductor.lowered import Graph, StoredConstant, StoredGpu, StoredTriton
+from magi_compiler.fingerprint.digests import digest
+from magi_compiler.fingerprint.literals import to_source
+from magi_compiler.tensors import flat
+
+KeyOf = Callable[[Sequence[str], str], str]  # a C++ kernel's key, from its argument types and its source
+
+
+def lower(wrapper: Wrapper, key_of: KeyOf, library_kinds: Collection[str], files: dict[str, bytes] | None) -> Graph:
+    """Lower a wrapper, or raise `Unplannable`. `library_kinds` are the kinds of site that replace library calls.
+
+    Constants and cubins are added to `files`. That is None for a graph that torch's loader will load, whose plan then
+    runs with the globals of the wrapper.
+    """
+    if wrapper.obstacle:
+        raise Unplannable(wrapper.obstacle)
+    # The guards and the glue check what a standalone forward is given. Nothing else checks the inputs of the others.
+    parsed = statements.parse(wrapper.source, checks_inputs=wrapper.is_backward or files is None)
+    reader = Reader(wrapper, parsed, () if wrapper.gpu else library_kinds, is_standalone=files is not None)
+    plan = fewer_views.rewrite(reader.read(), reader.integers)
+    # Backward frees saved tensors as it makes gradients, so allocating those early would raise its peak memory.
+    plan = plan_memory.place_buffers(plan, reader.integers, allocates_early=not wrapper.is_backward)
+    kernels = {name: key_of(*definition) for name, definition in parsed.kernels.items()}
+    graph = Graph(wrapper.key, wrapper.is_backward, plan, reader.obstacle, kernels, reader.sites)
+    if files is None:
+        return graph
+    constants = {name: _stored_constant(tensor, files) for name, tensor in wrapper.constants.items()}
+    return graph._replace(constants=constants, gpu=_stored_gpu(wrapper.gpu, files) if wrapper.gpu else None)
+
+
+def _stored_constant(tensor: torch.Tensor, files: dict[str, bytes]) -> StoredConstant:
+    if tensor.layout is not torch.strided:
+        raise Unplannable(f"it has a constant whose layout is {tensor.layout}")
+    file = f"constant {len(files)}"
+    files[file] = state.bytes_of(flat(tensor))
+    return StoredConstant(file, to_source((tensor.dtype, tuple(tensor.shape), tensor.stride())), tensor.is_cuda)
+
+
+def _stored_gpu(gpu: GpuWork, files: dict[str, bytes]) -> StoredGpu:
+    kernels = {}
+    for name, kernel in gpu.kernels.items():
+        candidates = {}
+        for each in kernel.candidates:
+            file = f"cubin {digest(each.cubin.hex())}"
+            files[file], candidates[each.name] = each.cubin, (file, each.source, each.launch)
+        title = f"{name} #{digest(*(file for file, *_ in candidates.values()))[:8]}"
+        kernels[name] = StoredTriton(title, candidates, kernel.written)
+    return StoredGpu(gpu.index, gpu.inputs, gpu.written, kernels)

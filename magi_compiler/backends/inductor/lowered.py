@@ -1,0 +1,123 @@
+"""What the Inductor backend stores for a piece: one record, `Lowered`, for every device and direction.
+
+The record is an artifact's `code`. Binary data is in the artifact's files, to which the record refers by name.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from magi_compiler._torch.autograd_metadata import Convention
+from magi_compiler.runtime.absent_gradients import Flow
+from magi_compiler.runtime.plan import Plan
+
+
+class StoredSite(NamedTuple):
+    kind: str  # its row in `kernels/sites/__init__.py`
+    options: str
+
+
+class StoredConstant(NamedTuple):
+    file: str
+    layout: str  # the source of (dtype, sizes, strides)
+    is_on_gpu: bool
+
+
+class StoredTriton(NamedTuple):
+    """A Triton kernel, as the cubins among which it is autotuned."""
+
+    title: str  # for the autotuner's question
+    candidates: dict[str, tuple[str, str, list[Any]]]  # by name: the cubin's file, and a `Candidate`'s last two fields
+    written: list[int] | None  # the arguments that it both reads and writes. None for a user's, which may write to any
+
+
+class StoredGpu(NamedTuple):
+    """What a graph does on its one CUDA device. Inputs are given by position."""
+
+    device_index: int  # where it was compiled, which counts only if it has no input on a GPU
+    inputs: list[int]  # those on the device
+    written: list[int]
+    kernels: dict[str, StoredTriton]
+
+
+class Graph(NamedTuple):
+    """The plan of a forward or a backward, with what the callees and constants that it names stand for."""
+
+    key: str  # Inductor's, by which torch's loader knows the graph
+    is_backward: bool
+    plan: Plan
+    obstacle: str  # why the native runner cannot follow the plan, or empty
+    kernels: Mapping[str, str]  # the key of each C++ kernel
+    sites: Mapping[str, StoredSite]
+    constants: Mapping[str, StoredConstant] = {}
+    gpu: StoredGpu | None = None
+    # What AOTAutograd's wrappers would otherwise do around the graph.
+    written: Sequence[int] = ()  # the inputs whose version counters must go up
+    disables_autocast: bool = False  # since its casts are built in
+    disables_grad: bool = False  # for its `out=` calls
+
+    @classmethod
+    def from_json(cls, data: Sequence[Any]) -> "Graph":
+        graph = cls(*data)
+        gpu = graph.gpu and StoredGpu(*graph.gpu)
+        return graph._replace(
+            plan=Plan.from_json(graph.plan),
+            sites=_records(StoredSite, graph.sites),
+            constants=_records(StoredConstant, graph.constants),
+            gpu=gpu and gpu._replace(kernels=_records(StoredTriton, gpu.kernels)),
+        )
+
+
+class Recipe(NamedTuple):
+    """What a double backward needs to run a piece again op by op. Inputs are given by position."""
+
+    obstacle: str  # why it may not run twice, or empty
+    written: list[int]
+    overwritten: list[int]  # the written inputs on whose earlier values the outputs depend
+    exposed: list[int]  # the inputs that perhaps only the caller holds, and that backward does not need
+    has_budget: bool
+    random_ops: bool  # whether it has random ops
+    autocast: dict[str, str]  # the dtype for each kind of device where it is on
+    attention: list[str]  # the kernels that are allowed
+
+
+class Training(NamedTuple):
+    """How our autograd function joins a piece's forward and backward."""
+
+    convention: Convention
+    flow: Flow  # with an entry for every input, tensor or not
+    recipe: Recipe
+
+    @classmethod
+    def from_json(cls, data: Sequence[Any]) -> "Training":
+        return cls(Convention(*data[0]), Flow(*data[1]), Recipe(*data[2]))
+
+
+class TorchLoader(NamedTuple):
+    """The fallback: the piece is stored as AOTAutograd's own cache entry, which only torch's loader can load."""
+
+    reason: str  # completes "because ..."
+    kernels: dict[str, str]  # the key of each C++ kernel, by the digest of its source
+    results_fed: list[list[int]] | None  # `Piece.results_fed` for the inputs that are tensors, if there is a backward
+
+
+class Lowered(NamedTuple):
+    """A compiled piece. Under torch's loader, `graphs` has only the CPU graphs that a plan can express."""
+
+    graphs: Sequence[Graph]  # forward, then backward if there is one
+    training: Training | None = None
+    loader: TorchLoader | None = None
+    libraries: Sequence[Sequence[str]] = ()  # the keys of the C++ kernels in each of the artifact's libraries
+    repeated_ops: Sequence[str] = ()  # the custom ops that backward runs again
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Lowered":
+        lowered = cls(**data)
+        return lowered._replace(
+            graphs=list(map(Graph.from_json, lowered.graphs)),
+            training=lowered.training and Training.from_json(lowered.training),
+            loader=lowered.loader and TorchLoader(*lowered.loader),
+        )
+
+
+def _records(kind: type, rows: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: kind(*row) for name, row in rows.items()}
