@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from torch._dynamo.variables import ConstantVariable, UserFunctionVariable
 
+from magi_compiler._torch.dynamo import opcodes
+
 Operation = Callable[[Any, list[Any], dict[str, Any]], Any]
 # The instructions among which `for_instruction` chooses.
 INSTRUCTIONS = ("IS_OP", "CONTAINS_OP", "*_SUBSCR", "BINARY_OP", "STORE_ATTR", "POP_JUMP*", "TO_BOOL", "UNARY_NOT")
@@ -34,12 +36,12 @@ def call_first(frame: Any, args: Any, kwargs: Any) -> Any:
 
 
 def for_instruction(instruction: Any) -> Instruction | None:
-    name = instruction.opname
+    name = opcodes.name_of(instruction)
     if name == "IS_OP":
         return Instruction(_traced(_is, instruction.arg), 2)
     if name == "CONTAINS_OP":
         return Instruction(_traced(_contains, instruction.arg), 2)
-    if name == "BINARY_SUBSCR" or (name == "BINARY_OP" and instruction.arg == _SUBSCRIPT):
+    if name == "BINARY_SUBSCR":
         return Instruction(_traced(_get_item), 2)
     if name == "STORE_SUBSCR":
         return Instruction(_traced(_set_item), 3, has_result=False)
@@ -50,9 +52,6 @@ def for_instruction(instruction: Any) -> Instruction | None:
     if name.startswith("POP_JUMP") or name in ("TO_BOOL", "UNARY_NOT"):
         return Instruction(_traced(_truth), 1, goes_on=True)
     return None
-
-
-_SUBSCRIPT = 26  # the argument of BINARY_OP for `[]`, from Python 3.14
 
 
 def _traced(function: Any, *constants: Any) -> Operation:

@@ -13,6 +13,7 @@ from torch._dynamo.variables import ConstantVariable, ListVariable, UserFunction
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.lists import DequeVariable
 
+from magi_compiler._torch.dynamo import opcodes
 from magi_compiler._torch.dynamo.breaks import break_graph
 from magi_compiler._torch.dynamo.dispatchers import OnInstruction
 from magi_compiler._torch.names import name_in
@@ -21,7 +22,6 @@ from magi_compiler._torch.undo import assigned
 
 # The attributes in which a container subclass's variable holds the plain container's, across releases of torch.
 _INNER = ("_base_vt", "_dict_vt", "_set_vt", "_list_vt")
-_ADD, _FIRST_IN_PLACE, _IN_PLACE_MULTIPLY, _SUBSCRIPT = 0, 13, 18, 26  # arguments of BINARY_OP
 _REDUCE = name_in("torch._dynamo.polyfills.copy", "reduce_ex_user_defined_object", since=(2, 13))
 
 
@@ -76,18 +76,16 @@ def _key(key: Any) -> Any:
 
 def _in_place_operator(frame: Any, step: Any) -> None:
     """Break at an in-place operator on a subclass of list or set, for which Dynamo makes a new object."""
-    if step.opname != "BINARY_OP" or _FIRST_IN_PLACE <= step.arg < _SUBSCRIPT:
+    if opcodes.name_of(step).startswith("INPLACE_"):
         _refuse_subclass(frame.stack[-2].realize())
 
 
 def _other_operator(frame: Any, step: Any) -> None:
     """Break at `+` and comparisons of such a subclass, and at `*=` on any list, which older releases get wrong too."""
-    name = step.arg if step.opname == "BINARY_OP" else step.opname
-    if name in (_ADD, "BINARY_ADD", "COMPARE_OP"):
+    name = opcodes.name_of(step)
+    if name in ("BINARY_ADD", "COMPARE_OP"):
         _refuse_subclass(frame.stack[-2].realize())
-    elif name in (_IN_PLACE_MULTIPLY, "INPLACE_MULTIPLY") and isinstance(
-        owner := frame.stack[-2].realize(), ListVariable
-    ):
+    elif name == "INPLACE_MULTIPLY" and isinstance(owner := frame.stack[-2].realize(), ListVariable):
         if owner.source is not None:
             break_graph("It repeats a list in place")
 

@@ -26,13 +26,13 @@ from torch._dynamo.variables import dicts
 from torch._dynamo.variables.lists import BaseListVariable
 
 from magi_compiler._torch import versions
+from magi_compiler._torch.dynamo import opcodes
 from magi_compiler._torch.dynamo.dispatchers import OnBuiltin, OnInstruction
 from magi_compiler._torch.dynamo.method_names import REPR
 from magi_compiler._torch.dynamo.repairs import notes
 from magi_compiler._torch.patches import SPEED, Patches, Put, Switch, Wrap, repair
 
 _LITERAL_KEYS = (str, bytes, int, float, bool, type(None), torch.dtype, torch.device)
-_IN_PLACE_ADD = 13  # the argument of BINARY_OP for `+=`
 _SEEING_A_DICT_WHOLE = ["as_python_constant", "as_proxy", *([REPR] if versions.release() >= (2, 13) else [])]
 # Up to torch 2.14, the method takes a list that holds the key.
 _TESTS_HASHED_KEYS = "key" in inspect.signature(dicts.ConstDictVariable.install_dict_contains_guard).parameters
@@ -208,7 +208,7 @@ class _Appends:
             return original(frame, function, args, kwargs)
 
     def added_in_place(self, frame: Any, instruction: Any) -> AbstractContextManager[None] | None:
-        if self._unread and (instruction.opname == "INPLACE_ADD" or instruction.arg == _IN_PLACE_ADD):
+        if self._unread and opcodes.name_of(instruction) == "INPLACE_ADD":
             owner, other = frame.stack[-2:]
             if isinstance(owner.realize(), BaseListVariable):
                 return self._grown(owner, _items(other))

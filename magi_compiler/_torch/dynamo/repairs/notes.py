@@ -23,6 +23,7 @@ from torch._dynamo.variables import builtin as builtin_variables
 from torch._dynamo.variables import functions
 from torch._dynamo.variables.functions import BaseUserFunctionVariable
 
+from magi_compiler._torch.dynamo import opcodes
 from magi_compiler._torch.dynamo.dispatchers import IDENTITY_TESTS, OnBuiltin, OnInstruction
 from magi_compiler._torch.frames import extra_keywords
 from magi_compiler._torch.outer_compile import NEEDS_NO_GUARD
@@ -47,7 +48,6 @@ _KEYS: dict[str, Callable[[int], slice]] = {
     **dict.fromkeys(("SET_ADD", "STORE_SUBSCR"), lambda _: slice(-1, None)),
 }
 _COMPUTING = ("BINARY_*", "INPLACE_*", "UNARY_*", "FORMAT_*", "CONVERT_*", "BUILD_TUPLE", "COMPARE_OP", "CONTAINS_OP")
-_SUBSCRIPT = ("BINARY_OP", 26)  # `[]`, from Python 3.14
 _BLIND_TO_ORDER = (len, sorted, bool, isinstance, type, set, frozenset, min, max, any, all, hasattr, getattr, super)
 _LOOKING_UP = ("get", "__getitem__", "__contains__", "__getattribute__")
 _BLIND_TO_ITEMS = (len, bool, isinstance, type, id, set, frozenset, list, tuple, zip, enumerate, dict)
@@ -324,9 +324,9 @@ class _Addresses:
 
     def computed_with(self, frame: Any, step: Any) -> None:
         if self._sources:
-            name = step.opname
+            name = opcodes.name_of(step)
             operands = frame.stack[-(step.arg or 1 if name == "BUILD_TUPLE" else 2) :]
-            if name in ("BINARY_SUBSCR", "CONTAINS_OP") or (name, step.arg) == _SUBSCRIPT:
+            if name in ("BINARY_SUBSCR", "CONTAINS_OP"):
                 is_harmless = all(each.source is None for each in operands)
             else:
                 is_harmless = name == "COMPARE_OP" and step.argval in ("==", "!=") and len(self._among(operands)) == 2

@@ -19,11 +19,11 @@ from torch._dynamo.variables import ConstantVariable, ConstDictVariable, TupleVa
 from torch.nn import ModuleDict, ParameterDict
 
 from magi_compiler._torch import attributes
+from magi_compiler._torch.dynamo import opcodes
 from magi_compiler._torch.dynamo.dispatchers import OnInstruction
 from magi_compiler._torch.names import name_in
 from magi_compiler._torch.patches import SPEED, Patches, Wrap, repair
 
-_SUBSCRIPT = 26  # the argument of BINARY_OP for `[]`, from Python 3.14
 _LAZY = (lazy.LazyVariableTracker, getattr(lazy, "LazyConstantVariable", None))
 _LIST_KEYS = (ModuleDict.keys, ParameterDict.keys)
 # The dicts in which torch's containers keep their items, and those in which they keep their keys.
@@ -74,7 +74,7 @@ class _Table(NamedTuple):
 
 def _subscript(pattern: re.Pattern[str], frame: Any, instruction: Any) -> None:
     container, key = frame.stack[-2:]
-    if (instruction.opname == "BINARY_OP" and instruction.arg != _SUBSCRIPT) or not _is_open(key, pattern):
+    if opcodes.name_of(instruction) != "BINARY_SUBSCR" or not _is_open(key, pattern):
         return
     if (table := _table_of(frame, container, _ITEMS)) is not None and _note_lookup(table, key):
         name = key.peek_value()
