@@ -11,9 +11,9 @@ from torch._library import custom_ops, simple_registry
 from torch.utils._device import DeviceContext
 
 from magi_compiler._torch import state
+from magi_compiler._torch.autocast import AutocastState
 
 _C: Any = torch._C
-_AUTOCAST_DEVICES = ("cpu", "cuda")
 # Flags with a getter and a setter in `torch._C`. They include all that `state.describe_state` names.
 _FLAGS = (
     *("float32_matmul_precision", "cudnn_allow_tf32"),  # the older way to choose among `_PRECISIONS`
@@ -38,8 +38,7 @@ def current_state() -> dict[str, Any]:
         "rank": (torch.distributed.get_rank(), torch.distributed.get_world_size()) if has_ranks else None,
         "grad": torch.is_grad_enabled(),
         "inference": torch.is_inference_mode_enabled(),
-        "autocast": [(d, torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in _AUTOCAST_DEVICES],
-        "autocast cache": torch.is_autocast_cache_enabled(),
+        "autocast": AutocastState(),
         "dtype": torch.get_default_dtype(),
         "devices": [mode.device for mode in modes if isinstance(mode, DeviceContext)],
         "threads": torch.get_num_threads(),
@@ -75,10 +74,7 @@ def in_state(wanted: dict[str, Any]) -> Iterator[None]:
             _C._set_fp32_precision_setter(*key, value)
     for name, value in wanted["attention"].items():
         getattr(_C, f"_set_sdp_use_{name}")(value)
-    for device, is_enabled, dtype in wanted["autocast"]:
-        torch.set_autocast_enabled(device, is_enabled)
-        torch.set_autocast_dtype(device, dtype)
-    torch.set_autocast_cache_enabled(wanted["autocast cache"])
+    wanted["autocast"].restore()
     torch.set_default_dtype(wanted["dtype"])
     torch.set_num_threads(wanted["threads"])
     if wanted["deterministic"]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from magi_compiler._torch.autocast import AutocastState
 from magi_compiler._torch.names import name_in, word_in
 from magi_compiler._torch.versions import private
 
@@ -14,7 +15,6 @@ _CHECKPOINT = name_in("torch._higher_order_ops.wrap", "tag_activation_checkpoint
 _POLICY = word_in("torch._higher_order_ops.wrap", "_checkpoint_context_fn")  # of a selective checkpoint
 _C: Any = torch._C
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
-_AUTOCAST_DEVICES = ("cpu", "cuda")
 _LEAVE = {
     "Vmap": private("_C._functorch._vmap_decrement_nesting"),
     "Grad": private("_C._functorch._grad_decrement_nesting"),
@@ -31,10 +31,7 @@ class ModesRestoredOnError:
 
     def __enter__(self) -> None:
         self._grad = torch.is_grad_enabled()
-        self._autocast = [(torch.is_autocast_enabled(on), torch.get_autocast_dtype(on)) for on in _AUTOCAST_DEVICES]
-        self._caches_casts = torch.is_autocast_cache_enabled()
-        torch.autocast_increment_nesting()  # the only way to read the depth
-        self._autocast_depth = torch.autocast_decrement_nesting()
+        self._autocast = AutocastState()
         self._attention = [getattr(_C, f"_get_{name}_sdp_enabled")() for name in _ATTENTION_KERNELS]
         self._transforms = _C._functorch.get_dynamic_layer_stack_depth()
         self._dual_level = forward_ad._current_level
@@ -57,15 +54,7 @@ class ModesRestoredOnError:
             _C._autograd._saved_tensors_hooks_enable()
         for name, was_on in zip(_ATTENTION_KERNELS, self._attention, strict=True):
             getattr(_C, f"_set_sdp_use_{name}")(was_on)
-        torch.autocast_increment_nesting()
-        while torch.autocast_decrement_nesting() > self._autocast_depth:
-            pass
-        if not self._autocast_depth:
-            torch.clear_autocast_cache()
-        torch.set_autocast_cache_enabled(self._caches_casts)
-        for device, (was_on, dtype) in zip(_AUTOCAST_DEVICES, self._autocast, strict=True):
-            torch.set_autocast_enabled(device, was_on)
-            torch.set_autocast_dtype(device, dtype)
+        self._autocast.restore()
         torch.set_grad_enabled(self._grad)
 
 

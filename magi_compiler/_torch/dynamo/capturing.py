@@ -20,7 +20,7 @@ from torch._dynamo.variables.torch_function import torch_function_mode_stack_sta
 from torch._guards import CompileContext, compile_context
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from magi_compiler._torch import attributes, generated, versions
+from magi_compiler._torch import attributes, autocast, generated, versions
 from magi_compiler._torch.dynamo import isolation, rng_isolation
 from magi_compiler._torch.dynamo.breaks import break_graph
 from magi_compiler._torch.dynamo.dynamic_dims import SeenSizes
@@ -68,7 +68,7 @@ def compiling() -> Iterator[None]:
 @contextmanager
 def compile_session() -> Iterator[None]:
     """Set Dynamo up for a trace and its compiles, and restore autocast and the random generators afterwards."""
-    with compiling(), isolation.autocast_restored(), rng_isolation.isolated():
+    with compiling(), autocast.restored(), rng_isolation.isolated():
         with config.patch(_SETTINGS), utils.get_metrics_context(), utils.dynamo_timed("magi_compile"):
             with compile_context(CompileContext(convert_frame.get_compile_id({}))):
                 yield

@@ -5,14 +5,12 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
 from torch._dynamo import convert_frame
 from torch.fx import _symbolic_trace
 
 from magi_compiler._torch.undo import undone, undone_in_forks
 
 _MORE_FRAMES = 4000
-_AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 # What torch sets for the whole process while it traces, by module. Releases differ in which of these they have.
 _TRACING_STATE = {
     "torch.compiler": ("_is_compiling_flag",),
@@ -66,25 +64,3 @@ def deeper_stack() -> Iterator[None]:
     with undone(restore):
         sys.setrecursionlimit(limit + _MORE_FRAMES)
         yield
-
-
-@contextmanager
-def autocast_restored() -> Iterator[None]:
-    """Restore autocast after the block. A backend that fails between a graph's enter and exit nodes leaves it on."""
-    devices = [(each, torch.is_autocast_enabled(each), torch.get_autocast_dtype(each)) for each in _AUTOCAST_DEVICES]
-    caches, depth = torch.is_autocast_cache_enabled(), _autocast_depth()
-    try:
-        yield
-    finally:
-        for device, is_enabled, dtype in devices:
-            torch.set_autocast_enabled(device, is_enabled)
-            torch.set_autocast_dtype(device, dtype)
-        torch.set_autocast_cache_enabled(caches)
-        for _ in range(_autocast_depth() - depth):  # casts of weights are cached until the depth is back at 0
-            if torch.autocast_decrement_nesting() == 0:
-                torch.clear_autocast_cache()
-
-
-def _autocast_depth() -> int:
-    torch.autocast_increment_nesting()
-    return torch.autocast_decrement_nesting()
