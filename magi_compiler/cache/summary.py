@@ -35,7 +35,8 @@ def mode_of(glue: Glue, guards: Guards) -> str:
     autocast = [
         f"autocast to {value}" for name, value in state.items() if name.startswith("autocast on") and value != "off"
     ]
-    return ", ".join([glue.device, gradients, *autocast, *["weights offloaded"] * bool(glue.fetches)])
+    mode = ", ".join([glue.device, gradients, *autocast])
+    return f"{mode}, weights offloaded" if glue.fetches else mode
 
 
 def _of_arguments(guards: Guards) -> list[GuardStep]:

@@ -50,7 +50,7 @@ def _content_key(piece: Piece, dependencies: Dependencies) -> PieceKey:
     covered += [("a tensor subclass", behaviour(inner_state)) for _, inner_state in subclasses]
     obstacles = [
         *(unnamed_objects(piece.draft.script.live) if fingerprint is None else []),
-        *["a piece uses a tensor subclass that has no name"] * (None in classes),
+        *(["a piece uses a tensor subclass that has no name"] if None in classes else []),
         *hidden_ops(called, piece.needs_grad),
         *gaps(covered),
     ]

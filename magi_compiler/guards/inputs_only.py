@@ -29,7 +29,8 @@ def prune(
             if next(filled) in needed:
                 kept.append((op, renamed[register], renamed[operand] if op is Op.ITEM_AT else operand))
         elif op is Op.PROBE:
-            kept += [(op, 0, operand)] * any(operand[0] is probe for probe in state.PROBES.values())
+            if any(operand[0] is probe for probe in state.PROBES.values()):
+                kept.append((op, 0, operand))
         elif op is Op.CALL:
             if of_arguments.issuperset(operand[1]):
                 kept.append((op, 0, (operand[0], tuple(renamed[each] for each in operand[1]))))

@@ -175,7 +175,9 @@ def _network(graph: PricedGraph, price: Fraction, may_repeat: Callable[[Node], b
         else:
             network.add_edge(start, start + 1)
         users = [entry.get(user, sink) for user in node.users if user.op != "output"]
-        network.add_edges_from((start + 1, user) for user in users + [sink] * (node in graph.joint.gradients))
+        if node in graph.joint.gradients:
+            users.append(sink)
+        network.add_edges_from((start + 1, user) for user in users)
     return network
 
 

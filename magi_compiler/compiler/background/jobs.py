@@ -122,7 +122,7 @@ class Backlog:
         if code == process.STALLED:
             return Outcome(f"The worker made no progress for {process.STALL_SECONDS} s, as if it waited for a lock.")
         if code is not None and code < 0:
-            guess = ", perhaps for lack of memory" * (code == -signal.SIGKILL)
+            guess = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
             return Outcome(f"The worker was killed by {_signal_name(-code)}{guess}.")
         how = "ended" if code is None else f"ended with the code {code}"
         return Outcome(f"The worker {how} and left no result. {job.child.last_words()}".strip())

@@ -42,7 +42,8 @@ class FusedConvolutionSite(PieceSite):
         if len(kernels) == 1:
             return kernels[REFERENCE].bind(whole)  # type: ignore[no-any-return]
         part = whole._replace(x_shape=_measured_shape(whole))
-        extras = " with a batch norm" * (others[1] is not None) + " with a residual" * (others[-1] is not None)
+        extras = "" if others[1] is None else " with a batch norm"
+        extras += "" if others[-1] is None else " with a residual"
         name = self.autotune(
             f"convolution {whole.weight_shape} by {whole.weight_strides}{extras}, {x.dtype}, {self.options}, "
             f"from {' x '.join(str(class_of(size)) for size in part.x_shape[:-1])} pixels",
