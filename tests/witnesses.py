@@ -54,6 +54,19 @@ class Outcome(NamedTuple):
     reason: str  # for the failure, or for skipping all the tests
 
 
+class Unlogged:
+    """A plugin for pytest that keeps a test's reports on the test, and the session's fixtures for the next one."""
+
+    def pytest_runtest_protocol(self, item):
+        item.reports = runtestprotocol(item, log=False, nextitem=item.session)
+        return True
+
+
+def reports_of(item):
+    item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+    return item.reports
+
+
 def run_tests(items, left_out, results):
     """Run the tests until one fails. Each is reported as failed before it starts, since it may crash or hang."""
     patches._left_out = left_out
@@ -62,7 +75,7 @@ def run_tests(items, left_out, results):
     skips = []
     for position, item in enumerate(items):
         results.send(Outcome(position, "it crashed or did not end"))
-        for report in runtestprotocol(item, log=False, nextitem=item.session):
+        for report in reports_of(item):
             if report.failed:
                 message = getattr(getattr(report.longrepr, "reprcrash", None), "message", str(report.longrepr))
                 return results.send(Outcome(position, " ".join(message.split())[:100]))
@@ -94,7 +107,7 @@ class Runner:
         threads = torch.get_num_threads()
         torch.set_num_threads(1)  # a fork would hang in OpenMP once its threads have started
         for item in self.cases(session, WARM_UP):
-            runtestprotocol(item, log=False, nextitem=session)  # which keeps the session's fixtures
+            reports_of(item)
         torch.set_num_threads(threads)
         gc.freeze()
         for row in self.rows:
@@ -137,7 +150,7 @@ def main():
     runner = Runner([row for row in rows if row.is_needed])
     names = {WARM_UP, *(name_and_case(row.witness)[0] for row in runner.rows)}
     files = sorted({str(file) for name in names for file in files_by_test().get(name, ())})
-    if status := pytest.main([*files, "-m", "", "-qq", "-p", "no:cacheprovider"], plugins=[runner]):
+    if status := pytest.main([*files, "-m", "", "-qq", "-p", "no:cacheprovider"], plugins=[runner, Unlogged()]):
         return status
     print(f"torch {torch.__version__}: {len(rows)} rows, {len(rows) - len(runner.rows)} of them for other releases")
     print(f"{NEEDED}: {len(runner.verdicts[NEEDED])}")
