@@ -79,6 +79,6 @@ def test_a_sum_is_traced_once_for_short_and_long_rows(inductor):
 
 def test_a_convolution_trains_at_any_size_after_one_trace(inductor):
     model, eager = compiled_and_eager(nn.Conv2d(2, 3, 3), dynamic_arg_dims={"input": [0, 2, 3]})
-    for shape in ((2, 2, 11, 13), (17, 2, 30, 24)):
+    for shape in ((2, 2, 11, 13), (3, 2, 7, 9), (17, 2, 30, 24)):
         close(gradients(model, x := torch.randn(shape) / 30), gradients(eager, x), rtol=1e-3, atol=1e-3)
     compiled_only(model, traces=1, piece_compiles=1)

@@ -1,15 +1,19 @@
-"""Keeping Inductor from guarding on dynamic sizes, where code for all sizes is as quick."""
+"""Keeping dynamic sizes dynamic, where Inductor would guard on them or compile their values in."""
 
 import platform
+from contextlib import nullcontext
 from typing import Any
 
 import sympy
 import torch
+from torch._guards import TracingContext
+from torch._inductor import output_code
 from torch._inductor.codegen import cpp
 from torch._inductor.virtualized import V
 
 from magi_compiler._torch.inductor.repairs.overrides import in_aten_if
-from magi_compiler._torch.patches import SPEED, Patches, Wrap, repair
+from magi_compiler._torch.patches import SPEED, WRONG_RESULT, Patches, Wrap, repair
+from magi_compiler._torch.undo import assigned
 
 _LIGHT_TYPES = (torch.float32, torch.int32, torch.int64, torch.bool)
 
@@ -45,3 +49,19 @@ def convolution_backward() -> Patches:
 
 def _has_dynamic_image(gradient: Any, image: Any, *rest: Any) -> bool:
     return any(getattr(size, "free_symbols", None) for size in image.get_size()[2:])
+
+
+@repair(WRONG_RESULT, "test_a_convolution_trains_at_any_size_after_one_trace")
+def strides_of_saved_tensors() -> Patches:
+    yield Wrap(output_code, "set_tracing_context_output_strides", _reported_as_symbols)
+
+
+def _reported_as_symbols(report: Any, *args: Any) -> None:
+    """Have Inductor report the strides of forward's results as symbols, as it does under `fakify_first_call`.
+
+    AOTAutograd compiles backward for those strides if Inductor has laid a saved tensor out anew, as it does for a
+    convolution. Given the numbers of the traced call, backward would fail at any other size.
+    """
+    context = TracingContext.try_get()
+    with assigned(context, "fakify_first_call", True) if context else nullcontext():
+        report(*args)
