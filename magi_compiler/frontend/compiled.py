@@ -51,7 +51,7 @@ def compiled(model: Any, given: dict[str, Any], ours: Compile, torchs: Compile) 
         dict(given.get("options") or {}),
         given.get("recompile_limit"),
     )
-    options = Options(given.get("name") or "", None, None, patch, given.get("dynamic"), stands_in=True)
+    options = Options(given.get("name") or "", None, None, patch, given.get("dynamic"), is_drop_in=True)
     model = optimized_module.unwrapped(model)
     if isinstance(model, nn.Module):
         call = _module_call(model, "__call__", options)
@@ -93,7 +93,7 @@ def _compiled_callable(model: Any, options: Options) -> Any:
     if isinstance(model, ModuleCall):
         return _module_call(model.module, model.name, options)
     if isinstance(model, CompiledFunction | BoundMethod | InstanceMethod):
-        if not model.decoration.options.stands_in:  # the settings that it was decorated with stay in force
+        if not model.decoration.options.is_drop_in:  # the settings that it was decorated with stay in force
             return model
         model = model.original
     if frames.is_module_call(model):

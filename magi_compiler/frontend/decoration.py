@@ -26,7 +26,7 @@ class Options:
     enable_if: Callable[[], bool] | None
     config_patch: ConfigPatch | None
     dynamic: bool | None = None  # the keyword of `compile`
-    stands_in: bool = False  # it came from `compile`, and follows the conventions of `torch.compile`
+    is_drop_in: bool = False  # it came from `compile`, and follows the conventions of `torch.compile`
 
     def config(self) -> CompileConfig:
         config = config_for_target(self.config_patch)
@@ -56,7 +56,7 @@ class Decoration:
         self.targets: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
         self.caches: dict[tuple[Any, ...], ProgramCache] = {}
         self.backlog = Backlog()
-        self.inlining = Inlining(options.tag, options.stands_in)
+        self.inlining = Inlining(options.tag, options.is_drop_in)
         _decorations[self] = None
 
     def cache(self, config: CompileConfig) -> ProgramCache:
@@ -77,7 +77,7 @@ def decoration_for(options: Options, name: str) -> Decoration:
 
     Libraries call `compile` for each block of a model, or anew at each step.
     """
-    if not options.stands_in:
+    if not options.is_drop_in:
         return Decoration(options, name)
     known = _shared.setdefault(name, [])
     if (found := next((each for each in known if each.options == options), None)) is None:

@@ -54,10 +54,10 @@ def outer_compiler() -> str:
 class Inlining:
     """Decides whether an outer trace may inline the targets of one decoration, and keeps notes for `explain`."""
 
-    def __init__(self, tag: str, stands_in: bool) -> None:
+    def __init__(self, tag: str, is_drop_in: bool) -> None:
         self.is_bound = False  # a plain attribute, so that torch can guard it
         self.notes: list[str] = []
-        self._tag, self._stands_in = tag, stands_in
+        self._tag, self._is_drop_in = tag, is_drop_in
         self._settings: set[str] = set()
 
     def add(self, config: CompileConfig) -> None:
@@ -87,7 +87,7 @@ class Inlining:
         if lost:
             names = " and ".join(sorted(lost))
             self._say(warn, f"{outer}(fullgraph=True), so its {names} cannot apply. Remove that call or that keyword")
-        elif not self._stands_in:  # it has no settings of its own to lose
+        elif not self._is_drop_in:  # it has no settings of its own to lose
             self._say(
                 log.warning,
                 f"{outer}, so its own settings and cache play no part. To use them, remove that call, or decorate the "

@@ -130,7 +130,7 @@ def _add_variant(
 
 def _handle_miss(target: TargetState, miss: Miss, stats: Stats) -> Found:
     config = target.config.model_copy(update=changes) if (changes := _STANCES.get(target.stance())) else target.config
-    with inlining.traced_by(config if target.decoration.options.stands_in else None):
+    with inlining.traced_by(config if target.decoration.options.is_drop_in else None):
         return handle_miss(miss, config, target.cache, stats)
 
 
@@ -217,7 +217,7 @@ def _note_linked(target: TargetState, linked: LinkedGlue, stats: Stats) -> None:
         dump.write(config.dump_dir, layout.tag_folder(target.tag), glue, target.cache.artifact)
     settings = {
         # Libraries ask torch for CUDA graphs on any device.
-        "cudagraph_mode": config.cudagraph_mode is not CudaGraphMode.NONE and not target.decoration.options.stands_in,
+        "cudagraph_mode": config.cudagraph_mode is not CudaGraphMode.NONE and not target.decoration.options.is_drop_in,
         "offload_config.model_cpu_offload": config.offload_config.model_cpu_offload,
     }
     for name in filter(settings.get, settings) if devices.find(glue.device) is None else ():

@@ -41,7 +41,7 @@ class Target(TargetState):
         self._own_log_shapes = None if config.log_shapes == Live.log_shapes else config.log_shapes
         is_wrapped = config.contiguous_inputs or config.clone_outputs or self._own_log_shapes
         self._is_plain = decoration.options.enable_if is None and not is_wrapped
-        self._is_usual = _is_usual_for_torch if decoration.options.stands_in else are_untouched
+        self._is_usual = _is_usual_for_torch if decoration.options.is_drop_in else are_untouched
         if whole is None:
             decoration.targets[self] = None
             decoration.inlining.add(config)

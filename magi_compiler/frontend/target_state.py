@@ -59,7 +59,7 @@ class TargetState:
 
     def stance(self) -> str:
         """The stance from `torch.compiler.set_stance`, which applies only to targets made by `compile`."""
-        return outer_compile.stance() if self.decoration.options.stands_in else "default"
+        return outer_compile.stance() if self.decoration.options.is_drop_in else "default"
 
     def signature_of(self, function: Function) -> Signature:
         """The function's signature, rebuilt if the function has been patched or given other defaults since."""

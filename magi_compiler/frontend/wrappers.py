@@ -108,7 +108,7 @@ class CompiledFunction(Wrapper):
 
     def is_one_of_many(self) -> bool:
         """Whether its decoration is shared with other results of `compile`, rather than with a class's instances."""
-        return self.decoration.options.stands_in and self._owner is None
+        return self.decoration.options.is_drop_in and self._owner is None
 
     def target_for(self, instance: Any) -> Target:
         try:
@@ -346,7 +346,7 @@ def saved_target(target: Target) -> dict[str, Any]:
         "enable_if": options.enable_if,
         "config": config,
         "dynamic": options.dynamic,
-        "stands_in": options.stands_in,
+        "stands_in": options.is_drop_in,
     }
 
 

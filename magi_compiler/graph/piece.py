@@ -53,7 +53,9 @@ class Piece:
     def readable(self) -> str:
         inputs = shapes.describe_inputs(self.examples, self.symbols)[len(self.symbols) :]
         legend = [f"# input{index}: {text}" for index, text in enumerate(inputs[: len(self.examples)])]
-        return "\n".join([*legend, re.sub(r";  [\w =]+ = None$", "", self.bare_module().code.strip(), flags=re.M), ""])
+        return "\n".join(
+            [*legend, re.sub(r";  [\w =]+ = None$", "", self.module_without_meta().code.strip(), flags=re.M), ""]
+        )
 
     def with_graph_of(self, module: GraphModule) -> "Piece":
         graph = _with_constants(module)
@@ -146,7 +148,7 @@ class Piece:
         calls = [node for node in self.graph.nodes if fx.is_collective(op_name(node))]
         return [distributed.describe_named_group(each) for node in calls for each in node.args if isinstance(each, str)]
 
-    def bare_module(self, rewrite: Callable[[Graph], Any] | None = None) -> GraphModule:
+    def module_without_meta(self, rewrite: Callable[[Graph], Any] | None = None) -> GraphModule:
         """A new `GraphModule` without the trace's fake values, which torch's compilers would mix with their own."""
         module = _as_module(self.graph, rewrite)
         for part in module.modules():

@@ -12,7 +12,7 @@ from magi_compiler.guards.steps.values import stored_keys
 from magi_compiler.guards.tree import GuardNode, GuardTree
 
 
-class BareKey(GuardNode):
+class HashedKey(GuardNode):
     """A key that Dynamo guards merely because it hashed it. Nothing is checked on it, as the dict may well lose it."""
 
     def __init__(self, key: Any) -> None:
@@ -23,7 +23,7 @@ def load_by_key(tree: GuardTree, mapping: GuardNode, kind: str, position: int) -
     """The key ("key_at") or the value ("value_at") that Dynamo found by position, wherever it stands in later calls."""
     key = list(dict.keys(mapping.value))[position]
     if kind == "key_at":
-        return BareKey(key)
+        return HashedKey(key)
     if mapping.is_internal:
         return tree.load(mapping, kind, position)
     if try_source(key) is not None:

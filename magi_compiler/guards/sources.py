@@ -9,7 +9,7 @@ from magi_compiler._torch import state
 from magi_compiler._torch.dynamo import guards as dynamo_guards
 from magi_compiler._torch.dynamo.capturing import Capture
 from magi_compiler._torch.dynamo.guards import Untranslatable
-from magi_compiler.guards.mappings import BareKey, is_named_key, key_node, load_by_key
+from magi_compiler.guards.mappings import HashedKey, is_named_key, key_node, load_by_key
 from magi_compiler.guards.scope import Scope
 from magi_compiler.guards.tree import GuardNode, GuardTree
 
@@ -39,7 +39,7 @@ class SourceNodes:
         if (key := dynamo_guards.open_key_of(source)) is not None:
             return self.tree.load_by_open_key(node, self.node(key))
         for kind, operand in dynamo_guards.loads_of(source):
-            if isinstance(node, BareKey) and is_named_key(node.value):
+            if isinstance(node, HashedKey) and is_named_key(node.value):
                 node = key_node(self.tree, node.value)
             if isinstance(node.value, Scope) and kind in ("attr", "generic_attr"):
                 scope = self._scope(vars(node.value))

@@ -66,7 +66,7 @@ class Subject:
 
     def decorated(self, function: Function, config: CompileConfig) -> Function:
         """A new target, which shares neither programs nor counters with the user's."""
-        options = dataclasses.replace(self.options, config_patch=lambda _: config, stands_in=False)
+        options = dataclasses.replace(self.options, config_patch=lambda _: config, is_drop_in=False)
         wrapper: Function = decorate(function, options, None)
         return wrapper
 

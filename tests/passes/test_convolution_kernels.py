@@ -50,7 +50,7 @@ def sites(monkeypatch):
         return lambda *operands: site.run(*operands)
 
     def compile(self, request):
-        return write_graph(request.piece.bare_module(lambda graph: rewrite(graph, self.config)).graph).script
+        return write_graph(request.piece.module_without_meta(lambda graph: rewrite(graph, self.config)).graph).script
 
     monkeypatch.setattr(EagerBackend, "compile", compile)
     monkeypatch.setattr(manager, "keeps_channels_last", lambda config: True)

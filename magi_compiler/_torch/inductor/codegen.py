@@ -64,7 +64,7 @@ _CACHE_FOLDER = word_in("torch._inductor.runtime.cache_dir_utils", "TORCHINDUCTO
 
 # Torch refuses to patch a setting that it does not have, so a renamed one among those below cannot go unnoticed.
 _NO_CACHES = {"fx_graph_cache": False, "fx_graph_remote_cache": False}
-_BUNDLE = {
+_SERIALISABLE = {
     "bundled_autograd_cache": True,
     "force_autograd_cache": True,
     "strict_autograd_cache": True,
@@ -318,7 +318,7 @@ def compile_module(
     autograd_settings = {
         "force_non_lazy_backward_lowering": True,  # or a process that never ran backward would not store it
         "enable_remote_autograd_cache": False,
-        **(_BUNDLE if serialisable else {"enable_autograd_cache": False}),
+        **(_SERIALISABLE if serialisable else {"enable_autograd_cache": False}),
     }
     with (
         _isolated(folder, on_kernel),

@@ -18,7 +18,7 @@ from magi_compiler._torch.dynamo import eager_layouts
 from magi_compiler._torch.inductor import codegen, partition, repairs
 from magi_compiler.backends.inductor import scratch, supported
 from magi_compiler.backends.inductor.cpp import toolchain
-from magi_compiler.backends.inductor.cpp.bindings import Kernel
+from magi_compiler.backends.inductor.cpp.bindings import GeneratedKernel
 from magi_compiler.backends.inductor.load import cpu_call, rerun
 from magi_compiler.backends.inductor.load.torch_loader import ENTRY_FILE, source_digest
 from magi_compiler.backends.inductor.lower.pipeline import lower
@@ -190,14 +190,14 @@ class _DeferredKernels:
     """Collects the C++ kernels that Inductor would build one by one, so that we can build them together."""
 
     def __init__(self) -> None:
-        self.by_source: dict[str, Kernel] = {}  # by the digest of their source
+        self.by_source: dict[str, GeneratedKernel] = {}  # by the digest of their source
         self.command: codegen.CompilerCommand | None = None
 
     def add(self, argument_types: Sequence[str], source: str) -> Callable[..., None]:
         self.command = self.command or codegen.compiler_command()
         name = source_digest(argument_types, source)
         key = digest(name, *self.command.flags)
-        self.by_source[name] = Kernel(key, tuple(argument_types), source)
+        self.by_source[name] = GeneratedKernel(key, tuple(argument_types), source)
         return lambda *args: cpu_call.kernel(key)(*args)
 
     def key_of(self, argument_types: Sequence[str], source: str) -> str:
@@ -276,7 +276,7 @@ def _for_cpu_inference(request: CompileRequest, config: CompileConfig) -> Pendin
     piece = request.piece
     if not _is_cpu_inference(piece):
         return None
-    module = piece.bare_module(lambda graph: _run_passes(graph, config))
+    module = piece.module_without_meta(lambda graph: _run_passes(graph, config))
     extensions = _extensions_for(_dtypes_in(piece), config)
     _libraries_for(extensions, *site_ops.operations_in(module.graph))  # so that they are built while Inductor runs
     generated, artifact = _generate(request, module, is_serialisable=False), Artifact()
@@ -337,7 +337,7 @@ def _with_autograd(request: CompileRequest, config: CompileConfig) -> Pending:
         return None if option is None else min_cut.apply(graph, option)
 
     with partition.choosing(choose_kept):
-        generated = _generate(request, piece.bare_module(), is_serialisable=True)
+        generated = _generate(request, piece.module_without_meta(), is_serialisable=True)
     artifact, library_kinds = Artifact(), ["matmul"] if manager.tunes_kernels(config) else []
     if manager.fuses_attention(config):
         library_kinds += ["attention_forward", "attention_backward"]
@@ -416,7 +416,7 @@ def _save_options(request: CompileRequest, config: CompileConfig) -> list[SaveOp
         raise _Planned
 
     with suppress(_Planned), partition.choosing(stop):
-        _generate(request, request.piece.bare_module(), is_serialisable=True)
+        _generate(request, request.piece.module_without_meta(), is_serialisable=True)
     return found
 
 

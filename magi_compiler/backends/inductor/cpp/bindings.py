@@ -140,7 +140,7 @@ _WORKSHARE = re.compile(r"\s*#pragma omp (?:parallel for|for|single)\b(?:.*colla
 
 
 @dataclass(frozen=True)
-class Kernel:
+class GeneratedKernel:
     """A C++ function that Inductor generated. Its key is a digest of its source and of the flags that build it."""
 
     key: str
@@ -148,11 +148,11 @@ class Kernel:
     source: str
 
 
-def module_source(kernels: Sequence[Kernel]) -> str:
+def module_source(kernels: Sequence[GeneratedKernel]) -> str:
     return "\n".join([HEADER, *_includes(kernels), _definitions(kernels)])
 
 
-def light_module_source(kernels: Sequence[Kernel]) -> str | None:
+def light_module_source(kernels: Sequence[GeneratedKernel]) -> str | None:
     """Like `module_source`, with our light header in place of torch's. None if a kernel includes more of torch."""
     if any(generated.CPP_HEADER not in line for line in _includes(kernels)):
         return None
@@ -161,11 +161,11 @@ def light_module_source(kernels: Sequence[Kernel]) -> str | None:
     return "\n".join([_LIGHT_HEADER, *standard, body])
 
 
-def _includes(kernels: Sequence[Kernel]) -> list[str]:
+def _includes(kernels: Sequence[GeneratedKernel]) -> list[str]:
     return list(dict.fromkeys(line for kernel in kernels for line in _INCLUDE.findall(kernel.source)))
 
 
-def _definitions(kernels: Sequence[Kernel]) -> str:
+def _definitions(kernels: Sequence[GeneratedKernel]) -> str:
     methods = "\n".join(
         f'  {{"k{k.key}", (PyCFunction)(void*)space_{k.key}::call, METH_FASTCALL, nullptr}},' for k in kernels
     )
@@ -174,7 +174,7 @@ def _definitions(kernels: Sequence[Kernel]) -> str:
     return "\n".join([_STORAGES.read_text(), _SUPPORT, *map(_bound, kernels), module])
 
 
-def _bound(kernel: Kernel) -> str:
+def _bound(kernel: GeneratedKernel) -> str:
     fields = list(map(_field, kernel.argument_types))
     arguments = ", ".join(
         f"static_cast<{kind}>(arguments[{index}].{field})"

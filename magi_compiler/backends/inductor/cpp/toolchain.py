@@ -18,7 +18,7 @@ from magi_compiler._torch.generated import PYTHON_LIBRARY
 from magi_compiler._torch.inductor.codegen import CompilerCommand
 from magi_compiler.backends.inductor import scratch
 from magi_compiler.backends.inductor.cpp import bindings
-from magi_compiler.backends.inductor.cpp.bindings import Kernel
+from magi_compiler.backends.inductor.cpp.bindings import GeneratedKernel
 from magi_compiler.errors import BackendFault, CompileError
 from magi_compiler.kernels import registry
 from magi_compiler.machine import cores
@@ -30,7 +30,7 @@ _ARITHMETIC_FLAG = re.compile(r"-Ofast|-f.*(math|signed-zeros|fp-|excess-precisi
 _ERROR_AT_A_LINE = re.compile(r":\d+:\d+: (fatal |internal compiler )?error: (?!error (writing|closing))")
 # The standard headers of C++17 take half as long to parse as those of C++20.
 _LIGHT_FLAGS = ("-std=c++17", "-w", "-Wfatal-errors", f"-iquote{bindings.LIGHT_FOLDER}")
-_EMPTY_KERNEL = Kernel("empty", (), "void kernel() {}")
+_EMPTY_KERNEL = GeneratedKernel("empty", (), "void kernel() {}")
 _CORES_TO_SPARE = 4
 _BINARY = "kernels.so"
 _CTRL_C = (-signal.SIGINT, 128 + signal.SIGINT)  # exit codes, of a compiler and of a shell around it
@@ -112,14 +112,14 @@ def abandon_headers() -> None:
             _headers.pop(command).stop()
 
 
-def build(command: CompilerCommand, kernels: Sequence[Kernel]) -> list[tuple[list[str], "Future[bytes]"]]:
+def build(command: CompilerCommand, kernels: Sequence[GeneratedKernel]) -> list[tuple[list[str], "Future[bytes]"]]:
     """Start building. Returns each module's kernel keys and its future binary."""
     count = min(cores(), -(-len(kernels) // _KERNELS_PER_MODULE))
     groups = [tuple(kernels[start::count]) for start in range(count)]
     return [([k.key for k in group], _workers(os.getpid()).submit(_build_module, command, group)) for group in groups]
 
 
-def _build_module(command: CompilerCommand, kernels: Sequence[Kernel]) -> bytes:
+def _build_module(command: CompilerCommand, kernels: Sequence[GeneratedKernel]) -> bytes:
     if (binary := _build_lightly(command, kernels)) is not None:
         return binary
     _needed_torchs_header.set()
@@ -133,7 +133,7 @@ def _build_module(command: CompilerCommand, kernels: Sequence[Kernel]) -> bytes:
         raise BackendFault(f"Inductor failed on it (its C++ does not compile: {cause})") from error
 
 
-def _build_lightly(command: CompilerCommand, kernels: Sequence[Kernel]) -> bytes | None:
+def _build_lightly(command: CompilerCommand, kernels: Sequence[GeneratedKernel]) -> bytes | None:
     """Build with the light header, or return None if a kernel needs more, which only the compiler can tell."""
     if (text := bindings.light_module_source(kernels)) is None:
         return None
