@@ -54,7 +54,7 @@ def unflatten_subclass(kind: Any, inner: dict[str, Any], metadata: Any, sizes: A
 
 
 def chosen_compilers() -> Any:
-    """Inductor's setting for the C++ compiler, or None if nobody has imported its settings."""
+    """The value of Inductor's setting for the C++ compiler, or None if its settings have not been imported."""
     settings = sys.modules.get(_INDUCTOR_SETTINGS)
     return settings and settings.cpp.cxx
 

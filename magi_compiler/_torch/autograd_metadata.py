@@ -48,7 +48,7 @@ class Convention(NamedTuple):
 
 
 class Ends(NamedTuple):
-    """For each input and each output of one of AOTAutograd's graphs, whether it is a tensor."""
+    """Flags that say which inputs and outputs of one of AOTAutograd's graphs are tensors."""
 
     inputs: list[bool]
     outputs: list[bool]

@@ -16,7 +16,7 @@ innermost_hooks: Callable[[bool], Any] = private("_C._autograd._top_saved_tensor
 
 
 class Region(NamedTuple):
-    """One run of a checkpoint's function."""
+    """One run of the function given to `torch.utils.checkpoint`: its forward, or a recomputation in backward."""
 
     notes: dict[Any, Any]  # shared by the forward and all its recomputations, and freed with them
     backward: Any  # the id of the backward that is recomputing it, or None in forward

@@ -42,7 +42,7 @@ class OptimizedModule(nn.Module):
 
     @property
     def __class__(self) -> type:
-        """Pass `isinstance` for torch's class. Whoever asks for that class has imported it."""
+        """Report torch's `OptimizedModule` as the class, once that is imported, so that `isinstance` accepts this."""
         return getattr(sys.modules.get(_HOME), _TORCHS_CLASS, type(self))
 
     @__class__.setter

@@ -221,7 +221,7 @@ def compiler_settings() -> dict[str, Any]:
 
 
 def changed_settings() -> dict[str, dict[str, Any]]:
-    """Each module's settings that the program has changed."""
+    """The settings of torch's config modules that the program has changed, by module."""
     return {name: _changed_settings(name) for name in (*_SETTINGS_MODULES, _DYNAMO)}
 
 

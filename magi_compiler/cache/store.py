@@ -189,7 +189,7 @@ def _new_file_in(folder: Path) -> tuple[int, str]:
 
 
 def make_folder(path: Path) -> None:
-    """Like `mkdir -p`, with every new level writable by its owner alone, whatever the umask."""
+    """Create a folder and its parents, each writable by its owner alone, whatever the umask."""
     if not path.is_dir():
         if not path.parent.exists():
             make_folder(path.parent)

@@ -58,7 +58,7 @@ class ModuleCall(Wrapper):
         return self.name == "__call__" and frames.is_compiled_in_place(self.module)
 
     def is_in_use(self) -> bool:
-        """Whether calls arrive at `target`."""
+        """Whether calls of the module reach this wrapper's own target, and not one that the module already had."""
         return not self._reaches_another_target() and (self.inner is None or self.inner.is_in_use())
 
     @functools.cached_property

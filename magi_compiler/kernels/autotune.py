@@ -54,7 +54,7 @@ class Tuner:
         self.seconds = 0.0  # spent on finding them
 
     def choose(self, problem: str, candidates: Mapping[str, Callable[[], Any]]) -> str:
-        """The name of the fastest candidate that returns what the first does; the first, where timing may not decide.
+        """The name of the fastest candidate that agrees with the first. Under deterministic algorithms, the first.
 
         Offer only candidates that are known to take the operands. A stored choice counts only if it is among them.
         """

@@ -30,7 +30,7 @@ class Call:
 
 @dataclass
 class Trial:
-    """A compiled run."""
+    """The results of running the call compiled, with its report, or the error that it raised."""
 
     outcome: Outcome
     report: Report

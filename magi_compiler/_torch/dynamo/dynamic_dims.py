@@ -39,12 +39,12 @@ class SeenSizes:
             pgo.get_code_state().pop(code_id, None)
 
     def has_changed(self, name: str, number: int) -> bool:
-        """Note a number of our own in the history. Returns whether an earlier trace noted another under this name."""
+        """Add a named number to the history, and return whether an earlier trace gave that name another value."""
         self._by_source[name] |= pgo.FrameStateSizeEntry.make_scalar(number)
         return self._by_source[name].scalar is pgo.auto_dynamic
 
     def vary_strides(self, name: str, tensor: torch.Tensor) -> None:
-        """Make dynamic, from the first trace, the strides of a sliced argument that step over what is left out."""
+        """Make a sliced argument's strides dynamic from the first trace, where they depend on its base's sizes."""
         extent = 1
         varying: set[int] = set()
         for dim in sorted(range(tensor.dim()), key=tensor.stride):

@@ -70,7 +70,10 @@ def has_row_major_strides(tensor: torch.Tensor) -> bool:
 
 
 def in_row_major_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
-    """`laid_out` for a result with row-major strides. Guards compare those of size-1 dims too, if it is passed back."""
+    """Return the tensor, or a copy, with exactly the strides of `torch.empty`, even in dims of size 1.
+
+    Guards compare those strides too, if the result is passed back in.
+    """
     tensor = laid_out(tensor, order)
     latest: Any = from_fun(tensor)
     if has_row_major_strides(latest):

@@ -38,7 +38,10 @@ _MATCHING = ("PUSH_EXC_INFO", "DUP_TOP", "BUILD_TUPLE", "CHECK_EXC_MATCH", "JUMP
 
 @contextlib.contextmanager
 def respected(accepts_breaks: bool) -> Iterator[None]:
-    """Apply these rules during one trace. Where a break is an error, iterators and weak references are left alone."""
+    """Break the graph, during one trace, wherever results depend on objects' lifetimes or on outer frames.
+
+    If breaks are not accepted, iterators and weak references are left alone.
+    """
     with _objects_that_outlive(accepts_breaks), _empty_cells(), _current_exceptions(), _finalisers():
         yield
 

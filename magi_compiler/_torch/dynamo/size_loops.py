@@ -37,7 +37,7 @@ _NUMBERS = (variables.ConstantVariable, variables.SymNodeVariable)
 
 
 class Known(NamedTuple):
-    """What is known before a trace."""
+    """What earlier traces and the user's settings say about which loops depend on varying sizes."""
 
     lines: Collection[tuple[str, int]]  # the file and line of each loop that another trace has left to Python
     varying: Collection[int]  # the sizes that gave those loops their counts
@@ -45,7 +45,7 @@ class Known(NamedTuple):
 
 
 class _Count(NamedTuple):
-    """A number that comes of sizes, or the length of an iterable that does."""
+    """An int that was computed from tensor sizes, or such a length of an iterable, with the sizes it depends on."""
 
     number: int
     sizes: frozenset[int]
@@ -85,7 +85,7 @@ class _Finder:
         self._visits: collections.Counter[Any] = collections.Counter()  # Dynamo may start again, with a new output
 
     def _count_of(self, value: Any) -> _Count | None:
-        """The count behind a value: for a tensor, its length. An int argument after a graph break may be a size too."""
+        """The size-dependent count that a value stands for, if any: an int's value, or else its length."""
         value = value.unwrap()
         if id(value) in self._followed:
             return self._followed[id(value)][1]

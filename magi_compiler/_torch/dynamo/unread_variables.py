@@ -29,7 +29,7 @@ _NOT_KEPT = (
 
 
 def prune(entry: Any) -> None:
-    """Cut a region's unread variables down to the objects that Python has, as the entry's frame is about to return."""
+    """Drop from a region's result the values that nothing reads again, except objects that Python already has."""
     function, effects = entry.f_locals[entry.f_code.co_varnames[0]], entry.output.side_effects
     if type(function) is not types.FunctionType or function.__code__.co_name != REGION:
         return

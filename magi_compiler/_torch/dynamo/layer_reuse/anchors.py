@@ -45,7 +45,10 @@ class _Access(NamedTuple):
 
 
 class Anchor:
-    """All that a trace read below one source. `move` finds the same below another, or raises `Unrepeatable`."""
+    """The values that a trace read through one source, such as `self.layers[0]`, and their guards.
+
+    `move` finds their counterparts under another source, or raises `Unrepeatable`.
+    """
 
     def __init__(self, source: Any, values: Values, found: Sequence[Guard], free: Collection[str]) -> None:
         """Index the guards `found` below the source. The values of the sources named in `free` may differ."""
@@ -101,7 +104,7 @@ class _Place(int):
 
 
 class Moved(NamedTuple):
-    """An anchor's counterparts below another source."""
+    """The values and sources that correspond to an `Anchor`'s, under another source such as `self.layers[1]`."""
 
     anchor: Anchor
     sources: list[Any]
@@ -194,7 +197,7 @@ def _are_one_function(old: Any, new: Any) -> bool:
 
 
 def _holds(guard: Guard, old: Any, new: Any, moved: Moved) -> bool:
-    """Whether the guard says the same of `new`, which is known to be like `old`."""
+    """Whether a guard that was made for `old` also holds for its counterpart `new`."""
     meaning = guards.meaning_of(guard)
     options = guard.create_fn.keywords if isinstance(guard.create_fn, functools.partial) else {}
     if meaning == "same object" or options.get("what") in ("same", "compared"):

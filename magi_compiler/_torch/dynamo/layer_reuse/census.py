@@ -33,7 +33,10 @@ class Census:
         return self._kinds[id(module)][1]
 
     def is_layer(self, module: Any, calls: int) -> bool:
-        """Whether the module repeats at least as often as any block inside it, which a recording keeps from reuse."""
+        """Whether a module's trace is worth reusing: it repeats, at least as often as any block inside it does.
+
+        The blocks inside a module that is being recorded cannot be reused themselves.
+        """
         kind = self.kind_of(module)
         repeats = max(self._counts[kind], calls)
         if repeats > 1 and kind not in self._inner:

@@ -10,7 +10,7 @@ from magi_compiler._torch.dynamo.layer_reuse.structures import are_equal, is_con
 
 
 class Attributes:
-    """The attributes set by traced code, with the values that a template saw. It is valid when they are restored."""
+    """The attributes that traced code has set, with their earlier values. A layer's trace needs those restored."""
 
     def __init__(self, effects: Any) -> None:
         self._effects = effects

@@ -137,7 +137,7 @@ class FakeCopies:
         return self._fakes[id(old.fake)]
 
     def _alone(self, old: Snapshot, is_whole: bool) -> Any:
-        """Copy a fake. Most copies only name their storage, as setting it takes a millisecond at dynamic sizes."""
+        """Copy a fake tensor. Unless `is_whole`, its storage is only noted: setting it takes a millisecond."""
         mode = old.fake.fake_mode
         with in_kernel_invocation_manager(mode):
             new: Any = FakeTensor(mode, old.meta.data, old.fake.fake_device)
@@ -169,7 +169,7 @@ def take_storage(fake: Any) -> None:
 
 
 class _Computed(torch.autograd.Function):
-    """Gives the tensor in the list a history, as the op that computed it would have."""
+    """An autograd function that gives a copied fake tensor a `grad_fn`, as the op that computed it would have."""
 
     @staticmethod
     def forward(ctx: Any, origin: torch.Tensor, holder: list[torch.Tensor]) -> torch.Tensor:

@@ -149,7 +149,7 @@ def _hashes_harmlessly(original: Any, key: Any) -> bool:
 
 
 def as_tested(key: Any) -> Any:
-    """A key as `install_dict_contains_guard` takes it."""
+    """Wrap a key in the form that this torch's `install_dict_contains_guard` takes."""
     return dicts.HashableTracker(key) if _TESTS_HASHED_KEYS else [key]
 
 

@@ -282,7 +282,10 @@ def _is_own_sequence(variable: Any) -> bool:
 
 
 def _is_told_apart(variable: Any) -> bool:
-    """Whether a note can replace the guard on this object's `id`. Dynamo guards all that it reads from these kinds."""
+    """Whether guarding only which objects are identical can replace Dynamo's guard on this object's address.
+
+    It can for the kinds of variable whose every read Dynamo guards.
+    """
     kinds = (variables.UserDefinedObjectVariable, variables.ListVariable, variables.ConstDictVariable)
     is_value = issubclass(variable.python_type(), enum.Enum | tuple | frozenset | int | float | str | bytes)
     return isinstance(variable, (*kinds, variables.TensorVariable)) and not is_value

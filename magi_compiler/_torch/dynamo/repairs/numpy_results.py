@@ -37,7 +37,7 @@ def _run_node(original: Any, tracer: Any, node: Any, args: Any, kwargs: Any, *re
 
 
 def _tried(recipe: arrays.Recipe, node: Node) -> Any:
-    """What NumPy gives for operands like these. None if it refuses their made-up values."""
+    """Run the node's call in real NumPy on made-up operands, and return the result. None if NumPy raises."""
     kind, name = recipe
     try:
         operands, keywords = map_arg((node.args, node.kwargs), _made_up)

@@ -53,7 +53,7 @@ def _remainder(left: Any, right: Any) -> Any:
 
 
 def _widened(left: Any, right: Any, narrow_first: torch.dtype | None = None) -> list[Tensor]:
-    """Both operands as tensors of at least float32. Some of ATen's kernels first round them to the result's dtype."""
+    """Convert both operands to tensors of at least float32, after rounding them to `narrow_first` if that is given."""
     wide = torch.promote_types(torch.result_type(left, right), torch.float32)
     device, first = (left if isinstance(left, Tensor) else right).device, narrow_first or wide
     tensors = (
@@ -112,7 +112,7 @@ def any_of_bytes() -> Patches:
 
 
 def _any_byte(op: Any, values: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Eager answers in uint8 if it is asked in uint8, and Inductor in bool."""
+    """Return uint8 from `any` of a uint8 tensor, as eager does. Inductor returns bool."""
     return op(values.bool(), *args, **kwargs).to(torch.uint8) if values.dtype is torch.uint8 else NotImplemented
 
 
@@ -150,7 +150,7 @@ def small_results() -> Patches:
 
 @repair(WRONG_RESULT, "test_special_values")
 def small_erf() -> Patches:
-    """Change only a direct call of `erf`, since eager's own GELU is no more exact than Inductor's."""
+    """Make `erf` exact near 0. Only direct calls change, since eager's own GELU is no more exact than Inductor's."""
     yield from decomposed({aten.erf.default: _erf}, only_as_called=True)
 
 
