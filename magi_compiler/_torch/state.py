@@ -263,3 +263,14 @@ def _triton_version() -> str:
         return str(importlib.import_module("triton").__version__)
     except ImportError:
         return "absent"
+
+
+def generator_states(is_wanted: Callable[[int], bool]) -> dict[torch.Generator, torch.Tensor]:
+    """The states of the default generators of the CPU and of the GPUs whose index `is_wanted`.
+
+    GPUs are left out until CUDA is initialised, and during a CUDA graph capture, when they cannot be read.
+    """
+    generators = [torch.default_generator]
+    if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
+        generators += [each for index, each in enumerate(torch.cuda.default_generators) if is_wanted(index)]
+    return {generator: generator.get_state() for generator in generators}

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from magi_compiler._torch.state import generator_states
 from magi_compiler.errors import OpError
 
 
@@ -31,16 +32,11 @@ def run_kernel(name: str, kernel: Callable[..., Any], args: tuple[Any, ...], kwa
     """Call an op's kernel. If it is being watched, raise if it advances one of torch's generators."""
     if name not in _watched.ops:
         return kernel(*args, **kwargs)
-    before = _generator_states()
+    before = generator_states(lambda index: index == torch.cuda.current_device())
     result = kernel(*args, **kwargs)
-    if not all(map(torch.equal, before, _generator_states())):
+    if not all(torch.equal(generator.get_state(), state) for generator, state in before.items()):
         raise OpError(
             f"{name} draws random numbers, so backward cannot run it again to get its outputs. Declare it without "
             "is_repeatable=True, or pass it its random numbers as a tensor."
         )
     return result
-
-
-def _generator_states() -> list[torch.Tensor]:
-    is_on_gpu = torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing()
-    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if is_on_gpu else [])]

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from magi_compiler._torch.state import generator_states
 from magi_compiler.comparison.outcome import Convert, Outcome, gradients
 from magi_compiler.config import CompileConfig
 from magi_compiler.report import Report, explain
@@ -105,9 +106,8 @@ def _tensors(values: dict[str, Any]) -> dict[str, torch.Tensor]:
 
 
 def _generator_states() -> dict[str, torch.Tensor]:
-    on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-    states = {"cpu": torch.get_rng_state(), **{f"cuda:{index}": each for index, each in enumerate(on_gpus)}}
-    return {f"the random generator of {device}": each for device, each in states.items()}
+    states = generator_states(lambda index: True)
+    return {f"the random generator of {generator.device}": each for generator, each in states.items()}
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from magi_compiler._torch import dispatch_modes, generated
+from magi_compiler._torch.state import generator_states
 from magi_compiler.backends.inductor.lowered import Recipe
 from magi_compiler.runtime.functions import PieceFunction
 
@@ -120,10 +121,6 @@ class Rerun:
 
 def _generator_states(inputs: Sequence[Any]) -> dict[torch.Generator, Tensor] | None:
     """The random states of the CPU and the inputs' GPUs. None during CUDA graph capture, when they cannot be read."""
-    generators = [torch.default_generator]
-    if torch.cuda.is_initialized():
-        if torch.cuda.is_current_stream_capturing():
-            return None
-        indices = {each.get_device() for each in inputs if isinstance(each, Tensor) and each.is_cuda}
-        generators += [torch.cuda.default_generators[index] for index in indices]
-    return {generator: generator.get_state() for generator in generators}
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        return None
+    return generator_states(lambda index: any(isinstance(x, Tensor) and x.get_device() == index for x in inputs))
