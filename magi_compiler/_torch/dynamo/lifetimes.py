@@ -46,7 +46,7 @@ def respected(accepts_breaks: bool) -> Iterator[None]:
         yield
 
 
-@repair(WRONG_RESULT, "test_one_graph_cannot_return_a_generator")
+@repair(WRONG_RESULT, "test_a_split_function_does_what_python_does[unfinished_generator]")
 def _objects_that_outlive(accepts_breaks: bool) -> Patches:
     rules = _Rules(accepts_breaks)
     yield OnInstruction(["RETURN_VALUE"], rules.returning)

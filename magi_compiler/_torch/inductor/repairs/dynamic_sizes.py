@@ -51,7 +51,7 @@ def _has_dynamic_image(gradient: Any, image: Any, *rest: Any) -> bool:
     return any(getattr(size, "free_symbols", None) for size in image.get_size()[2:])
 
 
-@repair(WRONG_RESULT, "test_a_convolution_trains_at_any_size_after_one_trace")
+@repair(WRONG_RESULT, "test_a_convolution_trains_at_any_size_after_one_trace", until=(2, 15))
 def strides_of_saved_tensors() -> Patches:
     yield Wrap(output_code, "set_tracing_context_output_strides", _reported_as_symbols)
 
