@@ -95,6 +95,20 @@ def cell_values(fn: types.FunctionType) -> Iterator[Any]:
             yield None
 
 
+@functools.cache
+def dotted_names(code: types.CodeType) -> list[list[str]]:
+    """The paths such as `torch.nn.functional` that the code loads from its globals, leaving out nested functions."""
+    found: list[list[str]] = []
+    is_open = False
+    for each in dis.get_instructions(code):
+        if each.opname == "LOAD_GLOBAL":
+            found.append([each.argval])
+        elif is_open and each.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            found[-1].append(each.argval)
+        is_open = each.opname == "LOAD_GLOBAL" or (is_open and each.opname in ("LOAD_ATTR", "EXTENDED_ARG"))
+    return found
+
+
 def _flat(constant: object) -> tuple[object, ...]:
     return tuple(constant) if isinstance(constant, tuple | frozenset) else (constant,)
 

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -43,18 +44,20 @@ def tensors_by_path(value: Any, path: str = "", outer: tuple[int, ...] = ()) -> 
             yield from tensors_by_path(child, f"{path}.{key}" if path else str(key), (*outer, id(value)))
 
 
-def reachable(roots: Iterable[Any], inside: Callable[[Any], Iterable[Any]], depth: int) -> Iterator[Any]:
+def reachable(roots: Iterable[Any], inside: Callable[[Any], Iterable[Any]], depth: float = math.inf) -> Iterator[Any]:
     """The roots and each object that up to `depth` calls of `inside` lead to, nearest first and without repeats."""
     seen: dict[int, Any] = {}  # it holds the objects, so that no id is used again
     level = roots
-    for _ in range(depth + 1):
+    while depth >= 0:
         new = []
         for value in level:
             if id(value) not in seen:
                 seen[id(value)] = value
                 new.append(value)
                 yield value
-        level = itertools.chain.from_iterable(map(inside, new))
+        if not new:
+            return
+        level, depth = itertools.chain.from_iterable(map(inside, new)), depth - 1
 
 
 def write(container: Any, items: dict[Any, Any]) -> None:

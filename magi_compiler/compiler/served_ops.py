@@ -5,11 +5,12 @@ The kernel's library is cached like a piece, so that it is built once and export
 
 import json
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from magi_compiler import containers
 from magi_compiler._torch import library, state
 from magi_compiler.backends.inductor.backend import InductorBackend
 from magi_compiler.backends.protocol import Backend
@@ -62,7 +63,7 @@ def _calls_attention(kernel: Any) -> bool:
 
     It cannot if the code also names a module or a decorated function, whose guards could notice the interception.
     """
-    reached = list(_named_by(kernel, set()))
+    reached = list(containers.reachable(_named_by(kernel), _named_by))
     if any(
         isinstance(each, torch.nn.Module) or (_is_own_function(each) and "__wrapped__" in vars(each))
         for each in reached
@@ -71,16 +72,13 @@ def _calls_attention(kernel: Any) -> bool:
     return any(each is state.ATTENTION or (type(each) is str and each == state.ATTENTION.__name__) for each in reached)
 
 
-def _named_by(function: Any, seen: set[Any]) -> Iterator[Any]:
-    """The names in a function's code and the values that it refers to, recursing into functions outside torch."""
+def _named_by(function: Any) -> list[Any]:
+    """The names in a function's code, and the closure values and globals that it uses. Empty for one of torch's."""
     function = function.__func__ if isinstance(function, types.MethodType) else function
-    if _is_own_function(function) and function not in seen:
-        seen.add(function)
-        names = names_in(function.__code__).names
-        yield from names
-        for value in (*cell_values(function), *map(function.__globals__.get, names)):
-            yield value
-            yield from _named_by(value, seen)
+    if not _is_own_function(function):
+        return []
+    names = names_in(function.__code__).names
+    return [*names, *cell_values(function), *map(function.__globals__.get, names)]
 
 
 def _is_own_function(value: Any) -> bool:

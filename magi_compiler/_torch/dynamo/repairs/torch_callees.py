@@ -4,7 +4,6 @@ Dynamo does not trace `F.multi_head_attention_forward`, and so never sees it cal
 Nor does it look up a method of a tensor. Each such name is guarded, and a call that reaches a patch is a graph break.
 """
 
-import dis
 import functools
 import operator
 import re
@@ -20,6 +19,7 @@ from torch.fx import GraphModule, Node
 from magi_compiler._torch import fx, versions
 from magi_compiler._torch.dynamo.breaks import break_graph
 from magi_compiler._torch.patches import WRONG_RESULT, Patches, Wrap, repair
+from magi_compiler.code_names import dotted_names
 
 _HOMES = ("torch.nn.functional", "torch.functional", "torch._tensor")  # of the Python functions that become nodes
 _NAMESPACES = re.compile(r"torch(\.(_C|nn|linalg|fft|special)(\..*)?)?")  # the modules from which they take their ops
@@ -82,7 +82,7 @@ def _called_by(function: Any) -> Iterator[Callee]:
             yield from _called_by(inner)
     if (module := function.__globals__.get("__name__")) not in _HOMES:
         return
-    for first, *rest in _dotted_names(function.__code__):
+    for first, *rest in dotted_names(function.__code__):
         value, path = function.__globals__.get(first), [first]
         while rest and isinstance(value, types.ModuleType) and _NAMESPACES.fullmatch(value.__name__):
             value = vars(value).get(rest[0])
@@ -93,20 +93,6 @@ def _called_by(function: Any) -> Iterator[Callee]:
     for name in function.__code__.co_names:
         if callable(getattr(torch.Tensor, name, None)) and not name.startswith("_"):
             yield _method(name)
-
-
-@functools.cache
-def _dotted_names(code: types.CodeType) -> list[list[str]]:
-    """Each global that the code loads, with the attributes that it then takes."""
-    found: list[list[str]] = []
-    is_open = False
-    for step in dis.get_instructions(code):
-        if step.opname == "LOAD_GLOBAL":
-            found.append([step.argval])
-        elif is_open and step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            found[-1].append(step.argval)
-        is_open = step.opname == "LOAD_GLOBAL" or (is_open and step.opname in ("LOAD_ATTR", "EXTENDED_ARG"))
-    return found
 
 
 def _is_patch(callee: Callee) -> bool:
