@@ -42,7 +42,9 @@ def page(reports: Sequence[ReportData], path: str | Path | None) -> str:
 
 def _report(report: ReportData, anchor: str) -> _Markup:
     names = ("traces", "reused_layers", "cache_hits", "piece_compiles", "compiled_calls", "eager_calls")
-    shown = (*names, "pieces", "unique_pieces", *["background_compiles"] * bool(report.background_compiles))
+    shown = [*names, "pieces", "unique_pieces"]
+    if report.background_compiles:
+        shown.append("background_compiles")
     counters = (_tag("div", _tag("b", getattr(report, name)), name.replace("_", " ")) for name in shown)
     parts = [_tag("h1", report.tag), _tag("p", report.name, class_="muted"), _tag("div", *counters, class_="counters")]
     misses = other_misses(report)

@@ -11,10 +11,11 @@ _MOST = 12  # lines of one kind; JSON and HTML have them all
 
 
 def counters(report: ReportData | Counts) -> str:
-    return (
+    text = (
         f"traces {report.traces}, cache hits {report.cache_hits}, piece compiles {report.piece_compiles}, "
         f"eager calls {report.eager_calls}, compiled calls {report.compiled_calls}"
-    ) + f", background compiles {report.background_compiles}" * bool(report.background_compiles)
+    )
+    return f"{text}, background compiles {report.background_compiles}" if report.background_compiles else text
 
 
 def render(report: ReportData) -> str:
@@ -30,7 +31,8 @@ def render(report: ReportData) -> str:
         lines.append(f"  {each.remedy}")
     for number, variant in list(enumerate(report.variants, 1))[-_MOST:]:
         inputs = "; ".join(f"{name} {shape}" for name, shape in list(variant.inputs.items())[:4])
-        inputs += "; ..." * (len(variant.inputs) > 4)
+        if len(variant.inputs) > 4:
+            inputs += "; ..."
         lines += [f"variant {number} ({variant.mode}): {inputs}", *(f"  {line}" for line in _variant(variant))]
     if kernels := collections.Counter(report.kernels.values()):
         lines.append(f"kernels: {', '.join(f'{name} for {count}' for name, count in kernels.most_common())}")
@@ -48,7 +50,7 @@ def other_misses(report: ReportData) -> list[str]:
 def _variant(variant: VariantReport) -> Iterator[str]:
     places = collections.defaultdict(list)
     for step in variant.steps:
-        places[step.op or f"piece {step.piece}, {step.size} op{'s' * (step.size != 1)}"].append(step)
+        places[step.op or f"piece {step.piece}, {step.size} op{'' if step.size == 1 else 's'}"].append(step)
     lines = []
     for name, (first, *others) in places.items():
         shared = f" and {len(others)} more" if others else ""
@@ -81,4 +83,4 @@ def kept_by_kind(variant: VariantReport) -> list[tuple[str, int]]:
 
 
 def _some(lines: list[str]) -> list[str]:
-    return lines[:_MOST] + [f"and {len(lines) - _MOST} more"] * (len(lines) > _MOST)
+    return [*lines[:_MOST], f"and {len(lines) - _MOST} more"] if len(lines) > _MOST else lines
