@@ -12,6 +12,7 @@ from magi_compiler._torch.arrays import as_numpy
 from magi_compiler._torch.names import name_in, names_in, word_in
 from magi_compiler._torch.versions import private
 
+NATIVE_MODULE = private("_C")
 DATA_POINTER_FUNCTION: int = private("_C._dynamo.guards._torchinductor_pyobject_tensor_data_ptr")
 assert_size_stride: Callable[..., Any] = private("_C._dynamo.guards.assert_size_stride")
 increment_version: Callable[..., Any] = private("_C._increment_version")

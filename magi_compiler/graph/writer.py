@@ -28,7 +28,7 @@ from magi_compiler.runtime.script import (
     Operand,
     Return,
     Script,
-    values_in,
+    last_uses,
 )
 from magi_compiler.runtime.subgraphs import load_subgraph
 
@@ -151,11 +151,7 @@ def callees_in(objects: dict[str, Any]) -> Iterator[Any]:
 
 def _with_frees(instructions: Sequence[Instruction]) -> list[Instruction]:
     """Add the instructions that free each value after its last use. A result that has no use is not kept at all."""
-    last_use = {
-        value: position
-        for position, each in enumerate(instructions)
-        for value in values_in([*each.args, *getattr(each, "kwargs", {}).values()])
-    }
+    last_use = last_uses(instructions)
     dying = defaultdict(list)
     for value, position in last_use.items():
         dying[position].append(value)

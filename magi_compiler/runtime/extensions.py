@@ -6,11 +6,15 @@ from typing import Any
 from magi_compiler.errors import warn
 
 
-def load_extension(name: str, version: int, purpose: str) -> Any:
-    """Import an extension module, or return None. Warns if it is present but unusable."""
+def load_extension(name: str, version: int, purpose: str, numbered_like: Any = None) -> Any:
+    """Import an extension module, or return None. Warns if it is present but unusable.
+
+    If it exports `NUMBERS`, they must be the constants of the same names in the module `numbered_like`.
+    """
     try:
         module = importlib.import_module(name)
-        if module.INTERFACE_VERSION != version:
+        numbers = getattr(module, "NUMBERS", {}).items()
+        if module.INTERFACE_VERSION != version or any(getattr(numbered_like, key, None) != n for key, n in numbers):
             raise ImportError("it was built for another release")
     except ImportError as error:
         if not (isinstance(error, ModuleNotFoundError) and error.name == name):

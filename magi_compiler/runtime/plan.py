@@ -9,10 +9,10 @@ step. A storage is a block of memory or some other Python object, and a value is
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-# csrc/runner.cpp has the same numbers.
+# These are stored, so they cannot come from the runner. It exports its own, and is refused if they differ.
 CONSTANT, INPUT, ADD, MULTIPLY, FLOOR_DIVIDE, MODULO, MINIMUM, MAXIMUM = range(8)
 NOTHING, INTEGER, WHOLE, VIEW = range(4)
-KERNEL, SITE, PYTHON, RETURN = range(4)
+KERNEL, SITE, PYTHON, RETURN, GLUE = range(5)  # the last is a Python step that takes its operands as a piece does
 
 
 class Arithmetic(NamedTuple):
@@ -29,7 +29,6 @@ class Storage(NamedTuple):
     dtype: str | None  # None if it is not known to be a tensor
     bytes: int  # a register
     place: int = -1  # the register of its offset in the arena, or -1 if it is an object
-    is_addressed: bool = False  # whether native code needs its address
     layout: int = -1  # for a buffer, which the piece must provide: the value that has its sizes and strides
     device: str = "cpu"  # on which a buffer is allocated
 
@@ -54,8 +53,6 @@ class Step(NamedTuple):
     kind: int
     operands: Sequence[int]  # values
     results: Sequence[int] = ()  # values
-    allocates: Sequence[int] = ()  # the values that are made as tensors before it
-    frees: Sequence[int] = ()  # the storages that no later step uses
     varying: Sequence[int] = ()  # the registers of those sizes of a site's operands that are not constant
     callee: str = ""  # the name of the kernel or the site, or what a Python step calls
     code: str = ""
@@ -81,7 +78,6 @@ class Plan(NamedTuple):
     values: Sequence[Value]
     steps: Sequence[Step]
     arena_bytes: int  # a register, or -1 if no arena is needed
-    work: int  # the register of how many bytes native code reads and writes, roughly
 
     @classmethod
     def from_json(cls, data: Sequence[Any]) -> "Plan":

@@ -3,7 +3,7 @@
 Values are numbered, and each is assigned once. `to_python` prints the function that runs, and that the report shows.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Union
 
 from magi_compiler.fingerprint.references import Reference, references_from_json
@@ -79,6 +79,7 @@ class Return(NamedTuple):
 Instruction = CallPiece | CallFunction | CallMethod | GetItem | Evaluate | Enter | Leave | Free | Return
 _KINDS: dict[str, Any] = {kind.__name__: kind for kind in Instruction.__args__}
 STREAM = "stream"  # the global through which the glue gets offloaded weights
+CONFORM = Reference("name", "magi_compiler.ops.outputs:conform")  # the function that checks a value's layout
 
 
 class Script(NamedTuple):
@@ -120,14 +121,33 @@ def values_in(operands: Sequence[Operand]) -> Iterator[int]:
             yield operand
 
 
+def used_by(instruction: Instruction) -> Iterator[int]:
+    return values_in([*instruction.args, *getattr(instruction, "kwargs", {}).values()])
+
+
+def defined_by(instruction: Instruction) -> Sequence[int]:
+    if isinstance(instruction, CallPiece):
+        return instruction.results
+    return () if (result := getattr(instruction, "result", None)) is None else (result,)
+
+
+def last_uses(instructions: Sequence[Instruction]) -> dict[int, int]:
+    """The position of the last instruction that uses each value, other than to free it."""
+    return {value: at for at, each in enumerate(instructions) if not isinstance(each, Free) for value in used_by(each)}
+
+
 def to_python(script: Script, takes_list: bool = False) -> str:
     """The source of a function `run`. With `takes_list`, it takes its inputs as a piece does."""
-    inputs = "".join(f"v{value}, " for value in range(script.inputs))
+    return function_source(range(script.inputs), script.instructions, takes_list)
+
+
+def function_source(parameters: Iterable[int], instructions: Sequence[Instruction], takes_list: bool) -> str:
+    inputs = "".join(f"v{value}, " for value in parameters)
     lines = [f"def run({'args' if takes_list else inputs.removesuffix(', ')}):"]
     if takes_list and inputs:
         lines += [f"    {inputs}= args", "    args.clear()"]
     indent = "    "
-    for instruction in script.instructions:
+    for instruction in instructions:
         for statement in _statements(instruction):
             lines.append(indent + statement)
         if type(instruction) in (Enter, Leave):

@@ -116,8 +116,8 @@ def test_a_small_first_call_leaves_threading_to_each_call(model):
     kernels = [kernel for kernel in code.split("'''")[1::2] if "ks0" in kernel]
     assert kernels
     for kernel in kernels:
-        conditions = re.findall(r"if ?\(.*ks0.* >= 16384\)", threaded_by_size(kernel))
-        assert len(conditions) == kernel.count("omp parallel") > 0
+        conditions = re.findall(r"in_parts\(.*ks0.* >= 16384 \?", threaded_by_size(kernel))
+        assert len(conditions) == kernel.count("omp for") > 0
 
 
 def test_each_thread_gets_its_own_results_and_errors(model, either):
@@ -198,6 +198,30 @@ def test_reductions_that_were_traced_small_are_right_at_any_size(inductor):
         x = torch.randn(shape)
         close(compiled(x), reduce(x), atol=1e-3)
     compiled_only(compiled)
+
+
+def test_collapsed_loops_are_divided_among_any_number_of_threads(inductor):
+    def nests(x):
+        return x.transpose(0, 2).contiguous().exp(), x.softmax(2), x[:, 1:].sin().sum(2), x.sum() + x.permute(1, 0, 2)
+
+    compiled, before = magi_compile(nests, dynamic_arg_dims={"x": [0, 1, 2]}), torch.get_num_threads()
+    try:
+        for threads, shape in [
+            (2, (3, 5, 7)),
+            (3, (5, 37, 203)),
+            (7, (2, 3, 9001)),
+            (5, (211, 3, 67)),
+            (1, (9, 99, 35)),
+        ]:
+            torch.set_num_threads(threads)
+            x = torch.randn(shape)
+            for _ in range(2):  # the second keeps the threads in one parallel region
+                close(compiled(x), nests(x), atol=1e-2)
+    finally:
+        torch.set_num_threads(before)
+    code = compiled_only(compiled, traces=1).variants[0].pieces[0].texts["generated code"]
+    assert "collapse(" in code and "collapse(" not in (rewritten := threaded_by_size(code))
+    assert "omp parallel if(" in rewritten  # the whole sum's, for which the runner leaves its own
 
 
 def test_a_scatter_that_was_traced_small_keeps_eagers_order(inductor):

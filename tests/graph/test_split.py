@@ -348,7 +348,7 @@ def test_kernels_are_vectorised_and_threaded(inductor, monkeypatch):
     sources = []
     monkeypatch.setattr(bindings, "catch_in_workers", lambda source: sources.append(source) or source)
     agrees(magi_compile(lambda x: (x * 1.25).relu() + 3), torch.randn(512, 512))
-    assert "at::vec::Vectorized" in sources[0] and "omp parallel" in sources[0]
+    assert "at::vec::Vectorized" in sources[0] and "in_parts(" in sources[0]
 
 
 def test_a_write_that_makes_two_sizes_equal_is_no_change_of_shape():

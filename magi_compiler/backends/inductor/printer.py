@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from magi_compiler._torch import cuda_launch, generated
 from magi_compiler.backends.inductor.lowered import Graph
-from magi_compiler.runtime import plan
+from magi_compiler.runtime import plan, plan_memory
 from magi_compiler.runtime.plan import Step
 
 # Globals that the loader provides on a GPU.
@@ -25,10 +25,10 @@ _ARITHMETIC = {
 
 def source(graph: Graph) -> str:
     """The source of a function `run(args)` that follows the graph's plan."""
-    return around(graph, _Printer(graph).lines())
+    return _around(graph, _Printer(graph).lines())
 
 
-def around(graph: Graph, lines: Sequence[str]) -> str:
+def _around(graph: Graph, lines: Sequence[str]) -> str:
     """The source of a function `run(args)` that has these lines, after what must be set up for the graph."""
     first, contexts = [], []
     if graph.gpu is not None:
@@ -60,9 +60,12 @@ class _Printer:
         )  # by storage
 
     def lines(self) -> list[str]:
-        for step in self._plan.steps:
+        lives, dying = plan_memory.lives_of(self._plan.steps, self._plan.values), defaultdict(list)
+        for storage in range(len(self._plan.storages)):
+            dying[lives.get(storage, (0, 0))[1]].append(storage)
+        for number, step in enumerate(self._plan.steps):
             self._body += self._statements(step).split("\n")
-            freed = [name for storage in step.frees for name in self._variables.pop(storage, ())]
+            freed = [name for storage in dying[number] for name in self._variables.pop(storage, ())]
             if freed and step.kind != plan.RETURN:
                 self._body.append(f"del {', '.join(freed)}")
         inputs = _tuple([f"v{number}" for number in range(self._plan.inputs)])

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from magi_compiler._torch import generated
-from magi_compiler.backends.inductor.cpp.parallel_regions import for_any_thread_count, threaded_by_size
+from magi_compiler.backends.inductor.cpp.parallel_regions import for_any_thread_count, starts_a_region, threaded_by_size
 from magi_compiler.backends.inductor.load.cpu_call import LIBRARY_MODULE
 
 # Torch's header reports an integer division by zero through a global pointer, which kernels that run side by side would
@@ -28,7 +28,13 @@ extern std::atomic<int>* magi_division_flag;
 
 LIGHT_FOLDER = Path(__file__).with_name("light_prefix")
 _LIGHT_HEADER = HEADER.replace(f"<{generated.CPP_HEADER}>", '"prefix.h"')
-_STORAGES = Path(__file__).parents[3] / "kernels" / "cpu" / "common" / "storages.h"
+_COMMON = Path(__file__).parents[3] / "kernels" / "cpu" / "common"
+_PASTED_HEADERS = (
+    _COMMON / "abi.h",
+    _COMMON / "storages.h",
+    _COMMON / "threads.h",
+    Path(__file__).with_name("parts.h"),
+)
 # The standard headers that few kernels need, each with the names that call for it.
 _STANDARD_HEADERS = {
     "algorithm": ("std::min({", "std::max({"),
@@ -41,13 +47,6 @@ _SUPPORT = """
 #include <ATen/Parallel.h>
 #endif
 namespace {
-union Argument {  // as in csrc/runner.cpp
-  void* pointer;
-  int64_t integer;
-  double real;
-};
-using Entry = const char* (*)(const Argument*);  // returns null, or the message of an error
-
 void* (*data_pointer)(PyObject*);
 std::exception_ptr* worker_error;  // points into the thread that called the kernel
 #pragma omp threadprivate(worker_error)
@@ -57,7 +56,10 @@ void keep_worker_error() {
   if (!*worker_error) *worker_error = std::current_exception();
 }
 
-[[gnu::noinline]] const char* guarded(void (*body)(const Argument*), const Argument* arguments) {
+[[gnu::noinline]] int guarded(void (*body)(const Argument*), bool starts_a_region, const Argument* arguments,
+                              Team* team, const char** message) {
+  if (starts_a_region && team && team->is_open) return NEEDS_OWN_REGION;
+  current_team = starts_a_region ? nullptr : team;
   std::exception_ptr kept;
   worker_error = &kept;
 #ifdef __clang__  // its OpenMP is not the one that torch tells how many threads to use
@@ -66,15 +68,16 @@ void keep_worker_error() {
   try {
     body(arguments);
     if (kept) std::rethrow_exception(kept);
-    return nullptr;
+    return DONE;
   } catch (const std::exception& error) {
-    static thread_local char message[4096];
-    return std::strncpy(message, error.what(), sizeof message - 1);
+    static thread_local char text[4096];
+    *message = std::strncpy(text, error.what(), sizeof text - 1);
+    return FAILED;
   }
 }
 
 // `kinds` has a letter for each argument: pointer, integer or real.
-[[gnu::noinline]] PyObject* call_from_python(Entry entry, const char* kinds, Argument* arguments,
+[[gnu::noinline]] PyObject* call_from_python(FusedEntry entry, const char* kinds, Argument* arguments,
                                              PyObject* const* given, Py_ssize_t count) {
   if (size_t(count) != std::strlen(kinds)) {
     return PyErr_Format(PyExc_RuntimeError, "a kernel was given the wrong number of arguments");
@@ -92,7 +95,8 @@ void keep_worker_error() {
   PyObject* held = hold_storages(given, count);
   if (!held) return nullptr;
   PyThreadState* released = PyEval_SaveThread();
-  const char* message = entry(arguments);
+  const char* message = nullptr;
+  entry(arguments, nullptr, &message);
   PyEval_RestoreThread(released);
   Py_DECREF(held);
   if (!message) Py_RETURN_NONE;
@@ -112,7 +116,9 @@ namespace space_{key} {{
 {source}
 #undef kernel
 static void body(const Argument* arguments) {{ kernel_{key}({arguments}); }}
-static const char* entry(const Argument* arguments) {{ return guarded(body, arguments); }}
+static int entry(const Argument* arguments, Team* team, const char** message) {{
+  return guarded(body, {starts_a_region:d}, arguments, team, message);
+}}
 static PyObject* call(PyObject*, PyObject* const* given, Py_ssize_t count) {{
   Argument arguments[sizeof "{kinds}"];
   return call_from_python(entry, "{kinds}", arguments, given, count);
@@ -122,7 +128,7 @@ static PyObject* call(PyObject*, PyObject* const* given, Py_ssize_t count) {{
 
 _MODULE = """
 static PyObject* address(PyObject*, PyObject* number) {{
-  static const Entry entries[] = {{{entries}}};
+  static const FusedEntry entries[] = {{{entries}}};
   return PyLong_FromVoidPtr((void*)entries[PyLong_AsSize_t(number)]);
 }}
 static PyMethodDef methods[] = {{
@@ -135,6 +141,7 @@ PyMODINIT_FUNC PyInit_{name}() {{ return PyModuleDef_Init(&definition); }}
 """
 
 _INCLUDE = re.compile(r"^[ \t]*#include.*$", re.MULTILINE)
+_OWN_INCLUDE = re.compile(r'^(#include ".*"|#pragma once)$', re.MULTILINE)
 _PARALLEL = re.compile(r"^[ \t]*#pragma omp parallel\b.*$", re.MULTILINE)
 _WORKSHARE = re.compile(r"\s*#pragma omp (?:parallel for|for|single)\b(?:.*collapse\((\d+)\))?")
 
@@ -171,7 +178,10 @@ def _definitions(kernels: Sequence[GeneratedKernel]) -> str:
     )
     entries = ", ".join(f"space_{kernel.key}::entry" for kernel in kernels)
     module = _MODULE.format(methods=methods, entries=entries, name=LIBRARY_MODULE)
-    return "\n".join([_STORAGES.read_text(), _SUPPORT, *map(_bound, kernels), module])
+    headers = _OWN_INCLUDE.sub("", "\n".join(path.read_text() for path in _PASTED_HEADERS))
+    if any(generated.DIVISION_FLAG in kernel.source for kernel in kernels):
+        headers = f"#define MAGI_DIVISION_FLAG {generated.DIVISION_FLAG}\n{headers}"
+    return "\n".join([headers, _SUPPORT, *map(_bound, kernels), module])
 
 
 def _bound(kernel: GeneratedKernel) -> str:
@@ -182,7 +192,8 @@ def _bound(kernel: GeneratedKernel) -> str:
     )
     source = for_any_thread_count(_INCLUDE.sub("", kernel.source))
     source = _sharing_errors(catch_in_workers(threaded_by_size(source)))
-    return _KERNEL.format(key=kernel.key, source=source, kinds="".join(each[0] for each in fields), arguments=arguments)
+    kinds, has_region = "".join(each[0] for each in fields), starts_a_region(source)
+    return _KERNEL.format(key=kernel.key, source=source, kinds=kinds, arguments=arguments, starts_a_region=has_region)
 
 
 def _field(argument_type: str) -> str:

@@ -1,8 +1,12 @@
-"""Making each parallel region in Inductor's kernels decide on each call whether to wake other threads, and how many."""
+"""Rewriting the parallel regions of Inductor's kernels, so that they run on the runner's threads if work is large.
+
+Each loop nest of a region becomes a call of `in_parts` (parts.h). A region of another form, such as a whole reduction
+with a partial result for each thread, stays OpenMP's, and the runner leaves its own region to call that kernel.
+"""
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from magi_compiler._torch import generated
 from magi_compiler.errors import CompileError
@@ -16,11 +20,16 @@ _COSTS = (
 _LANES = "8"  # about the trips of a loop over one vector's lanes
 
 _BODY_INDENT = 4
-_SIGNATURE = re.compile(r"void +kernel\(([^()]*)\)\s*\{")
-_ALIAS = re.compile(r" *auto (\w+) = (\w+);")
-_REGION = re.compile(r"\s*#pragma omp parallel( num_threads\(\d+\))?")
+_REGION = re.compile(r"\s*#pragma omp parallel( num_threads\((?P<threads>\d+)\))?")
+_REGION_START = ["{", "int tid = omp_get_thread_num();"]
+_SHARED_LOOP = re.compile(r"\s*#pragma omp for( collapse\((?P<depth>\d+)\))?")
+_NEEDS_A_REGION = re.compile(r"#pragma omp (?!simd)|\b(tid|omp_\w+|at::parallel_\w+|at::get_thread_num)\b")
 _ANY_LOOP = re.compile(r"\s*(for|while) ?\(")
-_LOOP = re.compile(r"\s*for\(int64_t (x\d+)=[^;]*; \1<(?P<end>[^;]*); \1\+=static_cast<int64_t>\((?P<step>\d+)L+\)\)")
+_LOOP = re.compile(
+    r"\s*for\(int64_t (?P<name>x\d+)=(?P<start>[^;]*); \1<(?P<end>[^;]*); "
+    r"\1\+=static_cast<int64_t>\((?P<step>\d+)L+\)\)"
+)
+_ZERO = re.compile(r"static_cast<int64_t>\(0L+\)")
 _LANE_LOOP = re.compile(r"\s*for ?\(\w+ (x\d+_(inner|tail)|i) ?=")
 _LOCAL_NAME = re.compile(r"\b(x|tmp)\d")
 _FIXED_COUNT = re.compile(rf"({re.escape(generated.FIXED_THREAD_COUNT)})\d+;")
@@ -38,47 +47,73 @@ def for_any_thread_count(source: str) -> str:
 
 
 def threaded_by_size(source: str) -> str:
-    """Make each parallel region use threads only for large work. One whose loops are not understood is left as is."""
-    lines, variables = source.split("\n"), _variables(source)
-    for start, pragma in enumerate(lines):
-        closer = " " * _indent(pragma) + "}"
-        if not (_REGION.fullmatch(pragma) and closer in lines[start:]):
+    """Make each parallel region use threads only for large work. One whose loops are not understood always does."""
+    lines = source.split("\n")
+    for start, pragma in reversed(list(enumerate(lines))):
+        if not (region := _REGION.fullmatch(pragma)) or (end := _block_end(lines, start)) is None:
             continue
-        end = lines.index(closer, start)
-        if not (work := _work(lines[start + 1 : end])):
-            continue
-        condition = f"{work} >= {_WORTH_THREADS}"
-        if variables and _indent(pragma) == _BODY_INDENT:
-            lines[start], lines[end] = _around_region(pragma, condition, variables, f"region{start}")
-        else:
-            lines[start] += f" if({condition})"
+        threads = region["threads"] or "omp_get_max_threads()"
+        if _indent(pragma) == _BODY_INDENT and (nests := _region_in_parts(lines[start + 1 : end], threads)):
+            lines[start : end + 1] = nests
+        elif work := _work(lines[start + 1 : end]):
+            lines[start] += f" if({work} >= {_WORTH_THREADS})"
     return "\n".join(lines)
 
 
-def _variables(source: str) -> dict[str, str] | None:
-    """The types of the kernel's parameters and their aliases. None if its outermost block has other variables."""
-    if (signature := _SIGNATURE.search(source)) is None:
+def starts_a_region(source: str) -> bool:
+    """Whether a rewritten kernel still starts a parallel region, which inside the runner's would get one thread."""
+    return "#pragma omp parallel" in source or "at::parallel_" in source
+
+
+def _block_end(lines: Sequence[str], start: int) -> int | None:
+    """The line that closes the block which starts at, or just after, this one."""
+    closer = " " * _indent(lines[start]) + "}"
+    return lines.index(closer, start) if closer in lines[start:] else None
+
+
+def _region_in_parts(lines: list[str], threads: str) -> list[str] | None:
+    """A region's blocks in order, each run in parts or, if it was `single`, by the caller. None for any other form."""
+    if [line.strip() for line in lines[:2]] != _REGION_START:
         return None
-    types = {name: kind for kind, _, name in (each.strip().rpartition(" ") for each in signature[1].split(","))}
-    for line in source.split("\n"):
-        if _indent(line) != _BODY_INDENT or not line.endswith(";") or generated.DIVISION_ERROR in line:
-            continue
-        if not ((alias := _ALIAS.fullmatch(line)) and alias[2] in types):
+    rewritten, start = [], 2
+    while start < len(lines):
+        if (end := _block_end(lines, start)) is None:
             return None
-        types[alias[1]] = types[alias[2]]
-    return types
+        first, *rest = block = lines[start : end + 1]
+        if first.strip() == "#pragma omp single":
+            block = rest
+        elif first.strip() == "{":
+            block = _with_own_iterations(block)
+        if block is None or block[0].strip() != "{" or any(map(_NEEDS_A_REGION.search, block)):
+            return None
+        if first.strip() == "{":
+            count = f"{work} >= {_WORTH_THREADS} ? {threads} : 1" if (work := _work(rest)) else threads
+            block = [f"in_parts({count}, [=](Part part) __attribute__((always_inline))", *block, ");"]
+        rewritten += block
+        start = end + 1
+    return rewritten
 
 
-def _around_region(pragma: str, condition: str, variables: Mapping[str, str], name: str) -> tuple[str, str]:
-    """The text before a region's block and in place of its last brace, which make it a function.
-
-    Called outside a region, its loops run on the one thread. An `if` clause would do that too, but OpenMP then still
-    makes a team and a system call for each barrier, which takes longer than most small kernels.
-    """
-    call = f"{name}({', '.join(variables)});"
-    parameters = ", ".join(f"{kind} {variable}" for variable, kind in variables.items())
-    before = f"auto {name} = []({parameters}) __attribute__((noinline))"
-    return before, f"}};\nif ({condition}) {{\n{pragma}\n{call}\n}} else {call}"
+def _with_own_iterations(block: list[str]) -> list[str] | None:
+    """The block with its `omp for` loops limited to the iterations of `part`. None unless they are its outermost."""
+    shared = [(at, found) for at, line in enumerate(block) if (found := _SHARED_LOOP.fullmatch(line))]
+    if len(shared) != 1 or _indent(shared[0][1].string) != _indent(block[0]) + _BODY_INDENT:
+        return None
+    ((pragma, match),) = shared
+    positions = [pragma + 1 + 2 * level for level in range(int(match["depth"] or 1))]
+    loops = [loop for at in positions if (loop := _LOOP.fullmatch(block[at])) and _ZERO.fullmatch(loop["start"])]
+    trips = [each for loop in loops if (each := _trips(loop.string))]
+    if len(trips) < len(positions):
+        return None
+    block, row = list(block), "0"
+    block[pragma] = f"const Iterations own = part.of({' * '.join(trips)}); if (own.start >= own.stop) return;"
+    for level, (at, loop) in enumerate(zip(positions, loops, strict=True)):
+        name, step, inner = loop["name"], loop["step"], " * ".join(["1", *trips[level + 1 :]])
+        row = f"{row} * {trips[level]}"
+        first, end = f"own.first({row}, {inner}) * {step}", f"own.end({row}, {inner}, {trips[level]}) * {step}"
+        block[at] = f"for(int64_t {name} = {first}, {name}_end = {end}; {name} < {name}_end; {name} += {step})"
+        row = f"({row} + {name} / {step})"
+    return block
 
 
 def _work(lines: Sequence[str]) -> str | None:

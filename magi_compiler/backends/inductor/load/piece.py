@@ -78,9 +78,10 @@ def _load_graph(
     if why_in_python(graph, config):
         return printed()
     addresses = {name: cpu_call.address(key) for name, key in graph.kernels.items()}
-    native = plan_runner.load_plan(graph.plan, scope, addresses, sites, lambda args: printed()(args))
-    if graph.written or graph.disables_autocast or graph.disables_grad:
-        native = instantiate(printer.around(graph, ["return native(args)"]), {**scope, "native": native})
+    wanted = {WRAPPER_NAMES["autocast_disabled"]: graph.disables_autocast, torch.no_grad: graph.disables_grad}
+    loaded = plan_runner.load_plan(graph.plan, scope, addresses, sites)
+    loaded = loaded._replace(written=graph.written, contexts=list(filter(wanted.get, wanted)))
+    native = plan_runner.piece_function(loaded, lambda args: printed()(args))
     if graph.is_backward and sites:  # no guard keeps a mode from backward, and it must see the ops that sites replace
         return lambda args: (printed() if dispatch_modes.has_users_mode() else native)(args)
     return native

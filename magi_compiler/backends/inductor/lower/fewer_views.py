@@ -10,8 +10,8 @@ from typing import Any
 
 import sympy
 
-from magi_compiler.backends.inductor.lower.integers import Integers
 from magi_compiler.runtime import plan
+from magi_compiler.runtime.integers import Integers
 from magi_compiler.runtime.plan import Plan, Step, Value
 
 
@@ -40,6 +40,15 @@ def rewrite(draft: Plan, integers: Integers) -> Plan:
 
 def _extent(tensor: Value, integers: Integers) -> tuple[Any, Any]:
     """A tensor's number of elements (an empty one has no address) and the offset of its last, as polynomials."""
-    sizes, strides = (list(map(integers.polynomial, each)) for each in (tensor.sizes, tensor.strides))
+    sizes, strides = ([_polynomial(register, integers) for register in each] for each in (tensor.sizes, tensor.strides))
     last = sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
     return sympy.expand(math.prod(sizes)), sympy.expand(last)
+
+
+def _polynomial(register: int, integers: Integers) -> Any:
+    """The register as a sympy polynomial, in which inputs and the results of other operators are symbols."""
+    op, left, right = integers.arithmetic[register]
+    if op in (plan.ADD, plan.MULTIPLY):
+        terms = [_polynomial(left, integers), _polynomial(right, integers)]
+        return sum(terms) if op == plan.ADD else math.prod(terms)
+    return left if op == plan.CONSTANT else sympy.Symbol(f"n{register}")

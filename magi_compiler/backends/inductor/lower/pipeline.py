@@ -6,12 +6,13 @@ import torch
 
 from magi_compiler._torch import state
 from magi_compiler._torch.inductor.codegen import GpuWork, Wrapper
-from magi_compiler.backends.inductor.lower import fewer_views, plan_memory, statements
+from magi_compiler.backends.inductor.lower import fewer_views, statements
 from magi_compiler.backends.inductor.lower.reader import Reader
 from magi_compiler.backends.inductor.lower.statements import Unplannable
 from magi_compiler.backends.inductor.lowered import Graph, StoredConstant, StoredGpu, StoredTriton
 from magi_compiler.fingerprint.digests import digest
 from magi_compiler.fingerprint.literals import to_source
+from magi_compiler.runtime import plan_memory
 from magi_compiler.tensors import flat
 
 KeyOf = Callable[[Sequence[str], str], str]  # a C++ kernel's key, from its argument types and its source
@@ -29,8 +30,7 @@ def lower(wrapper: Wrapper, key_of: KeyOf, library_kinds: Collection[str], files
     parsed = statements.parse(wrapper.source, checks_inputs=wrapper.is_backward or files is None)
     reader = Reader(wrapper, parsed, () if wrapper.gpu else library_kinds, is_standalone=files is not None)
     plan = fewer_views.rewrite(reader.read(), reader.integers)
-    # Backward frees saved tensors as it makes gradients, so allocating those early would raise its peak memory.
-    plan = plan_memory.place_buffers(plan, reader.integers, allocates_early=not wrapper.is_backward)
+    plan = plan_memory.place_buffers(plan, reader.integers)
     kernels = {name: key_of(*definition) for name, definition in parsed.kernels.items()}
     graph = Graph(wrapper.key, wrapper.is_backward, plan, reader.obstacle, kernels, reader.sites)
     if files is None:

@@ -15,7 +15,6 @@ from magi_compiler._torch import generated
 from magi_compiler._torch.inductor.buffer_layouts import BufferLayout
 from magi_compiler._torch.inductor.codegen import Wrapper
 from magi_compiler.backends.inductor.lower import call_sites, statements
-from magi_compiler.backends.inductor.lower.integers import Integers, NotARegister
 from magi_compiler.backends.inductor.lower.python_steps import PythonStep
 from magi_compiler.backends.inductor.lower.statements import Parsed, Unplannable
 from magi_compiler.backends.inductor.lowered import StoredSite
@@ -23,10 +22,9 @@ from magi_compiler.backends.inductor.printer import ALLOCATORS, GPU_NAMES
 from magi_compiler.kernels.sites import site_class
 from magi_compiler.kernels.sites.base import PieceSite
 from magi_compiler.runtime import plan
+from magi_compiler.runtime.integers import Integers, NotARegister
 from magi_compiler.runtime.plan import Plan, Step, Storage, Value
 
-_OPERATORS = {ast.Add: plan.ADD, ast.Mult: plan.MULTIPLY, ast.FloorDiv: plan.FLOOR_DIVIDE, ast.Mod: plan.MODULO}
-_EXTREMES = {"min": plan.MINIMUM, "max": plan.MAXIMUM}
 _DEVICES = {allocator: device for device, allocator in ALLOCATORS.items()}
 _UNKNOWN_NUMBER = "a size or a kernel's argument is not integer arithmetic on the piece's inputs"
 
@@ -67,7 +65,7 @@ class Reader:
         if not self._steps or self._steps[-1].kind != plan.RETURN:
             raise Unplannable("its generated code does not end by returning a tuple")
         inputs = len(self._parsed.inputs)
-        return Plan(inputs, self._constants, [], self._storages, list(self._values), self._steps, -1, self._zero)
+        return Plan(inputs, self._constants, [], self._storages, list(self._values), self._steps, -1)
 
     def _statement(self, statement: ast.stmt) -> None:
         checked = self._names.get(statements.checked_name(statement) or "")
@@ -155,25 +153,15 @@ class Reader:
         return self._names.pop("_")
 
     def _integer(self, node: ast.expr) -> int:
-        match node:
-            case ast.Constant(number) if type(number) is int:
-                return self.integers.constant(number)
-            case ast.Name(name) if name in self._names:
-                value = self._names[name]
-                if value.kind == plan.INTEGER:
-                    return value.number
-                is_input = value.kind == plan.WHOLE and value.storage < len(self._parsed.inputs)
-                if is_input and not self._storages[value.storage].dtype:
-                    return self.integers.input(value.storage)
-            case ast.UnaryOp(ast.USub(), operand):
-                return self.integers.apply(plan.MULTIPLY, self.integers.constant(-1), self._integer(operand))
-            case ast.BinOp(left, ast.Sub(), right):
-                return self._integer(ast.BinOp(left, ast.Add(), ast.UnaryOp(ast.USub(), right)))
-            case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
-                return self.integers.apply(_OPERATORS[type(op)], self._integer(left), self._integer(right))
-            case ast.Call(ast.Name(function), [_, _, *_] as args, []) if function in _EXTREMES:
-                return self.integers.fold(_EXTREMES[function], map(self._integer, args))
-        raise NotARegister
+        return self.integers.of_expression(node, self._register_of)
+
+    def _register_of(self, name: str) -> int | None:
+        if (value := self._names.get(name)) is None:
+            return None
+        if value.kind == plan.INTEGER:
+            return value.number
+        is_input = value.kind == plan.WHOLE and value.storage < len(self._parsed.inputs)
+        return self.integers.input(value.storage) if is_input and not self._storages[value.storage].dtype else None
 
     def _integers(self, node: ast.expr) -> tuple[int, ...]:
         if not isinstance(node, ast.Tuple):
@@ -194,13 +182,12 @@ class Reader:
     # Kernels and call sites
 
     def _address(self, values: Sequence[Value]) -> None:
-        """Note that native code needs the addresses of these values, and how many bytes it may find there."""
+        """Note how many bytes native code may find at the addresses of these values."""
         for value in (each for each in values if each.kind >= plan.WHOLE):
-            storage = self._storages[value.storage]._replace(is_addressed=True)
-            if storage.dtype and storage.bytes == self._zero:
+            if (storage := self._storages[value.storage]).dtype and storage.bytes == self._zero:
                 with suppress(NotARegister):
-                    storage = storage._replace(bytes=self._bytes(self._with_layout(value), storage.dtype))
-            self._storages[value.storage] = storage
+                    size = self._bytes(self._with_layout(value), storage.dtype)
+                    self._storages[value.storage] = storage._replace(bytes=size)
 
     def _add_kernel(self, name: str, operands: Sequence[Value]) -> None:
         self._address(operands)

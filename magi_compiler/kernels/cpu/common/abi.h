@@ -28,6 +28,7 @@ typedef struct Job {
 // Threads that wait for jobs. `share` works on one as thread 0, and returns when all who joined in have finished.
 typedef struct Team {
   void (*share)(struct Team*, Job*);
+  int is_open;  // whether the caller is inside their parallel region
 } Team;
 
 typedef struct {
@@ -42,6 +43,18 @@ enum Status {
   DONE,
   DECLINED,  // it does not take these operands and has changed no input, so the reference kernel must run
   NO_MEMORY,
+  // Only Inductor's kernels give these two.
+  FAILED,
+  NEEDS_OWN_REGION,  // it has done nothing, and must be called again outside the team's parallel region
 };
 
 typedef int (*Entry)(const Call*);
+
+// One of Inductor's fused kernels, as backends/inductor/cpp/bindings.py wraps it. It sets `message` if it has FAILED.
+typedef union {
+  void* pointer;
+  int64_t integer;
+  double real;
+} Argument;
+
+typedef int (*FusedEntry)(const Argument*, Team*, const char** message);

@@ -19,31 +19,32 @@ inline int64_t ask_for_count(PyObject* owner, PyObject* name) {
   return count;
 }
 
-// Appends the tensor's storage to the list `held`. False, with an error set, if it has fewer bytes than are needed.
-inline bool hold_storage(PyObject* held, PyObject* tensor, int64_t needed = 1) {
+// A new reference to the tensor's storage. Null, with an error set, if it has fewer bytes than are needed.
+inline PyObject* checked_storage(PyObject* tensor, int64_t needed = 1) {
   static PyObject* const storage_name = PyUnicode_InternFromString("untyped_storage");
   static PyObject* const bytes_name = PyUnicode_InternFromString("nbytes");
   static PyObject* const elements_name = PyUnicode_InternFromString("numel");
   PyObject* storage = PyObject_CallMethodNoArgs(tensor, storage_name);
-  const int64_t bytes = storage && PyList_Append(held, storage) == 0 ? ask_for_count(storage, bytes_name) : -1;
-  Py_XDECREF(storage);
-  if (bytes > 0 && bytes >= needed) return true;
+  const int64_t bytes = storage ? ask_for_count(storage, bytes_name) : -1;
+  if (bytes > 0 && bytes >= needed) return storage;
   const int64_t elements = bytes < 0 ? -1 : ask_for_count(tensor, elements_name);
-  if (elements > 0) {
-    PyErr_Format(PyExc_RuntimeError,
-                 "A tensor of %lld elements has a storage of only %lld bytes, which was freed or replaced. "
-                 "Restore the storage before compiled code uses the tensor.",
-                 (long long)elements, (long long)bytes);
-  }
-  return elements == 0;
+  if (elements == 0) return storage;
+  Py_XDECREF(storage);
+  if (elements < 0) return nullptr;
+  return PyErr_Format(PyExc_RuntimeError,
+                      "A tensor of %lld elements has a storage of only %lld bytes, which was freed or replaced. "
+                      "Restore the storage before compiled code uses the tensor.",
+                      (long long)elements, (long long)bytes);
 }
 
 // A new list of the storages of a kernel's arguments, which are tensors, numbers or None. Null after an error.
 inline PyObject* hold_storages(PyObject* const* arguments, Py_ssize_t count) {
   PyObject* held = PyList_New(0);
   for (Py_ssize_t i = 0; held && i < count; i++) {
-    const bool is_tensor = arguments[i] != Py_None && !PyLong_Check(arguments[i]) && !PyFloat_Check(arguments[i]);
-    if (is_tensor && !hold_storage(held, arguments[i])) Py_CLEAR(held);
+    if (arguments[i] == Py_None || PyLong_Check(arguments[i]) || PyFloat_Check(arguments[i])) continue;
+    PyObject* storage = checked_storage(arguments[i]);
+    if (!storage || PyList_Append(held, storage) < 0) Py_CLEAR(held);
+    Py_XDECREF(storage);
   }
   return held;
 }

@@ -1,11 +1,9 @@
 """The integer registers of a plan, with constants folded and equal expressions shared."""
 
+import ast
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
-
-import sympy
 
 from magi_compiler.runtime import plan
 from magi_compiler.runtime.plan import ADD, CONSTANT, INPUT, MAXIMUM, MULTIPLY, Arithmetic
@@ -18,6 +16,8 @@ _MEANINGS: dict[int, Callable[[int, int], int]] = {
     plan.MINIMUM: min,
     MAXIMUM: max,
 }
+_OPERATORS = {ast.Add: ADD, ast.Mult: MULTIPLY, ast.FloorDiv: plan.FLOOR_DIVIDE, ast.Mod: plan.MODULO}
+_EXTREMES = {"min": plan.MINIMUM, "max": MAXIMUM}
 _NEUTRAL = {ADD: 0, MULTIPLY: 1}
 _TYPICAL_SIZE = 64
 
@@ -58,6 +58,15 @@ class Integers:
             return left
         return self._register(Arithmetic(op, left, right), typical)
 
+    def difference(self, left: int, right: int) -> int:
+        if left == right:
+            return self.constant(0)
+        return self.apply(ADD, left, self.apply(MULTIPLY, self.constant(-1), right))
+
+    def larger(self, size: int, other: int) -> int:
+        """The maximum of two registers that are never negative."""
+        return other if self.is_constant(size) and self.typical[size] == 0 else self.apply(MAXIMUM, size, other)
+
     def fold(self, op: int, registers: Iterable[int]) -> int:
         return functools.reduce(functools.partial(self.apply, op), registers)
 
@@ -72,12 +81,33 @@ class Integers:
         elements = self.apply(MAXIMUM, self.total([self.constant(1), *reaches]), self.constant(0))
         return self.apply(MULTIPLY, elements, self.constant(item_size))
 
-    def polynomial(self, register: int) -> Any:
-        """The register as a sympy polynomial, in which inputs and the results of other operators are symbols."""
-        op, left, right = self.arithmetic[register]
-        if op in (ADD, MULTIPLY):
-            return _MEANINGS[op](self.polynomial(left), self.polynomial(right))
-        return left if op == CONSTANT else sympy.Symbol(f"n{register}")
+    def of_expression(self, node: ast.expr, register_of: Callable[[str], int | None]) -> int:
+        """The register for a Python expression. `register_of` gives that of a name, or None if it has none."""
+        inner = functools.partial(self.of_expression, register_of=register_of)
+        match node:
+            case ast.Constant(number) if type(number) is int:
+                return self.constant(number)
+            case ast.Name(name) if (register := register_of(name)) is not None:
+                return register
+            case ast.UnaryOp(ast.USub(), operand):
+                return self.difference(self.constant(0), inner(operand))
+            case ast.BinOp(left, ast.Sub(), right):
+                return self.difference(inner(left), inner(right))
+            case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
+                return self.apply(_OPERATORS[type(op)], inner(left), inner(right))
+            case ast.Call(ast.Name(function), [_, _, *_] as args, []) if function in _EXTREMES:
+                return self.fold(_EXTREMES[function], map(inner, args))
+        raise NotARegister
+
+    def copy_of(self, arithmetic: Sequence[Arithmetic], register_of_input: Callable[[int], int]) -> list[int]:
+        """Add another plan's registers, and return the number that each has here."""
+        copies: list[int] = []
+        for op, left, right in arithmetic:
+            if op in (CONSTANT, INPUT):
+                copies.append(self.constant(left) if op == CONSTANT else register_of_input(left))
+            else:
+                copies.append(self.apply(op, copies[left], copies[right]))
+        return copies
 
     def _register(self, arithmetic: Arithmetic, typical: int) -> int:
         if arithmetic not in self._numbers:
