@@ -9,7 +9,7 @@ from torch.autograd.profiler import record_function
 
 from magi_compiler.config import CompileConfig, CudaGraphMode
 from magi_compiler.fingerprint import references
-from magi_compiler.runtime import aliasing, memory
+from magi_compiler.runtime import aliasing, memory, plan_runner
 from magi_compiler.runtime.check.gate import Gate
 from magi_compiler.runtime.check.verdicts import Checks
 from magi_compiler.runtime.cuda import devices
@@ -17,7 +17,7 @@ from magi_compiler.runtime.cuda.graphs import Recorder
 from magi_compiler.runtime.cuda.streamer import Streamer
 from magi_compiler.runtime.functions import PieceFunction, taking_list
 from magi_compiler.runtime.program import Glue
-from magi_compiler.runtime.script import STREAM
+from magi_compiler.runtime.script import STREAM, Script
 
 
 class LinkedGlue:
@@ -40,6 +40,8 @@ class LinkedGlue:
         if (device := devices.find(glue.device)) is not None:
             self._attach(device, config)
         self.run = self._function(with_ranges=False)
+        if device is None and any(map(plan_runner.plan_of, loaded)):
+            self.run = _Joining(glue.script, self.run, self._gate).run
         self._ranged: Callable[..., Any] | None = None
         weakref.finalize(self, memory.give_back).atexit = False
 
@@ -104,6 +106,40 @@ class LinkedGlue:
         if not self._is_one_graph:
             return functools.partial(recorder.call, function)
         return functools.partial(recorder.call, lambda *inputs: recorder.step(0, taking_list(function), list(inputs)))
+
+
+class _Joining:
+    """The glue of a program that has native pieces. Its first call runs in Python, and later ones as one joined plan.
+
+    The first call settles which function each piece is, and does not wait for the plans to be joined. A call that the
+    gate does not let through runs in Python too.
+    """
+
+    def __init__(self, script: Script, in_python: Callable[..., Any], gate: Gate) -> None:
+        self._script, self._in_python, self._gate = script, in_python, gate
+        self._has_run = False
+        self._follow: Callable[[tuple[Any, ...]], Any] | None = None
+
+    def run(self, *inputs: Any) -> Any:
+        if self._follow is None:
+            if not self._has_run:
+                outputs, self._has_run = self._in_python(*inputs), True
+                return outputs
+            self._follow = self._joined(inputs)
+        return self._follow(inputs)
+
+    def _joined(self, inputs: tuple[Any, ...]) -> Callable[[tuple[Any, ...]], Any]:
+        from magi_compiler.runtime.joined_plan import join
+
+        in_python = self._in_python
+
+        def fallback(inputs: tuple[Any, ...]) -> Any:
+            return in_python(*inputs)
+
+        if (found := join(self._script, in_python.__globals__, inputs)) is None:
+            return fallback
+        loaded, zeros = found
+        return plan_runner.make_runner(loaded, fallback, plan_runner.Conditions(zeros, *self._gate.condition))
 
 
 def _in_range(name: str, function: Callable[..., Any]) -> Callable[..., Any]:

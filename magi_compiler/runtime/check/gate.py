@@ -51,6 +51,11 @@ class Gate:
     def notes(self) -> list[str]:
         return [note for verdicts, _ in self._checked.values() for note in verdicts.notes]
 
+    @property
+    def condition(self) -> tuple[list[int], set[tuple[int, ...]] | None]:
+        """The inputs whose bit lengths are a call's class, and the classes that are let through, or None for all."""
+        return self._inputs, self._passed if self._checked and self._sees_all_sizes else None
+
     def around(self, functions: list[PieceFunction]) -> list[PieceFunction]:
         """Wrap each piece's function so that it is compared with eager first, and runs op by op if it has failed."""
 

@@ -1,0 +1,279 @@
+"""Joining the plans of a program's pieces along its glue, into one plan for the native runner.
+
+A piece's steps are copied in place of each of its calls, and arithmetic on sizes becomes registers. A value that only
+passes between such pieces moves to the arena. Each run of other instructions, such as a user's op, becomes one step
+that calls Python.
+"""
+
+import ast
+import types
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from magi_compiler._torch import generated
+from magi_compiler.runtime import plan, plan_memory, plan_runner
+from magi_compiler.runtime.functions import instantiate
+from magi_compiler.runtime.integers import Integers, NotARegister
+from magi_compiler.runtime.plan import Plan, Step, Storage, Value
+from magi_compiler.runtime.plan_runner import Callee, LoadedPlan
+from magi_compiler.runtime.script import (
+    CONFORM,
+    CallFunction,
+    CallPiece,
+    Enter,
+    Evaluate,
+    Free,
+    Group,
+    Instruction,
+    Leave,
+    Operand,
+    Return,
+    Script,
+    defined_by,
+    function_source,
+    last_uses,
+    used_by,
+)
+
+
+def join(script: Script, scope: dict[str, Any], inputs: Sequence[Any]) -> tuple[LoadedPlan, list[int]] | None:
+    """The program's plan and the registers that must be 0 for it to be right, or None if no piece can be part of one.
+
+    `scope` has the glue's globals, and `inputs` are those of a call, which show which of them are integers.
+    """
+    result = script.instructions[-1].args[0]
+    if not (isinstance(result, Group) and result.kind == "tuple"):
+        return None
+    joiner = _Joiner(script, scope, inputs)
+    for position, instruction in enumerate(script.instructions[:-1]):
+        joiner.add(position, instruction)
+    return joiner.finish(result)
+
+
+class _Joiner:
+    """Builds the plan. A "number" is that of a script's value, as opposed to a `Value` of a plan."""
+
+    def __init__(self, script: Script, scope: dict[str, Any], inputs: Sequence[Any]) -> None:
+        self.script, self.scope, self.last_uses = script, scope, last_uses(script.instructions)
+        self.integer_inputs = {position for position, each in enumerate(inputs) if type(each) is int}
+        self.integers = Integers()
+        self.zero = self.integers.constant(0)
+        self.zeros: list[int] = []
+        self.storages: list[Storage] = []
+        self.values: list[Value] = []
+        self.steps: list[tuple[Step, Callee]] = []
+        self.bound = {number: self._new_object() for number in range(script.inputs)}
+        self.constants: list[Any] = []
+        self.first_constants: dict[int, int] = {}  # the storage of each distinct piece's first, by the id of its plan
+        calls = (each for each in script.instructions if isinstance(each, CallPiece))
+        for loaded in filter(None, map(self._plan_of, calls)):
+            if id(loaded) not in self.first_constants:
+                self.first_constants[id(loaded)] = len(self.storages)
+                self.constants += loaded.constants
+                self.storages += [Storage(None, self.zero)] * len(loaded.constants)
+        self.inlined: list[LoadedPlan] = []
+        self.arena_sizes: list[int] = []  # registers. The pieces' own buffers all share the start of the arena
+        self.pending: list[Instruction] = []  # those that the next Python step will run
+        self.depth = 0  # of `with` blocks, which stay whole in Python
+        self.written: dict[int, dict[int, None]] = {}  # the storages whose versions go up before a step, by its index
+        self.after_python = 0  # the index of the step after the last that may run a user's code
+        self.kept: set[int] = set()  # the storages that such steps have been given
+
+    def add(self, position: int, instruction: Instruction) -> None:
+        if not self.depth:
+            with suppress(NotARegister):
+                if self._add_natively(position, instruction):
+                    return
+        self.depth += isinstance(instruction, Enter) - isinstance(instruction, Leave)
+        if self.pending or not isinstance(instruction, Free):
+            self.pending.append(instruction)
+
+    def _add_natively(self, position: int, instruction: Instruction) -> bool:
+        match instruction:
+            case Evaluate(int(result), template, (_, *symbols)):
+                registers = {f"n{at}": self._register(each) for at, each in enumerate(symbols)}
+                tree = ast.parse(template.format("math", *registers), mode="eval").body
+                self.bound[result] = Value(plan.INTEGER, 0, self.integers.of_expression(tree, registers.get))
+                return True
+            case CallFunction(int(result), name, (int(number), sizes, strides, dtype, _)):
+                is_check = self.script.names[name] == CONFORM and self.last_uses[number] == position
+                if is_check and self._has_layout(number, sizes, strides, dtype):
+                    self.bound[result] = self.bound[number]
+                    return True
+            case CallPiece() if (loaded := self._plan_of(instruction)) is not None:
+                return self._inline(position, instruction, loaded)
+        return False
+
+    # Integers
+
+    def _register(self, operand: Operand) -> int:
+        if isinstance(operand, str) and operand.removeprefix("-").isdecimal():
+            return self.integers.constant(int(operand))
+        if isinstance(operand, int) and operand in self.integer_inputs:
+            return self.integers.input(operand)
+        if isinstance(operand, int) and operand in self.bound and self.bound[operand].kind == plan.INTEGER:
+            return self.bound[operand].number
+        raise NotARegister
+
+    def _registers(self, sizes: Operand) -> list[int]:
+        items = sizes.items if isinstance(sizes, Group) else map(str, ast.literal_eval(str(sizes)))
+        return list(map(self._register, items))
+
+    def _has_layout(self, number: int, sizes: Operand, strides: Operand, dtype: Operand) -> bool:
+        """Whether a piece's output has this layout. What cannot be told yet becomes a condition of each call."""
+        if (value := self.bound.get(number)) is None or value.kind < plan.WHOLE:
+            return False
+        storage, integers = self.storages[value.storage], self.integers
+        wanted_sizes, wanted_strides = self._registers(sizes), self._registers(strides)
+        is_described = value.kind == plan.VIEW or storage.layout >= 0
+        if not is_described or dtype != f"torch.{storage.dtype}" or len(wanted_sizes) != len(value.sizes):
+            return False
+        gaps = list(map(integers.difference, value.sizes, wanted_sizes))
+        for size, stride, wanted in zip(value.sizes, value.strides, wanted_strides, strict=True):
+            steps = integers.apply(plan.MAXIMUM, integers.difference(size, integers.constant(1)), self.zero)
+            gaps.append(integers.apply(plan.MULTIPLY, steps, integers.difference(stride, wanted)))
+        gaps = [gap for gap in gaps if gap != self.zero]
+        if any(map(integers.is_constant, gaps)):
+            return False
+        self.zeros += gaps
+        return True
+
+    # Pieces
+
+    def _plan_of(self, call: CallPiece) -> LoadedPlan | None:
+        return plan_runner.plan_of(self.scope[f"piece{call.call}"])
+
+    def _inline(self, position: int, call: CallPiece, loaded: LoadedPlan) -> bool:
+        """Copy a piece's steps. False if it must be called, as it takes a constant object or returns an input."""
+        piece, (*steps, last) = loaded.plan, loaded.plan.steps
+        outputs = [piece.values[index] for index in last.operands]
+        if any(each.kind == plan.WHOLE and each.storage < piece.inputs for each in outputs):
+            return False
+        registers = self.integers.copy_of(piece.integers, lambda at: self._register(call.args[at]))
+        literals = {each: self._register(each) for each in call.args if not isinstance(each, int)}
+        self._call_python(position)
+        given = [
+            self.bound[each] if isinstance(each, int) else Value(plan.INTEGER, 0, literals[each]) for each in call.args
+        ]
+        first = len(self.values)
+        targets = self._copy_storages(loaded, given, registers, first)
+        self.values += [self._copy_value(each, targets, registers) for each in piece.values]
+        self._note_written(given[at].storage for at in loaded.written)
+        for step, callee in zip(steps, loaded.callees, strict=False):
+            operands, results = [first + each for each in step.operands], [first + each for each in step.results]
+            varying = [registers[each] for each in step.varying]
+            if step.kind != plan.KERNEL:
+                callee = (plan_runner.within(loaded.contexts, callee[0]), *callee[1:])
+            self._add_step(Step(step.kind, operands, results, varying=varying, keeps=step.keeps), callee)
+        self.bound.update(zip(call.results, (self.values[first + index] for index in last.operands), strict=True))
+        if piece.arena_bytes >= 0:
+            self.arena_sizes.append(registers[piece.arena_bytes])
+        self.inlined.append(loaded)
+        return True
+
+    def _copy_storages(self, loaded: LoadedPlan, given: list[Value], registers: list[int], first: int) -> list[Value]:
+        """What each of a piece's storages is in the joined plan. `first` is the index that its first value will get."""
+        start = self.first_constants[id(loaded)]
+        targets = given + [Value(plan.WHOLE, start + at, self.zero) for at in range(len(loaded.constants))]
+        for inner, target in zip(loaded.plan.storages, targets, strict=False):
+            if inner.dtype and (outer := self.storages[target.storage]).layout < 0:
+                size = self.integers.larger(outer.bytes, registers[inner.bytes])
+                self.storages[target.storage] = Storage(inner.dtype, size)
+        for inner in loaded.plan.storages[len(targets) :]:
+            targets.append(Value(plan.WHOLE, len(self.storages), self.zero))
+            place = registers[inner.place] if inner.place >= 0 else -1
+            layout = first + inner.layout if inner.layout >= 0 else -1
+            self.storages.append(Storage(inner.dtype, registers[inner.bytes], place, layout))
+        return targets
+
+    def _copy_value(self, value: Value, targets: list[Value], registers: list[int]) -> Value:
+        if value.kind < plan.WHOLE:
+            return Value(value.kind, 0, registers[value.number])
+        target = targets[value.storage]
+        if value.kind == plan.WHOLE and not value.sizes:
+            return target
+        offset = self.integers.apply(plan.ADD, target.number, registers[value.number])
+        sizes, strides = [registers[each] for each in value.sizes], [registers[each] for each in value.strides]
+        return Value(max(value.kind, target.kind), target.storage, offset, sizes, strides)
+
+    def _note_written(self, storages: Iterable[int]) -> None:
+        """Have these versions go up after the last user's op before this point, so that the next sees the change."""
+        for storage in storages:
+            if self.storages[storage].layout < 0 or storage in self.kept:  # no Python code has seen the other buffers
+                self.written.setdefault(self.after_python, {})[storage] = None
+
+    # Python steps
+
+    def _new_object(self) -> Value:
+        self.storages.append(Storage(None, self.zero))
+        return Value(plan.WHOLE, len(self.storages) - 1, self.zero)
+
+    def _indices(self, values: Iterable[Value]) -> range:
+        first = len(self.values)
+        self.values += values
+        return range(first, len(self.values))
+
+    def _add_step(self, step: Step, callee: Callee) -> None:
+        self.steps.append((step, callee))
+        if step.keeps:
+            self.kept.update(self.values[index].storage for index in step.operands)
+        if step.kind in (plan.PYTHON, plan.GLUE):
+            self.after_python = len(self.steps)
+
+    def _call_python(self, position: int, result: Group | None = None) -> list[Value]:
+        """Make the pending instructions a step, which returns `result` or else the values used from `position` on."""
+        pending, self.pending = self.pending, []
+        if not pending and result is None:
+            return []
+        defined = dict.fromkeys(number for each in pending for number in defined_by(each))
+        used = (used_by(each) for each in (*pending, Return([result or "None"])) if not isinstance(each, Free))
+        taken = dict.fromkeys(number for numbers in used for number in numbers if number not in defined)
+        # A view gets a new object at each use, so later steps must be given the one that this step has seen.
+        views = [number for number in taken if self.bound[number].kind == plan.VIEW]
+        live = [number for number in (*defined, *views) if self.last_uses.get(number, -1) >= position]
+        returned = result or Group("tuple", live)
+        body = [*_freeing_only({*taken, *defined}, pending), Return([returned])]
+        code = instantiate(function_source(taken, body, takes_list=True), {}).__code__
+        operands = self._indices([self.bound[number] for number in taken])
+        results = [self._new_object() for _ in returned.items]
+        self._add_step(
+            Step(plan.GLUE, operands, self._indices(results), keeps=True), (types.FunctionType(code, self.scope),)
+        )
+        if result is None:
+            self.bound.update(zip(live, results, strict=True))
+        return results
+
+    # The end
+
+    def finish(self, result: Group) -> tuple[LoadedPlan, list[int]] | None:
+        if not self.inlined:
+            return None
+        end, numbers = len(self.script.instructions) - 1, [each for each in result.items if isinstance(each, int)]
+        if self.depth or len(set(numbers)) < len(result.items):
+            outputs = self._call_python(end, result)
+        else:
+            self._call_python(end)
+            outputs = [self.bound[number] for number in numbers]
+        self._add_step(Step(plan.RETURN, self._indices(outputs), keeps=True), (None,))
+        for index, storages in sorted(self.written.items(), reverse=True):
+            operands = self._indices(Value(plan.WHOLE, storage, self.zero) for storage in storages)
+            self.steps.insert(index, (Step(plan.GLUE, operands), (_count_writes,)))
+        steps, callees = zip(*self.steps, strict=True)
+        draft = Plan(self.script.inputs, (), (), self.storages, self.values, steps, -1)
+        joined = plan_memory.place_buffers(draft, self.integers, self.arena_sizes)
+        return LoadedPlan(joined, tuple(self.constants), callees, self.inlined[0].empty), list(set(self.zeros))
+
+
+def _freeing_only(numbers: set[int], instructions: Sequence[Instruction]) -> Iterable[Instruction]:
+    """The instructions without their frees of other values, which the runner frees."""
+    for each in instructions:
+        if not isinstance(each, Free):
+            yield each
+        elif freed := [number for number in each.args if number in numbers]:
+            yield Free(freed)
+
+
+def _count_writes(tensors: list[Any]) -> tuple[()]:
+    generated.increment_version(tensors)
+    return ()
