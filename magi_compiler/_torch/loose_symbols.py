@@ -13,14 +13,17 @@ import traceback
 from typing import Any, Literal
 
 import sympy
+import torch
+from torch._dynamo.source import LocalSource
 from torch._dynamo.utils import get_current_node
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from magi_compiler._torch.names import name_in
+from magi_compiler.errors import Uncompilable
 
-Kind = Literal["size from 1", "any stride"]
+Kind = Literal["size from 1", "any stride", "capacity"]
 _KINDS = "magi_loose_symbols"
 _SORT_STRIDES = name_in("torch._inductor.utils", "argsort_sym")
 
@@ -30,6 +33,33 @@ def loosen(shape_env: Any, symbol: sympy.Symbol, kind: Kind) -> None:
     shape_env.var_to_range[symbol] = ValueRanges(1, int_oo)
     vars(shape_env).setdefault(_KINDS, {})[symbol] = kind
     shape_env.__class__ = _ShapeEnv
+
+
+def new_capacity(shape_env: Any, length: int) -> torch.SymInt:
+    """A symbol for the room along a dim of this length. No guard can check it, but it is always the larger."""
+    source, hint = LocalSource(f"capacity{len(shape_env.var_to_range)}"), 2 * length + 1
+    symbol = shape_env.create_symbol(hint, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
+    loosen(shape_env, symbol, "capacity")
+    return shape_env.create_symintnode(symbol, hint=hint, source=source)  # type: ignore[no-any-return]
+
+
+def without_capacities(shape_env: Any, guards: list[Any], inputs: list[Any]) -> list[Any]:
+    """The guards that concern no capacity. The others must follow from its exceeding the length in one of `inputs`."""
+    capacities = {symbol for symbol, kind in vars(shape_env).get(_KINDS, {}).items() if kind == "capacity"}
+    larger = {}
+    for tensor in (each for each in inputs if capacities and isinstance(each, torch.Tensor)):
+        for stride, length in zip(tensor.stride(), tensor.shape[1:], strict=False):  # the innermost one comes last
+            for symbol in sympy.sympify(stride).free_symbols & capacities:
+                larger[symbol] = sympy.sympify(length) + sympy.Dummy(integer=True, positive=True)
+    for guard in (each.expr.xreplace(larger) for each in guards if each.expr.free_symbols & capacities):
+        if guard.free_symbols & capacities or not shape_env._maybe_evaluate_static(sympy.expand(guard)):
+            raise Uncompilable("its code would serve only some capacities of a tensor that grows in place")
+    shape_env.var_to_range.update(dict.fromkeys(capacities, ValueRanges(1, int_oo)))  # those guards narrowed them
+    return [guard for guard in guards if guard.expr.free_symbols.isdisjoint(capacities)]
+
+
+def is_any_stride(stride: Any) -> bool:
+    return isinstance(stride, torch.SymInt) and kind_of(stride.node.shape_env, stride.node.expr) == "any stride"
 
 
 def kind_of(shape_env: Any, symbol: sympy.Symbol) -> Kind | None:
@@ -53,7 +83,7 @@ class _ShapeEnv(ShapeEnv):
         kinds = {kind_of(self, each) for each in question.free_symbols}
         if not any(kinds) or self._maybe_evaluate_static(question) is not None:
             return False
-        return "any stride" in kinds or self._answer_from_two(question) is not None
+        return bool(kinds & {"any stride", "capacity"}) or self._answer_from_two(question) is not None
 
     def _answer_from_two(self, question: Any) -> Any:
         """Evaluate a condition statically with each loose symbol at least 2. Returns None if it is still unknown."""

@@ -1,5 +1,7 @@
 """Telling storages apart, for real and fake tensors alike."""
 
+import functools
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -47,6 +49,27 @@ def storage_id(tensor: torch.Tensor) -> int | None:
 def storage_users(storage: torch.UntypedStorage) -> int:
     """How many tensors and other C++ objects refer to the storage."""
     return torch._C._storage_Use_Count(storage._cdata)
+
+
+def is_only_user(tensor: torch.Tensor) -> bool:
+    """Whether no other tensor, C++ object or handle refers to the tensor or its storage. A view's unused base may.
+
+    Python's references to the tensor itself are not counted.
+    """
+    return _users(tensor) in _users_when_alone()
+
+
+def _users(tensor: torch.Tensor) -> tuple[Any, ...]:
+    storage, base = tensor.untyped_storage(), tensor._base
+    of_base = None if base is None else (base._use_count(), sys.getrefcount(base))
+    return tensor._use_count(), storage_users(storage), sys.getrefcount(storage), of_base
+
+
+@functools.cache
+def _users_when_alone() -> tuple[Any, ...]:
+    """The counts for a new tensor and for a view of one, which differ between releases of torch and of Python."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.inference_mode(False):
+        return _users(torch.empty(1)), _users(torch.empty(1)[:])
 
 
 def has_memory(value: Any) -> bool:

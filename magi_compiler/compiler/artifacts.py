@@ -142,15 +142,16 @@ def _compile(piece: Piece, key: PieceKey, backend: Backend, context: CompileCont
             raise Uncompilable(piece.obstacle)
         with _explained(context):
             compiled = backend.compile(request := CompileRequest(piece))
+        assumptions = request.assumptions()
     except Uncompilable as why:
         declined = why.with_traceback(None)
-        backend, name, compiled = eager, "eager", eager.compile(request := CompileRequest(piece))
+        backend, name, compiled, assumptions = eager, "eager", eager.compile(CompileRequest(piece)), "True"
     context.stats.piece_compiles += not is_only_called
     artifact = Artifact(
         texts={"graph": piece.readable()},
         backend=name,
         baseline=None if name == "eager" else baselines.describe(piece),
-        assumptions=request.assumptions(),
+        assumptions=assumptions,
         dependencies={op: context.dependencies[op] for op in sorted(backend.custom_ops_in(compiled))},
         extensions=sorted(backend.extensions_in(compiled)),
     )

@@ -156,7 +156,7 @@ def load_or_compile(
                 pieces = building.finish()
             obstacles = [*script.obstacles, *guarded.obstacles, *pieces.obstacles]
             whole = glue.assemble(split, script, pieces, reason, obstacles)._replace(served=finish_served_ops())
-            program = Program(guarded.guards, guarded.bytecode, whole, trace.capture.history)
+            program = Program(guarded.guards, guarded.bytecode, whole, trace.capture.history, guarded.appends)
 
         progress.stage("storing")
         variant = _link_new(program, miss, linker, cache.tag)

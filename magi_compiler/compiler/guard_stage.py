@@ -9,17 +9,19 @@ from magi_compiler.compiler.bytecode import store_bytecode
 from magi_compiler.compiler.miss import CompileContext, Miss
 from magi_compiler.compiler.tracing import Trace
 from magi_compiler.fingerprint.behaviour import Fingerprint
+from magi_compiler.graph import nodes
 from magi_compiler.graph.split import Split
 from magi_compiler.guards.assemble import assemble
 from magi_compiler.guards.steps import Guards
 from magi_compiler.guards.translate import translate
-from magi_compiler.runtime.program import Bytecode
+from magi_compiler.runtime.program import Append, Bytecode
 
 
 class Guarded(NamedTuple):
     guards: Guards
     bytecode: Bytecode  # it names objects by their slots in the guards
     obstacles: list[str]  # why they cannot be stored, if so
+    appends: list[Append]  # the guards gather the tensors that these extend, after the weights
 
 
 @capturing.preserving_state
@@ -34,5 +36,7 @@ def guard(
     bytecode = store_bytecode(trace.capture, translation.tree)
     dependencies = {name: context.dependencies[name] for name in sorted(used)}
     state = grad_modes.required_state(trace.state, split.graph)
+    appends = [node.meta[nodes.APPEND] for node in split.graph.inputs if nodes.APPEND in node.meta]
+    trace.capture.gather(old for old, _ in appends)
     guards, obstacles = assemble(translation, state, split.graph.written_inputs(), dependencies)
-    return Guarded(guards, bytecode, obstacles)
+    return Guarded(guards, bytecode, obstacles, [append for _, append in appends])

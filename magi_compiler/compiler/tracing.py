@@ -10,7 +10,7 @@ from torch.fx import Graph, GraphModule
 
 from magi_compiler._torch import state, versions
 from magi_compiler._torch.break_sites import accepting_breaks
-from magi_compiler._torch.dynamo import capturing, guards, lifetimes, size_loops, watch
+from magi_compiler._torch.dynamo import capturing, guards, lifetimes, replaced_inputs, size_loops, watch
 from magi_compiler._torch.dynamo.capturing import Capture
 from magi_compiler._torch.dynamo.dynamic_dims import SeenSizes
 from magi_compiler.cache.break_cache import GraphBreak
@@ -19,11 +19,13 @@ from magi_compiler.compiler import graph_breaks
 from magi_compiler.compiler.dims import dim_choice
 from magi_compiler.compiler.graph_breaks import BrokenGraph
 from magi_compiler.compiler.miss import CompileContext, Miss
-from magi_compiler.dims import Mark
+from magi_compiler.dims import DimSpec, Mark
 from magi_compiler.errors import MagiError, warn
 from magi_compiler.graph import nodes
 from magi_compiler.guards.scope import Scope
 from magi_compiler.integrations import einops, peft
+from magi_compiler.integrations.base import Hint
+from magi_compiler.passes import in_place_appends, manager
 from magi_compiler.runtime.cuda import devices
 
 _TRACES_FOR_A_FLOAT = 3  # a float that takes only a few values is best compiled in
@@ -51,6 +53,9 @@ def traced(miss: Miss, marks: Sequence[Mark], key: Ingredients, context: Compile
     moved = capturing.weights_seen_on(device.where, weights) if device else nullcontext()
     with moved, versions.explaining_missing_names():
         capture = _capture(miss, marks, key, context)
+        if more := _marks_for_appends(capture, context):
+            capture.release()
+            capture = _capture(miss, [*marks, *more], key, context)
     if (found := _better_split(capture, miss, len(context.cache.known_programs(key)))) is not None:
         capture.release()
         raise BrokenGraph(context.cache.tag, found)
@@ -71,7 +76,7 @@ def _capture(miss: Miss, marks: Sequence[Mark], key: Ingredients, context: Compi
 
     @capturing.preserving_state
     def trace(hooks: AbstractContextManager[None]) -> Capture:
-        with dim_choice.chosen(miss, marks, context, histories) as seen, watch.watching():
+        with dim_choice.chosen(miss, marks, context, histories) as seen, watch.watching(), replaced_inputs.noted():
             leaves = capturing.breaking_at_new_leaves() if miss.accepts_breaks else nullcontext()
             with leaves, lifetimes.respected(miss.accepts_breaks), _loops_left_to_python(miss, marks, seen):
                 with accepting_breaks(miss.accepts_breaks):
@@ -94,6 +99,16 @@ def _capture(miss: Miss, marks: Sequence[Mark], key: Ingredients, context: Compi
     for mark in marks:
         capture.exclude_sizes(mark.tensor, mark.dim, context.config.compile_sizes)  # they have static versions
     return capture
+
+
+def _marks_for_appends(capture: Capture, context: CompileContext) -> list[Mark]:
+    """Marks that free the strides of the inputs which could grow in place, if the trace has tied them to the length."""
+    if capture.module is None or not manager.appends_in_place(context.config):
+        return []
+    values = dict(zip(capture.module.graph.nodes, (value for _, value in capture.inputs()), strict=False))
+    cats = (cat for cat in in_place_appends.find_cats(capture.module.graph) if cat.grows and not cat.takes_any_capacity)
+    hints = (Hint(values[cat.old], cat.dim, any_layout=True) for cat in cats)
+    return [Mark(DimSpec("", (hint.dim,), named=False), hint.tensor, hint.dim, hint) for hint in hints]
 
 
 def _loops_left_to_python(miss: Miss, marks: Sequence[Mark], seen: SeenSizes) -> AbstractContextManager[None]:

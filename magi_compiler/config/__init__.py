@@ -140,6 +140,7 @@ class PassConfig(Settings):
     quantised_weights: bool = True
     shared_values: bool = True
     shared_masks: bool = True
+    in_place_appends: bool = True
     native_runner: bool = True
     memory_reuse: bool = True
     singleton_fusion: bool = True

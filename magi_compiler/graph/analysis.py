@@ -34,7 +34,9 @@ class Analysis:
         return self.needs_grad and (torch.is_grad_enabled() or self.toggles_grad)
 
     def written_inputs(self) -> list[int]:
-        return [position for position, node in enumerate(self.inputs) if self.memory.is_written(node)]
+        """The positions of the inputs that are written to. An append's buffer is the call's own, and is left out."""
+        written = (each for each in enumerate(self.inputs) if self.memory.is_written(each[1]))
+        return [position for position, node in written if nodes.APPEND not in node.meta]
 
 
 def analyse(graph: Graph, infers: bool = False) -> Analysis:

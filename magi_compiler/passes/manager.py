@@ -31,6 +31,7 @@ BUILT_IN = (
     Pass("quantised_weights", "graph"),
     Pass("shared_values", "graph"),
     Pass("shared_masks", "graph"),
+    Pass("in_place_appends", "graph"),
     Pass("quantised_kernels", "inference"),
     Pass("fused_attention", "inference"),
     Pass("convolution_kernels", "inference"),
@@ -107,6 +108,11 @@ def keeps_channels_last(config: CompileConfig) -> bool:
 def fuses_attention(config: CompileConfig) -> bool:
     """Whether `fused_attention` is on, which also governs attention that needs no pass, such as inside an op."""
     return Pass("fused_attention", "inference") in active(config)
+
+
+def appends_in_place(config: CompileConfig) -> bool:
+    """Whether `in_place_appends` is on, which needs a trace in which the cache's strides are dynamic."""
+    return Pass("in_place_appends", "graph") in active(config)
 
 
 def ingredients(config: CompileConfig) -> dict[str, str]:

@@ -22,6 +22,7 @@ from magi_compiler.guards import bind, inputs_only
 from magi_compiler.guards.checker import Checker, Instruction, Op
 from magi_compiler.guards.scope import Scope
 from magi_compiler.guards.steps.context import BindContext
+from magi_compiler.runtime.appends import Appends
 from magi_compiler.runtime.check.verdicts import Checks
 from magi_compiler.runtime.dispatch import make_checker
 from magi_compiler.runtime.functions import PieceFunction
@@ -76,7 +77,7 @@ class Linker:
             instructions, weights = inputs_only.prune(instructions, binding.values, len(roots), weights)
         glue = self.link_glue(program.glue)
         run, run_with_ranges = (
-            _bytecode_function(program, binding.objects, function) for function in (glue.run, glue.run_with_ranges)
+            _with_bytecode(program, binding.objects, function) for function in (glue.run, glue.run_with_ranges)
         )
         check = make_checker(instructions, len(roots), weights)
         hookless = functools.partial(make_checker, _without_hook_checks(binding), len(roots), program.guards.weights)
@@ -87,6 +88,13 @@ def _without_hook_checks(binding: BindContext) -> list[Instruction]:
     tables = {id(getattr(torch.nn.modules.module, name)) for name in GLOBAL_HOOKS}
     dropped = [(Op.LENGTH, register, 0) for register, value in enumerate(binding.values) if id(value) in tables]
     return [each for each in binding.instructions if each[0] is not Op.LENGTH or each not in dropped]
+
+
+def _with_bytecode(program: Program, objects: dict[int, Any], glue: Callable[..., Any]) -> Callable[..., Any]:
+    if not program.appends:
+        return _bytecode_function(program, objects, glue)
+    appends = Appends(program.appends)
+    return appends.around_bytecode(_bytecode_function(program, objects, appends.around_glue(glue)))
 
 
 def _bytecode_function(program: Program, objects: dict[int, Any], glue: Callable[..., Any]) -> Callable[..., Any]:

@@ -103,6 +103,14 @@ class Glue(NamedTuple):
         )
 
 
+class Append(NamedTuple):
+    """An input that grows in place. The glue takes a capacity and a buffer for each, after the bytecode's inputs."""
+
+    dim: int
+    rows: int  # how many are added,
+    rows_input: int  # or else the position of the glue's input that says so, which is -1 if there is none
+
+
 class Bytecode(NamedTuple):
     """Dynamo's code around the graph: it gathers inputs, calls the glue, rebuilds outputs and replays side effects."""
 
@@ -119,12 +127,14 @@ class Program:
     bytecode: Bytecode
     glue: Glue
     history: bytes  # the sizes and scalars seen so far, from which a later trace learns what varies
+    appends: Sequence[Append] = ()
 
     def to_parts(self) -> tuple[dict[str, Any], list[bytes]]:
         data = {
             "guards": self.guards.to_json(),
             "bytecode": {"globals": self.bytecode.globals, "constants": self.bytecode.constants},
             "glue": self.glue.to_json(),
+            "appends": self.appends,
         }
         return _packed(data, {"bytecode": self.bytecode.code, "history": self.history})
 
@@ -134,7 +144,8 @@ class Program:
             files = _unpacked(data, blobs)
             constants = [(index, Reference(*each)) for index, each in data["bytecode"]["constants"]]
             bytecode = Bytecode(files["bytecode"], references_from_json(data["bytecode"]["globals"]), constants)
-            return cls(Guards.from_json(data["guards"]), bytecode, Glue.from_json(data["glue"]), files["history"])
+            guards, appends = Guards.from_json(data["guards"]), [Append(*row) for row in data.get("appends", ())]
+            return cls(guards, bytecode, Glue.from_json(data["glue"]), files["history"], appends)
 
 
 class Saved(NamedTuple):

@@ -139,11 +139,15 @@ class Capture:
         return [code for code in self.output.graph_capture_output.traced_code if code is not self.entry.__code__]
 
     def inputs(self) -> list[tuple[Any, Any]]:
-        """The source and the real value of each input of the graph."""
+        """The source and the real value of each input that the bytecode gives the graph."""
         if self.module is None:
             return []
-        sources = [node._dynamo_source for node in self.module.graph.find_nodes(op="placeholder")]
-        return list(zip(sources, self.output.backend_input.example_inputs, strict=True))
+        pairs = zip(self.module.graph.nodes, self.output.backend_input.example_inputs, strict=False)
+        return [(node._dynamo_source, value) for node, value in pairs]
+
+    def gather(self, inputs: Iterable[torch.fx.Node]) -> None:
+        """Have the guards gather these inputs of the graph too, after the weights."""
+        self.weights += [node._dynamo_source for node in inputs]  # type: ignore[attr-defined]
 
     def release(self) -> None:
         """Drop the fakes' weak references to the weights. Torch's caches keep the shape environment that holds them."""

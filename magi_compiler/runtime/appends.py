@@ -1,0 +1,113 @@
+"""Making the buffers of a program that appends in place (`passes/in_place_appends.py`), on any device.
+
+A buffer is a longer tensor on the old one's memory, if that has room and nothing but the call can reach it. Otherwise
+it is a copy with spare capacity. All of this happens before the first piece or after the last.
+"""
+
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from magi_compiler._torch.generated import reinterpret_tensor
+from magi_compiler._torch.memory import is_only_user
+from magi_compiler.runtime.program import Append
+
+_SPARE_SHARE = 8  # a new allocation has an eighth to spare,
+_SPARE_ROWS, _SPARE_BYTES = 64, 2**18  # or this many rows if they are small
+# The references to an old tensor during a call: the tuple of weights, the list `olds` and `getrefcount`'s own argument.
+_OWN_REFERENCES = 3
+
+
+@dataclass(slots=True)
+class _Allocation:
+    """A storage that was made with spare capacity. The storage keeps this as its attribute `magi_allocation`."""
+
+    address: int  # which changes if the storage is resized, or moved to shared memory
+    shape: list[int]  # with the capacity in place of the length
+    layout: tuple[Any, ...]  # the strides, the dim that grows, the dtype, and whether it was made in inference mode
+    filled: int  # the offset along that dim, in elements, from which it is all zeros
+
+
+class Appends:
+    """Wrappers for a program's bytecode and its glue. The guards gather the old tensors after the weights."""
+
+    def __init__(self, appends: Sequence[Append]) -> None:
+        self._appends = appends
+        self._call = threading.local()
+
+    def around_bytecode(self, bytecode: Callable[..., Any]) -> Callable[..., Any]:
+        """References are counted out here, where the bytecode's own temporaries are not among them."""
+
+        def run(*arguments: Any) -> Any:
+            olds = list(arguments[-1][-len(self._appends) :])
+            is_unshared = [count == _OWN_REFERENCES + 1 for count in map(sys.getrefcount, olds)]  # with its holder's
+            self._call.pending = [(olds, is_unshared)]
+            try:
+                result = bytecode(*arguments)
+            finally:
+                self._call.pending = None
+            for at, count in enumerate(map(sys.getrefcount, olds)):
+                if count > _OWN_REFERENCES and is_unshared[at]:  # the call has kept it, besides replacing it
+                    olds[at].set_(olds[at].clone())
+            return result
+
+        return run
+
+    def around_glue(self, glue: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*inputs: Any) -> Any:
+            infers, more = torch.is_inference_mode_enabled(), list[Any]()
+            olds, is_unshared = self._call.pending.pop()
+            for at, (dim, rows, rows_input) in enumerate(self._appends):
+                rows = rows if rows_input < 0 else inputs[rows_input]
+                more += _extended(olds[at], dim, rows, is_unshared[at], infers)
+            return glue(*inputs, *more)
+
+        return run
+
+
+def write_end(buffer: Tensor, rows: Tensor, dim: int) -> None:
+    buffer.narrow(dim, buffer.size(dim) - rows.size(dim), rows.size(dim)).copy_(rows)
+
+
+def _extended(old: Tensor, dim: int, rows: int, is_unshared: bool, infers: bool) -> tuple[int, Tensor]:
+    """A capacity, and a tensor with it that starts with the old one's values and is longer by `rows`."""
+    is_own = is_unshared and is_only_user(old)
+    storage, shape = old.untyped_storage(), list(old.shape)
+    length = shape[dim] + rows
+    if is_own and (allocation := getattr(storage, "magi_allocation", None)) is not None:
+        strides = old.stride()
+        if allocation.layout == (strides, dim, old.dtype, infers) and allocation.address == storage.data_ptr():
+            shape[dim] = capacity = allocation.shape[dim]
+            end = old.storage_offset() + length * strides[dim]
+            if shape == allocation.shape and end < capacity * strides[dim]:  # the code may assume a row to spare
+                if end < allocation.filled:  # it has been cropped
+                    shape[dim] = (allocation.filled - end) // strides[dim]
+                    old.as_strided(shape, strides, end).zero_()
+                allocation.filled, shape[dim] = end, length
+                return capacity, reinterpret_tensor(old, tuple(shape), strides, 0)
+    may_move = is_own and storage.resizable() and old.is_inference() == infers  # memory of another's is not resizable
+    return _copied(old, dim, length, may_move, infers)
+
+
+def _copied(old: Tensor, dim: int, length: int, may_move: bool, infers: bool) -> tuple[int, Tensor]:
+    """Copy into a new allocation. With `may_move` the old tensor moves there too, so that its memory is freed now."""
+    shape, kept = list(old.shape), old.size(dim)
+    row_bytes = max(1, old.nbytes // max(kept, 1))
+    shape[dim] = capacity = length + max(1, length // _SPARE_SHARE, min(_SPARE_ROWS, _SPARE_BYTES // row_bytes))
+    whole = old.new_empty(shape)
+    start, rest = whole.split_with_sizes((kept, capacity - kept), dim)
+    start.copy_(old)
+    rest.zero_()
+    storage: Any = whole.untyped_storage()
+    strides = whole.stride()
+    layout = (strides, dim, old.dtype, infers)
+    storage.magi_allocation = _Allocation(storage.data_ptr(), shape.copy(), layout, length * strides[dim])
+    if may_move:
+        old.set_(start)
+    shape[dim] = length
+    return capacity, reinterpret_tensor(whole, tuple(shape), strides, 0)
