@@ -5,6 +5,7 @@ shares are of the call's duration. The operating system's share is missing unles
 """
 
 import collections
+import os
 import shutil
 import signal
 import subprocess
@@ -12,21 +13,17 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from common import private_caches
 from systems import load
 
-from magi_compiler.backends.inductor.load import cpu_call
-
 SECONDS, FUNCTIONS_SHOWN = 3, 12
 KINDS = {  # by how the name of a library starts
-    "fused": "fused kernels",
+    "magi-fused-": "fused kernels",
     ("libtorch_cpu", "libmkl", "libopenblas"): "torch's kernels and dispatcher",
     ("libgomp", "libomp", "libiomp"): "waiting for other threads",
     ("python", "libpython", "libtorch_python"): "Python",
@@ -34,25 +31,6 @@ KINDS = {  # by how the name of a library starts
     ("libc.", "libc-", "libc10", "libstdc++", "ld-"): "allocating and copying",
     "[kernel": "the operating system, such as page faults",
 }
-
-
-@contextmanager
-def named_libraries(folder: Path) -> Iterator[None]:
-    """Compiled code is loaded from files that are deleted at once. `perf` needs them to stay, and to have names."""
-    names: dict[bytes, str] = {}
-    kernel_libraries = cpu_call.kernel_libraries
-
-    def noting_names(artifact: Any) -> Any:
-        names.update({binary: name.removeprefix(cpu_call.KERNEL_LIBRARY) for name, binary in artifact.files.items()})
-        return kernel_libraries(artifact)
-
-    def import_and_keep(binary: bytes) -> Any:
-        file = Path(tempfile.mkdtemp(dir=folder), names.get(binary, "fused"))
-        file.write_bytes(binary)
-        return cpu_call._import_file(str(file))
-
-    with mock.patch.multiple(cpu_call, kernel_libraries=noting_names, _import_binary=import_and_keep):
-        yield
 
 
 def record(call: Callable[[], Any], file: Path) -> float:
@@ -76,7 +54,8 @@ def shares(file: Path) -> collections.Counter[tuple[str, str]]:
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
     samples: collections.Counter[tuple[str, str]] = collections.Counter()
     for count, library, function in (map(str.strip, line.split("\t")) for line in lines if line):
-        kind = next((kind for start, kind in KINDS.items() if library.startswith(start)), library)
+        source = library.removeprefix("magi-").rpartition("-")[0] if library.startswith("magi-") else library
+        kind = next((kind for start, kind in KINDS.items() if library.startswith(start)), source)
         samples[kind, function.partition("] ")[2].replace("(anonymous namespace)::", "")] += int(count)
     total = samples.total()
     return collections.Counter({key: count / total for key, count in samples.items()})
@@ -101,6 +80,7 @@ def profile(name: str, folder: Path) -> None:
 if __name__ == "__main__":
     if len(sys.argv) < 2 or sys.argv[1].startswith("-") or shutil.which("perf") is None:
         sys.exit(__doc__)
-    with torch.no_grad(), private_caches(), tempfile.TemporaryDirectory() as scratch, named_libraries(Path(scratch)):
+    with torch.no_grad(), private_caches(), tempfile.TemporaryDirectory() as scratch:
+        os.environ["PYTHONPERFSUPPORT"], tempfile.tempdir = "1", scratch  # our binaries then stay there, for `perf`
         for workload_name in sys.argv[1:]:
             profile(workload_name, Path(scratch))

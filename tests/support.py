@@ -219,4 +219,4 @@ def kernel_libraries(operation, flags=(), compiler=None):
     with codegen.settings({"cpp.cxx": (compiler,)} if compiler else {}, trust_cpu_flags=True):
         command = codegen.compiler_command()
     builds = toolchain.build_kernel_libraries(dataclasses.replace(command, flags=(*command.flags, *flags)), operation)
-    return {name: cpu_call.kernel_library(build.result()) for name, build in builds.items()}
+    return {name: cpu_call.kernel_library(build.result(), name) for name, build in builds.items()}

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import re
+import tempfile
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,7 @@ from torch.nn import functional as F
 
 from magi_compiler import explain, magi_compile, magi_register_custom_op
 from magi_compiler.backends.inductor.cpp.parallel_regions import threaded_by_size
+from magi_compiler.backends.inductor.load import cpu_call
 from magi_compiler.kernels.native import NativeFunction
 from magi_compiler.kernels.sites.linear import LinearSite
 from magi_compiler.runtime import plan, plan_runner
@@ -233,3 +235,14 @@ def test_a_scatter_that_was_traced_small_keeps_eagers_order(inductor):
         x, index = torch.randn(rows, 16), torch.randint(4, (rows,))
         close(compiled(x, index), scatter(x, index), rtol=0, atol=0)
     compiled_only(compiled)
+
+
+@pytest.mark.parametrize("under_perf", [False, True])
+def test_binaries_have_names_and_stay_on_disk_only_for_perf(model, under_perf, tmp_path, monkeypatch):
+    monkeypatch.setattr(cpu_call, "_kernels", {})
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.delenv("PERF_BUILDID_DIR", raising=False)
+    monkeypatch.setenv("PYTHONPERFSUPPORT", "1" if under_perf else "0")
+    check(model, 3)
+    kept = [file.read_bytes() for file in tmp_path.glob("magi-fused-*.so")]
+    assert any(b"cpp_fused_" in each for each in kept) if under_perf else not kept

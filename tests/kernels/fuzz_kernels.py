@@ -116,7 +116,7 @@ def product(dtype, matmuls):
 def main(cases):
     with codegen.settings({}, trust_cpu_flags=True):
         builds = toolchain.build_kernel_libraries(codegen.compiler_command(), Gemm)
-    libraries = {name: cpu_call.kernel_library(build.result()) for name, build in builds.items()}
+    libraries = {name: cpu_call.kernel_library(build.result(), name) for name, build in builds.items()}
     dtypes = [torch.float32, *([torch.bfloat16] if onednn.supports(torch.bfloat16) else [])]
     torch.set_num_threads(1)
     padded_pointwise_convolution()

@@ -200,8 +200,11 @@ class _DeferredKernels:
         self.by_source[name] = GeneratedKernel(key, tuple(argument_types), source)
         return lambda *args: cpu_call.kernel(key)(*args)
 
-    def key_of(self, argument_types: Sequence[str], source: str) -> str:
-        return self.by_source[source_digest(argument_types, source)].key
+    def key_of(self, name: str, argument_types: Sequence[str], source: str) -> str:
+        """The kernel's key. It also takes the name that the wrapper gives it, which `add` is not told."""
+        known = source_digest(argument_types, source)
+        self.by_source[known] = self.by_source[known]._replace(name=name)
+        return self.by_source[known].key
 
 
 class _Generated(NamedTuple):

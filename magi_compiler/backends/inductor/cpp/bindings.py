@@ -6,8 +6,8 @@ point that needs no GIL, which the native runner calls by its address, and Pytho
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from magi_compiler._torch import generated
 from magi_compiler.backends.inductor.cpp.parallel_regions import for_any_thread_count, starts_a_region, threaded_by_size
@@ -112,10 +112,10 @@ PyObject* set_data_pointer_function(PyObject*, PyObject* address) {
 
 _KERNEL = """
 namespace space_{key} {{
-#define kernel kernel_{key}
+#define kernel {name}_{key}
 {source}
 #undef kernel
-static void body(const Argument* arguments) {{ kernel_{key}({arguments}); }}
+static void body(const Argument* arguments) {{ {name}_{key}({arguments}); }}
 static int entry(const Argument* arguments, Team* team, const char** message) {{
   return guarded(body, {starts_a_region:d}, arguments, team, message);
 }}
@@ -146,13 +146,13 @@ _PARALLEL = re.compile(r"^[ \t]*#pragma omp parallel\b.*$", re.MULTILINE)
 _WORKSHARE = re.compile(r"\s*#pragma omp (?:parallel for|for|single)\b(?:.*collapse\((\d+)\))?")
 
 
-@dataclass(frozen=True)
-class GeneratedKernel:
+class GeneratedKernel(NamedTuple):
     """A C++ function that Inductor generated. Its key is a digest of its source and of the flags that build it."""
 
     key: str
     argument_types: tuple[str, ...]
     source: str
+    name: str = "kernel"  # for profilers, which show it followed by the key
 
 
 def module_source(kernels: Sequence[GeneratedKernel]) -> str:
@@ -193,7 +193,9 @@ def _bound(kernel: GeneratedKernel) -> str:
     source = for_any_thread_count(_INCLUDE.sub("", kernel.source))
     source = _sharing_errors(catch_in_workers(threaded_by_size(source)))
     kinds, has_region = "".join(each[0] for each in fields), starts_a_region(source)
-    return _KERNEL.format(key=kernel.key, source=source, kinds=kinds, arguments=arguments, starts_a_region=has_region)
+    return _KERNEL.format(
+        key=kernel.key, name=kernel.name, source=source, kinds=kinds, arguments=arguments, starts_a_region=has_region
+    )
 
 
 def _field(argument_type: str) -> str:

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib.machinery
 import importlib.util
+import os
 import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,6 +16,8 @@ from magi_compiler.runtime.program import Artifact
 
 LIBRARY_MODULE = "magi_kernels"
 KERNEL_LIBRARY = "kernel library "  # prefix of the name of a kernel library among an artifact's files
+# `perf record COMMAND` sets the first, and the second is Python's own switch for `perf`.
+_PERF_VARIABLES = ("PERF_BUILDID_DIR", "PYTHONPERFSUPPORT")
 _CLOSE_ON_EXEC = 1  # Linux's MFD_CLOEXEC
 
 _kernels: dict[str, Callable[..., None]] = {}  # by the digest of their source and build flags
@@ -22,16 +25,13 @@ _addresses: dict[str, int] = {}  # of the kernels' entry points for native calle
 
 
 def kernel_libraries(artifact: Artifact) -> Libraries:
-    return {
-        name.removeprefix(KERNEL_LIBRARY): kernel_library(binary)
-        for name, binary in artifact.files.items()
-        if name.startswith(KERNEL_LIBRARY)
-    }
+    sources = [name.removeprefix(KERNEL_LIBRARY) for name in artifact.files if name.startswith(KERNEL_LIBRARY)]
+    return {source: kernel_library(artifact.files[KERNEL_LIBRARY + source], source) for source in sources}
 
 
 @functools.cache
-def kernel_library(binary: bytes) -> Any:
-    return _import_binary(binary)
+def kernel_library(binary: bytes, source: str) -> Any:
+    return _import_binary(binary, source.partition(".")[0])
 
 
 def kernel(key: str) -> Callable[..., None]:
@@ -46,21 +46,25 @@ def load_libraries(artifact: Artifact, libraries: Sequence[Sequence[str]]) -> No
     """Load the artifact's fused kernels. `libraries` has the keys of those in each of its files."""
     for number, keys in enumerate(libraries):
         if not all(key in _kernels for key in keys):
-            module = _import_binary(artifact.files[f"library {number}"])
+            module = _import_binary(artifact.files[f"library {number}"], "fused")
             _addresses.update({key: module.address(number) for number, key in enumerate(keys)})
             _kernels.update({key: getattr(module, f"k{key}") for key in keys})
 
 
-def _import_binary(binary: bytes) -> Any:
-    """Load a private copy of the checked bytes, so that nothing can change them between the check and the load."""
+def _import_binary(binary: bytes, name: str) -> Any:
+    """Load a private copy of the checked bytes, so that nothing can change them between the check and the load.
+
+    The copy is deleted at once, unless `perf` will need it to find the names of functions.
+    """
+    is_kept = any(os.environ.get(variable, "0") not in ("", "0") for variable in _PERF_VARIABLES)
     try:
-        with tempfile.NamedTemporaryFile(prefix="magi-", suffix=".so") as file:
+        with tempfile.NamedTemporaryFile(prefix=f"magi-{name}-", suffix=".so", delete=not is_kept) as file:
             file.write(binary)
             file.flush()
             return _import_file(file.name)
     except (OSError, ImportError) as error:  # the folder may be full, read-only or mounted noexec
         create = getattr(ctypes.CDLL(None), "memfd_create", None)  # conda's Python has none in `os`
-        if create is None or (descriptor := create(LIBRARY_MODULE.encode(), _CLOSE_ON_EXEC)) < 0:
+        if create is None or (descriptor := create(f"magi-{name}".encode(), _CLOSE_ON_EXEC)) < 0:
             raise CompileError(
                 f"A kernel cannot be loaded: {error}. Set TMPDIR to a folder that can hold code."
             ) from None

@@ -15,7 +15,7 @@ from magi_compiler.fingerprint.literals import to_source
 from magi_compiler.runtime import plan_memory
 from magi_compiler.tensors import flat
 
-KeyOf = Callable[[Sequence[str], str], str]  # a C++ kernel's key, from its argument types and its source
+KeyOf = Callable[[str, Sequence[str], str], str]  # a C++ kernel's key, given its name, argument types and source
 
 
 def lower(wrapper: Wrapper, key_of: KeyOf, library_kinds: Collection[str], files: dict[str, bytes] | None) -> Graph:
@@ -31,7 +31,7 @@ def lower(wrapper: Wrapper, key_of: KeyOf, library_kinds: Collection[str], files
     reader = Reader(wrapper, parsed, () if wrapper.gpu else library_kinds, is_standalone=files is not None)
     plan = fewer_views.rewrite(reader.read(), reader.integers)
     plan = plan_memory.place_buffers(plan, reader.integers)
-    kernels = {name: key_of(*definition) for name, definition in parsed.kernels.items()}
+    kernels = {name: key_of(name, *definition) for name, definition in parsed.kernels.items()}
     graph = Graph(wrapper.key, wrapper.is_backward, plan, reader.obstacle, kernels, reader.sites)
     if files is None:
         return graph
