@@ -39,6 +39,7 @@ CHECKPOINTS = [
     "checkpoint(lambda a, b: {inner}, {a}, {b}, use_reentrant=False)",
     "checkpoint(lambda a, b: {inner}, {a}, {b}, use_reentrant=True)",
     "checkpoint(lambda a, b: ({inner}, b * {w}), {a}, {b}, use_reentrant=False)[0]",
+    "checkpoint(lambda a, b: ({inner}, b * {w}), {a}, {b}, use_reentrant=True)[0]",
 ]
 
 SOURCE = """
@@ -200,13 +201,6 @@ def _overwrite(tensors, ending):
                 tensor.add_(1)
 
 
-def _excuse_zeros(found, expected):
-    """Eager's reentrant checkpoint makes up zeros for a value that gets no gradient, which docs/guards.md lists."""
-    for name, gradient in expected.items():
-        if gradient is not None and not gradient.any() and found.get(name, gradient) is None:
-            expected[name] = None
-
-
 def check(program, folder):
     """Raises `Unfit`, or an error if the compiled program differs from eager or does not run."""
     (file := Path(folder) / "program.py").write_text(program.source)
@@ -224,8 +218,6 @@ def check(program, folder):
     found, shared = train(
         magi_compile(model, config_patch=settings(cache_root_dir=folder, fullgraph=False, check_pieces=False)), program
     )
-    if "use_reentrant=True" in program.source:
-        _excuse_zeros(found["gradients"], expected["gradients"])
     close(found, expected, atol=1e-4)
     report = explain(model)
     assert not shared, shared

@@ -12,6 +12,7 @@ from magi_compiler._torch.names import name_in, word_in
 from magi_compiler._torch.versions import private
 
 _CHECKPOINT = name_in("torch._higher_order_ops.wrap", "tag_activation_checkpoint")
+_FUNCTION = name_in("torch._functorch.autograd_function", "autograd_function_apply")
 _POLICY = word_in("torch._higher_order_ops.wrap", "_checkpoint_context_fn")  # of a selective checkpoint
 _C: Any = torch._C
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
@@ -87,6 +88,29 @@ def checkpointed(region: Any, *args: Any, **options: Any) -> Any:
             return region(*(others[position] if position in others else next(remaining) for position in range(count)))
 
     return checkpoint(run, *saved, **{**options, "use_reentrant": False})
+
+
+class _Materialised(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, count: int, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(each.clone() for each in tensors[:count])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
+        return None, *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients) - 1)
+
+
+def as_if_reentrant(count: int, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Copy a checkpoint's `count` results, and join them and its inputs in one autograd node, as a reentrant one does.
+
+    Autograd gives that node zeros for each result that has no gradient, and goes on from it to each input's history.
+    """
+    return _Materialised.apply(count, *tensors)  # type: ignore[no-any-return]
+
+
+def makes_zero_gradients(callee: Any) -> bool:
+    """Whether the callee is an `autograd.Function`, which is given zeros where an op's backward would be skipped."""
+    return callee is as_if_reentrant or getattr(callee, "__name__", None) == _FUNCTION
 
 
 def is_checkpoint(callee: Any) -> bool:

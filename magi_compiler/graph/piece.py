@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from magi_compiler._torch import distributed, fx, library, shapes, state
+from magi_compiler._torch import distributed, fx, library, regions, shapes, state
 from magi_compiler.fingerprint.digests import digest
 from magi_compiler.fingerprint.references import dependency_of, reference_to
-from magi_compiler.graph.effects import EFFECTS, effects_of, ends_reached, storages_of
-from magi_compiler.graph.nodes import TRACED, op_name, tensors_in, value_of
+from magi_compiler.graph.effects import EFFECTS, effects_of, ends_reached, storages_of, subgraphs_of
+from magi_compiler.graph.nodes import TRACED, needs_grad, op_name, tensors_in, value_of
 from magi_compiler.graph.writer import Constant, Draft, callees_in, write_graph
+from magi_compiler.runtime.absent_gradients import ZEROS
 from magi_compiler.runtime.script import to_python
 
 IS_WEIGHT = "magi_is_weight"  # in a placeholder's meta: it is a parameter that the call does not write to
@@ -92,11 +93,18 @@ class Piece:
         return self.graph.find_nodes(op="output")[0].args[0]  # type: ignore[no-any-return]
 
     def results_fed(self) -> list[set[int]]:
-        """List, for each input, the positions in `[*outputs, *inputs]` of the values that may depend on it."""
-        inputs = self.graph.find_nodes(op="placeholder")
+        """List, for each input, the positions in `[*outputs, *inputs]` of the values that may depend on it.
+
+        They include `ZEROS` if its gradient comes through an `autograd.Function`.
+        """
+        inputs, order = self.graph.find_nodes(op="placeholder"), list(self.graph.nodes)
         ends = [*self.outputs, *inputs]
-        reach = ends_reached(list(self.graph.nodes), ends, lambda node: True)
-        return [{at for at in range(len(ends)) if reach[node] >> at & 1} for node in inputs]
+        reach = ends_reached(order, ends, lambda node: True)
+        fed = {node: {at for at in range(len(ends)) if reach[node] >> at & 1} for node in inputs}
+        live = ends_reached(order, ends, needs_grad)
+        for node in fed.keys() & ends_reached(order, list(filter(_has_own_backward, live)), needs_grad):
+            fed[node].add(ZEROS)
+        return list(fed.values())
 
     def written_inputs(self) -> list[int]:
         """The positions of the inputs that the piece itself writes to."""
@@ -215,3 +223,8 @@ def _name(value: Any) -> Any:
     draft = write_graph(value.graph, value)
     names = [_name(inner) for inner in draft.objects.values()]
     return None if None in names or shapes.subgraph_options(value) else [to_python(draft.script), names]
+
+
+def _has_own_backward(node: Node) -> bool:
+    inner = (each for subgraph in subgraphs_of(node) for each in subgraph.graph.nodes)
+    return regions.makes_zero_gradients(node.target) or effects_of(node).is_opaque or any(map(_has_own_backward, inner))

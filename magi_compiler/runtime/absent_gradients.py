@@ -1,11 +1,14 @@
 """Keeping a gradient `None` through a compiled piece, as it stays through eager's ops.
 
 A custom backward may return `None` for a value. AOTAutograd's backward takes zeros in its place, so the weights before
-it would get a gradient of zeros, and an optimizer would then decay them.
+it would get a gradient of zeros, and an optimizer would then decay them. Eager gives such zeros only before an
+`autograd.Function`, of which a reentrant checkpoint is one.
 """
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+ZEROS = -1  # among the outputs that an input leads to, this stands for an `autograd.Function`, and is never absent
 
 
 class Flow(NamedTuple):

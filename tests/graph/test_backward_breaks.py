@@ -1,11 +1,12 @@
 """Code whose backward a trace would get wrong runs in Python, and code like it stays in the graph."""
 
 import dataclasses
+import functools
 import math
 
 import pytest
 import torch
-from support import close, compiled_only, settings
+from support import close, compiled_only, settings, wave
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -188,6 +189,31 @@ def test_a_reentrant_checkpoint_gives_the_gradients_that_eager_gives(case):
 
     report = run(scenario)
     assert bool(report.breaks) == breaks and report.unique_pieces
+
+
+class Withheld(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x, gate: x + gate)
+    backward = staticmethod(lambda ctx, gradient: (gradient * 1, None))
+
+
+def test_a_reentrant_checkpoint_makes_zeros_of_absent_gradients_as_in_eager(backend):
+    def scenario(wrap):
+        x, weights = torch.rand(4, requires_grad=True), [torch.rand(4, requires_grad=True) for _ in range(6)]
+        reentrant = functools.partial(checkpoint, use_reentrant=True)
+
+        def function(x, a, b, c, d, e, f):
+            first, _, constant = reentrant(lambda x: (x.sin(), x * a, x.detach() + 1), x * 2)
+            ignored, withheld, plain = reentrant(lambda x: x * b, x), reentrant(lambda x: x * c, x), x * d
+            result = Withheld.apply(wave(reentrant(lambda x, *others: x.cos(), first, ignored, plain)), withheld)
+            return result, reentrant(lambda x: x * e, x), reentrant(lambda x: x * f, x), constant
+
+        result, withheld, _, constant = wrap(function)(x, *weights)
+        Withheld.apply(result, withheld).sum().backward()
+        assert [each.grad is None for each in weights] == [False, False, False, True, False, True]
+        return constant.requires_grad, [each.grad for each in (x, *weights)]
+
+    report = run(scenario)
+    assert report.unique_pieces and not report.breaks and not report.notes
 
 
 def layers_then(transform):

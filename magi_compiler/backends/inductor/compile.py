@@ -37,7 +37,7 @@ from magi_compiler.ops import registry
 from magi_compiler.passes import gemm_nodes, manager, site_ops
 from magi_compiler.recompute import budget, min_cut
 from magi_compiler.recompute.min_cut import SaveOption
-from magi_compiler.runtime.absent_gradients import Flow
+from magi_compiler.runtime.absent_gradients import ZEROS, Flow
 from magi_compiler.runtime.program import Artifact, Saved
 
 # A trace that lasts this long is of a model whose kernels are worth a precompiled header.
@@ -353,7 +353,7 @@ def _with_autograd(request: CompileRequest, config: CompileConfig) -> Pending:
     else:
         if convention := generated.compiled.convention():
             outputs = convention.differentiable
-            flow = Flow(outputs, [sorted(fed.intersection(outputs)) for fed in piece.results_fed()])
+            flow = Flow(outputs, [sorted(fed & {ZEROS, *outputs}) for fed in piece.results_fed()])
             lowered = lowered._replace(training=Training(convention, flow, _recipe(piece, read, config)))
     lowered = lowered._replace(repeated_ops=list(option.repeated_ops if option else ()))
     return _start_building(artifact, lowered, generated, _extensions_for(_dtypes_in(piece), config))

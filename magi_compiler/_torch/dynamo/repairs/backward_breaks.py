@@ -9,8 +9,15 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch._dynamo.variables import PythonModuleVariable, TensorVariable, UserFunctionVariable, higher_order_ops
+from torch._dynamo.variables import (
+    PythonModuleVariable,
+    TensorVariable,
+    TupleVariable,
+    UserFunctionVariable,
+    higher_order_ops,
+)
 from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.misc import AutogradFunctionContextVariable
 
 from magi_compiler._torch import regions, versions
@@ -94,7 +101,7 @@ def _type_of(variable: Any) -> type:
 
 
 def _trace_checkpoint(original: Any, checkpoint: Any, frame: Any, args: Any, kwargs: Any) -> Any:
-    """Break at a reentrant checkpoint whose behaviour would differ, since Dynamo traces every one as non-reentrant.
+    """Give a reentrant checkpoint its own gradients, or break at it, since Dynamo traces every one as non-reentrant.
 
     A reentrant one is a single autograd node, which sees only the tensors that it is directly given and returns.
     """
@@ -109,14 +116,22 @@ def _trace_checkpoint(original: Any, checkpoint: Any, frame: Any, args: Any, kwa
     differentiable: list[Any] = []
     VariableTracker.visit(lambda each: differentiable.append(each) if _needs_grad(each) else None, result)
     is_flat = issubclass(_type_of(result), tuple)
-    seen = list(filter(_needs_grad, result.unpack_var_sequence(frame) if is_flat else [result]))
+    items = [each.realize() for each in (result.unpack_var_sequence(frame) if is_flat else [result])]
+    inputs = list(filter(_needs_grad, args[1:]))
     if torch.is_grad_enabled() and differentiable:
-        if not any(map(_needs_grad, args[1:])) or not set(map(id, differentiable)) <= {id(t.realize()) for t in seen}:
+        if not inputs or not set(map(id, differentiable)) <= set(map(id, items)):
             break_graph(
                 "A checkpoint with use_reentrant=True gives no gradient to some of what it computes from.",
                 "Python runs it. With use_reentrant=False it is compiled, and its weights get their gradients.",
             )
-    return result
+    outputs = [each for each in items if isinstance(each, TensorVariable)]
+    if not (torch.is_grad_enabled() and inputs and outputs):
+        return result
+    operands = len(outputs), *(each.as_proxy() for each in (*outputs, *inputs))
+    call = frame.output.create_proxy("call_function", regions.as_if_reentrant, operands, {})
+    joined = iter(wrap_fx_proxy(frame, call).items)
+    items = [next(joined) if isinstance(each, TensorVariable) else each for each in items]
+    return TupleVariable(items) if is_flat else items[0]
 
 
 def _refuses_hooks(output: Any) -> bool:

@@ -14,7 +14,7 @@ from magi_compiler._torch.memory import storage_id
 from magi_compiler.backends.inductor.load.rerun import CannotRerun, Rerun
 from magi_compiler.backends.inductor.lowered import Training
 from magi_compiler.errors import BackwardError
-from magi_compiler.runtime.absent_gradients import without_unreached
+from magi_compiler.runtime.absent_gradients import ZEROS, without_unreached
 from magi_compiler.runtime.functions import PieceFunction
 from magi_compiler.runtime.shared_gradients import unshared
 
@@ -39,7 +39,7 @@ class Joined:
 
     def _cut_off_unreached(self, inputs: list[Any]) -> None:
         """Detach inputs that get no gradient (used only as `x.detach()`), or backward would free their history."""
-        cut = [position for position in self.convention.unreached if inputs[position].grad_fn is not None]
+        cut = [at for at in self.convention.unreached if inputs[at].grad_fn and ZEROS not in self.flow.feeds[at]]
         if len(cut) < sum(isinstance(each, Tensor) and each.requires_grad for each in inputs):
             for position in cut:
                 inputs[position] = inputs[position].detach()

@@ -14,7 +14,7 @@ from magi_compiler.backends.inductor import scratch
 from magi_compiler.backends.inductor.load import cpu_call
 from magi_compiler.backends.inductor.lowered import Lowered
 from magi_compiler.fingerprint.digests import digest
-from magi_compiler.runtime.absent_gradients import Flow, without_unreached
+from magi_compiler.runtime.absent_gradients import ZEROS, Flow, without_unreached
 from magi_compiler.runtime.functions import PieceFunction, taking_list
 from magi_compiler.runtime.program import Artifact
 from magi_compiler.runtime.shared_gradients import unshared
@@ -68,7 +68,7 @@ def _with_eagers_gradients(function: Callable[..., Any], results_fed: list[list[
 
 
 def _corrected(results_fed: list[list[int]], behind: dict[int, int], of_inputs: Any, of_results: Any) -> Any:
-    feeds = [[behind[position] for position in fed if position in behind] for fed in results_fed]
+    feeds = [[behind.get(at, at) for at in fed if at in behind or at == ZEROS] for fed in results_fed]
     of_inputs = without_unreached(Flow(list(behind.values()), feeds), of_inputs, of_results)
     return tuple(unshared(of_inputs, of_results, stays_inside=lambda position: False))
 
