@@ -26,6 +26,7 @@ ENTER_TRANSFORM, EXIT_TRANSFORM = (
 )
 DUAL_LEVEL = names_in("torch._C", "_enter_dual_level", "_exit_dual_level")
 GET_DATA = name_in("torch._C._autograd", "_get_data_attr")  # `tensor.data`
+ASSERT = name_in("torch", "_assert_async")  # what Dynamo makes of an `assert` on a tensor
 LOG_API_USAGE = name_in("torch._C", "_log_api_usage_once")
 # Name prefixes of the callees that return no tensor, and yet change no state.
 STATELESS = (

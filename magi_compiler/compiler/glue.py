@@ -3,6 +3,8 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from magi_compiler._torch import fx, python_random
+from magi_compiler._torch.dynamo.capturing import Capture
 from magi_compiler.cache.program_cache import IN_MEMORY_ONLY
 from magi_compiler.compiler import outline
 from magi_compiler.compiler.artifacts import CompiledPieces
@@ -10,7 +12,8 @@ from magi_compiler.compiler.glue_writer import write_glue
 from magi_compiler.compiler.obstacles import located, unnamed_objects
 from magi_compiler.compiler.piece_keys import hidden_ops
 from magi_compiler.fingerprint.references import dependency_of
-from magi_compiler.graph.nodes import IS_INNER_TENSOR, value_of
+from magi_compiler.graph.effects import effects_of
+from magi_compiler.graph.nodes import IS_INNER_TENSOR, name_of, value_of
 from magi_compiler.graph.split import Split
 from magi_compiler.graph.writer import callees_in
 from magi_compiler.recompute import saved
@@ -34,6 +37,15 @@ def write(split: Split, streamed: Collection[int] = ()) -> GlueScript:
     used = {name for name in map(dependency_of, [*callees_in(draft.objects), *classes]) if name is not None}
     unnamed = unnamed_objects(draft.script.live)
     return GlueScript(draft.script, fetches, used, unnamed + hidden_ops(used, with_backward=False))
+
+
+def is_repeatable(split: Split, script: GlueScript, capture: Capture) -> bool:
+    """Whether the call has no effect until the glue returns: no write to an input, no random number, no user's op."""
+    values = map(capture.entry.__globals__.get, capture.bytecode.co_names)
+    if script.fetches or split.graph.written_inputs() or any(map(python_random.recipe_of, values)):
+        return False
+    effects = (effects_of(node) for node in split.graph.order if name_of(node) != fx.ASSERT)
+    return not any(each.random_ops or each.changes_metadata or each.is_opaque for each in effects)
 
 
 def assemble(

@@ -21,10 +21,11 @@ from magi_compiler.config import CompileConfig, CompileMode, Live
 from magi_compiler.diagnostics import shape_log
 from magi_compiler.errors import CaptureError, CompileError
 from magi_compiler.frontend import adapters, checkpoints, misses
-from magi_compiler.frontend.breaks.running import NotCompiled
+from magi_compiler.frontend.breaks.running import UNCOMPILED, NotCompiled
 from magi_compiler.frontend.decoration import Decoration
 from magi_compiler.frontend.target_state import Args, Function, Kwargs, TargetState
 from magi_compiler.runtime.dispatch import MISS
+from magi_compiler.runtime.failures import attempt, can_repeat_eagerly
 from magi_compiler.runtime.link import Variant
 from magi_compiler.switches import are_untouched
 
@@ -50,7 +51,13 @@ class Target(TargetState):
         if self._is_plain and self._is_usual() and not (Live.log_shapes or is_profiling()):
             if is_grad_enabled() and innermost_hooks(False):
                 return self._run(function, args, kwargs)
-            if (result := self.dispatch(function, args, kwargs)) is MISS:
+            try:  # as in `attempt`, which would cost a further call
+                result = self.dispatch(function, args, kwargs)
+            except Exception as error:
+                if not can_repeat_eagerly(error):
+                    raise
+                result = MISS
+            if result is MISS:
                 return self._miss(function, args, kwargs)
             self.stats.compiled_calls += 1  # as in `count_compiled`, which would cost a further call
             self.decoration.stats.compiled_calls += 1
@@ -61,7 +68,7 @@ class Target(TargetState):
         """Return a part's result or `NotCompiled`. The call of the whole target handles switches and adapters."""
         if is_grad_enabled() and innermost_hooks(False):
             return self._run(function, args, kwargs)
-        result = (self.dispatch_with_ranges if is_profiling() else self.dispatch)(function, args, kwargs)
+        result = attempt(self.dispatch_with_ranges if is_profiling() else self.dispatch, function, args, kwargs)
         return result if result is not MISS else self._miss(function, args, kwargs)
 
     def _run(self, function: Function, args: Args, kwargs: Kwargs, is_on: bool = True) -> Any:
@@ -71,7 +78,7 @@ class Target(TargetState):
             return result
         if not is_on:
             return self.call_eagerly(function, args, kwargs)
-        result = (self.dispatch_with_ranges if is_profiling() else self.dispatch)(function, args, kwargs)
+        result = attempt(self.dispatch_with_ranges if is_profiling() else self.dispatch, function, args, kwargs)
         if result is MISS:
             result = self._miss(function, args, kwargs)
         else:
@@ -135,8 +142,18 @@ class Target(TargetState):
         except (CaptureError, CompileError) as error:
             failure = error
         else:
-            return self.call_eagerly(function, args, kwargs) if run is None else run()
+            if run is None:
+                return self.call_eagerly(function, args, kwargs)
+            return self._repeat_eagerly(function, args, kwargs) if (result := run()) is MISS else result
         return self._after_failure(failure, function, args, kwargs)
+
+    def _repeat_eagerly(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        """Make a call again, after an op has raised an error in its compiled code. Mostly that error comes again."""
+        if self.whole:
+            return UNCOMPILED
+        result = function(*args, **kwargs)
+        self.warn_once("made a call again eagerly, as its compiled code raised an error that the original does not")
+        return result
 
     def _known_split(self, function: Function, args: Args, kwargs: Kwargs) -> NotCompiled | None:
         key = misses.split_key(function, args, kwargs)

@@ -16,6 +16,7 @@ from magi_compiler.frontend.breaks.parts import Parts
 from magi_compiler.frontend.breaks.running import UNCOMPILED, NotCompiled
 from magi_compiler.frontend.decoration import Decoration
 from magi_compiler.runtime.dispatch import Dispatcher, always_miss, make_dispatcher
+from magi_compiler.runtime.failures import attempt
 from magi_compiler.runtime.link import Variant
 from magi_compiler.runtime.signature import Signature
 
@@ -78,11 +79,15 @@ class TargetState:
         self.dispatch_with_ranges = make_dispatcher(self._signature, with_ranges)
 
     def first_ready(self, variants: Sequence[Variant], roots: Sequence[Any]) -> Callable[[], Any] | None:
-        """Count the call and return it as a thunk, on the first variant whose guards pass. None if none does."""
+        """Count the call and return it as a thunk, on the first variant whose guards pass. None if none does.
+
+        The thunk returns `MISS` if an op has raised an error, and the call is to be repeated eagerly.
+        """
         for variant in variants:
             if (weights := variant.check(*roots)) is not None:
                 self.count_compiled()
-                return functools.partial(variant.run_with_ranges if is_profiling() else variant.run, *roots, weights)
+                run = variant.run_with_ranges if is_profiling() else variant.run
+                return functools.partial(attempt, run, *roots, weights)
         return None
 
     def count_compiled(self) -> None:

@@ -15,6 +15,7 @@ from magi_compiler.runtime.check.verdicts import Checks
 from magi_compiler.runtime.cuda import devices
 from magi_compiler.runtime.cuda.graphs import Recorder
 from magi_compiler.runtime.cuda.streamer import Streamer
+from magi_compiler.runtime.failures import IS_REPEATABLE
 from magi_compiler.runtime.functions import PieceFunction, taking_list
 from magi_compiler.runtime.program import Glue
 from magi_compiler.runtime.script import STREAM, Script
@@ -95,6 +96,7 @@ class LinkedGlue:
     def _function(self, with_ranges: bool) -> Callable[..., Any]:
         script = self.glue.script
         scope = {**self._ops, **self._pieces(self._calls, with_ranges), STREAM: self.streamer and self.streamer.begin}
+        scope[IS_REPEATABLE] = self.glue.is_repeatable
         for name, reference in script.names.items() if with_ranges else ():
             if (op := references.op_called_by(reference)) is not None:  # torch's dispatcher adds the other ops' ranges
                 scope[name] = _in_range(op, self._ops.get(name) or references.resolve(reference, script.live))

@@ -77,6 +77,7 @@ class Glue(NamedTuple):
     outline: Outline
     served: ServedOps | None = None
     obstacle: str = ""  # why its program cannot be stored, if so
+    is_repeatable: bool = False  # whether a call that fails in it has had no effect
 
     @property
     def entries(self) -> list[str]:

@@ -1,13 +1,16 @@
 """Bad input gets an error that names the cause, and the target still works afterwards."""
 
+import contextlib
 import inspect
+import random
+import runpy
 
 import pytest
 import torch
 from support import Stack, close, compiled_only, settings
 from torch import nn
 
-from magi_compiler import MagiError, explain, magi_compile
+from magi_compiler import MagiError, MagiWarning, explain, magi_compile
 
 X = torch.randn(4, 8)
 
@@ -147,3 +150,35 @@ def test_no_compiler(project, cache):
     found = project.run(MAGI_COMPILE_BACKEND="inductor", CXX="/missing/g++")
     assert "no working C++ compiler (/missing/g++" in found["error"] and "Install g++" in found["error"]
     assert not list(cache.rglob("*.piece"))
+
+
+@pytest.mark.parametrize("effect", ["none", "write", "torch's generator", "Python's generator"])
+def test_a_call_that_raises_is_repeated_eagerly_for_its_side_effects_unless_it_has_had_an_effect(effect, backend):
+    def function(table, ids, log):
+        log.append("before")
+        scale = random.uniform(1, 2) if effect == "Python's generator" else 2
+        table = table.add_(1) if effect == "write" else table.bernoulli() if effect == "torch's generator" else table
+        result = table[ids] * scale
+        log.append("after")
+        return result
+
+    _, second = (each.random() for each in [random.Random(0)] * 2)
+    target, log = magi_compile(function), []
+    for index in (9, 1, 9):
+        table, _ = torch.zeros(4), random.seed(0)
+        with pytest.raises(IndexError) if index == 9 else contextlib.nullcontext():
+            target(table, torch.tensor([index]), log)
+        assert table.max() <= 1 and (effect != "Python's generator" or random.random() == second)
+    assert log == (["before", "before", "after", "before"] if effect == "none" else ["before", "after"])
+    compiled_only(target, traces=1)
+
+
+def test_a_librarys_handler_gets_the_error_of_a_compiled_op(tmp_path):
+    (path := tmp_path / "site-packages" / "lenient.py").parent.mkdir()
+    path.write_text(
+        "import contextlib\ndef get(x, at):\n    with contextlib.suppress(IndexError):\n        return x[at]"
+    )
+    target = magi_compile(runpy.run_path(str(path))["get"])
+    close(target(X, torch.tensor([1])), X[1:2])
+    with pytest.warns(MagiWarning, match="made a call again eagerly"):
+        assert target(X, torch.tensor([99])) is None
