@@ -6,7 +6,7 @@ import itertools
 
 import pytest
 import torch
-from support import close, compiled_only, settings, wave
+from support import agrees, close, compiled_only, settings, wave
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -605,3 +605,20 @@ def test_an_exception_leaves_the_modes_as_they_were(function):
     with pytest.raises((IndexError, RuntimeError), match="index|range"):
         compiled(torch.ones(4, 4), torch.tensor([9, 0]))
     assert modes() == before and explain(compiled).unique_pieces == 1
+
+
+def test_the_results_of_random_ops_have_eagers_strides():
+    def function(x):
+        normal = torch.normal(x, x), torch.normal(0.0, x), torch.normal(x, 1.0)
+        return (
+            *normal,
+            torch.poisson(x),
+            F.rrelu(x, training=True),
+            torch._standard_gamma(x),
+            F.dropout(x),
+            x.bernoulli(),
+        )
+
+    x = torch.rand(3, 5).t()
+    found = agrees(target := magi_compile(function), x)
+    assert [each.stride() for each in found] == [each.stride() for each in function(x)] and compiled_only(target)

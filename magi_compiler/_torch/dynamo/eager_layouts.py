@@ -44,6 +44,14 @@ _PRODUCTS = {
     aten.convolution,
     aten._scaled_dot_product_flash_attention_for_cpu,
 }
+# The random ops whose result is contiguous on every device, and is traced in an operand's layout.
+_CONTIGUOUS_WHEN_RANDOM = {
+    aten.normal.Tensor_Tensor,
+    aten.normal.float_Tensor,
+    aten.poisson.default,
+    aten.rrelu_with_noise.default,
+    aten._standard_gamma.default,
+}
 _PLAIN_VALUES = (int, float, str, slice, type(None), type(...), torch.dtype, torch.device, torch.memory_format)
 
 
@@ -96,6 +104,11 @@ def corrected(node: Node, ops: Sequence[Any], result: Any, operands: Any, run: C
         return result
     node.meta[MISPREDICTED] = True
     return type(result)(fitted) if isinstance(result, tuple | list) else fitted[0]
+
+
+def of_random_op(op: Any, result: Any) -> Any:
+    """A random op's fake result in eager's layout. A trial run would advance the generator."""
+    return result.contiguous() if op in _CONTIGUOUS_WHEN_RANDOM else result
 
 
 def _listed(result: Any) -> list[Any]:

@@ -52,8 +52,10 @@ def _run_node(original: Callable[..., Any], tracer: Any, node: Node, args: Any, 
         return bool(ops := node.meta[OBSERVED].ops) and all(map(_is_elementwise, ops))
 
     result = floats.run_with_examples(node.target, args, kwargs, run, is_elementwise)
-    if (seen := node.meta.get(OBSERVED)) is None or seen.random_ops:
+    if (seen := node.meta.get(OBSERVED)) is None:
         return result
+    if seen.random_ops:
+        return eager_layouts.of_random_op(seen.ops[-1], result)
     return eager_layouts.corrected(
         node, seen.ops, result, (args, kwargs), lambda *real: original(tracer, node, *real, *rest)
     )
