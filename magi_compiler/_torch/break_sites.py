@@ -1,7 +1,7 @@
 """Deciding whether the code being traced is the user's, and whether a graph break is acceptable there.
 
-A few of Dynamo's departures from Python change no result in a working library, and a break at each would slow down real
-models. They cause a graph break only in the user's own code.
+An installed library's code breaks the graph wherever the user's does, but for a few things that real models do in each
+call: a loop over a set of strings, a cached function of objects, an `assert`, and a handler that raises again.
 """
 
 import types
@@ -26,4 +26,4 @@ def is_users(code: types.CodeType) -> bool:
 
 def prefers_break(code: types.CodeType) -> bool:
     """Whether to break at a difference that is too slight to refuse a target that must be one graph."""
-    return _Breaks.are_accepted and is_users(code)
+    return _Breaks.are_accepted and not versions.is_versioned_file(code.co_filename)

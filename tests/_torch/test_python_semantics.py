@@ -6,6 +6,7 @@ A case is the body of a function, which is called with several sizes. Lines are 
 import random
 import textwrap
 import warnings
+from itertools import product
 
 import pytest
 import torch
@@ -39,6 +40,7 @@ class Derived(Counting): pass
 Pair = collections.namedtuple("Pair", "a b")
 OPTIONS, SHOWN, COUNTING, LOG, SEEN, GENERATOR = Options(), Shown(1), Derived(), [], {8}, random.Random(3)
 BIG, ALSO_BIG, ORDERED, FULL_SCALE = 1000, int("1000"), collections.OrderedDict(a=1), {np.uint8: 255, np.int16: 32767}
+EMBEDDING = torch.nn.Embedding(21, 2)
 
 options_of = functools.cache(lambda name, steps=1: Options(steps))
 steps_of = functools.cache(lambda name: OPTIONS.steps)
@@ -96,6 +98,8 @@ TRACED = {
     "an unused index": "tenth(x) ;; value = 1",
     "an unused factorisation": "factor(x) ;; value = 1",
     "an unused one-hot": "F.one_hot(x.long(), 21) ;; value = 1",
+    "an effect before a bad index": "LOG.append(len(x)) ;; value = tenth(x) ;; LOG.append('done')",
+    "an unused embedding": "EMBEDDING(x.long()) ;; value = 1",
     "a handler of other errors": "try: value = factor(x) ;; except (KeyError, TypeError): value = 0",
     "a handler around safe ops": "try: value = (x[:2] @ x[:2]).exp() ;; except RuntimeError: value = 0",
     "a context that hides no error": "with tidy(), torch.no_grad(): value = factor(x)",
@@ -110,10 +114,12 @@ BREAKING = {
     "the greatest of many": "max(x, 0)",
     "a set of large ints": "[size for size in set([100, 8, 0, 64, -3])]",
     "a set of strings": "''.join({'q', 'r', 's', 't'})",
+    "a set of listed strings": "list(set(['q', 'r', 's', 't']))",
     "a set as arguments": "(lambda *sizes: sizes)(*set([20, 9]))",
     "a set added to a list": "value = [] ;; value += set([20, 9])",
     "a set that lost a member": "sizes = set([8, 0, 1]) ;; sizes.remove(8) ;; value = list(sizes)",
     "the caller's set": "SEEN.add(1) ;; SEEN.add(16) ;; value = list(SEEN)",
+    "additions to the caller's set": "SEEN.add(32) ;; SEEN.add(16) ;; SEEN.add(0) ;; value = 1",
     "a set as the result": "set([24, 16, 8, 0])",
     "the text of a dataclass": "str(OPTIONS)",
     "an interpolated dataclass": "'%s' % (OPTIONS,)",
@@ -146,6 +152,12 @@ BREAKING = {
     "a size of zero": "try: value = 7 // (len(x) - 3) ;; except ArithmeticError: value = 0",
     "a negative root": "try: value = math.sqrt(len(x) - 5) ;; except ValueError: value = 0",
 }
+# The cases to try in an installed library too. Those of the second list are right there without a break.
+IN_A_LIBRARY = [
+    *("a cached value that is stale", "a cached tensor", "a cached side effect", "an unused index"),
+    *("a set of large ints", "a set as the result", "a tensor or a number", "a size of zero"),
+]
+UNBROKEN_IN_A_LIBRARY = ["a set of listed strings", "an assertion", "an error that is raised again"]
 # The cases that break, or do not, the other way round on these releases of torch.
 OTHERWISE_ON = {
     (2, 11): ["a class's own attribute"],
@@ -166,19 +178,24 @@ def outcomes(file, wrap):
         except (RuntimeError, LookupError, AssertionError) as error:
             found.append(type(error))
         scope["between_calls"]()
-    return [*found, scope["LOG"]], target
+    return [*found, scope["LOG"], list(scope["SEEN"])], target
 
 
-@pytest.mark.parametrize("name", [*TRACED, *BREAKING])
-def test_a_case(name, tmp_path):
+@pytest.mark.parametrize(
+    "name, folder",
+    [*product([*TRACED, *BREAKING], ["own"]), *product([*IN_A_LIBRARY, *UNBROKEN_IN_A_LIBRARY], ["site-packages"])],
+)
+def test_a_case(name, folder, tmp_path):
     case = {**TRACED, **BREAKING}[name]
     body = textwrap.indent((case if "value " in case else f"value = {case}").replace(" ;; ", "\n"), "    ")
     source = f"{SCOPE}\ndef function(x, n, q):\n    total = x.sum()\n{body}\n    return total * 2, value\n"
-    (file := tmp_path / "case.py").write_text(source)  # or the code around a break could not be compiled
+    (file := tmp_path / folder / "case.py").parent.mkdir()
+    file.write_text(source)  # or the code around a break could not be compiled
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*(has a graph break|dynamic|lru_cache)")
         found, compiled = outcomes(file, lambda function: magi_compile(function, dynamic_arg_dims={"x": 0}))
     assert found == outcomes(file, lambda function: function)[0]
     report = explain(compiled)
     has_break = (name in BREAKING) != (name in OTHERWISE_ON.get(versions.release(), ()))
+    has_break &= folder == "own" or name not in UNBROKEN_IN_A_LIBRARY
     assert report.unique_pieces > 0 and bool(report.breaks) == has_break, report.breaks

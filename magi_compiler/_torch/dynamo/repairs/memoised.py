@@ -1,8 +1,8 @@
 """Calls of a function under `functools.lru_cache`. Dynamo traces the function as if it had no cache.
 
 That is right if the function has no effect, and its result is immutable and follows from its arguments. Any other
-result is taken from the real cache on each call, if the arguments are literals. What is left is a graph break.
-An installed library's functions are trusted to be of the first kind, unless they return an object.
+result is taken from the real cache on each call, if the arguments are literals. What is left is a graph break,
+unless it is an installed library's and has no effect: einops and diffusers cache such functions of objects.
 """
 
 import ast
@@ -167,16 +167,16 @@ class _Calls:
         if versions.is_versioned_file(code.co_filename):
             return result
         made = [each for each in _leaves(result) if each.source is None]
-        has_objects, is_own = any(map(_is_mutable_object, made)), is_users(code)
-        if is_own and (self._effects > effects or _writes_to_inputs(seen, output)):
+        has_objects = any(map(_is_mutable_object, made))
+        if self._effects > effects or _writes_to_inputs(seen, output):
             break_graph("A cached function that has a side effect", _REMEDY)
         has_tensors = any(isinstance(each, TensorVariable) for each in made)
-        if has_objects or (is_own and (has_tensors or _reads_state(self._pushed[pushed:], self._given))):
+        if has_objects or has_tensors or _reads_state(self._pushed[pushed:], self._given):
             if (fetched := self._from_the_cache(function, frame, args, kwargs)) is not None:
                 for node in added:
                     node.meta.pop(fx.MUST_RUN, None)
                 return fetched
-            if is_own and (has_objects or prefers_break(code)):
+            if is_users(code) and (has_objects or prefers_break(code)):
                 break_graph("A cached function whose result may have changed since it was cached", _REMEDY)
         return result
 

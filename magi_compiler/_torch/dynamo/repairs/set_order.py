@@ -1,8 +1,8 @@
 """The order of a set that the traced code builds or changes. Dynamo keeps its members in the order of insertion.
 
 Python's order follows from the hashes, the size of the table and all that the set has held. It is certain only for
-small ints, which are sorted. Code that sees any other order is a graph break, unless it is an installed library's:
-many of those loop over a set of names, and get the order of a new set of the same members.
+small ints, which are sorted. Code that sees any other order is a graph break, unless it is an installed library's and
+the members are strings. Python itself orders those anew in each process, and many models loop over a set of names.
 """
 
 import inspect
@@ -18,6 +18,7 @@ from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
 from torch._dynamo.variables import NestedUserFunctionVariable, SetVariable
 
+from magi_compiler._torch import versions
 from magi_compiler._torch.break_sites import is_users, prefers_break
 from magi_compiler._torch.dynamo.breaks import Stack, break_graph, current_stack
 from magi_compiler._torch.dynamo.dispatchers import OnBuiltin, OnInstruction
@@ -34,7 +35,8 @@ _SMALLEST_TABLE = 8
 _AnySetVariable = next((each for each in SetVariable.__mro__ if each.__name__ == "BaseSetVariable"), SetVariable)
 _CAUSE = "It depends on the order of a set that it builds or changes", "Python runs it. `sorted` needs no break."
 
-_made_at: weakref.WeakKeyDictionary[Any, Stack] = weakref.WeakKeyDictionary()  # the new sets of the user's code
+# Where each set was made, or else where a caller's set was first changed.
+_sites: weakref.WeakKeyDictionary[Any, tuple[types.CodeType, Stack]] = weakref.WeakKeyDictionary()
 _displaced: weakref.WeakSet[Any] = weakref.WeakSet()  # sets in which a member may have taken another's slot
 
 
@@ -52,8 +54,13 @@ def _has_small_ints(variable: Any) -> bool:
     return all(key.vt.is_python_constant() and key.vt.as_python_constant() in slots for key in variable.items)
 
 
-def _has_certain_order(variable: Any) -> bool:
-    return len(variable.items) < 2 or (variable not in _displaced and _has_small_ints(variable))
+def _needs_python(variable: Any, code: types.CodeType) -> bool:
+    """Whether this code could see another order in the trace than it would in Python."""
+    if len(variable.items) < 2 or (variable not in _displaced and _has_small_ints(variable)):
+        return False
+    if all(key.vt.is_python_constant() and type(key.vt.as_python_constant()) is str for key in variable.items):
+        return is_users(code)
+    return not versions.is_versioned_file(code.co_filename)
 
 
 def _iterated(frame: Any, variable: Any) -> None:
@@ -63,7 +70,7 @@ def _iterated(frame: Any, variable: Any) -> None:
         return
     if variable.source is not None and not frame.output.side_effects.is_modified(variable):
         return
-    if is_users(frame.f_code) and not _has_certain_order(variable):
+    if _needs_python(variable, frame.f_code):
         break_graph(*_CAUSE)
     if all(key.vt.is_python_constant() for key in variable.items):
         keys = {key.vt.as_python_constant(): key for key in variable.items}
@@ -122,23 +129,29 @@ def _extended(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -
 
 def _made(original: Any, variable: Any, *args: Any, **kwargs: Any) -> None:
     original(variable, *args, **kwargs)
-    frames = InstructionTranslator.current_tx().output._current_tx
-    if variable.source is None and any(
-        map(prefers_break, [each.f_code for each in frames if not _is_polyfill(each)][-1:])
-    ):
-        _made_at[variable] = current_stack()
+    if variable.source is None:
+        _note_site(variable)
+
+
+def _note_site(variable: Any) -> None:
+    codes = [each.f_code for each in InstructionTranslator.current_tx().output._current_tx if not _is_polyfill(each)]
+    if codes and prefers_break(codes[-1]):
+        _sites.setdefault(variable, (codes[-1], current_stack()))
 
 
 def _changed(original: Any, effects: Any, variable: Any) -> Any:
     if _is_set(variable) and (variable.source is not None or not _has_small_ints(variable)):
         _displaced.add(variable)
+        if variable.source is not None:
+            _note_site(variable)
     return original(effects, variable)
 
 
 def _handed_on(original: Any, codegen: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
     """Break where a set of uncertain order leaves the graph. Rebuilt by other steps, it could iterate differently."""
-    if _is_set(value) and value in _made_at and not _has_certain_order(value):
-        break_graph(*_CAUSE, at=_made_at[value])
+    if _is_set(value) and value in _sites and _needs_python(value, _sites[value][0]):
+        if value.source is None or not _has_small_ints(value):
+            break_graph(*_CAUSE, at=_sites[value][1])
     return original(codegen, value, *args, **kwargs)
 
 

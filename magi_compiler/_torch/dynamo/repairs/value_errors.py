@@ -60,7 +60,7 @@ def _run_node(original: Any, output: Any, node: Node, args: Any, kwargs: Any, *r
             and _has_effects(output)
         ):
             break_graph("A factorisation may fail after Python side effects", "Python runs it, so that they are kept.")
-        node.meta[fx.MUST_RUN] = is_users(frame.f_code)
+        node.meta[fx.MUST_RUN] = True
     elif any(shapes.depends_on_data(each.shape if isinstance(each, torch.Tensor) else each) for each in operands):
         _break_if_caught(frame, _FROM_OPS)  # as `x[mask].max()` fails if nothing is left
     return result
@@ -108,8 +108,7 @@ def _check_arithmetic(frame: Any, function: Any, args: Any) -> None:
     """Guard or break where arithmetic on dynamic numbers may raise in Python. A kernel would give infinity instead."""
     if function in _DIVISIONS:
         if not shapes.depends_on_data(divisor := args[1]):
-            if is_users(frame.f_code) or _is_caught(frame, _FROM_NUMBERS):
-                bool(divisor != 0)  # which guards it
+            bool(divisor != 0)  # which guards it
             return
         if prefers_break(frame.f_code) and isinstance(divisor, torch.SymInt):
             break_graph("It divides a number by a count that depends on data", "Python raises if that is zero.")
@@ -120,7 +119,7 @@ def _check_arithmetic(frame: Any, function: Any, args: Any) -> None:
 def _branch(frame: Any, instruction: Any) -> AbstractContextManager[Any] | None:
     """Trace `assert` on a tensor as a plain branch. Dynamo would turn it into an op that raises RuntimeError."""
     if type(frame.stack[-1].unwrap()) in (TensorVariable, SymNodeVariable):
-        if prefers_break(frame.f_code) or _is_caught(frame, (AssertionError,)):
+        if (is_users(frame.f_code) and prefers_break(frame.f_code)) or _is_caught(frame, (AssertionError,)):
             return config.patch(rewrite_assert_with_torch_assert=False)  # type: ignore[no-any-return]
     return None
 
