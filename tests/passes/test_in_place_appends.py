@@ -175,6 +175,21 @@ def test_a_call_that_raises_leaves_the_cache_as_it_was():
     assert pair.advance() == 0
 
 
+def test_a_call_that_raises_after_an_append_keeps_it():
+    def step(cache, x):
+        cache.keys = torch.cat([cache.keys, x], dim=1)
+        return torch.linalg.cholesky(cache.keys[:, -1:, :1].abs().log() + 99)
+
+    pair = Pair(step, config_patch=settings(fullgraph=True))
+    pair.advance(4)
+    for function, cache in ((pair.compiled, pair.ours), (step, pair.eager)):
+        with pytest.raises(torch.linalg.LinAlgError):
+            function(cache, torch.zeros(2, 1, 4))
+    assert torch.equal(pair.ours.keys, pair.eager.keys)
+    pair.advance(2)
+    assert pair.advance() == 0
+
+
 def test_a_window_slides_and_several_rows_are_added(backend):
     def step(cache, x):
         keys = torch.cat((cache.keys, x), 1)
