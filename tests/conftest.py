@@ -118,7 +118,7 @@ def installed(tmp_path_factory):
 _WIDTHS = {16: ("-DMAGI_LANES=16", "-Wno-psabi"), 8: ("-mno-avx512f",), 4: ("-mno-avx",)}
 _BUILDS = [
     *(pytest.param(lanes, id=f"{lanes} lanes") for lanes in _WIDTHS),
-    *(pytest.param(name, marks=pytest.mark.slow) for name in ("clang", "aarch64")),
+    *(pytest.param(name, marks=pytest.mark.slow) for name in ("clang", "aarch64", "emulated")),
 ]
 
 
@@ -131,6 +131,8 @@ def library(request):
     if request.param == "aarch64":
         require_programs(emulated.COMPILER, emulated.EMULATOR)
         return emulated.kernel_libraries
+    if request.param == "emulated":  # the bfloat16 and VNNI instructions too
+        return functools.cache(lambda operation: kernel_libraries(operation, _WIDTHS[16]))
     own = {"AVX512": 16, "AVX2": 8}.get(torch.backends.cpu.get_cpu_capability(), 4)
     if own == 4 and request.param == 8:
         pytest.skip("this CPU has no AVX2")

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from magi_compiler.integrations.torchao import Scheme
+from magi_compiler.kernels import constants
 
 Layout = Literal["rows", "columns", "other"]  # row-major, column-major, or not dense
 
@@ -22,8 +23,8 @@ EPILOGUES: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
     "silu": functools.partial(F.silu, inplace=True),
 }
-EPILOGUE_NUMBERS = {name: number for number, name in enumerate(EPILOGUES)}  # as `Activation` in simd.h has them
-MAX_SIBLINGS = 8  # GEMMs that share one input at one call site; in_place.cpp has the same limit
+EPILOGUE_NUMBERS = constants.enum("Activation")
+MAX_SIBLINGS = constants.number("MAX_SIBLINGS")
 
 
 class Gemm(NamedTuple):
@@ -54,26 +55,36 @@ class Gemm(NamedTuple):
         return not self.has_strided_bias and "other" not in (self.x, self.weight, self.out)
 
 
-class QuantisedGemm(NamedTuple):
-    """`quantised.linear` on the CPU, where `x` is m by k and the weight is n by k.
-
-    A kernel's function is called as `function(x, data, scales, zeros, bias)`, and returns a new row-major matrix.
-    """
-
-    scheme: Scheme
-    dtype: torch.dtype
+class QuantisedLayer(NamedTuple):
     n: int
     k: int
     groups: int  # in each row of the weight
     scales_dtype: torch.dtype
-    is_plain: bool  # whether all the operands after `x` are contiguous
+    epilogue: str
+
+
+class QuantisedGemm(NamedTuple):
+    """`epilogue(quantised.linear(x, ...)) * gate + residual` on the CPU, for each of some layers that share x.
+
+    A kernel's function is called as `function(x, data, scales, zeros, biases, gate, residual)`, where the four lists
+    have an item for each layer, and returns a new row-major matrix, or a list of them if there are several layers.
+    Only a single layer may have a gate or a residual.
+    """
+
+    scheme: Scheme
+    dtype: torch.dtype
+    layers: tuple[QuantisedLayer, ...]
+    is_plain: bool  # whether all the tensors in the lists are contiguous
 
     @classmethod
-    def of(cls, scheme: Any, dtype: torch.dtype, data: Tensor, scales: Tensor, *rest: Tensor | None) -> "QuantisedGemm":
-        n, width = data.shape
-        k, groups = (2 * width, scales.shape[0]) if scheme == "int4" else (width, scales.shape[1])
-        is_plain = all(each.is_contiguous() and not each.is_neg() for each in (data, scales, *rest) if each is not None)
-        return cls(scheme, dtype, n, k, groups, scales.dtype, is_plain)
+    def of(cls, scheme: Any, dtype: torch.dtype, epilogues: Sequence[str], *lists: Sequence[Any]) -> "QuantisedGemm":
+        layers = []
+        for data, scales, epilogue in zip(*lists[:2], epilogues, strict=True):
+            n, width = data.shape
+            k, groups = (2 * width, scales.shape[0]) if scheme == "int4" else (width, scales.shape[1])
+            layers.append(QuantisedLayer(n, k, groups, scales.dtype, epilogue))
+        given = [each for tensors in lists for each in tensors if each is not None]
+        return cls(scheme, dtype, tuple(layers), all(each.is_contiguous() and not each.is_neg() for each in given))
 
 
 class Convolution(NamedTuple):

@@ -58,6 +58,12 @@ class Kernel(abc.ABC, Generic[_Operation]):
         """The function that computes the operation. It runs on every call, so work out here whatever is fixed."""
 
 
+def gate_and_add(result: Tensor, gate: Tensor | None, residual: Tensor | None) -> Tensor:
+    """`result * gate + residual`, in place."""
+    result = result if gate is None else result.mul_(gate)
+    return result if residual is None else result.add_(residual)
+
+
 class GemmKernel(Kernel[Gemm]):
     """A kernel for a matrix product, with an optional bias and activation as its epilogue."""
 
@@ -72,13 +78,7 @@ class GemmKernel(Kernel[Gemm]):
     def bind_gated(self, gemm: Gemm) -> Callable[..., Tensor]:
         """The function of (x, weight, bias, gate, residual) that gives `result * gate + residual`. Each may be None."""
         function = self.bind(gemm)
-
-        def gated(x: Tensor, weight: Tensor, bias: Any, gate: Tensor | None, residual: Tensor | None) -> Tensor:
-            result = function(x, weight, bias)
-            result = result if gate is None else result.mul_(gate)
-            return result if residual is None else result.add_(residual)
-
-        return gated
+        return lambda x, weight, bias, gate, residual: gate_and_add(function(x, weight, bias), gate, residual)
 
     def bind_siblings(self, gemms: Sequence[Gemm]) -> Callable[..., list[Tensor]]:
         """The function of (x, weights, biases) that gives the results of several GEMMs that share the input x."""

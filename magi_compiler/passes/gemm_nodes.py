@@ -11,10 +11,13 @@ from magi_compiler.config import CompileConfig
 from magi_compiler.graph.effects import effects_of, written_by
 from magi_compiler.graph.nodes import TRACED
 from magi_compiler.graph.piece import IS_WEIGHT
+from magi_compiler.kernels.native import dtype_name
 from magi_compiler.passes import fusion
 from magi_compiler.passes.site_ops import site_op
 
 IS_TRANSPOSED = "magi_is_transposed"  # in a GEMM node's meta: its weights are k by n, as `addmm` takes them
+# In the meta of a GEMM node on a quantised weight. Its `weights` are then that one's data, scales and any zero points.
+SCHEME = "magi_scheme"
 SIBLINGS = "magi_siblings"  # in a GEMM node's meta: the nodes that share its call site, itself included, in order
 
 
@@ -39,7 +42,8 @@ def gemms_in(graph: Graph) -> list[Node]:
 
 def is_frozen(node: Node, config: CompileConfig) -> bool:
     weights: Any = node.args[1:3]
-    return config.frozen_weights and all(each.meta.get(IS_WEIGHT) for group in weights for each in group)
+    may_be_copied = config.frozen_weights and SCHEME not in node.meta
+    return may_be_copied and all(each.meta.get(IS_WEIGHT) for group in weights for each in group)
 
 
 def fusible_user(node: Node) -> Node | None:
@@ -66,9 +70,12 @@ def lower(graph: Graph, config: CompileConfig) -> None:
             continue
         x: Any = node.args[0]
         with graph.inserting_before(node):
-            rows = as_rows(x, x.meta[TRACED].shape[-1])
-            matrices = _siblings_site(rows, group) if len(group) > 1 else [_site(rows, node, config)]
-            results = [like_rows_of(x, matrix) for matrix in matrices]
+            rows = _as_rows(x, x.meta[TRACED].shape[-1])
+            if SCHEME in node.meta:
+                matrices = _quantised_site(rows, group)
+            else:
+                matrices = _siblings_site(rows, group) if len(group) > 1 else [_site(rows, node, config)]
+            results = [_like_rows_of(x, matrix) for matrix in matrices]
         for each, result in zip(group, results, strict=True):
             fusion.replace(each, result)
 
@@ -78,17 +85,44 @@ def _site(rows: Node, node: Node, config: CompileConfig) -> Node:
     biases, epilogue = list[Any](node.args[2:])
     if is_frozen(node, config):
         return graph.call_function(site_op("frozen_linear"), (rows, weights, biases, epilogue))
-    extras: Any = (node.kwargs.get("gate"), node.kwargs.get("residual"))
-    extras = [each and as_rows(each, node.meta[TRACED].shape[-1]) for each in extras]
-    return graph.call_function(site_op("linear"), (rows, weights[0], biases[0] if biases else None, *extras, epilogue))
+    bias = biases[0] if biases else None
+    return graph.call_function(site_op("linear"), (rows, weights[0], bias, *_extras(node), epilogue))
 
 
 def _siblings_site(rows: Node, group: list[Any]) -> list[Node]:
-    graph, weights = rows.graph, [_weights(node)[0] for node in group]
-    biases = [node.args[2][0] if node.args[2] else None for node in group]
-    epilogues = " ".join(node.args[3] for node in group)
-    results = graph.call_function(site_op("sibling_linear"), (rows, weights, biases, epilogues))
+    weights = [_weights(node)[0] for node in group]
+    return _results_of("sibling_linear", group, rows, weights, _biases(group), _epilogues(group))
+
+
+def _quantised_site(rows: Node, group: list[Any]) -> list[Node]:
+    first = group[0]
+    data, scales, zeros = map(list, zip(*((*node.args[1], None)[:3] for node in group), strict=True))
+    options = f"{first.meta[SCHEME]}, {dtype_name(first.meta[TRACED].dtype)}, {_epilogues(group)}"
+    arguments = (rows, data, scales, zeros, _biases(group), *_extras(first), options)
+    if len(group) == 1:
+        return [rows.graph.call_function(site_op("quantised_linear"), arguments)]
+    return _results_of("quantised_siblings", group, *arguments)
+
+
+def _results_of(kind: str, group: list[Node], *arguments: Any) -> list[Node]:
+    """Call a site that returns a list, with a matrix for each node of the group."""
+    graph = group[0].graph
+    results = graph.call_function(site_op(kind), arguments)
     return [graph.call_function(operator.getitem, (results, index)) for index in range(len(group))]
+
+
+def _biases(group: list[Any]) -> list[Node | None]:
+    return [node.args[2][0] if node.args[2] else None for node in group]
+
+
+def _epilogues(group: list[Any]) -> str:
+    return " ".join(node.args[3] for node in group)
+
+
+def _extras(node: Node) -> list[Node | None]:
+    """The node's gate and residual, as matrices."""
+    extras: Any = (node.kwargs.get("gate"), node.kwargs.get("residual"))
+    return [each and _as_rows(each, node.meta[TRACED].shape[-1]) for each in extras]
 
 
 def _weights(node: Node) -> list[Node]:
@@ -96,12 +130,12 @@ def _weights(node: Node) -> list[Node]:
     return [node.graph.call_method("t", (each,)) if node.meta[IS_TRANSPOSED] else each for each in weights]
 
 
-def as_rows(node: Node, width: int | torch.SymInt) -> Node:
+def _as_rows(node: Node, width: int | torch.SymInt) -> Node:
     matrix = node if node.meta[TRACED].dim() == 2 else node.graph.call_method("reshape", (node, -1, int(width)))
     return node.graph.call_method("contiguous", (matrix,))
 
 
-def like_rows_of(x: Node, matrix: Node) -> Node:
+def _like_rows_of(x: Node, matrix: Node) -> Node:
     graph, rank = x.graph, x.meta[TRACED].dim()
     if rank == 2:
         return matrix

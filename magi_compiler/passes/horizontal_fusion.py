@@ -1,6 +1,6 @@
 """The pass that gives projections of one input, such as q, k and v, one call site.
 
-Ordinary weights stay apart, and share the packing of the input. Frozen ones are merged, which lets a library's kernel
+Ordinary weights stay apart, and share one call. Frozen ones are merged, which lets a library's kernel
 compute them as one GEMM.
 """
 
@@ -13,7 +13,7 @@ from magi_compiler.config import CompileConfig
 from magi_compiler.graph.nodes import TRACED
 from magi_compiler.kernels.operations import MAX_SIBLINGS
 from magi_compiler.passes import fusion
-from magi_compiler.passes.gemm_nodes import IS_TRANSPOSED, SIBLINGS, gemm, gemms_in, is_frozen
+from magi_compiler.passes.gemm_nodes import IS_TRANSPOSED, SCHEME, SIBLINGS, gemm, gemms_in, is_frozen
 
 
 def rewrite(graph: Graph, config: CompileConfig) -> None:
@@ -32,7 +32,8 @@ def _groups(graph: Graph, config: CompileConfig) -> list[list[Node]]:
         x, weights, biases, epilogue = list[Any](node.args)
         if node.kwargs or any(each.op != "placeholder" for each in (*weights, *biases)):
             continue
-        groups = found[x, node.meta[IS_TRANSPOSED], (bool(biases), epilogue) if is_frozen(node, config) else None]
+        merged = (bool(biases), epilogue) if is_frozen(node, config) else None
+        groups = found[x, node.meta[IS_TRANSPOSED], node.meta.get(SCHEME), merged]
         if not groups or len(groups[-1]) == MAX_SIBLINGS or fusion.written_between(groups[-1][0], node):
             groups.append([])
         groups[-1].append(node)

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from magi_compiler._torch.inductor import codegen
 from magi_compiler.backends.inductor.cpp import toolchain
 from magi_compiler.kernels import registry
+from magi_compiler.kernels.cpu.gemm.in_place import InPlaceGemm
 from magi_compiler.kernels.operations import Gemm
 
 REFERENCES = {
@@ -53,7 +54,7 @@ def matrix(rows, columns, dtype, layout="rows"):
 @dtypes
 def test_every_kernel_is_as_accurate_as_eager(library, dtype):
     activations, layouts = itertools.cycle(REFERENCES), itertools.cycle(["rows", "rows", "columns"])
-    for m, n, k in itertools.product([0, 1, 4, 5, 17, 33, 50, 197, 530], [1, 16, 47, 100], [1, 6, 33, 130]):
+    for m, n, k in itertools.product([0, 1, 2, 4, 5, 17, 33, 50, 197, 530], [1, 16, 47, 100], [1, 6, 33, 130]):
         name, x, weight = next(activations), matrix(m, k, dtype), matrix(n, k, dtype, next(layouts))
         bias = None if (m + n) % 3 == 0 else torch.randn(n).to(dtype)
         gemm, kernels = kernels_for(weight, bias, name, library(Gemm))
@@ -107,12 +108,31 @@ def test_operands_that_ours_declines_go_to_the_reference():
     close(function(x.contiguous(), weight, None, gate, None), x @ weight.T * gate)
 
 
-def test_a_weights_gradient_over_very_many_tokens_takes_no_scratch_memory():
-    left, right = torch.ones(2**20, 2).T, torch.ones(2**20, 2)
+def test_a_weights_gradient_over_more_tokens_than_can_be_kept_packed():
+    left, right = torch.randint(3, (2**17, 50)).float().T, torch.randint(3, (2**17, 2)).float()
     gemm, kernels = kernels_for(right.T, None, "none", kernel_libraries(Gemm))
-    function = kernels["in-place"].bind_into(gemm)
-    function.reference = lambda *operands: "declined"
-    assert function(None, left, right, torch.empty(2, 2)) == "declined"
+    never_declining(kernels["in-place"].bind_into(gemm))(None, left, right, out := torch.empty(50, 2))
+    assert torch.equal(out, left @ right)
+
+
+@dtypes
+def test_few_rows_with_long_terms_on_any_number_of_threads(library, dtype):
+    threads, layouts = torch.get_num_threads(), itertools.cycle(["rows", "padded", "columns"])
+    try:
+        for m, (n, k) in itertools.product([1, 2, 3, 8, 13, 32], [(301, 576), (9, 9001), (1100, 64), (70, 2304)]):
+            x, weight = matrix(m, k, dtype, "padded"), matrix(n, k, dtype, next(layouts) if m > 1 else "rows")
+            function, found = (
+                never_declining(InPlaceGemm(library(Gemm)["in_place.cpp"]).bind(Gemm(dtype, n, k, "rows"))),
+                [],
+            )
+            for count in (1, 5):
+                torch.set_num_threads(count)
+                found.append(function(x, weight, None))
+            torch.set_num_threads(threads)
+            check(found[0], F.linear, x, weight, case=(m, n, k))
+            assert torch.equal(*found), (m, n, k)
+    finally:
+        torch.set_num_threads(threads)
 
 
 @pytest.mark.parametrize("activation", REFERENCES)
@@ -127,13 +147,13 @@ def test_extreme_values(library, activation):
 
 
 @dtypes
-@pytest.mark.parametrize("rows", [3, 21])
-def test_an_infinity_reaches_only_its_own_row_and_column(library, dtype, rows):
-    x, weight = matrix(rows, 19, dtype), matrix(11, 19, dtype)
-    x[-1, -1], weight[-1, 0] = math.inf, math.nan
-    gemm, kernels = kernels_for(weight, None, "none", library(Gemm))
-    expected = F.linear(x.double(), weight.double()).to(dtype)  # oneDNN's emulated bfloat16 turns the infinities to NaN
-    close(kernels["in-place"].bind(gemm)(x, weight, None), expected, rtol=0.02, atol=0.02)
+def test_an_infinity_reaches_only_its_own_row_and_column(library, dtype):
+    for rows, k, layout in itertools.product([2, 3, 21, 40], [19, 20], ["rows", "columns"]):
+        x, weight = matrix(rows, k, dtype), matrix(47, k, dtype, layout)
+        x[-1, -1], x[1, 0], weight[-1, 0], weight[5, -1] = math.inf, -math.inf, math.nan, math.inf
+        gemm, kernels = kernels_for(weight, None, "none", library(Gemm))
+        expected = F.linear(x.double(), weight.double()).to(dtype)  # oneDNN's emulated bfloat16 turns infinities to NaN
+        close(kernels["in-place"].bind(gemm)(x, weight, None), expected, rtol=0.02, atol=0.02)
 
 
 def test_inductors_arithmetic_flags_do_not_reach_our_kernel():

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from support import kernel_libraries
 
 from magi_compiler._torch import integer_products
 from magi_compiler.kernels import quantised, registry
@@ -12,7 +13,7 @@ from magi_compiler.kernels.cpu.gemm import quantised as implementation
 from magi_compiler.kernels.operations import QuantisedGemm
 
 DTYPES = (torch.float32, torch.bfloat16)
-ROWS = (0, 1, 2, 3, 8, 9, 11, 13)
+ROWS = (0, 1, 2, 3, 8, 9, 13, 33, 140)
 
 needs_known_layout = pytest.mark.skipif(not implementation.packed_block(), reason="int4 is left to ATen on this CPU")
 
@@ -28,14 +29,24 @@ class Layer(NamedTuple):
         return quantised.linear(x, *self.operands, self.scheme)
 
     def kernel(self, libraries):
-        gemm = QuantisedGemm.of(self.scheme, self.dtype, *self.operands)
-        function = registry.offered(gemm, libraries)["quantised"].bind(gemm)
-        function.reference = lambda *_: None
-        return function
+        """The function of (x, data, scales, zeros, bias)."""
+        function = kernels_for([self], ["none"], libraries)["quantised"]
+        return lambda x, *operands: function(x, *([each] for each in operands), None, None)
 
     def native(self, libraries, x):
         """None if the kernel declines."""
         return self.kernel(libraries)(x, *self.operands)
+
+
+def lists_of(layers):
+    return list(map(list, zip(*(layer.operands for layer in layers), strict=True)))
+
+
+def kernels_for(layers, epilogues, libraries):
+    gemm = QuantisedGemm.of(layers[0].scheme, layers[0].dtype, epilogues, *lists_of(layers))
+    functions = {name: kernel.bind(gemm) for name, kernel in registry.offered(gemm, libraries).items()}
+    functions["quantised"].reference = lambda *_: None
+    return functions
 
 
 def bytes_layer(n, k, dtype, groups=1, scheme="int8", has_zeros=False, is_shared=False, scales_dtype=torch.float32):
@@ -129,6 +140,26 @@ def test_extreme_values(library):
         x[1, 40] = value
         found, expected = layer.native(library(QuantisedGemm), x), layer.reference(x)
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4, equal_nan=True)
+
+
+def test_siblings_gates_and_residuals(library):
+    for layers, rows in itertools.product(zip(*map(one_of_each, (80, 16, 144)), strict=True), (1, 5, 40, 150)):
+        x, extras = torch.randn(rows, 64), torch.randn(2, rows, len(layers[0].exact))
+        for group, epilogues, others in [
+            (layers, ["silu", "none", "gelu"], [None, None]),
+            (layers[:1], ["relu"], extras),
+        ]:
+            functions = kernels_for(group, epilogues, library(QuantisedGemm))
+            expected, found = (function(x, *lists_of(group), *others) for function in functions.values())
+            torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_an_x_that_is_rounded_in_several_batches():
+    layer, x = bytes_layer(3, 8192, torch.float32, scheme="int8 x int8"), torch.randn(600, 8192)
+    functions, extras = kernels_for([layer], ["none"], kernel_libraries(QuantisedGemm)), torch.randn(2, 600, 3)
+    torch.testing.assert_close(
+        *(function(x, *lists_of([layer]), *extras) for function in functions.values()), rtol=1e-4, atol=1e-4
+    )
 
 
 def test_several_batches_on_any_number_of_threads(library):

@@ -112,11 +112,35 @@ def test_layers_share_a_bare_call_that_runs_our_kernel_and_is_stored(inductor, m
         assert len(chosen) >= 10 and set(chosen) == {"quantised"}
 
 
+class Block(SideBySide):
+    def forward(self, x, y):
+        gate, up, q, k, v, other = self.layers
+        return y + F.silu(gate(x)) * up(x), q(y[..., :64]), *(each(x) for each in (k, v, other))
+
+
+def test_siblings_activations_gates_and_residuals_are_fused(inductor, monkeypatch):
+    """Even frozen weights are neither merged nor copied."""
+    monkeypatch.setattr(autotune, "fastest", lambda candidates: list(candidates)[-1])
+    model = magi_compile(Block([INT8, INT8, INT8, INT8, UNPACKED, DYNAMIC]), config_patch=settings(frozen_weights=True))
+    x, y = torch.randn(2, 5, 64), torch.randn(2, 5, 96)
+    with torch.no_grad():
+        close(model(x, y), model.forward.original(x, y))
+    sites = [
+        problem.partition(", 8 to 15 rows")[0].split(", torch.float32, ") for problem in compiled_only(model).kernels
+    ]
+    assert {(layers.count("groups"), layers.partition(" with ")[2], options) for layers, options in sites} == {
+        (3, "", "int8, float32, silu none none"),
+        (1, "a gate with a residual", "int8, float32, none"),
+        (1, "", "int8, float32, none"),
+        (1, "", "int8 x int8, float32, none"),
+    }
+
+
 @pytest.mark.slow
 @torch.no_grad()
 def test_verify_names_a_wrong_quantised_kernel(inductor, monkeypatch):
-    original = QuantisedLinearSite.function_for
-    monkeypatch.setattr(QuantisedLinearSite, "function_for", lambda *args: lambda *given: original(*args)(*given) + 1)
+    real = QuantisedLinearSite.function_for
+    monkeypatch.setattr(QuantisedLinearSite, "function_for", lambda *args: lambda *given: real(*args)(*given) + 1)
     result = verify(SideBySide([INT8]), torch.randn(3, 64))
     assert result.stage == "matrix kernel" and "quantised_kernels" in result.cause, result
 

@@ -17,6 +17,7 @@ _KINDS = {
     "frozen_linear": "frozen_linear.FrozenLinearSite",
     "attention": "attention.AttentionSite",
     "quantised_linear": "quantised_linear.QuantisedLinearSite",
+    "quantised_siblings": "quantised_linear.QuantisedSiblingsSite",
     "convolution": "convolution.ConvolutionSite",
     "fused_convolution": "fused_convolution.FusedConvolutionSite",
     "group_norm": "group_norm.GroupNormSite",

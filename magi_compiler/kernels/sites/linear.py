@@ -75,19 +75,13 @@ class LinearSite(RowsSite):
         weight, bias, gate, residual = others
         gemm = Gemm.of_linear(weight, bias, self.options)
         functions = {name: kernel.bind_gated(gemm) for name, kernel in registry.offered(gemm, self.libraries).items()}
-        extras = " with a gate" * (gate is not None) + " with a residual" * (residual is not None)
-        return f"linear {tuple(weight.shape)} by {weight.stride()}{extras}", gemm.n, functions
+        return f"linear {tuple(weight.shape)} by {weight.stride()}{describe_extras(gate, residual)}", gemm.n, functions
 
     def weights_read(self, name: str, *others: Any) -> Iterable[Tensor]:
         return others[:1]
 
     def for_trial(self, rows: int, *others: Any) -> Sequence[Any]:
-        weight, bias, *extras = others
-        return (
-            weight,
-            bias,
-            *(each if each is None else probe_matrix(rows, len(weight), "rows", each) for each in extras),
-        )
+        return with_probed_extras(rows, others)
 
 
 class SiblingLinearSite(RowsSite):
@@ -109,6 +103,16 @@ class SiblingLinearSite(RowsSite):
 
     def weights_read(self, name: str, *others: Any) -> Iterable[Tensor]:
         return others[0]  # type: ignore[no-any-return]
+
+
+def describe_extras(gate: Tensor | None, residual: Tensor | None) -> str:
+    return ("" if gate is None else " with a gate") + ("" if residual is None else " with a residual")
+
+
+def with_probed_extras(rows: int, operands: Sequence[Any]) -> list[Any]:
+    """The operands with random matrices of this many rows in place of the last two, the gate and the residual."""
+    extras = [each if each is None else probe_matrix(rows, each.size(1), "rows", each) for each in operands[-2:]]
+    return [*operands[:-2], *extras]
 
 
 def offered_for_all(gemms: Sequence[Gemm], libraries: Libraries) -> list[tuple[str, Any]]:

@@ -1,20 +1,23 @@
-// What the kernels share: vectors of this CPU's width, element types, activations, threads and scratch memory.
+// What the kernels share: vectors of this CPU's width, element types and activations.
 //
 // Vectors are the compiler's own, so one source serves AVX-512, AVX2 and Arm. Defining MAGI_LANES forces a width that
 // the compiler then emulates, which is how the tests cover widths that their machine lacks.
 #pragma once
 #include <stdint.h>
-#include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 
 #include <utility>
 
+#include "abi.h"
+#include "constants.h"
+#include "scratch.h"
 #include "threads.h"
 
-#define INLINE static inline __attribute__((always_inline))
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+#define INLINE static ALWAYS_INLINE
 #define NOT_INLINE __attribute__((noinline))
 #define UNROLLED _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")
 
 namespace {
 
@@ -44,6 +47,23 @@ INLINE constexpr int64_t larger(int64_t a, int64_t b) { return a < b ? b : a; }
 INLINE constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 INLINE constexpr int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
 
+struct Range {
+  int64_t begin, end;
+  int64_t size() const { return end - begin; }
+};
+
+// One of `parts` ranges that divide `total` things as evenly as can be.
+INLINE Range share(int64_t total, int64_t parts, int64_t part) {
+  return {total * part / parts, total * (part + 1) / parts};
+}
+
+inline bool is_contiguous(const Operand& operand) {
+  for (int64_t dim = operand.rank - 1, stride = 1; dim >= 0; stride *= operand.sizes[dim--]) {
+    if (operand.sizes[dim] > 1 && operand.strides[dim] != stride) return false;
+  }
+  return true;
+}
+
 // A parameter that was bound as a Python float.
 INLINE double as_double(int64_t parameter) {
   double value;
@@ -57,6 +77,16 @@ INLINE Vector splat(float value) {
   return (Vector)(Bits{} + bits);
 }
 
+// Fetches a cache line and takes it from any other core that has it, so that a store to it does not wait. GCC would
+// need a flag for the instruction, which x86-64 CPUs either have or ignore.
+INLINE void prefetch_to_write(const void* address) {
+#ifdef __x86_64__
+  asm volatile("prefetchw (%0)" ::"r"(address));
+#else
+  __builtin_prefetch(address, 1);
+#endif
+}
+
 // For the innermost loop of a product. Left to itself, GCC reorders an unrolled loop until it runs out of registers,
 // and then loads operands again and again, which costs a quarter of the speed.
 INLINE void multiply_add(Vector& sum, Vector a, Vector b) {
@@ -67,25 +97,41 @@ INLINE void multiply_add(Vector& sum, Vector a, Vector b) {
 #endif
 }
 
+#if defined(__AVX512BW__) && defined(__AVX512VL__) && !defined(MAGI_LANES)
+#define HAS_BYTE_MASKS
+#endif
+
+// The first `bytes` of a vector, which are fewer than all, and then zeros.
+template <typename V> INLINE V load_part(const void* from, int64_t bytes) {
+  V part{};
+#ifdef HAS_BYTE_MASKS
+  asm("vmovdqu8 %1, %0%{%2%}%{z%}" : "=v"(part) : "m"(*(const char(*)[sizeof(V)])from), "Yk"((1ull << bytes) - 1));
+#else
+  memcpy(&part, from, bytes);
+#endif
+  return part;
+}
+
 // The first `lanes` elements, and then zeros. Nothing beyond those elements is read, and they need no alignment.
 template <typename V> INLINE V load(const void* from, int64_t lanes = LANES) {
-  if (__builtin_expect(lanes >= LANES, 1)) {
-    V whole;
-    memcpy(&whole, from, sizeof(V));
-    return whole;
-  }
-  V part{};
-  memcpy(&part, from, lanes * (sizeof(V) / LANES));
-  return part;
+  if (__builtin_expect(lanes < LANES, 0)) return load_part<V>(from, lanes * (sizeof(V) / LANES));
+  V whole;
+  memcpy(&whole, from, sizeof(V));
+  return whole;
 }
 
 template <typename V> INLINE void store(void* to, V value, int64_t lanes = LANES) {
   if (__builtin_expect(lanes >= LANES, 1)) {
     memcpy(to, &value, sizeof(V));
-  } else {
-    const V part = value;  // so that `value` can stay in a register
-    memcpy(to, &part, lanes * (sizeof(V) / LANES));
+    return;
   }
+  const int64_t bytes = lanes * (sizeof(V) / LANES);
+#ifdef HAS_BYTE_MASKS
+  asm("vmovdqu8 %1, %0%{%2%}" : "+m"(*(char(*)[sizeof(V)])to) : "v"(value), "Yk"((1ull << bytes) - 1));
+#else
+  const V part = value;  // so that `value` can stay in a register
+  memcpy(to, &part, bytes);
+#endif
 }
 
 // Lane I of the result is lane `Pick::lane(I)` of the two vectors laid end to end.
@@ -117,24 +163,40 @@ struct BFloat16 {
     memcpy(&wide, &bits, 4);
     return wide;
   }
-  INLINE Vector read(const Element* from, int64_t lanes = LANES) {
+  // Each element in the low half of a lane.
+  INLINE Bits extended(const Element* from, int64_t lanes = LANES) {
     const Halves halves = load<Halves>(from, lanes);
-#if defined(__AVX2__) && !defined(__AVX512F__) && !defined(MAGI_LANES)
+#if defined(__AVX2__) && !defined(MAGI_LANES)
     Bits wide;  // GCC would widen each half of the vector by itself
-    asm("vpmovzxwd %1, %0" : "=x"(wide) : "xm"(halves));
-#elif defined(__AVX512F__) && !defined(MAGI_LANES)
-    Bits wide;
     asm("vpmovzxwd %1, %0" : "=v"(wide) : "vm"(halves));
+    return wide;
 #else
-    const Bits wide = __builtin_convertvector(halves, Bits);
+    return __builtin_convertvector(halves, Bits);
 #endif
-    return (Vector)(wide << 16);
   }
-  // Rounds to the nearest, and ties to even, as torch does.
+  INLINE Vector read(const Element* from, int64_t lanes = LANES) { return (Vector)(extended(from, lanes) << 16); }
+  // Rounds to the nearest, and ties to even, as torch does. The results are in the low halves of the lanes.
+  INLINE Bits rounded(Vector value) {
+    const Bits bits = (Bits)value;
+    return value == value ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : Bits{} + 0x7fc0;
+  }
   INLINE void write(Element* to, Vector value, int64_t lanes = LANES) {
-    const Bits bits = (Bits)value, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-    store(to, __builtin_convertvector(value == value ? rounded : Bits{} + 0x7fc0, Halves), lanes);
+    store(to, __builtin_convertvector(rounded(value), Halves), lanes);
   }
+};
+
+// Floats of either type, where that is not worth a template instance.
+struct Floats {
+  void* data;
+  bool is_bfloat16;
+
+  ALWAYS_INLINE Vector read(int64_t at, int64_t lanes = LANES) const {
+    return is_bfloat16 ? BFloat16::read((uint16_t*)data + at, lanes) : Float32::read((float*)data + at, lanes);
+  }
+  float operator[](int64_t at) const {
+    return is_bfloat16 ? BFloat16::widen(((uint16_t*)data)[at]) : ((float*)data)[at];
+  }
+  const char* address(int64_t at) const { return (const char*)data + at * (is_bfloat16 ? 2 : 4); }
 };
 
 template <int HALF> struct Interleaved {  // within each group of four lanes
@@ -145,15 +207,18 @@ template <int SIZE, int HALF> struct Exchanged {  // the even or the odd blocks 
   static constexpr int lane(int i) { return (i & SIZE ? LANES + i - SIZE : i) + HALF * SIZE; }
 };
 
-template <int SIZE> INLINE void exchange_blocks(Vector (&rows)[LANES]) {
+// Transposes a matrix whose elements are blocks of four lanes. It is square if COUNT is LANES / 4. With more vectors,
+// it is several such matrices, whose rows take turns.
+template <int SIZE = 4, int COUNT> INLINE void transpose_blocks(Vector (&rows)[COUNT]) {
   if constexpr (SIZE < LANES) {
-    UNROLLED for (int i = 0; i < LANES; i++) {
-      if (i & SIZE) continue;
-      const Vector a = rows[i], b = rows[i + SIZE];
+    constexpr int APART = SIZE * COUNT / LANES;
+    UNROLLED for (int i = 0; i < COUNT; i++) {
+      if (i & APART) continue;
+      const Vector a = rows[i], b = rows[i + APART];
       rows[i] = shuffled<Exchanged<SIZE, 0>>(a, b);
-      rows[i + SIZE] = shuffled<Exchanged<SIZE, 1>>(a, b);
+      rows[i + APART] = shuffled<Exchanged<SIZE, 1>>(a, b);
     }
-    exchange_blocks<2 * SIZE>(rows);
+    transpose_blocks<2 * SIZE>(rows);
   }
 }
 
@@ -168,7 +233,7 @@ INLINE void transpose(Vector (&rows)[LANES]) {
       rows[i + 3] = shuffled<Interleaved<1>>(b, d);
     }
   }
-  exchange_blocks<4>(rows);
+  transpose_blocks(rows);
 }
 
 template <int SIZE> struct Swapped {
@@ -204,8 +269,6 @@ INLINE Vector exponential(Vector x) {
   return x > 88 ? splat(__builtin_inff()) : x < -87 ? Vector{} : result;
 }
 
-enum Activation { NONE, RELU, GELU, GELU_TANH, SILU };  // in the order of EPILOGUES in kernels/operations.py
-
 // The normal distribution's tail is 2 to the power of a minimax polynomial, within 2e-8 up to 6 and under 1e-9 beyond.
 INLINE Vector gelu(Vector x) {
   const Vector z = (Vector)((Bits)x & 0x7fffffff);
@@ -224,25 +287,5 @@ INLINE Vector activate(Vector x, int64_t activation) {
 
 // How many threads some work is worth. `share` is the least that pays for waking one, in the same unit.
 INLINE int threads_for(int64_t work, int64_t share, int64_t most) { return larger(1, smaller(most, work / share)); }
-
-// Memory that the calling thread keeps from call to call, so that it costs no page faults. A kernel must bound what it
-// asks for, and hand a slice to each worker. It is aligned to a cache line, and null if there is not enough.
-inline void* scratch(int64_t bytes) {
-  static thread_local struct Kept {
-    void* data = nullptr;
-    int64_t bytes = 0;
-    ~Kept() { free(data); }
-  } kept;
-  if (bytes > kept.bytes || !kept.data) {
-    const int64_t huge_page = 2 << 20, alignment = bytes > huge_page / 8 ? huge_page : 64;
-    free(kept.data);
-    kept.bytes = round_up(larger(bytes, 1), alignment);
-    kept.data = aligned_alloc(alignment, kept.bytes);
-#ifdef MADV_HUGEPAGE
-    if (kept.data && alignment == huge_page) madvise(kept.data, kept.bytes, MADV_HUGEPAGE);
-#endif
-  }
-  return kept.data;
-}
 
 }  // namespace

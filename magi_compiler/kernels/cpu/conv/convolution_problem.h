@@ -6,8 +6,6 @@
 #include "../common/abi.h"
 #include "../common/simd.h"
 
-#define ROLLED _Pragma("GCC unroll 1")
-
 namespace {
 
 // A tile is ROWS pixels by one panel of WIDTH output channels, and its sums fill the registers.
@@ -49,13 +47,6 @@ struct Problem {
     return is_bfloat16 ? BFloat16::widen(*(const uint16_t*)at(operand, index)) : *(const float*)at(operand, index);
   }
 };
-
-bool is_contiguous(const Operand& operand) {
-  for (int64_t dim = operand.rank - 1, stride = 1; dim >= 0; stride *= operand.sizes[dim--]) {
-    if (operand.sizes[dim] > 1 && operand.strides[dim] != stride) return false;
-  }
-  return true;
-}
 
 Problem problem_of(const Call& call) {
   const Operand &x = call.operands[X], &weight = call.operands[WEIGHT], &out = call.operands[OUT];
@@ -240,18 +231,6 @@ INLINE void finish(const Problem& p, const Step* sums, const int64_t* pixels, in
   }
 }
 
-// Hands out aligned parts of one scratch buffer. Used with no buffer, it only adds up their sizes.
-struct Carver {
-  char* buffer = nullptr;
-  int64_t bytes = 0;
-
-  template <typename T> T* take(int64_t count) {
-    const int64_t start = bytes;
-    bytes += round_up(count * sizeof(T), 64);
-    return buffer ? (T*)(buffer + start) : nullptr;
-  }
-};
-
 // Runs `Worker(p, plan, carver).run(task)` for each task, in its thread's slice of the scratch buffer. Returns the
 // status of a task that was not done, if there is one.
 template <typename Worker, typename Plan> int run_tasks(const Problem& p, const Plan& plan, int64_t tasks) {
@@ -267,16 +246,6 @@ template <typename Worker, typename Plan> int run_tasks(const Problem& p, const 
     if (found != DONE) __atomic_store_n(&status, found, __ATOMIC_RELAXED);
   });
   return status;
-}
-
-struct Range {
-  int64_t begin, end;
-  int64_t size() const { return end - begin; }
-};
-
-// One of `parts` ranges that divide `total` things as evenly as can be.
-INLINE Range share(int64_t total, int64_t parts, int64_t part) {
-  return {total * part / parts, total * (part + 1) / parts};
 }
 
 }  // namespace

@@ -15,8 +15,8 @@ from magi_compiler.kernels.registry import GemmKernel, IntoFunction, register
 _REFERENCE = AtenGemm(None)
 
 
-class _Product(NamedTuple):
-    """The positions of one product's tensors among a call's operands (-1 if absent). See `Plan` in in_place.cpp."""
+class Product(NamedTuple):
+    """The positions of one product's tensors among the operands, or -1 if absent. See `Parameters` in problem.h."""
 
     weight: int
     bias: int
@@ -25,6 +25,10 @@ class _Product(NamedTuple):
     out: int = -1
     out_column: int = 0
     activation: int = 0
+
+
+def parameters_of(products: Sequence[Product], x: int = 0, are_weights_transposed: bool = False) -> list[int]:
+    return [x, are_weights_transposed, len(products), *itertools.chain(*products)]
 
 
 @register
@@ -36,17 +40,17 @@ class InPlaceGemm(GemmKernel):
         return self.library.address(dtype_name(gemm.dtype)) is not None and gemm.out == "rows"
 
     def bind(self, gemm: Gemm) -> Callable[..., Tensor]:
-        product = _Product(1, 2, out=3, activation=EPILOGUE_NUMBERS[gemm.epilogue])
+        product = Product(1, 2, out=3, activation=EPILOGUE_NUMBERS[gemm.epilogue])
         return self._function(gemm, [product], lambda x, *_: empty_matrix(x, gemm.n), _REFERENCE.bind(gemm))
 
     def bind_gated(self, gemm: Gemm) -> Callable[..., Tensor]:
-        product = _Product(1, 2, 3, 4, out=5, activation=EPILOGUE_NUMBERS[gemm.epilogue])
+        product = Product(1, 2, 3, 4, out=5, activation=EPILOGUE_NUMBERS[gemm.epilogue])
         return self._function(gemm, [product], lambda x, *_: empty_matrix(x, gemm.n), _REFERENCE.bind_gated(gemm))
 
     def bind_siblings(self, gemms: Sequence[Gemm]) -> Callable[..., list[Tensor]]:
         count = len(gemms)
         products = [
-            _Product(1 + i, 1 + count + i, out=1 + 2 * count + i, activation=EPILOGUE_NUMBERS[gemm.epilogue])
+            Product(1 + i, 1 + count + i, out=1 + 2 * count + i, activation=EPILOGUE_NUMBERS[gemm.epilogue])
             for i, gemm in enumerate(gemms)
         ]
         reference = _REFERENCE.bind_siblings(gemms)
@@ -56,7 +60,7 @@ class InPlaceGemm(GemmKernel):
         count, columns = len(gemms), [0, *itertools.accumulate(gemm.n for gemm in gemms)]
         out, activation = 1 + count * (1 + has_biases), EPILOGUE_NUMBERS[gemms[0].epilogue]
         products = [
-            _Product(1 + i, 1 + count + i if has_biases else -1, out=out, out_column=columns[i], activation=activation)
+            Product(1 + i, 1 + count + i if has_biases else -1, out=out, out_column=columns[i], activation=activation)
             for i in range(count)
         ]
         reference = _REFERENCE.bind_side_by_side(gemms, has_biases)
@@ -64,11 +68,10 @@ class InPlaceGemm(GemmKernel):
 
     def bind_into(self, gemm: Gemm) -> IntoFunction:
         """Bind for the operands (bias, left, right, out), where x is the second and the weight comes transposed."""
-        parameters = [1, True, 1, *_Product(weight=2, bias=0, out=3)]
+        parameters = parameters_of([Product(weight=2, bias=0, out=3)], x=1, are_weights_transposed=True)
         return NativeFunction(self.library, dtype_name(gemm.dtype), parameters, None, _REFERENCE.bind_into(gemm))
 
     def _function(
-        self, gemm: Gemm, products: Sequence[_Product], outputs: Callable[..., Any], reference: Callable[..., Any]
+        self, gemm: Gemm, products: Sequence[Product], outputs: Callable[..., Any], reference: Callable[..., Any]
     ) -> NativeFunction:
-        parameters = [0, False, len(products), *itertools.chain(*products)]
-        return NativeFunction(self.library, dtype_name(gemm.dtype), parameters, outputs, reference)
+        return NativeFunction(self.library, dtype_name(gemm.dtype), parameters_of(products), outputs, reference)

@@ -1,190 +1,113 @@
-// Linear layers on quantised weights, which are read where they lie. kernels/quantised.py defines each scheme.
-//
-// The rows of x are taken in batches. A batch is prepared once, and then threads take blocks of the result's columns.
+// The products of in_place.cpp on quantised weights, which are read where they lie. kernels/quantised.py defines each
+// scheme.
+#include <initializer_list>
+
 #include "../common/module.h"
-#include "quantised_few_rows.h"
-#include "quantised_panels.h"
+#include "gemm.h"
+#include "int4.h"
+#include "int8.h"
 
 namespace {
 
-enum Operands { X, DATA, SCALES, ZEROS, BIAS, OUT };
-enum Parameters { IS_BFLOAT16, HAS_BFLOAT16_SCALES, PACKED_BLOCK, LARGEST };
-
-constexpr int64_t FEW_ROWS = 8;               // up to which unpacking into panels does not pay
-constexpr int64_t BATCH_ROWS = 384;           // a multiple of TILE_ROWS
-constexpr int64_t THREAD_SHARE = 1 << 14;     // multiplications
-constexpr int32_t INFINITE = 0x7f800000;      // the bits of a float
 constexpr int32_t SAFE_TO_SUM = 0x70000000;   // 2^97: products with bytes do not overflow before they are scaled
-constexpr float LEAST_STEP = 1.1920929e-07f;  // the epsilon of float32
+constexpr int64_t DOT_ROWS = larger(8, 3 * LANES / 2);
+constexpr int64_t ROUNDED_BYTES = 4 << 20;    // of x that are rounded at a time
+constexpr int64_t THREAD_ELEMENTS = 1 << 14;  // of x, whose rounding is worth a thread
 
-// The bits of the largest magnitude in a row of x. Those of NaN are the largest of all.
-NOT_INLINE int32_t largest_magnitude(const Problem& p, int64_t row) {
-  Ints most = {};
-  for (int64_t at = 0; at < p.k; at += LANES) {
-    const Ints magnitudes = (Ints)p.x.read(row * p.x_stride + at, p.k - at) & 0x7fffffff;
-    most = magnitudes > most ? magnitudes : most;
-  }
-  int32_t found = 0;
-  for (int lane = 0; lane < LANES; lane++) found = larger(found, most[lane]);
-  return found;
+struct QuantisedParameters {  // as quantised.py writes them
+  int64_t is_bfloat16;
+  int64_t packed_block;  // the columns in a block of ATen's int4 layout, or 0 if each weight has a byte
+  int64_t largest;       // the largest integer to which x is rounded, or 0 if it stays as it is
+  struct {
+    int64_t scales, zeros, has_bfloat16_scales;  // the first two are positions among the operands
+  } weights[MAX_SIBLINGS];
+  Parameters products;
+};
+
+Floats row_of_x(const Problem& p, int64_t row) {
+  return {(char*)p.x.data + row * p.x.row_step * p.result_bytes, p.result_bytes == 2};
 }
 
-INLINE Vector rounded_to_bfloat16(Vector value) {
-  const Bits bits = (Bits)value;
-  return value == value ? (Vector)((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000) : value;
-}
-
-// Rounds a row to integers, with each of torchao's own roundings. A row that is not finite gives NaN throughout.
-void round_row(const Problem& p, const Rows& x, int64_t row) {
-  typedef IntegerArithmetic::Element Elements __attribute__((vector_size(4 * LANES / IntegerArithmetic::PER_WORD)));
-  const int32_t magnitude = largest_magnitude(p, x.first + row);
-  const Vector exact = (Vector)(Ints{} + magnitude) / (p.largest + 0.5f);
-  const float step = __builtin_fmaxf(p.x.is_bfloat16 ? rounded_to_bfloat16(exact)[0] : exact[0], LEAST_STEP);
-  const Vector inverse = splat(1 / step), high = splat(p.largest), low = -high - 1;
-  auto* to = (IntegerArithmetic::Element*)(x.words + row * x.stride);
-  memset(x.words + row * x.stride + x.stride - 2 * LANES, 0, 2 * sizeof(Vector));
-  Bits sums = {};
-  for (int64_t at = 0; at < p.k; at += LANES) {
-    Vector value = p.x.read((x.first + row) * p.x_stride + at, p.k - at) * inverse;
-    value = value < high ? value : high;  // before the rounding, whose addition must not fuse with the product
-    value = value > low ? value : low;
-    const Bits whole = (Bits)(value + ROUNDER) - (Bits)splat(ROUNDER);
-    store(to + at, __builtin_convertvector(__builtin_convertvector(whole, Halves), Elements));
-    sums += whole;
-  }
-  x.steps[row] = magnitude < INFINITE ? step : __builtin_nanf("");
-  x.excesses[row] = 0;
-  for (int lane = 0; lane < LANES; lane++) x.excesses[row] += sums[lane] * IntegerArithmetic::WEIGHT_OFFSET;
-}
-
-void copy_row(const Problem& p, const Rows& x, int64_t row) {
-  float* to = x.words + row * x.stride;
-  for (int64_t at = 0; at < p.k; at += LANES) store(to + at, p.x.read((x.first + row) * p.x_stride + at, p.k - at));
-  for (int64_t group = 0; (p.packed_block || p.zeros) && p.m <= FEW_ROWS && group < p.groups; group++) {
-    Vector sums = {};
-    for (int64_t at = 0; at < p.group; at += LANES) sums += load<Vector>(to + group * p.group + at, p.group - at);
-    to[group_sums_at(p) + group] = sum_of_lanes(sums);
-  }
-}
-
-// Scales the sums of integers, adds the bias, and writes a block of the result.
-NOT_INLINE void finish(const Problem& p, const Rows& x, int64_t column, int64_t columns, const float* sums) {
-  Vector biases[MAX_BLOCK / LANES], scales[MAX_BLOCK / LANES];
-  for (int64_t c = 0; c < columns; c += LANES) {
-    biases[c / LANES] = p.bias.data ? p.bias.read(column + c, columns - c) : Vector{};
-    if (p.largest) scales[c / LANES] = p.scale_stride ? p.scales.read(column + c, columns - c) : splat(p.scales[0]);
-  }
-  for (int64_t row = 0; row < x.count; row++) {
-    for (int64_t c = 0; c < columns; c += LANES) {
-      Vector value = load<Vector>(sums + row * MAX_BLOCK + c);
-      if (p.largest) {
-        value = to_floats((Ints)((Bits)value - x.excesses[row])) * x.steps[row];
-        value = (p.out.is_bfloat16 ? rounded_to_bfloat16(value) : value) * scales[c / LANES];
-      }
-      value += biases[c / LANES];
-      const int64_t at = (x.first + row) * p.n + column + c;
-      if (p.out.is_bfloat16) BFloat16::write((uint16_t*)p.out.data + at, value, columns - c);
-      else Float32::write((float*)p.out.data + at, value, columns - c);
-    }
-  }
-}
-
-// The kernels for few rows scale their sums last, so they need numbers that are finite and far from overflowing.
-bool has_few_rows(const Problem& p) {
-  if (p.m > FEW_ROWS || (p.groups > 1 && p.group % LANES)) return false;
-  for (int64_t row = 0; row < p.m && !p.largest; row++) {
-    if (largest_magnitude(p, row) > SAFE_TO_SUM) return false;
-  }
-  return true;
-}
-
-void multiply_block(const Problem& p, const Rows& x, bool is_few, int64_t column, int64_t columns, float* memory) {
-  float *sums = memory, *rest = memory + round_up(x.count, TILE_ROWS) * MAX_BLOCK;
-  if (p.largest) {
-    (is_few ? few_rows_by_bytes<IntegerArithmetic> : many_rows<IntegerArithmetic>)(p, x, column, columns, sums, rest);
-  } else if (is_few && !p.packed_block) {
-    few_rows_by_bytes<FloatArithmetic>(p, x, column, columns, sums, rest);
-  } else if (is_few && is_whole_block(p, column)) {
-    few_rows_by_packed(p, x, column, sums);
-  } else {
-    many_rows<FloatArithmetic>(p, x, column, columns, sums, rest);
-  }
-  finish(p, x, column, columns, sums);
-}
-
-// With few rows, each thread reads one unbroken part of the weight. Otherwise, threads take blocks as they come free.
-void multiply(const Problem& p, const Rows& x, bool is_few, int threads, float* memory, int64_t per_thread) {
-  const int64_t block = p.packed_block ? p.packed_block : is_few ? 32 : larger(32, PANEL);
-  const int64_t blocks = divide_up(p.n, block);
-  const auto run = [&](const Rows& rows, int64_t index, int thread) {
-    multiply_block(p, rows, is_few, index * block, smaller(block, p.n - index * block), memory + thread * per_thread);
-  };
-  const int64_t height = round_up(larger(48, divide_up(x.count, divide_up(3 * threads, blocks))), TILE_ROWS);
-  const int64_t tasks = is_few ? smaller(threads, blocks) : blocks * divide_up(x.count, height);
-  in_parallel(threads, tasks, [&](int64_t task, int thread) {
-    if (is_few) {
-      for (int64_t index = task * blocks / tasks; index < (task + 1) * blocks / tasks; index++) run(x, index, thread);
-      return;
-    }
-    const int64_t row = task / blocks * height, count = smaller(height, x.count - row);
-    const Rows some{x.first + row, count, x.words + row * x.stride, x.stride, x.steps + row, x.excesses + row};
-    run(some, task % blocks, thread);
-  });
-}
-
-int run(const Problem& p, int64_t most_threads) {
-  const bool is_few = has_few_rows(p), is_read_in_place = !is_few && !p.largest && !p.x.is_bfloat16;
-  const int threads = threads_for(p.m * p.n * p.k, THREAD_SHARE, most_threads);
-  const int64_t batch = round_up(divide_up(p.m, divide_up(p.m, BATCH_ROWS)), TILE_ROWS);
-  // The spare vector keeps rows from falling into the same sets of the cache.
-  const int64_t words = p.largest ? divide_up(p.k, IntegerArithmetic::PER_WORD) : group_sums_at(p) + p.groups;
-  const int64_t stride = round_up(words, LANES) + LANES;
-  const int64_t shared = round_up(batch * (2 + (is_read_in_place ? 0 : stride)), 16);
-  const int64_t per_thread = MAX_BLOCK * (batch + larger(MAX_DEPTH, is_few ? 2 * p.groups : 0));
-  float* memory = (float*)scratch(sizeof(float) * (shared + threads * per_thread));
+// Rounds batches of rows of x, and multiplies them as integers.
+int multiply_rounded(const Problem& whole, int64_t largest) {
+  using Rounded = Integers::Rounded;
+  static constexpr Format ROWS = {sizeof(Rounded), Integers::TERMS, true, decode<Verbatim<Rounded>>};
+  static constexpr Format WEIGHTS = {1, Integers::TERMS, false, decode<Integers>};
+  static constexpr Gemm gemm{&ROWS, &WEIGHTS, finish_integers, &TILES<Integers>, false, DOT_ROWS,
+                             &DOTS<Integers, Integers, LANES>};
+  const int64_t terms = whole.x.terms, row_bytes = (divide_up(terms * sizeof(Rounded), 64) | 1) * 64;
+  const int64_t batch = divide_up(whole.x.rows, divide_up(whole.x.rows, larger(8 * STRIP, ROUNDED_BYTES / row_bytes)));
+  char* memory = (char*)scratch<1>(batch * (row_bytes + sizeof(RoundedRow)));
   if (!memory) return NO_MEMORY;
-  for (int64_t first = 0; first < p.m; first += batch) {
-    float* steps = memory + shared - 2 * batch;
-    Rows x{first, smaller(batch, p.m - first), memory, stride, steps, (uint32_t*)steps + batch};
-    if (is_read_in_place) {
-      x.words = (float*)p.x.data + first * p.x_stride, x.stride = p.x_stride;
-    } else {
-      const auto prepare = p.largest ? round_row : copy_row;
-      in_parallel(threads_for(x.count * p.k, THREAD_SHARE, threads) > 1 ? threads : 1, x.count,
-                  [&](int64_t row, int) { prepare(p, x, row); });
+  float* steps = (float*)(memory + batch * row_bytes);
+  uint32_t* excesses = (uint32_t*)steps + batch;
+  Problem p = whole;
+  p.x = {memory, 0, terms, row_bytes / int64_t(sizeof(Rounded)), 1};
+  p.x.quantisation.scales = {steps, false}, p.x.quantisation.excesses = excesses;
+  for (int64_t first = 0; first < whole.x.rows; first += batch) {
+    p.x.rows = smaller(batch, whole.x.rows - first);
+    in_parallel(threads_for(p.x.rows * terms, THREAD_ELEMENTS, p.threads), p.x.rows, [&](int64_t row, int) {
+      Rounded* to = (Rounded*)(memory + row * row_bytes);
+      const RoundedRow found = round_row(row_of_x(whole, first + row), terms, largest, to);
+      steps[row] = found.step, excesses[row] = found.excess;
+    });
+    if (const int status = multiply(p, gemm)) return status;
+    for (Product* product = p.products; product < p.products + p.count; product++) {
+      for (Rows* each : {&product->gate, &product->residual, &product->out}) {
+        if (each->data) each->data += p.x.rows * each->step * p.result_bytes;
+      }
     }
-    multiply(p, x, is_few, threads, memory + shared, per_thread);
   }
   return DONE;
 }
 
-bool is_dense(const Operand& operand) {
-  for (int64_t dim = operand.rank - 1, expected = 1; dim >= 0; expected *= operand.sizes[dim--]) {
-    if (operand.sizes[dim] > 1 && operand.strides[dim] != expected) return false;
+// The kernels for few rows scale their sums last, so they need numbers that are finite and far from overflowing.
+bool may_scale_last(const Problem& p) {
+  for (int64_t i = 0; i < p.count; i++) {
+    const Quantisation& q = p.products[i].weight.quantisation;
+    if (q.groups > 1 && q.group % LANES) return false;
+    if (q.packed_block && q.groups != p.products->weight.quantisation.groups) return false;
+  }
+  for (int64_t row = 0; row < p.x.rows; row++) {
+    if (largest_magnitude(row_of_x(p, row), p.x.terms) > SAFE_TO_SUM) return false;
   }
   return true;
 }
 
-int linear(const Call* call) {
-  const Operand* operands = call->operands;
-  const Operand &x = operands[X], &scales = operands[SCALES];
-  const int64_t *parameters = call->parameters, packed_block = parameters[PACKED_BLOCK];
-  const bool is_bfloat16 = parameters[IS_BFLOAT16];
-  if (x.sizes[0] == 0) return DONE;
-  if ((x.sizes[1] > 1 && x.strides[1] != 1) || packed_block % (2 * LANES)) return DECLINED;
-  for (int index = DATA; index <= OUT; index++) {
-    if (operands[index].data && !is_dense(operands[index])) return DECLINED;
+// Multiplies x as floats by weights that are converted to floats.
+int multiply_floats(Problem& p, bool is_int4) {
+  const bool is_bfloat16 = p.result_bytes == 2;
+  const Format* x = is_bfloat16 ? &FORMAT<WidenedBFloat16> : &FORMAT<Verbatim<float>>;
+  const Epilogue epilogue = is_bfloat16 ? finish<BFloat16> : finish<Float32>;
+  Gemm gemm{x, is_int4 ? &INT4 : &BYTES<Float32>, epilogue, &TILES<Singles>, true, DOT_ROWS};
+  if (gemm.has_few_rows(p) && may_scale_last(p)) {
+    p.x.format = x;
+    if (is_int4) return multiply_few_rows_by_int4(p, epilogue);
+    gemm.dots = &SCALED_DOTS;
+  } else if (HAS_PAIRS && is_bfloat16 && !is_int4) {
+    gemm.x = &FORMAT<Verbatim<uint16_t>>, gemm.weight = &BYTES<BFloat16>, gemm.tiles = &TILES<ArithmeticFor<BFloat16>>;
   }
+  return multiply(p, gemm);
+}
+
+int linear(const Call* call) {
+  const auto& given = *(const QuantisedParameters*)call->parameters;
   Problem p;
-  p.m = x.sizes[0], p.n = operands[DATA].sizes[0], p.k = x.sizes[1];
-  p.x = {x.data, is_bfloat16}, p.x_stride = x.strides[0];
-  p.bias = {operands[BIAS].data, is_bfloat16}, p.out = {operands[OUT].data, is_bfloat16};
-  p.data = (const int8_t*)operands[DATA].data, p.zeros = (const int8_t*)operands[ZEROS].data;
-  p.scales = {scales.data, parameters[HAS_BFLOAT16_SCALES] != 0};
-  p.groups = scales.sizes[packed_block ? 0 : 1], p.group = p.k / p.groups;
-  p.scale_stride = scales.sizes[0] == p.n ? p.groups : 0;
-  p.packed_block = packed_block, p.largest = parameters[LARGEST];
-  return run(p, call->threads);
+  if (!read_problem(*call, given.products, given.is_bfloat16 ? 2 : 4, p) || !p.x.has_dense_rows()) return DECLINED;
+  if (given.packed_block % (2 * LANES)) return DECLINED;
+  for (int64_t i = 0; i < p.count; i++) {
+    const Operand &scales = call->operands[given.weights[i].scales], &zeros = call->operands[given.weights[i].zeros];
+    const Operand& data = call->operands[given.products.products[i].weight];
+    if (!is_contiguous(data) || !is_contiguous(scales) || !is_contiguous(zeros)) return DECLINED;
+    Matrix& weight = p.products[i].weight;
+    if (given.packed_block && weight.rows % LANES) return DECLINED;
+    if (given.packed_block) weight.terms = p.x.terms, weight.row_step = 1, weight.term_step = 0;
+    const int64_t groups = scales.sizes[given.packed_block ? 0 : 1], step = scales.sizes[0] == weight.rows ? groups : 0;
+    const Floats table{scales.data, given.weights[i].has_bfloat16_scales != 0};
+    weight.quantisation = {table, (const int8_t*)zeros.data, groups, p.x.terms / groups, step, given.packed_block};
+  }
+  if (p.x.rows == 0) return DONE;
+  return given.largest ? multiply_rounded(p, given.largest) : multiply_floats(p, given.packed_block);
 }
 
 }  // namespace
