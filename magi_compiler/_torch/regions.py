@@ -79,6 +79,9 @@ def checkpointed(region: Any, *args: Any, **options: Any) -> Any:
         if isinstance(each, torch.nn.Parameter) or not getattr(each, "requires_grad", False)
     }
     count, saved = len(args), [each for position, each in enumerate(args) if position not in others]
+    is_reentrant = options.get("use_reentrant") is not False
+    if is_reentrant and torch.is_grad_enabled() and not torch.compiler.is_dynamo_compiling():
+        saved = list(map(_with_own_gradient, saved))
 
     def run(*given: Any) -> Any:
         remaining = iter(given)
@@ -88,6 +91,13 @@ def checkpointed(region: Any, *args: Any, **options: Any) -> Any:
             return region(*(others[position] if position in others else next(remaining) for position in range(count)))
 
     return checkpoint(run, *saved, **{**options, "use_reentrant": False})
+
+
+def _with_own_gradient(tensor: torch.Tensor) -> torch.Tensor:
+    """An alias whose gradient is copied, as a reentrant checkpoint's inner backward copies it into a `.grad`."""
+    alias = tensor.view_as(tensor)
+    alias.register_hook(lambda gradient: gradient if gradient is None else gradient.clone())
+    return alias
 
 
 class _Materialised(torch.autograd.Function):

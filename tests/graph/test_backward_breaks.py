@@ -216,6 +216,15 @@ def test_a_reentrant_checkpoint_makes_zeros_of_absent_gradients_as_in_eager(back
     assert report.unique_pieces and not report.breaks and not report.notes
 
 
+def test_a_reentrant_checkpoints_inputs_get_gradients_of_their_own():
+    def scenario(wrap):
+        x, y, given = torch.rand(4, requires_grad=True), torch.rand(4, requires_grad=True), torch.rand(1, 4)
+        wrap(lambda x, y: checkpoint(lambda a, b: a + b, x[None], y[None], use_reentrant=True))(x, y).backward(given)
+        return len({each.data_ptr() for each in (x.grad, y.grad, given)})
+
+    assert not run(scenario).breaks
+
+
 def layers_then(transform):
     def scenario(wrap):
         layers = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(3)))

@@ -129,7 +129,7 @@ def _trace_checkpoint(original: Any, checkpoint: Any, frame: Any, args: Any, kwa
         return result
     operands = len(outputs), *(each.as_proxy() for each in (*outputs, *inputs))
     call = frame.output.create_proxy("call_function", regions.as_if_reentrant, operands, {})
-    joined = iter(wrap_fx_proxy(frame, call).items)
+    joined = iter(wrap_fx_proxy(frame, call).unpack_var_sequence(frame))
     items = [next(joined) if isinstance(each, TensorVariable) else each for each in items]
     return TupleVariable(items) if is_flat else items[0]
 
