@@ -79,6 +79,21 @@ def test_odd_sizes_layouts_and_masks(library, dtype):
         check(library, *given, is_causal=kind == "causal", scale=draw.choice([None, 0.5, *[-0.2, 0.0] * len(masks)]))
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_few_queries_on_a_cache_with_spare_capacity(library, dtype):
+    """The spare part holds NaN, which shows if it is read. Some sequences are mostly padding."""
+    for queries, keys, width, heads, group, batch in [
+        (1, 2081, 64, 3, 3, 1),
+        (1, 30000, 16, 1, 1, 1),
+        (1, 290, 80, 4, 7, 6),
+        (3, 77, 128, 2, 4, 2),
+    ]:
+        q, k, v = operands(queries, keys + 9, width, heads, group, batch, dtype)
+        k[:, :, keys:] = v[:, :, keys:] = torch.nan
+        mask = torch.arange(keys) >= torch.randint(keys, (batch, 1, 1, 1))
+        check(library, q, k[:, :, :keys], v[:, :, :keys], mask)
+
+
 def test_one_wide_head_fewer_dims_and_broadcast_keys(library):
     check(library, *operands(200, 140, width=512, heads=1))
     q, k, v = operands(30, 20, batch=2)

@@ -11,6 +11,7 @@ namespace {
 
 // The multiply-adds that repay one more thread. A few rows wait for memory, of which two cores read more than one.
 constexpr int64_t PREFILL_SHARE = 150'000, DECODE_SHARE = 100'000;
+constexpr int64_t TEAM_SHARE = 15'000;  // for a few rows, if the threads are already waiting
 
 int attend(const Call* call) {
   const Attention attention(*call);
@@ -18,8 +19,8 @@ int attend(const Call* call) {
   const Array logsumexp(call->count > 5 ? call->operands[5] : Operand{}, FLOAT32);
   if (!attention.is_regular() || !(out.has_dense_rows || out.width() == 1)) return DECLINED;
   const int64_t work = attention.multiply_adds();
-  if (attention.rows <= FEW_ROWS && !logsumexp.data)
-    return decode(attention, out, threads_for(work, DECODE_SHARE, call->threads));
+  if (attention.rows <= decoding::FEW_ROWS && !logsumexp.data)
+    return decoding::attend(attention, out, threads_for(work, call->team ? TEAM_SHARE : DECODE_SHARE, call->threads));
   return prefill(attention, {out, logsumexp}, threads_for(work, PREFILL_SHARE, call->threads));
 }
 
