@@ -76,7 +76,8 @@ class Building:
             artifacts[name] = _merged(ours, saved)
             self.context.cache.add_piece(name, artifacts[name], is_storable and not artifacts[name].live)
         obstacles = [obstacle for key in self.keys for obstacle in key.obstacles]
-        obstacles += ["one of its pieces cannot be stored"] * any(each.live for each in artifacts.values())
+        if any(each.live for each in artifacts.values()):
+            obstacles.append("one of its pieces cannot be stored")
         uses = dict(zip(self.calls, self.keys, strict=True))
         suit_any_cpu = bool(uses) and all(_suits_any_cpu(name, key, artifacts[name]) for name, key in uses.items())
         return CompiledPieces(self.calls, artifacts, obstacles, suit_any_cpu)

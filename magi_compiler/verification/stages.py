@@ -107,7 +107,8 @@ def _first_wrong_suspect(call: Call, judge: CallJudge) -> Fault:
             return _fault_of_trace(trial)
         suspect = suspects[count - 1]
         piece, where = _first_wrong_piece(call, judge, config) if suspect.is_in_pieces else (None, [])
-        places = ", ".join([*where[:_SHOWN], *["..."] * (len(where) > _SHOWN)]) or "at the top level of the target"
+        shown = [*where[:_SHOWN], "..."] if len(where) > _SHOWN else where
+        places = ", ".join(shown) or "at the top level of the target"
         located = "" if piece is None else f", in piece {piece} ({places})"
         return Fault(
             suspect.stage, f"The first stage that differs is {suspect.what}{located}. {suspect.remedy}", piece, where

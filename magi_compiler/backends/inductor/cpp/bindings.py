@@ -207,8 +207,8 @@ def _field(argument_type: str) -> str:
 
 def _sharing_errors(source: str) -> str:
     """Tell the workers of each parallel region where the thread that started it wants its errors."""
-    names = ["worker_error"] * (generated.CPP_CHECK in source)
-    names += ["magi_division_flag"] * (generated.DIVISION_FLAG in source)
+    variables = {generated.CPP_CHECK: "worker_error", generated.DIVISION_FLAG: "magi_division_flag"}
+    names = [name for text, name in variables.items() if text in source]
     return _PARALLEL.sub(rf"\g<0> copyin({', '.join(names)})", source) if names else source
 
 
