@@ -140,7 +140,7 @@ class Simulator:
             self.capturing = False
 
     def _by_address(self, tensor):
-        """A graph keeps no loan open. Other memory is held, so that a stale address gives stale values and no crash."""
+        """Hold all memory but borrowed outputs, so that a stale address gives stale values and no crash."""
         storage = tensor.untyped_storage()
         if not hasattr(storage, "memory_owner"):
             return tensor.data

@@ -25,5 +25,5 @@ def is_users(code: types.CodeType) -> bool:
 
 
 def prefers_break(code: types.CodeType) -> bool:
-    """Whether to break at a difference that is too slight to refuse a target that must be one graph."""
+    """Whether to break the graph at a minor difference from Python: only in user code, and if breaks are allowed."""
     return _Breaks.are_accepted and not versions.is_versioned_file(code.co_filename)

@@ -113,7 +113,7 @@ def is_batched(tensor: torch.Tensor) -> bool:
 
 
 def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """Each tensor's version counter, or 0 for an inference tensor, which has none."""
+    """The version counter of each tensor, or 0 for an inference tensor, which has none."""
     try:
         return [tensor._version for tensor in tensors]
     except RuntimeError:

@@ -29,7 +29,7 @@ _SORT_STRIDES = name_in("torch._inductor.utils", "argsort_sym")
 
 
 def loosen(shape_env: Any, symbol: sympy.Symbol, kind: Kind) -> None:
-    """Mark a symbol as loose. It must just have been made with `do_not_specialize_zero_one`."""
+    """Let a new symbol be 1, or any stride, with no guard. It must be made with `do_not_specialize_zero_one`."""
     shape_env.var_to_range[symbol] = ValueRanges(1, int_oo)
     vars(shape_env).setdefault(_KINDS, {})[symbol] = kind
     shape_env.__class__ = _ShapeEnv
@@ -63,7 +63,7 @@ def is_any_stride(stride: Any) -> bool:
 
 
 def kind_of(shape_env: Any, symbol: sympy.Symbol) -> Kind | None:
-    """How the symbol is loose. Returns None for an ordinary symbol, or a size for which a guard has excluded 1."""
+    """Whether the symbol is a size that may be 1, or a free stride. None if neither, or if a guard has excluded 1."""
     kind: Kind | None = vars(shape_env).get(_KINDS, {}).get(symbol)
     return None if kind == "size from 1" and shape_env.var_to_range[symbol].lower > 1 else kind
 
@@ -78,7 +78,7 @@ class _ShapeEnv(ShapeEnv):
         return super().evaluate_expr(orig_expr, *args, **kwargs)
 
     def _seeks_short_cut(self, question: Any) -> bool:
-        """Whether the answer is unknown only because of a layout, or because a size may be 1."""
+        """Whether a condition is undecided only because a stride is free, or because a size may be 1."""
         question = self.replace(sympy.sympify(question))
         kinds = {kind_of(self, each) for each in question.free_symbols}
         if not any(kinds) or self._maybe_evaluate_static(question) is not None:

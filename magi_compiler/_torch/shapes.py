@@ -209,12 +209,12 @@ def _facts(symbols: Sequence[Any]) -> list[Any]:
 
 @functools.lru_cache(maxsize=1024, typed=True)
 def _text_of(expr: Any) -> str:
-    """Sympy prints slowly, and the pieces of each layer have the same sizes."""
+    """The expression as text. It is cached, since SymPy prints slowly and each layer's pieces have the same sizes."""
     return str(expr)
 
 
 def describe_inputs(examples: Sequence[Any], symbols: Sequence[torch.SymInt]) -> list[str]:
-    """All that `Examples` hands to a compiler, except the symbols' present values."""
+    """Describe a piece's inputs as text: all that a compiler sees of them, except the symbols' present values."""
     terms = enumerate(symbol.node.expr for symbol in symbols)
     names = {term: sympy.Symbol(f"t{index}", **(term.assumptions0 or {"integer": True})) for index, term in terms}
 

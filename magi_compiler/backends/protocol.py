@@ -88,5 +88,5 @@ class Backend(abc.ABC):
         return nullcontext()
 
     def recomputations(self, piece: CompileRequest) -> "list[SaveOption]":
-        """The plans for what the piece keeps for backward, the default first. The choice arrives as `Piece.keep`."""
+        """The options for what the piece keeps for backward, the default first. The choice arrives as `Piece.keep`."""
         return []

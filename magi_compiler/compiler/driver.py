@@ -82,7 +82,7 @@ def handle_miss(miss: Miss, config: CompileConfig, cache: ProgramCache, stats: S
 
 
 def _avoid(miss: Miss, config: CompileConfig, cache: ProgramCache, found: GraphBreak) -> bool:
-    """If a library's lazy set-up caused the break, run it now and return True. The stored break saves a trace."""
+    """Install transformers' output hooks if their lazy installation caused the break, and return whether it did."""
     if not output_capturing.is_installing(found.stack):
         return False
     remember_break(miss, config, cache, found)  # first, because the set-up changes the kind of call

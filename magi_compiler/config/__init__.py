@@ -228,7 +228,7 @@ class CompileConfig(Settings):
 
 
 class Live:
-    """The one global setting that targets keep following after they have taken their copy."""
+    """Holds the global `log_shapes`, the one setting whose later changes reach targets that are already decorated."""
 
     log_shapes: bool | list[str] = False
 

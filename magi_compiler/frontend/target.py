@@ -65,7 +65,7 @@ class Target(TargetState):
         return self._call_wrapped(function, args, kwargs, always)
 
     def call_as_part(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
-        """Return a part's result or `NotCompiled`. The call of the whole target handles switches and adapters."""
+        """Run compiled a function that a split target calls. Returns its result, or `NotCompiled` if it cannot."""
         if is_grad_enabled() and innermost_hooks(False):
             return self._run(function, args, kwargs)
         result = attempt(self.dispatch_with_ranges if is_profiling() else self.dispatch, function, args, kwargs)
@@ -87,7 +87,7 @@ class Target(TargetState):
         return result
 
     def _call_among(self, variants: Sequence[Variant], function: Function, args: Args, kwargs: Kwargs) -> Any:
-        """Repeat a call on the first variant that fits.
+        """Repeat a call for a checkpoint's recomputation, on the first of these variants whose guards pass.
 
         Guards ignore a dispatch mode that wraps backward alone, and the module hooks that `FlopCounterMode` adds.
         """

@@ -113,7 +113,7 @@ class Append(NamedTuple):
 
 
 class Bytecode(NamedTuple):
-    """Dynamo's code around the graph: it gathers inputs, calls the glue, rebuilds outputs and replays side effects."""
+    """The bytecode around the graph: it gathers inputs, calls the glue, rebuilds outputs and applies side effects."""
 
     code: bytes  # marshalled
     globals: dict[str, Reference]

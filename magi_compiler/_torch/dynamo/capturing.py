@@ -264,7 +264,10 @@ def _without_qualified_names() -> Patches:
 
 @repair(SPEED, "test_the_bytecode_walks_to_no_weight")
 def _gathered_weights(code: types.CodeType, can_gather: Callable[[Any], bool], positions: dict[Any, int]) -> Patches:
-    """Have the bytecode take parameters from its last argument, at `positions`. The guards have just walked to each."""
+    """Make the bytecode read parameters from a tuple that the guards have gathered, and not look each up again.
+
+    The tuple is its last argument, and `positions` is filled with each parameter's index in it.
+    """
     weights = source.LocalSource(code.co_varnames[code.co_argcount - 1])
 
     def reconstruct(original: Any, self: Any, codegen: Any) -> None:

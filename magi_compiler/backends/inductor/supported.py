@@ -43,7 +43,7 @@ def _is_a_view_of_windows(node: Node) -> bool:
 
 
 def _keeps_gaps(node: Node) -> bool:
-    """These copy their operand with its very strides, while Inductor's result is dense."""
+    """Whether the node is a scatter op whose result keeps its operand's gaps in memory. Inductor's would be dense."""
     aten = torch.ops.aten
     scatters = (aten.slice_scatter.default, aten.select_scatter.default, aten.diagonal_scatter.default)
     is_scatter = any(op in scatters for op in effects_of(node).ops)

@@ -47,14 +47,14 @@ class RowsSite(PieceSite):
 
     @abc.abstractmethod
     def candidates(self, *others: Any) -> tuple[str, int, dict[str, Function]]:
-        """A description, the total output columns and each eligible kernel's function, given the operands after x."""
+        """What autotuning needs for these weights: a description, the output's width, and each kernel's function."""
 
     @abc.abstractmethod
     def weights_read(self, name: str, *others: Any) -> Iterable[Tensor]:
         """The weights, or copies of them, that the named kernel reads. They are evicted before each timing."""
 
     def for_trial(self, rows: int, *others: Any) -> Sequence[Any]:
-        """The operands after x, for autotuning on this many rows."""
+        """The operands other than the input matrix, made for autotuning on this many rows."""
         return others
 
     def settle(self, winner: str, *others: Any) -> None:

@@ -67,7 +67,7 @@ class CachedCallSource(source.ChainedSource):
 
 
 def _key(variable: Any) -> Any:
-    """What tells one argument from another within a trace."""
+    """A hashable key for one argument of a cached function, which is valid within one trace."""
     variable = variable.realize()
     if type(variable) is SymNodeVariable:
         return variable.python_type(), variable.sym_num.node.expr

@@ -49,7 +49,7 @@ def _is_polyfill(frame: Any) -> bool:
 
 
 def _has_small_ints(variable: Any) -> bool:
-    """Whether each member has a slot of its own, at its own value, in any table that can hold them all."""
+    """Whether a set holds only ints so small that they never collide in its hash table, and so iterate in order."""
     slots = range(max(_SMALLEST_TABLE, 1 << len(variable.items).bit_length()))
     return all(key.vt.is_python_constant() and key.vt.as_python_constant() in slots for key in variable.items)
 
@@ -108,7 +108,7 @@ def _is_blind(function: Any) -> bool:
 
 
 def _feeds_blind_generator(stack: list[Any]) -> bool:
-    """Whether the iterator is for a generator expression such as that in `any(key in table for key in names)`."""
+    """Whether an iterator feeds a generator expression whose order cannot matter, as in `any(... for x in names)`."""
     is_nested = bool(stack) and type(stack[-1]) is NestedUserFunctionVariable
     return (
         is_nested and bool(stack[-1].get_code().co_flags & inspect.CO_GENERATOR) and any(map(_is_blind, stack[-3:-1]))

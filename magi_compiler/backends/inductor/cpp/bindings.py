@@ -160,7 +160,7 @@ def module_source(kernels: Sequence[GeneratedKernel]) -> str:
 
 
 def light_module_source(kernels: Sequence[GeneratedKernel]) -> str | None:
-    """Like `module_source`, with our light header in place of torch's. None if a kernel includes more of torch."""
+    """The source of a module of kernels, with our light header in place of torch's. None if a kernel needs more."""
     if any(generated.CPP_HEADER not in line for line in _includes(kernels)):
         return None
     body = _definitions(kernels)

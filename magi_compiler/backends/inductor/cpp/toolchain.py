@@ -46,7 +46,7 @@ def _workers(pid: int) -> ThreadPoolExecutor:
 
 
 class _Header:
-    """Torch's header, precompiled. That takes as long as two modules do without it, so no build ever waits for it."""
+    """The precompiled form of torch's header. It costs as much as two modules do without it, so no build waits."""
 
     def __init__(self, command: CompilerCommand) -> None:
         self.path = Path(scratch.new_folder(), "prefix.h")

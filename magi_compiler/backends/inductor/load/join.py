@@ -56,7 +56,7 @@ class Joined:
             saved[index] = alias
 
     def _find_owners(self, saved: list[Tensor], inputs: Sequence[Any], visible: list[Any]) -> list[tuple[int, int]]:
-        """Pair saved tensors with the inputs or outputs that they alias. Cached unless aliased inputs blur it."""
+        """Pair saved tensors with the inputs or outputs that they alias. Cached, unless inputs alias each other."""
         storages = [storage_id(each) if isinstance(each, Tensor) else None for each in visible]
         given = set(map(id, inputs))
         made = {index: storage_id(each) for index, each in enumerate(saved) if id(each) not in given}

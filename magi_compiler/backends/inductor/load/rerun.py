@@ -48,7 +48,7 @@ class _SavedAt(NamedTuple):
 
 
 class Rerun:
-    """One forward's inputs and random state. It is made just before that forward runs."""
+    """What a double backward needs to run a forward again op by op: its inputs, and the random state before it."""
 
     def __init__(self, recipe: Recipe, inputs: Sequence[Any], tensor_inputs: list[int]) -> None:
         self._recipe, self._inputs = recipe, list(inputs)
