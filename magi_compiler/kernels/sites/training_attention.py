@@ -1,89 +1,61 @@
-"""The call sites of attention in a training piece. They take the arguments of ATen's flash attention."""
+"""The call sites of attention in a training piece. They replace ATen's flash attention and its backward."""
 
-from collections.abc import Sequence
-from typing import Any
+import json
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from magi_compiler._torch import generated
 from magi_compiler._torch.state import dispatch_mode_count
 from magi_compiler.kernels import registry
 from magi_compiler.kernels.cpu.attention.trained_attention import AtenForward
 from magi_compiler.kernels.operations import Attention, AttentionBackward, AttentionForward
+from magi_compiler.kernels.registry import REFERENCE
 from magi_compiler.kernels.sites.attention import measured_sizes, order_of, probes, size_class
-from magi_compiler.kernels.sites.base import Function, Site
+from magi_compiler.kernels.sites.base import Function, PieceSite
 
 
-class _TrainingSite(Site):
-    def _function(self, operands: Sequence[Any], is_causal: bool, scale: float | None) -> Function:
-        q, k, _, mask = operands
-        mask_dtype = None if mask is None else mask.dtype
-        geometry = (q.shape, q.stride(), k.shape, q.dtype, mask_dtype, is_causal, scale)
-        if (known := self.by_geometry.get(geometry)) is None:
-            order = order_of(torch.empty_like(q, device="meta"))
-            operation = self.operation(Attention(q.dtype, mask_dtype, order, is_causal, scale))
-            known = self.remember(geometry, self._choose(operation, *operands))
-        return known  # type: ignore[no-any-return]
+class AttentionForwardSite(PieceSite):
+    """Takes the operands of `AttentionForward`. The options are a JSON list of `is_causal` and the scale."""
 
-    def _choose(self, operation: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Function:
-        attention, sizes = operation.attention, measured_sizes(q, k, v)
-        is_backward = isinstance(operation, AttentionBackward)
+    operation: ClassVar[type] = AttentionForward
+
+    def run(self, *operands: Any) -> Any:
+        if dispatch_mode_count():  # one around backward alone, such as a FLOP counter, sees only ATen's ops
+            return self._functions(*operands[:4])[1][REFERENCE](*operands)
+        return super().run(*operands)
+
+    def function_for(self, *operands: Any) -> Function:
+        q, k, *_ = operands
+        geometry = (q.shape, q.stride(), k.shape)
+        return self.by_geometry.get(geometry) or self.remember(geometry, self._choose(*operands[:4]))  # type: ignore[no-any-return]
+
+    def _functions(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Attention, dict[str, Function]]:
+        order = order_of(torch.empty_like(q, device="meta"))
+        attention = Attention(q.dtype, None if mask is None else mask.dtype, order, *json.loads(self.options))
+        operation = self.operation(attention)
+        kernels = registry.offered(operation, self.libraries)
+        return attention, {name: kernel.bind(operation) for name, kernel in kernels.items()}
+
+    def _choose(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Function:
+        attention, functions = self._functions(q, k, v, mask)
+        if not _are_plain(q, k, v):
+            return functions[REFERENCE]
+        sizes, is_backward = measured_sizes(q, k, v), self.operation is AttentionBackward
 
         def operands() -> list[Any]:
             given = probes(attention, sizes, mask)
             kept = AtenForward(None).bind(AttentionForward(attention))(*given) if is_backward else ()
             return [*given, *given[:1] * is_backward, *kept]
 
-        kernels = registry.offered(operation, self.libraries)
-        functions: dict[str, Function] = {name: kernel.bind(operation) for name, kernel in kernels.items()}
         problem = f"{'backward' if is_backward else 'forward'} of {size_class(attention, sizes)}, by {attention.order}"
         return functions[self.autotune(problem, functions, operands)]
 
 
-class AttentionForwardSite(_TrainingSite):
-    operation = AttentionForward
+class AttentionBackwardSite(AttentionForwardSite):
+    """The same site for the operands of `AttentionBackward`."""
 
-    def run(  # type: ignore[override]
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        dropout_p: float = 0.0,
-        is_causal: bool = False,
-        *,
-        attn_mask: Tensor | None = None,
-        scale: float | None = None,
-    ) -> Any:
-        if dropout_p or dispatch_mode_count() or not _are_plain(q, k, v):
-            op = getattr(torch.ops.aten, generated.ATTENTION_FORWARD)
-            return op(q, k, v, dropout_p, is_causal, attn_mask=attn_mask, scale=scale)
-        operands = (q, k, v, attn_mask)
-        return self._function(operands, is_causal, scale)(*operands)
-
-
-class AttentionBackwardSite(_TrainingSite):
     operation = AttentionBackward
-
-    def run(  # type: ignore[override]
-        self,
-        gradient: Tensor,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        result: Tensor,
-        logsumexp: Tensor,
-        dropout_p: float,
-        is_causal: bool,
-        *,
-        attn_mask: Tensor | None = None,
-        scale: float | None = None,
-    ) -> Any:
-        if dropout_p or dispatch_mode_count() or not _are_plain(q, k, v):
-            op = getattr(torch.ops.aten, generated.ATTENTION_BACKWARD)
-            return op(gradient, q, k, v, result, logsumexp, dropout_p, is_causal, attn_mask=attn_mask, scale=scale)
-        operands = (q, k, v, attn_mask)
-        return self._function(operands, is_causal, scale)(*operands, gradient, result, logsumexp)
 
 
 def _are_plain(q: Tensor, k: Tensor, v: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """Recognising the calls in a wrapper that become call sites. This is the one way in which our kernels enter a piece."""
 
 import ast
+import json
 from collections.abc import Collection
 
 from magi_compiler._torch import generated
@@ -16,6 +17,12 @@ _LIBRARY_CALLS = {
     f"torch.ops.aten.{generated.ATTENTION_FORWARD}.default": "attention_forward",
     f"torch.ops.aten.{generated.ATTENTION_BACKWARD}.default": "attention_backward",
 }
+# The tensors that ATen's flash attention takes by position.
+_ATTENTION_TENSORS = {
+    "attention_forward": ("q", "k", "v"),
+    "attention_backward": ("gradient", "q", "k", "v", "result", "logsumexp"),
+}
+_NONE: ast.expr = ast.Constant(None)
 
 
 def as_site(call: ast.Call, library_kinds: Collection[str]) -> StoredSite | None:
@@ -30,9 +37,26 @@ def as_site(call: ast.Call, library_kinds: Collection[str]) -> StoredSite | None
         call.keywords = [each for each in call.keywords if ast.unparse(each) not in ("alpha=1", "beta=1")]
     if (kind := _LIBRARY_CALLS.get(callee, "")) not in library_kinds:
         return None
-    if kind == "matmul":
-        if [each.arg for each in call.keywords] != ["out"]:
-            return None
-        no_bias = [ast.Constant(None)] if callee == _MM else []
-        call.args = [*no_bias, *call.args, call.keywords.pop().value]
-    return StoredSite(kind, "")
+    if kind == "convolution":
+        return StoredSite(kind, "")
+    return _matmul(call, has_bias=callee == _ADDMM) if kind == "matmul" else _attention(call, kind)
+
+
+def _matmul(call: ast.Call, has_bias: bool) -> StoredSite | None:
+    if [each.arg for each in call.keywords] != ["out"]:
+        return None
+    call.args = [*([] if has_bias else [_NONE]), *call.args, call.keywords.pop().value]
+    return StoredSite("matmul", "")
+
+
+def _attention(call: ast.Call, kind: str) -> StoredSite | None:
+    tensors = _ATTENTION_TENSORS[kind]
+    given = {"dropout_p": ast.Constant(0), "is_causal": ast.Constant(False), "attn_mask": _NONE, "scale": _NONE}
+    given.update(zip((*tensors, "dropout_p", "is_causal"), call.args, strict=False))
+    given.update((each.arg, each.value) for each in call.keywords if each.arg)
+    match given["dropout_p"], given["is_causal"], given["scale"]:
+        case ast.Constant(0), ast.Constant(is_causal), ast.Constant(scale):
+            others = [name for name in tensors if name not in ("q", "k", "v")]
+            call.args, call.keywords = [given[name] for name in ("q", "k", "v", "attn_mask", *others)], []
+            return StoredSite(kind, json.dumps([is_causal, scale]))
+    return None
