@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -24,6 +24,38 @@ ATTENTION_BINDINGS = {
         "torch", *(f"_scaled_dot_product_{kind}_attention" for kind in ("efficient", "flash", "cudnn"))
     )
 }
+
+
+class Candidate(NamedTuple):
+    """One compiled form of a Triton kernel."""
+
+    name: str  # its block sizes and warps
+    cubin: str  # the name of its file, which has a digest of its contents
+    source: str  # of a function `run` that takes what generated code passes, and calls `__launch`
+    launch: list[Any]  # the arguments of `load` that follow the cubin
+
+
+class TritonKernel(NamedTuple):
+    candidates: list[Candidate]
+    written: list[int] | None  # the arguments that it both reads and writes. None for a user's, which may write to any
+
+
+class GpuWork(NamedTuple):
+    """What one graph does on one CUDA device, as plain data. Inputs are given by position."""
+
+    device_index: int
+    inputs: list[int]  # those on the device
+    written: list[int]
+    kernels: dict[str, TritonKernel]
+
+    @classmethod
+    def from_json(cls, data: Any) -> "GpuWork":
+        work = cls(*data)
+        kernels = {
+            name: TritonKernel([Candidate(*row) for row in candidates], written)
+            for name, (candidates, written) in work.kernels.items()
+        }
+        return work._replace(kernels=kernels)
 
 
 def wrapper_names() -> dict[str, Any]:

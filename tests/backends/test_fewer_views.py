@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from magi_compiler._torch import generated
+from magi_compiler._torch.cuda_launch import GpuWork, TritonKernel
 from magi_compiler._torch.inductor.buffer_layouts import BufferLayout
-from magi_compiler._torch.inductor.codegen import GpuWork, Wrapper
-from magi_compiler._torch.inductor.triton_kernels import TritonKernel
+from magi_compiler._torch.inductor.codegen import Wrapper
 from magi_compiler.backends.inductor import printer
 from magi_compiler.backends.inductor.lower.pipeline import lower
 

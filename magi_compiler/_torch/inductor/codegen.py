@@ -30,6 +30,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from magi_compiler import cpu
 from magi_compiler._torch import generated, library
 from magi_compiler._torch.autograd_metadata import Convention, Ends, calling_convention
+from magi_compiler._torch.cuda_launch import GpuWork
 from magi_compiler._torch.dynamo import rng_isolation
 from magi_compiler._torch.inductor import (
     buffer_layouts,
@@ -250,16 +251,6 @@ class Compiled:
 
 
 @dataclass
-class GpuWork:
-    """What one graph does on one CUDA device. Inputs are given by position."""
-
-    index: int
-    inputs: list[int]  # those on the device
-    written: list[int]
-    kernels: dict[str, triton_kernels.TritonKernel]
-
-
-@dataclass
 class Wrapper:
     """The Python module that Inductor generated to call a graph's kernels, with what its source does not show."""
 
@@ -269,6 +260,7 @@ class Wrapper:
     constants: dict[str, torch.Tensor] = field(default_factory=dict)
     layouts: buffer_layouts.Layouts = field(default_factory=dict)
     gpu: GpuWork | None = None
+    cubins: dict[str, bytes] = field(default_factory=dict)
     obstacle: str = ""  # why only Inductor can run it, as a clause
 
 
@@ -281,7 +273,7 @@ def _wrapper(graph: Any, inputs: Sequence[Any], layouts: buffer_layouts.Layouts,
         indices = {*graph.device_idxs, *(inputs[at].device.index for at in on_gpu)}
         if devices != {"cuda"} or len(indices) != 1:
             wrapper.obstacle = "it uses several GPUs, or a device that is not CUDA's"
-        elif (kernels := triton_kernels.kernels_of(graph)) is None:
+        elif (kernels := triton_kernels.kernels_of(graph, wrapper.cubins)) is None:
             wrapper.obstacle = "one of its Triton kernels can be launched only by Inductor or by Triton"
         else:
             wrapper.gpu = GpuWork(indices.pop(), on_gpu, sorted(graph.mutated_input_idxs), kernels)

@@ -1,8 +1,9 @@
 """Reading what Inductor compiled for a GPU: the cubin of each candidate for a kernel, and how it is launched."""
 
+import hashlib
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch._inductor.async_compile import AsyncCompile
@@ -10,6 +11,7 @@ from torch._inductor.codecache import PyCodeCache
 from torch._inductor.runtime import triton_heuristics
 from torch._inductor.runtime.runtime_utils import triton_cache_dir, triton_hash_to_path_key
 
+from magi_compiler._torch.cuda_launch import Candidate, TritonKernel
 from magi_compiler._torch.names import word_in
 from magi_compiler._torch.patches import SPEED, Patches, Switch, Wrap, repair
 
@@ -21,18 +23,6 @@ _NEEDS_INDUCTOR = (
     word_in(_HEURISTICS, "host_tma_descriptor_args", since=(2, 14)),
 )
 _IS_USERS = word_in("torch._inductor.codegen.wrapper", "@triton_heuristics.user_autotune(")
-
-
-class Candidate(NamedTuple):
-    name: str  # its block sizes and warps
-    cubin: bytes
-    source: str  # of a function `run` that takes what generated code passes, and calls `__launch`
-    launch: list[Any]  # the arguments of `cuda_launch.load` that follow the cubin
-
-
-class TritonKernel(NamedTuple):
-    candidates: list[Candidate]
-    written: list[int] | None  # the arguments that it both reads and writes. None for a user's, which may write to any
 
 
 @repair(SPEED, "test_a_users_autotuned_kernels_write_once_and_restart_lightly_with_compile_workers_up")
@@ -52,16 +42,16 @@ def compiling_users_kernels_here() -> Patches:
     yield Wrap(AsyncCompile, "triton", triton)
 
 
-def kernels_of(graph: Any) -> dict[str, TritonKernel] | None:
+def kernels_of(graph: Any, cubins: dict[str, bytes]) -> dict[str, TritonKernel] | None:
     """The graph's Triton kernels by name, or None if one can be launched only by Inductor or by Triton.
 
-    Call it while Triton's cache is still the one that the graph was compiled in.
+    Their cubins are added to `cubins`. Call it while Triton's cache is still the one that the graph was compiled in.
     """
     module = next(each for each in reversed(PyCodeCache.modules) if each.key == graph.cache_key)
     tuners = {name: each for name, each in vars(module).items() if isinstance(each, triton_heuristics.CachingAutotuner)}
     if torch.version.hip or not all(map(_is_static, tuners.values())):
         return None
-    return {name: _kernel(each) for name, each in tuners.items()}
+    return {name: _kernel(each, cubins) for name, each in tuners.items()}
 
 
 def _is_static(tuner: Any) -> bool:
@@ -74,12 +64,12 @@ def _is_static(tuner: Any) -> bool:
     )
 
 
-def _kernel(tuner: Any) -> TritonKernel:
+def _kernel(tuner: Any, cubins: dict[str, bytes]) -> TritonKernel:
     """Collect an autotuner's candidates, except those with no launcher: they exceed the registers or shared memory."""
     results = [each for each in tuner.compile_results if any(x.config is each.config for x in tuner.launchers)]
     written = [number for number, name in enumerate(_parameters(results[0])[0]) if name in tuner.mutated_arg_names]
     is_users = tuner.heuristic_type is triton_heuristics.HeuristicType.USER_AUTOTUNE
-    return TritonKernel(list(map(_candidate, results)), None if is_users else written)
+    return TritonKernel([_candidate(each, cubins) for each in results], None if is_users else written)
 
 
 def _parameters(result: Any) -> tuple[list[str], list[str]]:
@@ -90,7 +80,7 @@ def _parameters(result: Any) -> tuple[list[str], list[str]]:
     return given, kept
 
 
-def _candidate(result: Any) -> Candidate:
+def _candidate(result: Any, cubins: dict[str, bytes]) -> Candidate:
     kernel, config, (given, kept) = result.kernel, result.config, _parameters(result)
     grid = triton_heuristics.GridExpr.from_meta(result.inductor_meta, config)
     operands = ", ".join(map(str, [grid.x_grid, grid.y_grid, grid.z_grid, "stream", *kept]))
@@ -98,9 +88,11 @@ def _candidate(result: Any) -> Candidate:
     folder = Path(triton_cache_dir(result.compile_meta["device"]), triton_hash_to_path_key(kernel.hash))
     scratch = kernel.has_global_scratch + kernel.has_profile_scratch
     sizes = [f"{name}={value}" for name, value in config.kwargs.items()]
+    cubin = (folder / f"{kernel.name}.cubin").read_bytes()
+    cubins[file := f"cubin {hashlib.sha256(cubin).hexdigest()[:32]}"] = cubin
     return Candidate(
         " ".join([*sizes, f"warps={config.num_warps} stages={config.num_stages}"]),
-        (folder / f"{kernel.name}.cubin").read_bytes(),
+        file,
         "\n    ".join(lines) + "\n",
         [kernel.name, kernel.num_warps, kernel.shared, kernel.arg_tys, scratch],
     )

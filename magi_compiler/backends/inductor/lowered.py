@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from magi_compiler._torch.autograd_metadata import Convention
+from magi_compiler._torch.cuda_launch import GpuWork
 from magi_compiler.runtime.absent_gradients import Flow
 from magi_compiler.runtime.plan import Plan
 
@@ -22,23 +23,6 @@ class StoredConstant(NamedTuple):
     is_on_gpu: bool
 
 
-class StoredTriton(NamedTuple):
-    """A Triton kernel, as the cubins among which it is autotuned."""
-
-    title: str  # for the autotuner's question
-    candidates: dict[str, tuple[str, str, list[Any]]]  # by name: the cubin's file, and a `Candidate`'s last two fields
-    written: list[int] | None  # the arguments that it both reads and writes. None for a user's, which may write to any
-
-
-class StoredGpu(NamedTuple):
-    """What a graph does on its one CUDA device. Inputs are given by position."""
-
-    device_index: int  # where it was compiled, which counts only if it has no input on a GPU
-    inputs: list[int]  # those on the device
-    written: list[int]
-    kernels: dict[str, StoredTriton]
-
-
 class Graph(NamedTuple):
     """The plan of a forward or a backward, with what the callees and constants that it names stand for."""
 
@@ -49,7 +33,7 @@ class Graph(NamedTuple):
     kernels: Mapping[str, str]  # the key of each C++ kernel
     sites: Mapping[str, StoredSite]
     constants: Mapping[str, StoredConstant] = {}
-    gpu: StoredGpu | None = None
+    gpu: GpuWork | None = None
     # What AOTAutograd's wrappers would otherwise do around the graph.
     written: Sequence[int] = ()  # the inputs whose version counters must go up
     disables_autocast: bool = False  # since its casts are built in
@@ -58,12 +42,11 @@ class Graph(NamedTuple):
     @classmethod
     def from_json(cls, data: Sequence[Any]) -> "Graph":
         graph = cls(*data)
-        gpu = graph.gpu and StoredGpu(*graph.gpu)
         return graph._replace(
             plan=Plan.from_json(graph.plan),
-            sites=_records(StoredSite, graph.sites),
-            constants=_records(StoredConstant, graph.constants),
-            gpu=gpu and gpu._replace(kernels=_records(StoredTriton, gpu.kernels)),
+            sites={name: StoredSite(*row) for name, row in graph.sites.items()},
+            constants={name: StoredConstant(*row) for name, row in graph.constants.items()},
+            gpu=graph.gpu and GpuWork.from_json(graph.gpu),
         )
 
 
@@ -117,7 +100,3 @@ class Lowered(NamedTuple):
             training=lowered.training and Training.from_json(lowered.training),
             loader=lowered.loader and TorchLoader(*lowered.loader),
         )
-
-
-def _records(kind: type, rows: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: kind(*row) for name, row in rows.items()}

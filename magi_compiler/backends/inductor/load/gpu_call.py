@@ -10,7 +10,7 @@ from magi_compiler import tensors
 from magi_compiler._torch import cuda_launch, generated, memory
 from magi_compiler.backends.inductor import printer
 from magi_compiler.backends.inductor.load.triton_site import TritonSite
-from magi_compiler.backends.inductor.lowered import Graph, StoredGpu
+from magi_compiler.backends.inductor.lowered import Graph
 from magi_compiler.kernels.autotune import Tuner
 from magi_compiler.runtime.cuda.pool import Layout
 from magi_compiler.runtime.functions import PieceFunction, instantiate
@@ -29,7 +29,7 @@ def load(graph: Graph, scope: Mapping[str, Any], files: Mapping[str, bytes], tun
     def on_device(index: int) -> PieceFunction:
         device = torch.device("cuda", index)
         own = {
-            **{name: TritonSite(each, files, tuner) for name, each in gpu.kernels.items()},
+            **{name: TritonSite(name, each, files, tuner) for name, each in gpu.kernels.items()},
             **{name: _copy(scope[name], device) for name, each in graph.constants.items() if each.is_on_gpu},
             printer.DEVICE_INDEX: index,
             printer.REALIGNED: lambda args: _realigned(on_device(index), args, gpu, copy),
@@ -71,7 +71,7 @@ def _copy_of_span(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return _copy(tensors.flat(tensor), device).as_strided(tensor.shape, tensor.stride())
 
 
-def _realigned(function: PieceFunction, args: list[Any], gpu: StoredGpu, copy: Any) -> Sequence[Any]:
+def _realigned(function: PieceFunction, args: list[Any], gpu: cuda_launch.GpuWork, copy: Any) -> Sequence[Any]:
     """Call the function on aligned copies of misaligned inputs, since kernels load 16 bytes at a time."""
     given = {at: args[at] for at in gpu.inputs if args[at].data_ptr() % cuda_launch.ALIGNMENT}
     copies = {at: copy(tensor, tensor.device) for at, tensor in given.items()}

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from magi_compiler import tensors
 from magi_compiler._torch import cuda_launch
-from magi_compiler.backends.inductor.lowered import StoredTriton
+from magi_compiler.fingerprint.digests import digest
 from magi_compiler.kernels.autotune import Tuner
 from magi_compiler.runtime.functions import instantiate
 
@@ -23,18 +23,20 @@ class TritonSite:
     It is autotuned on the real operands, since made-up ones could trip an assert on the device.
     """
 
-    def __init__(self, stored: StoredTriton, files: Mapping[str, bytes], tuner: Tuner) -> None:
-        self._stored, self._files, self._tuner = stored, files, tuner
+    def __init__(self, name: str, kernel: cuda_launch.TritonKernel, files: Mapping[str, bytes], tuner: Tuner) -> None:
+        self._title = f"{name} #{digest(*(each.cubin for each in kernel.candidates))[:8]}"
+        self._candidates, self._written = {each.name: each for each in kernel.candidates}, kernel.written
+        self._files, self._tuner = files, tuner
         self._launcher = functools.cache(self._load)
         self.run: Callable[..., None] = self._first_run
 
     def _load(self, name: str) -> Callable[..., None]:
-        file, source, launch = self._stored.candidates[name]
+        _, file, source, launch = self._candidates[name]
         return instantiate(source, {"__launch": cuda_launch.load(self._files[file], *launch)})
 
     def _first_run(self, *args: Any, stream: int) -> None:
-        problem = f"{torch.cuda.get_device_name()}, {self._stored.title}"
-        names = list(self._stored.candidates)
+        problem = f"{torch.cuda.get_device_name()}, {self._title}"
+        names = list(self._candidates)
         if (name := self._tuner.choose_on_gpu(problem, names, lambda: self._fastest(names, args, stream))) is not None:
             self.run = self._launcher(name)
         self._launcher(name or names[0])(*args, stream=stream)
@@ -44,7 +46,7 @@ class TritonSite:
         if torch.cuda.is_current_stream_capturing():
             return None
         try:
-            operands, copies = _with_copies(args, self._stored.written)
+            operands, copies = _with_copies(args, self._written)
             cache = torch.empty(torch.cuda.get_device_properties().L2_cache_size, dtype=torch.uint8, device="cuda")
         except torch.OutOfMemoryError:
             return names[0]

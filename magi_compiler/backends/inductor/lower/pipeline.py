@@ -5,12 +5,11 @@ from collections.abc import Callable, Collection, Sequence
 import torch
 
 from magi_compiler._torch import state
-from magi_compiler._torch.inductor.codegen import GpuWork, Wrapper
+from magi_compiler._torch.inductor.codegen import Wrapper
 from magi_compiler.backends.inductor.lower import fewer_views, statements
 from magi_compiler.backends.inductor.lower.reader import Reader
 from magi_compiler.backends.inductor.lower.statements import Unplannable
-from magi_compiler.backends.inductor.lowered import Graph, StoredConstant, StoredGpu, StoredTriton
-from magi_compiler.fingerprint.digests import digest
+from magi_compiler.backends.inductor.lowered import Graph, StoredConstant
 from magi_compiler.fingerprint.literals import to_source
 from magi_compiler.runtime import plan_memory
 from magi_compiler.tensors import flat
@@ -35,8 +34,9 @@ def lower(wrapper: Wrapper, key_of: KeyOf, library_kinds: Collection[str], files
     graph = Graph(wrapper.key, wrapper.is_backward, plan, reader.obstacle, kernels, reader.sites)
     if files is None:
         return graph
+    files.update(wrapper.cubins)
     constants = {name: _stored_constant(tensor, files) for name, tensor in wrapper.constants.items()}
-    return graph._replace(constants=constants, gpu=_stored_gpu(wrapper.gpu, files) if wrapper.gpu else None)
+    return graph._replace(constants=constants, gpu=wrapper.gpu)
 
 
 def _stored_constant(tensor: torch.Tensor, files: dict[str, bytes]) -> StoredConstant:
@@ -45,15 +45,3 @@ def _stored_constant(tensor: torch.Tensor, files: dict[str, bytes]) -> StoredCon
     file = f"constant {len(files)}"
     files[file] = state.bytes_of(flat(tensor))
     return StoredConstant(file, to_source((tensor.dtype, tuple(tensor.shape), tensor.stride())), tensor.is_cuda)
-
-
-def _stored_gpu(gpu: GpuWork, files: dict[str, bytes]) -> StoredGpu:
-    kernels = {}
-    for name, kernel in gpu.kernels.items():
-        candidates = {}
-        for each in kernel.candidates:
-            file = f"cubin {digest(each.cubin.hex())}"
-            files[file], candidates[each.name] = each.cubin, (file, each.source, each.launch)
-        title = f"{name} #{digest(*(file for file, *_ in candidates.values()))[:8]}"
-        kernels[name] = StoredTriton(title, candidates, kernel.written)
-    return StoredGpu(gpu.index, gpu.inputs, gpu.written, kernels)
