@@ -1,4 +1,7 @@
-"""The operations that kernels compute. Each is a record of what is known of the operands at one call site."""
+"""The operations that kernels compute. Each is a record of what is known of the operands at one call site.
+
+A record's `device` is the type of the device that holds the operands, such as "cpu" or "cuda".
+"""
 
 import functools
 import json
@@ -28,7 +31,7 @@ MAX_SIBLINGS = constants.number("MAX_SIBLINGS")
 
 
 class Gemm(NamedTuple):
-    """`epilogue(x @ weight.T + bias)` on the CPU, where `x` is m by k and `weight` is n by k.
+    """`epilogue(x @ weight.T + bias)`, where `x` is m by k and `weight` is n by k.
 
     A kernel's function is called as `function(x, weight, bias)`, and returns a new row-major matrix. It must take any
     m, including 0, and a bias that is either None or a dense vector.
@@ -42,12 +45,15 @@ class Gemm(NamedTuple):
     x: Layout = "rows"
     out: Layout = "rows"  # of the matrix that a training piece wants the result in
     has_strided_bias: bool = False
+    device: str = "cpu"
 
     @classmethod
     def of_linear(cls, weight: Tensor, bias: Tensor | None, epilogue: str) -> "Gemm":
         n, k = weight.shape
         is_strided = bias is not None and (bias.stride() != (1,) or bias.is_neg())
-        return cls(weight.dtype, n, k, layout_of(weight), epilogue, has_strided_bias=is_strided)
+        return cls(
+            weight.dtype, n, k, layout_of(weight), epilogue, has_strided_bias=is_strided, device=weight.device.type
+        )
 
     @property
     def is_plain(self) -> bool:
@@ -64,7 +70,7 @@ class QuantisedLayer(NamedTuple):
 
 
 class QuantisedGemm(NamedTuple):
-    """`epilogue(quantised.linear(x, ...)) * gate + residual` on the CPU, for each of some layers that share x.
+    """`epilogue(quantised.linear(x, ...)) * gate + residual`, for each of some layers that share x.
 
     A kernel's function is called as `function(x, data, scales, zeros, biases, gate, residual)`, where the four lists
     have an item for each layer, and returns a new row-major matrix, or a list of them if there are several layers.
@@ -75,6 +81,7 @@ class QuantisedGemm(NamedTuple):
     dtype: torch.dtype
     layers: tuple[QuantisedLayer, ...]
     is_plain: bool  # whether all the tensors in the lists are contiguous
+    device: str = "cpu"
 
     @classmethod
     def of(cls, scheme: Any, dtype: torch.dtype, epilogues: Sequence[str], *lists: Sequence[Any]) -> "QuantisedGemm":
@@ -84,11 +91,12 @@ class QuantisedGemm(NamedTuple):
             k, groups = (2 * width, scales.shape[0]) if scheme == "int4" else (width, scales.shape[1])
             layers.append(QuantisedLayer(n, k, groups, scales.dtype, epilogue))
         given = [each for tensors in lists for each in tensors if each is not None]
-        return cls(scheme, dtype, tuple(layers), all(each.is_contiguous() and not each.is_neg() for each in given))
+        is_plain = all(each.is_contiguous() and not each.is_neg() for each in given)
+        return cls(scheme, dtype, tuple(layers), is_plain, given[0].device.type)
 
 
 class Convolution(NamedTuple):
-    """`torch.convolution` on the CPU, for exactly these sizes and strides.
+    """`torch.convolution`, for exactly these sizes and strides.
 
     A kernel's function is called as `function(x, weight, bias, **options)`, and returns its result in ATen's layout.
     It must take a bias that is None, or a vector with any stride.
@@ -100,10 +108,11 @@ class Convolution(NamedTuple):
     weight_shape: tuple[int, ...]
     weight_strides: tuple[int, ...]
     options: dict[str, Any]  # stride, padding, dilation, transposed, output_padding and groups
+    device: str = "cpu"
 
     @classmethod
     def of(cls, x: Tensor, weight: Tensor, options: dict[str, Any]) -> "Convolution":
-        return cls(x.dtype, x.shape, x.stride(), weight.shape, weight.stride(), options)
+        return cls(x.dtype, x.shape, x.stride(), weight.shape, weight.stride(), options, x.device.type)
 
     @property
     def is_plain(self) -> bool:
@@ -136,7 +145,7 @@ class ConvolutionOptions(NamedTuple):
 
 
 class FusedConvolution(NamedTuple):
-    """`activation(batch_norm(convolution(x, weight, bias)) + residual)` on the CPU, with no groups.
+    """`activation(batch_norm(convolution(x, weight, bias)) + residual)`, with no groups.
 
     A kernel's function is called as `function(x, weight, bias, mean, variance, scale, shift, residual)`, where all but
     the first two may be None. In x, the residual and the new, contiguous result, the channels are the last dim.
@@ -147,6 +156,7 @@ class FusedConvolution(NamedTuple):
     weight_shape: tuple[int, ...]
     weight_strides: tuple[int, ...]
     options: ConvolutionOptions
+    device: str = "cpu"
 
     @property
     def is_plain(self) -> bool:
@@ -178,11 +188,11 @@ class FusedConvolution(NamedTuple):
             **{"transposed": False, "output_padding": (0,) * len(sides), "groups": 1},
         }
         x_layout = (images, channels, *sides), (whole, unit, *strides)
-        return Convolution(self.dtype, *x_layout, self.weight_shape, self.weight_strides, options)
+        return Convolution(self.dtype, *x_layout, self.weight_shape, self.weight_strides, options, self.device)
 
 
 class Attention(NamedTuple):
-    """`scaled_dot_product_attention` on the CPU with no dropout, where k and v may have fewer heads than q.
+    """`scaled_dot_product_attention` with no dropout, where k and v may have fewer heads than q.
 
     A kernel's function is called as `function(q, k, v, mask)`, and must take any sizes and strides. It returns a new
     dense tensor, whose dims lie in memory in `order`.
@@ -193,6 +203,7 @@ class Attention(NamedTuple):
     order: tuple[int, ...]  # from the outermost to the innermost
     is_causal: bool
     scale: float | None
+    device: str = "cpu"
 
     @property
     def is_plain(self) -> bool:
@@ -213,6 +224,10 @@ class AttentionForward(NamedTuple):
     def is_plain(self) -> bool:
         return self.attention.is_plain
 
+    @property
+    def device(self) -> str:
+        return self.attention.device
+
 
 class AttentionBackward(NamedTuple):
     """Attention's backward: `function(q, k, v, mask, gradient, result, logsumexp)` gives q, k and v's gradients."""
@@ -222,6 +237,10 @@ class AttentionBackward(NamedTuple):
     @property
     def is_plain(self) -> bool:
         return self.attention.is_plain
+
+    @property
+    def device(self) -> str:
+        return self.attention.device
 
 
 def dense_strides(sizes: Sequence[int], order: Sequence[int]) -> list[int]:
@@ -233,7 +252,7 @@ def dense_strides(sizes: Sequence[int], order: Sequence[int]) -> list[int]:
 
 
 class GroupNorm(NamedTuple):
-    """`activation(group_norm(x, groups, weight, bias, epsilon))` on the CPU.
+    """`activation(group_norm(x, groups, weight, bias, epsilon))`.
 
     A kernel's function is called as `function(x, weight, bias)`, where the last two may be None. In x and in the new,
     contiguous result, the channels are the last dim.
@@ -243,6 +262,7 @@ class GroupNorm(NamedTuple):
     groups: int
     epsilon: float
     activation: str
+    device: str = "cpu"
 
     @property
     def is_plain(self) -> bool:

@@ -29,6 +29,10 @@ class Operation(Protocol):
     def is_plain(self) -> bool:
         """Whether kernels other than the reference may be considered for these operands."""
 
+    @property
+    def device(self) -> str:
+        """The type of the operands' device. Only the reference and the kernels for that device are offered."""
+
 
 _Operation = TypeVar("_Operation", bound=Operation)
 _KernelClass = TypeVar("_KernelClass", bound="type[Kernel[Any]]")
@@ -44,6 +48,7 @@ class Kernel(abc.ABC, Generic[_Operation]):
 
     name: ClassVar[str]  # as the report and the stored choices show it
     operation: ClassVar[type]
+    device: ClassVar[str] = "cpu"
     source: ClassVar[Path | None] = None
 
     def __init__(self, library: Any) -> None:
@@ -108,11 +113,11 @@ class FusedConvolutionKernel(Kernel[FusedConvolution]):
     operation = FusedConvolution
 
 
-_registered: dict[tuple[type, str], type[Kernel[Any]]] = {}
+_registered: dict[tuple[type, str, str], type[Kernel[Any]]] = {}
 
 
 def register(kernel: _KernelClass) -> _KernelClass:
-    _registered[kernel.operation, kernel.name] = kernel
+    _registered[kernel.operation, kernel.device, kernel.name] = kernel
     return kernel
 
 
@@ -121,7 +126,8 @@ def offered(operation: Operation, libraries: Libraries) -> dict[str, Any]:
     found = {}
     for each in _serving(type(operation)):
         library = None if each.source is None else libraries.get(each.source.name)
-        if each.name == REFERENCE or (operation.is_plain and (each.source is None or library is not None)):
+        is_usable = each.device == operation.device and (each.source is None or library is not None)
+        if each.name == REFERENCE or (operation.is_plain and is_usable):
             if (kernel := each(library)).takes(operation):
                 found[each.name] = kernel
     return found

@@ -57,3 +57,12 @@ def test_a_winner_gets_only_the_sizes_of_its_class_that_it_takes(calls):
         site.run(None, left, right, out)
         close(out, left @ right)
     assert calls == [(64, 32), (64, 48)]
+
+
+def test_a_kernel_is_offered_only_for_its_device(calls):
+    gemm = operations.Gemm(torch.float32, 32, 32, "rows")
+    on_cpu = type(registry.offered(gemm, {})["new"])
+    on_gpu = registry.register(type("OnGpu", (on_cpu,), {"device": "cuda"}))
+    offered = registry.offered(gemm._replace(device="cuda"), {})
+    assert list(offered) == ["ATen", "new"] and type(offered["new"]) is on_gpu
+    assert type(registry.offered(gemm, {})["new"]) is on_cpu

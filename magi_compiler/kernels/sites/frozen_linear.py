@@ -28,7 +28,9 @@ class FrozenLinearSite(RowsSite):
     def candidates(self, *others: Any) -> tuple[str, int, dict[str, Function]]:
         weights, biases = others
         gemms = [Gemm.of_linear(w, biases[i] if biases else None, self.options) for i, w in enumerate(weights)]
-        whole = Gemm(gemms[0].dtype, sum(gemm.n for gemm in gemms), gemms[0].k, "rows", self.options)
+        whole = Gemm(
+            gemms[0].dtype, sum(gemm.n for gemm in gemms), gemms[0].k, "rows", self.options, device=gemms[0].device
+        )
         in_place = {name: kernel for name, kernel in offered_for_all(gemms, self.libraries) if kernel.source}
         layout = str([(tuple(each.shape), each.stride(), each.dtype) for each in weights])
         forms, functions = {}, {}

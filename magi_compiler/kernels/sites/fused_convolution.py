@@ -37,7 +37,7 @@ class FusedConvolutionSite(PieceSite):
 
     def _choose(self, x: Tensor, weight: Tensor, *others: Tensor | None) -> Function:
         options = ConvolutionOptions.from_text(self.options)
-        whole = FusedConvolution(x.dtype, tuple(x.shape), tuple(weight.shape), weight.stride(), options)
+        whole = FusedConvolution(x.dtype, tuple(x.shape), tuple(weight.shape), weight.stride(), options, x.device.type)
         kernels = registry.offered(whole, self.libraries)
         if len(kernels) == 1:
             return kernels[REFERENCE].bind(whole)  # type: ignore[no-any-return]

@@ -27,7 +27,7 @@ class GroupNormSite(PieceSite):
         return self.by_geometry.get(geometry) or self.remember(geometry, self._choose(*operands))  # type: ignore[no-any-return]
 
     def _choose(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Function:
-        norm, channels = GroupNorm(x.dtype, *json.loads(self.options)), x.size(-1)
+        norm, channels = GroupNorm(x.dtype, *json.loads(self.options))._replace(device=x.device.type), x.size(-1)
         functions: dict[str, Function] = {
             name: kernel.bind(norm) for name, kernel in registry.offered(norm, self.libraries).items()
         }

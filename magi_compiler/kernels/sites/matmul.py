@@ -40,7 +40,9 @@ class MatmulSite(PieceSite):
         (m, k), n = left.shape, right.shape[1]
         if m * k * n < _SMALL or min(k, n) == 1:
             return multiply_into
-        gemm = Gemm(out.dtype, n, k, layout_of(right.t()), x=layout_of(left), out=layout_of(out))
+        gemm = Gemm(
+            out.dtype, n, k, layout_of(right.t()), x=layout_of(left), out=layout_of(out), device=out.device.type
+        )
         kernels = registry.offered(gemm, self.libraries)
 
         # Autotuning uses a GEMM of limited size, which the kernels must take as well.

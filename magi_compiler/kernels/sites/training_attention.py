@@ -32,7 +32,8 @@ class AttentionForwardSite(PieceSite):
 
     def _functions(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Attention, dict[str, Function]]:
         order = order_of(torch.empty_like(q, device="meta"))
-        attention = Attention(q.dtype, None if mask is None else mask.dtype, order, *json.loads(self.options))
+        is_causal, scale = json.loads(self.options)
+        attention = Attention(q.dtype, None if mask is None else mask.dtype, order, is_causal, scale, q.device.type)
         operation = self.operation(attention)
         kernels = registry.offered(operation, self.libraries)
         return attention, {name: kernel.bind(operation) for name, kernel in kernels.items()}

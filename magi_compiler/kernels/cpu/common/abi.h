@@ -31,12 +31,16 @@ typedef struct Team {
   int is_open;  // whether the caller is inside their parallel region
 } Team;
 
+enum Device { HOST, CUDA };
+
 typedef struct {
   const Operand* operands;
   int64_t count;
   const int64_t* parameters;  // fixed when the kernel was bound to its call site
   int64_t threads;            // the most that it may use
   Team* team;                 // null if each job must start a parallel region of its own
+  enum Device device;         // that holds the operands. The registry offers a kernel only for its own device
+  void* stream;               // on which a GPU's kernel must launch. Null on the host
 } Call;
 
 enum Status {
