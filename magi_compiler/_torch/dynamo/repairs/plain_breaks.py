@@ -17,7 +17,7 @@ from torch._dynamo.variables.tensor import UntypedStorageVariable
 from torch.nn import RNNBase
 
 from magi_compiler._torch.dynamo.breaks import break_graph
-from magi_compiler._torch.patches import WRONG_RESULT, Patches, Wrap, repair
+from magi_compiler._torch.patches import SPEED, WRONG_RESULT, Patches, Wrap, repair
 
 _STREAM_VARIABLES = (streams.StreamContextVariable, streams.StreamVariable, streams.EventVariable)
 _USES_A_STREAM = "It uses a stream or an event"
@@ -99,4 +99,9 @@ def streams_and_events() -> Patches:
         return
     yield Wrap(InstructionTranslatorBase, "push", _break_at_new_stream)
     yield Wrap(VariableBuilder, "_wrap", _break_at_given_stream)
-    yield Wrap(output_graph, "has_user_objects", _has_other_objects)
+
+
+@repair(SPEED, "test_inference_and_training_restart_with_no_compiler_and_no_tuning", until=(2, 14))
+def current_stream_unused() -> Patches:
+    if torch.accelerator.is_available():
+        yield Wrap(output_graph, "has_user_objects", _has_other_objects)
