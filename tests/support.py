@@ -158,6 +158,13 @@ def is_hit(found):
     return (found["traces"], found["piece_compiles"], found["eager_calls"]) == (0, 0, 0) and found["cache_hits"] > 0
 
 
+def assert_fully_planned(found, library_calls=()):
+    """Check that each piece in a child's report runs in the native runner, with no steps in Python but these."""
+    pieces = [piece for variant in found["variants"] for piece in variant["pieces"]]
+    assert {piece["form"] for piece in pieces} == {"native runner"}, [piece["why"] for piece in pieces]
+    assert {step for piece in pieces for step in piece["python_steps"]} <= set(library_calls)
+
+
 def kept_bytes(model, *args):
     """What a forward keeps for backward, as saved-tensor hooks see it, apart from weights."""
     weights = {each.untyped_storage().data_ptr() for each in getattr(model, "parameters", list)()}

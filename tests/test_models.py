@@ -1,7 +1,7 @@
 """Unmodified models from Hugging Face. They download on first use."""
 
 import pytest
-from support import is_hit
+from support import assert_fully_planned, is_hit
 
 from magi_compiler._torch.versions import CAN_REUSE_LAYERS
 
@@ -53,6 +53,7 @@ def test_a_model_matches_eager_and_restarts(app, name):
     cold = app.run(SIZES=[32, 7, 60], **variables)
     assert (cold["traces"], cold["eager_calls"], cold["notes"]) == (1, 0, []) and cold["unique_pieces"] < cold["pieces"]
     assert (cold["reused_layers"] > 0) == CAN_REUSE_LAYERS
+    assert_fully_planned(cold)
     assert is_hit(app.run(SIZES=[5, 32], **variables))
 
 

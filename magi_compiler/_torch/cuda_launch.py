@@ -13,7 +13,10 @@ _C: Any = torch._C
 _WRAPPER = "torch._inductor.codegen.wrapper"
 ALIGNMENT = 16  # the bytes to which Inductor takes each input of a GPU kernel to be aligned
 ALLOCATES, GETS_STREAM = word_in(_WRAPPER, "empty_strided_cuda"), word_in(_WRAPPER, "get_raw_stream")
-ALIGNS = word_in(_WRAPPER, "copy_if_misaligned", since=(2, 13))
+ALIGNS = (
+    word_in(_WRAPPER, "copy_misaligned", since=(2, 12), until=(2, 12)),
+    word_in(_WRAPPER, "copy_if_misaligned", since=(2, 13)),
+)
 _DEVICE_OPS = "torch._inductor.codegen.cuda.device_op_overrides"
 GUARDS_DEVICE = word_in(_DEVICE_OPS, "torch.cuda._DeviceGuard")
 SETS_DEVICE = word_in(_DEVICE_OPS, "torch.cuda.set_device")

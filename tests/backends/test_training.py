@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 import torch
-from support import ROOT, close, compiled_and_eager, compiled_only, is_hit
+from support import ROOT, assert_fully_planned, close, compiled_and_eager, compiled_only, is_hit
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -332,5 +332,7 @@ def test_a_model_trains_after_a_restart_with_no_compiler(project, name):
     variables = {"MAGI_COMPILE_BACKEND": "inductor", "MODEL": MODELS[name], "BENCHMARKS": ROOT / "benchmarks"}
     cold = project.run(**variables)
     assert (cold["traces"], cold["eager_calls"], cold["notes"]) == (1, 0, [])
+    checks = ["assert_size_stride", "assert_size_stride_grouped"]  # of backward's inputs
+    assert_fully_planned(cold, [*checks, "torch.ops.aten.cumsum.default"])
     warm = project.run(**variables)
     assert is_hit(warm) and warm["heavy"] == warm["started"] == []

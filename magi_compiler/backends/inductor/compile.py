@@ -16,7 +16,7 @@ from magi_compiler import cpu, machine
 from magi_compiler._torch import library, shapes
 from magi_compiler._torch.dynamo import eager_layouts
 from magi_compiler._torch.inductor import codegen, partition, repairs
-from magi_compiler.backends.inductor import scratch, supported
+from magi_compiler.backends.inductor import printer, scratch, supported
 from magi_compiler.backends.inductor.cpp import toolchain
 from magi_compiler.backends.inductor.cpp.bindings import GeneratedKernel
 from magi_compiler.backends.inductor.load import cpu_call, rerun
@@ -249,7 +249,8 @@ def _start_building(artifact: Artifact, lowered: Lowered, generated: _Generated,
     libraries = _libraries_for(extensions, *(site_class(kind).operation for kind in kinds))
     kernels = generated.kernels
     builds = toolchain.build(kernels.command, list(kernels.by_source.values())) if kernels.command else []
-    artifact.texts = generated.compiled.sources()
+    plans = {"plan of backward" if each.is_backward else "plan": printer.source(each) for each in lowered.graphs}
+    artifact.texts = {**generated.compiled.sources(), **plans}
     custom_ops = set(map(library.qualified_name, generated.compiled.ops))
     lowered = lowered._replace(libraries=[keys for keys, _ in builds])
     return Pending(artifact, lowered, [future for _, future in builds], libraries, custom_ops)

@@ -86,6 +86,10 @@ def test_a_transformers_and_a_diffusers_model(project):
     cold, warm = (project.run(MAGI_COMPILE_BACKEND="inductor", SEED=seed) for seed in (0, 1))
     assert (cold["traces"], cold["other"]["traces"], cold["notes"], cold["other"]["notes"]) == (2, 1, [], [])
     assert is_hit(warm) and is_hit(warm["other"])
+    pieces = [piece for each in (warm, warm["other"]) for variant in each["variants"] for piece in variant["pieces"]]
+    assert {piece["form"] for piece in pieces} == {"Python"}
+    steps = {step for piece in pieces for step in piece["python_steps"]}
+    assert [step for step in steps if not step.startswith(("extern_kernels.", "torch.ops.aten."))] == []
 
 
 def test_loading_a_piece_leaves_other_triton_kernels_alone(project):

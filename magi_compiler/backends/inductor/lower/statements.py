@@ -9,7 +9,7 @@ import torch
 from magi_compiler._torch import cuda_launch, generated
 
 # The plan's own code selects the device, gets the stream and aligns the inputs.
-_DEVICE_SET_UP = (cuda_launch.SETS_DEVICE, cuda_launch.GETS_STREAM, cuda_launch.ALIGNS)
+_DEVICE_SET_UP = (cuda_launch.SETS_DEVICE, cuda_launch.GETS_STREAM, *cuda_launch.ALIGNS)
 
 
 class Unplannable(Exception):
