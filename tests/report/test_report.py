@@ -100,7 +100,7 @@ def test_the_dump(tmp_path, inductor):
         used(model_tag="../out", config_patch=settings(dump_dir=tmp_path / start))
         files = {path.name: path.read_text() for path in (tmp_path / start).glob("*/*/*")}
         assert (
-            len(files) == 7 and "support::wave" in files["glue.py"] and "def call" in files["piece1_generated_code.py"]
+            len(files) == 10 and "support::wave" in files["glue.py"] and "def call" in files["piece1_generated_code.py"]
         )
     (tmp_path / "file").touch()
     with pytest.warns(MagiWarning, match="dump cannot be written"):
