@@ -36,19 +36,26 @@ def is_convolution(node: Node) -> bool:
 
 
 def supported_convolution(node: Node) -> ConvolutionCall | None:
-    """The arguments of a convolution that our kernels support (CPU, no groups, static filter shape), or None."""
+    """The arguments of a convolution that our kernels support (on the CPU, with a static filter shape), or None."""
     if not is_convolution(node):
         return None
     given, rank = arguments_of(node, _DEFAULTS), _RANKS[node.target]  # type: ignore[index]
     x, weight, bias = given["input"], given["weight"], given["bias"]
-    if given["groups"] != 1 or not are_like(node, node, x, weight, bias) or channels_dim(node) is None:
+    if not are_like(node, node, x, weight, bias) or channels_dim(node) is None:
         return None
     filters, result = value_of(weight), value_of(node)
     if shapes.symbols_in(filters) or not filters.numel() or result.dim() != rank + 2:
         return None
+    if not _has_supported_groups(given["groups"], *filters.shape[:2]):
+        return None
     stride, dilation = _for_each_dim(given["stride"], rank), _for_each_dim(given["dilation"], rank)
     padding = _padding(given["padding"], filters.shape[2:], dilation) if dilation else ()
     return ConvolutionCall(x, weight, bias, stride, padding, dilation) if stride and padding else None
+
+
+def _has_supported_groups(groups: Any, filters: int, channels: int) -> bool:
+    """Whether there is one group, or one for each channel and filter, or each has enough channels to fill a vector."""
+    return type(groups) is int and (groups == 1 or (groups == filters and channels == 1) or channels >= 16)
 
 
 def are_like(model: Node, *others: Node | None) -> bool:

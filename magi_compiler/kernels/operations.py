@@ -25,6 +25,8 @@ EPILOGUES: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
     "silu": functools.partial(F.silu, inplace=True),
+    "relu6": functools.partial(F.relu6, inplace=True),
+    "hardswish": functools.partial(F.hardswish, inplace=True),
 }
 EPILOGUE_NUMBERS = constants.enum("Activation")
 MAX_SIBLINGS = constants.number("MAX_SIBLINGS")
@@ -145,7 +147,7 @@ class ConvolutionOptions(NamedTuple):
 
 
 class FusedConvolution(NamedTuple):
-    """`activation(batch_norm(convolution(x, weight, bias)) + residual)`, with no groups.
+    """`activation(batch_norm(convolution(x, weight, bias)) + residual)`.
 
     A kernel's function is called as `function(x, weight, bias, mean, variance, scale, shift, residual)`, where all but
     the first two may be None. In x, the residual and the new, contiguous result, the channels are the last dim.
@@ -168,13 +170,19 @@ class FusedConvolution(NamedTuple):
         return self.options.result_shape(self.x_shape, self.weight_shape)
 
     @property
+    def groups(self) -> int:
+        return self.x_shape[-1] // self.weight_shape[1]
+
+    @property
     def is_usual(self) -> bool:
         """Whether oneDNN is safe to use: the window fits in x, no window lies in the padding alone, no single tap is
         dilated, and the channels fill a vector.
 
         Otherwise some of oneDNN's kernels for channels-last images read stray memory, even when ATen calls them.
         """
-        if self.weight_shape[1] < 16:
+        filters, channels = self.weight_shape[:2]
+        is_depthwise = channels == 1 and self.groups == filters
+        if (filters if is_depthwise else channels) < 16:
             return False
         dims = zip(self.x_shape[1:-1], self.weight_shape[2:], self.options.padding, self.options.dilation, strict=True)
         return all(padding <= gap * (taps - 1) < size and (taps > 1 or gap == 1) for size, taps, padding, gap in dims)
@@ -185,7 +193,7 @@ class FusedConvolution(NamedTuple):
         whole, *strides, unit = (math.prod(self.x_shape[dim + 1 :]) for dim in range(len(self.x_shape)))
         options = {
             **{name: getattr(self.options, name) for name in ("stride", "padding", "dilation")},
-            **{"transposed": False, "output_padding": (0,) * len(sides), "groups": 1},
+            **{"transposed": False, "output_padding": (0,) * len(sides), "groups": self.groups},
         }
         x_layout = (images, channels, *sides), (whole, unit, *strides)
         return Convolution(self.dtype, *x_layout, self.weight_shape, self.weight_strides, options, self.device)

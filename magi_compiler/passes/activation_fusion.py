@@ -10,6 +10,11 @@ from magi_compiler.passes.gemm_nodes import absorb, fusible_user, gemms_in
 def rewrite(graph: Graph, config: CompileConfig) -> None:
     for node in gemms_in(graph):
         user = fusible_user(node)
-        if user and (name := fusion.activation_name(user)) and user.args == (node,) and "out" not in user.kwargs:
+        if (
+            user
+            and (name := fusion.activation_name(user))
+            and user.all_input_nodes == [node]
+            and "out" not in user.kwargs
+        ):
             node.update_arg(3, name)
             absorb(node, user)

@@ -27,7 +27,7 @@ def formula(options, x, weight, bias, mean, variance, scale, shift, residual):
     image = F.pad(x.movedim(-1, 1), [width for width in options.padding[::-1] for _ in range(2)])
     image, weight = (each.clone(memory_format=torch.contiguous_format) for each in (image, weight))
     dilation = [gap if taps > 1 else 1 for gap, taps in zip(options.dilation, weight.shape[2:], strict=True)]
-    image = CONVOLVE[len(dilation)](image, weight, bias, options.stride, 0, dilation)
+    image = CONVOLVE[len(dilation)](image, weight, bias, options.stride, 0, dilation, image.size(1) // weight.size(1))
     if mean is not None:
         image = F.batch_norm(image, mean, variance, scale, shift, eps=options.epsilon)
     result = image.movedim(1, -1)
@@ -80,17 +80,43 @@ def random_operands(pick, dtype, x_shape, weight_shape, options):
 @dtypes
 def test_every_kernel_on_random_geometries_and_layouts(library, dtype):
     pick, ran = random.Random(0).choice, set()
-    for rank, activation in itertools.product([1, 2, 2, 3] * 4, EPILOGUES):
+    for rank, activation in itertools.product([1, 2, 2, 3] * 3, EPILOGUES):
         window, stride, padding, dilation = (
             tuple(pick(values) for _ in range(rank)) for values in ([1, 2, 3, 5], [1, 1, 2, 3], [0, 1, 4], [1, 1, 2])
         )
         spans = zip(window, padding, dilation, strict=True)
         sides = [max(1, gap * (taps - 1) + 1 - 2 * pad) + pick([0, 1, 6]) for taps, pad, gap in spans]
-        channels, filters = pick([1, 3, 16, 21, 300 // rank**2]), pick([1, 5, 32, 41])
+        channels, filters = pick([1, 3, 16, 21, 300 // rank**2]), pick([1, 5, 32, 41, 100])
         options = ConvolutionOptions(stride, padding, dilation, 1e-3, activation)
         shapes = (pick([1, 3]), *sides, channels), (filters, channels, *window)
         ran.update(check(library(FusedConvolution), options, *random_operands(pick, dtype, *shapes, options)))
     assert "direct" in ran
+
+
+@dtypes
+def test_grouped_and_depthwise_convolutions(library, dtype):
+    pick = random.Random(0).choice
+    shapes = [(1, 1, 1), (5, 1, 1), (32, 1, 1), (83, 1, 1), (1000, 1, 1), (2, 16, 5), (3, 17, 32), (2, 18, 70)]
+    for (groups, channels, filters), rank in itertools.product(shapes, [1, 2, 2, 3]):
+        window, stride, padding, dilation = (
+            tuple(pick(values) for _ in range(rank)) for values in ([1, 3, 3, 4], [1, 1, 2], [0, 1, 2], [1, 1, 2])
+        )
+        sides = [gap * (taps - 1) + pick([1, 2, 24 // rank]) for taps, gap in zip(window, dilation, strict=True)]
+        options = ConvolutionOptions(stride, padding, dilation, 1e-3, pick(list(EPILOGUES)))
+        sizes = (pick([1, 2]), *sides, groups * channels), (groups * filters, channels, *window)
+        assert "direct" in check(library(FusedConvolution), options, *random_operands(pick, dtype, *sizes, options))
+
+
+@dtypes
+@pytest.mark.parametrize("channels", [1, 16], ids=["depthwise", "dense"])
+def test_a_weight_that_is_not_finite_is_declined(dtype, channels):
+    x, weight = torch.randn(1, 5, 5, 16, dtype=dtype), torch.randn(16, channels, 3, 3, dtype=dtype)
+    function = functions_for(kernel_libraries(FusedConvolution), PLAIN, x, weight)["direct"]
+    function.reference = lambda *operands: "declined"
+    for channel in {0, channels - 1}:
+        spoilt = weight.clone()
+        spoilt[3, channel, 0, 0] = math.inf
+        assert function(x, spoilt, *NO_EPILOGUE) == "declined"
 
 
 @dtypes

@@ -72,8 +72,8 @@ def convolve_padded(image: Tensor, weight: Tensor, bias: Tensor | None, options:
     padded = F.pad(image, [width for width in reversed(options.padding) for _ in range(2)])
     padded, weight = (each.contiguous().flatten().view(each.shape) for each in (padded, weight))  # dims of size 1 too
     dilation = [gap if taps > 1 else 1 for gap, taps in zip(options.dilation, weight.shape[2:], strict=True)]
-    none = [0] * len(dilation)
-    return torch.convolution(padded, weight, bias, options.stride, none, dilation, False, none, 1)
+    none, groups = [0] * len(dilation), image.size(1) // weight.size(1)
+    return torch.convolution(padded, weight, bias, options.stride, none, dilation, False, none, groups)
 
 
 def finish_convolution(image: Tensor, options: ConvolutionOptions, *others: Tensor | None) -> Tensor:

@@ -5,6 +5,6 @@ namespace {
 
 constexpr int MAX_SIBLINGS = 8;  // products that share one x at one call site
 
-enum Activation { NONE, RELU, GELU, GELU_TANH, SILU };
+enum Activation { NONE, RELU, GELU, GELU_TANH, SILU, RELU6, HARDSWISH };
 
 }  // namespace

@@ -278,9 +278,26 @@ INLINE Vector gelu(Vector x) {
   return x * (x < 0 ? tail : 1 - tail);
 }
 
+// NaN stays NaN.
+INLINE Vector clamped(Vector x, Vector low, Vector high) {
+  x = low > x ? low : x;
+  return high < x ? high : x;
+}
+
+INLINE Vector square_root(Vector x) {
+#if defined(__AVX__) && !defined(MAGI_LANES)
+  asm("vsqrtps %0, %0" : "+v"(x));
+#else
+  for (int lane = 0; lane < LANES; lane++) x[lane] = __builtin_sqrtf(x[lane]);
+#endif
+  return x;
+}
+
 INLINE Vector activate(Vector x, int64_t activation) {
   if (activation == NONE) return x;
   if (activation == RELU) return x < 0 ? Vector{} : x;
+  if (activation == RELU6) return clamped(x, Vector{}, splat(6));
+  if (activation == HARDSWISH) return x * clamped(x + 3, Vector{}, splat(6)) * (1 / 6.f);
   if (activation == GELU) return gelu(x);
   return x / (1 + exponential(activation == SILU ? -x : -1.59576912f * (x + 0.044715f * x * x * x)));
 }

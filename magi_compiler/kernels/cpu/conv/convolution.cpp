@@ -1,6 +1,7 @@
 // out = activation(batch_norm(convolution(x, weight) + bias) + residual), on images whose last dim is the channels.
 #include "../common/module.h"
 
+#include "convolution_depthwise.h"
 #include "convolution_direct.h"
 #include "convolution_winograd.h"
 
@@ -20,8 +21,12 @@ bool takes(const Call& call) {
 
 NOT_INLINE int convolve(const Call& call, bool tries_winograd) {
   if (!takes(call)) return DECLINED;
-  Problem p = problem_of(call);
-  p.threads = threads_for(p.pixels * p.panels * WIDTH * p.taps * p.channels, THREAD_PRODUCTS, call.threads);
+  Convolution p = convolution_of(call);
+  if (p.channels == 1 && p.groups == p.filters) {
+    p.threads = threads_for(p.pixels * p.filters, THREAD_ELEMENTS / 4, call.threads);
+    return convolve_depthwise(p);
+  }
+  p.threads = threads_for(p.pixels * round_up(p.filters, LANES) * p.taps * p.channels, THREAD_PRODUCTS, call.threads);
   const int64_t* sizes = call.operands[X].sizes;
   if (tries_winograd && (p.images > 1 || p.channels * sizes[1] * sizes[2] > SMALL_IMAGE)) {
     if (const int status = convolve_by_winograd(p); status != DECLINED) return status;
@@ -31,40 +36,34 @@ NOT_INLINE int convolve(const Call& call, bool tries_winograd) {
 
 // Applies the epilogue alone to a range of pixels. Here x holds the sums, and may be `out` itself.
 struct EpilogueWorker {
-  const Problem& p;
-  const int64_t tasks;
+  const Convolution& p;
+  const int64_t tasks, vectors;
   Affine* affines;
+  Vector* sums;
 
-  EpilogueWorker(const Problem& p, int64_t tasks, Carver& carver)
-      : p(p), tasks(tasks), affines(carver.take<Affine>(p.panels)) {}
-
-  int run(int64_t task) const {
-    for (int64_t panel = 0; panel < p.panels; panel++) find_affine(p, panel, affines[panel]);
-    const Range range = share(p.pixels, tasks, task);
-    for (int64_t first = range.begin; first < range.end; first += ROWS) {
-      for (int64_t panel = 0; panel < p.panels; panel++) run_tile(first, smaller(ROWS, range.end - first), panel);
-    }
-    return DONE;
+  EpilogueWorker(const Convolution& p, int64_t tasks, Carver& carver)
+      : p(p), tasks(tasks), vectors(divide_up(p.filters, LANES)) {
+    affines = carver.take<Affine>(vectors), sums = carver.take<Vector>(MR * vectors);
   }
 
-  void run_tile(int64_t first, int count, int64_t panel) const {
-    Tile tile;
-    int64_t pixels[ROWS];
-    for (int row = 0; row < count; row++) {
-      pixels[row] = first + row;
-      for (int64_t v = 0, filter = panel * WIDTH; v < VECTORS && filter < p.filters; v++, filter += LANES) {
-        tile.rows[row].vectors[v] = p.read(X, pixels[row] * p.filters + filter, p.filters - filter);
-      }
+  bool run(int64_t task, int64_t previous) const {
+    if (previous < 0) find_affines(p, {0, p.filters}, affines);
+    const Matrix x{p.at(X, 0), p.pixels, p.filters, p.filters, 1, &singles_of(p)};
+    const Range range = share(p.pixels, tasks, task);
+    for (int64_t first = range.begin; first < range.end; first += MR) {
+      const Range pixels{first, smaller(first + MR, range.end)};
+      copy_rows(x, {pixels, {0, p.filters}}, sums, vectors);
+      finish_tile(p, sums, vectors, first, pixels.size(), {0, p.filters}, affines);
     }
-    finish(p, tile.rows, pixels, count, panel, affines[panel]);
+    return true;
   }
 };
 
 int epilogue(const Call* call) {
   if (!takes(*call) || !is_contiguous(call->operands[X])) return DECLINED;
-  Problem p = problem_of(*call);
+  Convolution p = convolution_of(*call);
   p.threads = threads_for(p.pixels * p.filters, THREAD_ELEMENTS, call->threads);
-  return run_tasks<EpilogueWorker>(p, p.threads, p.threads);
+  return run_plan<EpilogueWorker>(p, p.threads, p.threads);
 }
 
 int direct(const Call* call) { return convolve(*call, false); }

@@ -48,6 +48,7 @@ class WinogradConvolution(_OurConvolution):
         return (
             super().takes(convolution)
             and options.allows_winograd
+            and convolution.groups == 1
             and (*window[-2:], *options.stride[-2:], *options.dilation[-2:]) == (3, 3, 1, 1, 1, 1)
             and channels >= _WINOGRAD_CHANNELS
             and onednn.supports(torch.float32)

@@ -5,10 +5,18 @@
 // channels at a time, multiplies at each of the 36 points, and transforms the sums back. Taps in depth count as
 // further channels.
 #pragma once
-#include "convolution_problem.h"
+#include "convolution_epilogue.h"
+#include "convolution_filters.h"
 
 namespace {
 
+// A panel is WIDTH filters. A wider one would not keep its 36 points in the cache.
+#ifdef __aarch64__
+constexpr int VECTORS = 4;
+#else
+constexpr int VECTORS = 2;
+#endif
+constexpr int WIDTH = VECTORS * LANES;
 constexpr int SIDE = 4, SPAN = 6, POINTS = SPAN * SPAN;  // a square of outputs, and the inputs that it needs
 constexpr int CHUNK = 64;                                 // channels that are transformed in one go
 // A larger block shares the cost of transforming the filters more widely, but its transformed inputs take more memory.
@@ -51,8 +59,12 @@ INLINE void transform_sums(const Vector* m, int64_t from_stride, Vector* to, int
   to[3 * stride] = m[5 * from_stride] + A2 * A * odd_a + B2 * B * odd_b;
 }
 
+struct Step {  // a number for each filter of a panel
+  Vector vectors[VECTORS];
+};
+
 struct Inputs {  // of a tile, at one point, for one chunk
-  alignas(sizeof(Vector)) float rows[ROWS][CHUNK];
+  alignas(sizeof(Vector)) float rows[MR][CHUNK];
 };
 
 // How many channels are summed in one go. More is faster, but rounds more. With AVX-512, eager sums 16 channels at a
@@ -64,24 +76,24 @@ INLINE int summed_channels() {
   return CHUNK / 2;
 }
 
-NOT_INLINE void multiply_chunk(const Inputs& given, int64_t length, const Step* steps, bool is_first, Tile& tile) {
-  const float* inputs[ROWS];
-  UNROLLED for (int row = 0; row < ROWS; row++) inputs[row] = given.rows[row];
+NOT_INLINE void multiply_chunk(const Inputs& given, int64_t length, const Step* steps, bool is_first, Step* tile) {
+  const Word* inputs[MR];
+  UNROLLED for (int row = 0; row < MR; row++) inputs[row] = given.rows[row];
   ROLLED for (int64_t i = 0; i < length; is_first = false) {
-    Vector sums[ROWS][VECTORS] = {};
+    Vector sums[MR][VECTORS] = {};
     const int64_t end = smaller(i + summed_channels(), length);
     ROLLED for (; i + 2 <= end; i += 2) {
-      __builtin_prefetch((&given + 1)->rows[0] + i * ROWS);  // the next tile, at the pace at which this one is read
-      add_step(sums, inputs, i, steps[i]);
-      add_step(sums, inputs, i + 1, steps[i + 1]);
+      __builtin_prefetch((&given + 1)->rows[0] + i * MR);  // the next tile, at the pace at which this one is read
+      add_word<Singles>(sums, inputs, i, steps[i].vectors);
+      add_word<Singles>(sums, inputs, i + 1, steps[i + 1].vectors);
     }
-    if (i < end) add_step(sums, inputs, i, steps[i]), i++;
-    keep_part(sums, is_first, tile);
+    if (i < end) add_word<Singles>(sums, inputs, i, steps[i].vectors), i++;
+    keep_sums<Singles>(sums, is_first, tile->vectors, VECTORS);
   }
 }
 
 // One output's sum, before the epilogue.
-NOT_INLINE float direct_sum(const Problem& p, int64_t pixel, int64_t filter) {
+NOT_INLINE float direct_sum(const Convolution& p, int64_t pixel, int64_t filter) {
   int64_t place[DIMS];
   for (int d = DIMS - 1; d >= 0; pixel /= p.dims[d--].out) place[d] = pixel % p.dims[d].out;
   const int64_t* weight_strides = p.operands[WEIGHT].strides;
@@ -96,19 +108,19 @@ NOT_INLINE float direct_sum(const Problem& p, int64_t pixel, int64_t filter) {
       input += at * dim.x_stride, weight += rest % dim.taps * dim.weight_stride;
     }
     for (int64_t i = 0; is_inside && i < p.channels; i++) {
-      sum += double(p.number(X, input + i)) * p.number(WEIGHT, weight + i * weight_strides[1]);
+      sum += double(p.floats(X)[input + i]) * p.floats(WEIGHT)[weight + i * weight_strides[1]];
     }
   }
   return sum;
 }
 
 // Whether the first filter was written by hand, to count or to find edges. Eager's sums are then often exact.
-bool has_round_weights(const Problem& p) {
+bool has_round_weights(const Convolution& p) {
   bool has_any = false;
   for (int64_t i = 0; i < p.channels * p.taps; i++) {
     int64_t index = i / p.taps * p.operands[WEIGHT].strides[1], rest = i % p.taps;
     for (int d = DIMS - 1; d >= 0; rest /= p.dims[d--].taps) index += rest % p.dims[d].taps * p.dims[d].weight_stride;
-    const float sixteenths = 16 * p.number(WEIGHT, index);
+    const float sixteenths = 16 * p.floats(WEIGHT)[index];
     if (sixteenths != __builtin_floorf(sixteenths)) return false;
     has_any |= sixteenths != 0;
   }
@@ -117,25 +129,27 @@ bool has_round_weights(const Problem& p) {
 
 struct WinogradPlan {
   int64_t across, down, squares;  // squares in a line, lines of them in a plane, and all of them
-  int64_t chunks, tiles, blocks, groups;
+  int64_t chunks, tiles, panels, blocks, groups;
   mutable int64_t doubts_left;  // all threads count it down
 };
 
-WinogradPlan plan_winograd(const Problem& p) {
+WinogradPlan plan_winograd(const Convolution& p) {
   const int64_t across = divide_up(p.dims[2].out, SIDE), down = divide_up(p.dims[1].out, SIDE);
-  const int64_t squares = p.images * p.dims[0].out * down * across, tiles = divide_up(squares, ROWS);
+  const int64_t squares = p.images * p.dims[0].out * down * across, tiles = divide_up(squares, MR);
   const int64_t chunks = divide_up(p.channels, CHUNK);
   const int64_t bytes = smaller(BLOCK_BYTES, ALL_BLOCKS_BYTES / p.threads);
   const int64_t fitting = bytes / (chunks * p.dims[0].taps * POINTS * sizeof(Inputs));
   int64_t blocks = divide_up(tiles, smaller(MOST_TILES, larger(FEWEST_TILES, fitting)));
   if (blocks >= p.threads) blocks = smaller(tiles, divide_up(blocks, p.threads) * p.threads);
-  const int64_t groups = smaller(p.panels, divide_up(p.threads, blocks));
-  return {across, down, squares, chunks, tiles, blocks, groups, FEWEST_DOUBTS + p.pixels * p.filters / SUMS_PER_DOUBT};
+  const int64_t panels = divide_up(p.filters, WIDTH), groups = smaller(panels, divide_up(p.threads, blocks));
+  const int64_t doubts = FEWEST_DOUBTS + p.pixels * p.filters / SUMS_PER_DOUBT;
+  return {across, down, squares, chunks, tiles, panels, blocks, groups, doubts};
 }
 
 struct WinogradWorker {
-  const Problem& p;
+  const Convolution& p;
   const WinogradPlan& plan;
+  const FilterPacker packer;
   // The strides from point to point are one cache line longer than needed, or all points would share a cache set.
   static constexpr int64_t filter_stride = CHUNK + 1;  // in steps
   const int64_t input_stride, sum_stride;              // in vectors, and in steps
@@ -147,33 +161,36 @@ struct WinogradWorker {
   float* copies;                                       // of inputs that cannot be read where they lie
   int64_t tiles = 0;
 
-  WinogradWorker(const Problem& p, const WinogradPlan& plan, Carver& carver)
-      : p(p), plan(plan), input_stride((divide_up(plan.tiles, plan.blocks) * sizeof(Inputs) + 64) / sizeof(Vector)),
-        sum_stride(divide_up(plan.tiles, plan.blocks) * ROWS + 1) {
+  WinogradWorker(const Convolution& p, const WinogradPlan& plan, Carver& carver)
+      : p(p), plan(plan), packer(p, singles_of(p), carver),
+        input_stride((divide_up(plan.tiles, plan.blocks) * sizeof(Inputs) + 64) / sizeof(Vector)),
+        sum_stride(divide_up(plan.tiles, plan.blocks) * MR + 1) {
     inputs = carver.take<Vector>(plan.chunks * p.dims[0].taps * POINTS * input_stride);
     packed = carver.take<Step>(p.taps * CHUNK), filters = carver.take<Step>(POINTS * filter_stride);
     sums = carver.take<Step>(POINTS * sum_stride), pixels = carver.take<int64_t>(sum_stride * SIDE * SIDE);
     copies = carver.take<float>(POINTS * CHUNK);
   }
 
-  int run(int64_t task) {
+  bool run(int64_t task, int64_t) {
     const Range block = share(plan.tiles, plan.blocks, task / plan.groups);
-    const Range panels = share(p.panels, plan.groups, task % plan.groups);
+    const Range panels = share(plan.panels, plan.groups, task % plan.groups);
     tiles = block.size();
-    for (int64_t i = 0; i < tiles * ROWS; i++) take_square(block.begin * ROWS + i, i);
+    for (int64_t i = 0; i < tiles * MR; i++) take_square(block.begin * MR + i, i);
     for (int64_t panel = panels.begin; panel < panels.end; panel++) {
       for (int64_t chunk = 0; chunk < plan.chunks; chunk++) {
         const int64_t length = smaller(CHUNK, p.channels - chunk * CHUNK);
-        pack_filters(p, panel, chunk * CHUNK, length, packed);
+        packer.pack(filters_of(panel), {chunk * CHUNK, chunk * CHUNK + length}, packed->vectors, VECTORS);
         for (int64_t tap = 0; tap < p.dims[0].taps; tap++) {
           transform_filters(packed + tap * 9 * length, length);
           multiply(chunk * p.dims[0].taps + tap, length, panel);
         }
       }
-      if (!give_results(panel)) return DECLINED;
+      if (!give_results(panel)) return false;
     }
-    return DONE;
+    return true;
   }
+
+  Range filters_of(int64_t panel) const { return {panel * WIDTH, smaller((panel + 1) * WIDTH, p.filters)}; }
 
   // Notes the square's pixels, and transforms its inputs. One that only fills up a tile lies beyond the last image.
   NOT_INLINE void take_square(int64_t square, int64_t slot) {
@@ -246,25 +263,25 @@ struct WinogradWorker {
 
   void multiply(int64_t part, int64_t length, int64_t panel) const {
     const bool is_last = part + 1 == plan.chunks * p.dims[0].taps;
-    const int64_t *ahead = pixels, *end = is_last ? pixels + tiles * ROWS * SIDE * SIDE : pixels;
+    const int64_t *ahead = pixels, *end = is_last ? pixels + tiles * MR * SIDE * SIDE : pixels;
     for (int point = 0; point < POINTS; point++) {
       const Inputs* given = (const Inputs*)(inputs + (part * POINTS + point) * input_stride);
-      Tile* totals = (Tile*)(sums + point * sum_stride);
+      Step* totals = sums + point * sum_stride;
       for (int64_t tile = 0; tile < tiles; tile++) {
-        if (ahead < end && *ahead != NOWHERE) prefetch_results(p, *ahead, SIDE, panel);
+        if (ahead < end && *ahead != NOWHERE) prefetch_results(p, {*ahead, *ahead + SIDE}, filters_of(panel));
         ahead += ahead < end ? SIDE : 0;
-        multiply_chunk(given[tile], length, filters + point * filter_stride, part == 0, totals[tile]);
+        multiply_chunk(given[tile], length, filters + point * filter_stride, part == 0, totals + tile * MR);
       }
     }
   }
 
   // Returns whether all the sums were of moderate size, and few were in doubt.
   NOT_INLINE bool give_results(int64_t panel) const {
-    Affine affine;
-    find_affine(p, panel, affine);
+    Affine affines[VECTORS];
+    find_affines(p, filters_of(panel), affines);
     const int64_t stride = sum_stride * VECTORS;
     Ints are_moderate = ~Ints{};
-    for (int64_t square = 0; square < tiles * ROWS; square++) {
+    for (int64_t square = 0; square < tiles * MR; square++) {
       Vector half[VECTORS][SIDE][SPAN], noise[VECTORS] = {}, squares{};
       Step results[SIDE][SIDE];
       ROLLED for (int i = 0; i < SPAN; i++) {
@@ -288,7 +305,7 @@ struct WinogradWorker {
       }
       if (sum_of_lanes(are_in_doubt ? splat(1) : Vector{}) && !settle(results[0], noise, square, panel)) return false;
       are_moderate &= squares <= LARGEST_NORM * LARGEST_NORM;
-      finish(p, results[0], pixels + square * SIDE * SIDE, SIDE * SIDE, panel, affine);
+      finish(p, {results[0]->vectors, VECTORS, pixels + square * SIDE * SIDE, SIDE * SIDE, filters_of(panel), affines});
     }
     for (int i = 0; i < LANES; i++) {
       if (!are_moderate[i]) return false;
@@ -312,10 +329,10 @@ struct WinogradWorker {
 };
 
 // Returns DECLINED, with the output partly written, if it meets a value that is huge or not finite, or many zeros.
-int convolve_by_winograd(const Problem& p) {
+int convolve_by_winograd(const Convolution& p) {
   if (has_round_weights(p)) return DECLINED;
   const WinogradPlan plan = plan_winograd(p);
-  return run_tasks<WinogradWorker>(p, plan, plan.blocks * plan.groups);
+  return run_plan<WinogradWorker>(p, plan, plan.blocks * plan.groups);
 }
 
 }  // namespace

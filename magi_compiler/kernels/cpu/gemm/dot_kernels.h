@@ -5,7 +5,7 @@
 // - With a span of QUAD it meets four words of the weight, repeated. That takes fewer registers for each row of x, so x
 //   is read less often and there are fewer lanes to add up.
 #pragma once
-#include "problem.h"
+#include "matrix.h"
 
 namespace {
 

@@ -1,6 +1,6 @@
 // Decoding a block of a matrix into words, and laying them out as a microkernel reads them.
 #pragma once
-#include "problem.h"
+#include "matrix.h"
 
 namespace {
 

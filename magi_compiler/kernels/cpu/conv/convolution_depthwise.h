@@ -1,0 +1,101 @@
+// Depthwise convolutions, in which each filter reads one channel of x. The lanes of a vector are neighbouring channels.
+#pragma once
+#include "convolution_direct.h"
+
+namespace {
+
+constexpr int DEPTHWISE_VECTORS = NR_VECTORS;  // in a panel
+constexpr int64_t DEPTHWISE_BYTES = 32 << 10;  // of packed filters in a block, which stay in L1
+
+// Sums the taps of a tile's pixels for one vector of channels that starts at `channel`, and for those after it.
+template <typename T, int VECTORS>
+NOT_INLINE void add_taps(const RowSet* sets, int64_t taps, int64_t channel, int64_t lanes, const Vector* weights,
+                         Vector* to) {
+  Vector sums[MR][VECTORS];
+  clear(sums);
+  ROLLED for (const RowSet* set = sets; set < sets + taps; set++, weights += DEPTHWISE_VECTORS) {
+    UNROLLED for (int row = 0; row < MR; row++) {
+      const auto* from = (const typename T::Element*)set->rows[row] + channel;
+      UNROLLED for (int v = 0; v < VECTORS; v++) {
+        multiply_add(sums[row][v], weights[v], T::read(from + v * LANES, VECTORS == 1 ? lanes : LANES));
+      }
+    }
+  }
+  keep_sums<Singles>(sums, true, to, DEPTHWISE_VECTORS);
+}
+
+struct DepthwisePlan {
+  static constexpr int64_t WIDTH = DEPTHWISE_VECTORS * LANES;
+
+  const Runs runs;
+  const Division division;
+
+  explicit DepthwisePlan(const Convolution& p)
+      : runs(p, false, false),
+        division(p, divide_up(p.filters, WIDTH), divide_up(DEPTHWISE_BYTES, p.taps * WIDTH * sizeof(float))) {}
+};
+
+class DepthwiseWorker {
+ public:
+  DepthwiseWorker(const Convolution& p, const DepthwisePlan& plan, Carver& carver)
+      : p(p), division(plan.division), packer(p, singles_of(p), carver), windows(p, plan.runs, carver) {
+    packed = carver.take<Vector>(division.most_panels() * DEPTHWISE_VECTORS * p.taps);
+    affines = carver.take<Affine>(division.most_panels() * DEPTHWISE_VECTORS);
+  }
+
+  NOT_INLINE bool run(int64_t task, int64_t previous) {
+    const Range block = division.panels_of(task), tiles = division.tiles_of(task);
+    const Range filters{block.begin * WIDTH, smaller(block.end * WIDTH, p.filters)};
+    if (previous < 0) windows.prepare();
+    if (!division.share_panels(task, previous) && !pack(filters)) return false;
+    windows.move_to(tiles.begin * MR);
+    for (int64_t tile = tiles.begin; tile < tiles.end; tile++) {
+      const Range pixels{tile * MR, smaller((tile + 1) * MR, p.pixels)};
+      windows.find_tile(pixels.size());
+      for (int64_t i = 0; i < block.size(); i++) {
+        const Range some{filters.begin + i * WIDTH, smaller(filters.begin + (i + 1) * WIDTH, filters.end)};
+        prefetch_results(p, {pixels.end, smaller(pixels.end + MR, tiles.end * MR)}, some);
+        Vector sums[MR][DEPTHWISE_VECTORS];
+        const Vector* weights = packed + i * DEPTHWISE_VECTORS * p.taps;
+        p.is_bfloat16 ? multiply<BFloat16>(some, weights, sums[0]) : multiply<Float32>(some, weights, sums[0]);
+        finish_tile(p, sums[0], DEPTHWISE_VECTORS, pixels.begin, pixels.size(), some, affines + i * DEPTHWISE_VECTORS);
+      }
+    }
+    return true;
+  }
+
+ private:
+  static constexpr int64_t WIDTH = DepthwisePlan::WIDTH;
+
+  const Convolution& p;
+  const Division& division;
+  const FilterPacker packer;
+  Windows windows;
+  Vector* packed;  // [panel][tap][vector]
+  Affine* affines;
+
+  // Returns whether the weights are finite.
+  bool pack(Range filters) const {
+    Vector* to = packed;
+    for (int64_t first = filters.begin; first < filters.end; first += WIDTH, to += DEPTHWISE_VECTORS * p.taps) {
+      packer.pack({first, smaller(first + WIDTH, filters.end)}, {0, 1}, to, DEPTHWISE_VECTORS);
+    }
+    find_affines(p, filters, affines);
+    return are_finite(packed, to - packed);
+  }
+
+  template <typename T> void multiply(Range channels, const Vector* weights, Vector* sums) const {
+    for (int64_t v = 0, first = channels.begin; first < channels.end;) {
+      const int64_t lanes = channels.end - first, vectors = lanes >= 2 * LANES ? 2 : 1;
+      (vectors == 2 ? add_taps<T, 2> : add_taps<T, 1>)(windows.sets, p.taps, first, lanes, weights + v, sums + v);
+      v += vectors, first += vectors * LANES;
+    }
+  }
+};
+
+int convolve_depthwise(const Convolution& p) {
+  const DepthwisePlan plan(p);
+  return run_plan<DepthwiseWorker>(p, plan, plan.division.tasks());
+}
+
+}  // namespace
