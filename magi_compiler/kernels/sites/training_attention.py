@@ -47,7 +47,7 @@ class AttentionForwardSite(PieceSite):
         def operands() -> list[Any]:
             given = probes(attention, sizes, mask)
             kept = AtenForward(None).bind(AttentionForward(attention))(*given) if is_backward else ()
-            return [*given, *given[:1] * is_backward, *kept]
+            return [*given, given[0], *kept] if is_backward else list(given)
 
         problem = f"{'backward' if is_backward else 'forward'} of {size_class(attention, sizes)}, by {attention.order}"
         return functions[self.autotune(problem, functions, operands)]
