@@ -407,8 +407,8 @@ def _results_fed(piece: Piece) -> list[list[int]] | None:
     return list(map(sorted, itertools.compress(piece.results_fed(), is_tensor))) if piece.needs_grad else None
 
 
-class _Planned(BaseException):
-    """Ends a compile that has gone far enough, past the handlers that would wrap an error."""
+class _JointGraphSeen(BaseException):
+    """Raised to end a compile once the joint graph has been seen, past the handlers that would wrap an error."""
 
 
 def _save_options(request: CompileRequest, config: CompileConfig) -> list[SaveOption]:
@@ -417,9 +417,9 @@ def _save_options(request: CompileRequest, config: CompileConfig) -> list[SaveOp
 
     def stop(joint: partition.Joint) -> None:
         found.extend(min_cut.all_options(_priced(joint, request.piece, config)))
-        raise _Planned
+        raise _JointGraphSeen
 
-    with suppress(_Planned), partition.choosing(stop):
+    with suppress(_JointGraphSeen), partition.choosing(stop):
         _generate(request, request.piece.module_without_meta(), is_serialisable=True)
     return found
 
