@@ -202,3 +202,12 @@ def test_gradients_are_nan_where_eagers_are(library):
         given[operand][0, 0, -1, -1] = value
         found = trained(library, "fused", *given, may_decline=True)
         torch.testing.assert_close(found, trained(library, "ATen", *given), equal_nan=True, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("column", [4, 5])
+@pytest.mark.parametrize("position", range(3))
+def test_either_half_of_a_pair_of_bfloat16_is_looked_at(library, position, column):
+    given = operands(40, 40, dtype=torch.bfloat16)
+    given[position][0, 0, 7, column] = 2.0**60
+    with pytest.raises(pytest.fail.Exception, match="declined"):
+        fused(library, *given)

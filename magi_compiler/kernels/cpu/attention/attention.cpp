@@ -1,4 +1,4 @@
-// Fused attention: softmax(q @ k.T * scale + mask) @ v, with float32 arithmetic and no matrix of scores in memory.
+// Fused attention: softmax(q @ k.T * scale + mask) @ v, with float32 sums and no matrix of scores in memory.
 //
 // The operands are q, k, v, the mask or None, the result, whose rows are dense, and in training the logsumexp of each
 // row. A kernel that meets NaN, an infinity or a huge number declines, and ATen then overwrites what it had written.

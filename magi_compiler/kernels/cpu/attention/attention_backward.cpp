@@ -24,7 +24,7 @@ NOT_INLINE void add_columns(const float* weights, int64_t keys, const float* row
     UNROLLED for (int line = 0; line < STEP; line++) {
       UNROLLED for (int i = 0; i < VECTORS; i++) sums[line][i] = vector_at(totals + line * pitch + i * LANES);
     }
-    multiply(sums, weights + key * TILE, TILE, 1, rows, row_pitch, count);
+    multiply<Singles>(sums, weights + key * TILE, TILE, 1, rows, row_pitch, count);
     UNROLLED for (int line = 0; line < STEP; line++) {
       UNROLLED for (int i = 0; i < VECTORS; i++) store(totals + line * pitch + i * LANES, sums[line][i]);
     }
@@ -45,18 +45,17 @@ void add_rows(const float* weights, int64_t keys, const float* rows, int64_t wid
 // One task's memory and work. In a name, `d_` stands for "the gradient of".
 class BackwardTask {
  public:
-  Reader reader;
-
-  BackwardTask(const Attention& attention, const Gradients& gradients, Arena& arena)
+  BackwardTask(const Attention& attention, const Gradients& gradients, Carver& carver)
       : attention(attention), gradients(gradients), width(padded(attention.k.width())), pitch(pitch_for(width)) {
-    for (float** each : {&keys, &values, &d_keys, &d_values}) *each = arena.take(whole_steps(attention.keys) * pitch);
+    for (float** each : {&keys, &values, &d_keys, &d_values}) *each = carver.take(whole_steps(attention.keys) * pitch);
     for (float** each : {&queries, &query_rows, &d_results, &d_result_rows, &d_queries})
-      *each = arena.take(width * TILE);
-    for (float** each : {&weights, &d_scores}) *each = arena.take((BLOCK + LANES) * TILE);
-    staging = arena.take(TILE * larger(BLOCK, width));
+      *each = carver.take(width * TILE);
+    for (float** each : {&weights, &d_scores}) *each = carver.take((BLOCK + LANES) * TILE);
+    staging = carver.take(TILE * larger(BLOCK, width));
   }
 
-  NOT_INLINE void run(int64_t key_head) {
+  // Returns whether all the numbers were ordinary.
+  NOT_INLINE bool run(int64_t key_head, int64_t) {
     const int64_t count = attention.keys, filled = whole_steps(count), type = attention.q.type;
     reader.read_keys(attention.k, attention.k.at_key(key_head, 0), count, filled, keys, pitch);
     reader.read_keys(attention.v, attention.v.at_key(key_head, 0), count, filled, values, pitch);
@@ -74,6 +73,7 @@ class BackwardTask {
       write_row(type, attention.k.width(), d_keys + key * pitch, attention.scale, of_k);
       write_row(type, attention.k.width(), d_values + key * pitch, 1, of_v);
     }
+    return reader.magnitudes.are_ordinary();
   }
 
  private:
@@ -81,9 +81,10 @@ class BackwardTask {
   const Gradients& gradients;
   const int64_t width, pitch;
   float *keys, *values, *d_keys, *d_values;  // of the whole head, `pitch` apart
-  float *queries, *d_results, *d_queries;    // of the tile, as lines. The queries are scaled
+  float *queries, *d_results, *d_queries;    // of the tile, as lines
   float *query_rows, *d_result_rows;         // likewise, as rows
   float *weights, *d_scores, *staging;
+  Reader reader;
   Tile tile;
   float logsumexps[TILE];
   float means[TILE];  // of the gradients of a row's weights, under those weights
@@ -91,9 +92,9 @@ class BackwardTask {
   void begin() {
     const int64_t columns = attention.k.width();
     float* results = d_queries;  // which is not needed yet
-    tile.read_lines(reader, attention.q, 0, columns, attention.scale, query_rows, queries);
-    tile.read_lines(reader, gradients.of_result, 0, columns, 1, d_result_rows, d_results);
-    tile.read_lines(reader, gradients.result, 0, columns, 1, staging, results);
+    tile.read_lines(reader, attention.q, 0, columns, query_rows, queries);
+    tile.read_lines(reader, gradients.of_result, 0, columns, d_result_rows, d_results);
+    tile.read_lines(reader, gradients.result, 0, columns, staging, results);
     for (int64_t first = 0; first < tile.count; first += LANES) {
       Vector sums[2] = {};
       for (int64_t at = first; at < width * TILE; at += 2 * TILE) {
@@ -115,15 +116,17 @@ class BackwardTask {
     float unused_maxima[TILE] = {}, ones[TILE];
     Lookahead nothing;
     for (float& each : ones) each = 1;
-    score_for(tile)(keys + offset, pitch, count, first_biased, queries, columns, weights, unused_maxima, nothing);
-    score_for(tile)(values + offset, pitch, count, count, d_results, columns, d_scores, unused_maxima, nothing);
+    const Steps& steps = steps_for<Singles>(tile);
+    const float scale = attention.scale;
+    steps.score(keys + offset, pitch, count, first_biased, queries, columns, scale, weights, unused_maxima, nothing);
+    steps.score(values + offset, pitch, count, count, d_results, columns, 1, d_scores, unused_maxima, nothing);
     for (int64_t first = 0; first < tile.count; first += LANES) {
-      reader.magnitudes.note(weigh(weights + first, count, vector_at(logsumexps + first)));
+      reader.magnitudes.note(steps.weigh(weights + first, count, vector_at(logsumexps + first)));
       const Vector mean = vector_at(means + first);
       for (int64_t at = first; at < whole_steps(count) * TILE; at += TILE)
         store(d_scores + at, (vector_at(d_scores + at) - mean) * vector_at(weights + at));
     }
-    add_values_for(tile)(keys + offset, pitch, count, d_scores, ones, columns, d_queries);
+    steps.add_values(keys + offset, pitch, count, d_scores, ones, columns, d_queries);
     add_rows(weights, count, d_result_rows, width, tile.count, d_values + offset, pitch);
     add_rows(d_scores, count, query_rows, width, tile.count, d_keys + offset, pitch);
   }
@@ -138,21 +141,11 @@ int differentiate(const Call* call) {
   const bool agree = is_like(attention.k, attention.v) && is_like(attention.q, gradients.of_result) &&
                      is_like(attention.q, gradients.result);
   if (!attention.is_regular() || !agree) return DECLINED;
-  Arena measured;
-  BackwardTask(attention, gradients, measured);
-  if (measured.next > MOST_TASK_BYTES) return DECLINED;
-  const int64_t most_threads = smaller(call->threads, attention.key_heads());
-  const int threads = threads_for(attention.multiply_adds(), THREAD_SHARE, most_threads);
-  const uintptr_t memory = reinterpret_cast<uintptr_t>(scratch(threads * measured.next));
-  if (!memory) return NO_MEMORY;
-  int status = DONE;
-  in_parallel(threads, attention.key_heads(), [&](int64_t key_head, int thread) {
-    Arena arena = {memory + thread * measured.next};
-    BackwardTask task(attention, gradients, arena);
-    task.run(key_head);
-    if (!task.reader.magnitudes.are_ordinary()) __atomic_store_n(&status, DECLINED, __ATOMIC_RELAXED);
-  });
-  return status;
+  const auto make = [&](Carver& carver) { return BackwardTask(attention, gradients, carver); };
+  Carver measured;
+  make(measured);
+  if (measured.bytes > MOST_TASK_BYTES) return DECLINED;
+  return run_workers(threads_for(attention.multiply_adds(), THREAD_SHARE, call->threads), attention.key_heads(), make);
 }
 
 }  // namespace

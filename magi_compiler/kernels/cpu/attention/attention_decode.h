@@ -143,14 +143,14 @@ template <int SIZE = LANES / 2> INLINE float largest_lane(Vector x) {
 // One task's memory and work.
 class DecodeTask {
  public:
-  DecodeTask(const Attention& attention, Arena& arena)
+  DecodeTask(const Attention& attention, Carver& carver)
       : attention(attention),
         key_width(padded(attention.k.width())),
         value_width(padded(attention.v.width())),
-        queries(arena.take(FEW_ROWS * key_width)),
-        scores(arena.take(attention.rows * BLOCK)),
-        biases(arena.take(attention.rows * LONGEST_SPAN)),
-        staging(arena.take(BLOCK * larger(key_width, value_width))) {}
+        queries(carver.take(FEW_ROWS * key_width)),
+        scores(carver.take(attention.rows * BLOCK)),
+        biases(carver.take(attention.rows * LONGEST_SPAN)),
+        staging(carver.take(BLOCK * larger(key_width, value_width))) {}
 
   NOT_INLINE void run(int64_t key_head, int64_t first, int64_t end, const Partials& partials, int64_t task) const {
     const Array &k = attention.k, &v = attention.v;
@@ -312,18 +312,18 @@ inline int64_t span_for(const Attention& attention) {
 inline int attend(const Attention& attention, const Array& out, int threads) {
   const int64_t span = span_for(attention), spans = divide_up(attention.keys, span), heads = attention.key_heads();
   const int64_t bytes_each = sizeof(Partial) + round_up(out.width() * sizeof(float), 64);
-  Arena measured;
+  Carver measured;
   DecodeTask(attention, measured);
-  const int64_t tasks_bytes = threads * measured.next, partials_bytes = heads * spans * attention.rows * bytes_each;
+  const int64_t tasks_bytes = threads * measured.bytes, partials_bytes = heads * spans * attention.rows * bytes_each;
   const uintptr_t memory = reinterpret_cast<uintptr_t>(scratch(tasks_bytes + partials_bytes + heads * sizeof(int)));
   if (!memory) return NO_MEMORY;
   const Partials partials = {memory + tasks_bytes, attention.rows, bytes_each};
   int* finished = static_cast<int*>(memset((void*)(partials.memory + partials_bytes), 0, heads * sizeof(int)));
   int status = DONE;
   const auto work = [&](int64_t task, int thread) {
-    Arena arena = {memory + thread * measured.next};
+    Carver carver{(char*)memory + thread * measured.bytes};
     const int64_t head = task / spans, first = task % spans * span;
-    DecodeTask(attention, arena).run(head, first, smaller(first + span, attention.keys), partials, task);
+    DecodeTask(attention, carver).run(head, first, smaller(first + span, attention.keys), partials, task);
     const bool is_last = spans == 1 || __atomic_add_fetch(finished + head, 1, __ATOMIC_ACQ_REL) == spans;
     if (is_last && !write_head(attention, partials, head, spans, out))
       __atomic_store_n(&status, DECLINED, __ATOMIC_RELAXED);

@@ -2,15 +2,13 @@
 #pragma once
 #include <initializer_list>
 
-#include "../common/abi.h"
-#include "../common/simd.h"
+#include "../common/workers.h"
+#include "../gemm/packing.h"
 
 namespace {
 
 constexpr float HIDDEN = -__builtin_inff();  // the bias of a key that a query may not see
 constexpr float LOWEST = -__FLT_MAX__;
-
-enum ElementType { FLOAT32, BFLOAT16, BOOL };  // in the order of _ELEMENT_TYPES in fused_attention.py
 
 INLINE int64_t padded(int64_t count) { return (count + LANES - 1) & -LANES; }
 INLINE Vector maximum(Vector a, Vector b) { return a > b ? a : b; }  // b, if either is NaN
@@ -38,6 +36,15 @@ struct Array {
       strides[to] = sizes[to] == 1 ? 0 : operand.strides[from] * bytes;
     }
     has_dense_rows = strides[3] == bytes;
+  }
+
+  // Whether its rows can be read as words, each of which is two bfloat16.
+  bool has_pairs() const { return type == BFLOAT16 && has_dense_rows && width() % 2 == 0; }
+
+  Array as_pairs() const {
+    Array words = *this;
+    words.type = BFLOAT16_PAIRS, words.sizes[3] /= 2, words.strides[3] *= 2;
+    return words;
   }
 
   int64_t width() const { return sizes[3]; }
@@ -124,13 +131,20 @@ struct Bool {
   }
 };
 
-// Copies rows into a buffer as float32, `pitch` floats apart, and fills the last vector of each with zeros.
+struct BFloat16Pairs {
+  using Element = Word;
+  INLINE float widen(Element value) { return value; }
+  INLINE Vector read(const Element* from) { return load<Vector>(from); }
+};
+
+// Copies rows into a buffer as float32 or as pairs, `pitch` words apart, and fills the last vector of each with zeros.
 struct Reader {
   Magnitudes magnitudes;  // of all that it has read
 
   void read_rows(const Array& array, const char* const* rows, int64_t count, int64_t width, float* to, int64_t pitch) {
     if (array.type == FLOAT32) copy<Float32>(array, rows, count, width, to, pitch);
     else if (array.type == BFLOAT16) copy<BFloat16>(array, rows, count, width, to, pitch);
+    else if (HAS_PAIRS && array.type == BFLOAT16_PAIRS) copy<BFloat16Pairs>(array, rows, count, width, to, pitch);
     else copy<Bool>(array, rows, count, width, to, pitch);
   }
 
@@ -154,17 +168,21 @@ struct Reader {
     using Element = typename Type::Element;
     const int64_t whole = array.has_dense_rows ? width & -LANES : 0, stride = array.strides[3];
     Magnitudes found = magnitudes;
+    const auto note = [&](Vector values) __attribute__((always_inline)) {
+      found.note(values);
+      if (std::is_same_v<Type, BFloat16Pairs>) found.note((Vector)((Bits)values << 16));
+    };
     for (int64_t row = 0; row < count; row++, to += pitch) {
       const char* from = rows[row];
       for (int64_t at = 0; at < whole; at += LANES) {
         const Vector values = Type::read(reinterpret_cast<const Element*>(from) + at);
-        found.note(values);
+        note(values);
         store(to + at, values);
       }
       if (whole == width) continue;
       store(to + padded(width) - LANES, Vector{});
       for (int64_t at = whole; at < width; at++) to[at] = Type::widen(*(const Element*)(from + at * stride));
-      for (int64_t at = whole; at < width; at += LANES) found.note(vector_at(to + at));
+      for (int64_t at = whole; at < width; at += LANES) note(vector_at(to + at));
     }
     magnitudes = found;
   }
@@ -201,14 +219,5 @@ INLINE Vector decayed(Vector x) {
   decay(one);
   return one[0];
 }
-
-// Hands out the parts of a thread's memory, each on cache lines of its own. One that starts at 0 only measures them.
-struct Arena {
-  uintptr_t next = 0;
-
-  template <typename Item = float> Item* take(int64_t count) {
-    return reinterpret_cast<Item*>(std::exchange(next, next + ((count * sizeof(Item) + 63) & -64)));
-  }
-};
 
 }  // namespace

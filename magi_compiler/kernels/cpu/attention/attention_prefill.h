@@ -12,26 +12,31 @@ struct Outputs {
 // A tile on its way through the keys. `result` and `sums` are relative to e^maxima.
 struct RunningTile {
   alignas(64) float maxima[TILE], sums[TILE];
-  float *queries, *result;  // the queries are already scaled
+  float *queries, *result;
   Tile tile;
 };
 
 // One task's memory and work.
 class PrefillTask {
  public:
-  Reader reader;
-
-  PrefillTask(const Attention& attention, int64_t most_tiles, Arena& arena)
+  PrefillTask(const Attention& attention, const Outputs& outputs, int64_t shares, Carver& carver)
       : attention(attention),
+        outputs(outputs),
+        shares(shares),
+        most_tiles(divide_up(Tile::count_in(attention), shares)),
         key_width(padded(attention.k.width())),
         value_width(padded(attention.v.width())),
-        block(attention, arena),
-        scores(arena.take((BLOCK + LANES) * TILE)),
-        staging(arena.take(TILE * larger(BLOCK, larger(key_width, value_width)))),
-        matrices(arena.take(most_tiles * (key_width + value_width) * TILE)),
-        tiles(arena.take<RunningTile>(most_tiles)) {}
+        block(attention, HAS_PAIRS && attention.q.has_pairs() && attention.k.has_pairs(), carver),
+        scores(carver.take((BLOCK + LANES) * TILE)),
+        staging(carver.take(TILE * larger(BLOCK, larger(key_width, value_width)))),
+        matrices(carver.take(most_tiles * (key_width + value_width) * TILE)),
+        tiles(carver.take<RunningTile>(most_tiles)) {}
 
-  NOT_INLINE void run(int64_t key_head, int64_t first_tile, int64_t count, const Outputs& outputs) {
+  // Each key head is `shares` tasks. Returns whether all the numbers were ordinary.
+  NOT_INLINE bool run(int64_t number, int64_t) {
+    // Under a causal mask the last rows take longest, so they come first.
+    const Range own = share(Tile::count_in(attention), shares, shares - 1 - number % shares);
+    const int64_t key_head = number / shares, first_tile = own.begin, count = own.size();
     for (int64_t at = 0; at < count; at++) begin(tiles[at], key_head, first_tile + at, at);
     // The last task of a head reads every key, since even one that is hidden from all rows may give ATen a NaN.
     const Row& last = tiles[count - 1].tile.rows[tiles[count - 1].tile.count - 1];
@@ -44,12 +49,15 @@ class PrefillTask {
       else expect_next_task(key_head, first_tile == 0, tiles[0].tile.rows[0], last, outputs.result);
       for (int64_t at = 0; at < count; at++) advance(tiles[at]);
     }
-    for (int64_t at = 0; at < count; at++) finish(tiles[at], outputs);
+    for (int64_t at = 0; at < count; at++) finish(tiles[at]);
+    return reader.magnitudes.are_ordinary();
   }
 
  private:
   const Attention& attention;
-  const int64_t key_width, value_width;
+  const Outputs& outputs;
+  const int64_t shares, most_tiles, key_width, value_width;
+  Reader reader;
   KeyBlock block;
   Lookahead lookahead;
   float *scores, *staging, *matrices;
@@ -59,7 +67,8 @@ class PrefillTask {
     running.tile.place(attention, key_head, index);
     running.queries = matrices + slot * (key_width + value_width) * TILE;
     running.result = running.queries + key_width * TILE;
-    running.tile.read_lines(reader, attention.q, 0, attention.q.width(), attention.scale, staging, running.queries);
+    const Array q = block.has_pairs ? attention.q.as_pairs() : attention.q;
+    running.tile.read_lines(reader, q, 0, q.width(), staging, running.queries);
     memset(running.result, 0, value_width * TILE * sizeof(float));
     for (int64_t at = 0; at < TILE; at += LANES) {
       store(running.maxima + at, splat(LOWEST));  // finite, or a row that sees no key would get infinity - infinity
@@ -97,19 +106,20 @@ class PrefillTask {
     const int64_t first_biased = write_biases(attention, running.tile, block, sight, staging, scores);
     float fading[TILE];
     memcpy(fading, running.maxima, sizeof fading);
-    score_for(running.tile)(block.keys, block.key_pitch, sight.end, first_biased, running.queries,
-                            attention.k.width(), scores, running.maxima, lookahead);
+    const Steps& steps = (block.has_pairs ? steps_for<ArithmeticFor<BFloat16>> : steps_for<Singles>)(running.tile);
+    const int64_t words = attention.k.width() / (1 + block.has_pairs);
+    steps.score(block.keys, block.key_pitch, sight.end, first_biased, running.queries, words, attention.scale, scores,
+                running.maxima, lookahead);
     for (int64_t at = 0; at < running.tile.count; at += LANES) {
       const Vector maxima = vector_at(running.maxima + at), kept = decayed(vector_at(fading + at) - maxima);
       store(fading + at, kept);
-      store(running.sums + at, vector_at(running.sums + at) * kept + weigh(scores + at, sight.end, maxima));
+      store(running.sums + at, vector_at(running.sums + at) * kept + steps.weigh(scores + at, sight.end, maxima));
     }
-    add_values_for(running.tile)(block.values, block.value_pitch, sight.end, scores, fading, attention.v.width(),
-                                 running.result);
+    steps.add_values(block.values, block.value_pitch, sight.end, scores, fading, attention.v.width(), running.result);
   }
 
   // A row that sees no key has a sum of 0, and its result is 0.
-  void finish(RunningTile& running, const Outputs& outputs) {
+  void finish(RunningTile& running) {
     float factors[TILE];
     for (int64_t at = 0; at < running.tile.count; at += LANES) {
       const Vector sums = vector_at(running.sums + at);
@@ -137,22 +147,9 @@ inline int64_t tasks_for_each_head(const Attention& attention, int64_t threads) 
 }
 
 inline int prefill(const Attention& attention, const Outputs& outputs, int threads) {
-  const int64_t tiles = Tile::count_in(attention), shares = tasks_for_each_head(attention, threads);
-  const int64_t most_tiles = divide_up(tiles, shares);
-  Arena measured;
-  PrefillTask(attention, most_tiles, measured);
-  const uintptr_t memory = reinterpret_cast<uintptr_t>(scratch(threads * measured.next));
-  if (!memory) return NO_MEMORY;
-  int status = DONE;
-  in_parallel(threads, attention.key_heads() * shares, [&](int64_t number, int thread) {
-    Arena arena = {memory + thread * measured.next};
-    PrefillTask task(attention, most_tiles, arena);
-    const int64_t share = shares - 1 - number % shares;  // under a causal mask the last rows take longest
-    const int64_t first = share * tiles / shares;
-    task.run(number / shares, first, (share + 1) * tiles / shares - first, outputs);
-    if (!task.reader.magnitudes.are_ordinary()) __atomic_store_n(&status, DECLINED, __ATOMIC_RELAXED);
-  });
-  return status;
+  const int64_t shares = tasks_for_each_head(attention, threads);
+  const auto make = [&](Carver& carver) { return PrefillTask(attention, outputs, shares, carver); };
+  return run_workers(threads, attention.key_heads() * shares, make);
 }
 
 }  // namespace

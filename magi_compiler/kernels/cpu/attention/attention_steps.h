@@ -5,7 +5,7 @@
 namespace {
 
 // Rows that will soon be needed. They may lie pages apart, where the CPU does not foresee them, and asking for all at
-// once would stall as long as reading them. So a product asks for one row of each stream between its steps.
+// once would stall as long as reading them. So a product asks for one row of each stream for each four keys.
 class Lookahead {
  public:
   void clear() { count = 0; }
@@ -16,9 +16,9 @@ class Lookahead {
 
   void step() {
     for (Stream* each = streams; each < streams + count; each++) {
-      if (each->rows-- <= 0) continue;
-      for (int64_t at = 0; at < each->bytes; at += 64) __builtin_prefetch(each->next + at, 0, 2);
-      each->next += each->stride;
+      for (int i = 0; i < STEP / 4 && each->rows > 0; i++, each->rows--, each->next += each->stride) {
+        for (int64_t at = 0; at < each->bytes; at += 64) __builtin_prefetch(each->next + at, 0, 2);
+      }
     }
   }
 
@@ -31,46 +31,55 @@ class Lookahead {
 };
 
 // The scores of `count` keys, which also raise the maxima. From `first_biased` on, `scores` holds biases to add.
-template <int VECTORS>
+template <typename Arithmetic, int VECTORS>
 NOT_INLINE void score(const float* keys, int64_t pitch, int64_t count, int64_t first_biased, const float* queries,
-                      int64_t width, float* scores, float* maxima, Lookahead& lookahead) {
+                      int64_t words, float scale, float* scores, float* maxima, Lookahead& lookahead) {
   for (int64_t key = 0; key < count; key += STEP, scores += STEP * TILE) {
     lookahead.step();
-    Vector sums[STEP][VECTORS] = {};
-    multiply(sums, keys + key * pitch, pitch, 1, queries, TILE, width);
-    if (key >= first_biased) {
-      UNROLLED for (int line = 0; line < STEP; line++) {
-        UNROLLED for (int i = 0; i < VECTORS; i++) sums[line][i] += vector_at(scores + line * TILE + i * LANES);
-      }
-    }
+    Vector sums[STEP][VECTORS];
+    clear(sums);
+    multiply<Arithmetic>(sums, keys + key * pitch, pitch, 1, queries, TILE, words);
+    const bool is_biased = key >= first_biased;
     UNROLLED for (int i = 0; i < VECTORS; i++) {
-      UNROLLED for (int line = 0; line < STEP; line++) store(scores + line * TILE + i * LANES, sums[line][i]);
-      const Vector largest = maximum(maximum(sums[0][i], sums[1][i]), maximum(sums[2][i], sums[3][i]));
-      store(maxima + i * LANES, maximum(largest, vector_at(maxima + i * LANES)));
+      Vector largest = vector_at(maxima + i * LANES);
+      UNROLLED for (int line = 0; line < STEP; line++) {
+        float* at = scores + line * TILE + i * LANES;
+        const Vector value = is_biased ? sums[line][i] * scale + vector_at(at) : sums[line][i] * scale;
+        store(at, value);
+        largest = maximum(value, largest);
+      }
+      store(maxima + i * LANES, largest);
     }
   }
 }
 
-// Turn one vector's scores into weights, and return their sum.
-NOT_INLINE Vector weigh(float* scores, int64_t count, Vector maxima) {
+// Turn one vector's scores into weights, and return their sum. Pairs of weights take the first half of the lines. Eager
+// rounds them to bfloat16 too, and also after it has summed them.
+template <typename Arithmetic> NOT_INLINE Vector weigh(float* scores, int64_t count, Vector maxima) {
+  constexpr int LINES = 4;
   Vector sum = {};
-  for (const float* end = scores + count * TILE; scores < end; scores += STEP * TILE) {
-    Vector weights[STEP];
-    UNROLLED for (int line = 0; line < STEP; line++) weights[line] = vector_at(scores + line * TILE) - maxima;
+  float* to = scores;
+  for (const float* end = scores + whole_steps(count) * TILE; scores < end; scores += LINES * TILE) {
+    Vector weights[LINES];
+    UNROLLED for (int line = 0; line < LINES; line++) weights[line] = vector_at(scores + line * TILE) - maxima;
     decay(weights);
-    UNROLLED for (int line = 0; line < STEP; line++) store(scores + line * TILE, weights[line]);
     sum += (weights[0] + weights[1]) + (weights[2] + weights[3]);
+    UNROLLED for (int line = 0; line < LINES; line += Arithmetic::TERMS, to += TILE) {
+      if constexpr (Arithmetic::TERMS == 1) store(to, weights[line]);
+      else store(to, ((Bits)weights[line] + 0x8000) >> 16 | (((Bits)weights[line + 1] + 0x8000) & 0xffff0000));
+    }
   }
   return sum;
 }
 
 // result = result * fading + the weighted sum of `count` values
-template <int VECTORS>
+template <typename Arithmetic, int VECTORS>
 NOT_INLINE void add_values(const float* values, int64_t pitch, int64_t count, const float* weights,
                            const float* fading, int64_t width, float* result) {
   for (int64_t column = 0; column < width; column += STEP, result += STEP * TILE) {
-    Vector sums[STEP][VECTORS] = {};
-    multiply(sums, values + column, 1, pitch, weights, TILE, count);
+    Vector sums[STEP][VECTORS];
+    clear(sums);
+    multiply<Arithmetic>(sums, values + column, 1, pitch, weights, TILE, divide_up(count, Arithmetic::TERMS));
     UNROLLED for (int i = 0; i < VECTORS; i++) {
       const Vector kept = vector_at(fading + i * LANES);
       UNROLLED for (int line = 0; line < STEP; line++) {
@@ -81,12 +90,17 @@ NOT_INLINE void add_values(const float* values, int64_t pitch, int64_t count, co
   }
 }
 
-inline auto score_for(const Tile& tile) {
-  return tile.vectors == 3 ? score<3> : tile.vectors == 2 ? score<2> : score<1>;
-}
+struct Steps {  // for one arithmetic and one number of vectors
+  decltype(&::score<Singles, 1>) score;
+  decltype(&::weigh<Singles>) weigh;
+  decltype(&::add_values<Singles, 1>) add_values;
+};
 
-inline auto add_values_for(const Tile& tile) {
-  return tile.vectors == 3 ? add_values<3> : tile.vectors == 2 ? add_values<2> : add_values<1>;
+template <typename Arithmetic> const Steps& steps_for(const Tile& tile) {
+  static constexpr Steps all[] = {{score<Arithmetic, 1>, weigh<Arithmetic>, add_values<Arithmetic, 1>},
+                                  {score<Arithmetic, 2>, weigh<Arithmetic>, add_values<Arithmetic, 2>},
+                                  {score<Arithmetic, 3>, weigh<Arithmetic>, add_values<Arithmetic, 3>}};
+  return all[tile.vectors - 1];
 }
 
 }  // namespace

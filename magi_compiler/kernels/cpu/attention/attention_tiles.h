@@ -8,37 +8,29 @@
 
 namespace {
 
-constexpr int64_t TILE = 3 * LANES;  // floats in one line of a tile's matrix
-constexpr int64_t STEP = 4;          // lines that one product makes. With three vectors, its sums fill 12 registers
-constexpr int64_t BLOCK = 128;       // keys that are copied, and stay in the cache, together
+constexpr int64_t TILE = 3 * LANES;            // words in one line of a tile's matrix
+constexpr int64_t STEP = LANES == 16 ? 8 : 4;  // lines that one product makes, whose sums fill the registers
+constexpr int64_t BLOCK = 128;                 // keys that are copied, and stay in the cache, together
 
 INLINE int64_t whole_steps(int64_t lines) { return (lines + STEP - 1) & -STEP; }
 
 // sums[line] += scalars[line * across + i * along] * lines[i], for each i below `depth`, which must not be 0.
-template <int VECTORS>
+template <typename Arithmetic, int VECTORS>
 INLINE void multiply(Vector (&sums)[STEP][VECTORS], const float* scalars, int64_t across, int64_t along,
                      const float* lines, int64_t pitch, int64_t depth) {
+  const Word* rows[STEP];
+  UNROLLED for (int line = 0; line < STEP; line++) rows[line] = scalars + line * across;
   const float* const end = lines + depth * pitch;
-  do {
-    Vector operands[VECTORS];
-    UNROLLED for (int i = 0; i < VECTORS; i++) operands[i] = vector_at(lines + i * LANES);
-    UNROLLED for (int line = 0; line < STEP; line++) {
-      const Vector scalar = splat(scalars[line * across]);
-      UNROLLED for (int i = 0; i < VECTORS; i++) {
-        if (REGISTERS > 16) sums[line][i] += operands[i] * scalar;  // where GCC would move the sums around the assembly
-        else multiply_add(sums[line][i], operands[i], scalar);
-      }
-    }
-    lines += pitch, scalars += along;
+  int64_t word = 0;
+  ROLLED do {
+    add_word<Arithmetic>(sums, rows, word, (const Vector*)lines);
+    lines += pitch, word += along;
   } while (lines != end);
 }
 
-// Transpose one square of LANES by LANES floats, and multiply it.
-NOT_INLINE void turn(const float* from, int64_t from_pitch, float factor, float* to, int64_t to_pitch) {
-  Vector square[LANES];
-  UNROLLED for (int line = 0; line < LANES; line++) square[line] = vector_at(from + line * from_pitch) * factor;
-  transpose(square);
-  UNROLLED for (int line = 0; line < LANES; line++) store(to + line * to_pitch, square[line]);
+// Transpose LANES lines of whole vectors.
+INLINE void turn(const float* from, int64_t from_pitch, int64_t width, float* to, int64_t to_pitch) {
+  transpose_words({(const char*)from, LANES, width * 4, from_pitch * 4}, (Vector*)to, to_pitch / LANES);
 }
 
 struct Tile {
@@ -57,16 +49,15 @@ struct Tile {
     for (int64_t at = count; at < vectors * LANES; at++) rows[at] = rows[count - 1];
   }
 
-  // Copy `width` columns of its rows into `lines`, times a factor. `staging` has room for TILE padded rows.
-  NOT_INLINE void read_lines(Reader& reader, const Array& array, int64_t column, int64_t width, float factor,
-                             float* staging, float* lines) const {
+  // Copy `width` columns of its rows into `lines`. `staging` has room for TILE padded rows.
+  NOT_INLINE void read_lines(Reader& reader, const Array& array, int64_t column, int64_t width, float* staging,
+                             float* lines) const {
     const int64_t pitch = padded(width);
     const char* starts[TILE];
     for (int64_t at = 0; at < vectors * LANES; at++) starts[at] = array.at(rows[at], column);
     reader.read_rows(array, starts, vectors * LANES, width, staging, pitch);
     for (int64_t first = 0; first < count; first += LANES) {
-      for (int64_t at = 0; at < width; at += LANES)
-        turn(staging + first * pitch + at, pitch, factor, lines + at * TILE + first, TILE);
+      turn(staging + first * pitch, pitch, pitch, lines + first, TILE);
     }
   }
 
@@ -74,7 +65,7 @@ struct Tile {
   NOT_INLINE void write_lines(const Array& array, const float* lines, const float* factors, float* staging) const {
     const int64_t type = array.type, width = array.width(), pitch = padded(width);
     for (int64_t first = 0; first < count; first += LANES) {
-      for (int64_t at = 0; at < width; at += LANES) turn(lines + at * TILE + first, TILE, 1, staging + at, pitch);
+      for (int64_t at = 0; at < width; at += LANES) turn(lines + at * TILE + first, TILE, LANES, staging + at, pitch);
       for (int64_t at = first; at < smaller(first + LANES, count); at++)
         write_row(type, width, staging + (at - first) * pitch, factors[at], array.at(rows[at]));
     }
@@ -85,21 +76,32 @@ struct KeyRange {
   int64_t first = 0, count = 0;
 };
 
-// A block of keys and their values as float32, followed by zeros to the end of a step.
+// A block of keys and their values, followed by zeros to the end of a step. They are float32, or else pairs of
+// bfloat16: a key's neighbouring columns, and a column of two neighbouring values.
 struct KeyBlock : KeyRange {
-  int64_t key_pitch, value_pitch;
+  const bool has_pairs;
+  const int64_t key_pitch, value_pitch;
   float *keys, *values;
 
-  KeyBlock(const Attention& attention, Arena& arena)
-      : key_pitch(pitch_for(attention.k.width())),
+  KeyBlock(const Attention& attention, bool has_pairs, Carver& carver)
+      : has_pairs(has_pairs),
+        key_pitch(pitch_for(attention.k.width() / (1 + has_pairs))),
         value_pitch(pitch_for(attention.v.width())),
-        keys(arena.take(BLOCK * key_pitch)),
-        values(arena.take(BLOCK * value_pitch)) {}
+        keys(carver.take(BLOCK * key_pitch)),
+        values(carver.take(BLOCK * value_pitch)) {}
 
   void move_to(Reader& reader, const Attention& attention, int64_t key_head, int64_t start) {
     first = start, count = smaller(BLOCK, attention.keys - start);
-    reader.read_keys(attention.k, attention.k.at_key(key_head, first), count, whole_steps(count), keys, key_pitch);
-    reader.read_keys(attention.v, attention.v.at_key(key_head, first), count, whole_steps(count), values, value_pitch);
+    const Array k = has_pairs ? attention.k.as_pairs() : attention.k, &v = attention.v;
+    reader.read_keys(k, k.at_key(key_head, first), count, whole_steps(count), keys, key_pitch);
+    reader.read_keys(v, v.at_key(key_head, first), count, whole_steps(count), values, value_pitch);
+    for (int64_t key = 0; has_pairs && key < count; key += 2) {
+      const float* from = values + key * value_pitch;
+      for (int64_t at = 0; at < v.width(); at += LANES) {
+        const Bits low = (Bits)vector_at(from + at) >> 16, high = (Bits)vector_at(from + value_pitch + at);
+        store(values + key / 2 * value_pitch + at, low | high);
+      }
+    }
   }
 };
 
@@ -162,7 +164,7 @@ NOT_INLINE int64_t write_biases(const Attention& attention, const Tile& tile, Ke
     }
   } else if (sight.clear < sight.end) {
     Reader reader;
-    tile.read_lines(reader, attention.mask, block.first + start, sight.end - start, 1, staging, scores + start * TILE);
+    tile.read_lines(reader, attention.mask, block.first + start, sight.end - start, staging, scores + start * TILE);
   } else if (start < sight.end) {
     memset(scores + start * TILE, 0, STEP * TILE * sizeof(float));
   }

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from magi_compiler._torch.generated import empty_strided_cpu
 from magi_compiler._torch.state import ATTENTION
-from magi_compiler.kernels.native import NativeFunction
+from magi_compiler.kernels import constants
+from magi_compiler.kernels.native import NativeFunction, dtype_name
 from magi_compiler.kernels.operations import Attention
 from magi_compiler.kernels.registry import REFERENCE, Kernel, register
 
-_ELEMENT_TYPES = (torch.float32, torch.bfloat16, torch.bool)  # as `ElementType` in attention_operands.h has them
+_ELEMENT_TYPES = constants.enum("ElementType")
 
 
 @register
@@ -53,10 +54,11 @@ class FusedAttention(Kernel[Attention]):
 
 
 def has_known_types(attention: Attention) -> bool:
-    return attention.dtype in _ELEMENT_TYPES[:2] and attention.mask_dtype in (None, *_ELEMENT_TYPES)
+    floats = (torch.float32, torch.bfloat16)
+    return attention.dtype in floats and attention.mask_dtype in (None, torch.bool, *floats)
 
 
 def parameters_for(attention: Attention) -> list[int | float]:
     """The native kernel's parameters, in the order in which `Attention` in attention_operands.h reads them."""
-    types = map(_ELEMENT_TYPES.index, (attention.dtype, attention.mask_dtype or torch.bool))
+    types = (_ELEMENT_TYPES[dtype_name(each)] for each in (attention.dtype, attention.mask_dtype or torch.bool))
     return [*types, attention.is_causal, attention.scale is not None, float(attention.scale or 0)]

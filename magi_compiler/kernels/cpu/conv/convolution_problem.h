@@ -54,22 +54,8 @@ NOT_INLINE void copy_inputs(const Convolution& p, int64_t from, int64_t count, f
   for (int64_t i = 0; i < count; i += LANES) store(to + i, p.floats(X).read(from + i, count - i), LANES);
 }
 
-// Runs `Worker(p, plan, carver).run(task, previous)` for each task, as `run_workers` does. Once one has returned false,
-// no more are started, and the result is DECLINED.
 template <typename Worker, typename Plan> int run_plan(const Convolution& p, const Plan& plan, int64_t tasks) {
-  bool is_declined = false;
-  struct Declining {
-    Worker worker;
-    bool& is_declined;
-
-    void run(int64_t task, int64_t previous) {
-      if (__atomic_load_n(&is_declined, __ATOMIC_RELAXED) || worker.run(task, previous)) return;
-      __atomic_store_n(&is_declined, true, __ATOMIC_RELAXED);
-    }
-  };
-  const auto make = [&](Carver& carver) { return Declining{Worker(p, plan, carver), is_declined}; };
-  const int status = run_workers(p.threads, tasks, make);
-  return is_declined ? DECLINED : status;
+  return run_workers(p.threads, tasks, [&](Carver& carver) { return Worker(p, plan, carver); });
 }
 
 }  // namespace

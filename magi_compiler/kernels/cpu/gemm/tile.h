@@ -73,11 +73,13 @@ struct TileWork {
   bool is_first;  // otherwise the products are added to the sums
 };
 
-template <typename Arithmetic, int VECTORS>
-INLINE void add_word(Vector (&sums)[MR][VECTORS], const Word* const (&rows)[MR], int64_t word, const Vector* packed) {
+// The innermost step: adds the products of one word of each row with a line of a panel.
+template <typename Arithmetic, int ROWS, int VECTORS>
+INLINE void add_word(Vector (&sums)[ROWS][VECTORS], const Word* const (&rows)[ROWS], int64_t word,
+                     const Vector* packed) {
   Vector factors[VECTORS];
   UNROLLED for (int v = 0; v < VECTORS; v++) factors[v] = packed[v];
-  UNROLLED for (int r = 0; r < MR; r++) {
+  UNROLLED for (int r = 0; r < ROWS; r++) {
     const Vector broadcast = splat(rows[r][word]);
     UNROLLED for (int v = 0; v < VECTORS; v++) Arithmetic::add_product(sums[r][v], factors[v], broadcast);
   }
