@@ -227,4 +227,5 @@ def _name(value: Any) -> Any:
 
 def _has_own_backward(node: Node) -> bool:
     inner = (each for subgraph in subgraphs_of(node) for each in subgraph.graph.nodes)
-    return regions.makes_zero_gradients(node.target) or effects_of(node).is_opaque or any(map(_has_own_backward, inner))
+    is_custom_op = any(map(library.is_users_op, effects_of(node).ops))
+    return regions.makes_zero_gradients(node.target) or is_custom_op or any(map(_has_own_backward, inner))
