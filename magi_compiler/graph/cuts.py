@@ -53,11 +53,14 @@ def choose_cuts(graph: Analysis, rules: CutRules, aliased: Iterable[set[int]] = 
     order, cuts = graph.order, layer_cuts(graph.order) if rules.between_layers else set()
     if any(each.is_cuda for each in nodes.tensors_in(list(map(value_of, graph.inputs)))):
         cuts = fusion_cuts.moved(order, cuts, roles)
+    zones = _zones(graph, order)  # reordering moves nothing into or out of them
+    cuts = cuts.difference(*(zone[1:] for zone in zones))
     output_cuts: set[int] = set()
     if graph.is_cuttable and has_several_outputs:
         order, output_cuts = _with_outputs_apart(order, cuts, roles, reach)
-    zones = _zones(graph, order)
-    cuts = cuts.union(output_cuts).difference(*(zone[1:] for zone in zones))
+    for zone in sorted(zones, key=lambda zone: -zone.start):
+        output_cuts = {zone.start if position in zone else position for position in output_cuts}
+    cuts |= output_cuts
     roles = _with_whole_zones(graph, [order[zone.start : zone.stop] for zone in zones], roles, reach)
     is_zone_eager = any(roles[order[position]] is Role.GLUE for zone in zones for position in zone)
     notes = [_EAGER_ZONE] if is_zone_eager else []

@@ -167,3 +167,22 @@ def test_a_forward_mode_jacobian_can_be_trained_through():
         return layer.weight.grad
 
     compiled_only(agree(scenario))
+
+
+def test_the_outputs_are_still_cut_apart_where_a_cut_would_fall_inside_a_transform():
+    class Layer(nn.Module):
+        def forward(self, x, y):
+            return torch.func.jvp(torch.sin, (y * 1,), (x * 1,))[1]
+
+    def scenario(wrap):
+        (x, weight), layers = leaves((1, 4), (4,)), [Layer(), Layer()]
+
+        def function(x, y):
+            for layer in layers:
+                x = layer(x, y)
+            return weight.expand_as(x) + 0, x.sum()
+
+        wrap(function)(x, torch.rand(1, 4))[0].sum().backward()
+        return x.grad, weight.grad
+
+    compiled_only(agree(scenario))
