@@ -23,7 +23,7 @@ from magi_compiler.frontend.decoration import Decoration, Options, qualified_nam
 from magi_compiler.frontend.target import Target
 from magi_compiler.frontend.wrappers import BoundMethod, InstanceMethod, ShadowingMethod
 from magi_compiler.integrations import conventions, lightning
-from magi_compiler.integrations.transformers import generation
+from magi_compiler.integrations.transformers import generation, logits
 
 
 class _Origin(NamedTuple):
@@ -59,6 +59,8 @@ def _add_known_entries(module: torch.nn.Module, origin: _Origin) -> None:
         vars(module).pop(generation.PREPARE_STEP, None)
         if origin.options.dims is None:
             vars(module)[generation.PREPARE_STEP] = MaskKeeper(module, generation.PREPARE_STEP)
+    if generation.can_generate(module) and _is_free(module, logits.MAKE_PROCESSORS):
+        vars(module)[logits.MAKE_PROCESSORS] = ProcessorShortcuts(module, logits.MAKE_PROCESSORS)
     for name in mentions.working_methods(module):
         if conventions.is_entry_method(type(module), name):
             _add_entry(module, name, origin)
@@ -130,7 +132,7 @@ def _has_data(*values: Any) -> bool:
     return any(not isinstance(tensor, torch.nn.Parameter) for tensor in containers.tensors_in(values))
 
 
-# Pickles name the four classes below.
+# Pickles name the five classes below.
 class EntryMethod(InstanceMethod):
     # A method that is compiled because the `forward` of its module, or of an enclosing one (`outer`), was decorated.
 
@@ -213,3 +215,11 @@ class MaskKeeper(ShadowingMethod):
         if args and (switches.are_untouched() or switches.is_enabled()):
             kwargs = generation.with_dropped_mask(self.__self__, args[0], kwargs)
         return self.__wrapped__(*args, **kwargs)
+
+
+class ProcessorShortcuts(ShadowingMethod):
+    """Gives `generate()` a list of its logits processors that reaches the same results sooner."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        processors = self.__wrapped__(*args, **kwargs)
+        return logits.with_shortcuts(processors) if switches.is_enabled() else processors
