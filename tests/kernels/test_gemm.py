@@ -79,9 +79,11 @@ def test_every_layout_of_a_product_of_several_blocks(library, dtype, sizes):
 
 
 @dtypes
-@pytest.mark.parametrize("rows", [2, 19, 300])
-def test_gates_residuals_and_siblings(library, dtype, rows):
-    x, weights = matrix(rows, 40, dtype), [matrix(n, 40, dtype) for n in (53, 8, 17)]
+@pytest.mark.parametrize(
+    "rows, k, layout", [(2, 40, "rows"), (19, 40, "rows"), (300, 40, "rows"), (3, 531, "columns"), (9, 40, "columns")]
+)
+def test_gates_residuals_and_siblings(library, dtype, rows, k, layout):
+    x, weights = matrix(rows, k, dtype), [matrix(n, k, dtype, layout) for n in (53, 8, 17)]
     biases, epilogues = [torch.randn(len(each)).to(dtype) for each in weights], ["silu", "none", "gelu"]
     gemms = list(map(Gemm.of_linear, weights, biases, epilogues))
 
@@ -122,7 +124,7 @@ def test_few_rows_with_long_terms_on_any_number_of_threads(library, dtype):
     threads, layouts = torch.get_num_threads(), itertools.cycle(["rows", "padded", "columns"])
     try:
         for m, (n, k) in itertools.product([1, 2, 3, 8, 13, 32], [(301, 576), (9, 9001), (1100, 64), (70, 2304)]):
-            x, weight = matrix(m, k, dtype, "padded"), matrix(n, k, dtype, next(layouts) if m > 1 else "rows")
+            x, weight = matrix(m, k, dtype, "padded"), matrix(n, k, dtype, next(layouts))
             function, found = (
                 never_declining(InPlaceGemm(library(Gemm)["in_place.cpp"]).bind(Gemm(dtype, n, k, "rows"))),
                 [],

@@ -15,7 +15,8 @@ namespace {
 
 constexpr int64_t KC = 768;  // the most words that are summed in registers
 constexpr int64_t GROUP_BYTES = (LANES == 16 ? 384 : 288) << 10;  // of panels, for one chunk of words
-constexpr int64_t GROUP_COLUMNS = 256;
+constexpr int64_t SOLE_GROUP_BYTES = GROUP_BYTES * 3 / 2, GROUP_COLUMNS = 256;
+constexpr int64_t ROWS_PER_PACK = 512;  // for which a thread may as well pack a whole factor
 constexpr int64_t KEPT_BYTES = 4 << 20;  // a group that is larger for all its chunks is packed again by each task
 constexpr int64_t SWAPPED_ROWS = 256;
 
@@ -34,6 +35,10 @@ struct Blocking {
     depth = round_up(divide_up(words, divide_up(words, deepest)), LANES);
     const int64_t fitting = smaller(GROUP_BYTES / (depth * sizeof(Vector)), GROUP_COLUMNS / LANES);
     width = larger(1, fitting / NR_VECTORS) * NR_VECTORS;
+    // With one group the threads divide the rows, and so each finds its own in its cache, as the last kernel left them.
+    const int64_t all = round_up(packed(p, 0).rows, NR_VECTORS * LANES) / LANES;
+    const bool fits = all * words * sizeof(Vector) <= SOLE_GROUP_BYTES && all * LANES <= 2 * GROUP_COLUMNS;
+    if (fits && p.count == 1 && broadcast(p, 0).rows >= ROWS_PER_PACK * p.threads) width = all;
     keeps_group = width * words * int64_t(sizeof(Vector)) <= KEPT_BYTES;
     height = STRIP * (keeps_group ? 2 : 8);
     while (count_tasks(p) < 16 * p.threads && p.threads > 1 && height > STRIP) height /= 2;
@@ -121,7 +126,7 @@ class BlockWorker {
   const int64_t copy_pitch;  // an odd number spreads rows over the cache's sets
   Vector *panels, *sums, *copies;
   Prefetcher ahead;
-  int64_t panel_count, starts[GROUP_COLUMNS / LANES + 1];  // the first vector of each panel of the group
+  int64_t panel_count, starts[2 * GROUP_COLUMNS / LANES];  // the first vector of each panel of the group
   int64_t tile_steps;                                      // the prefetcher's, as MR rows meet the whole group
 
   Range chunk_at(int64_t word) const { return {word, smaller(word + b.depth, b.words)}; }

@@ -9,18 +9,19 @@ namespace {
 struct ColumnPart {
   const Product& product;
   Range units;
-  Range run;  // the units that a thread has in this product, if no task is stolen
+  Range run;        // the units that a thread has in this product, if no task is stolen
+  int64_t earlier;  // the units of the products before this one
 };
 
 // Numbers the units of all the products in one sequence, and divides it evenly among threads and then among tasks.
 class ColumnTasks {
  public:
   const int64_t most_units;  // in a task
-  int64_t count;
+  int64_t count, total = 0;  // of tasks and of units
 
-  ColumnTasks(const Problem& p, int64_t unit, int64_t most_units) : most_units(most_units), p(p) {
+  ColumnTasks(const Problem& p, int64_t unit, int64_t most_units, int64_t threads) : most_units(most_units), p(p) {
     for (int64_t i = 0; i < p.count; i++) ends[i] = total += divide_up(p.products[i].weight.rows, unit);
-    runs = smaller(p.threads, total), tasks_in_run = divide_up(divide_up(total, runs), most_units);
+    runs = smaller(threads, total), tasks_in_run = divide_up(divide_up(total, runs), most_units);
     count = runs * tasks_in_run;
   }
 
@@ -33,13 +34,13 @@ class ColumnTasks {
         return Range{larger(begin, start) - start, smaller(end, ends[i]) - start};
       };
       const Range units = inside(run.begin + own.begin, run.begin + own.end);
-      if (units.size() > 0) body(ColumnPart{p.products[i], units, inside(run.begin, run.end)});
+      if (units.size() > 0) body(ColumnPart{p.products[i], units, inside(run.begin, run.end), start});
     }
   }
 
  private:
   const Problem& p;
-  int64_t total = 0, ends[MAX_SIBLINGS], runs, tasks_in_run;
+  int64_t ends[MAX_SIBLINGS], runs, tasks_in_run;
 };
 
 // Fetches what the epilogue will touch in these columns. No weight is read while it waits for them.

@@ -2,13 +2,18 @@
 //
 // A task keeps the sums of some columns in L1. A few lines of the weight at a time are read across those columns, and a
 // multiple of each is added to the sums of each row of x.
+//
+// Memory is read faster in whole lines. So with very few rows the terms are split among tasks first, and their partial
+// sums are added afterwards. That split depends only on the sizes, so the result does not depend on the threads.
 #pragma once
 #include "by_columns.h"
 
 namespace {
 
 constexpr int LINES = REGISTERS / 4, ACROSS = 2;  // of the weight, and the vectors of each, that are held in registers
-constexpr int64_t SUM_BYTES = 24 << 10, MOST_COLUMNS = 2048;  // in a task
+constexpr int64_t SUM_BYTES = 24 << 10, MOST_COLUMNS = 4096;  // in a task
+constexpr int64_t SPLIT_ROWS = 4, SPLIT_COLUMNS = 16384;     // up to which the terms are split
+constexpr int64_t SPLITS = 4, FEWEST_TERMS = 128;            // the latter in each split
 
 struct TermWork {
   const char* lines[LINES];
@@ -50,70 +55,122 @@ template <typename Arithmetic, typename T> NOT_INLINE void add_lines(const TermW
   }
 }
 
-// One thread's memory and work. A unit of columns is ACROSS vectors.
-class TermWorker {
- public:
-  static constexpr int64_t UNIT = ACROSS * LANES;
+struct TermPlan {
+  static constexpr int64_t UNIT = ACROSS * LANES;  // of columns
 
-  static int64_t most_units(const Problem& p) {
+  const int64_t splits;
+  const ColumnTasks columns;
+  const int64_t pitch;         // from one row of sums to the next
+  Vector* partials = nullptr;  // [split][row], if there are several splits
+
+  explicit TermPlan(const Problem& p)
+      : splits(splits_for(p)),
+        columns(p, UNIT, most_units_for(p), divide_up(p.threads, splits)),
+        pitch((splits > 1 ? columns.total : columns.most_units) * ACROSS + 1) {}
+
+  static int64_t splits_for(const Problem& p) {
+    if (p.x.rows > SPLIT_ROWS || p.columns() > SPLIT_COLUMNS) return 1;
+    return p.x.terms >= SPLITS * FEWEST_TERMS ? SPLITS : 1;
+  }
+
+  static int64_t most_units_for(const Problem& p) {
     return smaller(MOST_COLUMNS / UNIT, larger(4, SUM_BYTES / (p.x.rows * UNIT * sizeof(float))));
   }
 
-  TermWorker(const Problem& p, TermKernel kernel, Epilogue epilogue, const ColumnTasks& tasks, Carver& carver)
-      : p(p), kernel(kernel), epilogue(epilogue), tasks(tasks) {
-    x_pitch = divide_up(round_up(p.x.words(), LINES), LANES) | 1, pitch = most_units(p) * ACROSS + 1;
-    x = carver.take<Vector>(p.x.rows * x_pitch), sums = carver.take<Vector>(p.x.rows * pitch);
+  static Range columns_of(const ColumnPart& part) {
+    return {part.units.begin * UNIT, smaller(part.units.end * UNIT, part.product.weight.rows)};
   }
 
-  void run(int64_t task, int64_t previous) const {
+  Vector* partial(const Problem& p, int64_t split, const ColumnPart& part) const {
+    return partials + split * p.x.rows * pitch + (part.earlier + part.units.begin) * ACROSS;
+  }
+};
+
+// One thread's memory and work.
+class TermWorker {
+ public:
+  TermWorker(const Problem& p, const TermPlan& plan, TermKernel kernel, Epilogue epilogue, Carver& carver)
+      : p(p), plan(plan), kernel(kernel), epilogue(epilogue) {
+    x_pitch = divide_up(round_up(p.x.words(), LINES), LANES) | 1;
+    x = carver.take<Vector>(p.x.rows * x_pitch), sums = carver.take<Vector>(plan.partials ? 0 : p.x.rows * plan.pitch);
+  }
+
+  NOT_INLINE void run(int64_t task, int64_t previous) const {
     if (previous < 0) {
       memset(x, 0, p.x.rows * x_pitch * sizeof(Vector));
       p.x.format->by_rows(p.x, {{0, p.x.rows}, {0, p.x.words()}}, x, x_pitch);
     }
-    tasks.for_parts(task, [&](const ColumnPart& part) {
-      multiply(part.product, {part.units.begin * UNIT, smaller(part.units.end * UNIT, part.product.weight.rows)});
+    const int64_t split = task / plan.columns.count;
+    const Range steps = share(divide_up(p.x.terms, LINES), plan.splits, split);
+    plan.columns.for_parts(task % plan.columns.count, [&](const ColumnPart& part) {
+      const Range columns = plan.columns_of(part);
+      if (!plan.partials) prefetch_results(p, part.product, columns);
+      multiply(part.product.weight, columns, steps, plan.partials ? plan.partial(p, split, part) : sums);
+      if (!plan.partials) epilogue(p, part.product, {sums, plan.pitch, {0, p.x.rows}, columns});
     });
   }
 
  private:
+  static constexpr int64_t UNIT = TermPlan::UNIT;
+
   const Problem& p;
+  const TermPlan& plan;
   const TermKernel kernel;
   const Epilogue epilogue;
-  const ColumnTasks& tasks;
-  int64_t x_pitch, pitch;
+  int64_t x_pitch;
   Vector *x, *sums;
 
-  NOT_INLINE void multiply(const Product& product, Range columns) const {
+  // A step is LINES terms.
+  void multiply(const Matrix& weight, Range columns, Range steps, Vector* to) const {
     alignas(64) static char zeros[MOST_COLUMNS * sizeof(float)];  // stands in for the lines beyond the last
-    const Matrix& weight = product.weight;
     const int64_t size = weight.format->element_bytes, whole = columns.size() / UNIT * UNIT;
-    const int64_t rest = (columns.size() - whole) * size;
+    const int64_t rest = (columns.size() - whole) * size, words = LINES / weight.format->terms_in_word;
     const int64_t sum_bytes = round_up(columns.size(), UNIT) * sizeof(float);
-    for (int64_t row = 0; row < p.x.rows; row++) memset(sums + row * pitch, 0, sum_bytes);
-    prefetch_results(p, product, columns);
+    for (int64_t row = 0; row < p.x.rows; row++) memset(to + row * plan.pitch, 0, sum_bytes);
     const int64_t lead = smaller(4, divide_up(1536, columns.size() * size)) * LINES * weight.term_step * size;
-    TermWork work{{}, 0, (const Word*)x, p.x.rows, x_pitch * LANES, nullptr, pitch, lead};
-    const int64_t words = LINES / weight.format->terms_in_word;
-    for (int64_t term = 0; term < weight.terms; term += LINES, work.x += words) {
+    TermWork work{{}, 0, (const Word*)x + steps.begin * words, p.x.rows, x_pitch * LANES, nullptr, plan.pitch, lead};
+    for (int64_t term = steps.begin * LINES; term < steps.end * LINES; term += LINES, work.x += words) {
       for (int i = 0; i < LINES; i++) {
         work.lines[i] = term + i < weight.terms ? weight.at(columns.begin, term + i) : zeros;
       }
-      work.vectors = whole / LANES, work.sums = sums;
+      work.vectors = whole / LANES, work.sums = to;
       kernel(work);
       if (!rest) continue;
       Vector padded[LINES][ACROSS] = {};
       for (int i = 0; i < LINES; i++) work.lines[i] = (char*)memcpy(padded[i], work.lines[i] + whole * size, rest);
-      work.vectors = ACROSS, work.sums = sums + whole / LANES;
+      work.vectors = ACROSS, work.sums = to + whole / LANES;
       kernel(work);
     }
-    epilogue(p, product, {sums, pitch, {0, p.x.rows}, columns});
   }
 };
 
+inline void finish_partials(const Problem& p, const TermPlan& plan, Epilogue epilogue) {
+  const ColumnTasks tasks(p, TermPlan::UNIT, plan.columns.total, p.threads);
+  in_parallel(p.threads, tasks.count, [&](int64_t task, int) {
+    tasks.for_parts(task, [&](const ColumnPart& part) {
+      prefetch_results(p, part.product, plan.columns_of(part));
+      Vector* sums = plan.partial(p, 0, part);
+      const int64_t pitch = plan.pitch, apart = p.x.rows * pitch, vectors = part.units.size() * ACROSS;
+      for (Vector* row = sums; row < sums + apart; row += pitch) {
+        for (Vector* sum = row; sum < row + vectors; sum++) {
+          UNROLLED for (int split = 1; split < SPLITS; split++) *sum += sum[split * apart];
+        }
+      }
+      epilogue(p, part.product, {sums, pitch, {0, p.x.rows}, plan.columns_of(part)});
+    });
+  });
+}
+
 inline int multiply_by_terms(const Problem& p, TermKernel kernel, Epilogue epilogue) {
-  const ColumnTasks tasks(p, TermWorker::UNIT, TermWorker::most_units(p));
-  const auto make = [&](Carver& carver) { return TermWorker(p, kernel, epilogue, tasks, carver); };
-  return run_workers(p.threads, tasks.count, make);
+  TermPlan plan(p);
+  if (plan.splits > 1) {
+    plan.partials = (Vector*)scratch<1>(plan.splits * p.x.rows * plan.pitch * sizeof(Vector));
+    if (!plan.partials) return NO_MEMORY;
+  }
+  const auto make = [&](Carver& carver) { return TermWorker(p, plan, kernel, epilogue, carver); };
+  const int status = run_workers(p.threads, plan.splits * plan.columns.count, make);
+  if (status == DONE && plan.partials) finish_partials(p, plan, epilogue);
+  return status;
 }
 
 }  // namespace

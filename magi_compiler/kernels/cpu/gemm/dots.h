@@ -141,7 +141,7 @@ inline int multiply_by_dots(const Problem& p, const Dots& dots, Epilogue epilogu
   const int64_t weight_bytes = STREAMS * p.x.terms * p.products->weight.format->element_bytes;
   const int64_t sum_bytes = STREAMS * divide_up(p.x.rows * dots.span, LANES) * sizeof(Vector);
   const int64_t units = smaller(DOT_TASK_BYTES / weight_bytes, DOT_SUM_BYTES / sum_bytes);
-  const ColumnTasks tasks(p, STREAMS, round_up(larger(units, 1), LANES));
+  const ColumnTasks tasks(p, STREAMS, round_up(larger(units, 1), LANES), p.threads);
   const auto make = [&](Carver& carver) { return DotWorker(p, dots, epilogue, tasks, carver); };
   return run_workers(p.threads, tasks.count, make, [&](int64_t task) {
     Streams first{};

@@ -197,7 +197,7 @@ class Int4Worker {
 
 inline int multiply_few_rows_by_int4(const Problem& p, Epilogue epilogue) {
   const int64_t block = p.products->weight.quantisation.packed_block;
-  const ColumnTasks tasks(p, block, divide_up(INT4_TASK_BYTES, block * p.x.terms / 2));
+  const ColumnTasks tasks(p, block, divide_up(INT4_TASK_BYTES, block * p.x.terms / 2), p.threads);
   return run_workers(p.threads, tasks.count, [&](Carver& carver) { return Int4Worker(p, epilogue, tasks, carver); });
 }
 

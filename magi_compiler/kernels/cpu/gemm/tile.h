@@ -8,7 +8,7 @@
 namespace {
 
 constexpr int MR = 6, NR_VECTORS = REGISTERS / 8;
-constexpr int PREFETCH_WORDS = 16;  // multiplied between two steps of a `Prefetcher`
+constexpr int PREFETCH_WORDS = 32;  // multiplied between two steps of a `Prefetcher`
 // Words by which a panel is fetched ahead from L2. With AVX-512 a word takes four lines, and Intel's hardware falls
 // behind. AMD's does not.
 #if defined(__tune_znver3__) || defined(__tune_znver4__) || defined(__tune_znver5__)
@@ -32,30 +32,35 @@ class Prefetcher {
   // Has stream `index` fetch these lines in about so many steps.
   NOT_INLINE void start(int index, const Lines& lines, int64_t steps) {
     const bool is_one = lines.bytes == lines.step, is_aligned = ((uintptr_t)lines.first | lines.step) % 64 == 0;
-    const int32_t count = lines.bytes == 0 ? 0 : is_one ? 1 : lines.count;
-    const int64_t bytes = (is_one ? lines.count : 1) * lines.bytes + (is_aligned ? 0 : 63);
-    const int32_t pace = divide_up(count * divide_up(bytes, 64), steps);
-    streams[index] = {lines.first, 0, bytes, lines.step, count, pace};
+    const int64_t count = is_one ? 1 : lines.count;
+    const int64_t bytes = round_up((is_one ? lines.count : 1) * lines.bytes + (is_aligned ? 0 : 63), 64);
+    const int64_t total = lines.bytes ? count * bytes : 0;
+    streams[index] = {lines.first, lines.first + bytes, bytes, lines.step, total, divide_up(total / 64, steps) * 64};
     used = larger(used, index + 1);
   }
 
   ALWAYS_INLINE void step() {
     for (Stream* each = streams; each < streams + used; each++) {
-      int64_t offset = each->offset;
-      for (int count = each->pace; count > 0 && each->lines_left > 0; count--) {
-        if (each == streams + WRITTEN) prefetch_to_write(each->line + offset);
-        else __builtin_prefetch(each->line + offset, 0, 2);
-        if ((offset += 64) >= each->bytes) offset = 0, each->line += each->step, each->lines_left--;
-      }
-      each->offset = offset;
+      if (each->left == 0) continue;
+      int64_t wanted = smaller(each->pace, each->left);
+      each->left -= wanted;
+      const char* at = each->at;
+      do {
+        const char* stop = at + smaller(wanted, each->end - at);
+        wanted -= stop - at;
+        if (each == streams + WRITTEN) do prefetch_to_write(at); while ((at += 64) < stop);
+        else do __builtin_prefetch(at, 0, 2); while ((at += 64) < stop);
+        if (at == each->end) each->end += each->step, at = each->end - each->bytes;
+      } while (wanted > 0);
+      each->at = at;
     }
   }
 
  private:
   struct Stream {
-    const char* line;
-    int64_t offset, bytes, step;
-    int32_t lines_left, pace;
+    const char *at, *end;  // within the line that it has reached
+    int64_t bytes, step;
+    int64_t left, pace;  // in bytes: all that is still to be fetched, and what one step fetches
   } streams[STREAMS] = {};
   int used = 0;
 };
