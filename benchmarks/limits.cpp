@@ -1,4 +1,4 @@
-// Two loops that do nothing but multiply-add and read. Their speed is the limit that the benchmarks compare with.
+// Loops that do nothing but multiply-add and read. Their speed is the limit that the benchmarks compare with.
 #include <omp.h>
 #include <stdint.h>
 
@@ -37,6 +37,23 @@ extern "C" int64_t multiply_add(int64_t steps, float factor, int threads) {
     }
     return operations;
 }
+
+#ifdef __AVX512BF16__
+// The same with the instruction that multiplies pairs of bfloat16.
+extern "C" int64_t multiply_add_pairs(int64_t steps, float factor, int threads) {
+    int64_t operations = 0;
+#pragma omp parallel num_threads(threads) reduction(+ : operations)
+    {
+        Floats sums[SUMS] = {}, pairs = Floats{} + factor;
+        for (int64_t step = 0; step < steps; step++) {
+#pragma GCC unroll 24
+            for (int i = 0; i < SUMS; i++) asm volatile("vdpbf16ps %1, %1, %0" : "+v"(sums[i]) : "v"(pairs));
+        }
+        operations += 4 * steps * SUMS * (BYTES / 4);
+    }
+    return operations;
+}
+#endif
 
 // Reads each buffer once, but for a tail of less than one vector for each stream. Each thread follows several streams
 // at a time, since one stream does not keep enough reads in flight.

@@ -18,15 +18,19 @@ def _library() -> ctypes.CDLL:
         binary = Path(folder, "limits.so")
         subprocess.run([os.getenv("CXX", "g++"), *flags, Path(__file__).with_suffix(".cpp"), "-o", binary], check=True)
         library = ctypes.CDLL(str(binary))
-    library.multiply_add.restype = ctypes.c_int64
     library.read_buffers.restype = None
     return library
 
 
-def multiply_adds() -> tuple[Callable[[], int], int]:
-    """A call that does float32 multiply-adds on all of torch's threads for some milliseconds, and its FLOPs."""
-    steps, factor = ctypes.c_int64(5_000_000), ctypes.c_float(0.5)
-    call = functools.partial(_library().multiply_add, steps, factor, torch.get_num_threads())
+def multiply_adds(dtype: torch.dtype = torch.float32) -> tuple[Callable[[], int], int]:
+    """A call that does multiply-adds on all of torch's threads for some milliseconds, and its FLOPs.
+
+    They are in float32, unless the CPU has vector instructions for `dtype`.
+    """
+    has_pairs = dtype is torch.bfloat16 and hasattr(_library(), "multiply_add_pairs")
+    function = _library().multiply_add_pairs if has_pairs else _library().multiply_add
+    function.restype = ctypes.c_int64
+    call = functools.partial(function, ctypes.c_int64(5_000_000), ctypes.c_float(0.5), torch.get_num_threads())
     return call, call()
 
 
