@@ -56,7 +56,8 @@ extern "C" int64_t multiply_add_pairs(int64_t steps, float factor, int threads) 
 #endif
 
 // Reads each buffer once, but for a tail of less than one vector for each stream. Each thread follows several streams
-// at a time, since one stream does not keep enough reads in flight.
+// at a time, since one stream does not keep enough reads in flight. Each needs a load instruction of its own, by
+// which the hardware's prefetcher tells them apart.
 extern "C" void read_buffers(const Words* const* buffers, const int64_t* bytes, int64_t count, int threads) {
     constexpr int STREAMS = 4;
 #pragma omp parallel num_threads(threads)
@@ -66,6 +67,7 @@ extern "C" void read_buffers(const Words* const* buffers, const int64_t* bytes, 
             const int64_t length = bytes[buffer] / BYTES / STREAMS / omp_get_num_threads();
             const Words* part = buffers[buffer] + omp_get_thread_num() * STREAMS * length;
             for (int64_t i = 0; i < length; i++) {
+#pragma GCC unroll 4
                 for (int stream = 0; stream < STREAMS; stream++) total ^= part[stream * length + i];
             }
         }
