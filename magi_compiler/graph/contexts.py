@@ -30,6 +30,10 @@ class Contexts:
     # The nodes under a `torch.func` transform or forward-mode AD. Their values hide whether they need gradients.
     transformed: set[Node] = field(default_factory=set)
 
+    def passes_gradients(self, node: Node) -> bool:
+        """Whether the node's value needs gradients. Any tensor under a transform may."""
+        return bool(nodes.tensors_in(nodes.value_of(node))) if node in self.transformed else nodes.needs_grad(node)
+
 
 def find_contexts(graph: Graph) -> Contexts:
     found = Contexts()

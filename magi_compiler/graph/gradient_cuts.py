@@ -13,7 +13,6 @@ from torch.fx import Node
 from magi_compiler.graph import nodes
 from magi_compiler.graph.analysis import Analysis
 from magi_compiler.graph.effects import ends_reached
-from magi_compiler.graph.nodes import value_of
 
 Reach = dict[Node, int]  # for each node on the way to a differentiable output, one bit for each such output
 
@@ -26,12 +25,8 @@ def differentiable_ends(graph: Analysis) -> list[Node]:
 
 
 def find_reach(graph: Analysis) -> Reach:
-    """Map each node to the outputs whose gradients reach it. Any tensor under a transform counts as differentiable."""
-
-    def passes_gradients(node: Node) -> bool:
-        return bool(nodes.tensors_in(value_of(node))) if node in graph.contexts.transformed else nodes.needs_grad(node)
-
-    return ends_reached(graph.order, differentiable_ends(graph), passes_gradients)
+    """Map each node to the outputs whose gradients reach it."""
+    return ends_reached(graph.order, differentiable_ends(graph), graph.contexts.passes_gradients)
 
 
 def separates_outputs(members: Iterable[Node], reach: Reach) -> bool:

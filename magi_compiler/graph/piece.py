@@ -13,8 +13,9 @@ from torch.fx import Graph, GraphModule, Node
 from magi_compiler._torch import distributed, fx, library, regions, shapes, state
 from magi_compiler.fingerprint.digests import digest
 from magi_compiler.fingerprint.references import dependency_of, reference_to
+from magi_compiler.graph.contexts import find_contexts
 from magi_compiler.graph.effects import EFFECTS, effects_of, ends_reached, storages_of, subgraphs_of
-from magi_compiler.graph.nodes import TRACED, needs_grad, op_name, tensors_in, value_of
+from magi_compiler.graph.nodes import TRACED, op_name, tensors_in, value_of
 from magi_compiler.graph.writer import Constant, Draft, callees_in, write_graph
 from magi_compiler.runtime.absent_gradients import ZEROS
 from magi_compiler.runtime.script import to_python
@@ -101,8 +102,9 @@ class Piece:
         ends = [*self.outputs, *inputs]
         reach = ends_reached(order, ends, lambda node: True)
         fed = {node: {at for at in range(len(ends)) if reach[node] >> at & 1} for node in inputs}
-        live = ends_reached(order, ends, needs_grad)
-        for node in fed.keys() & ends_reached(order, list(filter(_has_own_backward, live)), needs_grad):
+        carries = find_contexts(self.graph).passes_gradients
+        functions = list(filter(_has_own_backward, ends_reached(order, ends, carries)))
+        for node in fed.keys() & ends_reached(order, functions, carries):
             fed[node].add(ZEROS)
         return list(fed.values())
 
