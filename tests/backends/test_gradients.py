@@ -186,3 +186,10 @@ def test_the_outputs_are_still_cut_apart_where_a_cut_would_fall_inside_a_transfo
         return x.grad, weight.grad
 
     compiled_only(agree(scenario))
+
+
+def test_a_checkpoint_with_dropout_compiles_where_nothing_needs_gradients():
+    def function(x):
+        return checkpoint(lambda y: nn.functional.dropout(y.sin()), x, use_reentrant=False) * 2
+
+    compiled_only(agree(lambda wrap: wrap(function)(torch.rand(8))))

@@ -310,6 +310,7 @@ def compile_module(
     autograd_settings = {
         "force_non_lazy_backward_lowering": True,  # or a process that never ran backward would not store it
         "enable_remote_autograd_cache": False,
+        "remat_using_tags_for_fwd_loss_bwd_graph": False,  # it refuses a checkpoint with a random op in inference
         **(_SERIALISABLE if serialisable else {"enable_autograd_cache": False}),
     }
     with (
