@@ -23,17 +23,17 @@ def loses_gradients(graph: Analysis, detached: Collection[Node]) -> bool:
         return False
     copies: dict[Edge, list[Node]] = defaultdict(list)  # the fakes of a reused layer have no history of their own
     for node in graph.order:
-        for edge in _edges(node) if memory.ORIGINAL in node.meta else ():
+        for edge in edges_of(node) if memory.ORIGINAL in node.meta else ():
             copies[edge].append(node)
     reached: set[Edge] = set()
     pending = differentiable_ends(graph)
     while pending:
-        for edge in history.edges_behind(_edges(pending.pop()), (), reached):
+        for edge in history.edges_behind(edges_of(pending.pop()), (), reached):
             pending += [source for copy in copies.get(edge, ()) for source in _sources_in_original(copy)]
-    return any(edge in reached for node in detached for edge in _edges(node))
+    return any(edge in reached for node in detached for edge in edges_of(node))
 
 
-def _edges(node: Node) -> list[Edge]:
+def edges_of(node: Node) -> list[Edge]:
     return history.edges_of(nodes.tensors_in(nodes.value_of(node)))
 
 

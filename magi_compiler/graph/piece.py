@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from magi_compiler._torch import distributed, fx, library, regions, shapes, state
+from magi_compiler._torch import distributed, fx, history, library, memory, regions, shapes, state
 from magi_compiler.fingerprint.digests import digest
 from magi_compiler.fingerprint.references import dependency_of, reference_to
 from magi_compiler.graph.contexts import find_contexts
 from magi_compiler.graph.effects import EFFECTS, effects_of, ends_reached, storages_of, subgraphs_of
+from magi_compiler.graph.gradient_check import edges_of
 from magi_compiler.graph.nodes import TRACED, op_name, tensors_in, value_of
 from magi_compiler.graph.writer import Constant, Draft, callees_in, write_graph
 from magi_compiler.runtime.absent_gradients import ZEROS
@@ -104,6 +105,9 @@ class Piece:
         fed = {node: {at for at in range(len(ends)) if reach[node] >> at & 1} for node in inputs}
         carries = find_contexts(self.graph).passes_gradients
         functions = list(filter(_has_own_backward, ends_reached(order, ends, carries)))
+        if functions and not any(memory.ORIGINAL in node.meta for node in order):  # a reused layer has no history
+            reached = set(history.edges_behind([edge for node in ends for edge in edges_of(node)], (), set()))
+            functions = [node for node in functions if not reached.isdisjoint(edges_of(node))]
         for node in fed.keys() & ends_reached(order, functions, carries):
             fed[node].add(ZEROS)
         return list(fed.values())
