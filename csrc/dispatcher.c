@@ -15,7 +15,11 @@
 #define INTERFACE_VERSION 3
 #define ON_STACK 32
 #define CACHE_LINE 64
-#define LOOK_AHEAD 24 /* registers */
+#define LOOK_AHEAD 32 /* registers */
+#define MANY_ARGUMENTS 8
+
+/* Up to Python 3.12, each change to a dict gives it a version that no dict has had (PEP 509). */
+#define HAS_DICT_VERSIONS (PY_VERSION_HEX < 0x030D0000)
 
 #if defined(__GNUC__)
 #define PREFETCH(address) __builtin_prefetch((const void *)(address))
@@ -34,16 +38,22 @@ static const char *const OP_NAMES[] = {FOR_EACH_OP(AS_NAME)};
 
 typedef struct {
     int op;
-    Py_ssize_t source;  /* the register to look at */
+    int source;         /* the register to look at */
     Py_ssize_t number;  /* a length, another register, or how many registers a call takes */
     PyObject *operand;  /* borrowed from Checker.instructions, as is `expected` */
-    PyObject *expected;
-    Py_ssize_t *registers;
+    PyObject *expected; /* or the item that a dict had at `version`, borrowed from it, or NULL if it had none */
+    union {
+        Py_ssize_t *registers;
+        uint64_t version; /* of the dict in which the operand was last looked up, or 0 */
+    };
 } Instruction;
 
 /* Where a register's object lay in the last call. It may be gone, so these addresses are only ever prefetched. */
 typedef struct {
-    uintptr_t object, table, table_end; /* the table is that of a dict's items */
+    uintptr_t object;
+#if !HAS_DICT_VERSIONS
+    uintptr_t table, table_end; /* that of a dict's items */
+#endif
 } Footprint;
 
 typedef struct {
@@ -77,9 +87,15 @@ static int truth_of(PyObject *result) {
 
 static int equals(PyObject *result, PyObject *expected) {
     if (!result) return -1;
-    int holds = PyObject_RichCompareBool(result, expected, Py_EQ);
+    int holds = result == expected ? 1 : PyObject_RichCompareBool(result, expected, Py_EQ);
     Py_DECREF(result);
     return holds;
+}
+
+/* Every call reads a dozen of torch's flags. For such builtins, Python's way of calling costs more than they do. */
+static PyObject *call_probe(PyObject *probe) {
+    if (!PyCFunction_CheckExact(probe) || PyCFunction_GET_FLAGS(probe) != METH_NOARGS) return PyObject_CallNoArgs(probe);
+    return PyCFunction_GET_FUNCTION(probe)(PyCFunction_GET_SELF(probe), NULL);
 }
 
 static int has_attribute(PyObject *value, PyObject *name) {
@@ -95,27 +111,65 @@ static int has_attribute(PyObject *value, PyObject *name) {
 
 static int negated(int holds) { return holds < 0 ? holds : !holds; }
 
+/* The check of tensors reads, one after another, the C++ objects that their first fields point to. */
+static void prefetch_wrapped(PyObject *value) {
+    if (Py_TYPE(value)->tp_basicsize < (Py_ssize_t)(sizeof(PyObject) + sizeof(uintptr_t))) return;
+    const uintptr_t *fields = (const uintptr_t *)(value + 1);
+    for (int line = 0; line < 3; line++) PREFETCH(fields[0] + line * CACHE_LINE);
+}
+
 static int call_predicate(const Instruction *step, PyObject **values) {
     PyObject *stack[ON_STACK], **arguments = take_slots(step->number, stack);
     if (!arguments) return -1;
     for (Py_ssize_t i = 0; i < step->number; i++) arguments[i] = values[step->registers[i]];
+    for (Py_ssize_t i = 0; step->number >= MANY_ARGUMENTS && i < step->number; i++) prefetch_wrapped(arguments[i]);
     PyObject *result = PyObject_Vectorcall(step->operand, arguments, step->number, NULL);
     return_slots(arguments, stack);
     return truth_of(result);
 }
 
-static PyObject *load(const Instruction *step, PyObject **values) {
+static int is_plain_dict(PyObject *value) { return PyDict_CheckExact(value) || PyODict_CheckExact(value); }
+
+#if HAS_DICT_VERSIONS
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations" /* the version is, in 3.12 */
+
+/* Whether `step->expected` is the value's item for the operand. Most of a model's guards look into dicts that have not
+ * changed since the last call, and their tables are then not read. */
+static int knows_item(Instruction *step, PyObject *value) {
+    if (!is_plain_dict(value)) return 0;
+    const uint64_t version = ((PyDictObject *)value)->ma_version_tag;
+    if (version == step->version) return 1;
+    if (!PyUnicode_CheckExact(step->operand)) return 0;
+    PyObject *item = PyDict_GetItemWithError(value, step->operand);
+    if (!item && PyErr_Occurred()) return PyErr_Clear(), 0; /* the caller's own look-up raises it again */
+    if (version != ((PyDictObject *)value)->ma_version_tag) return 0; /* another key's `__eq__` has changed it */
+    step->expected = item, step->version = version;
+    return 1;
+}
+#else
+#define knows_item(step, value) 0
+#endif
+
+static PyObject *item_of(Instruction *step, PyObject *value) {
+    return knows_item(step, value) && step->expected ? Py_NewRef(step->expected) : PyObject_GetItem(value, step->operand);
+}
+
+static int contains(Instruction *step, PyObject *value) {
+    return knows_item(step, value) ? step->expected != NULL : PySequence_Contains(value, step->operand);
+}
+
+static PyObject *load(Instruction *step, PyObject **values) {
     PyObject *value = values[step->source];
     switch (step->op) {
     case CONST: return Py_NewRef(step->operand);
     case ATTR: return PyObject_GetAttr(value, step->operand);
-    case ITEM: return PyObject_GetItem(value, step->operand);
+    case ITEM: return item_of(step, value);
     case ITEM_AT: return PyObject_GetItem(value, values[step->number]);
     default: return PyObject_CallOneArg(step->operand, value);
     }
 }
 
-static int holds(const Checker *self, const Instruction *step, PyObject **values) {
+static int holds(const Checker *self, Instruction *step, PyObject **values) {
     PyObject *value = values[step->source];
     switch (step->op) {
     case IS: return value == step->operand;
@@ -124,35 +178,39 @@ static int holds(const Checker *self, const Instruction *step, PyObject **values
         if (value == step->operand) return 1;
         return truth_of(PyObject_CallFunctionObjArgs(self->same_value, value, step->operand, NULL));
     case LENGTH: {
-        int is_dict = PyDict_CheckExact(value) || PyODict_CheckExact(value); /* a module has many for its hooks */
-        Py_ssize_t length = is_dict ? PyDict_GET_SIZE(value) : PyObject_Length(value);
+        Py_ssize_t length = is_plain_dict(value) ? PyDict_GET_SIZE(value) : PyObject_Length(value);
         return length < 0 ? -1 : length == step->number;
     }
-    case CONTAINS: return PySequence_Contains(value, step->operand);
-    case LACKS: return negated(PySequence_Contains(value, step->operand));
+    case CONTAINS: return contains(step, value);
+    case LACKS: return negated(contains(step, value));
     case HAS_ATTR: return has_attribute(value, step->operand);
     case LACKS_ATTR: return negated(has_attribute(value, step->operand));
     case SAME_AS: return value == values[step->number];
-    case PROBE: return equals(PyObject_CallNoArgs(step->operand), step->expected);
+    case PROBE: return equals(call_probe(step->operand), step->expected);
     default: return call_predicate(step, values);
     }
 }
 
 static void note_footprint(Footprint *footprint, PyObject *value) {
     if (footprint->object == (uintptr_t)value) return;
+    footprint->object = (uintptr_t)value;
+#if !HAS_DICT_VERSIONS
     Py_ssize_t items = PyDict_CheckExact(value) ? Py_MIN(PyDict_GET_SIZE(value), 32) : 0;
     const PyDictObject *dict = (const PyDictObject *)value;
-    footprint->object = (uintptr_t)value;
     footprint->table = !items ? 0 : dict->ma_values ? (uintptr_t)dict->ma_values : (uintptr_t)dict->ma_keys;
     footprint->table_end = !items ? 0 : footprint->table + CACHE_LINE + 2 * sizeof(PyObject *) * items;
+#endif
 }
 
 /* A model's weights push its modules out of the caches between calls. Each load depends on an earlier one, so
  * without this the misses would come one at a time. */
-static void prefetch_footprint(const Footprint *footprint) {
-    PREFETCH(footprint->object);
-    PREFETCH(footprint->object + sizeof(PyDictObject) - 1);
+static inline void prefetch_footprint(const Footprint *footprint) {
+    if (!footprint->object) return; /* an address with no page costs a walk of the page tables each time */
+    PREFETCH(footprint->object - 3 * sizeof(PyObject *)); /* where an instance has its `__dict__` */
+    PREFETCH(footprint->object + offsetof(PyDictObject, ma_keys) - 1);
+#if !HAS_DICT_VERSIONS
     for (uintptr_t line = footprint->table; line < footprint->table_end; line += CACHE_LINE) PREFETCH(line);
+#endif
 }
 
 /* The tuple of weights if every check holds, else None. */
@@ -162,7 +220,7 @@ static PyObject *check(Checker *self, PyObject *const *roots) {
     Py_ssize_t filled = self->roots;
     memcpy(values, roots, filled * sizeof(PyObject *));
     int status = 1;
-    for (const Instruction *step = self->code, *end = step + self->length; step < end && status > 0; step++) {
+    for (Instruction *step = self->code, *end = step + self->length; step < end && status > 0; step++) {
         if (step->op > LAST_LOAD) {
             status = holds(self, step, values);
             continue;
@@ -214,7 +272,7 @@ static int is_tuple(PyObject *value) {
 
 static int decode(PyObject *tuple, Instruction *step, Py_ssize_t *filled) {
     const char *name;
-    if (!is_tuple(tuple) || !PyArg_ParseTuple(tuple, "snO", &name, &step->source, &step->operand)) return 0;
+    if (!is_tuple(tuple) || !PyArg_ParseTuple(tuple, "siO", &name, &step->source, &step->operand)) return 0;
     for (step->op = 0; step->op < OP_COUNT && strcmp(name, OP_NAMES[step->op]) != 0;) step->op++;
     if (!is_register(step->source, *filled)) return 0;
     PyObject *operand = step->operand, *registers;
@@ -270,7 +328,9 @@ static int Checker_traverse(Checker *self, visitproc visit, void *arg) {
 
 static void Checker_dealloc(Checker *self) {
     PyObject_GC_UnTrack(self);
-    for (Py_ssize_t i = 0; i < self->length; i++) PyMem_Free(self->code[i].registers);
+    for (Py_ssize_t i = 0; i < self->length; i++) {
+        if (self->code[i].op == CALL) PyMem_Free(self->code[i].registers);
+    }
     PyMem_Free(self->code);
     PyMem_Free(self->footprints);
     PyMem_Free(self->weights);

@@ -1,5 +1,6 @@
 """The native dispatcher and its Python fallback. The guard and target tests also run on both."""
 
+import collections
 import gc
 import importlib
 import sys
@@ -63,6 +64,34 @@ def test_only_absence_is_a_miss(dispatcher):
     assert checker(AttributeError)(1) is None and checker(KeyError)(1) is None
     with pytest.raises(ZeroDivisionError):
         checker(ZeroDivisionError)(1)
+
+
+@pytest.mark.parametrize("kind", [dict, collections.OrderedDict, "members"])
+def test_a_checker_sees_each_way_to_change_or_swap_a_dict(dispatcher, kind):
+    """The native checker skips a look-up in a dict whose version has not changed."""
+    holder = type("Holder", (), {})()
+    items = vars(holder) if kind == "members" else kind()
+    gathers = dispatch.make_checker([(Op.ITEM, 0, "a")], 1, [1])
+    has, lacks = (dispatch.make_checker([(op, 0, "a")], 1, []) for op in (Op.CONTAINS, Op.LACKS))
+
+    def assign(value):
+        holder.a = value  # which Python specialises after some runs
+
+    changes = [
+        lambda: items.update(a=object()),
+        lambda: assign(object()),
+        lambda: items.pop("a"),
+        lambda: items.setdefault("a", object()),
+        items.clear,
+        lambda: items.update({"a": object()}),
+        items.popitem,
+        *[lambda: assign(object())] * 100,
+    ]
+    for change in changes:
+        change()
+        for each in (items, items, {"a": 1}, {}, items):
+            assert gathers(each) == ((each["a"],) if "a" in each else None)
+            assert (has(each), lacks(each)) == (((), None) if "a" in each else (None, ()))
 
 
 def test_calls_leak_nothing(dispatcher):
