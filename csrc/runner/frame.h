@@ -41,7 +41,7 @@ class Frame {
     const bool is_ready = slots.fill(PySequence_Fast_ITEMS(inputs)) && recall_choices() &&
                           (!PyList_Check(inputs) || PyList_SetSlice(inputs, 0, plan.inputs, nullptr) == 0);
     PyObject* outputs = is_ready ? follow_steps() : nullptr;
-    finish(outputs != nullptr);
+    outputs ? finish() : finish_after_error();
     return outputs;
   }
 
@@ -85,13 +85,16 @@ class Frame {
     }
   }
 
-  void finish(bool has_succeeded) {
-    PyObject *type, *error, *traceback;
-    PyErr_Fetch(&type, &error, &traceback);
-    if (has_succeeded) free_until(current + 1);
-    for (size_t storage = 0; !has_succeeded && storage < plan.storages.size(); storage++) slots.clear(storage);
+  void finish() {
+    free_until(plan.steps.size());
     for (PyObject*& choice : choices) Py_CLEAR(choice);
     slots.return_arena();
+  }
+
+  void finish_after_error() {
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    finish();
     PyErr_Restore(type, error, traceback);
   }
 
@@ -202,7 +205,9 @@ class Frame {
     is_long = bytes >= WORTH_RELEASING_THE_GIL;
     threads = 1;
     if ((is_long || has_site) && !count_threads()) return false;
-    return std::all_of(addressed.begin(), addressed.end(), [&](int32_t each) { return slots.locate(each, is_long); });
+    // In two loops, the cache misses of the first overlap.
+    return std::all_of(addressed.begin(), addressed.end(), [&](int32_t each) { return slots.locate(each); }) &&
+           std::all_of(addressed.begin(), addressed.end(), [&](int32_t each) { return slots.secure(each, is_long); });
   }
 
   // Asking torch also gives a new thread of Python the count that was set, which Inductor's kernels get from OpenMP.
@@ -247,7 +252,6 @@ class Frame {
   // Runs the current step and sets `status`. It goes on to the next step if that is DONE.
   void run_native() {
     const Step& step = plan.steps[current];
-    prefetch_next_steps();
     team.has_shared = false;
     team.is_at_site = step.kind == SITE;
     status = step.kind == KERNEL ? run_kernel(step) : run_site(step);
@@ -255,14 +259,6 @@ class Frame {
     if (status != DONE) return;
     advance();
     if (is_long && Clock::now() > deadline) end = current;
-  }
-
-  // A native step is never the last.
-  void prefetch_next_steps() const {
-    const Step* next = &plan.steps[current + 1];
-    __builtin_prefetch(next + 2);
-    for (const Value& value : next->values()) slots.prefetch(value);
-    for (int line = 0; line < 4; line++) __builtin_prefetch(reinterpret_cast<char*>(next->results.last) + line * CACHE_LINE);
   }
 
   int run_kernel(const Step& step) {

@@ -43,8 +43,10 @@ class Slots {
   }
 
   void return_arena() {
-    PyObject* returned = arena ? call(plan.tools.return_arena, {std::exchange(arena, nullptr)}) : nullptr;
+    if (!arena) return;
+    PyObject* returned = call(plan.tools.return_arena, {std::exchange(arena, nullptr)});
     Py_XDECREF(returned);
+    if (!returned) PyErr_Clear();  // the arena is then freed
   }
 
   // Takes over `object`, and returns whether there is one. `is_shared` says that Python code may know of it.
@@ -82,8 +84,8 @@ class Slots {
   // Whether this is the first time that the storage is asked about with this `stamp`.
   bool is_new_to(uint64_t stamp, int32_t storage) { return std::exchange(slots[storage].stamp, stamp) != stamp; }
 
-  // Finds the storage's address. With `others_may_run`, its memory stays there even if they assign to `.data`.
-  bool locate(int32_t number, bool others_may_run) {
+  // Finds the storage's address.
+  bool locate(int32_t number) {
     Slot& slot = slots[number];
     const Storage& storage = plan.storages[number];
     if (!slot.object) {
@@ -98,14 +100,19 @@ class Slots {
     } catch (const std::exception& error) {  // it has no storage
       return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
     }
-    if (!looks_freed(slot.data) && !(others_may_run && slot.is_shared)) return true;
-    Py_XSETREF(slot.held, checked_storage(slot.object, registers[storage.bytes]));
-    return slot.held;
+    if (slot.last_held) __builtin_prefetch(slot.last_held);
+    return true;
+  }
+
+  // Refuses memory that has been freed. With `others_may_run`, it stays where it is even if they assign to `.data`.
+  bool secure(int32_t number, bool others_may_run) {
+    Slot& slot = slots[number];
+    if (!slot.object || !(looks_freed(slot.data) || (others_may_run && slot.is_shared))) return true;
+    Py_XSETREF(slot.held, checked_storage(slot.object, registers[plan.storages[number].bytes]));
+    return (slot.last_held = slot.held);
   }
 
   void* data_of(const Value& value) const { return slots[value.storage].data + registers[value.number] * value.item_size; }
-
-  void prefetch(const Value& value) const { __builtin_prefetch(&slots[value.storage]); }
 
   PyObject* object_of(const Value& value) {
     if (value.kind == NOTHING) return Py_NewRef(Py_None);
@@ -129,6 +136,7 @@ class Slots {
     PyObject* object;  // null while the storage is in the arena
     char* data;
     PyObject* held;  // torch's storage, into which `data` points
+    const void* last_held;  // only ever prefetched, as it may be gone
     uint64_t stamp;
     bool is_shared;
   };

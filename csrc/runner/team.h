@@ -19,7 +19,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr int64_t CACHE_LINE = 64;
-constexpr int64_t MOST_FETCHED = 256 << 10;  // bytes, which must stay in a core's own cache until they are used
+constexpr int64_t MOST_FETCHED = 512 << 10;  // bytes, which must stay in a core's own cache until they are used
 constexpr int64_t FETCHED_AT_ONCE = 4 * CACHE_LINE;  // of each stream, between two looks for a job
 constexpr size_t SITES_AHEAD = 3;                    // how far to look for the next one that reads weights
 constexpr auto LONGEST_SPIN = std::chrono::microseconds(200);  // after which a waiting thread sleeps
