@@ -20,7 +20,6 @@ from torch import Tensor
 
 from magi_compiler._torch.generated import empty_strided_cpu, reinterpret_tensor
 from magi_compiler._torch.memory import storage_users
-from magi_compiler.runtime.heap_reserve import HeapReserve
 
 _HUGE_PAGE = 2**21
 _MADV_HUGEPAGE: int | None = getattr(mmap, "MADV_HUGEPAGE", None)
@@ -66,7 +65,7 @@ class _Views(dict[torch.dtype, Tensor]):
 
 
 class Arena(NamedTuple):
-    """Room for all the intermediate values of one piece. The native runner reads the first two fields."""
+    """Room for all the intermediate values of one plan. The native runner reads the first two fields."""
 
     address: int
     views: _Views
@@ -74,7 +73,7 @@ class Arena(NamedTuple):
 
 
 class Arenas:
-    """The arenas that no piece is using. A piece takes one for the length of its call.
+    """The arenas that no plan is using. A plan takes one for the length of its call.
 
     So there are as many as there have lately been calls at once, whether from threads or from inside one another. Each
     change to the list is one atomic operation, which makes it safe under threads and forks without a lock.
@@ -160,7 +159,7 @@ class Recycler:
         self.held = 0  # bytes, whether free or not
         self._most_used = 0  # bytes in use at once, as seen since the last review
         self._lock = threading.Lock()  # never waited for, so that neither a fork nor a signal's handler can hang
-        self._reviews, self.reserve = reviews, HeapReserve()
+        self._reviews = reviews
         reviews.listeners.append(self._review)
 
     def empty(self, sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -170,7 +169,6 @@ class Recycler:
         if size < LARGE_BYTES or not self._lock.acquire(blocking=False):
             return empty_strided_cpu(sizes, strides, dtype)  # type: ignore[no-any-return]
         try:
-            self.reserve.note(size)
             return reinterpret_tensor(self._base(sizes, strides, dtype), sizes, strides, 0)  # type: ignore[no-any-return]
         finally:
             self._lock.release()
@@ -211,7 +209,6 @@ class Recycler:
         if self._lock.acquire(blocking=False):
             try:
                 self.blocks, self.held, self._most_used = {}, 0, 0
-                self.reserve.release()
             finally:
                 self._lock.release()
 

@@ -1,6 +1,5 @@
 import gc
 import os
-import platform
 import threading
 
 import pytest
@@ -220,30 +219,6 @@ def test_arrays_that_other_code_drops_still_go_back_to_the_system(project):
     """
     project.write("main.py", script)
     assert project.run(MAGI_COMPILE_BACKEND="inductor")["grown"] < 50
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="counts on glibc's heap")
-def test_what_an_op_allocates_costs_no_page_faults_until_the_reserve_is_released(project):
-    script = """
-        import resource
-        from magi_compiler.runtime.heap_reserve import HeapReserve
-
-        def faults_in_a_call():
-            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-            temporaries = [torch.ones(2**20) for _ in range(8)]
-            return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
-
-        reserve, counts = HeapReserve(), []
-        for _ in range(6):
-            reserve.note(2**22)
-            counts.append(faults_in_a_call())
-        reserve.release()
-        print(json.dumps({"steady": min(counts[-2:]), "released": faults_in_a_call()}))
-    """
-    project.write("main.py", script)
-    found = project.run()
-    assert found["steady"] < 10 <= found["released"]
 
 
 WAYS_TO_RUN = {
