@@ -18,7 +18,7 @@ from magi_compiler.cache.ingredients import program_ingredients
 from magi_compiler.cache.keys import Ingredients, for_any_cpu, with_extensions
 from magi_compiler.cache.lookup import look_up
 from magi_compiler.cache.program_cache import ProgramCache, UnloadablePiece
-from magi_compiler.compiler import forks, garbage, graph_breaks, overlaps
+from magi_compiler.compiler import forks, graph_breaks, overlaps
 from magi_compiler.compiler.call_terms import in_terms_of_the_call
 from magi_compiler.compiler.graph_breaks import BrokenGraph
 from magi_compiler.compiler.miss import CompileContext, Miss
@@ -30,6 +30,7 @@ from magi_compiler.errors import CacheMissError, CaptureError, NeedsEagerCall
 from magi_compiler.fingerprint.references import Dependencies
 from magi_compiler.guards.bind import Mismatch
 from magi_compiler.integrations.transformers import output_capturing
+from magi_compiler.runtime import garbage
 from magi_compiler.runtime.functions import PieceFunction
 from magi_compiler.runtime.link import Linker, Variant
 from magi_compiler.runtime.program import Program

@@ -7,10 +7,11 @@ from typing import Any
 from magi_compiler import backends
 from magi_compiler._torch.dynamo import capturing
 from magi_compiler.backends.protocol import Backend
-from magi_compiler.compiler import garbage, head_start
+from magi_compiler.compiler import head_start
 from magi_compiler.compiler.miss import CompileContext
 from magi_compiler.errors import CompileError, MagiError
 from magi_compiler.ops import registry
+from magi_compiler.runtime import garbage
 
 
 @contextmanager

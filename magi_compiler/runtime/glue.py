@@ -9,14 +9,14 @@ from torch.autograd.profiler import record_function
 
 from magi_compiler.config import CompileConfig, CudaGraphMode
 from magi_compiler.fingerprint import references
-from magi_compiler.runtime import aliasing, memory, plan_runner
+from magi_compiler.runtime import aliasing, garbage, memory, plan_runner
 from magi_compiler.runtime.check.gate import Gate
 from magi_compiler.runtime.check.verdicts import Checks
 from magi_compiler.runtime.cuda import devices
 from magi_compiler.runtime.cuda.graphs import Recorder
 from magi_compiler.runtime.cuda.streamer import Streamer
 from magi_compiler.runtime.failures import IS_REPEATABLE
-from magi_compiler.runtime.functions import PieceFunction, taking_list
+from magi_compiler.runtime.functions import PieceFunction, instantiate, taking_list
 from magi_compiler.runtime.program import Glue
 from magi_compiler.runtime.script import STREAM, Script
 
@@ -42,7 +42,7 @@ class LinkedGlue:
             self._attach(device, config)
         self.run = self._function(with_ranges=False)
         if device is None and any(map(plan_runner.plan_of, loaded)):
-            self.run = _Joining(glue.script, self.run, self._gate).run
+            self.run = _joining(glue.script, self.run, self._gate)
         self._ranged: Callable[..., Any] | None = None
         weakref.finalize(self, memory.give_back).atexit = False
 
@@ -110,38 +110,35 @@ class LinkedGlue:
         return functools.partial(recorder.call, lambda *inputs: recorder.step(0, taking_list(function), list(inputs)))
 
 
-class _Joining:
+def _joining(script: Script, in_python: Callable[..., Any], gate: Gate) -> Callable[..., Any]:
     """The glue of a program that has native pieces. Its first call runs in Python, and later ones as one joined plan.
 
     The first call settles which function each piece is, and does not wait for the plans to be joined. A call that the
     gate does not let through runs in Python too.
     """
 
-    def __init__(self, script: Script, in_python: Callable[..., Any], gate: Gate) -> None:
-        self._script, self._in_python, self._gate = script, in_python, gate
-        self._has_run = False
-        self._follow: Callable[[tuple[Any, ...]], Any] | None = None
+    def fallback(inputs: tuple[Any, ...]) -> Any:
+        return in_python(*inputs)
 
-    def run(self, *inputs: Any) -> Any:
-        if self._follow is None:
-            if not self._has_run:
-                outputs, self._has_run = self._in_python(*inputs), True
-                return outputs
-            self._follow = self._joined(inputs)
-        return self._follow(inputs)
+    def first_call(inputs: tuple[Any, ...]) -> Any:
+        outputs, names["follow"] = fallback(inputs), second_call
+        return outputs
 
-    def _joined(self, inputs: tuple[Any, ...]) -> Callable[[tuple[Any, ...]], Any]:
+    def second_call(inputs: tuple[Any, ...]) -> Any:
         from magi_compiler.runtime.joined_plan import join
 
-        in_python = self._in_python
+        follow = fallback
+        with garbage.uncollected():  # a full collection, which loading has often made due, takes far longer than this
+            if (found := join(script, in_python.__globals__, inputs)) is not None:
+                follow = plan_runner.make_runner(found[0], fallback, plan_runner.Conditions(found[1], *gate.condition))
+        names["follow"] = follow
+        return follow(inputs)
 
-        def fallback(inputs: tuple[Any, ...]) -> Any:
-            return in_python(*inputs)
-
-        if (found := join(self._script, in_python.__globals__, inputs)) is None:
-            return fallback
-        loaded, zeros = found
-        return plan_runner.make_runner(loaded, fallback, plan_runner.Conditions(zeros, *self._gate.condition))
+    # A native kernel's error has no frame but this one, in whose globals `failures.py` looks.
+    scope = {IS_REPEATABLE: in_python.__globals__[IS_REPEATABLE], "follow": first_call}
+    run = instantiate("def run(*inputs):\n    return follow(inputs)\n", scope)
+    names = run.__globals__
+    return run
 
 
 def _in_range(name: str, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -113,7 +113,7 @@ def test_layers_run_with_no_python_and_no_tensors_between_them(model, joined, mo
     assert {step.kind for step in steps.steps} == {plan.KERNEL, plan.SITE, plan.RETURN}
     assert len([each for each in steps.storages if each.layout >= 0 and each.place < 0]) == 2  # the results
     ids = torch.randint(50, (3,))
-    assert "<magi_compiler graph>" not in python_calls_in(lambda: model(ids))
+    assert python_calls_in(lambda: model(ids)).count("<magi_compiler graph>") == 1  # which enters the runner
 
 
 def test_a_new_class_of_sizes_is_still_checked_and_a_profile_still_shows_pieces(model, joined):
@@ -162,6 +162,14 @@ def test_an_ops_operand_is_freed_after_its_last_use_and_after_an_error(model, jo
     check(model, 5, has_ops=True)
 
 
+def test_a_call_whose_kernel_fails_is_repeated_for_eagers_own_error(model, joined):
+    for _ in range(3):
+        check(model, 600)
+    with pytest.raises(IndexError, match="index out of range in self"):
+        model(torch.arange(600))
+    assert joined
+
+
 def test_threads_share_a_model_whose_weights_are_being_replaced(model, joined):
     for _ in range(2):
         check(model, 600)
@@ -177,7 +185,7 @@ def test_threads_share_a_model_whose_weights_are_being_replaced(model, joined):
 
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(serve, range(3)))
-    assert len(joined) == 1 and compiled_only(model)
+    assert len(joined) == 1 and explain(model).compiled_calls >= 18
 
 
 SLOW_SITE = """

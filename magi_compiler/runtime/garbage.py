@@ -1,4 +1,4 @@
-"""Pausing Python's cyclic garbage collector during a compile, and while the compiler is imported."""
+"""Pausing Python's cyclic garbage collector during a compile, an import of the compiler, or the joining of plans."""
 
 import gc
 from collections.abc import Iterator
