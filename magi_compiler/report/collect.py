@@ -70,30 +70,36 @@ def _breaks(targets: Sequence[Target]) -> list[BreakReport]:
     return list(reports.values())
 
 
-def _piece(number: int, calls: int, artifact: Artifact, config: CompileConfig) -> PieceReport:
-    form, why, python_steps = artifact.backend, "", []
-    if artifact.backend == "eager":
-        asked = "the backend is 'eager'" if config.backend == "eager" else "pass_config.singleton_fusion is off"
-        form, why = (
-            "op by op",
-            artifact.notes[0].partition("because ")[2].removesuffix(".") if artifact.notes else asked,
-        )
-    elif artifact.backend == "inductor":
-        lowered = Lowered.from_json(artifact.code)
-        python_steps = [step.callee for each in lowered.graphs for step in each.plan.steps if step.kind == plan.PYTHON]
-        if lowered.loader is not None:
-            form, why = "torch's loader", lowered.loader.reason
-        else:
-            why = next(filter(None, (why_in_python(each, config) for each in lowered.graphs)), "")
-            form = "Python" if why else "native runner"
+def _piece(number: int, calls: int, name: str, target: Target) -> PieceReport:
+    artifact = target.cache.artifact(name)
+    lowered = Lowered.from_json(artifact.code) if artifact.backend == "inductor" else Lowered(graphs=[])
+    python_steps = [step.callee for graph in lowered.graphs for step in graph.plan.steps if step.kind == plan.PYTHON]
+    verdicts = target.cache.verdicts_on(name) if target.config.check_pieces else None
+    if verdicts is not None and verdicts.is_refused:
+        form, why, python_steps = "op by op", "it differed from eager", []
+    else:
+        form, why = _form(artifact, lowered, target.config)
     return PieceReport(number, calls, artifact.backend, form, why, python_steps, dict(artifact.texts))
+
+
+def _form(artifact: Artifact, lowered: Lowered, config: CompileConfig) -> tuple[str, str]:
+    """How a stored piece runs, and why not in a better way."""
+    if artifact.backend == "eager":
+        if artifact.notes:
+            return "op by op", artifact.notes[0].partition("because ")[2].removesuffix(".")
+        return "op by op", "the backend is 'eager'" if config.backend == "eager" else "singleton_fusion is off"
+    if artifact.backend != "inductor":
+        return artifact.backend, ""
+    if lowered.loader is not None:
+        return "torch's loader", lowered.loader.reason
+    why = next(filter(None, (why_in_python(graph, config) for graph in lowered.graphs)), "")
+    return "Python" if why else "native runner", why
 
 
 def _variant(target: Target, guards: Guards, linked: list[LinkedGlue]) -> VariantReport:
     glue = linked[0].glue
     called = [call.piece + 1 for call in glue.calls]
     numbers = iter(called)
-    artifacts = dict(enumerate(map(target.cache.artifact, glue.pieces), 1))
     kept = [KeptReport(*fields) for fields in glue.outline.kept]
     recorders = [each.recorder for each in linked if each.recorder is not None]
     arguments = dict(summary.tensor_arguments(guards))
@@ -104,7 +110,7 @@ def _variant(target: Target, guards: Guards, linked: list[LinkedGlue]) -> Varian
         inputs={name: summary.shape_of(each) for name, each in arguments.items()},
         dynamic_dims={name: dims for name, dims in dynamic.items() if dims},
         steps=[StepReport(None if row.op else next(numbers), *row) for row in glue.outline.rows],
-        pieces=[_piece(n, called.count(n), each, target.config) for n, each in artifacts.items()],
+        pieces=[_piece(number, called.count(number), name, target) for number, name in enumerate(glue.pieces, 1)],
         kept=kept,
         kept_bytes=sum(each.bytes for each in kept),
         captures=sum(recorder.captures for recorder in recorders),

@@ -58,8 +58,8 @@ def _variant(variant: VariantReport) -> Iterator[str]:
     yield from _some(lines)
     forms = collections.defaultdict(list)
     for piece in variant.pieces:
-        forms[form_of(piece)].append(str(piece.number))
-    yield from _some([f"form of piece {', '.join(numbers)}: {form}" for form, numbers in forms.items()])
+        forms[form_of(piece)].append(f"piece {piece.number}")
+    yield from _some([f"form of {', '.join(names)}: {form}" for form, names in forms.items()])
     if variant.kept:
         parts = ", ".join(f"{what} {byte_size(size)}" for what, size in kept_by_kind(variant)[:6])
         yield f"kept for backward: {variant.kept_bytes:,} bytes ({parts})"
