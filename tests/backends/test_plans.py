@@ -168,6 +168,20 @@ def test_a_python_step_keeps_its_strings():
     assert scope["run"]([""]) == (text,)
 
 
+def test_views_are_made_in_order_around_an_op_that_changes_a_layout():
+    lines = [
+        "x, y = args",
+        "args.clear()",
+        "old = reinterpret_tensor(x, (2,), (1,), 1)",
+        "aten.set_.source_Tensor(x, y)",
+    ]
+    source = "\n    ".join(["def call(args):", *lines, "return (old, reinterpret_tensor(x, (2,), (1,), 1))"])
+    graph = lowered(Wrapper(source, layouts=dict.fromkeys("xy", BufferLayout("int64", "(3,)", "(1,)"))))
+    exec(printer.source(graph), scope := dict(generated.WRAPPER_NAMES))
+    found = scope["run"]([torch.arange(3), torch.arange(3, 6)])
+    assert [each.tolist() for each in found] == [[1, 2], [4, 5]] and "aten.set_" in graph.obstacle
+
+
 def with_a_product(x, weight):
     return torch.bmm((y := (x @ weight).sin())[None], y.t()[None])
 

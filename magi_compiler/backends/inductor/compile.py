@@ -284,10 +284,9 @@ def _for_cpu_inference(request: CompileRequest, config: CompileConfig) -> Pendin
     extensions = _extensions_for(_dtypes_in(piece), config)
     _libraries_for(extensions, *site_ops.operations_in(module.graph))  # so that they are built while Inductor runs
     generated, artifact = _generate(request, module, is_serialisable=False), Artifact()
+    library_kinds = ["convolution"] if manager.tunes_kernels(config) else []
     try:
-        graphs = _standalone_graphs(
-            artifact, piece, generated, ["convolution"] if manager.tunes_kernels(config) else []
-        )
+        graphs = _standalone_graphs(artifact, piece, generated, library_kinds)
     except Unplannable:
         return None
     return _start_building(artifact, Lowered(graphs), generated, extensions)

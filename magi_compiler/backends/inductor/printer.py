@@ -55,9 +55,8 @@ class _Printer:
         self._sizes: dict[str, str] = {}  # the expression of each register that is used
         self._body: list[str] = []
         self._constants = dict(enumerate(graph.plan.constants, graph.plan.inputs))
-        self._variables = defaultdict(
-            list, {number: [f"v{number}"] for number in range(graph.plan.inputs)}
-        )  # by storage
+        self._variables: dict[int, list[str]] = defaultdict(list)  # those that refer to each storage
+        self._inputs = list(map(self._define, range(graph.plan.inputs)))
 
     def lines(self) -> list[str]:
         lives, dying = plan_memory.lives_of(self._plan.steps, self._plan.values), defaultdict(list)
@@ -68,8 +67,7 @@ class _Printer:
             freed = [name for storage in dying[number] for name in self._variables.pop(storage, ())]
             if freed and step.kind != plan.RETURN:
                 self._body.append(f"del {', '.join(freed)}")
-        inputs = _tuple([f"v{number}" for number in range(self._plan.inputs)])
-        return [f"{inputs} = args", "args.clear()", *map(" = ".join, self._sizes.items()), *self._body]
+        return [f"{_tuple(self._inputs)} = args", "args.clear()", *map(" = ".join, self._sizes.items()), *self._body]
 
     def _statements(self, step: Step) -> str:
         operands = [self._operand(index, step) for index in step.operands]

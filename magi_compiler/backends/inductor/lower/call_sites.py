@@ -33,8 +33,6 @@ def as_site(call: ast.Call, library_kinds: Collection[str]) -> StoredSite | None
     callee = ast.unparse(call.func)
     if callee.startswith(f"torch.ops.{NAMESPACE}."):
         return StoredSite(callee.split(".")[3], ast.literal_eval(call.args.pop()))
-    if callee in (_MM, _ADDMM):
-        call.keywords = [each for each in call.keywords if ast.unparse(each) not in ("alpha=1", "beta=1")]
     if (kind := _LIBRARY_CALLS.get(callee, "")) not in library_kinds:
         return None
     if kind == "convolution":

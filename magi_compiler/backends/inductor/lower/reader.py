@@ -105,9 +105,8 @@ class Reader:
 
     def _new_buffer(self, sizes: ast.expr, strides: ast.expr, dtype: str, device: str = "cpu") -> Value:
         value = Value(plan.WHOLE, len(self._storages), self._zero, self._integers(sizes), self._integers(strides))
-        self._storages.append(
-            Storage(dtype, self._bytes(value, dtype), layout=self._indices([value])[0], device=device)
-        )
+        (layout,) = self._indices([value])
+        self._storages.append(Storage(dtype, self._bytes(value, dtype), layout=layout, device=device))
         return value
 
     def _bytes(self, value: Value, dtype: str) -> int:
@@ -121,8 +120,6 @@ class Reader:
             case ast.Name(name) if name in self._names:
                 return self._names[name]
             case ast.Subscript(ast.Name(name), ast.Constant(int(index))) if name in self._site_results:
-                if len(self._site_results[name]) == 1:
-                    raise Unplannable("a call site returns a list of one tensor")
                 return self._site_results[name][index]
             case ast.Call(ast.Name(callee)) if callee == generated.REINTERPRETS or callee in _DEVICES:
                 try:
@@ -214,12 +211,12 @@ class Reader:
         self.sites[name], call.func = site, ast.Name(name, ast.Load())
         if self._provided is not None:
             self._provided.add(name)
-        if not issubclass(site_class(site.kind), PieceSite):
+        if not issubclass(kind := site_class(site.kind), PieceSite):
             return self._begin_python(statement)
         groups = [each.elts if isinstance(each, ast.List) else [each] for each in call.args]
         try:
             operands = [self._with_layout(self._known(node)) for group in groups for node in group]
-            results = self._results_of(statement.targets[0]) if isinstance(statement, ast.Assign) else []
+            results = self._results_of(statement.targets[0], kind) if isinstance(statement, ast.Assign) else []
         except NotARegister:
             return self._begin_python(statement)
         self._address([*operands, *results])
@@ -228,11 +225,13 @@ class Reader:
         step = Step(plan.SITE, self._indices(operands), self._indices(results), varying=varying, callee=name)
         self._steps.append(step._replace(code=_regrouped(call.args)))
 
-    def _results_of(self, target: ast.expr) -> list[Value]:
+    def _results_of(self, target: ast.expr, kind: type[PieceSite]) -> list[Value]:
         """Make the buffers that a site fills, and bind its target to them."""
         if (layouts := self._layouts.get(name := ast.unparse(target))) is None:
             raise NotARegister
         layouts = layouts if isinstance(layouts, list) else [layouts]
+        if len(layouts) == 1 and kind.schema.endswith("[]"):  # a step's single result is taken to be no list
+            raise NotARegister
         results = self._site_results[name] = [self._new_buffer(*_sizes_and_strides(one), one.dtype) for one in layouts]
         if len(results) == 1:
             self._names[name] = results[0]
@@ -247,10 +246,8 @@ class Reader:
         pending, self._pending = self._pending, None
         if pending is None:
             return
-        operands, results = (
-            self._indices(pending.operands),
-            self._indices(list(map(self._bind_object, pending.results))),
-        )
+        operands = self._indices(pending.operands)
+        results = self._indices(list(map(self._bind_object, pending.results)))
         callee = pending.callee
         only_reads = callee in (*self.sites, *generated.LAYOUT_CHECKS) or callee.startswith(f"{generated.EXTERNS}.")
         callee = f"{self.sites[callee].kind} site" if callee in self.sites else callee

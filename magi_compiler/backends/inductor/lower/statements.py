@@ -34,6 +34,9 @@ def parse(source: str, checks_inputs: bool) -> Parsed:
             inputs = list(map(ast.unparse, targets))
         case body:
             inputs = []
+    for call in filter(None, map(call_in, body)):
+        if ast.unparse(call.func).startswith(f"{generated.EXTERNS}."):  # parsing these defaults takes host time
+            call.keywords = [each for each in call.keywords if ast.unparse(each) not in ("alpha=1", "beta=1")]
     checks = [each for each in body if checked_name(each) in inputs]
     first = body.index(checks[0]) if checks else 0
     body = [each for each in body if checked_name(each) not in inputs]
