@@ -95,6 +95,7 @@ def test_a_miscompiled_forward_is_refused_blamed_and_reproduced(inductor, capsys
                     assert torch.equal(target(given), function(given))
             report = explain(target)
             assert (report.piece_checks, report.traces, report.eager_calls) == (checks, checks, 0)
+            assert "form of piece 1: op by op, because it differed from eager" in str(report)
         (note,) = report.notes
         with pytest.raises(SystemExit, match="True"):
             runpy.run_path(re.search(r"The script (.*) reproduces it", note)[1])
