@@ -22,6 +22,7 @@ class Site(abc.ABC):
     """One call in a piece's plan, which autotunes among kernels and remembers its choices. It is made as that loads."""
 
     operation: ClassVar[type]  # the record that its kernels are registered for
+    yields_to_modes: ClassVar[bool] = False  # whether `run` calls ATen while a dispatch mode is on
 
     def __init__(self, options: str, libraries: Libraries, tuner: Tuner) -> None:
         self.options, self.libraries, self.tuner = options, libraries, tuner

@@ -23,10 +23,9 @@ class MatmulSite(PieceSite):
     Each layout is tuned apart, since backward transposes.
     """
 
-    operation = Gemm
+    operation, yields_to_modes = Gemm, True
 
     def run(self, *operands: Any) -> tuple[()]:
-        # A dispatch mode around backward alone, such as a FLOP counter, sees only ATen's ops.
         (multiply_into if dispatch_mode_count() else self.function_for(*operands))(*operands)
         return ()
 

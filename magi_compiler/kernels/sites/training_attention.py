@@ -19,9 +19,10 @@ class AttentionForwardSite(PieceSite):
     """Takes the operands of `AttentionForward`. The options are a JSON list of `is_causal` and the scale."""
 
     operation: ClassVar[type] = AttentionForward
+    yields_to_modes = True
 
     def run(self, *operands: Any) -> Any:
-        if dispatch_mode_count():  # one around backward alone, such as a FLOP counter, sees only ATen's ops
+        if dispatch_mode_count():
             return self._functions(*operands[:4])[1][REFERENCE](*operands)
         return super().run(*operands)
 

@@ -82,7 +82,9 @@ def _load_graph(
     loaded = plan_runner.load_plan(graph.plan, scope, addresses, sites)
     loaded = loaded._replace(written=graph.written, contexts=list(filter(wanted.get, wanted)))
     native = plan_runner.piece_function(loaded, lambda args: printed()(args))
-    if graph.is_backward and sites:  # no guard keeps a mode from backward, and it must see the ops that sites replace
+    # A dispatch mode such as a FLOP counter can reach backward, and a forward that `checkpoint` runs again there. It
+    # sees only ATen's ops, which the sites call only from Python.
+    if any(site.yields_to_modes for site in sites.values()):
         return lambda args: (printed() if dispatch_modes.has_users_mode() else native)(args)
     return native
 
