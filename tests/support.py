@@ -221,9 +221,9 @@ def kernel_libraries(operation, flags=(), compiler=None):
     """The libraries of the operation's kernels, built with these flags besides the usual ones."""
     from magi_compiler._torch.inductor import codegen
     from magi_compiler.backends.inductor.cpp import toolchain
-    from magi_compiler.backends.inductor.load import cpu_call
+    from magi_compiler.backends.inductor.load import binaries
 
     with codegen.settings({"cpp.cxx": (compiler,)} if compiler else {}, trust_cpu_flags=True):
         command = codegen.compiler_command()
     builds = toolchain.build_kernel_libraries(dataclasses.replace(command, flags=(*command.flags, *flags)), operation)
-    return {name: cpu_call.kernel_library(build.result(), name) for name, build in builds.items()}
+    return {name: binaries.kernel_library(build.result(), name) for name, build in builds.items()}

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from magi_compiler import magi_compile
 from magi_compiler.backends.inductor.cpp import toolchain
-from magi_compiler.backends.inductor.load import cpu_call
+from magi_compiler.backends.inductor.load import binaries
 
 pytestmark = pytest.mark.skipif(
     (sys.platform, platform.machine()) != ("linux", "x86_64") or torch.backends.cpu.get_cpu_capability() == "DEFAULT",
@@ -108,10 +108,10 @@ def test_kernels_agree_with_eager(function, builds):
 @pytest.mark.slow
 @pytest.mark.parametrize("function", [pointwise, masks, integers, reductions], ids=lambda function: function.__name__)
 def test_kernels_agree_exactly_with_those_of_torchs_header(function, builds, monkeypatch, tmp_path):
-    monkeypatch.setattr(cpu_call, "_kernels", {})
+    monkeypatch.setattr(binaries, "_kernels", {})
     light = run(function, CASES[function], "light")
     assert builds and all(builds)
-    cpu_call._kernels.clear()
+    binaries._kernels.clear()
     monkeypatch.setenv("MAGI_COMPILE_CACHE_ROOT_DIR", str(tmp_path / "other"))
     monkeypatch.setattr(toolchain, "_build_lightly", lambda *_: builds.append(False))
     close(light, run(function, CASES[function], "full"), rtol=0, atol=0)

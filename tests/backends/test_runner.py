@@ -17,7 +17,7 @@ from torch.nn import functional as F
 
 from magi_compiler import explain, magi_compile, magi_register_custom_op
 from magi_compiler.backends.inductor.cpp.parallel_regions import threaded_by_size
-from magi_compiler.backends.inductor.load import cpu_call
+from magi_compiler.backends.inductor.load import binaries
 from magi_compiler.kernels.native import NativeFunction
 from magi_compiler.kernels.sites.linear import LinearSite
 from magi_compiler.runtime import plan, plan_runner
@@ -239,7 +239,7 @@ def test_a_scatter_that_was_traced_small_keeps_eagers_order(inductor):
 
 @pytest.mark.parametrize("under_perf", [False, True])
 def test_binaries_have_names_and_stay_on_disk_only_for_perf(model, under_perf, tmp_path, monkeypatch):
-    monkeypatch.setattr(cpu_call, "_kernels", {})
+    monkeypatch.setattr(binaries, "_kernels", {})
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.delenv("PERF_BUILDID_DIR", raising=False)
     monkeypatch.setenv("PYTHONPERFSUPPORT", "1" if under_perf else "0")

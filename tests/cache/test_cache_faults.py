@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from support import Stack, close, compiled_and_eager, compiled_only, is_hit, settings
 
 from magi_compiler import MagiError, MagiWarning, magi_compile
-from magi_compiler.backends.inductor.load import cpu_call
+from magi_compiler.backends.inductor.load import binaries
 from magi_compiler.cache import entries, eviction, layout, manifest
 from magi_compiler.cache import store as store_module
 from magi_compiler.cache.entries import BadEntry, Entry
@@ -257,7 +257,7 @@ def spoil_code(entry):
 @pytest.mark.parametrize("is_training", [False, True])
 def test_a_piece_that_does_not_load_is_a_reported_miss_that_heals(cache, backend, is_training, monkeypatch):
     def run():
-        monkeypatch.setattr(cpu_call, "_kernels", {})  # as in a new process
+        monkeypatch.setattr(binaries, "_kernels", {})  # as in a new process
         model, eager = compiled_and_eager(torch.nn.Sequential(torch.nn.LayerNorm(8)).requires_grad_(is_training))
         close(model(X), eager(X))
         return compiled_only(model)
@@ -276,7 +276,7 @@ def test_a_kernel_that_needs_a_newer_libstdcxx_is_built_again(cache, inductor, m
     """The keys leave out the system's libraries, because the dynamic loader checks just what a binary needs of them."""
 
     def run():
-        monkeypatch.setattr(cpu_call, "_kernels", {})  # as in a new process
+        monkeypatch.setattr(binaries, "_kernels", {})  # as in a new process
         function = magi_compile(lambda x: x.sin() + 1)
         close(function(X), X.sin() + 1)
         return compiled_only(function)

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from magi_compiler._torch import onednn
 from magi_compiler._torch.inductor import codegen
 from magi_compiler.backends.inductor.cpp import toolchain
-from magi_compiler.backends.inductor.load import cpu_call
+from magi_compiler.backends.inductor.load import binaries
 from magi_compiler.kernels import registry
 from magi_compiler.kernels.operations import Convolution, Gemm
 from magi_compiler.kernels.sites.convolution import ConvolutionSite
@@ -116,7 +116,7 @@ def product(dtype, matmuls):
 def main(cases):
     with codegen.settings({}, trust_cpu_flags=True):
         builds = toolchain.build_kernel_libraries(codegen.compiler_command(), Gemm)
-    libraries = {name: cpu_call.kernel_library(build.result(), name) for name, build in builds.items()}
+    libraries = {name: binaries.kernel_library(build.result(), name) for name, build in builds.items()}
     dtypes = [torch.float32, *([torch.bfloat16] if onednn.supports(torch.bfloat16) else [])]
     torch.set_num_threads(1)
     padded_pointwise_convolution()

@@ -19,7 +19,7 @@ from magi_compiler._torch.inductor import codegen, partition, repairs
 from magi_compiler.backends.inductor import printer, scratch, supported
 from magi_compiler.backends.inductor.cpp import toolchain
 from magi_compiler.backends.inductor.cpp.bindings import GeneratedKernel
-from magi_compiler.backends.inductor.load import cpu_call, rerun
+from magi_compiler.backends.inductor.load import binaries, rerun
 from magi_compiler.backends.inductor.load.torch_loader import ENTRY_FILE, source_digest
 from magi_compiler.backends.inductor.lower.pipeline import lower
 from magi_compiler.backends.inductor.lower.statements import Unplannable
@@ -91,7 +91,7 @@ class Pending:
         self.artifact.files.update({f"library {number}": build.result() for number, build in enumerate(self.builds)})
         for name, build in self.kernel_libraries.items():
             try:
-                self.artifact.files[cpu_call.KERNEL_LIBRARY + name] = build.result()
+                self.artifact.files[binaries.KERNEL_LIBRARY + name] = build.result()
             except CompileError as error:  # it is one candidate among several
                 self.artifact.notes.append(f"A piece does without the kernel in {name}. {error}")
                 self.artifact.is_provisional |= isinstance(error, toolchain.BuildInterrupted)
@@ -198,7 +198,7 @@ class _DeferredKernels:
         name = source_digest(argument_types, source)
         key = digest(name, *self.command.flags)
         self.by_source[name] = GeneratedKernel(key, tuple(argument_types), source)
-        return lambda *args: cpu_call.kernel(key)(*args)
+        return lambda *args: binaries.kernel(key)(*args)
 
     def key_of(self, name: str, argument_types: Sequence[str], source: str) -> str:
         """The kernel's key. It also takes the name that the wrapper gives it, which `add` is not told."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from magi_compiler._torch import generated
 from magi_compiler.backends.inductor.cpp.parallel_regions import for_any_thread_count, starts_a_region, threaded_by_size
-from magi_compiler.backends.inductor.load.cpu_call import LIBRARY_MODULE
+from magi_compiler.backends.inductor.load.binaries import LIBRARY_MODULE
 
 # Torch's header reports an integer division by zero through a global pointer, which kernels that run side by side would
 # overwrite. Declared ahead of it under another name, that pointer becomes one for each thread.

@@ -1,1 +1,1 @@
-"""Making a stored piece callable. Only `torch_loader` imports Inductor."""
+"""Making a stored piece callable, starting from `piece.py`. Only `torch_loader` imports Inductor."""

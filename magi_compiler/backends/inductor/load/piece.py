@@ -9,7 +9,7 @@ import torch
 from magi_compiler._torch import dispatch_modes
 from magi_compiler._torch.generated import ALLOCATES, WRAPPER_NAMES
 from magi_compiler.backends.inductor import printer
-from magi_compiler.backends.inductor.load import cpu_call
+from magi_compiler.backends.inductor.load import binaries
 from magi_compiler.backends.inductor.lowered import Graph, Lowered, StoredConstant
 from magi_compiler.config import CompileConfig
 from magi_compiler.fingerprint.literals import from_source
@@ -23,7 +23,7 @@ from magi_compiler.runtime.program import Artifact
 def load_piece(artifact: Artifact, config: CompileConfig, tuner: Tuner) -> PieceFunction:
     """Load a piece. What only training or the fallback needs is imported on use, to keep a warm start light."""
     lowered = Lowered.from_json(artifact.code)
-    cpu_call.load_libraries(artifact, lowered.libraries)
+    binaries.load_libraries(artifact, lowered.libraries)
     load_graph = functools.partial(_load_graph, artifact, config, tuner)
     function: PieceFunction
     if lowered.loader is not None:
@@ -42,7 +42,7 @@ def load_piece(artifact: Artifact, config: CompileConfig, tuner: Tuner) -> Piece
     else:  # it has only the library for attention inside ops. See `ServedOps`
         from magi_compiler.kernels.sites.attention_in_op import served
 
-        libraries = cpu_call.kernel_libraries(artifact)
+        libraries = binaries.kernel_libraries(artifact)
         return lambda args: (served(args[0], libraries, tuner),)
     return _watching_repeats(function, frozenset(lowered.repeated_ops)) if lowered.repeated_ops else function
 
@@ -60,24 +60,24 @@ def _load_graph(
     artifact: Artifact, config: CompileConfig, tuner: Tuner, graph: Graph, names: Mapping[str, Any] = WRAPPER_NAMES
 ) -> PieceFunction:
     """Load one graph's plan. `names` has the globals that its Python steps may use."""
-    libraries = cpu_call.kernel_libraries(artifact)
+    libraries = binaries.kernel_libraries(artifact)
     sites: Any = {name: site_class(kind)(options, libraries, tuner) for name, (kind, options) in graph.sites.items()}
     scope = {
         **names,
-        **{name: cpu_call.kernel(key) for name, key in graph.kernels.items()},
+        **{name: binaries.kernel(key) for name, key in graph.kernels.items()},
         **{name: site.run for name, site in sites.items()},
         **{name: _constant(each, artifact) for name, each in graph.constants.items()},
     }
     if config.pass_config.memory_reuse:
         scope[ALLOCATES] = memory.recycler.empty
     if graph.gpu is not None:
-        from magi_compiler.backends.inductor.load import gpu_call
+        from magi_compiler.backends.inductor.load import gpu
 
-        return gpu_call.load(graph, scope, artifact.files, tuner)
+        return gpu.load(graph, scope, artifact.files, tuner)
     printed = functools.cache(lambda: instantiate(printer.source(graph), scope))
     if why_in_python(graph, config):
         return printed()
-    addresses = {name: cpu_call.address(key) for name, key in graph.kernels.items()}
+    addresses = {name: binaries.address(key) for name, key in graph.kernels.items()}
     wanted = {WRAPPER_NAMES["autocast_disabled"]: graph.disables_autocast, torch.no_grad: graph.disables_grad}
     loaded = plan_runner.load_plan(graph.plan, scope, addresses, sites)
     loaded = loaded._replace(written=graph.written, contexts=list(filter(wanted.get, wanted)))

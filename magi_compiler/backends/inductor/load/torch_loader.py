@@ -11,7 +11,7 @@ from magi_compiler._torch import generated, history
 from magi_compiler._torch.dynamo import capturing
 from magi_compiler._torch.inductor import codegen
 from magi_compiler.backends.inductor import scratch
-from magi_compiler.backends.inductor.load import cpu_call
+from magi_compiler.backends.inductor.load import binaries
 from magi_compiler.backends.inductor.lowered import Lowered
 from magi_compiler.fingerprint.digests import digest
 from magi_compiler.runtime.absent_gradients import ZEROS, Flow, without_unreached
@@ -35,7 +35,7 @@ def load(artifact: Artifact, lowered: Lowered, load_graph: Callable[..., PieceFu
     assert loader is not None
 
     def stored_kernel(argument_types: Sequence[str], source: str) -> Callable[..., None]:
-        return cpu_call.kernel(loader.kernels[source_digest(argument_types, source)])
+        return binaries.kernel(loader.kernels[source_digest(argument_types, source)])
 
     def planned(key: str, names: Mapping[str, Any]) -> PieceFunction | None:
         return load_graph(graphs[key], names) if key in graphs else None
