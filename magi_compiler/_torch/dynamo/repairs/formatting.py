@@ -10,10 +10,12 @@ import operator
 import types
 import weakref
 from collections import deque
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch._dynamo.codegen import PyCodegen
+from torch._dynamo.exc import ObservedException
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
 from torch._dynamo.variables import (
     BuiltinVariable,
@@ -32,7 +34,7 @@ from magi_compiler._torch.dynamo import watch
 from magi_compiler._torch.dynamo.breaks import Stack, break_graph, current_stack
 from magi_compiler._torch.dynamo.constants import is_literal
 from magi_compiler._torch.dynamo.dispatchers import OnBuiltin
-from magi_compiler._torch.dynamo.method_names import COMPARE, HASHING
+from magi_compiler._torch.dynamo.method_names import HASHING
 from magi_compiler._torch.patches import WRONG_RESULT, Patches, Wrap, repair
 
 _CONVERSIONS = {str: "!s", repr: "!r", ascii: "!a"}
@@ -129,11 +131,14 @@ def _convert(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) ->
 
 
 def _interpolate(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
+    """Break at `%` on an object, unless Dynamo defers it. It would bake in a wrong text, or raise a TypeError."""
     template = args[0].realize()
-    if is_literal(template) and isinstance(template.value, str) and not _is_plain(args[-1]):
-        if args[-1].is_python_constant():  # any other is Dynamo's to defer, or to refuse
-            break_graph("It formats an object with `%`")
-    return original(builtin, frame, args, kwargs)
+    if not (is_literal(template) and isinstance(template.value, str | bytes)) or _is_plain(args[-1]):
+        return original(builtin, frame, args, kwargs)
+    if not args[-1].is_python_constant():
+        with suppress(ObservedException):
+            return original(builtin, frame, args, kwargs)
+    break_graph("It formats an object with `%`")
 
 
 def _format_field(original: Any, frame: Any, spec: Any, flags: int) -> None:
@@ -171,7 +176,7 @@ def dynamic_numbers_in_fields() -> Patches:
     yield Wrap(LazySymNodeFormatString, "__repr__", _field)
 
 
-@repair(WRONG_RESULT, "test_a_case[an interpolated dataclass]")
+@repair(WRONG_RESULT, "test_a_case[a copy under %]")
 def percent_operator() -> Patches:
     yield OnBuiltin([operator.mod, operator.imod], _interpolate)
 
@@ -190,11 +195,6 @@ def hashes_of_texts() -> Patches:
         yield Wrap(StringFormatVariable, name, _needed_now)
 
 
-@repair(WRONG_RESULT, "test_an_expression[== '(3, 2)']", since=(2, 13))
-def comparisons_of_texts() -> Patches:
-    yield Wrap(StringFormatVariable, COMPARE, _needed_now)
-
-
 @repair(WRONG_RESULT, "test_an_expression[== '(3, 2)']", until=(2, 12))
-def comparison_methods_of_texts() -> Patches:
+def comparisons_of_texts() -> Patches:
     yield Wrap(StringFormatVariable, "call_method", _method)
