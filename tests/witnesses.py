@@ -150,7 +150,9 @@ def main():
     runner = Runner([row for row in rows if row.is_needed])
     names = {WARM_UP, *(name_and_case(row.witness)[0] for row in runner.rows)}
     files = sorted({str(file) for name in names for file in files_by_test().get(name, ())})
-    if status := pytest.main([*files, "-m", "", "-qq", "-p", "no:cacheprovider"], plugins=[runner, Unlogged()]):
+    if status := pytest.main(
+        [*files, "-m", "", "-qq", "-pno:cacheprovider", "-pno:faulthandler"], plugins=[runner, Unlogged()]
+    ):
         return status
     print(f"torch {torch.__version__}: {len(rows)} rows, {len(rows) - len(runner.rows)} of them for other releases")
     print(f"{NEEDED}: {len(runner.verdicts[NEEDED])}")

@@ -82,3 +82,8 @@ def test_a_convolution_trains_at_any_size_after_one_trace(inductor):
     for shape in ((2, 2, 11, 13), (3, 2, 7, 9), (17, 2, 30, 24)):
         close(gradients(model, x := torch.randn(shape) / 30), gradients(eager, x), rtol=1e-3, atol=1e-3)
     compiled_only(model, traces=1, piece_compiles=1)
+
+
+def test_only_a_loop_that_may_be_long_gets_threads(inductor):
+    code = generated_code(lambda x, short: (x.sin(), short.cos()), torch.randn(1, 3), torch.randn(40))
+    assert code.count("#pragma omp for") == 1

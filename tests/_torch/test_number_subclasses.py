@@ -62,3 +62,10 @@ def test_an_int_that_changes_compares_by_its_value():
     for index in (0, 1, 2, 3):
         agrees(function, torch.ones(2), index)
     compiled_only(function)
+
+
+def test_a_comparison_with_an_enum_leaves_an_int_dynamic():
+    function = magi_compile(lambda x, index: x + index if index > Kind.TEXT else x)
+    for index in (3, 4, 5, 6):
+        agrees(function, torch.ones(2), index)
+    compiled_only(function, traces=2)

@@ -2,7 +2,10 @@
 
 import copy
 import dis
+import functools
 import linecache
+import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -13,7 +16,7 @@ from torch._dynamo import config, funcname_cache
 from magi_compiler import magi_compile
 from magi_compiler._torch import state, versions
 from magi_compiler._torch.dynamo import capturing
-from magi_compiler.runtime import memory
+from magi_compiler.backends.inductor.load import torch_loader
 
 X = torch.tensor([-1.0, 0.5, 2.0, 3.0])
 
@@ -33,13 +36,13 @@ def test_no_pinned_setting_makes_torch_warn():
 
 def test_side_effects_are_replayed_whatever_dynamo_is_set_to():
     def function(x, log):
-        log.append(1)
+        log["calls"] = 1
         return x + 1
 
     with config.patch(replay_side_effects=False):
-        magi_compile(function)(X, changed := [])
-    (fn := magi_compile(function))(X, default := [])
-    assert changed == default == [1]
+        magi_compile(function)(X, changed := {})
+    (fn := magi_compile(function))(X, default := {})
+    assert changed == default == {"calls": 1}
     compiled_only(fn, traces=0)
 
 
@@ -257,21 +260,29 @@ def test_the_bytecode_walks_to_no_weight(monkeypatch):
 
 
 def test_a_piece_that_torch_loads_acts_as_any_other(inductor, monkeypatch):
-    """It allocates through our recycler, and keeps a retained graph."""
-    monkeypatch.setattr(memory, "LARGE_BYTES", 1)  # below that, the native runner does without the recycler
-    allocations, allocate = [], memory.recycler.empty
-    monkeypatch.setattr(memory.recycler, "empty", lambda *args: allocations.append(1) or allocate(*args))
+    """It takes none of Python's random numbers, runs our plans, and keeps a retained graph."""
+    runs, load = [], torch_loader.load
+
+    def counting(load_graph, *args):
+        run = load_graph(*args)
+        return lambda inputs: runs.append(1) or run(inputs)
+
+    monkeypatch.setattr(torch_loader, "load", lambda *args: load(*args[:-1], functools.partial(counting, args[-1])))
 
     def function(x, weight):
         return ((x.mul_(weight) @ weight).sin() @ weight).cos()
 
     found, leaves = [], [torch.randn(4, 4, requires_grad=True) for _ in range(2)]
-    magi_compile(function)(leaves[0].clone(), leaves[1])
+    with ThreadPoolExecutor(1) as another_thread:  # beside which a compile cannot rewind the generator
+        before = another_thread.submit(random.getstate).result()
+        magi_compile(function)(leaves[0].clone(), leaves[1])
+    assert random.getstate() == before
+    runs.clear()
     for each in (loaded := magi_compile(function), function):
         loss = each(leaves[0].clone(), leaves[1]).sum()
         found.append([torch.autograd.grad(loss, leaves, retain_graph=True) for _ in range(2)])
     close(*found, atol=1e-3)
-    assert allocations and compiled_only(loaded, traces=0)
+    assert len(runs) == 3 and compiled_only(loaded, traces=0)
 
 
 @pytest.mark.gpu

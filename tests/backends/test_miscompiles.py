@@ -73,6 +73,7 @@ def test_loops():
         "a position in a transposed sum": (lambda x: x.sum(2).argmin(), torch.randn(16, 5, 5).transpose(0, 1)),
         "the first false": (lambda x: [*(x > 0).min(-1), *(x > 0).max(-1), *(x > 0).min(0)], torch.randn(21, 19)),
         "any of bytes": (lambda x: (x.any(0), x.any(), x.all(1)), torch.randint(2, (3, 20), dtype=torch.uint8)),
+        "floats summed as bytes": (lambda x: x.sum(0, dtype=torch.int8), torch.rand(40, 137) * 170),
         "positive bytes": (extremes, torch.randint(40, 250, (20, 37), dtype=torch.uint8)),
         "negative bytes": (extremes, torch.randint(-120, -3, (20, 48), dtype=torch.int8)),
     }

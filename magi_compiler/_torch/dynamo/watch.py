@@ -37,7 +37,7 @@ class Observed:
     overlaps: bool = False  # whether one of them writes to memory that it also reads or writes as another element
 
 
-@repair(HOOK, "test_writes_and_aliases[written_by_flags_and_keywords]")
+@repair(HOOK, "test_a_case[a failed factorisation]")
 def watching() -> Patches:
     """Record an `Observed` in the meta of each node that Dynamo runs during the block."""
     yield Wrap(dynamo_utils, "run_node", _run_node)

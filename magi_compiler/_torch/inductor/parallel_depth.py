@@ -31,7 +31,7 @@ def _likely_threads() -> int:
     return threads if threads > 1 or is_fixed else min(max(os.cpu_count() or 1, 2), _MOST_ASSUMED_THREADS)
 
 
-@repair(SPEED, "test_a_small_first_call_leaves_threading_to_each_call")
+@repair(SPEED, "test_only_a_loop_that_may_be_long_gets_threads")
 def _for_all_sizes() -> Patches:
     yield Wrap(CppKernel, "decide_parallel_depth", _decide)
 

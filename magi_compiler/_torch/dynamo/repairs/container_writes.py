@@ -109,7 +109,7 @@ def _reduce_with_items(instance: Any, protocol: int) -> tuple[Any, ...]:
     return (copyreg.__newobj__, (type(instance),), instance.__dict__ or None, *items)  # type: ignore[attr-defined]
 
 
-@repair(WRONG_RESULT, "test_a_statement[c.append(9)]")
+@repair(WRONG_RESULT, "test_a_statement[c.rotate(1)]", since=(2, 14))
 def subclasses_of_deque() -> Patches:
     yield Wrap(VariableBuilder, "_wrap", _without_deque_subclasses)
 

@@ -416,7 +416,7 @@ def ids_of_containers() -> Patches:
     yield OnBuiltin([id], _id_of_container)
 
 
-@repair(MISSING_GUARD, "test_addresses_that_only_tell_objects_apart_are_stored")
+@repair(MISSING_GUARD, "test_a_copied_config_is_guarded_by_what_it_holds")
 def ids_and_hashes() -> Patches:
     addresses = _Addresses()
     yield Wrap(builtin_variables, "install_guard", addresses.installs)

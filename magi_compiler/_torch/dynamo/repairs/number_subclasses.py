@@ -12,7 +12,7 @@ from torch._dynamo.variables.tensor import SymNodeVariable
 
 from magi_compiler._torch.dynamo.dispatchers import COMPARISONS, on_comparisons
 from magi_compiler._torch.dynamo.method_names import COMPARE
-from magi_compiler._torch.patches import WRONG_RESULT, Patches, Wrap, repair
+from magi_compiler._torch.patches import SPEED, WRONG_RESULT, Patches, Wrap, repair
 
 _METHODS = [f"__{each.__name__}__" for each in COMPARISONS]
 
@@ -31,13 +31,11 @@ def _plain(variable: Any) -> Any:
 
 
 def _comparable(frame: Any, operands: Sequence[Any]) -> list[Any]:
-    """Prepare a number subclass for comparison with a symbol: use its plain value, or else pin the symbol."""
+    """Compare a symbol with the plain value of a number that has no comparisons of its own. Others pin the symbol."""
     for number, other in (operands, reversed(operands)):
         if (base := _base_type(number)) is not None and isinstance(other, SymNodeVariable):
             if all(getattr(type(number.value), name) is getattr(base, name) for name in _METHODS):
                 return list(map(_plain, operands))
-            other = ConstantVariable.create(other.evaluate_expr())  # its own methods are traced, on the pinned int
-            return [number if each is number else other for each in operands]
     return list(operands)
 
 
@@ -45,7 +43,7 @@ def _compare(original: Callable[..., Any], variable: Any, frame: Any, other: Any
     return original(variable, frame, _plain(other), *args, **kwargs)
 
 
-@repair(WRONG_RESULT, "test_an_int_that_changes_compares_by_its_value")
+@repair(SPEED, "test_a_comparison_with_an_enum_leaves_an_int_dynamic")
 def beside_dynamic_numbers() -> Patches:
     yield from on_comparisons(COMPARISONS, _comparable)
 

@@ -67,13 +67,13 @@ def _have_opposite_signs(rest: Tensor, divisor: Tensor) -> Tensor:
     return (rest != 0).logical_and((rest < 0).logical_xor(divisor < 0))
 
 
-@repair(WRONG_RESULT, "test_floor_division_and_sums_of_bytes")
+@repair(WRONG_RESULT, "test_loops")
 def sums_of_bytes() -> Patches:
     yield from decomposed(dict.fromkeys((aten.sum.default, aten.sum.dim_IntList), _sum))
 
 
 def _sum(values: Tensor, *args: Any, dtype: torch.dtype | None = None, **kwargs: Any) -> Any:
-    """Sum in int64 and narrow afterwards. A vectorised sum in int8 or uint8 is wrong once it overflows."""
+    """Cast first, sum in int64, and narrow afterwards. The cast inside a vectorised sum in int8 would saturate."""
     if dtype not in BYTES:
         return NotImplemented
     return values.to(dtype).sum(*args, **kwargs).to(dtype)
