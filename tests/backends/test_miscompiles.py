@@ -237,6 +237,7 @@ def test_special_values():
     functions = {
         **{each.__name__: each for each in (torch.erf, torch.acosh, F.relu6, F.softshrink)},
         "clamps": lambda x: (x.clamp(min=0), x.clamp(max=0)),
+        "times zero": lambda x: x * 0,
         "a root": lambda x: x**-0.5,
         "short sums": lambda x: (x[:, None].sum(1), torch.stack([x, x]).mean(0)),
         "casts": lambda x: [x.to(each) for each in (torch.int8, torch.uint8, torch.int32, torch.int64)],

@@ -19,9 +19,9 @@ aten = torch.ops.aten
 _HEADS_FIRST = [0, 2, 1, 3]
 
 
-@repair(WRONG_RESULT, "test_writes_and_aliases[neutral_arithmetic]")
+@repair(WRONG_RESULT, "test_special_values")
 def no_constant_folding() -> Patches:
-    """Turn off constant folding, which replaces `x + 0` with `x` itself. A later write would then change both."""
+    """Turn off constant folding, which makes 0 of `x * 0` even for NaN, and `x` itself of `x + 0`."""
     yield Setting(config, "joint_graph_constant_folding", False)
 
 
