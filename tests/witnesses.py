@@ -109,11 +109,12 @@ class Runner:
         for item in self.cases(session, WARM_UP):
             reports_of(item)
         torch.set_num_threads(threads)
-        gc.freeze()
+        gc.freeze()  # or each fork would copy the whole heap as it collects garbage
         for row in self.rows:
             verdict, reason = self.judge(row, self.cases(session, row.witness))
             self.verdicts[verdict].append(row)
             print(f"{verdict:15}{row.name:52}{reason}", flush=True)
+        gc.unfreeze()
         return True
 
     def cases(self, session, witness):
