@@ -36,7 +36,8 @@ def _stores(effects: Any) -> Iterator[tuple[Any, Any]]:
         if (variable := effects.id_to_variable.get(id(holder))) is None:
             continue
         if type(holder) in (list, dict) and effects.is_modified(variable):
-            pair = (holder, variable.items) if type(holder) is list else (holder.values(), variable.items.values())
+            items = vars(variable)["items"]  # reading the attribute would guard a list's length
+            pair = (holder, items) if type(holder) is list else (holder.values(), items.values())
             yield from zip(*pair, strict=False)
         elif (stored := effects.store_attr_mutations.get(variable)) and type(holder).__dictoffset__:
             members = object.__getattribute__(holder, "__dict__")
