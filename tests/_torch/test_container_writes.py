@@ -45,6 +45,7 @@ MAY_BREAK = [
     (lambda: List([1, 2]), "c += [9]"),
     (lambda: List([1, 2]), "r = c + [9], c == List([1, 2])"),
     (lambda: Set({1, 2}), "c.add(4)"),
+    (lambda: Set({1, 2}), "c |= {4}"),
     (lambda: Set({1, 2}), "c ^= {1, 4}"),
     (lambda: Deque([1, 2], 2), "c.append(9)"),
     (lambda: Deque([1, 2], 2), "c.rotate(1); r = c.copy()"),

@@ -84,6 +84,14 @@ def test_a_convolution_trains_at_any_size_after_one_trace(inductor):
     compiled_only(model, traces=1, piece_compiles=1)
 
 
+def test_a_convolutions_input_gets_its_gradient_at_any_length(inductor):
+    model, eager = compiled_and_eager(nn.Conv1d(2, 3, 3, bias=False), dynamic_arg_dims={"input": 2})
+    for length in (11, 30):
+        x = torch.randn(2, 2, length, requires_grad=True)
+        close(*(torch.autograd.grad(each(x).sum(), x) for each in (model, eager)))
+    compiled_only(model, traces=1, piece_compiles=1)
+
+
 def test_only_a_loop_that_may_be_long_gets_threads(inductor):
     code = generated_code(lambda x, short: (x.sin(), short.cos()), torch.randn(1, 3), torch.randn(40))
     assert code.count("#pragma omp for") == 1

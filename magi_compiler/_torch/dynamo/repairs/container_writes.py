@@ -144,7 +144,7 @@ def replayed_writes() -> Patches:
     yield Wrap(SideEffects, "codegen_update_mutated", _replayed)
 
 
-@repair(WRONG_RESULT, "test_a_statement[c += [9]]", until=(2, 14))
+@repair(WRONG_RESULT, "test_a_statement", until=(2, 14))
 def in_place_operators() -> Patches:
     yield OnInstruction(["BINARY_OP", "INPLACE_*"], _in_place_operator)
 

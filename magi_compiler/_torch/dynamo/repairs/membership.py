@@ -45,6 +45,6 @@ def _contains(original: Any, members: Any, item: Any, frame: Any, *args: Any, **
     return ConstantVariable.create(any(_is_true(frame, answer) for answer in answers))
 
 
-@repair(WRONG_RESULT, "test_an_expression[x in [x]]")
+@repair(WRONG_RESULT, "test_an_expression[ in ]")
 def items_in_sequences() -> Patches:
     yield Wrap(lists, "iter_contains", _contains)

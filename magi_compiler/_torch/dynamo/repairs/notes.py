@@ -416,7 +416,7 @@ def ids_of_containers() -> Patches:
     yield OnBuiltin([id], _id_of_container)
 
 
-@repair(MISSING_GUARD, "test_a_copied_config_is_guarded_by_what_it_holds")
+@repair(MISSING_GUARD, "test_objects_whose_ids_were_compared_stay_one_or_two")
 def ids_and_hashes() -> Patches:
     addresses = _Addresses()
     yield Wrap(builtin_variables, "install_guard", addresses.installs)

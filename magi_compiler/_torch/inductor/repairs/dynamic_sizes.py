@@ -41,7 +41,7 @@ def _suits_light_header() -> bool:
     return platform.machine() == "x86_64" and all(each.dtype in _LIGHT_TYPES for each in tensors)
 
 
-@repair(SPEED, "test_a_convolution_trains_at_any_size_after_one_trace", since=(2, 13))
+@repair(SPEED, "test_a_convolutions_input_gets_its_gradient_at_any_length", since=(2, 13))
 def convolution_backward() -> Patches:
     """Call ATen at once for dynamic sizes. Inductor fixes an image's size on its way to that call."""
     yield in_aten_if(torch.ops.aten.convolution_backward.default, _has_dynamic_image)
