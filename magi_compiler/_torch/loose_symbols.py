@@ -7,6 +7,7 @@ default, with no guard. Every other question, such as a branch in the model, is 
 This can go when torch's `backed_size_oblivious` can be set for single dims.
 """
 
+import functools
 import itertools
 import sys
 import traceback
@@ -16,10 +17,12 @@ import sympy
 import torch
 from torch._dynamo.source import LocalSource
 from torch._dynamo.utils import get_current_node
+from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
+from magi_compiler._torch.memory import INTENDED, Intended, storage_of
 from magi_compiler._torch.names import name_in
 from magi_compiler.errors import Uncompilable
 
@@ -43,18 +46,47 @@ def new_capacity(shape_env: Any, length: int) -> torch.SymInt:
     return shape_env.create_symintnode(symbol, hint=hint, source=source)  # type: ignore[no-any-return]
 
 
+def with_capacity(view: Any, whole: Any, dim: int, capacity: torch.SymInt) -> torch.Tensor:
+    """A fake view of the contiguous `whole`, as it would be if that had this capacity along `dim`.
+
+    Only the strides change: those that step over all of that dim. Running the view's op again would take far longer.
+    """
+    shape_env, length = capacity.node.shape_env, sympy.sympify(whole.size(dim))
+    span = sympy.sympify(whole.stride(dim)) * length
+    strides = [
+        shape_env.create_symintnode(_quotient(sympy.sympify(stride), length) * capacity.node.expr, hint=None)
+        if dim > 0 and _quotient(sympy.sympify(stride), span)
+        else stride
+        for stride in view.stride()
+    ]
+    with in_kernel_invocation_manager(view.fake_mode), shape_env.suppress_guards():
+        meta = torch.empty_strided(view.shape, strides, dtype=view.dtype, device="meta")
+    new: torch.Tensor = FakeTensor(view.fake_mode, meta, view.device)
+    vars(new)[INTENDED] = Intended(storage_of(view), is_view=view is not whole)
+    return new
+
+
+@functools.lru_cache(maxsize=256)
+def _quotient(stride: Any, divisor: Any) -> Any:
+    """The stride over the divisor, or 0 if that leaves a remainder."""
+    quotient = sympy.cancel(stride / divisor)
+    return quotient if sympy.denom(quotient) == 1 else 0
+
+
 def without_capacities(shape_env: Any, guards: list[Any], inputs: list[Any]) -> list[Any]:
     """The guards that concern no capacity. The others must follow from its exceeding the length in one of `inputs`."""
     capacities = {symbol for symbol, kind in vars(shape_env).get(_KINDS, {}).items() if kind == "capacity"}
+    # The guards have narrowed these ranges. Below, the symbols stand for the spare parts, which have this range too.
+    shape_env.var_to_range.update(dict.fromkeys(capacities, ValueRanges(1, int_oo)))
     larger = {}
     for tensor in (each for each in inputs if capacities and isinstance(each, torch.Tensor)):
         for stride, length in zip(tensor.stride(), tensor.shape[1:], strict=False):  # the innermost one comes last
             for symbol in sympy.sympify(stride).free_symbols & capacities:
-                larger[symbol] = sympy.sympify(length) + sympy.Dummy(integer=True, positive=True)
-    for guard in (each.expr.xreplace(larger) for each in guards if each.expr.free_symbols & capacities):
-        if guard.free_symbols & capacities or not shape_env._maybe_evaluate_static(sympy.expand(guard)):
+                larger[symbol] = sympy.sympify(length) + symbol
+    for guard in (each.expr for each in guards if each.expr.free_symbols & capacities):
+        is_fixed = not capacities <= larger.keys()  # a guard has put another expression in a capacity's place
+        if is_fixed or not shape_env._maybe_evaluate_static(sympy.expand(guard.xreplace(larger)), axioms=()):
             raise Uncompilable("its code would serve only some capacities of a tensor that grows in place")
-    shape_env.var_to_range.update(dict.fromkeys(capacities, ValueRanges(1, int_oo)))  # those guards narrowed them
     return [guard for guard in guards if guard.expr.free_symbols.isdisjoint(capacities)]
 
 

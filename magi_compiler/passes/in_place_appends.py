@@ -5,10 +5,13 @@ The graph copies only the new part into it. `runtime/appends.py` makes the buffe
 spare capacity if it can. The capacity is an input too, and nothing is assumed of it, so growth needs no new program.
 """
 
+import functools
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_aggregate, map_arg
 
 from magi_compiler._torch import fx, library, loose_symbols, memory, shapes
 from magi_compiler._torch.dynamo.replaced_inputs import REPLACES
@@ -90,7 +93,8 @@ def _as_cat(node: Node, old: Node, views: list[Node]) -> Cat | None:
     if not (is_only_copied and shapes.is_plainly_contiguous(result) and all(map(_takes_any_strides, readers))):
         return None
     dim = [*node.args[1:], *node.kwargs.values(), 0][0]
-    return Cat(node, old, dim % result.dim(), views) if isinstance(dim, int) else None
+    is_long = isinstance(dim, int) and shapes.guess(result.size(dim)) > 1
+    return Cat(node, old, dim % result.dim(), views) if is_long else None
 
 
 def _asks_for_sizes(node: Node) -> bool:
@@ -108,7 +112,9 @@ def _replace(cat: Cat) -> Node | None:
     """Put the buffer in place of the `cat`, and return it. Does nothing if one of its views would no longer be one."""
     graph, result = cat.node.graph, value_of(cat.node)
     capacity = loose_symbols.new_capacity(result.fake_mode.shape_env, shapes.guess(result.size(cat.dim)))
-    if (values := _with_capacity(cat, capacity)) is None:
+    widen = functools.partial(loose_symbols.with_capacity, whole=result, dim=cat.dim, capacity=capacity)
+    values = {node: map_aggregate(value_of(node), widen) for node in (cat.node, *cat.views)}
+    if _layouts(values) != _layouts(_on_meta_tensors(cat, shapes.guess(capacity))):
         return None
     with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
         buffer = graph.placeholder("buffer")
@@ -118,28 +124,40 @@ def _replace(cat: Cat) -> Node | None:
         (buffer if node is cat.node else node).meta[fx.EXAMPLE_VALUE] = value
     with graph.inserting_before(cat.node):
         write = graph.call_function(write_end, (buffer, cat.added, cat.dim))
-    effects = Effects(written=frozenset([memory.storage_id(value_of(buffer))]))
+    effects = Effects(written=frozenset([memory.storage_id(result)]))
     write.meta.update({EFFECTS: effects, fx.MODULE_STACK: nodes.module_calls(cat.node)})
     cat.node.replace_all_uses_with(buffer)
     graph.erase_node(cat.node)
     return buffer
 
 
-def _with_capacity(cat: Cat, capacity: torch.SymInt) -> dict[Node, Any] | None:
-    """New fake values for the result and its views, in memory with this capacity."""
-    result = value_of(cat.node)
-    strides: list[Any] = [1]
-    for dim in range(result.dim() - 1, 0, -1):
-        strides.insert(0, strides[0] * (capacity if dim == cat.dim else result.size(dim)))
-    with result.fake_mode, result.fake_mode.shape_env.suppress_guards():
-        values = {cat.node: torch.empty_strided(result.shape, strides, dtype=result.dtype, device=result.device)}
+def _on_meta_tensors(cat: Cat, capacity: int) -> dict[Node, Any]:
+    """The result and its views at this call's sizes, in memory with this capacity. It ends at an op that then fails."""
+
+    def operand(node: Node) -> Any:
+        return values[node] if node in values else map_aggregate(value_of(node), _guessed)
+
+    sizes = list(map(shapes.guess, value_of(cat.node).shape))
+    whole = torch.empty([*sizes[: cat.dim], capacity, *sizes[cat.dim + 1 :]], device="meta")
+    values = {cat.node: whole.narrow(cat.dim, 0, sizes[cat.dim])}
+    with suppress(RuntimeError, TypeError):
         for node in cat.views:
-            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda x: values.get(x, value_of(x)))
-            try:
-                function: Any = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
-                values[node] = function(*args, **kwargs)
-            except (RuntimeError, ValueError):
-                return None
-    new, traced = (nodes.tensors_in(list(each)) for each in (values.values(), map(value_of, values)))
-    has_same_sizes = [str(each.shape) for each in new] == [str(each.shape) for each in traced]
-    return values if has_same_sizes and len(set(map(memory.storage_id, new))) == 1 else None
+            function: Any = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
+            values[node] = function(*map_arg(node.args, operand), **map_arg(node.kwargs, operand))
+    return values
+
+
+def _guessed(value: Any) -> Any:
+    return shapes.guess(value) if isinstance(value, torch.SymInt) else value
+
+
+def _layouts(values: dict[Node, Any]) -> list[Any]:
+    """For each tensor, whether it has the memory of the first, and the size and stride of each dim longer than 1."""
+    found = nodes.tensors_in(list(values.values()))
+    return [
+        (
+            memory.storage_id(each) == memory.storage_id(found[0]),
+            [dim for dim in zip(map(_guessed, each.shape), map(_guessed, each.stride()), strict=True) if dim[0] > 1],
+        )
+        for each in found
+    ]

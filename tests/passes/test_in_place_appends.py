@@ -8,7 +8,8 @@ import pytest
 import torch
 from support import close, compiled_and_eager, compiled_only, settings
 
-from magi_compiler import explain, magi_compile, magi_register_custom_op, verify
+from magi_compiler import explain, magi_compile, magi_register_custom_op, register_backend, verify
+from magi_compiler.backends.eager import EagerBackend
 
 
 @pytest.fixture(autouse=True)
@@ -203,6 +204,19 @@ def test_a_window_slides_and_several_rows_are_added(backend):
     compiled_only(pair.compiled, traces=traces)
 
 
+@pytest.mark.slow
+def test_views_of_the_result_that_ops_between_pieces_make(inductor):
+    def step(cache, x):
+        cache.keys = torch.cat([cache.keys, x], dim=1)
+        left, right = cache.keys.unflatten(2, (2, 2)).permute(2, 0, 1, 3).unbind()
+        return (left * right.flip(1)).sum(1)
+
+    pair = Pair(step, config_patch=lambda config: setattr(config.pass_config, "skip_ops", ["permute"]))
+    pair.advance(3)
+    assert pair.advance(3) == 0
+    compiled_only(pair.compiled)
+
+
 def test_lists_dicts_and_buffers_hold_caches_too():
     class Model(torch.nn.Module):
         def __init__(self):
@@ -245,6 +259,19 @@ def test_a_result_that_must_be_dense_or_is_written_to_is_copied(use):
     pair = Pair(step)
     pair.advance(4)
     assert pair.ours.keys.is_contiguous()
+
+
+@pytest.mark.parametrize("assume", [int, lambda stride: bool(stride < 1000)])
+def test_a_backend_may_assume_nothing_of_the_capacity(assume):
+    def compile(self, piece):
+        assume(next(each for each in piece.example_inputs() if isinstance(each, torch.Tensor)).stride(0))
+        return EagerBackend.compile(self, piece)
+
+    register_backend("assuming", type("Assuming", (EagerBackend,), {"compile": compile}))
+    pair = Pair(config_patch=settings(backend="assuming"))
+    pair.advance(3)
+    assert pair.advance(80) == 1
+    assert any("only some capacities" in note for note in explain(pair.compiled).notes)
 
 
 def test_eager_strides_stay_without_the_pass_with_gradients_and_for_other_results():
@@ -293,6 +320,7 @@ def generate(model, prompt, tokens, **options):
     return output, sum(a != b for a, b in zip(addresses, addresses[1:], strict=False))
 
 
+@pytest.mark.slow
 def test_generate_appends_in_place(inductor):
     model, eager = compiled_and_eager(language_model("Llama"))
     prompt = torch.randint(3, 50, (2, 9))
@@ -304,10 +332,10 @@ def test_generate_appends_in_place(inductor):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind, options", [("Llama", {}), ("Mistral", {"sliding_window": 12})])
-def test_ways_of_generating(kind, options):
-    model, eager = compiled_and_eager(language_model(kind, **options))
-    prompt, assistant = torch.randint(3, 50, (1, 9)), language_model(kind, **options)
+def test_ways_of_generating_with_and_without_a_sliding_window():
+    windows = {"use_sliding_window": True, "sliding_window": 12, "layer_types": ["full_attention", "sliding_attention"]}
+    model, eager = compiled_and_eager(language_model("Qwen2", **windows))
+    prompt, assistant = torch.randint(3, 50, (1, 9)), language_model("Qwen2", **windows)
     assert generate(model, prompt, 40)[1] <= 2
     for way in ({}, {"num_beams": 3}, {"assistant_model": assistant}, {"prompt_lookup_num_tokens": 3}):
         assert torch.equal(*(generate(each, prompt, 30, **way)[0].sequences for each in (model, eager))), way
