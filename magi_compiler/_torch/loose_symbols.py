@@ -83,7 +83,7 @@ def without_capacities(shape_env: Any, guards: list[Any], inputs: list[Any]) -> 
         for stride, length in zip(tensor.stride(), tensor.shape[1:], strict=False):  # the innermost one comes last
             for symbol in sympy.sympify(stride).free_symbols & capacities:
                 larger[symbol] = sympy.sympify(length) + symbol
-    for guard in (each.expr for each in guards if each.expr.free_symbols & capacities):
+    for guard in (each.expr for each in shape_env.guards if each.expr.free_symbols & capacities):
         is_fixed = not capacities <= larger.keys()  # a guard has put another expression in a capacity's place
         if is_fixed or not shape_env._maybe_evaluate_static(sympy.expand(guard.xreplace(larger)), axioms=()):
             raise Uncompilable("its code would serve only some capacities of a tensor that grows in place")
