@@ -127,7 +127,7 @@ def _joining(script: Script, in_python: Callable[..., Any], gate: Gate) -> Calla
     def second_call(inputs: tuple[Any, ...]) -> Any:
         from magi_compiler.runtime.joined_plan import join
 
-        follow = fallback
+        follow: Callable[[Any], Any] = fallback
         with garbage.uncollected():  # a full collection, which loading has often made due, takes far longer than this
             if (found := join(script, in_python.__globals__, inputs)) is not None:
                 follow = plan_runner.make_runner(found[0], fallback, plan_runner.Conditions(found[1], *gate.condition))

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import close, compiled_only, run
+from support import close, compiled_only, run, wave
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -213,3 +213,55 @@ def test_ctrl_c_stops_a_long_call_between_its_steps(model, joined, tmp_path, mon
     finally:
         signal.signal(signal.SIGINT, handler)
     assert joined and ctypes.c_int.in_dll(library, "calls").value == 1
+
+
+@magi_register_custom_op("joined::halves", is_subgraph_boundary=True, mutates_args=["x"])
+def halves(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    x.mul_(2)
+    return y / 2, y + x
+
+
+def views_and_writes(x, scale):
+    base = x.sin() * scale
+    first, second = halves(base[1:], x[1:] + torch.tensor([1.0, 2, 3, 4]))
+    x += 1
+    return base, base[: len(x) // 2].t(), wave(first * base[1:]) + second, None, 2.5, len(x) // 2
+
+
+def blocks(x, scale):
+    y = wave(x.exp()) * scale
+    with torch.autocast("cpu"):
+        z = wave(y @ y.t()).relu()
+    return wave(z.float() + 1).cos(), y
+
+
+def toggles_grad(x, scale):
+    y = x.exp()
+    with torch.enable_grad():
+        z = wave(y * scale) + 1
+    return wave(z * 3).cos()
+
+
+def depends_on_data(x, scale):
+    y = wave(x.exp()) * scale
+    return wave(y[y[:, 0] > 0] * 2).cos(), wave(y + 1) * 2
+
+
+def under_autocast(x, scale):
+    y = wave(torch.bmm(x[None], x.t()[None]).float() * scale)
+    return torch.cumsum(y.float() + 1, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("function", [views_and_writes, blocks, toggles_grad, depends_on_data, under_autocast])
+def test_each_kind_of_glue_gives_eagers_results_once_joined(function, inductor, monkeypatch):
+    tried, real = [], joined_plan.join
+    monkeypatch.setattr(joined_plan, "join", lambda *args: tried.append(real(*args)) or tried[-1])
+    compiled = magi_compile(function, dynamic_arg_dims={"x": 0})
+    for rows, mode in [(5, torch.no_grad), *[(6, torch.no_grad)] * 2, *[(7, torch.inference_mode)] * 3]:
+        with mode(), torch.autocast("cpu", enabled=function is under_autocast):
+            expected = function(copy := (x := torch.rand(rows, 4)).clone(), 1.5)
+            close((found := compiled(x, 1.5), x), (expected, copy), atol=0.05, rtol=0.02)
+        if function is views_and_writes:
+            assert found[0].data_ptr() == found[1].data_ptr() and found[1].stride() == expected[1].stride()
+    assert tried and all(tried) == (function is not depends_on_data) and compiled_only(compiled)

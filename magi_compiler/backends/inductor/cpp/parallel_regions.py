@@ -23,7 +23,9 @@ _BODY_INDENT = 4
 _REGION = re.compile(r"\s*#pragma omp parallel( num_threads\((?P<threads>\d+)\))?")
 _REGION_START = ["{", "int tid = omp_get_thread_num();"]
 _SHARED_LOOP = re.compile(r"\s*#pragma omp for( collapse\((?P<depth>\d+)\))?")
-_NEEDS_A_REGION = re.compile(r"#pragma omp (?!simd)|\b(tid|omp_\w+|at::parallel_\w+|at::get_thread_num)\b")
+_NEEDS_A_REGION = re.compile(
+    r"#pragma omp (?!simd)|\b(tid|omp_get_(thread_num|num_threads)|at::parallel_\w+|at::get_thread_num)\b"
+)
 _ANY_LOOP = re.compile(r"\s*(for|while) ?\(")
 _LOOP = re.compile(
     r"\s*for\(int64_t (?P<name>x\d+)=(?P<start>[^;]*); \1<(?P<end>[^;]*); "
@@ -79,19 +81,19 @@ def _region_in_parts(lines: list[str], threads: str) -> list[str] | None:
     while start < len(lines):
         if (end := _block_end(lines, start)) is None:
             return None
-        first, *rest = block = lines[start : end + 1]
-        if first.strip() == "#pragma omp single":
-            block = rest
-        elif first.strip() == "{":
-            block = _with_own_iterations(block)
-        if block is None or block[0].strip() != "{" or any(map(_NEEDS_A_REGION.search, block)):
+        if (block := _block_in_parts(lines[start : end + 1], threads)) is None:
             return None
-        if first.strip() == "{":
-            count = f"{work} >= {_WORTH_THREADS} ? {threads} : 1" if (work := _work(rest)) else threads
-            block = [f"in_parts({count}, [=](Part part) __attribute__((always_inline))", *block, ");"]
-        rewritten += block
-        start = end + 1
-    return rewritten
+        rewritten, start = rewritten + block, end + 1
+    return None if any(map(_NEEDS_A_REGION.search, rewritten)) else rewritten
+
+
+def _block_in_parts(block: list[str], threads: str) -> list[str] | None:
+    if block[0].strip() == "#pragma omp single":
+        return block[1:]
+    if block[0].strip() != "{" or (limited := _with_own_iterations(block)) is None:
+        return None
+    count = f"{work} >= {_WORTH_THREADS} ? {threads} : 1" if (work := _work(block)) else threads
+    return [f"in_parts({count}, [=](Part part) __attribute__((always_inline))", *limited, ");"]
 
 
 def _with_own_iterations(block: list[str]) -> list[str] | None:
