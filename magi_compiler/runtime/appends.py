@@ -27,9 +27,8 @@ _OWN_REFERENCES = 3
 class _Allocation:
     """A storage that was made with spare capacity. The storage keeps this as its attribute `magi_allocation`."""
 
-    address: int  # which changes if the storage is resized, or moved to shared memory
     shape: list[int]  # with the capacity in place of the length
-    layout: tuple[Any, ...]  # the strides, the dim that grows, the dtype, and whether it was made in inference mode
+    layout: tuple[Any, ...]  # the address, which a resize changes, the strides, the dim that grows and the dtype
     filled: int  # the offset along that dim, in elements, from which it is all zeros
 
 
@@ -45,14 +44,15 @@ class Appends:
 
         def run(*arguments: Any) -> Any:
             olds = list(arguments[-1][-len(self._appends) :])
-            is_unshared = [count == _OWN_REFERENCES + 1 for count in map(sys.getrefcount, olds)]  # with its holder's
-            self._call.pending = [(olds, is_unshared)]
+            counts, infers = list(map(sys.getrefcount, olds)), torch.is_inference_mode_enabled()
+            is_own = [_is_own(olds[at], count, infers) for at, count in enumerate(counts)]
+            self._call.pending = olds, is_own
             try:
                 result = bytecode(*arguments)
             finally:
                 self._call.pending = None
             for at, count in enumerate(map(sys.getrefcount, olds)):
-                if count > _OWN_REFERENCES and is_unshared[at]:  # the call has kept it, besides replacing it
+                if count > _OWN_REFERENCES and is_own[at]:  # the call has kept it, besides replacing it
                     olds[at].set_(olds[at].clone())
             return result
 
@@ -60,11 +60,9 @@ class Appends:
 
     def around_glue(self, glue: Callable[..., Any]) -> Callable[..., Any]:
         def run(*inputs: Any) -> Any:
-            infers, more = torch.is_inference_mode_enabled(), list[Any]()
-            olds, is_unshared = self._call.pending.pop()
+            (olds, is_own), more = self._call.pending, list[Any]()
             for at, (dim, rows, rows_input) in enumerate(self._appends):
-                rows = rows if rows_input < 0 else inputs[rows_input]
-                more += _extended(olds[at], dim, rows, is_unshared[at], infers)
+                more += _extended(olds[at], dim, rows if rows_input < 0 else inputs[rows_input], is_own[at])
             return glue(*inputs, *more)
 
         return run
@@ -74,14 +72,21 @@ def write_end(buffer: Tensor, rows: Tensor, dim: int) -> None:
     buffer.narrow(dim, buffer.size(dim) - rows.size(dim), rows.size(dim)).copy_(rows)
 
 
-def _extended(old: Tensor, dim: int, rows: int, is_unshared: bool, infers: bool) -> tuple[int, Tensor]:
+def _is_own(old: Tensor, references: int, infers: bool) -> bool:
+    """Whether only the tensor's holder can reach its memory, and a result of this call may take that over."""
+    if references != _OWN_REFERENCES + 1 or not is_only_user(old) or old.is_inference() != infers:
+        return False
+    storage = old.untyped_storage()  # one that wraps a NumPy array or a file is not resizable
+    return storage.resizable() and not (old.is_cpu and storage.is_shared())
+
+
+def _extended(old: Tensor, dim: int, rows: int, is_own: bool) -> tuple[int, Tensor]:
     """A capacity, and a tensor with it that starts with the old one's values and is longer by `rows`."""
-    is_own = is_unshared and is_only_user(old)
     storage, shape = old.untyped_storage(), list(old.shape)
     length = shape[dim] + rows
     if is_own and (allocation := getattr(storage, "magi_allocation", None)) is not None:
         strides = old.stride()
-        if allocation.layout == (strides, dim, old.dtype, infers) and allocation.address == storage.data_ptr():
+        if allocation.layout == (storage.data_ptr(), strides, dim, old.dtype):
             shape[dim] = capacity = allocation.shape[dim]
             end = old.storage_offset() + length * strides[dim]
             if shape == allocation.shape and end < capacity * strides[dim]:  # the code may assume a row to spare
@@ -90,12 +95,11 @@ def _extended(old: Tensor, dim: int, rows: int, is_unshared: bool, infers: bool)
                     old.as_strided(shape, strides, end).zero_()
                 allocation.filled, shape[dim] = end, length
                 return capacity, reinterpret_tensor(old, tuple(shape), strides, 0)
-    may_move = is_own and storage.resizable() and old.is_inference() == infers  # memory of another's is not resizable
-    return _copied(old, dim, length, may_move, infers)
+    return _copied(old, dim, length, is_own)
 
 
-def _copied(old: Tensor, dim: int, length: int, may_move: bool, infers: bool) -> tuple[int, Tensor]:
-    """Copy into a new allocation. With `may_move` the old tensor moves there too, so that its memory is freed now."""
+def _copied(old: Tensor, dim: int, length: int, is_own: bool) -> tuple[int, Tensor]:
+    """Copy into a new allocation. If it is the call's own, the old tensor moves there too, which frees its memory."""
     shape, kept = list(old.shape), old.size(dim)
     row_bytes = max(1, old.nbytes // max(kept, 1))
     shape[dim] = capacity = length + max(1, length // _SPARE_SHARE, min(_SPARE_ROWS, _SPARE_BYTES // row_bytes))
@@ -105,9 +109,9 @@ def _copied(old: Tensor, dim: int, length: int, may_move: bool, infers: bool) ->
     rest.zero_()
     storage: Any = whole.untyped_storage()
     strides = whole.stride()
-    layout = (strides, dim, old.dtype, infers)
-    storage.magi_allocation = _Allocation(storage.data_ptr(), shape.copy(), layout, length * strides[dim])
-    if may_move:
+    layout = (storage.data_ptr(), strides, dim, old.dtype)
+    storage.magi_allocation = _Allocation(shape.copy(), layout, length * strides[dim])
+    if is_own:
         old.set_(start)
     shape[dim] = length
     return capacity, reinterpret_tensor(whole, tuple(shape), strides, 0)

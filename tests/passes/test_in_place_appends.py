@@ -157,6 +157,11 @@ def test_a_call_that_keeps_the_old_keys():
     pair.advance(4)
     pair.do(lambda cache: cache.before.zero_())
     pair.advance(2)
+    aliases = pair.do(lambda cache: cache.keys.detach())
+    pair.advance()
+    for alias in aliases:
+        alias.zero_()
+    assert not pair.ours.before.any()
     compiled_only(pair.compiled)
 
 
