@@ -163,13 +163,16 @@ def test_a_call_that_raises_is_repeated_eagerly_for_its_side_effects_unless_it_h
         return result
 
     _, second = (each.random() for each in [random.Random(0)] * 2)
-    target, log = magi_compile(function), []
+    target, logs = magi_compile(function), []
     for index in (9, 1, 9):
-        table, _ = torch.zeros(4), random.seed(0)
+        table = torch.zeros(4)
+        logs.append([])
+        random.seed(0)
         with pytest.raises(IndexError) if index == 9 else contextlib.nullcontext():
-            target(table, torch.tensor([index]), log)
+            target(table, torch.tensor([index]), logs[-1])
         assert table.max() <= 1 and (effect != "Python's generator" or random.random() == second)
-    assert log == (["before", "before", "after", "before"] if effect == "none" else ["before", "after"])
+    failed = ["before"] if effect == "none" else []
+    assert logs == [failed, ["before", "after"], failed]
     compiled_only(target, traces=1)
 
 
