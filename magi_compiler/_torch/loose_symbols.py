@@ -38,9 +38,14 @@ def loosen(shape_env: Any, symbol: sympy.Symbol, kind: Kind) -> None:
     shape_env.__class__ = _ShapeEnv
 
 
+def _largest_capacity(length: Any) -> Any:
+    """A bound that `runtime/appends.py` keeps to."""
+    return 2 * length + 65
+
+
 def new_capacity(shape_env: Any, length: int) -> torch.SymInt:
     """A symbol for the room along a dim of this length. No guard can check it, but it is always the larger."""
-    source, hint = LocalSource(f"capacity{len(shape_env.var_to_range)}"), 2 * length + 1
+    source, hint = LocalSource(f"capacity{len(shape_env.var_to_range)}"), _largest_capacity(length)
     symbol = shape_env.create_symbol(hint, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
     loosen(shape_env, symbol, "capacity")
     return shape_env.create_symintnode(symbol, hint=hint, source=source)  # type: ignore[no-any-return]
@@ -73,21 +78,31 @@ def _quotient(stride: Any, divisor: Any) -> Any:
     return quotient if sympy.denom(quotient) == 1 else 0
 
 
-def without_capacities(shape_env: Any, guards: list[Any], inputs: list[Any]) -> list[Any]:
-    """The guards that concern no capacity. The others must follow from its exceeding the length in one of `inputs`."""
+def discharge_capacities(shape_env: Any, inputs: list[Any]) -> None:
+    """Drop the guards on capacities, which must follow from the lengths in `inputs`. Raises `Uncompilable` if not."""
     capacities = {symbol for symbol, kind in vars(shape_env).get(_KINDS, {}).items() if kind == "capacity"}
-    # The guards have narrowed these ranges. Below, the symbols stand for the spare parts, which have this range too.
-    shape_env.var_to_range.update(dict.fromkeys(capacities, ValueRanges(1, int_oo)))
-    larger = {}
+    lengths = {}
     for tensor in (each for each in inputs if capacities and isinstance(each, torch.Tensor)):
         for stride, length in zip(tensor.stride(), tensor.shape[1:], strict=False):  # the innermost one comes last
-            for symbol in sympy.sympify(stride).free_symbols & capacities:
-                larger[symbol] = sympy.sympify(length) + symbol
-    for guard in (each.expr for each in shape_env.guards if each.expr.free_symbols & capacities):
-        is_fixed = not capacities <= larger.keys()  # a guard has put another expression in a capacity's place
-        if is_fixed or not shape_env._maybe_evaluate_static(sympy.expand(guard.xreplace(larger)), axioms=()):
-            raise Uncompilable("its code would serve only some capacities of a tensor that grows in place")
-    return [guard for guard in guards if guard.expr.free_symbols.isdisjoint(capacities)]
+            lengths.update(dict.fromkeys(sympy.sympify(stride).free_symbols & capacities, sympy.sympify(length)))
+    found = [each.expr for each in shape_env.guards if each.expr.free_symbols & capacities]
+    shape_env.guards[:] = [each for each in shape_env.guards if each.expr not in found]
+    shape_env.var_to_range.update(dict.fromkeys(capacities, ValueRanges(1, int_oo)))  # those guards narrowed them
+    is_fixed = any(shape_env.replace(each) != each for each in capacities)
+    if is_fixed or not all(_holds_for_any_capacity(shape_env, guard, lengths) for guard in found):
+        raise Uncompilable("its code would serve only some capacities of a tensor that grows in place")
+
+
+def _holds_for_any_capacity(shape_env: Any, guard: Any, lengths: dict[Any, Any]) -> bool:
+    """Whether the guard does. An upper bound, as for a GPU kernel's 32-bit indices, becomes a guard on the length."""
+    with_spare = guard.xreplace({symbol: length + symbol for symbol, length in lengths.items()})
+    if shape_env._maybe_evaluate_static(sympy.expand(with_spare), axioms=()):
+        return True
+    is_bound = isinstance(guard, sympy.Le | sympy.Lt) and guard.rhs.is_Integer and guard.lhs.is_polynomial()
+    if not (is_bound and all(each > 0 for each in sympy.Poly(guard.lhs).coeffs())):
+        return False
+    at_most = guard.xreplace({symbol: _largest_capacity(length) for symbol, length in lengths.items()})
+    return bool(shape_env.evaluate_expr(sympy.expand(at_most)))
 
 
 def is_any_stride(stride: Any) -> bool:

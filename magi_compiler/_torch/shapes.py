@@ -307,7 +307,8 @@ class Examples:
     def assumptions(self) -> str:
         """A Python condition on t0, t1, ..., which are the symbols that have values."""
         backed = [symbol for symbol in self._symbols if _hint(symbol) is not None]
-        guards = loose_symbols.without_capacities(self.shape_env, self.shape_env.get_pruned_guards(backed), self.values)
+        loose_symbols.discharge_capacities(self.shape_env, self.values)
+        guards = self.shape_env.get_pruned_guards(backed)
         return self.shape_env.produce_guards_expression(backed, guards=guards) or "True"
 
 

@@ -89,7 +89,9 @@ def _extended(old: Tensor, dim: int, rows: int, is_own: bool) -> tuple[int, Tens
         if allocation.layout == (storage.data_ptr(), strides, dim, old.dtype):
             shape[dim] = capacity = allocation.shape[dim]
             end = old.storage_offset() + length * strides[dim]
-            if shape == allocation.shape and end < capacity * strides[dim]:  # the code may assume a row to spare
+            # Compiled code may assume that a row is left to spare, and that the capacity is at most this.
+            fits = end < capacity * strides[dim] and capacity <= length + length // 4 + _SPARE_ROWS
+            if fits and shape == allocation.shape:
                 if end < allocation.filled:  # it has been cropped
                     shape[dim] = (allocation.filled - end) // strides[dim]
                     old.as_strided(shape, strides, end).zero_()

@@ -266,17 +266,31 @@ def test_a_result_that_must_be_dense_or_is_written_to_is_copied(use):
     assert pair.ours.keys.is_contiguous()
 
 
-@pytest.mark.parametrize("assume", [int, lambda stride: bool(stride < 1000)])
-def test_a_backend_may_assume_nothing_of_the_capacity(assume):
+def assuming(assume):
+    """Settings for a backend that asks this of the stride which holds the capacity."""
+
     def compile(self, piece):
         assume(next(each for each in piece.example_inputs() if isinstance(each, torch.Tensor)).stride(0))
         return EagerBackend.compile(self, piece)
 
     register_backend("assuming", type("Assuming", (EagerBackend,), {"compile": compile}))
-    pair = Pair(config_patch=settings(backend="assuming"))
+    return settings(backend="assuming")
+
+
+@pytest.mark.parametrize("assume", [int, lambda stride: bool(stride % 8)])
+def test_a_backend_may_assume_nothing_of_the_capacity(assume):
+    pair = Pair(config_patch=assuming(assume))
     pair.advance(3)
     assert pair.advance(80) == 1
     assert any("only some capacities" in note for note in explain(pair.compiled).notes)
+
+
+def test_an_upper_bound_on_the_capacity_becomes_one_on_the_length():
+    pair = Pair(config_patch=assuming(lambda stride: bool(stride < 600)))
+    pair.advance(30)
+    compiled_only(pair.compiled, traces=2)
+    pair.advance(30)
+    assert explain(pair.compiled).traces == 3
 
 
 def test_eager_strides_stay_without_the_pass_with_gradients_and_for_other_results():
