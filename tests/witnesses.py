@@ -159,7 +159,7 @@ def main():
     print(f"{NEEDED}: {len(runner.verdicts[NEEDED])}")
     for verdict in (SKIPPED, CAN_GO, BROKE):
         print(f"{verdict}: {', '.join(row.name for row in runner.verdicts[verdict]) or 'none'}")
-    return bool(runner.verdicts[CAN_GO] or runner.verdicts[BROKE])
+    return status or bool(runner.verdicts[CAN_GO] or runner.verdicts[BROKE])
 
 
 if __name__ == "__main__":

@@ -427,6 +427,13 @@ def with_optional_attribute(x):
         return x + 1
 
 
+def with_optional_attribute_of_a_function(x):
+    try:
+        return x + getattr(helper, "new")  # noqa: B009
+    except AttributeError:
+        return x + 1
+
+
 APPEARANCES = {
     "environ": (lambda x: x + int(os.environ.get("AMOUNT", 1)), lambda patch: patch.setenv("AMOUNT", "5")),
     "getenv": (lambda x: x + int(os.getenv("AMOUNT", 1)), lambda patch: patch.setenv("AMOUNT", "5")),
@@ -442,6 +449,10 @@ APPEARANCES = {
     "caught AttributeError": (with_optional_attribute, lambda patch: patch.setattr(CHILD, "new", 5, False)),
     "function's attribute": (
         lambda x: x + getattr(helper, "new", 1),
+        lambda patch: patch.setattr(helper, "new", 5, False),
+    ),
+    "function's caught AttributeError": (
+        with_optional_attribute_of_a_function,
         lambda patch: patch.setattr(helper, "new", 5, False),
     ),
     "vars": (lambda x: x + len(vars(PLAIN)), lambda patch: patch.setattr(PLAIN, "new", 5, False)),

@@ -136,7 +136,7 @@ def absent_members_of_functions() -> Patches:
     yield Wrap(UserFunctionVariable, "call_obj_hasattr", _guard_hasattr)
 
 
-@repair(MISSING_GUARD, "test_something_that_was_absent_appears[function's attribute]", since=(2, 14))
+@repair(MISSING_GUARD, "test_something_that_was_absent_appears[function's]", since=(2, 14))
 def failed_reads_from_functions() -> Patches:
     yield Wrap(UserFunctionVariable, GET_ATTRIBUTE, _guard_missing_member)
 
