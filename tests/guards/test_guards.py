@@ -427,9 +427,9 @@ def with_optional_attribute(x):
         return x + 1
 
 
-def with_optional_attribute_of_a_function(x):
+def with_failed_getattr(x, owner):
     try:
-        return x + getattr(helper, "new")  # noqa: B009
+        return x + getattr(owner, "new")  # noqa: B009
     except AttributeError:
         return x + 1
 
@@ -451,10 +451,13 @@ APPEARANCES = {
         lambda x: x + getattr(helper, "new", 1),
         lambda patch: patch.setattr(helper, "new", 5, False),
     ),
-    "function's caught AttributeError": (
-        with_optional_attribute_of_a_function,
-        lambda patch: patch.setattr(helper, "new", 5, False),
-    ),
+    **{
+        f"failed getattr of {name}": (
+            lambda x, owner=owner: with_failed_getattr(x, owner),
+            lambda patch, owner=owner: patch.setattr(owner, "new", 5, False),
+        )
+        for name, owner in {"a function": helper, "an object": PLAIN, "a module": CHILD}.items()
+    },
     "vars": (lambda x: x + len(vars(PLAIN)), lambda patch: patch.setattr(PLAIN, "new", 5, False)),
     "__dict__": (lambda x: x + ("new" in PLAIN.__dict__), lambda patch: patch.setattr(PLAIN, "new", 5, False)),
     "default": (lambda x: x + Plain().amount, lambda patch: patch.setattr(Plain.__init__, "__defaults__", (5,))),

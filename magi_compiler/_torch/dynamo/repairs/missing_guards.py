@@ -20,6 +20,7 @@ from torch._dynamo.variables import (
 )
 
 from magi_compiler._torch import versions
+from magi_compiler._torch.dynamo.dispatchers import OnBuiltin
 from magi_compiler._torch.dynamo.method_names import GET_ATTRIBUTE
 from magi_compiler._torch.dynamo.repairs import containers, notes
 from magi_compiler._torch.patches import MISSING_GUARD, Patches, Repair, Wrap, repair
@@ -57,6 +58,13 @@ def _guard_missing_member(original: Any, owner: Any, frame: Any, name: str) -> A
 
 def _guard_missing_attribute(original: Any, frame: Any, name: str) -> Any:
     return _guard_missing_member(lambda *_: original(frame, name), frame.stack[-1], frame, name)
+
+
+def _guard_failed_getattr(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
+    if len(args) != 2 or not args[1].is_python_constant():
+        return original(builtin, frame, args, kwargs)
+    name = args[1].as_python_constant()
+    return _guard_missing_member(lambda *_: original(builtin, frame, args, kwargs), args[0], frame, name)
 
 
 def _guard_instance_dict(original: Any, members: Any, *args: Any, **kwargs: Any) -> None:
@@ -123,6 +131,7 @@ def new_special_methods() -> Patches:
 @repair(MISSING_GUARD, "test_something_that_was_absent_appears[caught AttributeError]")
 def absent_attributes() -> Patches:
     yield Wrap(InstructionTranslatorBase, "_load_attr", _guard_missing_attribute)
+    yield OnBuiltin([getattr], _guard_failed_getattr)
 
 
 @repair(MISSING_GUARD, "test_something_that_was_absent_appears[module's]")
@@ -131,13 +140,9 @@ def absent_members_of_modules() -> Patches:
     yield Wrap(PythonModuleVariable, GET_ATTRIBUTE, _guard_missing_member)
 
 
-@repair(MISSING_GUARD, "test_something_that_was_absent_appears[function's attribute]")
+@repair(MISSING_GUARD, "test_something_that_was_absent_appears[function's]")
 def absent_members_of_functions() -> Patches:
     yield Wrap(UserFunctionVariable, "call_obj_hasattr", _guard_hasattr)
-
-
-@repair(MISSING_GUARD, "test_something_that_was_absent_appears[function's]", since=(2, 14))
-def failed_reads_from_functions() -> Patches:
     yield Wrap(UserFunctionVariable, GET_ATTRIBUTE, _guard_missing_member)
 
 
