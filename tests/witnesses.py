@@ -1,6 +1,7 @@
 """Run the witness of each repair with that repair left out, and list what can be deleted and what broke.
 
-Torch, Dynamo and Inductor are imported and warmed up once. Each run of a witness is a fork of that process.
+Torch, Dynamo and Inductor are imported and warmed up once. Each run of a witness is a fork of that process. CUDA does
+not survive a fork, so where there is a device each run is a new process, which is much slower.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import multiprocessing
 import os
 import re
 import sys
+import warnings
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -26,6 +28,7 @@ from magi_compiler._torch import patches
 
 TESTS = Path(__file__).parent
 WARM_UP = "test_a_compile_leaves_no_patch_behind"
+PYTEST_OPTIONS = ["-m", "", "-qq", "-pno:cacheprovider", "-pno:faulthandler"]
 LIMIT_SECONDS = 300  # without its repair, a witness may never end
 NEEDED, CAN_GO, BROKE, SKIPPED = "needed", "can be deleted", "broke", "not run here"
 
@@ -84,10 +87,26 @@ def run_tests(items, left_out, results):
     results.send(Outcome(None, skips[0] if len(skips) == len(items) else ""))
 
 
-def in_a_fork(items, left_out=""):
-    context = multiprocessing.get_context("fork")
-    reader, writer = context.Pipe(duplex=False)
-    (child := context.Process(target=run_tests, args=(items, left_out, writer))).start()
+def run_tests_in_a_new_process(names, left_out, results):
+    class Loop:
+        def pytest_runtestloop(self, session):
+            run_tests(session.items, left_out, results)
+            return True
+
+    pytest.main([*names, *PYTEST_OPTIONS, "--no-summary"], plugins=[Loop(), Unlogged()])
+
+
+def in_a_child(items, left_out=""):
+    reader, writer = multiprocessing.Pipe(duplex=False)
+    writer.send(Outcome(0, "it did not start"))
+    if torch.cuda.is_available():
+        method, run, tests = "spawn", run_tests_in_a_new_process, [f"{item.path}::{item.name}" for item in items]
+    else:
+        method, run, tests = "fork", run_tests, items
+    child = multiprocessing.get_context(method).Process(target=run, args=(tests, left_out, writer))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*is multi-threaded")  # the threads that built the first kernel are idle
+        child.start()
     child.join(LIMIT_SECONDS)
     child.kill(), child.join()
     outcome = reader.recv()
@@ -101,12 +120,12 @@ class Runner:
 
     def __init__(self, rows):
         self.rows, self.verdicts = rows, collections.defaultdict(list)
-        self.with_all_repairs = functools.cache(lambda item: in_a_fork([item]))
+        self.with_all_repairs = functools.cache(lambda item: in_a_child([item]))
 
     def pytest_runtestloop(self, session):
         threads = torch.get_num_threads()
         torch.set_num_threads(1)  # a fork would hang in OpenMP once its threads have started
-        for item in self.cases(session, WARM_UP):
+        for item in () if torch.cuda.is_available() else self.cases(session, WARM_UP):
             reports_of(item)
         torch.set_num_threads(threads)
         gc.freeze()  # or each fork would copy the whole heap as it collects garbage
@@ -124,7 +143,7 @@ class Runner:
     def judge(self, row, items):
         if not items:
             return SKIPPED, "no such test was collected"
-        without = in_a_fork(items, row.name)
+        without = in_a_child(items, row.name)
         if without.failed is None:
             return SKIPPED if without.reason else CAN_GO, without.reason
         usual = self.with_all_repairs(items[without.failed])
@@ -151,10 +170,7 @@ def main():
     runner = Runner([row for row in rows if row.is_needed])
     names = {WARM_UP, *(name_and_case(row.witness)[0] for row in runner.rows)}
     files = sorted({str(file) for name in names for file in files_by_test().get(name, ())})
-    if status := pytest.main(
-        [*files, "-m", "", "-qq", "-pno:cacheprovider", "-pno:faulthandler"], plugins=[runner, Unlogged()]
-    ):
-        return status
+    status = pytest.main([*files, *PYTEST_OPTIONS], plugins=[runner, Unlogged()])
     print(f"torch {torch.__version__}: {len(rows)} rows, {len(rows) - len(runner.rows)} of them for other releases")
     print(f"{NEEDED}: {len(runner.verdicts[NEEDED])}")
     for verdict in (SKIPPED, CAN_GO, BROKE):

@@ -19,7 +19,7 @@ def fakes_repaired() -> Iterator[None]:
         yield
 
 
-@repair(WRONG_RESULT, "test_writes_and_aliases[written_through_idle_dropouts]")
+@repair(WRONG_RESULT, "test_random_numbers[equal_calls]")
 def _idle_dropout() -> Patches:
     op = aten.dropout.default
     for key in list(op.py_kernels):
