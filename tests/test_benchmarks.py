@@ -93,6 +93,15 @@ def test_the_loop_for_exported_models_gives_the_tokens_of_generate():
     assert [len(clock) for clock in workload.clocks] == [1 + decoding.NEW_TOKENS] * 2
 
 
+def test_the_limit_of_a_step_counts_what_it_reads():
+    workload = small_decoder()
+    tokens, weights, cached = importlib.import_module("generation").run_eagerly(workload)
+    assert torch.equal(tokens, workload.run())
+    unread = workload.model.get_input_embeddings().weight
+    assert set(weights) == set(workload.model.parameters()) - {unread}
+    assert [each.size(2) for each in cached] == [6 + decoding.NEW_TOKENS // 2] * 4
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_other_tokens_than_the_model_would_choose_are_refused(dtype):
     workload = small_decoder().to("cpu", dtype)
