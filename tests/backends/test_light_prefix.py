@@ -131,6 +131,6 @@ def test_an_index_out_of_bounds_is_an_error(builds):
     table, positions, _ = integer_operands(37)
     close(compiled(table, positions), table.gather(1, positions) + 1)
     for column in (3, 36):
-        with pytest.raises(IndexError, match="out of bounds"):
+        with pytest.raises(RuntimeError, match="out of bounds"):  # as in eager
             compiled(table, positions.index_fill(1, torch.tensor(column), 50))
     assert builds == [True] and compiled_only(compiled)
