@@ -10,7 +10,7 @@
 
 #include "runner/frame.h"
 
-#define INTERFACE_VERSION 4
+#define INTERFACE_VERSION 5
 
 namespace {
 

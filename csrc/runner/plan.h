@@ -56,7 +56,7 @@ struct Storage {
   int item_size, bytes, place, layout;  // `bytes` and `place` are registers, and `layout` is a value
 
   // Whether the runner must make a tensor for it. Other buffers lie in the arena.
-  bool is_tensor_buffer() const { return layout >= 0 && place < 0; }
+  bool is_tensor_buffer(const int64_t* registers) const { return layout >= 0 && (place < 0 || registers[place] < 0); }
 };
 
 // A call site with the registers that decide its class of sizes. The steps of equal layers share one.

@@ -65,7 +65,8 @@ class Slots {
   bool is_only_owner(int32_t storage) const { return slots[storage].object && Py_REFCNT(slots[storage].object) == 1; }
 
   bool needs_tensor(const Value& value) const {
-    return value.has_storage() && plan.storages[value.storage].is_tensor_buffer() && !slots[value.storage].object;
+    return value.has_storage() && plan.storages[value.storage].is_tensor_buffer(registers) &&
+           !slots[value.storage].object;
   }
 
   bool make_tensors(Span<Value> values) {

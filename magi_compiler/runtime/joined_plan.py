@@ -1,8 +1,8 @@
 """Joining the plans of a program's pieces along its glue, into one plan for the native runner.
 
-A piece's steps are copied in place of each of its calls, and arithmetic on sizes becomes registers. A value that only
-passes between such pieces moves to the arena. Each run of other instructions, such as a user's op, becomes one step
-that calls Python.
+A piece's steps are copied in place of each of its calls, and arithmetic on sizes becomes registers. A small value that
+only passes between such pieces moves to the arena. Each run of other instructions, such as a user's op, becomes one
+step that calls Python.
 """
 
 import ast
@@ -35,6 +35,9 @@ from magi_compiler.runtime.script import (
     last_uses,
     used_by,
 )
+
+# A value between pieces of this size is still a tensor, so that results and ops' operands can reuse its memory.
+_TENSOR_BYTES = 2**20
 
 
 def join(script: Script, scope: dict[str, Any], inputs: Sequence[Any]) -> tuple[LoadedPlan, list[int]] | None:
@@ -261,7 +264,7 @@ class _Joiner:
             self.steps.insert(index, (Step(plan.GLUE, operands), (_count_writes,)))
         steps, callees = zip(*self.steps, strict=True)
         draft = Plan(self.script.inputs, (), (), self.storages, self.values, steps, -1)
-        joined = plan_memory.place_buffers(draft, self.integers, self.arena_sizes)
+        joined = plan_memory.place_buffers(draft, self.integers, self.arena_sizes, _TENSOR_BYTES)
         return LoadedPlan(joined, tuple(self.constants), callees, self.inlined[0].empty), list(set(self.zeros))
 
 

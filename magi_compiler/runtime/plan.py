@@ -28,7 +28,7 @@ class Storage(NamedTuple):
 
     dtype: str | None  # None if it is not known to be a tensor
     bytes: int  # a register
-    place: int = -1  # the register of its offset in the arena, or -1 if it is an object
+    place: int = -1  # the register of its offset in the arena. It is an object if this, or that offset, is -1
     layout: int = -1  # for a buffer, which the piece must provide: the value that has its sizes and strides
     device: str = "cpu"  # on which a buffer is allocated
 

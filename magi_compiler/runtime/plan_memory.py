@@ -22,11 +22,11 @@ class _Slot:
     last_step: int
 
 
-def place_buffers(draft: Plan, integers: Integers, reserved: Sequence[int] = ()) -> Plan:
+def place_buffers(draft: Plan, integers: Integers, reserved: Sequence[int] = (), limit: int | None = None) -> Plan:
     """Finish a plan by placing the buffers that have no place. Those that do lie within the largest of `reserved`.
 
     Buffers that escape become tensors, since the caller or an unknown op may keep them, and so do those on a GPU. The
-    others share the arena.
+    others share the arena, except in a call where they have `limit` bytes or more.
     """
     kept = lives_of([step for step in draft.steps if step.keeps], draft.values)
     lives, storages = lives_of(draft.steps, draft.values), list(draft.storages)
@@ -38,9 +38,14 @@ def place_buffers(draft: Plan, integers: Integers, reserved: Sequence[int] = ())
     slots = _slots(typical, lives)
     end = functools.reduce(integers.larger, dict.fromkeys(reserved), integers.constant(0))
     for slot in slots:
+        sizes = []
         for storage in slot.storages:
-            storages[storage] = storages[storage]._replace(place=end)
-        size = integers.fold(plan.MAXIMUM, dict.fromkeys(storages[each].bytes for each in slot.storages))
+            size, place = storages[storage].bytes, end
+            if limit is not None:
+                size, place = _unless_large(size, place, limit, integers)
+            storages[storage] = storages[storage]._replace(place=place)
+            sizes.append(size)
+        size = integers.fold(plan.MAXIMUM, dict.fromkeys(sizes))
         end = integers.apply(plan.ADD, end, _padded(size, integers))
     return draft._replace(integers=integers.arithmetic, storages=storages, arena_bytes=end if slots or reserved else -1)
 
@@ -68,6 +73,15 @@ def _slots(typical_bytes: Mapping[int, int], lives: Mapping[int, tuple[int, int]
         slot.storages.append(storage)
         slot.typical_bytes, slot.last_step = max(slot.typical_bytes, size), last
     return slots
+
+
+def _unless_large(size: int, place: int, limit: int, integers: Integers) -> tuple[int, int]:
+    """Registers for a buffer's size and place, which are 0 and -1 in a call where it has `limit` bytes or more."""
+    one = integers.constant(1)
+    is_large = integers.apply(plan.MINIMUM, one, integers.apply(plan.FLOOR_DIVIDE, size, integers.constant(limit)))
+    is_small = integers.difference(one, is_large)
+    place = integers.difference(integers.apply(plan.MULTIPLY, is_small, place), is_large)
+    return integers.apply(plan.MULTIPLY, is_small, size), place
 
 
 def _padded(size: int, integers: Integers) -> int:

@@ -17,7 +17,7 @@ from magi_compiler.runtime.extensions import load_extension
 from magi_compiler.runtime.functions import PieceFunction, instantiate
 from magi_compiler.runtime.plan import Plan, Step, Storage
 
-INTERFACE_VERSION = 4
+INTERFACE_VERSION = 5
 
 Context = Callable[[], AbstractContextManager[Any]]
 # What a step calls: a kernel's address or a Python function. A site's is followed by the rest of `Site` in plan.h.

@@ -104,7 +104,7 @@ def test_layers_run_with_no_python_and_no_tensors_between_them(model, joined, mo
     monkeypatch.setattr("magi_compiler.kernels.autotune.fastest", lambda named: next(n for n in named if "place" in n))
     check(model, 3)
     assert not joined  # the first result does not wait for it
-    results = [check(model, rows) for rows in (3, 3, 2000, 2000, 2047, 5, 5, 2)]
+    results = [check(model, rows) for rows in (3, 3, 2000, 2000, 2047, 5, 5, 2, 4095, 4095, 4096, 4096, 3)]
     copies = [[each.clone() for each in result] for result in results]
     check(model, 2000)
     close(results, copies, rtol=0, atol=0)
@@ -114,6 +114,14 @@ def test_layers_run_with_no_python_and_no_tensors_between_them(model, joined, mo
     assert len([each for each in steps.storages if each.layout >= 0 and each.place < 0]) == 2  # the results
     ids = torch.randint(50, (3,))
     assert python_calls_in(lambda: model(ids)).count("<magi_compiler graph>") == 1  # which enters the runner
+
+
+def test_large_values_between_pieces_take_no_more_memory_once_joined(model, joined):
+    held = []
+    for _ in range(4):
+        model(torch.randint(50, (20000,)))
+        held.append(memory.recycler.held + sum(arena.size for arena in memory.arenas.idle))
+    assert joined and held[-1] <= held[0]
 
 
 def test_a_new_class_of_sizes_is_still_checked_and_a_profile_still_shows_pieces(model, joined):
