@@ -411,6 +411,7 @@ class Child(nn.Module):
 
 
 PLAIN, CHILD, SETTINGS = Plain(), Child(), {"a": 1}
+PARTIAL = functools.partial(abs)
 
 
 def with_fallback(x):
@@ -458,6 +459,10 @@ APPEARANCES = {
         )
         for name, owner in {"a function": helper, "an object": PLAIN, "a module": CHILD}.items()
     },
+    "partial's attribute": (
+        lambda x: x + getattr(PARTIAL, "new", 1) * (1 + hasattr(PARTIAL, "new")),
+        lambda patch: patch.setattr(PARTIAL, "new", 5, False),
+    ),
     "vars": (lambda x: x + len(vars(PLAIN)), lambda patch: patch.setattr(PLAIN, "new", 5, False)),
     "__dict__": (lambda x: x + ("new" in PLAIN.__dict__), lambda patch: patch.setattr(PLAIN, "new", 5, False)),
     "default": (lambda x: x + Plain().amount, lambda patch: patch.setattr(Plain.__init__, "__defaults__", (5,))),

@@ -12,10 +12,13 @@ from torch._dynamo.symbolic_convert import (
     InstructionTranslatorBase,
 )
 from torch._dynamo.variables import (
+    ConstantVariable,
     ConstDictVariable,
+    FunctoolsPartialVariable,
     PythonModuleVariable,
     UserDefinedObjectVariable,
     UserFunctionVariable,
+    VariableTracker,
     dicts,
 )
 
@@ -23,7 +26,7 @@ from magi_compiler._torch import versions
 from magi_compiler._torch.dynamo.dispatchers import OnBuiltin
 from magi_compiler._torch.dynamo.method_names import GET_ATTRIBUTE
 from magi_compiler._torch.dynamo.repairs import containers, notes
-from magi_compiler._torch.patches import MISSING_GUARD, Patches, Repair, Wrap, repair
+from magi_compiler._torch.patches import MISSING_GUARD, WRONG_RESULT, Patches, Repair, Wrap, repair
 
 
 def _guard_missing_key(original: Any, mapping: Any, frame: Any, key: Any) -> Any:
@@ -65,6 +68,26 @@ def _guard_failed_getattr(original: Any, builtin: Any, frame: Any, args: Any, kw
         return original(builtin, frame, args, kwargs)
     name = args[1].as_python_constant()
     return _guard_missing_member(lambda *_: original(builtin, frame, args, kwargs), args[0], frame, name)
+
+
+def _own_attribute(partial: Any, frame: Any, name: str) -> Any:
+    """The variable for an attribute that was set on a `functools.partial`, or None. Dynamo takes it to have none."""
+    if partial.source is None or hasattr(functools.partial, name):
+        return None
+    _guard_presence(partial, name)
+    members = vars(partial.source.get_value({"L": frame.output.local_scope, "G": frame.output.global_scope}, {}, {}))
+    where = source.AttrSource(partial.source, name)
+    return VariableTracker.build(frame, members[name], where) if name in members else None
+
+
+def _read_from_partial(original: Any, partial: Any, frame: Any, name: str) -> Any:
+    found = _own_attribute(partial, frame, name)
+    return original(partial, frame, name) if found is None else found
+
+
+def _test_on_partial(original: Any, partial: Any, frame: Any, name: str) -> Any:
+    found = _own_attribute(partial, frame, name)
+    return original(partial, frame, name) if found is None else ConstantVariable.create(True)
 
 
 def _guard_instance_dict(original: Any, members: Any, *args: Any, **kwargs: Any) -> None:
@@ -144,6 +167,12 @@ def absent_members_of_modules() -> Patches:
 def absent_members_of_functions() -> Patches:
     yield Wrap(UserFunctionVariable, "call_obj_hasattr", _guard_hasattr)
     yield Wrap(UserFunctionVariable, GET_ATTRIBUTE, _guard_missing_member)
+
+
+@repair(WRONG_RESULT, "test_something_that_was_absent_appears[partial]")
+def attributes_of_partials() -> Patches:
+    yield Wrap(FunctoolsPartialVariable, GET_ATTRIBUTE, _read_from_partial)
+    yield Wrap(FunctoolsPartialVariable, "call_obj_hasattr", _test_on_partial)
 
 
 @repair(MISSING_GUARD, "test_something_that_was_absent_appears[caught KeyError]", until=(2, 15))
