@@ -59,7 +59,7 @@ def is_only_user(tensor: torch.Tensor) -> bool:
     return _users(tensor) in _users_when_alone()
 
 
-def _users(tensor: torch.Tensor) -> tuple[Any, ...]:
+def _users(tensor: Any) -> tuple[Any, ...]:
     storage, base = tensor.untyped_storage(), tensor._base
     of_base = None if base is None else (base._use_count(), sys.getrefcount(base))
     return tensor._use_count(), storage_users(storage), sys.getrefcount(storage), of_base

@@ -30,7 +30,9 @@ from magi_compiler.recompute.min_cut import SaveOption
 
 def split(module: GraphModule, inputs: Sequence[Any], backend: Backend, context: CompileContext) -> Split:
     """Cut the graph into pieces, changing `module` in place. `inputs` has the real value of each placeholder."""
-    for node, value in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
+    aliased = set[int]().union(*tensors.overlapping_groups(inputs))
+    for at, (node, value) in enumerate(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)):
+        node.meta[nodes.IS_ALIASED] = at in aliased
         node.meta[nodes.HAS_NO_MEMORY] = memory.is_zero_tensor(value)
     cut = functools.partial(_cut, module, inputs, backend, torch.is_inference_mode_enabled())
     return _split(module, cut, backend, context)

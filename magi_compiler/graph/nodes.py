@@ -14,6 +14,7 @@ from magi_compiler.containers import tensors_in as tensors_in
 TRACED = "magi_traced"  # in the meta of a piece's node: its fake value in the trace
 HAS_NO_MEMORY = "magi_has_no_memory"  # in a placeholder's meta: it is one of autograd's zero tensors
 IS_INNER_TENSOR = "magi_is_inner_tensor"  # in a node's meta: it reads an inner tensor of an input of the graph
+IS_ALIASED = "magi_is_aliased"  # in a placeholder's meta: its memory overlaps that of another input
 APPEND = "magi_append"  # in the meta of a placeholder that is a buffer: the input that it extends, and an `Append`
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 SCALARS = (*SYMBOLIC, int, float)

@@ -36,7 +36,7 @@ class Cat(NamedTuple):
 
     @property
     def added(self) -> Node:
-        return self.node.args[0][1]  # type: ignore[index,no-any-return]
+        return self.node.args[0][1]  # type: ignore[index,return-value]
 
     @property
     def takes_any_capacity(self) -> bool:
@@ -71,10 +71,12 @@ def find_cats(graph: Graph) -> list[Cat]:
     aliases: dict[int, list[Node]] = {}
     for node, storage in found.storage.items():
         aliases.setdefault(storage, []).append(node)
+    writes_inputs = any(map(found.is_written, graph.find_nodes(op="placeholder")))
     cats = {}
     for node in stored:
         old, (first, *views) = node.meta[REPLACES], aliases.get(found.storage.get(node, 0), [node])
-        if (cat := _as_cat(first, old, views)) and not (found.is_written(old) or found.is_written(first)):
+        may_change = found.is_written(old) or (writes_inputs and old.meta.get(nodes.IS_ALIASED))
+        if not (may_change or found.is_written(first)) and (cat := _as_cat(first, old, views)):
             cats[first] = cat
     return list(cats.values())
 
@@ -83,7 +85,7 @@ def _as_cat(node: Node, old: Node, views: list[Node]) -> Cat | None:
     parts: Any = node.args[0] if node.args and node.target in (torch.cat, torch.concat, torch.concatenate) else ()
     if not isinstance(parts, tuple | list) or len(parts) != 2 or parts[0] is not old or parts[1] is old:
         return None
-    result, *operands = values = [value_of(each) for each in (node, *parts)]
+    result, values = value_of(node), [value_of(each) for each in (node, *parts)]
     if not all(shapes.is_plain_tensor(x) and not (x.requires_grad or x.is_conj() or x.is_neg()) for x in values):
         return None
     if len({(x.dtype, x.device, x.dim()) for x in values}) > 1 or shapes.depends_on_data(result.shape):

@@ -114,6 +114,6 @@ def _copied(old: Tensor, dim: int, length: int, is_own: bool) -> tuple[int, Tens
     layout = (storage.data_ptr(), strides, dim, old.dtype)
     storage.magi_allocation = _Allocation(shape.copy(), layout, length * strides[dim])
     if is_own:
-        old.set_(start)
+        old.set_(storage, 0, start.shape, strides)
     shape[dim] = length
     return capacity, reinterpret_tensor(whole, tuple(shape), strides, 0)

@@ -148,6 +148,18 @@ def test_the_memory_of_an_array_is_left_alone():
     assert (array == 1).all()
 
 
+def test_a_write_to_the_old_keys_through_another_storage():
+    def step(cache, alias, x):
+        alias.add_(1)
+        return attend(cache, x)
+
+    results = []
+    for each in (magi_compile(step, dynamic_arg_dims={"cache.keys": 1}), step):
+        array = torch.ones(2, 3, 4).numpy()
+        results.append(each(Cache(torch.from_numpy(array)), torch.from_numpy(array), torch.ones(2, 1, 4)))
+    close(*results)
+
+
 def test_a_call_that_keeps_the_old_keys():
     def step(cache, x):
         cache.before = cache.keys

@@ -58,7 +58,8 @@ def with_shortcuts(processors: Any) -> Any:
     """A list of the same processors that takes the shortcuts when it is called, if any of them has one."""
     is_stock = _stock_name(processors) == "LogitsProcessorList"
     if is_stock and any(_stock_name(each) in _SHORTCUTS for each in processors):
-        return _subclass_of(type(processors))(processors)
+        stock: Any = type(processors)
+        return _subclass_of(stock)(processors)
     return processors
 
 
