@@ -77,7 +77,7 @@ def _region_in_parts(lines: list[str], threads: str) -> list[str] | None:
     """A region's blocks in order, each run in parts or, if it was `single`, by the caller. None for any other form."""
     if [line.strip() for line in lines[:2]] != _REGION_START:
         return None
-    rewritten, start = [], 2
+    rewritten, start = list[str](), 2
     while start < len(lines):
         if (end := _block_end(lines, start)) is None:
             return None
