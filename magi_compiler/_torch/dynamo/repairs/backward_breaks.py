@@ -44,7 +44,8 @@ def _trace_backward(reads: list[list[str]], original: Any, function: Any, frame:
                 "An autograd.Function calls set_materialize_grads(False).",
                 "Python runs it, so that its backward gets None for an unused output.",
             )
-    reads.append(read := [])
+    read: list[Any] = []
+    reads.append(read)
     try:
         traced = original(function, frame, context, *args)
     finally:

@@ -168,8 +168,9 @@ def _erf(values: Tensor) -> Any:
 @repair(WRONG_RESULT, "test_special_values", issue=197089)
 def variances() -> Patches:
     for op in (aten.var, aten.std, aten.var_mean, aten.std_mean):
-        options = {"takes_root": op in (aten.std, aten.std_mean), "with_mean": op in (aten.var_mean, aten.std_mean)}
-        yield from decomposed({op.correction: functools.partial(_spread, **options)}, only_as_called=True)
+        takes_root, with_mean = op in (aten.std, aten.std_mean), op in (aten.var_mean, aten.std_mean)
+        spread = functools.partial(_spread, takes_root=takes_root, with_mean=with_mean)
+        yield from decomposed({op.correction: spread}, only_as_called=True)
 
 
 def _spread(
