@@ -1,7 +1,7 @@
 """Keeping a gradient `None` through a compiled piece, as it stays through eager's ops.
 
-A custom backward may return `None` for a value. AOTAutograd's backward takes zeros in its place, so the weights before
-it would get a gradient of zeros, and an optimizer would then decay them. Eager gives such zeros only before an
+A custom backward may return `None` for a value. AOTAutograd's backward takes zeros in its place, so the weights
+upstream of it would get a gradient of zeros, and an optimizer would then decay them. Eager gives such zeros only to an
 `autograd.Function`, of which a reentrant checkpoint is one.
 """
 

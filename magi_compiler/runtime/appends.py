@@ -1,7 +1,7 @@
-"""Making the buffers of a program that appends in place (`passes/in_place_appends.py`), on any device.
+"""Making the buffers that let compiled code append to a KV cache in place (`passes/in_place_appends.py`).
 
-A buffer is a longer tensor on the old one's memory, if that has room and nothing but the call can reach it. Otherwise
-it is a copy with spare capacity. All of this happens before the first piece or after the last.
+The graph writes the new rows of `cat([old, new])` into a *buffer*, which already starts with `old`'s values. That is a
+longer tensor on `old`'s memory, if that has room and only the call can reach it, and else a copy with spare capacity.
 """
 
 import sys
@@ -33,14 +33,19 @@ class _Allocation:
 
 
 class Appends:
-    """Wrappers for a program's bytecode and its glue. The guards gather the old tensors after the weights."""
+    """Wraps a compiled call so that its graph is given a buffer for each tensor that it appends to.
+
+    The outer wrapper goes around Dynamo's bytecode, and finds which old tensors have no other user. They are the last
+    items of the bytecode's last argument. The inner one goes around the glue, the function that the bytecode calls in
+    place of the graph, and adds a capacity and a buffer for each to its inputs.
+    """
 
     def __init__(self, appends: Sequence[Append]) -> None:
         self._appends = appends
         self._call = threading.local()
 
     def around_bytecode(self, bytecode: Callable[..., Any]) -> Callable[..., Any]:
-        """References are counted out here, where the bytecode's own temporaries are not among them."""
+        """Wrap the bytecode to count references to the old tensors, before its own temporaries add to them."""
 
         def run(*arguments: Any) -> Any:
             olds = list(arguments[-1][-len(self._appends) :])
@@ -73,7 +78,7 @@ def write_end(buffer: Tensor, rows: Tensor, dim: int) -> None:
 
 
 def _is_own(old: Tensor, references: int, infers: bool) -> bool:
-    """Whether only the tensor's holder can reach its memory, and a result of this call may take that over."""
+    """Whether only the attribute or item that holds `old` can reach its memory, so that a result may reuse it."""
     if references != _OWN_REFERENCES + 1 or not is_only_user(old) or old.is_inference() != infers:
         return False
     storage = old.untyped_storage()  # one that wraps a NumPy array or a file is not resizable
@@ -101,7 +106,7 @@ def _extended(old: Tensor, dim: int, rows: int, is_own: bool) -> tuple[int, Tens
 
 
 def _copied(old: Tensor, dim: int, length: int, is_own: bool) -> tuple[int, Tensor]:
-    """Copy into a new allocation. If it is the call's own, the old tensor moves there too, which frees its memory."""
+    """Like `_extended`, by a copy into new memory. With `is_own`, `old` moves there too, which frees its own memory."""
     shape, kept = list(old.shape), old.size(dim)
     row_bytes = max(1, old.nbytes // max(kept, 1))
     shape[dim] = capacity = length + max(1, length // _SPARE_SHARE, min(_SPARE_ROWS, _SPARE_BYTES // row_bytes))

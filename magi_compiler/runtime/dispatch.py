@@ -1,4 +1,4 @@
-"""Picking and running the variant for a call, by the native dispatcher in `csrc/` or the Python fallback here."""
+"""Running the compiled variant whose guards a call passes, by the dispatcher in `csrc/` or the Python one here."""
 
 import functools
 import inspect

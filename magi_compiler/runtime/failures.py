@@ -1,7 +1,8 @@
 """Telling when a call whose compiled code raised an error can be made again eagerly.
 
-A program replays its Python side effects after all its tensor work, and knows nothing of most handlers. If that work
-has changed nothing, an eager call gives the side effects up to the error, the handlers, and eager's own exception.
+Compiled code applies its Python side effects once all its tensor work is done, and omits most `except` handlers. If
+that work has changed nothing, an eager call gives the side effects up to the error, the handlers, and eager's own
+exception.
 """
 
 import traceback
@@ -29,7 +30,7 @@ def attempt(run: Callable[..., Any], *args: Any) -> Any:
 
 
 def can_repeat_eagerly(error: Exception) -> bool:
-    """Whether an op raised the error, in the glue of a program whose tensor work has no effect but its results."""
+    """Whether an op raised the error, inside a compiled graph that has no effect but to compute its results."""
     if not isinstance(error, _OF_VALUES) or isinstance(error, MagiError) or is_out_of_memory(error):
         return False
     if has_saved_tensor_hooks() or _FREED_STORAGE in str(error):

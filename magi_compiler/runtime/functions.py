@@ -1,4 +1,4 @@
-"""Making functions from scripts and from generated source."""
+"""Making Python functions from generated source, and from scripts: the instruction lists of `script.py`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

@@ -1,4 +1,7 @@
-"""Joining the glue to its pieces, with CUDA graphs, offload or a profiler's ranges around them."""
+"""Making the glue callable: the function that runs a graph, by calling its compiled pieces and the ops between them.
+
+CUDA graphs, weight offload or a profiler's ranges are put around the pieces here.
+"""
 
 import functools
 import weakref
@@ -59,7 +62,7 @@ class LinkedGlue:
         return {name: served[repr(each)] for name, each in chosen.items()}
 
     def _checked(self, index: int, function: PieceFunction) -> PieceFunction:
-        """Add the first-call aliasing check to a piece. It then removes itself, unless a `Recorder` holds it."""
+        """Wrap a piece to check its outputs' aliasing once. The wrapper then goes, unless a `Recorder` holds it."""
         call, name = self.glue.calls[index], f"piece{index}"
         if call.owners is None:
             return function
@@ -111,10 +114,10 @@ class LinkedGlue:
 
 
 def _joining(script: Script, in_python: Callable[..., Any], gate: Gate) -> Callable[..., Any]:
-    """The glue of a program that has native pieces. Its first call runs in Python, and later ones as one joined plan.
+    """Wrap the glue so that its first call runs in Python, and later ones in the C++ runner, as one joined plan.
 
-    The first call settles which function each piece is, and does not wait for the plans to be joined. A call that the
-    gate does not let through runs in Python too.
+    The first call settles which function each piece is, and does not wait for the plans to be joined. A call whose
+    sizes have yet to pass the comparison with eager (`gate`) runs in Python too.
     """
 
     def fallback(inputs: tuple[Any, ...]) -> Any:

@@ -1,4 +1,4 @@
-"""The integer registers of a plan, with constants folded and equal expressions shared."""
+"""The integer registers of a plan (`plan.py`), which hold its sizes. Constants are folded and equal ones shared."""
 
 import ast
 import functools

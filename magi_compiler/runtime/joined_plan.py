@@ -1,8 +1,8 @@
-"""Joining the plans of a program's pieces along its glue, into one plan for the native runner.
+"""Joining the plans (`plan.py`) of a graph's compiled pieces into one, so that the C++ runner runs the whole graph.
 
-A piece's steps are copied in place of each of its calls, and arithmetic on sizes becomes registers. A small value that
-only passes between such pieces moves to the arena. Each run of other instructions, such as a user's op, becomes one
-step that calls Python.
+The glue is the script that calls the pieces. A piece's steps are copied in place of each of its calls there, and
+arithmetic on sizes becomes registers. A small value that only passes between such pieces moves to the arena, the call's
+scratch memory. Each run of other instructions, such as a user's op, becomes one step that calls Python.
 """
 
 import ast
@@ -201,7 +201,7 @@ class _Joiner:
         return Value(max(value.kind, target.kind), target.storage, offset, sizes, strides)
 
     def _note_written(self, storages: Iterable[int]) -> None:
-        """Have these versions go up after the last user's op before this point, so that the next sees the change."""
+        """Have the runner bump these storages' version counters, so that the next Python step sees the writes."""
         for storage in storages:
             if self.storages[storage].layout < 0 or storage in self.kept:  # no Python code has seen the other buffers
                 self.written.setdefault(self.after_python, {})[storage] = None
@@ -269,7 +269,7 @@ class _Joiner:
 
 
 def _freeing_only(numbers: set[int], instructions: Sequence[Instruction]) -> Iterable[Instruction]:
-    """The instructions without their frees of other values, which the runner frees."""
+    """The instructions, with each `Free` limited to the values in `numbers`. The runner frees the others."""
     for each in instructions:
         if not isinstance(each, Free):
             yield each

@@ -1,4 +1,7 @@
-"""Linking: turning a program, freshly compiled or loaded, into something that can be called."""
+"""Linking: turning a program (one trace as plain data, see `program.py`) into a callable, which is a *variant*.
+
+A call's *roots* are the function and its arguments. Every value that a guard checks is reached from them.
+"""
 
 import builtins
 import functools
@@ -32,7 +35,7 @@ from magi_compiler.runtime.program import Glue, Program
 
 @dataclass(frozen=True, eq=False)
 class Variant:
-    """A linked program. `run` takes the roots, and then the weights that `check` gathered."""
+    """A linked program. `check` tests a call's guards and collects its weights; `run` takes the roots and those."""
 
     program: Program
     glue: LinkedGlue

@@ -65,7 +65,7 @@ class _Views(dict[torch.dtype, Tensor]):
 
 
 class Arena(NamedTuple):
-    """Room for all the intermediate values of one plan. The native runner reads the first two fields."""
+    """Scratch memory for the intermediate values of one compiled call. The C++ runner reads the first two fields."""
 
     address: int
     views: _Views
@@ -73,7 +73,7 @@ class Arena(NamedTuple):
 
 
 class Arenas:
-    """The arenas that no plan is using. A plan takes one for the length of its call.
+    """The arenas that are not in use. A compiled graph takes one for the length of its call.
 
     So there are as many as there have lately been calls at once, whether from threads or from inside one another. Each
     change to the list is one atomic operation, which makes it safe under threads and forks without a lock.
@@ -231,7 +231,7 @@ arenas, recycler = Arenas(_reviews), Recycler(_reviews)
 
 
 def give_back() -> None:
-    """Free all the memory kept for later calls, when a variant is collected. Other variants allocate again."""
+    """Free all the memory kept for later calls, when compiled code is collected. What remains allocates again."""
     arenas.idle.clear()
     recycler.forget_all()
 

@@ -44,10 +44,10 @@ class Value(NamedTuple):
 
 
 class Step(NamedTuple):
-    """A call of one of Inductor's kernels, of a call site or of Python. The last step returns its operands.
+    """A call of one of Inductor's kernels, of a call site (`kernels/sites/`) or of Python.
 
-    `code` is a format string, in which `{0[2]}` stands for operand 2 and `{1[0]}` for result 0. It has the statements
-    of a Python step, or the arguments of a site.
+    The last step returns its operands. `code` is a format string, in which `{0[2]}` stands for operand 2 and `{1[0]}`
+    for result 0. It has the statements of a Python step, or the arguments of a site.
     """
 
     kind: int

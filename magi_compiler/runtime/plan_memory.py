@@ -1,4 +1,4 @@
-"""Deciding where each buffer of a plan lies."""
+"""Deciding where each buffer of a plan lies: in a tensor of its own, or in the arena, a call's scratch memory."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ class _Slot:
 
 
 def place_buffers(draft: Plan, integers: Integers, reserved: Sequence[int] = (), limit: int | None = None) -> Plan:
-    """Finish a plan by placing the buffers that have no place. Those that do lie within the largest of `reserved`.
+    """Finish a plan by giving arena offsets to buffers that have none. Earlier ones end by the largest of `reserved`.
 
     Buffers that escape become tensors, since the caller or an unknown op may keep them, and so do those on a GPU. The
     others share the arena, except in a call where they have `limit` bytes or more.

@@ -1,4 +1,4 @@
-"""Making the native runner for a plan."""
+"""Making the native runner for a plan: the C++ object that calls a compiled graph's kernels in order."""
 
 import ctypes
 import functools
@@ -90,7 +90,10 @@ def within(contexts: Sequence[Context], function: Callable[..., Any]) -> Callabl
 
 
 def make_runner(loaded: LoadedPlan, fallback: Callable[[Any], Any], conditions: Conditions) -> Callable[[Any], Any]:
-    """A function of a list or tuple of inputs, which follows the plan. It ignores `written` and `contexts`."""
+    """A function that runs the plan on a list or tuple of inputs, or calls `fallback` if they fail the `conditions`.
+
+    The caller must see to `loaded.written` and `loaded.contexts`.
+    """
     steps = loaded.plan
     callees = zip(steps.steps, loaded.callees, strict=True)
     return native_runner().Runner(  # type: ignore[no-any-return]

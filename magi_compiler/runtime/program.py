@@ -1,4 +1,6 @@
-"""A program and its compiled pieces, as plain data.
+"""A program, which is all that one trace of a decorated function or module produced, as plain data.
+
+Its graph is cut into *pieces*, which a backend compiles. The *glue* calls them, and the ops between them, in order.
 
 Each record is stored as JSON beside a few blobs. `from_parts` raises `Malformed` for data of any other form.
 """
@@ -105,7 +107,7 @@ class Glue(NamedTuple):
 
 
 class Append(NamedTuple):
-    """An input that grows in place. The glue takes a capacity and a buffer for each, after the bytecode's inputs."""
+    """A graph input that grows in place. For each, the glue takes a capacity and a buffer as its last arguments."""
 
     dim: int
     rows: int  # how many are added,
@@ -113,7 +115,7 @@ class Append(NamedTuple):
 
 
 class Bytecode(NamedTuple):
-    """The bytecode around the graph: it gathers inputs, calls the glue, rebuilds outputs and applies side effects."""
+    """Dynamo's rewritten Python code: it gathers inputs, calls the glue, rebuilds outputs and applies side effects."""
 
     code: bytes  # marshalled
     globals: dict[str, Reference]
@@ -122,7 +124,7 @@ class Bytecode(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """One trace of a target. It holds no weights and no paths, and `Linker.link` turns it into a variant that runs."""
+    """One trace, with its guards. It holds no weights and no paths, and `Linker.link` makes it callable."""
 
     guards: Guards
     bytecode: Bytecode

@@ -1,6 +1,7 @@
-"""A script: a straight list of typed instructions, which is how the glue and an uncompiled piece are stored.
+"""A script: a function stored as a straight list of typed instructions.
 
-Values are numbered, and each is assigned once. `to_python` prints the function that runs, and that the report shows.
+Scripts hold uncompiled pieces of a graph, and the glue, which calls the pieces and the ops between them. Values are
+numbered, and each is assigned once. `to_python` prints the function that runs, and that the report shows.
 """
 
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""Binding a call's arguments to roots, so that `f(x, y=1)`, `f(x, 1)` and `f(x)` share a variant."""
+"""Binding a call's arguments to parameters, so that `f(x, y=1)`, `f(x, 1)` and `f(x)` share compiled code."""
 
 import functools
 import inspect
@@ -49,9 +49,9 @@ class Signature:
 
 @functools.lru_cache(maxsize=256)
 def _generated(code: types.CodeType | None) -> tuple[list[_Parameter], types.FunctionType, types.FunctionType]:
-    """Generate a function from arguments to roots, and one that calls the target with roots, for Dynamo to trace.
+    """The code's parameters, and two generated functions: `bind` and `entry`.
 
-    They are returned after the list of the code's parameters.
+    `bind` turns a call's arguments into its roots. `entry`, at which Dynamo starts to trace, makes the call from those.
     """
     signature = _ANYTHING
     if code is not None:

@@ -1,4 +1,4 @@
-"""Making a graph again from its script, for an op that takes one, such as a checkpoint or `torch.cond`."""
+"""Rebuilding a stored FX graph, for an op that takes one, such as a checkpoint or `torch.cond`."""
 
 import json
 import operator

@@ -1,4 +1,4 @@
-"""Comparing a compiled piece with its baseline, on the operands of one call."""
+"""Comparing a compiled piece with its baseline, the same graph run op by op, on the operands of one call."""
 
 import dataclasses
 import functools
@@ -92,7 +92,7 @@ class _PieceJudge(Judge):
         super().__init__(self.runs)
 
     def is_rounding(self, kind: str, path: str, actual: Tensor, expected: Tensor) -> bool:
-        """Whether a difference is only rounding. If eager's own error cannot be measured, all but gross ones are."""
+        """Whether a difference is only rounding. If eager's own error is unknown, any but a gross one passes."""
         if super().is_rounding(kind, path, actual, expected):
             return True
         if self.in_float64[1] or next(self.nudged(), None) is not None:

@@ -1,7 +1,7 @@
-"""The gate at the top of the glue, which sends a call through the check of pieces only if it may need one.
+"""The gate: a test at the start of a compiled graph, of whether its pieces must still be compared with eager.
 
-It is one look-up of the call's class of sizes. A class is let through once every piece has been allowed in it, and such
-a call then goes straight to the compiled pieces.
+It is one look-up of the call's *class of sizes*: the bit lengths of its dynamic sizes. A class is let through once
+every piece has been allowed in it, and such a call then goes straight to the compiled pieces.
 """
 
 import functools
@@ -68,7 +68,7 @@ class Gate:
         return [gated(call.piece, function) for call, function in zip(self._glue.calls, functions, strict=True)]
 
     def load(self, scope: Mapping[str, Any], gated_pieces: Mapping[str, Any]) -> Callable[..., Any]:
-        """Load the glue with these globals. Calls at sizes that have not passed yet use `gated_pieces` instead."""
+        """Make the graph's function, with globals `scope`. At sizes that have not passed, it uses `gated_pieces`."""
         script = self._glue.script
         if not self._checked:
             return load_script(script, scope)

@@ -1,4 +1,4 @@
-"""Whether there is memory for a trial. Running op by op takes more than the compiled call, which may barely fit."""
+"""Whether there is memory to compare a piece with eager. That takes more than the compiled call, which may just fit."""
 
 import math
 from collections.abc import Iterator, Sequence

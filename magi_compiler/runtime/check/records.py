@@ -1,4 +1,4 @@
-"""What a check is given, and what it finds."""
+"""The arguments and the result of a check: the comparison of a compiled piece with its graph run op by op."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path

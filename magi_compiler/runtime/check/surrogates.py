@@ -1,8 +1,8 @@
-"""Surrogates for the ops that a check must not run: users' ops, collectives and random ops.
+"""Surrogates for the ops that must not run when a piece is compared with eager: users' ops, collectives, random ops.
 
-Such an op runs once, in the real call. In a trial it is replaced by a pure function of its operands, the same for the
-compiled piece as for the baseline. So an error on the way into the op still reaches the outputs, and it makes no
-difference in which order, or how often, either form calls it.
+Such an op runs once, in the real call. In a trial run it is replaced by a pure function of its operands, the same for
+the compiled piece as for the op-by-op baseline. So an error on the way into the op still reaches the outputs, and it
+makes no difference in which order, or how often, either form calls it.
 """
 
 import functools

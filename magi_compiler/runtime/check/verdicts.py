@@ -1,4 +1,4 @@
-"""Which form of a piece may run: the compiled one once it has matched its baseline, and else the baseline."""
+"""Which form of a piece may run: the compiled one once it has matched eager, and else its graph, op by op."""
 
 import functools
 import time
@@ -55,7 +55,7 @@ class Verdicts:
         return reordered(compiled, orders, args) if orders else compiled(args)
 
     def _clock(self) -> float:
-        """The time, less that of autotuning. A piece's first run does that, and would do so with the check off too."""
+        """A clock that stops during autotuning, which a piece's first run would do with the check off too."""
         return time.perf_counter() - self._tuner.seconds
 
     @functools.cached_property

@@ -50,7 +50,7 @@ class _Chain:
 
 
 class Recorder:
-    """The CUDA graphs of one variant. Its calls go through `call`, and their steps through `step`."""
+    """The CUDA graphs of one traced graph. Its calls go through `call`, and their steps through `step`."""
 
     def __init__(
         self, whole: CaptureFacts, steps: list[tuple[str, CaptureFacts]], device: Device, limit: int, notes: list[str]
@@ -115,7 +115,7 @@ class Recorder:
         return outputs
 
     def _has_grown(self, size: Any, inputs: Sequence[Any]) -> bool:
-        """Whether the last call's output came back at a new size, as a concatenated KV cache does.
+        """Whether a call of a new size is given the previous call's output, as with a concatenated KV cache.
 
         Each length would need its own capture, and the cache would be copied in and out.
         """

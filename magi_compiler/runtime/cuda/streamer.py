@@ -42,7 +42,7 @@ class _Timings:
 
 @dataclass
 class Streamer:
-    """The offload of one variant, from call to call. It learns timings, and `begin` gives each call its `Stream`."""
+    """The weight offload of one compiled graph. It learns timings over calls; `begin` gives each call its `Stream`."""
 
     units: list[list[int]]
     device: Device
@@ -97,7 +97,7 @@ class Streamer:
 
 
 class Stream:
-    """The prefetching for one call. The glue enters it as a context, and calls `fetch` as each unit begins."""
+    """The prefetching for one call. The graph runs inside this context, and calls `fetch` as each unit begins."""
 
     def __init__(self, streamer: Streamer, weights: list[Tensor]) -> None:
         self.streamer, self.device, self.weights = streamer, streamer.device, weights
