@@ -1,4 +1,4 @@
-"""Backends compile pieces. This module finds them by name."""
+"""Finding backends by name. A backend compiles pieces: the parts into which a traced graph is cut."""
 
 import inspect
 from typing import Any

@@ -201,7 +201,7 @@ class _DeferredKernels:
         return lambda *args: binaries.kernel(key)(*args)
 
     def key_of(self, name: str, argument_types: Sequence[str], source: str) -> str:
-        """The kernel's key. It also takes the name that the wrapper gives it, which `add` is not told."""
+        """Return the key of the kernel with this source, and record its `name` in the wrapper, which `add` lacks."""
         known = source_digest(argument_types, source)
         self.by_source[known] = self.by_source[known]._replace(name=name)
         return self.by_source[known].key
@@ -257,7 +257,7 @@ def _start_building(artifact: Artifact, lowered: Lowered, generated: _Generated,
 
 
 def _extensions_for(dtypes: Collection[torch.dtype], config: CompileConfig) -> frozenset[str]:
-    """The instruction sets that our kernels are offered. Each one that they take rules out the CPUs that lack it."""
+    """The instruction sets that our kernels may be built with. Each one used rules out the CPUs that lack it."""
     usable = cpu.usable(config.cpu_target)
     needless = set() if torch.bfloat16 in dtypes else {"avx512bf16", "amx-bf16"}
     if "avx512f" in usable:  # the kernels then use the wider form, or none
@@ -401,7 +401,7 @@ def _for_torchs_loader(
 
 
 def _results_fed(piece: Piece) -> list[list[int]] | None:
-    """`Piece.results_fed` for the inputs that are tensors. None if the piece has no backward."""
+    """For each tensor input, the positions in `[*outputs, *inputs]` that may depend on it. None with no backward."""
     is_tensor = [each is shapes.FLOAT_TENSOR or isinstance(each, torch.Tensor) for each in piece.examples]
     return list(map(sorted, itertools.compress(piece.results_fed(), is_tensor))) if piece.needs_grad else None
 
@@ -411,7 +411,7 @@ class _JointGraphSeen(BaseException):
 
 
 def _save_options(request: CompileRequest, config: CompileConfig) -> list[SaveOption]:
-    """Compile only as far as the joint graph, and list the ways to divide it."""
+    """Compile only as far as the joint graph, and list the choices of what forward could save for backward."""
     found: list[SaveOption] = []
 
     def stop(joint: partition.Joint) -> None:

@@ -1,6 +1,7 @@
 """What the Inductor backend stores for a piece: one record, `Lowered`, for every device and direction.
 
-The record is an artifact's `code`. Binary data is in the artifact's files, to which the record refers by name.
+A *plan* is Inductor's wrapper for one graph, as data. The record is stored as an `Artifact`'s `code`. Binary data is in
+the artifact's files, to which the record refers by name.
 """
 
 from collections.abc import Mapping, Sequence

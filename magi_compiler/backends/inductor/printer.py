@@ -1,4 +1,4 @@
-"""Printing a graph's plan as a Python function. That is how it runs on a GPU, and wherever the native runner cannot."""
+"""Printing a plan (Inductor's wrapper as data) as Python, to run on a GPU and wherever the C++ runner cannot."""
 
 from collections import defaultdict
 from collections.abc import Sequence

@@ -206,7 +206,7 @@ def _field(argument_type: str) -> str:
 
 
 def _sharing_errors(source: str) -> str:
-    """Tell the workers of each parallel region where the thread that started it wants its errors."""
+    """Add `copyin` to each OpenMP region, so that its workers report errors to the thread that started it."""
     variables = {generated.CPP_CHECK: "worker_error", generated.DIVISION_FLAG: "magi_division_flag"}
     names = [name for text, name in variables.items() if text in source]
     return _PARALLEL.sub(rf"\g<0> copyin({', '.join(names)})", source) if names else source

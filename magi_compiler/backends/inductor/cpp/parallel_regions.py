@@ -1,4 +1,4 @@
-"""Rewriting the parallel regions of Inductor's kernels, so that they run on the runner's threads if work is large.
+"""Rewriting the OpenMP regions of Inductor's kernels, so that large work runs on the threads of our C++ runner.
 
 Each loop nest of a region becomes a call of `in_parts` (parts.h). A region of another form, such as a whole reduction
 with a partial result for each thread, stays OpenMP's, and the runner leaves its own region to call that kernel.

@@ -46,7 +46,7 @@ def _workers(pid: int) -> ThreadPoolExecutor:
 
 
 class _Header:
-    """The precompiled form of torch's header. It costs as much as two modules do without it, so no build waits."""
+    """A background build of torch's precompiled header. It takes as long as two modules, so none waits for it."""
 
     def __init__(self, command: CompilerCommand) -> None:
         self.path = Path(scratch.new_folder(), "prefix.h")

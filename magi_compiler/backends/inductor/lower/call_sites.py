@@ -1,4 +1,7 @@
-"""Recognising the calls in a wrapper that become call sites. This is the one way in which our kernels enter a piece."""
+"""Finding the calls in Inductor's wrapper code that become call sites, which autotune among our kernels.
+
+This is the one way in which our kernels enter a piece. `kernels/sites/` has the sites.
+"""
 
 import ast
 import json

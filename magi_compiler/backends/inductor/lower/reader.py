@@ -1,4 +1,4 @@
-"""Reading the statements of Inductor's wrapper into a plan, for any device and for forward or backward.
+"""Reading Inductor's Python wrapper into a plan, its form as data, for any device and for forward or backward.
 
 Allocations, views and sizes become data. Calls of kernels and of call sites become steps of their own kinds. Any other
 statement becomes a Python step, whose results are objects of which the plan knows no more than Inductor has recorded.
