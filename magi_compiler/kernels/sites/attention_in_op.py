@@ -30,7 +30,7 @@ _READING_WORK = 8  # reading the keys takes ATen as long as this many more queri
 
 
 def served(call: Callable[..., Any], libraries: Libraries, tuner: Tuner) -> Callable[..., Any]:
-    """Wrap an op's function to intercept its attention calls. Sizes at which none was replaced skip the mode."""
+    """Wrap an op's function to intercept its attention calls, except at sizes where none has used our kernel."""
     choices = _Choices(libraries, tuner)
     idle: set[int] = set()  # by the bit length of the number of elements in the arguments
 

@@ -19,7 +19,7 @@ Function = Callable[..., Any]
 
 
 class Site(abc.ABC):
-    """One call in a piece's plan, which autotunes among kernels and remembers its choices. It is made as that loads."""
+    """One call of an operation in compiled code. It is made as that code loads, and autotunes among kernels."""
 
     operation: ClassVar[type]  # the record that its kernels are registered for
     yields_to_modes: ClassVar[bool] = False  # whether `run` calls ATen while a dispatch mode is on

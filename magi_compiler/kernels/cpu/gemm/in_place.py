@@ -67,7 +67,7 @@ class InPlaceGemm(GemmKernel):
         return self._function(gemms[0], products, lambda x, *_: empty_matrix(x, columns[-1]), reference)
 
     def bind_into(self, gemm: Gemm) -> IntoFunction:
-        """Bind for the operands (bias, left, right, out), where x is the second and the weight comes transposed."""
+        """The function of (bias, left, right, out) that fills `out`. `left` is x, and `right` the transposed weight."""
         parameters = parameters_of([Product(weight=2, bias=0, out=3)], x=1, are_weights_transposed=True)
         return NativeFunction(self.library, dtype_name(gemm.dtype), parameters, None, _REFERENCE.bind_into(gemm))
 
