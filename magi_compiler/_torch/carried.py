@@ -1,4 +1,4 @@
-"""Transferring torch's global state, custom ops and tensor metadata to a new process, with no call into CUDA."""
+"""Copying torch's global state, custom ops and tensor metadata to a background compile's process, with no CUDA call."""
 
 import ctypes
 import importlib

@@ -74,7 +74,7 @@ def defined_op_names() -> list[str]:
 
 
 def traced_parts(name: str) -> list[Any]:
-    """What tracing a call of the op bakes into compiled code. Its kernels are looked up on each call."""
+    """The schemas and functions that tracing the op bakes into compiled code. Its real kernels are not among them."""
     fake = simple_registry.singleton.find(name).fake_impl.kernel
     parts: list[Any] = [sorted(map(str, schemas_of(name))), fake and fake.func]
     if (op := definition_of(name)) is not None:
@@ -122,7 +122,7 @@ def _autocast_rules(op: Any) -> list[Any]:
 
 
 def registration(name: str) -> tuple[Any, ...]:
-    """A value that changes when the op, or a part of it that tracing bakes in, is registered again. Quick to take."""
+    """A cheap value that changes when the op, or a part of it that tracing bakes in, is registered again."""
     op = custom_ops.OPDEFS.get(name)
     if op is None:
         return (simple_registry.singleton.find(name).fake_impl.kernel,)

@@ -39,12 +39,12 @@ def loosen(shape_env: Any, symbol: sympy.Symbol, kind: Kind) -> None:
 
 
 def _largest_capacity(length: Any) -> Any:
-    """A bound that `runtime/appends.py` keeps to."""
+    """The most rows that `runtime/appends.py` ever allocates for a KV cache of this length."""
     return 2 * length + 65
 
 
 def new_capacity(shape_env: Any, length: int) -> torch.SymInt:
-    """A symbol for the room along a dim of this length. No guard can check it, but it is always the larger."""
+    """A symbol for the rows allocated to a KV cache of this length. It exceeds the length, and cannot be guarded."""
     source, hint = LocalSource(f"capacity{len(shape_env.var_to_range)}"), _largest_capacity(length)
     symbol = shape_env.create_symbol(hint, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
     loosen(shape_env, symbol, "capacity")
@@ -94,7 +94,7 @@ def discharge_capacities(shape_env: Any, inputs: list[Any]) -> None:
 
 
 def _holds_for_any_capacity(shape_env: Any, guard: Any, lengths: dict[Any, Any]) -> bool:
-    """Whether the guard does. An upper bound, as for a GPU kernel's 32-bit indices, becomes a guard on the length."""
+    """Whether the guard holds at every capacity. An upper bound, as for 32-bit indices, is guarded on the length."""
     with_spare = guard.xreplace({symbol: length + symbol for symbol, length in lengths.items()})
     if shape_env._maybe_evaluate_static(sympy.expand(with_spare), axioms=()):
         return True

@@ -1,7 +1,7 @@
 """Serialisable descriptions of the calls of Python's `random` in traced code.
 
-Dynamo's bytecode makes them all before the graph runs, through a closure that has no name. So stored code holds a
-recipe, from which `from_recipe` builds an equivalent function.
+The bytecode that Dynamo generates makes them all before the graph runs, through a closure that has no name. So stored
+code holds a recipe, from which `from_recipe` builds an equivalent function.
 """
 
 import inspect

@@ -1,4 +1,4 @@
-"""Running, op by op, the regions that Dynamo has flattened into nodes. Nothing here imports Dynamo."""
+"""Running, op by op, the `with` blocks and checkpoints that Dynamo has made into nodes. Nothing here imports Dynamo."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress

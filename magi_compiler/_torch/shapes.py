@@ -102,7 +102,7 @@ def is_plain_tensor(example: Any) -> bool:
 
 
 def real_object(example: Any) -> Any:
-    """The group or mesh that an example stands for, if any."""
+    """The process group or device mesh that a traced example value stands for, if any."""
     found = getattr(example, "real_obj", None) if type(example).__name__ == "FakeScriptObject" else example
     return found if distributed.is_group_or_mesh(found) else None
 
@@ -305,7 +305,7 @@ class Examples:
         return formula(size, self._symbols)
 
     def assumptions(self) -> str:
-        """A Python condition on t0, t1, ..., which are the symbols that have values."""
+        """What the compiler has assumed of the dynamic sizes, as a Python condition on their symbols t0, t1, ..."""
         backed = [symbol for symbol in self._symbols if _hint(symbol) is not None]
         loose_symbols.discharge_capacities(self.shape_env, self.values)
         guards = self.shape_env.get_pruned_guards(backed)

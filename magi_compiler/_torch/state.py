@@ -63,7 +63,7 @@ def describe_state() -> dict[str, Any]:
     """All the state that compiled code depends on, as JSON values under readable names.
 
     The thread count is left out, as kernels ask for it on each call. `state_checker` still notices that it has changed,
-    and the program is then linked again.
+    and the compiled code is then loaded again.
     """
     native = json.loads(_guards.GlobalStateGuard().__getstate__())
     del native["num_threads"]

@@ -61,7 +61,7 @@ _gone: list[str] = []
 
 
 def private(path: str) -> Any:
-    """Look up a private name of torch. If it is missing, return None and defer the error until `on_error` is known."""
+    """Look up a private name of torch. If it is missing, return None, and record it for a later compile to report."""
     try:
         return functools.reduce(getattr, path.split("."), torch)
     except AttributeError:

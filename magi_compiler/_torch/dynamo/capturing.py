@@ -1,4 +1,8 @@
-"""Capturing one call with Dynamo."""
+"""Capturing one call with Dynamo: its graph, its guards, and the rewritten bytecode that calls the graph.
+
+A trace starts at the *entry*, a generated function that takes the *roots* (the user's function and its arguments) and
+makes the call. The entry's last parameter is a tuple of weights, which our guards collect as they check each call.
+"""
 
 import builtins
 import functools
@@ -146,7 +150,7 @@ class Capture:
         return [(node._dynamo_source, value) for node, value in pairs]
 
     def gather(self, inputs: Iterable[torch.fx.Node]) -> None:
-        """Have the guards gather these inputs of the graph too, after the weights."""
+        """Have the guards collect these inputs of the graph too, at the end of the tuple of weights."""
         self.weights += [node._dynamo_source for node in inputs]  # type: ignore[attr-defined]
 
     def release(self) -> None:

@@ -90,7 +90,7 @@ def in_row_major_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tens
 
 
 def corrected(node: Node, ops: Sequence[Any], result: Any, operands: Any, run: Callable[..., Any]) -> Any:
-    """The node's fake result in eager's layout. It dispatched `ops`, and `run(*operands)` runs it again."""
+    """The node's fake result in eager's layout. `ops` are what the node dispatched; `run(*operands)` reruns it."""
     results = _listed(result)
     if not (_is_in_doubt(node, ops) and _can_be_tried(tree_leaves(operands), results)):
         return result

@@ -1,8 +1,8 @@
 """Floats that change between calls and become an op's parameter, such as a dropout rate.
 
 Most ops take such a parameter by its value, which pins it, so each new value would be traced again. Where the value
-cannot change the result's shape, the trace needs only an example, and the glue passes the real one. This can go when
-ops take symbolic floats.
+cannot change the result's shape, the trace needs only an example, and the op gets the real one at run time. This can go
+when ops take symbolic floats.
 """
 
 from collections.abc import Callable

@@ -62,7 +62,7 @@ _IS_NAN = word_in("torch._dynamo.guards", "__math_isnan")
 
 
 class Untranslatable(Exception):
-    """A guard that has no equivalent among our steps."""
+    """A guard or source of Dynamo's that our own storable guards (`guards/steps/`) cannot express."""
 
 
 @dataclass(frozen=True)
@@ -160,7 +160,7 @@ def root_of(source: Any) -> tuple[str, Any] | None:
 
 
 def loads_of(source: Any) -> list[tuple[str, Any]]:
-    """The loads that lead from `source.base` to the source."""
+    """The lookups that lead from `source.base` to the source, each a kind and an operand, such as ("attr", "bias")."""
     kind = type(source).__name__
     if kind in _TRANSPARENT:
         return []

@@ -15,7 +15,7 @@ REPLACES = "magi_replaces"  # in a node's meta: the placeholder whose attribute 
 
 @repair(HOOK, "test_lists_dicts_and_buffers_hold_caches_too")
 def noted() -> Patches:
-    """Set `REPLACES` on the graph's nodes when the trace ends. The call may still keep such an input elsewhere."""
+    """Mark with `REPLACES` each node that is stored over an input. The call may still keep that input elsewhere."""
     yield OnInstruction(["RETURN_VALUE"], _returning)
 
 

@@ -221,7 +221,7 @@ def _line(frame: Any, instruction: Any) -> int:
 
 
 def _frames(frame: Any) -> Iterator[Any]:
-    """The frame and its callers, up to the function that the entry calls."""
+    """The frame and its callers, up to the function that is being compiled."""
     while frame.parent is not None:
         yield frame
         frame = frame.parent

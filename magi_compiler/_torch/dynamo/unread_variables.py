@@ -1,7 +1,8 @@
-"""What a region returns for the variables that nothing reads again. `frontend/breaks/regions.py` gives its form.
+"""Trimming the result of a region: a run of statements between graph breaks (`frontend/breaks/regions.py`).
 
-Such a variable keeps its value alive, as it does in Python. That can be noticed only for an object that Python has: one
-that was there before the region, or that leaves it in some other way. The rest need not be computed or kept at all.
+A region also returns the variables that nothing reads again, so that they keep their values alive, as in Python. That
+can be noticed only for an object that Python has: one that was there before the region, or that leaves it in some other
+way. The rest need not be computed or kept at all.
 """
 
 import types

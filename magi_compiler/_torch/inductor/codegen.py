@@ -114,7 +114,7 @@ def _instruction_set() -> Any:
     """The vector instruction set that torch's own kernels use on this CPU.
 
     Inductor compiles and loads a test program for every set, which takes seconds. Only the matrix templates of
-    max-autotune gain from the sets above these two.
+    max-autotune gain from sets beyond AVX2 and AVX-512.
     """
     base: Any = {"AVX512": cpu_vec_isa.VecAVX512, "AVX2": cpu_vec_isa.VecAVX2}.get(
         torch.backends.cpu.get_cpu_capability()
@@ -385,7 +385,7 @@ def _wrappers_replaced(on_graph: GraphHook) -> Patches:
 
 @repair(WRONG_RESULT, "test_float32_inside_autocast[True]")
 def _outside_autocast() -> Patches:
-    """Have the loader switch autocast off around the code, which has its casts built in, even if it is off for now."""
+    """Make torch's loader always disable autocast around the loaded code, which has its casts built in."""
     yield Wrap(torch._C, "_is_any_autocast_enabled", lambda _: True)
 
 

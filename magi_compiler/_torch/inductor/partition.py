@@ -163,7 +163,7 @@ def return_a_copy(result: Node) -> None:
 
 
 def _copy_of(node: Node, after: Node) -> Node:
-    """Add a `clone`. After the partition, Inductor drops none that keeps an output apart from an input or another."""
+    """Insert a `clone` of the node. Inductor keeps it if it stops an output from aliasing an input or an output."""
     value = node.meta[fx.VALUE]
     with node.graph.inserting_after(after), value.fake_mode:
         copy = node.graph.call_function(torch.ops.aten.clone.default, (node,))

@@ -118,7 +118,7 @@ class Moved(NamedTuple):
         return self.found[self.anchor.place(old)] if paths.is_below(old, self.anchor.name) else self.values[old]
 
     def histories(self, frame: Any) -> dict[str, Any]:
-        """What Dynamo would remember of each number, so that one that changes later becomes dynamic."""
+        """Dynamo's `automatic_dynamic` entries for the new layer's numbers, by which one that changes turns dynamic."""
         seen = pgo.get_code_state()[pgo.CodeId.make(frame.output.root_tx.f_code)].automatic_dynamic
         entries = {}
         for number, guard in self.anchor.guards:

@@ -1,4 +1,7 @@
-"""Fake tensors for the copied nodes: like the template's in all but memory, which they share in the same pattern."""
+"""Fake tensors for the nodes that are copied from an earlier layer's trace, the *template*.
+
+They are like the template's in all but memory, which they share with each other in the same pattern.
+"""
 
 from typing import Any, NamedTuple
 
@@ -120,7 +123,7 @@ class FakeCopies:
         return id_of(self.storages[old])
 
     def of(self, example: Any, whole: set[int]) -> Any:
-        """The counterpart of a node's example. `whole` has the ids of the fakes that Dynamo will go on with."""
+        """The copy of a node's example value. `whole` has the ids of the fakes whose storage must be set at once."""
         if isinstance(example, torch.Tensor):
             return self._tensor(self._snapshots[id(example)], whole)
         if isinstance(example, tuple | list) and not isinstance(example, torch.Size):

@@ -1,4 +1,8 @@
-"""Where Dynamo is intercepted, and which calls of modules are recorded or replayed."""
+"""Where Dynamo is intercepted, and which calls of modules are recorded or replayed.
+
+A layer's trace is *recorded* as a template, and *replayed* for a later layer by copying its nodes. A *stand-in* wraps
+an object, such as a KV cache, whose operations are traced again for each layer.
+"""
 
 import collections
 import functools

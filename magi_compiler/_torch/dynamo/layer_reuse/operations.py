@@ -1,4 +1,7 @@
-"""The operations on a stand-in that are traced again for each layer. Each takes any frame, args and kwargs."""
+"""The operations, such as calls, that are traced again for each layer on an object like a KV cache (`stand_ins.py`).
+
+Each takes any frame, args and kwargs.
+"""
 
 import functools
 from collections.abc import Callable

@@ -1,4 +1,7 @@
-"""What a recorded layer could reach, and so which of its arguments a later call may replace."""
+"""What a recorded layer could reach, and so which of its arguments a later call may replace.
+
+A *stand-in* wraps an object, such as a KV cache, whose operations are *retraced*: traced again for each layer.
+"""
 
 from typing import Any
 

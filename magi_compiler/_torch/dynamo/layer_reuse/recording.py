@@ -1,4 +1,7 @@
-"""Watching the trace of one call of a layer, to make a template of it."""
+"""Watching the trace of one call of a layer, to make a template from which later layers copy its nodes.
+
+A *stand-in* wraps an object, such as a KV cache, whose operations are *retraced*: traced again for each layer.
+"""
 
 from typing import Any
 

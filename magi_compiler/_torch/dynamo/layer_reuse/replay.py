@@ -1,4 +1,4 @@
-"""Using a template for a later call, in place of a trace."""
+"""Replaying a template, the record of one layer's trace, for a later layer in place of tracing that."""
 
 import dataclasses
 import itertools

@@ -1,4 +1,4 @@
-"""What is kept of one traced call of a layer."""
+"""A template: what is kept of one traced call of a layer, so that later layers can copy its nodes and guards."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple

@@ -74,7 +74,7 @@ class _Lookups:
 
     Dynamo reads by position if the dict is a subclass or has a class for a key. It then guards the length of a
     subclass, and all the keys if one that came from a variable was absent. Code that sees the whole dict still gets a
-    guard on all its keys, from Dynamo or from a note.
+    guard on all its keys, from Dynamo or through `notes.py`.
     """
 
     def __init__(self) -> None:

@@ -39,7 +39,7 @@ def _is_product(formula: Any) -> bool:
 
 
 def _is_regrouped(function: Any, args: Any, result: Any) -> bool:
-    """Whether the formula of a float differs from the Python operation that has just given it."""
+    """Whether SymPy may have reordered this float operation, so that its formula rounds differently from Python."""
     formulas = [each.node.expr for each in args if isinstance(each, torch.SymFloat)]
     if function in _PRODUCTS and not any(map(_is_scaling, args)):
         return any(each.is_Add or _is_product(each) for each in formulas)

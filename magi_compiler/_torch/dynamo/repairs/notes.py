@@ -1,7 +1,8 @@
 """Repairs that note what a trace depends on where Dynamo has no guard for it.
 
-A note travels among Dynamo's guards, so it is dropped with them if the trace starts again. Dynamo's own checker
-ignores it, and `guards/relations.py` turns it into steps.
+A note travels among Dynamo's guards, so it is dropped with them if the trace starts again. Dynamo's own checker ignores
+it. Each has a tag, such as "written", and for most `guards/relations.py` has a method `_on_<tag>` that makes our
+guards.
 """
 
 import abc
@@ -100,7 +101,7 @@ def shared_cells(function: Any, effects: Any) -> None:
 
 
 def compiled_in_untraced(variable: Any) -> None:
-    """Note a class whose code the backend runs untraced. The program needs this very class, reading the same values."""
+    """Note a class whose code the backend runs untraced. Later calls need this very class, reading the same values."""
     _note(variable.source, "untraced")
 
 
@@ -158,7 +159,7 @@ def _iterated(variable: Any) -> None:
 
 
 def _call(original: Any, frame: Any, function: Any, args: Any, kwargs: Any) -> Any:
-    """Note where a callee may see the order of a set or of keywords. An untraced one shows no instruction for that."""
+    """Note a call that may see the order of a set or of keywords, since an untraced callee's loops are not seen."""
     function = function.realize()
     if is_builtin(function) and not any(getattr(function, "fn", None) is each for each in _BLIND_TO_ORDER):
         method, owner = method_name(function), getattr(function, "obj", None)
@@ -182,7 +183,7 @@ def _call(original: Any, frame: Any, function: Any, args: Any, kwargs: Any) -> A
 
 
 def _keywords_in_callers_order(frame: Any, kwargs: Any) -> frozenset[str]:
-    """The keywords of this call that have come from the target's caller through nothing but `**kwargs`."""
+    """The keywords of this call that came from the compiled function's caller, through nothing but `**kwargs`."""
     if frame.parent is None:
         return frozenset(kwargs)
     if frame.current_instruction.opname != "CALL_FUNCTION_EX":
@@ -292,10 +293,12 @@ def _is_told_apart(variable: Any) -> bool:
 
 
 class _Addresses:
-    """Follows the results of `id` and `hash` through one trace, because Dynamo compiles them in as plain numbers.
+    """Follows the results of `id` and `hash` through one trace, because Dynamo bakes them in as plain numbers.
 
-    As the key of a dict or set that the traced code made, a number only tells objects apart, and any process can do
-    that. Any other use ties the program to the very object.
+    An address that is only compared with another, or is a key of a dict or set that the traced code made, just tells
+    objects apart. Its note is "address", and the guards check only which objects are identical. Computing with it is
+    noted as "escaped". That, like returning it, ties the compiled code to the very object. "salted" marks a hash, such
+    as a string's, that may differ in the next run of Python, so that the compiled code is not stored on disk.
     """
 
     def __init__(self) -> None:
@@ -317,7 +320,7 @@ class _Addresses:
         return result
 
     def _unpinned(self, original: Any, builtin: Any, frame: Any, variable: Any) -> Any:
-        """Trace `id` without Dynamo's guard on the address, which would tie each `copy.deepcopy` to one process."""
+        """Trace `id` without Dynamo's guard on the address, which would keep traces of `copy.deepcopy` off the disk."""
         guards: list[Any] = []
         with self.installs.set_to(lambda _, *withheld, **__: guards.extend(withheld)):
             result = original(builtin, frame, [variable], {})

@@ -1,7 +1,7 @@
 """Python values that a custom op's kernel shares with the traced code, such as a context that the model sets for it.
 
-The op runs inside the graph, whereas the traced code's reads come before the graph and its writes after it. Neither
-would see the other's change in time, so the op's call is a graph break.
+The op runs inside the graph, whereas the traced code's reads happen before the graph runs and its writes afterwards.
+Neither would see the other's change in time, so the op's call is a graph break.
 """
 
 import re

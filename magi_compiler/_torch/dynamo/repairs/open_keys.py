@@ -1,4 +1,4 @@
-"""Tracing `table[name]` and `name in table` without fixing the name, so that one program serves every LoRA adapter.
+"""Tracing `table[name]` and `name in table` without fixing the name, so that one trace serves every LoRA adapter.
 
 Dynamo guards a string on its value as soon as code uses it. An open key is one that has so far only been looked up in
 dicts from outside the call. The item then gets a source that holds the key's own source, so the guards and the bytecode
@@ -49,7 +49,7 @@ class ItemByKey(sources.ChainedSource):
 
 
 def OPEN_KEY(builder: Any, guard: Any, table: Any, is_present: bool) -> None:
-    """A kind of guard: the string is, or is not, a key of the dict at `table`. Dynamo's own checker fixes both."""
+    """Guard that a string is, or is not, a key of `table`. Dynamo's own checker pins the string and all the keys."""
     builder.CONSTANT_MATCH(guard)
     builder.DICT_KEYS_MATCH(table.make_guard(GuardBuilder.DICT_KEYS_MATCH))
 

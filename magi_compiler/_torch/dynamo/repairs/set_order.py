@@ -64,7 +64,7 @@ def _needs_python(variable: Any, code: types.CodeType) -> bool:
 
 
 def _iterated(frame: Any, variable: Any) -> None:
-    """Put a set's members in Python's order, or break the graph. Dynamo's polyfills were judged as they were called."""
+    """Put a set's members in Python's order, or break the graph. In a polyfill, that was done at its call."""
     variable = plain_container(variable.unwrap())
     if not _is_set(variable) or _is_polyfill(frame):
         return

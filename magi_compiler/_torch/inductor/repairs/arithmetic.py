@@ -143,7 +143,7 @@ def zeros_without_memory() -> Patches:
 
 @repair(WRONG_RESULT, "test_small_results_keep_their_digits")
 def small_results() -> Patches:
-    """Call the vector type's own functions. Inductor spells them with `exp` and `log`, which loses a small result."""
+    """Use the vector type's own `expm1` and `atanh`. Inductor uses `exp` and `log`, which lose a small result."""
     yield Wrap(CppVecOverrides, "expm1", lambda _, x: f"{x}.expm1()")
     yield Wrap(CppVecOverrides, "atanh", lambda _, x: f"{x}.atanh()")
 

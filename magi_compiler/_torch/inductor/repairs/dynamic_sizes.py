@@ -43,7 +43,7 @@ def _suits_light_header() -> bool:
 
 @repair(SPEED, "test_a_convolutions_input_gets_its_gradient_at_any_length", since=(2, 13))
 def convolution_backward() -> Patches:
-    """Call ATen at once for dynamic sizes. Inductor fixes an image's size on its way to that call."""
+    """Leave a convolution's backward to ATen if the image's size is dynamic. Inductor's lowering would pin it."""
     yield in_aten_if(torch.ops.aten.convolution_backward.default, _has_dynamic_image)
 
 

@@ -13,7 +13,7 @@ from magi_compiler._torch.patches import Patches, Put, Wrap
 def decomposed(ours: Mapping[Any, Callable[..., Any]], only_as_called: bool = False) -> Patches:
     """Put these decompositions ahead of Inductor's. Where one returns `NotImplemented`, the op is treated as before.
 
-    With `only_as_called`, they serve the program's own calls, and not those that another op decomposes into. They may
+    With `only_as_called`, they serve the model's own calls, and not those that another op decomposes into. They may
     then call their own op.
     """
 

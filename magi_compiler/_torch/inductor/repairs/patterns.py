@@ -49,7 +49,7 @@ def _if_sound(apply: Callable[..., None], entry: Any, match: Any, *args: Any) ->
 
 
 def _is_the_programs_scatter(node: Node) -> bool:
-    """Whether the node is a scatter of a scalar that the program itself calls, and not part of a decomposition.
+    """Whether the node is a scatter of a scalar that the model itself calls, and not part of a decomposition.
 
     Inductor turns a scatter into a constant tensor into a comparison, which ignores an index that is out of range. That
     is safe in the backward of a loss, whose forward has checked the indices.

@@ -23,7 +23,7 @@ _TAKE_INDICES = (
 
 @repair(WRONG_RESULT, "test_gradients_of_pooling_and_resizing", issue=198119)
 def overhanging_windows() -> Patches:
-    """Call ATen's kernel under `ceil_mode`. Inductor divides by the whole window at the edge too."""
+    """Leave average pooling's backward to ATen under `ceil_mode`. Inductor divides by a whole window at the edge."""
     for op in _AVERAGES:
         yield in_aten_if(op, lambda *args, **kwargs: args[_CEIL_MODE])
 
