@@ -7,8 +7,8 @@ A row is a function under `@repair` that yields its patches. It stands beside th
         yield Wrap(SomeClassOfTorchs, "method", hook)
 
 `with name_of_the_row():` applies the patches, if this release of torch is in the row's range. The function runs anew
-each time, so it may take arguments and keep state for one block. `table` lists all rows, and `python
-tests/witnesses.py` runs each row's witness, the test that it names, with that row left out.
+each time, so it may take arguments and keep state for one block. `table` lists all rows, and
+`python tests/witnesses.py` runs each row's witness, the test that it names, with that row left out.
 """
 
 import functools
