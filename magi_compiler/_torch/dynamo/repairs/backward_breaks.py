@@ -44,7 +44,7 @@ def _trace_backward(reads: list[list[str]], original: Any, function: Any, frame:
                 "An autograd.Function calls set_materialize_grads(False).",
                 "Python runs it, so that its backward gets None for an unused output.",
             )
-    read: list[Any] = []
+    read: list[str] = []
     reads.append(read)
     try:
         traced = original(function, frame, context, *args)
@@ -154,7 +154,7 @@ def state_read_in_backward() -> Patches:
         "trace_backward_graph",
         functools.partial(_trace_backward, reads),
     )
-    yield OnInstruction(_LOADS, lambda frame, step: _noting_state(reads[0], frame, step) if reads else None)
+    yield OnInstruction(_LOADS, lambda frame, step: _noting_state(reads[-1], frame, step) if reads else None)
 
 
 @repair(WRONG_RESULT, "test_a_reentrant_checkpoint_gives_the_gradients_that_eager_gives")
