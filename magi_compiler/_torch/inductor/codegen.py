@@ -340,7 +340,7 @@ def _saved_tensors_kept() -> Patches:
     yield Wrap(graph_compile, "collect_bw_donated_buffer_idxs", lambda *args: [])
 
 
-@repair(WRONG_RESULT, "test_a_constant_on_the_device_is_stored_for_torchs_loader")
+@repair(WRONG_RESULT, "test_a_constant_on_the_device_is_stored_for_torchs_loader", until=(2, 13))
 def _constants_pickled_for_real() -> Patches:
     """Pickle outside fake mode. Torch 2.11 crashes on a constant that is on a GPU."""
     yield Wrap(AOTAutogradCache, "save", _disable_current_modes()(lambda save, *args, **kwargs: save(*args, **kwargs)))
