@@ -1,4 +1,8 @@
-"""A compiler front end for PyTorch: compile once, restart at once, and get eager's answer."""
+"""A compiler front end for PyTorch: compile once, restart at once, and get eager's answer.
+
+The source speaks of targets, programs, variants, pieces and glue. The table at the top of docs/architecture.md
+defines these.
+"""
 
 import importlib
 import sys

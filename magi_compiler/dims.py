@@ -48,7 +48,7 @@ class Mark:
 
 
 class Inferred(tuple[DimSpec, ...]):
-    """The specs of a target that was given no `dynamic_arg_dims`."""
+    """The `DimSpec`s that are inferred for a target that was given no `dynamic_arg_dims`."""
 
 
 def parse(dynamic_arg_dims: DimsArgument | None) -> tuple[DimSpec, ...] | None:
@@ -148,7 +148,7 @@ def _from_jaxtyping(name: str, axes: list[str]) -> DimSpec:
 def marks_for_call(
     fn: Callable[..., Any], specs: Sequence[DimSpec], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> list[Mark]:
-    """The dims of this call's tensors that the specs make dynamic and, if the user named none, the conventions."""
+    """The dynamic dims of this call's tensors: from the specs and, if the user named none, from libraries' hints."""
     arguments = _arguments_by_name(fn, args, kwargs)
     marks = []
     for spec in specs:

@@ -1,4 +1,4 @@
-"""What goes into the keys of pieces and programs, each ingredient under a name that a miss can be explained by."""
+"""What goes into the cache keys of pieces and programs. Each ingredient is named, so a miss can say which differs."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -29,7 +29,7 @@ def _text(value: object) -> str:
 
 
 def piece_ingredients(config: CompileConfig) -> Ingredients:
-    """What decides a piece's code, besides the piece itself."""
+    """The ingredients that decide a piece's compiled code, besides the piece's own graph."""
     settings = {**config.keyed_fields(), **state.compiler_settings()}
     if isinstance(config.inductor_options, dict):
         settings.update(
@@ -48,7 +48,7 @@ def piece_ingredients(config: CompileConfig) -> Ingredients:
 
 
 def _fixes_threads(config: CompileConfig, settings: Mapping[str, object]) -> bool:
-    """Whether the code may have the thread count built in. Of a registered backend, nothing is known."""
+    """Whether compiled code may have the thread count built in, as a registered backend's is assumed to."""
     chosen = (f"{name} {value if isinstance(value, str) else ''}" for name, value in settings.items() if value)
     return not backends.is_built_in(config.backend) or any(map(_FIXES_THREADS.search, chosen))
 

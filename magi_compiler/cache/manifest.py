@@ -1,4 +1,4 @@
-"""A tag's list of stored programs, newest first.
+"""The manifest: the list of programs that are stored under one `model_tag`, newest first.
 
 Data: {"tag": str, "programs": [{"id": str, "ingredients": {name: text}, "needs": [entry names]}]}.
 """

@@ -1,4 +1,4 @@
-"""A tag's programs and pieces: those in memory, and those on disk."""
+"""The traces (programs) and compiled subgraphs (pieces) of one `model_tag`, in memory and on disk."""
 
 import functools
 import json
@@ -215,6 +215,6 @@ class ProgramCache:
         return self.verdicts.setdefault(name + baseline.subject, Verdicts(name, baseline, self.tuner))
 
     def linker(self, config: CompileConfig, dependencies: Mapping[str, str], compile: Compile | None) -> Linker:
-        """A linker that loads pieces from this cache. `check_pieces` uses `compile` to find an op that is wrong."""
+        """A linker that loads pieces from this cache. `check_pieces` uses `compile` to find the op at fault."""
         checks = Checks(self.verdicts_on, compile) if config.check_pieces else None
         return Linker(config, dependencies, functools.partial(self.load_piece, config), checks)

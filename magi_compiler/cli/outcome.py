@@ -1,4 +1,4 @@
-"""What a command gives back."""
+"""The result of a `magi-compiler` command: its text, its data for `--json`, and whether it succeeded."""
 
 from dataclasses import dataclass
 from typing import Any

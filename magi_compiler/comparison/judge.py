@@ -25,7 +25,7 @@ _FINE_NUDGE_STEPS = 64
 class Judge:
     """Compares a run's results with eager's. A value outside its dtype's tolerance may still pass as rounding.
 
-    They pass if their error is like eager's own. That is eager's distance from a run in float64, or else how far its
+    It passes if its error is like eager's own. That is eager's distance from a run in float64, or else how far eager's
     result moves when its inputs are nudged by about a rounding step. These further runs are made only when needed.
     """
 

@@ -1,1 +1,1 @@
-"""Compiling a call that no variant fits (a miss). Start at `driver.py`, which calls each stage in turn."""
+"""Compiling a call that no earlier trace fits (a miss). Start at `driver.py`, which calls each stage in turn."""

@@ -1,4 +1,4 @@
-"""The compile stage: finding or compiling an artifact for each piece of a trace."""
+"""The compile stage: finding or compiling an artifact (a backend's stored code) for each piece of a trace."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence

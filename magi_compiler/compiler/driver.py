@@ -61,7 +61,7 @@ Found = Variant | Refusal | Deferral | GraphBreak
 
 @forks.waiting_for_imports()
 def handle_miss(miss: Miss, config: CompileConfig, cache: ProgramCache, stats: Stats) -> Found:
-    """Run `load_or_compile` until it gives an answer. Raises `BrokenGraph` at a new or disallowed graph break."""
+    """Run `load_or_compile` until it needs no retry. Raises `BrokenGraph` at a new or disallowed graph break."""
     cache.forget_failures()
     while True:
         # A new program may take up a stored piece that does not load. The cache offers such a piece only once.
@@ -83,7 +83,7 @@ def handle_miss(miss: Miss, config: CompileConfig, cache: ProgramCache, stats: S
 
 
 def _avoid(miss: Miss, config: CompileConfig, cache: ProgramCache, found: GraphBreak) -> bool:
-    """Install transformers' output hooks if their lazy installation caused the break, and return whether it did."""
+    """Install transformers' output hooks if installing them lazily caused the graph break. Returns whether it did."""
     if not output_capturing.is_installing(found.stack):
         return False
     remember_break(miss, config, cache, found)  # first, because the set-up changes the kind of call
@@ -197,7 +197,7 @@ def key_of(miss: Miss, config: CompileConfig) -> Ingredients:
 
 
 def _inherited_marks(miss: Miss) -> list[dims.Mark]:
-    """Mark a part's dims as dynamic where their size equals that of a dynamic dim of the target's own call.
+    """Choose the dynamic dims of a part, the code around a graph break: those as long as one of the outer call's.
 
     Under `dynamic=True` every dim is marked, in a part or not.
     """

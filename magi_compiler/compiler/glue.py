@@ -1,4 +1,4 @@
-"""Assembling the glue: the script that calls the pieces, and what the runtime and the report need to know of it."""
+"""Assembling the glue, the script that calls a graph's compiled pieces, with the facts that are stored beside it."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -29,7 +29,10 @@ class GlueScript(NamedTuple):
 
 
 def write(split: Split, streamed: Collection[int] = ()) -> GlueScript:
-    """Write the glue's script and find its dependencies. `streamed` has the positions of the offloaded inputs."""
+    """Write the script that calls the pieces, and find the custom ops and functions that it depends on.
+
+    `streamed` has the positions of the inputs that are offloaded weights.
+    """
     draft, fetches = write_glue(split, streamed)
     # No piece sees a tensor that was taken apart, but the graph holds what its class does.
     inner = (node for node in split.graph.order if node.meta.get(IS_INNER_TENSOR))
@@ -40,7 +43,10 @@ def write(split: Split, streamed: Collection[int] = ()) -> GlueScript:
 
 
 def is_repeatable(split: Split, script: GlueScript, capture: Capture) -> bool:
-    """Whether the call has no effect until the glue returns: no write to an input, no random number, no user's op."""
+    """Whether a call that fails inside the graph can be made again eagerly, with nothing done twice.
+
+    That holds if the graph writes to no input, draws no random number and calls no custom op.
+    """
     values = map(capture.entry.__globals__.get, capture.bytecode.co_names)
     written = (split.graph.inputs[at] for at in split.graph.written_inputs())
     if any(APPEND not in node.meta for node in written):  # an append writes only to spare capacity

@@ -26,7 +26,7 @@ from magi_compiler.runtime.script import STREAM, CallFunction, CallPiece, Enter,
 
 
 def write_glue(split: Split, streamed: Collection[int] = ()) -> tuple[Draft, list[list[int]]]:
-    """Write the glue, and list the offloaded weights that each of its fetches copies to the device.
+    """Write the script that calls the pieces, and list the offloaded weights that each fetch copies to the GPU.
 
     `streamed` has the positions of the offloaded inputs. A `unit` is one piece or op, with the fetch before it.
     """
@@ -76,7 +76,7 @@ class _GlueWriter:
 
     @contextmanager
     def unit(self, inputs: Iterable[Input], outputs: list[Node]) -> Iterator[None]:
-        """Emit the fetch for one piece or op. Inside the block, its offloaded weights refer to their device copies."""
+        """Emit the copy of one piece's or op's offloaded weights to the GPU. Inside the block, the copies are used."""
         weights = list(dict.fromkeys(self._weights_behind(inputs))) if self.streamed else []
         on_host = {node: self.values[node] for node in weights}
         if weights or (self.streamed and outputs and not nodes.is_item_access(outputs[0])):

@@ -14,7 +14,7 @@ from magi_compiler.graph.contexts import is_inference_mode
 
 
 def required_state(traced: dict[str, Any], graph: Analysis) -> dict[str, Any]:
-    """The global state that a program requires, given the state it was traced in. A None entry accepts any value."""
+    """The state of torch that a program requires, given that of its trace. A None entry accepts any value."""
     if traced["grad mode"] or capturing.sees_inference_mode() or _may_use_autograd(graph):
         return traced
     return {**traced, "inference mode": None}

@@ -1,4 +1,4 @@
-"""Building our matrix kernels during the trace, which leaves the other cores idle, rather than after it."""
+"""Building our matmul kernels while the trace runs, since tracing leaves the other cores idle."""
 
 from collections.abc import Iterable
 from typing import Any

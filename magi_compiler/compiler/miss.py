@@ -17,7 +17,7 @@ from magi_compiler.runtime.signature import Signature
 
 @dataclass(frozen=True)
 class Miss:
-    """A call that none of a target's variants fits."""
+    """A call that fails the guards of all of its target's compiled variants."""
 
     signature: Signature
     roots: Sequence[Any]  # the function, then one value for each of its parameters

@@ -1,4 +1,4 @@
-"""Facts about a split graph that are stored beside its glue, for the report and for CUDA graphs."""
+"""Facts about a graph's pieces that are stored with the program, for the report and for CUDA graphs."""
 
 import functools
 from collections.abc import Sequence

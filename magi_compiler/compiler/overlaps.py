@@ -1,4 +1,4 @@
-"""Noticing that another thread compiled while this one looked for a program.
+"""Noticing that another thread compiled while this one checked guards.
 
 Torch's tracers replace `Module.__call__` for the whole process as they run. Guards fail meanwhile, so such a miss is
 looked up again.

@@ -102,7 +102,10 @@ def _capture(miss: Miss, marks: Sequence[Mark], key: Ingredients, context: Compi
 
 
 def _marks_for_appends(capture: Capture, context: CompileContext) -> list[Mark]:
-    """Marks that free the strides of the inputs which could grow in place, if the trace has tied them to the length."""
+    """Marks for a second trace, which make the strides of a KV cache dynamic so that it can grow in place.
+
+    They are needed for each growing input whose strides this trace has tied to its length.
+    """
     if capture.module is None or not manager.appends_in_place(context.config):
         return []
     values = dict(zip(capture.module.graph.nodes, (value for _, value in capture.inputs()), strict=False))
@@ -133,7 +136,7 @@ def _explained(error: Exception, miss: Miss, tag: str) -> BrokenGraph:
 
 
 def _better_split(capture: Capture, miss: Miss, earlier_traces: int) -> GraphBreak | None:
-    """A break to report although the trace succeeded: a part with no tensor work, or a float that keeps changing."""
+    """A graph break to report although the trace succeeded: for no tensor work, or a float that keeps changing."""
     if miss.part and not _has_tensor_work(capture.module):
         return graph_breaks.NO_TENSOR_WORK
     if miss.accepts_breaks and earlier_traces >= _TRACES_FOR_A_FLOAT and (stack := capture.float_pinned_at()):

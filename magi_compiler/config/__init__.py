@@ -126,7 +126,7 @@ _Limit = Annotated[int, Field(ge=1), BeforeValidator(parse_count)]
 
 
 class PassConfig(Settings):
-    """A switch for each pass, and what is fused."""
+    """Settings that turn each of our optimisations on or off, and keep ops out of the compiler."""
 
     matrix_kernels: bool = True
     horizontal_fusion: bool = True

@@ -53,7 +53,7 @@ class ForeignFieldError(ConfigError, AttributeError):
 
 
 def remedy(owner: type, name: str) -> str | None:
-    """What to use in place of this field of a class of settings. None if MagiCompiler has no such field either."""
+    """What to use in place of a setting that only SandAI's MagiCompiler has. None if it lacks that one too."""
     return next((_FIELDS[cls.__name__].get(name) for cls in owner.__mro__ if cls.__name__ in _FIELDS), None)
 
 

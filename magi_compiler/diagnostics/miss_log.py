@@ -1,4 +1,4 @@
-"""Telling an operator why calls miss, once for each reason."""
+"""Logging why calls find no compiled code that fits, once for each reason."""
 
 import logging
 import re

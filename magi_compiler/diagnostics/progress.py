@@ -27,7 +27,7 @@ _DOWN, _UP, _SAVE, _RESTORE, _ERASE_BELOW = "\x1bD", "\x1b[A", "\x1b7", "\x1b8",
 
 @dataclass
 class _Wait:
-    """Compiles that follow one another with no pause, as those of a target's parts do. The user sees one wait."""
+    """Compiles that follow one another with no pause, as around graph breaks. The user sees them as one wait."""
 
     started: float
     logged: float  # when the log was last told of it

@@ -29,7 +29,7 @@ class Reference(NamedTuple):
 
     - "slot": the slot of an object that the guards have pinned. "scope" is the same for a dict of globals.
     - "method": the reference of a class, and the name of its class method.
-    - "glue": whether `__torch_function__` is to be off while the glue runs.
+    - "glue": whether `__torch_function__` is to be off while the glue (the script that calls the pieces) runs.
     - "builtins": None.
     """
 

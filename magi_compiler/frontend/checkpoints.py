@@ -30,6 +30,6 @@ def begin_call(target: Any) -> Call:
 
 
 def note_way(target: Any, way: Way) -> None:
-    """Record how the target's current call runs, if it is in a checkpoint's forward and has no record yet."""
+    """Record whether and how the current call runs compiled, if it is in a checkpoint's forward with no record yet."""
     if (region := current_region()) is not None and region.backward is None and (calls := region.notes.get(target)):
         calls[-1].way = calls[-1].way or way

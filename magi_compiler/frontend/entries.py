@@ -27,7 +27,7 @@ from magi_compiler.integrations.transformers import generation, logits
 
 
 class _Origin(NamedTuple):
-    """The decorated module, on whose behalf an entry is compiled."""
+    """The decorated module whose settings an entry point, such as `encode`, is compiled with."""
 
     kind: type[torch.nn.Module]
     options: Options
@@ -36,7 +36,7 @@ class _Origin(NamedTuple):
 
 
 def cover(module: torch.nn.Module, options: Options) -> None:
-    """Compile or watch the other entry points of a module whose `forward` has just been decorated."""
+    """Wrap the other methods of a module whose `forward` has just been decorated: to compile them, or to warn."""
     warned = module.forward.target.decoration.warned if isinstance(module.forward, InstanceMethod) else set()
     _add_known_entries(module, _Origin(type(module), options, options.config, warned))
     _watch_steps(module)
@@ -45,7 +45,7 @@ def cover(module: torch.nn.Module, options: Options) -> None:
 
 
 def watch(module: torch.nn.Module, target: Target) -> None:
-    """Watch the other methods of a new instance of a decorated class. They are not compiled, but may warn."""
+    """Wrap the methods other than `forward` of a new instance of a decorated class. They stay eager, but may warn."""
     _watch_steps(module)
     if names := _unclaimed_methods(module):
         vars(module).update({name: Watcher(module, name) for name in names})
@@ -209,7 +209,10 @@ class FirstStep(ShadowingMethod):
 
 
 class MaskKeeper(ShadowingMethod):
-    """Restores the attention mask that `generate()` drops, so that padded and unpadded batches share programs."""
+    """Wraps a transformers model's `prepare_inputs_for_generation`, to restore the attention mask of ones.
+
+    `generate()` drops the mask of a batch with no padding, so padded and unpadded batches would need separate traces.
+    """
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if args and (switches.are_untouched() or switches.is_enabled()):
@@ -218,7 +221,10 @@ class MaskKeeper(ShadowingMethod):
 
 
 class ProcessorShortcuts(ShadowingMethod):
-    """Gives `generate()` a list of its logits processors that reaches the same results sooner."""
+    """Wraps a transformers model's `_get_logits_processor`, from which its `generate()` gets the logits processors.
+
+    The list that it returns gives the same scores, but takes the shortcuts of `integrations/transformers/logits.py`.
+    """
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         processors = self.__wrapped__(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""A target's side of a miss: whether to go to the driver, and what to do with its answer."""
+"""Handling a miss, a call that no compiled variant fits: whether to compile it, and what to do with the result."""
 
 import dataclasses
 import functools
@@ -184,7 +184,7 @@ def _describe_miss(
 
 
 def _try_eagerly(target: TargetState, miss: Miss, found: GraphBreak) -> Any:
-    """Run eagerly to tell a user's exception, which propagates, from a graph break, which is then recorded."""
+    """Run eagerly after a trace has stopped. The user's own exception propagates; otherwise record a graph break."""
     result = target.call_eagerly(miss.signature.function, miss.args, miss.kwargs)
     remember_break(miss, target.config, target.cache, found)
     _split(target, miss, found)
@@ -225,7 +225,7 @@ def _note_linked(target: TargetState, linked: LinkedGlue, stats: Stats) -> None:
 
 
 def split_key(function: Any, args: Args, kwargs: Kwargs) -> Any:
-    """The key under which a split is remembered. A split function's code is kept alive, so its id is unique."""
+    """The key under which a function's split at a graph break is remembered. Its code is kept, so the id is unique."""
     return id(getattr(function, "__code__", None)), kind_of_call(args, kwargs)
 
 

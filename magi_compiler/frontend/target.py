@@ -65,7 +65,7 @@ class Target(TargetState):
         return self._call_wrapped(function, args, kwargs, always)
 
     def call_as_part(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
-        """Run compiled a function that a split target calls. Returns its result, or `NotCompiled` if it cannot."""
+        """Run a function compiled, for a caller that has a graph break. Returns `NotCompiled` if it cannot."""
         if is_grad_enabled() and innermost_hooks(False):
             return self._run(function, args, kwargs)
         result = attempt(self.dispatch_with_ranges if is_profiling() else self.dispatch, function, args, kwargs)
@@ -148,7 +148,7 @@ class Target(TargetState):
         return self._after_failure(failure, function, args, kwargs)
 
     def _repeat_eagerly(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
-        """Make a call again, after an op has raised an error in its compiled code. Mostly that error comes again."""
+        """Repeat a call eagerly after an op has raised an error in its compiled code. Usually eager raises it too."""
         if self.whole:
             return UNCOMPILED
         result = function(*args, **kwargs)

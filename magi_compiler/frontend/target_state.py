@@ -28,7 +28,7 @@ Kwargs = dict[str, Any]
 class TargetState:
     """The base class of `Target`, with all that both its calls and `misses.py` read and change.
 
-    If a target has graph breaks, each of its parts is a target too, with this one as its `whole`.
+    A target with graph breaks is compiled in parts. Each part is a target too, with this one as its `whole`.
     """
 
     def __init__(self, decoration: Decoration, config: CompileConfig, whole: "TargetState | None" = None) -> None:

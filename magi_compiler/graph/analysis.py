@@ -34,7 +34,7 @@ class Analysis:
         return self.needs_grad and (torch.is_grad_enabled() or self.toggles_grad)
 
     def written_inputs(self) -> list[int]:
-        """The positions of the inputs that are written to. An append's buffer is the call's own, and is left out."""
+        """The positions of the inputs that are written to, except the buffers that a KV cache is appended to."""
         written = (each for each in enumerate(self.inputs) if self.memory.is_written(each[1]))
         return [position for position, node in written if nodes.APPEND not in node.meta]
 

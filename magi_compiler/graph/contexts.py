@@ -21,7 +21,7 @@ _ENTER_TRANSFORM, _EXIT_TRANSFORM = (*fx.ENTER_TRANSFORM, fx.DUAL_LEVEL[0]), (*f
 
 @dataclass
 class Contexts:
-    """The `with` blocks of one graph. The glue can hold some open across a cut, and the others forbid cuts."""
+    """The `with` blocks of one graph. Some can stay open from one piece to the next, and the others forbid cuts."""
 
     # Each entering node, with the node that leaves its context. `set_grad_enabled(...)` outside a `with` has none.
     exits: dict[Node, Node | None] = field(default_factory=dict)

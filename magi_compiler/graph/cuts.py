@@ -25,7 +25,7 @@ _EAGER_ZONE = (
 
 @dataclass(frozen=True)
 class Segment:
-    """The nodes between two cuts. Its COMPUTE nodes become one piece, or its GLUE nodes run one by one."""
+    """The nodes between two cuts. They become one compiled piece (COMPUTE), or run eagerly one by one (GLUE)."""
 
     nodes: list[Node]
     is_piece: bool
@@ -142,7 +142,7 @@ def _with_whole_zones(graph: Analysis, zones: list[list[Node]], roles: Roles, re
 def _with_lifted_contexts(
     graph: Analysis, order: list[Node], cuts: set[int], zones: list[range], roles: Roles
 ) -> Roles:
-    """Make the glue, rather than a piece, enter and leave the contexts below. Inner ones are settled first.
+    """Have these contexts entered and left between pieces, rather than inside one. Inner ones are settled first.
 
     - One that has a cut inside it.
     - Inference mode, which only a `with` statement can leave after an exception.

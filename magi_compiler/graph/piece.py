@@ -97,7 +97,7 @@ class Piece:
     def results_fed(self) -> list[set[int]]:
         """List, for each input, the positions in `[*outputs, *inputs]` of the values that may depend on it.
 
-        They include `ZEROS` if its gradient comes through an `autograd.Function`.
+        An input's set also has the marker `ZEROS` if its gradient comes through an `autograd.Function`.
         """
         inputs, order = self.graph.find_nodes(op="placeholder"), list(self.graph.nodes)
         ends = [*self.outputs, *inputs]

@@ -1,4 +1,4 @@
-"""Deciding where each node runs: in a piece, in the glue between pieces, or again wherever it is needed."""
+"""Deciding where each node runs: in one piece, in each piece that needs it, or in the glue that calls the pieces."""
 
 import enum
 from collections import defaultdict

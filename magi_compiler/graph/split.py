@@ -26,7 +26,7 @@ _LOSES_GRADIENTS = (
 
 @dataclass(frozen=True)
 class Size:
-    """An input of a piece that the glue computes from the sizes of the graph's inputs."""
+    """An int input of a piece, which is computed before its call from the sizes of the graph's inputs."""
 
     expression: Any
 
@@ -147,7 +147,7 @@ class _Crossings:
         return {storage[node] for node in (*graph.inputs, *graph.output.all_input_nodes) if node in storage}
 
     def export_sources(self, user: Node) -> None:
-        """Note what the glue needs in order to evaluate `user`."""
+        """Mark the operands of `user`, a node that runs between pieces, as values that must leave their pieces."""
         for node in user.all_input_nodes:
             self.export(node)
 

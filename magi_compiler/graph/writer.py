@@ -1,4 +1,4 @@
-"""Serialising FX nodes as a script, for the glue, for an uncompiled piece and for a piece's fingerprint."""
+"""Serialising FX nodes as a script: to call the pieces, to run one uncompiled, or to fingerprint one."""
 
 import functools
 import json

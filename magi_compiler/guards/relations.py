@@ -26,7 +26,7 @@ _NO_IDENTITY = (torch.Tensor, type, types.ModuleType, enum.Enum, types.MethodTyp
 
 
 class Relations:
-    """Collects the checks that involve several nodes, and so belong to none.
+    """Collects the checks that involve several nodes of the guard tree, and so belong to none.
 
     `add` takes each note, and passes it to the `_on_` method of its kind. `to_steps` writes the checks down.
     """

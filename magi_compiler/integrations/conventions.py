@@ -1,4 +1,4 @@
-"""The questions about a model that the conventions of several libraries answer."""
+"""Hints about a model from its library's conventions: which dims vary, and which methods to compile."""
 
 import re
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Calling a registered op's kernel from the glue, past the dispatcher's layers of Python."""
+"""Calling the kernel of a custom op that runs between pieces directly, without torch's dispatcher."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,7 +18,7 @@ _UNCHANGED: dict[str, Any] = {
 
 
 def kernel_caller(name: str, device_type: str) -> Callable[..., Any]:
-    """A function that calls the op's kernel directly, for inference. The glue checks the layout of its result.
+    """A function that calls the op's kernel directly, for inference. The caller checks the result's layout.
 
     A kernel that was registered with the dispatcher directly, as by `Library.impl`, can be reached only through it.
     """

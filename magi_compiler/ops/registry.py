@@ -1,4 +1,4 @@
-"""What has been declared of ops: which cut the graph, and which are worth keeping for backward."""
+"""The declared options of custom ops: which ops cut the graph, and which backward may recompute."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -134,7 +134,10 @@ def _replace(cat: Cat) -> Node | None:
 
 
 def _on_meta_tensors(cat: Cat, capacity: int) -> dict[Node, Any]:
-    """The result and its views at this call's sizes, in memory with this capacity. It ends at an op that then fails."""
+    """Meta tensors for the `cat`'s result and its views, at this call's sizes, in a buffer with this capacity.
+
+    If a view fails on those strides, it and the later ones are left out.
+    """
 
     def operand(node: Node) -> Any:
         return values[node] if node in values else map_aggregate(value_of(node), _guessed)

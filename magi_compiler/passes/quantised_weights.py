@@ -1,6 +1,6 @@
 """The pass that unwraps quantised weights (tensor subclasses) into their inner tensors, before the graph is cut.
 
-The glue then reads each weight's inner tensors on every call, and pieces receive only those plain tensors.
+Each weight's inner tensors are then read on every call, and the compiled pieces receive only those plain tensors.
 """
 
 import functools

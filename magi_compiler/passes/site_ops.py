@@ -1,4 +1,7 @@
-"""The ops by which a pass asks for a call site. Inductor passes them through, and lowering makes them sites."""
+"""The ops by which a pass asks for a call site: a matmul, attention or convolution whose kernel is autotuned.
+
+Inductor leaves calls of these ops as they are, and our lowering of its output turns each into a site.
+"""
 
 import functools
 from typing import Any

@@ -1,4 +1,4 @@
-"""Counting what the units of a split graph keep for backward."""
+"""Counting what a graph's pieces, and the ops between them (both called units), keep for backward."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass

@@ -83,7 +83,7 @@ def _piece(number: int, calls: int, name: str, target: Target) -> PieceReport:
 
 
 def _form(artifact: Artifact, lowered: Lowered, config: CompileConfig) -> tuple[str, str]:
-    """How a stored piece runs, and why not in a better way."""
+    """How a stored piece runs, such as natively or op by op, and why it has no faster form."""
     if artifact.backend == "eager":
         if artifact.notes:
             return "op by op", artifact.notes[0].partition("because ")[2].removesuffix(".")

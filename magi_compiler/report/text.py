@@ -68,7 +68,7 @@ def _variant(variant: VariantReport) -> Iterator[str]:
 
 
 def form_of(piece: PieceReport) -> str:
-    """How a piece runs, why not in a better way, and which of its steps are in Python."""
+    """Describe how a piece runs, why it has no faster form, and which of its steps are in Python."""
     line = f"{piece.form}, because {piece.why}" if piece.why else piece.form
     counts = collections.Counter(piece.python_steps)
     steps = [callee if count == 1 else f"{callee} ({count} times)" for callee, count in counts.items()]

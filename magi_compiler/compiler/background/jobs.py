@@ -41,7 +41,7 @@ class _ForkFailed(Exception):
 
 
 class Backlog:
-    """The state of the background compiles of one decoration's targets, by kind of call."""
+    """The state of the background compiles for one use of `magi_compile`, by kind of call."""
 
     def __init__(self) -> None:
         self._tries: Counter[Hashable] = Counter()
@@ -112,7 +112,7 @@ class Backlog:
         return outcome
 
     def _without_outcome(self, job: "Job") -> Outcome:
-        """The outcome of a worker that wrote none. The fork may cause a stall or a first SIGSEGV, so those retry."""
+        """The outcome of a worker that wrote none. A stall or a first SIGSEGV may come from the fork, so is retried."""
         code = job.child.exit_code
         is_first_bad_read = code in _BAD_READS and job.kind not in self._needing_values
         if is_first_bad_read:

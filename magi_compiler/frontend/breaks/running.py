@@ -82,7 +82,7 @@ class _RegionMap:
         return self._after_break[key]
 
     def _leaving(self, statement: Statement, follows_loop: bool) -> "_RegionMap":
-        """The map that also leaves this statement to Python, along with the compound statements around it."""
+        """A copy of the map that also leaves this statement to Python, along with the compound statements around it."""
         outline, slots = self.rewritten.outline, self.rewritten.slots
         statements, sequences = loops.around(outline, statement) if follows_loop else ([statement], ())
         in_python = self.in_python.union(outer.number for each in statements for outer in each.lineage())
@@ -132,7 +132,7 @@ class Frame:
         return number
 
     def _region_map_around(self, use: Use) -> _RegionMap | None:
-        """The next map, if what the variable now holds makes a statement of the region better left to Python."""
+        """A `_RegionMap` that leaves one more statement to Python, if the variable's current value calls for that."""
         cell = self._cells[use.slot]
         if cell == _EMPTY or type(value := cell.cell_contents) is torch.Tensor:
             return None

@@ -20,7 +20,7 @@ _PERMANENT = (type, types.CodeType, types.ModuleType, types.BuiltinFunctionType,
 
 
 class Identity(GuardStep):
-    """The value fits the description, and is the same object wherever else its slot is used."""
+    """The value fits a stored description of the traced object, and is the same object wherever its slot is used."""
 
     slot: int
     description: str | None

@@ -58,7 +58,7 @@ class TensorsEnd(GuardStep):
 
 
 class Overlaps(GuardStep):
-    """Of the graph's inputs, exactly these pairs share memory that is written to."""
+    """A guard that exactly these pairs of the graph's inputs share memory that is written to."""
 
     registers: list[int]
     written: list[int]  # these and the pairs are positions in `registers`

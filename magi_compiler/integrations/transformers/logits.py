@@ -1,7 +1,7 @@
 """Shortcuts for the logits processors of `generate()` that search or sort the whole vocabulary at each step, on a CPU.
 
 What is known of a processor here is only a hint. In each `generate()`, a shortcut must first give the processor's own
-result, bit for bit, in each of its phases. Otherwise the processor runs.
+result, bit for bit, in each of its phases, such as before and after a minimum length. Otherwise the processor runs.
 """
 
 import functools
@@ -25,7 +25,7 @@ def _suppressed(scores: Tensor, tokens: Tensor, is_active: bool) -> tuple[bool, 
 
 
 def _top_p(warper: Any, _: int, scores: Tensor) -> tuple[bool, Tensor | None]:
-    """Sort only the columns that an earlier processor, usually top-k, has left in some row."""
+    """Apply top-p, sorting only the tokens that an earlier processor, usually top-k, has left in some row."""
     columns = (scores.amax(0) != -math.inf).nonzero()[:, 0]
     if not warper.min_tokens_to_keep < len(columns) < scores.size(1) // 4 or warper.filter_value != -math.inf:
         return False, None
@@ -55,7 +55,7 @@ _SHORTCUTS: dict[str, Shortcut] = {
 
 
 def with_shortcuts(processors: Any) -> Any:
-    """A list of the same processors that takes the shortcuts when it is called, if any of them has one."""
+    """Return transformers' list of logits processors as one that takes the shortcuts, if any processor has one."""
     is_stock = _stock_name(processors) == "LogitsProcessorList"
     if is_stock and any(_stock_name(each) in _SHORTCUTS for each in processors):
         stock: Any = type(processors)

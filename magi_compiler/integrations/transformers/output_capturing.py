@@ -40,7 +40,10 @@ def registries() -> dict[str, dict[Any, Any]]:
 
 
 def must_stay_whole(function: types.FunctionType) -> bool:
-    """Whether the function must not be split. Once traced, it keeps state in a global that other threads would see."""
+    """Whether the function is one of transformers' for capturing outputs, which must not be split at a graph break.
+
+    Once traced, such a function keeps state in a global that other threads would see.
+    """
     return function.__globals__.get("__name__") == _HOME
 
 
