@@ -13,7 +13,7 @@ from magi_compiler.compiler.obstacles import located, unnamed_objects
 from magi_compiler.compiler.piece_keys import hidden_ops
 from magi_compiler.fingerprint.references import dependency_of
 from magi_compiler.graph.effects import effects_of
-from magi_compiler.graph.nodes import APPEND, IS_INNER_TENSOR, name_of, value_of
+from magi_compiler.graph.nodes import IS_INNER_TENSOR, name_of, value_of
 from magi_compiler.graph.split import Split
 from magi_compiler.graph.writer import callees_in
 from magi_compiler.recompute import saved
@@ -48,10 +48,7 @@ def is_repeatable(split: Split, script: GlueScript, capture: Capture) -> bool:
     That holds if the graph writes to no input, draws no random number and calls no custom op.
     """
     values = map(capture.entry.__globals__.get, capture.bytecode.co_names)
-    written = (split.graph.inputs[at] for at in split.graph.written_inputs())
-    if any(APPEND not in node.meta for node in written):  # an append writes only to spare capacity
-        return False
-    if script.fetches or any(map(python_random.recipe_of, values)):
+    if split.graph.written_inputs() or script.fetches or any(map(python_random.recipe_of, values)):
         return False
     effects = (effects_of(node) for node in split.graph.order if name_of(node) != fx.ASSERT)
     return not any(each.random_ops or each.changes_metadata or each.is_opaque for each in effects)
