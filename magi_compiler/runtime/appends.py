@@ -94,7 +94,7 @@ def _extended(old: Tensor, dim: int, rows: int, is_own: bool) -> tuple[int, Tens
         if allocation.layout == (storage.data_ptr(), strides, dim, old.dtype):
             shape[dim] = capacity = allocation.shape[dim]
             end = old.storage_offset() + length * strides[dim]
-            # Compiled code may assume that a row is left to spare, and that the capacity is at most this.
+            # Compiled code may assume a row to spare, and no more rows than `loose_symbols._largest_capacity` gives.
             fits = end < capacity * strides[dim] and capacity <= length + length // 4 + _SPARE_ROWS
             if fits and shape == allocation.shape:
                 if end < allocation.filled:  # it has been cropped
