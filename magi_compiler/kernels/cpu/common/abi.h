@@ -40,7 +40,6 @@ typedef struct {
   int64_t threads;            // the most that it may use
   Team* team;                 // null if each job must start a parallel region of its own
   enum Device device;         // that holds the operands. The registry offers a kernel only for its own device
-  void* stream;               // on which a GPU's kernel must launch. Null on the host
 } Call;
 
 enum Status {
