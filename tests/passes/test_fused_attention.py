@@ -1,6 +1,7 @@
 """Which calls of `scaled_dot_product_attention` reach our kernel, with what operands, and that eager's answer stays."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from magi_compiler import CompileConfig, magi_compile, register_pass, unregister_pass
 from magi_compiler.kernels import autotune
 from magi_compiler.kernels.cpu.attention.fused_attention import FusedAttention
-from magi_compiler.kernels.native import NativeFunction
+from magi_compiler.kernels.cpu.attention.trained_attention import FusedBackward, FusedForward
 from magi_compiler.passes import fused_attention
 
 sdpa = F.scaled_dot_product_attention
@@ -149,8 +150,15 @@ def test_the_pass_has_a_switch(served):
 
 
 def test_training_runs_our_forward_and_backward(monkeypatch):
-    results, real = [], NativeFunction.__call__
-    monkeypatch.setattr(NativeFunction, "__call__", lambda *given: results.append(real(*given)) or results[-1])
+    def bind(kernel, operation, real):
+        function = real(kernel, operation)
+        function.reference = lambda *operands: pytest.fail("the kernel declined")
+        return lambda *operands: results.append(function(*operands)) or results[-1]
+
+    results = []
+    monkeypatch.setenv("MAGI_COMPILE_CHECK_PIECES", "0")
+    for kernel in (FusedForward, FusedBackward):
+        monkeypatch.setattr(kernel, "bind", functools.partialmethod(bind, real=kernel.bind))
     attend = magi_compile(lambda q, k, v: sdpa(q, k, v, is_causal=True, scale=0.3, enable_gqa=True))
     given = [each.requires_grad_() for each in operands(30, 30, key_heads=2)]
     with torch.enable_grad():
