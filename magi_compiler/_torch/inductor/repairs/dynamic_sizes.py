@@ -7,9 +7,10 @@ from typing import Any
 import sympy
 import torch
 from torch._guards import TracingContext
-from torch._inductor import output_code
+from torch._inductor import ir, output_code
 from torch._inductor.codegen import cpp
 from torch._inductor.virtualized import V
+from torch.utils._sympy.functions import Mod
 
 from magi_compiler._torch.inductor.repairs.overrides import in_aten_if
 from magi_compiler._torch.patches import SPEED, WRONG_RESULT, Patches, Wrap, repair
@@ -65,3 +66,19 @@ def _reported_as_symbols(report: Any, *args: Any) -> None:
     context = TracingContext.try_get()
     with assigned(context, "fakify_first_call", True) if context else nullcontext():
         report(*args)
+
+
+@repair(SPEED, "test_a_convolution_serves_every_batch_and_size[3-layout6]", since=(2, 13), until=(2, 13))
+def strides_divided_exactly() -> Patches:
+    """Order strides such as `(h - 2) * (w - 2)` without sympy's `%`, whose fractions Inductor then fails to bound."""
+    yield Wrap(ir.Layout, "_stride_expr_ge_or_false", _is_stride_no_smaller)
+
+
+def _is_stride_no_smaller(_: Any, stride: Any, other: Any) -> bool:
+    holds = V.graph.sizevars.guard_or_false
+    if holds(sympy.Eq(other, 0)):
+        return True
+    if holds(sympy.Eq(stride, 0)):
+        return False
+    is_multiple = sympy.denom(sympy.cancel(sympy.sympify(stride) / other)) == 1
+    return bool(holds(sympy.Ge(stride, other)) or is_multiple or holds(sympy.Eq(Mod(stride, other), 0)))
