@@ -10,7 +10,8 @@ namespace {
 template <typename T> constexpr Gemm float_gemm() {
   using Arithmetic = ArithmeticFor<T>;
   using Reader = ReaderFor<T>;
-  Gemm gemm{&FORMAT<Reader>, &FORMAT<Reader>, finish<T>, &TILES<Arithmetic>, true, 2 * LANES};
+  constexpr int64_t DOT_ROWS = 2 * LANES * 7 / 8;  // more rows nearly fill two vectors, and the tiles are then faster
+  Gemm gemm{&FORMAT<Reader>, &FORMAT<Reader>, finish<T>, &TILES<Arithmetic>, true, DOT_ROWS};
   if constexpr (Reader::IS_VERBATIM && LANES > QUAD) {
     gemm.dots = &DOTS<Arithmetic, Reader, LANES, WHOLE_ROWS>, gemm.quads = &DOTS<Arithmetic, Reader, QUAD>;
   } else {
