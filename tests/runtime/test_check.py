@@ -478,3 +478,13 @@ def test_a_miscompile_is_refused_on_a_gpu(inductor):
     model, eager = compiled_and_eager(Stack().cuda())
     close(gradients(model, x), gradients(eager, x))
     assert compiled_only(model).piece_checks and not explain(model).notes
+
+
+def test_a_piece_whose_sizes_take_a_square_root_is_checked(inductor):
+    def as_image(x):
+        side = int(x.size(0) ** 0.5)
+        return x.sin().view(side, side, 4).cos().sum(0)
+
+    compiled, x = magi_compile(as_image, dynamic_arg_dims={"x": 0}), torch.randn(16, 4)
+    torch.testing.assert_close(compiled(x), as_image(x))
+    assert explain(compiled).piece_checks > 0 and not explain(compiled).notes
