@@ -25,6 +25,7 @@ from torch._dynamo.variables import functions
 from torch._dynamo.variables.functions import BaseUserFunctionVariable
 
 from magi_compiler._torch.dynamo import opcodes
+from magi_compiler._torch.dynamo.constants import is_literal
 from magi_compiler._torch.dynamo.dispatchers import IDENTITY_TESTS, OnBuiltin, OnInstruction
 from magi_compiler._torch.frames import extra_keywords
 from magi_compiler._torch.outer_compile import NEEDS_NO_GUARD
@@ -137,14 +138,8 @@ def _adding_keys(frame: Any, instruction: Any) -> None:
         _note(key.source, "key")
 
 
-def _is_plain_constant(variable: Any) -> bool:
-    """Whether the variable is a constant, of any of torch 2.16's classes. `isinstance` would guard a lazy one."""
-    kind = type(variable)
-    return issubclass(kind, variables.ConstantVariable) and not issubclass(kind, variables.UserDefinedObjectVariable)
-
-
 def _compared(one: Any, other: Any, is_membership: bool) -> None:
-    if one.source is None or _is_plain_constant(one):
+    if one.source is None or is_literal(one):
         return
     members = getattr(other.realize(), "items", None) if is_membership else [other]
     for member in members if isinstance(members, list | dict) else ():
@@ -350,7 +345,7 @@ class _Addresses:
         return original(frame, function, args, kwargs)
 
     def _among(self, operands: list[Any]) -> list[Any]:
-        numbers = (each.value for each in operands if _is_plain_constant(each))
+        numbers = (each.value for each in operands if is_literal(each))
         return [self._sources[number] for number in numbers if type(number) is int and number in self._sources]
 
     def _escape(self, operands: list[Any]) -> None:
