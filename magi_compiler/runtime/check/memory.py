@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from magi_compiler.guards.steps.shapes import SHAPE_NAMES
 from magi_compiler.runtime.program import Baseline
 
 _ALWAYS_FREE = 2**26
@@ -20,7 +21,7 @@ _LIMITS = (  # a cgroup's limit, its statistics, and the one among them that can
 def require_room(baseline: Baseline, args: Sequence[Any], is_converted: bool = False) -> None:
     """Raise MemoryError unless an op-by-op run fits in half of the free memory. `is_converted` copies operands."""
     sizes = {f"t{at}": size for at, size in enumerate(args[: baseline.symbols])}
-    needed = eval(baseline.working_bytes, {"math": math, "torch": torch, **sizes})
+    needed = eval(baseline.working_bytes, {**SHAPE_NAMES, **sizes})
     operands = [each for each in args if isinstance(each, torch.Tensor)]
     if is_converted:
         narrowest = min((each.itemsize for each in operands if each.is_floating_point()), default=8)
