@@ -179,7 +179,8 @@ def formula(size: Any, symbols: Sequence[torch.SymInt]) -> str:
 
 
 def evaluate_formula(formula: str, symbols: Sequence[torch.SymInt]) -> int:
-    return int(eval(formula, {"math": math, **{f"t{index}": guess(symbol) for index, symbol in enumerate(symbols)}}))
+    sizes = {f"t{index}": guess(symbol) for index, symbol in enumerate(symbols)}
+    return int(eval(formula, {"math": math, "torch": torch, **sizes}))
 
 
 def _bounds(symbol: Any) -> Any:

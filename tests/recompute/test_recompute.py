@@ -300,3 +300,15 @@ def test_a_shared_budget_is_met_at_near_the_least_work(seed):
     )
     one_step = max(b.work - a.work for menu in menus for a, b in itertools.pairwise(menu))
     assert total(chosen) <= limit and sum(option.work for option in chosen) <= best + one_step
+
+
+def test_a_kept_tensor_whose_size_takes_a_square_root(inductor):
+    def as_image(x, weight):
+        side = int(x.size(0) ** 0.5)
+        return (x[:side] @ weight).sin() @ weight
+
+    compiled = magi_compile(as_image, dynamic_arg_dims={"x": 0})
+    given = torch.randn(16, 4, requires_grad=True), torch.randn(4, 4, requires_grad=True)
+    torch.testing.assert_close(*(torch.autograd.grad(each(*given).sum(), given) for each in (compiled, as_image)))
+    report = explain(compiled)
+    assert report.compiled_calls == 1 and report.kept_bytes > 0 and not report.notes
