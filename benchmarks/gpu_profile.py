@@ -13,7 +13,7 @@ import torch
 _ON_THE_GPU = ("kernel", "gpu_memcpy", "gpu_memset")  # categories of a Chrome trace
 # Inductor names its pointwise kernels and reductions after their neighbours too, such as the attention that they feed.
 _ATTENTION = re.compile(r"^(?!triton_(poi|red|per)).*(flash|fmha|sdpa|attention|attn)", re.IGNORECASE)
-_KERNELS_SHOWN, _NAME_LENGTH = 10, 110
+_KERNELS_KEPT, _KERNELS_SHOWN, _NAME_LENGTH = 30, 10, 110
 
 Event = dict[str, Any]
 
@@ -42,12 +42,12 @@ def summary(events: list[Event], call_ms: float) -> dict[str, Any]:
     return {
         "idle_percent": max(0.0, 100 * (1 - busy_us / 1e3 / call_ms)),
         "launches": float(len(work)),
-        "kernels": [[name[:_NAME_LENGTH], us / 1e3, launches[name]] for name, us in spent.most_common(_KERNELS_SHOWN)],
+        "kernels": [[name[:_NAME_LENGTH], us / 1e3, launches[name]] for name, us in spent.most_common(_KERNELS_KEPT)],
         "attention": [name[:_NAME_LENGTH] for name, _ in spent.most_common() if _ATTENTION.match(name)],
     }
 
 
 def text(row: dict[str, Any]) -> str:
     """The lines for a row that has a `summary` in it."""
-    kernels = [f"  {ms:9.3f} ms {count:6d} x  {name}" for name, ms, count in row["kernels"]]
+    kernels = [f"  {ms:9.3f} ms {count:6d} x  {name}" for name, ms, count in row["kernels"][:_KERNELS_SHOWN]]
     return "\n".join([*kernels, f"  attention: {'; '.join(row['attention']) or 'no fused kernel'}"])

@@ -18,10 +18,10 @@ VARIABLE = "GPU_TURNS"
 _DRAIN_SECONDS = 0.2  # for the GPU to finish what the stopped processes have queued
 
 
-def join() -> None:
-    """Let the others stop this process's group while they are timed."""
+def join(group: int) -> None:
+    """Let the others stop a process group while they are timed."""
     if VARIABLE in os.environ:
-        _file_of(os.getpgrp()).touch()
+        _file_of(group).touch()
 
 
 def seconds_stopped() -> float:

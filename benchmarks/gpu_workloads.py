@@ -189,6 +189,9 @@ WORKLOADS: dict[str, Callable[[bool], Case]] = {
     "video-vae": VideoDecoding,  # the longest to compile
 }
 
+# About how much of the GPU's memory a process holds while it compiles, for running several at once.
+GIGABYTES = {"dit-4k": 4, "decode-1": 4, "fine-tune": 36, "decode-32": 6, "dit-32k": 5, "video-vae": 7}
+
 
 def applies(system: str, name: str) -> bool:
     """Our CUDA graphs are for inference, torch's cannot run the video decoder, and one workload shows offload."""
