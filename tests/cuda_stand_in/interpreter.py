@@ -89,6 +89,12 @@ def _atomic(op, addresses, values, mask=True):
     return before
 
 
+def _compare_and_swap(op, addresses, expected, values):
+    before = _load(op, addresses)
+    _store(op, addresses, values, before == expected)
+    return before
+
+
 def _constant(op):
     text = op.text.split(" : ")[0].strip().removeprefix("dense<").removesuffix(">")
     if text in ("true", "false"):
@@ -182,6 +188,7 @@ _OTHERS = {
     **dict.fromkeys(("gpu.barrier", "ttg.barrier", "llvm.intr.assume", "tt.return"), lambda op, *operands: None),
     **{"arith.constant": _constant, "arith.cmpi": _compare, "arith.cmpf": _compare, "tt.bitcast": _bitcast},
     **{"tt.load": _load, "tt.store": _store, "tt.atomic_rmw": _atomic, "tt.assert": _assert},
+    "tt.atomic_cas": _compare_and_swap,
     "ub.poison": lambda op: np.zeros(op.type.shape, dtype_of(op.type)),
     "tt.make_range": lambda op: np.arange(int(op.attribute("start")), int(op.attribute("end")), dtype=np.int32),
     "tt.addptr": lambda op, base, offsets: base + offsets.astype(np.int64) * _in_memory(_pointee(op)).itemsize,
