@@ -38,6 +38,17 @@ class Candidate(NamedTuple):
     launch: list[Any]  # the arguments of `load` that follow the cubin
 
 
+class Cubin(NamedTuple):
+    """A compiled kernel of ours, as the arguments of `load`."""
+
+    binary: bytes
+    name: str
+    warps: int
+    shared: int
+    types: str
+    scratch: int
+
+
 class TritonKernel(NamedTuple):
     candidates: list[Candidate]
     written: list[int] | None  # the arguments that it both reads and writes. None for a user's, which may write to any

@@ -1,11 +1,54 @@
-"""Triton kernels that traced code launches. Dynamo's graph names them by their place in a table of this process."""
+"""Compiling our own Triton kernels, and reading those that traced code launches.
 
+Dynamo's graph names the latter by their place in a table of this process.
+"""
+
+import importlib
 import sys
+import threading
+from collections.abc import Mapping
 from typing import Any
 
+from magi_compiler._torch.cuda_launch import Cubin
 from magi_compiler._torch.names import name_in
 
 LAUNCH = name_in("torch._higher_order_ops.triton_kernel_wrap", "triton_kernel_wrapper_mutation")
+_TYPE_LETTERS = {"i32": "i", "i64": "l", "fp32": "f", "fp64": "d"}  # as torch's launcher knows them
+_SCRATCH_SIZES = ("global_scratch_size", "profile_scratch_size")  # each stands for a pointer after the arguments
+_importing = threading.Lock()  # Triton's modules import each other in circles, which two threads must not enter at once
+
+
+def compile_kernel(
+    module: str,
+    name: str,
+    types: Mapping[str, str],
+    constants: Mapping[str, Any],
+    warps: int,
+    stages: int,
+    capability: int,
+) -> Cubin:
+    """Compile a module's `triton.jit` function, with no GPU and no C compiler. See `Build` for the arguments."""
+    with _importing:
+        import triton
+        from triton.backends.compiler import GPUTarget
+
+        function = getattr(importlib.import_module(module), name)
+    if [each for each in function.arg_names if each not in constants] != list(types):
+        raise TypeError(f"{name} takes {function.arg_names}, but was given {list(types)} and {list(constants)}.")
+    signature, hints = {}, {}
+    for position, parameter in enumerate(function.arg_names):
+        signature[parameter], _, divisor = types.get(parameter, "constexpr").partition(":")
+        if divisor:
+            hints[(position,)] = [["tt.divisibility", int(divisor)]]
+    source = triton.compiler.ASTSource(function, signature, dict(constants), hints)
+    options = {"num_warps": warps, "num_stages": stages}
+    compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options)
+    metadata = compiled.metadata
+    scratch = [getattr(metadata, each) for each in _SCRATCH_SIZES if hasattr(metadata, each)]
+    if any(scratch):
+        raise NotImplementedError(f"{name} needs scratch memory, which torch's launcher cannot give it.")
+    letters = "".join("O" if signature[each][0] == "*" else _TYPE_LETTERS[signature[each]] for each in types)
+    return Cubin(compiled.asm["cubin"], metadata.name, metadata.num_warps, metadata.shared, letters, len(scratch))
 
 
 def is_kernel(value: Any) -> bool:

@@ -63,11 +63,22 @@ class Tuner:
         question = f"{problem}, {torch.get_num_threads()} threads: {' or '.join(candidates)}"
         return self._answer(question, candidates, lambda: fastest(agreeing(candidates))) or next(iter(candidates))
 
-    def choose_on_gpu(self, problem: str, names: Sequence[str], find_fastest: Callable[[], str | None]) -> str | None:
-        """Choose among GPU kernels by calling `find_fastest`, and store the choice. None if it cannot time them."""
+    def choose_on_gpu(self, problem: str, names: Sequence[str], find_fastest: Callable[[], str]) -> str | None:
+        """Choose among kernels for the current GPU by calling `find_fastest`, and store the choice.
+
+        Returns None if there is no choice yet and a CUDA graph is being captured, during which nothing can be timed.
+        """
+
+        def find_if_possible() -> str | None:
+            try:
+                return None if torch.cuda.is_current_stream_capturing() else find_fastest()
+            except torch.OutOfMemoryError:
+                return names[0]
+
         if len(names) == 1 or torch.are_deterministic_algorithms_enabled():
             return names[0]
-        return self._answer(f"{ON_GPU}{problem}: {' or '.join(names)}", names, find_fastest)
+        question = f"{ON_GPU}{torch.cuda.get_device_name()}, {problem}: {' or '.join(names)}"
+        return self._answer(question, names, find_if_possible)
 
     def _answer(self, question: str, names: Collection[str], find_fastest: Callable[[], str | None]) -> str | None:
         if question not in self.choices:
@@ -84,10 +95,10 @@ class Tuner:
         return self.choices[question]
 
 
-def probe(sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+def probe(sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: Any = "cpu") -> Tensor:
     """A random operand for autotuning. Real ones may be all zeros, on which a wrong kernel would look right."""
-    empty = torch.empty_strided(sizes, strides, dtype=dtype, device="cpu")
-    return empty.uniform_(-1, 1, generator=torch.Generator("cpu").manual_seed(0))
+    empty = torch.empty_strided(sizes, strides, dtype=dtype, device=device)
+    return empty.uniform_(-1, 1, generator=torch.Generator(empty.device).manual_seed(0))
 
 
 def agreeing(candidates: Mapping[str, Callable[[], Any]]) -> dict[str, Callable[[], Any]]:

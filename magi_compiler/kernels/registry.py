@@ -1,7 +1,7 @@
 """The registry of kernels. It is internal, and not a part of the public API.
 
 To add a kernel, put a file below `cpu/` with a subclass of `Kernel`, such as of `GemmKernel`, under
-`@register`. Every call site of its operation then offers it to the autotuner.
+`@register`. Every call site of its operation then offers it to the autotuner. For a GPU, see `cuda/`.
 """
 
 import abc
@@ -18,7 +18,9 @@ from magi_compiler.kernels.operations import Convolution, FusedConvolution, Gemm
 
 REFERENCE = "ATen"  # the kernel that takes all operands, and whose result the others must match
 
-Libraries = Mapping[str, Any]  # the extension module built from each kernel's source, by the source's file name
+# The extension module built from each kernel's source, by the source's file name. On a GPU, the device's `Cubins`.
+Libraries = Mapping[str, Any]
+CUBINS = "cubins"
 IntoFunction = Callable[[Tensor | None, Tensor, Tensor, Tensor], Any]  # (bias, left, right, out)
 
 
@@ -51,8 +53,25 @@ class Kernel(abc.ABC, Generic[_Operation]):
     device: ClassVar[str] = "cpu"
     source: ClassVar[Path | None] = None
 
-    def __init__(self, library: Any) -> None:
-        self.library = library
+    def __init__(self, library: Any, variant: Any = None) -> None:
+        self.library, self.variant = library, variant
+
+    @classmethod
+    def library_name(cls) -> str | None:
+        """The key in `Libraries` of what this kernel cannot run without."""
+        return None if cls.source is None else cls.source.name
+
+    @classmethod
+    def variants(cls, operation: _Operation) -> Sequence[Any]:
+        """The settings to try, such as block sizes. Each is a candidate, whose name ends with its `str`."""
+        return [None]
+
+    def start_loading(self) -> None:
+        """Start building what the bound functions need, so that several candidates are built at once."""
+
+    def load(self) -> bool:
+        """Wait for what the bound functions need, and return whether they can run."""
+        return True
 
     @abc.abstractmethod
     def takes(self, operation: _Operation) -> bool:
@@ -124,29 +143,34 @@ def register(kernel: _KernelClass) -> _KernelClass:
 def offered(operation: Operation, libraries: Libraries) -> dict[str, Any]:
     """The kernels that take these operands, by name. The reference implementation comes first."""
     found = {}
-    for each in _serving(type(operation)):
-        library = None if each.source is None else libraries.get(each.source.name)
-        is_usable = each.device == operation.device and (each.source is None or library is not None)
+    for each in _serving(type(operation), operation.device):
+        needed = each.library_name()
+        library = None if needed is None else libraries.get(needed)
+        is_usable = each.device == operation.device and (needed is None or library is not None)
         if each.name == REFERENCE or (operation.is_plain and is_usable):
-            if (kernel := each(library)).takes(operation):
-                found[each.name] = kernel
+            for variant in each.variants(operation):
+                if (kernel := each(library, variant)).takes(operation):
+                    found[each.name if variant is None else f"{each.name} {variant}"] = kernel
     return found
 
 
 def sources(operation: type) -> list[Path]:
     """The C++ files that a piece with call sites of this operation needs built."""
-    return list(dict.fromkeys(each.source for each in _serving(operation) if each.source is not None))
+    return list(dict.fromkeys(each.source for each in _serving(operation, "cpu") if each.source is not None))
 
 
-def _serving(operation: type) -> list[type[Kernel[Any]]]:
+def _serving(operation: type, device: str) -> list[type[Kernel[Any]]]:
     """The kernels registered for an operation, sorted, since their order is in the key of a stored choice."""
-    _import_implementations()
+    _import_implementations("cpu/*/*.py")  # which include the reference implementations
+    if device == "cuda":
+        _import_implementations("cuda/*.py")
     found = [each for each in _registered.values() if each.operation is operation]
     return sorted(found, key=lambda each: (each.name != REFERENCE, each.source is not None, each.name))
 
 
 @functools.cache
-def _import_implementations() -> None:
-    for file in Path(__file__).parent.glob("cpu/*/*.py"):
+def _import_implementations(pattern: str) -> None:
+    folder = Path(__file__).parent
+    for file in folder.glob(pattern):
         if file.stem.isidentifier() and not file.stem.startswith("_"):
-            importlib.import_module(f"{__package__}.cpu.{file.parent.name}.{file.stem}")
+            importlib.import_module(".".join([__package__, *file.parent.relative_to(folder).parts, file.stem]))

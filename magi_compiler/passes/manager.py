@@ -2,8 +2,8 @@
 
 To add a pass of ours, put a function `rewrite(graph, config)` in a file of this folder, and the file's name in
 `BUILT_IN`. The file is imported only when the pass runs, so a warm start does not pay for it. A pass of the
-stage "inference" gets a `Graph`, and any other a `GraphModule`. For `verify` to blame it, give it a switch
-in `PassConfig`, and list that in `verification/stages.py`.
+stage "inference" gets a `Graph`, and only of a piece on one of its `devices`. Any other gets a `GraphModule`.
+For `verify` to blame it, give it a switch in `PassConfig`, and list that in `verification/stages.py`.
 """
 
 import importlib
@@ -14,7 +14,7 @@ from magi_compiler.config import CompileConfig
 from magi_compiler.errors import CompileError, ConfigError, suggest
 from magi_compiler.fingerprint.behaviour import behaviour
 
-# The whole graph before it is cut; each piece; and each piece for CPU inference, just before Inductor compiles it.
+# The whole graph before it is cut; each piece; and each piece for inference, just before Inductor compiles it.
 Stage = Literal["graph", "piece", "inference"]
 
 
@@ -24,6 +24,7 @@ class Pass(NamedTuple):
     name: str
     stage: Stage
     function: Callable[[Any], Any] | None = None
+    devices: tuple[str, ...] = ("cpu",)  # the types of device that a pass of the stage "inference" serves
 
 
 # In the order in which they run. Those after `matrix_kernels` act on the GEMM nodes that it makes.
@@ -94,31 +95,36 @@ def _is_on(each: Pass, config: CompileConfig) -> bool:
     return getattr(config.pass_config, each.name, True) and (is_shadowed or not is_skipped)
 
 
+def _is_active(config: CompileConfig, name: str) -> bool:
+    """Whether our pass of this name is on."""
+    return any(each.name == name and each.function is None for each in active(config))
+
+
 def tunes_kernels(config: CompileConfig) -> bool:
     """Whether `matrix_kernels` is on, which also governs the call sites of convolutions and of training."""
-    return Pass("matrix_kernels", "inference") in active(config)
+    return _is_active(config, "matrix_kernels")
 
 
 def keeps_channels_last(config: CompileConfig) -> bool:
     """Whether images cross cuts with their channels last, which pays only where `convolution_kernels` runs."""
-    has_sites = tunes_kernels(config) and Pass("convolution_kernels", "inference") in active(config)
+    has_sites = tunes_kernels(config) and _is_active(config, "convolution_kernels")
     return config.pass_config.channels_last and config.backend == "inductor" and has_sites
 
 
 def fuses_attention(config: CompileConfig) -> bool:
     """Whether `fused_attention` is on, which also governs attention that needs no pass, such as inside an op."""
-    return Pass("fused_attention", "inference") in active(config)
+    return _is_active(config, "fused_attention")
 
 
 def appends_in_place(config: CompileConfig) -> bool:
     """Whether `in_place_appends` is on, which needs a trace in which the cache's strides are dynamic."""
-    return Pass("in_place_appends", "graph") in active(config)
+    return _is_active(config, "in_place_appends")
 
 
 def ingredients(config: CompileConfig) -> dict[str, str]:
     """The active passes, as ingredients of the cache key. The package's digest already covers our passes' code."""
     found = {}
-    for number, (name, stage, function) in enumerate(active(config), 1):
+    for number, (name, stage, function, _) in enumerate(active(config), 1):
         if function is None:
             found[f"pass {name}, built in"] = "on"
         else:
@@ -126,9 +132,11 @@ def ingredients(config: CompileConfig) -> dict[str, str]:
     return found
 
 
-def run(config: CompileConfig, stage: Stage, subject: Any) -> None:
+def run(config: CompileConfig, stage: Stage, subject: Any, device: str = "cpu") -> None:
     """Run the stage's passes on a `GraphModule`, or at the stage "inference" on the bare `Graph` of a piece."""
-    for name, _, function in active(config, stage):
+    for name, _, function, devices in active(config, stage):
+        if device not in devices:
+            continue
         try:
             if function is None:
                 importlib.import_module(f"{__package__}.{name}").rewrite(subject, config)

@@ -138,7 +138,7 @@ class InductorCompiler:
     def compile(self, request: CompileRequest) -> Pending:
         self._cancel_header_timer()
         with self._working_on(request.piece):
-            pending = _for_cpu_inference(request, self._config) or _with_autograd(request, self._config)
+            pending = _for_inference(request, self._config) or _with_autograd(request, self._config)
             if pending.builds or pending.kernel_libraries:
                 pending.extensions = toolchain.extensions_in(codegen.compiler_command(), pending.kernel_libraries)
             return pending
@@ -245,7 +245,8 @@ def _hold_to_traced_layouts(module: torch.fx.GraphModule, piece: Piece) -> None:
 
 def _start_building(artifact: Artifact, lowered: Lowered, generated: _Generated, extensions: frozenset[str]) -> Pending:
     """Start building the piece's fused kernels, and the libraries that its call sites choose from."""
-    kinds = dict.fromkeys(site.kind for graph in lowered.graphs for site in graph.sites.values())
+    on_cpu = [graph for graph in lowered.graphs if graph.gpu is None]  # a GPU's sites build their cubins on first need
+    kinds = dict.fromkeys(site.kind for graph in on_cpu for site in graph.sites.values())
     libraries = _libraries_for(extensions, *(site_class(kind).operation for kind in kinds))
     kernels = generated.kernels
     builds = toolchain.build(kernels.command, list(kernels.by_source.values())) if kernels.command else []
@@ -265,9 +266,12 @@ def _extensions_for(dtypes: Collection[torch.dtype], config: CompileConfig) -> f
     return (usable & cpu.EXTENSIONS) - needless
 
 
+def _tensors_in(piece: Piece) -> list[torch.Tensor]:
+    return list(nodes.tensors_in([*piece.examples, *map(nodes.value_of, piece.graph.nodes)]))
+
+
 def _dtypes_in(piece: Piece) -> set[torch.dtype]:
-    values = [*piece.examples, *map(nodes.value_of, piece.graph.nodes)]
-    return {each.dtype for each in nodes.tensors_in(values)}
+    return {each.dtype for each in _tensors_in(piece)}
 
 
 def _libraries_for(extensions: frozenset[str], *operations: type) -> "dict[str, Future[bytes]]":
@@ -275,14 +279,15 @@ def _libraries_for(extensions: frozenset[str], *operations: type) -> "dict[str, 
     return {name: build for each in builds for name, build in each.items()}
 
 
-def _for_cpu_inference(request: CompileRequest, config: CompileConfig) -> Pending | None:
-    """Compile a CPU inference piece with our passes. None if it is another kind, or needs torch's loader."""
+def _for_inference(request: CompileRequest, config: CompileConfig) -> Pending | None:
+    """Compile an inference piece with our passes. None if it is another kind, or needs torch's loader."""
     piece = request.piece
-    if not _is_cpu_inference(piece):
+    if not _is_inference(piece) or (device := _device_type(piece)) is None:
         return None
-    module = piece.module_without_meta(lambda graph: _run_passes(graph, config))
+    module = piece.module_without_meta(lambda graph: _run_passes(graph, config, device))
     extensions = _extensions_for(_dtypes_in(piece), config)
-    _libraries_for(extensions, *site_ops.operations_in(module.graph))  # so that they are built while Inductor runs
+    if device == "cpu":  # so that they are built while Inductor runs
+        _libraries_for(extensions, *site_ops.operations_in(module.graph))
     generated, artifact = _generate(request, module, is_serialisable=False), Artifact()
     library_kinds = ["convolution"] if manager.tunes_kernels(config) else []
     try:
@@ -311,9 +316,16 @@ def _standalone_graphs(
     return [forward._replace(disables_autocast=bool(rerun.autocast_now()), disables_grad=tracks_grad)]
 
 
-def _is_cpu_inference(piece: Piece) -> bool:
-    is_on_cpu = {device.type for device in piece.devices()} <= {"cpu"}
-    return is_on_cpu and _takes_plain_tensors(piece) and not (piece.needs_grad and torch.is_grad_enabled())
+def _is_inference(piece: Piece) -> bool:
+    return _takes_plain_tensors(piece) and not (piece.needs_grad and torch.is_grad_enabled())
+
+
+def _device_type(piece: Piece) -> str | None:
+    """The piece's type of device, if that is the CPU or a single CUDA GPU. Scalars on the host count as on the GPU."""
+    if {device.type for device in piece.devices()} <= {"cpu"}:
+        return "cpu"
+    devices = {each.device for each in _tensors_in(piece) if each.dim() or not each.is_cpu}
+    return "cuda" if [device.type for device in devices] == ["cuda"] and not torch.version.hip else None
 
 
 def _takes_plain_tensors(piece: Piece) -> bool:
@@ -321,9 +333,9 @@ def _takes_plain_tensors(piece: Piece) -> bool:
     return are_plain and all(shapes.real_object(each) is None for each in piece.examples)
 
 
-def _run_passes(graph: torch.fx.Graph, config: CompileConfig) -> None:
+def _run_passes(graph: torch.fx.Graph, config: CompileConfig, device: str) -> None:
     if site_ops.may_have_sites(graph):
-        manager.run(config, "inference", graph)
+        manager.run(config, "inference", graph, device)
         gemm_nodes.lower(graph, config)
 
 

@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from magi_compiler.kernels.autotune import Trial, Tuner, probe
+from magi_compiler.kernels.autotune import Trial, Tuner, agreeing, probe
 from magi_compiler.kernels.native import NativeFunction
 from magi_compiler.kernels.operations import Layout
-from magi_compiler.kernels.registry import Libraries
+from magi_compiler.kernels.registry import REFERENCE, Kernel, Libraries
 from magi_compiler.tensors import memory_span
 
 _REMEMBERED_GEOMETRIES = 1024  # at each site
@@ -54,6 +54,30 @@ class Site(abc.ABC):
             return Trial(lambda: timed()(*operands()), lambda: self._evict(cold(name)), is_native)
 
         return self.tuner.choose(size_class, {name: trial(name, function) for name, function in functions.items()})
+
+    def autotune_on_gpu(
+        self,
+        size_class: str,
+        kernels: Mapping[str, Kernel[Any]],
+        functions: Mapping[str, Function],
+        make_operands: Callable[[], Sequence[Any]],
+    ) -> str | None:
+        """Like `autotune`, for `functions` that were bound from `kernels`. Only what is timed or wins is loaded.
+
+        Returns None during the capture of a CUDA graph, unless the choice is stored. Run the reference then, and ask
+        again on the next call.
+        """
+        from magi_compiler.kernels.cuda import timing
+
+        def find_fastest() -> str:
+            for name in functions:
+                kernels[name].start_loading()
+            operands = make_operands()
+            loaded = [name for name in functions if kernels[name].load()]
+            return timing.fastest(agreeing({name: functools.partial(functions[name], *operands) for name in loaded}))
+
+        name = self.tuner.choose_on_gpu(size_class, list(functions), find_fastest)
+        return name if name is None or kernels[name].load() else REFERENCE
 
     def _evict(self, tensors: Iterable[Tensor]) -> None:
         """Evict tensors from the CPU's caches, through any of our libraries. With none built, the caches stay warm."""
@@ -99,4 +123,4 @@ def class_of(size: int) -> int:
 
 
 def probe_matrix(rows: int, columns: int, layout: Layout, like: Tensor) -> Tensor:
-    return probe((rows, columns), (columns, 1) if layout == "rows" else (1, rows), like.dtype)
+    return probe((rows, columns), (columns, 1) if layout == "rows" else (1, rows), like.dtype, like.device)

@@ -1,4 +1,4 @@
-"""Loading a graph for a GPU. Each device gets a copy of its kernels and constants on first use."""
+"""Loading a graph for a GPU. Each device gets its own kernels, call sites and constants on first use."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +12,9 @@ from magi_compiler.backends.inductor import printer
 from magi_compiler.backends.inductor.load.triton_site import TritonSite
 from magi_compiler.backends.inductor.lowered import Graph
 from magi_compiler.kernels.autotune import Tuner
+from magi_compiler.kernels.cuda.cubins import Cubins
+from magi_compiler.kernels.registry import CUBINS
+from magi_compiler.kernels.sites import site_class
 from magi_compiler.runtime.cuda.pool import Layout
 from magi_compiler.runtime.functions import PieceFunction, instantiate
 
@@ -27,8 +30,9 @@ def load(graph: Graph, scope: Mapping[str, Any], files: Mapping[str, bytes], tun
 
     @functools.cache
     def on_device(index: int) -> PieceFunction:
-        device = torch.device("cuda", index)
+        device, libraries = torch.device("cuda", index), {CUBINS: Cubins(tuner, index)}
         own = {
+            **{name: site_class(kind)(options, libraries, tuner).run for name, (kind, options) in graph.sites.items()},
             **{name: TritonSite(name, each, files, tuner) for name, each in gpu.kernels.items()},
             **{name: _copy(scope[name], device) for name, each in graph.constants.items() if each.is_on_gpu},
             printer.DEVICE_INDEX: index,

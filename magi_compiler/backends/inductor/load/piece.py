@@ -60,12 +60,9 @@ def _load_graph(
     artifact: Artifact, config: CompileConfig, tuner: Tuner, graph: Graph, names: Mapping[str, Any] = WRAPPER_NAMES
 ) -> PieceFunction:
     """Load one graph's plan. `names` has the globals that its Python steps may use."""
-    libraries = binaries.kernel_libraries(artifact)
-    sites: Any = {name: site_class(kind)(options, libraries, tuner) for name, (kind, options) in graph.sites.items()}
     scope = {
         **names,
         **{name: binaries.kernel(key) for name, key in graph.kernels.items()},
-        **{name: site.run for name, site in sites.items()},
         **{name: _constant(each, artifact) for name, each in graph.constants.items()},
     }
     if config.pass_config.memory_reuse:
@@ -74,6 +71,9 @@ def _load_graph(
         from magi_compiler.backends.inductor.load import gpu
 
         return gpu.load(graph, scope, artifact.files, tuner)
+    libraries = binaries.kernel_libraries(artifact)
+    sites: Any = {name: site_class(kind)(options, libraries, tuner) for name, (kind, options) in graph.sites.items()}
+    scope.update({name: site.run for name, site in sites.items()})
     printed = functools.cache(lambda: instantiate(printer.source(graph), scope))
     if why_in_python(graph, config):
         return printed()

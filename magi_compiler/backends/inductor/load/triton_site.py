@@ -1,7 +1,6 @@
 """Launching a piece's Triton kernels, each of which is autotuned among its stored cubins on its first call."""
 
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,10 +10,9 @@ from torch import Tensor
 from magi_compiler import tensors
 from magi_compiler._torch import cuda_launch
 from magi_compiler.fingerprint.digests import digest
-from magi_compiler.kernels.autotune import Tuner
+from magi_compiler.kernels.autotune import Trial, Tuner
+from magi_compiler.kernels.cuda import timing
 from magi_compiler.runtime.functions import instantiate
-
-_ROUNDS = 5
 
 
 class TritonSite:
@@ -35,36 +33,23 @@ class TritonSite:
         return instantiate(source, {"__launch": cuda_launch.load(self._files[file], *launch)})
 
     def _first_run(self, *args: Any, stream: int) -> None:
-        problem = f"{torch.cuda.get_device_name()}, {self._title}"
         names = list(self._candidates)
-        if (name := self._tuner.choose_on_gpu(problem, names, lambda: self._fastest(names, args, stream))) is not None:
+        if (name := self._tuner.choose_on_gpu(self._title, names, lambda: self._fastest(args, stream))) is not None:
             self.run = self._launcher(name)
         self._launcher(name or names[0])(*args, stream=stream)
 
-    def _fastest(self, names: list[str], args: Sequence[Any], stream: int) -> str | None:
-        """The fastest cubin, or None during a capture. Each timing starts from copies of what the kernel writes to."""
-        if torch.cuda.is_current_stream_capturing():
-            return None
-        try:
-            operands, copies = _with_copies(args, self._written)
-            cache = torch.empty(torch.cuda.get_device_properties().L2_cache_size, dtype=torch.uint8, device="cuda")
-        except torch.OutOfMemoryError:
-            return names[0]
-        timings = []
-        for name in names * _ROUNDS:
-            launch, (start, end) = self._launcher(name), [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+    def _fastest(self, args: Sequence[Any], stream: int) -> str:
+        """The name of the fastest cubin. Each timing starts from copies of what the kernel writes to."""
+        operands, copies = _with_copies(args, self._written)
+
+        def restore() -> None:
             for copy, original in copies:
                 copy.copy_(original)
-            cache.zero_()  # this evicts the operands, and keeps the GPU busy while the host launches
-            start.record()
-            launch(*operands, stream=stream)
-            end.record()
-            timings.append((name, start, end))
-        end.synchronize()
-        best = dict.fromkeys(names, math.inf)
-        for name, start, end in timings:
-            best[name] = min(best[name], start.elapsed_time(end))
-        return min(names, key=best.__getitem__)
+
+        launches = {
+            name: functools.partial(self._launcher(name), *operands, stream=stream) for name in self._candidates
+        }
+        return timing.fastest({name: Trial(launch, restore) for name, launch in launches.items()})
 
 
 def _with_copies(args: Sequence[Any], written: Sequence[int] | None) -> tuple[list[Any], list[tuple[Tensor, Tensor]]]:

@@ -48,6 +48,7 @@ class Reader:
         self._parsed, self._constants, self._library_kinds = parsed, list(wrapper.constants), library_kinds
         self._launches = {f"{name}.run": name for name in wrapper.gpu.kernels} if wrapper.gpu else {}
         self._provided = {*parsed.kernels, *(GPU_NAMES if wrapper.gpu else ())} if is_standalone else None
+        self._device = "cuda" if wrapper.gpu else "cpu"  # of the results of call sites
         self._zero = self.integers.constant(0)
         self._storages: list[Storage] = []
         self._values: dict[Value, int] = {}
@@ -103,7 +104,7 @@ class Reader:
         self._names[name] = Value(plan.WHOLE, storage, self._zero)
         return self._names[name]
 
-    def _new_buffer(self, sizes: ast.expr, strides: ast.expr, dtype: str, device: str = "cpu") -> Value:
+    def _new_buffer(self, sizes: ast.expr, strides: ast.expr, dtype: str, device: str) -> Value:
         value = Value(plan.WHOLE, len(self._storages), self._zero, self._integers(sizes), self._integers(strides))
         (layout,) = self._indices([value])
         self._storages.append(Storage(dtype, self._bytes(value, dtype), layout=layout, device=device))
@@ -232,7 +233,8 @@ class Reader:
         layouts = layouts if isinstance(layouts, list) else [layouts]
         if len(layouts) == 1 and kind.schema.endswith("[]"):  # a step's single result is taken to be no list
             raise NotARegister
-        results = self._site_results[name] = [self._new_buffer(*_sizes_and_strides(one), one.dtype) for one in layouts]
+        results = [self._new_buffer(*_sizes_and_strides(each), each.dtype, self._device) for each in layouts]
+        self._site_results[name] = results
         if len(results) == 1:
             self._names[name] = results[0]
         return results
