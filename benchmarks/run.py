@@ -26,8 +26,9 @@ from summary import RUNTIMES, failures, summary
 
 SMALL = ["dit", "smol", "minilm", "vit", "thin", "tiny"]
 SERVING = ["dit-1k", "smol-512", "minilm-batch", "vit-batch", "resnet", "vae", "decode"]
+SERVING += ["rerank", "depthwise", "windows", "speech", "experts", "unet"]
 COMPILE_MODES = ["compile", "compile-autotune", "compile-blocks", "compile-frozen"]
-SYSTEMS = ["eager", *COMPILE_MODES, *RUNTIMES, "magi", "magi-frozen"]
+SYSTEMS = ["eager", *COMPILE_MODES, *RUNTIMES, "magi", "magi-frozen", "zentorch"]
 GPU_SYSTEMS = ["compile-graphs", "magi-graphs"]
 AHEAD_OF_TIME = ["aoti", "aot-compile", "precompile"]
 Rows = dict[str, dict[str, Any]]

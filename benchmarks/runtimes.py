@@ -1,9 +1,12 @@
-"""ONNX Runtime and OpenVINO as peers. Both are optional, and run float32 on the CPU with torch's number of threads.
+"""ONNX Runtime and OpenVINO as peers. Both are optional, and run on the CPU with torch's number of threads.
+
+For a workload in bfloat16, OpenVINO gets the same weights as float32, and is told to compute in bfloat16.
 
 A model can reach each of them by several routes. Every route is tried, and the one that runs fastest is used.
 They compute all the outputs that the model returns, and have the same dynamic dims as the compilers.
 """
 
+import copy
 import functools
 import importlib.util
 import json
@@ -119,10 +122,20 @@ ROUTES = {
 }
 
 
+def _dtype_of(workload: Workload) -> torch.dtype:
+    return next(workload.model.parameters()).dtype
+
+
+def _as_array(tensor: Tensor) -> numpy.ndarray:
+    return (tensor.float() if tensor.is_floating_point() else tensor).numpy()
+
+
 def converted(workload: Workload, folder: Path, route: str) -> Path:
     """The model's file for a route. It is made if it is not in `folder`, where it appears whole or not at all."""
     export, name = ROUTES[route]
     if not (folder / route).exists():
+        if _dtype_of(workload) != torch.float32:
+            workload = copy.deepcopy(workload).to("cpu", torch.float32)
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as partial:
             export(workload, Path(partial, name))
@@ -172,18 +185,22 @@ class Runtime:
     packages: tuple[str, ...]
     routes: tuple[str, ...]
     session: Callable[[Path], Session]
+    bfloat16_session: Callable[[Path], Session] | None = None
+
+    def _session_for(self, workload: Workload) -> Callable[[Path], Session] | None:
+        return {torch.float32: self.session, torch.bfloat16: self.bfloat16_session}.get(_dtype_of(workload))
 
     def applies_to(self, workload: Workload) -> bool:
         if not isinstance(workload.model, torch.nn.Module) or not all(map(importlib.util.find_spec, self.packages)):
             return False
-        return all(weight.is_cpu and weight.dtype == torch.float32 for weight in workload.model.parameters())
+        return all(weight.is_cpu for weight in workload.model.parameters()) and self._session_for(workload) is not None
 
     def model(self, workload: Workload, folder: Path, route: str) -> Any:
         """What stands in for the workload's model."""
-        session = self.session(converted(workload, folder, route))
+        session = self._session_for(workload)(converted(workload, folder, route))
         if isinstance(workload, Decoding):
             return GreedyLoop(session, workload.model)
-        return lambda **inputs: torch.from_numpy(session([each.numpy() for each in inputs.values()])[0])
+        return lambda **inputs: torch.from_numpy(session(list(map(_as_array, inputs.values())))[0])
 
     def fastest(self, workload: Workload, folder: Path, check: Callable[[Tensor], float]) -> tuple[Any, dict[str, Any]]:
         """The model by its fastest route, and each route's seconds or failure. The race is run once for a folder."""
@@ -208,5 +225,11 @@ class Runtime:
 
 RUNTIMES = {
     "onnxruntime": Runtime("onnxruntime", ("onnxruntime", "onnxscript"), ("onnx", "fused-onnx"), onnxruntime_session),
-    "openvino": Runtime("openvino", ("openvino",), ("onnx", "openvino-ir"), openvino_session),
+    "openvino": Runtime(
+        "openvino",
+        ("openvino",),
+        ("onnx", "openvino-ir"),
+        openvino_session,
+        functools.partial(openvino_session, precision="bf16"),
+    ),
 }

@@ -14,7 +14,8 @@ from typing import Any
 from common import Results, markdown, table
 
 RUNTIMES = ["onnxruntime", "openvino"]
-_OVER_RUNTIME = "over the faster runtime"
+_PEERS = [*RUNTIMES, "zentorch", "compile-frozen"]  # each keeps a packed copy of the weights
+_OVER_PEER = "over the fastest peer"
 Rows = dict[str, dict[str, Any]]
 Ratio = tuple[float, str]  # with the peer's name, if there was a choice
 
@@ -30,7 +31,7 @@ def _ratios(rows: Rows) -> dict[str, Ratio]:
     share = rows.get("magi", {}).get("share_of_limit")
     torchs = [system for system in rows if system.startswith(("eager", "compile"))]
     found = {
-        _OVER_RUNTIME: _speed_over(rows, RUNTIMES),
+        _OVER_PEER: _speed_over(rows, _PEERS),
         "over the best of eager and torch.compile": _speed_over(rows, torchs),
         "share of the limit": share and (share, ""),
         "cold start": _speed_over(rows, ["compile"], "cold_s"),
@@ -57,9 +58,9 @@ def summary(runs: Sequence[Results], cpu: str) -> str:
         for column, ratio in _ratios(rows).items():
             found[workload][column].append(ratio)
     columns = list(dict.fromkeys(column for each in found.values() for column in each))
-    if series := [each[_OVER_RUNTIME] for each in found.values() if _OVER_RUNTIME in each]:
+    if series := [each[_OVER_PEER] for each in found.values() if _OVER_PEER in each]:
         means = [statistics.geometric_mean(value for value, _ in run) for run in zip(*series, strict=False)]
-        found[f"geometric mean of {len(series)}"][_OVER_RUNTIME] = [(mean, "") for mean in means]
+        found[f"geometric mean of {len(series)}"][_OVER_PEER] = [(mean, "") for mean in means]
     lines = [[workload, *(_cell(each[column]) for column in columns)] for workload, each in found.items()]
     parts = [f"The speed of magi_compile on {cpu}:", markdown([["workload", *columns], *lines])] if lines else []
     failed = (each for results in runs for each in failures(results))

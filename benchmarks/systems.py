@@ -1,8 +1,10 @@
 """The workloads, and the ways of running them that are compared."""
 
+import importlib.util
 from collections.abc import Callable
 from typing import Any
 
+import more_workloads
 import torch
 from decoding import Decoding
 
@@ -19,14 +21,10 @@ def long_dit() -> Workload:
     return Workload(workload.model, workload.model.example(1, 1024), workload.dynamic)
 
 
-def text(name: str, batch: int, tokens: int) -> Workload:
-    """A batch of several texts is padded. Their lengths are spread from half of `tokens` to all of it."""
-    model = workloads.pretrained(name).model
-    inputs = {"input_ids": torch.randint(model.config.vocab_size, (batch, tokens))}
-    if batch > 1:
-        mask = (torch.arange(tokens) < torch.linspace(tokens, tokens // 2, batch)[:, None]).long()
-        inputs = {"input_ids": inputs["input_ids"].where(mask == 1, model.config.pad_token_id), "attention_mask": mask}
-    return Workload(model, inputs, dict.fromkeys(inputs, 1))
+def prompt(name: str, tokens: int) -> Workload:
+    workload = workloads.pretrained(name)
+    ids = torch.randint(workload.model.config.vocab_size, (1, tokens))
+    return Workload(workload.model, {"input_ids": ids}, workload.dynamic)
 
 
 def images(name: str, batch: int) -> Workload:
@@ -46,8 +44,8 @@ def vae_decoder() -> Workload:
 
 def decoding(name: str) -> Decoding:
     workload = workloads.pretrained(name)
-    prompt = workload.inputs["input_ids"]
-    return Decoding(workload.model, {"input_ids": prompt, "attention_mask": torch.ones_like(prompt)}, {})
+    ids = workload.inputs["input_ids"]
+    return Decoding(workload.model, {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, {})
 
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -61,12 +59,18 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "vit": lambda: workloads.pretrained(VIT),
     "tiny": lambda: Workload(tiny, dict(zip("xy", torch.arange(-32.0, 32).view(2, 4, 8).clone(), strict=True)), {}),
     "dit-1k": long_dit,
-    "smol-512": lambda: text(SMOL, 1, 512),
-    "minilm-batch": lambda: text(MINILM, 32, 128),
+    "smol-512": lambda: prompt(SMOL, 512),
+    "minilm-batch": lambda: more_workloads.padded_texts(MINILM, torch.linspace(128, 64, 32), 128),
     "vit-batch": lambda: images(VIT, 8),
     "resnet": lambda: images("microsoft/resnet-50", 8),
     "vae": vae_decoder,
     "decode": lambda: decoding(SMOL),
+    "rerank": more_workloads.rerank,
+    "depthwise": more_workloads.depthwise,
+    "windows": more_workloads.windows,
+    "speech": more_workloads.speech,
+    "experts": more_workloads.experts,
+    "unet": more_workloads.unet,
     "dit1": lambda: workloads.diffusion_transformer(depth=1),
     "dit240": lambda: workloads.diffusion_transformer(depth=240),
 }
@@ -140,6 +144,19 @@ def torch_compile_frozen(workload: Workload) -> Any:
     return compiled
 
 
+def zentorch(workload: Workload) -> Any:
+    """AMD's backend for `torch.compile`, with freezing as its guide advises. It is optional."""
+    if DEVICE != "cpu" or importlib.util.find_spec("zentorch") is None:
+        return None
+    from torch._inductor import config
+
+    importlib.import_module("zentorch")  # registers the backend
+    compiled = torch_compile(workload, backend="zentorch")
+    with config.patch(freezing=True):
+        workload.run(compiled)
+    return compiled
+
+
 def magi_frozen(workload: Workload) -> Any:
     return workload.magi_compile(config_patch=lambda config: setattr(config, "frozen_weights", True))
 
@@ -157,6 +174,7 @@ SYSTEMS: dict[str, Callable[[Workload], Any]] = {
     "compile-frozen": torch_compile_frozen,
     "magi": lambda workload: workload.magi_compile(),
     "magi-frozen": magi_frozen,
+    "zentorch": zentorch,
     "compile-graphs": lambda workload: torch_compile(workload, mode="reduce-overhead") if DEVICE == "cuda" else None,
     "magi-graphs": lambda workload: magi_with_graphs(workload) if DEVICE == "cuda" else None,
 }
