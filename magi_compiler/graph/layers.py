@@ -40,11 +40,17 @@ def layer_cuts(order: Sequence[Node]) -> set[int]:
         call = root
         for key, (path, kind) in nodes.module_calls(node).items():
             if key not in call.children:
-                call.children[key] = _Call(path, kind, position, position)
+                call.children[key] = _Call(path, _written_class(kind), position, position)
             call = call.children[key]
             call.end = position + 1
             call.convolutions += is_convolution(node)
     return _cuts(root, inside_layer=False)
+
+
+def _written_class(kind: Any) -> Any:
+    """The nearest base that defines the module. Parametrizations and SimpleFSDP give each a subclass of its own."""
+    bases = getattr(kind, "__mro__", ())
+    return next((base for base in bases if "forward" in vars(base) or "__init__" in vars(base)), kind)
 
 
 def calls_named_for_their_layer(order: Sequence[Node]) -> set[Node]:
