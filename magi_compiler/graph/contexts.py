@@ -40,6 +40,7 @@ def find_contexts(graph: Graph) -> Contexts:
     stack: list[Node] = []
     zones: dict[tuple[str, bool], tuple[Node, Node]] = {}
     transforms: list[Node] = []  # the entering node of each transform that is open
+    restoring = _restoring_attention(graph)
     for node in graph.nodes:
         name = nodes.name_of(node) if node.op == "call_function" else None
         if transforms:
@@ -62,8 +63,19 @@ def find_contexts(graph: Graph) -> Contexts:
             # A `with` block ends in the module call in which it began.
             key = (next(reversed(nodes.module_calls(node)), ""), name in fx.ATTENTION_CHOICE)
             zones[key] = (zones.get(key, (node,))[0], node)
+            if node in restoring:  # Dynamo records no module call for these
+                found.zones.append(zones.pop(key))
     found.zones += zones.values()
     return found
+
+
+def _restoring_attention(graph: Graph) -> set[Node]:
+    """The nodes that put the choice of attention kernels back as the call found it, which the last of them does."""
+    calls: list[Any] = [each for each in graph.nodes if nodes.name_of(each) == fx.ATTENTION_CHOICE[0]]
+    if len({each.args[1:] for each in calls}) != 1:  # only some set the kernels' priority, so only those restore it
+        return set()
+    kernels = {each: [kernel.args for kernel in each.args[0]] for each in calls}
+    return {each for each in calls if kernels[each] == kernels[calls[-1]]}
 
 
 def manager_of(enter: Node) -> Callable[..., Any]:

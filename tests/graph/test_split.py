@@ -133,6 +133,29 @@ def test_values_cross_a_cut(function, backend):
     compiled_only(restarted, traces=0, cache_hits=1, piece_compiles=0)
 
 
+class Choosing(Block):
+    def forward(self, x: Tensor):
+        x = x.tanh()[None]
+        with sdpa_kernel([SDPBackend.MATH, SDPBackend.FLASH_ATTENTION]), sdpa_kernel(SDPBackend.MATH):
+            x = F.scaled_dot_product_attention(x, x, x)
+        return super().forward(x[0])
+
+
+def parametrized():
+    block = Block()
+    block.gain = nn.Parameter(torch.ones(1))
+    return nn.utils.parametrize.register_parametrization(block, "gain", nn.Tanh())
+
+
+@pytest.mark.parametrize("layer", [Choosing, parametrized])
+def test_layers_that_choose_their_attention_or_have_classes_of_their_own_share_a_piece(layer):
+    eager = nn.Sequential(*(layer() for _ in range(3)))
+    fn = magi_compile(lambda x: eager(x))
+    with torch.no_grad():
+        agrees(fn, torch.randn(4, 8))
+    compiled_only(fn, pieces=3, unique_pieces=1)
+
+
 def test_vmap_on_both_sides_of_a_cut(backend):
     fn = magi_compile(lambda x: torch.vmap(torch.dot)(x, wave(torch.vmap(torch.sin)(x))))
     agrees(fn, torch.randn(4, 6))

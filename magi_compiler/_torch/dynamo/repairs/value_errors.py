@@ -33,6 +33,7 @@ _SAFE_OPS = names_in(
     *("mm", "addmm", "bmm", "baddbmm", "mv", "dot", "convolution", "sum", "mean", "amax", "amin", "var", "cumsum"),
     *("_softmax", "_log_softmax", "native_layer_norm", "native_group_norm", "native_batch_norm", "native_dropout"),
     *("_native_batch_norm_legit", "_native_batch_norm_legit_no_training", "gelu", "silu", "sort", "topk"),
+    "log_sigmoid_forward",
     *("_scaled_dot_product_flash_attention_for_cpu", "_scaled_dot_product_flash_attention"),
     *("_scaled_dot_product_efficient_attention", "_scaled_dot_product_cudnn_attention"),
     *("max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d", "linalg_vector_norm", "nonzero", "tril", "triu"),
