@@ -588,3 +588,10 @@ def test_48_instances_that_read_their_own_index(use):
     for layer in [Layer(index) for index in range(48)]:
         close(layer(X, caches), layer.forward.original(X, caches))
     assert compiled_only(Layer).piece_compiles <= 3
+
+
+def test_a_tensor_in_place_of_a_view_is_an_ordinary_miss():
+    fn = magi_compile(lambda x: x * 2)
+    for x in (*(torch.randn(1, 2 * rows, 3)[:, :rows] for rows in (4, 6)), torch.ones(1, 5, 3)):
+        close(fn(x), x * 2)
+    assert compiled_only(fn).notes == []

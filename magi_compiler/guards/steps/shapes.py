@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from magi_compiler.guards.checker import compiled
+from magi_compiler.guards.checker import ABSENCE, compiled
 from magi_compiler.guards.steps.base import GuardStep
 from magi_compiler.guards.steps.context import BindContext
 
@@ -35,7 +35,11 @@ class Shapes(GuardStep):
         scope: dict[str, Any] = dict(SHAPE_NAMES)
         exec(compiled(_source(self, list(variables)), "shapes"), scope)
         holds = scope.pop("holds")
-        if not holds(*variables.values()):
+        try:
+            is_held = holds(*variables.values())
+        except ABSENCE:  # a term may be a size of a view's base, which no other step checks
+            raise context.mismatch("a tensor that was a view has no base now, or one with fewer dims") from None
+        if not is_held:
             failed = next(each for each in self.conditions if not eval(each.format_map(code), scope, variables))
             names = {field: context.name(each) + query for field, (each, query) in self.terms.items()}
             found = ", ".join(f"{names[field]} is {eval(code[field], scope, variables)}" for field in fields_of(failed))
