@@ -29,6 +29,7 @@ from magi_compiler.diagnostics.stats import Stats
 from magi_compiler.errors import CacheMissError, CaptureError, NeedsEagerCall
 from magi_compiler.fingerprint.references import Dependencies
 from magi_compiler.guards.bind import Mismatch
+from magi_compiler.integrations import diffusers
 from magi_compiler.integrations.transformers import output_capturing
 from magi_compiler.runtime import garbage
 from magi_compiler.runtime.functions import PieceFunction
@@ -63,6 +64,7 @@ Found = Variant | Refusal | Deferral | GraphBreak
 def handle_miss(miss: Miss, config: CompileConfig, cache: ProgramCache, stats: Stats) -> Found:
     """Run `load_or_compile` until it needs no retry. Raises `BrokenGraph` at a new or disallowed graph break."""
     cache.forget_failures()
+    diffusers.prepare_context_parallel_hooks(miss.signature.function, (*miss.args, *miss.kwargs.values()))
     while True:
         # A new program may take up a stored piece that does not load. The cache offers such a piece only once.
         with suppress(UnloadablePiece), ExitStack() as afterwards:

@@ -1,5 +1,6 @@
 """What the modules for each library share: the record of a hint, and telling which library an object is from."""
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -24,6 +25,12 @@ def dims_of_media(arguments: Mapping[str, Any], names: Iterable[str]) -> Iterato
             if not (tensor.is_nested or isinstance(tensor, torch.nn.Parameter)):
                 has_width = tensor.dim() in (2, 3) and name not in ("sample", "input_values") and "mask" not in name
                 yield from (Hint(tensor, dim) for dim in range(tensor.dim() - has_width))
+
+
+def hooked_module(function: Any) -> torch.nn.Module | None:
+    """The module whose `forward` this is, if a hook of diffusers or Accelerate has bound one in its place."""
+    bound = function.args if isinstance(function, functools.partial) else ()
+    return bound[0] if bound and isinstance(bound[0], torch.nn.Module) else None
 
 
 def is_from(value: Any, module: str) -> bool:

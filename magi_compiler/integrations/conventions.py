@@ -8,7 +8,7 @@ import torch
 
 from magi_compiler import containers
 from magi_compiler.integrations import diffusers, peft
-from magi_compiler.integrations.base import Hint, dims_of_media, library_of
+from magi_compiler.integrations.base import Hint, dims_of_media, hooked_module, library_of
 from magi_compiler.integrations.transformers import dims, generation
 
 # Methods that users call in place of `forward`: those of autoencoders, of models with a tower for each modality, and
@@ -24,7 +24,8 @@ def varying_dims(function: Any, arguments: Mapping[str, Any]) -> list[Hint]:
             named = {**value, **named}
     if dims.takes_text(named):
         return dims.dims_of_text(function, arguments, named)
-    model = next(iter(arguments.values()), None)
+    if (model := hooked_module(function)) is None:
+        model = next(iter(arguments.values()), None)
     if not isinstance(model, torch.nn.Module) or (model.training and torch.is_grad_enabled()):
         return []
     names = named.keys() if diffusers.is_model(model) else dims.varying_media(model, named)
