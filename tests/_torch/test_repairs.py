@@ -152,13 +152,28 @@ def test_a_subclass_handles_each_op_once(backend):
     compiled_only(fn)
 
 
-def test_strides_follow_a_transpose_in_place():
-    def transposed(x):
-        y = x[:, None] * x
-        y.t_()
-        return y * y.stride(0)
+IN_PLACE = {
+    "a transpose": lambda y, x: y.t_(),
+    "a transpose under another name": lambda y, x: y.add_(1).t_(),
+    "a new dim under another name": lambda y, x: y.contiguous().unsqueeze_(0),
+    "a gradient through a view": lambda y, x: y[0].add_(x.sum()),
+    "a gradient through a list": lambda y, x: torch._foreach_add_([y], [x.sum()]),
+    "a gradient of the base": lambda y, x: y.add_(x.sum()),
+}
 
-    close((fn := magi_compile(transposed))(X), transposed(X))
+
+@pytest.mark.parametrize("change", IN_PLACE.values(), ids=IN_PLACE)
+def test_every_name_of_a_tensor_sees_what_an_op_changes_in_place(change):
+    def described(x):
+        y, detached = torch.zeros(2, 3), x * 2
+        row = y[1]
+        change(y, x)
+        detached.detach_()
+        flags = [each.requires_grad for each in (y, row, detached)]
+        return x + y.sum(), tuple(y.shape), y.stride(), len(y), y.dim(), y.is_contiguous(), flags
+
+    x = torch.ones(2, requires_grad=True)
+    assert (fn := magi_compile(described))(x)[1:] == described(x)[1:]
     compiled_only(fn)
 
 

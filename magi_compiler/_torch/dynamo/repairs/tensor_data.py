@@ -1,9 +1,11 @@
 """Repairs for where a fake tensor differs from the real one: in `.data`, `._base`, its strides and its version."""
 
+import collections
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch._dynamo import utils as dynamo_utils
 from torch._dynamo.variables import TensorVariable, builder
 from torch._subclasses.fake_tensor import FakeTensor
 
@@ -11,8 +13,10 @@ from magi_compiler._torch import fx, generated, shapes, versions
 from magi_compiler._torch.break_sites import prefers_break
 from magi_compiler._torch.dynamo.breaks import break_graph
 from magi_compiler._torch.dynamo.dispatchers import OnInstruction, on_attribute_reads
+from magi_compiler._torch.dynamo.watch import OBSERVED
 from magi_compiler._torch.patches import MISSING_GUARD, SPEED, WRONG_RESULT, Patches, Wrap, repair
 from magi_compiler._torch.undo import assigned
+from magi_compiler.containers import tensors_in
 
 
 def _memory(variable: Any) -> tuple[Any, ...] | None:
@@ -46,9 +50,38 @@ def _base_read(frame: Any, owner: Any, name: str, is_test: bool) -> None:
             break_graph("It asks for the base of a view", "Python reads it from the real tensor.")
 
 
-def _follow_every_write(original: Any, tensor: Any, frame: Any, version: int | None, has_tensor_arg: bool) -> None:
-    """Refresh a tensor's strides after every in-place method. Dynamo skips one with no tensor argument, like `t_()`."""
-    original(tensor, frame, version, True)
+class _Copies:
+    """Keeps current what each of Dynamo's variables has copied from its fake tensor: sizes, strides, `requires_grad`.
+
+    After an in-place op, Dynamo refreshes at most the variable whose method was called. Other variables may stand for
+    the same tensor, its base or its views.
+    """
+
+    def __init__(self) -> None:
+        self._new: list[Any] = []
+        self._by_storage: dict[int | None, list[Any]] = collections.defaultdict(list)
+
+    def made(self, original: Any, variable: Any, *args: Any, **kwargs: Any) -> None:
+        original(variable, *args, **kwargs)
+        self._new.append(variable)
+
+    def ran(self, original: Any, tracer: Any, node: Any, args: Any, kwargs: Any, *rest: Any) -> Any:
+        result = original(tracer, node, args, kwargs, *rest)
+        if (seen := node.meta.get(OBSERVED)) is not None and (seen.written or seen.changes_metadata):
+            operands = map(shapes.storage_id, tensors_in((args, kwargs))) if seen.changes_metadata else ()
+            self._refresh(seen.written.union(operands))
+        return result
+
+    def _refresh(self, storages: set[int | None]) -> None:
+        for variable in self._new:
+            if isinstance(fake := variable.proxy.node.meta.get(fx.EXAMPLE_VALUE), torch.Tensor):
+                self._by_storage[shapes.storage_id(fake)].append(variable)
+        # These are sorted again next time, as the op may have given them another storage.
+        self._new = [variable for each in storages for variable in self._by_storage.pop(each, ())]
+        for variable in self._new:
+            now = TensorVariable.specialize(variable.proxy.node.meta[fx.EXAMPLE_VALUE])
+            for name in ("ndim", "_size", "stride", "is_contiguous", "requires_grad", "has_grad_fn"):
+                setattr(variable, name, now.get(name))
 
 
 def _as_unwritten(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -69,9 +102,11 @@ def bases_of_views() -> Patches:
     yield from on_attribute_reads(_base_read)
 
 
-@repair(WRONG_RESULT, "test_strides_follow_a_transpose_in_place", until=(2, 13))
-def strides_after_writes() -> Patches:
-    yield Wrap(TensorVariable, "_sync_if_inplace_mutation", _follow_every_write)
+@repair(WRONG_RESULT, "test_every_name_of_a_tensor_sees_what_an_op_changes_in_place")
+def metadata_after_writes() -> Patches:
+    copies = _Copies()
+    yield Wrap(TensorVariable, "__init__", copies.made)
+    yield Wrap(dynamo_utils, "run_node", copies.ran)
 
 
 @repair(SPEED, "test_arguments_that_only_share_a_storage_count_as_unwritten")
