@@ -3,7 +3,7 @@
 import pytest
 from support import assert_fully_planned, is_hit
 
-from magi_compiler._torch.versions import CAN_REUSE_LAYERS
+from magi_compiler._torch.versions import is_tested
 
 SCRIPT = """
     import transformers
@@ -52,7 +52,7 @@ def test_a_model_matches_eager_and_restarts(app, name):
     variables = {"MAGI_COMPILE_BACKEND": "inductor", "MODEL": MODELS[name]}
     cold = app.run(SIZES=[32, 7, 60], **variables)
     assert (cold["traces"], cold["eager_calls"], cold["notes"]) == (1, 0, []) and cold["unique_pieces"] < cold["pieces"]
-    assert (cold["reused_layers"] > 0) == CAN_REUSE_LAYERS
+    assert (cold["reused_layers"] > 0) == is_tested()
     assert_fully_planned(cold)
     assert is_hit(app.run(SIZES=[5, 32], **variables))
 

@@ -24,8 +24,6 @@ def release() -> tuple[int, ...]:
 
 # Dynamo reads attributes of its empty stand-in for an object that traced code builds, and stops if one raises.
 TRIPS_ON_HALF_BUILT_OBJECTS = release() < (2, 13)
-# Reusing a layer's trace is sound only if it knows every way in which Dynamo reads a value or records an effect.
-CAN_REUSE_LAYERS = release() in ((2, 13), (2, 14), (2, 16))
 
 
 def is_installed_file(filename: str) -> bool:

@@ -85,7 +85,8 @@ def _capture(miss: Miss, marks: Sequence[Mark], key: Ingredients, context: Compi
                     )
 
     try:
-        if context.config.reuse_layer_traces and versions.CAN_REUSE_LAYERS:
+        # Layer reuse is sound only if it knows every way in which Dynamo reads a value or records an effect.
+        if context.config.reuse_layer_traces and versions.is_tested():
             from magi_compiler._torch.dynamo.layer_reuse.hooks import reusing_layers  # another torch may lack its names
 
             capture, reused = reusing_layers(trace)

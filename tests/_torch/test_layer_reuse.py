@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from magi_compiler import explain, magi_compile
 from magi_compiler._torch import versions
 
-pytestmark = pytest.mark.skipif(not versions.CAN_REUSE_LAYERS, reason="this torch traces every layer")
+pytestmark = pytest.mark.skipif(not versions.is_tested(), reason="an untested torch traces every layer")
 DEPTH, WIDTH = 5, 4
 
 

@@ -268,7 +268,7 @@ class _Hooks:
             known.note_change(variable, attribute)
 
 
-@repair(SPEED, "test_the_program_is_that_of_a_whole_trace", since=(2, 13))
+@repair(SPEED, "test_the_program_is_that_of_a_whole_trace")
 def _recording_and_replay(hooks: _Hooks) -> Patches:
     yield OnInstruction(operations.INSTRUCTIONS, hooks._operator)
     yield Wrap(UnspecializedNNModuleVariable, "call_function", hooks._call_module)
