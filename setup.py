@@ -8,7 +8,7 @@ KERNELS = "magi_compiler/kernels/cpu/common"
 
 setup(
     ext_modules=[
-        Extension("magi_compiler._native", ["csrc/dispatcher.c"], optional=True),
+        Extension("magi_compiler._native", ["csrc/dispatcher.c"], depends=["csrc/summary.h"], optional=True),
         Extension(
             "magi_compiler._runner",
             ["csrc/runner.cpp"],

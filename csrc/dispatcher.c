@@ -12,14 +12,16 @@
 #include <cpuid.h>
 #endif
 
-#define INTERFACE_VERSION 3
-#define ON_STACK 32
+#define INTERFACE_VERSION 4
+#define ON_STACK 64
 #define CACHE_LINE 64
 #define LOOK_AHEAD 32 /* registers */
 #define MANY_ARGUMENTS 8
+#define LONGEST_INTERVAL 512 /* calls between two summaries */
 
 /* Up to Python 3.12, each change to a dict gives it a version that no dict has had (PEP 509). */
 #define HAS_DICT_VERSIONS (PY_VERSION_HEX < 0x030D0000)
+#define HAS_SUMMARIES (HAS_DICT_VERSIONS && SIZEOF_VOID_P == 8)
 
 #if defined(__GNUC__)
 #define PREFETCH(address) __builtin_prefetch((const void *)(address))
@@ -37,6 +39,19 @@ enum { FOR_EACH_OP(AS_NUMBER) OP_COUNT, LAST_LOAD = APPLY };
 static const char *const OP_NAMES[] = {FOR_EACH_OP(AS_NAME)};
 
 typedef struct {
+    uintptr_t place; /* an address, or a register */
+    uint64_t content;
+} Word;
+
+/* Instructions that can be skipped together, as summary.h explains. */
+typedef struct {
+    struct Instruction *end;
+    Py_ssize_t filled;          /* the number of registers after it */
+    int inputs, words, outputs; /* how many of each follow. The outputs are the registers that are read after it */
+    Word items[];
+} Stretch;
+
+typedef struct Instruction {
     int op;
     int source;         /* the register to look at */
     Py_ssize_t number;  /* a length, another register, or how many registers a call takes */
@@ -46,6 +61,8 @@ typedef struct {
         Py_ssize_t *registers;
         uint64_t version; /* of the dict in which the operand was last looked up, or 0 */
     };
+    Stretch *stretch; /* the one that starts here, if any */
+    uint64_t outcome; /* a hash of what it found for the last summary */
 } Instruction;
 
 /* Where a register's object lay in the last call. It may be gone, so these addresses are only ever prefetched. */
@@ -63,6 +80,8 @@ typedef struct {
     Instruction *code;
     Footprint *footprints;
     Py_ssize_t length, roots, registers, weight_count, *weights;
+    Py_ssize_t *last_reads;     /* the last instruction that reads each register. The weights are read after all */
+    Py_ssize_t calls, interval; /* since the last summary, and from that one to the next */
 } Checker;
 
 static PyTypeObject CheckerType;
@@ -213,23 +232,51 @@ static inline void prefetch_footprint(const Footprint *footprint) {
 #endif
 }
 
-/* The tuple of weights if every check holds, else None. */
-static PyObject *check(Checker *self, PyObject *const *roots) {
-    PyObject *stack[ON_STACK], **values = take_slots(self->registers, stack), *result = NULL;
-    if (!values) return NULL;
+#if HAS_SUMMARIES
+#include "summary.h"
+#endif
+
+/* Run the instructions, and put a reference to each loaded value in `*held`. Returns as a check does. */
+static int run_instructions(Checker *self, PyObject **values, PyObject ***held) {
+#if HAS_SUMMARIES
+    const int is_due = self->calls >= self->interval;
+#endif
     Py_ssize_t filled = self->roots;
-    memcpy(values, roots, filled * sizeof(PyObject *));
-    int status = 1;
-    for (Instruction *step = self->code, *end = step + self->length; step < end && status > 0; step++) {
+    for (Instruction *step = self->code, *end = step + self->length; step < end; step++) {
+#if HAS_SUMMARIES
+        if (step->stretch && !is_due && skips(step->stretch, values, held)) {
+            filled = step->stretch->filled;
+            step = step->stretch->end - 1;
+            continue;
+        }
+#endif
         if (step->op > LAST_LOAD) {
-            status = holds(self, step, values);
+            const int status = holds(self, step, values);
+            if (status <= 0) return status;
             continue;
         }
         prefetch_footprint(&self->footprints[filled + LOOK_AHEAD]);
         PyObject *value = values[filled] = load(step, values);
-        if (value) note_footprint(&self->footprints[filled++], value);
-        else status = -1;
+        if (!value) return -1;
+        note_footprint(&self->footprints[filled++], *(*held)++ = value);
     }
+#if HAS_SUMMARIES
+    self->calls++;
+    if (is_due) { /* again and again, so that the summary catches up with a model that has changed */
+        self->calls = 0, self->interval = Py_MIN(2 * self->interval, LONGEST_INTERVAL);
+        summarise(self, values);
+    }
+#endif
+    return 1;
+}
+
+/* The tuple of weights if every check holds, else None. */
+static PyObject *check(Checker *self, PyObject *const *roots) {
+    PyObject *stack[ON_STACK], **values = take_slots(2 * self->registers - self->roots, stack), *result = NULL;
+    if (!values) return NULL;
+    PyObject **const first_held = values + self->registers, **held = first_held;
+    memcpy(values, roots, self->roots * sizeof(PyObject *));
+    int status = run_instructions(self, values, &held);
     if (status < 0 && PyErr_ExceptionMatches(self->absence)) {
         PyErr_Clear();
         status = 0;
@@ -238,7 +285,7 @@ static PyObject *check(Checker *self, PyObject *const *roots) {
     if (status > 0 && (result = PyTuple_New(self->weight_count))) {
         for (Py_ssize_t i = 0; i < self->weight_count; i++) PyTuple_SET_ITEM(result, i, Py_NewRef(values[self->weights[i]]));
     }
-    while (filled > self->roots) Py_DECREF(values[--filled]);
+    while (held > first_held) Py_DECREF(*--held);
     return_slots(values, stack);
     return result;
 }
@@ -290,6 +337,18 @@ static int decode(PyObject *tuple, Instruction *step, Py_ssize_t *filled) {
     }
 }
 
+static int find_last_reads(Checker *self) {
+    if (!(self->last_reads = PyMem_Calloc(self->registers, sizeof(Py_ssize_t)))) return PyErr_NoMemory(), 0;
+    for (Py_ssize_t at = 0; at < self->length; at++) {
+        const Instruction *step = &self->code[at];
+        self->last_reads[step->source] = at;
+        if (step->op == ITEM_AT || step->op == SAME_AS) self->last_reads[step->number] = at;
+        for (Py_ssize_t i = 0; step->op == CALL && i < step->number; i++) self->last_reads[step->registers[i]] = at;
+    }
+    for (Py_ssize_t i = 0; i < self->weight_count; i++) self->last_reads[self->weights[i]] = self->length;
+    return 1;
+}
+
 /* Checker(instructions, roots, weights, same_value, absence) */
 static PyObject *Checker_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     PyObject *instructions, *weights, *same_value, *absence;
@@ -305,6 +364,7 @@ static PyObject *Checker_new(PyTypeObject *type, PyObject *args, PyObject *Py_UN
     self->same_value = Py_NewRef(same_value);
     self->absence = Py_NewRef(absence);
     self->roots = self->registers = roots;
+    self->interval = 1;
     self->code = PyMem_Calloc(PyTuple_GET_SIZE(instructions) + 1, sizeof(Instruction));
     int is_sound = self->code != NULL || PyErr_NoMemory();
     while (is_sound && self->length < PyTuple_GET_SIZE(instructions)) {
@@ -313,7 +373,8 @@ static PyObject *Checker_new(PyTypeObject *type, PyObject *args, PyObject *Py_UN
     }
     if (is_sound) self->footprints = PyMem_Calloc(self->registers + LOOK_AHEAD, sizeof(Footprint));
     is_sound = is_sound && (self->footprints != NULL || PyErr_NoMemory());
-    if (is_sound && read_registers(weights, self->registers, &self->weights, &self->weight_count)) return (PyObject *)self;
+    is_sound = is_sound && read_registers(weights, self->registers, &self->weights, &self->weight_count);
+    if (is_sound && find_last_reads(self)) return (PyObject *)self;
     Py_DECREF(self);
     return NULL;
 }
@@ -330,15 +391,28 @@ static void Checker_dealloc(Checker *self) {
     PyObject_GC_UnTrack(self);
     for (Py_ssize_t i = 0; i < self->length; i++) {
         if (self->code[i].op == CALL) PyMem_Free(self->code[i].registers);
+        PyMem_Free(self->code[i].stretch);
     }
     PyMem_Free(self->code);
     PyMem_Free(self->footprints);
     PyMem_Free(self->weights);
+    PyMem_Free(self->last_reads);
     Py_XDECREF(self->instructions);
     Py_XDECREF(self->same_value);
     Py_XDECREF(self->absence);
     Py_TYPE(self)->tp_free(self);
 }
+
+/* How many instructions the summary covers. */
+static PyObject *Checker_summarised(Checker *self, void *Py_UNUSED(closure)) {
+    Py_ssize_t count = 0;
+    for (Instruction *step = self->code; step < self->code + self->length; step++) {
+        if (step->stretch) count += step->stretch->end - step;
+    }
+    return PyLong_FromSsize_t(count);
+}
+
+static PyGetSetDef checker_attributes[] = {{"summarised", (getter)Checker_summarised, NULL, NULL, NULL}, {NULL}};
 
 static PyTypeObject CheckerType = {
     PyVarObject_HEAD_INIT(NULL, 0)
@@ -346,6 +420,7 @@ static PyTypeObject CheckerType = {
     .tp_basicsize = sizeof(Checker),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
     .tp_new = Checker_new,
+    .tp_getset = checker_attributes,
     .tp_call = PyVectorcall_Call,
     .tp_vectorcall_offset = offsetof(Checker, vectorcall),
     .tp_traverse = (traverseproc)Checker_traverse,

@@ -10,7 +10,7 @@ from magi_compiler.guards.checker import ABSENCE, Checker, Instruction, python_c
 from magi_compiler.runtime.extensions import load_extension
 from magi_compiler.runtime.signature import Signature
 
-INTERFACE_VERSION = 3
+INTERFACE_VERSION = 4
 MISS = object()
 
 Dispatcher = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]  # returns the result, or MISS
