@@ -23,7 +23,7 @@ from magi_compiler.frontend.decoration import Decoration, Options, qualified_nam
 from magi_compiler.frontend.target import Target
 from magi_compiler.frontend.wrappers import BoundMethod, InstanceMethod, ShadowingMethod
 from magi_compiler.integrations import conventions, lightning
-from magi_compiler.integrations.transformers import generation, logits
+from magi_compiler.integrations.transformers import generation, logits, loop
 
 
 class _Origin(NamedTuple):
@@ -61,6 +61,8 @@ def _add_known_entries(module: torch.nn.Module, origin: _Origin) -> None:
             vars(module)[generation.PREPARE_STEP] = MaskKeeper(module, generation.PREPARE_STEP)
     if generation.can_generate(module) and _is_free(module, logits.MAKE_PROCESSORS):
         vars(module)[logits.MAKE_PROCESSORS] = ProcessorShortcuts(module, logits.MAKE_PROCESSORS)
+    if generation.can_generate(module) and _is_free(module, loop.GENERATE) and loop.is_known(module):
+        vars(module)[loop.GENERATE] = QuickLoop(module, loop.GENERATE)
     for name in mentions.working_methods(module):
         if conventions.is_entry_method(type(module), name):
             _add_entry(module, name, origin)
@@ -132,7 +134,16 @@ def _has_data(*values: Any) -> bool:
     return any(not isinstance(tensor, torch.nn.Parameter) for tensor in containers.tensors_in(values))
 
 
-# Pickles name the five classes below.
+class _Transparent(ShadowingMethod, Wrapper):
+    """A wrapper that a function with a graph break passes over, so that it can compile the method itself."""
+
+    original = ShadowingMethod.__wrapped__
+
+    def is_part_of(self, running: tuple[Any, ...]) -> bool:
+        return True
+
+
+# Pickles name the six classes below.
 class EntryMethod(InstanceMethod):
     # A method that is compiled because the `forward` of its module, or of an enclosing one (`outer`), was decorated.
 
@@ -151,14 +162,10 @@ class EntryMethod(InstanceMethod):
         return EntryMethod, (method, self.outer, self.target.decoration.label)
 
 
-class Watcher(ShadowingMethod, Wrapper):
+class Watcher(_Transparent):
     """Wraps an uncompiled method, and warns if it returns tensors while the compiled `forward` has never run."""
 
     leaves_when_forward_runs = True
-    original = ShadowingMethod.__wrapped__
-
-    def is_part_of(self, running: tuple[Any, ...]) -> bool:
-        return True
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module, name = self.__self__, self.__name__
@@ -229,3 +236,17 @@ class ProcessorShortcuts(ShadowingMethod):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         processors = self.__wrapped__(*args, **kwargs)
         return logits.with_shortcuts(processors) if switches.is_enabled() else processors
+
+
+class QuickLoop(_Transparent):
+    """Wraps a transformers model's `generate`, to run its loop as `integrations/transformers/loop.py` does."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        model = self.__self__
+        if is_dynamo_compiling() or not (switches.is_enabled() and loop.is_known(model)):
+            return type(model).generate(model, *args, **kwargs)
+        return loop.quick_generate(model, self._is_unchanged)(model, *args, **kwargs)
+
+    def _is_unchanged(self, name: str) -> bool:
+        own = vars(self.__self__).get(name)
+        return type(own) is InstanceMethod if name == "forward" else isinstance(own, MaskKeeper | None)

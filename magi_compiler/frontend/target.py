@@ -11,7 +11,7 @@ import torch
 from torch import is_grad_enabled
 from torch.autograd.profiler import record_function
 
-from magi_compiler import switches
+from magi_compiler import switches, waits
 from magi_compiler._torch import outer_compile
 from magi_compiler._torch.checkpoints import innermost_hooks
 from magi_compiler._torch.dispatch_modes import no_dispatch_modes
@@ -28,6 +28,7 @@ from magi_compiler.runtime.dispatch import MISS
 from magi_compiler.runtime.failures import attempt, can_repeat_eagerly
 from magi_compiler.runtime.link import Variant
 from magi_compiler.switches import are_untouched
+from magi_compiler.waits import pending
 
 
 class Target(TargetState):
@@ -50,9 +51,10 @@ class Target(TargetState):
     def call(self, function: Function, args: Args, kwargs: Kwargs, always: bool = False) -> Any:
         if self._is_plain and self._is_usual() and not (Live.log_shapes or is_profiling()):
             if is_grad_enabled() and innermost_hooks(False):
+                waits.settle()
                 return self._run(function, args, kwargs)
             try:  # as in `attempt`, which would cost a further call
-                result = self.dispatch(function, args, kwargs)
+                result = (self.dispatch if pending() is None else self.dispatch_ahead)(function, args, kwargs)
             except Exception as error:
                 if not can_repeat_eagerly(error):
                     raise
@@ -99,6 +101,7 @@ class Target(TargetState):
         return MISS if run is None else run()
 
     def _call_wrapped(self, function: Function, args: Args, kwargs: Kwargs, always: bool) -> Any:
+        waits.settle()
         if watched := (Live.log_shapes if self._own_log_shapes is None else self._own_log_shapes):
             self._log_shapes(function, args, kwargs, watched)
         with ExitStack() as stack:
@@ -128,6 +131,7 @@ class Target(TargetState):
         self.decoration.shape_log.add(arguments, watched)
 
     def _miss(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        waits.settle()
         while self.on_first_use:
             with suppress(IndexError):  # another thread may have been quicker
                 self.on_first_use.pop()()

@@ -38,6 +38,7 @@ class TargetState:
         self.variants: tuple[Variant, ...] = ()  # the newest first
         self.dispatch: Dispatcher = always_miss
         self.dispatch_with_ranges: Dispatcher = always_miss
+        self.dispatch_ahead: Dispatcher = always_miss
         self.breaks: list[tuple[GraphBreak, str]] = whole.breaks if whole else []  # each with what it leaves to Python
         self.splits: dict[Any, NotCompiled] = {}  # how each kind of call that has a break runs
         self.failures: set[Any] = set()  # the kinds of call that on_error has sent to eager
@@ -77,6 +78,7 @@ class TargetState:
         self.dispatch = make_dispatcher(self._signature, tuple((each.check, each.run) for each in variants))
         with_ranges = tuple((each.check, each.run_with_ranges) for each in variants)
         self.dispatch_with_ranges = make_dispatcher(self._signature, with_ranges)
+        self.dispatch_ahead = make_dispatcher(self._signature, tuple((each.check, each.run_ahead) for each in variants))
 
     def first_ready(self, variants: Sequence[Variant], roots: Sequence[Any]) -> Callable[[], Any] | None:
         """Count the call and return it as a thunk, on the first variant whose guards pass. None if none does.

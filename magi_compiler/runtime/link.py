@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from magi_compiler import waits
 from magi_compiler._torch.attributes import GLOBAL_HOOKS
 from magi_compiler._torch.generated import SUBSTITUTE_MODULES
 from magi_compiler._torch.state import without_torch_function
@@ -42,6 +43,7 @@ class Variant:
     check: Checker
     run: Callable[..., Any]
     run_with_ranges: Callable[..., Any]  # the same, for a profiler to see
+    run_ahead: Callable[..., Any]  # the same, for a call that has a wait to settle (`waits.py`)
     referents: list[weakref.ref[Any]]
     hookless_check: Callable[[], Checker]  # makes a `check` that lets global module hooks be added
 
@@ -84,7 +86,15 @@ class Linker:
         )
         check = make_checker(instructions, len(roots), weights)
         hookless = functools.partial(make_checker, _without_hook_checks(binding), len(roots), program.guards.weights)
-        return Variant(program, glue, check, run, run_with_ranges, binding.referents, functools.cache(hookless))
+        run_ahead = waits.settling_first(run)
+        if _has_no_effect_before_the_glue(program):
+            run_ahead = _with_bytecode(program, binding.objects, waits.settling_first(glue.run))
+        runs = (run, run_with_ranges, run_ahead)
+        return Variant(program, glue, check, *runs, binding.referents, functools.cache(hookless))
+
+
+def _has_no_effect_before_the_glue(program: Program) -> bool:
+    return program.glue.is_repeatable and any(kind == "glue" for kind, _ in program.bytecode.globals.values())
 
 
 def _without_hook_checks(binding: BindContext) -> list[Instruction]:

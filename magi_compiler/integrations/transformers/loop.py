@@ -1,0 +1,164 @@
+"""Running the loop of `generate()` for greedy search and sampling with a quicker stop check and `multinomial`.
+
+transformers has no hook for either, and patching its module would affect other threads. So each call runs on copies of
+`generate` and `_sample`, which have the library's own code but other values for a few globals.
+"""
+
+import functools
+import sys
+import types
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from torch import Tensor
+
+from magi_compiler import waits
+from magi_compiler._torch import frames
+from magi_compiler.integrations.transformers import sampling
+from magi_compiler.integrations.transformers.generation import PREPARE_STEP
+
+GENERATE = "generate"
+_HOME = "transformers.generation.utils"
+_KNOWN_RELEASES = {f"5.{minor}" for minor in range(17, 28)}
+_BETWEEN_STEPS = ("_has_unfinished_sequences", PREPARE_STEP)  # what the loop calls from a stop check to `forward`
+
+# Whether a method of the model is the class's, or a wrapper of ours that has no effect before it settles a wait.
+IsUnchanged = Callable[[str], bool]
+
+
+def is_known(model: Any) -> bool:
+    """Whether the model has the stock `generate()`, from a release whose loop this file has been checked against."""
+    release = ".".join(sys.modules["transformers"].__version__.split(".")[:2])
+    return release in _KNOWN_RELEASES and _inherits(model, GENERATE) and hasattr(sys.modules[_HOME], "StopCheck")
+
+
+def quick_generate(model: Any, is_unchanged: IsUnchanged) -> Callable[..., Any]:
+    """The class's `generate`, unbound. It finds its loop with `getattr` on the class, and is given ours."""
+
+    def look_up(owner: Any, name: str, *default: Any) -> Any:
+        found = getattr(owner, name, *default)
+        if owner is type(model) and name == "_sample" and _inherits(model, name):
+            return functools.wraps(found)(functools.partial(_sample, is_unchanged))
+        return found
+
+    return _with_globals(type(model).generate, getattr=look_up)
+
+
+def _sample(is_unchanged: IsUnchanged, model: Any, input_ids: Tensor, **arguments: Any) -> Any:
+    stock, config = type(model)._sample, arguments["generation_config"]
+    if not _is_asynchronous(input_ids):
+        loop = _with_globals(stock, torch=sampling.QuickTorch()) if config.do_sample else stock
+        return loop(model, input_ids, **arguments)
+    if arguments.get("streamer") is not None or arguments.get("synced_gpus"):
+        return stock(model, input_ids, **arguments)
+    cache = arguments.get("cache", arguments.get("past_key_values"))
+    # An abandoned call leaves the loop, whose scores are then lost. With a static cache, the loop calls torch.compile.
+    may_abandon = not (config.return_dict_in_generate or getattr(cache, "is_compileable", False))
+    criteria = arguments["stopping_criteria"] = _Criteria(arguments["stopping_criteria"])
+    check = _LateStopCheck(criteria, lambda: may_abandon and _reaches_forward_unseen(model, is_unchanged))
+    try:
+        return _with_globals(stock, StopCheck=lambda streamer: check)(model, input_ids, **arguments)
+    except Exception:
+        if not check.has_finished():  # which also hides an error in preparing a step that eager would not make
+            raise
+    finally:
+        waits.defer(None)
+    return check.text
+
+
+def _is_asynchronous(tensor: Tensor) -> bool:
+    return tensor.is_cuda
+
+
+class _Finished(Exception):
+    """Raised to abandon a call of `forward`, when the step before it turns out to have been the last."""
+
+
+class _Criteria(list[Any]):
+    """The list of stopping criteria, which also keeps the latest text."""
+
+    def __init__(self, criteria: Any) -> None:
+        super().__init__(criteria)
+        self._criteria, self.max_length = criteria, criteria.max_length
+        is_length = (type(each).__name__ == "MaxLengthCriteria" for each in criteria)
+        self.go_by_length = all(is_length) and all(_is_stock(type(each).__call__) for each in (criteria, *criteria))
+
+    def __call__(self, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        self.text = input_ids
+        return self._criteria(input_ids, *args, **kwargs)
+
+    def leave_room(self, length: int) -> bool:
+        return all(length < each.max_length for each in self if type(each).__name__ == "MaxLengthCriteria")
+
+
+class _LateStopCheck:
+    """Takes the place of `StopCheck`, which waits for the GPU at each step to ask whether all sequences have ended.
+
+    This asks only once the next step is ready to launch, or not at all while only a length can end them.
+    """
+
+    def __init__(self, criteria: _Criteria, can_defer: Callable[[], bool]) -> None:
+        self._stock, self._criteria, self._can_defer = sys.modules[_HOME].StopCheck(None), criteria, can_defer
+        self._is_finished = False
+        self.text: Tensor | None = None  # as of the step whose check was put off
+
+    def __call__(self, unfinished: Tensor, tokens: Tensor, length: int) -> bool:
+        ask = functools.partial(self._stock, unfinished, tokens, length)
+        if not self._criteria.leave_room(length):
+            return ask()  # type: ignore[no-any-return]
+        if self._criteria.go_by_length:
+            return False
+        if not self._can_defer():
+            return ask()  # type: ignore[no-any-return]
+        self.text = self._criteria.text
+        waits.defer(functools.partial(self._stop_if, ask))
+        return False
+
+    def _stop_if(self, ask: Callable[[], bool]) -> None:
+        self._is_finished = ask()
+        if self._is_finished:
+            raise _Finished
+
+    def has_finished(self) -> bool:
+        with suppress(_Finished):
+            waits.settle()
+        return self._is_finished
+
+    def finish(self) -> int:
+        """The number of steps for the loop to undo."""
+        return 0
+
+
+def _reaches_forward_unseen(model: Any, is_unchanged: IsUnchanged) -> bool:
+    """Whether the loop runs no code of the user's between a stop check and our compiled `forward`."""
+    if not (frames.is_module_call(model.__call__) and frames.only_calls_forward(model) and is_unchanged("forward")):
+        return False
+    return all(is_unchanged(name) and _inherits(model, name) for name in _BETWEEN_STEPS)
+
+
+def _inherits(model: Any, name: str) -> bool:
+    """Whether the model's class has this method from `GenerationMixin`, where nobody has replaced it."""
+    method = getattr(type(model), name)
+    return method is getattr(sys.modules[_HOME].GenerationMixin, name) and _is_stock(method)
+
+
+def _is_stock(function: Any) -> bool:
+    """Whether the function and its decorators are all the code of transformers or torch."""
+    if type(function) is not types.FunctionType:
+        return False
+    is_theirs = function.__globals__.get("__name__", "").startswith(("transformers.", "torch."))
+    return is_theirs and ("__wrapped__" not in vars(function) or _is_stock(vars(function)["__wrapped__"]))
+
+
+def _with_globals(function: Any, **names: Any) -> Callable[..., Any]:
+    """A copy of the function that sees these globals. Its decorators are copied too, and call the copy."""
+    scope, closure = function.__globals__, function.__closure__
+    if (inner := getattr(function, "__wrapped__", None)) is None:
+        scope = {**scope, **names}
+    else:
+        replacement = types.CellType(_with_globals(inner, **names))
+        closure = tuple(replacement if cell.cell_contents is inner else cell for cell in closure)
+    copy = types.FunctionType(function.__code__, scope, None, function.__defaults__, closure)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return functools.update_wrapper(copy, function)
