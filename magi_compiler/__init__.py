@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from magi_compiler.config import CompileConfig as CompileConfig
     from magi_compiler.config import CompileMode as CompileMode
     from magi_compiler.config import CudaGraphMode as CudaGraphMode
+    from magi_compiler.config import FSDPConfig as FSDPConfig
     from magi_compiler.config import OffloadConfig as OffloadConfig
     from magi_compiler.config import OffloadPolicy as OffloadPolicy
     from magi_compiler.config import PassConfig as PassConfig
@@ -62,6 +63,7 @@ _HOMES = {
     "Dynamic": "dims",
     "MagiError": "errors",
     "MagiWarning": "errors",
+    "FSDPConfig": "config",
     "OffloadConfig": "config",
     "OffloadPolicy": "config",
     "PassConfig": "config",

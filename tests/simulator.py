@@ -7,10 +7,12 @@ Kernels run at once, in the order of the compute stream. Everything else is as l
   is an error.
 - A capture runs nothing. A replay reads the tensors seen at capture, and overwrites the pool's other outputs,
   except those that were in use at its capture.
+- A gather of a sharded weight runs on the copy stream, and holds NaN until it is waited for.
 
 It also keeps a clock for each stream, and counts the bytes on the device.
 """
 
+import weakref
 from dataclasses import dataclass
 
 import torch
@@ -178,3 +180,31 @@ class Simulator:
 
         poison_the_pool()
         return outputs, replay
+
+
+class Ranks(Simulator):
+    """Kernels for torch's collectives, as if every rank held the same shard."""
+
+    def __init__(self):
+        super().__init__()
+        self.gathers = {}  # by address: the values, and the event at which they arrive
+
+    def all_gather_into_tensor(self, shard, ranks, group):
+        values = torch.cat([shard] * ranks)
+        buffer = torch.full_like(values, torch.nan)
+        self.wait("copy", self.record("compute"))
+        self.work(values.nbytes / self.bandwidth, "copy")
+        self.gathers[address(buffer)] = values, self.record("copy")
+        self._count(values.nbytes)
+        weakref.finalize(buffer.untyped_storage(), self._count, -values.nbytes)
+        return buffer
+
+    def reduce_scatter_tensor(self, whole, reduction, ranks, group):
+        return whole.chunk(ranks)[0].clone()
+
+    def wait_tensor(self, buffer):
+        if address(buffer) in self.gathers:
+            values, arrived = self.gathers.pop(address(buffer))
+            self.wait("compute", arrived)
+            buffer.untyped_storage().copy_(values.untyped_storage())
+        return buffer

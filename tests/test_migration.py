@@ -7,7 +7,7 @@ import warnings
 import pytest
 from support import run
 
-from magi_compiler import CompileConfig, MagiError, MagiWarning, OffloadPolicy, PassConfig
+from magi_compiler import CompileConfig, MagiError, MagiWarning, OffloadPolicy
 from magi_compiler.config import config_for_target, flags, magicompiler
 
 
@@ -101,7 +101,7 @@ def test_a_programs_own_flags_and_those_already_in_effect_are_left_alone(monkeyp
         ("cutlass_root", "inductor_options"),
         ("post_grad_pass", "register_pass"),
         ("custom_partitioner_fn", "recompute_config"),
-        ("fsdp_config", "fully_shard"),
+        ("fsdp_config.bucket_mode", "enable_fsdp"),
     ],
 )
 @pytest.mark.parametrize("way", ["attribute", "keyword", "copy", "variable", "flag"])
@@ -116,7 +116,7 @@ def test_a_field_that_we_lack_says_what_to_use(monkeypatch, path, remedy, way):
         if way == "attribute":
             setattr(owner, name, True)
         elif way == "keyword":
-            return CompileConfig(pass_config=PassConfig(**{name: True})) if group else CompileConfig(**{name: True})
+            return CompileConfig(**{group: type(owner)(**{name: True})} if group else {name: True})
         elif way == "copy":
             return config.model_copy(update={group: {name: True}} if group else {name: True})
 
@@ -132,7 +132,7 @@ def test_a_field_that_we_lack_says_what_to_use(monkeypatch, path, remedy, way):
 @pytest.mark.parametrize(
     "variable, remedy",
     [
-        ("MAGI_COMPILE_FSDP_CONFIG__ENABLE_FSDP", "fully_shard"),
+        ("MAGI_COMPILE_FSDP_CONFIG__COST_MODE", "enable_fsdp"),
         ("MAGI_COMPILE_TOPOLOGY_KEY", "guarded"),
         ("MAGI_ENABLE_FX_GRAPH_VIZ", "MAGI_COMPILE_DUMP_DIR"),
     ],

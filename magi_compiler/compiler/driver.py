@@ -22,7 +22,7 @@ from magi_compiler.compiler import forks, graph_breaks, overlaps
 from magi_compiler.compiler.call_terms import in_terms_of_the_call
 from magi_compiler.compiler.graph_breaks import BrokenGraph
 from magi_compiler.compiler.miss import CompileContext, Miss
-from magi_compiler.config import CompileConfig, CudaGraphMode, OffloadConfig
+from magi_compiler.config import CompileConfig, CudaGraphMode, FSDPConfig, OffloadConfig
 from magi_compiler.diagnostics.miss_log import MissLog
 from magi_compiler.diagnostics.progress import Progress
 from magi_compiler.diagnostics.stats import Stats
@@ -176,7 +176,7 @@ def load_or_compile(
 
 def _compile_alone(config: CompileConfig, function: Callable[..., Any], dynamic_sizes: frozenset[int]) -> PieceFunction:
     """Wrap a slice of a faulty piece so that each call compiles and runs it alone, unchecked and uncached."""
-    config = config.model_copy(update={**_ALONE, "offload_config": OffloadConfig()})
+    config = config.model_copy(update={**_ALONE, "offload_config": OffloadConfig(), "fsdp_config": FSDPConfig()})
     signature = Signature(function)
 
     @state.never_traced

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from magi_compiler._torch import library, shapes
+from magi_compiler._torch import distributed, library, shapes
 from magi_compiler._torch.generated import float_as_tensor
 from magi_compiler._torch.regions import ModesRestoredOnError
 from magi_compiler.fingerprint.references import Made
-from magi_compiler.graph import nodes
+from magi_compiler.graph import gathers, nodes
 from magi_compiler.graph.contexts import manager_of
 from magi_compiler.graph.nodes import value_of
 from magi_compiler.graph.roles import Role
@@ -22,6 +22,7 @@ from magi_compiler.graph.split import FloatTensor, Input, Size, Split, Unit
 from magi_compiler.graph.writer import Draft, Value, Writer
 from magi_compiler.ops import direct
 from magi_compiler.ops.outputs import conform
+from magi_compiler.runtime.cuda import schedule
 from magi_compiler.runtime.script import STREAM, CallFunction, CallPiece, Enter, Evaluate, Leave
 
 
@@ -33,16 +34,30 @@ def write_glue(split: Split, streamed: Collection[int] = ()) -> tuple[Draft, lis
     glue = _GlueWriter(split, streamed)
     glue.begin()
     calls = 0
-    for unit in split.units:
+    for number, unit in enumerate(split.units):
+        glue.gather(number)
         with glue.unit(unit.inputs, unit.outputs):
             if unit.piece is None:
                 glue.run(unit.members[0])
             else:
                 glue.call_piece(calls, unit)
         calls += unit.piece is not None
+    glue.gather(len(split.units))
     results = split.graph.output.all_input_nodes
     with glue.unit(results, results):
         return glue.writer.finish(torch.fx.map_arg(split.graph.output.args[0], glue.value)), glue.fetches
+
+
+def _gathers_by_unit(split: Split) -> list[list[Node]]:
+    """The gathers that have left each unit, and then those that follow the last unit, in the order of the graph."""
+    ends = {unit.members[-1] for unit in split.units}
+    found: list[list[Node]] = [[]]
+    for node in (node for segment in split.cuts.segments for node in segment.nodes):
+        if node in ends:
+            found.append([])
+        elif split.cuts.roles[node] is Role.HOST and gathers.is_gather(node):
+            found[-1].append(node)
+    return found
 
 
 class _GlueWriter:
@@ -56,6 +71,9 @@ class _GlueWriter:
         self.streamed_storages = {self.memory.storage[node] for node in self.streamed}
         self.stream = self.writer.new_value() if streamed else None
         self.fetches: list[list[int]] = []
+        self.gathers = _gathers_by_unit(split)
+        # Every rank must issue its collectives in one order, so this depends on no timing and no shard's size.
+        self.gather_starts = schedule.fixed_starts(list(map(len, self.gathers)))
 
     def begin(self) -> None:
         """Enter the contexts that last for the whole call, and give memory to the inputs that have none."""
@@ -89,6 +107,35 @@ class _GlueWriter:
                     self.values[node] = self.writer.call("clone", self.values[node])
         yield
         self.values.update(on_host)
+
+    def gather(self, unit: int) -> None:
+        """Emit the starts of the gathers that are due as this unit begins, and the waits for its own."""
+        for start, due in zip(self.gather_starts, self.gathers, strict=True):
+            for node in due if start == unit else ():
+                with self._grad_mode_of(node):
+                    method, args, kwargs = self._method_call(node)
+                    args, kwargs = (args, kwargs) if method == "redistribute" else ((), {})
+                    source = self.value(node.all_input_nodes[0])
+                    self.values[node] = self.writer.call(distributed.start_gather, source, *args, **kwargs)
+        for node in self.gathers[unit]:
+            with self._grad_mode_of(node):
+                self.values[node] = gathered = self.writer.call(distributed.finish_gather, self.values[node])
+                if (local := gathers.local_result(node)) is not None:
+                    _, args, kwargs = self._method_call(local)
+                    self.values[local] = self.writer.call("to_local", gathered, *args, **kwargs)
+                    self._conform(local, "A gathered weight")
+
+    def _method_call(self, node: Node) -> tuple[str | None, Any, Any]:
+        method, args, kwargs = distributed.method_call(node)
+        return method, *torch.fx.map_arg((tuple(args), dict(kwargs)), self.value)
+
+    @contextmanager
+    def _grad_mode_of(self, gather: Node) -> Iterator[None]:
+        if self.graph.toggles_grad:
+            self._enter(self.writer.call(torch.set_grad_enabled, nodes.needs_grad(gather)))
+        yield
+        if self.graph.toggles_grad:
+            self.writer.add(Leave())
 
     def _weights_behind(self, inputs: Iterable[Input]) -> Iterator[Node]:
         for node in (each for each in inputs if isinstance(each, Node)):

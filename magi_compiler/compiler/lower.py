@@ -15,7 +15,7 @@ from magi_compiler.backends.protocol import Backend, CompileRequest
 from magi_compiler.compiler.miss import CompileContext
 from magi_compiler.config import CompileConfig
 from magi_compiler.errors import BudgetError, CompileError, Uncompilable, warn
-from magi_compiler.graph import nodes
+from magi_compiler.graph import gathers, nodes
 from magi_compiler.graph.analysis import analyse
 from magi_compiler.graph.channels_last import with_channels_last
 from magi_compiler.graph.cuts import choose_cuts
@@ -68,9 +68,11 @@ def _cut(
 ) -> Split:
     config = backend.config
     skipped = registry.op_names("skip_ops", config.pass_config.skip_ops)
-    rules = CutRules(boundaries, config.split_repeated_layers, functools.partial(_why_eager, skipped, backend))
-    cuts = choose_cuts(analyse(module.graph, infers), rules, tensors.overlapping_groups(inputs))
     weights = [position for position, each in enumerate(inputs) if isinstance(each, torch.nn.Parameter)]
+    graph = analyse(module.graph, infers)
+    early = gathers.find_movable(graph, weights) if config.fsdp_config.enable_fsdp else ()
+    rules = CutRules(boundaries, config.split_repeated_layers, functools.partial(_why_eager, skipped, backend), early)
+    cuts = choose_cuts(graph, rules, tensors.overlapping_groups(inputs))
     found = split_graph(module, cuts, weights)
     if manager.active(config, "piece"):
         found = found.with_pieces([_after_passes(piece, config) for piece in found.pieces])

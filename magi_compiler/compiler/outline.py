@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from magi_compiler._torch import fx, library, shapes
-from magi_compiler.graph import nodes
+from magi_compiler.graph import gathers, nodes
 from magi_compiler.graph.effects import storages_of
 from magi_compiler.graph.nodes import value_of
 from magi_compiler.graph.roles import Role, counts_from_the_storage
@@ -83,4 +83,6 @@ def _obstacle(split: Split, node: Any, device: str) -> str | None:
         return f"{name} is a tensor that is not on {device}"
     if library.is_op(node.target) and fx.is_collective(name):
         return f"{name} is a collective"
+    if split.cuts.roles[node] is Role.HOST and gathers.method_of(node):
+        return "it takes a gathered weight, of which a graph would keep a copy"
     return None if all(map(shapes.is_plain_tensor, tensors)) else f"{name} is a tensor subclass"

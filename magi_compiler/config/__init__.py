@@ -167,6 +167,12 @@ class OffloadConfig(Settings):
     gpu_resident_weight_bytes: Annotated[Size | None, BeforeValidator(_parse_none), Unkeyed] = None
 
 
+class FSDPConfig(Settings):
+    """Settings for weights that are sharded DTensors, which the model gathers as it uses them."""
+
+    enable_fsdp: bool = False
+
+
 class CompileConfig(Settings):
     """The settings of one target. A field that is not given comes from a flag, a variable or its default."""
 
@@ -207,6 +213,7 @@ class CompileConfig(Settings):
     cudagraph_mode: Annotated[CudaGraphMode, Unkeyed] = CudaGraphMode.NONE
     cudagraph_max_sizes: Annotated[_Limit, Unkeyed] = 16
     offload_config: OffloadConfig = Field(default_factory=OffloadConfig)
+    fsdp_config: FSDPConfig = Field(default_factory=FSDPConfig)
 
     def __init__(self, **values: Any) -> None:
         super().__init__(**values)
@@ -290,8 +297,15 @@ def _check_combinations(config: CompileConfig) -> None:
             f"cpu_target is {config.cpu_target!r}, and this CPU cannot run such code. Set it to {cpu.NATIVE!r}"
             + (f" or at most {best!r}, or build on a newer machine." if best else ": the levels are those of x86-64.")
         )
+    if config.fsdp_config.enable_fsdp and (config.compile_on_miss is not True or config.on_error == "eager"):
+        name = "on_error='eager'" if config.on_error == "eager" else f"compile_on_miss={config.compile_on_miss!r}"
+        raise ConfigError(
+            f"enable_fsdp cannot be combined with {name}: a rank that ran eagerly would issue its collectives in "
+            "another order than the rest. Turn one of them off."
+        )
     if config.offload_config.model_cpu_offload:
         for name, clashes, why in (
+            ("enable_fsdp", config.fsdp_config.enable_fsdp, "a gather would start before its shard was on the device"),
             ("cudagraph_mode", config.cudagraph_mode is not CudaGraphMode.NONE, "a replay needs weights that stay put"),
             ("fullgraph=False", config.fullgraph is False, "the code between graphs would meet weights on the host"),
             ("compile_on_miss='background'", config.compile_on_miss == "background", "only compiled code streams"),

@@ -5,9 +5,13 @@ None of them changes what a model computes, so setting one is a warning and the 
 
 from magi_compiler.errors import ConfigError, warn
 
-_FSDP = "Apply fully_shard, which overlaps its collectives with compute, and decorate the blocks that it shards."
+_FSDP_TUNING = (
+    *("bucket_mode", "bucket_size_mib", "auto_bucket_overhead_ratio", "auto_bucket_launch_overhead_us", "memory_probe"),
+    *("cost_mode", "comm_overlap_window_margin_ns", "comm_overlap_window_scale", "placement"),
+    *("transport", "symm_min_shard_mib"),
+)
 
-# The remedy for each field, by the MagiCompiler class that has it. A name may be a whole group, such as `fsdp_config`.
+# The remedy for each field, by the MagiCompiler class that has it.
 _FIELDS = {
     "CompileConfig": {
         "custom_partitioner_fn": "Choose what backward keeps with recompute_config.",
@@ -16,10 +20,12 @@ _FIELDS = {
             "For one piece, set split_repeated_layers=False, leave splitting_ops empty, and register your ops "
             "without is_subgraph_boundary."
         ),
-        "fsdp_config": _FSDP,
         "post_grad_pass": "Add a pass of your own with register_pass.",
         "topology_key": "Remove it: layouts, meshes and process groups are guarded, so topologies can share a cache.",
     },
+    "FSDPConfig": dict.fromkeys(
+        _FSDP_TUNING, "Remove it: with enable_fsdp, each weight is gathered by its process group, two pieces ahead."
+    ),
     "PassConfig": {
         "enable_conv_channels_last": (
             "In CPU inference, pass_config.channels_last is on by default. Elsewhere Inductor chooses the layout: use "

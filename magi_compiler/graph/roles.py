@@ -35,7 +35,7 @@ class Role(enum.Enum):
     COMPUTE = enum.auto()  # stays where it is, in a piece
     GLUE = enum.auto()  # stays where it is, and runs as in eager
     SIZE = enum.auto()  # an expression of the input sizes, which the glue evaluates
-    HOST = enum.auto()  # the glue works it out where it is needed: arithmetic on a Python float, or an inner tensor
+    HOST = enum.auto()  # the glue works it out where it is needed: a Python float, an inner tensor or a gather
     DERIVED = enum.auto()  # a view or a scalar with no effect, made again in each piece that uses it
 
 
@@ -46,6 +46,7 @@ class CutRules:
     boundaries: Collection[str]  # the qualified names of the boundary ops
     between_layers: bool
     why_eager: Callable[[Node], str | None]  # for a node that is not to be compiled
+    gathers: Collection[Node] = ()  # the nodes of the gathers that the glue is to start early
 
 
 def assign_roles(
@@ -92,7 +93,7 @@ class _Assigner:
     def _role(self, node: Node) -> Role:
         if node.op == "get_attr":
             return Role.DERIVED
-        if node.meta.get(nodes.IS_INNER_TENSOR):
+        if node.meta.get(nodes.IS_INNER_TENSOR) or node in self.rules.gathers:
             return Role.HOST
         if nodes.is_item_access(node) and not nodes.is_scalar(node.all_input_nodes[0]):
             self._note_scalar(node)

@@ -1,9 +1,11 @@
-"""Run under torchrun by test_distributed.py. Each case trains a compiled model beside an eager copy."""
+"""Run under torchrun by test_distributed.py. Each case runs a compiled model beside an eager copy."""
 
 import copy
+import functools
 import json
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -16,6 +18,10 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 from magi_compiler import explain, magi_compile
+
+sys.path.append(str(Path(__file__).parent.parent))
+from sharding import EARLY_GATHERS, gathered_on_use
+from support import close, settings
 
 
 class Block(nn.Module):
@@ -131,6 +137,74 @@ def own_shards():
     model = magi_compile(copy.deepcopy(eager), dynamic_arg_dims={"input": 0})
     train_alike(model, eager)
     return model
+
+
+class Exchanging(Block):
+    def forward(self, x: Tensor):
+        """Its own collective is on the group of the gathers, and comes between two of them."""
+        hidden = self.up(x).tanh()
+        return x + self.down(hidden + collectives.all_reduce(hidden.detach().mean(0), "sum", dist.group.WORLD))
+
+
+def gathers(**options):
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    model, eager = (gathered_on_use(stack(Exchanging), mesh) for _ in range(2))
+    train_alike(magi_compile(model, model_tag="gathers", **options), eager)
+    assert {type(each.grad.to_local()) for each in model.parameters()} == {Tensor}
+    with torch.no_grad():
+        for rows in (3, 3, 3, 9):
+            close(model(x := torch.randn(rows, 8)), eager(x))
+    return model
+
+
+def early_gathers():
+    model = gathers(config_patch=settings(**EARLY_GATHERS))
+    for variant in explain(model).variants:
+        assert not any("DTensor" in piece.texts["graph"] for piece in variant.pieces), variant
+    return model
+
+
+def context_parallel(degree, shard=lambda model: model, **options):
+    """Wan's transformer. Diffusers asks torch for an accelerator, so the CPU is made to pass for one."""
+    from diffusers import ContextParallelConfig, WanTransformer3DModel
+
+    models = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        sizes = {"num_attention_heads": 2, "attention_head_dim": 12, "text_dim": 8, "freq_dim": 8, "ffn_dim": 16}
+        models.append(model := shard(WanTransformer3DModel(num_layers=2, rope_max_seq_len=16, **sizes).eval()))
+        model.set_attention_backend("_native_flash" if degree == "ring_degree" else "native")
+        with mock.patch("torch._C._get_accelerator", lambda: torch.device("cpu")):
+            with mock.patch("torch.accelerator.device_count", lambda: 1):
+                model.enable_parallelism(config=ContextParallelConfig(**{degree: 2}))
+    model, eager = magi_compile(models[0], model_tag=degree, **options), models[1]
+    with torch.no_grad():
+        for frames in (2, 3):
+            inputs = (torch.randn(1, 16, frames, 4, 4 * frames), torch.ones(1), torch.randn(1, 6, 8))
+            close(model(*inputs, return_dict=False), eager(*inputs, return_dict=False), atol=1e-4)
+    return model
+
+
+def ulysses():
+    return context_parallel("ulysses_degree")
+
+
+def ulysses_with_early_gathers():
+    shard = functools.partial(gathered_on_use, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    return context_parallel("ulysses_degree", shard, config_patch=settings(**EARLY_GATHERS))
+
+
+def ring():
+    """Ring attention calls an op that has no kernel for the CPU, so this gives it one."""
+
+    def flash(query, key, value, *args, scale=None):
+        output, sums = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, scale=scale)
+        seed, offset = (torch.empty(shape, dtype=torch.uint64) for shape in ((2,), ()))
+        return output, sums.contiguous(), None, None, query.size(2), key.size(2), seed, offset, query.new_empty(0)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("_scaled_dot_product_flash_attention", flash, "CPU")
+    return context_parallel("ring_degree")
 
 
 if __name__ == "__main__":

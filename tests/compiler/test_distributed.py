@@ -1,6 +1,7 @@
 """Two gloo ranks on loopback. The cases are in ranks.py, and compare their losses with eager's."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ from support import is_hit, torchrun
 from magi_compiler.cache import manifest
 from magi_compiler.cache.store import Store
 
-CASES = ["ddp", "fsdp", "fsdp_instances", "tensor_parallel", "groups", "own_shards"]
+CASES = ["ddp", "fsdp", "fsdp_instances", "tensor_parallel", "groups", "own_shards", "gathers", "early_gathers"]
 
 
 @pytest.fixture
@@ -27,7 +28,7 @@ def ranks(tmp_path):
 @pytest.mark.parametrize("backend_name", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_every_kind_of_parallelism_cold_and_warm(ranks, backend_name):
     cold = ranks(*CASES, MAGI_COMPILE_BACKEND=backend_name)
-    stored = [name for name in CASES if name != "tensor_parallel" or torch.__version__ >= "2.13"]
+    stored = [name for name in CASES if name not in ("tensor_parallel", "gathers") or torch.__version__ >= "2.13"]
     for found in cold:
         assert all(report["eager_calls"] == 0 and report["pieces"] for report in found.values()), found
         assert [note for name in stored for note in found[name]["notes"]] == []
@@ -37,6 +38,23 @@ def test_every_kind_of_parallelism_cold_and_warm(ranks, backend_name):
     for found in ranks(*CASES, MAGI_COMPILE_BACKEND=backend_name):
         assert [reason for name in stored for reason in found[name]["reasons"]] == []
         assert all(is_hit(found[name]) for name in stored if name != "fsdp_instances")
+
+
+@pytest.mark.slow
+def test_context_parallel_video_model_cold_and_warm(ranks):
+    """With RANKS_BACKEND=inductor it takes some minutes."""
+    pytest.importorskip("diffusers")
+    cases, backend = ["ulysses", "ulysses_with_early_gathers", "ring"], os.environ.get("RANKS_BACKEND", "eager")
+    for traces in (1, 0):
+        for found in ranks(*cases, MAGI_COMPILE_BACKEND=backend):
+            for report in found.values():
+                assert (report["traces"], report["eager_calls"], report["breaks"], report["notes"]) == (
+                    traces,
+                    0,
+                    [],
+                    [],
+                )
+                assert report["pieces"] > report["unique_pieces"] > 0
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
+from sharding import EARLY_GATHERS, gathered_on_use
 from support import Stack, close, compiled_and_eager, compiled_only, settings
 from torch import Tensor
 from torch.distributed import _functional_collectives as collectives
@@ -15,6 +16,7 @@ from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_modul
 from torch.nn.parallel import DistributedDataParallel
 
 from magi_compiler import magi_compile
+from magi_compiler._torch.distributed import finish_gather
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -69,6 +71,29 @@ def test_tensor_parallel(mesh, inductor):
         parallelize_module(layer, mesh, {"linear": RowwiseParallel()})
     close(trained(magi_compile(model)), trained(eager))
     compiled_only(model)
+
+
+def test_gathers_that_start_early(mesh, inductor):
+    """With one rank, DTensor skips the collective. So this shows the glue, and that no CUDA graph copies a weight."""
+    model, eager = (gathered_on_use(each, mesh) for each in stacks())
+    magi_compile(model, config_patch=settings(**EARLY_GATHERS, cudagraph_mode="PIECEWISE"))
+    close(trained(model), trained(eager))
+    with torch.no_grad():
+        for _ in range(3):
+            close(model(x := torch.randn(4, 8, device="cuda")), eager(x))
+    for variant in compiled_only(model).variants:
+        assert "start_gather" in variant.glue and not variant.replays
+
+
+def test_a_gather_that_is_waited_for_late(mesh):
+    """NCCL's stream fills the buffer, while the compute stream has other work."""
+    shard = torch.randn(64, 64, device="cuda")
+    for _ in range(3):
+        pending = collectives.all_gather_tensor(shard * 2, 0, mesh)
+        started = DTensor.from_local(pending, mesh)
+        shard @ torch.zeros_like(shard)
+        gathered = finish_gather(started).to_local()
+        assert type(gathered) is Tensor and torch.equal(gathered, shard * 2)
 
 
 class Reducing(Stack):
