@@ -2,13 +2,16 @@
 
 Given a price for a kept byte, the option that minimises `price * bytes + work` is a minimum cut. Raising the price step
 by step gives the options from the fastest to the smallest. Work is estimated in floating-point operations.
+
+On a GPU, cheap ops are bound by memory. So work there also counts the traffic for a value that would otherwise have
+stayed inside a fused kernel, and the default saves memory only where that moves no more bytes.
 """
 
 import enum
 import heapq
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -27,6 +30,7 @@ _CHEAP_WORK = 8  # for each element that a cheap op touches
 _OP_WORK = {"plain": _CHEAP_WORK, "boundary": 2**12, "sensitive": 2**30}  # per element, for opaque ops, by kind
 # The work that one kept byte is worth: for speed alone (it is written and read back), by default, and for memory alone.
 _FASTEST, _DEFAULT, _SMALLEST = Fraction(4), Fraction(64), Fraction(2**100)
+_TRAFFIC_WORK = int(_DEFAULT)  # for each byte that a GPU writes or reads
 _MAX_PLANS = 40
 _PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # the position of the left factor
 
@@ -78,6 +82,7 @@ class PricedGraph:
     nodes: list[Node]  # the nodes that do not depend on the incoming gradients, in order
     costs: dict[Node, tuple[Cost, int]]  # whether each may run again, and the work that it would take
     sizes: dict[Node, int]  # in bytes; a weight counts as 0
+    writing: dict[Node, int]  # the work of keeping each, which is 0 if forward writes it to memory anyway
     written: set[Node]  # the inputs that may have changed by the time backward runs
     exposed: dict[Node, Node]  # the values that cannot be kept without a copy, each with its input or output
 
@@ -97,6 +102,7 @@ def priced(joint: Joint, ends: Ends, op_kinds: Mapping[str, str]) -> PricedGraph
         members,
         costs={node: _cost(node, order, joint, op_kinds) for order, node in enumerate(members)},
         sizes={node: 0 if node in weights else shapes.guess(_size(node)) for node in members},
+        writing={node: 0 if _is_written_by_forward(node, joint) else _traffic(node) for node in members},
         written={node for node, position in joint.inputs.items() if position in ends.written},
         exposed={node: end for node, end in exposed.items() if nodes.is_tensor(node)},
     )
@@ -171,7 +177,8 @@ def _network(graph: PricedGraph, price: Fraction, may_repeat: Callable[[Node], b
         elif work := graph.costs[node][1]:
             network.add_edge(source, start, capacity=work * price.denominator)
         if _can_be_kept(node) and node not in avoided:
-            network.add_edge(start, start + 1, capacity=_bytes_charged(graph, node) * price.numerator + 1)
+            charge = _bytes_charged(graph, node) * price.numerator + graph.writing[node] * price.denominator
+            network.add_edge(start, start + 1, capacity=charge + 1)
         else:
             network.add_edge(start, start + 1)
         users = [entry.get(user, sink) for user in node.users if user.op != "output"]
@@ -201,7 +208,7 @@ def _option_keeping(graph: PricedGraph, saved: list[Node]) -> SaveOption:
         names=tuple(node.name for node in saved),
         kept=tuple(_kept(graph, node) for node in saved if graph.sizes[node]),
         bytes=sum(graph.sizes[node] for node in saved),
-        work=sum(graph.costs[node][1] for node in repeated),
+        work=sum(graph.costs[node][1] for node in repeated) + sum(graph.writing[node] for node in saved),
         repeated_ops=tuple(sorted(library.qualified_name(op) for op in ops if not library.is_builtin_op(op))),
     )
 
@@ -235,7 +242,30 @@ def _cost(node: Node, order: int, joint: Joint, op_kinds: Mapping[str, str]) -> 
     if not library.is_op(node.target):  # an item of a tuple, or arithmetic on sizes
         return Cost.CHEAP, 0
     cost, work = _cost_of_op(node, op_kinds)
+    if _fuses(node) and any(user in joint.backward and not _fuses(user) for user in _readers(node)):
+        work += 2 * _traffic(node)  # backward would write it, for a matmul or the like to read
     return cost, work + work * order // 10_000  # a tie-break, so that equal products are dropped one at a time
+
+
+def _fuses(node: Node) -> bool:
+    """Whether Inductor generates the node's code, and so can pass its operands and its result in registers."""
+    return library.schema_of(node.target) is not None and partition.is_cheap(node.target)
+
+
+def _readers(node: Node) -> Iterator[Node]:
+    """The nodes that use this one's value, directly or through views."""
+    for user in node.users:
+        yield from _readers(user) if partition.is_view(user) else [user]
+
+
+def _is_written_by_forward(node: Node, joint: Joint) -> bool:
+    readers = (user for user in _readers(node) if user in joint.forward or user.op == "output")
+    return not (_fuses(node) and all(map(_fuses, readers)))
+
+
+def _traffic(node: Node) -> int:
+    """The work of writing the node's value to a GPU's memory, or of reading it. On other devices it is not counted."""
+    return shapes.guess(_size(node)) * _TRAFFIC_WORK if nodes.is_tensor(node) and value_of(node).is_cuda else 0
 
 
 def _cost_of_op(node: Node, op_kinds: Mapping[str, str]) -> tuple[Cost, int]:
