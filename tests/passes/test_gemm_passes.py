@@ -28,8 +28,8 @@ def sites(inductor, monkeypatch):
     """Lists the call sites of each piece in words, such as "linear silu gate". Our kernel always wins autotuning."""
     found, real = [], inductor_compile._run_passes
 
-    def run_passes(graph, config):
-        real(graph, config)
+    def run_passes(graph, *others):
+        real(graph, *others)
         for node in graph.nodes:
             if getattr(node.target, "namespace", None) == "magi_compiler":
                 extras = [name for name, each in zip(("gate", "residual"), node.args[3:-1], strict=False) if each]
