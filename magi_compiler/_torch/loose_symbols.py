@@ -98,9 +98,10 @@ def _holds_for_any_capacity(shape_env: Any, guard: Any, lengths: dict[Any, Any])
     with_spare = guard.xreplace({symbol: length + symbol for symbol, length in lengths.items()})
     if shape_env._maybe_evaluate_static(sympy.expand(with_spare), axioms=()):
         return True
-    is_bound = isinstance(guard, sympy.Le | sympy.Lt) and guard.rhs.is_Integer and guard.lhs.is_polynomial()
-    if not (is_bound and all(each > 0 for each in sympy.Poly(guard.lhs).coeffs())):
+    if not (isinstance(guard, sympy.Le | sympy.Lt) and (excess := guard.lhs - guard.rhs).is_polynomial()):
         return False
+    if not all(shape_env._maybe_evaluate_static(excess.diff(each) >= 0, axioms=()) for each in lengths):
+        return False  # the largest capacity may not be the worst
     at_most = guard.xreplace({symbol: _largest_capacity(length) for symbol, length in lengths.items()})
     return bool(shape_env.evaluate_expr(sympy.expand(at_most)))
 
