@@ -223,6 +223,20 @@ class Attention(NamedTuple):
         return sizes, dense_strides(sizes, self.order)
 
 
+class GpuAttention(NamedTuple):
+    """Attention in inference on a GPU, where each operand has four dims."""
+
+    attention: Attention
+    widths: tuple[int, int]  # of a head of k, and of v
+    queries: int  # the start of their class of sizes
+    false_bias: float  # what eager adds to a score where a boolean mask is False
+    device: str = "cuda"
+
+    @property
+    def is_plain(self) -> bool:
+        return self.attention.is_plain
+
+
 class AttentionForward(NamedTuple):
     """Attention in training, on four dims. The function also gives the logsumexp of each row, in ATen's layout."""
 

@@ -1,5 +1,6 @@
 """The pass that turns `scaled_dot_product_attention` into a call site, whose kernel is autotuned."""
 
+import operator
 from typing import Any
 
 import torch
@@ -11,23 +12,48 @@ from magi_compiler.graph import nodes
 from magi_compiler.graph.contexts import find_contexts
 from magi_compiler.graph.effects import EFFECTS, Effects
 from magi_compiler.graph.nodes import value_of
+from magi_compiler.kernels.cuda.attention import FEW_QUERIES
 from magi_compiler.kernels.sites.attention import OPERANDS, has_plain_options, named, options_for
 from magi_compiler.passes import fusion
-from magi_compiler.passes.repeated_heads import without_repeats
+from magi_compiler.passes.repeated_heads import repeats_in, without_repeats
 from magi_compiler.passes.site_ops import site_op
 
 
 def rewrite(graph: Graph, config: CompileConfig) -> None:
     calls = graph.find_nodes(op="call_function", target=state.ATTENTION)
-    if not calls or not torch.backends.cuda.flash_sdp_enabled():  # despite its name, `sdpa_kernel` sets it for the CPU
-        return
-    zones = find_contexts(graph).zones  # such as under vmap, or where the model itself names a kernel
-    for node in [node for node in calls if not any(first < node < last for first, last in zones)]:
-        given = named(node.args, node.kwargs)
-        operands: list[Any] = list(map(given.get, OPERANDS))
-        if has_plain_options(given) and _has_plain_operands(node, operands):
-            options = options_for(_order_for(node), given.get("is_causal", False), given.get("scale"))
-            _replace(node, operands, options)
+    zones = find_contexts(graph).zones if calls else []  # such as under vmap, or where the model itself names a kernel
+    for node in calls:
+        if not any(first < node < last for first, last in zones) and is_served(node):
+            _replace(node)
+
+
+def is_served(node: Node) -> bool:
+    """Whether this call of attention suits a site. None does if the user has ruled out a kernel that it stands for."""
+    given, flags = named(node.args, node.kwargs), torch.backends.cuda
+    operands: list[Any] = list(map(given.get, OPERANDS))
+    # Despite its name, `sdpa_kernel` sets the flag of flash attention for the CPU too.
+    if not (flags.flash_sdp_enabled() and has_plain_options(given) and _has_plain_operands(node, operands)):
+        return False
+    if value_of(node).is_cpu:
+        return value_of(node).dtype is not torch.float16
+    return flags.mem_efficient_sdp_enabled() and flags.math_sdp_enabled() and _gains_on_gpu(node, given)
+
+
+def _gains_on_gpu(node: Node, given: dict[str, Any]) -> bool:
+    """Whether a GPU's site takes the call, and either one of our kernels may serve it or it need not repeat heads.
+
+    Any other call is left to Inductor, which costs the host less.
+    """
+    q, k, v = (nodes.sizes_of(given[name]) for name in OPERANDS[:3])
+    if len(q) != 4 or k[1] != v[1] or not all(isinstance(each, int) for each in (k[3], v[3])):
+        return False
+    mask = given.get("attn_mask")
+    has_structure = given.get("is_causal") or (mask is not None and value_of(mask).dtype is torch.bool)
+    return bool(
+        (isinstance(q[2], int) and q[2] < FEW_QUERIES)
+        or (has_structure and value_of(node).dtype.itemsize == 2)
+        or repeats_in(given["key"], given["value"], node)
+    )
 
 
 def _has_plain_operands(node: Node, operands: list[Node | None]) -> bool:
@@ -37,7 +63,7 @@ def _has_plain_operands(node: Node, operands: list[Node | None]) -> bool:
     result, q, k, v, *mask = values
     is_cast = any(each.dtype != result.dtype for each in (q, k, v))
     return (
-        result.dtype in (torch.float32, torch.bfloat16)
+        result.dtype in (torch.float32, torch.bfloat16, torch.float16)
         and not result.requires_grad
         and not shapes.depends_on_data([each.shape for each in values])
         and q.dim() == k.dim() == v.dim() == result.dim() <= 4
@@ -72,13 +98,23 @@ def _only_user(node: Node) -> Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
-def _replace(node: Node, operands: list[Any], options: str) -> None:
-    dtype = value_of(node).dtype
+def _replace(node: Node) -> None:
+    given, dtype = named(node.args, node.kwargs), value_of(node).dtype
+    operands: list[Any] = list(map(given.get, OPERANDS))
+    kind, options = "attention", [_order_for(node), given.get("is_causal", False), given.get("scale")]
+    if not value_of(node).is_cpu:
+        kind = "gpu_attention"
+        options.append(not all(isinstance(nodes.sizes_of(each)[2], int) for each in operands[:2]))
     needs_cast = [each is not None and value_of(each).dtype not in (torch.bool, dtype) for each in operands]
     with node.graph.inserting_before(node):
         operands[1:3] = without_repeats(operands[1], operands[2], node)
         for position in (position for position, is_needed in enumerate(needs_cast) if is_needed):  # as autocast would
             operands[position] = node.graph.call_method("to", (operands[position], dtype))
             operands[position].meta[EFFECTS] = Effects()
-        site = node.graph.call_function(site_op("attention"), (*operands, options))
+        if kind == "gpu_attention" and (mask := given.get("attn_mask")) is not None and value_of(mask).dim() < 4:
+            operands[3] = node.graph.call_function(
+                operator.getitem, (operands[3], (None,) * (4 - value_of(mask).dim()))
+            )
+            operands[3].meta[EFFECTS] = Effects()
+        site = node.graph.call_function(site_op(kind), (*operands, options_for(*options)))
     fusion.replace(node, site)

@@ -34,7 +34,7 @@ BUILT_IN = (
     Pass("shared_masks", "graph"),
     Pass("in_place_appends", "graph"),
     Pass("quantised_kernels", "inference"),
-    Pass("fused_attention", "inference"),
+    Pass("fused_attention", "inference", devices=("cpu", "cuda")),
     Pass("convolution_kernels", "inference"),
     Pass("group_norm_kernels", "inference"),
     Pass("matrix_kernels", "inference"),

@@ -21,12 +21,15 @@ class _Repeat(NamedTuple):
 
 def without_repeats(keys: Node, values: Node, reader: Node) -> list[Node]:
     """Return the keys and values from before their heads were repeated, or unchanged if that is not possible."""
+    return list(map(_distinct_heads, repeats_in(keys, values, reader))) or [keys, values]
+
+
+def repeats_in(keys: Node, values: Node, reader: Node) -> list[_Repeat]:
+    """How the heads of the keys and of the values were repeated. Empty unless both can be undone."""
     rank = value_of(keys).dim()
     repeats = [_repeat_in(each, rank - 3) for each in (keys, values) if rank > 2]
     found = [each for each in repeats if each is not None and not _changes_before(reader, each.path)]
-    if len(found) < 2 or found[0].times != found[1].times:
-        return [keys, values]
-    return [_distinct_heads(each) for each in found]
+    return found if len(found) == 2 and found[0].times == found[1].times else []
 
 
 def _repeat_in(node: Node, dim: int) -> _Repeat | None:

@@ -15,13 +15,15 @@ from magi_compiler.graph.contexts import find_contexts
 from magi_compiler.graph.effects import effects_of
 from magi_compiler.graph.memory import find_memory
 from magi_compiler.graph.nodes import value_of
+from magi_compiler.passes import fused_attention, manager
 
 
 def rewrite(module: GraphModule, config: CompileConfig) -> None:
     graph = module.graph
+    has_sites = config.backend == "inductor" and manager.fuses_attention(config)  # our kernels read the mask as it is
     users: dict[tuple[Node, torch.dtype], list[Node]] = defaultdict(list)
     for node in graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
-        if (mask := _boolean_mask(node)) is not None:
+        if (mask := _boolean_mask(node)) is not None and not (has_sites and fused_attention.is_served(node)):
             users[mask, value_of(node).dtype].append(node)
     shared = {key: calls for key, calls in users.items() if len(calls) > 1}
     if not shared or find_contexts(graph).zones or any(effects_of(node).changes_metadata for node in graph.nodes):

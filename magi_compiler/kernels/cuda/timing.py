@@ -17,8 +17,8 @@ _ENOUGH_SECONDS = 0.1  # after which no third round starts
 _READS = 8  # of a buffer as large as the L2 cache. They take an H100 longer than the host needs to launch a candidate
 
 
-def fastest(candidates: Mapping[str, Callable[[], Any]]) -> str:
-    """The name of the fastest candidate, judged by its best time. Do not call this during a capture."""
+def fastest(candidates: Mapping[str, Callable[[], Any]], handicaps: Mapping[str, float] | None = None) -> str:
+    """The name of the candidate with the best time, times its handicap if any. Do not call this during a capture."""
     trials = {name: each if isinstance(each, Trial) else Trial(each) for name, each in candidates.items()}
     cache_bytes = torch.cuda.get_device_properties().L2_cache_size
     filler = torch.empty(cache_bytes // 2, dtype=torch.bfloat16, device="cuda").expand(_READS, -1)
@@ -27,7 +27,7 @@ def fastest(candidates: Mapping[str, Callable[[], Any]]) -> str:
         events = {name: _timed(trial, filler) for name, trial in trials.items()}
         for name, (start, end) in events.items():
             end.synchronize()
-            best[name] = min(best[name], start.elapsed_time(end))
+            best[name] = min(best[name], start.elapsed_time(end) * (handicaps or {}).get(name, 1))
         if finished > 1 and time.perf_counter() - started > _ENOUGH_SECONDS:
             break
     return min(best, key=best.__getitem__)

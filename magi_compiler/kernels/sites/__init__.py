@@ -16,6 +16,7 @@ _KINDS = {
     "sibling_linear": "linear.SiblingLinearSite",
     "frozen_linear": "frozen_linear.FrozenLinearSite",
     "attention": "attention.AttentionSite",
+    "gpu_attention": "gpu_attention.GpuAttentionSite",
     "quantised_linear": "quantised_linear.QuantisedLinearSite",
     "quantised_siblings": "quantised_linear.QuantisedSiblingsSite",
     "convolution": "convolution.ConvolutionSite",

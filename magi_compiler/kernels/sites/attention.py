@@ -34,9 +34,9 @@ def has_plain_options(given: Mapping[str, Any]) -> bool:
     )
 
 
-def options_for(order: Sequence[int], is_causal: bool, scale: float | None) -> str:
-    """A site's options string, with the fields of `Attention` that the operands do not show."""
-    return json.dumps([order, is_causal, scale])
+def options_for(order: Sequence[int], is_causal: bool, scale: float | None, *more: Any) -> str:
+    """A site's options string, which starts with the fields of `Attention` that the operands do not show."""
+    return json.dumps([order, is_causal, scale, *more])
 
 
 def order_of(q: Tensor) -> tuple[int, ...]:
@@ -45,8 +45,8 @@ def order_of(q: Tensor) -> tuple[int, ...]:
     return *sorted(range(3), key=lambda dim: (-strides[dim], sizes[dim] == 1)), 3
 
 
-def _operation(options: str, q: Tensor, mask: Tensor | None) -> Attention:
-    order, is_causal, scale = json.loads(options)
+def operation_for(options: str, q: Tensor, mask: Tensor | None) -> Attention:
+    order, is_causal, scale, *_ = json.loads(options)
     return Attention(q.dtype, None if mask is None else mask.dtype, tuple(order), is_causal, scale)
 
 
@@ -59,14 +59,14 @@ class AttentionSite(PieceSite):
     @staticmethod
     def meta(*arguments: Any) -> Tensor:
         q, _, v, mask, options = arguments
-        return q.new_empty_strided(*_operation(options, q, mask).layout(q, v))  # type: ignore[no-any-return]
+        return q.new_empty_strided(*operation_for(options, q, mask).layout(q, v))  # type: ignore[no-any-return]
 
     def function_for(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Function:  # type: ignore[override]
         classes = (q.numel().bit_length(), q.size(-2).bit_length(), k.size(-2).bit_length())
         return self.by_geometry.get(classes) or self.remember(classes, self._choose(q, k, v, mask))  # type: ignore[no-any-return]
 
     def _choose(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Function:
-        attention = _operation(self.options, q, mask)
+        attention = operation_for(self.options, q, mask)
         kernels = registry.offered(attention, self.libraries)
         functions: dict[str, Function] = {name: kernel.bind(attention) for name, kernel in kernels.items()}
         if not (q.numel() and k.numel() and v.numel()):

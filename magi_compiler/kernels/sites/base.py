@@ -61,11 +61,12 @@ class Site(abc.ABC):
         kernels: Mapping[str, Kernel[Any]],
         functions: Mapping[str, Function],
         make_operands: Callable[[], Sequence[Any]],
+        handicaps: Mapping[str, float] | None = None,
     ) -> str | None:
         """Like `autotune`, for `functions` that were bound from `kernels`. Only what is timed or wins is loaded.
 
         Returns None during the capture of a CUDA graph, unless the choice is stored. Run the reference then, and ask
-        again on the next call.
+        again on the next call. `handicaps` has factors for the times of candidates with costs that timing misses.
         """
         from magi_compiler.kernels.cuda import timing
 
@@ -74,7 +75,8 @@ class Site(abc.ABC):
                 kernels[name].start_loading()
             operands = make_operands()
             loaded = [name for name in functions if kernels[name].load()]
-            return timing.fastest(agreeing({name: functools.partial(functions[name], *operands) for name in loaded}))
+            trials = {name: functools.partial(functions[name], *operands) for name in loaded}
+            return timing.fastest(agreeing(trials), handicaps)
 
         name = self.tuner.choose_on_gpu(size_class, list(functions), find_fastest)
         return name if name is None or kernels[name].load() else REFERENCE

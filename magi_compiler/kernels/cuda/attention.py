@@ -1,0 +1,247 @@
+"""The kernels for attention on a GPU: eager's, and two of ours, whose source is in `jit/attention.py`."""
+
+import abc
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from magi_compiler._torch import attention_backends, cuda_launch
+from magi_compiler._torch.generated import reinterpret_tensor
+from magi_compiler.kernels.cpu.attention.fused_attention import AtenAttention
+from magi_compiler.kernels.cuda.cubins import Build, TritonKernel, pointer
+from magi_compiler.kernels.operations import GpuAttention, dense_strides
+from magi_compiler.kernels.registry import REFERENCE, Kernel, register
+
+FEW_QUERIES = 16  # `FewQueries` takes fewer than this, and `ManyQueries` the rest
+MOST_SPLITS = 32
+SPLIT_HEADER = 4  # the floats before a split's sum of values, in a row's scratch memory
+ROW_HEADER = 4  # the integers before the bits of a packed row of the mask
+SCANS = 32  # the blocks that search each head of k and v
+_LEAST_SPLIT = 128  # keys
+_WIDEST = 256
+_STEP = 8  # the elements that the widths and strides are multiples of, so that each load takes 16 bytes
+
+
+class Tiles(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.keys}"
+
+
+@register
+class AtenGpuAttention(Kernel[GpuAttention]):
+    name = REFERENCE
+    operation = GpuAttention
+
+    def takes(self, operation: GpuAttention) -> bool:
+        return True
+
+    def bind(self, operation: GpuAttention) -> Callable[..., Tensor]:
+        plain, is_causal = AtenAttention(None).bind(operation.attention), operation.attention.is_causal
+
+        def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+            group = q.size(1) // max(k.size(1), 1)
+            # Efficient attention, which is often the only fused kernel for a mask, needs the heads to be repeated.
+            if group > 1 and attention_backends.backend_for(q, k, v, mask, is_causal) == attention_backends.MATH:
+                k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+            return plain(q, k, v, mask)
+
+        return attend
+
+
+class _OurAttention(TritonKernel[GpuAttention]):
+    """What our kernels share. Operands that they cannot read as they are go to ATen."""
+
+    operation = GpuAttention
+
+    def takes(self, operation: GpuAttention) -> bool:
+        has_known_widths = all(each % _STEP == 0 and each <= _WIDEST for each in operation.widths)
+        return has_known_widths and 2**-32 < _scale(operation) < 2**16
+
+    def bind(self, operation: GpuAttention) -> Callable[..., Tensor]:
+        ours, reference = self.bind_plain(operation), AtenGpuAttention(None).bind(operation)
+
+        def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+            strides = _strides_if_plain(q, k, v, mask)
+            return reference(q, k, v, mask) if strides is None else ours(q, k, v, mask, strides)
+
+        return attend
+
+    @abc.abstractmethod
+    def bind_plain(self, operation: GpuAttention) -> Callable[..., Tensor]:
+        """The function of the operands and of what `_strides_if_plain` gives for them."""
+
+
+@register
+class FewQueries(_OurAttention):
+    """For decoding: one launch and one allocation. Within a class of sizes, the grid does not depend on the keys."""
+
+    name = "few queries"
+
+    @classmethod
+    def variants(cls, operation: GpuAttention) -> Sequence[Tiles]:
+        return [Tiles(16, _keys_in(2**14, operation), 4, 3)]
+
+    def takes(self, operation: GpuAttention) -> bool:
+        return super().takes(operation) and operation.queries < FEW_QUERIES
+
+    def bind_plain(self, operation: GpuAttention) -> Callable[..., Tensor]:
+        attention, rows, width = operation.attention, self.variant.rows, operation.widths[1]
+        if attention.mask_dtype is None:
+            types, absent = {}, dict.fromkeys(("mask", *_strides_of("mask")))
+        else:
+            types, absent = {**_strides_of("mask"), "mask": pointer(attention.mask_dtype, False)}, {}
+        constants = {"IS_CAUSAL": attention.is_causal, **absent}
+        launch = self.launcher(_build("few_queries", operation, self.variant, types, constants))
+        allocate, scale = cuda_launch.wrapper_names()[cuda_launch.ALLOCATES], _scale(operation)
+        dtype, order, processors = attention.dtype, attention.order, self.library.properties.multi_processor_count
+
+        def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, strides: Sequence[int]) -> Tensor:
+            (batch, heads, queries, _), (_, kv_heads, keys, _) = q.shape, k.shape
+            group, sizes = heads // kv_heads, (batch, heads, queries, width)
+            blocks, of_out = batch * kv_heads * -(-queries * group // rows), tuple(dense_strides(sizes, order))
+            splits = min(processors // blocks, (1 << keys.bit_length() - 1) // _LEAST_SPLIT, MOST_SPLITS)
+            if splits > 1:
+                count = batch * heads * queries
+                scratch = 16 * -(-blocks // 2) + 4 * count * splits * (SPLIT_HEADER + width)
+                memory = allocate((count * width + scratch // dtype.itemsize,), (1,), dtype)
+                out = reinterpret_tensor(memory, sizes, of_out, 0)
+            else:
+                out, splits = allocate(sizes, of_out, dtype), 1
+            given = (q, k, v, out, kv_heads, group, queries, keys, scale, *of_out[:3], *strides)
+            launch(blocks, splits, 1, *(given if mask is None else (*given, mask)))
+            return out  # type: ignore[no-any-return]
+
+        return attend
+
+
+@register
+class ManyQueries(_OurAttention):
+    """For prompts: causal attention, or a boolean mask, which a first launch packs into bits and ranges."""
+
+    name = "many queries"
+
+    @classmethod
+    def variants(cls, operation: GpuAttention) -> Sequence[Tiles]:
+        return [Tiles(64, 64 if max(operation.widths) <= 64 else 32, 4, 3)]
+
+    def takes(self, operation: GpuAttention) -> bool:
+        attention = operation.attention
+        has_structure = attention.is_causal or attention.mask_dtype is torch.bool
+        return (
+            super().takes(operation)
+            and operation.queries >= FEW_QUERIES
+            and attention.dtype.itemsize == 2
+            and has_structure
+        )
+
+    def bind_plain(self, operation: GpuAttention) -> Callable[..., Tensor]:
+        attention, rows, scale = operation.attention, self.variant.rows, _scale(operation)
+        types = {"packed": pointer(torch.int32), **_strides_of("packed"), "are_odd": pointer(torch.int32)}
+        types, absent = ({}, dict.fromkeys(types)) if attention.is_causal else (types, {})
+        launch = self.launcher(_build("many_queries", operation, self.variant, types, absent))
+        pack = None if attention.is_causal else self._bind_packing(operation)
+
+        def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, strides: Sequence[int]) -> Tensor:
+            (batch, heads, queries, _), (_, kv_heads, keys, _) = q.shape, k.shape
+            group, out = heads // kv_heads, q.new_empty_strided(*attention.layout(q, v))
+            packed = () if pack is None else pack(k, v, mask, strides[3:])
+            given = (q, k, v, out, kv_heads, group, queries, keys, scale, *out.stride()[:3], *strides[:9])
+            launch(batch * kv_heads * -(-queries * group // rows), 1, 1, *given, *packed)
+            return out
+
+        return attend
+
+    def _bind_packing(self, operation: GpuAttention) -> Callable[..., tuple[Any, ...]]:
+        """The function that packs a mask, and gives the last arguments of `many_queries`."""
+        types = {
+            **dict.fromkeys(("k", "v"), pointer(operation.attention.dtype)),
+            "are_odd": pointer(torch.int32),
+            **dict.fromkeys(("scans", "heads", "keys"), "i32"),
+            **_strides_of("k", "v", multiple=_STEP),
+            **_strides_of("mask"),
+            "mask": pointer(torch.bool, False),
+            "packed": pointer(torch.int32),
+            **dict.fromkeys(("mask_heads", "queries", "words"), "i32"),
+        }
+        launch = self.launcher(Build("attention.pack_mask", types, _constants(operation), warps=1, stages=1))
+        tile = self.variant.keys
+
+        def pack(k: Tensor, v: Tensor, mask: Tensor, strides: Sequence[int]) -> tuple[Any, ...]:
+            batch, heads, keys, _ = k.shape
+            sizes = [size if stride else 1 for size, stride in zip(mask.shape, strides[6:], strict=False)]
+            words, scans = -(-keys // tile) * tile // 32, batch * heads * SCANS
+            packed = k.new_empty((*sizes, ROW_HEADER + words), dtype=torch.int32)
+            are_odd = packed.new_empty(scans)
+            given = (k, v, are_odd, scans, heads, keys, *strides, mask, packed, *sizes[1:], words)
+            launch(scans + sizes[0] * sizes[1] * sizes[2], 1, 1, *given)
+            return packed, *_broadcast_strides(packed), are_odd
+
+        return pack
+
+
+def _keys_in(tile_bytes: int, operation: GpuAttention) -> int:
+    """The keys in a tile of about this many bytes."""
+    row_bytes = operation.attention.dtype.itemsize << (max(operation.widths) - 1).bit_length()
+    return min(128, max(32, tile_bytes // row_bytes))
+
+
+def _scale(operation: GpuAttention) -> float:
+    scale = operation.attention.scale
+    return 1 / math.sqrt(operation.widths[0]) if scale is None else float(scale)
+
+
+def _constants(operation: GpuAttention) -> dict[str, Any]:
+    return {"FALSE_BIAS": operation.false_bias, "WIDTH": operation.widths[0], "V_WIDTH": operation.widths[1]}
+
+
+def _strides_of(*tensors: str, multiple: int = 1) -> dict[str, str]:
+    """The types of the parameters that take these tensors' first three strides."""
+    kind = "i64" if multiple == 1 else f"i64:{multiple}"
+    return {f"{tensor}_{dim}": kind for tensor in tensors for dim in ("batch", "head", "token")}
+
+
+def _build(function: str, operation: GpuAttention, tiles: Tiles, types: dict[str, str], own: dict[str, Any]) -> Build:
+    """The build of an attention kernel, whose parameters for the mask have these `types`."""
+    common = {
+        **dict.fromkeys(("q", "k", "v", "out"), pointer(operation.attention.dtype)),
+        **dict.fromkeys(("heads", "group", "queries", "keys"), "i32"),
+        "scale": "fp32",
+        **_strides_of("out", "q", "k", "v", multiple=_STEP),
+    }
+    constants = {**_constants(operation), "ROWS": tiles.rows, "KEYS": tiles.keys, **own}
+    return Build(f"attention.{function}", {**common, **types}, constants, tiles.warps, tiles.stages)
+
+
+def _strides_if_plain(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[int, ...] | None:
+    """The first three strides of each operand, or None if our kernels cannot read them as they are.
+
+    Guards need not cover sizes that do not fit together, which ATen refuses only as it runs.
+    """
+    (batch, heads, queries, width), (k_batch, kv_heads, keys, k_width) = q.shape, k.shape
+    if k_batch != batch or heads % kv_heads or k_width != width or v.shape[:3] != (batch, kv_heads, keys):
+        return None
+    (q0, q1, q2, q3), (k0, k1, k2, k3), (v0, v1, v2, v3) = q.stride(), k.stride(), v.stride()
+    is_misaligned = (q.data_ptr() | k.data_ptr() | v.data_ptr()) % cuda_launch.ALIGNMENT
+    if is_misaligned or (q0 | q1 | q2 | k0 | k1 | k2 | v0 | v1 | v2) % _STEP or not q3 == k3 == v3 == 1:
+        return None
+    if mask is None:
+        return q0, q1, q2, k0, k1, k2, v0, v1, v2
+    m_batch, m_heads, m_queries, m_keys = mask.shape
+    is_broadcast = m_batch in (1, batch) and m_heads in (1, heads) and m_queries in (1, queries)
+    if not (is_broadcast and m_keys == keys and (keys == 1 or mask.stride(3) == 1)):
+        return None
+    return q0, q1, q2, k0, k1, k2, v0, v1, v2, *_broadcast_strides(mask)
+
+
+def _broadcast_strides(x: Tensor) -> tuple[int, int, int]:
+    """The first three strides, with 0 for a dim of size 1."""
+    (batch, heads, tokens, _), (by_batch, by_head, by_token, _) = x.shape, x.stride()
+    return by_batch if batch > 1 else 0, by_head if heads > 1 else 0, by_token if tokens > 1 else 0

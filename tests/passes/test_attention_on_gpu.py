@@ -1,0 +1,105 @@
+"""Which calls of `scaled_dot_product_attention` become sites on a GPU, and what those give their kernels."""
+
+import pytest
+import torch
+from support import close, compiled_and_eager, compiled_only
+from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from magi_compiler import explain, magi_compile
+from magi_compiler.kernels.cuda import attention, timing
+
+pytestmark = pytest.mark.gpu
+sdpa = F.scaled_dot_product_attention
+HALF = {"rtol": 2e-2, "atol": 2e-2}
+TOKENS = {"q": 2, "k": 2, "v": 2, "mask": [0, 1]}
+
+
+@pytest.fixture(autouse=True)
+def ours_wins(inductor, monkeypatch):
+    monkeypatch.setattr(timing, "fastest", lambda candidates, handicaps=None: list(candidates)[-1])
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def served(monkeypatch):
+    """The name of our kernel, and its operands, for each call that one answers."""
+    calls = []
+
+    def watch(kernel, real):
+        def bind(self, operation):
+            function = real(self, operation)
+            return lambda *operands: calls.append((kernel.name, *operands)) or function(*operands)
+
+        monkeypatch.setattr(kernel, "bind", bind)
+
+    for each in (attention.FewQueries, attention.ManyQueries):
+        watch(each, each.bind)
+    return calls
+
+
+def operands(queries, keys, dtype=torch.bfloat16):
+    """With half as many heads of keys and values, and a mask whose first row is all False."""
+    q, k, v = (torch.randn(1, *sizes, 16, dtype=dtype, device="cuda") for sizes in ((2, queries), (1, keys), (1, keys)))
+    mask = torch.rand(queries, keys, device="cuda") < 0.7
+    mask[0] = False
+    return q, k, v, mask
+
+
+def repeated(q, k, v, mask):
+    return sdpa(q, k.repeat_interleave(2, 1), v.repeat_interleave(2, 1), mask)
+
+
+def count_sites(compiled):
+    pieces = [piece for variant in explain(compiled).variants for piece in variant.pieces]
+    return sum(each.texts["generated code"].count("= torch.ops.magi_compiler.gpu_attention.") for each in pieces)
+
+
+def test_one_program_reads_grouped_heads_in_place_at_any_length(served):
+    compiled = magi_compile(repeated, dynamic_arg_dims=TOKENS)
+    for queries, keys, kernel in ((3, 9, "few queries"), (20, 70, "many queries")):
+        given = operands(queries, keys)
+        close(compiled(*given), repeated(*given), **HALF)
+        name, _, k, v, _ = served[-1]
+        assert (name, k.data_ptr(), v.data_ptr()) == (kernel, given[1].data_ptr(), given[2].data_ptr())
+    compiled_only(compiled, traces=1)
+
+
+def test_aten_gets_repeated_heads_where_it_has_no_fused_kernel_for_groups(served, monkeypatch):
+    compiled, given = magi_compile(repeated, dynamic_arg_dims=TOKENS), operands(20, 24, torch.float32)
+    close(compiled(*given), repeated(*given))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        compiled(*given)
+    assert "aten::_scaled_dot_product_efficient_attention" in {each.name for each in profile.events()}
+    assert count_sites(compiled) == 1 and not served
+
+
+def test_plain_attention_and_a_users_choice_of_kernel_get_no_site():
+    def attend(q, k, v, mask):
+        with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+            chosen = repeated(q, k, v, mask)
+        return sdpa(chosen, q, q)
+
+    compiled, given = magi_compile(attend, dynamic_arg_dims=TOKENS), operands(3, 8)
+    close(compiled(*given), attend(*given), **HALF)
+    outer = magi_compile(repeated, dynamic_arg_dims=TOKENS)
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
+        close(outer(*given), repeated(*given), **HALF)
+    assert count_sites(compiled) == count_sites(outer) == 0
+
+
+@pytest.mark.slow
+def test_generate_repeats_no_heads(served):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = transformers.LlamaConfig(vocab_size=50, num_hidden_layers=2, eos_token_id=None, **sizes)
+    model, eager = compiled_and_eager(transformers.LlamaForCausalLM(config).cuda().bfloat16().eval())
+    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
+    for length, padding in ((17, 5), (20, 1)):
+        prompt = torch.randint(1, 50, (2, length), device="cuda")
+        prompt[0, :padding] = 0
+        given = {"attention_mask": (prompt != 0).long(), "suppress_tokens": list(range(49)), **options}
+        close(model.generate(prompt, **given).logits, eager.generate(prompt, **given).logits, **HALF)
+    compiled_only(model, traces=2)
+    assert [(name, k.size(1)) for name, _, k, *_ in served[-8:]] == [("many queries", 1)] * 2 + [("few queries", 1)] * 6
