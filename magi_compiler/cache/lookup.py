@@ -12,6 +12,7 @@ from magi_compiler.cache.program_cache import ProgramCache, UnloadablePiece
 from magi_compiler.diagnostics.stats import Stats
 from magi_compiler.errors import Malformed, first_line
 from magi_compiler.guards.bind import Mismatch
+from magi_compiler.runtime import garbage
 from magi_compiler.runtime.link import Linker, Variant
 from magi_compiler.runtime.program import Program
 
@@ -70,7 +71,8 @@ def _link_stored(
     if misfit := _other_key(listing.ingredients, key):
         return misfit
     try:
-        program = cache.read_program(listing)
+        with garbage.uncollected():
+            program = cache.read_program(listing)
     except (BadEntry, Malformed) as problem:
         return _Misfit(_DAMAGE, 0, f"a stored program is {str(problem) or 'malformed'}")
     if isinstance(found := _link(program, roots, linker, _STORED_GUARD), Variant):

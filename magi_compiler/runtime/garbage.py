@@ -1,4 +1,7 @@
-"""Pausing Python's cyclic garbage collector during a compile, an import of the compiler, or the joining of plans."""
+"""Pausing Python's cyclic garbage collector while the package imports, compiles or loads.
+
+Each of these makes many lasting objects, and so a full collection due. That can take a third of a warm start.
+"""
 
 import gc
 from collections.abc import Iterator
