@@ -265,10 +265,16 @@ def test_a_trace_tokenises_no_file(monkeypatch):
     assert compiled_only(compiled, traces=1) and not funcname_cache.cache
 
 
+class Weight(nn.Parameter):
+    pass
+
+
 def test_the_bytecode_walks_to_no_weight(monkeypatch):
     captures, capture = [], capturing.capture
     monkeypatch.setattr(capturing, "capture", lambda *args: captures.append(capture(*args)) or captures[-1])
-    model, eager = compiled_and_eager(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)))
+    layers = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    layers[1].weight = Weight(layers[1].weight.detach())
+    model, eager = compiled_and_eager(layers)
     close(model(X), eager(X))
     (found,) = captures
     assert len(found.weights) == 4 and "_parameters" not in {x.argval for x in dis.get_instructions(found.bytecode)}

@@ -276,7 +276,7 @@ def _gathered_weights(code: types.CodeType, can_gather: Callable[[Any], bool], p
 
     def reconstruct(original: Any, self: Any, codegen: Any) -> None:
         is_ours = codegen.tx.output.root_tx.f_code is code
-        if is_ours and type(self.example) is torch.nn.Parameter and can_gather(self.source):
+        if is_ours and isinstance(self.example, torch.nn.Parameter) and can_gather(self.source):
             codegen(source.GetItemSource(weights, positions.setdefault(self.source, len(positions))))
         else:
             original(self, codegen)

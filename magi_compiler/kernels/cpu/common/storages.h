@@ -11,9 +11,16 @@ namespace {
 // Whether this may be a tensor's offset from a null pointer. No process has memory in its first few megabytes.
 inline bool looks_freed(const void* address) { return reinterpret_cast<uintptr_t>(address) < (1u << 22); }
 
+// Calls a method without arguments. One that torch defines in C skips the object's dict, which is seldom in the cache.
+inline PyObject* call_method(PyObject* owner, PyObject* name) {
+  PyObject* method = _PyType_Lookup(Py_TYPE(owner), name);
+  const bool is_native = method && Py_IS_TYPE(method, &PyMethodDescr_Type);
+  return is_native ? PyObject_CallOneArg(method, owner) : PyObject_CallMethodNoArgs(owner, name);
+}
+
 // What a method without arguments returns, or -1 after an error.
 inline int64_t ask_for_count(PyObject* owner, PyObject* name) {
-  PyObject* answer = PyObject_CallMethodNoArgs(owner, name);
+  PyObject* answer = call_method(owner, name);
   const int64_t count = answer ? PyLong_AsLongLong(answer) : -1;
   Py_XDECREF(answer);
   return count;
@@ -24,7 +31,7 @@ inline PyObject* checked_storage(PyObject* tensor, int64_t needed = 1) {
   static PyObject* const storage_name = PyUnicode_InternFromString("untyped_storage");
   static PyObject* const bytes_name = PyUnicode_InternFromString("nbytes");
   static PyObject* const elements_name = PyUnicode_InternFromString("numel");
-  PyObject* storage = PyObject_CallMethodNoArgs(tensor, storage_name);
+  PyObject* storage = call_method(tensor, storage_name);
   const int64_t bytes = storage ? ask_for_count(storage, bytes_name) : -1;
   if (bytes > 0 && bytes >= needed) return storage;
   const int64_t elements = bytes < 0 ? -1 : ask_for_count(tensor, elements_name);
