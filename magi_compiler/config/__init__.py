@@ -132,6 +132,7 @@ class PassConfig(Settings):
     horizontal_fusion: bool = True
     activation_fusion: bool = True
     residual_fusion: bool = True
+    norm_fusion: bool = True
     convolution_kernels: bool = True
     winograd: bool = True
     channels_last: bool = True

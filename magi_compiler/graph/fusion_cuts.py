@@ -2,6 +2,7 @@
 
 A layer ends with a residual sum, and the next begins with a norm of it. The two fuse, while nothing fuses with a matmul
 or convolution. So a cut moves forward to the next layer's first such op, or is dropped if that layer is cut anyway.
+It also stays before a linear layer on few rows, since the call sites of those take in the sum and the norm.
 """
 
 import itertools
@@ -12,6 +13,7 @@ from torch.fx import Node
 from magi_compiler._torch import library
 from magi_compiler.graph import nodes
 from magi_compiler.graph.effects import effects_of
+from magi_compiler.graph.few_rows import is_linear_on_few_rows
 from magi_compiler.graph.roles import Role
 
 _LIBRARY_CALLS = {f"aten::{name}" for name in ("mm", "addmm", "bmm", "baddbmm", "matmul", "linear", "convolution")}
@@ -28,7 +30,7 @@ def moved(order: Sequence[Node], cuts: set[int], roles: Mapping[Node, Role]) -> 
         if not any(map(_is_on_gpu, order[cut:end])):
             found.add(cut)
         elif (call := _first_call_on(set(handed), order[cut:end])) is not None:
-            found.add(position[call])
+            found.add(cut if is_linear_on_few_rows(call) else position[call])
         elif end in cuts:  # what follows the last layer can join it
             found.add(cut)
     return found

@@ -30,6 +30,7 @@ EPILOGUES: dict[str, Callable[[Tensor], Tensor]] = {
 }
 EPILOGUE_NUMBERS = constants.enum("Activation")
 MAX_SIBLINGS = constants.number("MAX_SIBLINGS")
+MAX_PROJECTIONS = 3  # the weights that one launch on a GPU takes
 
 
 class Gemm(NamedTuple):
@@ -61,6 +62,32 @@ class Gemm(NamedTuple):
     def is_plain(self) -> bool:
         """Whether the operands are fit for a kernel that reads memory directly."""
         return not self.has_strided_bias and "other" not in (self.x, self.weight, self.out)
+
+
+class Projections(NamedTuple):
+    """Linear layers that share an x of few rows, on a GPU: `epilogue(rms_norm(x, norm) @ weight.T + bias)` for each.
+
+    A kernel's function is called as `function(x, norm, weights, biases, gate, residual)`, where the lists have an item
+    for each layer, and all but x and the weights may be None. It returns a list of new row-major matrices or, if there
+    is only one, that matrix times the gate plus the residual. It must take any number of rows, including 0.
+    """
+
+    dtype: torch.dtype
+    rows: int  # the most that it will usually be given
+    k: int
+    widths: tuple[int, ...]
+    epilogues: tuple[str, ...]
+    has_biases: tuple[bool, ...]
+    is_product: bool = False  # whether the results of two layers are multiplied, as in SwiGLU
+    has_gate: bool = False
+    has_residual: bool = False
+    epsilon: float | None = None  # of the norm, if there is one
+    is_plain: bool = True  # whether the weights, the biases and the norm's weight are contiguous
+    device: str = "cuda"
+
+    @property
+    def result_widths(self) -> tuple[int, ...]:
+        return self.widths[:1] if self.is_product else self.widths
 
 
 class QuantisedLayer(NamedTuple):

@@ -12,6 +12,7 @@ from magi_compiler.graph.effects import effects_of, written_by
 from magi_compiler.graph.nodes import TRACED
 from magi_compiler.graph.piece import IS_WEIGHT
 from magi_compiler.kernels.native import dtype_name
+from magi_compiler.kernels.sites.projections import options_for
 from magi_compiler.passes import fusion
 from magi_compiler.passes.site_ops import site_op
 
@@ -19,6 +20,9 @@ IS_TRANSPOSED = "magi_is_transposed"  # in a GEMM node's meta: its weights are k
 # In the meta of a GEMM node on a quantised weight. Its `weights` are then that one's data, scales and any zero points.
 SCHEME = "magi_scheme"
 SIBLINGS = "magi_siblings"  # in a GEMM node's meta: the nodes that share its call site, itself included, in order
+# In the meta of a GEMM node on a GPU: its two weights' results are multiplied, and it has an epilogue for each.
+IS_PRODUCT = "magi_is_product"
+EPSILON = "magi_epsilon"  # in the meta of a GEMM node that has a `norm`
 
 
 def gemm(
@@ -28,10 +32,12 @@ def gemm(
     epilogue: str,
     gate: Tensor | None = None,
     residual: Tensor | None = None,
+    norm: Tensor | None = None,
 ) -> Tensor:
     """The target of a GEMM node, meaning `epilogue(F.linear(x, cat(weights), cat(biases))) * gate + residual`.
 
-    The last two are given by keyword, and have the result's shape.
+    The last three are given by keyword. The gate and the residual have the result's shape. `norm` is the weight of an
+    RMS norm that is applied to x first.
     """
     raise NotImplementedError("only a marker")
 
@@ -40,9 +46,13 @@ def gemms_in(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if node.target is gemm]
 
 
+def is_on_gpu(node: Node) -> bool:
+    return bool(node.meta[TRACED].is_cuda)
+
+
 def is_frozen(node: Node, config: CompileConfig) -> bool:
     weights: Any = node.args[1:3]
-    may_be_copied = config.frozen_weights and SCHEME not in node.meta
+    may_be_copied = config.frozen_weights and not is_on_gpu(node) and SCHEME not in node.meta
     return may_be_copied and all(each.meta.get(IS_WEIGHT) for group in weights for each in group)
 
 
@@ -73,6 +83,8 @@ def lower(graph: Graph, config: CompileConfig) -> None:
             rows = _as_rows(x, x.meta[TRACED].shape[-1])
             if SCHEME in node.meta:
                 matrices = _quantised_site(rows, group)
+            elif is_on_gpu(node):
+                matrices = _projections_site(rows, group)
             else:
                 matrices = _siblings_site(rows, group) if len(group) > 1 else [_site(rows, node, config)]
             results = [_like_rows_of(x, matrix) for matrix in matrices]
@@ -92,6 +104,16 @@ def _site(rows: Node, node: Node, config: CompileConfig) -> Node:
 def _siblings_site(rows: Node, group: list[Any]) -> list[Node]:
     weights = [_weights(node)[0] for node in group]
     return _results_of("sibling_linear", group, rows, weights, _biases(group), _epilogues(group))
+
+
+def _projections_site(rows: Node, group: list[Any]) -> list[Node]:
+    first, weights = group[0], [weight for node in group for weight in node.args[1]]
+    biases = [bias for node in group for bias in node.args[2] or [None] * len(node.args[1])]
+    options = options_for(_epilogues(group).split(), IS_PRODUCT in first.meta, first.meta.get(EPSILON))
+    arguments = (rows, first.kwargs.get("norm"), weights, biases, *_extras(first), options)
+    if len(group) == 1:
+        return [rows.graph.call_function(site_op("projection"), arguments)]
+    return _results_of("sibling_projections", group, *arguments)
 
 
 def _quantised_site(rows: Node, group: list[Any]) -> list[Node]:

@@ -37,10 +37,11 @@ BUILT_IN = (
     Pass("fused_attention", "inference", devices=("cpu", "cuda")),
     Pass("convolution_kernels", "inference"),
     Pass("group_norm_kernels", "inference"),
-    Pass("matrix_kernels", "inference"),
-    Pass("activation_fusion", "inference"),
-    Pass("residual_fusion", "inference"),
-    Pass("horizontal_fusion", "inference"),
+    Pass("matrix_kernels", "inference", devices=("cpu", "cuda")),
+    Pass("activation_fusion", "inference", devices=("cpu", "cuda")),
+    Pass("residual_fusion", "inference", devices=("cpu", "cuda")),
+    Pass("horizontal_fusion", "inference", devices=("cpu", "cuda")),
+    Pass("norm_fusion", "inference", devices=("cuda",)),
 )
 _passes: dict[str, Pass] = {}  # the registered ones
 

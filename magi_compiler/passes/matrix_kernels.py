@@ -1,4 +1,4 @@
-"""The pass that turns linear layers into GEMM nodes, whose kernels are autotuned."""
+"""The pass that turns linear layers into GEMM nodes, whose kernels are autotuned. On a GPU, those of few rows."""
 
 import operator
 from typing import Any
@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from magi_compiler._torch import shapes
 from magi_compiler.config import CompileConfig
 from magi_compiler.graph.effects import storages_of
+from magi_compiler.graph.few_rows import is_linear_on_few_rows
 from magi_compiler.graph.nodes import TRACED, arguments_of
 from magi_compiler.graph.piece import IS_WEIGHT
 from magi_compiler.passes.gemm_nodes import IS_TRANSPOSED, gemm
@@ -48,7 +49,7 @@ def _is_supported(node: Node, x: Node, weight: Node, bias: Node | None) -> bool:
         return False  # autocast, for one, changes the dtype on the way
     result, rows, matrix, *vector = values
     return bool(
-        result.dtype in (torch.float32, torch.bfloat16)
+        (result.dtype in (torch.float32, torch.bfloat16) if result.is_cpu else is_linear_on_few_rows(node))
         and matrix.dim() == 2
         and not shapes.symbols_in(matrix)
         and matrix.numel() > 0

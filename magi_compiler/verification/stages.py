@@ -65,6 +65,7 @@ def _suspects(config: CompileConfig) -> Iterator[_Suspect]:
         ("pass", "the pass activation_fusion", "pass_config.activation_fusion", False),
         ("pass", "the pass residual_fusion", "pass_config.residual_fusion", False),
         ("pass", "the pass horizontal_fusion", "pass_config.horizontal_fusion", False),
+        ("pass", "the pass norm_fusion", "pass_config.norm_fusion", False),
         ("pass", "the pass convolution_kernels", "pass_config.convolution_kernels", False),
         ("matrix kernel", "a convolution by Winograd's algorithm", "pass_config.winograd", False),
         ("pass", "the layout of images between pieces", "pass_config.channels_last", False),

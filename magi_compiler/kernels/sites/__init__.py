@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 _KINDS = {
     "linear": "linear.LinearSite",
     "sibling_linear": "linear.SiblingLinearSite",
+    "projection": "projections.ProjectionSite",
+    "sibling_projections": "projections.SiblingProjectionsSite",
     "frozen_linear": "frozen_linear.FrozenLinearSite",
     "attention": "attention.AttentionSite",
     "gpu_attention": "gpu_attention.GpuAttentionSite",

@@ -1,0 +1,46 @@
+"""Recognising the linear layers that get call sites on a GPU: those with so few rows that they only stream weights.
+
+Larger ones are left to Inductor, which fuses what follows them with its neighbours.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.nn import functional as F
+
+from magi_compiler._torch import shapes
+from magi_compiler.graph import nodes
+
+_MOST_ROWS = 64
+_FEWEST_WEIGHTS = 2**16  # a smaller layer is not worth building kernels for
+
+
+def is_linear_on_few_rows(node: Node) -> bool:
+    """Whether the node is such a layer, in inference and in a dtype of 16 bits."""
+    if node.target is not F.linear:
+        return False
+    given = nodes.arguments_of(node, {"input": None, "weight": None})
+    values = result, x, weight = [nodes.value_of(each) for each in (node, given["input"], given["weight"])]
+    if not all(shapes.is_plain_tensor(each) and each.dtype == result.dtype and not each.is_neg() for each in values):
+        return False
+    return bool(
+        result.is_cuda
+        and result.dtype in (torch.bfloat16, torch.float16)
+        and not result.requires_grad
+        and weight.dim() == 2
+        and not shapes.symbols_in(weight)
+        and weight.numel() >= _FEWEST_WEIGHTS
+        and weight.size(1) % 8 == 0
+        and shapes.is_plainly_contiguous(weight)
+        and _has_few_rows(x)
+    )
+
+
+def _has_few_rows(x: Any) -> bool:
+    """Whether the rows are few and fixed, or are a batch of single tokens that is small in this call."""
+    sizes = shapes.sizes_of(x)[:-1]
+    if not (all(type(size) is int for size in sizes) or sizes[1:] == [1]) or shapes.depends_on_data(tuple(x.shape)):
+        return False
+    return 0 < math.prod(map(shapes.guess, x.shape[:-1])) <= _MOST_ROWS
