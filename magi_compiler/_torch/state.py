@@ -3,11 +3,13 @@
 import copy
 import ctypes
 import functools
-import importlib
+import importlib.util
 import json
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -259,9 +261,15 @@ def describe_gpu(index: int) -> str:
 
 
 def _triton_version() -> str:
+    """Triton's version. It is read from the source if possible, which spares a restart the import."""
     try:
+        if "triton" not in sys.modules and (spec := importlib.util.find_spec("triton")) and spec.origin:
+            if found := re.search(
+                r"^__version__ = ['\"](.+)['\"]$", Path(spec.origin).read_text("utf-8"), re.MULTILINE
+            ):
+                return found[1]
         return str(importlib.import_module("triton").__version__)
-    except ImportError:
+    except (ImportError, OSError):
         return "absent"
 
 
