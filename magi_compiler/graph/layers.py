@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import nn
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
@@ -40,17 +41,11 @@ def layer_cuts(order: Sequence[Node]) -> set[int]:
         call = root
         for key, (path, kind) in nodes.module_calls(node).items():
             if key not in call.children:
-                call.children[key] = _Call(path, _written_class(kind), position, position)
+                call.children[key] = _Call(path, kind, position, position)
             call = call.children[key]
             call.end = position + 1
             call.convolutions += is_convolution(node)
     return _cuts(root, inside_layer=False)
-
-
-def _written_class(kind: Any) -> Any:
-    """The nearest base that defines the module. Parametrizations and SimpleFSDP give each a subclass of its own."""
-    bases = getattr(kind, "__mro__", ())
-    return next((base for base in bases if "forward" in vars(base) or "__init__" in vars(base)), kind)
 
 
 def calls_named_for_their_layer(order: Sequence[Node]) -> set[Node]:
@@ -84,7 +79,7 @@ def _strings(node: Node) -> tuple[str, ...]:
 def _cuts(parent: _Call, inside_layer: bool) -> set[int]:
     by_kind = defaultdict(list)
     for call in parent.children.values():
-        by_kind[call.kind].append(call)
+        by_kind[_class_of(call, inside_layer)].append(call)
     cuts: set[int] = set()
     for calls in by_kind.values():
         is_layer = _are_layers(calls) and (not inside_layer or _are_inner_layers(calls, parent))
@@ -93,6 +88,17 @@ def _cuts(parent: _Call, inside_layer: bool) -> set[int]:
         for call in calls:
             cuts |= _cuts(call, inside_layer or is_layer)
     return cuts
+
+
+def _class_of(call: _Call, inside_layer: bool) -> Any:
+    """The class by which repeats are told. Parametrizations and SimpleFSDP give each module a subclass of its own.
+
+    The ops that make a weight are no reason to cut at a projection or convolution, unless a model is a list of them.
+    """
+    bases = getattr(call.kind, "__mro__", ())
+    base = next((each for each in bases if "forward" in vars(each) or "__init__" in vars(each)), call.kind)
+    is_one_op = getattr(base, "__module__", None) in (nn.Linear.__module__, nn.Conv1d.__module__)
+    return call.kind if is_one_op and (inside_layer or not _IN_CONTAINER.search(call.path)) else base
 
 
 def _are_inner_layers(calls: list[_Call], parent: _Call) -> bool:

@@ -185,10 +185,6 @@ def context_parallel(degree, shard=lambda model: model, **options):
     return model
 
 
-def ulysses():
-    return context_parallel("ulysses_degree")
-
-
 def ulysses_with_early_gathers():
     shard = functools.partial(gathered_on_use, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
     return context_parallel("ulysses_degree", shard, config_patch=settings(**EARLY_GATHERS))

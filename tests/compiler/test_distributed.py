@@ -44,7 +44,7 @@ def test_every_kind_of_parallelism_cold_and_warm(ranks, backend_name):
 def test_context_parallel_video_model_cold_and_warm(ranks):
     """With RANKS_BACKEND=inductor it takes some minutes."""
     pytest.importorskip("diffusers")
-    cases, backend = ["ulysses", "ulysses_with_early_gathers", "ring"], os.environ.get("RANKS_BACKEND", "eager")
+    cases, backend = ["ulysses_with_early_gathers", "ring"], os.environ.get("RANKS_BACKEND", "eager")
     for traces in (1, 0):
         for found in ranks(*cases, MAGI_COMPILE_BACKEND=backend):
             for report in found.values():

@@ -143,6 +143,7 @@ class Choosing(Block):
 
 def parametrized():
     block = Block()
+    block.linear = nn.Sequential(*(nn.utils.parametrizations.weight_norm(nn.Linear(8, 8)) for _ in range(4)))
     block.gain = nn.Parameter(torch.ones(1))
     return nn.utils.parametrize.register_parametrization(block, "gain", nn.Tanh())
 

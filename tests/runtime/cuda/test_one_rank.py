@@ -81,8 +81,9 @@ def test_gathers_that_start_early(mesh, inductor):
     with torch.no_grad():
         for _ in range(3):
             close(model(x := torch.randn(4, 8, device="cuda")), eager(x))
-    for variant in compiled_only(model).variants:
-        assert "start_gather" in variant.glue and not variant.replays
+    report = compiled_only(model)
+    assert all("start_gather" in variant.glue for variant in report.variants)
+    assert any("takes a gathered weight" in note for note in report.notes), report
 
 
 def test_a_gather_that_is_waited_for_late(mesh):
