@@ -36,6 +36,7 @@ STATELESS = (
 )
 SIZE_QUERIES = names_in("torch:ops.aten", "sym_size", "sym_stride", "sym_numel", "sym_storage_offset")
 CAST = torch.ops.aten._to_copy.default
+UNSAFE_VIEW = torch.ops.aten._unsafe_view.default  # how `reshape` views its own copy
 
 # The arguments of a Triton launch that index this process's table of kernels.
 KERNEL_INDEX = word_in("torch._higher_order_ops.triton_kernel_wrap", "kernel_idx")

@@ -142,6 +142,8 @@ class PassConfig(Settings):
     shared_values: bool = True
     shared_masks: bool = True
     in_place_appends: bool = True
+    padded_rows: bool = True
+    single_rows: bool = True
     native_runner: bool = True
     memory_reuse: bool = True
     singleton_fusion: bool = True

@@ -109,6 +109,21 @@ class GemmKernel(Kernel[Gemm]):
         functions = list(map(self.bind, gemms))
         return lambda x, weights, biases: [f(x, w, b) for f, w, b in zip(functions, weights, biases, strict=True)]
 
+    def bind_masked(self, gemms: Sequence[Gemm]) -> Callable[..., list[Tensor]]:
+        """The function of (x, weights, biases, dead, gate, residual), which multiplies only the rows that are live."""
+        siblings = self.bind_siblings(gemms)
+
+        def function(x: Tensor, weights: Any, biases: Any, dead: Tensor, *extras: Tensor | None) -> list[Tensor]:
+            if dead.any():
+                live = dead.logical_not().nonzero().flatten()
+                parts = siblings(x[live], weights, biases)
+                results = [x.new_zeros(len(x), part.size(1)).index_copy_(0, live, part) for part in parts]
+            else:
+                results = siblings(x, weights, biases)
+            return [gate_and_add(result, *extras) for result in results]
+
+        return function
+
     def bind_side_by_side(self, gemms: Sequence[Gemm], has_biases: bool) -> Callable[..., Tensor]:
         """Bind GEMMs that share an input and concatenate their results by columns. The list of biases may be empty."""
         siblings, absent = self.bind_siblings(gemms), [None] * len(gemms)

@@ -1,4 +1,4 @@
-"""Keeping a graph's example values true while a user's pass changes it."""
+"""Keeping a graph's example values true while a pass changes it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,17 +28,39 @@ def rewritten(module: GraphModule) -> Iterator[None]:
     for node in graph.nodes:
         if node.op not in ("placeholder", "output") and before.get(node) != _call_of(node):
             node.meta.setdefault(fx.MODULE_STACK, nodes.module_calls(next(iter(node.users), node.prev)))
-            interpreter = Interpreter(module, garbage_collect_values=False)
-            interpreter.env = {source: value_of(source) for source in node.all_input_nodes}
-            for operand in nodes.tensors_in(list(interpreter.env.values())):
-                fake_copies.take_storage(operand)
-            node.meta.pop(EFFECTS, None)
-            node.meta.pop(memory.ORIGINAL, None)
-            with mode, watch.observing(node, mode, list(interpreter.env.values())):
-                node.meta[fx.EXAMPLE_VALUE] = interpreter.run_node(node)
+            _evaluate(node, mode)
     if _results(module) != results:
         raise ValueError("it changed the number, shapes or dtypes of the graph's outputs")
     module.recompile()
+
+
+def insert_call(place: Node, target: Any, /, *args: Any, **kwargs: Any) -> Node:
+    """Insert a call without gradients before `place`, in the same module. `target` is a function or a method's name."""
+    with place.graph.inserting_before(place):
+        node = place.graph.create_node(
+            "call_method" if isinstance(target, str) else "call_function", target, args, kwargs
+        )
+    node.meta[fx.MODULE_STACK] = nodes.module_calls(place)
+    try:
+        with torch.no_grad():
+            _evaluate(node, shapes.fake_mode_of(nodes.tensors_in(list(map(value_of, node.all_input_nodes)))))
+    except RuntimeError:
+        place.graph.erase_node(node)
+        raise
+    return node
+
+
+def _evaluate(node: Node, mode: Any) -> None:
+    """Run a new or changed node on its operands' fake values, and record its own value and its effects."""
+    assert node.graph.owning_module is not None
+    interpreter = Interpreter(node.graph.owning_module, garbage_collect_values=False)
+    interpreter.env = {source: value_of(source) for source in node.all_input_nodes}
+    for operand in nodes.tensors_in(list(interpreter.env.values())):
+        fake_copies.take_storage(operand)
+    node.meta.pop(EFFECTS, None)
+    node.meta.pop(memory.ORIGINAL, None)
+    with mode, watch.observing(node, mode, list(interpreter.env.values())):
+        node.meta[fx.EXAMPLE_VALUE] = interpreter.run_node(node)
 
 
 def _call_of(node: Node) -> tuple[Any, ...]:

@@ -19,6 +19,7 @@ from magi_compiler.passes.site_ops import site_op
 IS_TRANSPOSED = "magi_is_transposed"  # in a GEMM node's meta: its weights are k by n, as `addmm` takes them
 # In the meta of a GEMM node on a quantised weight. Its `weights` are then that one's data, scales and any zero points.
 SCHEME = "magi_scheme"
+DEAD_ROWS = "magi_dead_rows"  # in a GEMM node's meta: the node that flags the rows whose sums are replaced with zeros
 SIBLINGS = "magi_siblings"  # in a GEMM node's meta: the nodes that share its call site, itself included, in order
 # In the meta of a GEMM node on a GPU: its two weights' results are multiplied, and it has an epilogue for each.
 IS_PRODUCT = "magi_is_product"
@@ -52,7 +53,7 @@ def is_on_gpu(node: Node) -> bool:
 
 def is_frozen(node: Node, config: CompileConfig) -> bool:
     weights: Any = node.args[1:3]
-    may_be_copied = config.frozen_weights and not is_on_gpu(node) and SCHEME not in node.meta
+    may_be_copied = config.frozen_weights and not is_on_gpu(node) and node.meta.keys().isdisjoint((SCHEME, DEAD_ROWS))
     return may_be_copied and all(each.meta.get(IS_WEIGHT) for group in weights for each in group)
 
 
@@ -85,6 +86,8 @@ def lower(graph: Graph, config: CompileConfig) -> None:
                 matrices = _quantised_site(rows, group)
             elif is_on_gpu(node):
                 matrices = _projections_site(rows, group)
+            elif DEAD_ROWS in node.meta:
+                matrices = _masked_site(rows, group)
             else:
                 matrices = _siblings_site(rows, group) if len(group) > 1 else [_site(rows, node, config)]
             results = [_like_rows_of(x, matrix) for matrix in matrices]
@@ -114,6 +117,12 @@ def _projections_site(rows: Node, group: list[Any]) -> list[Node]:
     if len(group) == 1:
         return [rows.graph.call_function(site_op("projection"), arguments)]
     return _results_of("sibling_projections", group, *arguments)
+
+
+def _masked_site(rows: Node, group: list[Any]) -> list[Node]:
+    dead = rows.graph.call_method("flatten", (group[0].meta[DEAD_ROWS],))
+    operands = (rows, [_weights(node)[0] for node in group], _biases(group), dead, *_extras(group[0]))
+    return _results_of("masked_linear", group, *operands, _epilogues(group))
 
 
 def _quantised_site(rows: Node, group: list[Any]) -> list[Node]:

@@ -14,6 +14,7 @@ from magi_compiler.graph.nodes import TRACED
 from magi_compiler.kernels.operations import MAX_PROJECTIONS, MAX_SIBLINGS
 from magi_compiler.passes import fusion
 from magi_compiler.passes.gemm_nodes import (
+    DEAD_ROWS,
     IS_PRODUCT,
     IS_TRANSPOSED,
     SCHEME,
@@ -59,7 +60,7 @@ def _groups(graph: Graph, config: CompileConfig) -> list[list[Node]]:
             continue
         merged = (bool(biases), epilogue) if is_frozen(node, config) or is_on_gpu(node) else None
         most = MAX_PROJECTIONS if is_on_gpu(node) else MAX_SIBLINGS
-        groups = found[x, node.meta[IS_TRANSPOSED], node.meta.get(SCHEME), merged]
+        groups = found[x, node.meta[IS_TRANSPOSED], node.meta.get(SCHEME), node.meta.get(DEAD_ROWS), merged]
         if not groups or len(groups[-1]) == most or fusion.written_between(groups[-1][0], node):
             groups.append([])
         groups[-1].append(node)

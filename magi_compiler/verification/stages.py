@@ -76,6 +76,8 @@ def _suspects(config: CompileConfig) -> Iterator[_Suspect]:
         ("pass", "the pass shared_values", "pass_config.shared_values", False),
         ("pass", "the pass shared_masks", "pass_config.shared_masks", False),
         ("pass", "the pass in_place_appends", "pass_config.in_place_appends", False),
+        ("pass", "the pass padded_rows", "pass_config.padded_rows", False),
+        ("pass", "the pass single_rows", "pass_config.single_rows", False),
         ("matrix kernel", "a matrix kernel on packed weights", "frozen_weights", False),
         ("runtime", "the native runner", "pass_config.native_runner", False),
         ("runtime", "the reuse of memory", "pass_config.memory_reuse", False),

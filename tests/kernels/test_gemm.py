@@ -104,6 +104,31 @@ def test_gates_residuals_and_siblings(library, dtype, rows, k, layout):
             check(found, F.linear, x, torch.cat(weights), torch.cat(given) if given else None, case=name)
 
 
+@dtypes
+@pytest.mark.parametrize(
+    "rows, k, layout", [(5, 40, "rows"), (90, 7, "columns"), (700, 41, "rows"), (640, 1600, "rows")]
+)
+def test_dead_rows_are_not_read_and_their_sums_are_zero(library, dtype, rows, k, layout):
+    weights, biases = [matrix(n, k, dtype, layout) for n in (275, 8)], [torch.randn(275).to(dtype), None]
+    gemms = list(map(Gemm.of_linear, weights, biases, ["gelu", "none"]))
+    gate, residual = matrix(rows, 275, dtype, "padded"), matrix(rows, 275, dtype)
+    for share, (name, kernel) in itertools.product([0, 0.4, 1], registry.offered(gemms[0], library(Gemm)).items()):
+        dead = torch.rand(rows, 1) < share
+        x = matrix(rows, k, dtype, "padded").masked_fill_(dead, math.nan)
+
+        def layer(x, weight, bias, dead=dead):
+            return F.linear(x, weight, bias).masked_fill(dead, 0)
+
+        both, one = (kernel.bind_masked(each) for each in (gemms, gemms[:1]))
+        if name == "in-place":
+            never_declining(both), never_declining(one)
+        check(both(x, weights, biases, dead[:, 0], None, None)[1], layer, x, weights[1], None, case=name)
+        for extras in ((gate, residual), (None, residual), (None, None)):
+            (found,) = one(x, weights[:1], biases[:1], dead[:, 0], *extras)
+            operands = (x, weights[0], biases[0], *extras)
+            check(found, lambda *o: registry.gate_and_add(F.gelu(layer(*o[:3])), *o[3:]), *operands, case=name)
+
+
 def test_operands_that_ours_declines_go_to_the_reference():
     x, weight, gate = torch.randn(9, 16)[:, ::2], torch.randn(7, 8), torch.randn(7, 9).T
     gemm, kernels = kernels_for(weight, None, "none", kernel_libraries(Gemm))

@@ -16,6 +16,7 @@ _KINDS = {
     "sibling_linear": "linear.SiblingLinearSite",
     "projection": "projections.ProjectionSite",
     "sibling_projections": "projections.SiblingProjectionsSite",
+    "masked_linear": "masked_linear.MaskedLinearSite",
     "frozen_linear": "frozen_linear.FrozenLinearSite",
     "attention": "attention.AttentionSite",
     "gpu_attention": "gpu_attention.GpuAttentionSite",

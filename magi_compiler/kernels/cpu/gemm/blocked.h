@@ -110,7 +110,7 @@ class BlockWorker {
         const BlockTask& owner = strip.end < task.rows.end ? task : then;
         const Block following = strip.end < task.rows.end ? Block{task.strip_at(strip.end), words}
                                                           : Block{then.strip_at(then.rows.begin), later};
-        ahead.start(ROWS, owner.broadcast->lines_of(following), task.strip() / MR * tile_steps);
+        ahead.start(ROWS, owner.broadcast->lines_of(placed(following)), task.strip() / MR * tile_steps);
         multiply_strip(task, {strip, words});
       }
     }
@@ -130,6 +130,12 @@ class BlockWorker {
   int64_t tile_steps;                                      // the prefetcher's, as MR rows meet the whole group
 
   Range chunk_at(int64_t word) const { return {word, smaller(word + b.depth, b.words)}; }
+
+  // Where a block of broadcast rows starts in memory. Spread rows mostly follow each other, which will do to prefetch.
+  Block placed(const Block& block) const {
+    const int64_t first = p.is_x_spread ? p.places[block.rows.begin] : block.rows.begin;
+    return {{first, first + block.rows.size()}, block.words};
+  }
 
   Vector* panel(Range words, int64_t i) const {
     return panels + (b.keeps_group ? words.begin * b.width : 0) + starts[i] * words.size();
@@ -152,8 +158,13 @@ class BlockWorker {
   void multiply_strip(const BlockTask& task, const Block& block) {
     const Matrix& m = *task.broadcast;
     Lines lines{(const char*)copies, block.rows.size(), 0, copy_pitch * int64_t(sizeof(Vector))};
-    if (m.has_dense_rows() && m.is_words()) lines = m.lines_of(block);
-    else copy_rows(m, block, copies, copy_pitch);
+    const bool is_in_place = m.has_dense_rows() && m.is_words();
+    if (is_in_place) lines = m.lines_of(block);
+    else if (!p.is_x_spread) copy_rows(m, block, copies, copy_pitch);
+    for (int64_t at = 0; p.is_x_spread && !is_in_place && at < lines.count; at++) {
+      const int64_t row = block.rows.begin + at;
+      copy_rows(m, placed({{row, row + 1}, block.words}), copies + at * copy_pitch, copy_pitch);
+    }
     const bool is_first = block.words.begin == 0, is_last = block.words.end == b.words;
     const int64_t together = b.is_swapped ? STRIP : MR;  // rows that are finished together
     for (int64_t line = 0; line < lines.count; line += MR) {
@@ -161,7 +172,10 @@ class BlockWorker {
       const Range finished{first, smaller(first + together, task.rows.end)};
       if (is_last && row == first) expect_results(task, finished, together / MR * tile_steps);
       RowSet set;
-      for (int r = 0; r < MR; r++) set.rows[r] = (const Word*)lines.at(smaller(line + r, lines.count - 1));
+      for (int r = 0; r < MR; r++) {
+        const int64_t at = smaller(line + r, lines.count - 1), start = block.rows.begin;
+        set.rows[r] = (const Word*)lines.at(p.is_x_spread && is_in_place ? p.places[start + at] - start : at);
+      }
       Vector* kept = sums + (is_first && is_last ? 0 : first - task.rows.begin) * b.width;
       for (int64_t i = 0; i < panel_count; i++) {
         Vector* to = kept + (row - first) * b.width + starts[i];
@@ -178,7 +192,7 @@ class BlockWorker {
     const Range rows = b.is_swapped ? task.group : finished, columns = b.is_swapped ? finished : task.group;
     const int64_t size = p.result_bytes;
     const auto expect = [&](int stream, const Rows& matrix) {
-      const char* first = matrix.data + (rows.begin * matrix.step + columns.begin) * size;
+      const char* first = matrix.data + (p.place_of(rows.begin) * matrix.step + columns.begin) * size;
       ahead.start(stream, {first, rows.size(), columns.size() * size, matrix.step * size}, divide_up(steps, 2));
     };
     const Product& product = *task.product;

@@ -12,12 +12,13 @@ struct Sums {  // of a part of the result. Each row of them fills whole vectors,
 
 typedef void (*Epilogue)(const Problem&, const Product&, const Sums&);
 
-template <typename T> NOT_INLINE void finish(const Problem&, const Product& product, const Sums& sums) {
+template <typename T> NOT_INLINE void finish(const Problem& p, const Product& product, const Sums& sums) {
   using Element = typename T::Element;
   const int64_t activation = product.activation, column = sums.columns.begin, count = sums.columns.size();
   const Element* bias = product.bias ? (const Element*)product.bias + column : nullptr;
   const Vector* line = sums.data;
-  for (int64_t row = sums.rows.begin; row < sums.rows.end; row++, line += sums.pitch) {
+  for (int64_t index = sums.rows.begin; index < sums.rows.end; index++, line += sums.pitch) {
+    const int64_t row = p.place_of(index);
     auto start = [&](const Rows& rows) { return rows.data ? (Element*)rows.data + row * rows.step + column : nullptr; };
     const Element *gate = start(product.gate), *residual = start(product.residual);
     Element* out = start(product.out);

@@ -5,6 +5,7 @@
 //   dots.h       few rows, and weights whose rows are dense
 //   by_terms.h   few rows, and weights that are stored term by term
 //
+// live_rows.h leaves some rows out, around any of them.
 // Each driver ends in the epilogue of epilogue.h. problem.h and matrix.h have the operands, and arithmetic.h the
 // instructions. Convolutions and attention have drivers of their own around the same packers and microkernel.
 #pragma once

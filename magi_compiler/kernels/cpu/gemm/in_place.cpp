@@ -3,7 +3,7 @@
 // A library packs a weight before it multiplies, and so must copy all of it at each call or keep a copy. These kernels
 // pack only what is about to be multiplied, into a thread's cache. With few rows they pack no weight at all.
 #include "../common/module.h"
-#include "gemm.h"
+#include "live_rows.h"
 
 namespace {
 
@@ -21,13 +21,22 @@ template <typename T> constexpr Gemm float_gemm() {
   return gemm;
 }
 
+template <typename T> constexpr Gemm GEMM = float_gemm<T>();
+
 template <typename T> int linear(const Call* call) {
-  static constexpr Gemm gemm = float_gemm<T>();
   Problem p;
   if (!read_problem(*call, *(const Parameters*)call->parameters, sizeof(typename T::Element), p)) return DECLINED;
-  return p.x.rows ? multiply(p, gemm) : DONE;
+  return p.x.rows ? multiply(p, GEMM<T>) : DONE;
+}
+
+// The first parameter is the position of the operand that flags the dead rows, and the others are those of `linear`.
+template <typename T> int masked_linear(const Call* call) {
+  Problem p;
+  if (!read_problem(*call, *(const Parameters*)(call->parameters + 1), sizeof(typename T::Element), p)) return DECLINED;
+  return p.x.rows ? multiply_live_rows(p, GEMM<T>, call->operands[call->parameters[0]]) : DONE;
 }
 
 }  // namespace
 
-MAGI_MODULE({"float32", linear<Float32>}, {"bfloat16", linear<BFloat16>})
+MAGI_MODULE({"float32", linear<Float32>}, {"bfloat16", linear<BFloat16>}, {"masked float32", masked_linear<Float32>},
+            {"masked bfloat16", masked_linear<BFloat16>})

@@ -31,6 +31,18 @@ def parameters_of(products: Sequence[Product], x: int = 0, are_weights_transpose
     return [x, are_weights_transposed, len(products), *itertools.chain(*products)]
 
 
+def _siblings(gemms: Sequence[Gemm], out: int) -> list[Product]:
+    """The products of operands that begin with x, the weights and the biases, and have the results from `out` on."""
+    return [
+        Product(1 + i, 1 + len(gemms) + i, out=out + i, activation=EPILOGUE_NUMBERS[gemm.epilogue])
+        for i, gemm in enumerate(gemms)
+    ]
+
+
+def _outputs_for(gemms: Sequence[Gemm]) -> Callable[..., list[Tensor]]:
+    return lambda x, *_: [empty_matrix(x, each.n) for each in gemms]
+
+
 @register
 class InPlaceGemm(GemmKernel):
     name = "in-place"
@@ -48,13 +60,14 @@ class InPlaceGemm(GemmKernel):
         return self._function(gemm, [product], lambda x, *_: empty_matrix(x, gemm.n), _REFERENCE.bind_gated(gemm))
 
     def bind_siblings(self, gemms: Sequence[Gemm]) -> Callable[..., list[Tensor]]:
-        count = len(gemms)
-        products = [
-            Product(1 + i, 1 + count + i, out=1 + 2 * count + i, activation=EPILOGUE_NUMBERS[gemm.epilogue])
-            for i, gemm in enumerate(gemms)
-        ]
-        reference = _REFERENCE.bind_siblings(gemms)
-        return self._function(gemms[0], products, lambda x, *_: [empty_matrix(x, each.n) for each in gemms], reference)
+        products = _siblings(gemms, out=1 + 2 * len(gemms))
+        return self._function(gemms[0], products, _outputs_for(gemms), _REFERENCE.bind_siblings(gemms))
+
+    def bind_masked(self, gemms: Sequence[Gemm]) -> Callable[..., list[Tensor]]:
+        dead = 1 + 2 * len(gemms)
+        products = [each._replace(gate=dead + 1, residual=dead + 2) for each in _siblings(gemms, out=dead + 3)]
+        entry, parameters = f"masked {dtype_name(gemms[0].dtype)}", [dead, *parameters_of(products)]
+        return NativeFunction(self.library, entry, parameters, _outputs_for(gemms), _REFERENCE.bind_masked(gemms))
 
     def bind_side_by_side(self, gemms: Sequence[Gemm], has_biases: bool) -> Callable[..., Tensor]:
         count, columns = len(gemms), [0, *itertools.accumulate(gemm.n for gemm in gemms)]

@@ -25,6 +25,11 @@ struct Problem {
   int64_t count, result_bytes;  // the products, and the size of an element of their results
   int threads;
   Product products[MAX_SIBLINGS];
+  // If some rows are left out (live_rows.h): where each of the others lies in the results, and whether in x too.
+  const int64_t* places = nullptr;
+  bool is_x_spread = false;
+
+  int64_t place_of(int64_t row) const { return places ? places[row] : row; }
 
   int64_t columns() const {
     int64_t total = 0;
