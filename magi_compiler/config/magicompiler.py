@@ -28,7 +28,7 @@ _FIELDS = {
     ),
     "PassConfig": {
         "enable_conv_channels_last": (
-            "In CPU inference, pass_config.channels_last is on by default. Elsewhere Inductor chooses the layout: use "
+            "In inference, pass_config.channels_last is on by default. In training Inductor chooses the layout: use "
             "'layout_optimization' or 'force_layout_optimization' in inductor_options."
         ),
         "enable_mm_epilogue_fusion": (

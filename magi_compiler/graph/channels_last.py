@@ -13,7 +13,7 @@ from torch.fx import Node
 from magi_compiler._torch import shapes
 from magi_compiler.graph import convolutions
 from magi_compiler.graph.effects import effects_of
-from magi_compiler.graph.nodes import TRACED, value_of
+from magi_compiler.graph.nodes import TRACED, sizes_of, value_of
 from magi_compiler.graph.roles import Role
 from magi_compiler.graph.split import Split, Unit
 
@@ -32,10 +32,12 @@ def with_channels_last(split: Split) -> Split:
         for node in images
         if node in split.feeds_a_piece
         and split.cuts.roles[node] is Role.COMPUTE
-        and split.graph.memory.owner[storage[node]] is node
+        and split.cuts.segment_of.get(split.graph.memory.owner[storage[node]]) == split.cuts.segment_of[node]
+        and split.cuts.roles[split.graph.memory.owner[storage[node]]] is Role.COMPUTE
         and leaving[storage[node]] == 1
         and last_write.get(storage[node], 0) <= split.cuts.segment_of[node]
-        and convolutions.channels_dim(node) == 1
+        and convolutions.channels_dim(node) != -1
+        and not shapes.has_gaps(value_of(node))
         and _has_channels_and_pixels(value_of(node))
         and _is_seen_only_by_pieces(node, split)
     }
@@ -43,12 +45,18 @@ def with_channels_last(split: Split) -> Split:
 
 
 def _images(split: Split) -> set[Node]:
-    """The results of convolutions, and what is computed from them without a view or a change of rank."""
+    """The results of convolutions, what is computed from them in the same rank, and views that keep their channels."""
     found: set[Node] = set()
+    memory = split.graph.memory
     for node in split.graph.order:
-        ranks = {value_of(source).dim() for source in node.all_input_nodes if source in found}
-        is_derived = ranks and node not in split.graph.memory.views and convolutions.are_like(node, node)
-        if (is_derived and value_of(node).dim() in ranks) or convolutions.supported_convolution(node):
+        if not convolutions.are_like(node, node):
+            continue
+        if node in memory.views:
+            base = memory.owner[memory.storage[node]]
+            is_derived = base in found and value_of(node).dim() > 3 and sizes_of(node)[1] == sizes_of(base)[1]
+        else:
+            is_derived = any(value_of(each).dim() == value_of(node).dim() for each in found & {*node.all_input_nodes})
+        if is_derived or convolutions.supported_convolution(node):
             found.add(node)
     return found
 
@@ -81,14 +89,14 @@ def _with_moves(unit: Unit, moved: dict[Node, torch.Tensor]) -> Unit:
         for key, given in zip(unit.inputs, inputs, strict=True):
             if isinstance(key, Node) and key in moved:
                 users, given.meta[TRACED] = list(given.users), moved[key]
-                image = convolutions.channels_to_first(graph, given, value_of(key), 1)
+                image = convolutions.channels_to_first(graph, given, value_of(key))
                 for user in users:
                     user.replace_input_with(given, image)
     results = list(unit.piece.outputs)
     with graph.inserting_before(output):
         for position, node in enumerate(unit.outputs):
             if node in moved:
-                results[position] = convolutions.channels_to_last(graph, results[position], value_of(node))
+                results[position] = convolutions.channels_to_last(graph, results[position], value_of(node).dim())
                 results[position].meta[TRACED] = moved[node]
     output.args = (tuple(results),)
     return replace(unit, piece=replace(unit.piece, examples=[given.meta[TRACED] for given in inputs]))

@@ -13,11 +13,12 @@ from magi_compiler._torch import shapes
 from magi_compiler.graph.effects import EFFECTS, Effects
 from magi_compiler.graph.nodes import TRACED, arguments_of, value_of
 
-# In the meta of the copies that `channels_to_last` and `channels_to_first` add.
+# In the meta of the result of `channels_to_last` or `channels_to_first`: how many nodes it added.
 TO_LAST, TO_FIRST = "magi_channels_to_last", "magi_channels_to_first"
 
 _RANKS = {torch.conv1d: 1, torch.conv2d: 2, torch.conv3d: 3}
 _DEFAULTS = {"input": None, "weight": None, "bias": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}
+_DTYPES = {"cpu": (torch.float32, torch.bfloat16), "cuda": (torch.float32, torch.bfloat16, torch.float16)}
 
 
 class ConvolutionCall(NamedTuple):
@@ -36,34 +37,49 @@ def is_convolution(node: Node) -> bool:
 
 
 def supported_convolution(node: Node) -> ConvolutionCall | None:
-    """The arguments of a convolution that our kernels support (on the CPU, with a static filter shape), or None."""
+    """The arguments of a convolution that a call site can run, which needs a static filter shape, or None."""
     if not is_convolution(node):
         return None
     given, rank = arguments_of(node, _DEFAULTS), _RANKS[node.target]  # type: ignore[index]
     x, weight, bias = given["input"], given["weight"], given["bias"]
-    if not are_like(node, node, x, weight, bias) or channels_dim(node) is None:
-        return None
     filters, result = value_of(weight), value_of(node)
+    if not (are_like(node, node) and are_like(node, x, weight, bias, may_be_cast=result.is_cuda)):
+        return None
     if shapes.symbols_in(filters) or not filters.numel() or result.dim() != rank + 2:
         return None
-    if not _has_supported_groups(given["groups"], *filters.shape[:2]):
+    if channels_dim(node) is None or not _gains_from_channels_last(given["groups"], filters):
         return None
     stride, dilation = _for_each_dim(given["stride"], rank), _for_each_dim(given["dilation"], rank)
     padding = _padding(given["padding"], filters.shape[2:], dilation) if dilation else ()
     return ConvolutionCall(x, weight, bias, stride, padding, dilation) if stride and padding else None
 
 
-def _has_supported_groups(groups: Any, filters: int, channels: int) -> bool:
-    """Whether there is one group, or one for each channel and filter, or each has enough channels to fill a vector."""
-    return type(groups) is int and (groups == 1 or (groups == filters and channels == 1) or channels >= 16)
+def _gains_from_channels_last(groups: Any, weight: torch.Tensor) -> bool:
+    """Whether the device has fast channels-last kernels for these groups and this rank.
+
+    On the CPU there must be one group, or one for each channel and filter, or enough channels in each to fill a vector.
+    On a GPU, ATen makes a 1-d input contiguous, and has a depthwise 3-d kernel of its own for that layout.
+    """
+    filters, channels, *window = weight.shape
+    if type(groups) is not int:
+        return False
+    if weight.is_cuda:
+        return len(window) == 2 or (len(window) == 3 and groups == 1)
+    return groups == 1 or (groups == filters and channels == 1) or channels >= 16
 
 
-def are_like(model: Node, *others: Node | None) -> bool:
-    """Whether each of `others` is None or a plain CPU tensor of `model`'s dtype, which is float32 or bfloat16."""
-    dtype = getattr(value_of(model), "dtype", None)
-    return dtype in (torch.float32, torch.bfloat16) and all(
+def are_like(model: Node, *others: Node | None, may_be_cast: bool = False) -> bool:
+    """Whether each of `others` is None or a plain tensor with `model`'s device and dtype, which our sites must take.
+
+    With `may_be_cast` the dtypes may differ, as they do under autocast.
+    """
+    like = value_of(model)
+    if not shapes.is_plain_tensor(like) or like.dtype not in _DTYPES.get(like.device.type, ()):
+        return False
+    return all(
         shapes.is_plain_tensor(value)
-        and (value.dtype, value.device.type, value.is_neg()) == (dtype, "cpu", False)
+        and (value.device, value.is_neg()) == (like.device, False)
+        and (may_be_cast or value.dtype == like.dtype)
         and not shapes.depends_on_data(tuple(value.shape))
         for value in (value_of(each) for each in others if each is not None)
     )
@@ -85,7 +101,10 @@ def _padding(given: Any, window: tuple[int, ...], dilation: tuple[int, ...]) -> 
 
 def channels_dim(image: Node) -> int | None:
     """1 if the image is contiguous, -1 if it is channels-last, and None if its strides are exactly neither."""
-    value = value_of(image)
+    return _channels_dim(value_of(image))
+
+
+def _channels_dim(value: torch.Tensor) -> int | None:
     for dim in (1, -1):
         order = range(value.dim()) if dim == 1 else last_order(value.dim())
         sizes = [max(shapes.guess(value.shape[each]), 1) for each in order]
@@ -98,21 +117,33 @@ def last_order(rank: int) -> tuple[int, ...]:
     return (0, *range(2, rank), 1)
 
 
-def channels_to_last(graph: Graph, image: Node, traced: torch.Tensor) -> Node:
+def channels_to_last(graph: Graph, image: Node, rank: int) -> Node:
     """Add nodes that turn the image into a contiguous tensor whose last dim is the channels."""
-    moved = add_pure(graph, "contiguous", add_pure(graph, "permute", image, last_order(traced.dim())))
-    moved.meta[TO_LAST] = True
+    moved = add_pure(graph, "contiguous", add_pure(graph, "permute", image, last_order(rank)))
+    moved.meta[TO_LAST] = 2
     return moved
 
 
-def channels_to_first(graph: Graph, moved: Node, traced: torch.Tensor, dim: int | None) -> Node:
-    """Add nodes that undo `channels_to_last` and give eager's strides. `dim` is the traced `channels_dim`."""
-    image = add_pure(graph, "permute", moved, (0, traced.dim() - 1, *range(1, traced.dim() - 1)))
-    if dim == 1:
-        image = add_pure(graph, "clone", image, memory_format=torch.contiguous_format)
-        image.meta[TO_FIRST] = True
-    image.meta[TRACED] = traced
+def channels_to_first(graph: Graph, moved: Node, traced: torch.Tensor) -> Node:
+    """Add nodes that undo `channels_to_last` and give the layout of `traced`, which has no gaps."""
+    rank = traced.dim()
+    image, count = add_pure(graph, "permute", moved, (0, rank - 1, *range(1, rank - 1))), 1
+    needs_copy = _channels_dim(traced) != -1
+    if needs_copy and shapes.is_plainly_contiguous(traced):
+        image, count = add_pure(graph, "clone", image, memory_format=torch.contiguous_format), 2
+    elif needs_copy:  # such as a video whose frames were a batch
+        order = shapes.dim_order(traced)
+        copy = add_pure(graph, "clone", add_pure(graph, "permute", image, order), memory_format=torch.contiguous_format)
+        image, count = add_pure(graph, "permute", copy, [order.index(dim) for dim in range(rank)]), 4
+    image.meta.update({TO_FIRST: count, TRACED: traced})
     return image
+
+
+def moved_from(copy: Node) -> Node:
+    """The node that was given to `channels_to_last` or `channels_to_first`, for their result `copy`."""
+    for _ in range(copy.meta.get(TO_LAST) or copy.meta[TO_FIRST]):
+        copy = copy.all_input_nodes[0]
+    return copy
 
 
 def add_pure(graph: Graph, target: Any, *args: Any, **kwargs: Any) -> Node:

@@ -2,7 +2,8 @@
 
 A layer ends with a residual sum, and the next begins with a norm of it. The two fuse, while nothing fuses with a matmul
 or convolution. So a cut moves forward to the next layer's first such op, or is dropped if that layer is cut anyway.
-It also stays before a linear layer on few rows, since the call sites of those take in the sum and the norm.
+It also stays before a linear layer on few rows, since the call sites of those take in the sum and the norm. It stays
+before a convolution in inference too, whose padding must be in its piece, and whose layers share pieces only if whole.
 """
 
 import itertools
@@ -11,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from torch.fx import Node
 
 from magi_compiler._torch import library
-from magi_compiler.graph import nodes
+from magi_compiler.graph import convolutions, nodes
 from magi_compiler.graph.effects import effects_of
 from magi_compiler.graph.few_rows import is_linear_on_few_rows
 from magi_compiler.graph.roles import Role
@@ -30,7 +31,8 @@ def moved(order: Sequence[Node], cuts: set[int], roles: Mapping[Node, Role]) -> 
         if not any(map(_is_on_gpu, order[cut:end])):
             found.add(cut)
         elif (call := _first_call_on(set(handed), order[cut:end])) is not None:
-            found.add(cut if is_linear_on_few_rows(call) else position[call])
+            has_site = convolutions.supported_convolution(call) and not nodes.needs_grad(call)
+            found.add(cut if has_site or is_linear_on_few_rows(call) else position[call])
         elif end in cuts:  # what follows the last layer can join it
             found.add(cut)
     return found

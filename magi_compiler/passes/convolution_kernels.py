@@ -4,10 +4,11 @@ from torch.fx import Graph, Node
 
 from magi_compiler.config import CompileConfig
 from magi_compiler.graph import convolutions
-from magi_compiler.graph.convolutions import TO_FIRST, TO_LAST, ConvolutionCall
+from magi_compiler.graph.convolutions import TO_FIRST, TO_LAST, ConvolutionCall, add_pure
 from magi_compiler.graph.effects import effects_of, storages_of
 from magi_compiler.graph.nodes import value_of
 from magi_compiler.kernels.operations import ConvolutionOptions
+from magi_compiler.passes import convolution_prologue as prologue
 from magi_compiler.passes import manager
 from magi_compiler.passes.convolution_epilogue import Epilogue, epilogue_of
 from magi_compiler.passes.site_ops import site_op
@@ -17,7 +18,11 @@ def rewrite(graph: Graph, config: CompileConfig) -> None:
     if not manager.tunes_kernels(config):
         return
     for node in list(filter(convolutions.is_convolution, graph.nodes)):
-        if (call := convolutions.supported_convolution(node)) is not None:
+        if (call := convolutions.supported_convolution(node)) is None:
+            continue
+        if value_of(node).is_cuda:
+            _replace_on_gpu(graph, call, node, config)
+        else:
             _replace(graph, call, epilogue_of(node), config)
     drop_round_trips(graph)
 
@@ -26,19 +31,32 @@ def _replace(graph: Graph, call: ConvolutionCall, epilogue: Epilogue, config: Co
     options = ConvolutionOptions(
         call.stride, call.padding, call.dilation, epilogue.epsilon, epilogue.activation, config.pass_config.winograd
     )
+    rank = value_of(epilogue.value).dim()
     with graph.inserting_before(epilogue.nodes[-1]):
         x, residual = (
-            each and convolutions.channels_to_last(graph, each, value_of(each)) for each in (call.x, epilogue.residual)
+            each and convolutions.channels_to_last(graph, each, rank) for each in (call.x, epilogue.residual)
         )
         operands = (x, call.weight, call.bias, *epilogue.statistics, residual)
-        result = convolutions.add_pure(graph, site_op("fused_convolution"), *operands, options.to_text())
-        replace_nodes(graph, epilogue, result)
+        replace_nodes(graph, epilogue, add_pure(graph, site_op("fused_convolution"), *operands, options.to_text()))
+
+
+def _replace_on_gpu(graph: Graph, call: ConvolutionCall, node: Node, config: CompileConfig) -> None:
+    """Leave the bias and the epilogue to Inductor, which fuses them with what follows. ATen would take a pass each."""
+    with graph.inserting_before(node):
+        halved = prologue.with_doubling_folded(graph, call, node) if config.pass_config.winograd else None
+        call = halved or prologue.with_padding_folded(graph, call, node)
+        weight, bias = (each and add_pure(graph, "to", each, value_of(node).dtype) for each in (call.weight, call.bias))
+        options = ConvolutionOptions(call.stride, call.padding, call.dilation).to_text()
+        result = add_pure(graph, site_op("fused_convolution"), call.x, weight, *[None] * 6, options)
+        if halved is not None:
+            result = add_pure(graph, prologue.interleaved, result)
+        replace_nodes(graph, Epilogue([node], node), add_pure(graph, "add", result, bias) if bias else result)
 
 
 def replace_nodes(graph: Graph, epilogue: Epilogue, result: Node) -> None:
     """Replace the epilogue's nodes with a call site's channels-last `result`, converted back to eager's layout."""
     value = epilogue.value
-    image = convolutions.channels_to_first(graph, result, value_of(value), convolutions.channels_dim(value))
+    image = convolutions.channels_to_first(graph, result, value_of(value))
     value.replace_all_uses_with(image)
     for node in reversed(epilogue.nodes):
         graph.erase_node(node)
@@ -48,12 +66,7 @@ def drop_round_trips(graph: Graph) -> None:
     """Remove copies from channels-last to eager's layout and straight back, unless the image between is written to."""
     written = {storage for node in graph.nodes for storage in effects_of(node).written}
     for node in [node for node in graph.nodes if node.meta.get(TO_LAST)]:
-        image = _moved_from(node)
+        image = convolutions.moved_from(node)
         if image.meta.get(TO_FIRST) and written.isdisjoint(storages_of(image)):
-            node.replace_all_uses_with(_moved_from(image))
+            node.replace_all_uses_with(convolutions.moved_from(image))
             graph.erase_node(node)
-
-
-def _moved_from(copy: Node) -> Node:
-    """The tensor `x` behind a change of layout, which has the form `x.permute(...)` followed by a copy."""
-    return copy.all_input_nodes[0].all_input_nodes[0]

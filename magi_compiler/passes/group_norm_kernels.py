@@ -29,7 +29,7 @@ def rewrite(graph: Graph, config: CompileConfig) -> None:
         if _is_supported(node, given) and _saves_a_move(given["input"], epilogue := activation_of(node)):
             options = json.dumps([given["num_groups"], given["eps"], epilogue.activation])
             with graph.inserting_before(epilogue.nodes[-1]):
-                x = convolutions.channels_to_last(graph, given["input"], value_of(given["input"]))
+                x = convolutions.channels_to_last(graph, given["input"], value_of(node).dim())
                 result = convolutions.add_pure(graph, site_op("group_norm"), x, given["weight"], given["bias"], options)
                 replace_nodes(graph, epilogue, result)
     drop_round_trips(graph)

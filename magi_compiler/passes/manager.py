@@ -37,7 +37,7 @@ BUILT_IN = (
     Pass("single_rows", "graph"),
     Pass("quantised_kernels", "inference"),
     Pass("fused_attention", "inference", devices=("cpu", "cuda")),
-    Pass("convolution_kernels", "inference"),
+    Pass("convolution_kernels", "inference", devices=("cpu", "cuda")),
     Pass("group_norm_kernels", "inference"),
     Pass("matrix_kernels", "inference", devices=("cpu", "cuda")),
     Pass("row_mask_fusion", "inference"),

@@ -247,3 +247,151 @@ def test_each_switch_keeps_eagers_layout_between_pieces(switch):
     assert manager.keeps_channels_last(config)
     setattr(config.pass_config, switch, False)
     assert not manager.keeps_channels_last(config)
+
+
+@pytest.fixture
+def convolved(sites, monkeypatch):
+    """Lists the sizes of the image and of the window, and the padding, of each convolution that a site runs."""
+    found, run = [], FusedConvolutionSite.run
+
+    def spy(site, x, weight, *others):
+        found.append((x.shape[1:-1], weight.shape[2:], ConvolutionOptions.from_text(site.options).padding))
+        return run(site, x, weight, *others)
+
+    monkeypatch.setattr(FusedConvolutionSite, "run", spy)
+    return found
+
+
+def causal(old, new, w):
+    """A step of a video decoder, which also returns the last frames for its next step."""
+    new = F.silu(F.normalize(new))
+    last = new[:, :, -2:].clone()
+    x = torch.cat([old, new], 2) if old.size(2) else new
+    return F.conv3d(F.pad(x, (1, 1, 1, 1, 2 - old.size(2), 0)), w, w[:, 0, 0, 0, 1]), last
+
+
+def written_after_padding(x, w):
+    padded = F.pad(x, (1, 1, 1, 1))
+    x.mul_(2)
+    return F.conv2d(padded, w)
+
+
+def new_rows_written(x, w, early):
+    new = x.sin()
+    if early:
+        new.add_(1)
+    y = F.conv2d(torch.cat([x, new], 2), w)
+    return y, new.mul_(2)
+
+
+def doubled(x, **options):
+    return F.interpolate(x.float(), **{"scale_factor": 2, **options}).type_as(x)
+
+
+def with_nan(w, tap):
+    return torch.where(torch.arange(w.numel(), device=w.device).view_as(w) == tap, torch.nan, w)
+
+
+def under_autocast(x, w):
+    with torch.autocast("cuda", torch.bfloat16):
+        return F.conv2d(F.pad(x.round(), (1, 1, 1, 1)), w.round(), w[:, 0, 0, 0].round())
+
+
+SQUARE, CUBE = (3, 3), (3, 3, 3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "function, expected",
+    [
+        (lambda x, w: F.conv2d(F.pad(x, (2, 2, 1, 1)), w, padding=1), ((5, 6), SQUARE, (2, 3))),
+        (lambda x, w: F.conv2d(F.pad(x, (1, 2, 0, 1)), w, stride=2), ((6, 7), SQUARE, (0, 1))),
+        (lambda x, w: F.conv2d(F.pad(x, (1, 1), value=0.5), w), ((5, 8), SQUARE, (0, 0))),
+        (lambda x, w: F.conv2d(F.pad(x, (1, 1, 1, 1), "reflect"), w), ((7, 8), SQUARE, (0, 0))),
+        (lambda x, w: F.conv2d(F.pad(x, (1, 1, -1, 1)), w), ((5, 8), SQUARE, (0, 0))),
+        (lambda x, w: F.conv2d(F.pad(x[:, :2], (1, 1, 1, 1, 1, 1)), w), ((7, 8), SQUARE, (0, 0))),
+        (lambda x, w: F.conv2d(F.pad(x[:, :, :0], (0, 0, 2, 2)), w), ((4, 6), SQUARE, (0, 0))),
+        (written_after_padding, ((7, 8), SQUARE, (0, 0))),
+        (under_autocast, ((5, 6), SQUARE, (1, 1))),
+        (lambda x, w: F.conv2d(F.pad(x[:, :, :2], (0, 0, 0, 1)), w), ((2, 6), (2, 3), (0, 0))),
+        (lambda x, w: F.conv2d(F.pad(x[:, :, :1], (0, 0, 2, 0)), with_nan(w, 37)), ((1, 6), (1, 3), (0, 0))),
+        (lambda x, w: F.conv2d(F.pad(x[:, :, :1], (0, 0, 2, 0)), w, padding=1), ((3, 6), SQUARE, (1, 1))),
+        (lambda x, w: new_rows_written(x, w, early=False), ((10, 6), SQUARE, (0, 0))),
+        (lambda x, w: new_rows_written(x, w, early=True), ((10, 6), SQUARE, (0, 0))),
+        (lambda x, w: (F.conv2d(torch.cat([x, y := x.sin()], -2), w), y.view(-1)), ((10, 6), SQUARE, (0, 0))),
+        (lambda x, w: F.conv2d(torch.cat([x, x.sin(), x], 2), w), ((15, 6), SQUARE, (0, 0))),
+        (lambda x, w: F.conv2d(doubled(x), w, w[:, 0, 0, 0], padding=1), ((5, 6), (2, 2), (1, 1))),
+        (lambda x, w: convolve(doubled(x[..., :1], mode="nearest-exact"), w).view(-1), ((5, 1), (2, 2), (1, 1))),
+        (lambda x, w: convolve(doubled(x, size=(10, 12), scale_factor=None), w), ((5, 6), (2, 2), (1, 1))),
+        (lambda x, w: convolve(doubled(x, scale_factor=2.1), w), ((10, 12), SQUARE, (1, 1))),
+        (lambda x, w: convolve(doubled(x, mode="bilinear"), w), ((10, 12), SQUARE, (1, 1))),
+        (lambda x, w: convolve(doubled(x).half().float(), w), ((10, 12), SQUARE, (1, 1))),
+        (lambda x, w: F.conv2d(doubled(x), w[:, :2], padding=1, groups=2), ((10, 12), SQUARE, (1, 1))),
+    ],
+)
+def test_what_is_folded_into_a_convolution_on_a_gpu(function, expected, convolved):
+    x, w = torch.randn(2, 4, 5, 6, device="cuda"), torch.randn(4, 4, 3, 3, device="cuda")
+    close(magi_compile(function)(x.clone(), w), function(x, w), check_stride=True, equal_nan=True, atol=1e-4, rtol=1e-4)
+    assert convolved[-1] == expected
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "old, new, frames, window", [(0, 1, 1, (1, 3, 3)), (1, 1, 2, (2, 3, 3)), (1, 2, 4, CUBE), (2, 4, 6, CUBE)]
+)
+def test_a_causal_convolution_pads_only_its_frames(old, new, frames, window, convolved):
+    operands = (
+        torch.randn(2, 4, old, 5, 6, device="cuda"),
+        torch.randn(2, new, 4, 5, 6, device="cuda").transpose(1, 2),
+        torch.randn(4, 4, *CUBE, device="cuda"),
+    )
+    close(magi_compile(causal)(*operands), causal(*operands))
+    assert convolved[-1] == ((frames, 5, 6), window, (0, 1, 1))
+
+
+class VideoBlock(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(8, 8, *CUBE) / 8)
+
+    def forward(self, x, old):
+        y, last = causal(old, x, self.weight)
+        return y + x, last
+
+
+class VideoDecoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.grow, self.blocks = nn.Conv2d(8, 8, 3, padding=1), nn.ModuleList(VideoBlock() for _ in range(2))
+
+    def forward(self, frames, cache):
+        x = self.grow(doubled(frames))[None].transpose(1, 2)
+        for at, block in enumerate(self.blocks):
+            x, cache[at] = block(x, cache[at])
+        return x, cache
+
+
+@pytest.mark.gpu
+def test_a_video_decoder_on_inductor_with_live_weights_and_any_size(inductor):
+    dims = {"frames": [2, 3], "cache": [3, 4]}
+    model, eager = compiled_and_eager(VideoDecoder().cuda(), dynamic_arg_dims=dims)
+    for rows, columns in [(3, 4), (5, 2)]:
+        frames = torch.randn(3, 8, rows, columns, device="cuda")
+        cache = [torch.randn(1, 8, 2, 2 * rows, 2 * columns, device="cuda") for _ in range(2)]
+        close(model(frames, list(cache)), eager(frames, cache), check_stride=True, atol=1e-4, rtol=1e-4)
+        for each in (model, eager):
+            each.grow.weight.data.mul_(2)
+    compiled_only(model, traces=1)
+    assert explain(model).variants[0].glue.count(", 8), (") == 2  # both blocks take their images channels-last
+
+
+@pytest.mark.slow
+def test_a_causal_decoder_of_diffusers_serves_other_sizes_once_its_cache_is_full():
+    diffusers = pytest.importorskip("diffusers")
+    vae = diffusers.AutoencoderKLWan(base_dim=4, dim_mult=[1], num_res_blocks=0, temperal_downsample=[]).eval()
+    latents = [torch.randn(1, 16, *sizes) for sizes in [(3, 4, 4), (4, 3, 5)]]
+    expected = [vae.decode(each).sample for each in latents]
+    magi_compile(vae.decoder)
+    close([vae.decode(each).sample for each in latents], expected)
+    report = compiled_only(vae.decoder, traces=3)
+    assert report.variants[-1].dynamic_dims["feat_cache[1]"] == [3, 4]

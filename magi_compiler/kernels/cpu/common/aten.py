@@ -58,7 +58,7 @@ class AtenFusedConvolution(FusedConvolutionKernel):
         geometry = convolution.without_epilogue().options
 
         def function(x: Tensor, weight: Tensor, bias: Tensor | None, *others: Tensor | None) -> Tensor:
-            if convolution._replace(x_shape=x.shape).is_usual:
+            if x.is_cuda or convolution._replace(x_shape=x.shape).is_usual:
                 image = torch.convolution(x.movedim(-1, 1), weight, bias, **geometry)
             else:
                 image = convolve_padded(x.movedim(-1, 1), weight, bias, convolution.options)
