@@ -16,6 +16,7 @@ class Hint(NamedTuple):
     dim: int
     may_be_one: bool = False  # size 1 is usual, and should share the program of the larger sizes
     any_layout: bool = False
+    is_static: bool = False  # it takes few sizes, each of which is better served by a program of its own
 
 
 def dims_of_media(arguments: Mapping[str, Any], names: Iterable[str]) -> Iterator[Hint]:

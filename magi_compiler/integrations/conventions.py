@@ -28,9 +28,9 @@ def varying_dims(function: Any, arguments: Mapping[str, Any]) -> list[Hint]:
         model = next(iter(arguments.values()), None)
     if not isinstance(model, torch.nn.Module) or (model.training and torch.is_grad_enabled()):
         return []
-    names = named.keys() if diffusers.is_model(model) else dims.varying_media(model, named)
-    # On a GPU, dynamic sizes make Inductor skip its choice of layouts for convolutions.
-    return [hint for hint in dims_of_media(named, names) if hint.tensor.is_cpu]
+    if diffusers.is_half_of_autoencoder(model):
+        return list(diffusers.dims_of_half(named))
+    return list(dims_of_media(named, named if diffusers.is_model(model) else dims.varying_media(model, named)))
 
 
 def is_entry_method(kind: type, name: str) -> bool:

@@ -1,18 +1,33 @@
 """The conventions of diffusers."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 from torch import nn
 
-from magi_compiler.integrations.base import hooked_module, is_from
+from magi_compiler.integrations.base import Hint, dims_of_media, hooked_module, is_from
+
+_FRAME_CACHES = ("feat_cache", "conv_cache")  # the last frames that each causal convolution has seen
 
 
 def is_model(value: Any) -> bool:
     """Whether the value is a denoiser, an autoencoder or the like. All its tensor arguments may vary in size."""
     return is_from(value, "diffusers.models.modeling_utils")
+
+
+def is_half_of_autoencoder(value: Any) -> bool:
+    """Whether the value is an autoencoder's encoder or decoder, or a block of one, which is often compiled alone."""
+    return type(value).__module__.startswith("diffusers.models.autoencoders.") and not is_model(value)
+
+
+def dims_of_half(arguments: Mapping[str, Any]) -> Iterator[Hint]:
+    """The varying dims of its arguments. A video comes in chunks of fixed lengths if there is a cache of frames."""
+    has_cache = any(arguments.get(name) is not None for name in _FRAME_CACHES)
+    for hint in dims_of_media(arguments, arguments):
+        if hint.tensor.dim() < 4 or hint.dim != 1:
+            yield hint._replace(is_static=has_cache and hint.tensor.dim() == 5 and hint.dim == 2)
 
 
 def is_pipeline(value: Any) -> bool:

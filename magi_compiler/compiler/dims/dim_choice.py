@@ -17,12 +17,15 @@ def chosen(
 ) -> Iterator[dynamic_dims.SeenSizes]:
     """Mark the dynamic dims for the length of one trace. `histories` are the sizes seen by earlier programs."""
     hints = [mark.hint for mark in marks if mark.hint]
+    fixed = [(hint.tensor, hint.dim, False) for hint in hints if hint.is_static]
+    marks = [mark for mark in marks if not (mark.hint and mark.hint.is_static)]
     named = [(mark.tensor, mark.dim) for mark in marks if mark.spec.named or mark.hint]
     guessed = implied_dims.guess(named, miss.roots[1:])
     varying = [*((mark.tensor, mark.dim) for mark in marks), *guessed.dims]
     static_sizes = context.config.compile_sizes
     with (
         dynamic_dims.marked((tensor, dim, tensor.shape[dim] not in static_sizes) for tensor, dim in varying),
+        dynamic_dims.marked(fixed),
         dynamic_dims.loosened(
             [(hint.tensor, hint.dim) for hint in hints if hint.may_be_one],
             [hint.tensor for hint in hints if hint.any_layout],
