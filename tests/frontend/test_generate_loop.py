@@ -174,6 +174,20 @@ def test_sampling_on_the_cpu(monkeypatch):
     close(*results)
 
 
+def test_greedy_search_on_the_cpu(monkeypatch):
+    scores = torch.randn(6, 3001).round().clamp(max=2)
+    scores[1, [70, 2000]], scores[2, [900, 5]], scores[3] = torch.nan, torch.inf, -torch.inf
+    scores[4], scores[4, 17], scores[5, 3], scores[5, 3000] = -0.0, 0.0, torch.inf, torch.nan
+    for each in (scores, scores.T, scores.double()):
+        assert torch.equal(sampling.QuickTorch().argmax(each, dim=-1), each.argmax(-1))
+    assert scores.untyped_storage().resizable()
+
+    calls, original = [], sampling._argmax
+    monkeypatch.setattr(sampling, "_argmax", lambda *args: calls.append(1) or original(*args))
+    close(*map(generate, make_models()))
+    assert len(calls) == 12
+
+
 def test_other_releases_run_their_own_loop(monkeypatch):
     model = make_models()[0]
     assert loop.is_known(model)

@@ -1,4 +1,4 @@
-"""Running the loop of `generate()` for greedy search and sampling with a quicker stop check and `multinomial`.
+"""Running the loop of `generate()` for greedy search and sampling with a quicker stop check and choice of tokens.
 
 transformers has no hook for either, and patching its module would affect other threads. So each call runs on copies of
 `generate` and `_sample`, which have the library's own code but other values for a few globals.
@@ -15,8 +15,8 @@ from torch import Tensor
 
 from magi_compiler import waits
 from magi_compiler._torch import frames
-from magi_compiler.integrations.transformers import sampling
 from magi_compiler.integrations.transformers.generation import PREPARE_STEP
+from magi_compiler.integrations.transformers.sampling import QuickTorch
 
 GENERATE = "generate"
 _HOME = "transformers.generation.utils"
@@ -48,8 +48,7 @@ def quick_generate(model: Any, is_unchanged: IsUnchanged) -> Callable[..., Any]:
 def _sample(is_unchanged: IsUnchanged, model: Any, input_ids: Tensor, **arguments: Any) -> Any:
     stock, config = type(model)._sample, arguments["generation_config"]
     if not _is_asynchronous(input_ids):
-        loop = _with_globals(stock, torch=sampling.QuickTorch()) if config.do_sample else stock
-        return loop(model, input_ids, **arguments)
+        return _with_globals(stock, torch=QuickTorch())(model, input_ids, **arguments)
     if arguments.get("streamer") is not None or arguments.get("synced_gpus"):
         return stock(model, input_ids, **arguments)
     cache = arguments.get("cache", arguments.get("past_key_values"))

@@ -1,13 +1,15 @@
-"""A quicker `multinomial` for the sampling of `generate()` on a CPU, with eager's tokens and random numbers.
+"""Quicker ways for `generate()` to choose each token on a CPU, with eager's tokens and random numbers.
 
 For one sample, ATen divides each probability by exponential noise and takes the largest. It makes the noise from
 uniform doubles, with a scalar logarithm for each token of the vocabulary. Here the same doubles get a vectorised one.
+ATen's `argmax` is scalar too, and NumPy's is not. Both give the first NaN, or else the first of the largest values.
 """
 
 import functools
 import types
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -18,18 +20,30 @@ class QuickTorch:
     def __getattr__(self, name: str) -> Any:
         return getattr(torch, name)
 
+    def argmax(self, scores: Tensor, dim: int) -> Tensor:
+        is_atens = isinstance(torch.argmax, types.BuiltinFunctionType)
+        return _argmax(scores, dim) if is_atens and _is_plain(scores) else torch.argmax(scores, dim)
+
     def multinomial(self, probabilities: Tensor, num_samples: int) -> Tensor:
-        is_plain = type(probabilities) is Tensor and probabilities.is_cpu and probabilities.dtype is torch.float32
-        if is_plain and num_samples == 1 and probabilities.is_contiguous() and _matches(torch.multinomial):
+        if _is_plain(probabilities) and num_samples == 1 and _matches(torch.multinomial):
             if probabilities.sum() > 0:  # ATen has an error for NaN
                 return _one_sample(probabilities, None)
         return torch.multinomial(probabilities, num_samples)
 
 
+def _is_plain(scores: Tensor) -> bool:
+    is_float = type(scores) is Tensor and scores.is_cpu and scores.dtype is torch.float32
+    return is_float and scores.dim() == 2 and scores.is_contiguous() and not (scores.requires_grad or scores.is_neg())
+
+
+def _argmax(scores: Tensor, dim: int) -> Tensor:
+    return torch.from_numpy(numpy.from_dlpack(scores).argmax(dim))  # `numpy()` would forbid resizing the scores
+
+
 def _one_sample(probabilities: Tensor, generator: torch.Generator | None) -> Tensor:
     uniform = torch.empty_like(probabilities, dtype=torch.float64).uniform_(generator=generator)
     noise = uniform.neg_().log1p_().float().neg_()
-    return torch.div(probabilities, noise, out=noise).argmax(-1, keepdim=True)
+    return _argmax(torch.div(probabilities, noise, out=noise), -1)[:, None]
 
 
 @functools.cache
