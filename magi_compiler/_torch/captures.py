@@ -1,16 +1,18 @@
-"""Keeping a CUDA graph capture from being invalidated, and cleaning up after one that was."""
+"""Keeping a CUDA graph capture from being invalidated, cleaning up after one that was, and its memory pool."""
 
 import gc
 import warnings
+import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
 
 import torch
 
 from magi_compiler._torch.patches import HOOK, Patches, Wrap, repair
-from magi_compiler._torch.undo import undone
+from magi_compiler._torch.undo import assigned, undone
 
+_C: Any = torch._C
 # Until torch 2.14, the allocator of pinned memory keeps a pointer to a graph whose capture was invalidated.
 _voided_graphs: list[Any] = []
 
@@ -40,6 +42,62 @@ def _refusing_to_synchronise() -> Patches:
 
     if torch.backends.cuda.is_built():
         yield Wrap(torch._C, "_cuda_synchronize", refuse)
+
+
+@repair(HOOK, "test_other_threads_may_do_anything_during_a_capture")
+def deferring_synchronisation(lock: Any) -> Patches:
+    """Make a thread that synchronises with the device wait for `lock`. During a capture, CUDA would fail them both."""
+    if torch.backends.cuda.is_built():
+        yield _Waits("_cuda_synchronize", lock)
+        yield _Waits("_accelerator_synchronizeDevice", lock)
+
+
+class _Waits(NamedTuple):
+    """A patch of a function of `torch._C`, for all threads, that calls it under a lock."""
+
+    name: str
+    lock: Any
+
+    @property
+    def target(self) -> str:
+        return f"torch._C.{self.name}"
+
+    def applied(self, row: Any) -> AbstractContextManager[None]:
+        original = getattr(torch._C, self.name)
+
+        def waiting(*args: Any) -> Any:
+            with self.lock:
+                return original(*args)
+
+        return assigned(torch._C, self.name, waiting)
+
+
+class PrivatePool:
+    """A pool of torch's allocator whose freed blocks stay reserved, for no one else, for as long as this object lives.
+
+    `torch.cuda.MemPool` is that too, but its destructor frees memory, which is an error during a capture.
+    """
+
+    def __init__(self, device: int) -> None:
+        self._key = (device, torch.cuda.graph_pool_handle())
+        _C._cuda_beginAllocateCurrentThreadToPool(*self._key)  # takes a reference to the pool
+        _C._cuda_endAllocateToPool(*self._key)
+        weakref.finalize(self, _C._cuda_releasePool, *self._key).atexit = False
+
+    @contextmanager
+    def allocating(self) -> Iterator[None]:
+        """Take this thread's allocations from the pool."""
+        _C._cuda_beginAllocateCurrentThreadToPool(*self._key)
+        try:
+            yield
+        finally:
+            _C._cuda_endAllocateToPool(*self._key)
+            _C._cuda_releasePool(*self._key)
+
+    def segments(self) -> list[range]:
+        """The addresses that the pool holds."""
+        found = torch.cuda.memory_snapshot(self._key[1], include_traces=False)
+        return [range(each["address"], each["address"] + each["total_size"]) for each in found]
 
 
 def end(graph: Any, pool: Any) -> None:

@@ -49,6 +49,12 @@ class CudaGraphMode(NamedEnum):
     NONE = "NONE"
     PIECEWISE = "PIECEWISE"
     FULL = "FULL"
+    AUTO = "AUTO"
+
+    @property
+    def is_forced(self) -> bool:
+        """Whether the mode asks for captures, as opposed to making them only where they help."""
+        return self in (CudaGraphMode.PIECEWISE, CudaGraphMode.FULL)
 
 
 class OffloadPolicy(NamedEnum):
@@ -309,7 +315,7 @@ def _check_combinations(config: CompileConfig) -> None:
     if config.offload_config.model_cpu_offload:
         for name, clashes, why in (
             ("enable_fsdp", config.fsdp_config.enable_fsdp, "a gather would start before its shard was on the device"),
-            ("cudagraph_mode", config.cudagraph_mode is not CudaGraphMode.NONE, "a replay needs weights that stay put"),
+            ("cudagraph_mode", config.cudagraph_mode.is_forced, "a replay needs weights that stay put"),
             ("fullgraph=False", config.fullgraph is False, "the code between graphs would meet weights on the host"),
             ("compile_on_miss='background'", config.compile_on_miss == "background", "only compiled code streams"),
         ):

@@ -41,7 +41,7 @@ class Keywords:
         if config.offload_config.model_cpu_offload:  # it needs one graph, and weights that move cannot be replayed
             config.fullgraph = True
         elif self.options.get(_CUDA_GRAPHS, has_graphs) and config.cudagraph_mode is CudaGraphMode.NONE:
-            config.cudagraph_mode = CudaGraphMode.FULL
+            config.cudagraph_mode = CudaGraphMode.AUTO
         if self.backend != "inductor":
             config.backend = self.backend
         if chosen := mode or inductor_options(self.options):
@@ -62,7 +62,7 @@ def advice_for(keyword: str, value: Any) -> str | None:
         has_graphs, mode = MODES.get(value, (False, None)) if isinstance(value, str) else (False, None)
         settings = [f"inductor_options={mode!r}"] if mode else []
         if has_graphs:
-            settings.append("cudagraph_mode='FULL'")
+            settings.append("cudagraph_mode='AUTO'")
         return f"set {' and '.join(settings) or 'inductor_options and cudagraph_mode'} in a config_patch"
     return {
         "fullgraph": "set fullgraph in a config_patch",

@@ -16,7 +16,7 @@ from magi_compiler.compiler.call_kinds import kind_of_call, particulars, single_
 from magi_compiler.compiler.driver import Deferral, Found, Refusal, handle_miss, key_of, remember_break
 from magi_compiler.compiler.graph_breaks import BrokenGraph
 from magi_compiler.compiler.miss import Miss
-from magi_compiler.config import CompileMode, CudaGraphMode
+from magi_compiler.config import CompileMode
 from magi_compiler.diagnostics import dump
 from magi_compiler.diagnostics.stats import Stats
 from magi_compiler.errors import CaptureError, warn
@@ -216,8 +216,7 @@ def _note_linked(target: TargetState, linked: LinkedGlue, stats: Stats) -> None:
     if config.dump_dir is not None:
         dump.write(config.dump_dir, layout.tag_folder(target.tag), glue, target.cache.artifact)
     settings = {
-        # Libraries ask torch for CUDA graphs on any device.
-        "cudagraph_mode": config.cudagraph_mode is not CudaGraphMode.NONE and not target.decoration.options.is_drop_in,
+        "cudagraph_mode": config.cudagraph_mode.is_forced,
         "offload_config.model_cpu_offload": config.offload_config.model_cpu_offload,
     }
     for name in filter(settings.get, settings) if devices.find(glue.device) is None else ():

@@ -101,7 +101,7 @@ def _variant(target: Target, guards: Guards, linked: list[LinkedGlue]) -> Varian
     called = [call.piece + 1 for call in glue.calls]
     numbers = iter(called)
     kept = [KeptReport(*fields) for fields in glue.outline.kept]
-    recorders = [each.recorder for each in linked if each.recorder is not None]
+    recorders = [found for each in linked if (found := each.recorder or each.auto_graphs) is not None]
     arguments = dict(summary.tensor_arguments(guards))
     dynamic = {name: [dim for dim, size in enumerate(each.sizes) if size is None] for name, each in arguments.items()}
     return VariantReport(

@@ -15,7 +15,7 @@ from magi_compiler.fingerprint import references
 from magi_compiler.runtime import aliasing, garbage, memory, plan_runner
 from magi_compiler.runtime.check.gate import Gate
 from magi_compiler.runtime.check.verdicts import Checks
-from magi_compiler.runtime.cuda import devices
+from magi_compiler.runtime.cuda import auto, devices
 from magi_compiler.runtime.cuda.graphs import Recorder
 from magi_compiler.runtime.cuda.streamer import Streamer
 from magi_compiler.runtime.failures import IS_REPEATABLE
@@ -28,11 +28,17 @@ class LinkedGlue:
     """The glue as a function, `run`, that takes the graph's inputs and returns its outputs."""
 
     def __init__(
-        self, glue: Glue, load_piece: Callable[[str], PieceFunction], config: CompileConfig, checks: Checks | None
+        self,
+        glue: Glue,
+        load_piece: Callable[[str], PieceFunction],
+        config: CompileConfig,
+        checks: Checks | None,
+        appends: bool,
     ) -> None:
         self.glue = glue
         self._notes: list[str] = []  # added to as it runs
         self.recorder: Recorder | None = None
+        self.auto_graphs: auto.AutoGraphs | None = None
         self.streamer: Streamer | None = None
         self._is_one_graph = config.cudagraph_mode is CudaGraphMode.FULL
         self._scope: dict[str, Any] = {}  # the globals of `run`
@@ -41,11 +47,21 @@ class LinkedGlue:
         self._gate = Gate(glue, loaded, checks, config.dump_dir)
         self._gated_calls = self._gate.around(self._calls)
         self._ops = {} if glue.served is None else self._served(glue.served.ops, load_piece(glue.served.entry))
+        # Only AUTO's graphs can replay a call whose KV cache grows in place, so they serve it in the other modes too.
+        mode = config.cudagraph_mode
+        is_auto = mode is CudaGraphMode.AUTO or (appends and mode.is_forced and _are_for_gpu(loaded))
         if (device := devices.find(glue.device)) is not None:
-            self._attach(device, config)
+            if glue.fetches:
+                self.streamer = Streamer(glue.fetches, device, config.offload_config, config.frozen_weights)
+            if mode.is_forced and not is_auto:
+                self._record(device, config)
         self.run = self._function(with_ranges=False)
         if device is None and any(map(plan_runner.plan_of, loaded)):
             self.run = _joining(glue.script, self.run, self._gate)
+        if is_auto and not glue.fetches and _are_for_gpu(loaded):
+            limit = config.cudagraph_max_sizes
+            self.auto_graphs = auto.AutoGraphs(glue, self.run, self._gate, limit, self._notes.append)
+            self.run = self.auto_graphs.run
         self._ranged: Callable[..., Any] | None = None
         weakref.finalize(self, memory.give_back).atexit = False
 
@@ -74,11 +90,7 @@ class LinkedGlue:
         checked = aliasing.checked_once(function, call.owners, f"Piece {call.piece + 1}", settle)
         return checked
 
-    def _attach(self, device: devices.Device, config: CompileConfig) -> None:
-        if self.glue.fetches:
-            self.streamer = Streamer(self.glue.fetches, device, config.offload_config, config.frozen_weights)
-        if config.cudagraph_mode is CudaGraphMode.NONE:
-            return
+    def _record(self, device: devices.Device, config: CompileConfig) -> None:
         pieces = [(f"Piece {call.piece + 1}", call.capture) for call in self.glue.calls]
         steps = [("The call", self.glue.capture)] if self._is_one_graph else pieces
         self.recorder = Recorder(self.glue.capture, steps, device, config.cudagraph_max_sizes, self._notes)
@@ -113,6 +125,11 @@ class LinkedGlue:
         return functools.partial(recorder.call, lambda *inputs: recorder.step(0, taking_list(function), list(inputs)))
 
 
+def _are_for_gpu(pieces: list[PieceFunction]) -> bool:
+    """Whether there are pieces, and each is a plan for inference on a GPU."""
+    return bool(pieces) and all(hasattr(each, "plan_on") for each in pieces)
+
+
 def _joining(script: Script, in_python: Callable[..., Any], gate: Gate) -> Callable[..., Any]:
     """Wrap the glue so that its first call runs in Python, and later ones in the C++ runner, as one joined plan.
 
@@ -132,7 +149,9 @@ def _joining(script: Script, in_python: Callable[..., Any], gate: Gate) -> Calla
 
         follow: Callable[[Any], Any] = fallback
         with garbage.uncollected():  # a full collection, which loading has often made due, takes far longer than this
-            if (found := join(script, in_python.__globals__, inputs)) is not None:
+            pieces = in_python.__globals__
+            found = join(script, pieces, inputs, lambda call: plan_runner.plan_of(pieces[f"piece{call.call}"]))
+            if found is not None:
                 follow = plan_runner.make_runner(found[0], fallback, plan_runner.Conditions(found[1], *gate.condition))
         names["follow"] = follow
         return follow(inputs)

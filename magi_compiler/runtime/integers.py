@@ -4,6 +4,7 @@ import ast
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from magi_compiler.runtime import plan
 from magi_compiler.runtime.plan import ADD, CONSTANT, INPUT, MAXIMUM, MULTIPLY, Arithmetic
@@ -16,6 +17,14 @@ _MEANINGS: dict[int, Callable[[int, int], int]] = {
     plan.MINIMUM: min,
     MAXIMUM: max,
 }
+SOURCES = {  # each operator in Python
+    ADD: "{} + {}",
+    MULTIPLY: "{} * {}",
+    plan.FLOOR_DIVIDE: "{} // {}",
+    plan.MODULO: "{} % {}",
+    plan.MINIMUM: "min({}, {})",
+    MAXIMUM: "max({}, {})",
+}
 _OPERATORS = {ast.Add: ADD, ast.Mult: MULTIPLY, ast.FloorDiv: plan.FLOOR_DIVIDE, ast.Mod: plan.MODULO}
 _EXTREMES = {"min": plan.MINIMUM, "max": MAXIMUM}
 _NEUTRAL = {ADD: 0, MULTIPLY: 1}
@@ -24,6 +33,17 @@ _TYPICAL_SIZE = 64
 
 class NotARegister(Exception):
     """Raised for a number that is not 64-bit integer arithmetic on the piece's inputs."""
+
+
+def evaluate(arithmetic: Sequence[Arithmetic], inputs: Sequence[Any]) -> list[int]:
+    """The value of each register in a call with these inputs."""
+    found: list[int] = []
+    for op, left, right in arithmetic:
+        if op in (CONSTANT, INPUT):
+            found.append(left if op == CONSTANT else inputs[left])
+        else:
+            found.append(_MEANINGS[op](found[left], found[right]))
+    return found
 
 
 class Integers:

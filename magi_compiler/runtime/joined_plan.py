@@ -1,4 +1,4 @@
-"""Joining the plans (`plan.py`) of a graph's compiled pieces into one, so that the C++ runner runs the whole graph.
+"""Joining the plans (`plan.py`) of a graph's compiled pieces into one, for the C++ runner or for CUDA graphs.
 
 The glue is the script that calls the pieces. A piece's steps are copied in place of each of its calls there, and
 arithmetic on sizes becomes registers. A small value that only passes between such pieces moves to the arena, the call's
@@ -7,11 +7,12 @@ scratch memory. Each run of other instructions, such as a user's op, becomes one
 
 import ast
 import types
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from magi_compiler._torch import generated
+from magi_compiler import tensors
+from magi_compiler._torch import cuda_launch, generated
 from magi_compiler.runtime import plan, plan_memory, plan_runner
 from magi_compiler.runtime.functions import instantiate
 from magi_compiler.runtime.integers import Integers, NotARegister
@@ -39,8 +40,12 @@ from magi_compiler.runtime.script import (
 # A value between pieces of this size is still a tensor, so that results and ops' operands can reuse its memory.
 _TENSOR_BYTES = 2**20
 
+PlanOf = Callable[[CallPiece], LoadedPlan | None]  # gives None for a piece that must be called
 
-def join(script: Script, scope: dict[str, Any], inputs: Sequence[Any]) -> tuple[LoadedPlan, list[int]] | None:
+
+def join(
+    script: Script, scope: dict[str, Any], inputs: Sequence[Any], plan_of: PlanOf
+) -> tuple[LoadedPlan, list[int]] | None:
     """The program's plan and the registers that must be 0 for it to be right, or None if no piece can be part of one.
 
     `scope` has the glue's globals, and `inputs` are those of a call, which show which of them are integers.
@@ -48,7 +53,7 @@ def join(script: Script, scope: dict[str, Any], inputs: Sequence[Any]) -> tuple[
     result = script.instructions[-1].args[0]
     if not (isinstance(result, Group) and result.kind == "tuple"):
         return None
-    joiner = _Joiner(script, scope, inputs)
+    joiner = _Joiner(script, scope, inputs, plan_of)
     for position, instruction in enumerate(script.instructions[:-1]):
         joiner.add(position, instruction)
     return joiner.finish(result)
@@ -57,7 +62,8 @@ def join(script: Script, scope: dict[str, Any], inputs: Sequence[Any]) -> tuple[
 class _Joiner:
     """Builds the plan. A "number" is that of a script's value, as opposed to a `Value` of a plan."""
 
-    def __init__(self, script: Script, scope: dict[str, Any], inputs: Sequence[Any]) -> None:
+    def __init__(self, script: Script, scope: dict[str, Any], inputs: Sequence[Any], plan_of: PlanOf) -> None:
+        self._plan_of = plan_of
         self.script, self.scope, self.last_uses = script, scope, last_uses(script.instructions)
         self.integer_inputs = {position for position, each in enumerate(inputs) if type(each) is int}
         self.integers = Integers()
@@ -81,7 +87,8 @@ class _Joiner:
         self.depth = 0  # of `with` blocks, which stay whole in Python
         self.written: dict[int, dict[int, None]] = {}  # the storages whose versions go up before a step, by its index
         self.after_python = 0  # the index of the step after the last that may run a user's code
-        self.kept: set[int] = set()  # the storages that such steps have been given
+        self.kept: set[int] = set()  # the storages that such steps have been given, or have returned
+        self.aligned: set[int] = set()  # the storages that pieces take to be aligned
 
     def add(self, position: int, instruction: Instruction) -> None:
         if not self.depth:
@@ -129,7 +136,7 @@ class _Joiner:
             return False
         storage, integers = self.storages[value.storage], self.integers
         wanted_sizes, wanted_strides = self._registers(sizes), self._registers(strides)
-        is_described = value.kind == plan.VIEW or storage.layout >= 0
+        is_described = value.kind == plan.VIEW or storage.layout >= 0 or bool(value.sizes)
         if not is_described or dtype != f"torch.{storage.dtype}" or len(wanted_sizes) != len(value.sizes):
             return False
         gaps = list(map(integers.difference, value.sizes, wanted_sizes))
@@ -144,14 +151,14 @@ class _Joiner:
 
     # Pieces
 
-    def _plan_of(self, call: CallPiece) -> LoadedPlan | None:
-        return plan_runner.plan_of(self.scope[f"piece{call.call}"])
-
     def _inline(self, position: int, call: CallPiece, loaded: LoadedPlan) -> bool:
         """Copy a piece's steps. False if it must be called, as it takes a constant object or returns an input."""
         piece, (*steps, last) = loaded.plan, loaded.plan.steps
         outputs = [piece.values[index] for index in last.operands]
         if any(each.kind == plan.WHOLE and each.storage < piece.inputs for each in outputs):
+            return False
+        doubtful = [at for at in loaded.aligned if not self._is_aligned(call.args[at])]
+        if set(doubtful) & set(loaded.written):
             return False
         registers = self.integers.copy_of(piece.integers, lambda at: self._register(call.args[at]))
         literals = {each: self._register(each) for each in call.args if not isinstance(each, int)}
@@ -159,6 +166,10 @@ class _Joiner:
         given = [
             self.bound[each] if isinstance(each, int) else Value(plan.INTEGER, 0, literals[each]) for each in call.args
         ]
+        self.aligned.update(given[at].storage for at in loaded.aligned if at not in doubtful)
+        for at in doubtful:
+            operands, given[at] = self._indices([given[at]]), self._new_object()
+            self._add_step(Step(plan.GLUE, operands, self._indices([given[at]]), keeps=True), (_aligned,))
         first = len(self.values)
         targets = self._copy_storages(loaded, given, registers, first)
         self.values += [self._copy_value(each, targets, registers) for each in piece.values]
@@ -175,6 +186,11 @@ class _Joiner:
         self.inlined.append(loaded)
         return True
 
+    def _is_aligned(self, number: Any) -> bool:
+        """Whether a tensor starts a storage that no user's code has had. The caller checks the program's inputs."""
+        value = self.bound.get(number)
+        return value is not None and value.number == self.zero and value.storage not in self.kept
+
     def _copy_storages(self, loaded: LoadedPlan, given: list[Value], registers: list[int], first: int) -> list[Value]:
         """What each of a piece's storages is in the joined plan. `first` is the index that its first value will get."""
         start = self.first_constants[id(loaded)]
@@ -187,7 +203,7 @@ class _Joiner:
             targets.append(Value(plan.WHOLE, len(self.storages), self.zero))
             place = registers[inner.place] if inner.place >= 0 else -1
             layout = first + inner.layout if inner.layout >= 0 else -1
-            self.storages.append(Storage(inner.dtype, registers[inner.bytes], place, layout))
+            self.storages.append(Storage(inner.dtype, registers[inner.bytes], place, layout, inner.device))
         return targets
 
     def _copy_value(self, value: Value, targets: list[Value], registers: list[int]) -> Value:
@@ -220,7 +236,7 @@ class _Joiner:
     def _add_step(self, step: Step, callee: Callee) -> None:
         self.steps.append((step, callee))
         if step.keeps:
-            self.kept.update(self.values[index].storage for index in step.operands)
+            self.kept.update(self.values[index].storage for index in (*step.operands, *step.results))
         if step.kind in (plan.PYTHON, plan.GLUE):
             self.after_python = len(self.steps)
 
@@ -265,7 +281,9 @@ class _Joiner:
         steps, callees = zip(*self.steps, strict=True)
         draft = Plan(self.script.inputs, (), (), self.storages, self.values, steps, -1)
         joined = plan_memory.place_buffers(draft, self.integers, self.arena_sizes, _TENSOR_BYTES)
-        return LoadedPlan(joined, tuple(self.constants), callees, self.inlined[0].empty), list(set(self.zeros))
+        aligned = sorted(each for each in self.aligned if each < self.script.inputs)
+        loaded = LoadedPlan(joined, tuple(self.constants), callees, self.inlined[0].empty, aligned=aligned)
+        return loaded, list(set(self.zeros))
 
 
 def _freeing_only(numbers: set[int], instructions: Sequence[Instruction]) -> Iterable[Instruction]:
@@ -277,6 +295,13 @@ def _freeing_only(numbers: set[int], instructions: Sequence[Instruction]) -> Ite
             yield Free(freed)
 
 
-def _count_writes(tensors: list[Any]) -> tuple[()]:
-    generated.increment_version(tensors)
+def _aligned(args: list[Any]) -> tuple[Any]:
+    """The tensor, or a copy of it if its address does not suit a GPU's kernels."""
+    if not (tensor := args[0]).data_ptr() % cuda_launch.ALIGNMENT:
+        return (tensor,)
+    return (tensors.flat(tensor.detach()).clone().as_strided(tensor.shape, tensor.stride()),)
+
+
+def _count_writes(written: list[Any]) -> tuple[()]:
+    generated.increment_version(written)
     return ()

@@ -62,7 +62,7 @@ class Linker:
     load_piece: Callable[[str], PieceFunction]
     checks: Checks | None
 
-    def link_glue(self, glue: Glue) -> LinkedGlue:
+    def link_glue(self, glue: Glue, appends: bool = False) -> LinkedGlue:
         """Load the glue's pieces. All are tried before raising, so that one compile can replace all that fail."""
         loaded, failures = {}, []
         for name in glue.entries:
@@ -72,7 +72,7 @@ class Linker:
                 failures.append(error)
         if failures:
             raise failures[0]
-        return LinkedGlue(glue, loaded.__getitem__, self.config, self.checks)
+        return LinkedGlue(glue, loaded.__getitem__, self.config, self.checks, appends)
 
     def link(self, program: Program, roots: Sequence[Any]) -> Variant:
         """Link a program for these roots. Raises `bind.Mismatch`, before loading any piece, if it does not fit."""
@@ -80,7 +80,7 @@ class Linker:
         instructions, weights = binding.instructions, program.guards.weights
         if self.config.guard_mode == "unsafe_inputs_only":
             instructions, weights = inputs_only.prune(instructions, binding.values, len(roots), weights)
-        glue = self.link_glue(program.glue)
+        glue = self.link_glue(program.glue, bool(program.appends))
         run, run_with_ranges = (
             _with_bytecode(program, binding.objects, function) for function in (glue.run, glue.run_with_ranges)
         )

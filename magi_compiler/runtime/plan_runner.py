@@ -33,6 +33,7 @@ class LoadedPlan(NamedTuple):
     empty: Callable[..., torch.Tensor]  # allocates its large tensors
     written: Sequence[int] = ()  # the inputs whose version counters must go up before it runs
     contexts: Sequence[Context] = ()  # those in which its Python steps and call sites must run
+    aligned: Sequence[int] = ()  # the inputs whose addresses a GPU's kernels take to be multiples of 16
 
 
 class Conditions(NamedTuple):

@@ -162,7 +162,10 @@ class _Kernel:
             else:
                 arguments = self.op._schema.arguments
                 positional = [aliases[each.name] for each in arguments if not each.kwarg_only and each.name in aliases]
-                results = self.op(*positional, **dict(list(aliases.items())[len(positional) :]))
+                # A number that torch has wrapped in a tensor arrives as a number, which only some ops take back.
+                is_wrapped = self.name.startswith(("remainder", "bitwise")) and not torch.is_tensor(positional[-1])
+                op = self.op.overloadpacket if is_wrapped else self.op
+                results = op(*positional, **dict(list(aliases.items())[len(positional) :]))
         if self.name == "convolution":
             results = _laid_out_as_by_cudnn(results, aliases["input"], aliases["weight"])
         return [results] if len(self.returned) == 1 else list(results or ())
@@ -209,3 +212,4 @@ def install(torch):
         _library.m.impl("copy_", "CUDA", _copy, False)
     driver.record_graphs(torch)
     driver.set_hook("interpret", kernels.launch)
+    driver.set_hook("update", kernels.update)

@@ -15,9 +15,13 @@ enum { INVALID_IMAGE = 200, FILE_NOT_FOUND = 301, HOST = -1, CAPTURE_UNSUPPORTED
 static const size_t MEMORY = 80ull << 30;
 
 /* What driver.py reads and sets. */
-long stand_in_launches, stand_in_modules, stand_in_device_bytes, stand_in_pinned_bytes, stand_in_races;
+long stand_in_launches, stand_in_updates, stand_in_modules, stand_in_device_bytes, stand_in_pinned_bytes, stand_in_races;
 int (*stand_in_interpret)(const char *ir, unsigned x, unsigned y, unsigned z, void **parameters, void *stream);
 void (*stand_in_record_copy)(void *to, const void *from, size_t bytes);
+long (*stand_in_work_recorded)(void);
+int (*stand_in_begin)(void), (*stand_in_end)(void *graph), (*stand_in_replay)(void *graph, void *stream);
+int (*stand_in_enable)(void *graph, long work, unsigned is_on);
+int (*stand_in_update)(void *graph, long work, const char *ir, unsigned x, unsigned y, unsigned z, void **parameters);
 
 #define SUCCEEDS(name) int name() { return 0; }
 #define GIVES(name, value) int name(int *out) { *out = value; return 0; }
@@ -177,11 +181,13 @@ int cudaStreamIsCapturing(void *stream, int *out) {
   return 0;
 }
 
-int cudaStreamBeginCapture(void *stream, int mode) {
+static int begin_capture(void *stream, int mode) {
   if (capturing) return fail(cudaErrorIllegalState);
   capturing = stream, capturing_thread = pthread_self(), capture_mode = mode, is_voided = 0, capture_id++;
-  return take_turn(stream);
+  return 0;
 }
+
+int cudaStreamBeginCapture(void *stream, int mode) { return begin_capture(stream, mode) ?: take_turn(stream); }
 
 int cudaStreamEndCapture(void *stream, void **graph) {
   capturing = NULL, *graph = is_voided ? NULL : new_handle();
@@ -400,10 +406,21 @@ int cuFuncGetAttribute(int *out, int which) {
   return 0;
 }
 
+/* A kernel in a graph. `work` is its place among the graph's work in driver.py. */
+typedef struct {
+  Function *function;
+  long work;
+} Node;
+
+static Node *latest_node;
+
+static int is_bad_grid(unsigned x, unsigned y, unsigned z) { return !(x && y && z) || y > 65535 || z > 65535; }
+
 int cuLaunchKernel(Function *function, unsigned x, unsigned y, unsigned z, unsigned threads_x, unsigned threads_y,
                    unsigned threads_z, unsigned shared, void *stream, void **parameters) {
   if (function->device != device) return cudaErrorInvalidResourceHandle;
-  if (!(x && y && z) || y > 65535 || z > 65535) return cudaErrorInvalidValue;
+  if (is_bad_grid(x, y, z)) return cudaErrorInvalidValue;
+  if (stream && stream == capturing) *(latest_node = malloc(sizeof(Node))) = (Node){function, stand_in_work_recorded()};
   stand_in_launches++;
   return stand_in_interpret ? stand_in_interpret(function->ir, x, y, z, parameters, stream) : 0;
 }
@@ -416,6 +433,50 @@ typedef struct {
 int cuLaunchKernelEx(const Launch *launch, Function *function, void **parameters) {
   const unsigned *grid = launch->grid;
   return cuLaunchKernel(function, grid[0], grid[1], grid[2], 0, 0, 0, 0, launch->stream, parameters);
+}
+
+/* Graphs made through the driver's API. A graph and its executable have one handle, by which driver.py keeps its work. */
+
+typedef struct {
+  Function *function;
+  unsigned grid[3], threads[3], shared;
+  void **parameters, **extra;
+} NodeParameters;
+
+int cuThreadExchangeStreamCaptureMode(int *mode) { return cudaThreadExchangeStreamCaptureMode(mode); }
+int cuStreamBeginCapture_v2(void *stream, int mode) { return begin_capture(stream, mode) ?: stand_in_begin(); }
+int cuGraphLaunch(void *graph, void *stream) { return stand_in_replay(graph, stream); }
+int cuGraphDestroy(void *graph) { return is_unsafe(); }
+int cuGraphExecDestroy(void *graph) { return is_unsafe(); }
+int cuGraphNodeSetEnabled(void *graph, Node *node, unsigned is_on) { return stand_in_enable(graph, node->work, is_on); }
+
+int cuStreamEndCapture(void *stream, void **graph) {
+  int status = cudaStreamEndCapture(stream, graph);
+  last_error = 0; /* which is the runtime's alone */
+  return stand_in_end(*graph) ?: status;
+}
+
+int cuGraphInstantiateWithFlags(void **executable, void *graph) {
+  *executable = graph;
+  return 0;
+}
+
+int cuStreamGetCaptureInfo_v2(void *stream, int *status, void *id, void *graph, Node ***nodes, size_t *count) {
+  *nodes = &latest_node, *count = 1;
+  return cudaStreamIsCapturing(stream, status);
+}
+
+int cuGraphKernelNodeGetParams(Node *node, NodeParameters *out) {
+  *out = (NodeParameters){node->function};
+  return 0;
+}
+
+int cuGraphExecKernelNodeSetParams(void *graph, Node *node, const NodeParameters *given) {
+  const unsigned *grid = given->grid;
+  if (given->function != node->function || is_bad_grid(grid[0], grid[1], grid[2])) return cudaErrorInvalidValue;
+  stand_in_updates++;
+  if (!stand_in_interpret) return 0;
+  return stand_in_update(graph, node->work, node->function->ir, grid[0], grid[1], grid[2], given->parameters);
 }
 
 /* How torch finds the driver's functions. */

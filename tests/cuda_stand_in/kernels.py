@@ -4,7 +4,7 @@ import ctypes
 import functools
 import itertools
 import traceback
-from ctypes import POINTER, c_char_p, c_int, c_uint, c_void_p
+from ctypes import POINTER, c_char_p, c_int, c_long, c_uint, c_void_p
 
 import numpy as np
 
@@ -66,17 +66,35 @@ def _run(body, arguments, grid, device):
         driver.library.cudaSetDevice(before)
 
 
-@ctypes.CFUNCTYPE(c_int, c_char_p, c_uint, c_uint, c_uint, POINTER(c_void_p), c_void_p)
-def launch(text, x, y, z, addresses, stream):
-    """A fault is the launch's own error, and leaves the device usable. On a GPU it would come later, and be final."""
+def _with_work(use, text, grid, addresses):
+    """Pass `use` a launch's work and its pointers, and return CUDA's status.
+
+    A fault is the launch's own error, and leaves the device usable. On a GPU it would come later, and be final.
+    """
     try:
         parameters, body = _parse(text)
         arguments = _arguments(parameters, addresses)
         pointers = [int(arguments[name]) for name, kind, _ in parameters if kind.is_pointer]
-        driver.issue(functools.partial(_run, body, arguments, (x, y, z), driver.current_device()), stream, pointers)
+        use(functools.partial(_run, body, arguments, grid, driver.current_device()), pointers)
     except interpreter.DeviceFault as fault:
         return fault.args[0]
     except Exception:
         traceback.print_exc()
         return _NOT_SUPPORTED
     return 0
+
+
+@ctypes.CFUNCTYPE(c_int, c_char_p, c_uint, c_uint, c_uint, POINTER(c_void_p), c_void_p)
+def launch(text, x, y, z, addresses, stream):
+    return _with_work(lambda work, pointers: driver.issue(work, stream, pointers), text, (x, y, z), addresses)
+
+
+@ctypes.CFUNCTYPE(c_int, c_void_p, c_long, c_char_p, c_uint, c_uint, c_uint, POINTER(c_void_p))
+def update(graph, position, text, x, y, z, addresses):
+    """Give a kernel in a graph another grid and other arguments."""
+
+    def replace(work, pointers):
+        node = driver.graphs[graph][position]
+        node.run, node.addresses = work, set(filter(None, pointers))
+
+    return _with_work(replace, text, (x, y, z), addresses)

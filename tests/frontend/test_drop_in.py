@@ -163,10 +163,10 @@ def test_a_graph_break_is_silent_unless_it_is_an_error():
 @pytest.mark.parametrize(
     "keywords, expected",
     [
-        ({"mode": "reduce-overhead"}, {"cudagraph_mode": CudaGraphMode.FULL, "inductor_options": {}}),
+        ({"mode": "reduce-overhead"}, {"cudagraph_mode": CudaGraphMode.AUTO, "inductor_options": {}}),
         (
             {"mode": "max-autotune"},
-            {"cudagraph_mode": CudaGraphMode.FULL, "inductor_options": "max-autotune-no-cudagraphs"},
+            {"cudagraph_mode": CudaGraphMode.AUTO, "inductor_options": "max-autotune-no-cudagraphs"},
         ),
         ({"options": {"triton.cudagraphs": True, "freezing": True}}, {"frozen_weights": True, "inductor_options": {}}),
         ({"options": {"shape_padding": False}}, {"inductor_options": {"shape_padding": False}}),

@@ -321,7 +321,7 @@ def test_eager_strides_stay_without_the_pass_with_gradients_and_for_other_result
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("graphs", ["NONE", "PIECEWISE", "FULL"])
+@pytest.mark.parametrize("graphs", ["NONE", "AUTO", "FULL"])
 def test_a_cache_on_a_gpu(inductor, graphs):
     pair = Pair(device="cuda", config_patch=settings(cudagraph_mode=graphs))
     pair.advance(3)

@@ -7,8 +7,11 @@ the artifact's files, to which the record refers by name.
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from magi_compiler._torch.autograd_metadata import Convention
 from magi_compiler._torch.cuda_launch import GpuWork
+from magi_compiler._torch.generated import WRAPPER_NAMES
 from magi_compiler.runtime.absent_gradients import Flow
 from magi_compiler.runtime.plan import Plan
 
@@ -39,6 +42,12 @@ class Graph(NamedTuple):
     written: Sequence[int] = ()  # the inputs whose version counters must go up
     disables_autocast: bool = False  # since its casts are built in
     disables_grad: bool = False  # for its `out=` calls
+
+    @property
+    def contexts(self) -> list[Any]:
+        """The context managers in which its Python steps and call sites must run."""
+        wanted = {WRAPPER_NAMES["autocast_disabled"]: self.disables_autocast, torch.no_grad: self.disables_grad}
+        return list(filter(wanted.get, wanted))
 
     @classmethod
     def from_json(cls, data: Sequence[Any]) -> "Graph":

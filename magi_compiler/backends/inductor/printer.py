@@ -6,21 +6,13 @@ from collections.abc import Sequence
 from magi_compiler._torch import cuda_launch, generated
 from magi_compiler.backends.inductor.lowered import Graph
 from magi_compiler.runtime import plan, plan_memory
+from magi_compiler.runtime.integers import SOURCES
 from magi_compiler.runtime.plan import Step
 
 # Globals that the loader provides on a GPU.
 DEVICE_INDEX, REALIGNED, CACHED_VIEW = "device_index", "realigned", "cached_view"
 GPU_NAMES = (DEVICE_INDEX, cuda_launch.ALLOCATES)  # those that a Python step may use
 ALLOCATORS = {"cpu": generated.ALLOCATES, "cuda": cuda_launch.ALLOCATES}
-
-_ARITHMETIC = {
-    plan.ADD: "{} + {}",
-    plan.MULTIPLY: "{} * {}",
-    plan.FLOOR_DIVIDE: "{} // {}",
-    plan.MODULO: "{} % {}",
-    plan.MINIMUM: "min({}, {})",
-    plan.MAXIMUM: "max({}, {})",
-}
 
 
 def source(graph: Graph) -> str:
@@ -128,7 +120,7 @@ class _Printer:
             return str(left) if left >= 0 else f"({left})"
         if (name := f"n{register}") not in self._sizes:
             is_input = op == plan.INPUT
-            self._sizes[name] = f"v{left}" if is_input else _ARITHMETIC[op].format(*map(self._integer, (left, right)))
+            self._sizes[name] = f"v{left}" if is_input else SOURCES[op].format(*map(self._integer, (left, right)))
         return name
 
 

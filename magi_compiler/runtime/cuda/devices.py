@@ -1,6 +1,5 @@
 """The runtime's whole interface to a GPU. The tests replace it with a simulator."""
 
-import ctypes
 import functools
 import os
 import threading
@@ -14,14 +13,14 @@ from torch import Tensor
 
 from magi_compiler._torch import captures
 from magi_compiler.containers import tensors_in
+from magi_compiler.runtime.cuda import driver
 from magi_compiler.runtime.cuda.pool import Arena, Pool
 
 Stream = Literal["compute", "copy"]  # "compute" is whichever stream is current
 _FOR_EVERY_DEVICE = 1  # cudaHostRegisterPortable
-_NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
 
 # One capture at a time, on whichever device, since each changes settings of the whole process.
-_capture_lock = threading.RLock()
+capture_lock = threading.RLock()
 
 
 class Device:
@@ -97,7 +96,7 @@ class Device:
 
     def prepare_to_capture(self) -> None:
         """Empty the allocator's cache, since a capture cannot use the memory that the warm-up left there."""
-        with _capture_lock:
+        with capture_lock:
             torch.cuda.synchronize(self.where)
             torch.cuda.empty_cache()
 
@@ -105,8 +104,8 @@ class Device:
         self, function: Callable[[list[Any]], Sequence[Any]], inputs: list[Any], pool: Pool
     ) -> tuple[Sequence[Any], Callable[[], None]]:
         """Capture a CUDA graph; return its unfilled outputs and its replay. A host sync raises RuntimeError."""
-        with _capture_lock, torch.cuda.device(self.where):
-            arena, pool.arena = pool.arena or Arena(_new_stream(), torch.cuda.graph_pool_handle()), None
+        with capture_lock, torch.cuda.device(self.where):
+            arena, pool.arena = pool.arena or Arena(new_stream(), torch.cuda.graph_pool_handle()), None
             graph = torch.cuda.CUDAGraph()
             with _in_order_on(arena.stream), captures.undisturbed(), _without_cached_casts():
                 graph.capture_begin(pool=arena.handle, capture_error_mode="thread_local")
@@ -118,12 +117,11 @@ class Device:
         return outputs, graph.replay
 
 
-def _new_stream() -> Any:
+def new_stream() -> Any:
     """A stream that nothing else uses. `torch.cuda.Stream` hands out the same 32 in turn, so it is the last resort."""
-    with suppress(OSError):  # ROCm has no such library
-        handle = ctypes.c_void_p()
-        if torch.version.cuda and not ctypes.CDLL("libcuda.so.1").cuStreamCreate(ctypes.byref(handle), _NON_BLOCKING):
-            return torch.cuda.ExternalStream(handle.value)
+    with suppress(OSError, RuntimeError):  # ROCm has no such library
+        if torch.version.cuda:
+            return torch.cuda.ExternalStream(driver.new_stream())
     return torch.cuda.Stream()
 
 

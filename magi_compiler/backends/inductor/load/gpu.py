@@ -15,8 +15,11 @@ from magi_compiler.kernels.autotune import Tuner
 from magi_compiler.kernels.cuda.cubins import Cubins
 from magi_compiler.kernels.registry import CUBINS
 from magi_compiler.kernels.sites import site_class
+from magi_compiler.runtime import plan
 from magi_compiler.runtime.cuda.pool import Layout
 from magi_compiler.runtime.functions import PieceFunction, instantiate
+from magi_compiler.runtime.plan import Step
+from magi_compiler.runtime.plan_runner import LoadedPlan
 
 _MOST_VIEWS = 4096  # for a piece, whose layers each have a few weights
 
@@ -29,22 +32,46 @@ def load(graph: Graph, scope: Mapping[str, Any], files: Mapping[str, bytes], tun
     copy = _copy_of_span if any(each.written is None for each in gpu.kernels.values()) else _copy
 
     @functools.cache
-    def on_device(index: int) -> PieceFunction:
+    def names_on(index: int) -> dict[str, Any]:
         device, libraries = torch.device("cuda", index), {CUBINS: Cubins(tuner, index)}
-        own = {
+        return {
+            **scope,
+            **cuda_launch.wrapper_names(),
             **{name: site_class(kind)(options, libraries, tuner).run for name, (kind, options) in graph.sites.items()},
             **{name: TritonSite(name, each, files, tuner) for name, each in gpu.kernels.items()},
             **{name: _copy(scope[name], device) for name, each in graph.constants.items() if each.is_on_gpu},
             printer.DEVICE_INDEX: index,
+        }
+
+    @functools.cache
+    def on_device(index: int) -> PieceFunction:
+        own = {
             printer.REALIGNED: lambda args: _realigned(on_device(index), args, gpu, copy),
             printer.CACHED_VIEW: _view_cache(),
         }
-        return instantiate(source, {**scope, **cuda_launch.wrapper_names(), **own})
+        return instantiate(source, {**names_on(index), **own})
 
-    if not gpu.inputs:
-        return lambda args: on_device(gpu.device_index)(args)
-    first = gpu.inputs[0]
-    return lambda args: on_device(args[first].get_device())(args)
+    def run(args: list[Any]) -> Sequence[Any]:
+        return on_device(args[gpu.inputs[0]].get_device() if gpu.inputs else gpu.device_index)(args)
+
+    run.plan_on = functools.cache(lambda index: _for_joining(graph, names_on(index)))  # type: ignore[attr-defined]
+    return run
+
+
+def _for_joining(graph: Graph, names: Mapping[str, Any]) -> LoadedPlan | None:
+    """The plan with its callees, for `CudaGraphMode.AUTO`. None if any of its work is on the CPU."""
+    assert graph.gpu is not None
+    if graph.obstacle or graph.kernels or any(x.layout >= 0 and x.device == "cpu" for x in graph.plan.storages):
+        return None
+
+    def callee(step: Step) -> Any:
+        if step.kind == plan.SITE:
+            return functools.partial(instantiate(step.source, {}), names[step.callee])
+        return instantiate(step.source, names) if step.kind == plan.PYTHON else names.get(step.callee)
+
+    steps, allocate = graph.plan, names[cuda_launch.ALLOCATES]
+    constants, callees = tuple(names[name] for name in steps.constants), [(callee(step),) for step in steps.steps]
+    return LoadedPlan(steps, constants, callees, allocate, graph.written, graph.contexts, graph.gpu.inputs)
 
 
 def _view_cache() -> Callable[..., torch.Tensor]:

@@ -78,9 +78,8 @@ def _load_graph(
     if why_in_python(graph, config):
         return printed()
     addresses = {name: binaries.address(key) for name, key in graph.kernels.items()}
-    wanted = {WRAPPER_NAMES["autocast_disabled"]: graph.disables_autocast, torch.no_grad: graph.disables_grad}
     loaded = plan_runner.load_plan(graph.plan, scope, addresses, sites)
-    loaded = loaded._replace(written=graph.written, contexts=list(filter(wanted.get, wanted)))
+    loaded = loaded._replace(written=graph.written, contexts=graph.contexts)
     native = plan_runner.piece_function(loaded, lambda args: printed()(args))
     # A dispatch mode such as a FLOP counter can reach backward, and a forward that `checkpoint` runs again there. It
     # sees only ATen's ops, which the sites call only from Python.

@@ -25,18 +25,25 @@ class TritonSite:
         self._title = f"{name} #{digest(*(each.cubin for each in kernel.candidates))[:8]}"
         self._candidates, self._written = {each.name: each for each in kernel.candidates}, kernel.written
         self._files, self._tuner = files, tuner
-        self._launcher = functools.cache(self._load)
+        self._cubin, self._chosen = functools.cache(self._load), kernel.candidates[0].name
         self.run: Callable[..., None] = self._first_run
 
     def _load(self, name: str) -> Callable[..., None]:
-        _, file, source, launch = self._candidates[name]
-        return instantiate(source, {"__launch": cuda_launch.load(self._files[file], *launch)})
+        return cuda_launch.load(self._files[self._candidates[name].cubin], *self._candidates[name].launch)
+
+    def _launcher(self, name: str) -> Callable[..., None]:
+        return instantiate(self._candidates[name].source, {"__launch": self._cubin(name)})
+
+    def launching_through(self, replace: Callable[..., Callable[..., None]]) -> Callable[..., None]:
+        """A function like `run` that launches through `replace(launcher, types, scratch)`. See `cuda_launch.load`."""
+        _, _, source, (*_, types, scratch) = self._candidates[self._chosen]
+        return instantiate(source, {"__launch": replace(self._cubin(self._chosen), types, scratch)})
 
     def _first_run(self, *args: Any, stream: int) -> None:
         names = list(self._candidates)
         if (name := self._tuner.choose_on_gpu(self._title, names, lambda: self._fastest(args, stream))) is not None:
-            self.run = self._launcher(name)
-        self._launcher(name or names[0])(*args, stream=stream)
+            self._chosen, self.run = name, self._launcher(name)
+        self._launcher(self._chosen)(*args, stream=stream)
 
     def _fastest(self, args: Sequence[Any], stream: int) -> str:
         """The name of the fastest cubin. Each timing starts from copies of what the kernel writes to."""

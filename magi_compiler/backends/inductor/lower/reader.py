@@ -72,13 +72,14 @@ class Reader:
         checked = self._names.get(statements.checked_name(statement) or "")
         if any(checked in results for results in self._site_results.values()):  # a site makes the layout it promised
             return
-        if self._pending is not None and self._pending.is_continued_by(statement):
+        if self._pending is not None and self._pending.is_continued_by(statement) and not self._renames(statement):
             return self._pending.add(statement)
         self._end_python()
         call, callee = statements.call_in(statement), statements.callee_of(statement)
         match statement:
             case ast.Return(ast.Tuple(items)):
-                self._steps.append(Step(plan.RETURN, self._indices(list(map(self._value, items))), keeps=True))
+                outputs = [self._described(each) or each for each in map(self._value, items)]
+                self._steps.append(Step(plan.RETURN, self._indices(outputs), keeps=True))
             case ast.Expr(ast.Call(_, args, [ast.keyword("stream")])) if callee in self._launches:
                 self._add_kernel(self._launches[callee], list(map(self._value, args)))
             case ast.Expr(ast.Call(_, args, [])) if callee in self._parsed.kernels:
@@ -89,6 +90,13 @@ class Reader:
                 self._names[name] = value
             case _:
                 self._begin_python(statement)
+
+    def _renames(self, statement: ast.stmt) -> bool:
+        """Whether a statement gives a buffer whose layout is known another name, as Inductor does to reuse it."""
+        match statement:
+            case ast.Assign([ast.Name(new)], ast.Name(old)):
+                return isinstance(self._layouts.get(old), BufferLayout) and new not in self._layouts
+        return False
 
     # Values
 
@@ -177,6 +185,14 @@ class Reader:
         sizes, strides = map(self._integers, _sizes_and_strides(layout))
         return value._replace(sizes=sizes, strides=strides)
 
+    def _described(self, value: Value) -> Value | None:
+        """On a GPU, a tensor with its layout, from which CUDA graphs learn which steps vary. None if it has none."""
+        if self._device == "cpu" or value.kind != plan.WHOLE or not self._storages[value.storage].dtype:
+            return value
+        with suppress(NotARegister):
+            return self._with_layout(value)
+        return None
+
     # Kernels and call sites
 
     def _address(self, values: Sequence[Value]) -> None:
@@ -248,12 +264,14 @@ class Reader:
         pending, self._pending = self._pending, None
         if pending is None:
             return
-        operands = self._indices(pending.operands)
-        results = self._indices(list(map(self._bind_object, pending.results)))
+        values = [*pending.operands, *map(self._bind_object, pending.results)]
+        indices = self._indices([self._described(each) or each for each in values])
+        operands, results = indices[: len(pending.operands)], indices[len(pending.operands) :]
         callee = pending.callee
         only_reads = callee in (*self.sites, *generated.LAYOUT_CHECKS) or callee.startswith(f"{generated.EXTERNS}.")
+        keeps = not (only_reads and all(map(self._described, values)))
         callee = f"{self.sites[callee].kind} site" if callee in self.sites else callee
-        self._steps.append(Step(plan.PYTHON, operands, results, callee=callee, code=pending.code, keeps=not only_reads))
+        self._steps.append(Step(plan.PYTHON, operands, results, callee=callee, code=pending.code, keeps=keeps))
 
 
 def _sizes_and_strides(layout: BufferLayout) -> tuple[ast.expr, ast.expr]:

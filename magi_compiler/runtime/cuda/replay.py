@@ -1,0 +1,265 @@
+"""Capturing the segments of a joined plan (`segments.py`), and printing the function that replays them."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from magi_compiler import tensors
+from magi_compiler._torch import cuda_launch, generated, memory
+from magi_compiler.runtime import integers, plan
+from magi_compiler.runtime.cuda import driver
+from magi_compiler.runtime.cuda.pool import Layout
+from magi_compiler.runtime.cuda.segments import Segments, Way
+from magi_compiler.runtime.functions import instantiate
+from magi_compiler.runtime.plan import Step, Value
+from magi_compiler.runtime.plan_runner import LoadedPlan
+
+# It takes a call's inputs, and returns its outputs. Or it does nothing and returns None, if the graphs do not fit them.
+Replay = Callable[[Sequence[Any]], Sequence[Any] | None]
+
+
+class Capture:
+    """The graphs of one plan. Making it runs nothing. Its stream must be current, and its allocations go to a pool.
+
+    Each static buffer is freed after its last step, so that later ones reuse its memory. `static` keeps a tensor at
+    its address, which owns nothing.
+    """
+
+    def __init__(self, loaded: LoadedPlan, segments: Segments, inputs: Sequence[Any], stream: int) -> None:
+        self.loaded, self.segments, self._stream = loaded, segments, stream
+        self.registers = integers.evaluate(loaded.plan.integers, inputs)
+        self.graphs: dict[int, driver.Graph] = {}  # by the first step
+        self.updaters: dict[int, Callable[..., None]] = {}  # by step. Each takes what the kernel does
+        self.static: dict[int, Tensor] = dict(enumerate(loaded.constants, len(inputs)))
+        self.buffers: list[Tensor] = []  # the static tensors that lie in the pool
+        self._objects = dict(enumerate([*inputs, *loaded.constants]))
+        for is_segment, numbers in segments.runs():
+            graph = self.graphs.setdefault(numbers[0], driver.Graph()) if is_segment else None
+            with graph.capturing(stream) if graph else nullcontext():
+                for number in numbers:
+                    self._visit(number, graph)
+        self._visit(len(segments.ways), None)
+        self._objects.clear()
+
+    def view(self, value: Value, base: Tensor) -> Tensor:
+        if value.kind == plan.WHOLE:
+            return base
+        return generated.reinterpret_tensor(base, *self._layout(value), self.registers[value.number])  # type: ignore[no-any-return]
+
+    def _layout(self, value: Value) -> list[tuple[int, ...]]:
+        return [tuple(self.registers[register] for register in each) for each in (value.sizes, value.strides)]
+
+    def _visit(self, number: int, graph: driver.Graph | None) -> None:
+        steps, segments = self.loaded.plan, self.segments
+        step, (callee, *_) = steps.steps[number], self.loaded.callees[number]
+        way = segments.ways[number] if graph else Way.DIRECT
+        results = [steps.values[index].storage for index in step.results]
+        storages = dict.fromkeys(each.storage for each in segments.values_of(step) if each.kind >= plan.WHOLE)
+        for storage in storages:
+            is_made_by_step = way is Way.CAPTURED and storage in results
+            if storage in segments.static and storage not in self.static and not is_made_by_step:
+                sizes, strides = self._layout(segments.layout_of(storage))
+                dtype = getattr(torch, steps.storages[storage].dtype or "")
+                self._keep(storage, torch.empty_strided(sizes, strides, dtype=dtype, device="cuda"))
+        if way is Way.UPDATED:
+            node = functools.partial(driver.KernelNode, graph, self._stream)
+            self.updaters[number] = callee.launching_through(lambda *cubin: node(*cubin).update)
+        elif way is Way.CAPTURED:
+            operands = [self._operand(steps.values[index]) for index in step.operands]
+            found = callee.run(*operands, stream=self._stream) if step.kind == plan.KERNEL else callee(*operands)
+            for storage, each in zip(results, _unpacked(step, found), strict=False):
+                if storage in segments.static:
+                    self._keep(storage, each)
+        for storage in storages:
+            if segments.lives[storage][1] == number:
+                self._objects.pop(storage, None)
+
+    def _keep(self, storage: int, tensor: Tensor) -> None:
+        owner = tensor.untyped_storage()
+        with torch.inference_mode(False):  # a later call may be made outside it
+            borrowed = memory.borrowed(owner.data_ptr(), tensor.device, owner.nbytes(), memory_owner=None)
+            self._objects[storage], self.static[storage] = tensor, Layout.of(tensor).over(borrowed)
+        self.buffers.append(self.static[storage])
+
+    def _operand(self, value: Value) -> Any:
+        if value.kind < plan.WHOLE:
+            return None if value.kind == plan.NOTHING else self.registers[value.number]
+        return self.view(value, self._objects[value.storage])
+
+
+def _returns_one(step: Step) -> bool:
+    """Whether the step's callee returns its result itself, and not in a sequence."""
+    return step.kind == plan.SITE and len(step.results) == 1
+
+
+def _unpacked(step: Step, found: Any) -> Sequence[Any]:
+    return [found] if _returns_one(step) else found if step.results else ()
+
+
+def identities(inputs: Sequence[Any], positions: set[int]) -> dict[int, int]:
+    """The value of each of these inputs if it is an integer, and its address if it is a tensor."""
+    return {at: inputs[at] if type(inputs[at]) is int else inputs[at].data_ptr() for at in sorted(positions)}
+
+
+def function(capture: Capture, zeros: Sequence[int], inputs: Sequence[Any], names: dict[str, Any]) -> Replay:
+    """The function that replays a capture made on these inputs. `zeros` are registers that must be 0.
+
+    `names` adds to its globals, and has `stream`, a function that gives the current one.
+    """
+    printer = _Printer(capture, inputs)
+    return instantiate(printer.source(zeros), {**names, **printer.scope})
+
+
+class _Printer:
+    """Names storage 3's object `v3`, and register 7 `n7`. Static tensors and callees are globals."""
+
+    def __init__(self, capture: Capture, inputs: Sequence[Any]) -> None:
+        self._capture, self._segments, self._plan, self._inputs = capture, capture.segments, capture.loaded.plan, inputs
+        self.scope: dict[str, Any] = {"view": generated.reinterpret_tensor, "fill": _fill, "owned": _owned}
+        self.scope.update(cuda_launch.wrapper_names())
+        self.scope.update({f"v{storage}": tensor for storage, tensor in capture.static.items()})
+        self._body: list[str] = []
+        self._registers: set[int] = set()  # those that have been computed
+        self._locals: set[int] = set()  # the storages that this call has made
+
+    def source(self, zeros: Sequence[int]) -> str:
+        segments, dying = self._segments, defaultdict(list)
+        for storage, (_, last) in segments.lives.items():
+            dying[last].append(storage)
+        self._body.append(f"{_tuple([f'v{at}' for at in range(self._plan.inputs)])} = inputs")
+        assumed = segments.assumed(range(len(segments.ways)))
+        self._body.append(f"if {self._differ(assumed)}: return None")
+        addresses = " | ".join(f"v{at}.data_ptr()" for at in self._capture.loaded.aligned if at not in assumed)
+        conditions = [*map(self._integer, zeros), f"({addresses or 0}) % {cuda_launch.ALIGNMENT}"]
+        self._body.append(f"if {' or '.join(conditions)}: return None")
+        follows_users_code = False
+        for is_segment, numbers in segments.runs():
+            for group in [numbers] if is_segment else [[number] for number in numbers]:
+                lines = self._segment(group, follows_users_code) if is_segment else self._direct(group[0])
+                self._body += lines
+                follows_users_code |= self._plan.steps[group[0]].keeps
+                if freed := [f"v{each}" for number in group for each in dying[number] if each in self._locals]:
+                    self._body.append(f"del {', '.join(freed)}")
+        self._return(self._plan.steps[-1])
+        return "def run(inputs):\n" + "".join(f"    {line}\n" for line in self._body)
+
+    def _differ(self, positions: set[int]) -> str:
+        """A condition that holds unless these inputs have the values, or the addresses, that they had at capture."""
+        expected = identities(self._inputs, positions)
+        found = [f"v{at}" if type(self._inputs[at]) is int else f"v{at}.data_ptr()" for at in expected]
+        return f"{_tuple(found)} != {tuple(expected.values())}"
+
+    def _segment(self, numbers: list[int], follows_users_code: bool) -> list[str]:
+        self.scope[replay := f"replay{numbers[0]}"] = self._capture.graphs[numbers[0]].replay
+        lines = []
+        for number in numbers:
+            if number in self._capture.updaters:
+                self.scope[f"update{number}"] = self._capture.updaters[number]
+                operands = (self._address(self._plan.values[index]) for index in self._plan.steps[number].operands)
+                lines.append(f"update{number}({', '.join(operands)}, stream=None)")
+        lines.append(f"{replay}(stream())")
+        on_host = [number for number in numbers if self._segments.ways[number] is Way.ON_HOST]
+        lines += [line for number in on_host for line in self._direct(number)]
+        if not follows_users_code:
+            return lines
+        # An op may have moved a weight through a reference of its own, as one that offloads weights does.
+        unreplayed = [f"    {line}" for number in numbers for line in self._direct(number)]
+        condition = self._differ(self._segments.assumed(numbers))
+        return [f"if {condition}:", *unreplayed, "else:", *(f"    {line}" for line in lines)]
+
+    def _direct(self, number: int) -> list[str]:
+        step, (callee, *_), lines = self._plan.steps[number], self._capture.loaded.callees[number], list[str]()
+        operands = [self._operand(index, lines) for index in step.operands]
+        self.scope[name := f"step{number}"] = callee.run if step.kind == plan.KERNEL else callee
+        if step.kind == plan.KERNEL:
+            operands.append("stream=stream()")
+        call = f"{name}([{', '.join(operands)}])" if step.kind == plan.GLUE else f"{name}({', '.join(operands)})"
+        results = [self._plan.values[index].storage for index in step.results]
+        copied = [each for each in results if each in self._segments.static]
+        unused = [each for each in results if self._segments.lives[each][1] == number]
+        self._locals.update({*results} - {*copied, *unused})
+        targets = [f"v{each}" if each in self._locals else f"result{each}" for each in results]
+        if targets:
+            call = f"{targets[0] if _returns_one(step) else _tuple(targets)} = {call}"
+        copies = [f"fill(v{each}, result{each})" for each in copied]
+        return [*lines, call, *copies, *(f"del result{each}" for each in (*copied, *unused))]
+
+    def _return(self, step: Step) -> None:
+        values = [self._plan.values[index] for index in step.operands]
+        returned = {each.storage for each in values if each.kind >= plan.WHOLE}
+        copied = {each for each in returned if each in self._segments.static}
+        self._body += [f"copy{each} = owned(v{each})" for each in sorted(copied)]
+        outputs = [
+            self._view(value, f"copy{value.storage}")
+            if value.kind >= plan.WHOLE and value.storage in copied
+            else self._operand(index, self._body)
+            for index, value in zip(step.operands, values, strict=True)
+        ]
+        self._body.append(f"return {_tuple(outputs)}")
+
+    def _operand(self, index: int, lines: list[str]) -> str:
+        """An operand's expression. If it is in a buffer that does not exist yet, `lines` gets the allocation."""
+        value = self._plan.values[index]
+        if value.kind < plan.WHOLE:
+            return "None" if value.kind == plan.NOTHING else self._integer(value.number)
+        storage, static = self._plan.storages[value.storage], self._capture.static.get(value.storage)
+        if static is None and storage.layout >= 0 and value.storage not in self._locals:
+            self._locals.add(value.storage)
+            arguments = f"{self._layout(self._plan.values[storage.layout])}, torch.{storage.dtype}"
+            lines.append(f"v{value.storage} = {cuda_launch.ALLOCATES}({arguments})")
+        registers = (value.number, *value.sizes, *value.strides)
+        if static is not None and all(self._plan.integers[each].op == plan.CONSTANT for each in registers):
+            with torch.inference_mode(False):
+                self.scope[f"view{index}"] = self._capture.view(value, static)
+            return f"view{index}"
+        return self._view(value, f"v{value.storage}")
+
+    def _address(self, value: Value) -> str:
+        """An operand of an updated kernel: an integer, or a tensor's address."""
+        if value.kind < plan.WHOLE:
+            return "0" if value.kind == plan.NOTHING else self._integer(value.number)
+        if (dtype := self._plan.storages[value.storage].dtype) is None:
+            return f"v{value.storage}"
+        static = self._capture.static.get(value.storage)
+        start = f"v{value.storage}.data_ptr()" if static is None else str(static.data_ptr())
+        offset = self._integer(value.number)
+        return start if offset == "0" else f"{start} + {offset} * {getattr(torch, dtype).itemsize}"
+
+    def _view(self, value: Value, base: str) -> str:
+        return (
+            base if value.kind == plan.WHOLE else f"view({base}, {self._layout(value)}, {self._integer(value.number)})"
+        )
+
+    def _layout(self, value: Value) -> str:
+        return ", ".join(_tuple(list(map(self._integer, each))) for each in (value.sizes, value.strides))
+
+    def _integer(self, register: int) -> str:
+        op, left, right = self._plan.integers[register]
+        if op in (plan.CONSTANT, plan.INPUT):
+            return f"v{left}" if op == plan.INPUT else str(left) if left >= 0 else f"({left})"
+        if register not in self._registers:
+            self._registers.add(register)
+            self._body.append(f"n{register} = {integers.SOURCES[op].format(*map(self._integer, (left, right)))}")
+        return f"n{register}"
+
+
+def _tuple(items: Sequence[str]) -> str:
+    return f"({''.join(f'{each}, ' for each in items)})"
+
+
+def _fill(static: Tensor, result: Tensor) -> None:
+    if static.is_contiguous():
+        static.copy_(result)
+    else:
+        tensors.copy_elements(static, result)
+
+
+def _owned(static: Tensor) -> Tensor:
+    copy = torch.empty_strided(static.shape, static.stride(), dtype=static.dtype, device=static.device)
+    _fill(copy, static)
+    return copy
