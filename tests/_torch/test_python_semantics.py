@@ -76,6 +76,8 @@ def between_calls():
 """
 
 TRACED = {
+    "the id of a tensor that is handed back": "id(total.float()) == id(total)",
+    "a tag on an input that is handed back": "setattr(x.float(), 'tag', n) ;; value = getattr(x, 'tag', None)",
     "a share of a size": "math.ceil(len(x) * 0.1), int(len(x) * 0.7 + 0.3), int(len(x) * 0.3 * 2), len(x) * 0.1 > 3",
     "a regrouped factor": "(x[:2] * (len(x) * 0.1 * 3)).round(decimals=3), 1 if q * 0.1 * 3 > 0 else 0",
     "the least of two types": "min(len(x), 9.0), max(len(x), 9.0), min(q, 11), min(each for each in (n, 25.0, 22))",
@@ -133,6 +135,8 @@ BREAKING = {
     "the text of a dict's copy": "str(ORDERED.copy())",
     "the text of a KeyError": "try: ORDERED['z'] ;; except KeyError as error: value = str(error)",
     "the base of a view": "x[1:]._base is x",
+    "a tag on a tensor that is handed back": "y = x * 2 ;; y.tag = n ;; y += 1 ;; value = y.contiguous().tag",
+    "an attribute that a tensor lacks": "try: value = total.missing ;; except AttributeError: value = n",
     "two bound methods": "SHOWN.read is SHOWN.read",
     "two large ints": "BIG is ALSO_BIG",
     "a class's attribute through an instance": "Counting.calls += 1 ;; value = COUNTING.calls",
@@ -163,7 +167,7 @@ IN_A_LIBRARY = [
 UNBROKEN_IN_A_LIBRARY = ["a set of listed strings", "an assertion", "an error that is raised again"]
 # The cases that break, or do not, the other way round on these releases of torch.
 OTHERWISE_ON = {
-    (2, 11): ["a class's own attribute"],
+    (2, 11): ["a class's own attribute", "the id of a tensor that is handed back"],
     (2, 12): ["a class's own attribute"],
     (2, 16): ["texts of tensors", "the text of a dict's copy", "the text of a KeyError"],
 }

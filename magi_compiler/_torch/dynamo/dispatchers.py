@@ -147,6 +147,7 @@ def _instructions_and_builtins() -> Patches:
 def _attribute_builtins() -> Patches:
     yield Wrap(builtins.GetAttrBuiltinVariable, "call_function", _call_builtin)
     yield Wrap(builtins.HasAttrBuiltinVariable, "call_function", _call_builtin)
+    yield Wrap(builtins.SetAttrBuiltinVariable, "call_function", _call_builtin)
 
 
 def _step(original: Any, frame: Any) -> Any:

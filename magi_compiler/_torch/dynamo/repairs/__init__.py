@@ -18,7 +18,6 @@ from magi_compiler._torch.dynamo.repairs import (
     equality,
     formatting,
     inexact_numbers,
-    input_attributes,
     logger_calls,
     membership,
     memoised,
@@ -32,6 +31,7 @@ from magi_compiler._torch.dynamo.repairs import (
     plain_breaks,
     set_order,
     symbolic_numbers,
+    tensor_attributes,
     tensor_data,
     torch_callees,
     traced_backward,
@@ -46,7 +46,7 @@ from magi_compiler._torch.patches import WRONG_RESULT, Patches, Setting, repair,
 _MODULES = (
     *(missing_guards, encoder, plain_breaks, backward_breaks, traced_backward, notes, unbacked_strides, membership),
     *(memoised, symbolic_index, symbolic_numbers, formatting, equality, numpy_results, number_subclasses),
-    *(container_writes, dict_positions, undone_writes, truth, input_attributes, class_writes, inexact_numbers),
+    *(container_writes, dict_positions, undone_writes, truth, tensor_attributes, class_writes, inexact_numbers),
     *(op_state, set_order, tensor_data, torch_callees, value_errors, logger_calls, containers),
 )
 
