@@ -25,6 +25,7 @@ def compile_kernel(
     constants: Mapping[str, Any],
     warps: int,
     stages: int,
+    registers: int | None,
     capability: int,
 ) -> Cubin:
     """Compile a module's `triton.jit` function, with no GPU and no C compiler. See `Build` for the arguments."""
@@ -41,7 +42,7 @@ def compile_kernel(
         if divisor:
             hints[(position,)] = [["tt.divisibility", int(divisor)]]
     source = triton.compiler.ASTSource(function, signature, dict(constants), hints)
-    options = {"num_warps": warps, "num_stages": stages}
+    options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers}
     compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options)
     metadata = compiled.metadata
     scratch = [getattr(metadata, each) for each in _SCRATCH_SIZES if hasattr(metadata, each)]

@@ -43,6 +43,7 @@ class Build(NamedTuple):
     constants: Mapping[str, Any]  # the other parameters: numbers, strings, or None for an absent tensor
     warps: int = 4
     stages: int = 3
+    registers: int | None = None  # the most for a thread, so that a certain number of blocks fit on a multiprocessor
 
     def compile(self, capability: int) -> cuda_launch.Cubin:
         file, name = self.function.split(".")
