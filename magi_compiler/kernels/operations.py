@@ -257,6 +257,7 @@ class GpuAttention(NamedTuple):
     widths: tuple[int, int]  # of a head of k, and of v
     queries: int  # the start of their class of sizes
     false_bias: float  # what eager adds to a score where a boolean mask is False
+    capability: int = 90  # the GPU's architecture, such as 90 for sm_90
     device: str = "cuda"
 
     @property

@@ -15,9 +15,10 @@ pytestmark = pytest.mark.gpu
 TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 2e-3, torch.float32: 2e-5}
 
 
-def bound(dtype, mask_dtype, widths, queries, is_causal=False, scale=None, false_bias=-math.inf):
+def bound(dtype, mask_dtype, widths, queries, is_causal=False, scale=None, false_bias=-math.inf, capability=90):
     """The one kernel of ours that takes such operands, and its function."""
-    operation = GpuAttention(Attention(dtype, mask_dtype, (0, 2, 1, 3), is_causal, scale), widths, queries, false_bias)
+    attention = Attention(dtype, mask_dtype, (0, 2, 1, 3), is_causal, scale)
+    operation = GpuAttention(attention, widths, queries, false_bias, capability)
     _, kernel = registry.offered(operation, gpu_libraries()).values()
     return kernel, kernel.bind(operation)
 
@@ -142,7 +143,8 @@ def test_splits_on_several_streams_and_in_replays():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("width", [64, 128])
-@pytest.mark.parametrize("queries", [1, 1024])
-def test_no_spills(queries, width):
-    assert_builds_without_spills(bound(torch.bfloat16, torch.bool, (width, width), queries)[0])
+@pytest.mark.parametrize("capability", [80, 90])
+def test_no_spills(capability):
+    for queries, width in ((1, 64), (1, 128), (1, 256), (1024, 64), (1024, 128)):
+        kernel, _ = bound(torch.bfloat16, torch.bool, (width, width), queries, capability=capability)
+        assert_builds_without_spills(kernel, [capability])

@@ -3,7 +3,7 @@
 import abc
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ SPLIT_HEADER = 4  # the floats before a split's sum of values, in a row's scratc
 ROW_HEADER = 4  # the integers before the bits of a packed row of the mask
 SCANS = 32  # the blocks that search each head of k and v
 _LEAST_SPLIT = 128  # keys
-_WIDEST = 256
+_TILE_BYTES = 2**14  # of keys, for few queries
 _STEP = 8  # the elements that the widths and strides are multiples of, so that each load takes 16 bytes
 
 
@@ -30,6 +30,7 @@ class Tiles(NamedTuple):
     keys: int
     warps: int
     stages: int
+    registers: int | None = None
 
     def __str__(self) -> str:
         return f"{self.rows}x{self.keys}"
@@ -60,9 +61,11 @@ class _OurAttention(TritonKernel[GpuAttention]):
     """What our kernels share. Operands that they cannot read as they are go to ATen."""
 
     operation = GpuAttention
+    most_head_bytes: ClassVar[int]  # beyond which it runs out of registers
 
     def takes(self, operation: GpuAttention) -> bool:
-        has_known_widths = all(each % _STEP == 0 and each <= _WIDEST for each in operation.widths)
+        widest = self.most_head_bytes // operation.attention.dtype.itemsize
+        has_known_widths = all(each % _STEP == 0 and 0 < each <= widest for each in operation.widths)
         return has_known_widths and 2**-32 < _scale(operation) < 2**16
 
     def bind(self, operation: GpuAttention) -> Callable[..., Tensor]:
@@ -84,10 +87,12 @@ class FewQueries(_OurAttention):
     """For decoding: one launch and one allocation. Within a class of sizes, the grid does not depend on the keys."""
 
     name = "few queries"
+    most_head_bytes = 512
 
     @classmethod
     def variants(cls, operation: GpuAttention) -> Sequence[Tiles]:
-        return [Tiles(16, _keys_in(2**14, operation), 4, 3)]
+        head_bytes = operation.attention.dtype.itemsize << (max(operation.widths) - 1).bit_length()
+        return [Tiles(16, min(128, _TILE_BYTES // head_bytes), 4, 3)]
 
     def takes(self, operation: GpuAttention) -> bool:
         return super().takes(operation) and operation.queries < FEW_QUERIES
@@ -107,7 +112,7 @@ class FewQueries(_OurAttention):
             (batch, heads, queries, _), (_, kv_heads, keys, _) = q.shape, k.shape
             group, sizes = heads // kv_heads, (batch, heads, queries, width)
             blocks, of_out = batch * kv_heads * -(-queries * group // rows), tuple(dense_strides(sizes, order))
-            splits = min(processors // blocks, (1 << keys.bit_length() - 1) // _LEAST_SPLIT, MOST_SPLITS)
+            splits = min(2 * processors // blocks, (1 << keys.bit_length() - 1) // _LEAST_SPLIT, MOST_SPLITS)
             if splits > 1:
                 count = batch * heads * queries
                 scratch = 16 * -(-blocks // 2) + 4 * count * splits * (SPLIT_HEADER + width)
@@ -127,20 +132,19 @@ class ManyQueries(_OurAttention):
     """For prompts: causal attention, or a boolean mask, which a first launch packs into bits and ranges."""
 
     name = "many queries"
+    most_head_bytes = 256
 
     @classmethod
     def variants(cls, operation: GpuAttention) -> Sequence[Tiles]:
-        return [Tiles(64, 64 if max(operation.widths) <= 64 else 32, 4, 3)]
+        is_narrow = max(operation.widths) <= 64
+        if operation.capability == 90:  # its products read shared memory, which saves registers
+            return [Tiles(128, 64, 8, 3, registers=128 if is_narrow else None)]
+        return [Tiles(64, 64 if is_narrow else 32, 4, 3)]
 
     def takes(self, operation: GpuAttention) -> bool:
         attention = operation.attention
-        has_structure = attention.is_causal or attention.mask_dtype is torch.bool
-        return (
-            super().takes(operation)
-            and operation.queries >= FEW_QUERIES
-            and attention.dtype.itemsize == 2
-            and has_structure
-        )
+        is_known = attention.dtype.itemsize == 2 and (attention.is_causal or attention.mask_dtype is torch.bool)
+        return super().takes(operation) and is_known and operation.queries >= FEW_QUERIES
 
     def bind_plain(self, operation: GpuAttention) -> Callable[..., Tensor]:
         attention, rows, scale = operation.attention, self.variant.rows, _scale(operation)
@@ -187,12 +191,6 @@ class ManyQueries(_OurAttention):
         return pack
 
 
-def _keys_in(tile_bytes: int, operation: GpuAttention) -> int:
-    """The keys in a tile of about this many bytes."""
-    row_bytes = operation.attention.dtype.itemsize << (max(operation.widths) - 1).bit_length()
-    return min(128, max(32, tile_bytes // row_bytes))
-
-
 def _scale(operation: GpuAttention) -> float:
     scale = operation.attention.scale
     return 1 / math.sqrt(operation.widths[0]) if scale is None else float(scale)
@@ -217,7 +215,7 @@ def _build(function: str, operation: GpuAttention, tiles: Tiles, types: dict[str
         **_strides_of("out", "q", "k", "v", multiple=_STEP),
     }
     constants = {**_constants(operation), "ROWS": tiles.rows, "KEYS": tiles.keys, **own}
-    return Build(f"attention.{function}", {**common, **types}, constants, tiles.warps, tiles.stages)
+    return Build(f"attention.{function}", {**common, **types}, constants, tiles.warps, tiles.stages, tiles.registers)
 
 
 def _strides_if_plain(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[int, ...] | None:

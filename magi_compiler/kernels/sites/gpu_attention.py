@@ -10,7 +10,7 @@ from magi_compiler.kernels import registry
 from magi_compiler.kernels.autotune import probe
 from magi_compiler.kernels.cuda.attention import FEW_QUERIES
 from magi_compiler.kernels.operations import GpuAttention, dense_strides
-from magi_compiler.kernels.registry import REFERENCE
+from magi_compiler.kernels.registry import CUBINS, REFERENCE
 from magi_compiler.kernels.sites.attention import AttentionSite, operation_for, size_class
 from magi_compiler.kernels.sites.base import Function, class_of
 
@@ -37,7 +37,8 @@ class GpuAttentionSite(AttentionSite):
         attention, is_dynamic = operation_for(self.options, q, mask), json.loads(self.options)[3]
         backend = attention_backends.backend_for(q, k, v, mask, attention.is_causal)
         queries, widths = class_of(max(q.size(2), 1)), (k.size(3), v.size(3))
-        operation = GpuAttention(attention, widths, queries, attention_backends.false_bias(backend))
+        false_bias, capability = attention_backends.false_bias(backend), self.libraries[CUBINS].capability
+        operation = GpuAttention(attention, widths, queries, false_bias, capability)
         kernels = registry.offered(operation, self.libraries)
         functions = {name: kernel.bind(operation) for name, kernel in kernels.items()}
         if not (q.numel() and k.numel()):

@@ -18,8 +18,9 @@ MOST_SPLITS, SPLIT_HEADER = tl.constexpr(layout.MOST_SPLITS), tl.constexpr(layou
 ROW_HEADER, SCANS = tl.constexpr(layout.ROW_HEADER), tl.constexpr(layout.SCANS)
 ORDINARY = tl.constexpr(2.0**48)  # a score of numbers below this cannot overflow
 COUNTER_TAG = tl.constexpr(0x3A5C96E1D2B487)  # 56 arbitrary bits
-# Where a tile's mask comes from. With WHOLE, there is none and no key lies beyond the last.
-WHOLE, UNMASKED, CAUSAL, BOOLEAN, ADDITIVE, PACKED = map(tl.constexpr, range(6))
+# The kinds of a tile's mask: none, as all its keys exist and are shown; the last key that each row sees; or the address
+# of each row's booleans, biases or bits.
+WHOLE, LAST_KEYS, BOOLEAN, ADDITIVE, PACKED = map(tl.constexpr, range(5))
 
 
 @triton.jit
@@ -66,29 +67,29 @@ def _add_tile(
     """Add the keys from `start` on to the running softmax. Scores are kept in units of `factor` powers of two."""
     total, top, weight = running
     k, k_token, v, v_token, keys = sources
-    columns = tl.arange(0, KEYS)
-    is_key = tl.full((KEYS,), True, tl.int1) if MASK == WHOLE else start + columns < keys
-    at = (start + columns)[None, :]
+    columns, every = tl.arange(0, KEYS), tl.full((KEYS,), True, tl.int1)
+    at = start + columns
+    is_key = every if MASK == WHOLE else at < keys
     if MASK == BOOLEAN or MASK == ADDITIVE:
-        given = tl.load(mask[:, None] + at, is_key[None, :], 0)
+        given = tl.load(mask[:, None] + at[None, :], is_key[None, :], 0 if MASK == BOOLEAN else -INF)
     if MASK == PACKED:
         words = tl.zeros((q.shape[0], KEYS), tl.int32)
         for word in tl.static_range(KEYS // 32):
             words = tl.where(columns[None, :] // 32 == word, tl.load(mask + start // 32 + word)[:, None], words)
         given = words & (1 << columns[None, :] % 32)
-    scores = tl.dot(q, tl.trans(_load(k + (start + columns) * k_token, is_key, WIDTH)), input_precision="tf32x3")
+    # Beyond the end, the last key is repeated with a bias of -inf. Zeros would make NaN of an infinite query.
+    tile = _load(k + (at if MASK == WHOLE else tl.minimum(at, keys - 1)) * k_token, every, WIDTH)
+    scores = tl.dot(q, tl.trans(tile), input_precision="tf32x3")
     if MASK == ADDITIVE:
         scores = scores * scale + given.to(tl.float32)
-    if MASK == BOOLEAN or MASK == PACKED:  # a sum, so that a hidden NaN spreads as it does in ATen
-        scores += tl.where(given != 0, 0.0, FALSE_BIAS / scale)
-    if MASK == CAUSAL:
-        scores = tl.where(at <= tl.minimum(mask, keys - 1)[:, None], scores, -INF)
+    elif MASK == BOOLEAN or MASK == PACKED:  # a sum, so that a hidden NaN spreads as it does in ATen
+        scores += tl.where(given != 0, 0.0, -INF if FALSE_BIAS == -INF else tl.where(is_key, FALSE_BIAS / scale, -INF))
     elif MASK != WHOLE:
-        scores = tl.where(is_key[None, :], scores, -INF)
+        scores = tl.where(at[None, :] <= mask[:, None], scores, -INF)
     new_top = tl.maximum(top, tl.max(scores, 1))
     base = tl.where(new_top == -INF, 0.0, new_top)
     weights, kept = tl.exp2((scores - base[:, None]) * factor), tl.exp2((top - base) * factor)
-    values = _load(v + (start + columns) * v_token, is_key, V_WIDTH)
+    values = _load(v + at * v_token, is_key, V_WIDTH)
     total = tl.dot(weights.to(values.dtype), values, total * kept[:, None], input_precision="tf32x3")
     return total, new_top, weight * kept + tl.sum(weights, 1)
 
@@ -118,8 +119,8 @@ def few_queries(
     q = _load(q + batch * q_batch + head * q_head + query * q_token, is_row, WIDTH)
     sources = k + batch * k_batch + kv_head * k_head, k_token, v + batch * v_batch + kv_head * v_head, v_token, keys
     if mask is None:
-        MASK: tl.constexpr = CAUSAL if IS_CAUSAL else UNMASKED
-        mask_rows = query
+        MASK: tl.constexpr = LAST_KEYS
+        mask_rows = tl.minimum(query, keys - 1) if IS_CAUSAL else tl.zeros_like(query) + keys - 1
     else:
         MASK: tl.constexpr = ADDITIVE if mask.dtype.element_ty.is_floating() else BOOLEAN
         mask_rows = mask + batch * mask_batch + head * mask_head + query * mask_token
@@ -202,17 +203,15 @@ def many_queries(
 ):  # fmt: skip
     """The grid is the blocks. `packed` and `are_odd` are from `pack_mask`, or both None for causal attention."""
     batch, kv_head, first = _place(heads, group, queries, ROWS)
-    is_row, row = (
-        first + tl.arange(0, ROWS) < queries * group,
-        tl.minimum(first + tl.arange(0, ROWS), queries * group - 1),
-    )
+    is_row = first + tl.arange(0, ROWS) < queries * group
+    row = tl.minimum(first + tl.arange(0, ROWS), queries * group - 1)
     query, head = row // group, kv_head * group + row % group
     q = _load(q + batch * q_batch + head * q_head + query * q_token, is_row, WIDTH)
     sources = k + batch * k_batch + kv_head * k_head, k_token, v + batch * v_batch + kv_head * v_head, v_token, keys
     if packed is None:
-        MASK: tl.constexpr = CAUSAL
-        mask_rows = query
-        seen_start, seen_end = 0, tl.minimum(tl.max(query) + 1, keys)
+        MASK: tl.constexpr = LAST_KEYS
+        mask_rows = tl.minimum(query, keys - 1)
+        seen_start, seen_end = 0, tl.max(mask_rows) + 1
         whole_start, whole_end = 0, tl.minimum(first // group + 1, keys)
     else:
         MASK: tl.constexpr = PACKED
