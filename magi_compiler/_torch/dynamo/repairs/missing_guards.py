@@ -98,7 +98,8 @@ def _guard_instance_dict(original: Any, members: Any, *args: Any, **kwargs: Any)
     output = InstructionTranslator.current_tx().output
     if members.source is None or output.current_tx.f_globals.get("__name__", "").startswith("torch."):
         return
-    key = args[1][0] if len(args) == 2 and type(args[1]) in (list, tuple) else None
+    given = args[1] if len(args) > 1 else None  # the method's arguments, or from torch 2.16 a wrapper of the key
+    key = given[0] if type(given) in (list, tuple) else getattr(given, "vt", None)  # type: ignore[index]
     guard: Any = GuardBuilder.DICT_KEYS_MATCH
     if key is not None and key.source is None and key.is_python_constant():
         is_present = (name := key.as_python_constant()) in output.resolve_source_value(members.source)
