@@ -73,7 +73,9 @@ class _GlueWriter:
         self.fetches: list[list[int]] = []
         self.gathers = _gathers_by_unit(split)
         # Every rank must issue its collectives in one order, so this depends on no timing and no shard's size.
-        self.gather_starts = schedule.fixed_starts(list(map(len, self.gathers)))
+        self.starting: list[list[Node]] = [[] for _ in self.gathers]
+        for start, own in zip(schedule.fixed_starts(list(map(len, self.gathers))), self.gathers, strict=True):
+            self.starting[start] += own
 
     def begin(self) -> None:
         """Enter the contexts that last for the whole call, and give memory to the inputs that have none."""
@@ -110,24 +112,22 @@ class _GlueWriter:
 
     def gather(self, unit: int) -> None:
         """Emit the starts of the gathers that are due as this unit begins, and the waits for its own."""
-        for start, due in zip(self.gather_starts, self.gathers, strict=True):
-            for node in due if start == unit else ():
-                with self._grad_mode_of(node):
-                    method, args, kwargs = self._method_call(node)
-                    args, kwargs = (args, kwargs) if method == "redistribute" else ((), {})
-                    source = self.value(node.all_input_nodes[0])
-                    self.values[node] = self.writer.call(distributed.start_gather, source, *args, **kwargs)
+        for node in self.starting[unit]:
+            with self._grad_mode_of(node):
+                args, kwargs = self._arguments(node) if gathers.method_of(node) == "redistribute" else ((), {})
+                source = self.value(node.all_input_nodes[0])
+                self.values[node] = self.writer.call(distributed.start_gather, source, *args, **kwargs)
         for node in self.gathers[unit]:
             with self._grad_mode_of(node):
                 self.values[node] = gathered = self.writer.call(distributed.finish_gather, self.values[node])
                 if (local := gathers.local_result(node)) is not None:
-                    _, args, kwargs = self._method_call(local)
+                    args, kwargs = self._arguments(local)
                     self.values[local] = self.writer.call("to_local", gathered, *args, **kwargs)
                     self._conform(local, "A gathered weight")
 
-    def _method_call(self, node: Node) -> tuple[str | None, Any, Any]:
-        method, args, kwargs = distributed.method_call(node)
-        return method, *torch.fx.map_arg((tuple(args), dict(kwargs)), self.value)
+    def _arguments(self, method: Node) -> Any:
+        _, args, kwargs = distributed.method_call(method)
+        return torch.fx.map_arg((tuple(args), dict(kwargs)), self.value)
 
     @contextmanager
     def _grad_mode_of(self, gather: Node) -> Iterator[None]:
