@@ -302,10 +302,10 @@ def dense_strides(sizes: Sequence[int], order: Sequence[int]) -> list[int]:
 
 
 class GroupNorm(NamedTuple):
-    """`activation(group_norm(x, groups, weight, bias, epsilon))`.
+    """`activation(group_norm(x + offset, groups, weight, bias, epsilon))`.
 
-    A kernel's function is called as `function(x, weight, bias)`, where the last two may be None. In x and in the new,
-    contiguous result, the channels are the last dim.
+    A kernel's function is called as `function(x, weight, bias, offset)`, where the last three may be None. In x and in
+    the new, contiguous result, the channels are the last dim. The offset has one row of them, or one for each image.
     """
 
     dtype: torch.dtype
@@ -313,6 +313,8 @@ class GroupNorm(NamedTuple):
     epsilon: float
     activation: str
     device: str = "cpu"
+    channels: int = 0
+    vectors: tuple[torch.dtype | None, ...] = ()  # the dtypes of the weight, the bias and the offset, or None if absent
 
     @property
     def is_plain(self) -> bool:

@@ -13,6 +13,8 @@ from magi_compiler.passes import manager
 from magi_compiler.passes.convolution_epilogue import Epilogue, epilogue_of
 from magi_compiler.passes.site_ops import site_op
 
+ADDS_BIAS = "magi_adds_bias"  # in the meta of the sum of a channels-last convolution and its bias
+
 
 def rewrite(graph: Graph, config: CompileConfig) -> None:
     if not manager.tunes_kernels(config):
@@ -50,7 +52,10 @@ def _replace_on_gpu(graph: Graph, call: ConvolutionCall, node: Node, config: Com
         result = add_pure(graph, site_op("fused_convolution"), call.x, weight, *[None] * 6, options)
         if halved is not None:
             result = add_pure(graph, prologue.interleaved, result)
-        replace_nodes(graph, Epilogue([node], node), add_pure(graph, "add", result, bias) if bias else result)
+        if bias is not None:
+            result = add_pure(graph, "add", result, bias)
+            result.meta[ADDS_BIAS] = True
+        replace_nodes(graph, Epilogue([node], node), result)
 
 
 def replace_nodes(graph: Graph, epilogue: Epilogue, result: Node) -> None:

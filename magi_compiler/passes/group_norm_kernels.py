@@ -4,18 +4,20 @@ Inductor's own code for these is slow on channels-last images, since a group fil
 """
 
 import json
+import operator
 from typing import Any
 
+from torch import Tensor
 from torch.fx import Graph, Node
 from torch.nn import functional as F
 
 from magi_compiler.config import CompileConfig
 from magi_compiler.graph import convolutions
-from magi_compiler.graph.convolutions import TO_FIRST, TO_LAST
+from magi_compiler.graph.convolutions import TO_FIRST, TO_LAST, add_pure
 from magi_compiler.graph.nodes import arguments_of, sizes_of, value_of
-from magi_compiler.passes import manager
+from magi_compiler.passes import fusion, manager
 from magi_compiler.passes.convolution_epilogue import Epilogue, activation_of
-from magi_compiler.passes.convolution_kernels import drop_round_trips, replace_nodes
+from magi_compiler.passes.convolution_kernels import ADDS_BIAS, drop_round_trips, replace_nodes
 from magi_compiler.passes.site_ops import site_op
 
 _DEFAULTS = {"input": None, "num_groups": None, "weight": None, "bias": None, "eps": 1e-5}
@@ -29,10 +31,43 @@ def rewrite(graph: Graph, config: CompileConfig) -> None:
         if _is_supported(node, given) and _saves_a_move(given["input"], epilogue := activation_of(node)):
             options = json.dumps([given["num_groups"], given["eps"], epilogue.activation])
             with graph.inserting_before(epilogue.nodes[-1]):
-                x = convolutions.channels_to_last(graph, given["input"], value_of(node).dim())
-                result = convolutions.add_pure(graph, site_op("group_norm"), x, given["weight"], given["bias"], options)
-                replace_nodes(graph, epilogue, result)
+                x, offset = _moved_and_offset(graph, given["input"], epilogue.nodes[-1])
+                operands = (x, given["weight"], given["bias"], offset)
+                replace_nodes(graph, epilogue, add_pure(graph, site_op("group_norm"), *operands, options))
     drop_round_trips(graph)
+
+
+def _moved_and_offset(graph: Graph, image: Node, last: Node) -> tuple[Node, Node | None]:
+    """Add nodes that give the image as a channels-last tensor, plus an offset for each channel or else None.
+
+    On a GPU the offset takes in a convolution's bias and an embedding of time, whose sums would cost a pass. `last` is
+    the node before which the norm will run.
+    """
+    rank, channels, terms = value_of(image).dim(), sizes_of(image)[1], []
+    if value_of(image).is_cuda and _is_sum_with_offset(image) and not fusion.written_between(image, last):
+        image, *terms = image.all_input_nodes
+    biased = convolutions.moved_from(image) if image.meta.get(TO_FIRST) else image
+    if biased.meta.get(ADDS_BIAS) and not fusion.written_between(biased, last):
+        moved, bias = biased.all_input_nodes
+        terms.append(bias)
+    else:
+        moved = convolutions.channels_to_last(graph, image, rank)
+    return moved, add_pure(graph, _summed_rows, terms, channels) if terms else None
+
+
+def _is_sum_with_offset(node: Node) -> bool:
+    """Whether the node adds one number to each channel of an image."""
+    operands = node.all_input_nodes
+    if node.target is not operator.add or len(operands) != 2 or not convolutions.are_like(node, *operands):
+        return False
+    images, channels, *sides = sizes_of(node)
+    is_offset = sizes_of(operands[1]) in [[rows, channels, *[1] * len(sides)] for rows in (1, images)]
+    return is_offset and sizes_of(operands[0]) == sizes_of(node)
+
+
+def _summed_rows(terms: list[Tensor], channels: int) -> Tensor:
+    first, *others = (each.reshape(each.numel() // channels, channels) for each in terms)
+    return sum(others, first.float()) if others else first
 
 
 def _is_supported(node: Node, given: dict[str, Any]) -> bool:

@@ -38,7 +38,7 @@ BUILT_IN = (
     Pass("quantised_kernels", "inference"),
     Pass("fused_attention", "inference", devices=("cpu", "cuda")),
     Pass("convolution_kernels", "inference", devices=("cpu", "cuda")),
-    Pass("group_norm_kernels", "inference"),
+    Pass("group_norm_kernels", "inference", devices=("cpu", "cuda")),
     Pass("matrix_kernels", "inference", devices=("cpu", "cuda")),
     Pass("row_mask_fusion", "inference"),
     Pass("activation_fusion", "inference", devices=("cpu", "cuda")),

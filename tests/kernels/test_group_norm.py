@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from gpu_kernels import assert_builds_without_spills, gpu_libraries
 from support import close
 from torch.nn import functional as F
 
@@ -12,7 +13,8 @@ from magi_compiler.kernels import registry
 from magi_compiler.kernels.operations import EPILOGUES, GroupNorm
 
 
-def formula(norm, x, weight, bias):
+def formula(norm, x, weight, bias, offset=None):
+    x = x if offset is None else x + offset.view(-1, *[1] * (x.dim() - 2), x.size(-1))
     image = F.group_norm(x.movedim(-1, 1).contiguous(), norm.groups, weight, bias, norm.epsilon)
     return EPILOGUES[norm.activation](image).movedim(1, -1)
 
@@ -31,7 +33,7 @@ def test_it_is_as_accurate_as_eager(library, dtype):
         operands, function = ((torch.randn(shape) + mean).to(dtype), *vectors), ours(library, norm)
         function.reference = lambda *operands: pytest.fail("our kernel declined")
         exact = formula(norm, *(each if each is None else each.double() for each in operands))
-        found, eager_error = function(*operands), (formula(norm, *operands) - exact).abs().max()
+        found, eager_error = function(*operands, None), (formula(norm, *operands) - exact).abs().max()
         rounding = torch.finfo(dtype).eps * (1 + exact.abs().max()) + torch.finfo(torch.float32).eps * mean
         assert found.is_contiguous() and (found - exact).abs().max() <= 2 * eager_error + 4 * rounding, (norm, shape)
 
@@ -40,10 +42,59 @@ def test_it_is_as_accurate_as_eager(library, dtype):
 def test_an_extreme_value_reaches_only_its_group(library, extreme):
     norm, x = GroupNorm(torch.float32, 4, 1e-5, "silu"), torch.randn(2, 5, 5, 12)
     x[1, 2, 3, 7] = extreme
-    close(ours(library, norm)(x, None, None), formula(norm, x, None, None))
+    close(ours(library, norm)(x, None, None, None), formula(norm, x, None, None))
 
 
 def test_empty_and_strided_images_go_to_aten(library):
     norm, x = GroupNorm(torch.float32, 2, 1e-5, "none"), torch.randn(2, 5, 6, 8)
     for image in (x[:0], x[:, :, ::2], x[..., :4]):
-        close(ours(library, norm)(image, None, None), formula(norm, image, None, None))
+        close(ours(library, norm)(image, None, None, None), formula(norm, image, None, None))
+    operands = (x, None, None, torch.randn(2, 8))
+    close(ours(library, norm)(*operands), formula(norm, *operands))
+
+
+def on_gpu(dtype, groups, activation, x, *vectors):
+    """The record, the kernel and its function for these operands."""
+    dtypes = tuple(None if each is None else each.dtype for each in vectors)
+    norm = GroupNorm(dtype, groups, 1e-3, activation, "cuda", x.size(-1), dtypes)
+    kernel = registry.offered(norm, gpu_libraries())["Triton"]
+    return norm, kernel, kernel.bind(norm)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_on_a_gpu_it_is_as_accurate_as_eager(dtype):
+    cases = [((2, 1, 6), 2, 0), ((3, 7, 1), 1, 1), ((2, 13, 11, 72), 3, 2), ((1, 3, 4, 3, 1104), 1, 1)]
+    for (shape, groups, rows), mean in itertools.product(cases, [0, 100]):
+        x = (torch.randn(shape, device="cuda") + mean).to(dtype)
+        weight, bias = torch.randn(shape[-1], 2, device="cuda").to(dtype).unbind(1)
+        offset = torch.randn(rows, shape[-1], device="cuda").to(dtype)
+        operands = (x, weight, bias, offset) if rows else (x, None, None, None)
+        norm, _, function = on_gpu(dtype, groups, "silu" if rows else "none", *operands)
+        exact = formula(norm, *(each if each is None else each.double() for each in operands))
+        found, eager_error = function(*operands), (formula(norm, *operands) - exact).abs().max()
+        rounding = torch.finfo(dtype).eps * (1 + exact.abs().max()) + torch.finfo(torch.float32).eps * mean
+        assert found.is_contiguous() and (found - exact).abs().max() <= 2 * eager_error + 4 * rounding, (norm, shape)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_large_image_has_several_tiles_in_each_range():
+    x = torch.randn(1, 34001, 6, device="cuda") + torch.linspace(0, 9, 34001, device="cuda")[:, None]
+    norm, _, function = on_gpu(torch.float32, 2, "none", x, None, None, None)
+    close(function(x, None, None, None), formula(norm, x.double(), None, None).float())
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_with_extreme_empty_strided_and_misaligned_images():
+    x = torch.randn(3, 5, 9, 6, device="cuda")
+    norm, _, function = on_gpu(torch.float32, 2, "none", x, None, None, None)
+    for extreme in (math.nan, math.inf, -math.inf, 1e15):
+        x[1, 0, 0, 4] = extreme
+        for image in (x, x[:0], x[:, :, ::2], x[1:], x * 0 + 0.1):
+            close(function(image, None, None, None), formula(norm, image, None, None))
+
+
+@pytest.mark.gpu
+def test_the_gpus_kernels_build_without_spills():
+    x = torch.empty(1, 8, dtype=torch.bfloat16, device="cuda")
+    assert_builds_without_spills(on_gpu(x.dtype, 2, "silu", x, x[0], x[0], x.float())[1])

@@ -349,6 +349,42 @@ def test_a_causal_convolution_pads_only_its_frames(old, new, frames, window, con
     assert convolved[-1] == ((frames, 5, 6), window, (0, 1, 1))
 
 
+def bias_written_before_the_norm(x, w):
+    y = F.conv2d(x, w, bias := w[:, 0, 0, 0] * 2)
+    bias.zero_()
+    return F.group_norm(y, 2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "function, rows",
+    [
+        (lambda x, w: F.silu(F.group_norm(F.conv2d(x, w, w[:, 0, 0, 0]), 2)), 1),
+        (lambda x, w: convolve(F.group_norm(F.conv2d(x, w, w[:, 0, 0, 0]) + x[:, :, :1, :1], 2), w), 2),
+        (lambda x, w: (y := convolve(x, w) + x[:1, :, :1, :1], convolve(F.group_norm(y, 2), w)), 1),
+        (lambda x, w: convolve(F.group_norm(convolve(x, w) + x[:, :, :1], 2), w), 0),
+        (lambda x, w: F.group_norm(F.conv2d(x, w, w[:, 0, 0, 0]).mul_(x[:, :, 2:, 2:]), 2), 0),
+        (bias_written_before_the_norm, 0),
+    ],
+)
+def test_a_group_norm_on_a_gpu_takes_in_what_is_added_to_each_channel(function, rows, sites, monkeypatch):
+    offsets, run = [], GroupNormSite.run
+    monkeypatch.setattr(GroupNormSite, "run", lambda *given: offsets.append(given[-1]) or run(*given))
+    x, w = torch.randn(2, 4, 5, 6, device="cuda"), torch.randn(4, 4, 3, 3, device="cuda")
+    close(magi_compile(function)(x, w), function(x, w), check_stride=True, atol=1e-4)
+    assert (0 if offsets[-1] is None else len(offsets[-1])) == rows
+
+
+@pytest.mark.gpu
+def test_a_group_norm_on_inductor_on_a_gpu(inductor, monkeypatch):
+    monkeypatch.setattr("magi_compiler.kernels.cuda.timing.fastest", lambda candidates, *_: list(candidates)[-1])
+    layers = nn.Sequential(nn.Conv2d(3, 8, 3, 2), nn.GroupNorm(2, 8), nn.SiLU(), nn.Conv2d(8, 8, 3, groups=8))
+    model, eager = compiled_and_eager(layers.cuda(), dynamic_arg_dims={"input": [0, 2, 3]})
+    for shape in [(2, 3, 11, 13), (5, 3, 20, 9)]:
+        close(model(x := torch.randn(shape, device="cuda")), eager(x), check_stride=True, atol=1e-4)
+    assert "Triton" in compiled_only(model, traces=1).kernels.values()
+
+
 class VideoBlock(nn.Module):
     def __init__(self):
         super().__init__()

@@ -10,7 +10,7 @@ namespace {
 constexpr int BLOCK = 8;                     // pixels whose moments are found in registers
 constexpr int64_t RANGE_ELEMENTS = 1 << 15;  // about so many in each task, which also pays for waking a thread
 
-enum { X, WEIGHT, BIAS, OUT };
+enum { X, WEIGHT, BIAS, OFFSET, OUT };
 enum { GROUPS, EPSILON, ACTIVATION };
 
 struct Moments {
@@ -122,7 +122,7 @@ template <typename T> int group_norm(const Call* call) {
   for (int64_t dim = x.rank - 1; dim >= 0; elements *= x.sizes[dim--]) {
     if (x.sizes[dim] > 1 && (x.strides[dim] != elements || out.strides[dim] != elements)) return DECLINED;
   }
-  if (elements == 0) return DECLINED;
+  if (elements == 0 || call->operands[OFFSET].data) return DECLINED;
   const int64_t images = x.sizes[0], channels = x.sizes[x.rank - 1];
   return GroupNorm<T>{*call, images, elements / (images * channels), channels}.run();
 }

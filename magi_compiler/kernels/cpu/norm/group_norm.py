@@ -20,7 +20,9 @@ class AtenGroupNorm(Kernel[GroupNorm]):
         return True
 
     def bind(self, norm: GroupNorm) -> Callable[..., Tensor]:
-        def function(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        def function(x: Tensor, weight: Tensor | None, bias: Tensor | None, offset: Tensor | None) -> Tensor:
+            if offset is not None:
+                x = (x + offset.view(offset.size(0), *[1] * (x.dim() - 2), offset.size(1))).to(x.dtype)
             # ATen's kernel for channels-last loses the variance of values that lie far from zero.
             image = F.group_norm(x.movedim(-1, 1).contiguous(), norm.groups, weight, bias, norm.epsilon)
             return x.new_empty(x.shape).copy_(EPILOGUES[norm.activation](image).movedim(1, -1))
