@@ -88,7 +88,8 @@ class Linker:
         hookless = functools.partial(make_checker, _without_hook_checks(binding), len(roots), program.guards.weights)
         run_ahead = waits.settling_first(run)
         if _has_no_effect_before_the_glue(program):
-            run_ahead = _with_bytecode(program, binding.objects, waits.settling_first(glue.run))
+            waiting = glue.run if glue.auto_graphs else waits.settling_first(glue.run)
+            run_ahead = _with_bytecode(program, binding.objects, waiting)
         runs = (run, run_with_ranges, run_ahead)
         return Variant(program, glue, check, *runs, binding.referents, functools.cache(hookless))
 

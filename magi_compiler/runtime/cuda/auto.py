@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from magi_compiler import tensors
+from magi_compiler import tensors, waits
 from magi_compiler._torch import cuda_launch, dispatch_modes
 from magi_compiler.errors import first_line
 from magi_compiler.runtime import garbage, plan_runner
@@ -61,7 +61,10 @@ class _Captured(NamedTuple):
 
 
 class AutoGraphs:
-    """Runs a program's glue, `usual`, as CUDA graphs where that changes nothing but the time."""
+    """Runs a program's glue, `usual`, as CUDA graphs where that changes nothing but the time.
+
+    A wait that the caller has put off (`waits.py`) is settled here, just before the first launch.
+    """
 
     def __init__(
         self, glue: Glue, usual: Callable[..., Any], gate: Gate, limit: int, note: Callable[[str], None]
@@ -88,6 +91,7 @@ class AutoGraphs:
     def run(self, *inputs: Any) -> Any:
         if self._captured and self._may_replay(inputs) and (outputs := self._replay(inputs)) is not None:
             return outputs
+        waits.settle()
         if self._pause > 0:
             self._pause -= 1
         elif self._attempts_left > 0 and self._may_replay(inputs) and self._watching.acquire(blocking=False):
@@ -110,7 +114,10 @@ class AutoGraphs:
             return None
         if self._has_users_code and torch.cuda.current_device() != self._index:  # that code must see the caller's
             return None
-        if not (lock := captured[0].pool.lock).acquire(blocking=False):
+        if (pool := captured[0].pool).is_contended:  # a replay would otherwise hold the lock while it waits
+            waits.settle()
+        if not pool.lock.acquire(blocking=False):
+            pool.is_contended = True
             return None
         try:
             with torch.cuda.device(self._index):
@@ -120,7 +127,7 @@ class AutoGraphs:
                         self.replays += each.graphs
                         return outputs
         finally:
-            lock.release()
+            pool.lock.release()
         return None
 
     # Watching

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from magi_compiler import tensors
+from magi_compiler import tensors, waits
 from magi_compiler._torch import cuda_launch, generated, memory
 from magi_compiler.runtime import integers, plan
 from magi_compiler.runtime.cuda import driver
@@ -121,7 +121,7 @@ class _Printer:
     def __init__(self, capture: Capture, inputs: Sequence[Any]) -> None:
         self._capture, self._segments, self._plan, self._inputs = capture, capture.segments, capture.loaded.plan, inputs
         self.scope: dict[str, Any] = {"view": generated.reinterpret_tensor, "fill": _fill, "owned": _owned}
-        self.scope.update(cuda_launch.wrapper_names())
+        self.scope.update(cuda_launch.wrapper_names(), settle=waits.settle)
         self.scope.update({f"v{storage}": tensor for storage, tensor in capture.static.items()})
         self._body: list[str] = []
         self._registers: set[int] = set()  # those that have been computed
@@ -137,8 +137,10 @@ class _Printer:
         addresses = " | ".join(f"v{at}.data_ptr()" for at in self._capture.loaded.aligned if at not in assumed)
         conditions = [*map(self._integer, zeros), f"({addresses or 0}) % {cuda_launch.ALIGNMENT}"]
         self._body.append(f"if {' or '.join(conditions)}: return None")
-        follows_users_code = False
-        for is_segment, numbers in segments.runs():
+        follows_users_code, runs = False, segments.runs()
+        if not runs[0][0]:
+            self._body.append("settle()")
+        for is_segment, numbers in runs:
             for group in [numbers] if is_segment else [[number] for number in numbers]:
                 lines = self._segment(group, follows_users_code) if is_segment else self._direct(group[0])
                 self._body += lines
@@ -162,7 +164,7 @@ class _Printer:
                 self.scope[f"update{number}"] = self._capture.updaters[number]
                 operands = (self._address(self._plan.values[index]) for index in self._plan.steps[number].operands)
                 lines.append(f"update{number}({', '.join(operands)}, stream=None)")
-        lines.append(f"{replay}(stream())")
+        lines += ["settle()", f"{replay}(stream())"]
         on_host = [number for number in numbers if self._segments.ways[number] is Way.ON_HOST]
         lines += [line for number in on_host for line in self._direct(number)]
         if not follows_users_code:

@@ -28,6 +28,7 @@ class StreamPool:
 
     def __init__(self, device: int, stream: int) -> None:
         self.lock = threading.Lock()  # held by the call that is using the memory
+        self.is_contended = False  # whether a call has ever found the lock taken
         self._device, self._stream, self._pool = device, stream, captures.PrivatePool(device)
         self._bytes = 0
 

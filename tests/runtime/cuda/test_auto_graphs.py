@@ -1,7 +1,9 @@
 """`CudaGraphMode.AUTO`, on a CUDA device or its stand-in."""
 
 import copy
+import functools
 import gc
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -11,7 +13,7 @@ import torch
 from support import Stack, close, compiled_and_eager, compiled_only, gradients, needs_stand_in, settings
 from torch import Tensor, nn
 
-from magi_compiler import explain, magi_compile, magi_register_custom_op
+from magi_compiler import explain, magi_compile, magi_register_custom_op, waits
 from magi_compiler.runtime.cuda import auto, replay, stream_pools
 
 pytestmark = pytest.mark.gpu
@@ -323,6 +325,21 @@ def test_new_lengths_and_new_requests_are_not_captured_again(llamas):
     for length in (19, 21):
         generate_alike(llamas, 2, length)
     assert 0 < captures <= LAYERS + 2 and counts(llamas[0]) == (captures, replays + 10 * captures)
+
+
+def test_the_stop_check_comes_just_before_a_replay(llamas, monkeypatch):
+    tokens, callers, defer = generate_alike(llamas, 2, 17)[1].sequences, [], waits.defer
+
+    def noting(wait):
+        callers.append(sys._getframe(2).f_globals.keys() >= {"settle", "fill"})
+        wait()
+
+    monkeypatch.setattr(waits, "defer", lambda wait: defer(wait and functools.partial(noting, wait)))
+    options = {"eos_token_id": tokens[:, 20].tolist(), "pad_token_id": 0, "max_new_tokens": 6}
+    before, calls = counts(llamas[0])[1], explain(llamas[0]).compiled_calls
+    ours, eagers = (each.generate(tokens[:, :17], **options) for each in llamas)
+    assert torch.equal(ours, eagers) and explain(llamas[0]).compiled_calls - calls == ours.size(1) - 17
+    assert callers == [True] * (ours.size(1) - 17) and counts(llamas[0])[1] > before
 
 
 def test_other_batches_beams_and_caches_that_are_cropped_or_shared(llamas):
