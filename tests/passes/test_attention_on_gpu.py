@@ -1,13 +1,20 @@
 """Which calls of `scaled_dot_product_attention` become sites on a GPU, and what those give their kernels."""
 
+import math
+
 import pytest
 import torch
+from gpu_kernels import gpu_libraries
 from support import close, compiled_and_eager, compiled_only
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from magi_compiler import explain, magi_compile
+from magi_compiler._torch import attention_backends
+from magi_compiler.kernels.autotune import Tuner
 from magi_compiler.kernels.cuda import attention, timing
+from magi_compiler.kernels.sites.attention import options_for
+from magi_compiler.kernels.sites.gpu_attention import GpuAttentionSite
 
 pytestmark = pytest.mark.gpu
 sdpa = F.scaled_dot_product_attention
@@ -66,7 +73,22 @@ def test_one_program_reads_grouped_heads_in_place_at_any_length(served):
     compiled_only(compiled, traces=1)
 
 
-def test_aten_gets_repeated_heads_where_it_has_no_fused_kernel_for_groups(served, monkeypatch):
+def test_cudnn_is_handicapped_where_each_length_would_need_a_plan(monkeypatch):
+    if attention_backends.backend_for(*operands(2, 8), False) != attention_backends.CUDNN:
+        pytest.skip("eager does not take cuDNN's kernel on this GPU")
+    found = []
+    monkeypatch.setattr(timing, "fastest", lambda candidates, handicaps: found.append(handicaps["ATen"]) or "ATen")
+    for is_dynamic, expected in ((True, [math.inf, 1.5]), (False, [1, 1, 1])):
+        tuner = Tuner(lambda question: None, lambda question, choice: None)
+        site = GpuAttentionSite(options_for([0, 1, 2, 3], False, None, is_dynamic), gpu_libraries(tuner), tuner)
+        for queries, keys in ((1, 8), (1, 9), (1, 40), (16, 16), (17, 17)):
+            *given, mask = operands(queries, keys)
+            site.run(*given, mask[None, None])
+        assert found == expected
+        found.clear()
+
+
+def test_aten_gets_repeated_heads_where_it_has_no_fused_kernel_for_groups(served):
     compiled, given = magi_compile(repeated, dynamic_arg_dims=TOKENS), operands(20, 24, torch.float32)
     close(compiled(*given), repeated(*given))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:

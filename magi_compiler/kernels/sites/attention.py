@@ -63,16 +63,17 @@ class AttentionSite(PieceSite):
 
     def function_for(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Function:  # type: ignore[override]
         classes = (q.numel().bit_length(), q.size(-2).bit_length(), k.size(-2).bit_length())
-        return self.by_geometry.get(classes) or self.remember(classes, self._choose(q, k, v, mask))  # type: ignore[no-any-return]
+        return self.by_geometry.get(classes) or self._choose(classes, q, k, v, mask)
 
-    def _choose(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Function:
+    def _choose(self, classes: tuple[int, ...], q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Function:
         attention = operation_for(self.options, q, mask)
         kernels = registry.offered(attention, self.libraries)
         functions: dict[str, Function] = {name: kernel.bind(attention) for name, kernel in kernels.items()}
         if not (q.numel() and k.numel() and v.numel()):
-            return functions[REFERENCE]
+            return self.remember(classes, functions[REFERENCE])  # type: ignore[no-any-return]
         sizes = measured_sizes(q, k, v)
-        return functions[self.autotune(size_class(attention, sizes), functions, lambda: probes(attention, sizes, mask))]
+        name = self.autotune(size_class(attention, sizes), functions, lambda: probes(attention, sizes, mask))
+        return self.remember(classes, functions[name])  # type: ignore[no-any-return]
 
 
 def measured_sizes(q: Tensor, k: Tensor, v: Tensor) -> list[list[int]]:

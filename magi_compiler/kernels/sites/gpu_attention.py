@@ -20,39 +20,32 @@ _PLAN_HANDICAP = 1.5
 
 
 class GpuAttentionSite(AttentionSite):
-    """One call of `scaled_dot_product_attention` on four dims. Its options also say whether the tokens are dynamic."""
+    """One call of `scaled_dot_product_attention` on four dims. Its options end with whether the tokens are dynamic."""
 
     operation = GpuAttention  # type: ignore[assignment]
 
-    def function_for(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Function:  # type: ignore[override]
-        classes = (q.numel().bit_length(), q.size(2).bit_length(), k.size(2).bit_length())
-        if (function := self.by_geometry.get(classes)) is None:
-            functions, name = self._candidates_and_choice(q, k, v, mask)
-            function = functions[REFERENCE] if name is None else self.remember(classes, functions[name])
-        return function  # type: ignore[no-any-return]
-
-    def _candidates_and_choice(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
-    ) -> tuple[dict[str, Function], str | None]:
-        attention, is_dynamic = operation_for(self.options, q, mask), json.loads(self.options)[3]
+    def _choose(self, classes: tuple[int, ...], q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Function:
+        attention, is_dynamic = operation_for(self.options, q, mask), json.loads(self.options)[-1]
         backend = attention_backends.backend_for(q, k, v, mask, attention.is_causal)
         queries, widths = class_of(max(q.size(2), 1)), (k.size(3), v.size(3))
         false_bias, capability = attention_backends.false_bias(backend), self.libraries[CUBINS].capability
         operation = GpuAttention(attention, widths, queries, false_bias, capability)
         kernels = registry.offered(operation, self.libraries)
-        functions = {name: kernel.bind(operation) for name, kernel in kernels.items()}
+        functions: dict[str, Function] = {name: kernel.bind(operation) for name, kernel in kernels.items()}
         if not (q.numel() and k.numel()):
-            return functions, REFERENCE
-        sizes = [
-            [class_of(batch), heads, class_of(tokens), width]
-            for batch, heads, tokens, width in map(Tensor.size, (q, k, v))
-        ]
-        problem, handicaps = size_class(attention, sizes), {}
+            return functions[REFERENCE]
+        problem, handicap = size_class(attention, [_classes_of(*x.shape) for x in (q, k, v)]), 1.0
         if is_dynamic and backend == attention_backends.CUDNN:
-            problem += ", with cuDNN's plans"
-            handicaps[REFERENCE] = math.inf if queries < FEW_QUERIES else _PLAN_HANDICAP
+            problem, handicap = f"{problem}, with cuDNN's plans", _PLAN_HANDICAP
+            if queries < FEW_QUERIES:  # only a match with ATen is left to check, and once will do for all sizes
+                problem, handicap = f"decoding with {operation}", math.inf
 
         def make_operands() -> list[Tensor | None]:
             return [*(probe(x.shape, dense_strides(x.shape, range(4)), x.dtype, x.device) for x in (q, k, v)), mask]
 
-        return functions, self.autotune_on_gpu(problem, kernels, functions, make_operands, handicaps)
+        name = self.autotune_on_gpu(problem, kernels, functions, make_operands, {REFERENCE: handicap})
+        return functions[REFERENCE] if name is None else self.remember(classes, functions[name])  # type: ignore[no-any-return]
+
+
+def _classes_of(batch: int, heads: int, tokens: int, width: int) -> list[int]:
+    return [class_of(batch), heads, class_of(tokens), width]
