@@ -35,6 +35,8 @@ STATELESS = (
     LOG_API_USAGE,
 )
 SIZE_QUERIES = names_in("torch:ops.aten", "sym_size", "sym_stride", "sym_numel", "sym_storage_offset")
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+RECURRENT_OPS = {getattr(torch, name): getattr(torch.ops.aten, name).input for name in _RECURRENT}  # by function
 CAST = torch.ops.aten._to_copy.default
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default  # how `reshape` views its own copy
 

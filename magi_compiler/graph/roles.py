@@ -138,6 +138,8 @@ class _Assigner:
             return "it is a checkpoint that writes, which backward must do again"
         if node in self.differentiated and _has_own_backward_of_several_results(node):
             return "its backward must be able to tell which of its results have no gradient"
+        if any(op in fx.RECURRENT_OPS.values() for op in effects_of(node).ops):
+            return "a compiler would unroll its loop over the sequence"
         if counts_from_the_storage(node):
             return "its offset counts from the start of the real storage"
         if self.graph.memory.touches(node, self.contested):

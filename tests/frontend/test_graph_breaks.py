@@ -229,23 +229,6 @@ def test_layer_drop_draws_eagers_numbers_and_layers_share_a_program():
     compiled_only(model, traces=3)  # a layer whose input needs gradients, one whose does not, and the head
 
 
-class Recurrent(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.embed, self.lstm, self.head = nn.Linear(4, 8), nn.LSTM(8, 8), nn.Linear(8, 2)
-
-    def forward(self, x: Tensor):
-        x = self.embed(x).relu()
-        x, _ = self.lstm(x)
-        return self.head(x)
-
-
-def test_an_lstm_runs_between_compiled_parts():
-    model, eager = compiled_and_eager(Recurrent())
-    close(gradients(model, X), gradients(eager, X))
-    assert len(compiled_only(model, traces=2).breaks) == 1
-
-
 @pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.SGD])
 def test_a_whole_training_step(optimizer):
     def step(model, optimizer, x: Tensor):

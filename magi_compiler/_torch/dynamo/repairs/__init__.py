@@ -29,6 +29,7 @@ from magi_compiler._torch.dynamo.repairs import (
     open_keys,
     own_globals,
     plain_breaks,
+    recurrent,
     set_order,
     symbolic_numbers,
     tensor_attributes,
@@ -48,6 +49,7 @@ _MODULES = (
     *(memoised, symbolic_index, symbolic_numbers, formatting, equality, numpy_results, number_subclasses),
     *(container_writes, dict_positions, undone_writes, truth, tensor_attributes, class_writes, inexact_numbers),
     *(op_state, set_order, tensor_data, torch_callees, value_errors, logger_calls, containers),
+    recurrent,
 )
 
 

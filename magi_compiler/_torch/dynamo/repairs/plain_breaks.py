@@ -12,9 +12,8 @@ from torch._dynamo.variables import (
     streams,
 )
 from torch._dynamo.variables.builder import VariableBuilder
-from torch._dynamo.variables.misc import DelayGraphBreakVariable, RandomVariable
+from torch._dynamo.variables.misc import RandomVariable
 from torch._dynamo.variables.tensor import UntypedStorageVariable
-from torch.nn import RNNBase
 
 from magi_compiler._torch.dynamo.breaks import break_graph
 from magi_compiler._torch.patches import SPEED, WRONG_RESULT, Patches, Wrap, repair
@@ -43,14 +42,6 @@ def _break_at_storage_resize(original: Any, storage: Any, frame: Any, name: str,
 def _break_at_own_generator(*args: Any, **kwargs: Any) -> None:
     """Break at a `random.Random` instance. Dynamo bakes in its state, so each call would get the same numbers."""
     break_graph("It uses a `random.Random` of its own", "Python draws from it, so that it advances.")
-
-
-def _break_at_recurrent_module(original: Any, maker: Any, module: Any) -> Any:
-    """Break at an RNN module. Dynamo uses an unguarded placeholder, and fails later without naming the cause."""
-    variable = original(maker, module)
-    if type(variable) is DelayGraphBreakVariable and isinstance(module, RNNBase):
-        break_graph("Dynamo does not trace an RNN, a GRU or an LSTM")
-    return variable
 
 
 def _break_at_new_stream(original: Any, frame: Any, variable: Any) -> None:
@@ -85,11 +76,6 @@ def resized_storages() -> Patches:
 @repair(WRONG_RESULT, "test_a_case[a generator of Python's]")
 def own_generators() -> Patches:
     yield Wrap(RandomVariable, "__init__", _break_at_own_generator)
-
-
-@repair(WRONG_RESULT, "test_an_lstm_runs_between_compiled_parts", since=(2, 15))
-def recurrent_modules() -> Patches:
-    yield Wrap(VariableBuilder, "wrap_module", _break_at_recurrent_module)
 
 
 @repair(WRONG_RESULT, "test_code_runs_on_the_stream_that_it_asks_for")
