@@ -77,6 +77,11 @@ def wrapper_names() -> dict[str, Any]:
     return {ALLOCATES: _C._dynamo.guards._empty_strided_cuda, GETS_STREAM: _C._cuda_getCurrentRawStream}
 
 
+def linear_with_tanh_gelu(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    """One call of cuBLASLt, whose GELU is the approximation by tanh. On the CPU, this op has the exact one."""
+    return torch._addmm_activation(bias, x, weight.t(), use_gelu=True)
+
+
 def load(cubin: bytes, name: str, warps: int, shared: int, types: str, scratch: int) -> Callable[..., None]:
     """Load a cubin on the current device. Returns a launcher that takes the grid, the stream and the arguments.
 

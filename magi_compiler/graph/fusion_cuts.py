@@ -14,7 +14,7 @@ from torch.fx import Node
 from magi_compiler._torch import library
 from magi_compiler.graph import convolutions, nodes
 from magi_compiler.graph.effects import effects_of
-from magi_compiler.graph.few_rows import is_linear_on_few_rows
+from magi_compiler.graph.gpu_linears import is_linear_on_few_rows
 from magi_compiler.graph.roles import Role
 
 _LIBRARY_CALLS = {f"aten::{name}" for name in ("mm", "addmm", "bmm", "baddbmm", "matmul", "linear", "convolution")}

@@ -65,7 +65,7 @@ class Gemm(NamedTuple):
 
 
 class Projections(NamedTuple):
-    """Linear layers that share an x of few rows, on a GPU: `epilogue(rms_norm(x, norm) @ weight.T + bias)` for each.
+    """Linear layers that share their input, on a GPU: `epilogue(rms_norm(x, norm) @ weight.T + bias)` for each.
 
     A kernel's function is called as `function(x, norm, weights, biases, gate, residual)`, where the lists have an item
     for each layer, and all but x and the weights may be None. It returns a list of new row-major matrices or, if there
@@ -73,7 +73,7 @@ class Projections(NamedTuple):
     """
 
     dtype: torch.dtype
-    rows: int  # the most that it will usually be given
+    rows: int  # that it is tuned for
     k: int
     widths: tuple[int, ...]
     epilogues: tuple[str, ...]

@@ -1,4 +1,8 @@
-"""The pass that turns linear layers into GEMM nodes, whose kernels are autotuned. On a GPU, those of few rows."""
+"""The pass that turns linear layers into GEMM nodes, whose kernels are autotuned.
+
+On a GPU, Inductor fuses what follows a layer with the ops after that, and a call site could part them. So a layer gets
+one only if it has few rows, or if cuBLASLt can apply its bias and GELU and the result is stored anyway.
+"""
 
 import operator
 from typing import Any
@@ -10,10 +14,11 @@ from torch.nn import functional as F
 from magi_compiler._torch import shapes
 from magi_compiler.config import CompileConfig
 from magi_compiler.graph.effects import storages_of
-from magi_compiler.graph.few_rows import is_linear_on_few_rows
+from magi_compiler.graph.gpu_linears import has_few_rows, is_plain_linear
 from magi_compiler.graph.nodes import TRACED, arguments_of
 from magi_compiler.graph.piece import IS_WEIGHT
-from magi_compiler.passes.gemm_nodes import IS_TRANSPOSED, gemm
+from magi_compiler.passes import fusion
+from magi_compiler.passes.gemm_nodes import IS_TRANSPOSED, fusible_user, gemm
 
 _PRODUCTS = (operator.matmul, torch.matmul, torch.mm, "matmul", "mm")
 
@@ -43,13 +48,24 @@ def _is_by_a_weight(product: Node) -> bool:
     return bool(is_weight and shapes.is_plain_tensor(result) and result.dim() and shapes.is_plainly_contiguous(result))
 
 
+def _pays_on_gpu(node: Node, bias: Node | None) -> bool:
+    if not is_plain_linear(node):
+        return False
+    if has_few_rows(node):
+        return True
+    user = fusible_user(node)
+    if user is None or bias is None or fusion.activation_name(user) != "gelu_tanh":
+        return False
+    return all(each.target is F.linear for each in user.users)
+
+
 def _is_supported(node: Node, x: Node, weight: Node, bias: Node | None) -> bool:
     values: list[Any] = [each.meta.get(TRACED) for each in (node, x, weight, bias) if each is not None]
     if not all(shapes.is_plain_tensor(value) and value.dtype == values[0].dtype for value in values):
         return False  # autocast, for one, changes the dtype on the way
     result, rows, matrix, *vector = values
     return bool(
-        (result.dtype in (torch.float32, torch.bfloat16) if result.is_cpu else is_linear_on_few_rows(node))
+        (result.dtype in (torch.float32, torch.bfloat16) if result.is_cpu else _pays_on_gpu(node, bias))
         and matrix.dim() == 2
         and not shapes.symbols_in(matrix)
         and matrix.numel() > 0

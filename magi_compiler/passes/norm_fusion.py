@@ -1,4 +1,4 @@
-"""The pass that makes an RMS norm the prologue of the GEMMs that read it, which on a GPU saves a launch."""
+"""The pass that makes an RMS norm the prologue of the GEMMs that read it, which saves a launch on few rows."""
 
 import operator
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from magi_compiler._torch import shapes
 from magi_compiler.config import CompileConfig
 from magi_compiler.graph import nodes
 from magi_compiler.graph.effects import effects_of
+from magi_compiler.graph.gpu_linears import has_few_rows
 from magi_compiler.graph.nodes import value_of
 from magi_compiler.passes import fusion
 from magi_compiler.passes.gemm_nodes import EPSILON, SIBLINGS, gemms_in
@@ -28,7 +29,7 @@ class _Norm(NamedTuple):
 
 
 def rewrite(graph: Graph, config: CompileConfig) -> None:
-    for node in gemms_in(graph):
+    for node in filter(has_few_rows, gemms_in(graph)):
         result: Any = node.args[0]
         group = node.meta.get(SIBLINGS, [node])
         if EPSILON in node.meta or set(result.users) != set(group) or any(result in x.kwargs.values() for x in group):

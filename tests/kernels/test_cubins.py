@@ -86,7 +86,7 @@ def timed(tmp_path, monkeypatch):
     registry.register(Reference), registry.register(Ours)
     found, fastest = [], timing.fastest
     monkeypatch.setattr(
-        timing, "fastest", lambda given: fastest(given) and found.append(list(given)) or list(given)[-1]
+        timing, "fastest", lambda given, _: fastest(given) and found.append(list(given)) or list(given)[-1]
     )
     yield found
     sys.modules.pop(f"{jit.__name__}.sample", None)

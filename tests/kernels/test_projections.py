@@ -1,4 +1,4 @@
-"""The Triton kernel for linear layers on few rows, against float64."""
+"""The Triton kernel for linear layers, against float64."""
 
 import pytest
 import torch
@@ -63,7 +63,7 @@ def ours(operation):
 
 @pytest.fixture
 def no_fallback(monkeypatch):
-    monkeypatch.setattr(projections, "_reference", lambda operation: None)
+    monkeypatch.setattr(projections, "_layer_by_layer", lambda operation: None)
 
 
 @pytest.mark.parametrize(
@@ -111,6 +111,17 @@ def test_strided_and_misaligned_operands():
             given = operands[position]
             operands[position] = list(map(change, given)) if isinstance(given, list) else change(given)
             check(operation, function, operands)
+
+
+def test_cublaslts_epilogue():
+    operation = layers(512, 72, (40,), "gelu_tanh", has_biases=True)
+    kernels = registry.offered(operation, gpu_libraries())
+    assert list(kernels) == ["ATen", "cuBLASLt"]
+    for rows in (0, 1, 77):
+        check(operation, kernels["cuBLASLt"].bind(operation), operands_for(operation, rows))
+    operands = operands_for(operation, 3)
+    operands[0][1, 3] = torch.nan
+    check(operation, kernels["cuBLASLt"].bind(operation), operands)
 
 
 def test_what_the_kernel_cannot_take_is_left_to_aten():

@@ -81,6 +81,18 @@ def test_layers_that_may_have_many_rows_are_left_to_inductor(sites, shape, dims)
     assert sites == []
 
 
+def test_on_many_rows_only_a_gelu_between_layers_gets_a_site(sites):
+    def body(m, x):
+        def gelu(layer, y, approximate="tanh"):
+            return F.gelu(layer(y), approximate=approximate)
+
+        between = m.a(F.dropout(gelu(m.biased, m.norm(x)), 0.1, training=False))
+        return between, m.a(gelu(m.biased, x * 2, "none")), m.a(gelu(m.b, x * 3)), gelu(m.biased, x * 4) + x
+
+    check(Layers(body), (1, 300), (1, 5), dims=[1])
+    assert sites == ["gelu_tanh"]
+
+
 def test_what_must_not_be_fused(sites):
     def body(m, x):
         returned = m.norm(x)

@@ -1,4 +1,4 @@
-"""The kernels for linear layers on a few rows, whose time goes into launches and one read of the weights."""
+"""The kernels for linear layers on a GPU. On few rows, their time goes into launches and one read of the weights."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -7,26 +7,29 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from magi_compiler._torch.cuda_launch import ALIGNMENT
+from magi_compiler._torch.cuda_launch import ALIGNMENT, linear_with_tanh_gelu
 from magi_compiler.kernels.cuda.cubins import Build, TritonKernel, pointer
 from magi_compiler.kernels.operations import EPILOGUES, MAX_PROJECTIONS, Projections
 from magi_compiler.kernels.registry import REFERENCE, Kernel, gate_and_add, register
 
 _MOST_ROWS = 256  # beyond these, arithmetic is the limit, and cuBLAS is better at it
-_ENOUGH_PROGRAMS = 120  # about one for each multiprocessor
-_SHARED_BYTES = 144 * 1024  # for the tiles in flight, which an A100 can hold too
+_LARGEST_SIDE = 2**22  # of a weight, so that offsets within a tile fit 32 bits
+_TERMS_OF_A_WARP = 256  # when each of its threads loads 16 bytes
+_OTHER_SHARED_BYTES = 8192  # that a program may need besides its tiles in flight
 
 
 def _normed(x: Tensor, norm: Tensor | None, epsilon: float | None) -> Tensor:
     return x if norm is None else F.rms_norm(x, norm.shape, norm, epsilon)
 
 
-def _reference(operation: Projections) -> Callable[..., Any]:
-    epilogues = [EPILOGUES[name] for name in operation.epilogues]
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, epilogue: str) -> Tensor:
+    return EPILOGUES[epilogue](F.linear(x, weight, bias))
 
+
+def _layer_by_layer(operation: Projections, layer: Callable[..., Tensor] = _linear) -> Callable[..., Any]:
     def function(x: Tensor, norm: Tensor | None, weights: Any, biases: Any, *extras: Tensor | None) -> Any:
-        x, layers = _normed(x, norm, operation.epsilon), zip(epilogues, weights, biases, strict=True)
-        results = [epilogue(F.linear(x, weight, bias)) for epilogue, weight, bias in layers]
+        x = _normed(x, norm, operation.epsilon)
+        results = [layer(x, *each) for each in zip(weights, biases, operation.epilogues, strict=True)]
         if operation.is_product:
             results = [results[0].mul_(results[1])]
         return results if len(results) > 1 else gate_and_add(results[0], *extras)
@@ -42,7 +45,20 @@ class AtenProjections(Kernel[Projections]):
         return True
 
     def bind(self, operation: Projections) -> Callable[..., Any]:
-        return _reference(operation)
+        return _layer_by_layer(operation)
+
+
+@register
+class CublasLtProjections(Kernel[Projections]):
+    """cuBLASLt's product with the bias and GELU as its epilogue. Its ReLU is not known to keep a NaN."""
+
+    name, operation, device = "cuBLASLt", Projections, "cuda"
+
+    def takes(self, operation: Projections) -> bool:
+        return all(operation.has_biases) and {*operation.epilogues} == {"gelu_tanh"}
+
+    def bind(self, operation: Projections) -> Callable[..., Any]:
+        return _layer_by_layer(operation, lambda x, weight, bias, _: linear_with_tanh_gelu(x, weight, bias))
 
 
 class Blocks(NamedTuple):
@@ -62,23 +78,30 @@ class Blocks(NamedTuple):
 
 def _for_one_row(operation: Projections) -> list[Blocks]:
     """Many small programs, each of which asks for all its weights at once, keep the most reads in flight."""
-    depth, weights = 1 << (operation.k - 1).bit_length(), 2 if operation.is_product else 1
-    tiles = [(4, 2048, 8), (2, 2048, 4), (8, 512, 4)]
-    return [Blocks(1, n // weights, min(k, depth), warps, 1) for n, k, warps in tiles]
+    found, weights = [], 2 if operation.is_product else 1
+    for n, k in ((4, 2048), (2, 1024), (4, 512)):
+        k = min(k, _power_of_two_from(operation.k))
+        found.append(Blocks(1, n // weights, k, max(k // _TERMS_OF_A_WARP, 1), 1))
+    return found
 
 
 def _for_several_rows(operation: Projections) -> list[Blocks]:
-    """Every program reads all of x, so tiles are as wide as still gives each multiprocessor one."""
-    m, columns = min(max(operation.rows, 16), 64), sum(operation.result_widths)
-    widest = next((n for n in (64, 32) if columns // n >= _ENOUGH_PROGRAMS), 16)
-    found = []
-    for n, shared_bytes in ((widest, _SHARED_BYTES), (32 if widest != 32 else 64, _SHARED_BYTES // 2)):
-        k = min(128 if max(m, n) == 64 else 256, max(1 << (operation.k - 1).bit_length(), 16))
-        tile_bytes = (m + n * (2 if operation.is_product else 1)) * k * operation.dtype.itemsize
-        found.append(Blocks(m, n, k, 4, min(max(shared_bytes // tile_bytes, 2), 6), operation.epsilon is not None))
-    if operation.epsilon is not None and operation.dtype is torch.bfloat16 and m <= 32:  # float16 could overflow
+    """Every program reads all of x, so tiles should be wide, but each multiprocessor should get one or two."""
+    gpu, m, found = torch.cuda.get_device_properties(), min(max(operation.rows, 16), 64), []
+    loads = {n: sum(operation.result_widths) / n / gpu.multi_processor_count for n in (16, 32, 64)}
+    for n in (32, 64) if loads[32] > 1 else (16, 32):
+        shared_bytes = gpu.shared_memory_per_multiprocessor // (2 if loads[n] > 1 else 1) - _OTHER_SHARED_BYTES
+        depth = shared_bytes // ((m + n * (2 if operation.is_product else 1)) * operation.dtype.itemsize)
+        k = min(next((k for k in (256, 128) if 4 * k <= depth), 64), _power_of_two_from(max(operation.k, 16)))
+        found.append(Blocks(m, n, k, 4, min(depth // k, 6), is_norm_apart=operation.epsilon is not None))
+    # In float16, x times the norm's weight could overflow. With a smaller k, Triton does not prefetch that weight.
+    if operation.epsilon is not None and operation.dtype is torch.bfloat16 and m <= 32 and found[0].k == 256:
         found.append(found[0]._replace(is_norm_apart=False))
     return found
+
+
+def _power_of_two_from(size: int) -> int:
+    return 1 << (size - 1).bit_length()
 
 
 @register
@@ -99,39 +122,38 @@ class TritonProjections(TritonKernel[Projections]):
             and len(operation.widths) <= MAX_PROJECTIONS
             and are_alike
             and operation.rows <= _MOST_ROWS
-            and 0 < min(operation.k, *operation.widths) <= max(operation.k, *operation.widths) < 2**31 // _MOST_ROWS
+            and all(0 < side <= _LARGEST_SIDE for side in (operation.k, *operation.widths))
         )
 
     def bind(self, operation: Projections) -> Callable[..., Any]:
-        blocks, widths, reference = self.variant, operation.result_widths, _reference(operation)
+        blocks, widths, reference = self.variant, operation.result_widths, _layer_by_layer(operation)
         launch, programs = self.launcher(self._build(operation)), sum(-(-width // blocks.n) for width in widths)
 
         def function(x: Tensor, norm: Tensor | None, weights: Any, biases: Any, *extras: Tensor | None) -> Any:
-            vectorised = [x, *weights] if norm is None else [x, norm, *weights]
-            others = [each for each in (*biases, *extras) if each is not None]
-            is_aligned = not any(each.data_ptr() % ALIGNMENT for each in vectorised)
-            if not (is_aligned and all(map(Tensor.is_contiguous, vectorised + others))):
-                return reference(x, norm, weights, biases, *extras)
+            tensors = [each for each in (x, norm, *weights, *biases, *extras) if each is not None]
+            for each in tensors:
+                if each.data_ptr() % ALIGNMENT or not each.is_contiguous():
+                    return reference(x, norm, weights, biases, *extras)
             if blocks.is_norm_apart:
-                vectorised = [_normed(x, norm, operation.epsilon), *weights]
+                tensors[:2] = [_normed(x, norm, operation.epsilon)]
             rows = x.size(0)
             results = [x.new_empty(rows, width) for width in widths]
-            launch(programs, -(-rows // blocks.m), 1, rows, *vectorised, *others, *results)
+            launch(programs, -(-rows // blocks.m), 1, rows, *tensors, *results)
             return results if len(results) > 1 else results[0]
 
         return function
 
     def _build(self, operation: Projections) -> Build:
-        blocks, aligned, unaligned = self.variant, pointer(operation.dtype), pointer(operation.dtype, is_aligned=False)
+        blocks, aligned = self.variant, pointer(operation.dtype)
         slots, has_norm = range(MAX_PROJECTIONS), operation.epsilon is not None and not blocks.is_norm_apart
         widths, has_biases = (*operation.result_widths, 0, 0), (*operation.has_biases, False, False)
         tensors = {
             "x": aligned,
             "norm": aligned if has_norm else None,
             **{f"weight{slot}": aligned if slot < len(operation.widths) else None for slot in slots},
-            **{f"bias{slot}": unaligned if has_biases[slot] else None for slot in slots},
-            "gate": unaligned if operation.has_gate else None,
-            "residual": unaligned if operation.has_residual else None,
+            **{f"bias{slot}": aligned if has_biases[slot] else None for slot in slots},
+            "gate": aligned if operation.has_gate else None,
+            "residual": aligned if operation.has_residual else None,
             **{f"out{slot}": aligned if widths[slot] else None for slot in slots},
         }
         constants = {

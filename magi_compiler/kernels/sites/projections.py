@@ -1,4 +1,4 @@
-"""The call sites of linear layers that have few rows, on a GPU."""
+"""The call sites of linear layers on a GPU."""
 
 import json
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ from magi_compiler.kernels.registry import REFERENCE
 from magi_compiler.kernels.sites.base import Function, PieceSite, probe_matrix
 from magi_compiler.kernels.sites.linear import describe_extras, with_probed_extras
 
+_MEASURED_ROWS = 4096  # more rank the kernels the same
 _OPERANDS = "(Tensor x, Tensor? norm, Tensor[] weights, Tensor?[] biases, Tensor? gate, Tensor? residual, str options)"
 
 
@@ -36,14 +37,14 @@ class ProjectionSite(PieceSite):
 
     def _choose(self, exponent: int, x: Tensor, others: Sequence[Any]) -> Function:
         # The tensor cores' smallest tile serves all these row counts alike.
-        rows = 2**exponent if exponent not in (1, 2, 3) else 16
+        rows = min(2**exponent, _MEASURED_ROWS) if exponent not in (1, 2, 3) else 16
         operation = self._operation(rows, x, *others)
         kernels = registry.offered(operation, self.libraries)
         functions: dict[str, Function] = {name: kernel.bind(operation) for name, kernel in kernels.items()}
         biases = " with biases" if any(operation.has_biases) else ""
         name = self.autotune_on_gpu(
             f"linear from {operation.k} to {operation.widths}{biases}{describe_extras(*others[-2:])}, {x.dtype}, "
-            f"{self.options}, up to {rows} rows",
+            f"{self.options}, {rows} rows",
             kernels,
             functions,
             lambda: (probe_matrix(rows, operation.k, "rows", x), *with_probed_extras(rows, others)),

@@ -85,12 +85,15 @@ def project(
                 bias0 = tl.where(is_later, bias2, bias0)
 
     # Beyond an edge, the last row or column is read again, and its results are not stored.
-    rows = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)
+    first_row, rows = tl.program_id(1).to(tl.int64) * BLOCK_M, tl.arange(0, BLOCK_M)
+    m -= tl.program_id(1) * BLOCK_M
     columns = block * BLOCK_N + tl.arange(0, BLOCK_N)
-    is_inside = (rows < m)[:, None] & (columns < n)[None, :]
     columns_read = tl.minimum(columns, n - 1)
-    x_starts = x + tl.minimum(rows, m - 1)[:, None] * K
+    x_starts = x + first_row * K + tl.minimum(rows, m - 1)[:, None] * K
     weight_starts = columns_read.to(tl.int64)[:, None] * K
+    places, is_inside = rows[:, None] * n + columns[None, :], (rows < m)[:, None] & (columns < n)[None, :]
+    if residual is not None:  # read first, so that the wait overlaps that for the weights
+        addends = tl.load(residual + first_row * n + places, is_inside)
 
     sums = tl.zeros((BLOCK_N, BLOCK_K if BLOCK_M == 1 else BLOCK_M), tl.float32)
     other_sums, squares = sums, tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
@@ -114,9 +117,8 @@ def project(
     y = _finish(sums, factors, bias0, columns_read, EPILOGUE0, DTYPE, BLOCK_M)
     if IS_PRODUCT:
         y *= _finish(other_sums, factors, bias1, columns_read, EPILOGUE1, DTYPE, BLOCK_M)
-    places = rows[:, None] * n + columns[None, :]
     if gate is not None:
-        y *= tl.load(gate + places, is_inside).to(tl.float32)
+        y *= tl.load(gate + first_row * n + places, is_inside).to(tl.float32)
     if residual is not None:
-        y = y.to(DTYPE).to(tl.float32) + tl.load(residual + places, is_inside).to(tl.float32)
-    tl.store(out + places, y.to(DTYPE), is_inside)
+        y = y.to(DTYPE).to(tl.float32) + addends.to(tl.float32)
+    tl.store(out + first_row * n + places, y.to(DTYPE), is_inside)

@@ -1,10 +1,6 @@
-"""Recognising the linear layers that get call sites on a GPU: those with so few rows that they only stream weights.
-
-Larger ones are left to Inductor, which fuses what follows them with its neighbours.
-"""
+"""Recognising the linear layers that can have call sites on a GPU, and those with so few rows that they always do."""
 
 import math
-from typing import Any
 
 import torch
 from torch.fx import Node
@@ -17,8 +13,8 @@ _MOST_ROWS = 64
 _FEWEST_WEIGHTS = 2**16  # a smaller layer is not worth building kernels for
 
 
-def is_linear_on_few_rows(node: Node) -> bool:
-    """Whether the node is such a layer, in inference and in a dtype of 16 bits."""
+def is_plain_linear(node: Node) -> bool:
+    """Whether the node is a linear layer on a GPU, in inference, with a large and dense weight of 16 bits."""
     if node.target is not F.linear:
         return False
     given = nodes.arguments_of(node, {"input": None, "weight": None})
@@ -34,13 +30,16 @@ def is_linear_on_few_rows(node: Node) -> bool:
         and weight.numel() >= _FEWEST_WEIGHTS
         and weight.size(1) % 8 == 0
         and shapes.is_plainly_contiguous(weight)
-        and _has_few_rows(x)
+        and not shapes.depends_on_data(tuple(x.shape))
     )
 
 
-def _has_few_rows(x: Any) -> bool:
+def is_linear_on_few_rows(node: Node) -> bool:
+    return is_plain_linear(node) and has_few_rows(node)
+
+
+def has_few_rows(linear: Node) -> bool:
     """Whether the rows are few and fixed, or are a batch of single tokens that is small in this call."""
-    sizes = shapes.sizes_of(x)[:-1]
-    if not (all(type(size) is int for size in sizes) or sizes[1:] == [1]) or shapes.depends_on_data(tuple(x.shape)):
-        return False
-    return 0 < math.prod(map(shapes.guess, x.shape[:-1])) <= _MOST_ROWS
+    sizes = nodes.sizes_of(linear)[:-1]
+    stay_few = all(type(size) is int for size in sizes) or sizes[1:] == [1]
+    return stay_few and 0 < math.prod(map(shapes.guess, nodes.value_of(linear).shape[:-1])) <= _MOST_ROWS
