@@ -4,6 +4,7 @@ import ctypes
 import functools
 import itertools
 import traceback
+import types
 from ctypes import POINTER, c_char_p, c_int, c_long, c_uint, c_void_p
 
 import numpy as np
@@ -43,6 +44,22 @@ def time_once(benchmarking):
         return 1.0
 
     benchmarking.benchmarker.benchmark_gpu = benchmark_gpu
+
+
+def time_by_launches(timing):
+    """Our autotuner prefers the candidate with the fewest launches. By the clock, no interpreted kernel could win."""
+    timed = timing._timed
+
+    def launches():
+        return driver.counter("launches") + driver.counts["aten"] + driver.counts["copies"]
+
+    def counted(trial, filler):
+        before = launches()
+        _, end = timed(trial, filler)
+        count = launches() - before
+        return types.SimpleNamespace(elapsed_time=lambda end: count), end
+
+    timing._timed = counted
 
 
 def _arguments(parameters, addresses):
