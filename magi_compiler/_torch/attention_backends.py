@@ -8,7 +8,7 @@ from torch.backends.cuda import SDPBackend
 from magi_compiler._torch.versions import private, release
 
 _CHOOSE = private("_fused_sdp_choice")
-CUDNN, MATH = int(SDPBackend.CUDNN_ATTENTION), int(SDPBackend.MATH)
+CUDNN, MATH = SDPBackend.CUDNN_ATTENTION.value, SDPBackend.MATH.value
 
 
 def backend_for(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool) -> int:

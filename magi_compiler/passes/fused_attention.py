@@ -1,6 +1,5 @@
 """The pass that turns `scaled_dot_product_attention` into a call site, whose kernel is autotuned."""
 
-import operator
 from typing import Any
 
 import torch
@@ -101,20 +100,22 @@ def _only_user(node: Node) -> Node | None:
 def _replace(node: Node) -> None:
     given, dtype = named(node.args, node.kwargs), value_of(node).dtype
     operands: list[Any] = list(map(given.get, OPERANDS))
-    kind, options = "attention", [_order_for(node), given.get("is_causal", False), given.get("scale")]
-    if not value_of(node).is_cpu:
-        kind = "gpu_attention"
-        options.append(not all(isinstance(nodes.sizes_of(each)[2], int) for each in operands[:2]))
+    options: list[Any] = [_order_for(node), given.get("is_causal", False), given.get("scale")]
     needs_cast = [each is not None and value_of(each).dtype not in (torch.bool, dtype) for each in operands]
+    kind = "attention" if value_of(node).is_cpu else "gpu_attention"
     with node.graph.inserting_before(node):
+        if kind == "gpu_attention":
+            options.append(not all(isinstance(nodes.sizes_of(each)[2], int) for each in operands[:2]))
+            for _ in range(0 if operands[3] is None else 4 - value_of(operands[3]).dim()):
+                operands[3] = _pure_call(operands[3], "unsqueeze", 0)
         operands[1:3] = without_repeats(operands[1], operands[2], node)
         for position in (position for position, is_needed in enumerate(needs_cast) if is_needed):  # as autocast would
-            operands[position] = node.graph.call_method("to", (operands[position], dtype))
-            operands[position].meta[EFFECTS] = Effects()
-        if kind == "gpu_attention" and (mask := given.get("attn_mask")) is not None and value_of(mask).dim() < 4:
-            operands[3] = node.graph.call_function(
-                operator.getitem, (operands[3], (None,) * (4 - value_of(mask).dim()))
-            )
-            operands[3].meta[EFFECTS] = Effects()
+            operands[position] = _pure_call(operands[position], "to", dtype)
         site = node.graph.call_function(site_op(kind), (*operands, options_for(*options)))
     fusion.replace(node, site)
+
+
+def _pure_call(node: Node, method: str, argument: Any) -> Node:
+    call = node.graph.call_method(method, (node, argument))
+    call.meta[EFFECTS] = Effects()
+    return call
