@@ -28,7 +28,7 @@ IsUnchanged = Callable[[str], bool]
 
 
 def is_known(model: Any) -> bool:
-    """Whether the model has the stock `generate()`, from a release whose loop this file has been checked against."""
+    """Whether the model has the stock `generate()`, from a release in the range whose two ends are tested."""
     release = ".".join(sys.modules["transformers"].__version__.split(".")[:2])
     return release in _KNOWN_RELEASES and _inherits(model, GENERATE) and hasattr(sys.modules[_HOME], "StopCheck")
 
@@ -51,9 +51,9 @@ def _sample(is_unchanged: IsUnchanged, model: Any, input_ids: Tensor, **argument
         return _with_globals(stock, torch=QuickTorch())(model, input_ids, **arguments)
     if arguments.get("streamer") is not None or arguments.get("synced_gpus"):
         return stock(model, input_ids, **arguments)
-    cache = arguments.get("cache", arguments.get("past_key_values"))
+    has_static_cache = any(getattr(each, "is_compileable", False) for each in arguments.values())
     # An abandoned call leaves the loop, whose scores are then lost. With a static cache, the loop calls torch.compile.
-    may_abandon = not (config.return_dict_in_generate or getattr(cache, "is_compileable", False))
+    may_abandon = not (config.return_dict_in_generate or has_static_cache)
     criteria = arguments["stopping_criteria"] = _Criteria(arguments["stopping_criteria"])
     check = _LateStopCheck(criteria, lambda: may_abandon and _reaches_forward_unseen(model, is_unchanged))
     try:
@@ -80,15 +80,16 @@ class _Criteria(list[Any]):
     def __init__(self, criteria: Any) -> None:
         super().__init__(criteria)
         self._criteria, self.max_length = criteria, criteria.max_length
-        is_length = (type(each).__name__ == "MaxLengthCriteria" for each in criteria)
-        self.go_by_length = all(is_length) and all(_is_stock(type(each).__call__) for each in (criteria, *criteria))
+        self._limits = [each for each in criteria if type(each) is sys.modules[_HOME].MaxLengthCriteria]
+        are_stock = all(_is_stock(type(each).__call__) for each in (criteria, *self._limits))
+        self.go_by_length = are_stock and len(self._limits) == len(criteria)
 
     def __call__(self, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
         self.text = input_ids
         return self._criteria(input_ids, *args, **kwargs)
 
     def leave_room(self, length: int) -> bool:
-        return all(length < each.max_length for each in self if type(each).__name__ == "MaxLengthCriteria")
+        return all(length < each.max_length for each in self._limits)
 
 
 class _LateStopCheck:
@@ -103,13 +104,13 @@ class _LateStopCheck:
         self.text: Tensor | None = None  # as of the step whose check was put off
 
     def __call__(self, unfinished: Tensor, tokens: Tensor, length: int) -> bool:
-        ask = functools.partial(self._stock, unfinished, tokens, length)
-        if not self._criteria.leave_room(length):
-            return ask()  # type: ignore[no-any-return]
-        if self._criteria.go_by_length:
+        waits.settle()  # which `forward` has done, unless the loop has called something else in its place
+        has_room = self._criteria.leave_room(length)
+        if has_room and self._criteria.go_by_length:
             return False
-        if not self._can_defer():
-            return ask()  # type: ignore[no-any-return]
+        ask: Callable[[], bool] = functools.partial(self._stock, unfinished, tokens, length)
+        if not (has_room and self._can_defer()):
+            return ask()
         self.text = self._criteria.text
         waits.defer(functools.partial(self._stop_if, ask))
         return False
