@@ -284,6 +284,8 @@ def _for_inference(request: CompileRequest, config: CompileConfig) -> Pending | 
     piece = request.piece
     if not _is_inference(piece) or (device := _device_type(piece)) is None:
         return None
+    if device == "cuda" and inductor_settings(config).get(codegen.COORDINATE_DESCENT):  # it would be compiled twice
+        return None
     module = piece.module_without_meta(lambda graph: _run_passes(graph, config, device))
     extensions = _extensions_for(_dtypes_in(piece), config)
     if device == "cpu":  # so that they are built while Inductor runs
