@@ -10,7 +10,6 @@ from torch.nn import functional as F
 from magi_compiler._torch import shapes
 from magi_compiler.config import CompileConfig
 from magi_compiler.graph import nodes
-from magi_compiler.graph.effects import effects_of
 from magi_compiler.graph.gpu_linears import has_few_rows
 from magi_compiler.graph.nodes import value_of
 from magi_compiler.passes import fusion
@@ -36,8 +35,8 @@ def rewrite(graph: Graph, config: CompileConfig) -> None:
             continue
         if (norm := _called_norm(result) or _written_out_norm(result)) is None or not _is_plain(norm, result):
             continue
-        steps = _steps_of(result, norm)
-        if not any(effects_of(each).written for each in steps) and not fusion.written_between(min(steps), max(group)):
+        first_step = min([*norm.x.users, *norm.weight.users])
+        if not fusion.written_between(first_step.prev, max(group)):
             for each in group:
                 each.update_arg(0, norm.x)
                 each.update_kwarg("norm", norm.weight)
@@ -57,7 +56,7 @@ def _written_out_norm(node: Node) -> _Norm | None:
         for wide, factor in _operands(normed, _PRODUCTS):
             if isinstance(factor, Node) and factor.target in (torch.rsqrt, "rsqrt") and not factor.kwargs:
                 for mean, epsilon in _operands(factor.args[0], _SUMS):
-                    if _is_mean_square(mean, wide) and value_of(wide).dtype is torch.float32:
+                    if _is_mean_square(mean, wide) and _dtype_of(wide) is torch.float32:
                         return _Norm(_before_cast(wide), _before_cast(weight), epsilon)
     return None
 
@@ -74,9 +73,13 @@ def _before_cast(node: Any) -> Any:
     """The value that this one is a cast of, if one of the two is float32 and the other has 16 bits. Else itself."""
     if not (isinstance(node, Node) and node.op == "call_method" and node.target in _CASTS):
         return node
-    dtypes = {value_of(each).dtype for each in (node, node.all_input_nodes[0])}
+    dtypes = {_dtype_of(node), _dtype_of(node.all_input_nodes[0])}
     is_plain = dtypes in ({torch.float32, torch.bfloat16}, {torch.float32, torch.float16})
     return node.args[0] if is_plain else node
+
+
+def _dtype_of(node: Node) -> torch.dtype | None:
+    return getattr(value_of(node), "dtype", None)  # a node that another pass has added may have no value
 
 
 def _is_mean_square(mean: Any, x: Any) -> bool:
@@ -103,10 +106,3 @@ def _is_plain(norm: _Norm, result: Node) -> bool:
         and all((each.dtype, each.device) == (like.dtype, like.device) for each in (x, weight))
         and (shapes.sizes_of(x), shapes.sizes_of(weight)) == (sizes, sizes[-1:])
     )
-
-
-def _steps_of(node: Node, norm: _Norm) -> set[Node]:
-    """The nodes that compute the norm's result from its operands."""
-    if node in (norm.x, norm.weight) or node.op == "placeholder":
-        return set()
-    return {node}.union(*(_steps_of(each, norm) for each in node.all_input_nodes))
