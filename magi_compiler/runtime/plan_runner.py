@@ -21,6 +21,7 @@ INTERFACE_VERSION = 5
 
 Context = Callable[[], AbstractContextManager[Any]]
 # What a step calls: a kernel's address or a Python function. A site's is followed by the rest of `Site` in plan.h.
+# On a GPU, a kernel is a `TritonSite`, and a site's function is followed by its `Step.source`, loaded, and the site.
 Callee = tuple[Any, ...]
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from magi_compiler._torch import attention_backends, cuda_launch
 from magi_compiler._torch.generated import reinterpret_tensor
 from magi_compiler.kernels.cpu.attention.fused_attention import AtenAttention
-from magi_compiler.kernels.cuda.cubins import Build, TritonKernel, pointer
+from magi_compiler.kernels.cuda.cubins import Build, OneLaunch, TritonKernel, pointer
 from magi_compiler.kernels.operations import GpuAttention, dense_strides
 from magi_compiler.kernels.registry import REFERENCE, Kernel, register
 
@@ -97,6 +97,16 @@ class FewQueries(_OurAttention):
     def takes(self, operation: GpuAttention) -> bool:
         return super().takes(operation) and operation.queries < FEW_QUERIES
 
+    def bind(self, operation: GpuAttention) -> Callable[..., Tensor]:
+        function, ours = super().bind(operation), self.bind_plain(operation)
+
+        def through(allocate: Any, launch: Any, *operands: Any) -> Tensor | None:
+            strides = _strides_if_plain(*operands)
+            return None if strides is None else ours(*operands, strides, allocate, launch)
+
+        function.one_launch = OneLaunch(self.launchers[-1], through)  # type: ignore[attr-defined]
+        return function
+
     def bind_plain(self, operation: GpuAttention) -> Callable[..., Tensor]:
         attention, rows, width = operation.attention, self.variant.rows, operation.widths[1]
         if attention.mask_dtype is None:
@@ -108,7 +118,9 @@ class FewQueries(_OurAttention):
         allocate, scale = cuda_launch.wrapper_names()[cuda_launch.ALLOCATES], _scale(operation)
         dtype, order, processors = attention.dtype, attention.order, self.library.properties.multi_processor_count
 
-        def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, strides: Sequence[int]) -> Tensor:
+        def attend(
+            q: Tensor, k: Tensor, v: Tensor, mask: Any, strides: Any, allocate: Any = allocate, launch: Any = launch
+        ) -> Tensor:
             (batch, heads, queries, _), (_, kv_heads, keys, _) = q.shape, k.shape
             group, sizes = heads // kv_heads, (batch, heads, queries, width)
             blocks, of_out = batch * kv_heads * -(-queries * group // rows), tuple(dense_strides(sizes, order))

@@ -79,6 +79,9 @@ class Cubins:
                     self._unstored.add(key)
         return key
 
+    def cubin(self, build: Build) -> cuda_launch.Cubin:
+        return self._started[self.start(build)].result()
+
     def load(self, build: Build) -> Callable[..., None]:
         """The cubin's launcher, as `cuda_launch.load` gives it. Raises RuntimeError if it cannot be built or loaded."""
         key = self.start(build)
@@ -128,8 +131,23 @@ class Launcher:
         self._launch = self._cubins.load(self.build)
         return self._launch
 
+    @property
+    def cubin(self) -> cuda_launch.Cubin:
+        return self._cubins.cubin(self.build)
+
     def __call__(self, x: int, y: int, z: int, *arguments: Any) -> None:
         (self._launch or self.load())(x, y, z, self._stream(self._device_index), *arguments)
+
+
+class OneLaunch(NamedTuple):
+    """The attribute `one_launch` of a kernel's function that only allocates its result and launches one cubin.
+
+    A CUDA graph can then hold that launch, and change its arguments for each call. `function` takes replacements for
+    Inductor's allocator and for the launcher, and then the operands. It returns None if they need another kernel.
+    """
+
+    launcher: Launcher
+    function: Callable[..., torch.Tensor | None]
 
 
 class TritonKernel(Kernel[_Operation]):

@@ -63,7 +63,7 @@ class _Captured(NamedTuple):
 class AutoGraphs:
     """Runs a program's glue, `usual`, as CUDA graphs where that changes nothing but the time.
 
-    A wait that the caller has put off (`waits.py`) is settled here, just before the first launch.
+    A wait that the caller has put off (`waits.py`) is settled here, just before the first replay.
     """
 
     def __init__(
@@ -77,9 +77,9 @@ class AutoGraphs:
         self._watching = threading.Lock()
         self._calls: collections.deque[_Call] = collections.deque(maxlen=_WATCHED_CALLS)
         self._moved: set[int] = set()  # the inputs, other than weights, that have not stayed where a capture had them
-        self._segments: dict[frozenset[int], Segments | None] = {}  # by the steady inputs. None if they do not pay
+        self._segments: dict[Any, Segments | None] = {}  # by their arguments. None for those that do not pay
         self._joined: Any = None
-        self._has_users_code = False
+        self._has_users_code, self._updates_sites = False, True
         self._attempts_left = limit * _CAPTURES_PER_SIZE
         self._watched, self._pause, self._next_pause = 0, 0, _WATCHED_CALLS
         self.replays = 0
@@ -183,6 +183,7 @@ class AutoGraphs:
     # Capturing
 
     def _divide(self, steady: frozenset[int], inputs: Sequence[Any]) -> "Segments | None":
+        from magi_compiler.runtime.cuda.capture import one_launches
         from magi_compiler.runtime.cuda.segments import Segments
         from magi_compiler.runtime.joined_plan import join
 
@@ -192,10 +193,11 @@ class AutoGraphs:
         if self._joined is None or len(self._segments) >= _MOST_DIVISIONS:
             self._attempts_left = 0
             return None
-        if steady not in self._segments:
-            segments = Segments(self._joined[0].plan, {at for at, x in enumerate(inputs) if type(x) is int}, steady)
-            self._segments[steady] = segments if segments.pays() else None
-        return self._segments[steady]
+        key = (steady, frozenset(one_launches(self._joined[0]) if self._updates_sites else ()))
+        if key not in self._segments:
+            segments = Segments(self._joined[0].plan, {at for at, x in enumerate(inputs) if type(x) is int}, *key)
+            self._segments[key] = segments if segments.pays() else None
+        return self._segments[key]
 
     def _plan_of(self, call: CallPiece) -> plan_runner.LoadedPlan | None:
         plan_on = getattr(self._usual.__globals__[f"piece{call.call}"], "plan_on", None)
@@ -203,6 +205,7 @@ class AutoGraphs:
 
     def _capture(self, segments: "Segments", inputs: Sequence[Any]) -> bool:
         from magi_compiler.runtime.cuda import replay
+        from magi_compiler.runtime.cuda.capture import Capture
 
         (loaded, zeros), stream = self._joined, self._stream()
         assumed = replay.identities(inputs, segments.assumed(range(len(segments.ways))))
@@ -217,13 +220,13 @@ class AutoGraphs:
                 if side_stream is None:
                     return False
                 self._attempts_left -= 1
-                capture = replay.Capture(loaded, segments, inputs, side_stream)
+                capture = Capture(loaded, segments, inputs, side_stream)
             pool.check(capture.buffers)
         except Exception as error:
             self._attempts_left = 0
             self._note(f"Calls run without new CUDA graphs, because a capture failed: {first_line(error)}.")
             return False
-        names = {"stream": self._stream, IS_REPEATABLE: self._glue.is_repeatable}
+        names = {"stream": self._stream, "unfit": self._call_sites_directly, IS_REPEATABLE: self._glue.is_repeatable}
         storages = [weakref.ref(inputs[at].untyped_storage()) for at in assumed if isinstance(inputs[at], Tensor)]
         captured = _Captured(
             replay.function(capture, zeros, inputs, names), len(capture.graphs), pool, assumed, storages
@@ -232,6 +235,10 @@ class AutoGraphs:
         self._captured = {**self._captured, stream: [captured, *self._captured.get(stream, ())]}
         self._watched, self._next_pause = 0, _WATCHED_CALLS
         return True
+
+    def _call_sites_directly(self) -> None:
+        """Drop the captures, since a site has chosen another kernel than its node has. Later ones leave sites out."""
+        self._captured, self._updates_sites = {}, False
 
     def _has_room(self) -> bool:
         """Whether another capture fits the limit, after dropping any that reads a freed tensor in place."""

@@ -105,7 +105,7 @@ class Device:
     ) -> tuple[Sequence[Any], Callable[[], None]]:
         """Capture a CUDA graph; return its unfilled outputs and its replay. A host sync raises RuntimeError."""
         with capture_lock, torch.cuda.device(self.where):
-            arena, pool.arena = pool.arena or Arena(new_stream(), torch.cuda.graph_pool_handle()), None
+            arena, pool.arena = pool.arena or Arena(_new_stream(), torch.cuda.graph_pool_handle()), None
             graph = torch.cuda.CUDAGraph()
             with _in_order_on(arena.stream), captures.undisturbed(), _without_cached_casts():
                 graph.capture_begin(pool=arena.handle, capture_error_mode="thread_local")
@@ -117,7 +117,7 @@ class Device:
         return outputs, graph.replay
 
 
-def new_stream() -> Any:
+def _new_stream() -> Any:
     """A stream that nothing else uses. `torch.cuda.Stream` hands out the same 32 in turn, so it is the last resort."""
     with suppress(OSError, RuntimeError):  # ROCm has no such library
         if torch.version.cuda:

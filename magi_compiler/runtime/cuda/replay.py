@@ -1,104 +1,22 @@
-"""Capturing the segments of a joined plan (`segments.py`), and printing the function that replays them."""
+"""Printing the Python function that runs a call from its CUDA graphs (`capture.py`) and the steps between them."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from magi_compiler import tensors, waits
-from magi_compiler._torch import cuda_launch, generated, memory
+from magi_compiler._torch import cuda_launch, generated
 from magi_compiler.runtime import integers, plan
-from magi_compiler.runtime.cuda import driver
-from magi_compiler.runtime.cuda.pool import Layout
-from magi_compiler.runtime.cuda.segments import Segments, Way
+from magi_compiler.runtime.cuda.capture import Capture, returns_one
+from magi_compiler.runtime.cuda.segments import Way
 from magi_compiler.runtime.functions import instantiate
 from magi_compiler.runtime.plan import Step, Value
-from magi_compiler.runtime.plan_runner import LoadedPlan
 
 # It takes a call's inputs, and returns its outputs. Or it does nothing and returns None, if the graphs do not fit them.
 Replay = Callable[[Sequence[Any]], Sequence[Any] | None]
-
-
-class Capture:
-    """The graphs of one plan. Making it runs nothing. Its stream must be current, and its allocations go to a pool.
-
-    Each static buffer is freed after its last step, so that later ones reuse its memory. `static` keeps a tensor at
-    its address, which owns nothing.
-    """
-
-    def __init__(self, loaded: LoadedPlan, segments: Segments, inputs: Sequence[Any], stream: int) -> None:
-        self.loaded, self.segments, self._stream = loaded, segments, stream
-        self.registers = integers.evaluate(loaded.plan.integers, inputs)
-        self.graphs: dict[int, driver.Graph] = {}  # by the first step
-        self.updaters: dict[int, Callable[..., None]] = {}  # by step. Each takes what the kernel does
-        self.static: dict[int, Tensor] = dict(enumerate(loaded.constants, len(inputs)))
-        self.buffers: list[Tensor] = []  # the static tensors that lie in the pool
-        self._objects = dict(enumerate([*inputs, *loaded.constants]))
-        for is_segment, numbers in segments.runs():
-            graph = self.graphs.setdefault(numbers[0], driver.Graph()) if is_segment else None
-            with graph.capturing(stream) if graph else nullcontext():
-                for number in numbers:
-                    self._visit(number, graph)
-        self._visit(len(segments.ways), None)
-        self._objects.clear()
-
-    def view(self, value: Value, base: Tensor) -> Tensor:
-        if value.kind == plan.WHOLE:
-            return base
-        return generated.reinterpret_tensor(base, *self._layout(value), self.registers[value.number])  # type: ignore[no-any-return]
-
-    def _layout(self, value: Value) -> list[tuple[int, ...]]:
-        return [tuple(self.registers[register] for register in each) for each in (value.sizes, value.strides)]
-
-    def _visit(self, number: int, graph: driver.Graph | None) -> None:
-        steps, segments = self.loaded.plan, self.segments
-        step, (callee, *_) = steps.steps[number], self.loaded.callees[number]
-        way = segments.ways[number] if graph else Way.DIRECT
-        results = [steps.values[index].storage for index in step.results]
-        storages = dict.fromkeys(each.storage for each in segments.values_of(step) if each.kind >= plan.WHOLE)
-        for storage in storages:
-            is_made_by_step = way is Way.CAPTURED and storage in results
-            if storage in segments.static and storage not in self.static and not is_made_by_step:
-                sizes, strides = self._layout(segments.layout_of(storage))
-                dtype = getattr(torch, steps.storages[storage].dtype or "")
-                self._keep(storage, torch.empty_strided(sizes, strides, dtype=dtype, device="cuda"))
-        if way is Way.UPDATED:
-            node = functools.partial(driver.KernelNode, graph, self._stream)
-            self.updaters[number] = callee.launching_through(lambda *cubin: node(*cubin).update)
-        elif way is Way.CAPTURED:
-            operands = [self._operand(steps.values[index]) for index in step.operands]
-            found = callee.run(*operands, stream=self._stream) if step.kind == plan.KERNEL else callee(*operands)
-            for storage, each in zip(results, _unpacked(step, found), strict=False):
-                if storage in segments.static:
-                    self._keep(storage, each)
-        for storage in storages:
-            if segments.lives[storage][1] == number:
-                self._objects.pop(storage, None)
-
-    def _keep(self, storage: int, tensor: Tensor) -> None:
-        owner = tensor.untyped_storage()
-        with torch.inference_mode(False):  # a later call may be made outside it
-            borrowed = memory.borrowed(owner.data_ptr(), tensor.device, owner.nbytes(), memory_owner=None)
-            self._objects[storage], self.static[storage] = tensor, Layout.of(tensor).over(borrowed)
-        self.buffers.append(self.static[storage])
-
-    def _operand(self, value: Value) -> Any:
-        if value.kind < plan.WHOLE:
-            return None if value.kind == plan.NOTHING else self.registers[value.number]
-        return self.view(value, self._objects[value.storage])
-
-
-def _returns_one(step: Step) -> bool:
-    """Whether the step's callee returns its result itself, and not in a sequence."""
-    return step.kind == plan.SITE and len(step.results) == 1
-
-
-def _unpacked(step: Step, found: Any) -> Sequence[Any]:
-    return [found] if _returns_one(step) else found if step.results else ()
 
 
 def identities(inputs: Sequence[Any], positions: set[int]) -> dict[int, int]:
@@ -109,7 +27,8 @@ def identities(inputs: Sequence[Any], positions: set[int]) -> dict[int, int]:
 def function(capture: Capture, zeros: Sequence[int], inputs: Sequence[Any], names: dict[str, Any]) -> Replay:
     """The function that replays a capture made on these inputs. `zeros` are registers that must be 0.
 
-    `names` adds to its globals, and has `stream`, a function that gives the current one.
+    `names` adds to its globals. It has `stream`, a function that gives the current one, and `unfit`, which is called
+    when a site no longer fits its node.
     """
     printer = _Printer(capture, inputs)
     return instantiate(printer.source(zeros), {**names, **printer.scope})
@@ -137,10 +56,8 @@ class _Printer:
         addresses = " | ".join(f"v{at}.data_ptr()" for at in self._capture.loaded.aligned if at not in assumed)
         conditions = [*map(self._integer, zeros), f"({addresses or 0}) % {cuda_launch.ALIGNMENT}"]
         self._body.append(f"if {' or '.join(conditions)}: return None")
-        follows_users_code, runs = False, segments.runs()
-        if not runs[0][0]:
-            self._body.append("settle()")
-        for is_segment, numbers in runs:
+        follows_users_code = False
+        for is_segment, numbers in segments.runs:
             for group in [numbers] if is_segment else [[number] for number in numbers]:
                 lines = self._segment(group, follows_users_code) if is_segment else self._direct(group[0])
                 self._body += lines
@@ -157,22 +74,26 @@ class _Printer:
         return f"{_tuple(found)} != {tuple(expected.values())}"
 
     def _segment(self, numbers: list[int], follows_users_code: bool) -> list[str]:
+        """The lines that update and replay a segment, or else call its steps if its graph turns out not to fit."""
         self.scope[replay := f"replay{numbers[0]}"] = self._capture.graphs[numbers[0]].replay
-        lines = []
-        for number in numbers:
-            if number in self._capture.updaters:
-                self.scope[f"update{number}"] = self._capture.updaters[number]
-                operands = (self._address(self._plan.values[index]) for index in self._plan.steps[number].operands)
-                lines.append(f"update{number}({', '.join(operands)}, stream=None)")
-        lines += ["settle()", f"{replay}(stream())"]
+        updates, conditions = list[str](), list[str]()
+        for number in filter(self._capture.updaters.__contains__, numbers):
+            self.scope[f"update{number}"], step = self._capture.updaters[number], self._plan.steps[number]
+            if step.kind == plan.SITE:
+                operands = ", ".join(self._operand(index, updates) for index in step.operands)
+                conditions.append(f"(update{number}({operands}) or unfit())")
+            else:
+                operands = ", ".join(self._address(self._plan.values[index]) for index in step.operands)
+                updates.append(f"update{number}({operands}, stream=None)")
+        if follows_users_code:  # which may have moved a weight through a reference of its own, as offloading does
+            conditions.append(f"not {self._differ(self._segments.assumed(numbers))}")
         on_host = [number for number in numbers if self._segments.ways[number] is Way.ON_HOST]
-        lines += [line for number in on_host for line in self._direct(number)]
-        if not follows_users_code:
-            return lines
-        # An op may have moved a weight through a reference of its own, as one that offloads weights does.
-        unreplayed = [f"    {line}" for number in numbers for line in self._direct(number)]
-        condition = self._differ(self._segments.assumed(numbers))
-        return [f"if {condition}:", *unreplayed, "else:", *(f"    {line}" for line in lines)]
+        replayed = [f"{replay}(stream())", *(line for number in on_host for line in self._direct(number))]
+        if not conditions:
+            return [*updates, "settle()", *replayed]
+        called = [line for number in numbers for line in self._direct(number)]
+        updates += [f"fits = {' and '.join(conditions)}", "settle()"]
+        return [*updates, "if fits:", *_indented(replayed), "else:", *_indented(called)]
 
     def _direct(self, number: int) -> list[str]:
         step, (callee, *_), lines = self._plan.steps[number], self._capture.loaded.callees[number], list[str]()
@@ -187,7 +108,7 @@ class _Printer:
         self._locals.update({*results} - {*copied, *unused})
         targets = [f"v{each}" if each in self._locals else f"result{each}" for each in results]
         if targets:
-            call = f"{targets[0] if _returns_one(step) else _tuple(targets)} = {call}"
+            call = f"{targets[0] if returns_one(step) else _tuple(targets)} = {call}"
         copies = [f"fill(v{each}, result{each})" for each in copied]
         return [*lines, call, *copies, *(f"del result{each}" for each in (*copied, *unused))]
 
@@ -252,6 +173,10 @@ class _Printer:
 
 def _tuple(items: Sequence[str]) -> str:
     return f"({''.join(f'{each}, ' for each in items)})"
+
+
+def _indented(lines: Sequence[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
 
 
 def _fill(static: Tensor, result: Tensor) -> None:

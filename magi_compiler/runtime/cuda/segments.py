@@ -7,10 +7,11 @@ Each step then runs in one of three ways:
 | Way | For | On each call |
 |---|---|---|
 | Captured | A kernel or a library call whose operands are all steady or static | Nothing |
-| Updated | One of Inductor's kernels with other operands, such as a KV cache's append | Its arguments are set |
-| Direct | All else, such as attention over a growing cache, or a user's op | It is called, between two replays |
+| Updated | One launch of a cubin on other operands, such as a growing KV cache | Its arguments are set |
+| Direct | All else, such as a library call on changing sizes, or a user's op | It is called, between two replays |
 
-A *segment* is a run of captured and updated steps, and becomes one graph.
+A *segment* is a run of captured and updated steps, and becomes one graph. An idle GPU waits for the first updates,
+so a long run is cut: the host then updates the rest while the GPU works.
 """
 
 import itertools
@@ -24,6 +25,8 @@ import torch
 from magi_compiler.runtime import integers, plan, plan_memory
 from magi_compiler.runtime.plan import Plan, Step, Value
 
+_FIRST_UPDATES, _GROWTH = 16, 3  # the most updates in a run's first segment, and the factor for each next one
+
 
 class Way(Enum):
     CAPTURED = auto()
@@ -33,9 +36,15 @@ class Way(Enum):
 
 
 class Segments:
-    """A plan's steps, divided for one set of steady inputs. `sizes` has the positions of the integer inputs."""
+    """A plan's steps, divided for one set of steady inputs.
 
-    def __init__(self, joined: Plan, sizes: Collection[int], steady: Collection[int]) -> None:
+    `sizes` has the positions of the integer inputs, and `launches` the steps that call a site which is one launch.
+    """
+
+    def __init__(
+        self, joined: Plan, sizes: Collection[int], steady: Collection[int], launches: Collection[int]
+    ) -> None:
+        self._launches = launches
         self.plan, self._integers, self._steady = joined, sizes, frozenset(steady)
         self.lives = plan_memory.lives_of(joined.steps, joined.values)
         self._sources: list[frozenset[int]] = []  # the inputs that each register is computed from
@@ -48,16 +57,21 @@ class Segments:
         self.static: set[int] = set(range(joined.inputs, joined.inputs + len(joined.constants)))
         self.static -= self._kept
         self.ways = [self._way(number, step) for number, step in enumerate(joined.steps[:-1])]
-        for _, numbers in self.runs():
-            if all(self.ways[number] is not Way.CAPTURED for number in numbers):
-                for number in (each for each in numbers if self.ways[each] is Way.UPDATED):
-                    self.ways[number] = Way.DIRECT
+        self.runs: list[tuple[bool, list[int]]] = []  # the steps' numbers, each run with whether it is a segment
+        for numbers in self._runs():
+            self.runs.append((is_segment := any(self.ways[each] is Way.CAPTURED for each in numbers), numbers))
+            for number in (each for each in numbers if self.ways[each] is Way.UPDATED and not is_segment):
+                self.ways[number] = Way.DIRECT
 
-    def runs(self) -> list[tuple[bool, list[int]]]:
-        """The steps' numbers in runs, each with whether it is a segment."""
-        groups = itertools.groupby(range(len(self.ways)), lambda number: self.ways[number] is not Way.DIRECT)
-        runs = [list(numbers) for _, numbers in groups]
-        return [(any(self.ways[number] is Way.CAPTURED for number in run), run) for run in runs]
+    def _runs(self) -> Iterator[list[int]]:
+        for _, numbers in itertools.groupby(range(len(self.ways)), lambda number: self.ways[number] is Way.DIRECT):
+            run, updates, most = list[int](), 0, _FIRST_UPDATES
+            for number in numbers:
+                if (updates := updates + (self.ways[number] is Way.UPDATED)) > most:
+                    yield run
+                    run, updates, most = [], 1, most * _GROWTH
+                run.append(number)
+            yield run
 
     def assumed(self, steps: Iterable[int]) -> set[int]:
         """The steady inputs that are built into the captured ones among these steps, or into their static buffers."""
@@ -75,7 +89,7 @@ class Segments:
         captured, returned = self.ways.count(Way.CAPTURED), self.values_of(self.plan.steps[-1])
         made = (step.results for step, way in zip(self.plan.steps, self.ways, strict=False) if way is Way.DIRECT)
         copied = [*returned, *(self.plan.values[index] for results in made for index in results)]
-        added = sum(is_segment for is_segment, _ in self.runs()) + len({x.storage for x in copied} & self.static)
+        added = sum(is_segment for is_segment, _ in self.runs) + len({x.storage for x in copied} & self.static)
         launches = len(self.ways) - self.ways.count(Way.ON_HOST)
         return captured > added and (self._steady.issuperset(self._integers) or 2 * captured >= launches)
 
@@ -130,9 +144,10 @@ class Segments:
         # These results are copied to static buffers. Two of a Python step's could be one tensor, and then must stay so.
         if has_static_results and (step.kind == plan.SITE or len(used) == 1):
             self.static.update(used)
+        is_launch = step.kind == plan.KERNEL or (number in self._launches and len(results) == 1)
         are_described = all(each in self._integers or self.plan.storages[each].dtype for each in storages)
         # An updated step allocates nothing, or all the buffers of a segment would have to exist at once.
-        return Way.UPDATED if step.kind == plan.KERNEL and are_described and new <= self.static else Way.DIRECT
+        return Way.UPDATED if is_launch and are_described and self.static >= {*new, *results} else Way.DIRECT
 
     def _may_be_static(self, storage: int) -> bool:
         is_tensor = self.plan.storages[storage].dtype is not None

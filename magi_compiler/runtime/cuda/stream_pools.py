@@ -73,7 +73,7 @@ def _side_of(device: int, stream: int) -> tuple[Any, captures.PrivatePool]:
     Both last as long as the process, as those workspaces do. Torch may free a workspace that graphs still use
     (pytorch#193402), whose memory then stays in this pool.
     """
-    return devices.new_stream(), captures.PrivatePool(device)
+    return torch.cuda.ExternalStream(driver.new_stream()), captures.PrivatePool(device)
 
 
 def _allocate_workspaces(stream: int) -> None:

@@ -14,7 +14,9 @@ from support import Stack, close, compiled_and_eager, compiled_only, gradients, 
 from torch import Tensor, nn
 
 from magi_compiler import explain, magi_compile, magi_register_custom_op, waits
-from magi_compiler.runtime.cuda import auto, replay, stream_pools
+from magi_compiler.kernels.cuda import timing
+from magi_compiler.runtime.cuda import auto, stream_pools
+from magi_compiler.runtime.cuda.capture import Capture
 
 pytestmark = pytest.mark.gpu
 AUTO = {"config_patch": settings(backend="inductor", cudagraph_mode="AUTO")}
@@ -30,6 +32,7 @@ def shared_cache(tmp_path_factory):
 def host_is_the_limit(monkeypatch, shared_cache):
     """Other processes may slow the GPU down, so that timings are no guide. The tests share their compiled pieces."""
     monkeypatch.setattr(auto._Call, "is_host_bound", lambda call: True)
+    monkeypatch.setattr(timing, "fastest", lambda candidates, *_: list(candidates)[-1])  # ours, where there is one
     monkeypatch.setitem(
         AUTO, "config_patch", settings(backend="inductor", cudagraph_mode="AUTO", cache_root_dir=shared_cache)
     )
@@ -144,7 +147,7 @@ def test_a_profiler_and_a_callers_capture_see_the_ops():
 
 
 def test_other_threads_may_do_anything_during_a_capture(monkeypatch):
-    done, visit, synchronised = [], replay.Capture._visit, threading.Thread(target=torch.cuda.synchronize)
+    done, visit, synchronised = [], Capture._visit, threading.Thread(target=torch.cuda.synchronize)
 
     def work():
         with suppress(torch.AcceleratorError):  # the stand-in takes its numbers from the generator, but cannot run it
@@ -160,7 +163,7 @@ def test_other_threads_may_do_anything_during_a_capture(monkeypatch):
             synchronised.join(0.2)
         visit(capture, number, graph)
 
-    monkeypatch.setattr(replay.Capture, "_visit", visit_beside_others)
+    monkeypatch.setattr(Capture, "_visit", visit_beside_others)
     pair = captured_stack()
     synchronised.join()
     assert done == [2**20] and not explain(pair[0]).notes
@@ -168,7 +171,7 @@ def test_other_threads_may_do_anything_during_a_capture(monkeypatch):
 
 @pytest.mark.parametrize("failure", ["memory", "synchronisation"])
 def test_a_failed_capture_changes_nothing(monkeypatch, failure):
-    visit = replay.Capture._visit
+    visit = Capture._visit
 
     def fail(capture, number, graph):
         if graph is not None and number > 2:
@@ -178,7 +181,7 @@ def test_a_failed_capture_changes_nothing(monkeypatch, failure):
         visit(capture, number, graph)
 
     with monkeypatch.context() as patch:
-        patch.setattr(replay.Capture, "_visit", fail)
+        patch.setattr(Capture, "_visit", fail)
         agree(pair := stack(), WARM_UP + 2)
     assert counts(pair[0]) == (0, 0) and "a capture failed" in explain(pair[0]).notes[0]
     captured_stack()
@@ -280,7 +283,7 @@ def test_written_inputs_convolutions_attention_and_outputs_that_share_memory():
 
 
 def test_a_node_whose_grid_is_sometimes_empty():
-    from magi_compiler.runtime.cuda import devices, driver
+    from magi_compiler.runtime.cuda import driver
 
     def step(log):
         log.add_(1)
@@ -288,7 +291,7 @@ def test_a_node_whose_grid_is_sometimes_empty():
     function, log = magi_compile(step, dynamic_arg_dims={"log": 0}, **AUTO), torch.zeros(600, device="cuda")
     function(log)
     glue = function.target.variants[0].glue
-    ((site,), *_), stream = glue._scope["piece0"].plan_on(0).callees, devices.new_stream().cuda_stream
+    ((site,), *_), stream = glue._scope["piece0"].plan_on(0).callees, driver.new_stream()
     with (graph := driver.Graph()).capturing(stream):
         update = site.launching_through(lambda *cubin: driver.KernelNode(graph, stream, *cubin).update)
     for count in (2, 0, 500):
@@ -324,7 +327,33 @@ def test_new_lengths_and_new_requests_are_not_captured_again(llamas):
     captures, replays = counts(llamas[0])
     for length in (19, 21):
         generate_alike(llamas, 2, length)
-    assert 0 < captures <= LAYERS + 2 and counts(llamas[0]) == (captures, replays + 10 * captures)
+    assert captures == 1 and counts(llamas[0]) == (captures, replays + 10)
+
+
+def test_attention_is_a_node_until_its_site_chooses_another_kernel(monkeypatch):
+    class Decoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList(
+                nn.Sequential(nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 16)) for _ in range(7)
+            )
+
+        def forward(self, x, cache):
+            for layer in self.layers:
+                x = x + layer(nn.functional.scaled_dot_product_attention(layer(x), cache, cache))
+            return x
+
+    def step(keys):
+        x, cache = torch.randn(1, 1, 1, 16, device="cuda"), torch.randn(1, 1, keys, 16, device="cuda")
+        before = sum(each.replays for each in explain(model).variants)
+        close(model(x, cache), eager(x, cache), rtol=1e-3, atol=1e-3)
+        return counts(model)[1] - before
+
+    model, eager = compiled_and_eager(Decoder().cuda(), dynamic_arg_dims={"cache": 2}, **AUTO)
+    assert [step(keys) for keys in range(20, 26)] == [0, 0, 0, 1, 1, 1]
+    assert [step(keys) for keys in (300, 301)] == [0, 1]  # these keys are split, which takes scratch memory
+    monkeypatch.setattr(timing, "fastest", lambda candidates, *_: next(iter(candidates)))
+    assert [step(keys) for keys in range(40, 46)][-1] >= 7
 
 
 def test_the_stop_check_comes_just_before_a_replay(llamas, monkeypatch):
@@ -370,4 +399,4 @@ def test_launches_in_a_step_at_a_new_length(llamas):
     for _ in range(WARM_UP + 2):
         before = launches()
         llamas[0](token, past_key_values=cache)
-    assert launches() - before <= 3 * LAYERS + 8
+    assert launches() - before <= 3  # a replay, the mask, and the copy of the logits

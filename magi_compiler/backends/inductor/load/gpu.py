@@ -19,7 +19,7 @@ from magi_compiler.runtime import plan
 from magi_compiler.runtime.cuda.pool import Layout
 from magi_compiler.runtime.functions import PieceFunction, instantiate
 from magi_compiler.runtime.plan import Step
-from magi_compiler.runtime.plan_runner import LoadedPlan
+from magi_compiler.runtime.plan_runner import Callee, LoadedPlan
 
 _MOST_VIEWS = 4096  # for a piece, whose layers each have a few weights
 
@@ -64,13 +64,14 @@ def _for_joining(graph: Graph, names: Mapping[str, Any]) -> LoadedPlan | None:
     if graph.obstacle or graph.kernels or any(x.layout >= 0 and x.device == "cpu" for x in graph.plan.storages):
         return None
 
-    def callee(step: Step) -> Any:
+    def callee(step: Step) -> Callee:
         if step.kind == plan.SITE:
-            return functools.partial(instantiate(step.source, {}), names[step.callee])
-        return instantiate(step.source, names) if step.kind == plan.PYTHON else names.get(step.callee)
+            call, run = instantiate(step.source, {}), names[step.callee]
+            return functools.partial(call, run), call, run.__self__
+        return (instantiate(step.source, names) if step.kind == plan.PYTHON else names.get(step.callee),)
 
     steps, allocate = graph.plan, names[cuda_launch.ALLOCATES]
-    constants, callees = tuple(names[name] for name in steps.constants), [(callee(step),) for step in steps.steps]
+    constants, callees = tuple(names[name] for name in steps.constants), list(map(callee, steps.steps))
     return LoadedPlan(steps, constants, callees, allocate, graph.written, graph.contexts, graph.gpu.inputs)
 
 
