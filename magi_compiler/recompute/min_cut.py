@@ -242,8 +242,7 @@ def _cost(node: Node, order: int, joint: Joint, op_kinds: Mapping[str, str]) -> 
     if not library.is_op(node.target):  # an item of a tuple, or arithmetic on sizes
         return Cost.CHEAP, 0
     cost, work = _cost_of_op(node, op_kinds)
-    if _fuses(node) and any(user in joint.backward and not _fuses(user) for user in _readers(node)):
-        work += 2 * _traffic(node)  # backward would write it, for a matmul or the like to read
+    work += _traffic_to_recompute(node, joint) if _fuses(node) else 0
     return cost, work + work * order // 10_000  # a tie-break, so that equal products are dropped one at a time
 
 
@@ -261,6 +260,14 @@ def _readers(node: Node) -> Iterator[Node]:
 def _is_written_by_forward(node: Node, joint: Joint) -> bool:
     readers = (user for user in _readers(node) if user in joint.forward or user.op == "output")
     return not (_fuses(node) and all(map(_fuses, readers)))
+
+
+def _traffic_to_recompute(node: Node, joint: Joint) -> int:
+    """The traffic that backward has only if it computes this fused op again."""
+    # Of operands that are in memory, all but one are extra. More than one kernel tends to read them.
+    in_memory = sorted(_traffic(base) for base in set(map(_base_of, node.all_input_nodes)) if not _fuses(base))
+    is_written = any(user in joint.backward and not _fuses(user) for user in _readers(node))  # as for a matmul
+    return sum(in_memory[:-1]) * 3 // 2 + (2 * _traffic(node) if is_written else 0)
 
 
 def _traffic(node: Node) -> int:
