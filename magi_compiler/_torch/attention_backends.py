@@ -1,14 +1,24 @@
 """Which of its kernels eager's `scaled_dot_product_attention` takes on a GPU, and how that one reads a boolean mask."""
 
 import math
+from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 from torch.backends.cuda import SDPBackend
+from torch.nn import functional as F
 
 from magi_compiler._torch.versions import private, release
 
 _CHOOSE = private("_fused_sdp_choice")
 CUDNN, MATH = SDPBackend.CUDNN_ATTENTION.value, SDPBackend.MATH.value
+_CUDNN_FORWARD, _CUDNN_BACKWARD, _EFFICIENT_FORWARD, _EFFICIENT_BACKWARD = (
+    private(f"ops.aten._scaled_dot_product_{kind}_attention{direction}.default")
+    for kind in ("cudnn", "efficient")
+    for direction in ("", "_backward")
+)
+BIASED = {_CUDNN_FORWARD: CUDNN, _EFFICIENT_FORWARD: SDPBackend.EFFICIENT_ATTENTION.value}  # the ops that take a mask
+_LOGSUMEXP_STEP = 32  # efficient attention pads the queries of its logsumexp to a multiple of this
 
 
 def backend_for(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool) -> int:
@@ -16,6 +26,27 @@ def backend_for(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal:
     return _CHOOSE(q, k, v, mask, 0.0, is_causal, enable_gqa=q.size(1) != k.size(1))  # type: ignore[no-any-return]
 
 
-def false_bias(backend: int) -> float:
+def false_bias(backend: int, dtype: torch.dtype) -> float:
     """What is added to a score where the mask is False. If it is finite, a row that is all False sees every key."""
-    return -65504.0 if backend == CUDNN and release() < (2, 12) else -math.inf
+    if backend != CUDNN or release() >= (2, 12):
+        return -math.inf
+    return -65536.0 if dtype is torch.bfloat16 else -65504.0  # the same number, rounded
+
+
+def forward(backend: int, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float | None) -> tuple[Tensor, Tensor]:
+    """Run one of `BIASED` as in training. Returns its result and each row's logsumexp, which is 0 in place of -inf."""
+    op = _CUDNN_FORWARD if backend == CUDNN else _EFFICIENT_FORWARD
+    result, logsumexp, *_ = op(q, k, v, bias, True, scale=scale)
+    return result, logsumexp.flatten(2)[..., : q.size(2)].nan_to_num(math.nan, math.inf, 0)
+
+
+def backward(backend: int, operands: Sequence[Tensor], kept: Sequence[Tensor], scale: float | None) -> Sequence[Tensor]:
+    """The gradients of q, k and v. `operands` ends with the bias. `kept` has the gradient, then `forward`'s two."""
+    (q, k, v, bias), (gradient, result, logsumexp) = operands, kept
+    seeds = [q.new_empty((), dtype=torch.int64)] * 2  # only dropout reads them
+    if backend == CUDNN:
+        given = (gradient, q, k, v, result, logsumexp[..., None], *seeds, bias, None, None, q.size(2), k.size(2))
+        return _CUDNN_BACKWARD(*given, 0.0, False, scale=scale)  # type: ignore[no-any-return]
+    logsumexp = F.pad(logsumexp, (0, -q.size(2) % _LOGSUMEXP_STEP), value=math.inf)
+    given = (gradient, q, k, v, bias, result, logsumexp, *seeds, 0.0, [True, True, True, False])
+    return _EFFICIENT_BACKWARD(*given, scale=scale)[:3]  # type: ignore[no-any-return]

@@ -26,6 +26,7 @@ IS_WRITTEN = "magi_is_written"  # in a placeholder's meta: this piece or another
 IS_EXPOSED = "magi_is_exposed"  # in a placeholder's meta: eager does not save it, so the caller may overwrite it
 
 Mode = tuple[Any, tuple[Any, ...]]  # a context manager and its arguments
+Rewrite = Callable[[Graph], Any]  # changes a graph in place
 
 
 @dataclass(frozen=True, eq=False)
@@ -162,9 +163,12 @@ class Piece:
         calls = [node for node in self.graph.nodes if fx.is_collective(op_name(node))]
         return [distributed.describe_named_group(each) for node in calls for each in node.args if isinstance(each, str)]
 
-    def module_without_meta(self, rewrite: Callable[[Graph], Any] | None = None) -> GraphModule:
-        """A new `GraphModule` without the trace's fake values, which torch's compilers would mix with their own."""
-        module = _as_module(self.graph, rewrite)
+    def module_without_meta(self, rewrite: Rewrite | None = None, of_checkpoints: Rewrite | None = None) -> GraphModule:
+        """A new `GraphModule` without the trace's fake values, which torch's compilers would mix with their own.
+
+        `rewrite` may change its graph first, and `of_checkpoints` that of each checkpoint that has no policy.
+        """
+        module = _as_module(self.graph, rewrite, of_checkpoints)
         for part in module.modules():
             for node in part.graph.nodes if isinstance(part, GraphModule) else ():
                 node.meta.clear()
@@ -202,15 +206,17 @@ def copy_node(graph: Graph, node: Node, argument: Any, owner: GraphModule) -> No
     return copied
 
 
-def _as_module(source: Graph, rewrite: Callable[[Graph], Any] | None = None) -> GraphModule:
+def _as_module(source: Graph, rewrite: Rewrite | None = None, of_checkpoints: Rewrite | None = None) -> GraphModule:
     root, graph = torch.nn.Module(), Graph()
     copies: dict[Node, Node] = {}
     for index, node in enumerate(source.nodes):
         if isinstance(node.target, Constant):
             value = node.target.value
             if isinstance(value, GraphModule):
-                value = _as_module(_with_constants(value))
-                value.meta.update(shapes.subgraph_options(node.target.value))
+                options = shapes.subgraph_options(value)
+                is_plain_checkpoint = not options and all(regions.is_checkpoint(user.target) for user in node.users)
+                value = _as_module(_with_constants(value), of_checkpoints if is_plain_checkpoint else None)
+                value.meta.update(options)
             setattr(root, f"constant{index}", value)
             copies[node] = graph.get_attr(f"constant{index}")
         elif node.op == "placeholder":

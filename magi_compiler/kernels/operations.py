@@ -258,11 +258,21 @@ class GpuAttention(NamedTuple):
     queries: int  # the start of their class of sizes
     false_bias: float  # what eager adds to a score where a boolean mask is False
     capability: int = 90  # the GPU's architecture, such as 90 for sm_90
+    backend: int = 0  # eager's kernel, as the value of an `SDPBackend`
+    group: int = 1  # the heads of q that share one of k
     device: str = "cuda"
 
     @property
     def is_plain(self) -> bool:
         return self.attention.is_plain
+
+
+class GpuAttentionForward(GpuAttention):
+    """The same in training, with a boolean mask. The function also gives each row's logsumexp, contiguous."""
+
+
+class GpuAttentionBackward(GpuAttention):
+    """Its backward: `function(q, k, v, mask, gradient, result, logsumexp)` gives q, k and v's gradients."""
 
 
 class AttentionForward(NamedTuple):

@@ -5,15 +5,16 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from magi_compiler._torch import shapes, state
+from magi_compiler._torch import attention_backends, shapes, state
 from magi_compiler.config import CompileConfig
 from magi_compiler.graph import nodes
 from magi_compiler.graph.contexts import find_contexts
-from magi_compiler.graph.effects import EFFECTS, Effects
+from magi_compiler.graph.effects import EFFECTS, Effects, effects_of, storages_of
 from magi_compiler.graph.nodes import value_of
-from magi_compiler.kernels.cuda.attention import FEW_QUERIES
+from magi_compiler.graph.piece import IS_WRITTEN
+from magi_compiler.kernels.cuda.attention import FEW_QUERIES, ManyQueries
 from magi_compiler.kernels.sites.attention import OPERANDS, has_plain_options, named, options_for
-from magi_compiler.passes import fusion
+from magi_compiler.passes import fusion, trained_attention
 from magi_compiler.passes.repeated_heads import repeats_in, without_repeats
 from magi_compiler.passes.site_ops import site_op
 
@@ -23,7 +24,8 @@ def rewrite(graph: Graph, config: CompileConfig) -> None:
     zones = find_contexts(graph).zones if calls else []  # such as under vmap, or where the model itself names a kernel
     for node in calls:
         if not any(first < node < last for first, last in zones) and is_served(node):
-            _replace(node)
+            if not (value_of(node).requires_grad and _would_save_what_changes(node)):
+                _replace(node)
 
 
 def is_served(node: Node) -> bool:
@@ -34,7 +36,7 @@ def is_served(node: Node) -> bool:
     if not (flags.flash_sdp_enabled() and has_plain_options(given) and _has_plain_operands(node, operands)):
         return False
     if value_of(node).is_cpu:
-        return value_of(node).dtype is not torch.float16
+        return value_of(node).dtype is not torch.float16 and not value_of(node).requires_grad
     return flags.mem_efficient_sdp_enabled() and flags.math_sdp_enabled() and _gains_on_gpu(node, given)
 
 
@@ -47,12 +49,29 @@ def _gains_on_gpu(node: Node, given: dict[str, Any]) -> bool:
     if len(q) != 4 or k[1] != v[1] or not all(isinstance(each, int) for each in (k[3], v[3])):
         return False
     mask = given.get("attn_mask")
+    if value_of(node).requires_grad:  # ATen's causal kernels already skip what is hidden
+        is_known = value_of(node).dtype.itemsize == 2 and max(k[3], v[3]) <= ManyQueries.most_head_bytes // 2
+        return is_known and mask is not None and value_of(mask).dtype is torch.bool and _backend_of(node) is not None
     has_structure = given.get("is_causal") or (mask is not None and value_of(mask).dtype is torch.bool)
     return bool(
         (isinstance(q[2], int) and q[2] < FEW_QUERIES)
         or (has_structure and value_of(node).dtype.itemsize == 2)
         or repeats_in(given["key"], given["value"], node)
     )
+
+
+def _backend_of(node: Node) -> int | None:
+    """The fused kernel that eager runs for this call with a mask, if any."""
+    return next(filter(None, map(attention_backends.BIASED.get, effects_of(node).ops)), None)
+
+
+def _would_save_what_changes(node: Node) -> bool:
+    """Whether the mask or the distinct heads may be written to before backward. Eager saves copies of them."""
+    given = named(node.args, node.kwargs)
+    saved = [given["attn_mask"], *(each.path[0] for each in repeats_in(given["key"], given["value"], node))]
+    inputs = [each for each in node.graph.find_nodes(op="placeholder") if each.meta.get(IS_WRITTEN)]
+    written = fusion.written_between(node, node.graph.output_node()).union(*map(storages_of, inputs))
+    return not all(written.isdisjoint(storages_of(each)) for each in saved)
 
 
 def _has_plain_operands(node: Node, operands: list[Node | None]) -> bool:
@@ -63,7 +82,6 @@ def _has_plain_operands(node: Node, operands: list[Node | None]) -> bool:
     is_cast = any(each.dtype != result.dtype for each in (q, k, v))
     return (
         result.dtype in (torch.float32, torch.bfloat16, torch.float16)
-        and not result.requires_grad
         and not shapes.depends_on_data([each.shape for each in values])
         and q.dim() == k.dim() == v.dim() == result.dim() <= 4
         and shapes.sizes_of(result)[:-1] == shapes.sizes_of(q)[:-1]
@@ -76,7 +94,7 @@ def _has_plain_operands(node: Node, operands: list[Node | None]) -> bool:
 def _order_for(node: Node) -> list[int]:
     """The order in memory of the result's dims. It is eager's, unless the result is only copied into another."""
     result = value_of(node)
-    if result.dim() == 4 and _only_has_heads_joined(node):
+    if result.dim() == 4 and not result.requires_grad and _only_has_heads_joined(node):
         return [0, 2, 1, 3]
     return shapes.dim_order(result)
 
@@ -111,7 +129,12 @@ def _replace(node: Node) -> None:
         operands[1:3] = without_repeats(operands[1], operands[2], node)
         for position in (position for position, is_needed in enumerate(needs_cast) if is_needed):  # as autocast would
             operands[position] = _pure_call(operands[position], "to", dtype)
-        site = node.graph.call_function(site_op(kind), (*operands, options_for(*options)))
+        if value_of(node).requires_grad:
+            site = node.graph.call_function(
+                trained_attention.attend, (*operands, options_for(*options, _backend_of(node)))
+            )
+        else:
+            site = node.graph.call_function(site_op(kind), (*operands, options_for(*options)))
     fusion.replace(node, site)
 
 

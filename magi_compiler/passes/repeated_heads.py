@@ -39,7 +39,10 @@ def _repeat_in(node: Node, dim: int) -> _Repeat | None:
         return None
     name, rank = nodes.op_name(node), value_of(source).dim()
     if name in ("aten::reshape", "aten::view", "aten::flatten") and _merges_a_broadcast(source, node, dim):
-        return _Repeat(shapes.expression(value_of(source).size(dim + 1)), [source, node], [("select", dim + 1, 0)])
+        times, before = shapes.expression(value_of(source).size(dim + 1)), source.all_input_nodes[:1]
+        if nodes.op_name(source) == "aten::expand" and _differs_only_at(before[0], source, dim + 1):
+            return _Repeat(times, [*before, source, node], [("squeeze", dim + 1)])  # its backward has nothing to sum
+        return _Repeat(times, [source, node], [("select", dim + 1, 0)])
     if name == "aten::repeat_interleave":
         given = nodes.arguments_of(node, dict.fromkeys(("input", "repeats", "dim")))
         is_repeat = isinstance(given["repeats"], int) and given["dim"] in (dim, dim - rank)
@@ -63,6 +66,11 @@ def _merges_a_broadcast(source: Node, result: Node, dim: int) -> bool:
         and after == [*before[:dim], before[dim] * before[dim + 1], *before[dim + 2 :]]
         and shapes.expression(value_of(source).stride(dim + 1)) == 0
     )
+
+
+def _differs_only_at(source: Node, expanded: Node, dim: int) -> bool:
+    sizes = nodes.sizes_of(expanded)
+    return bool(nodes.sizes_of(source) == [*sizes[:dim], 1, *sizes[dim + 1 :]])
 
 
 def _changes_before(reader: Node, path: list[Node]) -> bool:

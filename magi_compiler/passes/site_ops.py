@@ -35,18 +35,18 @@ def site_op(kind: str) -> Any:
 
 
 def may_have_sites(graph: Graph) -> bool:
-    """Whether a piece may use call sites: not if it takes derivatives, or if its example values are unreliable.
-
-    After a call such as `x.t_()`, a traced value no longer shows the sizes that it was made with.
-    """
+    """Whether a piece may use any call site: only if its values are plain, and it takes no derivatives."""
     given = {storage for node in graph.find_nodes(op="placeholder") for storage in storages_of(node)}
-    for node in graph.nodes:
-        if effects_of(node).changes_metadata or (node.op == "call_function" and nodes.name_of(node) in fx.DUAL_LEVEL):
-            return False
-        for value in nodes.tensors_in(nodes.value_of(node)):
-            if value.requires_grad and shapes.storage_id(value) not in given:
-                return False
-    return True
+    values = nodes.tensors_in(list(map(nodes.value_of, graph.nodes)))
+    return has_plain_values(graph) and all(shapes.storage_id(each) in given for each in values if each.requires_grad)
+
+
+def has_plain_values(graph: Graph) -> bool:
+    """Whether the traced values tell all. They omit tangents, and after `x.t_()` the sizes that x was made with."""
+    return not any(
+        effects_of(node).changes_metadata or (node.op == "call_function" and nodes.name_of(node) in fx.DUAL_LEVEL)
+        for node in graph.nodes
+    )
 
 
 def operations_in(graph: Graph) -> list[type]:

@@ -33,7 +33,19 @@ def forward(op, given):
         assert not any(stride % 4 for stride in rows), "attn_bias is not correctly aligned"
     results = _zeros_as_on_cuda(op, given)
     results[0].copy_(_attend(given, given["query"], given["key"], given["value"]))
+    if results[1].numel():
+        logsumexp = _logsumexp(given)
+        results[1].flatten(2)[..., : logsumexp.size(2)] = logsumexp
     return results
+
+
+def _logsumexp(given):
+    query, key = given["query"].float(), given["key"].float()
+    scale = given.get("scale") or query.shape[-1] ** -0.5
+    scores = query @ key.repeat_interleave(query.shape[1] // key.shape[1], 1).mT * scale
+    if given.get("is_causal"):
+        scores += torch.full(scores.shape[2:], -torch.inf).triu(1)
+    return (scores if given.get("attn_bias") is None else scores + given["attn_bias"]).logsumexp(-1)
 
 
 def backward(op, given):

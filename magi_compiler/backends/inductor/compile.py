@@ -34,7 +34,7 @@ from magi_compiler.graph.piece import IS_EXPOSED, IS_WEIGHT, IS_WRITTEN, Piece
 from magi_compiler.kernels.operations import Attention, Gemm
 from magi_compiler.kernels.sites import site_class
 from magi_compiler.ops import registry
-from magi_compiler.passes import gemm_nodes, manager, site_ops
+from magi_compiler.passes import fused_attention, gemm_nodes, manager, site_ops
 from magi_compiler.recompute import budget, min_cut
 from magi_compiler.recompute.min_cut import SaveOption
 from magi_compiler.runtime.absent_gradients import ZEROS, Flow
@@ -138,7 +138,9 @@ class InductorCompiler:
     def compile(self, request: CompileRequest) -> Pending:
         self._cancel_header_timer()
         with self._working_on(request.piece):
-            pending = _for_inference(request, self._config) or _with_autograd(request, self._config)
+            config = self._config
+            pending = _for_inference(request, config) or _for_gpu_training(request, config)
+            pending = pending or _with_autograd(request, config, request.piece.module_without_meta(), may_load=True)
             if pending.builds or pending.kernel_libraries:
                 pending.extensions = toolchain.extensions_in(codegen.compiler_command(), pending.kernel_libraries)
             return pending
@@ -341,8 +343,29 @@ def _run_passes(graph: torch.fx.Graph, config: CompileConfig, device: str) -> No
         gemm_nodes.lower(graph, config)
 
 
-def _with_autograd(request: CompileRequest, config: CompileConfig) -> Pending:
-    """Compile through AOTAutograd, and fall back on torch's loader if the result cannot stand alone."""
+def _for_gpu_training(request: CompileRequest, config: CompileConfig) -> Pending | None:
+    """Compile a GPU's training piece with sites for attention. None if it has no such site, or needs torch's loader."""
+    piece, sites = request.piece, []
+    is_plain_training = _takes_plain_tensors(piece) and not _is_inference(piece) and piece.keep is None
+    if not (is_plain_training and _device_type(piece) == "cuda" and manager.fuses_attention(config)):
+        return None
+
+    def rewrite(graph: torch.fx.Graph) -> None:
+        if site_ops.has_plain_values(graph):
+            before = set(graph.nodes)
+            fused_attention.rewrite(graph, config)
+            sites.extend(before.difference(graph.nodes))
+
+    module = piece.module_without_meta(rewrite, of_checkpoints=rewrite)
+    with suppress(Unplannable):
+        return _with_autograd(request, config, module, may_load=False) if sites else None
+    return None
+
+
+def _with_autograd(
+    request: CompileRequest, config: CompileConfig, module: torch.fx.GraphModule, may_load: bool
+) -> Pending:
+    """Compile through AOTAutograd. If the result cannot stand alone, use torch's loader or raise `Unplannable`."""
     piece = request.piece
     option: SaveOption | None = None
     read = set(range(len(piece.examples)))
@@ -354,7 +377,7 @@ def _with_autograd(request: CompileRequest, config: CompileConfig) -> Pending:
         return None if option is None else min_cut.apply(graph, option)
 
     with partition.choosing(choose_kept):
-        generated = _generate(request, piece.module_without_meta(), is_serialisable=True)
+        generated = _generate(request, module, is_serialisable=may_load)
     artifact, library_kinds = Artifact(), ["matmul"] if manager.tunes_kernels(config) else []
     if manager.fuses_attention(config):
         library_kinds += ["attention_forward", "attention_backward"]
@@ -363,6 +386,8 @@ def _with_autograd(request: CompileRequest, config: CompileConfig) -> Pending:
     try:
         lowered = Lowered(_standalone_graphs(artifact, piece, generated, library_kinds))
     except Unplannable as why:
+        if not may_load:
+            raise
         lowered = _for_torchs_loader(artifact, piece, generated, library_kinds, str(why))
     else:
         if convention := generated.compiled.convention():

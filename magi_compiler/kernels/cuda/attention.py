@@ -22,7 +22,7 @@ ROW_HEADER = 4  # the integers before the bits of a packed row of the mask
 SCANS = 32  # the blocks that search each head of k and v
 _LEAST_SPLIT = 128  # keys
 _TILE_BYTES = 2**14  # of keys, for few queries
-_STEP = 8  # the elements that the widths and strides are multiples of, so that each load takes 16 bytes
+STEP = 8  # the elements that the widths and strides are multiples of, so that each load takes 16 bytes
 
 
 class Tiles(NamedTuple):
@@ -60,26 +60,27 @@ class AtenGpuAttention(Kernel[GpuAttention]):
 class _OurAttention(TritonKernel[GpuAttention]):
     """What our kernels share. Operands that they cannot read as they are go to ATen."""
 
-    operation = GpuAttention
+    operation: ClassVar[type] = GpuAttention
+    reference: ClassVar[type[Kernel[GpuAttention]]] = AtenGpuAttention
     most_head_bytes: ClassVar[int]  # beyond which it runs out of registers
 
     def takes(self, operation: GpuAttention) -> bool:
         widest = self.most_head_bytes // operation.attention.dtype.itemsize
-        has_known_widths = all(each % _STEP == 0 and 0 < each <= widest for each in operation.widths)
-        return has_known_widths and 2**-32 < _scale(operation) < 2**16
+        has_known_widths = all(each % STEP == 0 and 0 < each <= widest for each in operation.widths)
+        return has_known_widths and 2**-32 < scale_of(operation) < 2**16
 
     def bind(self, operation: GpuAttention) -> Callable[..., Tensor]:
-        ours, reference = self.bind_plain(operation), AtenGpuAttention(None).bind(operation)
+        ours, reference = self.bind_plain(operation), self.reference(None).bind(operation)
 
         def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-            strides = _strides_if_plain(q, k, v, mask)
+            strides = strides_if_plain(q, k, v, mask)
             return reference(q, k, v, mask) if strides is None else ours(q, k, v, mask, strides)
 
         return attend
 
     @abc.abstractmethod
     def bind_plain(self, operation: GpuAttention) -> Callable[..., Tensor]:
-        """The function of the operands and of what `_strides_if_plain` gives for them."""
+        """The function of the operands and of what `strides_if_plain` gives for them."""
 
 
 @register
@@ -101,7 +102,7 @@ class FewQueries(_OurAttention):
         function, ours = super().bind(operation), self.bind_plain(operation)
 
         def through(allocate: Any, launch: Any, *operands: Any) -> Tensor | None:
-            strides = _strides_if_plain(*operands)
+            strides = strides_if_plain(*operands)
             return None if strides is None else ours(*operands, strides, allocate, launch)
 
         function.one_launch = OneLaunch(self.launchers[-1], through)  # type: ignore[attr-defined]
@@ -110,12 +111,12 @@ class FewQueries(_OurAttention):
     def bind_plain(self, operation: GpuAttention) -> Callable[..., Tensor]:
         attention, rows, width = operation.attention, self.variant.rows, operation.widths[1]
         if attention.mask_dtype is None:
-            types, absent = {}, dict.fromkeys(("mask", *_strides_of("mask")))
+            types, absent = {}, dict.fromkeys(("mask", *strides_of("mask")))
         else:
-            types, absent = {**_strides_of("mask"), "mask": pointer(attention.mask_dtype, False)}, {}
+            types, absent = {**strides_of("mask"), "mask": pointer(attention.mask_dtype, False)}, {}
         constants = {"IS_CAUSAL": attention.is_causal, **absent}
         launch = self.launcher(_build("few_queries", operation, self.variant, types, constants))
-        allocate, scale = cuda_launch.wrapper_names()[cuda_launch.ALLOCATES], _scale(operation)
+        allocate, scale = cuda_launch.wrapper_names()[cuda_launch.ALLOCATES], scale_of(operation)
         dtype, order, processors = attention.dtype, attention.order, self.library.properties.multi_processor_count
 
         def attend(
@@ -145,6 +146,7 @@ class ManyQueries(_OurAttention):
 
     name = "many queries"
     most_head_bytes = 256
+    has_logsumexp = False  # whether the function returns that too, for a backward
 
     @classmethod
     def variants(cls, operation: GpuAttention) -> Sequence[Tiles]:
@@ -159,35 +161,40 @@ class ManyQueries(_OurAttention):
         return super().takes(operation) and is_known and operation.queries >= FEW_QUERIES
 
     def bind_plain(self, operation: GpuAttention) -> Callable[..., Tensor]:
-        attention, rows, scale = operation.attention, self.variant.rows, _scale(operation)
-        types = {"packed": pointer(torch.int32), **_strides_of("packed"), "are_odd": pointer(torch.int32)}
+        attention, rows, scale = operation.attention, self.variant.rows, scale_of(operation)
+        types = {"packed": pointer(torch.int32), **strides_of("packed"), "are_odd": pointer(torch.int32)}
         types, absent = ({}, dict.fromkeys(types)) if attention.is_causal else (types, {})
+        if self.has_logsumexp:
+            types["logsumexp"] = pointer(torch.float32)
+        else:
+            absent["logsumexp"] = None
         launch = self.launcher(_build("many_queries", operation, self.variant, types, absent))
-        pack = None if attention.is_causal else self._bind_packing(operation)
+        pack = None if attention.is_causal else self.bind_packing(operation)
 
-        def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, strides: Sequence[int]) -> Tensor:
+        def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, strides: Sequence[int]) -> Any:
             (batch, heads, queries, _), (_, kv_heads, keys, _) = q.shape, k.shape
             group, out = heads // kv_heads, q.new_empty_strided(*attention.layout(q, v))
             packed = () if pack is None else pack(k, v, mask, strides[3:])
             given = (q, k, v, out, kv_heads, group, queries, keys, scale, *out.stride()[:3], *strides[:9])
-            launch(batch * kv_heads * -(-queries * group // rows), 1, 1, *given, *packed)
-            return out
+            kept = (q.new_empty((batch, heads, queries), dtype=torch.float32),) if self.has_logsumexp else ()
+            launch(batch * kv_heads * -(-queries * group // rows), 1, 1, *given, *packed, *kept)
+            return (out, *kept) if kept else out
 
         return attend
 
-    def _bind_packing(self, operation: GpuAttention) -> Callable[..., tuple[Any, ...]]:
+    def bind_packing(self, operation: GpuAttention) -> Callable[..., tuple[Any, ...]]:
         """The function that packs a mask, and gives the last arguments of `many_queries`."""
         types = {
             **dict.fromkeys(("k", "v"), pointer(operation.attention.dtype)),
             "are_odd": pointer(torch.int32),
             **dict.fromkeys(("scans", "heads", "keys"), "i32"),
-            **_strides_of("k", "v", multiple=_STEP),
-            **_strides_of("mask"),
+            **strides_of("k", "v", multiple=STEP),
+            **strides_of("mask"),
             "mask": pointer(torch.bool, False),
             "packed": pointer(torch.int32),
             **dict.fromkeys(("mask_heads", "queries", "words"), "i32"),
         }
-        launch = self.launcher(Build("attention.pack_mask", types, _constants(operation), warps=1, stages=1))
+        launch = self.launcher(Build("attention.pack_mask", types, constants_for(operation), warps=1, stages=1))
         tile = self.variant.keys
 
         def pack(k: Tensor, v: Tensor, mask: Tensor, strides: Sequence[int]) -> tuple[Any, ...]:
@@ -203,16 +210,16 @@ class ManyQueries(_OurAttention):
         return pack
 
 
-def _scale(operation: GpuAttention) -> float:
+def scale_of(operation: GpuAttention) -> float:
     scale = operation.attention.scale
     return 1 / math.sqrt(operation.widths[0]) if scale is None else float(scale)
 
 
-def _constants(operation: GpuAttention) -> dict[str, Any]:
+def constants_for(operation: GpuAttention) -> dict[str, Any]:
     return {"FALSE_BIAS": operation.false_bias, "WIDTH": operation.widths[0], "V_WIDTH": operation.widths[1]}
 
 
-def _strides_of(*tensors: str, multiple: int = 1) -> dict[str, str]:
+def strides_of(*tensors: str, multiple: int = 1) -> dict[str, str]:
     """The types of the parameters that take these tensors' first three strides."""
     kind = "i64" if multiple == 1 else f"i64:{multiple}"
     return {f"{tensor}_{dim}": kind for tensor in tensors for dim in ("batch", "head", "token")}
@@ -224,13 +231,13 @@ def _build(function: str, operation: GpuAttention, tiles: Tiles, types: dict[str
         **dict.fromkeys(("q", "k", "v", "out"), pointer(operation.attention.dtype)),
         **dict.fromkeys(("heads", "group", "queries", "keys"), "i32"),
         "scale": "fp32",
-        **_strides_of("out", "q", "k", "v", multiple=_STEP),
+        **strides_of("out", "q", "k", "v", multiple=STEP),
     }
-    constants = {**_constants(operation), "ROWS": tiles.rows, "KEYS": tiles.keys, **own}
+    constants = {**constants_for(operation), "ROWS": tiles.rows, "KEYS": tiles.keys, **own}
     return Build(f"attention.{function}", {**common, **types}, constants, tiles.warps, tiles.stages, tiles.registers)
 
 
-def _strides_if_plain(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[int, ...] | None:
+def strides_if_plain(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[int, ...] | None:
     """The first three strides of each operand, or None if our kernels cannot read them as they are.
 
     Guards need not cover sizes that do not fit together, which ATen refuses only as it runs.
@@ -240,7 +247,7 @@ def _strides_if_plain(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> t
         return None
     (q0, q1, q2, q3), (k0, k1, k2, k3), (v0, v1, v2, v3) = q.stride(), k.stride(), v.stride()
     is_misaligned = (q.data_ptr() | k.data_ptr() | v.data_ptr()) % cuda_launch.ALIGNMENT
-    if is_misaligned or (q0 | q1 | q2 | k0 | k1 | k2 | v0 | v1 | v2) % _STEP or not q3 == k3 == v3 == 1:
+    if is_misaligned or (q0 | q1 | q2 | k0 | k1 | k2 | v0 | v1 | v2) % STEP or not q3 == k3 == v3 == 1:
         return None
     if mask is None:
         return q0, q1, q2, k0, k1, k2, v0, v1, v2

@@ -20,6 +20,8 @@ _KINDS = {
     "frozen_linear": "frozen_linear.FrozenLinearSite",
     "attention": "attention.AttentionSite",
     "gpu_attention": "gpu_attention.GpuAttentionSite",
+    "gpu_attention_forward": "gpu_trained_attention.ForwardSite",
+    "gpu_attention_backward": "gpu_trained_attention.BackwardSite",
     "quantised_linear": "quantised_linear.QuantisedLinearSite",
     "quantised_siblings": "quantised_linear.QuantisedSiblingsSite",
     "convolution": "convolution.ConvolutionSite",

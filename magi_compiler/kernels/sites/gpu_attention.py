@@ -1,7 +1,9 @@
 """The call site of attention in inference on a GPU."""
 
+import functools
 import json
 import math
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -11,7 +13,7 @@ from magi_compiler.kernels.autotune import probe
 from magi_compiler.kernels.cuda.attention import FEW_QUERIES
 from magi_compiler.kernels.operations import GpuAttention, dense_strides
 from magi_compiler.kernels.registry import CUBINS, REFERENCE
-from magi_compiler.kernels.sites.attention import AttentionSite, operation_for, size_class
+from magi_compiler.kernels.sites.attention import AttentionSite, operation_for, order_of, size_class
 from magi_compiler.kernels.sites.base import Function, class_of
 
 # cuDNN builds a plan for each new shape, which takes as long as thousands of calls. So if the tokens are dynamic, its
@@ -22,14 +24,16 @@ _PLAN_HANDICAP = 1.5
 class GpuAttentionSite(AttentionSite):
     """One call of `scaled_dot_product_attention` on four dims. Its options end with whether the tokens are dynamic."""
 
-    operation = GpuAttention  # type: ignore[assignment]
+    operation: ClassVar[type] = GpuAttention  # type: ignore[assignment]
+    title = ""  # what the name of its problem starts with
 
     def _choose(self, classes: tuple[int, ...], q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Function:
-        attention, is_dynamic = operation_for(self.options, q, mask), json.loads(self.options)[-1]
-        backend = attention_backends.backend_for(q, k, v, mask, attention.is_causal)
+        attention, is_dynamic = operation_for(self.options, q, mask), json.loads(self.options)[3]
+        backend = self.eagers_backend(q, k, v, mask, attention.is_causal)
         queries, widths = class_of(max(q.size(2), 1)), (k.size(3), v.size(3))
-        false_bias, capability = attention_backends.false_bias(backend), self.libraries[CUBINS].capability
-        operation = GpuAttention(attention, widths, queries, false_bias, capability)
+        false_bias, capability = attention_backends.false_bias(backend, q.dtype), self.libraries[CUBINS].capability
+        group = q.size(1) // max(k.size(1), 1)
+        operation = self.operation(attention, widths, queries, false_bias, capability, backend, group)
         kernels = registry.offered(operation, self.libraries)
         functions: dict[str, Function] = {name: kernel.bind(operation) for name, kernel in kernels.items()}
         if not (q.numel() and k.numel()):
@@ -39,12 +43,16 @@ class GpuAttentionSite(AttentionSite):
             problem, handicap = f"{problem}, with cuDNN's plans", _PLAN_HANDICAP
             if queries < FEW_QUERIES:  # only a match with ATen is left to check, and once will do for all sizes
                 problem, handicap = f"decoding with {operation}", math.inf
-
-        def make_operands() -> list[Tensor | None]:
-            return [*(probe(x.shape, dense_strides(x.shape, range(4)), x.dtype, x.device) for x in (q, k, v)), mask]
-
-        name = self.autotune_on_gpu(problem, kernels, functions, make_operands, {REFERENCE: handicap})
+        make_operands = functools.partial(self.probes, operation, q, k, v, mask)
+        name = self.autotune_on_gpu(self.title + problem, kernels, functions, make_operands, {REFERENCE: handicap})
         return functions[REFERENCE] if name is None else self.remember(classes, functions[name])  # type: ignore[no-any-return]
+
+    def eagers_backend(self, *call: Any) -> int:
+        return attention_backends.backend_for(*call)
+
+    def probes(self, operation: GpuAttention, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> list[Any]:
+        """The operands to autotune on: random ones, with the real mask."""
+        return [*(probe(x.shape, dense_strides(x.shape, order_of(x)), x.dtype, x.device) for x in (q, k, v)), mask]
 
 
 def _classes_of(batch: int, heads: int, tokens: int, width: int) -> list[int]:

@@ -24,22 +24,22 @@ WHOLE, LAST_KEYS, BOOLEAN, ADDITIVE, PACKED = map(tl.constexpr, range(5))
 
 
 @triton.jit
-def _padded(WIDTH: tl.constexpr):
+def padded(WIDTH: tl.constexpr):
     """The columns of a head, up to a power of two that `tl.dot` takes."""
     return tl.arange(0, max(16, triton.next_power_of_2(WIDTH)))[None, :]
 
 
 @triton.jit
-def _load(starts, is_wanted, WIDTH: tl.constexpr):
+def load_heads(starts, is_wanted, WIDTH: tl.constexpr):
     """A head from each of these addresses, padded with zeros."""
-    columns = _padded(WIDTH)
+    columns = padded(WIDTH)
     return tl.load(starts[:, None] + columns, is_wanted[:, None] & (columns < WIDTH), 0.0)
 
 
 @triton.jit
 def _store(starts, is_wanted, total, weight, WIDTH: tl.constexpr):
     """Store the weighted means. A row whose scores are all -inf gives zeros, as it does in ATen."""
-    columns = _padded(WIDTH)
+    columns = padded(WIDTH)
     mean = total * (1 / tl.where(weight == 0, 1.0, weight))[:, None]
     tl.store(starts[:, None] + columns, mean, is_wanted[:, None] & (columns < WIDTH))
 
@@ -55,7 +55,7 @@ def _place(heads, group, queries, ROWS: tl.constexpr):
 @triton.jit
 def _no_keys_yet(ROWS: tl.constexpr, V_WIDTH: tl.constexpr):
     """The running softmax of each row: its weighted sum of values, its highest score, and its sum of weights."""
-    total = tl.zeros((ROWS, _padded(V_WIDTH).shape[1]), tl.float32)
+    total = tl.zeros((ROWS, padded(V_WIDTH).shape[1]), tl.float32)
     return total, tl.full((ROWS,), -INF, tl.float32), tl.zeros((ROWS,), tl.float32)
 
 
@@ -78,7 +78,7 @@ def _add_tile(
             words = tl.where(columns[None, :] // 32 == word, tl.load(mask + start // 32 + word)[:, None], words)
         given = words & (1 << columns[None, :] % 32)
     # Beyond the end, the last key is repeated with a bias of -inf. Zeros would make NaN of an infinite query.
-    tile = _load(k + (at if MASK == WHOLE else tl.minimum(at, keys - 1)) * k_token, every, WIDTH)
+    tile = load_heads(k + (at if MASK == WHOLE else tl.minimum(at, keys - 1)) * k_token, every, WIDTH)
     scores = tl.dot(q, tl.trans(tile), input_precision="tf32x3")
     if MASK == ADDITIVE:
         scores = scores * scale + given.to(tl.float32)
@@ -89,7 +89,7 @@ def _add_tile(
     new_top = tl.maximum(top, tl.max(scores, 1))
     base = tl.where(new_top == -INF, 0.0, new_top)
     weights, kept = tl.exp2((scores - base[:, None]) * factor), tl.exp2((top - base) * factor)
-    values = _load(v + at * v_token, is_key, V_WIDTH)
+    values = load_heads(v + at * v_token, is_key, V_WIDTH)
     total = tl.dot(weights.to(values.dtype), values, total * kept[:, None], input_precision="tf32x3")
     return total, new_top, weight * kept + tl.sum(weights, 1)
 
@@ -116,7 +116,7 @@ def few_queries(
 
     is_row, row = tl.arange(0, ROWS) < count, first + tl.minimum(tl.arange(0, ROWS), count - 1)
     query, head = row // group, kv_head * group + row % group
-    q = _load(q + batch * q_batch + head * q_head + query * q_token, is_row, WIDTH)
+    q = load_heads(q + batch * q_batch + head * q_head + query * q_token, is_row, WIDTH)
     sources = k + batch * k_batch + kv_head * k_head, k_token, v + batch * v_batch + kv_head * v_head, v_token, keys
     if mask is None:
         MASK: tl.constexpr = LAST_KEYS
@@ -140,7 +140,7 @@ def few_queries(
         SIZE: tl.constexpr = SPLIT_HEADER + V_WIDTH
         parts = (counters + tl.cdiv(tl.num_programs(0), 2) * 2).to(tl.pointer_type(tl.float32))
         parts += ((batch * heads + kv_head) * group * queries + first) * splits * SIZE
-        own, columns = parts + (tl.arange(0, ROWS) * splits + tl.program_id(1)) * SIZE, _padded(V_WIDTH)
+        own, columns = parts + (tl.arange(0, ROWS) * splits + tl.program_id(1)) * SIZE, padded(V_WIDTH)
         tl.store(own, top, is_row)
         tl.store(own + 1, weight, is_row)
         tl.store(own[:, None] + SPLIT_HEADER + columns, total, is_row[:, None] & (columns < V_WIDTH))
@@ -175,7 +175,7 @@ def _is_last(counter, splits):
 @triton.jit
 def _joined(parts, is_row, splits, factor, V_WIDTH: tl.constexpr):
     """Some rows' weighted sums of values and sums of weights, over all splits. The loads bypass the L1 cache."""
-    split, columns = tl.arange(0, MOST_SPLITS)[None, :], _padded(V_WIDTH)[None]
+    split, columns = tl.arange(0, MOST_SPLITS)[None, :], padded(V_WIDTH)[None]
     parts, is_part = parts[:, None] + split * (SPLIT_HEADER + V_WIDTH), is_row[:, None] & (split < splits)
     tops, weights = (
         tl.load(parts, is_part, -INF, cache_modifier=".cg"),
@@ -189,7 +189,7 @@ def _joined(parts, is_row, splits, factor, V_WIDTH: tl.constexpr):
 
 
 @triton.jit
-def _is_odd(tile):
+def is_odd(tile):
     """1 for each NaN, infinity or huge number, and else 0."""
     return tl.where(tl.abs(tile.to(tl.float32)) < ORDINARY, 0, 1)
 
@@ -198,15 +198,18 @@ def _is_odd(tile):
 def many_queries(
     q, k, v, out, heads, group, queries, keys, scale,
     out_batch, out_head, out_token, q_batch, q_head, q_token, k_batch, k_head, k_token, v_batch, v_head, v_token,
-    packed, packed_batch, packed_head, packed_token, are_odd,
+    packed, packed_batch, packed_head, packed_token, are_odd, logsumexp,
     FALSE_BIAS: tl.constexpr, WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """The grid is the blocks. `packed` and `are_odd` are from `pack_mask`, or both None for causal attention."""
+    """The grid is the blocks. `packed` and `are_odd` are from `pack_mask`, or both None for causal attention.
+
+    Training also gives `logsumexp`, which is contiguous. It gets 0 for a row whose scores are all -inf, as in ATen.
+    """
     batch, kv_head, first = _place(heads, group, queries, ROWS)
     is_row = first + tl.arange(0, ROWS) < queries * group
     row = tl.minimum(first + tl.arange(0, ROWS), queries * group - 1)
     query, head = row // group, kv_head * group + row % group
-    q = _load(q + batch * q_batch + head * q_head + query * q_token, is_row, WIDTH)
+    q = load_heads(q + batch * q_batch + head * q_head + query * q_token, is_row, WIDTH)
     sources = k + batch * k_batch + kv_head * k_head, k_token, v + batch * v_batch + kv_head * v_head, v_token, keys
     if packed is None:
         MASK: tl.constexpr = LAST_KEYS
@@ -219,9 +222,9 @@ def many_queries(
         mask_rows = headers + ROW_HEADER
         # In ATen even a hidden NaN reaches the result, so nothing is skipped if there may be one.
         scans = are_odd + (batch * heads + kv_head) * SCANS + tl.arange(0, SCANS)
-        is_odd = tl.max(tl.load(scans)) + tl.max(_is_odd(q)) > 0
-        seen_start = tl.where(is_odd, 0, tl.min(tl.load(headers)) // KEYS * KEYS)
-        seen_end = tl.where(is_odd, keys, tl.max(tl.load(headers + 1)))
+        has_odd = tl.max(tl.load(scans)) + tl.max(is_odd(q)) > 0
+        seen_start = tl.where(has_odd, 0, tl.min(tl.load(headers)) // KEYS * KEYS)
+        seen_end = tl.where(has_odd, keys, tl.max(tl.load(headers + 1)))
         whole_start, whole_end = tl.cdiv(tl.max(tl.load(headers + 2)), KEYS) * KEYS, tl.min(tl.load(headers + 3))
     whole, factor = tl.maximum(whole_end // KEYS * KEYS - whole_start, 0), LOG2_E * scale
     running = _no_keys_yet(ROWS, V_WIDTH)
@@ -230,7 +233,10 @@ def many_queries(
     for step in range(seen_start, seen_end - whole, KEYS):
         edge = step + tl.where(step < whole_start, 0, whole)
         running = _add_tile(running, q, sources, mask_rows, edge, scale, factor, MASK, FALSE_BIAS, WIDTH, V_WIDTH, KEYS)
-    total, _, weight = running
+    total, top, weight = running
+    if logsumexp is not None:
+        places = (batch.to(tl.int64) * heads * group + head) * queries + query
+        tl.store(logsumexp + places, tl.where(weight == 0, 0.0, top * scale + tl.log(weight)), is_row)
     _store(out + batch * out_batch + head * out_head + query * out_token, is_row, total, weight, V_WIDTH)
 
 
@@ -249,8 +255,8 @@ def pack_mask(
     if block < scans:
         batch, head = block // SCANS // heads, block // SCANS % heads
         k, v = k + batch * k_batch + head * k_head, v + batch * v_batch + head * v_head
-        is_odd = tl.maximum(_scan(k, k_token, keys, WIDTH), _scan(v, v_token, keys, V_WIDTH))
-        tl.store(are_odd + block, is_odd)
+        has_odd = tl.maximum(_scan(k, k_token, keys, WIDTH), _scan(v, v_token, keys, V_WIDTH))
+        tl.store(are_odd + block, has_odd)
     else:
         row = block - scans
         plane = row // queries
@@ -261,11 +267,11 @@ def pack_mask(
 @triton.jit
 def _scan(x, x_token, keys, WIDTH: tl.constexpr):
     """1 if this block's share of a head's tokens has an odd number, and else 0."""
-    TOKENS: tl.constexpr = 2048 // _padded(WIDTH).shape[1]
-    found = tl.zeros((TOKENS, _padded(WIDTH).shape[1]), tl.int32)
+    TOKENS: tl.constexpr = 2048 // padded(WIDTH).shape[1]
+    found = tl.zeros((TOKENS, padded(WIDTH).shape[1]), tl.int32)
     for start in range(tl.program_id(0) % SCANS * TOKENS, keys, SCANS * TOKENS):
         at = start + tl.arange(0, TOKENS)
-        found |= _is_odd(_load(x + at * x_token, at < keys, WIDTH))
+        found |= is_odd(load_heads(x + at * x_token, at < keys, WIDTH))
     return tl.max(found)
 
 

@@ -1,0 +1,48 @@
+"""The call sites of attention with a boolean mask in training on a GPU. Their options end with eager's kernel."""
+
+import json
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from magi_compiler.kernels.autotune import probe
+from magi_compiler.kernels.cuda.trained_attention import AtenForward, empty_gradient
+from magi_compiler.kernels.operations import GpuAttention, GpuAttentionBackward, GpuAttentionForward
+from magi_compiler.kernels.sites.base import Function
+from magi_compiler.kernels.sites.gpu_attention import GpuAttentionSite
+
+_OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor mask"
+
+
+class ForwardSite(GpuAttentionSite):
+    schema = f"({_OPERANDS}, str options) -> (Tensor, Tensor)"
+    operation = GpuAttentionForward
+    title = "forward of "
+
+    @staticmethod
+    def meta(*arguments: Any) -> Any:
+        result = GpuAttentionSite.meta(*arguments)
+        return result, result.new_empty(result.shape[:3], dtype=torch.float32)
+
+    def eagers_backend(self, *call: Any) -> int:
+        """The kernel that the trace saw. Torch would choose another for grouped heads that need no gradients."""
+        return json.loads(self.options)[-1]  # type: ignore[no-any-return]
+
+
+class BackwardSite(ForwardSite):
+    schema = f"({_OPERANDS}, Tensor gradient, Tensor result, Tensor logsumexp, str options) -> (Tensor, Tensor, Tensor)"
+    operation = GpuAttentionBackward
+    title = "backward of "
+
+    @staticmethod
+    def meta(*arguments: Any) -> Any:
+        return tuple(map(empty_gradient, arguments[:3]))
+
+    def function_for(self, *operands: Any) -> Function:  # type: ignore[override]
+        return super().function_for(*operands[:4])
+
+    def probes(self, operation: GpuAttention, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> list[Any]:
+        operands = super().probes(operation, q, k, v, mask)
+        result, logsumexp = AtenForward(None).bind(operation)(*operands)
+        return [*operands, probe(result.shape, result.stride(), result.dtype, result.device), result, logsumexp]

@@ -1,0 +1,120 @@
+"""Which calls of `scaled_dot_product_attention` become sites in training on a GPU, and their gradients."""
+
+import pytest
+import torch
+from support import close, compiled_and_eager, compiled_only
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from magi_compiler import explain, magi_compile
+from magi_compiler.kernels.cuda import timing
+
+pytestmark = pytest.mark.gpu
+HALF = {"rtol": 4e-2, "atol": 4e-2}
+
+
+@pytest.fixture(autouse=True)
+def offered(inductor, monkeypatch):
+    """The candidates that matched ATen, for each tuning of a site. The last of them wins."""
+    found = []
+
+    def last(candidates, handicaps=None):
+        found.extend([list(candidates)] if "ATen" in candidates else [])
+        return list(candidates)[-1]
+
+    monkeypatch.setattr(timing, "fastest", last)
+    return found
+
+
+def attend(q, k, v, mask):
+    v = v[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2)
+    return F.scaled_dot_product_attention(q, k.repeat_interleave(2, 1), v, mask)
+
+
+def operands(tokens, dtype=torch.bfloat16):
+    """Two texts, of which the first is padded on the left, so that some of its queries see no key."""
+    q, k, v = (torch.randn(2, tokens, heads, 16, dtype=dtype, device="cuda").transpose(1, 2) for heads in (4, 2, 2))
+    at = torch.arange(tokens, device="cuda")
+    mask = (at[:, None] >= at) & (at >= torch.tensor([5, 0], device="cuda")[:, None, None, None])
+    return q.requires_grad_(), k.requires_grad_(), v.requires_grad_(), mask
+
+
+def with_gradients(function, q, k, v, mask):
+    result = function(q, k, v, mask)
+    return result, result.stride(), torch.autograd.grad(result.sum() + result.square().sum() / 8, (q, k, v))
+
+
+def count_sites(compiled):
+    texts = [piece.texts.get("plan of backward", "") for each in explain(compiled).variants for piece in each.pieces]
+    return sum(text.count("= gpu_attention_backward") for text in texts)
+
+
+def test_one_program_trains_at_any_length_and_keeps_no_repeated_heads(offered):
+    compiled = magi_compile(attend, dynamic_arg_dims={"q": 2, "k": 2, "v": 2, "mask": [2, 3]})
+    for tokens in (24, 17, 3):
+        given = operands(tokens)
+        close(with_gradients(compiled, *given), with_gradients(attend, *given), **HALF)
+    kept = compiled_only(compiled, traces=1).variants[0].kept
+    q, k, v, mask = operands(24)
+    assert sum(row.bytes for row in kept) == 2 * q.nbytes + k.nbytes + v.nbytes + mask.nbytes + 4 * q[..., 0].numel()
+    assert count_sites(compiled) == 1 and len(offered) == 2 and all(len(names) > 1 for names in offered)
+
+
+def test_the_caller_may_overwrite_what_eager_does_not_save():
+    compiled, (q, k, v, mask) = magi_compile(attend, dynamic_arg_dims={}), operands(20)
+    found = []
+    for function in (compiled, attend):
+        copies = k.clone(), v.clone(), mask.clone()
+        result = function(q, *copies)
+        for each in copies:
+            each.detach().zero_()
+        found.append(torch.autograd.grad(result.square().sum() / 8, (q, k, v)))
+    close(*found, **HALF)
+    assert count_sites(compiled) == 1
+
+
+def test_under_autocast_and_in_a_checkpoint():
+    def function(*given):
+        with torch.autocast("cuda", torch.bfloat16):
+            return checkpoint(attend, *given, use_reentrant=False)
+
+    compiled, given = magi_compile(function, dynamic_arg_dims={}), operands(20, torch.float32)
+    close(with_gradients(compiled, *given), with_gradients(function, *given), **HALF)
+    assert count_sites(compiled) == 1
+
+
+def _overwrites_the_mask(q, k, v, mask):
+    result = attend(q, k, v, mask := mask.clone())
+    return result + attend(q, k, v, mask.logical_not_().bfloat16())
+
+
+def _returns_two_views(q, k, v, mask):
+    result = attend(q, k, v, mask)
+    return result[:1], result[1:]
+
+
+@pytest.mark.parametrize("function", [_overwrites_the_mask, _returns_two_views])
+def test_some_pieces_are_left_to_aten(function):
+    compiled, given, found = magi_compile(function, dynamic_arg_dims={}), operands(20), []
+    for each in (compiled, function):
+        found.append(torch.autograd.grad(sum(part.square().sum() for part in each(*given)) / 8, given[:3]))
+    close(*found, rtol=0.1, atol=0.1)
+    compiled_only(compiled)
+
+
+@pytest.mark.slow
+def test_a_padded_llama_shares_one_mask_among_its_layers():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=64, num_hidden_layers=3, use_cache=False, **sizes)
+    model, eager = compiled_and_eager(transformers.LlamaForCausalLM(config).to("cuda", torch.bfloat16))
+    ids, at = torch.randint(64, (2, 24), device="cuda"), torch.arange(24, device="cuda")
+    is_text, found = torch.stack([at >= 5, at < 15]), []
+    for each in (model, eager):
+        output = each(input_ids=ids, attention_mask=is_text.long(), labels=ids.where(is_text, -100))
+        output.loss.backward()
+        found.append([output.loss, output.logits, *(weight.grad for weight in each.parameters())])
+    for ours, eagers in zip(*found, strict=True):
+        assert (ours - eagers).float().norm() <= 0.03 * eagers.float().norm()
+    kept = compiled_only(model).variants[0].kept
+    assert count_sites(model) and sum(row.bytes == 2 * 24 * 24 for row in kept) == 1
