@@ -158,6 +158,7 @@ class ConvolutionOptions(NamedTuple):
     epsilon: float = 0.0  # of the batch norm
     activation: str = "none"
     allows_winograd: bool = True
+    margins: Sequence[Sequence[int]] = ()  # on the CPU, the zeros before and after each dim besides `padding`, if any
 
     def to_text(self) -> str:
         return json.dumps(self)
@@ -167,8 +168,13 @@ class ConvolutionOptions(NamedTuple):
         stride, padding, dilation, *others = json.loads(text)
         return cls(tuple(stride), tuple(padding), tuple(dilation), *others)
 
+    def with_margins(self, x_shape: Sequence[int]) -> tuple[int, ...]:
+        added = [0, *map(sum, self.margins), 0] if self.margins else [0] * len(x_shape)
+        return tuple(size + more for size, more in zip(x_shape, added, strict=True))
+
     def result_shape(self, x_shape: Sequence[int], weight_shape: Sequence[int]) -> tuple[int, ...]:
-        dims = zip(x_shape[1:-1], weight_shape[2:], self.stride, self.padding, self.dilation, strict=True)
+        sizes = self.with_margins(x_shape)[1:-1]
+        dims = zip(sizes, weight_shape[2:], self.stride, self.padding, self.dilation, strict=True)
         sides = [(size + 2 * pad - gap * (taps - 1) - 1) // stride + 1 for size, taps, stride, pad, gap in dims]
         return x_shape[0], *sides, weight_shape[0]
 

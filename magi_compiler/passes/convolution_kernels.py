@@ -30,14 +30,15 @@ def rewrite(graph: Graph, config: CompileConfig) -> None:
 
 
 def _replace(graph: Graph, call: ConvolutionCall, epilogue: Epilogue, config: CompileConfig) -> None:
+    image, widths = prologue.unpadded(call.x, epilogue.nodes[-1])
+    padding = tuple(own + min(pair) for own, pair in zip(call.padding, widths, strict=True))
+    margins = [[width - min(pair) for width in pair] for pair in widths]
     options = ConvolutionOptions(
-        call.stride, call.padding, call.dilation, epilogue.epsilon, epilogue.activation, config.pass_config.winograd
-    )
+        call.stride, padding, call.dilation, epilogue.epsilon, epilogue.activation, config.pass_config.winograd
+    )._replace(margins=margins if any(map(any, margins)) else ())
     rank = value_of(epilogue.value).dim()
     with graph.inserting_before(epilogue.nodes[-1]):
-        x, residual = (
-            each and convolutions.channels_to_last(graph, each, rank) for each in (call.x, epilogue.residual)
-        )
+        x, residual = (each and convolutions.channels_to_last(graph, each, rank) for each in (image, epilogue.residual))
         operands = (x, call.weight, call.bias, *epilogue.statistics, residual)
         replace_nodes(graph, epilogue, add_pure(graph, site_op("fused_convolution"), *operands, options.to_text()))
 

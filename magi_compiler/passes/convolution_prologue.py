@@ -1,4 +1,4 @@
-"""Folding the ops before a convolution into it on a GPU: padding with zeros, `cat`, and doubling an image's sides."""
+"""Folding the ops before a convolution into it: padding with zeros, and on a GPU `cat` and doubling the sides."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ def with_padding_folded(graph: Graph, call: ConvolutionCall, convolution: Node) 
     Of a padding with zeros, the part that is equal on both sides moves into the convolution. Where the result is one
     pixel long, as for the first frame of a causal video model, the taps that meet only zeros are dropped instead.
     """
-    image, widths = _unpadded(call.x, convolution)
+    image, widths = unpadded(call.x, convolution)
     padding, window, taps = list(call.padding), sizes_of(call.weight)[2:], [slice(None)] * len(widths)
     for dim, ((before, after), size) in enumerate(zip(widths, sizes_of(image)[2:], strict=True)):
         if before != after and (padding[dim], call.dilation[dim]) == (0, 1) and before + size + after == window[dim]:
@@ -51,7 +51,7 @@ def _bias_with_nans(weight: Tensor, kept: Any, bias: Tensor | None) -> Tensor:
     return bias.where(is_finite.flatten(1).all(1), torch.nan)
 
 
-def _unpadded(image: Node, convolution: Node) -> tuple[Node, Widths]:
+def unpadded(image: Node, convolution: Node) -> tuple[Node, Widths]:
     """The image before it was padded with zeros, and the widths. If it was not, the image itself and widths of 0."""
     rank, given = value_of(convolution).dim() - 2, arguments_of(image, _PAD)
     pad = list(given["pad"]) if nodes.op_name(image) == "aten::pad" and isinstance(given["pad"], tuple | list) else []
@@ -91,14 +91,14 @@ def _moved_cat(graph: Graph, cat: Node, widths: Widths, convolution: Node) -> No
     parts = cat.all_input_nodes
     if cat.target is not torch.cat or given["dim"] not in (2, 2 - rank) or len(parts) != 2:
         return None
-    (old, new), (before, after), unpadded = parts, widths[0], [(0, 0)] * (rank - 3)
-    if list(given["tensors"]) != parts or after or widths[1:] != unpadded or not _is_new_image(new):
+    (old, new), (before, after), inner = parts, widths[0], [(0, 0)] * (rank - 3)
+    if list(given["tensors"]) != parts or after or widths[1:] != inner or not _is_new_image(new):
         return None
     if not (old < new and convolutions.are_like(convolution, old, new) and _can_be_skipped(cat, convolution, new)):
         return None
     users = list(new.users)
     with graph.inserting_before(new.next):
-        moved = [_moved(graph, old, [(before, 0), *unpadded], convolution), _moved(graph, new, [], convolution)]
+        moved = [_moved(graph, old, [(before, 0), *inner], convolution), _moved(graph, new, [], convolution)]
         whole = add_pure(graph, torch.cat, moved, 1)
         again = convolutions.channels_to_first(graph, add_pure(graph, _end_of, whole, moved[1]), value_of(new))
     for user in users:

@@ -25,6 +25,7 @@ def formula(options, x, weight, bias, mean, variance, scale, shift, residual):
     """As a model runs it, on a contiguous image with its channels first. oneDNN can crash on odd padding, so the
     zeros are written out."""
     image = F.pad(x.movedim(-1, 1), [width for width in options.padding[::-1] for _ in range(2)])
+    image = F.pad(image, [width for pair in options.margins[::-1] for width in pair])
     image, weight = (each.clone(memory_format=torch.contiguous_format) for each in (image, weight))
     dilation = [gap if taps > 1 else 1 for gap, taps in zip(options.dilation, weight.shape[2:], strict=True)]
     image = CONVOLVE[len(dilation)](image, weight, bias, options.stride, 0, dilation, image.size(1) // weight.size(1))
@@ -90,6 +91,17 @@ def test_every_kernel_on_random_geometries_and_layouts(library, dtype):
         options = ConvolutionOptions(stride, padding, dilation, 1e-3, activation)
         shapes = (pick([1, 3]), *sides, channels), (filters, channels, *window)
         ran.update(check(library(FusedConvolution), options, *random_operands(pick, dtype, *shapes, options)))
+    assert "direct" in ran
+
+
+@dtypes
+def test_more_zeros_at_one_end_than_at_the_other(library, dtype):
+    pick, ran = random.Random(0).choice, set()
+    for rank, (channels, groups), stride in itertools.product([1, 2, 3], [(3, 1), (32, 1), (1, 32)], [1, 2]):
+        margins = [pick([(0, 1), (2, 0), (0, 5)]) for _ in range(rank)]
+        options = ConvolutionOptions((stride,) * rank, (pick([0, 1]),) * rank, (1,) * rank, margins=margins)
+        sizes = (2, *[pick([4, 18 // rank])] * rank, groups * channels), (32, channels, *[3] * rank)
+        ran.update(check(library(FusedConvolution), options, *random_operands(pick, dtype, *sizes, options)))
     assert "direct" in ran
 
 

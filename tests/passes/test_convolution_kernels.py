@@ -43,6 +43,7 @@ def sites(monkeypatch):
         for node in graph.find_nodes(op="call_function", target=site_op("fused_convolution")):
             *operands, options = node.args
             steps = ["norm"] * (operands[3] is not None) + ["residual"] * (operands[7] is not None)
+            steps += ["margins"] * bool(ConvolutionOptions.from_text(options).margins)
             found.append(" ".join([*steps, ConvolutionOptions.from_text(options).activation]).removesuffix(" none"))
             node.target, node.args = running(FusedConvolutionSite(options, {}, tuner)), tuple(operands)
 
@@ -89,6 +90,12 @@ def sum_into_the_input(x, w):
     return x.relu()
 
 
+def written_after_it_is_padded(x, w):
+    y = F.conv2d(F.pad(x, (1, 1, 1, 1)), w)
+    x.mul_(2)
+    return y.relu()
+
+
 def read_before_it_is_overwritten(x, w):
     y = convolve(x, w)
     before = y * 2
@@ -126,6 +133,9 @@ def overwritten_and_used_twice(x, w):
         (lambda x, w: (y := convolve(x, w), y.relu()), ["none"]),
         (lambda x, w: F.batch_norm(convolve(x, w), None, None, training=True), ["none"]),
         (input_written_before_the_sum, ["none"]),
+        (written_after_it_is_padded, ["relu"]),
+        (lambda x, w: F.conv2d(F.pad(x, (0, 1, 3, 1)), w, stride=2, padding=(0, 1)).relu(), ["margins relu"]),
+        (lambda x, w: F.conv2d(F.pad(x, (0, 1), value=1.0), w).relu(), ["relu"]),
         (residual_written_before_the_activation, ["residual"]),
         (sum_into_the_input, ["none"]),
         (read_before_it_is_overwritten, ["none"]),

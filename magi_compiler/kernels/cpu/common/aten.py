@@ -55,6 +55,8 @@ class AtenFusedConvolution(FusedConvolutionKernel):
         return True
 
     def bind(self, convolution: FusedConvolution) -> Callable[..., Tensor]:
+        if convolution.options.margins:
+            return bind_after_margins(self, convolution)
         geometry = convolution.without_epilogue().options
 
         def function(x: Tensor, weight: Tensor, bias: Tensor | None, *others: Tensor | None) -> Tensor:
@@ -65,6 +67,16 @@ class AtenFusedConvolution(FusedConvolutionKernel):
             return finish_convolution(image, convolution.options, *others)
 
         return function
+
+
+def bind_after_margins(kernel: FusedConvolutionKernel, convolution: FusedConvolution) -> Callable[..., Tensor]:
+    """Bind a library's kernel, which pads both ends alike, so that it gets a copy of x with the margins written out."""
+    options = convolution.options
+    function = kernel.bind(
+        convolution._replace(x_shape=options.with_margins(convolution.x_shape), options=options._replace(margins=()))
+    )
+    widths = [0, 0, *(width for pair in reversed(options.margins) for width in pair)]
+    return lambda x, *others: function(F.pad(x, widths), *others)
 
 
 def convolve_padded(image: Tensor, weight: Tensor, bias: Tensor | None, options: ConvolutionOptions) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from magi_compiler._torch import onednn
-from magi_compiler.kernels.cpu.common.aten import AtenFusedConvolution, finish_convolution
+from magi_compiler.kernels.cpu.common.aten import AtenFusedConvolution, bind_after_margins, finish_convolution
 from magi_compiler.kernels.cpu.common.onednn import OneDnnConvolution
 from magi_compiler.kernels.native import NativeFunction
 from magi_compiler.kernels.operations import EPILOGUE_NUMBERS, FusedConvolution
@@ -65,6 +65,8 @@ class OneDnnFusedConvolution(_OurConvolution):
         return super().takes(convolution) and convolution.is_usual and onednn.supports(convolution.dtype)
 
     def bind(self, convolution: FusedConvolution) -> Callable[..., Tensor]:
+        if convolution.options.margins:
+            return bind_after_margins(self, convolution)
         options, plain, kernel = convolution.options, convolution.without_epilogue(), OneDnnConvolution(None)
         convolve = kernel.bind(plain) if kernel.takes(plain) else torch.convolution
 
@@ -88,11 +90,13 @@ def _parameters(convolution: FusedConvolution) -> list[int | float]:
     """The native kernel's parameters, in the order of convolution_problem.h, padded to three spatial dims."""
     options = convolution.options
     absent = 3 - len(options.stride)
+    # The kernels need only the zeros before each dim. The result's size tells how many follow it.
+    before = [width + (options.margins[dim][0] if options.margins else 0) for dim, width in enumerate(options.padding)]
     return [
         convolution.dtype is torch.bfloat16,
         EPILOGUE_NUMBERS[options.activation],
         float(options.epsilon),
         *(*[1] * absent, *options.stride),
-        *(*[0] * absent, *options.padding),
+        *(*[0] * absent, *before),
         *(*[1] * absent, *options.dilation),
     ]
