@@ -37,6 +37,7 @@ STATELESS = (
 SIZE_QUERIES = names_in("torch:ops.aten", "sym_size", "sym_stride", "sym_numel", "sym_storage_offset")
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 RECURRENT_OPS = {getattr(torch, name): getattr(torch.ops.aten, name).input for name in _RECURRENT}  # by function
+GROUPED_MM, GROUPED_MM_OP = torch._grouped_mm, torch.ops.aten._grouped_mm.default  # what `F.grouped_mm` calls
 CAST = torch.ops.aten._to_copy.default
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default  # how `reshape` views its own copy
 

@@ -124,6 +124,19 @@ class GemmKernel(Kernel[Gemm]):
 
         return function
 
+    def bind_grouped(self, gemm: Gemm) -> Callable[..., Tensor]:
+        """The function of (x, weights, ends) that multiplies each range of x's rows by its own k by n weight."""
+        multiply = self.bind(gemm)
+
+        def function(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+            result, bounds = x.new_zeros(len(x), gemm.n), [0, *ends.tolist()]
+            for weight, rows in zip(weights, map(slice, bounds, bounds[1:]), strict=True):
+                if len(part := x[rows]):
+                    result[rows] = multiply(part, weight.t(), None)
+            return result
+
+        return function
+
     def bind_side_by_side(self, gemms: Sequence[Gemm], has_biases: bool) -> Callable[..., Tensor]:
         """Bind GEMMs that share an input and concatenate their results by columns. The list of biases may be empty."""
         siblings, absent = self.bind_siblings(gemms), [None] * len(gemms)

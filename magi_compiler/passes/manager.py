@@ -30,6 +30,7 @@ class Pass(NamedTuple):
 # In the order in which they run. Those after `matrix_kernels` act on the GEMM nodes that it makes.
 BUILT_IN = (
     Pass("quantised_weights", "graph"),
+    Pass("expert_products", "graph"),
     Pass("shared_values", "graph"),
     Pass("shared_masks", "graph"),
     Pass("in_place_appends", "graph"),
@@ -39,6 +40,7 @@ BUILT_IN = (
     Pass("fused_attention", "inference", devices=("cpu", "cuda")),
     Pass("convolution_kernels", "inference", devices=("cpu", "cuda")),
     Pass("group_norm_kernels", "inference", devices=("cpu", "cuda")),
+    Pass("grouped_kernels", "inference"),
     Pass("matrix_kernels", "inference", devices=("cpu", "cuda")),
     Pass("row_mask_fusion", "inference"),
     Pass("activation_fusion", "inference", devices=("cpu", "cuda")),
@@ -109,10 +111,14 @@ def tunes_kernels(config: CompileConfig) -> bool:
     return _is_active(config, "matrix_kernels")
 
 
+def has_site_pass(config: CompileConfig, name: str) -> bool:
+    """Whether this pass of ours will make call sites in inference pieces, which a pass on the graph may count on."""
+    return config.backend == "inductor" and tunes_kernels(config) and _is_active(config, name)
+
+
 def keeps_channels_last(config: CompileConfig) -> bool:
     """Whether images cross cuts with their channels last, which pays only where `convolution_kernels` runs."""
-    has_sites = tunes_kernels(config) and _is_active(config, "convolution_kernels")
-    return config.pass_config.channels_last and config.backend == "inductor" and has_sites
+    return config.pass_config.channels_last and has_site_pass(config, "convolution_kernels")
 
 
 def fuses_attention(config: CompileConfig) -> bool:

@@ -55,7 +55,7 @@ class _NotKnownInTime(Exception):
 def rewrite(module: GraphModule, config: CompileConfig) -> None:
     graph = module.graph
     calls = graph.find_nodes(op="call_function", target=state.ATTENTION)
-    if not (any(map(_mask_of, calls)) and _has_sites(config)):
+    if not (any(map(_mask_of, calls)) and manager.has_site_pass(config, "row_mask_fusion")):
         return
     memory = row_demand.prepare(graph)
     if memory is None or any(map(memory.is_written, graph.find_nodes(op="placeholder"))):
@@ -66,11 +66,6 @@ def rewrite(module: GraphModule, config: CompileConfig) -> None:
         region = row_demand.find_region(graph, memory, {node: {x: _TOKENS} for node, (x, _) in own.items()}, _pass_on)
         if layers := _layers_to_mask(region, memory):
             _skip_dead_rows(layers, region, [rows for x, rows in own.values() if x in region], memory)
-
-
-def _has_sites(config: CompileConfig) -> bool:
-    """Whether linear layers become our call sites. Any other would compute the dead rows, and then clear them."""
-    return config.backend == "inductor" and manager.tunes_kernels(config)
 
 
 def _reader(node: Node, memory: Memory) -> tuple[Node, Node | int] | None:

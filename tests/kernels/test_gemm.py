@@ -129,6 +129,22 @@ def test_dead_rows_are_not_read_and_their_sums_are_zero(library, dtype, rows, k,
             check(found, lambda *o: registry.gate_and_add(F.gelu(layer(*o[:3])), *o[3:]), *operands, case=name)
 
 
+@dtypes
+@pytest.mark.parametrize("ends", [[0, 1, 1, 7], [40, 45, 400, 400], [3, 3, 3, 3], [0, 0, 0, 0]], ids=str)
+def test_each_expert_multiplies_its_own_rows(library, dtype, ends):
+    x, ends = matrix(ends[-1] + 2, 34, dtype), torch.tensor(ends, dtype=torch.int32)
+    experts = torch.bucketize(torch.arange(len(x)), ends, right=True)
+
+    def formula(x, weights):
+        return (x[:, None] @ F.pad(weights, (0, 0, 0, 0, 0, 1))[experts])[:, 0]
+
+    for weights in (torch.randn(4, 34, 21).to(dtype), torch.randn(4, 21, 34).to(dtype).mT):
+        gemm, kernels = kernels_for(weights[0].T, None, "none", library(Gemm))
+        for name, kernel in kernels.items():
+            function = never_declining(kernel.bind_grouped(gemm))
+            check(function(x, weights, ends), formula, x, weights, case=name)
+
+
 def test_operands_that_ours_declines_go_to_the_reference():
     x, weight, gate = torch.randn(9, 16)[:, ::2], torch.randn(7, 8), torch.randn(7, 9).T
     gemm, kernels = kernels_for(weight, None, "none", kernel_libraries(Gemm))

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from magi_compiler import explain, magi_compile
 from magi_compiler.graph import nodes
 from magi_compiler.kernels import autotune
-from magi_compiler.passes import manager, padded_rows, row_demand
+from magi_compiler.passes import manager, row_demand
 from magi_compiler.runtime.dead_rows import find_dead_rows
 
 WIDTH, LOWEST = 16, torch.finfo(torch.float32).min
@@ -69,7 +69,7 @@ def skipping(monkeypatch):
 
     monkeypatch.setattr(manager, "run", watched)
     monkeypatch.setattr(row_demand, "_LEAST_WEIGHTS", 1)
-    monkeypatch.setattr(padded_rows, "_has_sites", lambda config: True)
+    monkeypatch.setattr(manager, "has_site_pass", lambda config, name: name == "row_mask_fusion")
     return found
 
 

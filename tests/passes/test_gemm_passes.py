@@ -134,3 +134,23 @@ def test_derivatives_pass_through_no_site(body, expected, monkeypatch):
     with torch.no_grad():
         model(torch.randn(3, 12), torch.randn(3, 12))
     assert found == [expected]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_experts_of_a_mixture_get_a_call_site(sites, dtype):
+    moe = pytest.importorskip("transformers.integrations.moe")
+
+    class Experts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weights = nn.Parameter(torch.randn(3, 8, 16))
+
+        def forward(self, x, ends):
+            return moe._grouped_linear(x, self.weights, ends) * 2
+
+    model, eager = compiled_and_eager(Experts().to(dtype), dynamic_arg_dims={"x": 0})
+    for ends in ([2, 2, 5], [0, 30, 70]):
+        operands = torch.randn(ends[-1], 16, dtype=dtype), torch.tensor(ends, dtype=torch.int32)
+        with torch.no_grad():
+            close(model(*operands), eager(*operands), rtol=1e-4 if dtype is torch.float32 else 0.02)
+    assert not compiled_only(model, traces=1).notes and sites == ["grouped_linear "]

@@ -36,7 +36,33 @@ template <typename T> int masked_linear(const Call* call) {
   return p.x.rows ? multiply_live_rows(p, GEMM<T>, call->operands[call->parameters[0]]) : DONE;
 }
 
+// One product for each expert, on its own range of rows. Rows that are left over at the end become zero.
+template <typename T> int grouped_linear(const Call* call) {
+  using Element = typename T::Element;
+  const Operand* const given = call->operands;
+  const Operand &x = given[0], &weights = given[1], &ends = given[2], &out = given[3];
+  const auto from = [](const Operand& each, int64_t index) { return (Element*)each.data + index * each.strides[0]; };
+  if (ends.sizes[0] != weights.sizes[0]) return DECLINED;
+  int64_t start = 0;
+  for (int64_t expert = 0; expert < weights.sizes[0]; expert++) {
+    const int64_t end = ((const int32_t*)ends.data)[expert * ends.strides[0]];
+    if (end < start || end > x.sizes[0]) return DECLINED;
+    const int64_t x_sizes[] = {end - start, x.sizes[1]}, out_sizes[] = {end - start, out.sizes[1]};
+    const Operand parts[] = {{from(x, start), 2, x_sizes, x.strides},
+                             {from(weights, expert), 2, weights.sizes + 1, weights.strides + 1},
+                             {},
+                             {from(out, start), 2, out_sizes, out.strides}};
+    Call part = *call;
+    part.operands = parts;
+    if (const int status = linear<T>(&part); status != DONE) return status;
+    start = end;
+  }
+  memset(from(out, start), 0, (x.sizes[0] - start) * out.sizes[1] * sizeof(Element));
+  return DONE;
+}
+
 }  // namespace
 
 MAGI_MODULE({"float32", linear<Float32>}, {"bfloat16", linear<BFloat16>}, {"masked float32", masked_linear<Float32>},
-            {"masked bfloat16", masked_linear<BFloat16>})
+            {"masked bfloat16", masked_linear<BFloat16>}, {"grouped float32", grouped_linear<Float32>},
+            {"grouped bfloat16", grouped_linear<BFloat16>})

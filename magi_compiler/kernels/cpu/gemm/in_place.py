@@ -69,6 +69,11 @@ class InPlaceGemm(GemmKernel):
         entry, parameters = f"masked {dtype_name(gemms[0].dtype)}", [dead, *parameters_of(products)]
         return NativeFunction(self.library, entry, parameters, _outputs_for(gemms), _REFERENCE.bind_masked(gemms))
 
+    def bind_grouped(self, gemm: Gemm) -> Callable[..., Tensor]:
+        parameters = parameters_of([Product(weight=1, bias=-1, out=3)], are_weights_transposed=True)
+        entry, reference = f"grouped {dtype_name(gemm.dtype)}", _REFERENCE.bind_grouped(gemm)
+        return NativeFunction(self.library, entry, parameters, lambda x, *_: empty_matrix(x, gemm.n), reference)
+
     def bind_side_by_side(self, gemms: Sequence[Gemm], has_biases: bool) -> Callable[..., Tensor]:
         count, columns = len(gemms), [0, *itertools.accumulate(gemm.n for gemm in gemms)]
         out, activation = 1 + count * (1 + has_biases), EPILOGUE_NUMBERS[gemms[0].epilogue]
