@@ -337,6 +337,58 @@ class GroupNorm(NamedTuple):
         return True
 
 
+class ChannelNormOptions(NamedTuple):
+    """The constant options of a `ChannelNorm`."""
+
+    epsilon: float
+    scale: float = 1.0
+    activation: str = "none"
+    zero_frames: int = 0
+    last_frames: int = 0
+    last_order: Sequence[int] = ()  # of the dims of those frames in memory, if there are any
+
+    def to_text(self) -> str:
+        return json.dumps(self)
+
+    @classmethod
+    def from_text(cls, text: str) -> "ChannelNormOptions":
+        return cls(*json.loads(text))
+
+    def frames_and_pixels(self, x: Tensor, old: Tensor | None) -> tuple[int, int]:
+        """The frames in each image of x, and the pixels in each frame. With no cache, an image counts as one frame."""
+        if old is None and not self.last_frames:
+            return 1, math.prod(x.shape[1:-1])
+        return x.size(1), math.prod(x.shape[2:-1])
+
+    def empty_results(self, x: Tensor, old: Tensor | None) -> list[Tensor]:
+        images, frames, *sides, channels = x.shape
+        out = x.new_empty(images, self.zero_frames + (0 if old is None else old.size(2)) + frames, *sides, channels)
+        sizes = (images, channels, self.last_frames, *sides)
+        return [out, x.new_empty_strided(sizes, dense_strides(sizes, self.last_order or range(x.dim())))]
+
+
+class ChannelNorm(NamedTuple):
+    """`y = activation(normalize(x + offset, dim=-1) * scale * weight + bias)`, on a GPU.
+
+    A kernel's function is called as `function(x, weight, bias, offset, old)`, where all but x may be None. The offset
+    is as for `GroupNorm`. The function returns two new tensors, in the layouts of `options.empty_results`:
+
+    - Frames of zeros, the old frames and those of y, in that order along dim 1. As in x, the channels are the last dim.
+    - The last frames of y. As in the old frames, the channels are dim 1.
+    """
+
+    dtype: torch.dtype
+    offset_dtype: torch.dtype
+    channels: int
+    pixel_step: int  # a divisor of the pixels in a frame
+    options: ChannelNormOptions
+    device: str = "cuda"
+
+    @property
+    def is_plain(self) -> bool:
+        return True
+
+
 def layout_of(matrix: Tensor) -> Layout:
     """Classify a matrix's layout. Strides of size-1 dims count, as oneDNN uses them; a negative view is "other"."""
     (rows, columns), strides = matrix.shape, matrix.stride()

@@ -1,6 +1,6 @@
 """Folding the ops before a convolution into it: padding with zeros, and on a GPU `cat` and doubling the sides."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,8 +16,18 @@ from magi_compiler.passes import fusion
 
 Widths = list[tuple[int, int]]  # of the zeros before and after each spatial dim
 
+APPENDED = "magi_appended"  # in the meta of new frames that `_moved_cat` has appended: an `Appended`
 _PAD = {"input": None, "pad": (), "mode": "constant", "value": None}
 _INTERPOLATE = {"input": None, "size": None, "scale_factor": None, "mode": "nearest"}
+
+
+class Appended(NamedTuple):
+    """A convolution's channels-last input, `whole`, which has frames of zeros, then old frames, then new ones."""
+
+    whole: Node
+    zeros: int
+    old: Node
+    new: Node  # as read back from `whole`, in eager's layout
 
 
 def with_padding_folded(graph: Graph, call: ConvolutionCall, convolution: Node) -> ConvolutionCall:
@@ -100,9 +110,10 @@ def _moved_cat(graph: Graph, cat: Node, widths: Widths, convolution: Node) -> No
     with graph.inserting_before(new.next):
         moved = [_moved(graph, old, [(before, 0), *inner], convolution), _moved(graph, new, [], convolution)]
         whole = add_pure(graph, torch.cat, moved, 1)
-        again = convolutions.channels_to_first(graph, add_pure(graph, _end_of, whole, moved[1]), value_of(new))
+        again = convolutions.channels_to_first(graph, add_pure(graph, end_of, whole, moved[1]), value_of(new))
     for user in users:
         user.replace_input_with(new, again)
+    new.meta[APPENDED] = Appended(whole, before, old, again)
     return whole
 
 
@@ -113,7 +124,8 @@ def _is_new_image(node: Node) -> bool:
     return is_new and convolutions.channels_dim(node) != -1 and not shapes.has_gaps(value_of(node))
 
 
-def _end_of(whole: Tensor, end: Tensor) -> Tensor:
+def end_of(whole: Tensor, end: Tensor) -> Tensor:
+    """A copy of as many of the last frames of `whole` as `end` has. Both are channels-last."""
     return whole.narrow(1, whole.size(1) - end.size(1), end.size(1)).clone(memory_format=torch.contiguous_format)
 
 
@@ -126,11 +138,11 @@ def with_doubling_folded(graph: Graph, call: ConvolutionCall, convolution: Node)
     geometry = (sizes_of(call.weight)[1:], call.stride, call.padding, call.dilation)
     if geometry != ([sizes_of(call.x)[1], 3, 3], (1, 1), (1, 1), (1, 1)):
         return None
-    doubling = _before_cast(call.x, convolution)
+    doubling = before_cast(call.x, convolution)
     given = arguments_of(doubling, _INTERPOLATE)
     if doubling.target is not F.interpolate or given["mode"] not in ("nearest", "nearest-exact"):
         return None
-    image, factor = _before_cast(given["input"], convolution), given["scale_factor"]
+    image, factor = before_cast(given["input"], convolution), given["scale_factor"]
     if not (
         (list(factor) == [2, 2] if isinstance(factor, tuple | list) else factor in (None, 2))
         and sizes_of(doubling)[2:] == [2 * size for size in sizes_of(image)[2:]]
@@ -143,9 +155,9 @@ def with_doubling_folded(graph: Graph, call: ConvolutionCall, convolution: Node)
     return call._replace(x=_moved(graph, image, [], convolution), weight=weight)
 
 
-def _before_cast(node: Node, convolution: Node) -> Node:
-    """The operand of a change of dtype, or else the node itself."""
-    is_cast = effects_of(node).ops == (fx.CAST,) and node.args and _can_be_skipped(node, convolution)
+def before_cast(node: Node, user: Node) -> Node:
+    """The operand of a change of dtype, if it is unchanged when `user` runs. Otherwise the node itself."""
+    is_cast = effects_of(node).ops == (fx.CAST,) and node.args and _can_be_skipped(node, user)
     return node.all_input_nodes[0] if is_cast else node
 
 

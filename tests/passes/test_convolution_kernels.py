@@ -13,7 +13,8 @@ from magi_compiler.backends.eager import EagerBackend
 from magi_compiler.config import CompileConfig
 from magi_compiler.graph.writer import write_graph
 from magi_compiler.kernels import autotune
-from magi_compiler.kernels.operations import ConvolutionOptions
+from magi_compiler.kernels.operations import ChannelNormOptions, ConvolutionOptions
+from magi_compiler.kernels.sites.channel_norm import ChannelNormSite
 from magi_compiler.kernels.sites.fused_convolution import FusedConvolutionSite
 from magi_compiler.kernels.sites.group_norm import GroupNormSite
 from magi_compiler.passes import convolution_kernels, group_norm_kernels, manager
@@ -40,6 +41,12 @@ def sites(monkeypatch):
             *operands, options = node.args
             found.append(f"groups {json.loads(options)[-1]}")
             node.target, node.args = running(GroupNormSite(options, {}, tuner)), tuple(operands)
+        for node in graph.find_nodes(op="call_function", target=site_op("channel_norm")):
+            *operands, text = node.args
+            options, names = ChannelNormOptions.from_text(text), ("weight", "bias", "offset", "old")
+            steps = [name for name, each in zip(names, operands[1:], strict=True) if each is not None]
+            found.append(" ".join(["channels", *steps, options.activation, str(options.last_frames)]))
+            node.target, node.args = running(ChannelNormSite(text, {}, tuner)), tuple(operands)
         for node in graph.find_nodes(op="call_function", target=site_op("fused_convolution")):
             *operands, options = node.args
             steps = ["norm"] * (operands[3] is not None) + ["residual"] * (operands[7] is not None)
@@ -272,6 +279,11 @@ def convolved(sites, monkeypatch):
     return found
 
 
+@pytest.fixture
+def ours_wins_on_a_gpu(monkeypatch):
+    monkeypatch.setattr("magi_compiler.kernels.cuda.timing.fastest", lambda candidates, *_: list(candidates)[-1])
+
+
 def causal(old, new, w):
     """A step of a video decoder, which also returns the last frames for its next step."""
     new = F.silu(F.normalize(new))
@@ -349,7 +361,7 @@ def test_what_is_folded_into_a_convolution_on_a_gpu(function, expected, convolve
 @pytest.mark.parametrize(
     "old, new, frames, window", [(0, 1, 1, (1, 3, 3)), (1, 1, 2, (2, 3, 3)), (1, 2, 4, CUBE), (2, 4, 6, CUBE)]
 )
-def test_a_causal_convolution_pads_only_its_frames(old, new, frames, window, convolved):
+def test_a_causal_convolution_pads_only_its_frames(old, new, frames, window, convolved, sites):
     operands = (
         torch.randn(2, 4, old, 5, 6, device="cuda"),
         torch.randn(2, new, 4, 5, 6, device="cuda").transpose(1, 2),
@@ -357,6 +369,54 @@ def test_a_causal_convolution_pads_only_its_frames(old, new, frames, window, con
     )
     close(magi_compile(causal)(*operands), causal(*operands))
     assert convolved[-1] == ((frames, 5, 6), window, (0, 1, 1))
+    assert sites[0] == ("channels old silu " if old else "channels silu ") + str(min(new, 2))
+
+
+def rms(x, w):
+    return F.normalize(x.float()).to(x.dtype) * 2.0 * w[:, :1, :1, 0] + 0.0
+
+
+def normalised_then_written(x, w):
+    y = F.normalize(x[:, :, None])
+    z = F.conv3d(y, w[:, :, None])
+    y.add_(1)
+    return z, y[:, :, -1:].clone()
+
+
+def written_inside_the_norm(x, w):
+    y = F.normalize(x)
+    x.add_(1)
+    return convolve(y * 2, w)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "function, expected",
+    [
+        (lambda x, w: F.silu(rms(F.conv2d(x, w, w[:, 0, 0, 0]), w)), "channels weight offset silu 0"),
+        (lambda x, w: convolve(rms(x.bfloat16(), w.bfloat16()), w.bfloat16()), "channels weight none 0"),
+        (lambda x, w: convolve((F.normalize(x) + w[:1, :, :1, :1]) * 3, w), "none"),
+        (lambda x, w: (F.normalize(convolve(x, w)) + w[:1, :, :1, :1]) * 3, "channels bias none 0"),
+        (
+            lambda x, w: F.normalize(convolve(x, w), eps=9.0) * w[0, :, :1, :1] * w[1, :, :1, :1],
+            "channels weight none 0",
+        ),
+        (lambda x, w: (F.normalize(convolve(x, w)) + 1).relu(), "channels none 0"),
+        (lambda x, w: F.normalize(convolve(x, w)) * x[0, 0, 0], "channels none 0"),
+        (lambda x, w: (y := F.normalize(convolve(x, w)), y * 2), "channels none 0"),
+        (lambda x, w: F.normalize(convolve(x, w), p=1), "none"),
+        (lambda x, w: F.normalize(convolve(x, w), dim=-1), "none"),
+        (lambda x, w: F.normalize(convolve(x, w).half()), "none"),
+        (normalised_then_written, "channels none 0"),
+        (written_inside_the_norm, "none"),
+    ],
+)
+def test_what_a_norm_over_the_channels_takes_in_on_a_gpu(function, expected, sites):
+    x, w = torch.randn(2, 4, 5, 6, device="cuda"), torch.randn(4, 4, 3, 3, device="cuda")
+    found, eager = magi_compile(function)(x.clone(), w), function(x, w)
+    is_rounded = isinstance(eager, torch.Tensor) and eager.dtype is not torch.float32
+    close(found, eager, check_stride=True, atol=0.2 if is_rounded else 1e-4, rtol=0.02 if is_rounded else 1e-4)
+    assert sites[0] == expected
 
 
 def bias_written_before_the_norm(x, w):
@@ -386,8 +446,7 @@ def test_a_group_norm_on_a_gpu_takes_in_what_is_added_to_each_channel(function, 
 
 
 @pytest.mark.gpu
-def test_a_group_norm_on_inductor_on_a_gpu(inductor, monkeypatch):
-    monkeypatch.setattr("magi_compiler.kernels.cuda.timing.fastest", lambda candidates, *_: list(candidates)[-1])
+def test_a_group_norm_on_inductor_on_a_gpu(inductor, ours_wins_on_a_gpu):
     layers = nn.Sequential(nn.Conv2d(3, 8, 3, 2), nn.GroupNorm(2, 8), nn.SiLU(), nn.Conv2d(8, 8, 3, groups=8))
     model, eager = compiled_and_eager(layers.cuda(), dynamic_arg_dims={"input": [0, 2, 3]})
     for shape in [(2, 3, 11, 13), (5, 3, 20, 9)]:
@@ -418,16 +477,22 @@ class VideoDecoder(nn.Module):
 
 
 @pytest.mark.gpu
-def test_a_video_decoder_on_inductor_with_live_weights_and_any_size(inductor):
+def test_a_video_decoder_on_inductor_with_live_weights_and_any_size(inductor, ours_wins_on_a_gpu):
     dims = {"frames": [2, 3], "cache": [3, 4]}
     model, eager = compiled_and_eager(VideoDecoder().cuda(), dynamic_arg_dims=dims)
     for rows, columns in [(3, 4), (5, 2)]:
         frames = torch.randn(3, 8, rows, columns, device="cuda")
         cache = [torch.randn(1, 8, 2, 2 * rows, 2 * columns, device="cuda") for _ in range(2)]
-        close(model(frames, list(cache)), eager(frames, cache), check_stride=True, atol=1e-4, rtol=1e-4)
+        (found, ours), (expected, theirs) = model(frames, list(cache)), eager(frames, cache)
+        close(
+            [each[0] for each in (found, *ours)],
+            [each[0] for each in (expected, *theirs)],
+            check_stride=True,
+            atol=1e-4,
+        )
         for each in (model, eager):
             each.grow.weight.data.mul_(2)
-    compiled_only(model, traces=1)
+    assert "Triton" in compiled_only(model, traces=1).kernels.values()
     assert explain(model).variants[0].glue.count(", 8), (") == 2  # both blocks take their images channels-last
 
 

@@ -13,7 +13,7 @@ from magi_compiler.kernels.operations import GroupNorm
 from magi_compiler.kernels.registry import register
 
 _TILE = {"BLOCK_P": 32, "BLOCK_C": 64}  # pixels and channels. Each thread has two loads of 16 bytes in flight
-_PROGRAMS = 8  # that measure, for each multiprocessor
+_PROGRAMS = 6  # that measure, for each multiprocessor. Its registers hold them all at once
 _MOST_PIXELS = 2**30  # in an image. They are counted in 32 bits
 
 

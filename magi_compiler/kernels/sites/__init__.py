@@ -28,6 +28,7 @@ _KINDS = {
     "convolution": "convolution.ConvolutionSite",
     "fused_convolution": "fused_convolution.FusedConvolutionSite",
     "group_norm": "group_norm.GroupNormSite",
+    "channel_norm": "channel_norm.ChannelNormSite",
     "matmul": "matmul.MatmulSite",
     "attention_forward": "training_attention.AttentionForwardSite",
     "attention_backward": "training_attention.AttentionBackwardSite",
