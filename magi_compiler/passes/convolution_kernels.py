@@ -1,5 +1,8 @@
 """The pass that turns each convolution and its epilogue into a call site, whose kernel is autotuned."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from torch.fx import Graph, Node
 
 from magi_compiler.config import CompileConfig
@@ -19,14 +22,14 @@ ADDS_BIAS = "magi_adds_bias"  # in the meta of the sum of a channels-last convol
 def rewrite(graph: Graph, config: CompileConfig) -> None:
     if not manager.tunes_kernels(config):
         return
-    for node in list(filter(convolutions.is_convolution, graph.nodes)):
-        if (call := convolutions.supported_convolution(node)) is None:
-            continue
-        if value_of(node).is_cuda:
-            _replace_on_gpu(graph, call, node, config)
-        else:
-            _replace(graph, call, epilogue_of(node), config)
-    drop_round_trips(graph)
+    with tidying(graph):
+        for node in list(filter(convolutions.is_convolution, graph.nodes)):
+            if (call := convolutions.supported_convolution(node)) is None:
+                continue
+            if value_of(node).is_cuda:
+                _replace_on_gpu(graph, call, node, config)
+            else:
+                _replace(graph, call, epilogue_of(node), config)
 
 
 def _replace(graph: Graph, call: ConvolutionCall, epilogue: Epilogue, config: CompileConfig) -> None:
@@ -68,11 +71,22 @@ def replace_nodes(graph: Graph, epilogue: Epilogue, result: Node) -> None:
         graph.erase_node(node)
 
 
-def drop_round_trips(graph: Graph) -> None:
+@contextmanager
+def tidying(graph: Graph) -> Iterator[None]:
+    """Afterwards, drop needless changes of layout and the nodes that lost their users. Both are slow to trace."""
+    unused = {node for node in graph.nodes if not node.users}
+    yield
+    _drop_round_trips(graph)
+    for node in reversed(graph.nodes):
+        is_call = node.op in ("call_function", "call_method") and effects_of(node).is_pure
+        if is_call and not (node.users or node in unused):
+            graph.erase_node(node)
+
+
+def _drop_round_trips(graph: Graph) -> None:
     """Remove copies from channels-last to eager's layout and straight back, unless the image between is written to."""
     written = {storage for node in graph.nodes for storage in effects_of(node).written}
     for node in [node for node in graph.nodes if node.meta.get(TO_LAST)]:
         image = convolutions.moved_from(node)
         if image.meta.get(TO_FIRST) and written.isdisjoint(storages_of(image)):
             node.replace_all_uses_with(convolutions.moved_from(image))
-            graph.erase_node(node)

@@ -16,7 +16,7 @@ from magi_compiler.graph.convolutions import add_pure
 from magi_compiler.graph.nodes import arguments_of, sizes_of
 from magi_compiler.passes import channel_norms, manager
 from magi_compiler.passes.convolution_epilogue import activation_of
-from magi_compiler.passes.convolution_kernels import drop_round_trips, replace_nodes
+from magi_compiler.passes.convolution_kernels import replace_nodes, tidying
 from magi_compiler.passes.norm_inputs import moved_and_offset, saves_a_move
 from magi_compiler.passes.site_ops import site_op
 
@@ -26,17 +26,21 @@ _DEFAULTS = {"input": None, "num_groups": None, "weight": None, "bias": None, "e
 def rewrite(graph: Graph, config: CompileConfig) -> None:
     if not manager.tunes_kernels(config):
         return
-    for node in graph.find_nodes(op="call_function", target=F.group_norm):
-        given = arguments_of(node, _DEFAULTS)
-        if _is_supported(node, given) and saves_a_move(given["input"], (epilogue := activation_of(node)).value):
-            options = json.dumps([given["num_groups"], given["eps"], epilogue.activation])
-            with graph.inserting_before(epilogue.nodes[-1]):
-                x, offset = moved_and_offset(graph, given["input"], epilogue.nodes[-1])
-                operands = (x, given["weight"], given["bias"], offset)
-                replace_nodes(graph, epilogue, add_pure(graph, site_op("group_norm"), *operands, options))
-    for node in graph.find_nodes(op="call_function", target=F.normalize):
-        channel_norms.replace(graph, node)
-    drop_round_trips(graph)
+    with tidying(graph):
+        for node in graph.find_nodes(op="call_function", target=F.group_norm):
+            _replace(graph, node)
+        for node in graph.find_nodes(op="call_function", target=F.normalize):
+            channel_norms.replace(graph, node)
+
+
+def _replace(graph: Graph, node: Node) -> None:
+    given = arguments_of(node, _DEFAULTS)
+    if _is_supported(node, given) and saves_a_move(given["input"], (epilogue := activation_of(node)).value):
+        options = json.dumps([given["num_groups"], given["eps"], epilogue.activation])
+        with graph.inserting_before(epilogue.nodes[-1]):
+            x, offset = moved_and_offset(graph, given["input"], epilogue.nodes[-1])
+            result = add_pure(graph, site_op("group_norm"), x, given["weight"], given["bias"], offset, options)
+            replace_nodes(graph, epilogue, result)
 
 
 def _is_supported(node: Node, given: dict[str, Any]) -> bool:
