@@ -13,7 +13,7 @@ from magi_compiler.kernels.operations import GroupNorm
 from magi_compiler.kernels.registry import register
 
 _TILE = {"BLOCK_P": 32, "BLOCK_C": 64}  # pixels and channels. Each thread has two loads of 16 bytes in flight
-_PROGRAMS = 6  # that measure, for each multiprocessor. Its registers hold them all at once
+_PROGRAMS, _REGISTERS = 6, 80  # of `measure`, for a multiprocessor and for a thread. So all its programs run at once
 _MOST_PIXELS = 2**30  # in an image. They are counted in 32 bits
 
 
@@ -66,7 +66,7 @@ class TritonGroupNorm(TritonKernel[GroupNorm]):
         """A launcher of the function with this name. A parameter whose type is None stands for an absent tensor."""
         absent = {parameter: None for parameter, kind in types.items() if kind is None}
         present = {parameter: kind for parameter, kind in types.items() if kind is not None}
-        return self.launcher(Build(f"group_norm.{name}", present, {**absent, **constants}))
+        return self.launcher(Build(f"group_norm.{name}", present, {**absent, **constants}, registers=_REGISTERS))
 
 
 def _present(*vectors: Tensor | None) -> list[Tensor]:
