@@ -24,14 +24,20 @@ _MOST_FACTORS = 8  # all of them are held until the last is ready
 
 @repair(SPEED, "test_backward_adds_up_sibling_products_in_one_buffer")
 def products_accumulated() -> Patches:
-    def before(passes: Callable[..., None], module: GraphModule, is_inference: bool) -> None:
-        """Rewrite the graph while it is still functional, so that no write can come between a product and the sum."""
+    def around(passes: Callable[..., None], module: GraphModule, is_inference: bool) -> None:
+        """Find the sums while the graph is functional, so that no write can come between a product and its sum.
+
+        The passes need to run each node on fake tensors, so the lowering takes the function's place only after them.
+        """
         if not (is_inference or config.cpp_wrapper):
             for node in module.graph.find_nodes(op="call_function", target=aten.add.Tensor):
                 _accumulate(node)
         passes(module, is_inference)
+        for node in module.graph.nodes:
+            if node.target is _sum_of_products:
+                node.target = _lowered
 
-    yield Wrap(compile_fx, "post_grad_passes", before)
+    yield Wrap(compile_fx, "post_grad_passes", around)
 
 
 def _accumulate(total: Node) -> None:
@@ -72,7 +78,11 @@ def _form(node: Node) -> tuple[Any, ...]:
 
 
 def _sum_of_products(*factors: Any) -> Any:
-    """The lowering of `factors[0] @ factors[1] + factors[2] @ factors[3]`, and so on."""
+    return sum(map(torch.mm, factors[::2], factors[1::2]))
+
+
+def _lowered(*factors: Any) -> Any:
+    """Inductor's IR for `_sum_of_products`."""
     from torch._inductor.kernel import mm  # noqa: F401 (it registers the library kernels as it is imported)
 
     inputs = [ir.ExternKernel.require_stride1(ir.ExternKernel.realize_input(each)) for each in factors]
@@ -81,7 +91,7 @@ def _sum_of_products(*factors: Any) -> Any:
     return ir.TensorBox.create(_SumOfProducts(layout, inputs, python_kernel_name=f"{generated.EXTERNS}.mm"))
 
 
-setattr(_sum_of_products, _IS_LOWERING, True)
+setattr(_lowered, _IS_LOWERING, True)
 
 
 class _SumOfProducts(ir.ExternKernelOut):
