@@ -102,6 +102,14 @@ def test_nan_spreads_from_hidden_keys_and_from_queries_with_no_gradient(position
     assert_exact(*given, (at[:, None] >= at) & (at < 50))
 
 
+def test_a_backward_that_was_built_for_other_groups_leaves_the_call_to_aten():
+    (q, k, v, gradient), mask = operands(20, 20, heads=(4, 1)), random_mask(1, 1, 20, 20)
+    (_, forward), *_ = kernels(GpuAttentionForward, q.dtype, (16, 16), group=4)
+    (_, reference), *_, (_, ours) = kernels(GpuAttentionBackward, q.dtype, (16, 16), group=2)
+    given = (q, k, v, mask, gradient, *forward(q, k, v, mask))
+    torch.testing.assert_close(ours(*given), reference(*given), atol=2e-2, rtol=2e-2)
+
+
 def test_huge_scores():
     q, k, v, gradient = operands(70, 70)
     assert_exact(q * 8, k * 4, v * 1e6, gradient * 1e-9, random_mask(70, 70))

@@ -107,7 +107,8 @@ class SkippingBackward(ManyQueries):
         rows, scale = self.variant.rows, scale_of(operation)
 
         def differentiate(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, *kept: Tensor) -> tuple[Tensor, ...]:
-            if (strides := strides_if_plain(q, k, v, mask)) is None:
+            strides = strides_if_plain(q, k, v, mask)
+            if strides is None or q.size(1) != k.size(1) * operation.group:  # the number of heads may be dynamic
                 return reference(q, k, v, mask, *kept)  # type: ignore[no-any-return]
             (gradient, out, logsumexp), (batch, heads, queries, _), (_, kv_heads, keys, _) = kept, q.shape, k.shape
             gradient, blocks = _readable(gradient), -(-queries // rows)
