@@ -1,4 +1,4 @@
-"""What a call costs on a CUDA device apart from the GPU's own time: launches, the host's time and device memory.
+"""What a call costs on a CUDA device apart from the GPU's own time: launches, bytes moved, the host's time and memory.
 
     python tests/cuda_stand_in benchmarks/gpu_costs.py
 
@@ -17,7 +17,7 @@ from typing import Any
 import torch
 import training
 from common import finish
-from cuda_stand_in import driver
+from cuda_stand_in import driver, traffic
 from systems import torch_compile
 
 from magi_compiler import explain, magi_compile
@@ -50,7 +50,15 @@ def dit_for_training() -> Workload:
     return workload
 
 
-WORKLOADS = {"dit": dit, "llama": llama, "dit-training": dit_for_training}
+def llama_for_training() -> Workload:
+    """With a loss on two texts, of which one is padded."""
+    is_text = torch.arange(32) < torch.tensor([[32], [20]])
+    model, ids = llama().model.train(), torch.randint(128, (2, 32))
+    return Workload(model, {"input_ids": ids, "attention_mask": is_text.long(), "labels": ids.where(is_text, -100)}, {})
+
+
+WORKLOADS = {"dit": dit, "llama": llama, "dit-training": dit_for_training, "llama-training": llama_for_training}
+DTYPES = {"llama-training": torch.bfloat16}
 SYSTEMS: dict[str, Callable[[Workload], Any]] = {
     "compile": torch_compile,
     "compile-graphs": functools.partial(torch_compile, mode="reduce-overhead"),
@@ -86,22 +94,25 @@ def held_bytes() -> tuple[int, int]:
 
 
 def prepared(name: str, system: str) -> tuple[Callable[[], Any], dict[str, Any]]:
-    workload, trains = WORKLOADS[name]().to("cuda"), name.endswith("training")
+    workload, trains = WORKLOADS[name]().to("cuda", DTYPES.get(name, torch.float32)), name.endswith("training")
     expected = step(workload, None, trains)
+    tolerance = 0.05 * expected.abs().max().item() if name in DTYPES else 1e-3
     call = functools.partial(step, workload, model := systems_for(name)[system](workload), trains)
     call()  # it compiles and tunes
     before = held_bytes()[0]
     torch.cuda.reset_peak_memory_stats()
     for _ in range(3):  # these capture
-        torch.testing.assert_close(call(), expected, rtol=1e-3, atol=1e-3)
+        torch.testing.assert_close(call(), expected, rtol=1e-3, atol=tolerance)
     peak = held_bytes()[1] - before
     driver.counts.clear()
     launched = driver.counter("launches")
-    call()
+    with traffic.counting() as moved:
+        call()
     if system.startswith("magi") and (explain(model).eager_calls or explain(model).notes):
         raise RuntimeError(str(explain(model)))
     launches = driver.counter("launches") - launched + driver.counts["aten"] + driver.counts["copies"]
-    return call, {"launches": float(launches), "replays": float(driver.counts["replays"]), "peak_kb": peak / 1024}
+    row = {"launches": float(launches), "replays": float(driver.counts["replays"]), "peak_kb": peak / 1024}
+    return call, row if row["replays"] else {**row, "moved_kb": sum(moved) / 1024}
 
 
 def measure(name: str, turns: int) -> dict[str, dict[str, Any]]:

@@ -20,4 +20,5 @@ It keeps these rules of CUDA's:
 | `aten.py`, `attention.py` | ATen's CUDA kernels, run as CPU kernels on the same memory |
 | `kernels.py` | Triton's kernels. Each cubin carries its IR, and a launch interprets that |
 | `ir.py`, `interpreter.py` | Reading and running Triton's IR |
+| `traffic.py` | Counting the bytes that kernels move, for `benchmarks/gpu_costs.py` |
 """
