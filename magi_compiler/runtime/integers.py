@@ -17,7 +17,7 @@ _MEANINGS: dict[int, Callable[[int, int], int]] = {
     plan.MINIMUM: min,
     MAXIMUM: max,
 }
-SOURCES = {  # each operator in Python
+_SOURCES = {  # each operator in Python
     ADD: "{} + {}",
     MULTIPLY: "{} * {}",
     plan.FLOOR_DIVIDE: "{} // {}",
@@ -44,6 +44,31 @@ def evaluate(arithmetic: Sequence[Arithmetic], inputs: Sequence[Any]) -> list[in
         else:
             found.append(_MEANINGS[op](found[left], found[right]))
     return found
+
+
+class Expressions:
+    """Prints registers as Python. Input 3 is `v3`, and register 7 is `n7`, assigned at its first use."""
+
+    def __init__(self, arithmetic: Sequence[Arithmetic], assignments: list[str]) -> None:
+        self._arithmetic, self._assignments, self._assigned = arithmetic, assignments, set[int]()
+
+    def of(self, register: int) -> str:
+        op, left, right = self._arithmetic[register]
+        if op == CONSTANT:
+            return str(left) if left >= 0 else f"({left})"
+        if register not in self._assigned:
+            self._assigned.add(register)
+            source = f"v{left}" if op == INPUT else _SOURCES[op].format(self.of(left), self.of(right))
+            self._assignments.append(f"n{register} = {source}")
+        return f"n{register}"
+
+    def layout(self, value: plan.Value) -> str:
+        """A tensor's sizes and its strides, as two arguments."""
+        return ", ".join(tuple_of(list(map(self.of, each))) for each in (value.sizes, value.strides))
+
+
+def tuple_of(items: Sequence[str]) -> str:
+    return f"({items[0]},)" if len(items) == 1 else f"({', '.join(items)})"
 
 
 class Integers:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from magi_compiler._torch import cuda_launch, generated
 from magi_compiler.backends.inductor.lowered import Graph
 from magi_compiler.runtime import plan, plan_memory
-from magi_compiler.runtime.integers import SOURCES
+from magi_compiler.runtime.integers import Expressions, tuple_of
 from magi_compiler.runtime.plan import Step
 
 # Globals that the loader provides on a GPU.
@@ -44,7 +44,8 @@ class _Printer:
 
     def __init__(self, graph: Graph) -> None:
         self._plan, self._gpu = graph.plan, graph.gpu
-        self._sizes: dict[str, str] = {}  # the expression of each register that is used
+        self._sizes: list[str] = []  # the statements that compute the registers
+        self._integers = Expressions(graph.plan.integers, self._sizes)
         self._body: list[str] = []
         self._constants = dict(enumerate(graph.plan.constants, graph.plan.inputs))
         self._variables: dict[int, list[str]] = defaultdict(list)  # those that refer to each storage
@@ -59,13 +60,13 @@ class _Printer:
             freed = [name for storage in dying[number] for name in self._variables.pop(storage, ())]
             if freed and step.kind != plan.RETURN:
                 self._body.append(f"del {', '.join(freed)}")
-        return [f"{_tuple(self._inputs)} = args", "args.clear()", *map(" = ".join, self._sizes.items()), *self._body]
+        return [f"{tuple_of(self._inputs)} = args", "args.clear()", *self._sizes, *self._body]
 
     def _statements(self, step: Step) -> str:
         operands = [self._operand(index, step) for index in step.operands]
         results = [self._define(self._plan.values[index].storage) for index in step.results]
         if step.kind == plan.RETURN:
-            return f"return {_tuple(operands)}"
+            return f"return {tuple_of(operands)}"
         if step.kind == plan.PYTHON:
             return step.code.format(operands, results)
         if step.kind == plan.SITE:
@@ -82,11 +83,11 @@ class _Printer:
     def _operand(self, index: int, step: Step) -> str:
         value = self._plan.values[index]
         if value.kind < plan.WHOLE:
-            return "None" if value.kind == plan.NOTHING else self._integer(value.number)
+            return "None" if value.kind == plan.NOTHING else self._integers.of(value.number)
         base = self._object(value.storage)
         if value.kind == plan.WHOLE:
             return base
-        arguments = f"{base}, {self._layout(index)}, {self._integer(value.number)}"
+        arguments = f"{base}, {self._integers.layout(value)}, {self._integers.of(value.number)}"
         if self._gpu is not None and step.kind != plan.KERNEL and not step.keeps and self._is_fixed_view(index):
             return f"{CACHED_VIEW}({index}, {arguments})"
         if (name := f"view{index}") not in self._variables[value.storage]:
@@ -100,7 +101,7 @@ class _Printer:
             return self._constants[number]
         if not self._variables[number]:
             storage = self._plan.storages[number]
-            arguments = f"{self._layout(storage.layout)}, torch.{storage.dtype}"
+            arguments = f"{self._integers.layout(self._plan.values[storage.layout])}, torch.{storage.dtype}"
             self._body.append(f"{self._define(number)} = {ALLOCATORS[storage.device]}({arguments})")
         return f"v{number}"
 
@@ -109,20 +110,3 @@ class _Printer:
         view = self._plan.values[index]
         registers = (self._plan.integers[each] for each in (view.number, *view.sizes, *view.strides))
         return view.storage < self._plan.inputs and all(each.op == plan.CONSTANT for each in registers)
-
-    def _layout(self, index: int) -> str:
-        value = self._plan.values[index]
-        return ", ".join(_tuple(list(map(self._integer, each))) for each in (value.sizes, value.strides))
-
-    def _integer(self, register: int) -> str:
-        op, left, right = self._plan.integers[register]
-        if op == plan.CONSTANT:
-            return str(left) if left >= 0 else f"({left})"
-        if (name := f"n{register}") not in self._sizes:
-            is_input = op == plan.INPUT
-            self._sizes[name] = f"v{left}" if is_input else SOURCES[op].format(*map(self._integer, (left, right)))
-        return name
-
-
-def _tuple(items: Sequence[str]) -> str:
-    return f"({items[0]},)" if len(items) == 1 else f"({', '.join(items)})"

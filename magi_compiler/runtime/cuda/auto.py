@@ -1,7 +1,7 @@
 """`CudaGraphMode.AUTO`: deciding when to capture a program's calls, and which capture serves a call.
 
 Calls are first watched, to learn which inputs are steady and whether the host is the limit. The pieces' plans are then
-joined, divided into segments (`segments.py`) and captured (`replay.py`). A call that no capture serves runs as usual.
+joined, divided into segments (`segments.py`) and captured (`capture.py`). A call that no capture serves runs as usual.
 """
 
 import collections
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from magi_compiler.runtime.cuda.replay import Replay
     from magi_compiler.runtime.cuda.segments import Segments
 
-HOST_SHARE = 0.5  # the host is the limit if it needs this share of the GPU's time, since the caller has work too
+HOST_SHARE = 1 / 3  # the host is the limit if a call takes it this share of the GPU's time. The caller has work too
 _WATCHED_CALLS = 32  # in a row without a capture. A pause follows, twice as long as the one before
 _LONGEST_PAUSE = 4096
 _MOST_DIVISIONS = 64  # one for each set of steady inputs

@@ -53,6 +53,7 @@ class Capture:
     def _layout(self, value: Value) -> list[tuple[int, ...]]:
         return [tuple(self.registers[register] for register in each) for each in (value.sizes, value.strides)]
 
+    @torch.no_grad()
     def _visit(self, number: int, graph: driver.Graph | None) -> None:
         steps, segments = self.loaded.plan, self.segments
         step, (callee, *rest) = steps.steps[number], self.loaded.callees[number]
@@ -71,7 +72,8 @@ class Capture:
             self.updaters[number] = callee.launching_through(lambda *cubin: make_node(*cubin).update)
         elif way is Way.CAPTURED:
             operands = [self._operand(steps.values[index]) for index in step.operands]
-            found = callee.run(*operands, stream=self._stream) if step.kind == plan.KERNEL else callee(*operands)
+            with generated.WRAPPER_NAMES["autocast_disabled"]():  # the glue may turn it off before this step
+                found = callee.run(*operands, stream=self._stream) if step.kind == plan.KERNEL else callee(*operands)
             for storage, each in zip(results, _unpacked(step, found), strict=False):
                 if storage in segments.static:
                     self._keep(storage, each)
@@ -82,7 +84,8 @@ class Capture:
     def _allocate(self, storage: int, spare_bytes: int) -> None:
         dtype = getattr(torch, self.loaded.plan.storages[storage].dtype or "")
         like = torch.empty_strided(*self._layout(self.segments.layout_of(storage)), dtype=dtype, device="meta")
-        block = torch.empty(tensors.span(like) * dtype.itemsize + spare_bytes, dtype=torch.uint8, device="cuda")
+        # In deterministic mode `torch.empty` would fill the block at once, while another graph may be using it.
+        block = self.loaded.empty((tensors.span(like) * dtype.itemsize + spare_bytes,), (1,), torch.uint8)
         self._keep(storage, Layout.of(like).over(block.untyped_storage()))
 
     def _keep(self, storage: int, tensor: Tensor) -> None:

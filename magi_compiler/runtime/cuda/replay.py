@@ -9,10 +9,11 @@ from torch import Tensor
 
 from magi_compiler import tensors, waits
 from magi_compiler._torch import cuda_launch, generated
-from magi_compiler.runtime import integers, plan
+from magi_compiler.runtime import plan
 from magi_compiler.runtime.cuda.capture import Capture, returns_one
 from magi_compiler.runtime.cuda.segments import Way
 from magi_compiler.runtime.functions import instantiate
+from magi_compiler.runtime.integers import Expressions, tuple_of
 from magi_compiler.runtime.plan import Step, Value
 
 # It takes a call's inputs, and returns its outputs. Or it does nothing and returns None, if the graphs do not fit them.
@@ -43,18 +44,18 @@ class _Printer:
         self.scope.update(cuda_launch.wrapper_names(), settle=waits.settle)
         self.scope.update({f"v{storage}": tensor for storage, tensor in capture.static.items()})
         self._body: list[str] = []
-        self._registers: set[int] = set()  # those that have been computed
+        self._integers = Expressions(self._plan.integers, self._body)
         self._locals: set[int] = set()  # the storages that this call has made
 
     def source(self, zeros: Sequence[int]) -> str:
         segments, dying = self._segments, defaultdict(list)
         for storage, (_, last) in segments.lives.items():
             dying[last].append(storage)
-        self._body.append(f"{_tuple([f'v{at}' for at in range(self._plan.inputs)])} = inputs")
+        self._body.append(f"{tuple_of([f'v{at}' for at in range(self._plan.inputs)])} = inputs")
         assumed = segments.assumed(range(len(segments.ways)))
         self._body.append(f"if {self._differ(assumed)}: return None")
         addresses = " | ".join(f"v{at}.data_ptr()" for at in self._capture.loaded.aligned if at not in assumed)
-        conditions = [*map(self._integer, zeros), f"({addresses or 0}) % {cuda_launch.ALIGNMENT}"]
+        conditions = [*map(self._integers.of, zeros), f"({addresses or 0}) % {cuda_launch.ALIGNMENT}"]
         self._body.append(f"if {' or '.join(conditions)}: return None")
         follows_users_code = False
         for is_segment, numbers in segments.runs:
@@ -71,7 +72,7 @@ class _Printer:
         """A condition that holds unless these inputs have the values, or the addresses, that they had at capture."""
         expected = identities(self._inputs, positions)
         found = [f"v{at}" if type(self._inputs[at]) is int else f"v{at}.data_ptr()" for at in expected]
-        return f"{_tuple(found)} != {tuple(expected.values())}"
+        return f"{tuple_of(found)} != {tuple(expected.values())}"
 
     def _segment(self, numbers: list[int], follows_users_code: bool) -> list[str]:
         """The lines that update and replay a segment, or else call its steps if its graph turns out not to fit."""
@@ -108,7 +109,7 @@ class _Printer:
         self._locals.update({*results} - {*copied, *unused})
         targets = [f"v{each}" if each in self._locals else f"result{each}" for each in results]
         if targets:
-            call = f"{targets[0] if returns_one(step) else _tuple(targets)} = {call}"
+            call = f"{targets[0] if returns_one(step) else tuple_of(targets)} = {call}"
         copies = [f"fill(v{each}, result{each})" for each in copied]
         return [*lines, call, *copies, *(f"del result{each}" for each in (*copied, *unused))]
 
@@ -123,17 +124,17 @@ class _Printer:
             else self._operand(index, self._body)
             for index, value in zip(step.operands, values, strict=True)
         ]
-        self._body.append(f"return {_tuple(outputs)}")
+        self._body.append(f"return {tuple_of(outputs)}")
 
     def _operand(self, index: int, lines: list[str]) -> str:
         """An operand's expression. If it is in a buffer that does not exist yet, `lines` gets the allocation."""
         value = self._plan.values[index]
         if value.kind < plan.WHOLE:
-            return "None" if value.kind == plan.NOTHING else self._integer(value.number)
+            return "None" if value.kind == plan.NOTHING else self._integers.of(value.number)
         storage, static = self._plan.storages[value.storage], self._capture.static.get(value.storage)
         if static is None and storage.layout >= 0 and value.storage not in self._locals:
             self._locals.add(value.storage)
-            arguments = f"{self._layout(self._plan.values[storage.layout])}, torch.{storage.dtype}"
+            arguments = f"{self._integers.layout(self._plan.values[storage.layout])}, torch.{storage.dtype}"
             lines.append(f"v{value.storage} = {cuda_launch.ALLOCATES}({arguments})")
         registers = (value.number, *value.sizes, *value.strides)
         if static is not None and all(self._plan.integers[each].op == plan.CONSTANT for each in registers):
@@ -145,34 +146,18 @@ class _Printer:
     def _address(self, value: Value) -> str:
         """An operand of an updated kernel: an integer, or a tensor's address."""
         if value.kind < plan.WHOLE:
-            return "0" if value.kind == plan.NOTHING else self._integer(value.number)
+            return "0" if value.kind == plan.NOTHING else self._integers.of(value.number)
         if (dtype := self._plan.storages[value.storage].dtype) is None:
             return f"v{value.storage}"
         static = self._capture.static.get(value.storage)
         start = f"v{value.storage}.data_ptr()" if static is None else str(static.data_ptr())
-        offset = self._integer(value.number)
+        offset = self._integers.of(value.number)
         return start if offset == "0" else f"{start} + {offset} * {getattr(torch, dtype).itemsize}"
 
     def _view(self, value: Value, base: str) -> str:
-        return (
-            base if value.kind == plan.WHOLE else f"view({base}, {self._layout(value)}, {self._integer(value.number)})"
-        )
-
-    def _layout(self, value: Value) -> str:
-        return ", ".join(_tuple(list(map(self._integer, each))) for each in (value.sizes, value.strides))
-
-    def _integer(self, register: int) -> str:
-        op, left, right = self._plan.integers[register]
-        if op in (plan.CONSTANT, plan.INPUT):
-            return f"v{left}" if op == plan.INPUT else str(left) if left >= 0 else f"({left})"
-        if register not in self._registers:
-            self._registers.add(register)
-            self._body.append(f"n{register} = {integers.SOURCES[op].format(*map(self._integer, (left, right)))}")
-        return f"n{register}"
-
-
-def _tuple(items: Sequence[str]) -> str:
-    return f"({''.join(f'{each}, ' for each in items)})"
+        if value.kind == plan.WHOLE:
+            return base
+        return f"view({base}, {self._integers.layout(value)}, {self._integers.of(value.number)})"
 
 
 def _indented(lines: Sequence[str]) -> list[str]:

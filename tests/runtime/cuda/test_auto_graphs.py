@@ -12,6 +12,7 @@ import pytest
 import torch
 from support import Stack, close, compiled_and_eager, compiled_only, gradients, needs_stand_in, settings
 from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from magi_compiler import explain, magi_compile, magi_register_custom_op, waits
 from magi_compiler.kernels.cuda import timing
@@ -131,19 +132,22 @@ def test_streams_threads_and_inference_mode():
     assert not model(inputs[0]).is_inference() and counts(model)[1] > before + 1
 
 
-def test_a_profiler_and_a_callers_capture_see_the_ops():
+def test_a_profiler_a_dispatch_mode_and_a_callers_capture_see_the_ops():
     model, eager = captured_stack()
     x = torch.randn(4, 8, device="cuda")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         model(x)
     assert any(event.name.startswith("piece 1") for event in profile.events())
+    with FlopCounterMode(display=False) as counter:
+        model(x)
+    assert counter.get_total_flops() > 0
     for _ in range(WARM_UP + 1):
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             output = model(x)
     x.add_(1)
     graph.replay()
     close(output, eager(x))
-    assert counts(model) == (1, 1)
+    assert sum(each.replays for each in explain(model).variants) == 1
 
 
 def test_other_threads_may_do_anything_during_a_capture(monkeypatch):
