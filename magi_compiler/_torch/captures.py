@@ -1,16 +1,17 @@
 """Keeping a CUDA graph capture from being invalidated, cleaning up after one that was, and its memory pool."""
 
+import functools
 import gc
 import warnings
 import weakref
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 
-from magi_compiler._torch.patches import HOOK, Patches, Wrap, repair
-from magi_compiler._torch.undo import assigned, undone
+from magi_compiler._torch.patches import HOOK, Patches, Put, Wrap, repair
+from magi_compiler._torch.undo import undone
 
 _C: Any = torch._C
 # Until torch 2.14, the allocator of pinned memory keeps a pointer to a graph whose capture was invalidated.
@@ -47,29 +48,14 @@ def _refusing_to_synchronise() -> Patches:
 @repair(HOOK, "test_other_threads_may_do_anything_during_a_capture")
 def deferring_synchronisation(lock: Any) -> Patches:
     """Make a thread that synchronises with the device wait for `lock`. During a capture, CUDA would fail them both."""
+
+    def waiting(original: Any, *args: Any) -> Any:
+        with lock:
+            return original(*args)
+
     if torch.backends.cuda.is_built():
-        yield _Waits("_cuda_synchronize", lock)
-        yield _Waits("_accelerator_synchronizeDevice", lock)
-
-
-class _Waits(NamedTuple):
-    """A patch of a function of `torch._C`, for all threads, that calls it under a lock."""
-
-    name: str
-    lock: Any
-
-    @property
-    def target(self) -> str:
-        return f"torch._C.{self.name}"
-
-    def applied(self, row: Any) -> AbstractContextManager[None]:
-        original = getattr(torch._C, self.name)
-
-        def waiting(*args: Any) -> Any:
-            with self.lock:
-                return original(*args)
-
-        return assigned(torch._C, self.name, waiting)
+        for name in ("_cuda_synchronize", "_accelerator_synchronizeDevice"):
+            yield Put(torch._C, name, functools.partial(waiting, getattr(torch._C, name)))
 
 
 class PrivatePool:
@@ -79,7 +65,7 @@ class PrivatePool:
     """
 
     def __init__(self, device: int) -> None:
-        self._key = (device, torch.cuda.graph_pool_handle())
+        self._key: Any = (device, torch.cuda.graph_pool_handle())
         _C._cuda_beginAllocateCurrentThreadToPool(*self._key)  # takes a reference to the pool
         _C._cuda_endAllocateToPool(*self._key)
         weakref.finalize(self, _C._cuda_releasePool, *self._key).atexit = False

@@ -168,8 +168,8 @@ class _Joiner:
         ]
         self.aligned.update(given[at].storage for at in loaded.aligned if at not in doubtful)
         for at in doubtful:
-            operands, given[at] = self._indices([given[at]]), self._new_object()
-            self._add_step(Step(plan.GLUE, operands, self._indices([given[at]]), keeps=True), (_aligned,))
+            before, given[at] = self._indices([given[at]]), self._new_object()
+            self._add_step(Step(plan.GLUE, before, self._indices([given[at]]), keeps=True), (_aligned,))
         first = len(self.values)
         targets = self._copy_storages(loaded, given, registers, first)
         self.values += [self._copy_value(each, targets, registers) for each in piece.values]
