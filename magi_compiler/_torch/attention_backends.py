@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from magi_compiler._torch.versions import private, release
 
 _CHOOSE = private("_fused_sdp_choice")
+FLASH = private("_scaled_dot_product_flash_attention")  # its causal mask ends, not starts, at the corner
 CUDNN, MATH = SDPBackend.CUDNN_ATTENTION.value, SDPBackend.MATH.value
 _CUDNN_FORWARD, _CUDNN_BACKWARD, _EFFICIENT_FORWARD, _EFFICIENT_BACKWARD = (
     private(f"ops.aten._scaled_dot_product_{kind}_attention{direction}.default")

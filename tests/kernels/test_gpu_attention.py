@@ -16,25 +16,28 @@ TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 2e-3, torch.float32: 2e-5}
 
 
 def bound(dtype, mask_dtype, widths, queries, is_causal=False, scale=None, false_bias=-math.inf, capability=90):
-    """The one kernel of ours that takes such operands, and its function."""
+    """The kernels that take such operands, but for the reference, each with its function."""
     attention = Attention(dtype, mask_dtype, (0, 2, 1, 3), is_causal, scale)
     operation = GpuAttention(attention, widths, queries, false_bias, capability)
-    _, kernel = registry.offered(operation, gpu_libraries()).values()
-    return kernel, kernel.bind(operation)
+    _, *kernels = registry.offered(operation, gpu_libraries()).values()
+    assert kernels
+    return {kernel: kernel.bind(operation) for kernel in kernels}
 
 
 def assert_exact(q, k, v, mask=None, is_causal=False, scale=None, false_bias=-math.inf, by_aten=False):
     mask_dtype, widths = None if mask is None else mask.dtype, (k.size(3), v.size(3))
     mask = None if mask is None else mask[(None,) * (4 - mask.dim())]
     with sdpa_kernel(SDPBackend.MATH if by_aten else []):
-        found = bound(q.dtype, mask_dtype, widths, q.size(2), is_causal, scale, false_bias)[1](q, k, v, mask)
+        functions = bound(q.dtype, mask_dtype, widths, q.size(2), is_causal, scale, false_bias).values()
+        results = [attend(q, k, v, mask) for attend in functions]
     q, k, v, bias = (None if each is None else each.cpu().double() for each in (q, k, v, mask))
     bias = torch.zeros_like(bias).where(mask.cpu(), false_bias) if mask_dtype is torch.bool else bias
     with sdpa_kernel(SDPBackend.MATH):
         expected = F.scaled_dot_product_attention(q, k, v, bias, is_causal=is_causal, scale=scale, enable_gqa=True)
-    assert found.transpose(1, 2).is_contiguous()
-    tolerance = TOLERANCES[found.dtype] if false_bias == -math.inf else 2e-2
-    torch.testing.assert_close(found.cpu().double(), expected, atol=tolerance, rtol=tolerance, equal_nan=True)
+    for found in results:
+        assert found.transpose(1, 2).is_contiguous()
+        tolerance = TOLERANCES[found.dtype]
+        torch.testing.assert_close(found.cpu().double(), expected, atol=tolerance, rtol=tolerance, equal_nan=True)
 
 
 def operands(queries, keys, batch=1, heads=(4, 2), widths=(16, 16), dtype=torch.bfloat16):
@@ -77,7 +80,7 @@ def test_operands_that_cannot_be_read_as_they_are_go_to_aten(queries):
         (q, k, v, mask[:, :1]),
     ):
         assert_exact(*given, by_aten=True)
-    attend, mask = bound(q.dtype, torch.bool, (16, 16), queries)[1], mask[None, None]
+    (attend, *_), mask = bound(q.dtype, torch.bool, (16, 16), queries).values(), mask[None, None]
     for given in (
         (q, k, v[:, :, :9], mask),
         (q, k, v, mask[..., :9]),
@@ -92,6 +95,12 @@ def test_operands_that_cannot_be_read_as_they_are_go_to_aten(queries):
 def test_causal_with_other_widths_and_a_scale(queries, dtype):
     for keys in (3, queries, 290):
         assert_exact(*operands(queries, keys, heads=(2, 1), widths=(24, 8), dtype=dtype), is_causal=True, scale=0.7)
+
+
+def test_flash_is_causal_only_where_its_corner_is_eagers():
+    assert_exact(*operands(16, 16), is_causal=True, scale=0.7)
+    assert_exact(*operands(16, 20), is_causal=True, by_aten=True)
+    assert_exact(*operands(16, 20, widths=(136, 136)))
 
 
 def test_one_query_with_no_mask_or_an_additive_one():
@@ -127,7 +136,7 @@ def test_nan_and_infinities_spread_even_from_hidden_keys(queries):
 
 def test_splits_on_several_streams_and_in_replays():
     q, k, v = operands(1, 600)
-    mask, attend = random_mask(1, 1, 1, 600), bound(torch.bfloat16, torch.bool, (16, 16), 1)[1]
+    mask, (attend,) = random_mask(1, 1, 1, 600), bound(torch.bfloat16, torch.bool, (16, 16), 1).values()
     expected, graph, results = attend(q, k, v, mask), torch.cuda.CUDAGraph(), []
     with torch.cuda.graph(graph):
         replayed = attend(q, k, v, mask)
@@ -146,5 +155,5 @@ def test_splits_on_several_streams_and_in_replays():
 @pytest.mark.parametrize("capability", [80, 90])
 def test_no_spills(capability):
     for queries, width in ((1, 64), (1, 128), (1, 256), (1024, 64), (1024, 128)):
-        kernel, _ = bound(torch.bfloat16, torch.bool, (width, width), queries, capability=capability)
-        assert_builds_without_spills(kernel, [capability])
+        for kernel in bound(torch.bfloat16, torch.bool, (width, width), queries, capability=capability):
+            assert_builds_without_spills(kernel, [capability])

@@ -1,4 +1,4 @@
-"""The kernels for attention on a GPU: eager's, and two of ours, whose source is in `jit/attention.py`."""
+"""The kernels for attention on a GPU: eager's, ATen's flash attention, and two of ours from `jit/attention.py`."""
 
 import abc
 import math
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from magi_compiler._torch import attention_backends, cuda_launch
 from magi_compiler._torch.generated import reinterpret_tensor
-from magi_compiler.kernels.cpu.attention.fused_attention import AtenAttention
+from magi_compiler.kernels.cpu.attention.fused_attention import AtenAttention, laid_out
 from magi_compiler.kernels.cuda.cubins import Build, OneLaunch, TritonKernel, pointer
 from magi_compiler.kernels.operations import GpuAttention, dense_strides
 from magi_compiler.kernels.registry import REFERENCE, Kernel, register
@@ -53,6 +53,32 @@ class AtenGpuAttention(Kernel[GpuAttention]):
             if group > 1 and attention_backends.backend_for(q, k, v, mask, is_causal) == attention_backends.MATH:
                 k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
             return plain(q, k, v, mask)
+
+        return attend
+
+
+@register
+class FlashAttention(Kernel[GpuAttention]):
+    """For prompts with no mask. Unlike cuDNN, which eager prefers on some GPUs, it needs no plan for a new shape."""
+
+    name = "flash"
+    operation = GpuAttention
+    device = "cuda"
+
+    def takes(self, operation: GpuAttention) -> bool:
+        attention, (width, v_width) = operation.attention, operation.widths
+        is_known = attention.dtype.itemsize == 2 and width == v_width <= 256 and width % STEP == 0
+        is_prompt = attention.mask_dtype is None and operation.queries >= FEW_QUERIES
+        return is_known and is_prompt and scale_of(operation) > 0
+
+    def bind(self, operation: GpuAttention) -> Callable[..., Tensor]:
+        attention, reference = operation.attention, AtenGpuAttention(None).bind(operation)
+
+        def attend(q: Tensor, k: Tensor, v: Tensor, mask: None) -> Tensor:
+            if (attention.is_causal and q.size(2) != k.size(2)) or strides_if_plain(q, k, v, mask) is None:
+                return reference(q, k, v, mask)
+            result, *_ = attention_backends.FLASH(q, k, v, 0.0, attention.is_causal, scale=attention.scale)
+            return laid_out(result, attention)
 
         return attend
 
@@ -152,7 +178,7 @@ class ManyQueries(_OurAttention):
     def variants(cls, operation: GpuAttention) -> Sequence[Tiles]:
         is_narrow = max(operation.widths) <= 64
         if operation.capability == 90:  # its products read shared memory, which saves registers
-            return [Tiles(128, 64, 8, 3, registers=128 if is_narrow else None)]
+            return [Tiles(64, 64, 4, 3 if is_narrow else 2), Tiles(128, 64, 8, 3, registers=128 if is_narrow else None)]
         return [Tiles(64, 64 if is_narrow else 32, 4, 3)]
 
     def takes(self, operation: GpuAttention) -> bool:

@@ -10,7 +10,7 @@ from magi_compiler._torch.generated import empty_strided_cpu
 from magi_compiler._torch.state import ATTENTION
 from magi_compiler.kernels import constants
 from magi_compiler.kernels.native import NativeFunction, dtype_name
-from magi_compiler.kernels.operations import Attention
+from magi_compiler.kernels.operations import Attention, dense_strides
 from magi_compiler.kernels.registry import REFERENCE, Kernel, register
 
 _ELEMENT_TYPES = constants.enum("ElementType")
@@ -30,10 +30,15 @@ class AtenAttention(Kernel[Attention]):
             result: Tensor = ATTENTION(
                 q, k, v, mask, is_causal=attention.is_causal, scale=attention.scale, enable_gqa=is_grouped
             )
-            sizes, strides = attention.layout(q, v)
-            return result if list(result.stride()) == strides else q.new_empty_strided(sizes, strides).copy_(result)
+            return laid_out(result, attention)
 
         return attend
+
+
+def laid_out(result: Tensor, attention: Attention) -> Tensor:
+    """One of ATen's results in the order that the operation asks for, after a copy if it has another."""
+    strides = dense_strides(result.shape, attention.order)
+    return result if list(result.stride()) == strides else result.new_empty_strided(result.shape, strides).copy_(result)
 
 
 @register

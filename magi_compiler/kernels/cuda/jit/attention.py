@@ -159,8 +159,8 @@ def few_queries(
 def _start_counter(counter):
     """Make uninitialised memory count from 0, unless another block has, which the tag in its upper bits shows."""
     found = tl.load(counter, volatile=True)
-    if found >> 8 != COUNTER_TAG:
-        tl.atomic_cas(counter, found, tl.full((), COUNTER_TAG << 8, tl.int64), sem="relaxed")
+    # Threads may find different values, so they must not branch on it: an atomic may have a barrier.
+    tl.atomic_cas(counter, found, tl.where(found >> 8 == COUNTER_TAG, found, COUNTER_TAG << 8), sem="relaxed")
 
 
 @triton.jit
