@@ -20,12 +20,22 @@ from magi_compiler.passes.site_ops import site_op
 
 
 def rewrite(graph: Graph, config: CompileConfig) -> None:
+    for node in _served_calls(graph):
+        _replace(node)
+
+
+def rewrite_for_training(graph: Graph) -> bool:
+    """Replace the calls that need gradients in a GPU's piece, and return whether there were any."""
+    calls = [node for node in _served_calls(graph) if value_of(node).requires_grad and _has_eagers_backward(node)]
+    for node in calls:
+        _replace(node)
+    return bool(calls)
+
+
+def _served_calls(graph: Graph) -> list[Node]:
     calls = graph.find_nodes(op="call_function", target=state.ATTENTION)
     zones = find_contexts(graph).zones if calls else []  # such as under vmap, or where the model itself names a kernel
-    for node in calls:
-        if not any(first < node < last for first, last in zones) and is_served(node):
-            if not (value_of(node).requires_grad and _would_save_what_changes(node)):
-                _replace(node)
+    return [node for node in calls if not any(first < node < last for first, last in zones) and is_served(node)]
 
 
 def is_served(node: Node) -> bool:
@@ -65,13 +75,18 @@ def _backend_of(node: Node) -> int | None:
     return next(filter(None, map(attention_backends.BIASED.get, effects_of(node).ops)), None)
 
 
-def _would_save_what_changes(node: Node) -> bool:
-    """Whether the mask or the distinct heads may be written to before backward. Eager saves copies of them."""
+def _has_eagers_backward(node: Node) -> bool:
+    """Whether a site may save the mask and the distinct heads, where eager saves copies, and differentiate by them.
+
+    It may not if they are written to before backward, or if the heads may have been repeated under `no_grad`.
+    """
     given = named(node.args, node.kwargs)
-    saved = [given["attn_mask"], *(each.path[0] for each in repeats_in(given["key"], given["value"], node))]
+    heads = [each.path[0] for each in repeats_in(given["key"], given["value"], node)]
+    if heads and any(nodes.switches_grad_mode(each) for each in fusion.nodes_after(min(heads)) if each < node):
+        return False
     inputs = [each for each in node.graph.find_nodes(op="placeholder") if each.meta.get(IS_WRITTEN)]
     written = fusion.written_between(node, node.graph.output_node()).union(*map(storages_of, inputs))
-    return not all(written.isdisjoint(storages_of(each)) for each in saved)
+    return all(written.isdisjoint(storages_of(each)) for each in (given["attn_mask"], *heads))
 
 
 def _has_plain_operands(node: Node, operands: list[Node | None]) -> bool:

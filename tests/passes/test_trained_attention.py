@@ -88,18 +88,24 @@ def _overwrites_the_mask(q, k, v, mask):
     return result + attend(q, k, v, mask.logical_not_().bfloat16())
 
 
-def _returns_two_views(q, k, v, mask):
-    result = attend(q, k, v, mask)
-    return result[:1], result[1:]
+def _needs_torchs_loader(q, k, v, mask):
+    return torch.cond(mask.any(), torch.sin, torch.cos, (attend(q, k, v, mask).contiguous(),))
 
 
-@pytest.mark.parametrize("function", [_overwrites_the_mask, _returns_two_views])
+def _repeats_with_no_gradient(q, k, v, mask):
+    with torch.no_grad():
+        repeated = k.repeat_interleave(2, 1)
+    return F.scaled_dot_product_attention(q, repeated, v.repeat_interleave(2, 1), mask) + k[:, :1]
+
+
+@pytest.mark.parametrize("function", [_overwrites_the_mask, _needs_torchs_loader, _repeats_with_no_gradient])
 def test_some_pieces_are_left_to_aten(function):
     compiled, given, found = magi_compile(function, dynamic_arg_dims={}), operands(20), []
     for each in (compiled, function):
         found.append(torch.autograd.grad(sum(part.square().sum() for part in each(*given)) / 8, given[:3]))
     close(*found, rtol=0.1, atol=0.1)
     compiled_only(compiled)
+    assert not count_sites(compiled)
 
 
 @pytest.mark.slow

@@ -345,21 +345,21 @@ def _run_passes(graph: torch.fx.Graph, config: CompileConfig, device: str) -> No
 
 def _for_gpu_training(request: CompileRequest, config: CompileConfig) -> Pending | None:
     """Compile a GPU's training piece with sites for attention. None if it has no such site, or needs torch's loader."""
-    piece, sites = request.piece, []
+    piece, has_sites = request.piece, False
+    # What a memory budget keeps is named in the graph as it was without sites.
     is_plain_training = _takes_plain_tensors(piece) and not _is_inference(piece) and piece.keep is None
     if not (is_plain_training and _device_type(piece) == "cuda" and manager.fuses_attention(config)):
         return None
 
     def rewrite(graph: torch.fx.Graph) -> None:
-        if site_ops.has_plain_values(graph):
-            before = set(graph.nodes)
-            fused_attention.rewrite(graph, config)
-            sites.extend(before.difference(graph.nodes))
+        nonlocal has_sites
+        has_sites |= site_ops.has_plain_values(graph) and fused_attention.rewrite_for_training(graph)
 
     module = piece.module_without_meta(rewrite, of_checkpoints=rewrite)
-    with suppress(Unplannable):
-        return _with_autograd(request, config, module, may_load=False) if sites else None
-    return None
+    try:
+        return _with_autograd(request, config, module, may_load=False) if has_sites else None
+    except Unplannable:
+        return None
 
 
 def _with_autograd(
