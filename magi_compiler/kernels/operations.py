@@ -184,6 +184,7 @@ class FusedConvolution(NamedTuple):
 
     A kernel's function is called as `function(x, weight, bias, mean, variance, scale, shift, residual)`, where all but
     the first two may be None. In x, the residual and the new, contiguous result, the channels are the last dim.
+    On a GPU they all are None and there is no activation, since Inductor fuses those steps with what follows.
     """
 
     dtype: torch.dtype
@@ -317,6 +318,22 @@ def dense_strides(sizes: Sequence[int], order: Sequence[int]) -> list[int]:
     return strides
 
 
+class NormInputs(NamedTuple):
+    """What a norm's kernel for a GPU is bound to: x, whose last dim is the channels, a weight, a bias and an offset."""
+
+    shape: tuple[int, ...]  # of x
+    dtypes: tuple[Any, ...]  # of all four, with None for an absent one
+    offset_stride: int  # from one image's row to the next
+    is_plain: bool  # whether all are contiguous, and x is not empty
+
+    @classmethod
+    def of(cls, x: Tensor, weight: Tensor | None, bias: Tensor | None, offset: Tensor | None) -> "NormInputs":
+        tensors = (x, weight, bias, offset)
+        dtypes = tuple(None if each is None else each.dtype for each in tensors)
+        is_plain = x.numel() > 0 and all(each is None or each.is_contiguous() for each in tensors)
+        return cls(tuple(x.shape), dtypes, x.size(-1) if offset is not None and len(offset) > 1 else 0, is_plain)
+
+
 class GroupNorm(NamedTuple):
     """`activation(group_norm(x + offset, groups, weight, bias, epsilon))`.
 
@@ -329,8 +346,7 @@ class GroupNorm(NamedTuple):
     epsilon: float
     activation: str
     device: str = "cpu"
-    channels: int = 0
-    vectors: tuple[torch.dtype | None, ...] = ()  # the dtypes of the weight, the bias and the offset, or None if absent
+    inputs: NormInputs | None = None  # on a GPU. A kernel for the CPU takes any
 
     @property
     def is_plain(self) -> bool:
@@ -354,39 +370,39 @@ class ChannelNormOptions(NamedTuple):
     def from_text(cls, text: str) -> "ChannelNormOptions":
         return cls(*json.loads(text))
 
-    def frames_and_pixels(self, x: Tensor, old: Tensor | None) -> tuple[int, int]:
-        """The frames in each image of x, and the pixels in each frame. With no cache, an image counts as one frame."""
-        if old is None and not self.last_frames:
-            return 1, math.prod(x.shape[1:-1])
-        return x.size(1), math.prod(x.shape[2:-1])
-
-    def empty_results(self, x: Tensor, old: Tensor | None) -> list[Tensor]:
-        images, frames, *sides, channels = x.shape
-        out = x.new_empty(images, self.zero_frames + (0 if old is None else old.size(2)) + frames, *sides, channels)
-        sizes = (images, channels, self.last_frames, *sides)
-        return [out, x.new_empty_strided(sizes, dense_strides(sizes, self.last_order or range(x.dim())))]
+    def result_layouts(self, x_shape: Sequence[int], old_frames: int) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
+        """The sizes and strides of the two results."""
+        (images, frames, *sides, channels), row_major = x_shape, range(len(x_shape))
+        whole = (images, self.zero_frames + old_frames + frames, *sides, channels)
+        last = (images, channels, self.last_frames, *sides)
+        orders = ((whole, row_major), (last, self.last_order or row_major))
+        return [(sizes, tuple(dense_strides(sizes, order))) for sizes, order in orders]
 
 
 class ChannelNorm(NamedTuple):
     """`y = activation(normalize(x + offset, dim=-1) * scale * weight + bias)`, on a GPU.
 
     A kernel's function is called as `function(x, weight, bias, offset, old)`, where all but x may be None. The offset
-    is as for `GroupNorm`. The function returns two new tensors, in the layouts of `options.empty_results`:
+    is as for `GroupNorm`. The function returns two new tensors, in the layouts of `options.result_layouts`:
 
     - Frames of zeros, the old frames and those of y, in that order along dim 1. As in x, the channels are the last dim.
     - The last frames of y. As in the old frames, the channels are dim 1.
     """
 
-    dtype: torch.dtype
-    offset_dtype: torch.dtype
-    channels: int
-    pixel_step: int  # a divisor of the pixels in a frame
+    inputs: NormInputs
+    old_frames: int
+    old_strides: tuple[int, ...] | None
     options: ChannelNormOptions
     device: str = "cuda"
 
+    @classmethod
+    def of(cls, options: ChannelNormOptions, *operands: Any) -> "ChannelNorm":
+        *others, old = operands
+        return cls(NormInputs.of(*others), *((0, None) if old is None else (old.size(2), old.stride())), options)
+
     @property
     def is_plain(self) -> bool:
-        return True
+        return self.inputs.is_plain
 
 
 def layout_of(matrix: Tensor) -> Layout:

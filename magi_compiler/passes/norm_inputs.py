@@ -48,4 +48,4 @@ def _is_sum_with_offset(node: Node) -> bool:
 
 def _summed_rows(terms: list[Tensor], channels: int) -> Tensor:
     first, *others = (each.reshape(each.numel() // channels, channels) for each in terms)
-    return sum(others, first.float()) if others else first
+    return (sum(others, first.float()) if others else first).contiguous()

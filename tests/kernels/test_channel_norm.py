@@ -24,30 +24,30 @@ def formula(options, *operands):
     return [torch.cat([*earlier, y], 1), y[:, y.size(1) - options.last_frames :].movedim(-1, 1)]
 
 
-def check(options, x, *others, step=1):
-    norm = ChannelNorm(x.dtype, x.dtype, x.size(-1), step, options)
-    for kernel in registry.offered(norm, gpu_libraries()).values():
-        found, tolerance = kernel.bind(norm)(x, *others), 4 * torch.finfo(x.dtype).eps
+def check(options, x, *others, is_taken=True):
+    norm = ChannelNorm.of(options, x, *others)
+    kernels, tolerance = registry.offered(norm, gpu_libraries()), 4 * torch.finfo(x.dtype).eps
+    assert ("Triton" in kernels) == is_taken
+    for kernel in kernels.values():
+        found = kernel.bind(norm)(x, *others)
         close(found, formula(options, x, *others), check_dtype=False, rtol=tolerance, atol=2 * tolerance)
-        assert [each.stride() for each in found] == [each.stride() for each in options.empty_results(x, others[-1])]
-    assert kernel.name == "Triton"
+        assert [(each.shape, each.stride()) for each in found] == options.result_layouts(x.shape, norm.old_frames)
 
 
 @pytest.mark.parametrize(
-    "dtype, channels, sides, step",
-    [(torch.float32, 5, (3, 7), 1), (torch.bfloat16, 96, (5, 8), 8), (torch.float16, 520, (1, 5), 1)],
+    "dtype, channels, sides", [(torch.float32, 5, (3, 7)), (torch.bfloat16, 96, (9, 8)), (torch.float16, 520, (1, 9))]
 )
-def test_it_is_accurate_with_any_operands(dtype, channels, sides, step):
+def test_it_is_accurate_with_any_operands(dtype, channels, sides):
     def random(*sizes):
         return torch.randn(sizes, device="cuda").to(dtype)
 
     x, old = random(2, 3, *sides, channels), random(2, 2, channels, *sides).transpose(1, 2)
-    weight, bias = random(channels, 2).unbind(1)
+    weight, bias = random(channels), random(channels)
     plain = ChannelNormOptions(1e-12, math.sqrt(channels) / 4, "silu")
-    check(plain, x, None, None, None, None, step=step)
-    check(plain._replace(last_frames=3, last_order=BY_FRAME), x, weight, None, random(1, channels), None, step=step)
+    check(plain, x, None, None, None, None)
+    check(plain._replace(last_frames=3, last_order=BY_FRAME), x, weight, None, random(1, channels), None)
     causal = plain._replace(zero_frames=1, last_frames=2, last_order=BY_CHANNEL)
-    check(causal, x, weight, bias, random(2, channels), old, step=step)
+    check(causal, x, weight, bias, random(2, channels), old)
 
 
 def test_extreme_empty_strided_and_misaligned_operands():
@@ -55,19 +55,16 @@ def test_extreme_empty_strided_and_misaligned_operands():
     x, old = torch.randn(2, 2, 3, 3, 5, device="cuda"), torch.randn(2, 5, 1, 3, 3, device="cuda")
     x[0, 1, 0, :, 2] = torch.tensor([math.nan, math.inf, 1e15])
     x[0, 1, 1, 0], x[0, 1, 1, 1] = 0, 1e-14
-    for pair in [
-        (x, old),
-        (x, old[:, :, :0]),
-        (x[:0], old[:0]),
-        (x[1:], old[1:]),
-        (x, old.mT),
-        (x.transpose(2, 3), old),
-    ]:
-        check(options, pair[0], None, None, None, pair[1])
+    for image, frames in [(x, old), (x, old[:, :, :0]), (x[1:], old[1:])]:
+        check(options, image, None, None, None, frames)
+    for image, frames in [(x[:0], old[:0]), (x, old.mT), (x.transpose(2, 3), old)]:
+        check(options, image, None, None, None, frames, is_taken=False)
+    check(options, x, old[0, :, 0, 0, 0], None, None, old, is_taken=False)
 
 
-@pytest.mark.parametrize("dtype, channels, step", [(torch.bfloat16, 96, 8), (torch.float32, 1001, 1)])
-def test_it_builds_without_spills(dtype, channels, step):
-    norm = ChannelNorm(dtype, torch.float32, channels, step, ChannelNormOptions(1e-12, activation="silu"))
+@pytest.mark.parametrize("dtype, channels, pixels", [(torch.bfloat16, 96, 8), (torch.float32, 1001, 3)])
+def test_it_builds_without_spills(dtype, channels, pixels):
+    x = torch.empty(1, 1, pixels, channels, dtype=dtype, device="cuda")
+    norm = ChannelNorm.of(ChannelNormOptions(1e-12, activation="silu"), x, None, None, None, None)
     (kernel := registry.offered(norm, gpu_libraries())["Triton"]).bind(norm)
     assert_builds_without_spills(kernel)

@@ -10,7 +10,7 @@ from support import close
 from torch.nn import functional as F
 
 from magi_compiler.kernels import registry
-from magi_compiler.kernels.operations import EPILOGUES, GroupNorm
+from magi_compiler.kernels.operations import EPILOGUES, GroupNorm, NormInputs
 
 
 def formula(norm, x, weight, bias, offset=None):
@@ -55,9 +55,9 @@ def test_empty_and_strided_images_go_to_aten(library):
 
 def on_gpu(dtype, groups, activation, x, *vectors):
     """The record, the kernel and its function for these operands."""
-    dtypes = tuple(None if each is None else each.dtype for each in vectors)
-    norm = GroupNorm(dtype, groups, 1e-3, activation, "cuda", x.size(-1), dtypes)
-    kernel = registry.offered(norm, gpu_libraries())["Triton"]
+    norm = GroupNorm(dtype, groups, 1e-3, activation, "cuda", NormInputs.of(x, *vectors))
+    *_, kernel = registry.offered(norm, gpu_libraries()).values()
+    assert (kernel.name == "Triton") == (x.is_contiguous() and x.numel() > 0)
     return norm, kernel, kernel.bind(norm)
 
 
@@ -67,7 +67,7 @@ def test_on_a_gpu_it_is_as_accurate_as_eager(dtype):
     cases = [((2, 1, 6), 2, 0), ((3, 7, 1), 1, 1), ((2, 13, 11, 72), 3, 2), ((1, 3, 4, 3, 1104), 1, 1)]
     for (shape, groups, rows), mean in itertools.product(cases, [0, 100]):
         x = (torch.randn(shape, device="cuda") + mean).to(dtype)
-        weight, bias = torch.randn(shape[-1], 2, device="cuda").to(dtype).unbind(1)
+        weight, bias = torch.randn(2, shape[-1], device="cuda").to(dtype)
         offset = torch.randn(rows, shape[-1], device="cuda").to(dtype)
         operands = (x, weight, bias, offset) if rows else (x, None, None, None)
         norm, _, function = on_gpu(dtype, groups, "silu" if rows else "none", *operands)
@@ -87,10 +87,10 @@ def test_on_a_gpu_a_large_image_has_several_tiles_in_each_range():
 @pytest.mark.gpu
 def test_on_a_gpu_with_extreme_empty_strided_and_misaligned_images():
     x = torch.randn(3, 5, 9, 6, device="cuda")
-    norm, _, function = on_gpu(torch.float32, 2, "none", x, None, None, None)
     for extreme in (math.nan, math.inf, -math.inf, 1e15):
         x[1, 0, 0, 4] = extreme
         for image in (x, x[:0], x[:, :, ::2], x[1:], x * 0 + 0.1):
+            norm, _, function = on_gpu(torch.float32, 2, "none", image, None, None, None)
             close(function(image, None, None, None), formula(norm, image, None, None))
 
 

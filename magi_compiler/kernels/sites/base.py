@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from magi_compiler.kernels import registry
 from magi_compiler.kernels.autotune import Trial, Tuner, agreeing, probe
 from magi_compiler.kernels.native import NativeFunction
 from magi_compiler.kernels.operations import Layout
@@ -80,6 +81,15 @@ class Site(abc.ABC):
 
         name = self.tuner.choose_on_gpu(size_class, list(functions), find_fastest)
         return name if name is None or kernels[name].load() else REFERENCE
+
+    def tuned_on_part(
+        self, geometry: Any, size_class: str, whole: Any, part: Any, make_operands: Callable[[], Sequence[Any]]
+    ) -> Function:
+        """The function for the operation `whole` on a GPU, from the kernel that is fastest on the smaller `part`."""
+        kernels = registry.offered(whole, self.libraries)
+        functions, trials = ({name: kernel.bind(each) for name, kernel in kernels.items()} for each in (whole, part))
+        name = self.autotune_on_gpu(size_class, kernels, trials, make_operands)
+        return functions[REFERENCE] if name is None else self.remember(geometry, functions[name])  # type: ignore[no-any-return]
 
     def _evict(self, tensors: Iterable[Tensor]) -> None:
         """Evict tensors from the CPU's caches, through any of our libraries. With none built, the caches stay warm."""

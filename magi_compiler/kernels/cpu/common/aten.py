@@ -57,16 +57,20 @@ class AtenFusedConvolution(FusedConvolutionKernel):
     def bind(self, convolution: FusedConvolution) -> Callable[..., Tensor]:
         if convolution.options.margins:
             return bind_after_margins(self, convolution)
-        geometry = convolution.without_epilogue().options
+        geometry, rank = convolution.without_epilogue().options, len(convolution.x_shape)
+        first, last, numbers = (0, rank - 1, *range(1, rank - 1)), (0, *range(2, rank), 1), tuple(geometry.values())
+
+        def on_gpu(x: Tensor, weight: Tensor, *absent: None) -> Tensor:
+            return torch.convolution(x.permute(*first), weight, None, *numbers).permute(*last).contiguous()
 
         def function(x: Tensor, weight: Tensor, bias: Tensor | None, *others: Tensor | None) -> Tensor:
-            if x.is_cuda or convolution._replace(x_shape=x.shape).is_usual:
+            if convolution._replace(x_shape=x.shape).is_usual:
                 image = torch.convolution(x.movedim(-1, 1), weight, bias, **geometry)
             else:
                 image = convolve_padded(x.movedim(-1, 1), weight, bias, convolution.options)
             return finish_convolution(image, convolution.options, *others)
 
-        return function
+        return on_gpu if convolution.device == "cuda" else function
 
 
 def bind_after_margins(kernel: FusedConvolutionKernel, convolution: FusedConvolution) -> Callable[..., Tensor]:
