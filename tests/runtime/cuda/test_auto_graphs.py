@@ -14,7 +14,7 @@ from support import Stack, close, compiled_and_eager, compiled_only, gradients, 
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from magi_compiler import explain, magi_compile, magi_register_custom_op, waits
+from magi_compiler import MagiWarning, explain, magi_compile, magi_register_custom_op, waits
 from magi_compiler.kernels.cuda import timing
 from magi_compiler.runtime.cuda import auto, stream_pools
 from magi_compiler.runtime.cuda.capture import Capture
@@ -138,7 +138,7 @@ def test_a_profiler_a_dispatch_mode_and_a_callers_capture_see_the_ops():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         model(x)
     assert any(event.name.startswith("piece 1") for event in profile.events())
-    with FlopCounterMode(display=False) as counter:
+    with FlopCounterMode(display=False) as counter, pytest.warns(MagiWarning, match="must see each op"):
         model(x)
     assert counter.get_total_flops() > 0
     for _ in range(WARM_UP + 1):
