@@ -1,4 +1,4 @@
-"""Which of its kernels eager's `scaled_dot_product_attention` takes on a GPU, and how that one reads a boolean mask."""
+"""Which of its kernels eager's `scaled_dot_product_attention` takes on a GPU, and how that one reads a mask."""
 
 import math
 from collections.abc import Sequence
@@ -12,13 +12,13 @@ from magi_compiler._torch.versions import private, release
 
 _CHOOSE = private("_fused_sdp_choice")
 FLASH = private("_scaled_dot_product_flash_attention")  # its causal mask ends, not starts, at the corner
-CUDNN, MATH = SDPBackend.CUDNN_ATTENTION.value, SDPBackend.MATH.value
+CUDNN, EFFICIENT, MATH = SDPBackend.CUDNN_ATTENTION.value, SDPBackend.EFFICIENT_ATTENTION.value, SDPBackend.MATH.value
 _CUDNN_FORWARD, _CUDNN_BACKWARD, _EFFICIENT_FORWARD, _EFFICIENT_BACKWARD = (
     private(f"ops.aten._scaled_dot_product_{kind}_attention{direction}.default")
     for kind in ("cudnn", "efficient")
     for direction in ("", "_backward")
 )
-BIASED = {_CUDNN_FORWARD: CUDNN, _EFFICIENT_FORWARD: SDPBackend.EFFICIENT_ATTENTION.value}  # the ops that take a mask
+BIASED = {_CUDNN_FORWARD: CUDNN, _EFFICIENT_FORWARD: EFFICIENT}  # the ops that take a mask
 _LOGSUMEXP_STEP = 32  # efficient attention pads the queries of its logsumexp to a multiple of this
 
 
@@ -32,6 +32,11 @@ def false_bias(backend: int, dtype: torch.dtype) -> float:
     if backend != CUDNN or release() >= (2, 12):
         return -math.inf
     return -65536.0 if dtype is torch.bfloat16 else -65504.0  # the same number, rounded
+
+
+def hiding_bias(backend: int) -> float:
+    """The highest bias that counts as -inf. Efficient attention multiplies it by log2(e), which may overflow."""
+    return torch.finfo(torch.float32).min * math.log(2) if backend == EFFICIENT else -math.inf
 
 
 def forward(backend: int, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float | None) -> tuple[Tensor, Tensor]:

@@ -4,6 +4,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 aten = torch.ops.aten
+_LOG2_E = 1.442695
 _KINDS = ("efficient", "flash", "cudnn")
 
 
@@ -31,6 +32,7 @@ def forward(op, given):
     if (bias := given.get("attn_bias")) is not None and "efficient" in str(op):
         rows = [stride for size, stride in zip(bias.shape, bias.stride()[:-1], strict=False) if size > 1]
         assert not any(stride % 4 for stride in rows), "attn_bias is not correctly aligned"
+        given = {**given, "attn_bias": bias.where(bias.float() * _LOG2_E != -torch.inf, -torch.inf)}  # as it overflows
     results = _zeros_as_on_cuda(op, given)
     results[0].copy_(_attend(given, given["query"], given["key"], given["value"]))
     if results[1].numel():

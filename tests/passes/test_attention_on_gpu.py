@@ -58,6 +58,11 @@ def repeated(q, k, v, mask):
     return sdpa(q, k.repeat_interleave(2, 1), v.repeat_interleave(2, 1), mask)
 
 
+def new_site(is_dynamic):
+    tuner = Tuner(lambda question: None, lambda question, choice: None)
+    return GpuAttentionSite(options_for([0, 1, 2, 3], False, None, is_dynamic), gpu_libraries(tuner), tuner)
+
+
 def count_sites(compiled):
     pieces = [piece for variant in explain(compiled).variants for piece in variant.pieces]
     return sum(each.texts["generated code"].count("= torch.ops.magi_compiler.gpu_attention.") for each in pieces)
@@ -79,13 +84,30 @@ def test_cudnn_is_handicapped_where_each_length_would_need_a_plan(monkeypatch):
     found = []
     monkeypatch.setattr(timing, "fastest", lambda candidates, handicaps: found.append(handicaps["ATen"]) or "ATen")
     for is_dynamic, expected in ((True, [math.inf, 1.5]), (False, [1, 1, 1])):
-        tuner = Tuner(lambda question: None, lambda question, choice: None)
-        site = GpuAttentionSite(options_for([0, 1, 2, 3], False, None, is_dynamic), gpu_libraries(tuner), tuner)
+        site = new_site(is_dynamic)
         for queries, keys in ((1, 8), (1, 9), (1, 40), (16, 16), (17, 17)):
             *given, mask = operands(queries, keys)
             site.run(*given, mask[None, None])
         assert found == expected
         found.clear()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_rows_that_a_bias_hides_give_what_eagers_kernel_gives(served, dtype):
+    (q, k, v, _), bias = operands(3, 8, dtype), torch.zeros(1, 1, 3, 8, dtype=dtype, device="cuda")
+    bias[:, :, 0], bias[:, :, 1] = -math.inf, torch.finfo(dtype).min
+    site = new_site(is_dynamic=True)
+    k, v = k.repeat(1, 2, 1, 1), v.repeat(1, 2, 1, 1)
+    close(site.run(q, k, v, bias), sdpa(q, k, v, bias), **HALF)
+    assert served[-1][-1] is bias
+
+
+def test_a_kernel_that_differs_from_eagers_on_a_hidden_row_is_not_chosen(served, monkeypatch):
+    real = attention_backends.false_bias
+    monkeypatch.setattr(attention_backends, "false_bias", lambda *args: -1e4 if real(*args) == -math.inf else -math.inf)
+    q, k, v, _ = operands(1, 8)
+    new_site(is_dynamic=True).run(q, k, v, mask := torch.ones(1, 1, 1, 8, dtype=torch.bool, device="cuda"))
+    assert served and all(call[-1] is not mask for call in served)
 
 
 def test_aten_gets_repeated_heads_where_it_has_no_fused_kernel_for_groups(served):

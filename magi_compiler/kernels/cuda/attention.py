@@ -140,7 +140,9 @@ class FewQueries(_OurAttention):
             types, absent = {}, dict.fromkeys(("mask", *strides_of("mask")))
         else:
             types, absent = {**strides_of("mask"), "mask": pointer(attention.mask_dtype, False)}, {}
-        constants = {"IS_CAUSAL": attention.is_causal, **absent}
+        constants: dict[str, Any] = {"IS_CAUSAL": attention.is_causal, **absent}
+        if attention.mask_dtype not in (None, torch.bool):
+            constants["FALSE_BIAS"] = attention_backends.hiding_bias(operation.backend)
         launch = self.launcher(_build("few_queries", operation, self.variant, types, constants))
         allocate, scale = cuda_launch.wrapper_names()[cuda_launch.ALLOCATES], scale_of(operation)
         dtype, order, processors = attention.dtype, attention.order, self.library.properties.multi_processor_count

@@ -5,6 +5,7 @@ import json
 import math
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from magi_compiler._torch import attention_backends
@@ -51,8 +52,22 @@ class GpuAttentionSite(AttentionSite):
         return attention_backends.backend_for(*call)
 
     def probes(self, operation: GpuAttention, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> list[Any]:
-        """The operands to autotune on: random ones, with the real mask."""
+        """The operands to autotune on: random ones, and the real mask with a few rows changed."""
+        mask = None if mask is None else _with_hidden_rows(mask, q)
         return [*(probe(x.shape, dense_strides(x.shape, order_of(x)), x.dtype, x.device) for x in (q, k, v)), mask]
+
+
+def _with_hidden_rows(mask: Tensor, q: Tensor) -> Tensor:
+    """A copy of the mask in which the first rows show no key. ATen's kernels differ in what such a row gives."""
+    heads = q.size(1) if q.size(2) < FEW_QUERIES else -1
+    copy = mask.expand(-1, heads, q.size(2), -1).clone(memory_format=torch.contiguous_format)
+    rows = copy.flatten(0, 2)
+    if mask.dtype is torch.bool:
+        rows[0].fill_(False)
+    else:
+        rows[0].fill_(torch.finfo(mask.dtype).min)
+        rows[1:2].fill_(-math.inf)
+    return copy
 
 
 def _classes_of(batch: int, heads: int, tokens: int, width: int) -> list[int]:

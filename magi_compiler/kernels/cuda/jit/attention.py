@@ -5,6 +5,7 @@ for all of them. `few_queries` may split the keys among several blocks, since fe
 `many_queries` skips the tiles that a mask hides, and applies no mask in those that it shows whole. It learns which
 those are from `pack_mask`.
 
+`FALSE_BIAS` is what a False in a boolean mask adds to a score. In an additive mask, a bias up to it counts as -inf.
 Strides are in elements, and each tensor's last is 1. The others of q, k, v and the result are multiples of 8.
 """
 
@@ -81,7 +82,7 @@ def _add_tile(
     tile = load_heads(k + (at if MASK == WHOLE else tl.minimum(at, keys - 1)) * k_token, every, WIDTH)
     scores = tl.dot(q, tl.trans(tile), input_precision="tf32x3")
     if MASK == ADDITIVE:
-        scores = scores * scale + given.to(tl.float32)
+        scores = scores * scale + tl.where(given.to(tl.float32) <= FALSE_BIAS, -INF, given.to(tl.float32))
     elif MASK == BOOLEAN or MASK == PACKED:  # a sum, so that a hidden NaN spreads as it does in ATen
         scores += tl.where(given != 0, 0.0, -INF if FALSE_BIAS == -INF else tl.where(is_key, FALSE_BIAS / scale, -INF))
     elif MASK != WHOLE:
