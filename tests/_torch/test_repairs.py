@@ -206,6 +206,17 @@ def test_a_weight_that_gets_other_data_keeps_its_gradient():
     assert "`.data`" in compiled_only(model).breaks[0].cause
 
 
+def test_data_from_an_input_that_shared_the_memory_only_in_the_trace():
+    @magi_compile(config_patch=settings(fullgraph=False))
+    def restore(weight, backup):
+        weight.data = backup
+        return weight * 2
+
+    weight = X.clone()
+    for backup in (weight.data, X + 1):
+        close([restore(weight, backup), weight], [backup * 2, backup])
+
+
 def test_a_layer_may_mask_its_weight_through_data(inductor):
     model, eager = compiled_and_eager(Masked(4, 4))
     x = X.clone().requires_grad_()

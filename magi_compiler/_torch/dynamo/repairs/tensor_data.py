@@ -20,12 +20,20 @@ from magi_compiler.containers import tensors_in
 
 
 def _memory(variable: Any) -> tuple[Any, ...] | None:
-    if type(variable) is not TensorVariable or not shapes.is_plain_tensor(
-        fake := variable.proxy.node.meta[fx.EXAMPLE_VALUE]
-    ):
+    """Where a plain tensor's elements lie: the node that it is a view of, its dtype and its layout."""
+    fake = variable.proxy.node.meta[fx.EXAMPLE_VALUE] if type(variable) is TensorVariable else None
+    if not shapes.is_plain_tensor(fake):
         return None
     extents = (*fake.shape, *fake.stride(), fake.storage_offset())
-    return shapes.storage_id(fake), fake.dtype, *map(shapes.expression, extents)
+    return _origin(variable.proxy.node, shapes.storage_id(fake)), fake.dtype, *map(shapes.expression, extents)
+
+
+def _origin(node: Any, storage: int | None) -> Any:
+    """The first node on this one's chain of views. Two inputs differ here, as no guard says that they share memory."""
+    for source in node.all_input_nodes:
+        if storage in map(shapes.storage_id, tensors_in(source.meta.get(fx.EXAMPLE_VALUE))):
+            return _origin(source, storage)
+    return node
 
 
 def _data_set(frame: Any, instruction: Any) -> AbstractContextManager[None] | None:
