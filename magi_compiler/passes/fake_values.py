@@ -44,7 +44,7 @@ def insert_call(place: Node, target: Any, /, *args: Any, **kwargs: Any) -> Node:
     try:
         with torch.no_grad():
             _evaluate(node, shapes.fake_mode_of(nodes.tensors_in(list(map(value_of, node.all_input_nodes)))))
-    except RuntimeError:
+    except Exception:
         place.graph.erase_node(node)
         raise
     return node

@@ -35,14 +35,18 @@ def rewrite(module: GraphModule, config: CompileConfig) -> None:
     ):
         narrowed: dict[Node, Node] = {}
         for node in reversed(region):
-            with suppress(RuntimeError):  # an op such as `narrow` may have been given the number of rows
-                if (copy := _for_one_row(node, region[node], narrowed)) is not None:
+            with suppress(Exception):  # an op such as `narrow` may have been given the number of rows
+                copy = _for_one_row(node, region[node], narrowed)
+                # A clone may have become a view, which must not see a later write to its source.
+                if copy is not None and memory.written.isdisjoint(storages_of(copy)):
                     narrowed[node] = copy
         for node in (node for node in rows if node not in region and node.args[0] in narrowed):
-            _take_from(narrowed[node.args[0]], node, rows[node][0])
+            with suppress(Exception):  # a user such as `torch.cond` cannot be run outside the trace
+                _take_from(narrowed[node.args[0]], node, rows[node][0])
 
 
 def _pass_on(node: Node, row: Demand) -> Demands | None:
+    """The row of each operand that this row of the result needs, or None if the node mixes rows."""
     dim, index = row
     if node.target is state.ATTENTION and (given := named(node.args, node.kwargs)).get("is_causal", False) is not False:
         if index != -1 or nodes.sizes_of(given["query"])[-2] != nodes.sizes_of(given["key"])[-2]:
@@ -82,7 +86,7 @@ def _forms(node: Node) -> list[tuple[Any, list[Any]]]:
 
 
 def _take_from(row: Node, taken: Node, dim: int) -> None:
-    """Replace `taken`, a slice with gaps, with the one row that was computed, unless a user would show the change."""
+    """Replace the slice `taken` with the row that was computed alone, if its users keep their strides and copy it."""
     if value_of(taken).dim() < value_of(row).dim():
         row = insert_call(taken, "select", row, dim, 0)
     for user in list(taken.users):

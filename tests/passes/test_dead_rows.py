@@ -1,6 +1,7 @@
 """Rows that no result depends on are not computed, and every other case is left as it is."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -107,6 +108,11 @@ def written(h, mask):
     return h[:, 0].tanh()
 
 
+def copied_before_a_write(weight, h, mask):
+    copied = h.clone()
+    return (F.linear(h.relu_(), weight) + copied)[:, 0].tanh()
+
+
 HEADS = {
     "the first token": (first_token, ALL, LAST_LAYER),
     "the last token": (lambda h, mask: h[:, -1:, :] * 2, ALL, LAST_LAYER),
@@ -125,6 +131,8 @@ HEADS = {
     "a sum over tokens on the way": (lambda h, mask: (h - h.mean(1, keepdim=True))[:, 0].tanh(), NONE, NONE),
     "a running sum": (lambda h, mask: h.cumsum(1)[:, -1].tanh(), NONE, NONE),
     "a slice of all tokens": (lambda h, mask: h.narrow(1, 0, mask.size(1))[:, 0].tanh(), ALL, NONE),
+    "a slice from the end": (lambda h, mask: h.narrow(1, -h.size(1), h.size(1))[:, 0].tanh(), ALL, NONE),
+    "a branch": (lambda h, mask: torch.cond(mask.any(), torch.sin, torch.cos, (h[:, 0],)), ALL, NONE),
     "a flip": (lambda h, mask: h.flip(1)[:, 0].tanh(), NONE, NONE),
     "a shift": (lambda h, mask: torch.cat([h[:, 1:], h[:, :1]], 1)[:, 0].tanh(), NONE, NONE),
     "a reshape that mixes": (lambda h, mask: h.transpose(1, 2).reshape(h.shape)[:, 0].tanh(), NONE, NONE),
@@ -138,6 +146,12 @@ def test_what_the_outputs_read(skipping, name):
     head, padded, single = HEADS[name]
     check(Encoder(head))
     assert skipping == {"padded": padded, "single": single}
+
+
+def test_the_row_of_a_copy_does_not_see_a_later_write(skipping):
+    weight = torch.randn(WIDTH, WIDTH)
+    check(Encoder(functools.partial(copied_before_a_write, weight)))
+    assert len(skipping["single"]) == 1
 
 
 def bias(mask, low):
