@@ -32,18 +32,8 @@ aten = torch.ops.aten
 _TOKENS, _HEADS = (0, 1), (0, 2)  # the dims of the batch and the tokens: between layers, and in attention
 _FINITE_OPS = {  # short of overflow, they give finite results on any finite operands
     *(aten.add, aten.sub, aten.rsub, aten.mul, aten.neg, aten.cat, aten.mean, aten.sum, aten.masked_fill, aten.where),
-    *(
-        aten.relu,
-        aten.leaky_relu,
-        aten.gelu,
-        aten.silu,
-        aten.sigmoid,
-        aten.tanh,
-        aten.hardtanh,
-        aten.clamp,
-        aten.expand,
-    ),
-    *(op.overloadpacket for op in (*row_demand.RESHAPES, *row_demand.VIEWS, fx.CAST)),
+    *(aten.relu, aten.leaky_relu, aten.gelu, aten.silu, aten.sigmoid, aten.tanh, aten.hardtanh, aten.clamp),
+    *(op.overloadpacket for op in (*row_demand.RESHAPES, *row_demand.VIEWS, fx.CAST, aten.expand.default)),
 }
 _LEAST_DIVISOR = 2.0**-64
 
@@ -133,9 +123,8 @@ def _keeps_finite(node: Node) -> bool:
         return len(node.args) == 2 and _is_divisor(node.args[1])
     if ops == (aten.rsqrt.default,):
         return _is_mean_square_plus_epsilon(node.all_input_nodes[0])
-    return node.target is F.linear or (
-        _has_moderate_numbers(node) and all(op.overloadpacket in _FINITE_OPS for op in ops)
-    )
+    is_listed = node.target is F.linear or all(op.overloadpacket in _FINITE_OPS for op in ops)
+    return is_listed and _has_moderate_numbers(node)
 
 
 def _has_moderate_numbers(node: Node) -> bool:

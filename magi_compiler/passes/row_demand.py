@@ -118,6 +118,8 @@ def single_row(node: Node, memory: Memory) -> Demand | None:
 def _only_reads(user: Node, view: Node) -> bool:
     """Whether the user computes new tensors from the view's elements, so that the view's memory goes no further."""
     is_op = bool(effects_of(user).ops) and effects_of(user).is_pure and nodes.op_name(user) is not None
+    sizes = [each.shape for each in nodes.tensors_in(value_of(user))]
+    is_op = is_op and bool(sizes) and not shapes.depends_on_data(sizes)
     return is_op and not counts_from_the_storage(user) and storages_of(user).isdisjoint(storages_of(view))
 
 

@@ -137,6 +137,7 @@ HEADS = {
     "a shift": (lambda h, mask: torch.cat([h[:, 1:], h[:, :1]], 1)[:, 0].tanh(), NONE, NONE),
     "a reshape that mixes": (lambda h, mask: h.transpose(1, 2).reshape(h.shape)[:, 0].tanh(), NONE, NONE),
     "dropout": (lambda h, mask: F.dropout(h)[:, 0].tanh(), NONE, NONE),
+    "a size from the values": (lambda h, mask: torch.nonzero(h[:, 0]).sum(), NONE, NONE),
     "a write": (written, NONE, NONE),
 }
 
