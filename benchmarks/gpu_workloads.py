@@ -15,7 +15,7 @@ Inputs = dict[str, Tensor]
 TORCH_MODES = {"compile": "default", "compile-graphs": "reduce-overhead", "compile-autotune": "max-autotune"}
 OUR_SETTINGS: dict[str, dict[str, Any]] = {
     "magi": {},
-    "magi-graphs": {"cudagraph_mode": "FULL"},
+    "magi-graphs": {"cudagraph_mode": "AUTO"},
     "magi-offload": {"offload_config": {"model_cpu_offload": True}},
 }
 _LOGITS_KEPT = 1024  # of each step's, for the comparison with eager
@@ -92,7 +92,7 @@ def llama(is_tiny: bool) -> Any:
 
 
 class Generation(Case):
-    """A plain `generate()`. The systems that use CUDA graphs need a static cache, and are given one."""
+    """A plain `generate()`. Torch's CUDA graphs need a static cache, and are given one."""
 
     def __init__(self, batch: int, prompt: int, is_tiny: bool) -> None:
         self.model, prompt = llama(is_tiny).eval(), 8 if is_tiny else prompt
@@ -100,11 +100,6 @@ class Generation(Case):
         prompts = (torch.randint(1, self.model.config.vocab_size, (batch, each)) for each in (prompt, prompt * 3 // 4))
         self.shapes = [{"input_ids": each, "attention_mask": torch.ones_like(each)} for each in prompts]
         self._options: dict[str, Any] = {"max_new_tokens": 4 if is_tiny else 64, "do_sample": False}
-
-    def use(self, system: str) -> None:
-        if system == "magi-graphs":
-            self._options.update(cache_implementation="static", disable_compile=True)
-        super().use(system)
 
     def use_torch(self, mode: str) -> None:
         import transformers
