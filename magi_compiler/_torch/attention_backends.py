@@ -54,5 +54,5 @@ def backward(backend: int, operands: Sequence[Tensor], kept: Sequence[Tensor], s
         given = (gradient, q, k, v, result, logsumexp[..., None], *seeds, bias, None, None, q.size(2), k.size(2))
         return _CUDNN_BACKWARD(*given, 0.0, False, scale=scale)  # type: ignore[no-any-return]
     logsumexp = F.pad(logsumexp, (0, -q.size(2) % _LOGSUMEXP_STEP), value=math.inf)
-    given = (gradient, q, k, v, bias, result, logsumexp, *seeds, 0.0, [True, True, True, False])
-    return _EFFICIENT_BACKWARD(*given, scale=scale)[:3]  # type: ignore[no-any-return]
+    tensors, wanted = (gradient, q, k, v, bias, result, logsumexp, *seeds), [True, True, True, False]
+    return _EFFICIENT_BACKWARD(*tensors, 0.0, wanted, scale=scale)[:3]  # type: ignore[no-any-return]

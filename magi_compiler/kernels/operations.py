@@ -398,7 +398,8 @@ class ChannelNorm(NamedTuple):
     @classmethod
     def of(cls, options: ChannelNormOptions, *operands: Any) -> "ChannelNorm":
         *others, old = operands
-        return cls(NormInputs.of(*others), *((0, None) if old is None else (old.size(2), old.stride())), options)
+        old_frames, old_strides = (0, None) if old is None else (old.size(2), old.stride())
+        return cls(NormInputs.of(*others), old_frames, old_strides, options)
 
     @property
     def is_plain(self) -> bool:

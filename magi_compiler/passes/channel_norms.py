@@ -105,7 +105,7 @@ def _take(found: _Affine, node: Node, image: Node) -> bool:
     elif isinstance(other, int | float) and node.target is operator.mul:
         found.scale *= other
     elif not (isinstance(other, Node) and _is_vector(other, image)):
-        return other == 0
+        return isinstance(other, int | float) and other == 0
     elif node.target is operator.add:
         found.bias = other
     elif found.weight is None:

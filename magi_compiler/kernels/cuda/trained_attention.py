@@ -1,7 +1,7 @@
 """The kernels for attention with a boolean mask in training on a GPU: eager's, and ours, which skip what it hides."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -48,15 +48,15 @@ def _for_aten(operation: GpuAttention, q: Tensor, k: Tensor, v: Tensor, mask: Te
 @register
 class AtenForward(Kernel[GpuAttention]):
     name = REFERENCE
-    operation = GpuAttentionForward
+    operation: ClassVar[type[GpuAttention]] = GpuAttentionForward
 
     def takes(self, operation: GpuAttention) -> bool:
         return True
 
     def bind(self, operation: GpuAttention) -> Callable[..., Any]:
         def attend(*operands: Tensor) -> tuple[Tensor, Tensor]:
-            given = _for_aten(operation, *operands)
-            out, logsumexp = attention_backends.forward(operation.backend, *given, operation.attention.scale)
+            q, k, v, bias = _for_aten(operation, *operands)
+            out, logsumexp = attention_backends.forward(operation.backend, q, k, v, bias, operation.attention.scale)
             return _in_order(out, operation.attention.order), _in_order(logsumexp, range(3))
 
         return attend
@@ -118,8 +118,8 @@ class SkippingBackward(ManyQueries):
             last = (*gradient.stride()[:3], *of_packed)
             given = (q, k, v, out, gradient, logsumexp, packed, are_odd, *passed, of_q, batch, heads, queries, keys)
             by_queries(batch * heads * blocks, 1, 1, *given, scale, *strides[:9], *out.stride()[:3], *last)
-            given = (q, k, v, gradient, logsumexp, packed, *passed, of_k, of_v, batch, kv_heads, queries, keys)
-            by_keys(batch * kv_heads * -(-keys // rows), 1, 1, *given, scale, *strides[:9], *last)
+            for_keys = (q, k, v, gradient, logsumexp, packed, *passed, of_k, of_v, batch, kv_heads, queries, keys)
+            by_keys(batch * kv_heads * -(-keys // rows), 1, 1, *for_keys, scale, *strides[:9], *last)
             return of_q, of_k, of_v
 
         return differentiate

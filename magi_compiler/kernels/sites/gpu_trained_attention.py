@@ -1,7 +1,7 @@
 """The call sites of attention with a boolean mask in training on a GPU. Their options end with eager's kernel."""
 
 import json
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ _OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor mask"
 
 class ForwardSite(GpuAttentionSite):
     schema = f"({_OPERANDS}, str options) -> (Tensor, Tensor)"
-    operation = GpuAttentionForward
+    operation: ClassVar[type[GpuAttention]] = GpuAttentionForward
     title = "forward of "
 
     @staticmethod

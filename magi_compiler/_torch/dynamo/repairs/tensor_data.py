@@ -21,7 +21,7 @@ from magi_compiler.containers import tensors_in
 
 def _memory(variable: Any) -> tuple[Any, ...] | None:
     """Where a plain tensor's elements lie: the node that it is a view of, its dtype and its layout."""
-    fake = variable.proxy.node.meta[fx.EXAMPLE_VALUE] if type(variable) is TensorVariable else None
+    fake: Any = variable.proxy.node.meta[fx.EXAMPLE_VALUE] if type(variable) is TensorVariable else None
     if not shapes.is_plain_tensor(fake):
         return None
     extents = (*fake.shape, *fake.stride(), fake.storage_offset())
