@@ -51,7 +51,7 @@ NOT_TORCHS = {
     *("_IF_TRUE", "_IF_FALSE", "_on_", "_abc_", "_abc_impl", "_operator", "_magi_", "_magi_targets", "_magi_methods"),
     *("_output_capturing_hooks_installed", "_attn_implementation", "_exit", "_args_from_interpreter_flags"),
     *("_get_logits_processor", "_active_adapter", "_CAN_RECORD_REGISTRY"),
-    *("_diffusers_hook", "_get_parameter_from_args_kwargs"),
+    *("_diffusers_hook", "_get_parameter_from_args_kwargs", "_has_unfinished_sequences", "_frames", "_stride"),
 }
 PRIVATE = re.compile(r"_[A-Za-z]\w+|__t(ensor|orch)_\w+__|torch(\.\w+)*\._\w[\w.]*")
 
