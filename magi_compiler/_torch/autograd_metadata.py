@@ -47,21 +47,21 @@ class Convention(NamedTuple):
     tensor_inputs: list[int]  # positions among the inputs
 
 
-class Ends(NamedTuple):
+class TensorFlags(NamedTuple):
     """Flags that say which inputs and outputs of one of AOTAutograd's graphs are tensors."""
 
     inputs: list[bool]
     outputs: list[bool]
 
     @classmethod
-    def of(cls, graph: torch.fx.Graph) -> "Ends":
+    def of(cls, graph: torch.fx.Graph) -> "TensorFlags":
         def are_tensors(values: Any) -> list[bool]:
             return [isinstance(getattr(each, "meta", {}).get("val"), torch.Tensor) for each in values]
 
         return cls(are_tensors(graph.find_nodes(op="placeholder")), are_tensors(graph.output_node().args[0]))
 
 
-def calling_convention(meta: Any, forward: Ends, backward: Ends) -> Convention | None:
+def calling_convention(meta: Any, forward: TensorFlags, backward: TensorFlags) -> Convention | None:
     """Read the calling convention from AOTAutograd's metadata. Returns None if `Convention` cannot express it.
 
     The caller has checked that inputs and outputs pass through one for one.

@@ -15,14 +15,14 @@ _FRAME, _WEAK_FRAME, _BACKWARD = (word_in(_MODULE, name) for name in ("frame", "
 innermost_hooks: Callable[[bool], Any] = private("_C._autograd._top_saved_tensors_default_hooks")
 
 
-class Region(NamedTuple):
+class CheckpointRun(NamedTuple):
     """One run of the function given to `torch.utils.checkpoint`: its forward, or a recomputation in backward."""
 
     notes: dict[Any, Any]  # shared by the forward and all its recomputations, and freed with them
     backward: Any  # the id of the backward that is recomputing it, or None in forward
 
 
-def current_region() -> Region | None:
+def current_region() -> CheckpointRun | None:
     if (hooks := innermost_hooks(False)) is None:
         return None
     pack = inspect.unwrap(hooks[0])
@@ -32,4 +32,4 @@ def current_region() -> Region | None:
     cells = dict(zip(pack.__code__.co_freevars, pack.__closure__, strict=True))
     frame = cells[_FRAME].cell_contents if owner == _FORWARD else cells[_WEAK_FRAME].cell_contents()
     backward = None if owner == _FORWARD else cells[_BACKWARD].cell_contents
-    return Region(vars(frame).setdefault("_magi_notes", {}), backward)
+    return CheckpointRun(vars(frame).setdefault("_magi_notes", {}), backward)

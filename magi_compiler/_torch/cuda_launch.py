@@ -49,7 +49,7 @@ class Cubin(NamedTuple):
     scratch: int
 
 
-class TritonKernel(NamedTuple):
+class KernelCandidates(NamedTuple):
     candidates: list[Candidate]
     written: list[int] | None  # the arguments that it both reads and writes. None for a user's, which may write to any
 
@@ -60,13 +60,13 @@ class GpuWork(NamedTuple):
     device_index: int
     inputs: list[int]  # those on the device
     written: list[int]
-    kernels: dict[str, TritonKernel]
+    kernels: dict[str, KernelCandidates]
 
     @classmethod
     def from_json(cls, data: Any) -> "GpuWork":
         work = cls(*data)
         kernels = {
-            name: TritonKernel([Candidate(*row) for row in candidates], written)
+            name: KernelCandidates([Candidate(*row) for row in candidates], written)
             for name, (candidates, written) in work.kernels.items()
         }
         return work._replace(kernels=kernels)

@@ -21,7 +21,7 @@ _LEAVES = (int, float, str, bytes, types.NoneType, torch.Tensor)
 _CALLED_UNNAMED = {"__call__", "forward", "backward", "jvp", "vmap", attributes.TORCH_DISPATCH}
 
 
-class Place(NamedTuple):
+class Binding(NamedTuple):
     """A global, an attribute, a closure variable or an item."""
 
     owner: Any  # a dict of globals or of attributes, a class, a cell or a container
@@ -48,14 +48,14 @@ class NamedState:
         self._packages, self.mentioned = set(packages), set(_CALLED_UNNAMED)
         self._assigned, self._mutated = set[str](), set[str]()
         self.objects: dict[int, tuple[Any, str]] = {id(each): (each, "") for each in roots}  # each with its name
-        self.places: list[Place] = []
+        self.places: list[Binding] = []
         known = None
         while known != (known := (len(self.objects), len(self.mentioned))) and len(self.places) < _MOST_PLACES:
             self.places = []  # code that was found late may name more attributes of an object that was found early
             for value, name in list(self.objects.values()):
                 self._visit(value, name)
 
-    def is_written(self, place: Place) -> bool:
+    def is_written(self, place: Binding) -> bool:
         return place.name in self._assigned or self.is_filled(place.owner)
 
     def is_filled(self, container: Any) -> bool:
@@ -67,7 +67,7 @@ class NamedState:
             if not issubclass(type(value), _LEAVES) and len(self.objects) < _MOST_PLACES:
                 self.objects.setdefault(id(value), (value, name))
 
-    def _add(self, places: Iterable[Place]) -> None:
+    def _add(self, places: Iterable[Binding]) -> None:
         for place in places:
             self.places.append(place)
             self._reach([place.value], place.name)
@@ -84,7 +84,9 @@ class NamedState:
             self._reach([value.fget])
         elif issubclass(kind, dict | list | tuple):
             items = dict.items(value) if issubclass(kind, dict) else enumerate(value)
-            self._add(Place(value, key, name, each) for (key, each), _ in zip(items, range(_MOST_PLACES), strict=False))
+            self._add(
+                Binding(value, key, name, each) for (key, each), _ in zip(items, range(_MOST_PLACES), strict=False)
+            )
         elif issubclass(kind, types.ModuleType):
             self._add(self._members(vars(value)) if self._is_entered(vars(value)) else ())
         elif issubclass(kind, type):
@@ -100,7 +102,7 @@ class NamedState:
         code, cells = function.__code__, []
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # it is not assigned yet
-                cells.append(Place(cell, name, name, cell.cell_contents))
+                cells.append(Binding(cell, name, name, cell.cell_contents))
         if self._is_entered({**function.__globals__, "__file__": code.co_filename}):
             names = names_in(code)
             self.mentioned |= names.mentioned
@@ -111,9 +113,9 @@ class NamedState:
         else:  # a decorator holds the user's function
             self._reach(each.value for each in cells if isinstance(each.value, types.FunctionType | types.MethodType))
 
-    def _members(self, members: Any, owner: Any = None) -> Iterator[Place]:
+    def _members(self, members: Any, owner: Any = None) -> Iterator[Binding]:
         for name in sorted(self.mentioned.intersection(members)):
-            yield Place(members if owner is None else owner, name, name, members[name])
+            yield Binding(members if owner is None else owner, name, name, members[name])
 
     def _is_entered(self, scope: dict[str, Any]) -> bool:
         """Whether to follow code in the module with these globals. Built-in modules and notebooks both lack a file."""

@@ -30,7 +30,7 @@ def default_backend() -> Any:
     return getattr(sys.modules.get(_BACKENDS), _DEFAULT_BACKEND, "inductor")
 
 
-class Trace(NamedTuple):
+class OuterTrace(NamedTuple):
     file: str  # of the function at which it started
     is_one_graph: bool
 
@@ -39,10 +39,10 @@ def _outermost_frame() -> Any:
     return getattr(getattr(sys.modules.get(_TRANSLATOR), _THREAD_STATE, None), _CURRENT, None)
 
 
-def current_trace() -> Trace | None:
+def current_trace() -> OuterTrace | None:
     """The trace that Dynamo is making in this thread. An export does not count, as it compiles nothing."""
     frame = _outermost_frame()
-    return None if frame is None or frame.export else Trace(frame.f_code.co_filename, frame.one_graph)
+    return None if frame is None or frame.export else OuterTrace(frame.f_code.co_filename, frame.one_graph)
 
 
 def called_at_trace_time(function: _F) -> _F:

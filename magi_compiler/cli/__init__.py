@@ -10,10 +10,10 @@ from pathlib import Path
 
 from magi_compiler._version import __version__
 from magi_compiler.cli import cache
-from magi_compiler.cli.outcome import Outcome
+from magi_compiler.cli.outcome import CommandResult
 from magi_compiler.errors import MagiError
 
-_Run = Callable[[argparse.Namespace], Outcome]
+_Run = Callable[[argparse.Namespace], CommandResult]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -93,20 +93,20 @@ def _tag(text: str) -> str:
     return text.encode(errors="surrogateescape").decode(errors="surrogateescape")
 
 
-def _run(arguments: argparse.Namespace) -> Outcome:
+def _run(arguments: argparse.Namespace) -> CommandResult:
     from magi_compiler.cli.run import run
 
     run(arguments.command)
 
 
-def _demo(arguments: argparse.Namespace) -> Outcome:
+def _demo(arguments: argparse.Namespace) -> CommandResult:
     from magi_compiler.demo.run import run_demo
 
     run_demo(arguments.model)
-    return Outcome(None, "")
+    return CommandResult(None, "")
 
 
-def _doctor(arguments: argparse.Namespace) -> Outcome:
+def _doctor(arguments: argparse.Namespace) -> CommandResult:
     from magi_compiler.cli.doctor import doctor
 
     return doctor(arguments)

@@ -17,7 +17,7 @@ from magi_compiler.cache.entries import BadEntry
 from magi_compiler.cache.inventory import Inventory, Removal
 from magi_compiler.cache.manifest import Listing
 from magi_compiler.cache.store import Store
-from magi_compiler.cli.outcome import Outcome
+from magi_compiler.cli.outcome import CommandResult
 from magi_compiler.config import CompileConfig
 from magi_compiler.config.base import Size
 from magi_compiler.tables import byte_size, printable, table
@@ -74,7 +74,7 @@ def _table(rows: list[dict[str, Any]], *columns: str) -> str:
     return table([["size" if name == "bytes" else name.replace("_", " ") for name in columns], *cells])
 
 
-def list_tags(arguments: argparse.Namespace) -> Outcome:
+def list_tags(arguments: argparse.Namespace) -> CommandResult:
     found = Inventory(store_of(arguments))
     rows = [
         {
@@ -90,10 +90,10 @@ def list_tags(arguments: argparse.Namespace) -> Outcome:
     lines = [_table(rows, "tag", "programs", "pieces", "bytes", "last_used"), ""] if rows else []
     lines.append(f"{found.store.root}: {_count(len(rows), 'tag')}, {byte_size(total)}")
     lines += [f"{name} is {problem}" for name, problem in found.unreadable.items()]
-    return Outcome({"root": str(found.store.root), "bytes": total, "tags": rows}, "\n".join(lines))
+    return CommandResult({"root": str(found.store.root), "bytes": total, "tags": rows}, "\n".join(lines))
 
 
-def show(arguments: argparse.Namespace) -> Outcome:
+def show(arguments: argparse.Namespace) -> CommandResult:
     found = Inventory(store_of(arguments))
     manifest = found.require(arguments.tag)
     rows = [_program(found, manifest.tag, listing) for listing in manifest.listings]
@@ -104,7 +104,7 @@ def show(arguments: argparse.Namespace) -> Outcome:
     calls = [row["call"] for row in rows]
     described = (f"{line}\n  {printable(_in_words(call, calls))}" for line, call in zip(lines, calls, strict=True))
     text = "\n".join([head, *described])
-    return Outcome({"tag": manifest.tag, "programs": rows}, text)
+    return CommandResult({"tag": manifest.tag, "programs": rows}, text)
 
 
 def _needs(sets: frozenset[str]) -> str:
@@ -160,7 +160,7 @@ def _program(found: Inventory, tag: str, listing: Listing) -> dict[str, Any]:
     }
 
 
-def verify(arguments: argparse.Namespace) -> Outcome:
+def verify(arguments: argparse.Namespace) -> CommandResult:
     found = Inventory(store_of(arguments))
     problems, incomplete = found.problems(), [f"{listing.id} of {tag!r}" for tag, listing in found.incomplete()]
     lines = [f"{name} is {problem}" for name, problem in problems.items()]
@@ -168,40 +168,40 @@ def verify(arguments: argparse.Namespace) -> Outcome:
     verdict = f"{len(problems)} damaged. `magi-compiler cache prune` removes them." if problems else "none damaged."
     lines.append(f"Checked {_count(len(found.files), 'entry', 'entries')} in {found.store.root}: {verdict}")
     data = {"entries": len(found.files), "damaged": problems, "incomplete": incomplete}
-    return Outcome(data, "\n".join(lines), is_success=not problems)
+    return CommandResult(data, "\n".join(lines), is_success=not problems)
 
 
-def prune(arguments: argparse.Namespace) -> Outcome:
+def prune(arguments: argparse.Namespace) -> CommandResult:
     limit = config_of(arguments).cache_max_bytes if arguments.max_bytes is None else arguments.max_bytes
     store = store_of(arguments)
     return _removed(Inventory(store).prune(limit, arguments.older_than), store)
 
 
-def clear(arguments: argparse.Namespace) -> Outcome:
+def clear(arguments: argparse.Namespace) -> CommandResult:
     store = store_of(arguments)
     return _removed(Inventory(store).clear([*arguments.tags, *arguments.tag]), store)
 
 
-def _removed(removal: Removal, store: Store) -> Outcome:
+def _removed(removal: Removal, store: Store) -> CommandResult:
     what = f"{_count(removal.entries, 'entry', 'entries')} ({byte_size(removal.bytes)})"
-    return Outcome(dataclasses.asdict(removal), f"Removed {what} from {store.root}")
+    return CommandResult(dataclasses.asdict(removal), f"Removed {what} from {store.root}")
 
 
-def export(arguments: argparse.Namespace) -> Outcome:
+def export(arguments: argparse.Namespace) -> CommandResult:
     return _moved(bundle.export_bundle(store_of(arguments), arguments.file, arguments.tag), "Exported", arguments.file)
 
 
-def import_(arguments: argparse.Namespace) -> Outcome:
+def import_(arguments: argparse.Namespace) -> CommandResult:
     store = store_of(arguments)
     return _moved(
         bundle.import_bundle(store, arguments.file, config_of(arguments).cache_max_bytes), "Imported", store.root
     )
 
 
-def _moved(summary: bundle.Summary, verb: str, destination: Path) -> Outcome:
+def _moved(summary: bundle.Summary, verb: str, destination: Path) -> CommandResult:
     for line in summary.skipped:
         print(f"Left out {line}", file=sys.stderr)
     tags = ", ".join(map(repr, summary.tags))
-    return Outcome(
+    return CommandResult(
         dataclasses.asdict(summary), f"{verb} {_count(summary.programs, 'program')} of {tags} to {destination}"
     )

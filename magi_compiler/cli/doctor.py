@@ -14,7 +14,7 @@ from magi_compiler._torch import state, versions
 from magi_compiler._version import __version__
 from magi_compiler.cache.inventory import Inventory
 from magi_compiler.cli import cache
-from magi_compiler.cli.outcome import Outcome
+from magi_compiler.cli.outcome import CommandResult
 from magi_compiler.errors import MagiError
 from magi_compiler.runtime import dispatch, plan_runner
 from magi_compiler.tables import byte_size, table
@@ -22,7 +22,7 @@ from magi_compiler.tables import byte_size, table
 _Finding = tuple[str, str]  # "ok", "warning" or "problem", and what was found
 
 
-def doctor(arguments: argparse.Namespace) -> Outcome:
+def doctor(arguments: argparse.Namespace) -> CommandResult:
     """Run every check. It fails only for what would stop a compile or a setting from working."""
     checks: dict[str, Callable[[], _Finding]] = {
         "magi_compiler": lambda: ("ok", __version__),
@@ -42,7 +42,7 @@ def doctor(arguments: argparse.Namespace) -> Outcome:
             status, detail = "problem", str(error)
         found[name] = {"status": status, "detail": detail}
     text = table([name, each["status"], each["detail"]] for name, each in found.items())
-    return Outcome(found, text, is_success=all(each["status"] != "problem" for each in found.values()))
+    return CommandResult(found, text, is_success=all(each["status"] != "problem" for each in found.values()))
 
 
 def _torch() -> _Finding:

@@ -5,7 +5,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CommandResult:
     data: Any  # for --json
     text: str
     is_success: bool = True

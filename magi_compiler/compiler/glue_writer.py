@@ -19,7 +19,7 @@ from magi_compiler.graph.contexts import manager_of
 from magi_compiler.graph.nodes import value_of
 from magi_compiler.graph.roles import Role
 from magi_compiler.graph.split import FloatTensor, Input, Size, Split, Unit
-from magi_compiler.graph.writer import Draft, Value, Writer
+from magi_compiler.graph.writer import Draft, ScriptValue, Writer
 from magi_compiler.ops import direct
 from magi_compiler.ops.outputs import conform
 from magi_compiler.runtime.cuda import schedule
@@ -65,7 +65,7 @@ class _GlueWriter:
         self.split, self.graph, self.roles, self.memory = split, split.graph, split.cuts.roles, split.graph.memory
         self.writer = Writer(len(self.graph.inputs))
         self.values: dict[Node, Any] = dict(zip(self.graph.inputs, self.writer.inputs, strict=True))
-        self.sizes: dict[Any, Value] = {}
+        self.sizes: dict[Any, ScriptValue] = {}
         self.leaving = set(self.graph.contexts.exits.values())
         self.streamed = {self.graph.inputs[position]: number for number, position in enumerate(streamed)}
         self.streamed_storages = {self.memory.storage[node] for node in self.streamed}
@@ -91,7 +91,7 @@ class _GlueWriter:
                 self.values[node] = self.writer.call("clone", self.values[node])
                 self._conform(node, "An argument of zeros")
 
-    def _enter(self, manager: Value) -> None:
+    def _enter(self, manager: ScriptValue) -> None:
         self.writer.add(Enter([manager.number]))
 
     @contextmanager
@@ -200,7 +200,7 @@ class _GlueWriter:
                 producer = nodes.producer_of(node)
                 self._conform(node, f"An output of {nodes.op_name(producer) or nodes.name_of(producer)}")
 
-    def _direct_call(self, node: Node) -> Value | None:
+    def _direct_call(self, node: Node) -> ScriptValue | None:
         tensors = nodes.tensors_in([value_of(each) for each in node.all_input_nodes])
         devices = {tensor.device.type for tensor in tensors}
         # With autograd on, a kernel that used a weight of its own would start a graph that the dispatcher cuts off.

@@ -12,21 +12,21 @@ from magi_compiler._torch.checkpoints import current_region
 Way = Callable[..., Any]  # takes the function, its arguments and its keywords
 
 
-class Call:
+class CallRecord:
     """How one call ran inside a `checkpoint`, so that backward can rerun it alike. `way` is None until known."""
 
     way: Way | None = None
 
 
-def begin_call(target: Any) -> Call:
+def begin_call(target: Any) -> CallRecord:
     """Return a new record for this call or, during a recomputation, the record of the call being repeated."""
     if (region := current_region()) is None:
-        return Call()
+        return CallRecord()
     calls = region.notes.setdefault(target, [])
     if region.backward is None:
-        calls.append(Call())
+        calls.append(CallRecord())
         return calls[-1]  # type: ignore[no-any-return]
-    return next(region.notes.setdefault((target, region.backward), iter(calls)), None) or Call()
+    return next(region.notes.setdefault((target, region.backward), iter(calls)), None) or CallRecord()
 
 
 def note_way(target: Any, way: Way) -> None:

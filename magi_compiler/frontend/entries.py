@@ -18,7 +18,7 @@ from magi_compiler import containers, switches
 from magi_compiler.config import CompileConfig
 from magi_compiler.errors import warn
 from magi_compiler.frontend import mentions
-from magi_compiler.frontend.breaks.parts import Wrapper
+from magi_compiler.frontend.breaks.parts import CallableWrapper
 from magi_compiler.frontend.decoration import Decoration, Options, qualified_name
 from magi_compiler.frontend.target import Target
 from magi_compiler.frontend.wrappers import BoundMethod, InstanceMethod, ShadowingMethod
@@ -134,7 +134,7 @@ def _has_data(*values: Any) -> bool:
     return any(not isinstance(tensor, torch.nn.Parameter) for tensor in containers.tensors_in(values))
 
 
-class _Transparent(ShadowingMethod, Wrapper):
+class _Transparent(ShadowingMethod, CallableWrapper):
     """A wrapper that a function with a graph break passes over, so that it can compile the method itself."""
 
     original = ShadowingMethod.__wrapped__

@@ -11,7 +11,7 @@ from magi_compiler.cache import layout
 from magi_compiler.cache.break_cache import GraphBreak
 from magi_compiler.compiler import graph_breaks
 from magi_compiler.compiler.background.jobs import Job
-from magi_compiler.compiler.background.task import Outcome
+from magi_compiler.compiler.background.task import JobResult
 from magi_compiler.compiler.call_kinds import kind_of_call, particulars, single_dims
 from magi_compiler.compiler.driver import Deferral, Found, Refusal, handle_miss, key_of, remember_break
 from magi_compiler.compiler.graph_breaks import BrokenGraph
@@ -150,7 +150,7 @@ def _call_beside(target: TargetState, job: Job, miss: Miss) -> Any:
         raise
 
 
-def _note_outcome(target: TargetState, outcome: Outcome) -> None:
+def _note_outcome(target: TargetState, outcome: JobResult) -> None:
     target.background_programs += outcome.is_traced
     if outcome.failure:
         what = f"could not be compiled in the background, so such calls stay eager. {outcome.failure}"

@@ -18,8 +18,8 @@ from torch.nn.parallel import DistributedDataParallel
 from magi_compiler._torch import frames
 from magi_compiler.frontend import inlining, wrappers
 from magi_compiler.frontend.breaks import rewrite, sources
-from magi_compiler.frontend.breaks.outline import Outline
-from magi_compiler.frontend.breaks.parts import Wrapper
+from magi_compiler.frontend.breaks.outline import FunctionOutline
+from magi_compiler.frontend.breaks.parts import CallableWrapper
 from magi_compiler.frontend.breaks.running import uncompiled
 from magi_compiler.frontend.decoration import qualified_name
 from magi_compiler.frontend.target import Target
@@ -27,7 +27,7 @@ from magi_compiler.frontend.target import Target
 _running: contextvars.ContextVar["ModuleCall"] = contextvars.ContextVar("magi_compiler_module_call")
 
 
-class ModuleCall(Wrapper):
+class ModuleCall(CallableWrapper):
     """A compiled replacement for a module's `__call__`, or for the inner method that `Module.compile` passes."""
 
     def __init__(self, module: nn.Module, name: str, target: Target) -> None:
@@ -53,7 +53,7 @@ class ModuleCall(Wrapper):
 
     def _reaches_another_target(self) -> bool:
         """Whether the module is decorated or compiled already, in which case those settings stay in force."""
-        if issubclass(type(self.module.forward), Wrapper):
+        if issubclass(type(self.module.forward), CallableWrapper):
             return True
         return self.name == "__call__" and frames.is_compiled_in_place(self.module)
 
@@ -116,7 +116,7 @@ def _code_of(function: types.FunctionType) -> types.CodeType | None:
     if (key := id(function.__code__)) not in _codes:
         is_passing = frames.treatment_of(function) is frames.Treatment.PASS_THROUGH
         source = sources.source_of(function) if is_passing else None
-        code = source and rewrite.hooked(Outline(function, source, wants_statements=False), _hook)
+        code = source and rewrite.hooked(FunctionOutline(function, source, wants_statements=False), _hook)
         _codes[key] = (function.__code__, code)
     return _codes[key][1]
 

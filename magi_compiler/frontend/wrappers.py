@@ -23,7 +23,7 @@ from magi_compiler.config import CompileConfig, chosen_fields, get_compile_confi
 from magi_compiler.dims import DimSpec
 from magi_compiler.errors import MagiError, TargetError
 from magi_compiler.frontend import inlining, offloading
-from magi_compiler.frontend.breaks.parts import Wrapper
+from magi_compiler.frontend.breaks.parts import CallableWrapper
 from magi_compiler.frontend.decoration import Decoration, Options, decoration_for, qualified_name
 from magi_compiler.frontend.target import Target
 
@@ -33,7 +33,7 @@ _BEHAVIOUR_ATTRIBUTES = {"__code__", "__defaults__", "__kwdefaults__", "__global
 FUNCTION_ATTRIBUTES = {"__name__", "__qualname__", "__annotations__", *_BEHAVIOUR_ATTRIBUTES}
 
 
-class CompiledFunction(Wrapper):
+class CompiledFunction(CallableWrapper):
     """A decorated function. In a class it binds like one, and each instance then has its own variants."""
 
     stands_for_a_function = True  # so guards look for traced code behind its `__wrapped__`
@@ -166,7 +166,7 @@ class CompiledFunction(Wrapper):
         return restore_function, (self.original, saved_target(self.target))
 
 
-class _Method(Wrapper):
+class _Method(CallableWrapper):
     """The base class of `BoundMethod` and `InstanceMethod`."""
 
     __self__: Any

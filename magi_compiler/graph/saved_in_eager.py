@@ -15,7 +15,7 @@ from magi_compiler.graph import nodes
 from magi_compiler.graph.effects import storages_of, written_by
 
 
-class Saved(NamedTuple):
+class SavedTensor(NamedTuple):
     """A tensor that one node saves."""
 
     tensor: torch.Tensor
@@ -23,14 +23,14 @@ class Saved(NamedTuple):
     is_borrowed: bool  # the storage id belongs to the layer whose trace was reused, as for a norm's statistics
 
 
-def saved_by(node: Node) -> Iterator[Saved]:
+def saved_by(node: Node) -> Iterator[SavedTensor]:
     result, operands, counterparts = nodes.as_traced(node)
     for tensor in history.saved_between(nodes.tensors_in(result), nodes.tensors_in(operands)):
         # A view of a tensor subclass has a storage of its own.
         if (storage := memory.storage_id(history.base_of(tensor))) in counterparts:
-            yield Saved(tensor, memory.id_of(counterparts[storage]), False)
+            yield SavedTensor(tensor, memory.id_of(counterparts[storage]), False)
         elif storage is not None:
-            yield Saved(tensor, storage, bool(counterparts))
+            yield SavedTensor(tensor, storage, bool(counterparts))
 
 
 def unsaved(storages: set[int | None], members: Iterable[Node]) -> set[int | None]:

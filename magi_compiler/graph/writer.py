@@ -45,7 +45,7 @@ class Constant:
 
 
 @dataclass(frozen=True)
-class Value:
+class ScriptValue:
     """A value of the script that is being written, as opposed to a constant int."""
 
     number: int
@@ -60,10 +60,10 @@ class Draft:
 
 
 class Writer:
-    """Collects instructions, whose arguments are `Value`s and any other Python objects. `finish` adds the frees."""
+    """Collects instructions, whose arguments are `ScriptValue`s or any other objects. `finish` adds the frees."""
 
     def __init__(self, inputs: int) -> None:
-        self.inputs = [Value(number) for number in range(inputs)]
+        self.inputs = [ScriptValue(number) for number in range(inputs)]
         self._count = inputs
         self._instructions: list[Instruction] = []
         self._objects: dict[int, tuple[str, Any]] = {}
@@ -71,14 +71,14 @@ class Writer:
     def add(self, instruction: Instruction) -> None:
         self._instructions.append(instruction)
 
-    def new_value(self) -> Value:
+    def new_value(self) -> ScriptValue:
         self._count += 1
-        return Value(self._count - 1)
+        return ScriptValue(self._count - 1)
 
-    def call(self, function: Any, *args: Any, **kwargs: Any) -> Value:
+    def call(self, function: Any, *args: Any, **kwargs: Any) -> ScriptValue:
         return self.call_with(function, args, kwargs)
 
-    def call_with(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Value:
+    def call_with(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> ScriptValue:
         """Emit a call of `function`, which is any callable or the name of a method of the first argument."""
         result, operands = self.new_value(), self.operands(args)
         keywords = {name: self.operand(each) for name, each in kwargs.items()}
@@ -102,7 +102,7 @@ class Writer:
         return list(map(self.operand, values))
 
     def operand(self, value: Any) -> Operand:
-        if isinstance(value, Value):
+        if isinstance(value, ScriptValue):
             return value.number
         if (source := try_source(value)) is not None:
             return source

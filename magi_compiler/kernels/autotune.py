@@ -27,7 +27,7 @@ ON_GPU = "GPU "  # prefix of the keys of stored choices that do not depend on th
 
 
 @dataclass(frozen=True)
-class Trial:
+class TimedCandidate:
     """A candidate with instructions for timing it. Any function of no arguments can be a candidate as well."""
 
     run: Callable[[], Any]
@@ -146,7 +146,9 @@ def fastest(candidates: Mapping[str, Callable[[], Any]]) -> str:
     The choice is stored, and is often made while other processes start too. So a candidate whose times are unsteady
     is not dropped while there is time left.
     """
-    trials = {name: each if isinstance(each, Trial) else Trial(each) for name, each in candidates.items()}
+    trials = {
+        name: each if isinstance(each, TimedCandidate) else TimedCandidate(each) for name, each in candidates.items()
+    }
     times: dict[str, list[float]] = {name: [] for name in trials}
     for finished in range(1, _MOST_ROUNDS + 1):
         for name, seconds in times.items():

@@ -32,11 +32,11 @@ def verify(target: Any, /, *args: Any, **kwargs: Any) -> Verification:
 
 def _verify(call: Call) -> Verification:
     name, judge = call.subject.name, CallJudge(call)
-    trial = run_compiled(call, call.subject.config)
-    differences = judge.differences_in(trial)
-    if (why := trial.why_not_compiled()) is not None:
+    run = run_compiled(call, call.subject.config)
+    differences = judge.differences_in(run)
+    if (why := run.why_not_compiled()) is not None:
         return Verification(name, stage="not compiled", cause=why, differences=differences)
     if not differences:
-        return Verification(name, compared=judge.counts(), notes=trial.report.notes)
+        return Verification(name, compared=judge.counts(), notes=run.report.notes)
     fault = stages.find_fault(call, judge)
-    return Verification(name, fault.stage, fault.cause, fault.piece, fault.where, differences, notes=trial.report.notes)
+    return Verification(name, fault.stage, fault.cause, fault.piece, fault.where, differences, notes=run.report.notes)

@@ -55,7 +55,7 @@ class Variable:
             delattr(self.owner, self.name) if value is _UNBOUND else setattr(self.owner, self.name, value)
 
 
-class Reach:
+class Reachable:
     """The objects and variables that a function can get to from these roots. Libraries' own globals are left out."""
 
     def __init__(self, function: Callable[..., Any], roots: Any) -> None:

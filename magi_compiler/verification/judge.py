@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from magi_compiler.comparison.judge import KINDS, Judge
-from magi_compiler.verification.runs import Call, Trial, run_eagerly
+from magi_compiler.verification.runs import Call, CompiledRun, run_eagerly
 
 
 class CallJudge(Judge):
@@ -20,10 +20,10 @@ class CallJudge(Judge):
         groups = (getattr(self.eager, kind).values() for kind in KINDS)
         return {label: sum(map(torch.is_tensor, group)) for label, group in zip(labels, groups, strict=True)}
 
-    def differences_in(self, trial: Trial) -> list[str]:
-        if trial.error is not None:
-            return [f"The compiled call raised {trial.error}"]
-        return list(self.differences(trial.outcome))
+    def differences_in(self, run: CompiledRun) -> list[str]:
+        if run.error is not None:
+            return [f"The compiled call raised {run.error}"]
+        return list(self.differences(run.outcome))
 
     @functools.cached_property
     def is_repeatable(self) -> bool:

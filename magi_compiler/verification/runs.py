@@ -17,7 +17,7 @@ from magi_compiler.report import Report, explain
 from magi_compiler.signatures import signature_of
 from magi_compiler.switches import disabled
 from magi_compiler.verification.contents import flatten
-from magi_compiler.verification.copies import Copy, Reach
+from magi_compiler.verification.copies import Copy, Reachable
 from magi_compiler.verification.subject import Function, Subject
 
 
@@ -26,11 +26,11 @@ class Call:
 
     def __init__(self, subject: Subject, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.subject = subject
-        self.reach = Reach(subject.function, (subject.instance, subject.module, args, kwargs))
+        self.reach = Reachable(subject.function, (subject.instance, subject.module, args, kwargs))
 
 
 @dataclass
-class Trial:
+class CompiledRun:
     """The results of running the call compiled, with its report, or the error that it raised."""
 
     outcome: Outcome
@@ -52,15 +52,15 @@ def run_eagerly(call: Call, convert: Convert | None = None) -> Outcome:
         return _observe(copy, _bound(call.subject, copy))
 
 
-def run_compiled(call: Call, config: CompileConfig) -> Trial:
+def run_compiled(call: Call, config: CompileConfig) -> CompiledRun:
     with call.reach.copied() as copy:
         unchecked = config.model_copy(update={"check_pieces": False})  # or a faulty piece would run op by op
         target = call.subject.decorated(_bound(call.subject, copy), unchecked)
         try:
             outcome = _observe(copy, target)
         except Exception as error:  # eager did not raise, so whatever this is, it is a difference
-            return Trial(Outcome(), explain(target), f"{type(error).__name__}: {error}")
-        return Trial(outcome, explain(target))
+            return CompiledRun(Outcome(), explain(target), f"{type(error).__name__}: {error}")
+        return CompiledRun(outcome, explain(target))
 
 
 def _bound(subject: Subject, copy: Copy) -> Function:

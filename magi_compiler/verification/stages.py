@@ -12,7 +12,7 @@ from magi_compiler.errors import MagiWarning, Uncompilable
 from magi_compiler.report import Report
 from magi_compiler.verification.judge import CallJudge
 from magi_compiler.verification.result import Stage
-from magi_compiler.verification.runs import Call, Trial, run_compiled
+from magi_compiler.verification.runs import Call, CompiledRun, run_compiled
 from magi_compiler.verification.subject import active_passes, derived_backend
 
 _COMPILING_AFRESH = {
@@ -104,10 +104,10 @@ def _first_wrong_suspect(call: Call, judge: CallJudge) -> Fault:
         config = full
         for suspect in reversed(suspects[count:]):
             config = _changed(config, suspect.before)
-        if not judge.differences_in(trial := run_compiled(call, config)):
+        if not judge.differences_in(run := run_compiled(call, config)):
             continue
         if count == 0:
-            return _fault_of_trace(trial)
+            return _fault_of_trace(run)
         suspect = suspects[count - 1]
         piece, where = _first_wrong_piece(call, judge, config) if suspect.is_in_pieces else (None, [])
         shown = [*where[:_SHOWN], "..."] if len(where) > _SHOWN else where
@@ -125,8 +125,8 @@ def _first_wrong_suspect(call: Call, judge: CallJudge) -> Fault:
     )
 
 
-def _fault_of_trace(trial: Trial) -> Fault:
-    ops = sorted({step.op for variant in trial.report.variants for step in variant.steps if step.op})
+def _fault_of_trace(run: CompiledRun) -> Fault:
+    ops = sorted({step.op for variant in run.report.variants for step in variant.steps if step.op})
     cuts = f", or the cuts that no setting removes (at {', '.join(ops)})" if ops else ""
     return Fault(
         "trace",
@@ -137,18 +137,18 @@ def _fault_of_trace(trial: Trial) -> Fault:
 
 def _first_wrong_piece(call: Call, judge: CallJudge, config: CompileConfig) -> tuple[int | None, list[str]]:
     """Bisect on how many pieces are compiled. The rest run op by op between the same cuts."""
-    trial, graphs = _compile_first(call, config, 0)
-    if not graphs or judge.differences_in(trial):
+    run, graphs = _compile_first(call, config, 0)
+    if not graphs or judge.differences_in(run):
         return None, []
 
     def is_wrong(count: int) -> bool:
         return bool(judge.differences_in(_compile_first(call, config, count)[0]))
 
     count = 1 + bisect.bisect_left(range(1, len(graphs)), True, key=is_wrong)
-    return _locate(trial.report, graphs[:count])
+    return _locate(run.report, graphs[:count])
 
 
-def _compile_first(call: Call, config: CompileConfig, count: int) -> tuple[Trial, list[str]]:
+def _compile_first(call: Call, config: CompileConfig, count: int) -> tuple[CompiledRun, list[str]]:
     """Run with only the first `count` pieces compiled. Also returns the graph of each piece offered to the backend."""
     offered: list[str] = []
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from magi_compiler._torch import generated
-from magi_compiler._torch.cuda_launch import GpuWork, TritonKernel
+from magi_compiler._torch.cuda_launch import GpuWork, KernelCandidates
 from magi_compiler._torch.inductor.buffer_layouts import BufferLayout
 from magi_compiler._torch.inductor.codegen import Wrapper
 from magi_compiler.backends.inductor import printer
@@ -99,7 +99,7 @@ def run(source, n, m):
 
 
 def rewritten(source):
-    gpu = GpuWork(0, [], [], {"kernel": TritonKernel([], [])})
+    gpu = GpuWork(0, [], [], {"kernel": KernelCandidates([], [])})
     return printer.source(lower(Wrapper(source, layouts=INPUTS, gpu=gpu), None, (), {}))
 
 

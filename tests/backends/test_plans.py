@@ -17,13 +17,13 @@ from torch.utils._pytree import tree_map_only
 
 from magi_compiler import magi_compile
 from magi_compiler._torch import generated
-from magi_compiler._torch.cuda_launch import ALIGNS, GpuWork, TritonKernel
+from magi_compiler._torch.cuda_launch import ALIGNS, GpuWork, KernelCandidates
 from magi_compiler._torch.inductor.buffer_layouts import BufferLayout
 from magi_compiler._torch.inductor.codegen import Wrapper
 from magi_compiler.backends.inductor import printer
 from magi_compiler.backends.inductor.lower import statements
 from magi_compiler.backends.inductor.lower.pipeline import lower
-from magi_compiler.backends.inductor.lowered import Graph
+from magi_compiler.backends.inductor.lowered import LoweredGraph
 from magi_compiler.kernels.autotune import Tuner
 from magi_compiler.kernels.sites import site_class
 from magi_compiler.passes.site_ops import site_op
@@ -43,7 +43,7 @@ def stored(name):
         buffer: BufferLayout(*row) if isinstance(row[0], str) else [BufferLayout(*each) for each in row]
         for buffer, row in facts["layouts"].items()
     }
-    gpu = facts["gpu"] and GpuWork(*facts["gpu"][:3], dict.fromkeys(facts["gpu"][3], TritonKernel([], [])))
+    gpu = facts["gpu"] and GpuWork(*facts["gpu"][:3], dict.fromkeys(facts["gpu"][3], KernelCandidates([], [])))
     constants = {each: example(layouts[each], "cpu") for each in facts["constants"]}
     return Wrapper(source, name, name.endswith("backward"), constants, layouts, gpu)
 
@@ -55,7 +55,7 @@ def example(layout, device="meta"):
 
 def lowered(wrapper):
     """The wrapper's graph, as it comes back from the cache."""
-    return Graph.from_json(json.loads(json.dumps(lower(wrapper, lambda *_: "key", LIBRARY_KINDS, {}))))
+    return LoweredGraph.from_json(json.loads(json.dumps(lower(wrapper, lambda *_: "key", LIBRARY_KINDS, {}))))
 
 
 class Trace(TorchDispatchMode):

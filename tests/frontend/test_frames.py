@@ -7,7 +7,7 @@ import textwrap
 import types
 
 from magi_compiler.frontend.breaks import rewrite, sources
-from magi_compiler.frontend.breaks.outline import Outline, Position
+from magi_compiler.frontend.breaks.outline import FunctionOutline, Position
 from magi_compiler.frontend.breaks.running import UNCOMPILED, NotCompiled, Rewritten, uncompiled
 
 NAMES = "abcde"
@@ -91,7 +91,7 @@ def random_place(code, rng):
 
 
 def split(function, where, run_region):
-    rewritten = Rewritten(Outline(function, sources.source_of(function), True), uncompiled, run_region)
+    rewritten = Rewritten(FunctionOutline(function, sources.source_of(function), True), uncompiled, run_region)
     return lambda *args: rewritten.prepare(function, where, args, {})()
 
 
@@ -170,7 +170,7 @@ def test_a_method_keeps_super_and_its_private_names():
 
 
 def test_a_function_that_looks_at_its_locals_finds_no_others():
-    outline = Outline(Derived.names, sources.source_of(Derived.names), True)
+    outline = FunctionOutline(Derived.names, sources.source_of(Derived.names), True)
     hooked = rewrite.with_code(Derived.names, rewrite.hooked(outline, uncompiled))
     assert not outline.statements and hooked(Derived(), 3) == Derived().names(3)
 

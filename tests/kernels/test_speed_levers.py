@@ -102,7 +102,7 @@ def test_long_autotuning_ends_early(taking):
 
 
 def test_preparing_is_not_timed_and_a_native_kernel_wins_a_tie(taking):
-    native = autotune.Trial(taking(*[1.01] * 4), prepare=taking(*[50] * 4), is_native=True)
+    native = autotune.TimedCandidate(taking(*[1.01] * 4), prepare=taking(*[50] * 4), is_native=True)
     assert autotune.fastest({"library": taking(*[1] * 4), "native": native}) == "native"
 
 

@@ -29,7 +29,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from magi_compiler import cpu
 from magi_compiler._torch import generated, library
-from magi_compiler._torch.autograd_metadata import Convention, Ends, calling_convention
+from magi_compiler._torch.autograd_metadata import Convention, TensorFlags, calling_convention
 from magi_compiler._torch.cuda_launch import GpuWork
 from magi_compiler._torch.dynamo import rng_isolation
 from magi_compiler._torch.inductor import (
@@ -203,7 +203,7 @@ class Compiled:
 
     function: Any = None
     graphs: list[Any] = field(default_factory=list)  # forward, then backward if there is one
-    ends: list[Ends] = field(default_factory=list)  # of each of them
+    ends: list[TensorFlags] = field(default_factory=list)  # of each of them
     wrappers: "list[Wrapper]" = field(default_factory=list)  # of each of them
     ops: set[Any] = field(default_factory=set)  # the ops outside torch that these graphs call
     metadata: Any = None
@@ -300,7 +300,7 @@ def compile_module(
         if options.get("is_backward"):
             padding.add_for_zeros(graph_module.graph)
         padding.remove_from_biases(graph_module.graph)
-        result.ends.append(Ends.of(graph_module.graph))
+        result.ends.append(TensorFlags.of(graph_module.graph))
         layouts: buffer_layouts.Layouts = {}
         with buffer_layouts.recording(layouts):
             result.graphs.append(compile_fx_inner(graph_module, inputs, **options))

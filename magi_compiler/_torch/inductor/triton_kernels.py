@@ -11,7 +11,7 @@ from torch._inductor.codecache import PyCodeCache
 from torch._inductor.runtime import triton_heuristics
 from torch._inductor.runtime.runtime_utils import triton_cache_dir, triton_hash_to_path_key
 
-from magi_compiler._torch.cuda_launch import Candidate, TritonKernel
+from magi_compiler._torch.cuda_launch import Candidate, KernelCandidates
 from magi_compiler._torch.names import word_in
 from magi_compiler._torch.patches import SPEED, Patches, Switch, Wrap, repair
 
@@ -42,7 +42,7 @@ def compiling_users_kernels_here() -> Patches:
     yield Wrap(AsyncCompile, "triton", triton)
 
 
-def kernels_of(graph: Any, cubins: dict[str, bytes]) -> dict[str, TritonKernel] | None:
+def kernels_of(graph: Any, cubins: dict[str, bytes]) -> dict[str, KernelCandidates] | None:
     """The graph's Triton kernels by name, or None if one can be launched only by Inductor or by Triton.
 
     Their cubins are added to `cubins`. Call it while Triton's cache is still the one that the graph was compiled in.
@@ -64,12 +64,12 @@ def _is_static(tuner: Any) -> bool:
     )
 
 
-def _kernel(tuner: Any, cubins: dict[str, bytes]) -> TritonKernel:
+def _kernel(tuner: Any, cubins: dict[str, bytes]) -> KernelCandidates:
     """Collect an autotuner's candidates, except those with no launcher: they exceed the registers or shared memory."""
     results = [each for each in tuner.compile_results if any(x.config is each.config for x in tuner.launchers)]
     written = [number for number, name in enumerate(_parameters(results[0])[0]) if name in tuner.mutated_arg_names]
     is_users = tuner.heuristic_type is triton_heuristics.HeuristicType.USER_AUTOTUNE
-    return TritonKernel([_candidate(each, cubins) for each in results], None if is_users else written)
+    return KernelCandidates([_candidate(each, cubins) for each in results], None if is_users else written)
 
 
 def _parameters(result: Any) -> tuple[list[str], list[str]]:

@@ -23,7 +23,7 @@ from magi_compiler.backends.inductor.load import binaries, rerun
 from magi_compiler.backends.inductor.load.torch_loader import ENTRY_FILE, source_digest
 from magi_compiler.backends.inductor.lower.pipeline import lower
 from magi_compiler.backends.inductor.lower.statements import Unplannable
-from magi_compiler.backends.inductor.lowered import Graph, Lowered, Recipe, TorchLoader, Training
+from magi_compiler.backends.inductor.lowered import Lowered, LoweredGraph, Recipe, TorchLoader, Training
 from magi_compiler.backends.protocol import CompileRequest
 from magi_compiler.config import CompileConfig
 from magi_compiler.errors import BackendFault, CompileError, ConfigError, MagiError, Uncompilable, suggest, warn
@@ -303,7 +303,7 @@ def _for_inference(request: CompileRequest, config: CompileConfig) -> Pending | 
 
 def _standalone_graphs(
     artifact: Artifact, piece: Piece, generated: _Generated, library_kinds: Collection[str]
-) -> list[Graph]:
+) -> list[LoweredGraph]:
     """Lower the piece's graphs to run with neither AOTAutograd nor Inductor, or raise `Unplannable`."""
     compiled = generated.compiled
     if not _takes_plain_tensors(piece):

@@ -27,7 +27,7 @@ class StoredConstant(NamedTuple):
     is_on_gpu: bool
 
 
-class Graph(NamedTuple):
+class LoweredGraph(NamedTuple):
     """The plan of a forward or a backward, with what the callees and constants that it names stand for."""
 
     key: str  # Inductor's, by which torch's loader knows the graph
@@ -50,7 +50,7 @@ class Graph(NamedTuple):
         return list(filter(wanted.get, wanted))
 
     @classmethod
-    def from_json(cls, data: Sequence[Any]) -> "Graph":
+    def from_json(cls, data: Sequence[Any]) -> "LoweredGraph":
         graph = cls(*data)
         return graph._replace(
             plan=Plan.from_json(graph.plan),
@@ -96,7 +96,7 @@ class TorchLoader(NamedTuple):
 class Lowered(NamedTuple):
     """A compiled piece. Under torch's loader, `graphs` has only the CPU graphs that a plan can express."""
 
-    graphs: Sequence[Graph]  # forward, then backward if there is one
+    graphs: Sequence[LoweredGraph]  # forward, then backward if there is one
     training: Training | None = None
     loader: TorchLoader | None = None
     libraries: Sequence[Sequence[str]] = ()  # the keys of the C++ kernels in each of the artifact's libraries
@@ -106,7 +106,7 @@ class Lowered(NamedTuple):
     def from_json(cls, data: Mapping[str, Any]) -> "Lowered":
         lowered = cls(**data)
         return lowered._replace(
-            graphs=list(map(Graph.from_json, lowered.graphs)),
+            graphs=list(map(LoweredGraph.from_json, lowered.graphs)),
             training=lowered.training and Training.from_json(lowered.training),
             loader=lowered.loader and TorchLoader(*lowered.loader),
         )

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from magi_compiler._torch import cuda_launch, generated
-from magi_compiler.backends.inductor.lowered import Graph
+from magi_compiler.backends.inductor.lowered import LoweredGraph
 from magi_compiler.runtime import plan, plan_memory
 from magi_compiler.runtime.integers import Expressions, tuple_of
 from magi_compiler.runtime.plan import Step
@@ -15,12 +15,12 @@ GPU_NAMES = (DEVICE_INDEX, cuda_launch.ALLOCATES)  # those that a Python step ma
 ALLOCATORS = {"cpu": generated.ALLOCATES, "cuda": cuda_launch.ALLOCATES}
 
 
-def source(graph: Graph) -> str:
+def source(graph: LoweredGraph) -> str:
     """The source of a function `run(args)` that follows the graph's plan."""
     return _around(graph, _Printer(graph).lines())
 
 
-def _around(graph: Graph, lines: Sequence[str]) -> str:
+def _around(graph: LoweredGraph, lines: Sequence[str]) -> str:
     """The source of a function `run(args)` that has these lines, after what must be set up for the graph."""
     first, contexts = [], []
     if graph.gpu is not None:
@@ -42,7 +42,7 @@ def _around(graph: Graph, lines: Sequence[str]) -> str:
 class _Printer:
     """Names storage 3's object `v3`, value 5 `view5` if it is a view, and register 7 `n7`."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: LoweredGraph) -> None:
         self._plan, self._gpu = graph.plan, graph.gpu
         self._sizes: list[str] = []  # the statements that compute the registers
         self._integers = Expressions(graph.plan.integers, self._sizes)

@@ -20,7 +20,7 @@ from magi_compiler.cache import break_cache
 from magi_compiler.cache.entries import BadEntry
 from magi_compiler.cache.program_cache import ProgramCache
 from magi_compiler.compiler.background import process, task
-from magi_compiler.compiler.background.task import Outcome, Task
+from magi_compiler.compiler.background.task import JobResult, Task
 from magi_compiler.compiler.driver import Deferral
 from magi_compiler.compiler.miss import Miss
 from magi_compiler.config import CompileConfig
@@ -65,7 +65,7 @@ class Backlog:
         deferral: Deferral,
         config: CompileConfig,
         cache: ProgramCache,
-        report: Callable[[Outcome], None],
+        report: Callable[[JobResult], None],
     ) -> "Job | None":
         """Fork a worker, before the call has changed anything. `report` is told the outcome, now or later."""
         if time.monotonic() < self._next_fork:
@@ -87,11 +87,11 @@ class Backlog:
             self._failed_forks += 1
             if self._failed_forks >= _TRIES:
                 self._next_fork = time.monotonic() + _PAUSE_SECONDS
-                report(Outcome(f"No worker can be started: {error}. That is tried again every {_PAUSE_SECONDS} s."))
+                report(JobResult(f"No worker can be started: {error}. That is tried again every {_PAUSE_SECONDS} s."))
             return None
         except CompileError as error:
             self._given_up.add(kind)
-            report(Outcome(str(error)))
+            report(JobResult(str(error)))
             return None
         with _State.lock:
             self._failed_forks = 0
@@ -99,7 +99,7 @@ class Backlog:
             job = _State.jobs[self, kind] = Job(self, kind, child, cache, report)
         return job
 
-    def settle(self, job: "Job") -> Outcome:
+    def settle(self, job: "Job") -> JobResult:
         """Read and record the outcome of a worker that has ended, and return it for reporting."""
         outcome = task.outcome_in(job.child.folder) or self._without_outcome(job)
         if outcome.failure:
@@ -111,21 +111,21 @@ class Backlog:
             break_cache.remember(job.cache, key, found)
         return outcome
 
-    def _without_outcome(self, job: "Job") -> Outcome:
+    def _without_outcome(self, job: "Job") -> JobResult:
         """The outcome of a worker that wrote none. A stall or a first SIGSEGV may come from the fork, so is retried."""
         code = job.child.exit_code
         is_first_bad_read = code in _BAD_READS and job.kind not in self._needing_values
         if is_first_bad_read:
             self._needing_values.add(job.kind)
         if (is_first_bad_read or code == process.STALLED) and self._tries[job.kind] < _TRIES:
-            return Outcome()
+            return JobResult()
         if code == process.STALLED:
-            return Outcome(f"The worker made no progress for {process.STALL_SECONDS} s, as if it waited for a lock.")
+            return JobResult(f"The worker made no progress for {process.STALL_SECONDS} s, as if it waited for a lock.")
         if code is not None and code < 0:
             guess = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
-            return Outcome(f"The worker was killed by {_signal_name(-code)}{guess}.")
+            return JobResult(f"The worker was killed by {_signal_name(-code)}{guess}.")
         how = "ended" if code is None else f"ended with the code {code}"
-        return Outcome(f"The worker {how} and left no result. {job.child.last_words()}".strip())
+        return JobResult(f"The worker {how} and left no result. {job.child.last_words()}".strip())
 
     def cancel(self, job: "Job") -> None:
         with _State.lock:
@@ -142,7 +142,7 @@ class Job:
     kind: Hashable
     child: process.Child
     cache: ProgramCache
-    report: Callable[[Outcome], None]
+    report: Callable[[JobResult], None]
 
 
 class _State:

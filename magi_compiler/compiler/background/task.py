@@ -40,7 +40,7 @@ class Task:
 
 
 @dataclass
-class Outcome:
+class JobResult:
     failure: str = ""  # why no program will come of this kind of call
     is_traced: bool = False  # False if the cache had a program by then
     graph_break: tuple[Ingredients, GraphBreak] | None = None  # with its key
@@ -59,7 +59,7 @@ def current_gpu() -> int | None:
     return torch.cuda.current_device() if torch.cuda.is_initialized() else None
 
 
-def outcome_in(folder: Path) -> Outcome | None:
+def outcome_in(folder: Path) -> JobResult | None:
     with suppress(OSError, EOFError, pickle.UnpicklingError):
         return pickle.loads((folder / _OUTCOME).read_bytes())  # type: ignore[no-any-return]
     return None
@@ -107,7 +107,7 @@ def _carrying(folder: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        _leave(Outcome(f"The call cannot be carried to a new interpreter ({first_line(error)})."), folder)
+        _leave(JobResult(f"The call cannot be carried to a new interpreter ({first_line(error)})."), folder)
 
 
 def _finish(task: Task, cache: ProgramCache, folder: Path, left_out: Sequence[str] = ()) -> None:
@@ -117,18 +117,18 @@ def _finish(task: Task, cache: ProgramCache, folder: Path, left_out: Sequence[st
         try:
             outcome = _compile(task, cache, left_out)
         except Exception as error:
-            outcome = Outcome(str(error) if isinstance(error, MagiError) else f"{type(error).__name__}: {error}")
+            outcome = JobResult(str(error) if isinstance(error, MagiError) else f"{type(error).__name__}: {error}")
     if outcome.failure and left_out:
         outcome.failure = f"{outcome.failure.rstrip('.')}. {_lacking(left_out)}."
     outcome.warnings = [str(each.message) for each in caught if issubclass(each.category, MagiWarning)]
     _leave(outcome, folder)
 
 
-def _leave(outcome: Outcome, folder: Path) -> None:
+def _leave(outcome: JobResult, folder: Path) -> None:
     (folder / _OUTCOME).write_bytes(pickle.dumps(outcome))
 
 
-def _compile(task: Task, cache: ProgramCache, left_out: Sequence[str]) -> Outcome:
+def _compile(task: Task, cache: ProgramCache, left_out: Sequence[str]) -> JobResult:
     miss, config, stats = task.miss, task.config.model_copy(update={"compile_on_miss": True}), Stats()
     if changes := differences(task.key, driver.key_of(miss, config)):
         raise CompileError(f"The worker differs from this process ({'; '.join(changes)}).")
@@ -144,9 +144,9 @@ def _compile(task: Task, cache: ProgramCache, left_out: Sequence[str]) -> Outcom
             found = found._replace(cause=cause, is_lasting=False)
         driver.remember_break(miss, config, cache, found)
     if isinstance(found, GraphBreak):
-        return Outcome(graph_break=(graph_breaks.key_of(miss, task.key), found))
+        return JobResult(graph_break=(graph_breaks.key_of(miss, task.key), found))
     if isinstance(found, driver.Refusal):  # the caller's eager run has readied the model for the next worker
-        return Outcome()
+        return JobResult()
     assert isinstance(found, Variant)
     if obstacle := found.program.glue.obstacle:
         raise CompileError(f"Its program cannot be stored: {obstacle}.")
@@ -155,7 +155,7 @@ def _compile(task: Task, cache: ProgramCache, left_out: Sequence[str]) -> Outcom
             f"Its program could not be written to the cache at {config.cache_root_dir}, which must be writable and "
             "private."
         )
-    return Outcome(is_traced=stats.traces > 0)
+    return JobResult(is_traced=stats.traces > 0)
 
 
 def _lacking(left_out: Sequence[str]) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from magi_compiler.frontend.breaks import operands, variables
-from magi_compiler.frontend.breaks.outline import Outline, Statement
+from magi_compiler.frontend.breaks.outline import FunctionOutline, Statement
 from magi_compiler.frontend.breaks.variables import Names
 
 _GROWING = ("append", "extend", "insert")
@@ -20,7 +20,7 @@ class Loop(NamedTuple):
     sequences: Names  # the variables whose length may depend on the trip count, if they hold a list or a tuple
 
 
-def around(outline: Outline, statement: Statement) -> Loop:
+def around(outline: FunctionOutline, statement: Statement) -> Loop:
     """Choose the statements that run in Python so that a loop whose count depends on a size is not unrolled.
 
     `statement` is such a loop, calls into one, or reads a list that one has built.
@@ -36,7 +36,7 @@ def around(outline: Outline, statement: Statement) -> Loop:
     return Loop([statement, *loops, *indexing], (grown | variables.bound(*statement.own_parts)) & outline.locals)
 
 
-def _counts_locals(loop: Statement, outline: Outline) -> bool:
+def _counts_locals(loop: Statement, outline: FunctionOutline) -> bool:
     """Whether a loop is over a `range` of local numbers, as for tiles. A loop over layers is better unrolled."""
     iterable = loop.node.iter
     if not (isinstance(iterable, ast.Call) and getattr(iterable.func, "id", None) == "range"):

@@ -53,13 +53,13 @@ class Statement:
             yield from self.parent.lineage()
 
 
-class Outline:
+class FunctionOutline:
     """A function's numbered statements, with its variables. The syntax tree is a copy that only `__init__` edits."""
 
     def __init__(self, function: types.FunctionType, source: Source, wants_statements: bool) -> None:
         code, node = function.__code__, copy.deepcopy(source.node)
         self.node = node
-        self.setting = syntax.Setting(code, getattr(code, "co_qualname", function.__qualname__), source.class_name)
+        self.scope = syntax.LexicalScope(code, getattr(code, "co_qualname", function.__qualname__), source.class_name)
         body = node.body if isinstance(node.body, list) else [ast.copy_location(ast.Return(node.body), node.body)]
         declarations = [each for each in variables.own_nodes(*body) if isinstance(each, ast.Global | ast.Nonlocal)]
         self.globals, self.nonlocals = (

@@ -26,12 +26,12 @@ from magi_compiler._torch.versions import is_versioned_file
 from magi_compiler.cache.break_cache import GraphBreak
 from magi_compiler.code_names import cell_values
 from magi_compiler.frontend.breaks import rewrite, sources
-from magi_compiler.frontend.breaks.outline import Outline, Position
+from magi_compiler.frontend.breaks.outline import FunctionOutline, Position
 from magi_compiler.frontend.breaks.running import UNCOMPILED, NotCompiled, Rewritten, uncompiled
 from magi_compiler.integrations.transformers import output_capturing
 
 Function = Callable[..., Any]
-Call = Callable[[], Any]  # one call with its arguments, for the caller's own frame to make
+Thunk = Callable[[], Any]  # one call with its arguments, for the caller's own frame to make
 _SEARCH_DEPTH = 4
 # Python hands the arguments over to these callees, so that `del` in one frees them. Any other call keeps them alive.
 _TAKE_OVER_ARGUMENTS = (types.FunctionType, types.MethodType) if sys.version_info >= (3, 11) else ()
@@ -42,7 +42,7 @@ class Part(Protocol):
         """Run compiled code and return its result, or return a `NotCompiled`. A part never runs the original Python."""
 
 
-class Wrapper:
+class CallableWrapper:
     """The base class of our wrappers of functions and methods. Each has the wrapped callable as `original`."""
 
     __slots__ = ()
@@ -95,8 +95,8 @@ class Parts:
             outer_call.reset(token)
 
     @never_traced
-    def prepare(self, function: types.FunctionType, /, *args: Any, **kwargs: Any) -> Call:
-        """Prepare a call of a part. If it runs compiled, it runs now, and the `Call` only returns its result."""
+    def prepare(self, function: types.FunctionType, /, *args: Any, **kwargs: Any) -> Thunk:
+        """Prepare a call of a part. If it runs compiled, it runs now, and the `Thunk` only returns its result."""
         outcome = self.call(function, args, kwargs)
         return _prepare_split(function, outcome, args, kwargs) if type(outcome) is NotCompiled else [outcome].pop
 
@@ -126,7 +126,7 @@ class Parts:
 def compiling_hook(callee: Any) -> Any:
     """Route a call that a split function makes in Python, so that the callee can be compiled in turn.
 
-    It returns a function that takes `callee`'s arguments, and returns the `Call` to make.
+    It returns a function that takes `callee`'s arguments, and returns the `Thunk` to make.
     """
     kind = type(callee)
     if callee is warnings.warn:
@@ -135,7 +135,7 @@ def compiling_hook(callee: Any) -> Any:
         return uncompiled(callee)
     if kind is functools.partial:
         return functools.partial(_holding_arguments, compiling_hook(callee.func), *callee.args, **callee.keywords)
-    if issubclass(kind, Wrapper) and callee.is_part_of(outer.running):
+    if issubclass(kind, CallableWrapper) and callee.is_part_of(outer.running):
         return compiling_hook(callee.original)
     function: Any
     if kind is types.FunctionType:
@@ -158,7 +158,7 @@ def compiling_hook(callee: Any) -> Any:
     return uncompiled(callee)
 
 
-def _holding_arguments(prepare: Callable[..., Call], /, *args: Any, **kwargs: Any) -> Call:
+def _holding_arguments(prepare: Callable[..., Thunk], /, *args: Any, **kwargs: Any) -> Thunk:
     call = prepare(*args, **kwargs)
     if type(call) is types.FunctionType:  # a rewritten function, whose `del` would otherwise free them
         vars(call)["arguments"] = args, kwargs
@@ -168,7 +168,7 @@ def _holding_arguments(prepare: Callable[..., Call], /, *args: Any, **kwargs: An
 _FRONT_END = ("magi_compiler.frontend", __package__)
 
 
-def _prepare_warning(message: Any, category: Any = None, stacklevel: int = 1, *args: Any, **kwargs: Any) -> Call:
+def _prepare_warning(message: Any, category: Any = None, stacklevel: int = 1, *args: Any, **kwargs: Any) -> Thunk:
     """Prepare a `warnings.warn` call, raising `stacklevel` to skip our frames between a target and its caller."""
     frame, skipped = sys._getframe(1), 0
     for _ in range(stacklevel - 1):
@@ -198,7 +198,7 @@ def split(function: Any, found: GraphBreak, args: Sequence[Any]) -> tuple[NotCom
     return NotCompiled(where), f"line {line} of {name}" if line else f"the outer statements of {name}"
 
 
-def _prepare_split(function: Any, how: NotCompiled, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+def _prepare_split(function: Any, how: NotCompiled, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Thunk:
     if how.where is None:
         return functools.partial(function, *args, **kwargs)
     if type(function) is not types.FunctionType:
@@ -228,7 +228,7 @@ def _rewritten(function: types.FunctionType) -> Rewritten | types.CodeType | Non
     if id(code) not in _rewrites:
         made: Rewritten | types.CodeType | None = None
         if not frames.suspends(code) and (source := sources.source_of(function)) is not None:
-            outline = Outline(function, source, wants_statements=_treatment(function) is Treatment.TRACE)
+            outline = FunctionOutline(function, source, wants_statements=_treatment(function) is Treatment.TRACE)
             with suppress(SyntaxError):  # Python limits how deeply blocks nest, and rewriting adds some
                 made = (
                     Rewritten(outline, compiling_hook, _run_region)

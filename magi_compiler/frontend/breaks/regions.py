@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 from magi_compiler._torch.frames import REGION
 from magi_compiler.frontend.breaks import syntax, variables
-from magi_compiler.frontend.breaks.outline import Outline, Statement
+from magi_compiler.frontend.breaks.outline import FunctionOutline, Statement
 from magi_compiler.frontend.breaks.variables import Exits, Names
 
 UNCHANGED = "<unchanged by a region of magi_compiler>"
@@ -30,7 +30,7 @@ JUMPS: dict[type, int] = {ast.Return: -1, ast.Break: -2, ast.Continue: -3}  # th
 Slots = tuple[int, ...]  # the positions of variables among a frame's cells
 
 
-class Use(NamedTuple):
+class VariableUse(NamedTuple):
     """How a region uses the value that a variable holds on entry."""
 
     slot: int
@@ -45,7 +45,9 @@ class Region:
     their cells with the frame, as it does those of the outline's `shared`.
     """
 
-    def __init__(self, outline: Outline, run: Sequence[Statement], slots: Mapping[str, int], unbound: Names) -> None:
+    def __init__(
+        self, outline: FunctionOutline, run: Sequence[Statement], slots: Mapping[str, int], unbound: Names
+    ) -> None:
         self.run, self.end = run, run[-1].end
         self._outline, self._slots, self._shared = outline, slots, outline.shared | unbound
         nodes, exits = [statement.node for statement in run], run[-1].exits
@@ -62,7 +64,7 @@ class Region:
         if run[0].parent is None:  # nothing of the function runs after the return
             outputs[JUMPS[ast.Return]] = (frozenset(), frozenset())
         self.code = self._compiled(inputs, written, outputs)
-        self.name = f"{outline.setting.qualified_name} (region {run[0].number}-{self.end - 1})"
+        self.name = f"{outline.scope.qualified_name} (region {run[0].number}-{self.end - 1})"
         self.closure = tuple(slots[name] for name in self.code.co_freevars)
         self.inputs = self._slots_of(inputs)
         self.maybe_unbound = {name: self._slots_of([name])[0] for name in inputs & outline.maybe_unbound}
@@ -71,7 +73,7 @@ class Region:
         self.uses = self._uses(inputs)
 
     def _slots_of(self, names: Iterable[str]) -> Slots:
-        return tuple(self._slots[self._outline.setting.mangled(name)] for name in sorted(names))
+        return tuple(self._slots[self._outline.scope.mangled(name)] for name in sorted(names))
 
     def _compiled(self, inputs: Names, written: Names, outputs: dict[int, tuple[Names, Names]]) -> Any:
         outline, first = self._outline, self.run[0].node
@@ -85,7 +87,7 @@ class Region:
         ]
         opening += [syntax.parsed(f"{name} = {UNCHANGED!r}", first) for name in sorted(written - inputs)]
         tree = syntax.definition(sorted(inputs), [*opening, *block, leaving.exit(ONWARD, body[-1])], first)
-        return outline.setting.compiled(tree, self._shared).replace(co_name=REGION)
+        return outline.scope.compiled(tree, self._shared).replace(co_name=REGION)
 
     def _under_handlers(self, block: list[ast.stmt]) -> list[ast.stmt]:
         """Wrap the block in re-raising copies of the enclosing handlers, so the trace breaks at ops that may raise."""
@@ -101,7 +103,7 @@ class Region:
                         mirror.handlers[0].type = copy.deepcopy(handler.type)
         return block
 
-    def _uses(self, inputs: Names) -> list[Use]:
+    def _uses(self, inputs: Names) -> list[VariableUse]:
         outline, statements = self._outline, self._outline.within(self.run)
         readers: dict[str, Statement] = {}
         releasers: dict[str, Statement] = {}
@@ -110,7 +112,7 @@ class Region:
             releasers.update(dict.fromkeys(variables.bound(*statement.own_parts) - outline.temporaries, statement))
         releasers.update({name: statement for name, statement in readers.items() if name in outline.temporaries})
         names = sorted((readers.keys() | releasers.keys()) & outline.locals & outline.bound_before(self.run[0]))
-        return [Use(self._slots_of([name])[0], readers.get(name), releasers.get(name)) for name in names]
+        return [VariableUse(self._slots_of([name])[0], readers.get(name), releasers.get(name)) for name in names]
 
 
 class _Leaving(syntax.OwnScope):

@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from magi_compiler.frontend.breaks import operands, syntax, variables
-from magi_compiler.frontend.breaks.outline import Outline, Statement
+from magi_compiler.frontend.breaks.outline import FunctionOutline, Statement
 from magi_compiler.frontend.breaks.regions import JUMPS
 
 Hook = Callable[[Any], Callable[..., Callable[[], Any]]]
@@ -44,25 +44,25 @@ def hollow(function: types.FunctionType) -> types.FunctionType:
     return types.FunctionType(function.__code__, function.__globals__, None, None, cells)
 
 
-def hooked(outline: Outline, hook: Hook) -> types.CodeType:
+def hooked(outline: FunctionOutline, hook: Hook) -> types.CodeType:
     """The function's code with each call routed through `hook`, and no other change."""
     body = [_Hooker(f"{_FIXED_HOOK!r}.__call__").visit(each) for each in copy.deepcopy(outline.body)]
     tree = _with_signature(outline, [*_declarations(outline), *body])
-    return outline.setting.compiled(tree, constants={_FIXED_HOOK: hook})  # type: ignore[no-any-return]
+    return outline.scope.compiled(tree, constants={_FIXED_HOOK: hook})  # type: ignore[no-any-return]
 
 
-def binder(outline: Outline) -> types.CodeType:
+def binder(outline: FunctionOutline) -> types.CodeType:
     """Code with the function's signature that returns the value of each parameter, as a list."""
     tree = _with_signature(outline, [syntax.parsed(f"return [{', '.join(outline.parameters)}]", outline.node)])
-    return outline.setting.compiled(tree)  # type: ignore[no-any-return]
+    return outline.scope.compiled(tree)  # type: ignore[no-any-return]
 
 
-def cell_names(outline: Outline) -> list[str]:
+def cell_names(outline: FunctionOutline) -> list[str]:
     """The mangled names of the variables that a frame holds, in the order of a closure over them all."""
-    return sorted({HOOK, *outline.setting.code.co_freevars, *map(outline.setting.mangled, outline.locals)})
+    return sorted({HOOK, *outline.scope.code.co_freevars, *map(outline.scope.mangled, outline.locals)})
 
 
-def with_regions(outline: Outline, hook: Hook) -> types.CodeType:
+def with_regions(outline: FunctionOutline, hook: Hook) -> types.CodeType:
     """The function's code, rewritten to run regions. It takes one list, and empties it to own the arguments alone.
 
     The list is `binder`'s result, plus a factory that makes the `Frame` from a closure over all the variables.
@@ -75,15 +75,15 @@ def with_regions(outline: Outline, hook: Hook) -> types.CodeType:
     rewriter = _StatementRewriter(outline)
     body = rewriter.unwinding(rewriter.block(copy.deepcopy(outline.body)))
     tree = syntax.definition(["magi_arguments"], [*opening, *body], outline.node)
-    return outline.setting.compiled(tree, constants={_FIXED_HOOK: hook})  # type: ignore[no-any-return]
+    return outline.scope.compiled(tree, constants={_FIXED_HOOK: hook})  # type: ignore[no-any-return]
 
 
-def _declarations(outline: Outline) -> list[ast.stmt]:
+def _declarations(outline: FunctionOutline) -> list[ast.stmt]:
     kinds = (("global", outline.globals), ("nonlocal", outline.nonlocals))
     return [each for word, names in kinds for each in syntax.declaration(word, names, outline.node)]
 
 
-def _with_signature(outline: Outline, body: list[ast.stmt]) -> Any:
+def _with_signature(outline: FunctionOutline, body: list[ast.stmt]) -> Any:
     tree = syntax.definition([], body, outline.node)
     tree.args = arguments = copy.deepcopy(outline.node.args)
     arguments.defaults, arguments.kw_defaults = [], [None] * len(arguments.kwonlyargs)
@@ -95,7 +95,7 @@ def _with_signature(outline: Outline, body: list[ast.stmt]) -> Any:
 class _StatementRewriter:
     """Rewrites a copy of the outline's statements, which it meets in the order of their numbers."""
 
-    def __init__(self, outline: Outline) -> None:
+    def __init__(self, outline: FunctionOutline) -> None:
         self.statements: Iterator[Statement] = iter(outline.statements)
         self.temporaries = sorted(outline.temporaries)
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from magi_compiler.frontend.breaks import loops, operands, rewrite, variables
-from magi_compiler.frontend.breaks.outline import Outline, Position, Statement
-from magi_compiler.frontend.breaks.regions import ONWARD, UNCHANGED, Region, Use
+from magi_compiler.frontend.breaks.outline import FunctionOutline, Position, Statement
+from magi_compiler.frontend.breaks.regions import ONWARD, UNCHANGED, Region, VariableUse
 from magi_compiler.frontend.breaks.rewrite import Hook
 from magi_compiler.frontend.breaks.variables import Names
 
@@ -37,7 +37,7 @@ def uncompiled(callee: Any) -> Any:
 class Rewritten:
     """A function rewritten to run regions. Each region is made only once, so that equal layers run the same code."""
 
-    def __init__(self, outline: Outline, hook: Hook, run_region: RunRegion) -> None:
+    def __init__(self, outline: FunctionOutline, hook: Hook, run_region: RunRegion) -> None:
         self.outline, self.hook, self.run_region = outline, hook, run_region
         self.slots = {name: slot for slot, name in enumerate(rewrite.cell_names(outline))}
         self._code, self._binder = rewrite.with_regions(outline, hook), rewrite.binder(outline)
@@ -87,7 +87,7 @@ class _RegionMap:
         statements, sequences = loops.around(outline, statement) if follows_loop else ([statement], ())
         in_python = self.in_python.union(outer.number for each in statements for outer in each.lineage())
         return self.rewritten.region_map(
-            in_python, self.sequences.union(slots[outline.setting.mangled(x)] for x in sequences)
+            in_python, self.sequences.union(slots[outline.scope.mangled(x)] for x in sequences)
         )
 
     def _region_at(self, number: int) -> Region | None:
@@ -131,7 +131,7 @@ class Frame:
                 break
         return number
 
-    def _region_map_around(self, use: Use) -> _RegionMap | None:
+    def _region_map_around(self, use: VariableUse) -> _RegionMap | None:
         """A `_RegionMap` that leaves one more statement to Python, if the variable's current value calls for that."""
         cell = self._cells[use.slot]
         if cell == _EMPTY or type(value := cell.cell_contents) is torch.Tensor:

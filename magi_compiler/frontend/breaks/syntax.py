@@ -12,7 +12,7 @@ from magi_compiler.frontend.breaks.sources import Source
 _OUTER, _INNER = "magi_outer", "magi_function"
 
 
-class Setting(NamedTuple):
+class LexicalScope(NamedTuple):
     """A function's lexical context: its code (for free variables), its qualified name and its enclosing class."""
 
     code: types.CodeType

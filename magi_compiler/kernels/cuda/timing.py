@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from magi_compiler.kernels.autotune import Trial
+from magi_compiler.kernels.autotune import TimedCandidate
 
 _ROUNDS = 5
 _ENOUGH_SECONDS = 0.1  # after which no third round starts
@@ -19,7 +19,9 @@ _READS = 8  # of a buffer as large as the L2 cache. They take an H100 longer tha
 
 def fastest(candidates: Mapping[str, Callable[[], Any]], handicaps: Mapping[str, float] | None = None) -> str:
     """The name of the candidate with the best time, times its handicap if any. Do not call this during a capture."""
-    trials = {name: each if isinstance(each, Trial) else Trial(each) for name, each in candidates.items()}
+    trials = {
+        name: each if isinstance(each, TimedCandidate) else TimedCandidate(each) for name, each in candidates.items()
+    }
     cache_bytes = torch.cuda.get_device_properties().L2_cache_size
     filler = torch.empty(cache_bytes // 2, dtype=torch.bfloat16, device="cuda").expand(_READS, -1)
     best, started = dict.fromkeys(trials, math.inf), time.perf_counter()
@@ -33,7 +35,7 @@ def fastest(candidates: Mapping[str, Callable[[], Any]], handicaps: Mapping[str,
     return min(best, key=best.__getitem__)
 
 
-def _timed(trial: Trial, filler: torch.Tensor) -> tuple[Any, Any]:
+def _timed(trial: TimedCandidate, filler: torch.Tensor) -> tuple[Any, Any]:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     trial.prepare()
     filler.amax(1)  # evicts the operands. Writing would too, but the candidate would then pay for the write-back

@@ -46,7 +46,7 @@ def _for_aten(operation: GpuAttention, q: Tensor, k: Tensor, v: Tensor, mask: Te
 
 
 @register
-class AtenForward(Kernel[GpuAttention]):
+class GpuAtenForward(Kernel[GpuAttention]):
     name = REFERENCE
     operation: ClassVar[type[GpuAttention]] = GpuAttentionForward
 
@@ -63,7 +63,7 @@ class AtenForward(Kernel[GpuAttention]):
 
 
 @register
-class AtenBackward(AtenForward):
+class GpuAtenBackward(GpuAtenForward):
     operation = GpuAttentionBackward
 
     def bind(self, operation: GpuAttention) -> Callable[..., Any]:
@@ -82,7 +82,7 @@ class SkippingForward(ManyQueries):
     """The kernel for prompts, which here also writes the logsumexp."""
 
     operation = GpuAttentionForward
-    reference = AtenForward
+    reference = GpuAtenForward
     has_logsumexp = True
 
 
@@ -101,7 +101,7 @@ class SkippingBackward(ManyQueries):
         return [Tiles(64, 32, 4 if is_narrow else 8, 2)]
 
     def bind(self, operation: GpuAttention) -> Callable[..., Any]:
-        pack, reference = self.bind_packing(operation), AtenBackward(None).bind(operation)
+        pack, reference = self.bind_packing(operation), GpuAtenBackward(None).bind(operation)
         by_queries = self._launcher(operation, "by_queries", ("out", "gradient"), ("packed", "are_odd"), ("of_q",))
         by_keys = self._launcher(operation, "by_keys", ("gradient",), ("packed",), ("of_k", "of_v"))
         rows, scale = self.variant.rows, scale_of(operation)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from magi_compiler.kernels import registry
-from magi_compiler.kernels.autotune import Trial, Tuner, agreeing, probe
+from magi_compiler.kernels.autotune import TimedCandidate, Tuner, agreeing, probe
 from magi_compiler.kernels.native import NativeFunction
 from magi_compiler.kernels.operations import Layout
 from magi_compiler.kernels.registry import REFERENCE, Kernel, Libraries
@@ -47,12 +47,12 @@ class Site(abc.ABC):
         """
         operands = functools.cache(make_operands)
 
-        def trial(name: str, function: Function) -> Trial:
+        def trial(name: str, function: Function) -> TimedCandidate:
             is_native = isinstance(getattr(function, "__wrapped__", function), NativeFunction)
             timed = functools.cache(
                 lambda: function.reusing_outputs(*operands()) if isinstance(function, NativeFunction) else function
             )
-            return Trial(lambda: timed()(*operands()), lambda: self._evict(cold(name)), is_native)
+            return TimedCandidate(lambda: timed()(*operands()), lambda: self._evict(cold(name)), is_native)
 
         return self.tuner.choose(size_class, {name: trial(name, function) for name, function in functions.items()})
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from magi_compiler.kernels.autotune import probe
-from magi_compiler.kernels.cuda.trained_attention import AtenForward, empty_gradient
+from magi_compiler.kernels.cuda.trained_attention import GpuAtenForward, empty_gradient
 from magi_compiler.kernels.operations import GpuAttention, GpuAttentionBackward, GpuAttentionForward
 from magi_compiler.kernels.sites.base import Function
 from magi_compiler.kernels.sites.gpu_attention import GpuAttentionSite
@@ -44,5 +44,5 @@ class BackwardSite(ForwardSite):
 
     def probes(self, operation: GpuAttention, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> list[Any]:
         operands = super().probes(operation, q, k, v, mask)
-        result, logsumexp = AtenForward(None).bind(operation)(*operands)
+        result, logsumexp = GpuAtenForward(None).bind(operation)(*operands)
         return [*operands, probe(result.shape, result.stride(), result.dtype, result.device), result, logsumexp]

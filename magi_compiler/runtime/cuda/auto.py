@@ -205,7 +205,7 @@ class AutoGraphs:
 
     def _capture(self, segments: "Segments", inputs: Sequence[Any]) -> bool:
         from magi_compiler.runtime.cuda import replay
-        from magi_compiler.runtime.cuda.capture import Capture
+        from magi_compiler.runtime.cuda.capture import PlanCapture
 
         (loaded, zeros), stream = self._joined, self._stream()
         assumed = replay.identities(inputs, segments.assumed(range(len(segments.ways))))
@@ -220,7 +220,7 @@ class AutoGraphs:
                 if side_stream is None:
                     return False
                 self._attempts_left -= 1
-                capture = Capture(loaded, segments, inputs, side_stream)
+                capture = PlanCapture(loaded, segments, inputs, side_stream)
             pool.check(capture.buffers)
         except Exception as error:
             self._attempts_left = 0

@@ -21,7 +21,7 @@ from magi_compiler.runtime.plan_runner import LoadedPlan
 _SCRATCH_BYTES = 2**20  # after an updated site's result. Attention needs more of it as the keys grow
 
 
-class Capture:
+class PlanCapture:
     """The graphs of one plan. Making it runs nothing. Its stream must be current, and its allocations go to a pool.
 
     Each static buffer is freed after its last step, so that later ones reuse its memory. `static` keeps a tensor at
@@ -32,13 +32,13 @@ class Capture:
         self.loaded, self.segments, self._stream = loaded, segments, stream
         self._launches = one_launches(loaded)
         self.registers = integers.evaluate(loaded.plan.integers, inputs)
-        self.graphs: dict[int, driver.Graph] = {}  # by the first step
+        self.graphs: dict[int, driver.CudaGraph] = {}  # by the first step
         self.updaters: dict[int, Callable[..., Any]] = {}  # by step. Each takes its operands, as the step's callee does
         self.static: dict[int, Tensor] = dict(enumerate(loaded.constants, len(inputs)))
         self.buffers: list[Tensor] = []  # the static tensors that lie in the pool
         self._objects = dict(enumerate([*inputs, *loaded.constants]))
         for is_segment, numbers in segments.runs:
-            graph = self.graphs.setdefault(numbers[0], driver.Graph()) if is_segment else None
+            graph = self.graphs.setdefault(numbers[0], driver.CudaGraph()) if is_segment else None
             with graph.capturing(stream) if graph else nullcontext():
                 for number in numbers:
                     self._visit(number, graph)
@@ -54,7 +54,7 @@ class Capture:
         return [tuple(self.registers[register] for register in each) for each in (value.sizes, value.strides)]
 
     @torch.no_grad()
-    def _visit(self, number: int, graph: driver.Graph | None) -> None:
+    def _visit(self, number: int, graph: driver.CudaGraph | None) -> None:
         steps, segments = self.loaded.plan, self.segments
         step, (callee, *rest) = steps.steps[number], self.loaded.callees[number]
         way = segments.ways[number] if graph else Way.DIRECT
@@ -120,7 +120,7 @@ def one_launches(loaded: LoadedPlan) -> dict[int, OneLaunch]:
 class _SiteNode:
     """A call site as a node of a graph, which leaves its result in a static buffer."""
 
-    def __init__(self, site: Any, found: OneLaunch, graph: driver.Graph, stream: int, result: Tensor) -> None:
+    def __init__(self, site: Any, found: OneLaunch, graph: driver.CudaGraph, stream: int, result: Tensor) -> None:
         self._function_for, self._build, self._result = site.function_for, found.launcher.build, result
         *_, types, scratch = found.launcher.cubin
         self._node = driver.KernelNode(graph, stream, found.launcher.load(), types, scratch)

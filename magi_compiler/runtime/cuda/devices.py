@@ -14,7 +14,7 @@ from torch import Tensor
 from magi_compiler._torch import captures
 from magi_compiler.containers import tensors_in
 from magi_compiler.runtime.cuda import driver
-from magi_compiler.runtime.cuda.pool import Arena, Pool
+from magi_compiler.runtime.cuda.pool import CapturePool, Pool
 
 Stream = Literal["compute", "copy"]  # "compute" is whichever stream is current
 _FOR_EVERY_DEVICE = 1  # cudaHostRegisterPortable
@@ -90,7 +90,7 @@ class Device:
         return torch.cuda.is_current_stream_capturing()
 
     def warm_up(self, function: Callable[[list[Any]], Sequence[Any]], inputs: list[Any]) -> Sequence[Any]:
-        """Run the function as a capture will, but on the current stream. See `Arena` for why not on the capture's."""
+        """Run the function as a capture will, but on the current stream. `CapturePool` says why."""
         with _without_cached_casts():
             return function(inputs)
 
@@ -105,7 +105,7 @@ class Device:
     ) -> tuple[Sequence[Any], Callable[[], None]]:
         """Capture a CUDA graph; return its unfilled outputs and its replay. A host sync raises RuntimeError."""
         with capture_lock, torch.cuda.device(self.where):
-            arena, pool.arena = pool.arena or Arena(_new_stream(), torch.cuda.graph_pool_handle()), None
+            arena, pool.arena = pool.arena or CapturePool(_new_stream(), torch.cuda.graph_pool_handle()), None
             graph = torch.cuda.CUDAGraph()
             with _in_order_on(arena.stream), captures.undisturbed(), _without_cached_casts():
                 graph.capture_begin(pool=arena.handle, capture_error_mode="thread_local")

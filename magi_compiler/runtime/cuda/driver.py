@@ -54,7 +54,7 @@ def beside_other_captures() -> Iterator[None]:
         _call("cuThreadExchangeStreamCaptureMode", byref(mode))
 
 
-class Graph:
+class CudaGraph:
     """One CUDA graph. It holds what is launched on a stream during `capturing`."""
 
     def __init__(self) -> None:
@@ -104,7 +104,7 @@ class KernelNode:
     It is made during the capture. `launch`, `types` and `scratch` are as in `cuda_launch.load`.
     """
 
-    def __init__(self, graph: Graph, stream: int, launch: Callable[..., None], types: str, scratch: int) -> None:
+    def __init__(self, graph: CudaGraph, stream: int, launch: Callable[..., None], types: str, scratch: int) -> None:
         launch(1, 1, 1, stream, *(0 for _ in types))
         status, latest, count = c_int(), POINTER(c_void_p)(), c_size_t()
         _call("cuStreamGetCaptureInfo_v2", c_void_p(stream), byref(status), None, None, byref(latest), byref(count))

@@ -59,7 +59,7 @@ class _BorrowedOutput(NamedTuple):
 
 
 @dataclass(eq=False)
-class Arena:
+class CapturePool:
     """One of torch's graph pools, and a stream on which nothing runs but the captures into that pool.
 
     A captured product holds the address of cuBLAS's workspace for its stream. Torch frees that workspace when any
@@ -80,7 +80,7 @@ class Pool:
     is_in_use: bool = False  # by a call of the thread that holds the lock
     buffers: dict[Any, Tensor] = field(default_factory=dict)  # through which inputs reach a replay
     last_use: Any = None  # an event
-    arena: Arena | None = None  # where the next capture goes
+    arena: CapturePool | None = None  # where the next capture goes
     _borrowed: dict[int, _BorrowedOutput] = field(default_factory=dict)  # by address
 
     def borrow(self, outputs: Outputs, owner: Any = None) -> list[Any]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from magi_compiler import tensors, waits
 from magi_compiler._torch import cuda_launch, generated
 from magi_compiler.runtime import plan
-from magi_compiler.runtime.cuda.capture import Capture, returns_one
+from magi_compiler.runtime.cuda.capture import PlanCapture, returns_one
 from magi_compiler.runtime.cuda.segments import Way
 from magi_compiler.runtime.functions import instantiate
 from magi_compiler.runtime.integers import Expressions, tuple_of
@@ -25,7 +25,7 @@ def identities(inputs: Sequence[Any], positions: set[int]) -> dict[int, int]:
     return {at: inputs[at] if type(inputs[at]) is int else inputs[at].data_ptr() for at in sorted(positions)}
 
 
-def function(capture: Capture, zeros: Sequence[int], inputs: Sequence[Any], names: dict[str, Any]) -> Replay:
+def function(capture: PlanCapture, zeros: Sequence[int], inputs: Sequence[Any], names: dict[str, Any]) -> Replay:
     """The function that replays a capture made on these inputs. `zeros` are registers that must be 0.
 
     `names` adds to its globals. It has `stream`, a function that gives the current one, and `unfit`, which is called
@@ -38,7 +38,7 @@ def function(capture: Capture, zeros: Sequence[int], inputs: Sequence[Any], name
 class _Printer:
     """Names storage 3's object `v3`, and register 7 `n7`. Static tensors and callees are globals."""
 
-    def __init__(self, capture: Capture, inputs: Sequence[Any]) -> None:
+    def __init__(self, capture: PlanCapture, inputs: Sequence[Any]) -> None:
         self._capture, self._segments, self._plan, self._inputs = capture, capture.segments, capture.loaded.plan, inputs
         self.scope: dict[str, Any] = {"view": generated.reinterpret_tensor, "fill": _fill, "owned": _owned}
         self.scope.update(cuda_launch.wrapper_names(), settle=waits.settle)

@@ -17,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from magi_compiler import MagiWarning, explain, magi_compile, magi_register_custom_op, waits
 from magi_compiler.kernels.cuda import timing
 from magi_compiler.runtime.cuda import auto, stream_pools
-from magi_compiler.runtime.cuda.capture import Capture
+from magi_compiler.runtime.cuda.capture import PlanCapture
 
 pytestmark = pytest.mark.gpu
 AUTO = {"config_patch": settings(backend="inductor", cudagraph_mode="AUTO")}
@@ -151,7 +151,7 @@ def test_a_profiler_a_dispatch_mode_and_a_callers_capture_see_the_ops():
 
 
 def test_other_threads_may_do_anything_during_a_capture(monkeypatch):
-    done, visit, synchronised = [], Capture._visit, threading.Thread(target=torch.cuda.synchronize)
+    done, visit, synchronised = [], PlanCapture._visit, threading.Thread(target=torch.cuda.synchronize)
 
     def work():
         with suppress(torch.AcceleratorError):  # the stand-in takes its numbers from the generator, but cannot run it
@@ -167,7 +167,7 @@ def test_other_threads_may_do_anything_during_a_capture(monkeypatch):
             synchronised.join(0.2)
         visit(capture, number, graph)
 
-    monkeypatch.setattr(Capture, "_visit", visit_beside_others)
+    monkeypatch.setattr(PlanCapture, "_visit", visit_beside_others)
     pair = captured_stack()
     synchronised.join()
     assert done == [2**20] and not explain(pair[0]).notes
@@ -175,7 +175,7 @@ def test_other_threads_may_do_anything_during_a_capture(monkeypatch):
 
 @pytest.mark.parametrize("failure", ["memory", "synchronisation"])
 def test_a_failed_capture_changes_nothing(monkeypatch, failure):
-    visit = Capture._visit
+    visit = PlanCapture._visit
 
     def fail(capture, number, graph):
         if graph is not None and number > 2:
@@ -185,7 +185,7 @@ def test_a_failed_capture_changes_nothing(monkeypatch, failure):
         visit(capture, number, graph)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Capture, "_visit", fail)
+        patch.setattr(PlanCapture, "_visit", fail)
         agree(pair := stack(), WARM_UP + 2)
     assert counts(pair[0]) == (0, 0) and "a capture failed" in explain(pair[0]).notes[0]
     captured_stack()
@@ -296,7 +296,7 @@ def test_a_node_whose_grid_is_sometimes_empty():
     function(log)
     glue = function.target.variants[0].glue
     ((site,), *_), stream = glue._scope["piece0"].plan_on(0).callees, driver.new_stream()
-    with (graph := driver.Graph()).capturing(stream):
+    with (graph := driver.CudaGraph()).capturing(stream):
         update = site.launching_through(lambda *cubin: driver.KernelNode(graph, stream, *cubin).update)
     for count in (2, 0, 500):
         pointers = site._candidates[site._chosen].launch[3].count("O")

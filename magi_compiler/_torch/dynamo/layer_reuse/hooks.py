@@ -34,7 +34,7 @@ from magi_compiler._torch.dynamo.layer_reuse import changes, lookups, operations
 from magi_compiler._torch.dynamo.layer_reuse.census import Census
 from magi_compiler._torch.dynamo.layer_reuse.paths import Diverged, Unrepeatable, Values
 from magi_compiler._torch.dynamo.layer_reuse.recording import Recording
-from magi_compiler._torch.dynamo.layer_reuse.replay import InputFakes, Replay
+from magi_compiler._torch.dynamo.layer_reuse.replay import InputFakes, LayerReplay
 from magi_compiler._torch.dynamo.layer_reuse.stand_ins import StandIn
 from magi_compiler._torch.dynamo.layer_reuse.template import Template, ambient_state
 from magi_compiler._torch.patches import SPEED, Patches, Wrap, repair
@@ -96,11 +96,11 @@ class _Known:
                 if not self.outdates(variable, each) or each.attributes.add(variable, attribute)
             ]
 
-    def match(self, kind: _Kind, frame: Any, args: Any, kwargs: Any) -> Replay | None:
+    def match(self, kind: _Kind, frame: Any, args: Any, kwargs: Any) -> LayerReplay | None:
         for template in reversed(kind.templates):
             try:
                 if ambient_state(frame) == template.ambient:
-                    return Replay(template, frame, self.values, structures.flatten_call(args, kwargs), self.inputs)
+                    return LayerReplay(template, frame, self.values, structures.flatten_call(args, kwargs), self.inputs)
             except Unrepeatable as error:
                 log.debug("%s does not fit an earlier trace: %s", args[0].source.name, error)
         return None
@@ -117,7 +117,7 @@ class _Hooks:
         self.count, self._retraces_calls = 0, retraces_calls
         self._so_far: _Known | None = None
         self._recording: Recording | None = None
-        self._replay: Replay | None = None
+        self._replay: LayerReplay | None = None
 
     def _known(self, frame: Any) -> "_Known":
         if self._so_far is None or self._so_far.output is not frame.output:  # Dynamo may start its trace again
@@ -163,7 +163,7 @@ class _Hooks:
                 return self._record(kind, started, functools.partial(original, module, frame))
         return original(module, frame, args, kwargs)
 
-    def _run(self, replay: Replay) -> Any:
+    def _run(self, replay: LayerReplay) -> Any:
         self._replay = replay
         try:
             result = replay.run()

@@ -31,7 +31,7 @@ def variables_seen(template: Template, pushed: list[Any], stand_ins: StandIns) -
     return seen
 
 
-class Reach:
+class LayerReach:
     """Finds the arguments that a later call may replace: the layer has no other path to them or their contents."""
 
     def __init__(self, template: Template, output: Any, values: Values, stand_ins: StandIns) -> None:

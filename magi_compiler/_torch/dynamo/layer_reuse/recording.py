@@ -146,7 +146,7 @@ class Recording:
             for step in template.steps
         ]
         seen = reach.variables_seen(template, list(self.seen.values()), self.stand_ins)
-        within = reach.Reach(template, self._output, self._values, self.stand_ins)
+        within = reach.LayerReach(template, self._output, self._values, self.stand_ins)
         within.check_objects(seen, self._results)
         within.add_anchors()
         for leaf in template.handed_on():

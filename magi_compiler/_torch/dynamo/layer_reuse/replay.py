@@ -35,7 +35,7 @@ class InputFakes:
         return id(fake) in self._ids
 
 
-class Replay:
+class LayerReplay:
     """Applies a template to one call. The constructor raises `Unrepeatable` if it does not fit, having traced nothing.
 
     `run` may raise it too, if a retraced call's result differs. The graph is then half written, and the trace is lost.

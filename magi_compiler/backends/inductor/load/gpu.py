@@ -10,7 +10,7 @@ from magi_compiler import tensors
 from magi_compiler._torch import cuda_launch, generated, memory
 from magi_compiler.backends.inductor import printer
 from magi_compiler.backends.inductor.load.triton_site import TritonSite
-from magi_compiler.backends.inductor.lowered import Graph
+from magi_compiler.backends.inductor.lowered import LoweredGraph
 from magi_compiler.kernels.autotune import Tuner
 from magi_compiler.kernels.cuda.cubins import Cubins
 from magi_compiler.kernels.registry import CUBINS
@@ -24,7 +24,7 @@ from magi_compiler.runtime.plan_runner import Callee, LoadedPlan
 _MOST_VIEWS = 4096  # for a piece, whose layers each have a few weights
 
 
-def load(graph: Graph, scope: Mapping[str, Any], files: Mapping[str, bytes], tuner: Tuner) -> PieceFunction:
+def load(graph: LoweredGraph, scope: Mapping[str, Any], files: Mapping[str, bytes], tuner: Tuner) -> PieceFunction:
     """Load a graph for a GPU, as its printed plan. `scope` has the globals that do not depend on the device."""
     gpu, source = graph.gpu, printer.source(graph)
     assert gpu is not None
@@ -58,7 +58,7 @@ def load(graph: Graph, scope: Mapping[str, Any], files: Mapping[str, bytes], tun
     return run
 
 
-def _for_joining(graph: Graph, names: Mapping[str, Any]) -> LoadedPlan | None:
+def _for_joining(graph: LoweredGraph, names: Mapping[str, Any]) -> LoadedPlan | None:
     """The plan with its callees, for `CudaGraphMode.AUTO`. None if any of its work is on the CPU."""
     assert graph.gpu is not None
     if graph.obstacle or graph.kernels or any(x.layout >= 0 and x.device == "cpu" for x in graph.plan.storages):

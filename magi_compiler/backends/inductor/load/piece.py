@@ -10,7 +10,7 @@ from magi_compiler._torch import dispatch_modes
 from magi_compiler._torch.generated import ALLOCATES, WRAPPER_NAMES
 from magi_compiler.backends.inductor import printer
 from magi_compiler.backends.inductor.load import binaries
-from magi_compiler.backends.inductor.lowered import Graph, Lowered, StoredConstant
+from magi_compiler.backends.inductor.lowered import Lowered, LoweredGraph, StoredConstant
 from magi_compiler.config import CompileConfig
 from magi_compiler.fingerprint.literals import from_source
 from magi_compiler.kernels.autotune import Tuner
@@ -47,7 +47,7 @@ def load_piece(artifact: Artifact, config: CompileConfig, tuner: Tuner) -> Piece
     return _watching_repeats(function, frozenset(lowered.repeated_ops)) if lowered.repeated_ops else function
 
 
-def why_in_python(graph: Graph, config: CompileConfig) -> str:
+def why_in_python(graph: LoweredGraph, config: CompileConfig) -> str:
     """Why a graph's plan runs as printed Python, as a clause. Empty if the native runner follows it."""
     if graph.gpu is not None:
         return "the native runner does not launch GPU kernels"
@@ -57,7 +57,11 @@ def why_in_python(graph: Graph, config: CompileConfig) -> str:
 
 
 def _load_graph(
-    artifact: Artifact, config: CompileConfig, tuner: Tuner, graph: Graph, names: Mapping[str, Any] = WRAPPER_NAMES
+    artifact: Artifact,
+    config: CompileConfig,
+    tuner: Tuner,
+    graph: LoweredGraph,
+    names: Mapping[str, Any] = WRAPPER_NAMES,
 ) -> PieceFunction:
     """Load one graph's plan. `names` has the globals that its Python steps may use."""
     scope = {

@@ -10,7 +10,7 @@ from torch import Tensor
 from magi_compiler import tensors
 from magi_compiler._torch import cuda_launch
 from magi_compiler.fingerprint.digests import digest
-from magi_compiler.kernels.autotune import Trial, Tuner
+from magi_compiler.kernels.autotune import TimedCandidate, Tuner
 from magi_compiler.kernels.cuda import timing
 from magi_compiler.runtime.functions import instantiate
 
@@ -21,7 +21,9 @@ class TritonSite:
     It is autotuned on the real operands, since made-up ones could trip an assert on the device.
     """
 
-    def __init__(self, name: str, kernel: cuda_launch.TritonKernel, files: Mapping[str, bytes], tuner: Tuner) -> None:
+    def __init__(
+        self, name: str, kernel: cuda_launch.KernelCandidates, files: Mapping[str, bytes], tuner: Tuner
+    ) -> None:
         self._title = f"{name} #{digest(*(each.cubin for each in kernel.candidates))[:8]}"
         self._candidates, self._written = {each.name: each for each in kernel.candidates}, kernel.written
         self._files, self._tuner = files, tuner
@@ -56,7 +58,7 @@ class TritonSite:
         launches = {
             name: functools.partial(self._launcher(name), *operands, stream=stream) for name in self._candidates
         }
-        return timing.fastest({name: Trial(launch, restore) for name, launch in launches.items()})
+        return timing.fastest({name: TimedCandidate(launch, restore) for name, launch in launches.items()})
 
 
 def _with_copies(args: Sequence[Any], written: Sequence[int] | None) -> tuple[list[Any], list[tuple[Tensor, Tensor]]]:

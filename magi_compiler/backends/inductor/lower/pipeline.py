@@ -9,7 +9,7 @@ from magi_compiler._torch.inductor.codegen import Wrapper
 from magi_compiler.backends.inductor.lower import fewer_views, statements
 from magi_compiler.backends.inductor.lower.reader import Reader
 from magi_compiler.backends.inductor.lower.statements import Unplannable
-from magi_compiler.backends.inductor.lowered import Graph, StoredConstant
+from magi_compiler.backends.inductor.lowered import LoweredGraph, StoredConstant
 from magi_compiler.fingerprint.literals import to_source
 from magi_compiler.runtime import plan_memory
 from magi_compiler.tensors import flat
@@ -17,7 +17,9 @@ from magi_compiler.tensors import flat
 KeyOf = Callable[[str, Sequence[str], str], str]  # a C++ kernel's key, given its name, argument types and source
 
 
-def lower(wrapper: Wrapper, key_of: KeyOf, library_kinds: Collection[str], files: dict[str, bytes] | None) -> Graph:
+def lower(
+    wrapper: Wrapper, key_of: KeyOf, library_kinds: Collection[str], files: dict[str, bytes] | None
+) -> LoweredGraph:
     """Lower a wrapper, or raise `Unplannable`. `library_kinds` are the kinds of site that replace library calls.
 
     Constants and cubins are added to `files`. That is None for a graph that torch's loader will load, whose plan then
@@ -31,7 +33,7 @@ def lower(wrapper: Wrapper, key_of: KeyOf, library_kinds: Collection[str], files
     plan = fewer_views.rewrite(reader.read(), reader.integers)
     plan = plan_memory.place_buffers(plan, reader.integers)
     kernels = {name: key_of(name, *definition) for name, definition in parsed.kernels.items()}
-    graph = Graph(wrapper.key, wrapper.is_backward, plan, reader.obstacle, kernels, reader.sites)
+    graph = LoweredGraph(wrapper.key, wrapper.is_backward, plan, reader.obstacle, kernels, reader.sites)
     if files is None:
         return graph
     files.update(wrapper.cubins)
