@@ -65,10 +65,10 @@ class PrivatePool:
     """
 
     def __init__(self, device: int) -> None:
-        self._key: tuple[Any, ...] = (device, torch.cuda.graph_pool_handle())
+        self._key: tuple[int, tuple[int, int]] = (device, torch.cuda.graph_pool_handle())
         _C._cuda_beginAllocateCurrentThreadToPool(*self._key)  # takes a reference to the pool
         _C._cuda_endAllocateToPool(*self._key)
-        weakref.finalize(self, _C._cuda_releasePool, *self._key).atexit = False
+        weakref.finalize(self, _C._cuda_releasePool, device, self._key[1]).atexit = False
 
     @contextmanager
     def allocating(self) -> Iterator[None]:
