@@ -15,8 +15,10 @@ _MAX_COLLECTIONS = 5  # a compile's own garbage takes fewer, and other threads m
 @contextmanager
 def uncollected() -> Iterator[None]:
     """Disable the collector in the block, then move all objects to the oldest generation without scanning them."""
-    with undone(gc.enable if gc.isenabled() else lambda: None):
-        gc.disable()
+    was_enabled = gc.isenabled()
+    with undone(gc.enable if was_enabled else lambda: None):
+        if was_enabled:  # or else another thread's block may be about to enable it again
+            gc.disable()
         yield
         if not gc.get_freeze_count():  # or this would thaw what the user has frozen
             gc.freeze()

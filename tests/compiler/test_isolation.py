@@ -24,6 +24,7 @@ from magi_compiler.backends.eager import EagerBackend
 from magi_compiler.backends.inductor import scratch
 from magi_compiler.backends.inductor.cpp import toolchain
 from magi_compiler.kernels.operations import Gemm
+from magi_compiler.runtime import garbage
 
 X = torch.randn(4, 8)
 
@@ -89,6 +90,16 @@ def test_the_call_that_compiles_draws_as_eager_does_beside_another_thread(backen
     close(found, expected)
     assert after == eager_after
     compiled_only(compiled)
+
+
+def test_the_collector_resumes_if_one_pause_ends_as_another_begins(monkeypatch):
+    first, is_enabled = garbage.uncollected(), gc.isenabled
+    first.__enter__()
+    with monkeypatch.context() as patch:
+        patch.setattr(gc, "isenabled", lambda: [is_enabled(), first.__exit__(None, None, None)][0])
+        with garbage.uncollected():
+            pass
+    assert gc.isenabled()
 
 
 def test_a_compile_ends_while_other_garbage_keeps_coming():
