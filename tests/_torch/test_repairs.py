@@ -217,6 +217,17 @@ def test_data_from_an_input_that_shared_the_memory_only_in_the_trace():
         close([restore(weight, backup), weight], [backup * 2, backup])
 
 
+def test_data_from_a_conjugate_view_of_the_same_memory():
+    @magi_compile(config_patch=settings(fullgraph=False))
+    def conjugate(weight):
+        weight.data = weight.data.conj()
+        return weight * 2
+
+    values = torch.complex(X, X)
+    close([conjugate(weight := values.clone()), weight], [values.conj() * 2, values.conj()])
+    compiled_only(conjugate)
+
+
 def test_a_layer_may_mask_its_weight_through_data(inductor):
     model, eager = compiled_and_eager(Masked(4, 4))
     x = X.clone().requires_grad_()

@@ -28,6 +28,12 @@ def _memory(variable: Any) -> tuple[Any, ...] | None:
     return _origin(variable.proxy.node, shapes.storage_id(fake)), fake.dtype, *map(shapes.expression, extents)
 
 
+def _lazy_signs(variable: Any) -> tuple[bool, bool]:
+    """Whether a tensor is read as conjugated and as negated, which `.data` takes over and `set_` does not."""
+    fake = variable.proxy.node.meta[fx.EXAMPLE_VALUE] if isinstance(variable, TensorVariable) else None
+    return (False, False) if fake is None else (fake.is_conj(), fake.is_neg())
+
+
 def _origin(node: Any, storage: int | None) -> Any:
     """The first node on this one's chain of views. Two inputs differ here, as no guard says that they share memory."""
     for source in node.all_input_nodes:
@@ -44,9 +50,10 @@ def _data_set(frame: Any, instruction: Any) -> AbstractContextManager[None] | No
     if instruction.argval != "data" or not isinstance(frame.stack[-1], TensorVariable):
         return None
     value, tensor = (each.realize() for each in frame.stack[-2:])
-    if (memory := _memory(tensor)) is not None and memory == _memory(value):
+    has_same_signs = _lazy_signs(tensor) == _lazy_signs(value)
+    if has_same_signs and (memory := _memory(tensor)) is not None and memory == _memory(value):
         return assigned(frame, "dispatch_table", {instruction.opcode: lambda *_: frame.popn(2)})
-    if prefers_break(frame.f_code) or (tensor.requires_grad and torch.is_grad_enabled()):
+    if prefers_break(frame.f_code) or not has_same_signs or (tensor.requires_grad and torch.is_grad_enabled()):
         break_graph("It gives a tensor other memory through `.data`", "Python assigns it.")
     return None
 
