@@ -15,6 +15,10 @@ from magi_compiler.graph.effects import EFFECTS
 from magi_compiler.graph.nodes import value_of
 
 
+class RefusedCall(Exception):
+    """A call that a pass wanted to insert cannot run on its operands."""
+
+
 @contextmanager
 def rewritten(module: GraphModule) -> Iterator[None]:
     graph = module.graph
@@ -35,7 +39,10 @@ def rewritten(module: GraphModule) -> Iterator[None]:
 
 
 def insert_call(place: Node, target: Any, /, *args: Any, **kwargs: Any) -> Node:
-    """Insert a call without gradients before `place`, in the same module. `target` is a function or a method's name."""
+    """Insert a call without gradients before `place`, in the same module. `target` is a function or a method's name.
+
+    If the call raises on the operands' fake values, nothing is inserted and `RefusedCall` is raised.
+    """
     with place.graph.inserting_before(place):
         node = place.graph.create_node(
             "call_method" if isinstance(target, str) else "call_function", target, args, kwargs
@@ -44,9 +51,9 @@ def insert_call(place: Node, target: Any, /, *args: Any, **kwargs: Any) -> Node:
     try:
         with torch.no_grad():
             _evaluate(node, shapes.fake_mode_of(nodes.tensors_in(list(map(value_of, node.all_input_nodes)))))
-    except Exception:
+    except Exception as error:  # torch's ops refuse their operands with many classes of error
         place.graph.erase_node(node)
-        raise
+        raise RefusedCall(f"{target}: {error}") from error
     return node
 
 

@@ -18,7 +18,7 @@ from magi_compiler.graph.effects import effects_of, storages_of
 from magi_compiler.graph.nodes import value_of
 from magi_compiler.kernels.sites.attention import named
 from magi_compiler.passes import row_demand
-from magi_compiler.passes.fake_values import insert_call
+from magi_compiler.passes.fake_values import RefusedCall, insert_call
 from magi_compiler.passes.row_demand import Demand, Demands
 
 _LEAST_SHARE = 1 / 30  # of the graph's weights. The last layer becomes one more piece to compile, and must repay that
@@ -35,13 +35,13 @@ def rewrite(module: GraphModule, config: CompileConfig) -> None:
     ):
         narrowed: dict[Node, Node] = {}
         for node in reversed(region):
-            with suppress(Exception):  # an op such as `narrow` may have been given the number of rows
+            with suppress(RefusedCall):  # an op such as `narrow` may have been given the number of rows
                 copy = _for_one_row(node, region[node], narrowed)
                 # A clone may have become a view, which must not see a later write to its source.
                 if copy is not None and memory.written.isdisjoint(storages_of(copy)):
                     narrowed[node] = copy
         for node in (node for node in rows if node not in region and node.args[0] in narrowed):
-            with suppress(Exception):  # a user such as `torch.cond` cannot be run outside the trace
+            with suppress(RefusedCall):  # a user such as `torch.cond` cannot be run outside the trace
                 _take_from(narrowed[node.args[0]], node, rows[node][0])
 
 
