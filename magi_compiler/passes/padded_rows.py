@@ -9,6 +9,7 @@ ops that keep finite numbers finite may see a dead row, and no row is dead in a 
 """
 
 import functools
+import itertools
 from typing import Any
 
 import torch
@@ -30,8 +31,10 @@ from magi_compiler.runtime.dead_rows import LARGEST, find_dead_rows
 
 aten = torch.ops.aten
 _TOKENS, _HEADS = (0, 1), (0, 2)  # the dims of the batch and the tokens: between layers, and in attention
-_FINITE_OPS = {  # short of overflow, they give finite results on any finite operands
-    *(aten.add, aten.sub, aten.rsub, aten.mul, aten.neg, aten.cat, aten.mean, aten.sum, aten.masked_fill, aten.where),
+# Short of overflow, these give finite results on finite operands. `where` would too, but could put a NaN that all
+# tokens share into the dead ones alone.
+_FINITE_OPS = {
+    *(aten.add, aten.sub, aten.rsub, aten.mul, aten.neg, aten.cat, aten.mean, aten.sum),
     *(aten.relu, aten.leaky_relu, aten.gelu, aten.silu, aten.sigmoid, aten.tanh, aten.hardtanh, aten.clamp),
     *(op.overloadpacket for op in (*row_demand.RESHAPES, *row_demand.VIEWS, fx.CAST, aten.expand.default)),
 }
@@ -63,7 +66,7 @@ def _reader(node: Node, memory: Memory) -> tuple[Node, Node | int] | None:
     if row := row_demand.single_row(node, memory):
         found: list[Any] = [(node.args[0], row[1])] if row[0] == 1 else []
     elif effects_of(node).ops == (aten.mul.Tensor,) and len(node.all_input_nodes) == 2 and _is_masked_sum(node, memory):
-        pairs = (node.all_input_nodes, node.all_input_nodes[::-1])
+        pairs = itertools.permutations(filter(nodes.is_tensor, node.all_input_nodes), 2)
         found = [(x, factor) for x, factor in pairs if _is_by_token(factor) and not _is_by_token(x)]
     else:
         return None
@@ -188,7 +191,13 @@ def _by_token(node: Node, dims: Demand) -> list[Node]:
 
 def _base_of(node: Node, memory: Memory) -> Node:
     """The tensor that a node is a view of, so that one check serves the views that each layer makes."""
-    return _base_of(node.all_input_nodes[0], memory) if node in memory.views else node
+    base = node
+    while base in memory.views:
+        source, *others = (each for each in base.all_input_nodes if nodes.tensors_in(value_of(each)))
+        if others:  # as for `broadcast_tensors`, the view may be of any of them
+            break
+        base = source
+    return base if nodes.is_tensor(base) and value_of(base).dtype == nodes.tensors_in(value_of(node))[0].dtype else node
 
 
 def _insert_before(first: Node, arguments: Any, region: Demands, memory: Memory) -> Node:

@@ -22,14 +22,18 @@ def find_dead_rows(masks: Sequence[Tensor], read: Sequence[Tensor | int], operan
     places = torch.arange(live.size(1), device=live.device)
     for each in read:
         live = live | ((each != 0).any(2) if isinstance(each, Tensor) else places == each % live.size(1))
-    dead = ~live.unsqueeze(2)
+    dead = (~live & live.any(1, keepdim=True)).unsqueeze(2)  # NaN in a weight needs a live token to show in each text
     for each in operands:
         dead = dead & (each.abs().amax() < LARGEST)
     return dead
 
 
 def _shown_keys(mask: Tensor) -> Tensor:
-    """Whether any query of any head sees each key. A query with equal biases sees all, however low they are."""
+    """Whether any query of any head sees each key.
+
+    A query with equal biases sees all, however low they are. So does one whose softmax is NaN, which then spreads.
+    """
     if mask.is_floating_point():
-        mask = ~(mask - mask.amax(-1, keepdim=True) < _HIDING_BIAS)
+        highest = mask.amax(-1, keepdim=True)
+        mask = (mask - highest >= _HIDING_BIAS) | ~highest.isfinite()
     return mask[(None,) * (4 - mask.dim())].any(2).any(1)

@@ -122,6 +122,7 @@ HEADS = {
     "a sum under another mask": (lambda h, mask: (h * ~mask[..., None]).sum(1), ALL, NONE),
     "a mask that depends on the result": (lambda h, mask: (h * (h[..., :1] > 0)).sum(1), NONE, NONE),
     "a masked product that is returned": (lambda h, mask: h * mask[..., None], NONE, NONE),
+    "a mask times a size": (lambda h, mask: h[:, 0] + (mask[..., None] * h.size(1)).sum(1), ALL, LAST_LAYER),
     "a plain mean": (lambda h, mask: h.mean(1), NONE, NONE),
     "all tokens too": (lambda h, mask: (h[:, 0].tanh(), h), NONE, NONE),
     "a returned slice": (lambda h, mask: h[:, 0], NONE, NONE),
@@ -199,6 +200,7 @@ KEYS = {
     "no epsilon": (lambda k: k * torch.rsqrt(k.pow(2).mean(-1, keepdim=True)), NONE),
     "a division": (lambda k: k / k.abs(), NONE),
     "a norm with no epsilon": (lambda k: F.layer_norm(k, (8,), eps=0.0), NONE),
+    "a choice of NaN": (lambda k: k.where(torch.arange(8) < 8, torch.tensor(torch.nan)), NONE),
     "a roll": (lambda k: k.roll(1, 2), NONE),
     "angles that each layer makes": (rotated, NONE),
 }
@@ -211,6 +213,24 @@ def test_no_op_sees_a_dead_row_if_it_could_make_nan_of_it(skipping, name):
     assert skipping["padded"] == padded
 
 
+def test_nan_in_a_weight_reaches_a_text_that_is_all_padding(skipping):
+    model = Encoder(mean_of_tokens)
+    model.layers[0].o.weight.data[0, 0] = torch.nan
+    check(model)
+    assert skipping["padded"] == ALL
+
+
+class BroadcastEncoder(Encoder):
+    def forward(self, x, mask):
+        _, x = torch.broadcast_tensors(torch.zeros(WIDTH), x.sum(2, keepdim=True))
+        return super().forward(x, mask)
+
+
+def test_nan_is_looked_for_in_the_tensor_that_a_view_is_of(skipping):
+    check(BroadcastEncoder())
+    assert skipping["padded"] == ALL
+
+
 def test_which_tokens_are_dead():
     mask = torch.tensor([[True, True, False, False], [False] * 4])
 
@@ -220,6 +240,8 @@ def test_which_tokens_are_dead():
     assert dead(**{"mask": by_key(mask)["attn_mask"]}, read=[-1]) == [[0, 0, 1, 0], [1, 1, 1, 0]]
     assert dead(bias(mask, LOWEST)["attn_mask"]) == [[0, 0, 1, 1], [0, 0, 0, 0]]
     assert dead(bias(mask, -1e4)["attn_mask"]) == dead(mask[:, None, None], operand=torch.nan) == [[0] * 4] * 2
+    assert dead(mask[:, None, None]) == [[0, 0, 1, 1], [0, 0, 0, 0]]
+    assert dead(torch.tensor([[0, LOWEST], [torch.inf, LOWEST]])) == [[0, 0]]
 
 
 def test_training_and_the_switches_leave_all_rows(skipping):
