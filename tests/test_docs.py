@@ -2,13 +2,16 @@
 
 import enum
 import gc
+import os
 import re
 import runpy
+import sys
 import typing
 from pathlib import Path
 
 import pytest
 import torch
+from support import run
 
 import magi_compiler
 from magi_compiler import CompileConfig, backends
@@ -19,8 +22,8 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def snippets(page):
-    return re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text())
+def snippets(page, language="python"):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text())
 
 
 @pytest.mark.filterwarnings("ignore:.*has no effect on cpu tensors")
@@ -42,8 +45,18 @@ def test_the_architecture_page_shows_what_its_snippet_prints(tmp_path, capsys, i
     page = ROOT / "docs" / "architecture.md"
     (tmp_path / "two.py").write_text(snippets(page)[0])
     runpy.run_path(str(tmp_path / "two.py"))
-    printed = re.sub(r"[0-9a-f]{12,}", "<digest>", capsys.readouterr().out)
-    assert printed == re.search(r"(?ms)^```text\n(.*?)^```", page.read_text())[1]
+    assert capsys.readouterr().out == snippets(page, "text")[0]
+
+
+@pytest.mark.slow
+def test_the_deployment_pages_commands_give_a_warm_server(tmp_path, monkeypatch):
+    page = ROOT / "docs" / "deploy.md"
+    (tmp_path / "service.py").write_text(snippets(page)[0])
+    monkeypatch.delenv("MAGI_COMPILE_BACKEND")
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    printed = run("bash", "-e", "-c", "".join(snippets(page, "sh")), cwd=tmp_path)
+    cold, warm = re.findall(r"prints\s+`(traces.*?)`", page.read_text())
+    assert re.findall(r"traces \d+, cache hits \d+", printed) == [cold, warm, warm]
 
 
 def test_the_files_that_the_architecture_page_names_exist():
