@@ -34,7 +34,7 @@ def start(split: Split, backend: Backend, context: CompileContext) -> Callable[[
     name = layout.piece_name(key, key)
     if name in dict(context.cache.artifacts_for(key, context.stats.notes)):
         return lambda: ServedOps(ops, name)
-    pending = backend.compile_attention()
+    pending = backend.compiler.compile_attention()
 
     def finish() -> ServedOps | None:
         if pending is None:

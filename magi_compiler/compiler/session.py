@@ -6,8 +6,8 @@ from typing import Any
 
 from magi_compiler import backends
 from magi_compiler._torch.dynamo import capturing
+from magi_compiler.backends.inductor.backend import InductorBackend
 from magi_compiler.backends.protocol import Backend
-from magi_compiler.compiler import head_start
 from magi_compiler.compiler.miss import CompileContext
 from magi_compiler.errors import CompileError, MagiError
 from magi_compiler.ops import registry
@@ -30,7 +30,8 @@ def compiling(context: CompileContext, arguments: Iterable[Any], afterwards: Exi
             afterwards.enter_context(garbage.collected_once())
             registry.check_names(context.config)
             with backends_session:
-                head_start.give(backend, arguments)
+                if isinstance(backend, InductorBackend):
+                    backend.compiler.start_matrix_kernels(arguments)
                 yield backend
     except (MagiError, Warning):
         raise

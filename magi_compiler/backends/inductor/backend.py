@@ -1,11 +1,8 @@
 """The default backend. Loading a piece must not import Inductor, so the rest is imported on use."""
 
-from collections.abc import Collection
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import TYPE_CHECKING
-
-import torch
 
 from magi_compiler.backends.inductor.load.piece import load_piece
 from magi_compiler.backends.protocol import Backend, CompileRequest
@@ -25,30 +22,22 @@ class InductorBackend(Backend):
     takes_list = True
 
     @cached_property
-    def _compiler(self) -> "InductorCompiler":
+    def compiler(self) -> "InductorCompiler":
         from magi_compiler.backends.inductor.compile import InductorCompiler
 
         return InductorCompiler(self.config)
 
     def session(self) -> AbstractContextManager[None]:
-        return self._compiler.session()
+        return self.compiler.session()
 
     def supports(self, node: "Node") -> bool:
-        return self._compiler.supports(node)
+        return self.compiler.supports(node)
 
     def recomputations(self, piece: CompileRequest) -> "list[SaveOption]":
-        return self._compiler.recomputations(piece)
+        return self.compiler.recomputations(piece)
 
     def compile(self, piece: CompileRequest) -> "Pending":
-        return self._compiler.compile(piece)
-
-    def compile_attention(self) -> "Pending | None":
-        """Build the attention kernel for use inside custom ops (`ServedOps`). None if there is no C++ compiler."""
-        return self._compiler.compile_attention()
-
-    def start_matrix_kernels(self, dtypes: Collection[torch.dtype]) -> None:
-        """Start building the library that a piece with a matrix product of these dtypes will ask for."""
-        self._compiler.start_matrix_kernels(dtypes)
+        return self.compiler.compile(piece)
 
     def custom_ops_in(self, compiled: "Pending") -> set[str]:
         return compiled.custom_ops

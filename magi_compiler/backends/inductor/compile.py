@@ -3,13 +3,14 @@
 import itertools
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 from torch.fx import Node
 
 from magi_compiler import cpu, machine
@@ -146,13 +147,20 @@ class InductorCompiler:
             return pending
 
     def compile_attention(self) -> Pending | None:
+        """Build the attention kernel for use inside custom ops (`ServedOps`). None if there is no C++ compiler."""
         with self._settings(), suppress(codegen.NoCompiler):
             libraries = _libraries_for(frozenset(), Attention)  # the program's key would not cover an extension
             return Pending(Artifact(backend="inductor"), Lowered(graphs=[]), [], libraries, set())
         return None
 
-    def start_matrix_kernels(self, dtypes: Collection[torch.dtype]) -> None:
-        if toolchain.cores() > 1 and manager.tunes_kernels(self._config) and not torch.cuda.is_initialized():
+    def start_matrix_kernels(self, arguments: Iterable[Any]) -> None:
+        """Build our matmul kernels on the cores that a trace leaves idle, if an argument holds a CPU `nn.Linear`."""
+        modules = (each for value in arguments if isinstance(value, nn.Module) for each in value.modules())
+        linears = (each for each in modules if isinstance(each, nn.Linear))
+        dtypes = {weight.dtype for each in linears for weight in each.parameters(recurse=False) if weight.is_cpu}
+        if dtypes and toolchain.cores() > 1 and manager.tunes_kernels(self._config) and not torch.cuda.is_initialized():
+            if torch.is_autocast_enabled("cpu"):
+                dtypes = {torch.get_autocast_dtype("cpu")}
             with self._settings(), suppress(codegen.NoCompiler):
                 _libraries_for(_extensions_for(dtypes, self._config), Gemm)
 

@@ -1,7 +1,6 @@
 """Printing a plan (Inductor's wrapper as data) as Python, to run on a GPU and wherever the C++ runner cannot."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 
 from magi_compiler._torch import cuda_launch, generated
 from magi_compiler.backends.inductor.lowered import LoweredGraph
@@ -17,12 +16,7 @@ ALLOCATORS = {"cpu": generated.ALLOCATES, "cuda": cuda_launch.ALLOCATES}
 
 def source(graph: LoweredGraph) -> str:
     """The source of a function `run(args)` that follows the graph's plan."""
-    return _around(graph, _Printer(graph).lines())
-
-
-def _around(graph: LoweredGraph, lines: Sequence[str]) -> str:
-    """The source of a function `run(args)` that has these lines, after what must be set up for the graph."""
-    first, contexts = [], []
+    first, contexts, lines = [], [], _Printer(graph).lines()
     if graph.gpu is not None:
         if addresses := " | ".join(f"args[{position}].data_ptr()" for position in graph.gpu.inputs):
             first += [f"if ({addresses}) % {cuda_launch.ALIGNMENT}:", f"    return {REALIGNED}(args)"]
