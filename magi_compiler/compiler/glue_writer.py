@@ -1,6 +1,5 @@
 """Writing the glue: the script that replaces the whole graph, and calls the pieces and the ops between them."""
 
-import functools
 import math
 import operator
 from collections.abc import Collection, Iterable, Iterator
@@ -151,7 +150,7 @@ class _GlueWriter:
         if self.roles[node] is Role.SIZE:
             return tuple(map(self._size, example)) if isinstance(example, tuple | list) else self._size(example)
         if node.op == "get_attr":
-            return functools.reduce(getattr, str(node.target).split("."), self.split.module)
+            return operator.attrgetter(str(node.target))(self.split.module)
         made = self.writer.copy(node, self.value)
         # The base of a written view may be replaced by its clone, and that of a streamed weight's by a new copy.
         if not self.memory.is_written(node) and self.memory.storage.get(node) not in self.streamed_storages:

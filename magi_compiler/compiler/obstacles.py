@@ -1,9 +1,9 @@
 """Messages for obstacles, the reasons why a program cannot be stored. Each names an object and a user's line."""
 
-import functools
 import re
 import traceback
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -41,7 +41,7 @@ def located(obstacle: str, split: Split) -> str:
 
 def _names(node: Node, split: Split) -> list[str]:
     if node.op == "get_attr":
-        return [f"uses {_label(functools.reduce(getattr, str(node.target).split('.'), split.module))},"]
+        return [f"uses {_label(attrgetter(str(node.target))(split.module))},"]
     if node.op != "call_function":
         return []
     return list(filter(None, [f"uses {_label(node.target)},", dependency_of(node.target)]))

@@ -50,7 +50,7 @@ def _ops_with_attention(split: Split) -> list[str]:
     found = set()
     for node in (unit.members[0] for unit in split.units if unit.piece is None):
         is_on_cpu = all(each.is_cpu for each in nodes.tensors_in(list(map(nodes.value_of, node.all_input_nodes))))
-        if is_on_cpu and library.is_op(node.target) and not library.is_builtin_op(node.target):
+        if is_on_cpu and library.is_users_op(node.target):
             name = library.qualified_name(node.target)
             kernels = getattr(library.definition_of(name), "kernels", {})
             if _calls_attention(kernels.get("cpu") or kernels.get(None)):

@@ -10,7 +10,6 @@ from magi_compiler.graph import nodes
 from magi_compiler.graph.contexts import Contexts, find_contexts
 from magi_compiler.graph.effects import effects_of
 from magi_compiler.graph.memory import Memory, find_memory
-from magi_compiler.graph.nodes import value_of
 from magi_compiler.graph.normalise import define_symbols, normalise
 
 
@@ -51,12 +50,12 @@ def analyse(graph: Graph, infers: bool = False) -> Analysis:
     return Analysis(
         inputs=graph.find_nodes(op="placeholder"),
         order=order,
-        output=graph.find_nodes(op="output")[0],
+        output=graph.output_node(),
         memory=find_memory(graph),
         contexts=contexts,
         definitions=definitions,
         is_cuttable=is_cuttable,
-        needs_grad=any(tensor.requires_grad for node in order for tensor in nodes.tensors_in(value_of(node))),
+        needs_grad=any(map(nodes.needs_grad, order)),
         toggles_grad=any(map(nodes.switches_grad_mode, contexts.exits)),
         infers=infers,
     )

@@ -84,7 +84,7 @@ def _with_moves(unit: Unit, moved: dict[Node, torch.Tensor]) -> Unit:
     if unit.piece is None:
         return unit
     graph = unit.piece.graph
-    inputs, output = graph.find_nodes(op="placeholder"), graph.find_nodes(op="output")[0]
+    inputs, output = graph.find_nodes(op="placeholder"), graph.output_node()
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
         for key, given in zip(unit.inputs, inputs, strict=True):
             if isinstance(key, Node) and key in moved:

@@ -52,7 +52,7 @@ def calls_named_for_their_layer(order: Sequence[Node]) -> set[Node]:
     """The calls of custom ops that are given a string, such as a layer's name, which differs from call to call."""
     calls: dict[Any, list[Node]] = defaultdict(list)
     for node in order:
-        if library.is_op(node.target) and not library.is_builtin_op(node.target) and nodes.module_calls(node):
+        if library.is_users_op(node.target) and nodes.module_calls(node):
             calls[node.target].append(node)
 
     return {node for group in calls.values() if _are_named(group) for node in group}

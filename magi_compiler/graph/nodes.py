@@ -102,8 +102,7 @@ def reads_data(node: Node) -> bool:
     """Whether a scalar comes from a tensor's values, as with `.item()`, or from a custom op."""
     if name_of(node) in _SHAPE_QUERIES:
         return False
-    is_foreign = library.is_op(node.target) and not library.is_builtin_op(node.target)
-    return is_foreign or any(tensors_in(value_of(source)) for source in node.all_input_nodes)
+    return library.is_users_op(node.target) or any(tensors_in(value_of(source)) for source in node.all_input_nodes)
 
 
 def where(members: Sequence[Node]) -> str:

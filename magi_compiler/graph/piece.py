@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -67,14 +68,14 @@ class Piece:
             new.meta.update(old.meta)
         return replace(self, graph=graph)
 
-    def devices(self) -> set[torch.device]:
-        values = [*self.examples, *(node.meta.get(TRACED) for node in self.graph.nodes)]
-        return {each.device for each in tensors_in(values)}
+    def tensors(self) -> list[torch.Tensor]:
+        """The fake tensors that the piece takes and makes."""
+        return tensors_in([*self.examples, *map(value_of, self.graph.nodes)])
 
     @functools.cached_property
     def gpus(self) -> list[int]:
-        found = self.devices() if torch.version.cuda or torch.version.hip else ()
-        return sorted(device.index for device in found if device.type == "cuda")
+        found = self.tensors() if torch.version.cuda or torch.version.hip else ()
+        return sorted({each.device.index for each in found if each.is_cuda})
 
     def opaque_ops(self) -> set[Any]:
         """The ops from outside torch that the piece calls."""
@@ -198,8 +199,7 @@ def _with_constants(module: GraphModule) -> Graph:
 def copy_node(graph: Graph, node: Node, argument: Any, owner: GraphModule) -> Node:
     """Copy a node without Dynamo's metadata, whose fake values belong to another trace than the backend's."""
     if node.op == "get_attr":
-        assert isinstance(node.target, str)
-        return graph.call_function(Constant(functools.reduce(getattr, node.target.split("."), owner)))
+        return graph.call_function(Constant(attrgetter(str(node.target))(owner)))
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), argument)
     copied = graph.create_node(node.op, node.target, args, kwargs, name="v")
     copied.meta.update({TRACED: value_of(node), EFFECTS: effects_of(node)})

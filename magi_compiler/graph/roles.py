@@ -222,7 +222,7 @@ def _has_own_backward_of_several_results(node: Node) -> bool:
 def _is_only_an_effect(node: Node) -> bool:
     """Whether a node's result is unused but it must still run, as a random op, an assertion or a custom op must."""
     effects = effects_of(node)
-    is_foreign = any(library.is_op(op) and not library.is_builtin_op(op) for op in effects.ops)
+    is_foreign = any(map(library.is_users_op, effects.ops))
     is_read = any(not nodes.is_scalar(user) or nodes.reads_data(user) for user in node.users)
     has_effect = bool(effects.random_ops) or is_foreign or node.meta.get(fx.MUST_RUN, False)
     return has_effect and not effects.written and not is_read

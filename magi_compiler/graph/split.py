@@ -266,7 +266,7 @@ class _PieceBuilder:
             if (first := next(iter(self.graph.nodes))) is not self.placeholders[key]:
                 first.prepend(self.placeholders[key])
         changed = [*(set(outputs) - detached), *(each for node in self.members for each in written_by(node))]
-        needs_grad = any(tensor.requires_grad for node in changed for tensor in nodes.tensors_in(value_of(node)))
+        needs_grad = any(map(nodes.needs_grad, changed))
         piece = Piece(
             graph=self.graph,
             examples=[self.placeholders[key].meta[TRACED] for key in inputs],

@@ -1,6 +1,5 @@
 """Serialising FX nodes as a script: to call the pieces, to run one uncompiled, or to fingerprint one."""
 
-import functools
 import json
 import operator
 from collections import defaultdict
@@ -175,7 +174,7 @@ def write_graph(graph: Graph, owner: GraphModule | None = None) -> Draft:
     values: dict[Node, Any] = dict(zip(inputs, writer.inputs, strict=True))
     for node in graph.nodes:
         if node.op == "get_attr":
-            values[node] = functools.reduce(getattr, node.target.split("."), owner)
+            values[node] = operator.attrgetter(node.target)(owner)
         elif node.op not in ("placeholder", "output"):
             values[node] = writer.copy(node, values.__getitem__)
-    return writer.finish(torch.fx.map_arg(graph.find_nodes(op="output")[0].args[0], values.__getitem__))
+    return writer.finish(torch.fx.map_arg(graph.output_node().args[0], values.__getitem__))

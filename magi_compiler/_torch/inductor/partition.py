@@ -67,7 +67,7 @@ def choosing(choose: Callable[[Joint], list[Node] | None]) -> Patches:
     """
 
     def saved_values(original: Any, graph: Graph, info: Any, *args: Any, **kwargs: Any) -> Any:
-        output = graph.find_nodes(op="output")[0]
+        output = graph.output_node()
         inputs = _positions(info.inputs, [node.meta.get(_DESCRIPTOR) for node in info.inputs], _INPUT)
         if not inputs:
             return original(graph, info, *args, **kwargs)

@@ -276,12 +276,8 @@ def _extensions_for(dtypes: Collection[torch.dtype], config: CompileConfig) -> f
     return (usable & cpu.EXTENSIONS) - needless
 
 
-def _tensors_in(piece: Piece) -> list[torch.Tensor]:
-    return list(nodes.tensors_in([*piece.examples, *map(nodes.value_of, piece.graph.nodes)]))
-
-
 def _dtypes_in(piece: Piece) -> set[torch.dtype]:
-    return {each.dtype for each in _tensors_in(piece)}
+    return {each.dtype for each in piece.tensors()}
 
 
 def _libraries_for(extensions: frozenset[str], *operations: type) -> "dict[str, Future[bytes]]":
@@ -334,9 +330,9 @@ def _is_inference(piece: Piece) -> bool:
 
 def _device_type(piece: Piece) -> str | None:
     """The piece's type of device, if that is the CPU or a single CUDA GPU. Scalars on the host count as on the GPU."""
-    if {device.type for device in piece.devices()} <= {"cpu"}:
+    if all(each.is_cpu for each in piece.tensors()):
         return "cpu"
-    devices = {each.device for each in _tensors_in(piece) if each.dim() or not each.is_cpu}
+    devices = {each.device for each in piece.tensors() if each.dim() or not each.is_cpu}
     return "cuda" if [device.type for device in devices] == ["cuda"] and not torch.version.hip else None
 
 

@@ -108,7 +108,7 @@ def _inputs_that_outlive(node: Node) -> set[int | None]:
             if user.args[:1] == (each,) and (_may_work_in_place(user) or _storages([user]) == _storages([each])):
                 pending.append(user)
     final = {each.args[1] for each in own if _layout(each.args[0]) == _layout(each.args[1])}
-    needed_last = {*graph.find_nodes(op="output")[0].all_input_nodes, *(each.args[1] for each in copies)}
+    needed_last = {*graph.output_node().all_input_nodes, *(each.args[1] for each in copies)}
     return written if results & (needed_last - final) else set()
 
 
