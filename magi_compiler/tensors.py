@@ -76,6 +76,13 @@ def copy_elements(to: torch.Tensor, source: torch.Tensor) -> None:
     view(to).copy_(view(source))
 
 
+def strided_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A copy with the same strides and no autograd history, even if the strides leave gaps or repeat elements."""
+    copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+    copy_elements(copy, tensor.detach())
+    return copy
+
+
 def attention_bias(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """An additive bias (0 or -inf) for a boolean mask. Rows start at multiples of 8, or ATen would copy them."""
     keys = mask.shape[-1]

@@ -25,8 +25,7 @@ def _select(original: Any, input: Any, weight: Any, **options: Any) -> Any:
         return original(input, weight, **options)
     # The meta device has no backends to choose among, so this guards only that the sizes are valid and not empty.
     original(input.new_empty(input.shape, device="meta"), weight, **options)
-    sizes, strides = (list(map(shapes.guess, extents)) for extents in (input.shape, input.stride()))
-    return original(input.new_empty_strided(sizes, strides), weight, **options)
+    return original(input.new_empty_strided(*shapes.traced_layout(input)), weight, **options)
 
 
 def _backends_agree(input: torch.Tensor, weight: torch.Tensor) -> bool:

@@ -57,9 +57,14 @@ def sizes_of(example: Any) -> list[Any]:
     return list(map(expression, example.shape))
 
 
+def traced_layout(tensor: torch.Tensor) -> tuple[list[int], list[int]]:
+    """A fake tensor's sizes and strides in the call that is being traced. Reading them adds no guard."""
+    return list(map(guess, tensor.shape)), list(map(guess, tensor.stride()))
+
+
 def dim_order(example: Any) -> list[int]:
     """A tensor's dims from the outermost in memory to the innermost, at the traced sizes."""
-    return memory.dim_order(list(map(guess, example.shape)), list(map(guess, example.stride())))
+    return memory.dim_order(*traced_layout(example))
 
 
 def symbols_in(example: Any) -> list[Any]:
@@ -120,14 +125,13 @@ def fake_mode_of(examples: Sequence[Any]) -> Any:
 
 def is_plainly_contiguous(tensor: torch.Tensor) -> bool:
     """Whether the tensor is contiguous at the traced call's sizes. Unlike `is_contiguous`, this adds no guard."""
-    sizes, strides = ([guess(each) for each in extents] for extents in (tensor.shape, tensor.stride()))
+    sizes, strides = traced_layout(tensor)
     return all(stride == math.prod(sizes[dim + 1 :]) for dim, stride in enumerate(strides) if sizes[dim] > 1)
 
 
 def has_gaps(tensor: torch.Tensor) -> bool:
     """Whether the tensor's elements skip or repeat places in memory, at the sizes of the call that is being traced."""
-    dims = sorted((guess(stride), guess(size)) for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    dims = [(stride, size) for stride, size in dims if size > 1]
+    dims = sorted((stride, size) for size, stride in zip(*traced_layout(tensor), strict=True) if size > 1)
     return any(stride != math.prod(size for _, size in dims[:dim]) for dim, (stride, _) in enumerate(dims))
 
 
@@ -295,8 +299,7 @@ class Examples:
             made = type(subclass).__tensor_unflatten__(parts, subclass.__tensor_flatten__()[1], sizes, strides)
         else:
             made = torch.empty_strided(sizes, strides, dtype=example.dtype, device=example.device)
-            torch._C._set_conj(made, example.is_conj())
-            torch._C._set_neg(made, example.is_neg())
+            memory.with_flags(made, example.is_conj(), example.is_neg())
         made.requires_grad_(example.requires_grad)
         # Autograd allows a write to an intermediate value, but not to a leaf.
         return _NonLeaf.apply(made) if example.requires_grad and not example.is_leaf and was_written(example) else made

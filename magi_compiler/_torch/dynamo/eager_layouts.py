@@ -73,7 +73,7 @@ def laid_out(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
 
 def has_row_major_strides(tensor: torch.Tensor) -> bool:
     """Whether the tensor is contiguous, and its dims of size 1 have the strides that `torch.empty` would give them."""
-    sizes, strides = ([shapes.guess(each) for each in extents] for extents in (tensor.shape, tensor.stride()))
+    sizes, strides = shapes.traced_layout(tensor)
     return strides == [math.prod(sizes[dim + 1 :]) for dim in range(len(sizes))]
 
 
@@ -142,5 +142,4 @@ def _can_be_tried(operands: list[Any], results: list[Any]) -> bool:
 def _real(operand: Any) -> Any:
     if not isinstance(operand, torch.Tensor):
         return shapes.guess(operand) if isinstance(operand, torch.SymInt) else operand
-    sizes, strides = ([shapes.guess(each) for each in extents] for extents in (operand.shape, operand.stride()))
-    return torch.empty_strided(sizes, strides, dtype=operand.dtype, device="cpu").zero_()
+    return torch.empty_strided(*shapes.traced_layout(operand), dtype=operand.dtype, device="cpu").zero_()

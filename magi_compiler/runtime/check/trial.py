@@ -72,7 +72,7 @@ def _operand(given: Any, is_written: bool, convert: Convert | None) -> _Operand:
     if convert is not None and (value.is_floating_point() or value.is_complex()):
         value = convert(value)
     elif is_copy:
-        value = _copy(value)
+        value = tensors.strided_copy(value, value.device) if tensors.has_memory(value) else value.clone()
     if not given.requires_grad:
         return _Operand(value, None, is_copy)
     with torch.inference_mode(value.is_inference()), torch.enable_grad():
@@ -85,15 +85,6 @@ def _operand(given: Any, is_written: bool, convert: Convert | None) -> _Operand:
 def _is_guarded(tensor: Tensor) -> bool:
     is_plain = type(tensor) is Tensor and tensors.has_memory(tensor) and not (tensor.is_conj() or tensor.is_neg())
     return is_plain and tensors.span(tensor) * tensor.itemsize <= _MOST_GUARDED_BYTES
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    """A copy with the same strides, even if they leave gaps or repeat elements."""
-    if not tensors.has_memory(tensor):
-        return tensor.clone()
-    copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
-    tensors.copy_elements(copy, tensor)
-    return copy
 
 
 def _by_name(results: Sequence[Any]) -> dict[str, Any]:

@@ -29,7 +29,7 @@ def load(graph: LoweredGraph, scope: Mapping[str, Any], files: Mapping[str, byte
     gpu, source = graph.gpu, printer.source(graph)
     assert gpu is not None
     # A user's Triton kernel gets only an address, and may read the gaps between a view's elements too.
-    copy = _copy_of_span if any(each.written is None for each in gpu.kernels.values()) else _copy
+    copy = _copy_of_span if any(each.written is None for each in gpu.kernels.values()) else tensors.strided_copy
 
     @functools.cache
     def names_on(index: int) -> dict[str, Any]:
@@ -39,7 +39,11 @@ def load(graph: LoweredGraph, scope: Mapping[str, Any], files: Mapping[str, byte
             **cuda_launch.wrapper_names(),
             **{name: site_class(kind)(options, libraries, tuner).run for name, (kind, options) in graph.sites.items()},
             **{name: TritonSite(name, each, files, tuner) for name, each in gpu.kernels.items()},
-            **{name: _copy(scope[name], device) for name, each in graph.constants.items() if each.is_on_gpu},
+            **{
+                name: tensors.strided_copy(scope[name], device)
+                for name, each in graph.constants.items()
+                if each.is_on_gpu
+            },
             printer.DEVICE_INDEX: index,
         }
 
@@ -93,14 +97,8 @@ def _view_cache() -> Callable[..., torch.Tensor]:
     return cached_view
 
 
-def _copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
-    tensors.copy_elements(copy, tensor.detach())
-    return copy
-
-
 def _copy_of_span(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    return _copy(tensors.flat(tensor), device).as_strided(tensor.shape, tensor.stride())
+    return tensors.strided_copy(tensors.flat(tensor), device).as_strided(tensor.shape, tensor.stride())
 
 
 def _realigned(function: PieceFunction, args: list[Any], gpu: cuda_launch.GpuWork, copy: Any) -> Sequence[Any]:
