@@ -104,9 +104,9 @@ def loosened(dims: Iterable[tuple[torch.Tensor, int]], any_layout: Iterable[torc
         yield Wrap(ShapeEnv, "create_symbol", create_symbol)
 
 
-def dynamic_attributes(names: Iterable[str]) -> AbstractContextManager[None]:
-    """Make int attributes of these names dynamic from the first trace, unless they are a module's."""
-    patterns = [rf"L\['(?!self')(?!.*_modules).*\.{name}$" for name in sorted(names)]
+def dynamic_ints(attributes: Iterable[str], patterns: Iterable[str]) -> AbstractContextManager[None]:
+    """Make ints dynamic from the first trace: these attributes (not a module's), and sources that match a pattern."""
+    patterns = [*(rf"L\['(?!self')(?!.*_modules).*\.{name}$" for name in sorted(attributes)), *patterns]
     settings: Any = torch.compiler.config
     return settings.patch(dynamic_sources=",".join(filter(None, [settings.dynamic_sources, *patterns])))  # type: ignore[no-any-return]
 

@@ -30,8 +30,7 @@ def chosen(
             [(hint.tensor, hint.dim) for hint in hints if hint.may_be_one],
             [hint.tensor for hint in hints if hint.any_layout],
         ),
-        dynamic_dims.dynamic_attributes(guessed.lengths),
-        size_lists.made_dynamic(miss, varying, static_sizes),
+        dynamic_dims.dynamic_ints(guessed.lengths, size_lists.patterns(miss, varying, static_sizes)),
     ):
         seen = dynamic_dims.SeenSizes(() if miss.dynamic is False else histories)
         for name, value in zip(miss.signature.names, miss.roots, strict=True) if miss.loop_breaks else ():

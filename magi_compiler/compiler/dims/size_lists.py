@@ -7,7 +7,6 @@ attention over packed sequences varies with them too. A wrong guess is only slow
 
 import types
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -18,19 +17,14 @@ _MAX_DEPTH = 3
 _LONGEST_SEQUENCE = r"(?!L\['self').*[.']max_seqlen(_q|_k|_kv)?('\])?$"
 
 
-def made_dynamic(
-    miss: Miss, varying: Iterable[tuple[torch.Tensor, int]], static_sizes: Collection[int]
-) -> AbstractContextManager[None]:
-    """A context in which Dynamo makes lists of sizes dynamic. `varying` dims count unless at a `static_sizes` size."""
+def patterns(miss: Miss, varying: Iterable[tuple[torch.Tensor, int]], static_sizes: Collection[int]) -> list[str]:
+    """Patterns for Dynamo's `dynamic_sources` that match the lists of sizes. `varying` are the dynamic dims."""
     sizes = {tensor.shape[dim] for tensor, dim in varying} - {0, 1, *static_sizes}
     arguments = dict(zip(miss.signature.names[1:], miss.roots[1:], strict=True))
     names = {name for name, value in _named_values(arguments, 0) if _holds_sizes(value, sizes)} if sizes else set()
     # Dynamo spells an item as L['counts'][0], L['routing'].counts[0] or L['kwargs']['counts'][0].
-    patterns = [rf".*[.']{name}('\])?\[\d+\]$" for name in sorted(names)]
-    patterns += [_LONGEST_SEQUENCE] if sizes else []
-    settings: Any = torch.compiler.config
-    sources = ",".join(filter(None, [settings.dynamic_sources, *patterns]))
-    return settings.patch(dynamic_sources=sources)  # type: ignore[no-any-return]
+    items = [rf".*[.']{name}('\])?\[\d+\]$" for name in sorted(names)]
+    return [*items, _LONGEST_SEQUENCE] if sizes else []
 
 
 def _holds_sizes(value: Any, sizes: set[int]) -> bool:
