@@ -71,7 +71,7 @@ def calling_convention(meta: Any, forward: TensorFlags, backward: TensorFlags) -
     differentiable = [position for position, each in enumerate(meta.output_info) if each.requires_grad]
     layouts = [_layout(each.memory_format) for each in meta.subclass_tangent_meta]
     outputs, numbers = len(meta.output_info), meta.num_symints_saved_for_bw
-    unchecked = getattr(meta, "num_tensors_saved_with_no_vc_check", 0) or 0
+    unchecked = meta.num_tensors_saved_with_no_vc_check or 0
     tensors = len(forward.outputs) - outputs - numbers
     kinds = [True] * tensors + [False] * numbers
     if (

@@ -72,7 +72,7 @@ def describe(value: Any) -> str | None:
         return f"{value.device_type} mesh {ranks} named {value.mesh_dim_names}, at {value.get_coordinate()}: {groups}"
     if _is(value, ".tensor._dtensor_spec", _SPEC):
         dtype, mesh = value.tensor_meta and value.tensor_meta.dtype, getattr(value.mesh, "real_obj", value.mesh)
-        return f"{dtype} as {value.placements} in order {getattr(value, 'shard_order', None)} on {describe(mesh)}"
+        return f"{dtype} as {value.placements} in order {value.shard_order} on {describe(mesh)}"
     return None
 
 

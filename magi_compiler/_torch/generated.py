@@ -59,10 +59,7 @@ NEEDS_INDUCTOR = (
 # Names in Inductor's C++ kernels, and in the command that builds them.
 CPP_HEADER = word_in("torch._inductor.codecache", "torch/csrc/inductor/cpp_prefix.h")
 CPP_CHECK = word_in("torch._inductor.codegen.cpp", "TORCH_CHECK")
-DIVISION_ERROR, DIVISION_FLAG = (
-    word_in("torch._inductor.codegen.cpp", f"inductor_cpu_integer_div_error{suffix}", since=(2, 13))
-    for suffix in ("", "_flag")
-)
+DIVISION_FLAG = word_in("torch._inductor.codegen.cpp", "inductor_cpu_integer_div_error_flag", since=(2, 13))
 # The flex attention template sizes its buffers by this, and then lets ATen run as many threads as there are.
 FIXED_THREAD_COUNT = word_in("torch._inductor.codegen.cpp_flex_attention_template", "int64_t num_thread = ")
 INDEX_ERROR = word_in("torch._inductor.codegen.common", "index out of bounds")

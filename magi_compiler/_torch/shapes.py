@@ -170,8 +170,7 @@ def guess(size: Any) -> int:
     """The value of a size in the call that is being traced."""
     if isinstance(size, int):
         return size
-    expr, shape_env = size.node.expr, size.node.shape_env
-    known = shape_env.backed_var_to_val if hasattr(shape_env, "backed_var_to_val") else shape_env.var_to_val
+    expr, known = size.node.expr, size.node.shape_env.backed_var_to_val
     return int(expr.xreplace({each: known.get(each, sympy.Integer(_UNKNOWN_SIZE)) for each in expr.free_symbols}))
 
 
