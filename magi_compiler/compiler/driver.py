@@ -18,7 +18,7 @@ from magi_compiler.cache.ingredients import program_ingredients
 from magi_compiler.cache.keys import Ingredients, for_any_cpu, with_extensions
 from magi_compiler.cache.lookup import look_up
 from magi_compiler.cache.program_cache import ProgramCache, UnloadablePiece
-from magi_compiler.compiler import forks, graph_breaks, overlaps
+from magi_compiler.compiler import graph_breaks, other_threads
 from magi_compiler.compiler.call_terms import in_terms_of_the_call
 from magi_compiler.compiler.graph_breaks import BrokenGraph
 from magi_compiler.compiler.miss import CompileContext, Miss
@@ -60,7 +60,7 @@ class Deferral:
 Found = Variant | Refusal | Deferral | GraphBreak
 
 
-@forks.waiting_for_imports()
+@other_threads.waiting_for_imports()
 def handle_miss(miss: Miss, config: CompileConfig, cache: ProgramCache, stats: Stats) -> Found:
     """Run `load_or_compile` until it needs no retry. Raises `BrokenGraph` at a new or disallowed graph break."""
     cache.forget_failures()
@@ -105,7 +105,7 @@ def load_or_compile(
     may_compile = config.compile_on_miss is True and not config.assert_cache_hit
     linker = cache.linker(config, dependencies, functools.partial(_compile_alone, config) if may_compile else None)
 
-    start = overlaps.mark()
+    start = other_threads.mark()
     if isinstance(found := look_up(cache, key, miss.roots, linker, stats), Variant):
         return found
     if (known := break_cache.find(cache, graph_breaks.key_of(miss, key))) is not None:
@@ -119,7 +119,7 @@ def load_or_compile(
     if miss.expected_break is not None:
         raise BrokenGraph(cache.tag, miss.expected_break)
     is_deferred = config.compile_on_miss == "background"
-    if not is_deferred and overlaps.waited_since(start):
+    if not is_deferred and other_threads.waited_since(start):
         stats.misses.pop()
         return None
     if not reason.startswith(_FIRST):  # with nothing stored, a compile is what the user asked for
@@ -145,7 +145,7 @@ def load_or_compile(
         context = CompileContext(config, cache, dependencies, stats, progress, reason)
         with (
             session.compiling(context, miss.args, afterwards) as backend,
-            overlaps.compiling(),
+            other_threads.compiling(),
             tracing.traced(miss, marks, key, context) as trace,
         ):
             split = lower.split(trace.module, trace.inputs, backend, context)
