@@ -21,7 +21,7 @@ def accepting_breaks(are_accepted: bool) -> AbstractContextManager[None]:
 
 def is_users(code: types.CodeType) -> bool:
     """Whether the code belongs to neither Python nor an installed package."""
-    return not (versions.is_installed_file(code.co_filename) or versions.is_versioned_file(code.co_filename))
+    return versions.is_users_file(code.co_filename)
 
 
 def prefers_break(code: types.CodeType) -> bool:

@@ -95,7 +95,7 @@ def _pose_as_rank(rank: int, world_size: int) -> None:
 
 
 def untyped(storage: Any) -> torch.UntypedStorage:
-    return storage._untyped_storage if isinstance(storage, torch.TypedStorage) else storage  # type: ignore[no-any-return]
+    return storage._untyped_storage  # type: ignore[no-any-return]
 
 
 def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:

@@ -47,10 +47,6 @@ def no_dispatch_modes() -> Iterator[None]:
         yield
 
 
-def has_any_mode() -> bool:
-    return bool(_C._len_torch_dispatch_stack())
-
-
 def has_users_mode() -> bool:
     """Whether this thread has a dispatch mode that is not one of ours, such as a FLOP counter."""
     modes = map(_C._get_dispatch_stack_at, range(_C._len_torch_dispatch_stack()))

@@ -37,6 +37,11 @@ def is_versioned_file(filename: str) -> bool:
     return filename.startswith(_STDLIB) and not is_installed_file(filename)
 
 
+def is_users_file(filename: str) -> bool:
+    """Whether the file belongs to neither Python, torch, this package nor any other installed package."""
+    return not (is_installed_file(filename) or is_versioned_file(filename))
+
+
 def is_tested() -> bool:
     return release() in TESTED
 

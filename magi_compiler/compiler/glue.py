@@ -28,7 +28,7 @@ class GlueScript(NamedTuple):
     obstacles: list[str]  # why it cannot be stored, if so
 
 
-def write(split: Split, streamed: Collection[int] = ()) -> GlueScript:
+def write(split: Split, streamed: Collection[int]) -> GlueScript:
     """Write the script that calls the pieces, and find the custom ops and functions that it depends on.
 
     `streamed` has the positions of the inputs that are offloaded weights.
@@ -54,9 +54,7 @@ def is_repeatable(split: Split, script: GlueScript, capture: Capture) -> bool:
     return not any(each.random_ops or each.changes_metadata or each.is_opaque for each in effects)
 
 
-def assemble(
-    split: Split, script: GlueScript, pieces: CompiledPieces, reason: str, obstacles: Sequence[str] = ()
-) -> Glue:
+def assemble(split: Split, script: GlueScript, pieces: CompiledPieces, reason: str, obstacles: Sequence[str]) -> Glue:
     """Combine the script and the compiled pieces. `reason` is why it was traced; `obstacles`, why it is unstorable."""
     device, distinct = outline.device_of(split), list(pieces.artifacts)
     of_pieces, whole = outline.capture_facts(split, device)

@@ -25,7 +25,7 @@ from magi_compiler.runtime.cuda import schedule
 from magi_compiler.runtime.script import STREAM, CallFunction, CallPiece, Enter, Evaluate, Leave
 
 
-def write_glue(split: Split, streamed: Collection[int] = ()) -> tuple[Draft, list[list[int]]]:
+def write_glue(split: Split, streamed: Collection[int]) -> tuple[Draft, list[list[int]]]:
     """Write the script that calls the pieces, and list the offloaded weights that each fetch copies to the GPU.
 
     `streamed` has the positions of the offloaded inputs. A `unit` is one piece or op, with the fetch before it.

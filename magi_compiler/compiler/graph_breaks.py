@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from magi_compiler._torch.frames import SIZE_LOOP
-from magi_compiler._torch.versions import is_installed_file, is_versioned_file
+from magi_compiler._torch.versions import is_installed_file, is_users_file, is_versioned_file
 from magi_compiler.cache.break_cache import GraphBreak, Place
 from magi_compiler.cache.keys import Ingredients, for_any_cpu
 from magi_compiler.compiler import call_kinds
@@ -61,7 +61,7 @@ def may_pass(error: BaseException | None) -> bool:
     """
     while error is not None:
         files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
-        is_users = any(not (is_versioned_file(file) or is_installed_file(file) or file[:1] == "<") for file in files)
+        is_users = any(is_users_file(file) and file[:1] != "<" for file in files)
         if is_users or isinstance(error, MemoryError | OSError | RecursionError):
             return True
         error = error.__cause__ or error.__context__

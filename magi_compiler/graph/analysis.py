@@ -38,7 +38,7 @@ class Analysis:
         return [position for position, node in written if nodes.APPEND not in node.meta]
 
 
-def analyse(graph: Graph, infers: bool = False) -> Analysis:
+def analyse(graph: Graph, infers: bool) -> Analysis:
     """Normalise the graph in place if it can be cut, and analyse the result."""
     # After `x.t_()` or `x.requires_grad_()`, a node's example no longer shows what it was when it was made.
     is_cuttable = not any(effects_of(node).changes_metadata for node in graph.nodes)

@@ -45,7 +45,7 @@ class Cuts:
     notes: list[str]  # for the report
 
 
-def choose_cuts(graph: Analysis, rules: CutRules, aliased: Iterable[set[int]] = ()) -> Cuts:
+def choose_cuts(graph: Analysis, rules: CutRules, aliased: Iterable[set[int]]) -> Cuts:
     """Decide the cuts and each node's role. `aliased` lists the sets of input positions whose memory overlaps."""
     reach = gradient_cuts.find_reach(graph) if graph.is_training else {}
     has_several_outputs = gradient_cuts.separates_outputs(graph.order, reach)

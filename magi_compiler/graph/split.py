@@ -95,7 +95,7 @@ class Split:
         )
 
 
-def split_graph(module: GraphModule, cuts: Cuts, weights: Collection[int] = ()) -> Split:
+def split_graph(module: GraphModule, cuts: Cuts, weights: Collection[int]) -> Split:
     """Build the pieces, and check that they pass on every gradient. `weights` has the positions of the parameters."""
     found = _split(module, cuts, weights)
     if gradient_check.loses_gradients(cuts.graph, [node for unit in found.units for node in unit.detached]):

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 from magi_compiler import containers
-from magi_compiler._torch.versions import is_installed_file, is_versioned_file
+from magi_compiler._torch.versions import is_users_file
 from magi_compiler.code_names import names_in
 from magi_compiler.errors import TargetError
 from magi_compiler.verification.contents import PLAIN, children, is_ours
@@ -92,7 +92,7 @@ class Reachable:
         code = function.__code__
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
         variables = [Variable(name, cell, "cell_contents") for name, cell in cells]
-        is_library = _is_library(code.co_filename)
+        is_library = not is_users_file(code.co_filename)
         if is_library and function is not self._function:  # a decorator's wrapper may hold a function of the user's
             return [value for each in variables if type(value := each.get()) is types.FunctionType]
         names = names_in(code).names
@@ -184,11 +184,7 @@ def _is_users(space: type | types.ModuleType) -> bool:
     path = getattr(sys.modules.get(name), "__file__", None)
     if path is None:  # a notebook, a script that was run from a string, or a module written in C
         return name == "__main__" or name not in sys.modules
-    return not _is_library(path)
-
-
-def _is_library(filename: str) -> bool:
-    return is_versioned_file(filename) or is_installed_file(filename)
+    return is_users_file(path)
 
 
 def _is_shared(value: Any) -> bool:

@@ -39,9 +39,7 @@ class CompiledRun:
 
     def why_not_compiled(self) -> str | None:
         report = self.report
-        if self.error is not None:
-            return None
-        if report.eager_calls or not report.variants:
+        if self.error is None and (report.eager_calls or not report.variants):
             why = " ".join(report.notes or report.misses) or "See the switches, enable_if and compile_mode."
             return f"The call ran eagerly, or not through magi_compiler, so there was nothing to check. {why}"
         return None

@@ -21,7 +21,7 @@ import torch
 
 from magi_compiler import backends
 from magi_compiler._torch import carried, library
-from magi_compiler._torch.versions import is_installed_file, is_versioned_file
+from magi_compiler._torch.versions import is_users_file
 from magi_compiler.code_names import names_in
 from magi_compiler.compiler.background.tensors import LARGE_BYTES
 from magi_compiler.config import CompileConfig
@@ -101,7 +101,7 @@ def _plain_globals() -> dict[str, dict[str, Any]]:
     found = {}
     for name, module in list(sys.modules.items()):
         members = vars(module) if type(module) is types.ModuleType else {}
-        if (file := members.get("__file__")) and not (is_installed_file(file) or is_versioned_file(file)):
+        if (file := members.get("__file__")) and is_users_file(file):
             found[name] = {key: each for key, each in members.items() if type(each) in _PLAIN and key[:2] != "__"}
     return found
 

@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 
 from magi_compiler import tensors, waits
-from magi_compiler._torch import cuda_launch, dispatch_modes
+from magi_compiler._torch import cuda_launch
+from magi_compiler._torch.state import dispatch_mode_count
 from magi_compiler.errors import first_line
 from magi_compiler.runtime import garbage, plan_runner
 from magi_compiler.runtime.check.gate import Gate
@@ -106,7 +107,7 @@ class AutoGraphs:
         if self._passed is not None and tuple([inputs[at].bit_length() for at in self._gated]) not in self._passed:
             return False
         with torch.cuda.device(self._index):
-            return not (dispatch_modes.has_any_mode() or torch.cuda.is_current_stream_capturing())
+            return not (dispatch_mode_count() or torch.cuda.is_current_stream_capturing())
 
     def _replay(self, inputs: Sequence[Any]) -> Sequence[Any] | None:
         """The outputs from the first capture that fits. None if none does, or if another call is using their pool."""
