@@ -22,7 +22,7 @@ class CheckpointRun(NamedTuple):
     backward: Any  # the id of the backward that is recomputing it, or None in forward
 
 
-def current_region() -> CheckpointRun | None:
+def current_run() -> CheckpointRun | None:
     if (hooks := innermost_hooks(False)) is None:
         return None
     pack = inspect.unwrap(hooks[0])

@@ -54,7 +54,7 @@ def where(found: GraphBreak) -> str:
     return f", at {place.file}:{place.line}" + (f" (`{place.text}`)" if place.text else "")
 
 
-def may_pass(error: BaseException | None) -> bool:
+def is_transient(error: BaseException | None) -> bool:
     """Whether the error came from the machine, or from user code that really ran, such as an op's meta function.
 
     It may then go away with no change to the traced lines, so it must not be stored.

@@ -130,7 +130,7 @@ def _explained(error: Exception, miss: Miss, tag: str) -> BrokenGraph:
     cause, stack = capturing.cause_of(error), capturing.traced_stack(error)
     found = graph_breaks.describe(miss.signature.code, cause, stack, capturing.met_fsdp(error))
     is_raised = capturing.may_be_users_error(error)
-    is_lasting = not (is_raised and graph_breaks.may_pass(error))
+    is_lasting = not (is_raised and graph_breaks.is_transient(error))
     failure = BrokenGraph(tag, found._replace(is_lasting=is_lasting, loop_sizes=size_loops.sizes_behind(error)))
     failure.eager_may_fail_too = is_raised
     return failure

@@ -7,7 +7,7 @@ import weakref
 from magi_compiler.diagnostics.stats import Counts
 
 
-class _State:
+class _Totals:
     lock = threading.RLock()
     living: dict[int, Counts] = {}  # by id
     collected: list[int] = []  # ids that are yet to be moved from `living` to `retired`
@@ -16,30 +16,30 @@ class _State:
 
 def count(owner: object, stats: Counts) -> None:
     """Add a live `Counts` to the process's totals. Its last values are kept once `owner` has been collected."""
-    with _State.lock:
+    with _Totals.lock:
         _retire()
-        _State.living[id(stats)] = stats
-    weakref.finalize(owner, _State.collected.append, id(stats))  # it may run at any point, so it does no more
+        _Totals.living[id(stats)] = stats
+    weakref.finalize(owner, _Totals.collected.append, id(stats))  # it may run at any point, so it does no more
 
 
 def _retire() -> None:
-    while _State.collected:
-        _State.retired.add_counts(_State.living.pop(_State.collected.pop()))
+    while _Totals.collected:
+        _Totals.retired.add_counts(_Totals.living.pop(_Totals.collected.pop()))
 
 
 def totals() -> Counts:
     """The counts summed over every target that this process has had."""
     total = Counts()
-    with _State.lock:
+    with _Totals.lock:
         _retire()
-        for each in (_State.retired, *_State.living.values()):
+        for each in (_Totals.retired, *_Totals.living.values()):
             total.add_counts(each)
     return total
 
 
 def _release_the_lock() -> None:
     """Replace the lock in a forked child, where the thread that held it does not exist."""
-    _State.lock = threading.RLock()
+    _Totals.lock = threading.RLock()
 
 
 os.register_at_fork(after_in_child=_release_the_lock)

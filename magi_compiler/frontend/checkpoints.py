@@ -7,7 +7,7 @@ save different ones. And between the two runs, a target may gain a variant or a 
 from collections.abc import Callable
 from typing import Any
 
-from magi_compiler._torch.checkpoints import current_region
+from magi_compiler._torch.checkpoints import current_run
 
 Way = Callable[..., Any]  # takes the function, its arguments and its keywords
 
@@ -20,16 +20,16 @@ class CallRecord:
 
 def begin_call(target: Any) -> CallRecord:
     """Return a new record for this call or, during a recomputation, the record of the call being repeated."""
-    if (region := current_region()) is None:
+    if (run := current_run()) is None:
         return CallRecord()
-    calls = region.notes.setdefault(target, [])
-    if region.backward is None:
+    calls = run.notes.setdefault(target, [])
+    if run.backward is None:
         calls.append(CallRecord())
         return calls[-1]  # type: ignore[no-any-return]
-    return next(region.notes.setdefault((target, region.backward), iter(calls)), None) or CallRecord()
+    return next(run.notes.setdefault((target, run.backward), iter(calls)), None) or CallRecord()
 
 
 def note_way(target: Any, way: Way) -> None:
     """Record whether and how the current call runs compiled, if it is in a checkpoint's forward with no record yet."""
-    if (region := current_region()) is not None and region.backward is None and (calls := region.notes.get(target)):
+    if (run := current_run()) is not None and run.backward is None and (calls := run.notes.get(target)):
         calls[-1].way = calls[-1].way or way

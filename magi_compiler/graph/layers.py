@@ -21,13 +21,13 @@ _IN_CONTAINER = re.compile(r"(\]|\.\d+|'\d+'\))$")
 
 
 @dataclass
-class _Call:
+class _ModuleCall:
     path: str
     kind: Any
     start: int
     end: int
     convolutions: int = 0
-    children: dict[str, "_Call"] = field(default_factory=dict)
+    children: dict[str, "_ModuleCall"] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
@@ -36,12 +36,12 @@ class _Call:
 
 def layer_cuts(order: Sequence[Node]) -> set[int]:
     """The positions in `order` before which to cut."""
-    root = _Call("", None, 0, len(order))
+    root = _ModuleCall("", None, 0, len(order))
     for position, node in enumerate(order):
         call = root
         for key, (path, kind) in nodes.module_calls(node).items():
             if key not in call.children:
-                call.children[key] = _Call(path, kind, position, position)
+                call.children[key] = _ModuleCall(path, kind, position, position)
             call = call.children[key]
             call.end = position + 1
             call.convolutions += is_convolution(node)
@@ -76,7 +76,7 @@ def _strings(node: Node) -> tuple[str, ...]:
     return tuple(each for each in leaves if isinstance(each, str))
 
 
-def _cuts(parent: _Call, inside_layer: bool) -> set[int]:
+def _cuts(parent: _ModuleCall, inside_layer: bool) -> set[int]:
     by_kind = defaultdict(list)
     for call in parent.children.values():
         by_kind[_class_of(call, inside_layer)].append(call)
@@ -90,7 +90,7 @@ def _cuts(parent: _Call, inside_layer: bool) -> set[int]:
     return cuts
 
 
-def _class_of(call: _Call, inside_layer: bool) -> Any:
+def _class_of(call: _ModuleCall, inside_layer: bool) -> Any:
     """The class by which repeats are told. Parametrizations and SimpleFSDP give each module a subclass of its own.
 
     The ops that make a weight are no reason to cut at a projection or convolution, unless a model is a list of them.
@@ -101,13 +101,13 @@ def _class_of(call: _Call, inside_layer: bool) -> Any:
     return call.kind if is_one_op and (inside_layer or not _IN_CONTAINER.search(call.path)) else base
 
 
-def _are_inner_layers(calls: list[_Call], parent: _Call) -> bool:
+def _are_inner_layers(calls: list[_ModuleCall], parent: _ModuleCall) -> bool:
     """Whether repeated modules inside a layer are large enough to cut at. Single convolutions never are."""
     are_single_convolutions = all(call.convolutions == 1 and call.size <= _CONVOLUTION_OPS for call in calls)
     return sum(call.size for call in calls) >= _INNER_SHARE * parent.size and not are_single_convolutions
 
 
-def _are_layers(calls: list[_Call]) -> bool:
+def _are_layers(calls: list[_ModuleCall]) -> bool:
     """Whether the calls are repeats worth a piece each, unlike two norms or three separately named projections."""
     if len(calls) < 2 or any(call.size < 2 for call in calls):
         return False

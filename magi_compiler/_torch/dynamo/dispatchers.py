@@ -102,10 +102,10 @@ def afterwards(action: Callable[[], Any]) -> ExitStack:
     return stack
 
 
-class _Table:
+class _RuleTable:
     """The rules in force, in the order in which they run."""
 
-    current: "_Table"
+    current: "_RuleTable"
 
     def __init__(self, rules: Sequence[Rule]) -> None:
         self.rules = rules
@@ -123,17 +123,17 @@ class _Table:
         return self._by_instruction[name]
 
 
-_Table.current = _Table(())
+_RuleTable.current = _RuleTable(())
 
 
 @contextmanager
 def _in_force(rule: Rule) -> Iterator[None]:
-    outer = _Table.current.rules
+    outer = _RuleTable.current.rules
     with ExitStack() as stack:
         if not outer:
             stack.enter_context(_instructions_and_builtins())
             stack.enter_context(_attribute_builtins())
-        stack.enter_context(assigned(_Table, "current", _Table([rule, *outer])))
+        stack.enter_context(assigned(_RuleTable, "current", _RuleTable([rule, *outer])))
         yield
 
 
@@ -154,7 +154,7 @@ def _step(original: Any, frame: Any) -> Any:
     if frame.instruction_pointer is None:
         return original(frame)
     instruction = frame.instructions[frame.instruction_pointer]
-    if not (rules := _Table.current.for_instruction(instruction.opname)):
+    if not (rules := _RuleTable.current.for_instruction(instruction.opname)):
         return original(frame)
     with ExitStack() as stack:
         for run in rules:
@@ -164,6 +164,6 @@ def _step(original: Any, frame: Any) -> Any:
 
 
 def _call_builtin(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
-    for run in reversed(_Table.current.by_builtin.get(id(builtin.as_python_constant()), ())):
+    for run in reversed(_RuleTable.current.by_builtin.get(id(builtin.as_python_constant()), ())):
         original = functools.partial(run, original)
     return original(builtin, frame, args, kwargs)

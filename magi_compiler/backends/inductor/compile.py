@@ -24,7 +24,7 @@ from magi_compiler.backends.inductor.load import binaries, rerun
 from magi_compiler.backends.inductor.load.torch_loader import ENTRY_FILE, source_digest
 from magi_compiler.backends.inductor.lower.pipeline import lower
 from magi_compiler.backends.inductor.lower.statements import Unplannable
-from magi_compiler.backends.inductor.lowered import Lowered, LoweredGraph, Recipe, TorchLoader, Training
+from magi_compiler.backends.inductor.lowered import Lowered, LoweredGraph, RerunRecipe, TorchLoader, Training
 from magi_compiler.backends.protocol import CompileRequest
 from magi_compiler.config import CompileConfig
 from magi_compiler.errors import BackendFault, CompileError, ConfigError, MagiError, Uncompilable, suggest, warn
@@ -402,7 +402,7 @@ def _with_autograd(
     return _start_building(artifact, lowered, generated, _extensions_for(_dtypes_in(piece), config))
 
 
-def _recipe(piece: Piece, read: set[int], config: CompileConfig) -> Recipe:
+def _recipe(piece: Piece, read: set[int], config: CompileConfig) -> RerunRecipe:
     """What a double backward needs to rerun the piece. `read` has the positions of inputs that affect its outputs."""
     effects, written = list(map(effects_of, piece.graph.nodes)), piece.written_inputs()
     opaque = [each for each in effects if each.is_opaque]
@@ -411,7 +411,7 @@ def _recipe(piece: Piece, read: set[int], config: CompileConfig) -> Recipe:
     obstacle = ""
     if once or not all(each.ops for each in opaque):
         obstacle = f"it calls {once[0] if once else 'a kernel'}, which is not declared with is_repeatable=True"
-    return Recipe(
+    return RerunRecipe(
         obstacle,
         written,
         overwritten=sorted(read.intersection(written)),

@@ -60,7 +60,7 @@ class LoweredGraph(NamedTuple):
         )
 
 
-class Recipe(NamedTuple):
+class RerunRecipe(NamedTuple):
     """What a double backward needs to run a piece again op by op. Inputs are given by position."""
 
     obstacle: str  # why it may not run twice, or empty
@@ -78,11 +78,11 @@ class Training(NamedTuple):
 
     convention: Convention
     flow: Flow  # with an entry for every input, tensor or not
-    recipe: Recipe
+    recipe: RerunRecipe
 
     @classmethod
     def from_json(cls, data: Sequence[Any]) -> "Training":
-        return cls(Convention(*data[0]), Flow(*data[1]), Recipe(*data[2]))
+        return cls(Convention(*data[0]), Flow(*data[1]), RerunRecipe(*data[2]))
 
 
 class TorchLoader(NamedTuple):

@@ -16,7 +16,7 @@ ALLOCATORS = {"cpu": generated.ALLOCATES, "cuda": cuda_launch.ALLOCATES}
 
 def source(graph: LoweredGraph) -> str:
     """The source of a function `run(args)` that follows the graph's plan."""
-    first, contexts, lines = [], [], _Printer(graph).lines()
+    first, contexts, lines = [], [], _PlanPrinter(graph).lines()
     if graph.gpu is not None:
         if addresses := " | ".join(f"args[{position}].data_ptr()" for position in graph.gpu.inputs):
             first += [f"if ({addresses}) % {cuda_launch.ALIGNMENT}:", f"    return {REALIGNED}(args)"]
@@ -33,7 +33,7 @@ def source(graph: LoweredGraph) -> str:
     return "def run(args):\n" + "".join(f"    {line}\n" for line in (*first, *lines))
 
 
-class _Printer:
+class _PlanPrinter:
     """Names storage 3's object `v3`, value 5 `view5` if it is a view, and register 7 `n7`."""
 
     def __init__(self, graph: LoweredGraph) -> None:

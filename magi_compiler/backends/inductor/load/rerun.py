@@ -15,7 +15,7 @@ from torch import Tensor
 
 from magi_compiler._torch import dispatch_modes, generated
 from magi_compiler._torch.state import generator_states
-from magi_compiler.backends.inductor.lowered import Recipe
+from magi_compiler.backends.inductor.lowered import RerunRecipe
 from magi_compiler.runtime.functions import PieceFunction
 
 _SMALL_BYTES = 2**20  # holding or copying a tensor of this size for each piece costs little
@@ -50,7 +50,7 @@ class _SavedAt(NamedTuple):
 class Rerun:
     """What a double backward needs to run a forward again op by op: its inputs, and the random state before it."""
 
-    def __init__(self, recipe: Recipe, inputs: Sequence[Any], tensor_inputs: list[int]) -> None:
+    def __init__(self, recipe: RerunRecipe, inputs: Sequence[Any], tensor_inputs: list[int]) -> None:
         self._recipe, self._inputs = recipe, list(inputs)
         self._watched = [at for at in tensor_inputs if at not in recipe.written] if recipe.written else tensor_inputs
         self._versions = generated.versions([inputs[position] for position in self._watched])
