@@ -1,4 +1,4 @@
-"""Which of its kernels eager's `scaled_dot_product_attention` takes on a GPU, and how that one reads a mask."""
+"""Asking which GPU kernel eager's `scaled_dot_product_attention` would choose, and how that kernel reads a mask."""
 
 import math
 from collections.abc import Sequence
@@ -23,12 +23,12 @@ _LOGSUMEXP_STEP = 32  # efficient attention pads the queries of its logsumexp to
 
 
 def backend_for(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool) -> int:
-    """The kernel for these operands, of which k and v may have fewer heads than q."""
+    """The `SDPBackend` value that eager would choose for these operands. k and v may have fewer heads than q."""
     return _CHOOSE(q, k, v, mask, 0.0, is_causal, enable_gqa=q.size(1) != k.size(1))  # type: ignore[no-any-return]
 
 
 def false_bias(backend: int, dtype: torch.dtype) -> float:
-    """What is added to a score where the mask is False. If it is finite, a row that is all False sees every key."""
+    """The bias that a backend adds to a score where the mask is False. If finite, an all-False row sees every key."""
     if backend != CUDNN or release() >= (2, 12):
         return -math.inf
     return -65536.0 if dtype is torch.bfloat16 else -65504.0  # the same number, rounded
@@ -40,14 +40,14 @@ def hiding_bias(backend: int) -> float:
 
 
 def forward(backend: int, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float | None) -> tuple[Tensor, Tensor]:
-    """Run one of `BIASED` as in training. Returns its result and each row's logsumexp, which is 0 in place of -inf."""
+    """Run cuDNN or efficient attention with a bias. Returns the result and each row's logsumexp, with 0 for -inf."""
     op = _CUDNN_FORWARD if backend == CUDNN else _EFFICIENT_FORWARD
     result, logsumexp, *_ = op(q, k, v, bias, True, scale=scale)
     return result, logsumexp.flatten(2)[..., : q.size(2)].nan_to_num(math.nan, math.inf, 0)
 
 
 def backward(backend: int, operands: Sequence[Tensor], kept: Sequence[Tensor], scale: float | None) -> Sequence[Tensor]:
-    """The gradients of q, k and v. `operands` ends with the bias. `kept` has the gradient, then `forward`'s two."""
+    """The gradients of q, k and v. `operands` is (q, k, v, bias), and `kept` is (gradient, result, logsumexp)."""
     (q, k, v, bias), (gradient, result, logsumexp) = operands, kept
     seeds = [q.new_empty((), dtype=torch.int64)] * 2  # only dropout reads them
     if backend == CUDNN:

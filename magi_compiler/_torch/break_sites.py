@@ -25,5 +25,5 @@ def is_users(code: types.CodeType) -> bool:
 
 
 def prefers_break(code: types.CodeType) -> bool:
-    """Whether to break the graph at a minor difference from Python: only in user code, and if breaks are allowed."""
+    """Whether a minor difference from Python should break the graph: if allowed, and outside torch and Python."""
     return _Breaks.are_accepted and not versions.is_versioned_file(code.co_filename)

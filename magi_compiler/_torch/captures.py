@@ -81,7 +81,7 @@ class PrivatePool:
             _C._cuda_releasePool(*self._key)
 
     def segments(self) -> list[range]:
-        """The addresses that the pool holds."""
+        """The address range of each block of device memory that the pool has reserved."""
         found = torch.cuda.memory_snapshot(self._key[1], include_traces=False)
         return [range(each["address"], each["address"] + each["total_size"]) for each in found]
 

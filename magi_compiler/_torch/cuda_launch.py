@@ -30,7 +30,7 @@ ATTENTION_BINDINGS = {
 
 
 class Candidate(NamedTuple):
-    """One compiled form of a Triton kernel."""
+    """One of the configurations that a Triton kernel was compiled in, among which autotuning chooses."""
 
     name: str  # its block sizes and warps
     cubin: str  # the name of its file, which has a digest of its contents
@@ -55,7 +55,7 @@ class KernelCandidates(NamedTuple):
 
 
 class GpuWork(NamedTuple):
-    """What one graph does on one CUDA device, as plain data. Inputs are given by position."""
+    """The device, GPU inputs and Triton kernels of one compiled graph, as plain data. Inputs are given by position."""
 
     device_index: int
     inputs: list[int]  # those on the device
@@ -73,7 +73,7 @@ class GpuWork(NamedTuple):
 
 
 def wrapper_names() -> dict[str, Any]:
-    """What generated code for CUDA needs besides `generated.WRAPPER_NAMES`. A CPU build of torch lacks these."""
+    """The extra globals that Inductor's wrapper code needs on CUDA. A CPU build of torch lacks them."""
     return {ALLOCATES: _C._dynamo.guards._empty_strided_cuda, GETS_STREAM: _C._cuda_getCurrentRawStream}
 
 

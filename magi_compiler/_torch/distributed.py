@@ -62,7 +62,7 @@ def describe_named_group(name: str) -> str:
 
 
 def describe(value: Any) -> str | None:
-    """All that traced code can learn of a group, a mesh or a DTensor's layout. None for anything else."""
+    """Describe a process group, a device mesh or a DTensor's layout, as fully as traced code can see it. Else None."""
     if _is(value, "", "ProcessGroup"):
         return describe_group(value)
     if _is(value, ".device_mesh", "DeviceMesh"):

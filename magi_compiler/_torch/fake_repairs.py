@@ -1,4 +1,4 @@
-"""Repairs to what ops do on fake tensors. They apply while Dynamo runs a node or Inductor compiles a piece."""
+"""Patches of what ops do on fake tensors. They apply while Dynamo runs a node or Inductor compiles a subgraph."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

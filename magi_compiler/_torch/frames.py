@@ -1,4 +1,4 @@
-"""What to do with torch's own Python functions, when code beside a graph break calls them."""
+"""Deciding whether to compile one of torch's own Python functions when code beside a graph break calls it."""
 
 import enum
 import inspect
@@ -47,7 +47,7 @@ def treatment_of(function: types.FunctionType) -> Treatment:
 
 
 def treatment_of_torchs(code: types.CodeType) -> Treatment:
-    """How to treat a function of torch's. Only a layer's `forward` is traced: others are single ops or bookkeeping."""
+    """Classify a function of torch's. Only a layer's `forward` is traced: others are single ops or bookkeeping."""
     file = code.co_filename.removeprefix(_TORCH).replace(os.sep, "/")
     if code.co_name in _PASSING.get(file, ()):
         return Treatment.PASS_THROUGH
@@ -79,7 +79,7 @@ def only_calls_forward(module: Any) -> bool:
 
 
 def is_module_call(method: Any) -> bool:
-    """Whether this is torch's own `__call__` of a module, or the method inside it that `Module.compile` compiles."""
+    """Whether a bound method is torch's own `Module.__call__`, or the `_call_impl` that `Module.compile` compiles."""
     return type(method) is types.MethodType and method.__func__ in (MODULE_CALL, getattr(nn.Module, _CALLS[-1]))
 
 

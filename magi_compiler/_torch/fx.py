@@ -1,4 +1,4 @@
-"""What Dynamo writes into its graph: the keys of a node's meta, and the callees that switch a mode or assert a fact."""
+"""Torch's private names in Dynamo's graphs: the keys of a node's meta, and callees that switch a mode or assert."""
 
 from typing import Any
 

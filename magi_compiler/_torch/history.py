@@ -45,7 +45,7 @@ def aot_edge_behind(value: Any, ends: Collection[Edge]) -> Edge | None:
 
 
 def saved_between(results: Sequence[torch.Tensor], operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """What eager's autograd has saved on the way from the operands to the results."""
+    """The tensors that autograd has saved for backward on the way from the operands to the results."""
     ends, found = set(edges_of(operands)), list[Any]()
     for step in dict.fromkeys(edge[0] for edge in edges_behind(edges_of(results), ends, set()) if edge not in ends):
         kind: type = type(step)

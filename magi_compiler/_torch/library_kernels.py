@@ -35,7 +35,7 @@ def is_out_of_reach(name: str, with_backward: bool) -> bool:
 
 
 def package_parts(name: str) -> list[Any]:
-    """What to fingerprint of the op: its traced kernels, and its package's version and registering functions."""
+    """List what to fingerprint of the op: its traced kernels, and its package's version and registering functions."""
     kernels = [(each, _home_of(name, each)) for each in _traced_kernels(name)]
     parts: list[Any] = [f"{each.overload} {each.key} {home and home.__name__}" for each, home in kernels]
     for home in dict.fromkeys(home for _, home in kernels if home is not None):

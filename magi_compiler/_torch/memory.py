@@ -47,7 +47,7 @@ def storage_id(tensor: torch.Tensor) -> int | None:
 
 
 def storage_users(storage: torch.UntypedStorage) -> int:
-    """How many tensors and other C++ objects refer to the storage."""
+    """Count the tensors and other C++ objects that refer to the storage."""
     return torch._C._storage_Use_Count(storage._cdata)
 
 
@@ -78,7 +78,7 @@ def has_memory(value: Any) -> bool:
 
 
 def address_of(value: Any) -> int:
-    """Where a real tensor's storage starts. 0 if it is empty, or for any other value."""
+    """The address at which a real tensor's storage starts. 0 if it is empty, or for any other value."""
     return int(value.untyped_storage().data_ptr()) if has_memory(value) else 0
 
 

@@ -22,7 +22,7 @@ _CALLED_UNNAMED = {"__call__", "forward", "backward", "jvp", "vmap", attributes.
 
 
 class Binding(NamedTuple):
-    """A global, an attribute, a closure variable or an item."""
+    """A value with the place that holds it: a global, an attribute, a closure variable or an item."""
 
     owner: Any  # a dict of globals or of attributes, a class, a cell or a container
     key: Any  # within the owner

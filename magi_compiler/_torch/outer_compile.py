@@ -1,4 +1,4 @@
-"""What `torch.compile` has been told, and whether it is tracing now. Nothing here imports Dynamo."""
+"""Reading `torch.compile`'s global choices, and whether it is tracing now, without importing Dynamo."""
 
 import sys
 from collections.abc import Callable
@@ -20,13 +20,13 @@ NEEDS_NO_GUARD = "magi_needs_no_guard"
 
 
 def stance() -> str:
-    """What `torch.compiler.set_stance` has chosen."""
+    """The stance that `torch.compiler.set_stance` has set, such as "force_eager"."""
     found = getattr(sys.modules.get(_EVAL_FRAME), _STANCE, None)
     return "default" if found is None else found.stance
 
 
 def default_backend() -> Any:
-    """What `torch.compiler.set_default_backend` has chosen."""
+    """The backend that `torch.compiler.set_default_backend` has set, or else "inductor"."""
     return getattr(sys.modules.get(_BACKENDS), _DEFAULT_BACKEND, "inductor")
 
 

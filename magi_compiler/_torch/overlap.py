@@ -56,7 +56,7 @@ def _precedes(first: Tensor, second: Tensor, period: Any) -> bool:
 
 
 def _reach(tensor: Tensor, period: Any) -> Any:
-    """How far the last element lies from the first, leaving out the dims that move by whole periods."""
+    """The distance in memory from the first element to the last, ignoring dims that step by whole periods."""
     dims = zip(tensor.shape, tensor.stride(), strict=True)
     return sum(
         (n - 1) * stride for n, stride in dims if period is None or not statically_known_true(stride % period == 0)

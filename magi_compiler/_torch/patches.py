@@ -32,7 +32,7 @@ HOOK = "our hook"  # torch is not at fault, but offers no other way in
 
 
 class Patch(Protocol):
-    """One change to torch."""
+    """One temporary change to torch, such as wrapping a method. `applied` gives the context in which it holds."""
 
     @property
     def target(self) -> str: ...

@@ -1,4 +1,4 @@
-"""Fake tensors and symbolic sizes."""
+"""Reading the symbolic sizes of fake tensors without adding guards, and making fresh fake inputs for a compile."""
 
 import functools
 import math
@@ -149,7 +149,7 @@ def was_written(tensor: torch.Tensor) -> bool:
 
 
 def subgraph_options(module: torch.fx.GraphModule) -> dict[str, Any]:
-    """What a higher-order op keeps beside its subgraph, such as the policy of a selective checkpoint."""
+    """The options that a higher-order op keeps in its subgraph's meta, such as the policy of a selective checkpoint."""
     return {
         key: value for key, value in module.meta.items() if key in ("_checkpoint_context_fn", "nested_region_config")
     }
@@ -205,7 +205,7 @@ def _kind(symbol: torch.SymInt) -> str:
 
 
 def _facts(symbols: Sequence[Any]) -> list[Any]:
-    """What the program has asserted about the data-dependent sizes among `symbols`, and about no others."""
+    """The runtime assertions of the trace that mention only data-dependent sizes among `symbols`."""
     own = {symbol.node.expr for symbol in symbols}
     asserts = (symbol.node.shape_env.deferred_runtime_asserts.get(symbol.node.expr, ()) for symbol in symbols)
     return [each.expr for group in asserts for each in group if each.expr.free_symbols <= own]
@@ -308,7 +308,7 @@ class Examples:
         return formula(size, self._symbols)
 
     def assumptions(self) -> str:
-        """What the compiler has assumed of the dynamic sizes, as a Python condition on their symbols t0, t1, ..."""
+        """The guards that the compiler has added on the dynamic sizes, as a Python condition on t0, t1, ..."""
         backed = [symbol for symbol in self._symbols if _hint(symbol) is not None]
         loose_symbols.discharge_capacities(self.shape_env, self.values)
         guards = self.shape_env.get_pruned_guards(backed)

@@ -1,4 +1,4 @@
-"""Which releases of torch are known to work, and what to say of the others."""
+"""The releases of torch that are tested, the errors for others, and telling installed files from the user's own."""
 
 import functools
 import os

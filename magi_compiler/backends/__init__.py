@@ -72,7 +72,7 @@ def is_built_in(name: str) -> bool:
 
 
 def identity(name: str) -> str:
-    """What identifies a backend in the cache key. The key already covers the code of the built-in ones."""
+    """The backend's part of the cache key: its name, and for a registered one, a digest of its code and version."""
     return repr(name) if name in _BUILT_IN else f"{name!r} #{behaviour(find(name), find(name).version)[:12]}"
 
 

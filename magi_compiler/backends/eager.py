@@ -1,4 +1,4 @@
-"""The backend that runs a piece op by op, as eager would."""
+"""The backend that compiles nothing. It stores a subgraph as a script, and runs that op by op."""
 
 from magi_compiler.backends.protocol import Backend, CompileRequest
 from magi_compiler.runtime.functions import PieceFunction, load_script

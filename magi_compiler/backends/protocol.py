@@ -1,4 +1,4 @@
-"""What the pipeline asks of a backend. Inductor, eager and registered backends all derive from `Backend`."""
+"""The interface of a backend, which compiles, saves and loads the subgraphs (*pieces*) of a traced graph."""
 
 import abc
 from collections.abc import Callable, Collection, Sequence
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class CompileRequest:
-    """What a backend's `compile` is given: one piece, and example inputs whose sizes record what is assumed of them."""
+    """The argument of a backend's `compile`: one subgraph, and example inputs that record assumptions about sizes."""
 
     def __init__(self, piece: "Piece") -> None:
         self.piece, self.needs_grad = piece, piece.needs_grad

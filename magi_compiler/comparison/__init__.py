@@ -1,1 +1,1 @@
-"""Comparing a compiled run with an eager one. `verify` does so for a whole call, and `check_pieces` for a piece."""
+"""Comparing a compiled run with an eager one: a whole call for `verify`, and one subgraph for `check_pieces`."""

@@ -1,4 +1,4 @@
-"""Whether two tensors are equal to rounding."""
+"""Deciding whether two tensors are equal to within rounding, and describing how they differ."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -117,7 +117,7 @@ def _unequal_chunks(
 
 
 def _numbers(tensor: torch.Tensor) -> torch.Tensor:
-    """The elements as one row of real numbers."""
+    """Flatten any kind of tensor into a 1-D tensor of real numbers."""
     tensor = tensor.detach()
     if tensor.is_meta:
         return torch.zeros(0, device="cpu")

@@ -17,7 +17,7 @@ _PATTERN_LENGTH = 65521  # a prime, so that the pattern does not line up with a 
 
 @dataclass
 class Outcome:
-    """What one run gave. Each dict holds tensors and plain values by their paths."""
+    """The results and side effects of one run, eager or compiled. Each dict holds tensors and plain values by path."""
 
     outputs: dict[str, Any] = field(default_factory=dict)
     state: dict[str, Any] = field(default_factory=dict)  # arguments, weights, buffers and variables, after the call

@@ -1,4 +1,7 @@
-"""The compile stage: finding or compiling an artifact (a backend's stored code) for each piece of a trace."""
+"""The compile stage: finding or compiling the code for each subgraph (*piece*) of a traced graph.
+
+A piece's compiled code, in the form that is stored, is called an *artifact*.
+"""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -46,7 +49,7 @@ class _Unsaved(NamedTuple):
 
 @dataclass(frozen=True)
 class Building:
-    """The pieces of one trace, with their code generated. Their binaries may still be building until `finish`."""
+    """The pieces of one graph after code generation. The C++ compiler may be busy with them until `finish` returns."""
 
     context: CompileContext
     keys: list[PieceKey]

@@ -1,4 +1,4 @@
-"""Building a piece's baseline: the op-by-op script that `check_pieces` compares its compiled code with."""
+"""Building the *baseline* of a subgraph: a script that runs it op by op, to check its compiled code against."""
 
 import json
 from collections import Counter
@@ -19,7 +19,7 @@ _OUTCOMES = 3  # sets of results held at once: the baseline's, the compiled one,
 
 
 def describe(piece: Piece) -> Baseline:
-    """The piece's baseline, without the `subject` that `for_artifact` adds later."""
+    """Build a subgraph's baseline. `for_artifact` later adds the digest of the compiled code that it checks."""
     inputs, written = piece.graph.find_nodes(op="placeholder"), piece.written_inputs()
     working_bytes = _working_bytes(piece, [inputs[position] for position in written])
     return Baseline(piece.draft.script, len(piece.symbols), written, piece.needs_grad, bool(piece.gpus), working_bytes)

@@ -26,7 +26,7 @@ def _kind(value: Any) -> Any:
 
 
 def single_dims(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
-    """Which dims of the tensor arguments have size 1. Calls that differ in this seldom share a program."""
+    """Flag the dims of size 1 in each tensor argument. Calls that differ in these seldom share compiled code."""
     return tuple(tuple(size == 1 for size in shape) for shape in shapes(args, kwargs))
 
 
@@ -36,7 +36,7 @@ def shapes(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[torch.Size, 
 
 
 def particulars(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
-    """A call's shapes, numbers and strings, which most often send calls of one kind down different branches."""
+    """A call's shapes, numbers and strings. They tell apart calls of one signature that may take different branches."""
     return *shapes(args, kwargs), *(each for each in (*args, *kwargs.values()) if type(each) in (int, float, str))
 
 

@@ -13,7 +13,7 @@ _Parameter = inspect.Parameter
 
 
 def in_terms_of_the_call(text: str, signature: Signature) -> str:
-    """Rewrite mentions of `*args` and `**kwargs` in a miss's reason, or in a value's name, as the caller's names."""
+    """Replace `args[0]`, `kwargs['mask']` and the like in a guard's message by the names that the caller uses."""
     kinds = dict(zip(signature.kinds, signature.names[1:], strict=True))
     if (name := kinds.get(_Parameter.VAR_KEYWORD)) is not None:
         text = _of_keywords(text, name)

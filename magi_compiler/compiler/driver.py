@@ -1,4 +1,7 @@
-"""The compile driver: loading or compiling a variant for a call that none of a target's variants fits."""
+"""The compile driver: loading or compiling code for a call that fails the guards of all code compiled so far.
+
+A *program* is one compiled trace as plain data, and a *variant* is a program that is linked and ready to run.
+"""
 
 import functools
 import logging
@@ -175,7 +178,7 @@ def load_or_compile(
 
 
 def _compile_alone(config: CompileConfig, function: Callable[..., Any], dynamic_sizes: frozenset[int]) -> PieceFunction:
-    """Wrap a slice of a faulty piece so that each call compiles and runs it alone, unchecked and uncached."""
+    """Wrap some ops of a faulty subgraph so that each call compiles them alone, to find the op at fault."""
     config = config.model_copy(update={**_ALONE, "offload_config": OffloadConfig(), "fsdp_config": FSDPConfig()})
     signature = Signature(function)
 
@@ -199,7 +202,7 @@ def key_of(miss: Miss, config: CompileConfig) -> Ingredients:
 
 
 def _inherited_marks(miss: Miss) -> list[dims.Mark]:
-    """Choose the dynamic dims of a part, the code around a graph break: those as long as one of the outer call's.
+    """Mark as dynamic the dims, in code beside a graph break, that are as long as a dynamic dim of the outer call.
 
     Under `dynamic=True` every dim is marked, in a part or not.
     """
@@ -214,7 +217,7 @@ def _inherited_marks(miss: Miss) -> list[dims.Mark]:
 
 
 def _in_users_terms(reason: str, miss: Miss) -> str:
-    """Reword a miss's reason. If the nearest entry is another part's, or a stored break, call it a first call."""
+    """Reword the reason for a compile with the caller's argument names. Another function's entry means "first call"."""
     reason = _FIRST if _PART in reason or graph_breaks.KIND in reason else in_terms_of_the_call(reason, miss.signature)
     return f"{reason}, in {name}" if (name := miss.part or miss.label) else reason
 

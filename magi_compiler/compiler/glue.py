@@ -1,4 +1,4 @@
-"""Assembling the glue, the script that calls a graph's compiled pieces, with the facts that are stored beside it."""
+"""Assembling the *glue*: the script that calls a graph's compiled subgraphs (*pieces*) and the ops between them."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple

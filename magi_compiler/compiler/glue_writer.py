@@ -1,4 +1,4 @@
-"""Writing the glue: the script that replaces the whole graph, and calls the pieces and the ops between them."""
+"""Writing the script (the *glue*) that replaces a graph. It calls the compiled subgraphs and the ops between them."""
 
 import math
 import operator
@@ -48,7 +48,7 @@ def write_glue(split: Split, streamed: Collection[int]) -> tuple[Draft, list[lis
 
 
 def _gathers_by_unit(split: Split) -> list[list[Node]]:
-    """The gathers that have left each unit, and then those that follow the last unit, in the order of the graph."""
+    """List the all-gathers of sharded weights that were moved out of each subgraph or op, and then any that follow."""
     ends = {unit.members[-1] for unit in split.units}
     found: list[list[Node]] = [[]]
     for node in (node for segment in split.cuts.segments for node in segment.nodes):
@@ -110,7 +110,7 @@ class _GlueWriter:
         self.values.update(on_host)
 
     def gather(self, unit: int) -> None:
-        """Emit the starts of the gathers that are due as this unit begins, and the waits for its own."""
+        """Before step number `unit`, emit the all-gathers that are due to start, and wait for those that it needs."""
         for node in self.starting[unit]:
             with self._grad_mode_of(node):
                 args, kwargs = self._arguments(node) if gathers.method_of(node) == "redistribute" else ((), {})
@@ -218,7 +218,7 @@ class _GlueWriter:
         return self.writer.call_with(Made(direct.kernel_caller, (name, devices.pop())), args, kwargs)
 
     def _conform(self, node: Node, origin: str) -> None:
-        """Emit a call of `conform`, as pieces expect the traced layout and a kernel need not have returned it."""
+        """Emit a call that puts the node's value in the traced layout, which compiled code expects."""
         example, memory = self.split.moved.get(node, value_of(node)), self.memory
         # In a graph that is not cut, an example may show a later shape, and no piece follows.
         if not (self.graph.is_cuttable and shapes.is_plain_tensor(example) and node in memory.storage):

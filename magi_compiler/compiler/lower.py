@@ -1,4 +1,7 @@
-"""The split stage: from Dynamo's graph to pieces for a backend, within the memory budget if there is one."""
+"""The split stage: cutting Dynamo's graph into the subgraphs (*pieces*) that a backend compiles one by one.
+
+Under a memory budget, this stage also chooses what each piece saves for backward.
+"""
 
 import dataclasses
 import functools

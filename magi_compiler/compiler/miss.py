@@ -17,7 +17,7 @@ from magi_compiler.runtime.signature import Signature
 
 @dataclass(frozen=True)
 class Miss:
-    """A call that fails the guards of all of its target's compiled variants."""
+    """A call of a decorated function that fails the guards of all the code that has been compiled for it."""
 
     signature: Signature
     roots: Sequence[Any]  # the function, then one value for each of its parameters

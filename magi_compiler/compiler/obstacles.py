@@ -1,4 +1,4 @@
-"""Messages for obstacles, the reasons why a program cannot be stored. Each names an object and a user's line."""
+"""Messages that say why compiled code cannot be cached (*obstacles*). Each names an object and a user's line."""
 
 import re
 import traceback

@@ -1,4 +1,4 @@
-"""Which weights of a trace `model_cpu_offload` streams to the device."""
+"""Choosing the weights that `model_cpu_offload` keeps on the host, and copies to the GPU for each use."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""Facts about a graph's pieces that are stored with the program, for the report and for CUDA graphs."""
+"""Describing a graph's compiled subgraphs (*pieces*) and eager ops, for `explain` and for CUDA graph capture."""
 
 import functools
 from collections.abc import Sequence
@@ -45,7 +45,7 @@ def device_of(split: Split) -> str:
 
 
 def capture_facts(split: Split, device: str) -> tuple[list[CaptureFacts], CaptureFacts]:
-    """What CUDA graph capture needs to know about each call of a piece, and about the whole graph."""
+    """Gather the facts for CUDA graph capture, such as what forbids it: for each piece, and for the whole graph."""
     obstacle = functools.cache(lambda node: _obstacle(split, node, device))
 
     def facts(members: Sequence[Node], inputs: Sequence[Any]) -> CaptureFacts:
@@ -61,7 +61,7 @@ def capture_facts(split: Split, device: str) -> tuple[list[CaptureFacts], Captur
 
 
 def _beyond_inputs(split: Split, members: Sequence[Node]) -> str:
-    """Why capture is unsafe if an op may read past an input's elements, which a CUDA graph's copy of it lacks."""
+    """A reason not to capture if an op such as `as_strided` may read past an input, since capture copies only that."""
     for node in filter(counts_from_the_storage, members):
         if any(storages_of(node.all_input_nodes[0]) & storages_of(each) for each in split.graph.inputs):
             return f"{nodes.name_of(node)} may read more of an input's storage than the input itself"

@@ -1,4 +1,4 @@
-"""The cache key of a piece: its content, and all else that decides its compiled code."""
+"""The cache key of one compiled subgraph (a *piece*): its graph, and all else that decides its compiled code."""
 
 import json
 import uuid
@@ -61,7 +61,7 @@ def _content_key(piece: Piece, dependencies: Dependencies) -> PieceKey:
 
 
 def hidden_ops(names: Iterable[str], with_backward: bool) -> list[str]:
-    """An obstacle to storing for each op that is traced through code that cannot be fingerprinted."""
+    """A reason not to cache, for each of these ops that is traced through code that cannot be fingerprinted."""
     hidden = (name for name in names if "::" in name and library_kernels.is_out_of_reach(name, with_backward))
     return [f"the op {name} is traced through code that cannot be checked for changes" for name in hidden]
 

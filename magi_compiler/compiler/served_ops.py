@@ -1,6 +1,6 @@
-"""Making our attention kernel serve the custom ops that run between pieces and call `scaled_dot_product_attention`.
+"""Using our attention kernel inside uncompiled custom ops that call `scaled_dot_product_attention`.
 
-The kernel's library is cached like a piece, so that it is built once and exported with the programs that need it.
+The kernel's library is cached like compiled code, so that it is built once and exported with the models that need it.
 """
 
 import json

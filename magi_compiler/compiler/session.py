@@ -1,4 +1,4 @@
-"""The locks, patches and backend session that are held from the start of a trace until its last piece is saved."""
+"""The locks, patches and backend session that are held from the start of a trace until its code has been saved."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager

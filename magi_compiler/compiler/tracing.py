@@ -103,7 +103,7 @@ def _capture(miss: Miss, marks: Sequence[Mark], key: Ingredients, context: Compi
 
 
 def _marks_for_appends(capture: Capture, context: CompileContext) -> list[Mark]:
-    """Marks for a second trace, which make the strides of a KV cache dynamic so that it can grow in place.
+    """The dims to mark for a second trace, which makes a KV cache's strides dynamic so that it can grow in place.
 
     They are needed for each growing input whose strides this trace has tied to its length.
     """

@@ -1,4 +1,4 @@
-"""What all groups of settings share: validation, and the reading of text. Imports no torch."""
+"""The pydantic base class of all groups of settings, and the parsing of values given as text. Imports no torch."""
 
 import copy
 import enum

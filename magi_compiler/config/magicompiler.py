@@ -59,7 +59,7 @@ class ForeignFieldError(ConfigError, AttributeError):
 
 
 def remedy(owner: type, name: str) -> str | None:
-    """What to use in place of a setting that only SandAI's MagiCompiler has. None if it lacks that one too."""
+    """Advice on what replaces a setting that only SandAI's MagiCompiler has. None for any other name."""
     return next((_FIELDS[cls.__name__].get(name) for cls in owner.__mro__ if cls.__name__ in _FIELDS), None)
 
 

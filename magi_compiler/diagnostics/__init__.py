@@ -1,1 +1,1 @@
-"""Diagnostics of a running target: counters, progress, dumps, and the logs of shapes and misses."""
+"""Diagnostics of decorated functions: counters, progress, dumps, and the logs of shapes and of recompiles."""

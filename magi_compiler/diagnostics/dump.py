@@ -1,4 +1,4 @@
-"""`dump_dir`: a program's graphs and generated code, as files to read."""
+"""Writing the graphs and generated code of each compile to files under `dump_dir`."""
 
 from collections.abc import Callable
 from pathlib import Path

@@ -12,7 +12,7 @@ _MOST_KINDS = 200
 
 
 class MissLog:
-    """The reasons that have been logged for the targets of one decoration."""
+    """Logs each new reason why calls of one decorated function or class found no compiled code, up to a limit."""
 
     def __init__(self, tag: str) -> None:
         self._tag = printable(tag)

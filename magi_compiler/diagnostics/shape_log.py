@@ -1,4 +1,4 @@
-"""`log_shapes`: one line for each new combination of a target's input shapes."""
+"""`log_shapes`: logging one line for each new combination of a decorated function's input shapes."""
 
 import functools
 import itertools

@@ -1,4 +1,4 @@
-"""What has happened to a target in this process."""
+"""Counters and timings of one decorated function in this process, such as traces, cache hits and eager calls."""
 
 import time
 from dataclasses import dataclass, field, fields
@@ -43,7 +43,7 @@ class Counts:
 
 @dataclass
 class Stats(Counts):
-    """Counts, reasons and timings. Each miss fills in a new one, which its target and decoration then absorb."""
+    """Counts, reasons and timings. Each compile fills in a new one, which is then merged into longer-lived ones."""
 
     pieces: int = 0
     unique_pieces: int = 0

@@ -1,4 +1,4 @@
-"""Counts for the whole process. They never fall, even when a target is collected, so they can feed a metric."""
+"""Counters for the whole process. They never fall, even when a model is collected, so they can feed a metric."""
 
 import os
 import threading

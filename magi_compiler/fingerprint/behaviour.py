@@ -240,7 +240,7 @@ class _Walk:
         return [*parts, hashlib.sha256(state.bytes_of(tensor)).hexdigest(), *_attributes(tensor)]
 
     def _native_state(self, value: Any) -> list[Any]:
-        """What an object holds besides its attributes."""
+        """List the state that an object holds outside its attributes, such as a container's items."""
         if isinstance(value, dict | types.MappingProxyType):
             base: Any = collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
             items = base.items(value) if isinstance(value, dict) else value.items()
@@ -265,7 +265,7 @@ class _Walk:
 
 
 def _versioned_function(fn: types.FunctionType) -> list[Any]:
-    """What to fingerprint of a function of torch, Python or ours: name, code, and closure (it may hold a user's)."""
+    """List the parts to fingerprint of a function of torch, Python or ours: its name, code and closure."""
     reads, used = names_in(fn.__code__), dict(zip(fn.__code__.co_freevars, cell_values(fn), strict=True))
     return [f"{fn.__module__}.{fn.__qualname__}", _digest_of(fn.__code__), *_without_caches(used, reads)]
 
@@ -339,7 +339,7 @@ def _is_written_in_python(kind: type) -> bool:
 
 
 def _callable(value: Any) -> list[Any] | None:
-    """What to fingerprint of a partial, method, property or builtin. None for any other value."""
+    """List the parts to fingerprint of a partial, method, property or builtin. None for any other value."""
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
     if isinstance(value, types.MethodType):
@@ -359,7 +359,7 @@ def _callable(value: Any) -> list[Any] | None:
 
 
 def _ambient(value: Any) -> list[Any] | None:
-    """What to fingerprint of a lock, logger, context variable or similar object of the process. None for others."""
+    """List the parts to fingerprint of a lock, logger, context variable or the like. None for any other value."""
     if isinstance(value, _LOCKS) or value is os.environ or value is sys.stdout or value is sys.stderr:
         return []
     if type(value).__name__ == "PyCapsule":  # a named pointer into an extension module

@@ -122,7 +122,7 @@ def _describe_instance(value: Any) -> str | None:
 
 
 def module_of_scope(scope: dict[str, Any]) -> types.ModuleType | None:
-    """The imported module whose globals these are."""
+    """The imported module whose `__dict__` is `scope`, or None."""
     module = sys.modules.get(scope.get("__name__", ""))
     return module if getattr(module, "__dict__", None) is scope else None
 

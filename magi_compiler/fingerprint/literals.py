@@ -1,4 +1,4 @@
-"""Plain values as Python source, and back."""
+"""Writing plain values, such as tuples, dtypes and devices, as Python source, and reading them back."""
 
 import functools
 import math

@@ -1,4 +1,4 @@
-"""References: how stored code names the objects that it uses."""
+"""References: names, as plain data, by which cached code finds the objects that it uses in another process."""
 
 import importlib
 import re
@@ -16,7 +16,7 @@ from magi_compiler.fingerprint.digests import is_versioned_module
 
 
 class Reference(NamedTuple):
-    """How stored code names an object. `reference_to` makes one, and `resolve` finds the object again.
+    """A storable name for an object. `reference_to` makes one, and `resolve` finds the object again.
 
     The payload of each kind is:
 
@@ -105,7 +105,7 @@ def resolve(reference: Reference, live: Sequence[Any]) -> Any:
 
 
 def op_called_by(reference: Reference) -> str | None:
-    """The op whose kernel a `Made` calls."""
+    """The name of the custom op whose kernel a reference of the kind "made" calls. None for any other reference."""
     subject = literals.from_source(reference.payload[1])[0] if reference.kind == "made" else None
     return subject if isinstance(subject, str) and re.fullmatch(r"[\w.]+::[\w.]+", subject) else None
 

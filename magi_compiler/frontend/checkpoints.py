@@ -13,7 +13,7 @@ Way = Callable[..., Any]  # takes the function, its arguments and its keywords
 
 
 class CallRecord:
-    """How one call ran inside a `checkpoint`, so that backward can rerun it alike. `way` is None until known."""
+    """A record of one call inside a `checkpoint`. Its `way`, once known, repeats the call as it first ran."""
 
     way: Way | None = None
 

@@ -1,4 +1,4 @@
-"""Putting a wrapper in place on each kind of target."""
+"""The body of `magi_compile`: putting a compiling wrapper in place on a class, instance, function or method."""
 
 import dataclasses
 import functools

@@ -1,4 +1,4 @@
-"""The options and state that all the targets made by one use of `magi_compile` or `compile` share."""
+"""The options and state of one use of `magi_compile` or `compile`, which all instances of a decorated class share."""
 
 import os
 import threading
@@ -86,7 +86,7 @@ def decoration_for(options: Options, name: str) -> Decoration:
 
 
 def live_decorations() -> list[Decoration]:
-    """All decorations that are still alive, oldest first."""
+    """The `Decoration` of each use of `magi_compile` or `compile` that is still alive, oldest first."""
     return [decoration for reference in _decorations.keyrefs() if (decoration := reference()) is not None]
 
 

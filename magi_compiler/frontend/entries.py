@@ -80,7 +80,7 @@ def _stop_watching(members: dict[str, Any]) -> None:
 
 
 def _is_inside_forward(kind: type[torch.nn.Module]) -> bool:
-    """Whether this class's `forward` is running eagerly up the stack, in which case its callees stay eager too."""
+    """Whether the `forward` of the class `kind` is running eagerly up the stack. Its callees then stay eager too."""
     code = getattr(inspect.unwrap(kind.forward), "__code__", None)
     frame: types.FrameType | None = sys._getframe()
     while frame is not None and frame.f_code is not code:
@@ -89,7 +89,7 @@ def _is_inside_forward(kind: type[torch.nn.Module]) -> bool:
 
 
 def _is_free(module: torch.nn.Module, name: str) -> bool:
-    """Whether the method is still the class's plain function, apart from what an earlier decoration has added."""
+    """Whether a method may be wrapped: it is the class's plain function, shadowed by nothing but our own wrappers."""
     is_plain = type(inspect.getattr_static(type(module), name, None)) is types.FunctionType
     return is_plain and isinstance(vars(module).get(name), EntryMethod | ShadowingMethod | None)
 
@@ -135,7 +135,7 @@ def _has_data(*values: Any) -> bool:
 
 
 class _Transparent(ShadowingMethod, CallableWrapper):
-    """A wrapper that a function with a graph break passes over, so that it can compile the method itself."""
+    """A wrapper that is skipped when a function with a graph break calls it, so that the method itself is compiled."""
 
     original = ShadowingMethod.__wrapped__
 
@@ -239,7 +239,7 @@ class ProcessorShortcuts(ShadowingMethod):
 
 
 class QuickLoop(_Transparent):
-    """Wraps a transformers model's `generate`, to run its loop as `integrations/transformers/loop.py` does."""
+    """Wraps a transformers model's `generate`, to run it through our quicker decoding loop where that fits."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         model = self.__self__

@@ -1,4 +1,4 @@
-"""Whether a target is inlined when an outer `torch.compile`, or our own `compile`, traces into it.
+"""Deciding whether a decorated function (a *target*) is inlined when an outer `torch.compile` traces into it.
 
 Traced as part of the outer graph, the target's own settings and cache play no part. So a target whose settings say when
 or how it may be compiled breaks that graph and runs as itself. Any other is inlined, and says so.
@@ -52,7 +52,7 @@ def outer_compiler() -> str:
 
 
 class Inlining:
-    """Decides whether an outer trace may inline the targets of one decoration, and keeps notes for `explain`."""
+    """Decides whether an outer trace may inline one decorated function or class, and keeps notes for `explain`."""
 
     def __init__(self, tag: str, is_drop_in: bool) -> None:
         self.is_bound = False  # a plain attribute, so that torch can guard it
@@ -74,7 +74,7 @@ class Inlining:
 
     @outer_compile.called_at_trace_time
     def decide(self, guarded: object = None) -> bool:
-        """Whether to refuse inlining. Dynamo runs this for real while tracing, and guards the value in `guarded`."""
+        """Return True to refuse inlining. Dynamo runs this for real while tracing, and guards `guarded`."""
         outer, trace = outer_compiler(), outer_compile.current_trace()
         if not outer or trace is None:
             return False

@@ -27,7 +27,7 @@ def inductor_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
 
 @dataclasses.dataclass(frozen=True)
 class Keywords:
-    """A `config_patch` made of keywords. One that is left at torch's default leaves the global setting as it is."""
+    """A `config_patch` that applies the keywords of `torch.compile`. Those left at their defaults change no setting."""
 
     fullgraph: bool
     backend: str
@@ -57,7 +57,7 @@ class Keywords:
 
 
 def advice_for(keyword: str, value: Any) -> str | None:
-    """What to give `magi_compile` in place of this keyword of `torch.compile`. None if torch has no such keyword."""
+    """Advice on what replaces a keyword of `torch.compile` in `magi_compile`. None if torch has no such keyword."""
     if keyword == "mode":
         has_graphs, mode = MODES.get(value, (False, None)) if isinstance(value, str) else (False, None)
         settings = [f"inductor_options={mode!r}"] if mode else []

@@ -1,4 +1,4 @@
-"""Which of a module's methods use which of its layers, as far as the names in their code tell."""
+"""Finding which of a module's methods use which of its layers, from the names in their bytecode."""
 
 import types
 

@@ -1,4 +1,7 @@
-"""Handling a miss, a call that no compiled variant fits: whether to compile it, and what to do with the result."""
+"""Handling a *miss*: a call for which the guards of every compiled version (*variant*) of a function fail.
+
+The call may then be loaded from the cache, compiled, split at a graph break, handed to a worker, or run eagerly.
+"""
 
 import dataclasses
 import functools
@@ -224,10 +227,10 @@ def _note_linked(target: TargetState, linked: LinkedGlue, stats: Stats) -> None:
 
 
 def split_key(function: Any, args: Args, kwargs: Kwargs) -> Any:
-    """The key under which a function's split at a graph break is remembered. Its code is kept, so the id is unique."""
+    """The key under which a graph break is remembered: the function's code, and a coarse signature of the call."""
     return id(getattr(function, "__code__", None)), kind_of_call(args, kwargs)
 
 
 def _job_key(function: Any, args: Args, kwargs: Kwargs) -> Any:
-    """The key of a background compile. Calls with equal keys share a worker, whichever instance makes them."""
+    """The key of a background compile. Calls with equal keys share one worker process, even across instances."""
     return split_key(function, args, kwargs), single_dims(args, kwargs)

@@ -58,7 +58,7 @@ class ModuleCall(CallableWrapper):
         return self.name == "__call__" and frames.is_compiled_in_place(self.module)
 
     def is_in_use(self) -> bool:
-        """Whether calls of the module reach this wrapper's own target, and not one that the module already had."""
+        """Whether calls reach this wrapper's compiled code, and not that of an earlier decoration of the module."""
         return not self._reaches_another_target() and (self.inner is None or self.inner.is_in_use())
 
     @functools.cached_property
@@ -93,7 +93,7 @@ def _hook(callee: Any) -> Any:
 
 
 def _substitute(callee: Any) -> Any:
-    """What torch's functions call in place of `callee`, on their way to the `forward` that is to be compiled."""
+    """Replace a callee inside `Module.__call__`: `forward` by its compiled form, and torch's own by a hooked copy."""
     call = _running.get()
     if call.inner is not None:
         if callee is call.inner.module:

@@ -1,4 +1,4 @@
-"""A target: one decorated function, or one method of one instance. It decides how each call runs."""
+"""`Target`, the object behind one decorated function or method, which decides how each call of it runs."""
 
 import dataclasses
 import functools
@@ -34,7 +34,8 @@ from magi_compiler.waits import pending
 class Target(TargetState):
     """One decorated function, or one method of one instance. Every call of its wrapper arrives at `call`.
 
-    A call runs on the first variant that fits. One that fits none goes to `misses.py`, or runs eagerly.
+    A call runs the first compiled version (variant) whose guards pass. If none does, `misses.py` compiles one, or the
+    call runs eagerly.
     """
 
     def __init__(self, decoration: Decoration, config: CompileConfig, whole: TargetState | None = None) -> None:
@@ -89,7 +90,7 @@ class Target(TargetState):
         return result
 
     def _call_among(self, variants: Sequence[Variant], function: Function, args: Args, kwargs: Kwargs) -> Any:
-        """Repeat a call for a checkpoint's recomputation, on the first of these variants whose guards pass.
+        """Repeat a call for a checkpoint's recomputation, on the first compiled version whose guards pass.
 
         Guards ignore a dispatch mode that wraps backward alone, and the module hooks that `FlopCounterMode` adds.
         """

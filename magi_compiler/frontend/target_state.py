@@ -1,4 +1,4 @@
-"""The state of a target: its linked variants, what earlier misses have found, and its counts."""
+"""The state of one decorated function: its compiled versions (*variants*), its graph breaks and its counters."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -26,7 +26,7 @@ Kwargs = dict[str, Any]
 
 
 class TargetState:
-    """The base class of `Target`, with all that both its calls and `misses.py` read and change.
+    """The base class of `Target`, holding the state that both running a call and compiling one read and change.
 
     A target with graph breaks is compiled in parts. Each part is a target too, with this one as its `whole`.
     """
@@ -60,7 +60,7 @@ class TargetState:
         return Parts(functools.partial(kind, self.decoration, config, self))
 
     def stance(self) -> str:
-        """The stance from `torch.compiler.set_stance`, which applies only to targets made by `compile`."""
+        """The stance from `torch.compiler.set_stance`, which `compile` obeys and `magi_compile` does not."""
         return outer_compile.stance() if self.decoration.options.is_drop_in else "default"
 
     def signature_of(self, function: Function) -> Signature:

@@ -34,7 +34,7 @@ FUNCTION_ATTRIBUTES = {"__name__", "__qualname__", "__annotations__", *_BEHAVIOU
 
 
 class CompiledFunction(CallableWrapper):
-    """A decorated function. In a class it binds like one, and each instance then has its own variants."""
+    """A decorated function. In a class it binds like a method, and each instance has its own compiled code."""
 
     stands_for_a_function = True  # so guards look for traced code behind its `__wrapped__`
 
@@ -107,7 +107,7 @@ class CompiledFunction(CallableWrapper):
         return self._target
 
     def is_one_of_many(self) -> bool:
-        """Whether its decoration is shared with other results of `compile`, rather than with a class's instances."""
+        """Whether this function came from `compile`, and so shares its `Decoration` with equal calls of `compile`."""
         return self.decoration.options.is_drop_in and self._owner is None
 
     def target_for(self, instance: Any) -> Target:
@@ -175,7 +175,7 @@ class _Method(CallableWrapper):
         raise NotImplementedError
 
     def resolve(self) -> tuple[Target, Callable[..., Any]]:
-        """The target, and the unbound function."""
+        """Return the `Target` that compiles this method, and the method's unbound original function."""
         raise NotImplementedError
 
     @property

@@ -1,1 +1,1 @@
-"""Cutting Dynamo's graph into pieces: `analyse`, then `choose_cuts`, then `split_graph`."""
+"""Cutting Dynamo's graph into the subgraphs (*pieces*) that are compiled: `analyse`, `choose_cuts`, `split_graph`."""

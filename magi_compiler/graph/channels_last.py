@@ -1,4 +1,4 @@
-"""Passing images between pieces in channels-last layout, which the convolution kernels read and write.
+"""Passing images between compiled subgraphs (*pieces*) in the channels-last layout that convolution kernels use.
 
 The piece that makes such an image ends by moving its channels, and each piece that takes it begins by moving them back.
 So every op still sees eager's strides. The pass `convolution_kernels` then drops the moves that cancel out.

@@ -21,7 +21,7 @@ _ENTER_TRANSFORM, _EXIT_TRANSFORM = (*fx.ENTER_TRANSFORM, fx.DUAL_LEVEL[0]), (*f
 
 @dataclass
 class Contexts:
-    """The `with` blocks of one graph. Some can stay open from one piece to the next, and the others forbid cuts."""
+    """The `with` blocks of one graph. The graph may be cut inside `no_grad` or autocast, but not inside `vmap`, say."""
 
     # Each entering node, with the node that leaves its context. `set_grad_enabled(...)` outside a `with` has none.
     exits: dict[Node, Node | None] = field(default_factory=dict)
@@ -70,7 +70,7 @@ def find_contexts(graph: Graph) -> Contexts:
 
 
 def _restoring_attention(graph: Graph) -> set[Node]:
-    """The nodes that put the choice of attention kernels back as the call found it, which the last of them does."""
+    """The `sdpa_kernel` nodes that restore the caller's choice of attention backends, as the graph's last one does."""
     calls: list[Any] = [each for each in graph.nodes if nodes.name_of(each) == fx.ATTENTION_CHOICE[0]]
     if len({each.args[1:] for each in calls}) != 1:  # only some set the kernels' priority, so only those restore it
         return set()

@@ -37,7 +37,7 @@ def is_convolution(node: Node) -> bool:
 
 
 def supported_convolution(node: Node) -> ConvolutionCall | None:
-    """The arguments of a convolution that a call site can run, which needs a static filter shape, or None."""
+    """The arguments of a convolution that our kernels can run, which needs a static filter shape. Else None."""
     if not is_convolution(node):
         return None
     given, rank = arguments_of(node, _DEFAULTS), _RANKS[node.target]  # type: ignore[index]
@@ -69,7 +69,7 @@ def _gains_from_channels_last(groups: Any, weight: torch.Tensor) -> bool:
 
 
 def are_like(model: Node, *others: Node | None, may_be_cast: bool = False) -> bool:
-    """Whether each of `others` is None or a plain tensor with `model`'s device and dtype, which our sites must take.
+    """Whether `model` has a dtype that our kernels take, and each of `others` is None or has that dtype and device.
 
     With `may_be_cast` the dtypes may differ, as they do under autocast.
     """

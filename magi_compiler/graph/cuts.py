@@ -1,4 +1,8 @@
-"""Deciding where the graph is cut."""
+"""Choosing where to cut Dynamo's graph into separately compiled subgraphs (*pieces*).
+
+It is cut between repeated layers, around ops that must run eagerly, and between the backward paths of different
+outputs.
+"""
 
 import itertools
 from collections import defaultdict
@@ -25,7 +29,7 @@ _EAGER_ZONE = (
 
 @dataclass(frozen=True)
 class Segment:
-    """The nodes between two cuts. They become one compiled piece (COMPUTE), or run eagerly one by one (GLUE)."""
+    """The nodes between two cuts. They become one compiled subgraph if `is_piece`, and otherwise run eagerly."""
 
     nodes: list[Node]
     is_piece: bool
@@ -33,7 +37,7 @@ class Segment:
 
 @dataclass(frozen=True)
 class Cuts:
-    """Where one graph is cut, and where each node runs. `split_graph` builds the pieces that it calls for."""
+    """The chosen cuts of one graph, and where each of its nodes runs. `split_graph` builds the subgraphs from this."""
 
     graph: Analysis
     segments: list[Segment]  # in the order in which they run
@@ -123,7 +127,7 @@ def _zones(graph: Analysis, order: list[Node]) -> list[range]:
 
 
 def _with_whole_zones(graph: Analysis, zones: list[list[Node]], roles: Roles, reach: gradient_cuts.Reach) -> Roles:
-    """Update the roles so that each zone is compiled whole or not at all. Zones may overlap, so this iterates."""
+    """Update the roles so that each uncuttable range is compiled whole or not at all. Ranges may overlap."""
     roles, changed = dict(roles), True
     while changed:
         changed = False
@@ -142,7 +146,7 @@ def _with_whole_zones(graph: Analysis, zones: list[list[Node]], roles: Roles, re
 def _with_lifted_contexts(
     graph: Analysis, order: list[Node], cuts: set[int], zones: list[range], roles: Roles
 ) -> Roles:
-    """Have these contexts entered and left between pieces, rather than inside one. Inner ones are settled first.
+    """Move the entry and exit of three kinds of `with` block out of compiled code. Inner blocks are settled first.
 
     - One that has a cut inside it.
     - Inference mode, which only a `with` statement can leave after an exception.

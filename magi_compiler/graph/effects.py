@@ -1,4 +1,4 @@
-"""What a node does besides returning a value: what it writes to, and whether it may be dropped or moved.
+"""Finding the side effects of a graph's node: what it writes to, and whether it may be dropped or moved.
 
 It is all learned from the ops that the node dispatched during the trace. A node about which nothing is known is taken
 to write to every tensor that it is given.

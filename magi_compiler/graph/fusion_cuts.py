@@ -1,4 +1,4 @@
-"""Moving the cuts between layers to where they break no fusion. On a GPU, each extra kernel costs a launch.
+"""Moving the graph's cuts between layers to where they break no fusion. On a GPU, each extra kernel costs a launch.
 
 A layer ends with a residual sum, and the next begins with a norm of it. The two fuse, while nothing fuses with a matmul
 or convolution. So a cut moves forward to the next layer's first such op, or is dropped if that layer is cut anyway.

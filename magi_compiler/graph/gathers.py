@@ -1,4 +1,4 @@
-"""Finding the gathers of sharded weights that can leave their pieces, so that the glue can start them early.
+"""Finding the all-gathers of sharded weights that can be taken out of compiled code, and so be started early.
 
 A gather is a `redistribute` or `full_tensor` of a DTensor parameter. It takes along the conversions that lead to it,
 and the `to_local` that follows it, so its piece gets a plain tensor.

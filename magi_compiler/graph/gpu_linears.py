@@ -1,4 +1,4 @@
-"""Recognising the linear layers that can have call sites on a GPU, and those with so few rows that they always do."""
+"""Recognising the linear layers on a GPU that our own kernels can run, and those with few enough rows to gain."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Checking that the cut program sends gradients wherever the whole graph does.
+"""Checking that a graph, once cut into subgraphs (*pieces*), still sends gradients wherever the whole graph does.
 
 The pieces run the graph's own ops in its own modes, so they can differ only where one returns a value without its
 history. `gradient_cuts` finds those values from the nodes. This file asks autograd, whose graph on the trace's fake
@@ -38,7 +38,7 @@ def edges_of(node: Node) -> list[Edge]:
 
 
 def _sources_in_original(copy: Node) -> list[Node]:
-    """The operands of a node that get a gradient, found from the traced layer that this node was copied from."""
+    """The operands of a copied node that get a gradient. Only the repeated layer that was traced has the history."""
     result, operands, _ = nodes.as_traced(copy)
     ends = [history.edges_of(nodes.tensors_in(each)) for each in operands]
     starts = history.edges_of(nodes.tensors_in(result))

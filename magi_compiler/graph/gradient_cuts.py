@@ -1,4 +1,4 @@
-"""The cuts that separate the backward paths of a target's differentiable outputs.
+"""Cutting a graph so that no compiled subgraph (*piece*) holds the backward paths of two different outputs.
 
 Autograd sees a compiled piece as one step, and runs all of it as soon as any of its outputs has a gradient. Weights
 that only an unused output depends on would then get zeros or NaN where eager leaves `None`. And an output that another
@@ -30,7 +30,7 @@ def find_reach(graph: Analysis) -> Reach:
 
 
 def separates_outputs(members: Iterable[Node], reach: Reach) -> bool:
-    """Whether these nodes lead to different outputs, and so may not share a piece."""
+    """Whether the members pass gradients from different sets of outputs, and so may not be compiled together."""
     return len({reach[node] for node in members if node in reach}) > 1
 
 

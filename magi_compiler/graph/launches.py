@@ -12,7 +12,7 @@ class _Local(int):
 
 
 def portable(arguments: dict[str, Any]) -> dict[str, Any]:
-    """A launch's keyword arguments, with its two table indices replaced by what finds them again."""
+    """Replace the two table indices among a Triton launch's keywords by references that another process can resolve."""
     kernel, constants = triton.kernel_at(arguments[fx.KERNEL_INDEX]), triton.constants_at(arguments[fx.CONSTANTS_INDEX])
     function = triton.function_of(kernel)
     path = f"{function.__module__}:{function.__qualname__}"

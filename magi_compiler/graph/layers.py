@@ -1,4 +1,4 @@
-"""Finding the repeats of a layer from the module calls that Dynamo recorded."""
+"""Finding repeated layers from the module calls that Dynamo recorded, so that the graph can be cut between them."""
 
 import re
 from collections import defaultdict
@@ -35,7 +35,7 @@ class _ModuleCall:
 
 
 def layer_cuts(order: Sequence[Node]) -> set[int]:
-    """The positions in `order` before which to cut."""
+    """The positions in `order` at which a repeated layer begins, or at which the last of the repeats ends."""
     root = _ModuleCall("", None, 0, len(order))
     for position, node in enumerate(order):
         call = root
@@ -59,7 +59,7 @@ def calls_named_for_their_layer(order: Sequence[Node]) -> set[Node]:
 
 
 def _are_named(calls: list[Node]) -> bool:
-    """Whether these calls of a custom op pass a string that names their layer, and not just a kind of layer."""
+    """Whether the calls of one custom op each pass a string that names their layer, and not just a kind of layer."""
     by_class: dict[Any, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
     for node in calls:
         path, kind = list(nodes.module_calls(node).values())[-1]

@@ -1,4 +1,4 @@
-"""Which nodes share a storage, and which storages the graph writes to."""
+"""Alias analysis of a graph: which nodes share a storage, and which storages are written to."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field

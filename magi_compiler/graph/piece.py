@@ -97,7 +97,7 @@ class Piece:
         return self.graph.find_nodes(op="output")[0].args[0]  # type: ignore[no-any-return]
 
     def results_fed(self) -> list[set[int]]:
-        """List, for each input, the positions in `[*outputs, *inputs]` of the values that may depend on it.
+        """List, for each input, the outputs and inputs that may depend on it, as positions in `[*outputs, *inputs]`.
 
         An input's set also has the marker `ZEROS` if its gradient comes through an `autograd.Function`.
         """
@@ -135,7 +135,7 @@ class Piece:
 
     @functools.cached_property
     def draft(self) -> Draft:
-        """The piece as a script, which runs it op by op."""
+        """The subgraph serialised as a script, which runs it op by op."""
         return write_graph(self.graph)
 
     def dependencies(self) -> set[str]:

@@ -1,4 +1,7 @@
-"""Deciding where each node runs: in one piece, in each piece that needs it, or in the glue that calls the pieces."""
+"""Deciding where each node runs: in one compiled subgraph (*piece*), in each that needs it, or between them.
+
+The *glue* is the script that calls the pieces, and runs the remaining ops eagerly.
+"""
 
 import enum
 from collections import defaultdict
@@ -41,7 +44,7 @@ class Role(enum.Enum):
 
 @dataclass(frozen=True)
 class CutRules:
-    """Where the settings and the backend ask for cuts."""
+    """The cuts that the settings and the backend ask for: at boundary ops, between layers, and around eager ops."""
 
     boundaries: Collection[str]  # the qualified names of the boundary ops
     between_layers: bool

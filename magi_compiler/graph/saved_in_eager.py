@@ -1,4 +1,4 @@
-"""What eager's autograd saves for backward at each node, as the trace's fake tensors show it.
+"""Finding the tensors that eager's autograd saves for backward at each node, from the trace's fake tensors.
 
 The caller is free to write to any other tensor between forward and backward, also through NumPy or `.data`, where
 autograd cannot notice. So a compiled backward must not read those.
@@ -16,8 +16,6 @@ from magi_compiler.graph.effects import storages_of, written_by
 
 
 class SavedTensor(NamedTuple):
-    """A tensor that one node saves."""
-
     tensor: torch.Tensor
     storage: int
     is_borrowed: bool  # the storage id belongs to the layer whose trace was reused, as for a norm's statistics

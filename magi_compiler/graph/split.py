@@ -1,4 +1,4 @@
-"""Building the pieces between the chosen cuts."""
+"""Building the subgraphs (*pieces*) between the chosen cuts of a graph, with their inputs and outputs."""
 
 import functools
 from collections.abc import Collection, Iterable
@@ -60,7 +60,7 @@ class Unit:
 
 @dataclass(frozen=True)
 class Split:
-    """A graph as a list of units. Equal layers have equal pieces, which are found by their fingerprints later."""
+    """A cut graph, as a list of compiled subgraphs and eager ops. Equal subgraphs are merged later, by fingerprint."""
 
     module: GraphModule
     cuts: Cuts

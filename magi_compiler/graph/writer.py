@@ -1,4 +1,4 @@
-"""Serialising FX nodes as a script: to call the pieces, to run one uncompiled, or to fingerprint one."""
+"""Serialising FX nodes as a *script*: a list of instructions that can be stored, fingerprinted, and run op by op."""
 
 import json
 import operator
@@ -127,7 +127,7 @@ class Writer:
 
 
 def _portable(function: Any) -> Any:
-    """What a script calls in place of a callee that Dynamo put in the graph."""
+    """Replace a NumPy wrapper or checkpoint op of Dynamo's by a callee that runs without it. Others are unchanged."""
     recipe = arrays.recipe_of(function)
     return regions.for_eager(function) if recipe is None else Made(arrays.numpy_call, (recipe,))
 
@@ -143,7 +143,7 @@ def _reference(value: Any) -> Reference | None:
 
 
 def callees_in(objects: dict[str, Any]) -> Iterator[Any]:
-    """The objects of a draft, with each subgraph replaced by those that it uses."""
+    """Yield the functions and other objects that a script names, looking inside any subgraphs among them."""
     for value in objects.values():
         yield from callees_in(write_graph(value.graph, value).objects) if isinstance(value, GraphModule) else [value]
 

@@ -20,7 +20,7 @@ Function = Callable[..., Any]
 
 
 class CustomOp(library.CustomOpDef):
-    """What `torch.library.custom_op` returns, with the options of `magi_register_custom_op`."""
+    """A custom op as `torch.library.custom_op` defines one, extended with the options of `magi_register_custom_op`."""
 
     def __init__(
         self, signature: OpSignature, schema: str, fn: Function, like: LikeInputs | None, declaration: dict[str, Any]

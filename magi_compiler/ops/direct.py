@@ -1,4 +1,4 @@
-"""Calling the kernel of a custom op that runs between pieces directly, without torch's dispatcher."""
+"""Calling a custom op's Python kernel directly in inference, which saves the cost of torch's dispatcher."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Outputs that are declared to be like inputs, and making a kernel's results fit their declaration."""
+"""Checking a custom op's results against their declared shape and dtype, and copying them into the declared layout."""
 
 import typing
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""An op's Python signature, and the flat one that torch's schemas can express."""
+"""Flattening a custom op's Python signature, which may have dataclasses and enums, into one that a schema can hold."""
 
 import dataclasses
 import enum

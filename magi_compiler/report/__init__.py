@@ -1,4 +1,4 @@
-"""`explain`: what the compiler did for a target, as data. Text and HTML are views of it."""
+"""`explain`: what the compiler did for a decorated model or function, as data. Text and HTML are views of it."""
 
 import dataclasses
 import functools

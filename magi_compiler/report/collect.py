@@ -1,4 +1,4 @@
-"""Filling in a report from live targets."""
+"""Building the report of `explain` from the counters and compiled code of live decorated functions."""
 
 from collections.abc import Sequence
 
@@ -83,7 +83,7 @@ def _piece(number: int, calls: int, name: str, target: Target) -> PieceReport:
 
 
 def _form(artifact: Artifact, lowered: Lowered, config: CompileConfig) -> tuple[str, str]:
-    """How a stored piece runs, such as natively or op by op, and why it has no faster form."""
+    """Name the way in which a compiled subgraph runs, such as "native runner", and the reason why none is faster."""
     if artifact.backend == "eager":
         if artifact.notes:
             return "op by op", artifact.notes[0].partition("because ")[2].removesuffix(".")

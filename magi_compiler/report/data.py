@@ -1,4 +1,4 @@
-"""The report's data."""
+"""The records that make up a report of `explain`. A *piece* is a compiled subgraph, and a *variant* one trace."""
 
 from dataclasses import dataclass, field
 

@@ -1,4 +1,4 @@
-"""The report as one page, with no script and nothing to fetch."""
+"""Rendering a report of `explain` as one HTML page, with no script and nothing to fetch."""
 
 import collections
 from collections.abc import Iterable, Sequence

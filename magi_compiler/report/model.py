@@ -1,4 +1,4 @@
-"""What `explain` returns: the report's data, with its views."""
+"""`Report` and `Reports`, which `explain` returns, with their conversions to text, JSON and HTML."""
 
 import dataclasses
 import json
@@ -11,7 +11,7 @@ from magi_compiler.report.data import ReportData
 
 
 class Report(ReportData):
-    """What the compiler did for one target. Print it, read its fields, or write it as JSON or HTML."""
+    """A record of what the compiler did for one model or function. Print it, read its fields, or write JSON or HTML."""
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

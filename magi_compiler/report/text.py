@@ -1,4 +1,4 @@
-"""The report as text."""
+"""Rendering a report of `explain` as text."""
 
 import collections
 from collections.abc import Iterator
@@ -42,7 +42,7 @@ def render(report: ReportData) -> str:
 
 
 def other_misses(report: ReportData) -> list[str]:
-    """The reasons for misses that led to no trace, with their counts and the commonest first."""
+    """The reasons why calls fitted no compiled code and yet were not traced, with counts, commonest first."""
     counts = collections.Counter(report.miss_counts) - collections.Counter(report.reasons)
     return [reason if count == 1 else f"{reason} ({count} calls)" for reason, count in counts.most_common()]
 

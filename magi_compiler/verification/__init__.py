@@ -1,4 +1,4 @@
-"""`verify`: run copies of a target compiled and eagerly, compare them, and find the first stage that differs."""
+"""`verify`: running copies of a model compiled and eagerly, comparing them, and finding the stage that differs."""
 
 import gc
 from typing import Any

@@ -24,7 +24,7 @@ def is_ours(value: Any) -> bool:
 
 
 def children(value: Any) -> Iterator[tuple[str, Any]]:
-    """What the value holds directly, each with the text that leads to it, such as `[0]` or `.weight`."""
+    """Yield each item or attribute of the value, after the text that leads to it, such as `[0]` or `.weight`."""
     if is_ours(value) or isinstance(value, _CLOSED):
         return
     if isinstance(value, Mapping):

@@ -1,4 +1,4 @@
-"""What `verify` returns."""
+"""`Verification`, the result of `verify`."""
 
 from dataclasses import dataclass, field
 from typing import Literal

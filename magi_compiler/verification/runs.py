@@ -22,7 +22,7 @@ from magi_compiler.verification.subject import Function, Subject
 
 
 class Call:
-    """A target with its arguments."""
+    """The decorated function that `verify` was given, and everything that it can reach from this call's arguments."""
 
     def __init__(self, subject: Subject, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.subject = subject

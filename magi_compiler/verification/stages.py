@@ -167,7 +167,7 @@ def _compile_first(call: Call, config: CompileConfig, count: int) -> tuple[Compi
 
 
 def _locate(report: Report, graphs: list[str]) -> tuple[int | None, list[str]]:
-    """The number and the modules of the last of these pieces. The report also has some that were not offered."""
+    """The number in the report of the last subgraph in `graphs`, and the paths of the modules that it runs."""
     remaining = list(graphs)
     for variant in report.variants:
         for piece in variant.pieces:

@@ -1,4 +1,4 @@
-"""The target that is being verified. All that `verify` knows of the front end's insides is in this file."""
+"""Taking apart what `verify` was given, so that copies of it can be compiled with other settings."""
 
 import contextlib
 import dataclasses

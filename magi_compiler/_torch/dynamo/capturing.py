@@ -114,7 +114,7 @@ def _preserving_state(work: Callable[[], Any]) -> Any:
 
 @dataclass
 class Capture:
-    """What Dynamo returned for one traced call: its graph, guards and bytecode. `capture` makes one."""
+    """Dynamo's output for one traced call: its graph, guards and bytecode. The function `capture` makes one."""
 
     output: Any
     entry: types.FunctionType
@@ -163,7 +163,7 @@ class Capture:
         shape_env.tracked_fakes = []
 
     def exclude_sizes(self, tensor: torch.Tensor, dim: int, sizes: Iterable[int]) -> None:
-        """If the dim is dynamic, guard that it has none of these sizes."""
+        """Guard that a dynamic dim of an input has none of these sizes. A static dim needs no such guard."""
         for node, (_, value) in zip(self.module.graph.nodes if self.module else (), self.inputs(), strict=False):
             if value is tensor:
                 for size in sizes:

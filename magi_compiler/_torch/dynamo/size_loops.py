@@ -37,7 +37,7 @@ _NUMBERS = (variables.ConstantVariable, variables.SymNodeVariable)
 
 
 class Known(NamedTuple):
-    """What earlier traces and the user's settings say about which loops depend on varying sizes."""
+    """Hints, from earlier traces and the user's settings, of which loops depend on sizes that vary."""
 
     lines: Collection[tuple[str, int]]  # the file and line of each loop that another trace has left to Python
     varying: Collection[int]  # the sizes that gave those loops their counts

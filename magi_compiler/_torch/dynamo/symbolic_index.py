@@ -38,7 +38,7 @@ def _is_symbol(value: Any) -> bool:
 
 
 def _dims_taken(entry: Any) -> int:
-    """How many dims an index entry consumes, or -1 for one, such as a list, that leaves the whole index to torch."""
+    """The number of dims that an index entry consumes, or -1 for one, such as a list, that we leave to torch."""
     if entry is None or entry is ...:
         return 0
     if isinstance(entry, torch.Tensor):

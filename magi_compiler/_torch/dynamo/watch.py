@@ -28,7 +28,7 @@ OBSERVED = "magi_observed"  # the key in a node's meta
 
 @dataclass
 class Observed:
-    """What one node did when it ran on fake tensors."""
+    """The ops that one node dispatched when it ran on fake tensors, and their side effects."""
 
     ops: list[Any] = field(default_factory=list)  # the ops that it dispatched, in order
     written: set[int | None] = field(default_factory=set)  # the ids of the storages that they write to
@@ -122,7 +122,7 @@ def note_op(seen: Observed, op: Any, args: Any, kwargs: dict[str, Any]) -> list[
 
 
 def count_writes(graph: torch.fx.Graph, fake: torch.Tensor) -> int:
-    """How many nodes so far may have changed this tensor."""
+    """Count the nodes traced so far that may have changed this fake tensor's values or metadata."""
     seen = (node.meta[OBSERVED] for node in graph.nodes if OBSERVED in node.meta)
     return sum(each.changes_metadata or shapes.storage_id(fake) in each.written for each in seen)
 

@@ -1,4 +1,4 @@
-"""Running Inductor and AOTAutograd on one piece, and loading what they serialise."""
+"""Running Inductor and AOTAutograd on one subgraph (a *piece*), and loading what they serialise."""
 
 import contextvars
 import functools
@@ -159,7 +159,7 @@ def _import_extension_builder() -> None:
 
 
 def compiler_command() -> CompilerCommand:
-    """How Inductor would build a kernel under the present settings."""
+    """The compiler and flags with which Inductor would build a C++ kernel under the present settings."""
     _import_extension_builder()
     options = cpp_builder.CppTorchDeviceOptions(vec_isa=cpu_vec_isa.pick_vec_isa(), device_type="cpu", shared=True)
     flags = [
@@ -199,7 +199,7 @@ def _unbuilt_kernels(on_kernel: KernelHook) -> Patches:
 
 @dataclass
 class Compiled:
-    """What `compile_module` made of one piece: the callable, and the generated code behind it."""
+    """The result of compiling one subgraph with Inductor: the callable, and the generated code behind it."""
 
     function: Any = None
     graphs: list[Any] = field(default_factory=list)  # forward, then backward if there is one
@@ -219,7 +219,7 @@ class Compiled:
         return {name: wrapper.source for name, wrapper in zip(names, self.wrappers, strict=False)}
 
     def autograd_work(self, inputs: int, outputs: int) -> str:
-        """What AOTAutograd must do around the graphs, as a clause. Empty if inputs and outputs pass one for one."""
+        """The reason why the graphs need AOTAutograd's runtime wrappers, as a clause. Empty if they can run alone."""
         meta = self.metadata
         if meta is None or not self.graphs:
             return "it has nothing for Inductor to compile"
@@ -238,7 +238,7 @@ class Compiled:
         return "" if self.convention() else "its backward has a calling convention that only AOTAutograd knows"
 
     def convention(self) -> Convention | None:
-        """How forward and backward are to be called, if a plain autograd function can join them."""
+        """The calling convention of forward and backward, or None if a plain autograd function cannot join them."""
         if len(self.graphs) != 2 or getattr(self.graphs[1], "mutated_inputs", None):
             return None
         return calling_convention(self.metadata, *self.ends)

@@ -53,7 +53,7 @@ def _scatters(kernel: Any) -> bool:
 
 
 def _depth(sizes: Any, most: int, threads: int) -> int:
-    """How many of the outer loops to collapse, so that each thread has a share even if the dynamic ones are short."""
+    """The number of outer loops to collapse, so that each thread has a share even if the dynamic ones are short."""
     depth, trips = 0, 1
     for size in sizes[:most]:
         is_short_innermost = depth == len(sizes) - 1 and not (_is_static(size) and size >= _LONG_LOOP)

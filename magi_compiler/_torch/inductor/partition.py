@@ -37,7 +37,7 @@ _ORIGINAL_OP = word_in("torch.fx.experimental.proxy_tensor", "original_aten")
 
 @dataclass
 class Joint:
-    """Forward and backward as one graph."""
+    """AOTAutograd's joint graph of forward and backward, with its nodes sorted by their part in it."""
 
     graph: Graph
     forward: set[Node]  # what the outputs need
@@ -114,7 +114,7 @@ def original_op(node: Node) -> Any:
 
 
 def is_attention(name: str) -> bool:
-    """Whether this is the name of one of ATen's fused attention kernels."""
+    """Whether an op's name is that of one of ATen's fused attention kernels."""
     return name.startswith(_ATTENTION)
 
 

@@ -1,4 +1,4 @@
-"""Skipping slow steps of Inductor that a piece does not need. The generated code is the same without them."""
+"""Skipping slow steps of Inductor's compile that a graph does not need. The generated code stays the same."""
 
 import functools
 import inspect

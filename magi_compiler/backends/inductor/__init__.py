@@ -1,1 +1,1 @@
-"""The default backend, Inductor. `backend` and `load/`, but for `torch_loader`, run without importing Inductor."""
+"""The default backend, Inductor. Loading its stored code does not import Inductor, except in `load/torch_loader.py`."""

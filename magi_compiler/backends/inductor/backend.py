@@ -1,4 +1,4 @@
-"""The default backend. Loading a piece must not import Inductor, so the rest is imported on use."""
+"""The `Backend` for Inductor. Loading stored code must not import Inductor, so the compiler is imported on use."""
 
 from contextlib import AbstractContextManager
 from functools import cached_property

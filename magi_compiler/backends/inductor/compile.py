@@ -1,4 +1,7 @@
-"""Compiling a piece with Inductor, which generates the code. The C++ kernels are built and stored by us."""
+"""Compiling one subgraph (a *piece*) with Inductor. Inductor generates the code, and we build and store its kernels.
+
+Inductor's Python wrapper is stored as data, called a *plan*. A *site* is a call in it whose kernel we autotune.
+"""
 
 import itertools
 import threading
@@ -72,7 +75,7 @@ def inductor_settings(config: CompileConfig) -> dict[str, Any]:
 
 @dataclass
 class Pending:
-    """A compiled piece whose binaries may still be building. `finish` waits for them, and returns the artifact."""
+    """A compiled piece whose binaries may still be building. `finish` waits for them, and returns its stored form."""
 
     artifact: Artifact
     lowered: Lowered
@@ -403,7 +406,7 @@ def _with_autograd(
 
 
 def _recipe(piece: Piece, read: set[int], config: CompileConfig) -> RerunRecipe:
-    """What a double backward needs to rerun the piece. `read` has the positions of inputs that affect its outputs."""
+    """Record how a double backward can rerun the piece op by op. `read` lists the inputs that affect its outputs."""
     effects, written = list(map(effects_of, piece.graph.nodes)), piece.written_inputs()
     opaque = [each for each in effects if each.is_opaque]
     ops = {op for each in opaque for op in each.ops if getattr(op, "namespace", None) not in ("aten", "prims")}
@@ -444,7 +447,7 @@ def _for_torchs_loader(
 
 
 def _results_fed(piece: Piece) -> list[list[int]] | None:
-    """For each tensor input, the positions in `[*outputs, *inputs]` that may depend on it. None with no backward."""
+    """List, for each tensor input, the positions in `[*outputs, *inputs]` that depend on it. None in inference."""
     is_tensor = [each is shapes.FLOAT_TENSOR or isinstance(each, torch.Tensor) for each in piece.examples]
     return list(map(sorted, itertools.compress(piece.results_fed(), is_tensor))) if piece.needs_grad else None
 

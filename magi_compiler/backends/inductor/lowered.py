@@ -28,7 +28,7 @@ class StoredConstant(NamedTuple):
 
 
 class LoweredGraph(NamedTuple):
-    """The plan of a forward or a backward, with what the callees and constants that it names stand for."""
+    """One compiled forward or backward: its plan, and the kernels, autotuned calls and constants that it names."""
 
     key: str  # Inductor's, by which torch's loader knows the graph
     is_backward: bool
@@ -45,7 +45,7 @@ class LoweredGraph(NamedTuple):
 
     @property
     def contexts(self) -> list[Any]:
-        """The context managers in which its Python steps and call sites must run."""
+        """The context managers, such as `no_grad`, in which the graph's calls of Python and of ATen must run."""
         wanted = {WRAPPER_NAMES["autocast_disabled"]: self.disables_autocast, torch.no_grad: self.disables_grad}
         return list(filter(wanted.get, wanted))
 
@@ -61,7 +61,7 @@ class LoweredGraph(NamedTuple):
 
 
 class RerunRecipe(NamedTuple):
-    """What a double backward needs to run a piece again op by op. Inputs are given by position."""
+    """The stored facts that a double backward needs to rerun a forward op by op. Inputs are given by position."""
 
     obstacle: str  # why it may not run twice, or empty
     written: list[int]
@@ -74,7 +74,7 @@ class RerunRecipe(NamedTuple):
 
 
 class Training(NamedTuple):
-    """How our autograd function joins a piece's forward and backward."""
+    """The stored facts by which our autograd function joins a compiled forward and its backward."""
 
     convention: Convention
     flow: Flow  # with an entry for every input, tensor or not

@@ -1,4 +1,4 @@
-"""The nodes on which Inductor would differ from eager. They run between pieces, as ATen's own ops."""
+"""Finding the nodes on which Inductor would differ from eager. The graph is cut around them, and they run eagerly."""
 
 import math
 from typing import Any

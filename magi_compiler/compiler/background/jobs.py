@@ -1,4 +1,4 @@
-"""The caller's side of background compiles: which misses start a worker, and how each outcome is handled.
+"""The calling process's side of background compiles: starting worker processes, and handling their results.
 
 No thread waits for the workers. Each miss looks whether any has ended, and so does `wait_for_compiles`.
 """
@@ -41,7 +41,7 @@ class _ForkFailed(Exception):
 
 
 class Backlog:
-    """The state of the background compiles for one use of `magi_compile`, by kind of call."""
+    """The running and failed background compiles of one use of `magi_compile`, by a coarse call signature."""
 
     def __init__(self) -> None:
         self._tries: Counter[Hashable] = Counter()
@@ -159,7 +159,7 @@ os.register_at_fork(after_in_child=_forget_the_parents_jobs)
 
 
 def _stored(cache: ProgramCache) -> frozenset[str]:
-    """The ids of the programs on disk that this process has not used."""
+    """The ids of the compiled programs in the disk cache that this process has not loaded."""
     with suppress(BadEntry):
         return frozenset(listing.id for listing in cache.listings())
     return frozenset()

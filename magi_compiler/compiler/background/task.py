@@ -1,4 +1,4 @@
-"""The worker's side of a background compile: compiling one miss into the cache, and writing the outcome to a file."""
+"""The worker process's side of a background compile: compiling one call into the cache, and reporting by a file."""
 
 import gc
 import os

@@ -1,6 +1,6 @@
-"""Choosing what runs in Python around a loop whose trip count depends on a size, so no region specialises on it.
+"""Choosing which statements to leave to Python around a loop whose trip count depends on a tensor's size.
 
-All of it is read from the syntax, and a wrong guess only costs speed.
+Compiled code would specialise on that count. The choice is made from the syntax, and a wrong guess only costs speed.
 """
 
 import ast

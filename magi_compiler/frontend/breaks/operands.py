@@ -75,7 +75,7 @@ def _can_lower(statement: ast.stmt, fixed: Collection[str]) -> bool:
 
 
 def _movable_operands(node: ast.AST) -> Iterator[tuple[Any, Any]]:
-    """The operands up to the first that must stay where it is, each with the node that holds it."""
+    """Yield a node's operands in evaluation order, each with its parent, up to the first that cannot be hoisted."""
     for field in _OPERANDS.get(type(node), ()):
         value = getattr(node, field)
         for operand in value if isinstance(value, list) else filter(None, [value]):
@@ -91,7 +91,7 @@ def _can_move(node: Any) -> bool:
 
 
 def _needs_a_statement(node: ast.AST, parent: ast.AST) -> bool:
-    """Whether to hoist an operand: a call (it may break), a variable index, or arithmetic that feeds a call or `if`."""
+    """Whether an operand gets its own statement: a call, a variable index, or arithmetic that feeds a call or `if`."""
     if isinstance(parent, ast.Assign | ast.Return | ast.Expr):
         return False
     if isinstance(node, ast.Call) or (isinstance(node, ast.Subscript) and variables.read(node.slice)):

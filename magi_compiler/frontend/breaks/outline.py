@@ -1,4 +1,4 @@
-"""A function's numbered statements, and which one a graph break belongs to."""
+"""Numbering the statements of a function, and finding the one that a graph break belongs to."""
 
 import ast
 import copy
@@ -16,7 +16,7 @@ _SEES_LOCALS = {"locals", "eval", "exec", "_getframe", "currentframe"}
 
 
 class Position(NamedTuple):
-    """Where a break is. The columns are those of its instruction, if Python and torch record them."""
+    """The source line of a graph break, and the columns of its instruction if Python and torch record them."""
 
     line: int = 0  # 0 if it is unknown
     columns: tuple[int, ...] = ()
@@ -41,7 +41,7 @@ class Statement:
 
     @functools.cached_property
     def can_be_compiled(self) -> bool:
-        """Whether a region may hold the statement. A jump out would return variables before a `finally` ran."""
+        """Whether the statement may be compiled. Not a `def`, a `raise`, or a jump past a `finally` that assigns."""
         tries = (each for each in variables.own_nodes(self.node) if isinstance(each, variables.TRIES))
         is_late = any(variables.bound(*each.finalbody) for each in tries) and variables.jumps([self.node])
         return not (is_late or isinstance(self.node, (*variables.SCOPES, ast.Raise)))
@@ -98,7 +98,7 @@ class FunctionOutline:
         return self.statements[run[0].number : run[-1].end]
 
     def statements_at(self, where: Position, run: Sequence[Statement]) -> list[Statement]:
-        """The statements in the run that have a break at this position. If none is there, the run's own statements."""
+        """The statements within `run` that hold the graph break at `where`, or all of `run` if none does."""
         on_line = [statement for statement in self.within(run) if _is_on_line(statement, where.line)]
         exact = [statement for statement in on_line if _has_instruction_at(statement, where)]
         return exact[-1:] or on_line or list(run)
@@ -145,7 +145,7 @@ def _sees_locals(body: Sequence[ast.stmt]) -> bool:
 
 
 class _Normaliser(syntax.OwnScope):
-    """Rewrites what would mean something else inside a region, such as `global` or `super()` with no arguments."""
+    """Rewrites what would change its meaning if moved to another function, such as `global` or a bare `super()`."""
 
     def __init__(self, code: types.CodeType) -> None:
         self.code = code

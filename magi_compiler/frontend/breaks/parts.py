@@ -1,8 +1,8 @@
-"""Running a target that has graph breaks.
+"""Running a decorated function that has graph breaks.
 
-A function with a break is split (see `__init__.py`): the statement with the break runs in Python, and the regions
-around it and the functions that it calls become *parts*. A part is a target like any other, with its own guards and
-stored programs, and is split in turn if it has a break.
+The statement with the break runs in Python. Each run of statements around it (a *region*), and each function that it
+calls, is compiled separately as a *part*. A part has its own guards and cache entries, and is split in turn if it has a
+break.
 """
 
 import contextvars
@@ -67,7 +67,7 @@ outer_call: contextvars.ContextVar[OuterCall | None] = contextvars.ContextVar("m
 
 
 class Parts:
-    """The parts of one target. Each layer gets its own part, so that a call tries that layer's guards first."""
+    """The separately compiled functions of one decorated function. Each layer gets its own, with its own guards."""
 
     def __init__(self, make: Callable[[], Part]) -> None:
         self._make = make
@@ -124,7 +124,7 @@ class Parts:
 
 @never_traced
 def compiling_hook(callee: Any) -> Any:
-    """Route a call that a split function makes in Python, so that the callee can be compiled in turn.
+    """Intercept a call that is made in Python beside a graph break, so that the callee can be compiled too.
 
     It returns a function that takes `callee`'s arguments, and returns the `Thunk` to make.
     """

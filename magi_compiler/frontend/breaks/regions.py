@@ -1,4 +1,4 @@
-"""Regions: runs of statements, each made into a function for the compiler.
+"""Turning a run of statements between graph breaks into a function for the compiler, called a *region*.
 
 A region takes the variables that it reads, and returns those that it may have written. `y = x.sin(); z = y + 1`,
 after which only `z` is read, becomes:
@@ -31,7 +31,7 @@ Slots = tuple[int, ...]  # the positions of variables among a frame's cells
 
 
 class VariableUse(NamedTuple):
-    """How a region uses the value that a variable holds on entry."""
+    """The statements of a region that first read, and first overwrite, the value that a variable holds on entry."""
 
     slot: int
     reader: Statement | None  # the first statement that reads it

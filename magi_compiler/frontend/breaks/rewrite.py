@@ -63,7 +63,7 @@ def cell_names(outline: FunctionOutline) -> list[str]:
 
 
 def with_regions(outline: FunctionOutline, hook: Hook) -> types.CodeType:
-    """The function's code, rewritten to run regions. It takes one list, and empties it to own the arguments alone.
+    """Rewrite the function to try compiled code at each statement. The new code takes one list, and empties it.
 
     The list is `binder`'s result, plus a factory that makes the `Frame` from a closure over all the variables.
     """

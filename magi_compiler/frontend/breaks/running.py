@@ -1,4 +1,7 @@
-"""One call of a rewritten function: which regions it runs, and how values move in and out of them."""
+"""Running a function that has graph breaks: calling its compiled *regions*, and passing variables in and out.
+
+A region is a run of statements between breaks, compiled as a function of its own.
+"""
 
 import functools
 import types
@@ -132,7 +135,7 @@ class Frame:
         return number
 
     def _region_map_around(self, use: VariableUse) -> _RegionMap | None:
-        """A `_RegionMap` that leaves one more statement to Python, if the variable's current value calls for that."""
+        """Leave one more statement to Python if a variable's value needs that, as an iterator does. None if not."""
         cell = self._cells[use.slot]
         if cell == _EMPTY or type(value := cell.cell_contents) is torch.Tensor:
             return None

@@ -1,4 +1,4 @@
-"""Which variables the statements of a function bind and read, and which of them are live where."""
+"""Liveness analysis on a function's syntax tree: which variables each statement binds, reads and still needs."""
 
 import ast
 from collections.abc import Iterable, Iterator, Sequence
@@ -159,7 +159,7 @@ def blocks(node: Any, exits: Exits) -> list[tuple[list[ast.stmt], Exits]]:
 
 
 def needing_cells(body: Sequence[ast.stmt], parameters: Names, captured: Names) -> Names:
-    """The locals that regions must share through closure cells. `captured` has those that nested scopes use.
+    """The locals that compiled statements must share with Python through cells. Nested scopes use those in `captured`.
 
     They are the ones that may be read after a `del`, those that a closure may see change, and those that a handler
     shares with other statements.

@@ -1,4 +1,4 @@
-"""The guards below one object that a layer was given, such as the module itself, and their counterparts for another.
+"""Carrying the guards on one traced layer, or on one of its arguments, over to a later layer that is not traced.
 
 The values on their paths are compared whole where that is cheap: the types, the keys of each dict, the length of each
 list. That settles most kinds of guard, and leaves nothing to Dynamo having guarded all that it should.
@@ -197,7 +197,7 @@ def _are_one_function(old: Any, new: Any) -> bool:
 
 
 def _holds(guard: Guard, old: Any, new: Any, moved: Moved) -> bool:
-    """Whether a guard that was made for `old` also holds for its counterpart `new`."""
+    """Whether a guard on the traced layer's value `old` also holds for `new`, the same value in a later layer."""
     meaning = guards.meaning_of(guard)
     options = guard.create_fn.keywords if isinstance(guard.create_fn, functools.partial) else {}
     if meaning == "same object" or options.get("what") in ("same", "compared"):

@@ -1,4 +1,4 @@
-"""Which modules of a model look like repeats of one layer. It is only a hint of what is worth recording."""
+"""Guessing which modules of a model are repeats of one layer, and so are worth tracing only once."""
 
 import collections
 from collections.abc import Iterator

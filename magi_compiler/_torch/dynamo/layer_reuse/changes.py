@@ -38,7 +38,7 @@ class Attributes:
 
 
 def is_callers(variable: Any) -> bool:
-    """Whether the object is older than the trace."""
+    """Whether a variable of Dynamo's stands for an object that existed before the trace began."""
     is_existing = isinstance(variable.mutation_type, AttributeMutationExisting | ValueMutationExisting)
     return is_existing or variable.source is not None
 

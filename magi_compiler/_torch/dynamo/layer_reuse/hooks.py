@@ -1,4 +1,4 @@
-"""Where Dynamo is intercepted, and which calls of modules are recorded or replayed.
+"""Intercepting Dynamo's calls of modules, to trace a repeated layer once and copy that trace for its repeats.
 
 A layer's trace is *recorded* as a template, and *replayed* for a later layer by copying its nodes. A *stand-in* wraps
 an object, such as a KV cache, whose operations are traced again for each layer.
@@ -64,7 +64,7 @@ def reusing_layers(trace: Callable[[AbstractContextManager[None]], Capture]) -> 
 
 @dataclass
 class _Kind:
-    """What is known of the modules of one class whose weights have the same shapes."""
+    """The recorded traces and call counts of the modules of one class whose weights have the same shapes."""
 
     templates: list[Template] = field(default_factory=list)
     calls: int = 0
@@ -73,7 +73,7 @@ class _Kind:
 
 
 class _Known:
-    """What one attempt at a trace has learned so far."""
+    """The state of layer reuse during one attempt at a trace. Dynamo may restart, which begins a new one."""
 
     def __init__(self, output: Any) -> None:
         self.output, self.values, self.inputs = output, Values(output), InputFakes(output)
@@ -81,7 +81,7 @@ class _Known:
         self.kinds: dict[Any, _Kind] = collections.defaultdict(_Kind)  # by the module's kind and what is caught there
 
     def outdates(self, variable: Any, template: Template) -> bool:
-        """Whether the template may have read what a change to the variable replaces."""
+        """Whether changing the variable invalidates a recorded layer trace, because that layer may have read it."""
         if not changes.is_callers(variable):
             return id(variable) in template.stored
         is_plain = variable.source is not None and isinstance(variable, _READ_IN_HAND)

@@ -36,7 +36,7 @@ class Diverged(BaseException):
 
 
 def chain(source: Any) -> Iterator[Any]:
-    """The source, then each one above it."""
+    """Yield a source of Dynamo's and then each of its bases, as in `self.a.b`, `self.a`, `self`."""
     yield source
     while isinstance(source, ChainedSource):
         yield (source := source.base)
@@ -58,7 +58,7 @@ def is_below(source: Any, name: str) -> bool:
 
 
 def instance_of_class(source: Any) -> Any:
-    """The object through whose class the source leads, or None."""
+    """The source of `x` if the given source passes through `type(x)`, or else None."""
     return next((each.base for each in reversed([*chain(source)]) if type(each) is TypeSource), None)
 
 
@@ -105,7 +105,7 @@ class Values:
         return any(isinstance(self[each], torch.Tensor) for each in chain(source) if each.name != source.name)
 
     def needs_its_owner(self, source: Any) -> bool:
-        """Whether code can follow this path only by holding one of the objects on it."""
+        """Whether code reaches the value only through an argument, module or list, and not by a global or class."""
         try:
             for each in chain(source):
                 if each.name != source.name:

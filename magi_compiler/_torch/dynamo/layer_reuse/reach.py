@@ -1,4 +1,4 @@
-"""What a recorded layer could reach, and so which of its arguments a later call may replace.
+"""Finding which arguments of a traced layer may be other objects in a later layer that reuses its trace.
 
 A *stand-in* wraps an object, such as a KV cache, whose operations are *retraced*: traced again for each layer.
 """

@@ -22,7 +22,7 @@ _serial = itertools.count()
 
 
 class InputFakes:
-    """The fakes of the graph's inputs so far."""
+    """The set of the fake tensors that Dynamo has so far made inputs of the graph."""
 
     def __init__(self, output: Any) -> None:
         self._output, self._taken = output, 0

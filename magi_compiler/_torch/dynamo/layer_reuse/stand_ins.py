@@ -1,4 +1,4 @@
-"""Keeping an object, such as a KV cache, out of a template.
+"""Keeping a stateful object, such as a KV cache, out of a *template*: the trace of a layer that its repeats copy.
 
 Each layer uses another part of a cache, so what the cache does cannot be copied. The layer gets a stand-in for it. Each
 attribute load or call on a stand-in is traced again for every layer, and is a `RetracedCall` in the template. So that

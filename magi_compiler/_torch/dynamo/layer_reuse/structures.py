@@ -29,7 +29,7 @@ class Flat(NamedTuple):
 
 
 def known(variable: Any) -> Any:
-    """What a lazy variable has become, or the lazy one if nothing has looked at it. This installs no guard."""
+    """Unwrap a lazy variable of Dynamo's if it has been realised, or else return it as it is. This adds no guard."""
     while is_lazy(variable) and variable.is_realized():
         variable = variable.unwrap()
     return variable
@@ -95,7 +95,7 @@ def flatten_call(args: Any, kwargs: Any) -> Flat:
 
 
 def flatten_result(value: Any) -> Flat:
-    """Flatten the result of an operation on a stand-in. Lists and dicts stay leaves: the object may still hold them."""
+    """Flatten what a stateful object, such as a KV cache, returns. Lists and dicts stay leaves: it may hold them."""
     flat = flatten(value.realize(), only_immutable=True)
     return flat._replace(leaves=[each.realize() for each in flat.leaves])
 

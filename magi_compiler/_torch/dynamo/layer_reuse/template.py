@@ -18,7 +18,7 @@ from magi_compiler._torch.dynamo.layer_reuse.structures import Flat
 
 
 class RetracedCall(NamedTuple):
-    """An operation on a stand-in, which is traced again for each layer."""
+    """An operation on a stateful object such as a KV cache, which is traced again for each layer and not copied."""
 
     operation: Operation
     operands: Flat
@@ -61,14 +61,14 @@ class Template:
             raise Unrepeatable("it uses an object in another mode than that of its call")
 
     def may_read(self, source: Any, values: Values) -> bool:
-        """Whether the layer's own code, leaving out retraced calls on stand-ins, could have reached the value."""
+        """Whether the layer's own code could have reached the value, leaving out what objects like a KV cache do."""
         if paths.is_below_any(source, self.objects):
             return False
         return paths.starts_with_any(source, self.held) or not values.needs_its_owner(source)
 
 
 def ambient_state(frame: Any) -> Any:
-    """All that a layer's trace depends on and is not passed, such as grad mode and autocast."""
+    """The modes that a layer's trace depends on besides its arguments, such as grad mode and autocast."""
     functions = frame.symbolic_torch_function_state
     if state.is_transforming() or any(mode.source is None for mode in functions.mode_stack):
         raise Unrepeatable("it runs under a transform or a mode that the trace entered")

@@ -1,4 +1,4 @@
-"""The tensors that a recorded layer receives, makes and hands on."""
+"""Recording the tensors that a traced layer receives, makes and returns, so that a *template* of it can be copied."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -1,4 +1,4 @@
-"""The repairs to AOTAutograd and Inductor that last for the compile of one piece.
+"""Patches of AOTAutograd and Inductor, called *repairs*, that are in force while one subgraph is compiled.
 
 `_torch/patches.py` says how to declare one.
 """

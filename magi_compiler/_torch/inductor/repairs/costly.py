@@ -1,4 +1,4 @@
-"""Repairs that cost speed, and so patch nothing unless the piece needs them."""
+"""Patches of Inductor that fix wrong results but cost speed, and so apply only to a subgraph that needs them."""
 
 from collections.abc import Callable, Collection
 from typing import Any

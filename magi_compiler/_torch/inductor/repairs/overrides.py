@@ -1,4 +1,4 @@
-"""Patches that change how an op is compiled."""
+"""Helpers for patching how Inductor compiles an op: by a decomposition of ours, or by falling back to ATen."""
 
 import functools
 from collections.abc import Callable, Collection, Mapping

@@ -74,7 +74,7 @@ def _block_end(lines: Sequence[str], start: int) -> int | None:
 
 
 def _region_in_parts(lines: list[str], threads: str) -> list[str] | None:
-    """A region's blocks in order, each run in parts or, if it was `single`, by the caller. None for any other form."""
+    """Rewrite an OpenMP region's shared loops as calls of `in_parts`. Returns None for a region of another form."""
     if [line.strip() for line in lines[:2]] != _REGION_START:
         return None
     rewritten, start = list[str](), 2

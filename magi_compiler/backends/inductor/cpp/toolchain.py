@@ -95,7 +95,7 @@ os.register_at_fork(after_in_child=_forget_the_parents_builds)
 
 
 def is_header_worthwhile() -> bool:
-    """Whether to precompile torch's header. Most kernels do without it, so a small machine waits until one needs it."""
+    """Whether precompiling torch's header is likely to pay. A small machine waits until a kernel has needed it."""
     return cores() >= _CORES_TO_SPARE or (cores() > 1 and _needed_torchs_header.is_set())
 
 
@@ -134,7 +134,7 @@ def _build_module(command: CompilerCommand, kernels: Sequence[GeneratedKernel]) 
 
 
 def _build_lightly(command: CompilerCommand, kernels: Sequence[GeneratedKernel]) -> bytes | None:
-    """Build with the light header, or return None if a kernel needs more, which only the compiler can tell."""
+    """Build with our small header in place of torch's. Returns None if the compiler finds that a kernel needs more."""
     if (text := bindings.light_module_source(kernels)) is None:
         return None
     try:

@@ -1,1 +1,1 @@
-"""Making a stored piece callable, starting from `piece.py`. Only `torch_loader` imports Inductor."""
+"""Turning stored Inductor code into a function, starting from `piece.py`. Only `torch_loader` imports Inductor."""

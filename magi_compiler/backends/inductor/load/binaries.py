@@ -1,4 +1,4 @@
-"""Loading the C++ binaries of a piece: Inductor's fused kernels, and the libraries of our own kernels."""
+"""Loading stored C++ binaries: Inductor's fused kernels, and the libraries of our own kernels."""
 
 import ctypes
 import functools
@@ -43,7 +43,7 @@ def address(key: str) -> int:
 
 
 def load_libraries(artifact: Artifact, libraries: Sequence[Sequence[str]]) -> None:
-    """Load the artifact's fused kernels. `libraries` has the keys of those in each of its files."""
+    """Load the stored C++ modules of fused kernels. `libraries` lists the keys of the kernels in each module."""
     for number, keys in enumerate(libraries):
         if not all(key in _kernels for key in keys):
             module = _import_binary(artifact.files[f"library {number}"], "fused")

@@ -1,4 +1,4 @@
-"""Loading a graph for a GPU. Each device gets its own kernels, call sites and constants on first use."""
+"""Loading stored Inductor code for a GPU. Each device gets its own kernels and constants on first use."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -25,7 +25,7 @@ _MOST_VIEWS = 4096  # for a piece, whose layers each have a few weights
 
 
 def load(graph: LoweredGraph, scope: Mapping[str, Any], files: Mapping[str, bytes], tuner: Tuner) -> PieceFunction:
-    """Load a graph for a GPU, as its printed plan. `scope` has the globals that do not depend on the device."""
+    """Make a function of a stored GPU graph, by printing it as Python. `scope` has the globals for all devices."""
     gpu, source = graph.gpu, printer.source(graph)
     assert gpu is not None
     # A user's Triton kernel gets only an address, and may read the gaps between a view's elements too.
@@ -63,7 +63,7 @@ def load(graph: LoweredGraph, scope: Mapping[str, Any], files: Mapping[str, byte
 
 
 def _for_joining(graph: LoweredGraph, names: Mapping[str, Any]) -> LoadedPlan | None:
-    """The plan with its callees, for `CudaGraphMode.AUTO`. None if any of its work is on the CPU."""
+    """The graph's steps bound to their callees, from which `CudaGraphMode.AUTO` captures. None if any is on the CPU."""
     assert graph.gpu is not None
     if graph.obstacle or graph.kernels or any(x.layout >= 0 and x.device == "cpu" for x in graph.plan.storages):
         return None

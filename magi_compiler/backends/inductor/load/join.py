@@ -1,4 +1,4 @@
-"""The autograd function that joins a piece's generated forward and backward. It needs nothing but torch's core."""
+"""The autograd function that joins a compiled subgraph's forward and backward, without importing AOTAutograd."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ from magi_compiler.runtime.shared_gradients import unshared
 
 
 class Joined:
-    """A piece that autograd sees as one node. `script` gives the piece's graph as a function that runs op by op."""
+    """A compiled forward and backward that autograd sees as one node. `script()` gives the uncompiled forward."""
 
     def __init__(
         self, forward: PieceFunction, backward: PieceFunction, training: Training, script: Callable[[], PieceFunction]

@@ -1,4 +1,7 @@
-"""Turning a stored piece into a function. Apart from the fallback, that needs nothing but torch's core."""
+"""Turning a subgraph's stored code into a function. Only the fallback to torch's loader imports Inductor.
+
+The code is stored as a *plan*: Inductor's Python wrapper as data, which our C++ runner follows where it can.
+"""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -48,7 +51,7 @@ def load_piece(artifact: Artifact, config: CompileConfig, tuner: Tuner) -> Piece
 
 
 def why_in_python(graph: LoweredGraph, config: CompileConfig) -> str:
-    """Why a graph's plan runs as printed Python, as a clause. Empty if the native runner follows it."""
+    """The reason why a stored graph runs as generated Python, as a clause. Empty if the C++ runner executes it."""
     if graph.gpu is not None:
         return "the native runner does not launch GPU kernels"
     if not config.pass_config.native_runner:

@@ -1,4 +1,4 @@
-"""A piece's backward op by op, for `create_graph=True`, since the compiled one cannot be differentiated.
+"""Running a compiled subgraph's backward op by op for `create_graph=True`, since compiled code has no derivative.
 
 The piece's graph is run again under autograd, from the inputs and the state that its forward had. So each forward
 leaves a `Rerun`, which holds on to little that is not held anyway.
@@ -48,7 +48,7 @@ class _SavedAt(NamedTuple):
 
 
 class Rerun:
-    """What a double backward needs to run a forward again op by op: its inputs, and the random state before it."""
+    """The inputs and random state of one forward call, kept so that a double backward can repeat it op by op."""
 
     def __init__(self, recipe: RerunRecipe, inputs: Sequence[Any], tensor_inputs: list[int]) -> None:
         self._recipe, self._inputs = recipe, list(inputs)

@@ -1,4 +1,4 @@
-"""Loading a piece through torch's own loader: for tensor subclasses and the like. It imports Inductor."""
+"""Loading a compiled subgraph through AOTAutograd's own loader, as tensor subclasses need. This imports Inductor."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -27,7 +27,7 @@ def source_digest(argument_types: Sequence[str], source: str) -> str:
 
 
 def load(artifact: Artifact, lowered: Lowered, load_graph: Callable[..., PieceFunction]) -> PieceFunction:
-    """Load the piece with AOTAutograd's wrappers, around the plans of those graphs that have one.
+    """Load AOTAutograd's cache entry, with our lowered graphs in place of Inductor's wrappers where we have them.
 
     `load_graph` takes a graph and the globals of Inductor's wrapper for it.
     """

@@ -1,4 +1,4 @@
-"""Launching a piece's Triton kernels, each of which is autotuned among its stored cubins on its first call."""
+"""Launching Inductor's Triton kernels, each of which is autotuned among its stored cubins on its first call."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Lowering the wrapper that Inductor generates for a graph into a plan, which runs without Inductor.
+"""Lowering the Python wrapper that Inductor generates into a *plan*: its buffers and steps as data.
 
 `pipeline.py` has the stages in order:
 

@@ -1,4 +1,4 @@
-"""Finding the calls in Inductor's wrapper code that become call sites, which autotune among our kernels.
+"""Finding the calls in Inductor's wrapper that become *call sites*, where the kernel is chosen by autotuning.
 
 This is the one way in which our kernels enter a piece. `kernels/sites/` has the sites.
 """

@@ -1,4 +1,4 @@
-"""Removing needless views from a plan. Each costs the host about a microsecond, which bounds a small step on a GPU.
+"""Removing needless views from Inductor's lowered wrapper. Each costs a microsecond, which a small GPU step feels.
 
 Inductor gives a buffer the shape that its kernel was written for, and makes a view of it for each matrix product. But
 a kernel takes only an address. So it is passed the buffer itself, which is allocated in the shape that a product needs.

@@ -20,7 +20,7 @@ KeyOf = Callable[[str, Sequence[str], str], str]  # a C++ kernel's key, given it
 def lower(
     wrapper: Wrapper, key_of: KeyOf, library_kinds: Collection[str], files: dict[str, bytes] | None
 ) -> LoweredGraph:
-    """Lower a wrapper, or raise `Unplannable`. `library_kinds` are the kinds of site that replace library calls.
+    """Lower Inductor's wrapper to data, or raise `Unplannable`. `library_kinds` are the library calls to autotune.
 
     Constants and cubins are added to `files`. That is None for a graph that torch's loader will load, whose plan then
     runs with the globals of the wrapper.

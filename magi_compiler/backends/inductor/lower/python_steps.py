@@ -1,4 +1,7 @@
-"""Making the code of a step that stays Python: Inductor's statements, with slots for their operands and results."""
+"""Keeping as Python those statements of Inductor's wrapper that are neither an allocation nor a kernel's call.
+
+Each becomes a format string, with a slot for each operand and result.
+"""
 
 import ast
 import builtins

@@ -13,7 +13,7 @@ _DEVICE_SET_UP = (cuda_launch.SETS_DEVICE, cuda_launch.GETS_STREAM, *cuda_launch
 
 
 class Unplannable(Exception):
-    """Raised when a plan cannot express the generated code. The message completes "because ..."."""
+    """Raised when Inductor's wrapper cannot be lowered to data. The message completes "because ..."."""
 
 
 class Parsed(NamedTuple):
