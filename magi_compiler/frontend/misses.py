@@ -5,7 +5,7 @@ The call may then be loaded from the cache, compiled, split at a graph break, ha
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from magi_compiler import dims
@@ -25,13 +25,12 @@ from magi_compiler.diagnostics.stats import Stats
 from magi_compiler.errors import CaptureError, warn
 from magi_compiler.frontend import inlining
 from magi_compiler.frontend.breaks import parts, rewrite
+from magi_compiler.frontend.breaks.parts import Thunk
 from magi_compiler.frontend.breaks.running import UNCOMPILED, NotCompiled
 from magi_compiler.frontend.target_state import Args, Function, Kwargs, TargetState
 from magi_compiler.runtime.cuda import devices
 from magi_compiler.runtime.glue import LinkedGlue
 from magi_compiler.runtime.signature import Signature
-
-Thunk = Callable[[], Any]
 
 # A program may be linked several times, to distinct objects that look alike. Beyond this many, the oldest are dropped.
 _BINDINGS_PER_PROGRAM = 4

@@ -1,6 +1,7 @@
 """`verify`: running copies of a model compiled and eagerly, comparing them, and finding the stage that differs."""
 
 import gc
+from dataclasses import replace
 from typing import Any
 
 from magi_compiler.verification import stages
@@ -38,5 +39,4 @@ def _verify(call: Call) -> Verification:
         return Verification(name, stage="not compiled", cause=why, differences=differences)
     if not differences:
         return Verification(name, compared=judge.counts(), notes=run.report.notes)
-    fault = stages.find_fault(call, judge)
-    return Verification(name, fault.stage, fault.cause, fault.piece, fault.where, differences, notes=run.report.notes)
+    return replace(stages.find_fault(call, judge), differences=differences, notes=run.report.notes)

@@ -11,7 +11,7 @@ from magi_compiler.config import CompileConfig, CudaGraphMode
 from magi_compiler.errors import MagiWarning, Uncompilable
 from magi_compiler.report import Report
 from magi_compiler.verification.judge import CallJudge
-from magi_compiler.verification.result import Stage
+from magi_compiler.verification.result import Stage, Verification
 from magi_compiler.verification.runs import Call, CompiledRun, run_compiled
 from magi_compiler.verification.subject import active_passes, derived_backend
 
@@ -24,14 +24,6 @@ _COMPILING_AFRESH = {
     "log_shapes": False,
 }
 _SHOWN = 3  # modules that share a piece
-
-
-@dataclasses.dataclass(frozen=True)
-class Fault:
-    stage: Stage
-    cause: str
-    piece: int | None = None
-    where: list[str] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,18 +79,18 @@ def _suspects(config: CompileConfig) -> Iterator[_Suspect]:
         yield _Suspect(stage, what, f"Set {name}={getattr(off, 'name', off)}.", {name: off}, stage != "runtime")
 
 
-def find_fault(call: Call, judge: CallJudge) -> Fault:
-    """Find the stage at fault in a call that is known to differ from eager under its own settings."""
+def find_fault(call: Call, judge: CallJudge) -> Verification:
+    """Find the stage at fault in a call that is known to differ from eager. The result lists no differences yet."""
     if not judge.is_repeatable:
         cause = "Two eager runs differ from each other. Look for uninitialised memory, a clock, or an unseeded draw."
-        return Fault("eager", cause)
+        return Verification(call.subject.name, "eager", cause)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", MagiWarning)  # they would be about settings that the user did not choose
         return _first_wrong_suspect(call, judge)
 
 
-def _first_wrong_suspect(call: Call, judge: CallJudge) -> Fault:
-    full = _changed(call.subject.config, _COMPILING_AFRESH)
+def _first_wrong_suspect(call: Call, judge: CallJudge) -> Verification:
+    name, full = call.subject.name, _changed(call.subject.config, _COMPILING_AFRESH)
     suspects = [suspect for suspect in _suspects(full) if _changed(full, suspect.before) != full]
     for count in range(len(suspects) + 1):
         config = full
@@ -107,31 +99,32 @@ def _first_wrong_suspect(call: Call, judge: CallJudge) -> Fault:
         if not judge.differences_in(run := run_compiled(call, config)):
             continue
         if count == 0:
-            return _fault_of_trace(run)
+            return Verification(name, "trace", _fault_of_trace(run))
         suspect = suspects[count - 1]
         piece, where = _first_wrong_piece(call, judge, config) if suspect.is_in_pieces else (None, [])
         shown = [*where[:_SHOWN], "..."] if len(where) > _SHOWN else where
         places = ", ".join(shown) or "at the top level of the target"
         located = "" if piece is None else f", in piece {piece} ({places})"
-        return Fault(
-            suspect.stage, f"The first stage that differs is {suspect.what}{located}. {suspect.remedy}", piece, where
-        )
+        cause = f"The first stage that differs is {suspect.what}{located}. {suspect.remedy}"
+        return Verification(name, suspect.stage, cause, piece, where)
     if call.subject.config.disable_cache:
-        return Fault("runtime", "A second compile with the same settings agrees, so the fault comes and goes.")
-    return Fault(
+        return Verification(
+            name, "runtime", "A second compile with the same settings agrees, so the fault comes and goes."
+        )
+    return Verification(
+        name,
         "cache",
         "The first stage that differs is the cache: a fresh compile agrees with eager. "
         "Set disable_cache=True, or clear the cache.",
     )
 
 
-def _fault_of_trace(run: CompiledRun) -> Fault:
+def _fault_of_trace(run: CompiledRun) -> str:
     ops = sorted({step.op for variant in run.report.variants for step in variant.steps if step.op})
     cuts = f", or the cuts that no setting removes (at {', '.join(ops)})" if ops else ""
-    return Fault(
-        "trace",
+    return (
         f"The first stage that differs is the trace{cuts}: it differs with nothing compiled. "
-        "Move the code at fault out of the target, or make it a custom op.",
+        "Move the code at fault out of the target, or make it a custom op."
     )
 
 

@@ -279,10 +279,6 @@ def _extensions_for(dtypes: Collection[torch.dtype], config: CompileConfig) -> f
     return (usable & cpu.EXTENSIONS) - needless
 
 
-def _dtypes_in(piece: Piece) -> set[torch.dtype]:
-    return {each.dtype for each in piece.tensors()}
-
-
 def _libraries_for(extensions: frozenset[str], *operations: type) -> "dict[str, Future[bytes]]":
     builds = (toolchain.build_kernel_libraries(codegen.compiler_command(), each, extensions) for each in operations)
     return {name: build for each in builds for name, build in each.items()}
@@ -296,7 +292,7 @@ def _for_inference(request: CompileRequest, config: CompileConfig) -> Pending | 
     if device == "cuda" and inductor_settings(config).get(codegen.COORDINATE_DESCENT):  # it would be compiled twice
         return None
     module = piece.module_without_meta(lambda graph: _run_passes(graph, config, device))
-    extensions = _extensions_for(_dtypes_in(piece), config)
+    extensions = _extensions_for({each.dtype for each in piece.tensors()}, config)
     if device == "cpu":  # so that they are built while Inductor runs
         _libraries_for(extensions, *site_ops.operations_in(module.graph))
     generated, artifact = _generate(request, module, is_serialisable=False), Artifact()
@@ -402,7 +398,9 @@ def _with_autograd(
             flow = Flow(outputs, [sorted(fed & {ZEROS, *outputs}) for fed in piece.results_fed()])
             lowered = lowered._replace(training=Training(convention, flow, _recipe(piece, read, config)))
     lowered = lowered._replace(repeated_ops=list(option.repeated_ops if option else ()))
-    return _start_building(artifact, lowered, generated, _extensions_for(_dtypes_in(piece), config))
+    return _start_building(
+        artifact, lowered, generated, _extensions_for({each.dtype for each in piece.tensors()}, config)
+    )
 
 
 def _recipe(piece: Piece, read: set[int], config: CompileConfig) -> RerunRecipe:

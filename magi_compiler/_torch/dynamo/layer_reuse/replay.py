@@ -104,7 +104,8 @@ class LayerReplay:
     def _pair(self, old: Any, new: Any, may_assume: bool = False) -> None:
         if type(new) is not TensorVariable or old.class_type is not new.class_type:
             raise Unrepeatable("a tensor is of another class")
-        before, now = self.template.snapshots[id(_example(old))], fake_copies.snapshot_of(new, self._output)
+        before = self.template.snapshots[id(old.proxy.node.meta[fx.EXAMPLE_VALUE])]
+        now = fake_copies.snapshot_of(new, self._output)
         # Dynamo looks up an input's attributes on the real tensor, even after an op has handed it back.
         is_plain = not (old.source or new.source or before.fake in self._inputs or now.fake in self._inputs)
         if not (is_plain or (old.source and new.source) or before.fake is now.fake):
@@ -227,7 +228,3 @@ class _ModuleCalls:
         own = calls[0][1][0] if calls else ""
         inner = {key + self._suffix: (path.replace(own, self._path, 1), kind) for key, (path, kind) in calls[1:]}
         return {**self._around, **inner}
-
-
-def _example(variable: Any) -> Any:
-    return variable.proxy.node.meta[fx.EXAMPLE_VALUE]

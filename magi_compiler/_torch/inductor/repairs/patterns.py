@@ -84,7 +84,7 @@ def _is_plain_attention(match: Any) -> bool:
         query == value
         and query in (sorted(query), _HEADS_FIRST)
         and key == [*query[:-2], query[-1], query[-2]]
-        and _count(aten.permute.default, forward) == _expected_permutes(query)
+        and sum(node.target is aten.permute.default for node in forward) == _expected_permutes(query)
         and all(map(_is_over_the_last_dim, reductions))
         and _has_the_same_scale(forward, match.replacement_graph.graph, given["query"].meta["val"].shape[-1])
     )
@@ -110,10 +110,6 @@ def _permutation(operand: Any, members: Collection[Node]) -> list[int]:
     for order in reversed(orders):
         dims = [dims[each] for each in order]
     return dims
-
-
-def _count(op: Any, members: Collection[Node]) -> int:
-    return sum(node.target is op for node in members)
 
 
 def _expected_permutes(query_order: list[int]) -> int:
