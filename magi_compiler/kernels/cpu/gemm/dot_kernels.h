@@ -55,8 +55,8 @@ struct Cursor {
   // steps for each prefetch, for as long as so many are left, and returns the first step that it has not taken.
   template <typename Arithmetic, int STEP_BYTES, int TOGETHER, int VECTORS, typename Read>
   ALWAYS_INLINE int64_t add_steps(Vector (&sums)[VECTORS][STREAMS], Range steps, Read read) const {
-    // With so little arithmetic the hardware keeps ahead by itself, and prefetching only hinders it.
-    constexpr bool PREFETCHES = VECTORS > 1 || STEP_BYTES < sizeof(Vector);
+    // With one multiply-add for a whole cache line, the hardware keeps ahead by itself, and prefetching hinders it.
+    constexpr bool PREFETCHES = VECTORS > 1 || STEP_BYTES < 64;
     constexpr int BYTES = TOGETHER * STEP_BYTES;
     const Vector* words = x + steps.begin;
     int64_t at = steps.begin * STEP_BYTES, ahead = lead + (at * pace >> 6);
@@ -90,7 +90,7 @@ INLINE Vector repeated_quad(const char* from) {
 template <typename Arithmetic, typename Reader, int SPAN, int VECTORS>
 NOT_INLINE void dot_products(const DotWork& work) {
   using Element = typename Reader::Element;
-  constexpr int STEP_BYTES = SPAN * Reader::TERMS * sizeof(Element);
+  constexpr int STEP_BYTES = SPAN * Reader::TERMS * sizeof(Element), LINE_STEPS = 64 / STEP_BYTES;
   const auto read = [](int, const char* from) __attribute__((always_inline)) {
     return SPAN == LANES ? Reader::read((const Element*)from) : repeated_quad(from);
   };
@@ -100,7 +100,11 @@ NOT_INLINE void dot_products(const DotWork& work) {
   for (Vector *to = work.sums, *end = to + work.count * pitch; to < end; to += pitch, cursor.next_row()) {
     Vector sums[VECTORS][STREAMS];
     clear(sums);
-    cursor.add_steps<Arithmetic, STEP_BYTES, LANES / SPAN>(sums, {0, steps}, read);
+    int64_t step = 0;
+    if constexpr (VECTORS == 1 && LINE_STEPS > LANES / SPAN) {
+      step = cursor.add_steps<Arithmetic, STEP_BYTES, LINE_STEPS>(sums, {0, steps}, read);
+    }
+    cursor.add_steps<Arithmetic, STEP_BYTES, LANES / SPAN>(sums, {step, steps}, read);
     keep_sums<Arithmetic>(sums, is_first, to, STREAMS);
   }
 }

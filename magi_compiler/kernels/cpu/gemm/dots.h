@@ -9,6 +9,8 @@
 namespace {
 
 constexpr int64_t LEAD_BYTES = 2560;  // how far ahead each stream is prefetched
+// The same for one vector of x. With AVX2, memory is then read a sixth faster if the hardware's prefetcher is ahead.
+constexpr int64_t NEAR_LEAD_BYTES = LANES == 8 ? 256 : LEAD_BYTES;
 constexpr int64_t MOST_STEPS = 512;   // that are summed in registers
 // Of weights and of sums in a task. The memory is idle for about half a microsecond between two tasks.
 constexpr int64_t DOT_TASK_BYTES = 1 << 20, DOT_SUM_BYTES = 128 << 10;
@@ -54,7 +56,7 @@ class DotWorker {
   int64_t rows_in_vector, vectors, pitch;  // of x
   Vector *x, *sums, *totals;
 
-  // Fetches what lies before the microkernels' own first prefetches.
+  // Fetches the start of each stream, which the microkernels' own prefetches skip.
   INLINE void start_streams(Streams streams) {
     for (int64_t at = 0; at < smaller(LEAD_BYTES, streams.bytes); at += 64) {
       for (int s = 0; s < STREAMS; s++) __builtin_prefetch(streams.first + s * streams.apart + at);
@@ -126,7 +128,8 @@ class DotWorker {
           work.from[s] = weight.data + work.rows[s] * work.row_bytes + work.term * size;
           if (at == length) padded[s] = load_part<Vector>(work.from[s], rest), work.from[s] = (char*)&padded[s];
         }
-        work.x = x + at * rows_in_vector, work.sums = sums + (row - rows.begin) * work.pitch, work.lead = LEAD_BYTES;
+        work.x = x + at * rows_in_vector, work.sums = sums + (row - rows.begin) * work.pitch;
+        work.lead = vectors == 1 ? NEAR_LEAD_BYTES : LEAD_BYTES;
         for (int64_t left = vectors; left > 0; left -= NR_VECTORS) {
           dots.kernels[smaller(left, NR_VECTORS) - 1](work);
           work.x += NR_VECTORS * pitch, work.sums += NR_VECTORS * STREAMS;

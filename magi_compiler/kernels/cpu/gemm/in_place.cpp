@@ -23,9 +23,17 @@ template <typename T> constexpr Gemm float_gemm() {
 
 template <typename T> constexpr Gemm GEMM = float_gemm<T>();
 
+// One row gains by pairs of bfloat16 even with no instruction for them: a mask and a shift beat two widenings.
+using PairReader = Verbatim<uint16_t>;
+constexpr Gemm ROW_OF_PAIRS{&FORMAT<PairReader>, &FORMAT<PairReader>, finish<BFloat16>, nullptr, false, 1,
+                            &DOTS<Pairs, PairReader, LANES, 1>};
+
 template <typename T> int linear(const Call* call) {
   Problem p;
   if (!read_problem(*call, *(const Parameters*)call->parameters, sizeof(typename T::Element), p)) return DECLINED;
+  if constexpr (std::is_same_v<T, BFloat16> && !HAS_PAIRS) {
+    if (p.x.rows == 1 && p.x.has_dense_rows() && p.dense_weights() == p.count) return multiply(p, ROW_OF_PAIRS);
+  }
   return p.x.rows ? multiply(p, GEMM<T>) : DONE;
 }
 

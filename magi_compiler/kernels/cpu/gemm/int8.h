@@ -58,7 +58,7 @@ template <int VECTORS> NOT_INLINE void scaled_dot_products(const DotWork& work) 
       Vector sums[VECTORS][STREAMS];
       clear(sums);
       if (!any) {
-        if constexpr (VECTORS == 1) step = cursor.add_steps<Singles, LANES, 4>(sums, {step, stop}, plain);
+        if constexpr (VECTORS == 1) step = cursor.add_steps<Singles, LANES, 64 / LANES>(sums, {step, stop}, plain);
         step = cursor.add_steps<Singles, LANES, 2>(sums, {step, stop}, plain);
       }
       if (step < stop) {
