@@ -33,6 +33,7 @@ class TimedCandidate:
     run: Callable[[], Any]
     prepare: Callable[[], None] = lambda: None  # called before each timing
     is_native: bool = False
+    is_favourite: bool = False  # it wins without being timed
 
     def __call__(self) -> Any:
         return self.run()
@@ -149,6 +150,8 @@ def fastest(candidates: Mapping[str, Callable[[], Any]]) -> str:
     trials = {
         name: each if isinstance(each, TimedCandidate) else TimedCandidate(each) for name, each in candidates.items()
     }
+    if favourites := [name for name, each in trials.items() if each.is_favourite]:
+        return favourites[0]
     times: dict[str, list[float]] = {name: [] for name in trials}
     for finished in range(1, _MOST_ROUNDS + 1):
         for name, seconds in times.items():

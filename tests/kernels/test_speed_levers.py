@@ -106,15 +106,24 @@ def test_preparing_is_not_timed_and_a_native_kernel_wins_a_tie(taking):
     assert autotune.fastest({"library": taking(*[1] * 4), "native": native}) == "native"
 
 
+def test_a_busy_machine_does_not_decide_the_kernels_of_decoding(monkeypatch):
+    monkeypatch.setattr(autotune.TimedCandidate, "seconds", lambda self: 9 if self.is_native else 1)
+    tuner = autotune.Tuner(lambda question: None, lambda question, choice: None)
+    site, weight = LinearSite("none", kernel_libraries(Gemm), tuner), torch.randn(24, 16)
+    for rows in (1, 3, 4):
+        close(site.run(x := torch.randn(rows, 16), weight, None, None, None), x @ weight.T)
+    assert list(tuner.choices.values()) == ["in-place", "in-place", "ATen"]
+
+
 def test_autotuning_has_the_real_rows_and_a_cold_weight_in_each_class(monkeypatch):
     library, rows, evicted = kernel_libraries(Gemm)["in_place.cpp"], set(), []
     run_kernel, weight = library.run, torch.randn(6, 8)
     monkeypatch.setattr(library, "run", lambda *given: rows.add(len(given[3])) or run_kernel(*given))
     monkeypatch.setattr(library, "evict", lambda *span: evicted.append(span))
     site = LinearSite("none", {"in_place.cpp": library}, autotune.Tuner(lambda question: None, lambda *choice: None))
-    for count in (2, 3, 700, 3000, 9000, 20000):
+    for count in (4, 5, 700, 3000, 9000, 20000):
         site.function_for(torch.empty(count, 8), weight, None, None, None)
-    assert rows == {2, 700, 3000, 4096} and set(evicted) == {(weight.data_ptr(), weight.nbytes)}
+    assert rows == {4, 700, 3000, 4096} and set(evicted) == {(weight.data_ptr(), weight.nbytes)}
 
 
 def test_nothing_is_timed_under_deterministic_algorithms(inductor, tunings):

@@ -72,7 +72,9 @@ class AttentionSite(PieceSite):
         if not (q.numel() and k.numel() and v.numel()):
             return self.remember(classes, functions[REFERENCE])  # type: ignore[no-any-return]
         sizes = measured_sizes(q, k, v)
-        name = self.autotune(size_class(attention, sizes), functions, lambda: probes(attention, sizes, mask))
+        name = self.autotune(
+            size_class(attention, sizes), functions, lambda: probes(attention, sizes, mask), is_decoding=q.size(-2) == 1
+        )
         return self.remember(classes, functions[name])  # type: ignore[no-any-return]
 
 

@@ -39,11 +39,15 @@ class Site(abc.ABC):
         functions: Mapping[str, Function],
         make_operands: Callable[[], Sequence[Any]],
         cold: Callable[[str], Iterable[Tensor]] = lambda name: (),
+        is_decoding: bool = False,
     ) -> str:
         """The name of the fastest of these eligible functions. The operands are made only if timing is needed.
 
         `cold` gives the tensors, such as weights, that the named function would not find in the CPU's caches as a
         model runs. They are evicted before each timing.
+
+        With `is_decoding`, our kernel need only be right. It runs at the speed of memory, and timing it while other
+        processes hold the cores would store a library's kernel for one thread, which takes twice as long.
         """
         operands = functools.cache(make_operands)
 
@@ -52,7 +56,8 @@ class Site(abc.ABC):
             timed = functools.cache(
                 lambda: function.reusing_outputs(*operands()) if isinstance(function, NativeFunction) else function
             )
-            return TimedCandidate(lambda: timed()(*operands()), lambda: self._evict(cold(name)), is_native)
+            evict, is_favourite = lambda: self._evict(cold(name)), is_native and is_decoding
+            return TimedCandidate(lambda: timed()(*operands()), evict, is_native, is_favourite)
 
         return self.tuner.choose(size_class, {name: trial(name, function) for name, function in functions.items()})
 

@@ -12,6 +12,7 @@ from magi_compiler.kernels.operations import Gemm
 from magi_compiler.kernels.registry import REFERENCE, Libraries
 from magi_compiler.kernels.sites.base import Function, PieceSite, class_of, probe_matrix
 
+_DECODING_ROWS = 4  # with fewer, reading the weights takes longer than the arithmetic on any CPU
 _MEASURED_ROWS = 4096  # beyond this, every kernel works through x in blocks that are no larger
 _MEASURED_OUTPUTS = 2**24  # autotuning a language model's head must not take several outputs' memory
 
@@ -40,6 +41,7 @@ class RowsSite(PieceSite):
                 functions,
                 lambda: (probe_matrix(rows, x.size(1), "rows", x), *self.for_trial(rows, *others)),
                 lambda name: self.weights_read(name, *others),
+                is_decoding=rows < _DECODING_ROWS,
             )
             self.settle(name, *others)
         self.chosen[len(x).bit_length()] = functions[name]
