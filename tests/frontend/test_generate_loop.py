@@ -5,6 +5,7 @@ import inspect
 import pickle
 import sys
 import traceback
+import types
 
 import pytest
 import torch
@@ -184,8 +185,14 @@ def test_greedy_search_on_the_cpu(monkeypatch):
 
     calls, original = [], sampling._argmax
     monkeypatch.setattr(sampling, "_argmax", lambda *args: calls.append(1) or original(*args))
-    close(*map(generate, make_models()))
+    models = make_models()
+    close(*map(generate, models))
     assert len(calls) == 12
+
+    patched = types.SimpleNamespace(**{**vars(torch), "argmax": torch.argmin})
+    monkeypatch.setattr(transformers.generation.utils, "torch", patched)
+    close(*map(generate, models))
+    compiled_only(models[0])
 
 
 def test_other_releases_run_their_own_loop(monkeypatch):

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from magi_compiler import waits
@@ -48,7 +49,8 @@ def quick_generate(model: Any, is_unchanged: IsUnchanged) -> Callable[..., Any]:
 def _sample(is_unchanged: IsUnchanged, model: Any, input_ids: Tensor, **arguments: Any) -> Any:
     stock, config = type(model)._sample, arguments["generation_config"]
     if not _is_asynchronous(input_ids):
-        return _with_globals(stock, torch=QuickTorch())(model, input_ids, **arguments)
+        is_patched = sys.modules[_HOME].torch is not torch
+        return (stock if is_patched else _with_globals(stock, torch=QuickTorch()))(model, input_ids, **arguments)
     if arguments.get("streamer") is not None or arguments.get("synced_gpus"):
         return stock(model, input_ids, **arguments)
     has_static_cache = any(getattr(each, "is_compileable", False) for each in arguments.values())
