@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-LARGEST = 2.0**32  # a number that is smaller is taken not to overflow on its way through the layers
+LARGEST = 2.0**16  # a number that is smaller is taken not to overflow on its way through the layers
 _HIDING_BIAS = -(2.0**100)  # no score makes up for this, whereas one could for a bias such as -10000
 
 

@@ -80,7 +80,7 @@ def batches(tokens=9):
     ends = places < torch.tensor([[tokens], [4], [1]])
     for mask in (ends, ends.flip(1), torch.rand(3, tokens) < 0.5, ends | True, places < torch.tensor([[3], [0], [5]])):
         yield torch.randn(3, tokens, WIDTH), mask
-    for poison in (torch.nan, torch.inf, 1e30):
+    for poison in (torch.nan, torch.inf, 1e30, -1e9):
         x = torch.randn(3, tokens, WIDTH)
         x[1, -1, 2] = poison
         yield x, ends
@@ -197,6 +197,7 @@ def rotated(k):
 
 KEYS = {
     "an RMS norm": (lambda k: k * torch.rsqrt(k.pow(2).mean(-1, keepdim=True) + 1e-6), ALL),
+    "a high power": (lambda k: k**3 * k**3, ALL),
     "no epsilon": (lambda k: k * torch.rsqrt(k.pow(2).mean(-1, keepdim=True)), NONE),
     "a division": (lambda k: k / k.abs(), NONE),
     "a norm with no epsilon": (lambda k: F.layer_norm(k, (8,), eps=0.0), NONE),
