@@ -119,6 +119,16 @@ def test_grouped_and_depthwise_convolutions(library, dtype):
         assert "direct" in check(library(FusedConvolution), options, *random_operands(pick, dtype, *sizes, options))
 
 
+def test_long_lines_of_whole_tiles(library):
+    pick = random.Random(0).choice
+    shapes = [(1, 3, 16, 3), (1, 24, 48, 1), (1, 301, 80, 1), (1, 600, 112, 1), (32, 1, 1, 3), (72, 1, 1, 5)]
+    for (groups, channels, filters, taps), stride in itertools.product(shapes, [1, 2]):
+        options = ConvolutionOptions((stride,) * 2, (taps // 2,) * 2, (1, 1), 1e-3, pick(["none", "relu", "relu6"]))
+        sizes = (2, 13, 47, groups * channels), (groups * filters, channels, taps, taps)
+        operands = random_operands(pick, torch.float32, *sizes, options)
+        assert "direct" in check(library(FusedConvolution), options, *operands)
+
+
 @dtypes
 @pytest.mark.parametrize("channels", [1, 16], ids=["depthwise", "dense"])
 def test_a_weight_that_is_not_finite_is_declined(dtype, channels):
@@ -146,8 +156,9 @@ def test_winograd_on_random_geometries_and_layouts(library, dtype):
 
 
 @pytest.mark.parametrize("threads", [1, 3, 7])
-def test_the_result_does_not_depend_on_the_threads(threads):
-    operands = torch.randn(3, 30, 30, 40), torch.randn(70, 40, 3, 3), *NO_EPILOGUE
+@pytest.mark.parametrize("weight", [(70, 40, 3, 3), (48, 8, 3, 3), (48, 300, 1, 1)], ids=str)
+def test_the_result_does_not_depend_on_the_threads(threads, weight):
+    operands = torch.randn(3, 30, 30, weight[1]), torch.randn(weight), *NO_EPILOGUE
     functions, before = functions_for(kernel_libraries(FusedConvolution), PLAIN, *operands[:2]), torch.get_num_threads()
     for function in (each for each in functions.values() if isinstance(each, NativeFunction)):
         expected = function(*operands)

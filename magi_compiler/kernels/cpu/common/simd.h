@@ -1,4 +1,4 @@
-// What the kernels share: vectors of this CPU's width, element types and activations.
+// What the kernels share: vectors of this CPU's width, and element types.
 //
 // Vectors are the compiler's own, so one source serves AVX-512, AVX2 and Arm. Defining MAGI_LANES forces a width that
 // the compiler then emulates, which is how the tests cover widths that their machine lacks.
@@ -245,44 +245,7 @@ template <int SIZE = LANES / 2> INLINE float sum_of_lanes(Vector x) {
   else return sum_of_lanes<SIZE / 2>(x + shuffled<Swapped<SIZE>>(x, x));
 }
 
-// Horner's rule. The coefficients start at the constant term.
-template <typename... Rest> INLINE Vector polynomial(Vector x, float first, Rest... rest) {
-  if constexpr (sizeof...(rest) == 0) return splat(first);
-  else return first + x * polynomial(x, rest...);
-}
-
 constexpr float ROUNDER = 12582912.0f;  // adding 1.5 * 2^23 rounds a float, and leaves the integer in its low bits
-
-// 2^x within 2e-7 of itself, for x from -126 to 127.
-INLINE Vector power_of_two(Vector x) {
-  const Vector shifted = x + ROUNDER, r = x - (shifted - ROUNDER);
-  const Vector series = polynomial(r, 1.f, 0.693146978f, 0.240222421f, 0.0555073375f, 0.00967151321f, 0.00132647269f);
-  return series * (Vector)(((Bits)shifted + 127) << 23);
-}
-
-// e^x for any x, with 0 in place of results that are not normal numbers: 2^whole times a Taylor series of the rest.
-INLINE Vector exponential(Vector x) {
-  const Vector shifted = x * 1.44269504f + ROUNDER, whole = shifted - ROUNDER;
-  const Vector r = (x - whole * 0.693359375f) + whole * 2.12194440e-4f;
-  const Vector series = polynomial(r, 1.f, 1.f, 1 / 2.f, 1 / 6.f, 1 / 24.f, 1 / 120.f, 1 / 720.f, 1 / 5040.f);
-  const Vector result = series * (Vector)(((Bits)shifted + 127) << 23);
-  return x > 88 ? splat(__builtin_inff()) : x < -87 ? Vector{} : result;
-}
-
-// The normal distribution's tail is 2 to the power of a minimax polynomial, within 2e-8 up to 6 and under 1e-9 beyond.
-INLINE Vector gelu(Vector x) {
-  const Vector z = (Vector)((Bits)x & 0x7fffffff);
-  const Vector power = polynomial(z, -1.f, -1.15110604f, -0.45919825f, -0.052533732f, 0.0071270676f, -0.000191880432f,
-                                  -0.000161211927f, 3.3718791e-05f, -2.33321163e-06f);
-  const Vector tail = z < 9 ? power_of_two(power) : Vector{};
-  return x * (x < 0 ? tail : 1 - tail);
-}
-
-// NaN stays NaN.
-INLINE Vector clamped(Vector x, Vector low, Vector high) {
-  x = low > x ? low : x;
-  return high < x ? high : x;
-}
 
 INLINE Vector square_root(Vector x) {
 #if defined(__AVX__) && !defined(MAGI_LANES)
@@ -291,15 +254,6 @@ INLINE Vector square_root(Vector x) {
   for (int lane = 0; lane < LANES; lane++) x[lane] = __builtin_sqrtf(x[lane]);
 #endif
   return x;
-}
-
-INLINE Vector activate(Vector x, int64_t activation) {
-  if (activation == NONE) return x;
-  if (activation == RELU) return x < 0 ? Vector{} : x;
-  if (activation == RELU6) return clamped(x, Vector{}, splat(6));
-  if (activation == HARDSWISH) return x * clamped(x + 3, Vector{}, splat(6)) * (1 / 6.f);
-  if (activation == GELU) return gelu(x);
-  return x / (1 + exponential(activation == SILU ? -x : -1.59576912f * (x + 0.044715f * x * x * x)));
 }
 
 // How many threads some work is worth. `share` is the least that pays for waking one, in the same unit.

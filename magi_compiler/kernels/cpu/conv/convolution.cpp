@@ -31,6 +31,7 @@ NOT_INLINE int convolve(const Call& call, bool tries_winograd) {
   if (tries_winograd && (p.images > 1 || p.channels * sizes[1] * sizes[2] > SMALL_IMAGE)) {
     if (const int status = convolve_by_winograd(p); status != DECLINED) return status;
   }
+  join_lines(p);
   return convolve_directly(p);
 }
 

@@ -4,23 +4,31 @@
 
 namespace {
 
-constexpr int DEPTHWISE_VECTORS = NR_VECTORS;  // in a panel
-constexpr int64_t DEPTHWISE_BYTES = 32 << 10;  // of packed filters in a block, which stay in L1
+constexpr int DEPTHWISE_VECTORS = 2;           // in a panel
+constexpr int64_t DEPTHWISE_BYTES = 96 << 10;  // of packed filters in a block
 
 // Sums the taps of a tile's pixels for one vector of channels that starts at `channel`, and for those after it.
 template <typename T, int VECTORS>
-NOT_INLINE void add_taps(const RowSet* sets, int64_t taps, int64_t channel, int64_t lanes, const Vector* weights,
-                         Vector* to) {
-  Vector sums[MR][VECTORS];
+INLINE void add_taps(Vector (&sums)[MR][VECTORS], const RowSet* sets, int64_t taps, int64_t channel, int64_t lanes,
+                     const Vector* weights) {
   clear(sums);
   ROLLED for (const RowSet* set = sets; set < sets + taps; set++, weights += DEPTHWISE_VECTORS) {
+    Vector factors[VECTORS];
+    UNROLLED for (int v = 0; v < VECTORS; v++) factors[v] = weights[v];
     UNROLLED for (int row = 0; row < MR; row++) {
       const auto* from = (const typename T::Element*)set->rows[row] + channel;
       UNROLLED for (int v = 0; v < VECTORS; v++) {
-        multiply_add(sums[row][v], weights[v], T::read(from + v * LANES, VECTORS == 1 ? lanes : LANES));
+        sums[row][v] += factors[v] * T::read(from + v * LANES, VECTORS == 1 ? lanes : LANES);
       }
     }
   }
+}
+
+template <typename T, int VECTORS>
+NOT_INLINE void keep_taps(const RowSet* sets, int64_t taps, int64_t channel, int64_t lanes, const Vector* weights,
+                          Vector* to) {
+  Vector sums[MR][VECTORS];
+  add_taps<T>(sums, sets, taps, channel, lanes, weights);
   keep_sums<Singles>(sums, true, to, DEPTHWISE_VECTORS);
 }
 
@@ -49,10 +57,13 @@ class DepthwiseWorker {
     if (previous < 0) windows.prepare();
     if (!division.share_panels(task, previous) && !pack(filters)) return false;
     windows.move_to(tiles.begin * MR);
+    const Destination destination(p);
     for (int64_t tile = tiles.begin; tile < tiles.end; tile++) {
       const Range pixels{tile * MR, smaller((tile + 1) * MR, p.pixels)};
       windows.find_tile(pixels.size());
-      for (int64_t i = 0; i < block.size(); i++) {
+      const int64_t whole = destination.is_usable && pixels.size() == MR ? filters.size() / WIDTH : 0;
+      convolve_at_once(destination, pixels.begin, filters.begin, whole);
+      for (int64_t i = whole; i < block.size(); i++) {
         const Range some{filters.begin + i * WIDTH, smaller(filters.begin + (i + 1) * WIDTH, filters.end)};
         prefetch_results(p, {pixels.end, smaller(pixels.end + MR, tiles.end * MR)}, some);
         Vector sums[MR][DEPTHWISE_VECTORS];
@@ -74,6 +85,22 @@ class DepthwiseWorker {
   Vector* packed;  // [panel][tap][vector]
   Affine* affines;
 
+  // For `count` whole panels of a whole tile.
+  NOT_INLINE void convolve_at_once(const Destination& to, int64_t pixel, int64_t channel, int64_t count) const {
+    const RowSet* const sets = windows.sets;
+    const int64_t taps = p.taps, index = pixel * p.filters;
+    const int64_t step = smaller(p.dims[1].stride * p.dims[2].stride, taps) * MR * WIDTH * sizeof(float);
+    const char* ahead = windows.next_in_order() + LEAD;
+    for (int64_t i = 0; i < count; i++, channel += WIDTH) {
+      for (const char* end = ahead + step; ahead < end; ahead += MR * 64) {
+        UNROLLED for (int line = 0; line < MR; line++) __builtin_prefetch(ahead + line * 64, 0, 2);
+      }
+      Vector sums[MR][DEPTHWISE_VECTORS];
+      add_taps<Float32>(sums, sets, taps, channel, LANES, packed + i * DEPTHWISE_VECTORS * taps);
+      to.store(sums, affines + i * DEPTHWISE_VECTORS, index + channel);
+    }
+  }
+
   // Returns whether the weights are finite.
   bool pack(Range filters) const {
     Vector* to = packed;
@@ -87,7 +114,7 @@ class DepthwiseWorker {
   template <typename T> void multiply(Range channels, const Vector* weights, Vector* sums) const {
     for (int64_t v = 0, first = channels.begin; first < channels.end;) {
       const int64_t lanes = channels.end - first, vectors = lanes >= 2 * LANES ? 2 : 1;
-      (vectors == 2 ? add_taps<T, 2> : add_taps<T, 1>)(windows.sets, p.taps, first, lanes, weights + v, sums + v);
+      (vectors == 2 ? keep_taps<T, 2> : keep_taps<T, 1>)(windows.sets, p.taps, first, lanes, weights + v, sums + v);
       v += vectors, first += vectors * LANES;
     }
   }

@@ -1,5 +1,6 @@
 // What happens to the sums of a convolution: the bias, the batch norm, the residual and the activation.
 #pragma once
+#include "../common/activations.h"
 #include "convolution_problem.h"
 
 namespace {
@@ -39,12 +40,9 @@ template <typename T> NOT_INLINE void finish_as(const Convolution& p, const Pixe
   using Element = typename T::Element;
   const Element* const residual = (const Element*)p.operands[RESIDUAL].data;
   Element* const out = (Element*)p.operands[OUT].data;
-  const int64_t filters = p.filters, activation = p.activation, count = sums.count, pitch = sums.pitch;
+  const int64_t filters = p.filters, count = sums.count, pitch = sums.pitch;
   const int64_t* const pixels = sums.pixels;
-  // The commonest activations only clamp, which needs no branch.
-  const bool is_clamp = activation == NONE || activation == RELU || activation == RELU6;
-  const Vector low = splat(activation == NONE ? -__builtin_inff() : 0);
-  const Vector high = splat(activation == RELU6 ? 6 : __builtin_inff());
+  const Activator activate(p.activation);
   for (int64_t v = 0, filter = sums.filters.begin; filter < sums.filters.end; v++, filter += LANES) {
     const auto [bias, scale, shift] = sums.affines[v];
     const int64_t lanes = sums.filters.end - filter;
@@ -54,7 +52,7 @@ template <typename T> NOT_INLINE void finish_as(const Convolution& p, const Pixe
       const int64_t index = pixels[i] * filters + filter;
       Vector value = (*sum + bias) * scale + shift;
       if (residual) value += T::read(residual + index, lanes);
-      T::write(out + index, is_clamp ? clamped(value, low, high) : activate(value, activation), lanes);
+      T::write(out + index, activate.of(value), lanes);
     }
   }
 }
@@ -64,12 +62,35 @@ INLINE void finish(const Convolution& p, const PixelSums& sums) {
   p.is_bfloat16 ? finish_as<BFloat16>(p, sums) : finish_as<Float32>(p, sums);
 }
 
+// The same for MR pixels in a row, and whole vectors of filters, whose first result has this index.
+template <typename T>
+NOT_INLINE void finish_whole(const Convolution& p, const Vector* sums, int64_t pitch, int64_t index, int64_t vectors,
+                             const Affine* affines) {
+  using Element = typename T::Element;
+  const Element* const residual = (const Element*)p.operands[RESIDUAL].data;
+  Element* const out = (Element*)p.operands[OUT].data;
+  const int64_t step = p.filters;
+  const Activator activate(p.activation);
+  for (const Affine* each = affines; each < affines + vectors; each++, sums++, index += LANES) {
+    Vector values[MR];
+    const auto [bias, scale, shift] = *each;
+    UNROLLED for (int row = 0; row < MR; row++) values[row] = (sums[row * pitch] + bias) * scale + shift;
+    if (residual) UNROLLED for (int row = 0; row < MR; row++) values[row] += T::read(residual + index + row * step);
+    activate(values);
+    UNROLLED for (int row = 0; row < MR; row++) T::write(out + index + row * step, values[row]);
+  }
+}
+
 // The same for `count` pixels in a row, which are at most MR.
 INLINE void finish_tile(const Convolution& p, const Vector* sums, int64_t pitch, int64_t first, int64_t count,
                         const Range& filters, const Affine* affines) {
+  const int64_t whole = count == MR ? uint64_t(filters.size()) / LANES : 0, rest = filters.begin + whole * LANES;
+  const auto finish_vectors = p.is_bfloat16 ? finish_whole<BFloat16> : finish_whole<Float32>;
+  finish_vectors(p, sums, pitch, first * p.filters + filters.begin, whole, affines);
+  if (rest == filters.end) return;
   int64_t pixels[MR];
   UNROLLED for (int row = 0; row < MR; row++) pixels[row] = first + row;
-  finish(p, {sums, pitch, pixels, count, {filters.begin, filters.end}, affines});
+  finish(p, {sums + whole, pitch, pixels, count, {rest, filters.end}, affines + whole});
 }
 
 // The part of the output or the residual that these pixels and filters have.

@@ -49,6 +49,16 @@ Convolution convolution_of(const Call& call) {
   return p;
 }
 
+// If each result reads just the pixel of x in its own place, makes them all one line, whose tiles meet no border.
+inline void join_lines(Convolution& p) {
+  for (const Dim& dim : p.dims) {
+    if (dim.taps != 1 || dim.stride != 1 || dim.padding != 0 || dim.out != dim.size) return;
+  }
+  if (!is_contiguous(p.operands[X])) return;
+  p.images = 1, p.dims[0] = p.dims[1] = p.dims[2] = Dim{};
+  p.dims[2].size = p.dims[2].out = p.pixels, p.dims[2].x_stride = p.groups * p.channels;
+}
+
 // Copy `count` elements of x as float32. It writes whole vectors, so `to` needs room for one more.
 NOT_INLINE void copy_inputs(const Convolution& p, int64_t from, int64_t count, float* to) {
   for (int64_t i = 0; i < count; i += LANES) store(to + i, p.floats(X).read(from + i, count - i), LANES);

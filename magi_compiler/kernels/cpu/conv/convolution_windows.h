@@ -40,17 +40,58 @@ class Windows {
   }
 
   void move_to(int64_t pixel) {
-    image = pixel;
+    image = pixel, like_tiles = 0;
     for (int d = DIMS - 1; d >= 0; d--) place[d] = image % p.dims[d].out, image /= p.dims[d].out;
   }
 
   // Fills in `sets` for the next `count` pixels. The rows that are left get zeros.
-  NOT_INLINE void find_tile(int64_t count) {
+  ALWAYS_INLINE void find_tile(int64_t count) {
+    if (like_tiles == 0 || count < MR) return find_new_tile(count);
+    const int64_t step = MR * pixel_step();
+    for (RowSet *set = sets, *end = sets + runs.count; set < end; set++) {
+      UNROLLED for (const Word*& row : set->rows) row = (const Word*)((const char*)row + step);
+    }
+    like_tiles--, place[2] += MR - 1;
+    advance();
+  }
+
+  // The pixels of x that the next tile is the first to read, unless it starts a line.
+  ALWAYS_INLINE Lines next_inputs() const {
     const Dim& width = p.dims[2];
-    const int64_t last = position(2, width.taps - 1) + (MR - 1) * width.stride;
-    if (count == MR && place[2] + MR <= width.out && last < width.size && is_inside()) {
+    const int64_t step = width.x_stride * size, bytes = p.groups * p.channels * size;
+    const char* first = first_input() + offsets[runs.count - 1] + (runs.taps - 1) * width.dilation * step;
+    if (width.taps < width.stride) return {first, MR, bytes, step * width.stride};
+    return {first, MR * width.stride, bytes, step};
+  }
+
+  // Where to fetch from, so that x is fetched in the order of its memory as the tiles go by. Windows that move down by
+  // several lines meet all of those at once, so then it is in those that the next line of windows adds.
+  ALWAYS_INLINE const char* next_in_order() const {
+    const auto& [depth, height, width] = p.dims;
+    const int64_t line = position(1, height.taps - 1) + (height.stride > 1);
+    const int64_t first = image * p.operands[X].strides[0] + position(0, depth.taps - 1) * depth.x_stride;
+    return p.at(X, first + line * height.x_stride + place[2] * height.stride * width.stride * width.x_stride);
+  }
+
+ private:
+  const Convolution& p;
+  const Runs& runs;
+  const int64_t size, room;  // of an element of x, and in floats for the copy of a run
+  int64_t* offsets;          // in bytes, of each run from the start of its window
+  float *zeros, *copies;
+  int64_t image = 0, place[DIMS] = {};  // of the next pixel
+  int64_t like_tiles = 0;               // that follow in this line, and whose windows are the last one's moved along
+
+  int64_t pixel_step() const { return p.dims[2].stride * p.dims[2].x_stride * size; }
+
+  NOT_INLINE void find_new_tile(int64_t count) {
+    const Dim& width = p.dims[2];
+    const int64_t fitting = is_inside() ? (width.size - 1 - position(2, width.taps - 1)) / width.stride + 1 : 0;
+    const int64_t tiles = count == MR ? smaller(fitting, width.out - place[2]) / MR : 0;
+    like_tiles = larger(0, tiles - 1);
+    if (tiles > 0) {
       const char* const first = first_input();
-      const int64_t step = width.stride * width.x_stride * size;
+      const int64_t step = pixel_step();
       for (int64_t run = 0; run < runs.count; run++) {
         const char* from = first + offsets[run];
         UNROLLED for (int row = 0; row < MR; row++) sets[run].rows[row] = (const Word*)(from + row * step);
@@ -63,23 +104,6 @@ class Windows {
       else for (int64_t run = 0; run < runs.count; run++) sets[run].rows[row] = zeros;
     }
   }
-
-  // The pixels of x that the next tile is the first to read, unless it starts a line.
-  ALWAYS_INLINE Lines next_inputs() const {
-    const Dim& width = p.dims[2];
-    const int64_t step = width.x_stride * size, bytes = p.groups * p.channels * size;
-    const char* first = first_input() + offsets[runs.count - 1] + (runs.taps - 1) * width.dilation * step;
-    if (width.taps < width.stride) return {first, MR, bytes, step * width.stride};
-    return {first, MR * width.stride, bytes, step};
-  }
-
- private:
-  const Convolution& p;
-  const Runs& runs;
-  const int64_t size, room;  // of an element of x, and in floats for the copy of a run
-  int64_t* offsets;          // in bytes, of each run from the start of its window
-  float *zeros, *copies;
-  int64_t image = 0, place[DIMS] = {};  // of the next pixel
 
   void advance() {
     for (int d = DIMS - 1; d >= 0; place[d--] = 0) {
@@ -109,9 +133,26 @@ class Windows {
   }
 
   void find_window(int row) {
-    if (!is_inside()) return find_runs(row);
+    if (!is_inside()) return runs.taps == 1 && !runs.is_widened ? find_taps(row) : find_runs(row);
     const char* first = first_input();
     for (int64_t run = 0; run < runs.count; run++) sets[run].rows[row] = (const Word*)(first + offsets[run]);
+  }
+
+  // For a window that reaches into the padding, where each run is wholly inside x or outside it.
+  void find_taps(int row) const {
+    const Dim depth = p.dims[0], height = p.dims[1], width = p.dims[2];
+    const int64_t front = position(0, 0), top = position(1, 0), left = position(2, 0);
+    const char* const first = first_input();
+    const auto has = [](const Dim& dim, int64_t at) { return uint64_t(at) < uint64_t(dim.size); };
+    for (int64_t i = 0, run = 0; i < depth.taps; i++) {
+      for (int64_t j = 0; j < height.taps; j++) {
+        const bool has_line = has(depth, front + i * depth.dilation) && has(height, top + j * height.dilation);
+        for (int64_t k = 0; k < width.taps; k++, run++) {
+          const bool is_inside = has_line && has(width, left + k * width.dilation);
+          sets[run].rows[row] = is_inside ? (const Word*)(first + offsets[run]) : zeros;
+        }
+      }
+    }
   }
 
   // For a window that reaches into the padding, or whose elements must be converted.

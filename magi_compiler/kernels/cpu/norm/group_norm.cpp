@@ -3,7 +3,8 @@
 // One pass finds the moments of each group in each range of pixels, and a second writes the results. The ranges depend
 // only on the sizes, so the result does not depend on the threads.
 #include "../common/module.h"
-#include "../common/simd.h"
+
+#include "../common/activations.h"
 
 namespace {
 
@@ -86,12 +87,13 @@ template <typename T> struct GroupNorm {
 
   void apply(int64_t task, const Vector* scales, const Vector* shifts) const {
     const int64_t first = task % ranges * range_length, count = smaller(range_length, pixels - first);
-    const int64_t activation = call.parameters[ACTIVATION], width = channels;
+    const int64_t width = channels;
+    const Activator activate(call.parameters[ACTIVATION]);
     const Element* x = at(X, task, first);
     Element* out = at(OUT, task, first);
     for (int64_t pixel = 0; pixel < count; pixel++, x += width, out += width) {
       for (int64_t i = 0, v = 0; i < width; i += LANES, v++) {
-        T::write(out + i, activate(T::read(x + i, width - i) * scales[v] + shifts[v], activation), width - i);
+        T::write(out + i, activate.of(T::read(x + i, width - i) * scales[v] + shifts[v]), width - i);
       }
     }
   }
