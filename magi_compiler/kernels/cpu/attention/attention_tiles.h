@@ -123,18 +123,17 @@ NOT_INLINE Sight survey(const Array& mask, const Tile& tile, KeyRange block, Wor
     if (!distinct || row != rows[distinct - 1]) rows[distinct++] = row;
   }
   if (block.count < AT_ONCE) return {0, block.count};
-  Sight sight = {block.count, 0};
-  for (int64_t next = 0; next < block.count; next += AT_ONCE) {
-    const int64_t key = smaller(next, block.count - AT_ONCE);
-    Words is_seen = {}, is_biased = {};
-    for (int64_t at = 0; at < distinct; at++) {
-      const Words words = load<Words>(rows[at] + key);
-      is_seen |= words ^ hidden, is_biased |= (words & NO_SIGN) ^ clear;
-    }
-    if ((unsigned __int128)is_seen) sight.end = key + AT_ONCE;
-    if ((unsigned __int128)is_biased) sight.clear = smaller(sight.clear, key);
-  }
-  return {smaller(sight.clear, sight.end), sight.end};
+  // Whether any row differs from `usual` in the given bits, at the AT_ONCE keys from `key` on.
+  const auto differs = [&](int64_t key, Word bits, Word usual) {
+    Words found = {};
+    for (int64_t at = 0; at < distinct; at++) found |= (load<Words>(rows[at] + key) & bits) ^ usual;
+    return (unsigned __int128)found != 0;
+  };
+  const int64_t last = block.count - AT_ONCE;
+  int64_t end = block.count, first = 0;
+  while (end > 0 && !differs(larger(0, end - AT_ONCE), Word(-1), hidden)) end = larger(0, end - AT_ONCE);
+  while (first < end && !differs(smaller(first, last), NO_SIGN, clear)) first += AT_ONCE;
+  return {smaller(first, end), end};
 }
 
 inline Sight sight_of(const Attention& attention, const Tile& tile, KeyRange block) {
