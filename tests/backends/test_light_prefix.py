@@ -118,6 +118,17 @@ def test_kernels_agree_exactly_with_those_of_torchs_header(function, builds, mon
     assert not builds[-1]
 
 
+def test_static_tails_of_a_few_elements(builds):
+    def tails(images, counts):
+        return [each.transpose(1, 2).contiguous() * 2 for each in images], [each[:, 1:] * 3 for each in counts]
+
+    images, counts = [torch.randn(2, n, 24) for n in (2, 3, 9)], [torch.randint(99, (20, n)) for n in (34, 36, 39)]
+    compiled = magi_compile(tails, dynamic_arg_dims={})
+    torch.testing.assert_close(compiled(images, counts), tails(images, counts), rtol=0, atol=0)
+    compiled_only(compiled)
+    assert builds and all(builds)
+
+
 def test_what_the_header_lacks_is_built_with_torchs(builds):
     def function(x):
         return x.double().sinh(), x.long() // 2, x.bfloat16() * 2

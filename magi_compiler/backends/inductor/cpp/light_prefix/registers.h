@@ -81,9 +81,15 @@ LIGHT_INLINE Floats rounded(Floats x) {
 #endif
 enum Rounding { TO_NEAREST = 8, DOWN, UP, TO_ZERO };  // as the instruction encodes them, with no exception raised
 
+// Whether to move so many elements one by one, as for the channels of a picture. With AVX2, AMD's masked store is slow.
+LIGHT_INLINE bool are_few(int64_t count) { return __builtin_constant_p(count) && count < 4; }
+
 // The first `count` elements. It may be more than a register holds, or less than none.
 template <class T>
 LIGHT_INLINE Register<T> load(const T* from, int64_t count) {
+  if (are_few(count)) {
+    return Register<T>{count > 0 ? from[0] : T(), count > 1 ? from[1] : T(), count > 2 ? from[2] : T()};
+  }
   if (count < LANES<T>) return (Register<T>)load_masked(from, (Ints)first_lanes<T>(count));
   typedef Register<T> Unaligned __attribute__((aligned(1), may_alias));
   return *reinterpret_cast<const Unaligned*>(from);
@@ -91,6 +97,10 @@ LIGHT_INLINE Register<T> load(const T* from, int64_t count) {
 
 template <class T>
 LIGHT_INLINE void store(T* to, Register<T> values, int64_t count) {
+  if (are_few(count)) {
+    for (int i = 0; i < count; i++) to[i] = values[i];
+    return;
+  }
   if (count < LANES<T>) return store_masked(to, (Ints)first_lanes<T>(count), (Floats)values);
   typedef Register<T> Unaligned __attribute__((aligned(1), may_alias));
   *reinterpret_cast<Unaligned*>(to) = values;
