@@ -9,7 +9,8 @@ from support import agrees, close, compiled_and_eager, compiled_only, kernel_lib
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from magi_compiler import MagiError, magi_compile, magi_register_custom_op
+from magi_compiler import MagiError, explain, magi_compile, magi_register_custom_op
+from magi_compiler._torch import versions
 from magi_compiler._torch.inductor import codegen as torch_inductor
 from magi_compiler.backends.inductor.lower import call_sites
 from magi_compiler.demo import dit
@@ -276,3 +277,11 @@ def test_inductors_settings_reach_it(inductor, monkeypatch):
     ):
         agrees(magi_compile(lambda x: x.sum(1), config_patch=settings(**values)), torch.randn(3, 4))
     assert seen == [(False, True, 3), (True, False, 8), (True, True, 8)]
+
+
+def test_a_costly_value_is_computed_once_before_it_is_broadcast(inductor):
+    fn = magi_compile(lambda scores, table, index: scores + table[index], dynamic_arg_dims={"scores": 0})
+    agrees(fn, torch.randn(40, 49, 49), torch.randn(169), torch.randint(169, (49, 49)))
+    compiled_only(fn, traces=1)
+    if versions.release() >= (2, 13):
+        assert "empty_strided_cpu((49, 49)" in explain(fn).variants[0].pieces[0].texts["generated code"]

@@ -5,15 +5,17 @@ from typing import Any
 
 import sympy
 import torch
+from torch._inductor import ir
 from torch._inductor.codegen import cpp
 from torch._inductor.dependencies import MemoryDep
 from torch._inductor.scheduler import Scheduler
 from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import ModularIndexing
 
-from magi_compiler._torch.patches import WRONG_RESULT, Patches, Wrap, repair
+from magi_compiler._torch.patches import SPEED, WRONG_RESULT, Patches, Wrap, repair
 
 BYTES = (torch.int8, torch.uint8)
+_CHEAP_OPS, _FEW_ELEMENTS = 12, 2**16  # a value with no more ops, or broadcast to no more elements, may be recomputed
 
 
 @repair(WRONG_RESULT, "test_loops", issue=196681)
@@ -122,3 +124,21 @@ def _common_factor(left: Any, right: Any) -> Any:
         return sympy.gcd(left, right)
     except sympy.PolynomialError:
         return 1
+
+
+@repair(SPEED, "test_a_costly_value_is_computed_once_before_it_is_broadcast", since=(2, 13))
+def costly_broadcasts() -> Patches:
+    yield Wrap(ir.StorageBox, "mark_reuse", _storing_what_is_costly)
+
+
+def _storing_what_is_costly(mark: Callable[..., None], box: Any, copies: int, graph_reuse: bool = True) -> None:
+    """On the CPU, store a gather or a long expression before it is broadcast.
+
+    Inductor would work it out again for each copy, as for an attention bias that all windows and heads share.
+    """
+    if not graph_reuse and copies > 1 and isinstance(box.data, ir.Pointwise) and ir.is_cpu(box.data):
+        counted = box.data.inner_fn_opcount()
+        is_costly = counted.num_ops > _CHEAP_OPS or "indirect_indexing" in counted.used_ops
+        if is_costly and copies * V.graph.sizevars.guarding_hint_or_throw(box.get_numel()) > _FEW_ELEMENTS:
+            box.realize()
+    mark(box, copies, graph_reuse=graph_reuse)
