@@ -1,5 +1,6 @@
 """One measurement, in a process of its own. `run.py` starts it and reads the last line, which is JSON."""
 
+import contextlib
 import functools
 import json
 import resource
@@ -70,7 +71,8 @@ def prepare(workload_name: str, system: str, exports: str) -> Row:
             workload.run(model)
     elif RUNTIMES[system].applies_to(workload):
         for route in RUNTIMES[system].routes:
-            converted(workload, Path(exports), route)
+            with contextlib.suppress(Exception):  # another route may work, and the steady part records each failure
+                converted(workload, Path(exports), route)
     return {}
 
 

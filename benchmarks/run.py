@@ -73,7 +73,8 @@ def starts(workload: str, system: str, folder: Path, with_variant: bool) -> dict
 
 def benchmark(workload: str, options: argparse.Namespace, scratch: Path) -> Rows:
     rows: Rows = {system: {} for system in options.systems}
-    kept, our_cache = options.keep or scratch / "kept", scratch / "ours"
+    kept = options.keep or scratch / "kept"
+    our_cache = kept / "magi"
     exports = str(kept / "exports" / workload)
     for system in (each for each in options.systems if "start" in options.parts and each not in RUNTIMES):
         rows[system] |= starts(workload, system, scratch / system, "variant" in options.parts)
@@ -84,6 +85,7 @@ def benchmark(workload: str, options: argparse.Namespace, scratch: Path) -> Rows
     for system in (each for each in systems if "prepare" in options.parts):
         progress(f"{workload}: {system}, prepare")
         rows[system] |= measure(kept, our_cache, "prepare", workload, system, exports)
+        shutil.rmtree(our_cache / "tuning", ignore_errors=True)  # a busy machine may have chosen the wrong kernels
     if "steady" in options.parts and systems:
         progress(f"{workload}: steady")
         found = measure(kept, our_cache, "steady", workload, exports, str(options.turns), *systems)
@@ -116,7 +118,7 @@ def parse_options() -> argparse.Namespace:
         "--keep",
         type=lambda text: Path(text).resolve(),
         metavar="FOLDER",
-        help="keep the peers' exports and compile caches here for the steady calls of later runs; "
+        help="keep the peers' exports and all compile caches here for the steady calls of later runs; "
         "empty it when a workload or a peer's version changes",
     )
     parser.add_argument("--turns", type=int, default=5, help="the least number of steady calls of each system")
