@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from magi_compiler._torch import shapes
-from magi_compiler.graph.effects import EFFECTS, Effects
+from magi_compiler._torch import fx, shapes
+from magi_compiler.graph.effects import EFFECTS, Effects, effects_of
 from magi_compiler.graph.nodes import TRACED, arguments_of, value_of
 
 # In the meta of the result of `channels_to_last` or `channels_to_first`: how many nodes it added.
@@ -43,7 +43,9 @@ def supported_convolution(node: Node) -> ConvolutionCall | None:
     given, rank = arguments_of(node, _DEFAULTS), _RANKS[node.target]  # type: ignore[index]
     x, weight, bias = given["input"], given["weight"], given["bias"]
     filters, result = value_of(weight), value_of(node)
-    if not (are_like(node, node) and are_like(node, x, weight, bias, may_be_cast=result.is_cuda)):
+    if not are_like(node, node):
+        return None
+    if not are_like(node, x, weight, bias, may_be_cast=result.is_cuda or fx.CAST in effects_of(node).ops):
         return None
     if shapes.symbols_in(filters) or not filters.numel() or result.dim() != rank + 2:
         return None

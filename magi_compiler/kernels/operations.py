@@ -159,6 +159,7 @@ class ConvolutionOptions(NamedTuple):
     activation: str = "none"
     allows_winograd: bool = True
     margins: Sequence[Sequence[int]] = ()  # on the CPU, the zeros before and after each dim besides `padding`, if any
+    has_wide_statistics: bool = False  # whether the batch norm's vectors are float32 beside bfloat16, as under autocast
 
     def to_text(self) -> str:
         return json.dumps(self)

@@ -4,12 +4,13 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import torch
 from torch.fx import Node
 from torch.nn import functional as F
 
 from magi_compiler.graph.convolutions import are_like, channels_dim
 from magi_compiler.graph.effects import effects_of, storages_of
-from magi_compiler.graph.nodes import arguments_of, sizes_of
+from magi_compiler.graph.nodes import arguments_of, sizes_of, value_of
 from magi_compiler.passes import fusion
 
 _STATISTICS = ("running_mean", "running_var", "weight", "bias")
@@ -70,7 +71,11 @@ def _take_batch_norm(found: Epilogue, node: Node) -> bool:
         return False
     statistics = [given[name] for name in _STATISTICS]
     are_vectors = all(each is None or sizes_of(each) == sizes_of(node)[1:2] for each in statistics)
-    if None in statistics[:2] or not (are_vectors and are_like(node, *statistics) and type(given["eps"]) is float):
+    if None in statistics[:2] or not (are_vectors and type(given["eps"]) is float):
+        return False
+    mean: Node = given["running_mean"]
+    is_cast = value_of(mean).dtype is torch.float32  # as under autocast. Eager refuses any other mix
+    if not (are_like(node, mean, may_be_cast=is_cast) and are_like(mean, *statistics)):
         return False
     found.statistics, found.epsilon = statistics, given["eps"]
     return True

@@ -36,13 +36,27 @@ def _replace(graph: Graph, call: ConvolutionCall, epilogue: Epilogue, config: Co
     image, widths = prologue.unpadded(call.x, epilogue.nodes[-1])
     padding = tuple(own + min(pair) for own, pair in zip(call.padding, widths, strict=True))
     margins = [[width - min(pair) for width in pair] for pair in widths]
+    like, mean = value_of(epilogue.value), epilogue.statistics[0]
     options = ConvolutionOptions(
-        call.stride, padding, call.dilation, epilogue.epsilon, epilogue.activation, config.pass_config.winograd
-    )._replace(margins=margins if any(map(any, margins)) else ())
-    rank = value_of(epilogue.value).dim()
+        call.stride,
+        padding,
+        call.dilation,
+        epilogue.epsilon,
+        epilogue.activation,
+        allows_winograd=config.pass_config.winograd,
+        margins=margins if any(map(any, margins)) else (),
+        has_wide_statistics=mean is not None and value_of(mean).dtype != like.dtype,
+    )
+
+    def cast(node: Node | None) -> Node | None:
+        """The operand in the result's dtype, as autocast gives it."""
+        return node if node is None or value_of(node).dtype == like.dtype else add_pure(graph, "to", node, like.dtype)
+
     with graph.inserting_before(epilogue.nodes[-1]):
-        x, residual = (each and convolutions.channels_to_last(graph, each, rank) for each in (image, epilogue.residual))
-        operands = (x, call.weight, call.bias, *epilogue.statistics, residual)
+        x, residual = (
+            each and convolutions.channels_to_last(graph, each, like.dim()) for each in (cast(image), epilogue.residual)
+        )
+        operands = (x, cast(call.weight), cast(call.bias), *epilogue.statistics, residual)
         replace_nodes(graph, epilogue, add_pure(graph, site_op("fused_convolution"), *operands, options.to_text()))
 
 

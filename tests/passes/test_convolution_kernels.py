@@ -258,6 +258,26 @@ def test_on_inductor_with_live_weights_and_any_size(inductor, monkeypatch):
     assert "cpp_fused" not in middle and "cpp_fused" in last_block
 
 
+def test_under_the_cpus_autocast(sites):
+    model, eager = compiled_and_eager(Network())
+    with torch.autocast("cpu"):
+        close(model(x := torch.randn(2, 3, 11, 13)), eager(x), rtol=2**-6, atol=2**-7, check_stride=True)
+    compiled_only(model)
+    assert sites[1:4] == ["norm relu", "norm relu", "norm residual relu"]
+
+
+@pytest.mark.slow
+def test_our_kernel_reads_float32_statistics_under_autocast(inductor, monkeypatch):
+    monkeypatch.setattr(autotune, "fastest", lambda names: next(name for name in names if name == "direct"))
+    model, eager = compiled_and_eager(Unit(16, 3, nn.ReLU6).eval(), dynamic_arg_dims={"input": 0})
+    x = torch.randn(2, 16, 11, 13)
+    with torch.autocast("cpu"):
+        found, expected = model(x), eager(x)
+    assert (found.dtype, found.stride()) == (expected.dtype, expected.stride())
+    assert (found - eager(x)).norm() <= 1.1 * (expected - eager(x)).norm()
+    assert list(compiled_only(model).kernels.values()) == ["direct"]
+
+
 @pytest.mark.parametrize("switch", ["matrix_kernels", "convolution_kernels", "channels_last"])
 def test_each_switch_keeps_eagers_layout_between_pieces(switch):
     config = CompileConfig(backend="inductor")

@@ -94,6 +94,7 @@ def _parameters(convolution: FusedConvolution) -> list[int | float]:
     before = [width + (options.margins[dim][0] if options.margins else 0) for dim, width in enumerate(options.padding)]
     return [
         convolution.dtype is torch.bfloat16,
+        options.has_wide_statistics,
         EPILOGUE_NUMBERS[options.activation],
         float(options.epsilon),
         *(*[1] * absent, *options.stride),

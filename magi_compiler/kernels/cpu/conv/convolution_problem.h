@@ -12,7 +12,7 @@ constexpr int64_t NOWHERE = -1;  // in place of the number of a pixel that lies 
 
 // In the order of the op's arguments, and of the parameters that convolution.py binds.
 enum { X, WEIGHT, BIAS, MEAN, VARIANCE, SCALE, SHIFT, RESIDUAL, OUT };
-enum { IS_BFLOAT16, ACTIVATION, EPSILON, STRIDE, PADDING = STRIDE + DIMS, DILATION = PADDING + DIMS };
+enum { IS_BFLOAT16, WIDE_STATISTICS, ACTIVATION, EPSILON, STRIDE, PADDING = STRIDE + DIMS, DILATION = PADDING + DIMS };
 
 struct Dim {
   int64_t size = 1, out = 1, taps = 1, stride = 1, padding = 0, dilation = 1;
@@ -21,7 +21,7 @@ struct Dim {
 
 struct Convolution {
   const Operand* operands;
-  bool is_bfloat16;
+  bool is_bfloat16, has_wide_statistics;  // the second: the batch norm's vectors are float32 all the same
   int activation;
   double epsilon;
   int64_t images, groups, filters, taps, pixels, threads;
@@ -31,13 +31,16 @@ struct Convolution {
   int64_t element_bytes() const { return is_bfloat16 ? 2 : 4; }
   char* at(int operand, int64_t index) const { return (char*)operands[operand].data + index * element_bytes(); }
   bool has(int operand) const { return operands[operand].data != nullptr; }
-  Floats floats(int operand) const { return {operands[operand].data, is_bfloat16}; }
+  Floats floats(int operand) const {
+    return {operands[operand].data, is_bfloat16 && !(has_wide_statistics && MEAN <= operand && operand <= SHIFT)};
+  }
 };
 
 Convolution convolution_of(const Call& call) {
   const Operand &x = call.operands[X], &weight = call.operands[WEIGHT], &out = call.operands[OUT];
   const int64_t* given = call.parameters;
-  Convolution p{call.operands, given[IS_BFLOAT16] != 0, int(given[ACTIVATION]), as_double(given[EPSILON])};
+  Convolution p{call.operands, given[IS_BFLOAT16] != 0, given[WIDE_STATISTICS] != 0, int(given[ACTIVATION]),
+                as_double(given[EPSILON])};
   p.images = p.pixels = x.sizes[0], p.filters = weight.sizes[0], p.channels = weight.sizes[1], p.taps = 1;
   p.groups = x.sizes[x.rank - 1] / p.channels, p.threads = call.threads;
   for (int64_t i = 0, rank = x.rank - 2; i < rank; i++) {
