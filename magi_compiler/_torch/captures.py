@@ -28,9 +28,11 @@ def undisturbed() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that the check is a prototype
         torch.cuda.set_sync_debug_mode("error")  # it misses `torch.cuda.synchronize`
+    was_enabled = gc.isenabled()
     try:
-        with _refusing_to_synchronise(), undone(gc.enable if gc.isenabled() else lambda: None):
-            gc.disable()
+        with _refusing_to_synchronise(), undone(gc.enable if was_enabled else lambda: None):
+            if was_enabled:  # or else another thread may be about to enable it again
+                gc.disable()
             yield
     finally:
         torch.cuda.set_sync_debug_mode(mode)
