@@ -2,7 +2,9 @@
 
 import bisect
 import math
+import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -52,7 +54,7 @@ class Tuner:
     def __init__(self, read: Callable[[str], Any], write: Callable[[str, Any], None]) -> None:
         self.read, self.write = read, write
         self.choices: dict[str, str] = {}
-        self.seconds = 0.0  # spent on finding them
+        self.seconds: dict[int, float] = defaultdict(float)  # spent on finding them, by thread
 
     def choose(self, problem: str, candidates: Mapping[str, Callable[[], Any]]) -> str:
         """The name of the fastest candidate that agrees with the first. Under deterministic algorithms, the first.
@@ -88,7 +90,7 @@ class Tuner:
                 started = time.perf_counter()
                 with no_dispatch_modes():  # the mode that checks a piece against eager would skew the timings
                     choice = find_fastest()
-                self.seconds += time.perf_counter() - started
+                self.seconds[threading.get_ident()] += time.perf_counter() - started
                 if choice is None:
                     return None
                 self.write(question, choice)

@@ -40,7 +40,7 @@ def report_of(sources: Sequence[Decoration | Target]) -> Report:
     caches = {cache: None for decoration in decorations for cache in decoration.caches.values()}
     if verdicts := [each for cache in caches for each in cache.verdicts.values() if each.checks]:
         total.seconds["check"] = sum(each.seconds for each in verdicts)
-    if autotuning := sum(cache.tuner.seconds for cache in caches):
+    if autotuning := sum(sum(cache.tuner.seconds.values()) for cache in caches):
         total.seconds["autotuning"] = autotuning
     choices = [item for cache in caches for item in cache.tuner.choices.items()]
     return Report(

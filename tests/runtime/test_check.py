@@ -82,6 +82,17 @@ def refusal(pattern):
     assert len(messages) == 1 and re.search(f"runs op by op, because .*{pattern}", messages[0]), messages
 
 
+def test_what_another_thread_spends_on_autotuning_is_not_taken_off_the_check():
+    def while_another_autotunes(module, *inputs):
+        target.target.cache.tuner.seconds[0] += 1e6
+        return module(*inputs)
+
+    target = magi_compile(lambda x: x.sin() + 1, config_patch=with_fault(while_another_autotunes))
+    target(torch.ones(3))
+    seconds = compiled_only(target).seconds
+    assert 0 < seconds["check"] < 1e6 <= seconds["autotuning"]
+
+
 def test_a_miscompiled_forward_is_refused_blamed_and_reproduced(inductor, capsys):
     def function(x):
         return ((x * 2).exp() + 1).sin().sum(1) - 3

@@ -1,6 +1,7 @@
 """Which form of a piece may run: the compiled one once it has matched eager, and else its graph, op by op."""
 
 import functools
+import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -55,8 +56,8 @@ class Verdicts:
         return reordered(compiled, orders, args) if orders else compiled(args)
 
     def _clock(self) -> float:
-        """A clock that stops during autotuning, which a piece's first run would do with the check off too."""
-        return time.perf_counter() - self._tuner.seconds
+        """A clock that stops while this thread autotunes, which it would do with the check off too."""
+        return time.perf_counter() - self._tuner.seconds.get(threading.get_ident(), 0.0)
 
     @functools.cached_property
     def _op_by_op(self) -> PieceFunction:
