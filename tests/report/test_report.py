@@ -11,7 +11,7 @@ import torch
 from support import Stack, settings
 from torch import Tensor
 
-from magi_compiler import MagiWarning, explain, magi_compile
+from magi_compiler import MagiWarning, compile, explain, magi_compile
 
 
 def used(**options):
@@ -47,6 +47,13 @@ def test_a_miss_without_a_trace_is_explained():
     with torch.no_grad():
         model.double()(torch.randn(4, 64).double())
     assert explain(model).misses == ["x.dtype: float32 -> float64"] and "miss: x.dtype" in str(explain(model))
+
+
+def test_a_miss_names_the_size_that_changed_and_not_a_stride_that_follows_from_it():
+    compiled = compile(lambda x: x + torch.tensor(list(range(x.shape[1])))[:, None], dynamic=True)
+    for frames in (3, 5):
+        compiled(torch.ones(2, frames, 4))
+    assert explain(compiled).reasons[1].endswith("x.size(1) is 5")
 
 
 def test_all_live_targets_by_qualified_name():

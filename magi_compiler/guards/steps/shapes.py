@@ -40,7 +40,9 @@ class Shapes(GuardStep):
         except ABSENCE:  # a term may be a size of a view's base, which no other step checks
             raise context.mismatch("a tensor that was a view has no base now, or one with fewer dims") from None
         if not is_held:
-            failed = next(each for each in self.conditions if not eval(each.format_map(code), scope, variables))
+            # A size that has changed also changes strides, and is the better reason.
+            conditions = sorted(self.conditions, key=lambda each: ".stride(" in each.format_map(code))
+            failed = next(each for each in conditions if not eval(each.format_map(code), scope, variables))
             names = {field: context.name(each) + query for field, (each, query) in self.terms.items()}
             found = ", ".join(f"{names[field]} is {eval(code[field], scope, variables)}" for field in fields_of(failed))
             raise context.mismatch(f"{failed.format_map(names)} no longer holds: {found}")
