@@ -98,6 +98,21 @@ def test_a_long_loop_or_one_over_a_dynamic_dim_is_never_unrolled(length, dims):
     assert max(piece.texts["graph"].count("tanh") for piece in pieces) == 1
 
 
+def test_a_few_iterations_of_a_large_body_are_not_unrolled_if_their_count_may_vary(monkeypatch):
+    monkeypatch.setattr("magi_compiler._torch.dynamo.size_loops._MANY_NODES", 5)
+
+    def frame_by_frame(x: torch.Tensor):
+        return over_a_tensor(x.transpose(0, 1))
+
+    def with_static_frames(x: torch.Tensor):
+        return over_a_tensor(x)
+
+    agrees(compiled := magi_compile(frame_by_frame), torch.randn(3, 2, 4))
+    assert compiled_only(compiled).breaks
+    agrees(compiled := magi_compile(with_static_frames), torch.randn(2, 3, 4))
+    assert not compiled_only(compiled).breaks
+
+
 class Cell(nn.Module):
     def __init__(self):
         super().__init__()

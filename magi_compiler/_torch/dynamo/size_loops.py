@@ -29,8 +29,8 @@ from magi_compiler._torch.dynamo.dynamic_dims import SeenSizes
 from magi_compiler._torch.patches import SPEED, Patches, Wrap, repair
 from magi_compiler._torch.versions import is_versioned_file
 
-_SHORT_COUNT = 4  # a loop that is no longer than this, and keeps its count, is unrolled whatever its body
-_MANY_NODES = 1000  # and so is a longer one that adds no more than these to the graph
+_SHORT_COUNT = 4  # a loop of a static count that is no more than this is unrolled whatever its body
+_MANY_NODES = 1000  # and so is any other that adds no more than these to the graph
 _KEEP_THE_COUNT = (enumerate, zip, reversed, iter, list, tuple)
 _SIZES = "magi_loop_sizes"  # an attribute of the error that stops the trace
 _NUMBERS = (variables.ConstantVariable, variables.SymNodeVariable)
@@ -184,7 +184,7 @@ class _Finder:
             return True
         open_loops = (self._loops.get(id(value)) for each in _frames(frame) for value in each.stack)
         count = math.prod(each.count.number for each in open_loops if each is not None)
-        is_long = count > _SHORT_COUNT and count * nodes > _MANY_NODES
+        is_long = (count > _SHORT_COUNT or loop.count.is_dynamic) and count * nodes > _MANY_NODES
         is_named = loop.count.is_dynamic and not loop.count.sizes.isdisjoint(self._known.named)
         return is_long or is_named or not loop.count.sizes.isdisjoint(self._known.varying)
 
