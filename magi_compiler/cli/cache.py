@@ -98,9 +98,7 @@ def show(arguments: argparse.Namespace) -> CommandResult:
     manifest = found.require(arguments.tag)
     rows = [_program(found, manifest.tag, listing) for listing in manifest.listings]
     short = [{**row, "id": row["id"][:12]} for row in rows]
-    head, *lines = _table(
-        short, "id", "pieces", "bytes", "last_used", "torch", "backend", "cpu", "dynamic_dims", "state"
-    ).split("\n")
+    head, *lines = _table(short, "id", "pieces", "bytes", "last_used", "torch", "backend", "cpu", "state").split("\n")
     calls = [row["call"] for row in rows]
     described = (f"{line}\n  {printable(_in_words(call, calls))}" for line, call in zip(lines, calls, strict=True))
     text = "\n".join([head, *described])

@@ -58,7 +58,7 @@ def test_list_and_show(run):
     text = run("cache", "list")
     assert "\x1b" not in text and text.split()[:4] == ["tag", "programs", "pieces", "size"] and "3 tags" in text
     assert run("cache", "show", ODD, "--json")["programs"][0]["state"] == "whole"
-    assert "inferred x[0]" in run("cache", "show", "one")
+    assert "x float32[*, 8]" in run("cache", "show", "one")
     assert "Did you mean 'wide'" in run("cache", "show", "wid", code=1)
 
 
