@@ -64,3 +64,18 @@ def test_a_wrong_or_missing_gradient_is_a_difference():
     assert outputs.difference(wrong, expected).startswith("gradient.bias")
     del wrong["gradient.bias"]
     assert outputs.difference(wrong, expected) == "only eager gives gradient.bias"
+
+
+def test_a_relu_that_rounding_flips_excuses_only_the_gradients_that_it_changes():
+    def with_bias(bias):
+        model = nn.Sequential(nn.Linear(1, 2), nn.ReLU())
+        model.load_state_dict({"0.weight": torch.ones(2, 1), "0.bias": torch.tensor([bias, 1])})
+        return model
+
+    inputs, eager = {"input": torch.ones(1, 1)}, with_bias(-1.0)
+    expected, flipped = outputs.run(eager, inputs), outputs.run(with_bias(-0.9999999), inputs)
+    others = [outputs.run(outputs.nudged(eager, seed), inputs) for seed in range(8)]
+    assert outputs.difference(flipped, expected)
+    assert outputs.difference(outputs.without_noise(flipped, expected, others), expected) is None
+    wrong = flipped | {"gradient.0.bias": flipped["gradient.0.bias"] * 1.01}
+    assert outputs.difference(outputs.without_noise(wrong, expected, others), expected).startswith("gradient.0.bias")

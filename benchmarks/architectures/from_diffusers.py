@@ -92,7 +92,8 @@ def _inputs(
 def _conditions(config: Any, batch: int, length: int) -> dict[str, Any]:
     axes = len(config.get("axes_dims_rope") or range(3))
     return {
-        "timestep": torch.randint(1, 1000, (batch,)),
+        # Small, because some models multiply it by 1000. The sine of an angle near a million is mostly rounding.
+        "timestep": torch.randint(1, 10, (batch,)),
         "guidance": torch.rand(batch),
         "class_labels": torch.randint(0, 10, (batch,)),
         "encoder_hidden_states": torch.randn(batch, _TOKENS, _WIDTH),

@@ -19,6 +19,7 @@ from magi_compiler import MagiWarning, explain, magi_compile
 
 Row = dict[str, Any]
 _BYSTANDERS = ("transformers/bert", "transformers/llama", "transformers/vit")
+_NUDGED_MODELS = 8
 
 
 class _OpCounter(TorchDispatchMode):
@@ -97,6 +98,8 @@ def _subject(case: Row, seed: int = 0) -> Subject:
 
 
 def _compare(subject: Subject, eager: nn.Module, compile_in_place: Callable[[nn.Module], Any]) -> Row:
+    unused = copy.deepcopy(eager)
+    row: Row = {"matches": True}
     compile_in_place(subject.model)
     for size in SIZES:
         expected = outputs.run(eager, subject.inputs(size))
@@ -105,8 +108,16 @@ def _compare(subject: Subject, eager: nn.Module, compile_in_place: Callable[[nn.
         except Exception as error:
             return {"matches": False, "reason": _describe(error), "traceback": traceback.format_exc()[-6000:]}
         if difference := outputs.difference(actual, expected):
-            return {"matches": False, "reason": f"at size {size}, {difference}"}
-    return {"matches": True}
+            others = [_run_up_to(size, outputs.nudged(unused, seed), subject) for seed in range(_NUDGED_MODELS)]
+            if outputs.difference(outputs.without_noise(actual, expected, others), expected):
+                return {"matches": False, "reason": f"at size {size}, {difference}"}
+            row["within_noise"] = f"at size {size}, {difference}"
+    return row
+
+
+def _run_up_to(size: int, model: nn.Module, subject: Subject) -> dict[str, torch.Tensor]:
+    """The results at this size, after calls at the earlier ones, which may change the model's buffers."""
+    return [outputs.run(model, subject.inputs(each)) for each in SIZES if each <= size][-1]
 
 
 def _describe(error: Exception) -> str:

@@ -1,5 +1,6 @@
 """Running a model once, and comparing what it gave with eager's result."""
 
+import copy
 import dataclasses
 import random
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 TOLERANCE, BFLOAT16_TOLERANCE = 1e-3, 0.1  # of the largest magnitude in the tensor
+_LEAST_NUDGE = 1e-6  # relative; about the error of a sum in float32
 
 
 def tensors_in(value: Any, path: str = "output") -> dict[str, Tensor]:
@@ -66,6 +68,33 @@ def difference(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> str | 
         except AssertionError as error:
             return f"{path}: {' '.join(str(error).split())}"
     return None
+
+
+def nudged(model: nn.Module, seed: int) -> nn.Module:
+    """A copy whose weights have moved by about a rounding error."""
+    model, generator = copy.deepcopy(model), torch.Generator().manual_seed(seed)
+    for weight in model.parameters():
+        if weight.is_floating_point():
+            step = max(torch.finfo(weight.dtype).eps, _LEAST_NUDGE)
+            weight.data.mul_(torch.empty(weight.shape).uniform_(1 - step, 1 + step, generator=generator))
+    return model
+
+
+def without_noise(
+    actual: dict[str, Tensor], expected: dict[str, Tensor], others: list[dict[str, Tensor]]
+) -> dict[str, Tensor]:
+    """`actual`, with each element moved towards eager's by up to twice as far as eager's moves in the `others`.
+
+    Those come from nudged models. Where rounding flips a ReLU, whole rows of a gradient change in eager too.
+    """
+    moved = dict(actual)
+    for path, tensor in expected.items():
+        values = [each.get(path) for each in (actual, *others)]
+        if tensor.is_floating_point() and all(each is not None and each.shape == tensor.shape for each in values):
+            error, *gaps = ((each - tensor).nan_to_num(0, 0, 0) for each in values)
+            noise = 2 * torch.stack(gaps).abs().amax(0)
+            moved[path] = (actual[path] - error.clamp(-noise, noise)).to(actual[path].dtype)
+    return moved
 
 
 def _magnitude(tensor: Tensor) -> float:

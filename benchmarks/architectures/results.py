@@ -63,6 +63,8 @@ def summary(rows: list[Row]) -> Iterator[str]:
     for row in sorted(ran, key=lambda row: row["name"]):
         if problem := exception(row):
             yield f"- {label(row)} {problem[:400]}"
+        elif "within_noise" in row:
+            yield f"- {label(row)} matches only within eager's own noise: {row['within_noise'][:200]}"
 
 
 def label(row: Row) -> str:
