@@ -70,18 +70,19 @@ class Tuner:
         """Choose among kernels for the current GPU by calling `find_fastest`, and store the choice.
 
         Returns None if there is no choice yet and a CUDA graph is being captured, during which nothing can be timed.
+        If memory is too short for timing, the first kernel serves this process, and the next one tries again.
         """
 
         def find_if_possible() -> str | None:
-            try:
-                return None if torch.cuda.is_current_stream_capturing() else find_fastest()
-            except torch.OutOfMemoryError:
-                return names[0]
+            return None if torch.cuda.is_current_stream_capturing() else find_fastest()
 
         if len(names) == 1 or torch.are_deterministic_algorithms_enabled():
             return names[0]
         question = f"{ON_GPU}{torch.cuda.get_device_name()}, {problem}: {' or '.join(names)}"
-        return self._answer(question, names, find_if_possible)
+        try:
+            return self._answer(question, names, find_if_possible)
+        except torch.OutOfMemoryError:
+            return self.choices.setdefault(question, names[0])
 
     def _answer(self, question: str, names: Collection[str], find_fastest: Callable[[], str | None]) -> str | None:
         if question not in self.choices:

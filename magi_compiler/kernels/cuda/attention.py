@@ -20,6 +20,7 @@ MOST_SPLITS = 32
 SPLIT_HEADER = 4  # the floats before a split's sum of values, in a row's scratch memory
 ROW_HEADER = 4  # the integers before the bits of a packed row of the mask
 SCANS = 32  # the blocks that search each head of k and v
+_MOST_FLASH_BATCH = 65535  # it is a dim of that kernel's grid
 _LEAST_SPLIT = 128  # keys
 _TILE_BYTES = 2**14  # of keys, for few queries
 STEP = 8  # the elements that the widths and strides are multiples of, so that each load takes 16 bytes
@@ -75,7 +76,8 @@ class FlashAttention(Kernel[GpuAttention]):
         attention, reference = operation.attention, AtenGpuAttention(None).bind(operation)
 
         def attend(q: Tensor, k: Tensor, v: Tensor, mask: None) -> Tensor:
-            if (attention.is_causal and q.size(2) != k.size(2)) or strides_if_plain(q, k, v, mask) is None:
+            has_other_corner = attention.is_causal and q.size(2) != k.size(2)
+            if has_other_corner or q.size(0) > _MOST_FLASH_BATCH or strides_if_plain(q, k, v, mask) is None:
                 return reference(q, k, v, mask)
             result, *_ = attention_backends.FLASH(q, k, v, 0.0, attention.is_causal, scale=attention.scale)
             return laid_out(result, attention)

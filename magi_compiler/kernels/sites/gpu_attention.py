@@ -58,9 +58,18 @@ class GpuAttentionSite(AttentionSite):
 
 
 def _with_hidden_rows(mask: Tensor, q: Tensor) -> Tensor:
-    """A copy of the mask in which the first rows show no key. ATen's kernels differ in what such a row gives."""
-    heads = q.size(1) if q.size(2) < FEW_QUERIES else -1
-    copy = mask.expand(-1, heads, q.size(2), -1).clone(memory_format=torch.contiguous_format)
+    """A copy of the mask in which the first rows show no key. ATen's kernels differ in what such a row gives.
+
+    A row that all of a prompt's queries share is repeated for each head. One for each query could take gigabytes.
+    """
+    _, heads, queries, _ = q.shape
+    if queries < FEW_QUERIES:
+        mask = mask.expand(-1, heads, queries, -1)
+    elif heads > 2 and (mask.size(2) == 1 or mask.stride(2) == 0):
+        mask = mask[:, :, :1].expand(-1, heads, -1, -1)
+    else:
+        mask = mask.expand(-1, -1, queries, -1)
+    copy = mask.clone(memory_format=torch.contiguous_format)
     rows = copy.flatten(0, 2)
     if mask.dtype is torch.bool:
         rows[0].fill_(False)
