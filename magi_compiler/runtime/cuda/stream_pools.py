@@ -78,6 +78,7 @@ def _side_of(device: int, stream: int) -> tuple[Any, captures.PrivatePool]:
 
 def _allocate_workspaces(stream: int) -> None:
     """Have cuBLAS and cuBLASLt take their workspaces for the current stream, in a capture that is never replayed."""
+    torch.cuda.current_blas_handle()  # a thread that has run no product creates it here, which a capture may not
     matrix = torch.empty(16, 16, device="cuda", dtype=torch.float32)
     with driver.CudaGraph().capturing(stream):
         torch.addmm(matrix[0], torch.mm(matrix, matrix), matrix)
