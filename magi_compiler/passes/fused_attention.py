@@ -14,7 +14,7 @@ from magi_compiler.graph.nodes import value_of
 from magi_compiler.graph.piece import IS_WRITTEN
 from magi_compiler.kernels.cuda.attention import FEW_QUERIES, ManyQueries
 from magi_compiler.kernels.sites.attention import OPERANDS, has_plain_options, named, options_for
-from magi_compiler.passes import fusion, trained_attention
+from magi_compiler.passes import fusion, trained_attention, written_attention
 from magi_compiler.passes.repeated_heads import repeats_in, without_repeats
 from magi_compiler.passes.site_ops import site_op
 
@@ -22,6 +22,7 @@ from magi_compiler.passes.site_ops import site_op
 def rewrite(graph: Graph, config: CompileConfig) -> None:
     for node in _served_calls(graph):
         _replace(node)
+    written_attention.rewrite(graph)
 
 
 def rewrite_for_training(graph: Graph) -> bool:

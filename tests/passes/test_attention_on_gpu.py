@@ -78,6 +78,14 @@ def test_one_program_reads_grouped_heads_in_place_at_any_length(served):
     compiled_only(compiled, traces=1)
 
 
+def test_empty_operands_go_to_aten(served):
+    for batch, queries, keys in ((0, 3, 8), (1, 0, 8), (1, 3, 0), (1, 20, 0)):
+        q, k = (torch.randn(batch, 2, each, 16, dtype=torch.bfloat16, device="cuda") for each in (queries, keys))
+        mask = torch.ones(1, 1, queries, keys, dtype=torch.bool, device="cuda")
+        close(new_site(is_dynamic=True).run(q, k, k, mask), sdpa(q, k, k, mask))
+    assert not served
+
+
 def test_cudnn_is_handicapped_where_each_length_would_need_a_plan(monkeypatch):
     if attention_backends.backend_for(*operands(2, 8), False) != attention_backends.CUDNN:
         pytest.skip("eager does not take cuDNN's kernel on this GPU")
@@ -108,6 +116,37 @@ def test_a_kernel_that_differs_from_eagers_on_a_hidden_row_is_not_chosen(served,
     q, k, v, _ = operands(1, 8)
     new_site(is_dynamic=True).run(q, k, v, mask := torch.ones(1, 1, 1, 8, dtype=torch.bool, device="cuda"))
     assert served and all(call[-1] is not mask for call in served)
+
+
+def test_a_prompts_mask_of_keys_is_not_autotuned_with_a_row_for_each_query(served):
+    q, k, v = torch.randn(3, 1, 3, 20, 16, dtype=torch.bfloat16, device="cuda")
+    mask = torch.arange(20, device="cuda").view(1, 1, 1, 20) < 15
+    close(new_site(is_dynamic=True).run(q, k, v, mask), sdpa(q, k, v, mask), **HALF)
+    assert served[0][-1].shape == (1, 3, 1, 20) and served[-1][-1] is mask
+
+
+def test_written_out_attention_is_fused_and_keeps_eagers_hidden_rows():
+    def attend(q, k, v, mask):
+        weights = F.softmax(q @ k.transpose(2, 3) * 0.25 + mask, dim=-1, dtype=torch.float32).to(q.dtype)
+        fused = F.dropout(weights, 0.1, training=False) @ v
+        shown = (q @ k.mT / 4 + mask).softmax(-1)
+        return fused, shown @ v, shown
+
+    compiled, lowest = magi_compile(attend, dynamic_arg_dims=TOKENS), torch.finfo(torch.bfloat16).min
+    for queries, keys in ((19, 21), (20, 24)):
+        q, k, v = (torch.randn(1, each, 2, 16).cuda().bfloat16().transpose(1, 2) for each in (queries, keys, keys))
+        mask = torch.randn(queries, keys, dtype=torch.bfloat16, device="cuda")
+        mask[0], mask[1:3], mask[3], mask[4, 5:], mask[5, :9], mask[2, :7] = (
+            -math.inf,
+            lowest,
+            -1e9,
+            lowest,
+            *[-math.inf] * 2,
+        )
+        mask[6, 1], mask[7, 2] = math.nan, math.inf
+        close(compiled(q, k, v, mask), attend(q, k, v, mask), equal_nan=True, **HALF)
+    (piece,) = compiled_only(compiled, traces=1).variants[0].pieces
+    assert piece.texts["plan"].count("efficient_attention(") == 1 and piece.texts["plan"].count("bmm(") == 2
 
 
 def test_aten_gets_repeated_heads_where_it_has_no_fused_kernel_for_groups(served):
