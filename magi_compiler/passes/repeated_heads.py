@@ -1,5 +1,6 @@
 """Undoing the repetition of key and value heads in grouped-query attention, so that the kernel reads the originals."""
 
+import operator
 from typing import Any, NamedTuple
 
 from torch.fx import Node
@@ -73,6 +74,14 @@ def _differs_only_at(source: Node, expanded: Node, dim: int) -> bool:
     return bool(nodes.sizes_of(source) == [*sizes[:dim], 1, *sizes[dim + 1 :]])
 
 
+def _only_inserts(node: Node, dim: int) -> bool:
+    """Whether the node is an index such as `x[:, :, None, :]`, with its None at this dim."""
+    if node.target is not operator.getitem or not isinstance(index := node.args[1], tuple):
+        return False
+    others = [each for at, each in enumerate(index) if at != dim]
+    return index[dim : dim + 1] == (None,) and all(each == slice(None) for each in others)
+
+
 def _changes_before(reader: Node, path: list[Node]) -> bool:
     """Whether any node before `reader` writes to a tensor on the path from the distinct heads to the repeated ones."""
     return not fusion.written_between(path[0], reader).isdisjoint(set().union(*map(storages_of, path)))
@@ -81,6 +90,9 @@ def _changes_before(reader: Node, path: list[Node]) -> bool:
 def _distinct_heads(repeat: _Repeat) -> Node:
     node = repeat.path[0]
     for method, *arguments in repeat.steps:
-        node = node.graph.call_method(method, (node, *arguments))
-        node.meta[EFFECTS] = Effects()
+        if method == "squeeze" and _only_inserts(node, *arguments):  # the index's backward would be a copy
+            node = node.all_input_nodes[0]
+        else:
+            node = node.graph.call_method(method, (node, *arguments))
+            node.meta[EFFECTS] = Effects()
     return node

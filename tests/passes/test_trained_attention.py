@@ -124,3 +124,4 @@ def test_a_padded_llama_shares_one_mask_among_its_layers():
         assert (ours - eagers).float().norm() <= 0.03 * eagers.float().norm()
     kept = compiled_only(model).variants[0].kept
     assert count_sites(model) and sum(row.bytes == 2 * 24 * 24 for row in kept) == 1
+    assert not any("_squeeze" in each.texts["plan of backward"] for each in compiled_only(model).variants[0].pieces)
