@@ -1,5 +1,6 @@
 """Running one program of a kernel's IR with NumPy. A pointer is an address, and a bfloat16 is a rounded float32."""
 
+import contextvars
 import ctypes
 import operator
 import re
@@ -13,6 +14,8 @@ _DTYPES = {
     **{"i1": np.bool_, "i8": np.int8, "i16": np.int16, "i32": np.int32, "i64": np.int64},
     **{"f16": np.float16, "bf16": np.float32, "f32": np.float32, "f64": np.float64},
 }
+# The ranges of addresses that the running kernel was given, where they are known. Otherwise any allocation will do.
+storages = contextvars.ContextVar("storages", default=())
 
 
 class DeviceFault(Exception):
@@ -55,6 +58,8 @@ def _memory(addresses, element):
     block = driver.block_at(low := int(addresses.min()))
     is_reachable = block is not None and block.device in (driver.HOST, driver.current_device())
     if not is_reachable or (high := int(addresses.max()) + dtype.itemsize) > block.start + block.bytes:
+        raise DeviceFault(ILLEGAL_ADDRESS)
+    if storages.get() and not any(low in each and high - 1 in each for each in storages.get()):
         raise DeviceFault(ILLEGAL_ADDRESS)
     places, rest = np.divmod(addresses - low, dtype.itemsize)
     if low % dtype.itemsize or rest.any():

@@ -48,7 +48,7 @@ def time_once(benchmarking):
 
 def time_by_launches(timing):
     """Our autotuner prefers the candidate with the fewest launches. By the clock, no interpreted kernel could win."""
-    timed = timing._timed
+    timed, timing._ROUNDS = timing._timed, 1
 
     def launches():
         return driver.counter("launches") + driver.counts["aten"] + driver.counts["copies"]
@@ -60,6 +60,23 @@ def time_by_launches(timing):
         return types.SimpleNamespace(elapsed_time=lambda end: count), end
 
     timing._timed = counted
+
+
+def check_bounds(cubins):
+    """Keep each of our own kernels within its arguments' storages. An allocation of the driver's holds many tensors."""
+    launch = cubins.Launcher.__call__
+
+    def checked(launcher, *arguments):
+        if not driver.State.computes:
+            return launch(launcher, *arguments)
+        given = [each.untyped_storage() for each in arguments if hasattr(each, "untyped_storage")]
+        token = interpreter.storages.set([range(x.data_ptr(), x.data_ptr() + x.nbytes()) for x in given])
+        try:
+            return launch(launcher, *arguments)
+        finally:
+            interpreter.storages.reset(token)
+
+    cubins.Launcher.__call__ = checked
 
 
 def _arguments(parameters, addresses):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import pytest
 import torch
 from gpu_kernels import assert_builds_without_spills, gpu_libraries
+from support import needs_stand_in
 
 from magi_compiler.kernels import registry
 from magi_compiler.kernels.autotune import Tuner, probe
@@ -107,6 +108,25 @@ def test_only_right_kernels_are_timed_and_the_winner_is_stored(timed, monkeypatc
     without_cubins = {question: each for question, each in stored.items() if "cubin" not in question}
     assert torch.equal((site := DoublingSite(without_cubins)).run(x), x * 2) and site.name == "ATen"
     cubins._builders.cache_clear()
+
+
+def test_a_lack_of_memory_is_not_stored_as_a_choice(timed, monkeypatch):
+    def fail(*arguments):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    stored, x = {}, torch.randn(70, device="cuda")
+    with monkeypatch.context() as patch:
+        patch.setattr(timing, "fastest", fail)
+        assert torch.equal((site := DoublingSite(stored)).run(x), x * 2)
+    assert torch.equal(site.run(x), x * 2) and (site.name, timed) == ("ATen", [])
+    assert torch.equal((site := DoublingSite(stored)).run(x), x * 2) and site.name == "ours right"
+
+
+@needs_stand_in
+def test_the_stand_in_stops_a_kernel_that_strays_from_its_tensors(timed):
+    (launch,), x = DoublingSite({}).kernels["ours right"].launchers, torch.zeros(70, device="cuda")
+    with pytest.raises(RuntimeError, match="CUDA driver error"):
+        launch(2, 1, 1, x, x, 71, 2.0)
 
 
 def test_nothing_is_timed_during_a_capture(timed):

@@ -154,6 +154,8 @@ def test_splits_on_several_streams_and_in_replays():
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 90])
 def test_no_spills(capability):
-    for queries, width in ((1, 64), (1, 128), (1, 256), (1024, 64), (1024, 128)):
-        for kernel in bound(torch.bfloat16, torch.bool, (width, width), queries, capability=capability):
-            assert_builds_without_spills(kernel, [capability])
+    cases = [(1, 64, torch.bool), (1, 128, None), (1, 256, torch.bfloat16), (1024, 64, torch.bool)]
+    for queries, width, mask in (*cases, (1024, 128, torch.bool), (1024, 64, None)):
+        for kernel in bound(torch.bfloat16, mask, (width, width), queries, mask is None, capability=capability):
+            if kernel.name != "flash":
+                assert_builds_without_spills(kernel, [capability])

@@ -11,6 +11,7 @@ AFTER = {  # a module, and the function of the stand-in's that is given it
     "torch": ("aten", "install"),
     "triton.backends.nvidia.compiler": ("kernels", "keep_ir_in_cubins"),
     "torch._inductor.runtime.benchmarking": ("kernels", "time_once"),
+    "magi_compiler.kernels.cuda.cubins": ("kernels", "check_bounds"),
     "magi_compiler.kernels.cuda.timing": ("kernels", "time_by_launches"),
 }
 

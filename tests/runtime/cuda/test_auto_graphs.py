@@ -305,7 +305,7 @@ def test_a_node_whose_grid_is_sometimes_empty():
     assert log.tolist() == [3] * 2 + [2] * 498 + [1] * 100
 
 
-LAYERS = 3
+LAYERS = 4
 
 
 @pytest.fixture(scope="module")
@@ -404,3 +404,11 @@ def test_launches_in_a_step_at_a_new_length(llamas):
         before = launches()
         llamas[0](token, past_key_values=cache)
     assert launches() - before <= 3  # a replay, the mask, and the copy of the logits
+
+    def note(tokens, scores):
+        totals.append(launches())
+        return scores
+
+    totals, prompt = [], torch.randint(1, 50, (2, 26), device="cuda")
+    llamas[0].generate(prompt, max_new_tokens=5, pad_token_id=0, logits_processor=[note])
+    assert totals[-1] - totals[-2] <= 3 * LAYERS + 8  # with the 16 of transformers' own loop
