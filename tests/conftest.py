@@ -64,7 +64,9 @@ def precompiled_header():
 
 
 @pytest.fixture
-def inductor(cache, monkeypatch, precompiled_header):
+def inductor(cache, monkeypatch, request):
+    if not request.node.get_closest_marker("gpu"):  # those build little C++, if any
+        request.getfixturevalue("precompiled_header")
     monkeypatch.setenv("MAGI_COMPILE_BACKEND", "inductor")
 
 

@@ -7,7 +7,7 @@ from magi_compiler._torch.patches import SPEED, Patches, Wrap, repair
 _LONGEST = 120  # of the part that lists the fused ops. A number after it keeps the names apart
 
 
-@repair(SPEED, "test_a_kernel_that_fuses_many_ops_restarts_lightly")
+@repair(SPEED, "test_inference_and_training_restart_with_no_compiler_and_no_tuning")
 def shortened() -> Patches:
     """Truncate the names of fused kernels.
 

@@ -45,38 +45,26 @@ def test_inference_and_training_restart_with_no_compiler_and_no_tuning(project):
                 inferred = model(x)
             return [inferred, *torch.autograd.grad(model(x).square().sum(), list(model.parameters()))]
 
-        expected = results()
-        magi_compile(model)
-        torch.testing.assert_close(results(), expected, rtol=1e-3, atol=1e-3)
-        heavy = [name for name in ("torch._dynamo", "torch._inductor.compile_fx") if name in sys.modules]
-        emit(model, tunings=len(tunings), heavy=heavy)
-        """,
-    )
-    cold = project.run(MAGI_COMPILE_BACKEND="inductor")
-    warm = project.run(MAGI_COMPILE_BACKEND="inductor", SEED=1, PATH="", CC="none", CXX="none")
-    assert cold["tunings"] > 0 and cold["notes"] == []
-    assert is_hit(warm) and (warm["tunings"], warm["heavy"], warm["stderr"]) == (0, [], "")
-
-
-def test_a_kernel_that_fuses_many_ops_restarts_lightly(project):
-    project.write(
-        "main.py",
-        """
-        F = torch.nn.functional
-
         def many(x):  # Inductor names a kernel after its ops
+            F = torch.nn.functional
             y = F.hardsigmoid(F.hardswish(x).reciprocal().clamp_min(-2).clamp_max(2))
             y = torch.where(torch.logical_and(y > 0.3, torch.logical_not(y > 0.7)), y.maximum(x), y.minimum(x))
             y = F.leaky_relu(F.hardtanh(y).masked_fill(x > 1, 2.0).sigmoid())
             return F.threshold(y * torch.ones_like(y) + torch.zeros_like(y), 0.5, 0.0)
 
-        x, compiled = torch.randn(8, device="cuda"), magi_compile(many)
-        torch.testing.assert_close(compiled(x), many(x))
-        emit(compiled, heavy=[name for name in ("torch._dynamo", "torch._inductor.compile_fx") if name in sys.modules])
+        expected = results()
+        magi_compile(model)
+        torch.testing.assert_close(results(), expected, rtol=1e-3, atol=1e-3)
+        torch.testing.assert_close((fused := magi_compile(many))(x[0]), many(x[0]))
+        heavy = [name for name in ("torch._dynamo", "torch._inductor.compile_fx") if name in sys.modules]
+        emit(model, tunings=len(tunings), heavy=heavy, fused=explain(fused).to_dict())
         """,
     )
-    _, warm = (project.run(MAGI_COMPILE_BACKEND="inductor", SEED=seed) for seed in (0, 1))
-    assert is_hit(warm) and warm["heavy"] == []
+    cold = project.run(MAGI_COMPILE_BACKEND="inductor")
+    warm = project.run(MAGI_COMPILE_BACKEND="inductor", SEED=1, PATH="", CC="none", CXX="none")
+    assert cold["tunings"] > 0 and cold["notes"] == []
+    assert is_hit(warm["fused"])
+    assert is_hit(warm) and (warm["tunings"], warm["heavy"], warm["stderr"]) == (0, [], "")
 
 
 @pytest.mark.slow
