@@ -6,6 +6,15 @@ first, and each figure is written as it comes.
 
 With `--together`, several starts compile at once, and all others are stopped while one times its steady calls. That
 fits into a short lease, but the starts share the host's cores, and autotune beside each other's first calls.
+
+| Figure | Meaning |
+|---|---|
+| cold_s, warm_s | From handing the model to the compiler to its first result, with empty and with full caches |
+| call_ms, peak_mb | The median of the steady calls, and the most memory that torch reserved during them |
+| idle_percent | The share of a call in which the GPU runs nothing |
+| kernels, attention | The ten costliest kernels with their milliseconds and launches, and those for attention |
+| new_shape_s, new_shape_call_ms | The first call with other sizes, and the steady ones |
+| error | The norm of the difference from eager's result, over the norm of that result. Above 0.1 it is a failure |
 """
 
 import argparse
