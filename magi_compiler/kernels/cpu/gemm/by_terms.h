@@ -1,7 +1,8 @@
 // Products of few rows with weights that are stored term by term, as GPT-2's are.
 //
 // A task keeps the sums of some columns in L1. A few lines of the weight at a time are read across those columns, and a
-// multiple of each is added to the sums of each row of x.
+// multiple of each is added to the sums of each row of x. Those lines lie far apart, so that each is followed by its
+// neighbour and the hardware sees a few long streams.
 //
 // Memory is read faster in whole lines. So with very few rows the terms are split among tasks first, and their partial
 // sums are added afterwards. That split depends only on the sizes, so the result does not depend on the threads.
@@ -14,12 +15,14 @@ constexpr int LINES = REGISTERS / 4, ACROSS = 2;  // of the weight, and the vect
 constexpr int64_t SUM_BYTES = 24 << 10, MOST_COLUMNS = 4096;  // in a task
 constexpr int64_t SPLIT_ROWS = 4, SPLIT_COLUMNS = 16384;     // up to which the terms are split
 constexpr int64_t SPLITS = 4, FEWEST_TERMS = 128;            // the latter in each split
+// Bytes by which a stream is prefetched. One of whole lines has no gaps, and the hardware is then further ahead.
+constexpr int64_t UNBROKEN_LEAD = 256, BROKEN_LEAD = 1536;
 
 struct TermWork {
   const char* lines[LINES];
   int64_t vectors;  // a multiple of ACROSS
   const Word* x;
-  int64_t rows, x_pitch;
+  int64_t rows, x_pitch, apart;  // the last is in words, from one of x's to the next that is used
   Vector* sums;
   int64_t pitch, lead;  // `lead` is the bytes from what is read to what is prefetched
 };
@@ -47,7 +50,7 @@ template <typename Arithmetic, typename T> NOT_INLINE void add_lines(const TermW
     ROLLED for (int64_t row = 0; row < work.rows; row++, x += work.x_pitch, to += work.pitch) {
       Vector sums[ACROSS] = {};
       UNROLLED for (int w = 0; w < WORDS; w++) {
-        const Vector broadcast = splat(x[w]);
+        const Vector broadcast = splat(x[w * work.apart]);
         UNROLLED for (int i = 0; i < ACROSS; i++) Arithmetic::add_product(sums[i], weights[w][i], broadcast);
       }
       UNROLLED for (int i = 0; i < ACROSS; i++) to[i] += sums[i];
@@ -120,19 +123,23 @@ class TermWorker {
   int64_t x_pitch;
   Vector *x, *sums;
 
-  // A step is LINES terms.
+  // A step is LINES terms. These steps' words are divided into streams, and each step takes one word of each.
   void multiply(const Matrix& weight, Range columns, Range steps, Vector* to) const {
     alignas(64) static char zeros[MOST_COLUMNS * sizeof(float)];  // stands in for the lines beyond the last
     const int64_t size = weight.format->element_bytes, whole = columns.size() / UNIT * UNIT;
-    const int64_t rest = (columns.size() - whole) * size, words = LINES / weight.format->terms_in_word;
-    const int64_t sum_bytes = round_up(columns.size(), UNIT) * sizeof(float);
+    const int64_t rest = (columns.size() - whole) * size, in_word = weight.format->terms_in_word;
+    const int64_t sum_bytes = round_up(columns.size(), UNIT) * sizeof(float), apart = steps.size();
     for (int64_t row = 0; row < p.x.rows; row++) memset(to + row * plan.pitch, 0, sum_bytes);
-    const int64_t lead = smaller(4, divide_up(1536, columns.size() * size)) * LINES * weight.term_step * size;
-    TermWork work{{}, 0, (const Word*)x + steps.begin * words, p.x.rows, x_pitch * LANES, nullptr, plan.pitch, lead};
-    for (int64_t term = steps.begin * LINES; term < steps.end * LINES; term += LINES, work.x += words) {
+    const bool is_unbroken = in_word == 1 && columns.size() == weight.term_step;
+    const int64_t lines_ahead = smaller(4, divide_up(BROKEN_LEAD, columns.size() * size)) * in_word;
+    const int64_t lead = is_unbroken ? UNBROKEN_LEAD : lines_ahead * weight.term_step * size;
+    TermWork work{{}, 0, nullptr, p.x.rows, x_pitch * LANES, apart, nullptr, plan.pitch, lead};
+    for (int64_t word = steps.begin * LINES / in_word, end = word + apart; word < end; word++) {
       for (int i = 0; i < LINES; i++) {
-        work.lines[i] = term + i < weight.terms ? weight.at(columns.begin, term + i) : zeros;
+        const int64_t term = in_word == 1 ? word + i * apart : 2 * (word + i / 2 * apart) + i % 2;
+        work.lines[i] = term < weight.terms ? weight.at(columns.begin, term) : zeros;
       }
+      work.x = (const Word*)x + word;
       work.vectors = whole / LANES, work.sums = to;
       kernel(work);
       if (!rest) continue;
