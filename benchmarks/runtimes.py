@@ -67,7 +67,16 @@ def exported(workload: Workload) -> Any:
 
 
 def export_onnx(workload: Workload, file: Path) -> None:
-    torch.onnx.export(exported(workload), f=file, external_data=True, verbose=False)
+    """By `torch.export`, or by tracing for a model that it refuses."""
+    try:
+        program = exported(workload)
+    except RuntimeError:
+        module, inputs, dims = exportable(workload)
+        names = [f"input{index}" for index in range(len(inputs))]
+        axes = {name: {dim: f"{name}_size"} for name, dim in zip(names, dims, strict=True) if dim is not None}
+        torch.onnx.export(module, inputs, file, input_names=names, dynamic_axes=axes, dynamo=False)
+    else:
+        torch.onnx.export(program, f=file, external_data=True, verbose=False)
 
 
 def export_fused_onnx(workload: Workload, file: Path) -> None:
