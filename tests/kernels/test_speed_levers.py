@@ -280,8 +280,12 @@ def test_inductors_settings_reach_it(inductor, monkeypatch):
 
 
 def test_a_costly_value_is_computed_once_before_it_is_broadcast(inductor):
-    fn = magi_compile(lambda scores, table, index: scores + table[index], dynamic_arg_dims={"scores": 0})
+    def biased(scores, table, index):
+        region = sum((torch.arange(49) >= start).long() for start in (9, 20, 45))
+        return scores + table[index] + torch.where(region[:, None] == region, 0.0, -100.0)
+
+    fn = magi_compile(biased, dynamic_arg_dims={"scores": 0})
     agrees(fn, torch.randn(40, 49, 49), torch.randn(169), torch.randint(169, (49, 49)))
     compiled_only(fn, traces=1)
     if versions.release() >= (2, 13):
-        assert "empty_strided_cpu((49, 49)" in explain(fn).variants[0].pieces[0].texts["generated code"]
+        assert explain(fn).variants[0].pieces[0].texts["generated code"].count("empty_strided_cpu((49, 49)") == 2
