@@ -53,16 +53,16 @@ def _call(module: torch.nn.Module, *inputs: torch.Tensor) -> Any:
     return module(*inputs)
 
 
-def _arguments(workload: Workload) -> tuple[Any, ...]:
+def _dynamic_arguments(workload: Workload) -> tuple[Any, ...]:
+    """The marks go on copies of the inputs. From torch 2.14, a loaded function refuses a tensor that has any."""
+    workload = replace(workload, inputs={name: each.clone() for name, each in workload.inputs.items()})
+    mark_dynamic(workload)
     return AllOutputs(workload), *workload.inputs.values()
 
 
 def save_function(workload: Workload, folder: Path) -> None:
-    """The marks go on copies of the inputs. From torch 2.14, the loaded function refuses a tensor that has any."""
-    workload = replace(workload, inputs={name: each.clone() for name, each in workload.inputs.items()})
-    mark_dynamic(workload)
     with torch._dynamo.config.patch(enable_aot_compile=True):
-        compiled = torch.compile(_call, fullgraph=True).aot_compile((_arguments(workload), {}))
+        compiled = torch.compile(_call, fullgraph=True).aot_compile((_dynamic_arguments(workload), {}))
         compiled.save_compiled_function(str(folder / "function"))
 
 
@@ -74,14 +74,14 @@ def load_function(workload: Workload, folder: Path) -> Positional:
 
 
 def save_source(workload: Workload, folder: Path) -> None:
-    """Its sizes are static. It has only unbacked dynamic ones, on which a model may not branch."""
-    code, cache = torch.compiler.precompile(_call, *_arguments(workload))
-    (folder / "code.py").write_text(code)
-    (folder / "cache").write_bytes(cache)
+    with torch.compiler.precompile.capture(
+        _call, artifact_path=folder / "code.py", cache_path=folder / "cache"
+    ) as call:
+        call(*_dynamic_arguments(workload))
 
 
 def load_source(workload: Workload, folder: Path) -> Positional:
-    function = torch.compiler.precompile.load((folder / "code.py").read_text(), (folder / "cache").read_bytes())
+    function = torch.compiler.precompile.load(folder / "code.py", folder / "cache")
     module = AllOutputs(workload)
     return lambda *inputs: function(module, *inputs)
 
@@ -89,5 +89,5 @@ def load_source(workload: Workload, folder: Path) -> Positional:
 RIVALS = {
     "aoti": Rival(save_package, load_package),
     "aot-compile": Rival(save_function, load_function),
-    "precompile": Rival(save_source, load_source, lambda: hasattr(torch.compiler, "precompile")),
+    "precompile": Rival(save_source, load_source, lambda: torch.__version__ >= "2.15"),
 }

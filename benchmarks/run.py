@@ -4,7 +4,7 @@ Each start is a new process. Cold has every cache empty, TMPDIR included; warm i
 the first call at size 1, made in the cold process. Steady calls of all the systems take turns in one more process.
 Every output is checked against eager's. Run nothing beside it.
 
-The systems that compile ahead of time (aoti, aot-compile and, from torch 2.14, precompile) run only if they are named,
+The systems that compile ahead of time (aoti, aot-compile and, from torch 2.15, precompile) run only if they are named,
 and have only starts: cold compiles and saves, and warm loads.
 
 A system that fails is recorded, and the run goes on. The exit status is 1 if this package failed.
