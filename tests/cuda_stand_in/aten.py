@@ -200,7 +200,16 @@ def _deliver(targets, results):
                 to.copy_(source)
 
 
+def _hide_from_dynamo(function):
+    """Where `torch.compile` runs a frame eagerly, it would trace this function and all that it calls."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
 def install(torch):
+    _hide_from_dynamo(_Kernel.__call__)
+    _hide_from_dynamo(_copy)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a kernel is being overridden
         for qualified in {*torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"), *_COMPOSITES}:
