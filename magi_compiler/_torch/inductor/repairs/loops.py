@@ -141,5 +141,6 @@ def _storing_what_is_costly(mark: Callable[..., None], box: Any, copies: int, gr
         is_costly = counted.num_ops > _CHEAP_OPS or "indirect_indexing" in counted.used_ops
         if is_costly and copies * V.graph.sizevars.guarding_hint_or_throw(box.get_numel()) > _FEW_ELEMENTS:
             box.realize()
-            box.data._force_realize = True  # or a value that reads no memory, such as a mask, would still be inlined
+            stored: Any = box.data
+            stored._force_realize = True  # or a value that reads no memory, such as a mask, would still be inlined
     mark(box, copies, graph_reuse=graph_reuse)
