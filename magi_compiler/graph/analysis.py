@@ -39,7 +39,7 @@ class Analysis:
 
 
 def analyse(graph: Graph, infers: bool) -> Analysis:
-    """Normalise the graph in place if it can be cut, and analyse the result."""
+    """Gather what cutting the graph into pieces needs to know. A graph that can be cut is first simplified in place."""
     # After `x.t_()` or `x.requires_grad_()`, a node's example no longer shows what it was when it was made.
     is_cuttable = not any(effects_of(node).changes_metadata for node in graph.nodes)
     contexts = find_contexts(graph)

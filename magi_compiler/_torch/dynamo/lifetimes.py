@@ -181,7 +181,7 @@ def _using_current_exception(frame: Any, instruction: Any) -> contextlib.ExitSta
 def _refuse_outer_exception(frame: Any) -> None:
     """Break where the current exception is used. The trace knows nothing of a handler that it may be running in.
 
-    `contextlib.ExitStack` asks too, but only to link up exceptions that leave it.
+    contextlib is exempt: `ExitStack` reads the current exception only to chain those that leave it.
     """
     if frame.f_globals is not vars(contextlib):
         break_graph("The exception that is being handled is used", "Only Python knows of a handler around this code.")

@@ -193,7 +193,7 @@ def is_builtin(function: Any) -> bool:
 
 
 def method_name(function: Any) -> str | None:
-    """The name of a builtin type's method, from any of the three kinds of variable that torch's releases use."""
+    """The name of the builtin method that a Dynamo variable stands for. Torch's releases keep it in three ways."""
     names = vars(function)
     return names.get("name") or names.get("method_name") or getattr(names.get("descriptor"), "__name__", None)
 

@@ -223,7 +223,11 @@ class Reader:
         raise NotARegister
 
     def _call_site(self, statement: ast.stmt, call: ast.Call, site: StoredSite) -> None:
-        """Add a step for a call site. It is a Python step if the site or its tensors do not suit native code."""
+        """Add the step for a call of one of our autotuned kernels (a call site).
+
+        The native runner makes the call if it can call that kind of site and the plan knows where each tensor lies.
+        Otherwise it is a Python step.
+        """
         name = f"{site.kind}{len(self.sites)}"
         self.sites[name], call.func = site, ast.Name(name, ast.Load())
         if self._provided is not None:
