@@ -45,6 +45,7 @@ def _is_plain_on_gpu(product: Node) -> bool:
     result, operands = value_of(product), product.args
     return (
         len(operands) == 2
+        and not product.kwargs
         and are_like(product, product, *operands)  # type: ignore[arg-type]
         and (result.is_cuda, result.dtype.itemsize, result.dim()) == (True, 2, 4)
         and all(value_of(each).dim() == 4 and sizes_of(each)[:2] == sizes_of(product)[:2] for each in operands)  # type: ignore[arg-type]
@@ -83,8 +84,9 @@ def _match(last: Node) -> tuple[Any, ...] | None:
         and 0 < scale < math.inf
         and torch.cuda.get_device_capability(value_of(last).device) >= (8, 0)  # older kernels lack bfloat16
     )
-    is_private = all(len(each.users) == 1 for each in steps) and not fusion.written_between(scores, last)
-    return (steps, q, keys, v, mask, scale) if is_fusible and is_private else None
+    is_private = v not in steps and all(len(each.users) == 1 for each in steps)
+    is_safe = is_private and not fusion.written_between(scores, last)
+    return (steps, q, keys, v, mask, scale) if is_fusible and is_safe else None
 
 
 def _passes_on(node: Node, last: Node) -> bool:

@@ -149,6 +149,18 @@ def test_written_out_attention_is_fused_and_keeps_eagers_hidden_rows():
     assert piece.texts["plan"].count("efficient_attention(") == 1 and piece.texts["plan"].count("bmm(") == 2
 
 
+def test_written_out_attention_keeps_a_product_into_out_and_one_of_the_weights_with_themselves():
+    def attend(q, mask, out):
+        torch.matmul((q @ q.mT / 4 + mask).softmax(-1), q, out=out)
+        weights = (q @ q.mT / 8 + mask).softmax(-1)
+        return weights @ weights
+
+    compiled = magi_compile(attend, dynamic_arg_dims={})
+    q, mask, ours, eagers = (torch.randn(1, 2, 24, 24, dtype=torch.bfloat16, device="cuda") for _ in range(4))
+    close((compiled(q, mask, ours), ours), (attend(q, mask, eagers), eagers), **HALF)
+    compiled_only(compiled)
+
+
 def test_aten_gets_repeated_heads_where_it_has_no_fused_kernel_for_groups(served):
     compiled, given = magi_compile(repeated, dynamic_arg_dims=TOKENS), operands(20, 24, torch.float32)
     close(compiled(*given), repeated(*given))
