@@ -125,4 +125,5 @@ def _aligned(heads: Tensor) -> Tensor:
     """The tensor, or a copy if the kernel cannot read its heads 16 bytes at a time."""
     *outer, last = heads.stride()
     is_aligned = last == 1 and all(each % STEP == 0 for each in (*outer, heads.storage_offset()))
-    return heads if is_aligned else heads.clone(memory_format=torch.contiguous_format)
+    # Inductor would drop a plain clone that changes only the offset.
+    return heads if is_aligned else heads.neg().clone(memory_format=torch.contiguous_format).neg()

@@ -161,6 +161,17 @@ def test_written_out_attention_keeps_a_product_into_out_and_one_of_the_weights_w
     compiled_only(compiled)
 
 
+def test_written_out_attention_copies_values_that_start_at_an_odd_offset():
+    def attend(q, flat, mask):
+        return (q @ q.mT / 4 + mask).softmax(-1) @ flat[3:].view(q.shape)
+
+    compiled = magi_compile(attend, dynamic_arg_dims={})
+    given = [torch.randn(each, dtype=torch.bfloat16, device="cuda") for each in ((1, 2, 24, 16), 771, (24, 24))]
+    close(compiled(*given), attend(*given), **HALF)
+    plan = compiled_only(compiled).variants[0].pieces[0].texts["plan"]
+    assert "efficient_attention(" in plan and "(768, 384, 16, 1), 3)" not in plan
+
+
 def test_aten_gets_repeated_heads_where_it_has_no_fused_kernel_for_groups(served):
     compiled, given = magi_compile(repeated, dynamic_arg_dims=TOKENS), operands(20, 24, torch.float32)
     close(compiled(*given), repeated(*given))
