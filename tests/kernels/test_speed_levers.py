@@ -289,3 +289,14 @@ def test_a_costly_value_is_computed_once_before_it_is_broadcast(inductor):
     compiled_only(fn, traces=1)
     if versions.release() >= (2, 13):
         assert explain(fn).variants[0].pieces[0].texts["generated code"].count("empty_strided_cpu((49, 49)") == 2
+
+
+def test_a_row_of_a_gather_of_data_dependent_size_is_broadcast(inductor):
+    def shifted(x, table, is_kept):
+        rows = table[is_kept.nonzero()[:, 0]]
+        torch._check(rows.size(0) > 0)
+        return x + rows[0]
+
+    fn = magi_compile(shifted)
+    agrees(fn, torch.randn(40, 8), torch.randn(20, 8), torch.arange(20) > 4)
+    compiled_only(fn)

@@ -139,7 +139,7 @@ def _storing_what_is_costly(mark: Callable[..., None], box: Any, copies: int, gr
     if not graph_reuse and copies > 1 and isinstance(box.data, ir.Pointwise) and ir.is_cpu(box.data):
         counted = box.data.inner_fn_opcount()
         is_costly = counted.num_ops > _CHEAP_OPS or "indirect_indexing" in counted.used_ops
-        if is_costly and copies * V.graph.sizevars.guarding_hint_or_throw(box.get_numel()) > _FEW_ELEMENTS:
+        if is_costly and copies * V.graph.sizevars.optimization_hint(box.get_numel()) > _FEW_ELEMENTS:
             box.realize()
             stored: Any = box.data
             stored._force_realize = True  # or a value that reads no memory, such as a mask, would still be inlined
