@@ -25,7 +25,7 @@ _PRODUCTS = (operator.matmul, torch.matmul, torch.mm, "matmul", "mm")
 
 def rewrite(graph: Graph, config: CompileConfig) -> None:
     for node in list(graph.nodes):
-        if node.target is F.linear:
+        if node.target is F.linear and "out" not in node.kwargs:
             given = arguments_of(node, {"input": None, "weight": None, "bias": None})
             x, weight, bias = given["input"], given["weight"], given["bias"]
         elif node.target is torch.addmm and len(node.args) == 3 and not node.kwargs:

@@ -66,6 +66,11 @@ def test_the_switches(sites):
     assert sites == ["linear silu", "linear none", "linear none", "linear none", "linear relu", "linear none"]
 
 
+def test_a_layer_that_writes_to_out_gets_no_site(sites):
+    check(lambda m, x, y: m.b(F.linear(x, m.a.weight, out=y)))
+    assert sites == ["linear none"]
+
+
 def test_steps_in_place_and_products_that_are_written_with_an_operator(sites):
     def body(m, x, y):
         h = F.relu(m.a(x), inplace=True)
