@@ -43,7 +43,8 @@ def _repeat_in(node: Node, dim: int) -> _Repeat | None:
         times, before = shapes.expression(value_of(source).size(dim + 1)), source.all_input_nodes[:1]
         if nodes.op_name(source) == "aten::expand" and _differs_only_at(before[0], source, dim + 1):
             return _Repeat(times, [*before, source, node], [("squeeze", dim + 1)])  # its backward has nothing to sum
-        return _Repeat(times, [source, node], [("select", dim + 1, 0)])
+        # The backward of `select` would give the first copy the gradients of all, and the source may be a leaf.
+        return None if value_of(node).requires_grad else _Repeat(times, [source, node], [("select", dim + 1, 0)])
     if name == "aten::repeat_interleave":
         given = nodes.arguments_of(node, dict.fromkeys(("input", "repeats", "dim")))
         is_repeat = isinstance(given["repeats"], int) and given["dim"] in (dim, dim - rank)

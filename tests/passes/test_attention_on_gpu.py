@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from magi_compiler import explain, magi_compile
 from magi_compiler._torch import attention_backends
 from magi_compiler.kernels.autotune import Tuner
+from magi_compiler.kernels.cpu.attention import fused_attention
 from magi_compiler.kernels.cuda import attention, timing
 from magi_compiler.kernels.sites.attention import options_for
 from magi_compiler.kernels.sites.gpu_attention import GpuAttentionSite
@@ -170,6 +171,22 @@ def test_written_out_attention_copies_values_that_start_at_an_odd_offset():
     close(compiled(*given), attend(*given), **HALF)
     plan = compiled_only(compiled).variants[0].pieces[0].texts["plan"]
     assert "efficient_attention(" in plan and "(768, 384, 16, 1), 3)" not in plan
+
+
+def test_aten_gets_aligned_operands_where_eager_had_a_copy(monkeypatch):
+    def attend(q, wide, flat):
+        k, bias = wide[..., 1:], flat[3:].view(1, 2, 2, 24).clone()
+        return repeated(q, k, k, None), sdpa(q, *[flat[3:].view(1, 2, 3, 16).clone()] * 2), repeated(q, k, k, bias)
+
+    def checking(*given, **options):
+        remainders.extend(each.data_ptr() % 16 or each.stride(2) % 8 for each in given if each is not None)
+        return sdpa(*given, **options)
+
+    compiled, remainders = magi_compile(attend, dynamic_arg_dims={}), []
+    monkeypatch.setattr(fused_attention, "ATTENTION", checking)
+    given = [torch.randn(each, dtype=torch.bfloat16, device="cuda") for each in ((1, 2, 2, 16), (1, 1, 24, 17), 99)]
+    close(compiled(*given), attend(*given), **HALF)
+    assert set(remainders) == {0} and count_sites(compiled) == 3
 
 
 def test_aten_gets_repeated_heads_where_it_has_no_fused_kernel_for_groups(served):

@@ -7,6 +7,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from magi_compiler import explain, magi_compile
+from magi_compiler._torch import attention_backends
 from magi_compiler.kernels.cuda import timing
 
 pytestmark = pytest.mark.gpu
@@ -81,6 +82,32 @@ def test_under_autocast_and_in_a_checkpoint():
     compiled, given = magi_compile(function, dynamic_arg_dims={}), operands(20, torch.float32)
     close(with_gradients(compiled, *given), with_gradients(function, *given), **HALF)
     assert count_sites(compiled) == 1
+
+
+def test_each_head_of_an_expanded_leaf_gets_its_own_gradient():
+    def function(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k.flatten(1, 2), v.flatten(1, 2), mask)
+
+    compiled, (q, *shared, mask) = magi_compile(function, dynamic_arg_dims={}), operands(20)
+    given = q, *(each.detach()[:, :, None].expand(-1, -1, 2, -1, -1).requires_grad_() for each in shared), mask
+    close(with_gradients(compiled, *given), with_gradients(function, *given), **HALF)
+    compiled_only(compiled)
+
+
+def test_aten_gets_dense_heads_where_eager_had_a_copy(monkeypatch):
+    def checking(real, heads_of):
+        def function(backend, *given):
+            strides.extend(each.stride(3) for each in heads_of(given)[:3])
+            return real(backend, *given)
+
+        return function
+
+    strides, (q, k, v, mask) = [], operands(20)
+    monkeypatch.setattr(attention_backends, "forward", checking(attention_backends.forward, lambda given: given))
+    monkeypatch.setattr(attention_backends, "backward", checking(attention_backends.backward, lambda given: given[0]))
+    compiled, given = magi_compile(attend, dynamic_arg_dims={}), (q, k.mT.contiguous().mT, v, mask)
+    close(with_gradients(compiled, *given), with_gradients(attend, *given), **HALF)
+    assert set(strides) == {1} and count_sites(compiled) == 1
 
 
 def _overwrites_the_mask(q, k, v, mask):

@@ -49,6 +49,11 @@ class AtenGpuAttention(Kernel[GpuAttention]):
         plain, is_causal = AtenAttention(None).bind(operation.attention), operation.attention.is_causal
 
         def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+            # Eager may have had a copy, of repeated heads or one that Inductor drops. ATen's choice of a kernel allows
+            # for heads that are not dense, but not for misaligned ones.
+            q, k, v = (readable(each) if each.stride(3) == 1 else each for each in (q, k, v))
+            if mask is not None and mask.is_floating_point() and mask.data_ptr() % cuda_launch.ALIGNMENT:
+                mask = mask.clone()
             group = q.size(1) // max(k.size(1), 1)
             # Efficient attention, which is often the only fused kernel for a mask, needs the heads to be repeated.
             if group > 1 and attention_backends.backend_for(q, k, v, mask, is_causal) == attention_backends.MATH:
@@ -286,6 +291,13 @@ def strides_if_plain(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tu
     if not (is_broadcast and m_keys == keys and (keys == 1 or mask.stride(3) == 1)):
         return None
     return q0, q1, q2, k0, k1, k2, v0, v1, v2, *_broadcast_strides(mask)
+
+
+def readable(heads: Tensor) -> Tensor:
+    """The tensor, or a copy if its heads are not dense and aligned, as every fused kernel needs them to be."""
+    *outer, inner = heads.stride()
+    is_aligned = math.gcd(math.gcd(*outer) * heads.itemsize, heads.data_ptr()) % cuda_launch.ALIGNMENT == 0
+    return heads if inner == 1 and is_aligned else heads.clone(memory_format=torch.contiguous_format)
 
 
 def _broadcast_strides(x: Tensor) -> tuple[int, int, int]:

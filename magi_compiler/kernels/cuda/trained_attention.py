@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from magi_compiler import tensors
-from magi_compiler._torch import attention_backends, cuda_launch
+from magi_compiler._torch import attention_backends
 from magi_compiler.kernels.cuda.attention import (
     ROW_HEADER,
     STEP,
     ManyQueries,
     Tiles,
     constants_for,
+    readable,
     scale_of,
     strides_if_plain,
     strides_of,
@@ -38,6 +39,7 @@ def _in_order(tensor: Tensor, order: Sequence[int]) -> Tensor:
 
 def _for_aten(operation: GpuAttention, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> tuple[Tensor, ...]:
     """The operands as eager's kernel gets them. Efficient attention needs repeated heads, and a bias for each."""
+    q, k, v = map(readable, (q, k, v))
     if operation.backend == attention_backends.CUDNN:
         return q, k, v, q.new_zeros(()).where(mask, operation.false_bias)
     if (group := q.size(1) // k.size(1)) > 1:
@@ -111,7 +113,7 @@ class SkippingBackward(ManyQueries):
             if strides is None or q.size(1) != k.size(1) * operation.group:  # the number of heads may be dynamic
                 return reference(q, k, v, mask, *kept)  # type: ignore[no-any-return]
             (gradient, out, logsumexp), (batch, heads, queries, _), (_, kv_heads, keys, _) = kept, q.shape, k.shape
-            gradient, blocks = _readable(gradient), -(-queries // rows)
+            gradient, blocks = readable(gradient), -(-queries // rows)
             packed, *of_packed, are_odd = pack(k, v, mask, strides[3:])
             passed = torch.empty_like(logsumexp), packed.new_empty((batch, heads, blocks, ROW_HEADER))
             of_q, of_k, of_v = map(empty_gradient, (q, k, v))
@@ -143,10 +145,3 @@ class SkippingBackward(ManyQueries):
         }
         constants = {**constants_for(operation), "GROUP": operation.group, "ROWS": tiles.rows, "STEP": tiles.keys}
         return self.launcher(Build(f"attention_backward.{name}", types, constants, *tiles[2:]))
-
-
-def _readable(gradient: Tensor) -> Tensor:
-    """The gradient, or a copy if its heads are not dense and aligned, as when it comes from a sum."""
-    *outer, inner = gradient.stride()
-    is_plain = inner == 1 and not any(each % STEP for each in outer) and not gradient.data_ptr() % cuda_launch.ALIGNMENT
-    return gradient if is_plain else empty_gradient(gradient).copy_(gradient)
