@@ -129,5 +129,6 @@ def test_a_restart_runs_our_kernel_without_triton(project):
     )
     cold = project.run(MAGI_COMPILE_BACKEND="inductor")
     warm = project.run(MAGI_COMPILE_BACKEND="inductor", SEED=1, PATH="", CC="none", CXX="none")
-    assert cold["loaded"] == ["project"] * 3 and [name.split()[0] for name in warm["kernels"].values()] == ["Triton"]
+    assert cold["loaded"] == ["project"] * 2  # of the three tiles, two are the same at this width
+    assert [name.split()[0] for name in warm["kernels"].values()] == ["Triton"]
     assert is_hit(warm) and (warm["loaded"], warm["heavy"], warm["stderr"]) == (["project"], [], "")

@@ -11,9 +11,8 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from magi_compiler import explain, magi_compile, magi_register_custom_op
+from magi_compiler import explain, magi_compile, magi_register_custom_op, tensors
 from magi_compiler._torch import generated
-from magi_compiler.backends.inductor.load import gpu
 from magi_compiler.cache import keys
 
 pytestmark = pytest.mark.gpu
@@ -77,7 +76,7 @@ def test_views_that_start_at_any_address(inductor):
 
 @torch.no_grad()
 def test_a_misaligned_view_with_gaps_is_copied_without_them(inductor, monkeypatch):
-    copied, copy = [], gpu._copy
+    copied, copy = [], tensors.strided_copy
 
     class Counting(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -97,7 +96,7 @@ def test_a_misaligned_view_with_gaps_is_copied_without_them(inductor, monkeypatc
 
     function, tables = magi_compile(body), torch.randn(64, 1024, device="cuda").repeat(2, 1, 1)
     row = torch.randn(17, device="cuda")
-    monkeypatch.setattr(gpu, "_copy", counted)
+    monkeypatch.setattr(tensors, "strided_copy", counted)
     for _ in range(2):
         copied.clear()
         close(function(*views(tables[0], row)), body(*views(tables[1], row)), atol=1e-3)
