@@ -90,11 +90,15 @@ def test_other_threads_get_the_original():
 
 
 def test_only_these_rows_change_what_other_threads_see():
-    """Each of them adds or removes data, so there is no call to pass on. Their values are right for any thread."""
+    """Each of them adds or removes data, so there is no call to pass on. Their values are right for any thread.
+
+    On a CUDA build, one more is meant for the other threads: it makes them wait for the end of a capture.
+    """
     assert {row.name for row, patch in PATCHES if type(patch) is Put} == {
         *("containers.unread_lists", "costly.copies_kept", "pooling.strided_indices"),
         *("random_ops.equal_calls_kept_apart", "random_ops.layouts_of_random_ops"),
         *("resizing.uneven_factors_and_bytes", "special_values.zeros_of_softshrink", "value_checks.checks_of_values"),
+        *(["captures.deferring_synchronisation"] if torch.backends.cuda.is_built() else []),
     }
 
 
