@@ -30,6 +30,11 @@ def _attention_flops(query: Any, key: Any, value: Any, dropout: float = 0, causa
     return 2 * batch * heads * queries * key[2] * (width + value[3]) // (2 if causal else 1)
 
 
+def _expert_flops(rows: Any, weights: Any, *_: Any, **__: Any) -> int:
+    """Each row is multiplied by the matrix of one expert."""
+    return 2 * rows[0] * rows[1] * weights[-1]
+
+
 class OutputReference:
     """Low precision is judged by float64, beside eager's own error.
 
@@ -39,7 +44,10 @@ class OutputReference:
     def __init__(self, workload: Workload) -> None:
         from torch.utils.flop_counter import FlopCounterMode  # it imports Triton, which a timed start must pay for
 
-        uncounted = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
+        uncounted = {
+            torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops,
+            torch.ops.aten._grouped_mm: _expert_flops,
+        }
         with FlopCounterMode(display=False, custom_mapping=uncounted) as counter:
             eager = workload.run()
         self.flops = counter.get_total_flops()
