@@ -54,7 +54,7 @@ def isolated() -> Iterator[None]:
         yield
 
 
-@repair(WRONG_RESULT, "test_a_piece_that_torch_loads_acts_as_any_other", until=(2, 15))
+@repair(WRONG_RESULT, "test_a_piece_that_torch_loads_acts_as_any_other", until=(2, 14))
 def _own_cache_keys() -> Patches:
     """Give AOTAutograd its own generator for the random key of a graph that it cannot hash."""
     yield Shadow(autograd_cache, "random", random.Random())
