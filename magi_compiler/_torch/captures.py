@@ -1,7 +1,6 @@
 """Keeping a CUDA graph capture from being invalidated, cleaning up after one that was, and its memory pool."""
 
 import functools
-import gc
 import warnings
 import weakref
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 
 from magi_compiler._torch.patches import HOOK, Patches, Put, Wrap, repair
-from magi_compiler._torch.undo import undone
+from magi_compiler._torch.undo import collector_paused
 
 _C: Any = torch._C
 # Until torch 2.14, the allocator of pinned memory keeps a pointer to a graph whose capture was invalidated.
@@ -28,11 +27,8 @@ def undisturbed() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that the check is a prototype
         torch.cuda.set_sync_debug_mode("error")  # it misses `torch.cuda.synchronize`
-    was_enabled = gc.isenabled()
     try:
-        with _refusing_to_synchronise(), undone(gc.enable if was_enabled else lambda: None):
-            if was_enabled:  # or else another thread may be about to enable it again
-                gc.disable()
+        with _refusing_to_synchronise(), collector_paused():
             yield
     finally:
         torch.cuda.set_sync_debug_mode(mode)

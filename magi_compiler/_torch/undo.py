@@ -1,5 +1,6 @@
 """Changes to global state that last for one `with` block. A change to torch's own code belongs in `patches.py`."""
 
+import gc
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -74,4 +75,14 @@ def environment(values: Mapping[str, str | None]) -> Iterator[None]:
 
     with undone(undo):
         os.environ.update({name: text for name, text in values.items() if text is not None})
+        yield
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Disable Python's cyclic garbage collector in the block, if it is enabled."""
+    was_enabled = gc.isenabled()
+    with undone(gc.enable if was_enabled else lambda: None):
+        if was_enabled:  # or else another thread's block may be about to enable it again
+            gc.disable()
         yield

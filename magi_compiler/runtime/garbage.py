@@ -7,7 +7,7 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from magi_compiler._torch.undo import undone
+from magi_compiler._torch.undo import collector_paused, undone
 
 _MAX_COLLECTIONS = 5  # a compile's own garbage takes fewer, and other threads may make more for ever
 
@@ -15,10 +15,7 @@ _MAX_COLLECTIONS = 5  # a compile's own garbage takes fewer, and other threads m
 @contextmanager
 def uncollected() -> Iterator[None]:
     """Disable the collector in the block, then move all objects to the oldest generation without scanning them."""
-    was_enabled = gc.isenabled()
-    with undone(gc.enable if was_enabled else lambda: None):
-        if was_enabled:  # or else another thread's block may be about to enable it again
-            gc.disable()
+    with collector_paused():
         yield
         if not gc.get_freeze_count():  # or this would thaw what the user has frozen
             gc.freeze()
