@@ -38,6 +38,7 @@ from magi_compiler._torch.inductor import (
     padding,
     parallel_depth,
     shortcuts,
+    summed_products,
     triton_kernels,
 )
 from magi_compiler._torch.names import name_in, names_in, word_in
@@ -317,6 +318,7 @@ def compile_module(
         _isolated(folder, on_kernel),
         parallel_depth.for_all_calls(),
         shortcuts.taken(),
+        summed_products.products_accumulated(),
         kernel_names.shortened(),
         rng_isolation.from_own_generators(),
         triton_kernels.compiling_users_kernels_here(),

@@ -22,7 +22,6 @@ from magi_compiler._torch.inductor.repairs import (
     resizing,
     rounding,
     special_values,
-    summed_products,
     value_checks,
 )
 from magi_compiler._torch.inductor.repairs.random_ops import COMPILED_RANDOM_OPS as COMPILED_RANDOM_OPS
@@ -33,7 +32,7 @@ aten = torch.ops.aten
 # Every row of these modules applies to every piece.
 _MODULES = (
     *(random_ops, buffer_reuse, dynamic_sizes, arithmetic, loops, patterns),
-    *(pooling, resizing, rounding, special_values, summed_products, value_checks),
+    *(pooling, resizing, rounding, special_values, value_checks),
 )
 # Ops whose kernels return contiguous results, while their meta functions promise the input's layout. Where the two
 # differ, generated code would fail its check of the result, so the op runs between pieces.
