@@ -10,8 +10,8 @@ import torch
 from torch.fx import Node
 
 from magi_compiler._torch import distributed, library, shapes
+from magi_compiler._torch.blocks import ModesRestoredOnError
 from magi_compiler._torch.generated import float_as_tensor
-from magi_compiler._torch.regions import ModesRestoredOnError
 from magi_compiler.fingerprint.references import Made
 from magi_compiler.graph import gathers, nodes
 from magi_compiler.graph.contexts import manager_of

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from magi_compiler._torch import distributed, fx, history, library, memory, regions, shapes, state
+from magi_compiler._torch import blocks, distributed, fx, history, library, memory, shapes, state
 from magi_compiler.fingerprint.digests import digest
 from magi_compiler.fingerprint.references import dependency_of, reference_to
 from magi_compiler.graph.contexts import find_contexts
@@ -214,7 +214,7 @@ def _as_module(source: Graph, rewrite: Rewrite | None = None, of_checkpoints: Re
             value = node.target.value
             if isinstance(value, GraphModule):
                 options = shapes.subgraph_options(value)
-                is_plain_checkpoint = not options and all(regions.is_checkpoint(user.target) for user in node.users)
+                is_plain_checkpoint = not options and all(blocks.is_checkpoint(user.target) for user in node.users)
                 value = _as_module(_with_constants(value), of_checkpoints if is_plain_checkpoint else None)
                 value.meta.update(options)
             setattr(root, f"constant{index}", value)
@@ -240,4 +240,4 @@ def _name(value: Any) -> Any:
 def _has_own_backward(node: Node) -> bool:
     inner = (each for subgraph in subgraphs_of(node) for each in subgraph.graph.nodes)
     is_custom_op = any(map(library.is_users_op, effects_of(node).ops))
-    return regions.makes_zero_gradients(node.target) or is_custom_op or any(map(_has_own_backward, inner))
+    return blocks.makes_zero_gradients(node.target) or is_custom_op or any(map(_has_own_backward, inner))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
-from magi_compiler._torch import fx, library, regions, shapes
+from magi_compiler._torch import blocks, fx, library, shapes
 from magi_compiler._torch.dynamo import int_arguments
 from magi_compiler.graph import nodes
 from magi_compiler.graph.analysis import Analysis
@@ -137,7 +137,7 @@ class _Assigner:
     def _why_unsafe(self, node: Node) -> str | None:
         if _is_only_an_effect(node):
             return "its result is unused, so a compiler would drop what else it does"
-        if self.graph.is_training and regions.is_checkpoint(node.target) and effects_of(node).written:
+        if self.graph.is_training and blocks.is_checkpoint(node.target) and effects_of(node).written:
             return "it is a checkpoint that writes, which backward must do again"
         if node in self.differentiated and _has_own_backward_of_several_results(node):
             return "its backward must be able to tell which of its results have no gradient"

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-from magi_compiler._torch import history, memory, regions
+from magi_compiler._torch import blocks, history, memory
 from magi_compiler.graph import nodes
 from magi_compiler.graph.effects import storages_of, written_by
 
@@ -36,7 +36,7 @@ def unsaved(storages: set[int | None], members: Iterable[Node]) -> set[int | Non
     remaining = storages - {None}
     for node in members:
         operands = {storage for source in node.all_input_nodes for storage in _roots(source)}
-        if regions.is_checkpoint(node.target):  # backward runs it again
+        if blocks.is_checkpoint(node.target):  # backward runs it again
             remaining -= operands
         elif not remaining.isdisjoint(operands | storages_of(node)):
             # The `grad_fn` of an in-place op is found on the node whose value it changed.

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from magi_compiler._torch import arrays, regions, shapes, triton
+from magi_compiler._torch import arrays, blocks, shapes, triton
 from magi_compiler.fingerprint.literals import try_source
 from magi_compiler.fingerprint.references import Made, Reference, keep_live, reference_to
 from magi_compiler.graph import launches, nodes
@@ -129,7 +129,7 @@ class Writer:
 def _portable(function: Any) -> Any:
     """Replace a NumPy wrapper or checkpoint op of Dynamo's by a callee that runs without it. Others are unchanged."""
     recipe = arrays.recipe_of(function)
-    return regions.for_eager(function) if recipe is None else Made(arrays.numpy_call, (recipe,))
+    return blocks.for_eager(function) if recipe is None else Made(arrays.numpy_call, (recipe,))
 
 
 def _reference(value: Any) -> Reference | None:

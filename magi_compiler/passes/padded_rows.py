@@ -56,9 +56,9 @@ def rewrite(module: GraphModule, config: CompileConfig) -> None:
     readers = {node: found for node in graph.nodes if (found := _reader(node, memory))}
     for sizes in dict.fromkeys(tuple(nodes.sizes_of(x)[:2]) for x, _ in readers.values()):
         own = {node: found for node, found in readers.items() if tuple(nodes.sizes_of(found[0])[:2]) == sizes}
-        region = row_demand.find_region(graph, memory, {node: {x: _TOKENS} for node, (x, _) in own.items()}, _pass_on)
-        if layers := _layers_to_mask(region, memory):
-            _skip_dead_rows(layers, region, [rows for x, rows in own.values() if x in region], memory)
+        needed = row_demand.find_needed(graph, memory, {node: {x: _TOKENS} for node, (x, _) in own.items()}, _pass_on)
+        if layers := _layers_to_mask(needed, memory):
+            _skip_dead_rows(layers, needed, [rows for x, rows in own.values() if x in needed], memory)
 
 
 def _reader(node: Node, memory: Memory) -> tuple[Node, Node | int] | None:
@@ -157,20 +157,20 @@ def _will_be_a_site(node: Node) -> bool:
     return not is_cast and shapes.is_plainly_contiguous(value_of(node))
 
 
-def _layers_to_mask(region: Demands, memory: Memory) -> list[Node]:
-    """The region's linear layers from its first mask on, in order. There are none unless some come before attention."""
-    if not (calls := [node for node in region if node.target is state.ATTENTION]):
+def _layers_to_mask(needed: Demands, memory: Memory) -> list[Node]:
+    """The linear layers among these, from the first mask on. There are none unless some come before attention."""
+    if not (calls := [node for node in needed if node.target is state.ATTENTION]):
         return []
     start = _base_of(_mask_of(min(calls)), memory)
-    layers = sorted(node for node, dims in region.items() if node > start and dims == _TOKENS and _will_be_a_site(node))
+    layers = sorted(node for node, dims in needed.items() if node > start and dims == _TOKENS and _will_be_a_site(node))
     return layers if row_demand.is_worthwhile(layers) and layers[0] < max(calls) else []
 
 
-def _skip_dead_rows(layers: list[Node], region: Demands, read: list[Node | int], memory: Memory) -> None:
-    masks = dict.fromkeys(_mask_of(node) for node in region if node.target is state.ATTENTION)
-    entering = {_base_of(x, memory): None for node in region for x in _by_token(node, region[node]) if x not in region}
+def _skip_dead_rows(layers: list[Node], needed: Demands, read: list[Node | int], memory: Memory) -> None:
+    masks = dict.fromkeys(_mask_of(node) for node in needed if node.target is state.ATTENTION)
+    entering = {_base_of(x, memory): None for node in needed for x in _by_token(node, needed[node]) if x not in needed}
     try:
-        dead = _insert_before(layers[0], (list(masks), read, list(entering)), region, memory)
+        dead = _insert_before(layers[0], (list(masks), read, list(entering)), needed, memory)
     except _NotKnownInTime:
         return
     if nodes.sizes_of(dead)[:2] != nodes.sizes_of(layers[0])[:2]:
@@ -200,7 +200,7 @@ def _base_of(node: Node, memory: Memory) -> Node:
     return base if nodes.is_tensor(base) and value_of(base).dtype == nodes.tensors_in(value_of(node))[0].dtype else node
 
 
-def _insert_before(first: Node, arguments: Any, region: Demands, memory: Memory) -> Node:
+def _insert_before(first: Node, arguments: Any, needed: Demands, memory: Memory) -> Node:
     """Insert the call of `find_dead_rows`, with copies of the cheap nodes that it needs and that come after `first`."""
     inputs, added = first.graph.find_nodes(op="placeholder"), []
     symbols = {shapes.as_symbol(value_of(node)): node for node in inputs}
@@ -214,7 +214,7 @@ def _insert_before(first: Node, arguments: Any, region: Demands, memory: Memory)
     def early(node: Node) -> Any:
         if node > first and row_demand.is_size_query(node):
             return map_aggregate(tuple(value) if isinstance(value := value_of(node), tuple) else value, known_size)
-        if node in region or memory.is_written(node) or (node > first and not _is_cheap(node, memory)):
+        if node in needed or memory.is_written(node) or (node > first and not _is_cheap(node, memory)):
             raise _NotKnownInTime
         if node < first:
             return node

@@ -61,7 +61,7 @@ def is_worthwhile(calls: Iterable[Node]) -> bool:
     return weights_in(calls) >= _LEAST_WEIGHTS
 
 
-def find_region(
+def find_needed(
     graph: Graph, memory: Memory, roots: Mapping[Node, Demands], pass_on: Callable[[Node, Demand], Demands | None]
 ) -> Demands:
     """The nodes whose users all make the same demand, and which can pass it on to their operands.
@@ -69,14 +69,14 @@ def find_region(
     Each of the `roots` makes demands of its own. An operand that a user's demands leave out is needed whole.
     """
     asked: dict[Node, set[Demand | None]] = defaultdict(set)
-    region = {}
+    needed = {}
     for node in reversed(graph.nodes):
         demand, passed = asked[node].pop() if len(asked[node]) == 1 else None, None
         if demand is not None and is_plain(node, memory) and (passed := pass_on(node, demand)) is not None:
-            region[node] = demand
+            needed[node] = demand
         for source in () if is_size_query(node) else node.all_input_nodes:
             asked[source].add((roots.get(node, {}) if passed is None else passed).get(source))
-    return region
+    return needed
 
 
 def is_size_query(node: Node) -> bool:

@@ -29,18 +29,18 @@ def rewrite(module: GraphModule, config: CompileConfig) -> None:
     if (memory := row_demand.prepare(graph)) is None:
         return
     rows = {node: row for node in graph.nodes if (row := row_demand.single_row(node, memory))}
-    region = row_demand.find_region(graph, memory, {node: {node.args[0]: row} for node, row in rows.items()}, _pass_on)
-    if row_demand.is_worthwhile(region) and (
-        row_demand.weights_in(region) >= _LEAST_SHARE * row_demand.weights_in(graph.nodes)
+    needed = row_demand.find_needed(graph, memory, {node: {node.args[0]: row} for node, row in rows.items()}, _pass_on)
+    if row_demand.is_worthwhile(needed) and (
+        row_demand.weights_in(needed) >= _LEAST_SHARE * row_demand.weights_in(graph.nodes)
     ):
         narrowed: dict[Node, Node] = {}
-        for node in reversed(region):
+        for node in reversed(needed):
             with suppress(RefusedCall):  # an op such as `narrow` may have been given the number of rows
-                copy = _for_one_row(node, region[node], narrowed)
+                copy = _for_one_row(node, needed[node], narrowed)
                 # A clone may have become a view, which must not see a later write to its source.
                 if copy is not None and memory.written.isdisjoint(storages_of(copy)):
                     narrowed[node] = copy
-        for node in (node for node in rows if node not in region and node.args[0] in narrowed):
+        for node in (node for node in rows if node not in needed and node.args[0] in narrowed):
             with suppress(RefusedCall):  # a user such as `torch.cond` cannot be run outside the trace
                 _take_from(narrowed[node.args[0]], node, rows[node][0])
 

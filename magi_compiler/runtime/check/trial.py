@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from magi_compiler import tensors
-from magi_compiler._torch import dispatch_modes, memory, regions
+from magi_compiler._torch import blocks, dispatch_modes, memory
 from magi_compiler._torch.memory import dim_order
 from magi_compiler._torch.pytree import tree_leaves
 from magi_compiler.comparison.outcome import Convert, Outcome, gradients
@@ -52,7 +52,7 @@ class Trial(NamedTuple):
 def _apart_from_the_call() -> Iterator[None]:
     """Hide the caller's saved-tensor hooks and autocast's cache, and undo what the piece does to torch's modes."""
     with ExitStack() as stack:
-        stack.enter_context(regions.modes_restored())
+        stack.enter_context(blocks.modes_restored())
         torch.set_autocast_cache_enabled(False)
         if dispatch_modes.has_saved_tensor_hooks():
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor))

@@ -20,7 +20,7 @@ from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.misc import AutogradFunctionContextVariable
 
-from magi_compiler._torch import regions, versions
+from magi_compiler._torch import blocks, versions
 from magi_compiler._torch.dynamo.breaks import break_graph
 from magi_compiler._torch.dynamo.dispatchers import OnInstruction
 from magi_compiler._torch.names import name_in, word_in
@@ -129,7 +129,7 @@ def _trace_checkpoint(original: Any, checkpoint: Any, frame: Any, args: Any, kwa
     if not (torch.is_grad_enabled() and inputs and outputs):
         return result
     operands = len(outputs), *(each.as_proxy() for each in (*outputs, *inputs))
-    call = frame.output.create_proxy("call_function", regions.as_if_reentrant, operands, {})
+    call = frame.output.create_proxy("call_function", blocks.as_if_reentrant, operands, {})
     joined = iter(wrap_fx_proxy(frame, call).unpack_var_sequence(frame))
     items = [next(joined) if isinstance(each, TensorVariable) else each for each in items]
     return TupleVariable(items) if is_flat else items[0]
@@ -137,7 +137,7 @@ def _trace_checkpoint(original: Any, checkpoint: Any, frame: Any, args: Any, kwa
 
 def _refuses_hooks(output: Any) -> bool:
     """Whether the body of the checkpoint that was just traced turns saved-tensor hooks off."""
-    call = next(node for node in reversed(output.graph.nodes) if regions.is_checkpoint(node.target))
+    call = next(node for node in reversed(output.graph.nodes) if blocks.is_checkpoint(node.target))
     body = output.nn_modules[call.args[0].target]
     return any(getattr(node.target, "__name__", None) == _DISABLE_HOOKS for node in body.graph.nodes)
 

@@ -10,8 +10,8 @@ from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.variables import ConstantVariable
 from torch._dynamo.variables.base import AttributeMutationExisting, is_side_effect_safe
 
+from magi_compiler._torch.blocks import is_checkpoint
 from magi_compiler._torch.patches import SPEED, Patches, Wrap, repair
-from magi_compiler._torch.regions import is_checkpoint
 
 _PLACEHOLDER = "<a value that is not a constant>"
 

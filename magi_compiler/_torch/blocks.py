@@ -67,11 +67,11 @@ def modes_restored() -> Iterator[None]:
     modes.restore()
 
 
-def checkpointed(region: Any, *args: Any, **options: Any) -> Any:
+def checkpointed(body: Any, *args: Any, **options: Any) -> Any:
     from torch.utils.checkpoint import checkpoint
 
-    if _POLICY in region.meta:
-        options["context_fn"] = region.meta[_POLICY]
+    if _POLICY in body.meta:
+        options["context_fn"] = body.meta[_POLICY]
     # Dynamo has made arguments of weights and buffers too. `checkpoint` would save them, and refuse writes to them.
     others = {
         position: each
@@ -88,7 +88,7 @@ def checkpointed(region: Any, *args: Any, **options: Any) -> Any:
         # A recomputation ends with an exception, as soon as it has all that it needs. Dynamo, which traces this in the
         # search for a faulty op, cannot read the modes.
         with nullcontext() if torch.compiler.is_dynamo_compiling() else ModesRestoredOnError():
-            return region(*(others[position] if position in others else next(remaining) for position in range(count)))
+            return body(*(others[position] if position in others else next(remaining) for position in range(count)))
 
     return checkpoint(run, *saved, **{**options, "use_reentrant": False})
 
