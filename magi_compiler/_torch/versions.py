@@ -3,6 +3,7 @@
 import functools
 import os
 import sysconfig
+import types
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -82,13 +83,23 @@ def lacks(what: object) -> CompileError:
 def _missing_name(error: BaseException | None) -> CompileError | None:
     """The error to raise if this one, or its cause, says that one of torch's names has gone."""
     while error is not None:
-        owner = getattr(error, "obj", None)
-        home = getattr(error, "name", None) if isinstance(error, ImportError) else getattr(owner, "__module__", None)
-        is_ours = _raised_in(error).startswith("magi_compiler")
-        if isinstance(error, ImportError | AttributeError) and is_ours and "torch" in f"{home} {error}":
+        if _raised_in(error).startswith("magi_compiler") and _searched(error).partition(".")[0] == "torch":
             return lacks(error)
         error = error.__cause__ or error.__context__
     return None
+
+
+def _searched(error: BaseException) -> str:
+    """The module that lacks a name, or that defines the class which does. Empty for any other error."""
+    if isinstance(error, ImportError):
+        return error.name or ""
+    if not isinstance(error, AttributeError):
+        return ""
+    if isinstance(error.obj, types.ModuleType):
+        return error.obj.__name__
+    if isinstance(error.obj, type):
+        return error.obj.__module__
+    return "" if is_tested() else type(error.obj).__module__  # on a tested release, we were given the wrong object
 
 
 def _raised_in(error: BaseException) -> str:

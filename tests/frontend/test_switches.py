@@ -164,6 +164,12 @@ def test_a_private_name_that_is_gone(monkeypatch):
         close(magi_compile(lambda x: x + 1, config_patch=settings(on_error="eager"))(X), X + 1)
 
 
+@pytest.mark.parametrize("owner", [versions, X, torch.fx.Graph(), None], ids=["our module", "tensor", "graph", "None"])
+def test_a_mistake_of_ours_is_not_blamed_on_torch(owner):
+    with pytest.raises(AttributeError), versions.explaining_missing_names():
+        eval("owner.torch_name", {"__name__": "magi_compiler.api", "owner": owner})
+
+
 def test_a_name_that_is_gone_before_the_import(project):
     (project.folder / "main.py").write_text(
         "import json, torch\n"
