@@ -125,7 +125,7 @@ def load_or_compile(
     if not is_deferred and other_threads.waited_since(start):
         stats.misses.pop()
         return None
-    if not reason.startswith(_FIRST):  # with nothing stored, a compile is what the user asked for
+    if not (reason.startswith(_FIRST) or miss.is_warming_up):  # as for a prompt, and then the first step of decoding
         miss.log.add(reason, "runs eagerly while a worker compiles it" if is_deferred else "waits for a compile")
     if is_deferred:
         log.info("%s: running eagerly and compiling in the background, because %s", cache.tag, reason)

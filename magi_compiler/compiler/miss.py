@@ -27,6 +27,7 @@ class Miss:
     is_full: bool  # the target has `max_variants` already
     log: MissLog
     accepts_breaks: bool = False
+    is_warming_up: bool = False  # the target has been traced, and at most one call of it has run
     dynamic: bool | None = None  # as for `torch.compile`: True makes every dim dynamic, and False none
     part: str = ""  # the name of the function, if it is one that a target with graph breaks calls
     label: str = ""  # the name of the method, if it is compiled under the tag of a module's `forward`

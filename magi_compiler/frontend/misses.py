@@ -170,7 +170,8 @@ def _describe_miss(
     accepts_breaks = not (config.fullgraph or config.offload_config.model_cpu_offload)
     specs = () if target.whole else options.dims_for(signature.function)
     miss = Miss(signature, roots, args, kwargs, specs, is_full, target.decoration.miss_log, accepts_breaks)
-    miss = dataclasses.replace(miss, dynamic=options.dynamic)
+    is_warming_up = target.decoration.stats.traces > 0 and target.decoration.stats.compiled_calls <= 1
+    miss = dataclasses.replace(miss, dynamic=options.dynamic, is_warming_up=is_warming_up)
     if target.whole is None:
         return dataclasses.replace(miss, label=target.decoration.label)
     outer = parts.outer_call.get()

@@ -49,14 +49,25 @@ def test_calls_and_misses_are_counted_and_each_reason_is_logged_once(dispatcher,
 
 def test_a_miss_that_compiles_is_logged_and_one_that_needs_no_lookup_is_counted(caplog):
     function = magi_compile(step, config_patch=settings(max_variants=2))
-    function(X, mask=X, past=None), function(X, scale=2)
+    function(X, mask=X, past=None), function(X, mask=X, past=None), function(X, scale=2)
     assert "waits for a compile. Why: the call now passes scale and no longer passes" in caplog.text
     with pytest.warns(match="has 2 variants"):
         for _ in range(3):
             function(X)
     report = explain(function)
-    assert (report.compiled_calls, report.eager_calls, sum(report.miss_counts.values())) == (2, 3, 5)
+    assert (report.compiled_calls, report.eager_calls, sum(report.miss_counts.values())) == (3, 3, 5)
     assert report.miss_counts["the target has max_variants"] == 2
+
+
+def test_a_cold_start_that_needs_two_traces_gives_no_warning(caplog):
+    function = magi_compile(step)
+    function(X, past=function(X))
+    assert explain(function).traces == 2 and not caplog.messages
+    function(X.double())
+    assert len(caplog.messages) == 1
+    restarted = magi_compile(step)
+    restarted(X), restarted(X, mask=X)
+    assert len(caplog.messages) == 2
 
 
 def test_reasons_that_keep_changing_fill_neither_the_log_nor_memory(caplog):
