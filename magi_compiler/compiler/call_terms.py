@@ -1,4 +1,4 @@
-"""Rewording guard failures with the argument names that the caller sees.
+"""Rewording guard failures and reports with the argument names that the caller sees.
 
 Guards name the parameters of the function's code. Behind a library's decorator, those are only `*args` and `**kwargs`.
 """
@@ -6,7 +6,7 @@ Guards name the parameters of the function's code. Behind a library's decorator,
 import inspect
 import re
 
-from magi_compiler.runtime.signature import Signature
+from magi_compiler.runtime.signature import AS_WRITTEN, FUNCTION, Signature
 from magi_compiler.signatures import signature_of
 
 _Parameter = inspect.Parameter
@@ -19,7 +19,16 @@ def in_terms_of_the_call(text: str, signature: Signature) -> str:
         text = _of_keywords(text, name)
     if (name := kinds.get(_Parameter.VAR_POSITIONAL)) is not None:
         text = _of_positions(text, name, signature)
-    return text
+    cells = dict(enumerate(signature.code.co_freevars if signature.code else ()))
+    closure = rf"(?:{FUNCTION}|{re.escape(signature.names[0])})\.__closure__"
+    text = _with_items_named(text, closure, cells, after=r"\.cell_contents")
+    written = getattr(signature.function, AS_WRITTEN, {})
+    return re.sub(r"\w+", lambda match: written.get(match[0], match[0]), text)
+
+
+def module_path(where: str, signature: Signature) -> str:
+    """The path of a module as `named_modules` gives it, such as `model.layers.0` for `args.0.model.layers.0`."""
+    return re.sub(r"^(self|__import_\w+)\b\.?", "", in_terms_of_the_call(where, signature))
 
 
 def _of_keywords(text: str, name: str) -> str:
@@ -47,8 +56,13 @@ def _of_positions(text: str, name: str, signature: Signature) -> str:
     if match := re.fullmatch(rf"len\({name}\): (\d+) -> (\d+)", text):
         old, new = (before + int(count) - (shown[:1] == ["self"]) for count in match.groups())
         return f"the number of positional arguments: {old} -> {new}"
-    names = dict(enumerate(shown[before:]))
-    return re.sub(rf"(?<![\w.]){name}\[(\d+)\]", lambda match: names.get(int(match[1]), match[0]), text)
+    return _with_items_named(text, name, dict(enumerate(shown[before:])))
+
+
+def _with_items_named(text: str, sequence: str, names: dict[int, str], after: str = "") -> str:
+    """Replace each `sequence[i]` or `sequence.i` by its name. `sequence` and `after` are regular expressions."""
+    item = rf"(?<![\w.]){sequence}(?:\[(\d+)\]|\.(\d+)){after}"
+    return re.sub(item, lambda match: names.get(int(match[1] or match[2]), match[0]), text)
 
 
 def _is_positional(kind: int) -> bool:

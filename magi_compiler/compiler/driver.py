@@ -161,7 +161,7 @@ def load_or_compile(
                 guarded = guard_stage.guard(miss, trace, split, streamed.devices, used, context)
                 pieces = building.finish()
             obstacles = [*script.obstacles, *guarded.obstacles, *pieces.obstacles]
-            whole = glue.assemble(split, script, pieces, reason, obstacles)._replace(
+            whole = glue.assemble(split, script, pieces, miss.signature, reason, obstacles)._replace(
                 served=finish_served_ops(), is_repeatable=glue.is_repeatable(split, script, trace.capture)
             )
             program = Program(guarded.guards, guarded.bytecode, whole, trace.capture.history, guarded.appends)

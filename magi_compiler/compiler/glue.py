@@ -1,5 +1,6 @@
 """Assembling the *glue*: the script that calls a graph's compiled subgraphs (*pieces*) and the ops between them."""
 
+import functools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from magi_compiler._torch.dynamo.capturing import Capture
 from magi_compiler.cache.program_cache import IN_MEMORY_ONLY
 from magi_compiler.compiler import outline
 from magi_compiler.compiler.artifacts import CompiledPieces
+from magi_compiler.compiler.call_terms import in_terms_of_the_call, module_path
 from magi_compiler.compiler.glue_writer import write_glue
 from magi_compiler.compiler.obstacles import located, unnamed_objects
 from magi_compiler.compiler.piece_keys import hidden_ops
@@ -19,6 +21,7 @@ from magi_compiler.graph.writer import callees_in
 from magi_compiler.recompute import saved
 from magi_compiler.runtime.program import Glue, Outline, PieceCall
 from magi_compiler.runtime.script import Script
+from magi_compiler.runtime.signature import Signature
 
 
 class GlueScript(NamedTuple):
@@ -54,14 +57,22 @@ def is_repeatable(split: Split, script: GlueScript, capture: Capture) -> bool:
     return not any(each.random_ops or each.changes_metadata or each.is_opaque for each in effects)
 
 
-def assemble(split: Split, script: GlueScript, pieces: CompiledPieces, reason: str, obstacles: Sequence[str]) -> Glue:
+def assemble(
+    split: Split,
+    script: GlueScript,
+    pieces: CompiledPieces,
+    signature: Signature,
+    reason: str,
+    obstacles: Sequence[str],
+) -> Glue:
     """Combine the script and the compiled pieces. `reason` is why it was traced; `obstacles`, why it is unstorable."""
     device, distinct = outline.device_of(split), list(pieces.artifacts)
+    where = functools.cache(functools.partial(module_path, signature=signature))
     of_pieces, whole = outline.capture_facts(split, device)
     calls = [
         PieceCall(
             piece=distinct.index(name),
-            where=unit.where,
+            where=where(unit.where),
             capture=facts,
             owners=None if pieces.artifacts[name].backend == "eager" else unit.owners,
             visible=[at for at, node in enumerate(unit.outputs) if node not in split.feeds_a_piece],
@@ -69,8 +80,9 @@ def assemble(split: Split, script: GlueScript, pieces: CompiledPieces, reason: s
         for name, unit, facts in zip(pieces.calls, split.piece_calls, of_pieces, strict=True)
     ]
     notes = [*split.cuts.notes, *(note for artifact in pieces.artifacts.values() for note in artifact.notes)]
-    if obstacle := located(obstacles[0], split) if obstacles else "":
+    if obstacle := in_terms_of_the_call(located(obstacles[0], split), signature) if obstacles else "":
         notes.append(f"This program {IN_MEMORY_ONLY}: {obstacle}.")
     kept = saved.kept_rows(split, [pieces.artifacts[name] for name in pieces.calls])
-    structure = Outline(reason, outline.rows(split), kept)
+    rows = [row._replace(where=where(row.where)) for row in outline.rows(split)]
+    structure = Outline(reason, rows, [row._replace(where=where(row.where)) for row in kept])
     return Glue(script.script, distinct, calls, whole, device, script.fetches, notes, structure, obstacle=obstacle)

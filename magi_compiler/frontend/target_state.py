@@ -44,7 +44,7 @@ class TargetState:
         self.failures: set[Any] = set()  # the kinds of call that on_error has sent to eager
         self.is_refusing = False  # it has reached `max_variants`, and has warned of it
         self.background_programs = 0  # they count towards `max_variants` even if no later call fits them
-        self._signature: Signature | None = None
+        self.signature: Signature | None = None
         self._torch_compiled: Function | None = None
         self._warned: set[str] = whole._warned if whole else set()
 
@@ -65,20 +65,20 @@ class TargetState:
 
     def signature_of(self, function: Function) -> Signature:
         """The function's signature, rebuilt if the function has been patched or given other defaults since."""
-        if self._signature is None or not self._signature.is_current(function):
+        if self.signature is None or not self.signature.is_current(function):
             with self.decoration.lock:
-                before, self._signature, self._torch_compiled = self._signature, Signature(function), None
-                self.publish(self.variants if before and before.entry is self._signature.entry else ())
-        return self._signature
+                before, self.signature, self._torch_compiled = self.signature, Signature(function), None
+                self.publish(self.variants if before and before.entry is self.signature.entry else ())
+        return self.signature
 
     def publish(self, variants: tuple[Variant, ...]) -> None:
         """Set the variants, and replace the dispatchers whole so that calls need no lock."""
-        assert self._signature is not None
+        assert self.signature is not None
         self.variants = variants
-        self.dispatch = make_dispatcher(self._signature, tuple((each.check, each.run) for each in variants))
+        self.dispatch = make_dispatcher(self.signature, tuple((each.check, each.run) for each in variants))
         with_ranges = tuple((each.check, each.run_with_ranges) for each in variants)
-        self.dispatch_with_ranges = make_dispatcher(self._signature, with_ranges)
-        self.dispatch_ahead = make_dispatcher(self._signature, tuple((each.check, each.run_ahead) for each in variants))
+        self.dispatch_with_ranges = make_dispatcher(self.signature, with_ranges)
+        self.dispatch_ahead = make_dispatcher(self.signature, tuple((each.check, each.run_ahead) for each in variants))
 
     def first_ready(self, variants: Sequence[Variant], roots: Sequence[Any]) -> Callable[[], Any] | None:
         """Count the call and return it as a thunk, on the first variant whose guards pass. None if none does.

@@ -6,6 +6,7 @@ from magi_compiler._torch.versions import is_versioned_file
 from magi_compiler.backends.inductor.load.piece import why_in_python
 from magi_compiler.backends.inductor.lowered import Lowered
 from magi_compiler.cache import summary
+from magi_compiler.compiler.call_terms import in_terms_of_the_call
 from magi_compiler.config import CompileConfig
 from magi_compiler.diagnostics.dump import readable_glue
 from magi_compiler.diagnostics.stats import Stats
@@ -102,7 +103,8 @@ def _variant(target: Target, guards: Guards, linked: list[LinkedGlue]) -> Varian
     numbers = iter(called)
     kept = [KeptReport(*fields) for fields in glue.outline.kept]
     recorders = [found for each in linked if (found := each.recorder or each.auto_graphs) is not None]
-    arguments = dict(summary.tensor_arguments(guards))
+    assert target.signature is not None
+    arguments = {in_terms_of_the_call(name, target.signature): each for name, each in summary.tensor_arguments(guards)}
     dynamic = {name: [dim for dim, size in enumerate(each.sizes) if size is None] for name, each in arguments.items()}
     return VariantReport(
         reason=glue.outline.reason,

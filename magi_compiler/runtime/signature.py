@@ -7,8 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 ENTRY_FILE = "<magi_compiler entry>"  # of the function at which each of our traces starts
+AS_WRITTEN = "magi_as_written"  # on a function that we made: the user's expression for each name that we made up
 _Parameter = inspect.Parameter
-_FUNCTION = "magi_function"
+FUNCTION = "magi_function"
 _ANYTHING = inspect.Signature(
     [_Parameter("args", _Parameter.VAR_POSITIONAL), _Parameter("kwargs", _Parameter.VAR_KEYWORD)]
 )
@@ -32,7 +33,7 @@ class Signature:
         parameters, bind, self.entry = _generated(self.code)
         self.kinds = [parameter.kind for parameter in parameters]
         self.names = [getattr(function, "__name__", "function"), *(parameter.name for parameter in parameters)]
-        self.bind = types.FunctionType(bind.__code__, {_FUNCTION: function}, None, self.defaults)
+        self.bind = types.FunctionType(bind.__code__, {FUNCTION: function}, None, self.defaults)
         self.bind.__kwdefaults__ = self.keyword_defaults
         self.bind.__qualname__ = getattr(function, "__qualname__", "function")  # for the TypeError of a bad call
 
@@ -59,9 +60,9 @@ def _generated(code: types.CodeType | None) -> tuple[list[_Parameter], types.Fun
             types.FunctionType(code, {}, closure=tuple(types.CellType() for _ in code.co_freevars))
         )
     names = list(signature.parameters)
-    roots = ", ".join([_FUNCTION, *names])
+    roots = ", ".join([FUNCTION, *names])
     passed = ", ".join(_PASSED.get(p.kind, "{0}").format(p.name) for p in signature.parameters.values())
     scope: dict[str, Any] = {}
-    source = f"def bind{signature}: return ({roots},)\ndef entry({roots}, magi_weights): return {_FUNCTION}({passed})"
+    source = f"def bind{signature}: return ({roots},)\ndef entry({roots}, magi_weights): return {FUNCTION}({passed})"
     exec(compile(source, ENTRY_FILE, "exec"), scope)
     return list(signature.parameters.values()), scope["bind"], scope["entry"]

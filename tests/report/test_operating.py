@@ -79,6 +79,37 @@ def test_reasons_that_keep_changing_fill_neither_the_log_nor_memory(caplog):
     assert (len(caplog.messages), len(counts), sum(counts.values()), counts["other reasons"]) == (3, 201, 220, 20)
 
 
+class Wrapped(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.head = (torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh()) for _ in range(2))
+
+    @decorated
+    def forward(self, tokens, breaks=False):
+        if breaks:
+            return self.head(self.stem(tokens * 2) + len(str(print(end=""))))
+        return self.stem(tokens)
+
+
+def test_reports_have_the_users_names():
+    model = magi_compile(Wrapped(), config_patch=settings(fullgraph=False))
+    model(X)
+    (variant,) = explain(model).variants
+    assert list(variant.inputs) == ["tokens"] and [step.where for step in variant.steps] == ["stem"]
+    model(X, True), model(X[:2], True)
+    report = explain(model)
+    assert "magi_value" not in str(report) and "args." not in str(report)
+    assert any(reason.startswith("self.stem(tokens * 2).shape: (4, 8) -> (2, 8)") for reason in report.reasons)
+
+
+def test_a_module_in_a_closure_has_its_variables_name():
+    inner = Wrapped()
+    function = magi_compile(lambda x: inner(x))
+    function(X), inner.stem.double(), function(X.double()), inner.stem.pop(1), function(X.double())
+    report = explain(function)
+    assert report.variants[0].steps[0].where == "inner.stem" and "inner.stem" in report.reasons[-1]
+
+
 def test_a_call_with_graph_breaks_counts_once():
     def noisy(x):
         x = x.sin()

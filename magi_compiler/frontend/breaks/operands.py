@@ -5,6 +5,7 @@ and in Python's order. Each *temporary* is assigned once and read once.
 """
 
 import ast
+import copy
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -56,15 +57,20 @@ def as_written(node: Any) -> Any:
 
 def looks_like_tensor_work(root: ast.AST) -> bool:
     """Guess whether the code runs tensor ops. A wrong guess only costs speed, as callees are compiled either way."""
-    nodes = list(_walk_as_written(root))
-    methods = (getattr(as_written(node.func), "attr", "") for node in nodes if isinstance(node, ast.Call))
+    nodes = list(ast.walk(_Restorer().visit(copy.deepcopy(root))))
+    methods = (getattr(node.func, "attr", "") for node in nodes if isinstance(node, ast.Call))
     has_op = any(hasattr(torch.Tensor, name) or hasattr(torch.nn.functional, name) for name in methods)
     return has_op or any(isinstance(node, ast.BinOp) for node in nodes)
 
 
-def _walk_as_written(root: ast.AST) -> Iterator[ast.AST]:
-    for node in ast.walk(root):
-        yield from [node] if as_written(node) is node else _walk_as_written(as_written(node))
+def source_text(temporary: Any) -> str:
+    """The text of the expression that a temporary stands for, in brackets if an attribute of it would need them."""
+    return ast.unparse(ast.Attribute(_Restorer().visit(copy.deepcopy(temporary)), "")).removesuffix(".")
+
+
+class _Restorer(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> Any:
+        return node if as_written(node) is node else self.visit(as_written(node))
 
 
 def _can_lower(statement: ast.stmt, fixed: Collection[str]) -> bool:

@@ -19,7 +19,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from magi_compiler._torch.frames import REGION
-from magi_compiler.frontend.breaks import syntax, variables
+from magi_compiler.frontend.breaks import operands, syntax, variables
 from magi_compiler.frontend.breaks.outline import FunctionOutline, Statement
 from magi_compiler.frontend.breaks.variables import Exits, Names
 
@@ -69,6 +69,8 @@ class Region:
         self.inputs = self._slots_of(inputs)
         self.maybe_unbound = {name: self._slots_of([name])[0] for name in inputs & outline.maybe_unbound}
         self.consumed = self._slots_of(inputs & outline.temporaries)
+        own: Any = (each for statement in reversed(run) for part in statement.own_parts for each in ast.walk(part))
+        self.as_written = {each.id: operands.source_text(each) for each in own if operands.as_written(each) is not each}
         self.outputs = {way: self._slots_of(needed) + self._slots_of(kept) for way, (needed, kept) in outputs.items()}
         self.uses = self._uses(inputs)
 

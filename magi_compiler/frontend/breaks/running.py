@@ -16,6 +16,7 @@ from magi_compiler.frontend.breaks.outline import FunctionOutline, Position, Sta
 from magi_compiler.frontend.breaks.regions import ONWARD, UNCHANGED, Region, VariableUse
 from magi_compiler.frontend.breaks.rewrite import Hook
 from magi_compiler.frontend.breaks.variables import Names
+from magi_compiler.runtime.signature import AS_WRITTEN
 
 _OPAQUE = (Iterator, MappingView, BaseException, weakref.ref)
 _EMPTY = types.CellType()  # comparing a cell with it does not look at the contents
@@ -150,7 +151,7 @@ class Frame:
     def _call(self, region: Region) -> Any:
         cells = self._cells
         function = types.FunctionType(region.code, self._globals, None, None, tuple([cells[i] for i in region.closure]))
-        function.__qualname__ = region.name
+        function.__qualname__, vars(function)[AS_WRITTEN] = region.name, region.as_written
         return self._rewritten.run_region(function, tuple([cells[slot].cell_contents for slot in region.inputs]))
 
     def _leave(self, region: Region, way: int, result: Any, needed: tuple[Any, ...], kept: tuple[Any, ...]) -> int:
