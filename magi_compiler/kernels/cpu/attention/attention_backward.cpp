@@ -66,7 +66,7 @@ class BackwardTask {
       for (int64_t first = 0; first < count; first += BLOCK) advance({first, smaller(BLOCK, count - first)});
       float scales[TILE];
       for (float& each : scales) each = attention.scale;
-      tile.write_lines(gradients.of_q, d_queries, scales, staging);
+      tile.write_lines(gradients.of_q, d_queries, scales);
     }
     char *of_k = gradients.of_k.at_key(key_head, 0), *of_v = gradients.of_v.at_key(key_head, 0);
     for (int64_t key = 0; key < count; key++, of_k += gradients.of_k.strides[2], of_v += gradients.of_v.strides[2]) {
@@ -126,7 +126,7 @@ class BackwardTask {
       for (int64_t at = first; at < whole_steps(count) * TILE; at += TILE)
         store(d_scores + at, (vector_at(d_scores + at) - mean) * vector_at(weights + at));
     }
-    steps.add_values(keys + offset, pitch, count, d_scores, ones, columns, d_queries);
+    steps.add_values(keys + offset, pitch, count, d_scores, ones, columns, d_queries, nothing);
     add_rows(weights, count, d_result_rows, width, tile.count, d_values + offset, pitch);
     add_rows(d_scores, count, query_rows, width, tile.count, d_keys + offset, pitch);
   }

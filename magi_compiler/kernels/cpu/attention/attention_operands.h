@@ -142,10 +142,12 @@ struct Reader {
   Magnitudes magnitudes;  // of all that it has read
 
   void read_rows(const Array& array, const char* const* rows, int64_t count, int64_t width, float* to, int64_t pitch) {
-    if (array.type == FLOAT32) copy<Float32>(array, rows, count, width, to, pitch);
-    else if (array.type == BFLOAT16) copy<BFloat16>(array, rows, count, width, to, pitch);
-    else if (HAS_PAIRS && array.type == BFLOAT16_PAIRS) copy<BFloat16Pairs>(array, rows, count, width, to, pitch);
-    else copy<Bool>(array, rows, count, width, to, pitch);
+    with_type(array, [&](auto type) { copy<decltype(type)>(array, rows, count, width, to, pitch); });
+  }
+
+  // Writes a vector for each column of LANES dense rows, which must be at least LANES wide.
+  void read_columns(const Array& array, const char* const* rows, int64_t width, float* to, int64_t pitch) {
+    with_type(array, [&](auto type) { copy_transposed<decltype(type)>(rows, width, to, pitch); });
   }
 
   // Whole rows of keys or values, and then rows of zeros up to `filled` rows.
@@ -162,27 +164,53 @@ struct Reader {
   }
 
  private:
+  template <typename Use> INLINE void with_type(const Array& array, const Use& use) {
+    if (array.type == FLOAT32) return use(Float32{});
+    if (array.type == BFLOAT16) return use(BFloat16{});
+    if constexpr (HAS_PAIRS) {
+      if (array.type == BFLOAT16_PAIRS) return use(BFloat16Pairs{});
+    }
+    use(Bool{});
+  }
+
+  template <typename Type> INLINE Vector noted(Vector values, Magnitudes& found) {
+    found.note(values);
+    if (std::is_same_v<Type, BFloat16Pairs>) found.note((Vector)((Bits)values << 16));
+    return values;
+  }
+
   template <typename Type>
   NOT_INLINE void copy(const Array& array, const char* const* rows, int64_t count, int64_t width, float* to,
                        int64_t pitch) {
     using Element = typename Type::Element;
-    const int64_t whole = array.has_dense_rows ? width & -LANES : 0, stride = array.strides[3];
+    const int64_t stride = array.strides[3], last = width - LANES;
+    const bool has_vectors = array.has_dense_rows && last >= 0;
     Magnitudes found = magnitudes;
-    const auto note = [&](Vector values) __attribute__((always_inline)) {
-      found.note(values);
-      if (std::is_same_v<Type, BFloat16Pairs>) found.note((Vector)((Bits)values << 16));
-    };
     for (int64_t row = 0; row < count; row++, to += pitch) {
-      const char* from = rows[row];
-      for (int64_t at = 0; at < whole; at += LANES) {
-        const Vector values = Type::read(reinterpret_cast<const Element*>(from) + at);
-        note(values);
-        store(to + at, values);
+      const Element* from = reinterpret_cast<const Element*>(rows[row]);
+      if (width % LANES) store(to + padded(width) - LANES, Vector{});
+      if (has_vectors) {  // the last of which may overlap the one before it
+        for (int64_t at = 0; at < last; at += LANES) store(to + at, noted<Type>(Type::read(from + at), found));
+        store(to + last, noted<Type>(Type::read(from + last), found));
+        continue;
       }
-      if (whole == width) continue;
-      store(to + padded(width) - LANES, Vector{});
-      for (int64_t at = whole; at < width; at++) to[at] = Type::widen(*(const Element*)(from + at * stride));
-      for (int64_t at = whole; at < width; at += LANES) note(vector_at(to + at));
+      for (int64_t at = 0; at < width; at++) to[at] = Type::widen(*(const Element*)(rows[row] + at * stride));
+      for (int64_t at = 0; at < width; at += LANES) noted<Type>(vector_at(to + at), found);
+    }
+    magnitudes = found;
+  }
+
+  template <typename Type>
+  NOT_INLINE void copy_transposed(const char* const* rows, int64_t width, float* to, int64_t pitch) {
+    Magnitudes found = magnitudes;
+    for (int64_t next = 0; next < width; next += LANES) {
+      const int64_t at = smaller(next, width - LANES);
+      Vector square[LANES];
+      UNROLLED for (int i = 0; i < LANES; i++) {
+        square[i] = noted<Type>(Type::read(reinterpret_cast<const typename Type::Element*>(rows[i]) + at), found);
+      }
+      transpose(square);
+      UNROLLED for (int i = 0; i < LANES; i++) store(to + (at + i) * pitch, square[i]);
     }
     magnitudes = found;
   }

@@ -68,7 +68,7 @@ class PrefillTask {
     running.queries = matrices + slot * (key_width + value_width) * TILE;
     running.result = running.queries + key_width * TILE;
     const Array q = block.has_pairs ? attention.q.as_pairs() : attention.q;
-    running.tile.read_lines(reader, q, 0, q.width(), staging, running.queries);
+    running.tile.read_only_lines(reader, q, 0, q.width(), staging, running.queries);
     memset(running.result, 0, value_width * TILE * sizeof(float));
     for (int64_t at = 0; at < TILE; at += LANES) {
       store(running.maxima + at, splat(LOWEST));  // finite, or a row that sees no key would get infinity - infinity
@@ -79,25 +79,28 @@ class PrefillTask {
   void expect_keys(int64_t key_head, int64_t first) {
     const int64_t count = smaller(BLOCK, attention.keys - first);
     for (const Array* each : {&attention.k, &attention.v})
-      lookahead.add(each->at_key(key_head, first), each->strides[2], count, each->row_bytes());
+      lookahead.add({each->at_key(key_head, first), count, each->row_bytes(), each->strides[2]});
   }
 
   // Of the heads in a group, only those that lie side by side are asked for.
   void expect_rows(const Array& array, const Row& first, int64_t tokens) {
     const int64_t heads = array.strides[1] == array.row_bytes() ? attention.group : 1;
-    lookahead.add(array.at(first), array.strides[2], tokens, heads * array.row_bytes());
+    lookahead.add({array.at(first), tokens, heads * array.row_bytes(), array.strides[2]});
   }
 
   // A thread mostly takes tasks in order, which is through the heads, and backwards through each one's rows.
   void expect_next_task(int64_t key_head, bool is_heads_last, const Row& first, const Row& last, const Array& result) {
     const int64_t tokens = last.token + 1 - first.token, next_head = key_head + is_heads_last;
+    if (next_head < attention.key_heads()) {
+      Row next;
+      attention.list_rows(next_head, 0, 1, &next);
+      next.token = larger(0, (is_heads_last ? attention.q.sizes[2] : first.token) - tokens);
+      const bool has_own_biases = attention.mask.strides[0] && attention.mask.strides[2];  // shared ones are cached
+      if (has_own_biases && attention.keys <= BLOCK) expect_rows(attention.mask, next, tokens);
+      expect_keys(next_head, 0);
+      expect_rows(attention.q, next, tokens);
+    }
     expect_rows(result, first, tokens);
-    if (next_head == attention.key_heads()) return;
-    Row next;
-    attention.list_rows(next_head, 0, 1, &next);
-    next.token = larger(0, (is_heads_last ? attention.q.sizes[2] : first.token) - tokens);
-    expect_rows(attention.q, next, tokens);
-    expect_keys(next_head, 0);
   }
 
   void advance(RunningTile& running) {
@@ -115,7 +118,8 @@ class PrefillTask {
       store(fading + at, kept);
       store(running.sums + at, vector_at(running.sums + at) * kept + steps.weigh(scores + at, sight.end, maxima));
     }
-    steps.add_values(block.values, block.value_pitch, sight.end, scores, fading, attention.v.width(), running.result);
+    steps.add_values(block.values, block.value_pitch, sight.end, scores, fading, attention.v.width(), running.result,
+                     lookahead);
   }
 
   // A row that sees no key has a sum of 0, and its result is 0.
@@ -126,7 +130,7 @@ class PrefillTask {
       reader.magnitudes.note(sums);
       store(factors + at, sums == 0 ? sums : 1 / sums);
     }
-    running.tile.write_lines(outputs.result, running.result, factors, staging);
+    running.tile.write_lines(outputs.result, running.result, factors);
     for (int64_t at = 0; outputs.logsumexp.data && at < running.tile.count; at++) {
       const float sum = running.sums[at];
       *logsumexp_of(outputs.logsumexp, running.tile.rows[at]) = sum ? running.maxima[at] + __builtin_logf(sum) : 0;

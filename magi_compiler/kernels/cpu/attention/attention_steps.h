@@ -5,28 +5,27 @@
 namespace {
 
 // Rows that will soon be needed. They may lie pages apart, where the CPU does not foresee them, and asking for all at
-// once would stall as long as reading them. So a product asks for one row of each stream for each four keys.
+// once would stall as long as reading them. So each step of a product asks for a few rows of one stream.
+// The GEMM core's `Prefetcher` takes too long for steps as short as these.
 class Lookahead {
  public:
   void clear() { count = 0; }
 
-  void add(const char* first, int64_t stride, int64_t rows, int64_t bytes) {
-    streams[count++] = {first, stride, rows, bytes};
-  }
+  void add(const Lines& rows) { streams[count++] = rows; }  // which come before those that it has
 
-  void step() {
-    for (Stream* each = streams; each < streams + count; each++) {
-      for (int i = 0; i < STEP / 4 && each->rows > 0; i++, each->rows--, each->next += each->stride) {
-        for (int64_t at = 0; at < each->bytes; at += 64) __builtin_prefetch(each->next + at, 0, 2);
-      }
+  ALWAYS_INLINE void step() {
+    if (count == 0) return;
+    Lines& rows = streams[count - 1];
+    const char* first = rows.first;
+    for (int64_t at = 0; at < rows.bytes; at += 64) {
+      UNROLLED for (int i = 0; i < STEP; i++) __builtin_prefetch(first + i * rows.step + at, 0, 2);
     }
+    rows.first += STEP * rows.step, rows.count -= STEP;
+    count -= rows.count <= 0;
   }
 
  private:
-  struct Stream {
-    const char* next;
-    int64_t stride, rows, bytes;
-  } streams[4];
+  Lines streams[5];
   int count = 0;
 };
 
@@ -75,8 +74,9 @@ template <typename Arithmetic> NOT_INLINE Vector weigh(float* scores, int64_t co
 // result = result * fading + the weighted sum of `count` values
 template <typename Arithmetic, int VECTORS>
 NOT_INLINE void add_values(const float* values, int64_t pitch, int64_t count, const float* weights,
-                           const float* fading, int64_t width, float* result) {
+                           const float* fading, int64_t width, float* result, Lookahead& lookahead) {
   for (int64_t column = 0; column < width; column += STEP, result += STEP * TILE) {
+    lookahead.step();
     Vector sums[STEP][VECTORS];
     clear(sums);
     multiply<Arithmetic>(sums, values + column, 1, pitch, weights, TILE, divide_up(count, Arithmetic::TERMS));

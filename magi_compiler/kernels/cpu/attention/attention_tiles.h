@@ -28,11 +28,6 @@ INLINE void multiply(Vector (&sums)[STEP][VECTORS], const float* scalars, int64_
   } while (lines != end);
 }
 
-// Transpose LANES lines of whole vectors.
-INLINE void turn(const float* from, int64_t from_pitch, int64_t width, float* to, int64_t to_pitch) {
-  transpose_words({(const char*)from, LANES, width * 4, from_pitch * 4}, (Vector*)to, to_pitch / LANES);
-}
-
 struct Tile {
   int64_t count, vectors;  // of rows
   Row rows[TILE];          // the last is repeated to fill the lanes
@@ -57,17 +52,41 @@ struct Tile {
     for (int64_t at = 0; at < vectors * LANES; at++) starts[at] = array.at(rows[at], column);
     reader.read_rows(array, starts, vectors * LANES, width, staging, pitch);
     for (int64_t first = 0; first < count; first += LANES) {
-      turn(staging + first * pitch, pitch, pitch, lines + first, TILE);
+      const Lines some{(const char*)(staging + first * pitch), LANES, pitch * 4, pitch * 4};
+      transpose_words(some, (Vector*)(lines + first), TILE / LANES);
+    }
+  }
+
+  // The same, where `staging` and the lines beyond `width` are not read afterwards. Most rows then skip `staging`.
+  void read_only_lines(Reader& reader, const Array& array, int64_t column, int64_t width, float* staging,
+                       float* lines) const {
+    if (!array.has_dense_rows || width < LANES) return read_lines(reader, array, column, width, staging, lines);
+    for (int64_t first = 0; first < count; first += LANES) {
+      const char* starts[LANES];
+      for (int at = 0; at < LANES; at++) starts[at] = array.at(rows[first + at], column);
+      reader.read_columns(array, starts, width, lines + first, TILE);
     }
   }
 
   // The way back, with a factor for each row.
-  NOT_INLINE void write_lines(const Array& array, const float* lines, const float* factors, float* staging) const {
-    const int64_t type = array.type, width = array.width(), pitch = padded(width);
+  void write_lines(const Array& array, const float* lines, const float* factors) const {
+    array.type == FLOAT32 ? write_as<Float32>(array, lines, factors) : write_as<BFloat16>(array, lines, factors);
+  }
+
+ private:
+  // The lanes that repeat the last row hold its values too, and write them again.
+  template <typename T> NOT_INLINE void write_as(const Array& array, const float* lines, const float* factors) const {
+    const int64_t width = array.width();
     for (int64_t first = 0; first < count; first += LANES) {
-      for (int64_t at = 0; at < width; at += LANES) turn(lines + at * TILE + first, TILE, LANES, staging + at, pitch);
-      for (int64_t at = first; at < smaller(first + LANES, count); at++)
-        write_row(type, width, staging + (at - first) * pitch, factors[at], array.at(rows[at]));
+      typename T::Element* starts[LANES];
+      for (int i = 0; i < LANES; i++) starts[i] = reinterpret_cast<typename T::Element*>(array.at(rows[first + i]));
+      const Vector factor = vector_at(factors + first);
+      for (int64_t at = 0; at < width; at += LANES) {
+        Vector square[LANES];
+        UNROLLED for (int i = 0; i < LANES; i++) square[i] = vector_at(lines + (at + i) * TILE + first) * factor;
+        transpose(square);
+        UNROLLED for (int i = 0; i < LANES; i++) T::write(starts[i] + at, square[i], width - at);
+      }
     }
   }
 };
@@ -116,13 +135,15 @@ NOT_INLINE Sight survey(const Array& mask, const Tile& tile, KeyRange block, Wor
   constexpr int64_t AT_ONCE = 16 / sizeof(Word);
   constexpr Word NO_SIGN = Word(-1) >> 1;  // a bias of -0 is none
   typedef Word Words __attribute__((vector_size(16)));
+  const Word* top = reinterpret_cast<const Word*>(mask.at(tile.rows[0], block.first));
+  const bool has_biases_at_both_ends = (top[0] & NO_SIGN) != clear && top[block.count - 1] != hidden;
+  if (has_biases_at_both_ends || block.count < AT_ONCE) return {0, block.count};
   const Word* rows[TILE];
   int64_t distinct = 0;
   for (int64_t at = 0; at < tile.count; at++) {
     const Word* row = reinterpret_cast<const Word*>(mask.at(tile.rows[at], block.first));
     if (!distinct || row != rows[distinct - 1]) rows[distinct++] = row;
   }
-  if (block.count < AT_ONCE) return {0, block.count};
   // Whether any row differs from `usual` in the given bits, at the AT_ONCE keys from `key` on.
   const auto differs = [&](int64_t key, Word bits, Word usual) {
     Words found = {};
@@ -163,7 +184,8 @@ NOT_INLINE int64_t write_biases(const Attention& attention, const Tile& tile, Ke
     }
   } else if (sight.clear < sight.end) {
     Reader reader;
-    tile.read_lines(reader, attention.mask, block.first + start, sight.end - start, staging, scores + start * TILE);
+    float* lines = scores + start * TILE;
+    tile.read_only_lines(reader, attention.mask, block.first + start, sight.end - start, staging, lines);
   } else if (start < sight.end) {
     memset(scores + start * TILE, 0, STEP * TILE * sizeof(float));
   }
