@@ -17,7 +17,10 @@ from magi_compiler.graph.nodes import TRACED, arguments_of, value_of
 TO_LAST, TO_FIRST = "magi_channels_to_last", "magi_channels_to_first"
 
 _RANKS = {torch.conv1d: 1, torch.conv2d: 2, torch.conv3d: 3}
-_DEFAULTS = {"input": None, "weight": None, "bias": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}
+_TRANSPOSED_RANKS = {torch.conv_transpose1d: 1, torch.conv_transpose2d: 2, torch.conv_transpose3d: 3}
+_LEADING = {"input": None, "weight": None, "bias": None, "stride": 1, "padding": 0}
+_DEFAULTS = {**_LEADING, "dilation": 1, "groups": 1}
+_TRANSPOSED_DEFAULTS = {**_LEADING, "output_padding": 0, "groups": 1, "dilation": 1}
 _DTYPES = {"cpu": (torch.float32, torch.bfloat16), "cuda": (torch.float32, torch.bfloat16, torch.float16)}
 
 
@@ -30,17 +33,20 @@ class ConvolutionCall(NamedTuple):
     stride: tuple[int, ...]
     padding: tuple[int, ...]
     dilation: tuple[int, ...]
+    output_padding: tuple[int, ...] = ()  # empty unless it is transposed
 
 
 def is_convolution(node: Node) -> bool:
-    return node.op == "call_function" and node.target in _RANKS
+    return node.op == "call_function" and (node.target in _RANKS or node.target in _TRANSPOSED_RANKS)
 
 
 def supported_convolution(node: Node) -> ConvolutionCall | None:
     """The arguments of a convolution that our kernels can run, which needs a static filter shape. Else None."""
     if not is_convolution(node):
         return None
-    given, rank = arguments_of(node, _DEFAULTS), _RANKS[node.target]  # type: ignore[index]
+    is_transposed = node.target in _TRANSPOSED_RANKS
+    given = arguments_of(node, _TRANSPOSED_DEFAULTS if is_transposed else _DEFAULTS)
+    rank = (_RANKS | _TRANSPOSED_RANKS)[node.target]  # type: ignore[index]
     x, weight, bias = given["input"], given["weight"], given["bias"]
     filters, result = value_of(weight), value_of(node)
     if not are_like(node, node):
@@ -53,7 +59,27 @@ def supported_convolution(node: Node) -> ConvolutionCall | None:
         return None
     stride, dilation = _for_each_dim(given["stride"], rank), _for_each_dim(given["dilation"], rank)
     padding = _padding(given["padding"], filters.shape[2:], dilation) if dilation else ()
-    return ConvolutionCall(x, weight, bias, stride, padding, dilation) if stride and padding else None
+    if not (stride and padding):
+        return None
+    call = ConvolutionCall(x, weight, bias, stride, padding, dilation)
+    if is_transposed:
+        return _as_transposed(call, given["groups"], _for_each_dim(given["output_padding"], rank))
+    return call
+
+
+def _as_transposed(call: ConvolutionCall, groups: int, output_padding: tuple[int, ...]) -> ConvolutionCall | None:
+    """The call with its output padding, or None unless the CPU's kernel takes it.
+
+    It must have one group or be depthwise, and each phase (a position in the result modulo the stride) must get a tap.
+    """
+    weight = value_of(call.weight)
+    if not (weight.is_cpu and output_padding and (groups == 1 or weight.shape[:2] == (groups, 1))):
+        return None
+    dims = zip(weight.shape[2:], call.stride, call.padding, call.dilation, output_padding, strict=True)
+    for taps, stride, padding, dilation, added in dims:
+        if not (0 <= added < stride <= taps and padding >= 0 and math.gcd(stride, dilation) == 1):
+            return None
+    return call._replace(output_padding=output_padding)
 
 
 def _gains_from_channels_last(groups: Any, weight: torch.Tensor) -> bool:

@@ -160,6 +160,11 @@ class ConvolutionOptions(NamedTuple):
     allows_winograd: bool = True
     margins: Sequence[Sequence[int]] = ()  # on the CPU, the zeros before and after each dim besides `padding`, if any
     has_wide_statistics: bool = False  # whether the batch norm's vectors are float32 beside bfloat16, as under autocast
+    output_padding: Sequence[int] = ()  # of a transposed convolution, and empty for any other
+
+    @property
+    def is_transposed(self) -> bool:
+        return bool(self.output_padding)
 
     def to_text(self) -> str:
         return json.dumps(self)
@@ -175,8 +180,13 @@ class ConvolutionOptions(NamedTuple):
 
     def result_shape(self, x_shape: Sequence[int], weight_shape: Sequence[int]) -> tuple[int, ...]:
         sizes = self.with_margins(x_shape)[1:-1]
-        dims = zip(sizes, weight_shape[2:], self.stride, self.padding, self.dilation, strict=True)
-        sides = [(size + 2 * pad - gap * (taps - 1) - 1) // stride + 1 for size, taps, stride, pad, gap in dims]
+        dims = zip(weight_shape[2:], self.padding, self.dilation, strict=True)
+        lost = [gap * (taps - 1) - 2 * pad for taps, pad, gap in dims]  # by a window that moves by 1
+        steps = zip(sizes, self.stride, lost, self.output_padding or [0] * len(sizes), strict=True)
+        if self.is_transposed:
+            sides = [(size - 1) * stride + 1 + gained + more for size, stride, gained, more in steps]
+        else:
+            sides = [(size - 1 - fewer) // stride + 1 for size, stride, fewer, _ in steps]
         return x_shape[0], *sides, weight_shape[0]
 
 
@@ -186,6 +196,8 @@ class FusedConvolution(NamedTuple):
     A kernel's function is called as `function(x, weight, bias, mean, variance, scale, shift, residual)`, where all but
     the first two may be None. In x, the residual and the new, contiguous result, the channels are the last dim.
     On a GPU they all are None and there is no activation, since Inductor fuses those steps with what follows.
+
+    A transposed convolution has one group or is depthwise, and its weight too is viewed with the filters in dim 0.
     """
 
     dtype: torch.dtype

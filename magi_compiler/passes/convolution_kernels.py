@@ -9,7 +9,7 @@ from magi_compiler.config import CompileConfig
 from magi_compiler.graph import convolutions
 from magi_compiler.graph.convolutions import TO_FIRST, TO_LAST, ConvolutionCall, add_pure
 from magi_compiler.graph.effects import effects_of, storages_of
-from magi_compiler.graph.nodes import value_of
+from magi_compiler.graph.nodes import sizes_of, value_of
 from magi_compiler.kernels.operations import ConvolutionOptions
 from magi_compiler.passes import convolution_prologue as prologue
 from magi_compiler.passes import manager
@@ -33,7 +33,10 @@ def rewrite(graph: Graph, config: CompileConfig) -> None:
 
 
 def _replace(graph: Graph, call: ConvolutionCall, epilogue: Epilogue, config: CompileConfig) -> None:
-    image, widths = prologue.unpadded(call.x, epilogue.nodes[-1])
+    if call.output_padding:  # transposed, so that zeros around x would lengthen the result
+        image, widths = call.x, [(0, 0)] * len(call.padding)
+    else:
+        image, widths = prologue.unpadded(call.x, epilogue.nodes[-1])
     padding = tuple(own + min(pair) for own, pair in zip(call.padding, widths, strict=True))
     margins = [[width - min(pair) for width in pair] for pair in widths]
     like, mean = value_of(epilogue.value), epilogue.statistics[0]
@@ -46,6 +49,7 @@ def _replace(graph: Graph, call: ConvolutionCall, epilogue: Epilogue, config: Co
         allows_winograd=config.pass_config.winograd,
         margins=margins if any(map(any, margins)) else (),
         has_wide_statistics=mean is not None and value_of(mean).dtype != like.dtype,
+        output_padding=call.output_padding,
     )
 
     def cast(node: Node | None) -> Node | None:
@@ -56,7 +60,10 @@ def _replace(graph: Graph, call: ConvolutionCall, epilogue: Epilogue, config: Co
         x, residual = (
             each and convolutions.channels_to_last(graph, each, like.dim()) for each in (cast(image), epilogue.residual)
         )
-        operands = (x, cast(call.weight), cast(call.bias), *epilogue.statistics, residual)
+        weight = cast(call.weight)
+        if call.output_padding and sizes_of(call.weight)[1] == sizes_of(epilogue.value)[1]:  # it has one group
+            weight = add_pure(graph, "transpose", weight, 0, 1)
+        operands = (x, weight, cast(call.bias), *epilogue.statistics, residual)
         replace_nodes(graph, epilogue, add_pure(graph, site_op("fused_convolution"), *operands, options.to_text()))
 
 

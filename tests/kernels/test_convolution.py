@@ -15,20 +15,33 @@ from magi_compiler.kernels.operations import EPILOGUES, ConvolutionOptions, Fuse
 from magi_compiler.kernels.sites.fused_convolution import FusedConvolutionSite
 
 CONVOLVE = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
+CONVOLVE_TRANSPOSED = {1: F.conv_transpose1d, 2: F.conv_transpose2d, 3: F.conv_transpose3d}
 PLAIN = ConvolutionOptions((1, 1), (1, 1), (1, 1))
 NO_EPILOGUE = [None] * 6
 dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="Winograd is offered with oneDNN")
 
 
-def formula(options, x, weight, bias, mean, variance, scale, shift, residual):
-    """As a model runs it, on a contiguous image with its channels first. oneDNN can crash on odd padding, so the
-    zeros are written out."""
-    image = F.pad(x.movedim(-1, 1), [width for width in options.padding[::-1] for _ in range(2)])
+def convolved(options, image, weight, bias):
+    """oneDNN can crash on odd padding, so the zeros are written out."""
+    image = F.pad(image, [width for width in options.padding[::-1] for _ in range(2)])
     image = F.pad(image, [width for pair in options.margins[::-1] for width in pair])
     image, weight = (each.clone(memory_format=torch.contiguous_format) for each in (image, weight))
     dilation = [gap if taps > 1 else 1 for gap, taps in zip(options.dilation, weight.shape[2:], strict=True)]
-    image = CONVOLVE[len(dilation)](image, weight, bias, options.stride, 0, dilation, image.size(1) // weight.size(1))
+    return CONVOLVE[len(dilation)](image, weight, bias, options.stride, 0, dilation, image.size(1) // weight.size(1))
+
+
+def convolved_transposed(options, image, weight, bias):
+    groups = image.size(1) // weight.size(1)
+    weight = weight.transpose(0, 1) if groups == 1 else weight
+    image, weight = (each.clone(memory_format=torch.contiguous_format) for each in (image, weight))
+    geometry = options.stride, options.padding, options.output_padding, groups, options.dilation
+    return CONVOLVE_TRANSPOSED[image.dim() - 2](image, weight, bias, *geometry)
+
+
+def formula(options, x, weight, bias, mean, variance, scale, shift, residual):
+    """As a model runs it, on a contiguous image with its channels first."""
+    image = (convolved_transposed if options.is_transposed else convolved)(options, x.movedim(-1, 1), weight, bias)
     if mean is not None:
         image = F.batch_norm(image, mean, variance, scale, shift, eps=options.epsilon)
     result = image.movedim(1, -1)
@@ -117,6 +130,42 @@ def test_grouped_and_depthwise_convolutions(library, dtype):
         options = ConvolutionOptions(stride, padding, dilation, 1e-3, pick(list(EPILOGUES)))
         sizes = (pick([1, 2]), *sides, groups * channels), (groups * filters, channels, *window)
         assert "direct" in check(library(FusedConvolution), options, *random_operands(pick, dtype, *sizes, options))
+
+
+def random_transposed(pick, dtype, rank):
+    """Options and operands for which each phase has a tap, and the result is not empty."""
+    dims = []
+    while len(dims) < rank:
+        stride, dilation, size = pick([1, 2, 2, 3, 4]), pick([1, 1, 2, 3]), pick([1, 2, 5, 30 // rank**2])
+        taps, padding, added = stride + pick([0, 1, stride]), pick([0, 1, 2, 7]), pick(range(stride))
+        if math.gcd(stride, dilation) == 1 and (size - 1) * stride + dilation * (taps - 1) + added >= 2 * padding:
+            dims.append((size, taps, stride, padding, dilation, added))
+    sides, window, *geometry, added = zip(*dims, strict=True)
+    options = ConvolutionOptions(*geometry, 1e-3, pick(["none", "relu", *EPILOGUES]), output_padding=added)
+    groups, channels, filters = pick([(1, 1, 1), (1, 3, 41), (1, 18, 32), (1, 141 // rank, 16), (37, 1, 1)])
+    sizes = (pick([1, 2]), *sides, groups * channels), (groups * filters, channels, *window)
+    x, weight, *others = random_operands(pick, dtype, *sizes, options)
+    return options, x, pick([weight, weight.transpose(0, 1).contiguous().transpose(0, 1)]), *others
+
+
+@dtypes
+def test_transposed_convolutions(library, dtype):
+    pick = random.Random(0).choice
+    for rank in [1, 2] * 20 + [3] * 3:
+        assert list(check(library(FusedConvolution), *random_transposed(pick, dtype, rank))) == ["ATen", "direct"]
+
+
+@pytest.mark.parametrize("operand", range(2), ids=["x", "weight"])
+def test_an_extreme_value_in_a_transposed_convolution_goes_where_it_does_in_eager(operand):
+    pick, libraries = random.Random(0).choice, kernel_libraries(FusedConvolution)
+    for rank, extreme in itertools.product([1, 2] * 10, [math.nan, math.inf]):
+        options, x, weight, *_ = random_transposed(pick, torch.float32, rank)
+        options, spoilt = options._replace(activation="none"), (x, weight)[operand]
+        spoilt[tuple(pick([0, size // 2, -1]) for size in spoilt.shape)] = extreme
+        convolution = FusedConvolution(x.dtype, tuple(x.shape), tuple(weight.shape), weight.stride(), options)
+        expected = formula(options, x, weight, *NO_EPILOGUE)
+        for kernel in registry.offered(convolution, libraries).values():
+            close(kernel.bind(convolution)(x, weight, *NO_EPILOGUE), expected, atol=1e-4)
 
 
 def test_long_lines_of_whole_tiles(library):

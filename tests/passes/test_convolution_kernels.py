@@ -156,6 +156,13 @@ def overwritten_and_used_twice(x, w):
         (lambda x, w: F.hardtanh(F.conv2d(9 * x, w[:, :1], groups=4), 0.0, 6.0, True), ["relu6"]),
         (lambda x, w: F.hardtanh(convolve(x, w), 0.0, 5.0), ["none"]),
         (lambda x, w: F.hardswish(F.conv2d(x.repeat(1, 8, 1, 1), w.repeat(1, 4, 1, 1), groups=2)), ["hardswish"]),
+        (lambda x, w: norm(F.conv_transpose2d(x, w, w[0, :, 0, 0], 2, 1, 1), w).relu(), ["norm relu"]),
+        (lambda x, w: F.conv_transpose2d(F.pad(x, (1, 1, 1, 1)), w[:, :3], stride=(3, 2), dilation=(2, 1)), ["none"]),
+        (lambda x, w: F.gelu(F.conv_transpose1d(x[:, :, 0], w[:, :1, 0], stride=2, groups=4)), ["gelu"]),
+        (lambda x, w: F.conv_transpose2d(x, w[:, :1], groups=2), []),
+        (lambda x, w: F.conv_transpose2d(x, w, stride=(2, 4)), []),
+        (lambda x, w: F.conv_transpose2d(x, w, stride=2, dilation=2), []),
+        (lambda x, w: F.conv_transpose2d(x, w, output_padding=1, dilation=2), []),
         (lambda x, w: F.conv2d(x[0], w), []),
         (lambda x, w: convolve(x.double(), w.double()), []),
     ],
@@ -256,6 +263,19 @@ def test_on_inductor_with_live_weights_and_any_size(inductor, monkeypatch):
     assert "Winograd" in winners or not torch.backends.mkldnn.is_available()
     _, middle, last_block = generated_code(model)
     assert "cpp_fused" not in middle and "cpp_fused" in last_block
+
+
+def test_a_transposed_convolution_on_inductor_reads_the_live_weight_at_any_size(inductor, monkeypatch):
+    monkeypatch.setattr(autotune, "fastest", lambda names: next(name for name in names if name == "direct"))
+    layers = nn.Sequential(nn.ConvTranspose2d(16, 8, 3, 2, 1, 1), nn.BatchNorm2d(8), nn.ReLU()).eval()
+    model, eager = compiled_and_eager(layers.to(memory_format=torch.channels_last), dynamic_arg_dims={"input": [2, 3]})
+    for sides in [(5, 7), (90, 99)]:
+        x = torch.randn(2, *sides, 16).movedim(-1, 1)
+        close(model(x), eager(x), check_stride=True)
+        for each in (model, eager):
+            each[0].weight.data.mul_(2)
+    assert set(compiled_only(model, traces=1).kernels.values()) == {"direct"}
+    assert "cpp_fused" not in generated_code(model)[0]
 
 
 def test_under_the_cpus_autocast(sites):

@@ -57,8 +57,12 @@ class FusedConvolutionSite(PieceSite):
 def _measured_shape(convolution: FusedConvolution) -> tuple[int, ...]:
     """The shape of x to autotune on, reduced first to fewer images and then to shorter sides."""
     sizes, outputs = list(convolution.x_shape), list(convolution.result_shape[:-1])
+    strides = convolution.options.stride
+    if convolution.options.is_transposed:  # each of its phases is a convolution with a stride of 1
+        outputs[1:] = [math.ceil(side / stride) for side, stride in zip(outputs[1:], strides, strict=True)]
+        strides = (1,) * len(strides)
     wanted = max(_MEASURED_PIXELS, _MEASURED_PRODUCTS // math.prod(convolution.weight_shape))
-    for dim, stride in enumerate((1, *convolution.options.stride)):
+    for dim, stride in enumerate((1, *strides)):
         enough = max(math.ceil(wanted * outputs[dim] / math.prod(outputs)), _SHORTEST_SIDE if dim else 1)
         dropped = max(0, min(outputs[dim] - enough, (sizes[dim] - 1) // stride))
         sizes[dim] -= dropped * stride

@@ -1,5 +1,6 @@
 """The kernels that eager uses. They take all operands, and every other kernel is checked against them."""
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -57,6 +58,8 @@ class AtenFusedConvolution(FusedConvolutionKernel):
     def bind(self, convolution: FusedConvolution) -> Callable[..., Tensor]:
         if convolution.options.margins:
             return bind_after_margins(self, convolution)
+        if convolution.options.is_transposed:
+            return functools.partial(_convolve_transposed, convolution)
         geometry, rank = convolution.without_epilogue().options, len(convolution.x_shape)
         first, last, numbers = (0, rank - 1, *range(1, rank - 1)), (0, *range(2, rank), 1), tuple(geometry.values())
 
@@ -73,6 +76,22 @@ class AtenFusedConvolution(FusedConvolutionKernel):
         return on_gpu if convolution.device == "cuda" else function
 
 
+def _convolve_transposed(
+    convolution: FusedConvolution, x: Tensor, weight: Tensor, bias: Tensor | None, *others: Tensor | None
+) -> Tensor:
+    options, groups, image = convolution.options, convolution.groups, x.movedim(-1, 1)
+    weight = weight.transpose(0, 1) if groups == 1 else weight
+    if not convolution._replace(x_shape=x.shape).is_usual:
+        image, weight = _channels_first(image), _channels_first(weight)
+    geometry = (options.stride, options.padding, options.dilation, True, options.output_padding, groups)
+    return finish_convolution(torch.convolution(image, weight, bias, *geometry), options, *others)
+
+
+def _channels_first(tensor: Tensor) -> Tensor:
+    """The tensor with contiguous strides, even in dims of size 1."""
+    return tensor.contiguous().flatten().view(tensor.shape)
+
+
 def bind_after_margins(kernel: FusedConvolutionKernel, convolution: FusedConvolution) -> Callable[..., Tensor]:
     """Bind a library's kernel, which pads both ends alike, so that it gets a copy of x with the margins written out."""
     options = convolution.options
@@ -86,7 +105,7 @@ def bind_after_margins(kernel: FusedConvolutionKernel, convolution: FusedConvolu
 def convolve_padded(image: Tensor, weight: Tensor, bias: Tensor | None, options: ConvolutionOptions) -> Tensor:
     """Convolve a channels-first, explicitly padded copy of the image, for cases where `is_usual` is false."""
     padded = F.pad(image, [width for width in reversed(options.padding) for _ in range(2)])
-    padded, weight = (each.contiguous().flatten().view(each.shape) for each in (padded, weight))  # dims of size 1 too
+    padded, weight = _channels_first(padded), _channels_first(weight)
     dilation = [gap if taps > 1 else 1 for gap, taps in zip(options.dilation, weight.shape[2:], strict=True)]
     none, groups = [0] * len(dilation), image.size(1) // weight.size(1)
     return torch.convolution(padded, weight, bias, options.stride, none, dilation, False, none, groups)

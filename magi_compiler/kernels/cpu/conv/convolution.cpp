@@ -3,6 +3,7 @@
 
 #include "convolution_depthwise.h"
 #include "convolution_direct.h"
+#include "convolution_phases.h"
 #include "convolution_winograd.h"
 
 namespace {
@@ -19,15 +20,13 @@ bool takes(const Call& call) {
          is_contiguous(call.operands[OUT]);
 }
 
-NOT_INLINE int convolve(const Call& call, bool tries_winograd) {
-  if (!takes(call)) return DECLINED;
-  Convolution p = convolution_of(call);
+NOT_INLINE int convolve(Convolution p, bool tries_winograd) {
   if (p.channels == 1 && p.groups == p.filters) {
-    p.threads = threads_for(p.pixels * p.filters, THREAD_ELEMENTS / 4, call.threads);
+    p.threads = threads_for(p.pixels * p.filters, THREAD_ELEMENTS / 4, p.threads);
     return convolve_depthwise(p);
   }
-  p.threads = threads_for(p.pixels * round_up(p.filters, LANES) * p.taps * p.channels, THREAD_PRODUCTS, call.threads);
-  const int64_t* sizes = call.operands[X].sizes;
+  p.threads = threads_for(p.pixels * round_up(p.filters, LANES) * p.taps * p.channels, THREAD_PRODUCTS, p.threads);
+  const int64_t* sizes = p.operands[X].sizes;
   if (tries_winograd && (p.images > 1 || p.channels * sizes[1] * sizes[2] > SMALL_IMAGE)) {
     if (const int status = convolve_by_winograd(p); status != DECLINED) return status;
   }
@@ -67,8 +66,14 @@ int epilogue(const Call* call) {
   return run_plan<EpilogueWorker>(p, p.threads, p.threads);
 }
 
-int direct(const Call* call) { return convolve(*call, false); }
-int winograd(const Call* call) { return convolve(*call, true); }
+int direct(const Call* call) {
+  if (!takes(*call)) return DECLINED;
+  const Convolution p = convolution_of(*call);
+  const auto convolve_one = [](const Convolution& each) { return convolve(each, false); };
+  return call->parameters[IS_TRANSPOSED] ? for_each_phase(p, convolve_one) : convolve_one(p);
+}
+
+int winograd(const Call* call) { return takes(*call) ? convolve(convolution_of(*call), true) : DECLINED; }
 
 }  // namespace
 

@@ -48,6 +48,7 @@ class WinogradConvolution(_OurConvolution):
         return (
             super().takes(convolution)
             and options.allows_winograd
+            and not options.is_transposed
             and convolution.groups == 1
             and (*window[-2:], *options.stride[-2:], *options.dilation[-2:]) == (3, 3, 1, 1, 1, 1)
             and channels >= _WINOGRAD_CHANNELS
@@ -62,7 +63,8 @@ class OneDnnFusedConvolution(_OurConvolution):
     name, entry = "oneDNN", "epilogue"
 
     def takes(self, convolution: FusedConvolution) -> bool:
-        return super().takes(convolution) and convolution.is_usual and onednn.supports(convolution.dtype)
+        is_usual = convolution.is_usual and not convolution.options.is_transposed
+        return super().takes(convolution) and is_usual and onednn.supports(convolution.dtype)
 
     def bind(self, convolution: FusedConvolution) -> Callable[..., Tensor]:
         if convolution.options.margins:
@@ -97,6 +99,7 @@ def _parameters(convolution: FusedConvolution) -> list[int | float]:
         options.has_wide_statistics,
         EPILOGUE_NUMBERS[options.activation],
         float(options.epsilon),
+        options.is_transposed,
         *(*[1] * absent, *options.stride),
         *(*[0] * absent, *before),
         *(*[1] * absent, *options.dilation),

@@ -61,7 +61,7 @@ class DepthwiseWorker {
     for (int64_t tile = tiles.begin; tile < tiles.end; tile++) {
       const Range pixels{tile * MR, smaller((tile + 1) * MR, p.pixels)};
       windows.find_tile(pixels.size());
-      const int64_t whole = destination.is_usable && pixels.size() == MR ? filters.size() / WIDTH : 0;
+      const int64_t whole = destination.is_usable && p.is_whole_tile(pixels) ? filters.size() / WIDTH : 0;
       convolve_at_once(destination, pixels.begin, filters.begin, whole);
       for (int64_t i = whole; i < block.size(); i++) {
         const Range some{filters.begin + i * WIDTH, smaller(filters.begin + (i + 1) * WIDTH, filters.end)};
@@ -88,7 +88,7 @@ class DepthwiseWorker {
   // For `count` whole panels of a whole tile.
   NOT_INLINE void convolve_at_once(const Destination& to, int64_t pixel, int64_t channel, int64_t count) const {
     const RowSet* const sets = windows.sets;
-    const int64_t taps = p.taps, index = pixel * p.filters;
+    const int64_t taps = p.taps, index = p.index_of(pixel);
     const int64_t step = smaller(p.dims[1].stride * p.dims[2].stride, taps) * MR * WIDTH * sizeof(float);
     const char* ahead = windows.next_in_order() + LEAD;
     for (int64_t i = 0; i < count; i++, channel += WIDTH) {

@@ -82,9 +82,9 @@ class DirectWorker {
     count = block.size();
     for (int64_t i = 0; !is_packed && i < count; i++) pack(block.begin + i, i);
     filters = {panels[0].filters.begin, panels[count - 1].filters.end};
-    const Destination destination(p);
+    const Destination to(p);
     const bool is_simple = p.groups == 1 && filters.size() % LANES == 0 && (plan.words <= PART || plan.runs.count == 1);
-    const bool is_finished_at_once = is_simple && destination.is_usable;
+    const bool is_finished_at_once = is_simple && to.is_usable;
     steps = count * plan.runs.count * divide_up(plan.run_words, PREFETCH_WORDS);
     if (!division.share_panels(task + 1, task)) expect_filters(tiles.size() * (is_finished_at_once ? count : steps));
     windows.move_to(tiles.begin * MR);
@@ -95,7 +95,7 @@ class DirectWorker {
       // A weight that is not finite spoils every sum of its filter, so only the first tile looks for one.
       const bool checks_weights = !is_packed && tile == tiles.begin;
       windows.find_tile(pixels.size());
-      if (is_finished_at_once && !checks_weights && pixels.size() == MR) convolve_at_once(pixels.begin, destination);
+      if (is_finished_at_once && !checks_weights && p.is_whole_tile(pixels)) convolve_at_once(pixels.begin, to);
       else if (!convolve_in_steps(pixels, tiles.end * MR, checks_weights)) return false;
     }
     return true;
@@ -138,7 +138,7 @@ class DirectWorker {
     const RowSet* const end = windows.sets + plan.runs.count;
     const char* const last_input = (const char*)(end[-1].rows[MR - 1] + plan.run_words);
     WholeTile tile{windows.sets, end, plan.run_words, last_input + LEAD, pace};
-    const int64_t index = pixel * p.filters, size = plan.width * plan.words;
+    const int64_t index = p.index_of(pixel), size = plan.width * plan.words;
     const bool has_other_blocks = plan.division.blocks > 1;
     const Vector* words = packed;
     for (const Panel *panel = panels, *last = panels + count; panel < last; panel++, words += size) {

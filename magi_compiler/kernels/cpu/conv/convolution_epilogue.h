@@ -69,7 +69,7 @@ NOT_INLINE void finish_whole(const Convolution& p, const Vector* sums, int64_t p
   using Element = typename T::Element;
   const Element* const residual = (const Element*)p.operands[RESIDUAL].data;
   Element* const out = (Element*)p.operands[OUT].data;
-  const int64_t step = p.filters;
+  const int64_t step = p.result_step();
   const Activator activate(p.activation);
   for (const Affine* each = affines; each < affines + vectors; each++, sums++, index += LANES) {
     Vector values[MR];
@@ -84,20 +84,21 @@ NOT_INLINE void finish_whole(const Convolution& p, const Vector* sums, int64_t p
 // The same for `count` pixels in a row, which are at most MR.
 INLINE void finish_tile(const Convolution& p, const Vector* sums, int64_t pitch, int64_t first, int64_t count,
                         const Range& filters, const Affine* affines) {
-  const int64_t whole = count == MR ? uint64_t(filters.size()) / LANES : 0, rest = filters.begin + whole * LANES;
+  const int64_t whole = p.is_whole_tile({first, first + count}) ? uint64_t(filters.size()) / LANES : 0;
+  const int64_t rest = filters.begin + whole * LANES;
   const auto finish_vectors = p.is_bfloat16 ? finish_whole<BFloat16> : finish_whole<Float32>;
-  finish_vectors(p, sums, pitch, first * p.filters + filters.begin, whole, affines);
+  finish_vectors(p, sums, pitch, p.index_of(first) + filters.begin, whole, affines);
   if (rest == filters.end) return;
   int64_t pixels[MR];
-  UNROLLED for (int row = 0; row < MR; row++) pixels[row] = first + row;
+  UNROLLED for (int row = 0; row < MR; row++) pixels[row] = p.place_of(first + row);
   finish(p, {sums + whole, pitch, pixels, count, {rest, filters.end}, affines + whole});
 }
 
 // The part of the output or the residual that these pixels and filters have.
 INLINE Lines lines_of(const Convolution& p, int operand, Range pixels, Range filters) {
   const int64_t size = p.element_bytes();
-  const char* first = p.at(operand, pixels.begin * p.filters + filters.begin);
-  return {first, pixels.size(), filters.size() * size, p.filters * size};
+  const char* first = p.at(operand, p.index_of(pixels.begin) + filters.begin);
+  return {first, pixels.size(), filters.size() * size, p.result_step() * size};
 }
 
 // Fetches at once what `finish` will touch for these pixels and filters.

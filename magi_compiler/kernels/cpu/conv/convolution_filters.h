@@ -10,7 +10,7 @@ class FilterPacker {
  public:
   FilterPacker(const Convolution& p, const Format& format, Carver& carver)
       : p(p), format(format), staged_words(divide_up(STAGED_VECTORS * LANES, p.taps)) {
-    staged = carver.take<Vector>(staged_words * p.taps);
+    staged = carver.take<Vector>(staged_words * p.taps), starts = carver.take<int64_t>(p.taps);
   }
 
   // The last filter stands in for those that a panel of so many vectors lacks. `channels` are whole words.
@@ -21,7 +21,9 @@ class FilterPacker {
       const int64_t first = filters.begin + v * LANES;
       const Range some{smaller(first, filters.end - 1), smaller(first + LANES, filters.end)};
       if (is_dense && p.taps > 1) pack_dense(some, channels, panel + v, vectors);
-      else pack_tap_by_tap(some, channels, panel + v, vectors);
+      else if (stride == 1) pack_tap_by_tap(some, channels, panel + v, vectors);
+      else if (p.is_bfloat16) gather<uint16_t>(some, channels, panel + v, vectors);
+      else gather<uint32_t>(some, channels, panel + v, vectors);
     }
   }
 
@@ -30,6 +32,7 @@ class FilterPacker {
   const Format& format;
   const int64_t staged_words;  // of each tap
   Vector* staged;
+  int64_t* starts;  // of the taps in a filter
 
   // Whether the taps of one filter and channel follow each other in memory.
   bool has_taps_in_order() const {
@@ -67,19 +70,39 @@ class FilterPacker {
     }
   }
 
+  int64_t start_of(int64_t tap) const {
+    int64_t start = 0;
+    for (int d = DIMS - 1; d >= 0; tap /= p.dims[d--].taps) start += tap % p.dims[d].taps * p.dims[d].weight_stride;
+    return start;
+  }
+
+  // For a channels-last weight, in which each tap's channels lie together.
   void pack_tap_by_tap(Range filters, Range channels, Vector* to, int64_t pitch) const {
-    const int64_t stride = p.operands[WEIGHT].strides[1], words = channels.size() / format.terms_in_word;
+    const int64_t words = channels.size() / format.terms_in_word;
     for (int64_t tap = 0; tap < p.taps; tap++, to += words * pitch) {
-      int64_t start = channels.begin * stride;
-      for (int64_t d = DIMS - 1, rest = tap; d >= 0; rest /= p.dims[d--].taps) {
-        start += rest % p.dims[d].taps * p.dims[d].weight_stride;
-      }
-      if (stride == 1) transpose_elements(filters, start, channels.size(), to, pitch);
-      for (int64_t word = 0; stride != 1 && word < words; word++) {
-        transpose_elements(filters, start + word * format.terms_in_word * stride, 1, to + word * pitch, 1);
-        if (format.terms_in_word == 1) continue;
-        transpose_elements(filters, start + (2 * word + 1) * stride, 1, staged, 1);
-        to[word * pitch] = (Vector)((Bits)to[word * pitch] | (Bits)*staged << 16);
+      transpose_elements(filters, channels.begin + start_of(tap), channels.size(), to, pitch);
+    }
+  }
+
+  // For any other layout, such as the taps of one phase of a transposed convolution. It reads element by element.
+  template <typename Element> NOT_INLINE void gather(Range filters, Range channels, Vector* to, int64_t pitch) const {
+    const int64_t together = format.terms_in_word, words = channels.size() / together, taps = p.taps;
+    const int64_t filter_stride = p.operands[WEIGHT].strides[0], stride = p.operands[WEIGHT].strides[1];
+    int64_t offsets[LANES];
+    for (int i = 0; i < LANES; i++) offsets[i] = smaller(filters.begin + i, filters.end - 1) * filter_stride;
+    for (int64_t tap = 0; tap < taps; tap++) starts[tap] = start_of(tap);
+    const auto read = [&](const Element* from) __attribute__((always_inline)) {
+      Bits elements;
+      UNROLLED for (int i = 0; i < LANES; i++) elements[i] = from[offsets[i]];
+      return elements;
+    };
+    const Element* channel = (const Element*)p.at(WEIGHT, channels.begin * stride);
+    for (int64_t word = 0; word < words; word++, channel += together * stride) {
+      for (int64_t tap = 0; tap < taps; tap++) {
+        const Element* from = channel + starts[tap];
+        Bits found = read(from);
+        if (sizeof(Element) == 2) found = together == 1 ? found << 16 : found | read(from + stride) << 16;
+        to[(tap * words + word) * pitch] = (Vector)found;
       }
     }
   }

@@ -12,11 +12,13 @@ constexpr int64_t NOWHERE = -1;  // in place of the number of a pixel that lies 
 
 // In the order of the op's arguments, and of the parameters that convolution.py binds.
 enum { X, WEIGHT, BIAS, MEAN, VARIANCE, SCALE, SHIFT, RESIDUAL, OUT };
-enum { IS_BFLOAT16, WIDE_STATISTICS, ACTIVATION, EPSILON, STRIDE, PADDING = STRIDE + DIMS, DILATION = PADDING + DIMS };
+enum { IS_BFLOAT16, WIDE_STATISTICS, ACTIVATION, EPSILON, IS_TRANSPOSED, STRIDE };
+enum { PADDING = STRIDE + DIMS, DILATION = PADDING + DIMS };
 
 struct Dim {
   int64_t size = 1, out = 1, taps = 1, stride = 1, padding = 0, dilation = 1;
   int64_t x_stride = 0, weight_stride = 0;
+  int64_t phases = 1, phase = 0, whole_out = 1;  // in a phase, result i goes to i * phases + phase, of whole_out
 };
 
 struct Convolution {
@@ -27,12 +29,31 @@ struct Convolution {
   int64_t images, groups, filters, taps, pixels, threads;
   int64_t channels;  // of x, in each group
   Dim dims[DIMS];    // depth, height and width
+  bool is_phase;     // of a transposed convolution, so that its results lie among those of the other phases
 
   int64_t element_bytes() const { return is_bfloat16 ? 2 : 4; }
   char* at(int operand, int64_t index) const { return (char*)operands[operand].data + index * element_bytes(); }
   bool has(int operand) const { return operands[operand].data != nullptr; }
   Floats floats(int operand) const {
     return {operands[operand].data, is_bfloat16 && !(has_wide_statistics && MEAN <= operand && operand <= SHIFT)};
+  }
+
+  // A pixel's number in the output and the residual, and the index of its first result there.
+  ALWAYS_INLINE int64_t place_of(int64_t pixel) const { return is_phase ? among_all_phases(pixel) : pixel; }
+  ALWAYS_INLINE int64_t index_of(int64_t pixel) const { return place_of(pixel) * filters; }
+  int64_t result_step() const { return dims[2].phases * filters; }  // to the next pixel in a line
+
+  // Whether these are MR pixels whose results are `result_step` apart.
+  bool is_whole_tile(Range tile) const {
+    return tile.size() == MR && (!is_phase || tile.begin % dims[2].out + MR <= dims[2].out);
+  }
+
+  NOT_INLINE int64_t among_all_phases(int64_t pixel) const {
+    int64_t found = 0, unit = 1;
+    for (int d = DIMS - 1; d >= 0; pixel /= dims[d].out, unit *= dims[d--].whole_out) {
+      found += (pixel % dims[d].out * dims[d].phases + dims[d].phase) * unit;
+    }
+    return found + pixel * unit;
   }
 };
 
@@ -57,7 +78,7 @@ inline void join_lines(Convolution& p) {
   for (const Dim& dim : p.dims) {
     if (dim.taps != 1 || dim.stride != 1 || dim.padding != 0 || dim.out != dim.size) return;
   }
-  if (!is_contiguous(p.operands[X])) return;
+  if (p.is_phase || !is_contiguous(p.operands[X])) return;
   p.images = 1, p.dims[0] = p.dims[1] = p.dims[2] = Dim{};
   p.dims[2].size = p.dims[2].out = p.pixels, p.dims[2].x_stride = p.groups * p.channels;
 }

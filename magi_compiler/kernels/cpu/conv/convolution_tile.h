@@ -15,7 +15,7 @@ class Destination {
 
   explicit Destination(const Convolution& p)
       : is_usable(!p.is_bfloat16 && Activator(p.activation).is_clamp()), activator(p.activation),
-        out((float*)p.operands[OUT].data), residual((const float*)p.operands[RESIDUAL].data), step(p.filters) {}
+        out((float*)p.operands[OUT].data), residual((const float*)p.operands[RESIDUAL].data), step(p.result_step()) {}
 
   // `index` is that of the first result. It also fetches what the next tile of pixels will touch.
   template <int VECTORS>
