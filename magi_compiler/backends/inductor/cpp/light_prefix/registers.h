@@ -116,6 +116,20 @@ extern "C" {
     LIGHT_SLEEF(expm1, u10)(Floats), LIGHT_SLEEF(pow, u10)(Floats, Floats);
 }
 
+// Has the bits of Sleef's exp, whose polynomial it evaluates. A call would spill every register, and cost twice as much.
+LIGHT_INLINE Floats exponential(Floats x) {
+  const bool is_normal = !bits_of(((Ints)x & INT32_MAX) > (Ints)splat(86.f));  // whether every result is
+  if (__builtin_expect(!is_normal, 0)) return LIGHT_SLEEF(exp, u10)(x);
+  const Floats whole = rounded<TO_NEAREST>(x * 1.442695041f);
+  const Floats rest = multiply_add(whole, splat(-1.428606765e-6f), multiply_add(whole, splat(-0.693145752f), x));
+  Floats series = multiply_add(splat(1.985276176e-4f), rest, splat(1.393043553e-3f));
+  series = multiply_add(series, rest, splat(8.333360776e-3f));
+  series = multiply_add(series, rest, splat(4.166648537e-2f));
+  series = multiply_add(series, rest, splat(1.666666716e-1f));
+  series = multiply_add(series, rest, splat(0.5f));
+  return (Floats)((Ints)(1.f + multiply_add(rest * rest, series, rest)) + (__builtin_convertvector(whole, Ints) << 23));
+}
+
 // Formula 7.1.26 of Abramowitz and Stegun, which eager's vectorised GELU uses too.
 LIGHT_INLINE Floats error_function(Floats x) {
   const Ints sign = (Ints)x & INT32_MIN;
@@ -124,6 +138,6 @@ LIGHT_INLINE Floats error_function(Floats x) {
   series = multiply_add(series, t, splat(1.421413741f));
   series = multiply_add(series, t, splat(-0.284496736f));
   series = multiply_add(series, t, splat(0.254829592f));
-  return (Floats)((Ints)multiply_add(-LIGHT_SLEEF(exp, u10)(-(x * x)) * t, series, one) ^ sign);
+  return (Floats)((Ints)multiply_add(-exponential(-(x * x)) * t, series, one) ^ sign);
 }
 }  // namespace light

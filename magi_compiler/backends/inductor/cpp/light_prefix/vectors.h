@@ -149,7 +149,7 @@ struct VectorizedN {
   LIGHT_OF_FLOATS(ceil(), rounded<UP>(x))
   LIGHT_OF_FLOATS(trunc(), rounded<TO_ZERO>(x))
   LIGHT_OF_FLOATS(erf(), error_function(x))
-  LIGHT_OF_FLOATS(exp(), LIGHT_SLEEF(exp, u10)(x))
+  LIGHT_OF_FLOATS(exp(), exponential(x))
   LIGHT_OF_FLOATS(expm1(), LIGHT_SLEEF(expm1, u10)(x))
   LIGHT_OF_FLOATS(log(), LIGHT_SLEEF(log, u10)(x))
   LIGHT_OF_FLOATS(log1p(), LIGHT_SLEEF(log1p, u10)(x))
