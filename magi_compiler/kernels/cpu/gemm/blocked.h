@@ -19,6 +19,9 @@ constexpr int64_t SOLE_GROUP_BYTES = GROUP_BYTES * 3 / 2, GROUP_COLUMNS = 256;
 constexpr int64_t ROWS_PER_PACK = 512;  // for which a thread may as well pack a whole factor
 constexpr int64_t KEPT_BYTES = 4 << 20;  // a group that is larger for all its chunks is packed again by each task
 constexpr int64_t SWAPPED_ROWS = 256;
+constexpr int64_t PACKED_TERMS = 8;  // lines that are read side by side, of a factor that is stored term by term
+// Whether L2 has room for two chunks of a group. If not, fetching the next one would evict the one in use.
+constexpr bool HAS_LARGE_L2 = LANES == 16;
 
 struct Blocking {
   bool is_swapped, keeps_group;
@@ -30,8 +33,8 @@ struct Blocking {
     const bool are_dense = p.dense_weights() == p.count;
     const bool is_short = p.x.rows <= SWAPPED_ROWS && p.x.rows < p.columns();
     is_swapped = may_swap && are_dense && (is_short || !p.x.has_dense_rows());
-    // Broadcast rows that must be transposed first are worth a wider group.
-    const int64_t deepest = is_swapped || p.x.has_dense_rows() ? KC : KC / 2;
+    // Broadcast rows that must be transposed first are worth the widest group.
+    const int64_t deepest = is_swapped || p.x.has_dense_rows() ? KC : GROUP_BYTES / (GROUP_COLUMNS * sizeof(Word));
     depth = round_up(divide_up(words, divide_up(words, deepest)), LANES);
     const int64_t fitting = smaller(GROUP_BYTES / (depth * sizeof(Vector)), GROUP_COLUMNS / LANES);
     width = larger(1, fitting / NR_VECTORS) * NR_VECTORS;
@@ -39,12 +42,18 @@ struct Blocking {
     const int64_t all = round_up(packed(p, 0).rows, NR_VECTORS * LANES) / LANES;
     const bool fits = all * words * sizeof(Vector) <= SOLE_GROUP_BYTES && all * LANES <= 2 * GROUP_COLUMNS;
     if (fits && p.count == 1 && broadcast(p, 0).rows >= ROWS_PER_PACK * p.threads) width = all;
+    // Few rows do not repay two threads for packing the same group of several chunks.
+    if (has_chunks() && !is_swapped && p.count == 1 && p.threads > 1 && p.x.rows < ROWS_PER_PACK) {
+      width = round_up(divide_up(all, round_up(divide_up(all, width), 2)), NR_VECTORS);
+    }
     keeps_group = width * words * int64_t(sizeof(Vector)) <= KEPT_BYTES;
     height = STRIP * (keeps_group ? 2 : 8);
-    while (count_tasks(p) < 16 * p.threads && p.threads > 1 && height > STRIP) height /= 2;
+    const int64_t tasks_in_thread = has_chunks() ? 4 : 16;  // each task brings every chunk back into L2
+    while (count_tasks(p) < tasks_in_thread * p.threads && p.threads > 1 && height > STRIP) height /= 2;
     while (count_tasks(p) < 2 * p.threads && p.threads > 1 && width > NR_VECTORS) width -= NR_VECTORS;
   }
 
+  bool has_chunks() const { return depth < words; }
   const Matrix& broadcast(const Problem& p, int64_t i) const { return is_swapped ? p.products[i].weight : p.x; }
   const Matrix& packed(const Problem& p, int64_t i) const { return is_swapped ? p.x : p.products[i].weight; }
   int64_t groups(const Matrix& m) const { return divide_up(m.rows, width * LANES); }
@@ -110,7 +119,8 @@ class BlockWorker {
         const BlockTask& owner = strip.end < task.rows.end ? task : then;
         const Block following = strip.end < task.rows.end ? Block{task.strip_at(strip.end), words}
                                                           : Block{then.strip_at(then.rows.begin), later};
-        ahead.start(ROWS, owner.broadcast->lines_of(placed(following)), task.strip() / MR * tile_steps);
+        const Lines rows = owner.broadcast->lines_of(placed(following));
+        if (prefetches_rows()) ahead.start(ROWS, rows, task.strip() / MR * tile_steps);
         multiply_strip(task, {strip, words});
       }
     }
@@ -131,6 +141,9 @@ class BlockWorker {
 
   Range chunk_at(int64_t word) const { return {word, smaller(word + b.depth, b.words)}; }
 
+  // The hardware follows long rows of x by itself, and does so without crowding L2.
+  bool prefetches_rows() const { return HAS_LARGE_L2 || b.is_swapped || !b.has_chunks() || !p.x.has_dense_rows(); }
+
   // Where a block of broadcast rows starts in memory. Spread rows mostly follow each other, which will do to prefetch.
   Block placed(const Block& block) const {
     const int64_t first = p.is_x_spread ? p.places[block.rows.begin] : block.rows.begin;
@@ -143,15 +156,20 @@ class BlockWorker {
 
   // Only a group of several chunks can have left L2.
   Lines evicted_panels(Range words) const {
-    if (b.depth >= b.words) return {};
+    if (!b.has_chunks() || !HAS_LARGE_L2) return {};
     return {(const char*)panel(words, 0), 1, starts[panel_count] * words.size() * int64_t(sizeof(Vector)), 0};
   }
 
   void pack(const BlockTask& task, Range words) const {
-    for (int64_t i = 0; i < panel_count; i++) {
-      const int64_t first = task.group.begin;
-      const Range rows{first + starts[i] * LANES, smaller(first + starts[i + 1] * LANES, task.group.end)};
-      pack_panel(*task.packed, {rows, words}, panel(words, i), starts[i + 1] - starts[i]);
+    const bool is_by_lines = !task.packed->has_dense_rows() && task.packed->format->is_verbatim;
+    const int64_t together = is_by_lines ? PACKED_TERMS : words.size(), first = task.group.begin;
+    for (int64_t word = words.begin; word < words.end; word += together) {
+      for (int64_t i = 0; i < panel_count; i++) {
+        const int64_t vectors = starts[i + 1] - starts[i];
+        const Range rows{first + starts[i] * LANES, smaller(first + starts[i + 1] * LANES, task.group.end)};
+        const Block part{rows, {word, smaller(word + together, words.end)}};
+        pack_panel(*task.packed, part, panel(words, i) + (word - words.begin) * vectors, vectors);
+      }
     }
   }
 
