@@ -79,6 +79,18 @@ def test_every_layout_of_a_product_of_several_blocks(library, dtype, sizes):
 
 
 @dtypes
+@pytest.mark.parametrize("threads", [2, 3, 7])
+def test_rows_that_threads_share_unevenly(library, dtype, threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    for (m, n, k), layout in itertools.product([(263, 41, 803), (1031, 72, 19), (259, 530, 21)], ["padded", "columns"]):
+        left, right = matrix(m, k, dtype, layout), matrix(k, n, dtype)
+        gemm, kernels = kernels_for(right.T, None, "none", library(Gemm))
+        out = torch.full((m, n), math.nan, dtype=dtype)
+        never_declining(kernels["in-place"].bind_into(gemm))(None, left, right, out)
+        check(out, torch.mm, left, right, case=(m, n, k, layout))
+
+
+@dtypes
 @pytest.mark.parametrize(
     "rows, k, layout", [(2, 40, "rows"), (19, 40, "rows"), (300, 40, "rows"), (3, 531, "columns"), (9, 40, "columns")]
 )

@@ -7,6 +7,8 @@
 // Usually the weight is packed, and a tile's vectors lie along the rows of the result. With few enough rows of x, that
 // packing would cost more than transposing the sums does, and the two factors are swapped.
 #pragma once
+#include <numeric>
+
 #include "../common/workers.h"
 #include "epilogue.h"
 #include "packing.h"
@@ -27,6 +29,7 @@ struct Blocking {
   bool is_swapped, keeps_group;
   int64_t words, depth;  // in all, and in a chunk
   int64_t height, width;  // the most rows and vectors in a task
+  int64_t band;           // rows at whose multiples a task ends, so that the threads get equal shares
   int64_t ends[MAX_SIBLINGS], tasks;
 
   Blocking(const Problem& p, bool may_swap) : words(p.x.words()) {
@@ -58,11 +61,24 @@ struct Blocking {
   const Matrix& packed(const Problem& p, int64_t i) const { return is_swapped ? p.x : p.products[i].weight; }
   int64_t groups(const Matrix& m) const { return divide_up(m.rows, width * LANES); }
 
+  int64_t blocks(const Matrix& m) const {
+    return m.rows / band * divide_up(band, height) + divide_up(m.rows % band, height);
+  }
+
+  Range block(const Matrix& m, int64_t number) const {
+    const int64_t in_band = divide_up(band, height), start = number / in_band * band;
+    const int64_t first = start + number % in_band * height;
+    return {first, smaller(first + height, smaller(start + band, m.rows))};
+  }
+
   int64_t count_tasks(const Problem& p) {
+    int64_t all_groups = 0;
+    for (int64_t i = 0; i < p.count; i++) all_groups += groups(packed(p, i));
+    const int64_t bands = p.threads / std::gcd<int64_t>(p.threads, all_groups);
+    const int64_t even = round_up(divide_up(p.x.rows, bands), p.x.has_dense_rows() ? MR : LANES);
+    band = is_swapped ? height : larger(even, STRIP);
     tasks = 0;
-    for (int64_t i = 0; i < p.count; i++) {
-      ends[i] = tasks += groups(packed(p, i)) * divide_up(broadcast(p, i).rows, height);
-    }
+    for (int64_t i = 0; i < p.count; i++) ends[i] = tasks += groups(packed(p, i)) * blocks(broadcast(p, i));
     return tasks;
   }
 };
@@ -76,10 +92,11 @@ struct BlockTask {
     int64_t i = 0;
     while (number >= b.ends[i]) i++;
     product = &p.products[i], broadcast = &b.broadcast(p, i), packed = &b.packed(p, i);
-    const int64_t blocks = divide_up(broadcast->rows, b.height), local = number - (i ? b.ends[i - 1] : 0);
-    rows = {local % blocks * b.height, smaller((local % blocks + 1) * b.height, broadcast->rows)};
-    const Range vectors = share(divide_up(packed->rows, LANES), b.groups(*packed), local / blocks);
-    group = {vectors.begin * LANES, smaller(vectors.end * LANES, packed->rows)};
+    const int64_t blocks = b.blocks(*broadcast), local = number - (i ? b.ends[i - 1] : 0);
+    rows = b.block(*broadcast, local % blocks);
+    // A tile of one vector has too few sums to hide their latency, so groups are made of pairs.
+    const Range pairs = share(divide_up(packed->rows, 2 * LANES), b.groups(*packed), local / blocks);
+    group = {pairs.begin * 2 * LANES, smaller(pairs.end * 2 * LANES, packed->rows)};
   }
 
   int64_t strip() const { return broadcast->has_dense_rows() ? MR : STRIP; }  // rows that are read together
@@ -95,6 +112,7 @@ class BlockWorker {
     panels = carver.take<Vector>(b.width * (b.keeps_group ? b.words : b.depth));
     sums = carver.take<Vector>(b.height * b.width);
     copies = carver.take<Vector>(STRIP * copy_pitch);
+    if (LANES < 16 && !b.is_swapped) ahead.period *= 4;  // there is little to fetch for each word
   }
 
   // `previous` is the task that this thread ran last, or -1.
@@ -108,7 +126,7 @@ class BlockWorker {
       const Range words = chunk_at(word);
       const bool is_last = words.end == b.words;
       if (!is_packed) pack(task, words);
-      tile_steps = count * divide_up(words.size(), PREFETCH_WORDS);
+      tile_steps = count * divide_up(words.size(), ahead.period);
       const BlockTask& then = is_last ? next : task;
       const Range later = chunk_at(is_last ? 0 : words.end);
       const bool will_be_packed = is_last ? b.keeps_group && next.has_group_of(task) : is_packed;
@@ -186,7 +204,7 @@ class BlockWorker {
     const bool is_first = block.words.begin == 0, is_last = block.words.end == b.words;
     const int64_t together = b.is_swapped ? STRIP : MR;  // rows that are finished together
     for (int64_t line = 0; line < lines.count; line += MR) {
-      const int64_t row = block.rows.begin + line, first = row - row % together;
+      const int64_t row = block.rows.begin + line, first = row - (row - task.rows.begin) % together;
       const Range finished{first, smaller(first + together, task.rows.end)};
       if (is_last && row == first) expect_results(task, finished, together / MR * tile_steps);
       RowSet set;

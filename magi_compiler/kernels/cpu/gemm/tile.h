@@ -8,7 +8,7 @@
 namespace {
 
 constexpr int MR = 6, NR_VECTORS = REGISTERS / 8;
-constexpr int PREFETCH_WORDS = 32;  // multiplied between two steps of a `Prefetcher`
+constexpr int PREFETCH_WORDS = 32;  // multiplied between two steps of a `Prefetcher`, by default
 // Words by which a panel is fetched ahead from L2. With AVX-512 a word takes four lines, and Intel's hardware falls
 // behind. AMD's does not.
 #if defined(__tune_znver3__) || defined(__tune_znver4__) || defined(__tune_znver5__)
@@ -28,6 +28,7 @@ struct Lines {  // a rectangle of memory
 class Prefetcher {
  public:
   static constexpr int STREAMS = 5, WRITTEN = 0;  // the first stream is for memory that will be written
+  int64_t period = PREFETCH_WORDS;                // an even number
 
   // Has stream `index` fetch these lines in about so many steps.
   NOT_INLINE void start(int index, const Lines& lines, int64_t steps) {
@@ -118,7 +119,7 @@ template <typename Arithmetic, int VECTORS> NOT_INLINE void multiply_tile(const 
     if (word % 2) add_word<Arithmetic>(sums, rows, word++, panel), panel += VECTORS;
     while (word < 0) {
       ahead.step();
-      const int64_t end = smaller(word + PREFETCH_WORDS, 0);
+      const int64_t end = smaller(word + ahead.period, 0);
       ROLLED do {
         UNROLLED for (int i = 0; i < 2; i++, word++, panel += VECTORS) {
           UNROLLED for (int v = 0; PANEL_LEAD && v < VECTORS; v++) __builtin_prefetch(panel + PANEL_LEAD * VECTORS + v);
