@@ -3,6 +3,7 @@
 import functools
 import re
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,13 @@ _BUILTIN_NAMESPACES = {
     *("aten", "prim", "prims", "higher_order", "inductor", "mkldnn", "mkl", "onednn", "quantized", "_quantized"),
     *("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "profiler", "streams", "magi_compiler"),
 }
+
+
+class _Wrapped(threading.local):
+    op: tuple[str, Any] = ("", None)  # the name of the op that `with_wrapped_kernel` is calling, and the wrapper
+
+
+_wrapped = _Wrapped()
 
 
 def is_op(value: Any) -> bool:
@@ -155,11 +163,25 @@ def replace_kernel(op: Any, device_type: str | None, kernel: Callable[..., Any])
     hidden = op._backend_fns[device_type]
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if "torch._dynamo" in sys.modules or op._disabled_kernel:
-            return hidden(*args, **kwargs)
-        return kernel(*args, **kwargs)
+        chosen = hidden if "torch._dynamo" in sys.modules or op._disabled_kernel else kernel
+        name, wrapper = _wrapped.op
+        return wrapper(chosen, *args, **kwargs) if name == op._qualname else chosen(*args, **kwargs)
 
     op._backend_fns[device_type] = call
+
+
+def with_wrapped_kernel(op: Any, wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that calls one of our custom ops, whose kernel then runs as `wrapper(kernel, *args, **kwargs)`."""
+    wrapped = (qualified_name(op), wrapper)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        before, _wrapped.op = _wrapped.op, wrapped
+        try:
+            return op(*args, **kwargs)
+        finally:
+            _wrapped.op = before
+
+    return call
 
 
 def overload_of(op: Any) -> Any:

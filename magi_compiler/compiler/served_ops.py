@@ -27,7 +27,7 @@ from magi_compiler.runtime.program import ServedOps
 
 def start(split: Split, backend: Backend, context: CompileContext) -> Callable[[], ServedOps | None]:
     """Start building the attention library if it is needed. The returned function waits for it and stores it."""
-    is_on = manager.fuses_attention(context.config) and not torch.is_grad_enabled()
+    is_on = manager.fuses_attention(context.config)
     if not (is_on and isinstance(backend, InductorBackend) and (ops := _ops_with_attention(split))):
         return lambda: None
     key = digest("attention in ops", json.dumps(piece_ingredients(context.config), sort_keys=True))

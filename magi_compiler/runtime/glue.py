@@ -72,7 +72,12 @@ class LinkedGlue:
     def _served(self, ops: list[str], serve: PieceFunction) -> dict[str, Any]:
         """Wrappers that let these ops use our attention kernel, by the ops' global names in the script."""
         script = self.glue.script
-        chosen = {name: each for name, each in script.names.items() if references.op_called_by(each) in ops}
+        dispatched = [references.Reference("name", f"torch:ops.{op.replace('::', '.')}.default") for op in ops]
+        chosen = {
+            name: each
+            for name, each in script.names.items()
+            if each in dispatched or references.op_called_by(each) in ops
+        }
         distinct = {repr(each): each for each in chosen.values()}  # so that layers share what is learnt about an op
         served = {key: serve([references.resolve(each, script.live)])[0] for key, each in distinct.items()}
         return {name: served[repr(each)] for name, each in chosen.items()}

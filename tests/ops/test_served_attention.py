@@ -102,6 +102,28 @@ def test_calls_of_one_size_may_differ_in_their_dtypes(served):
     assert len(served) == 4
 
 
+def test_the_forward_of_an_op_with_a_backward_is_served_too(served):
+    def attend(x: Tensor) -> Tensor:
+        return F.scaled_dot_product_attention(x, x, x)
+
+    def setup(ctx, inputs, output):
+        assert not is_under_a_mode(output)
+        ctx.save_for_backward(output)
+
+    op = magi_register_custom_op(
+        "served::trained",
+        setup_context_fn=setup,
+        backward_fn=lambda ctx, grad: grad * ctx.saved_tensors[0],
+        is_subgraph_boundary=True,
+    )(attend)
+    x, results = heads().requires_grad_(), []
+    for function in (magi_compile(lambda x: op(x)), op):
+        with torch.enable_grad():
+            results.append((result := function(x), torch.autograd.grad(result.sum(), x)))
+    close(*results)
+    assert len(served) == 1
+
+
 def test_an_error_leaves_no_mode_behind():
     def attend(x: Tensor) -> Tensor:
         raise KeyError(F.scaled_dot_product_attention(x, x, x).shape)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from magi_compiler._torch import state
+from magi_compiler._torch import library, state
 from magi_compiler.kernels.autotune import Tuner
 from magi_compiler.kernels.native import NativeFunction
 from magi_compiler.kernels.registry import Libraries
@@ -31,6 +31,8 @@ _READING_WORK = 8  # reading the keys takes ATen as long as this many more queri
 
 def served(call: Callable[..., Any], libraries: Libraries, tuner: Tuner) -> Callable[..., Any]:
     """Wrap an op's function to intercept its attention calls, except at sizes where none has used our kernel."""
+    if library.is_op(call):  # as in training. A mode around the op would be off by the time that its kernel runs
+        return library.with_wrapped_kernel(call, served(_call_kernel, libraries, tuner))
     choices = _Choices(libraries, tuner)
     idle: set[int] = set()  # by the bit length of the number of elements in the arguments
 
@@ -48,6 +50,10 @@ def served(call: Callable[..., Any], libraries: Libraries, tuner: Tuner) -> Call
         return result
 
     return serve
+
+
+def _call_kernel(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return kernel(*args, **kwargs)
 
 
 class _Serving(TorchFunctionMode):
