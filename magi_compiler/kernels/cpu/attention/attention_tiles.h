@@ -132,9 +132,9 @@ struct Sight {
 // `Word` is an integer as wide as the mask's elements, and `hidden` and `clear` are values of it.
 template <typename Word>
 NOT_INLINE Sight survey(const Array& mask, const Tile& tile, KeyRange block, Word hidden, Word clear) {
-  constexpr int64_t AT_ONCE = 16 / sizeof(Word);
+  constexpr int64_t AT_ONCE = larger(LANES, 16 / sizeof(Word));
   constexpr Word NO_SIGN = Word(-1) >> 1;  // a bias of -0 is none
-  typedef Word Words __attribute__((vector_size(16)));
+  typedef Word Words __attribute__((vector_size(AT_ONCE * sizeof(Word))));
   const Word* top = reinterpret_cast<const Word*>(mask.at(tile.rows[0], block.first));
   const bool has_biases_at_both_ends = (top[0] & NO_SIGN) != clear && top[block.count - 1] != hidden;
   if (has_biases_at_both_ends || block.count < AT_ONCE) return {0, block.count};
@@ -146,9 +146,9 @@ NOT_INLINE Sight survey(const Array& mask, const Tile& tile, KeyRange block, Wor
   }
   // Whether any row differs from `usual` in the given bits, at the AT_ONCE keys from `key` on.
   const auto differs = [&](int64_t key, Word bits, Word usual) {
-    Words found = {};
+    Words found = {}, none = {};
     for (int64_t at = 0; at < distinct; at++) found |= (load<Words>(rows[at] + key) & bits) ^ usual;
-    return (unsigned __int128)found != 0;
+    return memcmp(&found, &none, sizeof found) != 0;
   };
   const int64_t last = block.count - AT_ONCE;
   int64_t end = block.count, first = 0;
