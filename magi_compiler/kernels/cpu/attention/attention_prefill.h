@@ -79,13 +79,13 @@ class PrefillTask {
   void expect_keys(int64_t key_head, int64_t first) {
     const int64_t count = smaller(BLOCK, attention.keys - first);
     for (const Array* each : {&attention.k, &attention.v})
-      lookahead.add({each->at_key(key_head, first), count, each->row_bytes(), each->strides[2]});
+      lookahead.add({each->at_key(key_head, first), count, each->row_bytes(), each->strides[2]}, false);
   }
 
   // Of the heads in a group, only those that lie side by side are asked for.
-  void expect_rows(const Array& array, const Row& first, int64_t tokens) {
+  void expect_rows(const Array& array, const Row& first, int64_t tokens, bool is_written = false) {
     const int64_t heads = array.strides[1] == array.row_bytes() ? attention.group : 1;
-    lookahead.add({array.at(first), tokens, heads * array.row_bytes(), array.strides[2]});
+    lookahead.add({array.at(first), tokens, heads * array.row_bytes(), array.strides[2]}, is_written);
   }
 
   // A thread mostly takes tasks in order, which is through the heads, and backwards through each one's rows.
@@ -100,7 +100,7 @@ class PrefillTask {
       expect_keys(next_head, 0);
       expect_rows(attention.q, next, tokens);
     }
-    expect_rows(result, first, tokens);
+    expect_rows(result, first, tokens, true);
   }
 
   void advance(RunningTile& running) {

@@ -11,21 +11,26 @@ class Lookahead {
  public:
   void clear() { count = 0; }
 
-  void add(const Lines& rows) { streams[count++] = rows; }  // which come before those that it has
+  // These rows come before those that it has.
+  void add(const Lines& rows, bool is_written) { streams[count++] = {rows, is_written}; }
 
   ALWAYS_INLINE void step() {
     if (count == 0) return;
-    Lines& rows = streams[count - 1];
+    auto& [rows, is_written] = streams[count - 1];
     const char* first = rows.first;
     for (int64_t at = 0; at < rows.bytes; at += 64) {
-      UNROLLED for (int i = 0; i < STEP; i++) __builtin_prefetch(first + i * rows.step + at, 0, 2);
+      if (is_written) UNROLLED for (int i = 0; i < STEP; i++) prefetch_to_write(first + i * rows.step + at);
+      else UNROLLED for (int i = 0; i < STEP; i++) __builtin_prefetch(first + i * rows.step + at, 0, 2);
     }
     rows.first += STEP * rows.step, rows.count -= STEP;
     count -= rows.count <= 0;
   }
 
  private:
-  Lines streams[5];
+  struct Stream {
+    Lines rows;
+    bool is_written;
+  } streams[5];
   int count = 0;
 };
 
