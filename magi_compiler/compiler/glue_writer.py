@@ -77,7 +77,7 @@ class _GlueWriter:
             self.starting[start] += own
 
     def begin(self) -> None:
-        """Enter the contexts that last for the whole call, and give memory to the inputs that have none."""
+        """Enter the contexts that last for the whole call, give memory to inputs that have none, and unwrap weights."""
         contexts = self.graph.contexts
         if contexts.zones or any(self.roles[node] is Role.COMPUTE for node in contexts.exits):
             self._enter(self.writer.call(ModesRestoredOnError))
@@ -89,6 +89,9 @@ class _GlueWriter:
             if node.meta.get(nodes.HAS_NO_MEMORY):  # a kernel would read from address 0
                 self.values[node] = self.writer.call("clone", self.values[node])
                 self._conform(node, "An argument of zeros")
+        for node in self.graph.order:
+            if node.meta.get(nodes.IS_INNER_TENSOR):  # all at once, so that no Python runs between the layers
+                self.value(node)
 
     def _enter(self, manager: ScriptValue) -> None:
         self.writer.add(Enter([manager.number]))
