@@ -23,7 +23,7 @@ from magi_compiler.frontend.decoration import Decoration, Options, qualified_nam
 from magi_compiler.frontend.target import Target
 from magi_compiler.frontend.wrappers import BoundMethod, InstanceMethod, ShadowingMethod
 from magi_compiler.integrations import conventions, lightning
-from magi_compiler.integrations.transformers import generation, logits, loop
+from magi_compiler.integrations.transformers import generation, logits, loop, stock
 
 
 class _Origin(NamedTuple):
@@ -249,4 +249,6 @@ class QuickLoop(_Transparent):
 
     def _is_unchanged(self, name: str) -> bool:
         own = vars(self.__self__).get(name)
-        return type(own) is InstanceMethod if name == "forward" else isinstance(own, MaskKeeper | None)
+        if name == "forward":
+            return type(own) is InstanceMethod
+        return isinstance(own, MaskKeeper | None) and stock.inherits(self.__self__, name)

@@ -1,4 +1,4 @@
-"""The loop of `generate()` waits later on a GPU and samples quicker on a CPU, and nothing else shows it."""
+"""The loop of `generate()` waits later on a GPU and is our own on a CPU, and nothing else shows it."""
 
 import copy
 import inspect
@@ -12,7 +12,8 @@ import torch
 from support import close, compiled_and_eager, compiled_only
 
 from magi_compiler import disabled, explain, waits
-from magi_compiler.integrations.transformers import loop, sampling
+from magi_compiler.frontend.entries import QuickLoop
+from magi_compiler.integrations.transformers import cpu_loop, loop, sampling
 
 transformers = pytest.importorskip("transformers")
 if not hasattr(transformers.generation.utils, "StopCheck"):
@@ -167,11 +168,11 @@ def test_sampling_on_the_cpu(monkeypatch):
     with pytest.raises(RuntimeError, match="probability tensor"):
         generate(model, do_sample=True, top_k=0, logits_processor=[lambda text, scores: scores * torch.nan])
 
-    probabilities = (torch.randn(20, 50000) * 3).softmax(-1)
+    scores = torch.randn(20, 50000) * 3
     results = []
-    for module in (torch, sampling.QuickTorch()):
+    for choose in (lambda scores: scores.softmax(-1).multinomial(1)[:, 0], sampling.sampled):
         torch.manual_seed(0)
-        results.append((module.multinomial(probabilities, num_samples=1), torch.get_rng_state()))
+        results.append((torch.as_tensor(choose(scores)), torch.get_rng_state()))
     close(*results)
 
 
@@ -180,7 +181,7 @@ def test_greedy_search_on_the_cpu(monkeypatch):
     scores[1, [70, 2000]], scores[2, [900, 5]], scores[3] = torch.nan, torch.inf, -torch.inf
     scores[4], scores[4, 17], scores[5, 3], scores[5, 3000] = -0.0, 0.0, torch.inf, torch.nan
     for each in (scores, scores.T, scores.double()):
-        assert torch.equal(sampling.QuickTorch().argmax(each, dim=-1), each.argmax(-1))
+        assert sampling.argmax(each).tolist() == each.argmax(-1).tolist()
     assert scores.untyped_storage().resizable()
 
     calls, original = [], sampling._argmax
@@ -193,6 +194,101 @@ def test_greedy_search_on_the_cpu(monkeypatch):
     monkeypatch.setattr(transformers.generation.utils, "torch", patched)
     close(*map(generate, models))
     compiled_only(models[0])
+
+
+@pytest.fixture
+def own_loops(monkeypatch):
+    """An entry for each `generate()` that has run our loop for the CPU."""
+    runs, original = [], cpu_loop.sample
+    monkeypatch.setattr(cpu_loop, "sample", lambda *args, **more: runs.append(1) or original(*args, **more))
+    return runs
+
+
+def described(value):
+    if isinstance(value, transformers.Cache):
+        return value.get_seq_length()
+    if isinstance(value, torch.Tensor):
+        return value.tolist(), value.dtype, value.stride()
+    return {name: described(each) for name, each in value.items()} if isinstance(value, dict) else value
+
+
+def everything_seen(model, prompt=PROMPT, **options):
+    """The arguments of each call of the model, what the streamer got, the result and the next random numbers."""
+    log = []
+    torch.manual_seed(1)
+    with model.register_forward_pre_hook(lambda _, args, kwargs: log.append(described(kwargs)), with_kwargs=True):
+        result = model.generate(prompt, streamer=Streamer(log), **{"max_new_tokens": 9, **options})
+    if not isinstance(result, torch.Tensor):
+        result = {name: described(each) if "cache" in name or "past" in name else each for name, each in result.items()}
+    return log, result, torch.rand(2)
+
+
+def check_loop(models, **options):
+    (log, *ours), (expected_log, *expected) = (everything_seen(model, **options) for model in models)
+    for step, expected_step in zip(log, expected_log, strict=True):
+        if isinstance(step, dict) and "attention_mask" not in expected_step and "attention_mask" in step:
+            mask, length = step.pop("attention_mask")[0], max(step["position_ids"][0][0]) + 1
+            assert mask == [[1] * length] * len(mask)
+        assert step == expected_step
+    close(ours, expected)
+
+
+def test_the_loop_for_the_cpu_calls_the_model_as_eager_does(own_loops):
+    models = make_models()
+    early = ending_early(models[1])
+    padded = torch.tensor([[0, 0, 1, 1], [1, 1, 1, 1]])
+
+    def watch(text, scores):
+        return text[:, -1] == text[0, -2]
+
+    def overwrite(text, scores):
+        return scores.copy_(scores.roll(1, 1)) if text.size(1) % 2 else scores
+
+    kept = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
+    cases = [
+        {},
+        early,
+        {**early, "attention_mask": padded, "pad_token_id": 7},
+        {**early, "min_new_tokens": 6, "suppress_tokens": [3, 11], **kept},
+        {**early, "min_new_tokens": 6, "do_sample": True, "top_p": 0.9, "logits_processor": [overwrite]},
+        {"stopping_criteria": [watch], "logits_processor": [overwrite], **kept},
+        {"max_new_tokens": 1, "return_dict_in_generate": True},
+        {"position_ids": torch.arange(4)[None] + 3, "attention_mask": padded},
+    ]
+    for options in cases:
+        check_loop(models, **options)
+    assert len(own_loops) == len(cases)
+    compiled_only(models[0])
+
+
+def test_the_loop_for_the_cpu_runs_what_a_model_has_customised(own_loops):
+    gpt2 = transformers.GPT2Config(vocab_size=50, n_embd=8, n_layer=1, n_head=1, bos_token_id=1, eos_token_id=1)
+    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 1, "decoder_start_token_id": 0}
+
+    class Shifted(transformers.GPT2LMHeadModel):
+        def prepare_inputs_for_generation(self, text, attention_mask=None, **given):
+            step = super().prepare_inputs_for_generation(text, attention_mask=attention_mask, **given)
+            return {**step, "input_ids": (step["input_ids"] + text.size(1)) % 50}
+
+    padded = {"attention_mask": torch.tensor([[0, 1, 1, 1], [1, 1, 1, 1]])}
+    cases = [
+        (Shifted(gpt2), padded),
+        (transformers.GPT2LMHeadModel(gpt2), {**padded, "token_type_ids": PROMPT % 2}),
+        (
+            transformers.GPT2LMHeadModel(gpt2),
+            {"attention_mask": padded["attention_mask"].int(), "prompt": PROMPT.int()},
+        ),
+        (transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=50, **sizes)), padded),
+    ]
+    for model, options in cases:
+        # Only the loop is under test, and it takes an uncompiled model as well.
+        quick = copy.deepcopy(model.eval())
+        quick.generate = QuickLoop(quick, "generate")
+        check_loop((quick, model), do_sample=True, return_dict_in_generate=True, **options)
+    check_loop((quick, model), use_cache=False)
+    with torch.device("cpu"):  # a torch function mode, which may change any op
+        check_loop((quick, model))
+    assert len(own_loops) == len(cases)
 
 
 def test_other_releases_run_their_own_loop(monkeypatch):

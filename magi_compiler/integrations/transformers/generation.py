@@ -33,6 +33,11 @@ def drops_masks(model: Any) -> bool:
     return can_generate(model) and not _is_encoder_decoder(model)
 
 
+def cache_name(arguments: Mapping[str, Any]) -> str:
+    """The keyword by which this release of transformers passes the KV cache."""
+    return "cache" if "cache" in arguments else "past_key_values"
+
+
 def with_dropped_mask(model: Any, tokens: torch.Tensor, step: dict[str, Any]) -> dict[str, Any]:
     """The keyword arguments of `PREPARE_STEP`, with the mask that `generate()` has left out of them put back."""
     mask = _dropped_mask(model, tokens, step)
@@ -49,7 +54,7 @@ def _dropped_mask(model: Any, tokens: torch.Tensor, step: Mapping[str, Any]) -> 
         return None
     if getattr(model.config, "_attn_implementation", None) not in ("sdpa", "eager"):
         return None
-    embeddings, cache = step.get("inputs_embeds"), step.get("cache", step.get("past_key_values"))
+    embeddings, cache = step.get("inputs_embeds"), step.get(cache_name(step))
     length = tokens.shape[1] + (0 if embeddings is None else embeddings.shape[1])
     if cache is not None and not kv_cache.grows(cache):
         return None

@@ -10,18 +10,21 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
 MAKE_PROCESSORS = "_get_logits_processor"  # the method that gives `generate()` its list of them
 _HOME = "transformers.generation.logits_process"
 
-# Given a processor, the length of the text and the scores: its phase, and its result or None to let it run.
+# Given a processor, the length of the text and scores to overwrite: its phase, and its result or None to let it run.
 Shortcut = Callable[[Any, int, Tensor], tuple[bool, Tensor | None]]
 
 
 def _suppressed(scores: Tensor, tokens: Tensor, is_active: bool) -> tuple[bool, Tensor]:
-    return is_active, scores.scatter(1, tokens.expand(len(scores), -1), -math.inf) if is_active else scores.clone()
+    if is_active:
+        numpy.from_dlpack(scores)[:, tokens.tolist()] = -math.inf
+    return is_active, scores
 
 
 def _top_p(warper: Any, _: int, scores: Tensor) -> tuple[bool, Tensor | None]:
@@ -63,6 +66,12 @@ def with_shortcuts(processors: Any) -> Any:
     return processors
 
 
+def processed(processors: Any, input_ids: Tensor, scores: Tensor, may_overwrite: bool) -> Tensor:
+    """The result of any list of processors. `may_overwrite` says that the caller has no further use for the scores."""
+    has_shortcuts = may_overwrite and hasattr(processors, "has_matched")
+    return processors.apply(input_ids, scores, True) if has_shortcuts else processors(input_ids, scores)  # type: ignore[no-any-return]
+
+
 def _stock_name(value: Any) -> str:
     return type(value).__name__ if type(value).__module__ == _HOME else ""
 
@@ -72,17 +81,21 @@ def _subclass_of(stock: Any) -> Any:
     class LogitsProcessorList(stock):
         def __init__(self, *processors: Any) -> None:
             super().__init__(*processors)
-            self.has_matched: dict[tuple[Any, bool], bool] = {}  # by processor and phase
+            self.has_matched: dict[tuple[int, bool], bool] = {}  # by the processor's id, and phase
 
         def __call__(self, input_ids: Tensor, scores: Tensor, **kwargs: Any) -> Tensor:
+            return self.apply(input_ids, scores, False, **kwargs)
+
+        def apply(self, input_ids: Tensor, scores: Tensor, is_spare: bool, /, **kwargs: Any) -> Tensor:
             for processor in self:
-                phase, result = _by_shortcut(processor, input_ids, scores)
-                if result is not None and self.has_matched.get((processor, phase)):
-                    scores = result
+                is_spare = is_spare and self.has_matched.get((id(processor), True), False)  # the phase that writes
+                phase, result = _by_shortcut(processor, input_ids, scores, is_spare)
+                if result is not None and self.has_matched.get((id(processor), phase)):
+                    scores, is_spare = result, True
                     continue
-                scores = stock([processor])(input_ids, scores, **kwargs)
+                scores, is_spare = stock([processor])(input_ids, scores, **kwargs), False
                 if result is not None:
-                    self.has_matched.setdefault((processor, phase), torch.equal(result, scores))
+                    self.has_matched.setdefault((id(processor), phase), torch.equal(result, scores))
             return scores
 
         def __reduce__(self) -> Any:
@@ -91,9 +104,11 @@ def _subclass_of(stock: Any) -> Any:
     return LogitsProcessorList
 
 
-def _by_shortcut(processor: Any, input_ids: Tensor, scores: Tensor) -> tuple[bool, Tensor | None]:
+def _by_shortcut(processor: Any, input_ids: Tensor, scores: Tensor, is_spare: bool) -> tuple[bool, Tensor | None]:
     shortcut = _SHORTCUTS.get(_stock_name(processor))
     if shortcut is not None and type(scores) is Tensor and scores.is_cpu and scores.dtype is torch.float32:
-        with suppress(AttributeError, IndexError, RuntimeError, TypeError):  # as for a token beyond the vocabulary
-            return shortcut(processor, input_ids.shape[-1], scores)
+        with suppress(
+            AttributeError, BufferError, IndexError, RuntimeError, TypeError, ValueError
+        ):  # as for a wrong token
+            return shortcut(processor, input_ids.shape[-1], scores if is_spare else scores.clone())
     return False, None

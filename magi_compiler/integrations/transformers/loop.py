@@ -1,4 +1,4 @@
-"""Running the loop of `generate()` for greedy search and sampling with a quicker stop check and choice of tokens.
+"""Running greedy search and sampling in the loop of `cpu_loop.py`, or on a GPU with a later stop check.
 
 transformers has no hook for either, and patching its module would affect other threads. So each call runs on copies of
 `generate` and `_sample`, which have the library's own code but other values for a few globals.
@@ -11,27 +11,23 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from magi_compiler import waits
 from magi_compiler._torch import frames
+from magi_compiler.integrations.transformers import cpu_loop
 from magi_compiler.integrations.transformers.generation import PREPARE_STEP
-from magi_compiler.integrations.transformers.sampling import QuickTorch
+from magi_compiler.integrations.transformers.stock import IsUnchanged, home, inherits, is_stock
 
 GENERATE = "generate"
-_HOME = "transformers.generation.utils"
 _KNOWN_RELEASES = {f"5.{minor}" for minor in range(17, 28)}
 _BETWEEN_STEPS = ("_has_unfinished_sequences", PREPARE_STEP)  # what the loop calls from a stop check to `forward`
-
-# Whether a method of the model is the class's, or a wrapper of ours that has no effect before it settles a wait.
-IsUnchanged = Callable[[str], bool]
 
 
 def is_known(model: Any) -> bool:
     """Whether the model has the stock `generate()`, from a release in the range whose two ends are tested."""
     release = ".".join(sys.modules["transformers"].__version__.split(".")[:2])
-    return release in _KNOWN_RELEASES and _inherits(model, GENERATE) and hasattr(sys.modules[_HOME], "StopCheck")
+    return release in _KNOWN_RELEASES and inherits(model, GENERATE) and hasattr(home(), "StopCheck")
 
 
 def quick_generate(model: Any, is_unchanged: IsUnchanged) -> Callable[..., Any]:
@@ -39,7 +35,7 @@ def quick_generate(model: Any, is_unchanged: IsUnchanged) -> Callable[..., Any]:
 
     def look_up(owner: Any, name: str, *default: Any) -> Any:
         found = getattr(owner, name, *default)
-        if owner is type(model) and name == "_sample" and _inherits(model, name):
+        if owner is type(model) and name == "_sample" and inherits(model, name):
             return functools.wraps(found)(functools.partial(_sample, is_unchanged))
         return found
 
@@ -49,8 +45,9 @@ def quick_generate(model: Any, is_unchanged: IsUnchanged) -> Callable[..., Any]:
 def _sample(is_unchanged: IsUnchanged, model: Any, input_ids: Tensor, **arguments: Any) -> Any:
     stock, config = type(model)._sample, arguments["generation_config"]
     if not _is_asynchronous(input_ids):
-        is_patched = sys.modules[_HOME].torch is not torch
-        return (stock if is_patched else _with_globals(stock, torch=QuickTorch()))(model, input_ids, **arguments)
+        if cpu_loop.takes(model, is_unchanged, input_ids, arguments):
+            return cpu_loop.sample(model, is_unchanged, input_ids, **arguments)
+        return stock(model, input_ids, **arguments)
     if arguments.get("streamer") is not None or arguments.get("synced_gpus"):
         return stock(model, input_ids, **arguments)
     has_static_cache = any(getattr(each, "is_compileable", False) for each in arguments.values())
@@ -82,8 +79,8 @@ class _Criteria(list[Any]):
     def __init__(self, criteria: Any) -> None:
         super().__init__(criteria)
         self._criteria, self.max_length = criteria, criteria.max_length
-        self._limits = [each for each in criteria if type(each) is sys.modules[_HOME].MaxLengthCriteria]
-        are_stock = all(_is_stock(type(each).__call__) for each in (criteria, *self._limits))
+        self._limits = [each for each in criteria if type(each) is home().MaxLengthCriteria]
+        are_stock = all(is_stock(type(each).__call__) for each in (criteria, *self._limits))
         self.go_by_length = are_stock and len(self._limits) == len(criteria)
 
     def __call__(self, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -101,7 +98,7 @@ class _LateStopCheck:
     """
 
     def __init__(self, criteria: _Criteria, can_defer: Callable[[], bool]) -> None:
-        self._stock, self._criteria, self._can_defer = sys.modules[_HOME].StopCheck(None), criteria, can_defer
+        self._stock, self._criteria, self._can_defer = home().StopCheck(None), criteria, can_defer
         self._is_finished = False
         self.text: Tensor | None = None  # as of the step whose check was put off
 
@@ -136,21 +133,7 @@ def _reaches_forward_unseen(model: Any, is_unchanged: IsUnchanged) -> bool:
     """Whether the loop runs no code of the user's between a stop check and our compiled `forward`."""
     if not (frames.is_module_call(model.__call__) and frames.only_calls_forward(model) and is_unchanged("forward")):
         return False
-    return all(is_unchanged(name) and _inherits(model, name) for name in _BETWEEN_STEPS)
-
-
-def _inherits(model: Any, name: str) -> bool:
-    """Whether the model's class has this method from `GenerationMixin`, where nobody has replaced it."""
-    method = getattr(type(model), name)
-    return method is getattr(sys.modules[_HOME].GenerationMixin, name) and _is_stock(method)
-
-
-def _is_stock(function: Any) -> bool:
-    """Whether the function and its decorators are all the code of transformers or torch."""
-    if type(function) is not types.FunctionType:
-        return False
-    is_theirs = function.__globals__.get("__name__", "").startswith(("transformers.", "torch."))
-    return is_theirs and ("__wrapped__" not in vars(function) or _is_stock(vars(function)["__wrapped__"]))
+    return all(map(is_unchanged, _BETWEEN_STEPS))
 
 
 def _with_globals(function: Any, **names: Any) -> Callable[..., Any]:

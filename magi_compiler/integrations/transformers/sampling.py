@@ -10,25 +10,26 @@ import types
 from typing import Any
 
 import numpy
+import numpy.typing
 import torch
 from torch import Tensor
 
+Array = numpy.typing.NDArray[Any]
 
-class QuickTorch:
-    """Stands in for the module `torch` in the loop of `generate()`, whose probabilities come from a softmax."""
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(torch, name)
+def argmax(scores: Tensor) -> Array:
+    """The best token of each row."""
+    if isinstance(torch.argmax, types.BuiltinFunctionType) and _is_plain(scores):
+        return _argmax(scores)
+    return torch.argmax(scores, dim=-1).numpy()
 
-    def argmax(self, scores: Tensor, dim: int) -> Tensor:
-        is_atens = isinstance(torch.argmax, types.BuiltinFunctionType)
-        return _argmax(scores, dim) if is_atens and _is_plain(scores) else torch.argmax(scores, dim)
 
-    def multinomial(self, probabilities: Tensor, num_samples: int) -> Tensor:
-        if _is_plain(probabilities) and num_samples == 1 and _matches(torch.multinomial):
-            if probabilities.sum() > 0:  # ATen has an error for NaN
-                return _one_sample(probabilities, None)
-        return torch.multinomial(probabilities, num_samples)
+def sampled(scores: Tensor) -> Array:
+    """One token of each row, drawn by the softmax of its scores."""
+    probabilities = torch.nn.functional.softmax(scores, dim=-1)
+    if _is_plain(probabilities) and _matches(torch.multinomial) and probabilities.sum() > 0:  # ATen has NaN's error
+        return _one_sample(probabilities, None)
+    return torch.multinomial(probabilities, num_samples=1).squeeze(1).numpy()
 
 
 def _is_plain(scores: Tensor) -> bool:
@@ -36,14 +37,14 @@ def _is_plain(scores: Tensor) -> bool:
     return is_float and scores.dim() == 2 and scores.is_contiguous() and not (scores.requires_grad or scores.is_neg())
 
 
-def _argmax(scores: Tensor, dim: int) -> Tensor:
-    return torch.from_numpy(numpy.from_dlpack(scores).argmax(dim))  # `numpy()` would forbid resizing the scores
+def _argmax(scores: Tensor) -> Array:
+    return numpy.from_dlpack(scores).argmax(-1)  # type: ignore[no-any-return]  # `numpy()` would forbid resizing the scores
 
 
-def _one_sample(probabilities: Tensor, generator: torch.Generator | None) -> Tensor:
+def _one_sample(probabilities: Tensor, generator: torch.Generator | None) -> Array:
     uniform = torch.empty_like(probabilities, dtype=torch.float64).uniform_(generator=generator)
     noise = uniform.neg_().log1p_().float().neg_()
-    return _argmax(torch.div(probabilities, noise, out=noise), -1)[:, None]
+    return _argmax(torch.div(probabilities, noise, out=noise))
 
 
 @functools.cache
@@ -53,5 +54,5 @@ def _matches(multinomial: Any) -> bool:
         return False
     ours, atens = (torch.Generator().manual_seed(0) for _ in range(2))
     probabilities = torch.linspace(0, 1, 64 * 257, dtype=torch.float32, device="cpu").view(64, 257)
-    is_same = torch.equal(_one_sample(probabilities, ours), multinomial(probabilities, 1, generator=atens))
+    is_same = numpy.array_equal(_one_sample(probabilities, ours), multinomial(probabilities, 1, generator=atens)[:, 0])
     return is_same and torch.equal(ours.get_state(), atens.get_state())
