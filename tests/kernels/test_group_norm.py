@@ -53,48 +53,67 @@ def test_empty_and_strided_images_go_to_aten(library):
     close(ours(library, norm)(*operands), formula(norm, *operands))
 
 
-def on_gpu(dtype, groups, activation, x, *vectors):
-    """The record, the kernel and its function for these operands."""
-    norm = GroupNorm(dtype, groups, 1e-3, activation, "cuda", NormInputs.of(x, *vectors))
-    *_, kernel = registry.offered(norm, gpu_libraries()).values()
-    assert (kernel.name == "Triton") == (x.is_contiguous() and x.numel() > 0)
+on_a_gpu = pytest.mark.parametrize("name", ["Triton in one launch", "Triton in two launches"])
+
+
+def on_gpu(name, groups, activation, x, *vectors):
+    """The record, the kernel and its function for these operands. Only an empty or strided image is left to ATen."""
+    norm = GroupNorm(x.dtype, groups, 1e-3, activation, "cuda", NormInputs.of(x, *vectors))
+    kernels = registry.offered(norm, gpu_libraries())
+    assert (name in kernels) == (x.is_contiguous() and x.numel() > 0)
+    kernel = kernels.get(name, kernels[registry.REFERENCE])
     return norm, kernel, kernel.bind(norm)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-def test_on_a_gpu_it_is_as_accurate_as_eager(dtype):
-    cases = [((2, 1, 6), 2, 0), ((3, 7, 1), 1, 1), ((2, 13, 11, 72), 3, 2), ((1, 3, 4, 3, 1104), 1, 1)]
-    for (shape, groups, rows), mean in itertools.product(cases, [0, 100]):
+@on_a_gpu
+@pytest.mark.parametrize(
+    "dtype, shape, groups, rows",
+    [
+        (torch.float32, (2, 1, 6), 2, 0),
+        (torch.float16, (3, 7, 1), 1, 1),
+        (torch.bfloat16, (2, 13, 11, 120), 12, 2),
+        (torch.bfloat16, (2, 5, 40), 40, 1),
+        (torch.float32, (2, 9, 42), 2, 2),
+        (torch.float16, (1, 3, 4, 3, 1104), 1, 1),
+    ],
+    ids=str,
+)
+def test_on_a_gpu_it_is_as_accurate_as_eager(name, dtype, shape, groups, rows):
+    for mean in (0, 100):
         x = (torch.randn(shape, device="cuda") + mean).to(dtype)
         weight, bias = torch.randn(2, shape[-1], device="cuda").to(dtype)
         offset = torch.randn(rows, shape[-1], device="cuda").to(dtype)
         operands = (x, weight, bias, offset) if rows else (x, None, None, None)
-        norm, _, function = on_gpu(dtype, groups, "silu" if rows else "none", *operands)
+        norm, _, function = on_gpu(name, groups, "silu" if rows else "none", *operands)
         exact = formula(norm, *(each if each is None else each.double() for each in operands))
         found, eager_error = function(*operands), (formula(norm, *operands) - exact).abs().max()
         rounding = torch.finfo(dtype).eps * (1 + exact.abs().max()) + torch.finfo(torch.float32).eps * mean
-        assert found.is_contiguous() and (found - exact).abs().max() <= 2 * eager_error + 4 * rounding, (norm, shape)
+        assert found.is_contiguous() and (found - exact).abs().max() <= 2 * eager_error + 4 * rounding, mean
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_a_large_image_has_several_tiles_in_each_range():
+@on_a_gpu
+def test_on_a_gpu_a_program_takes_several_tiles_of_a_large_image(name):
     x = torch.randn(1, 34001, 6, device="cuda") + torch.linspace(0, 9, 34001, device="cuda")[:, None]
-    norm, _, function = on_gpu(torch.float32, 2, "none", x, None, None, None)
+    norm, _, function = on_gpu(name, 2, "none", x, None, None, None)
     close(function(x, None, None, None), formula(norm, x.double(), None, None).float())
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_with_extreme_empty_strided_and_misaligned_images():
+@on_a_gpu
+def test_on_a_gpu_with_extreme_empty_strided_and_misaligned_images(name):
     x = torch.randn(3, 5, 9, 6, device="cuda")
     for extreme in (math.nan, math.inf, -math.inf, 1e15):
         x[1, 0, 0, 4] = extreme
         for image in (x, x[:0], x[:, :, ::2], x[1:], x * 0 + 0.1):
-            norm, _, function = on_gpu(torch.float32, 2, "none", image, None, None, None)
-            close(function(image, None, None, None), formula(norm, image, None, None))
+            norm, _, function = on_gpu(name, 2, "none", image, None, None, None)
+            close(function(image, None, None, None), formula(norm, image.double(), None, None).float())
 
 
 @pytest.mark.gpu
-def test_the_gpus_kernels_build_without_spills():
-    x = torch.empty(1, 8, dtype=torch.bfloat16, device="cuda")
-    assert_builds_without_spills(on_gpu(x.dtype, 2, "silu", x, x[0], x[0], x.float())[1])
+@on_a_gpu
+@pytest.mark.parametrize("channels, groups", [(128, 32), (960, 32), (2048, 1)])
+def test_the_gpus_kernels_build_without_spills(name, channels, groups):
+    x = torch.empty(1, channels, dtype=torch.bfloat16, device="cuda")
+    assert_builds_without_spills(on_gpu(name, groups, "silu", x, x[0], x[0], x.float())[1])

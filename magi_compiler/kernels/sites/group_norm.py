@@ -29,16 +29,19 @@ class GroupNormSite(PieceSite):
 
     def _choose(self, geometry: Any, x: Tensor, weight: Any, bias: Any, offset: Tensor | None) -> Function:
         norm, channels = GroupNorm(x.dtype, *json.loads(self.options))._replace(device=x.device.type), x.size(-1)
-        pixels = class_of(max(min(x.numel(), _MEASURED_ELEMENTS[norm.device]) // channels, 2))
-        problem = f"group norm of {channels} channels, {x.dtype}, {self.options}, from {pixels} pixels"
+        rows = max(min(x.numel(), _MEASURED_ELEMENTS[norm.device]) // channels, 2)
+        images = class_of(max(min(len(x), rows // 2), 1)) if x.is_cuda else 1  # few images may leave a GPU idle
+        pixels = class_of(rows // images)
+        measured = (images, pixels, channels)
+        problem = f"group norm of {channels} channels, {x.dtype}, {self.options}, from {images} x {pixels} pixels"
 
         def trial_operands() -> list[Tensor | None]:
-            row = None if offset is None else probe_matrix(1, channels, "rows", offset)
-            return [probe_matrix(pixels, channels, "rows", x)[None], weight, bias, row]
+            offsets = None if offset is None else probe_matrix(images, channels, "rows", offset)[: len(offset)]
+            return [probe_matrix(images * pixels, channels, "rows", x).view(measured), weight, bias, offsets]
 
         if not x.is_cuda:
             functions = {name: kernel.bind(norm) for name, kernel in registry.offered(norm, self.libraries).items()}
             return self.remember(geometry, functions[self.autotune(problem, functions, trial_operands)])  # type: ignore[no-any-return]
         inputs = NormInputs.of(x, weight, bias, offset)
-        whole, part = (norm._replace(inputs=each) for each in (inputs, inputs._replace(shape=(1, pixels, channels))))
+        whole, part = (norm._replace(inputs=inputs._replace(shape=each)) for each in (inputs.shape, measured))
         return self.tuned_on_part(geometry, f"{problem}, with {inputs.dtypes[1:]}", whole, part, trial_operands)
