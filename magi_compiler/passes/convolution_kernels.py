@@ -27,7 +27,7 @@ def rewrite(graph: Graph, config: CompileConfig) -> None:
             if (call := convolutions.supported_convolution(node)) is None:
                 continue
             if value_of(node).is_cuda:
-                _replace_on_gpu(graph, call, node, config)
+                _replace_on_gpu(graph, call, node)
             else:
                 _replace(graph, call, epilogue_of(node), config)
 
@@ -67,16 +67,13 @@ def _replace(graph: Graph, call: ConvolutionCall, epilogue: Epilogue, config: Co
         replace_nodes(graph, epilogue, add_pure(graph, site_op("fused_convolution"), *operands, options.to_text()))
 
 
-def _replace_on_gpu(graph: Graph, call: ConvolutionCall, node: Node, config: CompileConfig) -> None:
+def _replace_on_gpu(graph: Graph, call: ConvolutionCall, node: Node) -> None:
     """Leave the bias and the epilogue to Inductor, which fuses them with what follows. ATen would take a pass each."""
     with graph.inserting_before(node):
-        halved = prologue.with_doubling_folded(graph, call, node) if config.pass_config.winograd else None
-        call = halved or prologue.with_padding_folded(graph, call, node)
+        call = prologue.with_padding_folded(graph, call, node)
         weight, bias = (each and add_pure(graph, "to", each, value_of(node).dtype) for each in (call.weight, call.bias))
         options = ConvolutionOptions(call.stride, call.padding, call.dilation).to_text()
         result = add_pure(graph, site_op("fused_convolution"), call.x, weight, *[None] * 6, options)
-        if halved is not None:
-            result = add_pure(graph, prologue.interleaved, result)
         if bias is not None:
             result = add_pure(graph, "add", result, bias)
             result.meta[ADDS_BIAS] = True

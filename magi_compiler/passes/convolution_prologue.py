@@ -1,4 +1,4 @@
-"""Folding the ops before a convolution into it: padding with zeros, and on a GPU `cat` and doubling the sides."""
+"""Folding the ops before a convolution into it: padding with zeros, and on a GPU a `cat`."""
 
 from typing import Any, NamedTuple
 
@@ -18,7 +18,6 @@ Widths = list[tuple[int, int]]  # of the zeros before and after each spatial dim
 
 APPENDED = "magi_appended"  # in the meta of new frames that `_moved_cat` has appended: an `Appended`
 _PAD = {"input": None, "pad": (), "mode": "constant", "value": None}
-_INTERPOLATE = {"input": None, "size": None, "scale_factor": None, "mode": "nearest"}
 
 
 class Appended(NamedTuple):
@@ -33,19 +32,21 @@ class Appended(NamedTuple):
 def with_padding_folded(graph: Graph, call: ConvolutionCall, convolution: Node) -> ConvolutionCall:
     """Add the nodes that make the channels-last input, and return the call on that.
 
-    Of a padding with zeros, the part that is equal on both sides moves into the convolution. Where the result is one
-    pixel long, as for the first frame of a causal video model, the taps that meet only zeros are dropped instead.
+    Of a padding with zeros, the part that is equal on both sides moves into the convolution. A `cat` writes the rest
+    with no launch of its own. With no `cat`, and a result that is one pixel long, as for the first frame of a causal
+    video model, the taps that meet only zeros are dropped. Checking those takes the launch that padding would.
     """
     image, widths = unpadded(call.x, convolution)
-    padding, window, taps = list(call.padding), sizes_of(call.weight)[2:], [slice(None)] * len(widths)
+    padding = [own + min(pair) for own, pair in zip(call.padding, widths, strict=True)]
+    margins = [(before - min(before, after), after - min(before, after)) for before, after in widths]
+    if (whole := _moved_cat(graph, image, margins, convolution)) is not None:
+        return call._replace(x=whole, padding=tuple(padding))
+    window, taps = sizes_of(call.weight)[2:], [slice(None)] * len(widths)
     for dim, ((before, after), size) in enumerate(zip(widths, sizes_of(image)[2:], strict=True)):
-        if before != after and (padding[dim], call.dilation[dim]) == (0, 1) and before + size + after == window[dim]:
-            taps[dim], widths[dim] = slice(before, before + size), (0, 0)
-        else:
-            both = min(before, after)
-            padding[dim], widths[dim] = padding[dim] + both, (before - both, after - both)
-    x = _moved_cat(graph, image, widths, convolution) or _moved(graph, image, widths, convolution)
-    call = call._replace(x=x, padding=tuple(padding))
+        is_one_window = (call.padding[dim], call.dilation[dim]) == (0, 1) and before + size + after == window[dim]
+        if before != after and is_one_window:
+            taps[dim], padding[dim], margins[dim] = slice(before, before + size), 0, (0, 0)
+    call = call._replace(x=_moved(graph, image, margins, convolution), padding=tuple(padding))
     if all(each == slice(None) for each in taps):
         return call
     kept: Any = (slice(None), slice(None), *taps)
@@ -129,48 +130,7 @@ def end_of(whole: Tensor, end: Tensor) -> Tensor:
     return whole.narrow(1, whole.size(1) - end.size(1), end.size(1)).clone(memory_format=torch.contiguous_format)
 
 
-def with_doubling_folded(graph: Graph, call: ConvolutionCall, convolution: Node) -> ConvolutionCall | None:
-    """For a 3 x 3 convolution of an image whose pixels were doubled both ways, a call on the small image. Else None.
-
-    Each window covers only 2 x 2 of the small image's pixels. So a 2 x 2 convolution with four times the filters, whose
-    taps are sums of the original ones, takes 4/9 of the products. `interleaved` puts its result in order.
-    """
-    geometry = (sizes_of(call.weight)[1:], call.stride, call.padding, call.dilation)
-    if geometry != ([sizes_of(call.x)[1], 3, 3], (1, 1), (1, 1), (1, 1)):
-        return None
-    doubling = before_cast(call.x, convolution)
-    given = arguments_of(doubling, _INTERPOLATE)
-    if doubling.target is not F.interpolate or given["mode"] not in ("nearest", "nearest-exact"):
-        return None
-    image, factor = before_cast(given["input"], convolution), given["scale_factor"]
-    if not (
-        (list(factor) == [2, 2] if isinstance(factor, tuple | list) else factor in (None, 2))
-        and sizes_of(doubling)[2:] == [2 * size for size in sizes_of(image)[2:]]
-        and value_of(doubling).dtype in (value_of(image).dtype, torch.float32)
-        and value_of(call.x).dtype in (value_of(image).dtype, value_of(convolution).dtype)
-        and _can_be_skipped(doubling, convolution)
-    ):
-        return None
-    weight = add_pure(graph, _summed_taps, call.weight, value_of(convolution).dtype)
-    return call._replace(x=_moved(graph, image, [], convolution), weight=weight)
-
-
 def before_cast(node: Node, user: Node) -> Node:
     """The operand of a change of dtype, if it is unchanged when `user` runs. Otherwise the node itself."""
     is_cast = effects_of(node).ops == (fx.CAST,) and node.args and _can_be_skipped(node, user)
     return node.all_input_nodes[0] if is_cast else node
-
-
-def _summed_taps(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """The channels-last filters for `with_doubling_folded`: a set for each of the four results that a window gives."""
-    padded = F.pad(weight.to(dtype).float(), (1, 1, 1, 1))
-    rows = padded[:, :, 1:] + padded[:, :, :-1]
-    sums = (rows[..., 1:] + rows[..., :-1]).unflatten(3, (2, 2)).unflatten(2, (2, 2))
-    return sums.flip(3, 5).permute(3, 5, 0, 2, 4, 1).to(dtype).contiguous().flatten(0, 2).movedim(-1, 1)
-
-
-def interleaved(result: Tensor) -> Tensor:
-    """Spread each pixel's four sets of channels over 2 x 2 pixels, and drop the border, which is outside the image."""
-    images, rows, columns, channels = result.shape
-    spread = result.view(images, rows, columns, 2, 2, channels // 4).transpose(2, 3)
-    return spread.reshape(images, 2 * rows, 2 * columns, channels // 4)[:, 1:-1, 1:-1].contiguous()

@@ -346,12 +346,16 @@ def new_rows_written(x, w, early):
     return y, new.mul_(2)
 
 
-def doubled(x, **options):
-    return F.interpolate(x.float(), **{"scale_factor": 2, **options}).type_as(x)
+def doubled(x):
+    return F.interpolate(x.float(), scale_factor=2).type_as(x)
 
 
-def with_nan(w, tap):
-    return torch.where(torch.arange(w.numel(), device=w.device).view_as(w) == tap, torch.nan, w)
+def with_value(x, at, value):
+    return torch.where(torch.arange(x.numel(), device=x.device).view_as(x) == at, value, x)
+
+
+def first_row(x, w):
+    return F.conv2d(F.pad(x[:, :, :1], (0, 0, 2, 0)), w)
 
 
 def under_autocast(x, w):
@@ -376,19 +380,15 @@ SQUARE, CUBE = (3, 3), (3, 3, 3)
         (written_after_padding, ((7, 8), SQUARE, (0, 0))),
         (under_autocast, ((5, 6), SQUARE, (1, 1))),
         (lambda x, w: F.conv2d(F.pad(x[:, :, :2], (0, 0, 0, 1)), w), ((2, 6), (2, 3), (0, 0))),
-        (lambda x, w: F.conv2d(F.pad(x[:, :, :1], (0, 0, 2, 0)), with_nan(w, 37)), ((1, 6), (1, 3), (0, 0))),
+        (lambda x, w: first_row(x, with_value(w, 37, torch.nan)), ((1, 6), (1, 3), (0, 0))),
+        (lambda x, w: first_row(x, with_value(w, 37, torch.inf)), ((1, 6), (1, 3), (0, 0))),
+        (lambda x, w: first_row(x, with_value(w, 43, torch.inf)), ((1, 6), (1, 3), (0, 0))),
         (lambda x, w: F.conv2d(F.pad(x[:, :, :1], (0, 0, 2, 0)), w, padding=1), ((3, 6), SQUARE, (1, 1))),
         (lambda x, w: new_rows_written(x, w, early=False), ((10, 6), SQUARE, (0, 0))),
         (lambda x, w: new_rows_written(x, w, early=True), ((10, 6), SQUARE, (0, 0))),
         (lambda x, w: (F.conv2d(torch.cat([x, y := x.sin()], -2), w), y.view(-1)), ((10, 6), SQUARE, (0, 0))),
         (lambda x, w: F.conv2d(torch.cat([x, x.sin(), x], 2), w), ((15, 6), SQUARE, (0, 0))),
-        (lambda x, w: F.conv2d(doubled(x), w, w[:, 0, 0, 0], padding=1), ((5, 6), (2, 2), (1, 1))),
-        (lambda x, w: convolve(doubled(x[..., :1], mode="nearest-exact"), w).view(-1), ((5, 1), (2, 2), (1, 1))),
-        (lambda x, w: convolve(doubled(x, size=(10, 12), scale_factor=None), w), ((5, 6), (2, 2), (1, 1))),
-        (lambda x, w: convolve(doubled(x, scale_factor=2.1), w), ((10, 12), SQUARE, (1, 1))),
-        (lambda x, w: convolve(doubled(x, mode="bilinear"), w), ((10, 12), SQUARE, (1, 1))),
-        (lambda x, w: convolve(doubled(x).half().float(), w), ((10, 12), SQUARE, (1, 1))),
-        (lambda x, w: F.conv2d(doubled(x), w[:, :2], padding=1, groups=2), ((10, 12), SQUARE, (1, 1))),
+        (lambda x, w: convolve(doubled(with_value(x, 37, torch.inf)), w), ((10, 12), SQUARE, (1, 1))),
     ],
 )
 def test_what_is_folded_into_a_convolution_on_a_gpu(function, expected, convolved):
@@ -399,7 +399,7 @@ def test_what_is_folded_into_a_convolution_on_a_gpu(function, expected, convolve
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "old, new, frames, window", [(0, 1, 1, (1, 3, 3)), (1, 1, 2, (2, 3, 3)), (1, 2, 4, CUBE), (2, 4, 6, CUBE)]
+    "old, new, frames, window", [(0, 1, 1, (1, 3, 3)), (1, 1, 3, CUBE), (1, 2, 4, CUBE), (2, 4, 6, CUBE)]
 )
 def test_a_causal_convolution_pads_only_its_frames(old, new, frames, window, convolved, sites):
     operands = (
@@ -491,7 +491,7 @@ def test_a_group_norm_on_inductor_on_a_gpu(inductor, ours_wins_on_a_gpu):
     model, eager = compiled_and_eager(layers.cuda(), dynamic_arg_dims={"input": [0, 2, 3]})
     for shape in [(2, 3, 11, 13), (5, 3, 20, 9)]:
         close(model(x := torch.randn(shape, device="cuda")), eager(x), check_stride=True, atol=1e-4)
-    assert "Triton" in compiled_only(model, traces=1).kernels.values()
+    assert "Triton in one launch" in compiled_only(model, traces=1).kernels.values()
 
 
 class VideoBlock(nn.Module):
