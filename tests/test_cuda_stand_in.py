@@ -60,6 +60,15 @@ def test_an_index_out_of_bounds_trips_an_assert():
         lookup(torch.ones(4, device="cuda"), torch.tensor([1, 9], device="cuda"))
 
 
+@needs_stand_in
+def test_fused_attention_refuses_misaligned_heads():
+    flat = torch.randn(400, dtype=torch.bfloat16, device="cuda")
+    q = flat[:256].view(1, 2, 8, 16)
+    for k in (flat[1:257].view_as(q), flat[:272].view(1, 2, 8, 17)[..., :16]):
+        with pytest.raises(AssertionError, match="key .* misaligned"):
+            F.scaled_dot_product_attention(q, k, q)
+
+
 def captured(function, stream=None):
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
         graph.output = function()

@@ -122,8 +122,7 @@ def _attend(q: Tensor, keys: Tensor, v: Tensor, mask: Tensor, scale: float) -> T
 
 
 def _aligned(heads: Tensor) -> Tensor:
-    """The tensor, or a copy if the kernel cannot read its heads 16 bytes at a time."""
+    """The tensor, or a copy if its strides do not allow loads of 16 bytes. A repair of Inductor sees to its offset."""
     *outer, last = heads.stride()
-    is_aligned = last == 1 and all(each % STEP == 0 for each in (*outer, heads.storage_offset()))
-    # Inductor would drop a plain clone that changes only the offset.
-    return heads if is_aligned else heads.neg().clone(memory_format=torch.contiguous_format).neg()
+    is_aligned = last == 1 and all(each % STEP == 0 for each in outer)
+    return heads if is_aligned else heads.clone(memory_format=torch.contiguous_format)

@@ -10,6 +10,7 @@ It keeps these rules of CUDA's:
 
 - A product takes cuBLAS's handle, and overwrites the workspace that torch has given it.
 - A Triton kernel fails if it strays from allocated memory, and one of ours if it leaves its arguments' storages.
+- Fused attention fails unless its heads and its bias start at multiples of 16 bytes.
 - A replay fails if it uses memory that has been freed, unless that lies in the pool of a graph that is alive.
 - A wait for the device voids a running capture. So does allocating memory or a handle, or destroying a graph.
 - A capture or a replay that is not ordered after the one before it is counted as a race.

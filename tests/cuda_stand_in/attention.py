@@ -5,6 +5,7 @@ from torch.utils._pytree import tree_map_only
 
 aten = torch.ops.aten
 _LOG2_E = 1.442695
+_ALIGNMENT = 16
 _KINDS = ("efficient", "flash", "cudnn")
 
 
@@ -28,7 +29,18 @@ def _on(tensor, device):
     return {"dtype": tensor.dtype, "device": device}
 
 
+def _check_alignment(given):
+    """The real kernels load 16 bytes at a time, and ATen copies no operand for its address alone."""
+    for name in given.keys() & {"query", "key", "value", "attn_bias", "out", "grad_out", "grad_out_"}:
+        if (tensor := given[name]) is not None and tensor.numel() and tensor.stride(-1) == 1:
+            assert tensor.data_ptr() % _ALIGNMENT == 0, f"{name} starts at a misaligned address"
+    for name in ("query", "key", "value"):
+        steps = [stride for size, stride in zip(*_layout(given[name][..., 0]), strict=True) if size > 1]
+        assert not any(each * given[name].itemsize % _ALIGNMENT for each in steps), f"{name} has misaligned heads"
+
+
 def forward(op, given):
+    _check_alignment(given)
     if (bias := given.get("attn_bias")) is not None and "efficient" in str(op):
         rows = [stride for size, stride in zip(bias.shape, bias.stride()[:-1], strict=False) if size > 1]
         assert not any(stride % 4 for stride in rows), "attn_bias is not correctly aligned"
@@ -52,6 +64,7 @@ def _logsumexp(given):
 
 def backward(op, given):
     """Below the dispatcher there is no autograd, so this works out the gradients itself."""
+    _check_alignment(given)
     results, gradient = _zeros_as_on_cuda(op, given), next(iter(given.values())).float()
     query, key, value = (given[name].float() for name in ("query", "key", "value"))
     groups, scale = query.shape[1] // key.shape[1], given.get("scale") or query.shape[-1] ** -0.5

@@ -189,6 +189,36 @@ def test_aten_gets_aligned_operands_where_eager_had_a_copy(monkeypatch):
     assert set(remainders) == {0} and count_sites(compiled) == 3
 
 
+class CopiesItsGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.clone()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_copies_that_align_operands_and_gradients_are_kept(is_masked, monkeypatch):
+    def attend(q, flat, mask):
+        k, bias = flat[3:771].view(q.shape).clone(), flat[5:581].detach().view(24, 24).clone()
+        result = sdpa(q, k, k, mask if is_masked else bias)
+        return torch.cat([flat[:3], CopiesItsGradient.apply(result.flatten())])
+
+    def with_gradients(function):
+        with torch.enable_grad():
+            return (y := function(q, flat, mask)), torch.autograd.grad(y, (q, flat), gradient)
+
+    monkeypatch.setattr(timing, "fastest", lambda candidates, handicaps=None: next(iter(candidates)))
+    q, flat, gradient = (torch.randn(each, dtype=torch.bfloat16, device="cuda") for each in ((1, 2, 24, 16), 773, 771))
+    q, flat, mask = q.requires_grad_(), flat.requires_grad_(), torch.rand(24, 24, device="cuda") < 0.7
+    compiled = magi_compile(attend, dynamic_arg_dims={})
+    close(with_gradients(compiled), with_gradients(attend), **HALF)
+    compiled_only(compiled)
+
+
 def test_aten_gets_repeated_heads_where_it_has_no_fused_kernel_for_groups(served):
     compiled, given = magi_compile(repeated, dynamic_arg_dims=TOKENS), operands(20, 24, torch.float32)
     close(compiled(*given), repeated(*given))

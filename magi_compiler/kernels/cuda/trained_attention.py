@@ -70,7 +70,7 @@ class GpuAtenBackward(GpuAtenForward):
 
     def bind(self, operation: GpuAttention) -> Callable[..., Any]:
         def differentiate(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, *kept: Tensor) -> tuple[Tensor, ...]:
-            given = _for_aten(operation, q, k, v, mask)
+            given, kept = _for_aten(operation, q, k, v, mask), (readable(kept[0]), *kept[1:])
             of_q, *shared = attention_backends.backward(operation.backend, given, kept, operation.attention.scale)
             if shared[0].size(1) != k.size(1):
                 shared = [each.unflatten(1, (k.size(1), -1)).sum(2) for each in shared]

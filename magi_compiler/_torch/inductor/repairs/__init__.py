@@ -11,6 +11,7 @@ import torch
 
 from magi_compiler._torch.fake_repairs import fakes_repaired
 from magi_compiler._torch.inductor.repairs import (
+    alignment,
     arithmetic,
     buffer_reuse,
     costly,
@@ -32,7 +33,7 @@ aten = torch.ops.aten
 # Every row of these modules applies to every piece.
 _MODULES = (
     *(random_ops, buffer_reuse, dynamic_sizes, arithmetic, loops, patterns),
-    *(pooling, resizing, rounding, special_values, value_checks),
+    *(pooling, resizing, rounding, special_values, value_checks, alignment),
 )
 # Ops whose kernels return contiguous results, while their meta functions promise the input's layout. Where the two
 # differ, generated code would fail its check of the result, so the op runs between pieces.
