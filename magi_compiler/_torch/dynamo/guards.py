@@ -301,12 +301,12 @@ class DynamoChecker:
 
     def __init__(self, capture: Capture) -> None:
         code = capture.entry.__code__
-        self._names = code.co_varnames[: code.co_argcount - 1]  # the last is for the weights
+        self._names = code.co_varnames[: code.co_argcount]
         with _our_sources_in_dynamos_checker():
             self._manager = capture.output.graph_capture_output.build_guards(code).guard_manager
 
     def _locals(self, roots: Sequence[Any]) -> dict[str, Any]:
-        return dict(zip(self._names, roots, strict=True))
+        return dict(zip(self._names, (*roots, None), strict=True))  # the last is for the weights, as in the trace
 
     def __call__(self, *roots: Any) -> bool:
         with _as_it_was_built():
