@@ -7,10 +7,7 @@ from typing import Any, NamedTuple
 
 from torch._dynamo import exc, source
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.symbolic_convert import (
-    InstructionTranslator,
-    InstructionTranslatorBase,
-)
+from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase, _import_module
 from torch._dynamo.variables import (
     ConstantVariable,
     ConstDictVariable,
@@ -150,6 +147,12 @@ def new_special_methods() -> Patches:
         for member in vars(module := importlib.import_module(f"torch._dynamo.variables.{name}")).values():
             if isinstance(member, functools._lru_cache_wrapper) and member.__module__ == module.__name__:
                 yield _ClearedCache(member)
+
+
+@repair(MISSING_GUARD, "test_a_module_that_is_imported_anew_has_its_own_globals_guarded")
+def modules_imported_anew() -> Patches:
+    """Clear Dynamo's permanent cache of modules by name, which after a hot reload would guard the old one's globals."""
+    yield _ClearedCache(_import_module)
 
 
 @repair(MISSING_GUARD, "test_something_that_was_absent_appears[caught AttributeError]")
