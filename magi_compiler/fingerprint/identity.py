@@ -3,6 +3,7 @@
 import contextvars
 import enum
 import functools
+import inspect
 import logging
 import random
 import re
@@ -18,6 +19,7 @@ from magi_compiler.fingerprint.digests import code_digest, digest, is_versioned_
 from magi_compiler.fingerprint.literals import try_source
 
 _SHARED_GENERATOR = getattr(random.random, "__self__", None)
+_BINDINGS: dict[type, str] = {staticmethod: " static", classmethod: " of the class", property: " property"}
 WHOLE = "an object of "  # how a description from `describe_whole` starts
 
 
@@ -55,8 +57,8 @@ def _class_name(kind: type) -> str:
 
 
 def own_bases(kind: type) -> list[type]:
-    """The class and its bases, except those that belong to Python, torch or this package."""
-    return [base for base in kind.__mro__ if not is_versioned_module(base.__module__)]
+    """The class, its metaclass and their bases, except those that belong to Python, torch or this package."""
+    return [base for base in (*kind.__mro__, *inspect.getmro(type(kind))) if not is_versioned_module(base.__module__)]
 
 
 def _is_declared(name: str, member: Any) -> bool:
@@ -76,7 +78,8 @@ def _describe_class(kind: type) -> str:
         return f"class {parts[0]}"
     for base in own:
         members = vars(base)
-        parts += sorted(name for name, member in members.items() if _is_declared(name, member))
+        declared = ((name, each) for name, each in members.items() if _is_declared(name, each))
+        parts += sorted(name + _BINDINGS.get(type(each), "") for name, each in declared)
         parts += [*members.get("__dataclass_fields__", ()), str(try_source(members.get("_fields")))]
     if issubclass(kind, enum.Enum):
         parts += [outline(*kind)]

@@ -4,6 +4,7 @@ Each object that the trace depended on has a numbered slot, by which the bytecod
 """
 
 import enum
+import functools
 import operator
 import types
 import weakref
@@ -125,8 +126,9 @@ def _fill_slot(
     if slot in context.objects or id(value) in context.slots:
         raise context.changed(register, expected, "another object like it", pattern)
     context.objects[slot], context.slots[id(value)] = value, slot
-    if isinstance(value, type):  # a class that gains a member is described again
-        for base in set(own_bases(value)) - context.counted:
+    if isinstance(value, type) and (bases := own_bases(value)):  # if it gains a member or a base, it is described again
+        context.emit(Op.PROBE, 0, (functools.partial(getattr, value, "__mro__"), value.__mro__))
+        for base in set(bases) - context.counted:
             context.counted.add(base)
             context.emit(Op.PROBE, 0, (vars(base).__len__, len(vars(base))))
 
