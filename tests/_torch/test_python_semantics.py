@@ -37,6 +37,31 @@ class Counting:
 
 class Derived(Counting): pass
 
+class Single(type):
+    def __call__(kind): return OPTIONS
+    def __setattr__(kind, name, value): super().__setattr__(name, value * 2)
+
+class Settings(metaclass=Single):
+    steps = 0
+
+class Doubled(functools.partial):
+    def __call__(self, x): return super().__call__(x) * 2
+
+class Shifted(torch.autograd.Function):
+    @classmethod
+    def apply(kind, x): return super().apply(x) + 1
+    @staticmethod
+    def forward(context, x): return x * 2
+
+class Doubling(collections.OrderedDict):
+    def __setitem__(self, key, value): super().__setitem__(key, value * 2)
+
+class Record(dict):
+    def __init__(self, **items):
+        super().__init__(**items)
+        self.__dict__ = self
+
+RECORD, DOUBLED, shifted = Record(n=1), Doubled(torch.neg), Shifted.apply
 Pair = collections.namedtuple("Pair", "a b")
 OPTIONS, SHOWN, COUNTING, LOG, SEEN, GENERATOR = Options(), Shown(1), Derived(), [], {8}, random.Random(3)
 BIG, ALSO_BIG, ORDERED, FULL_SCALE = 1000, int("1000"), collections.OrderedDict(a=1), {np.uint8: 255, np.int16: 32767}
@@ -76,6 +101,7 @@ def between_calls():
 """
 
 TRACED = {
+    "reading an object that is its own dict": "RECORD.n + RECORD['n']",
     "the id of a tensor that is handed back": "id(total.float()) == id(total)",
     "a tag on an input that is handed back": "setattr(x.float(), 'tag', n) ;; value = getattr(x, 'tag', None)",
     "a share of a size": "math.ceil(len(x) * 0.1), int(len(x) * 0.7 + 0.3), int(len(x) * 0.3 * 2), len(x) * 0.1 > 3",
@@ -146,6 +172,17 @@ BREAKING = {
     "a cached side effect": "logged('a')",
     "a cached object for each size": "options_of(len(x)).steps += 1 ;; value = options_of(len(x)).steps",
     "a write to a cached tensor": "table(len(x)).add_(1) ;; value = table(len(x)).sum()",
+    "a singleton": "Settings().steps",
+    "a write through a metaclass": "Settings.steps = n ;; value = Settings.steps",
+    "a subclass of partial": "DOUBLED(total)",
+    "a new subclass of partial": "Doubled(torch.neg)(total)",
+    "a function's own apply": "Shifted.apply(total)",
+    "a function's own apply, bound": "shifted(total)",
+    "items given to an OrderedDict": "Doubling(a=total)['a']",
+    "an OrderedDict's update": "items = Doubling() ;; items.update(a=total) ;; value = items['a']",
+    "an attribute that is an item": "RECORD.n += 1 ;; value = RECORD['n']",
+    "an item that is an attribute": "RECORD['n'] += 1 ;; value = RECORD.n",
+    "a new object that is its own dict": "record = Record(n=1) ;; record.n = total ;; value = record['n']",
     "an assertion": "assert x.sum() > 5 ;; value = 1",
     "an assertion on a number": "assert x.sum().item() > 5, 'small' ;; value = 1",
     "an effect before an error": "LOG.append(1) ;; value = factor(x)",

@@ -534,6 +534,76 @@ def test_code_outside_any_module_reads_and_writes_its_own_globals(name):
         compiled_only(fn, traces=traces)
 
 
+@pytest.fixture
+def imported(tmp_path, monkeypatch):
+    """Imports a text as the module `edited`, in place of any earlier one, as a server's hot reload does."""
+
+    def load(text):
+        (path := tmp_path / "edited.py").write_text(text)
+        monkeypatch.setitem(sys.modules, "edited", module := types.ModuleType("edited"))
+        exec(compile(text, str(path), "exec"), vars(module))
+        return module
+
+    return load
+
+
+def test_a_module_that_is_imported_anew_has_its_own_globals_guarded(imported):
+    for power in (1, 2):
+        module = imported(f"SCALE = 2\ndef scaled(x): return x ** {power} * SCALE")
+        fn = magi_compile(module.scaled)
+        close(fn(X), X**power * 2)
+        module.SCALE = 3
+        close(fn(X), X**power * 3)
+        assert not compiled_only(fn, traces=2).notes
+
+
+def test_a_stored_program_notices_another_kind_of_method(imported):
+    for kind in ("staticmethod", "classmethod"):
+        add = imported(f"class A:\n @{kind}\n def size(*args): return len(args)\ndef add(x): return x + A.size()").add
+        close((fn := magi_compile(add))(X), add(X))
+        compiled_only(fn, traces=1)
+
+
+def test_a_metaclass_that_gains_a_call_makes_a_singleton(imported):
+    for body in ("pass", "def __call__(kind): return ONLY"):
+        text = f"class K(type):\n {body}\nclass A(metaclass=K): scale = 2\ndef scaled(x): return x.sin() * A().scale"
+        module = imported(text)
+        module.ONLY = types.SimpleNamespace(scale=3)
+        fn = magi_compile(module.scaled, config_patch=settings(fullgraph=False))
+        close(fn(X), module.scaled(X))
+        assert explain(fn).compiled_calls == 1
+
+
+@unstored
+def test_dynamos_own_checker_accepts_a_call_that_returns_its_argument():
+    fn = magi_compile(lambda x: (nn.Parameter(x, requires_grad=False), x)[1])
+    assert fn(X) is X and "only Dynamo can check" in explain(fn).notes[0]
+
+
+def test_an_argument_whose_class_overrides_a_call():
+    class Doubled(functools.partial):
+        def __call__(self, x):
+            return super().__call__(x) * 2
+
+    def function(x, activation):
+        return activation(x + 1).cos()
+
+    fn = magi_compile(function, config_patch=settings(fullgraph=False))
+    for activation in (functools.partial(torch.sin), Doubled(torch.sin)):
+        close(fn(X, activation), function(X, activation))
+    assert explain(fn).traces > 1
+
+
+def test_a_class_gets_other_bases():
+    old, new = type("Old", (), {}), type("New", (), {})
+    thing = type("Thing", (middle := type("Middle", (old,), {}),), {})()
+    fn = magi_compile(lambda x: x + isinstance(thing, new))
+    close(fn(X), X)
+    middle.__bases__ = (new,)
+    close(fn(X), X + 1)
+    compiled_only(fn, traces=2)
+
+
 def test_two_functions_with_one_code_and_different_globals():
     other = types.FunctionType(helper.__code__, {**globals(), "SCALE": 9.0})
     fn = magi_compile(lambda x, f: f(x))

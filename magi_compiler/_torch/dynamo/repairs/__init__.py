@@ -27,6 +27,7 @@ from magi_compiler._torch.dynamo.repairs import (
     numpy_results,
     op_state,
     open_keys,
+    overridden,
     own_globals,
     plain_breaks,
     recurrent,
@@ -48,8 +49,7 @@ _MODULES = (
     *(missing_guards, encoder, plain_breaks, backward_breaks, traced_backward, notes, unbacked_strides, membership),
     *(memoised, symbolic_index, symbolic_numbers, formatting, equality, numpy_results, number_subclasses),
     *(container_writes, dict_positions, undone_writes, truth, tensor_attributes, class_writes, inexact_numbers),
-    *(op_state, set_order, tensor_data, torch_callees, value_errors, logger_calls, containers),
-    recurrent,
+    *(op_state, set_order, tensor_data, torch_callees, value_errors, logger_calls, containers, recurrent, overridden),
 )
 
 

@@ -13,6 +13,7 @@ from torch._dynamo.variables import ConstantVariable, SuperVariable, UserDefined
 from magi_compiler._torch.dynamo.breaks import Stack, break_graph, current_stack
 from magi_compiler._torch.dynamo.constants import is_literal
 from magi_compiler._torch.dynamo.dispatchers import OnBuiltin, on_attribute_reads
+from magi_compiler._torch.dynamo.repairs.overridden import refuse_override
 from magi_compiler._torch.patches import MISSING_GUARD, WRONG_RESULT, Patches, Wrap, repair
 
 _CAUSE = "It sets an attribute of a class, and may then read it in another way", "Python sets it first."
@@ -24,6 +25,7 @@ class _ClassWrites:
 
     def stored(self, original: Any, effects: Any, owner: Any, name: str, *args: Any, **kwargs: Any) -> Any:
         if issubclass(type(owner), UserDefinedClassVariable):
+            refuse_override(type(owner.value), type, "__setattr__")
             if name.startswith("__") and name.endswith("__"):  # operators read these with no instruction to show it
                 break_graph(*_CAUSE, at=current_stack())
             if self._written.setdefault(name, (owner, current_stack()))[0].value is not owner.value:
