@@ -1,7 +1,9 @@
 """One measurement, in a process of its own. `run.py` starts it and reads the last line, which is JSON."""
 
 import contextlib
+import ctypes
 import functools
+import gc
 import json
 import resource
 import statistics
@@ -74,6 +76,24 @@ def prepare(workload_name: str, system: str, exports: str) -> Row:
             with contextlib.suppress(Exception):  # another route may work, and the steady part records each failure
                 converted(workload, Path(exports), route)
     return {}
+
+
+def memory(workload_name: str, system: str) -> Row:
+    """How far three calls raise the process's resident memory, on Linux. That includes loading the compiled code."""
+
+    def megabytes(field: str) -> float:
+        return int(Path("/proc/self/status").read_text().split(field)[1].split()[0]) / 2**10
+
+    workload = load(workload_name)
+    for weight in workload.model.parameters():
+        weight.sum()  # which pages in a checkpoint that is mapped
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before, model = megabytes("VmRSS:"), SYSTEMS[system](workload)
+    for _ in range(3):
+        workload.run(model)
+    return {"call_mb": megabytes("VmHWM:") - before}
 
 
 @dataclass
@@ -168,4 +188,5 @@ def steady(workload_name: str, exports: str, turns: str, *systems: str) -> dict[
 
 if __name__ == "__main__":
     with torch.no_grad():
-        print(json.dumps({"start": start, "prepare": prepare, "steady": steady}[sys.argv[1]](*sys.argv[2:])))
+        part = {"start": start, "prepare": prepare, "memory": memory, "steady": steady}[sys.argv[1]]
+        print(json.dumps(part(*sys.argv[2:])))

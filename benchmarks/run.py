@@ -27,6 +27,8 @@ from summary import RUNTIMES, failures, summary
 SMALL = ["dit", "smol", "minilm", "vit", "thin", "tiny"]
 SERVING = ["dit-1k", "smol-512", "minilm-batch", "vit-batch", "resnet", "vae", "decode"]
 SERVING += ["rerank", "depthwise", "windows", "speech", "experts", "unet"]
+UNTUNED = ["convnext", "efficientnet", "regnet", "mobilevit", "segformer", "dinov2", "deberta", "modernbert"]
+UNTUNED += ["t5-encoder", "wav2vec2"]
 COMPILE_MODES = ["compile", "compile-autotune", "compile-blocks", "compile-frozen"]
 SYSTEMS = ["eager", *COMPILE_MODES, *RUNTIMES, "magi", "magi-frozen", "zentorch"]
 GPU_SYSTEMS = ["compile-graphs", "magi-graphs"]
@@ -86,6 +88,9 @@ def benchmark(workload: str, options: argparse.Namespace, scratch: Path) -> Rows
         progress(f"{workload}: {system}, prepare")
         rows[system] |= measure(kept, our_cache, "prepare", workload, system, exports)
         shutil.rmtree(our_cache / "tuning", ignore_errors=True)  # a busy machine may have chosen the wrong kernels
+    for system in (each for each in systems if "memory" in options.parts and each not in RUNTIMES):
+        progress(f"{workload}: {system}, memory")
+        rows[system] |= measure(kept, our_cache, "memory", workload, system)
     if "steady" in options.parts and systems:
         progress(f"{workload}: steady")
         found = measure(kept, our_cache, "steady", workload, exports, str(options.turns), *systems)
@@ -96,23 +101,23 @@ def benchmark(workload: str, options: argparse.Namespace, scratch: Path) -> Rows
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    names = [*SMALL, *SERVING, "dit1", "dit240"]
+    names = [*SMALL, *SERVING, *UNTUNED, "dit1", "dit240"]
     parser.add_argument(
         "--workloads",
         nargs="+",
         default=[*SMALL, *SERVING],
         choices=[name + suffix for suffix in ("", ":bfloat16") for name in names],
         metavar="NAME",
-        help=f"any of {', '.join(names)}, each also as NAME:bfloat16 (default: all in float32 but dit1 and dit240)",
+        help=f"any of {', '.join(names)}, each also as NAME:bfloat16 (default: those up to unet, in float32)",
     )
     parser.add_argument("--systems", nargs="+", default=SYSTEMS, choices=[*SYSTEMS, *AHEAD_OF_TIME, *GPU_SYSTEMS])
     parser.add_argument(
         "--parts",
         nargs="+",
         default=["start", "steady"],
-        choices=["start", "variant", "prepare", "steady"],
+        choices=["start", "variant", "prepare", "memory", "steady"],
         help="variant adds a second variant to each cold start; prepare only fills the folder of --keep, so it may run "
-        "on a busy machine (default: start steady)",
+        "on a busy machine; memory is the peak of a call, after a start or prepare (default: start steady)",
     )
     parser.add_argument(
         "--keep",

@@ -6,6 +6,7 @@ from typing import Any
 
 import more_workloads
 import torch
+import untuned
 from decoding import Decoding
 
 from magi_compiler.demo import dit, workloads
@@ -73,6 +74,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "unet": more_workloads.unet,
     "dit1": lambda: workloads.diffusion_transformer(depth=1),
     "dit240": lambda: workloads.diffusion_transformer(depth=240),
+    **untuned.WORKLOADS,
 }
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
