@@ -1,4 +1,4 @@
-"""Bytes kept for backward, and the time of a step: python benchmarks/training.py [dit] [smol] [--json FILE]
+"""Bytes kept for backward, and the time of a step: python benchmarks/training.py [dit] [bert] [smol] [--json FILE]
 
 A step is forward, backward and SGD. The systems take turns in one process, each on its own copy of the model and with
 the same dynamic dim. Each one's gradients are checked against eager's.
@@ -43,16 +43,26 @@ attention = magi_register_custom_op(
 )(dit.attention)
 
 
+def small_bert() -> Any:
+    """Without dropout, so that the gradients can be compared."""
+    from transformers import BertConfig, BertForMaskedLM
+
+    sizes = {"vocab_size": 2000, "hidden_size": 384, "intermediate_size": 1536, "num_attention_heads": 6}
+    config = BertConfig(num_hidden_layers=3, hidden_dropout_prob=0, attention_probs_dropout_prob=0, **sizes)
+    return BertForMaskedLM(config).train()
+
+
 def load(name: str) -> Workload:
     torch.manual_seed(0)
     if name == "dit":
         model = dit.DiT(depth=6, width=256, heads=4)
         model.use_attention(attention)
         return Workload(model, model.example(4, 256), {"x": 1}).to(DEVICE)
-    model, tokens = (
-        workloads.pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").model.train(),
-        torch.randint(49152, (2, 128)),
-    )
+    if name == "bert":
+        model, tokens = small_bert(), torch.randint(2000, (4, 256))
+    else:
+        model = workloads.pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").model.train()
+        tokens = torch.randint(49152, (2, 128))
     model.config.use_cache = False
     return Workload(model, {"input_ids": tokens, "labels": tokens.clone()}, {"input_ids": 1, "labels": 1}).to(DEVICE)
 
@@ -140,6 +150,6 @@ def measure(name: str) -> dict[str, dict[str, float]]:
 
 
 if __name__ == "__main__":
-    given = arguments(__doc__, ["dit", "smol"])
+    given = arguments(__doc__, ["dit", "bert", "smol"])
     with private_caches():
         finish({name: measure(name) for name in given.names}, given.json)
