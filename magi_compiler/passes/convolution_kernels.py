@@ -37,17 +37,15 @@ def _replace(graph: Graph, call: ConvolutionCall, epilogue: Epilogue, config: Co
         image, widths = call.x, [(0, 0)] * len(call.padding)
     else:
         image, widths = prologue.unpadded(call.x, epilogue.nodes[-1])
-    padding = tuple(own + min(pair) for own, pair in zip(call.padding, widths, strict=True))
-    margins = [[width - min(pair) for width in pair] for pair in widths]
     like, mean = value_of(epilogue.value), epilogue.statistics[0]
     options = ConvolutionOptions(
         call.stride,
-        padding,
+        call.padding,
         call.dilation,
         epilogue.epsilon,
         epilogue.activation,
         allows_winograd=config.pass_config.winograd,
-        margins=margins if any(map(any, margins)) else (),
+        margins=widths if any(map(any, widths)) else (),  # a library skips padding, and 0 * inf must be NaN
         has_wide_statistics=mean is not None and value_of(mean).dtype != like.dtype,
         output_padding=call.output_padding,
     )

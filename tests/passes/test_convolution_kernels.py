@@ -175,6 +175,13 @@ def test_what_is_fused(function, expected, sites):
     assert sites == expected
 
 
+def test_zeros_that_the_model_adds_make_nan_of_an_infinite_weight(sites):
+    x, w = torch.rand(2, 16, 5, 6), torch.rand(16, 16, 3, 3)
+    w[0, 0, 0, 0] = torch.inf
+    found = agrees(magi_compile(lambda x, w: F.conv2d(F.pad(x, (1, 1, 1, 1)), w).relu()), x, w)
+    assert found[:, 0, 0].isnan().all() and sites == ["margins relu"]
+
+
 class Unit(nn.Sequential):
     def __init__(self, width, window, activation=nn.Identity):
         super().__init__(nn.Conv2d(width, width, window, padding=window // 2), nn.BatchNorm2d(width), activation())
