@@ -56,6 +56,9 @@ class Shifted(torch.autograd.Function):
 class Doubling(collections.OrderedDict):
     def __setitem__(self, key, value): super().__setitem__(key, value * 2)
 
+class Saved(Shown):
+    def __getstate__(self): return {"n": 2}
+
 class Record(dict):
     def __init__(self, **items):
         super().__init__(**items)
@@ -183,6 +186,7 @@ BREAKING = {
     "an attribute that is an item": "RECORD.n += 1 ;; value = RECORD['n']",
     "an item that is an attribute": "RECORD['n'] += 1 ;; value = RECORD.n",
     "a new object that is its own dict": "record = Record(n=1) ;; record.n = total ;; value = record['n']",
+    "a copy with a state of its own": "copy.copy(Saved(1)).n",
     "an assertion": "assert x.sum() > 5 ;; value = 1",
     "an assertion on a number": "assert x.sum().item() > 5, 'small' ;; value = 1",
     "an effect before an error": "LOG.append(1) ;; value = factor(x)",

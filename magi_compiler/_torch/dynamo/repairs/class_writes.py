@@ -24,6 +24,8 @@ class _ClassWrites:
         self._written: dict[str, tuple[Any, Stack]] = {}  # the class's variable and the line, by the attribute's name
 
     def stored(self, original: Any, effects: Any, owner: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        if name == "__dict__":
+            break_graph("It replaces an object's `__dict__`")
         if issubclass(type(owner), UserDefinedClassVariable):
             refuse_override(type(owner.value), type, "__setattr__")
             if name.startswith("__") and name.endswith("__"):  # operators read these with no instruction to show it

@@ -2,6 +2,7 @@
 
 import collections
 import copyreg
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch._dynamo.variables.lists import DequeVariable
 from magi_compiler._torch.dynamo import opcodes
 from magi_compiler._torch.dynamo.breaks import break_graph
 from magi_compiler._torch.dynamo.dispatchers import OnInstruction
+from magi_compiler._torch.dynamo.repairs.overridden import refuse_override
 from magi_compiler._torch.names import name_in
 from magi_compiler._torch.patches import WRONG_RESULT, Patches, Wrap, repair
 from magi_compiler._torch.undo import assigned
@@ -33,6 +35,31 @@ def _without_deque_subclasses(original: Any, builder: Any, value: Any) -> Any:
     if issubclass(type(value), collections.deque) and type(value) is not collections.deque:
         break_graph("It uses a subclass of deque")
     return original(builder, value)
+
+
+def _is_its_own_dict(value: Any) -> bool:
+    """Whether `self.__dict__ = self` has made a dict's items its attributes. Dynamo keeps the two apart."""
+    return issubclass(type(value), dict) and type(value).__dictoffset__ != 0 and vars(value) is value
+
+
+def _writes_refused(is_refused: Callable[[Any], bool], what: str) -> Patches:
+    """Break at a write to the items or attributes of a caller's container of this kind."""
+    refused: dict[int, Any] = {}  # the variables, by their id
+
+    def built(original: Any, builder: Any, value: Any) -> Any:
+        variable = original(builder, value)
+        if is_refused(value):
+            refused.update({id(each): each for each in (variable, plain_container(variable))})
+        return variable
+
+    def written(original: Any, effects: Any, variable: Any, *args: Any, **kwargs: Any) -> Any:
+        if id(variable) in refused:
+            break_graph(f"It writes to a {what}")
+        return original(effects, variable, *args, **kwargs)
+
+    yield Wrap(VariableBuilder, "_wrap", built)
+    yield Wrap(SideEffects, "mutation", written)
+    yield Wrap(SideEffects, "store_attr", written)
 
 
 def _built_with_maxlen(original: Any, builder: Any, value: Any) -> Any:
@@ -97,10 +124,10 @@ def _refuse_subclass(owner: Any) -> None:
 
 def _copy_items_too(original: Any, frame: Any, function: Any, args: Any, *rest: Any, **options: Any) -> Any:
     """Add the items to Dynamo's `__reduce_ex__`, without which a copy of a dict or list subclass would be empty."""
-    if getattr(getattr(function, "fn", None), "__name__", None) == _REDUCE and issubclass(
-        args[0].python_type(), dict | list
-    ):
-        function = UserFunctionVariable(_reduce_with_items)  # type: ignore[arg-type]
+    if getattr(getattr(function, "fn", None), "__name__", None) == _REDUCE:
+        refuse_override(kind := args[0].python_type(), object, "__getstate__")
+        if issubclass(kind, dict | list):
+            function = UserFunctionVariable(_reduce_with_items)  # type: ignore[arg-type]
     return original(frame, function, args, *rest, **options)
 
 
@@ -116,21 +143,12 @@ def subclasses_of_deque() -> Patches:
 
 @repair(WRONG_RESULT, "test_a_statement[c.add(4)]", until=(2, 14))
 def subclasses_of_set() -> Patches:
-    subclasses: dict[int, Any] = {}  # by the id of the plain set's variable
+    yield from _writes_refused(lambda value: issubclass(type(value), set) and type(value) is not set, "subclass of set")
 
-    def built(original: Any, builder: Any, value: Any) -> Any:
-        variable = original(builder, value)
-        if issubclass(type(value), set) and type(value) is not set:
-            subclasses[id(plain_container(variable))] = variable
-        return variable
 
-    def written(original: Any, effects: Any, variable: Any) -> Any:
-        if id(variable) in subclasses:
-            break_graph("It writes to a subclass of set")
-        return original(effects, variable)
-
-    yield Wrap(VariableBuilder, "_wrap", built)
-    yield Wrap(SideEffects, "mutation", written)
+@repair(WRONG_RESULT, "test_a_case[an attribute that is an item]")
+def items_as_attributes() -> Patches:
+    yield from _writes_refused(_is_its_own_dict, "dict that is its own `__dict__`")
 
 
 @repair(WRONG_RESULT, "test_a_statement[r = c.copy()]", until=(2, 14))

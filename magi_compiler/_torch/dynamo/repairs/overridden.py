@@ -6,14 +6,12 @@ import types
 from typing import Any
 
 import torch
-from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.variables import UserDefinedClassVariable, UserDefinedObjectVariable
 from torch._dynamo.variables.builder import VariableBuilder
 
 from magi_compiler._torch import versions
 from magi_compiler._torch.dynamo.breaks import break_graph
 from magi_compiler._torch.dynamo.dispatchers import on_attribute_reads
-from magi_compiler._torch.dynamo.repairs.container_writes import plain_container
 from magi_compiler._torch.patches import WRONG_RESULT, Patches, Wrap, repair
 
 
@@ -49,24 +47,3 @@ def overridden_methods() -> Patches:
     yield Wrap(VariableBuilder, "_wrap", _built)
     yield Wrap(UserDefinedClassVariable, "call_function", _constructed)
     yield from on_attribute_reads(_read)
-
-
-@repair(WRONG_RESULT, "test_a_case[an attribute that is an item]")
-def shared_dicts() -> Patches:
-    """Break at a write that `self.__dict__ = self` shows as both an item and an attribute. Dynamo keeps them apart."""
-    aliased: dict[int, Any] = {}  # the variables of such dicts and of their items, by id
-
-    def built(original: Any, builder: Any, value: Any) -> Any:
-        variable = original(builder, value)
-        if issubclass(type(value), dict) and type(value).__dictoffset__ and vars(value) is value:
-            aliased.update({id(each): each for each in (variable, plain_container(variable))})
-        return variable
-
-    def written(original: Any, effects: Any, variable: Any, *args: Any, **kwargs: Any) -> Any:
-        if id(variable) in aliased or args[:1] == ("__dict__",):
-            break_graph("It writes to an object whose `__dict__` is another dict")
-        return original(effects, variable, *args, **kwargs)
-
-    yield Wrap(VariableBuilder, "_wrap", built)
-    yield Wrap(SideEffects, "mutation", written)
-    yield Wrap(SideEffects, "store_attr", written)
