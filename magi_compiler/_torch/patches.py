@@ -106,6 +106,11 @@ def table() -> list[Repair]:
     return sorted(_rows, key=lambda row: row.patches.__module__)
 
 
+def modules_in(package: str, names: str) -> list[types.ModuleType]:
+    """Import modules by their names, which are separated by spaces. A leading dot means the package's parent."""
+    return [importlib.import_module(f".{name}", package) for name in names.split()]
+
+
 @contextmanager
 def rows_of(modules: Iterable[types.ModuleType]) -> Iterator[None]:
     """Apply every row of these modules, in order. Of two patches of one function, the later sees a call first."""

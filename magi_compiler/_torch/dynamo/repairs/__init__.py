@@ -7,49 +7,16 @@ from typing import Any
 from torch._dynamo import config
 
 from magi_compiler._torch import state
-from magi_compiler._torch.dynamo import symbolic_index
-from magi_compiler._torch.dynamo.repairs import (
-    backward_breaks,
-    class_writes,
-    container_writes,
-    containers,
-    dict_positions,
-    encoder,
-    equality,
-    formatting,
-    inexact_numbers,
-    logger_calls,
-    membership,
-    memoised,
-    missing_guards,
-    notes,
-    number_subclasses,
-    numpy_results,
-    op_state,
-    open_keys,
-    overridden,
-    own_globals,
-    plain_breaks,
-    recurrent,
-    set_order,
-    symbolic_numbers,
-    tensor_attributes,
-    tensor_data,
-    torch_callees,
-    traced_backward,
-    truth,
-    unbacked_strides,
-    undone_writes,
-    value_errors,
-)
-from magi_compiler._torch.patches import WRONG_RESULT, Patches, Setting, repair, rows_of
+from magi_compiler._torch.dynamo.repairs import open_keys, own_globals
+from magi_compiler._torch.patches import WRONG_RESULT, Patches, Setting, modules_in, repair, rows_of
 
 # Every row of these modules applies to every trace.
-_MODULES = (
-    *(missing_guards, encoder, plain_breaks, backward_breaks, traced_backward, notes, unbacked_strides, membership),
-    *(memoised, symbolic_index, symbolic_numbers, formatting, equality, numpy_results, number_subclasses),
-    *(container_writes, dict_positions, undone_writes, truth, tensor_attributes, class_writes, inexact_numbers),
-    *(op_state, set_order, tensor_data, torch_callees, value_errors, logger_calls, containers, recurrent, overridden),
+_MODULES = modules_in(
+    __name__,
+    "missing_guards encoder plain_breaks backward_breaks traced_backward notes unbacked_strides membership memoised "
+    ".symbolic_index symbolic_numbers formatting equality numpy_results number_subclasses container_writes "
+    "dict_positions undone_writes truth tensor_attributes class_writes inexact_numbers op_state set_order tensor_data "
+    "torch_callees value_errors logger_calls containers recurrent overridden",
 )
 
 

@@ -8,9 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch._dynamo import source
-from torch._dynamo.symbolic_convert import (
-    InliningInstructionTranslator,
-)
+from torch._dynamo.symbolic_convert import InliningInstructionTranslator
 from torch._dynamo.variables.builder import VariableBuilder
 
 from magi_compiler._torch import versions

@@ -4,13 +4,8 @@ from typing import Any
 
 import torch
 from torch._dynamo import graph_bytecode_inputs, output_graph, source
-from torch._dynamo.symbolic_convert import (
-    InstructionTranslatorBase,
-)
-from torch._dynamo.variables import (
-    TensorVariable,
-    streams,
-)
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.variables import TensorVariable, streams
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.misc import RandomVariable
 from torch._dynamo.variables.tensor import UntypedStorageVariable

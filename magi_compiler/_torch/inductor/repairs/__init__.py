@@ -10,30 +10,17 @@ from typing import Any
 import torch
 
 from magi_compiler._torch.fake_repairs import fakes_repaired
-from magi_compiler._torch.inductor.repairs import (
-    alignment,
-    arithmetic,
-    buffer_reuse,
-    costly,
-    dynamic_sizes,
-    loops,
-    patterns,
-    pooling,
-    random_ops,
-    resizing,
-    rounding,
-    special_values,
-    value_checks,
-)
+from magi_compiler._torch.inductor.repairs import costly
 from magi_compiler._torch.inductor.repairs.random_ops import COMPILED_RANDOM_OPS as COMPILED_RANDOM_OPS
-from magi_compiler._torch.patches import rows_of
+from magi_compiler._torch.patches import modules_in, rows_of
 
 aten = torch.ops.aten
 
 # Every row of these modules applies to every piece.
-_MODULES = (
-    *(random_ops, buffer_reuse, dynamic_sizes, arithmetic, loops, patterns),
-    *(pooling, resizing, rounding, special_values, value_checks, alignment),
+_MODULES = modules_in(
+    __name__,
+    "random_ops buffer_reuse dynamic_sizes arithmetic loops patterns pooling resizing rounding special_values "
+    "value_checks alignment",
 )
 # Ops whose kernels return contiguous results, while their meta functions promise the input's layout. Where the two
 # differ, generated code would fail its check of the result, so the op runs between pieces.
