@@ -591,7 +591,7 @@ def test_an_argument_whose_class_overrides_a_call():
     fn = magi_compile(function, config_patch=settings(fullgraph=False))
     for activation in (functools.partial(torch.sin), Doubled(torch.sin)):
         close(fn(X, activation), function(X, activation))
-    assert explain(fn).traces > 1
+    assert "Doubled has a `__call__`" in explain(fn).breaks[0].cause
 
 
 def test_a_class_gets_other_bases():

@@ -10,6 +10,7 @@ from support import Stack, close, settings
 from torch import Tensor
 
 from magi_compiler import disabled, explain, magi_compile
+from magi_compiler._torch import versions
 from magi_compiler.cli import main
 
 X = torch.randn(4, 8)
@@ -99,7 +100,8 @@ def test_reports_have_the_users_names():
     model(X, True), model(X[:2], True)
     report = explain(model)
     assert "magi_value" not in str(report) and "args." not in str(report)
-    assert any(reason.startswith("self.stem(tokens * 2).shape: (4, 8) -> (2, 8)") for reason in report.reasons)
+    if versions.release() >= (2, 13):  # earlier ones may leave the break's whole line to Python
+        assert any(reason.startswith("self.stem(tokens * 2).shape: (4, 8) -> (2, 8)") for reason in report.reasons)
 
 
 def test_a_module_in_a_closure_has_its_variables_name():
