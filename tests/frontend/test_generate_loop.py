@@ -291,6 +291,13 @@ def test_the_loop_for_the_cpu_runs_what_a_model_has_customised(own_loops):
     assert len(own_loops) == len(cases)
 
 
+def test_texts_that_are_packed_together_stay_apart():
+    models, positions = make_models(), torch.tensor([[0, 1, 0, 1]] * 2)
+    options = {"use_cache": False, "max_new_tokens": 1, "return_dict_in_generate": True, "output_scores": True}
+    close(*(generate(model, position_ids=positions, **options)[0].scores for model in models))
+    compiled_only(models[0])
+
+
 def test_other_releases_run_their_own_loop(monkeypatch):
     model = make_models()[0]
     assert loop.is_known(model)

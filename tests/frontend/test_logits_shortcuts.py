@@ -2,6 +2,7 @@
 
 import collections
 import pickle
+import sys
 
 import pytest
 import torch
@@ -16,13 +17,14 @@ VOCABULARY = 400
 @pytest.fixture
 def runs(monkeypatch):
     """How often the processors of each class have run themselves."""
-    counts, original = collections.Counter(), transformers.LogitsProcessorList.__call__
+    counts = collections.Counter()
 
-    def call(self, *args, **kwargs):
-        counts.update(type(each).__name__ for each in self)
-        return original(self, *args, **kwargs)
+    def each_of(self):
+        for each in list.__iter__(self):
+            counts[type(each).__name__] += sys._getframe(1).f_globals["__name__"].endswith("logits_process")
+            yield each
 
-    monkeypatch.setattr(transformers.LogitsProcessorList, "__call__", call)
+    monkeypatch.setattr(transformers.LogitsProcessorList, "__iter__", each_of, raising=False)
     return counts
 
 
@@ -60,8 +62,9 @@ def test_ties_nan_and_odd_tokens():
 
 
 def test_a_processor_that_does_something_else_runs_itself(monkeypatch):
-    monkeypatch.setattr(transformers.MinLengthLogitsProcessor, "__call__", lambda self, text, scores: scores + 1)
-    check([transformers.MinLengthLogitsProcessor(7, 2)])
+    kind, stock = transformers.MinLengthLogitsProcessor, transformers.MinLengthLogitsProcessor.__call__
+    monkeypatch.setattr(kind, "__call__", lambda self, text, scores: stock(self, text, scores) + (text.size(1) > 9))
+    check([kind(7, 2), transformers.SuppressTokensLogitsProcessor([3])])
 
 
 def test_sampling_gives_the_tokens_of_eager(runs):

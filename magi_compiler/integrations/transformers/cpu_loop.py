@@ -50,13 +50,10 @@ def sample(
         generation_config,
         _Endings(stopping_criteria, generation_config._pad_token_tensor, len(input_ids)),
     )
-    all_scores, all_logits = (
-        () if config.return_dict_in_generate and is_kept else None
-        for is_kept in (config.output_scores, config.output_logits)
-    )
+    all_scores: tuple[Tensor, ...] | None = () if config.return_dict_in_generate and config.output_scores else None
+    all_logits: tuple[Tensor, ...] | None = () if config.return_dict_in_generate and config.output_logits else None
     outputs = model._prefill(input_ids, config, model_kwargs, is_first_iteration=not config.is_assistant)
     steps = _Steps(model, is_unchanged, model_kwargs)
-    input_ids = input_ids.clone()  # since a tensor that NumPy has seen cannot be resized
     while True:
         steps.note(outputs)
         scores = outputs.logits[:, -1].to("cpu", torch.float32, copy=True)
@@ -74,7 +71,7 @@ def sample(
         outputs = model.__call__(**steps.arguments(input_ids), return_dict=True)
     if streamer is not None:
         streamer.end()
-    sequences = input_ids.clone()
+    sequences = input_ids.clone()  # since NumPy's memory cannot be resized
     if not config.return_dict_in_generate:
         return sequences
     home = stock.home()
@@ -84,7 +81,7 @@ def sample(
 
 
 def _appended(rows: Tensor, column: Array) -> Tensor:
-    return torch.from_numpy(numpy.concatenate((rows.numpy(), column), axis=1))
+    return torch.from_numpy(numpy.ascontiguousarray(numpy.concatenate((numpy.from_dlpack(rows), column), axis=1)))
 
 
 class _Endings:

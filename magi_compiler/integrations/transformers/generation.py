@@ -54,11 +54,12 @@ def _dropped_mask(model: Any, tokens: torch.Tensor, step: Mapping[str, Any]) -> 
         return None
     if getattr(model.config, "_attn_implementation", None) not in ("sdpa", "eager"):
         return None
-    embeddings, cache = step.get("inputs_embeds"), step.get(cache_name(step))
+    embeddings = step.get("inputs_embeds")
+    cache: Any = step.get(cache_name(step))
     length = tokens.shape[1] + (0 if embeddings is None else embeddings.shape[1])
-    if cache is not None and not kv_cache.grows(cache):
+    if not kv_cache.grows(cache):  # with no cache and no mask, the positions may mark texts that are packed together
         return None
-    past = 0 if cache is None else cache.get_seq_length()
+    past = cache.get_seq_length()
     if past + (step.get("next_sequence_length") or length) != length or length - past > _LONGEST_MASKED_PROMPT:
         return None
     return torch.ones((tokens.shape[0], length), dtype=torch.long, device=tokens.device)

@@ -14,6 +14,8 @@ import numpy
 import torch
 from torch import Tensor
 
+from magi_compiler.integrations.transformers.stock import is_stock
+
 MAKE_PROCESSORS = "_get_logits_processor"  # the method that gives `generate()` its list of them
 _HOME = "transformers.generation.logits_process"
 
@@ -59,8 +61,7 @@ _SHORTCUTS: dict[str, Shortcut] = {
 
 def with_shortcuts(processors: Any) -> Any:
     """Return transformers' list of logits processors as one that takes the shortcuts, if any processor has one."""
-    is_stock = _stock_name(processors) == "LogitsProcessorList"
-    if is_stock and any(_stock_name(each) in _SHORTCUTS for each in processors):
+    if _stock_name(processors) == "LogitsProcessorList" and any(_stock_name(each) in _SHORTCUTS for each in processors):
         stock: Any = type(processors)
         return _subclass_of(stock)(processors)
     return processors
@@ -73,7 +74,8 @@ def processed(processors: Any, input_ids: Tensor, scores: Tensor, may_overwrite:
 
 
 def _stock_name(value: Any) -> str:
-    return type(value).__name__ if type(value).__module__ == _HOME else ""
+    kind = type(value)
+    return kind.__name__ if kind.__module__ == _HOME and is_stock(kind.__call__) else ""
 
 
 @functools.cache
