@@ -18,6 +18,7 @@ assert_size_stride: Callable[..., Any] = private("_C._dynamo.guards.assert_size_
 increment_version: Callable[..., Any] = private("_C._increment_version")
 empty_strided_cpu: Callable[..., Any] = private("_C._dynamo.guards._empty_strided_cpu")
 reinterpret_tensor: Callable[..., Any] = private("_C._dynamo.guards._reinterpret_tensor")
+autocast_disabled: Callable[[], Any] = private("_C._DisableAutocast")
 # ATen's flash attention for the CPU, which generated code calls by these names.
 ATTENTION_FORWARD, ATTENTION_BACKWARD = names_in(
     "torch:ops.aten",
@@ -89,9 +90,14 @@ WRAPPER_NAMES: dict[str, Any] = {
     GROUPED_LAYOUT_CHECK: getattr(private("_C._dynamo.guards"), GROUPED_LAYOUT_CHECK, None),
     ALLOCATES: empty_strided_cpu,
     REINTERPRETS: reinterpret_tensor,
-    "autocast_disabled": private("_C._DisableAutocast"),
+    "autocast_disabled": autocast_disabled,
     "increment_version": increment_version,
 }
+
+
+def native_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """The function's `apply` without the Python in front of it, which serves only `torch.func`'s transforms."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
 
 
 def release_saved(context: Any) -> None:

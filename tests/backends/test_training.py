@@ -191,6 +191,29 @@ def test_hooks_may_give_back_another_layout(pair):
     agree(pair, step)
 
 
+def test_a_weight_may_get_another_layout_between_forward_and_backward(pair):
+    def step(model):
+        found = []
+        for is_moved in (False, True):
+            (result, leaves), weight = forward(model), model.last.weight
+            if is_moved:
+                weight.data = weight.data.t().contiguous().t()
+            found.append(torch.autograd.grad(result.square().sum(), leaves))
+        return found
+
+    agree(pair, step)
+
+
+def test_saved_tensors_whose_sizes_depend_on_data(joined):
+    def function(x, weight):
+        return (x[x[:, 0] > 0] * weight).sin().sum()
+
+    compiled, weight = magi_compile(function, dynamic_arg_dims={}), torch.randn(4, requires_grad=True)
+    batches = [torch.arange(24.0).view(6, 4) - start for start in (5, 13)]
+    close(*(torch.autograd.grad(sum(each(x, weight) for x in batches), weight) for each in (compiled, function)))
+    compiled_only(compiled, traces=1)
+
+
 def test_inside_a_checkpoint(pair):
     def step(model):
         torch.manual_seed(1)

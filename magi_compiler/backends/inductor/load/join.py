@@ -12,30 +12,35 @@ from magi_compiler._torch.autograd_metadata import GradientLayout
 from magi_compiler._torch.first_order import FirstOrderOnly
 from magi_compiler._torch.memory import storage_id
 from magi_compiler.backends.inductor.load.rerun import CannotRerun, Rerun
-from magi_compiler.backends.inductor.lowered import Training
+from magi_compiler.backends.inductor.load.saved_layouts import SavedLayouts, checks_apart, form_of
+from magi_compiler.backends.inductor.lowered import Lowered, LoweredGraph
 from magi_compiler.errors import BackwardError
 from magi_compiler.runtime.absent_gradients import ZEROS, without_unreached
 from magi_compiler.runtime.functions import PieceFunction
-from magi_compiler.runtime.shared_gradients import unshared
+from magi_compiler.runtime.shared_gradients import doubtful_results, unshared
 
 
 class Joined:
     """A compiled forward and backward that autograd sees as one node. `script()` gives the uncompiled forward."""
 
     def __init__(
-        self, forward: PieceFunction, backward: PieceFunction, training: Training, script: Callable[[], PieceFunction]
+        self, lowered: Lowered, load: Callable[[LoweredGraph], PieceFunction], script: Callable[[], PieceFunction]
     ) -> None:
-        self.forward, self.backward, self.script = forward, backward, script
-        self.convention, self.flow, self.recipe = training
+        assert lowered.training is not None
+        backward, self.check_layouts = checks_apart(lowered.graphs[1])
+        self.forward, self.backward, self.script = load(lowered.graphs[0]), load(backward), script
+        self.convention, self.flow, self.recipe = lowered.training
+        self.doubtful = doubtful_results(backward.plan)
         self.constant_outputs = sorted(set(range(self.convention.outputs)).difference(self.convention.differentiable))
         self._owners: list[tuple[int, int]] | None = None  # of saved tensors, among the inputs and outputs
+        self._layouts: SavedLayouts | None = None  # of the tensors that the latest call saved
 
     def __call__(self, args: list[Any]) -> Sequence[Any]:
         inputs = args.copy()
         args.clear()
         if self.convention.unreached:
             self._cut_off_unreached(inputs)
-        return CompiledPiece.apply(*inputs, self)[:-1]  # type: ignore[no-any-return]
+        return _apply(*inputs, self)[:-1]  # type: ignore[no-any-return]
 
     def _cut_off_unreached(self, inputs: list[Any]) -> None:
         """Detach inputs that get no gradient (used only as `x.detach()`), or backward would free their history."""
@@ -43,6 +48,12 @@ class Joined:
         if len(cut) < sum(isinstance(each, Tensor) and each.requires_grad for each in inputs):
             for position in cut:
                 inputs[position] = inputs[position].detach()
+
+    def layouts_of(self, saved: Sequence[Tensor], key: Any) -> SavedLayouts:
+        layouts = self._layouts
+        if layouts is None or layouts.key != key or not (self.check_layouts or layouts.surely_fit(saved)):
+            layouts = self._layouts = SavedLayouts(saved, key)
+        return layouts
 
     def count_writes(self, saved: list[Tensor], inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         """Give each saved tensor the version counter of the input or output whose memory it shares, if there is one.
@@ -88,17 +99,18 @@ class CompiledPiece(torch.autograd.Function):
         anchor = generated.empty_strided_cpu((0,), (1,), torch.float32)
         ctx.save_for_backward(*saved, anchor)
         ctx.piece, ctx.unchecked, ctx.numbers = piece, results[first_unchecked:first_number], results[first_number:]
-        ctx.saved_as = list(map(_form, saved))
-        ctx.outputs_as = [_form(outputs[position]) for position in convention.differentiable]
+        ctx.outputs_as = [form_of(outputs[position]) for position in convention.differentiable]
+        ctx.saved_as = piece.layouts_of([*saved, *ctx.unchecked], (ctx.numbers, ctx.outputs_as))
         ctx.set_materialize_grads(False)
-        constants = (outputs[position] for position in piece.constant_outputs)
-        ctx.mark_non_differentiable(*(each for each in constants if isinstance(each, Tensor)))
+        if piece.constant_outputs:
+            constants = (outputs[position] for position in piece.constant_outputs)
+            ctx.mark_non_differentiable(*(each for each in constants if isinstance(each, Tensor)))
         return *outputs, anchor
 
     @staticmethod
     def backward(ctx: Any, *of_outputs: Any) -> tuple[Any, ...]:
         piece, convention = ctx.piece, ctx.piece.convention
-        if torch.are_deterministic_algorithms_enabled() and not convention.is_deterministic:
+        if not convention.is_deterministic and torch.are_deterministic_algorithms_enabled():
             raise BackwardError(
                 "Deterministic algorithms were turned on between a compiled forward and its backward, which was "
                 "compiled without them. Call torch.use_deterministic_algorithms(True) before the forward."
@@ -114,8 +126,11 @@ class CompiledPiece(torch.autograd.Function):
                     "Set backend='eager' for this target."
                 )
         given = [of_outputs[position] for position in convention.differentiable]
-        args = [*ctx.numbers, *map(_as_saved, saved, ctx.saved_as), *ctx.unchecked]
+        args = [*ctx.numbers, *ctx.saved_as.restored([*saved, *ctx.unchecked])]
         args += map(_as_expected, given, convention.layouts, ctx.outputs_as)
+        if piece.check_layouts and not ctx.saved_as.are_checked:
+            piece.check_layouts(args)
+            ctx.saved_as.are_checked = True
         del saved, rerun
         generated.release_saved(ctx)  # so that each is freed after its last use, unless the graph is retained
         if torch.is_grad_enabled():
@@ -123,33 +138,18 @@ class CompiledPiece(torch.autograd.Function):
         else:
             of_inputs = piece.backward(args)
         of_inputs = without_unreached(piece.flow, of_inputs, of_outputs)
-        return *unshared(of_inputs, given, functools.partial(_comes_from_a_piece, ctx)), None
+        if piece.doubtful:
+            of_inputs = unshared(of_inputs, given, piece.doubtful, functools.partial(_comes_from_a_piece, ctx))
+        return *of_inputs, None
+
+
+_apply = generated.native_apply(CompiledPiece)
 
 
 def _comes_from_a_piece(ctx: Any, position: int) -> bool:
     """Whether the input at this position is an output of a compiled piece."""
     number = sum(index < position for index in ctx.piece.convention.tensor_inputs)
     return type(ctx.next_functions[number][0]) is type(ctx)
-
-
-def _form(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
-
-
-def _as_saved(tensor: Tensor, saved_as: tuple[Any, ...]) -> Tensor:
-    """The tensor in the layout in which it was saved. A saved-tensor hook may return another, which kernels misread."""
-    if _form(tensor) == saved_as:
-        return tensor
-    sizes, strides, dtype, device = saved_as
-    if tensor.shape != sizes:
-        raise BackwardError(
-            f"A tensor of shape {tuple(sizes)} was saved for backward, and now has the shape {tuple(tensor.shape)}. "
-            "Have saved-tensor hooks give back what they were given, and assign to `.data` only after backward."
-        )
-    copy = torch.empty_strided(sizes, strides, dtype=dtype, device=device)
-    distinct = tuple(slice(None) if stride else slice(1) for stride in strides)  # it may have been expanded
-    copy[distinct] = tensor.detach()[distinct]
-    return copy
 
 
 def _as_expected(gradient: Tensor | None, layout: GradientLayout, output_as: tuple[Any, ...]) -> Tensor:

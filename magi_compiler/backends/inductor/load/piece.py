@@ -38,8 +38,7 @@ def load_piece(artifact: Artifact, config: CompileConfig, tuner: Tuner) -> Piece
 
         assert artifact.baseline is not None
         script = functools.cache(functools.partial(load_script, artifact.baseline.script, {}, takes_list=True))
-        forward, backward = map(load_graph, lowered.graphs)
-        function = Joined(forward, backward, lowered.training, script)
+        function = Joined(lowered, load_graph, script)
     elif lowered.graphs:
         function = load_graph(lowered.graphs[0])
     else:  # it has only the library for attention inside ops. See `ServedOps`

@@ -70,7 +70,7 @@ def _with_eagers_gradients(function: Callable[..., Any], results_fed: list[list[
 def _corrected(results_fed: list[list[int]], behind: dict[int, int], of_inputs: Any, of_results: Any) -> Any:
     feeds = [[behind.get(at, at) for at in fed if at in behind or at == ZEROS] for fed in results_fed]
     of_inputs = without_unreached(Flow(list(behind.values()), feeds), of_inputs, of_results)
-    return tuple(unshared(of_inputs, of_results, stays_inside=lambda position: False))
+    return tuple(unshared(of_inputs, of_results, range(len(of_inputs)), stays_inside=lambda position: False))
 
 
 def _folder_for(artifact: Artifact) -> AbstractContextManager[str]:
