@@ -11,6 +11,7 @@ from magi_compiler._torch.names import names_in, word_in
 
 _C: Any = torch._C
 _WRAPPER = "torch._inductor.codegen.wrapper"
+_FOR_TENSORS = "for_gpu_tensors"  # an attribute of a launcher
 ALIGNMENT = 16  # the bytes to which Inductor takes each input of a GPU kernel to be aligned
 ALLOCATES, GETS_STREAM = word_in(_WRAPPER, "empty_strided_cuda"), word_in(_WRAPPER, "get_raw_stream")
 ALIGNS = (
@@ -94,4 +95,21 @@ def load(cubin: bytes, name: str, warps: int, shared: int, types: str, scratch: 
     with suppress(AttributeError, ValueError):  # an older torch, or too many arguments
         return _C._FastCudaLauncher(function, warps, shared, types, scratch)  # type: ignore[no-any-return]
     launch, all_types, nulls = _C._StaticCudaLauncher._launch_kernel, types + "O" * scratch, (None,) * scratch
-    return lambda x, y, z, stream, *args: launch(function, x, y, z, warps, shared, all_types, args + nulls, stream)
+
+    def launcher(x: int, y: int, z: int, stream: int, *args: Any) -> None:
+        launch(function, x, y, z, warps, shared, all_types, args + nulls, stream)
+
+    names = [f"a{at}" for at in range(len(types))]
+    values = [f"{each}.data_ptr()" if letter == "O" else each for each, letter in zip(names, types, strict=True)]
+    arguments = "".join(f"{each}, " for each in (*values, *nulls))
+    call = f"launch({function}, x, y, z, {warps}, {shared}, {all_types!r}, ({arguments}), stream)"
+    vars(launcher)[_FOR_TENSORS] = eval(f"lambda x, y, z, stream, {', '.join(names)}: {call}", {"launch": launch})
+    return launcher
+
+
+def for_gpu_tensors(launcher: Callable[..., None]) -> Callable[..., None]:
+    """A launcher's quickest form, for callers whose pointers are all tensors on the GPU.
+
+    Torch's older launcher asks the driver about each tensor, which takes longer than the rest of its work.
+    """
+    return getattr(launcher, _FOR_TENSORS, launcher)

@@ -128,8 +128,8 @@ class Launcher:
         self._launch: Callable[..., None] | None = None
 
     def load(self) -> Callable[..., None]:
-        self._launch = self._cubins.load(self.build)
-        return self._launch
+        self._launch = cuda_launch.for_gpu_tensors(launch := self._cubins.load(self.build))
+        return launch
 
     @property
     def cubin(self) -> cuda_launch.Cubin:

@@ -34,7 +34,10 @@ class TritonSite:
         return cuda_launch.load(self._files[self._candidates[name].cubin], *self._candidates[name].launch)
 
     def _launcher(self, name: str) -> Callable[..., None]:
-        return instantiate(self._candidates[name].source, {"__launch": self._cubin(name)})
+        launch = self._cubin(name)
+        if self._written is not None:  # a user's kernel may be given a tensor on the host
+            launch = cuda_launch.for_gpu_tensors(launch)
+        return instantiate(self._candidates[name].source, {"__launch": launch})
 
     def launching_through(self, replace: Callable[..., Callable[..., None]]) -> Callable[..., None]:
         """A function like `run` that launches through `replace(launcher, types, scratch)`. See `cuda_launch.load`."""
