@@ -38,6 +38,7 @@ from magi_compiler._torch.inductor import (
     padding,
     parallel_depth,
     shortcuts,
+    sibling_sums,
     summed_products,
     triton_kernels,
 )
@@ -319,6 +320,7 @@ def compile_module(
         parallel_depth.for_all_calls(),
         shortcuts.taken(),
         summed_products.products_accumulated(),
+        sibling_sums.sums_fused(),
         kernel_names.shortened(),
         rng_isolation.from_own_generators(),
         triton_kernels.compiling_users_kernels_here(),

@@ -43,3 +43,16 @@ def test_backward_adds_up_sibling_products_in_one_buffer(inductor):
     (piece,) = compiled_only(compiled).variants[0].pieces
     calls = [line.split("addmm(")[1] for line in piece.texts["generated backward"].splitlines() if "addmm(" in line]
     assert sum(each.endswith(f"out={each.split(',')[0]})") for each in calls) >= 3
+
+
+def test_backward_sums_sibling_biases_in_one_launch(inductor):
+    def function(x, y, z, biases):
+        return torch.cat([(each + bias).sin() for each, bias in zip((x, y, z), biases, strict=True)], 1)
+
+    biases = [torch.randn(8, device="cuda", requires_grad=True) for _ in range(3)]
+    compiled = magi_compile(function, dynamic_arg_dims={"x": 0, "y": 0, "z": 0})
+    for rows in (5, 3):
+        given, gradient = [torch.randn(rows, 8, device="cuda") for _ in range(3)], torch.randn(rows, 24, device="cuda")
+        close(*(torch.autograd.grad(each(*given, biases), biases, gradient) for each in (compiled, function)))
+    (piece,) = compiled_only(compiled).variants[0].pieces
+    assert piece.texts["plan of backward"].count(".run(") == 1
