@@ -288,7 +288,7 @@ class GpuAttention(NamedTuple):
 
 
 class GpuAttentionForward(GpuAttention):
-    """The same in training, with a boolean mask. The function also gives each row's logsumexp, contiguous."""
+    """The same in training, with a mask. The function also gives each row's logsumexp, contiguous."""
 
 
 class GpuAttentionBackward(GpuAttention):

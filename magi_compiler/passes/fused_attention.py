@@ -9,9 +9,8 @@ from magi_compiler._torch import attention_backends, shapes, state
 from magi_compiler.config import CompileConfig
 from magi_compiler.graph import nodes
 from magi_compiler.graph.contexts import find_contexts
-from magi_compiler.graph.effects import EFFECTS, Effects, effects_of, storages_of
+from magi_compiler.graph.effects import EFFECTS, Effects, effects_of
 from magi_compiler.graph.nodes import value_of
-from magi_compiler.graph.piece import IS_WRITTEN
 from magi_compiler.kernels.cuda.attention import FEW_QUERIES, ManyQueries
 from magi_compiler.kernels.sites.attention import OPERANDS, has_plain_options, named, options_for
 from magi_compiler.passes import fusion, trained_attention, written_attention
@@ -30,7 +29,7 @@ def rewrite_for_training(graph: Graph) -> bool:
     calls = [node for node in _served_calls(graph) if value_of(node).requires_grad and _has_eagers_backward(node)]
     for node in calls:
         _replace(node)
-    return bool(calls)
+    return written_attention.rewrite(graph) or bool(calls)
 
 
 def _served_calls(graph: Graph) -> list[Node]:
@@ -85,9 +84,7 @@ def _has_eagers_backward(node: Node) -> bool:
     heads = [each.path[0] for each in repeats_in(given["key"], given["value"], node)]
     if heads and any(nodes.switches_grad_mode(each) for each in fusion.nodes_after(min(heads)) if each < node):
         return False
-    inputs = [each for each in node.graph.find_nodes(op="placeholder") if each.meta.get(IS_WRITTEN)]
-    written = fusion.written_between(node, node.graph.output_node()).union(*map(storages_of, inputs))
-    return all(written.isdisjoint(storages_of(each)) for each in (given["attn_mask"], *heads))
+    return trained_attention.last_until_backward([given["attn_mask"], *heads], node)
 
 
 def _has_plain_operands(node: Node, operands: list[Node | None]) -> bool:

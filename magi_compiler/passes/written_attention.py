@@ -1,7 +1,7 @@
-"""Fusing `softmax(q @ k.mT * scale + mask) @ v` on a GPU, in inference and in 16 bits.
+"""Fusing `softmax(q @ k.mT * scale + mask) @ v` on a GPU, in 16 bits.
 
 Inductor's patterns for it are off, since fused kernels differ from `softmax` on a row that the mask hides whole. Here
-such rows are found and given eager's result. Their gradients cannot be, so training keeps the separate ops.
+such rows are found, and given eager's result and gradients.
 """
 
 import math
@@ -13,14 +13,16 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.nn import functional as F
 
-from magi_compiler._torch import fx, shapes
+from magi_compiler._torch import attention_backends, fx, shapes
 from magi_compiler.graph import nodes
 from magi_compiler.graph.contexts import find_contexts
 from magi_compiler.graph.convolutions import add_pure, are_like
 from magi_compiler.graph.effects import effects_of
 from magi_compiler.graph.nodes import arguments_of, sizes_of, value_of
-from magi_compiler.kernels.cuda.attention import FEW_QUERIES, STEP
-from magi_compiler.passes import fusion
+from magi_compiler.kernels.cuda.attention import FEW_QUERIES, STEP, ManyQueries
+from magi_compiler.kernels.sites.attention import options_for
+from magi_compiler.passes import fusion, trained_attention
+from magi_compiler.passes.site_ops import site_op
 
 _PRODUCTS = (operator.matmul, torch.matmul, "matmul")
 _SOFTMAXES = (F.softmax, torch.softmax, "softmax")
@@ -28,16 +30,20 @@ _DROPOUT = {"input": None, "p": 0.5, "training": True}
 _LARGEST_SCORE = 16  # in a usual row. A bias that is rounded in steps of twice this leaves nothing of the scores
 
 
-def rewrite(graph: Graph) -> None:
+def rewrite(graph: Graph) -> bool:
+    """Fuse each such attention, and return whether there was any."""
     products = [node for node in graph.nodes if node.target in _PRODUCTS and _is_plain_on_gpu(node)]
     if not (products and torch.backends.cuda.mem_efficient_sdp_enabled()) or find_contexts(graph).zones:
-        return
+        return False
+    has_fused = False
     for node in products:
         if (found := _match(node)) is not None:
             with graph.inserting_before(node):
                 fusion.replace(node, add_pure(graph, _attend, *found[1:]))
             for step in found[0]:
                 graph.erase_node(step)
+            has_fused = True
+    return has_fused
 
 
 def _is_plain_on_gpu(product: Node) -> bool:
@@ -85,8 +91,21 @@ def _match(last: Node) -> tuple[Any, ...] | None:
         and torch.cuda.get_device_capability(value_of(last).device) >= (8, 0)  # older kernels lack bfloat16
     )
     is_private = v not in steps and all(len(each.users) == 1 for each in steps)
-    is_safe = is_private and not fusion.written_between(scores, last)
-    return (steps, q, keys, v, mask, scale) if is_fusible and is_safe else None
+    has_one_mode = not any(nodes.switches_grad_mode(each) for each in fusion.nodes_after(scores) if each < last)
+    is_safe = is_private and has_one_mode and not fusion.written_between(scores, last)
+    if not (is_fusible and is_safe) or (nodes.needs_grad(last) and not _can_train(scores, mask, last)):
+        return None
+    return steps, q, keys, v, mask, scale
+
+
+def _can_train(scores: Any, mask: Node, last: Any) -> bool:
+    """Whether `_HiddenRows` can give the gradients. It has none for the mask, and saves what eager may have copied."""
+    widest = max(sizes_of(scores.args[0])[-1], sizes_of(last)[-1])
+    return (
+        not nodes.needs_grad(mask)
+        and widest <= ManyQueries.most_head_bytes // 2
+        and trained_attention.last_until_backward([*scores.args, mask, last.args[1]], last)
+    )
 
 
 def _passes_on(node: Node, last: Node) -> bool:
@@ -111,14 +130,52 @@ def _attend(q: Tensor, keys: Tensor, v: Tensor, mask: Tensor, scale: float) -> T
     In eager, a row whose highest bias is -inf gives NaN. If that bias is finite but huge, the scores are lost in its
     rounding, and the row gives the mean over the keys that have it.
     """
-    top = mask.amax(-1, keepdim=True)
-    is_finite, is_huge = top.isfinite(), top.abs() >= 2 * _LARGEST_SCORE / torch.finfo(mask.dtype).eps
+    mask = mask[(None,) * (4 - mask.dim())]
+    top, is_finite, is_huge = _rows_of(mask)
     bias = torch.where(is_huge, mask - top, mask).where(is_finite, 0)
     count = mask.size(-1)
     bias = F.pad(bias, (0, (count // STEP + 1) * STEP - count)).contiguous()[..., :count]  # so that rows are aligned
-    operands = map(_aligned, (q * ~is_huge, keys.mT, v))
-    result, *_ = fx.EFFICIENT_ATTENTION(*operands, bias.expand(*q.shape[:3], count), False, scale=scale)
+    scoring = q - q.detach().where(is_huge, 0)  # zeros in such a row, whose query still gets a gradient
+    if torch.is_grad_enabled() and any(each.requires_grad for each in (q, keys, v)):
+        # A checkpoint would take ATen's own op for a random one, and so need torch's loader.
+        options = options_for([0, 2, 1, 3], False, scale, False, attention_backends.EFFICIENT)
+        result = trained_attention.attend(scoring, keys.mT, v, bias, options)
+        result = _HiddenRows.apply(result, keys.mT, q.detach(), v.detach(), mask, options)
+    else:
+        operands = map(_aligned, (scoring, keys.mT, v))
+        result, *_ = fx.EFFICIENT_ATTENTION(*operands, bias.expand(*q.shape[:3], count), False, scale=scale)
     return result.where(is_finite, math.nan).contiguous()  # type: ignore[no-any-return]
+
+
+def _rows_of(mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's highest bias, whether that is finite, and whether it is huge."""
+    top = mask.amax(-1, keepdim=True)
+    return top, top.isfinite(), top.abs() >= 2 * _LARGEST_SCORE / torch.finfo(mask.dtype).eps
+
+
+class _HiddenRows(torch.autograd.Function):
+    """Passes attention's result on, and adds to its backward what eager gets from the rows that are hidden whole.
+
+    A row of NaN spreads them. A row with a huge bias adds to k's gradient in proportion to its query, for which the
+    fused kernel had zeros. That share is the gradient of attention to keys that are all zeros. Our kernels skip the
+    rows that bring no gradient, which are usually all.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, k: Tensor, q: Tensor, v: Tensor, mask: Tensor, options: str) -> Tensor:
+        ctx.save_for_backward(result, q, v, mask)
+        ctx.options = options
+        return result.view_as(result)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        result, q, v, mask = ctx.saved_tensors
+        top, is_finite, is_huge = _rows_of(mask)
+        shown, zeros = (mask == top).contiguous(), q.new_zeros(*v.shape[:3], q.size(3))
+        logsumexp = shown.sum(-1).float().log().expand(q.shape[:3]).contiguous()
+        kept = gradient.where(is_huge, 0), result, logsumexp
+        _, of_k, _ = site_op("gpu_attention_sparse_backward")(q, zeros, v, shown, *kept, ctx.options)
+        return gradient.where(is_finite, math.nan), of_k, None, None, None, None
 
 
 def _aligned(heads: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """Which calls of `scaled_dot_product_attention` become sites in training on a GPU, and their gradients."""
 
+import math
+
 import pytest
 import torch
 from support import close, compiled_and_eager, compiled_only
@@ -152,3 +154,62 @@ def test_a_padded_llama_shares_one_mask_among_its_layers():
     kept = compiled_only(model).variants[0].kept
     assert count_sites(model) and sum(row.bytes == 2 * 24 * 24 for row in kept) == 1
     assert not any("_squeeze" in each.texts["plan of backward"] for each in compiled_only(model).variants[0].pieces)
+
+
+def written_out(q, k, v, mask):
+    return F.softmax(q @ k.mT * 0.25 + mask, dim=-1, dtype=torch.float32).to(q.dtype) @ v
+
+
+def test_written_out_attention_is_fused_and_keeps_eagers_gradients_of_hidden_rows(offered):
+    compiled = magi_compile(written_out, dynamic_arg_dims={"q": 2, "k": 2, "v": 2, "mask": [2, 3]})
+    lowest = torch.finfo(torch.bfloat16).min
+    for tokens, spoiler in ((21, 0), (24, -math.inf), (19, math.nan)):
+        q, k, v = (torch.randn(2, tokens, 2, 16).cuda().bfloat16().transpose(1, 2).requires_grad_() for _ in range(3))
+        mask = torch.randn(2, 1, tokens, tokens, dtype=torch.bfloat16, device="cuda")
+        mask[:, :, :3], mask[:, :, 3], mask[:, :, 4, 5:], mask[:, :, 2, :-3] = lowest, -1e9, lowest, -math.inf
+        mask[1, :, 7] = spoiler
+        gradient = torch.randn_like(q)
+        results = [each(q, k, v, mask) for each in (compiled, written_out)]
+        close(*([each, *torch.autograd.grad(each, (q, k, v), gradient)] for each in results), equal_nan=True, **HALF)
+    (variant,) = compiled_only(compiled, traces=1).variants
+    assert "bmm(" not in variant.pieces[0].texts["plan"] + variant.pieces[0].texts["plan of backward"]
+    assert count_sites(compiled) == 1 and len(offered) == 1 and len(offered[0]) > 1
+
+
+def test_written_out_attention_is_fused_in_a_checkpoint_and_with_a_mask_of_keys():
+    def plain(q, k, v, mask):
+        return (q @ k.mT / 4 + mask).softmax(-1) @ v
+
+    def function(q, k, flat, mask):
+        return checkpoint(plain, q, k, flat[3:].view(2, 1, 21, 24), mask, use_reentrant=False)
+
+    q, k, flat = (torch.randn(each).cuda().half().requires_grad_() for each in ((2, 1, 17, 16), (2, 1, 21, 16), 1011))
+    mask = torch.full((2, 1, 1, 21), torch.finfo(torch.float16).min, dtype=torch.float16, device="cuda")
+    mask[1, ..., :5] = 0
+    compiled = magi_compile(function, dynamic_arg_dims={})
+    close(with_gradients(compiled, q, k, flat, mask), with_gradients(function, q, k, flat, mask), **HALF)
+    assert count_sites(compiled) == 1
+
+
+def _learns_the_mask(q, k, v, mask):
+    return written_out(q, k, v, mask + q[..., :1])
+
+
+def _scores_with_no_gradient(q, k, v, mask):
+    with torch.no_grad():
+        scores = q @ k.mT
+    return (scores + mask).softmax(-1) @ v + q * k
+
+
+def _clears_the_mask(q, k, v, mask):
+    return written_out(q, k, v, mask := mask.clone()) + mask.zero_()[:, :1]
+
+
+def test_written_out_attention_stays_where_fusing_would_change_a_gradient():
+    def function(*given):
+        return sum(each(*given) for each in (_learns_the_mask, _scores_with_no_gradient, _clears_the_mask)) / 4
+
+    q, k, v = (torch.randn(1, 2, 16, 16).cuda().bfloat16().requires_grad_() for _ in range(3))
+    compiled, given = magi_compile(function, dynamic_arg_dims={}), (q, k, v, torch.randn(16, 16).cuda().bfloat16())
+    close(with_gradients(compiled, *given), with_gradients(function, *given), **HALF)
+    assert not any("attention" in each.texts["plan"] for each in compiled_only(compiled).variants[0].pieces)

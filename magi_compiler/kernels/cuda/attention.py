@@ -205,13 +205,15 @@ class ManyQueries(_OurAttention):
             absent["logsumexp"] = None
         launch = self.launcher(_build("many_queries", operation, self.variant, types, absent))
         pack = None if attention.is_causal else self.bind_packing(operation)
+        allocate, width = cuda_launch.wrapper_names()[cuda_launch.ALLOCATES], operation.widths[1]
 
         def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, strides: Sequence[int]) -> Any:
             (batch, heads, queries, _), (_, kv_heads, keys, _) = q.shape, k.shape
-            group, out = heads // kv_heads, q.new_empty_strided(*attention.layout(q, v))
-            packed = () if pack is None else pack(k, v, mask, strides[3:])
-            given = (q, k, v, out, kv_heads, group, queries, keys, scale, *out.stride()[:3], *strides[:9])
-            kept = (q.new_empty((batch, heads, queries), dtype=torch.float32),) if self.has_logsumexp else ()
+            group, sizes = heads // kv_heads, (batch, heads, queries, width)
+            out = allocate(sizes, of_out := tuple(dense_strides(sizes, attention.order)), attention.dtype)
+            packed = () if pack is None else pack(k, v, mask, strides, batch, kv_heads, keys)
+            given = (q, k, v, out, kv_heads, group, queries, keys, scale, *of_out[:3], *strides[:9])
+            kept = (allocate(sizes[:3], (heads * queries, queries, 1), torch.float32),) if self.has_logsumexp else ()
             launch(batch * kv_heads * -(-queries * group // rows), 1, 1, *given, *packed, *kept)
             return (out, *kept) if kept else out
 
@@ -230,17 +232,17 @@ class ManyQueries(_OurAttention):
             **dict.fromkeys(("mask_heads", "queries", "words"), "i32"),
         }
         launch = self.launcher(Build("attention.pack_mask", types, constants_for(operation), warps=1, stages=1))
-        tile = self.variant.keys
+        allocate, tile = cuda_launch.wrapper_names()[cuda_launch.ALLOCATES], self.variant.keys
 
-        def pack(k: Tensor, v: Tensor, mask: Tensor, strides: Sequence[int]) -> tuple[Any, ...]:
-            batch, heads, keys, _ = k.shape
-            sizes = [size if stride else 1 for size, stride in zip(mask.shape, strides[6:], strict=False)]
+        def pack(k: Tensor, v: Tensor, mask: Tensor, strides: Sequence[int], batch: int, heads: int, keys: int) -> Any:
+            (planes, mask_heads, rows, _), (by_batch, by_head, by_token) = mask.shape, strides[9:]
+            planes, mask_heads, rows = planes if by_batch else 1, mask_heads if by_head else 1, rows if by_token else 1
             words, scans = -(-keys // tile) * tile // 32, batch * heads * SCANS
-            packed = k.new_empty((*sizes, ROW_HEADER + words), dtype=torch.int32)
-            are_odd = packed.new_empty(scans)
-            given = (k, v, are_odd, scans, heads, keys, *strides, mask, packed, *sizes[1:], words)
-            launch(scans + sizes[0] * sizes[1] * sizes[2], 1, 1, *given)
-            return packed, *_broadcast_strides(packed), are_odd
+            row, count = ROW_HEADER + words, planes * mask_heads * rows
+            packed, are_odd = allocate((count * row,), (1,), torch.int32), allocate((scans,), (1,), torch.int32)
+            given = (k, v, are_odd, scans, heads, keys, *strides[3:], mask, packed, mask_heads, rows, words)
+            launch(scans + count, 1, 1, *given)
+            return packed, by_batch and mask_heads * rows * row, by_head and rows * row, by_token and row, are_odd
 
         return pack
 
@@ -275,10 +277,12 @@ def _build(function: str, operation: GpuAttention, tiles: Tiles, types: dict[str
 def strides_if_plain(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[int, ...] | None:
     """The first three strides of each operand, or None if our kernels cannot read them as they are.
 
-    Guards need not cover sizes that do not fit together, which ATen refuses only as it runs.
+    The mask's are 0 for a dim of size 1. Guards need not cover sizes that do not fit together, which ATen refuses
+    only as it runs.
     """
     (batch, heads, queries, width), (k_batch, kv_heads, keys, k_width) = q.shape, k.shape
-    if k_batch != batch or heads % kv_heads or k_width != width or v.shape[:3] != (batch, kv_heads, keys):
+    v_batch, v_heads, values, _ = v.shape
+    if heads % kv_heads or (k_batch, k_width, v_batch, v_heads, values) != (batch, width, batch, kv_heads, keys):
         return None
     (q0, q1, q2, q3), (k0, k1, k2, k3), (v0, v1, v2, v3) = q.stride(), k.stride(), v.stride()
     is_misaligned = (q.data_ptr() | k.data_ptr() | v.data_ptr()) % cuda_launch.ALIGNMENT
@@ -286,11 +290,11 @@ def strides_if_plain(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tu
         return None
     if mask is None:
         return q0, q1, q2, k0, k1, k2, v0, v1, v2
-    m_batch, m_heads, m_queries, m_keys = mask.shape
+    (m_batch, m_heads, m_queries, m_keys), (m0, m1, m2, m3) = mask.shape, mask.stride()
     is_broadcast = m_batch in (1, batch) and m_heads in (1, heads) and m_queries in (1, queries)
-    if not (is_broadcast and m_keys == keys and (keys == 1 or mask.stride(3) == 1)):
+    if not (is_broadcast and m_keys == keys and (keys == 1 or m3 == 1)):
         return None
-    return q0, q1, q2, k0, k1, k2, v0, v1, v2, *_broadcast_strides(mask)
+    return q0, q1, q2, k0, k1, k2, v0, v1, v2, m0 * (m_batch > 1), m1 * (m_heads > 1), m2 * (m_queries > 1)
 
 
 def readable(heads: Tensor) -> Tensor:
@@ -298,9 +302,3 @@ def readable(heads: Tensor) -> Tensor:
     *outer, inner = heads.stride()
     is_aligned = math.gcd(math.gcd(*outer) * heads.itemsize, heads.data_ptr()) % cuda_launch.ALIGNMENT == 0
     return heads if inner == 1 and is_aligned else heads.clone(memory_format=torch.contiguous_format)
-
-
-def _broadcast_strides(x: Tensor) -> tuple[int, int, int]:
-    """The first three strides, with 0 for a dim of size 1."""
-    (batch, heads, tokens, _), (by_batch, by_head, by_token, _) = x.shape, x.stride()
-    return by_batch if batch > 1 else 0, by_head if heads > 1 else 0, by_token if tokens > 1 else 0

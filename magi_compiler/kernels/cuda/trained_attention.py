@@ -1,4 +1,4 @@
-"""The kernels for attention with a boolean mask in training on a GPU: eager's, and ours, which skip what it hides."""
+"""The kernels for masked attention in training on a GPU: eager's, and ours, which skip what a boolean mask hides."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from magi_compiler import tensors
-from magi_compiler._torch import attention_backends
+from magi_compiler._torch import attention_backends, cuda_launch
 from magi_compiler.kernels.cuda.attention import (
     ROW_HEADER,
     STEP,
@@ -44,7 +44,8 @@ def _for_aten(operation: GpuAttention, q: Tensor, k: Tensor, v: Tensor, mask: Te
         return q, k, v, q.new_zeros(()).where(mask, operation.false_bias)
     if (group := q.size(1) // k.size(1)) > 1:
         k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
-    return q, k, v, tensors.attention_bias(mask, q.dtype).expand(*q.shape[:3], k.size(2))
+    bias = tensors.attention_bias(mask, q.dtype) if mask.dtype is torch.bool else mask  # which then has aligned rows
+    return q, k, v, bias.expand(*q.shape[:3], k.size(2))
 
 
 @register
@@ -106,22 +107,28 @@ class SkippingBackward(ManyQueries):
         pack, reference = self.bind_packing(operation), GpuAtenBackward(None).bind(operation)
         by_queries = self._launcher(operation, "by_queries", ("out", "gradient"), ("packed", "are_odd"), ("of_q",))
         by_keys = self._launcher(operation, "by_keys", ("gradient",), ("packed",), ("of_k", "of_v"))
-        rows, scale = self.variant.rows, scale_of(operation)
+        rows, scale, (width, v_width) = self.variant.rows, scale_of(operation), operation.widths
+        allocate, dtype = cuda_launch.wrapper_names()[cuda_launch.ALLOCATES], operation.attention.dtype
+
+        def empty(batch: int, heads: int, tokens: int, width: int) -> Any:  # as by `empty_gradient`, but quicker
+            return allocate((batch, heads, tokens, width), (tokens * heads * width, width, heads * width, 1), dtype)
 
         def differentiate(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, *kept: Tensor) -> tuple[Tensor, ...]:
-            strides = strides_if_plain(q, k, v, mask)
-            if strides is None or q.size(1) != k.size(1) * operation.group:  # the number of heads may be dynamic
-                return reference(q, k, v, mask, *kept)  # type: ignore[no-any-return]
             (gradient, out, logsumexp), (batch, heads, queries, _), (_, kv_heads, keys, _) = kept, q.shape, k.shape
-            gradient, blocks = readable(gradient), -(-queries // rows)
-            packed, *of_packed, are_odd = pack(k, v, mask, strides[3:])
-            passed = torch.empty_like(logsumexp), packed.new_empty((batch, heads, blocks, ROW_HEADER))
-            of_q, of_k, of_v = map(empty_gradient, (q, k, v))
+            strides = strides_if_plain(q, k, v, mask)
+            if strides is None or heads != kv_heads * operation.group:  # the number of heads may be dynamic
+                return reference(q, k, v, mask, *kept)  # type: ignore[no-any-return]
+            gradient, blocks = readable(gradient), batch * heads * -(-queries // rows)
+            packed, *of_packed, are_odd = pack(k, v, mask, strides, batch, kv_heads, keys)
+            means = allocate((batch * heads * queries,), (1,), torch.float32)
+            ranges = allocate((blocks * ROW_HEADER,), (1,), torch.int32)
+            of_q = empty(batch, heads, queries, width)
+            of_k, of_v = empty(batch, kv_heads, keys, width), empty(batch, kv_heads, keys, v_width)
             last = (*gradient.stride()[:3], *of_packed)
-            given = (q, k, v, out, gradient, logsumexp, packed, are_odd, *passed, of_q, batch, heads, queries, keys)
-            by_queries(batch * heads * blocks, 1, 1, *given, scale, *strides[:9], *out.stride()[:3], *last)
-            for_keys = (q, k, v, gradient, logsumexp, packed, *passed, of_k, of_v, batch, kv_heads, queries, keys)
-            by_keys(batch * kv_heads * -(-keys // rows), 1, 1, *for_keys, scale, *strides[:9], *last)
+            given = (q, k, v, out, gradient, logsumexp, packed, are_odd, means, ranges, of_q, batch, heads, queries)
+            by_queries(blocks, 1, 1, *given, keys, scale, *strides[:9], *out.stride()[:3], *last)
+            for_keys = (q, k, v, gradient, logsumexp, packed, means, ranges, of_k, of_v, batch, kv_heads, queries)
+            by_keys(batch * kv_heads * -(-keys // rows), 1, 1, *for_keys, keys, scale, *strides[:9], *last)
             return of_q, of_k, of_v
 
         return differentiate

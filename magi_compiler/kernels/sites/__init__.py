@@ -23,6 +23,7 @@ _KINDS = {
     "gpu_attention": "gpu_attention.GpuAttentionSite",
     "gpu_attention_forward": "gpu_trained_attention.ForwardSite",
     "gpu_attention_backward": "gpu_trained_attention.BackwardSite",
+    "gpu_attention_sparse_backward": "gpu_trained_attention.SparseBackwardSite",
     "quantised_linear": "quantised_linear.QuantisedLinearSite",
     "quantised_siblings": "quantised_linear.QuantisedSiblingsSite",
     "convolution": "convolution.ConvolutionSite",

@@ -62,7 +62,7 @@ class AttentionSite(PieceSite):
         return q.new_empty_strided(*operation_for(options, q, mask).layout(q, v))  # type: ignore[no-any-return]
 
     def function_for(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Function:  # type: ignore[override]
-        classes = (q.numel().bit_length(), q.size(-2).bit_length(), k.size(-2).bit_length())
+        classes = (q.numel().bit_length(), q.shape[-2].bit_length(), k.shape[-2].bit_length())
         return self.by_geometry.get(classes) or self._choose(classes, q, k, v, mask)
 
     def _choose(self, classes: tuple[int, ...], q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Function:
