@@ -78,6 +78,11 @@ def wrapper_names() -> dict[str, Any]:
     return {ALLOCATES: _C._dynamo.guards._empty_strided_cuda, GETS_STREAM: _C._cuda_getCurrentRawStream}
 
 
+def device_switches() -> tuple[Callable[[int], Any], ...]:
+    """The native functions behind entering `torch.cuda.device`, `torch.cuda.set_device`, and leaving the former."""
+    return _C._cuda_exchangeDevice, _C._cuda_setDevice, _C._cuda_maybeExchangeDevice
+
+
 def linear_with_tanh_gelu(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
     """One call of cuBLASLt, whose GELU is the approximation by tanh. On the CPU, this op has the exact one."""
     return torch._addmm_activation(bias, x, weight.t(), use_gelu=True)

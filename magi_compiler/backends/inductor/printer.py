@@ -15,13 +15,11 @@ ALLOCATORS = {"cpu": generated.ALLOCATES, "cuda": cuda_launch.ALLOCATES}
 
 
 def source(graph: LoweredGraph) -> str:
-    """The source of a function `run(args)` that follows the graph's plan."""
+    """The source of a function `run(args)` that follows the graph's plan. On a GPU, its device must be current."""
     first, contexts, lines = [], [], _PlanPrinter(graph).lines()
-    if graph.gpu is not None:
-        if addresses := " | ".join(f"args[{position}].data_ptr()" for position in graph.gpu.inputs):
-            first += [f"if ({addresses}) % {cuda_launch.ALIGNMENT}:", f"    return {REALIGNED}(args)"]
-        contexts.append(f"{cuda_launch.GUARDS_DEVICE}({DEVICE_INDEX})")
-        lines = [f"{cuda_launch.SETS_DEVICE}({DEVICE_INDEX})", *lines]  # which gives a new thread a CUDA context
+    if graph.gpu is not None and graph.gpu.inputs:
+        addresses = " | ".join(f"args[{position}].data_ptr()" for position in graph.gpu.inputs)
+        first += [f"if ({addresses}) % {cuda_launch.ALIGNMENT}:", f"    return {REALIGNED}(args)"]
     if graph.written:
         first.append(f"increment_version([{', '.join(f'args[{position}]' for position in graph.written)}])")
     if graph.disables_autocast:

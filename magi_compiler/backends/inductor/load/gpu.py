@@ -55,8 +55,15 @@ def load(graph: LoweredGraph, scope: Mapping[str, Any], files: Mapping[str, byte
         }
         return instantiate(source, {**names_on(index), **own})
 
+    exchange_device, set_device, restore_device = cuda_launch.device_switches()
+
     def run(args: list[Any]) -> Sequence[Any]:
-        return on_device(args[gpu.inputs[0]].get_device() if gpu.inputs else gpu.device_index)(args)
+        previous = exchange_device(index := args[gpu.inputs[0]].get_device() if gpu.inputs else gpu.device_index)
+        try:
+            set_device(index)  # which gives a new thread a CUDA context
+            return on_device(index)(args)
+        finally:
+            restore_device(previous)
 
     run.plan_on = functools.cache(lambda index: _for_joining(graph, names_on(index)))  # type: ignore[attr-defined]
     return run
