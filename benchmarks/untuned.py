@@ -23,6 +23,7 @@ def _images(name: str, batch: int, side: int = 224, **sizes: Any) -> Workload:
     for norm in (each for each in model.modules() if isinstance(each, torch.nn.BatchNorm2d)):
         norm.momentum = 1.0
         torch.nn.init.ones_(norm.weight)
+        torch.nn.init.ones_(norm.bias)  # keeps most values off the activations' bends, where rounding errors grow
     with torch.no_grad():
         model.train()(pixels)  # sets the norms' statistics, without which the activations would fade to zero
     return Workload(model.eval(), {"pixel_values": pixels}, {"pixel_values": 0})

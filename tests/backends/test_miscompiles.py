@@ -172,6 +172,15 @@ def test_a_norm_in_bfloat16_is_not_rounded_step_by_step():
     assert source.count("convert<at::BFloat16") <= 1  # for the store
 
 
+def test_a_window_that_is_larger_than_its_image_is_not_walked():
+    cases = {
+        "larger": (lambda x: F.avg_pool2d(x + 1, 64, ceil_mode=True), channels_last(2, 3, 7, 7)),
+        "smaller": (lambda x: F.avg_pool2d(x + 1, 6, ceil_mode=True), channels_last(2, 3, 7, 7)),
+    }
+    *_, report = agree(cases)
+    assert report.variants[0].pieces[0].texts["generated code"].count("aten.avg_pool2d.default(") == 1
+
+
 def test_gradients_of_pooling_and_resizing():
     def image(*shape):
         return channels_last(*shape).requires_grad_()
