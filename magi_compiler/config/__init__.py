@@ -146,6 +146,7 @@ class PassConfig(Settings):
     group_norm_kernels: bool = True
     quantised_weights: bool = True
     shared_values: bool = True
+    needless_masks: bool = True
     shared_masks: bool = True
     in_place_appends: bool = True
     padded_rows: bool = True

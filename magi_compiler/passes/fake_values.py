@@ -32,7 +32,7 @@ def rewritten(module: GraphModule) -> Iterator[None]:
     for node in graph.nodes:
         if node.op not in ("placeholder", "output") and before.get(node) != _call_of(node):
             node.meta.setdefault(fx.MODULE_STACK, nodes.module_calls(next(iter(node.users), node.prev)))
-            _evaluate(node, mode)
+            evaluate(node, mode)
     if _results(module) != results:
         raise ValueError("it changed the number, shapes or dtypes of the graph's outputs")
     module.recompile()
@@ -50,14 +50,28 @@ def insert_call(place: Node, target: Any, /, *args: Any, **kwargs: Any) -> Node:
     node.meta[fx.MODULE_STACK] = nodes.module_calls(place)
     try:
         with torch.no_grad():
-            _evaluate(node, shapes.fake_mode_of(nodes.tensors_in(list(map(value_of, node.all_input_nodes)))))
+            evaluate(node, shapes.fake_mode_of(nodes.tensors_in(list(map(value_of, node.all_input_nodes)))))
     except Exception as error:  # torch's ops refuse their operands with many classes of error
         place.graph.erase_node(node)
         raise RefusedCall(f"{target}: {error}") from error
     return node
 
 
-def _evaluate(node: Node, mode: Any) -> None:
+def dispatched_by(node: Node) -> tuple[Any, list[Any]]:
+    """Run a copy of a pure node. Returns its fake value, and (op, args, kwargs, result) for each op that it ran."""
+    calls: list[Any] = []
+    with node.graph.inserting_before(node):
+        copy = node.graph.node_copy(node)
+    try:
+        evaluate(copy, value_of(node).fake_mode, calls)
+        return value_of(copy), calls
+    except Exception as error:  # it may need a context of the trace, such as autocast
+        raise RefusedCall(f"{node.target}: {error}") from error
+    finally:
+        node.graph.erase_node(copy)
+
+
+def evaluate(node: Node, mode: Any, calls: list[Any] | None = None) -> None:
     """Run a new or changed node on its operands' fake values, and record its own value and its effects."""
     assert node.graph.owning_module is not None
     interpreter = Interpreter(node.graph.owning_module, garbage_collect_values=False)
@@ -66,8 +80,16 @@ def _evaluate(node: Node, mode: Any) -> None:
         fake_copies.take_storage(operand)
     node.meta.pop(EFFECTS, None)
     node.meta.pop(memory.ORIGINAL, None)
-    with mode, watch.observing(node, mode, list(interpreter.env.values())):
+    with mode, watch.observing(node, mode, list(interpreter.env.values()), calls):
         node.meta[fx.EXAMPLE_VALUE] = interpreter.run_node(node)
+
+
+def strides_of(node: Node) -> list[Any]:
+    """The strides of the node's tensors, except in dims of size 1."""
+    tensors = nodes.tensors_in(value_of(node))
+    return [
+        shapes.expression(x.stride(dim)) for x in tensors for dim, size in enumerate(shapes.sizes_of(x)) if size != 1
+    ]
 
 
 def _call_of(node: Node) -> tuple[Any, ...]:

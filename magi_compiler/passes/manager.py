@@ -32,6 +32,7 @@ BUILT_IN = (
     Pass("quantised_weights", "graph"),
     Pass("expert_products", "graph"),
     Pass("shared_values", "graph"),
+    Pass("needless_masks", "graph"),
     Pass("shared_masks", "graph"),
     Pass("in_place_appends", "graph"),
     Pass("padded_rows", "graph"),

@@ -18,7 +18,7 @@ from magi_compiler.graph.effects import effects_of, storages_of
 from magi_compiler.graph.nodes import value_of
 from magi_compiler.kernels.sites.attention import named
 from magi_compiler.passes import row_demand
-from magi_compiler.passes.fake_values import RefusedCall, insert_call
+from magi_compiler.passes.fake_values import RefusedCall, insert_call, strides_of
 from magi_compiler.passes.row_demand import Demand, Demands
 
 _LEAST_SHARE = 1 / 30  # of the graph's weights. The last layer becomes one more piece to compile, and must repay that
@@ -92,15 +92,8 @@ def _take_from(row: Node, taken: Node, dim: int) -> None:
     for user in list(taken.users):
         args, kwargs = map_arg((user.args, user.kwargs), lambda each: row if each is taken else each)
         trial = insert_call(user, user.target, *args, **kwargs)
-        is_alike = _strides(trial) == _strides(user) and storages_of(trial).isdisjoint(storages_of(row))
+        is_alike = strides_of(trial) == strides_of(user) and storages_of(trial).isdisjoint(storages_of(row))
         taken.graph.erase_node(trial)
         if not is_alike:  # as when `contiguous` would no longer copy
             return
     taken.replace_all_uses_with(row)
-
-
-def _strides(node: Node) -> list[Any]:
-    tensors = nodes.tensors_in(value_of(node))
-    return [
-        shapes.expression(x.stride(dim)) for x in tensors for dim, size in enumerate(shapes.sizes_of(x)) if size != 1
-    ]

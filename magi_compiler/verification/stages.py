@@ -66,6 +66,7 @@ def _suspects(config: CompileConfig) -> Iterator[_Suspect]:
         ("pass", "the pass quantised_weights", "pass_config.quantised_weights", False),
         ("matrix kernel", "a matrix kernel on quantised weights", "pass_config.skip_passes", unquantised),
         ("pass", "the pass shared_values", "pass_config.shared_values", False),
+        ("pass", "the pass needless_masks", "pass_config.needless_masks", False),
         ("pass", "the pass shared_masks", "pass_config.shared_masks", False),
         ("pass", "the pass in_place_appends", "pass_config.in_place_appends", False),
         ("pass", "the pass padded_rows", "pass_config.padded_rows", False),

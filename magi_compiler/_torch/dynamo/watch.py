@@ -71,8 +71,11 @@ def _is_elementwise(op: Any) -> bool:
 
 
 @contextmanager
-def observing(node: Node, fake_mode: Any, arguments: Any) -> Iterator[None]:
-    """Record the ops that the node dispatches in the block. Only outermost ones count: fake mode caches the rest."""
+def observing(node: Node, fake_mode: Any, arguments: Any, calls: list[Any] | None = None) -> Iterator[None]:
+    """Record the ops that the node dispatches in the block. Only outermost ones count: fake mode caches the rest.
+
+    `calls` gets (op, args, kwargs, result) for each.
+    """
     seen, dispatch, depth = Observed(), fake_mode.dispatch, 0
     tensors = tensors_in(arguments)
     before, layouts = list(map(_role_of, tensors)), list[Any]()
@@ -85,9 +88,12 @@ def observing(node: Node, fake_mode: Any, arguments: Any) -> Iterator[None]:
             layouts.extend(map(_layout_of, tensors))
         depth += 1
         try:
-            return dispatch(op, types, args, kwargs)
+            result = dispatch(op, types, args, kwargs)
         finally:
             depth -= 1
+        if calls is not None:
+            calls.append((op, args, kwargs or {}, result))
+        return result
 
     with assigned(fake_mode, "dispatch", watched), fakes_repaired(), enable_python_dispatcher():
         with torch.autograd.set_multithreading_enabled(False):  # autograd's threads would not see our patches
