@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.backends.cuda import SDPBackend
+from torch.backends.cuda import SDPAParams, SDPBackend, can_use_cudnn_attention, can_use_efficient_attention
 from torch.nn import functional as F
 
 from magi_compiler._torch.versions import private, release
@@ -19,12 +19,29 @@ _CUDNN_FORWARD, _CUDNN_BACKWARD, _EFFICIENT_FORWARD, _EFFICIENT_BACKWARD = (
     for direction in ("", "_backward")
 )
 BIASED = {_CUDNN_FORWARD: CUDNN, _EFFICIENT_FORWARD: EFFICIENT}  # the ops that take a mask
+_FIRST_SOUND_CUDNN = 91501
 _LOGSUMEXP_STEP = 32  # efficient attention pads the queries of its logsumexp to a multiple of this
 
 
 def backend_for(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool) -> int:
     """The `SDPBackend` value that eager would choose for these operands. k and v may have fewer heads than q."""
     return _CHOOSE(q, k, v, mask, 0.0, is_causal, enable_gqa=q.size(1) != k.size(1))  # type: ignore[no-any-return]
+
+
+def is_enabled(backend: int) -> bool:
+    """Whether cuDNN or efficient attention may be chosen. Like torch, this avoids a fault of cuDNN's before 9.15.1."""
+    if backend == EFFICIENT:
+        return bool(torch.backends.cuda.mem_efficient_sdp_enabled())
+    return torch.backends.cuda.cudnn_sdp_enabled() and (torch.backends.cudnn.version() or 0) >= _FIRST_SOUND_CUDNN
+
+
+def unmasked(backend: int, q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float | None) -> Tensor | None:
+    """Run cuDNN or efficient attention with no mask. Returns None if torch would not give it these operands."""
+    can_use = can_use_cudnn_attention if backend == CUDNN else can_use_efficient_attention
+    if not can_use(SDPAParams(q, k, v, None, 0.0, is_causal, q.size(1) != k.size(1))):
+        return None
+    op = _CUDNN_FORWARD if backend == CUDNN else _EFFICIENT_FORWARD
+    return op(q, k, v, None, False, 0.0, is_causal, scale=scale)[0]  # type: ignore[no-any-return]
 
 
 def false_bias(backend: int, dtype: torch.dtype) -> float:

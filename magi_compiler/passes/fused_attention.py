@@ -51,7 +51,7 @@ def is_served(node: Node) -> bool:
 
 
 def _gains_on_gpu(node: Node, given: dict[str, Any]) -> bool:
-    """Whether a GPU's site takes the call, and either one of our kernels may serve it or it need not repeat heads.
+    """Whether a GPU's site takes the call, and either it has a choice of kernels or it need not repeat heads.
 
     Any other call is left to Inductor, which costs the host less.
     """
@@ -62,10 +62,10 @@ def _gains_on_gpu(node: Node, given: dict[str, Any]) -> bool:
     if value_of(node).requires_grad:  # ATen's causal kernels already skip what is hidden
         is_known = value_of(node).dtype.itemsize == 2 and max(k[3], v[3]) <= ManyQueries.most_head_bytes // 2
         return is_known and mask is not None and value_of(mask).dtype is torch.bool and _backend_of(node) is not None
-    has_structure = given.get("is_causal") or (mask is not None and value_of(mask).dtype is torch.bool)
+    has_no_bias = mask is None or value_of(mask).dtype is torch.bool
     return bool(
         (isinstance(q[2], int) and q[2] < FEW_QUERIES)
-        or (has_structure and value_of(node).dtype.itemsize == 2)
+        or (has_no_bias and value_of(node).dtype.itemsize == 2)
         or repeats_in(given["key"], given["value"], node)
     )
 

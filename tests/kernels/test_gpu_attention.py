@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from magi_compiler.kernels import registry
+from magi_compiler.kernels.cuda.cubins import TritonKernel
 from magi_compiler.kernels.operations import Attention, GpuAttention
 
 pytestmark = pytest.mark.gpu
@@ -157,5 +158,5 @@ def test_no_spills(capability):
     cases = [(1, 64, torch.bool), (1, 128, None), (1, 256, torch.bfloat16), (1024, 64, torch.bool)]
     for queries, width, mask in (*cases, (1024, 128, torch.bool), (1024, 64, None)):
         for kernel in bound(torch.bfloat16, mask, (width, width), queries, mask is None, capability=capability):
-            if kernel.name != "flash":
+            if isinstance(kernel, TritonKernel):
                 assert_builds_without_spills(kernel, [capability])

@@ -228,11 +228,52 @@ def test_aten_gets_repeated_heads_where_it_has_no_fused_kernel_for_groups(served
     assert count_sites(compiled) == 1 and not served
 
 
-def test_plain_attention_and_a_users_choice_of_kernel_get_no_site():
+@pytest.mark.parametrize(
+    ("first", "v_width", "handicaps"),
+    [
+        ("CUDNN", 16, {"ATen": 1.5, "flash": 1}),
+        ("CUDNN", 8, {"ATen": 1.5, "efficient": 1}),
+        ("FLASH", 16, {"ATen": 1, "cuDNN": 1.5, "flash": 1}),
+        (None, 16, {"ATen": 1, "flash": 1}),
+    ],
+)
+def test_attention_with_no_mask_is_autotuned_among_the_enabled_backends(monkeypatch, first, v_width, handicaps):
+    def fastest(candidates, given):
+        found.update({name: given.get(name, 1) for name in candidates})
+        return list(candidates)[1]
+
+    if not attention_backends.is_enabled(attention_backends.CUDNN):
+        pytest.skip("this cuDNN is too old")
+    monkeypatch.setattr(timing, "fastest", fastest)
+    found, site = {}, new_site(is_dynamic=True)
+    kinds = dict.fromkeys([first, "FLASH", "CUDNN", "EFFICIENT"] if first else ["FLASH", "EFFICIENT"])
+    backends = [*(getattr(SDPBackend, f"{kind}_ATTENTION") for kind in kinds), SDPBackend.MATH]
+    q, k, v = (torch.randn(1, 2, 20, each, dtype=torch.bfloat16, device="cuda") for each in (16, 16, v_width))
+    expected = sdpa(q, k, v)
+    with sdpa_kernel(backends, set_priority=True):
+        site.run(q, k, v, None)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            close(site.run(q, k, v, None), expected, **HALF)
+    assert found == handicaps
+    assert f"aten::_scaled_dot_product_{list(found)[1].lower()}_attention" in {each.name for each in profile.events()}
+
+
+def test_attention_with_no_mask_gets_a_site():
+    def attend(q, k):
+        return sdpa(q, k, k)
+
+    compiled = magi_compile(attend, dynamic_arg_dims={"q": 2, "k": 2})
+    for queries, keys in ((20, 24), (3, 9)):
+        q, k = (torch.randn(1, 2, each, 16, dtype=torch.bfloat16, device="cuda") for each in (queries, keys))
+        close(compiled(q, k), attend(q, k), **HALF)
+    assert count_sites(compiled) == 1
+
+
+def test_a_prompt_in_float32_and_a_users_choice_of_kernel_get_no_site():
     def attend(q, k, v, mask):
         with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
             chosen = repeated(q, k, v, mask)
-        return sdpa(chosen, q, q)
+        return sdpa(chosen.float(), q.float(), q.float())
 
     compiled, given = magi_compile(attend, dynamic_arg_dims=TOKENS), operands(3, 8)
     close(compiled(*given), attend(*given), **HALF)

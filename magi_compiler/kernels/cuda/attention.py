@@ -1,4 +1,4 @@
-"""The kernels for attention on a GPU: eager's, ATen's flash attention, and two of ours from `jit/attention.py`."""
+"""The kernels for attention on a GPU: eager's, ATen's other backends, and two of ours from `jit/attention.py`."""
 
 import abc
 import math
@@ -72,10 +72,7 @@ class FlashAttention(Kernel[GpuAttention]):
     device = "cuda"
 
     def takes(self, operation: GpuAttention) -> bool:
-        attention, (width, v_width) = operation.attention, operation.widths
-        is_known = attention.dtype.itemsize == 2 and width == v_width <= 256 and width % STEP == 0
-        is_prompt = attention.mask_dtype is None and operation.queries >= FEW_QUERIES
-        return is_known and is_prompt and scale_of(operation) > 0
+        return _suits_backends(operation) and operation.widths[0] == operation.widths[1]
 
     def bind(self, operation: GpuAttention) -> Callable[..., Tensor]:
         attention, reference = operation.attention, AtenGpuAttention(None).bind(operation)
@@ -88,6 +85,49 @@ class FlashAttention(Kernel[GpuAttention]):
             return laid_out(result, attention)
 
         return attend
+
+
+@register
+class CudnnAttention(Kernel[GpuAttention]):
+    """For prompts with no mask, where eager prefers another backend. With a mask, backends differ on hidden rows."""
+
+    name = "cuDNN"
+    operation = GpuAttention
+    device = "cuda"
+    backend = attention_backends.CUDNN
+
+    def takes(self, operation: GpuAttention) -> bool:
+        is_another = operation.backend != self.backend and attention_backends.is_enabled(self.backend)
+        return is_another and _suits_backends(operation)
+
+    def bind(self, operation: GpuAttention) -> Callable[..., Tensor]:
+        attention, reference = operation.attention, AtenGpuAttention(None).bind(operation)
+
+        def attend(q: Tensor, k: Tensor, v: Tensor, mask: None) -> Tensor:
+            if strides_if_plain(q, k, v, mask) is None:
+                return reference(q, k, v, mask)
+            result = attention_backends.unmasked(self.backend, q, k, v, attention.is_causal, attention.scale)
+            return reference(q, k, v, mask) if result is None else laid_out(result, attention)
+
+        return attend
+
+
+@register
+class EfficientAttention(CudnnAttention):
+    """It needs no plan either, but is slower than flash attention, and so is only for heads that flash refuses."""
+
+    name = "efficient"
+    backend = attention_backends.EFFICIENT
+
+    def takes(self, operation: GpuAttention) -> bool:
+        return super().takes(operation) and operation.group == 1 and not FlashAttention(None).takes(operation)
+
+
+def _suits_backends(operation: GpuAttention) -> bool:
+    attention = operation.attention
+    is_prompt = attention.mask_dtype is None and operation.queries >= FEW_QUERIES
+    is_known = attention.dtype.itemsize == 2 and all(each <= 256 and each % STEP == 0 for each in operation.widths)
+    return is_prompt and is_known and scale_of(operation) > 0
 
 
 class _OurAttention(TritonKernel[GpuAttention]):

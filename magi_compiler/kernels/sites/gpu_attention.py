@@ -11,15 +11,16 @@ from torch import Tensor
 from magi_compiler._torch import attention_backends
 from magi_compiler.kernels import registry
 from magi_compiler.kernels.autotune import probe
-from magi_compiler.kernels.cuda.attention import FEW_QUERIES
+from magi_compiler.kernels.cuda.attention import FEW_QUERIES, CudnnAttention
 from magi_compiler.kernels.operations import GpuAttention, dense_strides
 from magi_compiler.kernels.registry import CUBINS, REFERENCE
 from magi_compiler.kernels.sites.attention import AttentionSite, operation_for, order_of, size_class
 from magi_compiler.kernels.sites.base import Function, class_of
 
-# cuDNN builds a plan for each new shape, which takes as long as thousands of calls. So if the tokens are dynamic, its
-# time counts this many times over for a prompt. In decoding, where each step has a new shape, it may not win at all.
-_PLAN_HANDICAP = 1.5
+# cuDNN builds a plan for each new shape, in about 0.4 s. So if the tokens are dynamic, each call on a prompt is charged
+# a share of that, as if 2,000 calls had its shape. In decoding, where each step has a new shape, it may not win at all.
+_PLAN_SHARE = 6e10  # the multiply-adds that an H100 does in that time
+_MOST_HANDICAP = 1.5
 
 
 class GpuAttentionSite(AttentionSite):
@@ -40,12 +41,14 @@ class GpuAttentionSite(AttentionSite):
         if not (q.numel() and k.numel()):
             return functions[REFERENCE]
         problem, handicap = size_class(attention, [_classes_of(*x.shape) for x in (q, k, v)]), 1.0
-        if is_dynamic and backend == attention_backends.CUDNN:
-            problem, handicap = f"{problem}, with cuDNN's plans", _PLAN_HANDICAP
+        cudnn = REFERENCE if backend == attention_backends.CUDNN else CudnnAttention.name
+        if is_dynamic and cudnn in kernels:
+            work = math.prod(q.shape[:3]) * k.size(2) * sum(widths)
+            problem, handicap = f"{problem}, with cuDNN's plans", min(1 + _PLAN_SHARE / work, _MOST_HANDICAP)
             if queries < FEW_QUERIES:  # only a match with ATen is left to check, and once will do for all sizes
                 problem, handicap = f"decoding with {operation}", math.inf
         make_operands = functools.partial(self.probes, operation, q, k, v, mask)
-        name = self.autotune_on_gpu(self.title + problem, kernels, functions, make_operands, {REFERENCE: handicap})
+        name = self.autotune_on_gpu(self.title + problem, kernels, functions, make_operands, {cudnn: handicap})
         return functions[REFERENCE] if name is None else self.remember(classes, functions[name])  # type: ignore[no-any-return]
 
     def eagers_backend(self, *call: Any) -> int:
