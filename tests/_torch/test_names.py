@@ -52,6 +52,7 @@ NOT_TORCHS = {
     *("_output_capturing_hooks_installed", "_attn_implementation", "_exit", "_args_from_interpreter_flags"),
     *("_get_logits_processor", "_active_adapter", "_CAN_RECORD_REGISTRY"),
     *("_diffusers_hook", "_get_parameter_from_args_kwargs", "_has_unfinished_sequences", "_frames", "_stride"),
+    *("_pad_token_tensor", "_prefill", "_update_model_kwargs_for_generation"),
 }
 PRIVATE = re.compile(r"_[A-Za-z]\w+|__t(ensor|orch)_\w+__|torch(\.\w+)*\._\w[\w.]*")
 
