@@ -30,7 +30,7 @@ def _images(name: str, batch: int, side: int = 224, **sizes: Any) -> Workload:
 
 
 def _texts(name: str, **sizes: Any) -> Workload:
-    model = _model(name, **sizes)
+    model = _model(name, **sizes).requires_grad_(False)  # or FlopCounterMode fails on a weight that is an argument
     return Workload(model, {"input_ids": torch.randint(3, 30000, (2, 256))}, {"input_ids": 1})
 
 
