@@ -3,6 +3,7 @@
 import collections
 import copy
 import importlib
+import inspect
 import os
 import pickle
 import sys
@@ -72,7 +73,9 @@ def test_generate_settles(name, backend, traces):
 def test_the_mask_is_given_back_only_where_it_saves_a_trace():
     def is_masked(model, length):
         inputs = prompts(2, length, 0)["input_ids"]
-        return "attention_mask" in model.prepare_inputs_for_generation(inputs, attention_mask=None)
+        name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+        step = {"attention_mask": None, name: transformers.DynamicCache()}
+        return "attention_mask" in model.prepare_inputs_for_generation(inputs, **step)
 
     model = pickle.loads(pickle.dumps(magi_compile(tiny("GPT2LMHeadModel"))))
     assert is_masked(model, 5) and is_masked(model, 5000) and not is_masked(model, 20000)
