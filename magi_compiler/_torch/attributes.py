@@ -12,6 +12,7 @@ from magi_compiler._torch.names import name_in, names_in, word_in
 MEMBER_DICTS = names_in("torch.nn:Module()", "_parameters", "_buffers", "_modules")
 SUBMODULES = MEMBER_DICTS[-1]
 MODULE_METHODS = names_in("torch.nn:Module", "__call__", "_call_impl", "__getattr__")  # Dynamo has its own for these
+INNER_CALL = MODULE_METHODS[1]  # which `__call__` looks up on the instance
 GLOBAL_HOOKS = names_in(
     "torch.nn.modules.module",
     "_global_forward_pre_hooks",

@@ -18,6 +18,7 @@ from magi_compiler._torch.versions import is_versioned_file
 REGION = "magi_region"  # the name of the code of each region, which `frontend/breaks/regions.py` describes
 SIZE_LOOP = "A loop's count follows the size of a tensor"  # the cause of the break that `size_loops.py` makes
 MODULE_CALL = nn.Module.__call__
+_INNER_CALL = getattr(nn.Module, attributes.INNER_CALL)
 _DISABLED = word_in("torch._dynamo.eval_frame", "_torchdynamo_disable")
 _COMPILED_CALL, *_CALLS = names_in("torch.nn:Module", "_compiled_call_impl", "_wrapped_call_impl", "_call_impl")
 _HOOKS = names_in("torch.nn:Module()", "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -64,8 +65,9 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def runs_hooks(module: nn.Module) -> bool:
-    """Whether a call of the module runs hooks: its own, or those that are set for all modules."""
-    return has_hooks(module) or any(map(vars(modules).get, attributes.GLOBAL_HOOKS))
+    """Whether a call of the module runs hooks, its own or those for all modules, or another `_call_impl`."""
+    is_replaced = getattr(getattr(module, attributes.INNER_CALL), "__func__", None) is not _INNER_CALL
+    return is_replaced or has_hooks(module) or any(map(vars(modules).get, attributes.GLOBAL_HOOKS))
 
 
 def is_compiled_in_place(module: nn.Module) -> bool:

@@ -88,6 +88,8 @@ def apply_rule(translation: Translation, guard: Guard) -> None:
         case "absent from dict":
             members = tree.load(node, "attr" if isinstance(node.value, type) else "generic_attr", "__dict__")
             members.check(steps.Contains(repr(options["attr"]), False))
+            if options["attr"] == "forward":  # the module was called
+                members.check(steps.Contains(repr(attributes.INNER_CALL), attributes.INNER_CALL in members.value))
         case "tensor":
             _tensor(translation, node, guard)
         case "subclass metadata":
