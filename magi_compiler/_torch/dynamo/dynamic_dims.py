@@ -75,11 +75,14 @@ def marked(dims: Iterable[tuple[torch.Tensor, int, bool]]) -> Iterator[None]:
 def loosened(dims: Iterable[tuple[torch.Tensor, int]], any_layout: Iterable[torch.Tensor] = ()) -> Patches:
     """Let the dynamic ones among `dims` be of size 1, and make all strides but the last of `any_layout` dynamic."""
     from_one = {(id(tensor), dim) for tensor, dim in dims}
-    strided = set(map(id, any_layout))
+    strided = {id(tensor): tensor for tensor in any_layout}
+    # With free strides, a view needs nothing of its base. Dynamic sizes there would only add guards that it has one.
+    bases = {id(tensor._base) for tensor in strided.values()}
     kinds: dict[str, loose_symbols.Kind] = {}  # by the name of the symbol's source
 
-    def choose_dims(choose: Any, tensor: torch.Tensor, frame: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
-        context: Any = choose(tensor, frame, source, *args, **kwargs)
+    def choose_dims(choose: Any, tensor: Any, frame: Any, source: Any, is_static: bool, **kwargs: Any) -> Any:
+        is_base = id(tensor) in bases and source.name.endswith("._base") and vars(tensor).keys().isdisjoint(_MARKS)
+        context: Any = choose(tensor, frame, source, is_static or is_base, **kwargs)
         sizes = [dim for dim in range(tensor.dim()) if (id(tensor), dim) in from_one]
         kinds.update({f"{source.name}.size()[{dim}]": "size from 1" for dim in sizes})
         for dim in range(tensor.dim()):
