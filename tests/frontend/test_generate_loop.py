@@ -10,8 +10,9 @@ import types
 import pytest
 import torch
 from support import close, compiled_and_eager, compiled_only
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from magi_compiler import disabled, explain, waits
+from magi_compiler import MagiWarning, disabled, explain, waits
 from magi_compiler.frontend.entries import QuickLoop
 from magi_compiler.integrations.transformers import cpu_loop, loop, sampling
 
@@ -296,6 +297,39 @@ def test_texts_that_are_packed_together_stay_apart():
     options = {"use_cache": False, "max_new_tokens": 1, "return_dict_in_generate": True, "output_scores": True}
     close(*(generate(model, position_ids=positions, **options)[0].scores for model in models))
     compiled_only(models[0])
+
+
+def test_the_loop_for_the_cpu_leaves_modes_and_errors_to_transformers():
+    model, eager = make_models()
+    with pytest.raises(TypeError):
+        generate(model, pad_token_id=None, stopping_criteria=[transformers.EosTokenCriteria(3)])
+
+    class Worst(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args, kwargs=None):
+            return (torch.argmin if op is torch.ops.aten.argmax.default else op)(*args, **kwargs or {})
+
+    with Worst(), pytest.warns(MagiWarning, match="dispatch mode"):
+        close(generate(model), generate(eager))
+
+
+def test_embeddings_in_place_of_a_prompt_take_one_trace_for_the_later_steps():
+    models = make_models()
+    check_loop(models, prompt=None, inputs_embeds=torch.randn(2, 5, 16))
+    compiled_only(models[0], traces=2)
+
+
+@pytest.mark.slow
+def test_a_cropped_cache_shares_programs_with_a_whole_one():
+    models = make_models()
+    caches = [transformers.DynamicCache() for _ in models]
+    name = "cache" if "cache" in inspect.signature(models[1].forward).parameters else "past_key_values"
+    for length, dropped in ((4, 1), (3, 1), (1, 0), (1, 0)):  # as when an assistant's tokens are rejected
+        with torch.no_grad():
+            steps = zip(models, caches, strict=True)
+            close(*(model(PROMPT[:, :length], **{name: cache}).logits for model, cache in steps))
+        for cache in caches if dropped else ():
+            cache.crop(-dropped)
+    compiled_only(models[0], traces=3)
 
 
 def test_other_releases_run_their_own_loop(monkeypatch):

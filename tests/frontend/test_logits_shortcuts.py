@@ -59,6 +59,8 @@ def test_ties_nan_and_odd_tokens():
     odd = torch.tensor([torch.nan, torch.inf, 0.0])
     check(sampling, lambda: torch.randn(3, VOCABULARY).index_add(1, torch.tensor([7]), odd[torch.randint(3, (3, 1))]))
     check([transformers.SuppressTokensLogitsProcessor(tokens) for tokens in ([-1], [VOCABULARY, 3], [])])
+    at_first = transformers.SuppressTokensAtBeginLogitsProcessor([VOCABULARY - 1], 1)
+    check([at_first, transformers.SuppressTokensLogitsProcessor([-1])])
 
 
 def test_a_processor_that_does_something_else_runs_itself(monkeypatch):

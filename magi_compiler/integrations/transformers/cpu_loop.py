@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function
 
+from magi_compiler._torch.state import interceptor
 from magi_compiler.integrations.transformers import kv_cache, logits, sampling, stock
 from magi_compiler.integrations.transformers.generation import PREPARE_STEP, cache_name
 from magi_compiler.integrations.transformers.sampling import Array
@@ -25,9 +26,11 @@ def takes(model: Any, is_unchanged: stock.IsUnchanged, input_ids: Tensor, argume
     has_extras = config.output_attentions or config.output_hidden_states or config.compile_config is not None
     is_patched = stock.home().torch is not torch or not stock.is_stock(stock.home().StopCheck.__call__)
     is_on_cpu = _is_plain_matrix(input_ids) and model.device.type == "cpu"
+    is_watched = has_torch_function((input_ids,)) or interceptor() is not None  # by something that NumPy would bypass
+    lacks_padding = config._pad_token_tensor is None and _pads(arguments["stopping_criteria"])  # which is an error
     return (
         is_on_cpu
-        and not (has_extras or is_patched or arguments.get("synced_gpus") or has_torch_function((input_ids,)))
+        and not (has_extras or is_patched or is_watched or lacks_padding or arguments.get("synced_gpus"))
         and kv_cache.is_cache(cache)
         and bool(arguments.get("use_cache"))
         and is_unchanged("_has_unfinished_sequences")
@@ -84,13 +87,17 @@ def _appended(rows: Tensor, column: Array) -> Tensor:
     return torch.from_numpy(numpy.ascontiguousarray(numpy.concatenate((numpy.from_dlpack(rows), column), axis=1)))
 
 
+def _pads(criteria: Any) -> bool:
+    return any(hasattr(each, "eos_token_id") for each in criteria)
+
+
 class _Endings:
     """Which sequences are unfinished. The stock criteria are called only at a step that they might end."""
 
     def __init__(self, criteria: Any, padding: Tensor, count: int) -> None:
         self.is_unfinished = numpy.ones(count, bool)
         self._criteria, self._padding = criteria, padding
-        self._pads = any(hasattr(each, "eos_token_id") for each in criteria)
+        self._pads = _pads(criteria)
 
     def padded(self, tokens: Array) -> Array:
         if not self._pads or self.is_unfinished.all():
@@ -143,7 +150,8 @@ class _Steps:
     def arguments(self, text: Tensor) -> dict[str, Any]:
         state = self.state
         if self._first is None:
-            step: dict[str, Any] = getattr(self._model, PREPARE_STEP)(text, next_sequence_length=1, **state)
+            length = 1 if state["use_cache"] else None  # which a model's own update may have turned off
+            step: dict[str, Any] = getattr(self._model, PREPARE_STEP)(text, next_sequence_length=length, **state)
             self._first = step if self._is_regular else None
             return step
         cache = state[self.cache_name]
@@ -154,8 +162,8 @@ class _Steps:
             state[name], step[name] = torch.from_numpy(following), torch.from_numpy(following.copy())
         if (mask := state.get(name := self._prefix + "attention_mask")) is not None:
             state[name] = step[name] = _appended(mask, numpy.ones((mask.size(0), 1), bool))
-        elif step.pop(name, None) is not None and cache.get_seq_length() + 1 == text.size(1):
-            step[name] = torch.from_numpy(numpy.ones(text.shape, numpy.int64))  # as `with_dropped_mask` did
+        elif name in step:  # as `with_dropped_mask` gave it
+            step[name] = torch.from_numpy(numpy.ones((len(text), cache.get_seq_length() + 1), numpy.int64))
         return step
 
 

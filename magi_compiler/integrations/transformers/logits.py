@@ -14,6 +14,7 @@ import numpy
 import torch
 from torch import Tensor
 
+from magi_compiler._torch.state import interceptor
 from magi_compiler.integrations.transformers.stock import is_stock
 
 MAKE_PROCESSORS = "_get_logits_processor"  # the method that gives `generate()` its list of them
@@ -25,7 +26,7 @@ Shortcut = Callable[[Any, int, Tensor], tuple[bool, Tensor | None]]
 
 def _suppressed(scores: Tensor, tokens: Tensor, is_active: bool) -> tuple[bool, Tensor]:
     if is_active:
-        numpy.from_dlpack(scores)[:, tokens.tolist()] = -math.inf
+        numpy.from_dlpack(scores)[:, [each for each in tokens.tolist() if each >= 0]] = -math.inf
     return is_active, scores
 
 
@@ -61,7 +62,8 @@ _SHORTCUTS: dict[str, Shortcut] = {
 
 def with_shortcuts(processors: Any) -> Any:
     """Return transformers' list of logits processors as one that takes the shortcuts, if any processor has one."""
-    if _stock_name(processors) == "LogitsProcessorList" and any(_stock_name(each) in _SHORTCUTS for each in processors):
+    may_replace = _stock_name(processors) == "LogitsProcessorList" and interceptor() is None
+    if may_replace and any(_stock_name(each) in _SHORTCUTS for each in processors):
         stock: Any = type(processors)
         return _subclass_of(stock)(processors)
     return processors
