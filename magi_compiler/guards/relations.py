@@ -95,6 +95,9 @@ class Relations:
             self._written[_kept(node)] = None
         self._guard_keys(node)  # Dynamo replays some writes by filling the dict again, with the keys that it had then
 
+    def _on_viewed(self, node: GuardNode, note: dict[str, Any]) -> None:
+        self._tree.type_of(self._tree.load(node, "viewed_mapping"))  # `to_steps` then tells it from the written dicts
+
     def _on_key(self, node: GuardNode, note: dict[str, Any]) -> None:
         if type(node.value).__hash__ is object.__hash__ and _has_identity(node.value):
             self._addressed[_kept(node)] = None

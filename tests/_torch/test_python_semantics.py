@@ -15,7 +15,7 @@ from magi_compiler import explain, magi_compile
 from magi_compiler._torch import versions
 
 SCOPE = """
-import collections, contextlib, copy, dataclasses, enum, functools, math, random
+import collections, contextlib, copy, dataclasses, enum, functools, math, random, types
 import numpy as np, torch
 from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
@@ -59,6 +59,29 @@ class Doubling(collections.OrderedDict):
 class Saved(Shown):
     def __getstate__(self): return {"n": 2}
 
+class Passing(Doubling):
+    def __init__(self, **items): super().__init__(**items)
+
+class Fixed(property):
+    def __get__(self, instance, kind): return 4
+    def __set__(self, instance, value): instance.n = value * 2
+
+class Two(staticmethod):
+    def __get__(self, instance, kind): return lambda: 2
+
+class Three(classmethod):
+    def __get__(self, instance, kind): return lambda: 3
+
+class Described:
+    size, two, three = Fixed(lambda self: 1, lambda self, value: None), Two(lambda: 1), Three(lambda kind: 1)
+    n = 0
+
+class Child(Described):
+    def two(self): return super().two()
+
+class Sized:
+    __len__ = Three(lambda kind: 1)
+
 class Record(dict):
     def __init__(self, **items):
         super().__init__(**items)
@@ -68,6 +91,8 @@ RECORD, DOUBLED, shifted = Record(n=1), Doubled(torch.neg), Shifted.apply
 Pair = collections.namedtuple("Pair", "a b")
 OPTIONS, SHOWN, COUNTING, LOG, SEEN, GENERATOR = Options(), Shown(1), Derived(), [], {8}, random.Random(3)
 BIG, ALSO_BIG, ORDERED, FULL_SCALE = 1000, int("1000"), collections.OrderedDict(a=1), {np.uint8: 255, np.int16: 32767}
+KEYS, VALUES, PROXY = ORDERED.keys(), ORDERED.values(), types.MappingProxyType(ORDERED)
+FIELDS = types.MappingProxyType(vars(OPTIONS))
 EMBEDDING = torch.nn.Embedding(21, 2)
 
 options_of = functools.cache(lambda name, steps=1: Options(steps))
@@ -104,6 +129,9 @@ def between_calls():
 """
 
 TRACED = {
+    "an empty OrderedDict of a subclass": "len(Passing())",
+    "an ordinary member beside a subclass of property": "Described().n",
+    "a proxy of a dict that stays as it is": "value = len(PROXY) ;; FULL_SCALE[np.uint8] = 1",
     "reading an object that is its own dict": "RECORD.n + RECORD['n']",
     "the id of a tensor that is handed back": "id(total.float()) == id(total)",
     "a tag on an input that is handed back": "setattr(x.float(), 'tag', n) ;; value = getattr(x, 'tag', None)",
@@ -183,6 +211,19 @@ BREAKING = {
     "a function's own apply, bound": "shifted(total)",
     "items given to an OrderedDict": "Doubling(a=total)['a']",
     "an OrderedDict's update": "items = Doubling() ;; items.update(a=total) ;; value = items['a']",
+    "items that pass through super": "Passing(a=total)['a']",
+    "an OrderedDict's method, unbound": "collections.OrderedDict.update(d := Doubling(), a=total) or d['a']",
+    "an OrderedDict's copy": "items = Doubling() ;; items['a'] = total ;; value = items.copy()['a']",
+    "an OrderedDict's union": "(Doubling() | {'a': total})['a']",
+    "a subclass of property": "Described().size",
+    "a write through a subclass of property": "thing = Described() ;; thing.size = n ;; value = thing.n",
+    "a subclass of classmethod": "Described.three()",
+    "a subclass of staticmethod": "Child().two()",
+    "a special method in a subclass of classmethod": "len(Sized())",
+    "a kept view of keys": "ORDERED[n] = 1 ;; value = len(KEYS)",
+    "a kept view of values": "ORDERED['a'] += 1 ;; value = sum(VALUES)",
+    "a kept proxy": "ORDERED[n] = 1 ;; value = len(PROXY)",
+    "a kept proxy of attributes": "before = FIELDS['steps'] ;; OPTIONS.steps = n ;; value = before, FIELDS['steps']",
     "an attribute that is an item": "RECORD.n += 1 ;; value = RECORD['n']",
     "an item that is an attribute": "RECORD['n'] += 1 ;; value = RECORD.n",
     "a new object that is its own dict": "record = Record(n=1) ;; record.n = total ;; value = record['n']",

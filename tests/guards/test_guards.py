@@ -19,6 +19,7 @@ from torch.nn import functional as F
 from torch.nn.utils import parametrize
 from torch.utils.flop_counter import FlopCounterMode
 
+import magi_compiler
 from magi_compiler import MagiWarning, explain, magi_compile
 
 pytestmark = pytest.mark.usefixtures("dispatcher")
@@ -496,6 +497,27 @@ def test_a_modules_forward_is_patched(kind, monkeypatch):
     monkeypatch.setattr(kind, "forward", lambda self, x: x * 2)
     close(model(X), eager(X))
     compiled_only(model, traces=2)
+
+
+@pytest.mark.parametrize("is_on_class", [False, True])
+def test_a_module_gets_its_own_call_impl(is_on_class):
+    layer = type("Layer", (nn.Tanh,), {})()
+    fn = magi_compile(lambda x: layer(x))
+    fn(X)
+    (type(layer) if is_on_class else layer)._call_impl = torch.sin
+    close([fn(X), magi_compiler.compile(layer)(X)], [X.sin()] * 2)
+    compiled_only(fn, traces=2)
+
+
+def test_a_proxy_comes_to_show_the_dict_that_is_written():
+    def function(x, table, proxy):
+        table["new"] = 1
+        return x * len([*proxy])
+
+    fn = magi_compile(function, config_patch=settings(fullgraph=False))
+    close(fn(X, {"a": 1}, types.MappingProxyType({"a": 1})), X)
+    assert not compiled_only(fn).breaks
+    close(fn(X, table := {"a": 1}, types.MappingProxyType(table)), X * 2)
 
 
 def test_closures_defaults_and_writes_to_them():

@@ -3,7 +3,14 @@
 from typing import Any
 
 # From Python 3.11, all binary operators are the instruction BINARY_OP, and its argument says which. `[]` joins in 3.14.
-_OPERATORS = {0: "BINARY_ADD", 13: "INPLACE_ADD", 18: "INPLACE_MULTIPLY", 26: "BINARY_SUBSCR"}
+_OPERATORS = {
+    0: "BINARY_ADD",
+    7: "BINARY_OR",
+    13: "INPLACE_ADD",
+    18: "INPLACE_MULTIPLY",
+    20: "INPLACE_OR",
+    26: "BINARY_SUBSCR",
+}
 _IN_PLACE = range(13, 26)
 
 

@@ -116,6 +116,11 @@ def read_by_key(source: Any) -> None:
     _note(source, "keyed")
 
 
+def viewed(source: Any) -> None:
+    """Note a mapping proxy, behind which a later call must not have a dict that it writes to."""
+    _note(source, "viewed")
+
+
 def _written(original: Any, effects: Any, variable: Any, *args: Any, **kwargs: Any) -> Any:
     """Note a write to an object, which would show through another if a later call passed one object for both."""
     _note(variable.source, "written")
