@@ -181,6 +181,20 @@ def test_a_window_that_is_larger_than_its_image_is_not_walked():
     assert report.variants[0].pieces[0].texts["generated code"].count("aten.avg_pool2d.default(") == 1
 
 
+def test_the_cpu_adds_nothing_atomically():
+    index, rows = torch.randint(9, (5000,), dtype=torch.int32), torch.randn(5000, 16)
+    image = channels_last(2, 16, 24, 24).requires_grad_()
+    cases = {
+        "rows": (lambda table, *more: (table * 2).index_add_(0, *more), torch.randn(9, 16), index, rows),
+        "embedding": (lambda at, table: F.embedding(at, table, 3), index, torch.randn(9, 16, requires_grad=True)),
+        "bilinear": (lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"), image),
+        "nearest": (lambda x: F.interpolate(x, (30, 48)), image),
+        "grid": (lambda x, at: F.grid_sample(x, at, align_corners=False), image, torch.randn(2, 5, 7, 2)),
+    }
+    code = "".join(text for piece in agree(cases)[2].variants[0].pieces for text in piece.texts.values())
+    assert "atomic_add" not in code and "aten.grid_sampler_2d.default(" in code
+
+
 def test_gradients_of_pooling_and_resizing():
     def image(*shape):
         return channels_last(*shape).requires_grad_()

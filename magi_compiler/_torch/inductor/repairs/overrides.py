@@ -26,10 +26,10 @@ def decomposed(ours: Mapping[Any, Callable[..., Any]], only_as_called: bool = Fa
         yield _decomposition(op, functools.partial(decompose, each))
 
 
-def in_aten(ops: Collection[Any]) -> Patches:
-    """Have the generated code call ATen's kernels for these ops."""
+def in_aten(ops: Collection[Any], only_on_cpu: bool = False) -> Patches:
+    """Have the generated code call ATen's kernels for these ops. On other devices they may stay decomposed."""
     for op in ops:
-        yield _decomposition(op, _declined)
+        yield _decomposition(op, _declined_on_cpu if only_on_cpu else _declined)
         yield Put(lowering.lowerings, op, lowering.fallback_handler(op, add_to_fallback_set=False))
 
 
@@ -50,3 +50,7 @@ def _decomposition(op: Any, hook: Callable[..., Any]) -> Wrap:
 
 def _declined(*args: Any, **kwargs: Any) -> Any:
     return NotImplemented
+
+
+def _declined_on_cpu(decompose: Callable[..., Any], first: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return NotImplemented if first.is_cpu else decompose(first, *args, **kwargs)

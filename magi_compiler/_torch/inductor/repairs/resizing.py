@@ -2,6 +2,8 @@
 
 The kernels ignore a scale factor where it leaves a side as long as it was, or doubles it, and they blend bytes in fixed
 point. Which kernels do depends on the sizes and the layout, and the decompositions never do.
+
+Training on a CPU uses the kernels too, since a decomposition's backward adds atomically and takes four times as long.
 """
 
 import functools
@@ -44,7 +46,8 @@ def _resize(whole: Any, decompose: Callable[..., Tensor], image: Tensor, size: A
     """Resize by ATen's kernel or by the decomposition. `options` are `align_corners`, if any, and the scale factors."""
     *blending, factors = options
     is_uneven = any(isinstance(each, float) and each > 0.5 and not each.is_integer() for each in factors or ())
-    if not (is_uneven or (blending and not image.is_floating_point())):
+    is_trained_on_cpu = image.is_cpu and image.requires_grad and torch.is_grad_enabled()
+    if not (is_uneven or is_trained_on_cpu or (blending and not image.is_floating_point())):
         return decompose(image, size, *options)
     size = upsample_compute_output_size(image.size(), size, factors)
     return whole(image, size, *blending, *(factors or ()))  # type: ignore[no-any-return]
