@@ -195,6 +195,18 @@ def test_the_cpu_adds_nothing_atomically():
     assert "atomic_add" not in code and "aten.grid_sampler_2d.default(" in code
 
 
+def test_index_add_refuses_rows_that_are_narrower_than_the_table():
+    def added(table, index, rows):
+        return table.index_add(0, index, rows)
+
+    target = magi_compile(added, dynamic_arg_dims={"table": 1, "rows": 1})
+    table, index, rows = torch.randn(5, 7), torch.tensor([0, 2, 2]), torch.randn(3, 7)
+    torch.testing.assert_close(target(table, index, rows), added(table, index, rows))
+    compiled_only(target)
+    with pytest.raises(RuntimeError, match="as long as"):
+        target(table, index, torch.randn(3, 6))
+
+
 def test_gradients_of_pooling_and_resizing():
     def image(*shape):
         return channels_last(*shape).requires_grad_()

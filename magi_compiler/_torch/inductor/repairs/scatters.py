@@ -22,4 +22,7 @@ def _added_rows(table: Tensor, dim: int, index: Tensor, rows: Tensor, alpha: Any
     is_plain = table.is_cpu and table.is_floating_point() and type(alpha) is int and alpha == 1
     if not (is_plain and dim == 0 and index.dim() == 1 and table.dim() == rows.dim() == 2):
         return NotImplemented
+    # A scatter would take narrower rows, and one index for many.
+    torch._check(rows.size(1) == table.size(1), lambda: "index_add: the source's rows must be as long as the tensor's")
+    torch._check(rows.size(0) == index.size(0), lambda: "index_add: there must be one index for each row of the source")
     return table.scatter_add(0, index.long()[:, None].expand_as(rows), rows)
