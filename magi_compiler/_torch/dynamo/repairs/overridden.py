@@ -47,6 +47,8 @@ def _constructed(original: Any, kind: Any, frame: Any, args: Any, kwargs: Any) -
 
 def _class_behind(variable: Any) -> type:
     """The class whose members a variable has, be it an instance, a class or a `super()`. Otherwise `object`."""
+    if hasattr(type(variable), "behind"):  # a `StandIn` of layer reuse, which counts any other look as a use
+        return _class_behind(variable.behind())
     if isinstance(variable, SuperVariable):
         return _class_behind(variable.objvar)
     if isinstance(variable, UserDefinedClassVariable):
