@@ -367,6 +367,8 @@ def test_the_stop_check_comes_just_before_a_replay(llamas, monkeypatch):
         callers.append(sys._getframe(2).f_globals.keys() >= {"settle", "fill"})
         wait()
 
+    for pool in stream_pools._pools.values():  # which may have outlived a test of threads
+        pool.is_contended = False
     monkeypatch.setattr(waits, "defer", lambda wait: defer(wait and functools.partial(noting, wait)))
     options = {"eos_token_id": tokens[:, 20].tolist(), "pad_token_id": 0, "max_new_tokens": 6}
     before, calls = counts(llamas[0])[1], explain(llamas[0]).compiled_calls
