@@ -356,6 +356,8 @@ def test_a_model_trains_after_a_restart_with_no_compiler(project, name):
     cold = project.run(**variables)
     assert (cold["traces"], cold["eager_calls"], cold["notes"]) == (1, 0, [])
     checks = ["assert_size_stride", "assert_size_stride_grouped"]  # of backward's inputs
-    assert_fully_planned(cold, [*checks, "torch.ops.aten.cumsum.default"])
+    assert_fully_planned(
+        cold, [*checks, *(f"torch.ops.aten.{op}.default" for op in ("cumsum", "embedding_dense_backward"))]
+    )
     warm = project.run(**variables)
     assert is_hit(warm) and warm["heavy"] == warm["started"] == []
