@@ -49,10 +49,8 @@ def sample(
     **model_kwargs: Any,
 ) -> Any:
     """Takes the place of `GenerationMixin._sample`."""
-    config, endings = (
-        generation_config,
-        _Endings(stopping_criteria, generation_config._pad_token_tensor, len(input_ids)),
-    )
+    config = generation_config
+    endings = _Endings(stopping_criteria, config._pad_token_tensor, len(input_ids))
     all_scores: tuple[Tensor, ...] | None = () if config.return_dict_in_generate and config.output_scores else None
     all_logits: tuple[Tensor, ...] | None = () if config.return_dict_in_generate and config.output_logits else None
     outputs = model._prefill(input_ids, config, model_kwargs, is_first_iteration=not config.is_assistant)
