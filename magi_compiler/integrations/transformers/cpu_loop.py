@@ -48,7 +48,7 @@ def sample(
     streamer: Any = None,
     **model_kwargs: Any,
 ) -> Any:
-    """Takes the place of `GenerationMixin._sample`."""
+    """Generate tokens by greedy search or sampling, with the arguments and result of `GenerationMixin._sample`."""
     config = generation_config
     endings = _Endings(stopping_criteria, config._pad_token_tensor, len(input_ids))
     all_scores: tuple[Tensor, ...] | None = () if config.return_dict_in_generate and config.output_scores else None

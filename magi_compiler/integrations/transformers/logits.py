@@ -111,8 +111,7 @@ def _subclass_of(stock: Any) -> Any:
 def _by_shortcut(processor: Any, input_ids: Tensor, scores: Tensor, is_spare: bool) -> tuple[bool, Tensor | None]:
     shortcut = _SHORTCUTS.get(_stock_name(processor))
     if shortcut is not None and type(scores) is Tensor and scores.is_cpu and scores.dtype is torch.float32:
-        with suppress(
-            AttributeError, BufferError, IndexError, RuntimeError, TypeError, ValueError
-        ):  # as for a wrong token
+        # A shortcut may fail where the processor does not, as on a token beyond the vocabulary.
+        with suppress(AttributeError, BufferError, IndexError, RuntimeError, TypeError, ValueError):
             return shortcut(processor, input_ids.shape[-1], scores if is_spare else scores.clone())
     return False, None

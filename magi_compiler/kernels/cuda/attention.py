@@ -89,7 +89,7 @@ class FlashAttention(Kernel[GpuAttention]):
 
 @register
 class CudnnAttention(Kernel[GpuAttention]):
-    """For prompts with no mask, where eager prefers another backend. With a mask, backends differ on hidden rows."""
+    """cuDNN's attention for prompts, where eager prefers another backend. It takes no mask, as hidden rows differ."""
 
     name = "cuDNN"
     operation = GpuAttention
@@ -114,7 +114,7 @@ class CudnnAttention(Kernel[GpuAttention]):
 
 @register
 class EfficientAttention(CudnnAttention):
-    """It needs no plan either, but is slower than flash attention, and so is only for heads that flash refuses."""
+    """ATen's memory-efficient attention. It is slower than flash attention, and so is for heads that flash refuses."""
 
     name = "efficient"
     backend = attention_backends.EFFICIENT

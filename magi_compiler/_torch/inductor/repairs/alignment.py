@@ -14,7 +14,7 @@ _STEP = 8  # elements
 
 @repair(WRONG_RESULT, "test_copies_that_align_operands_and_gradients_are_kept")
 def operands_of_attention() -> Patches:
-    """Inductor drops a copy that changes only a tensor's offset, and then checks only the operands' strides."""
+    """Copy attention's misaligned operands. Inductor drops a copy that only moves a tensor, and checks only strides."""
     for kind in ("cudnn", "efficient", "flash"):
         for direction in ("", "_backward"):
             op = getattr(torch.ops.aten, f"_scaled_dot_product_{kind}_attention{direction}").default
