@@ -141,7 +141,7 @@ def subclasses_of_deque() -> Patches:
     yield Wrap(VariableBuilder, "_wrap", _without_deque_subclasses)
 
 
-@repair(WRONG_RESULT, "test_a_statement[c.add(4)]", until=(2, 14))
+@repair(WRONG_RESULT, "test_a_statement[c.add(4)]", until=(2, 15))
 def subclasses_of_set() -> Patches:
     yield from _writes_refused(lambda value: issubclass(type(value), set) and type(value) is not set, "subclass of set")
 
@@ -151,18 +151,18 @@ def items_as_attributes() -> Patches:
     yield from _writes_refused(_is_its_own_dict, "dict that is its own `__dict__`")
 
 
-@repair(WRONG_RESULT, "test_a_statement[r = c.copy()]", until=(2, 14))
+@repair(WRONG_RESULT, "test_a_statement[r = c.copy()]", until=(2, 15))
 def bounded_deques() -> Patches:
     yield Wrap(VariableBuilder, "_wrap", _built_with_maxlen)
     yield Wrap(DequeVariable, "call_method", _copied_with_maxlen)
 
 
-@repair(WRONG_RESULT, "test_a_statement[c -= {1}]", until=(2, 14))
+@repair(WRONG_RESULT, "test_a_statement[c -= {1}]", until=(2, 15))
 def replayed_writes() -> Patches:
     yield Wrap(SideEffects, "codegen_update_mutated", _replayed)
 
 
-@repair(WRONG_RESULT, "test_a_statement", until=(2, 14))
+@repair(WRONG_RESULT, "test_a_statement", until=(2, 15))
 def in_place_operators() -> Patches:
     yield OnInstruction(["BINARY_OP", "INPLACE_*"], _in_place_operator)
 

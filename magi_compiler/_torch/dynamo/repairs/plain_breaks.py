@@ -82,7 +82,7 @@ def streams_and_events() -> Patches:
     yield Wrap(VariableBuilder, "_wrap", _break_at_given_stream)
 
 
-@repair(SPEED, "test_inference_and_training_restart_with_no_compiler_and_no_tuning", until=(2, 14))
+@repair(SPEED, "test_inference_and_training_restart_with_no_compiler_and_no_tuning", until=(2, 15))
 def current_stream_unused() -> Patches:
     if torch.accelerator.is_available():
         yield Wrap(output_graph, "has_user_objects", _has_other_objects)
