@@ -16,16 +16,17 @@ from torch._dynamo.bytecode_transformation import create_binary_subscr
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
 from torch._dynamo.variables import ConstantVariable, ConstDictVariable, TupleVariable, VariableTracker, lazy
+from torch._dynamo.variables.functions import UserMethodVariable
 from torch.nn import ModuleDict, ParameterDict
 
 from magi_compiler._torch import attributes
 from magi_compiler._torch.dynamo import opcodes
 from magi_compiler._torch.dynamo.dispatchers import OnInstruction
 from magi_compiler._torch.names import name_in
-from magi_compiler._torch.patches import SPEED, Patches, Wrap, repair
+from magi_compiler._torch.patches import SPEED, Patches, Wrap, renamed, repair
 
 _LAZY = (lazy.LazyVariableTracker, getattr(lazy, "LazyConstantVariable", None))
-_LIST_KEYS = (ModuleDict.keys, ParameterDict.keys)
+_LIST_KEYS = (ModuleDict.keys.__code__, ParameterDict.keys.__code__)
 # The dicts in which torch's containers keep their items, and those in which they keep their keys.
 _ITEMS = {ModuleDict: attributes.SUBMODULES, ParameterDict: attributes.MEMBER_DICTS[0]}
 _KEYS = {ModuleDict: attributes.SUBMODULES, ParameterDict: name_in("torch.nn:ParameterDict()", "_keys")}
@@ -130,9 +131,9 @@ def _if_unchanged(frame: Any, table: _Table) -> _Table | None:
 
 def _deferring_keys(original: Any, frame: Any, function: Any, args: Any, kwargs: Any) -> Any:
     """Defer `keys()` of a `ModuleDict` or `ParameterDict`. Dynamo would guard all the keys, even for an `in` test."""
-    members = vars(function.realize())
-    if any(members.get("fn") is each for each in _LIST_KEYS) and "obj" in members and not (args or kwargs):
-        if (table := _table_of(frame, members["obj"], _KEYS)) is not None:
+    method = function.realize()
+    if isinstance(method, UserMethodVariable) and not (args or kwargs) and method.get_code() in _LIST_KEYS:
+        if (table := _table_of(frame, getattr(method, renamed(method, "im_self", "obj")), _KEYS)) is not None:
             return frame.push(lazy.LazyVariableTracker(_DeferredKeys(table)))
     return original(frame, function, args, kwargs)
 
