@@ -8,16 +8,17 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import sympy
 from torch._dynamo.variables import BuiltinVariable, ConstantVariable, SymNodeVariable, TensorVariable, VariableTracker
 from torch.fx.experimental.symbolic_shapes import guard_or_false
-from torch.utils._sympy.functions import FloorDiv
+from torch.utils._sympy.functions import FloorDiv, TruncToInt
 
 from magi_compiler._torch import shapes
 from magi_compiler._torch.break_sites import prefers_break
 from magi_compiler._torch.dynamo.dispatchers import COMPARISONS, IDENTITY_TESTS, OnBuiltin, on_comparisons
 from magi_compiler._torch.dynamo.repairs import inexact_numbers
 from magi_compiler._torch.dynamo.repairs.equality import has_own_equality
-from magi_compiler._torch.patches import WRONG_RESULT, Patches, Wrap, repair
+from magi_compiler._torch.patches import SPEED, WRONG_RESULT, Patches, Wrap, repair
 
 
 def _is_symbolic(variable: Any, *kinds: type) -> bool:
@@ -109,3 +110,9 @@ def rounded_ints() -> Patches:
 def classes_of_numbers() -> Patches:
     yield Wrap(SymNodeVariable, "var_getattr", _class_of)
     yield Wrap(ConstantVariable, "var_getattr", _class_of)
+
+
+@repair(SPEED, "test_pieces_take_a_size_from_long_float_arithmetic_as_a_plain_symbol", since=(2, 15), until=(2, 15))
+def truncated_zero() -> Patches:
+    """Make `int(0.0)` an integer. Torch leaves it a float, and then fails to bound `int(size * scale) / 16`."""
+    yield Wrap(TruncToInt, "eval", lambda original, number: sympy.Integer(0) if number.is_zero else original(number))
