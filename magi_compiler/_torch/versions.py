@@ -13,7 +13,7 @@ import torch
 from magi_compiler.errors import CompileError, MagiError, warn
 
 # The releases on which all the quick tests have run. `.ci/versions` runs them, and a test compares the two lists.
-TESTED = ((2, 11), (2, 12), (2, 13), (2, 14), (2, 16))
+TESTED = ((2, 11), (2, 12), (2, 13), (2, 14), (2, 15), (2, 16))
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
