@@ -4,6 +4,7 @@ Each of these makes many lasting objects, and so a full collection due. That can
 """
 
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -14,9 +15,16 @@ _MAX_COLLECTIONS = 5  # a compile's own garbage takes fewer, and other threads m
 
 @contextmanager
 def uncollected() -> Iterator[None]:
-    """Disable the collector in the block, then move all objects to the oldest generation without scanning them."""
+    """Disable the collector in the block, then move all objects to the oldest generation.
+
+    They are scanned only if the block has imported something. An import can leave a frame in a cycle, as
+    `torch.fx.wrap` does, and that holds every calling frame, with all the variables that it has when it returns.
+    """
+    modules = len(sys.modules)
     with collector_paused():
         yield
+        if len(sys.modules) > modules:
+            gc.collect(0)
         if not gc.get_freeze_count():  # or this would thaw what the user has frozen
             gc.freeze()
             gc.unfreeze()

@@ -49,6 +49,8 @@ SCRIPT = """
             inputs = model.example(2, tokens)
             found, expected = model(**inputs).value, model.forward.original(**inputs).value
             same(found, expected)
+            if not training:  # this fails if the process's first compile has left a weak reference to the weight
+                torch.utils.swap_tensors(weight := model.blocks[0].q.weight, nn.Parameter(weight * 2))
     if os.environ.get("TRAIN") == "backward":
         same(*(torch.autograd.grad(each.sum(), model.blocks[0].q.weight)[0] for each in (found, expected)))
     heavy = [name for name in ("torch._dynamo", "torch._inductor", "sympy") if name in sys.modules]

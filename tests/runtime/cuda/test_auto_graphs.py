@@ -77,7 +77,6 @@ def test_sizes_that_alternate_are_each_captured_up_to_the_limit(shared_cache):
 
 def test_weights_that_are_written_moved_or_replaced():
     pair = captured_stack()
-    gc.collect()  # a process's first compile leaves garbage with weak references, which `swap_tensors` refuses
     changes = [
         lambda linear: linear.weight.data.mul_(2),
         lambda linear: setattr(linear.weight, "data", linear.weight.data + 1),
