@@ -87,13 +87,12 @@ def is_module_call(method: Any) -> bool:
 
 def call_named(module: nn.Module, name: str) -> Any:
     """Look up a module's call method, skipping FX's `__call__`, which only adds to tracebacks and is untraceable."""
-    owners = [base for base in type(module).__mro__ if name in vars(base)]
-    is_fxs = isinstance(module, torch.fx.GraphModule) and all(each.__module__.startswith("torch.") for each in owners)
-    return types.MethodType(getattr(nn.Module, name), module) if is_fxs else getattr(module, name)
-
-
-def name_of_call(method: types.MethodType) -> str:
-    return "__call__" if method.__func__ is MODULE_CALL else method.__name__
+    if name != "__call__":
+        return getattr(module, name)
+    is_fxs = isinstance(module, torch.fx.GraphModule) and all(
+        base.__module__.startswith("torch.") for base in type(module).__mro__ if "__call__" in vars(base)
+    )
+    return types.MethodType((nn.Module if is_fxs else type(module)).__call__, module)  # never the instance's own
 
 
 def extra_keywords(code: types.CodeType, names: Iterable[str]) -> frozenset[str]:

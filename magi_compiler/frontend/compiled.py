@@ -97,7 +97,7 @@ def _compiled_callable(model: Any, options: Options) -> Any:
             return model
         model = model.original
     if frames.is_module_call(model):
-        return _module_call(model.__self__, frames.name_of_call(model), options)
+        return _module_call(model.__self__, model.__name__, options)
     if isinstance(model, types.FunctionType) or isinstance(getattr(model, "__func__", None), types.FunctionType):
         return decorate(model, options, None)
     options = dataclasses.replace(options, tag=options.tag or getattr(model, "__name__", type(model).__name__))

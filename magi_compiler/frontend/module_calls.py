@@ -15,7 +15,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 
-from magi_compiler._torch import frames
+from magi_compiler._torch import attributes, frames
 from magi_compiler.frontend import inlining, wrappers
 from magi_compiler.frontend.breaks import rewrite, sources
 from magi_compiler.frontend.breaks.outline import FunctionOutline
@@ -28,26 +28,33 @@ _running: contextvars.ContextVar["ModuleCall"] = contextvars.ContextVar("magi_co
 
 
 class ModuleCall(CallableWrapper):
-    """A compiled replacement for a module's `__call__`, or for the inner method that `Module.compile` passes."""
+    """A compiled replacement for a module's `__call__`, or for one of torch's two methods behind it."""
 
     def __init__(self, module: nn.Module, name: str, target: Target) -> None:
         self.module, self.name, self.target = module, name, target
-        self.__wrapped__ = self.original = frames.call_named(module, name)
+
+    @property
+    def original(self) -> Any:
+        """The uncompiled call. It is looked up each time, since the module's class may change or be patched."""
+        return frames.call_named(self.module, self.name)
+
+    __wrapped__ = original
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             if inlining.outer_compiler() and self.target.decoration.inlining.is_refused():
                 return inlining.call_outside_the_graph(self, args, kwargs)
-            return self.original(*args, **kwargs)
+            return (self.module if self.name == "__call__" else getattr(self.module, self.name))(*args, **kwargs)
+        original = self.original
         if self._reaches_another_target():
-            return self.original(*args, **kwargs)
-        if not frames.is_module_call(self.original):  # its class has a `__call__` of its own
-            return self._call_compiled(self.original, *args, **kwargs)
+            return original(*args, **kwargs)
+        if not frames.is_module_call(original):  # its class has a `__call__` of its own
+            return self._call_compiled(original, *args, **kwargs)
         if self.inner is None and not frames.runs_hooks(self.module):
             return self._call_compiled(self.module.forward, *args, **kwargs)
         token = _running.set(self)
         try:
-            return _substitute(self.original)(*args, **kwargs)
+            return _substitute(original)(*args, **kwargs)
         finally:
             _running.reset(token)
 
@@ -55,7 +62,7 @@ class ModuleCall(CallableWrapper):
         """Whether the module is decorated or compiled already, in which case those settings stay in force."""
         if issubclass(type(self.module.forward), CallableWrapper):
             return True
-        return self.name == "__call__" and frames.is_compiled_in_place(self.module)
+        return self.name != attributes.INNER_CALL and frames.is_compiled_in_place(self.module)
 
     def is_in_use(self) -> bool:
         """Whether calls reach this wrapper's compiled code, and not that of an earlier decoration of the module."""

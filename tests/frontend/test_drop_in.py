@@ -112,6 +112,25 @@ def test_any_callable(make):
     compiled_only(compiled)
 
 
+def test_a_call_method_that_the_class_gets_later_runs_as_in_eager():
+    class Patched(Block):
+        pass
+
+    compiled, bound = compile(model := Patched(), fullgraph=True), compile(model.__call__)
+    outer = magi_compile(lambda x: compiled(x) + bound(x), config_patch=settings(fullgraph=True))
+    plain = model(X)
+    for change, factor in [
+        (lambda: setattr(model, "__call__", torch.neg), 1),  # which Python ignores
+        (lambda: delattr(model, "__call__"), 1),
+        (lambda: setattr(Patched, "__call__", lambda self, x: Block.__call__(self, x) * 3), 3),
+        (lambda: setattr(model, "__class__", OwnCall), 2),
+        (lambda: setattr(model, "__class__", Block), 1),
+    ]:
+        change()
+        close([model(X), compiled(X), bound(X), outer(X)], [plain * factor] * 2 + [plain, plain * (factor + 1)])
+    assert compiled_only(compiled, compiled_calls=5) and compiled_only(bound) and compiled_only(outer)
+
+
 def test_as_a_decorator():
     @compile
     class Decorated(Block):
