@@ -187,6 +187,21 @@ def test_a_hook_on_a_computed_tensor_changes_its_gradient(backend):
     close(torch.autograd.grad(compiled(x).sum(), x), torch.autograd.grad(hooked(x).sum(), x))
 
 
+def test_a_tensor_that_has_escaped_from_a_transform():
+    class Keeper(nn.Linear):
+        def forward(self, x):
+            return (super().forward(x) + self.kept).sin() * 2
+
+    escaped, model = [], Keeper(4, 4)
+    torch.func.grad(lambda x: escaped.append(x * model.bias) or x.sum())(X)
+    torch.func.jvp(lambda x: escaped.append(x * 2) or x, (X,), (X,))
+    compiled = magi_compile(model.forward, config_patch=settings(fullgraph=False))
+    for x, model.kept in [(X, X + 1), (X, escaped[0]), (escaped[0], X), escaped]:
+        results = [each(x) for each in (compiled, model)]
+        close(*([y, torch.autograd.grad(y.sum(), model.bias, retain_graph=True)] for y in results))
+    assert compiled_only(compiled).breaks
+
+
 class Masked(nn.Linear):
     def forward(self, x):
         self.weight.data *= torch.ones(4, 4).tril()

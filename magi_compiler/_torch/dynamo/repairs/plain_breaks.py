@@ -52,6 +52,12 @@ def _break_at_given_stream(original: Any, builder: Any, value: Any) -> Any:
     return original(builder, value)
 
 
+def _break_at_escaped_tensor(original: Any, builder: Any, value: Any) -> Any:
+    if issubclass(type(value), torch.Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(value):
+        break_graph("It reads a tensor that was made inside a torch.func transform", "Python runs the ops on it.")
+    return original(builder, value)
+
+
 def _has_other_objects(original: Any) -> bool:
     """Ignore the current stream, which our graphs never use. From 2.13 the bytecode would import Dynamo for it."""
     has_stream = hasattr(graph_bytecode_inputs, "CURRENT_STREAM_INDEX")
@@ -71,6 +77,12 @@ def resized_storages() -> Patches:
 @repair(WRONG_RESULT, "test_a_case[a generator of Python's]")
 def own_generators() -> Patches:
     yield Wrap(RandomVariable, "__init__", _break_at_own_generator)
+
+
+@repair(WRONG_RESULT, "test_a_tensor_that_has_escaped_from_a_transform")
+def escaped_tensors() -> Patches:
+    """Break at a tensor that has outlived its `grad` or `jvp`. It has no storage, and each op unwraps it."""
+    yield Wrap(VariableBuilder, "_wrap", _break_at_escaped_tensor)
 
 
 @repair(WRONG_RESULT, "test_code_runs_on_the_stream_that_it_asks_for")
