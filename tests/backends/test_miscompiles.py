@@ -163,9 +163,25 @@ def test_decisions_see_eagers_rounding(dtype):
     agree(cases, **EXACTLY)
 
 
+@pytest.mark.parametrize("dtype, hiding", [(torch.float16, -65504), (torch.bfloat16, -10000)])
+def test_a_mask_rounds_the_scores_of_a_hidden_row_away(dtype, hiding):
+    scores, mask = torch.randn(4, 16).to(dtype), torch.full((4, 16), hiding, dtype=dtype).triu(-1)
+    scores[1, :2] = torch.tensor([-40, 40])  # in float16, the one overflows and the other survives
+    cases = {
+        "softmax": (
+            lambda x, mask: F.softmax(x * 0.5 + mask, -1, dtype=torch.float32),
+            scores.clone().requires_grad_(),
+            mask,
+        ),
+        "in place": (lambda x, mask: (x * 2).add_(mask.float()).log_softmax(-1), scores, mask),
+        "through other ops": (lambda x, mask: ((x - -mask).view(2, 2, 16) / 2).softmax(-1), scores, mask),
+    }
+    agree(cases, rtol=0.01, atol=0.01)
+
+
 def test_a_norm_in_bfloat16_is_not_rounded_step_by_step():
     def block(x, scale):
-        return (F.silu(x * scale) + x).softmax(-1)
+        return (F.silu(x * scale) * x).softmax(-1)
 
     *_, report = agree({"block": (block, *torch.randn(2, 4, 64).bfloat16())}, atol=0.01)
     source = report.variants[0].pieces[0].texts["generated code"]

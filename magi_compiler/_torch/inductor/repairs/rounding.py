@@ -3,7 +3,8 @@
 Inductor keeps bfloat16 and float16 values in float32 inside a kernel, and computes a cheap value again in each kernel
 that needs it. So `y == y.amax()` compares a rounded number with an unrounded one, or the results of two routines for
 one function, and finds no maximum at all (pytorch#195214, pytorch#186799). Its own remedy, `emulate_precision_casts`,
-slows every kernel of a piece. Here only values that lead to a comparison, an integer or a step function are rounded.
+slows every kernel of a piece. Here only values that lead to a comparison, an integer or a step function are rounded,
+and the sums that lead to a softmax.
 """
 
 import functools
@@ -31,6 +32,7 @@ _FALLS_BACK = word_in("torch._inductor.lowering", "_is_fallback_handler")  # mar
 _POLICY = word_in("torch._functorch.partitioners", "recompute")
 _NARROW = (torch.bfloat16, torch.float16)
 _STEPS = (aten.floor, aten.ceil, aten.round, aten.trunc, aten.sign, aten.fmod, aten.remainder)
+_SUMS = (aten.add, aten.add_, aten.sub, aten.sub_)
 _EXTREMES = (aten.amax, aten.amin, aten.max, aten.min)
 _PRODUCTS = (aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.convolution)
 
@@ -63,6 +65,8 @@ def must_match_eager(node: Node) -> bool:
 
 def _after_marking(passes: Callable[..., Any], module: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     """Mark the nodes to round or store before the joint graph's passes, so that recomputed values are marked too."""
+    for node in _masked_scores(module.graph):
+        node.meta[_ROUNDED] = True
     deciding = _deciding_values(module.graph)
     for node in deciding:
         if _dtype(node) in _NARROW and not partition.is_view(node):
@@ -73,6 +77,20 @@ def _after_marking(passes: Callable[..., Any], module: torch.fx.GraphModule, *ar
                 chain[-1].meta[_STORED] = True
                 chain[-1].meta.setdefault(_POLICY, CheckpointPolicy.MUST_SAVE)
     return passes(module, *args, **kwargs)
+
+
+def _masked_scores(graph: Graph) -> list[Node]:
+    """The 16-bit sums from which only pointwise ops and views lead to a maximum, which is how a softmax begins.
+
+    A mask such as `finfo.min` or -10000 rounds the scores away in eager, so that a wholly masked row is uniform.
+    """
+    found = set(graph.find_nodes(op="call_function", target=aten.amax.default))
+    for node in reversed(graph.nodes):
+        is_passing = partition.is_view(node) or torch.Tag.pointwise in getattr(node.target, "tags", ())
+        if is_passing and not found.isdisjoint(node.users):
+            found.add(node)
+    narrow = (node for node in found if _dtype(node) in _NARROW and not partition.is_view(node))
+    return [node for node in narrow if getattr(partition.original_op(node), "overloadpacket", None) in _SUMS]
 
 
 def _deciding_values(graph: Graph) -> set[Node]:
