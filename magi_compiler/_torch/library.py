@@ -3,7 +3,6 @@
 import functools
 import re
 import sys
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from torch._library import custom_ops, simple_registry, utils
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 
+from magi_compiler._torch.undo import PerThread
 from magi_compiler._torch.versions import private
 
 CustomOpDef = custom_ops.CustomOpDef
@@ -19,13 +19,7 @@ _BUILTIN_NAMESPACES = {
     *("aten", "prim", "prims", "higher_order", "inductor", "mkldnn", "mkl", "onednn", "quantized", "_quantized"),
     *("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "profiler", "streams", "magi_compiler"),
 }
-
-
-class _Wrapped(threading.local):
-    op: tuple[str, Any] = ("", None)  # the name of the op that `with_wrapped_kernel` is calling, and the wrapper
-
-
-_wrapped = _Wrapped()
+_wrapped = PerThread(lambda: ("", None))  # the name of the op that `with_wrapped_kernel` is calling, and the wrapper
 
 
 def is_op(value: Any) -> bool:
@@ -164,7 +158,7 @@ def replace_kernel(op: Any, device_type: str | None, kernel: Callable[..., Any])
 
     def call(*args: Any, **kwargs: Any) -> Any:
         chosen = hidden if "torch._dynamo" in sys.modules or op._disabled_kernel else kernel
-        name, wrapper = _wrapped.op
+        name, wrapper = _wrapped.value
         return wrapper(chosen, *args, **kwargs) if name == op._qualname else chosen(*args, **kwargs)
 
     op._backend_fns[device_type] = call
@@ -172,16 +166,7 @@ def replace_kernel(op: Any, device_type: str | None, kernel: Callable[..., Any])
 
 def with_wrapped_kernel(op: Any, wrapper: Callable[..., Any]) -> Callable[..., Any]:
     """A function that calls one of our custom ops, whose kernel then runs as `wrapper(kernel, *args, **kwargs)`."""
-    wrapped = (qualified_name(op), wrapper)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        before, _wrapped.op = _wrapped.op, wrapped
-        try:
-            return op(*args, **kwargs)
-        finally:
-            _wrapped.op = before
-
-    return call
+    return _wrapped.set_during(op, (qualified_name(op), wrapper))
 
 
 def overload_of(op: Any) -> Any:

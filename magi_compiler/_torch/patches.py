@@ -14,7 +14,6 @@ each time, so it may take arguments and keep state for one block. `table` lists 
 import functools
 import importlib
 import pkgutil
-import threading
 import types
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -22,7 +21,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from magi_compiler._torch import versions
-from magi_compiler._torch.undo import ABSENT, assigned, undone
+from magi_compiler._torch.undo import ABSENT, PerThread, assigned, undone
 
 # The kinds of row, by what happens without it.
 WRONG_RESULT = "wrong result"  # a call gives another result than eager, or another error
@@ -71,17 +70,12 @@ class Repair:
                         stack.enter_context(patch.applied(self))
                 except (AttributeError, ImportError, KeyError) as error:
                     raise versions.lacks(f"{error}, which the repair {self.name} patches") from error
-                _thread.rows.append(self)
-                stack.callback(_thread.rows.remove, self)
+                _in_force.value.append(self)
+                stack.callback(_in_force.value.remove, self)
             yield
 
 
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.rows: list[Repair] = []  # those in force for this thread
-
-
-_thread = _Thread()
+_in_force = PerThread(list)  # the rows that this thread has applied
 _rows: list[Repair] = []
 _left_out = ""  # the name of a row, set only by tests/witnesses.py
 
@@ -123,16 +117,7 @@ def rows_of(modules: Iterable[types.ModuleType]) -> Iterator[None]:
 
 def on_behalf_of_this_thread(task: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a task that another thread will run, so that it sees the patches that this thread does."""
-    rows = _thread.rows
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        own, _thread.rows = _thread.rows, rows
-        try:
-            return task(*args, **kwargs)
-        finally:
-            _thread.rows = own
-
-    return run
+    return _in_force.set_during(task, _in_force.value)
 
 
 def renamed(owner: Any, *names: str) -> str:
@@ -176,7 +161,7 @@ class Wrap(NamedTuple):
 
         @functools.wraps(original, updated=())
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return hook(original, *args, **kwargs) if row in _thread.rows else original(*args, **kwargs)
+            return hook(original, *args, **kwargs) if row in _in_force.value else original(*args, **kwargs)
 
         is_static = isinstance(owner, type) and isinstance(stored, staticmethod | classmethod)
         change = assigned(owner, name, staticmethod(wrapper) if is_static else wrapper)
@@ -207,7 +192,7 @@ class _Shadowed:
 
     def __getattr__(self, name: str) -> Any:
         original, members, row = self._state
-        return getattr(members if row in _thread.rows and hasattr(members, name) else original, name)
+        return getattr(members if row in _in_force.value and hasattr(members, name) else original, name)
 
 
 class Put(NamedTuple):

@@ -1,4 +1,4 @@
-"""Changes to global state that last for one `with` block. A change to torch's own code belongs in `patches.py`."""
+"""Changes to global state that last for one block or call. A change to torch's own code belongs in `patches.py`."""
 
 import gc
 import os
@@ -39,6 +39,25 @@ def undone(undo: Callable[[], None]) -> Iterator[None]:
             yield
         finally:
             undo()
+
+
+class PerThread(threading.local):
+    """A `value` of which each thread has its own, first made by `make`."""
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self.value = make()
+
+    def set_during(self, function: Callable[..., Any], value: Any) -> Callable[..., Any]:
+        """Wrap a function so that, while it runs, the thread that calls it has this value."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            before, self.value = self.value, value
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self.value = before
+
+        return call
 
 
 ABSENT: Any = object()  # the value of a key or an attribute that is not there

@@ -122,7 +122,7 @@ def compile_calling(function, monkeypatch):
 @unstored
 def test_a_pool_that_works_for_a_compile_sees_its_patches(inductor, monkeypatch):
     def repairs_seen():
-        return set(patches._thread.rows)
+        return set(patches._in_force.value)
 
     def compare():
         with ThreadPoolExecutor(1) as pool:
@@ -168,7 +168,7 @@ def test_a_compile_makes_no_patch_outside_the_table(inductor, monkeypatch):
     before = our_code_in_torch()
 
     def search():
-        if (rows := frozenset(patches._thread.rows)) not in counts:
+        if (rows := frozenset(patches._in_force.value)) not in counts:
             counts[rows] = len(found := our_code_in_torch())
             strays.update({key: found[key] for key in found.keys() - before.keys() - set(map(id, made))})
 
