@@ -13,7 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from magi_compiler._torch import blocks, distributed, fx, history, library, memory, shapes, state
 from magi_compiler.fingerprint.digests import digest
-from magi_compiler.fingerprint.references import dependency_of, reference_to
+from magi_compiler.fingerprint.references import dependency_of
 from magi_compiler.graph.contexts import find_contexts
 from magi_compiler.graph.effects import EFFECTS, effects_of, ends_reached, storages_of, subgraphs_of
 from magi_compiler.graph.gradient_check import edges_of
@@ -146,18 +146,18 @@ class Piece:
 
         It leaves out the index of a piece's only GPU.
         """
-        names = [_name(value) for value in self.draft.objects.values()]
-        if None in names:
+        script = self.draft.script
+        if script.live:
             return None
         with self.in_modes():
             ambient = sorted(state.describe_state().items())
         relevant = (IS_WEIGHT, IS_WRITTEN, IS_EXPOSED) if self.needs_grad else (IS_WEIGHT,)
         flags = [sorted(positions) for positions in (*map(self.positions, relevant), self.unsaved_outputs)]
         digests = [dependencies[name] for name in sorted(self.dependencies())]
-        texts = [to_python(self.draft.script), *shapes.describe_inputs(self.examples, self.symbols)]
+        texts = [to_python(script), *shapes.describe_inputs(self.examples, self.symbols)]
         if len(self.gpus) == 1:
             texts = [re.sub(rf"\bcuda:{self.gpus[0]}\b", "cuda:#", text) for text in texts]
-        return digest(repr((names, digests, ambient, flags, self._groups())), *texts)
+        return digest(repr((script.names, digests, ambient, flags, self._groups())), *texts)
 
     def _groups(self) -> list[str]:
         """The members of the process groups that the piece's collectives name."""
@@ -227,14 +227,6 @@ def _as_module(source: Graph, rewrite: Rewrite | None = None, of_checkpoints: Re
     if rewrite is not None:
         rewrite(graph)
     return GraphModule(root, graph)
-
-
-def _name(value: Any) -> Any:
-    if not isinstance(value, GraphModule):
-        return reference_to(value)
-    draft = write_graph(value.graph, value)
-    names = [_name(inner) for inner in draft.objects.values()]
-    return None if None in names or shapes.subgraph_options(value) else [to_python(draft.script), names]
 
 
 def _has_own_backward(node: Node) -> bool:
