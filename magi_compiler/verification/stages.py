@@ -6,14 +6,14 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from magi_compiler.backends.protocol import Backend
+from magi_compiler import backends
 from magi_compiler.config import CompileConfig, CudaGraphMode
 from magi_compiler.errors import MagiWarning, Uncompilable
+from magi_compiler.passes import manager
 from magi_compiler.report import Report
 from magi_compiler.verification.judge import CallJudge
 from magi_compiler.verification.result import Stage, Verification
 from magi_compiler.verification.runs import Call, CompiledRun, run_compiled
-from magi_compiler.verification.subject import active_passes, derived_backend
 
 _COMPILING_AFRESH = {
     "disable_cache": True,
@@ -45,7 +45,7 @@ def _suspects(config: CompileConfig) -> Iterator[_Suspect]:
         "Set split_repeated_layers=False, or shorten splitting_ops and skip_ops.",
         {"split_repeated_layers": False, "splitting_ops": [], "pass_config.skip_ops": []},
     )
-    passes = active_passes(config)
+    passes = [each.name for stage in ("graph", "piece") for each in manager.active(config, stage) if each.function]
     for position, name in enumerate(passes):
         skipped = {"pass_config.skip_passes": [*config.pass_config.skip_passes, *passes[position:]]}
         yield _Suspect("pass", f"the pass {name}", "Fix it, or list it in pass_config.skip_passes.", skipped)
@@ -145,19 +145,21 @@ def _first_wrong_piece(call: Call, judge: CallJudge, config: CompileConfig) -> t
 def _compile_first(call: Call, config: CompileConfig, count: int) -> tuple[CompiledRun, list[str]]:
     """Run with only the first `count` pieces compiled. Also returns the graph of each piece offered to the backend."""
     offered: list[str] = []
+    backend: Any = backends.find(config.backend)
 
-    def derive(backend: Any) -> type[Backend]:
-        class Declining(backend):
-            def compile(self, piece: Any) -> Any:
-                offered.append(piece.piece.readable())
-                if len(offered) > count:
-                    raise Uncompilable("verify is looking for the piece at fault")
-                return super().compile(piece)
+    class Declining(backend):
+        def compile(self, piece: Any) -> Any:
+            offered.append(piece.piece.readable())
+            if len(offered) > count:
+                raise Uncompilable("verify is looking for the piece at fault")
+            return super().compile(piece)
 
-        return Declining
-
-    with derived_backend(config.backend, derive) as name:
+    name = f"{config.backend}, under verify"
+    backends.register_backend(name, Declining)
+    try:
         return run_compiled(call, _changed(config, {"backend": name})), offered
+    finally:
+        backends.forget(name)
 
 
 def _locate(report: Report, graphs: list[str]) -> tuple[int | None, list[str]]:

@@ -9,15 +9,12 @@ from typing import Any
 
 import torch
 
-from magi_compiler import backends
-from magi_compiler.backends.protocol import Backend
 from magi_compiler.config import CompileConfig
 from magi_compiler.errors import TargetError
 from magi_compiler.frontend.decorate import decorate
 from magi_compiler.frontend.decoration import Options, live_decorations
 from magi_compiler.frontend.module_calls import ModuleCall
 from magi_compiler.frontend.wrappers import BoundMethod, CompiledFunction, InstanceMethod, is_decorated_member
-from magi_compiler.passes import manager
 
 Function = Callable[..., Any]
 
@@ -108,22 +105,6 @@ def _as_function(callee: Function) -> Function:
 def undecorated(value: Any) -> Any:
     """The original function behind a compiled wrapper. Anything else is returned as it is."""
     return value.original if isinstance(value, CompiledFunction | BoundMethod | InstanceMethod) else value
-
-
-def active_passes(config: CompileConfig) -> list[str]:
-    """The registered passes that these settings run, in the order in which they run."""
-    return [each.name for each in (*manager.active(config, "graph"), *manager.active(config, "piece")) if each.function]
-
-
-@contextlib.contextmanager
-def derived_backend(name: str, derive: Callable[[type[Backend]], type[Backend]]) -> Iterator[str]:
-    """Register a subclass of the named backend for the length of the block, and yield its name."""
-    derived = f"{name}, under verify"
-    backends.register_backend(derived, derive(backends.find(name)))
-    try:
-        yield derived
-    finally:
-        backends.forget(derived)
 
 
 @contextlib.contextmanager
