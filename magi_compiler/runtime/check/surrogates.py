@@ -59,7 +59,7 @@ class Surrogates(dispatch_modes.ThreadMode):
         if _has_effects(op):
             result = self._surrogate(op, args, kwargs)
         elif is_random or "dropout_p" in _parameters(op):
-            result = self._run_random(op, dict(zip(_parameters(op), args, strict=False), **kwargs))
+            result = self._run_random(op, _by_name(op, args, kwargs))
         else:
             result = self._compute(op, args, kwargs)
         return tree_map_only(Tensor, _wide, result) if self._is_wide else result
@@ -84,15 +84,14 @@ class Surrogates(dispatch_modes.ThreadMode):
     def _run_random(self, op: Any, given: dict[str, Any]) -> Any:
         """Run a random op on a new generator with a fixed seed, so that it gives the same numbers in every run."""
         if "dropout_p" in _parameters(op):  # fused attention, forward or backward, which takes no generator
-            return op(*_in_order(op, {**given, "dropout_p": 0.0}), **_keywords(op, given))
+            return op(**{**given, "dropout_p": 0.0})
         if op is aten.native_dropout.default:
             return self._dropout(**given)
         if (seeded := _with_generator(op)) is None:
             raise Uncheckable(f"{library.qualified_name(op)} draws random numbers and takes no generator")
         operands = (each.device for each in given.values() if isinstance(each, Tensor))
         generator = torch.Generator(given.get("device") or next(operands, "cpu")).manual_seed(0)
-        given["generator"] = generator
-        result = seeded(*_in_order(seeded, given), **_keywords(seeded, given))
+        result = seeded(**{**given, "generator": generator})
         self.generator_states.append(generator.get_state())
         self.used_gpu_generator |= generator.device.type != "cpu"
         return result
@@ -108,7 +107,7 @@ class Surrogates(dispatch_modes.ThreadMode):
         name = library.qualified_name(op)
         if not fx.is_collective(name):  # a compiler may use the in-place form of a collective
             self.replaced.add(name)
-        given = dict(zip(_parameters(op), args, strict=False), **kwargs)
+        given = _by_name(op, args, kwargs)
         outs = {each.name for each in library.schema_of(op).arguments if each.alias_info and each.alias_info.is_write}
         written = tensors_in([value for key, value in given.items() if key in outs])
         for key in outs:
@@ -149,14 +148,8 @@ def _parameters(op: Any) -> list[str]:
     return [each.name for each in library.schema_of(op).arguments]
 
 
-def _in_order(op: Any, given: dict[str, Any]) -> list[Any]:
-    arguments = library.schema_of(op).arguments
-    return [given.get(each.name, each.default_value) for each in arguments if not each.kwarg_only]
-
-
-def _keywords(op: Any, given: dict[str, Any]) -> dict[str, Any]:
-    names = (each.name for each in library.schema_of(op).arguments if each.kwarg_only)
-    return {name: given[name] for name in names if name in given}
+def _by_name(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip(_parameters(op), args, strict=False), **kwargs)
 
 
 @functools.cache
