@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from torch.fx import Node
 
+from magi_compiler.containers import reachable
 from magi_compiler.graph import nodes
 from magi_compiler.graph.analysis import Analysis
 from magi_compiler.graph.effects import ends_reached
@@ -47,14 +48,13 @@ def grouped(window: Sequence[Node], reach: Reach) -> list[Node]:
     return placed + [node for node in window if node in waiting]
 
 
-def _with_sources(pending: list[Node], among: Collection[Node]) -> set[Node]:
+def _with_sources(roots: list[Node], among: set[Node]) -> set[Node]:
     """The nodes and their ancestors within `among`, plus the items of any tuple, since no tuple may cross a cut."""
-    found: set[Node] = set()
-    while pending:
-        if (node := pending.pop()) in among and node not in found:
-            found.add(node)
-            pending += [*node.all_input_nodes, *filter(nodes.is_item_access, node.users)]
-    return found
+
+    def sources(node: Node) -> set[Node]:
+        return among & {*node.all_input_nodes, *filter(nodes.is_item_access, node.users)}
+
+    return set(reachable(roots, sources))
 
 
 def cuts_between_groups(order: Sequence[Node], reach: Reach, starts: Collection[int]) -> set[int]:

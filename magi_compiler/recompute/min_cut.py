@@ -218,7 +218,7 @@ def _kept(graph: PricedGraph, node: Node) -> Kept:
         return Kept("a copy of an input", _size(node), "inner", graph.nodes.index(node))
     if node in graph.joint.inputs:
         return Kept("an input", _size(node), "input", graph.joint.inputs[node])
-    producer = node.all_input_nodes[0] if nodes.is_item_access(node) else node
+    producer = nodes.producer_of(node)
     what = nodes.op_name(producer) or nodes.name_of(producer)
     for output, position in graph.joint.outputs.items():
         if _base_of(output) is node and node not in graph.exposed:

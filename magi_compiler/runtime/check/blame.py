@@ -13,7 +13,17 @@ from magi_compiler.errors import MagiWarning
 from magi_compiler.runtime.check.records import Compile
 from magi_compiler.runtime.functions import PieceFunction, load_script
 from magi_compiler.runtime.program import Baseline
-from magi_compiler.runtime.script import CallFunction, CallMethod, Free, Group, Instruction, Return, Script, values_in
+from magi_compiler.runtime.script import (
+    CallFunction,
+    CallMethod,
+    Free,
+    Group,
+    Instruction,
+    Return,
+    Script,
+    defined_by,
+    used_by,
+)
 
 Compare = Callable[[Baseline, PieceFunction], str | None]
 RAISES = "it raises"  # how a difference begins if the compiled code raises an error
@@ -52,9 +62,9 @@ def first_wrong_op(
 def _beginning(script: Script, ops: Sequence[Instruction], count: int) -> Script:
     """A script of the first `count` ops, which returns each of their results that the later ops need."""
     rest = [*ops[count:], script.instructions[-1]]
-    needed = {value for each in rest for value in values_in([*each.args, *getattr(each, "kwargs", {}).values()])}
-    results = [each.result for each in ops[:count] if getattr(each, "result", None) in needed]  # type: ignore[union-attr]
-    return script._replace(instructions=[*ops[:count], Return([Group("tuple", results)])])  # type: ignore[arg-type]
+    needed = {value for each in rest for value in used_by(each)}
+    results = [value for each in ops[:count] for value in defined_by(each) if value in needed]
+    return script._replace(instructions=[*ops[:count], Return([Group("tuple", results)])])
 
 
 def with_sizes_from_operands(baseline: Baseline, args: Sequence[Any]) -> Script:
