@@ -72,8 +72,11 @@ def unbroadcast(tensor: torch.Tensor) -> torch.Tensor:
 
 def copy_elements(to: torch.Tensor, source: torch.Tensor) -> None:
     """Copy between two tensors of the same layout, skipping gaps and visiting broadcast elements only once."""
-    view = unbroadcast if unbroadcast(source).numel() < span(source) else flat
-    view(to).copy_(view(source))
+    if to.is_contiguous():
+        to.copy_(source)
+    else:
+        view = unbroadcast if unbroadcast(source).numel() < span(source) else flat
+        view(to).copy_(view(source))
 
 
 def strided_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -249,11 +249,7 @@ class Recorder:
 
 
 def _fill(buffer: Tensor, value: Tensor) -> None:
-    value = value.detach() if value.requires_grad else value
-    if value.is_contiguous():
-        buffer.copy_(value)
-    else:
-        tensors.copy_elements(buffer, value)
+    tensors.copy_elements(buffer, value.detach() if value.requires_grad else value)
 
 
 def _size_of(value: Any) -> Any:

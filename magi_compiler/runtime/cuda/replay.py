@@ -40,8 +40,8 @@ class _Printer:
 
     def __init__(self, capture: PlanCapture, inputs: Sequence[Any]) -> None:
         self._capture, self._segments, self._plan, self._inputs = capture, capture.segments, capture.loaded.plan, inputs
-        self.scope: dict[str, Any] = {"view": generated.reinterpret_tensor, "fill": _fill, "owned": _owned}
-        self.scope.update(cuda_launch.wrapper_names(), settle=waits.settle)
+        self.scope: dict[str, Any] = {"view": generated.reinterpret_tensor, "owned": _owned}
+        self.scope.update(cuda_launch.wrapper_names(), fill=tensors.copy_elements, settle=waits.settle)
         self.scope.update({f"v{storage}": tensor for storage, tensor in capture.static.items()})
         self._body: list[str] = []
         self._integers = Expressions(self._plan.integers, self._body)
@@ -164,14 +164,7 @@ def _indented(lines: Sequence[str]) -> list[str]:
     return [f"    {line}" for line in lines]
 
 
-def _fill(static: Tensor, result: Tensor) -> None:
-    if static.is_contiguous():
-        static.copy_(result)
-    else:
-        tensors.copy_elements(static, result)
-
-
 def _owned(static: Tensor) -> Tensor:
     copy = torch.empty_strided(static.shape, static.stride(), dtype=static.dtype, device=static.device)
-    _fill(copy, static)
+    tensors.copy_elements(copy, static)
     return copy
