@@ -30,7 +30,7 @@ class Judge:
     """
 
     def __init__(self, run: Callable[[Convert | None], Outcome]) -> None:
-        """Make the reference run. `run(convert)` runs eagerly on copies of the inputs, made by `convert` if given."""
+        """Run the eager reference. `run(convert)` runs eagerly on copies of the inputs, made by `convert` if given."""
         self.run = run
         self.eager = run(None)
         self._nudged_runs: dict[int, Outcome | None] = {}  # by seed
@@ -71,7 +71,7 @@ class Judge:
         return f"it is {actual!r}, and eager's is {expected!r}"
 
     def is_rounding(self, kind: str, path: str, actual: torch.Tensor, expected: torch.Tensor) -> bool:
-        """Whether values that are outside their dtype's tolerance are within eager's own error."""
+        """Whether a difference beyond the dtype's tolerance is still within eager's own rounding error."""
 
         def values_in(outcomes: list[Outcome]) -> list[torch.Tensor]:
             return [value for each in outcomes if torch.is_tensor(value := getattr(each, kind).get(path))]
@@ -103,7 +103,7 @@ class Judge:
 
     @functools.cached_property
     def in_float64(self) -> tuple[list[Outcome], bool]:
-        """The eager run in float64 (a list of one, or empty if it fails), and whether it avoided all the rounding."""
+        """Rerun eager in float64. Returns `[outcome]`, or `[]` if it is unusable, and whether it counts as exact."""
         try:
             with _DtypeWatcher() as watcher:
                 outcome = self.run(widened)
@@ -123,7 +123,7 @@ class Judge:
         return watcher.coarsest
 
     def nudged(self) -> Iterator[Outcome]:
-        """Eager's outcomes for inputs that have moved by about a rounding step. Each run is made once."""
+        """Yield eager's outcomes for inputs perturbed by about one rounding step. Each run is made only once."""
         for seed in range(_NUDGED_RUNS):
             if seed not in self._nudged_runs:
                 self._nudged_runs[seed] = self._run_nudged(seed)
@@ -139,9 +139,9 @@ class Judge:
 
     @functools.cached_property
     def _typical_gradient(self) -> float:
-        """The largest typical magnitude among eager's gradients.
+        """The largest of the median magnitudes of eager's gradients.
 
-        It is the scale for a gradient that is zero in theory, such as that of the bias of attention's keys.
+        This sets the scale for a gradient that is zero in theory, such as that of the bias of attention's keys.
         """
         gradients = filter(torch.is_tensor, self.eager.gradients.values())
         return max(map(numerics.typical_size, gradients), default=0.0)

@@ -54,10 +54,10 @@ def value_difference(actual: torch.Tensor, expected: torch.Tensor) -> str | None
 def is_within_noise(
     actual: torch.Tensor, expected: torch.Tensor, references: Sequence[torch.Tensor], floor: float = 0.0
 ) -> bool:
-    """Whether `actual` is about as near to eager's result as the references are, which show eager's own error.
+    """Whether `actual` is about as near to eager's result, `expected`, as the `references` are.
 
-    Both the mean and the largest error count, so neither a small bias nor one wild element passes. An error of `floor`
-    is always allowed.
+    The references are other eager runs, and so measure eager's own rounding error. Both the mean and the largest error
+    count, so neither a small bias nor one wild element passes. An error of `floor` is always allowed.
     """
     mean, largest = errors(actual, expected)
     noises = [errors(each, expected, is_reference=True) for each in references]
@@ -105,7 +105,7 @@ def _ordinary_sizes(numbers: torch.Tensor) -> torch.Tensor:
 def _unequal_chunks(
     mine: torch.Tensor, theirs: torch.Tensor, at_least: torch.dtype
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """The pairs of slices that are not equal, as int64 or as floats that are at least this precise."""
+    """Yield the chunks in which two flat tensors differ, cast to int64 or to floats as precise as `at_least`."""
     if theirs.is_floating_point():
         dtype = torch.float64 if torch.float64 in (mine.dtype, theirs.dtype) else at_least
     else:

@@ -23,11 +23,14 @@ class Outcome:
     state: dict[str, Any] = field(default_factory=dict)  # arguments, weights, buffers and variables, after the call
     gradients: dict[str, Any] = field(default_factory=dict)
     generators: dict[str, torch.Tensor] = field(default_factory=dict)  # the state of each, after the call
-    used_gpu_generator: bool = False  # where a generator may advance alike for two dtypes, and yet give other numbers
+    used_gpu_generator: bool = False  # if so, a run in float64 may get other random numbers from the same state
 
 
 def gradients(results: list[torch.Tensor], leaves: dict[str, torch.Tensor]) -> dict[str, Any]:
-    """The leaves' gradients for a fixed random cotangent on each result. A plain sum would hide a softmax's."""
+    """Run backward with a fixed random cotangent on each result, and return the leaves' gradients by name.
+
+    Cotangents of ones would not do, since they give zero gradients through a softmax.
+    """
     if not results or not torch.is_grad_enabled():
         return {}
     with contextlib.ExitStack() as stack:
@@ -48,7 +51,7 @@ def _cotangent(result: torch.Tensor, seed: int) -> torch.Tensor:
 
 
 def random_integers(low: int, high: int, like: torch.Tensor, seed: int) -> torch.Tensor:
-    """Integers in the shape, dtype and device of `like`. No generator of the process is used or advanced."""
+    """Make seeded random integers with the shape, dtype and device of `like`, without using a global generator."""
     count = like.numel()
     with no_dispatch_modes():
         generator = torch.Generator("cpu").manual_seed(seed)

@@ -15,7 +15,7 @@ from magi_compiler.graph.normalise import define_symbols, normalise
 
 @dataclass(frozen=True)
 class Analysis:
-    """The facts that every later stage asks of one graph: its nodes in order, its memory, contexts and sizes."""
+    """The results of analysing Dynamo's graph: its nodes in order, its aliasing, `with` blocks and symbolic sizes."""
 
     inputs: list[Node]
     order: list[Node]  # all the nodes between the inputs and the output
@@ -39,7 +39,7 @@ class Analysis:
 
 
 def analyse(graph: Graph, infers: bool) -> Analysis:
-    """Gather what cutting the graph into pieces needs to know. A graph that can be cut is first simplified in place."""
+    """Analyse a graph before it is cut into subgraphs. A graph that can be cut is first simplified in place."""
     # After `x.t_()` or `x.requires_grad_()`, a node's example no longer shows what it was when it was made.
     is_cuttable = not any(effects_of(node).changes_metadata for node in graph.nodes)
     contexts = find_contexts(graph)

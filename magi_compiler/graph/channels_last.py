@@ -19,7 +19,7 @@ from magi_compiler.graph.split import Split, Unit
 
 
 def with_channels_last(split: Split) -> Split:
-    """Make eligible images cross their cuts channels-last. The pieces' graphs are changed in place."""
+    """Pass eligible images between subgraphs in channels-last layout. The subgraphs are changed in place."""
     if split.graph.is_training or not split.graph.is_cuttable or not (images := _images(split)):
         return split
     storage = split.graph.memory.storage
@@ -45,7 +45,7 @@ def with_channels_last(split: Split) -> Split:
 
 
 def _images(split: Split) -> set[Node]:
-    """The results of convolutions, what is computed from them in the same rank, and views that keep their channels."""
+    """Find the results of convolutions, the tensors of equal rank computed from them, and views with their channels."""
     found: set[Node] = set()
     memory = split.graph.memory
     for node in split.graph.order:
@@ -67,7 +67,7 @@ def _has_channels_and_pixels(image: torch.Tensor) -> bool:
 
 
 def _is_seen_only_by_pieces(node: Node, split: Split) -> bool:
-    """Whether neither the caller nor an op between pieces gets the node's value, or a view of it."""
+    """Whether the node's value and its views go only to compiled subgraphs, and not to the caller or an eager op."""
     roles = [(user, split.cuts.roles.get(user)) for user in node.users]
     return all(
         role in (Role.COMPUTE, Role.SIZE) or (role is Role.DERIVED and _is_seen_only_by_pieces(user, split))

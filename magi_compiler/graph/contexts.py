@@ -1,4 +1,4 @@
-"""The `with` blocks that Dynamo recorded as pairs of nodes."""
+"""Finding a graph's `with` blocks, which Dynamo records as a node that enters and a node that exits."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -70,7 +70,7 @@ def find_contexts(graph: Graph) -> Contexts:
 
 
 def _restoring_attention(graph: Graph) -> set[Node]:
-    """The `sdpa_kernel` nodes that restore the caller's choice of attention backends, as the graph's last one does."""
+    """Find the nodes that leave an `sdpa_kernel` block: those that set the same backends as the last such node."""
     calls: list[Any] = [each for each in graph.nodes if nodes.name_of(each) == fx.ATTENTION_CHOICE[0]]
     if len({each.args[1:] for each in calls}) != 1:  # only some set the kernels' priority, so only those restore it
         return set()
@@ -79,7 +79,7 @@ def _restoring_attention(graph: Graph) -> set[Node]:
 
 
 def manager_of(enter: Node) -> Callable[..., Any]:
-    """The context manager that an entering node stands for, to be called with the node's arguments."""
+    """Return the context manager, such as `torch.autocast`, that a node enters. It takes the node's arguments."""
     return MANAGERS[nodes.name_of(enter)]
 
 

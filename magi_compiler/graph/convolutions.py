@@ -41,7 +41,7 @@ def is_convolution(node: Node) -> bool:
 
 
 def supported_convolution(node: Node) -> ConvolutionCall | None:
-    """The arguments of a convolution that our kernels can run, which needs a static filter shape. Else None."""
+    """Return a convolution's arguments if our kernels can run it, and otherwise None."""
     if not is_convolution(node):
         return None
     is_transposed = node.target in _TRANSPOSED_RANKS
@@ -68,9 +68,9 @@ def supported_convolution(node: Node) -> ConvolutionCall | None:
 
 
 def _as_transposed(call: ConvolutionCall, groups: int, output_padding: tuple[int, ...]) -> ConvolutionCall | None:
-    """The call with its output padding, or None unless the CPU's kernel takes it.
+    """Add the output padding to a transposed convolution's arguments. Returns None if our CPU kernel cannot run it.
 
-    It must have one group or be depthwise, and each phase (a position in the result modulo the stride) must get a tap.
+    The kernel needs one group or a depthwise filter. Each output position, modulo the stride, must get a filter tap.
     """
     weight = value_of(call.weight)
     if not (weight.is_cpu and output_padding and (groups == 1 or weight.shape[:2] == (groups, 1))):
@@ -97,9 +97,9 @@ def _gains_from_channels_last(groups: Any, weight: torch.Tensor) -> bool:
 
 
 def are_like(model: Node, *others: Node | None, may_be_cast: bool = False) -> bool:
-    """Whether `model` has a dtype that our kernels take, and each of `others` is None or has that dtype and device.
+    """Whether the node `model` has a dtype that our kernels take, and all `others` have its dtype and device.
 
-    With `may_be_cast` the dtypes may differ, as they do under autocast.
+    A None among `others` is ignored. With `may_be_cast` the dtypes may differ, as they do under autocast.
     """
     like = value_of(model)
     if not shapes.is_plain_tensor(like) or like.dtype not in _DTYPES.get(like.device.type, ()):
@@ -128,7 +128,7 @@ def _padding(given: Any, window: tuple[int, ...], dilation: tuple[int, ...]) -> 
 
 
 def channels_dim(image: Node) -> int | None:
-    """1 if the image is contiguous, -1 if it is channels-last, and None if its strides are exactly neither."""
+    """Return 1 if the image is contiguous, -1 if it is channels-last, and None if it has any other strides."""
     return _channels_dim(value_of(image))
 
 
@@ -168,7 +168,7 @@ def channels_to_first(graph: Graph, moved: Node, traced: torch.Tensor) -> Node:
 
 
 def moved_from(copy: Node) -> Node:
-    """The node that was given to `channels_to_last` or `channels_to_first`, for their result `copy`."""
+    """Given the result of `channels_to_last` or `channels_to_first`, return the node that was their input."""
     for _ in range(copy.meta.get(TO_LAST) or copy.meta[TO_FIRST]):
         copy = copy.all_input_nodes[0]
     return copy

@@ -146,7 +146,7 @@ def _with_whole_zones(graph: Analysis, zones: list[list[Node]], roles: Roles, re
 def _with_lifted_contexts(
     graph: Analysis, order: list[Node], cuts: set[int], zones: list[range], roles: Roles
 ) -> Roles:
-    """Move the entry and exit of three kinds of `with` block out of compiled code. Inner blocks are settled first.
+    """Update the roles so that three kinds of `with` block are entered and left outside compiled code.
 
     - One that has a cut inside it.
     - Inference mode, which only a `with` statement can leave after an exception.
@@ -180,7 +180,7 @@ def _segments(order: list[Node], cuts: set[int], roles: Roles) -> list[Segment]:
 
 
 def _with_sole_views(graph: Analysis, segment_of: dict[Node, int], roles: Roles) -> Roles:
-    """Have a piece return a view instead of its base, when nothing else of that storage leaves the piece."""
+    """Update the roles so that a subgraph returns a view, not its base, if no other alias of it is used outside."""
     memory, leaving = graph.memory, defaultdict(set)
     for user in (*graph.order, graph.output):
         for node in user.all_input_nodes:

@@ -30,7 +30,7 @@ class Effects:
     random_ops: tuple[Any, ...] = ()  # its random ops, which advance one of torch's generators
     changes_metadata: bool = False  # of an argument, as `x.t_()` and `x.requires_grad_()` do
     is_opaque: bool = False  # it runs a kernel of the user's or another library's, which may do anything
-    overlaps: bool = False  # it writes to memory that it also uses as another element
+    overlaps: bool = False  # it writes to memory that overlaps itself or another operand
 
     @property
     def is_pure(self) -> bool:
@@ -45,7 +45,7 @@ def effects_of(node: Node) -> Effects:
 
 
 def written_by(node: Node) -> list[Node]:
-    """The arguments whose memory the node writes to."""
+    """List the arguments of the node that it mutates."""
     written = effects_of(node).written
     return [each for each in node.all_input_nodes if written & storages_of(each)] if written else []
 
@@ -106,7 +106,7 @@ def _is_opaque(op: Any) -> bool:
 
 
 def _declared(node: Node) -> Observed | None:
-    """The effects that the op's schema and tags declare, for a node that Dynamo added without running it."""
+    """Read an op's effects from its schema and tags. This serves a node that Dynamo added without running it."""
     if library.schema_of(node.target) is None or not hasattr(node.target, "tags"):
         return None
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), value_of)

@@ -1,9 +1,10 @@
-"""Moving the graph's cuts between layers to where they break no fusion. On a GPU, each extra kernel costs a launch.
+"""Moving the cuts between a graph's layers to where they break no fusion. On a GPU, each extra kernel costs a launch.
 
 A layer ends with a residual sum, and the next begins with a norm of it. The two fuse, while nothing fuses with a matmul
 or convolution. So a cut moves forward to the next layer's first such op, or is dropped if that layer is cut anyway.
-It also stays before a linear layer on few rows, since the call sites of those take in the sum and the norm. It stays
-before a convolution in inference too, whose padding must be in its piece, and whose layers share pieces only if whole.
+
+A cut stays where it is in two cases. One is before a linear layer on few rows, since our kernels for those fuse the sum
+and the norm. The other is before a convolution in inference, which needs its padding in the same subgraph.
 """
 
 import itertools

@@ -1,7 +1,7 @@
 """Finding the all-gathers of sharded weights that can be taken out of compiled code, and so be started early.
 
-A gather is a `redistribute` or `full_tensor` of a DTensor parameter. It takes along the conversions that lead to it,
-and the `to_local` that follows it, so its piece gets a plain tensor.
+A gather is a `redistribute` or `full_tensor` of a DTensor parameter. The conversions before it and the `to_local` after
+it are taken out too, so that the compiled code gets a plain tensor.
 """
 
 from collections.abc import Collection
@@ -22,7 +22,7 @@ def is_gather(node: Node) -> bool:
 
 
 def local_result(gather: Node) -> Node | None:
-    """The node whose value is the gathered weight as a plain tensor, if nothing else uses the gather."""
+    """Return the node that has the gathered weight as a plain tensor, or None if the DTensor has other users."""
     if method_of(gather) == "full_tensor":
         return gather
     users = list(gather.users)
@@ -30,7 +30,7 @@ def local_result(gather: Node) -> Node | None:
 
 
 def find_movable(graph: Analysis, weights: Collection[int]) -> set[Node]:
-    """The nodes of the gathers that give the same result if they run earlier. `weights` are positions of inputs."""
+    """Find the nodes of all gathers that can safely run earlier. `weights` has the parameters' input positions."""
     contexts = graph.contexts
     if not graph.is_cuttable or (graph.is_training and any(map(is_inference_mode, contexts.exits))):
         return set()
@@ -71,6 +71,6 @@ def _may_change(node: Node, graph: Analysis) -> bool:
 
 
 def method_of(node: Node) -> str | None:
-    """The name of the method of DTensor that the node calls, if it does."""
+    """The name of the DTensor method that the node calls, or None if its first argument is not a DTensor."""
     is_on_dtensor = node.args and isinstance(node.args[0], Node) and distributed.is_dtensor(value_of(node.args[0]))
     return distributed.method_call(node)[0] if is_on_dtensor else None

@@ -39,7 +39,7 @@ def is_linear_on_few_rows(node: Node) -> bool:
 
 
 def has_few_rows(linear: Node) -> bool:
-    """Whether the rows are few and fixed, or are a batch of single tokens that is small in this call."""
+    """Whether a linear layer's input has few rows now, and its shape is static or is (batch, 1, features)."""
     sizes = nodes.sizes_of(linear)[:-1]
     stay_few = all(type(size) is int for size in sizes) or sizes[1:] == [1]
     return stay_few and 0 < math.prod(map(shapes.guess, nodes.value_of(linear).shape[:-1])) <= _MOST_ROWS

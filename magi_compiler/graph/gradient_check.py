@@ -1,8 +1,7 @@
 """Checking that a graph, once cut into subgraphs (*pieces*), still sends gradients wherever the whole graph does.
 
-The pieces run the graph's own ops in its own modes, so they can differ only where one returns a value without its
-history. `gradient_cuts` finds those values from the nodes. This file asks autograd, whose graph on the trace's fake
-tensors is that of the uncut program, whether any gradient passes through one of them.
+A gradient can only be lost where a piece returns a value detached, which it does if `gradient_cuts` found no path from
+that value to an output. This file gets a second opinion from the autograd graph of the trace's fake tensors.
 """
 
 from collections import defaultdict
@@ -38,7 +37,7 @@ def edges_of(node: Node) -> list[Edge]:
 
 
 def _sources_in_original(copy: Node) -> list[Node]:
-    """The operands of a copied node that get a gradient. Only the repeated layer that was traced has the history."""
+    """List the operands that get a gradient from a node which layer reuse copied, by the original's autograd graph."""
     result, operands, _ = nodes.as_traced(copy)
     ends = [history.edges_of(nodes.tensors_in(each)) for each in operands]
     starts = history.edges_of(nodes.tensors_in(result))

@@ -19,19 +19,19 @@ Reach = dict[Node, int]  # for each node on the way to a differentiable output, 
 
 
 def differentiable_ends(graph: Analysis) -> list[Node]:
-    """The values at which a backward can enter: the outputs, and the arguments that are written to."""
+    """List the values from which a backward can start: the outputs and mutated inputs that require gradients."""
     return list(
         filter(nodes.needs_grad, [*graph.output.all_input_nodes, *filter(graph.memory.is_written, graph.inputs)])
     )
 
 
 def find_reach(graph: Analysis) -> Reach:
-    """Map each node to the outputs whose gradients reach it."""
+    """Map each node to a bit mask of the outputs whose gradients reach it."""
     return ends_reached(graph.order, differentiable_ends(graph), graph.contexts.passes_gradients)
 
 
 def separates_outputs(members: Iterable[Node], reach: Reach) -> bool:
-    """Whether the members pass gradients from different sets of outputs, and so may not be compiled together."""
+    """Whether these nodes get gradients from different sets of outputs, and so must not be compiled together."""
     return len({reach[node] for node in members if node in reach}) > 1
 
 
@@ -49,7 +49,7 @@ def grouped(window: Sequence[Node], reach: Reach) -> list[Node]:
 
 
 def _with_sources(roots: list[Node], among: set[Node]) -> set[Node]:
-    """The nodes and their ancestors within `among`, plus the items of any tuple, since no tuple may cross a cut."""
+    """Collect the roots and their ancestors within `among`, with each tuple's `getitem`s, as no tuple may be cut."""
 
     def sources(node: Node) -> set[Node]:
         return among & {*node.all_input_nodes, *filter(nodes.is_item_access, node.users)}
@@ -58,7 +58,7 @@ def _with_sources(roots: list[Node], among: set[Node]) -> set[Node]:
 
 
 def cuts_between_groups(order: Sequence[Node], reach: Reach, starts: Collection[int]) -> set[int]:
-    """The positions inside a piece at which the outputs reached change. Pieces begin at the positions `starts`."""
+    """Find where to cut `order` so that each subgraph's nodes lead to the same outputs. `starts` are existing cuts."""
     found, current = set(), 0
     for position, node in enumerate(order):
         current = 0 if position in starts else current

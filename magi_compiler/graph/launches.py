@@ -8,7 +8,7 @@ from magi_compiler.fingerprint.references import Made, find_name, triton_kernel_
 
 
 class _Local(int):
-    """A table index that another process cannot rebuild. It is no literal, so its script cannot be stored."""
+    """An index into a table of this process. It does not count as a literal, so a graph with it is not cached."""
 
 
 def portable(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -49,7 +49,7 @@ def layer_cuts(order: Sequence[Node]) -> set[int]:
 
 
 def calls_named_for_their_layer(order: Sequence[Node]) -> set[Node]:
-    """The calls of custom ops that are given a string, such as a layer's name, which differs from call to call."""
+    """Find the calls of custom ops that take a string, such as the layer's name, that differs from layer to layer."""
     calls: dict[Any, list[Node]] = defaultdict(list)
     for node in order:
         if library.is_users_op(node.target) and nodes.module_calls(node):
@@ -91,9 +91,10 @@ def _cuts(parent: _ModuleCall, inside_layer: bool) -> set[int]:
 
 
 def _class_of(call: _ModuleCall, inside_layer: bool) -> Any:
-    """The class by which repeats are told. Parametrizations and SimpleFSDP give each module a subclass of its own.
+    """The class by which module calls are grouped as repeats of one layer.
 
-    The ops that make a weight are no reason to cut at a projection or convolution, unless a model is a list of them.
+    Parametrizations and SimpleFSDP give each module its own subclass, so the base class is used. A linear layer or
+    convolution keeps its subclass, unless the model is a list of them, since it is too small to cut at.
     """
     bases = getattr(call.kind, "__mro__", ())
     base = next((each for each in bases if "forward" in vars(each) or "__init__" in vars(each)), call.kind)
@@ -108,7 +109,7 @@ def _are_inner_layers(calls: list[_ModuleCall], parent: _ModuleCall) -> bool:
 
 
 def _are_layers(calls: list[_ModuleCall]) -> bool:
-    """Whether the calls are repeats worth a piece each, unlike two norms or three separately named projections."""
+    """Whether the module calls are repeated layers worth cutting at, unlike two norms or the q, k and v projections."""
     if len(calls) < 2 or any(call.size < 2 for call in calls):
         return False
     return all(call.children or _IN_CONTAINER.search(call.path) for call in calls) or len({c.path for c in calls}) == 1

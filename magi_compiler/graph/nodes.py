@@ -45,7 +45,7 @@ def arguments_of(node: Node, defaults: dict[str, Any]) -> dict[str, Any]:
 
 
 def as_traced(node: Node) -> memory.Original:
-    """The fake tensors on which the node really ran. For a reused layer, they belong to the layer that was traced."""
+    """Return the fake tensors on which Dynamo ran the node. A node copied by layer reuse gives its original's."""
     return node.meta.get(memory.ORIGINAL) or memory.Original(
         value_of(node), list(map(value_of, node.all_input_nodes)), {}
     )
@@ -82,7 +82,7 @@ def is_item_access(node: Node) -> bool:
 
 
 def producer_of(node: Node) -> Node:
-    """The node that did the work: for an item of a tuple, the one that returned the tuple."""
+    """For a `getitem` on a tuple of results, return the node that made the tuple. Otherwise return the node."""
     return node.all_input_nodes[0] if is_item_access(node) else node
 
 
@@ -106,7 +106,7 @@ def reads_data(node: Node) -> bool:
 
 
 def where(members: Sequence[Node]) -> str:
-    """The innermost module that holds most of these nodes, such as `layers.3`."""
+    """The path, such as `layers.3`, of the innermost module that holds most of these nodes."""
     stacks = [[path for path, _ in module_calls(node).values()] for node in members]
     paths = [path for path in stacks[len(stacks) // 2] if 3 * sum(path in each for each in stacks) > 2 * len(stacks)]
     parts = ["".join(part) for part in _PATH_PART.findall(paths[-1] if paths else "")]

@@ -32,7 +32,7 @@ Rewrite = Callable[[Graph], Any]  # changes a graph in place
 
 @dataclass(frozen=True, eq=False)
 class Piece:
-    """The graph between two cuts, with all that decides how it compiles. `split_graph` makes one for each call.
+    """The subgraph between two cuts, with its example inputs and modes. `split_graph` makes one for each call.
 
     Pieces with equal fingerprints share their compiled code. A backend gets one inside a `CompileRequest`.
     """
@@ -83,7 +83,7 @@ class Piece:
         return {op for op in ops if library.is_users_op(op)}
 
     def touches_written_memory(self) -> bool:
-        """Whether memory that the piece reads may change before it ends, which in training is after backward."""
+        """Whether the subgraph mutates a tensor, or needs gradients and has an input that is mutated anywhere."""
         is_saved_and_written = self.needs_grad and bool(self.positions(IS_WRITTEN))
         return is_saved_and_written or any(effects_of(node).written for node in self.graph.nodes)
 
@@ -99,7 +99,8 @@ class Piece:
     def results_fed(self) -> list[set[int]]:
         """List, for each input, the outputs and inputs that may depend on it, as positions in `[*outputs, *inputs]`.
 
-        An input's set also has the marker `ZEROS` if its gradient comes through an `autograd.Function`.
+        An input's set also has the marker `ZEROS` if its gradient comes through an `autograd.Function`, which turns a
+        gradient of None into zeros.
         """
         inputs, order = self.graph.find_nodes(op="placeholder"), list(self.graph.nodes)
         ends = [*self.outputs, *inputs]
@@ -142,9 +143,9 @@ class Piece:
         return {name for name in map(dependency_of, callees_in(self.draft.objects)) if name is not None}
 
     def fingerprint(self, dependencies: Mapping[str, str]) -> str | None:
-        """A digest of the code, the inputs' metadata and the modes. None if the piece uses an unnamed object.
+        """A digest of the code, the inputs' metadata and the modes. None if it uses an object that cannot be stored.
 
-        It leaves out the index of a piece's only GPU.
+        A subgraph on a single GPU has the same digest on any GPU index.
         """
         script = self.draft.script
         if script.live:
@@ -160,14 +161,14 @@ class Piece:
         return digest(repr((script.names, digests, ambient, flags, self._groups())), *texts)
 
     def _groups(self) -> list[str]:
-        """The members of the process groups that the piece's collectives name."""
+        """Describe the ranks of each process group that the subgraph's collectives use."""
         calls = [node for node in self.graph.nodes if fx.is_collective(op_name(node))]
         return [distributed.describe_named_group(each) for node in calls for each in node.args if isinstance(each, str)]
 
     def module_without_meta(self, rewrite: Rewrite | None = None, of_checkpoints: Rewrite | None = None) -> GraphModule:
-        """A new `GraphModule` without the trace's fake values, which torch's compilers would mix with their own.
+        """Make a `GraphModule` without the trace's fake values, which torch's compilers would mix with their own.
 
-        `rewrite` may change its graph first, and `of_checkpoints` that of each checkpoint that has no policy.
+        `rewrite` is applied to its graph first, and `of_checkpoints` to the body of each checkpoint that has no policy.
         """
         module = _as_module(self.graph, rewrite, of_checkpoints)
         for part in module.modules():

@@ -38,13 +38,13 @@ class Role(enum.Enum):
     COMPUTE = enum.auto()  # stays where it is, in a piece
     GLUE = enum.auto()  # stays where it is, and runs as in eager
     SIZE = enum.auto()  # an expression of the input sizes, which the glue evaluates
-    HOST = enum.auto()  # the glue works it out where it is needed: a Python float, an inner tensor or a gather
+    HOST = enum.auto()  # computed by the glue where it is needed: a Python float, an inner tensor or an all-gather
     DERIVED = enum.auto()  # a view or a scalar with no effect, made again in each piece that uses it
 
 
 @dataclass(frozen=True)
 class CutRules:
-    """The cuts that the settings and the backend ask for: at boundary ops, between layers, and around eager ops."""
+    """Where the settings and the backend want cuts: at boundary ops, between layers, and around eager ops."""
 
     boundaries: Collection[str]  # the qualified names of the boundary ops
     between_layers: bool
@@ -55,10 +55,10 @@ class CutRules:
 def assign_roles(
     graph: Analysis, rules: CutRules, aliased: Iterable[set[int]], differentiated: Collection[Node]
 ) -> tuple[dict[Node, Role], dict[Node, str]]:
-    """Decide where each node runs. Also returns the reason for each node that itself has to run between pieces.
+    """Decide where each node runs. Also returns, for the report, why each eager node cannot be compiled.
 
     `aliased` lists the sets of input positions whose memory overlaps. `differentiated` holds the nodes through which
-    gradients pass, if the graph has several outputs to tell apart.
+    gradients pass, and is empty unless the outputs have different backward paths.
     """
     assigner = _Assigner(graph, rules, aliased, differentiated)
     for node in graph.order:
@@ -184,7 +184,7 @@ class _Assigner:
 
 
 def _contested_storages(graph: Analysis, aliased: Iterable[set[int]]) -> set[int]:
-    """The written storages that arrive through several inputs, which compiled code would assume do not alias."""
+    """Find the mutated storages that several inputs share. Compiled code assumes that its inputs do not alias."""
     memory = graph.memory
     groups = [[graph.inputs[position] for position in group] for group in aliased]
     by_storage = defaultdict(list)  # empty views of one tensor overlap nowhere, yet share a storage
@@ -196,7 +196,7 @@ def _contested_storages(graph: Analysis, aliased: Iterable[set[int]]) -> set[int
 
 
 def _views_bound_to_their_mode(graph: Analysis) -> set[Node]:
-    """The views that cannot be made again where they are used, because gradients are on in only one place."""
+    """Find the views that cannot be recreated at their uses, since grad mode or inference mode differs there."""
     switches = {enter: leave for enter, leave in graph.contexts.exits.items() if not is_autocast(enter)}
     if not switches:
         return set()
@@ -214,6 +214,7 @@ def _views_bound_to_their_mode(graph: Analysis) -> set[Node]:
 
 
 def counts_from_the_storage(node: Node) -> bool:
+    """Whether the node is an `as_strided` op, whose offset is relative to the storage and not to its operand."""
     return nodes.name_of(node) in ("as_strided", "as_strided_copy", "as_strided_scatter")
 
 

@@ -32,7 +32,7 @@ def saved_by(node: Node) -> Iterator[SavedTensor]:
 
 
 def unsaved(storages: set[int | None], members: Iterable[Node]) -> set[int | None]:
-    """The storages in `storages` that eager's backward does not read for any of the nodes."""
+    """Return those of `storages` that eager's autograd does not save for the backward of any node in `members`."""
     remaining = storages - {None}
     for node in members:
         operands = {storage for source in node.all_input_nodes for storage in _roots(source)}

@@ -43,7 +43,7 @@ Input = Node | Size | FloatTensor
 
 @dataclass(frozen=True)
 class Unit:
-    """One call of a piece, or one node that runs between pieces."""
+    """One step of a split graph: a call of a compiled subgraph (*piece*), or one node that runs eagerly."""
 
     members: list[Node]
     inputs: list[Input]
@@ -132,7 +132,7 @@ def _split(module: GraphModule, cuts: Cuts, weights: Collection[int]) -> Split:
 
 @dataclass
 class _Crossings:
-    """The values that cross a cut, gathered as their users are met."""
+    """Collects the values that are made on one side of a cut and used on the other."""
 
     cuts: Cuts
     weights: set[Node]
@@ -186,10 +186,10 @@ class _PieceBuilder:
             self.obstacle = "memory that is written to reaches it through two inputs"
 
     def _values_to_clone(self, segment: int) -> list[Node]:
-        """The values from earlier pieces that this one writes to, in training.
+        """List the outputs of earlier subgraphs that this one mutates in training, and so must clone first.
 
-        The piece that made such a value may have saved it for backward where eager saves something else. Writing to a
-        copy leaves the saved one intact.
+        The earlier subgraph may have saved such a value for backward where eager saves something else. Writing to a
+        clone leaves the saved one intact.
         """
         memory, cuts = self.memory, self.cuts
         if not cuts.graph.needs_grad or any(manager is not torch.autocast for manager, _ in self.modes):
@@ -280,9 +280,10 @@ class _PieceBuilder:
         return Unit(self.members, inputs, outputs, piece, self._owners(inputs, outputs), detached)
 
     def _note_unsaved(self, outputs: list[Node]) -> frozenset[int]:
-        """Flag the exposed inputs that eager's backward does not read, and return the positions of such outputs.
+        """Find the inputs and outputs that the caller may overwrite before backward, because eager does not save them.
 
-        Every output counts as exposed, or the last of several layers would not share the piece of the others.
+        Such inputs get the flag `IS_EXPOSED`, and the outputs' positions are returned. Every output is taken to reach
+        the caller, or the last of several equal layers would compile differently from the others.
         """
         storage, exposed = self.memory.storage, self.crossings.exposed
         inputs = [key for key in self.placeholders if isinstance(key, Node) and storage.get(key) in exposed]
@@ -293,7 +294,7 @@ class _PieceBuilder:
         return frozenset(position for position, node in enumerate(outputs) if storage.get(node) in unsaved)
 
     def _gets_no_gradient(self, node: Node, crossing: list[Any]) -> bool:
-        """Whether no gradient reaches this output, as for a logged statistic. Zeros in its place could give NaN."""
+        """Whether no gradient reaches this output, such as a logged statistic. A gradient of zeros could give NaN."""
         example = value_of(node)
         if not (self.cuts.graph.is_training and shapes.is_plain_tensor(example) and example.requires_grad):
             return False

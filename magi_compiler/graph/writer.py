@@ -34,7 +34,7 @@ from magi_compiler.runtime.subgraphs import load_subgraph
 
 @dataclass(frozen=True, eq=False)
 class Constant:
-    """The target of a node whose value is an object, such as a subgraph. It stands for a `get_attr` in a piece."""
+    """The `target` of a node that returns a fixed object, such as a subgraph. It replaces a `get_attr` node."""
 
     value: Any
     __name__ = "constant"
@@ -45,21 +45,21 @@ class Constant:
 
 @dataclass(frozen=True)
 class ScriptValue:
-    """A value of the script that is being written, as opposed to a constant int."""
+    """A variable of the script being written. The wrapper tells its number from an int constant."""
 
     number: int
 
 
 @dataclass(frozen=True)
 class Draft:
-    """A script with the real objects behind its global names, which only this process has."""
+    """A serialised graph (a *script*), with the live object behind each of its global names."""
 
     script: Script
     objects: dict[str, Any]
 
 
 class Writer:
-    """Collects instructions, whose arguments are `ScriptValue`s or any other objects. `finish` adds the frees."""
+    """Builds a script, one instruction at a time. An argument is a `ScriptValue` or any constant object."""
 
     def __init__(self, inputs: int) -> None:
         self.inputs = [ScriptValue(number) for number in range(inputs)]
@@ -90,7 +90,7 @@ class Writer:
         return result
 
     def copy(self, node: Node, substitute: Callable[[Node], Any]) -> Any:
-        """Write the node's call. `substitute` gives what stands for each of its operands."""
+        """Emit the call that an FX node makes. `substitute` maps each of its input nodes to a script operand."""
         if isinstance(node.target, Constant):
             return node.target.value
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), substitute)
@@ -127,7 +127,7 @@ class Writer:
 
 
 def _portable(function: Any) -> Any:
-    """Replace a NumPy wrapper or checkpoint op of Dynamo's by a callee that runs without it. Others are unchanged."""
+    """Replace Dynamo's NumPy wrapper or checkpoint op by a callee that works without Dynamo. Others are unchanged."""
     recipe = arrays.recipe_of(function)
     return blocks.for_eager(function) if recipe is None else Made(arrays.numpy_call, (recipe,))
 

@@ -1,4 +1,4 @@
-"""What the modules for each library share: the record of a hint, and telling which library an object is from."""
+"""Helpers for all the integrations: `Hint`, and tests of which library an object comes from."""
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,7 +10,7 @@ from magi_compiler import containers
 
 
 class Hint(NamedTuple):
-    """A dim that is expected to vary."""
+    """A hint that one dim of a tensor argument will vary between calls, and so should be traced as dynamic."""
 
     tensor: torch.Tensor
     dim: int
@@ -20,7 +20,10 @@ class Hint(NamedTuple):
 
 
 def dims_of_media(arguments: Mapping[str, Any], names: Iterable[str]) -> Iterator[Hint]:
-    """The varying dims of the named audio, image and video arguments. Channels count, but the weights fix them."""
+    """Yield a hint for each dim of the named audio, image and video arguments, except a last dim of features.
+
+    The channels get a hint too, which is harmless, since the weights' shapes make them static.
+    """
     for name in names:
         for tensor in containers.tensors_in(arguments.get(name)):
             if not (tensor.is_nested or isinstance(tensor, torch.nn.Parameter)):
@@ -29,7 +32,7 @@ def dims_of_media(arguments: Mapping[str, Any], names: Iterable[str]) -> Iterato
 
 
 def hooked_module(function: Any) -> torch.nn.Module | None:
-    """The module whose `forward` this is, if a hook of diffusers or Accelerate has bound one in its place."""
+    """Return the module behind a `forward` that a diffusers or Accelerate hook has replaced by a partial, or None."""
     bound = function.args if isinstance(function, functools.partial) else ()
     return bound[0] if bound and isinstance(bound[0], torch.nn.Module) else None
 

@@ -17,7 +17,7 @@ _ENTRY_METHOD = re.compile(r"(en|de)code(_\w+)?|get_\w+_features|forward_(featur
 
 
 def varying_dims(function: Any, arguments: Mapping[str, Any]) -> list[Hint]:
-    """The dims expected to vary (batch, sequence length, image size) in a call of a model that a convention covers."""
+    """List the dims of a call that are expected to vary (batch, length, image size), by its library's conventions."""
     named = dict(arguments)
     for value in arguments.values():
         if isinstance(value, Mapping):  # a tokenizer's output, passed whole

@@ -23,7 +23,7 @@ def is_half_of_autoencoder(value: Any) -> bool:
 
 
 def dims_of_half(arguments: Mapping[str, Any]) -> Iterator[Hint]:
-    """The varying dims of its arguments. A video comes in chunks of fixed lengths if there is a cache of frames."""
+    """Yield the varying dims in a call of a VAE's encoder or decoder. With a frame cache, the frames dim is static."""
     has_cache = any(arguments.get(name) is not None for name in _FRAME_CACHES)
     for hint in dims_of_media(arguments, arguments):
         if hint.tensor.dim() < 4 or hint.dim != 1:
@@ -35,9 +35,9 @@ def is_pipeline(value: Any) -> bool:
 
 
 def prepare_context_parallel_hooks(function: Any, arguments: Iterable[Any]) -> None:
-    """Have the hooks that split inputs among ranks read their modules' signatures, in the models of this call.
+    """Make diffusers' context-parallel hooks cache their modules' signatures now, for the models in this call.
 
-    A hook does that in its first call, which cannot be traced. It would also make that call unlike all later ones.
+    A hook otherwise does that in its first call, which could not be traced and would differ from all later calls.
     """
     if "diffusers.hooks.context_parallel" not in sys.modules:
         return

@@ -12,5 +12,5 @@ def is_model(value: Any) -> bool:
 
 
 def adapter_name_attributes() -> tuple[str, ...]:
-    """The attributes that name the active adapter. The name differs between calls, and only selects among weights."""
+    """The attributes in which PEFT keeps the active adapter's name. That name varies, but only selects weights."""
     return ("active_adapter", "_active_adapter") if "peft" in sys.modules else ()

@@ -20,7 +20,7 @@ _FLOATS = (torch.float32, torch.bfloat16)
 
 
 class InnerTensors(NamedTuple):
-    """A weight's scheme, and the names of the inner tensors that its formula takes."""
+    """A quantised weight's scheme, and the attribute names of its data, scales and zero points."""
 
     scheme: Scheme
     data: str
@@ -113,7 +113,7 @@ _RECOGNISERS: dict[str, Callable[[Any, list[str], dict[str, Any]], InnerTensors 
 
 
 def sample_like(weight: Any, names: InnerTensors) -> Any:
-    """A real weight of the same kind, with few rows and random contents."""
+    """Make a small real weight, quantised like this one and with random contents, to test our formula on."""
     inner, metadata = attributes.flatten_subclass(weight)
     rows, metadata, generator = min(weight.shape[0], _SAMPLE_ROWS), dict(metadata), torch.Generator("cpu")
     shape = torch.Size((rows, weight.shape[1]))
@@ -130,14 +130,14 @@ def sample_like(weight: Any, names: InnerTensors) -> Any:
 
 
 class Description(NamedTuple):
-    """The attributes from which torchao works out a tensor's list of inner tensors and its metadata."""
+    """The names of the attributes that decide what a torchao tensor's `__tensor_flatten__` returns."""
 
     optional_tensors: list[str]  # each is in the list unless it is None
     metadata: list[str]
 
 
 def described_by(tensor: Any) -> Description | None:
-    """The attributes that decide how a torchao tensor is flattened. None unless torchao's shared method does it."""
+    """Find the attributes that decide how a torchao tensor is flattened. None if its class flattens in its own way."""
     kind = type(tensor)
     flatten = getattr(kind, attributes.TENSOR_FLATTEN, None)
     if not kind.__module__.startswith("torchao.") or getattr(flatten, "__module__", None) != "torchao.utils":

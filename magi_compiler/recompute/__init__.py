@@ -1,1 +1,1 @@
-"""What forward keeps for backward, and what backward computes again."""
+"""Choosing which tensors forward saves for backward, and which ones backward recomputes."""

@@ -1,4 +1,4 @@
-"""Choosing what each piece keeps for backward, so that the whole model meets `recompute_config`'s budget."""
+"""Choosing each subgraph's saved tensors so that the whole model meets the memory budget in `recompute_config`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -21,7 +21,10 @@ def has_budget(config: RecomputeConfig) -> bool:
 def meet_budget(
     split: Split, options_for: Callable[[Piece], list[SaveOption]], config: RecomputeConfig, tag: str
 ) -> Split:
-    """The split with each piece's `keep` chosen. `options_for` gives a piece's options, if any, default first."""
+    """Return the split graph with each subgraph's `keep` set to the tensors that it may save within the budget.
+
+    `options_for` lists a subgraph's possible sets of saved tensors, the default first. The list may be empty.
+    """
     offers = [(unit, options_for(unit.piece) if unit.piece and unit.piece.needs_grad else []) for unit in split.units]
     fixed = [held for unit, menu in offers if not menu for held in saved.held_eagerly(split, unit)]
     units, menus = [unit for unit, menu in offers if menu], [menu for _, menu in offers if menu]

@@ -1,4 +1,4 @@
-"""Sharing one memory budget among the pieces of a model."""
+"""Dividing one budget for saved tensors among the compiled subgraphs (*pieces*) of a model."""
 
 import heapq
 from collections.abc import Callable, Sequence
@@ -18,9 +18,10 @@ def frontier(choices: Sequence[SaveOption]) -> list[SaveOption]:
 def fit(
     menus: Sequence[Sequence[SaveOption]], total: Callable[[list[SaveOption]], int], budget: int
 ) -> list[SaveOption]:
-    """Pick one option for each piece: the least work found whose `total` bytes fit the budget, or else the smallest.
+    """Pick one option for each subgraph, with little recomputation and a `total` of bytes that fits the budget.
 
-    Memory is given up where a byte costs least. What the last step frees beyond the need is then spent again.
+    The search is greedy. It starts from the fastest options, and takes the step that costs least work for each byte
+    saved. It then undoes the steps that the budget does not need. If nothing fits, it returns the smallest options.
     """
     ladders = [frontier(menu) for menu in menus]
     rungs = [0] * len(ladders)

@@ -1,4 +1,4 @@
-"""What one piece keeps for backward, and what backward computes again.
+"""Choosing which tensors one compiled subgraph (*piece*) saves for backward, and which ones backward recomputes.
 
 Given a price for a kept byte, the option that minimises `price * bytes + work` is a minimum cut. Raising the price step
 by step gives the options from the fastest to the smallest. Work is estimated in floating-point operations.
@@ -51,7 +51,7 @@ class Kept:
 
 @dataclass(frozen=True)
 class SaveOption:
-    """One way to divide a piece's values into those that are kept and those that backward computes again."""
+    """One choice of the tensors that a subgraph saves for backward, with its cost in memory and in work."""
 
     names: tuple[str, ...]  # of the joint graph's nodes that are kept
     kept: tuple[Kept, ...]  # the tensors among them, but for weights
@@ -62,7 +62,7 @@ class SaveOption:
 
 @dataclass(frozen=True)
 class Ends:
-    """The inputs and outputs of a piece that need care when saved for backward, by position."""
+    """The positions of a subgraph's inputs and outputs that cannot be treated like any other saved tensor."""
 
     weights: frozenset[int]  # these are held anyway
     written: frozenset[int]  # these may have changed by the time backward runs
@@ -73,7 +73,7 @@ class Ends:
 
 @dataclass(frozen=True)
 class PricedGraph:
-    """A joint graph, with what it costs to keep each node and to compute it again.
+    """A joint forward and backward graph, with the cost of saving each node and of recomputing it.
 
     `priced` makes one, and `default_option`, `all_options` and `named_option` find options in it.
     """
@@ -109,12 +109,15 @@ def priced(joint: Joint, ends: Ends, op_kinds: Mapping[str, str]) -> PricedGraph
 
 
 def default_option(graph: PricedGraph) -> SaveOption | None:
-    """The option that recomputes only cheap ops. None if there is no cut, as when a checkpoint holds a must-save op."""
+    """Choose the saved tensors so that only cheap ops are recomputed.
+
+    Returns None if no choice is possible, as when a checkpointed region has an op that must be saved.
+    """
     return _solve(graph, _DEFAULT, lambda node: graph.costs[node][0] is Cost.CHEAP)
 
 
 def all_options(graph: PricedGraph) -> list[SaveOption]:
-    """The default, then the options that no other beats in both bytes and work."""
+    """List the default choice of saved tensors, then choices on the Pareto frontier of bytes and work."""
     default, fastest, smallest = default_option(graph), _option_at(graph, _FASTEST), _option_at(graph, _SMALLEST)
     if default is None or fastest is None or smallest is None:
         return []
@@ -163,7 +166,11 @@ def _solve(graph: PricedGraph, price: Fraction, may_repeat: Callable[[Node], boo
 
 
 def _network(graph: PricedGraph, price: Fraction, may_repeat: Callable[[Node], bool], avoided: set[Node]) -> Any:
-    """The flow network for the min cut. Cutting a node's own edge keeps it; cutting its source edge recomputes it."""
+    """Build the flow network for the min cut.
+
+    Each node has an entry and an exit vertex. Cutting the edge between them saves the node. Cutting the edge from the
+    source to its entry recomputes it.
+    """
     source, sink = -1, -2
     entry = {node: 2 * order for order, node in enumerate(graph.nodes)}
     network = networkx.DiGraph()
@@ -189,7 +196,7 @@ def _network(graph: PricedGraph, price: Fraction, may_repeat: Callable[[Node], b
 
 
 def _bytes_charged(graph: PricedGraph, node: Node) -> int:
-    """The cost of keeping a node: less than its size for an input, which others may hold too, and more for a copy."""
+    """The bytes charged for saving a node: fewer for an input, which others may hold too, and more for a copy."""
     if node in graph.exposed:
         return graph.sizes[node] * 9 // 8
     return graph.sizes[node] * 3 // 4 if node.op == "placeholder" else graph.sizes[node]
@@ -252,7 +259,7 @@ def _fuses(node: Node) -> bool:
 
 
 def _readers(node: Node) -> Iterator[Node]:
-    """The nodes that use this one's value, directly or through views."""
+    """Yield the nodes that use this node's value, directly or through views."""
     for user in node.users:
         yield from _readers(user) if partition.is_view(user) else [user]
 
@@ -263,7 +270,7 @@ def _is_written_by_forward(node: Node, joint: Joint) -> bool:
 
 
 def _traffic_to_recompute(node: Node, joint: Joint) -> int:
-    """The traffic that backward has only if it computes this fused op again."""
+    """The work of the extra GPU memory traffic in backward, if backward recomputes this fusible op."""
     # Of operands that are in memory, all but one are extra. More than one kernel tends to read them.
     in_memory = sorted(_traffic(base) for base in set(map(_base_of, node.all_input_nodes)) if not _fuses(base))
     is_written = any(user in joint.backward and not _fuses(user) for user in _readers(node))  # as for a matmul
@@ -290,7 +297,7 @@ def _cost_of_op(node: Node, op_kinds: Mapping[str, str]) -> tuple[Cost, int]:
 
 
 def _origin(node: Node, op_kinds: Mapping[str, str]) -> str | None:
-    """The declared kind of the custom op that this node was decomposed from, if there is one."""
+    """The kind ("plain", "boundary" or "sensitive") of the custom op that the node was decomposed from, if any."""
     origin = partition.original_op(node)
     return op_kinds.get(library.qualified_name(origin)) if library.is_op(origin) else None
 

@@ -1,4 +1,4 @@
-"""Checking that an op which is declared repeatable draws no random numbers, where backward will run it again."""
+"""Checking that a custom op declared with `is_repeatable=True` uses no random numbers, if backward recomputes it."""
 
 import threading
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""Counting what a graph's pieces, and the ops between them (both called units), keep for backward."""
+"""Listing the tensors that a split graph saves for backward. A *unit* is a compiled subgraph or an eager op."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class Held:
 
 
 def kept_rows(split: Split, artifacts: Sequence[Artifact]) -> list[KeptRow]:
-    """The report's rows for the tensors kept for backward, weights aside. `artifacts` has one for each piece call."""
+    """List the saved tensors, other than weights, for the report. `artifacts` has one for each subgraph call."""
     found: dict[Any, KeptRow] = {}
     remaining = iter(artifacts)
     for unit in split.units if split.graph.is_training else ():
@@ -38,7 +38,7 @@ def kept_rows(split: Split, artifacts: Sequence[Artifact]) -> list[KeptRow]:
 
 
 def held_by_piece(split: Split, unit: Unit, kept: Iterable[tuple[str, int, str, int]]) -> Iterator[Held]:
-    """The tensors that a compiled piece keeps, from the backend's (what, bytes, side, position) for each."""
+    """Yield the tensors that a compiled subgraph saves. `kept` has the backend's description of each."""
     for what, size, side, position in kept:
         node = None if side == "inner" else (unit.inputs if side == "input" else unit.outputs)[position]
         storage = split.graph.memory.storage.get(node) if isinstance(node, Node) else None
@@ -46,7 +46,7 @@ def held_by_piece(split: Split, unit: Unit, kept: Iterable[tuple[str, int, str, 
 
 
 def held_eagerly(split: Split, unit: Unit) -> Iterator[Held]:
-    """The tensors that autograd keeps for backward in a piece or op that runs eagerly."""
+    """Yield the tensors, other than weights, that autograd saves for a subgraph or op that runs eagerly."""
     for node in unit.members:
         for saved in saved_in_eager.saved_by(node):
             if saved.storage not in split.weight_storages:

@@ -8,18 +8,18 @@ upstream of it would get a gradient of zeros, and an optimizer would then decay 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-ZEROS = -1  # among the outputs that an input leads to, this stands for an `autograd.Function`, and is never absent
+ZEROS = -1  # in `Flow.feeds`, it marks an input that gets zeros from an `autograd.Function`, and so never None
 
 
 class Flow(NamedTuple):
-    """Which of a piece's inputs get their gradients from which of its outputs. Outputs are given by position."""
+    """Which outputs of a compiled subgraph send gradients to each of its inputs. Outputs are given by position."""
 
     differentiable: list[int]
-    feeds: list[list[int]]  # for each input that autograd sees, those among them that it leads to
+    feeds: list[list[int]]  # for each input that autograd sees, the differentiable outputs that depend on it
 
 
 def without_unreached(flow: Flow, of_inputs: Sequence[Any], of_outputs: Sequence[Any]) -> Sequence[Any]:
-    """The inputs' gradients, with None for each that leads only to outputs that have none."""
+    """Return the inputs' gradients, with None for each input whose dependent outputs all have a gradient of None."""
     absent = {position for position in flow.differentiable if of_outputs[position] is None}
     if not absent:
         return of_inputs

@@ -41,7 +41,7 @@ def checked_once(
 
 
 def unshared(function: PieceFunction, owners: Sequence[int]) -> PieceFunction:
-    """Wrap `function` to copy wrongly aliased outputs as `checked_once` would, for the comparison with eager."""
+    """Wrap `function` so that every call copies the outputs that alias something they would not alias in eager."""
 
     def call(args: list[Any]) -> Sequence[Any]:
         inputs, outputs = list(args), function(args)
@@ -51,9 +51,9 @@ def unshared(function: PieceFunction, owners: Sequence[int]) -> PieceFunction:
 
 
 def _strays(values: list[Any], owners: Sequence[int]) -> tuple[dict[int, list[int]], bool]:
-    """Find the outputs that wrongly share memory, each with the later outputs that are its views.
+    """Map each output that wrongly aliases an earlier value to the later outputs that are views of it.
 
-    Also whether an output that should be a view is a copy.
+    Also returns whether any output is a copy where eager's is a view.
     """
     storages = [storage_id(value) if tensors.has_memory(value) else None for value in values]
     inputs = len(values) - len(owners)

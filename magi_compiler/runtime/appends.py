@@ -33,11 +33,11 @@ class _Allocation:
 
 
 class Appends:
-    """Wraps a compiled call so that its graph is given a buffer for each tensor that it appends to.
+    """Wraps a compiled call so that its graph gets a buffer with spare capacity for each tensor that it appends to.
 
-    The outer wrapper goes around Dynamo's bytecode, and finds which old tensors have no other user. They are the last
-    items of the bytecode's last argument. The inner one goes around the glue, the function that the bytecode calls in
-    place of the graph, and adds a capacity and a buffer for each to its inputs.
+    `around_bytecode` wraps Dynamo's bytecode, and finds which of the old tensors have no other user. They are the last
+    items of the bytecode's last argument. `around_glue` wraps the compiled graph, which that bytecode calls, and adds a
+    capacity and a buffer to its inputs for each old tensor.
     """
 
     def __init__(self, appends: Sequence[Append]) -> None:
@@ -78,7 +78,7 @@ def write_end(buffer: Tensor, rows: Tensor, dim: int) -> None:
 
 
 def _is_own(old: Tensor, references: int, infers: bool) -> bool:
-    """Whether only the attribute or item that holds `old` can reach its memory, so that a result may reuse it."""
+    """Whether nothing but its one holder, such as a KV cache, can reach `old`'s memory, so that it can be reused."""
     if references != _OWN_REFERENCES + 1 or not is_only_user(old) or old.is_inference() != infers:
         return False
     storage = old.untyped_storage()  # one that wraps a NumPy array or a file is not resizable
@@ -86,7 +86,10 @@ def _is_own(old: Tensor, references: int, infers: bool) -> bool:
 
 
 def _extended(old: Tensor, dim: int, rows: int, is_own: bool) -> tuple[int, Tensor]:
-    """A capacity, and a tensor with it that starts with the old one's values and is longer by `rows`."""
+    """Return a capacity along `dim`, and a tensor that starts with `old`'s values and is longer by `rows`.
+
+    The tensor is on `old`'s storage if `is_own` says that nothing else uses that storage, and it has room.
+    """
     storage, shape = old.untyped_storage(), list(old.shape)
     length = shape[dim] + rows
     if is_own and (allocation := getattr(storage, "magi_allocation", None)) is not None:
@@ -106,7 +109,10 @@ def _extended(old: Tensor, dim: int, rows: int, is_own: bool) -> tuple[int, Tens
 
 
 def _copied(old: Tensor, dim: int, length: int, is_own: bool) -> tuple[int, Tensor]:
-    """Like `_extended`, by a copy into new memory. With `is_own`, `old` moves there too, which frees its own memory."""
+    """Copy `old` to the start of a new allocation. Returns its capacity along `dim`, and a tensor of this length.
+
+    With `is_own`, `old` is also pointed at the new allocation, which frees its previous memory.
+    """
     shape, kept = list(old.shape), old.size(dim)
     row_bytes = max(1, old.nbytes // max(kept, 1))
     shape[dim] = capacity = length + max(1, length // _SPARE_SHARE, min(_SPARE_ROWS, _SPARE_BYTES // row_bytes))

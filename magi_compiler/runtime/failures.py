@@ -30,7 +30,7 @@ def attempt(run: Callable[..., Any], *args: Any) -> Any:
 
 
 def can_repeat_eagerly(error: Exception) -> bool:
-    """Whether an op raised the error, inside a compiled graph that has no effect but to compute its results."""
+    """Whether the call can be retried eagerly: an op raised the error inside a graph that has no side effects."""
     if not isinstance(error, _OF_VALUES) or isinstance(error, MagiError) or is_out_of_memory(error):
         return False
     if has_saved_tensor_hooks() or _FREED_STORAGE in str(error):

@@ -15,14 +15,14 @@ PieceFunction = Callable[[list[Any]], Sequence[Any]]
 def load_script(
     script: Script, extra: Mapping[str, Any], takes_list: bool = False, prologue: str = ""
 ) -> Callable[..., Any]:
-    """The script as a function. `extra` adds or replaces globals, and `prologue` is a statement that runs first."""
+    """Turn a script into a Python function. `extra` adds or replaces globals, and `prologue` is a first statement."""
     names = {name: references.resolve(each, script.live) for name, each in script.names.items()}
     source = to_python(script, takes_list)
     return instantiate(source.replace("\n", f"\n    {prologue}\n", 1) if prologue else source, {**names, **extra})
 
 
 def instantiate(source: str, names: Mapping[str, Any]) -> Callable[..., Any]:
-    """The function `run` that the source defines."""
+    """Execute the source with these globals, and return the function `run` that it defines."""
     scope = {**NAMESPACE, **names}
     exec(compiled(source, "graph"), scope)
     return scope.pop("run")  # type: ignore[no-any-return]

@@ -1,6 +1,6 @@
-"""Making the glue callable: the function that runs a graph, by calling its compiled pieces and the ops between them.
+"""Loading the *glue*: the function that runs a graph by calling its compiled subgraphs (*pieces*) and other ops.
 
-CUDA graphs, weight offload or a profiler's ranges are put around the pieces here.
+CUDA graphs, weight offload and profiler ranges are wrapped around the pieces here.
 """
 
 import functools
@@ -25,7 +25,7 @@ from magi_compiler.runtime.script import STREAM, Script
 
 
 class LinkedGlue:
-    """The glue as a function, `run`, that takes the graph's inputs and returns its outputs."""
+    """A graph with its compiled subgraphs loaded. `run` takes the graph's inputs and returns its outputs."""
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class LinkedGlue:
         return [*self._notes, *self._gate.notes]
 
     def _served(self, ops: list[str], serve: PieceFunction) -> dict[str, Any]:
-        """Wrappers that let these ops use our attention kernel, by the ops' global names in the script."""
+        """Wrap these custom ops so that attention inside them uses our kernel. Returns the wrappers by global name."""
         script = self.glue.script
         dispatched = [references.Reference("name", f"torch:ops.{op.replace('::', '.')}.default") for op in ops]
         chosen = {
@@ -83,7 +83,7 @@ class LinkedGlue:
         return {name: served[repr(each)] for name, each in chosen.items()}
 
     def _checked(self, index: int, function: PieceFunction) -> PieceFunction:
-        """Wrap a piece to check its outputs' aliasing once. The wrapper then goes, unless a `Recorder` holds it."""
+        """Wrap a subgraph to check its outputs' aliasing on the first call, after which the wrapper removes itself."""
         call, name = self.glue.calls[index], f"piece{index}"
         if call.owners is None:
             return function
@@ -108,7 +108,7 @@ class LinkedGlue:
         return self._ranged(*inputs)
 
     def _pieces(self, functions: list[PieceFunction], with_ranges: bool) -> dict[str, Any]:
-        """The globals through which the script calls the pieces."""
+        """Name the subgraphs' functions `piece0`, `piece1`, ... for the script, in profiler ranges if asked."""
         labels = [f"piece {call.piece + 1} {call.where}".strip() for call in self.glue.calls]
         functions = list(map(_in_range, labels, functions)) if with_ranges else functions
         return {f"piece{index}": function for index, function in enumerate(functions)}
@@ -131,15 +131,15 @@ class LinkedGlue:
 
 
 def _are_for_gpu(pieces: list[PieceFunction]) -> bool:
-    """Whether there are pieces, and each is a plan for inference on a GPU."""
+    """Whether there is at least one subgraph, and all were compiled to plans for GPU inference."""
     return bool(pieces) and all(hasattr(each, "plan_on") for each in pieces)
 
 
 def _joining(script: Script, in_python: Callable[..., Any], gate: Gate) -> Callable[..., Any]:
-    """Wrap the glue so that its first call runs in Python, and later ones in the C++ runner, as one joined plan.
+    """Wrap a graph's function so that calls after the first run in the C++ runner, with the subgraphs' plans joined.
 
-    The first call settles which function each piece is, and does not wait for the plans to be joined. A call whose
-    sizes have yet to pass the comparison with eager (`gate`) runs in Python too.
+    The first call runs in Python, since it checks each subgraph and should not wait for the join. So does a call with
+    sizes that `gate` has not yet compared with eager.
     """
 
     def fallback(inputs: tuple[Any, ...]) -> Any:

@@ -1,4 +1,4 @@
-"""The integer registers of a plan (`plan.py`), which hold its sizes. Constants are folded and equal ones shared."""
+"""The integer registers in which a plan (`plan.py`) computes its sizes, with constant folding and deduplication."""
 
 import ast
 import functools
@@ -36,7 +36,7 @@ class NotARegister(Exception):
 
 
 def evaluate(arithmetic: Sequence[Arithmetic], inputs: Sequence[Any]) -> list[int]:
-    """The value of each register in a call with these inputs."""
+    """Compute the value of every register for a call with these inputs."""
     found: list[int] = []
     for op, left, right in arithmetic:
         if op in (CONSTANT, INPUT):
@@ -63,7 +63,7 @@ class Expressions:
         return f"n{register}"
 
     def layout(self, value: plan.Value) -> str:
-        """A tensor's sizes and its strides, as two arguments."""
+        """Print a tensor's sizes and strides as two tuples, separated by a comma."""
         return ", ".join(tuple_of(list(map(self.of, each))) for each in (value.sizes, value.strides))
 
 
@@ -72,7 +72,10 @@ def tuple_of(items: Sequence[str]) -> str:
 
 
 class Integers:
-    """Builds a plan's integer registers, returning their numbers. `typical` has each one's value at middling sizes."""
+    """Builds a plan's integer arithmetic. Most methods take and return register numbers, not values.
+
+    `typical` has each register's value for a made-up input size, and so the exact value of a constant.
+    """
 
     def __init__(self) -> None:
         self.arithmetic: list[Arithmetic] = []
@@ -127,7 +130,7 @@ class Integers:
         return self.apply(MULTIPLY, elements, self.constant(item_size))
 
     def of_expression(self, node: ast.expr, register_of: Callable[[str], int | None]) -> int:
-        """The register for a Python expression. `register_of` gives that of a name, or None if it has none."""
+        """Translate a Python expression into registers. `register_of` gives a variable's register, or None."""
         inner = functools.partial(self.of_expression, register_of=register_of)
         match node:
             case ast.Constant(number) if type(number) is int:
@@ -145,7 +148,7 @@ class Integers:
         raise NotARegister
 
     def copy_of(self, arithmetic: Sequence[Arithmetic], register_of_input: Callable[[int], int]) -> list[int]:
-        """Add another plan's registers, and return the number that each has here."""
+        """Copy another plan's arithmetic into this one, and return the new number of each of its registers."""
         copies: list[int] = []
         for op, left, right in arithmetic:
             if op in (CONSTANT, INPUT):

@@ -46,9 +46,10 @@ PlanOf = Callable[[CallPiece], LoadedPlan | None]  # gives None for a piece that
 def join(
     script: Script, scope: dict[str, Any], inputs: Sequence[Any], plan_of: PlanOf
 ) -> tuple[LoadedPlan, list[int]] | None:
-    """The program's plan and the registers that must be 0 for it to be right, or None if no piece can be part of one.
+    """Merge the plans of all the subgraphs that a script calls into one. Returns None if none can be merged.
 
-    `scope` has the glue's globals, and `inputs` are those of a call, which show which of them are integers.
+    The second result lists the registers that must be 0 in a call for the plan to be valid. `scope` has the script's
+    globals. `inputs` are those of one call, and show which inputs are integers.
     """
     result = script.instructions[-1].args[0]
     if not (isinstance(result, Group) and result.kind == "tuple"):
@@ -60,7 +61,7 @@ def join(
 
 
 class _Joiner:
-    """Builds the plan. A "number" is that of a script's value, as opposed to a `Value` of a plan."""
+    """Builds the joined plan. In here, `number` identifies a value of the script, and `Value` is one of the plan."""
 
     def __init__(self, script: Script, scope: dict[str, Any], inputs: Sequence[Any], plan_of: PlanOf) -> None:
         self._plan_of = plan_of
@@ -87,7 +88,7 @@ class _Joiner:
         self.depth = 0  # of `with` blocks, which stay whole in Python
         self.written: dict[int, dict[int, None]] = {}  # the storages whose versions go up before a step, by its index
         self.after_python = 0  # the index of the step after the last that may run a user's code
-        self.kept: set[int] = set()  # the storages that such steps have been given, or have returned
+        self.kept: set[int] = set()  # the storages that a user's code has been given, or has returned
         self.aligned: set[int] = set()  # the storages that pieces take to be aligned
 
     def add(self, position: int, instruction: Instruction) -> None:
@@ -131,7 +132,7 @@ class _Joiner:
         return list(map(self._register, items))
 
     def _has_layout(self, number: int, sizes: Operand, strides: Operand, dtype: Operand) -> bool:
-        """Whether a piece's output has this layout. What cannot be told yet becomes a condition of each call."""
+        """Whether a subgraph's output has this layout. Symbolic comparisons go to `zeros`, for each call to test."""
         if (value := self.bound.get(number)) is None or value.kind < plan.WHOLE:
             return False
         storage, integers = self.storages[value.storage], self.integers
@@ -152,7 +153,7 @@ class _Joiner:
     # Pieces
 
     def _inline(self, position: int, call: CallPiece, loaded: LoadedPlan) -> bool:
-        """Copy a piece's steps. False if it must be called, as it takes a constant object or returns an input."""
+        """Copy a subgraph's steps into the plan. False if it must be called instead, as when it returns an input."""
         piece, (*steps, last) = loaded.plan, loaded.plan.steps
         outputs = [piece.values[index] for index in last.operands]
         if any(each.kind == plan.WHOLE and each.storage < piece.inputs for each in outputs):
@@ -187,12 +188,18 @@ class _Joiner:
         return True
 
     def _is_aligned(self, number: Any) -> bool:
-        """Whether a tensor starts a storage that no user's code has had. The caller checks the program's inputs."""
+        """Whether a tensor is known to be aligned: it is at offset 0 of a storage that user code has not seen.
+
+        The graph's own inputs count as aligned, since the caller of the plan checks them.
+        """
         value = self.bound.get(number)
         return value is not None and value.number == self.zero and value.storage not in self.kept
 
     def _copy_storages(self, loaded: LoadedPlan, given: list[Value], registers: list[int], first: int) -> list[Value]:
-        """What each of a piece's storages is in the joined plan. `first` is the index that its first value will get."""
+        """Add a subgraph's storages to the joined plan, and return the value that stands for each.
+
+        `first` is the index that the subgraph's first value will have in the joined plan.
+        """
         start = self.first_constants[id(loaded)]
         targets = given + [Value(plan.WHOLE, start + at, self.zero) for at in range(len(loaded.constants))]
         for inner, target in zip(loaded.plan.storages, targets, strict=False):
@@ -241,7 +248,10 @@ class _Joiner:
             self.after_python = len(self.steps)
 
     def _call_python(self, position: int, result: Group | None = None) -> list[Value]:
-        """Make the pending instructions a step, which returns `result` or else the values used from `position` on."""
+        """Add one step that runs the pending instructions in Python, and return the step's results.
+
+        Those are the items of `result` if it is given, and otherwise the values still needed from `position` on.
+        """
         pending, self.pending = self.pending, []
         if not pending and result is None:
             return []
@@ -287,7 +297,7 @@ class _Joiner:
 
 
 def _freeing_only(numbers: set[int], instructions: Sequence[Instruction]) -> Iterable[Instruction]:
-    """The instructions, with each `Free` limited to the values in `numbers`. The runner frees the others."""
+    """Yield the instructions, with each `Free` limited to the values in `numbers`. The runner frees the others."""
     for each in instructions:
         if not isinstance(each, Free):
             yield each
@@ -296,7 +306,7 @@ def _freeing_only(numbers: set[int], instructions: Sequence[Instruction]) -> Ite
 
 
 def _aligned(args: list[Any]) -> tuple[Any]:
-    """The tensor, or a copy of it if its address does not suit a GPU's kernels."""
+    """Return the one tensor in `args`, copied if its address is not aligned as GPU kernels require."""
     if not (tensor := args[0]).data_ptr() % cuda_launch.ALIGNMENT:
         return (tensor,)
     return (tensors.flat(tensor.detach()).clone().as_strided(tensor.shape, tensor.stride()),)

@@ -36,26 +36,30 @@ from magi_compiler.runtime.program import Glue, Program
 
 @dataclass(frozen=True, eq=False)
 class Variant:
-    """A linked program. `check` tests a call's guards and collects its weights; `run` takes the roots and those."""
+    """A traced program, bound to a live model and ready to run.
+
+    `check` takes the function and its arguments, and returns the weights, or None if a guard fails. `run` takes the
+    same arguments followed by those weights.
+    """
 
     program: Program
     glue: LinkedGlue
     check: Checker
     run: Callable[..., Any]
-    run_with_ranges: Callable[..., Any]  # the same, for a profiler to see
-    run_ahead: Callable[..., Any]  # the same, for a call that has a wait to settle (`waits.py`)
+    run_with_ranges: Callable[..., Any]  # `run`, with a profiler range around each subgraph
+    run_ahead: Callable[..., Any]  # `run`, for a call that must first do a deferred wait for the GPU (`waits.py`)
     referents: list[weakref.ref[Any]]
-    hookless_check: Callable[[], Checker]  # makes a `check` that lets global module hooks be added
+    hookless_check: Callable[[], Checker]  # makes a `check` that ignores global module hooks
 
     @property
     def is_alive(self) -> bool:
-        """Whether all the objects that the guards are tied to still exist. If not, it can never match again."""
+        """Whether all the objects that the guards refer to weakly still exist. If not, no call can match again."""
         return all(each() is not None for each in self.referents)
 
 
 @dataclass(frozen=True)
 class Linker:
-    """Turns programs into variants: it binds the guards to one call's objects, and loads the pieces."""
+    """Makes stored programs callable: it binds their guards to one call's objects, and loads their compiled code."""
 
     config: CompileConfig
     dependencies: Mapping[str, str]
@@ -63,7 +67,7 @@ class Linker:
     checks: Checks | None
 
     def link_glue(self, glue: Glue, appends: bool = False) -> LinkedGlue:
-        """Load the glue's pieces. All are tried before raising, so that one compile can replace all that fail."""
+        """Load a graph's compiled subgraphs. All are tried before raising, so one recompile can replace them."""
         loaded, failures = {}, []
         for name in glue.entries:
             try:
@@ -75,7 +79,10 @@ class Linker:
         return LinkedGlue(glue, loaded.__getitem__, self.config, self.checks, appends)
 
     def link(self, program: Program, roots: Sequence[Any]) -> Variant:
-        """Link a program for these roots. Raises `bind.Mismatch`, before loading any piece, if it does not fit."""
+        """Bind a program to one call's function and arguments, and load its compiled code.
+
+        Raises `bind.Mismatch`, before anything is loaded, if the guards reject the call.
+        """
         binding = bind.bind(program.guards, roots, self.dependencies)
         instructions, weights = binding.instructions, program.guards.weights
         if self.config.guard_mode == "unsafe_inputs_only":

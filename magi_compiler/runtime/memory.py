@@ -32,9 +32,10 @@ _SECONDS_BETWEEN_REVIEWS = 5.0
 
 
 class Reviews:
-    """Triggers a review that frees unused memory, once both enough uses and enough time have passed.
+    """Calls its listeners, which free unused memory, once both enough uses and enough time have passed.
 
-    So faulting it in again costs little beside the work done meanwhile, and a server that is seldom called keeps it.
+    Requiring both keeps the cost of new page faults small beside the work done, and lets an idle server keep its
+    memory.
     """
 
     def __init__(self) -> None:
@@ -73,10 +74,10 @@ class Arena(NamedTuple):
 
 
 class Arenas:
-    """The arenas that are not in use. A compiled graph takes one for the length of its call.
+    """A pool of idle scratch buffers (*arenas*). A compiled graph takes one for the length of its call.
 
-    So there are as many as there have lately been calls at once, whether from threads or from inside one another. Each
-    change to the list is one atomic operation, which makes it safe under threads and forks without a lock.
+    The pool grows to the number of concurrent or nested calls. Each change to the list is one atomic operation, which
+    makes it safe under threads and forks without a lock.
     """
 
     def __init__(self, reviews: Reviews) -> None:
@@ -99,7 +100,7 @@ class Arenas:
         return arena
 
     def _review(self) -> None:
-        """Give back the arenas that have been idle, or far too large, since the last review."""
+        """Unmap the arenas that have been unused, or far too large for their calls, since the last review."""
         kept = []
         with suppress(IndexError):
             while True:
@@ -110,7 +111,7 @@ class Arenas:
 
 
 def _new_arena(size: int) -> Arena:
-    """Map an arena with a quarter to spare, as a decoding loop's next call needs. Untouched pages cost nothing."""
+    """Map a new arena with 25% to spare, since sizes grow in a decoding loop. Untouched pages cost nothing."""
     unit = _HUGE_PAGE if size >= _HUGE_PAGE else 2**16
     size = -(-(size + size // 4) // unit) * unit
     try:
@@ -123,7 +124,7 @@ def _new_arena(size: int) -> Arena:
 
 
 class _Block:
-    """The storage of a tensor that was handed out, which can serve again once nobody else refers to it."""
+    """The storage of a tensor that `Recycler` allocated. It can be reused once nothing else refers to it."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self.storage = tensor, tensor.untyped_storage()
@@ -132,7 +133,7 @@ class _Block:
         self._own_references = self._references()
 
     def _references(self) -> tuple[int, int]:
-        """The storage's reference counts from tensors and from Python, where it may be held without any tensor."""
+        """Count the references to the storage from tensors, and those to its Python object."""
         return storage_users(self.storage), sys.getrefcount(self.storage)
 
     def is_free(self) -> bool:
@@ -141,7 +142,7 @@ class _Block:
     def is_as_new(self) -> bool:
         """Whether the storage can be reused: not resized, moved to shared memory, or fixed in size by NumPy.
 
-        Nor may it have a weak reference, by which a cache waits to drop what was made from its contents.
+        A weak reference also rules it out, since a cache may be using one to tell whether the contents are still valid.
         """
         storage = self.storage
         is_in_place = (storage.nbytes(), storage.data_ptr()) == (self.size, self.address)
@@ -149,7 +150,7 @@ class _Block:
 
 
 class Recycler:
-    """Makes ordinary tensors, and gives large ones the storage of an earlier one of equal size that has been dropped.
+    """Allocates ordinary CPU tensors, and reuses for a large one the storage of a dead tensor of the same size.
 
     The C library returns such memory to the system, and faulting it in again often takes longer than filling it.
     """
@@ -193,7 +194,7 @@ class Recycler:
         return tensor
 
     def _has_room_for(self, size: int) -> bool:
-        """Whether another block may be kept. Without a limit, calls of many sizes would each leave theirs behind."""
+        """Whether another block of this size may be cached. Without a limit, varying sizes would pile up memory."""
         if self.held + size > _MOST_RECYCLED_BYTES:
             return False
         used = sum(block.size for block in itertools.chain(*self.blocks.values()) if not block.is_free())
@@ -205,7 +206,7 @@ class Recycler:
         self.held = sum(kind[0] * len(blocks) for kind, blocks in self.blocks.items())
 
     def forget_all(self) -> None:
-        """Drop all blocks; those in use live on. The garbage collector may call this anywhere, even inside `empty`."""
+        """Empty the cache; live tensors keep their memory. A finaliser may call this at any point, even in `empty`."""
         if self._lock.acquire(blocking=False):
             try:
                 self.blocks, self.held, self._most_used = {}, 0, 0
@@ -213,7 +214,7 @@ class Recycler:
                 self._lock.release()
 
     def _review(self) -> None:
-        """Forget the blocks that have not been handed out since the last review. One that is in use lives on."""
+        """Drop the blocks that have not been allocated since the last review. Live tensors keep their memory."""
         if not self._lock.acquire(blocking=False):
             return
         try:
@@ -231,7 +232,7 @@ arenas, recycler = Arenas(_reviews), Recycler(_reviews)
 
 
 def give_back() -> None:
-    """Free all the memory kept for later calls, when compiled code is collected. What remains allocates again."""
+    """Free the CPU memory cached for later calls. This runs whenever a compiled graph is garbage collected."""
     arenas.idle.clear()
     recycler.forget_all()
 

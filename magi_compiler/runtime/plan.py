@@ -1,4 +1,4 @@
-"""A plan: the wrapper that Inductor generated for one graph, as plain data.
+"""A *plan*: the buffers and kernel calls of the Python wrapper that Inductor generated for one graph, as plain data.
 
 The native runner in csrc/runner.cpp follows a plan, and `backends/inductor/printer.py` prints one as Python.
 
@@ -16,7 +16,10 @@ KERNEL, SITE, PYTHON, RETURN, GLUE = range(5)  # the last is a Python step that 
 
 
 class Arithmetic(NamedTuple):
-    """How one register is computed. `left` is the number of a CONSTANT or the position of an INPUT."""
+    """How one register is computed: `op` on the registers `left` and `right`.
+
+    For CONSTANT, `left` is the value itself. For INPUT, it is the input's position.
+    """
 
     op: int
     left: int
@@ -60,7 +63,7 @@ class Step(NamedTuple):
 
     @property
     def source(self) -> str:
-        """The source of a function `run` that takes the operands. For a site, it first takes the function to call."""
+        """The step as the source of a function `run(*operands)`. A call site's also takes its kernel, as `function`."""
         operands = [f"operand{number}" for number in range(len(self.operands))]
         results = [f"result{number}" for number in range(len(self.results))]
         code = self.code.format(operands, results)

@@ -23,10 +23,12 @@ class _Slot:
 
 
 def place_buffers(draft: Plan, integers: Integers, reserved: Sequence[int] = (), limit: int | None = None) -> Plan:
-    """Finish a plan by giving arena offsets to buffers that have none. Earlier ones end by the largest of `reserved`.
+    """Finish a plan by giving its intermediate buffers offsets in the arena, the call's scratch memory.
 
-    Buffers that escape become tensors, since the caller or an unknown op may keep them, and so do those on a GPU. The
-    others share the arena, except in a call where they have `limit` bytes or more.
+    `reserved` has registers with byte counts. The new offsets start after the largest of them.
+
+    A buffer stays a tensor of its own if it is on a GPU, or if the caller or an unknown op may keep it. So does one
+    that has `limit` bytes or more in a call.
     """
     kept = lives_of([step for step in draft.steps if step.keeps], draft.values)
     lives, storages = lives_of(draft.steps, draft.values), list(draft.storages)
@@ -51,7 +53,7 @@ def place_buffers(draft: Plan, integers: Integers, reserved: Sequence[int] = (),
 
 
 def lives_of(steps: Sequence[Step], values: Sequence[Value]) -> dict[int, tuple[int, int]]:
-    """The first and the last step that uses each storage, in the order of the first."""
+    """Map each storage to the first and last step that uses it, in order of first use."""
     lives: dict[int, tuple[int, int]] = {}
     for number, step in enumerate(steps):
         for value in (values[index] for index in (*step.operands, *step.results)):
@@ -76,7 +78,7 @@ def _slots(typical_bytes: Mapping[int, int], lives: Mapping[int, tuple[int, int]
 
 
 def _unless_large(size: int, place: int, limit: int, integers: Integers) -> tuple[int, int]:
-    """Registers for a buffer's size and place, which are 0 and -1 in a call where it has `limit` bytes or more."""
+    """Return registers equal to a buffer's `size` and `place`, or to 0 and -1 when the size reaches `limit`."""
     one = integers.constant(1)
     is_large = integers.apply(plan.MINIMUM, one, integers.apply(plan.FLOOR_DIVIDE, size, integers.constant(limit)))
     is_small = integers.difference(one, is_large)

@@ -26,7 +26,7 @@ Callee = tuple[Any, ...]
 
 
 class LoadedPlan(NamedTuple):
-    """A plan with the objects that it names."""
+    """A plan (a graph's buffers and kernel calls, as data) with its kernels and constants loaded."""
 
     plan: Plan
     constants: tuple[Any, ...]
@@ -38,7 +38,7 @@ class LoadedPlan(NamedTuple):
 
 
 class Conditions(NamedTuple):
-    """What a call must meet for the runner to follow its plan."""
+    """The conditions that the native runner tests on each call. If one fails, it calls its Python fallback."""
 
     zeros: Sequence[int] = ()  # the registers that must be 0
     gated: Sequence[int] = ()  # the inputs whose bit lengths, as a tuple, must be in `passed`
@@ -54,13 +54,13 @@ def native_runner() -> Any:
 def load_plan(
     steps: Plan, scope: Mapping[str, Any], addresses: Mapping[str, int], sites: Mapping[str, PieceSite]
 ) -> LoadedPlan:
-    """Find the objects of a piece's plan, where `scope` has the globals of the generated code."""
+    """Resolve the kernels, call sites and constants that a plan names. `scope` has the generated code's globals."""
     callees = [_callee(step, scope, addresses, sites) for step in steps.steps]
     return LoadedPlan(steps, tuple(scope[name] for name in steps.constants), callees, scope[generated.ALLOCATES])
 
 
 def piece_function(loaded: LoadedPlan, fallback: PieceFunction) -> PieceFunction:
-    """The native runner for a piece. `fallback` is the same in Python, for integers that a register cannot hold."""
+    """Make a function that runs a subgraph's plan natively, or calls `fallback` for an int too large for 64 bits."""
     runner = make_runner(loaded, fallback, Conditions())
     if not (loaded.written or loaded.contexts):
         return runner
@@ -92,9 +92,9 @@ def within(contexts: Sequence[Context], function: Callable[..., Any]) -> Callabl
 
 
 def make_runner(loaded: LoadedPlan, fallback: Callable[[Any], Any], conditions: Conditions) -> Callable[[Any], Any]:
-    """A function that runs the plan on a list or tuple of inputs, or calls `fallback` if they fail the `conditions`.
+    """Make a function that runs the plan on a list or tuple of inputs, or calls `fallback` if a condition fails.
 
-    The caller must see to `loaded.written` and `loaded.contexts`.
+    The caller must bump the version counters of `loaded.written`, and enter `loaded.contexts`.
     """
     steps = loaded.plan
     callees = zip(steps.steps, loaded.callees, strict=True)
@@ -141,7 +141,7 @@ def _openmp_addresses() -> tuple[int, ...]:
 
 
 def kernel_error(message: str) -> Exception:
-    """What one of Inductor's kernels threw, as the kind of error that eager raises."""
+    """Turn the message of an exception in an Inductor kernel into the type of error that eager would raise."""
     return (IndexError if generated.INDEX_ERROR in message else RuntimeError)(message)
 
 
@@ -160,7 +160,7 @@ def _callee(
 
 
 def _native_choice(function_for: Callable[..., Any], *operands: Any) -> tuple[bytes, NativeFunction] | None:
-    """The entry point and parameters of the site's kernel for this class of sizes. None if it needs Python."""
+    """Pack the address and parameters of the kernel that a call site picks for these operands. None if not native."""
     function = function_for(*operands)
     if not isinstance(function, NativeFunction):
         return None

@@ -17,7 +17,7 @@ from magi_compiler.runtime.script import Script
 
 
 class CaptureFacts(NamedTuple):
-    """What a CUDA graph must know of a piece's call, or of the whole glue. Inputs are given by position."""
+    """The facts needed to capture a subgraph, or a whole graph, as a CUDA graph. Inputs are given by position."""
 
     lasting: list[int]  # the inputs that outlive the call, such as weights
     written: list[int]
@@ -25,7 +25,7 @@ class CaptureFacts(NamedTuple):
 
 
 class PieceCall(NamedTuple):
-    """One place at which the glue calls a piece."""
+    """One call of a compiled subgraph (*piece*) in a graph. Repeated layers give several calls of one piece."""
 
     piece: int  # its position in `Glue.pieces`
     where: str  # the module that it belongs to
@@ -35,7 +35,7 @@ class PieceCall(NamedTuple):
 
 
 class OutlineRow(NamedTuple):
-    """A call of a piece, or an op that runs between pieces."""
+    """One row of the report's outline: a call of a compiled subgraph, or an op that runs between them."""
 
     op: str | None  # None for a piece
     where: str
@@ -60,10 +60,10 @@ class Outline(NamedTuple):
 
 
 class ServedOps(NamedTuple):
-    """The ops of the glue inside which our attention kernel may run."""
+    """The custom ops between compiled subgraphs whose own calls of attention may use our attention kernel."""
 
     ops: list[str]
-    entry: str  # it loads like a piece, which takes an op's function and returns the one to call in its place
+    entry: str  # a cache entry. Once loaded, it takes an op's function and returns the one to call in its place
 
 
 class Glue(NamedTuple):
@@ -74,7 +74,7 @@ class Glue(NamedTuple):
     calls: list[PieceCall]  # by the number in each `CallPiece` instruction
     capture: CaptureFacts
     device: str
-    fetches: list[list[int]]  # under offload, the weights that each fetch brings
+    fetches: list[list[int]]  # under offload, the weights to prefetch for each piece or op
     notes: list[str]
     outline: Outline
     served: ServedOps | None = None
@@ -161,7 +161,7 @@ class Saved(NamedTuple):
 
 
 class Baseline(NamedTuple):
-    """A compiled piece's graph as it was before the backend saw it, which the check of pieces runs op by op."""
+    """A subgraph as it was before the backend compiled it. `check_pieces` runs it op by op as the reference."""
 
     script: Script
     symbols: int  # how many of the first inputs are dynamic sizes

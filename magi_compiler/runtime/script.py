@@ -50,7 +50,7 @@ class GetItem(NamedTuple):
 
 
 class Evaluate(NamedTuple):
-    """Arithmetic on sizes."""
+    """An instruction that evaluates a Python expression of symbolic sizes."""
 
     result: int | None
     template: str  # Python source, with `{0}`, `{1}`, ... for the operands
@@ -133,12 +133,12 @@ def defined_by(instruction: Instruction) -> Sequence[int]:
 
 
 def last_uses(instructions: Sequence[Instruction]) -> dict[int, int]:
-    """The position of the last instruction that uses each value, other than to free it."""
+    """Map each value to the position of the last instruction that uses it, not counting `Free`."""
     return {value: at for at, each in enumerate(instructions) if not isinstance(each, Free) for value in used_by(each)}
 
 
 def to_python(script: Script, takes_list: bool = False) -> str:
-    """The source of a function `run`. With `takes_list`, it takes its inputs as a piece does."""
+    """Print a script as a function `run`. With `takes_list`, it takes its inputs as one list, which it empties."""
     return function_source(range(script.inputs), script.instructions, takes_list)
 
 

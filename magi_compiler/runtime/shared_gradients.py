@@ -1,4 +1,4 @@
-"""Giving each gradient that leaves compiled code memory of its own.
+"""Copying the gradients of a compiled backward that share memory, so that each leaf gets a `.grad` of its own.
 
 Inductor returns a view of one buffer for several gradients, where eager computes each, and autograd does not know them
 for views. It would take each for a leaf's `.grad` without a copy, and then accumulate into the one buffer for all.
@@ -13,7 +13,7 @@ from magi_compiler.runtime.plan import WHOLE, Plan
 
 
 def doubtful_results(backward: Plan) -> list[int]:
-    """The positions of the gradients that may share memory. Any other is all that is returned of a new buffer."""
+    """List the positions of the gradients that may share memory: all but those that have a new buffer to themselves."""
     values = enumerate(backward.values[index] for index in backward.steps[-1].operands)
     storages = {position: value.storage for position, value in values if value.kind >= WHOLE}
     foreign = {each for each in storages.values() if backward.storages[each].layout < 0}
@@ -26,9 +26,10 @@ def doubtful_results(backward: Plan) -> list[int]:
 def unshared(
     of_inputs: Sequence[Any], of_outputs: Sequence[Any], doubtful: Sequence[int], stays_inside: Callable[[int], bool]
 ) -> list[Any]:
-    """The inputs' gradients, with a copy for each at a `doubtful` position that shares memory with another gradient.
+    """Return the inputs' gradients, cloning each one in `doubtful` that shares its storage with another gradient.
 
-    `stays_inside` says whether the gradient at a position goes to another piece, which will do the same.
+    A gradient is not cloned if `stays_inside(position)` says that it goes to another compiled subgraph, whose backward
+    makes the same check.
     """
     gradients, starts = list(of_inputs), [_start_of(of_inputs[position]) for position in doubtful]
     users = Counter([*starts, *map(_start_of, of_outputs)])
@@ -40,7 +41,7 @@ def unshared(
 
 
 def _start_of(gradient: Any) -> int:
-    """The address of a gradient's storage, or 0. A Python storage object would stop autograd adding to it in place."""
+    """The address of a gradient's storage, or 0. Taking `untyped_storage()` would stop in-place accumulation."""
     if not has_memory(gradient) or not (address := gradient.data_ptr()):
         return 0
     return int(address - gradient.storage_offset() * gradient.element_size())

@@ -50,9 +50,10 @@ class Signature:
 
 @functools.lru_cache(maxsize=256)
 def _generated(code: types.CodeType | None) -> tuple[list[_Parameter], types.FunctionType, types.FunctionType]:
-    """The code's parameters, and two generated functions: `bind` and `entry`.
+    """Return the code's parameters, and two generated functions: `bind` and `entry`.
 
-    `bind` turns a call's arguments into its roots. `entry`, at which Dynamo starts to trace, makes the call from those.
+    `bind` turns a call's arguments into a tuple of the function and one value for each parameter. `entry` takes that
+    tuple's items and makes the call. Dynamo starts its trace at `entry`.
     """
     signature = _ANYTHING
     if code is not None:

@@ -24,7 +24,7 @@ def is_ours(value: Any) -> bool:
 
 
 def children(value: Any) -> Iterator[tuple[str, Any]]:
-    """Yield each item or attribute of the value, after the text that leads to it, such as `[0]` or `.weight`."""
+    """Yield each item or attribute of the value as (path suffix, child). A suffix is like `[0]` or `.weight`."""
     if is_ours(value) or isinstance(value, _CLOSED):
         return
     if isinstance(value, Mapping):
@@ -54,7 +54,7 @@ def _attributes(value: Any) -> dict[str, Any]:
 
 
 def flatten(roots: Mapping[str, Any]) -> dict[str, Any]:
-    """Every tensor and plain value under the roots, by path. A container or an object gives the name of its type."""
+    """Collect every tensor and plain value under the roots, by path. A container is recorded as its type's name."""
     found: dict[str, Any] = {}
     seen: dict[int, Any] = {}  # it holds the values, so that no id is used again
     pending = list(reversed(list(roots.items())))

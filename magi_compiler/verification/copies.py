@@ -32,7 +32,7 @@ _STATEFUL = (torch.Tensor, torch.nn.Module, torch.Generator, np.ndarray, np.rand
 
 @dataclass(frozen=True)
 class Variable:
-    """A name that code can read or assign: a key of a dict of globals, or an attribute of a cell, class or function."""
+    """A variable that code can read or assign: a global, a closure cell, a class attribute or a default argument."""
 
     label: str
     owner: Any
@@ -159,7 +159,7 @@ class Copy:
 
 
 def _copy_tensor(tensor: torch.Tensor, memo: dict[int, Any], convert: Any) -> torch.Tensor:
-    """Put a copy in the memo, and return the leaf behind it. Copies share memory where the originals do."""
+    """Copy a tensor into deepcopy's memo, keeping its aliasing. Returns the leaf that gets the copy's gradient."""
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) and tensor.is_leaf:
         return copy.deepcopy(tensor, memo)
     with torch.inference_mode(tensor.is_inference()), torch.enable_grad():
@@ -201,7 +201,7 @@ def _is_shared(value: Any) -> bool:
 
 
 def _holds_state(value: Any) -> bool:
-    """Whether a variable's value is to be copied. A library's object, such as an op or a logger, seldom is."""
+    """Whether a variable's value may hold state, and so must be copied. A library's op or logger is not copied."""
     if is_ours(value):
         return isinstance(undecorated(value), types.MethodType)
     if isinstance(value, (type, types.ModuleType, *PLAIN)):

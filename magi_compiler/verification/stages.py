@@ -31,12 +31,12 @@ class _Suspect:
     stage: Stage
     what: str
     remedy: str
-    before: dict[str, Any]  # the settings that hold until this suspect is turned on, by dotted name
+    before: dict[str, Any]  # the settings that turn this stage off, by dotted name
     is_in_pieces: bool = False
 
 
 def _suspects(config: CompileConfig) -> Iterator[_Suspect]:
-    """The stages to bisect, in the order in which they are turned on. The caller skips any that the config has off."""
+    """Yield the compiler's stages in the order in which they are turned on, including any that are already off."""
     remedy = "Set reuse_layer_traces=False, and report this."
     yield _Suspect("trace", "the reuse of one layer's trace for the next", remedy, {"reuse_layer_traces": False})
     yield _Suspect(
@@ -81,7 +81,7 @@ def _suspects(config: CompileConfig) -> Iterator[_Suspect]:
 
 
 def find_fault(call: Call, judge: CallJudge) -> Verification:
-    """Find the stage at fault in a call that is known to differ from eager. The result lists no differences yet."""
+    """Find the first stage that makes a call differ from eager. The caller fills in the result's `differences`."""
     if not judge.is_repeatable:
         cause = "Two eager runs differ from each other. Look for uninitialised memory, a clock, or an unseeded draw."
         return Verification(call.subject.name, "eager", cause)
@@ -163,7 +163,7 @@ def _compile_first(call: Call, config: CompileConfig, count: int) -> tuple[Compi
 
 
 def _locate(report: Report, graphs: list[str]) -> tuple[int | None, list[str]]:
-    """The number in the report of the last subgraph in `graphs`, and the paths of the modules that it runs."""
+    """Find the last of `graphs` in the report. Returns its piece number and the paths of the modules that it runs."""
     remaining = list(graphs)
     for variant in report.variants:
         for piece in variant.pieces:

@@ -1,4 +1,4 @@
-"""Taking apart what `verify` was given, so that copies of it can be compiled with other settings."""
+"""Unwrapping the model or function given to `verify`, so that copies of it can be compiled with other settings."""
 
 import contextlib
 import dataclasses
@@ -21,7 +21,7 @@ Function = Callable[..., Any]
 
 @dataclasses.dataclass(frozen=True)
 class Subject:
-    """A target taken apart, so that a copy can be decorated again with other settings."""
+    """The undecorated function behind the model or function given to `verify`, with its options and instance."""
 
     function: Function  # never compiled
     options: Options
@@ -62,7 +62,7 @@ class Subject:
         return self.options.tag
 
     def decorated(self, function: Function, config: CompileConfig) -> Function:
-        """A new target, which shares neither programs nor counters with the user's."""
+        """Decorate the function with this config. The result shares no programs or counters with the user's model."""
         options = dataclasses.replace(self.options, config_patch=lambda _: config, is_drop_in=False)
         wrapper: Function = decorate(function, options, None)
         return wrapper

@@ -21,7 +21,7 @@ _UPDATE_STEP = "_update_model_kwargs_for_generation"
 
 
 def takes(model: Any, is_unchanged: stock.IsUnchanged, input_ids: Tensor, arguments: dict[str, Any]) -> bool:
-    """Whether `sample` does all that transformers' loop would do with these arguments."""
+    """Whether our `sample` can replace transformers' `_sample` for these arguments, with no change in behaviour."""
     config, cache = arguments["generation_config"], arguments.get(cache_name(arguments))
     has_extras = config.output_attentions or config.output_hidden_states or config.compile_config is not None
     is_patched = stock.home().torch is not torch or not stock.is_stock(stock.home().StopCheck.__call__)
@@ -90,7 +90,7 @@ def _pads(criteria: Any) -> bool:
 
 
 class _Endings:
-    """Which sequences are unfinished. The stock criteria are called only at a step that they might end."""
+    """Tracks which sequences are unfinished. Transformers' own criteria are skipped when they cannot be met."""
 
     def __init__(self, criteria: Any, padding: Tensor, count: int) -> None:
         self.is_unfinished = numpy.ones(count, bool)

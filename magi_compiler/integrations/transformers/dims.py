@@ -28,7 +28,10 @@ def varying_media(model: torch.nn.Module, named: Mapping[str, Any]) -> tuple[str
 
 
 def dims_of_text(function: Any, arguments: Mapping[str, Any], named: Mapping[str, Any]) -> list[Hint]:
-    """The batch and sequence dims of tokens, masks and KV caches. `named` has the items of dict arguments too."""
+    """List the batch and sequence dims of tokens, masks and KV caches.
+
+    `named` is `arguments` plus the items of any dict among them, such as a tokenizer's output.
+    """
     # Sharing size 1 and layouts is for transformers' own code, which does not rely on whether a reshape copies.
     is_stock = library_of(function) == "transformers"
     reads_encoder = is_stock and named.get("encoder_outputs") is not None

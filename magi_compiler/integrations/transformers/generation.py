@@ -39,16 +39,16 @@ def cache_name(arguments: Mapping[str, Any]) -> str:
 
 
 def with_dropped_mask(model: Any, tokens: torch.Tensor, step: dict[str, Any]) -> dict[str, Any]:
-    """The keyword arguments of `PREPARE_STEP`, with the mask that `generate()` has left out of them put back."""
+    """Return the keywords for `prepare_inputs_for_generation`, with a mask of ones if `generate()` dropped it."""
     mask = _dropped_mask(model, tokens, step)
     return step if mask is None else {**step, "attention_mask": mask}
 
 
 def _dropped_mask(model: Any, tokens: torch.Tensor, step: Mapping[str, Any]) -> torch.Tensor | None:
-    """The mask of ones that `generate()` has left out of a step, whose keyword arguments are given.
+    """Rebuild the attention mask of ones that `generate()` dropped from `step`, the keywords of one decoding step.
 
-    None if there was none, if its length is in doubt, or if attention is much better off without it. Our kernel for the
-    CPU skips what a mask hides, but on a GPU a mask rules out flash attention.
+    Returns None if no mask was dropped, if its length is uncertain, or if attention is much faster without one. Our CPU
+    kernel skips what a mask hides, but on a GPU a mask rules out flash attention.
     """
     if step.get("attention_mask", "absent") is not None or tokens.dim() != 2 or not tokens.is_cpu:
         return None

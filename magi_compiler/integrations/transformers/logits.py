@@ -61,7 +61,7 @@ _SHORTCUTS: dict[str, Shortcut] = {
 
 
 def with_shortcuts(processors: Any) -> Any:
-    """Return transformers' list of logits processors as one that takes the shortcuts, if any processor has one."""
+    """Convert a `LogitsProcessorList` to a subclass with faster versions of its processors, if any has one."""
     may_replace = _stock_name(processors) == "LogitsProcessorList" and interceptor() is None
     if may_replace and any(_stock_name(each) in _SHORTCUTS for each in processors):
         stock: Any = type(processors)
@@ -70,7 +70,7 @@ def with_shortcuts(processors: Any) -> Any:
 
 
 def processed(processors: Any, input_ids: Tensor, scores: Tensor, may_overwrite: bool) -> Tensor:
-    """The result of any list of processors. `may_overwrite` says that the caller has no further use for the scores."""
+    """Apply a list of logits processors to the scores. With `may_overwrite`, they may be changed in place."""
     has_shortcuts = may_overwrite and hasattr(processors, "has_matched")
     return processors.apply(input_ids, scores, True) if has_shortcuts else processors(input_ids, scores)  # type: ignore[no-any-return]
 

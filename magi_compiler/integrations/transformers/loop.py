@@ -1,4 +1,4 @@
-"""Running greedy search and sampling in the loop of `cpu_loop.py`, or on a GPU with a later stop check.
+"""Running `generate()` with a faster decoding loop: `cpu_loop.py` on a CPU, and a deferred stop check on a GPU.
 
 transformers has no hook for either, and patching its module would affect other threads. So each call runs on copies of
 `generate` and `_sample`, which have the library's own code but other values for a few globals.
@@ -25,13 +25,13 @@ _BETWEEN_STEPS = ("_has_unfinished_sequences", PREPARE_STEP)  # what the loop ca
 
 
 def is_known(model: Any) -> bool:
-    """Whether the model has the stock `generate()`, from a release in the range whose two ends are tested."""
+    """Whether the model uses transformers' own `generate()`, from a release that this module supports."""
     release = ".".join(sys.modules["transformers"].__version__.split(".")[:2])
     return release in _KNOWN_RELEASES and inherits(model, GENERATE) and hasattr(home(), "StopCheck")
 
 
 def quick_generate(model: Any, is_unchanged: IsUnchanged) -> Callable[..., Any]:
-    """The class's `generate`, unbound. It finds its loop with `getattr` on the class, and is given ours."""
+    """Return an unbound copy of the model's `generate`, which gets our loop when it looks up `_sample`."""
 
     def look_up(owner: Any, name: str, *default: Any) -> Any:
         found = getattr(owner, name, *default)
@@ -74,7 +74,7 @@ class _Finished(Exception):
 
 
 class _Criteria(list[Any]):
-    """The list of stopping criteria, which also keeps the latest text."""
+    """Wraps `generate()`'s stopping criteria, and keeps the token ids that they were last called with as `text`."""
 
     def __init__(self, criteria: Any) -> None:
         super().__init__(criteria)
@@ -92,9 +92,10 @@ class _Criteria(list[Any]):
 
 
 class _LateStopCheck:
-    """Takes the place of `StopCheck`, which waits for the GPU at each step to ask whether all sequences have ended.
+    """Replaces transformers' `StopCheck`, which waits for the GPU at each step to see if all sequences have ended.
 
-    This asks only once the next step is ready to launch, or not at all while only a length can end them.
+    This class defers the wait until the next step is ready to launch. It skips the wait while the only criterion is a
+    maximum length that has not been reached.
     """
 
     def __init__(self, criteria: _Criteria, can_defer: Callable[[], bool]) -> None:
@@ -125,7 +126,7 @@ class _LateStopCheck:
         return self._is_finished
 
     def finish(self) -> int:
-        """The number of steps for the loop to undo."""
+        """Return the number of extra steps that transformers' loop must undo, which is always 0 here."""
         return 0
 
 

@@ -18,7 +18,7 @@ _REGISTRY = "_CAN_RECORD_REGISTRY"
 
 
 def is_installing(stack: Iterable[Any]) -> bool:
-    """Whether the stack of a graph break passes through the call of the installer."""
+    """Whether a graph break with this stack happened while transformers was installing its output hooks."""
     return any(place.module == _HOME and place.text.startswith(f"{_INSTALLER}(") for place in stack)
 
 
@@ -34,7 +34,10 @@ def install(arguments: Iterable[Any]) -> bool:
 
 
 def registries() -> dict[str, dict[Any, Any]]:
-    """Copies, by dotted name, of the global dicts that building a model fills, and that its pickle therefore lacks."""
+    """Copy transformers' global registries of capturable outputs, by dotted name.
+
+    Building a model fills them, so a process that only unpickles the model lacks their entries.
+    """
     registry = getattr(sys.modules.get(_HOME), _REGISTRY, None)
     return {f"{_HOME}:{_REGISTRY}": dict(registry)} if isinstance(registry, dict) else {}
 
@@ -48,7 +51,7 @@ def must_stay_whole(function: types.FunctionType) -> bool:
 
 
 def _captures(function: Any, home: Any) -> bool:
-    """Whether one of the function's decorators calls the installer."""
+    """Whether the function has transformers' decorator that installs the hooks for capturing outputs."""
     while function is not None:
         if getattr(function, "__globals__", None) is vars(home) and _INSTALLER in function.__code__.co_names:
             return True

@@ -18,14 +18,14 @@ Array = numpy.typing.NDArray[Any]
 
 
 def argmax(scores: Tensor) -> Array:
-    """The best token of each row."""
+    """Return the index of the highest score in each row, as a NumPy array."""
     if isinstance(torch.argmax, types.BuiltinFunctionType) and _is_plain(scores):
         return _argmax(scores)
     return torch.argmax(scores, dim=-1).numpy()
 
 
 def sampled(scores: Tensor) -> Array:
-    """One token of each row, drawn by the softmax of its scores."""
+    """Sample one token for each row from the softmax of its scores, as `torch.multinomial` would."""
     probabilities = torch.nn.functional.softmax(scores, dim=-1)
     if _is_plain(probabilities) and _matches(torch.multinomial) and probabilities.sum() > 0:  # ATen has NaN's error
         return _one_sample(probabilities, None)
@@ -49,7 +49,7 @@ def _one_sample(probabilities: Tensor, generator: torch.Generator | None) -> Arr
 
 @functools.cache
 def _matches(multinomial: Any) -> bool:
-    """Whether this is ATen's function, and this build of it gives the same samples and uses the same numbers."""
+    """Whether `multinomial` is torch's own, and `_one_sample` reproduces its samples and its generator's state."""
     if not isinstance(multinomial, types.BuiltinFunctionType):
         return False
     ours, atens = (torch.Generator().manual_seed(0) for _ in range(2))

@@ -5,8 +5,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-# Whether a method of the model is the stock one (for `forward`, its class's), or a wrapper of ours that
-# has no effect before it settles a wait.
+# Tests whether the model's method of this name is transformers' own (for `forward`, its class's). A wrapper of ours
+# counts too, if it has no side effect before it runs the deferred wait for the GPU (`waits.py`).
 IsUnchanged = Callable[[str], bool]
 
 
@@ -30,5 +30,5 @@ def is_stock(function: Any) -> bool:
 
 
 def is_plain(value: Any, name: str) -> bool:
-    """Whether the value is of the class of this name in `home()`, whose `__call__` nobody has replaced."""
+    """Whether the value's exact class is transformers' class of this name, with its original `__call__`."""
     return type(value) is getattr(home(), name) and is_stock(type(value).__call__)

@@ -1,4 +1,4 @@
-"""The check of pieces: a compiled piece is compared with its baseline, the same graph run op by op, before it is used.
+"""`check_pieces`: comparing each compiled subgraph (*piece*) with its *baseline*, the same graph run op by op.
 
 1. `gate` and `verdicts` decide whether a call needs a check, and store what came of it. A warm start needs only these.
 2. `trial` runs either form on copies of the call's operands, so that the check has no effect on the call.

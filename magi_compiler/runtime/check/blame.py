@@ -1,4 +1,4 @@
-"""Finding the first op at which a compiled piece differs, by compiling ever shorter beginnings of it."""
+"""Finding the first op at which a compiled subgraph differs from eager, by bisecting on prefixes of its ops."""
 
 import bisect
 import re
@@ -32,9 +32,9 @@ RAISES = "it raises"  # how a difference begins if the compiled code raises an e
 def first_wrong_op(
     baseline: Baseline, args: Sequence[Any], difference: str, compile: Compile | None, compare: Compare
 ) -> str:
-    """Find the first op of a faulty piece whose result is wrong. Returns text to follow "differs from eager".
+    """Find the first wrong op in a miscompiled subgraph. Returns a phrase to append to "differs from eager".
 
-    A fault may vanish when the graph is compiled in another form. The op that gives the wrong output is named then.
+    If the fault vanishes when the subgraph is compiled again, the phrase names the op that produces the wrong output.
     """
     script = baseline.script
     ops = [each for each in script.instructions if not isinstance(each, Free | Return)]
@@ -60,7 +60,7 @@ def first_wrong_op(
 
 
 def _beginning(script: Script, ops: Sequence[Instruction], count: int) -> Script:
-    """A script of the first `count` ops, which returns each of their results that the later ops need."""
+    """Cut a script down to its first `count` ops. The new script returns the values that the later ops would use."""
     rest = [*ops[count:], script.instructions[-1]]
     needed = {value for each in rest for value in used_by(each)}
     results = [value for each in ops[:count] for value in defined_by(each) if value in needed]

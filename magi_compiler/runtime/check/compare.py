@@ -25,7 +25,7 @@ from magi_compiler.runtime.program import Baseline
 
 
 class _EagerError(Exception):
-    """The baseline raised on the call's own values."""
+    """Raised when the op-by-op run fails on the call's real operands, so that eager would raise too."""
 
 
 def check(baseline: Baseline, use: Use, args: Sequence[Any]) -> Finding:
@@ -53,7 +53,7 @@ def check(baseline: Baseline, use: Use, args: Sequence[Any]) -> Finding:
 
 
 class _EagerRuns:
-    """Runs a piece op by op for the judge. It is a separate object because a cycle would keep its tensors alive."""
+    """Runs a subgraph op by op for `_PieceJudge`. A method of the judge would keep its tensors alive in a cycle."""
 
     def __init__(self, baseline: Baseline, trial: Trial) -> None:
         self._baseline, self._function = baseline, load_script(baseline.script, {}, takes_list=True)
@@ -68,9 +68,8 @@ class _EagerRuns:
         try:
             outcome = self.trial.run(self._function, self.first)
         except Exception as error:
-            is_real = not (
-                self.first.replaced or self.first.generator_states
-            )  # or a surrogate's values may be the cause
+            # If an op was replaced, its made-up values may be the cause.
+            is_real = not (self.first.replaced or self.first.generator_states)
             if isinstance(error, Uncheckable) or memory.is_out_of_memory(error) or not is_real:
                 raise
             raise _EagerError from error
@@ -88,7 +87,7 @@ class _PieceJudge(Judge):
 
     def __init__(self, baseline: Baseline, trial: Trial) -> None:
         self.runs = _EagerRuns(baseline, trial)
-        self.doubt = ""  # why it may have let a fault pass, if it may
+        self.doubt = ""  # why the comparison was incomplete, or empty
         super().__init__(self.runs)
 
     def is_rounding(self, kind: str, path: str, actual: Tensor, expected: Tensor) -> bool:
@@ -101,7 +100,10 @@ class _PieceJudge(Judge):
         return numerics.errors(actual, expected)[0] <= NEVER_ROUNDING * numerics.typical_size(expected)
 
     def where_defined(self, outcome: Outcome) -> Outcome:
-        """Mask undefined values, such as uninitialised memory: use eager's wherever two eager runs disagree."""
+        """Return the outcome with eager's values in place of undefined elements, such as uninitialised memory.
+
+        An element is undefined if it changes when eager runs with new allocations filled with 1 instead of 0.
+        """
         again = self.runs.again(fill=1)
 
         def merged(kind: str) -> dict[str, Any]:
@@ -164,7 +166,7 @@ def _difference(judge: _PieceJudge, compiled: PieceFunction) -> str | None:
 
 
 def _gradients_shared_only_in(outcome: Outcome, eager: Outcome) -> Iterator[str]:
-    """Describe each pair of gradients that share memory here but not in eager, so that a write to one changes both."""
+    """Describe each pair of gradients that share memory in `outcome` but not in `eager`."""
     allowed = set(_overlapping(eager.gradients))
     for pair in _overlapping(outcome.gradients):
         if pair not in allowed:

@@ -1,7 +1,7 @@
-"""The gate: a test at the start of a compiled graph, of whether its pieces must still be compared with eager.
+"""The test, at the start of each compiled call, of whether its subgraphs (*pieces*) must be compared with eager.
 
-It is one look-up of the call's *class of sizes*: the bit lengths of its dynamic sizes. A class is let through once
-every piece has been allowed in it, and such a call then goes straight to the compiled pieces.
+The test is one set look-up of the call's *class of sizes*, which is the bit lengths of its dynamic sizes. Once every
+piece has passed in a class, calls of that class go straight to the compiled pieces.
 """
 
 import functools
@@ -53,7 +53,10 @@ class Gate:
 
     @property
     def condition(self) -> tuple[list[int], set[tuple[int, ...]] | None]:
-        """The inputs whose bit lengths are a call's class, and the classes that are let through, or None for all."""
+        """The positions of the inputs that decide a call's class of sizes, and the classes that have passed.
+
+        The second is None if callers need not test the class: no piece is checked, or each piece tests its own sizes.
+        """
         return self._inputs, self._passed if self._checked and self._sees_all_sizes else None
 
     def around(self, functions: list[PieceFunction]) -> list[PieceFunction]:
@@ -68,7 +71,7 @@ class Gate:
         return [gated(call.piece, function) for call, function in zip(self._glue.calls, functions, strict=True)]
 
     def load(self, scope: Mapping[str, Any], gated_pieces: Mapping[str, Any]) -> Callable[..., Any]:
-        """Make the graph's function, with globals `scope`. At sizes that have not passed, it uses `gated_pieces`."""
+        """Make the graph's function, with globals `scope`. For unchecked sizes it calls `gated_pieces` instead."""
         script = self._glue.script
         if not self._checked:
             return load_script(script, scope)

@@ -15,7 +15,7 @@ Orders = Sequence[tuple[int, Sequence[int]]]
 
 
 def reordered(function: PieceFunction, orders: Orders, args: list[Any]) -> Sequence[Any]:
-    """Call the function, and copy each of these outputs that is not dense in its order."""
+    """Call the function, and copy each output listed in `orders` unless it is already dense in that dim order."""
     outputs = list(function(args))
     for at, order in orders:
         if not (output := outputs[at]).permute(order).is_contiguous():

@@ -1,4 +1,4 @@
-"""Whether there is memory to compare a piece with eager. That takes more than the compiled call, which may just fit."""
+"""Checking that there is enough free memory to run a subgraph op by op, which takes more than its compiled code."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,10 @@ _LIMITS = (  # a cgroup's limit, its statistics, and the one among them that can
 
 
 def require_room(baseline: Baseline, args: Sequence[Any], is_converted: bool = False) -> None:
-    """Raise MemoryError unless an op-by-op run fits in half of the free memory. `is_converted` copies operands."""
+    """Raise MemoryError unless an op-by-op run fits in half of the free memory.
+
+    With `is_converted`, the run is assumed to be in float64, on copies of the operands.
+    """
     sizes = {f"t{at}": size for at, size in enumerate(args[: baseline.symbols])}
     needed = eval(baseline.working_bytes, {**SHAPE_NAMES, **sizes})
     operands = [each for each in args if isinstance(each, torch.Tensor)]
@@ -42,7 +45,7 @@ def free_bytes(device: torch.device) -> float:
 
 
 def _free_on_host() -> Iterator[int]:
-    """Yield the free bytes of the machine and of its cgroup. Beyond either, Linux kills rather than fails `malloc`."""
+    """Yield the free bytes of the machine and of this cgroup. Exceeding either gets the process killed."""
     with suppress(OSError, KeyError):
         yield _table("/proc/meminfo")["MemAvailable:"] * 1024
     for limit, statistics, used in _LIMITS:

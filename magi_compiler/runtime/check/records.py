@@ -12,18 +12,18 @@ Compile = Callable[[Callable[..., Any], frozenset[int]], PieceFunction]
 
 
 class Use(NamedTuple):
-    """A compiled piece, with what its check must know of how one program uses its outputs."""
+    """A compiled subgraph to check, and how one program uses its outputs."""
 
     name: str  # for messages
     compiled: PieceFunction
     owners: Sequence[int]  # which outputs share memory, for `aliasing`
-    visible: tuple[int, ...]  # the outputs whose strides other code than a piece can see
+    visible: tuple[int, ...]  # the outputs whose strides the caller or an eager op can see
     compile: Compile | None  # for finding the op at fault, if the settings allow a compile
     folder: Path | None  # for a script that reproduces a fault
 
 
 class Finding(NamedTuple):
-    """The result of one check. With no text in either field, the piece passed."""
+    """The result of comparing a compiled subgraph with eager. It passed if `fault` and `unchecked` are empty."""
 
     fault: str = ""
     unchecked: str = ""  # why the two forms could not be compared

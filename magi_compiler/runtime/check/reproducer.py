@@ -1,4 +1,4 @@
-"""A small script that reproduces a piece's fault. It holds the graph and the operands' forms, and none of the data."""
+"""Writing a script that reproduces a miscompile. It has the graph and the operands' metadata, but not their data."""
 
 import os
 import tempfile

@@ -29,14 +29,15 @@ _ALLOCATIONS = {
 
 
 class Uncheckable(Exception):
-    """A trial cannot go on without an effect on the real call. The message completes "because ..."."""
+    """Raised when a check cannot go on without a side effect on the real call. The message follows "because"."""
 
 
 class Surrogates(dispatch_modes.ThreadMode):
     """A dispatch mode that replaces users' ops, collectives and random ops, so that a check has no side effects.
 
-    `fill` is the value of memory that would be uninitialised. With `is_wide`, all arithmetic is in float64.
-    `blank` has the written parameters that are given such memory, each with its op. A surrogate reads all the others.
+    `fill` is written to memory that would be uninitialised. With `is_wide`, all arithmetic is in float64. `blank`
+    lists, as (op, parameter name), the out parameters that receive uninitialised memory. An op's replacement reads all
+    its operands but those.
     """
 
     def __init__(self, fill: int | None = None, is_wide: bool = False, blank: Collection[tuple[Any, str]] = ()) -> None:

@@ -22,11 +22,11 @@ LAYOUT = "the layout of output"  # how a difference in strides begins
 
 
 class Trial(NamedTuple):
-    """The operands of a piece's call, and what is to be observed of a run on them."""
+    """The operands of one call of a subgraph. `run` runs a function on copies of them and records the outcome."""
 
     args: Sequence[Any]
     written: Collection[int]
-    visible: Collection[int]  # the outputs whose strides count
+    visible: Collection[int]  # the outputs whose strides must match eager's
     with_gradients: bool
 
     def run(self, function: PieceFunction, surrogates: Surrogates, convert: Convert | None = None) -> Outcome:
@@ -88,7 +88,7 @@ def _is_guarded(tensor: Tensor) -> bool:
 
 
 def _by_name(results: Sequence[Any]) -> dict[str, Any]:
-    """Name each leaf of the results. Ints become tensors, so that a count that rounding has changed can be excused."""
+    """Flatten the results, and name each leaf. Ints become tensors, so that they too may differ by rounding."""
     named = {
         f"output {at}" + (f", item {item}" if leaf is not output else ""): leaf
         for at, output in enumerate(results)
@@ -102,7 +102,7 @@ def _is_count(value: Any) -> bool:
 
 
 def orders_in(outcome: Outcome, visible: Collection[int]) -> Orders:
-    """The order of the dims of each visible output that shares its memory with no input and no other output."""
+    """List the dim order in memory of each output in `visible`, unless it aliases an input or another output."""
     found = outcome.outputs
     owners = {each for each in found.values() if isinstance(each, str)}
     alone = {

@@ -1,4 +1,4 @@
-"""Which form of a piece may run: the compiled one once it has matched eager, and else its graph, op by op."""
+"""Deciding whether a subgraph (*piece*) runs compiled, once it has matched eager, or op by op, if it has not."""
 
 import functools
 import threading
@@ -18,9 +18,9 @@ from magi_compiler.runtime.program import Baseline
 
 
 class Verdicts:
-    """The results of comparing one compiled piece with eager, for each power of two of each dynamic size.
+    """The results of comparing one compiled subgraph with eager, for each power of two of each dynamic size.
 
-    They are stored beside the choices of kernels, which the results depend on too.
+    They are stored with the autotuning results, since they also depend on which kernels were chosen.
     """
 
     def __init__(self, name: str, baseline: Baseline, tuner: Tuner) -> None:
@@ -33,11 +33,11 @@ class Verdicts:
         self._allowed: dict[str, Orders] = {}  # by class
 
     def allows(self, sizes: Sequence[int], use: Use) -> bool:
-        """Whether the compiled form may run at these values of the piece's dynamic sizes, as it is and unchecked."""
+        """Whether the compiled code has passed for these dynamic sizes, and its outputs need no change of layout."""
         return not self.is_refused and self._allowed.get(_class_of(sizes, use)) == ()
 
     def call(self, use: Use, compiled: PieceFunction, args: list[Any]) -> Sequence[Any]:
-        """Run the piece in the form that its verdict calls for, after a check if there is no verdict yet."""
+        """Run the subgraph, compiled or op by op. At a new class of sizes, compare the two first."""
         size_class = _class_of(args[: self.baseline.symbols], use)
         if not (self.is_refused or size_class in self._allowed or self._recall(size_class, use) or _is_capturing()):
             from magi_compiler.runtime.check.compare import check
@@ -56,7 +56,7 @@ class Verdicts:
         return reordered(compiled, orders, args) if orders else compiled(args)
 
     def _clock(self) -> float:
-        """A clock that stops while this thread autotunes, which it would do with the check off too."""
+        """Read a clock that excludes this thread's autotuning, which is not a cost of the check."""
         return time.perf_counter() - self._tuner.seconds.get(threading.get_ident(), 0.0)
 
     @functools.cached_property
@@ -64,10 +64,10 @@ class Verdicts:
         return load_script(self.baseline.script, {}, takes_list=True)
 
     def _stored(self) -> dict[str, Any]:
-        """Read the stored results of this piece's checks.
+        """Read the stored results of this subgraph's checks, by class of sizes.
 
-        Each class of sizes has the reason why it was not checked, or else the `Orders` of the outputs to copy. The key
-        "refused" has the fault and its reproducer.
+        A string says why the class could not be checked. A list means that it passed, and names the outputs to copy
+        into eager's layout. The key "refused" has the description of a miscompile and the script that reproduces it.
         """
         found = self._tuner.read(self._question)
         return found if isinstance(found, dict) else {}
@@ -108,7 +108,7 @@ class Verdicts:
 
 
 class Checks(NamedTuple):
-    """What a program needs in order to have its pieces checked."""
+    """The callbacks with which a program compares its compiled subgraphs with eager."""
 
     verdicts_on: Callable[[str], Verdicts | None]  # by the piece's entry name
     compile: Compile | None

@@ -1,1 +1,5 @@
-"""CUDA graphs and weight offload. All that they ask of a GPU goes through `devices`."""
+"""CUDA graphs and weight offload.
+
+`graphs.py` serves the modes that force CUDA graphs, and `auto.py` serves `CudaGraphMode.AUTO`. `streamer.py` prefetches
+offloaded weights.
+"""

@@ -1,7 +1,8 @@
-"""`CudaGraphMode.AUTO`: deciding when to capture a program's calls, and which capture serves a call.
+"""`CudaGraphMode.AUTO`: deciding when to capture a program's calls as CUDA graphs, and which capture to replay.
 
-Calls are first watched, to learn which inputs are steady and whether the host is the limit. The pieces' plans are then
-joined, divided into segments (`segments.py`) and captured (`capture.py`). A call that no capture serves runs as usual.
+Calls are first timed and recorded, to learn whether they are host-bound, and which inputs are *steady*: the same
+integer or address each time. The subgraphs' plans are then joined, divided into segments (`segments.py`) and captured
+(`capture.py`). A call that fits no capture runs without CUDA graphs.
 """
 
 import collections
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
     from magi_compiler.runtime.cuda.replay import Replay
     from magi_compiler.runtime.cuda.segments import Segments
 
-HOST_SHARE = 1 / 3  # the host is the limit if a call takes it this share of the GPU's time. The caller has work too
+HOST_SHARE = 1 / 3  # a call is host-bound from this ratio of host time to GPU time, as the caller has work too
 _WATCHED_CALLS = 32  # in a row without a capture. A pause follows, twice as long as the one before
 _LONGEST_PAUSE = 4096
 _MOST_DIVISIONS = 64  # one for each set of steady inputs
@@ -39,7 +40,7 @@ _CAPTURES_PER_SIZE = 4  # on average, counting those that have been dropped with
 
 
 class _Call(NamedTuple):
-    """A call that was watched."""
+    """The sizes, addresses and timing of one uncaptured call."""
 
     place: tuple[Any, ...]  # its stream, its thread and the addresses of its weights
     sizes: tuple[int, ...]
@@ -47,7 +48,7 @@ class _Call(NamedTuple):
     timing: list[Any]  # the events at its start and its end, and the host's seconds
 
     def is_host_bound(self) -> bool | None:
-        """Whether the host was the limit, or None while the GPU has not finished the call."""
+        """Whether launch overhead on the host limited the call's speed. None while the GPU has not finished it."""
         start, end, seconds = self.timing
         with driver.beside_other_captures():
             return seconds >= HOST_SHARE * start.elapsed_time(end) / 1e3 if end.query() else None
@@ -62,9 +63,9 @@ class _Captured(NamedTuple):
 
 
 class AutoGraphs:
-    """Runs a program's glue, `usual`, as CUDA graphs where that changes nothing but the time.
+    """Runs a compiled graph's function, `usual`, as CUDA graphs wherever that is faster and behaves the same.
 
-    A wait that the caller has put off (`waits.py`) is settled here, just before the first replay.
+    If the caller has deferred a wait for the GPU (`waits.py`), that wait runs just before the first replay.
     """
 
     def __init__(
@@ -78,7 +79,7 @@ class AutoGraphs:
         self._watching = threading.Lock()
         self._calls: collections.deque[_Call] = collections.deque(maxlen=_WATCHED_CALLS)
         self._moved: set[int] = set()  # the inputs, other than weights, that have not stayed where a capture had them
-        self._segments: dict[Any, Segments | None] = {}  # by their arguments. None for those that do not pay
+        self._segments: dict[Any, Segments | None] = {}  # by their arguments. None if graphs would not be faster
         self._joined: Any = None
         self._has_users_code, self._updates_sites = False, True
         self._attempts_left = limit * _CAPTURES_PER_SIZE
@@ -103,14 +104,14 @@ class AutoGraphs:
         return self._usual(*inputs)
 
     def _may_replay(self, inputs: Sequence[Any]) -> bool:
-        """Whether the pieces have been checked at such sizes, and no dispatch mode or other capture wants the ops."""
+        """Whether these sizes have been compared with eager, and no dispatch mode or outer capture must see the ops."""
         if self._passed is not None and tuple([inputs[at].bit_length() for at in self._gated]) not in self._passed:
             return False
         with torch.cuda.device(self._index):
             return not (dispatch_mode_count() or torch.cuda.is_current_stream_capturing())
 
     def _replay(self, inputs: Sequence[Any]) -> Sequence[Any] | None:
-        """The outputs from the first capture that fits. None if none does, or if another call is using their pool."""
+        """Replay the first capture that fits the inputs. Returns None if none fits, or their memory pool is in use."""
         if not (captured := self._captured.get(self._stream())):
             return None
         if self._has_users_code and torch.cuda.current_device() != self._index:  # that code must see the caller's
@@ -162,7 +163,10 @@ class AutoGraphs:
         return _Call((self._stream(), threading.get_ident(), *weights), tuple(sizes), others, [])
 
     def _capture_if_it_pays(self, call: _Call, inputs: Sequence[Any]) -> bool:
-        """Compare the call with the two before it, or else with the last two of its sizes. True if it is captured."""
+        """Capture the call if earlier ones were host-bound and enough inputs are unchanged. Returns whether it did.
+
+        The call is compared with the two before it, and failing that with the last two of the same sizes.
+        """
         alike = [each for each in self._calls if each.place == call.place]
         for earlier in (alike, [each for each in alike if each.sizes == call.sizes]):
             verdicts = (each.is_host_bound() for each in earlier)
@@ -238,7 +242,10 @@ class AutoGraphs:
         return True
 
     def _call_sites_directly(self) -> None:
-        """Drop the captures, since a site has chosen another kernel than its node has. Later ones leave sites out."""
+        """Drop all captures, as autotuning has picked a kernel other than the captured one at some call site.
+
+        Later captures do not update call sites in place, and call such sites between replays.
+        """
         self._captured, self._updates_sites = {}, False
 
     def _has_room(self) -> bool:

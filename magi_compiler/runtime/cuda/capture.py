@@ -22,10 +22,10 @@ _SCRATCH_BYTES = 2**20  # after an updated site's result. Attention needs more o
 
 
 class PlanCapture:
-    """The graphs of one plan. Making it runs nothing. Its stream must be current, and its allocations go to a pool.
+    """Captures the segments of one plan as CUDA graphs, without running any kernel.
 
-    Each static buffer is freed after its last step, so that later ones reuse its memory. `static` keeps a tensor at
-    its address, which owns nothing.
+    The caller must make `stream` current, and direct allocations to a graph pool. Each static buffer is freed after its
+    last step, so that later ones reuse its memory. `static` keeps a non-owning tensor at each buffer's address.
     """
 
     def __init__(self, loaded: LoadedPlan, segments: Segments, inputs: Sequence[Any], stream: int) -> None:
@@ -111,14 +111,14 @@ def _unpacked(step: Step, found: Any) -> Sequence[Any]:
 
 
 def one_launches(loaded: LoadedPlan) -> dict[int, OneLaunch]:
-    """By step, the sites whose latest choice of a kernel is a single launch."""
+    """Find the call sites whose most recently chosen kernel is a single launch. Returns that launch, by step."""
     sites = ((at, loaded.callees[at][2]) for at, step in enumerate(loaded.plan.steps) if step.kind == plan.SITE)
     latest = {at: next(reversed(site.by_geometry.values()), None) for at, site in sites}
     return {at: function.one_launch for at, function in latest.items() if hasattr(function, "one_launch")}  # type: ignore[union-attr]
 
 
 class _SiteNode:
-    """A call site as a node of a graph, which leaves its result in a static buffer."""
+    """A CUDA graph's kernel node for an autotuned call, such as attention. It writes to a static buffer."""
 
     def __init__(self, site: Any, found: OneLaunch, graph: driver.CudaGraph, stream: int, result: Tensor) -> None:
         self._function_for, self._build, self._result = site.function_for, found.launcher.build, result
@@ -128,7 +128,7 @@ class _SiteNode:
         self._allocate = functools.lru_cache(maxsize=4)(functools.partial(_in_place_of, result))
 
     def update(self, *operands: Any) -> bool:
-        """Set the launch for these operands. False if the site has another kernel for them, or needs more memory."""
+        """Set the node's arguments. Returns False if these operands need another kernel or a larger result buffer."""
         found = getattr(self._function_for(*operands), "one_launch", None)
         if found is None or found.launcher.build != self._build:
             return False

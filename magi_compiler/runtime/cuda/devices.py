@@ -1,4 +1,4 @@
-"""The runtime's whole interface to a GPU. The tests replace it with a simulator."""
+"""`Device`, through which weight offload and the forced CUDA graph modes use a GPU. Tests use a simulator instead."""
 
 import functools
 import os
@@ -24,7 +24,7 @@ capture_lock = threading.RLock()
 
 
 class Device:
-    """One GPU: its two streams, its memory and its graph capture. `find` gives the one for a device's name."""
+    """One GPU's compute and copy streams, memory and graph capture. Get one from `find`."""
 
     def __init__(self, where: torch.device) -> None:
         self.where = where
@@ -90,7 +90,7 @@ class Device:
         return torch.cuda.is_current_stream_capturing()
 
     def warm_up(self, function: Callable[[list[Any]], Sequence[Any]], inputs: list[Any]) -> Sequence[Any]:
-        """Run the function as a capture will, but on the current stream. `CapturePool` says why."""
+        """Run the function uncaptured on the current stream, with autocast's cache off as it will be in the capture."""
         with _without_cached_casts():
             return function(inputs)
 
@@ -103,7 +103,10 @@ class Device:
     def capture(
         self, function: Callable[[list[Any]], Sequence[Any]], inputs: list[Any], pool: Pool
     ) -> tuple[Sequence[Any], Callable[[], None]]:
-        """Capture a CUDA graph; return its unfilled outputs and its replay. A host sync raises RuntimeError."""
+        """Capture the function as a CUDA graph. Returns its outputs, not yet computed, and a function that replays it.
+
+        Raises RuntimeError if the function synchronises with the host.
+        """
         with capture_lock, torch.cuda.device(self.where):
             arena, pool.arena = pool.arena or CapturePool(_new_stream(), torch.cuda.graph_pool_handle()), None
             graph = torch.cuda.CUDAGraph()
@@ -118,7 +121,7 @@ class Device:
 
 
 def _new_stream() -> Any:
-    """A stream that nothing else uses. `torch.cuda.Stream` hands out the same 32 in turn, so it is the last resort."""
+    """Create a stream that nothing else uses. `torch.cuda.Stream` is only a fallback, as it reuses a pool of 32."""
     with suppress(OSError, RuntimeError):  # ROCm has no such library
         if torch.version.cuda:
             return torch.cuda.ExternalStream(driver.new_stream())
@@ -147,7 +150,7 @@ def _unpin(address: int, owner: int) -> None:
 
 @contextmanager
 def _without_cached_casts() -> Iterator[None]:
-    """Turn off autocast's cache of cast weights, which it would free under a graph as its block ends."""
+    """Turn off autocast's cache of cast weights. Leaving autocast would free them while a CUDA graph reads them."""
     caches_casts = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:

@@ -99,9 +99,10 @@ class _NodeParameters(ctypes.Structure):
 
 
 class KernelNode:
-    """A launch of a cubin in a graph, which must be given its grid and arguments by `update` before a replay.
+    """A kernel node in a CUDA graph. `update` must set its grid and arguments before a replay.
 
-    It is made during the capture. `launch`, `types` and `scratch` are as in `cuda_launch.load`.
+    Create it during the capture. `launch` launches the kernel, `types` has a letter for the type of each argument, and
+    `scratch` counts the null pointers that Triton wants after the arguments.
     """
 
     def __init__(self, graph: CudaGraph, stream: int, launch: Callable[..., None], types: str, scratch: int) -> None:
@@ -122,7 +123,7 @@ class KernelNode:
         self._is_enabled = True
 
     def update(self, x: int, y: int, z: int, stream: Any, *arguments: Any) -> None:
-        """Set the launch for later replays. It takes what a launcher does, but addresses in place of tensors."""
+        """Set the grid and arguments for later replays. Tensors are given as addresses, and `stream` is ignored."""
         if (has_blocks := x * y * z > 0) is not self._is_enabled:
             _call("cuGraphNodeSetEnabled", self._graph.executable, self._node, has_blocks)
             self._is_enabled = has_blocks

@@ -50,12 +50,15 @@ class _Chain:
 
 
 class Recorder:
-    """The CUDA graphs of one traced graph. Its calls go through `call`, and their steps through `step`."""
+    """Captures and replays the CUDA graphs of one traced graph.
+
+    `call` wraps each call of the whole graph, and `step` wraps each part of it that becomes one CUDA graph.
+    """
 
     def __init__(
         self, whole: CaptureFacts, steps: list[tuple[str, CaptureFacts]], device: Device, limit: int, notes: list[str]
     ) -> None:
-        """Record `steps`, each a name with its facts, in at most `limit` chains."""
+        """Prepare to capture `steps`, given as (name, facts). At most `limit` sets of graphs are kept."""
         self._whole, self._steps, self._device, self._limit, self._notes = whole, steps, device, limit, notes
         self._pool, self._placement = _pools.setdefault(device, Pool()), Placement(whole.written)
         self._chains: dict[Any, list[_Chain]] = {}  # by size, the newest last
@@ -143,7 +146,7 @@ class Recorder:
         return outputs
 
     def _has_room(self) -> bool:
-        """Whether another chain fits the limit, after dropping any that reads a freed tensor in place."""
+        """Whether one more set of graphs fits the limit, after dropping those whose static inputs have been freed."""
         alive = {
             size: [x for x in all_ if all(each() is not None for each in x.storages)]
             for size, all_ in self._chains.items()
@@ -167,7 +170,7 @@ class Recorder:
             self._pool.last_use = self._device.record("compute")
 
     def _warm_up_step(self, number: int, function: PieceFunction, args: list[Any]) -> Sequence[Any]:
-        """Run a step uncaptured, to load kernels and initialise libraries. Give up on it if it aliases its inputs."""
+        """Run a step uncaptured, to load kernels and libraries. Mark it as uncapturable if it has unsafe aliasing."""
         inputs = list(args)
         outputs = self._device.warm_up(function, args)
         given = [each for each in inputs if isinstance(each, Tensor)]
@@ -253,7 +256,7 @@ def _fill(buffer: Tensor, value: Tensor) -> None:
 
 
 def _size_of(value: Any) -> Any:
-    """What must match for a replay: a plain tensor's shape and strides, or a non-tensor's value.
+    """The part of an input that must match for a replay: a plain tensor's shape and strides, or any other value.
 
     Other tensors give None, since a step that takes one is never captured.
     """

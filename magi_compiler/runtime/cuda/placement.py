@@ -12,7 +12,7 @@ from magi_compiler import tensors
 
 _LARGE_BYTES = 2**16
 _MOVES_FORGIVEN = 2  # a weight that has moved more often is copied like any other input
-_CALLS_WAITED = 2  # for a large input to come again, such as a new request's cache, before it is copied
+_CALLS_WAITED = 2  # to see if a large input, such as a new request's KV cache, keeps its address
 
 
 class Placement:

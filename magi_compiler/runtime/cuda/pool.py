@@ -31,7 +31,7 @@ class Layout(NamedTuple):
 
 
 class Outputs:
-    """The addresses and layouts of a capture's outputs. It holds no memory, so later captures can reuse that."""
+    """The addresses and layouts of a CUDA graph's outputs. It does not own their memory, so captures can reuse it."""
 
     def __init__(self, outputs: Sequence[Any]) -> None:
         self._values = [None if isinstance(each, Tensor) else each for each in outputs]
@@ -74,7 +74,10 @@ class CapturePool:
 
 @dataclass(eq=False)
 class Pool:
-    """A device's CUDA graph memory. A replay may overwrite all of it but the outputs in use when it was captured."""
+    """The memory that a device's CUDA graphs share.
+
+    A graph's replay may overwrite any of it, except the outputs that were still in use when that graph was captured.
+    """
 
     lock: threading.RLock = field(default_factory=threading.RLock)
     is_in_use: bool = False  # by a call of the thread that holds the lock

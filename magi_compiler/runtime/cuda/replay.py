@@ -21,22 +21,22 @@ Replay = Callable[[Sequence[Any]], Sequence[Any] | None]
 
 
 def identities(inputs: Sequence[Any], positions: set[int]) -> dict[int, int]:
-    """The value of each of these inputs if it is an integer, and its address if it is a tensor."""
+    """Map each of these input positions to the input's value if it is an integer, or its address if it is a tensor."""
     return {at: inputs[at] if type(inputs[at]) is int else inputs[at].data_ptr() for at in sorted(positions)}
 
 
 def function(capture: PlanCapture, zeros: Sequence[int], inputs: Sequence[Any], names: dict[str, Any]) -> Replay:
-    """The function that replays a capture made on these inputs. `zeros` are registers that must be 0.
+    """Generate the function that replays a capture made on these inputs. `zeros` are registers that must be 0.
 
-    `names` adds to its globals. It has `stream`, a function that gives the current one, and `unfit`, which is called
-    when a site no longer fits its node.
+    `names` adds globals, and must include two functions. `stream()` returns the current stream. `unfit()` is called
+    when a call site needs another kernel than the one that was captured.
     """
     printer = _Printer(capture, inputs)
     return instantiate(printer.source(zeros), {**names, **printer.scope})
 
 
 class _Printer:
-    """Names storage 3's object `v3`, and register 7 `n7`. Static tensors and callees are globals."""
+    """Prints the replay function. Storage 3 is `v3` and register 7 is `n7`; static tensors and callees are globals."""
 
     def __init__(self, capture: PlanCapture, inputs: Sequence[Any]) -> None:
         self._capture, self._segments, self._plan, self._inputs = capture, capture.segments, capture.loaded.plan, inputs
@@ -69,13 +69,13 @@ class _Printer:
         return "def run(inputs):\n" + "".join(f"    {line}\n" for line in self._body)
 
     def _differ(self, positions: set[int]) -> str:
-        """A condition that holds unless these inputs have the values, or the addresses, that they had at capture."""
+        """Print a condition that is true if any of these inputs has changed its value or address since the capture."""
         expected = identities(self._inputs, positions)
         found = [f"v{at}" if type(self._inputs[at]) is int else f"v{at}.data_ptr()" for at in expected]
         return f"{tuple_of(found)} != {tuple(expected.values())}"
 
     def _segment(self, numbers: list[int], follows_users_code: bool) -> list[str]:
-        """The lines that update and replay a segment, or else call its steps if its graph turns out not to fit."""
+        """Print the lines that update and replay one CUDA graph, with direct calls of its steps as the fallback."""
         self.scope[replay := f"replay{numbers[0]}"] = self._capture.graphs[numbers[0]].replay
         updates, conditions = list[str](), list[str]()
         for number in filter(self._capture.updaters.__contains__, numbers):
@@ -127,7 +127,7 @@ class _Printer:
         self._body.append(f"return {tuple_of(outputs)}")
 
     def _operand(self, index: int, lines: list[str]) -> str:
-        """An operand's expression. If it is in a buffer that does not exist yet, `lines` gets the allocation."""
+        """Print an operand. If its buffer has not been allocated yet, also append the allocation to `lines`."""
         value = self._plan.values[index]
         if value.kind < plan.WHOLE:
             return "None" if value.kind == plan.NOTHING else self._integers.of(value.number)
@@ -144,7 +144,7 @@ class _Printer:
         return self._view(value, f"v{value.storage}")
 
     def _address(self, value: Value) -> str:
-        """An operand of an updated kernel: an integer, or a tensor's address."""
+        """Print an argument for updating a kernel node: an integer, or a tensor's address."""
         if value.kind < plan.WHOLE:
             return "0" if value.kind == plan.NOTHING else self._integers.of(value.number)
         if (dtype := self._plan.storages[value.storage].dtype) is None:

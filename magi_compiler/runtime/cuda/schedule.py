@@ -1,7 +1,7 @@
-"""The decisions of offload, as pure functions: which weights stay on the device, and when each copy starts.
+"""The schedule of weight offload, as pure functions: which weights stay on the GPU, and when each copy starts.
 
-A unit is one piece or op. `sizes[i]` is the bytes that unit i must be sent. `starts[i]` is the unit at whose beginning
-that copy is issued; its buffer lives from then until unit i ends. Copies run one at a time, in the order of the units.
+A *unit* is one compiled subgraph or eager op. `sizes[i]` is the bytes to copy to the GPU for unit i. That copy is
+issued as unit `starts[i]` begins, and its buffer lives until unit i ends. Copies run one at a time, in unit order.
 """
 
 import bisect
@@ -19,10 +19,10 @@ def residents(
     present: Collection[int],
     budget: float,
 ) -> set[int]:
-    """The weights to keep on the device: those already `present`, then whole units, the most bytes a second first.
+    """Choose the weights to keep on the GPU: those already `present`, and then as many as `budget` bytes allow.
 
-    `units` lists each unit's weights, and here `sizes` is by weight. `budget` is in bytes.
-    Equal units are picked evenly over the model, so that the copy stream is never idle for long.
+    `units` lists each unit's weights, and here `sizes` is by weight. Units with the most bytes for each second of
+    compute come first. Equal units are picked evenly over the model, so that the copy stream is never idle for long.
     """
     density = {i: sum(sizes[w] for w in unit) / max(seconds[i], 1e-9) for i, unit in enumerate(units) if unit}
     groups: list[list[int]] = []
@@ -45,14 +45,14 @@ def residents(
 
 
 def fixed_starts(sizes: Sequence[int]) -> list[int]:
-    """A fixed look-ahead: each copy starts when the unit that received weights `DISTANCE` copies earlier begins."""
+    """Schedule each unit's copy to start a fixed `DISTANCE` ahead, counting only the units that need a copy."""
     loaded = [unit for unit, size in enumerate(sizes) if size]
     behind = [bisect.bisect_left(loaded, unit) - DISTANCE for unit in range(len(sizes))]
     return _within([loaded[index] if index >= 0 else 0 for index in behind], sizes, sum(sizes))
 
 
 def latest_starts(sizes: Sequence[int], seconds: Sequence[float], bandwidth: float) -> list[int]:
-    """A measured schedule: each copy starts as late as it can while no unit waits longer than with early starts."""
+    """Schedule each copy, from measured times, to start as late as it can without making any unit wait longer."""
     earliest = _within([0] * len(sizes), sizes, _WINDOW * max(sizes))
     begins = timeline(earliest, sizes, seconds, bandwidth)
     reached = [0.0, *(begin + length for begin, length in zip(begins, seconds, strict=True))]
@@ -65,7 +65,7 @@ def latest_starts(sizes: Sequence[int], seconds: Sequence[float], bandwidth: flo
 
 
 def timeline(starts: Sequence[int], sizes: Sequence[int], seconds: Sequence[float], bandwidth: float) -> list[float]:
-    """The simulated time at which each unit begins."""
+    """Simulate a schedule of copies, and return the time at which each unit begins."""
     reached, begins, copied = [0.0], [], 0.0
     for unit, start in enumerate(starts):
         if sizes[unit]:

@@ -36,9 +36,9 @@ class Way(Enum):
 
 
 class Segments:
-    """A plan's steps, divided for one set of steady inputs.
+    """The division of a plan's steps into CUDA graphs and direct calls, for one set of unchanging (`steady`) inputs.
 
-    `sizes` has the positions of the integer inputs, and `launches` the steps that call a site which is one launch.
+    `sizes` has the positions of the integer inputs. `launches` has the call-site steps that are a single kernel launch.
     """
 
     def __init__(
@@ -74,7 +74,7 @@ class Segments:
             yield run
 
     def assumed(self, steps: Iterable[int]) -> set[int]:
-        """The steady inputs that are built into the captured ones among these steps, or into their static buffers."""
+        """The positions of the inputs that are baked into these steps' CUDA graphs or static buffers."""
         found: set[int] = set()
         for number in steps:
             for value in self.values_of(self.plan.steps[number]):
@@ -107,7 +107,7 @@ class Segments:
         return (self.plan.values[index] for index in (*step.operands, *step.results))
 
     def layout_of(self, storage: int) -> Value:
-        """The value with a buffer's sizes and strides, or with those of a step's result."""
+        """Find the `Value` that gives the sizes and strides of a storage, which is a buffer or a step's result."""
         if (index := self.plan.storages[storage].layout) >= 0:
             return self.plan.values[index]
         first = self.plan.steps[self.lives[storage][0]]
@@ -125,7 +125,7 @@ class Segments:
         return found | {value.storage} if value.kind >= plan.WHOLE and value.storage < self.plan.inputs else found
 
     def _way(self, number: int, step: Step) -> Way:
-        """Decide how a step runs, and which of the storages that it is the first to use are static."""
+        """Decide whether a step is captured, updated or called directly, and which of its new buffers are static."""
         if step.kind == plan.GLUE and not step.keeps:
             return Way.ON_HOST
         operands = [self.plan.values[index] for index in step.operands]

@@ -1,4 +1,4 @@
-"""The memory of `CudaGraphMode.AUTO`'s graphs. Those that replay on one stream share a pool, as they run in turn."""
+"""The memory pools of `CudaGraphMode.AUTO`. Graphs that replay on one stream never overlap, so they share a pool."""
 
 import functools
 import threading
@@ -54,9 +54,9 @@ class StreamPool:
             devices.capture_lock.release()
 
     def check(self, buffers: Iterable[Tensor]) -> None:
-        """Raise if a capture has made the pool too large, or if one of its buffers lies elsewhere.
+        """Raise if a capture has made the pool too large, or if one of its buffers was allocated outside the pool.
 
-        That happens when the allocator's cache is off, and may when the caller has a pool of its own.
+        The latter happens when the caching allocator is off, and may happen when the caller has a pool of its own.
         """
         segments = self._pool.segments()
         self._bytes = sum(map(len, segments))

@@ -1,4 +1,4 @@
-"""Prefetching offloaded weights to the GPU before their unit (a piece or op), as `schedule` has decided.
+"""Prefetching offloaded weights to the GPU ahead of each *unit* (a compiled subgraph or eager op) that uses them.
 
 A weight is either in pinned host memory or on the device, never in both. So every write to it is seen.
 """
@@ -42,7 +42,7 @@ class _Timings:
 
 @dataclass
 class Streamer:
-    """The weight offload of one compiled graph. It learns timings over calls; `begin` gives each call its `Stream`."""
+    """The weight offload of one compiled graph, with timings kept across calls. `begin` starts one call's copies."""
 
     units: list[list[int]]
     device: Device
@@ -72,7 +72,7 @@ class Streamer:
         return self._starts[key]
 
     def settle(self, weights: list[Tensor], timings: _Timings) -> None:
-        """Move to the device the weights that are worth keeping there."""
+        """Record the timings, and move the weights that the schedule makes resident to the GPU for good."""
         self.timings, self._starts = timings, {}
         present = {number for number, weight in enumerate(weights) if self.device.holds(weight)}
         sizes = list(map(_bytes, weights))
@@ -202,7 +202,7 @@ def _upload(device: Device, sources: dict[int, Tensor], timed: bool) -> _Copy:
 
 
 def _held(weight: Tensor) -> Tensor:
-    """A reference that keeps the weight's host memory even if another thread moves it. Subclasses are never moved."""
+    """Return a tensor that keeps the weight's host memory alive, even if another thread moves the weight to the GPU."""
     return weight.detach() if tensors.has_memory(weight) else weight
 
 
