@@ -68,14 +68,14 @@ def choose_cuts(graph: Analysis, rules: CutRules, aliased: Iterable[set[int]]) -
     roles = _with_whole_zones(graph, [order[zone.start : zone.stop] for zone in zones], roles, reach)
     is_zone_eager = any(roles[order[position]] is Role.GLUE for zone in zones for position in zone)
     notes = [_EAGER_ZONE] if is_zone_eager else []
-    roles = _with_lifted_contexts(graph, order, cuts, zones, roles)
+    roles = _with_contexts_in_glue(graph, order, cuts, zones, roles)
     segments = _segments(order, cuts, roles)
     segment_of = {node: index for index, segment in enumerate(segments) for node in segment.nodes}
     return Cuts(
         graph,
         segments,
         segment_of,
-        _with_sole_views(graph, segment_of, roles),
+        _with_returned_views(graph, segment_of, roles),
         why,
         {order[at] for at in output_cuts},
         set(reach),
@@ -143,7 +143,7 @@ def _with_whole_zones(graph: Analysis, zones: list[list[Node]], roles: Roles, re
     return roles
 
 
-def _with_lifted_contexts(
+def _with_contexts_in_glue(
     graph: Analysis, order: list[Node], cuts: set[int], zones: list[range], roles: Roles
 ) -> Roles:
     """Update the roles so that three kinds of `with` block are entered and left outside compiled code.
@@ -179,7 +179,7 @@ def _segments(order: list[Node], cuts: set[int], roles: Roles) -> list[Segment]:
     return segments
 
 
-def _with_sole_views(graph: Analysis, segment_of: dict[Node, int], roles: Roles) -> Roles:
+def _with_returned_views(graph: Analysis, segment_of: dict[Node, int], roles: Roles) -> Roles:
     """Update the roles so that a subgraph returns a view, not its base, if no other alias of it is used outside."""
     memory, leaving = graph.memory, defaultdict(set)
     for user in (*graph.order, graph.output):

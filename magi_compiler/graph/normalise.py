@@ -39,12 +39,12 @@ def _unpack(graph: Graph, node: Node) -> None:
             user.meta[fx.MODULE_STACK] = nodes.module_calls(node)
         else:
             items = tuple(
-                _follow(graph, node, item, operator.getitem, index) for index, item in enumerate(value_of(node))
+                _insert_after(graph, node, item, operator.getitem, index) for index, item in enumerate(value_of(node))
             )
             user.args, user.kwargs = torch.fx.map_arg((user.args, user.kwargs), lambda n: items if n is node else n)  # noqa: B023
 
 
-def _follow(graph: Graph, node: Node, value: Any, function: Any, index: int) -> Node:
+def _insert_after(graph: Graph, node: Node, value: Any, function: Any, index: int) -> Node:
     with graph.inserting_after(node):
         added = graph.call_function(function, (node, index))
     added.meta.update({fx.EXAMPLE_VALUE: value, fx.MODULE_STACK: nodes.module_calls(node)})
@@ -86,5 +86,5 @@ def define_symbols(graph: Graph) -> dict[Any, Node]:
             ):
                 for dim, extent in enumerate(extents):
                     if (symbol := shapes.as_symbol(extent)) is not None and symbol not in definitions:
-                        definitions[symbol] = _follow(graph, node, extent, query, dim)
+                        definitions[symbol] = _insert_after(graph, node, extent, query, dim)
     return definitions

@@ -74,7 +74,7 @@ class _Assigner:
     ) -> None:
         self.graph, self.rules, self.differentiated = graph, rules, differentiated
         self.named = calls_named_for_their_layer(graph.order) if graph.is_cuttable and rules.between_layers else set()
-        self.contested = _contested_storages(graph, aliased)
+        self.written_shared = _written_shared_storages(graph, aliased)
         self.mode_bound = _views_bound_to_their_mode(graph)
         self.roles = dict.fromkeys(graph.inputs, Role.INPUT)
         self.why: dict[Node, str] = {}
@@ -145,7 +145,7 @@ class _Assigner:
             return "a compiler would unroll its loop over the sequence"
         if counts_from_the_storage(node):
             return "its offset counts from the start of the real storage"
-        if self.graph.memory.touches(node, self.contested):
+        if self.graph.memory.touches(node, self.written_shared):
             return "it uses memory that is written to and that several inputs share"
         if effects_of(node).overlaps:
             return "it writes to memory that its operands overlap in, so only eager's own kernel gives eager's answer"
@@ -166,7 +166,7 @@ class _Assigner:
         if nodes.reads_data(node):
             self._note_scalar(node)
             if not isinstance(value, torch.SymFloat):
-                return Role.GLUE if memory.touches(node, self.contested) else Role.COMPUTE
+                return Role.GLUE if memory.touches(node, self.written_shared) else Role.COMPUTE
             is_argument = all(source.op == "placeholder" and not memory.is_written(source) for source in sources)
             return Role.HOST if is_argument else Role.GLUE
         if not self.host_floats.isdisjoint(sources):
@@ -183,7 +183,7 @@ class _Assigner:
         return Role.SIZE if all(type(size) in (int, torch.SymInt) for size in sizes) else Role.DERIVED
 
 
-def _contested_storages(graph: Analysis, aliased: Iterable[set[int]]) -> set[int]:
+def _written_shared_storages(graph: Analysis, aliased: Iterable[set[int]]) -> set[int]:
     """Find the mutated storages that several inputs share. Compiled code assumes that its inputs do not alias."""
     memory = graph.memory
     groups = [[graph.inputs[position] for position in group] for group in aliased]

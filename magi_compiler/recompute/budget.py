@@ -26,8 +26,8 @@ def meet_budget(
     `options_for` lists a subgraph's possible sets of saved tensors, the default first. The list may be empty.
     """
     offers = [(unit, options_for(unit.piece) if unit.piece and unit.piece.needs_grad else []) for unit in split.units]
-    fixed = [held for unit, menu in offers if not menu for held in saved.held_eagerly(split, unit)]
-    units, menus = [unit for unit, menu in offers if menu], [menu for _, menu in offers if menu]
+    fixed = [held for unit, offered in offers if not offered for held in saved.held_eagerly(split, unit)]
+    units, choices = [unit for unit, offered in offers if offered], [offered for _, offered in offers if offered]
     held: dict[tuple[int, int], dict[Any, int]] = {}
 
     def total(options: Sequence[SaveOption]) -> int:
@@ -40,8 +40,9 @@ def meet_budget(
         return sum(sizes.values())
 
     is_search = config.recompute_policy is RecomputePolicy.AUTOSEARCH
-    limit = int((config.memory_budget_bytes or 0) if is_search else config.memory_budget * total([m[0] for m in menus]))
-    chosen = knapsack.fit(menus, total, limit)
+    defaults = [offered[0] for offered in choices]
+    limit = int((config.memory_budget_bytes or 0) if is_search else config.memory_budget * total(defaults))
+    chosen = knapsack.fit(choices, total, limit)
     if is_search and (smallest := total(chosen)) > limit:
         raise BudgetError(
             f"{tag} cannot keep as little as memory_budget_bytes={limit} for backward at these sizes. "

@@ -27,15 +27,15 @@ def checked_once(
             return settled[0](args)
         inputs = list(args)  # held, so that no output can be given the address of one that was freed
         outputs = function(args)
-        strays, loses_a_view = _strays([*inputs, *outputs], owners)
+        to_copy, loses_a_view = _wrong_aliases([*inputs, *outputs], owners)
         if loses_a_view:
             warn(
                 f"{name} returns a copy where eager returns a view, so a write to one will not reach the other. "
                 "Fix the backend, or have its `supports` decline that view."
             )
-        settled.append((lambda args: _with_copies(function(args), strays)) if strays else function)
+        settled.append((lambda args: _with_copies(function(args), to_copy)) if to_copy else function)
         settle(settled[0])
-        return _with_copies(outputs, strays) if strays else outputs
+        return _with_copies(outputs, to_copy) if to_copy else outputs
 
     return first_call
 
@@ -45,35 +45,35 @@ def unshared(function: PieceFunction, owners: Sequence[int]) -> PieceFunction:
 
     def call(args: list[Any]) -> Sequence[Any]:
         inputs, outputs = list(args), function(args)
-        return _with_copies(outputs, _strays([*inputs, *outputs], owners)[0])
+        return _with_copies(outputs, _wrong_aliases([*inputs, *outputs], owners)[0])
 
     return call
 
 
-def _strays(values: list[Any], owners: Sequence[int]) -> tuple[dict[int, list[int]], bool]:
+def _wrong_aliases(values: list[Any], owners: Sequence[int]) -> tuple[dict[int, list[int]], bool]:
     """Map each output that wrongly aliases an earlier value to the later outputs that are views of it.
 
     Also returns whether any output is a copy where eager's is a view.
     """
     storages = [storage_id(value) if tensors.has_memory(value) else None for value in values]
     inputs = len(values) - len(owners)
-    strays: dict[int, list[int]] = {}
+    to_copy: dict[int, list[int]] = {}
     loses_a_view = False
     for position, owner in enumerate(owners, inputs):
         if storages[position] is None or storages[owner] is None:
             continue
         if owner == position and storages[position] in storages[:position]:
-            strays[position - inputs] = []
+            to_copy[position - inputs] = []
         elif storages[position] != storages[owner]:
             loses_a_view = True
-        elif owner - inputs in strays:
-            strays[owner - inputs].append(position - inputs)
-    return strays, loses_a_view
+        elif owner - inputs in to_copy:
+            to_copy[owner - inputs].append(position - inputs)
+    return to_copy, loses_a_view
 
 
-def _with_copies(outputs: Sequence[Any], strays: dict[int, list[int]]) -> list[Any]:
+def _with_copies(outputs: Sequence[Any], to_copy: dict[int, list[int]]) -> list[Any]:
     outputs = list(outputs)
-    for first, views in strays.items():
+    for first, views in to_copy.items():
         if not views and outputs[first].is_contiguous():
             outputs[first] = outputs[first].clone()
             continue

@@ -158,8 +158,8 @@ class _Joiner:
         outputs = [piece.values[index] for index in last.operands]
         if any(each.kind == plan.WHOLE and each.storage < piece.inputs for each in outputs):
             return False
-        doubtful = [at for at in loaded.aligned if not self._is_aligned(call.args[at])]
-        if set(doubtful) & set(loaded.written):
+        unaligned = [at for at in loaded.aligned if not self._is_aligned(call.args[at])]
+        if set(unaligned) & set(loaded.written):
             return False
         registers = self.integers.copy_of(piece.integers, lambda at: self._register(call.args[at]))
         literals = {each: self._register(each) for each in call.args if not isinstance(each, int)}
@@ -167,8 +167,8 @@ class _Joiner:
         given = [
             self.bound[each] if isinstance(each, int) else Value(plan.INTEGER, 0, literals[each]) for each in call.args
         ]
-        self.aligned.update(given[at].storage for at in loaded.aligned if at not in doubtful)
-        for at in doubtful:
+        self.aligned.update(given[at].storage for at in loaded.aligned if at not in unaligned)
+        for at in unaligned:
             before, given[at] = self._indices([given[at]]), self._new_object()
             self._add_step(Step(plan.GLUE, before, self._indices([given[at]]), keeps=True), (_aligned,))
         first = len(self.values)

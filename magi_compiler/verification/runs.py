@@ -73,7 +73,8 @@ def _observe(copy: Copy, function: Function) -> Outcome:
         vars(module)["forward"], function = function, module
 
     def state() -> dict[str, Any]:
-        return flatten({"self": instance if module is None else module, **arguments, **_apart(copy, arguments)})
+        owner = instance if module is None else module
+        return flatten({"self": owner, **arguments, **_outer_variables(copy, arguments)})
 
     leaves = {path: copy.leaves.get(id(each), each) for path, each in _tensors(state()).items() if each.requires_grad}
     with _generators_restored():
@@ -87,7 +88,7 @@ def _observe(copy: Copy, function: Function) -> Outcome:
     return Outcome(outputs, after, of_leaves, generators, used_generators and len(generators) > 1)
 
 
-def _apart(copy: Copy, arguments: dict[str, Any]) -> dict[str, Any]:
+def _outer_variables(copy: Copy, arguments: dict[str, Any]) -> dict[str, Any]:
     taken = {"self", *arguments}
     return {f"outer {name}" if name in taken else name: value for name, value in copy.named_values().items()}
 

@@ -90,14 +90,15 @@ def _subclass_of(stock: Any) -> Any:
         def __call__(self, input_ids: Tensor, scores: Tensor, **kwargs: Any) -> Tensor:
             return self.apply(input_ids, scores, False, **kwargs)
 
-        def apply(self, input_ids: Tensor, scores: Tensor, is_spare: bool, /, **kwargs: Any) -> Tensor:
+        def apply(self, input_ids: Tensor, scores: Tensor, may_overwrite: bool, /, **kwargs: Any) -> Tensor:
             for processor in self:
-                is_spare = is_spare and self.has_matched.get((id(processor), True), False)  # the phase that writes
-                phase, result = _by_shortcut(processor, input_ids, scores, is_spare)
+                # Only a shortcut's phase True writes to the scores.
+                may_overwrite = may_overwrite and self.has_matched.get((id(processor), True), False)
+                phase, result = _by_shortcut(processor, input_ids, scores, may_overwrite)
                 if result is not None and self.has_matched.get((id(processor), phase)):
-                    scores, is_spare = result, True
+                    scores, may_overwrite = result, True
                     continue
-                scores, is_spare = stock([processor])(input_ids, scores, **kwargs), False
+                scores, may_overwrite = stock([processor])(input_ids, scores, **kwargs), False
                 if result is not None:
                     self.has_matched.setdefault((id(processor), phase), torch.equal(result, scores))
             return scores
@@ -108,10 +109,10 @@ def _subclass_of(stock: Any) -> Any:
     return LogitsProcessorList
 
 
-def _by_shortcut(processor: Any, input_ids: Tensor, scores: Tensor, is_spare: bool) -> tuple[bool, Tensor | None]:
+def _by_shortcut(processor: Any, input_ids: Tensor, scores: Tensor, may_overwrite: bool) -> tuple[bool, Tensor | None]:
     shortcut = _SHORTCUTS.get(_stock_name(processor))
     if shortcut is not None and type(scores) is Tensor and scores.is_cpu and scores.dtype is torch.float32:
         # A shortcut may fail where the processor does not, as on a token beyond the vocabulary.
         with suppress(AttributeError, BufferError, IndexError, RuntimeError, TypeError, ValueError):
-            return shortcut(processor, input_ids.shape[-1], scores if is_spare else scores.clone())
+            return shortcut(processor, input_ids.shape[-1], scores if may_overwrite else scores.clone())
     return False, None

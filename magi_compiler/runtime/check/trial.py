@@ -17,7 +17,7 @@ from magi_compiler.runtime.check.surrogates import Surrogates
 from magi_compiler.runtime.functions import PieceFunction
 
 # An operand that should only be read is copied too, in case compiled code writes to it, unless it is larger than this.
-_MOST_GUARDED_BYTES = 2**22
+_MOST_COPIED_BYTES = 2**22
 LAYOUT = "the layout of output"  # how a difference in strides begins
 
 
@@ -30,7 +30,7 @@ class Trial(NamedTuple):
     with_gradients: bool
 
     def run(self, function: PieceFunction, surrogates: Surrogates, convert: Convert | None = None) -> Outcome:
-        with _apart_from_the_call():
+        with _isolated():
             operands = [_operand(each, at in self.written, convert) for at, each in enumerate(self.args)]
             args = [each.value for each in operands]
             state = {f"input {at}": each.value for at, each in enumerate(operands) if each.is_copy}
@@ -49,7 +49,7 @@ class Trial(NamedTuple):
 
 
 @contextmanager
-def _apart_from_the_call() -> Iterator[None]:
+def _isolated() -> Iterator[None]:
     """Hide the caller's saved-tensor hooks and autocast's cache, and undo what the piece does to torch's modes."""
     with ExitStack() as stack:
         stack.enter_context(blocks.modes_restored())
@@ -68,7 +68,7 @@ class _Operand(NamedTuple):
 def _operand(given: Any, is_written: bool, convert: Convert | None) -> _Operand:
     if not isinstance(given, Tensor):
         return _Operand(given)
-    value, is_copy = given.detach(), is_written or _is_guarded(given)
+    value, is_copy = given.detach(), is_written or _is_cheap_to_copy(given)
     if convert is not None and (value.is_floating_point() or value.is_complex()):
         value = convert(value)
     elif is_copy:
@@ -82,9 +82,9 @@ def _operand(given: Any, is_written: bool, convert: Convert | None) -> _Operand:
         return _Operand(value.copy_(leaf), leaf, is_copy)
 
 
-def _is_guarded(tensor: Tensor) -> bool:
+def _is_cheap_to_copy(tensor: Tensor) -> bool:
     is_plain = type(tensor) is Tensor and tensors.has_memory(tensor) and not (tensor.is_conj() or tensor.is_neg())
-    return is_plain and tensors.span(tensor) * tensor.itemsize <= _MOST_GUARDED_BYTES
+    return is_plain and tensors.span(tensor) * tensor.itemsize <= _MOST_COPIED_BYTES
 
 
 def _by_name(results: Sequence[Any]) -> dict[str, Any]:

@@ -130,7 +130,7 @@ class Recorder:
         if (size, threading.get_ident()) not in self._warmed:
             if len(self._warmed) >= _SIZES_REMEMBERED:
                 self._warmed.clear()
-            self._placement.meet(inputs)
+            self._placement.remember(inputs)
             self._doing = self._warm_up_step
             outputs = run(*inputs)
             self._warmed.add((size, threading.get_ident()))

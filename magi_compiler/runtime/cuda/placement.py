@@ -20,12 +20,12 @@ class Placement:
 
     def __init__(self, written: Sequence[int]) -> None:
         self._written = set(written)
-        self._met: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._seen: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._moves: collections.Counter[int] = collections.Counter()
         self._waits = 0
 
-    def meet(self, inputs: Sequence[Any]) -> None:
-        self._met.update(each.untyped_storage() for each in inputs if tensors.has_memory(each))
+    def remember(self, inputs: Sequence[Any]) -> None:
+        self._seen.update(each.untyped_storage() for each in inputs if tensors.has_memory(each))
 
     def choose(self, inputs: Sequence[Any], before: Mapping[int, int]) -> list[int] | None:
         """The positions of the inputs to read in place, or None to run this call uncaptured.
@@ -33,12 +33,12 @@ class Placement:
         `before` has the address of each input that the latest capture of this size reads in place.
         """
         verdicts = {at: self._stays(at, each, before) for at, each in enumerate(inputs) if tensors.has_memory(each)}
-        self.meet(inputs)
+        self.remember(inputs)
         self._waits = self._waits + 1 if None in verdicts.values() else 0
         return None if self._waits else [at for at, stays in verdicts.items() if stays]
 
     def _stays(self, position: int, tensor: Tensor, before: Mapping[int, int]) -> bool | None:
-        lasts, is_written = tensor.untyped_storage() in self._met, position in self._written
+        lasts, is_written = tensor.untyped_storage() in self._seen, position in self._written
         is_large = tensors.memory_span(tensor)[1] >= _LARGE_BYTES
         self._moves[position] += before.get(position, tensor.data_ptr()) != tensor.data_ptr()
         if isinstance(tensor, torch.nn.Parameter):

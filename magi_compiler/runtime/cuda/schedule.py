@@ -48,12 +48,12 @@ def fixed_starts(sizes: Sequence[int]) -> list[int]:
     """Schedule each unit's copy to start a fixed `DISTANCE` ahead, counting only the units that need a copy."""
     loaded = [unit for unit, size in enumerate(sizes) if size]
     behind = [bisect.bisect_left(loaded, unit) - DISTANCE for unit in range(len(sizes))]
-    return _within([loaded[index] if index >= 0 else 0 for index in behind], sizes, sum(sizes))
+    return _delayed_to_fit([loaded[index] if index >= 0 else 0 for index in behind], sizes, sum(sizes))
 
 
 def latest_starts(sizes: Sequence[int], seconds: Sequence[float], bandwidth: float) -> list[int]:
     """Schedule each copy, from measured times, to start as late as it can without making any unit wait longer."""
-    earliest = _within([0] * len(sizes), sizes, _WINDOW * max(sizes))
+    earliest = _delayed_to_fit([0] * len(sizes), sizes, _WINDOW * max(sizes))
     begins = timeline(earliest, sizes, seconds, bandwidth)
     reached = [0.0, *(begin + length for begin, length in zip(begins, seconds, strict=True))]
     starts, deadline = list(range(len(sizes))), float("inf")
@@ -75,7 +75,7 @@ def timeline(starts: Sequence[int], sizes: Sequence[int], seconds: Sequence[floa
     return begins
 
 
-def _within(starts: Sequence[int], sizes: Sequence[int], limit: int) -> list[int]:
+def _delayed_to_fit(starts: Sequence[int], sizes: Sequence[int], limit: int) -> list[int]:
     """Delay copies so that no more than `limit` bytes, and never all the weights, are held at once."""
     limit = min(limit, sum(sizes) - 1)
     before = [0, *itertools.accumulate(sizes)]

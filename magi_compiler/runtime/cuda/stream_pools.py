@@ -44,7 +44,7 @@ class StreamPool:
             yield None
             return
         try:
-            side, workspaces = _side_of(self._device, self._stream)
+            side, workspaces = _capture_stream_for(self._device, self._stream)
             with torch.cuda.stream(side), captures.deferring_synchronisation(devices.capture_lock):
                 with workspaces.allocating():
                     _allocate_workspaces(side.cuda_stream)
@@ -67,7 +67,7 @@ class StreamPool:
 
 
 @functools.cache
-def _side_of(device: int, stream: int) -> tuple[Any, captures.PrivatePool]:
+def _capture_stream_for(device: int, stream: int) -> tuple[Any, captures.PrivatePool]:
     """The stream on which captures for a caller's stream are made, and the pool for its cuBLAS workspaces.
 
     Both last as long as the process, as those workspaces do. Torch may free a workspace that graphs still use

@@ -84,7 +84,7 @@ class Streamer:
             with torch.inference_mode(weights[number].is_inference()), torch.no_grad():
                 copy = _upload(self.device, {number: weights[number]}, timed=False)
                 self.device.wait_on_host(copy.done)
-                weights[number].data = _like(copy.buffers[number], weights[number])
+                weights[number].data = _weight_on(copy.buffers[number], weights[number])
 
     def pin(self, weight: Tensor) -> None:
         for part in attributes.plain_tensors(weight):
@@ -157,7 +157,7 @@ class Stream:
             buffers = self.copies[self.unit].buffers
         self._mark()
         numbers = self.streamer.units[self.unit]
-        return [_like(buffers[n], self.sources[n]) if n in buffers else self.weights[n] for n in numbers]
+        return [_weight_on(buffers[n], self.sources[n]) if n in buffers else self.weights[n] for n in numbers]
 
     def _mark(self) -> None:
         if self.is_timed and self.unit >= 0:
@@ -206,7 +206,7 @@ def _held(weight: Tensor) -> Tensor:
     return weight.detach() if tensors.has_memory(weight) else weight
 
 
-def _like(buffers: list[Tensor], weight: Tensor) -> Tensor:
+def _weight_on(buffers: list[Tensor], weight: Tensor) -> Tensor:
     pairs = zip(buffers, attributes.plain_tensors(weight), strict=True)
     return attributes.with_plain_tensors(
         weight, (buffer.as_strided(part.shape, part.stride()) for buffer, part in pairs)
