@@ -96,7 +96,8 @@ def test_only_these_rows_change_what_other_threads_see():
     """
     assert {row.name for row, patch in PATCHES if type(patch) is Put} == {
         *("containers.unread_lists", "costly.copies_kept", "pooling.strided_indices"),
-        *("random_ops.equal_calls_kept_apart", "random_ops.layouts_of_random_ops", "scatters.slow_on_a_cpu"),
+        *("random_ops.equal_calls_kept_apart", "random_ops.layouts_of_random_ops", "slow_ops.slow_on_a_cpu"),
+        "slow_ops.rearranged_rows",
         *("resizing.uneven_factors_and_bytes", "special_values.zeros_of_softshrink", "value_checks.checks_of_values"),
         *(["captures.deferring_synchronisation"] if torch.backends.cuda.is_built() else []),
     }

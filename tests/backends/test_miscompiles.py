@@ -211,6 +211,41 @@ def test_the_cpu_adds_nothing_atomically():
     assert "atomic_add" not in code and "aten.grid_sampler_2d.default(" in code
 
 
+@pytest.mark.slow
+def test_long_rows_are_not_rearranged_element_by_element():
+    image = torch.randn(2, 8, 64, 64)
+    cases = {
+        "reflect": (lambda x: F.pad(x, (3, 1, 0, 2), mode="reflect"), image),
+        "circular": (lambda x: F.pad(x, (3, 0, 1, 2), mode="circular"), image.clone().requires_grad_()),
+        "flip": (lambda x: x.flip(1, -1), image),
+        "flat roll": (lambda x: x.roll(5), image),
+        "whole rows": (lambda x: x.roll((3, 3), (1, 2)) + 1, image),
+        "a computed value": (lambda x: (x + 1).roll(3, 3), image),
+    }
+    pieces = agree(cases)[2].variants[0].pieces
+    code = "".join(text for piece in pieces for title, text in piece.texts.items() if title.startswith("generated"))
+    calls = [code.count(f"= torch.ops.aten.{name}.default(") for name in ("reflection_pad2d", "flip", "roll")]
+    assert calls == [1, 1, 1] and "slice_scatter" not in code
+
+
+@pytest.mark.slow
+def test_the_backward_of_cross_entropy_sums_no_row():
+    def mean_loss(*args):
+        return F.pad(F.cross_entropy(*args)[None], (1, 0))  # since `outcome` gives the first element no gradient
+
+    logits, target, weight = torch.randn(5, 37), torch.tensor([3, -100, 36, 0, 3]), torch.rand(37)
+    logits[1, 2], logits[2, 5] = math.nan, -math.inf
+    image, classes = torch.randn(2, 37, 3, 3, requires_grad=True), torch.randint(4, (2, 3, 3))
+    cases = {
+        "weighted": (mean_loss, logits.requires_grad_(), target, weight),
+        "all ignored": (mean_loss, logits, torch.full((5,), -100)),
+        "pixels": (lambda x, at: F.cross_entropy(x, at, ignore_index=2, reduction="none"), image, classes),
+        "another dim": (lambda x, at: F.nll_loss(x.log_softmax(0), at, reduction="none"), image, classes),
+    }
+    pieces = agree(cases)[2].variants[0].pieces
+    assert "float tmp_acc" not in "".join(piece.texts["generated backward"] for piece in pieces)  # an accumulator
+
+
 def test_index_add_refuses_rows_that_are_narrower_than_the_table():
     def added(table, index, rows):
         return table.index_add(0, index, rows)

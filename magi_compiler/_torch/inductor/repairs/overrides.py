@@ -26,10 +26,14 @@ def decomposed(ours: Mapping[Any, Callable[..., Any]], only_as_called: bool = Fa
         yield _decomposition(op, functools.partial(decompose, each))
 
 
-def in_aten(ops: Collection[Any], only_on_cpu: bool = False) -> Patches:
-    """Have the generated code call ATen's kernels for these ops. On other devices they may stay decomposed."""
+def in_aten(ops: Collection[Any], condition: Callable[..., bool] = lambda *args, **kwargs: True) -> Patches:
+    """Have the generated code call ATen's kernels for these ops. Calls that fail the condition stay decomposed."""
+
+    def decompose(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return NotImplemented if condition(*args, **kwargs) else original(*args, **kwargs)
+
     for op in ops:
-        yield _decomposition(op, _declined_on_cpu if only_on_cpu else _declined)
+        yield _decomposition(op, decompose)
         yield Put(lowering.lowerings, op, lowering.fallback_handler(op, add_to_fallback_set=False))
 
 
@@ -50,7 +54,3 @@ def _decomposition(op: Any, hook: Callable[..., Any]) -> Wrap:
 
 def _declined(*args: Any, **kwargs: Any) -> Any:
     return NotImplemented
-
-
-def _declined_on_cpu(decompose: Callable[..., Any], first: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return NotImplemented if first.is_cpu else decompose(first, *args, **kwargs)
