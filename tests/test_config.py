@@ -144,6 +144,20 @@ def test_numbers_of_other_types_are_in_the_key():
     assert len({str(piece_ingredients(config)) for config in budgets + options}) == 4
 
 
+def test_a_named_pass_of_inductors_is_in_the_key_by_its_behaviour():
+    from magi_compiler.cache.ingredients import piece_ingredients
+
+    class Rewrite:
+        name = "rewrite"
+
+        def __init__(self, version):
+            self.uuid = lambda: version
+
+    configs = [CompileConfig(inductor_options={"post_grad_custom_post_pass": Rewrite(each)}) for each in (1, 2, 1)]
+    first, changed, same = map(piece_ingredients, configs)
+    assert first == same != changed
+
+
 def test_settings_that_were_pickled_before_a_field_existed():
     config = CompileConfig(pass_config={"matrix_kernels": False})
     del vars(config.pass_config)["winograd"]

@@ -1,5 +1,6 @@
 """What goes into the cache keys of pieces and programs. Each ingredient is named, so a miss can say which differs."""
 
+import enum
 import re
 from collections.abc import Mapping, Sequence
 
@@ -20,12 +21,11 @@ _FIXES_THREADS = re.compile(r"max.autotune|threads", re.IGNORECASE)
 
 
 def _text(value: object) -> str:
+    """A setting's value as it appears in a cache key: a literal, an enum member's name, or a fingerprint."""
+    if isinstance(value, enum.Enum):
+        return value.name
     uuid = getattr(value, "uuid", None)  # how Inductor's custom passes say what they are
-    return (
-        try_source(value)
-        or getattr(value, "name", None)
-        or f"#{behaviour(value, uuid() if callable(uuid) else None)[:12]}"
-    )
+    return try_source(value) or f"#{behaviour(value, uuid() if callable(uuid) else None)[:12]}"
 
 
 def piece_ingredients(config: CompileConfig) -> Ingredients:
