@@ -14,6 +14,7 @@ import functools
 import hashlib
 import logging
 import os
+import re
 import sys
 import threading
 import types
@@ -49,6 +50,7 @@ DESCRIPTORS = (
 )
 _WRITING_MODES = {"w", "a", "wb", "ab"}
 _READS_EVERY_FIELD = {"vars", "__dict__", "getattr", "str", "repr"}
+_QUOTED_WORD, _VARIABLE_PREFIX = re.compile(r"'(\w+)'"), re.compile(r"[A-Z][A-Z0-9_]*_")
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # bits of `type.__flags__`
 
 _digest_of = functools.lru_cache(maxsize=4096)(code_digest)
@@ -119,13 +121,21 @@ class _Walk:
                 self._visit(*self._pending.popleft())
             self._pending += ((value, 0, "") for value in self._newly_named())
         if self._words & {"environ", "getenv"}:
-            self.parts += [f"{name}={os.environ[name]}" for name in sorted(self._words.intersection(os.environ))]
+            self.parts += [f"{name}={os.environ[name]}" for name in sorted(self._environment_variables())]
+
+    def _environment_variables(self) -> list[str]:
+        """The variables that the code names, in full or by a prefix such as that of `f"MYLIB_{option}"`."""
+        prefixes = tuple(filter(_VARIABLE_PREFIX.fullmatch, self._words)) if self._is_thorough else ()
+        return [name for name in os.environ if name in self._words or name.startswith(prefixes)]
 
     def _visit(self, value: Any, depth: int, package: str | None) -> None:
         """Serialise one value and queue its contents. `package` is that of the last non-torch function on the way."""
         if (source := try_source(value)) is not None:
             self.parts.append(source)
-            self._words.update([value] if type(value) is str else ())
+            if type(value) is str:
+                self._words.add(value)
+            elif self._is_thorough:  # a string in a tuple or a dict may name a variable or an attribute too
+                self._words.update(_QUOTED_WORD.findall(source))
         elif id(value) in self._seen:
             self.parts.append(f"object {self._seen[id(value)][0]}")
         elif len(self._seen) >= MAX_OBJECTS:

@@ -138,12 +138,22 @@ def test_too_much_cannot_be_described(monkeypatch):
     assert "more than 10 objects" in behaviour([object() for _ in range(20)]).gap
 
 
-def test_the_environment_variables_that_code_names(monkeypatch):
-    function = both("def get(name): return os.getenv(name)\ndef f(): return get('SLOPE')")[0]
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def get(name): return os.getenv(name)\ndef f(): return get('LEAKY_SLOPE')",
+        "NAMES = ('BIAS', 'LEAKY_SLOPE')\ndef f(): return [os.getenv(name) for name in NAMES]",
+        "NAMES = {'slope': ['LEAKY_SLOPE']}\ndef f(): return os.environ.get(NAMES['slope'][0])",
+        "def f(option='slope'): return os.getenv(f'LEAKY_{option.upper()}')",
+    ],
+    ids=["argument", "tuple", "dict", "prefix"],
+)
+def test_the_environment_variables_that_code_names(monkeypatch, source):
+    function = both(source)[0]
     before = behaviour(function)
     monkeypatch.setenv("UNRELATED", "1")
     assert behaviour(function) == before
-    monkeypatch.setenv("SLOPE", "1")
+    monkeypatch.setenv("LEAKY_SLOPE", "1")
     assert behaviour(function) != before
 
 
