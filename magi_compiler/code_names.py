@@ -1,4 +1,4 @@
-"""What a function's code names, read from its bytecode without running it."""
+"""Listing the globals, attributes and imports that a function uses, from its bytecode and without running it."""
 
 import collections
 import dis
@@ -60,7 +60,7 @@ class CodeNames:
 
     @functools.cached_property
     def mentioned(self) -> set[str]:
-        """The globals, attributes and closure variables, and the strings that are not inside a constant tuple."""
+        """The names of all globals, attributes and closure variables used, plus the plain string constants."""
         others = (each for inner in self._codes for each in (*inner.co_freevars, *inner.co_consts))
         return {*self.names, *(each for each in others if isinstance(each, str))}
 
@@ -72,7 +72,7 @@ class CodeNames:
 
     @functools.cached_property
     def mutated(self) -> set[str]:
-        """The names that lead to a container which the code changes, such as `a` and `b` in `a.b[i] = x`."""
+        """The names on the path to each container that the code mutates, such as `a` and `b` in `a.b[i] = x`."""
         return {name for inner in self._codes for name in _mutated_by(inner)}
 
 
@@ -97,7 +97,10 @@ def cell_values(fn: types.FunctionType) -> Iterator[Any]:
 
 @functools.cache
 def dotted_names(code: types.CodeType) -> list[list[str]]:
-    """The paths such as `torch.nn.functional` that the code loads from its globals, leaving out nested functions."""
+    """List the attribute chains on globals, such as `torch.nn.functional`, that the code itself loads.
+
+    Nested functions are not searched.
+    """
     found: list[list[str]] = []
     is_open = False
     for each in dis.get_instructions(code):

@@ -1,4 +1,4 @@
-"""Looking inside values: for the tensors in nested containers, and for whatever else an object leads to."""
+"""Walking nested values: finding or replacing the tensors in containers, and searching graphs of objects."""
 
 import copy
 import dataclasses
@@ -45,7 +45,10 @@ def tensors_by_path(value: Any, path: str = "", outer: tuple[int, ...] = ()) -> 
 
 
 def reachable(roots: Iterable[Any], inside: Callable[[Any], Iterable[Any]], depth: float = math.inf) -> Iterator[Any]:
-    """The roots and each object that up to `depth` calls of `inside` lead to, nearest first and without repeats."""
+    """Search breadth first from `roots`, and yield each object once. `inside` gives an object's neighbours.
+
+    The search goes at most `depth` steps from a root.
+    """
     seen: dict[int, Any] = {}  # it holds the objects, so that no id is used again
     level = roots
     while depth >= 0:
@@ -75,7 +78,10 @@ def write(container: Any, items: dict[Any, Any]) -> None:
 
 
 class Mapped:
-    """Applies a function to each tensor once. A container whose contents change is made anew, as its own type."""
+    """Maps a function over the tensors in nested containers, like `tree_map`, and preserves aliasing.
+
+    A tensor that appears twice is mapped once. A container is copied, with its type, only if one of its items changes.
+    """
 
     def __init__(self, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
         self._function = function

@@ -102,7 +102,7 @@ def is_x86() -> bool:
 
 @functools.cache
 def features() -> frozenset[str]:
-    """The instruction sets that can run here. Elsewhere than on x86-64, they are as the system names them."""
+    """The instruction sets that this CPU supports, by compiler flag on x86-64 and by the system's names elsewhere."""
     if not is_x86():
         return _of_another_architecture()
     with suppress(ImportError, AttributeError):  # the extension is optional

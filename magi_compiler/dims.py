@@ -1,4 +1,4 @@
-"""Which dims of which arguments are dynamic: as the user named them, or as annotations and conventions imply."""
+"""Finding a call's dynamic dims, from `dynamic_arg_dims`, from type annotations and from libraries' conventions."""
 
 import builtins
 import inspect
@@ -41,6 +41,8 @@ class DimSpec:
 
 @dataclass(frozen=True)
 class Mark:
+    """One dim of one tensor in a call that is to be traced with a symbolic size, and the spec that asked for it."""
+
     spec: DimSpec
     tensor: torch.Tensor
     dim: int
@@ -48,7 +50,7 @@ class Mark:
 
 
 class Inferred(tuple[DimSpec, ...]):
-    """The `DimSpec`s that are inferred for a target that was given no `dynamic_arg_dims`."""
+    """The `DimSpec`s read from a function's annotations, when it was decorated without `dynamic_arg_dims`."""
 
 
 def parse(dynamic_arg_dims: DimsArgument | None) -> tuple[DimSpec, ...] | None:

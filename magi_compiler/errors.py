@@ -40,15 +40,15 @@ class CompileError(MagiError, RuntimeError):
 
 
 class Uncompilable(CompileError):
-    """A backend declines a piece, which then runs op by op. The message completes "because ..."."""
+    """Raised by a backend to decline a subgraph, which then runs op by op. The message follows "because"."""
 
 
 class BackendFault(Uncompilable):
-    """A backend has failed on a piece through a bug of its own. The piece runs op by op, with a warning."""
+    """Raised when a backend fails on a subgraph through a bug of its own. It runs op by op, with a warning."""
 
 
 class BudgetError(CompileError):
-    """What backward needs cannot be made to fit `memory_budget_bytes`."""
+    """The tensors saved for backward cannot be made to fit `memory_budget_bytes`."""
 
     def __init__(self, message: str, smallest: int = 0) -> None:
         super().__init__(message)
@@ -76,15 +76,18 @@ class BundleError(CacheError):
 
 
 class Malformed(Exception):
-    """Stored data does not have the form of what it is read as. It is a cache miss, and never reaches the user."""
+    """Raised when cached data has the wrong structure. It counts as a cache miss, and never reaches the user."""
 
 
 class NeedsEagerCall(BaseException):
-    """Ends a trace, past Dynamo's handlers, because only the next call can be compiled. It never reaches the user."""
+    """Raised to abandon a trace when the model must run eagerly once before it can be compiled.
+
+    It is a `BaseException` so that Dynamo's handlers let it pass. It never reaches the user.
+    """
 
 
 class MagiWarning(UserWarning):
-    """The result is right, but it was reached in a slower way than the user asked for."""
+    """The category of this package's warnings, such as for an ignored setting or a slow fallback."""
 
 
 def warn(message: str) -> None:
@@ -109,6 +112,6 @@ def first_line(error: BaseException) -> str:
 
 
 def suggest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
-    """A sentence that offers the nearest known name, or nothing."""
+    """The text " Did you mean 'x'?" for the known name nearest to `name`. Empty if none is close."""
     near = difflib.get_close_matches(name, list(known), n=1, cutoff=cutoff)
     return f" Did you mean {near[0]!r}?" if near else ""

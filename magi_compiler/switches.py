@@ -27,7 +27,7 @@ class _Chosen:
 
 
 def are_untouched() -> bool:
-    """A fast check that no switch is in use, in which case `is_enabled()` is true."""
+    """A fast check that neither `set_enabled`, `disabled` nor a variable could have turned compilation off."""
     return not (
         _Chosen.value is False
         or _is_suspended.get()
@@ -38,18 +38,18 @@ def are_untouched() -> bool:
 
 
 def is_forbidden() -> bool:
-    """Whether a DISABLE variable is set, which turns off even calls through `.compiled`."""
+    """Whether `MAGI_COMPILE_DISABLE` or `TORCH_COMPILE_DISABLE` is on. Then even `.compiled` runs eagerly."""
     return _resolve()[0]
 
 
 def is_enabled() -> bool:
-    """Whether a call of a target, from this thread or task, would run compiled."""
+    """Whether a call of a decorated function, from this thread or task, would run compiled."""
     is_stopped, is_on = _resolve()
     return is_on and not is_stopped and not _is_suspended.get()
 
 
 def _resolve() -> tuple[bool, bool]:
-    """Whether a DISABLE variable is set, and whether `set_enabled` or ENABLE leaves the compiler on."""
+    """Whether a `*_DISABLE` variable is on, and whether `set_enabled` or `MAGI_COMPILE_ENABLE` allows compiling."""
     texts = {name: os.environ.get(name, "").strip().lower() for name in (*DISABLE, ENABLE)}
     for name, text in texts.items():
         if text and text not in _VALUES:
@@ -89,7 +89,7 @@ def disabled() -> Iterator[None]:
 
 
 def can_compile() -> bool:
-    """Whether this machine has what Inductor needs. A warm cache serves CPU inference without it."""
+    """Whether this machine has the compiler and headers that Inductor needs. Cached CPU inference needs neither."""
     from magi_compiler.machine import missing_for_compile
 
     return missing_for_compile() is None

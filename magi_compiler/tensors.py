@@ -1,4 +1,4 @@
-"""The memory of real (not fake) tensors: its extent, and which tensors overlap."""
+"""Helpers for the memory of real (not fake) tensors: its extent, overlaps, and copies that keep the strides."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from magi_compiler._torch.memory import has_memory as has_memory
 
 
 def overlapping_groups(values: Sequence[Any]) -> list[set[int]]:
-    """The sets of positions in `values` whose memory is connected by overlaps."""
+    """Group the positions in `values` of tensors whose storages overlap, directly or through a third tensor."""
     positions = [index for index, value in enumerate(values) if has_memory(value)]
     groups = {position: {position} for position in positions}
     for one, other in overlaps([values[position] for position in positions], range(len(positions))):
@@ -20,7 +20,7 @@ def overlapping_groups(values: Sequence[Any]) -> list[set[int]]:
 
 
 def overlaps(tensors: Sequence[torch.Tensor], written: Iterable[int]) -> set[tuple[int, int]]:
-    """The pairs of positions whose storages overlap, where the first of the pair is written to."""
+    """Find the pairs `(i, j)` of tensors whose storages overlap, where `i` is one of the `written` positions."""
     spans = []
     for tensor in tensors:
         storage = tensor.untyped_storage()

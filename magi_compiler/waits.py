@@ -15,7 +15,7 @@ defer = _wait.set
 
 
 def settle() -> None:
-    """Run the wait that has been put off in this thread, if any. Call this before anything that has an effect."""
+    """Run this thread's deferred wait for the GPU, if it has one. Call this before anything that has a side effect."""
     if (wait := pending()) is not None:
         defer(None)
         wait()

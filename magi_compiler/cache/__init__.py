@@ -1,5 +1,5 @@
-"""The cache: how programs are keyed, found and stored.
+"""The cache of compiled code: how traces (*programs*) and compiled subgraphs (*pieces*) are keyed, found and stored.
 
-`ingredients`, `program_cache`, `lookup`, `break_cache` and `summary` deal in programs. The other modules deal in bytes
-and strings, and import no torch.
+`ingredients`, `program_cache`, `lookup`, `break_cache` and `summary` work with programs. The other modules work with
+bytes and strings, and import no torch.
 """

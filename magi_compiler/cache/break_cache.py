@@ -21,7 +21,7 @@ from magi_compiler.fingerprint.digests import digest
 
 
 class Place(NamedTuple):
-    """A line of code. It names its module where it has one, so that a record holds no path."""
+    """A source line on the way to a graph break. It is stored by module name if possible, so that paths may differ."""
 
     module: str
     unimported_file: str  # for code that belongs to no module
@@ -39,7 +39,7 @@ class Place(NamedTuple):
 
 
 class GraphBreak(NamedTuple):
-    """Why a function cannot be traced as one graph, for one kind of call."""
+    """A record of where and why a function's graph breaks, for calls with one coarse signature."""
 
     offset: int | None  # the function's line that leads to the break, relative to its first line; None if unknown
     cause: str  # empty if the trace went through but found no tensor work, which is then best left to Python
@@ -75,7 +75,7 @@ def remember(cache: ProgramCache, key: Ingredients, found: GraphBreak) -> None:
 
 
 def add(cache: ProgramCache, key: Ingredients, found: GraphBreak) -> None:
-    """Record a graph break, and store it among the tag's programs so that it is exported and evicted with them."""
+    """Record a graph break in memory and on disk, where it is listed, exported and evicted like a compiled program."""
     remember(cache, key, found)
     if found.is_lasting and cache.store is not None:
         name = _name(key)

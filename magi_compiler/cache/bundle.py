@@ -36,7 +36,7 @@ class Summary:
 
 
 def export_bundle(store: Store, path: Path, tags: list[str]) -> Summary:
-    """Write the given tags, or all. A program that lacks an entry is left out and named in the summary."""
+    """Write the programs of the given tags, or of all tags, to a zip file. Incomplete ones are listed as skipped."""
     found = Inventory(store)
     summary = Summary(skipped=[f"{name} is {problem}" for name, problem in found.unreadable.items()])
     manifests = list(map(found.require, dict.fromkeys(tags or found.tags)))

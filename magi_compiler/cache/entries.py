@@ -21,7 +21,7 @@ _LENGTH = struct.Struct("<Q")
 
 
 class BadEntry(Exception):
-    """The bytes are not a whole entry of a known version. The message completes "the entry is ..."."""
+    """Raised when a cache file is missing, damaged or of another format. The message follows "the entry is"."""
 
 
 @dataclass

@@ -12,7 +12,7 @@ _ABANDONED_AFTER_SECONDS = 3600
 
 
 def evict(store: Store, max_bytes: int) -> None:
-    """Remove the least recently used entries until the rest fit, and what killed writers left behind."""
+    """Remove the least recently used entries until the cache fits, and the temporary files of killed writers."""
     found = []
     for name, status in store.files():
         if layout.is_entry_name(name):

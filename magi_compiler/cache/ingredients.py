@@ -1,4 +1,4 @@
-"""What goes into the cache keys of pieces and programs. Each ingredient is named, so a miss can say which differs."""
+"""The named parts (*ingredients*) of the cache keys of compiled subgraphs (*pieces*) and whole traces (*programs*)."""
 
 import enum
 import re
@@ -29,7 +29,7 @@ def _text(value: object) -> str:
 
 
 def piece_ingredients(config: CompileConfig) -> Ingredients:
-    """The ingredients that decide a piece's compiled code, besides the piece's own graph."""
+    """The parts of a compiled subgraph's cache key other than its graph: machine, versions, settings and passes."""
     settings = {**config.keyed_fields(), **state.compiler_settings()}
     if isinstance(config.inductor_options, dict):
         settings.update(
@@ -54,7 +54,10 @@ def _fixes_threads(config: CompileConfig, settings: Mapping[str, object]) -> boo
 
 
 def program_ingredients(config: CompileConfig, specs: Sequence[DimSpec]) -> Ingredients:
-    """A piece's ingredients, and the facts that tracing bakes in with no guard: the dynamic dims, CUDA and the rank."""
+    """The cache key of a whole trace: `piece_ingredients`, plus what tracing bakes in without a guard.
+
+    That is the dynamic dims, whether CUDA is available, and the distributed rank.
+    """
     dims = ", ".join(
         f"{'' if spec.named else 'inferred '}{spec.path}{list(spec.dims)}{spec.span or ''}" for spec in specs
     )

@@ -20,6 +20,8 @@ class Removal:
 
 
 class Inventory:
+    """A snapshot of the files and manifests in a cache folder, for the `magi-compiler cache` commands."""
+
     def __init__(self, store: Store) -> None:
         self.store = store
         if store.root.exists() and not store.root.is_dir():
@@ -48,7 +50,7 @@ class Inventory:
         return self.tags[tag]
 
     def names_of(self, tag: str) -> set[str]:
-        """The tag's manifest, and the entries that its programs need."""
+        """The names of a tag's manifest, and of all the cache entries that the manifest's programs need."""
         return {layout.manifest_name(tag), *(name for each in self.tags[tag].listings for name in each.entries(tag))}
 
     def size(self, names: Iterable[str]) -> int:
@@ -58,7 +60,7 @@ class Inventory:
         return max((self.files[name].st_mtime for name in names if name in self.files), default=0.0)
 
     def problems(self) -> dict[str, str]:
-        """The problem of each damaged or unreadable entry, by name. An evicted entry is only a miss, and not listed."""
+        """Say what is wrong with each damaged or unreadable entry, by its name. Missing entries are not listed."""
         found = dict(self.unreadable)
         for name in sorted(self.files):
             try:

@@ -21,7 +21,7 @@ _PACKAGE = "magi_compiler"
 
 
 def differences(stored: Mapping[str, str], current: Mapping[str, str]) -> list[str]:
-    """Why an entry with the first key does not serve a call with the second."""
+    """List the reasons why code cached under the key `stored` cannot serve a call with the key `current`."""
     found = []
     is_same_release = stored.get(_PACKAGE) == current.get(_PACKAGE)  # another may have other names for the sets
     for name in sorted({*stored, *current}):

@@ -1,4 +1,4 @@
-"""Looking for a program that fits a call, and saying why none does."""
+"""Cache lookup: finding a compiled trace (*program*) whose key and guards fit a call, or the reason for the miss."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ _NOTHING_STORED, _OTHER_KEY, _STORED_GUARD, _LIVE_GUARD, _DAMAGE = range(5)
 
 
 class _Misfit(NamedTuple):
-    """Why one program does not fit a call. Of several, the user sees the highest by `rank`, then by `nearness`."""
+    """The reason why one cached program does not fit a call. The user sees the highest by `rank`, then `nearness`."""
 
     rank: int
     nearness: float  # how far its guards got, or how few ingredients of its key differ
@@ -28,7 +28,7 @@ class _Misfit(NamedTuple):
 
 
 def look_up(cache: ProgramCache, key: Ingredients, roots: Sequence[Any], linker: Linker, stats: Stats) -> Variant | str:
-    """Link a fitting program from memory or disk. If none fits, say how the nearest one differs."""
+    """Find a cached program that fits the call, and link it. On a miss, return how the nearest one differs."""
     started, misfits = time.perf_counter(), []
     try:
         for found in _attempts(cache, key, roots, linker, stats):

@@ -18,6 +18,8 @@ _IDLE_AFTER_SECONDS = 86400
 
 @dataclass(frozen=True)
 class Listing:
+    """One program in a manifest: its id, its cache key, and the other cache entries that it needs."""
+
     id: str
     ingredients: dict[str, str]
     needs: list[str]  # the pieces and other entries that travel with the program
@@ -61,7 +63,10 @@ def read(store: Store, tag: str) -> Manifest:
 
 
 def merged(store: Store, tag: str, listings: Sequence[Listing]) -> tuple[Manifest, list[Listing]]:
-    """Return the tag's manifest with new programs in front, and those that no longer fit. Hold the tag's lock."""
+    """Put `listings` in front of the tag's stored manifest. Returns the new manifest and the listings dropped.
+
+    The caller must hold the tag's lock.
+    """
     try:
         stored = read(store, tag).listings
     except BadEntry:

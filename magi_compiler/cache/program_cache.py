@@ -111,7 +111,7 @@ class ProgramCache:
         self.store.touch([*listing.needs, layout.program_name(self.tag, listing.id), layout.manifest_name(self.tag)])
 
     def add_program(self, program: Program, ingredients: Ingredients, call: dict[str, Any], max_bytes: int) -> None:
-        """Keep a new program, and store it if possible. `call` describes the calls it serves, for `cache show`."""
+        """Add a new program to the cache, on disk if possible. `call` describes its calls for `cache show`."""
         (data, blobs), obstacle = program.to_parts(), program.glue.obstacle
         identity = [
             json.dumps([{**data, "glue": {**data["glue"], "outline": None}}, ingredients]),
@@ -131,7 +131,7 @@ class ProgramCache:
             warn(f"A program of {self.tag} {IN_MEMORY_ONLY}: {obstacle}. {_REMEDY}")
 
     def is_stored(self, program: Program) -> bool:
-        """Whether another process would find this program, which has been linked in this one."""
+        """Whether this in-memory program is also listed on disk, so that another process would find it."""
         with suppress(BadEntry):
             listed = [] if self.store is None else manifest.read(self.store, self.tag).listings
             return any(self._programs.get(each.id, (None, None))[1] is program for each in listed)
@@ -186,7 +186,10 @@ class ProgramCache:
             self._store_piece(name)
 
     def _store_piece(self, name: str) -> bool:
-        """Write a piece to disk, unless a part of its build was interrupted, so that a later process tries again."""
+        """Write a compiled piece to disk, and return whether that worked.
+
+        A piece whose build was partly interrupted is not written, so that a later process builds it again.
+        """
         artifact = self._artifacts[name]
         if self.store is None or artifact.is_provisional:
             return False
@@ -209,7 +212,7 @@ class ProgramCache:
         return self._functions[name]
 
     def verdicts_on(self, name: str) -> Verdicts | None:
-        """The results so far of checking this piece against eager. None if it runs op by op anyway."""
+        """The results so far of comparing a compiled piece with eager. None for a piece that runs op by op."""
         if (baseline := self.artifact(name).baseline) is None:
             return None
         return self.verdicts.setdefault(name + baseline.subject, Verdicts(name, baseline, self.tuner))

@@ -22,7 +22,7 @@ _warned: set[Path] = set()
 
 
 class Store:
-    """The cache's folder, as named entries to read and write. A read gives a whole entry or raises `BadEntry`."""
+    """Reads and writes the named entries in a cache folder. A read gives a whole entry or raises `BadEntry`."""
 
     def __init__(self, root: Path, trust_shared: bool = False) -> None:
         self.root = root
@@ -103,7 +103,7 @@ class Store:
         return sorted(filter(layout.is_entry_name, names))
 
     def files(self) -> Iterator[tuple[str, os.stat_result]]:
-        """Every file in the folders that hold entries, whoever wrote it."""
+        """Yield the name and `lstat` result of every file in the entries' folders, even one that is not ours."""
         for top in layout.FOLDERS:
             for folder, _, leaves in os.walk(self.root / top):
                 for leaf in leaves:

@@ -1,4 +1,4 @@
-"""Describing which calls a program serves. The text is stored beside it, so that `cache show` needs no torch."""
+"""Describing the calls that a compiled trace accepts. The text is cached with it, so `cache show` needs no torch."""
 
 from collections.abc import Iterator
 
@@ -7,7 +7,7 @@ from magi_compiler.runtime.program import Glue, Program
 
 
 def calls_served(program: Program) -> dict[str, str]:
-    """What the program requires of each argument, and of each tensor or constant inside one, by name."""
+    """Describe the guarded dtype and shape, or the constant value, of each argument and its contents, by name."""
     guards = program.guards
     tensors = {name: shape_of(step) for name, step in tensor_arguments(guards)}
     constants = {
@@ -17,7 +17,7 @@ def calls_served(program: Program) -> dict[str, str]:
 
 
 def tensor_arguments(guards: Guards) -> Iterator[tuple[str, TensorMatch]]:
-    """The guard of each tensor among the arguments, and of any other that has a dynamic dim."""
+    """Yield the name and guard of each tensor in the arguments, and of any other tensor with a dynamic dim."""
     count = len(_of_arguments(guards))
     for position, step in enumerate(guards.steps):
         if isinstance(step, TensorMatch) and (position < count or None in step.sizes):

@@ -123,7 +123,7 @@ def _call_of(store: Store, name: str) -> dict[str, Any]:
 
 
 def _in_words(call: dict[str, Any], calls: list[dict[str, Any]]) -> str:
-    """Describe a program's calls in one line, starting with the arguments that set it apart from the tag's others."""
+    """Describe a cached program's calls in one line. Arguments that differ from the other `calls` come first."""
     if "arguments" not in call:
         return f"a graph break: {call['graph_break']}" if call else "its calls are not recorded"
     peers = [each for each in calls if each is not call and each.get("method") == call["method"]]

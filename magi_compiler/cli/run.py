@@ -1,4 +1,4 @@
-"""`magi-compiler run`: Python, with `install()` in force from the moment that torch is imported."""
+"""`magi-compiler run`, which starts an unedited program with `torch.compile` replaced by this package's `compile`."""
 
 import os
 import shutil

@@ -27,6 +27,8 @@ from magi_compiler.runtime.program import Artifact
 
 
 class CompiledPieces(NamedTuple):
+    """The result of the compile stage: the compiled code of each subgraph, and whether it can be cached."""
+
     calls: list[str]  # the entry name of each piece, in the order of the calls
     artifacts: dict[str, Artifact]  # by name, in the order of their first calls
     obstacles: list[str]  # why a program that uses them cannot be stored, if so
@@ -49,7 +51,7 @@ class _Unsaved(NamedTuple):
 
 @dataclass(frozen=True)
 class Building:
-    """The pieces of one graph after code generation. The C++ compiler may be busy with them until `finish` returns."""
+    """A compile in progress: the code is generated, and the C++ compiler may be busy until `finish` returns."""
 
     context: CompileContext
     keys: list[PieceKey]

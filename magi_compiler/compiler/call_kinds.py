@@ -36,7 +36,7 @@ def shapes(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[torch.Size, 
 
 
 def particulars(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
-    """A call's shapes, numbers and strings. They tell apart calls of one signature that may take different branches."""
+    """A call's shapes, numbers and strings, to tell apart calls of one kind that may take different branches."""
     return *shapes(args, kwargs), *(each for each in (*args, *kwargs.values()) if type(each) in (int, float, str))
 
 

@@ -65,7 +65,7 @@ Found = Variant | Refusal | Deferral | GraphBreak
 
 @other_threads.waiting_for_imports()
 def handle_miss(miss: Miss, config: CompileConfig, cache: ProgramCache, stats: Stats) -> Found:
-    """Run `load_or_compile` until it needs no retry. Raises `BrokenGraph` at a new or disallowed graph break."""
+    """Load or compile code for a call, retrying if needed. Raises `BrokenGraph` at a new or forbidden graph break."""
     cache.forget_failures()
     diffusers.prepare_context_parallel_hooks(miss.signature.function, (*miss.args, *miss.kwargs.values()))
     while True:
@@ -102,7 +102,7 @@ def remember_break(miss: Miss, config: CompileConfig, cache: ProgramCache, found
 def load_or_compile(
     miss: Miss, config: CompileConfig, cache: ProgramCache, stats: Stats, afterwards: ExitStack
 ) -> Found | None:
-    """Look up, trace, split, compile, guard, link and store. Returns None if it has to be run again."""
+    """Run the stages in order: look up, trace, split, compile, guard, link and store. None means "try again"."""
     marks = dims.marks_for_call(miss.signature.function, miss.dims, miss.args, miss.kwargs) + _inherited_marks(miss)
     key, dependencies = key_of(miss, config), Dependencies()
     may_compile = config.compile_on_miss is True and not config.assert_cache_hit
@@ -178,7 +178,10 @@ def load_or_compile(
 
 
 def _compile_alone(config: CompileConfig, function: Callable[..., Any], dynamic_sizes: frozenset[int]) -> PieceFunction:
-    """Wrap some ops of a faulty subgraph so that each call compiles them alone, to find the op at fault."""
+    """Return a function that compiles and runs `function`, a few ops of a faulty subgraph, with no cache.
+
+    The check against eager uses it to find the op at fault.
+    """
     config = config.model_copy(update={**_ALONE, "offload_config": OffloadConfig(), "fsdp_config": FSDPConfig()})
     signature = Signature(function)
 
@@ -202,9 +205,9 @@ def key_of(miss: Miss, config: CompileConfig) -> Ingredients:
 
 
 def _inherited_marks(miss: Miss) -> list[dims.Mark]:
-    """Mark as dynamic the dims, in code beside a graph break, that are as long as a dynamic dim of the outer call.
+    """Mark the dynamic dims of a function that was split off at a graph break, or compiled with `dynamic=True`.
 
-    Under `dynamic=True` every dim is marked, in a part or not.
+    In the first case, a dim is dynamic if it has the size of a dynamic dim of the outer call. In the second, all are.
     """
     tensors = containers.tensors_in((miss.args, miss.kwargs)) if miss.varying_sizes or miss.dynamic else ()
     return [
@@ -217,7 +220,10 @@ def _inherited_marks(miss: Miss) -> list[dims.Mark]:
 
 
 def _in_users_terms(reason: str, miss: Miss) -> str:
-    """Reword the reason for a compile with the caller's argument names. Another function's entry means "first call"."""
+    """Reword the reason for a compile with the caller's argument names.
+
+    If the nearest cache entry belongs to another function, or records a graph break, the reason is "first call".
+    """
     reason = _FIRST if _PART in reason or graph_breaks.KIND in reason else in_terms_of_the_call(reason, miss.signature)
     return f"{reason}, in {name}" if (name := miss.part or miss.label) else reason
 
@@ -250,7 +256,7 @@ def _refusal(miss: Miss, config: CompileConfig, tag: str, reason: str) -> Refusa
 
 
 def _link_new(program: Program, miss: Miss, linker: Linker, tag: str) -> Variant:
-    """Link a new program exactly as a loaded one is linked, which also checks its guards."""
+    """Link a newly compiled program just as one from the cache is linked, which also checks its guards."""
     try:
         return linker.link(program, miss.roots)
     except Mismatch as mismatch:

@@ -65,7 +65,10 @@ def assemble(
     reason: str,
     obstacles: Sequence[str],
 ) -> Glue:
-    """Combine the script and the compiled pieces. `reason` is why it was traced; `obstacles`, why it is unstorable."""
+    """Combine the glue script and the compiled pieces into a `Glue`.
+
+    `reason` says why the call was traced, and `obstacles` say why the result cannot be cached, if it cannot.
+    """
     device, distinct = outline.device_of(split), list(pieces.artifacts)
     where = functools.cache(functools.partial(module_path, signature=signature))
     of_pieces, whole = outline.capture_facts(split, device)

@@ -48,7 +48,7 @@ def write_glue(split: Split, streamed: Collection[int]) -> tuple[Draft, list[lis
 
 
 def _gathers_by_unit(split: Split) -> list[list[Node]]:
-    """List the all-gathers of sharded weights that were moved out of each subgraph or op, and then any that follow."""
+    """List the hoisted all-gathers of sharded weights for each piece or op, and last those after the final one."""
     ends = {unit.members[-1] for unit in split.units}
     found: list[list[Node]] = [[]]
     for node in (node for segment in split.cuts.segments for node in segment.nodes):
@@ -60,6 +60,8 @@ def _gathers_by_unit(split: Split) -> list[list[Node]]:
 
 
 class _GlueWriter:
+    """Emits the glue script step by step, and tracks the script's value for each node of the graph."""
+
     def __init__(self, split: Split, streamed: Collection[int]) -> None:
         self.split, self.graph, self.roles, self.memory = split, split.graph, split.cuts.roles, split.graph.memory
         self.writer = Writer(len(self.graph.inputs))
@@ -77,7 +79,7 @@ class _GlueWriter:
             self.starting[start] += own
 
     def begin(self) -> None:
-        """Enter the contexts that last for the whole call, give memory to inputs that have none, and unwrap weights."""
+        """Emit the prologue: enter whole-call contexts, materialise zero tensors, and unwrap tensor subclasses."""
         contexts = self.graph.contexts
         if contexts.zones or any(self.roles[node] is Role.COMPUTE for node in contexts.exits):
             self._enter(self.writer.call(ModesRestoredOnError))
@@ -98,7 +100,7 @@ class _GlueWriter:
 
     @contextmanager
     def unit(self, inputs: Iterable[Input], outputs: list[Node]) -> Iterator[None]:
-        """Emit the copy of one piece's or op's offloaded weights to the GPU. Inside the block, the copies are used."""
+        """Emit the copy to the GPU of one piece's or op's offloaded weights. Code in the block uses the copies."""
         weights = list(dict.fromkeys(self._weights_behind(inputs))) if self.streamed else []
         on_host = {node: self.values[node] for node in weights}
         if weights or (self.streamed and outputs and not nodes.is_item_access(outputs[0])):

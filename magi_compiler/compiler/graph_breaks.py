@@ -34,7 +34,7 @@ _ABOVE_SHARDS = (
 
 
 class BrokenGraph(CaptureError):
-    """Raised when a trace meets a graph break. The target catches it and splits its function, if that is allowed."""
+    """Raised when a trace meets a graph break. If breaks are allowed, the front end splits the function there."""
 
     def __init__(self, tag: str, found: GraphBreak) -> None:
         super().__init__(
@@ -55,9 +55,9 @@ def where(found: GraphBreak) -> str:
 
 
 def is_transient(error: BaseException | None) -> bool:
-    """Whether the error came from the machine, or from user code that really ran, such as an op's meta function.
+    """Whether an error in a trace came from the system, or from user code that ran, such as an op's fake function.
 
-    It may then go away with no change to the traced lines, so it must not be stored.
+    Such an error may go away with no change to the traced lines, so its graph break must not be cached.
     """
     while error is not None:
         files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -20,6 +20,8 @@ from magi_compiler.runtime.program import Append, Bytecode
 
 
 class Guarded(NamedTuple):
+    """The result of the guard stage: a trace's guards and bytecode as plain data."""
+
     guards: Guards
     bytecode: Bytecode  # it names objects by their slots in the guards
     obstacles: list[str]  # why they cannot be stored, if so

@@ -95,7 +95,7 @@ def _after_passes(piece: Piece, config: CompileConfig) -> Piece:
 
 
 def _within_budget(found: Split, backend: Backend, context: CompileContext, is_strict: bool) -> Split:
-    """Choose what each piece saves for backward, so that all of it fits the memory budget.
+    """Choose what each piece saves for backward, so that the total fits the memory budget.
 
     A piece that the backend declines is an error if `is_strict`, and otherwise saves what eager does.
     """

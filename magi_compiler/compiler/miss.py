@@ -38,7 +38,7 @@ class Miss:
 
 @dataclass(frozen=True)
 class CompileContext:
-    """The settings and the cache of the target that is being compiled, and where to report on it."""
+    """The state that all stages of one compile share: settings, cache, fingerprints, counters and progress."""
 
     config: CompileConfig
     cache: ProgramCache

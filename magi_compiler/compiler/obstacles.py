@@ -28,7 +28,7 @@ def _label(value: Any) -> str:
 
 
 def located(obstacle: str, split: Split) -> str:
-    """Add a source line to a message that has none: the line of a node that it names, or else of the first node."""
+    """Add a source line to a message that has none: that of the node it mentions, or else of the first node."""
     if _PLACE.search(obstacle):
         return obstacle
     nodes = list(split.module.graph.nodes)

@@ -1,7 +1,7 @@
 """Keeping a compile from disturbing the other threads of the process.
 
-A fork waits while that thread imports the compiler. The child would get half-imported modules, with their import locks
-held by a thread that it lacks. All else that a compile has under way is undone in the child, by `_torch/undo.py`.
+`os.fork` waits while another thread is importing the compiler. The child would otherwise get half-imported modules,
+with their import locks held by a thread that it lacks. `_torch/undo.py` undoes the rest of a compile in the child.
 
 A guard check that overlaps a compile is repeated. Torch's tracers replace `Module.__call__` for the whole process as
 they run, which makes guards fail meanwhile.
@@ -47,7 +47,7 @@ class _Compiles:
 
 @contextmanager
 def compiling() -> Iterator[None]:
-    """Count the block as a compile. The caller holds the compile lock."""
+    """Record that this thread is compiling, for `waited_since`. The caller must hold the compile lock."""
     _Compiles.threads[:], before = [threading.get_ident()], list(_Compiles.threads)
     try:
         yield
@@ -62,7 +62,7 @@ def mark() -> int:
 
 
 def waited_since(start: int) -> bool:
-    """Whether another thread has compiled since the mark. If it is still doing so, wait for it first."""
+    """Whether another thread has compiled since `mark` returned `start`. Waits for a compile that is under way."""
     if _Compiles.threads[:] in ([], [threading.get_ident()]):
         return _Compiles.ended != start
     from magi_compiler._torch.dynamo import isolation

@@ -17,7 +17,7 @@ from magi_compiler.runtime.program import CaptureFacts, OutlineRow
 
 
 def rows(split: Split) -> list[OutlineRow]:
-    """The report's rows: one for each piece, and one for each op that runs between pieces."""
+    """List the rows that `explain` shows: one for each compiled piece, and one for each op between pieces."""
     found: list[OutlineRow] = []
     for unit in split.units:
         node = unit.members[0]
@@ -45,7 +45,7 @@ def device_of(split: Split) -> str:
 
 
 def capture_facts(split: Split, device: str) -> tuple[list[CaptureFacts], CaptureFacts]:
-    """Gather the facts for CUDA graph capture, such as what forbids it: for each piece, and for the whole graph."""
+    """Describe each piece, and the whole graph, for CUDA graph capture: static and mutated inputs, and obstacles."""
     obstacle = functools.cache(lambda node: _obstacle(split, node, device))
 
     def facts(members: Sequence[Node], inputs: Sequence[Any]) -> CaptureFacts:
@@ -61,7 +61,10 @@ def capture_facts(split: Split, device: str) -> tuple[list[CaptureFacts], Captur
 
 
 def _beyond_inputs(split: Split, members: Sequence[Node]) -> str:
-    """A reason not to capture if an op such as `as_strided` may read past an input, since capture copies only that."""
+    """Give a reason not to capture a CUDA graph if an op such as `as_strided` may read outside an input.
+
+    A capture copies only the input's own elements, and not the rest of its storage.
+    """
     for node in filter(counts_from_the_storage, members):
         if any(storages_of(node.all_input_nodes[0]) & storages_of(each) for each in split.graph.inputs):
             return f"{nodes.name_of(node)} may read more of an input's storage than the input itself"

@@ -19,7 +19,7 @@ from magi_compiler.graph.piece import Piece
 
 
 class PieceKey(NamedTuple):
-    """A piece's cache key, and what the key covers."""
+    """The cache key of a compiled subgraph, with the custom code that it depends on."""
 
     digest: str  # equal for pieces that may share their compiled code
     dependencies: set[str]  # the custom ops, backward functions and classes that it covers
@@ -28,7 +28,7 @@ class PieceKey(NamedTuple):
 
 
 def piece_keys(pieces: Sequence[Piece], ingredients: Ingredients, dependencies: Dependencies) -> list[PieceKey]:
-    """The cache key of each piece. One that cannot be stored gets a salted key, which no other trace can match."""
+    """Compute each piece's cache key. A piece that cannot be stored gets a random salt, so no other trace reuses it."""
     partial = [name for name, text in ingredients.items() if f"#{PARTIAL}" in text]
     shared = [f"the {name} reads something that cannot be checked for changes" for name in partial]
     settings, salt = json.dumps(with_extensions(ingredients, ()), sort_keys=True), uuid.uuid4().hex
@@ -61,7 +61,7 @@ def _content_key(piece: Piece, dependencies: Dependencies) -> PieceKey:
 
 
 def hidden_ops(names: Iterable[str], with_backward: bool) -> list[str]:
-    """A reason not to cache, for each of these ops that is traced through code that cannot be fingerprinted."""
+    """Give a reason not to cache for each op in `names` whose traced implementation cannot be fingerprinted."""
     hidden = (name for name in names if "::" in name and library_kernels.is_out_of_reach(name, with_backward))
     return [f"the op {name} is traced through code that cannot be checked for changes" for name in hidden]
 

@@ -46,7 +46,7 @@ def start(split: Split, backend: Backend, context: CompileContext) -> Callable[[
 
 
 def _ops_with_attention(split: Split) -> list[str]:
-    """The custom CPU ops between pieces that seem to call attention. Each such call is still checked at run time."""
+    """List the custom CPU ops between pieces that appear to call `scaled_dot_product_attention`."""
     found = set()
     for node in (unit.members[0] for unit in split.units if unit.piece is None):
         is_on_cpu = all(each.is_cpu for each in nodes.tensors_in(list(map(nodes.value_of, node.all_input_nodes))))
@@ -73,7 +73,7 @@ def _calls_attention(kernel: Any) -> bool:
 
 
 def _named_by(function: Any) -> list[Any]:
-    """The names in a function's code, and the closure values and globals that it uses. Empty for one of torch's."""
+    """List the names in a function's code, and the closure values and globals it uses. Empty for torch's functions."""
     function = function.__func__ if isinstance(function, types.MethodType) else function
     if not _is_own_function(function):
         return []

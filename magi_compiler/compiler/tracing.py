@@ -103,9 +103,9 @@ def _capture(miss: Miss, marks: Sequence[Mark], key: Ingredients, context: Compi
 
 
 def _marks_for_appends(capture: Capture, context: CompileContext) -> list[Mark]:
-    """The dims to mark for a second trace, which makes a KV cache's strides dynamic so that it can grow in place.
+    """Find the KV caches that need a second trace with dynamic strides, so that they can grow in place.
 
-    They are needed for each growing input whose strides this trace has tied to its length.
+    These are the growing inputs whose strides the first trace has tied to their length. Returns a mark for each.
     """
     if capture.module is None or not manager.appends_in_place(context.config):
         return []
@@ -137,7 +137,10 @@ def _explained(error: Exception, miss: Miss, tag: str) -> BrokenGraph:
 
 
 def _better_split(capture: Capture, miss: Miss, earlier_traces: int) -> GraphBreak | None:
-    """A graph break to report although the trace succeeded: for no tensor work, or a float that keeps changing."""
+    """Return a graph break if the traced function is better split, although the trace succeeded.
+
+    That is so if it does no tensor work, or if it is specialised on a float that keeps changing.
+    """
     if miss.part and not _has_tensor_work(capture.module):
         return graph_breaks.NO_TENSOR_WORK
     if miss.accepts_breaks and earlier_traces >= _TRACES_FOR_A_FLOAT and (stack := capture.float_pinned_at()):

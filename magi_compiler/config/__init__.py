@@ -53,7 +53,7 @@ class CudaGraphMode(NamedEnum):
 
     @property
     def is_forced(self) -> bool:
-        """Whether the mode asks for captures, as opposed to making them only where they help."""
+        """Whether the mode always captures CUDA graphs, unlike `AUTO`, which captures only where that helps."""
         return self in (CudaGraphMode.PIECEWISE, CudaGraphMode.FULL)
 
 
@@ -184,7 +184,10 @@ class FSDPConfig(Settings):
 
 
 class CompileConfig(Settings):
-    """The settings of one target. A field that is not given comes from a flag, a variable or its default."""
+    """The settings of one compiled model or function.
+
+    A field that is not given comes from a command-line flag, an environment variable or its default.
+    """
 
     compile_mode: CompileMode = CompileMode.MAGI_COMPILE
     backend: str = "inductor"
@@ -281,7 +284,7 @@ ConfigPatch = Callable[[CompileConfig], CompileConfig | None]
 
 
 def config_for_target(patch: ConfigPatch | None) -> CompileConfig:
-    """A private copy of the global settings, with the target's patch applied."""
+    """Copy the global settings for one decorated model or function, apply its `config_patch`, and validate them."""
     config = get_compile_config().validated_copy()
     if patch is not None:
         patched = patch(config)
@@ -325,6 +328,6 @@ def _check_combinations(config: CompileConfig) -> None:
 
 
 def chosen_fields(config: CompileConfig) -> dict[str, Any]:
-    """The fields that differ from this environment's defaults, which are all that a pickle keeps."""
+    """The settings that differ from the defaults in this environment. A pickled model keeps only these."""
     ambient = CompileConfig().model_dump()
     return {name: value for name, value in config.model_dump().items() if value != ambient[name]}

@@ -95,7 +95,7 @@ class Settings(BaseModel):
 
     @classmethod
     def _takes(cls, name: str) -> bool:
-        """Whether `name` is a field. One that only MagiCompiler has gives a warning, and any other name an error."""
+        """Whether `name` is a field. A setting that only SandAI's MagiCompiler has warns, and other names raise."""
         if name in cls.model_fields:
             return True
         if instead := magicompiler.remedy(cls, name):

@@ -27,7 +27,11 @@ class _Flag(NamedTuple):
 
 
 def apply_flags(settings: Settings, given: Collection[str], prefix: str) -> None:
-    """Apply the flags of each group that is not `given`, and warn once of the rest. Variables start with `prefix`."""
+    """Apply the dotted flags in `sys.argv` to `settings`, and warn once of the flags that are ignored.
+
+    Groups of settings named in `given` are left alone. `prefix` starts the environment variables that the warning
+    suggests.
+    """
     arguments = tuple(map(str, getattr(sys, "argv", ())[1:]))
     ignored: dict[str, str] = {}  # with the remedy
     variables: dict[str, str] = {}
@@ -76,7 +80,7 @@ def _flags(settings: Settings, arguments: Sequence[str]) -> Iterator[_Flag]:
 
 
 def _merged(settings: Settings, flags: Iterator[_Flag]) -> list[_Flag]:
-    """One flag for each field. A list gathers its repeats, and any other field takes the last."""
+    """Merge repeated flags into one for each field. A list field gets all the values, and any other the last."""
     merged: dict[tuple[str, ...], _Flag] = {}
     for flag in flags:
         earlier = merged.pop(flag.path, None)
@@ -100,7 +104,7 @@ def _foreign_remedy(settings: Settings, path: Sequence[str]) -> str | None:
 
 
 def _would_change(settings: Settings, flag: _Flag) -> bool:
-    """Whether the flag asks for another value of a setting. The program's own, like `--backend nccl`, do not."""
+    """Whether a flag would change one of our settings. A program's own flag, such as `--backend nccl`, would not."""
     current, name = _current(settings, flag.path), flag.path[0]
     if current is ... or not flag.text or name in _COMMON_NAMES:
         return False

@@ -1,4 +1,4 @@
-"""A diffusion transformer with adaLN blocks, whose attention is a boundary op."""
+"""A diffusion transformer with adaLN blocks. Its attention can be a custom op at which the graph is cut."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""The demo: a cold start here, a warm one in a child process, and steady calls beside eager's."""
+"""`magi-compiler demo`, which times a cold start, a warm start in a child process, and steady calls against eager."""
 
 import copy
 import json

@@ -1,4 +1,4 @@
-"""A model with an input for it."""
+"""The models that the demo and the benchmarks run, each with example inputs and their dynamic dims."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +16,7 @@ class Workload:
     dynamic: dict[str, int]
 
     def run(self, model: Any = None) -> torch.Tensor:
-        """The model's main output."""
+        """Call the model on the example inputs, and return its first output."""
         output = (self.model if model is None else model)(**self.inputs)
         return output if isinstance(output, torch.Tensor) else output[0]  # type: ignore[no-any-return]
 
@@ -40,7 +40,7 @@ def diffusion_transformer(depth: int = 24, width: int = 384, heads: int = 6, tok
 
 
 def pretrained(name: str) -> Workload:
-    """A text model on 1 x 32 tokens, or an image model on one image."""
+    """Load a Hugging Face model, with an input of 1 x 32 tokens for a text model or one image for an image model."""
     try:
         import transformers
     except ImportError:

@@ -27,7 +27,7 @@ _DOWN, _UP, _SAVE, _RESTORE, _ERASE_BELOW = "\x1bD", "\x1b[A", "\x1b7", "\x1b8",
 
 @dataclass
 class _Wait:
-    """Compiles that follow one another with no pause, as around graph breaks. The user sees them as one wait."""
+    """A run of back-to-back compiles, as around graph breaks, which the progress line shows as one."""
 
     started: float
     logged: float  # when the log was last told of it
@@ -36,9 +36,9 @@ class _Wait:
 
 
 class Progress:
-    """A context around one compile, which logs why and shows the stage once the wait has lasted `QUIET_SECONDS`.
+    """A context manager that logs why a compile started, and shows its current stage after `QUIET_SECONDS`.
 
-    That is one line that rewrites itself on a terminal, or else a log line every `LOG_SECONDS`.
+    On a terminal the stage is one line that rewrites itself. Elsewhere it is logged every `LOG_SECONDS`.
     """
 
     _latest: _Wait | None = None

@@ -67,7 +67,10 @@ class Fingerprint(str):
 
 
 def behaviour(*values: Any, with_tensors: bool = True) -> Fingerprint:
-    """Fingerprint all that the values can reach. Without `with_tensors`, any tensor makes the result partial."""
+    """Fingerprint the values, and all the code and data that they can reach.
+
+    Without `with_tensors`, reaching any tensor makes the fingerprint partial, so that it cannot be stored.
+    """
     walk = _Walk(values, is_thorough=True, with_tensors=with_tensors)
     if not walk.gaps:
         return Fingerprint(digest(*walk.parts))
@@ -77,7 +80,7 @@ def behaviour(*values: Any, with_tensors: bool = True) -> Fingerprint:
 
 
 def gaps(named: Iterable[tuple[str, str]]) -> list[str]:
-    """A reason not to store the program, for each of these named fingerprints that is partial."""
+    """Give a reason not to cache for each `(name, fingerprint)` pair whose fingerprint is incomplete."""
     return [
         f"{name} reads {found.gap}, which cannot be checked for changes"
         for name, found in named
@@ -86,7 +89,7 @@ def gaps(named: Iterable[tuple[str, str]]) -> list[str]:
 
 
 def outline(*values: Any) -> str:
-    """A quicker digest, to tell apart objects whose contents are checked elsewhere.
+    """A quick and shallow fingerprint, to tell apart objects whose contents are checked elsewhere.
 
     It leaves out the values of tensors, deep data and whatever cannot be described, and it imports nothing.
     """
@@ -129,7 +132,10 @@ class _Walk:
         return [name for name in os.environ if name in self._words or name.startswith(prefixes)]
 
     def _visit(self, value: Any, depth: int, package: str | None) -> None:
-        """Serialise one value and queue its contents. `package` is that of the last non-torch function on the way."""
+        """Serialise one value and queue its contents.
+
+        `package` is the top-level package of the last function outside torch on the path to the value.
+        """
         if (source := try_source(value)) is not None:
             self.parts.append(source)
             if type(value) is str:
@@ -162,7 +168,7 @@ class _Walk:
         return []
 
     def _newly_named(self) -> Iterator[Any]:
-        """Yield the members of modules and option namespaces that the code seen so far names. No others matter."""
+        """Yield the members of modules and namespace objects that the code seen so far mentions, each only once."""
         for members, taken, is_module in self._namespaces:
             is_whole = not is_module and self._words & _READS_EVERY_FIELD
             for name in sorted((members.keys() if is_whole else self._words.intersection(members)) - taken):
@@ -191,7 +197,7 @@ class _Walk:
         return [_digest_of(code), fn.__defaults__, fn.__kwdefaults__, attributes, *values, *imported, *members]
 
     def _imported(self, fn: types.FunctionType, reads: CodeNames) -> list[Any]:
-        """The modules that the function's `import` statements load. For a library's, its version is enough."""
+        """Import the modules that the function's `import` statements name. Skipped for an installed library's code."""
         if not self._is_thorough or is_installed_file(fn.__code__.co_filename):
             return []
         found: list[Any] = []
@@ -285,7 +291,7 @@ def _is_code_or_constant(value: Any) -> bool:
 
 
 def _unfollowable(reads: CodeNames) -> list[str]:
-    """The calls, such as `globals()` or `open()`, by which the code reads something that its names do not show."""
+    """List the calls, such as `globals()` or `open()`, through which the code reads data that we cannot follow."""
     found = {"globals", "__import__", "open"}.intersection(reads.globals) | {"import_module"} & reads.words
     return sorted(found - {"open"} if reads.words & _WRITING_MODES else found)
 
@@ -317,7 +323,7 @@ def _library_members(value: Any, reads: CodeNames, entered: set[int]) -> Iterato
 
 
 def _without_caches(used: dict[str, Any], reads: CodeNames) -> list[Any]:
-    """The values that a library's function uses, less those it writes to, which are taken to be caches."""
+    """List the globals and closure values that a library function uses, except those that look like its caches."""
     return [
         value
         for name, value in used.items()

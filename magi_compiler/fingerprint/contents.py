@@ -1,4 +1,4 @@
-"""The contents of value-like objects as text, for objects that guards compare rather than walk."""
+"""Writing out the contents of dataclasses, containers and the like as text, so that a guard can compare them."""
 
 import dataclasses
 import enum

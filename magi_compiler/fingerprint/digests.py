@@ -1,4 +1,4 @@
-"""Digests of the code that is loaded, which may differ from the code in its file."""
+"""Hashing strings and loaded code objects. The loaded code is used since its source file may have changed."""
 
 import hashlib
 import os
@@ -25,7 +25,10 @@ def code_digest(code: types.CodeType) -> str:
 
 
 def is_versioned_module(name: object) -> bool:
-    """Whether the module is torch's, Python's or ours. `name` may be no string, as for Cython's function class."""
+    """Whether a module belongs to torch, Python or this package, whose versions are in every cache key.
+
+    `name` is a `__module__` attribute, which need not be a string, as for Cython's function class.
+    """
     top = name.partition(".")[0] if isinstance(name, str) else ""
     if top in ("torch", "magi_compiler", "builtins"):
         return True

@@ -1,4 +1,4 @@
-"""Descriptions by which another process recognises an object that this one knows by identity."""
+"""Describing classes, functions and other objects as text, so that an identity guard can hold across processes."""
 
 import contextvars
 import enum
@@ -24,7 +24,10 @@ WHOLE = "an object of "  # how a description from `describe_whole` starts
 
 
 def describe(value: Any) -> str | None:
-    """A text that is equal for objects that traced code cannot tell apart. None if it may hold unguarded state."""
+    """Describe an object by a text that is equal, in any process, for objects that traced code cannot tell apart.
+
+    Returns None if the object may hold state that no guard checks.
+    """
     if isinstance(value, type):
         return _describe_class(value)
     if isinstance(value, types.CodeType):
@@ -46,7 +49,7 @@ def describe(value: Any) -> str | None:
 
 
 def describe_whole(value: Any) -> str | None:
-    """Describe an object that `describe` cannot, by its class and a fingerprint of all that it holds and can run."""
+    """Describe an object by its class and a fingerprint of all its data and code, for when `describe` gives None."""
     found = behaviour(value, with_tensors=False)
     return None if found.gap else f"{WHOLE}{_class_name(type(value))} #{found[:16]}"
 

@@ -20,7 +20,7 @@ class NotLiteral(Exception):
 
 
 def to_source(value: Any) -> str:
-    """An expression for `value` that is the same in every process."""
+    """Write a plain value as a Python expression that is the same in every process. Raises `NotLiteral` otherwise."""
     kind = type(value)
     if kind in _ATOMS or kind in _TORCH_SINGLETONS:
         return repr(value)

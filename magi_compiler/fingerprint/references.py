@@ -43,14 +43,14 @@ def references_from_json(data: Any) -> dict[str, Reference]:
 
 @dataclass(frozen=True)
 class Made:
-    """A deferred call of `factory(*arguments)`, which is made when the script is linked."""
+    """A deferred call of `factory(*arguments)`, stored in place of its result and run when cached code is loaded."""
 
     factory: Callable[..., Any]
     arguments: tuple[Any, ...]
 
 
 def reference_to(value: Any) -> Reference | None:
-    """A reference that resolves to an equal object in any process, if there is one."""
+    """Make a storable reference to `value`, such as its import path, or return None if it has none."""
     if isinstance(value, Made):
         return Reference("made", [list(reference_to(value.factory) or ()), literals.to_source(value.arguments)])
     if (source := literals.try_source(value)) is not None:
@@ -111,7 +111,7 @@ def op_called_by(reference: Reference) -> str | None:
 
 
 def dependency_of(value: Any) -> str | None:
-    """The name of a graph's callee whose meaning is set outside torch, and so may change between processes."""
+    """The name under which to fingerprint a graph's callee, such as a custom op. None for one of torch's own."""
     if isinstance(value, Made):
         return value.arguments[0] if isinstance(value.arguments[0], str) else None  # an op, or a Triton kernel
     if library.is_op(value):
@@ -126,7 +126,7 @@ BACKWARD = "the backward of "  # before an op's name, it makes the name of anoth
 
 
 class Dependencies(dict[str, Fingerprint]):
-    """The current fingerprint of each op, backward, function or class, by name. Each is taken once, on first use."""
+    """Maps the name of a custom op, its backward, a function or a class to its fingerprint, taken on first use."""
 
     def __missing__(self, name: str) -> Fingerprint:
         if name.startswith(BACKWARD) or "::" not in name:
@@ -143,7 +143,7 @@ class Dependencies(dict[str, Fingerprint]):
 
 
 def code_behind(name: str) -> list[Any]:
-    """The functions and classes that a compile runs for the dependency of this name."""
+    """List the functions and classes that tracing runs for the named custom op, backward, function or class."""
     if name.startswith(BACKWARD):
         return _backward_parts(name.removeprefix(BACKWARD))
     return library.traced_parts(name) if "::" in name else [find_name(name)]

@@ -1,4 +1,4 @@
-"""Accessors: the ways in which a `Load` step looks into a value, and how each is spelled for the user."""
+"""Accessors: the ways in which a guard reads one value from another, such as `attr`, and their text in messages."""
 
 import collections
 import dataclasses
@@ -59,7 +59,7 @@ _HELPERS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 def lower(kind: str, operand: Any, base: Any) -> tuple[Op, Any]:
-    """The instruction for a load from `base`, whose type an earlier check has fixed."""
+    """Choose the checker instruction that reads from `base` by the accessor `kind`. Guard the base's type first."""
     if kind == "attr" or (kind == "generic_attr" and type(base).__getattribute__ is object.__getattribute__):
         return Op.ATTR, sys.intern(operand)
     if kind == "item" or (kind == "dict_item" and type(base) in PLAIN_CONTAINERS):

@@ -1,4 +1,4 @@
-"""Assembling a program's list of guard steps, from the guard tree and from what compiling has added."""
+"""Assembling the final list of guard steps, from a trace's guard tree and the assumptions that compiling added."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -20,7 +20,10 @@ from magi_compiler.guards.tree import GuardNode
 def assemble(
     translation: Translation, torch_state: dict[str, Any], written: Sequence[int], dependencies: Mapping[str, str]
 ) -> tuple[Guards, list[str]]:
-    """The guards, and the reasons why they cannot be stored. `written` lists the graph's inputs that it writes to."""
+    """Return the complete guards of a trace, and the reasons why they cannot be cached, if any.
+
+    `written` has the positions of the graph's inputs that it mutates.
+    """
     capture, tree, untranslated = translation.capture, translation.tree, list(translation.untranslated)
     conditions: list[Condition] = []
     inputs: dict[int, GuardNode] = {}

@@ -1,7 +1,7 @@
-"""Binding a program's stored guards to the objects of one call.
+"""Binding cached guards to the live objects of one call.
 
-Binding checks every step against its description, so it works across processes and can say what differs. It yields
-instructions that check the same by identity, which is what later calls run.
+A cached guard describes an object by text, so that it holds in any process and a failure can say what differs. Binding
+checks each description once. It emits instructions that check the same objects by identity, which later calls run.
 """
 
 import importlib
@@ -13,7 +13,10 @@ from magi_compiler.guards.steps.context import NOT_IMPORTED, BindContext, Mismat
 
 
 def bind(guards: Guards, roots: Sequence[Any], dependencies: Mapping[str, str]) -> BindContext:
-    """Check the guards against a call's `roots`, and emit instructions. Raises `Mismatch` at the first failure."""
+    """Check the guards against a call, and emit instructions for later calls. Raises `Mismatch` at the first failure.
+
+    `roots` are the called function and then its arguments.
+    """
     if len(roots) != len(guards.roots):
         raise Mismatch(0, "the function's parameters changed")
     context = BindContext(roots, guards.name_of, guards.live, dependencies)

@@ -1,6 +1,7 @@
-"""The instructions that guards are bound to, and the Python checker that runs them.
+"""The instruction set for checking guards on each call, and the checker in Python that runs it.
 
-An instruction is (op, register, operand). The roots fill the first registers, and each load fills the next one.
+An instruction is (op, register, operand). The called function and its arguments (the *roots*) fill the first registers,
+and each load fills the next one.
 """
 
 import enum

@@ -1,4 +1,4 @@
-"""Turning the conditions that a trace and its compile put on dynamic sizes into steps."""
+"""Turning the guards on symbolic sizes, from the trace and from the backend, into steps that can be stored."""
 
 import ast
 import builtins

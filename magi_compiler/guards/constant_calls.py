@@ -32,7 +32,10 @@ class ConstantCall(NamedTuple):
 
 
 def constant_call(sources: SourceNodes, note: dict[str, Any]) -> ConstantCall:
-    """Record a call for linking to repeat. Raises `Untranslatable` if another process could not check it."""
+    """Record a call of a function that Dynamo assumed constant, so that loading the cached code can repeat it.
+
+    Raises `Untranslatable` if another process could not repeat the call or compare its result.
+    """
     tree, function, result = sources.tree, note["function"], describe_result(note["result"])
     given: Sequence[tuple[Any, Any]] = note["arguments"]
     if result is None:

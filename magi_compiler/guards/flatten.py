@@ -1,4 +1,4 @@
-"""Flattening a guard tree into steps, which gives each node that is needed a register."""
+"""Flattening a tree of guards into a list of steps, in which each guarded value is loaded into a register."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -11,9 +11,9 @@ from magi_compiler.guards.tree import GuardNode, GuardTree
 
 
 class FlatTree:
-    """A guard tree as two lists of steps. The arguments' come first, because they tell variants apart soonest.
+    """A guard tree as two lists of steps: `arguments`, which fail soonest and so run first, and the `rest`.
 
-    It goes through the nodes that are needed, depth first, and gives each the next register.
+    Nodes are visited depth first, and each one that is needed gets the next register.
     """
 
     def __init__(self, tree: GuardTree) -> None:

@@ -13,14 +13,20 @@ from magi_compiler.guards.tree import GuardNode, GuardTree
 
 
 class HashedKey(GuardNode):
-    """A key that Dynamo guards merely because it hashed it. Nothing is checked on it, as the dict may well lose it."""
+    """The guard node of a dict key that Dynamo guards only because it hashed it. No check is made on it.
+
+    The key need not be in the dict on later calls.
+    """
 
     def __init__(self, key: Any) -> None:
         super().__init__(key, "a key", is_internal=True)
 
 
 def load_by_key(tree: GuardTree, mapping: GuardNode, kind: str, position: int) -> GuardNode:
-    """The key ("key_at") or the value ("value_at") that Dynamo found by position, wherever it stands in later calls."""
+    """Return the guard node for a dict key ("key_at") or value ("value_at") that Dynamo addressed by position.
+
+    The value is looked up by its key where possible, so that the guard still holds if the dict's order changes.
+    """
     key = list(dict.keys(mapping.value))[position]
     if kind == "key_at":
         return HashedKey(key)
@@ -35,7 +41,7 @@ def load_by_key(tree: GuardTree, mapping: GuardNode, kind: str, position: int) -
 
 
 def _name_of(tree: GuardTree, key: Any) -> str | None:
-    """The importable name of a key that is no literal, with a guard that the name still refers to it; or None."""
+    """Return the import path of a dict key that is no literal, and guard that path. None if it has none."""
     if (reference := reference_to(key)) is None:
         return None
     module, _, path = reference.payload.partition(":")
@@ -47,7 +53,7 @@ def _name_of(tree: GuardTree, key: Any) -> str | None:
 
 
 def key_node(tree: GuardTree, key: Any) -> GuardNode:
-    """The guard node of a key for which `is_named_key` holds."""
+    """Return the guard node of a dict key that is a class, an enum member or a module-level function."""
     if isinstance(key, type):
         return tree.class_node(key)
     if isinstance(key, enum.Enum):

@@ -43,7 +43,7 @@ class Relations:
         self._class_tests: dict[tuple[str, GuardNode, GuardNode], bool] = {}
 
     def add(self, note: Guard) -> None:
-        """Turn one note into checks, unless its source leads nowhere, as for values that Dynamo never guards."""
+        """Turn one note from the trace into checks. A note on a value that no guard can reach is skipped."""
         try:
             node = self._find(note.source)
         except Untranslatable:

@@ -27,7 +27,7 @@ from magi_compiler.integrations import torchao
 
 @dataclass
 class Translation:
-    """The guards of one trace, as a tree. `translate` returns one, which the rules here have filled in."""
+    """The state of translating one trace's Dynamo guards into our guard tree. The rules here fill it in."""
 
     capture: Capture
     tree: GuardTree
@@ -199,7 +199,7 @@ def _tensor(translation: Translation, node: GuardNode, guard: Guard) -> None:
 
 
 def _subclass(tree: GuardTree, tensor: GuardNode) -> None:
-    """Guard a subclass's `__torch_dispatch__`, which is compiled in. Across processes, piece keys cover it too."""
+    """Guard a tensor subclass's `__torch_dispatch__`, since its code is traced into the compiled graph."""
     kind = tree.type_of(tensor)
     handler = tree.load(kind, "attr", attributes.TORCH_DISPATCH)
     is_method = isinstance(handler.value, types.MethodType)

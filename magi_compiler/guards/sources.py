@@ -1,4 +1,4 @@
-"""Finding the node of the guard tree that one of Dynamo's sources leads to."""
+"""Mapping Dynamo's `Source` objects, which say where a traced value came from, to nodes of the guard tree."""
 
 import builtins
 import types
@@ -21,7 +21,7 @@ class SourceNodes:
     """
 
     def __init__(self, capture: Capture, tree: GuardTree, keyed: Collection[Any]) -> None:
-        """Start at the roots. `keyed` has the sources of dicts whose items we find by key, and Dynamo by position."""
+        """Start from the call's arguments. `keyed` has the sources of dicts to index by key instead of by position."""
         self.tree, self._keyed = tree, keyed
         self._globals = capture.entry.__globals__
         self._locals = dict(zip(capture.entry.__code__.co_varnames, tree.roots, strict=False))

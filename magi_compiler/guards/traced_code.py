@@ -102,7 +102,7 @@ class _Search:
 
 
 def _paths(value: Any, wanted: dict[int, Any], seen: frozenset[int] = frozenset()) -> Iterator[_Path]:
-    """The ways from a member of a class or module, through its wrappers, to functions whose code is wanted."""
+    """Yield each chain of accessors that leads from `value`, through decorators, to a function with `wanted` code."""
     if type(value) is types.FunctionType and id(value.__code__) in wanted:
         yield ()
     if id(value) not in seen and len(seen) < _MAX_WRAPPERS:

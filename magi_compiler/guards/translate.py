@@ -57,7 +57,7 @@ def translate(capture: Capture, names: Sequence[str], roots: Sequence[Any], stre
 
 @contextmanager
 def _located(tree: GuardTree, guard: Guard) -> Iterator[None]:
-    """Add the guard's line to each obstacle that it gives."""
+    """Add the guard's source line to each reason not to cache that is recorded inside the block."""
     known = len(tree.obstacles)
     yield
     tree.obstacles[known:] = [obstacle + guard.place() for obstacle in tree.obstacles[known:]]
@@ -90,7 +90,7 @@ def _try(translation: Translation, guard: Guard) -> str | None:
 
 
 def _unordered_keywords(capture: Capture, tree: GuardTree, notes: Sequence[Guard]) -> GuardNode | None:
-    """The target's `**kwargs`, if it has any and the traced code cannot tell in which order they came."""
+    """Return the guard node of the function's `**kwargs` if their order cannot matter to the trace, or else None."""
     code = getattr(tree.roots[0].value, "__code__", None)
     if code is None or not code.co_flags & inspect.CO_VARKEYWORDS:
         return None
@@ -112,7 +112,7 @@ def _guard_global_hooks(translation: Translation) -> None:
 
 
 def _guard_torchs_callees(translation: Translation) -> None:
-    """Guard against a monkey-patch of what the graph's nodes call inside torch. Each name costs one lookup."""
+    """Guard the functions inside torch that the graph's nodes call, so that a monkey-patch causes a recompile."""
     tree = translation.tree
     for callee in torch_callees.callees_in(translation.capture.module):
         if callee.value is None:
@@ -123,7 +123,10 @@ def _guard_torchs_callees(translation: Translation) -> None:
 
 
 def _guard_leaves(translation: Translation) -> None:
-    """Guard `is_leaf` if the code may read it, as Dynamo does not. Always doing so would cost a second variant."""
+    """Guard each tensor's `is_leaf` if the traced code may read it, which Dynamo does not.
+
+    Guarding it always would cost a recompile for code that gets both leaf and non-leaf tensors.
+    """
     if any({"is_leaf", "grad_fn"}.intersection(code.co_names) for code in translation.capture.traced_code):
         for node in translation.tensors.values():
             guard_constant(translation.tree, translation.tree.load(node, "attr", "is_leaf"))

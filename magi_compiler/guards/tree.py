@@ -1,4 +1,4 @@
-"""The guard tree: every value that guards look at, under the value through which it is reached."""
+"""The guard tree, which has a node for each guarded value. A node's children are its guarded attributes and items."""
 
 import builtins
 import functools
@@ -78,7 +78,10 @@ class GuardTree:
         return self.load(self.module(builtins), "attr", "__dict__")
 
     def load(self, base: GuardNode, kind: str, operand: Any = None) -> GuardNode:
-        """The node that an accessor reaches from `base`. A class or Python module has one node, so is checked once."""
+        """Return the node for an attribute, item or the like of `base`, adding it if it is new.
+
+        `kind` is an accessor, such as "attr". A class or Python module has only one node, so that it is checked once.
+        """
         if kind == "type":
             return self.type_of(base)
         if kind == "generic_attr" and operand == "__dict__" and _is_plain_module(base.value):
@@ -100,7 +103,7 @@ class GuardTree:
         return self._shared(base.children[kind, operand])
 
     def load_by_open_key(self, table: GuardNode, key: GuardNode) -> GuardNode:
-        """The dict's item under whatever string `key` holds in each call."""
+        """Return the node for `table[key]`, where the key is a string that may differ from call to call."""
         if (accessors.BY_KEY, key) not in table.children:
             path = accessors.extended(table.path, accessors.BY_KEY, key.path)
             table.children[accessors.BY_KEY, key] = GuardNode(table.value[key.value], key.label, path=path)
@@ -143,7 +146,7 @@ class GuardTree:
         return self.classes[kind]
 
     def named(self, module: str, path: str) -> GuardNode:
-        """The node of what an imported module has under a dotted name."""
+        """Return the node for the dotted attribute `path` of an imported module."""
         node = self.module(sys.modules[module])
         for name in filter(None, path.split(".")):
             node = self.load(node, "attr", name)
@@ -168,7 +171,7 @@ class GuardTree:
         return self.classes[kind]
 
     def pin(self, node: GuardNode) -> None:
-        """Require the very same object in this process, and one with the same description in another."""
+        """Guard an object's identity. In another process, an object with the same description passes."""
         value = node.value
         if node.is_internal or node.checks_kind(steps.Identity, steps.LiveIdentity):
             return
@@ -185,7 +188,7 @@ class GuardTree:
             self.pinned_code[id(value)] = value
 
     def pin_address(self, node: GuardNode) -> None:
-        """Require the very same object, which ties the program to this process."""
+        """Guard an object's identity with no description, which keeps the compiled code out of the disk cache."""
         value = node.value
         if not node.checks_kind(steps.LiveIdentity):
             name = accessors.without_plumbing(node.path)
@@ -197,7 +200,7 @@ class GuardTree:
         return self._describe(value) is not None
 
     def pin_function(self, node: GuardNode) -> None:
-        """Require the same code and globals. The closure is checked where it is read, so a fresh lambda passes."""
+        """Guard a function's code and globals. Its closure is guarded where it is read, so a new lambda passes."""
         if type(node.value) is functools.partial:  # like a closure, its arguments are checked where they are read
             self.type_of(node)
             self.pin_function(self.load(node, "attr", "func"))

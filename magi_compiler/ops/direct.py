@@ -43,7 +43,7 @@ def kernel_caller(name: str, device_type: str) -> Callable[..., Any]:
 def direct_arguments(
     name: str, args: Sequence[Any], kwargs: dict[str, Any], example_of: Callable[[Any], Any]
 ) -> tuple[list[Any], dict[str, Any]] | None:
-    """The arguments as the dispatcher would hand them to the kernel. None if the op needs the dispatcher."""
+    """Convert an op's arguments as the dispatcher would for its kernel. None if only the dispatcher can call it."""
     op = library.definition_of(name)
     if not hasattr(op, "kernels") or not library.is_plain_function(op):
         return None

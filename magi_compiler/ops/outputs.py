@@ -12,7 +12,10 @@ from magi_compiler.ops.signature import OpSignature
 
 
 def conform(value: Any, sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, origin: str) -> Any:
-    """Return `value` in the layout that compiled code expects, copied only if it has another."""
+    """Return a tensor with the given strides, copying `value` only if it has others.
+
+    Raises `OpError` if its shape or dtype is wrong. `origin` names the value in that message.
+    """
     try:
         if value.dtype is dtype:
             assert_size_stride(value, sizes, strides)
@@ -29,7 +32,7 @@ def conform(value: Any, sizes: tuple[int, ...], strides: tuple[int, ...], dtype:
 
 
 class LikeInputs:
-    """The declaration that each output has the shape, dtype and layout of one input."""
+    """A custom op's output metadata when it has no fake function: each output is laid out like one input."""
 
     def __init__(self, signature: OpSignature, names: Sequence[str] | None) -> None:
         self.name = signature.op_name

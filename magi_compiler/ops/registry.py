@@ -21,7 +21,7 @@ def boundary_names(splitting_ops: Iterable[str]) -> set[str]:
 
 
 def op_kinds(config: CompileConfig) -> dict[str, str]:
-    """The ops that a memory budget may have backward run again, as "plain", "boundary" or "sensitive"."""
+    """Classify the ops that backward may recompute under a memory budget as "plain", "boundary" or "sensitive"."""
     listed = op_names("custom_compute_sensitive_ops", config.recompute_config.custom_compute_sensitive_ops)
     boundaries = boundary_names(config.splitting_ops)
     kinds = {name: "sensitive" for name in listed if name.startswith("aten::")}

@@ -18,7 +18,7 @@ _Parameter = inspect.Parameter
 
 @dataclass(frozen=True)
 class Argument:
-    """A parameter, or a field of a dataclass parameter."""
+    """A parameter of a custom op's Python function, or a field of a dataclass parameter."""
 
     path: str
     annotation: Any
@@ -142,7 +142,7 @@ class OpSignature:
             ) from None
 
     def tensor_leaves(self, option: str, path: str) -> list[Argument]:
-        """The tensor leaves at or under the `path` that the user gave in `option`."""
+        """List the tensor arguments at or under the dotted `path`. `option` names the setting, for the error."""
         tensors = [leaf for leaf in self.leaves if leaf.holds_tensors]
         found = [leaf for leaf in tensors if leaf.path == path or leaf.path.startswith(f"{path}.")]
         if not found:
@@ -154,7 +154,7 @@ class OpSignature:
         return found
 
     def flattener(self) -> Callable[..., tuple[Any, ...]]:
-        """A function with the op's signature that returns the leaves. It is plain code, so Dynamo can trace it."""
+        """Generate a function that turns the op's Python arguments into the schema's flat ones. Dynamo can trace it."""
         bare = [p.replace(annotation=p.empty, default=p.empty) for p in self.signature.parameters.values()]
         scope: dict[str, Any] = {"_member_name": _member_name}
         scope |= {f"enum__{leaf.flat_name}": leaf.annotation for leaf in self.leaves if leaf.is_enum}

@@ -35,10 +35,10 @@ def explain(target: Any) -> Report: ...
 
 
 def explain(target: Any = _ALL) -> Report | Reports:
-    """The report for a decorated function, method or instance; for a class, one that covers all its instances.
+    """Report what the compiler did for a decorated function, method, instance or class.
 
-    For a pipeline or another object that holds decorated modules, one that covers those.
-    With no target, the reports of all that are alive, by qualified name.
+    A class's report covers all its instances. For a pipeline, or another object that holds decorated modules, the
+    report covers those. With no argument, return the reports of all live decorated objects, by qualified name.
     """
     if target is _ALL:
         reports = Reports()
@@ -79,7 +79,10 @@ def _sources(target: Any) -> list[Decoration | Target]:
 
 
 def _own_wrappers(target: Any) -> Iterator[Any]:
-    """The compiled wrappers that an object holds, even behind a library's hooks, or in parts compiled with it."""
+    """Yield the `magi_compile` wrappers of an object's methods, even those behind a library's hooks.
+
+    That includes the wrappers of submodules that were compiled along with it, as for `generate` or Lightning.
+    """
     members = getattr(target, "__dict__", {})
     if inspect.isroutine(target) or isinstance(target, functools.partial):
         yield from _behind(target) if hasattr(target, "__wrapped__") else ()
@@ -97,7 +100,7 @@ def _own_wrappers(target: Any) -> Iterator[Any]:
 
 
 def _behind(value: Any, owner: Any = None) -> Iterator[Any]:
-    """The compiled wrappers that a hook hides in a closure, in a partial, or in an object other than `owner`."""
+    """Find the `magi_compile` wrappers inside a hook, by searching closures, partials and objects but `owner`."""
 
     def held_by(each: Any) -> list[Any]:
         if each is owner or isinstance(each, (type, types.ModuleType, torch.nn.Module, *_WRAPPERS)):

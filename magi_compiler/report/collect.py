@@ -57,7 +57,7 @@ def report_of(sources: Sequence[Decoration | Target]) -> Report:
 
 
 def _breaks(targets: Sequence[Target]) -> list[BreakReport]:
-    """One report for each line with a graph break, although every function on the way to it records that break."""
+    """Report each source line with a graph break once, although every function on the call stack records it."""
     reports: dict[tuple[str, int], BreakReport] = {}
     for found, in_python in (each for target in targets for each in target.breaks):
         file, line = (found.stack[-1].file, found.stack[-1].line) if found.stack else ("", 0)
@@ -84,7 +84,7 @@ def _piece(number: int, calls: int, name: str, target: Target) -> PieceReport:
 
 
 def _form(artifact: Artifact, lowered: Lowered, config: CompileConfig) -> tuple[str, str]:
-    """Name the way in which a compiled subgraph runs, such as "native runner", and the reason why none is faster."""
+    """Say how a compiled subgraph runs, such as "native runner", and why it does not run in a faster way."""
     if artifact.backend == "eager":
         if artifact.notes:
             return "op by op", artifact.notes[0].partition("because ")[2].removesuffix(".")

@@ -11,7 +11,7 @@ from magi_compiler.tables import byte_size
 
 
 class _Markup(str):
-    """Text that is HTML already. All other text is escaped."""
+    """A string that is HTML already, and so is not escaped."""
 
 
 def _tag(name: str, *content: object, **attributes: str) -> _Markup:
@@ -64,7 +64,7 @@ def _report(report: ReportData, anchor: str) -> _Markup:
 
 
 def _timeline(report: ReportData) -> _Markup:
-    """The stages end to end, without the time between compiles."""
+    """Draw the compile stages as bars, end to end, leaving out the time between compiles."""
     total, elapsed, cells = sum(stage.seconds for stage in report.timeline) or 1, 0.0, []
     for stage in report.timeline:
         if stage.seconds >= total / 500:

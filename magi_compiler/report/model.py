@@ -20,7 +20,7 @@ class Report(ReportData):
         return json.dumps(self.to_dict(), indent=2)
 
     def to_html(self, path: str | Path | None = None) -> str:
-        """One self-contained page, which is also written to `path` if that is given."""
+        """Return the report as one self-contained HTML page, and write it to `path` if that is given."""
         return html.page([self], path)
 
     def __str__(self) -> str:
@@ -30,7 +30,7 @@ class Report(ReportData):
 
 
 class Reports(dict[str, Report]):
-    """Reports by qualified name. A report holds only plain data, so it keeps no target alive."""
+    """The reports of all live decorated objects, by qualified name. They are plain data, and keep no model alive."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -42,7 +42,7 @@ def render(report: ReportData) -> str:
 
 
 def other_misses(report: ReportData) -> list[str]:
-    """The reasons why calls fitted no compiled code and yet were not traced, with counts, commonest first."""
+    """List the reasons for cache misses that led to no trace, with their counts, commonest first."""
     counts = collections.Counter(report.miss_counts) - collections.Counter(report.reasons)
     return [reason if count == 1 else f"{reason} ({count} calls)" for reason, count in counts.most_common()]
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class _AfterTorch:
-    """Finds torch as the other finders do, and then stands in for its loader for one import."""
+    """An import hook that finds torch through the other finders, and wraps its loader to run `install()` after it."""
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
         if name != "torch":

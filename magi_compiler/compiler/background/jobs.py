@@ -41,7 +41,10 @@ class _ForkFailed(Exception):
 
 
 class Backlog:
-    """The running and failed background compiles of one use of `magi_compile`, by a coarse call signature."""
+    """Tracks the running and failed background compiles of one `magi_compile` decoration.
+
+    Each is keyed by a coarse call signature, its `kind`.
+    """
 
     def __init__(self) -> None:
         self._tries: Counter[Hashable] = Counter()
@@ -67,7 +70,7 @@ class Backlog:
         cache: ProgramCache,
         report: Callable[[JobResult], None],
     ) -> "Job | None":
-        """Fork a worker, before the call has changed anything. `report` is told the outcome, now or later."""
+        """Fork a worker to compile a call that has not run yet. `report` gets the outcome, now or later."""
         if time.monotonic() < self._next_fork:
             return None
         with _State.lock:
@@ -112,7 +115,10 @@ class Backlog:
         return outcome
 
     def _without_outcome(self, job: "Job") -> JobResult:
-        """The outcome of a worker that wrote none. A stall or a first SIGSEGV may come from the fork, so is retried."""
+        """Work out from its exit code what became of a worker that wrote no outcome.
+
+        A stall or a first SIGSEGV may be caused by the fork itself, so the compile is then tried again.
+        """
         code = job.child.exit_code
         is_first_bad_read = code in _BAD_READS and job.kind not in self._needing_values
         if is_first_bad_read:
@@ -136,7 +142,7 @@ class Backlog:
 
 @dataclass(frozen=True)
 class Job:
-    """One worker, from its fork until its outcome has been taken."""
+    """One background compile, from the fork of its worker until its outcome has been read."""
 
     backlog: Backlog
     kind: Hashable

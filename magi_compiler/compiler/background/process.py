@@ -184,7 +184,7 @@ def until_exit() -> Iterator[None]:
 
 
 def start_afresh(parent: int, folder: Path, work: Callable[[Path], None]) -> NoReturn:
-    """Replace this child by a new interpreter with the same options and path, which imports `work` and calls it."""
+    """Exec a new interpreter with the same options and `sys.path`, which imports `work` and calls it."""
     options = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     path = [os.path.abspath(each) for each in sys.path]
     arguments = [str(parent), str(folder), f"{work.__module__}:{work.__qualname__}", *path]

@@ -97,7 +97,7 @@ def loaded(file: IO[bytes]) -> Iterator[tuple[Any, list[str]]]:
 
 
 def _plain_globals() -> dict[str, dict[str, Any]]:
-    """The numbers, flags and strings of the user's own modules, which may have been set since their import."""
+    """Collect the scalar and string globals of the user's own modules, which may have changed since import."""
     found = {}
     for name, module in list(sys.modules.items()):
         members = vars(module) if type(module) is types.ModuleType else {}
@@ -107,7 +107,7 @@ def _plain_globals() -> dict[str, dict[str, Any]]:
 
 
 def _plain_class_members(kinds: list[type]) -> list[tuple[type, str, Any]]:
-    """The numbers, flags and strings on these classes, which a library may set as it builds an instance."""
+    """Collect the scalar and string attributes of these classes, which a library may set in a constructor."""
     bases = dict.fromkeys(base for kind in kinds for base in own_bases(kind))
     members = ((base, name, each) for base in bases for name, each in vars(base).items())
     return [(base, name, each) for base, name, each in members if type(each) in _PLAIN and name[:2] != "__"]
@@ -185,7 +185,7 @@ def _reduced_module(module: types.ModuleType) -> Any:
 
 
 def _reduced_wrapper(wrapper: Any) -> tuple[Any, ...]:
-    """Pickle one of our wrappers without its target, since a trace only passes through it to the original."""
+    """Pickle a `magi_compile` wrapper without its compiled state, since a trace only calls the original function."""
     path = _path_of(wrapper)
     if path and find_name(path) is wrapper:
         return resolve_name, (path,)
@@ -201,7 +201,7 @@ def _fill_object(value: Any, contents: tuple[dict[str, Any]]) -> None:
 
 
 def _path_of(function: Any) -> str | None:
-    """The "module:qualname" that the function claims, or None if that module is `__main__` or not imported."""
+    """The function's "module:qualname", or None if its module is `__main__` or is not imported."""
     module, name = vars(function).get("__module__") or function.__module__, getattr(function, "__qualname__", None)
     is_importable = module in sys.modules and sys.modules[module] is not sys.modules["__main__"]
     return f"{module}:{name}" if is_importable and name else None

@@ -31,6 +31,8 @@ _OUTCOME, _SNAPSHOT = "outcome", "snapshot"
 
 @dataclass(frozen=True)
 class Task:
+    """The input of a background worker: the call to compile, its settings and its cache key."""
+
     miss: Miss
     config: CompileConfig
     key: Ingredients  # the cache key that the caller will look up
@@ -163,7 +165,7 @@ def _lacking(left_out: Sequence[str]) -> str:
 
 
 def _recall_programs(task: Task, cache: ProgramCache) -> None:
-    """Load earlier workers' programs, whose sizes decide what becomes dynamic even if the caller never ran them."""
+    """Load the programs that earlier workers stored, since the sizes they saw decide which dims become dynamic."""
     with suppress(BadEntry):
         for listing in cache.listings():
             if not differences(listing.ingredients, task.key) and listing.id not in task.unrelated:

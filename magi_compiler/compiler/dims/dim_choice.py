@@ -1,4 +1,4 @@
-"""Choosing what is dynamic in one trace: what the user named, what that implies, and what has changed before."""
+"""Choosing a trace's dynamic dims: those the user named, those that go with them, and those that changed before."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

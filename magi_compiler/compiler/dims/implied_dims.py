@@ -50,7 +50,7 @@ def _dims_among(tensor: torch.Tensor, sizes: set[int]) -> list[tuple[torch.Tenso
 
 
 def _is_plain_object(value: Any) -> bool:
-    """Whether the value keeps data in attributes, and is no container, tensor, module or function."""
+    """Whether the value is an instance with a `__dict__`, and is no container, tensor, module or callable."""
     is_other = callable(value) or isinstance(value, dict | list | tuple | torch.Tensor | types.ModuleType)
     return not is_other and type(getattr(value, "__dict__", None)) is dict
 

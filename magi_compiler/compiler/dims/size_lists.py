@@ -35,7 +35,7 @@ def _holds_sizes(value: Any, sizes: set[int]) -> bool:
 
 
 def _named_values(members: Mapping[Any, Any], depth: int) -> Iterator[tuple[str, Any]]:
-    """The arguments, and what is in the dicts and plain objects among them. A module is callable, so it is left out."""
+    """Yield the name and value of each argument, and of the members of dicts and non-callable objects in it."""
     for name, value in list(members.items()):
         if not (isinstance(name, str) and name.isidentifier()):
             continue

@@ -60,7 +60,7 @@ def _restored(row: tuple[Any, ...]) -> GuardStep:
 
 
 class Load(GuardStep):
-    """Looks into the value, and puts what it finds in the next register."""
+    """A step that reads an attribute, an item or the like from a register's value, into the next register."""
 
     accessor: str  # how to look: "attr", "item", or another accessor in `accessors.py`
     key: Any  # an attribute's name, a position, the Python source or the register of an item's key, or None
@@ -76,7 +76,7 @@ class Load(GuardStep):
 
 
 class LoadModule(GuardStep):
-    """Puts an imported module in the next register."""
+    """A step that puts an imported module in the next register."""
 
     name: str
 
@@ -91,7 +91,7 @@ class LoadModule(GuardStep):
 
 
 class Guards(NamedTuple):
-    """All that must hold for one program to give eager's answer. `bind.bind` checks it against a call."""
+    """The guards of one compiled trace, as data that can be cached. `bind.bind` checks them against a call."""
 
     roots: list[str]  # the names of the target's function and its parameters
     steps: list[GuardStep]
@@ -100,11 +100,11 @@ class Guards(NamedTuple):
 
     @property
     def torch_state(self) -> dict[str, Any]:
-        """The state of torch that the program requires, from the `TorchState` step with which it starts."""
+        """The grad mode, autocast and other global state that the guards require, from their first step."""
         return self.steps[0].expected  # type: ignore[attr-defined, no-any-return]
 
     def name_of(self, register: int) -> str:
-        """Where a register's value is found, as the user would write it, such as `self.layers.3.eps`."""
+        """Name a register's value as the user would write it, such as `self.layers.3.eps`."""
         loads = [step for step in self.steps if isinstance(step, Load | LoadModule)]
 
         def path_to(register: int) -> str:

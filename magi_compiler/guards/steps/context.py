@@ -13,7 +13,7 @@ NOT_IMPORTED = object()  # what a register holds if it is reached through a modu
 
 
 class Mismatch(Exception):
-    """Raised when a guard fails. `progress` is how many steps passed, which ranks programs by how near they came."""
+    """Raised when a guard fails. `progress` counts the steps that passed, so the nearest miss can be reported."""
 
     def __init__(self, progress: int, reason: str) -> None:
         super().__init__(reason)

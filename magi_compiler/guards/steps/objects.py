@@ -21,7 +21,7 @@ _PERMANENT = (type, types.CodeType, types.ModuleType, types.BuiltinFunctionType,
 
 
 class Identity(GuardStep):
-    """The value fits a stored description of the traced object, and is the same object wherever its slot is used."""
+    """Checks that the value matches the description of the traced object, and is the one object in its slot."""
 
     slot: int
     description: str | None
@@ -33,7 +33,7 @@ class Identity(GuardStep):
 
 
 class GlobalsOf(GuardStep):
-    """The value is the globals of the described module, and is the same dict wherever else its slot is used."""
+    """Checks that the value is the globals dict of the described module, and is the one dict in its slot."""
 
     slot: int
     description: str | None
@@ -44,7 +44,7 @@ class GlobalsOf(GuardStep):
 
 
 class TypeIs(GuardStep):
-    """The value's type fits the description, and is the same class wherever else its slot is used."""
+    """Checks that the value's type matches the description of the traced class, and is the one class in its slot."""
 
     slot: int
     description: str | None
@@ -55,7 +55,7 @@ class TypeIs(GuardStep):
 
 
 class LiveIdentity(GuardStep):
-    """The value is the very object that was traced, so the program cannot be stored."""
+    """Checks that the value is the very object that was traced. Code with this guard cannot be cached on disk."""
 
     position: int  # in `Guards.live`
 
@@ -66,7 +66,7 @@ class LiveIdentity(GuardStep):
 
 
 class SameAs(GuardStep):
-    """The value is the object that another register holds."""
+    """Checks that the value is the same object as that in register `other`."""
 
     other: int
 
@@ -78,7 +78,7 @@ class SameAs(GuardStep):
 
 
 class Distinct(GuardStep):
-    """The objects in the registers `apart` differ from each other, and from those in the registers `rest`."""
+    """Checks that the objects in the registers `apart` differ from each other, and from those in `rest`."""
 
     apart: list[int]
     rest: list[int]
@@ -99,7 +99,7 @@ class Distinct(GuardStep):
 
 
 class ClassTest(GuardStep):
-    """`isinstance` or `issubclass` gives the same answer for the value and the class in register `base`."""
+    """Checks that `isinstance` or `issubclass` of the value and the class in register `base` is as traced."""
 
     test: str
     base: int
@@ -117,7 +117,10 @@ class ClassTest(GuardStep):
 def _fill_slot(
     context: BindContext, step: Identity | GlobalsOf | TypeIs, value: Any, describer: Any, pattern: str = "{}"
 ) -> None:
-    """Check an object's description and assign it to its slot. Slots and objects must match one to one."""
+    """Check an object against a step's description, and assign it to the step's numbered slot.
+
+    Slots and objects must match one to one, so that objects alias each other exactly as they did in the trace.
+    """
     register, slot, expected = step.register, step.slot, step.description
     if slot in context.objects and context.objects[slot] is value:
         return

@@ -18,7 +18,7 @@ from magi_compiler.guards.steps.objects import emit_identity
 
 
 class TorchState(GuardStep):
-    """Grad mode, autocast and the rest of torch's state are as they were. Every program starts with this."""
+    """Checks that grad mode, autocast and torch's other global state are as traced. It is always the first step."""
 
     expected: dict[str, Any]  # None stands for any value
 
@@ -36,7 +36,7 @@ class TorchState(GuardStep):
 
 
 class Gpu(GuardStep):
-    """The GPU is of the same model."""
+    """Checks that the GPU with this index is of the model for which the code was compiled."""
 
     number: int
     description: str
@@ -47,7 +47,7 @@ class Gpu(GuardStep):
 
 
 class Dependency(GuardStep):
-    """A custom op or a function that the compiled code calls has the same fingerprint."""
+    """Checks that a custom op or function that the compiled code calls still has the same fingerprint."""
 
     name: str
     fingerprint: str
@@ -64,7 +64,7 @@ class Dependency(GuardStep):
 
 
 class SameBehaviour(GuardStep):
-    """The value is a class whose code a backend compiles in, and it has the same fingerprint."""
+    """Checks the fingerprint of a class whose code is compiled in, although Dynamo did not trace it."""
 
     fingerprint: str
 
@@ -90,7 +90,7 @@ def _watch_what_it_names(context: BindContext, code: Sequence[Any]) -> None:
 
 
 class ConstantResult(GuardStep):
-    """The value is a function that is assumed constant, and it returns the same. Only linking calls it."""
+    """Checks that a function that Dynamo assumed constant returns the same. It is called only at load time."""
 
     arguments: list[int | str]  # an object's register or a literal's source, with the keyword arguments last
     keywords: list[str]
@@ -116,7 +116,7 @@ class ConstantResult(GuardStep):
 
 
 def call_key(function: Any, arguments: Sequence[Any], keywords: Sequence[str]) -> str:
-    """A key for one call of a constant function. It uses ids, so is valid only during one miss."""
+    """A key for one call of a function that is assumed constant. It uses ids, so is valid only during one compile."""
     return f"call of {id(function)} with {[try_source(each) or id(each) for each in arguments]} {list(keywords)}"
 
 
@@ -126,7 +126,7 @@ def describe_result(result: Any) -> str | None:
 
 
 class DynamoCheck(GuardStep):
-    """Dynamo's own checker accepts the roots. It stands in for guards that have no step, and cannot be stored."""
+    """Runs Dynamo's own guard checker, for guards that we cannot translate. Code with it is not cached on disk."""
 
     position: int  # in `Guards.live`
 

@@ -21,7 +21,7 @@ def fields_of(condition: str) -> list[str]:
 
 
 class Shapes(GuardStep):
-    """Conditions on dynamic sizes and scalars hold."""
+    """Checks the conditions on symbolic sizes and scalars, such as `x.size(0) % 8 == 0`."""
 
     conditions: list[str]  # Python with a field for each term, such as "{t0} % 8 == 0"
     terms: dict[str, tuple[int, str]]  # for each field a register and what to ask its value, such as (1, ".size(0)")
@@ -50,7 +50,10 @@ class Shapes(GuardStep):
 
 
 def _source(step: Shapes, parameters: list[str]) -> str:
-    """The source of a predicate `holds`. It reads all sizes or strides at once, which costs less than one dim."""
+    """Generate the source of `holds`, a function that tests a step's conditions on sizes.
+
+    It calls `size()` or `stride()` once for each tensor, which is faster than asking for a single dim.
+    """
     code, reads = {}, {}
     for field, (register, query) in step.terms.items():
         if match := _OF_ONE_DIM.fullmatch(query):

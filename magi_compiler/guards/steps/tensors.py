@@ -11,7 +11,7 @@ from magi_compiler.tensors import overlaps
 
 
 class TensorMatch(GuardStep):
-    """The value is a tensor with this metadata. On later calls, the next `TensorsEnd` does the check."""
+    """Checks a tensor's type, dtype, device, sizes and strides. On later calls the next `TensorsEnd` does so."""
 
     type_name: str
     dtype: str
@@ -41,7 +41,10 @@ def describe_tensor(
 
 
 class TensorsEnd(GuardStep):
-    """All tensors so far match and are distinct objects. One such step follows the arguments, and one the rest."""
+    """Checks in one native call that all tensors so far match their `TensorMatch`, and are distinct objects.
+
+    One such step follows the guards on the arguments, and another follows the rest.
+    """
 
     def check(self, context: BindContext, value: Any) -> None:
         if context.resized is not None:
@@ -58,7 +61,7 @@ class TensorsEnd(GuardStep):
 
 
 class Overlaps(GuardStep):
-    """A guard that exactly these pairs of the graph's inputs share memory that is written to."""
+    """Checks that the graph's mutated inputs alias exactly the same other inputs as they did in the trace."""
 
     registers: list[int]
     written: list[int]  # these and the pairs are positions in `registers`
@@ -86,7 +89,7 @@ def _properties(tensor: torch.Tensor) -> tuple[str, str, str, bool, str]:
 
 
 def _difference(step: TensorMatch, value: Any) -> tuple[str, Any, Any] | None:
-    """The first property that differs, with its old and new value."""
+    """Find the first way in which a value fails a tensor guard: the property's name, and its old and new value."""
     if not isinstance(value, torch.Tensor):
         return "", "a tensor", None if value is None else f"a {type(value).__name__}"
     expected: tuple[Any, ...] = (step.type_name, step.dtype, step.device, step.requires_grad, step.dispatch_keys)

@@ -17,7 +17,7 @@ from magi_compiler.guards.steps.context import BindContext, show
 
 
 class Equals(GuardStep):
-    """The value is this constant."""
+    """Checks that the value equals a constant."""
 
     source: str  # in Python
 
@@ -32,7 +32,7 @@ class Equals(GuardStep):
 
 
 class Contents(GuardStep):
-    """A value that is no plain constant, such as a dataclass, has these contents."""
+    """Checks the contents of a value that is no plain constant, such as a dataclass."""
 
     text: str  # from `fingerprint/contents.py`
 
@@ -49,7 +49,7 @@ class Contents(GuardStep):
 
 
 class NotNone(GuardStep):
-    """The value is anything but None."""
+    """Checks that the value is not None."""
 
     def check(self, context: BindContext, value: Any) -> None:
         if value is None:
@@ -58,7 +58,7 @@ class NotNone(GuardStep):
 
 
 class Length(GuardStep):
-    """The container has this many items."""
+    """Checks the length of a container."""
 
     expected: int
 
@@ -71,7 +71,7 @@ class Length(GuardStep):
 
 
 class Keys(GuardStep):
-    """The mapping has exactly these keys."""
+    """Checks that a mapping has exactly these keys."""
 
     source: str  # a tuple, in Python
     is_ordered: bool
@@ -96,7 +96,7 @@ class Keys(GuardStep):
 
 
 class Contains(GuardStep):
-    """The dict or set has, or lacks, a constant key."""
+    """Checks that a dict or set has, or lacks, a constant key."""
 
     source: str
     expected: bool
@@ -115,7 +115,7 @@ class Contains(GuardStep):
 
 
 class HasMember(GuardStep):
-    """The dict or set has, or lacks, the object in register `member`."""
+    """Checks that a dict or set has, or lacks, the object in register `member`."""
 
     member: int
     expected: bool
@@ -129,7 +129,7 @@ class HasMember(GuardStep):
 
 
 class HasAttr(GuardStep):
-    """The value has, or lacks, an attribute."""
+    """Checks that the value has, or lacks, an attribute."""
 
     name: str
     expected: bool
