@@ -153,6 +153,8 @@ class _Walk:
                 inner, depth = self._contents(value), depth + 1
             elif is_versioned_file(value.__code__.co_filename):
                 inner, depth = _versioned_function(value), 0
+                if self._is_thorough and isinstance(registry := vars(value).get("registry"), types.MappingProxyType):
+                    inner.append(registry)  # the overloads of a `functools.singledispatch` function
             else:
                 home = str(value.__globals__.get("__name__")).partition(".")[0]
                 is_library = is_installed_file(value.__code__.co_filename) and package not in (None, home)
@@ -262,7 +264,9 @@ class _Walk:
             items = base.items(value) if isinstance(value, dict) else value.items()
             factory = value.default_factory if isinstance(value, collections.defaultdict) else None
             return [factory, *(each for item in items for each in item)]
-        if isinstance(value, list | tuple | collections.deque):
+        if isinstance(value, collections.deque):
+            return [value.maxlen, *value]
+        if isinstance(value, list | tuple):
             return list(value)
         if isinstance(value, set | frozenset):  # their own order depends on addresses and on the hash seed
             return sorted(value, key=_sort_key)
@@ -292,7 +296,8 @@ def _is_code_or_constant(value: Any) -> bool:
 
 def _unfollowable(reads: CodeNames) -> list[str]:
     """List the calls, such as `globals()` or `open()`, through which the code reads data that we cannot follow."""
-    found = {"globals", "__import__", "open"}.intersection(reads.globals) | {"import_module"} & reads.words
+    found = {"globals", "__import__", "open"}.intersection(reads.globals)
+    found |= {"import_module", "read_text", "read_bytes"} & reads.words
     return sorted(found - {"open"} if reads.words & _WRITING_MODES else found)
 
 
@@ -340,7 +345,13 @@ def _class(kind: type) -> list[Any]:
             parts += [base.__qualname__, _version_of(str(base.__module__))]
         else:
             parts += [each for item in vars(base).items() if is_behaviour(*item) for each in item]
-    return parts
+    return [*parts, type(kind)] if _is_users_class(type(kind)) else parts
+
+
+def _is_users_class(kind: type) -> bool:
+    if is_versioned_module(kind.__module__) or not _is_written_in_python(kind):
+        return False
+    return (module := sys.modules.get(kind.__module__)) is None or not _is_library(module)
 
 
 def is_behaviour(name: str, member: Any) -> bool:
@@ -357,13 +368,13 @@ def _is_written_in_python(kind: type) -> bool:
 def _callable(value: Any) -> list[Any] | None:
     """List the parts to fingerprint of a partial, method, property or builtin. None for any other value."""
     if isinstance(value, functools.partial):
-        return [value.func, value.args, value.keywords]
+        return [type(value), value.func, value.args, value.keywords]
     if isinstance(value, types.MethodType):
         return [value.__func__, value.__self__]
     if isinstance(value, staticmethod | classmethod | functools._lru_cache_wrapper):
         return [value.__wrapped__]
     if isinstance(value, property):
-        return [value.fget, value.fset]
+        return [type(value), value.fget, value.fset]
     if isinstance(value, DESCRIPTORS):
         return [value.__qualname__]
     if isinstance(value, types.BuiltinFunctionType | types.MethodWrapperType):

@@ -47,6 +47,7 @@ DIFFER = [
     "[a := [len], b := [abs], «a¦b»]",
     "[[[[[[[[len, «1¦2»]]]]]]]]",
     "collections.deque([«1¦2»])",
+    "collections.deque([1], maxlen=«1¦2»)",
     "collections.defaultdict(«int¦float»)",
     "types.MappingProxyType({'k': «1¦2»})",
     "torch.full((4,), «2.0¦3.0»)",
@@ -71,6 +72,11 @@ DIFFER = [
     "{'k': «1¦2»}.get",
     "functools.partial(F.softmax, dim=«0¦1»)",
     "functools.cache(lambda: «1¦2»)",
+    "functools.singledispatch(lambda x: «1¦2»)",
+    "g = functools.singledispatch(len)\ng.register(int, lambda x: «1¦2»)\ndef f(): return g(1)",
+    "class P(functools.partial):\n def __call__(self): return «1¦2»\np = P(len)\ndef f(): return p()",
+    "class P(property):\n def __get__(self, *_): return «1¦2»\nclass A:\n k = P()\ndef f(): return A().k",
+    "class M(type):\n def __call__(cls): return «1¦2»\nclass A(metaclass=M): pass\ndef f(): return A()",
     "torch.«no_grad¦enable_grad»()(lambda: 1)",
     "torch.autocast('cpu', enabled=«True¦False»)(lambda: 1)",
     "enum.Enum('Mode', {'A': «1¦2»}).A",
@@ -109,6 +115,7 @@ CANNOT_BE_DESCRIBED = {
     "torch.ones(2).to_sparse()": "not dense",
     "torch.zeros(1).expand(2**25)": "more than 64 MiB",
     "def f(): return open('k').read()": "open()",
+    "def f(): return pathlib.Path('k').read_text()": "read_text()",
     "def f(name): return globals()[name]": "globals()",
 }
 
