@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterable
 from types import FrameType
 
-_ON_THE_WAY = ("magi_compiler", "torch", "contextlib")
+_INTERNAL_PACKAGES = ("magi_compiler", "torch", "contextlib")
 
 
 class MagiError(Exception):
@@ -93,7 +93,7 @@ class MagiWarning(UserWarning):
 def warn(message: str) -> None:
     """Issue a `MagiWarning`, attributed to the user's line that called into this package."""
     frame, level = sys._getframe(), 1
-    while frame.f_back is not None and _is_on_the_way(frame):
+    while frame.f_back is not None and _is_internal(frame):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, MagiWarning, stacklevel=level)
 
@@ -102,9 +102,9 @@ def warn_of_fault(note: str) -> None:
     warn(f"{note} Results are right, but slower. Please report this.")
 
 
-def _is_on_the_way(frame: FrameType) -> bool:
+def _is_internal(frame: FrameType) -> bool:
     is_generated = frame.f_code.co_filename.startswith("<magi_compiler")
-    return is_generated or str(frame.f_globals.get("__name__")).partition(".")[0] in _ON_THE_WAY
+    return is_generated or str(frame.f_globals.get("__name__")).partition(".")[0] in _INTERNAL_PACKAGES
 
 
 def first_line(error: BaseException) -> str:

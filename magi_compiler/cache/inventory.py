@@ -79,11 +79,11 @@ class Inventory:
 
     def clear(self, tags: list[str]) -> Removal:
         """Remove these tags, and the pieces that no other tag needs. With no tags, remove everything."""
-        doomed = {name for tag in tags for name in self._traces_of(tag)} if tags else set(self.files)
+        doomed = {name for tag in tags for name in self._all_names_of(tag)} if tags else set(self.files)
         doomed -= {name for tag in self.tags if tags and tag not in tags for name in self.names_of(tag)}
         return self._remove(doomed)
 
-    def _traces_of(self, tag: str) -> set[str]:
+    def _all_names_of(self, tag: str) -> set[str]:
         """The names of all of a tag's entries, including programs that a damaged or evicted manifest does not list."""
         in_folder = {name for name in self.files if name.startswith(f"{layout.tag_folder(tag)}/")}
         if in_folder and tag not in self.tags:

@@ -100,7 +100,7 @@ def show(arguments: argparse.Namespace) -> CommandResult:
     short = [{**row, "id": row["id"][:12]} for row in rows]
     head, *lines = _table(short, "id", "pieces", "bytes", "last_used", "torch", "backend", "cpu", "state").split("\n")
     calls = [row["call"] for row in rows]
-    described = (f"{line}\n  {printable(_in_words(call, calls))}" for line, call in zip(lines, calls, strict=True))
+    described = (f"{line}\n  {printable(_call_summary(call, calls))}" for line, call in zip(lines, calls, strict=True))
     text = "\n".join([head, *described])
     return CommandResult({"tag": manifest.tag, "programs": rows}, text)
 
@@ -122,7 +122,7 @@ def _call_of(store: Store, name: str) -> dict[str, Any]:
     return {}
 
 
-def _in_words(call: dict[str, Any], calls: list[dict[str, Any]]) -> str:
+def _call_summary(call: dict[str, Any], calls: list[dict[str, Any]]) -> str:
     """Describe a cached program's calls in one line. Arguments that differ from the other `calls` come first."""
     if "arguments" not in call:
         return f"a graph break: {call['graph_break']}" if call else "its calls are not recorded"

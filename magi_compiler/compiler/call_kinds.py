@@ -44,9 +44,9 @@ def describe_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
     """A digest of the call's kind that is stable across processes. It also covers each module's hooks and flags."""
     modules = [each for value in (*args, *kwargs.values()) if isinstance(value, nn.Module) for each in value.modules()]
     kind = repr(kind_of_call(args, kwargs)).replace("__mp_main__", "__main__")
-    return digest(kind, *sorted(set(map(_switches, modules))))
+    return digest(kind, *sorted(set(map(_hooks_and_flags, modules))))
 
 
-def _switches(module: nn.Module) -> str:
+def _hooks_and_flags(module: nn.Module) -> str:
     flags = [name for name, value in vars(module).items() if value is True and not name.startswith("_")]
     return repr((type(module).__qualname__, frames.has_hooks(module), "forward" in vars(module), sorted(flags)))

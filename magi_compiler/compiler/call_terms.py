@@ -16,9 +16,9 @@ def in_terms_of_the_call(text: str, signature: Signature) -> str:
     """Replace `args[0]`, `kwargs['mask']` and the like in a guard's message by the names that the caller uses."""
     kinds = dict(zip(signature.kinds, signature.names[1:], strict=True))
     if (name := kinds.get(_Parameter.VAR_KEYWORD)) is not None:
-        text = _of_keywords(text, name)
+        text = _reword_keywords(text, name)
     if (name := kinds.get(_Parameter.VAR_POSITIONAL)) is not None:
-        text = _of_positions(text, name, signature)
+        text = _reword_positions(text, name, signature)
     cells = dict(enumerate(signature.code.co_freevars if signature.code else ()))
     closure = rf"(?:{FUNCTION}|{re.escape(signature.names[0])})\.__closure__"
     text = _with_items_named(text, closure, cells, after=r"\.cell_contents")
@@ -31,7 +31,7 @@ def module_path(where: str, signature: Signature) -> str:
     return re.sub(r"^(self|__import_\w+)\b\.?", "", in_terms_of_the_call(where, signature))
 
 
-def _of_keywords(text: str, name: str) -> str:
+def _reword_keywords(text: str, name: str) -> str:
     if match := re.fullmatch(rf"keys of {name}: (.*) -> (.*)", text):
         old, new = (re.findall(r"'(\w+)'", side) for side in match.groups())
         added, dropped = [each for each in new if each not in old], [each for each in old if each not in new]
@@ -49,7 +49,7 @@ def _passing(added: list[str], dropped: list[str]) -> str:
     return said and f"the call {said}"
 
 
-def _of_positions(text: str, name: str, signature: Signature) -> str:
+def _reword_positions(text: str, name: str, signature: Signature) -> str:
     """Replace `args[i]` by the parameter's name in the signature of the wrapped function."""
     shown = [each.name for each in signature_of(signature.function).parameters.values() if _is_positional(each.kind)]
     before = sum(map(_is_positional, signature.kinds))

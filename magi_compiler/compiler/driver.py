@@ -40,7 +40,7 @@ from magi_compiler.runtime.link import Linker, Variant
 from magi_compiler.runtime.program import Program
 from magi_compiler.runtime.signature import Signature
 
-_ALONE = {"check_pieces": False, "disable_cache": True, "cudagraph_mode": CudaGraphMode.NONE}
+_DIAGNOSIS_SETTINGS = {"check_pieces": False, "disable_cache": True, "cudagraph_mode": CudaGraphMode.NONE}
 log = logging.getLogger("magi_compiler")
 _PART, _FIRST, _FAULTY = "part of the target", "first call", "a faulty piece"
 
@@ -74,7 +74,7 @@ def handle_miss(miss: Miss, config: CompileConfig, cache: ProgramCache, stats: S
             try:
                 found = load_or_compile(miss, config, cache, stats, afterwards)
             except BrokenGraph as error:
-                if not _avoid(miss, config, cache, error.found):
+                if not _install_output_hooks(miss, config, cache, error.found):
                     if not miss.accepts_breaks:
                         raise
                     error.__context__ = None  # so that the trace's frames are garbage too
@@ -87,7 +87,7 @@ def handle_miss(miss: Miss, config: CompileConfig, cache: ProgramCache, stats: S
                     return found
 
 
-def _avoid(miss: Miss, config: CompileConfig, cache: ProgramCache, found: GraphBreak) -> bool:
+def _install_output_hooks(miss: Miss, config: CompileConfig, cache: ProgramCache, found: GraphBreak) -> bool:
     """Install transformers' output hooks if installing them lazily caused the graph break. Returns whether it did."""
     if not output_capturing.is_installing(found.stack):
         return False
@@ -182,7 +182,9 @@ def _compile_alone(config: CompileConfig, function: Callable[..., Any], dynamic_
 
     The check against eager uses it to find the op at fault.
     """
-    config = config.model_copy(update={**_ALONE, "offload_config": OffloadConfig(), "fsdp_config": FSDPConfig()})
+    config = config.model_copy(
+        update={**_DIAGNOSIS_SETTINGS, "offload_config": OffloadConfig(), "fsdp_config": FSDPConfig()}
+    )
     signature = Signature(function)
 
     @state.never_traced

@@ -14,7 +14,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_PATIENCE_SECONDS = 30  # the import may itself be waiting for the thread that forks
+_FORK_WAIT_SECONDS = 30  # the import may itself be waiting for the thread that forks
 _threads: list[int] = []  # the threads that are loading or compiling a program
 
 
@@ -35,7 +35,7 @@ def _is_importing(thread: int) -> bool:
 
 
 def _wait() -> None:
-    deadline, own = time.monotonic() + _PATIENCE_SECONDS, threading.get_ident()
+    deadline, own = time.monotonic() + _FORK_WAIT_SECONDS, threading.get_ident()
     while any(thread != own and _is_importing(thread) for thread in list(_threads)) and time.monotonic() < deadline:
         time.sleep(0.01)
 

@@ -53,14 +53,14 @@ def capture_facts(split: Split, device: str) -> tuple[list[CaptureFacts], Captur
         return CaptureFacts(
             lasting=[position for position, node in positions if split.cuts.roles[node] is Role.INPUT],
             written=[position for position, node in positions if split.graph.memory.is_written(node)],
-            obstacle=next(filter(None, map(obstacle, (*members, *inputs))), "") or _beyond_inputs(split, members),
+            obstacle=next(filter(None, map(obstacle, (*members, *inputs))), "") or _storage_obstacle(split, members),
         )
 
     of_pieces = [facts(unit.members, unit.inputs) for unit in split.piece_calls]
     return of_pieces, facts(split.graph.order, split.graph.inputs)
 
 
-def _beyond_inputs(split: Split, members: Sequence[Node]) -> str:
+def _storage_obstacle(split: Split, members: Sequence[Node]) -> str:
     """Give a reason not to capture a CUDA graph if an op such as `as_strided` may read outside an input.
 
     A capture copies only the input's own elements, and not the rest of its storage.

@@ -56,7 +56,7 @@ def traced(miss: Miss, marks: Sequence[Mark], key: Ingredients, context: Compile
         if more := _marks_for_appends(capture, context):
             capture.release()
             capture = _capture(miss, [*marks, *more], key, context)
-    if (found := _better_split(capture, miss, len(context.cache.known_programs(key)))) is not None:
+    if (found := _voluntary_break(capture, miss, len(context.cache.known_programs(key)))) is not None:
         capture.release()
         raise BrokenGraph(context.cache.tag, found)
     context.stats.traces += 1
@@ -136,7 +136,7 @@ def _explained(error: Exception, miss: Miss, tag: str) -> BrokenGraph:
     return failure
 
 
-def _better_split(capture: Capture, miss: Miss, earlier_traces: int) -> GraphBreak | None:
+def _voluntary_break(capture: Capture, miss: Miss, earlier_traces: int) -> GraphBreak | None:
     """Return a graph break if the traced function is better split, although the trace succeeded.
 
     That is so if it does no tensor work, or if it is specialised on a float that keeps changing.

@@ -25,7 +25,7 @@ class ShapeLog:
             if not isinstance(watched, list) or any(f"{path}.".startswith(f"{name}.") for name in watched)
         )
         if shapes and next(self._calls_with(shapes)) == 0:
-            _be_heard()
+            _make_visible()
             log.info("%s: %s", self._tag, ", ".join(f"{path} {shape}" for path, shape in shapes))
 
 
@@ -38,7 +38,7 @@ def check_names(watched: bool | list[str], known: list[str]) -> None:
             )
 
 
-def _be_heard() -> None:
+def _make_visible() -> None:
     """Make this log visible even where logging has not been set up, since the user asked for it."""
     if log.level == logging.NOTSET:
         log.setLevel(logging.INFO)

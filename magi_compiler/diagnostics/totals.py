@@ -37,9 +37,9 @@ def totals() -> Counts:
     return total
 
 
-def _release_the_lock() -> None:
+def _replace_lock() -> None:
     """Replace the lock in a forked child, where the thread that held it does not exist."""
     _Totals.lock = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_release_the_lock)
+os.register_at_fork(after_in_child=_replace_lock)

@@ -228,7 +228,7 @@ class _Walk:
         if kind in _NAMESPACES:
             self._namespaces.append((vars(value), set(), False))
             return []
-        if (parts := _callable(value)) is not None or (parts := _ambient(value)) is not None:
+        if (parts := _callable(value)) is not None or (parts := _runtime_object(value)) is not None:
             return parts
         if str(kind.__module__).startswith("magi_compiler."):
             return [getattr(value, "__wrapped__", None)]
@@ -385,7 +385,7 @@ def _callable(value: Any) -> list[Any] | None:
     return [_digest_of(value)] if isinstance(value, types.CodeType) else None
 
 
-def _ambient(value: Any) -> list[Any] | None:
+def _runtime_object(value: Any) -> list[Any] | None:
     """List the parts to fingerprint of a lock, logger, context variable or the like. None for any other value."""
     if isinstance(value, _LOCKS) or value is os.environ or value is sys.stdout or value is sys.stderr:
         return []

@@ -85,21 +85,21 @@ def _own_wrappers(target: Any) -> Iterator[Any]:
     """
     members = getattr(target, "__dict__", {})
     if inspect.isroutine(target) or isinstance(target, functools.partial):
-        yield from _behind(target) if hasattr(target, "__wrapped__") else ()
+        yield from _wrappers_inside(target) if hasattr(target, "__wrapped__") else ()
         return
     for name, member in sorted(members.items(), key=lambda item: item[0] != "forward"):
         if isinstance(member, InstanceMethod | CompiledFunction | ModuleCall) or callable(
             getattr(type(target), name, None)
         ):
-            yield from _behind(member, target)
+            yield from _wrappers_inside(member, target)
     for part in conventions.modules_run_by_generate(target):
         if "forward" in vars(part):
-            yield from _behind(part.forward, part)
+            yield from _wrappers_inside(part.forward, part)
     for layer in target.modules() if lightning.steps_of(target) else ():
         yield from (each for each in vars(layer).values() if isinstance(each, EntryMethod))
 
 
-def _behind(value: Any, owner: Any = None) -> Iterator[Any]:
+def _wrappers_inside(value: Any, owner: Any = None) -> Iterator[Any]:
     """Find the `magi_compile` wrappers inside a hook, by searching closures, partials and objects but `owner`."""
 
     def held_by(each: Any) -> list[Any]:

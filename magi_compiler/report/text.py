@@ -23,7 +23,7 @@ def render(report: ReportData) -> str:
         counters(report),
         f"pieces {report.pieces}, of which distinct {report.unique_pieces}",
         *(f"trace {number}: {reason}" for number, reason in enumerate(report.reasons, 1)),
-        *_some([f"miss: {line}" for line in other_misses(report)]),
+        *_truncated([f"miss: {line}" for line in other_misses(report)]),
         *(f"note: {note}" for note in report.notes),
     ]
     for each in report.breaks:
@@ -55,11 +55,11 @@ def _variant(variant: VariantReport) -> Iterator[str]:
     for name, (first, *others) in places.items():
         shared = f" and {len(others)} more" if others else ""
         lines.append(f"{name}, in {first.where or 'the target'}{shared}: {first.why}")
-    yield from _some(lines)
+    yield from _truncated(lines)
     forms = collections.defaultdict(list)
     for piece in variant.pieces:
         forms[form_of(piece)].append(f"piece {piece.number}")
-    yield from _some([f"form of {', '.join(names)}: {form}" for form, names in forms.items()])
+    yield from _truncated([f"form of {', '.join(names)}: {form}" for form, names in forms.items()])
     if variant.kept:
         parts = ", ".join(f"{what} {byte_size(size)}" for what, size in kept_by_kind(variant)[:6])
         yield f"kept for backward: {variant.kept_bytes:,} bytes ({parts})"
@@ -72,7 +72,7 @@ def form_of(piece: PieceReport) -> str:
     line = f"{piece.form}, because {piece.why}" if piece.why else piece.form
     counts = collections.Counter(piece.python_steps)
     steps = [callee if count == 1 else f"{callee} ({count} times)" for callee, count in counts.items()]
-    return f"{line}; steps in Python: {', '.join(_some(steps))}" if steps else line
+    return f"{line}; steps in Python: {', '.join(_truncated(steps))}" if steps else line
 
 
 def kept_by_kind(variant: VariantReport) -> list[tuple[str, int]]:
@@ -82,5 +82,5 @@ def kept_by_kind(variant: VariantReport) -> list[tuple[str, int]]:
     return sizes.most_common()
 
 
-def _some(lines: list[str]) -> list[str]:
+def _truncated(lines: list[str]) -> list[str]:
     return [*lines[:_MOST], f"and {len(lines) - _MOST} more"] if len(lines) > _MOST else lines

@@ -42,7 +42,7 @@ class _Loader:
             install()
 
 
-def _import_the_hidden_one() -> None:
+def _import_shadowed_sitecustomize() -> None:
     """Import the user's or system's `sitecustomize`, which ours hides, since Python imports only the first."""
     here, ours = os.path.dirname(os.path.abspath(__file__)), sys.modules.pop(__name__)
     sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != here]
@@ -57,4 +57,4 @@ def _import_the_hidden_one() -> None:
 
 if __name__ == "sitecustomize":
     sys.meta_path.insert(0, _AfterTorch())
-    _import_the_hidden_one()
+    _import_shadowed_sitecustomize()

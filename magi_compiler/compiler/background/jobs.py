@@ -131,7 +131,7 @@ class Backlog:
             guess = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
             return JobResult(f"The worker was killed by {_signal_name(-code)}{guess}.")
         how = "ended" if code is None else f"ended with the code {code}"
-        return JobResult(f"The worker {how} and left no result. {job.child.last_words()}".strip())
+        return JobResult(f"The worker {how} and left no result. {job.child.last_error_line()}".strip())
 
     def cancel(self, job: "Job") -> None:
         with _State.lock:

@@ -94,7 +94,7 @@ class Child:
             pass
         return list(map(int, self._received.split()))
 
-    def last_words(self) -> str:
+    def last_error_line(self) -> str:
         """The last line of the worker's standard error."""
         with suppress(OSError, IndexError):
             return (self.folder / _LOG).read_text(errors="replace").strip().splitlines()[-1]
@@ -154,7 +154,7 @@ def _detach(caller: int, folder: Path, work: Callable[[], None]) -> None:
         supervisor = os.getpid()
         if (worker := os.fork()) == 0:
             os.close(caller)
-            return _live(supervisor, folder, work)
+            return _run_worker(supervisor, folder, work)
         with suppress(OSError):  # the worker does this too, but `close` may come first
             os.setpgid(worker, worker)
         os.write(caller, b"%d\n%d\n" % (supervisor, worker))
@@ -162,9 +162,9 @@ def _detach(caller: int, folder: Path, work: Callable[[], None]) -> None:
         os.execv(sys.executable, [sys.executable, "-I", "-S", _SUPERVISOR, str(worker), str(caller)])
 
 
-def _live(parent: int, folder: Path, work: Callable[[], None]) -> None:
+def _run_worker(parent: int, folder: Path, work: Callable[[], None]) -> None:
     os.setpgid(0, 0)
-    _step_back()
+    _lower_priority()
     tempfile.tempdir = os.environ["TMPDIR"] = str(folder)
     watch(parent, folder)
     work()
@@ -191,7 +191,7 @@ def start_afresh(parent: int, folder: Path, work: Callable[[Path], None]) -> NoR
     os.execv(sys.executable, [sys.executable, *(each for each in options if each != "-i"), "-c", _AFRESH, *arguments])
 
 
-def _step_back() -> None:
+def _lower_priority() -> None:
     with suppress(OSError):
         os.nice(NICENESS)
     with suppress(OSError):  # if memory runs out, Linux is to kill this process rather than the server

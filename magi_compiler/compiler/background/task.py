@@ -67,7 +67,7 @@ def outcome_in(folder: Path) -> JobResult | None:
     return None
 
 
-def run(task: Task, cache: ProgramCache, folder: Path, is_moved: bool) -> None:
+def run(task: Task, cache: ProgramCache, folder: Path, must_exec: bool) -> None:
     """The worker's entry point. Workers compile one at a time, so that each can reuse what earlier ones stored."""
     parent = os.getppid()
     gc.unfreeze()
@@ -76,16 +76,16 @@ def run(task: Task, cache: ProgramCache, folder: Path, is_moved: bool) -> None:
     gc.enable()
     forked.forget_other_threads()
     process.wait_for_lock(folder.parent / "turn")
-    if is_moved:
-        _move(task, cache, folder, parent)
+    if must_exec:
+        _exec_new_interpreter(task, cache, folder, parent)
     else:
         _finish(task, cache, folder)
     del released
 
 
-def _move(task: Task, cache: ProgramCache, folder: Path, parent: int) -> None:
+def _exec_new_interpreter(task: Task, cache: ProgramCache, folder: Path, parent: int) -> None:
     """Exec a new interpreter, which inherits no GPU context and no memory. Returns only if that fails."""
-    with _carrying(folder):
+    with _reporting_snapshot_errors(folder):
         from magi_compiler.compiler.background import snapshot
 
         with open(folder / _SNAPSHOT, "wb") as file:
@@ -95,7 +95,7 @@ def _move(task: Task, cache: ProgramCache, folder: Path, parent: int) -> None:
 
 def resume(folder: Path) -> None:
     """The new interpreter's entry point: load the snapshot and compile."""
-    with _carrying(folder):
+    with _reporting_snapshot_errors(folder):
         from magi_compiler.compiler.background import snapshot
 
         with open(folder / _SNAPSHOT, "rb") as file, snapshot.loaded(file) as ((task, tag), left_out):
@@ -105,11 +105,11 @@ def resume(folder: Path) -> None:
 
 
 @contextmanager
-def _carrying(folder: Path) -> Iterator[None]:
+def _reporting_snapshot_errors(folder: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        _leave(JobResult(f"The call cannot be carried to a new interpreter ({first_line(error)})."), folder)
+        _write_outcome(JobResult(f"The call cannot be carried to a new interpreter ({first_line(error)})."), folder)
 
 
 def _finish(task: Task, cache: ProgramCache, folder: Path, left_out: Sequence[str] = ()) -> None:
@@ -121,12 +121,12 @@ def _finish(task: Task, cache: ProgramCache, folder: Path, left_out: Sequence[st
         except Exception as error:
             outcome = JobResult(str(error) if isinstance(error, MagiError) else f"{type(error).__name__}: {error}")
     if outcome.failure and left_out:
-        outcome.failure = f"{outcome.failure.rstrip('.')}. {_lacking(left_out)}."
+        outcome.failure = f"{outcome.failure.rstrip('.')}. {_left_out_note(left_out)}."
     outcome.warnings = [str(each.message) for each in caught if issubclass(each.category, MagiWarning)]
-    _leave(outcome, folder)
+    _write_outcome(outcome, folder)
 
 
-def _leave(outcome: JobResult, folder: Path) -> None:
+def _write_outcome(outcome: JobResult, folder: Path) -> None:
     (folder / _OUTCOME).write_bytes(pickle.dumps(outcome))
 
 
@@ -134,7 +134,7 @@ def _compile(task: Task, cache: ProgramCache, left_out: Sequence[str]) -> JobRes
     miss, config, stats = task.miss, task.config.model_copy(update={"compile_on_miss": True}), Stats()
     if changes := differences(task.key, driver.key_of(miss, config)):
         raise CompileError(f"The worker differs from this process ({'; '.join(changes)}).")
-    _recall_programs(task, cache)
+    _load_earlier_programs(task, cache)
     try:
         found = driver.handle_miss(miss, config, cache, stats)
     except BrokenGraph as error:
@@ -142,7 +142,7 @@ def _compile(task: Task, cache: ProgramCache, left_out: Sequence[str]) -> JobRes
             raise
         found = error.found
         if left_out:  # the caller's own trace might not have stopped there, so no other process is to learn of it
-            cause = found.cause and f"{found.cause.rstrip('.')}. {_lacking(left_out)}"
+            cause = found.cause and f"{found.cause.rstrip('.')}. {_left_out_note(left_out)}"
             found = found._replace(cause=cause, is_lasting=False)
         driver.remember_break(miss, config, cache, found)
     if isinstance(found, GraphBreak):
@@ -160,11 +160,11 @@ def _compile(task: Task, cache: ProgramCache, left_out: Sequence[str]) -> JobRes
     return JobResult(is_traced=stats.traces > 0)
 
 
-def _lacking(left_out: Sequence[str]) -> str:
+def _left_out_note(left_out: Sequence[str]) -> str:
     return f"These could not be carried to the worker: {', '.join(left_out)}"
 
 
-def _recall_programs(task: Task, cache: ProgramCache) -> None:
+def _load_earlier_programs(task: Task, cache: ProgramCache) -> None:
     """Load the programs that earlier workers stored, since the sizes they saw decide which dims become dynamic."""
     with suppress(BadEntry):
         for listing in cache.listings():

@@ -60,7 +60,7 @@ class Dependency(GuardStep):
             raise context.mismatch(f"{name}: its declaration, its fake or backward function, or their code changed")
         if "::" in name and not name.startswith(BACKWARD):
             context.emit(Op.PROBE, 0, (functools.partial(library.registration, name), library.registration(name)))
-        _watch_what_it_names(context, code_behind(name))
+        _guard_named_variables(context, code_behind(name))
 
 
 class SameBehaviour(GuardStep):
@@ -71,10 +71,10 @@ class SameBehaviour(GuardStep):
     def check(self, context: BindContext, value: Any) -> None:
         if behaviour(value) != self.fingerprint:
             raise context.mismatch(f"{context.name(self.register)}: its code, or a value that it reads, changed")
-        _watch_what_it_names(context, [value])
+        _guard_named_variables(context, [value])
 
 
-def _watch_what_it_names(context: BindContext, code: Sequence[Any]) -> None:
+def _guard_named_variables(context: BindContext, code: Sequence[Any]) -> None:
     """Emit a check that no variable read by `code` is rebound, since a fingerprint is too slow for every call."""
     named = NamedState(code)
     found = [(each.reader(), each.value) for each in named.places if each.name and not named.is_written(each)]

@@ -80,7 +80,7 @@ class Keys(GuardStep):
         source, ordered = self.source, self.is_ordered
         expected, found = literals.from_source(source), stored_keys(value) if isinstance(value, Mapping) else None
         if found is None or not (literals.same_value(found, expected) if ordered else set(found) == set(expected)):
-            raise context.changed(self.register, *_unshared(expected, found), "keys of {}")
+            raise context.changed(self.register, *_differing_keys(expected, found), "keys of {}")
         if any(type(key) is not str for key in expected):  # 1, 1.0 and True are equal keys
             context.emit_call(lambda mapping: literals.same_value(stored_keys(mapping), expected), self.register)
             return
@@ -142,7 +142,7 @@ class HasAttr(GuardStep):
         context.emit(Op.HAS_ATTR if expected else Op.LACKS_ATTR, self.register, name)
 
 
-def _unshared(expected: Any, found: tuple[Any, ...] | None) -> tuple[str, str]:
+def _differing_keys(expected: Any, found: tuple[Any, ...] | None) -> tuple[str, str]:
     """The old and new keys as text for a message. If many are shared, only the keys that differ are shown."""
     shared = set(expected) & set(found or ())
     if found is None or len(shared) < 3 or len(shared) == len(expected) == len(found):
