@@ -108,7 +108,7 @@ class ProgramCache:
     def note_hit(self, listing: Listing, program: Program) -> None:
         assert self.store is not None
         self._programs[listing.id] = (listing.ingredients, program)
-        self.store.touch([*listing.needs, layout.program_name(self.tag, listing.id), layout.manifest_name(self.tag)])
+        self.store.touch([*listing.entries(self.tag), layout.manifest_name(self.tag)])
 
     def add_program(self, program: Program, ingredients: Ingredients, call: dict[str, Any], max_bytes: int) -> None:
         """Add a new program to the cache, on disk if possible. `call` describes its calls for `cache show`."""

@@ -130,7 +130,7 @@ class Store:
             yield
 
     def _is_shared(self, status: os.stat_result) -> bool:
-        return not self.trust_shared and os.name == "posix" and bool(status.st_mode & stat.S_IWOTH)
+        return not self.trust_shared and bool(status.st_mode & stat.S_IWOTH)
 
     def shared_folder(self, folder: Path) -> Path | None:
         """The first world-writable folder from this one up to the cache's root, unless such folders are trusted."""

@@ -67,9 +67,9 @@ def _native() -> _Finding:
         warnings.simplefilter("always")
         if dispatch.native() is not None and plan_runner.native_runner() is not None:
             return "ok", "loaded"
-    return "warning", str(
-        caught[0].message
-    ) if caught else "not built, so calls are slower. Reinstall with a C and a C++ compiler."
+    if caught:
+        return "warning", str(caught[0].message)
+    return "warning", "not built, so calls are slower. Reinstall with a C and a C++ compiler."
 
 
 def _cache(arguments: argparse.Namespace) -> _Finding:

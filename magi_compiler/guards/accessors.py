@@ -11,6 +11,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from magi_compiler._torch import attributes
 from magi_compiler._torch.generated import float_as_tensor
 from magi_compiler.fingerprint.literals import from_source
@@ -33,12 +35,6 @@ def _reordering(_: None, mapping: collections.OrderedDict[Any, Any]) -> tuple[in
     return tuple(map(list(dict.keys(mapping)).index, collections.OrderedDict.keys(mapping)))
 
 
-def _from_numpy(_: None, array: Any) -> Any:
-    import torch
-
-    return torch.as_tensor(array)
-
-
 # Each takes the step's operand and the value to look into.
 _HELPERS: dict[str, Callable[[Any, Any], Any]] = {
     "generic_attr": lambda name, owner: object.__getattribute__(owner, name),
@@ -52,7 +48,7 @@ _HELPERS: dict[str, Callable[[Any, Any], Any]] = {
     "call": lambda _, function: function(),
     "dataclass_fields": lambda _, instance: dataclasses.fields(instance),
     "float_tensor": lambda _, number: float_as_tensor(number),
-    "from_numpy": _from_numpy,
+    "from_numpy": lambda _, array: torch.as_tensor(array),
     "subclass_metadata": lambda _, tensor: attributes.flatten_subclass(tensor)[1],
     "int": lambda _, number: int(number),
 }

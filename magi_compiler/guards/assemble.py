@@ -58,9 +58,8 @@ def assemble(
         obstacles.append(f"only Dynamo can check {untranslated[0]}")
         found.append(steps.DynamoCheck(len(live)))
         live.append(dynamo_guards.DynamoChecker(capture))
-    return Guards(
-        [root.label for root in tree.roots], found, [flat.registers[node] for node in weights], live
-    ), obstacles
+    guards = Guards([root.label for root in tree.roots], found, [flat.registers[node] for node in weights], live)
+    return guards, obstacles
 
 
 @contextmanager

@@ -53,9 +53,8 @@ def direct_arguments(
         values = {p.name: _converted(given.get(p.name, p.default_value), p.real_type, example_of) for p in parameters}
     except TypeError:
         return None
-    return [values[p.name] for p in parameters if not p.kwarg_only], {
-        p.name: values[p.name] for p in parameters if p.kwarg_only
-    }
+    keywords = {p.name: values.pop(p.name) for p in parameters if p.kwarg_only}
+    return list(values.values()), keywords
 
 
 def _converted(value: Any, kind: Any, example_of: Callable[[Any], Any]) -> Any:
