@@ -1,6 +1,7 @@
 """Changes to code and values that Dynamo does not trace: patches inside torch, and what a custom op reads."""
 
 import copy
+import dataclasses
 import math
 
 import numpy as np
@@ -246,3 +247,50 @@ def test_a_class_attribute_that_a_new_object_reads_through_super(monkeypatch):
     assert function(torch.ones(())) == 2
     monkeypatch.setattr(Base, "factor", 5)
     assert function(torch.ones(())) == 5 and compiled_only(function, traces=2)
+
+
+def test_a_dataclass_as_the_key_of_a_dict():
+    @dataclasses.dataclass(frozen=True)
+    class Key:
+        scale: float
+
+    function = magi_compile(lambda x, table: x * next(iter(table)).scale)
+    for scale in (2.0, 2.0, 3.0):
+        close(function(X, {Key(scale): None}), X * scale)
+    compiled_only(function, traces=2)
+
+
+@dataclasses.dataclass
+class Affine:
+    scale: float
+    shift: float = dataclasses.field(compare=False)
+
+
+class Mapped(Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, inner, affine):
+        made = Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype)
+        made.inner, made.affine = inner, affine
+        return made
+
+    def __tensor_flatten__(self):
+        return ["inner"], self.affine
+
+    @staticmethod
+    def __tensor_unflatten__(parts, affine, *_):
+        return Mapped(parts["inner"], affine)
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+        x, *rest = args
+        if op is torch.ops.aten.detach.default:
+            return Mapped(x.inner.detach(), x.affine)
+        return op(x.inner * x.affine.scale + x.affine.shift, *rest, **(kwargs or {}))
+
+
+def test_metadata_of_a_subclass_that_differs_although_it_compares_equal():
+    function = magi_compile(lambda x: x.sin())
+    for affine in (Affine(2.0, 0.0), Affine(2.0, 0.0), Affine(2.0, 1.0), Affine(2, 1.0)):
+        close(function(Mapped(X, affine)), (X * affine.scale + affine.shift).sin())
+    compiled_only(function, traces=3)

@@ -1,7 +1,6 @@
 """The steps that check constants, containers and attributes."""
 
 import collections
-import copy
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -40,9 +39,8 @@ class Contents(GuardStep):
         expected = self.text
         if (found := contents(value)) != expected:
             raise context.changed(self.register, expected, found or show(value))
-        if distributed.describe(value) is None:
-            copied = copy.deepcopy(value)
-            context.emit_call(lambda found: found == copied or contents(found) == expected, self.register)
+        if distributed.describe(value) is None:  # `==` would miss 1 against 1.0, and fields that it does not compare
+            context.emit_call(lambda found: contents(found) == expected, self.register)
         else:  # groups, meshes and DTensor specs never change, and a guard must not keep a group alive
             bound = weakref.ref(value)
             context.emit_call(lambda found: found is bound() or contents(found) == expected, self.register)
