@@ -8,6 +8,7 @@ import importlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from magi_compiler.guards.checker import Op
 from magi_compiler.guards.steps import Guards, Load
 from magi_compiler.guards.steps.context import NOT_IMPORTED, BindContext, Mismatch
 
@@ -26,6 +27,8 @@ def bind(guards: Guards, roots: Sequence[Any], dependencies: Mapping[str, str]) 
             step.check(context, value)
         elif type(step) is Load:
             context.values.append(NOT_IMPORTED)
+    for kind in context.counted:  # last, since taking a fingerprint can add `__slotnames__` to a class
+        context.emit(Op.PROBE, 0, (vars(kind).__len__, len(vars(kind))))
     # The traced code imports these as it runs. Everything else matches, so an eager call would import them too.
     for name in context.not_imported:
         try:

@@ -294,3 +294,26 @@ def test_metadata_of_a_subclass_that_differs_although_it_compares_equal():
     for affine in (Affine(2.0, 0.0), Affine(2.0, 0.0), Affine(2.0, 1.0), Affine(2, 1.0)):
         close(function(Mapped(X, affine)), (X * affine.scale + affine.shift).sin())
     compiled_only(function, traces=3)
+
+
+class Stride(int):
+    pass
+
+
+STRIDE = Stride(2)
+
+
+def test_a_class_that_gains_a_member_as_it_is_fingerprinted():
+    @magi_register_custom_op(
+        "unseen::strided", infer_output_meta_fn=lambda x: x.new_empty(x.shape[0], x.shape[1] // STRIDE)
+    )
+    def strided(x: Tensor) -> Tensor:
+        return x[:, ::2].clone()
+
+    def function(x, stride):
+        return strided(x) + isinstance(stride, Stride)
+
+    for traces in (1, 0):
+        close((compiled := magi_compile(function))(X, 2), function(X, 2))
+        compiled_only(compiled, traces=traces)
+        del Stride.__slotnames__  # Python adds it at the first `__reduce_ex__`, so a new process lacks it

@@ -131,9 +131,7 @@ def _fill_slot(
     context.objects[slot], context.slots[id(value)] = value, slot
     if isinstance(value, type) and (bases := own_bases(value)):  # if it gains a member or a base, it is described again
         context.emit(Op.PROBE, 0, (functools.partial(getattr, value, "__mro__"), value.__mro__))
-        for base in set(bases) - context.counted:
-            context.counted.add(base)
-            context.emit(Op.PROBE, 0, (vars(base).__len__, len(vars(base))))
+        context.counted.update(bases)
 
 
 def emit_identity(context: BindContext, register: int, value: Any) -> None:
