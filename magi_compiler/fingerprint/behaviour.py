@@ -49,7 +49,8 @@ DESCRIPTORS = (
     types.ClassMethodDescriptorType,
 )
 _WRITING_MODES = {"w", "a", "wb", "ab"}
-_READS_EVERY_FIELD = {"vars", "__dict__", "getattr", "str", "repr"}
+_READS_BY_NAME = {"vars", "__dict__", "getattr"}
+_READS_EVERY_FIELD = {*_READS_BY_NAME, "str", "repr"}
 _QUOTED_WORD, _VARIABLE_PREFIX = re.compile(r"'(\w+)'"), re.compile(r"[A-Z][A-Z0-9_]*_")
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # bits of `type.__flags__`
 
@@ -190,7 +191,9 @@ class _Walk:
         else:
             values = list(used.values())
             for name in _unfollowable(reads) if self._is_thorough else ():
-                self._give_up(fn, f"whatever {fn.__qualname__} gets from {name}()")
+                self._give_up(fn, f"whatever {fn.__qualname__} gets from {name}")
+            if self._is_thorough and reads.words & _READS_BY_NAME:  # as in `getattr(kernels, f"{name}_backward")`
+                self._words.update(name for each in (*values, *imported) for name in _users_members(each))
         members = [each for module in (*values, *imported) for each in _library_members(module, reads, set())]
         if not self._is_thorough:  # a library's other objects are mostly the state of the process
             members = list(filter(_is_code_or_constant, members))
@@ -242,7 +245,7 @@ class _Walk:
         if _is_library(module):
             return [module.__name__, _version_of(module.__name__)]
         self._namespaces.append((vars(module), set(), True))
-        return [module.__name__]
+        return [module.__name__, vars(module).get("__getattr__")]
 
     def _tensor(self, tensor: torch.Tensor) -> list[Any]:
         if is_wrapper_subclass(tensor):
@@ -298,7 +301,14 @@ def _unfollowable(reads: CodeNames) -> list[str]:
     """List the calls, such as `globals()` or `open()`, through which the code reads data that we cannot follow."""
     found = {"globals", "__import__", "open"}.intersection(reads.globals)
     found |= {"import_module", "read_text", "read_bytes"} & reads.words
-    return sorted(found - {"open"} if reads.words & _WRITING_MODES else found)
+    calls = [f"{name}()" for name in sorted(found - {"open"} if reads.words & _WRITING_MODES else found)]
+    return [*calls, "sys.modules"] if reads.words >= {"sys", "modules", "__name__", "getattr"} else calls
+
+
+def _users_members(value: Any) -> list[str]:
+    """The names in one of the user's own modules. Any other value has none."""
+    is_users = isinstance(value, types.ModuleType) and not (_is_opaque_module(value.__name__) or _is_library(value))
+    return list(vars(value)) if is_users else []
 
 
 def _is_opaque_module(name: str) -> bool:

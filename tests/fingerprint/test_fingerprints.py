@@ -91,6 +91,9 @@ DIFFER = [
     "def f(k=torch.«sin¦cos»): return k",
     "m = types.ModuleType('m'); m.k = «1¦2»\ndef g(m): return m.k\ndef f(): return g(m)",
     "m = types.ModuleType('m'); m.k = «1¦2»\ndef f(): return getattr(m, 'k')",
+    "m = types.ModuleType('m'); m.sin_backward = lambda: «1¦2»\ndef f(k): return getattr(m, f'{k}_backward')",
+    "m = types.ModuleType('m'); m.k = «1¦2»\ndef f(name): return vars(m)[name.lower()]",
+    "m = types.ModuleType('m'); m.__getattr__ = lambda name: «1¦2»\ndef f(): return m.k",
 ]
 AGREE = [
     "«¦\n# a comment\n»def f(): return 1",
@@ -103,6 +106,7 @@ AGREE = [
     "nn.ReLU()",
     "numpy.linalg.norm",
     "args = argparse.Namespace(k=1, seed=«1¦2»)\ndef f(): return args.k",
+    "m = types.ModuleType('m'); m.k = 1; m.unused = «1¦2»\ndef f(): return m.k",
     "import copy\nclass A: pass\n«¦copy.copy(A())»\ndef f(): return A",
     "@dataclasses.dataclass\nclass A:\n k: list = dataclasses.field(default_factory=list)\ndef f(): return A()",
     "g = torch.autocast('cpu')(lambda: 1)\n«¦g()»\ndef f(): return g()",
@@ -117,6 +121,7 @@ CANNOT_BE_DESCRIBED = {
     "def f(): return open('k').read()": "open()",
     "def f(): return pathlib.Path('k').read_text()": "read_text()",
     "def f(name): return globals()[name]": "globals()",
+    "import sys\ndef f(name): return getattr(sys.modules[__name__], name)": "sys.modules",
 }
 
 
