@@ -42,7 +42,6 @@ ENTRY_POINT = word_in(_WRAPPER, "def call(").removeprefix("def ").removesuffix("
 DEFINES_CPP_KERNEL = name_in(_ASYNC_COMPILE, "cpp_pybinding")
 DEFINES_TRITON_KERNEL = f"{word_in(_WRAPPER, 'async_compile')}.{name_in(_ASYNC_COMPILE, 'triton')}("
 EXTERNS = name_in("torch._inductor.select_algorithm", "extern_kernels")
-CONVOLUTION = f"{EXTERNS}.{word_in('torch._inductor.kernel.conv', 'convolution')}"
 ALLOCATES, REINTERPRETS = word_in(_WRAPPER, "empty_strided_cpu"), word_in(_WRAPPER, "reinterpret_tensor")
 LAYOUT_CHECKS = (
     *names_in("torch._C._dynamo.guards", "assert_size_stride", "assert_alignment"),

@@ -9,9 +9,7 @@ from torch import Tensor
 from magi_compiler._torch.names import names_in
 
 _C: Any = torch._C
-_LINEAR, _CONVOLUTION, _PACK = names_in(
-    "torch:ops.mkldnn", "_linear_pointwise", "_convolution_pointwise", "_reorder_linear_weight"
-)
+_LINEAR, _PACK = names_in("torch:ops.mkldnn", "_linear_pointwise", "_reorder_linear_weight")
 _ADDRESS, _BYTES = names_in("torch:ops.mkldnn", "data_ptr", "_nbytes")
 # The post-op and algorithm for each of our epilogues. ReLU is left out, because oneDNN's turns NaN into 0.
 POST_OPS = {"none": ("none", ""), "gelu": ("gelu", "none"), "gelu_tanh": ("gelu", "tanh"), "silu": ("swish", "")}
@@ -26,11 +24,6 @@ def supports(dtype: torch.dtype) -> bool:
 def linear_op() -> Callable[..., Tensor]:
     """The fused linear op: (x, weight, bias, post-op, scalars, algorithm)."""
     return _op(_LINEAR)
-
-
-def convolution_op() -> Callable[..., Tensor]:
-    """The fused convolution: (x, weight, bias, padding, stride, dilation, groups, post-op, scalars, algorithm)."""
-    return _op(_CONVOLUTION)
 
 
 def pack_linear_weight(weight: Tensor) -> Tensor:

@@ -5,7 +5,6 @@ A record's `device` is the type of the device that holds the operands, such as "
 
 import functools
 import json
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -124,31 +123,6 @@ class QuantisedGemm(NamedTuple):
         return cls(scheme, dtype, tuple(layers), is_plain, given[0].device.type)
 
 
-class Convolution(NamedTuple):
-    """`torch.convolution`, for exactly these sizes and strides.
-
-    A kernel's function is called as `function(x, weight, bias, **options)`, and returns its result in ATen's layout.
-    It must take a bias that is None, or a vector with any stride.
-    """
-
-    dtype: torch.dtype
-    x_shape: tuple[int, ...]
-    x_strides: tuple[int, ...]
-    weight_shape: tuple[int, ...]
-    weight_strides: tuple[int, ...]
-    options: dict[str, Any]  # stride, padding, dilation, transposed, output_padding and groups
-    device: str = "cpu"
-
-    @classmethod
-    def of(cls, x: Tensor, weight: Tensor, options: dict[str, Any]) -> "Convolution":
-        return cls(x.dtype, x.shape, x.stride(), weight.shape, weight.stride(), options, x.device.type)
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether neither operand is empty."""
-        return all(self.x_shape) and all(self.weight_shape)
-
-
 class ConvolutionOptions(NamedTuple):
     """The constant options of a convolution and its epilogue. Each tuple has a number for each spatial dim."""
 
@@ -234,16 +208,12 @@ class FusedConvolution(NamedTuple):
         dims = zip(self.x_shape[1:-1], self.weight_shape[2:], self.options.padding, self.options.dilation, strict=True)
         return all(padding <= gap * (taps - 1) < size and (taps > 1 or gap == 1) for size, taps, padding, gap in dims)
 
-    def without_epilogue(self) -> Convolution:
-        """The plain convolution that torch would run: no epilogue, and x viewed with its channels in dim 1."""
-        images, *sides, channels = self.x_shape
-        whole, *strides, unit = (math.prod(self.x_shape[dim + 1 :]) for dim in range(len(self.x_shape)))
-        options = {
-            **{name: getattr(self.options, name) for name in ("stride", "padding", "dilation")},
-            **{"transposed": False, "output_padding": (0,) * len(sides), "groups": self.groups},
-        }
-        x_layout = (images, channels, *sides), (whole, unit, *strides)
-        return Convolution(self.dtype, *x_layout, self.weight_shape, self.weight_strides, options, self.device)
+    @property
+    def geometry(self) -> tuple[Any, ...]:
+        """The arguments of `torch.convolution` that follow the bias."""
+        options = self.options
+        added = options.output_padding or (0,) * len(options.stride)
+        return options.stride, options.padding, options.dilation, options.is_transposed, added, self.groups
 
 
 class Attention(NamedTuple):

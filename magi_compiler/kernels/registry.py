@@ -14,7 +14,7 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from magi_compiler.kernels.operations import Convolution, FusedConvolution, Gemm
+from magi_compiler.kernels.operations import FusedConvolution, Gemm
 
 REFERENCE = "ATen"  # the kernel that takes all operands, and whose result the others must match
 
@@ -146,12 +146,6 @@ class GemmKernel(Kernel[Gemm]):
         """The function that writes `left @ right + bias` into `out`, for training. Override it to save the copy."""
         function = self.bind(gemm)
         return lambda bias, left, right, out: out.copy_(function(left, right.t(), bias))
-
-
-class ConvolutionKernel(Kernel[Convolution]):
-    """A kernel that can replace Inductor's calls of `torch.convolution`."""
-
-    operation = Convolution
 
 
 class FusedConvolutionKernel(Kernel[FusedConvolution]):

@@ -11,7 +11,7 @@ import torch
 
 from magi_compiler._torch import generated
 from magi_compiler.kernels.native import NativeFunction
-from magi_compiler.kernels.sites.base import PieceSite
+from magi_compiler.kernels.sites.base import Site
 from magi_compiler.runtime import memory, plan
 from magi_compiler.runtime.extensions import load_extension
 from magi_compiler.runtime.functions import PieceFunction, instantiate
@@ -52,7 +52,7 @@ def native_runner() -> Any:
 
 
 def load_plan(
-    steps: Plan, scope: Mapping[str, Any], addresses: Mapping[str, int], sites: Mapping[str, PieceSite]
+    steps: Plan, scope: Mapping[str, Any], addresses: Mapping[str, int], sites: Mapping[str, Site]
 ) -> LoadedPlan:
     """Resolve the kernels, call sites and constants that a plan names. `scope` has the generated code's globals."""
     callees = [_callee(step, scope, addresses, sites) for step in steps.steps]
@@ -150,9 +150,7 @@ def _storage_row(storage: Storage) -> tuple[Any, ...]:
     return dtype, dtype.itemsize if dtype else 1, storage.bytes, storage.place, storage.layout
 
 
-def _callee(
-    step: Step, scope: Mapping[str, Any], addresses: Mapping[str, int], sites: Mapping[str, PieceSite]
-) -> Callee:
+def _callee(step: Step, scope: Mapping[str, Any], addresses: Mapping[str, int], sites: Mapping[str, Site]) -> Callee:
     if step.kind == plan.SITE:
         site = sites[step.callee]
         return instantiate(step.source, {}), site.run, functools.partial(_native_choice, site.function_for), {}

@@ -30,7 +30,7 @@ from magi_compiler.passes.site_ops import site_op
 from magi_compiler.runtime import plan, plan_runner
 
 FOLDER = Path(__file__).with_name("wrappers")
-LIBRARY_KINDS = ("convolution", "matmul", "attention_forward", "attention_backward")
+LIBRARY_KINDS = ("matmul", "attention_forward", "attention_backward")
 SIZE = 24  # of every dynamic dim
 each_wrapper = pytest.mark.parametrize("name", sorted(path.stem for path in FOLDER.iterdir()))
 needs_runner = pytest.mark.skipif(plan_runner.native_runner() is None, reason="the native runner was not built")
@@ -130,7 +130,8 @@ def test_a_printed_plan_does_what_the_wrapper_does_with_fewer_views(name):
 
 
 # What may be left to Python, by device and direction. The convolution is a grouped one, which only libraries have.
-CPU, CUDA = {"convolution site"}, {"extern_kernels.convolution", "extern_kernels.mm", "extern_kernels.addmm"}
+CPU = {"extern_kernels.convolution"}
+CUDA = {*CPU, "extern_kernels.mm", "extern_kernels.addmm"}
 BACKWARD = {"assert_size_stride", "assert_size_stride_grouped", "torch.ops.aten.convolution_backward.default"}
 
 

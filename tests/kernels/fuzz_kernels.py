@@ -11,9 +11,7 @@ from magi_compiler._torch import onednn
 from magi_compiler._torch.inductor import codegen
 from magi_compiler.backends.inductor.cpp import toolchain
 from magi_compiler.backends.inductor.load import binaries
-from magi_compiler.kernels import registry
-from magi_compiler.kernels.operations import Convolution, Gemm
-from magi_compiler.kernels.sites.convolution import ConvolutionSite
+from magi_compiler.kernels.operations import Gemm
 from magi_compiler.kernels.sites.frozen_linear import FrozenLinearSite
 from magi_compiler.kernels.sites.linear import LinearSite
 from magi_compiler.kernels.sites.matmul import MatmulSite
@@ -58,40 +56,6 @@ def doubled(*operands):
     return [None if each is None else each.double() for each in operands]
 
 
-def convolution(dtype):
-    def pair(values):
-        return (first := pick(values), pick([first, first, pick(values)]))
-
-    groups = pick([1, 1, 1, 2, 3, 16])
-    inputs, outputs, taps = pick([1, 2, 3, 16]), groups * pick([1, 2, 5, 16]), pair([1, 1, 2, 3, 3, 7])
-    options = {"stride": pair([1, 1, 2, 3, 4]), "padding": pair([0, 0, 1, 1, 2, 3]), "dilation": pair([1, 1, 1, 2, 3])}
-    windows = [step * (count - 1) + 1 for step, count in zip(options["dilation"], taps, strict=True)]
-    is_hazard = any(pad >= window for pad, window in zip(options["padding"], windows, strict=True))
-    options.update(transposed=False, output_padding=(0, 0), groups=groups)
-    weight = tensor((outputs, inputs, *taps), dtype, pick([None, (0, 2, 3, 1)]))
-    bias, site = pick([None, tensor((outputs,), dtype)]), ConvolutionSite("", {}, LastWins())
-    sizes = pair([1, 2, 3, 5, 8, 13])
-    for height, width in (sizes, sizes[::-1], (sizes[0] * sizes[1], 1)):  # all in one class of sizes
-        if all(a + 2 * b >= c for a, b, c in zip((height, width), options["padding"], windows, strict=True)):
-            x = tensor((pick([1, 2]), groups * inputs, height, width), dtype, (0, 2, 3, 1))
-            is_only_aten = list(registry.offered(Convolution.of(x, weight, options), {})) == ["ATen"]
-            assert is_only_aten or not is_hazard
-            if is_only_aten:  # eager itself can crash on these, or read garbage
-                continue
-            found = site.run(x, weight, bias, **options)
-            exact = torch.convolution(*doubled(x, weight, bias), **options)
-            case = (x.shape, x.stride(), weight.shape, weight.stride(), options)
-            check(found, torch.convolution(x, weight, bias, **options), exact, *case)
-
-
-def padded_pointwise_convolution():
-    """On one thread ATen has its own kernel for this, and oneDNN's crashes."""
-    x, weight = torch.randn(1, 8, 1, 2).permute(0, 3, 1, 2), torch.randn(5, 2, 1, 1)
-    options = {"stride": (2, 2), "padding": (1, 1), "dilation": (2, 2), "transposed": False, "output_padding": (0, 0)}
-    found = ConvolutionSite("", {}, LastWins()).run(x, weight, None, groups=1, **options)
-    torch.testing.assert_close(found, torch.convolution(x, weight, None, groups=1, **options))
-
-
 def linear(dtype, libraries):
     m, n, k = (pick([1, 2, 5, 16, 33, 70]) for _ in range(3))
     x, weight = tensor((m, k), dtype).contiguous(), tensor((n, k), dtype, pick([None, (1, 0)]))
@@ -118,17 +82,15 @@ def main(cases):
         builds = toolchain.build_kernel_libraries(codegen.compiler_command(), Gemm)
     libraries = {name: binaries.kernel_library(build.result(), name) for name, build in builds.items()}
     dtypes = [torch.float32, *([torch.bfloat16] if onednn.supports(torch.bfloat16) else [])]
-    torch.set_num_threads(1)
-    padded_pointwise_convolution()
     for threads in (1, 2):
         torch.set_num_threads(threads)
         matmuls = [MatmulSite("", each, LastWins()) for each in ({}, libraries)]
         for _ in range(cases // 2):
             dtype = pick(dtypes)
-            convolution(dtype), linear(dtype, libraries), product(dtype, matmuls)
+            linear(dtype, libraries), product(dtype, matmuls)
     wanted = [(kind, "in-place") for kind in ("linear", "frozen", "product")]
     if onednn.supports(torch.float32):
-        wanted += [(kind, "oneDNN") for kind in ("convolution", "linear", "frozen", "product")]
+        wanted += [(kind, "oneDNN") for kind in ("linear", "frozen", "product")]
     assert all(offered[each] for each in wanted), offered
     print("ok", dict(offered))
 

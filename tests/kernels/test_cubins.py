@@ -71,10 +71,10 @@ class DoublingSite(Site):
         self.kernels = registry.offered(Doubling(), self.libraries)
         self.functions = {name: kernel.bind(Doubling()) for name, kernel in self.kernels.items()}
 
-    def run(self, x):
+    def function_for(self, x):
         operands = [100], [1], x.dtype, x.device
         self.name = self.autotune_on_gpu("doubling", self.kernels, self.functions, lambda: [probe(*operands)])
-        return self.functions[self.name or registry.REFERENCE](x)
+        return self.functions[self.name or registry.REFERENCE]
 
 
 @pytest.fixture

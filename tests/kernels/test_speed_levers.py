@@ -73,7 +73,7 @@ def test_whichever_kernel_wins_is_right(frozen, inductor, monkeypatch, cache):
 
 def test_kernels_are_measured_once_for_each_class_and_machine(inductor, tunings):
     run(*compiled_and_eager(Mixer()), batches=(3, 4))
-    assert ["ATen", "oneDNN", "in-place"] in tunings and ["ATen", "oneDNN"] in tunings
+    assert ["ATen", "oneDNN", "in-place"] in tunings
     tunings.clear()
     assert run(*compiled_and_eager(Mixer(), model_tag="another"), batches=(4, 3)).piece_compiles == 0 and not tunings
     run(*compiled_and_eager(Mixer()), batches=(64,))
@@ -148,9 +148,9 @@ def test_by_default_no_weight_is_copied(inductor):
 @pytest.mark.parametrize(
     "switch, sites",
     [
-        (None, [("convolution", ""), *[("frozen_linear", act) for act in ("gelu", "none", "none", "none")]]),
-        ("horizontal_fusion", [("convolution", ""), *[("frozen_linear", act) for act in ("gelu", *["none"] * 4)]]),
-        ("activation_fusion", [("convolution", ""), *[("frozen_linear", "none")] * 4]),
+        (None, [("frozen_linear", act) for act in ("gelu", "none", "none", "none")]),
+        ("horizontal_fusion", [("frozen_linear", act) for act in ("gelu", *["none"] * 4)]),
+        ("activation_fusion", [("frozen_linear", "none")] * 4),
         ("matrix_kernels", []),
     ],
 )

@@ -296,9 +296,8 @@ def _for_inference(request: CompileRequest, config: CompileConfig) -> Pending | 
     if device == "cpu":  # so that they are built while Inductor runs
         _libraries_for(extensions, *site_ops.operations_in(module.graph))
     generated, artifact = _generate(request, module, is_serialisable=False), Artifact()
-    library_kinds = ["convolution"] if manager.tunes_kernels(config) else []
     try:
-        graphs = _standalone_graphs(artifact, piece, generated, library_kinds)
+        graphs = _standalone_graphs(artifact, piece, generated, library_kinds=())
     except Unplannable:
         return None
     return _start_building(artifact, Lowered(graphs), generated, extensions)

@@ -26,7 +26,6 @@ _KINDS = {
     "gpu_attention_sparse_backward": "gpu_trained_attention.SparseBackwardSite",
     "quantised_linear": "quantised_linear.QuantisedLinearSite",
     "quantised_siblings": "quantised_linear.QuantisedSiblingsSite",
-    "convolution": "convolution.ConvolutionSite",
     "fused_convolution": "fused_convolution.FusedConvolutionSite",
     "group_norm": "group_norm.GroupNormSite",
     "channel_norm": "channel_norm.ChannelNormSite",

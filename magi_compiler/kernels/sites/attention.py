@@ -10,7 +10,7 @@ from magi_compiler.kernels import registry
 from magi_compiler.kernels.autotune import probe
 from magi_compiler.kernels.operations import Attention, dense_strides
 from magi_compiler.kernels.registry import REFERENCE
-from magi_compiler.kernels.sites.base import Function, PieceSite, class_of
+from magi_compiler.kernels.sites.base import Function, Site, class_of
 
 # Beyond these, every kernel repeats the same blocks, so autotuning on more would only take longer.
 _MEASURED_BATCH, _MEASURED_QUERIES, _MEASURED_KEYS = 2, 256, 512
@@ -50,7 +50,7 @@ def operation_for(options: str, q: Tensor, mask: Tensor | None) -> Attention:
     return Attention(q.dtype, None if mask is None else mask.dtype, tuple(order), is_causal, scale)
 
 
-class AttentionSite(PieceSite):
+class AttentionSite(Site):
     """One call of `scaled_dot_product_attention`. It autotunes for each size class of batches, queries and keys."""
 
     schema = "(Tensor q, Tensor k, Tensor v, Tensor? mask, str options) -> Tensor"

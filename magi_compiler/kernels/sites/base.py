@@ -1,4 +1,4 @@
-"""The base classes of call sites, and their helpers for autotuning."""
+"""The base class of call sites, and its helpers for autotuning."""
 
 import abc
 import functools
@@ -20,8 +20,14 @@ Function = Callable[..., Any]
 
 
 class Site(abc.ABC):
-    """One call of an operation in compiled code. It is made as that code loads, and autotunes among kernels."""
+    """One call of an operation in compiled code. It is made as that code loads, and autotunes among kernels.
 
+    Its operands are tensors, optional tensors or lists of them. Guards fix their dtypes, their ranks and the weights'
+    layouts. If a pass asks for the site, it stands for the op `magi_compiler::<kind>`, which takes those operands and
+    lastly a string of options.
+    """
+
+    schema: ClassVar[str]  # of that op, without its name
     operation: ClassVar[type]  # the record that its kernels are registered for
     yields_to_modes: ClassVar[bool] = False  # whether `run` calls ATen while a dispatch mode is on
 
@@ -29,9 +35,20 @@ class Site(abc.ABC):
         self.options, self.libraries, self.tuner = options, libraries, tuner
         self.by_geometry: dict[tuple[Any, ...], Any] = {}
 
+    @staticmethod
+    def meta(*arguments: Any) -> Any:
+        """Given all the op's arguments, returns empty tensors with the sizes and strides of its results."""
+        raise NotImplementedError
+
     @abc.abstractmethod
+    def function_for(self, *operands: Any) -> Function:
+        """The autotuned function for such operands. This runs on every call, so it should only be a look-up.
+
+        A caller may keep a `NativeFunction` for as long as the bit lengths of the operands' sizes stay the same.
+        """
+
     def run(self, *operands: Any) -> Any:
-        """Run the operation with the kernel that was chosen for such operands."""
+        return self.function_for(*operands)(*operands)
 
     def autotune(
         self,
@@ -107,31 +124,6 @@ class Site(abc.ABC):
             self.by_geometry.clear()
         self.by_geometry[geometry] = function
         return function
-
-
-class PieceSite(Site):
-    """A site whose kernel the native runner can call. Its operands are tensors, optional tensors or lists of them.
-
-    If a pass asks for it, it stands for the op `magi_compiler::<kind>`, which takes those operands and lastly a string
-    of options. Guards fix the dtypes, the ranks and the weights' layouts.
-    """
-
-    schema: ClassVar[str]  # of the op, without its name
-
-    @staticmethod
-    def meta(*arguments: Any) -> Any:
-        """Given all the op's arguments, returns empty tensors with the sizes and strides of its results."""
-        raise NotImplementedError
-
-    @abc.abstractmethod
-    def function_for(self, *operands: Any) -> Function:
-        """The autotuned function for such operands. This runs on every call, so it should only be a look-up.
-
-        A caller may keep a `NativeFunction` for as long as the bit lengths of the operands' sizes stay the same.
-        """
-
-    def run(self, *operands: Any) -> Any:
-        return self.function_for(*operands)(*operands)
 
 
 def class_of(size: int) -> int:

@@ -6,12 +6,12 @@ from typing import Any
 from torch import Tensor
 
 from magi_compiler.kernels.operations import ChannelNorm, ChannelNormOptions
-from magi_compiler.kernels.sites.base import Function, PieceSite, probe_matrix
+from magi_compiler.kernels.sites.base import Function, Site, probe_matrix
 
 _MEASURED_PIXELS = 256  # ATen takes ten launches and passes, so it ranks the same at any size
 
 
-class ChannelNormSite(PieceSite):
+class ChannelNormSite(Site):
     """See `ChannelNorm`. The options are those of `ChannelNormOptions`."""
 
     schema = "(Tensor x, Tensor? weight, Tensor? bias, Tensor? offset, Tensor? old, str options) -> Tensor[]"

@@ -10,14 +10,14 @@ from magi_compiler.kernels import registry
 from magi_compiler.kernels.autotune import probe
 from magi_compiler.kernels.operations import ConvolutionOptions, FusedConvolution
 from magi_compiler.kernels.registry import REFERENCE
-from magi_compiler.kernels.sites.base import Function, PieceSite, class_of
+from magi_compiler.kernels.sites.base import Function, Site, class_of
 
 # A large input is autotuned on a part that has at least this many multiplications and this many output pixels.
 _MEASURED_PRODUCTS, _MEASURED_PIXELS = 2**27, 768
 _SHORTEST_SIDE = 8  # of that part's output, so that its borders do not weigh too much
 
 
-class FusedConvolutionSite(PieceSite):
+class FusedConvolutionSite(Site):
     """`activation(batch_norm(convolution(x, weight, bias), mean, variance, scale, shift) + residual)`."""
 
     schema = (

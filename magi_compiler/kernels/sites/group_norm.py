@@ -7,12 +7,12 @@ from torch import Tensor
 
 from magi_compiler.kernels import registry
 from magi_compiler.kernels.operations import GroupNorm, NormInputs
-from magi_compiler.kernels.sites.base import Function, PieceSite, class_of, probe_matrix
+from magi_compiler.kernels.sites.base import Function, Site, class_of, probe_matrix
 
 _MEASURED_ELEMENTS = {"cpu": 2**19, "cuda": 2**23}  # larger images rank the kernels the same
 
 
-class GroupNormSite(PieceSite):
+class GroupNormSite(Site):
     """A group norm and its activation. The options are a JSON list of the group count, epsilon and activation."""
 
     schema = "(Tensor x, Tensor? weight, Tensor? bias, Tensor? offset, str options) -> Tensor"

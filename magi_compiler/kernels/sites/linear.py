@@ -10,14 +10,14 @@ from magi_compiler.kernels import registry
 from magi_compiler.kernels.autotune import Tuner
 from magi_compiler.kernels.operations import Gemm
 from magi_compiler.kernels.registry import REFERENCE, Libraries
-from magi_compiler.kernels.sites.base import Function, PieceSite, class_of, probe_matrix
+from magi_compiler.kernels.sites.base import Function, Site, class_of, probe_matrix
 
 _DECODING_ROWS = 4  # with fewer, reading the weights takes longer than the arithmetic on any CPU
 _MEASURED_ROWS = 4096  # beyond this, every kernel works through x in blocks that are no larger
 _MEASURED_OUTPUTS = 2**24  # autotuning a language model's head must not take several outputs' memory
 
 
-class RowsSite(PieceSite):
+class RowsSite(Site):
     """A site whose first operand is a matrix, and which makes one choice for each class of its row counts."""
 
     operation: ClassVar[type] = Gemm

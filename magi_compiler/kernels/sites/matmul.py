@@ -11,13 +11,13 @@ from magi_compiler.kernels import registry
 from magi_compiler.kernels.cpu.common.aten import multiply_into
 from magi_compiler.kernels.operations import Gemm, layout_of
 from magi_compiler.kernels.registry import IntoFunction
-from magi_compiler.kernels.sites.base import Function, PieceSite, class_of, probe_matrix
+from magi_compiler.kernels.sites.base import Function, Site, class_of, probe_matrix
 
 _MEASURED_SIZE = 2048  # along each dim; larger GEMMs rank the kernels the same
 _SMALL = 2**16  # multiplications; a choice for fewer is not worth its time
 
 
-class MatmulSite(PieceSite):
+class MatmulSite(Site):
     """Replaces Inductor's `mm` or `addmm`. Its operands are (bias, left, right, out), and it has no result.
 
     Each layout is tuned apart, since backward transposes.

@@ -9,7 +9,7 @@ from torch import Tensor
 from magi_compiler.kernels import registry
 from magi_compiler.kernels.operations import Projections
 from magi_compiler.kernels.registry import REFERENCE
-from magi_compiler.kernels.sites.base import Function, PieceSite, probe_matrix
+from magi_compiler.kernels.sites.base import Function, Site, probe_matrix
 from magi_compiler.kernels.sites.linear import describe_extras, with_probed_extras
 
 _MEASURED_ROWS = 4096  # more rank the kernels the same
@@ -21,7 +21,7 @@ def options_for(epilogues: Sequence[str], is_product: bool, epsilon: float | Non
     return json.dumps([epilogues, is_product, epsilon])
 
 
-class ProjectionSite(PieceSite):
+class ProjectionSite(Site):
     """`Projections` with a single result. It makes one choice for each power of two that the rows round up to."""
 
     schema = f"{_OPERANDS} -> Tensor"

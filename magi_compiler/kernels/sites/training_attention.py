@@ -12,10 +12,10 @@ from magi_compiler.kernels.cpu.attention.trained_attention import AtenForward
 from magi_compiler.kernels.operations import Attention, AttentionBackward, AttentionForward
 from magi_compiler.kernels.registry import REFERENCE
 from magi_compiler.kernels.sites.attention import measured_sizes, order_of, probes, size_class
-from magi_compiler.kernels.sites.base import Function, PieceSite
+from magi_compiler.kernels.sites.base import Function, Site
 
 
-class AttentionForwardSite(PieceSite):
+class AttentionForwardSite(Site):
     """Takes the operands of `AttentionForward`. The options are a JSON list of `is_causal` and the scale."""
 
     operation: ClassVar[type] = AttentionForward

@@ -16,7 +16,6 @@ _MM, _ADDMM = (f"{generated.EXTERNS}.{name}" for name in ("mm", "addmm"))
 _LIBRARY_CALLS = {
     _MM: "matmul",
     _ADDMM: "matmul",
-    generated.CONVOLUTION: "convolution",
     f"torch.ops.aten.{generated.ATTENTION_FORWARD}.default": "attention_forward",
     f"torch.ops.aten.{generated.ATTENTION_BACKWARD}.default": "attention_backward",
 }
@@ -38,8 +37,6 @@ def as_site(call: ast.Call, library_kinds: Collection[str]) -> StoredSite | None
         return StoredSite(callee.split(".")[3], ast.literal_eval(call.args.pop()))
     if (kind := _LIBRARY_CALLS.get(callee, "")) not in library_kinds:
         return None
-    if kind == "convolution":
-        return StoredSite(kind, "")
     return _matmul(call, has_bias=callee == _ADDMM) if kind == "matmul" else _attention(call, kind)
 
 

@@ -20,7 +20,7 @@ from magi_compiler.backends.inductor.lower.statements import Parsed, Unplannable
 from magi_compiler.backends.inductor.lowered import StoredSite
 from magi_compiler.backends.inductor.printer import ALLOCATORS, GPU_NAMES
 from magi_compiler.kernels.sites import site_class
-from magi_compiler.kernels.sites.base import PieceSite
+from magi_compiler.kernels.sites.base import Site
 from magi_compiler.runtime import plan
 from magi_compiler.runtime.integers import Integers, NotARegister
 from magi_compiler.runtime.plan import Plan, Step, Storage, Value
@@ -225,15 +225,13 @@ class Reader:
     def _call_site(self, statement: ast.stmt, call: ast.Call, site: StoredSite) -> None:
         """Add the step for a call of one of our autotuned kernels (a call site).
 
-        The native runner makes the call if it can call that kind of site and the plan knows where each tensor lies.
-        Otherwise it is a Python step.
+        The native runner makes the call if the plan knows where each tensor lies. Otherwise it is a Python step.
         """
         name = f"{site.kind}{len(self.sites)}"
         self.sites[name], call.func = site, ast.Name(name, ast.Load())
         if self._provided is not None:
             self._provided.add(name)
-        if not issubclass(kind := site_class(site.kind), PieceSite):
-            return self._begin_python(statement)
+        kind = site_class(site.kind)
         groups = [each.elts if isinstance(each, ast.List) else [each] for each in call.args]
         try:
             operands = [self._with_layout(self._known(node)) for group in groups for node in group]
@@ -246,7 +244,7 @@ class Reader:
         step = Step(plan.SITE, self._indices(operands), self._indices(results), varying=varying, callee=name)
         self._steps.append(step._replace(code=_regrouped(call.args)))
 
-    def _results_of(self, target: ast.expr, kind: type[PieceSite]) -> list[Value]:
+    def _results_of(self, target: ast.expr, kind: type[Site]) -> list[Value]:
         """Make the buffers that a site fills, and bind its target to them."""
         if (layouts := self._layouts.get(name := ast.unparse(target))) is None:
             raise NotARegister

@@ -7,15 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from magi_compiler.kernels.operations import EPILOGUES, Convolution, ConvolutionOptions, FusedConvolution, Gemm
-from magi_compiler.kernels.registry import (
-    REFERENCE,
-    ConvolutionKernel,
-    FusedConvolutionKernel,
-    GemmKernel,
-    IntoFunction,
-    register,
-)
+from magi_compiler.kernels.operations import EPILOGUES, ConvolutionOptions, FusedConvolution, Gemm
+from magi_compiler.kernels.registry import REFERENCE, FusedConvolutionKernel, GemmKernel, IntoFunction, register
 
 
 @register
@@ -38,17 +31,6 @@ def multiply_into(bias: Tensor | None, left: Tensor, right: Tensor, out: Tensor)
 
 
 @register
-class AtenConvolution(ConvolutionKernel):
-    name = REFERENCE
-
-    def takes(self, convolution: Convolution) -> bool:
-        return True
-
-    def bind(self, convolution: Convolution) -> Callable[..., Tensor]:
-        return torch.convolution
-
-
-@register
 class AtenFusedConvolution(FusedConvolutionKernel):
     name = REFERENCE
 
@@ -60,15 +42,15 @@ class AtenFusedConvolution(FusedConvolutionKernel):
             return bind_after_margins(self, convolution)
         if convolution.options.is_transposed:
             return functools.partial(_convolve_transposed, convolution)
-        geometry, rank = convolution.without_epilogue().options, len(convolution.x_shape)
-        first, last, numbers = (0, rank - 1, *range(1, rank - 1)), (0, *range(2, rank), 1), tuple(geometry.values())
+        geometry, rank = convolution.geometry, len(convolution.x_shape)
+        first, last = (0, rank - 1, *range(1, rank - 1)), (0, *range(2, rank), 1)
 
         def on_gpu(x: Tensor, weight: Tensor, *absent: None) -> Tensor:
-            return torch.convolution(x.permute(*first), weight, None, *numbers).permute(*last).contiguous()
+            return torch.convolution(x.permute(*first), weight, None, *geometry).permute(*last).contiguous()
 
         def function(x: Tensor, weight: Tensor, bias: Tensor | None, *others: Tensor | None) -> Tensor:
             if convolution._replace(x_shape=x.shape).is_usual:
-                image = torch.convolution(x.movedim(-1, 1), weight, bias, **geometry)
+                image = torch.convolution(x.movedim(-1, 1), weight, bias, *geometry)
             else:
                 image = convolve_padded(x.movedim(-1, 1), weight, bias, convolution.options)
             return finish_convolution(image, convolution.options, *others)
@@ -79,12 +61,11 @@ class AtenFusedConvolution(FusedConvolutionKernel):
 def _convolve_transposed(
     convolution: FusedConvolution, x: Tensor, weight: Tensor, bias: Tensor | None, *others: Tensor | None
 ) -> Tensor:
-    options, groups, image = convolution.options, convolution.groups, x.movedim(-1, 1)
-    weight = weight.transpose(0, 1) if groups == 1 else weight
+    image, weight = x.movedim(-1, 1), weight.transpose(0, 1) if convolution.groups == 1 else weight
     if not convolution._replace(x_shape=x.shape).is_usual:
         image, weight = _channels_first(image), _channels_first(weight)
-    geometry = (options.stride, options.padding, options.dilation, True, options.output_padding, groups)
-    return finish_convolution(torch.convolution(image, weight, bias, *geometry), options, *others)
+    result = torch.convolution(image, weight, bias, *convolution.geometry)
+    return finish_convolution(result, convolution.options, *others)
 
 
 def _channels_first(tensor: Tensor) -> Tensor:

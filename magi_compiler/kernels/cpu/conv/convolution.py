@@ -9,7 +9,6 @@ from torch import Tensor
 
 from magi_compiler._torch import onednn
 from magi_compiler.kernels.cpu.common.aten import AtenFusedConvolution, bind_after_margins, finish_convolution
-from magi_compiler.kernels.cpu.common.onednn import OneDnnConvolution
 from magi_compiler.kernels.native import NativeFunction
 from magi_compiler.kernels.operations import EPILOGUE_NUMBERS, FusedConvolution
 from magi_compiler.kernels.registry import FusedConvolutionKernel, register
@@ -58,7 +57,7 @@ class WinogradConvolution(_OurConvolution):
 
 @register
 class OneDnnFusedConvolution(_OurConvolution):
-    """oneDNN's convolution, which can use a CPU's matrix units, followed by our epilogue in one pass."""
+    """Torch's convolution, whose oneDNN kernels can use a CPU's matrix units, followed by our epilogue in one pass."""
 
     name, entry = "oneDNN", "epilogue"
 
@@ -69,8 +68,7 @@ class OneDnnFusedConvolution(_OurConvolution):
     def bind(self, convolution: FusedConvolution) -> Callable[..., Tensor]:
         if convolution.options.margins:
             return bind_after_margins(self, convolution)
-        options, plain, kernel = convolution.options, convolution.without_epilogue(), OneDnnConvolution(None)
-        convolve = kernel.bind(plain) if kernel.takes(plain) else torch.convolution
+        options, geometry = convolution.options, convolution.geometry
 
         def finish_slowly(sums: Tensor, weight: Tensor, bias: None, *others: Any) -> Tensor:
             return finish_convolution(sums.movedim(-1, 1), options, *others)
@@ -81,7 +79,7 @@ class OneDnnFusedConvolution(_OurConvolution):
 
         def function(x: Tensor, weight: Tensor, bias: Tensor | None, *others: Tensor | None) -> Tensor:
             image = x.contiguous().movedim(-1, 1)
-            sums = convolve(image, weight, bias, **plain.options).movedim(1, -1).contiguous()
+            sums = torch.convolution(image, weight, bias, *geometry).movedim(1, -1).contiguous()
             is_finished = options.activation == "none" and all(each is None for each in others)
             return sums if is_finished else finish(sums, weight, None, *others)
 
