@@ -1,6 +1,6 @@
 """Making a call site of `F.normalize` over an image's channels on a GPU, as video autoencoders write their RMS norm.
 
-The site takes in the scales, the bias and the activation that follow. Before a causal convolution it also does the
+Its kernel fuses the scales, the bias and the activation that follow. Before a causal convolution it also does the
 `cat` with the cached frames, and copies out the frames to be cached next. Inductor would take three launches.
 """
 
@@ -85,7 +85,7 @@ def _image_of(norm: Node) -> Node | None:
 
 
 def _affine_after(norm: Node, image: Node) -> _Affine:
-    """Follow the norm's result for as long as it has one user, which the site can take in."""
+    """Follow the norm's result for as long as it has one user, which can be fused into the kernel."""
     found = _Affine(norm)
     while found.activation == "none" and len(found.value.users) == 1:
         (node,) = found.value.users
@@ -97,6 +97,7 @@ def _affine_after(norm: Node, image: Node) -> _Affine:
 
 
 def _take(found: _Affine, node: Node, image: Node) -> bool:
+    """Add the node's scale, bias, cast or activation to `found`, and return whether it was one that can be fused."""
     other = node.args[-1]
     if (name := fusion.activation_name(node)) is not None:
         found.activation = name

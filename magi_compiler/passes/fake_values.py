@@ -1,4 +1,4 @@
-"""Keeping a graph's example values true while a pass changes it."""
+"""Keeping the fake tensors in a graph's `meta` up to date while a pass changes it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,6 +21,7 @@ class RefusedCall(Exception):
 
 @contextmanager
 def rewritten(module: GraphModule) -> Iterator[None]:
+    """After a user's pass, update the changed nodes' fake values. Raises if the graph's signature has changed."""
     graph = module.graph
     inputs, results = graph.find_nodes(op="placeholder"), _results(module)
     before = {node: _call_of(node) for node in graph.nodes}

@@ -9,7 +9,8 @@ from magi_compiler._torch import attention_backends, shapes, state
 from magi_compiler.config import CompileConfig
 from magi_compiler.graph import nodes
 from magi_compiler.graph.contexts import find_contexts
-from magi_compiler.graph.effects import EFFECTS, Effects, effects_of
+from magi_compiler.graph.convolutions import add_pure
+from magi_compiler.graph.effects import effects_of
 from magi_compiler.graph.nodes import value_of
 from magi_compiler.kernels.cuda.attention import FEW_QUERIES, ManyQueries
 from magi_compiler.kernels.sites.attention import OPERANDS, has_plain_options, named, options_for
@@ -138,10 +139,10 @@ def _replace(node: Node) -> None:
         if kind == "gpu_attention":
             options.append(not all(isinstance(nodes.sizes_of(each)[2], int) for each in operands[:2]))
             for _ in range(0 if operands[3] is None else 4 - value_of(operands[3]).dim()):
-                operands[3] = _pure_call(operands[3], "unsqueeze", 0)
+                operands[3] = add_pure(node.graph, "unsqueeze", operands[3], 0)
         operands[1:3] = without_repeats(operands[1], operands[2], node)
         for position in (position for position, is_needed in enumerate(needs_cast) if is_needed):  # as autocast would
-            operands[position] = _pure_call(operands[position], "to", dtype)
+            operands[position] = add_pure(node.graph, "to", operands[position], dtype)
         if value_of(node).requires_grad:
             site = node.graph.call_function(
                 trained_attention.attend, (*operands, options_for(*options, _backend_of(node)))
@@ -149,9 +150,3 @@ def _replace(node: Node) -> None:
         else:
             site = node.graph.call_function(site_op(kind), (*operands, options_for(*options)))
     fusion.replace(node, site)
-
-
-def _pure_call(node: Node, method: str, argument: Any) -> Node:
-    call = node.graph.call_method(method, (node, argument))
-    call.meta[EFFECTS] = Effects()
-    return call

@@ -1,4 +1,4 @@
-"""The pass that appends to a KV cache where it lies, when a `cat` of an input is stored in that input's place.
+"""The pass that turns a KV cache's `cache = cat([cache, new])` into an append that does not copy the old part.
 
 The `cat` becomes a further input of the graph, the buffer, which has the result's size and already holds the old part.
 The graph copies only the new part into it. `runtime/appends.py` makes the buffer for each call, from the old tensor's

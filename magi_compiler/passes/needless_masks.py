@@ -39,7 +39,11 @@ def rewrite(module: GraphModule, config: CompileConfig) -> None:
 
 
 def _may_lose_mask(call: Node) -> bool:
-    """Another kernel would drop other weights under dropout, and some scale the -inf of `is_causal`."""
+    """Whether this is a masked call on a GPU that gives the same result with whichever kernel ATen then picks.
+
+    It must have no dropout, for which each kernel draws its own pattern. Its scale must be positive, since some kernels
+    multiply the -inf of `is_causal` by it.
+    """
     given = named(call.args, call.kwargs)
     if given.get("attn_mask") is None or not has_plain_options(given):
         return False

@@ -1,4 +1,4 @@
-"""What the call sites of an image's norms share: when they pay, and how they get their input."""
+"""Deciding whether a group norm or channel norm should use our channels-last kernel, and preparing its input."""
 
 import operator
 
@@ -21,8 +21,8 @@ def saves_a_move(x: Node, result: Node) -> bool:
 def moved_and_offset(graph: Graph, image: Node, last: Node) -> tuple[Node, Node | None]:
     """Add nodes that give the image as a channels-last tensor, plus an offset for each channel or else None.
 
-    On a GPU the offset takes in a convolution's bias and an embedding of time, whose sums would cost a pass. `last` is
-    the node before which the norm will run.
+    On a GPU the offset holds a convolution's bias and a time embedding, which the norm then adds without another pass
+    over the image. `last` is the node before which the norm will run.
     """
     rank, channels, terms = value_of(image).dim(), sizes_of(image)[1], []
     if value_of(image).is_cuda and _is_sum_with_offset(image) and not fusion.written_between(image, last):

@@ -7,7 +7,8 @@ from torch.fx import Node
 
 from magi_compiler._torch import shapes
 from magi_compiler.graph import nodes
-from magi_compiler.graph.effects import EFFECTS, Effects, storages_of
+from magi_compiler.graph.convolutions import add_pure
+from magi_compiler.graph.effects import storages_of
 from magi_compiler.graph.nodes import value_of
 from magi_compiler.passes import fusion
 
@@ -94,6 +95,5 @@ def _distinct_heads(repeat: _Repeat) -> Node:
         if method == "squeeze" and _only_inserts(node, *arguments):  # the index's backward would be a copy
             node = node.all_input_nodes[0]
         else:
-            node = node.graph.call_method(method, (node, *arguments))
-            node.meta[EFFECTS] = Effects()
+            node = add_pure(node.graph, method, node, *arguments)
     return node

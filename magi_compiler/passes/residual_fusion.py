@@ -9,8 +9,9 @@ from torch.fx import Graph, Node
 
 from magi_compiler._torch import shapes
 from magi_compiler.config import CompileConfig
-from magi_compiler.graph.nodes import TRACED
+from magi_compiler.graph.nodes import TRACED, sizes_of, value_of
 from magi_compiler.passes import fusion
+from magi_compiler.passes.fake_values import strides_of
 from magi_compiler.passes.gemm_nodes import absorb, fusible_user, gemm, gemms_in, is_frozen
 
 _OPERATIONS = {  # in the order in which the epilogue applies them
@@ -35,8 +36,8 @@ def _other_operand(node: Node, user: Node, targets: Collection[Any]) -> Node | N
     other = user.args[user.args[0] is node]
     if not isinstance(other, Node) or other is node or not _is_in_memory(other):
         return None
-    result = node.meta[TRACED]
-    return other if all(_is_like(each.meta.get(TRACED), result) for each in (other, user)) else None
+    are_plain = all(shapes.is_plain_tensor(each.meta.get(TRACED)) for each in (other, user))
+    return other if are_plain and _form(other) == _form(user) == _form(node) else None
 
 
 def _is_in_memory(node: Node) -> bool:
@@ -44,10 +45,5 @@ def _is_in_memory(node: Node) -> bool:
     return node.op == "placeholder" or node.target is gemm or len(node.users) > 1
 
 
-def _is_like(value: Any, result: torch.Tensor) -> bool:
-    def form(tensor: torch.Tensor) -> tuple[Any, ...]:
-        sizes = shapes.sizes_of(tensor)
-        strides = [shapes.expression(stride) for size, stride in zip(sizes, tensor.stride(), strict=True) if size != 1]
-        return tensor.dtype, sizes, strides
-
-    return shapes.is_plain_tensor(value) and form(value) == form(result)
+def _form(node: Node) -> tuple[Any, ...]:
+    return value_of(node).dtype, sizes_of(node), strides_of(node)

@@ -1,4 +1,4 @@
-"""The pass that computes only the one row that is taken of a result, as by a classifier's `hidden[:, 0]`.
+"""The pass that computes only one row of a result if the model uses no other, as in a classifier's `hidden[:, 0]`.
 
 The slice moves up through every op that works row by row, and through the queries of attention. So a last layer makes
 keys and values for all tokens, and everything else for one. The old nodes are left to be dropped as dead.

@@ -42,7 +42,7 @@ def may_have_sites(graph: Graph) -> bool:
 
 
 def has_plain_values(graph: Graph) -> bool:
-    """Whether the traced values tell all. They omit tangents, and after `x.t_()` the sizes that x was made with."""
+    """Whether the graph has no forward-mode AD and no op like `x.t_()`, whose effects its fake tensors do not show."""
     return not any(
         effects_of(node).changes_metadata or (node.op == "call_function" and nodes.name_of(node) in fx.DUAL_LEVEL)
         for node in graph.nodes

@@ -27,7 +27,7 @@ def fits_in_64_bits(number: Any) -> bool:
 
 
 def _parts_in_doubt(whole: Any, shape_env: Any) -> Iterator[Any]:
-    """The parts that might overflow: the whole, and operands of functions. Sums and products may wrap on the way."""
+    """The subexpressions to check: the whole, and the operands of functions such as `//`. Sums may wrap harmlessly."""
     if whole.is_integer and not _is_plain_sum(whole) and not _is_of_modest_sizes(whole, shape_env):
         yield whole
     for function in whole.atoms(sympy.Function, sympy.Max, sympy.Min):

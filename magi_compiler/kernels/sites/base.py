@@ -107,7 +107,7 @@ class Site(abc.ABC):
     def tuned_on_part(
         self, geometry: Any, size_class: str, whole: Any, part: Any, make_operands: Callable[[], Sequence[Any]]
     ) -> Function:
-        """The function for the operation `whole` on a GPU, from the kernel that is fastest on the smaller `part`."""
+        """Autotune a GPU's kernels on `part`, a smaller version of the operation `whole`. Bind the best to `whole`."""
         kernels = registry.offered(whole, self.libraries)
         functions, trials = ({name: kernel.bind(each) for name, kernel in kernels.items()} for each in (whole, part))
         name = self.autotune_on_gpu(size_class, kernels, trials, make_operands)

@@ -1,4 +1,4 @@
-"""The call sites of linear layers whose rows fare differently on each call: padded tokens, and a mixture's experts."""
+"""The call sites of linear layers that skip the rows of padded tokens, or send each row to one of several experts."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -18,9 +18,9 @@ from magi_compiler.kernels.sites.linear import (
 
 
 class MaskedLinearSite(SiblingLinearSite):
-    """`epilogue(x @ weight.T + bias) * gate + residual` for some weights, with zeros for the sums of the dead rows.
+    """`epilogue(x @ weight.T + bias) * gate + residual` for each weight, skipping the rows flagged in `dead`.
 
-    Only a single layer may have a gate or a residual.
+    In those rows `x @ weight.T + bias` counts as 0. Only a single layer may have a gate or a residual.
     """
 
     schema = (

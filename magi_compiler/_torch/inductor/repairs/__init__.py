@@ -16,7 +16,7 @@ from magi_compiler._torch.patches import modules_in, rows_of
 
 aten = torch.ops.aten
 
-# Every row of these modules applies to every piece.
+# Every repair in these modules applies to every piece.
 _MODULES = modules_in(
     __name__,
     "random_ops buffer_reuse dynamic_sizes arithmetic loops patterns pooling resizing rounding special_values "

@@ -49,7 +49,7 @@ def _moves_last_dim(x: Tensor, dims: list[int]) -> bool:
 
 
 def _is_input_with_long_rows(x: Tensor) -> bool:
-    """Any value but an input stays fused with the op that makes it, and may get a layout in which the loop is fast."""
+    """Whether x is a large input of the graph. Other values are fused, and may get a layout that vectorises well."""
     traced = get_proxy_slot(x, get_proxy_mode().tracer, None)  # type: ignore[union-attr]
     return traced is not None and traced.proxy.node.op == "placeholder" and _has_long_rows(x)
 

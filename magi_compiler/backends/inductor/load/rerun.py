@@ -1,7 +1,7 @@
 """Running a compiled subgraph's backward op by op for `create_graph=True`, since compiled code has no derivative.
 
-The piece's graph is run again under autograd, from the inputs and the state that its forward had. So each forward
-leaves a `Rerun`, which holds on to little that is not held anyway.
+The piece's graph is run again under autograd, from the inputs and the state that its forward had. Each forward
+records those in a `Rerun`, which refers weakly to large inputs that nothing else would keep alive.
 """
 
 import functools

@@ -51,9 +51,9 @@ def load(artifact: Artifact, lowered: Lowered, load_graph: Callable[..., PieceFu
 
 
 def _with_eagers_gradients(function: Callable[..., Any], results_fed: list[list[int]], *inputs: Any) -> Sequence[Any]:
-    """Call the piece, and hook AOTAutograd's step so that its gradients are None or unaliased where eager's are.
+    """Call the piece, and hook AOTAutograd's node so that its gradients are None or unaliased where eager's are.
 
-    That step has other results than the piece: the new values of inputs, and bases in place of their views.
+    That autograd node's outputs are not the piece's: it adds mutated inputs, and returns bases in place of views.
     `results_fed` has, for each tensor input, the positions in `[*outputs, *inputs]` of the values that it leads to.
     """
     before = set(history.edges_of(each for each in inputs if isinstance(each, torch.Tensor)))
