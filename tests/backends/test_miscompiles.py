@@ -246,6 +246,13 @@ def test_the_backward_of_cross_entropy_sums_no_row():
     assert "float tmp_acc" not in "".join(piece.texts["generated backward"] for piece in pieces)  # an accumulator
 
 
+def test_the_backward_of_gelu_shares_its_exponential():
+    values = torch.cat([torch.linspace(-15, 15, 301), torch.tensor([-0.0, 1e30, math.nan])])
+    report = agree({"gelu": (F.gelu, values.requires_grad_())}, rtol=1e-5, atol=4e-6)[2]
+    (piece,) = report.variants[0].pieces
+    assert "(-0.5)" not in "".join(piece.texts.values())  # the factor in the usual `exp(x * x * -0.5)`
+
+
 def test_index_add_refuses_rows_that_are_narrower_than_the_table():
     def added(table, index, rows):
         return table.index_add(0, index, rows)

@@ -20,7 +20,7 @@ aten = torch.ops.aten
 _MODULES = modules_in(
     __name__,
     "random_ops buffer_reuse dynamic_sizes arithmetic loops patterns pooling resizing rounding special_values "
-    "value_checks alignment slow_ops losses",
+    "value_checks alignment slow_ops gradients",
 )
 # Ops whose kernels return contiguous results, while their meta functions promise the input's layout. Where the two
 # differ, generated code would fail its check of the result, so the op runs between pieces.

@@ -1,9 +1,6 @@
-"""A backward for cross-entropy that makes one pass over the logits.
+"""Cheaper decompositions for the gradients of cross-entropy and GELU."""
 
-The gradient of `nll_loss` has one nonzero in each row, and the backward of `log_softmax` needs each row's sum. Inductor
-would find that by adding up the whole row. Here the first decomposition hands the nonzero values to the second.
-"""
-
+import math
 from typing import Any
 
 import torch
@@ -22,6 +19,11 @@ _MEAN = 1  # ATen's code for that reduction
 
 @repair(SPEED, "test_the_backward_of_cross_entropy_sums_no_row")
 def one_hot_gradients() -> Patches:
+    """Make one pass over the logits in the backward of cross-entropy.
+
+    The gradient of `nll_loss` has one nonzero in each row, and the backward of `log_softmax` needs each row's sum.
+    Inductor would add up the whole row. Here the first decomposition hands the nonzero values to the second.
+    """
     row_sums = WeakTensorKeyDictionary()  # for each gradient of `nll_loss`, with the trace in which they are known
 
     def nll_loss(
@@ -50,3 +52,17 @@ def one_hot_gradients() -> Patches:
 
     yield from decomposed({aten.nll_loss_backward.default: nll_loss, aten.nll_loss2d_backward.default: nll_loss})
     yield from decomposed({aten._log_softmax_backward_data.default: log_softmax})
+
+
+@repair(SPEED, "test_the_backward_of_gelu_shares_its_exponential")
+def shared_exponential() -> Patches:
+    yield from decomposed({aten.gelu_backward.default: _gelu_backward})
+
+
+def _gelu_backward(gradient: Tensor, values: Tensor, approximate: str = "none") -> Any:
+    """Write the density with `exp(-(z * z))`. Our vectorised `erf(z)` has that too, so the C++ compiler merges them."""
+    if not values.is_cpu or values.dtype is not torch.float32 or approximate != "none":
+        return NotImplemented
+    z = values * math.sqrt(0.5)
+    density = (-(z * z)).exp() * (2 * math.pi) ** -0.5
+    return gradient * (0.5 * (1 + z.erf()) + values * density)
