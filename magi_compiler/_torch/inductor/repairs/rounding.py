@@ -89,8 +89,13 @@ def _masked_scores(graph: Graph) -> list[Node]:
         is_passing = partition.is_view(node) or torch.Tag.pointwise in getattr(node.target, "tags", ())
         if is_passing and not found.isdisjoint(node.users):
             found.add(node)
-    narrow = (node for node in found if _dtype(node) in _NARROW and not partition.is_view(node))
-    return [node for node in narrow if getattr(partition.original_op(node), "overloadpacket", None) in _SUMS]
+    return [node for node in found if _dtype(node) in _NARROW and not partition.is_view(node) and _is_a_sum(node)]
+
+
+def _is_a_sum(node: Node) -> bool:
+    """Whether the model itself adds or subtracts here. In place, a wider operand makes that end in a cast."""
+    total = node.all_input_nodes[0] if _op(node) is torch.ops.prims.convert_element_type else node
+    return getattr(partition.original_op(total), "overloadpacket", None) in _SUMS
 
 
 def _deciding_values(graph: Graph) -> set[Node]:
