@@ -95,7 +95,7 @@ def test_only_these_rows_change_what_other_threads_see():
     On a CUDA build, one more is meant for the other threads: it makes them wait for the end of a capture.
     """
     assert {row.name for row, patch in PATCHES if type(patch) is Put} == {
-        *("containers.unread_lists", "costly.copies_kept", "pooling.strided_indices"),
+        *("containers.unread_lists", "copied_marks.copied_marks", "costly.copies_kept", "pooling.strided_indices"),
         *("random_ops.equal_calls_kept_apart", "random_ops.layouts_of_random_ops", "slow_ops.slow_on_a_cpu"),
         "slow_ops.rearranged_rows",
         *("resizing.uneven_factors_and_bytes", "special_values.zeros_of_softshrink", "value_checks.checks_of_values"),

@@ -16,7 +16,7 @@ _MODULES = modules_in(
     "missing_guards encoder plain_breaks backward_breaks traced_backward notes unbacked_strides membership memoised "
     ".symbolic_index symbolic_numbers formatting equality numpy_results number_subclasses container_writes "
     "dict_positions undone_writes truth tensor_attributes class_writes inexact_numbers op_state set_order tensor_data "
-    "torch_callees value_errors logger_calls containers recurrent overridden dict_views",
+    "torch_callees value_errors logger_calls containers recurrent overridden dict_views copied_marks",
 )
 
 
