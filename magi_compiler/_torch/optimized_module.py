@@ -88,9 +88,5 @@ class OptimizedModule(nn.Module):
         return bool(self._orig_mod)
 
     def __reduce__(self) -> Any:
-        return OptimizedModule, (self._orig_mod, self.forward, self.dynamo_ctx, self._compile_kwargs)
-
-
-def unwrapped(value: Any) -> Any:
-    """The original of one of our wrappers. Anything else is returned as it is."""
-    return value._orig_mod if type(value) is OptimizedModule else value
+        arguments = self._orig_mod, self.forward, self.dynamo_ctx, self._compile_kwargs
+        return OptimizedModule, arguments, self.__getstate__()  # which has the wrapper's own hooks

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from magi_compiler import backends
-from magi_compiler._torch import frames, optimized_module, outer_compile
+from magi_compiler._torch import frames, outer_compile
 from magi_compiler._torch.optimized_module import OptimizedModule
 from magi_compiler.config import CompileMode, get_compile_config
 from magi_compiler.errors import TargetError, warn
@@ -52,7 +52,8 @@ def compiled(model: Any, given: dict[str, Any], ours: Compile, torchs: Compile) 
         given.get("recompile_limit"),
     )
     options = Options(given.get("name") or "", None, None, patch, given.get("dynamic"), is_drop_in=True)
-    model = optimized_module.unwrapped(model)
+    if type(model) is OptimizedModule and type(model.forward) is ModuleCall and frames.only_calls_forward(model):
+        model = model.forward.module  # the earlier wrapper adds nothing
     if isinstance(model, nn.Module):
         call = _module_call(model, "__call__", options)
         return OptimizedModule(model, call, functools.partial(ours, **given), given)

@@ -163,9 +163,9 @@ def _attach_on_init(kind: Any) -> None:
         if not is_dynamo_compiling():
             for name, options in vars(kind)[_METHODS_ATTRIBUTE].items():
                 if (wrapper := _wrapper_in(type(self), name, options)) is not None:
-                    prepare_offload(self, target := wrapper.target_for(self))
+                    prepare_offload(self, wrapper.target_for(self))
                     if vars(kind)[_METHODS_ATTRIBUTE].keys() == {"forward"} and isinstance(self, torch.nn.Module):
-                        entries.watch(self, target)
+                        entries.watch(self)
 
     kind.__init__ = __init__
 

@@ -20,7 +20,7 @@ from magi_compiler.errors import warn
 from magi_compiler.frontend import mentions
 from magi_compiler.frontend.breaks.parts import CallableWrapper
 from magi_compiler.frontend.decoration import Decoration, Options, qualified_name
-from magi_compiler.frontend.target import Target
+from magi_compiler.frontend.target import Target, UntilForward
 from magi_compiler.frontend.wrappers import BoundMethod, InstanceMethod, ShadowingMethod
 from magi_compiler.integrations import conventions, lightning
 from magi_compiler.integrations.transformers import generation, logits, loop, stock
@@ -44,12 +44,10 @@ def cover(module: torch.nn.Module, options: Options) -> None:
         vars(module).update({name: Watcher(module, name) for name in _unclaimed_methods(module)})
 
 
-def watch(module: torch.nn.Module, target: Target) -> None:
+def watch(module: torch.nn.Module) -> None:
     """Wrap the methods other than `forward` of a new instance of a decorated class. They stay eager, but may warn."""
     _watch_steps(module)
-    if names := _unclaimed_methods(module):
-        vars(module).update({name: Watcher(module, name) for name in names})
-        target.on_first_use.append(functools.partial(_stop_watching, vars(module)))
+    vars(module).update({name: Watcher(module, name) for name in _unclaimed_methods(module)})
 
 
 def _add_known_entries(module: torch.nn.Module, origin: _Origin) -> None:
@@ -72,11 +70,6 @@ def _watch_steps(module: torch.nn.Module) -> None:
     for name in lightning.steps_of(module):
         if _is_free(module, name) and isinstance(forward := module.forward, InstanceMethod | BoundMethod):
             vars(module)[name] = FirstStep(module, name, forward)
-
-
-def _stop_watching(members: dict[str, Any]) -> None:
-    for name in [name for name, member in list(members.items()) if isinstance(member, Watcher)]:
-        members.pop(name, None)
 
 
 def _is_inside_forward(kind: type[torch.nn.Module]) -> bool:
@@ -162,10 +155,8 @@ class EntryMethod(InstanceMethod):
         return EntryMethod, (method, self.outer, self.target.decoration.label)
 
 
-class Watcher(_Transparent):
+class Watcher(_Transparent, UntilForward):
     """Wraps an uncompiled method, and warns if it returns tensors while the compiled `forward` has never run."""
-
-    leaves_when_forward_runs = True
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module, name = self.__self__, self.__name__
@@ -173,7 +164,7 @@ class Watcher(_Transparent):
         if is_dynamo_compiling() or vars(module).get(name) is not self or not _has_data(result):
             return result
         vars(module).pop(name, None)
-        # A copy of a decorated class's instance keeps its watchers, which `forward` then does not remove.
+        # A `forward` that is switched off runs eagerly, and leaves the watchers in place.
         if not (_has_run(module.forward) or _is_inside_forward(type(module))):
             _warn_of(module, name)
         return result

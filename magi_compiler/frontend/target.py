@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -31,6 +31,10 @@ from magi_compiler.switches import are_untouched
 from magi_compiler.waits import pending
 
 
+class UntilForward:
+    """The base of watchers: wrappers in a module's `__dict__` that leave it when its compiled `forward` first runs."""
+
+
 class Target(TargetState):
     """One decorated function, or one method of one instance. Every call of its wrapper arrives at `call`.
 
@@ -40,7 +44,6 @@ class Target(TargetState):
 
     def __init__(self, decoration: Decoration, config: CompileConfig, whole: TargetState | None = None) -> None:
         super().__init__(decoration, config, whole)
-        self.on_first_use: list[Callable[[], None]] = []  # called before anything is traced or loaded
         self._own_log_shapes = None if config.log_shapes == Live.log_shapes else config.log_shapes
         is_wrapped = config.contiguous_inputs or config.clone_outputs or self._own_log_shapes
         self._is_plain = decoration.options.enable_if is None and not is_wrapped
@@ -133,9 +136,8 @@ class Target(TargetState):
 
     def _miss(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
         waits.settle()
-        while self.on_first_use:
-            with suppress(IndexError):  # another thread may have been quicker
-                self.on_first_use.pop()()
+        if args and self.whole is None and self.decoration.name.endswith(".forward"):
+            _stop_watching(args[0])
         if self.config.compile_mode is CompileMode.TORCH_COMPILE:
             self.signature_of(function)
             self._torch_compiled = self._torch_compiled or torch.compile(function)
@@ -176,6 +178,13 @@ class Target(TargetState):
         self.failures.add(kind_of_call(args, kwargs))
         self.warn_once(f"runs eagerly, as on_error is 'eager': {str(failure).rstrip('.')}", "on_error")
         return result
+
+
+def _stop_watching(module: Any) -> None:
+    """Remove the module's watchers. In a shallow copy, they would call the original's methods."""
+    members = getattr(module, "__dict__", {})
+    for name in [name for name, member in list(members.items()) if issubclass(type(member), UntilForward)]:
+        members.pop(name, None)
 
 
 def _is_usual_for_torch() -> bool:

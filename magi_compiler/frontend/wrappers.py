@@ -10,7 +10,7 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
@@ -33,6 +33,15 @@ _BEHAVIOUR_ATTRIBUTES = {"__code__", "__defaults__", "__kwdefaults__", "__global
 FUNCTION_ATTRIBUTES = {"__name__", "__qualname__", "__annotations__", *_BEHAVIOUR_ATTRIBUTES}
 
 
+class _Members(dict[str, Any]):
+    """A `__dict__` from which `functools.wraps` does not copy `INLINE`, or Dynamo would skip the new wrapper too."""
+
+    def __iter__(self) -> Iterator[str]:  # only if this is overridden does `dict.update` call `keys`
+        return (name for name in super().__iter__() if name != INLINE)
+
+    keys = __iter__  # type: ignore[assignment]
+
+
 class CompiledFunction(CallableWrapper):
     """A decorated function. In a class it binds like a method, and each instance has its own compiled code."""
 
@@ -40,14 +49,9 @@ class CompiledFunction(CallableWrapper):
 
     def __init__(self, function: Callable[..., Any], options: Options, config: CompileConfig | None) -> None:
         """Wrap `function`. If `config` is None, each instance takes its own copy of the global settings."""
+        inherited = getattr(function, "__dict__", {}).items()
+        super().__setattr__("__dict__", _Members(item for item in inherited if not item[0].startswith(DYNAMO_MARKS)))
         functools.update_wrapper(self, function, updated=())
-        vars(self).update(
-            {
-                name: value
-                for name, value in getattr(function, "__dict__", {}).items()
-                if name not in vars(self) and not name.startswith(DYNAMO_MARKS)
-            }
-        )
         self.original = vars(self)[INLINE] = function  # Dynamo sees the wrapper only through the second name
         self.key = qualified_name(function)
         self.decoration = decoration_for(options, self.key)
@@ -152,7 +156,8 @@ class CompiledFunction(CallableWrapper):
         return f"<magi_compile of {self.original!r}>"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledFunction":
-        return self  # as for any function
+        original = copy.deepcopy(self.original, memo)  # a function is not copied, but a `partial` and its module are
+        return self if original is self.original else CompiledFunction(original, self.decoration.options, self.config)
 
     def __copy__(self) -> "CompiledFunction":
         return self
@@ -243,7 +248,6 @@ class InstanceMethod(_Method):
         self.name = name
         self.function = function
         self.target = target
-        self._is_unused = True
 
     def _function(self) -> Callable[..., Any]:
         function = self.function or getattr(type(self.__self__), self.name)
@@ -257,16 +261,7 @@ class InstanceMethod(_Method):
             if inlining.outer_compiler() and self.target.decoration.inlining.is_refused():
                 return inlining.call_outside_the_graph(self, args, kwargs)
             return (self.function or getattr(type(self.__self__), self.name))(self.__self__, *args, **kwargs)
-        if self._is_unused:
-            self._note_use()
         return self.target.call(self._function(), (self.__self__, *args), kwargs)
-
-    def _note_use(self) -> None:
-        self._is_unused = False
-        members = getattr(self.__self__, "__dict__", {})
-        for name, member in list(members.items()):
-            if self.name == "forward" and isinstance(member, ShadowingMethod) and member.leaves_when_forward_runs:
-                members.pop(name, None)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "InstanceMethod":
         copied = memo[id(self)] = object.__new__(type(self))
@@ -287,8 +282,6 @@ def is_decorated_member(member: Any) -> bool:
 
 class ShadowingMethod:
     """The base of wrappers that shadow a method in one object's `__dict__`, and call it uncompiled."""
-
-    leaves_when_forward_runs = False
 
     def __init__(self, instance: Any, name: str) -> None:
         self.__self__, self.__name__ = instance, name

@@ -131,6 +131,41 @@ def test_a_call_method_that_the_class_gets_later_runs_as_in_eager():
     assert compiled_only(compiled, compiled_calls=5) and compiled_only(bound) and compiled_only(outer)
 
 
+def doubled(function):
+    return functools.wraps(function)(lambda *args: function(*args) * 2)
+
+
+@pytest.mark.parametrize(
+    "inner, outer",
+    [
+        (magi_compile, functools.partial(compile, fullgraph=True)),
+        (magi_compile, functools.partial(torch.compile, backend="eager")),
+        (functools.partial(torch.compile, backend="eager"), functools.partial(compile, fullgraph=True)),
+    ],
+)
+def test_a_decorator_on_top_of_a_compiled_function_is_traced(inner, outer):
+    class Base(nn.Module):
+        method = doubled(inner(lambda self, x: x.cos()))
+
+    class Model(Base):
+        def forward(self, x):
+            return function(x), detached(x), self.method(x), super().method(x)
+
+    function, detached, x = doubled(inner(wave)), torch.no_grad()(inner(wave)), X.clone().requires_grad_()
+    results = outer(Model())(x)
+    close([*results, outer(function)(x)], [wave(x) * 2, wave(x), x.cos() * 2, x.cos() * 2, wave(x) * 2])
+    assert not results[1].requires_grad
+
+
+def test_what_is_added_to_the_wrapper_survives_a_copy_and_another_compile():
+    hooked, patched = compile(model := Block()), compile(model)
+    hooked.register_forward_hook(lambda module, args, output: output * 2)
+    patched.forward = doubled(patched.forward)  # as Accelerate does for autocast
+    for each in (copy.deepcopy(hooked), compile(hooked), compile(patched)):
+        close(each(X), model(X) * 2)
+        compiled_only(each)
+
+
 def test_as_a_decorator():
     @compile
     class Decorated(Block):

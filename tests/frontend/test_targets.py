@@ -1,5 +1,6 @@
 """`magi_compile` on each kind of target, and its options."""
 
+import copy
 import functools
 import inspect
 
@@ -161,6 +162,29 @@ def test_a_forward_set_on_the_instance():
     model.forward = functools.partial(Stack.forward, model)
     close(magi_compile(model)(X), expected)
     compiled_only(model, traces=1)
+    (copied := copy.deepcopy(model)).head.bias.data += 1
+    close([copied(X), model(X)], [expected + 1, expected])
+    compiled_only(copied)
+
+
+def test_a_replica_of_a_decorated_class_runs_on_its_own_layers():
+    @magi_compile
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(8, 2)
+
+        def features(self, x):
+            return self.layer(x)
+
+        def forward(self, x):
+            return self.features(x) * 2
+
+    model = Model()
+    for replica in [model._replicate_for_data_parallel() for _ in range(2)]:
+        replica.layer = nn.Linear(8, 2)
+        close(replica(X), replica.layer(X) * 2)
+    compiled_only(model)
 
 
 @pytest.mark.parametrize("on_class", [True, False])
