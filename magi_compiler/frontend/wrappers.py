@@ -67,8 +67,8 @@ class CompiledFunction(CallableWrapper):
 
         Dynamo then inlines the original without running `__call__`, so inlining can only be refused here.
         """
-        is_function = type(self.original) is types.FunctionType and not self.decoration.inlining.decide()
-        return types.FunctionType if is_function else CompiledFunction
+        is_inlined = not (inlining.outer_compiler() and self.decoration.inlining.decide())  # a worker has no decoration
+        return types.FunctionType if type(self.original) is types.FunctionType and is_inlined else CompiledFunction
 
     def __getattr__(self, name: str) -> Any:
         if name in FUNCTION_ATTRIBUTES:

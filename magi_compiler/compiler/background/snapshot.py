@@ -193,7 +193,7 @@ def _reduced_wrapper(wrapper: Any) -> tuple[Any, ...]:
 
 
 def _reduced_plainly(value: Any) -> tuple[Any, ...]:
-    return object.__new__, (type(value),), (dict(vars(value)),), None, None, _fill_object
+    return object.__new__, (type(value),), (dict(vars(value).items()),), None, None, _fill_object
 
 
 def _fill_object(value: Any, contents: tuple[dict[str, Any]]) -> None:
