@@ -273,6 +273,20 @@ def test_an_empty_cell_raises_even_if_its_value_is_unused():
     close(magi_compile(function, config_patch=settings(fullgraph=False))(X), X * 2)
 
 
+def test_deleting_a_variable_twice_raises():
+    def function(x):
+        nonlocal held
+        y = (x + 1).sin().cos()
+        del held
+        return y
+
+    held, compiled = 1, magi_compile(function, config_patch=settings(fullgraph=False))
+    close(compiled(X), (X + 1).sin().cos())
+    with pytest.raises(NameError):
+        compiled(X)
+    assert compiled_only(compiled).pieces
+
+
 def test_a_new_leaf_is_a_break_at_its_own_line():
     def function(x):
         hidden = x.sin()

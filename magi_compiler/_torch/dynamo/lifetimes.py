@@ -42,7 +42,7 @@ def respected(accepts_breaks: bool) -> Iterator[None]:
 
     If breaks are not accepted, iterators and weak references are left alone.
     """
-    with _objects_that_outlive(accepts_breaks), _empty_cells(), _current_exceptions(), _finalisers():
+    with _objects_that_outlive(accepts_breaks), _empty_cells(), _deletions(), _current_exceptions(), _finalisers():
         yield
 
 
@@ -58,6 +58,12 @@ def _objects_that_outlive(accepts_breaks: bool) -> Patches:
 @repair(WRONG_RESULT, "test_an_empty_cell_raises_even_if_its_value_is_unused")
 def _empty_cells() -> Patches:
     yield OnInstruction(["LOAD_DEREF"], _reading_cell)
+
+
+@repair(WRONG_RESULT, "test_deleting_a_variable_twice_raises", since=(2, 15))
+def _deletions() -> Patches:
+    """Break at `del` of a closure variable or a global. Dynamo does not check that it has a value to delete."""
+    yield OnInstruction(["DELETE_DEREF", "DELETE_GLOBAL"], lambda *_: break_graph("It deletes a shared variable"))
 
 
 @repair(WRONG_RESULT, "test_a_split_function_does_what_python_does[callees_see_the_exception]")
