@@ -4,6 +4,7 @@ A case is the body of a function, which is called with several sizes. Lines are 
 """
 
 import random
+import sys
 import textwrap
 import warnings
 from itertools import product
@@ -286,5 +287,6 @@ def test_a_case(name, folder, tmp_path):
     assert found == outcomes(file, lambda function: function)[0]
     report = explain(compiled)
     has_break = (name in BREAKING) != (name in OTHERWISE_ON.get(versions.release(), ()))
+    has_break |= name == "sets in any order" and sys.version_info >= (3, 14)  # which turns `any(...)` into a loop
     has_break &= folder == "own" or name not in UNBROKEN_IN_A_LIBRARY
     assert report.unique_pieces > 0 and bool(report.breaks) == has_break, report.breaks
