@@ -28,7 +28,7 @@ class CustomOp(library.CustomOpDef):
         namespace, name = signature.op_name.split("::")
         super().__init__(namespace, name, schema, fn)
         self.declaration = declaration
-        self.origin = _origin(fn)
+        self.function = fn
         self._python_signature = signature
         self._like = like
         self.kernels: dict[str | None, Function] = {}  # by device type, without the check of their outputs
@@ -89,9 +89,12 @@ class DataclassOp(CustomOp):
 
         def flat_setup(ctx: Any, inputs: Any, output: Any) -> None:
             if setup_context is not None:
+                flat, ctx.needs_input_grad = ctx.needs_input_grad, signature.grouped(ctx.needs_input_grad)
                 setup_context(ctx, signature.rebuild(inputs), output)
+                ctx.needs_input_grad = flat
 
         def flat_backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+            ctx.needs_input_grad = signature.grouped(ctx.needs_input_grad)  # torch restores it
             result = backward(ctx, *grads)
             given = dict(enumerate(result if isinstance(result, tuple) else (result,)))
             return tuple(
@@ -204,16 +207,18 @@ def _checked_name(name: Any) -> str:
 
 def _generated_name(fn: Function) -> str:
     """The default op name. A redefined function keeps its name; a different one that would clash gets a longer one."""
-    origin = _origin(fn)
-    stem, name = _identifier(origin[0].stem), _identifier(fn.__name__)
-    longer = f"{_identifier(origin[0].parent.name)}_{stem}::{name}"
+    file = Path(inspect.unwrap(fn).__code__.co_filename).absolute()
+    stem, name = _identifier(file.stem), _identifier(fn.__name__)
+    longer = f"{_identifier(file.parent.name)}_{stem}::{name}"
     candidates = itertools.chain([f"{stem}::{name}", longer], (f"{longer}_{number}" for number in itertools.count(2)))
-    return next(each for each in candidates if getattr(library.definition_of(each), "origin", origin) == origin)
+    return next(each for each in candidates if _replaces(fn, getattr(library.definition_of(each), "function", fn)))
 
 
-def _origin(fn: Function) -> tuple[Path, str]:
-    """The file that defines the function, and its qualified name there."""
-    return Path(inspect.unwrap(fn).__code__.co_filename).absolute(), fn.__qualname__
+def _replaces(fn: Function, old: Function) -> bool:
+    """Whether `fn` is `old`, or its reloaded version. Closures or bound methods that share code are different ops."""
+    code, old_code = inspect.unwrap(fn).__code__, inspect.unwrap(old).__code__
+    is_namesake = (code.co_filename, fn.__qualname__) == (old_code.co_filename, old.__qualname__)
+    return fn == old or (is_namesake and code is not old_code)
 
 
 def _identifier(text: str) -> str:

@@ -170,14 +170,21 @@ class OpSignature:
         stream = iter(leaves)
         return tuple(argument.rebuild(stream) for argument in self.arguments)
 
+    def grouped(self, flags: Sequence[Any]) -> tuple[Any, ...]:
+        """Turn a flag for each flat argument into one for each parameter. A dataclass has it if any field does."""
+        of_leaf = dict(zip(self.leaves, flags, strict=False))
+        return tuple(of_leaf.get(each) or any(map(of_leaf.get, each.leaves())) for each in self.arguments)
+
     def on_leaves(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """Adapt a function with the op's Python signature to the flat one."""
-        if self.is_flat:
+        if self.is_flat and not any(typing.get_origin(each.annotation) is tuple for each in self.arguments):
             return fn
         keywords = [argument.name for argument in self.arguments[self.positional :]]
+        defaults = [each.default for each in self.signature.parameters.values()]  # torch leaves out what equals these
 
-        def adapted(*leaves: Any) -> Any:
-            values = self.rebuild(leaves)
+        def adapted(*leaves: Any, **named: Any) -> Any:
+            rest = [named.get(each.name, defaults[i]) for i, each in enumerate(self.arguments) if i >= len(leaves)]
+            values = self.rebuild([*leaves, *rest])
             return fn(*values[: self.positional], **dict(zip(keywords, values[self.positional :], strict=True)))
 
         return adapted

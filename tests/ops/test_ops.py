@@ -114,6 +114,34 @@ def test_functions_that_would_get_one_name_get_their_own():
     close([op(X) for op in named], [X * 0, X * 5, X * 2])
 
 
+def test_closures_and_methods_that_share_their_code_are_different_ops():
+    class Layer:
+        def __init__(self, factor):
+            @magi_register_custom_op
+            def scale(x: Tensor) -> Tensor:
+                return x * factor
+
+            self.factor, self.ops = factor, [scale, magi_register_custom_op(self.shift)]
+
+        def shift(self, x: Tensor) -> Tensor:
+            return x + self.factor
+
+    ops = [*Layer(2).ops, *Layer(3).ops]
+    fn = magi_compile(lambda x: [op(x) for op in ops])
+    close(agrees(fn, X), [X * 2, X + 2, X * 3, X + 3])
+    compiled_only(fn)
+
+
+def test_a_tuple_reaches_the_kernel_as_a_tuple(boundary):
+    @magi_register_custom_op("t::picked", is_subgraph_boundary=boundary)
+    def picked(x: Tensor, at: tuple[int, ...], factor: int = 2, *, shift: int = 1) -> Tensor:
+        return x + x[at].sum() * factor + shift
+
+    fn = magi_compile(lambda x: [picked(x, (0, 1)) - 1, picked(x, (2, 3), 3, shift=5)])
+    close(agrees(fn, X), [X + X[0, 1] * 2, X + X[2, 3] * 3 + 5])
+    compiled_only(fn)
+
+
 @pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
 @pytest.mark.filterwarnings("ignore:.*memory only.*t..overridden is traced")  # as an autograd kernel is
 @pytest.mark.parametrize("key", ["CPU", "CompositeExplicitAutograd", "AutogradCPU"])
@@ -216,6 +244,23 @@ def test_dataclass_arguments(boundary, backend):
     expected = torch.autograd.grad((x.sin() * w * 3 + 1).sum(), (x, w))
     close(torch.autograd.grad(fn(x, w), (x, w)), expected)
     close(torch.autograd.grad(fn.original(x, w), (x, w)), expected)
+    compiled_only(fn)
+
+
+def test_needs_input_grad_has_a_flag_for_each_parameter(boundary):
+    def setup(ctx, inputs, output):
+        ctx.size = inputs[0].size if ctx.needs_input_grad[1] else 0
+
+    def backward(ctx, grad):
+        return None, grad * ctx.size if ctx.needs_input_grad[1] else None
+
+    @magi_register_custom_op("t::sized", (), None, setup, backward, is_subgraph_boundary=boundary)
+    def sized(window: Window, x: Tensor) -> Tensor:
+        return x * window.size
+
+    fn, x = magi_compile(lambda x: (sized(Window(3), x) + x).sum()), X.clone().requires_grad_()
+    for each in (fn, fn.original):
+        close(torch.autograd.grad(each(x), x)[0], torch.full_like(X, 4))
     compiled_only(fn)
 
 
