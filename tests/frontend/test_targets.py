@@ -32,6 +32,21 @@ def test_function(decorate):
     compiled_only(fn, traces=1)
 
 
+@pytest.mark.filterwarnings("ignore:.*has a graph break")
+def test_a_function_that_keeps_state_in_its_attributes():
+    @magi_compile
+    def fn(x):
+        if not hasattr(fn, "first"):
+            fn.first = x * 2
+        first, factor = fn.first, getattr(fn, "factor", 1)
+        return (x + first) * factor
+
+    close([fn(X), fn(X + 1), fn.first], [X * 3, X * 3 + 1, X * 2])
+    fn.factor = 2
+    close(fn(X), X * 6)
+    compiled_only(fn)
+
+
 def test_a_factory_keeps_its_targets_apart():
     factory = magi_compile(model_tag="shared")
     first, second = factory(lambda x: x + 1), factory(lambda x: x + 2)

@@ -18,8 +18,10 @@ from torch._dynamo.variables import (
     VariableTracker,
     dicts,
 )
+from torch._dynamo.variables.functions import WrapperUserFunctionVariable
 
 from magi_compiler._torch import versions
+from magi_compiler._torch.dynamo.breaks import break_graph
 from magi_compiler._torch.dynamo.dispatchers import OnBuiltin
 from magi_compiler._torch.dynamo.method_names import GET_ATTRIBUTE
 from magi_compiler._torch.dynamo.repairs import containers, notes
@@ -45,6 +47,13 @@ def _guard_hasattr(original: Any, owner: Any, frame: Any, name: str) -> Any:
     """Guard the result of `hasattr` on a Python module or a function, which Dynamo bakes in with no guard."""
     _guard_presence(owner, name)
     return original(owner, frame, name)
+
+
+def _refuse_wrappers_attribute(original: Any, builtin: Any, frame: Any, args: Any, kwargs: Any) -> Any:
+    """Break at an attribute of a compiled or cached function. Dynamo reads the wrapped one's, and drops a write."""
+    if args and isinstance(args[0], WrapperUserFunctionVariable) and not args[1].as_python_constant().startswith("_"):
+        break_graph("It uses an attribute of a function's wrapper", "Python reads or sets it.")
+    return original(builtin, frame, args, kwargs)
 
 
 def _guard_missing_member(original: Any, owner: Any, frame: Any, name: str) -> Any:
@@ -171,6 +180,7 @@ def absent_members_of_modules() -> Patches:
 def absent_members_of_functions() -> Patches:
     yield Wrap(UserFunctionVariable, "call_obj_hasattr", _guard_hasattr)
     yield Wrap(UserFunctionVariable, GET_ATTRIBUTE, _guard_missing_member)
+    yield OnBuiltin([getattr, hasattr, setattr, delattr], _refuse_wrappers_attribute)
 
 
 @repair(WRONG_RESULT, "test_something_that_was_absent_appears[partial]")
