@@ -46,7 +46,7 @@ def compile(
     import torch
 
     if torch.compiler.is_dynamo_compiling():  # the trace that is under way covers the model
-        return _unchanged if model is None else model
+        return (lambda model: model) if model is None else model
     chosen = zip(_DEFAULTS, (fullgraph, dynamic, backend, mode, options, disable), strict=True)
     given: dict[str, Any] = {name: value for name, value in chosen if value is not _DEFAULTS[name]} | newer
     torchs = _Installed.replaced or torch.compile
@@ -80,10 +80,6 @@ def uninstall() -> None:
     if torch.compile is compile and _Installed.replaced is not None:
         _Installed.replaced, torch.compile = None, _Installed.replaced  # type: ignore[assignment]
     _Installed.is_on = False
-
-
-def _unchanged(model: Any) -> Any:
-    return model
 
 
 def _layers(function: Any) -> Iterator[Any]:

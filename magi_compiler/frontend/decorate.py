@@ -139,6 +139,8 @@ def _decorate_class(kind: type, options: Options, name: str) -> type:
     if _METHODS_ATTRIBUTE not in vars(kind):
         setattr(kind, _METHODS_ATTRIBUTE, {})
         _attach_on_init(kind)
+        if issubclass(kind, torch.nn.Module):
+            entries.rebind_in_copies(kind)
     vars(kind)[_METHODS_ATTRIBUTE][name] = options
     return kind
 

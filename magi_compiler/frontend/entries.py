@@ -39,15 +39,30 @@ def cover(module: torch.nn.Module, options: Options) -> None:
     """Wrap the other methods of a module whose `forward` has just been decorated: to compile them, or to warn."""
     warned = module.forward.target.decoration.warned if isinstance(module.forward, InstanceMethod) else set()
     _add_known_entries(module, _Origin(type(module), options, options.config, warned))
-    _watch_steps(module)
     if isinstance(module.forward, InstanceMethod) and not conventions.modules_run_by_generate(module):
-        vars(module).update({name: Watcher(module, name) for name in _unclaimed_methods(module)})
+        watch(module)
+    else:
+        _watch_steps(module)
 
 
 def watch(module: torch.nn.Module) -> None:
-    """Wrap the methods other than `forward` of a new instance of a decorated class. They stay eager, but may warn."""
+    """Wrap a module's methods other than `forward`. They stay eager, but may warn."""
     _watch_steps(module)
-    vars(module).update({name: Watcher(module, name) for name in _unclaimed_methods(module)})
+    names = (name for name in mentions.working_methods(module) if isinstance(vars(module).get(name), Watcher | None))
+    vars(module).update({name: Watcher(module, name) for name in names if _is_free(module, name)})
+
+
+def rebind_in_copies(kind: Any) -> None:
+    """Wrap a decorated class's `__setstate__`, so that the wrappers in a `copy.copy` call the copy's own methods."""
+    own = vars(kind).get("__setstate__")
+
+    def __setstate__(self: torch.nn.Module, state: Any) -> None:
+        own(self, state) if own else super(kind, self).__setstate__(state)
+        wrappers = (each for each in vars(self).values() if type(each) in (Watcher, FirstStep))
+        if any(getattr(each, "__self__", self) is not self for each in wrappers):
+            watch(self)
+
+    kind.__setstate__ = __setstate__
 
 
 def _add_known_entries(module: torch.nn.Module, origin: _Origin) -> None:
@@ -95,10 +110,6 @@ def _add_entry(owner: torch.nn.Module, name: str, origin: _Origin, label: str = 
         target = Target(Decoration(options, qualified_name(type(owner), name)), config)
         target.decoration.warned = origin.warned
         vars(owner)[name] = EntryMethod(InstanceMethod(owner, name, None, target), origin.kind, label)
-
-
-def _unclaimed_methods(module: torch.nn.Module) -> list[str]:
-    return [name for name in mentions.working_methods(module) if name not in vars(module) and _is_free(module, name)]
 
 
 def _layers_in(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
@@ -164,7 +175,6 @@ class Watcher(_Transparent, UntilForward):
         if is_dynamo_compiling() or vars(module).get(name) is not self or not _has_data(result):
             return result
         vars(module).pop(name, None)
-        # A `forward` that is switched off runs eagerly, and leaves the watchers in place.
         if not (_has_run(module.forward) or _is_inside_forward(type(module))):
             _warn_of(module, name)
         return result

@@ -32,7 +32,7 @@ from magi_compiler.waits import pending
 
 
 class UntilForward:
-    """The base of watchers: wrappers in a module's `__dict__` that leave it when its compiled `forward` first runs."""
+    """The base of watchers: wrappers in a module's `__dict__` that leave it when its decorated `forward` first runs."""
 
 
 class Target(TargetState):
@@ -83,6 +83,7 @@ class Target(TargetState):
         if call.way is not None and (result := call.way(function, args, kwargs)) is not MISS:
             return result
         if not is_on:
+            self._stop_watching(args)
             return self.call_eagerly(function, args, kwargs)
         result = attempt(self.dispatch_with_ranges if is_profiling() else self.dispatch, function, args, kwargs)
         if result is MISS:
@@ -136,8 +137,7 @@ class Target(TargetState):
 
     def _miss(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
         waits.settle()
-        if args and self.whole is None and self.decoration.name.endswith(".forward"):
-            _stop_watching(args[0])
+        self._stop_watching(args)
         if self.config.compile_mode is CompileMode.TORCH_COMPILE:
             self.signature_of(function)
             self._torch_compiled = self._torch_compiled or torch.compile(function)
@@ -179,12 +179,12 @@ class Target(TargetState):
         self.warn_once(f"runs eagerly, as on_error is 'eager': {str(failure).rstrip('.')}", "on_error")
         return result
 
-
-def _stop_watching(module: Any) -> None:
-    """Remove the module's watchers. In a shallow copy, they would call the original's methods."""
-    members = getattr(module, "__dict__", {})
-    for name in [name for name, member in list(members.items()) if issubclass(type(member), UntilForward)]:
-        members.pop(name, None)
+    def _stop_watching(self, args: Args) -> None:
+        """Remove the watchers of the module whose `forward` this is. A replica's would call the original's methods."""
+        if args and self.whole is None and self.decoration.name.endswith(".forward"):
+            members = getattr(args[0], "__dict__", {})
+            for name in [name for name, member in list(members.items()) if issubclass(type(member), UntilForward)]:
+                members.pop(name, None)
 
 
 def _is_usual_for_torch() -> bool:

@@ -182,7 +182,7 @@ def test_a_forward_set_on_the_instance():
     compiled_only(copied)
 
 
-def test_a_replica_of_a_decorated_class_runs_on_its_own_layers():
+def test_a_shallow_copy_of_a_decorated_class_runs_on_its_own_layers():
     @magi_compile
     class Model(nn.Module):
         def __init__(self):
@@ -195,6 +195,14 @@ def test_a_replica_of_a_decorated_class_runs_on_its_own_layers():
         def forward(self, x):
             return self.features(x) * 2
 
+    model = Model()
+    copied, replica = copy.copy(model), model._replicate_for_data_parallel()
+    copied._modules = {"layer": nn.Linear(8, 2)}
+    with pytest.warns(magi_compiler.MagiWarning, match="features ran uncompiled"):
+        close(copied.features(X), copied.layer(X))
+    replica.layer = nn.Linear(8, 2)
+    with magi_compiler.disabled():
+        close(replica(X), replica.layer(X) * 2)
     model = Model()
     for replica in [model._replicate_for_data_parallel() for _ in range(2)]:
         replica.layer = nn.Linear(8, 2)
