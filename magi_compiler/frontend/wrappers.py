@@ -30,14 +30,15 @@ from magi_compiler.frontend.target import Target
 PICKLE_VERSION = 1
 TARGETS_ATTRIBUTE = "_magi_targets"
 _BEHAVIOUR_ATTRIBUTES = {"__code__", "__defaults__", "__kwdefaults__", "__globals__", "__closure__"}
+_OWN_ATTRIBUTES = {INLINE, "original", "key", "decoration", "config", "heir", "_target", "_owner"}
 FUNCTION_ATTRIBUTES = {"__name__", "__qualname__", "__annotations__", *_BEHAVIOUR_ATTRIBUTES}
 
 
 class _Members(dict[str, Any]):
-    """A `__dict__` from which `functools.wraps` does not copy `INLINE`, or Dynamo would skip the new wrapper too."""
+    """A `__dict__` that hides our attributes from `functools.wraps`. With `INLINE`, Dynamo would skip its wrapper."""
 
     def __iter__(self) -> Iterator[str]:  # only if this is overridden does `dict.update` call `keys`
-        return (name for name in super().__iter__() if name != INLINE)
+        return (name for name in super().__iter__() if name not in _OWN_ATTRIBUTES)
 
     keys = __iter__  # type: ignore[assignment]
 
@@ -215,6 +216,8 @@ class _Method(CallableWrapper):
 class BoundMethod(_Method):
     # A CompiledFunction bound to an instance, which is what `instance.forward` gives for a decorated class.
 
+    __slots__ = ("__func__", "__self__", "_decoration", "_pair")  # which `functools.wraps` does not copy
+
     def __init__(self, function: CompiledFunction, instance: Any) -> None:
         self.__func__, self.__self__ = self._pair = function, instance
         self._decoration = function.decoration  # Dynamo can read nothing from what passes for a function
@@ -243,6 +246,8 @@ class BoundMethod(_Method):
 class InstanceMethod(_Method):
     # A compiled method of one object. If `function` is None, the class's current method is looked up on each call.
 
+    __slots__ = ("__self__", "function", "name", "target")
+
     def __init__(self, instance: Any, name: str, function: Callable[..., Any] | None, target: Target) -> None:
         self.__self__ = instance
         self.name = name
@@ -265,8 +270,9 @@ class InstanceMethod(_Method):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "InstanceMethod":
         copied = memo[id(self)] = object.__new__(type(self))
-        vars(copied).update(vars(self), target=Target(self.target.decoration, self.target.config))
-        copied.__self__ = copy.deepcopy(self.__self__, memo)
+        vars(copied).update(vars(self))
+        target = Target(self.target.decoration, self.target.config)
+        InstanceMethod.__init__(copied, copy.deepcopy(self.__self__, memo), self.name, self.function, target)
         return copied
 
     def __reduce__(self) -> Any:

@@ -482,7 +482,7 @@ SCRIPT = """
             super().__init__()
             self.layer, self.lock = layers.Layer(256, 256), threading.Lock()
             self.normed, self.requests = nn.utils.parametrizations.weight_norm(nn.Linear(256, 256)), (n for n in [1])
-            self.last = lambda x: inlined(torch.ops.script.twice(x)) + offset
+            self.last = lambda x: inlined(torch.ops.script.twice(child(x))) + offset
 
         def forward(self, x: Tensor, cache: Cache):
             cache.rows[len(cache.steps)] = x[0]
@@ -490,6 +490,7 @@ SCRIPT = """
             return self.last(wave(self.normed(self.layer(x))))
 
     inlined = magi_compile(lambda x: x + 1, enable_if=lambda: False)
+    child = magi_compile(nn.Tanh(), enable_if=lambda: False)
     model, offset, x = Model(), torch.randn(512), torch.randn(4, 256)
     with torch.inference_mode(), torch.autocast("cpu"):
         for _ in range(2):

@@ -1,6 +1,7 @@
 """A decorated module is still a module."""
 
 import copy
+import functools
 import gc
 import io
 import os
@@ -71,6 +72,34 @@ def test_a_copy_uses_its_own_weights(make, duplicate):
     close([model(X), copied(X)], [before, before + 1])
     assert list(copied.state_dict()) == list(Stack().state_dict())
     compiled_only(copied, traces=0)
+
+
+def test_a_hook_that_wraps_forward_takes_none_of_our_attributes(make):
+    """Accelerate hooks in this way, and elsewhere replaces a `forward` that has a `__func__` by that function."""
+
+    def hook(module, x):
+        return module.old_forward(x) * 2
+
+    model = make()
+    model.old_forward = model.forward
+    model.forward = functools.update_wrapper(functools.partial(hook, model), model.forward)
+    assert not hasattr(model.forward, "__func__")
+    (copied := copy.deepcopy(model)).head.bias.data += 1
+    close([model(X), copied(X)], [Stack.forward(model, X) * 2, Stack.forward(model, X) * 2 + 2])
+    compiled_only(copied.old_forward)
+
+
+def test_a_decorator_object_keeps_its_attributes():
+    class Scaled:
+        def __init__(self, function):
+            self.config = 3
+            functools.update_wrapper(self, function)
+
+        def __call__(self, x):
+            return self.__wrapped__(x) * self.config
+
+    close(copy.deepcopy(Scaled(function := magi_compile(plain_function)))(X), (X + 2) * 3)
+    compiled_only(function)
 
 
 def test_a_pickle_keeps_chosen_settings_and_not_the_machines(monkeypatch, tmp_path):

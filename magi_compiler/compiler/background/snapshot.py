@@ -189,15 +189,16 @@ def _reduced_wrapper(wrapper: Any) -> tuple[Any, ...]:
     path = _path_of(wrapper)
     if path and find_name(path) is wrapper:
         return resolve_name, (path,)
-    return _reduced_plainly(wrapper)
+    return _reduced_plainly(wrapper, **{name: getattr(wrapper, name) for name in getattr(wrapper, "__slots__", ())})
 
 
-def _reduced_plainly(value: Any) -> tuple[Any, ...]:
-    return object.__new__, (type(value),), (dict(vars(value).items()),), None, None, _fill_object
+def _reduced_plainly(value: Any, /, **slots: Any) -> tuple[Any, ...]:
+    return object.__new__, (type(value),), (dict(vars(value).items(), **slots),), None, None, _fill_object
 
 
 def _fill_object(value: Any, contents: tuple[dict[str, Any]]) -> None:
-    vars(value).update(contents[0])
+    for name, member in contents[0].items():
+        object.__setattr__(value, name, member)
 
 
 def _path_of(function: Any) -> str | None:
