@@ -147,6 +147,8 @@ def _decorate_class(kind: type, options: Options, name: str) -> type:
 
 def _install(kind: type, name: str, function: Callable[..., Any], options: Options) -> CompiledFunction:
     wrapper = CompiledFunction(function, options, None)
+    if name not in vars(kind) or getattr(vars(kind)[name], "heir", None):
+        wrapper.heir = kind, name
     wrapper.__set_name__(kind, name)
     setattr(kind, name, wrapper)
     return wrapper
@@ -174,10 +176,11 @@ def _attach_on_init(kind: Any) -> None:
 
 def _wrapper_in(kind: type, name: str, options: Options) -> CompiledFunction | None:
     """The class's wrapper for a method. A subclass's override is wrapped too, with the dims it still accepts."""
-    method = inspect.getattr_static(kind, name)
+    found = inspect.getattr_static(kind, name)
+    method = getattr(kind, name) if isinstance(found, CompiledFunction) else found  # which may defer to a mixin's
     if type(method) is not types.FunctionType:
         return method if isinstance(method, CompiledFunction) else None
     specs = options.dims and (tuple(spec for spec in options.dims if dims.accepts(method, spec)) or None)
     owner = next(base for base in kind.__mro__ if name in vars(base))
-    is_overridden = _METHODS_ATTRIBUTE not in vars(owner) or name not in vars(owner)[_METHODS_ATTRIBUTE]
+    is_overridden = method is not found or name not in vars(owner).get(_METHODS_ATTRIBUTE, ())
     return _install(kind, name, method, dataclasses.replace(options, dims=specs)) if is_overridden else None

@@ -15,8 +15,9 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
+from magi_compiler import containers
 from magi_compiler._torch.attributes import DYNAMO_MARKS, INLINE
-from magi_compiler._torch.outer_compile import self_is_an_object
+from magi_compiler._torch.outer_compile import called_at_trace_time, self_is_an_object
 from magi_compiler._torch.state import never_traced
 from magi_compiler._torch.versions import TRIPS_ON_HALF_BUILT_OBJECTS
 from magi_compiler.config import CompileConfig, chosen_fields, get_compile_config
@@ -47,6 +48,7 @@ class CompiledFunction(CallableWrapper):
     """A decorated function. In a class it binds like a method, and each instance has its own compiled code."""
 
     stands_for_a_function = True  # so guards look for traced code behind its `__wrapped__`
+    heir: tuple[type, str] | None = None  # the class and the method's name, if that class only inherits the original
 
     def __init__(self, function: Callable[..., Any], options: Options, config: CompileConfig | None) -> None:
         """Wrap `function`. If `config` is None, each instance takes its own copy of the global settings."""
@@ -69,7 +71,19 @@ class CompiledFunction(CallableWrapper):
         Dynamo then inlines the original without running `__call__`, so inlining can only be refused here.
         """
         is_inlined = not (inlining.outer_compiler() and self.decoration.inlining.decide())  # a worker has no decoration
+        if self.heir is not None:  # Dynamo would not run `__get__` either
+            is_inlined &= all(map(self._is_inherited_by, containers.reachable(self.heir[:1], type.__subclasses__)))
         return types.FunctionType if type(self.original) is types.FunctionType and is_inlined else CompiledFunction
+
+    @called_at_trace_time
+    def _is_inherited_by(self, kind: type) -> bool:
+        """Adopt the function that the heir now inherits, and say whether this subclass would inherit it too."""
+        heir, name = self.heir  # type: ignore[misc]
+        found = getattr(super(heir, heir), name, None)
+        function = found.original if type(found) is CompiledFunction else found
+        if function is not self.original and type(function) is types.FunctionType:
+            self.original = self.__wrapped__ = vars(self)[INLINE] = function
+        return function is self.original and (heir not in kind.__mro__ or getattr(super(heir, kind), name) is found)
 
     def __getattr__(self, name: str) -> Any:
         if name in FUNCTION_ATTRIBUTES:
@@ -148,6 +162,9 @@ class CompiledFunction(CallableWrapper):
 
     @never_traced
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if (not is_dynamo_compiling() or self_is_an_object()) and self.heir is not None:
+            if not self._is_inherited_by(owner or type(instance)):
+                return getattr(super(self.heir[0], owner if instance is None else instance), self.heir[1])
         if TRIPS_ON_HALF_BUILT_OBJECTS and is_dynamo_compiling() and instance is not None:
             is_asked = inlining.outer_compiler() and self_is_an_object()
             return functools.partial(self if is_asked else getattr(self, INLINE), instance)

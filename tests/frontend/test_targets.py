@@ -124,6 +124,51 @@ def test_subclasses():
         compiled_only(model, traces=1, pieces=1)
 
 
+def inheriting_classes():
+    class Base(nn.Module):
+        def forward(self, x):
+            return x + 1
+
+    @magi_compile(dynamic_arg_dims={"x": 0})
+    class Heir(Base):
+        pass
+
+    class Extends(Heir):
+        def forward(self, x):
+            return super().forward(x) * 2
+
+    return Base, Heir, Extends
+
+
+def test_a_class_that_inherits_forward_follows_a_patch_of_its_base():
+    base, heir, extends = inheriting_classes()
+    plain, extended = heir(), extends()
+    outer = magi_compile(lambda x: plain(x))
+    close([outer(X), extended(X), plain(X)], [X + 1, X * 2 + 2, X + 1])
+    base.forward = lambda self, x: -x
+    close([extended(X), outer(X), plain(X), heir.forward(plain, X)], [X * -2, -X, -X, -X])
+    for each in (outer, extended, plain):
+        compiled_only(each, traces=2, breaks=[])
+
+
+@pytest.mark.filterwarnings("ignore:.*has a graph break")
+def test_a_class_that_inherits_forward_does_not_hide_a_mixins():
+    base, heir, extends = inheriting_classes()
+
+    class Mixin(base):
+        def forward(self, y):
+            return super().forward(y) * 10
+
+    class Skips(heir):
+        def forward(self, x):
+            return heir.forward(self, x) * 3
+
+    for kind, factor in {heir: 10, extends: 20, Skips: 3}.items():
+        model = type("Mixed", (kind, Mixin), {})()
+        close(model(X), (X + 1) * factor)
+        compiled_only(model)
+
+
 def test_instance():
     model, eager = compiled_and_eager(Stack())
     assert type(model) is Stack and list(model.state_dict()) == list(eager.state_dict())
