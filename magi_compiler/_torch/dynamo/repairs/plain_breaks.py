@@ -2,13 +2,14 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch._dynamo import graph_bytecode_inputs, output_graph, source
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import TensorVariable, streams
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.misc import RandomVariable
-from torch._dynamo.variables.tensor import UntypedStorageVariable
+from torch._dynamo.variables.tensor import NumpyNdarrayVariable, UntypedStorageVariable
 
 from magi_compiler._torch.dynamo.breaks import break_graph
 from magi_compiler._torch.patches import SPEED, WRONG_RESULT, Patches, Wrap, repair
@@ -37,6 +38,25 @@ def _break_at_storage_resize(original: Any, storage: Any, frame: Any, name: str,
 def _break_at_own_generator(*args: Any, **kwargs: Any) -> None:
     """Break at a `random.Random` instance. Dynamo bakes in its state, so each call would get the same numbers."""
     break_graph("It uses a `random.Random` of its own", "Python draws from it, so that it advances.")
+
+
+def _break_at_misread_argument(original: Any, frame: Any, function: Any, args: Any, kwargs: Any) -> Any:
+    """Break where Dynamo would take a shape, an array or a tensor for another of these, or lose a tensor's dtype."""
+    callee = vars(function.realize()).get("value")
+    if args and (callee is torch.Tensor or type(callee) is type(torch.FloatTensor)):
+        kind, given = args[0].python_type(), args[0]
+        is_cast = kind is np.ndarray and callee is torch.Tensor and given.dtype != torch.get_default_dtype()
+        is_stacked = kind is list and any(x.is_tensor() and (x.ndim or x.requires_grad) for x in given.items)
+        is_misread = kind is torch.Size or (kind is np.ndarray and not given.ndim) or is_cast or is_stacked
+    elif callee is torch.full and "dtype" not in kwargs:
+        is_misread = any(each.is_tensor() and not each.dtype.is_floating_point for each in (*args, *kwargs.values()))
+    elif type(callee) is np.ufunc:  # which returns a tensor for a tensor
+        is_misread = any(type(each.realize()) is TensorVariable for each in args)
+    else:
+        is_misread = callee is torch.is_tensor and any(isinstance(each, NumpyNdarrayVariable) for each in args)
+    if is_misread:
+        break_graph(f"Dynamo would misread an argument of {callee.__name__}", "Python makes the call.")
+    return original(frame, function, args, kwargs)
 
 
 def _break_at_new_stream(original: Any, frame: Any, variable: Any) -> None:
@@ -77,6 +97,11 @@ def resized_storages() -> Patches:
 @repair(WRONG_RESULT, "test_a_case[a generator of Python's]")
 def own_generators() -> Patches:
     yield Wrap(RandomVariable, "__init__", _break_at_own_generator)
+
+
+@repair(WRONG_RESULT, "test_a_case[a shape for a legacy constructor]")
+def misread_arguments() -> Patches:
+    yield Wrap(InstructionTranslatorBase, "call_function", _break_at_misread_argument)
 
 
 @repair(WRONG_RESULT, "test_a_tensor_that_has_escaped_from_a_transform")
