@@ -63,6 +63,11 @@ def numpy_call(recipe: Recipe) -> Callable[..., Any]:
     return lambda owner, attribute: lower(getattr(lift(owner), attribute))
 
 
+def copy_of_result(recipe: Recipe, /, *args: Any, **kwargs: Any) -> Any:
+    """Make a call that gives a copy in NumPy and a view in torch's, such as `flatten()` or `array[0]`."""
+    return numpy_call(recipe)(*args, **kwargs).clone()
+
+
 def as_numpy(value: Any) -> Any:
     """Convert graph outputs to NumPy arrays, as Dynamo's bytecode does where the traced code held arrays."""
     if isinstance(value, tuple | list):

@@ -34,11 +34,74 @@ def is_a_scalar(x):
     return x * (2 if np.isscalar(np.sqrt(4)) else 3)
 
 
+def backward_slice(x):
+    return x + np.arange(5)[3:0:-1].sum()
+
+
+def integer_steps(x):
+    return x + torch.from_numpy(np.linspace(-8, 0, 4, dtype=int))
+
+
+def frequencies(x):
+    return x * torch.exp(torch.arange(4) * -(np.log(10000.0) / 4))
+
+
+def loss_in_bits(x):
+    return x.mean() / np.log(2)
+
+
+def list_of_indices(x):
+    return x.outer(x)[[np.int64(0), np.int64(1)]]
+
+
+def updated_scalar(x):
+    first = total = np.sqrt(4)
+    total += 1
+    return x * first * total
+
+
+def is_a_tensor(x):
+    return x + torch.is_tensor(np.sqrt(4))
+
+
+def function_of_a_tensor(x):
+    return np.exp(x.double())
+
+
+@pytest.mark.filterwarnings("ignore:__array_wrap__", "ignore:Using a non-tuple sequence")
 @pytest.mark.parametrize(
-    "function", [quotient_of_integers, choice_of_numbers, running_count, median, class_of_a_result, is_a_scalar]
+    "function",
+    [
+        *(quotient_of_integers, choice_of_numbers, running_count, median, class_of_a_result, is_a_scalar),
+        *(backward_slice, integer_steps, frequencies, loss_in_bits, list_of_indices, updated_scalar, is_a_tensor),
+        function_of_a_tensor,
+    ],
 )
 def test_what_torch_would_get_wrong(function):
     close(magi_compile(function, config_patch=settings(fullgraph=False))(X), function(X), rtol=1e-12, atol=0)
+
+
+def test_a_scalar_argument_does_not_widen_a_result():
+    def function(x, scale):
+        total = x.sum()
+        return total * scale
+
+    compiled = magi_compile(function, config_patch=settings(fullgraph=False))
+    close(compiled(X, np.float64(2)), function(X, np.float64(2)))
+    assert explain(compiled).unique_pieces
+
+
+def test_items_and_copies_have_their_own_memory():
+    def function(x):
+        order = np.arange(4)
+        order[0], order[1] = order[1], order[0]
+        order.flatten()[2] = order.astype(int)[3] = 9
+        return x[order], list(order)
+
+    for traces in (1, 0):
+        compiled = magi_compile(function)
+        assert repr(compiled(X)) == repr(function(X))
+        compiled_only(compiled, traces=traces)
 
 
 def test_a_timestep_that_is_one_of_numpys_scalars():
