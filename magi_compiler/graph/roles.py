@@ -237,5 +237,7 @@ def _takes_float_tensor(node: Node) -> bool:
         return False
     values = [value_of(source) for source in node.all_input_nodes]
     tensors = nodes.tensors_in(values)
+    if tensors and tensors[0].is_cpu and tensors[0].dtype is torch.float16 and values[0] is not tensors[0]:
+        return False  # the kernel would round its first operand to float16, in which a loss scale overflows
     has_float = any(isinstance(value, torch.SymFloat) for value in values)
     return has_float and len(tensors) == 1 and tensors[0].is_floating_point() and tensors[0].dim() > 0

@@ -132,6 +132,7 @@ def test_a_size_crosses_a_branch():
         (lambda x, t: x.double() * math.cos(t) + math.sqrt(t), [0.1 * step for step in range(1, 12)]),
         (lambda x, t: torch.full((8,), t) + x.clamp(max=t), [0.1 * step for step in range(1, 12)]),
         (lambda x, t: x.bfloat16() * t, [0.3 * step for step in range(1, 12)]),
+        (lambda x, scale: scale * (x / 64).half(), [2.0**power for power in range(14, 18)]),
     ],
 )
 def test_a_scalar_changes_each_step(function, values, backend):
