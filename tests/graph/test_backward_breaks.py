@@ -191,6 +191,42 @@ def test_a_reentrant_checkpoint_gives_the_gradients_that_eager_gives(case):
     assert bool(report.breaks) == breaks and report.unique_pieces
 
 
+def test_a_reentrant_checkpoint_counts_only_in_the_run_that_has_gradients():
+    def scenario(wrap):
+        x, count = torch.rand(4, requires_grad=True), torch.zeros(())
+
+        def layer(x):
+            if torch.is_grad_enabled():
+                count.add_(1)
+            return x.sin()
+
+        def function(x):
+            hidden = checkpoint(layer, x * 2, use_reentrant=True)
+            return hidden.cos()
+
+        wrap(function)(x).sum().backward()
+        return x.grad, count
+
+    assert run(scenario).unique_pieces
+
+
+def test_a_backward_sees_that_autocast_has_ended():
+    def scenario(wrap):
+        x = torch.rand(4, requires_grad=True)
+        kind = function_with(lambda ctx, grad: (grad * (1 + torch.is_autocast_enabled("cpu")), None))
+
+        def function(x):
+            hidden = kind.apply(x, None)
+            return hidden.cos()
+
+        with torch.autocast("cpu"):
+            result = wrap(function)(x)
+        result.sum().backward()
+        return x.grad
+
+    assert run(scenario).unique_pieces
+
+
 class Withheld(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x, gate: x + gate)
     backward = staticmethod(lambda ctx, gradient: (gradient * 1, None))

@@ -21,8 +21,10 @@ from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.misc import AutogradFunctionContextVariable
 
 from magi_compiler._torch import blocks, versions
+from magi_compiler._torch.dynamo import watch
 from magi_compiler._torch.dynamo.breaks import break_graph
 from magi_compiler._torch.dynamo.dispatchers import OnInstruction
+from magi_compiler._torch.dynamo.repairs.memoised import writes_to_inputs
 from magi_compiler._torch.names import name_in, word_in
 from magi_compiler._torch.patches import WRONG_RESULT, Patches, Wrap, repair
 
@@ -71,7 +73,7 @@ def _noting_state(read: list[str], frame: Any, instruction: Any) -> Iterator[Non
         is_state = any(each.source is not None and issubclass(_type_of(each), dict | list | set) for each in loaded)
     else:
         is_state = _is_outside(frame, instruction, owner) and any(map(_may_change, loaded))
-    if is_state:
+    if is_state or instruction.argval == "is_autocast_enabled":
         read.append(instruction.argval)
 
 
@@ -110,10 +112,14 @@ def _trace_checkpoint(original: Any, checkpoint: Any, frame: Any, args: Any, kwa
     result = original(checkpoint, frame, args, kwargs)
     if option is not None and option.as_python_constant() is False:
         return result
-    if _refuses_hooks(frame.output):
-        break_graph(
-            "A checkpoint with use_reentrant=True holds torch.func.grad or its kin, which only that kind allows."
-        )
+    call = next(node for node in reversed(frame.output.graph.nodes) if blocks.is_checkpoint(node.target))
+    body = frame.output.nn_modules[call.args[0].target].graph.nodes
+    if any(getattr(node.target, "__name__", None) == _DISABLE_HOOKS for node in body):
+        break_graph("A checkpoint holds torch.func.grad or its kin, which only use_reentrant=True allows.")
+    names = {name for code in frame.output.tracing_context.traced_code for name in code.co_names}
+    seen = [node.meta[watch.OBSERVED] for node in body if watch.OBSERVED in node.meta]
+    if names & {"is_grad_enabled", "requires_grad"} and writes_to_inputs(seen, frame.output):  # perhaps in one run only
+        break_graph("A checkpoint with use_reentrant=True writes to a tensor, and first runs with gradients off.")
     differentiable: list[Any] = []
     VariableTracker.visit(lambda each: differentiable.append(each) if _needs_grad(each) else None, result)
     is_flat = issubclass(_type_of(result), tuple)
@@ -133,13 +139,6 @@ def _trace_checkpoint(original: Any, checkpoint: Any, frame: Any, args: Any, kwa
     joined = iter(wrap_fx_proxy(frame, call).unpack_var_sequence(frame))
     items = [next(joined) if isinstance(each, TensorVariable) else each for each in items]
     return TupleVariable(items) if is_flat else items[0]
-
-
-def _refuses_hooks(output: Any) -> bool:
-    """Whether the body of the checkpoint that was just traced turns saved-tensor hooks off."""
-    call = next(node for node in reversed(output.graph.nodes) if blocks.is_checkpoint(node.target))
-    body = output.nn_modules[call.args[0].target]
-    return any(getattr(node.target, "__name__", None) == _DISABLE_HOOKS for node in body.graph.nodes)
 
 
 def _needs_grad(variable: Any) -> bool:

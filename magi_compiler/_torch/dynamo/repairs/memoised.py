@@ -168,7 +168,7 @@ class _Calls:
             return result
         made = [each for each in _leaves(result) if each.source is None]
         has_objects = any(map(_is_mutable_object, made))
-        if self._effects > effects or _writes_to_inputs(seen, output):
+        if self._effects > effects or writes_to_inputs(seen, output):
             break_graph("A cached function that has a side effect", _REMEDY)
         has_tensors = any(isinstance(each, TensorVariable) for each in made)
         if has_objects or has_tensors or _reads_state(self._pushed[pushed:], self._given):
@@ -194,7 +194,7 @@ class _Calls:
         return VariableTracker.build(frame, where.call(function.wrapper_obj), where)
 
 
-def _writes_to_inputs(seen: list[watch.Observed], output: Any) -> bool:
+def writes_to_inputs(seen: list[watch.Observed], output: Any) -> bool:
     written = {storage for each in seen for storage in each.written}
     fakes = (each.fake for each in output.tracked_fakes if isinstance(each.fake, torch.Tensor))
     return bool(written) and not written.isdisjoint(map(shapes.storage_id, fakes))
