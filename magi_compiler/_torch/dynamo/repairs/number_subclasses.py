@@ -7,7 +7,7 @@ is traced as a plain False and not as a mask.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch._dynamo.variables import ConstantVariable, TensorVariable, UserDefinedObjectVariable
+from torch._dynamo.variables import ConstantVariable, TensorVariable, UserDefinedObjectVariable, constant
 from torch._dynamo.variables.tensor import SymNodeVariable
 
 from magi_compiler._torch.dynamo.dispatchers import COMPARISONS, on_comparisons
@@ -15,11 +15,13 @@ from magi_compiler._torch.dynamo.method_names import COMPARE
 from magi_compiler._torch.patches import SPEED, WRONG_RESULT, Patches, Wrap, repair
 
 _METHODS = [f"__{each.__name__}__" for each in COMPARISONS]
+# Torch 2.11 has a variable of its own for a member of an enum.
+_HOLDERS = (UserDefinedObjectVariable, getattr(constant, "EnumVariable", UserDefinedObjectVariable))
 
 
 def _base_type(variable: Any) -> Any:
     """The base type, `int` or `float`, if the variable holds an instance of a subclass of it, and else None."""
-    value = variable.value if isinstance(variable, UserDefinedObjectVariable) else None
+    value = variable.value if isinstance(variable, _HOLDERS) else None
     return next((base for base in (int, float) if isinstance(value, base)), None)
 
 
@@ -31,9 +33,9 @@ def _plain(variable: Any) -> Any:
 
 
 def _comparable(frame: Any, operands: Sequence[Any]) -> list[Any]:
-    """Compare a symbol with the plain value of a number that has no comparisons of its own. Others pin the symbol."""
+    """Compare a symbol or a constant with the plain value of a number whose class has no comparisons of its own."""
     for number, other in (operands, reversed(operands)):
-        if (base := _base_type(number)) is not None and isinstance(other, SymNodeVariable):
+        if (base := _base_type(number)) is not None and isinstance(other, SymNodeVariable | ConstantVariable):
             if all(getattr(type(number.value), name) is getattr(base, name) for name in _METHODS):
                 return list(map(_plain, operands))
     return list(operands)
