@@ -31,6 +31,7 @@ class Effects:
     changes_metadata: bool = False  # of an argument, as `x.t_()` and `x.requires_grad_()` do
     is_opaque: bool = False  # it runs a kernel of the user's or another library's, which may do anything
     overlaps: bool = False  # it writes to memory that overlaps itself or another operand
+    sees_autocast: bool = False  # it is a custom op that is called under autocast, which applies inside its kernel
 
     @property
     def is_pure(self) -> bool:
@@ -97,6 +98,7 @@ def _find(node: Node) -> Effects:
         changes_metadata=seen.changes_metadata,
         overlaps=seen.overlaps or any(each.overlaps for each in inner),
         is_opaque=any(map(_is_opaque, seen.ops)) or any(each.is_opaque for each in inner),
+        sees_autocast=seen.is_under_autocast and not inner and any(map(library.is_users_op, seen.ops)),
     )
 
 

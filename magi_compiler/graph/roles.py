@@ -149,6 +149,8 @@ class _Assigner:
             return "it uses memory that is written to and that several inputs share"
         if effects_of(node).overlaps:
             return "it writes to memory that its operands overlap in, so only eager's own kernel gives eager's answer"
+        if effects_of(node).sees_autocast:
+            return "it is a custom op under autocast, which is off inside a piece"
         if not self.host_floats.isdisjoint(node.all_input_nodes) and not _takes_float_tensor(node):
             return "it takes a Python float that changes between calls"
         if int_arguments.was_left_dynamic(node):

@@ -360,3 +360,19 @@ def test_bad_declarations_leave_the_old_op_alone(fn, options, message):
     with pytest.raises(MagiError, match=message):
         magi_register_custom_op(**{"name": "t::kept", **options})(fn)
     close(op(X, 2), X * 2)
+
+
+@pytest.mark.parametrize("where", ["around the call", "inside the call"])
+def test_autocast_applies_inside_a_kernel(where, inductor):
+    @magi_register_custom_op("t::squared")
+    def squared(x: Tensor) -> Tensor:
+        return (x @ x).float()
+
+    def function(x):
+        with torch.autocast("cpu", enabled=where == "inside the call" or torch.is_autocast_enabled("cpu")):
+            return squared(x + 1)
+
+    compiled, x = magi_compile(function), torch.randn(4, 4)
+    with torch.autocast("cpu", enabled=where == "around the call"):
+        assert torch.equal(compiled(x), function(x))
+    compiled_only(compiled)

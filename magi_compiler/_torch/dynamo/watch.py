@@ -35,6 +35,7 @@ class Observed:
     random_ops: list[Any] = field(default_factory=list)  # the random ones among `ops`
     changes_metadata: bool = False  # of an argument: its sizes, its storage, or its part in autograd
     overlaps: bool = False  # whether one of them writes to memory that it also reads or writes as another element
+    is_under_autocast: bool = False
 
 
 @repair(HOOK, "test_a_case[a failed factorisation]")
@@ -76,7 +77,7 @@ def observing(node: Node, fake_mode: Any, arguments: Any, calls: list[Any] | Non
 
     `calls` gets (op, args, kwargs, result) for each.
     """
-    seen, dispatch, depth = Observed(), fake_mode.dispatch, 0
+    seen, dispatch, depth = Observed(is_under_autocast=torch._C._is_any_autocast_enabled()), fake_mode.dispatch, 0
     tensors = tensors_in(arguments)
     before, layouts = list(map(_role_of, tensors)), list[Any]()
 
