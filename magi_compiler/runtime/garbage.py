@@ -11,6 +11,12 @@ from contextlib import contextmanager
 from magi_compiler._torch.undo import collector_paused, undone
 
 _MAX_COLLECTIONS = 5  # a compile's own garbage takes fewer, and other threads may make more for ever
+_FEWEST_FROZEN = 2000  # a bare interpreter has more objects, and Python 3.12 itself freezes a few hundred
+
+
+def _may_freeze() -> bool:
+    """Whether the user has not called `gc.freeze()`, which our `gc.unfreeze()` would undo."""
+    return gc.get_freeze_count() < _FEWEST_FROZEN
 
 
 @contextmanager
@@ -25,7 +31,7 @@ def uncollected() -> Iterator[None]:
         yield
         if len(sys.modules) > modules:
             gc.collect(0)
-        if not gc.get_freeze_count():  # or this would thaw what the user has frozen
+        if _may_freeze():
             gc.freeze()
             gc.unfreeze()
 
@@ -37,7 +43,7 @@ def collected_once() -> Iterator[None]:
     Nearly all that a trace allocates lives until its end, so earlier passes only cost time. Its cycles keep the
     call's arguments alive. They also hold weak references to the weights, which `swap_tensors` refuses.
     """
-    was_enabled, may_freeze = gc.isenabled(), not gc.get_freeze_count()
+    was_enabled, may_freeze = gc.isenabled(), _may_freeze()
 
     def resume() -> None:
         if may_freeze:
