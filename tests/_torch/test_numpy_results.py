@@ -38,6 +38,12 @@ def backward_slice(x):
     return x + np.arange(5)[3:0:-1].sum()
 
 
+def write_to_a_reversed_view(x):
+    array = np.arange(4)
+    array[::-1][0] = 9
+    return x + torch.from_numpy(array)
+
+
 def integer_steps(x):
     return x + torch.from_numpy(np.linspace(-8, 0, 4, dtype=int))
 
@@ -74,7 +80,7 @@ def function_of_a_tensor(x):
     [
         *(quotient_of_integers, choice_of_numbers, running_count, median, class_of_a_result, is_a_scalar),
         *(backward_slice, integer_steps, frequencies, loss_in_bits, list_of_indices, updated_scalar, is_a_tensor),
-        function_of_a_tensor,
+        *(function_of_a_tensor, write_to_a_reversed_view),
     ],
 )
 def test_what_torch_would_get_wrong(function):

@@ -73,7 +73,10 @@ def _checked(recipe: arrays.Recipe, node: Node, result: Any) -> Any:
         break_graph(f"It calls NumPy's {name}, for which torch would give another result", _REMEDY)
     node.meta[_IS_SCALAR] = isinstance(expected, np.generic)
     if args and isinstance(args[0], torch.Tensor) and isinstance(result, torch.Tensor):
-        if np.may_share_memory(found[0], found[1][0]) and not np.may_share_memory(expected, given[0]):
+        is_view, should_be = np.may_share_memory(found[0], found[1][0]), np.may_share_memory(expected, given[0])
+        if should_be and not is_view:
+            break_graph("It makes a view of an array, such as `a[::-1]`, where torch would copy", _REMEDY)
+        if is_view and not should_be:
             if kind == "operator" and name != "getitem":
                 break_graph("It updates a NumPy scalar, which torch would do in place", _REMEDY)
             node.target, node.args, result = arrays.copy_of_result, (recipe, *node.args), result.clone()
