@@ -237,6 +237,12 @@ def test_a_failed_build_is_remembered_only_if_the_source_is_at_fault(failure, tr
     assert (toolchain.build_kernel_libraries(command, Gemm)["in_place.cpp"].exception() is not None) == is_remembered
 
 
+def test_a_compiles_collections_skip_older_objects():
+    gc.collect()  # at which Python 3.12 freezes its immortal objects
+    with garbage.collected_once():
+        assert not any(each is vars(gc) for each in gc.get_objects())
+
+
 @pytest.mark.parametrize("is_enabled", [True, False])
 def test_a_compile_leaves_the_collector_as_it_was(is_enabled):
     (gc.enable if is_enabled else gc.disable)()
