@@ -255,7 +255,7 @@ UNBROKEN_IN_A_LIBRARY = ["a set of listed strings", "an assertion", "an error th
 # The cases that break, or do not, the other way round on these releases of torch.
 OTHERWISE_ON = {
     (2, 11): ["a class's own attribute", "the id of a tensor that is handed back"],
-    (2, 12): ["a class's own attribute"],
+    (2, 12): ["a class's own attribute", "the id of a tensor that is handed back"],
     (2, 16): ["texts of tensors", "the text of a dict's copy", "the text of a KeyError"],
 }
 

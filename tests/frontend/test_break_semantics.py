@@ -304,13 +304,14 @@ def test_a_split_function_does_what_python_does(function):
 def test_a_file_that_is_opened_in_an_argument_is_closed_after_the_call(tmp_path):
     @magi_compile
     def compiled(x, path):
+        x = (x * 2).sin()
         pickle.dump(x * 2, open(path, "wb"))
         x = pickle.load(open(path, "rb"))
         return x + 1
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ResourceWarning)
-        close(compiled(X, tmp_path / "saved"), X * 2 + 1)
+        close(compiled(X, tmp_path / "saved"), (X * 2).sin() * 2 + 1)
     compiled_only(compiled)
 
 

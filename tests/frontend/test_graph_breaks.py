@@ -98,9 +98,17 @@ def with_iterators(x: Tensor):
     return choice(x) * next(steps)
 
 
+# Without columns in Dynamo's frames, the whole line of a break runs in Python.
+HAS_COLUMNS = sys.version_info >= (3, 11) and versions.release() >= (2, 13)
+needs_columns = pytest.mark.skipif(not HAS_COLUMNS, reason="traces record no columns")
+
+
 @pytest.mark.parametrize(
     "function",
-    [with_a_closure, with_iterators, branch, choice, loop, experts, sampling, with_a_disabled_helper, through_a_view],
+    [
+        *(with_a_closure, with_iterators, branch, loop, experts, sampling, with_a_disabled_helper, through_a_view),
+        pytest.param(choice, marks=needs_columns),
+    ],
 )
 def test_code_with_breaks_agrees_and_is_stored(function):
     for start in ("cold", "warm"):
@@ -111,7 +119,7 @@ def test_code_with_breaks_agrees_and_is_stored(function):
         assert report.breaks and (report.traces == 0) == (start == "warm"), report
 
 
-@pytest.mark.skipif(sys.version_info < (3, 11) or versions.release() < (2, 13), reason="traces record no columns")
+@needs_columns
 def test_the_work_in_the_statement_with_the_break_is_compiled():
     agrees(compiled := magi_compile(lambda x: x.add(disabled_helper(x.sin() * 2)).cos()), X)
     graphs = [piece.texts["graph"] for variant in compiled_only(compiled).variants for piece in variant.pieces]
@@ -203,7 +211,7 @@ def test_a_break_in_one_layer_leaves_the_others_compiled(backend):
     x = torch.randn(4, 8)
     close(gradients(model, x), gradients(eager, x))
     report = compiled_only(model, traces=5, pieces=8)  # the first layer's input needs no gradient
-    assert report.piece_compiles == 5 and len(report.breaks) == 1
+    assert report.piece_compiles == (5 if HAS_COLUMNS else 4) and len(report.breaks) == 1
     model.layers[4].scale = eager.layers[4].scale = 3
     for each in (model, eager):
         each.layers[5].register_forward_hook(lambda module, args, output: output + 1)

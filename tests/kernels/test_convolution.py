@@ -112,7 +112,7 @@ def test_more_zeros_at_one_end_than_at_the_other(library, dtype):
     pick, ran = random.Random(0).choice, set()
     for rank, (channels, groups), stride in itertools.product([1, 2, 3], [(3, 1), (32, 1), (1, 32)], [1, 2]):
         margins = [pick([(0, 1), (2, 0), (0, 5)]) for _ in range(rank)]
-        options = ConvolutionOptions((stride,) * rank, (pick([0, 1]),) * rank, (1,) * rank, margins=margins)
+        options = ConvolutionOptions((stride,) * rank, (pick([0, 1]),) * rank, (1,) * rank, 1e-3, margins=margins)
         sizes = (2, *[pick([4, 18 // rank])] * rank, groups * channels), (32, channels, *[3] * rank)
         ran.update(check(library(FusedConvolution), options, *random_operands(pick, dtype, *sizes, options)))
     assert "direct" in ran
