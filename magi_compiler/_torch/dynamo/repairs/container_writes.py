@@ -24,7 +24,7 @@ from magi_compiler._torch.undo import assigned
 
 # The attributes in which a container subclass's variable holds the plain container's, across releases of torch.
 _INNER = ("_base_vt", "_dict_vt", "_set_vt", "_list_vt")
-_REDUCE = name_in("torch._dynamo.polyfills.copy", "reduce_ex_user_defined_object", since=(2, 13))
+_REDUCE = name_in("torch._dynamo.polyfills.copy", "reduce_ex_user_defined_object", since=(2, 12))
 
 
 def plain_container(variable: Any) -> Any:
@@ -172,6 +172,6 @@ def other_operators() -> Patches:
     yield OnInstruction(["BINARY_OP", "BINARY_ADD", "INPLACE_MULTIPLY", "COMPARE_OP"], _other_operator)
 
 
-@repair(WRONG_RESULT, "test_a_dict_that_is_seen_whole_is_guarded_whole[Registry-<lambda>7]", since=(2, 13))
+@repair(WRONG_RESULT, "test_a_dict_that_is_seen_whole_is_guarded_whole[Registry-<lambda>7]", since=(2, 12))
 def copies_of_subclasses() -> Patches:
     yield Wrap(InstructionTranslatorBase, "inline_user_function_return", _copy_items_too)
