@@ -283,7 +283,10 @@ def outcome(function):
         finalisers_run_in_order,
         views_of_a_dict_stay_live,
         attributes_show_in_vars,
-        local_names_are_kept,
+        pytest.param(
+            local_names_are_kept,
+            marks=pytest.mark.skipif(sys.version_info < (3, 11), reason="Dynamo may shorten a lambda's name"),
+        ),
         unbound_local,
         finally_after_a_jump,
         callee_is_looked_up_first,

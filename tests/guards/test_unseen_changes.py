@@ -101,7 +101,8 @@ def current_state():
 @magi_register_custom_op("unseen::reading")
 def reading(x: Tensor) -> Tensor:
     result = x * current_state().gain * step
-    result[0] = result[0] * TABLE["gain"] + len(LOG)
+    first = result[0] * TABLE["gain"] + len(LOG)
+    result[0] = first * 1  # on Python 3.10, every name on a line that stores an item counts as written
     return result
 
 
