@@ -8,8 +8,8 @@ from torch._inductor import lowering
 
 from magi_compiler._torch import versions
 
-# Torch 2.11's Inductor fails to flip a 0-d tensor, so that piece runs eagerly.
-ACCEPTED = ("agrees", "runs op by op") if versions.release() == (2, 11) else ("agrees",)
+# Up to torch 2.12, Inductor fails to flip a 0-d tensor, so that piece runs eagerly.
+ACCEPTED = ("agrees", "runs op by op") if versions.release() < (2, 13) else ("agrees",)
 
 
 def failures(seeds, rows):

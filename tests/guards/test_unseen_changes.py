@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -101,8 +102,7 @@ def current_state():
 @magi_register_custom_op("unseen::reading")
 def reading(x: Tensor) -> Tensor:
     result = x * current_state().gain * step
-    first = result[0] * TABLE["gain"] + len(LOG)
-    result[0] = first * 1  # on Python 3.10, every name on a line that stores an item counts as written
+    result[0] = result[0] * TABLE["gain"] + len(LOG)
     return result
 
 
@@ -181,7 +181,9 @@ def test_an_op_and_the_code_around_it_see_each_others_changes(name):
         found.append([target(X), target(X), STATE.calls, len(LOG)])
     close(*found)
     causes = [each.cause for each in compiled_only(compiled).breaks]
-    assert bool(causes) == (name in SHARING) and all("shares a Python value" in each for each in causes)
+    # Python 3.10's bytecode has no columns, so every name on the kernel's line that stores an item counts as written.
+    has_break = name in SHARING or (name == "set afterwards" and sys.version_info < (3, 11))
+    assert bool(causes) == has_break and all("shares a Python value" in each for each in causes)
 
 
 @magi_register_custom_op("unseen::reversal", backward_fn=lambda ctx, grad: grad * -slope * STATE.gain)
