@@ -63,6 +63,8 @@ def test_a_plain_index_is_not_simplified_in_full(monkeypatch):
     monkeypatch.setattr(sympy, "simplify", lambda index: pytest.fail(f"{index} was simplified"))
     with shortcuts.taken():
         assert shortcuts.STRIDES.stride_at(7 * FloorDiv(row, 3) + 2 * lane, lane) == 2
+        size = sympy.Symbol("only_size", integer=True, positive=True)
+        assert shortcuts.STRIDES.stride_at(row * size**2 + lane * size + size, lane) == size
 
 
 def test_only_the_allowed_instruction_sets_are_tried():

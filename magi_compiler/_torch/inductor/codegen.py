@@ -400,7 +400,7 @@ def lacks_compiler(error: BaseException) -> bool:
 
 def is_inductors_bug(error: BaseException) -> bool:
     """Whether Inductor tripped while it lowered or scheduled a graph, rather than lacked a tool, memory or disk."""
-    bugs = (exc.OperatorIssue, AssertionError, LookupError, NotImplementedError, TypeError, ValueError)
+    bugs = (exc.OperatorIssue, AssertionError, LookupError, NotImplementedError, RecursionError, TypeError, ValueError)
     return isinstance(error, exc.InductorError) and isinstance(error.inner_exception, bugs)
 
 

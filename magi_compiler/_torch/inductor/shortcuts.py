@@ -44,8 +44,14 @@ def _simplify(index: Any) -> Any:
 
 
 def _simplify_named(index: Any) -> Any:
-    is_plain = all(isinstance(part, _IN_A_PLAIN_INDEX) for part in sympy.preorder_traversal(index))
+    is_plain = all(map(_is_plain_part, sympy.preorder_traversal(index)))
     return sympy.expand_mul(index) if is_plain else sympy.simplify(index)
+
+
+def _is_plain_part(part: Any) -> bool:
+    """A size's square counts too, as in the index of attention scores. `sympy.simplify` can recurse for ever on one."""
+    is_power = isinstance(part, sympy.Pow) and part.base.is_Symbol and part.exp.is_Integer and part.exp > 0
+    return bool(is_power) or isinstance(part, _IN_A_PLAIN_INDEX)
 
 
 @repair(SPEED, "test_attention_patterns_are_loaded_only_for_a_batched_product")
