@@ -175,7 +175,10 @@ def _attach_on_init(kind: Any) -> None:
 
 
 def _wrapper_in(kind: type, name: str, options: Options) -> CompiledFunction | None:
-    """The class's wrapper for a method. A subclass's override is wrapped too, with the dims it still accepts."""
+    """Return the class's compiling wrapper for a method, making one if a subclass has overridden the method.
+
+    An override keeps those entries of `dynamic_arg_dims` that name a parameter which it has.
+    """
     found = inspect.getattr_static(kind, name)
     method = getattr(kind, name) if isinstance(found, CompiledFunction) else found  # which may defer to a mixin's
     if type(method) is not types.FunctionType:
