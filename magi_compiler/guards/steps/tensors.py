@@ -11,7 +11,10 @@ from magi_compiler.tensors import overlaps
 
 
 class TensorMatch(GuardStep):
-    """Checks a tensor's type, dtype, device, sizes and strides. On later calls the next `TensorsEnd` does so."""
+    """A guard that the value is a tensor with this metadata.
+
+    `check` runs once, when the program is loaded. For each call after that, `TensorsEnd` checks all tensors at once.
+    """
 
     type_name: str
     dtype: str
