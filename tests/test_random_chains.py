@@ -8,14 +8,16 @@ from torch._inductor import lowering
 
 from magi_compiler._torch import versions
 
-# Up to torch 2.12, Inductor fails to flip a 0-d tensor, so that piece runs eagerly.
-ACCEPTED = ("agrees", "runs op by op") if versions.release() < (2, 13) else ("agrees",)
+
+def is_failed_flip(result):
+    """Up to torch 2.12, Inductor fails to flip a 0-d tensor, so that piece runs eagerly."""
+    return versions.release() < (2, 13) and result["status"] == "runs op by op" and ".flip(" in result["case"]
 
 
 def failures(seeds, rows):
     results = chains.check_together([chain_from(seed, rows) for seed in seeds])
     assert len(results) >= len(seeds)
-    return [each for each in results if each["status"] not in ACCEPTED]
+    return [each for each in results if each["status"] != "agrees" and not is_failed_flip(each)]
 
 
 @pytest.mark.filterwarnings("ignore:A piece runs op by op")  # which the status tells
